@@ -1,0 +1,95 @@
+"""What the launcher's environment says about this process, and how a failure ends the whole job."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from nkern.infer.errors import SetupError
+
+_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PALS_RANKID")
+_SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_SIZE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
+
+# Generous, since a member may be reading a data set or compiling.
+DEFAULT_TIMEOUT = 1800.0
+WARN_AFTER = 60.0
+
+_owner = os.getpid()
+_guarded = False
+
+
+def _number(names: tuple[str, ...]) -> int | None:
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdecimal()), None)
+
+
+def was_launched() -> bool:
+    """Return whether an MPI launcher, or Slurm's, started this process."""
+    return _number(_RANK) is not None or (expected_size() or 1) > 1
+
+
+def expected_size() -> int | None:
+    """Return the number of ranks that the launcher says it started."""
+    return _number(_SIZE)
+
+
+def local_size() -> int:
+    """Return the number of ranks that the launcher says it started on this machine."""
+    return _number(_LOCAL_SIZE) or 1
+
+
+def default_timeout() -> float:
+    """Return the seconds for which a collective waits unless it is told otherwise."""
+    text = os.environ.get("NKERN_TIMEOUT")
+    if not text:
+        return DEFAULT_TIMEOUT
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= math.inf:
+            return float(text)
+    raise SetupError(f"NKERN_TIMEOUT is {text!r}.", "Set it to a positive number of seconds.")
+
+
+def end_job() -> NoReturn:
+    """End every rank, with a non-zero status."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    # MPICH's launcher drops output that is still in its pipes.
+    time.sleep(0.15)
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized():
+        if mpi.COMM_WORLD.size > 1:
+            mpi.COMM_WORLD.Abort(1)
+        os._exit(1)
+    # Before MPI has started, only death by a signal makes MPICH's launcher end the other ranks.
+    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(1)
+
+
+def guard_exceptions() -> None:
+    """Make an uncaught exception end the job. Otherwise the other ranks would wait for this one for ever."""
+    global _guarded
+    if _guarded:
+        return
+    _guarded, report = True, sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if os.getpid() != _owner:
+            report(kind, error, traceback)
+            return
+        # When every rank fails alike, the lowest ends the job before the others have printed the same traceback.
+        rank = _number(_RANK) or 0
+        try:
+            with contextlib.suppress(Exception):
+                sys.stdout.flush()
+            time.sleep(math.log2(rank + 1) * 0.7 if rank < 8 else 3)
+            print(f"nkern: rank {rank} raised an exception, so the job ends.", file=sys.stderr)
+            report(kind, error, traceback)
+        finally:
+            end_job()
+
+    sys.excepthook = hook

@@ -1,0 +1,179 @@
+"""GPT-2 on Hugging Face's weights, tensor-parallel over any number of ranks.
+
+    mpiexec -n 2 python examples/gpt2.py "The meaning of life is"
+
+Only `load` knows about ranks. The model is written for one machine, and nkern infers from the weights' layouts
+that each block needs two all-reduces.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import safe_open
+from tokenizers import Tokenizer
+
+import nkern as nk
+
+Tree = dict[str, Any]
+
+
+def find_model(name: str) -> Path:
+    """Return a local folder, or the downloaded copy of a model on the Hugging Face Hub."""
+    files = ["config.json", "tokenizer.json", "model.safetensors"]
+    if Path(name).is_dir():
+        folder = Path(name)
+    else:
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        paths = [try_to_load_from_cache(name, file) or hf_hub_download(name, file) for file in files]
+        folder = Path(str(paths[0])).parent
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise FileNotFoundError(f"{name} has no {' or '.join(missing)}")
+    return folder
+
+
+def load(folder: Path) -> tuple[Tree, Tree]:
+    """Return the configuration and the weights. Each rank reads only its own heads, hidden units and vocabulary."""
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    if config.get("model_type") != "gpt2" or config.get("activation_function", "gelu_new") != "gelu_new":
+        raise ValueError(f"{folder} does not hold a GPT-2 model")
+    width, heads = config["n_embd"], config["n_head"]
+
+    def read(name: str, index: Any = slice(None)) -> Any:
+        # Opening the file for each tensor unmaps the pages that other ranks' columns share with ours.
+        with safe_open(folder / "model.safetensors", "numpy") as file:
+            stored = file.get_slice(name if name in set(file.keys()) else f"transformer.{name}")
+            shape = np.broadcast_to(0, stored.get_shape())[index].shape
+            return np.asarray(stored[index], np.float32) if all(shape) else np.empty(shape, np.float32)
+
+    def share(count: int, unit: int = 1, offset: int = 0) -> slice:
+        """Return this rank's part of `count` items that are each `unit` wide."""
+        sizes = [len(part) * unit for part in np.array_split(range(count), nk.world_size())]
+        return slice(offset + sum(sizes[: nk.rank()]), offset + sum(sizes[: nk.rank() + 1]))
+
+    def split(name: str, axis: int, part: slice) -> nk.Tensor:
+        return nk.from_local(read(name, (*[slice(None)] * axis, part)), sbp=nk.S(axis))
+
+    def qkv(name: str, axis: int) -> nk.Tensor:
+        """The file has all of q, then k, then v. Put each head's three together, so that whole heads can be split."""
+        parts = [read(name, (*[slice(None)] * axis, share(heads, width // heads, i * width))) for i in range(3)]
+        lead, own = parts[0].shape[:-1], parts[0].shape[-1]
+        joined = np.stack([part.reshape(*lead, own * heads // width, width // heads) for part in parts], -2)
+        return nk.from_local(joined.reshape(*lead, 3 * own), sbp=nk.S(axis))
+
+    def norm(name: str) -> tuple[nk.Tensor, ...]:
+        return nk.asarray(read(f"{name}.weight")), nk.asarray(read(f"{name}.bias"))
+
+    own_heads, own_units = share(heads, width // heads), share(config.get("n_inner") or 4 * width)
+    return config, {
+        "tokens": split("wte.weight", 0, share(config["vocab_size"])),
+        "positions": nk.asarray(read("wpe.weight")),
+        "norm": norm("ln_f"),
+        "blocks": [
+            {
+                "norm1": norm(f"{h}.ln_1"),
+                "qkv": (qkv(f"{h}.attn.c_attn.weight", 1), qkv(f"{h}.attn.c_attn.bias", 0)),
+                "merge": (split(f"{h}.attn.c_proj.weight", 0, own_heads), nk.asarray(read(f"{h}.attn.c_proj.bias"))),
+                "norm2": norm(f"{h}.ln_2"),
+                "up": (split(f"{h}.mlp.c_fc.weight", 1, own_units), split(f"{h}.mlp.c_fc.bias", 0, own_units)),
+                "down": (split(f"{h}.mlp.c_proj.weight", 0, own_units), nk.asarray(read(f"{h}.mlp.c_proj.bias"))),
+            }
+            for h in (f"h.{layer}" for layer in range(config["n_layer"]))
+        ],
+    }
+
+
+def linear(x: nk.Tensor, weight: nk.Tensor, bias: nk.Tensor) -> nk.Tensor:
+    result: nk.Tensor = x @ weight + bias
+    return result
+
+
+def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int = 0) -> nk.Tensor:
+    """Apply one transformer block to the tokens from `position` on, adding their keys and values to `cache`."""
+    batch, length, width = x.shape
+    eps = config["layer_norm_epsilon"]
+    qkv = linear(nk.nn.layer_norm(x, w["norm1"][0], w["norm1"][1], eps), *w["qkv"])
+    q, k, v = qkv.reshape(batch, length, config["n_head"], 3, -1).transpose(3, 0, 2, 1, 4)
+    if cache is None:
+        attended = nk.nn.attention(q, k, v, causal=True)
+    else:
+        keys, values = cache
+        keys[:, :, position : position + length] = k
+        values[:, :, position : position + length] = v
+        visible = nk.arange(keys.shape[2]) <= nk.arange(position, position + length)[:, None]
+        attended = nk.nn.attention(q, keys, values, mask=visible)
+    x = x + linear(attended.transpose(0, 2, 1, 3).reshape(batch, length, width), *w["merge"])
+    hidden = nk.nn.gelu(linear(nk.nn.layer_norm(x, w["norm2"][0], w["norm2"][1], eps), *w["up"]), "tanh")
+    x = x + linear(hidden, *w["down"])
+    return x
+
+
+def forward(config: Tree, weights: Tree, ids: Any, caches: Any = None, position: int = 0) -> nk.Tensor:
+    """Return the logits of every token or, when there are caches to fill, of the last."""
+    x = nk.nn.embedding(ids, weights["tokens"]) + weights["positions"][position : position + ids.shape[1]]
+    for layer, w in enumerate(weights["blocks"]):
+        x = block(config, w, x, caches and caches[layer], position)
+    x = nk.nn.layer_norm(
+        x[:, -1] if caches else x, weights["norm"][0], weights["norm"][1], config["layer_norm_epsilon"]
+    )
+    logits: nk.Tensor = x @ weights["tokens"].T
+    return logits
+
+
+class Generator:
+    """Decodes greedily, up to `length` tokens in all."""
+
+    def __init__(self, config: Tree, weights: Tree, length: int) -> None:
+        shape = (1, config["n_head"], length, config["n_embd"] // config["n_head"])
+        caches = [[nk.zeros(shape, nk.float32, sbp=nk.S(1)) for _ in "kv"] for _ in weights["blocks"]]
+        # `position` is a run-time value, so there are two plans in all: the prompt's, and a token's.
+        self.step = nk.jit(lambda ids, position: nk.argmax(forward(config, weights, ids, caches, position), axis=-1))
+        self.length = length
+
+    def __call__(self, prompt: list[int]) -> Iterator[int]:
+        ids, position = prompt, 0
+        while position + len(ids) < self.length:
+            ids, position = [int(self.step(np.array([ids]), position))], position + len(ids)
+            yield ids[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Continue a text with GPT-2.")
+    parser.add_argument("prompt")
+    parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")
+    parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
+    options = parser.parse_args()
+
+    say = sys.stdout.write if nk.rank() == 0 else len
+    folder = find_model(options.model)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    config, weights = load(folder)
+    ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
+    if options.tokens < 1 or len(ids) + options.tokens > config["n_positions"]:
+        problem = f"The prompt has {len(ids)} tokens, so --tokens must be from 1 to {config['n_positions'] - len(ids)}."
+        sys.exit(problem if nk.rank() == 0 else 1)
+
+    shown, times = "", []
+    for token in Generator(config, weights, len(ids) + options.tokens)(list(ids)):
+        times.append(time.perf_counter())
+        ids.append(token)
+        # A token can end in the middle of a character.
+        text = tokenizer.decode(ids).rstrip("\N{REPLACEMENT CHARACTER}")
+        say(text[len(shown) :])
+        sys.stdout.flush()
+        shown = text
+        if token == config["eos_token_id"]:
+            break
+    # The first two tokens include planning, and on a first run compiling.
+    rate = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
+    say(f"\n[{len(times)} tokens on {nk.world_size()} rank{'s' * (nk.world_size() > 1)}{rate}]\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Checks that turn a caller's integers, shapes and axes into their plain forms."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.infer.errors import ArgumentTypeError, AxisError, Error, ShapeError
+
+Shape = tuple[int, ...]
+Axes = int | Sequence[int] | None
+
+MAX_AXES = 32
+MAX_SIZE = 2**59
+
+
+def as_int(value: Any, what: str) -> int:
+    """Return `value` as a Python integer."""
+    try:
+        return operator.index(value)
+    except Error:
+        raise
+    except TypeError:
+        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}.") from None
+
+
+def as_ints(values: Any, what: str) -> tuple[int, ...]:
+    """Return one integer, or a sequence of them, as a tuple."""
+    several = isinstance(values, tuple | list | range) or (isinstance(values, np.ndarray) and values.ndim > 0)
+    return tuple(as_int(value, what) for value in (values if several else [values]))
+
+
+def as_shape(value: Any) -> Shape:
+    """Return a valid shape."""
+    shape = as_ints(value, "each extent of a shape")
+    if any(extent < 0 for extent in shape):
+        raise ShapeError(f"shape {shape} has a negative extent.")
+    if len(shape) > MAX_AXES or math.prod(max(extent, 1) for extent in shape) > MAX_SIZE:
+        raise ShapeError(f"shape {shape} is too large.", f"The limits are {MAX_AXES} axes and 2**59 elements.")
+    return shape
+
+
+def as_axis(value: Any, ndim: int) -> int:
+    """Return the non-negative form of an axis."""
+    axis = as_int(value, "an axis")
+    if not -ndim <= axis < ndim:
+        fix = f"Pass an axis from {-ndim} to {ndim - 1}." if ndim else "A 0-d tensor has no axes."
+        raise AxisError(f"axis {axis} is out of range for {ndim} dimensions.", fix)
+    return axis % ndim
+
+
+def as_axes(value: Axes, ndim: int) -> tuple[int, ...]:
+    """Return distinct non-negative axes, in the order given. None stands for all."""
+    if value is None:
+        return tuple(range(ndim))
+    axes = tuple(as_axis(axis, ndim) for axis in as_ints(value, "an axis"))
+    if len(set(axes)) != len(axes):
+        raise AxisError(f"axes {value} name one axis twice.", "Name each axis once.")
+    return axes
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """Return the shape to which all of `shapes` broadcast."""
+    ndim = max(map(len, shapes))
+    result = []
+    for extents in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True):
+        distinct = set(extents) - {1}
+        if len(distinct) > 1:
+            raise ShapeError(
+                f"shapes {' and '.join(map(str, shapes))} do not broadcast.",
+                "Counted from the last axis, extents must be equal or 1: reshape or transpose an operand.",
+            )
+        result.append(distinct.pop() if distinct else 1)
+    return tuple(result)

@@ -1,0 +1,92 @@
+"""The element types and their promotion."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from nkern.infer.errors import DTypeError, RangeError
+
+DType = np.dtype[Any]
+Array = np.ndarray[Any, Any]
+Scalar = bool | int | float
+
+bool_: DType = np.dtype("bool")
+int8: DType = np.dtype("int8")
+int16: DType = np.dtype("int16")
+int32: DType = np.dtype("int32")
+int64: DType = np.dtype("int64")
+uint8: DType = np.dtype("uint8")
+uint16: DType = np.dtype("uint16")
+uint32: DType = np.dtype("uint32")
+uint64: DType = np.dtype("uint64")
+float16: DType = np.dtype("float16")
+bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
+float32: DType = np.dtype("float32")
+float64: DType = np.dtype("float64")
+
+HALVES = (float16, bfloat16)
+FLOATS = (*HALVES, float32, float64)
+INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
+ALL = (bool_, *INTEGERS, *FLOATS)
+SUPPORTED = {dtype: dtype for dtype in ALL}
+
+
+def as_dtype(like: Any) -> DType:
+    """Return the supported, native-order dtype that `like` names."""
+    try:
+        dtype = np.dtype(like)
+    except (TypeError, ValueError):
+        raise DTypeError(f"{like!r} is not a dtype.", "Pass one such as nk.float32.") from None
+    found = SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    if found is None:
+        raise DTypeError(f"dtype {dtype} is not supported.", f"Convert to one of {', '.join(map(str, ALL))}.")
+    return found
+
+
+def kind(dtype: DType) -> str:
+    """Return "b", "i", "u" or "f". NumPy's own `kind` does not call bfloat16 a float."""
+    return "f" if dtype == bfloat16 else dtype.kind
+
+
+def widened(dtype: DType) -> DType:
+    """Return the type in which arithmetic on `dtype` is carried out: float32 for the half types."""
+    return float32 if dtype in HALVES else dtype
+
+
+def floating(dtype: DType) -> DType:
+    """Return the smallest float that NumPy lets hold `dtype`."""
+    return promote(dtype, float16) if kind(dtype) != "f" else dtype
+
+
+def promote(*operands: DType | type) -> DType:
+    """Promote as NumPy 2 does. The types `bool`, `int` and `float` stand for Python's weak scalars."""
+    strong = {operand for operand in operands if isinstance(operand, np.dtype)}
+    weak = [operand(0) for operand in operands if isinstance(operand, type)]
+    if bfloat16 not in strong:
+        return as_dtype(np.result_type(*strong, *weak))
+    # bfloat16 promotes as float16 does, and neither holds the other.
+    result = as_dtype(np.result_type(float32 if float16 in strong else float16, *(strong - {bfloat16}), *weak))
+    return bfloat16 if result == float16 else result
+
+
+def identity(op: str, dtype: DType) -> Scalar:
+    """Return the value that leaves every other unchanged under a reduction; for a float sum that is -0.0."""
+    if op in ("sum", "prod"):
+        return 1 if op == "prod" else -0.0 if kind(dtype) == "f" else 0
+    if dtype == bool_:
+        return op == "min"
+    if kind(dtype) == "f":
+        return float("inf") if op == "min" else float("-inf")
+    return int(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min)
+
+
+def scalar_array(value: Any, dtype: DType) -> Array:
+    """Return `value` as a 0-d array. An integer that does not fit raises; a float overflows to infinity."""
+    try:
+        if dtype in INTEGERS or abs(value) < 6e4:
+            return np.array(value, dtype)
+        with np.errstate(over="ignore"):
+            return np.array(float(value), dtype)
+    except (OverflowError, ValueError):
+        raise RangeError(f"the number {value} does not fit {dtype}.", "Cast the tensor to a wider dtype.") from None

@@ -1,0 +1,126 @@
+"""The error family, and the way an error finds the user's line."""
+
+import builtins
+import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+import numpy as np
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Error(Exception):
+    """The base of every nkern error. Each subclass is also the built-in that a NumPy user would catch.
+
+    Attributes:
+        op: the public call that failed, if one did.
+        line: the user's ``file:line``, if it is known.
+    """
+
+    op: str | None = None
+    line: str | None = None
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+        self._operands: Sequence[str] = ()
+
+    def locate(self, op: str, operands: Sequence[str] = ()) -> None:
+        """Name the call, its operands and the user's line, unless an inner call already has."""
+        if self.op is None:
+            self.op, self._operands, self.line = op, operands, user_line()
+
+    def __str__(self) -> str:
+        lines = [f"{self.op}: {self.cause}" if self.op else self.cause]
+        lines += [f"  operand {index}: {text}" for index, text in enumerate(self._operands)]
+        if self.line:
+            lines.append(f"  at {self.line}")
+        if self.fix:
+            lines.append(self.fix)
+        return "\n".join(lines)
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has a value that the call cannot use."""
+
+
+class ShapeError(ArgumentError):
+    """Shapes do not fit the op or each other."""
+
+
+class AxisError(ArgumentError, np.exceptions.AxisError):
+    """An axis does not exist."""
+
+
+class PlacementError(ArgumentError):
+    """A placement or SBP is malformed, or does not fit the tensor or the job."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument has a type that the call cannot use."""
+
+
+class DTypeError(ArgumentTypeError):
+    """A dtype is unknown, or does not fit the op."""
+
+
+class TracingError(ArgumentTypeError):
+    """A traced function needs a value that exists only at run time."""
+
+
+class IndexingError(Error, IndexError):
+    """An index is out of range or malformed."""
+
+
+class RangeError(Error, OverflowError):
+    """A number does not fit its dtype."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """The request is meaningful, but nkern does not offer it."""
+
+
+class SpentError(Error, RuntimeError):
+    """A tensor was used after it was donated."""
+
+
+class SetupError(Error, RuntimeError):
+    """The launcher, the MPI library or a setting is wrong."""
+
+
+class OutOfMemoryError(Error, builtins.MemoryError):
+    """A buffer could not be allocated."""
+
+
+class UnknownSymbolError(Error, KeyError):
+    """No living symbol has this id."""
+
+
+def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make the errors of a public function name it and the user's line."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            error.locate(function.__name__)
+            raise
+
+    return wrapper
+
+
+def user_line() -> str:
+    """Return ``file:line`` of the innermost caller outside nkern."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("nkern", "contextlib"):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "?"

@@ -1,0 +1,157 @@
+"""Infers an op's signature: its result, and the layouts in which it runs.
+
+The choice depends on nothing but the arguments, so every rank makes the same one. In order of weight:
+
+1. A split batch axis stays split. Split weights are gathered instead, which makes them "fully sharded".
+2. Least traffic. Pending to split is priced as pending to broadcast unless another operand is already so split,
+   since the next op would probably gather the result again.
+3. Fewest operands changed, then the order of the rules.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.ops import find_op
+from nkern.infer.ops.factors import Axes
+from nkern.infer.ops.record import Form, Rule, rules
+from nkern.infer.sbp import SBP, B
+from nkern.infer.signature import OpConfig, OpSignature
+from nkern.infer.spec import Cuts, TensorSpec, even_cuts
+from nkern.infer.traffic import traffic
+
+
+def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
+    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source."""
+    return _infer(config, tuple(upstream))
+
+
+def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec]) -> list[Rule]:
+    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product."""
+    form = find_op(config.op).form
+    if form is None:
+        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
+    return rules(form(config, upstream))
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
+    op = find_op(config.op)
+    if len(upstream) != op.arity and (op.arity is not None or not upstream):
+        raise ArgumentError(f"the op {op.name!r} cannot take {len(upstream)} operands.")
+    if len({spec.mirrored for spec in upstream}) > 1:
+        raise PlacementError("mirrored and global tensors cannot be mixed.", "Make every operand one or the other.")
+    if op.form is None:
+        stated: TensorSpec = config["spec"]
+        if any((spec.shape, spec.dtype, spec.mirrored) != (stated.shape, stated.dtype, False) for spec in upstream):
+            raise PlacementError(f"{upstream[0]} cannot be boxed to {stated}.", "Boxing changes only the layout.")
+        return OpSignature((stated,) * len(upstream), stated)
+    if len({spec.placement for spec in upstream}) > 1:
+        raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
+    form = op.form(config, upstream)
+    options = [_options(form, upstream, m) for m in range(upstream[0].placement.ndim)]
+    candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
+    if len(candidates) > 1:
+        candidates = [min(candidates, key=lambda choice: _price(form, upstream, choice))]
+    return signature_under(form, upstream, candidates[0])
+
+
+def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
+    """Return the signature that one rule for each mesh axis gives."""
+    cuts = {factor: _cuts(form, upstream, choice, factor) for factor in {rule.factor for rule in choice} if factor}
+
+    def along(axes: Axes, shape: Sequence[int]) -> tuple[Cuts, ...]:
+        return tuple(
+            axis.cuts(cuts[axis.factor], extent) if axis and axis.factor in cuts else (0, extent)
+            for axis, extent in zip(axes, shape, strict=True)
+        )
+
+    inputs = tuple(
+        replace(spec, sbp=tuple(rule.inputs[index] for rule in choice), cuts=along(axes, spec.shape))
+        for index, (spec, axes) in enumerate(zip(upstream, form.factors.inputs, strict=True))
+    )
+    first, sbp = upstream[0], tuple(rule.output for rule in choice)
+    output_cuts, batch_axis = along(form.factors.output, form.shape), _batch_axis(form, upstream)
+    return OpSignature(
+        inputs, TensorSpec(form.shape, form.dtype, first.placement, sbp, output_cuts, batch_axis, first.mirrored)
+    )
+
+
+def _options(form: Form, upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
+    """Return the rules worth pricing on mesh axis `m`."""
+    given = [spec.sbp[m] for spec in upstream]
+    ranks = upstream[0].placement.shape[m]
+
+    def sensible(rule: Rule) -> bool:
+        pairs = list(zip(given, rule.inputs, strict=True))
+        if rule.factor is None:
+            return all(have is need for have, need in pairs if need.pending)
+        # A new split must be called for by some operand, and must leave no rank idle.
+        return _already_split(given, rule) or (set(given) != {B} and form.factors.extents[rule.factor] >= ranks)
+
+    return [rule for rule in rules(form) if sensible(rule)]
+
+
+def _already_split(given: Sequence[SBP], rule: Rule) -> bool:
+    return any(have is need and need.axis is not None for have, need in zip(given, rule.inputs, strict=True))
+
+
+def _has_one_reduction(choice: Sequence[Rule]) -> bool:
+    return len({rule.output.pending for rule in choice} - {None}) <= 1
+
+
+def _cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], factor: str) -> Cuts:
+    """Cut a factor where the largest operand that is already so split is cut, or else evenly."""
+    splitters = tuple(m for m, rule in enumerate(choice) if rule.factor == factor)
+    extent = form.factors.extents[factor]
+    for spec, axes in sorted(zip(upstream, form.factors.inputs, strict=True), key=lambda pair: -pair[0].size):
+        for index, axis in enumerate(axes):
+            if axis and axis.factor == factor and spec.splitters(index) == splitters:
+                cuts = axis.factor_cuts(spec.cuts[index], extent)
+                if cuts is not None:
+                    return cuts
+    return even_cuts(extent, [upstream[0].placement.shape[m] for m in splitters])
+
+
+def _batch_factors(form: Form, upstream: Sequence[TensorSpec]) -> list[str | None]:
+    axes = [
+        None if spec.batch_axis is None else axes[spec.batch_axis]
+        for spec, axes in zip(upstream, form.factors.inputs, strict=True)
+    ]
+    return [axis.factor if axis else None for axis in axes]
+
+
+def _batch_axis(form: Form, upstream: Sequence[TensorSpec]) -> int | None:
+    """The output's batch axis is the first that it inherits. An op that keeps the shape keeps the axis."""
+    inherited = _batch_factors(form, upstream)
+    for index, axis in enumerate(form.factors.output):
+        in_place = axis is None and len(form.shape) == upstream[0].ndim and index == upstream[0].batch_axis
+        if in_place or (axis and axis.factor in inherited):
+            return index
+    return None
+
+
+def _price(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> tuple[int, int, int]:
+    signature = signature_under(form, upstream, choice)
+    batch_axis = signature.output.batch_axis
+    batch = None if batch_axis is None else form.factors.output[batch_axis]
+    batches_moved = sum(
+        spec.sbp[m].axis == spec.batch_axis and rule.factor != factor
+        for spec, factor in zip(upstream, _batch_factors(form, upstream), strict=True)
+        if batch and factor == batch.factor and form.factors.extents[factor] > 1
+        for m, rule in enumerate(choice)
+    )
+    unprompted = [m for m, rule in enumerate(choice) if not _already_split([s.sbp[m] for s in upstream], rule)]
+    moved = 0
+    for have, need in zip(upstream, signature.inputs, strict=True):
+        gathered = have.resolved([m for m in unprompted if need.sbp[m].axis is not None])
+        moved += traffic(have, gathered) + traffic(gathered, need)
+    changed = sum(
+        a is not b
+        for have, need in zip(upstream, signature.inputs, strict=True)
+        for a, b in zip(have.sbp, need.sbp, strict=True)
+    )
+    newly_split = sum(choice[m].factor is not None for m in unprompted)
+    return batches_moved, moved, changed + newly_split

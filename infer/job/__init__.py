@@ -1,0 +1,1 @@
+"""The job: a graph of primitives on whole tensors, and the NumPy-style functions that add to it."""

@@ -1,0 +1,230 @@
+"""Elementwise functions of values, with NumPy's promotion. Python scalars and run-time numbers mix in."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.job.numbers import Number
+from nkern.infer.ops.scalar import SCALAR_OPS
+
+if TYPE_CHECKING:
+    from nkern.infer.job.graph import Value
+
+    Operand = Value | Number | Scalar
+
+SIMPLE_POWERS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
+_NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def takes_scalars(*positions: int) -> Callable[[_Function], _Function]:
+    """Mark the operands that a function can take as scalars, which are weak. Others are made into values first."""
+
+    def mark(function: _Function) -> _Function:
+        function.scalar_positions = positions  # type: ignore[attr-defined]
+        return function
+
+    return mark
+
+
+def is_scalar(x: Any) -> bool:
+    """Return whether `x` is a Python scalar or a run-time number."""
+    return isinstance(x, int | float | Number)
+
+
+def type_of(x: Operand) -> DType | type:
+    """Return an operand's part in promotion."""
+    return x.type if isinstance(x, Number) else type(x) if isinstance(x, int | float) else x.dtype
+
+
+def astype(x: Value, dtype: Any) -> Value:
+    """Return `x` converted to `dtype`."""
+    dtype = dtypes.as_dtype(dtype)
+    return x if x.dtype == dtype else x.job.add("map", [x], function="cast", dtype=dtype)
+
+
+def widen(x: Value) -> Value:
+    """Return a half type as float32, and anything else as it is."""
+    return astype(x, dtypes.widened(x.dtype))
+
+
+def as_value(x: Operand, dtype: DType, beside: Value) -> Value:
+    """Return `x` as a value of `dtype`. A scalar goes on the placement of `beside`."""
+    if isinstance(x, int | float | Number):
+        return beside.job.scalar(x, dtype, beside.placement)
+    return astype(x, dtype)
+
+
+def first_value(*operands: Any) -> Value:
+    """Return the first operand that is not a scalar."""
+    found: Value = next(x for x in operands if not is_scalar(x))
+    return found
+
+
+def apply(name: str, dtype: DType, *operands: Operand, **attributes: Any) -> Value:
+    """Add a scalar op of operands converted to `dtype`."""
+    beside = first_value(*operands)
+    return beside.job.add("map", [as_value(x, dtype, beside) for x in operands], function=name, **attributes)
+
+
+@takes_scalars(1, 2)
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    """Return `a` where `condition` is true, and `b` elsewhere."""
+    dtype = dtypes.promote(type_of(a), type_of(b))
+    beside = first_value(condition, a, b)
+    operands = [as_value(condition, dtypes.bool_, beside), as_value(a, dtype, beside), as_value(b, dtype, beside)]
+    return beside.job.add("map", operands, function="where")
+
+
+def checked(x: Value, valid: Value, kind: str, message: str) -> Value:
+    """Return the integers `x`, reporting at run time one that is not `valid`. It replaces `{}` in `message`."""
+    return x.job.add("map", [valid, x], function="check", fault=(kind, message))
+
+
+def safe_width(x: Scalar) -> int:
+    """Return the bytes of the narrowest float in which `x` is neither zero nor infinite, or 0 if there is none."""
+    size = abs(x)
+    return 2 if 1e-7 < size < 6e4 else 4 if 1e-37 < size < 1e38 else 8 if 0 < size < 1e308 else 0
+
+
+def _scales(x: Operand, dtype: DType) -> bool:
+    """Return whether `x` is a scalar by which scaling is linear. Infinity would turn mixed signs into NaN."""
+    width = x.safe_width if isinstance(x, Number) else safe_width(x) if isinstance(x, int | float) else 0
+    return 0 < width <= (dtype.itemsize if dtype in dtypes.FLOATS else 8)
+
+
+def _binary(name: str, a: Operand, b: Operand) -> Value:
+    dtype = dtypes.promote(type_of(a), type_of(b))
+    if name == "divide" and dtypes.kind(dtype) != "f":
+        dtype = dtypes.float64
+    elif dtype == dtypes.bool_ and name != "subtract" and "b" not in SCALAR_OPS[name].kinds:
+        dtype = dtypes.int8
+    if name in ("multiply", "divide") and _scales(b, dtype):
+        return apply(name, dtype, a, b, scaled=0)
+    if name == "multiply" and _scales(a, dtype):
+        return apply(name, dtype, a, b, scaled=1)
+    if name == "pow" and dtypes.kind(dtype) == "i":
+        b = _non_negative(b, dtype)
+    return apply(name, dtype, a, b)
+
+
+def _non_negative(exponent: Operand, dtype: DType) -> Operand:
+    if isinstance(exponent, Number):
+        return exponent.tape.apply(_non_negative, exponent, dtype)
+    if isinstance(exponent, int | float | np.generic):
+        if exponent < 0:
+            raise ArgumentError(_NEGATIVE_POWER.format(exponent), "Cast the base to a float.")
+        return exponent
+    value = astype(exponent, dtype)
+    return checked(value, value >= 0, "value", _NEGATIVE_POWER)
+
+
+def _compare(name: str, a: Operand, b: Operand) -> Value:
+    """Integers compare exactly, even where no dtype holds both."""
+    types = [type_of(a), type_of(b)]
+    dtype = dtypes.promote(*types)
+    integers = all(t is int or (not isinstance(t, type) and t in dtypes.INTEGERS) for t in types)
+    if integers and dtype == dtypes.float64:
+        signed = first_value(b if types[0] == dtypes.uint64 else a)
+        if_negative = name in ("not_equal", *(("less", "less_equal") if signed is a else ("greater", "greater_equal")))
+        return where(signed < 0, if_negative, apply(name, dtypes.uint64, a, b))
+    if integers and dtype != dtypes.uint64 and any(t is int for t in types):
+        dtype = dtypes.int64
+    return apply(name, dtype, a, b)
+
+
+def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
+    """Return `x` to one of `SIMPLE_POWERS`, by products and square roots."""
+    dtype = dtypes.promote(dtypes.int8 if x.dtype == dtypes.bool_ and exponent_type is int else x.dtype, exponent_type)
+    if dtypes.kind(dtype) != "f":
+        _non_negative(exponent, dtype)
+    result = base = widen(astype(x, dtype))
+    if abs(exponent) == 0.5:
+        result = UNARY["sqrt"](base)
+    if exponent < 0:
+        result = base = 1 / result
+    for _ in range(int(abs(exponent)) - 1):
+        result = result * base
+    return astype(result, dtype)
+
+
+def _plain(name: str, x: Value) -> Value:
+    return apply(name, x.dtype, x)
+
+
+def _floating(name: str, x: Value) -> Value:
+    return apply(name, dtypes.floating(x.dtype), x)
+
+
+def _rounding(name: str, x: Value) -> Value:
+    return _plain(name, x) if x.dtype in dtypes.FLOATS else x
+
+
+def _logical(name: str, *operands: Operand) -> Value:
+    return apply(name, dtypes.bool_, *operands)
+
+
+def _sign(x: Value) -> Value:
+    return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
+
+
+@takes_scalars(1, 2)
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    """Return `x` held between two bounds, either of which may be None."""
+    x = x if low is None else _binary("maximum", x, low)
+    return x if high is None else _binary("minimum", x, high)
+
+
+@takes_scalars(1)
+def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) -> Value:
+    """Return what `x` becomes under an operator such as `+=`: it keeps its shape, dtype and splits."""
+    result = function(x, other)
+    if result.shape != x.shape:
+        raise ShapeError(f"the result, of shape {result.shape}, does not fit the left operand.", "Write x = x + y.")
+    order = {"b": 0, "u": 1, "i": 2, "f": 3}
+    if order[dtypes.kind(result.dtype)] > order[dtypes.kind(x.dtype)]:
+        raise DTypeError(f"the result, of {result.dtype}, does not fit the left operand.", "Write x = x + y.")
+    return laid_out_as(astype(result, x.dtype), x)
+
+
+def laid_out_as(result: Value, x: Value) -> Value:
+    """Return `result` with the splits of `x`. It stays pending only where both are."""
+    resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
+    return x.job.box(result, replace(x.spec.resolved(resolve), dtype=result.dtype))
+
+
+def _each(function: Callable[..., Value], names: str) -> dict[str, Callable[..., Value]]:
+    return {name: functools.partial(function, name) for name in names.split()}
+
+
+UNARY: dict[str, Callable[..., Value]] = {
+    **_each(_plain, "negative abs bitwise_invert"),
+    **_each(_floating, "sqrt exp expm1 log log1p tanh erf sin cos"),
+    **_each(_rounding, "floor ceil trunc round"),
+    "positive": lambda x: x,
+    "square": lambda x: simple_power(x, 2, int),
+    "reciprocal": lambda x: 1 / x,
+    "sign": _sign,
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: abs(astype(x, dtypes.floating(x.dtype))) == math.inf,
+    "isfinite": lambda x: abs(astype(x, dtypes.floating(x.dtype))) < math.inf,
+    "logical_not": functools.partial(_logical, "bitwise_invert"),
+}
+
+BINARY: dict[str, Callable[..., Value]] = {
+    **_each(_binary, "add subtract multiply divide floor_divide remainder pow maximum minimum"),
+    **_each(_binary, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"),
+    **_each(_compare, "equal not_equal less less_equal greater greater_equal"),
+    **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
+}
+for _function in BINARY.values():
+    takes_scalars(0, 1)(_function)

@@ -1,0 +1,106 @@
+"""The job graph and its values. Adding an op infers it at once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.errors import TracingError, user_line
+from nkern.infer.inference import infer_op
+from nkern.infer.job.numbers import Number, Tape
+from nkern.infer.job.operators import Operators
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import B
+from nkern.infer.signature import OpConfig, OpSignature
+from nkern.infer.spec import TensorSpec
+
+
+@dataclass(eq=False, repr=False)
+class Value(Operators):
+    """The result of one op in a job. It is immutable, and has NumPy's operators.
+
+    Attributes:
+        label: the public call that added the op.
+        resolved: for a pending value, a layout to which some op has already had it reduced.
+        twin: for a pending input, another input that holds it already reduced.
+    """
+
+    job: "Job"
+    config: OpConfig
+    inputs: tuple["Value", ...]
+    signature: OpSignature
+    spec: TensorSpec
+    label: str
+    line: str
+    resolved: TensorSpec | None = None
+    twin: "Value | None" = None
+
+    __hash__ = object.__hash__
+
+    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
+        return function(*operands, *static)
+
+    def __repr__(self) -> str:
+        return f"Value({self.config.op}: {self.spec})"
+
+
+class Job:
+    """A graph under construction.
+
+    Attributes:
+        values: every op's result, in the order of the program.
+        sources: for each input, what its maker needs to find the data at run time.
+        tape: the arithmetic on run-time numbers.
+        label: the name given to the ops that are added next.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.sources: list[Any] = []
+        self.tape = Tape()
+        self.label = ""
+
+    def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
+        """Add a primitive."""
+        config = OpConfig.of(op, **attributes)
+        # A pending value is reduced once: later ops are offered what the first one asked for.
+        signature = infer_op(config, [x.resolved or x.spec for x in inputs])
+        for x, needed in zip(inputs, signature.inputs, strict=True):
+            if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
+                x.resolved = needed
+        value = Value(self, config, tuple(inputs), signature, signature.output, self.label or op, user_line())
+        self.values.append(value)
+        return value
+
+    def input(self, spec: TensorSpec, source: Any) -> Value:
+        """Add a tensor that is supplied at run time."""
+        self.sources.append(source)
+        return self.add("input", (), spec=spec, index=len(self.sources) - 1)
+
+    def full(self, spec: TensorSpec, value: "Scalar | Number") -> Value:
+        """Add a tensor that has one value everywhere."""
+        if isinstance(value, Number):
+            self.check_number(value)
+            scalar = self.input(TensorSpec.create((), spec.dtype, spec.placement, B), value)
+            return self.box(self.add("broadcast", [scalar], shape=spec.shape) if spec.shape else scalar, spec)
+        plain = dtypes.scalar_array(value, spec.dtype).item()
+        return self.box(self.add("constant", (), spec=spec.resolved(), value=plain), spec)
+
+    def scalar(self, value: "Scalar | Number", dtype: DType, placement: Placement) -> Value:
+        """Add a 0-d tensor that every rank of `placement` holds."""
+        return self.full(TensorSpec.create((), dtype, placement, B), value)
+
+    def iota(self, shape: Sequence[int], axis: int, placement: Placement) -> Value:
+        """Add the int64 tensor whose every element is its own position along `axis`."""
+        spec = replace(TensorSpec.create(shape, dtypes.int64, placement, B), batch_axis=None)
+        return self.add("iota", (), spec=spec, axis=axis)
+
+    def box(self, x: Value, spec: TensorSpec) -> Value:
+        """Return `x` laid out as `spec`."""
+        return x if x.spec is spec else self.add("box", [x], spec=spec)
+
+    def check_number(self, number: Number) -> None:
+        """Refuse a number from another trace."""
+        if number.tape is not self.tape:
+            raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")

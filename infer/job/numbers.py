@@ -1,0 +1,157 @@
+"""Python numbers whose values arrive at run time.
+
+Arithmetic on them is recorded on a tape and replayed by Python before each run. So it has Python's own meaning,
+is the same on every rank, and can refuse a position before any memory is touched.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from nkern.infer.dtypes import Array, DType, as_dtype, scalar_array
+from nkern.infer.errors import TracingError
+
+_PLAIN = (bool, int, float, np.bool_, np.integer, np.floating)
+
+
+class Tape:
+    """The arithmetic on a job's numbers. Entry i of a replay is the value of the number with index i."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
+        self.open = True
+        # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
+        self.lift: Callable[[Any], Any] | None = None
+
+    def argument(self, position: int, example: Any, safe_width: int = 0) -> "Number":
+        """Return the number that is passed at `position` among a call's arguments."""
+        self.entries.append((None, (position,)))
+        return Number(self, len(self.entries) - 1, example, safe_width)
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> "Number":
+        """Return the number that `function` makes of numbers and plain values."""
+        if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
+            raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+        example = function(*(x.example if isinstance(x, Number) else x for x in operands))
+        self.entries.append((function, operands))
+        return Number(self, len(self.entries) - 1, example)
+
+    def replay(self, arguments: Sequence[Any]) -> list[Any]:
+        """Return every number's value for one call."""
+        values: list[Any] = []
+        for function, operands in self.entries:
+            if function is None:
+                values.append(arguments[operands[0]])
+            else:
+                values.append(function(*[values[x.index] if type(x) is Number else x for x in operands]))
+        return values
+
+
+def _method(name: str, reflected: bool = False) -> Callable[["Number", Any], Any]:
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: "Number", other: Any) -> Any:
+        if isinstance(other, np.ndarray) and self.tape.lift is not None:
+            other = self.tape.lift(other)
+            return function(other, self) if reflected else function(self, other)
+        if not isinstance(other, (Number, *_PLAIN)):
+            return NotImplemented
+        a, b = (other, self) if reflected else (self, other)
+        result = self.tape.apply(function, a, b)
+        result.terms = _combined(name, a, b) or result.terms
+        return result
+
+    return method
+
+
+class Number:
+    """Stands for a Python number while a function is traced.
+
+    Attributes:
+        example: its value in the call that is being traced. Only its type may shape the job.
+        safe_width: the bytes of the narrowest float in which it is known to be finite and non-zero, or 0.
+        terms: itself as a sum of multiples of other numbers, by index, with the constant under None. It shows
+            that a slice such as `i:i + 4` has the same length in every call.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, tape: Tape, index: int, example: Any, safe_width: int = 0) -> None:
+        self.tape, self.index, self.example, self.safe_width = tape, index, example, safe_width
+        self.terms: dict[int | None, int] = {index: 1}
+
+    @property
+    def type(self) -> DType | type:
+        """Its part in promotion: a Python type, which is weak, or a NumPy scalar's dtype."""
+        return as_dtype(self.example.dtype) if isinstance(self.example, np.generic) else type(self.example)
+
+    def as_array(self, value: Any, dtype: DType) -> Array:
+        """Return its value in some call as the 0-d array that a kernel reads."""
+        if type(value) is not type(self.example):
+            raise TracingError(
+                f"a number that was {self.example!r} when the function was traced is now {value!r}, of another type.",
+                "Make its type the same in every call, as by writing 2.0 ** n for 2 ** n.",
+            )
+        return scalar_array(value, dtype)
+
+    __add__, __radd__ = _method("add"), _method("add", True)
+    __sub__, __rsub__ = _method("sub"), _method("sub", True)
+    __mul__, __rmul__ = _method("mul"), _method("mul", True)
+    __truediv__, __rtruediv__ = _method("truediv"), _method("truediv", True)
+    __floordiv__, __rfloordiv__ = _method("floordiv"), _method("floordiv", True)
+    __mod__, __rmod__ = _method("mod"), _method("mod", True)
+    __pow__, __rpow__ = _method("pow"), _method("pow", True)
+    __and__, __rand__ = _method("and"), _method("and", True)
+    __or__, __ror__ = _method("or"), _method("or", True)
+    __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
+    __eq__, __ne__ = _method("eq"), _method("ne")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Any:
+        return _method("mul")(self, -1)
+
+    def __pos__(self) -> "Number":
+        return self
+
+    def __abs__(self) -> "Number":
+        return self.tape.apply(abs, self)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TracingError(
+            "this needs the value of a number that is passed to a jit function, and so is not known until run time.",
+            "List that argument in jit(..., static=...), or compute with operators and nk functions such as nk.where.",
+        )
+
+    __bool__ = __index__ = __int__ = __float__ = __round__ = __array__ = _refuse
+
+    def __repr__(self) -> str:
+        return f"<run-time {type(self.example).__name__}>"
+
+
+def _terms(x: Any) -> dict[int | None, int] | None:
+    if not isinstance(x.example if isinstance(x, Number) else x, int | np.integer):
+        return None
+    return x.terms if isinstance(x, Number) else {None: int(x)}
+
+
+def _combined(name: str, a: Any, b: Any) -> dict[int | None, int] | None:
+    left, right = _terms(a), _terms(b)
+    if left is None or right is None:
+        return None
+    if name in ("add", "sub"):
+        sign = 1 if name == "add" else -1
+        return {key: left.get(key, 0) + sign * right.get(key, 0) for key in left.keys() | right.keys()}
+    if name == "mul" and {None} in (left.keys(), right.keys()):
+        factor, terms = (left[None], right) if left.keys() == {None} else (right[None], left)
+        return {key: factor * weight for key, weight in terms.items()}
+    return None
+
+
+def constant_difference(a: Any, b: Any) -> int | None:
+    """Return `a - b` if it is the same in every call."""
+    terms = _combined("sub", a, b)
+    if terms is None or any(weight for key, weight in terms.items() if key is not None):
+        return None
+    return terms.get(None, 0)

@@ -1,0 +1,112 @@
+"""Reductions and products of values."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
+from nkern.infer.errors import ShapeError
+from nkern.infer.job.arithmetic import UNARY, astype, where, widen
+from nkern.infer.job.shapes import expand_dims, moveaxis, reshape, squeeze
+
+if TYPE_CHECKING:
+    from nkern.infer.job.graph import Value
+
+
+def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
+    """Add the primitive. An empty reduction gives the identity."""
+    axes = as_axes(axis, x.ndim)
+    result = x.job.add("reduce", [x], kind=kind, axes=tuple(sorted(axes))) if axes else x
+    return result if keepdims else squeeze(result, axes)
+
+
+def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:
+    """Return the sum or product. Integers and bools accumulate in 64 bits unless `dtype` says otherwise."""
+    if dtype is None:
+        dtype = {"f": x.dtype, "u": dtypes.uint64}.get(dtypes.kind(x.dtype), dtypes.int64)
+    return reduce(astype(x, dtype), kind, axis, keepdims)
+
+
+def extreme(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
+    """Return the maximum or minimum."""
+    if _count(x, axis) == 0:
+        raise ShapeError(f"an empty axis has no {kind}imum.", "Reduce over axes that hold at least one element.")
+    return reduce(x, kind, axis, keepdims)
+
+
+def truth(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
+    """Return whether any element is true, for "max", or all are, for "min"."""
+    return reduce(astype(x, dtypes.bool_), kind, axis, keepdims)
+
+
+def mean(x: Value, axis: Axes, keepdims: bool = True) -> Value:
+    """Return the mean. A half type's sum and quotient are made in float32."""
+    x = _inexact(x)
+    return astype(reduce(widen(x), "sum", axis, keepdims) / _count(x, axis), x.dtype)
+
+
+def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool) -> Value:
+    """Return the variance or its root, from deviations about the mean, so that a large mean cancels nothing."""
+    x = _inexact(x)
+    deviation = widen(x) - mean(widen(x), axis)
+    result = reduce(deviation * deviation, "sum", axis, keepdims) / max(_count(x, axis) - correction, 0)
+    return astype(UNARY["sqrt"](result) if root else result, x.dtype)
+
+
+def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
+    """Return the first position of the maximum or minimum. NaN counts as both."""
+    axes = as_axes(None if axis is None else as_axis(axis, x.ndim), x.ndim)
+    found = x == extreme(x, kind, axes, True)
+    if x.dtype in dtypes.FLOATS:
+        found = found | (x != x)
+    flat: Any = 0
+    for index in axes:
+        count = x.job.iota(x.shape, index, x.placement)
+        flat = count if index == axes[0] else flat * x.shape[index] + count
+    return reduce(where(found, flat, x.size), "min", axes, keepdims)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """Return the matrix product, with NumPy's rules for vectors and stacks."""
+    if 0 in (a.ndim, b.ndim):
+        raise ShapeError("a matrix product needs at least one axis in each operand.", "Use * to scale.")
+    dtype = dtypes.promote(a.dtype, b.dtype)
+    left = astype(expand_dims(a, 0) if a.ndim == 1 else a, dtype)
+    right = astype(expand_dims(b, 1) if b.ndim == 1 else b, dtype)
+    return squeeze(a.job.add("matmul", [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+
+
+def vecdot(a: Value, b: Value, axis: int) -> Value:
+    """Return the dot products along an axis."""
+    a, b = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
+    if a.shape[-1] != b.shape[-1]:
+        raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "They must be equal.")
+    return astype(reduce(widen(a) * widen(b), "sum", -1, False), dtypes.promote(a.dtype, b.dtype))
+
+
+def tensordot(a: Value, b: Value, axes: Any) -> Value:
+    """Return the product summed over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
+    if not isinstance(axes, tuple):
+        (count,) = as_ints(axes, "axes")
+        if count < 0:
+            raise ShapeError(f"cannot sum over {count} axes.")
+        axes = (range(-count, 0), range(count))
+    if len(axes) != 2:
+        raise ShapeError(f"axes must be a count or two lists of axes, not {axes}.")
+    left, right = as_axes(axes[0], a.ndim), as_axes(axes[1], b.ndim)
+    summed = [a.shape[axis] for axis in left]
+    if summed != [b.shape[axis] for axis in right]:
+        raise ShapeError(f"axes {left} and {right} have different extents.", "Sum over axes of equal extent.")
+    a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
+    rows, columns, inner = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(summed)
+    return reshape(matmul(reshape(a, (*rows, inner)), reshape(b, (inner, math.prod(columns)))), rows + columns)
+
+
+def _count(x: Value, axis: Axes) -> int:
+    return math.prod(x.shape[index] for index in as_axes(axis, x.ndim))
+
+
+def _inexact(x: Value) -> Value:
+    return x if x.dtype in dtypes.FLOATS else astype(x, dtypes.float64)

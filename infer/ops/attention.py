@@ -1,0 +1,70 @@
+"""The `attention` op, a composite with its own kernel. Its operands are q, k, v, a 0-d scale and perhaps a mask."""
+
+from dataclasses import replace
+
+from nkern.infer import dtypes
+from nkern.infer.errors import DTypeError, ShapeError
+from nkern.infer.ops.factors import Axis, parse
+from nkern.infer.ops.local import Node, Site
+from nkern.infer.ops.record import Form, Op, Specs, register
+from nkern.infer.signature import OpConfig
+
+_LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads or a divisor of it, keys, width)."
+
+
+def _form(config: OpConfig, inputs: Specs) -> Form:
+    if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in [*inputs[:3], *inputs[4:]]) or inputs[3].ndim:
+        raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
+    q, k, v, scale, *mask = inputs
+    batch, heads, length, width = q.shape
+    groups, keys = k.shape[1:3]
+    if k.shape[:3] != v.shape[:3] or k.shape[0] not in (1, batch) or k.shape[3] != width:
+        raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.", _LAYOUT)
+    if groups != heads and (not groups or not heads or heads % groups):
+        raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
+    scores = (batch, heads, length, keys)
+    if mask and any(extent not in (1, full) for extent, full in zip(mask[0].shape, scores, strict=True)):
+        raise ShapeError(f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask.")
+    wide = dtypes.widened(q.dtype)
+    if q.dtype not in dtypes.FLOATS or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
+        raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
+    if mask and mask[0].dtype not in (dtypes.bool_, wide):
+        raise DTypeError(f"a mask must be bool or floating-point, not {mask[0].dtype}.", "Cast it with astype.")
+    shape = (batch, heads, length, v.shape[3])
+    terms = ["b h q _", "b g _ _", "b g _ w", "", "b h q _"][: len(inputs)]
+    factors = parse(f"{','.join(terms)} -> b h q w", [spec.shape for spec in inputs], shape)
+    # The query heads that share a key head stay with it. A single key head is simply broadcast.
+    shared = groups == 1 and heads != 1
+    renamed = {"h": Axis("h", 1 if shared or not groups else heads // groups), "g": None if shared else Axis("h")}
+    *operands, output = (
+        tuple(axis and renamed.get(axis.factor, axis) for axis in axes) for axes in (*factors.inputs, factors.output)
+    )
+    extents = {**factors.extents, "h": heads if shared else groups}
+    del extents["g"]
+    return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=output, extents=extents))
+
+
+def _lower(config: OpConfig, site: Site) -> Node:
+    """Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting."""
+    graph = site.graph
+    q, k, v, scale, *mask = site.inputs
+    batch, heads, length, _ = q.shape
+    groups, keys = k.shape[1:3]
+    if keys == 0 or 0 in site.shard.shape:
+        return graph.constant(0, site.dtype, site.shard.shape)
+    lead = (batch, groups, heads // groups)
+    operands = [
+        graph.reshape(q, lead + q.shape[2:]),
+        *(graph.reindex(x, [(0, 0, 1), (1, 0, 1), (3, 0, 1), (4, 0, 1)], lead + x.shape[2:]) for x in (k, v)),
+        graph.broadcast(scale, (*lead, 1, 1)),
+    ]
+    for x in mask:
+        heads_apart = graph.reshape(x, (x.shape[0], *(lead[1:] if x.shape[1] == heads else (1, 1)), *x.shape[2:]))
+        operands.append(graph.broadcast(heads_apart, (*lead, length, keys)))
+    # This rank's query i sees the keys below i + reach. Causal attention aligns the last query with the last key.
+    reach = keys - site.input_specs[0].shape[2] + site.shard.offsets[2] + 1 if config["causal"] else keys
+    result = graph.add("attention", operands, (*lead, length, v.shape[3]), site.dtype, reach=reach)
+    return graph.reshape(result, site.shard.shape)
+
+
+register(Op("attention", _form, _lower, arity=None))

@@ -1,0 +1,47 @@
+"""The `map` primitive: a scalar op over operands that broadcast."""
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import broadcast_shapes
+from nkern.infer.errors import ArgumentError, DTypeError
+from nkern.infer.ops.factors import parse
+from nkern.infer.ops.local import Node, Site
+from nkern.infer.ops.record import Form, Op, Specs, register
+from nkern.infer.ops.scalar import CONDITIONAL, SCALAR_OPS
+from nkern.infer.signature import OpConfig
+
+_KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
+
+
+def _form(config: OpConfig, inputs: Specs) -> Form:
+    """The attribute `scaled` names the operand that the other, a finite non-zero constant, merely scales."""
+    name = config["function"]
+    op = SCALAR_OPS.get(name)
+    if op is None or op.arity != len(inputs):
+        raise ArgumentError(f"there is no scalar op {name!r} of {len(inputs)} operands.")
+    dtype = inputs[-1].dtype
+    expected = [dtypes.bool_ if name in CONDITIONAL else dtype, *[dtype] * (len(inputs) - 1)]
+    if [spec.dtype for spec in inputs] != expected:
+        raise DTypeError(f"{name} needs operands of {', '.join(map(str, expected))}.", "Cast them with astype.")
+    if dtypes.kind(dtype) not in op.kinds:
+        kinds = " or ".join(text for kind, text in _KIND_NAMES.items() if kind in op.kinds)
+        raise DTypeError(f"{name} is not defined for {dtype}.", f"Cast the operands to a {kinds} dtype with astype.")
+    shapes = [spec.shape for spec in inputs]
+    shape = broadcast_shapes(*shapes)
+    scaled = config.get("scaled")
+    return Form(
+        shape,
+        config["dtype"] if name == "cast" else dtypes.bool_ if op.predicate else dtype,
+        parse(f"{','.join(['...'] * len(inputs))} -> ...", shapes, shape),
+        linear=tuple(range(len(inputs))) if op.linear else () if scaled is None else (scaled,),
+    )
+
+
+def _lower(config: OpConfig, site: Site) -> Node:
+    name, inputs = config["function"], site.inputs
+    if config.get("scaled") is not None:
+        # A half type's pending sum is stored wider than its constant factor.
+        inputs = [site.graph.cast(x, site.dtype) for x in inputs]
+    return site.graph.map(name, inputs, site.dtype, site.shard.shape, fault=config.get("fault"))
+
+
+register(Op("map", _form, _lower, arity=None))

@@ -1,0 +1,133 @@
+"""One rank's part in moving a tensor from one layout to another.
+
+Apart from all-reduce, every boxing is an exchange of the intersections of source and target shards, followed by
+a reduction if the source was pending. All-gather, all-to-all and reduce-scatter are its special cases.
+"""
+
+import math
+from dataclasses import dataclass
+
+from nkern.infer import dtypes
+from nkern.infer.ops.local import LocalGraph, Node, Part
+from nkern.infer.placement import Coordinates
+from nkern.infer.sbp import B, sbp_text
+from nkern.infer.spec import Region, TensorSpec
+from nkern.infer.traffic import is_all_reduce, moving_axes, reduced_axes
+
+
+@dataclass(frozen=True)
+class Route:
+    """What the members of a boxing's collective agree on."""
+
+    kind: str
+    ranks: tuple[int, ...]
+    source: TensorSpec
+    target: TensorSpec
+
+    def __str__(self) -> str:
+        text = f"{self.source.shape} {self.source.dtype} {sbp_text(self.source.sbp)} -> {sbp_text(self.target.sbp)}"
+        return text if self.source.placement is self.target.placement else f"{text} on {self.target.placement}"
+
+
+def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: TensorSpec, rank: int) -> Node | None:
+    """Add one of the stages that `traffic.stages` lists. None stands for the shard of a rank that holds none."""
+    if x is None and rank not in target.placement:
+        return None
+    route = _route(source, target, rank)
+    if x is not None and len(route.ranks) == 1:
+        result = _rearrange(graph, x, source, target, rank)
+    elif x is not None and route.kind == "all_reduce":
+        result = graph.add("all_reduce", [x], x.shape, x.dtype, route=route)
+    else:
+        result = _exchange(graph, x, route, rank)
+    return graph.cast(result, target.storage_dtype) if rank in target.placement else None
+
+
+def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
+    if source.placement is not target.placement:
+        return Route("transfer", tuple(sorted({*source.placement.ranks, *target.placement.ranks})), source, target)
+    moving = moving_axes(source, target)
+    if is_all_reduce(source, target):
+        kind = "all_reduce"
+    elif reduced_axes(source, target):
+        kind = "reduce_scatter"
+    else:
+        kind = "all_gather" if all(target.sbp[m] is B for m in moving) else "all_to_all"
+    return Route(kind, source.placement.neighbours(rank, moving), source, target)
+
+
+def _piece(source: TensorSpec, target: TensorSpec, sender: int, receiver: int) -> Region | None:
+    """Return the part of the tensor that goes from one member of a route to another, if any does."""
+    here, there = source.placement.coordinates(sender), target.placement.coordinates(receiver)
+    if here is None or there is None:
+        return None
+    elsewhere = source.placement is not target.placement
+    # Of the ranks that could each take a whole addend, the first does.
+    if any(at and target.sbp[m].pending and (elsewhere or source.sbp[m] is B) for m, at in enumerate(there)):
+        return None
+    if elsewhere and not _is_chosen_copy(source, here, receiver):
+        return None
+    pairs = zip(source.region(here), target.region(there), strict=True)
+    region = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in pairs)
+    return region if all(start < stop for start, stop in region) else None
+
+
+def _is_chosen_copy(source: TensorSpec, sender: Coordinates, receiver: int) -> bool:
+    """A receiver reads its own copy if it has one. The others spread themselves over the copies."""
+    placement = source.placement
+    chosen = placement.coordinates(receiver) or placement.coordinates(placement.ranks[receiver % placement.size])
+    return all(a == b for a, b, entry in zip(sender, chosen or (), source.sbp, strict=True) if entry is B)
+
+
+def _within(region: Region, spec: TensorSpec, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the start of a region in a rank's shard, and its shape."""
+    shard = spec.shard(rank)
+    assert shard is not None
+    starts = tuple(start - offset for (start, _), offset in zip(region, shard.offsets, strict=True))
+    return starts, tuple(stop - start for start, stop in region)
+
+
+def _rearrange(graph: LocalGraph, x: Node, source: TensorSpec, target: TensorSpec, rank: int) -> Node:
+    """Take what the rank keeps of its shard, and pad it with the identity if it becomes an addend."""
+    shard, region = target.shard(rank), _piece(source, target, rank, rank)
+    assert shard is not None
+    parts = []
+    if region is not None:
+        kept = graph.window(x, *_within(region, source, rank))
+        if kept.shape == shard.shape:
+            return kept
+        parts.append(Part.at(kept, _within(region, target, rank)[0]))
+    padding = graph.constant(dtypes.identity(target.pending or "sum", x.dtype), x.dtype, shard.shape)
+    return graph.assemble([Part.at(padding), *parts], shard.shape, x.dtype) if parts else padding
+
+
+def _exchange(graph: LocalGraph, x: Node | None, route: Route, rank: int) -> Node:
+    """Receive each addend's pieces into its own layer of a stack, then reduce over the layers."""
+    source, target = route.source, route.target
+    reduced = reduced_axes(source, target)
+    mesh, dtype = source.placement.shape, source.storage_dtype
+    sends, receives = [], []
+    for peer in route.ranks:
+        if (region := _piece(source, target, rank, peer)) is not None:
+            sends.append((peer, *_within(region, source, rank)))
+        if (region := _piece(source, target, peer, rank)) is not None:
+            position, layer = source.placement.coordinates(peer) or (), 0
+            for m in reduced:
+                layer = layer * mesh[m] + position[m]
+            starts, shape = _within(region, target, rank)
+            receives.append((peer, (layer, *starts), (1, *shape)))
+    shard = target.shard(rank)
+    shape = shard.shape if shard else (0,)
+    layers = math.prod(mesh[m] for m in reduced) if receives else 1
+    covered = sum(math.prod(extents) for *_, extents in receives) == layers * math.prod(shape)
+    stack = graph.add(
+        "exchange",
+        [x] if x else [],
+        (layers, *shape),
+        dtype,
+        route=route,
+        sends=sends,
+        receives=receives,
+        fill=None if covered else dtypes.identity(target.pending or "sum", dtype),
+    )
+    return graph.reshape(graph.reduce(source.pending or "sum", stack, [0], dtype), shape)

@@ -1,0 +1,61 @@
+"""Turns a job into one rank's graph: shard shapes, global offsets, and boxing where layouts differ."""
+
+from collections.abc import Sequence
+
+from nkern.infer.job.graph import Job, Value
+from nkern.infer.ops import find_op
+from nkern.infer.ops.local import LocalGraph, Node, Site
+from nkern.infer.plan.boxing import box_stage
+from nkern.infer.spec import TensorSpec
+from nkern.infer.traffic import same_layout, stages, traffic
+
+
+def live_values(job: Job, outputs: Sequence[Value]) -> list[Value]:
+    """Return, in order, the values on which `outputs` depend. Every rank finds the same ones."""
+    live = set(outputs)
+    for value in reversed(job.values):
+        if value in live:
+            live.update(value.inputs, [value.twin] if value.twin else [])
+    return [value for value in job.values if value in live]
+
+
+def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple[list[Node], list[Node | None]]:
+    """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
+    graph = LocalGraph()
+    # Each layout in which a value has been made, so that no boxing is done twice.
+    versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+
+    def fetch(value: Value, needed: TensorSpec) -> Node | None:
+        known = versions[value]
+        # Ranks outside a placement cannot know of a twin, so a transfer must start from the value as produced.
+        source = value.spec
+        if needed.placement is source.placement:
+            nearby = [spec for spec in known if spec.placement is source.placement]
+            source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
+        for stage in stages(source, needed):
+            if stage not in known:
+                known[stage] = box_stage(graph, known[source], source, stage, rank)
+            source = stage
+        return known[source]
+
+    for value in values:
+        graph.label, graph.line = value.label, value.line
+        needs = value.signature.inputs
+        operands = [fetch(x, spec) for x, spec in zip(value.inputs, needs, strict=True)]
+        shard, node = value.spec.shard(rank), None
+        if shard is not None:
+            shards = [part for spec in needs if (part := spec.shard(rank))]
+            site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype)
+            node = find_op(value.config.op).lower(value.config, site)
+        versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
+
+    def result(value: Value) -> Node | None:
+        node = versions[value][value.spec]
+        if node is None or value.config.op != "box" or node.op != "reindex" or node.size >= node.inputs[0].size:
+            return node
+        # A shard that is cut from a larger buffer is copied, so that the larger one can be freed.
+        graph.label, graph.line = value.label, value.line
+        return graph.map("cast", [node], node.dtype, node.shape)
+
+    results = [result(value) for value in outputs]
+    return graph.nodes, results

@@ -1,0 +1,120 @@
+"""Writes a fused group as a kernel: a row program and the views that it runs over."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.ops.local import IndexMap, Node
+from nkern.infer.plan.fusion import Group, Use, identity
+from nkern.infer.plan.steps import Instruction, Kernel
+from nkern.infer.plan.views import Buffer, View, collapse
+
+
+def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> Kernel | None:
+    """Return the kernel that stores a group's root in `result`, or None if its inner axes do not merge into one."""
+    writer = _Writer(group, stored)
+    for use in reversed(group.members):
+        writer.compute(use)
+    positions = identity(group.root)
+    writer.emit("store", result.dtype, [writer.line((group.root, positions))], writer.seen(result, positions))
+    nodes = [node for node, _ in reversed(group.members) if node.op not in ("reindex", "constant")] or [group.root]
+    ops = tuple(dict.fromkeys(node.label for node in nodes))
+    if group.product is not None:
+        return Kernel("matmul", tuple(_product_views(writer.views)), ops, group.product.line, tuple(writer.program))
+    views = _row_views(writer.views, group)
+    return None if views is None else Kernel("rows", tuple(views), ops, nodes[-1].line, tuple(writer.program))
+
+
+def copy_kernel(source: View, result: View, node: Node) -> Kernel:
+    """Return the kernel that copies one view to another of the same shape."""
+    program = (Instruction("load", source.dtype, (), 0), Instruction("store", source.dtype, (0,), 1))
+    return Kernel("rows", tuple(_merged([source, result], range(len(source.shape)))), (node.label,), node.line, program)
+
+
+class _Writer:
+    def __init__(self, group: Group, stored: Callable[[Node], View]) -> None:
+        self.group, self.stored = group, stored
+        self.domain = tuple(group.domain)
+        self.program: list[Instruction] = []
+        self.views: list[View] = [stored(x) for x in group.product.inputs] if group.product else []
+        self.lines: dict[Use, int] = {}
+
+    def emit(self, op: str, dtype: DType, arguments: Sequence[int] = (), view: View | None = None) -> int:
+        if view is not None:
+            self.views.append(view)
+        self.program.append(Instruction(op, dtype, tuple(arguments), None if view is None else len(self.views) - 1))
+        return len(self.program) - 1
+
+    def seen(self, view: View, index: IndexMap) -> View:
+        return view.reindexed(index, self.domain)
+
+    def uniform(self, buffer: Buffer, dtype: DType) -> View:
+        return View(buffer, dtype, self.domain, (0,) * len(self.domain))
+
+    def constant(self, value: Scalar, dtype: DType) -> int:
+        """A constant is loaded like any operand, so that a new value compiles nothing."""
+        buffer = Buffer("constant", dtype.itemsize, data=dtypes.scalar_array(value, dtype))
+        return self.emit("load", dtype, view=self.uniform(buffer, dtype))
+
+    def line(self, use: Use) -> int:
+        """Return the instruction that gives a node, loading the node if the group does not compute it."""
+        if use not in self.lines:
+            self.lines[use] = self.emit("load", use[0].dtype, view=self.seen(self.stored(use[0]), use[1]))
+        return self.lines[use]
+
+    def compute(self, use: Use) -> None:
+        node, index = use
+        attributes = node.attributes
+        arguments = [self.line(operand) for operand in self.group.members[use]]
+        if node.op == "reindex":
+            line = arguments[0]
+        elif node.op == "constant":
+            line = self.constant(attributes["value"], node.dtype)
+        elif node.op == "iota":
+            counter = View(Buffer("counter"), node.dtype, node.shape, (1,), attributes["start"])
+            line = self.emit("counter", node.dtype, view=self.seen(counter, index))
+        elif node.op == "gather":
+            data, axis = self.stored(node.inputs[1]), attributes["axis"]
+            arguments += [self.constant(value, dtypes.int64) for value in (data.shape[axis], data.strides[axis])]
+            line = self.emit(
+                "gather", node.dtype, arguments, self.seen(data, (*index[:axis], (-1, 0, 0), *index[axis + 1 :]))
+            )
+        elif node.op == "map" and attributes.get("fault"):
+            fault = Buffer("fault", 16, fault=(*attributes["fault"], node.label))
+            line = self.emit("check", node.dtype, arguments, self.uniform(fault, dtypes.int64))
+        else:
+            op = "product" if node.op == "matmul" else attributes["kind" if node.op == "reduce" else "function"]
+            line = self.emit(op, node.dtype, arguments)
+        self.lines[use] = line
+
+
+def _merged(views: Sequence[View], axes: Sequence[int]) -> list[View]:
+    """Return views of one shape over `axes` alone, with as few axes as they allow."""
+    shape, strides = collapse([views[0].shape[a] for a in axes], [[view.strides[a] for a in axes] for view in views])
+    return [replace(view, shape=shape, strides=steps) for view, steps in zip(views, strides, strict=True)]
+
+
+def _row_views(views: Sequence[View], group: Group) -> list[View] | None:
+    outer = _merged(views, [axis for axis in range(len(group.domain)) if axis not in group.inner])
+    inner = _merged(views, group.inner)
+    if len(inner[0].shape) > 1:
+        return None
+    return [
+        replace(a, shape=a.shape + b.shape, strides=a.strides + b.strides) for a, b in zip(outer, inner, strict=True)
+    ]
+
+
+def _product_views(views: Sequence[View]) -> list[View]:
+    """Merge the batch axes, into the rows where the right operand is shared: one large product beats many."""
+    a, b, *rest = views
+    rows = len(a.shape) - 2
+    shared = replace(b, shape=(*a.shape[:-1], b.shape[-1]), strides=(*b.strides[:-2], 0, b.strides[-1]))
+    merged = _merged([a, shared, *rest], range(rows + 1))
+    if not merged[0].shape or merged[1].strides[-1]:
+        merged = [replace(view, shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in merged]
+    a, _, *rest = (
+        replace(view, shape=(*view.shape, whole.shape[-1]), strides=(*view.strides, whole.strides[-1]))
+        for view, whole in zip(merged, views, strict=True)
+    )
+    return [a, replace(b, shape=a.shape[:-2] + b.shape[-2:], strides=merged[1].strides[:-1] + b.strides[-2:]), *rest]

@@ -1,0 +1,119 @@
+"""Walks a fused graph in order, giving each stored node a view and the steps that fill it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from nkern.infer.ops.local import Node
+from nkern.infer.plan.fusion import COLLECTIVES, MOVES, Fusion, Group, fuse
+from nkern.infer.plan.programs import copy_kernel, write_kernel
+from nkern.infer.plan.steps import Collective, Kernel, Step
+from nkern.infer.plan.views import Buffer, View, row_major
+
+Strides = Mapping[int, tuple[int, ...]]
+
+
+def schedule(
+    nodes: list[Node], outputs: Sequence[Node | None], strides: Strides, rank: int
+) -> tuple[list[Step], list[View | None]]:
+    """Return the steps and each output's view. `strides` lists the inputs that are not row-major."""
+    while True:
+        scheduler = _Scheduler(fuse(nodes, [node for node in outputs if node]), strides, rank)
+        for node in nodes:
+            if node in scheduler.fusion.needed:
+                scheduler.views[node] = scheduler.store(node)
+        if not scheduler.unmerged:
+            return scheduler.steps, [scheduler.views[node] if node else None for node in outputs]
+        nodes = [link for node in nodes for link in (_chain(node) if node in scheduler.unmerged else [node])]
+
+
+def _chain(node: Node) -> list[Node]:
+    """Rewrite a reduction over several axes as one for each axis, which strides cannot get in the way of."""
+    first, *others = node.attributes["axes"]
+    links: list[Node] = []
+    for axis in reversed(others):
+        (x,) = node.inputs
+        shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        links.append(replace(node, shape=shape, attributes={**node.attributes, "axes": (axis,)}))
+        node.inputs = (links[-1],)
+    node.attributes["axes"] = (first,)
+    return [*links, node]
+
+
+class _Scheduler:
+    def __init__(self, fusion: Fusion, strides: Strides, rank: int) -> None:
+        self.fusion, self.strides, self.rank = fusion, strides, rank
+        self.views: dict[Node, View] = {}
+        self.steps: list[Step] = []
+        self.unmerged: set[Node] = set()
+
+    def store(self, node: Node) -> View:
+        if node.op == "input":
+            index = node.attributes["index"]
+            buffer = Buffer("input", node.size * node.dtype.itemsize, index)
+            return View(buffer, node.dtype, node.shape, self.strides.get(index) or row_major(node.shape, node.dtype))
+        if node.op in MOVES and node.size:
+            return self.move(node)
+        result = View.fresh(node.shape, node.dtype)
+        if node.op in COLLECTIVES:
+            self.communicate(node, result)
+        elif node.size and node.op == "attention":
+            views = (*(self.views[x] for x in node.inputs), result)
+            self.steps.append(Kernel("attention", views, (node.label,), node.line, reach=node.attributes["reach"]))
+        elif node.size and node.op == "assemble":
+            self.assemble(node, result)
+        elif node.size:
+            self.steps += self.kernel(self.fusion.groups[node][0], result)
+        return result
+
+    def kernel(self, group: Group, result: View) -> list[Kernel]:
+        kernel = write_kernel(group, self.views.__getitem__, result)
+        if kernel is None:
+            self.unmerged.update(node for node, _ in group.members if node.op == "reduce")
+        return [kernel] if kernel else []
+
+    def move(self, node: Node) -> View:
+        source = self.views[node.inputs[0]]
+        if node.op == "reindex":
+            return source.reindexed(node.attributes["index"], node.shape)
+        if node.op == "shift":
+            return source.shifted(node.attributes["shifts"])
+        view = source.reshaped(node.shape)
+        if view is None:
+            view = View.fresh(node.shape, node.dtype)
+            packed = replace(view, shape=source.shape, strides=row_major(source.shape, source.dtype))
+            self.steps.append(copy_kernel(source, packed, node))
+        return view
+
+    def assemble(self, node: Node, result: View) -> None:
+        """An update is a copy of the whole, then a store. The buffer pass drops the copy if its source then dies."""
+        steps: list[Kernel] = []
+        for group, (starts, strides, shifts) in zip(self.fusion.groups[node], node.attributes["places"], strict=True):
+            place = result.shifted(shifts).window(starts, group.root.shape, strides)
+            kernels = self.kernel(group, place)
+            base = self.views.get(node.inputs[0])
+            if steps and base and base.size == result.size and _reads(kernels, base.buffer):
+                # Work out the new part first, or reading the old whole would keep it alive.
+                part = View.fresh(place.shape, place.dtype)
+                self.steps += self.kernel(group, part)
+                kernels = [copy_kernel(part, place, node)]
+            steps += [
+                replace(k, ops=tuple(dict.fromkeys((*(k.ops if group.members else ()), node.label)))) for k in kernels
+            ]
+        self.steps += steps
+
+    def communicate(self, node: Node, result: View) -> None:
+        attributes = node.attributes
+        route = attributes["route"]
+        sends, receives = tuple(attributes.get("sends", ())), tuple(attributes.get("receives", ()))
+        if node.op == "all_reduce":
+            count = 2 * node.size * (len(route.ranks) - 1) // len(route.ranks)
+        else:
+            count = sum(math.prod(shape) for peer, _, shape in sends if peer != self.rank)
+        views = (*(self.views[x] for x in node.inputs), result)
+        nbytes, fill = count * node.dtype.itemsize, attributes.get("fill")
+        self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, nbytes, sends, receives, fill))
+
+
+def _reads(kernels: Sequence[Kernel], buffer: Buffer) -> bool:
+    return any(view.buffer is buffer for kernel in kernels for view in kernel.views)

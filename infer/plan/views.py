@@ -1,0 +1,112 @@
+"""Buffers, and strided views of them. Offsets and strides are in bytes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType
+from nkern.infer.ops.local import IndexMap
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory that a plan uses.
+
+    Attributes:
+        kind: "input", "constant", "fault" (two int64: whether a check failed, and on what), "counter" (no memory:
+            a load gives the offset itself), or "temporary". The buffer pass turns some temporaries into "output".
+        index: an input's position; a temporary's offset in the plan's arena.
+        data: a constant's contents.
+        fault: the kind of error that a fault raises, its message, and the call that it belongs to.
+    """
+
+    kind: str
+    nbytes: int = 0
+    index: int = 0
+    data: Array | None = None
+    fault: tuple[str, str, str] | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """An array within a buffer. `shifts` pairs a run-time number with the bytes that each unit of it adds."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+    shifts: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def fresh(cls, shape: Shape, dtype: DType) -> "View":
+        """Return the whole of a new, row-major temporary."""
+        return cls(Buffer("temporary", math.prod(shape) * dtype.itemsize), dtype, shape, row_major(shape, dtype))
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the view covers its buffer exactly, in row-major order."""
+        dense = row_major(self.shape, self.dtype)
+        ordered = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True))
+        return ordered and not self.offset and not self.shifts and self.size * self.dtype.itemsize == self.buffer.nbytes
+
+    def reindexed(self, index: IndexMap, shape: Shape) -> "View":
+        """Return the view as a reader of this shape sees it through `index`."""
+        strides, offset = [0] * len(shape), self.offset
+        for stride, (axis, start, step) in zip(self.strides, index, strict=True):
+            offset += start * stride
+            if axis >= 0:
+                strides[axis] += step * stride
+        return View(self.buffer, self.dtype, shape, tuple(strides), offset, self.shifts)
+
+    def window(self, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> "View":
+        """Return the block of this shape that begins at `starts`."""
+        return self.reindexed(tuple(zip(range(len(shape)), starts, steps or [1] * len(shape), strict=True)), shape)
+
+    def shifted(self, shifts: Sequence[tuple[int, int]]) -> "View":
+        """Return the view moved along each of some axes by a run-time number."""
+        return replace(self, shifts=self.shifts + tuple((number, self.strides[axis]) for axis, number in shifts))
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """Return the same elements in `shape`, or None if that needs a copy."""
+        if self.size == 0:
+            return replace(self, shape=shape, strides=(0,) * len(shape))
+        extents, (run_strides,) = collapse(self.shape, [self.strides])
+        runs = list(zip(extents, run_strides, strict=True))
+        left, stride, strides = 1, self.dtype.itemsize, []
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                left, stride = runs.pop()
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+
+
+def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
+    """Return the strides of a contiguous array."""
+    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+
+
+def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:
+    """Drop axes of extent 1, and merge neighbours that every one of several arrays steps through evenly."""
+    extents: list[int] = []
+    merged: list[list[int]] = [[] for _ in strides]
+    for axis, extent in enumerate(shape):
+        if extent == 1:
+            continue
+        if extents and all(kept[-1] == given[axis] * extent for kept, given in zip(merged, strides, strict=True)):
+            extent *= extents.pop()
+            for kept in merged:
+                kept.pop()
+        extents.append(extent)
+        for kept, given in zip(merged, strides, strict=True):
+            kept.append(given[axis])
+    return tuple(extents), [tuple(kept) for kept in merged]

@@ -1,0 +1,54 @@
+"""Nested defaults for the placement and SBP of new tensors."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nkern.infer import environment
+from nkern.infer.placement import Placement, as_placement
+from nkern.infer.sbp import SBP, B, SBPLike, per_mesh_axis
+from nkern.infer.symbols import Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Scope(Symbol):
+    """The defaults in force inside a `with scope(...)` block."""
+
+    placement: Placement
+    sbp: tuple[SBP, ...]
+    parent: "Scope | None" = None
+
+    def sbp_for(self, placement: Placement) -> tuple[SBP, ...]:
+        """Return the default SBP on `placement`: this scope's if it has the right length, else broadcast."""
+        return self.sbp if len(self.sbp) == placement.ndim else (B,) * placement.ndim
+
+
+# None stands for the outermost scope, which cannot be made without knowing the job's size.
+entered: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+
+
+@functools.lru_cache(maxsize=4)
+def _outermost(size: int) -> Scope:
+    return Scope(Placement("cpu", range(size)), (B,))
+
+
+def current_scope() -> Scope:
+    """Return this thread's innermost scope. The outermost is every rank, "cpu" and `B`."""
+    return entered.get() or _outermost(sum(map(len, environment.machines())))
+
+
+@contextlib.contextmanager
+def scope(placement: Placement | None = None, sbp: SBPLike | None = None) -> Iterator[Scope]:
+    """Set the default placement and SBP of the tensors made in a block. What is left out is inherited."""
+    parent = entered.get()
+    placement = current_scope().placement if placement is None else as_placement(placement)
+    if sbp is None:
+        sbp = parent.sbp_for(placement) if parent else B
+    inner = Scope(placement, per_mesh_axis(sbp, placement.ndim), parent)
+    token = entered.set(inner)
+    try:
+        yield inner
+    finally:
+        entered.reset(token)

@@ -1,0 +1,142 @@
+"""Immutable, interned descriptions, found by id or by their canonical bytes.
+
+An id is a hash of the content, so ranks agree on it without talking and in whatever order they made their
+symbols. The table holds symbols weakly, plus the most recent few, so it stays bounded in a long run.
+"""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import threading
+import weakref
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from nkern.infer.dtypes import as_dtype
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, UnknownSymbolError
+
+_FORMAT = b"nkern-symbol/1 "
+_RECENT = 1024
+
+_classes: dict[str, type["Symbol"]] = {}
+_table: weakref.WeakValueDictionary[int, "Symbol"] = weakref.WeakValueDictionary()
+_recent: collections.deque["Symbol"] = collections.deque(maxlen=_RECENT)
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class _Interning(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _intern(super().__call__(*args, **kwargs))
+
+
+class Symbol(metaclass=_Interning):
+    """The base of the frozen dataclasses that are interned: equal content gives the same object.
+
+    Attributes:
+        id: positive and equal on every rank; negative for a symbol that describes one rank only.
+    """
+
+    rank_local: ClassVar[bool] = False
+    id: int
+    _text: str
+
+    def __init_subclass__(cls) -> None:
+        _classes[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        """Refuse fields that do not fit together."""
+
+    def to_bytes(self) -> bytes:
+        """Return the canonical, versioned serialisation."""
+        return _FORMAT + self._text.encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Return the symbol that `to_bytes` described, making it if this process has not yet."""
+        try:
+            if not data.startswith(_FORMAT):
+                raise ValueError(f"they do not start with {_FORMAT!r}")
+            symbol = _decode(json.loads(data[len(_FORMAT) :]))
+            if not isinstance(symbol, cls):
+                raise ValueError(f"they describe a {type(symbol).__name__}")
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise ArgumentError(f"these bytes are not a serialised {cls.__name__}: {error}") from None
+        return symbol
+
+    @classmethod
+    def from_id(cls, id: int) -> Self:
+        """Return the living symbol with this id."""
+        symbol = _table.get(id)
+        if not isinstance(symbol, cls):
+            raise UnknownSymbolError(
+                f"this process has no {cls.__name__} with id {id}.",
+                "Keep a reference to the symbol, or pass its to_bytes() instead of its id.",
+            )
+        return symbol
+
+    @classmethod
+    def _from_fields(cls, *values: Any) -> Self:
+        """Make a symbol from its stored fields, whatever arguments its constructor takes."""
+        symbol = object.__new__(cls)
+        symbol.__dict__.update(zip(_field_names(cls), values, strict=True))
+        symbol.__post_init__()
+        return _intern(symbol)  # type: ignore[return-value]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_bytes, (self.to_bytes(),)
+
+
+def symbol_count() -> int:
+    """Return the number of symbols that this process holds."""
+    return len(_table)
+
+
+@functools.cache
+def _field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(cls))
+
+
+def _intern(symbol: Symbol) -> Symbol:
+    fields = ",".join([_encode(getattr(symbol, name)) for name in _field_names(type(symbol))])  # type: ignore[arg-type]
+    text = f'{{"{type(symbol).__name__}":[{fields}]}}'
+    number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+    number = ~number if symbol.rank_local else number
+    symbol.__dict__.update(id=number, _text=text)
+    with _lock:
+        found = _table.setdefault(number, symbol)
+        if found is symbol:
+            _recent.append(symbol)
+    if found._text != text:
+        raise ArgumentError(f"two symbols have the id {number}: {found._text} and {text}")
+    return found
+
+
+_dtype_text = functools.cache(lambda dtype: f'{{"dtype":"{dtype.name}"}}')
+
+
+def _encode(value: Any) -> str:
+    if type(value) is int:
+        return str(value)
+    if type(value) is tuple:
+        return f"[{','.join(map(_encode, value))}]"
+    if isinstance(value, Symbol):
+        return value._text
+    if isinstance(value, np.dtype):
+        return _dtype_text(value)
+    if value is None or isinstance(value, str | bool | float):
+        return json.dumps(value)
+    raise ArgumentTypeError(f"a symbol cannot hold {value!r}.", "Use numbers, text, dtypes, symbols and tuples.")
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_decode, value))
+    if isinstance(value, dict):
+        ((name, content),) = value.items()
+        return as_dtype(content) if name == "dtype" else _classes[name]._from_fields(*_decode(content))
+    return value

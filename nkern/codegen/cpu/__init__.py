@@ -1,0 +1,1 @@
+"""The CPU target: kernels as LLVM IR on explicit vectors, compiled by Numba."""

@@ -1,0 +1,207 @@
+"""Writes one LLVM function: its loops, branches, variables, loads and stores."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import ir
+
+from nkern.codegen.cpu import halves
+from nkern.codegen.cpu.loader import ENTRY
+from nkern.codegen.cpu.target import Target
+from nkern.codegen.cpu.vectors import Vec, constant, declared, ir_type, select, type_suffix
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType, Scalar
+
+Int = Vec | int
+
+POINTER = ir.PointerType()
+_BYTE, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address, or one for each lane. Adding to it counts bytes."""
+
+    emitter: "Emitter"
+    ir: Any
+    lanes: int = 1
+
+    def __add__(self, offset: Int) -> "Pointer":
+        offset, builder = self.emitter.int(offset), self.emitter.builder
+        lanes = max(self.lanes, offset.lanes)
+        address = builder.gep(self.ir, [offset.ir], source_etype=_BYTE)
+        address.type = POINTER if lanes == 1 else ir.VectorType(POINTER, lanes)
+        return Pointer(self.emitter, address, lanes)
+
+    def __getitem__(self, index: Int) -> Vec:
+        """Load from an array of int64."""
+        return (self + index * 8).load(dtypes.int64)
+
+    def follow(self, index: Int) -> "Pointer":
+        """Load from an array of addresses."""
+        return Pointer(self.emitter, self.emitter.builder.load((self + index * 8).ir, typ=POINTER))
+
+    def as_int(self) -> Vec:
+        """Return the address as int64."""
+        builder = self.emitter.builder
+        return Vec(builder, builder.ptrtoint(self.ir, ir_type(dtypes.int64, self.lanes)), dtypes.int64, self.lanes)
+
+    def load(self, dtype: DType, lanes: int = 1, mask: Vec | None = None) -> Vec:
+        """Load adjacent elements, or one from each lane's address. Lanes that `mask` leaves out are zero."""
+        builder, stored, lanes = self.emitter.builder, _stored(dtype), max(lanes, self.lanes)
+        zero = constant(builder, 0, stored, lanes)
+        if self.lanes == 1 and (mask is None or lanes == 1):
+            x = zero.like(builder.load(self.ir, typ=zero.ir.type, align=1))
+        else:
+            name = self._masked("gather" if self.lanes > 1 else "load", zero)
+            x = zero.like(declared(builder, name, zero.ir.type, [self.ir, _I32(1), self._mask(mask, lanes), zero.ir]))
+        return halves.decode(x, dtype, self.emitter.target) if dtype in dtypes.HALVES else x.to(dtype)
+
+    def store(self, x: Vec, dtype: DType | None = None, mask: Vec | None = None) -> None:
+        """Store a register as `dtype`, by default its own, in the lanes that `mask` keeps."""
+        builder, dtype = self.emitter.builder, dtype or x.dtype
+        x = halves.encode(x, dtype, self.emitter.target) if dtype in dtypes.HALVES else x.to(_stored(dtype))
+        if self.lanes == 1 and (mask is None or x.lanes == 1):
+            builder.store(x.ir, self.ir, align=1)
+        else:
+            name = self._masked("scatter" if self.lanes > 1 else "store", x)
+            declared(builder, name, ir.VoidType(), [x.ir, self.ir, _I32(1), self._mask(mask, x.lanes)])
+
+    def prefetch(self, level: int = 1) -> None:
+        """Ask for the line to be brought into a level of cache. The address need not be valid."""
+        declared(self.emitter.builder, "llvm.prefetch.p0", ir.VoidType(), [self.ir, _I32(0), _I32(4 - level), _I32(1)])
+
+    def _masked(self, action: str, x: Vec) -> str:
+        return f"llvm.masked.{action}.{type_suffix(x.dtype, x.lanes)}.{f'v{self.lanes}' if self.lanes > 1 else ''}p0"
+
+    def _mask(self, mask: Vec | None, lanes: int) -> Any:
+        return (constant(self.emitter.builder, True, dtypes.bool_, lanes) if mask is None else mask).ir
+
+
+def _stored(dtype: DType) -> DType:
+    return dtypes.uint16 if dtype in dtypes.HALVES else dtypes.uint8 if dtype == dtypes.bool_ else dtype
+
+
+class Variable:
+    """A value that changes from one iteration or branch to the next."""
+
+    def __init__(self, initial: Vec) -> None:
+        self._initial = initial
+        builder = initial.builder
+        with builder.goto_entry_block():
+            self._slot = builder.alloca(initial.ir.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Vec:
+        """What was last assigned."""
+        return self._initial.like(self._initial.builder.load(self._slot, typ=self._initial.ir.type))
+
+    @value.setter
+    def value(self, x: Vec) -> None:
+        x.builder.store(x.ir, self._slot)
+
+
+class Emitter:
+    """A function being written. Each letter of its signature is an argument: "p" a pointer, "i" an int64."""
+
+    def __init__(self, target: Target, signature: str, parent: "Emitter | None" = None) -> None:
+        self.target = target
+        self.module: Any = parent.module if parent else ir.Module("kernel")
+        self.module.triple = target.triple
+        types = [POINTER if letter == "p" else _I64 for letter in signature]
+        name = self.module.get_unique_name("helper") if parent else ENTRY
+        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), types), name)
+        self.function.attributes.add("nounwind")
+        if parent:
+            self.function.linkage = "internal"
+            self.function.attributes.add("noinline")
+        entry, body = self.function.append_basic_block(), self.function.append_basic_block()
+        ir.IRBuilder(entry).branch(body)
+        self.builder = ir.IRBuilder(body)
+        self.arguments: list[Any] = [
+            Pointer(self, x) if letter == "p" else Vec(self.builder, x, dtypes.int64)
+            for letter, x in zip(signature, self.function.args, strict=True)
+        ]
+
+    def finish(self) -> Any:
+        """End the function, and return its module."""
+        self.builder.ret_void()
+        return self.module
+
+    def helper(self, signature: str, body: Callable[..., None]) -> Callable[..., None]:
+        """Write `body(emitter, *arguments)` as a function of its own, and return what calls it from this one."""
+        inner = Emitter(self.target, signature, self)
+        body(inner, *inner.arguments)
+        inner.finish()
+        return lambda *arguments: self.call(inner.function, arguments)
+
+    def call(self, function: Any, arguments: Sequence["Pointer | Int"]) -> None:
+        """Call an LLVM function that returns nothing."""
+        self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
+
+    def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
+        """Return `value` in every lane."""
+        return constant(self.builder, value, dtype, lanes)
+
+    def counting(self, lanes: int, dtype: DType = dtypes.int64) -> Vec:
+        """Return the vector 0, 1, 2 and so on."""
+        return constant(self.builder, range(lanes), dtype, lanes)
+
+    def first(self, count: Vec, lanes: int) -> Vec:
+        """Return the mask of the first `count` lanes."""
+        return self.counting(lanes, dtypes.int32) < count.at_most(lanes).to(dtypes.int32)
+
+    def lanes(self, dtype: DType) -> int:
+        """Return how many elements fill a vector. Types narrower than 32 bits fill only part of one."""
+        return self.target.blocks.vector // max(dtype.itemsize, 4)
+
+    @contextlib.contextmanager
+    def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:
+        """Write a while loop."""
+        test, body, after = (self.function.append_basic_block() for _ in range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    @contextlib.contextmanager
+    def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Vec]:
+        """Write a counted loop."""
+        counter = Variable(self.int(start))
+        with self.repeat(lambda: counter.value < stop):
+            index = counter.value
+            yield index
+            counter.value = index.like(self.builder.add(index.ir, self.int(step).ir, flags=["nsw"]))
+
+    def sweep(
+        self, start: Int, stop: Vec, lanes: int, unroll: int, body: Callable[[Vec, int, Vec | None], None]
+    ) -> None:
+        """Cover a range by `body(position, lanes, mask)`: `unroll` vectors at once, then masked single ones.
+
+        The unrolled body is one wide vector, which LLVM splits, interleaving the chains of dependent instructions.
+        """
+        wide = lanes * unroll
+        middle = stop - (stop - start & wide - 1)
+        with self.range(start, middle, wide) as at:
+            body(at, wide, None)
+        with self.range(middle, stop, lanes) as at:
+            body(at, lanes, self.first(stop - at, lanes))
+
+    def when(self, condition: Vec) -> contextlib.AbstractContextManager[Any]:
+        """Write a branch that is taken if a scalar condition holds."""
+        return self.builder.if_then(condition.ir)  # type: ignore[no-any-return]
+
+    def int(self, value: Int) -> Vec:
+        """Return a Python integer as int64, and a `Vec` as it is."""
+        return value if isinstance(value, Vec) else self.constant(value, dtypes.int64)
+
+
+def kept(mask: Vec | None, x: Vec, other: Scalar) -> Vec:
+    """Return `x`, with `other` in the lanes that a tail's mask leaves out."""
+    return x if mask is None else select(mask, x, other)

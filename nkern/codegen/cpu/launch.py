@@ -1,0 +1,211 @@
+"""Fits a plan's kernel to the CPU: which code it needs, how it is cut into tiles, and its scratch memory.
+
+The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from nkern.codegen.cpu import attention, matmul, rows, tiles
+from nkern.codegen.cpu.loader import Description
+from nkern.codegen.cpu.reducers import KINDS
+from nkern.codegen.cpu.rows import RowKernel
+from nkern.codegen.cpu.runner import HEADER
+from nkern.codegen.cpu.target import Target
+from nkern.infer.plan.buffers import aligned
+from nkern.infer.plan.steps import Kernel, Program
+from nkern.infer.plan.views import View
+
+# Below this many elements, or multiply-adds per lane, a claim is not worth handing to another thread.
+_LEAST_WORK = 2**14
+# Claims for each thread: enough to even out a slow one.
+_CLAIMS = 4
+# The depth of one pass of a thin product, and the most columns in its block.
+_THIN_DEPTH, _THIN_COLUMNS = 4096, 4096
+# The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
+_PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel ready for the runner. Its views share their leading, batch axes; the last two are its own.
+
+    Attributes:
+        block: the rows and columns that the code covers in each batch item.
+        tile: the rows and columns that it covers in one call.
+        grain: the tiles that a thread claims at once.
+        extra: its parameters after the strides.
+        scratch: the bytes that each thread needs.
+    """
+
+    description: Description
+    views: Sequence[View]
+    block: tuple[int, int]
+    tile: tuple[int, int]
+    grain: int
+    extra: tuple[int, ...] = ()
+    scratch: int = 0
+
+    @property
+    def tiles(self) -> int:
+        """The number of calls in all."""
+        return _batch(self.views) * math.prod(map(_pieces, self.block, self.tile))
+
+    def record(self, code: int, slot: Callable[[View], int]) -> list[int]:
+        """Return the runner's record, given the code's address and each view's slot."""
+        batch = self.views[-1].shape[:-2]
+        table = [number for view in self.views for number in (slot(view), view.offset, *view.strides[:-2])]
+        body = [*batch, *table, *(stride for view in self.views for stride in view.strides[-2:]), *self.extra]
+        header = [code, len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
+        return [len(HEADER) + len(body), *header, *body]
+
+
+def prepare(kernel: Kernel, target: Target, threads: int) -> Launch:
+    """Return the launch of a kernel."""
+    return {"rows": _rows, "matmul": _matmul, "attention": _attention}[kernel.kind](kernel, target, threads)
+
+
+def _pieces(extent: int, step: int) -> int:
+    return -(-extent // step)
+
+
+def _rounded(extent: int, unit: int) -> int:
+    return _pieces(extent, unit) * unit
+
+
+def _step(extent: int, pieces: int, unit: int) -> int:
+    """Return the multiple of `unit` that cuts `extent` into at most `pieces`."""
+    return _rounded(_pieces(extent, pieces), unit)
+
+
+def _batch(views: Sequence[View]) -> int:
+    return math.prod(views[-1].shape[:-2])
+
+
+def _claims(work: int, threads: int) -> int:
+    return 1 if threads == 1 else max(min(work // _LEAST_WORK, threads * _CLAIMS), 1)
+
+
+def _ordered(view: View, axes: Sequence[int]) -> View:
+    """Permute a view, and give it at least two axes."""
+    padding = max(2 - len(axes), 0)
+    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
+    return replace(view, shape=(1,) * padding + shape, strides=(0,) * padding + strides)
+
+
+def _swapped(view: View) -> View:
+    count = len(view.shape)
+    return _ordered(view, [*range(count - 2), count - 1, count - 2])
+
+
+def _access(view: View) -> str:
+    if view.buffer.kind == "counter":
+        return rows.STRIDED if view.strides[-1] or view.shape[-1] == 1 else rows.SAME
+    if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
+        return rows.UNIT
+    return {view.dtype.itemsize: rows.UNIT, 0: rows.SAME}.get(view.strides[-1], rows.STRIDED)
+
+
+def _densest_axis(views: Sequence[View], program: Program) -> int:
+    """Return the axis along which the largest operand that is read steps least, preferring later ones."""
+    loads = [views[line.operand] for line in program if line.op == "load" and line.operand is not None]
+    main = max(
+        loads or views, key=lambda v: math.prod(n for n, stride in zip(v.shape, v.strides, strict=True) if stride)
+    )
+    return min(range(len(main.shape)), key=lambda axis: (abs(main.strides[axis]) or math.inf, -axis))
+
+
+def _rows(kernel: Kernel, target: Target, threads: int) -> Launch:
+    axes = list(range(len(kernel.views[-1].shape)))
+    schedule = "row" if any(line.op in KINDS for line in kernel.program) else "flat"
+    if schedule == "row" and (densest := _densest_axis(kernel.views, kernel.program)) != axes[-1]:
+        schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
+    views = [_ordered(view, axes) for view in kernel.views]
+    fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
+    code = RowKernel(kernel.program, schedule, tuple(map(_access, views)), fixed)
+    height, width = views[-1].shape[-2:]
+    claims = _claims(views[-1].size, threads)
+    pieces = _pieces(claims, _batch(views))
+    if schedule == "column":
+        tile = (height, min(_step(width, min(pieces, threads), 64), rows.COLUMNS))
+    else:
+        tile = (_step(height, pieces, 1), width if schedule == "row" else _step(width, _pieces(pieces, height), 64))
+    launch = Launch(code, views, (height, width), tile, 1, scratch=code.scratch(width))
+    return replace(launch, grain=_pieces(launch.tiles, claims))
+
+
+def _operand(view: View) -> tiles.Operand:
+    unit = [stride == view.dtype.itemsize for stride in view.strides[-2:]]
+    if unit[1] and (view.shape[-1] > 1 or not unit[0]):
+        return tiles.Operand(view.dtype, tiles.BY_ROWS)
+    return tiles.Operand(view.dtype, tiles.BY_COLUMNS if unit[0] else tiles.STRIDED)
+
+
+def _offsets(*sizes: int) -> list[int]:
+    """Lay blocks end to end in scratch memory. Return where each after the first begins, and the total."""
+    return [sum(map(aligned, sizes[: count + 1])) for count in range(len(sizes))]
+
+
+def _pitch(elements: int, size: int) -> int:
+    """Return the bytes for a scratch row: room for a last whole vector, and no power of two to alias in cache."""
+    return aligned(elements * size) + 64
+
+
+def _matmul(kernel: Kernel, target: Target, threads: int) -> Launch:
+    blocks, views = target.blocks, list(kernel.views)
+    if views[-1].shape[-1] <= blocks.rows < views[-1].shape[-2]:
+        # Few columns: the transposed product has few rows.
+        views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
+    (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
+    epilogue = RowKernel(kernel.program, "flat", (rows.SAME, rows.SAME, *map(_access, views[2:])))
+    code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
+    size, tile_width = code.dtype.itemsize, tiles.tile_width(target, code.dtype)
+    thin, group = height <= blocks.rows, code.packed_rows(target)
+    depth_step = _THIN_DEPTH if thin else _step(depth, _pieces(depth * size, blocks.depth), 16)
+    widest = _THIN_COLUMNS if thin else min(blocks.panel // (depth_step * size), 1024)
+    down, across = _pieces(height, _PRODUCT_ROWS), _pieces(width, widest // tile_width * tile_width)
+    claims = _claims(_batch(views) * _pieces(height, blocks.rows) * width * depth, threads)
+    wanted = _pieces(min(claims, threads), _batch(views))
+    # Cut further until the threads have equal shares, along the side that repeats the least packing.
+    while down * across % wanted:
+        if thin or width // across >= min(height // down, 8 * tile_width):
+            across += 1
+        else:
+            down += 1
+    tile = (_step(height, down, group), _step(width, across, tile_width))
+    a_pitch, sums_pitch = _pitch(min(depth_step, depth), size), _pitch(tile[1], size)
+    panel_pitch = 0 if thin else depth_step * tile_width * size
+    sum_rows = tile[0] if depth > depth_step else blocks.rows
+    packed_a = 0 if code.reads_in_place else _rounded(group, 16) * a_pitch
+    panels, sums, total = _offsets(packed_a, tile[1] // tile_width * panel_pitch, sum_rows * sums_pitch)
+    layout = matmul.Layout(depth, depth_step, thin, a_pitch, panels, panel_pitch, sums, sums_pitch)
+    launch = Launch(code, views, (height, width), tile, 1, dataclasses.astuple(layout), total)
+    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))
+
+
+def _attention(kernel: Kernel, target: Target, threads: int) -> Launch:
+    q, k, v, scale, *mask, out = kernel.views
+    views = [q, _swapped(k), v, scale, *mask, out]
+    code = attention.AttentionKernel(*map(_operand, views[:3]), _operand(mask[0]) if mask else None)  # type: ignore[call-arg]
+    (length, width), (keys, columns) = q.shape[-2:], v.shape[-2:]
+    size, tile_width, height = code.dtype.itemsize, tiles.tile_width(target, code.dtype), target.blocks.rows
+    claims = _claims(_batch(views) * _pieces(length, height) * keys * (width + columns), threads)
+    queries = _step(length, max(_pieces(length, _QUERIES), _pieces(claims, _batch(views))), height)
+    q_pitch, scores_pitch, sums_pitch = (_pitch(n, size) for n in (width, _KEYS, _rounded(columns, tile_width)))
+    k_pitch, v_pitch = _rounded(width, 16) * tile_width * size, _KEYS * tile_width * size
+    k_panels, v_panels, scores, sums, states, total = _offsets(
+        _rounded(queries, 16) * q_pitch,
+        _KEYS // tile_width * k_pitch,
+        _pieces(columns, tile_width) * v_pitch,
+        height * scores_pitch,
+        queries * sums_pitch,
+        queries * attention.STATE,
+    )
+    layout = attention.Layout(
+        *(width, keys, kernel.reach, _KEYS, length <= height, q_pitch),
+        *(k_panels, k_pitch, v_panels, v_pitch, scores, scores_pitch, sums, sums_pitch, states),
+    )
+    launch = Launch(code, views, (length, columns), (queries, columns), 1, dataclasses.astuple(layout), total)
+    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))

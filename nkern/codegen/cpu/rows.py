@@ -1,0 +1,280 @@
+"""The three schedules of a row program. Each covers a block of rows and columns, with vectors along the columns.
+
+- flat: no reduction.
+- row: reduces along the columns. A row is read once for each level of reduction, while it is in cache.
+- column: reduces along the rows, keeping a running state for each column in scratch memory.
+"""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.codegen.cpu import halves, scalar_ops
+from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable, kept
+from nkern.codegen.cpu.reducers import KINDS, Reducer
+from nkern.codegen.cpu.target import Target
+from nkern.codegen.cpu.vectors import Vec, select
+from nkern.infer import dtypes
+from nkern.infer.ops.scalar import SCALAR_OPS
+from nkern.infer.plan.steps import Program
+
+# A kernel takes its operands' addresses, its parameters, the bounds of its rows and columns, and scratch memory.
+SIGNATURE = "ppiiiip"
+# The most columns in one block of the column schedule, and the scratch bytes that each value kept for them takes.
+COLUMNS = 1024
+COLUMN_PITCH = COLUMNS * 8 + 64
+
+# How an operand runs along the columns: adjacent elements, one element for them all, or any other stride.
+UNIT, SAME, STRIDED = "unit", "same", "strided"
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    """Determines the code of a row program. Its parameters are each operand's row and column strides.
+
+    Attributes:
+        access: how each operand runs along the columns.
+        fixed: for the column schedule, the operands that are the same in every row.
+    """
+
+    program: Program
+    schedule: str
+    access: tuple[str, ...]
+    fixed: tuple[int, ...] = ()
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        emitter = Emitter(target, SIGNATURE)
+        addresses, parameters, first_row, last_row, first_column, last_column, scratch = emitter.arguments
+        writer = Writer(emitter, self, addresses, parameters)
+        if self.schedule == "column":
+            writer.columns(first_row, last_row, first_column, last_column, scratch)
+        else:
+            with emitter.range(first_row, last_row) as row:
+                writer.row(row, first_column, last_column, scratch)
+        return emitter.finish()
+
+    def varying(self) -> set[int]:
+        """Return the lines whose values change along the axis that is reduced, or else along the columns."""
+        if self.schedule == "column":
+            operands = set(range(len(self.access))) - set(self.fixed)
+        else:
+            operands = {index for index, access in enumerate(self.access) if access != SAME}
+        found: set[int] = set()
+        for index, line in enumerate(self.program):
+            if line.op == "product" or (
+                line.op not in KINDS and (line.operand in operands or found & {*line.arguments})
+            ):
+                found.add(index)
+        return found
+
+    def passes(self) -> list[list[int]]:
+        """Return the lines that each pass is for: the reductions, level by level, and last the store."""
+        levels: list[int] = []
+        for line in self.program:
+            levels.append(max((levels[index] for index in line.arguments), default=0) + (line.op in KINDS))
+        reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
+        found = [[index for index in reductions if levels[index] == level] for level in range(1, max(levels) + 1)]
+        return [*found, [len(self.program) - 1]]
+
+    def needs(self, lines: Iterable[int], known: Callable[[int], bool]) -> list[int]:
+        """Return, in order, `lines` and what they need, looking no further back than what is `known`."""
+        needed = set(lines)
+        for index in range(max(needed, default=0), -1, -1):
+            if index in needed and not known(index):
+                needed.update(self.program[index].arguments)
+        return sorted(needed)
+
+    def inputs(self, lines: Sequence[int]) -> list[int]:
+        """Return what a pass must evaluate at each position."""
+        return [self.program[index].arguments[0] if self.program[index].op in KINDS else index for index in lines]
+
+    def stashed(self) -> list[int]:
+        """Return the dear lines that several passes over a row need, such as a softmax's exponentials."""
+        varying = self.varying()
+        uses = [line for lines in self.passes() for line in self.needs(self.inputs(lines), lambda i: i not in varying)]
+        dear = {index for index in varying if (op := SCALAR_OPS.get(self.program[index].op)) and op.dear}
+        return sorted(index for index in dear if uses.count(index) > 1)
+
+    def scratch(self, columns: int) -> int:
+        """Return the bytes of scratch memory that rows of this length need."""
+        if self.schedule == "column":
+            return COLUMN_PITCH * (len(self.program) + 2 * sum(line.op in KINDS for line in self.program))
+        return sum(dtypes.widened(self.program[index].dtype).itemsize for index in self.stashed()) * (columns + 64)
+
+
+class Writer:
+    """Writes a row program's loops into a function."""
+
+    def __init__(self, emitter: Emitter, kernel: RowKernel, addresses: Pointer, parameters: Pointer) -> None:
+        self.emitter, self.kernel, self.program = emitter, kernel, kernel.program
+        count = len(kernel.access)
+        self.origins = [addresses.follow(index) for index in range(count)]
+        self.strides = [(parameters[2 * index], parameters[2 * index + 1]) for index in range(count)]
+        self.varying = kernel.varying()
+        vectors = range(len(self.program)) if kernel.schedule == "column" else self.varying
+        self.lanes = min((emitter.lanes(self.program[index].dtype) for index in vectors), default=4)
+
+    def row(self, row: Vec, start: Vec, stop: Vec, scratch: Pointer, product: Pointer | None = None) -> None:
+        """Write the flat or row schedule of one row. `product` is where a matrix product's row begins."""
+        kernel = self.kernel
+        uniform: dict[int, Vec] = {}
+        stashes: dict[int, Pointer] = {}
+        for index in kernel.stashed():
+            stashes[index] = scratch
+            scratch += (stop + 63 & -64) * dtypes.widened(self.program[index].dtype).itemsize
+        saved = {i: product for i, line in enumerate(self.program) if product and line.op == "product"}
+        for lines in kernel.passes():
+            needed = kernel.needs(kernel.inputs(lines), lambda i: i not in self.varying or i in saved)
+            self.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
+            if lines[0] in self.varying or self.program[lines[0]].op in KINDS:
+                fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
+                reused = {index: saved[index] for index in needed if index in saved}
+                uniform.update(self._pass(lines, uniform, reused, fresh, row, start, stop))
+                saved.update(fresh)
+
+    def _pass(
+        self,
+        lines: Sequence[int],
+        uniform: Mapping[int, Vec],
+        reused: Mapping[int, Pointer],
+        fresh: Mapping[int, Pointer],
+        row: Vec,
+        start: Vec,
+        stop: Vec,
+    ) -> dict[int, Vec]:
+        """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
+        reducers = self._reducers(lines)
+        states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
+
+        def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+            values = dict(uniform)
+            for index, place in reused.items():
+                dtype = dtypes.widened(self.program[index].dtype)
+                values[index] = (place + column * dtype.itemsize).load(dtype, lanes)
+            self.evaluate(self.kernel.inputs(lines), values, row, column, lanes, mask)
+            for index, place in fresh.items():
+                (place + column * values[index].dtype.itemsize).store(values[index])
+            for index, reducer in reducers.items():
+                x = values[self.program[index].arguments[0]].splat(lanes)
+                for variable, new in zip(
+                    states[index], reducer.fold([v.value for v in states[index]], x, mask), strict=True
+                ):
+                    variable.value = new
+
+        self.emitter.sweep(start, stop, self.lanes, self._unroll(), body)
+        return {index: reducer.finish([v.value for v in states[index]], 1) for index, reducer in reducers.items()}
+
+    def columns(self, first_row: Vec, last_row: Vec, start: Vec, stop: Vec, scratch: Pointer) -> None:
+        """Write the column schedule. What is the same in every row is worked out between passes, and kept."""
+        emitter, kernel = self.emitter, self.kernel
+        kept_lines: dict[int, Vec] = {}
+        reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
+
+        def place(slot: int, column: Vec, like: Vec) -> Pointer:
+            return scratch + slot * COLUMN_PITCH + (column - start) * like.dtype.itemsize
+
+        def state_places(index: int, state: Sequence[Vec], column: Vec) -> list[Pointer]:
+            first = len(self.program) + 2 * reductions.index(index)
+            return [place(first + part, column, x) for part, x in enumerate(state)]
+
+        def read_state(index: int, reducer: Reducer, column: Vec, lanes: int) -> list[Vec]:
+            empty = reducer.start(emitter, lanes)
+            return [at.load(x.dtype, lanes) for at, x in zip(state_places(index, empty, column), empty, strict=True)]
+
+        def write_state(index: int, state: Sequence[Vec], column: Vec) -> None:
+            for at, x in zip(state_places(index, state, column), state, strict=True):
+                at.store(x)
+
+        def recalled(column: Vec, lanes: int) -> dict[int, Vec]:
+            return {index: place(index, column, x).load(x.dtype, lanes) for index, x in kept_lines.items()}
+
+        finished: dict[int, Reducer] = {}
+        for lines in kernel.passes():
+            reducers, wanted = self._reducers(lines), kernel.inputs(lines)
+            steady = [i for i in kernel.needs(wanted, lambda i: i not in self.varying) if i not in self.varying]
+            with emitter.range(start, stop, self.lanes) as column:
+                values = recalled(column, self.lanes)
+                for index, reducer in finished.items():
+                    values[index] = reducer.finish(read_state(index, reducer, column, self.lanes), self.lanes)
+                self.evaluate(steady, values, first_row, column, self.lanes, emitter.first(stop - column, self.lanes))
+                for index in sorted({*steady, *finished} - set(kept_lines)):
+                    kept_lines[index] = values[index].splat(self.lanes)
+                    place(index, column, kept_lines[index]).store(kept_lines[index])
+                for index, reducer in reducers.items():
+                    write_state(index, reducer.start(emitter, self.lanes), column)
+            finished = reducers
+            if not reducers and lines[0] not in self.varying:
+                return
+            with emitter.range(first_row, last_row) as row:
+
+                def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+                    values = recalled(column, lanes)
+                    self.evaluate(wanted, values, row, column, lanes, mask)  # noqa: B023
+                    for index, reducer in reducers.items():  # noqa: B023
+                        x = values[self.program[index].arguments[0]].splat(lanes)
+                        write_state(index, reducer.fold(read_state(index, reducer, column, lanes), x, mask), column)
+
+                emitter.sweep(start, stop, self.lanes, self._unroll(), body)
+
+    def evaluate(
+        self,
+        lines: Iterable[int],
+        values: dict[int, Vec],
+        row: Vec,
+        column: Vec,
+        lanes: int = 1,
+        mask: Vec | None = None,
+    ) -> None:
+        """Add `lines`, and what they need, to `values`."""
+        for index in self.kernel.needs(lines, values.__contains__):
+            if index in values:
+                continue
+            line = self.program[index]
+            arguments = [values[argument] for argument in line.arguments]
+            if line.operand is None:
+                result = scalar_ops.apply(self.emitter, line.op, arguments)
+                values[index] = halves.rounded(result, line.dtype, self.emitter.target)
+            else:
+                values[index] = self._access(index, line.operand, arguments, row, column, lanes, mask)
+
+    def _access(
+        self, index: int, operand: int, arguments: Sequence[Vec], row: Vec, column: Vec, lanes: int, mask: Vec | None
+    ) -> Vec:
+        line, emitter, access = self.program[index], self.emitter, self.kernel.access[operand]
+        if line.op == "check":
+            return self._check(self.origins[operand], arguments[0], arguments[1], mask)
+        row_stride, column_stride = self.strides[operand]
+        stride = line.dtype.itemsize if access == UNIT else column_stride
+        at = self.origins[operand] + row * row_stride
+        at = at if access == SAME else at + column * stride
+        width = 1 if access == SAME else lanes
+        scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
+        if width > 1 and (access == STRIDED or scattered):
+            at += emitter.counting(lanes) * stride
+        if line.op == "counter":
+            return at.as_int()
+        if line.op == "load":
+            return at.load(line.dtype, width, mask)
+        if line.op == "store":
+            at.store(arguments[0].splat(lanes), line.dtype, mask)
+            return arguments[0]
+        position, extent, step = arguments
+        inside = (position >= 0) & (position < extent)
+        found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
+        return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
+        failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)
+        with self.emitter.when(failed.folded(operator.or_)):
+            fault.store(self.emitter.int(1))
+            (fault + 8).store(select(failed, x.to(dtypes.int64), -(2**63)).folded(Vec.at_least))
+        return x
+
+    def _reducers(self, lines: Sequence[int]) -> dict[int, Reducer]:
+        return {i: Reducer(self.program[i].op, self.program[i].dtype) for i in lines if self.program[i].op in KINDS}
+
+    def _unroll(self) -> int:
+        """Long programs have parallelism of their own, and would run out of registers."""
+        return 4 if len(self.varying) <= 24 else 2

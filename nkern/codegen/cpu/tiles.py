@@ -1,0 +1,248 @@
+"""The pieces that matrix products and attention share: packing, the register tile, and the thin product.
+
+The right operand is packed into panels one tile wide, which stay in L2. A strip of the left operand, one tile
+high, stays in L1 while it meets every panel. Results go to scratch rows that are padded to whole tiles, so the
+tile has no edge cases.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nkern.codegen.cpu.emitter import Emitter, Int, Pointer, Variable
+from nkern.codegen.cpu.target import Target
+from nkern.codegen.cpu.vectors import Vec
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType
+
+# Which way a matrix's elements are adjacent in memory, if either.
+BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
+
+# How many rows or columns of the right operand a thin product streams at once.
+_STREAMS = 8
+
+
+class Operand(NamedTuple):
+    """What the code assumes of a matrix."""
+
+    dtype: DType
+    order: str
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An address, and the bytes from one row and from one column to the next."""
+
+    origin: Pointer
+    row_stride: Int
+    column_stride: Int
+
+    def at(self, row: Int, column: Int) -> "Matrix":
+        """Return the matrix that begins at an element of this one."""
+        return Matrix(self.origin + row * self.row_stride + column * self.column_stride, *self.parts[1:])
+
+    @property
+    def parts(self) -> tuple[Pointer, Int, Int]:
+        """The matrix as a helper's arguments."""
+        return self.origin, self.row_stride, self.column_stride
+
+
+def tile_width(target: Target, dtype: DType) -> int:
+    """Return the columns in a register tile of the accumulator's `dtype`."""
+    return target.blocks.vectors * target.blocks.vector // dtype.itemsize
+
+
+def row_packer(emitter: Emitter, operand: Operand) -> Callable[..., None]:
+    """Return `pack(*matrix.parts, rows, columns, destination, pitch)`, which makes rows of the accumulator's dtype.
+
+    It may write a vector past the last row and column.
+    """
+    size = dtypes.widened(operand.dtype).itemsize
+
+    def body(
+        e: Emitter, origin: Pointer, down: Vec, across: Vec, rows: Vec, columns: Vec, to: Pointer, pitch: Vec
+    ) -> None:
+        _pack(e, operand, Matrix(origin, down, across), rows, columns, lambda r, c: to + r * pitch + c * size)
+
+    return emitter.helper("piiiipi", body)
+
+
+def panel_packer(emitter: Emitter, operand: Operand) -> Callable[..., None]:
+    """Return `pack(*matrix.parts, rows, columns, destination, pitch)`, which makes panels `pitch` bytes apart."""
+    wide = dtypes.widened(operand.dtype)
+    width = tile_width(emitter.target, wide)
+
+    def body(
+        e: Emitter, origin: Pointer, down: Vec, across: Vec, rows: Vec, columns: Vec, to: Pointer, pitch: Vec
+    ) -> None:
+        def place(row: Vec, column: Vec) -> Pointer:
+            return (
+                to + (column >> width.bit_length() - 1) * pitch + (row * width + (column & width - 1)) * wide.itemsize
+            )
+
+        _pack(e, operand, Matrix(origin, down, across), rows, columns, place)
+
+    return emitter.helper("piiiipi", body)
+
+
+def _pack(
+    e: Emitter, operand: Operand, source: Matrix, rows: Vec, columns: Vec, place: Callable[[Vec, Vec], Pointer]
+) -> None:
+    lanes = e.lanes(operand.dtype)
+    if operand.order != BY_COLUMNS:
+        with e.range(0, rows) as row:
+
+            def copy(column: Vec, count: int, mask: Vec | None) -> None:
+                source.at(row + _STREAMS, column).origin.prefetch(2)
+                place(row, column).store(load_along_row(e, operand, source.at(row, column), count, mask))
+
+            e.sweep(0, columns, lanes, e.target.blocks.vectors, copy)
+        return
+    with e.range(0, columns, lanes) as column:
+        starts = [source.at(0, (column + lane).at_most(columns - 1)).origin for lane in range(lanes)]
+
+        def turn(row: Vec, count: int, mask: Vec | None) -> None:
+            places = [start + row * operand.dtype.itemsize for start in starts]
+            for at in places:
+                (at + lanes * source.column_stride).prefetch(2)
+            for lane, x in enumerate(_transposed([at.load(operand.dtype, count, mask) for at in places])):
+                place(row + lane, column).store(x)
+
+        e.sweep(0, rows, lanes, 1, turn)
+
+
+def load_along_row(e: Emitter, operand: Operand, at: Matrix, lanes: int, mask: Vec | None) -> Vec:
+    """Load the first elements of a matrix's first row."""
+    origin = at.origin if operand.order == BY_ROWS else at.origin + e.counting(lanes) * at.column_stride
+    return origin.load(operand.dtype, lanes, mask)
+
+
+def _transposed(vectors: list[Vec]) -> list[Vec]:
+    """Transpose a square by swapping its off-diagonal blocks, at each block size."""
+    lanes = len(vectors)
+    for size in (1 << power for power in range(lanes.bit_length() - 1)):
+        low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        high = [pick + size for pick in low]
+        vectors = [
+            vectors[index ^ size].shuffle(high, x) if index & size else x.shuffle(low, vectors[index ^ size])
+            for index, x in enumerate(vectors)
+        ]
+    return vectors
+
+
+def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
+    """Return `multiply(a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds)`.
+
+    It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero.
+    """
+    blocks = emitter.target.blocks
+    lanes, size = emitter.lanes(dtype), dtype.itemsize
+
+    def body(e: Emitter, *arguments: Vec) -> None:
+        a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
+        # Rows past the last repeat it, into scratch rows that nobody reads.
+        a_rows = [a + (rows - 1).at_most(row) * a_pitch for row in range(blocks.rows)]
+        width = lanes * blocks.vectors
+        with e.range(0, columns, width) as column:
+            panel = panels + (column >> width.bit_length() - 1) * panel_pitch
+            tile = [(row, vector) for row in range(blocks.rows) for vector in range(blocks.vectors)]
+            sums = {key: Variable(e.constant(0, dtype, lanes)) for key in tile}
+            places = {(row, vector): c + row * c_pitch + (column + vector * lanes) * size for row, vector in tile}
+            for (_, vector), place in places.items():
+                if vector * blocks.vector % 64 == 0:
+                    place.prefetch()
+
+            def step(k: Vec) -> None:
+                b = [(panel + (k * width + v * lanes) * size).load(dtype, lanes) for v in range(blocks.vectors)]
+                for row, start in enumerate(a_rows):
+                    x = (start + k * size).load(dtype).splat(lanes)
+                    for vector in range(blocks.vectors):
+                        sums[row, vector].value = x.fma(b[vector], sums[row, vector].value)
+
+            _unrolled(e, depth, 4, step)
+            with e.when(adds.differs(0)):
+                for key, place in places.items():
+                    sums[key].value += place.load(dtype, lanes)
+            for key, place in places.items():
+                place.store(sums[key].value)
+
+    return emitter.helper("piipiiipii", body)
+
+
+def _unrolled(e: Emitter, count: Vec, times: int, step: Callable[[Vec], None]) -> None:
+    with e.range(0, count & -times, times) as first:
+        for offset in range(times):
+            step(first + offset)
+    with e.range(count & -times, count) as index:
+        step(index)
+
+
+def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
+    """Return `multiply(a, a_pitch, rows, *b.parts, depth, columns, c, c_pitch, adds)` for one strip in all.
+
+    So few rows cannot repay packing: the time goes in reading `b`, so it is read once, where it lies.
+    """
+
+    def body(e: Emitter, *arguments: Vec) -> None:
+        a, a_pitch, rows, origin, down, across, depth, columns, c, c_pitch, adds = e.arguments
+        wide = dtypes.widened(operand.dtype)
+        left, right, out = (
+            Matrix(a, a_pitch, wide.itemsize),
+            Matrix(origin, down, across),
+            Matrix(c, c_pitch, wide.itemsize),
+        )
+        with e.when(adds.equals(0)), e.range(0, rows) as row, e.range(0, columns, e.lanes(wide)) as column:
+            out.at(row, column).origin.store(e.constant(0, wide, e.lanes(wide)))
+        (_dots if operand.order == BY_COLUMNS else _scaled_rows)(e, operand, left, right, out, rows, depth, columns)
+
+    return emitter.helper("piipiiiipii", body)
+
+
+def _scaled_rows(
+    e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: Vec, depth: Vec, columns: Vec
+) -> None:
+    """Add multiples of the rows of `b`, several at a time, to each row of `c`."""
+    wide = dtypes.widened(operand.dtype)
+    if operand.order == BY_ROWS:
+        b = Matrix(b.origin, b.row_stride, operand.dtype.itemsize)
+
+    def add(first: Vec, count: int) -> None:
+        with e.range(0, rows) as row:
+            factors = [a.at(row, first + k).origin.load(wide) for k in range(count)]
+
+            def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+                part = e.constant(0, wide, lanes)
+                for k, factor in enumerate(factors):
+                    b.at(first + k + count, column).origin.prefetch(2)
+                    part = factor.fma(load_along_row(e, operand, b.at(first + k, column), lanes, mask), part)
+                place = c.at(row, column).origin
+                place.store(place.load(wide, lanes) + part)
+
+            e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
+
+    with e.range(0, depth & -_STREAMS, _STREAMS) as first:
+        add(first, _STREAMS)
+    with e.range(depth & -_STREAMS, depth) as first:
+        add(first, 1)
+
+
+def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: Vec, depth: Vec, columns: Vec) -> None:
+    """Take the dot products of each row of `a` with the columns of `b`, several at a time."""
+    wide = dtypes.widened(operand.dtype)
+    native = e.lanes(wide)
+    with e.range(0, columns, _STREAMS) as column, e.range(0, rows) as row:
+        starts = [b.at(0, (column + index).at_most(columns - 1)).origin for index in range(_STREAMS)]
+        sums = [Variable(e.constant(0, wide, native)) for _ in starts]
+
+        def body(k: Vec, lanes: int, mask: Vec | None) -> None:
+            x = a.at(row, k).origin.load(wide, lanes, mask)
+            for start, total in zip(starts, sums, strict=True):
+                at = start + k * operand.dtype.itemsize
+                (at + _STREAMS * b.column_stride).prefetch(2)
+                total.value += (x * at.load(operand.dtype, lanes, mask)).folded(operator.add, native)
+
+        e.sweep(0, depth, native, 64 // e.target.blocks.vector, body)
+        for index, total in enumerate(sums):
+            place = c.at(row, column + index).origin
+            place.store(place.load(wide) + total.value.folded(operator.add))

@@ -1,0 +1,127 @@
+"""The NumPy target: the tests' reference, and the way to run what is too small to be worth compiling."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.ops.scalar import SCALAR_OPS
+from nkern.infer.plan.steps import Instruction, Kernel
+from nkern.infer.plan.views import View
+
+# Attention holds the scores of this many (query, key) pairs for each head at a time.
+_SCORES = 2**16
+
+_erf = np.frompyfunc(math.erf, 1, 1)
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in SCALAR_OPS if hasattr(np, name)},
+    "cast": lambda x: x,
+    "erf": lambda x: np.asarray(_erf(x), np.float64),
+    # A negative integer exponent has been reported by a check; NumPy would raise on this rank alone.
+    "pow": lambda x, y: np.power(x, np.maximum(y, 0) if y.dtype.kind == "i" else y),
+}
+REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+class NumpyKernel:
+    """A kernel that NumPy evaluates.
+
+    Attributes:
+        views: the arrays to call it with. A counter needs none, and is None.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.views: list[View | None] = list(kernel.views)
+        for line in kernel.program:
+            if line.operand is not None:
+                self.views[line.operand] = self._compact(line, kernel.views[line.operand])
+
+    def _compact(self, line: Instruction, view: View) -> View | None:
+        """Leave broadcasting to NumPy, and give a gathered operand and a fault their own axes."""
+        shape = tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True))
+        if line.op == "check":
+            return replace(view, shape=(2,), strides=(view.dtype.itemsize,))
+        if line.op != "gather":
+            return None if line.op == "counter" else replace(view, shape=shape)
+        extent, stride = (self._constant(argument) for argument in line.arguments[1:])
+        return replace(view, shape=(*shape, extent), strides=(*view.strides, stride))
+
+    def _constant(self, line: int) -> int:
+        data = self.kernel.views[self.kernel.program[line].operand or 0].buffer.data
+        assert data is not None
+        return int(data)
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        with np.errstate(all="ignore"):
+            if self.kernel.kind == "attention":
+                _attention(arrays, self.kernel.reach)
+                return
+            values: list[Any] = []
+            for line in self.kernel.program:
+                values.append(self._evaluate(line, [values[index] for index in line.arguments], arrays))
+
+    def _evaluate(self, line: Instruction, arguments: list[Any], arrays: Sequence[Any]) -> Any:
+        op, array = line.op, arrays[line.operand or 0]
+        if op == "load":
+            return array
+        if op in _FUNCTIONS:
+            result = _FUNCTIONS[op](*(arguments if op in ("cast", "where") else map(_wide, arguments)))
+        elif op == "store":
+            array[...] = arguments[0]
+            return None
+        elif op in REDUCERS:
+            result = _reduce(op, arguments[0], self.kernel.views[-1].shape[-1])
+        elif op == "product":
+            result = _wide(arrays[0]) @ _wide(arrays[1])
+        elif op == "counter":
+            view = self.kernel.views[line.operand or 0]
+            steps = zip(np.indices(view.shape, sparse=True), view.strides, strict=True)
+            result = sum(
+                (index * stride for index, stride in steps if stride), np.full([1] * len(view.shape), view.offset)
+            )
+        elif op == "gather":
+            inside = (arguments[0] >= 0) & (arguments[0] < array.shape[-1])
+            found = np.take_along_axis(array, np.where(inside, arguments[0], 0)[..., None], -1)[..., 0]
+            result = np.where(inside, found, np.array(dtypes.identity("sum", line.dtype), line.dtype))
+        else:
+            valid, result = np.broadcast_arrays(*arguments)
+            if not valid.all():
+                array[:] = 1, result[~valid][0]
+        return result if result.dtype == line.dtype else result.astype(line.dtype)
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(np.float32) if x.dtype in dtypes.HALVES else x
+
+
+def _reduce(op: str, x: Array, extent: int) -> Any:
+    x = _wide(x if x.shape[-1] == extent else np.broadcast_to(x, (*x.shape[:-1], extent)))
+    if op == "sum" and x.dtype.kind == "f":
+        # NumPy sums pairwise only along a contiguous axis, which float64 needs and float32 does not.
+        return np.add.reduce(np.ascontiguousarray(x) if x.itemsize == 8 else x, -1, np.float64, keepdims=True)
+    return REDUCERS[op].reduce(x, -1, x.dtype, keepdims=True)
+
+
+def _attention(arrays: Sequence[Array], reach: int) -> None:
+    q, k, v, scale, *mask, out = arrays
+    k, v = _wide(k).swapaxes(-1, -2), _wide(v)
+    keys = v.shape[-2]
+    step = max(_SCORES // keys, 1)
+    for first in range(0, q.shape[-2], step):
+        rows = np.s_[..., first : first + step, :]
+        scores = _wide(q[rows]) @ k * scale
+        allowed = np.arange(keys) < np.arange(first, first + scores.shape[-2])[:, None] + reach
+        if mask and mask[0].dtype == np.bool_:
+            allowed = allowed & mask[0][rows]
+        elif mask:
+            scores += mask[0][rows]
+        scores = np.where(allowed, scores, -np.inf)
+        top = scores.max(-1, keepdims=True)
+        weights = np.exp(scores - np.where(top == -np.inf, 0, top))
+        total = weights.sum(-1, keepdims=True)
+        out[rows] = np.where(total == 0, 0, weights @ v / total)

@@ -1,0 +1,275 @@
+"""Functions that make tensors. Each takes `placement=` and `sbp=`, whose defaults come from the scope.
+
+`device` is the array API standard's name for `placement`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int, as_shape
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    RangeError,
+    TracingError,
+    located,
+)
+from nkern.infer.job import arithmetic, shapes
+from nkern.infer.job.arithmetic import takes_scalars
+from nkern.infer.job.graph import Value
+from nkern.infer.job.numbers import Number, constant_difference
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import SBPLike
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import memory, world
+from nkern.runtime.dispatch import call
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import active, current_job, host_array
+
+ShapeLike = int | Sequence[int]
+Where = Placement | None
+How = SBPLike | None
+
+
+def _either(placement: Where, device: Where) -> Where:
+    if placement is not None and device is not None and placement is not device:
+        raise ArgumentError("placement= and device= name the same thing, and differ.", "Pass only one.")
+    return device if placement is None else placement
+
+
+def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
+    x = x if dtype is None else arithmetic.laid_out_as(arithmetic.astype(x, dtype), x)
+    return x.job.box(x, x.spec.moved(placement, sbp))
+
+
+@located
+def asarray(
+    obj: Any,
+    /,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    copy: bool | None = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a tensor of `obj`, which every rank passes whole. Each keeps its own part, and nothing is sent.
+
+    The data is copied unless `copy=False`; a borrowed array is never written to. A tensor keeps its layout unless
+    it is given another.
+    """
+    placement = _either(placement, device)
+    if isinstance(obj, Number):
+        return full((), obj, dtype, placement=placement, sbp=sbp)
+    if isinstance(obj, Tensor):
+        if copy is False and dtype is not None and dtypes.as_dtype(dtype) != obj.dtype:
+            raise ArgumentError("converting the dtype needs a copy.", "Leave out copy=False.")
+        return call("asarray", _converted, (obj,), dtype, placement, sbp)
+    array = _data(obj, dtype)
+    spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
+    borrowable = isinstance(obj, np.ndarray) and array.dtype == obj.dtype == spec.dtype and not spec.pending
+    if copy is False and not borrowable:
+        raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
+    trace = active.get()
+    rank = 0 if trace is not None and trace.solo else world.rank()
+    if trace is None:
+        world.check_placement(spec.placement)
+    shard, held = spec.shard(rank), None
+    if shard is not None:
+        part = array[(*shard.slices, ...)]
+        held = memory.read_only(part) if copy is False else memory.copy(part, spec.dtype)
+    tensor = Tensor._holding(spec.resolved() if spec.pending else spec, held)
+    tensor = tensor if trace is None else trace.constant(tensor)
+    return tensor.to(sbp=spec.sbp) if spec.pending else tensor
+
+
+def _data(obj: Any, dtype: Any) -> dtypes.Array:
+    """Python numbers go straight to `dtype`, so that one that does not fit is refused and none is rounded twice."""
+    if dtype is None or not isinstance(obj, list | tuple | int | float) or isinstance(obj, np.generic):
+        return host_array(obj)
+    if not isinstance(obj, int):
+        host_array(obj)
+    try:
+        with np.errstate(all="ignore"):
+            return np.array(obj, dtypes.as_dtype(dtype))
+    except (OverflowError, ValueError) as error:
+        raise RangeError(f"{error}.", "Choose a wider dtype.") from None
+
+
+@takes_scalars(0)
+def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
+    spec = TensorSpec.create(
+        shape, dtypes.promote(arithmetic.type_of(value)) if dtype is None else dtype, placement, sbp
+    )
+    return _filled(spec, value)
+
+
+@takes_scalars(1)
+def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> Value:
+    spec = x.spec.moved(placement, sbp)
+    return _filled(replace(spec, dtype=x.dtype if dtype is None else dtypes.as_dtype(dtype)), value)
+
+
+def _filled(spec: TensorSpec, value: Any) -> Value:
+    job = current_job()
+    if arithmetic.is_scalar(value):
+        return job.full(spec, value)
+    return job.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a tensor filled with one value."""
+    if isinstance(fill_value, np.generic):
+        fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
+    return call("full", _full, (fill_value,), shape, dtype, _either(placement, device), sbp)
+
+
+def zeros(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor of zeros, float64 by default."""
+    return call("zeros", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def ones(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor of ones, float64 by default."""
+    return call("ones", _full, (1.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def empty(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor whose values are unspecified, but the same on every rank that holds a copy."""
+    return call("empty", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `full` with the shape, dtype and layout of `x`, unless it is given others. Nothing is sent."""
+    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    return call("full_like", _full_like, (x, value), dtype, _either(placement, device), sbp)
+
+
+def zeros_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `zeros` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("zeros_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
+
+
+def ones_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `ones` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("ones_like", _full_like, (x, 1), dtype, _either(placement, device), sbp)
+
+
+def empty_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `empty` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("empty_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
+
+
+@takes_scalars(0, 1, 2)
+def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
+    job, spec = current_job(), TensorSpec.create(count, dtype, placement, sbp)
+    position = job.iota((count,), 0, spec.placement)
+    values = position * step + start
+    values = values if last is None else arithmetic.where(position == count - 1, last, values)
+    if spec.dtype in dtypes.INTEGERS and last is not None:
+        values = arithmetic.UNARY["floor"](values)
+    return job.box(arithmetic.astype(values, spec.dtype), spec)
+
+
+def _plain(x: Any, what: str) -> Any:
+    x = x.item() if isinstance(x, np.generic | np.ndarray | Tensor) else x
+    if not isinstance(x, int | float | Number):
+        raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
+    return x
+
+
+@located
+def arange(
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return `start`, `start + step` and so on, short of `stop`. Under `jit`, `arange(i, i + n)` may move with `i`."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (_plain(x, "each of start, stop and step") for x in bounds)
+    span = constant_difference(stop, start)
+    span = stop - start if span is None else span
+    if isinstance(span, Number) or isinstance(step, Number):
+        raise TracingError("the length depends on a run-time number.", "List that number in jit(..., static=...).")
+    if step == 0 or not math.isfinite(span / step):
+        raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
+    count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
+    dtype = dtypes.promote(int, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
+    return call("arange", _steps, (start, step, None), count, dtype, _either(placement, device), sbp)
+
+
+@located
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    endpoint: bool = True,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return `num` evenly spaced values from `start` to `stop`."""
+    start, stop, (num,) = _plain(start, "start") * 1.0, _plain(stop, "stop") * 1.0, as_shape(as_int(num, "num"))
+    step = (stop - start) / max(num - bool(endpoint), 1)
+    last = stop if endpoint and num > 1 else start + (num - 1) * step
+    dtype = dtypes.float64 if dtype is None else dtype
+    return call("linspace", _steps, (start, step, last), num, dtype, _either(placement, device), sbp)
+
+
+def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Value:
+    job, spec = current_job(), TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp)
+    rows, columns = (job.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
+    return job.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a matrix with ones on the diagonal `k`, and zeros elsewhere."""
+    return call(
+        "eye", _eye, (), (n_rows, n_rows if n_cols is None else n_cols), k, dtype, _either(placement, device), sbp
+    )

@@ -1,0 +1,96 @@
+"""Functions of each element. Tensors, NumPy arrays and Python scalars mix, broadcast and promote as in NumPy 2."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nkern.creation import asarray
+from nkern.infer.job import arithmetic
+from nkern.runtime.dispatch import call
+from nkern.runtime.tensor import Tensor
+
+
+def _unary(name: str, result: str) -> Callable[[Any], Tensor]:
+    def function(x: Any, /) -> Tensor:
+        return call(name, arithmetic.UNARY[name], (x,))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Return {result}, for each element."
+    return function
+
+
+def _binary(name: str, result: str) -> Callable[[Any, Any], Tensor]:
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        if arithmetic.is_scalar(x1) and arithmetic.is_scalar(x2):
+            x1 = asarray(x1)
+        return call(name, arithmetic.BINARY[name], (x1, x2))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Return {result}, for each element."
+    return function
+
+
+abs = _unary("abs", "the absolute value")
+negative = _unary("negative", "`-x`")
+positive = _unary("positive", "`+x`")
+sign = _unary("sign", "-1, 0 or 1, or NaN for NaN")
+square = _unary("square", "`x * x`")
+reciprocal = _unary("reciprocal", "`1 / x`")
+sqrt = _unary("sqrt", "the square root")
+exp = _unary("exp", "e to the power `x`")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurately near 0")
+log = _unary("log", "the natural logarithm")
+log1p = _unary("log1p", "`log(1 + x)`, accurately near 0")
+tanh = _unary("tanh", "the hyperbolic tangent")
+erf = _unary("erf", "the error function")
+sin = _unary("sin", "the sine")
+cos = _unary("cos", "the cosine")
+floor = _unary("floor", "`x` rounded down")
+ceil = _unary("ceil", "`x` rounded up")
+trunc = _unary("trunc", "`x` rounded toward zero")
+round = _unary("round", "the nearest integer, ties to even")
+isnan = _unary("isnan", "where `x` is NaN")
+isinf = _unary("isinf", "where `x` is infinite")
+isfinite = _unary("isfinite", "where `x` is neither NaN nor infinite")
+logical_not = _unary("logical_not", "where `x` is false")
+bitwise_invert = _unary("bitwise_invert", "`~x`")
+
+add = _binary("add", "`x1 + x2`")
+subtract = _binary("subtract", "`x1 - x2`")
+multiply = _binary("multiply", "`x1 * x2`")
+divide = _binary("divide", "`x1 / x2`")
+floor_divide = _binary("floor_divide", "`x1 // x2`")
+remainder = _binary("remainder", "`x1 % x2`")
+pow = _binary("pow", "`x1 ** x2`")
+maximum = _binary("maximum", "the larger, or NaN if either is")
+minimum = _binary("minimum", "the smaller, or NaN if either is")
+equal = _binary("equal", "`x1 == x2`")
+not_equal = _binary("not_equal", "`x1 != x2`")
+less = _binary("less", "`x1 < x2`")
+less_equal = _binary("less_equal", "`x1 <= x2`")
+greater = _binary("greater", "`x1 > x2`")
+greater_equal = _binary("greater_equal", "`x1 >= x2`")
+logical_and = _binary("logical_and", "where both are true")
+logical_or = _binary("logical_or", "where either is true")
+logical_xor = _binary("logical_xor", "where exactly one is true")
+bitwise_and = _binary("bitwise_and", "`x1 & x2`")
+bitwise_or = _binary("bitwise_or", "`x1 | x2`")
+bitwise_xor = _binary("bitwise_xor", "`x1 ^ x2`")
+bitwise_left_shift = _binary("bitwise_left_shift", "`x1 << x2`")
+bitwise_right_shift = _binary("bitwise_right_shift", "`x1 >> x2`")
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """Return `x1` where `condition` is true, and `x2` elsewhere."""
+    return call("where", arithmetic.where, (condition, x1, x2))
+
+
+def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
+    """Return `x` held between two bounds, either of which may be None."""
+    return call("clip", arithmetic.clip, (x, min, max))
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+    """Return `x` converted to `dtype`. With `copy=False`, a tensor that already has it is returned itself."""
+    if not copy and isinstance(x, Tensor) and x.dtype == dtype:
+        return x
+    return call("astype", arithmetic.astype, (x,), dtype)

@@ -1,0 +1,91 @@
+"""Neural-network functions on tensors, with PyTorch's meanings."""
+
+from typing import Any
+
+from nkern.infer.arguments import Axes
+from nkern.nn import composites
+from nkern.runtime.dispatch import call
+from nkern.runtime.tensor import Tensor
+
+__all__ = [
+    "attention",
+    "cross_entropy",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "logsumexp",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+]
+
+
+def softmax(x: Any, axis: Axes = -1) -> Tensor:
+    """Return `exp(x)` scaled to sum to 1 along an axis."""
+    return call("softmax", composites.softmax, (x,), axis)
+
+
+def log_softmax(x: Any, axis: Axes = -1) -> Tensor:
+    """Return the logarithm of `softmax`, without underflow."""
+    return call("log_softmax", composites.log_softmax, (x,), axis)
+
+
+def logsumexp(x: Any, axis: Axes = -1, keepdims: bool = False) -> Tensor:
+    """Return `log(sum(exp(x)))` along an axis, without overflow."""
+    return call("logsumexp", composites.logsumexp, (x,), axis, keepdims)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Return `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis or those that `weight` has."""
+    return call("layer_norm", composites.layer_norm, (x, weight, bias, eps))
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Tensor:
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last axis or those that `weight` has."""
+    return call("rms_norm", composites.rms_norm, (x, weight, eps))
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """Return `x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    return call("gelu", composites.gelu, (x,), approximate)
+
+
+def relu(x: Any) -> Tensor:
+    """Return `maximum(x, 0)`."""
+    return call("relu", composites.relu, (x,))
+
+
+def silu(x: Any) -> Tensor:
+    """Return `x * sigmoid(x)`."""
+    return call("silu", composites.silu, (x,))
+
+
+def sigmoid(x: Any) -> Tensor:
+    """Return `1 / (1 + exp(-x))`."""
+    return call("sigmoid", composites.sigmoid, (x,))
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None, scale: float | None = None) -> Tensor:
+    """Return `softmax(q @ k.mT * scale) @ v`, for operands of shape (batch, heads, length, width).
+
+    `k` and `v` may have fewer heads, which consecutive query heads then share. A query that may see no key gives zeros.
+
+    Args:
+        causal: hide later keys, aligning the last query with the last key.
+        mask: broadcasts to (batch, heads, queries, keys). True attends; a float mask is added to the scores.
+        scale: by default, one over the square root of the width.
+    """
+    return call("attention", composites.attention, (q, k, v, mask, scale), causal)
+
+
+def embedding(ids: Any, table: Any, padding_idx: int | None = None) -> Tensor:
+    """Return the rows of `table` that `ids` name. `padding_idx` must be a row; as in PyTorch it changes no value."""
+    return call("embedding", composites.embedding, (ids, table), padding_idx)
+
+
+def cross_entropy(logits: Any, targets: Any, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
+    """Return `-log_softmax(logits)` at the integer `targets`, reduced by "mean", "sum" or "none". Classes are last."""
+    return call("cross_entropy", composites.cross_entropy, (logits, targets), ignore_index, reduction)

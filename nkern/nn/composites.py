@@ -1,0 +1,160 @@
+"""The definitions of the neural-network functions, on a job's values. Half types are worked in float32."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_int
+from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.job.arithmetic import BINARY, UNARY, as_value, astype, takes_scalars, where, widen
+from nkern.infer.job.graph import Value
+from nkern.infer.job.indexing import take, take_along_axis
+from nkern.infer.job.reductions import mean, reduce
+from nkern.infer.job.shapes import expand_dims, reshape, squeeze
+
+_exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
+
+
+def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Require a float as the first operand, widen it, and round the result back once."""
+
+    @functools.wraps(function)
+    def wrapper(x: Value, *arguments: Any) -> Value:
+        if x.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
+        return astype(function(widen(x), *arguments), x.dtype)
+
+    return wrapper
+
+
+@_in_float
+def softmax(x: Value, axis: Axes) -> Value:
+    """Subtracting the maximum keeps the exponentials from overflowing."""
+    weights = _exp(x - reduce(x, "max", axis))
+    return weights * (1 / reduce(weights, "sum", axis))
+
+
+@_in_float
+def log_softmax(x: Value, axis: Axes) -> Value:
+    """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
+    shifted = x - reduce(x, "max", axis)
+    return shifted - _log(reduce(_exp(shifted), "sum", axis))
+
+
+@_in_float
+def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
+    """An infinite maximum is not subtracted, since that would give NaN."""
+    top = reduce(x, "max", axis)
+    top = where(UNARY["isfinite"](top), top, 0)
+    result = _log(reduce(_exp(x - top), "sum", axis)) + top
+    return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
+
+
+@takes_scalars(3)
+@_in_float
+def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> Value:
+    """The variance is taken about the mean, so that a large mean cancels nothing."""
+    axes = _normalised_axes(x, weight, bias)
+    centred = x - mean(x, axes)
+    result = _scaled(centred, axes, weight, eps)
+    return result if bias is None else result + astype(bias, x.dtype)
+
+
+@takes_scalars(2)
+@_in_float
+def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
+    """Layer norm without the centring."""
+    return _scaled(x, _normalised_axes(x, weight), weight, eps)
+
+
+def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any) -> Value:
+    result: Value = x * (1 / _sqrt(mean(x * x, axes) + as_value(eps, x.dtype, x)))
+    return result if weight is None else result * astype(weight, x.dtype)
+
+
+def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
+    """The parameters' shape says how many trailing axes are normalised. Without any, it is the last."""
+    shapes = {p.shape for p in parameters if p is not None} or {x.shape[-1:]}
+    shape = min(shapes)
+    if len(shapes) > 1 or not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(
+            f"shape {x.shape} does not end in the shape of the weight and bias.",
+            "Give them the shape of the trailing axes to normalise, usually (x.shape[-1],).",
+        )
+    return range(-len(shape), 0)
+
+
+@_in_float
+def gelu(x: Value, approximate: str) -> Value:
+    """The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel."""
+    if approximate == "none":
+        return x * 0.5 * (1 + UNARY["erf"](x * math.sqrt(0.5)))
+    if approximate != "tanh":
+        raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
+    slope = -2 * math.sqrt(2 / math.pi)
+    return x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope)))
+
+
+def relu(x: Value) -> Value:
+    """NaN stays NaN."""
+    return BINARY["maximum"](x, 0)
+
+
+@_in_float
+def sigmoid(x: Value) -> Value:
+    """An exponential that overflows gives the right limit, zero."""
+    return 1 / (1 + _exp(-x))
+
+
+@_in_float
+def silu(x: Value) -> Value:
+    """`x` times its sigmoid, in one division."""
+    return x / (1 + _exp(-x))
+
+
+@takes_scalars(4)
+def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, causal: bool) -> Value:
+    """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
+    if any(x.dtype not in dtypes.FLOATS for x in (q, k, v)):
+        raise DTypeError("q, k and v must be floating-point.", "Cast them with astype(nk.float32).")
+    dtype = dtypes.promote(q.dtype, k.dtype, v.dtype)
+    scale = max(q.shape[-1] if q.ndim else 1, 1) ** -0.5 if scale is None else scale
+    operands = [*(astype(x, dtype) for x in (q, k, v)), as_value(scale, dtypes.widened(dtype), q)]
+    if mask is not None:
+        mask = astype(mask, dtypes.widened(dtype)) if mask.dtype in dtypes.FLOATS else mask
+        operands.append(reshape(mask, (1,) * (4 - mask.ndim) + mask.shape))
+    return q.job.add("attention", operands, causal=bool(causal))
+
+
+def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
+    """As in PyTorch, ids do not count from the end, and the padding row is read like any other."""
+    if table.ndim != 2:
+        raise ShapeError(f"the table has shape {table.shape}.", "Pass the ids first, then a (rows, width) table.")
+    if padding_idx is not None and not -table.shape[0] <= as_int(padding_idx, "padding_idx") < table.shape[0]:
+        raise ArgumentError(f"padding_idx {padding_idx} is not one of the table's {table.shape[0]} rows.")
+    return take(table, ids, 0, wrap=False)
+
+
+@_in_float
+def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: str) -> Value:
+    """The mean divides by the count of targets over all ranks, so that ignored ones weigh the same anywhere."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"reduction is {reduction!r}.", 'Pass "mean", "sum" or "none".')
+    if logits.ndim == 0 or targets.shape != logits.shape[:-1]:
+        raise ShapeError(
+            f"targets of shape {targets.shape} do not match logits of shape {logits.shape}.",
+            "Put the classes on the logits' last axis, and give one integer target for each row.",
+        )
+    if targets.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"targets must be integers, not {targets.dtype}.", "Cast them with astype(nk.int64).")
+    targets = expand_dims(astype(targets, dtypes.int64), -1)
+    counted = targets != as_int(ignore_index, "ignore_index")
+    picked = take_along_axis(logits, where(counted, targets, 0), -1, wrap=False)
+    top = reduce(logits, "max", -1)
+    losses = where(counted, _log(reduce(_exp(logits - top), "sum", -1)) - (picked - top), 0)
+    if reduction == "none":
+        return squeeze(losses, -1)
+    total = reduce(losses, "sum", None, False)
+    return total if reduction == "sum" else total / astype(counted.sum(), logits.dtype)

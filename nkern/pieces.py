@@ -1,0 +1,87 @@
+"""Makes a tensor from each rank's own piece."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.comm.bulletin import Bulletin
+from nkern.comm.errors import CollectiveArgumentError, ranks_text
+from nkern.comm.meeting import Meeting
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentError, Error, PlacementError, TracingError, located, user_line
+from nkern.infer.placement import Placement, as_placement
+from nkern.infer.sbp import SBPLike
+from nkern.infer.scopes import current_scope
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import memory, world
+from nkern.runtime.collectives import meeting_of
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import active, host_array
+
+
+@located
+def from_local(
+    piece: Any, /, placement: Placement | None = None, sbp: SBPLike | None = None, *, copy: bool | None = None
+) -> Tensor:
+    """Return the tensor of which each rank passes its own piece, of any length along a split axis.
+
+    Along a broadcast mesh axis the ranks must pass equal values, and along a pending one, addends. The ranks of the
+    placement exchange their pieces' shapes. The piece is copied unless `copy=False`.
+
+    A rank outside the placement may run the same line, with anything as its piece. It then waits for the shape.
+    """
+    if active.get() is not None:
+        raise TracingError("it cannot be traced, since the shape depends on other ranks.", "Call it outside jit.")
+    placement = current_scope().placement if placement is None else as_placement(placement)
+    world.check_placement(placement)
+    # Outsiders are told the spec without being waited for, since they need not call at all.
+    bulletin = Bulletin(f"from_local at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
+    if world.rank() not in placement:
+        text = bulletin.read()
+        if text is None:
+            raise PlacementError(f"it failed on {placement}, so there is no tensor.")
+        return Tensor._holding(TensorSpec.from_bytes(text.encode()), None)
+    whole = None
+    try:
+        array, whole = _agree(piece, placement, sbp, copy)
+    finally:
+        if world.rank() == bulletin.author and placement.size < world.world_size():
+            outsiders = [rank for rank in range(world.world_size()) if rank not in placement]
+            bulletin.post(outsiders, whole.to_bytes().decode() if whole else None)
+    return Tensor._holding(whole, memory.read_only(array) if copy is False else memory.copy(array, whole.storage_dtype))
+
+
+def _agree(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
+    meeting = meeting_of(tuple(sorted(placement.ranks)))
+    try:
+        array = host_array(piece)
+        spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
+        if copy is False and not (isinstance(piece, np.ndarray) and piece.dtype == spec.storage_dtype):
+            raise ArgumentError("this piece has to be copied.", "Leave out copy=False.")
+    except Error as error:
+        with contextlib.suppress(CollectiveArgumentError):
+            meeting.agree("from_local", "", problem=str(error))
+        raise
+    shapes = meeting.agree("from_local", f"{array.ndim}-d {array.dtype} {spec.sbp} on {placement}", array.shape)
+    return array, _joined(spec, dict(zip(meeting.ranks, map(tuple, shapes), strict=True)), meeting)
+
+
+def _joined(spec: TensorSpec, shapes: dict[int, Shape], meeting: Meeting) -> TensorSpec:
+    """Return the spec whose shards have these shapes."""
+    placement = spec.placement
+    cuts = []
+    for axis in range(spec.ndim):
+        # For each piece of the axis, the extents that its holders report.
+        extents: dict[tuple[int, ...], set[int]] = {}
+        for rank, shape in shapes.items():
+            position = placement.coordinates(rank) or ()
+            extents.setdefault(tuple(position[m] for m in spec.splitters(axis)), set()).add(shape[axis])
+        if any(len(reported) > 1 for reported in extents.values()):
+            fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
+            raise meeting.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
+        cuts.append((0, *itertools.accumulate(min(extents[piece]) for piece in sorted(extents))))
+    return replace(spec, shape=tuple(bounds[-1] for bounds in cuts), cuts=tuple(cuts))

@@ -1,0 +1,1 @@
+"""Tensors, and everything that happens between a call and its result: tracing, caches, memory and threads."""

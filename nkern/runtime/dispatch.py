@@ -1,0 +1,138 @@
+"""The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentTypeError, Error, TracingError
+from nkern.infer.job.arithmetic import safe_width
+from nkern.infer.job.graph import Value
+from nkern.infer.job.numbers import Number
+from nkern.infer.scopes import entered
+from nkern.runtime.program import Program
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import Trace, active, host_array
+
+Function = Callable[..., Value]
+
+
+class ProgramCache:
+    """Programs by signature. When it is full, the oldest goes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.programs: dict[Hashable, Any] = {}
+
+    def add(self, key: Hashable, program: Any) -> None:
+        """Keep a program."""
+        for old in list(self.programs)[: -self.capacity + 1] if len(self.programs) >= self.capacity else ():
+            self.programs.pop(old, None)
+        self.programs[key] = program
+
+
+eager_cache = ProgramCache(1024)
+
+
+def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
+    """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None; the rest shapes the plan."""
+    trace = active.get()
+    if trace is not None:
+        return trace.call(name, function, operands, _frozen(static))
+    result: Tensor = _run(name, function, operands, static, "call")
+    return result
+
+
+def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
+    """Make the first operand what `call` would return, in place if nothing else sees its memory."""
+    trace = active.get()
+    if trace is None:
+        _run(name, function, operands, static, "update")
+        return
+    target, result = trace.stand_in(operands[0]), trace.call(name, function, operands, static)
+    target._value, target.spec = result._value, result.spec
+
+
+def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Any:
+    """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
+    if active.get() is None:
+        return _run(name, function, operands, static, "solo", out)
+    if out is not None:
+        raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
+    return call(name, function, operands, *static)
+
+
+def is_symbolic(x: Tensor) -> bool:
+    """Return whether the function being traced has only a stand-in for the values of `x`."""
+    trace = active.get()
+    return trace is not None and (x._value is not None or trace.has_changed(x))
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Run calls at once, even while a function is being traced."""
+    token = active.set(None)
+    try:
+        yield
+    finally:
+        active.reset(token)
+
+
+def array_key(array: Array) -> Hashable:
+    """Return all that a plan assumes of an array."""
+    return array.shape, array.strides, array.dtype
+
+
+def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mode: str, out: Any = None) -> Any:
+    try:
+        leaves, keys = [], [name, function, static, mode, entered.get()]
+        for x in operands:
+            kind = type(x)
+            if kind is Tensor:
+                keys.append(x._key)
+            elif kind is float or kind is int or kind is bool:
+                keys.append((kind, safe_width(x)))
+            elif x is None:
+                keys.append(False)
+            else:
+                if kind is Number:
+                    raise TracingError(
+                        "a traced number has leaked out of its jit call.", "Return it from the function."
+                    )
+                if kind is not np.ndarray or x.dtype not in dtypes.SUPPORTED:
+                    x = host_array(x)
+                keys.append(array_key(x))
+            leaves.append(x)
+        try:
+            program = eager_cache.programs.get(key := tuple(keys))
+        except TypeError:
+            keys[2] = _frozen(static)
+            program = eager_cache.programs.get(key := tuple(keys))
+        if program is None:
+            program = _program(name, function, leaves, _frozen(static), mode)
+            eager_cache.add(key, program)
+        return program(leaves)[0] if out is None else program.run_into(leaves, out)
+    except Error as error:
+        error.locate(name)
+        raise
+
+
+def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> Program:
+    trace = Trace(leaves, fixed_numbers=True, solo=mode == "solo")
+    with trace.running():
+        result = (update if mode == "update" else call)(name, function, trace.stand_ins, *static)
+    return Program(trace, len(leaves), [result], ())
+
+
+def _frozen(value: Any) -> Any:
+    """Return an option in a form that can be a key."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    if isinstance(value, np.ndarray | Tensor):
+        return _frozen(np.asarray(value).tolist())
+    if not isinstance(value, Hashable):
+        raise ArgumentTypeError(f"{value!r} cannot be used as an option here.", "Pass numbers, or tuples of them.")
+    return value

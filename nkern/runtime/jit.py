@@ -1,0 +1,201 @@
+"""`jit`: a function of tensors, traced once for each signature and then run as one plan."""
+
+import enum
+import functools
+import inspect
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, overload
+
+import numpy as np
+
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
+from nkern.infer.job.numbers import Number
+from nkern.infer.plan.plan import Plan
+from nkern.infer.scopes import entered
+from nkern.infer.spec import TensorSpec
+from nkern.infer.symbols import Symbol
+from nkern.runtime.dispatch import ProgramCache, array_key
+from nkern.runtime.program import Program
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import Trace, active, host_array
+
+Parameters = int | str | Sequence[int | str]
+
+_PROGRAMS = 256
+# What cannot change behind the cache's back, and so is static without being listed.
+_CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
+
+
+class Jitted:
+    """What `jit` returns. Call it as the function, or ask it to `explain` itself."""
+
+    _solo = False
+
+    def __init__(self, function: Callable[..., Any], donate: Parameters = (), static: Parameters = ()) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"{function!r} is not a function.", "Pass options by keyword: jit(f, static=(1,)).")
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._name = function, getattr(function, "__name__", "jit")
+        self._donate, self._static = _parameters(function, donate), _parameters(function, static)
+        if self._donate & self._static:
+            raise ArgumentError("an argument cannot be both donated and static.")
+        self._cache = ProgramCache(_PROGRAMS)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.get() is not None:
+            return self._function(*args, **kwargs)
+        return self._run(args, kwargs, None)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def explain(self, *args: Any, **kwargs: Any) -> Plan:
+        """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
+        return self._find(args, kwargs)[0].plan
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Array | None) -> Any:
+        program, structure, leaves = self._find(args, kwargs)
+        try:
+            if TensorSpec in map(type, leaves):
+                raise ArgumentTypeError(
+                    "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
+                )
+            return structure.unflatten(program(leaves)) if out is None else program.run_into(leaves, out)
+        except Error as error:
+            error.locate(self._name)
+            raise
+
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any, list[Any]]:
+        """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
+        import optree
+
+        leaves: list[Any] = []
+        donated: list[int] = []
+        seen: dict[int, int] = {}
+        keys: list[Hashable] = [entered.get()]
+        # For each argument, its tree and the position of each leaf in `leaves`, or the leaf in a list if it is static.
+        shapes: dict[int | str, tuple[Any, list[Any]]] = {}
+        for name, argument in (*enumerate(args), *kwargs.items()):
+            static = name in self._static
+            items, structure = optree.tree_flatten(argument)
+            places: list[Any] = []
+            keys += (name, structure)
+            for x in items:
+                key = None if static else _run_time_key(x)
+                if key is None:
+                    keys.append(_static_key(x, name, static))
+                    places.append([x])
+                    continue
+                # An assignment must reach every name of a tensor or array that is passed twice.
+                position = seen.setdefault(id(x), len(leaves)) if isinstance(x, Tensor | np.ndarray) else len(leaves)
+                if position == len(leaves):
+                    leaves.append(host_array(x) if isinstance(x, np.ndarray) else x)
+                if name in self._donate:
+                    donated.append(position)
+                keys += (position, key)
+                places.append(position)
+            shapes[name] = (structure, places)
+        found = self._cache.programs.get(signature := tuple(keys))
+        if found is None or not found[0].is_current():
+            found = self._trace(shapes, leaves, donated)
+            self._cache.add(signature, found)
+        return found[0], found[1], leaves
+
+    def _trace(self, shapes: dict[int | str, tuple[Any, list[Any]]], leaves: list[Any], donated: list[int]) -> Any:
+        import optree
+
+        trace = Trace(leaves, fixed_numbers=False, solo=self._solo)
+        arguments = {
+            name: structure.unflatten(
+                [place[0] if isinstance(place, list) else trace.stand_ins[place] for place in places]
+            )
+            for name, (structure, places) in shapes.items()
+        }
+        with trace.running():
+            positional = [value for name, value in arguments.items() if isinstance(name, int)]
+            returned = self._function(*positional, **{k: v for k, v in arguments.items() if isinstance(k, str)})
+        results, structure = optree.tree_flatten(returned)
+        for x in results:
+            if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, *_CONSTANTS)):
+                raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
+        return Program(trace, len(leaves), results, donated), structure
+
+
+class Fused(Jitted):
+    """What `kernels.fuse` returns: a `Jitted` on plain arrays, which also takes `out=`."""
+
+    _solo = True
+
+    def __call__(self, *args: Any, out: Array | None = None, **kwargs: Any) -> Any:
+        if active.get() is None:
+            return self._run(args, kwargs, out)
+        if out is not None:
+            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
+        return self._function(*args, **kwargs)
+
+
+@overload
+def jit(f: Callable[..., Any], *, donate: Parameters = (), static: Parameters = ()) -> Jitted: ...
+@overload
+def jit(*, donate: Parameters = (), static: Parameters = ()) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(f: Callable[..., Any] | None = None, *, donate: Parameters = (), static: Parameters = ()) -> Any:
+    """Return `f` as a function that is traced once for each signature, and run as fused kernels and collectives.
+
+    Arguments and results may be nested dicts, lists and tuples. Integers and floats are run-time values.
+
+    Args:
+        donate: the positions or names of arguments whose memory the results may reuse. They are then spent.
+        static: the positions or names of arguments whose values shape the plan.
+    """
+    return functools.partial(Jitted, donate=donate, static=static) if f is None else Jitted(f, donate, static)
+
+
+_TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
+
+
+def _parameters(function: Callable[..., Any], listed: Parameters) -> set[int | str]:
+    """Return each listed parameter by position and by name, so that it is found however it is passed."""
+    wanted = list(listed) if isinstance(listed, tuple | list | set | range) else [listed]
+    if not wanted:
+        return set()
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    kinds = {p.kind for p in parameters}
+    found: set[int | str] = set()
+    for item in wanted:
+        if type(item) is int and item >= 0 and (item < len(names) or inspect.Parameter.VAR_POSITIONAL in kinds):
+            found.update([item, *names[item : item + 1]])
+        elif isinstance(item, str) and (
+            any(p.name == item for p in parameters) or inspect.Parameter.VAR_KEYWORD in kinds
+        ):
+            found.update([item, names.index(item)] if item in names else [item])
+        else:
+            raise ArgumentError(f"the function has no parameter {item!r}.", f"Its parameters are {names}.")
+    return found
+
+
+def _run_time_key(x: Any) -> Hashable | None:
+    if isinstance(x, Tensor):
+        if x._key is None:
+            x._check_usable()
+        return x._key  # type: ignore[no-any-return]
+    if isinstance(x, np.ndarray):
+        return array_key(host_array(x))
+    if type(x) in (int, float) or isinstance(x, np.integer | np.floating):
+        return type(x)
+    return ("spec", x) if isinstance(x, TensorSpec) else None
+
+
+def _static_key(x: Any, name: int | str, listed: bool) -> Hashable:
+    if not listed and not isinstance(x, (*_CONSTANTS, np.bool_)):
+        raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{_TREES} Or list it in static=.")
+    if isinstance(x, float | np.floating | slice):
+        return type(x), repr(x)
+    try:
+        return type(x), hash(x), x
+    except TypeError:
+        raise ArgumentTypeError(
+            f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."
+        ) from None

@@ -1,0 +1,180 @@
+"""A traced function's plan, with the ways its arguments go in and its results come out."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentError
+from nkern.infer.job.graph import Value
+from nkern.infer.job.numbers import Number
+from nkern.infer.plan.lower import live_values
+from nkern.infer.plan.plan import make_plan
+from nkern.runtime import memory, world
+from nkern.runtime.executable import Executable
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import Leaf, Trace
+
+
+class Program:
+    """Runs a trace on new arguments of the same signature.
+
+    Attributes:
+        plan: what this rank does.
+    """
+
+    def __init__(self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int]) -> None:
+        """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
+        job, solo = trace.job, trace.solo
+        outputs: dict[Value, int] = {}
+
+        def output(value: Value) -> int:
+            return outputs.setdefault(value, len(outputs))
+
+        # Each result is the output with this index, a run-time number, or something that does not vary.
+        self._results = [(output(trace.value(x)), None) if isinstance(x, Tensor) else (None, x) for x in results]
+        for x in results:
+            if isinstance(x, Number):
+                job.check_number(x)
+        now = [x._value if isinstance(x, Tensor) else None for x in trace.stand_ins]
+        self._assigned = [
+            (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
+        ]
+        self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, list(outputs), donated)]
+        self._captured: list[Tensor] = trace.leaves[count:]
+        self._captured_keys = [x._key for x in self._captured]
+        self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
+        self._specs = [value.spec for value in outputs]
+        self._placements = {value.placement for value in job.values}
+        self._tape, self._solo = job.tape, solo
+        inputs = sorted((x for x in job.values if x.config.op == "input"), key=lambda x: x.config["index"])
+        self._sources = [(source, x.dtype) for source, x in zip(job.sources, inputs, strict=True)]
+        given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
+        leaves = {i: x.position for i, x in enumerate(job.sources) if isinstance(x, Leaf)}
+        hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], np.ndarray)}
+        self._owners = {
+            i: leaf for i, leaf in leaves.items() if leaf in given and not job.sources[i].twin and i not in hosts
+        }
+        self.plan = make_plan(job, list(outputs), 0 if solo else world.rank(), trace.strides, self._owners)
+        # A result must not alias a caller's array, and a plain array must not alias anything.
+        self._copied = [
+            index
+            for index, view in enumerate(self.plan.outputs)
+            if view is not None and _is_shared(view, self.plan.outputs[:index], hosts, solo)
+        ]
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        if not self._solo:
+            for placement in self._placements:
+                world.check_placement(placement)
+        return Executable(self.plan, len(self._sources), self._solo or all(p.size == 1 for p in self._placements))
+
+    def is_current(self) -> bool:
+        """Return whether the tensors that the function captured are still laid out as they were."""
+        return not self._captured or [x._key for x in self._captured] == self._captured_keys
+
+    def __call__(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
+        """Return the results, having assigned into and spent the arguments that the function does."""
+        executable = self._executable
+        if self._captured:
+            leaves = leaves + self._captured
+        numbers = self._tape.replay(leaves)
+        inputs = [_input(source, dtype, leaves, numbers) for source, dtype in self._sources]
+        if self._assigned:
+            self._check_assignable(leaves)
+        for index in executable.overwritten:
+            if not memory.is_exclusive(inputs, index, 2):
+                inputs[index] = memory.copy(inputs[index])
+        written: list[int] = []
+        try:
+            shards: list[Any] = executable(inputs, numbers, written, out)
+        except BaseException:
+            for index in written:
+                if inputs[index] is leaves[self._owners[index]]._shard:
+                    leaves[self._owners[index]]._spend("half overwritten by a call that failed")
+            raise
+        for index in self._copied:
+            shards[index] = memory.copy(shards[index])
+        for leaf, index in self._twins:
+            leaves[leaf]._hold(
+                leaves[leaf].spec, leaves[leaf]._shard, Tensor._holding(self._specs[index], shards[index])
+            )
+        for leaf, index in self._assigned:
+            if isinstance(leaves[leaf], Tensor):
+                leaves[leaf]._hold(self._specs[index], shards[index])
+            elif shards[index] is not None:
+                leaves[leaf][...] = shards[index]
+        for leaf in self._donated:
+            leaves[leaf]._spend("donated to a jit call")
+        return [
+            (numbers[other.index] if type(other) is Number else other)
+            if index is None
+            else (shards[index] if self._solo else Tensor._holding(self._specs[index], shards[index]))
+            for index, other in self._results
+        ]
+
+    def run_into(self, leaves: list[Any], out: Any) -> Array:
+        """Run a program on plain arrays, and write its one result to `out`, as if its operands had been copied first."""
+        if len(self._results) != 1 or (index := self._results[0][0]) is None:
+            raise ArgumentError("out= needs a function that returns one array.")
+        spec = self._specs[index]
+        if not isinstance(out, np.ndarray) or not out.flags.writeable:
+            raise _OutError(
+                f"out is {'read-only' if isinstance(out, np.ndarray) else 'not a NumPy array'}.",
+                "Pass a writable array.",
+            )
+        if out.shape != spec.shape or out.dtype != spec.dtype:
+            raise _OutError(
+                f"out is {out.shape} {out.dtype}, but the result is {spec.shape} {spec.dtype}.",
+                "Pass an array of the result's shape and dtype.",
+            )
+        if out.size and any(extent > 1 and not stride for extent, stride in zip(out.shape, out.strides, strict=True)):
+            raise _OutError("out is a broadcast view, whose elements share memory.", "Pass an array of its own.")
+        overlaps = any(type(x) is np.ndarray and np.may_share_memory(x, out) for x in leaves)
+        # A call that fails on an index must leave `out` as it was.
+        direct = out.flags.c_contiguous and not overlaps and not self._executable.can_fault
+        (result,) = self(leaves, out if direct else None)
+        if result is not out:
+            out[...] = result
+        return out
+
+    def _check_assignable(self, leaves: Sequence[Any]) -> None:
+        for leaf, _ in self._assigned:
+            if isinstance(leaves[leaf], np.ndarray) and not leaves[leaf].flags.writeable:
+                raise ArgumentError("the function assigns into an array that is read-only.", "Pass a copy of it.")
+
+
+class _OutError(ArgumentError, TypeError):
+    """NumPy raises a ValueError for an `out` of the wrong shape, and a TypeError for one of the wrong type."""
+
+
+def _input(source: Any, dtype: dtypes.DType, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    if type(source) is Leaf:
+        leaf = leaves[source.position]
+        return leaf if type(leaf) is not Tensor else (leaf._twin if source.twin else leaf)._shard  # type: ignore[union-attr]
+    return source.as_array(numbers[source.index], dtype) if type(source) is Number else source
+
+
+def _is_shared(view: Any, earlier: Sequence[Any], hosts: set[int], solo: bool) -> bool:
+    if view.buffer.kind == "input":
+        return solo or view.buffer.index in hosts
+    broadcast = any(extent > 1 and not stride for extent, stride in zip(view.shape, view.strides, strict=True))
+    return solo and (broadcast or any(other.buffer is view.buffer for other in earlier))
+
+
+def _reduced_arguments(
+    trace: Trace, now: Sequence[Value | None], outputs: Sequence[Value], donated: Sequence[int]
+) -> list[tuple[int, Value]]:
+    """Return each pending argument that the job reduces anyway, and its reduced form, to be kept for next time."""
+    pending = {
+        x: leaf
+        for leaf, x in enumerate(trace.initial)
+        if x is not None and x.resolved and x.twin is None and x is now[leaf] and leaf not in donated
+    }
+    live = live_values(trace.job, outputs) if pending else []
+    needed = {(x, spec) for value in live for x, spec in zip(value.inputs, value.signature.inputs, strict=True)}
+    return [(leaf, x.job.box(x, x.resolved)) for x, leaf in pending.items() if x.resolved and (x, x.resolved) in needed]

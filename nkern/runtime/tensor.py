@@ -1,0 +1,211 @@
+"""The tensor that users hold: a spec and this rank's shard, or under `jit` a value of the job being traced."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+
+from nkern.comm import faults
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    PlacementError,
+    ShapeError,
+    SpentError,
+    TracingError,
+    user_line,
+)
+from nkern.infer.job import arithmetic, indexing, reductions
+from nkern.infer.job.graph import Value
+from nkern.infer.job.operators import Operators
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import B, SBPLike, sbp_text
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import memory, world
+
+
+def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
+    def method(self: "Tensor", other: Any) -> "Tensor":
+        dispatch.update(name, arithmetic.in_place, (self, other), function or arithmetic.BINARY[name])
+        return self
+
+    return method
+
+
+def _moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
+    return x.job.box(x, x.spec.moved(placement, sbp))
+
+
+class Tensor(Operators):
+    """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
+
+    Tensors are values: changing one changes no other tensor or array.
+    """
+
+    __slots__ = ("__weakref__", "_key", "_shard", "_spent", "_twin", "_value", "spec")
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise ArgumentTypeError("a Tensor is not made directly.", "Use nk.asarray, nk.from_local or nk.zeros.")
+
+    @classmethod
+    def _holding(cls, spec: TensorSpec, shard: Array | None) -> "Tensor":
+        tensor = object.__new__(cls)
+        tensor._hold(spec, shard)
+        return tensor
+
+    @classmethod
+    def _tracing(cls, value: Value) -> "Tensor":
+        tensor = cls._holding(value.spec, None)
+        tensor._value, tensor._key = value, None
+        return tensor
+
+    def _hold(self, spec: TensorSpec, shard: Array | None, twin: "Tensor | None" = None) -> None:
+        """Set the contents. A pending tensor's `twin` is itself once reduced, which is then not done again."""
+        self.spec, self._shard, self._twin = spec, shard, twin
+        self._value: Value | None = None
+        self._spent: str | None = None
+        # All that a plan assumes of the tensor. None for one that no plan may take.
+        self._key: Any = spec
+        if twin is not None or not (shard is None or shard.flags.c_contiguous):
+            self._key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
+
+    def _spend(self, how: str) -> None:
+        self._hold(self.spec, None)
+        self._key, self._spent = None, f"{how} at {user_line()}"
+
+    def _check_usable(self) -> None:
+        if self._spent:
+            raise SpentError(f"this tensor was {self._spent}.", "Use the call's result in its place.")
+        if self._value is not None:
+            raise TracingError(
+                "a traced tensor has leaked out of its jit call.", "Return it from the function instead."
+            )
+
+    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
+        return dispatch.call(name, function, operands, *static)
+
+    def to(self, placement: Placement | None = None, sbp: SBPLike | None = None) -> "Tensor":
+        """Return the same values on another placement or SBP. The ranks of both placements must all call it."""
+        return dispatch.call("to", _moved, (self,), placement, sbp)
+
+    def local(self) -> Array:
+        """Return this rank's shard, or for a pending tensor its addend, read-only and not copied."""
+        self._check_readable()
+        faults.raise_held()
+        assert self._shard is not None
+        return memory.read_only(self._shard)
+
+    def numpy(self) -> Array:
+        """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
+        self._check_readable()
+        with dispatch.eagerly():
+            whole = self if all(entry is B for entry in self.sbp) else dispatch.call("numpy", _moved, (self,), None, B)
+        faults.raise_held()
+        holder: list[Any] = [whole._shard]
+        del whole
+        return holder.pop() if memory.is_exclusive(holder, 0, 1) else memory.copy(holder[0])  # type: ignore[no-any-return]
+
+    def item(self) -> Any:
+        """Return the one element as a Python number, the same on every rank of the placement."""
+        if self.size != 1:
+            raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
+        return self.numpy().item()
+
+    def _check_readable(self) -> None:
+        if dispatch.is_symbolic(self):
+            raise TracingError(
+                "a tensor has no values while a jit function is being traced.",
+                "Return the tensor and read it outside, or branch with nk.where.",
+            )
+        self._check_usable()
+        if self._shard is None:
+            raise PlacementError(
+                f"rank {world.rank()} holds no part of this tensor, which is on {self.placement}.",
+                "Bring it to this rank with .to(placement=...), called on the ranks of both placements.",
+            )
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        template, array = indexing.separate(key)
+        dispatch.update("assign", indexing.assign, (self, array, value), template)
+
+    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
+    __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
+    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
+    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
+    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul", reductions.matmul)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.ndim:
+            raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer.")
+        return operator.index(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ArgumentTypeError("a 0-d tensor has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Self]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is not False:
+            return np.asarray(self.numpy(), dtype)
+        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype:
+            raise ArgumentError("only a broadcast tensor can be viewed without a copy.", "Use x.numpy() or x.local().")
+        return np.asarray(self.local(), dtype, copy=False)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype:
+            raise _ExportError(
+                f"a tensor that is {sbp_text(self.sbp)} cannot be exported, since its shard would pass for the whole.",
+                "Export x.local() for the shard, or x.to(sbp=nk.B) for the whole.",
+            )
+        # A consumer of the old protocol cannot be told that memory is read-only, so it gets a copy.
+        versioned = (options.get("max_version") or (0, 0)) >= (1, 0) or options.get("copy") is False
+        return (self.local() if versioned else self.numpy()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (1, 0)
+
+    def __copy__(self) -> "Tensor":
+        return +self
+
+    def __deepcopy__(self, memo: Any) -> "Tensor":
+        return +self
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")
+
+    def __repr__(self) -> str:
+        about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"
+        if self._shard is None:
+            return f"Tensor(<{'spent' if self._spent else 'elsewhere' if self._value is None else 'traced'}>, {about})"
+        if not self.spec.is_broadcast:
+            return f"Tensor(<shard {self._shard.shape}>, {about})"
+        shown = self._shard.astype(np.float32) if self.dtype == dtypes.bfloat16 else self._shard
+        return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
+
+
+class _NotScalarError(ShapeError, TypeError):
+    """NumPy raises a ValueError for `bool` of many elements, and a TypeError for `float`."""
+
+
+class _ExportError(ArgumentError, BufferError):
+    """DLPack asks for a BufferError."""
+
+
+# Dispatch makes tensors, and tensors' methods dispatch.
+from nkern.runtime import dispatch  # noqa: E402

@@ -1,0 +1,207 @@
+"""Runs a function on stand-ins for its arguments, so that its calls fill a job."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, RangeError, ShapeError, TracingError
+from nkern.infer.job import arithmetic
+from nkern.infer.job.graph import Job, Value
+from nkern.infer.job.numbers import Number
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import B
+from nkern.infer.scopes import current_scope, scope
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import memory
+from nkern.runtime.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The source of an input: a position among a call's arguments, followed by the tensors that it captured."""
+
+    position: int
+    twin: bool = False
+
+
+# Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
+SOLO = Placement("cpu", [0])
+
+active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
+
+
+def host_array(x: Any) -> Array:
+    """Return array-like data as a plain NumPy array of a supported dtype, without a copy if it already is one."""
+    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
+    if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
+        raise ArgumentTypeError("a list of tensors is not an array.", "Join them with nk.stack or nk.concat.")
+    try:
+        array = np.asarray(x)
+    except Error:
+        raise
+    except ValueError as error:
+        raise ShapeError(f"this is not an array: {error}") from None
+    if array.dtype == object:
+        if type(x) is int:
+            raise RangeError(f"the number {x} does not fit 64 bits.", "Write it as a float.")
+        raise DTypeError(f"a {type(x).__name__} is not an array of numbers.", "Pass a tensor, an array or a number.")
+    return array.astype(dtypes.as_dtype(array.dtype), copy=False)
+
+
+class Trace:
+    """A job being filled.
+
+    Attributes:
+        leaves: the arguments, then the tensors that the function took from elsewhere.
+        stand_ins: for each leaf, what the function handles in its place.
+        initial: each leaf's value on entry, if it is a tensor or an array.
+        solo: whether the function takes and gives plain arrays, and knows nothing of other ranks.
+        strides: the inputs that are not row-major.
+    """
+
+    def __init__(self, leaves: Sequence[Any], fixed_numbers: bool, solo: bool) -> None:
+        """`fixed_numbers` says that the job will be used only with numbers of the same `safe_width`."""
+        self.job, self.solo = Job(), solo
+        self.job.tape.lift = lambda array: Tensor._tracing(self.operand(array, None))
+        self.leaves = list(leaves)
+        self.strides: dict[int, tuple[int, ...]] = {}
+        self._placement = (
+            SOLO if solo else next((x.placement for x in leaves if isinstance(x, Tensor | TensorSpec)), None)
+        )
+        self._captured: dict[int, Tensor] = {}
+        # Every rank has these inputs, so each can join an op on any placement.
+        self._hosts: dict[Value, tuple[Any, Array]] = {}
+        self.stand_ins = [self._stand_in(x, position, fixed_numbers) for position, x in enumerate(leaves)]
+        self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Send this thread's calls to the job."""
+        token = active.set(self)
+        try:
+            with scope(SOLO, B) if self.solo else contextlib.nullcontext():
+                yield
+        finally:
+            active.reset(token)
+            self.job.tape.open, self.job.tape.lift = False, None
+
+    def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
+        """Apply a function of values to tensors, arrays and numbers."""
+        self.job.label = name
+        weak = getattr(function, "scalar_positions", ())
+        try:
+            tensors = [x for x in operands if isinstance(x, Tensor)]
+            placed = [x for x in tensors if x._value not in self._hosts] or tensors
+            placement = placed[0].placement if placed else None
+            values = [
+                x if x is None or (index in weak and _is_weak(x)) else self.operand(x, placement)
+                for index, x in enumerate(operands)
+            ]
+            return Tensor._tracing(function(*values, *static))
+        except Error as error:
+            error.locate(name, [_described(x) for x in operands if x is not None])
+            raise
+
+    def operand(self, x: Any, placement: Placement | None) -> Value:
+        """Return anything that can be an operand as a value. What has no placement takes the one given."""
+        if isinstance(x, Tensor):
+            value = self.value(x)
+            if value in self._hosts and placement not in (None, value.placement):
+                return self._host(*self._hosts[value], placement)
+            return value
+        if isinstance(x, Number):
+            return self.job.scalar(x, dtypes.promote(x.type), placement or self.default_placement)
+        array = memory.read_only(memory.copy(host_array(x)))
+        return self._host(array, array, placement)
+
+    @property
+    def default_placement(self) -> Placement:
+        """Where arrays and numbers go when no tensor says: beside the first tensor argument, or as the scope says."""
+        return self._placement or current_scope().placement
+
+    def value(self, x: Tensor) -> Value:
+        """Return the value that a tensor has at this point of the function."""
+        value = self.stand_in(x)._value
+        assert value is not None
+        return value
+
+    def stand_in(self, x: Tensor) -> Tensor:
+        """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
+        if x._value is not None and x._value.job is self.job:
+            return x
+        if id(x) not in self._captured:
+            self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves), False)
+            self.leaves.append(x)
+            self.stand_ins.append(stand_in)
+            self.initial.append(stand_in._value)
+        return self._captured[id(x)]
+
+    def has_changed(self, x: Tensor) -> bool:
+        """Return whether the function has assigned into a real tensor, whose shard is then out of date."""
+        pairs = zip(self.leaves, self.stand_ins, self.initial, strict=True)
+        return id(x) in self._captured and any(leaf is x and now._value is not then for leaf, now, then in pairs)
+
+    def constant(self, x: Tensor) -> Tensor:
+        """Return a traced tensor that starts every run with the contents that `x` has now."""
+        shard = None if x._shard is None else memory.read_only(x._shard)
+        return Tensor._tracing(self._input(x.spec, shard, shard))
+
+    def _stand_in(self, x: Any, position: int, fixed_numbers: bool) -> Any:
+        if isinstance(x, Tensor):
+            if self.solo:
+                raise ArgumentTypeError(
+                    "kernels take plain arrays, not tensors.", "Use nk.nn and nk.jit, or pass x.local()."
+                )
+            x._check_usable()
+            value = self._input(x.spec, Leaf(position), x._shard)
+            if x._twin is not None:
+                value.twin = self._input(x._twin.spec, Leaf(position, twin=True), x._twin._shard)
+                # Lowering needs the twin first.
+                self.job.values[-2:] = value.twin, value
+            return Tensor._tracing(value)
+        if isinstance(x, TensorSpec):
+            return Tensor._tracing(self._input(x, Leaf(position), None))
+        if isinstance(x, np.ndarray):
+            return Tensor._tracing(self._host(Leaf(position), x, None))
+        if x is None:
+            return None
+        return self.job.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
+
+    def _host(self, source: Any, array: Array, placement: Placement | None) -> Value:
+        value = self._input(
+            TensorSpec.create(array.shape, array.dtype, placement or self.default_placement, B), source, array
+        )
+        self._hosts[value] = (source, array)
+        return value
+
+    def _input(self, spec: TensorSpec, source: Any, example: Array | None) -> Value:
+        if example is not None and not example.flags.c_contiguous:
+            self.strides[len(self.job.sources)] = example.strides
+        return self.job.input(spec, source)
+
+
+def current_job() -> Job:
+    """Return the job that the call in progress is filling."""
+    trace = active.get()
+    if trace is None:
+        raise TracingError("no job is being traced.")
+    return trace.job
+
+
+def _is_weak(x: Any) -> bool:
+    return type(x) in (bool, int, float, Number)
+
+
+def _described(x: Any) -> str:
+    if isinstance(x, Tensor):
+        return repr(x.spec)
+    if isinstance(x, Number):
+        return f"the number {x.example}"
+    return f"{x.shape} {x.dtype} array" if isinstance(x, np.ndarray) else f"{x!r:.60}"

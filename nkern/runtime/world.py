@@ -1,0 +1,47 @@
+"""This process's place in the job, and the placements that can hold data in it."""
+
+import functools
+
+from nkern.comm.environment import environment
+from nkern.infer.environment import Machines
+from nkern.infer.errors import PlacementError, UnsupportedError
+from nkern.infer.placement import Placement
+from nkern.runtime.cores import limit_blas
+
+
+@functools.cache
+def rank() -> int:
+    """Return this process's rank. Plain `python` is rank 0 in a world of one."""
+    here = environment()
+    if here.size > 1:
+        limit_blas()
+    return here.rank
+
+
+def world_size() -> int:
+    """Return the number of ranks in the job."""
+    return sum(map(len, machines()))
+
+
+def machines() -> Machines:
+    """Return the ranks on each machine."""
+    rank()
+    return environment().machines
+
+
+@functools.lru_cache(maxsize=256)
+def check_placement(placement: Placement) -> None:
+    """Refuse a placement that can be planned for but cannot hold data in this job."""
+    if placement.device != "cpu":
+        raise UnsupportedError(f"{placement} cannot hold data: nkern has no CUDA back end yet.", 'Use "cpu".')
+    if placement.described_width is not None:
+        found = {machine: len(ranks) for machine, ranks in enumerate(machines())}
+        raise PlacementError(
+            f"the placement names the devices {placement.machine_devices()}, but the job's machines have {found} ranks.",
+            "Name only devices that exist, or launch more ranks.",
+        )
+    if max(placement.ranks) >= world_size():
+        raise PlacementError(
+            f"{placement} names rank {max(placement.ranks)}, but the job has {world_size()}.",
+            f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
+        )

@@ -1,0 +1,38 @@
+"""Fits the coefficients in nkern/codegen/cpu/polynomials.py. Run it to print them."""
+
+import mpmath as mp
+
+mp.mp.dps = 60
+
+
+def fit(function, weight, low, high, degree, points=240, rounds=25):
+    """Approach the weighted minimax polynomial by Lawson's iteration: least squares, reweighted by the error."""
+    xs = [(low + high) / 2 + (high - low) / 2 * mp.cos(mp.pi * (i + 0.5) / points) for i in range(points)]
+    rows = [[weight(x) * x**k for k in range(degree + 1)] for x in xs]
+    targets = [weight(x) * function(x) for x in xs]
+    columns = list(zip(*rows, strict=True))
+    emphasis = [mp.mpf(1)] * points
+    for _ in range(rounds):
+        weighted = [[e * a for e, a in zip(emphasis, column, strict=True)] for column in columns]
+        normal = mp.matrix([[mp.fdot(a, b) for b in columns] for a in weighted])
+        solution = list(mp.lu_solve(normal, mp.matrix([mp.fdot(a, targets) for a in weighted])))
+        errors = [abs(mp.fdot(row, solution) - target) for row, target in zip(rows, targets, strict=True)]
+        emphasis = [e * error / max(errors) + mp.mpf(10) ** -12 for e, error in zip(emphasis, errors, strict=True)]
+    return [float(c) for c in solution], float(max(errors))
+
+
+def main():
+    half = mp.log(2) / 2 * mp.mpf("1.001")
+    top = ((mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)) ** 2
+    for name, exp_degree, log_degree, erf_degree, erf_end in [("float32", 4, 2, 8, 4), ("float64", 10, 6, 24, 6)]:
+        print(name)
+        print(
+            "exp", *fit(lambda r: (mp.expm1(r) - r) / r**2, lambda r: r * r / abs(mp.expm1(r)), -half, half, exp_degree)
+        )
+        print("log", *fit(lambda z: (2 * mp.atanh(z**0.5) / z**0.5 - 2) / z, lambda z: z / 2, 0, top, log_degree))
+        ratio, weight = lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x)
+        print("erf", *fit(ratio, weight, mp.mpf(0), mp.mpf(erf_end), erf_degree))
+
+
+if __name__ == "__main__":
+    main()
