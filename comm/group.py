@@ -102,7 +102,7 @@ class Group:
         return _delivered(result, options)
 
     def all_to_all(self, x: Any, **options: Unpack[Options]) -> Array:
-        """Cut `x` along axis 0 as `np.array_split` does, send part i to member i, and return those that arrive, joined."""
+        """Send member i part i of `np.array_split(x, size)`, and return the parts that arrive, joined on axis 0."""
         with self._meeting("all_to_all", options) as meeting:
             x = _array(x)
             parts = self._parts(x)

@@ -1,8 +1,8 @@
 """The element types and their promotion."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from nkern.infer.errors import DTypeError, RangeError
@@ -21,37 +21,58 @@ uint16: DType = np.dtype("uint16")
 uint32: DType = np.dtype("uint32")
 uint64: DType = np.dtype("uint64")
 float16: DType = np.dtype("float16")
-bfloat16: DType = np.dtype(ml_dtypes.bfloat16)
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
 
-HALVES = (float16, bfloat16)
-FLOATS = (*HALVES, float32, float64)
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-ALL = (bool_, *INTEGERS, *FLOATS)
-SUPPORTED = {dtype: dtype for dtype in ALL}
+SUPPORTED = {dtype: dtype for dtype in (bool_, *INTEGERS, float16, float32, float64)}
+
+
+@functools.cache
+def bfloat16() -> DType:
+    """Return the bfloat16 dtype. It waits for first use because importing ml_dtypes 0.7 takes most of a second."""
+    import ml_dtypes
+
+    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    return SUPPORTED.setdefault(dtype, dtype)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    """Return whether `dtype` is bfloat16, without importing it."""
+    return dtype.type.__name__ == "bfloat16"
 
 
 def as_dtype(like: Any) -> DType:
     """Return the supported, native-order dtype that `like` names."""
     try:
-        dtype = np.dtype(like)
+        dtype = bfloat16() if isinstance(like, str) and like == "bfloat16" else np.dtype(like)
     except (TypeError, ValueError):
         raise DTypeError(f"{like!r} is not a dtype.", "Pass one such as nk.float32.") from None
-    found = SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
+    found = bfloat16() if is_bfloat16(dtype) else SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
-        raise DTypeError(f"dtype {dtype} is not supported.", f"Convert to one of {', '.join(map(str, ALL))}.")
+        fix = "Convert to bool, an integer type, float16, bfloat16, float32 or float64."
+        raise DTypeError(f"dtype {dtype} is not supported.", fix)
     return found
 
 
 def kind(dtype: DType) -> str:
     """Return "b", "i", "u" or "f". NumPy's own `kind` does not call bfloat16 a float."""
-    return "f" if dtype == bfloat16 else dtype.kind
+    return dtype.kind if dtype.kind in "biu" else "f"
+
+
+def is_float(dtype: DType) -> bool:
+    """Return whether `dtype` is one of the four floats."""
+    return kind(dtype) == "f"
+
+
+def is_half(dtype: DType) -> bool:
+    """Return whether `dtype` is float16 or bfloat16."""
+    return dtype.itemsize == 2 and is_float(dtype)
 
 
 def widened(dtype: DType) -> DType:
     """Return the type in which arithmetic on `dtype` is carried out: float32 for the half types."""
-    return float32 if dtype in HALVES else dtype
+    return float32 if is_half(dtype) else dtype
 
 
 def floating(dtype: DType) -> DType:
@@ -63,11 +84,11 @@ def promote(*operands: DType | type) -> DType:
     """Promote as NumPy 2 does. The types `bool`, `int` and `float` stand for Python's weak scalars."""
     strong = {operand for operand in operands if isinstance(operand, np.dtype)}
     weak = [operand(0) for operand in operands if isinstance(operand, type)]
-    if bfloat16 not in strong:
+    if not any(map(is_bfloat16, strong)):
         return as_dtype(np.result_type(*strong, *weak))
     # bfloat16 promotes as float16 does, and neither holds the other.
-    result = as_dtype(np.result_type(float32 if float16 in strong else float16, *(strong - {bfloat16}), *weak))
-    return bfloat16 if result == float16 else result
+    result = as_dtype(np.result_type(float32 if float16 in strong else float16, *(strong - {bfloat16()}), *weak))
+    return bfloat16() if result == float16 else result
 
 
 def identity(op: str, dtype: DType) -> Scalar:

@@ -73,9 +73,10 @@ from nkern.elementwise import (
     trunc,
     where,
 )
+from nkern.infer import dtypes as _dtypes
 from nkern.infer import environment as _environment
+from nkern.infer.dtypes import bool_ as bool
 from nkern.infer.dtypes import (
-    bfloat16,
     float16,
     float32,
     float64,
@@ -88,7 +89,6 @@ from nkern.infer.dtypes import (
     uint32,
     uint64,
 )
-from nkern.infer.dtypes import bool_ as bool
 from nkern.infer.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -136,6 +136,13 @@ newaxis = None
 _environment.provide_machines(_world.machines)
 if _launcher.was_launched() and _launcher.expected_size() != 1:
     _launcher.guard_exceptions()
+
+
+def __getattr__(name: str) -> "_dtypes.DType":
+    if name != "bfloat16":
+        raise AttributeError(f"module 'nkern' has no attribute {name!r}")
+    return _dtypes.bfloat16()
+
 
 __all__ = [
     "SBP",

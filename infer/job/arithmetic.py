@@ -99,12 +99,12 @@ def safe_width(x: Scalar) -> int:
 def _scales(x: Operand, dtype: DType) -> bool:
     """Return whether `x` is a scalar by which scaling is linear. Infinity would turn mixed signs into NaN."""
     width = x.safe_width if isinstance(x, Number) else safe_width(x) if isinstance(x, int | float) else 0
-    return 0 < width <= (dtype.itemsize if dtype in dtypes.FLOATS else 8)
+    return 0 < width <= (dtype.itemsize if dtypes.is_float(dtype) else 8)
 
 
 def _binary(name: str, a: Operand, b: Operand) -> Value:
     dtype = dtypes.promote(type_of(a), type_of(b))
-    if name == "divide" and dtypes.kind(dtype) != "f":
+    if name == "divide" and not dtypes.is_float(dtype):
         dtype = dtypes.float64
     elif dtype == dtypes.bool_ and name != "subtract" and "b" not in SCALAR_OPS[name].kinds:
         dtype = dtypes.int8
@@ -145,7 +145,7 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
 def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
     """Return `x` to one of `SIMPLE_POWERS`, by products and square roots."""
     dtype = dtypes.promote(dtypes.int8 if x.dtype == dtypes.bool_ and exponent_type is int else x.dtype, exponent_type)
-    if dtypes.kind(dtype) != "f":
+    if not dtypes.is_float(dtype):
         _non_negative(exponent, dtype)
     result = base = widen(astype(x, dtype))
     if abs(exponent) == 0.5:
@@ -166,7 +166,7 @@ def _floating(name: str, x: Value) -> Value:
 
 
 def _rounding(name: str, x: Value) -> Value:
-    return _plain(name, x) if x.dtype in dtypes.FLOATS else x
+    return _plain(name, x) if dtypes.is_float(x.dtype) else x
 
 
 def _logical(name: str, *operands: Operand) -> Value:

@@ -83,7 +83,9 @@ class Job:
         if isinstance(value, Number):
             self.check_number(value)
             scalar = self.input(TensorSpec.create((), spec.dtype, spec.placement, B), value)
-            return self.box(self.add("broadcast", [scalar], shape=spec.shape) if spec.shape else scalar, spec)
+            if not spec.shape:
+                return self.box(scalar, spec)
+            return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)
         plain = dtypes.scalar_array(value, spec.dtype).item()
         return self.box(self.add("constant", (), spec=spec.resolved(), value=plain), spec)
 

@@ -59,7 +59,7 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
     """Return the first position of the maximum or minimum. NaN counts as both."""
     axes = as_axes(None if axis is None else as_axis(axis, x.ndim), x.ndim)
     found = x == extreme(x, kind, axes, True)
-    if x.dtype in dtypes.FLOATS:
+    if dtypes.is_float(x.dtype):
         found = found | (x != x)
     flat: Any = 0
     for index in axes:
@@ -109,4 +109,4 @@ def _count(x: Value, axis: Axes) -> int:
 
 
 def _inexact(x: Value) -> Value:
-    return x if x.dtype in dtypes.FLOATS else astype(x, dtypes.float64)
+    return x if dtypes.is_float(x.dtype) else astype(x, dtypes.float64)

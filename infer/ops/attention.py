@@ -26,7 +26,7 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
     if mask and any(extent not in (1, full) for extent, full in zip(mask[0].shape, scores, strict=True)):
         raise ShapeError(f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask.")
     wide = dtypes.widened(q.dtype)
-    if q.dtype not in dtypes.FLOATS or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
+    if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
         raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
     if mask and mask[0].dtype not in (dtypes.bool_, wide):
         raise DTypeError(f"a mask must be bool or floating-point, not {mask[0].dtype}.", "Cast it with astype.")

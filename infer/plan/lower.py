@@ -6,6 +6,7 @@ from nkern.infer.job.graph import Job, Value
 from nkern.infer.ops import find_op
 from nkern.infer.ops.local import LocalGraph, Node, Site
 from nkern.infer.plan.boxing import box_stage
+from nkern.infer.plan.fusion import MOVES
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout, stages, traffic
 
@@ -51,9 +52,12 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
 
     def result(value: Value) -> Node | None:
         node = versions[value][value.spec]
-        if node is None or value.config.op != "box" or node.op != "reindex" or node.size >= node.inputs[0].size:
+        base = node
+        while base is not None and base.op in MOVES:
+            base = base.inputs[0]
+        if node is None or base is None or base.size == node.size or value.config.op not in ("box", "constant", "iota"):
             return node
-        # A shard that is cut from a larger buffer is copied, so that the larger one can be freed.
+        # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
         graph.label, graph.line = value.label, value.line
         return graph.map("cast", [node], node.dtype, node.shape)
 

@@ -49,13 +49,8 @@ class _Writer:
     def seen(self, view: View, index: IndexMap) -> View:
         return view.reindexed(index, self.domain)
 
-    def uniform(self, buffer: Buffer, dtype: DType) -> View:
-        return View(buffer, dtype, self.domain, (0,) * len(self.domain))
-
     def constant(self, value: Scalar, dtype: DType) -> int:
-        """A constant is loaded like any operand, so that a new value compiles nothing."""
-        buffer = Buffer("constant", dtype.itemsize, data=dtypes.scalar_array(value, dtype))
-        return self.emit("load", dtype, view=self.uniform(buffer, dtype))
+        return self.emit("load", dtype, view=View.constant(value, dtype, self.domain))
 
     def line(self, use: Use) -> int:
         """Return the instruction that gives a node, loading the node if the group does not compute it."""
@@ -82,7 +77,7 @@ class _Writer:
             )
         elif node.op == "map" and attributes.get("fault"):
             fault = Buffer("fault", 16, fault=(*attributes["fault"], node.label))
-            line = self.emit("check", node.dtype, arguments, self.uniform(fault, dtypes.int64))
+            line = self.emit("check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain)))
         else:
             op = "product" if node.op == "matmul" else attributes["kind" if node.op == "reduce" else "function"]
             line = self.emit(op, node.dtype, arguments)

@@ -52,6 +52,8 @@ class _Scheduler:
             index = node.attributes["index"]
             buffer = Buffer("input", node.size * node.dtype.itemsize, index)
             return View(buffer, node.dtype, node.shape, self.strides.get(index) or row_major(node.shape, node.dtype))
+        if node.op == "constant":
+            return View.constant(node.attributes["value"], node.dtype, ())
         if node.op in MOVES and node.size:
             return self.move(node)
         result = View.fresh(node.shape, node.dtype)

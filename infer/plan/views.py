@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from nkern.infer.arguments import Shape
-from nkern.infer.dtypes import Array, DType
+from nkern.infer.dtypes import Array, DType, Scalar, scalar_array
 from nkern.infer.ops.local import IndexMap
 
 
@@ -43,6 +43,11 @@ class View:
     def fresh(cls, shape: Shape, dtype: DType) -> "View":
         """Return the whole of a new, row-major temporary."""
         return cls(Buffer("temporary", math.prod(shape) * dtype.itemsize), dtype, shape, row_major(shape, dtype))
+
+    @classmethod
+    def constant(cls, value: Scalar, dtype: DType, shape: Shape) -> "View":
+        """Return one value everywhere. It is data rather than code, so that a new value compiles nothing."""
+        return cls(Buffer("constant", dtype.itemsize, data=scalar_array(value, dtype)), dtype, shape, (0,) * len(shape))
 
     @property
     def size(self) -> int:

@@ -96,7 +96,7 @@ class NumpyKernel:
 
 
 def _wide(x: Any) -> Any:
-    return x.astype(np.float32) if x.dtype in dtypes.HALVES else x
+    return x.astype(np.float32) if dtypes.is_half(x.dtype) else x
 
 
 def _reduce(op: str, x: Array, extent: int) -> Any:

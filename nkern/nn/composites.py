@@ -22,7 +22,7 @@ def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
 
     @functools.wraps(function)
     def wrapper(x: Value, *arguments: Any) -> Value:
-        if x.dtype not in dtypes.FLOATS:
+        if not dtypes.is_float(x.dtype):
             raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
         return astype(function(widen(x), *arguments), x.dtype)
 
@@ -117,13 +117,13 @@ def silu(x: Value) -> Value:
 @takes_scalars(4)
 def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, causal: bool) -> Value:
     """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
-    if any(x.dtype not in dtypes.FLOATS for x in (q, k, v)):
+    if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):
         raise DTypeError("q, k and v must be floating-point.", "Cast them with astype(nk.float32).")
     dtype = dtypes.promote(q.dtype, k.dtype, v.dtype)
     scale = max(q.shape[-1] if q.ndim else 1, 1) ** -0.5 if scale is None else scale
     operands = [*(astype(x, dtype) for x in (q, k, v)), as_value(scale, dtypes.widened(dtype), q)]
     if mask is not None:
-        mask = astype(mask, dtypes.widened(dtype)) if mask.dtype in dtypes.FLOATS else mask
+        mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
         operands.append(reshape(mask, (1,) * (4 - mask.ndim) + mask.shape))
     return q.job.add("attention", operands, causal=bool(causal))
 

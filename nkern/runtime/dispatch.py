@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from nkern.infer.job.arithmetic import safe_width
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
-from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
+
+if TYPE_CHECKING:
+    from nkern.runtime.program import Program
 
 Function = Callable[..., Value]
 
@@ -29,16 +31,17 @@ class ProgramCache:
 
     def add(self, key: Hashable, program: Any) -> None:
         """Keep a program."""
-        for old in list(self.programs)[: -self.capacity + 1] if len(self.programs) >= self.capacity else ():
-            self.programs.pop(old, None)
         self.programs[key] = program
+        if len(self.programs) > self.capacity:
+            for old in list(self.programs)[: -self.capacity]:
+                self.programs.pop(old, None)
 
 
 eager_cache = ProgramCache(1024)
 
 
 def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
-    """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None; the rest shapes the plan."""
+    """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
     trace = active.get()
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
@@ -120,7 +123,10 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         raise
 
 
-def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> Program:
+def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> "Program":
+    # The planner is imported on first use, to keep `import nkern` quick.
+    from nkern.runtime.program import Program
+
     trace = Trace(leaves, fixed_numbers=True, solo=mode == "solo")
     with trace.running():
         result = (update if mode == "update" else call)(name, function, trace.stand_ins, *static)

@@ -5,21 +5,23 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
-from nkern.infer.plan.plan import Plan
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
 from nkern.runtime.dispatch import ProgramCache, array_key
-from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
+
+if TYPE_CHECKING:
+    from nkern.infer.plan.plan import Plan
+    from nkern.runtime.program import Program
 
 Parameters = int | str | Sequence[int | str]
 
@@ -51,7 +53,7 @@ class Jitted:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def explain(self, *args: Any, **kwargs: Any) -> Plan:
+    def explain(self, *args: Any, **kwargs: Any) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
         return self._find(args, kwargs)[0].plan
 
@@ -67,7 +69,7 @@ class Jitted:
             error.locate(self._name)
             raise
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Program, Any, list[Any]]:
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
         import optree
 
@@ -105,6 +107,8 @@ class Jitted:
 
     def _trace(self, shapes: dict[int | str, tuple[Any, list[Any]]], leaves: list[Any], donated: list[int]) -> Any:
         import optree
+
+        from nkern.runtime.program import Program
 
         trace = Trace(leaves, fixed_numbers=False, solo=self._solo)
         arguments = {

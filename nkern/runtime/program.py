@@ -118,7 +118,7 @@ class Program:
         ]
 
     def run_into(self, leaves: list[Any], out: Any) -> Array:
-        """Run a program on plain arrays, and write its one result to `out`, as if its operands had been copied first."""
+        """Run on plain arrays, and write the one result to `out`, as if the operands had been copied first."""
         if len(self._results) != 1 or (index := self._results[0][0]) is None:
             raise ArgumentError("out= needs a function that returns one array.")
         spec = self._specs[index]
@@ -160,6 +160,8 @@ def _input(source: Any, dtype: dtypes.DType, leaves: Sequence[Any], numbers: Seq
 
 
 def _is_shared(view: Any, earlier: Sequence[Any], hosts: set[int], solo: bool) -> bool:
+    if view.buffer.kind == "constant":
+        return True
     if view.buffer.kind == "input":
         return solo or view.buffer.index in hosts
     broadcast = any(extent > 1 and not stride for extent, stride in zip(view.shape, view.strides, strict=True))

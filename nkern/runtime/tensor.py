@@ -195,7 +195,7 @@ class Tensor(Operators):
             return f"Tensor(<{'spent' if self._spent else 'elsewhere' if self._value is None else 'traced'}>, {about})"
         if not self.spec.is_broadcast:
             return f"Tensor(<shard {self._shard.shape}>, {about})"
-        shown = self._shard.astype(np.float32) if self.dtype == dtypes.bfloat16 else self._shard
+        shown = self._shard.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else self._shard
         return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
 
 

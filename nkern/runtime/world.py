@@ -37,7 +37,7 @@ def check_placement(placement: Placement) -> None:
     if placement.described_width is not None:
         found = {machine: len(ranks) for machine, ranks in enumerate(machines())}
         raise PlacementError(
-            f"the placement names the devices {placement.machine_devices()}, but the job's machines have {found} ranks.",
+            f"the placement names devices {placement.machine_devices()}, but the job's machines have {found} ranks.",
             "Name only devices that exist, or launch more ranks.",
         )
     if max(placement.ranks) >= world_size():

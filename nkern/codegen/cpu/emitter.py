@@ -57,12 +57,12 @@ class Pointer:
         else:
             name = self._masked("gather" if self.lanes > 1 else "load", zero)
             x = zero.like(declared(builder, name, zero.ir.type, [self.ir, _I32(1), self._mask(mask, lanes), zero.ir]))
-        return halves.decode(x, dtype, self.emitter.target) if dtype in dtypes.HALVES else x.to(dtype)
+        return halves.decode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(dtype)
 
     def store(self, x: Vec, dtype: DType | None = None, mask: Vec | None = None) -> None:
         """Store a register as `dtype`, by default its own, in the lanes that `mask` keeps."""
         builder, dtype = self.emitter.builder, dtype or x.dtype
-        x = halves.encode(x, dtype, self.emitter.target) if dtype in dtypes.HALVES else x.to(_stored(dtype))
+        x = halves.encode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(_stored(dtype))
         if self.lanes == 1 and (mask is None or x.lanes == 1):
             builder.store(x.ir, self.ir, align=1)
         else:
@@ -81,7 +81,7 @@ class Pointer:
 
 
 def _stored(dtype: DType) -> DType:
-    return dtypes.uint16 if dtype in dtypes.HALVES else dtypes.uint8 if dtype == dtypes.bool_ else dtype
+    return dtypes.uint16 if dtypes.is_half(dtype) else dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
 class Variable:

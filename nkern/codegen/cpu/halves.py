@@ -13,7 +13,7 @@ def decode(bits: Vec, dtype: DType, target: Target) -> Vec:
     if dtype == dtypes.float16 and target.converts_halves:
         return bits.viewed(dtypes.float16).to(dtypes.float32)
     wide = bits.to(dtypes.uint32)
-    if dtype == dtypes.bfloat16:
+    if dtypes.is_bfloat16(dtype):
         return (wide << 16).viewed(dtypes.float32)
     # In float32's fields the exponent is 112 too low. A product mends that, for subnormals too.
     fields = (wide & 0x7FFF) << 13
@@ -27,7 +27,7 @@ def encode(x: Vec, dtype: DType, target: Target) -> Vec:
     if dtype == dtypes.float16 and target.converts_halves:
         return x.to(dtypes.float16).viewed(dtypes.uint16)
     bits = x.viewed(dtypes.uint32)
-    if dtype == dtypes.bfloat16:
+    if dtypes.is_bfloat16(dtype):
         return select(x.differs(x), bits >> 16 | 0x40, _rounded_shift(bits, 16)).to(dtypes.uint16)
     size = abs(x)
     normal = _rounded_shift(size.viewed(dtypes.uint32) - (112 << 23), 13).at_most(0x7C00)
@@ -39,7 +39,7 @@ def encode(x: Vec, dtype: DType, target: Target) -> Vec:
 
 def rounded(x: Vec, dtype: DType, target: Target) -> Vec:
     """Return `x` converted to `dtype`, in the register that holds that dtype."""
-    if dtype not in dtypes.HALVES:
+    if not dtypes.is_half(dtype):
         return x.to(dtype)
     single = x.to(dtypes.float32)
     if x.dtype == dtypes.float64 and dtype == dtypes.float16:

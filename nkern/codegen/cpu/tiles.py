@@ -6,7 +6,7 @@ tile has no edge cases.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,8 +19,11 @@ from nkern.infer.dtypes import DType
 # Which way a matrix's elements are adjacent in memory, if either.
 BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
 
-# How many rows or columns of the right operand a thin product streams at once.
+# How many rows or columns of the right operand a thin product streams at once. They are taken far apart, so that each
+# stream runs on through memory; that reads a quarter faster than neighbouring rows do.
 _STREAMS = 8
+# The most bytes by which a stream is fetched early.
+_AHEAD = 2048
 
 
 class Operand(NamedTuple):
@@ -207,42 +210,46 @@ def _scaled_rows(
     if operand.order == BY_ROWS:
         b = Matrix(b.origin, b.row_stride, operand.dtype.itemsize)
 
-    def add(first: Vec, count: int) -> None:
+    def add(ks: Sequence[Vec]) -> None:
         with e.range(0, rows) as row:
-            factors = [a.at(row, first + k).origin.load(wide) for k in range(count)]
+            factors = [a.at(row, k).origin.load(wide) for k in ks]
 
             def body(column: Vec, lanes: int, mask: Vec | None) -> None:
                 part = e.constant(0, wide, lanes)
-                for k, factor in enumerate(factors):
-                    b.at(first + k + count, column).origin.prefetch(2)
-                    part = factor.fma(load_along_row(e, operand, b.at(first + k, column), lanes, mask), part)
+                for k, factor in zip(ks, factors, strict=True):
+                    b.at(k + 1, column).origin.prefetch(2)
+                    part = factor.fma(load_along_row(e, operand, b.at(k, column), lanes, mask), part)
                 place = c.at(row, column).origin
                 place.store(place.load(wide, lanes) + part)
 
             e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
 
-    with e.range(0, depth & -_STREAMS, _STREAMS) as first:
-        add(first, _STREAMS)
-    with e.range(depth & -_STREAMS, depth) as first:
-        add(first, 1)
+    length = depth // _STREAMS
+    with e.range(0, length) as k:
+        add([k + stream * length for stream in range(_STREAMS)])
+    with e.range(length * _STREAMS, depth) as k:
+        add([k])
 
 
 def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: Vec, depth: Vec, columns: Vec) -> None:
     """Take the dot products of each row of `a` with the columns of `b`, several at a time."""
     wide = dtypes.widened(operand.dtype)
     native = e.lanes(wide)
-    with e.range(0, columns, _STREAMS) as column, e.range(0, rows) as row:
-        starts = [b.at(0, (column + index).at_most(columns - 1)).origin for index in range(_STREAMS)]
+    ahead = e.int(b.column_stride).at_most(_AHEAD)
+    length = (columns + (_STREAMS - 1)) // _STREAMS
+    with e.range(0, length) as first, e.range(0, rows) as row:
+        chosen = [first + stream * length for stream in range(_STREAMS)]
+        starts = [b.at(0, column.at_most(columns - 1)).origin for column in chosen]
         sums = [Variable(e.constant(0, wide, native)) for _ in starts]
 
         def body(k: Vec, lanes: int, mask: Vec | None) -> None:
             x = a.at(row, k).origin.load(wide, lanes, mask)
             for start, total in zip(starts, sums, strict=True):
                 at = start + k * operand.dtype.itemsize
-                (at + _STREAMS * b.column_stride).prefetch(2)
+                (at + ahead).prefetch(2)
                 total.value += (x * at.load(operand.dtype, lanes, mask)).folded(operator.add, native)
 
         e.sweep(0, depth, native, 64 // e.target.blocks.vector, body)
-        for index, total in enumerate(sums):
-            place = c.at(row, column + index).origin
+        for column, total in zip(chosen, sums, strict=True):
+            place = c.at(row, column).origin
             place.store(place.load(wide) + total.value.folded(operator.add))

@@ -1,0 +1,36 @@
+"""Runs Python in other processes, alone or under this environment's MPI launcher."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# Open MPI otherwise refuses root, and more ranks than cores.
+_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+}
+
+
+def run(arguments, ranks=None, env=None, timeout=600, launcher="mpiexec", check=True):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    prefix = [shutil.which(launcher, path=path), "-n", str(ranks)] if ranks else []
+    result = subprocess.run(
+        [*prefix, sys.executable, *map(str, arguments)],
+        env={**os.environ, **_OPEN_MPI, **{name: str(value) for name, value in (env or {}).items()}},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
+    return result
+
+
+def script(source, ranks=None, **options):
+    return run(["-c", "import numpy as np, nkern as nk\n" + textwrap.dedent(source)], ranks, **options)

@@ -1,0 +1,77 @@
+"""Puts arrays on awkward layouts, and compares tensors with arrays."""
+
+import itertools
+
+import numpy as np
+
+import nkern as nk
+
+
+def placements():
+    """The line of all ranks, and the meshes that they can form."""
+    size = nk.world_size()
+    meshes = [np.arange(size), np.arange(size)[::-1].reshape(1, size)]
+    meshes += [np.arange(size).reshape(2, -1)] if size % 2 == 0 else []
+    return [nk.Placement("cpu", mesh) for mesh in meshes]
+
+
+def every_sbp(placement, ndim, pending=True):
+    return list(itertools.product([nk.B, *map(nk.S, range(ndim)), *[nk.P] * pending], repeat=placement.ndim))
+
+
+def pieces(array, placement, sbp, rng, cuts=None):
+    """Return each rank's piece: cut at random places, or where `cuts` says, and with addends of mixed sign."""
+    found = {(): array}
+    splitters = [[m for m, entry in enumerate(sbp) if entry.axis == axis] for axis in range(array.ndim)]
+    if cuts is None:
+        counts = [int(np.prod([placement.shape[m] for m in axes])) for axes in splitters]
+        cuts = [[0, *sorted(rng.integers(0, n + 1, k - 1)), n] for n, k in zip(array.shape, counts, strict=True)]
+    for entry, count in zip(sbp, placement.shape, strict=True):
+        found = {
+            (*position, at): part
+            for position, whole in found.items()
+            for at, part in enumerate(_addends(whole, entry.pending, count, rng))
+        }
+    result = {}
+    for rank, (position, whole) in zip(placement.ranks, found.items(), strict=True):
+        index = []
+        for axes, bounds in zip(splitters, cuts, strict=True):
+            piece = np.ravel_multi_index([position[m] for m in axes], [placement.shape[m] for m in axes]) if axes else 0
+            index.append(slice(bounds[piece], bounds[piece + 1]))
+        result[rank] = np.asarray(whole)[(*index, ...)]
+    return result
+
+
+def _addends(whole, pending, count, rng):
+    """The values are multiples of a quarter in the tests that use this, so that the addends sum exactly."""
+    if pending is None:
+        return [whole] * count
+    if pending != "sum" or whole.dtype == bool:
+        owner = rng.integers(0, count, whole.shape)
+        other = {"sum": False, "prod": 1, "max": np.min(whole, initial=0), "min": np.max(whole, initial=0)}[pending]
+        return [np.where(owner == at, whole, other).astype(whole.dtype) for at in range(count)]
+    noise = [rng.integers(-4, 5, whole.shape).astype(whole.dtype) for _ in range(count - 1)]
+    with np.errstate(over="ignore"):
+        return [*noise, np.asarray(whole - sum(noise, np.zeros_like(whole)))]
+
+
+def scattered(array, placement, sbp, rng):
+    return nk.from_local(pieces(array, placement, sbp, rng).get(nk.rank()), placement=placement, sbp=sbp)
+
+
+def quarters(rng, shape, dtype):
+    """Small values that every dtype holds exactly."""
+    dtype = np.dtype(dtype)
+    whole = rng.integers(0 if dtype.kind in "ub" else -12, 2 if dtype == bool else 13, shape)
+    return np.asarray(whole if dtype.kind in "biu" else whole / 4).astype(dtype)
+
+
+def assert_matches(result, expected, tolerance=None, note=""):
+    """Shapes and dtypes must be equal, and values too but for rounding in floats."""
+    found, expected = result.numpy() if isinstance(result, nk.Tensor) else result, np.asarray(expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype), note
+    if found.dtype.kind in "biu":
+        np.testing.assert_array_equal(found, expected, note)
+        return
+    tolerance = {2: 2e-2, 4: 2e-5, 8: 1e-12}[found.dtype.itemsize] if tolerance is None else tolerance
+    np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, tolerance, err_msg=note)
