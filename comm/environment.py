@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import ctypes
 import json
 import logging
 import os
@@ -112,7 +113,7 @@ def _initialised_mpi() -> Any:
         foreign = vendor == "MPICH" and "pmix" not in MPI.Get_library_version().lower()
         if foreign and "OMPI_COMM_WORLD_SIZE" in os.environ and "PMI_RANK" not in os.environ:
             raise SetupError("the launcher is Open MPI's, but the MPI library is MPICH.", _SAME_MPI)
-        MPI.Init_thread()
+        _initialise(MPI)
     expected = launcher.expected_size() or 1
     if expected > 1 and MPI.COMM_WORLD.size == 1:
         raise SetupError(
@@ -121,6 +122,15 @@ def _initialised_mpi() -> Any:
             _SAME_MPI,
         )
     return MPI
+
+
+def _initialise(mpi: Any) -> None:
+    """Start MPI through ctypes if that can be done: mpi4py's own call holds the GIL, which would gag the watchdog."""
+    start = getattr(ctypes.CDLL(mpi.__file__), "MPI_Init_thread", None)
+    if start is None or start(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int())):
+        mpi.Init_thread()
+    for communicator in (mpi.COMM_WORLD, mpi.COMM_SELF):
+        communicator.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 @contextlib.contextmanager

@@ -90,8 +90,7 @@ def load(folder: Path) -> tuple[Tree, Tree]:
 
 
 def linear(x: nk.Tensor, weight: nk.Tensor, bias: nk.Tensor) -> nk.Tensor:
-    result: nk.Tensor = x @ weight + bias
-    return result
+    return x @ weight + bias
 
 
 def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int = 0) -> nk.Tensor:
@@ -122,8 +121,7 @@ def forward(config: Tree, weights: Tree, ids: Any, caches: Any = None, position:
     x = nk.nn.layer_norm(
         x[:, -1] if caches else x, weights["norm"][0], weights["norm"][1], config["layer_norm_epsilon"]
     )
-    logits: nk.Tensor = x @ weights["tokens"].T
-    return logits
+    return x @ weights["tokens"].T
 
 
 class Generator:

@@ -102,7 +102,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 def _intern(symbol: Symbol) -> Symbol:
-    fields = ",".join([_encode(getattr(symbol, name)) for name in _field_names(type(symbol))])  # type: ignore[arg-type]
+    fields = ",".join([_encode(getattr(symbol, name)) for name in _field_names(type(symbol))])
     text = f'{{"{type(symbol).__name__}":[{fields}]}}'
     number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
     number = ~number if symbol.rank_local else number

@@ -20,7 +20,7 @@ from nkern.infer.errors import (
     located,
 )
 from nkern.infer.job import arithmetic, shapes
-from nkern.infer.job.arithmetic import takes_scalars
+from nkern.infer.job.arithmetic import takes
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.placement import Placement
@@ -81,7 +81,7 @@ def asarray(
         world.check_placement(spec.placement)
     shard, held = spec.shard(rank), None
     if shard is not None:
-        part = array[(*shard.slices, ...)]
+        part = memory.block(array, shard.offsets, shard.shape)
         held = memory.read_only(part) if copy is False else memory.copy(part, spec.dtype)
     tensor = Tensor._holding(spec.resolved() if spec.pending else spec, held)
     tensor = tensor if trace is None else trace.constant(tensor)
@@ -101,7 +101,7 @@ def _data(obj: Any, dtype: Any) -> dtypes.Array:
         raise RangeError(f"{error}.", "Choose a wider dtype.") from None
 
 
-@takes_scalars(0)
+@takes(scalars=(0,))
 def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
     spec = TensorSpec.create(
         shape, dtypes.promote(arithmetic.type_of(value)) if dtype is None else dtype, placement, sbp
@@ -109,7 +109,7 @@ def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) 
     return _filled(spec, value)
 
 
-@takes_scalars(1)
+@takes(scalars=(1,))
 def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> Value:
     spec = x.spec.moved(placement, sbp)
     return _filled(replace(spec, dtype=x.dtype if dtype is None else dtypes.as_dtype(dtype)), value)
@@ -187,7 +187,7 @@ def empty_like(
     return call("empty_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
 
 
-@takes_scalars(0, 1, 2)
+@takes(scalars=(0, 1, 2), none=(2,))
 def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
     job, spec = current_job(), TensorSpec.create(count, dtype, placement, sbp)
     position = job.iota((count,), 0, spec.placement)

@@ -25,7 +25,7 @@ def random_key(rng, shape):
     for n in shape[: rng.integers(len(shape) + 1)]:
         bounds = [pick(rng, [None, int(rng.integers(-n - 1, n + 2))]) for _ in "ab"]
         kinds = [slice(None), slice(*bounds), slice(*bounds, pick(rng, [-2, -1, 2, 3]))]
-        key += [pick(rng, kinds + [int(rng.integers(-n, n))] if n else kinds)] + [None] * (rng.random() < 0.1)
+        key += [pick(rng, [*kinds, int(rng.integers(-n, n))] if n else kinds)] + [None] * (rng.random() < 0.1)
     return tuple(key)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -26,11 +26,11 @@ _NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def takes_scalars(*positions: int) -> Callable[[_Function], _Function]:
-    """Mark the operands that a function can take as scalars, which are weak. Others are made into values first."""
+def takes(scalars: Sequence[int] = (), none: Sequence[int] = ()) -> Callable[[_Function], _Function]:
+    """Mark the positions at which a function takes weak scalars, and None. Any other operand is made a value."""
 
     def mark(function: _Function) -> _Function:
-        function.scalar_positions = positions  # type: ignore[attr-defined]
+        function.__dict__.update(scalar_positions=scalars, none_positions=none)
         return function
 
     return mark
@@ -76,7 +76,7 @@ def apply(name: str, dtype: DType, *operands: Operand, **attributes: Any) -> Val
     return beside.job.add("map", [as_value(x, dtype, beside) for x in operands], function=name, **attributes)
 
 
-@takes_scalars(1, 2)
+@takes(scalars=(1, 2))
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     """Return `a` where `condition` is true, and `b` elsewhere."""
     dtype = dtypes.promote(type_of(a), type_of(b))
@@ -133,18 +133,22 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
     types = [type_of(a), type_of(b)]
     dtype = dtypes.promote(*types)
     integers = all(t is int or (not isinstance(t, type) and t in dtypes.INTEGERS) for t in types)
-    if integers and dtype == dtypes.float64:
-        signed = first_value(b if types[0] == dtypes.uint64 else a)
-        if_negative = name in ("not_equal", *(("less", "less_equal") if signed is a else ("greater", "greater_equal")))
-        return where(signed < 0, if_negative, apply(name, dtypes.uint64, a, b))
-    if integers and dtype != dtypes.uint64 and any(t is int for t in types):
+    weak = any(t is int for t in types)
+    if integers and (dtype == dtypes.float64 or (weak and dtype == dtypes.uint64)):
+        # One side is uint64 and the other may be negative, which settles the comparison.
+        on_left = isinstance(types[0], type) or types[0] != dtypes.uint64
+        signed: Any = a if on_left else b
+        if_negative = name in ("not_equal", *(("less", "less_equal") if on_left else ("greater", "greater_equal")))
+        clamped = signed * (signed >= 0)
+        return where(signed < 0, if_negative, apply(name, dtypes.uint64, *((clamped, b) if on_left else (a, clamped))))
+    if integers and weak:
         dtype = dtypes.int64
     return apply(name, dtype, a, b)
 
 
 def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
     """Return `x` to one of `SIMPLE_POWERS`, by products and square roots."""
-    dtype = dtypes.promote(dtypes.int8 if x.dtype == dtypes.bool_ and exponent_type is int else x.dtype, exponent_type)
+    dtype = dtypes.promote(x.dtype, exponent_type)
     if not dtypes.is_float(dtype):
         _non_negative(exponent, dtype)
     result = base = widen(astype(x, dtype))
@@ -177,14 +181,14 @@ def _sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
 
 
-@takes_scalars(1, 2)
+@takes(scalars=(1, 2), none=(1, 2))
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     """Return `x` held between two bounds, either of which may be None."""
     x = x if low is None else _binary("maximum", x, low)
     return x if high is None else _binary("minimum", x, high)
 
 
-@takes_scalars(1)
+@takes(scalars=(1,))
 def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) -> Value:
     """Return what `x` becomes under an operator such as `+=`: it keeps its shape, dtype and splits."""
     result = function(x, other)
@@ -211,7 +215,7 @@ UNARY: dict[str, Callable[..., Value]] = {
     **_each(_floating, "sqrt exp expm1 log log1p tanh erf sin cos"),
     **_each(_rounding, "floor ceil trunc round"),
     "positive": lambda x: x,
-    "square": lambda x: simple_power(x, 2, int),
+    "square": lambda x: simple_power(astype(x, dtypes.int8) if x.dtype == dtypes.bool_ else x, 2, int),
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "isnan": lambda x: x != x,
@@ -227,4 +231,4 @@ BINARY: dict[str, Callable[..., Value]] = {
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }
 for _function in BINARY.values():
-    takes_scalars(0, 1)(_function)
+    takes(scalars=(0, 1))(_function)

@@ -9,8 +9,8 @@ import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_axis, as_int, broadcast_shapes
-from nkern.infer.errors import DTypeError, IndexingError, ShapeError, TracingError, UnsupportedError
-from nkern.infer.job.arithmetic import as_value, astype, checked, laid_out_as, takes_scalars, where
+from nkern.infer.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracingError, UnsupportedError
+from nkern.infer.job.arithmetic import as_value, astype, checked, laid_out_as, takes, where
 from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.job.shapes import broadcast_to, expand_dims, moveaxis, reshape
 from nkern.infer.ops.movement import Window
@@ -54,6 +54,7 @@ def separate(key: Any) -> tuple[tuple[Any, ...], Any]:
     return tuple(template), array
 
 
+@takes(none=(1,))
 def get(x: Value, array: Value | None, template: tuple[Any, ...]) -> Value:
     """Return `x[key]`."""
     if array is not None and array.dtype == dtypes.bool_:
@@ -69,7 +70,7 @@ def get(x: Value, array: Value | None, template: tuple[Any, ...]) -> Value:
     return take(x, array, selection.array_axis)
 
 
-@takes_scalars(2)
+@takes(scalars=(2,), none=(1,))
 def assign(x: Value, array: Value | None, value: Operand, template: tuple[Any, ...]) -> Value:
     """Return what `x` becomes under `x[key] = value`."""
     value = as_value(value, x.dtype, x)
@@ -158,7 +159,7 @@ def _position(index: int, axis: int, extent: int) -> int:
 def _sliced(x: Value, axis: int, start: Any, stop: Any, step: Any) -> tuple[int, int, int, int | None]:
     step = 1 if step is None else as_int(step, "the step of a slice")
     if step == 0:
-        raise IndexingError("the step of a slice cannot be zero.")
+        raise ArgumentError("the step of a slice cannot be zero.")
     if not isinstance(start, Number) and not isinstance(stop, Number):
         chosen = range(x.shape[axis])[start:stop:step]
         return (chosen.start if chosen else 0, step if len(chosen) > 1 else 1, len(chosen), None)

@@ -106,7 +106,7 @@ class Number:
     __and__, __rand__ = _method("and"), _method("and", True)
     __or__, __ror__ = _method("or"), _method("or", True)
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
-    __eq__, __ne__ = _method("eq"), _method("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _method("eq"), _method("ne")
     __hash__ = object.__hash__
 
     def __neg__(self) -> Any:

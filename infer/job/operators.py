@@ -1,7 +1,7 @@
 """The attributes, operators and methods that a job's values and users' tensors share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
@@ -16,16 +16,23 @@ from nkern.infer.spec import TensorSpec
 _MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
 
 
-def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> Callable[[Any, Any], Any]:
+_Operand = TypeVar("_Operand")
+
+
+class _Method(Protocol):
+    def __get__(self, instance: _Operand, owner: Any = None, /) -> Callable[[Any], _Operand]: ...
+
+
+def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> _Method:
     def method(self: "Operators", other: Any) -> Any:
         if not isinstance(other, Operators) and not isinstance(other, _MIXES):
             return NotImplemented
         return self._call(name, function, (other, self) if reflected else (self, other))
 
-    return method
+    return cast(_Method, method)
 
 
-def _pair(name: str) -> tuple[Callable[[Any, Any], Any], Callable[[Any, Any], Any]]:
+def _pair(name: str) -> tuple[_Method, _Method]:
     return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
 
 
@@ -104,7 +111,7 @@ class Operators:
     __matmul__, __rmatmul__ = _binary("matmul", reductions.matmul), _binary("matmul", reductions.matmul, True)
     _power, __rpow__ = _pair("pow")
 
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: Any) -> Self:
         if type(exponent) in (int, float) and exponent in arithmetic.SIMPLE_POWERS:
             return self._unary("pow", arithmetic.simple_power, exponent, type(exponent))
         return self._power(exponent)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
-from nkern.infer.errors import ShapeError
+from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.job.arithmetic import UNARY, astype, where, widen
+from nkern.infer.job.numbers import Number
 from nkern.infer.job.shapes import expand_dims, moveaxis, reshape, squeeze
 
 if TYPE_CHECKING:
@@ -49,9 +52,11 @@ def mean(x: Value, axis: Axes, keepdims: bool = True) -> Value:
 
 def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool) -> Value:
     """Return the variance or its root, from deviations about the mean, so that a large mean cancels nothing."""
+    if not isinstance(correction, int | float | np.number | Number):
+        raise ArgumentTypeError(f"correction must be a number, not {correction!r}.")
     x = _inexact(x)
     deviation = widen(x) - mean(widen(x), axis)
-    result = reduce(deviation * deviation, "sum", axis, keepdims) / max(_count(x, axis) - correction, 0)
+    result = reduce(deviation * deviation, "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
     return astype(UNARY["sqrt"](result) if root else result, x.dtype)
 
 

@@ -76,8 +76,11 @@ class _Writer:
                 "gather", node.dtype, arguments, self.seen(data, (*index[:axis], (-1, 0, 0), *index[axis + 1 :]))
             )
         elif node.op == "map" and attributes.get("fault"):
-            fault = Buffer("fault", 16, fault=(*attributes["fault"], node.label))
-            line = self.emit("check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain)))
+            kind, message = attributes["fault"]
+            fault = Buffer("fault", 16, fault=(kind, message, node.label))
+            line = self.emit(
+                "check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain))
+            )
         else:
             op = "product" if node.op == "matmul" else attributes["kind" if node.op == "reduce" else "function"]
             line = self.emit(op, node.dtype, arguments)

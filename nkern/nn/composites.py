@@ -8,7 +8,7 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
-from nkern.infer.job.arithmetic import BINARY, UNARY, as_value, astype, takes_scalars, where, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, as_value, astype, takes, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import take, take_along_axis
 from nkern.infer.job.reductions import mean, reduce
@@ -52,7 +52,7 @@ def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
 
-@takes_scalars(3)
+@takes(scalars=(3,), none=(1, 2))
 @_in_float
 def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> Value:
     """The variance is taken about the mean, so that a large mean cancels nothing."""
@@ -62,7 +62,7 @@ def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> 
     return result if bias is None else result + astype(bias, x.dtype)
 
 
-@takes_scalars(2)
+@takes(scalars=(2,), none=(1,))
 @_in_float
 def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
     """Layer norm without the centring."""
@@ -70,7 +70,7 @@ def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
 
 
 def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any) -> Value:
-    result: Value = x * (1 / _sqrt(mean(x * x, axes) + as_value(eps, x.dtype, x)))
+    result = x * (1 / _sqrt(mean(x * x, axes) + as_value(eps, x.dtype, x)))
     return result if weight is None else result * astype(weight, x.dtype)
 
 
@@ -114,7 +114,7 @@ def silu(x: Value) -> Value:
     return x / (1 + _exp(-x))
 
 
-@takes_scalars(4)
+@takes(scalars=(4,), none=(3, 4))
 def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, causal: bool) -> Value:
     """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
     if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):

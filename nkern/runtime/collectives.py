@@ -9,6 +9,7 @@ from nkern.comm.meeting import Meeting
 from nkern.infer.dtypes import Array
 from nkern.infer.plan.steps import Collective
 from nkern.infer.plan.views import View
+from nkern.runtime import memory
 
 MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
@@ -43,11 +44,7 @@ class Boxing:
         if step.fill is not None:
             arrays[-1][...] = step.fill
         sends, receives = (
-            [(peer, _block(array, starts, shape)) for peer, starts, shape in transfers]
+            [(peer, memory.block(array, starts, shape)) for peer, starts, shape in transfers]
             for array, transfers in ((arrays[0], step.sends), (arrays[-1], step.receives))
         )
         meeting.transfer(sends, receives)
-
-
-def _block(array: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
-    return array[(*(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True)), ...)]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -59,13 +59,13 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
     target._value, target.spec = result._value, result.spec
 
 
-def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Any:
+def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
     if active.get() is None:
-        return _run(name, function, operands, static, "solo", out)
+        return cast(Array, _run(name, function, operands, static, "solo", out))
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
-    return call(name, function, operands, *static)
+    return cast(Array, call(name, function, operands, *static))
 
 
 def is_symbolic(x: Tensor) -> bool:

@@ -4,7 +4,7 @@ import enum
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -76,10 +76,11 @@ class Jitted:
         leaves: list[Any] = []
         donated: list[int] = []
         seen: dict[int, int] = {}
-        keys: list[Hashable] = [entered.get()]
+        keys: list[object] = [entered.get()]
         # For each argument, its tree and the position of each leaf in `leaves`, or the leaf in a list if it is static.
         shapes: dict[int | str, tuple[Any, list[Any]]] = {}
-        for name, argument in (*enumerate(args), *kwargs.items()):
+        named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for name, argument in named:
             static = name in self._static
             items, structure = optree.tree_flatten(argument)
             places: list[Any] = []
@@ -180,11 +181,11 @@ def _parameters(function: Callable[..., Any], listed: Parameters) -> set[int | s
     return found
 
 
-def _run_time_key(x: Any) -> Hashable | None:
+def _run_time_key(x: Any) -> object:
     if isinstance(x, Tensor):
         if x._key is None:
             x._check_usable()
-        return x._key  # type: ignore[no-any-return]
+        return x._key
     if isinstance(x, np.ndarray):
         return array_key(host_array(x))
     if type(x) in (int, float) or isinstance(x, np.integer | np.floating):
@@ -192,7 +193,7 @@ def _run_time_key(x: Any) -> Hashable | None:
     return ("spec", x) if isinstance(x, TensorSpec) else None
 
 
-def _static_key(x: Any, name: int | str, listed: bool) -> Hashable:
+def _static_key(x: Any, name: int | str, listed: bool) -> object:
     if not listed and not isinstance(x, (*_CONSTANTS, np.bool_)):
         raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{_TREES} Or list it in static=.")
     if isinstance(x, float | np.floating | slice):

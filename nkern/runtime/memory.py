@@ -10,6 +10,7 @@ import ctypes
 import math
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,12 @@ def copy(array: Array, dtype: DType | None = None) -> Array:
     with np.errstate(all="ignore"):
         np.copyto(result, array, "unsafe")
     return result
+
+
+def block(array: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
+    """Return the view of this shape that begins at `starts`."""
+    index: Any = (*(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True)), ...)
+    return np.asarray(array[index])
 
 
 def read_only(array: Array) -> Array:

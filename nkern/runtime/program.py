@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,10 +29,11 @@ class Program:
     def __init__(self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int]) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
         job, solo = trace.job, trace.solo
-        outputs: dict[Value, int] = {}
+        outputs: list[Value] = []
 
         def output(value: Value) -> int:
-            return outputs.setdefault(value, len(outputs))
+            outputs.append(value)
+            return len(outputs) - 1
 
         # Each result is the output with this index, a run-time number, or something that does not vary.
         self._results = [(output(trace.value(x)), None) if isinstance(x, Tensor) else (None, x) for x in results]
@@ -43,7 +44,7 @@ class Program:
         self._assigned = [
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
         ]
-        self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, list(outputs), donated)]
+        self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, outputs, donated)]
         self._captured: list[Tensor] = trace.leaves[count:]
         self._captured_keys = [x._key for x in self._captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
@@ -58,7 +59,7 @@ class Program:
         self._owners = {
             i: leaf for i, leaf in leaves.items() if leaf in given and not job.sources[i].twin and i not in hosts
         }
-        self.plan = make_plan(job, list(outputs), 0 if solo else world.rank(), trace.strides, self._owners)
+        self.plan = make_plan(job, outputs, 0 if solo else world.rank(), trace.strides, self._owners)
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
             index
@@ -140,7 +141,7 @@ class Program:
         (result,) = self(leaves, out if direct else None)
         if result is not out:
             out[...] = result
-        return out
+        return cast(Array, out)
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
         for leaf, _ in self._assigned:

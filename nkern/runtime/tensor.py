@@ -107,7 +107,7 @@ class Tensor(Operators):
         faults.raise_held()
         holder: list[Any] = [whole._shard]
         del whole
-        return holder.pop() if memory.is_exclusive(holder, 0, 1) else memory.copy(holder[0])  # type: ignore[no-any-return]
+        return holder.pop() if memory.is_exclusive(holder, 0, 1) else memory.copy(holder[0])
 
     def item(self) -> Any:
         """Return the one element as a Python number, the same on every rank of the placement."""

@@ -95,13 +95,15 @@ class Trace:
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
         self.job.label = name
-        weak = getattr(function, "scalar_positions", ())
+        weak, optional = getattr(function, "scalar_positions", ()), getattr(function, "none_positions", ())
         try:
             tensors = [x for x in operands if isinstance(x, Tensor)]
             placed = [x for x in tensors if x._value not in self._hosts] or tensors
             placement = placed[0].placement if placed else None
             values = [
-                x if x is None or (index in weak and _is_weak(x)) else self.operand(x, placement)
+                x
+                if (x is None and index in optional) or (index in weak and _is_weak(x))
+                else self.operand(x, placement)
                 for index, x in enumerate(operands)
             ]
             return Tensor._tracing(function(*values, *static))

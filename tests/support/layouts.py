@@ -46,7 +46,7 @@ def _addends(whole, pending, count, rng):
     """The values are multiples of a quarter in the tests that use this, so that the addends sum exactly."""
     if pending is None:
         return [whole] * count
-    if pending != "sum" or whole.dtype == bool:
+    if pending != "sum" or whole.dtype == nk.bool:
         owner = rng.integers(0, count, whole.shape)
         other = {"sum": False, "prod": 1, "max": np.min(whole, initial=0), "min": np.max(whole, initial=0)}[pending]
         return [np.where(owner == at, whole, other).astype(whole.dtype) for at in range(count)]
@@ -62,7 +62,7 @@ def scattered(array, placement, sbp, rng):
 def quarters(rng, shape, dtype):
     """Small values that every dtype holds exactly."""
     dtype = np.dtype(dtype)
-    whole = rng.integers(0 if dtype.kind in "ub" else -12, 2 if dtype == bool else 13, shape)
+    whole = rng.integers(0 if dtype.kind in "ub" else -12, 2 if dtype == nk.bool else 13, shape)
     return np.asarray(whole if dtype.kind in "biu" else whole / 4).astype(dtype)
 
 

@@ -1,0 +1,155 @@
+"""The generic test of every layout rule that any op record claims.
+
+Inputs are cut into uneven, empty and mixed-sign pieces. Each rank's plan runs on its pieces with NumPy, in this
+one process, and the pieces of the output must make up what plain NumPy gives for the whole.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import reference
+from layouts import pieces, quarters
+
+import nkern as nk
+from nkern.codegen.reference import REDUCERS
+from nkern.infer import OpConfig, TensorSpec, infer_op, layout_rules
+from nkern.infer.inference import signature_under
+from nkern.infer.job.graph import Job, Value
+from nkern.infer.ops import OPS
+from nkern.infer.plan.plan import make_plan
+from nkern.runtime.executable import Executable
+
+F, I = np.float64, np.int64  # noqa: E741
+WINDOW = ((1, 2, 3, None), (3, -1, 3, None), (0, 1, 4, None))
+KEY = np.s_[1:7:2, 3:0:-1, :]
+
+
+def updated(x, value):
+    x = x.copy()
+    x[KEY] = value
+    return x
+
+
+def gathered(x, index):
+    inside = (index >= 0) & (index < x.shape[1])
+    return np.where(inside, np.take_along_axis(x, index * inside, 1), 0)
+
+
+def attended(q, k, v, scale, mask=None):
+    return reference.attention(q, k, v, True, mask, scale)
+
+
+def reshapes():
+    pairs = [((6, 4), (4, 6)), ((2, 12), (2, 3, 4)), ((3, 1, 4), (1, 12)), ((1, 6), (1, 2, 3)), ((3, 0), (3, 2, 0))]
+    return [("reshape", {"shape": new}, [(old, F)], lambda x, new=new: x.reshape(new)) for old, new in pairs]
+
+
+CASES = [
+    ("map", {"function": "add"}, [((5, 1, 3), F), ((4, 3), F)], np.add),
+    ("map", {"function": "subtract"}, [((1, 3), I), ((), I)], np.subtract),
+    ("map", {"function": "negative"}, [((5,), F)], np.negative),
+    ("map", {"function": "multiply"}, [((5, 2), F), ((5, 1), F)], np.multiply),
+    ("map", {"function": "multiply", "scaled": 0}, [((5, 2), F), ((), F)], np.multiply),
+    ("map", {"function": "where"}, [((5, 1), bool), ((2,), F), ((), F)], np.where),
+    ("map", {"function": "cast", "dtype": nk.int64}, [((5,), F)], lambda x: x.astype(I)),
+    *reshapes(),
+    ("transpose", {"axes": (2, 0, 1)}, [((2, 3, 4), F)], lambda x: x.transpose(2, 0, 1)),
+    ("broadcast", {"shape": (2, 3, 4)}, [((3, 1), F)], lambda x: np.broadcast_to(x, (2, 3, 4))),
+    ("slice", {"window": WINDOW}, [((8, 5, 4), F)], lambda x: x[KEY]),
+    ("update", {"window": WINDOW}, [((8, 5, 4), F), ((3, 3, 4), F)], updated),
+    ("concat", {"axis": 1}, [((5, 2), F), ((5, 0), F), ((5, 3), F)], lambda *xs: np.concatenate(xs, 1)),
+    *(
+        (
+            "reduce",
+            {"kind": kind, "axes": (0, 2)},
+            [((3, 4, 2), dtype)],
+            lambda x, f=f: f.reduce(x, (0, 2), x.dtype, None, True),
+        )
+        for (kind, f), dtype in itertools.product(REDUCERS.items(), [F, I])
+    ),
+    ("matmul", {}, [((2, 1, 4, 5), F), ((3, 5, 2), F)], np.matmul),
+    ("gather", {"axis": 1}, [((3, 7, 1), F), ((1, 5, 2), I)], gathered),
+    ("attention", {"causal": True}, [((2, 6, 4, 3), F), ((2, 3, 5, 3), F), ((2, 3, 5, 2), F), ((), F)], attended),
+    (
+        "attention",
+        {"causal": True},
+        [((2, 3, 4, 3), F), ((1, 1, 3, 3), F), ((1, 1, 3, 2), F), ((), F), ((1, 3, 4, 3), bool)],
+        attended,
+    ),
+]
+
+
+def test_every_record_has_a_case():
+    assert {case[0] for case in CASES} == {name for name, op in OPS.items() if op.form}
+
+
+def random_cuts(spec, rng):
+    cuts = [(0, *sorted(rng.integers(0, old[-1] + 1, len(old) - 2).tolist()), old[-1]) for old in spec.cuts]
+    return replace(spec, cuts=tuple(cuts))
+
+
+def run_by_pieces(config, signature, arrays, rng):
+    """Return the whole output, after checking that ranks which should hold copies do."""
+    job, output = Job(), signature.output
+    inputs = tuple(job.input(spec, None) for spec in signature.inputs)
+    job.values.append(Value(job, config, inputs, signature, output, "", ""))
+    parts = [pieces(array, x.placement, x.sbp, rng, x.spec.cuts) for array, x in zip(arrays, inputs, strict=True)]
+    layers = {}
+    for rank in output.placement.ranks:
+        plan = make_plan(job, job.values[-1:], rank)
+        assert not plan.collectives
+        (shard,) = Executable(plan, len(arrays), True)([part[rank].copy() for part in parts], (), [])
+        position = list(zip(output.sbp, output.placement.coordinates(rank), strict=True))
+        copy, addend = (
+            [at for entry, at in position if test(entry)] for test in (lambda e: e is nk.B, lambda e: e.pending)
+        )
+        layer = layers.setdefault(tuple(copy), {}).setdefault(tuple(addend), np.full(output.shape, 99, output.dtype))
+        assert shard.shape == output.shard(rank).shape
+        layer[output.shard(rank).slices] = shard
+    copies = [REDUCERS[output.pending or "sum"].reduce(list(addends.values())) for addends in layers.values()]
+    np.testing.assert_allclose(copies, [copies[0]] * len(copies), atol=1e-12)
+    return copies[0]
+
+
+@pytest.mark.parametrize("mesh", [[0, 1, 2], [[0, 1], [2, 3]]], ids=["line", "mesh"])
+@pytest.mark.parametrize("name, attributes, operands, whole", CASES, ids=[case[0] for case in CASES])
+def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+    placement, config = nk.Placement("cpu", mesh), OpConfig.of(name, **attributes)
+    arrays = [quarters(rng, shape, dtype) for shape, dtype in operands]
+    specs = [TensorSpec.create(array.shape, array.dtype, placement) for array in arrays]
+    for choice in itertools.product(layout_rules(config, specs), repeat=placement.ndim):
+        if len({rule.output.pending for rule in choice} - {None}) > 1:
+            continue
+        for _ in range(4 // placement.ndim):
+            upstream = [random_cuts(s.moved(sbp=[rule.inputs[i] for rule in choice]), rng) for i, s in enumerate(specs)]
+            signature = signature_under(OPS[name].form(config, upstream), upstream, choice)
+            found = run_by_pieces(config, signature, arrays, rng)
+            np.testing.assert_allclose(found, whole(*arrays), atol=1e-12, err_msg=f"{choice}")
+
+
+def test_a_wrong_rule_would_be_caught(rng):
+    placement, config = nk.Placement("cpu", range(3)), OpConfig.of("map", function="abs")
+    pending = TensorSpec.create((9,), F, placement, nk.P)
+    x = quarters(rng, 9, F)
+    assert not np.allclose(run_by_pieces(config, nk.infer.OpSignature((pending,), pending), [x], rng), abs(x))
+
+
+def test_sources_and_mirrored_operands():
+    placement = nk.Placement("cpu", range(3))
+    spec = TensorSpec.create((4, 2), F, placement, nk.S(0))
+    assert infer_op(OpConfig.of("constant", spec=spec, value=1.0)).output is spec
+    mirrored, add = TensorSpec.create((4, 2), F, placement, mirrored=True), OpConfig.of("map", function="add")
+    assert infer_op(add, [mirrored, mirrored]).output is mirrored
+    with pytest.raises(nk.PlacementError, match="mirrored and global"):
+        infer_op(add, [mirrored, spec])
+    for config, upstream in [
+        (add, [spec]),
+        (add, []),
+        (OpConfig.of("no such op"), []),
+        (OpConfig.of("reduce"), [spec]),
+    ]:
+        with pytest.raises(nk.ArgumentError):
+            infer_op(config, upstream)

@@ -1,0 +1,94 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from launch import script
+
+import nkern as nk
+from nkern import kernels
+from nkern.runtime import memory
+
+
+def work(x):
+    q = x.reshape(1, 3, 100, -1)[..., :40]
+    return [
+        kernels.softmax(x),
+        kernels.softmax(x, 0),
+        kernels.matmul(x, x.T),
+        kernels.matmul(x[:1], x.T),
+        kernels.attention(q, q, q, causal=True),
+        nk.sum(x).numpy(),
+    ]
+
+
+def test_the_thread_count_changes_no_bit(setting, rng):
+    x = rng.normal(size=(300, 1001)).astype(np.float32)
+    results = []
+    for threads in (1, 2, 3, 7):
+        setting("NKERN_NUM_THREADS", threads)
+        results.append([array.tobytes() for array in work(x)])
+    assert all(result == results[0] for result in results)
+
+
+def test_python_threads_call_at_once(setting, rng):
+    setting("NKERN_NUM_THREADS", 3)
+    inputs = rng.normal(size=(4, 300, 1001)).astype(np.float32)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(work, [*inputs] * 5))
+    for found, expected in zip(results, [*map(work, inputs)] * 5, strict=True):
+        assert all(map(np.array_equal, found, expected))
+
+
+def test_a_forked_child_computes_and_compiles():
+    result = script(
+        """
+        import multiprocessing
+        x = np.ones((300, 300))
+        def child(scale):
+            return nk.kernels.matmul(x, x)[0, 0] + nk.kernels.fuse(lambda x: nk.tanh(x - 1) + x * scale)(x)[0, 0]
+        nk.kernels.matmul(x, x)
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print([float(value) for value in [*pool.map(child, [1, 2]), child(3)]])
+        """,
+        env={"NKERN_NUM_THREADS": 2},
+        timeout=120,
+    )
+    assert result.stdout == "[301.0, 302.0, 303.0]\n"
+
+
+def test_ranks_share_the_cores_for_kernels_and_blas():
+    if not hasattr(os, "sched_setaffinity"):
+        pytest.skip("cores cannot be chosen here")
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    result = script(
+        f"""
+        import os, threadpoolctl
+        from nkern.runtime.cores import thread_count
+        os.sched_setaffinity(0, {cores})
+        nk.rank()
+        print({{thread_count(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())}})
+        """,
+        2,
+    )
+    assert result.stdout.count("{1}") == 2
+
+
+@pytest.mark.parametrize("name", ["NKERN_NUM_THREADS", "NKERN_TARGET", "NKERN_VECTOR"])
+def test_a_bad_setting_is_named(name, setting):
+    setting(name, "many")
+    with pytest.raises(nk.SetupError, match=name):
+        kernels.relu(np.ones(2**15))
+
+
+def test_memory_is_aligned_reused_and_bounded(monkeypatch):
+    monkeypatch.setattr(memory, "IDLE_BYTES", 2**22)
+    view = memory.empty((2**17,), nk.float32)[5:]
+    first = memory.address(view) - 20
+    assert first % 64 == 0
+    assert memory.address(other := memory.empty((2**17,), nk.float32)) != first
+    del view
+    assert memory.address(memory.empty((2**17,), nk.float32)) == first != memory.address(other)
+    for size in range(20):
+        memory.empty((2**20 + size * 2**16,), nk.uint8)
+    assert 0 < memory.idle_bytes() <= 2**22
