@@ -177,6 +177,10 @@ def _logical(name: str, *operands: Operand) -> Value:
     return apply(name, dtypes.bool_, *operands)
 
 
+def _magnitude(x: Value) -> Value:
+    return abs(astype(x, dtypes.floating(x.dtype)))
+
+
 def _sign(x: Value) -> Value:
     return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
 
@@ -219,8 +223,8 @@ UNARY: dict[str, Callable[..., Value]] = {
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "isnan": lambda x: x != x,
-    "isinf": lambda x: abs(astype(x, dtypes.floating(x.dtype))) == math.inf,
-    "isfinite": lambda x: abs(astype(x, dtypes.floating(x.dtype))) < math.inf,
+    "isinf": lambda x: _compare("equal", _magnitude(x), math.inf),
+    "isfinite": lambda x: _compare("less", _magnitude(x), math.inf),
     "logical_not": functools.partial(_logical, "bitwise_invert"),
 }
 

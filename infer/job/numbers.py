@@ -87,14 +87,24 @@ class Number:
         """Its part in promotion: a Python type, which is weak, or a NumPy scalar's dtype."""
         return as_dtype(self.example.dtype) if isinstance(self.example, np.generic) else type(self.example)
 
-    def as_array(self, value: Any, dtype: DType) -> Array:
-        """Return its value in some call as the 0-d array that a kernel reads."""
-        if type(value) is not type(self.example):
-            raise TracingError(
-                f"a number that was {self.example!r} when the function was traced is now {value!r}, of another type.",
-                "Make its type the same in every call, as by writing 2.0 ** n for 2 ** n.",
-            )
-        return scalar_array(value, dtype)
+    def reader(self, dtype: DType) -> Callable[[Any, Sequence[Any]], Array]:
+        """Return what gives its value, among those of a replay, as the 0-d array that a kernel reads."""
+        last: tuple[Any, Any] = (None, None)
+
+        def read(_: Any, values: Sequence[Any]) -> Array:
+            nonlocal last
+            known, value = last, values[self.index]
+            if value is not known[0]:
+                if type(value) is not type(self.example):
+                    raise TracingError(
+                        f"a number that was {self.example!r} when it was traced is now {value!r}, of another type.",
+                        "Make its type the same in every call, as by writing 2.0 ** n for 2 ** n.",
+                    )
+                last = known = (value, scalar_array(value, dtype))
+                known[1].flags.writeable = False
+            return known[1]  # type: ignore[no-any-return]
+
+        return read
 
     __add__, __radd__ = _method("add"), _method("add", True)
     __sub__, __rsub__ = _method("sub"), _method("sub", True)

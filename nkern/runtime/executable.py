@@ -1,9 +1,10 @@
 """A plan made ready to run: its steps bound to a target, and its buffers to slots that each call fills."""
 
-import ctypes
 import os
+import struct
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from nkern.codegen.reference import NumpyKernel
 from nkern.comm import faults
 from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
-from nkern.infer.plan.buffers import ALIGNMENT, aligned
+from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.steps import Collective, Kernel, Step
 from nkern.infer.plan.views import Buffer, View
@@ -25,6 +26,16 @@ COMPILED_FROM = 2**14
 
 _FAULTS = {"index": errors.IndexingError, "value": errors.ArgumentError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
+
+# The runner's slots: the scratch address, a shift of zero, a null array, then the call's arrays, then its shifts.
+_ZERO_SLOT, _NULL_SLOT, _ARRAY_SLOTS = 1, 2, 3
+# A counter's loads give their own address, so its "array" is something whose data is at address zero.
+_ZEROS = np.zeros(memory.DATA_OFFSET + 8, np.uint8)
+_NULL_ARRAY = memory.address(_ZEROS)
+
+# Workspaces up to this size wait here between calls, one for each thread that is calling at once.
+_KEPT_WORKSPACE = 2**22
+_workspaces: list[tuple[Array, int]] = []
 
 
 def compiles(plan: Plan) -> bool:
@@ -46,7 +57,7 @@ class _Bound(NamedTuple):
 class Executable:
     """Runs one plan, from any number of threads at once.
 
-    A call's memory is a list of arrays: the inputs, the outputs, the constants and the arena. Each view is
+    A call's memory is a list of arrays: the inputs, the outputs, the constants and the workspace. Each view is
     rebased onto one of them. `alone` says that no other rank takes part, so that a fault can be raised at once.
 
     Attributes:
@@ -66,17 +77,18 @@ class Executable:
         self._homes = {buffer: (inputs + index, 0) for index, buffer in enumerate(fresh)}
         self._constants_at, self._arena_at = inputs + len(fresh), inputs + len(fresh) + 1
         self._faults = [buffer for buffer in buffers if buffer.kind == "fault"]
-        self.can_fault = bool(self._faults)
         self._constants = self._place(buffers, plan.arena)
-        self._scratch_at = aligned(plan.arena + 16 * len(self._faults))
-        self._shifted: dict[tuple[int, tuple[tuple[int, int], ...]], int] = {}
-        self._scratch = 0
-        self._slots: Any = None
+        # The workspace holds the arena, then the faults, then the kernels' scratch memory.
+        self._workspace = self._scratch_at = aligned(plan.arena + 16 * len(self._faults))
+        self._shifts: dict[tuple[tuple[int, int], ...], int] = {}
         self._steps = self._bind(plan)
+        is_native = any(step.views is None for step in self._steps)
+        self._pack = (
+            struct.Struct(f"{_ARRAY_SLOTS + self._arena_at + 1 + len(self._shifts)}q").pack if is_native else None
+        )
         self._outputs = [self._rebased(view) if view else None for view in plan.outputs]
-        self.overwritten = _overwritten(plan.steps)
-        first = plan.outputs[0] if len(plan.outputs) == 1 else None
-        self._takes_out = first is not None and first.is_whole and fresh == [first.buffer]
+        self._gives_fresh = list(plan.outputs) == [wholes.get(buffer, False) for buffer in fresh]
+        self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
 
     def _place(self, buffers: Sequence[Buffer], arena: int) -> Array:
         """Find each buffer's array and offset, and return the array of constants."""
@@ -85,8 +97,6 @@ class Executable:
         self._homes.update({buffer: (self._arena_at, arena + 16 * index) for index, buffer in enumerate(self._faults)})
         self._homes.update({buffer: (buffer.index, 0) for buffer in buffers if buffer.kind == "input"})
         self._homes.update({buffer: (self._arena_at, buffer.index) for buffer in buffers if buffer.kind == "temporary"})
-        # A counter's loads give their own address, so its slot, which follows the arrays', holds zero.
-        self._homes.update({buffer: (self._arena_at + 1, 0) for buffer in buffers if buffer.kind == "counter"})
         cells = [buffer.data.tobytes().ljust(8, b"\0") for buffer in constants if buffer.data is not None]
         return np.frombuffer(b"".join(cells), np.uint8)
 
@@ -94,13 +104,14 @@ class Executable:
         array, offset = self._homes[view.buffer]
         return array, replace(view, offset=view.offset + offset)
 
-    def _slot(self, view: View) -> int:
-        array = self._homes[view.buffer][0]
-        return (
-            self._shifted.setdefault((array, view.shifts), self._arena_at + 2 + len(self._shifted))
-            if view.shifts
-            else array
-        )
+    def _slots(self, view: View) -> tuple[int, int, int]:
+        """Return the slots of a view's array and of its shift, and its offset."""
+        if view.buffer.kind == "counter":
+            return _NULL_SLOT, _ZERO_SLOT, view.offset
+        array, offset = self._homes[view.buffer]
+        first_shift = _ARRAY_SLOTS + self._arena_at + 1
+        shift = self._shifts.setdefault(view.shifts, first_shift + len(self._shifts)) if view.shifts else _ZERO_SLOT
+        return _ARRAY_SLOTS + array, shift, view.offset + offset
 
     def _bind(self, plan: Plan) -> list[_Bound]:
         compiled = compiles(plan)
@@ -118,10 +129,8 @@ class Executable:
     def _native(self, steps: Sequence[Any]) -> _Bound:
         from nkern.runtime.native import Stretch
 
-        kernels = [replace(step, views=tuple(self._rebased(view)[1] for view in step.views)) for step in steps]
-        stretch = Stretch(kernels, self._slot, thread_count())
-        self._scratch = max(self._scratch, stretch.scratch)
-        self._slots = ctypes.c_int64 * (self._arena_at + 2 + len(self._shifted))
+        stretch = Stretch(steps, self._slots, thread_count())
+        self._workspace = max(self._workspace, self._scratch_at + stretch.scratch)
         return _Bound(stretch, None, _overwritten(steps))
 
     def _interpreted(self, step: Any) -> _Bound:
@@ -135,28 +144,30 @@ class Executable:
 
         A sole output goes to `out` if it can, which must be row-major and apart from the inputs.
         """
-        fresh = [out] if out is not None and self._takes_out else [memory.empty(*form) for form in self._fresh]
-        arrays = [*inputs, *fresh, self._constants, self._constants]
-        scratch = 0
-        if size := self._scratch_at + self._scratch:
-            arena = memory.empty((size + ALIGNMENT,), dtypes.uint8)
-            start = memory.address(arena)
-            arrays[-1] = arena = arena[-start % ALIGNMENT :]
-            scratch = aligned(start) + self._scratch_at
-            for fault in self._faults:
-                arena[self._homes[fault][1]] = 0
-        if self._slots is not None:
-            starts = [0 if array is None else memory.address(array) for array in arrays]
-            shifted = [starts[array] + _shift(shifts, numbers) for array, shifts in self._shifted]
-            slots = self._slots(*starts, 0, *shifted)
+        if out is not None and self._gives_fresh and len(self._fresh) == 1:
+            fresh: list[Any] = [out]
+        else:
+            fresh = list(starmap(memory.empty, self._fresh))
+        workspace, start = _borrow_workspace(self._workspace)
+        arrays = [*inputs, *fresh, self._constants, workspace]
+        for fault in self._faults:
+            workspace[self._homes[fault][1]] = 0
+        if self._pack is not None:
+            shifts = [_shift(shifts, numbers) for shifts in self._shifts] if self._shifts else ()
+            slots = self._pack(start + self._scratch_at, 0, _NULL_ARRAY, *map(id, arrays), *shifts)
         for action, views, overwrites in self._steps:
             written += overwrites
             if views is None:
-                action(slots, scratch)
+                action(slots)
             else:
                 action([None if view is None else _array(arrays[view[0]], view[1], numbers) for view in views])
             if self._faults:
-                self._report_faults(arrays[-1])
+                self._report_faults(workspace)
+        # After a failure it is not kept, since a transfer that was given up may still write to it.
+        if len(workspace) <= _KEPT_WORKSPACE:
+            _workspaces.append((workspace, start))
+        if self._gives_fresh:
+            return fresh
         return [None if view is None else _array(arrays[view[0]], view[1], numbers) for view in self._outputs]
 
     def _report_faults(self, arena: Array) -> None:
@@ -170,6 +181,18 @@ class Executable:
                 if self._alone:
                     raise error
                 faults.hold(error)
+
+
+def _borrow_workspace(nbytes: int) -> tuple[Array, int]:
+    """Return aligned bytes, and their address."""
+    try:
+        kept = _workspaces.pop()
+        if len(kept[0]) >= nbytes:
+            return kept
+    except IndexError:
+        pass
+    workspace = memory.empty((max(nbytes, memory.ALIGNED_FROM),), dtypes.uint8)
+    return workspace, memory.address(workspace)
 
 
 def _overwritten(steps: Sequence[Step]) -> list[int]:

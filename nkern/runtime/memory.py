@@ -4,7 +4,6 @@ Fresh pages cost more than most kernels do, so large blocks are kept. NumPy's ow
 block: every view of it holds its root array, and the block returns to the pool when that root dies.
 """
 
-import collections
 import contextlib
 import ctypes
 import math
@@ -19,42 +18,82 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import OutOfMemoryError
 
-POOLED_FROM = 2**16
+# Where an array object keeps the address of its data. `PyArray_DATA` reads it there, so NumPy's ABI fixes it.
+DATA_OFFSET = object.__basicsize__
+ALIGNMENT = 64
+
+# Below the first size alignment is not worth its cost, and below the second the C allocator reuses memory itself.
+ALIGNED_FROM, POOLED_FROM = 2**15, 2**18
 # The most that the pool keeps idle, and what it first shrinks to when it has to ask for fresh memory.
-IDLE_BYTES, IDLE_BLOCKS, IDLE_WHILE_GROWING = 2**30, 64, 2**28
-_ALIGNMENT = 64
-
-# Only single deque operations touch it, so that no lock is needed in a finaliser, a thread or a forked child.
-_idle: collections.deque["_Block"] = collections.deque(maxlen=IDLE_BLOCKS)
-_leases: dict[int, tuple[Any, "_Block"]] = {}
+IDLE_BYTES, IDLE_WHILE_GROWING = 2**30, 2**28
 
 
-class _Block:
-    __slots__ = ("memory", "nbytes")
+class _Pool:
+    """Idle blocks by size. It takes no lock, since a finaliser may interrupt it: each change is one list operation."""
 
-    def __init__(self, nbytes: int) -> None:
-        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        start = -address(raw) % _ALIGNMENT
-        self.nbytes, self.memory = nbytes, raw[start : start + nbytes].data
+    def __init__(self) -> None:
+        self.idle: dict[int, list[memoryview]] = {}
+        self.idle_bytes = 0
+        self._leases: dict[int, tuple[Any, memoryview]] = {}
+
+    def lease(self, nbytes: int) -> Array:
+        """Return a root array, whose block comes back when it dies."""
+        # Sixteen sizes for each power of two let similar shapes share blocks, and waste at most a sixteenth.
+        nbytes += -nbytes % (1 << nbytes.bit_length() - 5)
+        try:
+            block = self.idle[nbytes].pop()
+            self.idle_bytes -= nbytes
+        except LookupError:
+            block = self._fresh(nbytes)
+        root = np.frombuffer(block, np.uint8)
+        watch = weakref.ref(root, self._give_back)
+        self._leases[id(watch)] = (watch, block)
+        return root
+
+    def shrink(self, limit: int) -> None:
+        """Free blocks, of the sizes that have been in the pool longest, until at most `limit` bytes are idle."""
+        for nbytes, blocks in list(self.idle.items()):
+            with contextlib.suppress(IndexError):
+                while self.idle_bytes > limit:
+                    blocks.pop()
+                    self.idle_bytes -= nbytes
+
+    def _fresh(self, nbytes: int) -> memoryview:
+        self.shrink(IDLE_WHILE_GROWING)
+        try:
+            raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+        except MemoryError:
+            self.shrink(0)
+            fix = "Split the tensor over more ranks with sbp=nk.S(axis)."
+            raise OutOfMemoryError(f"this rank could not allocate {nbytes / 2**30:.1f} GiB.", fix) from None
+        return raw[-address(raw) % ALIGNMENT :][:nbytes].data
+
+    def _give_back(self, watch: Any, is_finalizing: Any = sys.is_finalizing) -> None:
+        block = self._leases.pop(id(watch))[1]
+        self.idle.setdefault(len(block), []).append(block)
+        self.idle_bytes += len(block)
+        if not is_finalizing() and self.idle_bytes > IDLE_BYTES:
+            self.shrink(IDLE_BYTES)
+
+
+pool = _Pool()
+_word_at = ctypes.c_size_t.from_address
 
 
 def address(array: Array) -> int:
-    """Return the address of an array's first element, as `PyArray_DATA` does. `array.ctypes` takes far longer."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    """Return the address of an array's first element. `array.ctypes` takes several times as long."""
+    return _word_at(id(array) + DATA_OFFSET).value
 
 
 def empty(shape: Shape, dtype: DType) -> Array:
     """Return an uninitialised row-major array."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < POOLED_FROM:
+    if nbytes < ALIGNED_FROM:
         return np.empty(shape, dtype)
-    # Sixteen sizes for each power of two let similar shapes share blocks, and waste at most a sixteenth.
-    unit = 1 << nbytes.bit_length() - 5
-    block = _take(-(-nbytes // unit) * unit)
-    root = np.frombuffer(block.memory, np.uint8)
-    lease = weakref.ref(root, _give_back)
-    _leases[id(lease)] = (lease, block)
-    return np.ndarray(shape, dtype, root)
+    if nbytes >= POOLED_FROM:
+        return np.ndarray(shape, dtype, pool.lease(nbytes))
+    root = np.empty(nbytes + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, root, -address(root) % ALIGNMENT)
 
 
 def copy(array: Array, dtype: DType | None = None) -> Array:
@@ -83,40 +122,3 @@ def is_exclusive(holder: list[Array], index: int, holders: int) -> bool:
     if sys.getrefcount(holder[index]) != holders + 1 or not holder[index].flags.writeable:
         return False
     return holder[index].base is None or sys.getrefcount(holder[index].base) == 2
-
-
-def idle_bytes() -> int:
-    """Return the bytes that the pool holds for reuse."""
-    return sum(block.nbytes for block in tuple(_idle))
-
-
-def _take(nbytes: int) -> _Block:
-    for block in reversed(tuple(_idle)):
-        if block.nbytes == nbytes:
-            try:
-                _idle.remove(block)
-            except (ValueError, IndexError):
-                continue
-            return block
-    _shrink(IDLE_WHILE_GROWING)
-    try:
-        return _Block(nbytes)
-    except MemoryError:
-        _idle.clear()
-        raise OutOfMemoryError(
-            f"this rank could not allocate {nbytes / 2**30:.1f} GiB.",
-            "Split the tensor over more ranks with sbp=nk.S(axis).",
-        ) from None
-
-
-def _shrink(limit: int) -> None:
-    excess = idle_bytes() - limit
-    with contextlib.suppress(IndexError):
-        while excess > 0:
-            excess -= _idle.popleft().nbytes
-
-
-def _give_back(lease: Any, is_finalizing: Any = sys.is_finalizing) -> None:
-    if not is_finalizing():
-        _idle.append(_leases.pop(id(lease))[1])
-        _shrink(IDLE_BYTES)

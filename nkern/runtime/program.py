@@ -1,7 +1,7 @@
 """A traced function's plan, with the ways its arguments go in and its results come out."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -52,7 +52,7 @@ class Program:
         self._placements = {value.placement for value in job.values}
         self._tape, self._solo = job.tape, solo
         inputs = sorted((x for x in job.values if x.config.op == "input"), key=lambda x: x.config["index"])
-        self._sources = [(source, x.dtype) for source, x in zip(job.sources, inputs, strict=True)]
+        self._readers = [_reader(source, x.dtype, trace.leaves) for source, x in zip(job.sources, inputs, strict=True)]
         given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
         leaves = {i: x.position for i, x in enumerate(job.sources) if isinstance(x, Leaf)}
         hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], np.ndarray)}
@@ -72,7 +72,7 @@ class Program:
         if not self._solo:
             for placement in self._placements:
                 world.check_placement(placement)
-        return Executable(self.plan, len(self._sources), self._solo or all(p.size == 1 for p in self._placements))
+        return Executable(self.plan, len(self._readers), self._solo or all(p.size == 1 for p in self._placements))
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
@@ -84,7 +84,7 @@ class Program:
         if self._captured:
             leaves = leaves + self._captured
         numbers = self._tape.replay(leaves)
-        inputs = [_input(source, dtype, leaves, numbers) for source, dtype in self._sources]
+        inputs = [read(leaves, numbers) for read in self._readers]
         if self._assigned:
             self._check_assignable(leaves)
         for index in executable.overwritten:
@@ -153,11 +153,18 @@ class _OutError(ArgumentError, TypeError):
     """NumPy raises a ValueError for an `out` of the wrong shape, and a TypeError for one of the wrong type."""
 
 
-def _input(source: Any, dtype: dtypes.DType, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
-    if type(source) is Leaf:
-        leaf = leaves[source.position]
-        return leaf if type(leaf) is not Tensor else (leaf._twin if source.twin else leaf)._shard  # type: ignore[union-attr]
-    return source.as_array(numbers[source.index], dtype) if type(source) is Number else source
+def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callable[[Any, Any], Any]:
+    """Return what finds an input's array among a call's leaves and numbers."""
+    if isinstance(source, Number):
+        return source.reader(dtype)
+    if not isinstance(source, Leaf):
+        return lambda leaves, numbers: source
+    position = source.position
+    if not isinstance(examples[position], Tensor):
+        return lambda leaves, numbers: leaves[position]
+    if source.twin:
+        return lambda leaves, numbers: leaves[position]._twin._shard
+    return lambda leaves, numbers: leaves[position]._shard
 
 
 def _is_shared(view: Any, earlier: Sequence[Any], hosts: set[int], solo: bool) -> bool:

@@ -8,65 +8,62 @@ import ctypes
 import functools
 import os
 import threading
-from typing import Any
-
-import numpy as np
 
 from nkern.codegen.cpu import runner
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import host_target
+from nkern.infer import dtypes
+from nkern.runtime import memory
 
-_WORD = ctypes.c_int64
+_WORD = ctypes.c_void_p
 
 
 class Team:
-    """Runs launch records, on the calling thread and on `size - 1` workers."""
+    """Runs stretches of launches, on the calling thread and on `size - 1` workers."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
-        self._code = [load(runner.Runner(), host_target())]
-        self._run = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.c_void_p, _WORD, _WORD, _WORD)(self._code[0].address)
-        self._state = np.zeros(runner.TEAM_BYTES, np.uint8)
-        self._state_address = self._state.ctypes.data
-        self._busy = threading.Lock()
-        self._asleep: list[Any] = []
-        self._started = False
+        self._size = size
+        self._runner = load(runner.Runner(memory.DATA_OFFSET), host_target())
+        self._worker = load(runner.Worker(memory.DATA_OFFSET), host_target())
+        self._run = ctypes.CFUNCTYPE(None, _WORD, ctypes.c_char_p, _WORD)(self._runner.address)
+        self._disband()
+        # A forked child has none of its parent's workers.
+        os.register_at_fork(after_in_child=self._disband)
 
-    def run(self, records: int, count: int, slots: Any, scratch: int, pitch: int, shared: bool) -> None:
-        """Run `count` records. Thread i has the scratch memory at `scratch + i * pitch`."""
-        if not shared or not self._busy.acquire(blocking=False):
-            self._run(records, count, slots, scratch, pitch, 0)
+    def _disband(self) -> None:
+        self._state = memory.empty((runner.team_bytes(self._size) // 8,), dtypes.int64)
+        self._state[0], self._state[1:] = self._size, 0
+        self._address = memory.address(self._state)
+        self._busy = threading.Lock()
+        # Calling one of these puts a worker to work: at first by starting it, and later by waking it.
+        self._alarms = [
+            threading.Thread(target=self._work, args=(thread,), name=f"nkern-{thread}", daemon=True).start
+            for thread in range(1, self._size)
+        ]
+
+    def run(self, stretch: int, slots: bytes) -> None:
+        """Run the records at an address."""
+        if self._size == 1 or not self._busy.acquire(False):
+            self._run(stretch, slots, None)
             return
         try:
-            if not self._started:
-                self._start()
-            while self._asleep:
-                self._asleep.pop().release()
-            self._run(records, count, slots, scratch, pitch, self._state_address)
+            while self._alarms:
+                self._alarms.pop()()
+            self._run(stretch, slots, self._address)
         finally:
             self._busy.release()
 
-    def _start(self) -> None:
-        self._code.append(load(runner.Worker(), host_target()))
-        self._started = True
-        for thread in range(1, self.size):
-            threading.Thread(target=self._work, args=(thread,), name=f"nkern-{thread}", daemon=True).start()
-
     def _work(self, thread: int) -> None:
-        work = ctypes.CFUNCTYPE(None, _WORD, _WORD)(self._code[-1].address)
-        alarm = threading.Lock()
-        alarm.acquire()
+        work = ctypes.CFUNCTYPE(None, _WORD, ctypes.c_int64)(self._worker.address)
+        asleep = threading.Lock()
+        asleep.acquire()
         while True:
-            work(self._state_address, thread)
-            self._asleep.append(alarm)
-            alarm.acquire()
+            work(self._address, thread)
+            self._alarms.append(asleep.release)
+            asleep.acquire()
 
 
 @functools.cache
 def team(size: int) -> Team:
     """Return the process's team of this size."""
     return Team(size)
-
-
-# A forked child has none of its parent's workers.
-os.register_at_fork(after_in_child=team.cache_clear)

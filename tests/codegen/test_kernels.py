@@ -145,7 +145,7 @@ def test_attention_on_any_strides_and_special_values(target, rng):
 def test_attention_never_holds_the_scores(target):
     q = np.ones((1, 1, 4096, 8), np.float32)
     kernels.attention(q[:, :, :64], q, q)
-    memory._idle.clear()
+    memory.pool.shrink(0)
     tracemalloc.start()
     kernels.attention(q, q, q)
     peak = tracemalloc.get_traced_memory()[1]

@@ -66,9 +66,9 @@ def test_layouts_are_equal_where_the_inputs_already_fit():
             layouts = [sbp(names.split(",")) for names in given.split()]
             specs = map(TensorSpec.create, case["shapes"], dtypes, [placement] * 2, layouts)
             result = result_if_nothing_is_boxed(case, specs)
-            # OneFlow has no pending maximum, and its negation and gathers take no pending sum.
-            linear_here_only = "P" in given and case["op"] in ("neg", "gather", "embedding", "dim_gather")
-            if result is None or result.spec.pending == "max" or linear_here_only:
+            # In OneFlow negation and gathers take no pending sum, and max and take_along_axis give none.
+            linear_here_only = "P" in given and case["op"] in ("neg", "gather", "embedding")
+            if result is None or linear_here_only or (result.spec.pending and case["op"] in ("max", "dim_gather")):
                 continue
             # Nor can it keep uneven cuts through a reshape.
             if case["op"] == "reshape" and any(case["shapes"][0][0] % extent for extent in case["mesh"]):

@@ -83,6 +83,7 @@ def test_a_bad_setting_is_named(name, setting):
 
 def test_memory_is_aligned_reused_and_bounded(monkeypatch):
     monkeypatch.setattr(memory, "IDLE_BYTES", 2**22)
+    memory.pool.shrink(0)
     view = memory.empty((2**17,), nk.float32)[5:]
     first = memory.address(view) - 20
     assert first % 64 == 0
@@ -91,4 +92,4 @@ def test_memory_is_aligned_reused_and_bounded(monkeypatch):
     assert memory.address(memory.empty((2**17,), nk.float32)) == first != memory.address(other)
     for size in range(20):
         memory.empty((2**20 + size * 2**16,), nk.uint8)
-    assert 0 < memory.idle_bytes() <= 2**22
+    assert 0 < memory.pool.idle_bytes <= 2**22

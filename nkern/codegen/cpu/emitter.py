@@ -104,16 +104,20 @@ class Variable:
         x.builder.store(x.ir, self._slot)
 
 
+def function_type(signature: str) -> Any:
+    """Return the type of a function that returns nothing. Each letter is an argument: "p" a pointer, "i" an int64."""
+    return ir.FunctionType(ir.VoidType(), [POINTER if letter == "p" else _I64 for letter in signature])
+
+
 class Emitter:
-    """A function being written. Each letter of its signature is an argument: "p" a pointer, "i" an int64."""
+    """A function being written, with the arguments that `function_type` reads in its signature."""
 
     def __init__(self, target: Target, signature: str, parent: "Emitter | None" = None) -> None:
         self.target = target
         self.module: Any = parent.module if parent else ir.Module("kernel")
         self.module.triple = target.triple
-        types = [POINTER if letter == "p" else _I64 for letter in signature]
         name = self.module.get_unique_name("helper") if parent else ENTRY
-        self.function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), types), name)
+        self.function = ir.Function(self.module, function_type(signature), name)
         self.function.attributes.add("nounwind")
         if parent:
             self.function.linkage = "internal"

@@ -53,10 +53,10 @@ class Launch:
         """The number of calls in all."""
         return _batch(self.views) * math.prod(map(_pieces, self.block, self.tile))
 
-    def record(self, code: int, slot: Callable[[View], int]) -> list[int]:
-        """Return the runner's record, given the code's address and each view's slot."""
+    def record(self, code: int, place: Callable[[View], tuple[int, int, int]]) -> list[int]:
+        """Return the runner's record, given the code's address and each view's `PLACE`."""
         batch = self.views[-1].shape[:-2]
-        table = [number for view in self.views for number in (slot(view), view.offset, *view.strides[:-2])]
+        table = [number for view in self.views for number in (*place(view), *view.strides[:-2])]
         body = [*batch, *table, *(stride for view in self.views for stride in view.strides[-2:]), *self.extra]
         header = [code, len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
         return [len(HEADER) + len(body), *header, *body]
