@@ -66,12 +66,17 @@ def test_first_token(contest, launcher):
     contest.compare(timers, target=1, rounds=3)
 
 
-def test_import(contest):
-    def seconds(module):
-        source = f"import time; start = time.perf_counter(); import {module}; print(time.perf_counter() - start)"
+@pytest.mark.parametrize(
+    "statement", ["import nkern", "from nkern import asarray, jit, nn"], ids=["bare", "with tensors"]
+)
+def test_import(contest, statement):
+    def seconds(statement):
+        source = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
         return float(subprocess.check_output([sys.executable, "-c", source]))
 
-    contest.compare({"nkern": lambda: seconds("nkern"), "numpy": lambda: seconds("numpy")}, target=0.5, rounds=11)
+    contest.compare(
+        {"nkern": lambda: seconds(statement), "numpy": lambda: seconds("import numpy")}, target=0.5, rounds=11
+    )
 
 
 def test_weights_on_each_of_2_ranks(contest, benchmark):

@@ -1,6 +1,5 @@
 """Collectives on arrays, keyed by group and instance. This is the only package that uses MPI."""
 
-from nkern.comm.errors import CollectiveError, CollectiveTimeoutError, MismatchError, RankLeftError
-from nkern.comm.group import Group, world
+import lazy_loader as _lazy_loader
 
-__all__ = ["CollectiveError", "CollectiveTimeoutError", "Group", "MismatchError", "RankLeftError", "world"]
+__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)

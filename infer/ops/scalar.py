@@ -38,7 +38,8 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     **_each("bitwise_left_shift bitwise_right_shift", ScalarOp(2, "iu")),
     **_each("equal not_equal less less_equal greater greater_equal", ScalarOp(2, "biuf", predicate=True)),
     **_each("sqrt floor ceil trunc round", ScalarOp(1, "f")),
-    **_each("exp expm1 log log1p tanh erf sin cos", ScalarOp(1, "f", dear=True)),
+    # `ndtr` is the normal distribution function.
+    **_each("exp expm1 log log1p tanh erf ndtr sin cos", ScalarOp(1, "f", dear=True)),
     # The first operand of `where` is a bool. `cast` gives the dtype in the op's configuration.
     "where": ScalarOp(3, "biuf"),
     "cast": ScalarOp(1, "biuf"),

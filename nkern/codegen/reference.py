@@ -21,6 +21,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in SCALAR_OPS if hasattr(np, name)},
     "cast": lambda x: x,
     "erf": lambda x: np.asarray(_erf(x), np.float64),
+    "ndtr": lambda x: (1 + np.asarray(_erf(x.astype(np.float64) * math.sqrt(0.5)), np.float64)) / 2,
     # A negative integer exponent has been reported by a check; NumPy would raise on this rank alone.
     "pow": lambda x, y: np.power(x, np.maximum(y, 0) if y.dtype.kind == "i" else y),
 }

@@ -8,7 +8,7 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
-from nkern.infer.job.arithmetic import BINARY, UNARY, as_value, astype, takes, where, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import take, take_along_axis
 from nkern.infer.job.reductions import mean, reduce
@@ -90,7 +90,7 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
 def gelu(x: Value, approximate: str) -> Value:
     """The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel."""
     if approximate == "none":
-        return x * 0.5 * (1 + UNARY["erf"](x * math.sqrt(0.5)))
+        return x * apply("ndtr", x.dtype, x)
     if approximate != "tanh":
         raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
     slope = -2 * math.sqrt(2 / math.pi)

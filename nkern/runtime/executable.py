@@ -20,18 +20,13 @@ from nkern.infer.plan.views import Buffer, View
 from nkern.runtime import memory
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
+from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT
 
 # A job that touches fewer elements than this is over before a compiler could have been imported.
 COMPILED_FROM = 2**14
 
 _FAULTS = {"index": errors.IndexingError, "value": errors.ArgumentError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
-
-# The runner's slots: the scratch address, a shift of zero, a null array, then the call's arrays, then its shifts.
-_ZERO_SLOT, _NULL_SLOT, _ARRAY_SLOTS = 1, 2, 3
-# A counter's loads give their own address, so its "array" is something whose data is at address zero.
-_ZEROS = np.zeros(memory.DATA_OFFSET + 8, np.uint8)
-_NULL_ARRAY = memory.address(_ZEROS)
 
 # Workspaces up to this size wait here between calls, one for each thread that is calling at once.
 _KEPT_WORKSPACE = 2**22
@@ -84,7 +79,7 @@ class Executable:
         self._steps = self._bind(plan)
         is_native = any(step.views is None for step in self._steps)
         self._pack = (
-            struct.Struct(f"{_ARRAY_SLOTS + self._arena_at + 1 + len(self._shifts)}q").pack if is_native else None
+            struct.Struct(f"{FIRST_ARRAY_SLOT + self._arena_at + 1 + len(self._shifts)}q").pack if is_native else None
         )
         self._outputs = [self._rebased(view) if view else None for view in plan.outputs]
         self._gives_fresh = list(plan.outputs) == [wholes.get(buffer, False) for buffer in fresh]
@@ -106,12 +101,10 @@ class Executable:
 
     def _slots(self, view: View) -> tuple[int, int, int]:
         """Return the slots of a view's array and of its shift, and its offset."""
-        if view.buffer.kind == "counter":
-            return _NULL_SLOT, _ZERO_SLOT, view.offset
         array, offset = self._homes[view.buffer]
-        first_shift = _ARRAY_SLOTS + self._arena_at + 1
-        shift = self._shifts.setdefault(view.shifts, first_shift + len(self._shifts)) if view.shifts else _ZERO_SLOT
-        return _ARRAY_SLOTS + array, shift, view.offset + offset
+        first_shift = FIRST_ARRAY_SLOT + self._arena_at + 1
+        shift = self._shifts.setdefault(view.shifts, first_shift + len(self._shifts)) if view.shifts else ZERO_SLOT
+        return FIRST_ARRAY_SLOT + array, shift, view.offset + offset
 
     def _bind(self, plan: Plan) -> list[_Bound]:
         compiled = compiles(plan)
@@ -154,7 +147,7 @@ class Executable:
             workspace[self._homes[fault][1]] = 0
         if self._pack is not None:
             shifts = [_shift(shifts, numbers) for shifts in self._shifts] if self._shifts else ()
-            slots = self._pack(start + self._scratch_at, 0, _NULL_ARRAY, *map(id, arrays), *shifts)
+            slots = self._pack(start + self._scratch_at, 0, NULL_ARRAY, *map(id, arrays), *shifts)
         for action, views, overwrites in self._steps:
             written += overwrites
             if views is None:

@@ -32,6 +32,9 @@ def main():
         print("log", *fit(lambda z: (2 * mp.atanh(z**0.5) / z**0.5 - 2) / z, lambda z: z / 2, 0, top, log_degree))
         ratio, weight = lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x)
         print("erf", *fit(ratio, weight, mp.mpf(0), mp.mpf(erf_end), erf_degree))
+    print("float32 ndtr")
+    print("tail", *fit(lambda x: (mp.log(mp.ncdf(-x), 2) + 1) / x, lambda x: x * mp.ncdf(-x), mp.mpf(0), mp.mpf(6), 6))
+    print("exp2", *fit(lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, mp.mpf(-0.5), mp.mpf(0.5), 4))
 
 
 if __name__ == "__main__":

@@ -113,6 +113,14 @@ def test_polynomials_are_within_4_ulp(name, width, rng):
         assert_same(function(x), expected, name, 4)
 
 
+def test_gelu_is_as_accurate_as_its_formula(width, rng):
+    x = np.concatenate([samples("erf", np.float32, rng, 100000), edge_values(nk.float32)])
+    x = x[~(abs(x) < 1e-30)]
+    exact = x * np.vectorize(math.erfc)(x.astype(float) / -math.sqrt(2)) / 2
+    np.testing.assert_allclose(kernels.gelu(x).astype(float) / x, exact / x, 0, 2e-7)
+    assert kernels.gelu(np.float32([-1e30, -0.0, 1e30, np.inf])).tolist() == [0, 0, np.float32(1e30), np.inf]
+
+
 def test_promotion_and_weak_scalars_match_numpy():
     dtypes = [nk.bool, nk.int8, nk.uint8, nk.int64, nk.uint64, nk.float16, nk.float32]
     others = [True, 2, 2.0, 0.5, -1.0, np.float64(2), np.int16(2), *(np.ones(2, dtype) for dtype in dtypes)]

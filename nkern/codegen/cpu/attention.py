@@ -7,7 +7,7 @@ causal product costs half, and a mostly empty cache costs little.
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from nkern.codegen.cpu import halves, polynomials, tiles
@@ -63,14 +63,14 @@ class AttentionKernel:
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, _, columns, scratch = e.arguments
         count = 6 if self.mask else 5
-        operands = [Matrix(addresses.follow(i), parameters[2 * i], parameters[2 * i + 1]) for i in range(count)]
+        operands = [Matrix.operand(addresses, parameters, index) for index in range(count)]
         q, k, v = operands[0].at(first_row, 0), operands[1], operands[2]
         scale, mask, out = (
             operands[3].origin.load(self.dtype),
             operands[4].at(first_row, 0),
             operands[-1].at(first_row, 0),
         )
-        at: Any = Layout(*(parameters[2 * count + index] for index in range(len(Layout.__dataclass_fields__))))
+        at: Any = Layout(*(parameters[2 * count + index] for index in range(len(fields(Layout)))))
         size, height, rows = self.dtype.itemsize, target.blocks.rows, last_row - first_row
         scores, sums = (
             Matrix(scratch + at.scores, at.scores_pitch, size),

@@ -146,6 +146,12 @@ class Emitter:
         """Call an LLVM function that returns nothing."""
         self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
 
+    def stack(self, nbytes: Int) -> Pointer:
+        """Return memory that lasts until the function returns. Ask for it outside any loop."""
+        allocated = self.builder.alloca(_BYTE, self.int(nbytes).ir)
+        allocated.type = POINTER
+        return Pointer(self, allocated)
+
     def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
         """Return `value` in every lane."""
         return constant(self.builder, value, dtype, lanes)

@@ -3,10 +3,9 @@
 The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
 """
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 from nkern.codegen.cpu import attention, matmul, rows, tiles
 from nkern.codegen.cpu.loader import Description
@@ -14,16 +13,20 @@ from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
+from nkern.infer.dtypes import DType
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.steps import Kernel, Program
-from nkern.infer.plan.views import View
+from nkern.infer.plan.views import Buffer, View, row_major
+
+# The kind of a buffer that lasts for one kernel, and that all threads see.
+SHARED = "shared"
 
 # Below this many elements, or multiply-adds per lane, a claim is not worth handing to another thread.
 _LEAST_WORK = 2**14
 # Claims for each thread: enough to even out a slow one.
 _CLAIMS = 4
-# The depth of one pass of a thin product, and the most columns in its block.
-_THIN_DEPTH, _THIN_COLUMNS = 4096, 4096
+# A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
+_THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
 _PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
 
@@ -44,9 +47,9 @@ class Launch:
     views: Sequence[View]
     block: tuple[int, int]
     tile: tuple[int, int]
-    grain: int
     extra: tuple[int, ...] = ()
     scratch: int = 0
+    grain: int = 1
 
     @property
     def tiles(self) -> int:
@@ -62,8 +65,8 @@ class Launch:
         return [len(HEADER) + len(body), *header, *body]
 
 
-def prepare(kernel: Kernel, target: Target, threads: int) -> Launch:
-    """Return the launch of a kernel."""
+def prepare(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    """Return the launches that carry out a kernel, in order."""
     return {"rows": _rows, "matmul": _matmul, "attention": _attention}[kernel.kind](kernel, target, threads)
 
 
@@ -117,7 +120,7 @@ def _densest_axis(views: Sequence[View], program: Program) -> int:
     return min(range(len(main.shape)), key=lambda axis: (abs(main.strides[axis]) or math.inf, -axis))
 
 
-def _rows(kernel: Kernel, target: Target, threads: int) -> Launch:
+def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     axes = list(range(len(kernel.views[-1].shape)))
     schedule = "row" if any(line.op in KINDS for line in kernel.program) else "flat"
     if schedule == "row" and (densest := _densest_axis(kernel.views, kernel.program)) != axes[-1]:
@@ -132,8 +135,8 @@ def _rows(kernel: Kernel, target: Target, threads: int) -> Launch:
         tile = (height, min(_step(width, min(pieces, threads), 64), rows.COLUMNS))
     else:
         tile = (_step(height, pieces, 1), width if schedule == "row" else _step(width, _pieces(pieces, height), 64))
-    launch = Launch(code, views, (height, width), tile, 1, scratch=code.scratch(width))
-    return replace(launch, grain=_pieces(launch.tiles, claims))
+    launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
+    return [replace(launch, grain=_pieces(launch.tiles, claims))]
 
 
 def _operand(view: View) -> tiles.Operand:
@@ -153,39 +156,74 @@ def _pitch(elements: int, size: int) -> int:
     return aligned(elements * size) + 64
 
 
-def _matmul(kernel: Kernel, target: Target, threads: int) -> Launch:
-    blocks, views = target.blocks, list(kernel.views)
-    if views[-1].shape[-1] <= blocks.rows < views[-1].shape[-2]:
+def _grained(launch: Launch, claims: int) -> Launch:
+    """Let a thread claim several tiles at once where they are many and small."""
+    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))
+
+
+def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    views, strip = list(kernel.views), target.blocks.rows
+    if views[-1].shape[-1] <= strip < views[-1].shape[-2]:
         # Few columns: the transposed product has few rows.
         views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
     epilogue = RowKernel(kernel.program, "flat", (rows.SAME, rows.SAME, *map(_access, views[2:])))
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
-    size, tile_width = code.dtype.itemsize, tiles.tile_width(target, code.dtype)
-    thin, group = height <= blocks.rows, code.packed_rows(target)
-    depth_step = _THIN_DEPTH if thin else _step(depth, _pieces(depth * size, blocks.depth), 16)
-    widest = _THIN_COLUMNS if thin else min(blocks.panel // (depth_step * size), 1024)
-    down, across = _pieces(height, _PRODUCT_ROWS), _pieces(width, widest // tile_width * tile_width)
-    claims = _claims(_batch(views) * _pieces(height, blocks.rows) * width * depth, threads)
-    wanted = _pieces(min(claims, threads), _batch(views))
+    claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
+    launches = (_thin if height <= strip else _blocked)(code, views, target, min(claims, threads))
+    return [
+        _grained(launch, claims if index == 0 else _claims(views[-1].size, threads))
+        for index, launch in enumerate(launches)
+    ]
+
+
+def _with_parts(views: Sequence[View], count: int, dtype: DType) -> list[View]:
+    """Add the operand that holds `count` rows of sums for each batch item, in memory that threads share."""
+    shape = (*views[-1].shape[:-2], count, _pitch(views[-1].shape[-1], dtype.itemsize) // dtype.itemsize)
+    return [*views, View(Buffer(SHARED, math.prod(shape) * dtype.itemsize), dtype, shape, row_major(shape, dtype))]
+
+
+def _thin(code: matmul.MatmulKernel, views: Sequence[View], target: Target, threads: int) -> list[Launch]:
+    (height, depth), width, batch = views[0].shape[-2:], views[1].shape[-1], _batch(views)
+    # The parts depend on the shape alone. Dot products stream separate stretches without them.
+    wanted = 1 if code.b.order == tiles.BY_COLUMNS else min(_pieces(_PARTS, batch), _pieces(depth, _LEAST_PART))
+    part_depth = _step(depth, wanted, 16)
+    parts = _pieces(depth, part_depth)
+    widest = _THIN_SUMS // (height * code.dtype.itemsize)
+    step = _step(width, _rounded(_pieces(width, widest), _pieces(threads, batch * parts)), 16)
+    a_pitch = _pitch(min(_THIN_DEPTH, depth), code.dtype.itemsize)
+    layout = matmul.Layout(matmul.PART, depth, _THIN_DEPTH, a_pitch, height=height, part_depth=part_depth)
+    views = _with_parts(views, parts * height, code.dtype)
+    return [
+        Launch(code, views, (parts, width), (1, step), astuple(layout), 0 if code.reads_in_place else 16 * a_pitch),
+        Launch(code, views, (1, width), (1, step), astuple(replace(layout, mode=matmul.MERGE))),
+    ]
+
+
+def _blocked(code: matmul.MatmulKernel, views: Sequence[View], target: Target, threads: int) -> list[Launch]:
+    (height, depth), width, blocks = views[0].shape[-2:], views[1].shape[-1], target.blocks
+    size, tile_width, group = code.dtype.itemsize, tiles.tile_width(target, code.dtype), code.packed_rows(target)
+    depth_step = _step(depth, _pieces(depth * size, blocks.depth), 16)
+    widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
+    down, across = _pieces(height, _PRODUCT_ROWS), _pieces(width, widest)
     # Cut further until the threads have equal shares, along the side that repeats the least packing.
-    while down * across % wanted:
-        if thin or width // across >= min(height // down, 8 * tile_width):
+    while down * across % _pieces(threads, _batch(views)):
+        if width // across >= min(height // down, 8 * tile_width):
             across += 1
         else:
             down += 1
     tile = (_step(height, down, group), _step(width, across, tile_width))
-    a_pitch, sums_pitch = _pitch(min(depth_step, depth), size), _pitch(tile[1], size)
-    panel_pitch = 0 if thin else depth_step * tile_width * size
-    sum_rows = tile[0] if depth > depth_step else blocks.rows
-    packed_a = 0 if code.reads_in_place else _rounded(group, 16) * a_pitch
-    panels, sums, total = _offsets(packed_a, tile[1] // tile_width * panel_pitch, sum_rows * sums_pitch)
-    layout = matmul.Layout(depth, depth_step, thin, a_pitch, panels, panel_pitch, sums, sums_pitch)
-    launch = Launch(code, views, (height, width), tile, 1, dataclasses.astuple(layout), total)
-    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))
+    a_pitch, panel_pitch, sums_pitch = _pitch(depth_step, size), depth_step * tile_width * size, _pitch(tile[1], size)
+    panels, sums, total = _offsets(
+        0 if code.reads_in_place else _rounded(group, 16) * a_pitch,
+        tile[1] // tile_width * panel_pitch,
+        (tile[0] if depth > depth_step else blocks.rows) * sums_pitch,
+    )
+    layout = matmul.Layout(matmul.BLOCK, depth, depth_step, a_pitch, panels, panel_pitch, sums, sums_pitch)
+    return [Launch(code, _with_parts(views, 0, code.dtype), (height, width), tile, astuple(layout), total)]
 
 
-def _attention(kernel: Kernel, target: Target, threads: int) -> Launch:
+def _attention(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     q, k, v, scale, *mask, out = kernel.views
     views = [q, _swapped(k), v, scale, *mask, out]
     code = attention.AttentionKernel(*map(_operand, views[:3]), _operand(mask[0]) if mask else None)  # type: ignore[call-arg]
@@ -207,5 +245,4 @@ def _attention(kernel: Kernel, target: Target, threads: int) -> Launch:
         *(width, keys, kernel.reach, _KEYS, length <= height, q_pitch),
         *(k_panels, k_pitch, v_panels, v_pitch, scores, scores_pitch, sums, sums_pitch, states),
     )
-    launch = Launch(code, views, (length, columns), (queries, columns), 1, dataclasses.astuple(layout), total)
-    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))
+    return [_grained(Launch(code, views, (length, columns), (queries, columns), astuple(layout), total), claims)]

@@ -1,10 +1,16 @@
 """The matrix product, with a row program as its epilogue.
 
-One call makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when
-each strip goes through the epilogue while it is still in L1.
+One function has three modes, chosen at run time so that no size needs new code.
+
+- `BLOCK` makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when each
+  strip goes through the epilogue while it is still in L1.
+- `PART`, for a product only one strip high, sums over one part of the depth, which its "row" names. Threads then
+  stream separate stretches of the right operand, which is a third faster than taking halves of every row.
+- `MERGE` adds up those parts, in order, and runs the epilogue.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
 from nkern.codegen.cpu import tiles
@@ -20,23 +26,28 @@ from nkern.infer.dtypes import DType
 _STRIPS_TRANSPOSED = 8
 
 
+BLOCK, PART, MERGE = range(3)
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The kernel's parameters after the strides: its block sizes, and the offsets and pitches in its scratch."""
+    """The kernel's parameters after the strides: its sizes, and the offsets and pitches in its scratch."""
 
+    mode: int
     depth: int
     depth_step: int
-    thin: int
     a_pitch: int
-    panels: int
-    panel_pitch: int
-    sums: int
-    sums_pitch: int
+    panels: int = 0
+    panel_pitch: int = 0
+    sums: int = 0
+    sums_pitch: int = 0
+    height: int = 0
+    part_depth: int = 0
 
 
 @dataclass(frozen=True)
 class MatmulKernel:
-    """Determines the code of a product. Its operands are `a`, `b`, then the epilogue's."""
+    """Determines the code of a product. Its operands are `a`, `b`, the epilogue's, and the memory for parts."""
 
     a: Operand
     b: Operand
@@ -59,41 +70,75 @@ class MatmulKernel:
     def emit(self, target: Target) -> Any:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
-        addresses, parameters, first_row, last_row, first_column, last_column, scratch = e.arguments
-        a, b = (Matrix(addresses.follow(i), parameters[2 * i], parameters[2 * i + 1]) for i in range(2))
-        count = 2 * len(self.epilogue.access)
-        depth, depth_step, thin, a_pitch, panels, panel_pitch, sums, sums_pitch = (
-            parameters[count + i] for i in range(8)
+        writer = _Writer(e, self)
+        for mode, write in [(BLOCK, writer.block), (PART, writer.part), (MERGE, writer.merge)]:
+            with e.when(writer.at.mode.equals(mode)):
+                write()
+        return e.finish()
+
+
+class _Writer:
+    def __init__(self, e: Emitter, kernel: MatmulKernel) -> None:
+        self.e, self.kernel = e, kernel
+        addresses, parameters, self.first_row, self.last_row, self.first_column, last_column, self.scratch = e.arguments
+        count = len(kernel.epilogue.access)
+        self.a, b, parts = (Matrix.operand(addresses, parameters, index) for index in (0, 1, count))
+        self.b, self.parts = b.at(0, self.first_column), parts.at(0, self.first_column)
+        self.at: Any = Layout(*(parameters[2 * (count + 1) + index] for index in range(len(fields(Layout)))))
+        self.columns = last_column - self.first_column
+        self.pack_a = None if kernel.reads_in_place else tiles.row_packer(e, kernel.a)
+        epilogue = e.helper(SIGNATURE + "i", self._epilogue)
+        self.finish: Callable[..., None] = lambda top, bottom, sums, pitch: epilogue(
+            addresses, parameters, top, bottom, self.first_column, last_column, sums, pitch
         )
-        pack_b, multiply = tiles.panel_packer(e, self.b), tiles.strip_multiplier(e, self.dtype)
-        multiply_thin, finish = tiles.thin_multiplier(e, self.b), e.helper(SIGNATURE + "i", self._finish)
-        columns, group, height = last_column - first_column, self.packed_rows(target), target.blocks.rows
+
+    def block(self) -> None:
+        e, at, scratch = self.e, self.at, self.scratch
+        group, height = self.kernel.packed_rows(e.target), e.target.blocks.rows
         # With a single pass over the depth, every strip can use the same few rows of scratch.
-        row_pitch = select(depth > depth_step, sums_pitch, 0)
-        with e.range(0, depth, depth_step) as k:
-            part, right = (depth - k).at_most(depth_step), b.at(k, first_column)
-            with e.when(thin.equals(0)):
-                pack_b(*right.parts, part, columns, scratch + panels, panel_pitch)
-            with e.range(first_row, last_row, group) as top:
-                left, bottom = a.at(top, k), (top + group).at_most(last_row)
-                if not self.reads_in_place:
-                    tiles.row_packer(e, self.a)(*left.parts, bottom - top, part, scratch, a_pitch)
-                    left = Matrix(scratch, a_pitch, self.dtype.itemsize)
+        row_pitch = select(at.depth > at.depth_step, at.sums_pitch, 0)
+        with e.range(0, at.depth, at.depth_step) as k:
+            depth, panels = (at.depth - k).at_most(at.depth_step), (scratch + at.panels, at.panel_pitch)
+            tiles.panel_packer(e, self.kernel.b)(*self.b.at(k, 0).parts, depth, self.columns, *panels)
+            with e.range(self.first_row, self.last_row, group) as top:
+                bottom = (top + group).at_most(self.last_row)
+                left = self._left(top, bottom - top, k, depth)
                 with e.range(top, bottom, height) as row:
                     rows = (bottom - row).at_most(height)
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
-                    out = scratch + sums + (row - first_row) * row_pitch
-                    with e.when(thin.equals(0)):
-                        multiply(*strip, scratch + panels, panel_pitch, part, columns, out, sums_pitch, k)
-                    with e.when(thin.differs(0)):
-                        multiply_thin(*strip, *right.parts, part, columns, out, sums_pitch, k)
-                    with e.when((k + part).equals(depth)):
-                        finish(addresses, parameters, row, row + rows, first_column, last_column, out, sums_pitch)
-        return e.finish()
+                    sums = (scratch + at.sums + (row - self.first_row) * row_pitch, at.sums_pitch)
+                    tiles.strip_multiplier(e, self.kernel.dtype)(*strip, *panels, depth, self.columns, *sums, k)
+                    with e.when((k + depth).equals(at.depth)):
+                        self.finish(row, row + rows, *sums)
 
-    def _finish(self, e: Emitter, addresses: Pointer, parameters: Pointer, *_: Vec) -> None:
+    def part(self) -> None:
+        e, at = self.e, self.at
+        first = self.first_row * at.part_depth
+        last, sums = (first + at.part_depth).at_most(at.depth), self.parts.at(self.first_row * at.height, 0)
+        with e.range(first, last, at.depth_step) as k:
+            depth = (last - k).at_most(at.depth_step)
+            left = self._left(e.int(0), at.height, k, depth)
+            operands = (left.origin, left.row_stride, at.height, *self.b.at(k, 0).parts)
+            tiles.thin_multiplier(e, self.kernel.b)(*operands, depth, self.columns, *sums.parts[:2], k - first)
+
+    def merge(self) -> None:
+        e, at, dtype = self.e, self.at, self.kernel.dtype
+        parts, lanes = (at.depth + at.part_depth - 1) // at.part_depth, e.lanes(dtype)
+        with e.range(1, parts) as part, e.range(0, at.height) as row, e.range(0, self.columns, lanes) as column:
+            total, addend = self.parts.at(row, column).origin, self.parts.at(part * at.height + row, column).origin
+            total.store(total.load(dtype, lanes) + addend.load(dtype, lanes))
+        self.finish(0, at.height, *self.parts.parts[:2])
+
+    def _left(self, top: Vec, rows: Vec, k: Vec, depth: Vec) -> Matrix:
+        """Return a block of `a` as rows of the sums' dtype."""
+        if self.pack_a is None:
+            return self.a.at(top, k)
+        self.pack_a(*self.a.at(top, k).parts, rows, depth, self.scratch, self.at.a_pitch)
+        return Matrix(self.scratch, self.at.a_pitch, self.kernel.dtype.itemsize)
+
+    def _epilogue(self, e: Emitter, addresses: Pointer, parameters: Pointer, *_: Vec) -> None:
         first_row, last_row, first_column, last_column, sums, pitch = e.arguments[2:]
-        writer = Writer(e, self.epilogue, addresses, parameters)
+        writer = Writer(e, self.kernel.epilogue, addresses, parameters)
         with e.range(first_row, last_row) as row:
-            product = sums + ((row - first_row) * pitch - first_column * self.dtype.itemsize)
+            product = sums + ((row - first_row) * pitch - first_column * self.kernel.dtype.itemsize)
             writer.row(row, first_column, last_column, sums, product)

@@ -112,6 +112,19 @@ _BY_SIZE = {
     ),
 }
 
+# For float32 `ndtr`: (log2(ndtr(-x)) + 1) / x up to `_TAIL_END`, and (2**r - 1) / r for |r| <= 1/2.
+_TAIL_END = 6.0
+_TAIL = (
+    -1.1511088401364578,
+    -0.4591643123777934,
+    -0.05266663703009217,
+    0.007363161333700966,
+    -0.0004070012265035692,
+    -5.769133611573001e-05,
+    8.857835006738287e-06,
+)
+_EXP2 = (0.6931469775556355, 0.24022242057325385, 0.05550733805731592, 0.009671513926006146, 0.0013264708407097797)
+
 
 def exp(x: Vec) -> Vec:
     """Return e to the power `x`."""
@@ -156,7 +169,27 @@ def erf(x: Vec) -> Vec:
     return _expm1(logarithm).intrinsic("copysign", x)
 
 
+def ndtr(x: Vec) -> Vec:
+    """Return the normal distribution function, to the absolute accuracy of (1 + erf(x / sqrt(2))) / 2.
+
+    GELU needs no more, and in float32 that takes two thirds of the work of erf.
+    """
+    if x.dtype != dtypes.float32:
+        return erf(x * math.sqrt(0.5)).fma(0.5, 0.5)
+    size = abs(x)
+    power = _horner(size, [-1, *_TAIL])
+    shifted = power + (1.5 * 2.0**23 + 127)
+    tail = _horner(power - (shifted - (1.5 * 2.0**23 + 127)), [1, *_EXP2]) * (shifted.bits << 23).viewed(x.dtype)
+    tail = select(size > _TAIL_END, 0, tail)
+    return select(x.bits < 0, tail, 1 - tail)
+
+
 def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
+    if len(coefficients) > 7:
+        # One long chain leaves the processor waiting on each step. The higher terms run as two, in x**2.
+        square = x * x
+        even, odd = (_horner(square, coefficients[first::2]) for first in (1, 2))
+        return odd.fma(x, even).fma(x, coefficients[0])
     result = x.constant(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.fma(x, coefficient)

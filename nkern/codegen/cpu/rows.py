@@ -145,10 +145,21 @@ class Writer:
         stop: Vec,
     ) -> dict[int, Vec]:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
-        reducers = self._reducers(lines)
+        reducers, passes = self._reducers(lines), self.kernel.passes()
+        # The second pass finds its row in cache, so it has memory fetch the next one.
+        upcoming = {
+            line.operand: line.dtype.itemsize
+            for line in self.program
+            if passes[1:2] == [lines] and line.op in ("load", "store") and line.operand is not None
+            if self.kernel.access[line.operand] == UNIT
+        }
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+            for operand, size in upcoming.items():
+                at = self.origins[operand] + (row + 1) * self.strides[operand][0] + column * size
+                for offset in range(0, lanes * size, 64):
+                    (at + offset).prefetch(2)
             values = dict(uniform)
             for index, place in reused.items():
                 dtype = dtypes.widened(self.program[index].dtype)

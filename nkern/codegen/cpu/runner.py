@@ -16,7 +16,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from nkern.codegen.cpu.emitter import POINTER, Emitter, Pointer, Variable, function_type
+from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable, function_type
 from nkern.codegen.cpu.rows import SIGNATURE
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.vectors import Vec, declared
@@ -154,9 +154,7 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
         operands, axes, rows, columns, row_step, column_step = (_field(record, name) for name in HEADER[2:8])
         extents, entry_size = record + 8 * len(HEADER), axes + len(PLACE)
         table = extents + axes * 8
-        allocated = e.builder.alloca(POINTER, operands.ir)
-        allocated.type = POINTER
-        addresses = Pointer(e, allocated)
+        addresses = e.stack(operands * 8)
         down, across = (rows + row_step - 1) // row_step, (columns + column_step - 1) // column_step
         kernel = record.follow(HEADER.index("code")).ir
         kernel.type = function_type(SIGNATURE).as_pointer()

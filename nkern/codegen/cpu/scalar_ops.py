@@ -114,6 +114,7 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "log": polynomials.log,
     "tanh": polynomials.tanh,
     "erf": polynomials.erf,
+    "ndtr": polynomials.ndtr,
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow")},
     **{name: functools.partial(_library, name) for name in ("expm1", "log1p", "sin", "cos")},
 }

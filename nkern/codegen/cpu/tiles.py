@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from nkern.codegen.cpu.emitter import Emitter, Int, Pointer, Variable
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec
+from nkern.codegen.cpu.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 
@@ -21,7 +21,7 @@ BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
 
 # How many rows or columns of the right operand a thin product streams at once. They are taken far apart, so that each
 # stream runs on through memory; that reads a quarter faster than neighbouring rows do.
-_STREAMS = 8
+_STREAMS = 4
 # The most bytes by which a stream is fetched early.
 _AHEAD = 2048
 
@@ -40,6 +40,11 @@ class Matrix:
     origin: Pointer
     row_stride: Int
     column_stride: Int
+
+    @classmethod
+    def operand(cls, addresses: Pointer, parameters: Pointer, index: int) -> "Matrix":
+        """Return one of a kernel's operands."""
+        return cls(addresses.follow(index), parameters[2 * index], parameters[2 * index + 1])
 
     def at(self, row: Int, column: Int) -> "Matrix":
         """Return the matrix that begins at an element of this one."""
@@ -210,20 +215,28 @@ def _scaled_rows(
     if operand.order == BY_ROWS:
         b = Matrix(b.origin, b.row_stride, operand.dtype.itemsize)
 
+    # The factors are copied together, because far apart in `a` they could all fall in one set of the cache.
+    factors = Matrix(e.stack(e.target.blocks.rows * _STREAMS * wide.itemsize), _STREAMS * wide.itemsize, wide.itemsize)
+
     def add(ks: Sequence[Vec]) -> None:
         with e.range(0, rows) as row:
-            factors = [a.at(row, k).origin.load(wide) for k in ks]
+            for stream, k in enumerate(ks):
+                factors.at(row, stream).origin.store(a.at(row, k).origin.load(wide))
 
-            def body(column: Vec, lanes: int, mask: Vec | None) -> None:
-                part = e.constant(0, wide, lanes)
-                for k, factor in zip(ks, factors, strict=True):
-                    b.at(k + 1, column).origin.prefetch(2)
-                    part = factor.fma(load_along_row(e, operand, b.at(k, column), lanes, mask), part)
+        def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+            for k in ks:
+                (b.at(k, column).origin + ahead).prefetch()
+            lines = [load_along_row(e, operand, b.at(k, column), lanes, mask) for k in ks]
+            with e.range(0, rows) as row:
                 place = c.at(row, column).origin
-                place.store(place.load(wide, lanes) + part)
+                total = place.load(wide, lanes)
+                for stream, line in enumerate(lines):
+                    total = factors.at(row, stream).origin.load(wide).fma(line, total)
+                place.store(total)
 
-            e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
+        e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
 
+    ahead = select(columns * operand.dtype.itemsize > _AHEAD, _AHEAD // 2, e.int(b.row_stride))
     length = depth // _STREAMS
     with e.range(0, length) as k:
         add([k + stream * length for stream in range(_STREAMS)])
