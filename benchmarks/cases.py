@@ -67,7 +67,9 @@ def _our_model() -> tuple[Any, Any, Any]:
     sys.path.insert(0, str(EXAMPLES))
     import gpt2
 
-    return gpt2, *gpt2.load(gpt2.find_model(MODEL))
+    folder = gpt2.find_model(MODEL)
+    config = gpt2.read_config(folder)
+    return gpt2, config, gpt2.load(folder, config)
 
 
 @functools.cache

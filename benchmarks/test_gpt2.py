@@ -26,7 +26,8 @@ with torch.inference_mode():
 
 WEIGHTS = """
 import gpt2, nkern as nk, optree
-weights = optree.tree_leaves(gpt2.load(gpt2.find_model("openai-community/gpt2"))[1])
+folder = gpt2.find_model("openai-community/gpt2")
+weights = optree.tree_leaves(gpt2.load(folder, gpt2.read_config(folder)))
 share = sum(w.local().size for w in weights) / sum(w.size for w in weights)
 largest = nk.comm.world().all_reduce(share, "max")
 if nk.rank() == 0:

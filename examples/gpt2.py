@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 import nkern as nk
@@ -38,11 +38,28 @@ def find_model(name: str) -> Path:
     return folder
 
 
-def load(folder: Path) -> tuple[Tree, Tree]:
-    """Return the configuration and the weights. Each rank reads only its own heads, hidden units and vocabulary."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    if config.get("model_type") != "gpt2" or config.get("activation_function", "gelu_new") != "gelu_new":
-        raise ValueError(f"{folder} does not hold a GPT-2 model")
+def read_config(folder: Path) -> Tree:
+    try:
+        config: Tree = json.loads((folder / "config.json").read_bytes())
+        with safe_open(folder / "model.safetensors", "numpy"):
+            pass
+    except (ValueError, SafetensorError) as error:
+        name = "model.safetensors" if isinstance(error, SafetensorError) else "config.json"
+        raise ValueError(f"{folder / name} is damaged: {error}") from None
+    # GPT-2's relatives that compute something else say so in one of these.
+    usual = {
+        "activation_function": "gelu_new",
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "tie_word_embeddings": True,
+    }
+    if config.get("model_type") != "gpt2" or any(config.get(key, value) != value for key, value in usual.items()):
+        raise ValueError(f"{folder} does not hold a GPT-2 model with {usual}")
+    return config
+
+
+def load(folder: Path, config: Tree) -> Tree:
+    """Return the weights. Each rank reads only its own heads, hidden units and vocabulary."""
     width, heads = config["n_embd"], config["n_head"]
 
     def read(name: str, index: Any = slice(None)) -> Any:
@@ -71,7 +88,7 @@ def load(folder: Path) -> tuple[Tree, Tree]:
         return nk.asarray(read(f"{name}.weight")), nk.asarray(read(f"{name}.bias"))
 
     own_heads, own_units = share(heads, width // heads), share(config.get("n_inner") or 4 * width)
-    return config, {
+    return {
         "tokens": split("wte.weight", 0, share(config["vocab_size"])),
         "positions": nk.asarray(read("wpe.weight")),
         "norm": norm("ln_f"),
@@ -149,13 +166,20 @@ def main() -> None:
     options = parser.parse_args()
 
     say = sys.stdout.write if nk.rank() == 0 else len
-    folder = find_model(options.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    config, weights = load(folder)
-    ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
-    if options.tokens < 1 or len(ids) + options.tokens > config["n_positions"]:
-        problem = f"The prompt has {len(ids)} tokens, so --tokens must be from 1 to {config['n_positions'] - len(ids)}."
-        sys.exit(problem if nk.rank() == 0 else 1)
+    try:
+        folder = find_model(options.model)
+        config = read_config(folder)
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
+        if not 1 <= options.tokens <= (room := config["n_positions"] - len(ids)):
+            fix = f"--tokens must be from 1 to {room}" if room > 0 else "it must be shortened"
+            raise ValueError(f"the prompt has {len(ids)} tokens, so {fix}")
+        weights = load(folder, config)
+    except (OSError, ValueError) as error:
+        # Every rank fails alike, unless its machine lacks the files.
+        if nk.rank() == 0 or nk.Placement("cpu").machine_devices().keys() != {0}:
+            print(f"{parser.prog}: {error}", file=sys.stderr, flush=True)
+        sys.exit(1)
 
     shown, times = "", []
     for token in Generator(config, weights, len(ids) + options.tokens)(list(ids)):

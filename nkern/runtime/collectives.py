@@ -1,6 +1,7 @@
 """Carries out a plan's collectives, in a key space that users' groups cannot reach."""
 
 import functools
+import threading
 from collections.abc import Sequence
 
 from nkern.comm import reduction
@@ -15,13 +16,13 @@ MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 
 
 @functools.lru_cache(maxsize=256)
-def _key(ranks: tuple[int, ...]) -> str:
-    return f"of tensors on {ranks_text(ranks)}"
+def _key(ranks: tuple[int, ...], thread: str) -> str:
+    return f"of tensors on {ranks_text(ranks)}" + ("" if thread == "MainThread" else f" in thread {thread!r}")
 
 
 def meeting_of(ranks: tuple[int, ...]) -> Meeting:
-    """Return the next collective of tensors among these sorted ranks."""
-    return Meeting(_key(ranks), ranks)
+    """Return the next collective of tensors among these sorted ranks. It meets those from threads of this name."""
+    return Meeting(_key(ranks, threading.current_thread().name), ranks)
 
 
 class Boxing:

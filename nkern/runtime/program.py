@@ -145,6 +145,9 @@ class Program:
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
         for leaf, _ in self._assigned:
+            if self._captured and sum(x is leaves[leaf] for x in leaves) > 1:
+                fix = "Use it as an argument only."
+                raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
             if isinstance(leaves[leaf], np.ndarray) and not leaves[leaf].flags.writeable:
                 raise ArgumentError("the function assigns into an array that is read-only.", "Pass a copy of it.")
 

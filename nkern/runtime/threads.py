@@ -34,6 +34,8 @@ class Team:
         self._state = memory.empty((runner.team_bytes(self._size) // 8,), dtypes.int64)
         self._state[0], self._state[1:] = self._size, 0
         self._address = memory.address(self._state)
+        # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
         self._busy = threading.Lock()
         # Calling one of these puts a worker to work: at first by starting it, and later by waking it.
         self._alarms = [

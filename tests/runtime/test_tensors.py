@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -41,6 +43,34 @@ def test_other_pending_reductions(rng):
     kinds = [P, P("max"), P("min"), P("prod"), S(1), B]
     for before, after in itertools.product(kinds, kinds):
         assert_matches(scattered(whole, nk.Placement("cpu"), (before,), rng).to(sbp=after), whole, 0)
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_half_types_stay_pending_through_linear_ops(name, target, rng):
+    a, b = (quarters(rng, shape, getattr(nk, name)) for shape in [(3, 5), (5, 4)])
+
+    def linear(xp, product):
+        product[1] -= product[0] * 2
+        return xp.sum(xp.concat([product.T, -product.T / 4])[[0, 7, 2]], axis=0)
+
+    product = nk.asarray(a, sbp=S(1)) @ nk.asarray(b, sbp=S(0))
+    result = linear(nk, product)
+    assert (result.sbp, result.local().dtype) == ((P,), np.float32)
+    assert_matches(result, linear(np, a.astype(float) @ b.astype(float)).astype(a.dtype))
+
+
+def test_threads_of_the_same_name_meet():
+    totals = {}
+
+    def total(value):
+        time.sleep(0.05 * ((value + nk.rank()) % 2))
+        totals[value] = int(nk.sum(nk.full(6, value, sbp=S(0))))
+
+    threads = [threading.Thread(target=total, args=(value,), name=f"summing {value}") for value in (1, 2)]
+    for method in ("start", "join"):
+        for thread in threads:
+            getattr(thread, method)()
+    assert totals == {1: 6, 2: 12}
 
 
 def test_cuts_are_array_splits_or_what_was_given():

@@ -22,6 +22,7 @@ BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
 # How many rows or columns of the right operand a thin product streams at once. They are taken far apart, so that each
 # stream runs on through memory; that reads a quarter faster than neighbouring rows do.
 _STREAMS = 4
+_UNROLL = 4
 # The most bytes by which a stream is fetched early.
 _AHEAD = 2048
 
@@ -168,7 +169,14 @@ def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
                     for vector in range(blocks.vectors):
                         sums[row, vector].value = x.fma(b[vector], sums[row, vector].value)
 
-            _unrolled(e, depth, 4, step)
+            # Meeting a panel takes long enough to fetch one row of the next strip.
+            upcoming = a + ((column >> width.bit_length() - 1) % blocks.rows + blocks.rows) * a_pitch
+            with e.range(0, depth & -_UNROLL, _UNROLL) as k:
+                (upcoming + k * size).prefetch(2)
+                for offset in range(_UNROLL):
+                    step(k + offset)
+            with e.range(depth & -_UNROLL, depth) as k:
+                step(k)
             with e.when(adds.differs(0)):
                 for key, place in places.items():
                     sums[key].value += place.load(dtype, lanes)
@@ -176,14 +184,6 @@ def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
                 place.store(sums[key].value)
 
     return emitter.helper("piipiiipii", body)
-
-
-def _unrolled(e: Emitter, count: Vec, times: int, step: Callable[[Vec], None]) -> None:
-    with e.range(0, count & -times, times) as first:
-        for offset in range(times):
-            step(first + offset)
-    with e.range(count & -times, count) as index:
-        step(index)
 
 
 def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
