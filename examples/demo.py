@@ -58,9 +58,8 @@ def main() -> None:
         raise SystemExit("That is too large.")
     with threadpoolctl.threadpool_limits(os.cpu_count()):
         theirs = milliseconds(lambda: layer_in_numpy(x, up, down))
-    print(
-        f"nkern on {nk.world_size()} rank(s): {ours:.1f} ms. NumPy in one process: {theirs:.1f} ms ({theirs / ours:.1f}x)."
-    )
+    print(f"nkern on {nk.world_size()} rank(s): {ours:.1f} ms")
+    print(f"NumPy on the same cores: {theirs:.1f} ms, {theirs / ours:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -110,11 +110,14 @@ def linear(x: nk.Tensor, weight: nk.Tensor, bias: nk.Tensor) -> nk.Tensor:
     return x @ weight + bias
 
 
+def normalise(config: Tree, x: nk.Tensor, weight: nk.Tensor, bias: nk.Tensor) -> nk.Tensor:
+    return nk.nn.layer_norm(x, weight, bias, config["layer_norm_epsilon"])
+
+
 def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int = 0) -> nk.Tensor:
     """Apply one transformer block to the tokens from `position` on, adding their keys and values to `cache`."""
     batch, length, width = x.shape
-    eps = config["layer_norm_epsilon"]
-    qkv = linear(nk.nn.layer_norm(x, w["norm1"][0], w["norm1"][1], eps), *w["qkv"])
+    qkv = linear(normalise(config, x, *w["norm1"]), *w["qkv"])
     q, k, v = qkv.reshape(batch, length, config["n_head"], 3, -1).transpose(3, 0, 2, 1, 4)
     if cache is None:
         attended = nk.nn.attention(q, k, v, causal=True)
@@ -125,20 +128,17 @@ def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int 
         visible = nk.arange(keys.shape[2]) <= nk.arange(position, position + length)[:, None]
         attended = nk.nn.attention(q, keys, values, mask=visible)
     x = x + linear(attended.transpose(0, 2, 1, 3).reshape(batch, length, width), *w["merge"])
-    hidden = nk.nn.gelu(linear(nk.nn.layer_norm(x, w["norm2"][0], w["norm2"][1], eps), *w["up"]), "tanh")
-    x = x + linear(hidden, *w["down"])
-    return x
+    hidden = nk.nn.gelu(linear(normalise(config, x, *w["norm2"]), *w["up"]), "tanh")
+    return x + linear(hidden, *w["down"])
 
 
 def forward(config: Tree, weights: Tree, ids: Any, caches: Any = None, position: int = 0) -> nk.Tensor:
     """Return the logits of every token or, when there are caches to fill, of the last."""
-    x = nk.nn.embedding(ids, weights["tokens"]) + weights["positions"][position : position + ids.shape[1]]
+    tokens: nk.Tensor = weights["tokens"]
+    x = nk.nn.embedding(ids, tokens) + weights["positions"][position : position + ids.shape[1]]
     for layer, w in enumerate(weights["blocks"]):
         x = block(config, w, x, caches and caches[layer], position)
-    x = nk.nn.layer_norm(
-        x[:, -1] if caches else x, weights["norm"][0], weights["norm"][1], config["layer_norm_epsilon"]
-    )
-    return x @ weights["tokens"].T
+    return normalise(config, x[:, -1] if caches else x, *weights["norm"]) @ tokens.T
 
 
 class Generator:
