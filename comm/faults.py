@@ -6,7 +6,6 @@ raises. A read of a value raises it sooner, and if neither comes it is reported 
 
 import atexit
 import sys
-import threading
 
 from nkern.comm import launcher
 from nkern.infer import errors
@@ -14,22 +13,21 @@ from nkern.infer import errors
 _KINDS = {kind.__name__: kind for kind in (errors.IndexingError, errors.ArgumentError)}
 
 
-class _Held(threading.local):
-    fault: tuple[str, str] | None = None
-
-
-_held = _Held()
+_held: list[tuple[str, str]] = []
 
 
 def hold(error: errors.Error) -> None:
-    """Keep `error` for this thread's next collective or read, unless an earlier one is waiting."""
-    _held.fault = _held.fault or (type(error).__name__, str(error))
+    """Keep `error` for this process's next collective or read, unless an earlier one is waiting."""
+    if not _held:
+        _held.append((type(error).__name__, str(error)))
 
 
 def take() -> tuple[str, str] | None:
     """Return the held fault's kind and text, and forget it."""
-    fault, _held.fault = _held.fault, None
-    return fault
+    try:
+        return _held.pop() if _held else None
+    except IndexError:
+        return None
 
 
 def rebuilt(kind: str, text: str) -> errors.Error:

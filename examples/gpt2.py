@@ -169,7 +169,9 @@ def main() -> None:
     try:
         folder = find_model(options.model)
         config = read_config(folder)
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # From version 1.0, `tokenizers` has a step between loading and use.
+        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
         if not 1 <= options.tokens <= (room := config["n_positions"] - len(ids)):
             fix = f"--tokens must be from 1 to {room}" if room > 0 else "it must be shortened"

@@ -227,7 +227,7 @@ def arange(
     if step == 0 or not math.isfinite(span / step):
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
     count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
-    dtype = dtypes.promote(int, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
+    dtype = dtypes.promote(dtypes.int64, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
     return call("arange", _steps, (start, step, None), count, dtype, _either(placement, device), sbp)
 
 

@@ -188,8 +188,12 @@ def _sign(x: Value) -> Value:
 @takes(scalars=(1, 2), none=(1, 2))
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     """Return `x` held between two bounds, either of which may be None."""
-    x = x if low is None else _binary("maximum", x, low)
-    return x if high is None else _binary("minimum", x, high)
+    for name, bound, limit in (("maximum", low, max), ("minimum", high, min)):
+        if bound is not None and type_of(bound) is int and x.dtype in dtypes.INTEGERS:
+            # A bound beyond the dtype's range holds nothing back.
+            bound = x.job.tape.apply(limit, bound, dtypes.identity(name[:3], x.dtype))
+        x = x if bound is None else _binary(name, x, bound)
+    return x
 
 
 @takes(scalars=(1,))

@@ -45,7 +45,8 @@ def separate(key: Any) -> tuple[tuple[Any, ...], Any]:
         elif isinstance(item, list | tuple | range) or (hasattr(item, "shape") and not _is_position(item)):
             if array is not None:
                 raise UnsupportedError("an index may hold only one array.", "Use nk.take_along_axis, or index twice.")
-            array = item if hasattr(item, "shape") else np.array(item, None if len(item) else np.int64)
+            array = item if hasattr(item, "shape") or len(item) else np.zeros(0, np.int64)
+            array = list(array) if isinstance(array, range) else array
             template.append(_ARRAY)
         elif _is_position(item.example if isinstance(item, Number) else item):
             template.append(_bound(item))

@@ -115,12 +115,20 @@ class Number:
     __pow__, __rpow__ = _method("pow"), _method("pow", True)
     __and__, __rand__ = _method("and"), _method("and", True)
     __or__, __ror__ = _method("or"), _method("or", True)
+    __xor__, __rxor__ = _method("xor"), _method("xor", True)
+    __lshift__, __rlshift__ = _method("lshift"), _method("lshift", True)
+    __rshift__, __rrshift__ = _method("rshift"), _method("rshift", True)
     __lt__, __le__, __gt__, __ge__ = _method("lt"), _method("le"), _method("gt"), _method("ge")
     __eq__, __ne__ = _method("eq"), _method("ne")
-    __hash__ = object.__hash__
 
     def __neg__(self) -> Any:
-        return _method("mul")(self, -1)
+        return 0 - self if isinstance(self.example, int | np.integer) else self.tape.apply(operator.neg, self)
+
+    def __invert__(self) -> "Number":
+        return self.tape.apply(operator.invert, self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
     def __pos__(self) -> "Number":
         return self
@@ -134,7 +142,7 @@ class Number:
             "List that argument in jit(..., static=...), or compute with operators and nk functions such as nk.where.",
         )
 
-    __bool__ = __index__ = __int__ = __float__ = __round__ = __array__ = _refuse
+    __bool__ = __hash__ = __index__ = __int__ = __float__ = __round__ = __array__ = _refuse
 
     def __repr__(self) -> str:
         return f"<run-time {type(self.example).__name__}>"

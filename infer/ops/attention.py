@@ -13,8 +13,10 @@ _LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
-    if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in [*inputs[:3], *inputs[4:]]) or inputs[3].ndim:
+    if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in inputs[:3]):
         raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
+    if inputs[3].ndim:
+        raise ShapeError(f"the scale has shape {inputs[3].shape}.", "Pass one number.")
     q, k, v, scale, *mask = inputs
     batch, heads, length, width = q.shape
     groups, keys = k.shape[1:3]
@@ -23,7 +25,7 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
     if groups != heads and (not groups or not heads or heads % groups):
         raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
     scores = (batch, heads, length, keys)
-    if mask and any(extent not in (1, full) for extent, full in zip(mask[0].shape, scores, strict=True)):
+    if mask and (mask[0].ndim != 4 or any(n not in (1, full) for n, full in zip(mask[0].shape, scores, strict=True))):
         raise ShapeError(f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask.")
     wide = dtypes.widened(q.dtype)
     if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):

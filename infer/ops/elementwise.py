@@ -41,7 +41,14 @@ def _lower(config: OpConfig, site: Site) -> Node:
     if config.get("scaled") is not None:
         # A half type's pending sum is stored wider than its constant factor.
         inputs = [site.graph.cast(x, site.dtype) for x in inputs]
-    return site.graph.map(name, inputs, site.dtype, site.shard.shape, fault=config.get("fault"))
+    if name != "check":
+        return site.graph.map(name, inputs, site.dtype, site.shard.shape)
+    common = all(spec.is_broadcast for spec in site.input_specs)
+    # Ranks can count on each other to make a check only if none drops it, or part of it, with what it feeds.
+    required = common and site.input_specs[0].placement.size > 1
+    return site.graph.map(
+        name, inputs, site.dtype, site.shard.shape, fault=config["fault"], common=common, required=required
+    )
 
 
 register(Op("map", _form, _lower, arity=None))

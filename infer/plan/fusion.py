@@ -66,6 +66,8 @@ def fuse(nodes: Sequence[Node], outputs: Iterable[Node]) -> Fusion:
 
     for node in reversed(nodes):
         uses = list(readers.pop(node, ()))
+        if node.attributes.get("required"):
+            fusion.needed.add(node)
         if node.op in COLLECTIVES:
             # Other ranks count on it, whether or not this one needs the result.
             fusion.needed.update([node, *node.inputs])

@@ -77,7 +77,7 @@ class _Writer:
             )
         elif node.op == "map" and attributes.get("fault"):
             kind, message = attributes["fault"]
-            fault = Buffer("fault", 16, fault=(kind, message, node.label))
+            fault = Buffer("fault", 16, fault=(kind, message, node.label, attributes["common"]))
             line = self.emit(
                 "check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain))
             )

@@ -18,14 +18,15 @@ class Buffer:
             a load gives the offset itself), or "temporary". The buffer pass turns some temporaries into "output".
         index: an input's position; a temporary's offset in the plan's arena.
         data: a constant's contents.
-        fault: the kind of error that a fault raises, its message, and the call that it belongs to.
+        fault: the kind of error that a fault raises, its message, the call that it belongs to, and whether every
+            rank of the placement makes the same check.
     """
 
     kind: str
     nbytes: int = 0
     index: int = 0
     data: Array | None = None
-    fault: tuple[str, str, str] | None = None
+    fault: tuple[str, str, str, bool] | None = None
 
 
 @dataclass(frozen=True)

@@ -120,9 +120,10 @@ def _attention(arrays: Sequence[Array], reach: int) -> None:
         if mask and mask[0].dtype == np.bool_:
             allowed = allowed & mask[0][rows]
         elif mask:
-            scores += mask[0][rows]
+            scores, allowed = scores + mask[0][rows], allowed & (mask[0][rows] != -np.inf)
         scores = np.where(allowed, scores, -np.inf)
         top = scores.max(-1, keepdims=True)
         weights = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = weights.sum(-1, keepdims=True)
-        out[rows] = np.where(total == 0, 0, weights @ v / total)
+        # Whatever a cache holds beyond its end must not matter, even if it is NaN.
+        out[rows] = np.where(total == 0, 0, weights @ np.where(np.expand_dims(allowed.any(-2), -1), v, 0) / total)

@@ -72,6 +72,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None, sc
     """Return `softmax(q @ k.mT * scale) @ v`, for operands of shape (batch, heads, length, width).
 
     `k` and `v` may have fewer heads, which consecutive query heads then share. A query that may see no key gives zeros.
+    Keys after the last that any query sees are ignored, whatever they hold; NaN in another hidden value may spread.
 
     Args:
         causal: hide later keys, aligning the last query with the last key.

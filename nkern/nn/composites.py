@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
-from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import take, take_along_axis
@@ -119,6 +121,8 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
     """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
     if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):
         raise DTypeError("q, k and v must be floating-point.", "Cast them with astype(nk.float32).")
+    if not isinstance(causal, int | np.bool_):
+        raise ArgumentTypeError("causal must be a bool.", "Pass a mask by keyword, as mask=.")
     dtype = dtypes.promote(q.dtype, k.dtype, v.dtype)
     scale = max(q.shape[-1] if q.ndim else 1, 1) ** -0.5 if scale is None else scale
     operands = [*(astype(x, dtype) for x in (q, k, v)), as_value(scale, dtypes.widened(dtype), q)]

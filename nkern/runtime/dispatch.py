@@ -1,12 +1,12 @@
 """The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.job.arithmetic import safe_width
@@ -68,20 +68,9 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     return cast(Array, call(name, function, operands, *static))
 
 
-def is_symbolic(x: Tensor) -> bool:
-    """Return whether the function being traced has only a stand-in for the values of `x`."""
-    trace = active.get()
-    return trace is not None and (x._value is not None or trace.has_changed(x))
-
-
-@contextlib.contextmanager
-def eagerly() -> Iterator[None]:
-    """Run calls at once, even while a function is being traced."""
-    token = active.set(None)
-    try:
-        yield
-    finally:
-        active.reset(token)
+def is_tracing() -> bool:
+    """Return whether this thread's calls go to a job, rather than run."""
+    return active.get() is not None
 
 
 def array_key(array: Array) -> Hashable:
@@ -137,8 +126,10 @@ def _frozen(value: Any) -> Any:
     """Return an option in a form that can be a key."""
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))
-    if isinstance(value, np.ndarray | Tensor):
+    if isinstance(value, np.ndarray | Tensor) and value.size <= MAX_AXES:
         return _frozen(np.asarray(value).tolist())
     if not isinstance(value, Hashable):
-        raise ArgumentTypeError(f"{value!r} cannot be used as an option here.", "Pass numbers, or tuples of them.")
+        raise ArgumentTypeError(
+            f"a {type(value).__name__} cannot be used as an option here.", "Pass numbers, or tuples of them."
+        )
     return value

@@ -53,15 +53,15 @@ class Executable:
     """Runs one plan, from any number of threads at once.
 
     A call's memory is a list of arrays: the inputs, the outputs, the constants and the workspace. Each view is
-    rebased onto one of them. `alone` says that no other rank takes part, so that a fault can be raised at once.
+    rebased onto one of them. `one_placement` says that the same ranks take part in every step.
 
     Attributes:
         overwritten: the inputs that it writes to.
         can_fault: whether it checks indices as it runs.
     """
 
-    def __init__(self, plan: Plan, inputs: int, alone: bool) -> None:
-        self._alone = alone
+    def __init__(self, plan: Plan, inputs: int, one_placement: bool) -> None:
+        self._one_placement = one_placement
         views = [view for step in plan.steps for view in step.views] + [view for view in plan.outputs if view]
         buffers = list(dict.fromkeys(view.buffer for view in views))
         fresh = [buffer for buffer in buffers if buffer.kind == "output"]
@@ -167,11 +167,12 @@ class Executable:
         for buffer in self._faults:
             offset = self._homes[buffer][1]
             if arena[offset] and buffer.fault:
-                kind, message, call = buffer.fault
+                kind, message, call, is_common = buffer.fault
                 arena[offset] = 0
                 error = _FAULTS[kind](message.format(arena[offset + 8 : offset + 16].view(np.int64)[0]), _FIXES[kind])
                 error.locate(call)
-                if self._alone:
+                # It can be raised at once if no rank that takes part will go on without this one.
+                if is_common and self._one_placement:
                     raise error
                 faults.hold(error)
 

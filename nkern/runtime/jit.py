@@ -1,5 +1,7 @@
 """`jit`: a function of tensors, traced once for each signature and then run as one plan."""
 
+import atexit
+import contextlib
 import enum
 import functools
 import inspect
@@ -15,6 +17,7 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
+from nkern.runtime import memory
 from nkern.runtime.dispatch import ProgramCache, array_key
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
@@ -71,8 +74,7 @@ class Jitted:
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
-        import optree
-
+        flatten = _flattener()
         leaves: list[Any] = []
         donated: list[int] = []
         seen: dict[int, int] = {}
@@ -82,7 +84,7 @@ class Jitted:
         named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for name, argument in named:
             static = name in self._static
-            items, structure = optree.tree_flatten(argument)
+            items, structure = flatten(argument)
             places: list[Any] = []
             keys += (name, structure)
             for x in items:
@@ -94,7 +96,7 @@ class Jitted:
                 # An assignment must reach every name of a tensor or array that is passed twice.
                 position = seen.setdefault(id(x), len(leaves)) if isinstance(x, Tensor | np.ndarray) else len(leaves)
                 if position == len(leaves):
-                    leaves.append(host_array(x) if isinstance(x, np.ndarray) else x)
+                    leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) else x)
                 if name in self._donate:
                     donated.append(position)
                 keys += (position, key)
@@ -107,8 +109,6 @@ class Jitted:
         return found[0], found[1], leaves
 
     def _trace(self, shapes: dict[int | str, tuple[Any, list[Any]]], leaves: list[Any], donated: list[int]) -> Any:
-        import optree
-
         from nkern.runtime.program import Program
 
         trace = Trace(leaves, fixed_numbers=False, solo=self._solo)
@@ -121,7 +121,7 @@ class Jitted:
         with trace.running():
             positional = [value for name, value in arguments.items() if isinstance(name, int)]
             returned = self._function(*positional, **{k: v for k, v in arguments.items() if isinstance(k, str)})
-        results, structure = optree.tree_flatten(returned)
+        results, structure = _flattener()(returned)
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, *_CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
@@ -158,6 +158,23 @@ def jit(f: Callable[..., Any] | None = None, *, donate: Parameters = (), static:
 
 
 _TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
+
+
+@functools.cache
+def _flattener() -> Callable[[Any], tuple[list[Any], Any]]:
+    """Return what takes a tree apart. Dicts in different orders are different trees, since a function can tell."""
+    import optree
+
+    mode = contextlib.ExitStack()
+    atexit.register(mode.close)
+    mode.enter_context(optree.dict_insertion_ordered(True, namespace="nkern"))
+    return functools.partial(optree.tree_flatten, namespace="nkern")
+
+
+def _array_leaf(x: Array) -> Array:
+    """An array that had to be converted is a copy, so assigning into it must fail rather than be lost."""
+    array = host_array(x)
+    return array if array.dtype == x.dtype else memory.read_only(array)
 
 
 def _parameters(function: Callable[..., Any], listed: Parameters) -> set[int | str]:

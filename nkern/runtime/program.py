@@ -49,7 +49,7 @@ class Program:
         self._captured_keys = [x._key for x in self._captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
         self._specs = [value.spec for value in outputs]
-        self._placements = {value.placement for value in job.values}
+        self._placements = {value.placement for value in live_values(job, outputs)}
         self._tape, self._solo = job.tape, solo
         inputs = sorted((x for x in job.values if x.config.op == "input"), key=lambda x: x.config["index"])
         self._readers = [_reader(source, x.dtype, trace.leaves) for source, x in zip(job.sources, inputs, strict=True)]
@@ -72,7 +72,7 @@ class Program:
         if not self._solo:
             for placement in self._placements:
                 world.check_placement(placement)
-        return Executable(self.plan, len(self._readers), self._solo or all(p.size == 1 for p in self._placements))
+        return Executable(self.plan, len(self._readers), len(self._placements) == 1)
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
@@ -112,7 +112,7 @@ class Program:
         for leaf in self._donated:
             leaves[leaf]._spend("donated to a jit call")
         return [
-            (numbers[other.index] if type(other) is Number else other)
+            _plain_result(other, numbers)
             if index is None
             else (shards[index] if self._solo else Tensor._holding(self._specs[index], shards[index]))
             for index, other in self._results
@@ -148,8 +148,14 @@ class Program:
             if self._captured and sum(x is leaves[leaf] for x in leaves) > 1:
                 fix = "Use it as an argument only."
                 raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
-            if isinstance(leaves[leaf], np.ndarray) and not leaves[leaf].flags.writeable:
-                raise ArgumentError("the function assigns into an array that is read-only.", "Pass a copy of it.")
+            if not isinstance(array := leaves[leaf], np.ndarray):
+                continue
+            if not array.flags.writeable:
+                raise ArgumentError(
+                    "the function assigns into a read-only or byte-swapped array.", "Pass a copy of it."
+                )
+            if any(x is not array and isinstance(x, np.ndarray) and np.shares_memory(x, array) for x in leaves):
+                raise ArgumentError("the function assigns into an array that overlaps another.", "Pass a copy of one.")
 
 
 class _OutError(ArgumentError, TypeError):
@@ -168,6 +174,10 @@ def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callab
     if source.twin:
         return lambda leaves, numbers: leaves[position]._twin._shard
     return lambda leaves, numbers: leaves[position]._shard
+
+
+def _plain_result(x: Any, numbers: Sequence[Any]) -> Any:
+    return numbers[x.index] if type(x) is Number else x.copy() if isinstance(x, np.ndarray) else x
 
 
 def _is_shared(view: Any, earlier: Sequence[Any], hosts: set[int], solo: bool) -> bool:

@@ -102,8 +102,7 @@ class Tensor(Operators):
     def numpy(self) -> Array:
         """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
         self._check_readable()
-        with dispatch.eagerly():
-            whole = self if all(entry is B for entry in self.sbp) else dispatch.call("numpy", _moved, (self,), None, B)
+        whole = self if all(entry is B for entry in self.sbp) else dispatch.call("numpy", _moved, (self,), None, B)
         faults.raise_held()
         holder: list[Any] = [whole._shard]
         del whole
@@ -116,10 +115,10 @@ class Tensor(Operators):
         return self.numpy().item()
 
     def _check_readable(self) -> None:
-        if dispatch.is_symbolic(self):
+        if dispatch.is_tracing():
             raise TracingError(
                 "a tensor has no values while a jit function is being traced.",
-                "Return the tensor and read it outside, or branch with nk.where.",
+                "Compute with the tensor itself, as by nk.where, or read it outside.",
             )
         self._check_usable()
         if self._shard is None:
@@ -175,7 +174,12 @@ class Tensor(Operators):
             )
         # A consumer of the old protocol cannot be told that memory is read-only, so it gets a copy.
         versioned = (options.get("max_version") or (0, 0)) >= (1, 0) or options.get("copy") is False
-        return (self.local() if versioned else self.numpy()).__dlpack__(**options)
+        shard = self.local()
+        # PyTorch aborts the process on a negative stride.
+        shares = versioned and min(shard.strides, default=0) >= 0
+        if not shares and options.get("copy") is False:
+            raise _ExportError("this tensor runs backwards through its memory, so exporting it needs a copy.")
+        return (shard if shares else self.numpy()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0)
@@ -188,6 +192,9 @@ class Tensor(Operators):
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
 
     def __repr__(self) -> str:
         about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"

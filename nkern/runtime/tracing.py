@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,15 +70,12 @@ class Trace:
     def __init__(self, leaves: Sequence[Any], fixed_numbers: bool, solo: bool) -> None:
         """`fixed_numbers` says that the job will be used only with numbers of the same `safe_width`."""
         self.job, self.solo = Job(), solo
-        self.job.tape.lift = lambda array: Tensor._tracing(self.operand(array, None))
+        self.job.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
         self.strides: dict[int, tuple[int, ...]] = {}
-        self._placement = (
-            SOLO if solo else next((x.placement for x in leaves if isinstance(x, Tensor | TensorSpec)), None)
-        )
         self._captured: dict[int, Tensor] = {}
-        # Every rank has these inputs, so each can join an op on any placement.
-        self._hosts: dict[Value, tuple[Any, Array]] = {}
+        # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
+        self._remakes: dict[Value, Callable[[Placement], Value]] = {}
         self.stand_ins = [self._stand_in(x, position, fixed_numbers) for position, x in enumerate(leaves)]
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
 
@@ -91,42 +89,52 @@ class Trace:
         finally:
             active.reset(token)
             self.job.tape.open, self.job.tape.lift = False, None
+            self._remakes.clear()
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
         self.job.label = name
-        weak, optional = getattr(function, "scalar_positions", ()), getattr(function, "none_positions", ())
         try:
-            tensors = [x for x in operands if isinstance(x, Tensor)]
-            placed = [x for x in tensors if x._value not in self._hosts] or tensors
-            placement = placed[0].placement if placed else None
-            values = [
-                x
-                if (x is None and index in optional) or (index in weak and _is_weak(x))
-                else self.operand(x, placement)
-                for index, x in enumerate(operands)
-            ]
-            return Tensor._tracing(function(*values, *static))
+            # A traced tensor may be assigned to later, so note what it is now.
+            given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
+            values = [x for x in given if isinstance(x, Value)]
+            placed = [x for x in values if x not in self._remakes]
+            result = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
             raise
+        has_operands = values or not hasattr(function, "scalar_positions")
+        if operands and has_operands and not placed and not any(isinstance(x, Placement) for x in static):
+            self._remakes.setdefault(result, functools.cache(functools.partial(self._apply, function, given, static)))
+        return Tensor._tracing(result)
 
-    def operand(self, x: Any, placement: Placement | None) -> Value:
+    def _apply(
+        self,
+        function: Callable[..., Value],
+        operands: Sequence[Any],
+        static: Sequence[Any],
+        placement: Placement | None,
+    ) -> Value:
+        weak, optional = getattr(function, "scalar_positions", ()), getattr(function, "none_positions", ())
+        values = [
+            x if (x is None and index in optional) or (index in weak and _is_weak(x)) else self._operand(x, placement)
+            for index, x in enumerate(operands)
+        ]
+        return function(*values, *static)
+
+    def _operand(self, x: Any, placement: Placement | None) -> Value:
         """Return anything that can be an operand as a value. What has no placement takes the one given."""
-        if isinstance(x, Tensor):
-            value = self.value(x)
-            if value in self._hosts and placement not in (None, value.placement):
-                return self._host(*self._hosts[value], placement)
-            return value
+        if isinstance(x, Value):
+            return (
+                self._remakes[x](placement) if placement and x in self._remakes and x.placement is not placement else x
+            )
         if isinstance(x, Number):
-            return self.job.scalar(x, dtypes.promote(x.type), placement or self.default_placement)
+            return self.job.scalar(x, dtypes.promote(x.type), placement or self._default_placement())
         array = memory.read_only(memory.copy(host_array(x)))
         return self._host(array, array, placement)
 
-    @property
-    def default_placement(self) -> Placement:
-        """Where arrays and numbers go when no tensor says: beside the first tensor argument, or as the scope says."""
-        return self._placement or current_scope().placement
+    def _default_placement(self) -> Placement:
+        return SOLO if self.solo else current_scope().placement
 
     def value(self, x: Tensor) -> Value:
         """Return the value that a tensor has at this point of the function."""
@@ -144,11 +152,6 @@ class Trace:
             self.stand_ins.append(stand_in)
             self.initial.append(stand_in._value)
         return self._captured[id(x)]
-
-    def has_changed(self, x: Tensor) -> bool:
-        """Return whether the function has assigned into a real tensor, whose shard is then out of date."""
-        pairs = zip(self.leaves, self.stand_ins, self.initial, strict=True)
-        return id(x) in self._captured and any(leaf is x and now._value is not then for leaf, now, then in pairs)
 
     def constant(self, x: Tensor) -> Tensor:
         """Return a traced tensor that starts every run with the contents that `x` has now."""
@@ -177,10 +180,9 @@ class Trace:
         return self.job.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
 
     def _host(self, source: Any, array: Array, placement: Placement | None) -> Value:
-        value = self._input(
-            TensorSpec.create(array.shape, array.dtype, placement or self.default_placement, B), source, array
-        )
-        self._hosts[value] = (source, array)
+        spec = TensorSpec.create(array.shape, array.dtype, placement or self._default_placement(), B)
+        value = self._input(spec, source, array)
+        self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 
     def _input(self, spec: TensorSpec, source: Any, example: Array | None) -> Value:

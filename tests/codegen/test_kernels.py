@@ -136,6 +136,9 @@ def test_attention_on_any_strides_and_special_values(target, rng):
     expected = reference.attention(q, k, v, scale=30.0)
     for operands in zip(*map(stridings, (q, k, v)), strict=True):
         assert_matches(kernels.attention(*operands, scale=30.0), expected, 1e-3)
+    cache = np.concatenate([v, np.full_like(v, np.nan)], 2)
+    for mask in (np.arange(40) < 20, np.where(np.arange(40) < 20, 0, -np.inf)):
+        assert_matches(kernels.attention(q, cache, cache, mask=mask), reference.attention(q, v, v).astype("f"))
     q[0, 0, 3, 0] = np.nan
     assert np.isnan(kernels.attention(q, k, v)).any(-1).nonzero()[2].tolist() == [3]
     assert not kernels.attention(q, k, v, mask=np.zeros(20, bool)).any()

@@ -101,6 +101,20 @@ def test_an_unsuitable_out_is_refused_untouched(out):
     assert not np.any(out)
 
 
+def test_assignments_that_could_be_lost_are_refused():
+    @kernels.fuse
+    def mark(a, b):
+        a[0], b[1] = 1, 2
+        return np.zeros(2)
+
+    array = np.zeros(4)
+    for arguments in [(array[:3], array[1:]), (array, np.zeros(2, ">f8")), (array, np.broadcast_to(0.0, 2))]:
+        with pytest.raises(nk.ArgumentError, match="assigns into"):
+            mark(*arguments)
+    mark(array[::2], array[1::2])[:] = 5
+    assert (array.tolist(), mark(array, array).tolist()) == ([1, 0, 0, 2], [0, 0])
+
+
 def test_fuse_takes_trees_and_numbers_and_returns_arrays_of_their_own(target):
     @kernels.fuse
     def step(state, rate):

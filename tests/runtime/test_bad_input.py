@@ -1,5 +1,7 @@
 """Mistakes raise an error of ours that is also NumPy's, name their cause, and lose nothing."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -72,6 +74,10 @@ MISTAKES = [
     (lambda x: nk.nn.layer_norm(x / 1, np.ones(4)), ValueError, "trailing axes"),
     (lambda x: nk.nn.layer_norm(x / 1, eps=None), TypeError, "NoneType"),
     (lambda x: nk.nn.attention(x / 1, x / 1, x / 1), ValueError, "four axes"),
+    (lambda x: nk.nn.attention(*[x[None, None] / 1] * 3, np.ones((4, 4), bool)), TypeError, "mask="),
+    (lambda x: nk.nn.attention(*[x[None, None] / 1] * 3, scale=np.ones(2)), ValueError, "scale"),
+    (lambda x: nk.nn.attention(*[x[None, None] / 1] * 3, mask=np.ones((1,) * 5)), ValueError, "the mask"),
+    (lambda x: x[[[1], [1, 2]]], ValueError, "not an array"),
     (lambda x: nk.nn.embedding(x / 1, x), TypeError, "must be integers"),
     (lambda x: nk.nn.embedding(x, x, padding_idx=4), ValueError, "padding_idx"),
     (lambda x: nk.nn.cross_entropy(x / 1, x), ValueError, "last axis"),
@@ -124,14 +130,19 @@ def test_an_index_out_of_range_raises_on_every_rank_by_the_next_read(bad, target
         assert float(nk.sum(table)) == 15
 
 
+def test_an_index_fault_in_another_thread_is_not_lost():
+    with pytest.raises(IndexError), ThreadPoolExecutor(1) as pool:
+        pool.submit(nk.take, nk.ones(3), nk.asarray([0, 9], sbp=S(0))).result().numpy()
+
+
 def test_a_call_that_fails_on_an_index_leaves_its_arguments_whole(target):
     def write(cache, ids):
         cache[:] = nk.nn.embedding(ids, nk.ones((2, 3)))
 
-    with nk.scope(nk.Placement("cpu", [nk.rank()])):
-        cache, out = nk.zeros((2, 3)), np.zeros((2, 3))
+    cache, out = nk.zeros((2, 3), sbp=S(0)), np.zeros((2, 3))
+    for ids in ([0, 2], [2]):
         with pytest.raises(IndexError):
-            nk.jit(write)(cache, np.array([0, 2]))
+            nk.jit(write)(cache, np.array(ids))
     with pytest.raises(IndexError):
         nk.kernels.embedding(np.array([0, 2]), np.ones((2, 3)), out=out)
     assert not cache.numpy().any() and not out.any()

@@ -55,7 +55,7 @@ def test_a_new_position_plans_nothing(sbp, target):
         rows = np.full((2, 3), 10.0 * at)
         assert_matches(jitted(cache, rows, at), write(expected, rows, at))
     assert (len(traces), cache.sbp) == (1, (sbp,))
-    assert sbp is S(0) or memory.address(cache.local()) == home
+    assert sbp is S(0) or not cache.local().size or memory.address(cache.local()) == home
     for at in (7, -1, 20):
         with pytest.raises(IndexError, match="wholly inside"):
             jitted(cache, rows, at)
@@ -105,7 +105,7 @@ def test_captured_tensors_are_read_and_assigned_at_each_call():
 
 def test_arrays_join_tensors_on_any_placement():
     first, last = (nk.Placement("cpu", [rank]) for rank in (0, nk.world_size() - 1))
-    stages = nk.jit(lambda a, b, array: ((a + array).to(last) * b + array).to(nk.Placement("cpu")))
+    stages = nk.jit(lambda a, b, array: ((a + array).to(last) * b + nk.abs(array * -1)).to(nk.Placement("cpu")))
     assert_matches(stages(nk.ones(2, placement=first), nk.full(2, 3.0, placement=last), np.ones(2)), np.full(2, 7.0))
 
 
@@ -115,6 +115,7 @@ def test_arrays_join_tensors_on_any_placement():
         (lambda x, n: x if x[0] > 0 else -x, "nk.where"),
         (lambda x, n: x.numpy(), "read it outside"),
         (lambda x, n: x if n else -x, "static"),
+        (lambda x, n: x if n in {1, 2} else -x, "static"),
         (lambda x, n: x[:n], "static"),
         (lambda x, n: nk.zeros(n), "static"),
         (lambda x, n: nk.arange(n), "static"),
@@ -127,6 +128,26 @@ def test_arrays_join_tensors_on_any_placement():
 def test_what_cannot_be_traced_names_the_fix(function, fix):
     with pytest.raises(nk.TracingError, match=fix):
         nk.jit(function)(nk.ones(4), 2)
+
+
+def test_a_captured_tensors_value_is_never_frozen():
+    position = nk.asarray(1)
+    for function in (lambda x: x * float(position), lambda x: x[position:]):
+        with pytest.raises(nk.TracingError, match="read it outside"):
+            nk.jit(function)(nk.ones(3))
+
+
+def test_dicts_in_another_order_are_another_signature():
+    join = nk.jit(lambda parts: nk.concat(list(parts.values())))
+    assert [join({key: nk.full(1, ord(key)) for key in keys}).numpy()[0] for keys in ("ab", "ba")] == [97, 98]
+
+
+def test_numbers_have_pythons_arithmetic():
+    def arithmetic(n):
+        return [1 << n, n >> 1, n ^ 1, ~n, -n, *divmod(n, 2), 2.0**-n, abs(3 - n) / 4, -(n * 0.0)]
+
+    jitted = nk.jit(arithmetic)
+    assert [repr(jitted(n)) for n in (2, 7)] == [repr(arithmetic(n)) for n in (2, 7)]
 
 
 def test_leaks_are_refused():

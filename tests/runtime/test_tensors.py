@@ -218,6 +218,9 @@ def test_conversions():
     x = nk.asarray([[1, 2], [3, 4]], sbp=S(0))
     assert (len(x), int(x[1, 0]), bool(x[0, 0] > 1), [10, 20][x[0, 0]]) == (2, 3, False, 20)
     assert [np.asarray(row).tolist() for row in x] == np.from_dlpack(x.to(sbp=B)).tolist() == [[1, 2], [3, 4]]
+    assert f"{x[1, 1] / 3:.2f}" == "1.33"
+    assert np.from_dlpack(nk.arange(3)[::-1]).strides == (8,)
+    assert nk.clip(x.astype(nk.uint8), -1, 300).numpy().tolist() == [[1, 2], [3, 4]]
     assert "shape=(2, 2), dtype=int64, sbp=S(0)" in repr(x)
     if nk.world_size() > 1:
         with pytest.raises(BufferError, match="shard would pass for the whole"):

@@ -88,7 +88,8 @@ def _batch(views: Sequence[View]) -> int:
 
 
 def _claims(work: int, threads: int) -> int:
-    return 1 if threads == 1 else max(min(work // _LEAST_WORK, threads * _CLAIMS), 1)
+    claims = min(work // _LEAST_WORK, threads * _CLAIMS if threads > 1 else 1)
+    return claims - claims % threads if claims > threads else max(claims, 1)
 
 
 def _ordered(view: View, axes: Sequence[int]) -> View:
@@ -133,6 +134,9 @@ def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     pieces = _pieces(claims, _batch(views))
     if schedule == "column":
         tile = (height, min(_step(width, min(pieces, threads), 64), rows.COLUMNS))
+    elif schedule == "flat" and len(axes) > 1 and _densest_axis(views, kernel.program) == len(views[0].shape) - 2:
+        # A transposed operand: narrow tiles use the whole of each cache line while it is there.
+        tile = (min(height, 256), min(width, 64))
     else:
         tile = (_step(height, pieces, 1), width if schedule == "row" else _step(width, _pieces(pieces, height), 64))
     launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
@@ -163,8 +167,8 @@ def _grained(launch: Launch, claims: int) -> Launch:
 
 def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     views, strip = list(kernel.views), target.blocks.rows
-    if views[-1].shape[-1] <= strip < views[-1].shape[-2]:
-        # Few columns: the transposed product has few rows.
+    if views[-1].shape[-1] == 1 and views[-1].shape[-2] > strip:
+        # A matrix times a vector is, transposed, a thin product.
         views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
     epilogue = RowKernel(kernel.program, "flat", (rows.SAME, rows.SAME, *map(_access, views[2:])))
