@@ -31,7 +31,10 @@ def find_model(name: str) -> Path:
     else:
         from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-        paths = [try_to_load_from_cache(name, file) or hf_hub_download(name, file) for file in files]
+        try:
+            paths = [try_to_load_from_cache(name, file) or hf_hub_download(name, file) for file in files]
+        except (OSError, ValueError) as error:
+            raise OSError(f"{name} is not a folder, and could not be fetched from the Hub. {error}") from None
         folder = Path(str(paths[0])).parent
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise FileNotFoundError(f"{name} has no {' or '.join(missing)}")
