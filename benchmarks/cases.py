@@ -1,6 +1,7 @@
 """The work that each contender does. Each function returns a call that does it once, and gives an array to check."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +18,10 @@ Call = Callable[[], Any]
 
 
 def _normal(*shape: int) -> Any:
-    return np.random.default_rng(len(shape) + shape[0]).standard_normal(shape, np.float32)
+    """Every contender gets its input on a cache line's boundary, as torch's and nkern's own tensors are."""
+    raw = np.empty(4 * math.prod(shape) + 64, np.uint8)
+    array = np.ndarray(shape, np.float32, raw, -raw.ctypes.data % 64)
+    return np.random.default_rng(len(shape) + shape[0]).standard_normal(dtype=np.float32, out=array)
 
 
 def row_kernel(contender: str, name: str, rows: int, columns: int) -> Call:
@@ -37,7 +41,7 @@ def row_kernel(contender: str, name: str, rows: int, columns: int) -> Call:
     import torch
     from torch.nn import functional
 
-    t, w = torch.from_numpy(x).clone(), torch.from_numpy(weight)
+    t, w = torch.from_numpy(x), torch.from_numpy(weight)
     out: dict[str, Any] = {"out": torch.empty_like(t)} if contender == "torch out=" else {}
     theirs: dict[str, Call] = {
         "softmax": lambda: torch.softmax(t, -1, **out),

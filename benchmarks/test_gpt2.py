@@ -1,5 +1,6 @@
 """GPT-2 124M beside transformers, which has all the cores that nkern's ranks have between them."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -71,6 +72,10 @@ def test_first_token(contest, launcher):
     "statement", ["import nkern", "from nkern import asarray, jit, nn"], ids=["bare", "with tensors"]
 )
 def test_import(contest, statement):
+    # NumPy's installer has compiled it to bytecode. Python may not have been allowed to do that for a checkout.
+    for folder in ("nkern", "infer", "comm"):
+        compileall.compile_dir(EXAMPLES.parent / folder, quiet=1)
+
     def seconds(statement):
         source = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
         return float(subprocess.check_output([sys.executable, "-c", source]))

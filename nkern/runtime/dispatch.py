@@ -62,7 +62,8 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
 def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
     if active.get() is None:
-        return cast(Array, _run(name, function, operands, static, "solo", out))
+        result: Array = _run(name, function, operands, static, "solo", out)
+        return result
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
@@ -73,11 +74,6 @@ def is_tracing() -> bool:
     return active.get() is not None
 
 
-def array_key(array: Array) -> Hashable:
-    """Return all that a plan assumes of an array."""
-    return array.shape, array.strides, array.dtype
-
-
 def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mode: str, out: Any = None) -> Any:
     try:
         leaves, keys = [], [name, function, static, mode, entered.get()]
@@ -85,18 +81,17 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
             kind = type(x)
             if kind is Tensor:
                 keys.append(x._key)
-            elif kind is float or kind is int or kind is bool:
-                keys.append((kind, safe_width(x)))
+            elif kind is np.ndarray and x.dtype in dtypes.SUPPORTED:
+                keys += x.shape, x.strides, x.dtype
             elif x is None:
                 keys.append(False)
+            elif kind is float or kind is int or kind is bool:
+                keys += kind, mode == "solo" or safe_width(x)
+            elif kind is Number:
+                raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
             else:
-                if kind is Number:
-                    raise TracingError(
-                        "a traced number has leaked out of its jit call.", "Return it from the function."
-                    )
-                if kind is not np.ndarray or x.dtype not in dtypes.SUPPORTED:
-                    x = host_array(x)
-                keys.append(array_key(x))
+                x = host_array(x)
+                keys += x.shape, x.strides, x.dtype
             leaves.append(x)
         try:
             program = eager_cache.programs.get(key := tuple(keys))
@@ -106,7 +101,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         if program is None:
             program = _program(name, function, leaves, _frozen(static), mode)
             eager_cache.add(key, program)
-        return program(leaves)[0] if out is None else program.run_into(leaves, out)
+        return program.run(leaves)[0] if out is None else program.run_into(leaves, out)
     except Error as error:
         error.locate(name)
         raise
@@ -116,7 +111,7 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
     # The planner is imported on first use, to keep `import nkern` quick.
     from nkern.runtime.program import Program
 
-    trace = Trace(leaves, fixed_numbers=True, solo=mode == "solo")
+    trace = Trace(leaves, fixed_numbers=mode != "solo", solo=mode == "solo")
     with trace.running():
         result = (update if mode == "update" else call)(name, function, trace.stand_ins, *static)
     return Program(trace, len(leaves), [result], ())

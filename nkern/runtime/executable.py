@@ -124,13 +124,13 @@ class Executable:
 
         stretch = Stretch(steps, self._slots, thread_count())
         self._workspace = max(self._workspace, self._scratch_at + stretch.scratch)
-        return _Bound(stretch, None, _overwritten(steps))
+        return _Bound(stretch.run, None, _overwritten(steps))
 
     def _interpreted(self, step: Any) -> _Bound:
         action = Boxing(step) if isinstance(step, Collective) else NumpyKernel(step)
         return _Bound(action, [self._rebased(view) if view else None for view in action.views], _overwritten([step]))
 
-    def __call__(
+    def run(
         self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Array | None = None
     ) -> list[Array | None]:
         """Return each output's shard, adding to `written` each input that it has begun to overwrite.
@@ -140,7 +140,7 @@ class Executable:
         if out is not None and self._gives_fresh and len(self._fresh) == 1:
             fresh: list[Any] = [out]
         else:
-            fresh = list(starmap(memory.empty, self._fresh))
+            fresh = [*starmap(memory.empty, self._fresh)]
         workspace, start = _borrow_workspace(self._workspace)
         arrays = [*inputs, *fresh, self._constants, workspace]
         for fault in self._faults:
@@ -149,7 +149,8 @@ class Executable:
             shifts = [_shift(shifts, numbers) for shifts in self._shifts] if self._shifts else ()
             slots = self._pack(start + self._scratch_at, 0, NULL_ARRAY, *map(id, arrays), *shifts)
         for action, views, overwrites in self._steps:
-            written += overwrites
+            if overwrites:
+                written += overwrites
             if views is None:
                 action(slots)
             else:

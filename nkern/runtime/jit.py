@@ -18,7 +18,7 @@ from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
 from nkern.runtime import memory
-from nkern.runtime.dispatch import ProgramCache, array_key
+from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
 
@@ -67,7 +67,7 @@ class Jitted:
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            return structure.unflatten(program(leaves)) if out is None else program.run_into(leaves, out)
+            return structure.unflatten(program.run(leaves)) if out is None else program.run_into(leaves, out)
         except Error as error:
             error.locate(self._name)
             raise
@@ -204,7 +204,8 @@ def _run_time_key(x: Any) -> object:
             x._check_usable()
         return x._key
     if isinstance(x, np.ndarray):
-        return array_key(host_array(x))
+        array = host_array(x)
+        return array.shape, array.strides, array.dtype
     if type(x) in (int, float) or isinstance(x, np.integer | np.floating):
         return type(x)
     return ("spec", x) if isinstance(x, TensorSpec) else None

@@ -42,5 +42,6 @@ class Stretch:
         self._records = np.array([len(launches), pitch, *(number for record in records for number in record)], np.int64)
         self._address = memory.address(self._records)
 
-    def __call__(self, slots: bytes) -> None:
+    def run(self, slots: bytes) -> None:
+        """Run the kernels on one call's memory."""
         self._team.run(self._address, slots)

@@ -66,6 +66,8 @@ class Program:
             for index, view in enumerate(self.plan.outputs)
             if view is not None and _is_shared(view, self.plan.outputs[:index], hosts, solo)
         ]
+        self._has_effects = bool(self._copied or self._twins or self._assigned or self._donated)
+        self._gives_shards = solo and [index for index, _ in self._results] == list(range(len(outputs)))
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -78,12 +80,12 @@ class Program:
         """Return whether the tensors that the function captured are still laid out as they were."""
         return not self._captured or [x._key for x in self._captured] == self._captured_keys
 
-    def __call__(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
+    def run(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
         executable = self._executable
         if self._captured:
             leaves = leaves + self._captured
-        numbers = self._tape.replay(leaves)
+        numbers = self._tape.replay(leaves) if self._tape.entries else ()
         inputs = [read(leaves, numbers) for read in self._readers]
         if self._assigned:
             self._check_assignable(leaves)
@@ -92,18 +94,29 @@ class Program:
                 inputs[index] = memory.copy(inputs[index])
         written: list[int] = []
         try:
-            shards: list[Any] = executable(inputs, numbers, written, out)
+            shards: list[Any] = executable.run(inputs, numbers, written, out)
         except BaseException:
             for index in written:
                 if inputs[index] is leaves[self._owners[index]]._shard:
                     leaves[self._owners[index]]._spend("half overwritten by a call that failed")
             raise
+        if self._has_effects:
+            self._apply_effects(leaves, shards)
+        if self._gives_shards:
+            return shards
+        return [
+            _plain_result(other, numbers)
+            if index is None
+            else (shards[index] if self._solo else Tensor._holding(self._specs[index], shards[index]))
+            for index, other in self._results
+        ]
+
+    def _apply_effects(self, leaves: Sequence[Any], shards: list[Any]) -> None:
         for index in self._copied:
             shards[index] = memory.copy(shards[index])
         for leaf, index in self._twins:
-            leaves[leaf]._hold(
-                leaves[leaf].spec, leaves[leaf]._shard, Tensor._holding(self._specs[index], shards[index])
-            )
+            twin = Tensor._holding(self._specs[index], shards[index])
+            leaves[leaf]._hold(leaves[leaf].spec, leaves[leaf]._shard, twin)
         for leaf, index in self._assigned:
             if isinstance(leaves[leaf], Tensor):
                 leaves[leaf]._hold(self._specs[index], shards[index])
@@ -111,12 +124,6 @@ class Program:
                 leaves[leaf][...] = shards[index]
         for leaf in self._donated:
             leaves[leaf]._spend("donated to a jit call")
-        return [
-            _plain_result(other, numbers)
-            if index is None
-            else (shards[index] if self._solo else Tensor._holding(self._specs[index], shards[index]))
-            for index, other in self._results
-        ]
 
     def run_into(self, leaves: list[Any], out: Any) -> Array:
         """Run on plain arrays, and write the one result to `out`, as if the operands had been copied first."""
@@ -138,7 +145,7 @@ class Program:
         overlaps = any(type(x) is np.ndarray and np.may_share_memory(x, out) for x in leaves)
         # A call that fails on an index must leave `out` as it was.
         direct = out.flags.c_contiguous and not overlaps and not self._executable.can_fault
-        (result,) = self(leaves, out if direct else None)
+        (result,) = self.run(leaves, out if direct else None)
         if result is not out:
             out[...] = result
         return cast(Array, out)

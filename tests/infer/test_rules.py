@@ -100,7 +100,7 @@ def run_by_pieces(config, signature, arrays, rng):
     for rank in output.placement.ranks:
         plan = make_plan(job, job.values[-1:], rank)
         assert not plan.collectives
-        (shard,) = Executable(plan, len(arrays), True)([part[rank].copy() for part in parts], (), [])
+        (shard,) = Executable(plan, len(arrays), True).run([part[rank].copy() for part in parts], (), [])
         position = list(zip(output.sbp, output.placement.coordinates(rank), strict=True))
         copy, addend = (
             [at for entry, at in position if test(entry)] for test in (lambda e: e is nk.B, lambda e: e.pending)

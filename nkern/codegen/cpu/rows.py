@@ -146,12 +146,12 @@ class Writer:
     ) -> dict[int, Vec]:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
         reducers, passes = self._reducers(lines), self.kernel.passes()
-        # The second pass finds its row in cache, so it has memory fetch the next one.
+        # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
+        touched = [*self.kernel.needs(self.kernel.inputs(passes[0]), lambda _: False), len(self.program) - 1]
         upcoming = {
             line.operand: line.dtype.itemsize
-            for line in self.program
-            if passes[1:2] == [lines] and line.op in ("load", "store") and line.operand is not None
-            if self.kernel.access[line.operand] == UNIT
+            for line in (self.program[index] for index in touched if passes[1:2] == [lines])
+            if line.op in ("load", "store") and line.operand is not None and self.kernel.access[line.operand] == UNIT
         }
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
@@ -174,7 +174,7 @@ class Writer:
                 ):
                     variable.value = new
 
-        self.emitter.sweep(start, stop, self.lanes, self._unroll(), body)
+        self.emitter.sweep(start, stop, self.lanes, self._unroll(lines, uniform), body)
         return {index: reducer.finish([v.value for v in states[index]], 1) for index, reducer in reducers.items()}
 
     def columns(self, first_row: Vec, last_row: Vec, start: Vec, stop: Vec, scratch: Pointer) -> None:
@@ -227,7 +227,7 @@ class Writer:
                         x = values[self.program[index].arguments[0]].splat(lanes)
                         write_state(index, reducer.fold(read_state(index, reducer, column, lanes), x, mask), column)
 
-                emitter.sweep(start, stop, self.lanes, self._unroll(), body)
+                emitter.sweep(start, stop, self.lanes, 4, body)
 
     def evaluate(
         self,
@@ -286,6 +286,10 @@ class Writer:
     def _reducers(self, lines: Sequence[int]) -> dict[int, Reducer]:
         return {i: Reducer(self.program[i].op, self.program[i].dtype) for i in lines if self.program[i].op in KINDS}
 
-    def _unroll(self) -> int:
-        """Long programs have parallelism of their own, and would run out of registers."""
-        return 4 if len(self.varying) <= 24 else 2
+    def _unroll(self, lines: Sequence[int], known: Mapping[int, Vec]) -> int:
+        """A short reduction spreads the cost of its state over more vectors. A long pass would run out of registers."""
+        work = [
+            self.program[i] for i in self.kernel.needs(self.kernel.inputs(lines), known.__contains__) if i not in known
+        ]
+        is_short = len(work) <= 3 and not any(line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear for line in work)
+        return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2
