@@ -77,7 +77,9 @@ def test_products(dtype, width, rng):
         (1, 77, 130),
         (6, 4100, 9),
         (7, 3, 7),
-        (13, 385, 65),
+        (16, 300, 530),
+        (17, 3, 7),
+        (19, 385, 65),
         (50, 800, 1),
         (100, 40, 1030),
         (1550, 9, 17),
@@ -94,7 +96,8 @@ def test_stacked_products_and_epilogues(compiled, rng):
     layer = kernels.fuse(lambda a, b, bias, skip: nk.nn.gelu(a @ b + bias).astype(nk.float64) + skip)
     for left, right in [
         ((2, 3, 9, 500), (500, 70)),
-        ((3, 1, 9, 20), (2, 20, 5)),
+        ((2, 7, 500), (500, 70)),
+        ((3, 1, 19, 20), (2, 20, 5)),
         ((9, 20), (4, 20, 33)),
         ((5, 1, 8), (5, 8, 1)),
     ]:

@@ -27,6 +27,8 @@ _LEAST_WORK = 2**14
 _CLAIMS = 4
 # A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
+# Beyond this many rows, dot products lose to packing.
+_DOT_ROWS = 10
 # The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
 _PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
 
@@ -174,7 +176,8 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     epilogue = RowKernel(kernel.program, "flat", (rows.SAME, rows.SAME, *map(_access, views[2:])))
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
     claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
-    launches = (_thin if height <= strip else _blocked)(code, views, target, min(claims, threads))
+    is_thin = height <= (_DOT_ROWS if code.b.order == tiles.BY_COLUMNS else tiles.THIN_ROWS)
+    launches = (_thin if is_thin else _blocked)(code, views, target, min(claims, threads))
     return [
         _grained(launch, claims if index == 0 else _claims(views[-1].size, threads))
         for index, launch in enumerate(launches)
@@ -199,7 +202,14 @@ def _thin(code: matmul.MatmulKernel, views: Sequence[View], target: Target, thre
     layout = matmul.Layout(matmul.PART, depth, _THIN_DEPTH, a_pitch, height=height, part_depth=part_depth)
     views = _with_parts(views, parts * height, code.dtype)
     return [
-        Launch(code, views, (parts, width), (1, step), astuple(layout), 0 if code.reads_in_place else 16 * a_pitch),
+        Launch(
+            code,
+            views,
+            (parts, width),
+            (1, step),
+            astuple(layout),
+            0 if code.reads_in_place else tiles.THIN_ROWS * a_pitch,
+        ),
         Launch(code, views, (1, width), (1, step), astuple(replace(layout, mode=matmul.MERGE))),
     ]
 

@@ -4,7 +4,7 @@ One function has three modes, chosen at run time so that no size needs new code.
 
 - `BLOCK` makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when each
   strip goes through the epilogue while it is still in L1.
-- `PART`, for a product only one strip high, sums over one part of the depth, which its "row" names. Threads then
+- `PART`, for a product of only a few rows, sums over one part of the depth, which its "row" names. Threads then
   stream separate stretches of the right operand, which is a third faster than taking halves of every row.
 - `MERGE` adds up those parts, in order, and runs the epilogue.
 """

@@ -19,6 +19,8 @@ from nkern.infer.dtypes import DType
 # Which way a matrix's elements are adjacent in memory, if either.
 BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
 
+# The most rows in a thin product.
+THIN_ROWS = 16
 # How many rows or columns of the right operand a thin product streams at once. They are taken far apart, so that each
 # stream runs on through memory; that reads a quarter faster than neighbouring rows do.
 _STREAMS = 4
@@ -187,7 +189,7 @@ def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
 
 
 def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
-    """Return `multiply(a, a_pitch, rows, *b.parts, depth, columns, c, c_pitch, adds)` for one strip in all.
+    """Return `multiply(a, a_pitch, rows, *b.parts, depth, columns, c, c_pitch, adds)` for at most `THIN_ROWS`.
 
     So few rows cannot repay packing: the time goes in reading `b`, so it is read once, where it lies.
     """
@@ -216,7 +218,7 @@ def _scaled_rows(
         b = Matrix(b.origin, b.row_stride, operand.dtype.itemsize)
 
     # The factors are copied together, because far apart in `a` they could all fall in one set of the cache.
-    factors = Matrix(e.stack(e.target.blocks.rows * _STREAMS * wide.itemsize), _STREAMS * wide.itemsize, wide.itemsize)
+    factors = Matrix(e.stack(THIN_ROWS * _STREAMS * wide.itemsize), _STREAMS * wide.itemsize, wide.itemsize)
 
     def add(ks: Sequence[Vec]) -> None:
         with e.range(0, rows) as row:
