@@ -1,4 +1,26 @@
-from .errors import CollectiveError, CollectiveTimeoutError, MismatchError, RankLeftError
+from .errors import (
+    CancelledError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    DeadlockError,
+    MismatchError,
+    RankLeftError,
+)
 from .group import Group, world
+from .handle import Handle
+from .recording import Call, Record, record
 
-__all__ = ["CollectiveError", "CollectiveTimeoutError", "Group", "MismatchError", "RankLeftError", "world"]
+__all__ = [
+    "Call",
+    "CancelledError",
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "DeadlockError",
+    "Group",
+    "Handle",
+    "MismatchError",
+    "RankLeftError",
+    "Record",
+    "record",
+    "world",
+]

@@ -35,14 +35,14 @@ class Environment:
 
     Attributes:
         cores: this rank's share of the cores that it may run on.
-        wire: the link to the other ranks, or None in a world of one.
+        wire: the link to the other ranks.
     """
 
     rank: int
     size: int
     machines: Machines
     cores: float
-    wire: Wire | None
+    wire: Wire
 
 
 _current: Environment | None = None
@@ -60,7 +60,7 @@ def environment() -> Environment:
 
 def core_share() -> float:
     """Return this rank's share of cores without starting MPI: exact if it has started, else from the launcher."""
-    if _current is not None and _current.wire is not None:
+    if _current is not None and _current.size > 1:
         return _current.cores
     # A launcher that binds ranks has already divided the machine.
     return min(len(_own_cores()), (os.cpu_count() or 1) / launcher.local_size())
@@ -71,9 +71,10 @@ def _own_cores() -> list[int]:
 
 
 def _start() -> Environment:
-    alone = Environment(0, 1, ((0,),), len(_own_cores()), None)
+    alone = Environment(0, 1, ((0,),), len(_own_cores()), Wire())
     if not launcher.was_launched() and "mpi4py.MPI" not in sys.modules:
         return alone
+    launcher.shared_memory_limit()
     with _watched():
         mpi = _initialised_mpi()
         if mpi is None or mpi.COMM_WORLD.size == 1:
@@ -82,13 +83,14 @@ def _start() -> Environment:
         # A communicator of our own keeps users' messages and ours apart.
         communicator = mpi.COMM_WORLD.Dup()
         homes = _gather_json(communicator, [socket.gethostname(), _own_cores()])
+        wire = Wire(mpi, communicator)
     hosts: dict[str, list[int]] = {}
     for rank, (host, _) in enumerate(homes):
         hosts.setdefault(host, []).append(rank)
     host, cores = homes[communicator.rank]
     claims = collections.Counter(core for rank in hosts[host] for core in homes[rank][1])
     share = sum(1 / claims[core] for core in cores)
-    return Environment(communicator.rank, len(homes), tuple(map(tuple, hosts.values())), share, Wire(mpi, communicator))
+    return Environment(communicator.rank, len(homes), tuple(map(tuple, hosts.values())), share, wire)
 
 
 def _initialised_mpi() -> Any:
@@ -137,10 +139,11 @@ def _initialise(mpi: Any) -> None:
 def _watched() -> Iterator[None]:
     """Speak up, and in the end stop the job, if some rank never starts MPI. MPI itself would wait in silence."""
     started, timeout = threading.Event(), launcher.default_timeout()
+    period = launcher.warn_after(timeout)
 
     def watch() -> None:
         begin = time.monotonic()
-        while not started.wait(min(launcher.WARN_AFTER, timeout)):
+        while not started.wait(period):
             waited = time.monotonic() - begin
             _log.warning(
                 "nkern has waited %.0f s for every rank to make its first use of nkern. Has one ended?", waited

@@ -1,8 +1,9 @@
 """The ways in which a collective fails."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from nkern.infer.errors import Error
+from nkern.infer.errors import ArgumentError, Error, IndexingError
 
 
 class CollectiveError(Error, RuntimeError):
@@ -21,8 +22,48 @@ class CollectiveTimeoutError(CollectiveError, TimeoutError):
     """Some members did not arrive in time."""
 
 
+class DeadlockError(CollectiveTimeoutError):
+    """Some ranks are waiting for each other, so none can ever arrive."""
+
+
+class CancelledError(CollectiveError):
+    """A member cancelled the collective, or was interrupted."""
+
+
 class RankLeftError(CollectiveError):
     """A member's program ended without taking part."""
+
+
+_SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__(), DeadlockError]
+# These are the faults that kernels find.
+_SENT += [ArgumentError, IndexingError]
+_KINDS = {kind.__name__: kind for kind in _SENT}
+
+
+class Failure(NamedTuple):
+    """An error as plain text, which can be sent to the other members."""
+
+    kind: str
+    cause: str
+    fix: str = ""
+
+    @classmethod
+    def of(cls, kind: type[Error], cause: str, fix: str = "") -> "Failure":
+        """Describe an error of a class."""
+        return cls(kind.__name__, cause, fix)
+
+    def error(self) -> Error:
+        """Return a new exception."""
+        return _KINDS[self.kind](self.cause, self.fix)
+
+
+def disagreement(name: str, subject: str, views: Iterable[tuple[int, str, str]], fix: str) -> Failure:
+    """Describe members that disagree on a subject, given each one's rank, view and line."""
+    sides: dict[tuple[str, str], list[int]] = {}
+    for rank, view, line in sorted(views):
+        sides.setdefault((view, line), []).append(rank)
+    lines = [f"  {ranks_text(ranks)}: {view}   {line}" for (view, line), ranks in sides.items()]
+    return Failure.of(MismatchError, "\n".join([f"{name}: the members disagree on {subject}.", *lines]), fix)
 
 
 def ranks_text(ranks: Iterable[int]) -> str:

@@ -8,41 +8,35 @@ import atexit
 import sys
 
 from nkern.comm import launcher
+from nkern.comm.errors import Failure
 from nkern.infer import errors
 
-_KINDS = {kind.__name__: kind for kind in (errors.IndexingError, errors.ArgumentError)}
-
-
-_held: list[tuple[str, str]] = []
+# At most one. It is a list so that its readers can test it without a call.
+held: list[Failure] = []
 
 
 def hold(error: errors.Error) -> None:
     """Keep `error` for this process's next collective or read, unless an earlier one is waiting."""
-    if not _held:
-        _held.append((type(error).__name__, str(error)))
+    if not held:
+        held.append(Failure.of(type(error), str(error)))
 
 
-def take() -> tuple[str, str] | None:
-    """Return the held fault's kind and text, and forget it."""
+def take() -> Failure | None:
+    """Return the held fault, and forget it."""
     try:
-        return _held.pop() if _held else None
+        return held.pop() if held else None
     except IndexError:
         return None
-
-
-def rebuilt(kind: str, text: str) -> errors.Error:
-    """Return the error that `take` described."""
-    return _KINDS[kind](text)
 
 
 def raise_held() -> None:
     """Raise the held fault, if there is one."""
     if fault := take():
-        raise rebuilt(*fault)
+        raise fault.error()
 
 
 @atexit.register
 def _report() -> None:
     if fault := take():
-        print(f"{fault[0]}: {fault[1]}", file=sys.stderr)
+        print(f"{fault.kind}: {fault.cause}", file=sys.stderr)
         launcher.end_job()

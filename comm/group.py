@@ -1,237 +1,226 @@
-"""Groups of ranks, and their blocking collectives."""
+"""Groups of ranks, and their collectives."""
 
-import collections
-import contextlib
-import itertools
-import json
+import functools
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict, Unpack
+from collections.abc import Sequence
+from typing import Any, Unpack
 
-import numpy as np
-
-from nkern.comm import reduction
-from nkern.comm.environment import environment
-from nkern.comm.errors import CollectiveArgumentError
-from nkern.comm.meeting import Meeting
-from nkern.infer import dtypes
-from nkern.infer.arguments import Shape, as_shape
-from nkern.infer.dtypes import Array, DType
-from nkern.infer.errors import Error
-
-Key = int | str
-
-# Shared by every `Group` object of one key and membership, so that making it again continues its numbering.
-_numbers: dict[tuple[str, tuple[int, ...]], Iterator[int]] = collections.defaultdict(itertools.count)
-
-
-class Options(TypedDict, total=False):
-    """The keywords that every collective takes.
-
-    Attributes:
-        instance: with `frame` and `iteration`, names the collective. By default it is the group's next number.
-        timeout: the seconds to wait for the other members.
-        out: the array to write the result to.
-    """
-
-    instance: Key | None
-    frame: int
-    iteration: int
-    timeout: float | None
-    out: Array | None
+from nkern.comm import launcher, letters
+from nkern.comm.errors import CollectiveArgumentError, ranks_text
+from nkern.comm.handle import Handle
+from nkern.comm.instance import EMPTY, Instance
+from nkern.comm.membership import Membership
+from nkern.comm.operations import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    BroadcastReceive,
+    BroadcastSend,
+    Census,
+    Operation,
+    Receive,
+    ReduceScatter,
+    Send,
+)
+from nkern.comm.options import Key, Options, Receiving, RingOptions, Timing, as_timeout, key_text
+from nkern.comm.series import Series
+from nkern.comm.service import engine
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import user_line
 
 
 class Group:
-    """Some of the job's ranks. Only its members make it, and making it sends nothing.
+    """Some of the job's ranks. Only its members make it, and making it waits for nobody.
 
-    Attributes:
-        ranks: the members, in order of world rank.
-        rank: this process's position among them.
+    Give a key and either `size` or `ranks`. With a size, the members are the ranks that use the key, and they find
+    each other on first use. Either way they are in order of world rank. A key stays bound to its members.
+
+    Each collective has an `_async` form, which returns a `Handle` at once.
     """
 
-    def __init__(self, key: Key, *, ranks: Sequence[int]) -> None:
-        here = environment()
+    def __init__(self, key: Key, size: int | None = None, *, ranks: Sequence[int] | None = None) -> None:
+        here = engine()
         try:
-            self.ranks = tuple(sorted(map(operator.index, ranks)))
-            self._name = f"group {_key_text(key)}"
-        except TypeError as error:
-            raise CollectiveArgumentError(f"a group needs an int or str key and a list of ranks: {error}") from None
-        if len(set(self.ranks) & set(range(here.size))) != len(self.ranks) or here.rank not in self.ranks:
-            raise CollectiveArgumentError(
-                f"rank {here.rank} of {here.size} cannot make {self._name} of ranks {list(self.ranks)}.",
-                "List distinct ranks of this job, and make the group only on its members.",
-            )
-        self.key, self.size, self.rank = key, len(self.ranks), self.ranks.index(here.rank)
+            name = f"group {key_text(key)}"
+            listed = None if ranks is None else tuple(sorted(map(operator.index, ranks)))
+            size = len(listed) if size is None and listed is not None else operator.index(size)  # type: ignore[arg-type]
+        except (TypeError, ValueError) as error:
+            fix = "Pass an int or str key, and an int size or a list of ranks."
+            raise CollectiveArgumentError(f"a group cannot be made at {user_line()}: {error}", fix) from None
+        if listed is not None:
+            distinct = {rank for rank in listed if 0 <= rank < here.wire.size}
+            if len(distinct) != len(listed) or len(listed) != size or here.rank not in distinct:
+                raise CollectiveArgumentError(
+                    f"rank {here.rank} of {here.wire.size} cannot make {name} of size {size} and ranks {list(listed)}.",
+                    "List distinct ranks of this job, and make the group only on its members.",
+                )
+        elif size < 1:
+            raise CollectiveArgumentError(f"{name} cannot have size {size}.", "Pass the number of its members.")
+        self._bind(key, name, size, (here.rank,) if size == 1 else listed)
 
-    def all_reduce(self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[Options]) -> Array:
+    @classmethod
+    def from_mpi(cls, communicator: Any, key: Key = 0) -> "Group":
+        """Return the group of an mpi4py communicator's ranks, in its order. Nothing is ever sent on it.
+
+        Communicators of the same ranks give the same group, unless their keys differ.
+        """
+        try:
+            ranks, name = engine().wire.world_ranks(communicator), key_text(key)
+        except (TypeError, ValueError) as error:
+            raise CollectiveArgumentError(f"a group cannot be made at {user_line()}: {error}") from None
+        order = ranks_text(ranks) if ranks == tuple(sorted(ranks)) else f"ranks {list(ranks)}"
+        return cls.__new__(cls)._bind(key, f"communicator {name} of {order}", len(ranks), ranks)
+
+    def _bind(self, key: Key, name: str, size: int, ranks: tuple[int, ...] | None) -> "Group":
+        here = engine()
+        here.check_open()
+        with here.wire.opened(), here.lock:
+            here.poll()
+            self._members = members = here.registry.bind(name, size, ranks, user_line())
+            if None not in members.series:
+                members.series[None] = Series(members, f"in {name}")
+        self._key, self._call, self._start = key, members.series[None].call, members.series[None].start
+        return self
+
+    @property
+    def key(self) -> Key:
+        """What it was made with."""
+        return self._key
+
+    @property
+    def size(self) -> int:
+        """The number of its members."""
+        return self._members.size
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The members' world ranks, in order. This waits until they have found each other."""
+        return self._formed(None)
+
+    @property
+    def rank(self) -> int:
+        """This process's position in `ranks`."""
+        return self.ranks.index(engine().rank)
+
+    def all_reduce(self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]) -> Array:
         """Return every member's `x` merged by "add", "mul", "min" or "max". "div" then divides by the group's size."""
-        with self._meeting("all_reduce", options) as meeting:
-            x = _mergeable(x, merge, final)
-            result = _result(x.shape, x.dtype, options, x)
-        reduction.all_reduce(meeting, f"{_text(x)} merge={merge} final={final}", x, result, merge, final)
-        return _delivered(result, options)
+        return self._call(AllReduce, x, (merge, final), options)  # type: ignore[no-any-return]
 
     def reduce_scatter(self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[Options]) -> Array:
         """Return this member's part of `all_reduce`, cut along axis 0 as `np.array_split` cuts."""
-        with self._meeting("reduce_scatter", options) as meeting:
-            x = _mergeable(x, merge, final)
-            parts = self._parts(x)
-            result = _result(parts[self.rank].shape, x.dtype, options, x)
-        meeting.agree("reduce_scatter", f"{_text(x)} merge={merge} final={final}")
-        reduction.reduce_scatter(meeting, parts, result, merge, final)
-        return _delivered(result, options)
+        return self._call(ReduceScatter, x, (merge, final), options)  # type: ignore[no-any-return]
 
     def all_gather(self, x: Any, **options: Unpack[Options]) -> Array:
-        """Return the members' arrays joined on axis 0, along which they may differ. Scalars make a vector."""
-        with self._meeting("all_gather", options) as meeting:
-            x = _array(x)
-            _check_out(options, x.dtype)
-        out = options.get("out")
-        details = meeting.agree("all_gather", str(x.dtype), [x.shape, None if out is None else out.shape])
-        shapes = [tuple(shape) for shape, _ in details]
-        if len({(len(shape), shape[1:]) for shape in shapes}) > 1:
-            raise meeting.mismatch("shape", [str(shape) for shape in shapes], "Only the first axis may differ.")
-        bounds = list(itertools.accumulate(shape[0] if shape else 1 for shape in shapes))
-        shape = (bounds[-1], *x.shape[1:])
-        if any(given is not None and tuple(given) != shape for _, given in details):
-            raise meeting.mismatch("the result", [f"out={given}" for _, given in details], f"Its shape is {shape}.")
-        result = _result(shape, x.dtype, options, x)
-        meeting.transfer(
-            [(rank, x) for rank in self.ranks], list(zip(self.ranks, np.split(result, bounds), strict=False))
-        )
-        return _delivered(result, options)
+        """Return the members' arrays joined on axis 0, along which they may differ."""
+        return self._call(AllGather, x, (), options)  # type: ignore[no-any-return]
 
     def all_to_all(self, x: Any, **options: Unpack[Options]) -> Array:
-        """Send member i part i of `np.array_split(x, size)`, and return the parts that arrive, joined on axis 0."""
-        with self._meeting("all_to_all", options) as meeting:
-            x = _array(x)
-            parts = self._parts(x)
-            result = _result((len(parts[self.rank]) * self.size, *x.shape[1:]), x.dtype, options, x)
-        meeting.agree("all_to_all", _text(x))
-        meeting.transfer(*(list(zip(self.ranks, blocks, strict=True)) for blocks in (parts, self._parts(result))))
-        return _delivered(result, options)
+        """Send member i part i of `np.split(x, size)`, and return the parts that arrive, joined on axis 0."""
+        return self._call(AllToAll, x, (), options)  # type: ignore[no-any-return]
 
     def broadcast_send(self, x: Any, **options: Unpack[Options]) -> Array:
-        """Send `x` to the other members, which call `broadcast_recv`, and return it."""
-        with self._meeting("broadcast", options) as meeting:
-            x = _array(x)
-            result = _result(x.shape, x.dtype, options, x)
-        return _delivered(self._broadcast(meeting, x, result), options)
+        """Send `x` to the other members, which call `broadcast_recv`, and return a copy. `out=x` saves the copy."""
+        return self._call(BroadcastSend, x, (), options)  # type: ignore[no-any-return]
 
     def broadcast_recv(self, shape: Any, dtype: Any, **options: Unpack[Options]) -> Array:
         """Return what the one member that calls `broadcast_send` sends."""
-        with self._meeting("broadcast", options) as meeting:
-            result = _result(as_shape(shape), dtypes.as_dtype(dtype), options)
-        return _delivered(self._broadcast(meeting, None, result), options)
+        return self._call(BroadcastReceive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
 
-    def barrier(
-        self, *, instance: Key | None = None, frame: int = 0, iteration: int = 0, timeout: float | None = None
-    ) -> None:
+    def send(self, x: Any, to: int, **options: Unpack[Timing]) -> None:
+        """Send `x` to the member at position `to`, and wait for its `recv`. Each direction has its own keys."""
+        self._pair(to, True, options).call(Send, x, (), _resultless(options))
+
+    def recv(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Array:
+        """Return what the member at position `source` sends."""
+        return self._pair(source, False, options).call(Receive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
+
+    def barrier(self, **options: Unpack[Timing]) -> None:
         """Wait until every member has arrived."""
-        with self._meeting(
-            "barrier", Options(instance=instance, frame=frame, iteration=iteration, timeout=timeout)
-        ) as meeting:
-            pass
-        meeting.agree("barrier", "")
+        self._call(Operation, EMPTY, (), _resultless(options))
 
-    def _broadcast(self, meeting: Meeting, x: Array | None, result: Array) -> Array:
-        sends = meeting.agree("broadcast", _text(result), x is not None)
-        if sum(sends) != 1:
-            roles = ["sends" if sending else "receives" for sending in sends]
-            raise meeting.mismatch("the sender", roles, "Exactly one member must call broadcast_send.")
-        meeting.transfer(
-            [] if x is None else [(rank, x) for rank in self.ranks], [(self.ranks[sends.index(True)], result)]
-        )
-        return result
+    def all_reduce_async(
+        self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]
+    ) -> Handle[Array]:
+        """Start `all_reduce`."""
+        return self._start(AllReduce, x, (merge, final), options)  # type: ignore[no-any-return]
 
-    def _parts(self, x: Array) -> list[Array]:
-        if x.ndim == 0:
-            raise ValueError("a scalar cannot be cut into parts.")
-        return np.array_split(x, self.size)
+    def reduce_scatter_async(
+        self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[Options]
+    ) -> Handle[Array]:
+        """Start `reduce_scatter`."""
+        return self._start(ReduceScatter, x, (merge, final), options)  # type: ignore[no-any-return]
 
-    @contextlib.contextmanager
-    def _meeting(self, op: str, options: Options) -> Iterator[Meeting]:
-        """Name a collective. If the block finds a bad argument, the other members are told, and all raise."""
-        instance, timeout = options.get("instance"), options.get("timeout")
+    def all_gather_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+        """Start `all_gather`."""
+        return self._start(AllGather, x, (), options)  # type: ignore[no-any-return]
+
+    def all_to_all_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+        """Start `all_to_all`."""
+        return self._start(AllToAll, x, (), options)  # type: ignore[no-any-return]
+
+    def broadcast_send_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+        """Start `broadcast_send`."""
+        return self._start(BroadcastSend, x, (), options)  # type: ignore[no-any-return]
+
+    def broadcast_recv_async(self, shape: Any, dtype: Any, **options: Unpack[Options]) -> Handle[Array]:
+        """Start `broadcast_recv`."""
+        return self._start(BroadcastReceive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
+
+    def send_async(self, x: Any, to: int, **options: Unpack[Timing]) -> Handle[None]:
+        """Start `send`, once the group has formed."""
+        return self._pair(to, True, options).start(Send, x, (), _resultless(options))
+
+    def recv_async(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Handle[Array]:
+        """Start `recv`, once the group has formed."""
+        return self._pair(source, False, options).start(Receive, EMPTY, (shape, dtype), options)
+
+    def barrier_async(self, **options: Unpack[Timing]) -> Handle[None]:
+        """Start `barrier`."""
+        return self._start(Operation, EMPTY, (), _resultless(options))  # type: ignore[no-any-return]
+
+    def _formed(self, timeout: float | None) -> tuple[int, ...]:
+        members, here = self._members, engine()
+        if members.ranks is None or members.failure:
+            operation, patience = Census("the forming", {}), timeout or launcher.default_timeout()
+            instance = Instance(members, f"of {members.name}", 0, operation, EMPTY, None, user_line(), patience, False)
+            instance.is_local = True
+            here.run(instance)
+        return members.ranks or ()
+
+    def _pair(self, position: int, sends: bool, options: Timing) -> Series:
+        """Return the series of the messages to or from one member."""
+        members, me = self._members, engine().rank
         try:
-            key = f"number {next(_numbers[self._name, self.ranks])}" if instance is None else _key_text(instance)
-            frame, iteration = (operator.index(options.get(name, 0)) for name in ("frame", "iteration"))  # type: ignore[arg-type]
-        except TypeError as error:
-            raise CollectiveArgumentError(
-                f"{op}: an instance is an int or str, and the rest of its key ints: {error}"
-            ) from None
-        key += f" (frame {frame}, iteration {iteration})" if frame or iteration else ""
-        meeting = Meeting(f"{key} in {self._name}", self.ranks)
-        try:
-            if unknown := set(options) - set(Options.__annotations__):
-                raise TypeError(f"there is no option {min(unknown)!r}.")
-            if timeout is not None and not timeout > 0:
-                raise ValueError(f"the timeout must be a positive number of seconds, not {timeout}.")
-            meeting.timeout = timeout
-            yield meeting
-        except (Error, TypeError, ValueError, MemoryError) as error:
-            meeting.agree(op, "", problem=str(error))
+            position, timeout = operator.index(position), as_timeout(options.get("timeout"))
+            if not 0 <= position < members.size:
+                raise ValueError(f"a member's position is from 0 to {members.size - 1}, not {position}.")
+        except (TypeError, ValueError) as error:
+            name = f"{'send' if sends else 'recv'} in {members.name} at {user_line()}"
+            raise CollectiveArgumentError(f"{name}: {error}") from None
+        if (position, sends) not in members.series:
+            other = self._formed(timeout)[position]
+            ends = (me, other) if sends else (other, me)
+            name = f"from rank {ends[0]} to rank {ends[1]} in {members.name}"
+            if other == me:
+                series = Series(Membership(name, 1, (me,)), name if sends else f"to itself {name}")
+                series.last_gate = lambda key: (letters.posting if sends else letters.collecting)(key + name)
+            else:
+                series = Series(Membership(name, 2, ends), name)
+            members.series.setdefault((position, sends), series)
+        return members.series[position, sends]  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
-        return f"Group({self.key!r}, ranks={list(self.ranks)})"
+        return f"<{self._members.name}: {self._members}>"
 
 
+@functools.cache
 def world() -> Group:
     """Return the group of every rank. Its keys are apart from those of any group that a user makes."""
-    group = Group("world", ranks=range(environment().size))
-    group._name = "the world"
-    return group
+    size = engine().wire.size
+    return Group.__new__(Group)._bind("world", "the world", size, tuple(range(size)))
 
 
-def _key_text(key: Key) -> str:
-    return json.dumps(key, ensure_ascii=False) if isinstance(key, str) else str(operator.index(key))
-
-
-def _text(x: Array) -> str:
-    return f"{x.shape} {x.dtype}"
-
-
-def _array(x: Any) -> Array:
-    if hasattr(x, "sbp"):
-        raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
-    array = np.asarray(x)
-    return array.astype(dtypes.as_dtype(array.dtype), copy=False)
-
-
-def _mergeable(x: Any, merge: str, final: str) -> Array:
-    array = _array(x)
-    if merge not in reduction.MERGES or final not in reduction.FINALS:
-        raise ValueError(f"merge is one of {list(reduction.MERGES)} and final one of {list(reduction.FINALS)}.")
-    if final == "div" and array.dtype == dtypes.bool_:
-        raise TypeError("bools cannot be divided.")
-    return array
-
-
-def _check_out(options: Options, dtype: DType, shape: Shape | None = None) -> None:
-    out = options.get("out")
-    if out is None:
-        return
-    if (
-        not isinstance(out, np.ndarray)
-        or not out.flags.writeable
-        or out.dtype != dtype
-        or shape not in (None, out.shape)
-    ):
-        raise ValueError(f"out must be a writable array of {dtype}{'' if shape is None else f' and shape {shape}'}.")
-
-
-def _result(shape: Shape, dtype: DType, options: Options, x: Array | None = None) -> Array:
-    """Return contiguous memory for the result that is apart from `x`: `out` itself if it will do."""
-    _check_out(options, dtype, shape)
-    out = options.get("out")
-    if out is None or not out.flags.c_contiguous or (x is not None and np.may_share_memory(x, out)):
-        return np.empty(shape, dtype)
-    return out
-
-
-def _delivered(result: Array, options: Options) -> Array:
-    out = options.get("out")
-    if out is None or out is result:
-        return result
-    out[...] = result
-    return out
+def _resultless(options: Any) -> Any:
+    if options.setdefault("out", EMPTY) is not EMPTY:
+        options["out="] = options.pop("out")
+    return options

@@ -18,6 +18,8 @@ _LOCAL_SIZE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE
 # Generous, since a member may be reading a data set or compiling.
 DEFAULT_TIMEOUT = 1800.0
 WARN_AFTER = 60.0
+# In MiB.
+SHARED_MEMORY = 1024
 
 _owner = os.getpid()
 _guarded = False
@@ -44,13 +46,30 @@ def local_size() -> int:
 
 def default_timeout() -> float:
     """Return the seconds for which a collective waits unless it is told otherwise."""
-    text = os.environ.get("NKERN_TIMEOUT")
+    return _seconds("NKERN_TIMEOUT", DEFAULT_TIMEOUT)
+
+
+def warn_after(timeout: float) -> float:
+    """Return the seconds after which a wait with this timeout first warns."""
+    return min(_seconds("NKERN_WARN_AFTER", WARN_AFTER), timeout / 2)
+
+
+def shared_memory_limit() -> int:
+    """Return the most bytes of shared memory that this rank may map."""
+    text = os.environ.get("NKERN_SHARED_MEMORY") or str(SHARED_MEMORY)
+    if not text.isdecimal():
+        raise SetupError(f"NKERN_SHARED_MEMORY is {text!r}.", "Set it to a whole number of MiB, or to 0 for none.")
+    return int(text) << 20
+
+
+def _seconds(name: str, default: float) -> float:
+    text = os.environ.get(name)
     if not text:
-        return DEFAULT_TIMEOUT
+        return default
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= math.inf:
             return float(text)
-    raise SetupError(f"NKERN_TIMEOUT is {text!r}.", "Set it to a positive number of seconds.")
+    raise SetupError(f"{name} is {text!r}.", "Set it to a positive number of seconds.")
 
 
 def end_job() -> NoReturn:

@@ -1,147 +1,183 @@
-"""Messages between ranks: small keyed notes, and transfers of bytes whose sizes both ends have agreed.
+"""Messages between ranks: small notes, and transfers of bytes whose sizes both ends have agreed.
 
 Everything is non-blocking and polled, so a wait can yield its core, be interrupted, and give up.
 """
 
-import atexit
 import collections
-import itertools
+import contextlib
+import ctypes
 import json
 import os
+import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nkern.comm.errors import CollectiveError
 from nkern.infer.dtypes import Array
 
-# The most notes kept under one key from one rank. Only those that nobody is waiting for can pile up so.
-MAX_WAITING = 4096
+Note = list[Any]
 
 _NOTE_TAG = 0
-_GOODBYE = "goodbye"
-# MPI counts in 32 bits.
-_CHUNK = 2**30
 # A wait yields its core for this many seconds, and then sleeps between polls.
-_SPIN = 0.05
+_YIELD_FOR = 0.005
+_LONGEST_NAP = 0.002
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_decode = json.JSONDecoder().raw_decode
 
 
-@dataclass(frozen=True)
-class Note:
-    """Plain fields, and perhaps the bytes of a small array."""
+class _Turnstile:
+    """Serialises our MPI calls, and keeps them to the times when the user's code is waiting for us.
 
-    fields: list[Any]
-    payload: Array
+    It is for an MPI that was started without THREAD_MULTIPLE, where our threads must not meet the user's calls.
+    """
+
+    def __init__(self) -> None:
+        self._condition, self._visitors = threading.Condition(), 0
+
+    def __enter__(self) -> None:
+        self._condition.acquire()
+        self._condition.wait_for(lambda: self._visitors)
+
+    def __exit__(self, *_: object) -> None:
+        self._condition.release()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        with self._condition:
+            self._visitors += 1
+            self._condition.notify_all()
+        try:
+            yield
+        finally:
+            with self._condition:
+                self._visitors -= 1
 
 
 class Wire:
-    """This rank's end of a private communicator. Notes under one key from one rank arrive in order."""
+    """This rank's end of a private communicator, or with no arguments, of a world of one.
 
-    def __init__(self, mpi: Any, communicator: Any) -> None:
-        self.departed: set[int] = set()
-        self._mpi, self._communicator = mpi, communicator
-        self._inbox: dict[tuple[str, int], collections.deque[Note]] = {}
-        self._tags, self._last_tag = itertools.count(), mpi.COMM_WORLD.Get_attr(mpi.TAG_UB)
-        self._status, self._lock, self._process = mpi.Status(), threading.Lock(), os.getpid()
-        # A request keeps its buffer alive, and MPI cannot cancel a transfer.
+    Notes from one rank arrive in order. Only one thread at a time may post or read them.
+
+    Attributes:
+        is_threaded: whether MPI may be called at any time, from any thread.
+        opened: gives the context that a user's thread must be in while it needs MPI to be called.
+        communicators: how many it has made.
+    """
+
+    def __init__(self, mpi: Any = None, communicator: Any = None) -> None:
+        self.mpi, self._communicator = mpi, communicator
+        self.rank: int = communicator.rank if mpi else 0
+        self.size: int = communicator.size if mpi else 1
+        self.is_threaded = mpi is None or mpi.Query_thread() == mpi.THREAD_MULTIPLE
+        turnstile, free = _Turnstile(), contextlib.nullcontext()
+        self._turn = free if self.is_threaded else turnstile
+        self.opened: Callable[[], Any] = (lambda: free) if self.is_threaded else turnstile.opened
+        self.communicators = 0
+        self.last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) if mpi else 1
+        # Open MPI makes a communicator by messages on its parent, under the caller's tag.
+        self._parent: Any = communicator.Dup() if mpi else None
+        self._status: Any = mpi.Status() if mpi else None
+        self._own = collections.deque[Note]()
+        self._leaving, self._arriving = collections.deque[Any](), collections.deque[tuple[int, Any, bytearray]]()
+        self._posted, self._read = [0] * self.size, 0
+        # A request keeps its buffer alive. MPI may write to that even while it is being finalised.
         self._abandoned: list[Any] = []
-        atexit.register(self._leave)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._abandoned))
 
-    def new_tag(self) -> int:
-        """Return a tag that none of this rank's recent transfers has used."""
-        return 1 + next(self._tags) % int(self._last_tag)
+    def post(self, ranks: Iterable[int], note: Note) -> None:
+        """Send a note, which holds only what JSON can."""
+        text = b""
+        for rank in ranks:
+            if rank == self.rank:
+                self._own.append(note)
+                continue
+            text = text or _encode(note).encode()
+            with self._turn:
+                self._leaving.append(self._communicator.Isend(text, rank, _NOTE_TAG))
+                self._posted[rank] += 1
 
-    def post(self, key: str, ranks: Iterable[int], fields: Sequence[Any], payload: Array | None = None) -> list[Any]:
-        """Start sending a note, and return the requests."""
-        if os.getpid() != self._process or self._mpi.Is_finalized():
-            raise CollectiveError("only a rank's own process can communicate, and only until MPI is finalised.")
-        text = json.dumps([key, *fields]).encode()
-        text += b" " * (-(len(text) + 4) % 16)
-        message = b"".join([len(text).to_bytes(4, "little"), text, b"" if payload is None else payload.tobytes()])
-        return [self._communicator.Isend(message, rank, _NOTE_TAG) for rank in ranks]
+    def read(self) -> tuple[int, Note] | None:
+        """Return the next note and its sender. This rank's own come first."""
+        if self._own:
+            return self.rank, self._own.popleft()
+        if self.mpi is None:
+            return None
+        with self._turn:
+            if message := self._communicator.Improbe(self.mpi.ANY_SOURCE, _NOTE_TAG, self._status):
+                text = bytearray(self._status.count)
+                self._arriving.append((self._status.source, message.Irecv(text), text))
+            elif self._leaving and self._leaving[0].Test():
+                self._leaving.popleft()
+            if not (self._arriving and self._arriving[0][1].Test()):
+                return None
+            rank, _, text = self._arriving.popleft()
+            self._read += 1
+            while len(self._leaving) > 16 and self._leaving[0].Test():
+                self._leaving.popleft()
+        return rank, _decode(text.decode())[0]
 
-    def collect(self, key: str, ranks: Sequence[int]) -> dict[int, Note]:
-        """Take the oldest note under `key` from each of `ranks` that has sent one."""
-        found = {}
-        with self._lock:
-            self._receive_notes()
-            for rank in ranks:
-                if queue := self._inbox.get((key, rank)):
-                    found[rank] = queue.popleft()
-                    if not queue:
-                        del self._inbox[key, rank]
-        return found
-
-    def has_note(self, key: str, rank: int) -> bool:
-        """Return whether `collect` would find a note from `rank`."""
-        return (key, rank) in self._inbox
-
-    def other_keys(self, rank: int) -> list[str]:
-        """Return the keys of the notes from `rank` that nothing here has asked for."""
-        with self._lock:
-            return [key for key, sender in self._inbox if sender == rank]
-
-    def send(self, data: Array, rank: int, tag: int) -> list[Any]:
-        """Start sending a contiguous array, and return the requests."""
-        return [self._communicator.Isend(chunk, rank, tag) for chunk in _chunks(data)]
-
-    def receive(self, data: Array, rank: int, tag: int) -> list[Any]:
-        """Start receiving into a contiguous array, and return the requests."""
-        return [self._communicator.Irecv(chunk, rank, tag) for chunk in _chunks(data)]
+    def start(self, sends: Iterable[tuple[int, Array]], receives: Iterable[tuple[int, Array]], tag: int) -> list[Any]:
+        """Start sending and receiving contiguous arrays, and return the requests."""
+        with self._turn:
+            requests = [self._communicator.Irecv(data, rank, tag) for rank, data in receives]
+            return requests + [self._communicator.Isend(data, rank, tag) for rank, data in sends]
 
     def finished(self, requests: list[Any]) -> bool:
         """Advance requests, and return whether all are complete."""
-        return bool(self._mpi.Request.Testall(requests))
+        with self._turn:
+            return not requests or self.mpi.Request.Testall(requests)
 
     def abandon(self, requests: Iterable[Any]) -> None:
         """Keep the buffers of unfinished requests for as long as MPI may touch them."""
-        with self._lock:
-            self._abandoned = [request for request in (*self._abandoned, *requests) if not request.Test()]
+        self._abandoned.extend(requests)
 
-    def _receive_notes(self) -> None:
-        while message := self._communicator.Improbe(self._mpi.ANY_SOURCE, _NOTE_TAG, self._status):
-            rank, data = self._status.source, np.empty(self._status.count, np.uint8)
-            message.Recv(data)
-            end = 4 + int.from_bytes(data[:4].tobytes(), "little")
-            key, *fields = json.loads(data[4:end].tobytes())
-            if key == _GOODBYE:
-                self.departed.add(rank)
-            else:
-                self._inbox.setdefault((key, rank), collections.deque(maxlen=MAX_WAITING)).append(
-                    Note(fields, data[end:])
-                )
+    def release_abandoned(self) -> None:
+        """Let go of the abandoned requests that have completed after all."""
+        for request in self._abandoned[:]:
+            if self.finished([request]):
+                self._abandoned.remove(request)
 
-    def _leave(self) -> None:
-        """Tell the others, so that none waits for this rank, and take their notes until they have left too."""
-        if os.getpid() != self._process or self._mpi.Is_finalized():
-            return
-        others = [rank for rank in range(self._communicator.size) if rank != self._communicator.rank]
-        requests = self.post(_GOODBYE, others, ())
+    def world_ranks(self, communicator: Any) -> tuple[int, ...]:
+        """Return the world rank of each rank of a user's communicator."""
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi is None or not isinstance(communicator, mpi.Comm) or not communicator or communicator.Is_inter():
+            raise TypeError(f"{communicator!r} is not an mpi4py intracommunicator that holds this rank.")
+        ranks = tuple(communicator.group.Translate_ranks(None, mpi.COMM_WORLD.group))
+        if mpi.UNDEFINED in ranks:
+            raise ValueError("the communicator holds processes from outside this job.")
+        return ranks
 
-        def all_left() -> bool:
-            self.collect(_GOODBYE, ())
-            return len(self.departed) == len(others) and self.finished(requests)
+    def communicator_of(self, ranks: Sequence[int], tag: int) -> Any:
+        """Return a new communicator. This blocks until all of `ranks` call it, and needs `is_threaded`."""
+        self.communicators += 1
+        return self._parent.Create_group(self._parent.group.Incl(ranks), tag)
 
-        poll(all_left)
+    def close(self, serve: Callable[[], None]) -> None:
+        """Call `serve` until every rank is here, and then discard the notes that are still on their way."""
+
+        def wait(done: Callable[[], bool], meanwhile: Callable[[], object]) -> None:
+            start = time.monotonic()
+            while not done():
+                meanwhile()
+                pause(time.monotonic() - start)
+
+        with self._turn:
+            requests = [self._communicator.Ibarrier()]
+        wait(lambda: self.finished(requests), serve)
+        posted, expected = np.array(self._posted, np.int64), np.zeros(1, np.int64)
+        with self._turn:
+            requests = [self._communicator.Ireduce_scatter_block(posted, expected), *self._leaving]
+        wait(lambda: self.finished(requests) and self._read == expected[0], self.read)
+        self.release_abandoned()
 
 
-def poll(done: Callable[[], bool], overdue: Callable[[float], None] | None = None) -> None:
-    """Wait until `done()`. Once the wait is no longer brief, `overdue` hears the seconds so far, and may raise."""
-    start = time.monotonic()
-    while not done():
-        waited = time.monotonic() - start
-        if waited < _SPIN:
-            os.sched_yield()
-            continue
-        if overdue is not None:
-            overdue(waited)
-        time.sleep(min(waited / 500, 0.005))
-
-
-def _chunks(data: Array) -> list[Array]:
-    raw = data.reshape(-1).view(np.uint8)
-    return [raw[start : start + _CHUNK] for start in range(0, raw.size, _CHUNK)]
+def pause(waited: float, in_background: bool = False) -> None:
+    """Give up the core, for longer as a wait goes on. A yield would put a background thread behind computation."""
+    if waited < _YIELD_FOR and not in_background:
+        os.sched_yield()
+    else:
+        time.sleep(min(waited / 50, _LONGEST_NAP))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
 from nkern.infer.errors import (
@@ -26,7 +27,7 @@ from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import memory, world
+from nkern.runtime import world
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, current_job, host_array

@@ -1,24 +1,23 @@
 """Makes a tensor from each rank's own piece."""
 
-import contextlib
 import itertools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nkern.comm.bulletin import Bulletin
-from nkern.comm.errors import CollectiveArgumentError, ranks_text
-from nkern.comm.meeting import Meeting
-from nkern.infer.arguments import Shape
+from nkern.codegen import memory
+from nkern.comm.errors import ranks_text
+from nkern.comm.letters import Bulletin
+from nkern.comm.operations import Sides
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, Error, PlacementError, TracingError, located, user_line
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.scopes import current_scope
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import memory, world
-from nkern.runtime.collectives import meeting_of
+from nkern.runtime import world
+from nkern.runtime.collectives import series_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, host_array
 
@@ -56,23 +55,22 @@ def from_local(
 
 
 def _agree(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
-    meeting = meeting_of(tuple(sorted(placement.ranks)))
+    series = series_of(tuple(sorted(placement.ranks)))
     try:
         array = host_array(piece)
         spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
         if copy is False and not (isinstance(piece, np.ndarray) and piece.dtype == spec.storage_dtype):
             raise ArgumentError("this piece has to be copied.", "Leave out copy=False.")
     except Error as error:
-        with contextlib.suppress(CollectiveArgumentError):
-            meeting.agree("from_local", "", problem=str(error))
+        series.refuse("from_local", error)
         raise
-    shapes = meeting.agree("from_local", f"{array.ndim}-d {array.dtype} {spec.sbp} on {placement}", array.shape)
-    return array, _joined(spec, dict(zip(meeting.ranks, map(tuple, shapes), strict=True)), meeting)
+    terms = {"axes": str(array.ndim), "dtype": str(array.dtype), "sbp": str(spec.sbp), "placement": str(placement)}
+    return array, _joined(spec, series.census("from_local", terms, array.shape))
 
 
-def _joined(spec: TensorSpec, shapes: dict[int, Shape], meeting: Meeting) -> TensorSpec:
-    """Return the spec whose shards have these shapes."""
-    placement = spec.placement
+def _joined(spec: TensorSpec, sides: Sides) -> TensorSpec:
+    """Return the spec whose shards have the shapes that the members told each other."""
+    placement, shapes = spec.placement, dict(zip(sides.ranks, map(tuple, sides.details), strict=True))
     cuts = []
     for axis in range(spec.ndim):
         # For each piece of the axis, the extents that its holders report.
@@ -82,6 +80,6 @@ def _joined(spec: TensorSpec, shapes: dict[int, Shape], meeting: Meeting) -> Ten
             extents.setdefault(tuple(position[m] for m in spec.splitters(axis)), set()).add(shape[axis])
         if any(len(reported) > 1 for reported in extents.values()):
             fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
-            raise meeting.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
+            raise sides.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
         cuts.append((0, *itertools.accumulate(min(extents[piece]) for piece in sorted(extents))))
     return replace(spec, shape=tuple(bounds[-1] for bounds in cuts), cuts=tuple(cuts))

@@ -1,28 +1,92 @@
 """Carries out a plan's collectives, in a key space that users' groups cannot reach."""
 
 import functools
+import math
 import threading
 from collections.abc import Sequence
 
-from nkern.comm import reduction
-from nkern.comm.errors import ranks_text
-from nkern.comm.meeting import Meeting
-from nkern.infer.dtypes import Array
-from nkern.infer.plan.steps import Collective
-from nkern.infer.plan.views import View
-from nkern.runtime import memory
+import numpy as np
 
-MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+from nkern.codegen import memory
+from nkern.comm.errors import ranks_text
+from nkern.comm.instance import EMPTY
+from nkern.comm.membership import Membership
+from nkern.comm.operations import MERGES, Operation, Sides
+from nkern.comm.series import Series
+from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, span
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType
+from nkern.infer.plan.steps import Collective, Transfer
+from nkern.infer.plan.views import View
+from nkern.runtime import world
+
+_MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+# NumPy packs shorter runs than this more quickly than a transport would copy them.
+_LEAST_RUN = 32
 
 
 @functools.lru_cache(maxsize=256)
-def _key(ranks: tuple[int, ...], thread: str) -> str:
-    return f"of tensors on {ranks_text(ranks)}" + ("" if thread == "MainThread" else f" in thread {thread!r}")
+def _series(ranks: tuple[int, ...], thread: str) -> Series:
+    name = f"of tensors on {ranks_text(ranks)}" + ("" if thread == "MainThread" else f" in thread {thread!r}")
+    return Series(Membership(name, len(ranks), ranks), name, is_numbered=False)
 
 
-def meeting_of(ranks: tuple[int, ...]) -> Meeting:
-    """Return the next collective of tensors among these sorted ranks. It meets those from threads of this name."""
-    return Meeting(_key(ranks, threading.current_thread().name), ranks)
+def series_of(ranks: tuple[int, ...]) -> Series:
+    """Return the collectives of tensors among these sorted ranks. They meet those from threads of this name."""
+    return _series(ranks, threading.current_thread().name)
+
+
+class _Boxed(Operation):
+    def __init__(self, step: Collective, shape: Shape, pattern: Pattern) -> None:
+        self.name, self._pattern = step.kind, pattern
+        super().__init__(shape, step.views[-1].dtype, len(step.route.ranks))
+        source, target = step.route.source, step.route.target
+        # The hash covers what the text leaves out, such as cuts. Those of tuples of integers agree across ranks.
+        layouts = hash((source.placement.id, source.cuts, target.placement.id, target.cuts))
+        self.terms.update(tensor=str(step.route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
+        self.nbytes = step.nbytes if step.kind != "all_reduce" else self.nbytes
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        return self.source_shape, self._pattern
+
+
+class _Side:
+    """The blocks that an exchange reads or writes: where they lie in a row-major array, or else packed end to end."""
+
+    def __init__(self, transfers: Sequence[Transfer], view: View, ranks: Sequence[int], is_packed: bool) -> None:
+        self._regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
+        found = [_block(view.shape, view.dtype, *region) for region in self._regions]
+        self.is_packed, self.shape, size = is_packed or None in found, view.shape, view.dtype.itemsize
+        self._bounds = np.cumsum([0, *(math.prod(shape) for _, shape in self._regions)]).tolist()
+        if self.is_packed:
+            found = [span(a * size, b * size) for a, b in zip(self._bounds, self._bounds[1:], strict=False)]
+            self.shape = (self._bounds[-1],)
+        blocks, seats = dict(zip(self._regions, found, strict=True)), {rank: seat for seat, rank in enumerate(ranks)}
+        self.blocks = [(seats[peer], block) for peer, *region in transfers if (block := blocks[region[0], region[1]])]
+
+    def is_flat(self, seat: int) -> bool:
+        return all(block.is_flat for other, block in self.blocks if other == seat)
+
+    def pairs(self, array: Array, packed: Array) -> list[tuple[Array, Array]]:
+        return [
+            (memory.block(array, starts, shape), packed[at : at + math.prod(shape)].reshape(shape))
+            for (starts, shape), at in zip(self._regions, self._bounds, strict=False)
+        ]
+
+
+def _block(whole: Shape, dtype: DType, starts: Shape, shape: Shape) -> Block | None:
+    """Return a region of a row-major array as evenly spaced runs, if it is that and they are long enough."""
+    stride, offset, levels = dtype.itemsize, 0, [(dtype.itemsize, 1)]
+    for extent, start, count in zip(whole[::-1], starts[::-1], shape[::-1], strict=True):
+        if math.prod(levels[-1]) == stride:
+            levels[-1] = (levels[-1][0] * count, levels[-1][1])
+        elif count > 1:
+            levels.append((count, stride))
+        offset, stride = offset + start * stride, stride * extent
+    run = levels[0][0]
+    if len(levels) == 1:
+        return span(offset, offset + run)
+    return Block(offset, run * levels[1][0], run, levels[1][1]) if len(levels) == 2 and run >= _LEAST_RUN else None
 
 
 class Boxing:
@@ -31,21 +95,35 @@ class Boxing:
     def __init__(self, step: Collective) -> None:
         self.step = step
         self.views: list[View | None] = list(step.views)
-        source, target = step.route.source, step.route.target
-        # The hash covers what the text leaves out, such as cuts. Those of tuples of integers agree across ranks.
-        layouts = hash((source.placement.id, source.cuts, target.placement.id, target.cuts))
-        self._terms = f"{step.route} [layouts {layouts & 0xFFFFFFFFFFFF:012x}]"
+        route, source, target = step.route, step.views[0], step.views[-1]
+        self._sent = self._received = None
+        if step.kind == "all_reduce":
+            op = MERGES[_MERGES[route.source.pending or "sum"]]
+            pattern: Pattern = Reduce(op, target.dtype, 1, math.prod(target.shape) * target.dtype.itemsize)
+        else:
+            seat = route.ranks.index(world.rank())
+            self._received = _Side(step.receives, target, route.ranks, not target.is_whole and step.fill is not None)
+            self._sent = _Side(step.sends, source, route.ranks, False)
+            if not self._sent.is_flat(seat) and not self._received.is_flat(seat):
+                self._sent = _Side(step.sends, source, route.ranks, True)
+            scale = math.prod(route.source.shape) * target.dtype.itemsize
+            pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
+        self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
+
+    def _make(self, *_: object) -> Operation:
+        return self._operation
 
     def __call__(self, arrays: Sequence[Array]) -> None:
-        step, meeting = self.step, meeting_of(self.step.route.ranks)
-        if step.kind == "all_reduce":
-            reduction.all_reduce(meeting, self._terms, arrays[0], arrays[1], MERGES[step.route.source.pending or "sum"])
-            return
-        meeting.agree(step.kind, self._terms)
+        step, sent, received = self.step, self._sent, self._received
+        source, target = arrays[0] if len(arrays) > 1 else EMPTY, arrays[-1]
         if step.fill is not None:
-            arrays[-1][...] = step.fill
-        sends, receives = (
-            [(peer, memory.block(array, starts, shape)) for peer, starts, shape in transfers]
-            for array, transfers in ((arrays[0], step.sends), (arrays[-1], step.receives))
-        )
-        meeting.transfer(sends, receives)
+            target[...] = step.fill
+        if sent and sent.is_packed:
+            source = memory.empty(sent.shape, target.dtype)
+            for block, packed in sent.pairs(arrays[0], source):
+                packed[...] = block
+        is_unpacked = received is not None and received.is_packed
+        result = series_of(step.route.ranks).call(self._make, source, (), {} if is_unpacked else {"out": target})
+        if received and is_unpacked:
+            for block, packed in received.pairs(target, result):
+                block[...] = packed

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.codegen.reference import NumpyKernel
 from nkern.comm import faults
 from nkern.infer import dtypes, errors
@@ -17,7 +18,6 @@ from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.steps import Collective, Kernel, Step
 from nkern.infer.plan.views import Buffer, View
-from nkern.runtime import memory
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
-from nkern.runtime import memory
 from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.codegen.cpu.launch import SHARED, prepare
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import host_target
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import View
-from nkern.runtime import memory
 from nkern.runtime.slots import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT
 from nkern.runtime.threads import team
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
@@ -13,7 +14,7 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan.lower import live_values
 from nkern.infer.plan.plan import make_plan
-from nkern.runtime import memory, world
+from nkern.runtime import world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Leaf, Trace

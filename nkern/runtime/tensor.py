@@ -6,6 +6,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.comm import faults
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
@@ -25,7 +26,7 @@ from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import memory, world
+from nkern.runtime import world
 
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:

@@ -9,11 +9,11 @@ import functools
 import os
 import threading
 
+from nkern.codegen import memory
 from nkern.codegen.cpu import runner
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import host_target
 from nkern.infer import dtypes
-from nkern.runtime import memory
 
 _WORD = ctypes.c_void_p
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, RangeError, ShapeError, TracingError
@@ -19,7 +20,6 @@ from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.scopes import current_scope, scope
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import memory
 from nkern.runtime.tensor import Tensor
 
 

@@ -14,6 +14,10 @@ def rank() -> int:
     """Return this process's rank. Plain `python` is rank 0 in a world of one."""
     here = environment()
     if here.size > 1:
+        from nkern.comm.service import service
+
+        # From now on this rank has to answer for itself, whether or not it ever communicates.
+        service()
         limit_blas()
     return here.rank
 

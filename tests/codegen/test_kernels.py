@@ -11,10 +11,10 @@ from layouts import assert_matches
 
 import nkern as nk
 from nkern import kernels
+from nkern.codegen import memory
 from nkern.codegen.cpu import launch
 from nkern.codegen.cpu.compiler import compile_module
 from nkern.codegen.cpu.target import BLOCKS, Target
-from nkern.runtime import memory
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

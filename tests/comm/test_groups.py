@@ -7,7 +7,7 @@ from layouts import assert_matches, quarters
 
 import nkern as nk
 from nkern import comm
-from nkern.comm import wire
+from nkern.comm.transports import messages
 
 pytestmark = pytest.mark.ranks
 
@@ -27,7 +27,7 @@ def several(group):
 @pytest.mark.parametrize("shape", [(), (0, 2), (7, 3), (9001, 2)])
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float64"])
 def test_collectives_beside_numpy(group, shape, dtype, rng, monkeypatch):
-    monkeypatch.setattr(wire, "_CHUNK", 10000)
+    monkeypatch.setattr(messages, "SEGMENT", 2**13)
     everyone = np.stack([quarters(rng, shape, dtype) for _ in group.ranks])
     mine = np.asfortranarray(everyone[group.rank]).reshape(shape)
     for merge, function in [("add", np.sum), ("mul", np.prod), ("min", np.min), ("max", np.max)]:

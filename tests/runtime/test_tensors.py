@@ -11,8 +11,8 @@ from layouts import assert_matches, every_sbp, placements, quarters, scattered
 
 import nkern as nk
 from nkern import B, P, S
+from nkern.codegen import memory
 from nkern.comm.meeting import Meeting
-from nkern.runtime import memory
 
 pytestmark = pytest.mark.ranks
 

@@ -7,7 +7,7 @@ from launch import script
 
 import nkern as nk
 from nkern import kernels
-from nkern.runtime import memory
+from nkern.codegen import memory
 
 
 def work(x):

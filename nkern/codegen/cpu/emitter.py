@@ -69,6 +69,27 @@ class Pointer:
             name = self._masked("scatter" if self.lanes > 1 else "store", x)
             declared(builder, name, ir.VoidType(), [x.ir, self.ir, _I32(1), self._mask(mask, x.lanes)])
 
+    def stream(self, x: Vec) -> None:
+        """Store an aligned vector past the caches. Other threads see it only after a `fence`."""
+        builder = self.emitter.builder
+        store = builder.store(x.ir, self.ir, align=x.lanes * x.dtype.itemsize)
+        store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    def acquire(self) -> Vec:
+        """Load an int64 that another thread writes."""
+        builder = self.emitter.builder
+        return Vec(builder, builder.load_atomic(self.ir, "acquire", 8, typ=_I64), dtypes.int64)
+
+    def atomic(self, op: str, value: Int) -> Vec:
+        """Apply a read-modify-write to an int64, and return what was there before."""
+        operand = self.emitter.int(value)
+        return operand.like(operand.builder.atomic_rmw(op, self.ir, operand.ir, "acq_rel"))
+
+    def replace(self, old: Vec, new: Vec) -> Vec:
+        """Atomically store `new` if an int64 is still `old`, and return what was there before."""
+        pair = old.builder.cmpxchg(self.ir, old.ir, new.ir, "acq_rel", "acquire")
+        return old.like(old.builder.extract_value(pair, 0))
+
     def prefetch(self, level: int = 1) -> None:
         """Ask for the line to be brought into a level of cache. The address need not be valid."""
         declared(self.emitter.builder, "llvm.prefetch.p0", ir.VoidType(), [self.ir, _I32(0), _I32(4 - level), _I32(1)])
@@ -105,8 +126,9 @@ class Variable:
 
 
 def function_type(signature: str) -> Any:
-    """Return the type of a function that returns nothing. Each letter is an argument: "p" a pointer, "i" an int64."""
-    return ir.FunctionType(ir.VoidType(), [POINTER if letter == "p" else _I64 for letter in signature])
+    """Return a function's type. Each letter is an argument, "p" a pointer or "i" an int64; "pi>p" has a result too."""
+    types, (arguments, _, result) = {"p": POINTER, "i": _I64, "": ir.VoidType()}, signature.partition(">")
+    return ir.FunctionType(types[result], [types[letter] for letter in arguments])
 
 
 class Emitter:
@@ -125,14 +147,17 @@ class Emitter:
         entry, body = self.function.append_basic_block(), self.function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
         self.builder = ir.IRBuilder(body)
-        self.arguments: list[Any] = [
-            Pointer(self, x) if letter == "p" else Vec(self.builder, x, dtypes.int64)
-            for letter, x in zip(signature, self.function.args, strict=True)
-        ]
+        self.arguments: list[Any] = [self._wrapped(x) for x in self.function.args]
 
-    def finish(self) -> Any:
+    def _wrapped(self, x: Any) -> Any:
+        return Vec(self.builder, x, dtypes.int64) if x.type == _I64 else Pointer(self, x)
+
+    def finish(self, result: Pointer | None = None) -> Any:
         """End the function, and return its module."""
-        self.builder.ret_void()
+        if result is None:
+            self.builder.ret_void()
+        else:
+            self.builder.ret(result.ir)
         return self.module
 
     def helper(self, signature: str, body: Callable[..., None]) -> Callable[..., None]:
@@ -145,6 +170,27 @@ class Emitter:
     def call(self, function: Any, arguments: Sequence["Pointer | Int"]) -> None:
         """Call an LLVM function that returns nothing."""
         self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
+
+    def call_at(self, address: Pointer, signature: str, arguments: Sequence["Pointer | Int"]) -> None:
+        """Call the function at an address that was loaded for this call alone."""
+        address.ir.type = function_type(signature).as_pointer()
+        self.call(address.ir, arguments)
+
+    def external(self, name: str, *arguments: "Pointer | Int", result: str = "") -> Any:
+        """Call a function of this process, such as the C library's. `result` is a letter of a signature."""
+        values = [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments]
+        called = declared(self.builder, name, function_type(f">{result}").return_type, values)
+        return self._wrapped(called) if result else None
+
+    def pause(self) -> None:
+        """Tell the processor that this is a spin loop."""
+        if self.target.triple.startswith("x86_64"):
+            self.external("llvm.x86.sse2.pause")
+
+    def fence(self) -> None:
+        """Finish the streaming stores."""
+        if self.target.triple.startswith("x86_64"):
+            self.external("llvm.x86.sse.sfence")
 
     def stack(self, nbytes: Int) -> Pointer:
         """Return memory that lasts until the function returns. Ask for it outside any loop."""

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import itertools
 import logging
+import math
 import os
 import threading
 import time
@@ -23,6 +24,7 @@ ENTRY = "entry"
 _log = logging.getLogger("nkern")
 _names = itertools.count()
 _lock = threading.RLock()
+_compiled_at = -math.inf
 # A fork waits for a compile to finish, so that the child inherits no lock of LLVM's or Numba's.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -48,17 +50,26 @@ class Code:
 @functools.lru_cache(maxsize=2048)
 def load(description: Description, target: Target) -> Code:
     """Return the function that `description` determines."""
+    global _compiled_at
     key = hashlib.sha256(f"{description!r} {target!r} {_versions()}".encode()).hexdigest()[:40]
     with _lock:
         image = cache.read(key)
         if image is None:
-            from nkern.codegen.cpu.compiler import compile_module
+            start, _compiled_at = time.monotonic(), math.inf
+            try:
+                from nkern.codegen.cpu.compiler import compile_module
 
-            start = time.perf_counter()
-            image = compile_module(description.emit(target), target)
-            _log.debug("Compiled %s in %.2f s", type(description).__name__, time.perf_counter() - start)
+                image = compile_module(description.emit(target), target)
+            finally:
+                _compiled_at = time.monotonic()
+            _log.debug("Compiled %s in %.2f s", type(description).__name__, _compiled_at - start)
             cache.write(key, image)
         return Code(image)
+
+
+def seconds_since_compiling() -> float:
+    """Return how long ago this process last compiled, which is zero while it does."""
+    return max(time.monotonic() - _compiled_at, 0)
 
 
 @functools.cache

@@ -14,13 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from llvmlite import ir
-
-from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable, function_type
+from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable
 from nkern.codegen.cpu.rows import SIGNATURE
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, declared
-from nkern.infer import dtypes
+from nkern.codegen.cpu.vectors import Vec
 
 HEADER = ("length", "code", "operands", "batch_axes", "rows", "columns", "row_step", "column_step", "tiles", "grain")
 PLACE = ("array", "shift", "offset")
@@ -56,7 +53,7 @@ class Runner:
         has_team, position = team.as_int().differs(0), Variable(e.int(2))
         run_tiles = _tile_runner(e, self.data_offset)
         with e.when(has_team):
-            _atomic(team + _ACTIVE, "xchg", 1)
+            (team + _ACTIVE).atomic("xchg", 1)
         with e.range(0, stretch[0]):
             record = stretch + position.value * 8
             position.value += _field(record, "length")
@@ -68,14 +65,14 @@ class Runner:
                 claims = (tiles + grain - 1) // grain
                 for index, x in enumerate([record.as_int(), slots.as_int(), stretch[1], claims]):
                     (team + _LAUNCH + 8 * index).store(x)
-                _atomic(team + _DONE, "xchg", 0)
+                (team + _DONE).atomic("xchg", 0)
                 with e.range(0, team[0]) as owner:
-                    _atomic(_left(team, owner), "xchg", _end(team, claims, owner) - _end(team, claims, owner - 1))
+                    _left(team, owner).atomic("xchg", _end(team, claims, owner) - _end(team, claims, owner - 1))
                 _take_claims(e, team, e.int(0), run_tiles)
-                with e.repeat(lambda: _read(team + _DONE) < claims):
-                    _wait(e, lambda: _read(team + _DONE) < claims)
+                with e.repeat(lambda: (team + _DONE).acquire() < claims):
+                    _wait(e, lambda: (team + _DONE).acquire() < claims)
         with e.when(has_team):
-            _atomic(team + _ACTIVE, "xchg", 0)
+            (team + _ACTIVE).atomic("xchg", 0)
         return e.finish()
 
 
@@ -91,9 +88,9 @@ class Worker:
         team, thread = e.arguments
         idle = Variable(e.int(0))
         with e.repeat(lambda: idle.value < _YIELDS):
-            _wait(e, lambda: _read(_left(team, thread)) <= 0)
+            _wait(e, lambda: _left(team, thread).acquire() <= 0)
             idle.value += 1
-            with e.when((_read(_left(team, thread)) > 0) | _read(team + _ACTIVE).differs(0)):
+            with e.when((_left(team, thread).acquire() > 0) | (team + _ACTIVE).acquire().differs(0)):
                 idle.value = e.int(0)
                 _take_claims(e, team, thread, _tile_runner(e, self.data_offset))
         return e.finish()
@@ -112,41 +109,29 @@ def _end(team: Pointer, claims: Vec, owner: Vec) -> Vec:
     return (claims * (owner + 1) + team[0] - 1) // team[0]
 
 
-def _read(at: Pointer) -> Vec:
-    builder = at.emitter.builder
-    return Vec(builder, builder.load_atomic(at.ir, "acquire", 8, typ=ir.IntType(64)), dtypes.int64)
-
-
-def _atomic(at: Pointer, op: str, value: Vec | int) -> Vec:
-    """Apply a read-modify-write, and return what was there before."""
-    operand = at.emitter.int(value)
-    return operand.like(operand.builder.atomic_rmw(op, at.ir, operand.ir, "acq_rel"))
-
-
 def _wait(e: Emitter, waiting: Callable[[], Vec]) -> None:
     """Spin briefly, then offer the core to another thread: a job may have more ranks than cores."""
     spins = Variable(e.int(0))
     with e.repeat(lambda: waiting() & (spins.value < _PAUSES)):
         spins.value += 1
-        if e.target.triple.startswith("x86_64"):
-            declared(e.builder, "llvm.x86.sse2.pause", ir.VoidType(), [])
+        e.pause()
     with e.when(waiting()):
-        declared(e.builder, "sched_yield", ir.IntType(32), [])
+        e.external("sched_yield")
 
 
 def _take_claims(e: Emitter, team: Pointer, thread: Vec, run_tiles: Callable[..., None]) -> None:
     with e.range(0, team[0]) as step:
         owner = (thread + step) % team[0]
-        with e.repeat(lambda: _read(_left(team, owner)) > 0):
+        with e.repeat(lambda: _left(team, owner).acquire() > 0):
             # Threads that race past zero leave the count negative, which reads as none left.
-            left = _atomic(_left(team, owner), "sub", 1)
+            left = _left(team, owner).atomic("sub", 1)
             with e.when(left > 0):
                 launch = team + _LAUNCH
                 record, slots, pitch, claims = launch.follow(0), launch.follow(1), launch[2], launch[3]
                 first = (_end(team, claims, owner) - left) * _field(record, "grain")
                 last = (first + _field(record, "grain")).at_most(_field(record, "tiles"))
                 run_tiles(record, slots, slots.follow(0) + thread * pitch, first, last)
-                _atomic(team + _DONE, "add", 1)
+                (team + _DONE).atomic("add", 1)
 
 
 def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
@@ -156,8 +141,7 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
         table = extents + axes * 8
         addresses = e.stack(operands * 8)
         down, across = (rows + row_step - 1) // row_step, (columns + column_step - 1) // column_step
-        kernel = record.follow(HEADER.index("code")).ir
-        kernel.type = function_type(SIGNATURE).as_pointer()
+        kernel = record.follow(HEADER.index("code"))
         with e.range(first, last) as tile:
             with e.range(0, operands) as operand:
                 entry = table + operand * entry_size * 8
@@ -173,6 +157,6 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
                     (addresses + operand * 8).store(addresses[operand] + position * stride)
             row, column = tile // across % down * row_step, tile % across * column_step
             bounds = [row, (row + row_step).at_most(rows), column, (column + column_step).at_most(columns)]
-            e.call(kernel, [addresses, table + operands * entry_size * 8, *bounds, scratch])
+            e.call_at(kernel, SIGNATURE, [addresses, table + operands * entry_size * 8, *bounds, scratch])
 
     return emitter.helper("pppii", body)

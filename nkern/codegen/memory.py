@@ -1,4 +1,4 @@
-"""Memory for shards: aligned, reused from a bounded pool, and written in place only when nothing else sees it.
+"""Memory for results: aligned, reused from a bounded pool, and written in place only when nothing else sees it.
 
 Fresh pages cost more than most kernels do, so large blocks are kept. NumPy's own references track who sees a
 block: every view of it holds its root array, and the block returns to the pool when that root dies.

@@ -1,0 +1,72 @@
+"""What all the collectives of one list of ranks have in common: their order, and their transports."""
+
+import collections
+import hashlib
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from nkern.comm.errors import Failure
+from nkern.comm.transports.route import Route
+
+if TYPE_CHECKING:
+    from nkern.comm.instance import Instance
+
+
+def digest(text: str) -> int:
+    """Return a hash that is the same on every rank, and negative, so that it is no automatic number."""
+    return ~(int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()) >> 1)
+
+
+class Channel:
+    """Some ranks, this one among them. The first is the leader, which hears arrivals and orders the transfers.
+
+    A transfer that is given up leaves its transports in an unknown state. So it ends their epoch: the transfers
+    that were ordered in that epoch fail, and the next ones set up new transports.
+
+    Attributes:
+        announced: for each key, the instances that await the leader's verdict, oldest first.
+        queue: the agreed instances, in the order in which every member moves them.
+        mover: held by the one thread that is working through the queue.
+        failure: what ended the last epoch.
+        moved_at: when a transfer last advanced.
+    """
+
+    def __init__(self, ranks: tuple[int, ...], rank: int, machine_of: list[int]) -> None:
+        self.ranks, self.seat, self.id = ranks, ranks.index(rank), digest(str(ranks))
+        self.announced: dict[str, collections.deque[Instance]] = {}
+        self.queue: collections.deque[Instance] = collections.deque()
+        self.mover, self.has_worker = threading.Lock(), False
+        self.epoch, self.moved_at = 0, time.monotonic()
+        self.failure: Failure | None = None
+        self._machine_of, self._marks = machine_of, collections.Counter[int]()
+        self.route = Route(ranks, self.seat, machine_of)
+        self.is_express = False
+
+    def mark(self, word: int, change: int) -> None:
+        """Count an unsettled instance in or out. While one is in, no member sends its key by the express."""
+        self._marks[word] += change
+        if not self._marks[word]:
+            del self._marks[word]
+        if self.is_express and (lane := self.route.lane):
+            lane.marks[word % len(lane.marks)] += change
+
+    def open_express(self) -> None:
+        """Let calls go straight to the route's lane, if it has one."""
+        if not self.is_express and (lane := self.route.lane):
+            for word, count in self._marks.items():
+                lane.marks[word % len(lane.marks)] += count
+            self.is_express = True
+
+    def end_epoch(self, epoch: int, failure: Failure) -> None:
+        """Retire the transports of an epoch, unless that has been done."""
+        if epoch >= self.epoch:
+            self.close_express()
+            self.failure, self.epoch = failure, epoch + 1
+            self.route = Route(self.ranks, self.seat, self._machine_of)
+
+    def close_express(self) -> None:
+        """Make every program of the lane decline."""
+        self.is_express = False
+        if lane := self.route.lane:
+            lane.close()

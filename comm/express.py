@@ -1,0 +1,59 @@
+"""The short way through a blocking collective whose members share a machine.
+
+They meet in shared memory, compare digests of their keys and terms, and move the data, all in one native call. That
+either succeeds on every member or has no effect. If a member is late, async or in disagreement, the call goes to the
+engine, which alone waits long and explains. So the express changes nothing but speed.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.codegen.cpu import lockstep
+from nkern.comm import mover
+from nkern.comm.channel import Channel, digest
+from nkern.comm.engine import Engine
+from nkern.comm.instance import Instance, Stage
+from nkern.comm.operations import Operation
+from nkern.comm.transports.shared import Lane
+from nkern.infer.dtypes import Array
+
+
+class Express:
+    """An operation as a program for a channel's lane.
+
+    `transfer(program, source, target, word, mode)` tries it, and returns zero if it is done.
+    """
+
+    __slots__ = ("_channel", "_epoch", "_pattern", "allocate", "lane", "mode", "program", "shape", "transfer")
+
+    def __init__(self, channel: Channel, lane: Lane, series: str, operation: Operation, source_bytes: int) -> None:
+        self._channel, self._epoch, self.lane = channel, channel.epoch, lane
+        self.shape, self._pattern = operation.plan(channel.seat, None)
+        digests = [digest(f"{half} {series} {operation.likeness}") for half in range(2)]
+        self.program = lane.program(self._pattern, source_bytes, self.shape, operation.dtype, digests)
+        self.transfer, self.mode = lane.transfer, lockstep.EXPRESS | lockstep.CHECKED
+        is_small = math.prod(self.shape) * operation.dtype.itemsize < memory.ALIGNED_FROM
+        self.allocate = functools.partial(np.empty if is_small else memory.empty, self.shape, operation.dtype)
+
+    def complete(self, engine: Engine, instance: Instance, status: int | None, target: Array | None) -> None:
+        """Finish an instance if the express will take it. `status` is that of an attempt on `target`, if any."""
+        out = instance.out
+        if status in (None, lockstep.UNFIT) and (out is None or out.shape == self.shape):
+            is_direct = out is not None and mover.is_usable(out, instance.source, self._pattern)
+            target = out if is_direct else self.allocate()
+            status = self.transfer(self.program, instance.source, target, instance.word, lockstep.EXPRESS)
+        if status == lockstep.DONE and target is not None:
+            instance.transports = "shared memory"
+            instance.finish(mover.delivered(target, out))
+        elif status in (lockstep.PAUSED, lockstep.UNREADABLE) and target is not None:
+            # Everyone came, and then one stood still. From here the watchdog has to know of it.
+            instance.stage, instance.channel, instance.epoch = Stage.AGREED, self._channel, self._epoch
+            with engine.wire.opened():
+                engine.enter(instance)
+                with mover.carrying(engine, self._channel, instance, in_background=False) as trip:
+                    trip.order = instance.word
+                    self.lane.drive(self.program, instance.source, target, trip, status)
+                    instance.result = mover.delivered(target, out)

@@ -1,0 +1,112 @@
+"""The handle of a collective that was started without waiting."""
+
+import functools
+import logging
+import numbers
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from nkern.comm.engine import PATIENCE
+from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
+from nkern.comm.instance import Instance, Stage
+from nkern.comm.service import service
+from nkern.infer.errors import user_line
+
+_Result = TypeVar("_Result")
+
+_log = logging.getLogger("nkern")
+
+
+class Handle(Generic[_Result]):
+    """A running collective. It goes on whether or not the handle is kept. Leave its arrays alone until it is done."""
+
+    def __init__(self, instance: Instance, gives_result: bool = True) -> None:
+        self._instance, self._gives_result, self._engine = instance, gives_result, service().engine
+        self._callbacks: list[Callable[[Handle[_Result]], object]] = []
+        self._calling = threading.RLock()
+        instance.listeners.append(_note_failure)
+
+    def wait(self, timeout: float | None = None) -> _Result:
+        """Return the result or raise the error, once the callbacks have run.
+
+        After `timeout` seconds it raises `CollectiveTimeoutError`, and the collective goes on.
+        """
+        instance = self._instance
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise CollectiveArgumentError(f"the timeout must be a number of seconds, not {timeout!r}.")
+        if not self._wait(timeout):
+            raise CollectiveTimeoutError(f"{instance.located} is still running after a wait of {timeout} s.")
+        result = instance.outcome()
+        return result if self._gives_result else None  # type: ignore[return-value]
+
+    def test(self) -> bool:
+        """Return whether it has ended, with a result or an error. `wait` would then return at once."""
+        return self._wait(0 if self._engine.wire.is_threaded else 0.001)
+
+    def cancel(self) -> bool:
+        """Make it raise `CancelledError` on every member, and return True, unless all have already started it."""
+        instance, engine = self._instance, self._engine
+        failure = Failure.of(CancelledError, f"{instance.located}: rank {engine.rank} cancelled it at {user_line()}.")
+        with engine.wire.opened():
+            with engine.lock:
+                if instance.stage is not Stage.AGREED and not instance.is_done:
+                    engine.check_open()
+                    engine.give_up(instance, failure)
+            while instance.stage is not Stage.AGREED and not instance.is_done:
+                engine.wait(instance, PATIENCE / 1000)
+        is_cancelled = instance.is_done and instance.failure is not None and instance.failure.kind == failure.kind
+        instance.is_seen |= is_cancelled
+        return is_cancelled
+
+    def add_done_callback(self, callback: Callable[["Handle[_Result]"], object]) -> None:
+        """Call `callback(handle)` once it has ended, perhaps on another thread. An exception in it is logged."""
+        if not callable(callback):
+            raise CollectiveArgumentError(f"a callback must be callable, not {callback!r}.")
+        with self._engine.lock:
+            self._callbacks.append(callback)
+            if not self._instance.is_done:
+                self._instance.has_callbacks = True
+                self._instance.listeners.append(lambda _: _caller().put(self))
+                return
+        self._call_back()
+
+    def _wait(self, seconds: float | None) -> bool:
+        if not self._instance.is_done:
+            self._engine.check_open()
+            if not self._engine.wait(self._instance, seconds):
+                return False
+        self._call_back()
+        return True
+
+    def _call_back(self) -> None:
+        with self._calling:
+            while self._callbacks:
+                try:
+                    self._callbacks.pop(0)(self)
+                except Exception:
+                    _log.exception("A callback of %s raised.", self._instance.located)
+
+    def __repr__(self) -> str:
+        instance = self._instance
+        state = "running" if not instance.is_done else instance.failure.kind if instance.failure else "done"
+        return f"<Handle of {instance.name}: {state}>"
+
+
+def _note_failure(instance: Instance) -> None:
+    if instance.failure:
+        service().failed.append(instance)
+
+
+@functools.cache
+def _caller() -> "queue.SimpleQueue[Handle[Any]]":
+    """Start the thread for callbacks, which may be slow or make collectives of their own, and return its queue."""
+    handles: queue.SimpleQueue[Handle[Any]] = queue.SimpleQueue()
+
+    def run() -> None:
+        while True:
+            handles.get()._wait(None)
+
+    threading.Thread(target=run, name="nkern-callbacks", daemon=True).start()
+    return handles

@@ -1,0 +1,116 @@
+"""Moves the data of agreed instances, one at a time for each channel and in the order of their verdicts."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.comm.channel import Channel
+from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
+from nkern.comm.instance import Instance
+from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
+from nkern.comm.transports.route import run_alone
+from nkern.comm.transports.trip import Trip
+from nkern.infer.dtypes import Array
+
+if TYPE_CHECKING:
+    from nkern.comm.engine import Engine
+
+
+class _EpochEndedError(Exception):
+    pass
+
+
+def work(engine: "Engine", channel: Channel, until: Instance | None = None) -> None:
+    """Empty a channel's queue, or go as far as one instance. Return at once if another thread is doing it."""
+    try:
+        if channel.mover.acquire(False):
+            try:
+                while channel.queue and not (until and until.is_done):
+                    _move(engine, channel, channel.queue.popleft(), in_background=until is None)
+            finally:
+                channel.mover.release()
+    finally:
+        if until is None:
+            channel.has_worker = False
+
+
+def _move(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> None:
+    # The route is read first. If the epoch then turns out to be the instance's, so is the route.
+    route, operation, out = channel.route, instance.operation, instance.out
+    with carrying(engine, channel, instance, in_background) as trip:
+        try:
+            shape, pattern = operation.plan(channel.seat, instance.sides)
+        except ValueError as error:
+            # Every member has the same sides, and so refuses alike.
+            known = isinstance(error, CollectiveError)
+            refusal = error if known else CollectiveArgumentError(f"{instance.located}: {error}")
+            assert isinstance(refusal, CollectiveError)
+            instance.failure = Failure.of(type(refusal), refusal.cause, refusal.fix)
+            return
+        trip.report(True)
+        trip.is_borrowed = out is not None and is_usable(out, instance.source, pattern)
+        target = out if out is not None and trip.is_borrowed else memory.empty(shape, operation.dtype)
+        if len(channel.ranks) == 1:
+            run_alone(pattern, bytes_of(instance.source), bytes_of(target))
+        else:
+            route.run(pattern, bytes_of(instance.source), bytes_of(target), trip, operation.algorithm)
+        if "mpi" in trip.transports:
+            # A member that gave up may since have changed the array that MPI was reading.
+            engine.poll()
+            trip.report(True)
+        instance.result = delivered(target, out)
+
+
+@contextlib.contextmanager
+def carrying(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> Iterator[Trip]:
+    """Give the trip for an instance's transfer, and finish the instance however that ends."""
+
+    def report(has_advanced: bool) -> None:
+        if channel.epoch > instance.epoch:
+            raise _EpochEndedError
+        if has_advanced:
+            channel.moved_at = time.monotonic()
+
+    wire = engine.wire
+    trip = Trip(wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report)
+    try:
+        yield trip
+    except BaseException as error:
+        if not isinstance(error, _EpochEndedError):
+            kind = CollectiveError if isinstance(error, Exception) else CancelledError
+            cause = f"{instance.located}: on rank {engine.rank} the transfer was stopped by {error!r}."
+            engine.abort(channel, instance.epoch, Failure.of(kind, cause))
+        assert channel.failure
+        _, cause, fix = channel.failure
+        if not cause.startswith(instance.name):
+            cause = f"{instance.located}: it was lost with another transfer among its members.\n{cause}"
+        instance.failure = Failure(channel.failure.kind, cause, fix)
+        if not isinstance(error, Exception):
+            instance.is_seen = True
+            raise
+    finally:
+        instance.transports = " and ".join(sorted(trip.transports))
+        with engine.lock:
+            channel.open_express()
+            del engine.live[instance.ticket]
+            instance.finish(instance.result, instance.failure)
+
+
+def is_usable(out: Array, source: Array, pattern: Pattern) -> bool:
+    """Return whether a transfer can write straight to `out`. All but an exchange can work in place."""
+    if not out.flags.c_contiguous:
+        return False
+    is_same = memory.address(out) == memory.address(source) and out.nbytes == source.nbytes
+    return (is_same and not isinstance(pattern, Exchange)) or not np.may_share_memory(out, source)
+
+
+def delivered(target: Array, out: Array | None) -> Array:
+    """Return the array that the caller gets."""
+    if out is None or out is target:
+        return target
+    out[...] = target
+    return out

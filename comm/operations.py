@@ -1,0 +1,260 @@
+"""What each collective asks its members to agree on, and the transfer that follows.
+
+An operation holds no arrays, so one serves every call with the same arguments. Making it checks those arguments.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from nkern.comm.errors import disagreement
+from nkern.comm.transports.patterns import (
+    NOTHING,
+    Broadcast,
+    Exchange,
+    Gather,
+    Pattern,
+    Reduce,
+    cuts_of,
+    even_cuts,
+    spans,
+)
+from nkern.comm.transports.route import Algorithm
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape, as_shape
+from nkern.infer.dtypes import DType
+
+MERGES = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+FINALS = ("id", "div")
+
+
+class Sides(NamedTuple):
+    """What each member said about itself when they agreed, in order of seat."""
+
+    name: str
+    ranks: Sequence[int]
+    details: Sequence[Any]
+    lines: Sequence[str]
+
+    def mismatch(self, subject: str, views: Sequence[str], fix: str) -> Exception:
+        """Return the error for members that disagree, given each one's view of the subject."""
+        return disagreement(self.name, subject, zip(self.ranks, views, self.lines, strict=True), fix).error()
+
+
+class Operation:
+    """One member's part in a collective. This one only waits for the others.
+
+    Attributes:
+        terms: what must be the same on every member.
+        shape: that of the result, if it is known before the group has formed and agreed.
+        choices: the options by which its algorithm can be chosen.
+        moves: whether a transfer follows the agreement.
+    """
+
+    name = "barrier"
+    algorithm = Algorithm()
+    choices: tuple[str, ...] = ()
+    moves = True
+
+    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
+        self.source_shape, self.dtype, self.size = shape, dtype, size
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.shape: Shape | None = shape
+        self.terms = {"operation": self.name}
+
+    @property
+    def likeness(self) -> str:
+        """What is equal on every member if `plan` is right without sides. It is empty if `plan` needs them."""
+        return str(self.terms) if self.moves and self.algorithm.hint == "auto" else ""
+
+    def use(self, algorithm: Algorithm) -> None:
+        """Choose the algorithm, which is then one of the terms."""
+        self.algorithm = algorithm
+        if algorithm.hint != "auto":
+            self.terms.update(hint=algorithm.hint)
+        if algorithm.offsets:
+            self.terms.update(subdiv_offsets=str(list(algorithm.offsets)))
+
+    def detail(self, out: Shape | None) -> Any:
+        """Return what the other members need to know about this one, given the shape of its `out`."""
+        return None
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        """Return the result's shape and the transfer. Without `sides`, suppose that the others' arrays are alike."""
+        return self.source_shape, NOTHING
+
+    def _fix_array(self) -> None:
+        self.terms.update(shape=str(self.source_shape), dtype=str(self.dtype))
+
+
+class AllReduce(Operation):
+    """Every member gets the merged arrays."""
+
+    name = "all_reduce"
+    choices: tuple[str, ...] = ("hint", "subdiv_offsets")
+
+    def __init__(self, shape: Shape, dtype: DType, size: int, merge: str, final: str) -> None:
+        super().__init__(shape, dtype, size)
+        if merge not in MERGES:
+            raise ValueError(f"merge is one of {', '.join(MERGES)}, not {merge!r}.")
+        if final not in FINALS:
+            raise ValueError(f"final is one of {', '.join(FINALS)}, not {final!r}.")
+        if final == "div" and dtype == dtypes.bool_:
+            raise TypeError("bools cannot be divided.")
+        self._fix_array()
+        self.terms.update(merge=merge, final=final)
+        self._pattern = Reduce(MERGES[merge], dtype, size if final == "div" else 1, self.nbytes)
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        return self.source_shape, self._pattern
+
+
+class ReduceScatter(AllReduce):
+    """Every member gets some rows of the merged arrays."""
+
+    name, choices = "reduce_scatter", ("hint",)
+
+    def __init__(self, shape: Shape, dtype: DType, size: int, merge: str, final: str) -> None:
+        super().__init__(shape, dtype, size, merge, final)
+        if not shape:
+            raise ValueError("a scalar cannot be cut into parts.")
+        if shape[0] % size:
+            self.shape = None
+        else:
+            self.shape = (shape[0] // size, *shape[1:])
+
+    def detail(self, out: Shape | None) -> Any:
+        return None if self.shape else out
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        count, *row = self.source_shape
+        shapes = [(part.nbytes, *row) for part in spans(even_cuts(count, self.size, 1))]
+        if sides:
+            _check_outs(sides, sides.details, shapes)
+        cuts = even_cuts(count, self.size, math.prod(row) * self.dtype.itemsize)
+        return shapes[seat], self._pattern._replace(cuts=cuts)
+
+
+class AllGather(Operation):
+    """Every member gets the arrays, joined on axis 0."""
+
+    name, choices = "all_gather", ("hint",)
+
+    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
+        super().__init__(shape, dtype, size)
+        self.shape = None
+        self.terms.update(dtype=str(dtype))
+
+    @property
+    def likeness(self) -> str:
+        return f"{super().likeness} {self.source_shape}" if super().likeness and self.source_shape else ""
+
+    def detail(self, out: Shape | None) -> Any:
+        return [self.source_shape, out]
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        shapes = [tuple(shape) for shape, _ in sides.details] if sides else [self.source_shape] * self.size
+        if sides and len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+            raise sides.mismatch("shape", list(map(str, shapes)), "Only the first axis may differ.")
+        if not self.source_shape:
+            raise ValueError("a scalar has no axis 0 to join along. Pass [x].")
+        joined = (sum(shape[0] for shape in shapes), *self.source_shape[1:])
+        if sides:
+            _check_outs(sides, [out for _, out in sides.details], [joined] * self.size)
+        return joined, Gather(cuts_of(math.prod(shape) * self.dtype.itemsize for shape in shapes))
+
+
+class AllToAll(Operation):
+    """Part i of every member's array goes to member i."""
+
+    name, choices = "all_to_all", ("hint",)
+
+    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
+        super().__init__(shape, dtype, size)
+        if not shape or shape[0] % size:
+            raise ValueError(f"axis 0 of shape {shape} cannot be cut into {size} equal parts.")
+        self._fix_array()
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        parts = list(enumerate(spans(even_cuts(self.nbytes, self.size, 1))))
+        return self.source_shape, Exchange(parts, parts, self.nbytes // self.size, True)
+
+
+class BroadcastSend(Operation):
+    """Every member gets this one's array."""
+
+    name, sends = "broadcast", True
+    choices: tuple[str, ...] = ("hint",)
+
+    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
+        super().__init__(shape, dtype, size)
+        self._fix_array()
+
+    def detail(self, out: Shape | None) -> Any:
+        return self.sends
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        if sides is None:
+            return self.source_shape, Broadcast(self.nbytes, seat if self.sends else None)
+        if sum(sides.details) != 1:
+            roles = ["sends" if sends else "receives" for sends in sides.details]
+            raise sides.mismatch("the sender", roles, "Exactly one member must call broadcast_send.")
+        return self.source_shape, Broadcast(self.nbytes, sides.details.index(True))
+
+
+class BroadcastReceive(BroadcastSend):
+    """This member gets another's array."""
+
+    sends = False
+
+    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: Any, dtype: Any) -> None:
+        super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
+
+
+class Send(BroadcastSend):
+    """The first of two members gives the second an array, and gets no result."""
+
+    name, choices = "send", ()
+
+    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
+        super().__init__(shape, dtype, size)
+        self.shape = (0,)
+
+    def detail(self, out: Shape | None) -> Any:
+        return None
+
+    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+        whole, last = spans((0, self.nbytes))[0], self.size - 1
+        if self.sends:
+            return (0,), Exchange([(last, whole)] * last, [], self.nbytes, True)
+        return self.source_shape, Exchange([(0, whole)] * (1 - last), [(0, whole)], self.nbytes, True)
+
+
+class Receive(Send):
+    """The second of two members gets the array. A member that is alone gets it from its own source."""
+
+    sends = False
+
+    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: Any, dtype: Any) -> None:
+        super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
+        self.shape = self.source_shape
+
+
+class Census(Operation):
+    """The members only tell each other one thing each."""
+
+    moves = False
+
+    def __init__(self, name: str, terms: dict[str, str], mine: Any = None) -> None:
+        self.name, self._mine = name, mine
+        super().__init__((0,), dtypes.uint8, 0)
+        self.terms.update(terms)
+
+    def detail(self, out: Shape | None) -> Any:
+        return self._mine
+
+
+def _check_outs(sides: Sides, outs: Sequence[Any], shapes: Sequence[Shape]) -> None:
+    if any(out is not None and tuple(out) != shape for out, shape in zip(outs, shapes, strict=False)):
+        views = [f"out of shape {out and tuple(out)} for {shape}" for out, shape in zip(outs, shapes, strict=True)]
+        raise sides.mismatch("the result's shape", views, "Pass an out of the result's shape, or none.")

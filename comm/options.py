@@ -1,0 +1,124 @@
+"""The keywords that collectives take, and the checks of their arguments."""
+
+import json
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypedDict
+
+import numpy as np
+
+from nkern.comm.handle import Handle
+from nkern.comm.operations import Operation
+from nkern.comm.transports.route import HINTS, Algorithm
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_ints
+from nkern.infer.dtypes import Array
+
+Key = int | str
+
+MAX_KEY = 4096
+MAX_RINGS = 64
+
+
+class Timing(TypedDict, total=False):
+    """The keywords that every collective takes.
+
+    Attributes:
+        instance: with `frame` and `iteration`, names the collective. By default it is the group's next number.
+        timeout: the seconds to wait for the other members.
+        wait_for: handles, or instances of this group with the same frame and iteration, that must end first.
+    """
+
+    instance: Key | None
+    frame: int
+    iteration: int
+    timeout: float | None
+    wait_for: Sequence[Key | Handle[Any]] | Key | Handle[Any] | None
+
+
+class Receiving(Timing, total=False):
+    """The keywords of `recv`.
+
+    Attributes:
+        out: the array to write the result to. It may be, or overlap, the array that is passed.
+    """
+
+    out: Array | None
+
+
+class Options(Receiving, total=False):
+    """The keywords of a collective that moves data among all the members.
+
+    Attributes:
+        hint: the algorithm, the same on every member.
+    """
+
+    hint: str
+
+
+class RingOptions(Options, total=False):
+    """The keywords of `all_reduce`.
+
+    Attributes:
+        subdiv_offsets: share the work among rings that start at these members. A negative one runs backwards.
+    """
+
+    subdiv_offsets: Sequence[int] | None
+
+
+def key_text(key: Key) -> str:
+    """Return a key as messages show it. No two keys have the same text, so text is all that is compared."""
+    if not isinstance(key, str):
+        return str(operator.index(key))
+    if len(key) > MAX_KEY:
+        raise ValueError(f"a key has at most {MAX_KEY} characters, not {len(key)}.")
+    return json.dumps(key, ensure_ascii=not key.isprintable())
+
+
+def as_timeout(timeout: Any) -> float | None:
+    """Return positive seconds, or None for the default."""
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise ValueError(f"the timeout must be a positive number of seconds, not {timeout!r}.")
+    return None if timeout is None else float(timeout)
+
+
+def as_algorithm(hint: Any, offsets: Any, size: int) -> Algorithm:
+    """Return the algorithm that `hint=` and `subdiv_offsets=` ask for."""
+    if hint not in HINTS:
+        raise ValueError(f"hint is one of {', '.join(HINTS)}, not {hint!r}.")
+    if offsets is None:
+        return Algorithm(hint)
+    offsets = as_ints(offsets, "each of subdiv_offsets")
+    if len(offsets) > MAX_RINGS or any(not -size <= offset < size for offset in offsets):
+        raise ValueError(f"subdiv_offsets holds up to {MAX_RINGS} numbers from {-size} to {size - 1}, not {offsets}.")
+    # With "nccl", TensorFlow's programs pass the offsets of the ring that it falls back on.
+    if hint not in ("auto", "ring", "nccl"):
+        raise ValueError(f'subdiv_offsets is for hint="ring", not {hint!r}.')
+    return Algorithm("ring", offsets)
+
+
+def as_source(x: Any) -> Array:
+    """Return a contiguous array of a supported dtype."""
+    if hasattr(x, "sbp"):
+        raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
+    if isinstance(x, np.ndarray) and hasattr(x, "mask"):
+        raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
+    array = np.asarray(x)
+    return np.asarray(array, dtypes.as_dtype(array.dtype), order="C")
+
+
+def check_out(out: Any, operation: Operation) -> None:
+    """Refuse an `out` that cannot hold the result, as far as that is known."""
+    shape, dtype = operation.shape, operation.dtype
+    if not isinstance(out, np.ndarray):
+        found = type(out).__name__
+    elif not out.flags.writeable:
+        found = "a read-only one"
+    elif out.dtype != dtype or shape not in (None, out.shape):
+        found = f"{out.dtype} and shape {out.shape}"
+    else:
+        return
+    raise ValueError(
+        f"out must be a writable array of {dtype}{'' if shape is None else f' and shape {shape}'}, not {found}."
+    )

@@ -1,0 +1,82 @@
+"""`record`, which lists the collectives that this rank makes."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nkern.comm.instance import Instance
+
+
+@dataclass(frozen=True)
+class Call:
+    """One collective on this rank.
+
+    Attributes:
+        op: the operation, such as "all_reduce".
+        key: its instance and group, as errors name them.
+        nbytes: the size of the array that this rank passed, or for a receiver, got.
+        seconds: from the call to its end, waiting included.
+        transport: "shared memory", "mpi", both, or nothing if no data left this rank.
+        line: the user's `file:line`.
+        error: the class of its error, if it failed.
+    """
+
+    op: str
+    key: str
+    nbytes: int
+    seconds: float
+    transport: str
+    line: str
+    error: str | None
+
+
+class Record(list[Call]):
+    """Calls in the order in which they ended. It prints as a table."""
+
+    @property
+    def nbytes(self) -> int:
+        """The calls' total."""
+        return sum(call.nbytes for call in self)
+
+    @property
+    def seconds(self) -> float:
+        """The calls' total. Async calls may overlap."""
+        return sum(call.seconds for call in self)
+
+    def __str__(self) -> str:
+        rows = [("op", "key", "bytes", "ms", "transport", "line", "")]
+        for call in self:
+            sizes = (f"{call.nbytes:,}", f"{call.seconds * 1e3:.3f}")
+            rows.append((call.op, call.key, *sizes, call.transport, call.line, call.error or ""))
+        rows.append(("total", f"{len(self)} call(s)", f"{self.nbytes:,}", f"{self.seconds * 1e3:.3f}", "", "", ""))
+        formats = [f"{'<<>><<<'[index]}{max(map(len, cells))}" for index, cells in enumerate(zip(*rows, strict=True))]
+        return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
+
+
+active: list[Record] = []
+
+
+@contextlib.contextmanager
+def record() -> Iterator[Record]:
+    """List the collectives that any thread of this rank starts inside the block, those of tensors too."""
+    calls = Record()
+    active.append(calls)
+    try:
+        yield calls
+    finally:
+        active[:] = [other for other in active if other is not calls]
+
+
+def watch(instance: Instance) -> None:
+    """Have the active records list an instance when it ends."""
+    records = active[:]
+
+    def note(instance: Instance) -> None:
+        operation, seconds = instance.operation, time.monotonic() - instance.started
+        error = instance.failure.kind if instance.failure else None
+        call = Call(operation.name, instance.key, operation.nbytes, seconds, instance.transports, instance.line, error)
+        for calls in records:
+            calls.append(call)
+
+    instance.listeners.append(note)

@@ -1,0 +1,126 @@
+"""What a rank says about itself when another, which has waited long, asks."""
+
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, TypedDict
+
+from nkern.comm.engine import Engine
+from nkern.comm.instance import Instance, Stage
+
+_LISTED = 3
+_NEVER = 1e9
+
+
+class Stuck(TypedDict):
+    """The wait of a rank that can start nothing until it ends. `age` is that of the list of missing ranks."""
+
+    ticket: int
+    missing: list[int]
+    blocked_for: float
+    age: float
+
+
+class Report(TypedDict):
+    """A rank's state.
+
+    Attributes:
+        compiled: the seconds since it last compiled.
+        line: where its main thread is.
+        waits: some of its unsettled collectives, in words.
+        held: the keys of those that it has yet to announce, once it has ended.
+        absent: as a leader, the seats that each of the asker's tickets is waiting for.
+        groups: its own idea of each of the asker's groups.
+    """
+
+    ended: bool
+    compiled: float
+    line: str
+    waits: list[str]
+    held: list[str]
+    stuck: Any
+    absent: dict[str, list[int]]
+    groups: dict[str, Any]
+
+
+def report_on(engine: Engine, asker: int, tickets: Sequence[int], groups: Sequence[str], has_ended: bool) -> Report:
+    """Return this rank's report. The engine's lock must be held."""
+    stacks = {thread: list(_stack(frame)) for thread, frame in sys._current_frames().items()}
+    blocked = [instance for instance, _ in list(engine.blocked.values())]
+    others = (instance for instance in reversed(engine.live.values()) if instance not in blocked)
+    waits = [f"is waiting in {instance.located}" for instance in blocked]
+    for instance in itertools.islice(others, _LISTED):
+        waits.append(f"{'gave up on' if instance.failure else 'has started'} {instance.located}")
+    known = [members for name in groups if (members := engine.registry.bound.get(name))]
+    return Report(
+        ended=has_ended,
+        compiled=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
+        line=_own_line(stacks.get(threading.main_thread().ident or 0, [])),
+        waits=waits[:_LISTED],
+        held=[instance.key for instance in engine.held] if has_ended else [],
+        stuck=_stuck(engine, stacks),
+        absent={str(ticket): seats for ticket in tickets if (seats := engine.arbiter.absent(asker, ticket))},
+        groups={
+            members.name: [str(members), members.ranks, members.attempt is None, members.line] for members in known
+        },
+    )
+
+
+def describe(rank: int, report: Report | None) -> str:
+    """Return a line of an error or a warning."""
+    if report is None:
+        return f"  rank {rank} does not answer: it is stopped, or in a long call that holds the GIL"
+    states = list(report["waits"])
+    if report["ended"]:
+        states.insert(0, "has ended")
+    elif not any(state.startswith("is waiting") for state in states):
+        states.insert(0, f"is {'running' if report['compiled'] else 'compiling at'} {report['line']}")
+    return f"  rank {rank} {', and '.join(states)}"
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _own_line(stack: Sequence[FrameType]) -> str:
+    """Return the innermost line that is not in an installed library."""
+    libraries = tuple({sys.prefix + os.sep + "lib", sys.base_prefix + os.sep + "lib", "<frozen"})
+    own = (x for x in stack if not x.f_code.co_filename.startswith(libraries) and not _module(x).startswith("nkern."))
+    frame = next(own, stack[0] if stack else None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "?"
+
+
+def _seconds_since_compiling(frames: Sequence[FrameType]) -> float:
+    if any(_module(frame) == "numba.core.compiler_lock" for frame in frames):
+        return 0.0
+    since = getattr(sys.modules.get("nkern.codegen.cpu.loader"), "seconds_since_compiling", None)
+    return min(since(), _NEVER) if since else _NEVER
+
+
+def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
+    """Any other thread, callback or held instance might yet start what the others wait for, as might a timeout."""
+    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("nkern-")}
+    blocked = dict(engine.blocked)
+    if len(blocked) != 1 or stacks.keys() - ours != blocked.keys() or engine.held:
+        return None
+    ((instance, since),) = blocked.values()
+    if instance.is_done or instance.stage is not Stage.ANNOUNCED or not instance.is_patient or not instance.missing:
+        return None
+    if any(_has_callbacks(other) for other in engine.live.values()):
+        return None
+    now = time.monotonic()
+    return Stuck(ticket=instance.ticket, missing=instance.missing, blocked_for=now - since, age=now - instance.looked)
+
+
+def _has_callbacks(instance: Instance) -> bool:
+    return instance.has_callbacks and not instance.is_done

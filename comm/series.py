@@ -1,0 +1,238 @@
+"""A space of instance keys among some members, and the way from a call to an instance."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nkern.comm import launcher, recording
+from nkern.comm.channel import digest
+from nkern.comm.errors import CollectiveArgumentError, Failure
+from nkern.comm.faults import held
+from nkern.comm.handle import Handle
+from nkern.comm.instance import EMPTY, Gate, Instance
+from nkern.comm.membership import Membership
+from nkern.comm.operations import Census, Operation, Sides
+from nkern.comm.options import as_algorithm, as_source, as_timeout, check_out, key_text
+from nkern.comm.recording import active
+from nkern.comm.service import engine
+from nkern.comm.transports.route import Algorithm
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import Error, user_line
+
+if TYPE_CHECKING:
+    from nkern.comm.express import Express
+
+# Called with the source's shape and dtype, the group's size, and the call's other arguments.
+Maker = Callable[..., Operation]
+
+# How many kinds of call a series keeps ready, and at least how many ended keys `wait_for` can refer to.
+_KEPT_CALLS, REMEMBERED_KEYS = 256, 4096
+
+
+@dataclass(slots=True)
+class _Ready:
+    operation: Operation
+    express: "Express | None" = None
+
+
+class Series:
+    """Collectives whose keys end with `name`, such as "in group 7". Nothing of an ended one is kept but its word.
+
+    If it is not numbered, the calls that name no instance all have one key.
+
+    Attributes:
+        last_gate: gives a gate for each instance, from the start of its key.
+    """
+
+    def __init__(self, members: Membership, name: str, is_numbered: bool = True) -> None:
+        self._members, self._name, self._engine, self._is_numbered = members, name, engine(), is_numbered
+        # Starting apart keeps the series of one channel from marking each other's words.
+        self._first = digest(name) % 2**16
+        self._numbers = itertools.count(self._first, is_numbered + 0)
+        self._ready: dict[tuple[Any, ...], _Ready] = {}
+        self._ended: set[int] = set()
+        self._ended_before: set[int] = set()
+        self.last_gate: Callable[[str], Gate] | None = None
+
+    def call(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Any:
+        """Run a collective and return its result. The commonest calls end in the first few lines."""
+        out = options.pop("out", None)
+        if options:
+            text, word = self._key(options)
+            timeout = options.get("timeout")
+            is_plain = not options or (len(options) == 1 and type(timeout) in (int, float) and timeout > 0)
+        else:
+            text, word, is_plain = "", next(self._numbers), True
+        try:
+            express = self._ready[make, x.shape, x.dtype, arguments].express
+        except (AttributeError, KeyError, TypeError):
+            express = None
+        status = target = None
+        if express is not None and is_plain and not held and not active:
+            target = express.allocate() if out is None else out
+            status = express.transfer(express.program, x, target, word, express.mode)
+            if not status:
+                if text:
+                    self._remember(word)
+                return target
+        instance, ready = self._instance(make, x, arguments, options, out, text, word)
+        if status is None:
+            express = self._express(instance, ready)
+        if express is not None:
+            express.complete(self._engine, instance, status, target)
+        if instance.is_done:
+            return instance.outcome()
+        if status is not None:
+            # Its lane may have been retired.
+            self._express(instance, ready)
+        return self._engine.run(instance)
+
+    def start(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Handle[Any]:
+        """Start a collective and return its handle."""
+        out = options.pop("out", None)
+        text, word = self._key(options)
+        instance, _ = self._instance(make, x, arguments, options, out, text, word)
+        handle = Handle[Any](instance, gives_result=out is not EMPTY)
+        self._engine.submit(instance)
+        self._engine.start_workers()
+        self._engine.wake.set()
+        return handle
+
+    def census(self, name: str, terms: dict[str, str], mine: Any) -> Sides:
+        """Return one plain value from each member."""
+        operation, word = Census(name, terms, mine), next(self._numbers)
+        place = (user_line(), launcher.default_timeout(), True)
+        instance = Instance(self._members, self._full("", word), word, operation, EMPTY, None, *place)
+        return self._engine.run(instance)  # type: ignore[no-any-return]
+
+    def refuse(self, name: str, error: Exception) -> None:
+        """Fail the next collective on the other members, because this one cannot make it."""
+        self._tell(name, error, "", next(self._numbers))
+
+    def _key(self, options: dict[str, Any]) -> tuple[str, int]:
+        """Take the key out of the options. Return its text, which is empty for a plain number, and its word."""
+        instance, frame, iteration = options.pop("instance", None), options.pop("frame", 0), options.pop("iteration", 0)
+        if "wait_for" in options:
+            options["wait_for"] = (options["wait_for"], frame, iteration)
+        try:
+            if instance is not None:
+                return _named(self._name, instance, frame, iteration)
+            word = next(self._numbers)
+            if not (operator.index(frame) or operator.index(iteration)):
+                return "", word
+            return _spelled(self._name, f"number {word - self._first}", frame, iteration)
+        except (TypeError, ValueError) as error:
+            cause = f"an instance is an int or a str, and its frame and iteration are ints: {error}"
+            raise CollectiveArgumentError(f"a collective {self._name} at {user_line()}: {cause}") from None
+
+    def _instance(
+        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, out: Any, text: str, word: int
+    ) -> tuple[Instance, _Ready]:
+        """Check a call. If it is bad, tell the other members and raise."""
+        self._engine.check_open()
+        try:
+            source = as_source(x)
+            ready = self._prepared(make, source, arguments, options)
+            if out is not None:
+                check_out(out, ready.operation)
+            timeout = as_timeout(options.pop("timeout", None))
+            gates = self._gates(*options.pop("wait_for")) if "wait_for" in options else []
+            if options:
+                raise TypeError(f"it has no option {min(options)!r}.")
+            patience = timeout or launcher.default_timeout()
+        except (Error, TypeError, ValueError, OverflowError, MemoryError) as error:
+            raise self._tell(getattr(make, "name", "collective"), error, text, word).error() from None
+        key = self._full(text, word)
+        instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
+        instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
+        if text:
+            instance.listeners.append(lambda _: self._remember(word))
+        if active:
+            recording.watch(instance)
+        return instance, ready
+
+    def _full(self, text: str, word: int) -> str:
+        return text or (f"number {word - self._first} {self._name}" if self._is_numbered else self._name)
+
+    def _tell(self, name: str, error: Exception, text: str, word: int) -> Failure:
+        key, line, operation = self._full(text, word), user_line(), Operation((0,), EMPTY.dtype, 0)
+        failure = Failure.of(CollectiveArgumentError, f"{name} {key}: on rank {self._engine.rank}, at {line}: {error}")
+        operation.name = name
+        instance = Instance(self._members, key, word, operation, EMPTY, None, line, 1, False)
+        instance.finish(failure=failure)
+        self._engine.submit(instance)
+        return failure
+
+    def _prepared(self, make: Maker, source: Array, arguments: tuple[Any, ...], options: Any) -> _Ready:
+        algorithm, size = Algorithm(), self._members.size
+        if chosen := {name: options.pop(name) for name in options.keys() & getattr(make, "choices", ())}:
+            algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), size)
+        name = (make, source.shape, source.dtype, arguments, *([algorithm] if algorithm.hint != "auto" else []))
+        try:
+            return self._ready[name]
+        except (KeyError, TypeError) as error:
+            is_hashable = isinstance(error, KeyError)
+        ready = _Ready(make(source.shape, source.dtype, size, *arguments))
+        ready.operation.use(algorithm)
+        if is_hashable:
+            if len(self._ready) >= _KEPT_CALLS:
+                self._ready.clear()
+            self._ready[name] = ready
+        return ready
+
+    def _express(self, instance: Instance, ready: _Ready) -> "Express | None":
+        """Return the express for an instance, if it has one and may take it."""
+        operation, members = ready.operation, self._members
+        if not members.ranks or members.failure or instance.gates or held or not operation.likeness:
+            return None
+        channel = self._engine.channel(members.ranks)
+        with self._engine.lock:
+            lane = channel.route.lane if channel.is_express else None
+        if lane is None:
+            ready.express = None
+        elif ready.express is None or ready.express.lane is not lane:
+            from nkern.comm.express import Express
+
+            ready.express = Express(channel, lane, self._name, operation, instance.source.nbytes)
+        return ready.express
+
+    def _gates(self, wanted: Any, frame: int, iteration: int) -> list[Gate]:
+        listed = () if wanted is None else [wanted] if isinstance(wanted, str) or not np.iterable(wanted) else wanted
+        return [self._gate(each, frame, iteration) for each in listed]
+
+    def _gate(self, awaited: Any, frame: int, iteration: int) -> Gate:
+        if isinstance(awaited, Handle):
+            return Gate(lambda _: awaited._instance.is_done, awaited._instance.located)
+        text, word = _named(self._name, awaited, frame, iteration)
+        with self._engine.lock:
+            running = [other for other in self._engine.live.values() if other.key == text and not other.is_done]
+        if running:
+            return Gate(lambda _: all(other.is_done for other in running), running[-1].located)
+        has_ended = word in self._ended or word in self._ended_before
+        return Gate(
+            lambda _: has_ended or word in self._ended or word in self._ended_before,
+            f"its wait_for, {text}, which this rank has not finished",
+        )
+
+    def _remember(self, word: int) -> None:
+        self._ended.add(word)
+        if len(self._ended) > REMEMBERED_KEYS:
+            self._ended, self._ended_before = set(), self._ended
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _named(series: str, instance: Any, frame: Any, iteration: Any) -> tuple[str, int]:
+    return _spelled(series, key_text(instance), frame, iteration)
+
+
+def _spelled(series: str, instance: str, frame: Any, iteration: Any) -> tuple[str, int]:
+    frame, iteration = operator.index(frame), operator.index(iteration)
+    text = (
+        f"{instance} (frame {frame}, iteration {iteration}) {series}" if frame or iteration else f"{instance} {series}"
+    )
+    return text, digest(text)

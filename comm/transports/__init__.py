@@ -1,0 +1,1 @@
+"""The ways in which agreed data moves, and the choice among them."""

@@ -1,0 +1,105 @@
+"""Transfers by the MPI library's own collectives, which know the network. The members have agreed on their order."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.comm.transports import merging, messages
+from nkern.comm.transports.messages import Messages
+from nkern.comm.transports.patterns import Broadcast, Gather, Pattern, Reduce, cuts_of, spans
+from nkern.comm.transports.trip import Segment, Trip, deliver, scratch
+from nkern.infer.dtypes import Array
+
+# MPICH has about 2,000 communicators in all, and most are left for the user.
+MAX_COMMUNICATORS = 256
+
+# MPI's minimum and maximum lose NaN, it has no half types, and Open MPI's narrow integers saturate.
+_OPS = {"add": "SUM", "multiply": "PROD"}
+_WIDTHS = (4, 8)
+
+
+class Library:
+    """Carries any pattern among `ranks`: by a collective where MPI has one with our meaning, or else by messages."""
+
+    def __init__(self, ranks: Sequence[int], seat: int) -> None:
+        self.seat, self.size, self._messages = seat, len(ranks), Messages(ranks, seat)
+        self._communicator: Any = None
+        self._is_opened = False
+
+    def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
+        """Carry out a pattern on arrays of bytes."""
+        if isinstance(pattern, Broadcast) and self._open(trip):
+            self._broadcast(pattern, source, target, trip)
+        elif isinstance(pattern, Gather) and self._open(trip):
+            self._gather(pattern, source, target, trip)
+        elif isinstance(pattern, Reduce) and _is_offered(pattern) and self._open(trip):
+            self._all_reduce(pattern, source, target, trip)
+        else:
+            self._messages.run(pattern, source, target, trip)
+
+    def _open(self, trip: Trip) -> bool:
+        """Return whether there is a communicator. MPI blocks while it makes one, so another thread does that."""
+        if not self._is_opened:
+            wire, made = trip.wire, list[Any]()
+            willing = wire.is_threaded and wire.communicators < MAX_COMMUNICATORS
+            if all(answer for (answer,) in self._messages.share([willing], trip)):
+
+                def make() -> None:
+                    made.append(wire.communicator_of(self._messages.ranks, trip.tag))
+
+                maker = threading.Thread(target=make, name="nkern-communicator", daemon=True)
+                maker.start()
+                trip.wait(lambda: not maker.is_alive())
+                self._communicator = made[0]
+            self._is_opened = True
+        return self._communicator is not None
+
+    def _broadcast(self, pattern: Broadcast, source: Array, target: Array, trip: Trip) -> None:
+        length = messages.SEGMENT
+
+        def start(index: int) -> Segment:
+            given, out = (array[index * length :][:length] for array in (source, target))
+            buffer = given if self.seat == pattern.root else trip.landing(out)
+            return [self._communicator.Ibcast(buffer, pattern.root)], lambda: deliver(buffer, out)
+
+        trip.stream(-(-pattern.nbytes // length), start)
+
+    def _gather(self, pattern: Gather, source: Array, target: Array, trip: Trip) -> None:
+        parts, length = [part.within(target) for part in spans(pattern.cuts)], messages.SEGMENT
+
+        def start(index: int) -> Segment:
+            outs = [part[index * length :][:length] for part in parts]
+            counts = [out.size for out in outs]
+            cuts = cuts_of(counts)
+            landed = scratch(cuts[-1])
+
+            def finish() -> None:
+                for out, block in zip(outs, spans(cuts), strict=True):
+                    deliver(block.within(landed), out)
+
+            mine = source[index * length :][:length]
+            if len(set(counts)) == 1:
+                return [self._communicator.Iallgather(mine, landed)], finish
+            return [self._communicator.Iallgatherv(mine, [landed, counts])], finish
+
+        trip.stream(-(-max(part.size for part in parts) // length), start)
+
+    def _all_reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
+        op, length = getattr(trip.wire.mpi, _OPS[pattern.op]), messages.SEGMENT
+
+        def start(index: int) -> Segment:
+            given, out = (array[index * length :][:length] for array in (source, target))
+            landed = trip.landing(out)
+            typed = np.require(given.view(pattern.dtype), requirements="A")
+            request = self._communicator.Iallreduce(typed, landed.view(pattern.dtype), op)
+            if pattern.divisor > 1:
+                return [request], lambda: merging.merge(pattern, out, [landed])
+            return [request], lambda: deliver(landed, out)
+
+        trip.stream(-(-pattern.nbytes // length), start)
+
+
+def _is_offered(pattern: Reduce) -> bool:
+    return pattern.cuts is None and pattern.op in _OPS and pattern.dtype.itemsize in _WIDTHS

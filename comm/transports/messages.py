@@ -1,0 +1,103 @@
+"""Transfers as MPI messages straight between members, in segments that fit MPI's 32-bit counts and the caches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nkern.comm.transports import merging
+from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
+from nkern.comm.transports.trip import Segment, Trip, deliver, scratch
+from nkern.infer.dtypes import Array
+
+SEGMENT = 2**20
+# Up to this many bytes in all, every member merges the whole, which saves a round.
+_ONE_ROUND = 2**16
+
+Parcels = Sequence[tuple[int, Array]]
+
+
+class Messages:
+    """Carries any pattern among `ranks`. Pieces are merged in order of seat."""
+
+    def __init__(self, ranks: Sequence[int], seat: int) -> None:
+        self.ranks, self.seat, self.size = ranks, seat, len(ranks)
+
+    def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
+        """Carry out a pattern on arrays of bytes."""
+        if isinstance(pattern, Reduce):
+            self._reduce(pattern, source, target, trip)
+            return
+        if isinstance(pattern, Gather):
+            pattern = pattern.as_exchange(self.seat)
+        elif isinstance(pattern, Broadcast):
+            pattern = pattern.as_exchange(self.seat, self.size)
+        self._exchange(pattern, source, target, trip)
+
+    def share(self, numbers: Sequence[int], trip: Trip) -> list[list[int]]:
+        """Return every member's few numbers."""
+        table = np.empty((self.size, len(numbers)), np.int64)
+        pattern = Gather(even_cuts(self.size, self.size, table[0].nbytes))
+        self.run(pattern, bytes_of(np.array(numbers, np.int64)), bytes_of(table), trip)
+        return table.tolist()
+
+    def swap(self, sends: Parcels, receives: Parcels, trip: Trip) -> None:
+        """Send and receive arrays of bytes. Those between two seats pair up in order."""
+
+        def start(index: int) -> Segment:
+            wanted = _segments(receives, index, SEGMENT)
+            landings = [(seat, trip.landing(part)) for seat, part in wanted]
+
+            def finish() -> None:
+                for (_, landed), (_, part) in zip(landings, wanted, strict=True):
+                    deliver(landed, part)
+
+            return self._post(_segments(sends, index, SEGMENT), landings, trip), finish
+
+        trip.stream(_count([*sends, *receives], SEGMENT), start)
+
+    def _post(self, sends: Parcels, receives: Parcels, trip: Trip) -> list[object]:
+        ranks = self.ranks
+        return trip.wire.start([(ranks[s], x) for s, x in sends], [(ranks[s], x) for s, x in receives], trip.tag)
+
+    def _exchange(self, pattern: Exchange, source: Array, target: Array, trip: Trip) -> None:
+        sends = {seat: block.within(source) for seat, block in pattern.sends}
+        receives = {seat: block.within(target) for seat, block in pattern.receives}
+        if self.seat in sends:
+            deliver(sends.pop(self.seat), receives.pop(self.seat))
+        packed = {seat: part if part.ndim == 1 else scratch(part.size) for seat, part in receives.items()}
+        self.swap([(seat, part.ravel()) for seat, part in sends.items()], list(packed.items()), trip)
+        for seat, part in receives.items():
+            deliver(packed[seat], part)
+
+    def _reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
+        if pattern.cuts is None and (self.size == 2 or pattern.nbytes * self.size <= _ONE_ROUND):
+            self._merge(pattern, [source] * self.size, target, trip)
+            return
+        cuts = pattern.parts(self.size)
+        mine = target if pattern.cuts else target[cuts[self.seat] : cuts[self.seat + 1]]
+        self._merge(pattern, [part.within(source) for part in spans(cuts)], mine, trip)
+        if pattern.cuts is None:
+            self.run(Gather(cuts), mine, target, trip)
+
+    def _merge(self, pattern: Reduce, parts: Sequence[Array], target: Array, trip: Trip) -> None:
+        """Send each seat its part, and merge those that arrive."""
+        sends = [(seat, part) for seat, part in enumerate(parts) if seat != self.seat]
+        length = max(SEGMENT >> (self.size - 2).bit_length(), SEGMENT // 16)
+
+        def start(index: int) -> Segment:
+            own, out = (array[index * length :][:length] for array in (parts[self.seat], target))
+            pieces = [own if seat == self.seat else scratch(own.size) for seat in range(self.size)]
+            receives = [(seat, pieces[seat]) for seat, _ in sends if own.size]
+            requests = self._post(_segments(sends, index, length), receives, trip)
+            return requests, lambda: merging.merge(pattern, out, pieces)
+
+        trip.stream(_count(list(enumerate(parts)), length), start)
+
+
+def _count(parcels: Parcels, length: int) -> int:
+    return -(-max((array.size for _, array in parcels), default=0) // length)
+
+
+def _segments(parcels: Parcels, index: int, length: int) -> Parcels:
+    start = index * length
+    return [(seat, array[start : start + length]) for seat, array in parcels if array.size > start]

@@ -1,0 +1,147 @@
+"""Chooses the transports for a transfer: one stage inside each machine, and one between machines."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.comm.transports.library import Library
+from nkern.comm.transports.messages import Messages
+from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, bytes_of, cuts_of, spans
+from nkern.comm.transports.ring import Ring
+from nkern.comm.transports.trip import Trip, deliver, scratch
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+
+if TYPE_CHECKING:
+    from nkern.comm.transports.shared import Lane
+
+# "nccl" asks for the vendor's collectives, which for host memory are MPI's.
+HINTS = ("auto", "direct", "ring", "mpi", "nccl")
+
+
+class Algorithm(NamedTuple):
+    """One of `HINTS`, and the offsets of a ring."""
+
+    hint: str = "auto"
+    offsets: tuple[int, ...] = ()
+
+
+class Route:
+    """The transports of two or more members. Each is set up by the first transfer that needs it.
+
+    The first member on each machine is its head, and speaks for it.
+
+    Attributes:
+        lane: the shared memory of all the members, once they have some.
+    """
+
+    def __init__(self, ranks: Sequence[int], seat: int, machine_of: Sequence[int]) -> None:
+        machines: dict[int, list[int]] = {}
+        for other, rank in enumerate(ranks):
+            machines.setdefault(machine_of[rank], []).append(other)
+        self._machines, self._neighbours = list(machines.values()), machines[machine_of[ranks[seat]]]
+        self._seat, self._machine = seat, self._machines.index(self._neighbours)
+        self._messages, self._library = Messages(ranks, seat), Library(ranks, seat)
+        self._near = Messages([ranks[other] for other in self._neighbours], self._neighbours.index(seat))
+        self._is_flat = len(self._machines) == len(ranks)
+        heads = [ranks[seats[0]] for seats in self._machines]
+        self._heads = self._library if self._is_flat else Library(heads, self._machine)
+        self._inside: Lane | Messages | None = None
+        self.lane: Lane | None = None
+
+    def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip, algorithm: Algorithm) -> None:
+        """Carry out a pattern on arrays of bytes."""
+        if algorithm.hint == "direct":
+            self._messages.run(pattern, source, target, trip)
+        elif algorithm.hint == "ring":
+            Ring(self._messages, algorithm.offsets).run(pattern, source, target, trip)
+        elif algorithm.hint != "auto" or self._is_flat:
+            self._library.run(pattern, source, target, trip)
+        elif len(self._machines) == 1:
+            self._within(pattern, source, target, trip)
+        elif isinstance(pattern, Reduce):
+            self._reduce(pattern, source, target, trip)
+        elif isinstance(pattern, Gather):
+            self._gather(pattern, source, target, trip)
+        elif isinstance(pattern, Broadcast):
+            self._broadcast(pattern, source, target, trip)
+        else:
+            self._exchange(pattern, source, target, trip)
+
+    def _within(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
+        if self._near.size == 1:
+            run_alone(pattern, source, target)
+            return
+        if self._inside is None:
+            from nkern.comm.transports.shared import Lane
+
+            lane = Lane.open(self._near, replace(trip, transports=set()))
+            self._inside, self.lane = lane or self._near, lane if len(self._machines) == 1 else None
+        self._inside.run(pattern, source, target, trip)
+
+    def _spread(self, data: Array, trip: Trip) -> None:
+        """Give the head's bytes to the rest of its machine."""
+        self._within(Broadcast(data.size, 0), data, data, trip)
+
+    def _broadcast(self, pattern: Broadcast, source: Array, target: Array, trip: Trip) -> None:
+        origin = next(machine for machine, seats in enumerate(self._machines) if pattern.root in seats)
+        if origin == self._machine:
+            self._within(Broadcast(pattern.nbytes, self._neighbours.index(pattern.root or 0)), source, target, trip)
+        if self._near.seat == 0:
+            self._heads.run(Broadcast(pattern.nbytes, origin), target, target, trip)
+        if origin != self._machine:
+            self._spread(target, trip)
+
+    def _gather(self, pattern: Gather, source: Array, target: Array, trip: Trip) -> None:
+        parts, order = spans(pattern.cuts), [seat for seats in self._machines for seat in seats]
+        joined = target if order == sorted(order) else scratch(target.size)
+        totals = cuts_of(sum(parts[seat].nbytes for seat in seats) for seats in self._machines)
+        ours = spans(totals)[self._machine].within(joined)
+        self._within(Gather(cuts_of(parts[seat].nbytes for seat in self._neighbours)), source, ours, trip)
+        if self._near.seat == 0:
+            self._heads.run(Gather(totals), ours, joined, trip)
+        self._spread(joined, trip)
+        for seat, block in zip(order, spans(cuts_of(parts[seat].nbytes for seat in order)), strict=True):
+            deliver(block.within(joined), parts[seat].within(target))
+
+    def _reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
+        # Half types are rounded only once, at the end.
+        wide = dtypes.widened(pattern.dtype)
+        growth = wide.itemsize // pattern.dtype.itemsize
+        source = bytes_of(memory.copy(source.view(pattern.dtype), wide)) if growth > 1 else source
+        stage = pattern._replace(dtype=wide, nbytes=source.size, cuts=None)
+        subtotal = source if self._near.size == 1 else scratch(source.size)
+        self._within(stage._replace(divisor=1), source, subtotal, trip)
+        # The heads share out the result if each machine's parts lie together.
+        start, stop, cuts = 0, source.size, tuple(cut * growth for cut in pattern.cuts or ())
+        if cuts and all(seats[-1] - seats[0] < len(seats) for seats in self._machines):
+            stage = stage._replace(cuts=(0, *(cuts[seats[-1] + 1] for seats in self._machines)))
+            start, stop = cuts[self._neighbours[0]], cuts[self._neighbours[-1] + 1]
+        total = scratch(stop - start) if cuts or growth > 1 else target
+        if self._near.seat == 0:
+            self._heads.run(stage, subtotal, total, trip if total is target else replace(trip, is_borrowed=False))
+        self._spread(total, trip)
+        if total is not target:
+            mine = total[cuts[self._seat] - start : cuts[self._seat + 1] - start] if cuts else total
+            with np.errstate(all="ignore"):
+                target.view(pattern.dtype)[...] = mine.view(wide)
+
+    def _exchange(self, pattern: Exchange, source: Array, target: Array, trip: Trip) -> None:
+        """Each byte has to cross to its machine once anyway, so it goes straight there."""
+        near = {seat: position for position, seat in enumerate(self._neighbours)}
+        sends, receives = ([(near[seat], x) for seat, x in blocks if seat in near] for blocks in pattern[:2])
+        self._within(pattern._replace(sends=sends, receives=receives), source, target, trip)
+        sends, receives = ([(seat, x) for seat, x in blocks if seat not in near] for blocks in pattern[:2])
+        self._messages.run(Exchange(sends, receives, pattern.scale), source, target, trip)
+
+
+def run_alone(pattern: Pattern, source: Array, target: Array) -> None:
+    """Carry out a pattern that has one member."""
+    if not isinstance(pattern, Exchange):
+        deliver(source, target)
+        return
+    for (_, sent), (_, received) in zip(pattern.sends, pattern.receives, strict=True):
+        deliver(sent.within(source), received.within(target))

@@ -1,0 +1,78 @@
+"""What a transport needs to know about the transfer that it is carrying, and how it waits."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.comm.wire import Wire, pause
+from nkern.infer.dtypes import Array
+
+# A segment's requests, and what to do once they have completed.
+Segment = tuple[list[Any], Callable[[], None]]
+
+_WINDOW = 2
+
+
+@dataclass
+class Trip:
+    """One agreed transfer.
+
+    Attributes:
+        order: a number that the members share, and that no other transfer of theirs has.
+        is_borrowed: whether the target is the caller's. MPI cannot cancel a transfer, so it is never given such
+            memory to write to: after a failure, late data would land in an array that has been handed back.
+        report: hears whether the transfer has advanced, and raises if it has been given up.
+    """
+
+    wire: Wire
+    order: int
+    tag: int
+    is_borrowed: bool
+    in_background: bool
+    report: Callable[[bool], None]
+    transports: set[str] = field(default_factory=set)
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        """Wait until `done()`."""
+        start = time.monotonic()
+        while not done():
+            self.report(False)
+            pause(time.monotonic() - start, self.in_background)
+        self.report(True)
+
+    def stream(self, count: int, start: Callable[[int], Segment]) -> None:
+        """Run `count` segments in order, starting each before the one before it has ended."""
+        self.transports.add("mpi")
+        running = collections.deque[Segment]()
+        try:
+            for index in range(count + _WINDOW - 1):
+                if index < count:
+                    running.append(start(index))
+                if index >= _WINDOW - 1:
+                    self.wait(lambda: self.wire.finished(running[0][0]))
+                    running.popleft()[1]()
+        except BaseException:
+            self.wire.abandon(request for requests, _ in running for request in requests)
+            raise
+
+    def landing(self, target: Array) -> Array:
+        """Return memory that MPI may write to in place of some bytes of the target."""
+        return scratch(target.nbytes) if self.is_borrowed else target
+
+
+def scratch(nbytes: int) -> Array:
+    """Return uninitialised bytes."""
+    return memory.empty((nbytes,), np.dtype(np.uint8))
+
+
+def deliver(landed: Array, target: Array) -> None:
+    """Copy bytes to where they belong, unless they are there. One of the two may be in rows."""
+    if target.ndim > landed.ndim:
+        target[...] = landed.reshape(target.shape)
+    elif landed.ndim > 1 or memory.address(landed) != memory.address(target):
+        target.reshape(landed.shape)[...] = landed
