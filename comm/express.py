@@ -35,7 +35,7 @@ class Express:
         digests = [digest(f"{half} {series} {operation.likeness}") for half in range(2)]
         self.program = lane.program(self._pattern, source_bytes, self.shape, operation.dtype, digests)
         self.transfer, self.mode = lane.transfer, lockstep.EXPRESS | lockstep.CHECKED
-        is_small = math.prod(self.shape) * operation.dtype.itemsize < memory.ALIGNED_FROM
+        is_small = math.prod(self.shape) * operation.dtype.itemsize < memory.POOLED_FROM
         self.allocate = functools.partial(np.empty if is_small else memory.empty, self.shape, operation.dtype)
 
     def complete(self, engine: Engine, instance: Instance, status: int | None, target: Array | None) -> None:

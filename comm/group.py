@@ -14,10 +14,10 @@ from nkern.comm.operations import (
     AllGather,
     AllReduce,
     AllToAll,
+    Barrier,
     BroadcastReceive,
     BroadcastSend,
     Census,
-    Operation,
     Receive,
     ReduceScatter,
     Send,
@@ -128,7 +128,7 @@ class Group:
 
     def send(self, x: Any, to: int, **options: Unpack[Timing]) -> None:
         """Send `x` to the member at position `to`, and wait for its `recv`. Each direction has its own keys."""
-        self._pair(to, True, options).call(Send, x, (), _resultless(options))
+        self._pair(to, True, options).call(Send, x, (), options)
 
     def recv(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Array:
         """Return what the member at position `source` sends."""
@@ -136,7 +136,7 @@ class Group:
 
     def barrier(self, **options: Unpack[Timing]) -> None:
         """Wait until every member has arrived."""
-        self._call(Operation, EMPTY, (), _resultless(options))
+        self._call(Barrier, EMPTY, (), options)
 
     def all_reduce_async(
         self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]
@@ -168,7 +168,7 @@ class Group:
 
     def send_async(self, x: Any, to: int, **options: Unpack[Timing]) -> Handle[None]:
         """Start `send`, once the group has formed."""
-        return self._pair(to, True, options).start(Send, x, (), _resultless(options))
+        return self._pair(to, True, options).start(Send, x, (), options)
 
     def recv_async(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Handle[Array]:
         """Start `recv`, once the group has formed."""
@@ -176,7 +176,7 @@ class Group:
 
     def barrier_async(self, **options: Unpack[Timing]) -> Handle[None]:
         """Start `barrier`."""
-        return self._start(Operation, EMPTY, (), _resultless(options))  # type: ignore[no-any-return]
+        return self._start(Barrier, EMPTY, (), options)  # type: ignore[no-any-return]
 
     def _formed(self, timeout: float | None) -> tuple[int, ...]:
         members, here = self._members, engine()
@@ -218,9 +218,3 @@ def world() -> Group:
     """Return the group of every rank. Its keys are apart from those of any group that a user makes."""
     size = engine().wire.size
     return Group.__new__(Group)._bind("world", "the world", size, tuple(range(size)))
-
-
-def _resultless(options: Any) -> Any:
-    if options.setdefault("out", EMPTY) is not EMPTY:
-        options["out="] = options.pop("out")
-    return options

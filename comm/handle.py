@@ -22,8 +22,8 @@ _log = logging.getLogger("nkern")
 class Handle(Generic[_Result]):
     """A running collective. It goes on whether or not the handle is kept. Leave its arrays alone until it is done."""
 
-    def __init__(self, instance: Instance, gives_result: bool = True) -> None:
-        self._instance, self._gives_result, self._engine = instance, gives_result, service().engine
+    def __init__(self, instance: Instance) -> None:
+        self._instance, self._engine = instance, service().engine
         self._callbacks: list[Callable[[Handle[_Result]], object]] = []
         self._calling = threading.RLock()
         instance.listeners.append(_note_failure)
@@ -39,7 +39,7 @@ class Handle(Generic[_Result]):
         if not self._wait(timeout):
             raise CollectiveTimeoutError(f"{instance.located} is still running after a wait of {timeout} s.")
         result = instance.outcome()
-        return result if self._gives_result else None  # type: ignore[return-value]
+        return result if instance.operation.gives_result else None  # type: ignore[return-value]
 
     def test(self) -> bool:
         """Return whether it has ended, with a result or an error. `wait` would then return at once."""

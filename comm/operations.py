@@ -42,7 +42,7 @@ class Sides(NamedTuple):
 
 
 class Operation:
-    """One member's part in a collective. This one only waits for the others.
+    """One member's part in a collective.
 
     Attributes:
         terms: what must be the same on every member.
@@ -51,10 +51,10 @@ class Operation:
         moves: whether a transfer follows the agreement.
     """
 
-    name = "barrier"
+    name: str
     algorithm = Algorithm()
     choices: tuple[str, ...] = ()
-    moves = True
+    moves, gives_result = True, True
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         self.source_shape, self.dtype, self.size = shape, dtype, size
@@ -87,6 +87,12 @@ class Operation:
         self.terms.update(shape=str(self.source_shape), dtype=str(self.dtype))
 
 
+class Barrier(Operation):
+    """Every member waits for the others."""
+
+    name, gives_result = "barrier", False
+
+
 class AllReduce(Operation):
     """Every member gets the merged arrays."""
 
@@ -95,7 +101,7 @@ class AllReduce(Operation):
 
     def __init__(self, shape: Shape, dtype: DType, size: int, merge: str, final: str) -> None:
         super().__init__(shape, dtype, size)
-        if merge not in MERGES:
+        if merge not in tuple(MERGES):
             raise ValueError(f"merge is one of {', '.join(MERGES)}, not {merge!r}.")
         if final not in FINALS:
             raise ValueError(f"final is one of {', '.join(FINALS)}, not {final!r}.")
@@ -214,11 +220,11 @@ class BroadcastReceive(BroadcastSend):
 class Send(BroadcastSend):
     """The first of two members gives the second an array, and gets no result."""
 
-    name, choices = "send", ()
+    name, choices, gives_result = "send", (), False
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         super().__init__(shape, dtype, size)
-        self.shape = (0,)
+        self.terms.update(operation="send")
 
     def detail(self, out: Shape | None) -> Any:
         return None
@@ -233,11 +239,10 @@ class Send(BroadcastSend):
 class Receive(Send):
     """The second of two members gets the array. A member that is alone gets it from its own source."""
 
-    sends = False
+    name, sends, gives_result = "recv", False, True
 
     def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: Any, dtype: Any) -> None:
         super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
-        self.shape = self.source_shape
 
 
 class Census(Operation):

@@ -111,6 +111,8 @@ def as_source(x: Any) -> Array:
 def check_out(out: Any, operation: Operation) -> None:
     """Refuse an `out` that cannot hold the result, as far as that is known."""
     shape, dtype = operation.shape, operation.dtype
+    if not operation.gives_result:
+        raise TypeError("it has no option 'out'.")
     if not isinstance(out, np.ndarray):
         found = type(out).__name__
     elif not out.flags.writeable:

@@ -97,7 +97,7 @@ class Series:
         out = options.pop("out", None)
         text, word = self._key(options)
         instance, _ = self._instance(make, x, arguments, options, out, text, word)
-        handle = Handle[Any](instance, gives_result=out is not EMPTY)
+        handle = Handle[Any](instance)
         self._engine.submit(instance)
         self._engine.start_workers()
         self._engine.wake.set()
@@ -160,9 +160,8 @@ class Series:
         return text or (f"number {word - self._first} {self._name}" if self._is_numbered else self._name)
 
     def _tell(self, name: str, error: Exception, text: str, word: int) -> Failure:
-        key, line, operation = self._full(text, word), user_line(), Operation((0,), EMPTY.dtype, 0)
+        key, line, operation = self._full(text, word), user_line(), Census(name, {})
         failure = Failure.of(CollectiveArgumentError, f"{name} {key}: on rank {self._engine.rank}, at {line}: {error}")
-        operation.name = name
         instance = Instance(self._members, key, word, operation, EMPTY, None, line, 1, False)
         instance.finish(failure=failure)
         self._engine.submit(instance)

@@ -13,7 +13,8 @@ from typing import Any
 from nkern.comm import launcher
 from nkern.comm.engine import Engine
 from nkern.comm.environment import environment
-from nkern.comm.instance import Instance
+from nkern.comm.errors import Failure, RankLeftError
+from nkern.comm.instance import Instance, Stage
 from nkern.comm.watchdog import Watchdog
 from nkern.comm.wire import pause
 
@@ -76,8 +77,13 @@ class Service:
         self._watchdog.has_ended = True
         try:
             with engine.wire.opened():
-                while any(not instance.is_done for instance in list(engine.live.values())):
-                    self._serve()
+                while waits := [instance for instance in list(engine.live.values()) if not instance.is_done]:
+                    with engine.lock:
+                        engine.poll()
+                        if all(map(_awaits_only_this_rank, waits)):
+                            cause = f"{waits[0].located}: rank {engine.rank} ended before it could start."
+                            engine.give_up(waits[0], Failure.of(RankLeftError, cause))
+                    engine.start_workers()
                     pause(time.monotonic() - start)
                 engine.refusal, self._is_stopping = "MPI has been finalised, or the program has ended.", True
                 engine.wake.set()
@@ -108,6 +114,10 @@ class Service:
             engine.wake = threading.Event()
             self._thread = threading.Thread(target=self._run, name="nkern-service", daemon=True)
             self._thread.start()
+
+
+def _awaits_only_this_rank(instance: Instance) -> bool:
+    return instance.stage is Stage.HELD and bool(instance.channel) and not any(gate.ranks for gate in instance.gates)
 
 
 _service: Service | None = None

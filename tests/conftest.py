@@ -3,14 +3,30 @@
 import os
 import tempfile
 
+import machines
 import numpy as np
 import pytest
 
+from nkern import comm
 from nkern.runtime import dispatch
 
 if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
     os.environ["NKERN_CACHE_DIR"] = _cache.name
+
+machines.arrange()
+
+
+@pytest.fixture
+def group():
+    return comm.world()
+
+
+@pytest.fixture
+def several(group):
+    if group.size == 1:
+        pytest.skip("it takes two ranks")
+    return group
 
 
 @pytest.fixture

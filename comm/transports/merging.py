@@ -10,7 +10,7 @@ from nkern.codegen import memory
 from nkern.comm.transports.patterns import Reduce
 from nkern.infer.dtypes import Array, DType
 
-_CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 3)
+_CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 
 @functools.cache
@@ -30,4 +30,4 @@ def merge(pattern: Reduce, out: Array, pieces: Sequence[Array]) -> None:
     """Merge contiguous pieces into `out`, which may be one of them, and divide."""
     sources = struct.pack(f"{len(pieces)}q", *map(memory.address, pieces))
     call = _loaded(pattern.op, pattern.dtype, pattern.divisor > 1)[1]
-    call(memory.address(out), sources, len(pieces), out.nbytes, pattern.divisor)
+    call(memory.address(out), sources, len(pieces), out.nbytes, pattern.divisor, False)

@@ -29,7 +29,7 @@ _STREAMS_FROM = 2**23
 
 # Blocks of this size are pulled where that is allowed, so much at a time. Below it the system call costs more than the
 # second copy. A broadcast that streams is the exception, since its two copies run side by side.
-_PULLED_FROM, _PULLED_CHUNK = 2**17, 2**24
+_PULLED_FROM, _PULLED_CHUNK = 2**15, 2**24
 
 _Move = tuple[int, ...]
 

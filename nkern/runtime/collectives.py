@@ -44,7 +44,7 @@ class _Boxed(Operation):
         # The hash covers what the text leaves out, such as cuts. Those of tuples of integers agree across ranks.
         layouts = hash((source.placement.id, source.cuts, target.placement.id, target.cuts))
         self.terms.update(tensor=str(step.route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
-        self.nbytes = step.nbytes if step.kind != "all_reduce" else self.nbytes
+        self.nbytes = step.views[0].size * self.dtype.itemsize
 
     def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
         return self.source_shape, self._pattern

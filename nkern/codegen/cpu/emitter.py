@@ -16,6 +16,7 @@ from nkern.infer.dtypes import DType, Scalar
 
 Int = Vec | int
 
+LINE = 64
 POINTER = ir.PointerType()
 _BYTE, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -61,19 +62,21 @@ class Pointer:
 
     def store(self, x: Vec, dtype: DType | None = None, mask: Vec | None = None) -> None:
         """Store a register as `dtype`, by default its own, in the lanes that `mask` keeps."""
-        builder, dtype = self.emitter.builder, dtype or x.dtype
-        x = halves.encode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(_stored(dtype))
+        builder, x = self.emitter.builder, self._encoded(x, dtype or x.dtype)
         if self.lanes == 1 and (mask is None or x.lanes == 1):
             builder.store(x.ir, self.ir, align=1)
         else:
             name = self._masked("scatter" if self.lanes > 1 else "store", x)
             declared(builder, name, ir.VoidType(), [x.ir, self.ir, _I32(1), self._mask(mask, x.lanes)])
 
-    def stream(self, x: Vec) -> None:
-        """Store an aligned vector past the caches. Other threads see it only after a `fence`."""
+    def stream(self, x: Vec, dtype: DType | None = None) -> None:
+        """Store whole, aligned cache lines past the caches. Other threads see them only after a `fence`."""
         builder = self.emitter.builder
-        store = builder.store(x.ir, self.ir, align=x.lanes * x.dtype.itemsize)
+        store = builder.store(self._encoded(x, dtype or x.dtype).ir, self.ir, align=LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    def _encoded(self, x: Vec, dtype: DType) -> Vec:
+        return halves.encode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(_stored(dtype))
 
     def acquire(self) -> Vec:
         """Load an int64 that another thread writes."""

@@ -22,7 +22,7 @@ from typing import Any
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import merge
-from nkern.codegen.cpu.emitter import Emitter, Int, Pointer, Variable
+from nkern.codegen.cpu.emitter import LINE, Emitter, Int, Pointer, Variable
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import Target, host_target
 from nkern.codegen.cpu.vectors import Vec, select
@@ -75,7 +75,7 @@ _TIMED_FROM, _BYTES_PER_NANOSECOND, _STREAMED_PUTS = 2**12, 5, 24
 # Where an array object keeps these, in words from its data's address, and two of its flags. NumPy's ABI fixes them.
 _TYPE, _DATA, _AXES, _EXTENTS, _DTYPE, _FLAGS = -1, 0, 1, 2, 5, 6
 _CONTIGUOUS, _WRITABLE = 0x1, 0x400
-_FASTCALL, _MONOTONIC, _LINE = 0x80, 1, 64
+_FASTCALL, _MONOTONIC = 0x80, 1
 
 
 @dataclass(frozen=True)
@@ -261,7 +261,7 @@ class _Transfer:
             local = other + move["part"] + start
             with e.when((start >= 0) & (count > 0)):
                 with e.when(move["kind"].equals(MERGE)):
-                    self._merge(block + start, local, count)
+                    self._merge(block + start, local, count, streams)
                 with e.when(move["kind"].differs(MERGE)):
                     peer = select(move["peer"].equals(SENDER), sender, move["peer"].at_least(0))
                     flat = _chosen(move["peer"].equals(LOCAL), local, self._part(peer, move["part"]))
@@ -281,10 +281,10 @@ class _Transfer:
         pulled = self.e.external("process_vm_readv", process, self.ranges, 1, self.ranges + 16, 1, 0, result="i")
         self.is_unreadable.value |= pulled.differs(count)
 
-    def _merge(self, out: Pointer, own: Pointer, count: Vec) -> None:
+    def _merge(self, out: Pointer, own: Pointer, count: Vec, streams: Vec) -> None:
         with self.e.range(0, self.size) as seat:
             (self.sources + seat * 8).store(_chosen(seat.equals(self.seat), own, self._part(seat, self.seat)).as_int())
-        arguments: list[Pointer | Int] = [out, self.sources, self.size, count, self.program["divisor"]]
+        arguments: list[Pointer | Int] = [out, self.sources, self.size, count, self.program["divisor"], streams]
         self.e.call_at(self.program.follow("merge"), merge.SIGNATURE, arguments)
 
     def _copy_runs(self, move: _Record, block: Pointer, flat: Pointer, start: Vec, count: Vec, streams: Vec) -> None:
@@ -307,12 +307,13 @@ def _copy(e: Emitter, target: Pointer, source: Pointer, nbytes: Vec, streams: Ve
     """The C library sees only a chunk, so it cannot know that the whole is too large to be worth caching."""
     with e.when(target.as_int().differs(source.as_int())):
         done = Variable(e.int(0))
-        with e.when(streams.differs(0) & (nbytes >= 16 * _LINE)):
-            head = -target.as_int() & _LINE - 1
-            done.value = nbytes - (nbytes - head & _LINE - 1)
+        with e.when(streams.differs(0) & (nbytes >= 16 * LINE)):
+            head = -target.as_int() & LINE - 1
+            done.value = nbytes - (nbytes - head & LINE - 1)
             e.external("memcpy", target, source, head, result="p")
-            with e.range(head, done.value, _LINE) as at:
-                (target + at).stream((source + at).load(dtypes.int64, _LINE // 8))
+            with e.range(head, done.value, LINE) as at:
+                (source + at + 1024).prefetch()
+                (target + at).stream((source + at).load(dtypes.int64, LINE // 8))
         e.external("memcpy", target + done.value, source + done.value, nbytes - done.value, result="p")
 
 
