@@ -41,7 +41,7 @@ class Engine:
 
     def __init__(self, here: Environment) -> None:
         self.wire, self.rank = here.wire, here.rank
-        self.lock, self.wake = threading.RLock(), threading.Event()
+        self.lock, self.wake = self.wire.lock, threading.Event()
         self.live: dict[int, Instance] = {}
         self.held: list[Instance] = []
         self.blocked: dict[int, tuple[Instance, float]] = {}
@@ -91,7 +91,10 @@ class Engine:
         self.check_open()
         if faults.held and not instance.is_done and (fault := faults.take()):
             instance.finish(failure=fault._replace(cause=f"on rank {self.rank}, {fault.cause}"))
-        with self.wire.opened(), self.lock:
+        with self.lock:
+            # A claim should know of those before it, and MPI may take several probes to show what has arrived.
+            for _ in range(0 if instance.members.ranks else 16):
+                self._read()
             self.enter(instance)
             self.held.append(instance)
             self.poll()
@@ -141,7 +144,7 @@ class Engine:
 
     def give_up(self, instance: Instance, failure: Failure, at_once: bool = False) -> None:
         """Fail an instance on every member. Unless `at_once`, a verdict that is already on its way prevails."""
-        with self.wire.opened(), self.lock:
+        with self.lock:
             if instance.is_done:
                 return
             if instance.stage is Stage.HELD:
@@ -236,6 +239,7 @@ class Engine:
         if not channel.announced[key]:
             del channel.announced[key]
         channel.mark(instance.word, -1)
+        instance.members.has_met = True
         instance.stage, instance.epoch, instance.order, instance.quitting = Stage.AGREED, epoch, order, None
         instance.sides = sides and Sides(instance.name, channel.ranks, *sides)
         if failure:

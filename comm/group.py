@@ -74,7 +74,7 @@ class Group:
     def _bind(self, key: Key, name: str, size: int, ranks: tuple[int, ...] | None) -> "Group":
         here = engine()
         here.check_open()
-        with here.wire.opened(), here.lock:
+        with here.lock:
             here.poll()
             self._members = members = here.registry.bind(name, size, ranks, user_line())
             if None not in members.series:

@@ -26,7 +26,7 @@ class Bulletin:
         here = engine()
         here.check_open()
         _issues[self.key] += 1
-        with here.wire.opened(), here.lock:
+        with here.lock:
             here.wire.post(readers, ["letter", self.key, [_issues[self.key], text]])
 
     def read(self) -> str | None:

@@ -22,6 +22,7 @@ class Membership:
     Attributes:
         ranks: None until the group has formed.
         attempt: how many claims to this key have failed on this rank before, or None if the ranks were listed.
+        has_met: whether a collective has shown that all the members found the same ranks. Then no claim matters.
         series: the key spaces of its collectives.
     """
 
@@ -31,6 +32,7 @@ class Membership:
     line: str = ""
     attempt: int | None = None
     has_claimed: bool = False
+    has_met: bool = False
     failure: Failure | None = None
     series: dict[Any, Any] = field(default_factory=dict)
 
@@ -87,7 +89,9 @@ class Registry:
         """Take in a claim, and form or fail this rank's group if it settles that."""
         claims, members = self._claims[name, attempt], self.bound.get(name)
         claims[rank] = (size, line)
-        if not members or members.attempt != attempt or members.failure or self._wire.rank not in claims:
+        if not members or members.attempt != attempt or members.failure or members.has_met:
+            return
+        if self._wire.rank not in claims:
             return
         views = [(rank, f"size {size}", line) for rank, (size, line) in claims.items()]
         if any(size != members.size for size, _ in claims.values()):

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 
 from nkern.comm.engine import Engine
 from nkern.comm.instance import Instance, Stage
+from nkern.comm.wire import is_ours
 
 _LISTED = 3
 _NEVER = 1e9
@@ -109,7 +110,7 @@ def _seconds_since_compiling(frames: Sequence[FrameType]) -> float:
 
 def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
     """Any other thread, callback or held instance might yet start what the others wait for, as might a timeout."""
-    ours = {thread.ident for thread in threading.enumerate() if thread.name.startswith("nkern-")}
+    ours = {thread.ident for thread in threading.enumerate() if is_ours(thread)}
     blocked = dict(engine.blocked)
     if len(blocked) != 1 or stacks.keys() - ours != blocked.keys() or engine.held:
         return None

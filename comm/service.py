@@ -100,9 +100,8 @@ class Service:
 
     def _disown(self) -> None:
         """A forked child has none of our threads, and must not use its parent's MPI or shared memory."""
-        global _service
         engine = self.engine
-        engine.lock = threading.RLock()
+        engine.lock = engine.wire.lock = threading.RLock()
         if engine.wire.mpi:
             engine.refusal = "only a rank's own process can communicate, not one that it has forked."
             for channel in engine.channels.values():

@@ -30,9 +30,9 @@ _decode = json.JSONDecoder().raw_decode
 
 
 class _Turnstile:
-    """Serialises our MPI calls, and keeps them to the times when the user's code is waiting for us.
+    """A lock that our own threads can take only while one of the user's is waiting for us.
 
-    It is for an MPI that was started without THREAD_MULTIPLE, where our threads must not meet the user's calls.
+    It is for an MPI that was started without THREAD_MULTIPLE, where our calls must not meet the user's.
     """
 
     def __init__(self) -> None:
@@ -40,31 +40,38 @@ class _Turnstile:
 
     def __enter__(self) -> None:
         self._condition.acquire()
-        self._condition.wait_for(lambda: self._visitors)
+        if is_ours(threading.current_thread()):
+            self._condition.wait_for(lambda: self._visitors)
 
     def __exit__(self, *_: object) -> None:
         self._condition.release()
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        count = not is_ours(threading.current_thread())
         with self._condition:
-            self._visitors += 1
+            self._visitors += count
             self._condition.notify_all()
         try:
             yield
         finally:
             with self._condition:
-                self._visitors -= 1
+                self._visitors -= count
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    """Return whether nkern started a thread."""
+    return thread.name.startswith("nkern-")
 
 
 class Wire:
     """This rank's end of a private communicator, or with no arguments, of a world of one.
 
-    Notes from one rank arrive in order. Only one thread at a time may post or read them.
+    Notes from one rank arrive in order. Hold `lock` to post or read them.
 
     Attributes:
         is_threaded: whether MPI may be called at any time, from any thread.
-        opened: gives the context that a user's thread must be in while it needs MPI to be called.
+        opened: gives the context in which a user's thread waits for our threads.
         communicators: how many it has made.
     """
 
@@ -75,6 +82,7 @@ class Wire:
         self.is_threaded = mpi is None or mpi.Query_thread() == mpi.THREAD_MULTIPLE
         turnstile, free = _Turnstile(), contextlib.nullcontext()
         self._turn = free if self.is_threaded else turnstile
+        self.lock: Any = threading.RLock() if self.is_threaded else turnstile
         self.opened: Callable[[], Any] = (lambda: free) if self.is_threaded else turnstile.opened
         self.communicators = 0
         self.last_tag = mpi.COMM_WORLD.Get_attr(mpi.TAG_UB) if mpi else 1
@@ -96,9 +104,8 @@ class Wire:
                 self._own.append(note)
                 continue
             text = text or _encode(note).encode()
-            with self._turn:
-                self._leaving.append(self._communicator.Isend(text, rank, _NOTE_TAG))
-                self._posted[rank] += 1
+            self._leaving.append(self._communicator.Isend(text, rank, _NOTE_TAG))
+            self._posted[rank] += 1
 
     def read(self) -> tuple[int, Note] | None:
         """Return the next note and its sender. This rank's own come first."""
@@ -106,18 +113,17 @@ class Wire:
             return self.rank, self._own.popleft()
         if self.mpi is None:
             return None
-        with self._turn:
-            if message := self._communicator.Improbe(self.mpi.ANY_SOURCE, _NOTE_TAG, self._status):
-                text = bytearray(self._status.count)
-                self._arriving.append((self._status.source, message.Irecv(text), text))
-            elif self._leaving and self._leaving[0].Test():
-                self._leaving.popleft()
-            if not (self._arriving and self._arriving[0][1].Test()):
-                return None
-            rank, _, text = self._arriving.popleft()
-            self._read += 1
-            while len(self._leaving) > 16 and self._leaving[0].Test():
-                self._leaving.popleft()
+        if message := self._communicator.Improbe(self.mpi.ANY_SOURCE, _NOTE_TAG, self._status):
+            text = bytearray(self._status.count)
+            self._arriving.append((self._status.source, message.Irecv(text), text))
+        elif self._leaving and self._leaving[0].Test():
+            self._leaving.popleft()
+        if not (self._arriving and self._arriving[0][1].Test()):
+            return None
+        rank, _, text = self._arriving.popleft()
+        self._read += 1
+        while len(self._leaving) > 16 and self._leaving[0].Test():
+            self._leaving.popleft()
         return rank, _decode(text.decode())[0]
 
     def start(self, sends: Iterable[tuple[int, Array]], receives: Iterable[tuple[int, Array]], tag: int) -> list[Any]:
