@@ -11,6 +11,7 @@ from nkern.comm.transports.route import Route
 
 if TYPE_CHECKING:
     from nkern.comm.instance import Instance
+    from nkern.comm.transports.shared import Lane
 
 
 def digest(text: str) -> int:
@@ -39,24 +40,23 @@ class Channel:
         self.mover, self.has_worker = threading.Lock(), False
         self.epoch, self.moved_at = 0, time.monotonic()
         self.failure: Failure | None = None
-        self._machine_of, self._marks = machine_of, collections.Counter[int]()
+        self._machine_of, self._marks = machine_of, dict[int, int]()
         self.route = Route(ranks, self.seat, machine_of)
-        self.is_express = False
+        self.express_lane: Lane | None = None
 
     def mark(self, word: int, change: int) -> None:
         """Count an unsettled instance in or out. While one is in, no member sends its key by the express."""
-        self._marks[word] += change
-        if not self._marks[word]:
-            del self._marks[word]
-        if self.is_express and (lane := self.route.lane):
+        if count := self._marks.pop(word, 0) + change:
+            self._marks[word] = count
+        if lane := self.express_lane:
             lane.marks[word % len(lane.marks)] += change
 
     def open_express(self) -> None:
         """Let calls go straight to the route's lane, if it has one."""
-        if not self.is_express and (lane := self.route.lane):
+        if not self.express_lane and (lane := self.route.lane):
             for word, count in self._marks.items():
                 lane.marks[word % len(lane.marks)] += count
-            self.is_express = True
+            self.express_lane = lane
 
     def end_epoch(self, epoch: int, failure: Failure) -> None:
         """Retire the transports of an epoch, unless that has been done."""
@@ -67,6 +67,6 @@ class Channel:
 
     def close_express(self) -> None:
         """Make every program of the lane decline."""
-        self.is_express = False
+        self.express_lane = None
         if lane := self.route.lane:
             lane.close()

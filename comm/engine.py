@@ -75,6 +75,12 @@ class Engine:
                 self.channels[channel.id] = channel
         return self._by_ranks[ranks]
 
+    def close(self, reason: str) -> None:
+        """Refuse every collective from now on."""
+        self.refusal = reason
+        for channel in list(self.channels.values()):
+            channel.close_express()
+
     def check_open(self) -> None:
         """Raise if this process can no longer communicate."""
         if self.refusal:

@@ -187,12 +187,11 @@ class Series:
     def _express(self, instance: Instance, ready: _Ready) -> "Express | None":
         """Return the express for an instance, if it has one and may take it."""
         operation, members = ready.operation, self._members
-        if not members.ranks or members.failure or instance.gates or held or not operation.likeness:
+        if not members.ranks or members.failure or instance.gates or held:
             return None
         channel = self._engine.channel(members.ranks)
-        with self._engine.lock:
-            lane = channel.route.lane if channel.is_express else None
-        if lane is None:
+        lane = channel.express_lane
+        if lane is None or not (ready.express or operation.likeness):
             ready.express = None
         elif ready.express is None or ready.express.lane is not lane:
             from nkern.comm.express import Express

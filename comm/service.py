@@ -85,7 +85,8 @@ class Service:
                             engine.give_up(waits[0], Failure.of(RankLeftError, cause))
                     engine.start_workers()
                     pause(time.monotonic() - start)
-                engine.refusal, self._is_stopping = "MPI has been finalised, or the program has ended.", True
+                engine.close("MPI has been finalised, or the program has ended.")
+                self._is_stopping = True
                 engine.wake.set()
                 self._thread.join()
                 for instance in self.failed:
@@ -103,9 +104,7 @@ class Service:
         engine = self.engine
         engine.lock = engine.wire.lock = threading.RLock()
         if engine.wire.mpi:
-            engine.refusal = "only a rank's own process can communicate, not one that it has forked."
-            for channel in engine.channels.values():
-                channel.close_express()
+            engine.close("only a rank's own process can communicate, not one that it has forked.")
         else:
             engine.live.clear()
             engine.held.clear()

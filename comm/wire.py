@@ -6,6 +6,7 @@ Everything is non-blocking and polled, so a wait can yield its core, be interrup
 import collections
 import contextlib
 import ctypes
+import itertools
 import json
 import os
 import sys
@@ -132,10 +133,10 @@ class Wire:
             requests = [self._communicator.Irecv(data, rank, tag) for rank, data in receives]
             return requests + [self._communicator.Isend(data, rank, tag) for rank, data in sends]
 
-    def finished(self, requests: list[Any]) -> bool:
-        """Advance requests, and return whether all are complete."""
+    def finished(self, requests: list[Any], tries: int = 1) -> bool:
+        """Advance requests, and return whether all are complete. Over TCP, a try moves a few kilobytes."""
         with self._turn:
-            return not requests or self.mpi.Request.Testall(requests)
+            return not requests or any(map(self.mpi.Request.Testall, itertools.repeat(requests, tries)))
 
     def abandon(self, requests: Iterable[Any]) -> None:
         """Keep the buffers of unfinished requests for as long as MPI may touch them."""

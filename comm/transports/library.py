@@ -67,11 +67,16 @@ class Library:
         trip.stream(-(-pattern.nbytes // length), start)
 
     def _gather(self, pattern: Gather, source: Array, target: Array, trip: Trip) -> None:
-        parts, length = [part.within(target) for part in spans(pattern.cuts)], messages.SEGMENT
+        parts, length = [part.within(target) for part in spans(pattern.cuts)], messages.SEGMENT // self.size
+        is_direct = not trip.is_borrowed and target.size < 2**31 and not np.may_share_memory(source, target)
 
         def start(index: int) -> Segment:
             outs = [part[index * length :][:length] for part in parts]
             counts = [out.size for out in outs]
+            mine = source[index * length :][:length]
+            if is_direct:
+                starts = [min(cut + index * length, target.size) for cut in pattern.cuts[:-1]]
+                return [self._communicator.Iallgatherv(mine, [target, (counts, starts)])], lambda: None
             cuts = cuts_of(counts)
             landed = scratch(cuts[-1])
 
@@ -79,15 +84,12 @@ class Library:
                 for out, block in zip(outs, spans(cuts), strict=True):
                     deliver(block.within(landed), out)
 
-            mine = source[index * length :][:length]
-            if len(set(counts)) == 1:
-                return [self._communicator.Iallgather(mine, landed)], finish
             return [self._communicator.Iallgatherv(mine, [landed, counts])], finish
 
         trip.stream(-(-max(part.size for part in parts) // length), start)
 
     def _all_reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
-        op, length = getattr(trip.wire.mpi, _OPS[pattern.op]), messages.SEGMENT
+        op, length = getattr(trip.wire.mpi, _OPS[pattern.op]), messages.MERGED_SEGMENT
 
         def start(index: int) -> Segment:
             given, out = (array[index * length :][:length] for array in (source, target))

@@ -1,4 +1,4 @@
-"""Transfers as MPI messages straight between members, in segments that fit MPI's 32-bit counts and the caches."""
+"""Transfers as MPI messages straight between members."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,10 @@ from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern,
 from nkern.comm.transports.trip import Segment, Trip, deliver, scratch
 from nkern.infer.dtypes import Array
 
-SEGMENT = 2**20
+# MPI counts in 32 bits. Shorter messages would be slower: over TCP each one's handshake queues behind the others' data.
+SEGMENT = 2**30
+# Pieces that wait to be merged take about this much memory in all.
+MERGED_SEGMENT = 2**23
 # Up to this many bytes in all, every member merges the whole, which saves a round.
 _ONE_ROUND = 2**16
 
@@ -62,12 +65,13 @@ class Messages:
     def _exchange(self, pattern: Exchange, source: Array, target: Array, trip: Trip) -> None:
         sends = {seat: block.within(source) for seat, block in pattern.sends}
         receives = {seat: block.within(target) for seat, block in pattern.receives}
-        if self.seat in sends:
-            deliver(sends.pop(self.seat), receives.pop(self.seat))
+        kept, home = sends.pop(self.seat, None), receives.pop(self.seat, None)
         packed = {seat: part if part.ndim == 1 else scratch(part.size) for seat, part in receives.items()}
         self.swap([(seat, part.ravel()) for seat, part in sends.items()], list(packed.items()), trip)
         for seat, part in receives.items():
             deliver(packed[seat], part)
+        if kept is not None and home is not None:
+            deliver(kept, home)
 
     def _reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
         if pattern.cuts is None and (self.size == 2 or pattern.nbytes * self.size <= _ONE_ROUND):
@@ -82,7 +86,7 @@ class Messages:
     def _merge(self, pattern: Reduce, parts: Sequence[Array], target: Array, trip: Trip) -> None:
         """Send each seat its part, and merge those that arrive."""
         sends = [(seat, part) for seat, part in enumerate(parts) if seat != self.seat]
-        length = max(SEGMENT >> (self.size - 2).bit_length(), SEGMENT // 16)
+        length = max(MERGED_SEGMENT >> (self.size - 2).bit_length(), MERGED_SEGMENT // 128)
 
         def start(index: int) -> Segment:
             own, out = (array[index * length :][:length] for array in (parts[self.seat], target))

@@ -48,7 +48,9 @@ class Route:
         self._near = Messages([ranks[other] for other in self._neighbours], self._neighbours.index(seat))
         self._is_flat = len(self._machines) == len(ranks)
         heads = [ranks[seats[0]] for seats in self._machines]
-        self._heads = self._library if self._is_flat else Library(heads, self._machine)
+        # Between two, the library has no algorithm to offer that beats a message each way.
+        between = Messages if len(heads) == 2 else Library
+        self._heads = self._library if self._is_flat and between is Library else between(heads, self._machine)
         self._inside: Lane | Messages | None = None
         self.lane: Lane | None = None
 
@@ -58,8 +60,10 @@ class Route:
             self._messages.run(pattern, source, target, trip)
         elif algorithm.hint == "ring":
             Ring(self._messages, algorithm.offsets).run(pattern, source, target, trip)
-        elif algorithm.hint != "auto" or self._is_flat:
+        elif algorithm.hint != "auto":
             self._library.run(pattern, source, target, trip)
+        elif self._is_flat:
+            self._heads.run(pattern, source, target, trip)
         elif len(self._machines) == 1:
             self._within(pattern, source, target, trip)
         elif isinstance(pattern, Reduce):

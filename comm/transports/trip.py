@@ -6,16 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from nkern.codegen import memory
 from nkern.comm.wire import Wire, pause
+from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 
 # A segment's requests, and what to do once they have completed.
 Segment = tuple[list[Any], Callable[[], None]]
 
-_WINDOW = 2
+_WINDOW, _TRIES = 2, 24
+# MPI moves data only while it is called, and does not say whether any is moving. So its waits are slow to sleep.
+_HASTE = 0.01
 
 
 @dataclass
@@ -42,7 +43,7 @@ class Trip:
         start = time.monotonic()
         while not done():
             self.report(False)
-            pause(time.monotonic() - start, self.in_background)
+            pause((time.monotonic() - start) * _HASTE, self.in_background)
         self.report(True)
 
     def stream(self, count: int, start: Callable[[int], Segment]) -> None:
@@ -54,7 +55,7 @@ class Trip:
                 if index < count:
                     running.append(start(index))
                 if index >= _WINDOW - 1:
-                    self.wait(lambda: self.wire.finished(running[0][0]))
+                    self.wait(lambda: self.wire.finished(running[0][0], _TRIES))
                     running.popleft()[1]()
         except BaseException:
             self.wire.abandon(request for requests, _ in running for request in requests)
@@ -67,7 +68,7 @@ class Trip:
 
 def scratch(nbytes: int) -> Array:
     """Return uninitialised bytes."""
-    return memory.empty((nbytes,), np.dtype(np.uint8))
+    return memory.empty((nbytes,), dtypes.uint8)
 
 
 def deliver(landed: Array, target: Array) -> None:

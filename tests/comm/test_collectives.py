@@ -34,6 +34,7 @@ def broadcast(group, root, x, **options):
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 0), (1,), (60, 3), (7, 3), (60, 2501)])
 def test_every_collective(group, shape, hint, rng, monkeypatch):
     monkeypatch.setattr(messages, "SEGMENT", 2**17)
+    monkeypatch.setattr(messages, "MERGED_SEGMENT", 2**17)
     everyone = np.stack([quarters(rng, shape, "float32") for _ in group.ranks])
     # The second call of each may take the express, and the third is strided.
     for mine in (everyone[group.rank, ...], everyone[group.rank, ...], np.array(everyone[group.rank], order="F")):

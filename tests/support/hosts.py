@@ -53,7 +53,9 @@ def two_hosts():
     commands = [f"netns add {first}", f"netns add {second}"]
     commands.append(f"link add v0 netns {first} type veth peer name v0 netns {second}")
     for host, address in zip((first, second), ADDRESSES, strict=True):
-        commands += [f"-n {host} {rest}" for rest in (f"addr add {address}/24 dev v0", "link set v0 up", "link set lo up")]
+        commands += [
+            f"-n {host} {rest}" for rest in (f"addr add {address}/24 dev v0", "link set v0 up", "link set lo up")
+        ]
     with tempfile.TemporaryDirectory() as folder:
         shell = Path(folder, "on")
         shell.write_text(_REMOTE_SHELL.format(prefix=prefix))

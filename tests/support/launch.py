@@ -17,12 +17,19 @@ _OPEN_MPI = {
 }
 
 
-def run(arguments, ranks=None, env=None, timeout=600, launcher="mpiexec", check=True):
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    prefix = [shutil.which(launcher, path=path), "-n", str(ranks)] if ranks else []
+def find(launcher="mpiexec"):
+    return shutil.which(launcher, path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+
+def environment(env=None):
+    return {**os.environ, **_OPEN_MPI, **{name: str(value) for name, value in (env or {}).items()}}
+
+
+def run(arguments, ranks=None, env=None, timeout=600, launcher="mpiexec", check=True, prefix=()):
+    prefix = [find(launcher), "-n", str(ranks)] if ranks else prefix
     result = subprocess.run(
         [*prefix, sys.executable, *map(str, arguments)],
-        env={**os.environ, **_OPEN_MPI, **{name: str(value) for name, value in (env or {}).items()}},
+        env=environment(env),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

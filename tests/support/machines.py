@@ -6,7 +6,7 @@ import socket
 WORDS = os.environ.get("NKERN_TEST_MACHINE", "").split()
 # With "hosts=aab", rank 2 is on a machine of its own.
 HOSTS = next((word.removeprefix("hosts=") for word in WORDS if word.startswith("hosts=")), "")
-SHARES_MEMORY = len(set(HOSTS)) <= 1 and "no-shared-memory" not in WORDS
+SHARES_MEMORY = not HOSTS and not {"no-shared-memory", "networked"} & set(WORDS)
 
 
 def arrange():
