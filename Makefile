@@ -1,6 +1,7 @@
 # Each target sets up what it needs in $(VENV).
 #   PYTHON  the interpreter to build it from, 3.11 to 3.13
 #   MPI     mpich or openmpi, or nothing to use the MPI that is already installed
+#   TESTS   the tests to run, by default all
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -16,7 +17,7 @@ demo: $(VENV)/has-demo
 	env mpiexec -n 2 python examples/demo.py
 
 test: $(VENV)/has-test
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest $(TESTS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
