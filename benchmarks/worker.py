@@ -1,46 +1,46 @@
-"""One contender, alone in its process or its MPI job. It reads a command on each line, and answers on one."""
+"""One contender, alone in its process or its MPI job. Each rank has a pipe of commands, and rank 0 answers."""
 
 import json
+import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import cases
+import collective_cases
 import numpy as np
 
 SAMPLES = 4096
 
 
-def main(contender: str) -> None:
-    group: Any = None
-    if contender.endswith("ranks"):
-        from nkern import comm
+def main(folder: str) -> None:
+    launched = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
+    barrier: Callable[[], None] = lambda: None  # noqa: E731
+    if launched:
+        from mpi4py import MPI
 
-        group = comm.world()
+        barrier = MPI.COMM_WORLD.Barrier
     call: Any = None
-    while True:
-        line = sys.stdin.readline() if group is None or group.rank == 0 else ""
-        if group is not None:
-            line = group.all_gather(np.frombuffer(line.encode(), np.uint8)).tobytes().decode()
-        command = json.loads(line or "null")
-        if command is None:
-            return
-        if isinstance(command, list):
-            call = getattr(cases, command[0])(contender, *command[1:])
-            flat = np.asarray(call()).ravel()
-            answer: Any = flat[np.linspace(0, flat.size - 1, min(SAMPLES, flat.size)).astype(int)].tolist()
-            del flat
-        else:
-            if group is not None:
-                group.barrier()
-            start = time.perf_counter()
-            for _ in range(command):
-                call()
-            if group is not None:
-                group.barrier()
-            answer = (time.perf_counter() - start) / command
-        if group is None or group.rank == 0:
-            print("answer", json.dumps(answer), flush=True)
+    with open(os.path.join(folder, launched or "0")) as pipe:
+        contender = json.loads(pipe.readline())
+        while (command := json.loads(pipe.readline() or "null")) is not None:
+            if isinstance(command, list):
+                call = (getattr(cases, command[0], None) or getattr(collective_cases, command[0]))(
+                    contender, *command[1:]
+                )
+                flat = np.asarray(getattr(call, "result", call())).ravel()
+                answer: Any = flat[np.linspace(0, flat.size - 1, min(SAMPLES, flat.size)).astype(int)].tolist()
+                del flat
+            else:
+                barrier()
+                start = time.perf_counter()
+                for _ in range(command):
+                    call()
+                barrier()
+                answer = (time.perf_counter() - start) / command
+            if launched in (None, "0"):
+                print("answer", json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -114,7 +114,7 @@ def test_demo():
     assert all(text in output for text in ("1 collective", "difference from NumPy", "nkern on 2 rank"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/manual.md", "docs/architecture.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/manual.md", "docs/collectives.md", "docs/architecture.md"])
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
