@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from nkern.comm.errors import Failure, disagreement
 from nkern.comm.wire import Wire
 
-_SAME_CALL = "Make the same call on every member, or give different collectives different instance keys."
+_SAME_CALL = "Make the same call on every member. Collectives that name no instance match in order."
 
 
 class _Arrival(NamedTuple):

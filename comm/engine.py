@@ -4,6 +4,7 @@ Whichever thread is waiting does the work, and the service thread does it when n
 """
 
 import collections
+import contextvars
 import itertools
 import threading
 import time
@@ -24,6 +25,12 @@ from nkern.comm.wire import pause
 PATIENCE = 1.0
 # The most letters from other ranks that are kept under one key. Only those that nobody reads can pile up so.
 MAX_LETTERS = 4096
+ENDED = "MPI has been finalised, or the program has ended."
+# MPI may take several probes to show what has arrived. So many are made after so many seconds without one.
+_THOROUGH, _AWAY = 16, 0.25
+
+# True while a thread is in one of the user's callbacks.
+in_callback = contextvars.ContextVar("in_callback", default=False)
 
 
 class Engine:
@@ -36,6 +43,8 @@ class Engine:
         letters: by key, what has been left for this rank.
         handlers: by a note's first word, what to call with its sender and the rest.
         wake: set to rouse the service thread.
+        callbacks: the instances whose callbacks have yet to finish.
+        has_ended: whether the program has, so that only callbacks may start anything.
         refusal: why nothing more can be started, once that is so.
     """
 
@@ -47,7 +56,8 @@ class Engine:
         self.blocked: dict[int, tuple[Instance, float]] = {}
         self.channels: dict[int, Channel] = {}
         self.letters: dict[str, collections.deque[Any]] = {}
-        self.refusal = ""
+        self.callbacks: set[Instance] = set()
+        self.has_ended, self.refusal = False, ""
         self.registry = Registry(self.wire, self.fail_group)
         self.arbiter = Arbiter(self.wire, lambda channel: self.channels[channel].epoch)
         self.handlers: dict[str, Callable[..., None]] = {
@@ -61,7 +71,7 @@ class Engine:
             "deadlocked": self._hear_deadlocked,
             "letter": self._hear_letter,
         }
-        self._tickets = itertools.count()
+        self._tickets, self._read_at = itertools.count(), 0.0
         self._by_ranks: dict[tuple[int, ...], Channel] = {}
         self._loaded: set[Channel] = set()
         homes = {rank: machine for machine, ranks in enumerate(here.machines) for rank in ranks}
@@ -94,13 +104,17 @@ class Engine:
 
     def submit(self, instance: Instance) -> None:
         """Start an instance. One that has already failed, or that carries a held fault, tells the others so."""
+        if self.has_ended and not in_callback.get():
+            if threading.current_thread().daemon:
+                raise SystemExit
+            raise CollectiveError(ENDED)
         self.check_open()
         if faults.held and not instance.is_done and (fault := faults.take()):
             instance.finish(failure=fault._replace(cause=f"on rank {self.rank}, {fault.cause}"))
         with self.lock:
-            # A claim should know of those before it, and MPI may take several probes to show what has arrived.
-            for _ in range(0 if instance.members.ranks else 16):
-                self._read()
+            # A claim should know of the claims before it.
+            if instance.members.ranks is None:
+                self._read(_THOROUGH)
             self.enter(instance)
             self.held.append(instance)
             self.poll()
@@ -193,10 +207,13 @@ class Engine:
         for channel in idle:
             threading.Thread(target=mover.work, args=(self, channel), name="nkern-mover", daemon=True).start()
 
-    def _read(self) -> None:
-        while found := self.wire.read():
-            rank, (kind, *fields) = found
-            self.handlers[kind](rank, *fields)
+    def _read(self, probes: int = 1) -> None:
+        """A leader that has been away must learn who has given up before it hears its own arrival."""
+        for _ in range(_THOROUGH if time.monotonic() > self._read_at + _AWAY else probes):
+            while found := self.wire.read():
+                rank, (kind, *fields) = found
+                self.handlers[kind](rank, *fields)
+        self._read_at = time.monotonic()
 
     def _peers(self, instance: Instance) -> list[Instance]:
         return [other for other in self.held if other.key == instance.key]

@@ -15,6 +15,7 @@ from nkern.codegen.cpu import lockstep
 from nkern.comm import mover
 from nkern.comm.channel import Channel, digest
 from nkern.comm.engine import Engine
+from nkern.comm.errors import Failure
 from nkern.comm.instance import Instance, Stage
 from nkern.comm.operations import Operation
 from nkern.comm.transports.shared import Lane
@@ -24,7 +25,7 @@ from nkern.infer.dtypes import Array
 class Express:
     """An operation as a program for a channel's lane.
 
-    `transfer(program, source, target, word, mode)` tries it, and returns zero if it is done.
+    `transfer(program, source, target, word, mode, statuses)` tries it, and returns zero if it is done.
     """
 
     __slots__ = ("_channel", "_epoch", "_pattern", "allocate", "lane", "mode", "program", "shape", "transfer")
@@ -38,13 +39,20 @@ class Express:
         is_small = math.prod(self.shape) * operation.dtype.itemsize < memory.POOLED_FROM
         self.allocate = functools.partial(np.empty if is_small else memory.empty, self.shape, operation.dtype)
 
-    def complete(self, engine: Engine, instance: Instance, status: int | None, target: Array | None) -> None:
-        """Finish an instance if the express will take it. `status` is that of an attempt on `target`, if any."""
-        out = instance.out
-        if status in (None, lockstep.UNFIT) and (out is None or out.shape == self.shape):
-            is_direct = out is not None and mover.is_usable(out, instance.source, self._pattern)
+    def abandon(self, engine: Engine, statuses: list[int], failure: Failure) -> bool:
+        """Clear up after a call was interrupted. Return whether the other members have seen it."""
+        if statuses[-1:] == [lockstep.PAUSED]:
+            engine.abort(self._channel, self._epoch, failure)
+        return statuses[-1:] not in ([], [lockstep.DECLINED], [lockstep.UNFIT])
+
+    def complete(self, engine: Engine, instance: Instance, statuses: list[int], target: Array | None) -> None:
+        """Finish an instance if the express will take it. `statuses` has that of any attempt on `target`."""
+        out, source = instance.out, instance.read()
+        if statuses in ([], [lockstep.UNFIT]) and (out is None or out.shape == self.shape):
+            is_direct = out is not None and mover.is_usable(out, source, self._pattern)
             target = out if is_direct else self.allocate()
-            status = self.transfer(self.program, instance.source, target, instance.word, lockstep.EXPRESS)
+            self.transfer(self.program, source, target, instance.word, lockstep.EXPRESS, statuses)
+        status = statuses[-1] if statuses else lockstep.DECLINED
         if status == lockstep.DONE and target is not None:
             instance.transports = "shared memory"
             instance.finish(mover.delivered(target, out))
@@ -55,5 +63,5 @@ class Express:
                 engine.enter(instance)
                 with mover.carrying(engine, self._channel, instance, in_background=False) as trip:
                     trip.order = instance.word
-                    self.lane.drive(self.program, instance.source, target, trip, status)
+                    self.lane.drive(self.program, source, target, trip, status)
                     instance.result = mover.delivered(target, out)

@@ -206,6 +206,7 @@ class Group:
                 series.last_gate = lambda key: (letters.posting if sends else letters.collecting)(key + name)
             else:
                 series = Series(Membership(name, 2, ends), name)
+            series.parent = members.series[None]
             members.series.setdefault((position, sends), series)
         return members.series[position, sends]  # type: ignore[no-any-return]
 

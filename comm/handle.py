@@ -1,5 +1,6 @@
 """The handle of a collective that was started without waiting."""
 
+import contextlib
 import functools
 import logging
 import numbers
@@ -8,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from nkern.comm.engine import PATIENCE
+from nkern.comm.engine import PATIENCE, in_callback
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.instance import Instance, Stage
 from nkern.comm.service import service
@@ -25,7 +26,7 @@ class Handle(Generic[_Result]):
     def __init__(self, instance: Instance) -> None:
         self._instance, self._engine = instance, service().engine
         self._callbacks: list[Callable[[Handle[_Result]], object]] = []
-        self._calling = threading.RLock()
+        self._calling, self._depth = threading.RLock(), 0
         instance.listeners.append(_note_failure)
 
     def wait(self, timeout: float | None = None) -> _Result:
@@ -67,26 +68,36 @@ class Handle(Generic[_Result]):
         with self._engine.lock:
             self._callbacks.append(callback)
             if not self._instance.is_done:
-                self._instance.has_callbacks = True
+                self._engine.callbacks.add(self._instance)
                 self._instance.listeners.append(lambda _: _caller().put(self))
                 return
-        self._call_back()
+        self._call_back(None)
 
     def _wait(self, seconds: float | None) -> bool:
         if not self._instance.is_done:
             self._engine.check_open()
             if not self._engine.wait(self._instance, seconds):
                 return False
-        self._call_back()
-        return True
+        return self._call_back(seconds)
 
-    def _call_back(self) -> None:
-        with self._calling:
+    def _call_back(self, seconds: float | None) -> bool:
+        """Run the callbacks, or wait for the thread that is running them. Return whether they have all run."""
+        if not self._calling.acquire(timeout=-1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)):
+            return False
+        token, self._depth = in_callback.set(True), self._depth + 1
+        try:
             while self._callbacks:
                 try:
                     self._callbacks.pop(0)(self)
                 except Exception:
                     _log.exception("A callback of %s raised.", self._instance.located)
+        finally:
+            in_callback.reset(token)
+            self._depth -= 1
+            if not self._depth and not self._callbacks:
+                self._engine.callbacks.discard(self._instance)
+            self._calling.release()
+        return True
 
     def __repr__(self) -> str:
         instance = self._instance
@@ -106,7 +117,12 @@ def _caller() -> "queue.SimpleQueue[Handle[Any]]":
 
     def run() -> None:
         while True:
-            handles.get()._wait(None)
+            handle = handles.get()
+            # There is no program here for `sys.exit` to end.
+            while True:
+                with contextlib.suppress(SystemExit):
+                    handle._wait(None)
+                    break
 
     threading.Thread(target=run, name="nkern-callbacks", daemon=True).start()
     return handles

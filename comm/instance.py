@@ -71,7 +71,6 @@ class Instance:
     is_done: bool = False
     is_seen: bool = False
     is_local: bool = False
-    has_callbacks: bool = False
     failure: Failure | None = None
     result: Any = None
     transports: str = ""
@@ -91,6 +90,12 @@ class Instance:
     def located(self) -> str:
         """The name and the user's line."""
         return f"{self.name} at {self.line}"
+
+    def read(self) -> Array:
+        """Return the source, contiguous and in this machine's byte order. Until its gates open it may yet change."""
+        dtype = self.source.dtype
+        self.source = np.asarray(self.source, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+        return self.source
 
     def finish(self, result: Any = None, failure: Failure | None = None) -> None:
         """Settle the outcome. From now on nothing of ours writes to the caller's arrays."""

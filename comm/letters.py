@@ -48,7 +48,7 @@ def posting(key: str) -> Gate:
 
     def post(instance: Instance) -> bool:
         letters = engine().letters.setdefault(key, collections.deque())
-        letters.append((instance.source.copy(), instance.line))
+        letters.append((instance.read().copy(), instance.line))
         return True
 
     return Gate(post, "")

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from nkern.comm.engine import Engine
 
 
+# In bytes per second. MPI does not say how far a message has come, so it is allowed this long to arrive.
+_SLOWEST_NETWORK = 2**25
+
+
 class _EpochEndedError(Exception):
     pass
 
@@ -52,16 +56,13 @@ def _move(engine: "Engine", channel: Channel, instance: Instance, in_background:
             instance.failure = Failure.of(type(refusal), refusal.cause, refusal.fix)
             return
         trip.report(True)
-        trip.is_borrowed = out is not None and is_usable(out, instance.source, pattern)
+        source = instance.read()
+        trip.is_borrowed = out is not None and is_usable(out, source, pattern)
         target = out if out is not None and trip.is_borrowed else memory.empty(shape, operation.dtype)
         if len(channel.ranks) == 1:
-            run_alone(pattern, bytes_of(instance.source), bytes_of(target))
+            run_alone(pattern, bytes_of(source), bytes_of(target))
         else:
-            route.run(pattern, bytes_of(instance.source), bytes_of(target), trip, operation.algorithm)
-        if "mpi" in trip.transports:
-            # A member that gave up may since have changed the array that MPI was reading.
-            engine.poll()
-            trip.report(True)
+            route.run(pattern, bytes_of(source), bytes_of(target), trip, operation.algorithm)
         instance.result = delivered(target, out)
 
 
@@ -73,7 +74,8 @@ def carrying(engine: "Engine", channel: Channel, instance: Instance, in_backgrou
         if channel.epoch > instance.epoch:
             raise _EpochEndedError
         if has_advanced:
-            channel.moved_at = time.monotonic()
+            allowance = instance.operation.nbytes / _SLOWEST_NETWORK if "mpi" in trip.transports else 0
+            channel.moved_at = time.monotonic() + allowance
 
     wire = engine.wire
     trip = Trip(wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report)

@@ -52,6 +52,7 @@ class Operation:
     """
 
     name: str
+    advice = "Every member must make this call."
     algorithm = Algorithm()
     choices: tuple[str, ...] = ()
     moves, gives_result = True, True

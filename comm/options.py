@@ -11,7 +11,6 @@ import numpy as np
 from nkern.comm.handle import Handle
 from nkern.comm.operations import Operation
 from nkern.comm.transports.route import HINTS, Algorithm
-from nkern.infer import dtypes
 from nkern.infer.arguments import as_ints
 from nkern.infer.dtypes import Array
 
@@ -99,13 +98,15 @@ def as_algorithm(hint: Any, offsets: Any, size: int) -> Algorithm:
 
 
 def as_source(x: Any) -> Array:
-    """Return a contiguous array of a supported dtype."""
+    """Return an array, without a copy if `x` already is one."""
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
-    array = np.asarray(x)
-    return np.asarray(array, dtypes.as_dtype(array.dtype), order="C")
+    try:
+        return np.asarray(x)
+    except RuntimeError as error:
+        raise TypeError(f"a {type(x).__name__} could not be made an array: {error}") from error
 
 
 def check_out(out: Any, operation: Operation) -> None:

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, TypedDict
 
 from nkern.comm.engine import Engine
-from nkern.comm.instance import Instance, Stage
+from nkern.comm.instance import Stage
 from nkern.comm.wire import is_ours
 
 _LISTED = 3
@@ -21,6 +21,7 @@ class Stuck(TypedDict):
     """The wait of a rank that can start nothing until it ends. `age` is that of the list of missing ranks."""
 
     ticket: int
+    located: str
     missing: list[int]
     blocked_for: float
     age: float
@@ -48,7 +49,7 @@ class Report(TypedDict):
     groups: dict[str, Any]
 
 
-def report_on(engine: Engine, asker: int, tickets: Sequence[int], groups: Sequence[str], has_ended: bool) -> Report:
+def report_on(engine: Engine, asker: int, tickets: Sequence[int] = (), groups: Sequence[str] = ()) -> Report:
     """Return this rank's report. The engine's lock must be held."""
     stacks = {thread: list(_stack(frame)) for thread, frame in sys._current_frames().items()}
     blocked = [instance for instance, _ in list(engine.blocked.values())]
@@ -58,11 +59,11 @@ def report_on(engine: Engine, asker: int, tickets: Sequence[int], groups: Sequen
         waits.append(f"{'gave up on' if instance.failure else 'has started'} {instance.located}")
     known = [members for name in groups if (members := engine.registry.bound.get(name))]
     return Report(
-        ended=has_ended,
+        ended=engine.has_ended,
         compiled=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
         line=_own_line(stacks.get(threading.main_thread().ident or 0, [])),
         waits=waits[:_LISTED],
-        held=[instance.key for instance in engine.held] if has_ended else [],
+        held=[instance.key for instance in engine.held] if engine.has_ended else [],
         stuck=_stuck(engine, stacks),
         absent={str(ticket): seats for ticket in tickets if (seats := engine.arbiter.absent(asker, ticket))},
         groups={
@@ -112,16 +113,18 @@ def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
     """Any other thread, callback or held instance might yet start what the others wait for, as might a timeout."""
     ours = {thread.ident for thread in threading.enumerate() if is_ours(thread)}
     blocked = dict(engine.blocked)
-    if len(blocked) != 1 or stacks.keys() - ours != blocked.keys() or engine.held:
+    if len(blocked) != 1 or stacks.keys() - ours != blocked.keys():
+        return None
+    if engine.callbacks or not all(instance.is_done for instance in engine.held):
         return None
     ((instance, since),) = blocked.values()
     if instance.is_done or instance.stage is not Stage.ANNOUNCED or not instance.is_patient or not instance.missing:
         return None
-    if any(_has_callbacks(other) for other in engine.live.values()):
-        return None
     now = time.monotonic()
-    return Stuck(ticket=instance.ticket, missing=instance.missing, blocked_for=now - since, age=now - instance.looked)
-
-
-def _has_callbacks(instance: Instance) -> bool:
-    return instance.has_callbacks and not instance.is_done
+    return Stuck(
+        ticket=instance.ticket,
+        located=instance.located,
+        missing=instance.missing,
+        blocked_for=now - since,
+        age=now - instance.looked,
+    )

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from nkern.comm import launcher, recording
 from nkern.comm.channel import digest
-from nkern.comm.errors import CollectiveArgumentError, Failure
+from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.faults import held
 from nkern.comm.handle import Handle
 from nkern.comm.instance import EMPTY, Gate, Instance
@@ -21,6 +21,7 @@ from nkern.comm.options import as_algorithm, as_source, as_timeout, check_out, k
 from nkern.comm.recording import active
 from nkern.comm.service import engine
 from nkern.comm.transports.route import Algorithm
+from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import Error, user_line
 
@@ -32,6 +33,7 @@ Maker = Callable[..., Operation]
 
 # How many kinds of call a series keeps ready, and at least how many ended keys `wait_for` can refer to.
 _KEPT_CALLS, REMEMBERED_KEYS = 256, 4096
+_WORDS = 2**28
 
 
 @dataclass(slots=True)
@@ -46,17 +48,19 @@ class Series:
     If it is not numbered, the calls that name no instance all have one key.
 
     Attributes:
+        parent: the series of the whole group, whose keys `wait_for` may name too.
         last_gate: gives a gate for each instance, from the start of its key.
     """
 
     def __init__(self, members: Membership, name: str, is_numbered: bool = True) -> None:
         self._members, self._name, self._engine, self._is_numbered = members, name, engine(), is_numbered
         # Starting apart keeps the series of one channel from marking each other's words.
-        self._first = digest(name) % 2**16
-        self._numbers = itertools.count(self._first, is_numbered + 0)
+        self._first = digest(name) % _WORDS
+        self._numbers: Iterator[int] = (itertools.count if is_numbered else itertools.repeat)(self._first)
         self._ready: dict[tuple[Any, ...], _Ready] = {}
         self._ended: set[int] = set()
         self._ended_before: set[int] = set()
+        self.parent: Series | None = None
         self.last_gate: Callable[[str], Gate] | None = None
 
     def call(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Any:
@@ -72,31 +76,36 @@ class Series:
             express = self._ready[make, x.shape, x.dtype, arguments].express
         except (AttributeError, KeyError, TypeError):
             express = None
-        status = target = None
-        if express is not None and is_plain and not held and not active:
-            target = express.allocate() if out is None else out
-            status = express.transfer(express.program, x, target, word, express.mode)
-            if not status:
-                if text:
-                    self._remember(word)
-                return target
-        instance, ready = self._instance(make, x, arguments, options, out, text, word)
-        if status is None:
-            express = self._express(instance, ready)
-        if express is not None:
-            express.complete(self._engine, instance, status, target)
-        if instance.is_done:
-            return instance.outcome()
-        if status is not None:
-            # Its lane may have been retired.
-            self._express(instance, ready)
-        return self._engine.run(instance)
+        statuses: list[int] = []
+        target = None
+        try:
+            if express is not None and is_plain and not held and not active:
+                target = express.allocate() if out is None else out
+                if not express.transfer(express.program, x, target, word, express.mode, statuses):
+                    if text:
+                        self._remember(word)
+                    return target
+            instance, ready = self._instance(make, x, arguments, options, out, text, word)
+            # This also replaces one whose lane has been retired.
+            current = self._express(instance, ready)
+            if (express := express if statuses else current) is not None:
+                express.complete(self._engine, instance, statuses, target)
+        except BaseException as error:
+            self._explain(
+                make, error, text, word, lambda x: bool(express and express.abandon(self._engine, statuses, x))
+            )
+            raise
+        return instance.outcome() if instance.is_done else self._engine.run(instance)
 
     def start(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Handle[Any]:
         """Start a collective and return its handle."""
         out = options.pop("out", None)
         text, word = self._key(options)
-        instance, _ = self._instance(make, x, arguments, options, out, text, word)
+        try:
+            instance, _ = self._instance(make, x, arguments, options, out, text, word)
+        except BaseException as error:
+            self._explain(make, error, text, word, lambda _: False)
+            raise
         handle = Handle[Any](instance)
         self._engine.submit(instance)
         self._engine.start_workers()
@@ -112,7 +121,8 @@ class Series:
 
     def refuse(self, name: str, error: Exception) -> None:
         """Fail the next collective on the other members, because this one cannot make it."""
-        self._tell(name, error, "", next(self._numbers))
+        word = next(self._numbers)
+        self._tell(self._failure(name, error, "", word), "", word)
 
     def _key(self, options: dict[str, Any]) -> tuple[str, int]:
         """Take the key out of the options. Return its text, which is empty for a plain number, and its word."""
@@ -133,25 +143,22 @@ class Series:
     def _instance(
         self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, out: Any, text: str, word: int
     ) -> tuple[Instance, _Ready]:
-        """Check a call. If it is bad, tell the other members and raise."""
-        self._engine.check_open()
-        try:
-            source = as_source(x)
-            ready = self._prepared(make, source, arguments, options)
-            if out is not None:
-                check_out(out, ready.operation)
-            timeout = as_timeout(options.pop("timeout", None))
-            gates = self._gates(*options.pop("wait_for")) if "wait_for" in options else []
-            if options:
-                raise TypeError(f"it has no option {min(options)!r}.")
-            patience = timeout or launcher.default_timeout()
-        except (Error, TypeError, ValueError, OverflowError, MemoryError) as error:
-            raise self._tell(getattr(make, "name", "collective"), error, text, word).error() from None
+        source = as_source(x)
+        ready = self._prepared(make, source, arguments, options)
+        if out is not None:
+            check_out(out, ready.operation)
+        timeout = as_timeout(options.pop("timeout", None))
+        gates = self._gates(*options.pop("wait_for")) if "wait_for" in options else []
+        if options:
+            raise TypeError(f"it has no option {min(options)!r}.")
+        patience = timeout or launcher.default_timeout()
         key = self._full(text, word)
         instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
         instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
         if text:
             instance.listeners.append(lambda _: self._remember(word))
+        elif not self._is_numbered:
+            instance.listeners.append(self._realign)
         if active:
             recording.watch(instance)
         return instance, ready
@@ -159,24 +166,48 @@ class Series:
     def _full(self, text: str, word: int) -> str:
         return text or (f"number {word - self._first} {self._name}" if self._is_numbered else self._name)
 
-    def _tell(self, name: str, error: Exception, text: str, word: int) -> Failure:
-        key, line, operation = self._full(text, word), user_line(), Census(name, {})
-        failure = Failure.of(CollectiveArgumentError, f"{name} {key}: on rank {self._engine.rank}, at {line}: {error}")
-        instance = Instance(self._members, key, word, operation, EMPTY, None, line, 1, False)
+    def _explain(
+        self, make: Maker, error: BaseException, text: str, word: int, was_seen: Callable[[Failure], bool]
+    ) -> None:
+        """Tell the other members why a call was not made, or this rank's next would be taken for it."""
+        is_bad = isinstance(error, Error | TypeError | ValueError | OverflowError | MemoryError)
+        failure = self._failure(getattr(make, "name", "collective"), error if is_bad else repr(error), text, word)
+        failure = failure if is_bad else failure._replace(kind=CancelledError.__name__)
+        if not was_seen(failure):
+            self._tell(failure, text, word)
+        if is_bad:
+            raise failure.error() from error.__cause__
+
+    def _failure(self, name: str, cause: object, text: str, word: int) -> Failure:
+        place = f"on rank {self._engine.rank}, at {user_line()}"
+        return Failure.of(CollectiveArgumentError, f"{name} {self._full(text, word)}: {place}: {cause}")
+
+    def _tell(self, failure: Failure, text: str, word: int) -> None:
+        key, operation = self._full(text, word), Census(failure.cause.partition(" ")[0], {})
+        instance = Instance(self._members, key, word, operation, EMPTY, None, user_line(), 1, False)
         instance.finish(failure=failure)
         self._engine.submit(instance)
-        return failure
+        if text:
+            self._remember(word)
+
+    def _realign(self, instance: Instance) -> None:
+        """After a call that some member may never make, go on only with those that failed at the same line."""
+        if instance.failure and isinstance(instance.failure.error(), CollectiveTimeoutError | CancelledError):
+            self._name = f"{self._members.name} since the failure at {instance.line}"
+            self._numbers = itertools.repeat(digest(self._name) % _WORDS)
+            self._ready.clear()
 
     def _prepared(self, make: Maker, source: Array, arguments: tuple[Any, ...], options: Any) -> _Ready:
         algorithm, size = Algorithm(), self._members.size
         if chosen := {name: options.pop(name) for name in options.keys() & getattr(make, "choices", ())}:
             algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), size)
-        name = (make, source.shape, source.dtype, arguments, *([algorithm] if algorithm.hint != "auto" else []))
+        dtype = dtypes.as_dtype(source.dtype)
+        name = (make, source.shape, dtype, arguments, *([algorithm] if algorithm.hint != "auto" else []))
         try:
             return self._ready[name]
         except (KeyError, TypeError) as error:
             is_hashable = isinstance(error, KeyError)
-        ready = _Ready(make(source.shape, source.dtype, size, *arguments))
+        ready = _Ready(make(source.shape, dtype, size, *arguments))
         ready.operation.use(algorithm)
         if is_hashable:
             if len(self._ready) >= _KEPT_CALLS:
@@ -206,16 +237,18 @@ class Series:
     def _gate(self, awaited: Any, frame: int, iteration: int) -> Gate:
         if isinstance(awaited, Handle):
             return Gate(lambda _: awaited._instance.is_done, awaited._instance.located)
-        text, word = _named(self._name, awaited, frame, iteration)
+        keys = {series: _named(series._name, awaited, frame, iteration) for series in (self, self.parent) if series}
+        texts = [text for text, _ in keys.values()]
         with self._engine.lock:
-            running = [other for other in self._engine.live.values() if other.key == text and not other.is_done]
+            running = [other for other in self._engine.live.values() if other.key in texts and not other.is_done]
         if running:
             return Gate(lambda _: all(other.is_done for other in running), running[-1].located)
-        has_ended = word in self._ended or word in self._ended_before
-        return Gate(
-            lambda _: has_ended or word in self._ended or word in self._ended_before,
-            f"its wait_for, {text}, which this rank has not finished",
-        )
+
+        def has_ended(_: object = None) -> bool:
+            return any(word in series._ended or word in series._ended_before for series, (_, word) in keys.items())
+
+        waiting = f"its wait_for, {texts[-1]}, which this rank has not finished"
+        return Gate((lambda _: True) if has_ended() else has_ended, waiting)
 
     def _remember(self, word: int) -> None:
         self._ended.add(word)

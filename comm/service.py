@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from nkern.comm import launcher
-from nkern.comm.engine import Engine
+from nkern.comm.engine import ENDED, Engine
 from nkern.comm.environment import environment
 from nkern.comm.errors import Failure, RankLeftError
 from nkern.comm.instance import Instance, Stage
@@ -74,18 +74,19 @@ class Service:
         engine, start = self.engine, time.monotonic()
         if os.getpid() != self._process or engine.refusal:
             return
-        self._watchdog.has_ended = True
+        engine.has_ended = True
         try:
             with engine.wire.opened():
-                while waits := [instance for instance in list(engine.live.values()) if not instance.is_done]:
+                while (waits := [x for x in list(engine.live.values()) if not x.is_done]) or engine.callbacks:
                     with engine.lock:
                         engine.poll()
-                        if all(map(_awaits_only_this_rank, waits)):
+                        is_calling = any(instance.is_done for instance in list(engine.callbacks))
+                        if waits and not is_calling and all(map(_awaits_only_this_rank, waits)):
                             cause = f"{waits[0].located}: rank {engine.rank} ended before it could start."
                             engine.give_up(waits[0], Failure.of(RankLeftError, cause))
                     engine.start_workers()
                     pause(time.monotonic() - start)
-                engine.close("MPI has been finalised, or the program has ended.")
+                engine.close(ENDED)
                 self._is_stopping = True
                 engine.wake.set()
                 self._thread.join()

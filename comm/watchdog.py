@@ -32,7 +32,6 @@ class Watchdog:
 
     def __init__(self, engine: Engine, serve: Callable[[], None]) -> None:
         self._engine, self._serve = engine, serve
-        self.has_ended = False
         self._numbers = itertools.count()
         self._answers: dict[int, dict[int, Report]] = {}
         self._ended: set[int] = set()
@@ -119,15 +118,14 @@ class Watchdog:
         elif len(gone) > spare:
             lines = [f"{instance.located}: {ranks_text(gone)} ended without taking part."]
             lines += [describe(other, answers[other]) for other in gone if answers[other]["waits"]]
-            fix = "Every member must make this call. Printing a tensor's value on one rank only is a common cause."
-            return Failure.of(RankLeftError, "\n".join(lines), fix)
+            return Failure.of(RankLeftError, "\n".join(lines), instance.operation.advice)
         return self._deadlock(instance, reports)
 
     def _deadlock(self, instance: Instance, reports: dict[int, Report | None]) -> Failure | None:
         """Follow the waits of ranks that can do nothing else, and see whether they lead back here."""
         rank = self._engine.rank
         with self._engine.lock:
-            own = report_on(self._engine, rank, (), (), self.has_ended)
+            own = report_on(self._engine, rank)
         if not own["stuck"] or own["stuck"]["ticket"] != instance.ticket:
             return None
         reports, paths = {**reports, rank: own}, [[rank]]
@@ -140,13 +138,15 @@ class Watchdog:
                 states = [report["stuck"] for _, report in cycle]
                 if min(state["blocked_for"] for state in states) < max(state["age"] for state in states) + 2 * PATIENCE:
                     return None
-                lines = [f"{instance.located}: {ranks_text(path)} are waiting for each other."]
+                lines = [f"{ranks_text(path)} are waiting for each other.", *itertools.starmap(describe, cycle)]
                 fix = "Make the same calls in the same order on every rank, or start them with the _async forms."
-                failure = Failure.of(DeadlockError, "\n".join([*lines, *itertools.starmap(describe, cycle)]), fix)
+                failures = [
+                    Failure.of(DeadlockError, f"{state['located']}: " + "\n".join(lines), fix) for state in states
+                ]
                 with self._engine.lock:
-                    for other, report in cycle[1:]:
-                        self._engine.wire.post([other], ["deadlocked", report["stuck"]["ticket"], failure])
-                return failure
+                    for other, state, failure in list(zip(path, states, failures, strict=True))[1:]:
+                        self._engine.wire.post([other], ["deadlocked", state["ticket"], failure])
+                return failures[0]
             reports.update(self._ask(set(onward) - reports.keys(), ()))
             reached = {known[-1] for known in paths}
             paths += [[*path, x] for x in onward if x not in reached and (found := reports[x]) and found["stuck"]]
@@ -159,7 +159,7 @@ class Watchdog:
                 instance.since = max(instance.since, now - report["compiled"])
         if is_moving:
             with self._engine.lock:
-                own = report_on(self._engine, self._engine.rank, (), (), self.has_ended)
+                own = report_on(self._engine, self._engine.rank)
             instance.since = max(instance.since, now - own["compiled"])
         # With nobody missing, the verdict is on its way.
         if instance.stage is Stage.ANNOUNCED and not instance.missing:
@@ -203,9 +203,7 @@ class Watchdog:
         return {rank: answers.get(rank) for rank in ranks}
 
     def _hear_question(self, rank: int, number: int, tickets: list[int], groups: list[str]) -> None:
-        self._engine.wire.post(
-            [rank], ["answer", number, report_on(self._engine, rank, tickets, groups, self.has_ended)]
-        )
+        self._engine.wire.post([rank], ["answer", number, report_on(self._engine, rank, tickets, groups)])
 
     def _hear_answer(self, rank: int, number: int, report: Report) -> None:
         self._answers.get(number, {})[rank] = report

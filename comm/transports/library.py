@@ -9,7 +9,7 @@ import numpy as np
 from nkern.comm.transports import merging, messages
 from nkern.comm.transports.messages import Messages
 from nkern.comm.transports.patterns import Broadcast, Gather, Pattern, Reduce, cuts_of, spans
-from nkern.comm.transports.trip import Segment, Trip, deliver, scratch
+from nkern.comm.transports.trip import COPIED, Segment, Trip, deliver, outgoing, scratch
 from nkern.infer.dtypes import Array
 
 # MPICH has about 2,000 communicators in all, and most are left for the user.
@@ -30,6 +30,7 @@ class Library:
 
     def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
         """Carry out a pattern on arrays of bytes."""
+        source = outgoing(source)
         if isinstance(pattern, Broadcast) and self._open(trip):
             self._broadcast(pattern, source, target, trip)
         elif isinstance(pattern, Gather) and self._open(trip):
@@ -56,6 +57,9 @@ class Library:
             self._is_opened = True
         return self._communicator is not None
 
+    def _confirmation(self, target: Array) -> Any:
+        return (lambda: [self._communicator.Ibarrier()]) if target.size > COPIED else None
+
     def _broadcast(self, pattern: Broadcast, source: Array, target: Array, trip: Trip) -> None:
         length = messages.SEGMENT
 
@@ -64,7 +68,7 @@ class Library:
             buffer = given if self.seat == pattern.root else trip.landing(out)
             return [self._communicator.Ibcast(buffer, pattern.root)], lambda: deliver(buffer, out)
 
-        trip.stream(-(-pattern.nbytes // length), start)
+        trip.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
 
     def _gather(self, pattern: Gather, source: Array, target: Array, trip: Trip) -> None:
         parts, length = [part.within(target) for part in spans(pattern.cuts)], messages.SEGMENT // self.size
@@ -86,7 +90,7 @@ class Library:
 
             return [self._communicator.Iallgatherv(mine, [landed, counts])], finish
 
-        trip.stream(-(-max(part.size for part in parts) // length), start)
+        trip.stream(-(-max(part.size for part in parts) // length), start, self._confirmation(target))
 
     def _all_reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
         op, length = getattr(trip.wire.mpi, _OPS[pattern.op]), messages.MERGED_SEGMENT
@@ -100,7 +104,7 @@ class Library:
                 return [request], lambda: merging.merge(pattern, out, [landed])
             return [request], lambda: deliver(landed, out)
 
-        trip.stream(-(-pattern.nbytes // length), start)
+        trip.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
 
 
 def _is_offered(pattern: Reduce) -> bool:

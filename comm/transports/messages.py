@@ -1,12 +1,12 @@
 """Transfers as MPI messages straight between members."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nkern.comm.transports import merging
 from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
-from nkern.comm.transports.trip import Segment, Trip, deliver, scratch
+from nkern.comm.transports.trip import COPIED, Segment, Trip, deliver, outgoing, scratch
 from nkern.infer.dtypes import Array
 
 # MPI counts in 32 bits. Shorter messages would be slower: over TCP each one's handshake queues behind the others' data.
@@ -45,6 +45,7 @@ class Messages:
 
     def swap(self, sends: Parcels, receives: Parcels, trip: Trip) -> None:
         """Send and receive arrays of bytes. Those between two seats pair up in order."""
+        sends = [(seat, outgoing(data)) for seat, data in sends]
 
         def start(index: int) -> Segment:
             wanted = _segments(receives, index, SEGMENT)
@@ -56,7 +57,11 @@ class Messages:
 
             return self._post(_segments(sends, index, SEGMENT), landings, trip), finish
 
-        trip.stream(_count([*sends, *receives], SEGMENT), start)
+        trip.stream(_count([*sends, *receives], SEGMENT), start, self._confirmation(sends, receives, trip))
+
+    def _confirmation(self, sends: Parcels, receives: Parcels, trip: Trip) -> Callable[[], list[object]] | None:
+        to, of = ([(seat, scratch(0)) for seat, data in parcels if data.size > COPIED] for parcels in (sends, receives))
+        return (lambda: self._post(to, of, trip)) if to or of else None
 
     def _post(self, sends: Parcels, receives: Parcels, trip: Trip) -> list[object]:
         ranks = self.ranks
@@ -85,7 +90,7 @@ class Messages:
 
     def _merge(self, pattern: Reduce, parts: Sequence[Array], target: Array, trip: Trip) -> None:
         """Send each seat its part, and merge those that arrive."""
-        sends = [(seat, part) for seat, part in enumerate(parts) if seat != self.seat]
+        sends = [(seat, outgoing(part)) for seat, part in enumerate(parts) if seat != self.seat]
         length = max(MERGED_SEGMENT >> (self.size - 2).bit_length(), MERGED_SEGMENT // 128)
 
         def start(index: int) -> Segment:
@@ -95,7 +100,8 @@ class Messages:
             requests = self._post(_segments(sends, index, length), receives, trip)
             return requests, lambda: merging.merge(pattern, out, pieces)
 
-        trip.stream(_count(list(enumerate(parts)), length), start)
+        confirm = self._confirmation(sends, [(seat, target) for seat, _ in sends], trip)
+        trip.stream(_count(list(enumerate(parts)), length), start, confirm)
 
 
 def _count(parcels: Parcels, length: int) -> int:

@@ -56,7 +56,7 @@ def even_cuts(count: int, parts: int, unit: int) -> Cuts:
 
 def bytes_of(array: Array) -> Array:
     """Return the bytes of a contiguous array."""
-    return array.reshape(-1).view(np.uint8)
+    return np.asarray(array).reshape(-1).view(np.uint8)
 
 
 class Exchange(NamedTuple):

@@ -14,6 +14,9 @@ from nkern.infer.dtypes import Array
 # A segment's requests, and what to do once they have completed.
 Segment = tuple[list[Any], Callable[[], None]]
 
+# An array of up to this many bytes is sent from a copy, which costs less than confirming it.
+COPIED = 2**16
+
 _WINDOW, _TRIES = 2, 24
 # MPI moves data only while it is called, and does not say whether any is moving. So its waits are slow to sleep.
 _HASTE = 0.01
@@ -46,9 +49,14 @@ class Trip:
             pause((time.monotonic() - start) * _HASTE, self.in_background)
         self.report(True)
 
-    def stream(self, count: int, start: Callable[[int], Segment]) -> None:
-        """Run `count` segments in order, starting each before the one before it has ended."""
+    def stream(self, count: int, start: Callable[[int], Segment], confirm: Callable[[], list[Any]] | None) -> None:
+        """Run `count` segments in order, starting each before the one before it has ended.
+
+        MPI goes on reading the array of a sender that has given up, and its caller may have changed that array.
+        So data counts only once its sender has said, by `confirm`, that it saw its sends through.
+        """
         self.transports.add("mpi")
+        self.report(True)
         running = collections.deque[Segment]()
         try:
             for index in range(count + _WINDOW - 1):
@@ -57,6 +65,9 @@ class Trip:
                 if index >= _WINDOW - 1:
                     self.wait(lambda: self.wire.finished(running[0][0], _TRIES))
                     running.popleft()[1]()
+            if confirm:
+                running.append((confirm(), lambda: None))
+                self.wait(lambda: self.wire.finished(running[0][0], _TRIES))
         except BaseException:
             self.wire.abandon(request for requests, _ in running for request in requests)
             raise
@@ -64,6 +75,11 @@ class Trip:
     def landing(self, target: Array) -> Array:
         """Return memory that MPI may write to in place of some bytes of the target."""
         return scratch(target.nbytes) if self.is_borrowed else target
+
+
+def outgoing(data: Array) -> Array:
+    """Return what to send for some bytes."""
+    return data.copy() if data.size <= COPIED else data
 
 
 def scratch(nbytes: int) -> Array:

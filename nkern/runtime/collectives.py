@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.comm.engine import in_callback
 from nkern.comm.errors import ranks_text
 from nkern.comm.instance import EMPTY
 from nkern.comm.membership import Membership
@@ -33,10 +34,13 @@ def _series(ranks: tuple[int, ...], thread: str) -> Series:
 
 def series_of(ranks: tuple[int, ...]) -> Series:
     """Return the collectives of tensors among these sorted ranks. They meet those from threads of this name."""
-    return _series(ranks, threading.current_thread().name)
+    # A callback runs on whichever thread comes first.
+    return _series(ranks, "callbacks" if in_callback.get() else threading.current_thread().name)
 
 
 class _Boxed(Operation):
+    advice = "Every rank must make this call. Printing a tensor's value on one rank only is a common cause."
+
     def __init__(self, step: Collective, shape: Shape, pattern: Pattern) -> None:
         self.name, self._pattern = step.kind, pattern
         super().__init__(shape, step.views[-1].dtype, len(step.route.ranks))

@@ -139,6 +139,14 @@ def test_out_may_be_the_input_or_overlap_it_or_be_strided(group, hint, count):
             assert (out == expected).all()
 
 
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_subclasses_and_swapped_bytes(group):
+    for hint in HINTS:
+        out = np.matrix(np.zeros((60, 600)))
+        assert group.all_reduce(np.matrix(np.ones((60, 600), ">f8")), out=out, hint=hint) is out
+        assert (out == group.size).all()
+
+
 def test_arrays_that_bypass_the_caches_at_any_alignment(group):
     count = 2**21 + 21 * 60
     room = np.empty(8 * count + 8, np.uint8)

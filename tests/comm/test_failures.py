@@ -1,5 +1,6 @@
 """Every member hears what went wrong, and the next collective works."""
 
+import signal
 import time
 
 import machines
@@ -160,6 +161,33 @@ def test_an_interrupted_transfer_fails_on_all_and_the_next_one_works(pair, monke
             pair.all_reduce_async(np.ones(2**18)).wait()
         for _ in range(3):
             assert (pair.all_reduce(np.ones(2**18)) == 2).all()
+
+
+def test_an_exception_from_anywhere_in_a_call_reaches_the_others(pair):
+    class Opaque:
+        def __array__(self, **_):
+            raise RuntimeError("it needs its gradient")
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    if pair:
+        x, handler = np.ones(3), signal.signal(signal.SIGALRM, interrupt)
+        for delay in (0.005, 0.1):
+            for _ in range(3):
+                pair.all_reduce(x, instance="step")
+            if pair.rank == 0:
+                with pytest.raises(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, delay)
+                    pair.all_reduce(x, instance="step")
+            pair.barrier_async().wait()
+            if pair.rank == 1:
+                with pytest.raises(comm.CancelledError, match="KeyboardInterrupt"):
+                    pair.all_reduce(x, instance="step")
+        signal.signal(signal.SIGALRM, handler)
+        with pytest.raises(comm.CollectiveError, match="needs its gradient"):
+            pair.all_reduce(Opaque() if pair.rank else x, instance="step")
+        assert pair.all_reduce(2 * x, instance="step")[0] == 4
 
 
 def test_waiting_yields_the_core(pair):

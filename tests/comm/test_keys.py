@@ -104,6 +104,24 @@ def test_callbacks_run_once_before_wait_returns_and_may_communicate(group, caplo
     assert seen == [group.size**2, handle] and "ZeroDivisionError" in caplog.text and not handle.cancel()
 
 
+def test_a_callback_may_use_tensors_on_any_thread_and_does_not_hold_up_test(group):
+    started, release, sums = threading.Event(), threading.Event(), []
+
+    def callback(_):
+        started.set()
+        sums.append(float(nk.sum(nk.ones(7, sbp=nk.S(0)))))
+        release.wait(60)
+
+    if "single-threaded" not in machines.WORDS:
+        handle = group.barrier_async(wait_for="go")
+        handle.add_done_callback(callback)
+        group.barrier(instance="go")
+        if group.rank % 2 == 0:
+            assert started.wait(60) and not handle.test()
+        release.set()
+        assert handle.wait() is None and sums == [7]
+
+
 def test_testing_and_waiting_briefly_leave_it_running(several):
     if several.rank == 0:
         handle = several.barrier_async(instance="slow")
@@ -118,15 +136,19 @@ def test_testing_and_waiting_briefly_leave_it_running(several):
 
 
 def test_wait_for_orders_launches(group):
-    ended, x = [], np.ones(1)
+    ended, x = [], np.ones(4)[::2]
     # Its array is read only once the one that it waits for has written it.
     last = group.all_reduce_async(x, instance="last", wait_for=["middle"])
     first = group.all_reduce_async(np.ones(2**18), instance="first")
-    middle = group.all_reduce_async(np.ones(1), out=x, instance="middle", wait_for=first)
+    middle = group.all_reduce_async(np.ones(2), out=x, instance="middle", wait_for=first)
     for handle in (first, middle, last):
         handle._instance.listeners.append(lambda instance: ended.append(instance.key))
-    assert last.wait() == group.size**2 and first.test()
+    assert (last.wait() == group.size**2).all() and first.test()
     assert [key[1] for key in ended] == ["f", "m", "l"][3 - len(ended) :]
     assert group.all_reduce(1, wait_for=["first", last]) == group.size
+    with pytest.raises(comm.CollectiveError):
+        group.all_reduce(1, "sum", instance="bad")
+    sending = group.send_async(x, group.rank, wait_for=["first", "bad"])
+    assert (group.recv(2, float, group.rank) == x).all() and sending.wait() is None
     with pytest.raises(comm.CollectiveTimeoutError, match="its wait_for, 999"):
         group.all_reduce(1, instance="never", wait_for=[999], timeout=0.1)

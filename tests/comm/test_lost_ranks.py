@@ -59,16 +59,18 @@ def test_a_rank_that_is_compiling_is_waited_for_and_one_that_holds_the_gil_is_na
         if g.rank:
             loader.load(Slow("add", np.dtype("f"), time.time()), target.host_target())
         g.barrier(timeout=1)
-        if g.rank:
+        other = g.barrier_async(instance="other") if g.rank else None
+        if g.rank == 0:
             ctypes.PyDLL(None).sleep(3)
         try:
             g.barrier(timeout=0.5)
         except TimeoutError as error:
             os.write(1, f"{error}\\n".encode())
+        (other or g.barrier_async(instance="other")).wait()
     """
     result = job(source, 2)
     assert "rank 1 is compiling at <string>:" in result.stderr
-    assert result.stdout.count("rank 1 does not answer") == 2
+    assert result.stdout.count("rank 0 does not answer") == 2
 
 
 @TRANSPORTS
@@ -119,6 +121,50 @@ def test_a_rank_frozen_mid_transfer_fails_it_and_writes_nothing_late(env):
     assert "rank 1 does not answer" in out
 
 
+def test_what_a_sender_changes_after_giving_up_is_not_taken_for_its_message():
+    source = """
+        from nkern.comm.service import engine
+
+        x, other, start = np.ones(10**5), int(g.all_gather([os.getpid()])[1]), engine().wire.start
+
+        def freeze(*arguments):
+            engine().wire.start, requests = start, start(*arguments)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            return requests
+
+        try:
+            if g.rank:
+                engine().wire.start = freeze
+                g.broadcast_recv(x.shape, x.dtype)
+            else:
+                g.broadcast_send(x, out=x, timeout=1)
+        except comm.CollectiveTimeoutError:
+            x[...] = -7
+            os.kill(other, signal.SIGCONT)
+            print("failed", end="")
+    """
+    assert job(source, 2, env={"NKERN_SHARED_MEMORY": 0}).stdout == "failed" * 2
+
+
+def test_tensors_do_not_go_on_one_call_apart_after_a_timeout():
+    source = """
+        x = nk.ones(2, sbp=nk.S(0))
+        x.numpy()
+        os.environ["NKERN_TIMEOUT"] = "0.3"
+        try:
+            g.rank or x.numpy()
+        except comm.CollectiveTimeoutError:
+            pass
+        g.barrier(timeout=60)
+        for step in range(5):
+            try:
+                assert (x * step).numpy().tolist() == [step] * 2
+            except comm.CollectiveError:
+                pass
+    """
+    job(source, 2)
+
+
 @pytest.mark.parametrize("busy", ["g.barrier(instance=g.rank)", "while True: g.all_reduce(np.ones(2**20))"])
 def test_ctrl_c_ends_the_job(busy):
     source = f"import numpy as np\n{START}g.barrier()\nprint('ready', flush=True)\n{busy}"
@@ -139,15 +185,23 @@ def test_what_was_started_is_finished_at_exit_and_an_unseen_failure_is_logged():
     source = """
         if g.rank == 0:
             g.send_async(np.arange(10**6), 1)
-            g.barrier_async(instance="alone")
+            g.barrier_async(instance="alone").add_done_callback(lambda _: time.sleep(0.3) or os.write(2, b"called"))
             g.barrier_async(instance="held", wait_for="never")
         else:
             time.sleep(0.5)
             print(g.recv(10**6, int, 0)[-1])
     """
     result = job(source, 2)
-    assert result.stdout == "999999\n"
+    assert result.stdout == "999999\n" and "called" in result.stderr
     assert "rank 1 ended without taking part" in result.stderr and "ended before it could start" in result.stderr
+
+
+def test_a_daemon_thread_does_not_keep_the_job_alive():
+    source = """
+        threading.Thread(target=lambda: [g.barrier() for _ in iter(int, 1)], daemon=True).start()
+        time.sleep(0.3)
+    """
+    assert job(source, 2, env={"NKERN_SHARED_MEMORY": 0}).returncode == 0
 
 
 @pytest.mark.parametrize("start", ["MPI.Init()", "MPI.Init_thread()"])

@@ -4,7 +4,8 @@ from layouts import assert_matches
 
 import nkern as nk
 from nkern import S
-from nkern.runtime import dispatch, memory
+from nkern.codegen import memory
+from nkern.runtime import dispatch
 
 pytestmark = pytest.mark.ranks
 

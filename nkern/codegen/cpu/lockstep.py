@@ -95,7 +95,10 @@ class _Record:
 
 @dataclass(frozen=True)
 class Lockstep:
-    """Determines the built-in `transfer(program, source, target, key, mode)`, which returns a status."""
+    """Determines the built-in `transfer(program, source, target, key, mode, statuses)`, which returns a status.
+
+    It also appends that to the list `statuses`, since a signal's exception would lose what it returns.
+    """
 
     data_offset: int
 
@@ -121,7 +124,9 @@ class Lockstep:
             _Transfer(e, program, state, arrays, key, mode).run(status)
             e.external("PyEval_RestoreThread", thread)
             state["busy"] = status.value.equals(PAUSED).to(dtypes.int64)
-        return e.finish(e.external("PyLong_FromLongLong", status.value, result="p"))
+        boxed = e.external("PyLong_FromLongLong", status.value, result="p")
+        e.external("PyList_Append", objects.follow(5), boxed)
+        return e.finish(boxed)
 
 
 def _fit(e: Emitter, program: _Record, state: _Record, source: Pointer, target: Pointer) -> Vec:
@@ -322,7 +327,7 @@ class _Definition(ctypes.Structure):
 
 
 @functools.cache
-def built_in() -> Callable[[Any, Any, Any, int, int], int]:
+def built_in() -> Callable[[Any, Any, Any, int, int, list[int]], int]:
     """Return the function that `Lockstep` determines. Its arguments are not checked, beyond what its mode asks."""
     code = load(Lockstep(memory.DATA_OFFSET), host_target())
     definition = _Definition(b"transfer", code.address, _FASTCALL, None)
