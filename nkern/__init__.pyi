@@ -1,5 +1,5 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
-from . import comm, infer, kernels, nn
+from . import comm, infer, kernels, nn, optim
 from .constants import (
     bfloat16,
     bool,
@@ -86,6 +86,7 @@ from .elementwise import (
     trunc,
     where,
 )
+from .gradients import custom_gradient, grad, recompute, stop_gradient, value_and_grad
 from .infer.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -171,6 +172,7 @@ __all__ = [
     "comm",
     "concat",
     "cos",
+    "custom_gradient",
     "divide",
     "e",
     "empty",
@@ -189,6 +191,7 @@ __all__ = [
     "from_local",
     "full",
     "full_like",
+    "grad",
     "greater",
     "greater_equal",
     "inf",
@@ -227,6 +230,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "optim",
     "permute_dims",
     "pi",
     "positive",
@@ -234,6 +238,7 @@ __all__ = [
     "prod",
     "rank",
     "reciprocal",
+    "recompute",
     "remainder",
     "reshape",
     "round",
@@ -245,6 +250,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stop_gradient",
     "subtract",
     "sum",
     "swapaxes",
@@ -257,6 +263,7 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "value_and_grad",
     "var",
     "vecdot",
     "where",

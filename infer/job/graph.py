@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
@@ -16,6 +16,17 @@ from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 
 
+class Derivative(NamedTuple):
+    """A gradient that a composite or a user gives in place of the primitives'.
+
+    `pull(g, result, *inputs, *saved)` returns a gradient or None for each input.
+    """
+
+    pull: Callable[..., Sequence["Value | None"]]
+    inputs: tuple["Value", ...]
+    saved: tuple["Value", ...] = ()
+
+
 @dataclass(eq=False, repr=False)
 class Value(Operators):
     """The result of one op in a job. It is immutable, and has NumPy's operators.
@@ -24,6 +35,8 @@ class Value(Operators):
         label: the public call that added the op.
         resolved: for a pending value, a layout to which some op has already had it reduced.
         twin: for a pending input, another input that holds it already reduced.
+        number: its position in the job.
+        recomputed: the values that a backward pass computes again with it, rather than keep it.
     """
 
     job: "Job"
@@ -35,6 +48,9 @@ class Value(Operators):
     line: str
     resolved: TensorSpec | None = None
     twin: "Value | None" = None
+    number: int = 0
+    derivative: Derivative | None = None
+    recomputed: "tuple[Value, ...]" = ()
 
     __hash__ = object.__hash__
 
@@ -53,13 +69,14 @@ class Job:
         sources: for each input, what its maker needs to find the data at run time.
         tape: the arithmetic on run-time numbers.
         label: the name given to the ops that are added next.
+        line: their line, if it is not the caller's.
     """
 
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.sources: list[Any] = []
         self.tape = Tape()
-        self.label = ""
+        self.label = self.line = ""
 
     def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
         """Add a primitive."""
@@ -69,7 +86,10 @@ class Job:
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
-        value = Value(self, config, tuple(inputs), signature, signature.output, self.label or op, user_line())
+        value = Value(
+            self, config, tuple(inputs), signature, signature.output, self.label or op, self.line or user_line()
+        )
+        value.number = len(self.values)
         self.values.append(value)
         return value
 
@@ -101,6 +121,21 @@ class Job:
     def box(self, x: Value, spec: TensorSpec) -> Value:
         """Return `x` laid out as `spec`."""
         return x if x.spec is spec else self.add("box", [x], spec=spec)
+
+    def alias(self, x: Value) -> Value:
+        """Return another value that is `x` at no cost, and that a backward pass can tell from it."""
+        return self.add("box", [x], spec=x.spec)
+
+    def derive(
+        self, result: Value, pull: Callable[..., Sequence[Value | None]], inputs: Sequence[Value], *saved: Value
+    ) -> Value:
+        """Give a value that has just been added a `Derivative`, and return it."""
+        result.derivative = Derivative(pull, tuple(inputs), saved)
+        return result
+
+    def stopped(self, x: Value) -> Value:
+        """Return `x`, as a constant to any backward pass."""
+        return self.derive(self.alias(x), lambda *_: (), ())
 
     def check_number(self, number: Number) -> None:
         """Refuse a number from another trace."""

@@ -1,4 +1,4 @@
-"""The `gather` primitive: `np.take_along_axis`, with zero for a position that is out of range.
+"""The `gather` primitive, which is `np.take_along_axis` with zero for a position out of range, and its transpose.
 
 That zero is what lets the gathered axis be split: each rank supplies the positions that it holds, and the
 result is a pending sum.
@@ -34,13 +34,43 @@ def _lower(config: OpConfig, site: Site) -> Node:
     axis = config["axis"] % len(shape)
     if data.shape[axis] == 0:
         return graph.constant(dtypes.identity("sum", site.dtype), site.dtype, shape)
-    if site.input_shards[0].offsets[axis]:
-        first = graph.constant(site.input_shards[0].offsets[axis], dtypes.int64)
-        index = graph.map("subtract", [index, first], dtypes.int64, index.shape)
+    index = _in_shard(site, index, axis)
     data = graph.broadcast(data, (*shape[:axis], data.shape[axis], *shape[axis + 1 :]))
     return graph.cast(
         graph.add("gather", [graph.broadcast(index, shape), data], shape, data.dtype, axis=axis), site.dtype
     )
 
 
+def _in_shard(site: Site, index: Node, axis: int) -> Node:
+    offset, graph = site.input_shards[0].offsets[axis], site.graph
+    return (
+        graph.map("subtract", [index, graph.constant(offset, dtypes.int64)], dtypes.int64, index.shape)
+        if offset
+        else index
+    )
+
+
+def _scatter_form(config: OpConfig, inputs: Specs) -> Form:
+    """Adds each value to zeros, where `gather` would read it from. The first operand gives only their shape."""
+    layout, index, values = inputs
+    gathered = _form(config, [layout, index])
+    if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
+        raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
+    whole, plain = numbered(layout.ndim, source=[as_axis(config["axis"], layout.ndim)]), numbered(layout.ndim)
+    factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
+    return Form(layout.shape, layout.dtype, factors, linear=(2,))
+
+
+def _lower_scatter(config: OpConfig, site: Site) -> Node:
+    graph, shape, (_, index, values) = site.graph, site.shard.shape, site.inputs
+    axis = config["axis"] % len(shape)
+    if not values.size or 0 in shape:
+        return graph.constant(0, site.dtype, shape)
+    index = graph.broadcast(_in_shard(site, index, axis), values.shape)
+    return graph.cast(
+        graph.add("scatter_add", [index, values], shape, dtypes.widened(values.dtype), axis=axis), site.dtype
+    )
+
+
 register(Op("gather", _form, _lower, arity=2))
+register(Op("scatter_add", _scatter_form, _lower_scatter, arity=3))

@@ -62,6 +62,9 @@ class _Scheduler:
         elif node.size and node.op == "attention":
             views = (*(self.views[x] for x in node.inputs), result)
             self.steps.append(Kernel("attention", views, (node.label,), node.line, reach=node.attributes["reach"]))
+        elif node.op == "scatter_add":
+            views = (*(self.views[x] for x in node.inputs), result)
+            self.steps.append(Kernel("scatter_add", views, (node.label,), node.line, axis=node.attributes["axis"]))
         elif node.size and node.op == "assemble":
             self.assemble(node, result)
         elif node.size:

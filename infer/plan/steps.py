@@ -55,10 +55,12 @@ class Kernel(Step):
       others, which are (..., m, n).
     - "attention": q, k, v, the scale, perhaps a mask, and the result, with the same leading axes. Query i sees
       the keys below `i + reach`.
+    - "scatter_add": positions along `axis`, values of the same shape, and the result, which starts as zeros.
     """
 
     program: Program = ()
     reach: int = 0
+    axis: int = 0
 
 
 Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]

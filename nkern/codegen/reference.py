@@ -62,6 +62,9 @@ class NumpyKernel:
             if self.kernel.kind == "attention":
                 _attention(arrays, self.kernel.reach)
                 return
+            if self.kernel.kind == "scatter_add":
+                _scatter_add(arrays, self.kernel.axis)
+                return
             values: list[Any] = []
             for line in self.kernel.program:
                 values.append(self._evaluate(line, [values[index] for index in line.arguments], arrays))
@@ -106,6 +109,20 @@ def _reduce(op: str, x: Array, extent: int) -> Any:
         # NumPy sums pairwise only along a contiguous axis, which float64 needs and float32 does not.
         return np.add.reduce(np.ascontiguousarray(x) if x.itemsize == 8 else x, -1, np.float64, keepdims=True)
     return REDUCERS[op].reduce(x, -1, x.dtype, keepdims=True)
+
+
+def _scatter_add(arrays: Sequence[Array], axis: int) -> None:
+    """Where a position serves a whole trailing block, as an embedding's does, the block is added at once."""
+    index, values, out = arrays
+    lead = index.ndim
+    while lead > axis + 1 and not index.strides[lead - 1] and out.shape[lead - 1] == values.shape[lead - 1]:
+        lead -= 1
+    firsts: Any = (..., *[0] * (index.ndim - lead))
+    index = index[firsts]
+    inside = np.nonzero((index >= 0) & (index < out.shape[axis]))
+    places = [index[inside] if at == axis else found * (out.shape[at] > 1) for at, found in enumerate(inside)]
+    out[...] = 0
+    np.add.at(out, tuple(places), _wide(values[inside]))
 
 
 def _attention(arrays: Sequence[Array], reach: int) -> None:

@@ -11,6 +11,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
+from nkern.infer.job.derivatives import summed_to
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import take, take_along_axis
 from nkern.infer.job.reductions import mean, reduce
@@ -35,21 +36,23 @@ def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
 def softmax(x: Value, axis: Axes) -> Value:
     """Subtracting the maximum keeps the exponentials from overflowing."""
     weights = _exp(x - reduce(x, "max", axis))
-    return weights * (1 / reduce(weights, "sum", axis))
+    result = weights * (1 / reduce(weights, "sum", axis))
+    return x.job.derive(result, lambda g, y, _: [y * (g - reduce(g * y, "sum", axis))], [x])
 
 
 @_in_float
 def log_softmax(x: Value, axis: Axes) -> Value:
     """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
     shifted = x - reduce(x, "max", axis)
-    return shifted - _log(reduce(_exp(shifted), "sum", axis))
+    result = shifted - _log(reduce(_exp(shifted), "sum", axis))
+    return x.job.derive(result, lambda g, y, _: [g - _exp(y) * reduce(g, "sum", axis)], [x])
 
 
 @_in_float
 def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
     """An infinite maximum is not subtracted, since that would give NaN."""
     top = reduce(x, "max", axis)
-    top = where(UNARY["isfinite"](top), top, 0)
+    top = x.job.stopped(where(UNARY["isfinite"](top), top, 0))
     result = _log(reduce(_exp(x - top), "sum", axis)) + top
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
@@ -72,7 +75,13 @@ def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
 
 
 def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any) -> Value:
-    result = x * (1 / _sqrt(mean(x * x, axes) + as_value(eps, x.dtype, x)))
+    def pull(g: Value, y: Value, _: Value, eps: Value, factor: Value) -> list[Value]:
+        along = mean(g * y, axes) * factor
+        return [g * factor - y * along, summed_to(along * factor * (-0.5 * y.size / max(factor.size, 1)), eps.shape)]
+
+    eps = as_value(eps, x.dtype, x)
+    factor = 1 / _sqrt(mean(x * x, axes) + eps)
+    result = x.job.derive(x * factor, pull, [x, eps], factor)
     return result if weight is None else result * astype(weight, x.dtype)
 
 
@@ -96,24 +105,35 @@ def gelu(x: Value, approximate: str) -> Value:
     if approximate != "tanh":
         raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
     slope = -2 * math.sqrt(2 / math.pi)
-    return x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope)))
+
+    def pull(g: Value, _: Value, x: Value) -> list[Value]:
+        gate = sigmoid(x * (x * x * (-0.044715 * slope) - slope))
+        spread = gate * (1 - gate)
+        return [g * (gate + where(spread == 0, 0, spread * x * (x * x * (-3 * 0.044715 * slope) - slope)))]
+
+    return x.job.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
 
 
 def relu(x: Value) -> Value:
-    """NaN stays NaN."""
-    return BINARY["maximum"](x, 0)
+    """NaN stays NaN. The gradient at zero is zero."""
+    return x.job.derive(BINARY["maximum"](x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
 
 
 @_in_float
 def sigmoid(x: Value) -> Value:
-    """An exponential that overflows gives the right limit, zero."""
-    return 1 / (1 + _exp(-x))
+    """An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN."""
+    return x.job.derive(1 / (1 + _exp(-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
 
 
 @_in_float
 def silu(x: Value) -> Value:
     """`x` times its sigmoid, in one division."""
-    return x / (1 + _exp(-x))
+
+    def pull(g: Value, _: Value, x: Value) -> list[Value]:
+        gate = sigmoid(x)
+        return [g * (gate * (1 + x * (1 - gate)))]
+
+    return x.job.derive(x / (1 + _exp(-x)), pull, [x])
 
 
 @takes(scalars=(4,), none=(3, 4))
@@ -133,12 +153,27 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
-    """As in PyTorch, ids do not count from the end, and the padding row is read like any other."""
+    """As in PyTorch, ids do not count from the end, and the padding row is read like any other but gets no gradient."""
     if table.ndim != 2:
         raise ShapeError(f"the table has shape {table.shape}.", "Pass the ids first, then a (rows, width) table.")
     if padding_idx is not None and not -table.shape[0] <= as_int(padding_idx, "padding_idx") < table.shape[0]:
         raise ArgumentError(f"padding_idx {padding_idx} is not one of the table's {table.shape[0]} rows.")
-    return take(table, ids, 0, wrap=False)
+    rows = take(table, ids, 0, wrap=False)
+    if padding_idx is None:
+        return rows
+    padding = as_int(padding_idx, "padding_idx") % table.shape[0]
+    return ids.job.derive(
+        ids.job.alias(rows), lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids
+    )
+
+
+def _cross_entropy_gradient(
+    g: Value, _: Value, logits: Value, targets: Value, counted: Value, top: Value, spread: Value
+) -> list[Value]:
+    """Each rank needs only its own classes and a few numbers for each row."""
+    classes = g.job.iota(logits.shape[-1:], 0, g.placement)
+    chances = _exp(logits - top - spread)
+    return [where(counted, g * where(classes == targets, chances - 1, chances), 0)]
 
 
 @_in_float
@@ -156,8 +191,10 @@ def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: s
     targets = expand_dims(astype(targets, dtypes.int64), -1)
     counted = targets != as_int(ignore_index, "ignore_index")
     picked = take_along_axis(logits, where(counted, targets, 0), -1, wrap=False)
-    top = reduce(logits, "max", -1)
-    losses = where(counted, _log(reduce(_exp(logits - top), "sum", -1)) - (picked - top), 0)
+    top = logits.job.stopped(reduce(logits, "max", -1))
+    spread = _log(reduce(_exp(logits - top), "sum", -1))
+    losses = where(counted, spread - (picked - top), 0)
+    logits.job.derive(losses, _cross_entropy_gradient, [logits], targets, counted, top, spread)
     if reduction == "none":
         return squeeze(losses, -1)
     total = reduce(losses, "sum", None, False)

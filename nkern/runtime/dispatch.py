@@ -13,6 +13,7 @@ from nkern.infer.job.arithmetic import safe_width
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
+from nkern.runtime import tape
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
 
@@ -45,7 +46,10 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
     trace = active.get()
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
+    saved = tape.save(operands) if tape.sessions else None
     result: Tensor = _run(name, function, operands, static, "call")
+    if saved:
+        tape.record(result, name, function, saved, _frozen(static))
     return result
 
 
@@ -53,7 +57,10 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
     """Make the first operand what `call` would return, in place if nothing else sees its memory."""
     trace = active.get()
     if trace is None:
+        saved = tape.save(operands) if tape.sessions else None
         _run(name, function, operands, static, "update")
+        if saved:
+            tape.record(operands[0], name, function, saved, _frozen(static))
         return
     target, result = trace.stand_in(operands[0]), trace.call(name, function, operands, static)
     target._value, target.spec = result._value, result.spec

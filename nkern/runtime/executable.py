@@ -110,9 +110,9 @@ class Executable:
         compiled = compiles(plan)
         stretches: list[tuple[bool, list[Step]]] = []
         for step in plan.steps:
-            # Products of integers are left to NumPy.
+            # Scatters, and products of integers, are left to NumPy.
             integer_product = step.kind == "matmul" and not dtypes.is_float(step.views[0].dtype)
-            native = compiled and isinstance(step, Kernel) and not integer_product
+            native = compiled and isinstance(step, Kernel) and not integer_product and step.kind != "scatter_add"
             # A stretch ends at a check, so that a fault is seen before any input is overwritten.
             if not (native and stretches and stretches[-1][0] and not _checks(stretches[-1][1][-1])):
                 stretches.append((native, []))

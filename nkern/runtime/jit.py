@@ -18,6 +18,7 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
+from nkern.runtime import tape
 from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
@@ -49,7 +50,8 @@ class Jitted:
         self._cache = ProgramCache(_PROGRAMS)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if active.get() is not None:
+        # An eager gradient has to see each call, those on tensors that the function captures too.
+        if active.get() is not None or tape.sessions:
             return self._function(*args, **kwargs)
         return self._run(args, kwargs, None)
 
@@ -74,7 +76,7 @@ class Jitted:
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
-        flatten = _flattener()
+        flatten = flattener()
         leaves: list[Any] = []
         donated: list[int] = []
         seen: dict[int, int] = {}
@@ -121,7 +123,7 @@ class Jitted:
         with trace.running():
             positional = [value for name, value in arguments.items() if isinstance(name, int)]
             returned = self._function(*positional, **{k: v for k, v in arguments.items() if isinstance(k, str)})
-        results, structure = _flattener()(returned)
+        results, structure = flattener()(returned)
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, *_CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
@@ -161,7 +163,7 @@ _TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
 
 
 @functools.cache
-def _flattener() -> Callable[[Any], tuple[list[Any], Any]]:
+def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
     """Return what takes a tree apart. Dicts in different orders are different trees, since a function can tell."""
     import optree
 

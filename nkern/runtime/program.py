@@ -116,8 +116,9 @@ class Program:
         for index in self._copied:
             shards[index] = memory.copy(shards[index])
         for leaf, index in self._twins:
-            twin = Tensor._holding(self._specs[index], shards[index])
-            leaves[leaf]._hold(leaves[leaf].spec, leaves[leaf]._shard, twin)
+            x, origin = leaves[leaf], leaves[leaf]._origin
+            x._hold(x.spec, x._shard, Tensor._holding(self._specs[index], shards[index]))
+            x._origin = origin
         for leaf, index in self._assigned:
             if isinstance(leaves[leaf], Tensor):
                 leaves[leaf]._hold(self._specs[index], shards[index])

@@ -47,7 +47,7 @@ class Tensor(Operators):
     Tensors are values: changing one changes no other tensor or array.
     """
 
-    __slots__ = ("__weakref__", "_key", "_shard", "_spent", "_twin", "_value", "spec")
+    __slots__ = ("__weakref__", "_key", "_origin", "_shard", "_spent", "_twin", "_value", "spec")
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise ArgumentTypeError("a Tensor is not made directly.", "Use nk.asarray, nk.from_local or nk.zeros.")
@@ -69,6 +69,8 @@ class Tensor(Operators):
         self.spec, self._shard, self._twin = spec, shard, twin
         self._value: Value | None = None
         self._spent: str | None = None
+        # The call that made it, while an eager gradient is being taken.
+        self._origin: Any = None
         # All that a plan assumes of the tensor. None for one that no plan may take.
         self._key: Any = spec
         if twin is not None or not (shard is None or shard.flags.c_contiguous):
@@ -96,12 +98,17 @@ class Tensor(Operators):
     def local(self) -> Array:
         """Return this rank's shard, or for a pending tensor its addend, read-only and not copied."""
         self._check_readable()
+        self._check_constant()
         faults.raise_held()
         assert self._shard is not None
         return memory.read_only(self._shard)
 
     def numpy(self) -> Array:
         """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
+        self._check_constant()
+        return self._whole()
+
+    def _whole(self) -> Array:
         self._check_readable()
         whole = self if all(entry is B for entry in self.sbp) else dispatch.call("numpy", _moved, (self,), None, B)
         faults.raise_held()
@@ -113,7 +120,14 @@ class Tensor(Operators):
         """Return the one element as a Python number, the same on every rank of the placement."""
         if self.size != 1:
             raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
-        return self.numpy().item()
+        return self._whole().item()
+
+    def _check_constant(self) -> None:
+        if self._origin is not None and self._origin.is_live:
+            raise TracingError(
+                "this tensor's gradient is being taken, and an array would not carry it.",
+                "Compute with the tensor itself, or read nk.stop_gradient(x).",
+            )
 
     def _check_readable(self) -> None:
         if dispatch.is_tracing():

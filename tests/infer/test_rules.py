@@ -37,6 +37,11 @@ def gathered(x, index):
     return np.where(inside, np.take_along_axis(x, index * inside, 1), 0)
 
 
+def scattered(layout, index, values):
+    hits = index[:, :, None] == np.arange(layout.shape[1])[:, None]
+    return (hits * values[:, :, None]).sum(1).sum(tuple(np.flatnonzero(np.array(layout.shape) == 1)), keepdims=True)
+
+
 def attended(q, k, v, scale, mask=None):
     return reference.attention(q, k, v, True, mask, scale)
 
@@ -71,6 +76,8 @@ CASES = [
     ),
     ("matmul", {}, [((2, 1, 4, 5), F), ((3, 5, 2), F)], np.matmul),
     ("gather", {"axis": 1}, [((3, 7, 1), F), ((1, 5, 2), I)], gathered),
+    ("scatter_add", {"axis": 1}, [((3, 7, 1), F), ((1, 5, 2), I), ((3, 5, 2), F)], scattered),
+    ("scatter_add", {"axis": 1}, [((1, 7, 2), F), ((3, 5, 1), I), ((3, 5, 2), F)], scattered),
     ("attention", {"causal": True}, [((2, 6, 4, 3), F), ((2, 3, 5, 3), F), ((2, 3, 5, 2), F), ((), F)], attended),
     (
         "attention",

@@ -1,0 +1,56 @@
+"""The walk that carries a gradient from a result back to its targets, over any graph of numbered nodes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
+
+
+class Numbered(Protocol):
+    """A node. Its number is above those of its parents."""
+
+    number: int
+
+
+_Node = TypeVar("_Node", bound=Numbered)
+Parents = Callable[[_Node], Sequence[_Node | None]]
+
+
+def ancestry(
+    results: Iterable[_Node], first: int, parents: Parents[_Node], stops: Iterable[_Node] = ()
+) -> tuple[list[_Node], list[_Node]]:
+    """Return in order the nodes from number `first` on that lead to `results`, and the older ones that they read."""
+    ends, seen = set(stops), set(results)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if node.number >= first and node not in ends:
+            fresh = {parent for parent in parents(node) if parent is not None} - seen
+            seen |= fresh
+            waiting += fresh
+    ordered = sorted(seen, key=lambda node: node.number)
+    return [node for node in ordered if node.number >= first], [node for node in ordered if node.number < first]
+
+
+def backward(
+    result: _Node,
+    seed: Any,
+    targets: Sequence[_Node],
+    parents: Parents[_Node],
+    pull: Callable[[_Node, Any, list[bool]], Sequence[Any]],
+) -> list[Any]:
+    """Return each target's gradient, or None where `result` does not depend on it.
+
+    `pull(node, gradient, wanted)` returns a gradient or None for each parent; those that are not wanted are ignored.
+    """
+    nodes, _ = ancestry([result], min((target.number for target in targets), default=0), parents, targets)
+    ends, active = set(targets), set(targets)
+    for node in nodes:
+        if not active.isdisjoint(parents(node)):
+            active.add(node)
+    gradients = {result: seed}
+    for node in reversed(nodes):
+        if node in gradients and node in active and node not in ends:
+            wanted = [parent in active for parent in parents(node)]
+            for parent, part in zip(parents(node), pull(node, gradients.pop(node), wanted), strict=True):
+                if parent is not None and parent in active and part is not None:
+                    gradients[parent] = gradients[parent] + part if parent in gradients else part
+    return [gradients.get(target) for target in targets]

@@ -1,0 +1,156 @@
+"""The gradient of each primitive. They are written with whole-tensor ops, so they need no layout rules."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, where, widen
+from nkern.infer.job.graph import Value
+from nkern.infer.job.reductions import reduce
+from nkern.infer.job.shapes import broadcast_to, reshape, transpose
+from nkern.infer.sbp import B
+from nkern.infer.spec import TensorSpec
+
+_exp, _log = UNARY["exp"], UNARY["log"]
+
+# For each operand of a scalar op, its gradient from the result's gradient g, the result y, and the operands.
+# An op that is not listed is constant wherever it has a derivative.
+SCALAR: dict[str, Sequence[Callable[..., Value | None] | None]] = {
+    "add": (lambda g, *_: g, lambda g, *_: g),
+    "subtract": (lambda g, *_: g, lambda g, *_: -g),
+    "negative": (lambda g, *_: -g,),
+    "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "divide": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b),
+    "abs": (lambda g, y, x: g * UNARY["sign"](x),),
+    "maximum": (lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)),
+    "minimum": (lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)),
+    "remainder": (lambda g, *_: g, lambda g, y, a, b: -g * (a // b)),
+    "pow": (
+        lambda g, y, a, b: g * b * BINARY["pow"](a, where(b == 0, 1, b - 1)),
+        lambda g, y, a, b: g * y * _log(where(a == 0, 1, a)),
+    ),
+    "sqrt": (lambda g, y, x: g / (y + y),),
+    "exp": (lambda g, y, x: g * y,),
+    "expm1": (lambda g, y, x: g * _exp(x),),
+    "log": (lambda g, y, x: g / x,),
+    "log1p": (lambda g, y, x: g / (1 + x),),
+    "tanh": (lambda g, y, x: g * ((1 - y) * (1 + y)),),
+    "erf": (lambda g, y, x: g * (_exp(-(x * x)) * (2 / math.sqrt(math.pi))),),
+    "ndtr": (lambda g, y, x: g * (_exp(x * x * -0.5) / math.sqrt(2 * math.pi)),),
+    "sin": (lambda g, y, x: g * UNARY["cos"](x),),
+    "cos": (lambda g, y, x: -g * UNARY["sin"](x),),
+    "where": (None, lambda g, y, c, *_: where(c, g, 0), lambda g, y, c, *_: where(c, 0, g)),
+    "cast": (lambda g, y, x: astype(g, x.dtype),),
+}
+
+
+def _share(g: Value, larger: Value, smaller: Value) -> Value:
+    """A tie gives each side half."""
+    return where(larger == smaller, g * 0.5, where(larger < smaller, 0, g))
+
+
+def summed_to(g: Value, shape: Shape) -> Value:
+    """Undo a broadcast."""
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    return reshape(reduce(g, "sum", [axis for axis, extent in enumerate(padded) if extent != g.shape[axis]]), shape)
+
+
+def zeros(spec: TensorSpec, beside: Value) -> Value:
+    """Return zeros that are split as `spec` is."""
+    return beside.job.full(spec.resolved(), 0)
+
+
+def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | None:
+    name = op.config["function"]
+    if op.config.get("scaled") == index:
+        # A pending gradient stays pending.
+        return summed_to(apply(name, g.dtype, g, inputs[1 - index], scaled=0), inputs[index].shape)
+    rule = SCALAR[name][index] if name in SCALAR else None
+    part = rule(g, y, *inputs) if rule else None
+    return None if part is None else summed_to(broadcast_to(part, y.shape), inputs[index].shape)
+
+
+def _reduce(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
+    kind, axes = op.config["kind"], op.config["axes"]
+    if kind == "sum":
+        return broadcast_to(g, x.shape)
+    if kind == "prod":
+        # Each element's gradient is the product of the others, which dividing by it cannot give if it is zero.
+        is_zero = x == 0
+        nonzero, count = where(is_zero, 1, x), reduce(astype(is_zero, x.dtype), "sum", axes)
+        lone_zero = reduce(where(is_zero, x, 0), "sum", axes) - where(is_zero, x, 0)
+        others = count - astype(is_zero, x.dtype)
+        factor = where(others == 0, 1, where(others == 1, lone_zero, 0))
+        return g * reduce(nonzero, "prod", axes) / nonzero * factor
+    # Ties share it evenly. Nothing equals a NaN, so then the quotient is NaN too.
+    hits = astype(x == y, dtypes.widened(x.dtype))
+    return astype(hits * (widen(g) / reduce(hits, "sum", axes)), x.dtype)
+
+
+def _matmul(op: Value, index: int, g: Value, y: Value, a: Value, b: Value) -> Value:
+    if index == 0:
+        return summed_to(g @ b.mT, a.shape)
+    # A weight's gradient is one product over all the rows, unless joining them would move data.
+    if math.prod(b.shape[:-2]) == 1 and all(entry.axis in (None, 0, x.ndim - 1) for x in (a, g) for entry in x.sbp):
+        a, g = (reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, g))
+        return reshape(a.mT @ g, b.shape)
+    return summed_to(a.mT @ g, b.shape)
+
+
+def _slice(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
+    return g.job.add("update", [zeros(op.signature.inputs[0], g), g], window=op.config["window"])
+
+
+def _update(op: Value, index: int, g: Value, y: Value, x: Value, part: Value) -> Value:
+    if index == 0:
+        return g.job.add("update", [g, zeros(op.signature.inputs[1], g)], window=op.config["window"])
+    return g.job.add("slice", [g], window=op.config["window"])
+
+
+def _concat(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
+    axis = op.config["axis"] % g.ndim
+    start = sum(part.shape[axis] for part in parts[:index])
+    return g[(*[slice(None)] * axis, slice(start, start + parts[index].shape[axis]))]
+
+
+def _gather(op: Value, index: int, g: Value, y: Value, data: Value, positions: Value) -> Value:
+    axis, used = op.config["axis"] % g.ndim, op.signature.inputs[0]
+    if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
+        return where(g.job.iota(data.shape, axis, g.placement) == positions, g, 0)
+    # The first operand only says how the result is split: as the data was when it was read.
+    layout = zeros(replace(used, batch_axis=None), g)
+    return g.job.add("scatter_add", [layout, positions, g], axis=axis)
+
+
+def _scatter_add(op: Value, index: int, g: Value, y: Value, layout: Value, positions: Value, x: Value) -> Value | None:
+    return broadcast_to(g.job.add("gather", [g, positions], axis=op.config["axis"]), x.shape) if index == 2 else None
+
+
+# `rule(op, index, g, y, *operands)` gives the gradient of one operand, or None if it has none.
+RULES: dict[str, Callable[..., Any]] = {
+    "map": _map,
+    "reduce": _reduce,
+    "matmul": _matmul,
+    "slice": _slice,
+    "update": _update,
+    "concat": _concat,
+    "gather": _gather,
+    "scatter_add": _scatter_add,
+    "box": lambda op, index, g, y, x: g,
+    "reshape": lambda op, index, g, y, x: reshape(g, x.shape),
+    "broadcast": lambda op, index, g, y, x: summed_to(g, x.shape),
+    "transpose": lambda op, index, g, y, x: transpose(g, [op.config["axes"].index(axis) for axis in range(x.ndim)]),
+}
+
+
+def mirrored_layout(g: Value, x: Value) -> Value:
+    """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so."""
+    if g.placement is not x.placement:
+        return g.job.box(g, x.spec.resolved())
+    if all(entry.axis is None for entry in x.sbp):
+        return g
+    sbp = tuple(a if a.axis is not None else b if b.pending else B for a, b in zip(x.sbp, g.sbp, strict=True))
+    return g.job.box(g, replace(x.spec, sbp=sbp))

@@ -1,0 +1,187 @@
+"""The two ways to take a gradient: by adding to the job that is being traced, and by walking eager calls back.
+
+Each eager call's gradient is itself an eager call, whose program holds that call's backward pass. So both ways use the
+same rules, and either can be differentiated again.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from nkern.infer.errors import TracingError
+from nkern.infer.job import gradients
+from nkern.infer.job.backward import ancestry, backward
+from nkern.infer.job.derivatives import zeros
+from nkern.infer.job.graph import Value
+from nkern.runtime import dispatch, tape
+from nkern.runtime.tape import Origin
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import Trace, active
+
+Pull = Callable[[Tensor], Sequence[Tensor | None]]
+
+
+def _refuse_captured(name: str) -> None:
+    raise TracingError(
+        f"{name} has a custom gradient, but reads a tensor that is being differentiated and is not its argument.",
+        "Pass that tensor as an argument, or wrap it in nk.stop_gradient.",
+    )
+
+
+class Traced:
+    """Differentiates within a trace."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace, self._job = trace, trace.job
+
+    def now(self) -> int:
+        """Return a number that is above those of all the tensors so far."""
+        return len(self._job.values)
+
+    @contextlib.contextmanager
+    def watching(self, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Give new tensors for the arguments, whose gradients can be taken after the block."""
+        watched = [self.alias(x) for x in arguments]
+        self._targets = list(map(self._trace.value, watched))
+        yield watched
+
+    def gradients(self, result: Tensor, seed: Tensor) -> list[Tensor | None]:
+        """Return the gradient of each tensor that was watched."""
+        found = gradients.gradients(self._trace.value(result), self._trace.value(seed), self._targets)
+        return [None if value is None else Tensor._tracing(value) for value in found]
+
+    def alias(self, x: Tensor) -> Tensor:
+        """Return another tensor that is `x`."""
+        return Tensor._tracing(self._job.alias(self._trace.value(x)))
+
+    def stopped(self, x: Tensor) -> Tensor:
+        """Return `x` as a constant."""
+        return Tensor._tracing(self._job.stopped(self._trace.value(x)))
+
+    def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
+        """Return `result` with the gradient `pull`. What was made from number `first` on is its function's own."""
+        value, given = self._trace.value(result), list(map(self._trace.value, inputs))
+        _, captured = ancestry([value], first, gradients.parents, given)
+        # These stand between the result and what it captured, so that a gradient which goes there is noticed.
+        guards = [self._job.derive(self._job.alias(x), lambda *_: _refuse_captured(name) or (), [x]) for x in captured]  # type: ignore[func-returns-value]
+
+        def pull_values(g: Value, *_: Value) -> list[Value | None]:
+            parts = [None if part is None else self._trace.value(part) for part in pull(Tensor._tracing(g))]
+            return [*parts, *guards]
+
+        return Tensor._tracing(self._job.derive(self._job.alias(value), pull_values, [*given, *guards]))
+
+    def recompute(self, results: Sequence[Tensor], first: int) -> None:
+        """Let go of what was made from number `first` on, apart from `results`."""
+        gradients.recompute(self._job, first, list(map(self._trace.value, results)))
+
+
+class Eager:
+    """Differentiates calls that run at once. It has the methods of `Traced`."""
+
+    def now(self) -> int:
+        return next(tape.numbers)
+
+    @contextlib.contextmanager
+    def watching(self, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        watched = list(map(self.alias, arguments))
+        self._targets = []
+        for x in watched:
+            x._origin = x._origin or Origin(frozenset())
+            x._origin.sessions |= {self}
+            self._targets.append(x._origin)
+        tape.sessions.add(self)
+        try:
+            yield watched
+        finally:
+            tape.sessions.discard(self)
+
+    def gradients(self, result: Tensor, seed: Tensor) -> list[Tensor | None]:
+        if result._origin is None:
+            return [None] * len(self._targets)
+        self._again: dict[Origin, Tensor] = {}
+        return backward(result._origin, seed, self._targets, _parents, self._pull)
+
+    def alias(self, x: Tensor) -> Tensor:
+        alias = self.stopped(x)
+        if tape.origin_of(x):
+            tape.record(alias, "alias", _same, [tape.snapshot(x)])
+        return alias
+
+    def stopped(self, x: Tensor) -> Tensor:
+        copy = tape.snapshot(x)
+        copy._origin = None
+        return copy
+
+    def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
+        given = [origin for x in inputs if (origin := tape.origin_of(x))]
+        _, captured = ancestry(filter(None, [tape.origin_of(result)]), first, _parents, given)
+        guards = [Origin(x.sessions, parents=[x], pull=lambda _: _refuse_captured(name) or ()) for x in captured]  # type: ignore[func-returns-value]
+        result = self.stopped(result)
+        if given or guards:
+            origin = tape.record(result, name, None, list(inputs))
+            origin.operands, origin.pull = [], lambda g: [*pull(g), *[g] * len(guards)]
+            origin.parents += guards
+            origin.sessions = origin.sessions.union(*(guard.sessions for guard in guards))
+        return result
+
+    def recompute(self, results: Sequence[Tensor], first: int) -> None:
+        inside, _ = ancestry(filter(None, map(tape.origin_of, results)), first, _parents)
+        for origin in inside:
+            for index, (_, parent) in enumerate(zip(origin.operands, origin.parents, strict=False)):
+                if parent and parent.number >= first and parent.function:
+                    origin.operands[index] = parent
+
+    def _pull(self, origin: Origin, g: Tensor, wanted: list[bool]) -> Sequence[Tensor | None]:
+        self._again.pop(origin, None)
+        if origin.pull:
+            return origin.pull(g)
+        operands, name = [*self._operands(origin), g], f"grad of {origin.name.removeprefix('grad of ')}"
+        return [
+            dispatch.call(name, _pullback(origin.function, index, len(wanted)), operands, *origin.static)
+            if is_wanted
+            else None
+            for index, is_wanted in enumerate(wanted)
+        ]
+
+    def _operands(self, origin: Origin) -> list[Any]:
+        """Return a call's operands, having computed again those that were let go."""
+
+        def forgotten(node: Origin) -> list[Origin | None]:
+            return [x for x in node.operands if isinstance(x, Origin) and x not in self._again]
+
+        def known(node: Origin) -> list[Any]:
+            return [self._again[x] if isinstance(x, Origin) else x for x in node.operands]
+
+        for node in ancestry([origin], 0, forgotten)[0][:-1]:
+            self._again[node] = dispatch.call(node.name, node.function, known(node), *node.static)
+        return known(origin)
+
+
+def differentiator() -> Traced | Eager:
+    """Return a new one of whichever suits this thread's calls."""
+    trace = active.get()
+    return Eager() if trace is None else Traced(trace)
+
+
+def _parents(origin: Origin) -> list[Origin | None]:
+    return origin.parents
+
+
+def _same(x: Value) -> Value:
+    return x
+
+
+@functools.lru_cache(maxsize=1024)
+def _pullback(function: Callable[..., Value], index: int, count: int) -> Callable[..., Value]:
+    """Return the function that takes another's `count` operands and its result's gradient, and gives one operand's."""
+
+    def pullback(*arguments: Any) -> Value:
+        operands, (g, *static) = list(arguments[:count]), arguments[count:]
+        x = operands[index] = g.job.alias(operands[index])
+        (found,) = gradients.gradients(function(*operands, *static), g, [x])
+        return zeros(x.spec, g) if found is None else found
+
+    pullback.__dict__.update({name: getattr(function, name, ()) for name in ("scalar_positions", "none_positions")})
+    return pullback

@@ -1,0 +1,76 @@
+"""Remembers the eager calls that lead from the arguments of `grad` to its result, so that they can be walked back."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+
+if TYPE_CHECKING:
+    from nkern.runtime.tensor import Tensor
+
+# One token for each eager gradient that is being taken, on any thread.
+sessions: set[object] = set()
+numbers = itertools.count()
+
+
+@dataclass(eq=False)
+class Origin:
+    """The call that made a tensor.
+
+    Attributes:
+        sessions: the gradients whose arguments it depends on.
+        operands: as they were then. One that is to be computed again is replaced by its own origin.
+        parents: each operand's origin, or None if it has no gradient.
+        pull: for a custom gradient, gives the operands' gradients from the result's.
+    """
+
+    sessions: frozenset[object]
+    name: str = ""
+    function: Any = None
+    operands: list[Any] = field(default_factory=list)
+    static: tuple[Any, ...] = ()
+    parents: list["Origin | None"] = field(default_factory=list)
+    pull: Callable[[Any], Sequence[Any]] | None = None
+    number: int = field(default_factory=numbers.__next__)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a gradient that depends on it is still being taken."""
+        return not self.sessions.isdisjoint(sessions)
+
+
+def origin_of(x: Any) -> Origin | None:
+    """Return the origin of anything, if it is a tensor whose gradient is being taken."""
+    origin: Origin | None = getattr(x, "_origin", None)
+    return origin if origin is not None and origin.is_live else None
+
+
+def snapshot(x: "Tensor") -> "Tensor":
+    """Return a tensor that stays as `x` is now. It shares the shard, which is therefore not overwritten."""
+    x._check_usable()
+    copy = x._holding(x.spec, x._shard)
+    copy._hold(x.spec, x._shard, x._twin)
+    copy._origin = x._origin
+    return copy
+
+
+def save(operands: Sequence[Any]) -> list[Any] | None:
+    """Return the operands of a call that is about to be made, if any has a gradient."""
+    if not any(map(origin_of, operands)):
+        return None
+    return [
+        snapshot(x) if hasattr(x, "_origin") else x if x is None or np.isscalar(x) else np.array(x) for x in operands
+    ]
+
+
+def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
+    """Note how a tensor was made. Only a float keeps the note."""
+    parents = list(map(origin_of, operands))
+    depends = frozenset[object]().union(*(parent.sessions for parent in parents if parent))
+    origin = Origin(depends, name, function, operands, static, parents)
+    result._origin = origin if dtypes.is_float(result.dtype) else None
+    return origin
