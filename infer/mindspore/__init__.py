@@ -1,0 +1,1 @@
+"""MindSpore's composite graphs, and its estimate of what several kernels gain from one launch."""
