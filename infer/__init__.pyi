@@ -1,5 +1,6 @@
 from .errors import Error
 from .inference import infer_op, layout_rules
+from .mindspore.estimate import estimate_calculation_amount, estimate_ops
 from .placement import Placement
 from .sbp import SBP, B, P, S
 from .scopes import Scope, current_scope, scope
@@ -21,6 +22,8 @@ __all__ = [
     "Symbol",
     "TensorSpec",
     "current_scope",
+    "estimate_calculation_amount",
+    "estimate_ops",
     "infer_op",
     "layout_rules",
     "scope",

@@ -30,7 +30,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, current_job, host_array
+from nkern.runtime.tracing import active, current_graph, host_array
 
 ShapeLike = int | Sequence[int]
 Where = Placement | None
@@ -45,7 +45,7 @@ def _either(placement: Where, device: Where) -> Where:
 
 def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
     x = x if dtype is None else arithmetic.laid_out_as(arithmetic.astype(x, dtype), x)
-    return x.job.box(x, x.spec.moved(placement, sbp))
+    return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
 @located
@@ -117,10 +117,10 @@ def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> 
 
 
 def _filled(spec: TensorSpec, value: Any) -> Value:
-    job = current_job()
+    graph = current_graph()
     if arithmetic.is_scalar(value):
-        return job.full(spec, value)
-    return job.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
+        return graph.full(spec, value)
+    return graph.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
 
 
 def full(
@@ -190,13 +190,13 @@ def empty_like(
 
 @takes(scalars=(0, 1, 2), none=(2,))
 def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
-    job, spec = current_job(), TensorSpec.create(count, dtype, placement, sbp)
-    position = job.iota((count,), 0, spec.placement)
+    graph, spec = current_graph(), TensorSpec.create(count, dtype, placement, sbp)
+    position = graph.iota((count,), 0, spec.placement)
     values = position * step + start
     values = values if last is None else arithmetic.where(position == count - 1, last, values)
     if spec.dtype in dtypes.INTEGERS and last is not None:
         values = arithmetic.UNARY["floor"](values)
-    return job.box(arithmetic.astype(values, spec.dtype), spec)
+    return graph.box(arithmetic.astype(values, spec.dtype), spec)
 
 
 def _plain(x: Any, what: str) -> Any:
@@ -254,9 +254,9 @@ def linspace(
 
 
 def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Value:
-    job, spec = current_job(), TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp)
-    rows, columns = (job.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
-    return job.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
+    graph, spec = current_graph(), TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp)
+    rows, columns = (graph.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
+    return graph.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 
 
 def eye(

@@ -175,7 +175,7 @@ def _released(tree: Any) -> Any:
 
 
 def _laid_out(g: Value, spec: TensorSpec) -> Value:
-    return g.job.box(astype(g, spec.dtype), spec)
+    return g.graph.box(astype(g, spec.dtype), spec)
 
 
 def _for_each_leaf(name: str, parts: Any, args: Sequence[Any]) -> list[Any]:

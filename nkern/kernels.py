@@ -8,8 +8,8 @@ from typing import Any
 
 from nkern.infer.arguments import Axes
 from nkern.infer.dtypes import Array
+from nkern.infer.job import nn as composites
 from nkern.infer.job import reductions
-from nkern.nn import composites
 from nkern.runtime.dispatch import call_on_arrays
 from nkern.runtime.jit import Fused, Parameters
 

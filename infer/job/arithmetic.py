@@ -49,7 +49,7 @@ def type_of(x: Operand) -> DType | type:
 def astype(x: Value, dtype: Any) -> Value:
     """Return `x` converted to `dtype`."""
     dtype = dtypes.as_dtype(dtype)
-    return x if x.dtype == dtype else x.job.add("map", [x], function="cast", dtype=dtype)
+    return x if x.dtype == dtype else x.graph.add("map", [x], function="cast", dtype=dtype)
 
 
 def widen(x: Value) -> Value:
@@ -60,7 +60,7 @@ def widen(x: Value) -> Value:
 def as_value(x: Operand, dtype: DType, beside: Value) -> Value:
     """Return `x` as a value of `dtype`. A scalar goes on the placement of `beside`."""
     if isinstance(x, int | float | Number):
-        return beside.job.scalar(x, dtype, beside.placement)
+        return beside.graph.scalar(x, dtype, beside.placement)
     return astype(x, dtype)
 
 
@@ -73,7 +73,7 @@ def first_value(*operands: Any) -> Value:
 def apply(name: str, dtype: DType, *operands: Operand, **attributes: Any) -> Value:
     """Add a scalar op of operands converted to `dtype`."""
     beside = first_value(*operands)
-    return beside.job.add("map", [as_value(x, dtype, beside) for x in operands], function=name, **attributes)
+    return beside.graph.add("map", [as_value(x, dtype, beside) for x in operands], function=name, **attributes)
 
 
 @takes(scalars=(1, 2))
@@ -82,12 +82,12 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = dtypes.promote(type_of(a), type_of(b))
     beside = first_value(condition, a, b)
     operands = [as_value(condition, dtypes.bool_, beside), as_value(a, dtype, beside), as_value(b, dtype, beside)]
-    return beside.job.add("map", operands, function="where")
+    return beside.graph.add("map", operands, function="where")
 
 
 def checked(x: Value, valid: Value, kind: str, message: str) -> Value:
     """Return the integers `x`, reporting at run time one that is not `valid`. It replaces `{}` in `message`."""
-    return x.job.add("map", [valid, x], function="check", fault=(kind, message))
+    return x.graph.add("map", [valid, x], function="check", fault=(kind, message))
 
 
 def safe_width(x: Scalar) -> int:
@@ -191,7 +191,7 @@ def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
     for name, bound, limit in (("maximum", low, max), ("minimum", high, min)):
         if bound is not None and type_of(bound) is int and x.dtype in dtypes.INTEGERS:
             # A bound beyond the dtype's range holds nothing back.
-            bound = x.job.tape.apply(limit, bound, dtypes.identity(name[:3], x.dtype))
+            bound = x.graph.tape.apply(limit, bound, dtypes.identity(name[:3], x.dtype))
         x = x if bound is None else _binary(name, x, bound)
     return x
 
@@ -211,7 +211,7 @@ def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) 
 def laid_out_as(result: Value, x: Value) -> Value:
     """Return `result` with the splits of `x`. It stays pending only where both are."""
     resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
-    return x.job.box(result, replace(x.spec.resolved(resolve), dtype=result.dtype))
+    return x.graph.box(result, replace(x.spec.resolved(resolve), dtype=result.dtype))
 
 
 def _each(function: Callable[..., Value], names: str) -> dict[str, Callable[..., Value]]:

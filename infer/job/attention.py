@@ -11,19 +11,19 @@ from nkern.infer.job.shapes import broadcast_to, expand_dims, reshape
 
 def spelled_out(q: Value, k: Value, v: Value, scale: Value, *mask: Value, causal: bool) -> Value:
     """Return what the `attention` op does, holding all the scores."""
-    job, (_, heads, length, _), keys = q.job, q.shape, k.shape[2]
+    graph, (_, heads, length, _), keys = q.graph, q.shape, k.shape[2]
     scores = widen(q) @ _for_each_head(widen(k), heads).mT * scale
     if mask:
         scores = where(mask[0], scores, -math.inf) if mask[0].dtype == dtypes.bool_ else scores + mask[0]
     if causal:
-        rows, columns = job.iota((length, 1), 0, q.placement), job.iota((1, keys), 1, q.placement)
+        rows, columns = graph.iota((length, 1), 0, q.placement), graph.iota((1, keys), 1, q.placement)
         scores = where(columns <= rows + (keys - length), scores, -math.inf)
     # A row that is wholly masked gives zeros.
-    top = job.stopped(reduce(scores, "max", -1))
+    top = graph.stopped(reduce(scores, "max", -1))
     exponentials = UNARY["exp"](scores - where(top == -math.inf, 0, top))
     total = reduce(exponentials, "sum", -1)
     weights = exponentials * (1 / where(total == 0, 1, total))
-    job.derive(weights, lambda g, y, _: [y * (g - reduce(g * y, "sum", -1))], [scores])
+    graph.derive(weights, lambda g, y, _: [y * (g - reduce(g * y, "sum", -1))], [scores])
     return astype(weights @ _for_each_head(widen(v), heads), q.dtype)
 
 

@@ -60,7 +60,7 @@ def summed_to(g: Value, shape: Shape) -> Value:
 
 def zeros(spec: TensorSpec, beside: Value) -> Value:
     """Return zeros that are split as `spec` is."""
-    return beside.job.full(spec.resolved(), 0)
+    return beside.graph.full(spec.resolved(), 0)
 
 
 def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | None:
@@ -101,13 +101,13 @@ def _matmul(op: Value, index: int, g: Value, y: Value, a: Value, b: Value) -> Va
 
 
 def _slice(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
-    return g.job.add("update", [zeros(op.signature.inputs[0], g), g], window=op.config["window"])
+    return g.graph.add("update", [zeros(op.signature.inputs[0], g), g], window=op.config["window"])
 
 
 def _update(op: Value, index: int, g: Value, y: Value, x: Value, part: Value) -> Value:
     if index == 0:
-        return g.job.add("update", [g, zeros(op.signature.inputs[1], g)], window=op.config["window"])
-    return g.job.add("slice", [g], window=op.config["window"])
+        return g.graph.add("update", [g, zeros(op.signature.inputs[1], g)], window=op.config["window"])
+    return g.graph.add("slice", [g], window=op.config["window"])
 
 
 def _concat(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
@@ -119,14 +119,14 @@ def _concat(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
 def _gather(op: Value, index: int, g: Value, y: Value, data: Value, positions: Value) -> Value:
     axis, used = op.config["axis"] % g.ndim, op.signature.inputs[0]
     if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
-        return where(g.job.iota(data.shape, axis, g.placement) == positions, g, 0)
+        return where(g.graph.iota(data.shape, axis, g.placement) == positions, g, 0)
     # The first operand only says how the result is split: as the data was when it was read.
     layout = zeros(replace(used, batch_axis=None), g)
-    return g.job.add("scatter_add", [layout, positions, g], axis=axis)
+    return g.graph.add("scatter_add", [layout, positions, g], axis=axis)
 
 
 def _scatter_add(op: Value, index: int, g: Value, y: Value, layout: Value, positions: Value, x: Value) -> Value | None:
-    return broadcast_to(g.job.add("gather", [g, positions], axis=op.config["axis"]), x.shape) if index == 2 else None
+    return broadcast_to(g.graph.add("gather", [g, positions], axis=op.config["axis"]), x.shape) if index == 2 else None
 
 
 # `rule(op, index, g, y, *operands)` gives the gradient of one operand, or None if it has none.
@@ -149,8 +149,8 @@ RULES: dict[str, Callable[..., Any]] = {
 def mirrored_layout(g: Value, x: Value) -> Value:
     """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so."""
     if g.placement is not x.placement:
-        return g.job.box(g, x.spec.resolved())
+        return g.graph.box(g, x.spec.resolved())
     if all(entry.axis is None for entry in x.sbp):
         return g
     sbp = tuple(a if a.axis is not None else b if b.pending else B for a, b in zip(x.sbp, g.sbp, strict=True))
-    return g.job.box(g, replace(x.spec, sbp=sbp))
+    return g.graph.box(g, replace(x.spec, sbp=sbp))

@@ -39,7 +39,7 @@ class Value(Operators):
         recomputed: the values that a backward pass computes again with it, rather than keep it.
     """
 
-    job: "Job"
+    graph: "Graph"
     config: OpConfig
     inputs: tuple["Value", ...]
     signature: OpSignature
@@ -61,7 +61,7 @@ class Value(Operators):
         return f"Value({self.config.op}: {self.spec})"
 
 
-class Job:
+class Graph:
     """A graph under construction.
 
     Attributes:

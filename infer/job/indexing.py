@@ -62,7 +62,7 @@ def get(x: Value, array: Value | None, template: tuple[Any, ...]) -> Value:
         raise UnsupportedError("a boolean index gives a shape that depends on the data.", "Use nk.where.")
     selection = _select(x, template)
     if selection.window != tuple((0, 1, extent, None) for extent in x.shape):
-        x = x.job.add("slice", [x], window=selection.window)
+        x = x.graph.add("slice", [x], window=selection.window)
     x = reshape(x, selection.shape)
     if array is None or selection.array_axis is None:
         return x
@@ -89,7 +89,7 @@ def assign(x: Value, array: Value | None, value: Operand, template: tuple[Any, .
         raise ShapeError(f"a value of shape {value.shape} does not fit the selection {selection.shape}.", "Reshape it.")
     value = broadcast_to(reshape(value, value.shape[extra:]), selection.shape)
     value = reshape(value, [entry[2] for entry in selection.window])
-    return laid_out_as(x.job.add("update", [x, value], window=selection.window), x)
+    return laid_out_as(x.graph.add("update", [x, value], window=selection.window), x)
 
 
 def take(x: Value, indices: Value, axis: int | None, wrap: bool = True) -> Value:
@@ -114,7 +114,7 @@ def take_along_axis(x: Value, indices: Value, axis: int, wrap: bool = True) -> V
     indices, lowest = astype(indices, dtypes.int64), -extent if wrap else 0
     message = f"index {{}} is out of range for an axis of extent {extent}."
     indices = checked(indices, (indices >= lowest) & (indices < extent), "index", message)
-    return x.job.add("gather", [x, where(indices < 0, indices + extent, indices) if wrap else indices], axis=axis)
+    return x.graph.add("gather", [x, where(indices < 0, indices + extent, indices) if wrap else indices], axis=axis)
 
 
 def _is_position(item: Any) -> bool:
@@ -142,7 +142,7 @@ def _select(x: Value, template: tuple[Any, ...]) -> _Selection:
             window.append(_sliced(x, len(window), *(_ALL if isinstance(item, str) else item)))
             shape.append(window[-1][2])
         elif isinstance(item, Number):
-            window.append((0, 1, 1, x.job.tape.apply(_position, item, len(window), x.shape[len(window)]).index))
+            window.append((0, 1, 1, x.graph.tape.apply(_position, item, len(window), x.shape[len(window)]).index))
         else:
             window.append((_position(item, len(window), x.shape[len(window)]), 1, 1, None))
     # NumPy puts the array's axes first when a slice, None or the ellipsis parts it from an integer.
@@ -171,7 +171,7 @@ def _sliced(x: Value, axis: int, start: Any, stop: Any, step: Any) -> tuple[int,
             "Write it as i:i + n with n fixed, use a mask, or list the number in jit(..., static=...).",
         )
     count = len(range(0, span, step))
-    return (0, step, count, x.job.tape.apply(_first, start, stop, step, count, x.shape[axis]).index)
+    return (0, step, count, x.graph.tape.apply(_first, start, stop, step, count, x.shape[axis]).index)
 
 
 def _first(start: int, stop: int, step: int, count: int, extent: int) -> int:

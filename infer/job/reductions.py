@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
     """Add the primitive. An empty reduction gives the identity."""
     axes = as_axes(axis, x.ndim)
-    result = x.job.add("reduce", [x], kind=kind, axes=tuple(sorted(axes))) if axes else x
+    result = x.graph.add("reduce", [x], kind=kind, axes=tuple(sorted(axes))) if axes else x
     return result if keepdims else squeeze(result, axes)
 
 
@@ -68,7 +68,7 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
         found = found | (x != x)
     flat: Any = 0
     for index in axes:
-        count = x.job.iota(x.shape, index, x.placement)
+        count = x.graph.iota(x.shape, index, x.placement)
         flat = count if index == axes[0] else flat * x.shape[index] + count
     return reduce(where(found, flat, x.size), "min", axes, keepdims)
 
@@ -80,7 +80,7 @@ def matmul(a: Value, b: Value) -> Value:
     dtype = dtypes.promote(a.dtype, b.dtype)
     left = astype(expand_dims(a, 0) if a.ndim == 1 else a, dtype)
     right = astype(expand_dims(b, 1) if b.ndim == 1 else b, dtype)
-    return squeeze(a.job.add("matmul", [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+    return squeeze(a.graph.add("matmul", [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 
 def vecdot(a: Value, b: Value, axis: int) -> Value:

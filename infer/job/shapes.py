@@ -23,13 +23,13 @@ def reshape(x: Value, shape: Any) -> Value:
         if shape.count(-1) > 1 or known <= 0 or x.size % known:
             raise ShapeError(f"cannot reshape {x.shape} into {shape}.", f"The new shape must hold {x.size} elements.")
         shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
-    return x if shape == x.shape else x.job.add("reshape", [x], shape=shape)
+    return x if shape == x.shape else x.graph.add("reshape", [x], shape=shape)
 
 
 def transpose(x: Value, axes: Axes) -> Value:
     """Return `x` with its axes permuted, or reversed for None."""
     order = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
-    return x if order == tuple(range(x.ndim)) else x.job.add("transpose", [x], axes=order)
+    return x if order == tuple(range(x.ndim)) else x.graph.add("transpose", [x], axes=order)
 
 
 def swapaxes(x: Value, first: int, second: int) -> Value:
@@ -51,7 +51,7 @@ def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
 def broadcast_to(x: Value, shape: Any) -> Value:
     """Return `x` broadcast to `shape`."""
     shape = as_shape(shape)
-    return x if shape == x.shape else x.job.add("broadcast", [x], shape=shape)
+    return x if shape == x.shape else x.graph.add("broadcast", [x], shape=shape)
 
 
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
@@ -73,7 +73,7 @@ def concat(values: Sequence[Value], axis: int | None) -> Value:
     """Return the values joined along an axis, or flattened and joined for None."""
     dtype = dtypes.promote(*(x.dtype for x in values))
     values = [astype(reshape(x, -1) if axis is None else x, dtype) for x in values]
-    return values[0].job.add("concat", values, axis=as_axis(axis or 0, values[0].ndim))
+    return values[0].graph.add("concat", values, axis=as_axis(axis or 0, values[0].ndim))
 
 
 def stack(values: Sequence[Value], axis: int) -> Value:

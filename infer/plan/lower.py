@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nkern.infer.job.graph import Job, Value
+from nkern.infer.job.graph import Graph, Value
 from nkern.infer.ops import find_op
 from nkern.infer.ops.local import LocalGraph, Node, Site
 from nkern.infer.plan.boxing import box_stage
@@ -11,13 +11,13 @@ from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout, stages, traffic
 
 
-def live_values(job: Job, outputs: Sequence[Value]) -> list[Value]:
+def live_values(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
     """Return, in order, the values on which `outputs` depend. Every rank finds the same ones."""
     live = set(outputs)
-    for value in reversed(job.values):
+    for value in reversed(graph.values):
         if value in live:
             live.update(value.inputs, [value.twin] if value.twin else [])
-    return [value for value in job.values if value in live]
+    return [value for value in graph.values if value in live]
 
 
 def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple[list[Node], list[Node | None]]:

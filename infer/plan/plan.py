@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nkern.infer.job.graph import Job, Value
+from nkern.infer.job.graph import Graph, Value
 from nkern.infer.plan.buffers import allocate, work_in_place
 from nkern.infer.plan.lower import live_values, lower
 from nkern.infer.plan.schedule import Strides, schedule
@@ -55,11 +55,11 @@ class Plan:
 
 
 def make_plan(
-    job: Job, outputs: Sequence[Value], rank: int, strides: Strides | None = None, donated: Collection[int] = ()
+    graph: Graph, outputs: Sequence[Value], rank: int, strides: Strides | None = None, donated: Collection[int] = ()
 ) -> Plan:
     """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten."""
     strides = strides or {}
-    values = live_values(job, outputs)
+    values = live_values(graph, outputs)
     nodes, results = lower(values, outputs, rank)
     steps, views = work_in_place(*schedule(nodes, results, strides, rank), set(donated) - set(strides))
     return Plan(rank, tuple(steps), tuple(views), allocate(steps, views), sum(map(_work, values)))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nkern.infer.arguments import Axes
-from nkern.nn import composites
+from nkern.infer.job import nn as composites
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 

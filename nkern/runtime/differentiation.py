@@ -33,11 +33,11 @@ class Traced:
     """Differentiates within a trace."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._job = trace, trace.job
+        self._trace, self._graph = trace, trace.graph
 
     def now(self) -> int:
         """Return a number that is above those of all the tensors so far."""
-        return len(self._job.values)
+        return len(self._graph.values)
 
     @contextlib.contextmanager
     def watching(self, arguments: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -53,28 +53,30 @@ class Traced:
 
     def alias(self, x: Tensor) -> Tensor:
         """Return another tensor that is `x`."""
-        return Tensor._tracing(self._job.alias(self._trace.value(x)))
+        return Tensor._tracing(self._graph.alias(self._trace.value(x)))
 
     def stopped(self, x: Tensor) -> Tensor:
         """Return `x` as a constant."""
-        return Tensor._tracing(self._job.stopped(self._trace.value(x)))
+        return Tensor._tracing(self._graph.stopped(self._trace.value(x)))
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         """Return `result` with the gradient `pull`. What was made from number `first` on is its function's own."""
         value, given = self._trace.value(result), list(map(self._trace.value, inputs))
         _, captured = ancestry([value], first, gradients.parents, given)
         # These stand between the result and what it captured, so that a gradient which goes there is noticed.
-        guards = [self._job.derive(self._job.alias(x), lambda *_: _refuse_captured(name) or (), [x]) for x in captured]  # type: ignore[func-returns-value]
+        guards = [
+            self._graph.derive(self._graph.alias(x), lambda *_: _refuse_captured(name) or (), [x]) for x in captured
+        ]  # type: ignore[func-returns-value]
 
         def pull_values(g: Value, *_: Value) -> list[Value | None]:
             parts = [None if part is None else self._trace.value(part) for part in pull(Tensor._tracing(g))]
             return [*parts, *guards]
 
-        return Tensor._tracing(self._job.derive(self._job.alias(value), pull_values, [*given, *guards]))
+        return Tensor._tracing(self._graph.derive(self._graph.alias(value), pull_values, [*given, *guards]))
 
     def recompute(self, results: Sequence[Tensor], first: int) -> None:
         """Let go of what was made from number `first` on, apart from `results`."""
-        gradients.recompute(self._job, first, list(map(self._trace.value, results)))
+        gradients.recompute(self._graph, first, list(map(self._trace.value, results)))
 
 
 class Eager:
@@ -179,7 +181,7 @@ def _pullback(function: Callable[..., Value], index: int, count: int) -> Callabl
 
     def pullback(*arguments: Any) -> Value:
         operands, (g, *static) = list(arguments[:count]), arguments[count:]
-        x = operands[index] = g.job.alias(operands[index])
+        x = operands[index] = g.graph.alias(operands[index])
         (found,) = gradients.gradients(function(*operands, *static), g, [x])
         return zeros(x.spec, g) if found is None else found
 

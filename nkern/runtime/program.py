@@ -29,7 +29,7 @@ class Program:
 
     def __init__(self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int]) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
-        job, solo = trace.job, trace.solo
+        graph, solo = trace.graph, trace.solo
         outputs: list[Value] = []
 
         def output(value: Value) -> int:
@@ -40,7 +40,7 @@ class Program:
         self._results = [(output(trace.value(x)), None) if isinstance(x, Tensor) else (None, x) for x in results]
         for x in results:
             if isinstance(x, Number):
-                job.check_number(x)
+                graph.check_number(x)
         now = [x._value if isinstance(x, Tensor) else None for x in trace.stand_ins]
         self._assigned = [
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
@@ -50,17 +50,19 @@ class Program:
         self._captured_keys = [x._key for x in self._captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
         self._specs = [value.spec for value in outputs]
-        self._placements = {value.placement for value in live_values(job, outputs)}
-        self._tape, self._solo = job.tape, solo
-        inputs = sorted((x for x in job.values if x.config.op == "input"), key=lambda x: x.config["index"])
-        self._readers = [_reader(source, x.dtype, trace.leaves) for source, x in zip(job.sources, inputs, strict=True)]
+        self._placements = {value.placement for value in live_values(graph, outputs)}
+        self._tape, self._solo = graph.tape, solo
+        inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
+        self._readers = [
+            _reader(source, x.dtype, trace.leaves) for source, x in zip(graph.sources, inputs, strict=True)
+        ]
         given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
-        leaves = {i: x.position for i, x in enumerate(job.sources) if isinstance(x, Leaf)}
+        leaves = {i: x.position for i, x in enumerate(graph.sources) if isinstance(x, Leaf)}
         hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], np.ndarray)}
         self._owners = {
-            i: leaf for i, leaf in leaves.items() if leaf in given and not job.sources[i].twin and i not in hosts
+            i: leaf for i, leaf in leaves.items() if leaf in given and not graph.sources[i].twin and i not in hosts
         }
-        self.plan = make_plan(job, outputs, 0 if solo else world.rank(), trace.strides, self._owners)
+        self.plan = make_plan(graph, outputs, 0 if solo else world.rank(), trace.strides, self._owners)
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
             index
@@ -207,6 +209,8 @@ def _reduced_arguments(
         for leaf, x in enumerate(trace.initial)
         if x is not None and x.resolved and x.twin is None and x is now[leaf] and leaf not in donated
     }
-    live = live_values(trace.job, outputs) if pending else []
+    live = live_values(trace.graph, outputs) if pending else []
     needed = {(x, spec) for value in live for x, spec in zip(value.inputs, value.signature.inputs, strict=True)}
-    return [(leaf, x.job.box(x, x.resolved)) for x, leaf in pending.items() if x.resolved and (x, x.resolved) in needed]
+    return [
+        (leaf, x.graph.box(x, x.resolved)) for x, leaf in pending.items() if x.resolved and (x, x.resolved) in needed
+    ]

@@ -38,7 +38,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
 
 
 def _moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
-    return x.job.box(x, x.spec.moved(placement, sbp))
+    return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
 class Tensor(Operators):

@@ -14,7 +14,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, RangeError, ShapeError, TracingError
 from nkern.infer.job import arithmetic
-from nkern.infer.job.graph import Job, Value
+from nkern.infer.job.graph import Graph, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
@@ -69,8 +69,8 @@ class Trace:
 
     def __init__(self, leaves: Sequence[Any], fixed_numbers: bool, solo: bool) -> None:
         """`fixed_numbers` says that the job will be used only with numbers of the same `safe_width`."""
-        self.job, self.solo = Job(), solo
-        self.job.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
+        self.graph, self.solo = Graph(), solo
+        self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
         self.strides: dict[int, tuple[int, ...]] = {}
         self._captured: dict[int, Tensor] = {}
@@ -88,12 +88,12 @@ class Trace:
                 yield
         finally:
             active.reset(token)
-            self.job.tape.open, self.job.tape.lift = False, None
+            self.graph.tape.open, self.graph.tape.lift = False, None
             self._remakes.clear()
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
-        self.job.label = name
+        self.graph.label = name
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
@@ -129,7 +129,7 @@ class Trace:
                 self._remakes[x](placement) if placement and x in self._remakes and x.placement is not placement else x
             )
         if isinstance(x, Number):
-            return self.job.scalar(x, dtypes.promote(x.type), placement or self._default_placement())
+            return self.graph.scalar(x, dtypes.promote(x.type), placement or self._default_placement())
         array = memory.read_only(memory.copy(host_array(x)))
         return self._host(array, array, placement)
 
@@ -144,7 +144,7 @@ class Trace:
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
-        if x._value is not None and x._value.job is self.job:
+        if x._value is not None and x._value.graph is self.graph:
             return x
         if id(x) not in self._captured:
             self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves), False)
@@ -169,7 +169,7 @@ class Trace:
             if x._twin is not None:
                 value.twin = self._input(x._twin.spec, Leaf(position, twin=True), x._twin._shard)
                 # Lowering needs the twin first.
-                self.job.values[-2:] = value.twin, value
+                self.graph.values[-2:] = value.twin, value
             return Tensor._tracing(value)
         if isinstance(x, TensorSpec):
             return Tensor._tracing(self._input(x, Leaf(position), None))
@@ -177,7 +177,7 @@ class Trace:
             return Tensor._tracing(self._host(Leaf(position), x, None))
         if x is None:
             return None
-        return self.job.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
+        return self.graph.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
 
     def _host(self, source: Any, array: Array, placement: Placement | None) -> Value:
         spec = TensorSpec.create(array.shape, array.dtype, placement or self._default_placement(), B)
@@ -187,16 +187,16 @@ class Trace:
 
     def _input(self, spec: TensorSpec, source: Any, example: Array | None) -> Value:
         if example is not None and not example.flags.c_contiguous:
-            self.strides[len(self.job.sources)] = example.strides
-        return self.job.input(spec, source)
+            self.strides[len(self.graph.sources)] = example.strides
+        return self.graph.input(spec, source)
 
 
-def current_job() -> Job:
+def current_graph() -> Graph:
     """Return the job that the call in progress is filling."""
     trace = active.get()
     if trace is None:
         raise TracingError("no job is being traced.")
-    return trace.job
+    return trace.graph
 
 
 def _is_weak(x: Any) -> bool:

@@ -51,7 +51,7 @@ def test_shards_are_equal():
 def result_if_nothing_is_boxed(case, specs):
     found = []
     nk.jit(lambda *xs: found.append(FUNCTIONS[case["op"]](*xs, **case["attrs"]))).explain(*specs)
-    for value in found[0]._value.job.values:
+    for value in found[0]._value.graph.values:
         if [x.spec for x in value.inputs] != list(value.signature.inputs):
             return None
     return found[0]

@@ -16,7 +16,7 @@ import nkern as nk
 from nkern.codegen.reference import REDUCERS
 from nkern.infer import OpConfig, TensorSpec, infer_op, layout_rules
 from nkern.infer.inference import signature_under
-from nkern.infer.job.graph import Job, Value
+from nkern.infer.job.graph import Graph, Value
 from nkern.infer.ops import OPS
 from nkern.infer.plan.plan import make_plan
 from nkern.runtime.executable import Executable
@@ -99,13 +99,13 @@ def random_cuts(spec, rng):
 
 def run_by_pieces(config, signature, arrays, rng):
     """Return the whole output, after checking that ranks which should hold copies do."""
-    job, output = Job(), signature.output
-    inputs = tuple(job.input(spec, None) for spec in signature.inputs)
-    job.values.append(Value(job, config, inputs, signature, output, "", ""))
+    graph, output = Graph(), signature.output
+    inputs = tuple(graph.input(spec, None) for spec in signature.inputs)
+    graph.values.append(Value(graph, config, inputs, signature, output, "", ""))
     parts = [pieces(array, x.placement, x.sbp, rng, x.spec.cuts) for array, x in zip(arrays, inputs, strict=True)]
     layers = {}
     for rank in output.placement.ranks:
-        plan = make_plan(job, job.values[-1:], rank)
+        plan = make_plan(graph, graph.values[-1:], rank)
         assert not plan.collectives
         (shard,) = Executable(plan, len(arrays), True).run([part[rank].copy() for part in parts], (), [])
         position = list(zip(output.sbp, output.placement.coordinates(rank), strict=True))

@@ -12,7 +12,6 @@ from layouts import assert_matches, every_sbp, placements, quarters, scattered
 import nkern as nk
 from nkern import B, P, S
 from nkern.codegen import memory
-from nkern.comm.meeting import Meeting
 
 pytestmark = pytest.mark.ranks
 
@@ -165,13 +164,12 @@ def test_ranks_outside_a_placement_hold_the_shape_and_run_their_own_programs():
     assert (like.shape, like.dtype, like.placement, like.sbp) == ((5, 2), nk.int8, last, (S(1),))
 
 
-def test_a_pending_sum_is_resolved_once(monkeypatch):
-    calls, agree = [], Meeting.agree
+def test_a_pending_sum_is_resolved_once():
     x = nk.sum(nk.ones((6, 3), sbp=S(0)), axis=0)
     addend = x.local().copy()
-    monkeypatch.setattr(Meeting, "agree", lambda *a, **k: calls.append(a[1]) or agree(*a, **k))
-    results = [x + 1, nk.exp(x), nk.jit(lambda x: x * x)(x), x.numpy(), repr(x)]
-    assert calls == ["all_reduce"] * (nk.world_size() > 1)
+    with nk.comm.record() as calls:
+        results = [x + 1, nk.exp(x), nk.jit(lambda x: x * x)(x), x.numpy(), repr(x)]
+    assert [call.op for call in calls] == ["all_reduce"] * (nk.world_size() > 1)
     assert (x.sbp, x.local().tolist(), results[2].numpy().tolist()) == ((P,), addend.tolist(), [36] * 3)
     x *= 2
     assert (x + 1).numpy().tolist() == [13] * 3

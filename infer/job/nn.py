@@ -37,7 +37,7 @@ def softmax(x: Value, axis: Axes) -> Value:
     """Subtracting the maximum keeps the exponentials from overflowing."""
     weights = _exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
-    return x.job.derive(result, lambda g, y, _: [y * (g - reduce(g * y, "sum", axis))], [x])
+    return x.graph.derive(result, lambda g, y, _: [y * (g - reduce(g * y, "sum", axis))], [x])
 
 
 @_in_float
@@ -45,14 +45,14 @@ def log_softmax(x: Value, axis: Axes) -> Value:
     """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
     shifted = x - reduce(x, "max", axis)
     result = shifted - _log(reduce(_exp(shifted), "sum", axis))
-    return x.job.derive(result, lambda g, y, _: [g - _exp(y) * reduce(g, "sum", axis)], [x])
+    return x.graph.derive(result, lambda g, y, _: [g - _exp(y) * reduce(g, "sum", axis)], [x])
 
 
 @_in_float
 def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
     """An infinite maximum is not subtracted, since that would give NaN."""
     top = reduce(x, "max", axis)
-    top = x.job.stopped(where(UNARY["isfinite"](top), top, 0))
+    top = x.graph.stopped(where(UNARY["isfinite"](top), top, 0))
     result = _log(reduce(_exp(x - top), "sum", axis)) + top
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
@@ -81,7 +81,7 @@ def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any) -> Value:
 
     eps = as_value(eps, x.dtype, x)
     factor = 1 / _sqrt(mean(x * x, axes) + eps)
-    result = x.job.derive(x * factor, pull, [x, eps], factor)
+    result = x.graph.derive(x * factor, pull, [x, eps], factor)
     return result if weight is None else result * astype(weight, x.dtype)
 
 
@@ -111,18 +111,18 @@ def gelu(x: Value, approximate: str) -> Value:
         spread = gate * (1 - gate)
         return [g * (gate + where(spread == 0, 0, spread * x * (x * x * (-3 * 0.044715 * slope) - slope)))]
 
-    return x.job.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
+    return x.graph.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
 
 
 def relu(x: Value) -> Value:
     """NaN stays NaN. The gradient at zero is zero."""
-    return x.job.derive(BINARY["maximum"](x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
+    return x.graph.derive(BINARY["maximum"](x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
 
 
 @_in_float
 def sigmoid(x: Value) -> Value:
     """An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN."""
-    return x.job.derive(1 / (1 + _exp(-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
+    return x.graph.derive(1 / (1 + _exp(-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
 
 
 @_in_float
@@ -133,7 +133,7 @@ def silu(x: Value) -> Value:
         gate = sigmoid(x)
         return [g * (gate * (1 + x * (1 - gate)))]
 
-    return x.job.derive(x / (1 + _exp(-x)), pull, [x])
+    return x.graph.derive(x / (1 + _exp(-x)), pull, [x])
 
 
 @takes(scalars=(4,), none=(3, 4))
@@ -149,7 +149,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
     if mask is not None:
         mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
         operands.append(reshape(mask, (1,) * (4 - mask.ndim) + mask.shape))
-    return q.job.add("attention", operands, causal=bool(causal))
+    return q.graph.add("attention", operands, causal=bool(causal))
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
@@ -162,8 +162,8 @@ def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
     if padding_idx is None:
         return rows
     padding = as_int(padding_idx, "padding_idx") % table.shape[0]
-    return ids.job.derive(
-        ids.job.alias(rows), lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids
+    return ids.graph.derive(
+        ids.graph.alias(rows), lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids
     )
 
 
@@ -171,7 +171,7 @@ def _cross_entropy_gradient(
     g: Value, _: Value, logits: Value, targets: Value, counted: Value, top: Value, spread: Value
 ) -> list[Value]:
     """Each rank needs only its own classes and a few numbers for each row."""
-    classes = g.job.iota(logits.shape[-1:], 0, g.placement)
+    classes = g.graph.iota(logits.shape[-1:], 0, g.placement)
     chances = _exp(logits - top - spread)
     return [where(counted, g * where(classes == targets, chances - 1, chances), 0)]
 
@@ -191,10 +191,10 @@ def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: s
     targets = expand_dims(astype(targets, dtypes.int64), -1)
     counted = targets != as_int(ignore_index, "ignore_index")
     picked = take_along_axis(logits, where(counted, targets, 0), -1, wrap=False)
-    top = logits.job.stopped(reduce(logits, "max", -1))
+    top = logits.graph.stopped(reduce(logits, "max", -1))
     spread = _log(reduce(_exp(logits - top), "sum", -1))
     losses = where(counted, spread - (picked - top), 0)
-    logits.job.derive(losses, _cross_entropy_gradient, [logits], targets, counted, top, spread)
+    logits.graph.derive(losses, _cross_entropy_gradient, [logits], targets, counted, top, spread)
     if reduction == "none":
         return squeeze(losses, -1)
     total = reduce(losses, "sum", None, False)
