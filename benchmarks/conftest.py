@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -72,13 +73,13 @@ class Contest:
 
     def run(
         self, case: Sequence[Any], ours: str, peers: Sequence[str], target: float, tolerance: float, rounds: int
-    ) -> None:
-        """Time a case beside its fastest peer."""
+    ) -> float:
+        """Time a case beside its fastest peer, and return our seconds."""
         for peer in peers:
-            self.require(peer.split()[0].replace("OpenBLAS", "numpy"))
+            self.require(re.split("[ .]", peer)[0].replace("OpenBLAS", "numpy").lower())
         for contender in (ours, *peers):
             self.hire(contender, ["mpiexec", "-n", contender.split()[-2]] if contender.endswith("ranks") else [])
-        self.compare(self.timers(case, [ours, *peers], tolerance, ROUND), target, rounds)
+        return self.compare(self.timers(case, [ours, *peers], tolerance, ROUND), target, rounds)
 
     def hire(self, contender: str, launcher: Sequence[str], python: str = sys.executable) -> None:
         if contender not in self.workers:
@@ -120,12 +121,13 @@ class Contest:
         self.benchmark.extra_info.update(seconds_per_call=times, ratios=ratios)
         return {contender: statistics.median(seconds) for contender, seconds in times.items()}, ratios
 
-    def compare(self, timers: Timers, target: float, rounds: int) -> None:
+    def compare(self, timers: Timers, target: float, rounds: int) -> float:
         """Report nkern beside the fastest peer."""
         medians, ratios = self.race(timers, rounds)
         best = min(ratios, key=medians.__getitem__)
         self.benchmark.extra_info.update(fastest_peer=best, target=target)
         self.report(next(iter(medians.values())), medians[best], best, ratios[best], target)
+        return next(iter(medians.values()))
 
     def report(self, ours: float, theirs: float, peer: str, ratio: float, target: float | None) -> None:
         verdict = "" if target is None else f"{target:6.2f}  {'met' if ratio >= target else 'MISSED'}"

@@ -10,6 +10,7 @@ from typing import Any
 import cases
 import collective_cases
 import numpy as np
+import training_cases
 
 SAMPLES = 4096
 
@@ -26,9 +27,8 @@ def main(folder: str) -> None:
         contender = json.loads(pipe.readline())
         while (command := json.loads(pipe.readline() or "null")) is not None:
             if isinstance(command, list):
-                call = (getattr(cases, command[0], None) or getattr(collective_cases, command[0]))(
-                    contender, *command[1:]
-                )
+                module = next(x for x in (cases, collective_cases, training_cases) if hasattr(x, command[0]))
+                call = getattr(module, command[0])(contender, *command[1:])
                 flat = np.asarray(getattr(call, "result", call())).ravel()
                 answer: Any = flat[np.linspace(0, flat.size - 1, min(SAMPLES, flat.size)).astype(int)].tolist()
                 del flat

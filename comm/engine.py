@@ -25,7 +25,7 @@ from nkern.comm.wire import pause
 PATIENCE = 1.0
 # The most letters from other ranks that are kept under one key. Only those that nobody reads can pile up so.
 MAX_LETTERS = 4096
-ENDED = "MPI has been finalised, or the program has ended."
+ENDED = "MPI has been finalised, the environment has been closed, or the program has ended."
 # MPI may take several probes to show what has arrived. So many are made after so many seconds without one.
 _THOROUGH, _AWAY = 16, 0.25
 

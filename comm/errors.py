@@ -9,29 +9,43 @@ from nkern.infer.errors import ArgumentError, Error, IndexingError
 class CollectiveError(Error, RuntimeError):
     """A collective failed."""
 
+    kind = "collective_failed"
+
 
 class CollectiveArgumentError(CollectiveError, ValueError, TypeError):
     """A member passed something that the collective cannot use."""
+
+    kind = "bad_argument"
 
 
 class MismatchError(CollectiveError, ValueError):
     """The members disagree on what the collective is."""
 
+    kind = "mismatch"
+
 
 class CollectiveTimeoutError(CollectiveError, TimeoutError):
     """Some members did not arrive in time."""
+
+    kind = "timeout"
 
 
 class DeadlockError(CollectiveTimeoutError):
     """Some ranks are waiting for each other, so none can ever arrive."""
 
+    kind = "deadlock"
+
 
 class CancelledError(CollectiveError):
     """A member cancelled the collective, or was interrupted."""
 
+    kind = "cancelled"
+
 
 class RankLeftError(CollectiveError):
     """A member's program ended without taking part."""
+
+    kind = "rank_left"
 
 
 _SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__(), DeadlockError]

@@ -37,11 +37,11 @@ class Service:
         self._is_stopping, self._next_look = False, 0.0
         self._thread = threading.Thread(target=self._run, name="nkern-service", daemon=True)
         self._thread.start()
-        atexit.register(self._leave)
+        atexit.register(self.leave)
         os.register_at_fork(after_in_child=self._disown)
         if mpi := self.engine.wire.mpi:
             # MPI deletes the attributes of COMM_SELF first, should the user finalise it.
-            mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self._leave), None)
+            mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=self.leave), None)
 
     def _serve(self) -> None:
         self.engine.poll()
@@ -69,7 +69,7 @@ class Service:
             sys.excepthook(*sys.exc_info())
             raise
 
-    def _leave(self, *_: Any) -> None:
+    def leave(self, *_: Any) -> None:
         """Finish what was started. Then answer for this rank until all have ended, so that none waits for it."""
         engine, start = self.engine, time.monotonic()
         if os.getpid() != self._process or engine.refusal:

@@ -18,15 +18,19 @@ class Error(Exception):
     """The base of every nkern error. Each subclass is also the built-in that a NumPy user would catch.
 
     Attributes:
+        kind: a word for the cause that a program can test, such as "shape_mismatch".
         op: the public call that failed, if one did.
         line: the user's ``file:line``, if it is known.
     """
 
+    kind = "check_failed"
     op: str | None = None
     line: str | None = None
 
-    def __init__(self, cause: str, fix: str = "") -> None:
+    def __init__(self, cause: str, fix: str = "", kind: str = "") -> None:
         super().__init__(cause)
+        if kind:
+            self.kind = kind
         self.cause = cause
         self.fix = fix
         self._operands: Sequence[str] = ()
@@ -49,57 +53,105 @@ class Error(Exception):
 class ArgumentError(Error, ValueError):
     """An argument has a value that the call cannot use."""
 
+    kind = "bad_argument"
+
 
 class ShapeError(ArgumentError):
     """Shapes do not fit the op or each other."""
+
+    kind = "shape_mismatch"
 
 
 class AxisError(ArgumentError, np.exceptions.AxisError):
     """An axis does not exist."""
 
+    kind = "bad_axis"
+
 
 class PlacementError(ArgumentError):
     """A placement or SBP is malformed, or does not fit the tensor or the job."""
+
+    kind = "bad_placement"
+
+
+class BoxingError(PlacementError):
+    """An op would have to move a tensor whose boxing is disabled."""
+
+    kind = "boxing_disabled"
+
+
+class JobError(ArgumentError):
+    """A job cannot be built or run as asked. Each cause has a `kind` of its own."""
+
+
+class FormatError(ArgumentError):
+    """Stored text is damaged, or is of another format."""
+
+    kind = "bad_format"
 
 
 class ArgumentTypeError(Error, TypeError):
     """An argument has a type that the call cannot use."""
 
+    kind = "bad_argument_type"
+
 
 class DTypeError(ArgumentTypeError):
     """A dtype is unknown, or does not fit the op."""
+
+    kind = "bad_dtype"
 
 
 class TracingError(ArgumentTypeError):
     """A traced function needs a value that exists only at run time."""
 
+    kind = "tracing"
+
 
 class IndexingError(Error, IndexError):
     """An index is out of range or malformed."""
+
+    kind = "bad_index"
 
 
 class RangeError(Error, OverflowError):
     """A number does not fit its dtype."""
 
+    kind = "out_of_range"
+
 
 class UnsupportedError(Error, NotImplementedError):
     """The request is meaningful, but nkern does not offer it."""
+
+    kind = "unsupported"
 
 
 class SpentError(Error, RuntimeError):
     """A tensor was used after it was donated."""
 
+    kind = "spent"
+
 
 class SetupError(Error, RuntimeError):
     """The launcher, the MPI library or a setting is wrong."""
+
+    kind = "setup"
 
 
 class OutOfMemoryError(Error, builtins.MemoryError):
     """A buffer could not be allocated."""
 
+    kind = "out_of_memory"
+
 
 class UnknownSymbolError(Error, KeyError):
     """No living symbol has this id."""
+
+    kind = "symbol_not_found"
+
+
+class RetraceWarning(UserWarning):
+    """A `jit` function is traced at nearly every call, which costs far more than running it."""
 
 
 def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

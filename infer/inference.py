@@ -13,11 +13,11 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.errors import ArgumentError, BoxingError, PlacementError
 from nkern.infer.ops import find_op
 from nkern.infer.ops.factors import Axes
 from nkern.infer.ops.record import Form, Rule, rules
-from nkern.infer.sbp import SBP, B
+from nkern.infer.sbp import SBP, B, sbp_text
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import Cuts, TensorSpec, even_cuts
 from nkern.infer.traffic import traffic
@@ -44,10 +44,7 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
     if len({spec.mirrored for spec in upstream}) > 1:
         raise PlacementError("mirrored and global tensors cannot be mixed.", "Make every operand one or the other.")
     if op.form is None:
-        stated: TensorSpec = config["spec"]
-        if any((spec.shape, spec.dtype, spec.mirrored) != (stated.shape, stated.dtype, False) for spec in upstream):
-            raise PlacementError(f"{upstream[0]} cannot be boxed to {stated}.", "Boxing changes only the layout.")
-        return OpSignature((stated,) * len(upstream), stated)
+        return op.stated(config, upstream)
     if len({spec.placement for spec in upstream}) > 1:
         raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
     form = op.form(config, upstream)
@@ -55,7 +52,21 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
     candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
     if len(candidates) > 1:
         candidates = [min(candidates, key=lambda choice: _price(form, upstream, choice))]
-    return signature_under(form, upstream, candidates[0])
+    signature = signature_under(form, upstream, candidates[0])
+    if signature.output.boxing_disabled:
+        for have, need in zip(upstream, signature.inputs, strict=True):
+            refuse_transfer(have, need)
+    return signature
+
+
+def refuse_transfer(have: TensorSpec, need: TensorSpec) -> None:
+    """Raise if a boxing would move data between ranks."""
+    if traffic(have, need):
+        change = f"from {sbp_text(have.sbp)} to {sbp_text(need.sbp)}{', cut elsewhere' * (have.sbp == need.sbp)}"
+        raise BoxingError(
+            f"boxing is disabled, but a {have.shape} {have.dtype} tensor would have to move {change}.",
+            "Move it yourself with .to(sbp=...), or choose layouts that fit each other.",
+        )
 
 
 def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
@@ -74,8 +85,9 @@ def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence
     )
     first, sbp = upstream[0], tuple(rule.output for rule in choice)
     output_cuts, batch_axis = along(form.factors.output, form.shape), _batch_axis(form, upstream)
+    flags = first.mirrored, any(spec.boxing_disabled for spec in upstream)
     return OpSignature(
-        inputs, TensorSpec(form.shape, form.dtype, first.placement, sbp, output_cuts, batch_axis, first.mirrored)
+        inputs, TensorSpec(form.shape, form.dtype, first.placement, sbp, output_cuts, batch_axis, *flags)
     )
 
 

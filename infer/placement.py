@@ -60,7 +60,9 @@ class Placement(Symbol):
 
     def __post_init__(self) -> None:
         if not isinstance(self.device, str) or self.device not in DEVICES:
-            raise PlacementError(f"{self.device!r} is not a device.", 'Pass "cpu" or "cuda" first, then the ranks.')
+            raise PlacementError(
+                f"{self.device!r} is not a device.", 'Pass "cpu" or "cuda" first, then the ranks.', "device_not_found"
+            )
         if len(self.ranks) > MAX_RANKS:
             raise PlacementError(f"a placement has at most {MAX_RANKS} ranks, not {len(self.ranks)}.")
         if min(self.ranks) < 0 or len(set(self.ranks)) != math.prod(self.shape):
@@ -102,6 +104,11 @@ class Placement(Symbol):
         for machine, number in sorted(pairs):
             devices.setdefault(machine, []).append(number)
         return devices
+
+    @property
+    def host(self) -> "Placement":
+        """The same ranks, on "cpu"."""
+        return self._from_fields("cpu", self.shape, self.ranks, self.described_width)
 
     @property
     def ndim(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from nkern.infer import environment
+from nkern.infer.errors import ArgumentError
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import SBP, B, SBPLike, per_mesh_axis
 from nkern.infer.symbols import Symbol
@@ -19,6 +20,7 @@ class Scope(Symbol):
     placement: Placement
     sbp: tuple[SBP, ...]
     parent: "Scope | None" = None
+    prefix: str = ""
 
     def sbp_for(self, placement: Placement) -> tuple[SBP, ...]:
         """Return the default SBP on `placement`: this scope's if it has the right length, else broadcast."""
@@ -39,14 +41,25 @@ def current_scope() -> Scope:
     return entered.get() or _outermost(sum(map(len, environment.machines())))
 
 
+def scope_options() -> dict[str, str]:
+    """Return the options that `scope` accepts, each with its meaning."""
+    return {
+        "placement": 'The placement of new tensors. Outermost, it is every rank, on "cpu".',
+        "sbp": "The SBP of new tensors, where it fits their shape. Outermost, it is B.",
+        "prefix": "Text to put before the names of a job's new ops, after that of the enclosing scope.",
+    }
+
+
 @contextlib.contextmanager
-def scope(placement: Placement | None = None, sbp: SBPLike | None = None) -> Iterator[Scope]:
-    """Set the default placement and SBP of the tensors made in a block. What is left out is inherited."""
+def scope(placement: Placement | None = None, sbp: SBPLike | None = None, prefix: str = "") -> Iterator[Scope]:
+    """Set defaults for a block. What is left out is inherited. `scope_options` describes each."""
+    if not isinstance(prefix, str) or "/" in prefix:
+        raise ArgumentError(f"the prefix {prefix!r} cannot begin an op's name.", 'Pass text without "/".', "bad_name")
     parent = entered.get()
     placement = current_scope().placement if placement is None else as_placement(placement)
     if sbp is None:
         sbp = parent.sbp_for(placement) if parent else B
-    inner = Scope(placement, per_mesh_axis(sbp, placement.ndim), parent)
+    inner = Scope(placement, per_mesh_axis(sbp, placement.ndim), parent, (parent.prefix if parent else "") + prefix)
     token = entered.set(inner)
     try:
         yield inner

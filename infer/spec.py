@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -47,6 +47,7 @@ class TensorSpec(Symbol):
             axes split has a piece for each of their positions, in row-major order.
         batch_axis: the axis that counts samples. The choice of layouts leaves it split if it is.
         mirrored: whether each rank holds an independent value, which is never boxed.
+        boxing_disabled: whether an op that reads it may not move data between ranks. Its result inherits that.
     """
 
     shape: Shape
@@ -56,6 +57,7 @@ class TensorSpec(Symbol):
     cuts: tuple[Cuts, ...]
     batch_axis: int | None = None
     mirrored: bool = False
+    boxing_disabled: bool = False
 
     def __post_init__(self) -> None:
         if len({entry.pending for entry in self.sbp} - {None}) > 1:
@@ -93,7 +95,13 @@ class TensorSpec(Symbol):
         if sbp is None:
             kept = self.sbp if placement.ndim == len(self.sbp) else [entry for entry in self.sbp if entry is not B]
             sbp = [*kept, *[B] * placement.ndim][: placement.ndim]
-        return replace(self.create(self.shape, self.dtype, placement, sbp), batch_axis=self.batch_axis)
+        created = self.create(self.shape, self.dtype, placement, sbp)
+        return replace(created, batch_axis=self.batch_axis, boxing_disabled=self.boxing_disabled)
+
+    def cut_at(self, cuts: Sequence[Cuts | None]) -> "TensorSpec":
+        """Describe the tensor of this SBP that has these cuts, and so their shape. None keeps an axis as it is."""
+        kept = tuple(new or old for new, old in zip(cuts, self.cuts, strict=True))
+        return replace(self, shape=tuple(bounds[-1] for bounds in kept), cuts=kept)
 
     def resolved(self, axes: Sequence[int] | None = None) -> "TensorSpec":
         """Describe this tensor once its pending reduction has been made, on the mesh `axes` or on all."""
@@ -151,6 +159,20 @@ def even_cuts(extent: int, pieces: Sequence[int]) -> Cuts:
     for count in pieces:
         sizes = [size // count + (index < size % count) for size in sizes for index in range(count)]
     return (0, *itertools.accumulate(sizes))
+
+
+def joined_cuts(spec: TensorSpec, shapes: Mapping[int, Shape]) -> list[Cuts | None]:
+    """Return the cuts of each axis that give the ranks shards of these shapes, or None where there are none."""
+    cuts: list[Cuts | None] = []
+    for axis in range(spec.ndim):
+        # For each piece of the axis, the extents that its holders have.
+        extents: dict[tuple[int, ...], set[int]] = {}
+        for rank, shape in shapes.items():
+            position = spec.placement.coordinates(rank) or ()
+            extents.setdefault(tuple(position[m] for m in spec.splitters(axis)), set()).add(shape[axis])
+        bounds = (0, *itertools.accumulate(min(extents[piece]) for piece in sorted(extents)))
+        cuts.append(bounds if all(len(found) == 1 for found in extents.values()) else None)
+    return cuts
 
 
 def _fits(entry: SBP, ndim: int) -> bool:

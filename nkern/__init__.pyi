@@ -127,6 +127,9 @@ from .runtime.world import rank, world_size
 from .statistics import all, any, argmax, argmin, matmul, max, mean, min, prod, std, sum, tensordot, var, vecdot
 
 __version__: str
+from .calibration import calibrate
+from .infer.errors import BoxingError, FormatError, JobError, RetraceWarning
+from .manipulation import disable_boxing
 
 __all__ = [
     "SBP",
@@ -134,14 +137,18 @@ __all__ = [
     "ArgumentTypeError",
     "AxisError",
     "B",
+    "BoxingError",
     "DTypeError",
     "Error",
+    "FormatError",
     "IndexingError",
+    "JobError",
     "OutOfMemoryError",
     "P",
     "Placement",
     "PlacementError",
     "RangeError",
+    "RetraceWarning",
     "S",
     "SetupError",
     "ShapeError",
@@ -167,12 +174,14 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_to",
+    "calibrate",
     "ceil",
     "clip",
     "comm",
     "concat",
     "cos",
     "custom_gradient",
+    "disable_boxing",
     "divide",
     "e",
     "empty",

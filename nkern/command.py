@@ -1,4 +1,4 @@
-"""The `nkern` command, which starts no MPI."""
+"""The `nkern` command."""
 
 import argparse
 import contextlib
@@ -45,7 +45,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("file", metavar="FILE", help='one graph, or {"graph_desc": [...]}; - reads standard input')
     command.set_defaults(run=_estimate)
+
+    command = commands.add_parser(
+        "calibrate",
+        help="measure this machine for the cost model",
+        description="Measure this machine, keep the profile in the cache folder, and print it. Run it as jobs are run.",
+    )
+    command.set_defaults(run=_calibrate)
     return parser
+
+
+def _calibrate(_: argparse.Namespace) -> int:
+    from nkern import calibrate, rank
+
+    profile = calibrate()
+    if rank() == 0:
+        _write(profile.to_json())
+    return 0
 
 
 def _estimate(options: argparse.Namespace) -> int:

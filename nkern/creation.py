@@ -30,7 +30,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, current_graph, host_array
+from nkern.runtime.tracing import active, current_trace, host_array
 
 ShapeLike = int | Sequence[int]
 Where = Placement | None
@@ -117,7 +117,7 @@ def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> 
 
 
 def _filled(spec: TensorSpec, value: Any) -> Value:
-    graph = current_graph()
+    graph = current_trace().graph
     if arithmetic.is_scalar(value):
         return graph.full(spec, value)
     return graph.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
@@ -190,7 +190,7 @@ def empty_like(
 
 @takes(scalars=(0, 1, 2), none=(2,))
 def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
-    graph, spec = current_graph(), TensorSpec.create(count, dtype, placement, sbp)
+    graph, spec = current_trace().graph, TensorSpec.create(count, dtype, placement, sbp)
     position = graph.iota((count,), 0, spec.placement)
     values = position * step + start
     values = values if last is None else arithmetic.where(position == count - 1, last, values)
@@ -254,7 +254,10 @@ def linspace(
 
 
 def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Value:
-    graph, spec = current_graph(), TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp)
+    graph, spec = (
+        current_trace().graph,
+        TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp),
+    )
     rows, columns = (graph.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
     return graph.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 

@@ -137,7 +137,7 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
 
     wrapped = functools.wraps(inner)(grad)
     # The gradient of a compiled function is compiled with it. Its arguments are needed to the end, so none is donated.
-    return type(f)(wrapped, static=tuple(f._static)) if isinstance(f, Jitted | Fused) else wrapped
+    return type(f)(wrapped, static=tuple(f._static), fuse=f._fuse) if isinstance(f, Jitted | Fused) else wrapped
 
 
 def _differentiable(x: Any) -> Tensor:

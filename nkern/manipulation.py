@@ -5,7 +5,7 @@ from typing import Any
 
 from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentError
-from nkern.infer.job import indexing, shapes
+from nkern.infer.job import arithmetic, indexing, shapes
 from nkern.infer.job.graph import Value
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
@@ -77,3 +77,11 @@ def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
 def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
     """Return the element that `indices` names in each line along an axis."""
     return call("take_along_axis", indexing.take_along_axis, (x, indices), axis)
+
+
+def disable_boxing(x: Any, /, disabled: bool = True) -> Tensor:
+    """Return `x`, marked so that an op on it, or on what is computed from it, raises rather than move data.
+
+    `.to` and reading a value still move it.
+    """
+    return call("disable_boxing", arithmetic.disable_boxing, (x,), disabled)

@@ -1,7 +1,5 @@
 """Makes a tensor from each rank's own piece."""
 
-import itertools
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from nkern.infer.errors import ArgumentError, Error, PlacementError, TracingErro
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.scopes import current_scope
-from nkern.infer.spec import TensorSpec
+from nkern.infer.spec import TensorSpec, joined_cuts
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
 from nkern.runtime.tensor import Tensor
@@ -70,16 +68,9 @@ def _agree(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | N
 
 def _joined(spec: TensorSpec, sides: Sides) -> TensorSpec:
     """Return the spec whose shards have the shapes that the members told each other."""
-    placement, shapes = spec.placement, dict(zip(sides.ranks, map(tuple, sides.details), strict=True))
-    cuts = []
-    for axis in range(spec.ndim):
-        # For each piece of the axis, the extents that its holders report.
-        extents: dict[tuple[int, ...], set[int]] = {}
-        for rank, shape in shapes.items():
-            position = placement.coordinates(rank) or ()
-            extents.setdefault(tuple(position[m] for m in spec.splitters(axis)), set()).add(shape[axis])
-        if any(len(reported) > 1 for reported in extents.values()):
-            fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
-            raise sides.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
-        cuts.append((0, *itertools.accumulate(min(extents[piece]) for piece in sorted(extents))))
-    return replace(spec, shape=tuple(bounds[-1] for bounds in cuts), cuts=tuple(cuts))
+    shapes = dict(zip(sides.ranks, map(tuple, sides.details), strict=True))
+    if None in (cuts := joined_cuts(spec, shapes)):
+        axis = cuts.index(None)
+        fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
+        raise sides.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
+    return spec.cut_at(cuts)

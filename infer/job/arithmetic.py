@@ -13,8 +13,11 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.inference import refuse_transfer
 from nkern.infer.job.numbers import Number
 from nkern.infer.ops.scalar import SCALAR_OPS
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import SBPLike
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
@@ -211,7 +214,20 @@ def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) 
 def laid_out_as(result: Value, x: Value) -> Value:
     """Return `result` with the splits of `x`. It stays pending only where both are."""
     resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
-    return x.graph.box(result, replace(x.spec.resolved(resolve), dtype=result.dtype))
+    spec = replace(x.spec.resolved(resolve), dtype=result.dtype, boxing_disabled=result.spec.boxing_disabled)
+    if spec.boxing_disabled:
+        refuse_transfer(result.spec, spec)
+    return x.graph.box(result, spec)
+
+
+def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
+    """Return `x` on another placement or SBP."""
+    return x.graph.box(x, x.spec.moved(placement, sbp))
+
+
+def disable_boxing(x: Value, disabled: bool) -> Value:
+    """Return `x`, with its boxing disabled or not."""
+    return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))
 
 
 def _each(function: Callable[..., Value], names: str) -> dict[str, Callable[..., Value]]:

@@ -41,16 +41,16 @@ def backward(
 
     `pull(node, gradient, wanted)` returns a gradient or None for each parent; those that are not wanted are ignored.
     """
-    nodes, _ = ancestry([result], min((target.number for target in targets), default=0), parents, targets)
-    ends, active = set(targets), set(targets)
+    nodes, _ = ancestry([result], min((target.number for target in targets), default=0), parents)
+    kept, active = set(targets), set(targets)
     for node in nodes:
         if not active.isdisjoint(parents(node)):
             active.add(node)
     gradients = {result: seed}
     for node in reversed(nodes):
-        if node in gradients and node in active and node not in ends:
-            wanted = [parent in active for parent in parents(node)]
-            for parent, part in zip(parents(node), pull(node, gradients.pop(node), wanted), strict=True):
+        if node in gradients and any(wanted := [parent in active for parent in parents(node)]):
+            g = gradients[node] if node in kept else gradients.pop(node)
+            for parent, part in zip(parents(node), pull(node, g, wanted), strict=True):
                 if parent is not None and parent in active and part is not None:
                     gradients[parent] = gradients[parent] + part if parent in gradients else part
     return [gradients.get(target) for target in targets]

@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Shape
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, where, widen
 from nkern.infer.job.graph import Value
-from nkern.infer.job.reductions import reduce
+from nkern.infer.job.reductions import reduce, summed_to
 from nkern.infer.job.shapes import broadcast_to, reshape, transpose
-from nkern.infer.sbp import B
+from nkern.infer.sbp import B, P
 from nkern.infer.spec import TensorSpec
 
 _exp, _log = UNARY["exp"], UNARY["log"]
@@ -52,12 +51,6 @@ def _share(g: Value, larger: Value, smaller: Value) -> Value:
     return where(larger == smaller, g * 0.5, where(larger < smaller, 0, g))
 
 
-def summed_to(g: Value, shape: Shape) -> Value:
-    """Undo a broadcast."""
-    padded = (1,) * (g.ndim - len(shape)) + shape
-    return reshape(reduce(g, "sum", [axis for axis, extent in enumerate(padded) if extent != g.shape[axis]]), shape)
-
-
 def zeros(spec: TensorSpec, beside: Value) -> Value:
     """Return zeros that are split as `spec` is."""
     return beside.graph.full(spec.resolved(), 0)
@@ -96,7 +89,8 @@ def _matmul(op: Value, index: int, g: Value, y: Value, a: Value, b: Value) -> Va
     # A weight's gradient is one product over all the rows, unless joining them would move data.
     if math.prod(b.shape[:-2]) == 1 and all(entry.axis in (None, 0, x.ndim - 1) for x in (a, g) for entry in x.sbp):
         a, g = (reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, g))
-        return reshape(a.mT @ g, b.shape)
+        # A transposed weight's gradient is made transposed, so that the weight's own is row-major.
+        return reshape((g.mT @ a).mT if op.inputs[1].config.op == "transpose" else a.mT @ g, b.shape)
     return summed_to(a.mT @ g, b.shape)
 
 
@@ -129,6 +123,16 @@ def _scatter_add(op: Value, index: int, g: Value, y: Value, layout: Value, posit
     return broadcast_to(g.graph.add("gather", [g, positions], axis=op.config["axis"]), x.shape) if index == 2 else None
 
 
+def _part(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
+    """Each rank that holds a copy adds its own gradient."""
+    whole = op.signature.inputs[0]
+    return g.graph.add("join", [g], spec=replace(whole, sbp=tuple(P if entry is B else entry for entry in whole.sbp)))
+
+
+def _join(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
+    return g.graph.add("part", [g.graph.box(g, op.spec.resolved())], rank=parts[index].placement.ranks[0])
+
+
 # `rule(op, index, g, y, *operands)` gives the gradient of one operand, or None if it has none.
 RULES: dict[str, Callable[..., Any]] = {
     "map": _map,
@@ -139,6 +143,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "concat": _concat,
     "gather": _gather,
     "scatter_add": _scatter_add,
+    "part": _part,
+    "join": _join,
     "box": lambda op, index, g, y, x: g,
     "reshape": lambda op, index, g, y, x: reshape(g, x.shape),
     "broadcast": lambda op, index, g, y, x: summed_to(g, x.shape),
@@ -146,7 +152,7 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 
-def mirrored_layout(g: Value, x: Value) -> Value:
+def split_as(g: Value, x: Value) -> Value:
     """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so."""
     if g.placement is not x.placement:
         return g.graph.box(g, x.spec.resolved())

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from nkern.infer import dtypes
 from nkern.infer.job import attention
 from nkern.infer.job.backward import backward
-from nkern.infer.job.derivatives import RULES, mirrored_layout
-from nkern.infer.job.graph import Graph, Value
+from nkern.infer.job.derivatives import RULES, split_as
+from nkern.infer.job.graph import Call, Graph, Value
 
 
 def parents(value: Value) -> list[Value | None]:
@@ -18,11 +18,11 @@ def parents(value: Value) -> list[Value | None]:
 def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Value | None]:
     """Return the gradient of `sum(result * seed)` for each target, or None where it does not depend on one."""
     graph = result.graph
-    label, line = graph.label, graph.line
+    call = graph.call
     try:
         return backward(result, seed, targets, parents, _Pass(graph).pull)
     finally:
-        graph.label, graph.line = label, line
+        graph.call = call
 
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
@@ -35,36 +35,44 @@ def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
 class _Pass:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._copies = graph, dict[Value, Value]()
+        self._call: Call | None = None
 
     def pull(self, value: Value, g: Value, wanted: list[bool]) -> list[Value | None]:
         inputs = value.derivative.inputs if value.derivative else value.inputs
         saved = value.derivative.saved if value.derivative else ()
         y, *operands = map(self._at_hand, (value, *inputs, *saved))
-        self._graph.label = value.label if value.label.startswith("grad of") else f"grad of {value.label}"
-        self._graph.line = value.line
+        if not self._graph.call.label.startswith("grad of") or value.call is not self._call:
+            self._graph.begin(f"grad of {value.label.removeprefix('grad of ')}", value.line)
+        self._call = value.call
         if value.derivative:
             parts = value.derivative.pull(g, y, *operands)
-        elif value.config.op == "attention":
+        elif value.config.op == "attention" and not any(wanted[4:]):
+            parts = attention.fused_gradients(value, g, *operands)
+        elif value.config.op in ("attention", "attention_gradient"):
             operands = list(map(self._graph.alias, operands))
-            parts = gradients(attention.spelled_out(*operands, causal=value.config["causal"]), g, operands)
+            parts = gradients(attention.spelled_out(value, *operands), g, operands)
         else:
             rule = RULES[value.config.op]
             parts = [
                 rule(value, index, g, y, *operands) if is_wanted else None for index, is_wanted in enumerate(wanted)
             ]
         return [
-            mirrored_layout(part, x) if part is not None and is_wanted else None
+            split_as(part, x) if part is not None and is_wanted else None
             for part, x, is_wanted in zip(parts, inputs, wanted, strict=True)
         ]
 
     def _at_hand(self, value: Value) -> Value:
         """Return a value, or its second computation. Of that, only what the gradients read is ever run."""
         graph, copies = self._graph, self._copies
+        generation = len(graph.values)
         for old in () if value in copies else value.recomputed:
-            graph.label, graph.line = old.label, old.line
+            if old.call is not self._call:
+                graph.begin(f"{old.label} again", old.line)
+            self._call = old.call
             new = copies[old] = graph.add(
                 old.config.op, [copies.get(x, x) for x in old.inputs], **dict(old.config.attributes)
             )
+            new.generation = generation
             if old.derivative:
                 pull, inputs, saved = old.derivative
                 graph.derive(new, pull, [copies.get(x, x) for x in inputs], *(copies.get(x, x) for x in saved))

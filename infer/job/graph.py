@@ -12,8 +12,18 @@ from nkern.infer.job.numbers import Number, Tape
 from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
+from nkern.infer.scopes import entered
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A public call, which may add several values. With no `line`, each value has its caller's."""
+
+    label: str = ""
+    line: str = ""
+    prefix: str = ""
 
 
 class Derivative(NamedTuple):
@@ -37,6 +47,8 @@ class Value(Operators):
         twin: for a pending input, another input that holds it already reduced.
         number: its position in the job.
         recomputed: the values that a backward pass computes again with it, rather than keep it.
+        generation: which such second computation it belongs to, so that it is not taken for the first.
+        softmax_of: the value of which it is the softmax along the last axis, if it is one.
     """
 
     graph: "Graph"
@@ -51,6 +63,9 @@ class Value(Operators):
     number: int = 0
     derivative: Derivative | None = None
     recomputed: "tuple[Value, ...]" = ()
+    call: Call | None = None
+    generation: int = 0
+    softmax_of: "Value | None" = None
 
     __hash__ = object.__hash__
 
@@ -61,6 +76,14 @@ class Value(Operators):
         return f"Value({self.config.op}: {self.spec})"
 
 
+@dataclass(frozen=True)
+class Leaf:
+    """The source of an input: a position among a call's arguments, followed by the tensors that it captured."""
+
+    position: int
+    twin: bool = False
+
+
 class Graph:
     """A graph under construction.
 
@@ -68,15 +91,20 @@ class Graph:
         values: every op's result, in the order of the program.
         sources: for each input, what its maker needs to find the data at run time.
         tape: the arithmetic on run-time numbers.
-        label: the name given to the ops that are added next.
-        line: their line, if it is not the caller's.
+        call: the one that the next values belong to.
     """
 
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.sources: list[Any] = []
         self.tape = Tape()
-        self.label = self.line = ""
+        self.call = Call()
+        self._numbers: dict[tuple[int, TensorSpec], Value] = {}
+
+    def begin(self, label: str, line: str = "") -> None:
+        """Start a call."""
+        scope = entered.get()
+        self.call = Call(label, line, scope.prefix if scope else "")
 
     def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
         """Add a primitive."""
@@ -86,10 +114,9 @@ class Graph:
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
-        value = Value(
-            self, config, tuple(inputs), signature, signature.output, self.label or op, self.line or user_line()
-        )
-        value.number = len(self.values)
+        label, line = self.call.label or op, self.call.line or user_line()
+        value = Value(self, config, tuple(inputs), signature, signature.output, label, line)
+        value.number, value.call = len(self.values), self.call
         self.values.append(value)
         return value
 
@@ -102,7 +129,8 @@ class Graph:
         """Add a tensor that has one value everywhere."""
         if isinstance(value, Number):
             self.check_number(value)
-            scalar = self.input(TensorSpec.create((), spec.dtype, spec.placement, B), value)
+            key = (value.index, TensorSpec.create((), spec.dtype, spec.placement, B))
+            scalar = self._numbers[key] = self._numbers.get(key) or self.input(key[1], value)
             if not spec.shape:
                 return self.box(scalar, spec)
             return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)

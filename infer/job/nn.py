@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_int
+from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
-from nkern.infer.job.derivatives import summed_to
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import take, take_along_axis
-from nkern.infer.job.reductions import mean, reduce
+from nkern.infer.job.reductions import mean, reduce, summed_to
 from nkern.infer.job.shapes import expand_dims, reshape, squeeze
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
@@ -37,6 +36,7 @@ def softmax(x: Value, axis: Axes) -> Value:
     """Subtracting the maximum keeps the exponentials from overflowing."""
     weights = _exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
+    result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
     return x.graph.derive(result, lambda g, y, _: [y * (g - reduce(g * y, "sum", axis))], [x])
 
 

@@ -22,6 +22,7 @@ class Tape:
     def __init__(self) -> None:
         self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         self.open = True
+        self._known: dict[tuple[Any, ...], Number] = {}
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
         self.lift: Callable[[Any], Any] | None = None
 
@@ -34,9 +35,12 @@ class Tape:
         """Return the number that `function` makes of numbers and plain values."""
         if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
-        example = function(*(x.example if isinstance(x, Number) else x for x in operands))
-        self.entries.append((function, operands))
-        return Number(self, len(self.entries) - 1, example)
+        key = (function, *(x.index if isinstance(x, Number) else (type(x), repr(x)) for x in operands))
+        if key not in self._known:
+            example = function(*(x.example if isinstance(x, Number) else x for x in operands))
+            self.entries.append((function, operands))
+            self._known[key] = Number(self, len(self.entries) - 1, example)
+        return self._known[key]
 
     def replay(self, arguments: Sequence[Any]) -> list[Any]:
         """Return every number's value for one call."""

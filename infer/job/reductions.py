@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
+from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.job.arithmetic import UNARY, astype, where, widen
 from nkern.infer.job.numbers import Number
@@ -23,6 +23,12 @@ def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
     axes = as_axes(axis, x.ndim)
     result = x.graph.add("reduce", [x], kind=kind, axes=tuple(sorted(axes))) if axes else x
     return result if keepdims else squeeze(result, axes)
+
+
+def summed_to(g: Value, shape: Shape) -> Value:
+    """Undo a broadcast."""
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    return reshape(reduce(g, "sum", [axis for axis, extent in enumerate(padded) if extent != g.shape[axis]]), shape)
 
 
 def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:

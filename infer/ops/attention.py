@@ -1,9 +1,15 @@
-"""The `attention` op, a composite with its own kernel. Its operands are q, k, v, a 0-d scale and perhaps a mask."""
+"""The `attention` op, a composite with its own kernel, and its gradient.
 
+Its operands are q, k, v, a 0-d scale and perhaps a mask. `attention_gradient` takes the result's gradient after those,
+and gives that of the `operand` q, k or v, leaving the first two to be multiplied by the scale.
+"""
+
+import itertools
+import math
 from dataclasses import replace
 
 from nkern.infer import dtypes
-from nkern.infer.errors import DTypeError, ShapeError
+from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ops.factors import Axis, parse
 from nkern.infer.ops.local import Node, Site
 from nkern.infer.ops.record import Form, Op, Specs, register
@@ -46,14 +52,25 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
     return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=output, extents=extents))
 
 
-def _lower(config: OpConfig, site: Site) -> Node:
-    """Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting."""
+def _gradient_form(config: OpConfig, inputs: Specs) -> Form:
+    *operands, g = inputs
+    forward, index = _form(config, operands), config["operand"]
+    if (g.shape, g.dtype) != (forward.shape, forward.dtype) or index not in (0, 1, 2):
+        raise ArgumentError("it needs an operand from 0 to 2, and a gradient like attention's result.")
+    # The weights' gradient sums over the values' width, so that is whole.
+    axes = tuple((*axes[:3], None) if at == 2 else axes for at, axes in enumerate(forward.factors.inputs))
+    factors = replace(forward.factors, inputs=(*axes, (*forward.factors.output[:3], None)), output=axes[index])
+    return Form(inputs[index].shape, dtypes.widened(g.dtype), factors)
+
+
+def _apart(config: OpConfig, site: Site, count: int) -> tuple[list[Node], int]:
+    """Return the first `count` operands for the kernel, and its reach.
+
+    Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting.
+    """
     graph = site.graph
-    q, k, v, scale, *mask = site.inputs
-    batch, heads, length, _ = q.shape
-    groups, keys = k.shape[1:3]
-    if keys == 0 or 0 in site.shard.shape:
-        return graph.constant(0, site.dtype, site.shard.shape)
+    q, k, v, scale, *mask = site.inputs[:count]
+    (batch, heads, length, _), (groups, keys) = q.shape, k.shape[1:3]
     lead = (batch, groups, heads // groups)
     operands = [
         graph.reshape(q, lead + q.shape[2:]),
@@ -64,9 +81,39 @@ def _lower(config: OpConfig, site: Site) -> Node:
         heads_apart = graph.reshape(x, (x.shape[0], *(lead[1:] if x.shape[1] == heads else (1, 1)), *x.shape[2:]))
         operands.append(graph.broadcast(heads_apart, (*lead, length, keys)))
     # This rank's query i sees the keys below i + reach. Causal attention aligns the last query with the last key.
-    reach = keys - site.input_specs[0].shape[2] + site.shard.offsets[2] + 1 if config["causal"] else keys
-    result = graph.add("attention", operands, (*lead, length, v.shape[3]), site.dtype, reach=reach)
-    return graph.reshape(result, site.shard.shape)
+    reach = keys - site.input_specs[0].shape[2] + site.input_shards[0].offsets[2] + 1 if config["causal"] else keys
+    return operands, reach
+
+
+def _lower(config: OpConfig, site: Site) -> Node:
+    graph, shape = site.graph, site.shard.shape
+    if site.inputs[1].shape[2] == 0 or 0 in shape:
+        return graph.constant(0, site.dtype, shape)
+    operands, reach = _apart(config, site, len(site.inputs))
+    options = {"reach": reach, "is_strict": config.get("strict", False)}
+    return graph.reshape(
+        graph.add("attention", operands, (*operands[0].shape[:-1], shape[3]), site.dtype, **options), shape
+    )
+
+
+def _lower_gradient(config: OpConfig, site: Site) -> Node:
+    """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
+    graph, shape, g, index = site.graph, site.shard.shape, site.inputs[-1], config["operand"]
+    if site.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
+        return graph.constant(0, site.dtype, shape)
+    key = ("attention_gradient", config["causal"], *site.inputs)
+    if key not in graph.shared:
+        operands, reach = _apart(config, site, len(site.inputs) - 1)
+        operands.insert(4, graph.reshape(g, operands[0].shape[:3] + g.shape[2:]))
+        shapes = [x.shape for x in operands[:3]]
+        size = sum(map(math.prod, shapes))
+        graph.shared[key] = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
+    shapes = (joined := graph.shared[key]).attributes["shapes"]
+    starts = list(itertools.accumulate(map(math.prod, shapes), initial=0))
+    result = graph.reshape(graph.window(joined, [starts[index]], (math.prod(shapes[index]),)), shapes[index])
+    summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
+    return graph.reshape(graph.reduce("sum", result, summed, site.dtype), shape)
 
 
 register(Op("attention", _form, _lower, arity=None))
+register(Op("attention_gradient", _gradient_form, _lower_gradient, arity=None))

@@ -4,6 +4,8 @@ That zero is what lets the gathered axis be split: each rank supplies the positi
 result is a pending sum.
 """
 
+import math
+
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
@@ -56,6 +58,8 @@ def _scatter_form(config: OpConfig, inputs: Specs) -> Form:
     gathered = _form(config, [layout, index])
     if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
         raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
+    if not dtypes.is_float(layout.dtype):
+        raise DTypeError(f"only floats can be scattered, not {layout.dtype}.", "Cast them with astype.")
     whole, plain = numbered(layout.ndim, source=[as_axis(config["axis"], layout.ndim)]), numbered(layout.ndim)
     factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
     return Form(layout.shape, layout.dtype, factors, linear=(2,))
@@ -66,10 +70,19 @@ def _lower_scatter(config: OpConfig, site: Site) -> Node:
     axis = config["axis"] % len(shape)
     if not values.size or 0 in shape:
         return graph.constant(0, site.dtype, shape)
-    index = graph.broadcast(_in_shard(site, index, axis), values.shape)
-    return graph.cast(
-        graph.add("scatter_add", [index, values], shape, dtypes.widened(values.dtype), axis=axis), site.dtype
-    )
+    # The kernel has three axes: one whose items have positions of their own, one that collides, and one that shares.
+    colliding = [a for a, extent in enumerate(shape) if a == axis or extent != values.shape[a]]
+    own, sharing = ([a for a in range(len(shape)) if a not in colliding and (index.shape[a] == 1) == s] for s in (0, 1))
+    batch, count, width = (math.prod(values.shape[a] for a in axes) for axes in (own, colliding, sharing))
+    order = [*own, *colliding, *sharing]
+    spread = tuple(1 if a in sharing else extent for a, extent in enumerate(values.shape))
+    operands = [
+        graph.reshape(graph.transpose(x, order), (batch, count, columns))
+        for x, columns in [(graph.broadcast(_in_shard(site, index, axis), spread), 1), (values, width)]
+    ]
+    sums = graph.add("scatter_add", operands, (batch, shape[axis], width), dtypes.widened(values.dtype))
+    sums = graph.reshape(sums, tuple(shape[a] for a in order))
+    return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), site.dtype)
 
 
 register(Op("gather", _form, _lower, arity=2))

@@ -47,10 +47,15 @@ class Site:
 
 
 class LocalGraph:
-    """Builds nodes in execution order. Each takes the label and line that are current when it is added."""
+    """Builds nodes in execution order. Each takes the label and line that are current when it is added.
+
+    Attributes:
+        shared: nodes that serve several ops, under keys of those ops' choosing.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.shared: dict[tuple[Any, ...], Node] = {}
         self.label = ""
         self.line = ""
 
@@ -70,6 +75,10 @@ class LocalGraph:
             return x
         index = [(-1, 0, 0) if extent == 1 else entry for entry, extent in zip(index, x.shape, strict=True)]
         return self.add("reindex", [x], shape, x.dtype, index=tuple(index))
+
+    def transpose(self, x: Node, axes: Sequence[int]) -> Node:
+        """Return `x` with its axes permuted."""
+        return self.reindex(x, [(axes.index(a), 0, 1) for a in range(len(axes))], tuple(x.shape[a] for a in axes))
 
     def broadcast(self, x: Node, shape: Shape) -> Node:
         """Return `x` broadcast as NumPy would."""

@@ -57,8 +57,7 @@ def _transpose_form(config: OpConfig, inputs: Specs) -> Form:
 
 
 def _lower_transpose(config: OpConfig, site: Site) -> Node:
-    axes = config["axes"]
-    return site.graph.reindex(site.inputs[0], [(axes.index(a), 0, 1) for a in range(len(axes))], site.shard.shape)
+    return site.graph.transpose(site.inputs[0], config["axes"])
 
 
 def _broadcast_form(config: OpConfig, inputs: Specs) -> Form:

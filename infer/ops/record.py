@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
-from nkern.infer.errors import ArgumentError
+from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ops.factors import Axes, Factors
 from nkern.infer.ops.local import Node, Site
 from nkern.infer.sbp import REDUCTIONS, SBP, B, P, S
-from nkern.infer.signature import OpConfig
+from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 
 Specs = Sequence[TensorSpec]
@@ -43,13 +43,21 @@ class Rule:
         return f"{', '.join(map(repr, self.inputs))} -> {self.output}"
 
 
+def _as_configured(config: OpConfig, upstream: Specs) -> OpSignature:
+    """The attribute `spec` is the result, and the layout in which any operand is needed."""
+    stated: TensorSpec = config["spec"]
+    if any((spec.shape, spec.dtype, spec.mirrored) != (stated.shape, stated.dtype, False) for spec in upstream):
+        raise PlacementError(f"{upstream[0]} cannot be boxed to {stated}.", "Boxing changes only the layout.")
+    return OpSignature((stated,) * len(upstream), stated)
+
+
 @dataclass(frozen=True)
 class Op:
     """A primitive.
 
     Attributes:
-        form: checks the operands and gives the result's shape, dtype and factors. None for a source or a
-            boxing, whose attribute `spec` states the result.
+        form: checks the operands and gives the result's shape, dtype and factors. None for an op that has no
+            choice of layouts, whose signature is `stated`.
         lower: writes one rank's part of the op.
         arity: the number of operands, if it is fixed.
     """
@@ -58,6 +66,7 @@ class Op:
     form: Callable[[OpConfig, Specs], Form] | None
     lower: Callable[[OpConfig, Site], Node]
     arity: int | None = 1
+    stated: Callable[[OpConfig, Specs], OpSignature] = _as_configured
 
 
 OPS: dict[str, Op] = {}
@@ -71,7 +80,7 @@ def register(op: Op) -> None:
 def find_op(name: str) -> Op:
     """Return the record of a primitive."""
     if name not in OPS:
-        raise ArgumentError(f"there is no op {name!r}.", f"The ops are {', '.join(sorted(OPS))}.")
+        raise ArgumentError(f"there is no op {name!r}.", f"The ops are {', '.join(sorted(OPS))}.", "op_type_not_found")
     return OPS[name]
 
 

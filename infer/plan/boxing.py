@@ -4,8 +4,10 @@ Apart from all-reduce, every boxing is an exchange of the intersections of sourc
 a reduction if the source was pending. All-gather, all-to-all and reduce-scatter are its special cases.
 """
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from nkern.infer import dtypes
 from nkern.infer.ops.local import LocalGraph, Node, Part
@@ -17,15 +19,17 @@ from nkern.infer.traffic import is_all_reduce, moving_axes, reduced_axes
 
 @dataclass(frozen=True)
 class Route:
-    """What the members of a boxing's collective agree on."""
+    """What the members of a boxing's collective agree on. A bucket lists the layouts of its `others` too."""
 
     kind: str
     ranks: tuple[int, ...]
     source: TensorSpec
     target: TensorSpec
+    others: tuple[TensorSpec, ...] = ()
 
     def __str__(self) -> str:
         text = f"{self.source.shape} {self.source.dtype} {sbp_text(self.source.sbp)} -> {sbp_text(self.target.sbp)}"
+        text += f", and {len(self.others) // 2} more" if self.others else ""
         return text if self.source.placement is self.target.placement else f"{text} on {self.target.placement}"
 
 
@@ -37,10 +41,31 @@ def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: Ten
     if x is not None and len(route.ranks) == 1:
         result = _rearrange(graph, x, source, target, rank)
     elif x is not None and route.kind == "all_reduce":
-        result = graph.add("all_reduce", [x], x.shape, x.dtype, route=route)
+        (result,) = all_reduce(graph, [(x, source, target)], rank)
     else:
         result = _exchange(graph, x, route, rank)
     return graph.cast(result, target.storage_dtype) if rank in target.placement else None
+
+
+def all_reduce(
+    graph: LocalGraph, parts: Sequence[tuple[Node, TensorSpec, TensorSpec]], rank: int, overlaps: bool = False
+) -> list[Node]:
+    """Reduce shards, each from one layout to another, in one message."""
+    if not parts:
+        return []
+    (x, source, target), *others = parts
+    route = replace(_route(source, target, rank), others=tuple(spec for _, *specs in others for spec in specs))
+    if not others:
+        reduced = graph.add("all_reduce", [x], x.shape, x.dtype, route=route, overlaps=overlaps)
+        return [graph.cast(reduced, target.storage_dtype)]
+    *starts, size = (0, *itertools.accumulate(x.size for x, _, _ in parts))
+    flat = [Part.at(graph.reshape(x, (x.size,)), [start]) for (x, _, _), start in zip(parts, starts, strict=True)]
+    joined = graph.assemble(flat, (size,), x.dtype)
+    reduced = graph.add("all_reduce", [joined], (size,), x.dtype, route=route, overlaps=overlaps)
+    return [
+        graph.cast(graph.reshape(graph.window(reduced, [start], (x.size,)), x.shape), target.storage_dtype)
+        for (x, _, target), start in zip(parts, starts, strict=True)
+    ]
 
 
 def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:

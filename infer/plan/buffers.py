@@ -19,50 +19,64 @@ def aligned(nbytes: int) -> int:
 def work_in_place(
     steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]
 ) -> tuple[list[Step], list[View | None]]:
-    """Let a row kernel write over an operand that it reads last, at the same positions. Drop copies so made idle."""
+    """Let a kernel write over an operand that it reads last, at the same positions. Drop copies so made idle.
+
+    A result that cannot do that takes the memory of a donated input of its size that is no longer needed.
+    """
     last_use = {view.buffer: index for index, step in enumerate(steps) for view in step.views}
-    last_use.update({view.buffer: len(steps) for view in outputs if view})
+    lasting = {view.buffer for view in outputs if view}
     merged: dict[Buffer, Buffer] = {}
     written: set[Buffer] = set()
+    spare: dict[int, list[Buffer]] = defaultdict(list)
 
     def renamed(view: View) -> View:
         return replace(view, buffer=merged[view.buffer]) if view.buffer in merged else view
 
+    def is_donated(buffer: Buffer) -> bool:
+        home = merged.get(buffer, buffer)
+        return home.kind == "input" and home.index in donated
+
     kept: list[Step] = []
     for index, step in enumerate(steps):
-        result = step.views[-1]
-        is_new = result.buffer not in written
-        written.add(result.buffer)
-        if isinstance(step, Kernel) and step.kind == "rows" and is_new and result.is_whole:
-            for buffer in _overwritable(step):
-                home = merged.get(buffer, buffer)
-                owned = home.kind == "temporary" or (home.kind == "input" and home.index in donated)
-                if owned and last_use[buffer] == index:
-                    merged[result.buffer] = home
-                    break
-            if result.buffer in merged and [line.op for line in step.program] == ["load", "store"]:
-                continue
-        kept.append(replace(step, views=tuple(map(renamed, step.views))))
-    return kept, [renamed(view) if view else None for view in outputs]
+        dying = {view.buffer: None for view in step.views if last_use[view.buffer] == index}
+        dying = {b: None for b in dying if b not in lasting and (is_donated(b) or b.kind == "temporary")}
+        is_idle = False
+        for result in [view for view in step.results if view.buffer not in written]:
+            # A result that outlives the plan would rather have an input's memory than keep a temporary's.
+            free = sorted((b for b in _overwritable(step, result) if b in dying), key=lambda b: not is_donated(b))
+            if free:
+                del dying[free[0]]
+                merged[result.buffer] = merged.get(free[0], free[0])
+                is_idle = isinstance(step, Kernel) and [line.op for line in step.program] == ["load", "store"]
+            elif result.buffer in lasting and result.is_whole and spare[result.buffer.nbytes]:
+                merged[result.buffer] = spare[result.buffer.nbytes].pop()
+        written.update(view.buffer for view in step.results)
+        for buffer in filter(is_donated, dying):
+            spare[buffer.nbytes].append(merged.get(buffer, buffer))
+        if not is_idle:
+            is_renamed = any(view.buffer in merged for view in step.views)
+            kept.append(replace(step, views=tuple(map(renamed, step.views))) if is_renamed else step)
+    results = [renamed(view) if view else None for view in outputs]
+    for view in results:
+        if view and view.buffer.kind == "temporary":
+            view.buffer.kind = "output"
+    return kept, results
 
 
-def _overwritable(kernel: Kernel) -> list[Buffer]:
-    """Return the buffers that a kernel reads only at the position that it is about to write."""
-    result = kernel.views[-1]
+def _overwritable(step: Step, result: View) -> list[Buffer]:
+    """Return the buffers that a step reads only at the position that it is about to write in `result`."""
+    if not isinstance(step, Kernel) or not step.program or not result.is_whole:
+        return []
+    loaded = {line.operand for line in step.program if line.op == "load"}
     safe: dict[Buffer, bool] = {}
-    for line in kernel.program[:-1]:
-        if line.operand is not None:
-            view = kernel.views[line.operand]
-            same = view.is_whole and view.strides == result.strides and view.buffer.nbytes == result.buffer.nbytes
-            safe[view.buffer] = safe.get(view.buffer, True) and same and line.op == "load"
+    for index, view in enumerate(step.views):
+        same = index in loaded and view.strides == result.strides and view.buffer.nbytes == result.buffer.nbytes
+        safe[view.buffer] = safe.get(view.buffer, True) and same and view.is_whole
     return [buffer for buffer, is_safe in safe.items() if is_safe]
 
 
-def allocate(steps: Sequence[Step], outputs: Sequence[View | None]) -> int:
-    """Mark the buffers that outlive the plan, place the other temporaries in an arena, and return its size."""
-    for view in outputs:
-        if view and view.buffer.kind == "temporary":
-            view.buffer.kind = "output"
+def allocate(steps: Sequence[Step]) -> int:
+    """Place the temporaries in an arena, and return its size."""
     dying: dict[int, list[Buffer]] = defaultdict(list)
     for buffer, index in {view.buffer: index for index, step in enumerate(steps) for view in step.views}.items():
         dying[index].append(buffer)

@@ -1,10 +1,11 @@
 """Decides which nodes share a kernel.
 
 Nodes are visited from last to first. A node joins its consumers' kernel when they are all in one and all read it
-at the same positions; otherwise it is stored, and starts a kernel of its own. Movement, constants and widening
-casts cost nothing, so they are repeated in every kernel that reads them.
+at the same positions. Otherwise it is stored: by the first kernel that reads it if that can, or by one of its own.
+Movement, constants and widening casts cost nothing, so they are repeated in every kernel that reads them.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,10 +15,13 @@ from nkern.infer.ops.local import IndexMap, Node
 
 # Bounds the time to compile one kernel.
 MAX_MEMBERS = 160
+# Joining a kernel puts a node off until that kernel runs. Past this many products, it must not hold more memory so.
+_NEAR = 2
 
 MOVES = ("reindex", "reshape", "shift")
 COLLECTIVES = ("all_reduce", "exchange")
 _FUSIBLE = ("map", "reindex", "constant", "iota", "gather", "reduce", "matmul")
+_HEAVY = ("matmul", "attention", "attention_gradient")
 
 Use = tuple[Node, IndexMap]
 
@@ -27,24 +31,28 @@ class Group:
     """The nodes of one kernel, each with the positions at which it is read.
 
     Attributes:
+        position: where it runs, among the nodes.
         domain: the extents that the kernel iterates over: its result's, then any that it only reduces.
         inner: the axes of the domain that it reduces.
         members: what it computes, from last to first. What else they read is loaded.
+        stores: the members that it stores besides its root, or None if it can store none.
     """
 
     root: Node
+    position: int
     domain: list[int]
     inner: tuple[int, ...] = ()
     product: Node | None = None
     members: dict[Use, tuple[Use, ...]] = field(default_factory=dict)
+    stores: list[Use] | None = None
 
 
 @dataclass
 class Fusion:
-    """The kernels that store each node, and the nodes whose contents are needed in memory."""
+    """The kernels of which each node is the root, and the position at which each stored node is first needed."""
 
     groups: dict[Node, list[Group]] = field(default_factory=dict)
-    needed: set[Node] = field(default_factory=set)
+    needed: dict[Node, int] = field(default_factory=dict)
 
 
 def identity(node: Node) -> IndexMap:
@@ -52,74 +60,108 @@ def identity(node: Node) -> IndexMap:
     return tuple((-1, 0, 0) if extent == 1 else (axis, 0, 1) for axis, extent in enumerate(node.shape))
 
 
-def fuse(nodes: Sequence[Node], outputs: Iterable[Node]) -> Fusion:
-    """Group `nodes`, which are in execution order, into kernels."""
-    fusion = Fusion(needed=set(outputs))
+def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) -> Fusion:
+    """Group `nodes`, which are in execution order, into kernels. Unless it `merges`, each has one op."""
+    fusion = Fusion(needed=dict.fromkeys(outputs, len(nodes)))
     readers: dict[Node, dict[tuple[Group, IndexMap], None]] = defaultdict(dict)
-    statistics = _statistics(nodes)
+    facts = _Facts(nodes)
+
+    def need(stored: Iterable[Node], position: int) -> None:
+        for node in stored:
+            fusion.needed[node] = min(fusion.needed.get(node, position), position)
 
     def join(node: Node, group: Group, index: IndexMap) -> None:
         group.members[node, index] = operands = _operands(node, group, index)
         for operand, positions in operands:
             readers[operand][group, positions] = None
-        fusion.needed.update(node.inputs[len(operands) :])
+        need(node.inputs[len(operands) :], group.position)
 
-    for node in reversed(nodes):
-        uses = list(readers.pop(node, ()))
-        if node.attributes.get("required"):
-            fusion.needed.add(node)
-        if node.op in COLLECTIVES:
-            # Other ranks count on it, whether or not this one needs the result.
-            fusion.needed.update([node, *node.inputs])
-        elif node.size == 0 or node.op == "input":
-            fusion.needed.add(node)
-        elif uses and (_is_free(node) or (node not in fusion.needed and _fits(node, uses, node in statistics))):
+    for position, node in reversed(list(enumerate(nodes))):
+        uses = sorted(readers.pop(node, ()), key=lambda use: use[0].position)
+        if node.op in COLLECTIVES or node.op == "input" or node.size == 0 or node.attributes.get("required"):
+            # Other ranks count on a collective or a check, whether or not this one needs the result.
+            need([node, *node.inputs] if node.op in COLLECTIVES else [node], position)
+        if uses and node.size and _is_free(node):
             for group, index in uses:
                 join(node, group, index)
         elif uses:
-            fusion.needed.add(node)
+            (group, index), *others = uses
+            later = [fusion.needed.get(node, math.inf), *(other.position for other, _ in others)]
+            is_stored = min(later) < math.inf
+            fits = merges and min(later) > group.position and facts.fits(node, position, group, index, is_stored)
+            if is_stored or not fits:
+                need([node], group.position)
+            if fits:
+                if is_stored and group.stores is not None:
+                    group.stores.append((node, index))
+                join(node, group, index)
+                continue
         if node not in fusion.needed or node.size == 0:
             continue
         if node.op == "assemble":
-            fusion.groups[node] = [Group(part, list(part.shape)) for part in node.inputs]
+            fusion.groups[node] = [Group(part, position, list(part.shape)) for part in node.inputs]
             for group in fusion.groups[node]:
                 readers[group.root][group, identity(group.root)] = None
         elif node.op in _FUSIBLE and node.op not in MOVES:
-            fusion.groups[node] = [group := Group(node, list(node.shape))]
+            fusion.groups[node] = [group := Group(node, position, list(node.shape), stores=[])]
             join(node, group, identity(node))
         else:
-            fusion.needed.update(node.inputs)
+            need(node.inputs, position)
     return fusion
 
 
-def _statistics(nodes: Sequence[Node]) -> set[Node]:
-    """Return the reductions and what is computed from them before they are broadcast again."""
-    found: set[Node] = set()
-    for node in nodes:
-        follows = node.op in ("map", "reindex") and any(x in found and x.size == node.size for x in node.inputs)
-        if follows or node.op == "reduce":
-            found.add(node)
-    return found
+class _Facts:
+    """What is known of each node from those before it."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        # The reductions and what is computed from them before they are broadcast again; and those broadcasts.
+        self._statistics, spread = set[Node](), set[Node]()
+        # The products, and what could be in their epilogues.
+        self._epilogues: set[Node] = set()
+        # The elements of memory that a node keeps alive while it is wanted.
+        self._sizes: dict[Node, int] = {}
+        self._products = list(itertools.accumulate(node.op in _HEAVY for node in nodes))
+        for node in nodes:
+            same = [x for x in node.inputs if x.size == node.size] if node.op in ("map", "reindex") else []
+            if node.op == "reduce" or not self._statistics.isdisjoint(same):
+                self._statistics.add(node)
+            elif node.op == "reindex" and node.inputs[0] in self._statistics:
+                spread.add(node)
+            if node.op == "matmul" or (not self._epilogues.isdisjoint(same) and spread.isdisjoint(same)):
+                self._epilogues.add(node)
+            is_view = node.op in MOVES or _is_free(node) or node.op == "input"
+            self._sizes[node] = sum(self._sizes[x] for x in node.inputs) if is_view else node.size
+
+    def fits(self, node: Node, position: int, group: Group, index: IndexMap, is_stored: bool) -> bool:
+        """Return whether a kernel should compute a node that it reads at `index`, and perhaps store it too."""
+        if node.op not in _FUSIBLE or len(group.members) >= MAX_MEMBERS:
+            return False
+        is_far = self._products[group.position] - self._products[position] > _NEAR
+        if is_far and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
+            return False
+        ends_product = not (group.inner or group.product) and node.shape == tuple(group.domain)
+        ends_product &= index == identity(node)
+        if is_stored and not (_can_store(node, group, index) and (ends_product or node not in self._epilogues)):
+            return False
+        if node.op == "matmul":
+            return ends_product
+        if node.op == "reduce":
+            return not group.product and _inner_axes(node, group, index) is not None
+        # What is smaller than the domain would be computed many times over, unless it is once for each row.
+        return node in self._statistics or node.size == 1 or node.size >= math.prod(group.domain)
+
+
+def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
+    """The kernel must visit every element. One that mainly reduces may have few threads, so it stores nothing large."""
+    runs = [(entry, extent) for entry, extent in zip(index, node.shape, strict=True) if extent != 1]
+    covers = all(axis >= 0 and (start, step, group.domain[axis]) == (0, 1, n) for (axis, start, step), n in runs)
+    return covers and group.stores is not None and node.size <= group.root.size
 
 
 def _is_free(node: Node) -> bool:
     if node.op == "map":
         return node.attributes["function"] == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
     return node.op in ("reindex", "constant", "iota")
-
-
-def _fits(node: Node, uses: Sequence[tuple[Group, IndexMap]], is_statistic: bool) -> bool:
-    if len(uses) > 1 or node.op not in _FUSIBLE:
-        return False
-    ((group, index),) = uses
-    if len(group.members) >= MAX_MEMBERS:
-        return False
-    if node.op == "matmul":
-        return not group.inner and not group.product and node.shape == tuple(group.domain) and index == identity(node)
-    if node.op == "reduce":
-        return not group.product and _inner_axes(node, group, index) is not None
-    # What is smaller than the domain would be computed many times over, unless it is once for each row.
-    return is_statistic or node.size == 1 or node.size >= math.prod(group.domain)
 
 
 def _inner_axes(node: Node, group: Group, index: IndexMap) -> tuple[int, ...] | None:

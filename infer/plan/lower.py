@@ -2,27 +2,19 @@
 
 from collections.abc import Sequence
 
-from nkern.infer.job.graph import Graph, Value
+from nkern.infer.job.graph import Value
 from nkern.infer.ops import find_op
 from nkern.infer.ops.local import LocalGraph, Node, Site
-from nkern.infer.plan.boxing import box_stage
+from nkern.infer.plan.boxing import all_reduce, box_stage
+from nkern.infer.plan.buckets import arrange
 from nkern.infer.plan.fusion import MOVES
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout, stages, traffic
 
 
-def live_values(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
-    """Return, in order, the values on which `outputs` depend. Every rank finds the same ones."""
-    live = set(outputs)
-    for value in reversed(graph.values):
-        if value in live:
-            live.update(value.inputs, [value.twin] if value.twin else [])
-    return [value for value in graph.values if value in live]
-
-
 def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
-    graph = LocalGraph()
+    graph, (values, buckets) = LocalGraph(), arrange(values)
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
 
@@ -49,6 +41,13 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
             site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype)
             node = find_op(value.config.op).lower(value.config, site)
         versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
+        for bucket in buckets.get(value, ()) if node else ():
+            # One that came with its twin is already reduced.
+            members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
+            parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
+            graph.label, graph.line = values[bucket.deadline].label, values[bucket.deadline].line
+            for (x, target), reduced in zip(members, all_reduce(graph, parts, rank, bucket.overlaps), strict=True):
+                versions[x][target] = reduced
 
     def result(value: Value) -> Node | None:
         node = versions[value][value.spec]

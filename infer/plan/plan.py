@@ -1,25 +1,34 @@
-"""One rank's plan for a job, and the table that it prints as."""
+"""One rank's plan for a job, and the passes that make it."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from nkern.infer.job.graph import Graph, Value
+from nkern.infer.placement import Placement
+from nkern.infer.plan import cost, table
+from nkern.infer.plan.buckets import work
 from nkern.infer.plan.buffers import allocate, work_in_place
-from nkern.infer.plan.lower import live_values, lower
+from nkern.infer.plan.lower import lower
+from nkern.infer.plan.parallel import share_launches
 from nkern.infer.plan.schedule import Strides, schedule
+from nkern.infer.plan.simplify import simplify
 from nkern.infer.plan.steps import Collective, Kernel, Step
 from nkern.infer.plan.views import View
+from nkern.infer.profile import DeviceProfile
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """What one rank will do. Making it needs no MPI and no compiler.
+    """What one rank will do. Making it needs no MPI and no compiler, and it prints as a table.
 
     Attributes:
         steps: kernels and collectives, in order.
         outputs: where each result ends up, or None if this rank holds none of it.
         arena: the bytes that the temporaries need.
         work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
+        placements: those that the job uses.
+        profile: the speeds that it was made for.
     """
 
     rank: int
@@ -27,10 +36,12 @@ class Plan:
     outputs: tuple[View | None, ...]
     arena: int
     work: int
+    placements: frozenset[Placement]
+    profile: DeviceProfile
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The local steps. Each has a `kind`, the `ops` that it fused and a `line`."""
+        """The launches. Each has a `kind`, the `ops` that it fused and a `line`."""
         return [step for step in self.steps if isinstance(step, Kernel)]
 
     @property
@@ -38,41 +49,51 @@ class Plan:
         """The steps that communicate. Each has a `kind`, the `nbytes` that this rank sends and a `line`."""
         return [step for step in self.steps if isinstance(step, Collective)]
 
+    @functools.cached_property
+    def memory(self) -> dict[str, int]:
+        """The bytes of this rank's "inputs", of the "results" that need memory of their own, and of "temporaries"."""
+        buffers = {view.buffer for view in (*(x for step in self.steps for x in step.views), *self.outputs) if view}
+        inputs, results = (sum(x.nbytes for x in buffers if x.kind == kind) for kind in ("input", "output"))
+        return {"inputs": inputs, "results": results, "temporaries": self.arena}
+
+    @property
+    def peak_memory(self) -> int:
+        """The most bytes that this rank's tensors take while it runs."""
+        return sum(self.memory.values())
+
+    @functools.cached_property
+    def step_seconds(self) -> tuple[float, ...]:
+        """The predicted time of each step."""
+        return tuple(cost.step_seconds(step, self.profile) for step in self.steps)
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of a call, if no rank waits for another and nothing overlaps."""
+        tensors = len({x.buffer for step in self.steps for x in step.views if x.buffer.kind == "input"})
+        return self.profile.call + (tensors + len(self.outputs)) * self.profile.argument + sum(self.step_seconds)
+
     def __repr__(self) -> str:
-        rows = [("", "step", "what", "local result", "sends", "line")]
-        for number, step in enumerate(self.steps):
-            if isinstance(step, Collective):
-                cells = (str(step.route), "", _bytes_text(step.nbytes))
-            else:
-                result = step.views[-1]
-                shape = tuple(n for n, stride in zip(result.shape, result.strides, strict=True) if stride)
-                cells = (", ".join(step.ops), f"{shape} {result.dtype}", "")
-            rows.append((str(number), step.kind, *cells, step.line))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        counts = f"{_counted(self.kernels, 'kernel')}, {_counted(self.collectives, 'collective')}"
-        return "\n".join([f"Plan for rank {self.rank}: {counts}, {_bytes_text(self.arena)} of temporaries", *table])
+        return table.text(self)
 
 
 def make_plan(
-    graph: Graph, outputs: Sequence[Value], rank: int, strides: Strides | None = None, donated: Collection[int] = ()
+    graph: Graph,
+    outputs: Sequence[Value],
+    rank: int,
+    strides: Strides | None = None,
+    donated: Collection[int] = (),
+    profile: DeviceProfile | None = None,
+    fuse: str = "parallel",
 ) -> Plan:
-    """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten."""
-    strides = strides or {}
-    values = live_values(graph, outputs)
+    """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
+
+    The ranks' profiles may differ, so no choice that another rank can see depends on it.
+    """
+    strides, profile = strides or {}, profile or DeviceProfile()
+    values, outputs = simplify(graph.values, outputs, fuse != "none")
     nodes, results = lower(values, outputs, rank)
-    steps, views = work_in_place(*schedule(nodes, results, strides, rank), set(donated) - set(strides))
-    return Plan(rank, tuple(steps), tuple(views), allocate(steps, views), sum(map(_work, values)))
-
-
-def _work(value: Value) -> int:
-    return 0 if value.config.op in ("input", "box") else max(x.size for x in (value, *value.inputs))
-
-
-def _counted(items: Sequence[Step], noun: str) -> str:
-    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
-
-
-def _bytes_text(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
+    steps, views = schedule(nodes, results, strides, rank, fuse != "none")
+    steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    steps = share_launches(steps, profile) if fuse == "parallel" else steps
+    placements = frozenset(value.placement for value in values)
+    return Plan(rank, tuple(steps), tuple(views), allocate(steps), sum(map(work, values)), placements, profile)

@@ -1,5 +1,6 @@
 """Walks a fused graph in order, giving each stored node a view and the steps that fill it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,17 +15,29 @@ Strides = Mapping[int, tuple[int, ...]]
 
 
 def schedule(
-    nodes: list[Node], outputs: Sequence[Node | None], strides: Strides, rank: int
+    nodes: list[Node], outputs: Sequence[Node | None], strides: Strides, rank: int, merges: bool
 ) -> tuple[list[Step], list[View | None]]:
     """Return the steps and each output's view. `strides` lists the inputs that are not row-major."""
     while True:
-        scheduler = _Scheduler(fuse(nodes, [node for node in outputs if node]), strides, rank)
+        scheduler = _Scheduler(fuse(nodes, [node for node in outputs if node], merges), strides, rank)
         for node in nodes:
             if node in scheduler.fusion.needed:
                 scheduler.views[node] = scheduler.store(node)
         if not scheduler.unmerged:
-            return scheduler.steps, [scheduler.views[node] if node else None for node in outputs]
+            return _with_waits(scheduler.steps), [scheduler.views[node] if node else None for node in outputs]
         nodes = [link for node in nodes for link in (_chain(node) if node in scheduler.unmerged else [node])]
+
+
+def _with_waits(steps: Sequence[Step]) -> list[Step]:
+    """End each collective that overlaps at the first step that reads its result."""
+    running: dict[Buffer, Step] = {}
+    ordered: list[Step] = []
+    for step in steps:
+        ordered += [running.pop(view.buffer) for view in step.views if view.buffer in running]
+        ordered.append(step)
+        if isinstance(step, Collective) and step.overlaps:
+            running[step.views[-1].buffer] = Step("wait", step.views, step.ops, step.line)
+    return [*ordered, *running.values()]
 
 
 def _chain(node: Node) -> list[Node]:
@@ -59,17 +72,23 @@ class _Scheduler:
         result = View.fresh(node.shape, node.dtype)
         if node.op in COLLECTIVES:
             self.communicate(node, result)
-        elif node.size and node.op == "attention":
-            views = (*(self.views[x] for x in node.inputs), result)
-            self.steps.append(Kernel("attention", views, (node.label,), node.line, reach=node.attributes["reach"]))
-        elif node.op == "scatter_add":
-            views = (*(self.views[x] for x in node.inputs), result)
-            self.steps.append(Kernel("scatter_add", views, (node.label,), node.line, axis=node.attributes["axis"]))
+        elif node.size and node.op in ("attention", "attention_gradient", "scatter_add"):
+            self.steps.append(self.whole(node, result))
         elif node.size and node.op == "assemble":
             self.assemble(node, result)
-        elif node.size:
+        elif node in self.fusion.groups:
             self.steps += self.kernel(self.fusion.groups[node][0], result)
         return result
+
+    def whole(self, node: Node, result: View) -> Kernel:
+        """Return a kernel that fuses with nothing. One with several results lays these `shapes` end to end."""
+        attributes, results = dict(node.attributes), [result]
+        if shapes := attributes.pop("shapes", None):
+            starts = itertools.accumulate((math.prod(shape) * node.dtype.itemsize for shape in shapes), initial=0)
+            pairs = zip(shapes, starts, strict=False)
+            results = [View(result.buffer, node.dtype, x, row_major(x, node.dtype), start) for x, start in pairs]
+        views = (*(self.views[x] for x in node.inputs), *results)
+        return Kernel(node.op, views, (node.label,), node.line, writes=len(results), **attributes)
 
     def kernel(self, group: Group, result: View) -> list[Kernel]:
         kernel = write_kernel(group, self.views.__getitem__, result)
@@ -116,8 +135,14 @@ class _Scheduler:
         else:
             count = sum(math.prod(shape) for peer, _, shape in sends if peer != self.rank)
         views = (*(self.views[x] for x in node.inputs), result)
-        nbytes, fill = count * node.dtype.itemsize, attributes.get("fill")
-        self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, nbytes, sends, receives, fill))
+        details = (
+            count * node.dtype.itemsize,
+            sends,
+            receives,
+            attributes.get("fill"),
+            attributes.get("overlaps", False),
+        )
+        self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, *details))
 
 
 def _reads(kernels: Sequence[Kernel], buffer: Buffer) -> bool:

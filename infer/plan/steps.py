@@ -35,7 +35,7 @@ class Step:
     """What every step has.
 
     Attributes:
-        views: its operands, of which the last is the one that it writes.
+        views: its operands, of which it writes the last, or the last few.
         ops: the public calls that it carries out.
         line: the user's `file:line`.
     """
@@ -44,6 +44,11 @@ class Step:
     views: tuple[View, ...]
     ops: tuple[str, ...]
     line: str
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """The views that it writes."""
+        return self.views[-1:]
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,67 @@ class Kernel(Step):
     - "matmul": the first two views are (..., m, k) and (..., k, n). `program`, the epilogue, runs over the
       others, which are (..., m, n).
     - "attention": q, k, v, the scale, perhaps a mask, and the result, with the same leading axes. Query i sees
-      the keys below `i + reach`.
-    - "scatter_add": positions along `axis`, values of the same shape, and the result, which starts as zeros.
+      the keys below `i + reach`. One that sees none gives zeros, or NaN if it `is_strict`.
+    - "attention_gradient": q, k, v, the scale, the result's gradient and perhaps a mask. Then the gradients of q and
+      of k, both still to be multiplied by the scale, and of v.
+    - "scatter_add": positions (batch, n, 1), values (batch, n, width), and the result (batch, rows, width), which
+      starts as zeros.
     """
 
     program: Program = ()
+    writes: int = 1
     reach: int = 0
-    axis: int = 0
+    is_strict: bool = False
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """The views that it writes."""
+        return self.views[-self.writes :]
+
+    @property
+    def members(self) -> tuple["Kernel", ...]:
+        """The kernels that its launch runs."""
+        return (self,)
+
+
+class Estimate(NamedTuple):
+    """What the cost model says of independent kernels. Times are in seconds.
+
+    Attributes:
+        blocks: how many of a shared launch's blocks each would own, in order.
+        gain: the time that sharing a launch saves.
+        fusion_type: "block_fusion", or "none" if it saves nothing.
+        bottleneck: the time of the longest block.
+        seconds: the time of the shared launch.
+        threads: the threads that it is worth.
+        times: each kernel's time on one core.
+    """
+
+    blocks: tuple[int, ...]
+    gain: float
+    fusion_type: str
+    bottleneck: float
+    seconds: float
+    threads: int
+    times: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parallel(Kernel):
+    """Independent `kernels` in one launch, of the kind "parallel". Its views are all of theirs."""
+
+    kernels: tuple[Kernel, ...]
+    estimate: Estimate
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """The views that it writes."""
+        return tuple(view for kernel in self.kernels for view in kernel.results)
+
+    @property
+    def members(self) -> tuple[Kernel, ...]:
+        """The kernels that its launch runs."""
+        return self.kernels
 
 
 Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]
@@ -72,7 +131,8 @@ class Collective(Step):
 
     An all-reduce has a source view and a result. The others are exchanges: each of `sends` and `receives` is a
     peer and the start and shape of a block, of the first view and of the last. `fill` goes where nothing lands.
-    `nbytes` is what this rank sends to the others.
+    `nbytes` is what this rank sends to the others. One that `overlaps` the steps after it ends at a step of the kind
+    "wait", which has the same views.
     """
 
     route: Route
@@ -80,3 +140,4 @@ class Collective(Step):
     sends: tuple[Transfer, ...] = ()
     receives: tuple[Transfer, ...] = ()
     fill: Scalar | None = None
+    overlaps: bool = False

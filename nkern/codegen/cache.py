@@ -42,34 +42,46 @@ def folder() -> Path | None:
 
 def read(key: str) -> bytes | None:
     """Return the code stored under `key`, or None if it is missing or damaged."""
-    path = folder()
-    if path is None:
-        return None
-    try:
-        with open(path / f"{key}.bin", "rb") as file:
-            entry = file.read(_MAX_ENTRY)
-    except OSError:
-        return None
+    entry = load(f"{key}.bin") or b""
     code = entry[len(_FORMAT) + hashlib.sha256().digest_size :]
     return code if entry == _entry(key, code) else None
 
 
 def write(key: str, code: bytes) -> None:
     """Store `code`, if the cache can be written."""
+    save(f"{key}.bin", _entry(key, code))
+
+
+def load(name: str) -> bytes | None:
+    """Return the contents of a file in the cache, or None if it cannot be read."""
     path = folder()
     if path is None:
-        return
+        return None
     try:
-        descriptor, name = tempfile.mkstemp(".partial", dir=path)
+        with open(path / name, "rb") as file:
+            return file.read(_MAX_ENTRY)
+    except OSError:
+        return None
+
+
+def save(name: str, contents: bytes) -> bool:
+    """Put a whole file in the cache, and return whether that could be done."""
+    path = folder()
+    if path is None:
+        return False
+    try:
+        descriptor, partial = tempfile.mkstemp(".partial", dir=path)
         try:
             with open(descriptor, "wb") as file:
-                file.write(_entry(key, code))
-            os.replace(name, path / f"{key}.bin")
+                file.write(contents)
+            os.replace(partial, path / name)
         except BaseException:
-            os.unlink(name)
+            os.unlink(partial)
             raise
     except OSError as error:
-        _log.debug("Could not cache a kernel in %s: %s", path, error)
+        _log.debug("Could not write %s in %s: %s", name, path, error)
+        return False
+    return True
 
 
 def _entry(key: str, code: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """The NumPy target: the tests' reference, and the way to run what is too small to be worth compiling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -60,10 +60,13 @@ class NumpyKernel:
     def __call__(self, arrays: Sequence[Any]) -> None:
         with np.errstate(all="ignore"):
             if self.kernel.kind == "attention":
-                _attention(arrays, self.kernel.reach)
+                _attention(arrays, self.kernel)
+                return
+            if self.kernel.kind == "attention_gradient":
+                _attention_gradient(arrays, self.kernel)
                 return
             if self.kernel.kind == "scatter_add":
-                _scatter_add(arrays, self.kernel.axis)
+                _scatter_add(*arrays)
                 return
             values: list[Any] = []
             for line in self.kernel.program:
@@ -72,7 +75,8 @@ class NumpyKernel:
     def _evaluate(self, line: Instruction, arguments: list[Any], arrays: Sequence[Any]) -> Any:
         op, array = line.op, arrays[line.operand or 0]
         if op == "load":
-            return array
+            # One store may overwrite what another has yet to copy.
+            return array.copy() if self.kernel.writes > 1 else array
         if op in _FUNCTIONS:
             result = _FUNCTIONS[op](*(arguments if op in ("cast", "where") else map(_wide, arguments)))
         elif op == "store":
@@ -111,36 +115,48 @@ def _reduce(op: str, x: Array, extent: int) -> Any:
     return REDUCERS[op].reduce(x, -1, x.dtype, keepdims=True)
 
 
-def _scatter_add(arrays: Sequence[Array], axis: int) -> None:
-    """Where a position serves a whole trailing block, as an embedding's does, the block is added at once."""
-    index, values, out = arrays
-    lead = index.ndim
-    while lead > axis + 1 and not index.strides[lead - 1] and out.shape[lead - 1] == values.shape[lead - 1]:
-        lead -= 1
-    firsts: Any = (..., *[0] * (index.ndim - lead))
-    index = index[firsts]
-    inside = np.nonzero((index >= 0) & (index < out.shape[axis]))
-    places = [index[inside] if at == axis else found * (out.shape[at] > 1) for at, found in enumerate(inside)]
+def _scatter_add(index: Array, values: Array, out: Array) -> None:
+    items, rows = np.nonzero((index[..., 0] >= 0) & (index[..., 0] < out.shape[1]))
     out[...] = 0
-    np.add.at(out, tuple(places), _wide(values[inside]))
+    np.add.at(out, (items, index[items, rows, 0]), _wide(values[items, rows]))
 
 
-def _attention(arrays: Sequence[Array], reach: int) -> None:
-    q, k, v, scale, *mask, out = arrays
-    k, v = _wide(k).swapaxes(-1, -2), _wide(v)
-    keys = v.shape[-2]
+def _weights(
+    q: Array, k: Array, scale: Array, mask: Sequence[Array], kernel: Kernel
+) -> Iterator[tuple[Any, Array, Array]]:
+    """Give some rows at a time, their softmax of the scores, and which keys any of them sees."""
+    k, keys = _wide(k).swapaxes(-1, -2), k.shape[-2]
     step = max(_SCORES // keys, 1)
     for first in range(0, q.shape[-2], step):
         rows = np.s_[..., first : first + step, :]
         scores = _wide(q[rows]) @ k * scale
-        allowed = np.arange(keys) < np.arange(first, first + scores.shape[-2])[:, None] + reach
+        allowed = np.arange(keys) < np.arange(first, first + scores.shape[-2])[:, None] + kernel.reach
         if mask and mask[0].dtype == np.bool_:
             allowed = allowed & mask[0][rows]
         elif mask:
-            scores, allowed = scores + mask[0][rows], allowed & (mask[0][rows] != -np.inf)
+            scores, allowed = scores + mask[0][rows], allowed & ((mask[0][rows] != -np.inf) | kernel.is_strict)
         scores = np.where(allowed, scores, -np.inf)
         top = scores.max(-1, keepdims=True)
         weights = np.exp(scores - np.where(top == -np.inf, 0, top))
         total = weights.sum(-1, keepdims=True)
         # Whatever a cache holds beyond its end must not matter, even if it is NaN.
-        out[rows] = np.where(total == 0, 0, weights @ np.where(np.expand_dims(allowed.any(-2), -1), v, 0) / total)
+        seen = np.expand_dims(allowed.any(-2), -1) | kernel.is_strict
+        yield rows, weights / (total if kernel.is_strict else np.where(total == 0, 1, total)), seen
+
+
+def _attention(arrays: Sequence[Array], kernel: Kernel) -> None:
+    q, k, v, scale, *mask, out = arrays
+    for rows, weights, seen in _weights(q, k, scale, mask, kernel):
+        is_blank = ~weights.any(-1, keepdims=True)
+        out[rows] = np.where(is_blank, 0, weights @ np.where(seen, _wide(v), 0))
+
+
+def _attention_gradient(arrays: Sequence[Array], kernel: Kernel) -> None:
+    q, k, v, scale, g, *mask, for_q, for_k, for_v = arrays
+    for_k[...] = for_v[...] = 0
+    for rows, weights, seen in _weights(q, k, scale, mask, kernel):
+        pulled = _wide(g[rows]) @ np.where(seen, _wide(v), 0).swapaxes(-1, -2)
+        slopes = weights * (pulled - (weights * pulled).sum(-1, keepdims=True))
+        for_q[rows] = slopes @ np.where(seen, _wide(k), 0)
+        for_k += slopes.swapaxes(-1, -2) @ _wide(q[rows])
+        for_v += weights.swapaxes(-1, -2) @ _wide(g[rows])

@@ -10,6 +10,7 @@ import numpy as np
 from nkern.codegen import memory
 from nkern.comm.engine import in_callback
 from nkern.comm.errors import ranks_text
+from nkern.comm.handle import Handle
 from nkern.comm.instance import EMPTY
 from nkern.comm.membership import Membership
 from nkern.comm.operations import MERGES, Operation, Sides
@@ -46,7 +47,7 @@ class _Boxed(Operation):
         super().__init__(shape, step.views[-1].dtype, len(step.route.ranks))
         source, target = step.route.source, step.route.target
         # The hash covers what the text leaves out, such as cuts. Those of tuples of integers agree across ranks.
-        layouts = hash((source.placement.id, source.cuts, target.placement.id, target.cuts))
+        layouts = hash(tuple((x.placement.id, x.cuts) for x in (source, target, *step.route.others)))
         self.terms.update(tensor=str(step.route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
         self.nbytes = step.views[0].size * self.dtype.itemsize
 
@@ -94,7 +95,7 @@ def _block(whole: Shape, dtype: DType, starts: Shape, shape: Shape) -> Block | N
 
 
 class Boxing:
-    """A collective step, called with an array for each of `views`."""
+    """A collective step, called with an array for each of `views`. If it is left running, that gives its handle."""
 
     def __init__(self, step: Collective) -> None:
         self.step = step
@@ -113,13 +114,17 @@ class Boxing:
             scale = math.prod(route.source.shape) * target.dtype.itemsize
             pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
         self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
+        # Within a machine the cores do the moving, so there is nothing to overlap, and the express is far quicker.
+        self._is_async = step.overlaps and not any(set(route.ranks) <= set(ranks) for ranks in world.machines())
 
     def _make(self, *_: object) -> Operation:
         return self._operation
 
-    def __call__(self, arrays: Sequence[Array]) -> None:
+    def __call__(self, arrays: Sequence[Array]) -> Handle[Array] | None:
         step, sent, received = self.step, self._sent, self._received
         source, target = arrays[0] if len(arrays) > 1 else EMPTY, arrays[-1]
+        if self._is_async:
+            return series_of(step.route.ranks).start(self._make, source, (), {"out": target})
         if step.fill is not None:
             target[...] = step.fill
         if sent and sent.is_packed:
@@ -131,3 +136,4 @@ class Boxing:
         if received and is_unpacked:
             for block, packed in received.pairs(target, result):
                 block[...] = packed
+        return None

@@ -7,7 +7,7 @@ same rules, and either can be differentiated again.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from nkern.infer.errors import TracingError
 from nkern.infer.job import gradients
@@ -22,7 +22,7 @@ from nkern.runtime.tracing import Trace, active
 Pull = Callable[[Tensor], Sequence[Tensor | None]]
 
 
-def _refuse_captured(name: str) -> None:
+def _refuse_captured(name: str, *_: Any) -> NoReturn:
     raise TracingError(
         f"{name} has a custom gradient, but reads a tensor that is being differentiated and is not its argument.",
         "Pass that tensor as an argument, or wrap it in nk.stop_gradient.",
@@ -65,8 +65,8 @@ class Traced:
         _, captured = ancestry([value], first, gradients.parents, given)
         # These stand between the result and what it captured, so that a gradient which goes there is noticed.
         guards = [
-            self._graph.derive(self._graph.alias(x), lambda *_: _refuse_captured(name) or (), [x]) for x in captured
-        ]  # type: ignore[func-returns-value]
+            self._graph.derive(self._graph.alias(x), functools.partial(_refuse_captured, name), [x]) for x in captured
+        ]
 
         def pull_values(g: Value, *_: Value) -> list[Value | None]:
             parts = [None if part is None else self._trace.value(part) for part in pull(Tensor._tracing(g))]
@@ -119,7 +119,7 @@ class Eager:
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         given = [origin for x in inputs if (origin := tape.origin_of(x))]
         _, captured = ancestry(filter(None, [tape.origin_of(result)]), first, _parents, given)
-        guards = [Origin(x.sessions, parents=[x], pull=lambda _: _refuse_captured(name) or ()) for x in captured]  # type: ignore[func-returns-value]
+        guards = [Origin(x.sessions, parents=[x], pull=functools.partial(_refuse_captured, name)) for x in captured]
         result = self.stopped(result)
         if given or guards:
             origin = tape.record(result, name, None, list(inputs))

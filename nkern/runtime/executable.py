@@ -42,7 +42,10 @@ def compiles(plan: Plan) -> bool:
 
 
 class _Bound(NamedTuple):
-    """A step's callable, and the arrays and views to call it with. A stretch of machine code takes slots instead."""
+    """A step's callable, and the arrays and views to call it with. A stretch of machine code takes slots instead.
+
+    With no callable, it waits for the collective that was started with the same list of views.
+    """
 
     action: Any
     views: list[tuple[int, View] | None] | None
@@ -53,15 +56,16 @@ class Executable:
     """Runs one plan, from any number of threads at once.
 
     A call's memory is a list of arrays: the inputs, the outputs, the constants and the workspace. Each view is
-    rebased onto one of them. `one_placement` says that the same ranks take part in every step.
+    rebased onto one of them. `one_placement` says that the same ranks take part in every step. With
+    `threads`, it is compiled for that many whatever its size.
 
     Attributes:
         overwritten: the inputs that it writes to.
         can_fault: whether it checks indices as it runs.
     """
 
-    def __init__(self, plan: Plan, inputs: int, one_placement: bool) -> None:
-        self._one_placement = one_placement
+    def __init__(self, plan: Plan, inputs: int, one_placement: bool, threads: int | None = None) -> None:
+        self._one_placement, self._threads = one_placement, threads
         views = [view for step in plan.steps for view in step.views] + [view for view in plan.outputs if view]
         buffers = list(dict.fromkeys(view.buffer for view in views))
         fresh = [buffer for buffer in buffers if buffer.kind == "output"]
@@ -76,6 +80,7 @@ class Executable:
         # The workspace holds the arena, then the faults, then the kernels' scratch memory.
         self._workspace = self._scratch_at = aligned(plan.arena + 16 * len(self._faults))
         self._shifts: dict[tuple[tuple[int, int], ...], int] = {}
+        self._started: dict[Buffer, list[tuple[int, View] | None]] = {}
         self._steps = self._bind(plan)
         is_native = any(step.views is None for step in self._steps)
         self._pack = (
@@ -107,12 +112,10 @@ class Executable:
         return FIRST_ARRAY_SLOT + array, shift, view.offset + offset
 
     def _bind(self, plan: Plan) -> list[_Bound]:
-        compiled = compiles(plan)
+        compiled = self._threads is not None or compiles(plan)
         stretches: list[tuple[bool, list[Step]]] = []
-        for step in plan.steps:
-            # Scatters, and products of integers, are left to NumPy.
-            integer_product = step.kind == "matmul" and not dtypes.is_float(step.views[0].dtype)
-            native = compiled and isinstance(step, Kernel) and not integer_product and step.kind != "scatter_add"
+        for step in (part for whole in plan.steps for part in _parts(whole, compiled)):
+            native = compiled and _has_code(step)
             # A stretch ends at a check, so that a fault is seen before any input is overwritten.
             if not (native and stretches and stretches[-1][0] and not _checks(stretches[-1][1][-1])):
                 stretches.append((native, []))
@@ -122,13 +125,24 @@ class Executable:
     def _native(self, steps: Sequence[Any]) -> _Bound:
         from nkern.runtime.native import Stretch
 
-        stretch = Stretch(steps, self._slots, thread_count())
+        stretch = Stretch(steps, self._slots, self._threads or thread_count())
         self._workspace = max(self._workspace, self._scratch_at + stretch.scratch)
         return _Bound(stretch.run, None, _overwritten(steps))
 
     def _interpreted(self, step: Any) -> _Bound:
+        if step.kind == "wait":
+            return _Bound(None, self._started.pop(step.views[-1].buffer), [])
         action = Boxing(step) if isinstance(step, Collective) else NumpyKernel(step)
-        return _Bound(action, [self._rebased(view) if view else None for view in action.views], _overwritten([step]))
+        views = [self._rebased(view) if view else None for view in action.views]
+        if isinstance(step, Collective) and step.overlaps:
+            self._started[step.views[-1].buffer] = views
+        return _Bound(action, views, _overwritten([step]))
+
+    def own(self, inputs: list[Any]) -> None:
+        """Copy each input that a run overwrites, if more than the list and one other holder can see it."""
+        for index in self.overwritten:
+            if not memory.is_exclusive(inputs, index, 2):
+                inputs[index] = memory.copy(inputs[index])
 
     def run(
         self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Array | None = None
@@ -148,13 +162,17 @@ class Executable:
         if self._pack is not None:
             shifts = [_shift(shifts, numbers) for shifts in self._shifts] if self._shifts else ()
             slots = self._pack(start + self._scratch_at, 0, NULL_ARRAY, *map(id, arrays), *shifts)
+        running: dict[int, Any] = {}
         for action, views, overwrites in self._steps:
             if overwrites:
                 written += overwrites
             if views is None:
                 action(slots)
-            else:
-                action([None if view is None else _array(arrays[view[0]], view[1], numbers) for view in views])
+            elif action is None:
+                if handle := running.pop(id(views), None):
+                    handle.wait()
+            elif handle := action([None if x is None else _array(arrays[x[0]], x[1], numbers) for x in views]):
+                running[id(views)] = handle
             if self._faults:
                 self._report_faults(workspace)
         # After a failure it is not kept, since a transfer that was given up may still write to it.
@@ -191,7 +209,18 @@ def _borrow_workspace(nbytes: int) -> tuple[Array, int]:
 
 
 def _overwritten(steps: Sequence[Step]) -> list[int]:
-    return sorted({step.views[-1].buffer.index for step in steps if step.views[-1].buffer.kind == "input"})
+    return sorted({view.buffer.index for step in steps for view in step.results if view.buffer.kind == "input"})
+
+
+def _has_code(step: Step) -> bool:
+    """Products of integers are left to NumPy."""
+    return isinstance(step, Kernel) and all(
+        x.kind != "matmul" or dtypes.is_float(x.views[0].dtype) for x in step.members
+    )
+
+
+def _parts(step: Step, compiled: bool) -> Sequence[Step]:
+    return step.members if isinstance(step, Kernel) and not (compiled and _has_code(step)) else [step]
 
 
 def _checks(step: Step) -> bool:

@@ -7,7 +7,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from nkern.codegen import memory
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
+from nkern.infer.plan import check_fusion
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.dispatch import ProgramCache
+from nkern.runtime.retracing import RetraceWatch
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, host_array
 
 if TYPE_CHECKING:
+    from nkern.infer.builder.job import Job
     from nkern.infer.plan.plan import Plan
     from nkern.runtime.program import Program
 
@@ -34,12 +37,33 @@ _PROGRAMS = 256
 _CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
 
 
+_MUTABLE = (Tensor, np.ndarray)
+
+
+class Signature(NamedTuple):
+    """A call's arguments, taken apart.
+
+    Attributes:
+        key: all that a program assumes: the scope, and then an entry for each argument.
+        shapes: each argument's tree, and the position of each leaf in `leaves`, or the leaf in a list if it is static.
+        leaves: the distinct leaves that vary from call to call.
+        donated: the positions of those that are spent.
+    """
+
+    key: tuple[object, ...]
+    shapes: dict[int | str, tuple[Any, list[Any]]]
+    leaves: list[Any]
+    donated: list[int]
+
+
 class Jitted:
     """What `jit` returns. Call it as the function, or ask it to `explain` itself."""
 
     _solo = False
 
-    def __init__(self, function: Callable[..., Any], donate: Parameters = (), static: Parameters = ()) -> None:
+    def __init__(
+        self, function: Callable[..., Any], donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+    ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"{function!r} is not a function.", "Pass options by keyword: jit(f, static=(1,)).")
         functools.update_wrapper(self, function, updated=())
@@ -47,7 +71,7 @@ class Jitted:
         self._donate, self._static = _parameters(function, donate), _parameters(function, static)
         if self._donate & self._static:
             raise ArgumentError("an argument cannot be both donated and static.")
-        self._cache = ProgramCache(_PROGRAMS)
+        self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An eager gradient has to see each call, those on tensors that the function captures too.
@@ -62,8 +86,19 @@ class Jitted:
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
         return self._find(args, kwargs)[0].plan
 
+    def job(self, *args: Any, **kwargs: Any) -> "Job":
+        """Return the job that these arguments fill, to inspect, store, launch, or plan for any rank.
+
+        Its inputs have the names of their parameters, and its outputs are "result" and each argument that changes.
+        """
+        from nkern.runtime.inspection import traced_job
+
+        signature = self._signature(args, kwargs)
+        return traced_job(self._name, self._function, signature, *self._trace(signature))
+
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Array | None) -> Any:
         program, structure, leaves = self._find(args, kwargs)
+        self._watch.calls += 1
         try:
             if TensorSpec in map(type, leaves):
                 raise ArgumentTypeError(
@@ -76,43 +111,51 @@ class Jitted:
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
+        signature = self._signature(args, kwargs)
+        found = self._cache.programs.get(signature.key)
+        if found is None or not found[0].is_current():
+            from nkern.runtime.program import Program
+
+            trace, results, structure = self._trace(signature)
+            found = Program(trace, len(signature.leaves), results, signature.donated, self._fuse), structure
+            self._cache.add(signature.key, found)
+            self._watch.traced(self._name, dict(zip(signature.shapes, signature.key[1:], strict=True)))
+        return found[0], found[1], signature.leaves
+
+    def _signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
         flatten = flattener()
         leaves: list[Any] = []
         donated: list[int] = []
         seen: dict[int, int] = {}
         keys: list[object] = [entered.get()]
-        # For each argument, its tree and the position of each leaf in `leaves`, or the leaf in a list if it is static.
         shapes: dict[int | str, tuple[Any, list[Any]]] = {}
         named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         for name, argument in named:
             static = name in self._static
             items, structure = flatten(argument)
             places: list[Any] = []
-            keys += (name, structure)
+            own: list[object] = [name, structure]
             for x in items:
-                key = None if static else _run_time_key(x)
+                key = None if static else (type(x) is Tensor and x._key) or _run_time_key(x)
                 if key is None:
-                    keys.append(_static_key(x, name, static))
+                    own.append(_static_key(x, name, static))
                     places.append([x])
                     continue
                 # An assignment must reach every name of a tensor or array that is passed twice.
-                position = seen.setdefault(id(x), len(leaves)) if isinstance(x, Tensor | np.ndarray) else len(leaves)
+                position = seen.setdefault(id(x), len(leaves)) if isinstance(x, _MUTABLE) else len(leaves)
                 if position == len(leaves):
                     leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) else x)
-                if name in self._donate:
-                    donated.append(position)
-                keys += (position, key)
+                own += (position, key)
                 places.append(position)
+            if name in self._donate:
+                donated += [place for place in places if type(place) is int]
+            keys.append(tuple(own))
             shapes[name] = (structure, places)
-        found = self._cache.programs.get(signature := tuple(keys))
-        if found is None or not found[0].is_current():
-            found = self._trace(shapes, leaves, donated)
-            self._cache.add(signature, found)
-        return found[0], found[1], leaves
+        return Signature(tuple(keys), shapes, leaves, donated)
 
-    def _trace(self, shapes: dict[int | str, tuple[Any, list[Any]]], leaves: list[Any], donated: list[int]) -> Any:
-        from nkern.runtime.program import Program
-
+    def _trace(self, signature: Signature) -> tuple[Trace, list[Any], Any]:
+        """Return the trace, and the leaves and the tree of what the function returned."""
+        _, shapes, leaves, _ = signature
         trace = Trace(leaves, fixed_numbers=False, solo=self._solo)
         arguments = {
             name: structure.unflatten(
@@ -127,7 +170,7 @@ class Jitted:
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, *_CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
-        return Program(trace, len(leaves), results, donated), structure
+        return trace, results, structure
 
 
 class Fused(Jitted):
@@ -144,10 +187,16 @@ class Fused(Jitted):
 
 
 @overload
-def jit(f: Callable[..., Any], *, donate: Parameters = (), static: Parameters = ()) -> Jitted: ...
+def jit(
+    f: Callable[..., Any], *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+) -> Jitted: ...
 @overload
-def jit(*, donate: Parameters = (), static: Parameters = ()) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(f: Callable[..., Any] | None = None, *, donate: Parameters = (), static: Parameters = ()) -> Any:
+def jit(
+    *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(
+    f: Callable[..., Any] | None = None, *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+) -> Any:
     """Return `f` as a function that is traced once for each signature, and run as fused kernels and collectives.
 
     Arguments and results may be nested dicts, lists and tuples. Integers and floats are run-time values.
@@ -155,8 +204,14 @@ def jit(f: Callable[..., Any] | None = None, *, donate: Parameters = (), static:
     Args:
         donate: the positions or names of arguments whose memory the results may reuse. They are then spent.
         static: the positions or names of arguments whose values shape the plan.
+        fuse: "none" gives each op a kernel, "producers" fuses ops with those that read them, and "parallel" also
+            lets independent kernels share a launch.
     """
-    return functools.partial(Jitted, donate=donate, static=static) if f is None else Jitted(f, donate, static)
+    return (
+        functools.partial(Jitted, donate=donate, static=static, fuse=fuse)
+        if f is None
+        else Jitted(f, donate, static, fuse)
+    )
 
 
 _TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."

@@ -1,15 +1,18 @@
 """Runs a stretch of compiled kernels in one call, with no Python between them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from nkern.codegen import memory
-from nkern.codegen.cpu.launch import SHARED, prepare
-from nkern.codegen.cpu.loader import load
+from nkern.codegen.cpu import runner
+from nkern.codegen.cpu.launch import SHARED, Launch, prepare
+from nkern.codegen.cpu.loader import Code, load
 from nkern.codegen.cpu.target import host_target
 from nkern.infer.plan.buffers import aligned
-from nkern.infer.plan.steps import Kernel
+from nkern.infer.plan.cost import BLOCKS
+from nkern.infer.plan.steps import Estimate, Kernel, Parallel
 from nkern.infer.plan.views import View
 from nkern.runtime.slots import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT
 from nkern.runtime.threads import team
@@ -23,25 +26,53 @@ class Stretch:
     """
 
     def __init__(self, kernels: Sequence[Kernel], place: Callable[[View], tuple[int, int, int]], threads: int) -> None:
-        target = host_target()
-        launches = [launch for kernel in kernels for launch in prepare(kernel, target, threads)]
-        threads = threads if any(launch.tiles > launch.grain for launch in launches) else 1
-        pitch = aligned(max(launch.scratch for launch in launches))
-        shared = max(
-            (v.buffer.nbytes for launch in launches for v in launch.views if v.buffer.kind == SHARED), default=0
-        )
-        self._team, self.scratch = team(threads), pitch * threads + shared
+        self._place, self._target, self._code = place, host_target(), set[Code]()
+        prepared = [self._prepared(kernel, threads) for kernel in kernels]
+        pitch = aligned(max(launch.scratch for members in prepared for launches in members for launch in launches))
+        # Each thread's scratch memory comes first, and then what they share.
+        self.scratch = pitch * threads
+        records: list[list[int]] = []
+        for kernel, members in zip(kernels, prepared, strict=True):
+            sizes = (aligned(sum(v.buffer.nbytes for v in x[0].views if v.buffer.kind == SHARED)) for x in members)
+            *starts, end = itertools.accumulate(sizes, initial=pitch * threads)
+            self.scratch = max(self.scratch, end)
+            for phase in range(max(map(len, members))):
+                launches = {index: x[phase] for index, x in enumerate(members) if phase < len(x)}
+                own = [self._record(launch, starts[index]) for index, launch in launches.items()]
+                if isinstance(kernel, Parallel):
+                    own = [runner.shared_record(own, _tiles(launches, kernel.estimate, threads))]
+                records += own
+        tiles, grain = map(runner.HEADER.index, ("tiles", "grain"))
+        self._team = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
+        self._records = np.array([len(records), pitch, *itertools.chain(*records)], np.int64)
+        self._address = memory.address(self._records)
 
+    def _prepared(self, kernel: Kernel, threads: int) -> list[list[Launch]]:
+        blocks = kernel.estimate.blocks if isinstance(kernel, Parallel) else [threads]
+        return [prepare(x, self._target, min(count, threads)) for x, count in zip(kernel.members, blocks, strict=True)]
+
+    def _record(self, launch: Launch, shared: int) -> list[int]:
         def located(view: View) -> tuple[int, int, int]:
             if view.buffer.kind == SHARED:
-                return NULL_SLOT, SCRATCH_SLOT, pitch * threads
-            return (NULL_SLOT, ZERO_SLOT, view.offset) if view.buffer.kind == "counter" else place(view)
+                return NULL_SLOT, SCRATCH_SLOT, shared
+            return (NULL_SLOT, ZERO_SLOT, view.offset) if view.buffer.kind == "counter" else self._place(view)
 
-        self._code = [load(launch.description, target) for launch in launches]
-        records = (launch.record(code.address, located) for launch, code in zip(launches, self._code, strict=True))
-        self._records = np.array([len(launches), pitch, *(number for record in records for number in record)], np.int64)
-        self._address = memory.address(self._records)
+        self._code.add(code := load(launch.description, self._target))
+        return launch.record(code.address, located)
 
     def run(self, slots: bytes) -> None:
         """Run the kernels on one call's memory."""
         self._team.run(self._address, slots)
+
+
+def _tiles(launches: dict[int, Launch], estimate: Estimate, threads: int) -> list[list[tuple[int, int, int]]]:
+    """Cut each kernel into its blocks, and deal those, in order, into tiles of about equal time."""
+    count = 2 * BLOCKS * threads if min(threads, estimate.threads) > 1 else 1
+    tiles: list[list[tuple[int, int, int]]] = [[] for _ in range(count)]
+    spent, total = 0.0, sum(estimate.times[index] for index in launches) or 1
+    for record, (index, launch) in enumerate(launches.items()):
+        blocks = min(estimate.blocks[index], launch.tiles)
+        for first, last in itertools.pairwise(launch.tiles * block // blocks for block in range(blocks + 1)):
+            tiles[min(int(spent / total * count), count - 1)].append((record, first, last))
+            spent += estimate.times[index] / blocks
+    return [tile for tile in tiles if tile]

@@ -10,14 +10,14 @@ from nkern.codegen import memory
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
-from nkern.infer.job.graph import Value
+from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number
-from nkern.infer.plan.lower import live_values
 from nkern.infer.plan.plan import make_plan
-from nkern.runtime import world
+from nkern.infer.plan.simplify import live_values
+from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Leaf, Trace
+from nkern.runtime.tracing import Trace
 
 
 class Program:
@@ -27,7 +27,9 @@ class Program:
         plan: what this rank does.
     """
 
-    def __init__(self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int]) -> None:
+    def __init__(
+        self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int], fuse: str = "parallel"
+    ) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
         graph, solo = trace.graph, trace.solo
         outputs: list[Value] = []
@@ -50,7 +52,6 @@ class Program:
         self._captured_keys = [x._key for x in self._captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
         self._specs = [value.spec for value in outputs]
-        self._placements = {value.placement for value in live_values(graph, outputs)}
         self._tape, self._solo = graph.tape, solo
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
         self._readers = [
@@ -62,7 +63,8 @@ class Program:
         self._owners = {
             i: leaf for i, leaf in leaves.items() if leaf in given and not graph.sources[i].twin and i not in hosts
         }
-        self.plan = make_plan(graph, outputs, 0 if solo else world.rank(), trace.strides, self._owners)
+        rank = 0 if solo else world.rank()
+        self.plan = make_plan(graph, outputs, rank, trace.strides, self._owners, profiles.device_profile(), fuse)
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
             index
@@ -75,9 +77,9 @@ class Program:
     @functools.cached_property
     def _executable(self) -> Executable:
         if not self._solo:
-            for placement in self._placements:
+            for placement in self.plan.placements:
                 world.check_placement(placement)
-        return Executable(self.plan, len(self._readers), len(self._placements) == 1)
+        return Executable(self.plan, len(self._readers), len(self.plan.placements) == 1)
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
@@ -92,9 +94,8 @@ class Program:
         inputs = [read(leaves, numbers) for read in self._readers]
         if self._assigned:
             self._check_assignable(leaves)
-        for index in executable.overwritten:
-            if not memory.is_exclusive(inputs, index, 2):
-                inputs[index] = memory.copy(inputs[index])
+        if executable.overwritten:
+            executable.own(inputs)
         written: list[int] = []
         try:
             shards: list[Any] = executable.run(inputs, numbers, written, out)
@@ -209,7 +210,7 @@ def _reduced_arguments(
         for leaf, x in enumerate(trace.initial)
         if x is not None and x.resolved and x.twin is None and x is now[leaf] and leaf not in donated
     }
-    live = live_values(trace.graph, outputs) if pending else []
+    live = live_values(trace.graph.values, outputs) if pending else []
     needed = {(x, spec) for value in live for x, spec in zip(value.inputs, value.signature.inputs, strict=True)}
     return [
         (leaf, x.graph.box(x, x.resolved)) for x, leaf in pending.items() if x.resolved and (x, x.resolved) in needed

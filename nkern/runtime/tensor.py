@@ -37,10 +37,6 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
     return method
 
 
-def _moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
-    return x.graph.box(x, x.spec.moved(placement, sbp))
-
-
 class Tensor(Operators):
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
@@ -93,7 +89,7 @@ class Tensor(Operators):
 
     def to(self, placement: Placement | None = None, sbp: SBPLike | None = None) -> "Tensor":
         """Return the same values on another placement or SBP. The ranks of both placements must all call it."""
-        return dispatch.call("to", _moved, (self,), placement, sbp)
+        return dispatch.call("to", arithmetic.moved, (self,), placement, sbp)
 
     def local(self) -> Array:
         """Return this rank's shard, or for a pending tensor its addend, read-only and not copied."""
@@ -110,7 +106,11 @@ class Tensor(Operators):
 
     def _whole(self) -> Array:
         self._check_readable()
-        whole = self if all(entry is B for entry in self.sbp) else dispatch.call("numpy", _moved, (self,), None, B)
+        whole = (
+            self
+            if all(entry is B for entry in self.sbp)
+            else dispatch.call("numpy", arithmetic.moved, (self,), None, B)
+        )
         faults.raise_held()
         holder: list[Any] = [whole._shard]
         del whole

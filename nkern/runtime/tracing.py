@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,13 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, RangeError, ShapeError, TracingError
 from nkern.infer.job import arithmetic
-from nkern.infer.job.graph import Graph, Value
+from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.scopes import current_scope, scope
 from nkern.infer.spec import TensorSpec
 from nkern.runtime.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """The source of an input: a position among a call's arguments, followed by the tensors that it captured."""
-
-    position: int
-    twin: bool = False
-
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 SOLO = Placement("cpu", [0])
@@ -93,7 +83,7 @@ class Trace:
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
-        self.graph.label = name
+        self.graph.begin(name)
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
@@ -191,12 +181,12 @@ class Trace:
         return self.graph.input(spec, source)
 
 
-def current_graph() -> Graph:
-    """Return the job that the call in progress is filling."""
+def current_trace() -> Trace:
+    """Return the trace that the call in progress is filling."""
     trace = active.get()
     if trace is None:
         raise TracingError("no job is being traced.")
-    return trace.graph
+    return trace
 
 
 def _is_weak(x: Any) -> bool:

@@ -37,7 +37,9 @@ def machines() -> Machines:
 def check_placement(placement: Placement) -> None:
     """Refuse a placement that can be planned for but cannot hold data in this job."""
     if placement.device != "cpu":
-        raise UnsupportedError(f"{placement} cannot hold data: nkern has no CUDA back end yet.", 'Use "cpu".')
+        raise UnsupportedError(
+            f"{placement} cannot hold data: nkern has no CUDA back end yet.", 'Use "cpu".', "kernel_not_found"
+        )
     if placement.described_width is not None:
         found = {machine: len(ranks) for machine, ranks in enumerate(machines())}
         raise PlacementError(

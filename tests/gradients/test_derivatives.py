@@ -70,7 +70,11 @@ CASES = {
 
 
 def test_every_primitive_has_a_rule():
-    assert {name for name, op in OPS.items() if op.arity != 0} == {*derivatives.RULES, "attention"}
+    assert {name for name, op in OPS.items() if op.arity != 0} == {
+        *derivatives.RULES,
+        "attention",
+        "attention_gradient",
+    }
     flat = {name for name, op in SCALAR_OPS.items() if "f" in op.kinds and not op.predicate} - set(derivatives.SCALAR)
     assert flat == {"floor", "ceil", "trunc", "round", "floor_divide"}
 

@@ -72,7 +72,7 @@ def test_the_table_stays_bounded():
 
 
 def test_parse_unites_names_and_maps_machines_to_ranks(monkeypatch):
-    monkeypatch.setattr(environment, "_provider", lambda: ((0, 2, 4), (1, 3, 5)))
+    monkeypatch.setattr(environment, "machines", lambda: ((0, 2, 4), (1, 3, 5)))
     placement = nk.Placement.parse("cpu", ["1:2", "0:0-1", "0:1"])
     assert placement is nk.Placement("cpu", [5, 0, 2])
     assert placement.machine_devices() == {0: [0, 1], 1: [2]}

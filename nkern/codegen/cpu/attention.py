@@ -32,6 +32,7 @@ class Layout:
     reach: int
     key_step: int
     thin: int
+    strict: int
     q_pitch: int
     k_panels: int
     k_pitch: int
@@ -82,11 +83,11 @@ class AttentionKernel:
         tiles.row_packer(e, self.q)(*q.parts, rows, at.width, scratch, at.q_pitch)
         furthest = Variable(e.int(0))
         with e.range(0, rows) as row:
-            limit = self._limit(e, mask.at(row, 0), (first_row + row + at.reach).at_most(at.keys))
+            limit = last_seen(e, self.mask, mask.at(row, 0), (first_row + row + at.reach).at_most(at.keys))
+            limit = select(at.strict.equals(0), limit, at.keys)
             furthest.value = furthest.value.at_least(limit)
-            for offset, x in enumerate([limit, e.constant(-math.inf, self.dtype), e.constant(0, self.dtype)]):
-                (states + row * STATE + 8 * offset).store(x)
-            self._clear(e, sums.at(row, 0), e.int(0), columns)
+            begin(e, self.dtype, states + row * STATE, limit)
+            clear(e, self.dtype, sums.at(row, 0), e.int(0), columns)
         with e.range(0, furthest.value, at.key_step) as key:
             keys = (furthest.value - key).at_most(at.key_step)
             with e.when(at.thin.equals(0)):
@@ -109,8 +110,8 @@ class AttentionKernel:
                     with e.range(top, bottom) as row:
                         state, line = states + row * STATE, scores.at(row - top, 0)
                         own = (state[0] - key).at_most(seen).at_least(0)
-                        shrink = self._weigh(e, line, mask.at(row, key), scale, own, state)
-                        self._clear(e, line, own, seen)
+                        shrink = weigh(e, line, self.mask, mask.at(row, key), scale, own, state)
+                        clear(e, self.dtype, line, own, seen)
                         with e.range(0, columns, e.lanes(self.dtype)) as column:
                             place = sums.at(row, column).origin
                             place.store(place.load(self.dtype, e.lanes(self.dtype)) * shrink)
@@ -119,56 +120,10 @@ class AttentionKernel:
                     with e.when(at.thin.differs(0)):
                         tiles.thin_multiplier(e, self.v)(*weights, *v.at(key, 0).parts, *to_sums)
         with e.range(0, rows) as row:
-            self._write(e, sums.at(row, 0), (states + row * STATE + 16).load(self.dtype), out.at(row, 0), columns)
+            total = (states + row * STATE + 16).load(self.dtype)
+            total = select(total.equals(0) & at.strict.differs(0), math.nan, total)
+            self._write(e, sums.at(row, 0), total, out.at(row, 0), columns)
         return e.finish()
-
-    def _limit(self, e: Emitter, mask: Matrix, reach: Vec) -> Vec:
-        """Return one past the last key that a query may see."""
-        limit = Variable(reach.at_least(0))
-        if (operand := self.mask) is not None:
-
-            def hidden() -> Vec:
-                last = mask.at(0, (limit.value - 1).at_least(0)).origin.load(operand.dtype)
-                return (limit.value > 0) & (~last if operand.dtype == dtypes.bool_ else last.equals(-math.inf))
-
-            with e.repeat(hidden):
-                limit.value -= 1
-        return limit.value
-
-    def _weigh(self, e: Emitter, scores: Matrix, mask: Matrix, scale: Vec, count: Vec, state: Pointer) -> Vec:
-        """Turn a query's scores into weights. Return the factor for what it has gathered from earlier blocks."""
-        native, before = e.lanes(self.dtype), (state + 8).load(self.dtype)
-        highest, total = Variable(before.splat(native)), Variable(e.constant(0, self.dtype, native))
-
-        def measure(key: Vec, lanes: int, tail: Vec | None) -> None:
-            place = scores.at(0, key).origin
-            x = place.load(self.dtype, lanes) * scale
-            if self.mask is not None:
-                given = tiles.load_along_row(e, self.mask, mask.at(0, key), lanes, tail)
-                x = select(given, x, -math.inf) if self.mask.dtype == dtypes.bool_ else x + given
-            x = kept(tail, x, -math.inf)
-            place.store(x)
-            highest.value = highest.value.at_least(x.folded(Vec.at_least, native))
-
-        e.sweep(0, count, native, 2, measure)
-        top = highest.value.folded(Vec.at_least)
-        base = select(top.equals(-math.inf), 0, top)
-
-        def exponentiate(key: Vec, lanes: int, tail: Vec | None) -> None:
-            place = scores.at(0, key).origin
-            weights = polynomials.exp(place.load(self.dtype, lanes) - base)
-            place.store(weights)
-            total.value += weights.folded(operator.add, native)
-
-        e.sweep(0, count, native, 4, exponentiate)
-        shrink = polynomials.exp(before - base)
-        (state + 8).store(top)
-        (state + 16).store((state + 16).load(self.dtype) * shrink + total.value.folded(operator.add))
-        return shrink
-
-    def _clear(self, e: Emitter, row: Matrix, start: Vec, stop: Vec) -> None:
-        with e.range(start, stop, e.lanes(self.dtype)) as column:
-            row.at(0, column).origin.store(e.constant(0, self.dtype, e.lanes(self.dtype)))
 
     def _write(self, e: Emitter, sums: Matrix, total: Vec, out: Matrix, columns: Vec) -> None:
         """Divide by the total weight. A query that saw no key gives zeros."""
@@ -179,3 +134,63 @@ class AttentionKernel:
             out.at(0, column).origin.store(halves.rounded(x, self.q.dtype, e.target), self.q.dtype, tail)
 
         e.sweep(0, columns, e.lanes(self.dtype), 1, body)
+
+
+def begin(e: Emitter, dtype: DType, state: Pointer, limit: Vec) -> None:
+    """Set the state of a query that has seen no key yet."""
+    for offset, x in enumerate([limit, e.constant(-math.inf, dtype), e.constant(0, dtype)]):
+        (state + 8 * offset).store(x)
+
+
+def last_seen(e: Emitter, operand: Operand | None, mask: Matrix, reach: Vec) -> Vec:
+    """Return one past the last key that a query may see."""
+    limit = Variable(reach.at_least(0))
+    if operand is not None:
+
+        def hidden() -> Vec:
+            last = mask.at(0, (limit.value - 1).at_least(0)).origin.load(operand.dtype)
+            return (limit.value > 0) & (~last if operand.dtype == dtypes.bool_ else last.equals(-math.inf))
+
+        with e.repeat(hidden):
+            limit.value -= 1
+    return limit.value
+
+
+def weigh(
+    e: Emitter, scores: Matrix, operand: Operand | None, mask: Matrix, scale: Vec, count: Vec, state: Pointer
+) -> Vec:
+    """Turn a query's scores into weights. Return the factor for what it has gathered from earlier blocks."""
+    dtype = scale.dtype
+    native, before = e.lanes(dtype), (state + 8).load(dtype)
+    highest, total = Variable(before.splat(native)), Variable(e.constant(0, dtype, native))
+
+    def measure(key: Vec, lanes: int, tail: Vec | None) -> None:
+        place = scores.at(0, key).origin
+        x = place.load(dtype, lanes) * scale
+        if operand is not None:
+            given = tiles.load_along_row(e, operand, mask.at(0, key), lanes, tail)
+            x = select(given, x, -math.inf) if operand.dtype == dtypes.bool_ else x + given
+        x = kept(tail, x, -math.inf)
+        place.store(x)
+        highest.value = highest.value.at_least(x.folded(Vec.at_least, native))
+
+    e.sweep(0, count, native, 2, measure)
+    top = highest.value.folded(Vec.at_least)
+    base = select(top.equals(-math.inf), 0, top)
+
+    def exponentiate(key: Vec, lanes: int, tail: Vec | None) -> None:
+        place = scores.at(0, key).origin
+        weights = polynomials.exp(place.load(dtype, lanes) - base)
+        place.store(weights)
+        total.value += weights.folded(operator.add, native)
+
+    e.sweep(0, count, native, 4, exponentiate)
+    shrink = polynomials.exp(before - base)
+    (state + 8).store(top)
+    (state + 16).store((state + 16).load(dtype) * shrink + total.value.folded(operator.add))
+    return shrink
+
+
+def clear(e: Emitter, dtype: DType, row: Matrix, start: Vec, stop: Vec) -> None:
+    with e.range(start, stop, e.lanes(dtype)) as column:
+        row.at(0, column).origin.store(e.constant(0, dtype, e.lanes(dtype)))

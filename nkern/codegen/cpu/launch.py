@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from nkern.codegen.cpu import attention, matmul, rows, tiles
+from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scatter, tiles
 from nkern.codegen.cpu.loader import Description
 from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
@@ -15,16 +15,13 @@ from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
 from nkern.infer.dtypes import DType
 from nkern.infer.plan.buffers import aligned
+from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
 from nkern.infer.plan.steps import Kernel, Program
 from nkern.infer.plan.views import Buffer, View, row_major
 
 # The kind of a buffer that lasts for one kernel, and that all threads see.
 SHARED = "shared"
 
-# Below this many elements, or multiply-adds per lane, a claim is not worth handing to another thread.
-_LEAST_WORK = 2**14
-# Claims for each thread: enough to even out a slow one.
-_CLAIMS = 4
 # A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # Beyond this many rows, dot products lose to packing.
@@ -69,7 +66,7 @@ class Launch:
 
 def prepare(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     """Return the launches that carry out a kernel, in order."""
-    return {"rows": _rows, "matmul": _matmul, "attention": _attention}[kernel.kind](kernel, target, threads)
+    return _KINDS[kernel.kind](kernel, target, threads)
 
 
 def _pieces(extent: int, step: int) -> int:
@@ -90,7 +87,7 @@ def _batch(views: Sequence[View]) -> int:
 
 
 def _claims(work: int, threads: int) -> int:
-    claims = min(work // _LEAST_WORK, threads * _CLAIMS if threads > 1 else 1)
+    claims = min(work // LEAST_WORK, threads * BLOCKS if threads > 1 else 1)
     return claims - claims % threads if claims > threads else max(claims, 1)
 
 
@@ -164,7 +161,7 @@ def _pitch(elements: int, size: int) -> int:
 
 def _grained(launch: Launch, claims: int) -> Launch:
     """Let a thread claim several tiles at once where they are many and small."""
-    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * _CLAIMS), 1))
+    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * BLOCKS), 1))
 
 
 def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
@@ -256,7 +253,52 @@ def _attention(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         queries * attention.STATE,
     )
     layout = attention.Layout(
-        *(width, keys, kernel.reach, _KEYS, length <= height, q_pitch),
+        *(width, keys, kernel.reach, _KEYS, length <= height, kernel.is_strict, q_pitch),
         *(k_panels, k_pitch, v_panels, v_pitch, scores, scores_pitch, sums, sums_pitch, states),
     )
     return [_grained(Launch(code, views, (length, columns), (queries, columns), astuple(layout), total), claims)]
+
+
+def _attention_gradient(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    q, k, v, _, g, *mask = kernel.views[:-3]
+    code = attention_gradient.GradientKernel(*map(_operand, (q, k, v, g)), _operand(mask[0]) if mask else None)  # type: ignore[call-arg]
+    (length, width), (keys, columns) = q.shape[-2:], v.shape[-2:]
+    size, tile_width, height = code.dtype.itemsize, tiles.tile_width(target, code.dtype), target.blocks.rows
+    # A short block wastes less beside a causal diagonal, and a long one reads the keys' sums less often.
+    queries = 48 if length <= 512 else 96
+
+    def rows_of(count: int, extent: int) -> tuple[int, int]:
+        return _pitch(_rounded(extent, tile_width), size), count
+
+    def panels_of(depth: int, extent: int) -> tuple[int, int]:
+        return _rounded(depth, 16) * tile_width * size, _pieces(extent, tile_width)
+
+    areas = [
+        *(shape(queries, extent) for shape in (rows_of, panels_of) for extent in (width, columns)),
+        *(panels_of(keys, width), panels_of(width, keys), panels_of(columns, keys), *[rows_of(queries, keys)] * 2),
+        *(rows_of(height, width), rows_of(keys + height, width), rows_of(keys + height, columns)),
+    ]
+    *offsets, total = _offsets(queries * attention.STATE, *(pitch * count for pitch, count in areas))
+    places = [number for (pitch, _), offset in zip(areas, offsets, strict=True) for number in (pitch, offset)]
+    extra = (*astuple(attention_gradient.Layout(width, keys, kernel.reach, queries, 0)), *places)
+    launch = Launch(code, kernel.views, (length, columns), (length, columns), extra, total)
+    return [
+        _grained(launch, _claims(_batch(kernel.views) * _pieces(length, height) * keys * (width + columns), threads))
+    ]
+
+
+def _scatter_add(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    _, values, result = kernel.views
+    (batch, count, width), claims = values.shape, _claims(values.size + result.size, threads)
+    tile = (count, _step(width, _pieces(min(claims, threads), batch), 64))
+    launch = Launch(scatter.ScatterKernel(_operand(values)), kernel.views, (count, width), tile, result.shape[1:2])
+    return [_grained(launch, claims)]
+
+
+_KINDS = {
+    "rows": _rows,
+    "matmul": _matmul,
+    "attention": _attention,
+    "attention_gradient": _attention_gradient,
+    "scatter_add": _scatter_add,
+}

@@ -70,13 +70,13 @@ class RowKernel:
         return found
 
     def passes(self) -> list[list[int]]:
-        """Return the lines that each pass is for: the reductions, level by level, and last the store."""
+        """Return the lines that each pass is for: the reductions, level by level, and last the stores."""
         levels: list[int] = []
         for line in self.program:
             levels.append(max((levels[index] for index in line.arguments), default=0) + (line.op in KINDS))
         reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
         found = [[index for index in reductions if levels[index] == level] for level in range(1, max(levels) + 1)]
-        return [*found, [len(self.program) - 1]]
+        return [*found, [index for index, line in enumerate(self.program) if line.op == "store"]]
 
     def needs(self, lines: Iterable[int], known: Callable[[int], bool]) -> list[int]:
         """Return, in order, `lines` and what they need, looking no further back than what is `known`."""
@@ -128,7 +128,7 @@ class Writer:
         for lines in kernel.passes():
             needed = kernel.needs(kernel.inputs(lines), lambda i: i not in self.varying or i in saved)
             self.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
-            if lines[0] in self.varying or self.program[lines[0]].op in KINDS:
+            if not self.varying.isdisjoint(lines) or self.program[lines[0]].op in KINDS:
                 fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
                 reused = {index: saved[index] for index in needed if index in saved}
                 uniform.update(self._pass(lines, uniform, reused, fresh, row, start, stop))
@@ -147,7 +147,7 @@ class Writer:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
         reducers, passes = self._reducers(lines), self.kernel.passes()
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
-        touched = [*self.kernel.needs(self.kernel.inputs(passes[0]), lambda _: False), len(self.program) - 1]
+        touched = [*self.kernel.needs(self.kernel.inputs(passes[0]), lambda _: False), *passes[-1]]
         upcoming = {
             line.operand: line.dtype.itemsize
             for line in (self.program[index] for index in touched if passes[1:2] == [lines])
@@ -216,7 +216,7 @@ class Writer:
                 for index, reducer in reducers.items():
                     write_state(index, reducer.start(emitter, self.lanes), column)
             finished = reducers
-            if not reducers and lines[0] not in self.varying:
+            if not reducers and self.varying.isdisjoint(lines):
                 return
             with emitter.range(first_row, last_row) as row:
 
@@ -269,7 +269,8 @@ class Writer:
         if line.op == "load":
             return at.load(line.dtype, width, mask)
         if line.op == "store":
-            at.store(arguments[0].splat(lanes), line.dtype, mask)
+            x = arguments[0]
+            at.store(x.shuffle([0]) if x.lanes > width else x.splat(width), line.dtype, mask)
             return arguments[0]
         position, extent, step = arguments
         inside = (position >= 0) & (position < extent)

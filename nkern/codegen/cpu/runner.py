@@ -5,12 +5,16 @@ strides; then the kernel's parameters. Records never change, so any thread may r
 call is in a table of slots, whose first is the address of the scratch memory. An operand's `array` slot says where
 its address can be read, and its `shift` slot holds the bytes to add besides its `offset`.
 
+A shared launch has no code, and each of its tiles is some blocks. After its header come the positions in it at which
+each tile's blocks begin; then the blocks, each the position of a record and a range of its tiles; then those records.
+
 Each thread has a run of a launch's claims, so that it meets the same data from one kernel to the next, and then
 helps with the others' runs. The caller publishes a launch by setting how many are left of each run. Whoever lowers
 that number owns a claim, and only then reads which launch it is of. So the caller never waits for a worker to wake.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +33,15 @@ _DONE, _ACTIVE, _LAUNCH, _LEFT = (index * _LINE for index in range(1, 5))
 # A waiting thread yields its core after this many pauses. An idle worker sleeps after this many yields.
 _PAUSES = 256
 _YIELDS = 200
+
+
+def shared_record(records: Sequence[Sequence[int]], tiles: Sequence[Sequence[tuple[int, int, int]]]) -> list[int]:
+    """Return the record of a shared launch. A block is an index in `records`, and the bounds of that record's tiles."""
+    bounds = list(itertools.accumulate((3 * len(blocks) for blocks in tiles), initial=len(HEADER) + len(tiles) + 1))
+    starts = list(itertools.accumulate(map(len, records), initial=bounds[-1]))
+    header = {"length": starts[-1], "tiles": len(tiles), "grain": 1}
+    table = [number for blocks in tiles for index, first, last in blocks for number in (starts[index], first, last)]
+    return [*(header.get(name, 0) for name in HEADER), *bounds, *table, *itertools.chain(*records)]
 
 
 def team_bytes(threads: int) -> int:
@@ -159,4 +172,11 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
             bounds = [row, (row + row_step).at_most(rows), column, (column + column_step).at_most(columns)]
             e.call_at(kernel, SIGNATURE, [addresses, table + operands * entry_size * 8, *bounds, scratch])
 
-    return emitter.helper("pppii", body)
+    def either(e: Emitter, record: Pointer, slots: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
+        run, is_shared = e.helper("pppii", body), _field(record, "code").equals(0)
+        with e.when(~is_shared):
+            run(record, slots, scratch, first, last)
+        with e.when(is_shared), e.range(record[first + len(HEADER)], record[last + len(HEADER)], 3) as at:
+            run(record + record[at] * 8, slots, scratch, record[at + 1], record[at + 2])
+
+    return emitter.helper("pppii", either)

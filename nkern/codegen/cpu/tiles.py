@@ -35,6 +35,11 @@ class Operand(NamedTuple):
     dtype: DType
     order: str
 
+    @property
+    def transposed(self) -> "Operand":
+        """What then holds of its transpose."""
+        return Operand(self.dtype, {BY_ROWS: BY_COLUMNS, BY_COLUMNS: BY_ROWS}.get(self.order, STRIDED))
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -142,10 +147,11 @@ def _transposed(vectors: list[Vec]) -> list[Vec]:
     return vectors
 
 
-def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
+def strip_multiplier(emitter: Emitter, dtype: DType, transposes: bool = False) -> Callable[..., None]:
     """Return `multiply(a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds)`.
 
-    It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero.
+    It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero. If it
+    `transposes`, the strip is some columns of `a`.
     """
     blocks = emitter.target.blocks
     lanes, size = emitter.lanes(dtype), dtype.itemsize
@@ -153,7 +159,8 @@ def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
         # Rows past the last repeat it, into scratch rows that nobody reads.
-        a_rows = [a + (rows - 1).at_most(row) * a_pitch for row in range(blocks.rows)]
+        down, along = (size, a_pitch) if transposes else (a_pitch, size)
+        a_rows = [a + (rows - 1).at_most(row) * down for row in range(blocks.rows)]
         width = lanes * blocks.vectors
         with e.range(0, columns, width) as column:
             panel = panels + (column >> width.bit_length() - 1) * panel_pitch
@@ -167,14 +174,15 @@ def strip_multiplier(emitter: Emitter, dtype: DType) -> Callable[..., None]:
             def step(k: Vec) -> None:
                 b = [(panel + (k * width + v * lanes) * size).load(dtype, lanes) for v in range(blocks.vectors)]
                 for row, start in enumerate(a_rows):
-                    x = (start + k * size).load(dtype).splat(lanes)
+                    x = (start + k * along).load(dtype).splat(lanes)
                     for vector in range(blocks.vectors):
                         sums[row, vector].value = x.fma(b[vector], sums[row, vector].value)
 
             # Meeting a panel takes long enough to fetch one row of the next strip.
             upcoming = a + ((column >> width.bit_length() - 1) % blocks.rows + blocks.rows) * a_pitch
             with e.range(0, depth & -_UNROLL, _UNROLL) as k:
-                (upcoming + k * size).prefetch(2)
+                if not transposes:
+                    (upcoming + k * size).prefetch(2)
                 for offset in range(_UNROLL):
                     step(k + offset)
             with e.range(depth & -_UNROLL, depth) as k:

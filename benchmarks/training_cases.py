@@ -1,0 +1,164 @@
+"""The training work that each contender does, in the form of `cases`. Run alone, it times a cold compile."""
+
+import itertools
+import sys
+import time
+from typing import Any
+
+import numpy as np
+from cases import EXAMPLES, Call
+
+WIDTH, HEADS = 768, 12
+CONFIG = {"n_head": HEADS, "layer_norm_epsilon": 1e-5}
+
+
+def _block_weights(rng: Any) -> dict[str, tuple[Any, Any]]:
+    sizes = {"qkv": (1, 3), "merge": (1, 1), "up": (1, 4), "down": (4, 1)}
+    shapes = {name: (a * WIDTH, b * WIDTH) for name, (a, b) in sizes.items()} | dict.fromkeys(
+        ["norm1", "norm2"], (WIDTH,)
+    )
+    return {
+        name: (
+            rng.standard_normal(shape, np.float32) * 0.02 + (len(shape) == 1),
+            rng.standard_normal(shape[-1], np.float32) * 0.02,
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _gpt2() -> Any:
+    sys.path.insert(0, str(EXAMPLES))
+    import gpt2
+
+    return gpt2
+
+
+def block_operations(batch: int, length: int) -> int:
+    """The products' operations in a block's forward and backward pass, counting only the causal half of attention."""
+    return 3 * batch * length * WIDTH * (24 * WIDTH + 2 * length)
+
+
+def block(contender: str, batch: int, length: int) -> Call:
+    """A GPT-2 block, and the gradients of all its weights and of its input, which is the one that is compared."""
+    rng = np.random.default_rng(0)
+    weights, (x, g) = _block_weights(rng), rng.standard_normal((2, batch, length, WIDTH), np.float32)
+    return {"nkern": _our_block, "JAX": _jax_block}.get(contender, _torch_block)(contender, weights, x, g)
+
+
+def _our_block(_: str, weights: Any, x: Any, g: Any) -> Call:
+    import optree
+
+    import nkern as nk
+
+    block, arguments = _gpt2().block, optree.tree_map(nk.asarray, (weights, x, g))
+    step = nk.jit(nk.value_and_grad(lambda w, x, g: nk.sum(block(CONFIG, w, x) * g), (0, 1)))
+    return lambda: step(*arguments)[1][1]
+
+
+def _torch_block(contender: str, weights: Any, x: Any, g: Any) -> Call:
+    import torch
+    from torch.nn import functional
+
+    w = {name: [torch.tensor(part.T.copy(), requires_grad=True) for part in pair] for name, pair in weights.items()}
+    x, g = torch.tensor(x, requires_grad=True), torch.tensor(g)
+
+    def loss(x: Any) -> Any:
+        qkv = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm1"]), *w["qkv"])
+        q, k, v = qkv.view(*x.shape[:2], HEADS, 3, -1).permute(3, 0, 2, 1, 4)
+        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + functional.linear(attended.transpose(1, 2).reshape(x.shape), *w["merge"])
+        hidden = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm2"]), *w["up"])
+        return ((x + functional.linear(functional.gelu(hidden, approximate="tanh"), *w["down"])) * g).sum()
+
+    function = torch.compile(loss, dynamic=False) if contender == "torch.compile" else loss
+    return lambda: torch.autograd.grad(function(x), [x, *itertools.chain(*w.values())])[0]
+
+
+def _jax_block(_: str, weights: Any, x: Any, g: Any) -> Call:
+    import jax
+
+    def norm(x: Any, weight: Any, bias: Any) -> Any:
+        return jax.nn.standardize(x, epsilon=1e-5) * weight + bias
+
+    def loss(w: Any, x: Any, g: Any) -> Any:
+        qkv = norm(x, *w["norm1"]) @ w["qkv"][0] + w["qkv"][1]
+        q, k, v = qkv.reshape(*x.shape[:2], HEADS, 3, -1).transpose(3, 0, 1, 2, 4)
+        x = x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["merge"][0] + w["merge"][1]
+        hidden = jax.nn.gelu(norm(x, *w["norm2"]) @ w["up"][0] + w["up"][1])
+        return ((x + hidden @ w["down"][0] + w["down"][1]) * g).sum()
+
+    step, arguments = jax.jit(jax.value_and_grad(loss, (0, 1))), jax.device_put((weights, x, g))
+    return lambda: jax.block_until_ready(step(*arguments))[1][1]
+
+
+def update(contender: str, count: int, size: int) -> Call:
+    """An AdamW step of many tensors of about one size. Ours is named for what it fuses, such as "nkern none"."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((2, n), np.float32) for n in rng.integers(size // 2, size * 3 // 2, count)]
+    if contender.startswith("torch"):
+        import torch
+
+        tensors = [torch.tensor(x[0]) for x in arrays]
+        for p, x in zip(tensors, arrays, strict=True):
+            p.grad = torch.tensor(x[1])
+        theirs = torch.optim.AdamW(tensors, **{contender.split()[1]: True})  # type: ignore[arg-type]
+        return lambda: theirs.step() or tensors[-1]
+    import nkern as nk
+
+    ours, (params, grads) = nk.optim.AdamW(), ([nk.asarray(x[at]) for x in arrays] for at in (0, 1))
+    state, step = ours.init(params), nk.jit(ours.update, donate=(1, 2), fuse=[*contender.split(), "parallel"][1])
+
+    def call() -> Any:
+        nonlocal params, state
+        params, state = step(grads, state, params)
+        return params[-1]
+
+    return call
+
+
+def _training_step(contender: str) -> Call:
+    """GPT-2 124M on 4 x 128 tokens. Ours compiles the optimizer with the rest; torch's is left eager."""
+    ids = (rng := np.random.default_rng(0)).integers(0, 50257, (4, 129))
+    if contender == "torch.compile":
+        import torch
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
+        theirs, tokens = torch.optim.AdamW(model.parameters(), fused=True), torch.from_numpy(ids)
+        entropy = torch.nn.functional.cross_entropy
+        compiled = torch.compile(lambda x: entropy(model(x[:, :-1]).logits.flatten(0, 1), x[:, 1:].flatten()))
+        return lambda: (compiled(tokens).backward(), theirs.step(), theirs.zero_grad())
+    import optree
+
+    import nkern as nk
+
+    tables = {
+        name: rng.standard_normal((n, WIDTH), np.float32) * 0.02 for name, n in [("tokens", 50257), ("positions", 1024)]
+    }
+    blocks = [_block_weights(rng) for _ in range(12)]
+    params = optree.tree_map(nk.asarray, {**tables, "norm": blocks[0]["norm1"], "blocks": blocks})
+    ours, forward = nk.optim.AdamW(), _gpt2().forward
+    state = ours.init(params)
+
+    @nk.jit(donate=(0, 1))
+    def step(params: Any, state: Any, ids: Any) -> Any:
+        loss, grads = nk.value_and_grad(lambda w: nk.nn.cross_entropy(forward(CONFIG, w, ids[:, :-1]), ids[:, 1:]))(
+            params
+        )
+        return *ours.update(grads, state, params), loss
+
+    def call() -> Any:
+        nonlocal params, state
+        params, state, loss = step(params, state, ids)
+        return float(loss)
+
+    return call
+
+
+if __name__ == "__main__":
+    call, times = _training_step(sys.argv[1]), []
+    for _ in range(4):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    print(times[0] - min(times), min(times))

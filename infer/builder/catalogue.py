@@ -1,0 +1,203 @@
+"""The types of op that a job takes, with their inputs and the defaults of their attributes."""
+
+import difflib
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_axis, as_ints, as_shape
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
+from nkern.infer.job import arithmetic, indexing, nn, reductions, shapes
+from nkern.infer.job.graph import Value
+from nkern.infer.placement import as_placement
+from nkern.infer.sbp import B
+from nkern.infer.signature import OpConfig
+from nkern.infer.spec import TensorSpec
+
+# Stands for the default of an attribute that has none.
+_REQUIRED: Any = ...
+
+
+@dataclass(frozen=True)
+class OpType:
+    """A type of op.
+
+    Attributes:
+        inputs: the names of its inputs. One that ends in "?" may be left out or None, and "*" is any number of them.
+        required: the attributes that must be given.
+        defaults: the others.
+        cpu_only: whether it runs on the host, wherever its input is.
+    """
+
+    name: str
+    inputs: tuple[str, ...]
+    required: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    cpu_only: bool
+    # Called with the inputs and then the attributes, in this order. The builder itself makes an op that has none.
+    _function: Callable[..., Any] | None = field(repr=False)
+    _order: tuple[str, ...] = field(repr=False)
+
+
+_TYPES: dict[str, OpType] = {}
+
+
+def _add(name: str, inputs: str, function: Any, /, cpu_only: bool = False, **attributes: Any) -> None:
+    required = tuple(key for key, default in attributes.items() if default is _REQUIRED)
+    defaults = MappingProxyType({key: default for key, default in attributes.items() if key not in required})
+    _TYPES[name] = OpType(name, tuple(inputs.split()), required, defaults, cpu_only, function, tuple(attributes))
+
+
+def _with_kind(function: Callable[..., Value], kind: str) -> Callable[..., Value]:
+    return lambda x, *attributes: function(x, kind, *attributes)
+
+
+def _item(items: list[Value], index: int) -> Value:
+    if not -len(items) <= (index := as_ints(index, "index")[0]) < len(items):
+        raise ArgumentError(f"a list of {len(items)} has no item {index}.")
+    return items[index]
+
+
+def _split(x: Value, sizes: Any, axis: int) -> list[Value]:
+    sizes, axis = as_ints(sizes, "each of sizes"), as_axis(axis, x.ndim)
+    if min(sizes, default=-1) < 0 or sum(sizes) != x.shape[axis]:
+        raise ShapeError(f"sizes {sizes} do not add up to the {x.shape[axis]} of axis {axis}.")
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in bounds]
+
+
+def _slice(x: Value, start: Any, stop: Any, step: Any, axis: int) -> Value:
+    return x[(*[slice(None)] * as_axis(axis, x.ndim), slice(start, stop, step))]
+
+
+def _variance(root: bool, x: Value, axis: Any, correction: float, keepdims: bool) -> Value:
+    return reductions.variance(x, axis, correction, keepdims, root)
+
+
+_SOURCE: dict[str, Any] = {
+    "shape": _REQUIRED,
+    "dtype": dtypes.float32,
+    "placement": None,
+    "sbp": None,
+    "mirrored": False,
+}
+_add("input", "", None, **_SOURCE, batch_axis=0)
+_add("variable", "", None, **_SOURCE, initial=0.0, trainable=True)
+_add("constant", "", None, **_SOURCE, value=_REQUIRED)
+_add("to_mirrored", "x", None)
+_add("to_global", "x", None, sbp=_REQUIRED)
+_add("watch", "x", None, cpu_only=True)
+_add("watch_gradient", "x", None, cpu_only=True)
+_add("to", "x", arithmetic.moved, placement=None, sbp=None)
+_add("disable_boxing", "x", arithmetic.disable_boxing, disabled=True)
+_add("stop_gradient", "x", lambda x: x.graph.stopped(x))
+_add("make_list", "*", list)
+_add("list_item", "*", _item, index=_REQUIRED)
+_add("split", "x", _split, sizes=_REQUIRED, axis=0)
+_add("concat", "*", shapes.concat, axis=0)
+_add("stack", "*", shapes.stack, axis=0)
+for _name, _function in arithmetic.UNARY.items():
+    _add(_name, "x", _function)
+for _name, _function in arithmetic.BINARY.items():
+    _add(_name, "a b", _function)
+_add("where", "condition a b", arithmetic.where)
+_add("clip", "x min? max?", arithmetic.clip)
+_add("astype", "x", arithmetic.astype, dtype=_REQUIRED)
+for _name in ("sum", "prod"):
+    _add(_name, "x", _with_kind(reductions.accumulate, _name), axis=None, dtype=None, keepdims=False)
+for _name, _truth in (("max", "any"), ("min", "all")):
+    _add(_name, "x", _with_kind(reductions.extreme, _name), axis=None, keepdims=False)
+    _add(f"arg{_name}", "x", _with_kind(reductions.position, _name), axis=None, keepdims=False)
+    _add(_truth, "x", _with_kind(reductions.truth, _name), axis=None, keepdims=False)
+for _name in ("var", "std"):
+    _add(_name, "x", functools.partial(_variance, _name == "std"), axis=None, correction=0.0, keepdims=False)
+_add("mean", "x", reductions.mean, axis=None, keepdims=False)
+_add("matmul", "a b", reductions.matmul)
+_add("vecdot", "a b", reductions.vecdot, axis=-1)
+_add("tensordot", "a b", reductions.tensordot, axes=2)
+_add("reshape", "x", shapes.reshape, shape=_REQUIRED)
+_add("transpose", "x", shapes.transpose, axes=None)
+_add("broadcast_to", "x", shapes.broadcast_to, shape=_REQUIRED)
+_add("expand_dims", "x", shapes.expand_dims, axis=0)
+_add("squeeze", "x", shapes.squeeze, axis=None)
+_add("slice", "x", _slice, start=None, stop=None, step=None, axis=0)
+_add("take", "x indices", indexing.take, axis=None)
+_add("take_along_axis", "x indices", indexing.take_along_axis, axis=-1)
+for _name in ("relu", "sigmoid", "silu"):
+    _add(_name, "x", getattr(nn, _name))
+for _name in ("softmax", "log_softmax"):
+    _add(_name, "x", getattr(nn, _name), axis=-1)
+_add("logsumexp", "x", nn.logsumexp, axis=-1, keepdims=False)
+_add("gelu", "x", nn.gelu, approximate="none")
+_add("layer_norm", "x weight? bias?", nn.layer_norm, eps=1e-5)
+_add("rms_norm", "x weight?", nn.rms_norm, eps=1e-6)
+_add("attention", "q k v mask?", nn.attention, scale=None, causal=False)
+_add("embedding", "ids table", nn.embedding, padding_idx=None)
+_add("cross_entropy", "logits targets", nn.cross_entropy, ignore_index=-100, reduction="mean")
+
+# The attributes that are numbers, and those that are flags.
+_NUMBERS, _FLAGS = (
+    ("eps", "scale", "initial", "value", "correction"),
+    ("mirrored", "trainable", "keepdims", "causal", "disabled"),
+)
+
+
+def op_types() -> Mapping[str, OpType]:
+    """Return every type of op, by name."""
+    return MappingProxyType(_TYPES)
+
+
+def find_type(name: Any) -> OpType:
+    """Return one type of op."""
+    if not isinstance(name, str) or name not in _TYPES:
+        near = difflib.get_close_matches(str(name)[:40], _TYPES, 1)
+        fix = f"Did you mean {near[0]!r}?" if near else "infer.op_types() lists them."
+        raise JobError(f"there is no op type {name!r:.60}.", fix, "op_type_not_found")
+    return _TYPES[name]
+
+
+@located
+def complete_config(op: str | OpConfig, /, **attributes: Any) -> OpConfig:
+    """Return an op's configuration, checked and with its defaults. A source's layout comes from the scope."""
+    if isinstance(op, OpConfig):
+        attributes, op = {**dict(op.attributes), **attributes}, op.op
+    kind = find_type(op)
+    listed = f"Its attributes are: {', '.join(kind._order) or 'none'}."
+    if unknown := attributes.keys() - kind._order:
+        raise JobError(f"{op} has no attribute {min(unknown)!r:.60}.", listed, "attribute_not_found")
+    if missing := set(kind.required) - attributes.keys():
+        raise JobError(f"{op} needs the attribute {min(missing)!r}.", listed, "attribute_missing")
+    found = {name: _plain(name, x, kind) for name, x in {**kind.defaults, **attributes}.items()}
+    if not kind.inputs:
+        shape, mirrored = as_shape(found["shape"]), found["mirrored"]
+        sbp = found["sbp"] or (B if mirrored else None)
+        spec = TensorSpec.create(shape, found["dtype"], found["placement"], sbp, mirrored)
+        found.update(shape=shape, dtype=spec.dtype, placement=spec.placement, sbp=spec.sbp)
+        if found.get("batch_axis") is not None:
+            is_default = not shape and "batch_axis" not in attributes
+            found["batch_axis"] = None if is_default else as_axis(found["batch_axis"], len(shape))
+    return OpConfig.of(op, **found)
+
+
+def _plain(name: str, x: Any, kind: OpType) -> Any:
+    x = x.tolist() if isinstance(x, np.generic) or (isinstance(x, np.ndarray) and x.size <= 64) else x
+    if x is None and kind.defaults.get(name, _REQUIRED) is None:
+        return None
+    if name in ("dtype", "placement"):
+        return dtypes.as_dtype(x) if name == "dtype" else as_placement(x)
+    if (name in _NUMBERS and not isinstance(x, int | float)) or (name in _FLAGS and not isinstance(x, bool)):
+        wanted = "a bool" if name in _FLAGS else "a number; an array is fed at a launch"
+        raise ArgumentTypeError(f"{name} is {x!r:.60}.", f"It must be {wanted}.")
+    return _frozen(x, 2)
+
+
+def _frozen(x: Any, depth: int) -> Any:
+    if isinstance(x, list | tuple | range) and depth:
+        return tuple(_frozen(item, depth - 1) for item in x)
+    return x.item() if isinstance(x, np.generic) else x

@@ -1,0 +1,94 @@
+"""The optimizers' settings and arithmetic, which is PyTorch's. Half types are worked in float32."""
+
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.infer.errors import ArgumentError
+from nkern.infer.job.arithmetic import UNARY, astype, laid_out_as, widen
+from nkern.infer.job.graph import Value
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """It is frozen because `jit` would not see a change."""
+
+    lr: float
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+
+def updated(optimizer: Optimizer, lr: Any, step: Any, p: Value, g: Value, moments: Sequence[Value]) -> list[Value]:
+    """Return a parameter and its moments after a step, counted from 1, laid out as they were."""
+    wide = widen(p)
+    news = optimizer._step(lr, step, wide, laid_out_as(astype(g, wide.dtype), wide), *moments)
+    return [laid_out_as(astype(new, old.dtype), old) for new, old in zip(news, (p, *moments), strict=True)]
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient."""
+
+    lr: float = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "momentum", "dampening", "weight_decay"):
+            check_rate(name, getattr(self, name))
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ArgumentError("Nesterov momentum needs a momentum, and no dampening.")
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        g = g + p * float(self.weight_decay) if self.weight_decay else g
+        if not moments:
+            return (p - g * lr,)
+        # The first step is not dampened.
+        velocity = moments[0] * float(self.momentum) + g * (1 - float(self.dampening) * (step > 1))
+        return p - (g + velocity * float(self.momentum) if self.nesterov else velocity) * lr, velocity
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Adam, with weight decay that is apart from the gradient."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise ArgumentError(f"betas is {self.betas!r}.", "Pass two numbers.")
+        object.__setattr__(self, "betas", tuple(self.betas))
+        for name in ("lr", "eps", "weight_decay"):
+            check_rate(name, getattr(self, name))
+        for beta in self.betas:
+            check_rate("each of betas", beta, below=1)
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("mean", "square")
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        first, second = map(float, self.betas)
+        mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
+        spread = UNARY["sqrt"](square) * (1 - second**step) ** -0.5 + float(self.eps)
+        return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
+
+
+def check_rate(name: str, value: Any, below: float = float("inf")) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
+        raise ArgumentError(f"{name} is {value!r}.", f"Pass a number that is at least 0 and below {below}.")

@@ -1,0 +1,144 @@
+"""Predicts the time of kernels and collectives from their bytes, their arithmetic, the launch and the cores."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nkern.infer import dtypes
+from nkern.infer.plan.steps import Collective, Estimate, Kernel, Parallel, Step
+from nkern.infer.plan.views import View
+from nkern.infer.profile import DeviceProfile
+from nkern.infer.sbp import REDUCTIONS
+
+# Below this many elements, or multiply-adds per lane, work is not worth handing to another thread.
+LEAST_WORK = 2**14
+# The blocks for each thread: enough to even out a slow one.
+BLOCKS = 4
+
+# In simple operations on one element. What is not listed takes one.
+_WEIGHTS = {
+    "load": 0.5,
+    "store": 1,
+    "product": 0.5,
+    "counter": 2,
+    "gather": 4,
+    "sum": 2,
+    "max": 3,
+    "min": 3,
+    "maximum": 3,
+    "minimum": 3,
+    "divide": 8,
+    "sqrt": 12,
+    "exp": 18,
+    "log": 26,
+    "tanh": 42,
+    "erf": 44,
+    "ndtr": 46,
+    **dict.fromkeys(("pow", "sin", "cos", "expm1", "log1p", "floor_divide", "remainder"), 500),
+}
+_STRIDED = 30
+# Packing an element of a product's right operand, in the product's own operations.
+_PACKING = 30
+
+
+class Demand(NamedTuple):
+    """What a kernel asks: the seconds of its arithmetic on one core, its bytes, and the most blocks it can make."""
+
+    arithmetic: float
+    nbytes: int
+    blocks: int
+
+
+def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
+    """Return a kernel's demand. A buffer that is read and written counts twice, as does one that is only written."""
+    views, result = kernel.views, kernel.views[-1]
+    touched = {(view.buffer, view.offset): _footprint(view) for view in views}
+    nbytes = sum(touched.values()) + sum(map(_footprint, kernel.results))
+    seconds, work, most = _program(kernel, profile), result.size, result.size
+    rate = profile.product * 4 / dtypes.widened(views[0].dtype).itemsize
+    if kernel.kind == "matmul":
+        depth = views[0].shape[-1]
+        seconds += (2 * result.size * depth + _PACKING * views[1].size * (result.shape[-2] > 16)) / rate
+        work = most = max(result.size // 6, views[1].size // max(depth, 1)) * depth
+    elif kernel.kind.startswith("attention"):
+        (*lead, length, width), keys = views[0].shape, views[1].shape[-2]
+        hidden = max(keys - kernel.reach, 0)
+        scores = math.prod(lead) * (length * keys - hidden * min(hidden, length) // 2)
+        products = 2 if kernel.kind == "attention" else 5
+        seconds = (2 * scores * width + _PACKING * views[1].size) * products / rate
+        seconds += scores * 15 * products / profile.arithmetic + 2 * products * math.prod(lead) * length * profile.row
+        work, most = scores * width // 3, math.prod(lead) * (length if products == 2 else 1)
+    elif kernel.kind == "scatter_add":
+        seconds, work = views[0].size * profile.row, result.size + views[1].size
+    elif any(line.op in REDUCTIONS for line in kernel.program):
+        most = math.prod(result.shape[:-1])
+    return Demand(seconds, nbytes, max(min(work // LEAST_WORK, most), 1))
+
+
+def _footprint(view: View) -> int:
+    if view.buffer.kind in ("counter", "constant"):
+        return 0
+    return math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride) * view.dtype.itemsize
+
+
+def _program(kernel: Kernel, profile: DeviceProfile) -> float:
+    """What varies along a row is paid for at each element, and the rest once for each row."""
+    shape = kernel.views[-1].shape or (1,)
+    reductions = sum(line.op in REDUCTIONS for line in kernel.program)
+    operands = [kernel.views[line.operand] for line in kernel.program if line.operand is not None]
+    # A reduction across rows runs along the axis that is contiguous, and finishes its results by the vector.
+    by_columns = bool(reductions) and abs(max(operands, key=_footprint).strides[-1]) > 8
+    varies: list[bool] = []
+    weight = 0.0
+    for line in kernel.program:
+        view = None if line.operand is None else kernel.views[line.operand]
+        stride = view.strides[-1] if view and view.strides else 0
+        is_paid = bool(stride) or line.op == "product" or any(varies[index] for index in line.arguments)
+        varies.append(is_paid and line.op not in REDUCTIONS)
+        is_strided = view is not None and line.op != "counter" and abs(stride) > view.dtype.itemsize and not by_columns
+        if is_paid:
+            weight += (_STRIDED if is_strided else _WEIGHTS.get(line.op, 1)) * max(line.dtype.itemsize / 4, 1)
+    rows = 0 if by_columns else math.prod(shape[:-1])
+    return math.prod(shape) * weight / profile.arithmetic + rows * (reductions + 0.25) * profile.row
+
+
+def _seconds(arithmetic: float, nbytes: int, threads: int, profile: DeviceProfile) -> float:
+    """Arithmetic and memory overlap, but not wholly."""
+    busy = math.hypot(arithmetic / threads, nbytes / profile.speed(nbytes, threads))
+    return profile.launch + profile.sync * (threads > 1) + busy
+
+
+def alone(asked: Demand, profile: DeviceProfile) -> float:
+    """Return the time of a kernel in a launch of its own."""
+    return _seconds(asked.arithmetic, asked.nbytes, min(asked.blocks, profile.cores), profile)
+
+
+def estimate(demands: Sequence[Demand], profile: DeviceProfile) -> Estimate:
+    """Say what independent kernels would gain by sharing a launch. Blocks go to each by its share of the time."""
+    arithmetic, nbytes = sum(x.arithmetic for x in demands), sum(x.nbytes for x in demands)
+    speed = profile.speed(nbytes, 1)
+    times = [math.hypot(x.arithmetic, x.nbytes / speed) for x in demands]
+    block = sum(times) / (BLOCKS * profile.cores) or math.inf
+    blocks = tuple(max(min(round(time / block), x.blocks), 1) for time, x in zip(times, demands, strict=True))
+    bottleneck = max(time / count for time, count in zip(times, blocks, strict=True))
+    seconds, threads = min(
+        (max(_seconds(arithmetic, nbytes, count, profile), profile.launch + bottleneck), count)
+        for count in (1, min(profile.cores, sum(blocks)))
+    )
+    # Apart, the kernels would still pass through the same memory.
+    shares = [min(x.blocks, profile.cores) for x in demands]
+    apart = sum(
+        profile.launch + profile.sync * (n > 1) + math.hypot(x.arithmetic / n, x.nbytes / profile.speed(nbytes, n))
+        for x, n in zip(demands, shares, strict=True)
+    )
+    gain = max(apart - seconds, 0)
+    return Estimate(blocks, gain, "block_fusion" if gain else "none", bottleneck, seconds, threads, tuple(times))
+
+
+def step_seconds(step: Step, profile: DeviceProfile) -> float:
+    """Return the time that a step is predicted to take."""
+    if isinstance(step, Parallel):
+        return step.estimate.seconds
+    if isinstance(step, Kernel):
+        return alone(demand(step, profile), profile)
+    return profile.latency + step.nbytes / profile.link if isinstance(step, Collective) else 0

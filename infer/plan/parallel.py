@@ -1,0 +1,103 @@
+"""Lets independent kernels share a launch, where the cost model predicts a gain.
+
+A kernel that is brief, or that cannot use every core, moves up to the first recent launch that comes after all it
+depends on. Collectives, checks and other kernels stay where they are, and nothing moves past them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nkern.infer.plan import cost
+from nkern.infer.plan.steps import Kernel, Parallel, Step
+from nkern.infer.plan.views import Buffer, View
+from nkern.infer.profile import DeviceProfile
+
+# Beyond this many times the cost of handing out a launch, a kernel that uses every core has nothing to gain.
+_BRIEF = 100
+# Moving up makes temporaries live longer. So a kernel passes only so many launches, each with so many bytes of them.
+_REACH, _TEMPORARIES = 8, 2**22
+
+
+@dataclass
+class _Launch:
+    kernels: list[Kernel] = field(default_factory=list)
+    demands: list[cost.Demand] = field(default_factory=list)
+    temporaries: int = 0
+
+
+class _Hazards:
+    """The last launch that touches each buffer."""
+
+    def __init__(self) -> None:
+        self._read: dict[Buffer, int] = {}
+        # Pieces that are written one after another, each beyond the last, are independent. So beside the last
+        # launch to write, this keeps the last before the present run of pieces, and where that run has come to.
+        self._written: dict[Buffer, tuple[int, int, int]] = {}
+
+    def after(self, kernel: Kernel) -> int:
+        """Return the last launch that a kernel must follow."""
+        found = [self._written.get(view.buffer, (-1,))[0] for view in kernel.views[: -kernel.writes]]
+        found += [max(self._read.get(view.buffer, -1), self._before(view)) for view in kernel.results]
+        return max(found)
+
+    def _before(self, view: View) -> int:
+        last, earlier, end = self._written.get(view.buffer, (-1, -1, 0))
+        return earlier if _extent(view)[0] >= end else last
+
+    def note(self, kernel: Kernel, launch: int) -> None:
+        """Record that a kernel is in a launch."""
+        for view in kernel.views[: -kernel.writes]:
+            self._read[view.buffer] = max(self._read.get(view.buffer, -1), launch)
+        for view in kernel.results:
+            last = self._written.get(view.buffer, (-1,))[0]
+            self._written[view.buffer] = (max(last, launch), self._before(view), _extent(view)[1])
+
+
+def _extent(view: View) -> tuple[int, int]:
+    if view.shifts:
+        return 0, view.buffer.nbytes
+    reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+    start = view.offset + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + view.dtype.itemsize
+
+
+def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
+    """Return the steps, with some of the kernels joined in `Parallel` ones."""
+    if len(steps) < 2:
+        return list(steps)
+    done: list[Step] = []
+    launches: list[_Launch] = []
+    hazards = _Hazards()
+    for step in steps:
+        demand = _movable(step, profile)
+        if demand is None or not isinstance(step, Kernel):
+            done += [*(x for launch in launches for x in _joined(launch, profile)), step]
+            launches, hazards = [], _Hazards()
+            continue
+        nbytes = sum(view.size * view.dtype.itemsize for view in step.results if view.buffer.kind == "temporary")
+        nbytes = min(nbytes, sum(view.buffer.nbytes for view in step.results))
+        reachable = range(max(hazards.after(step) + 1, len(launches) - _REACH), len(launches))
+        at = next((at for at in reachable if launches[at].temporaries + nbytes <= _TEMPORARIES), len(launches))
+        if at == len(launches):
+            launches.append(_Launch())
+        launches[at].kernels.append(step)
+        launches[at].demands.append(demand)
+        launches[at].temporaries += nbytes
+        hazards.note(step, at)
+    return [*done, *(x for launch in launches for x in _joined(launch, profile))]
+
+
+def _movable(step: Step, profile: DeviceProfile) -> cost.Demand | None:
+    if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
+        return None
+    demand = cost.demand(step, profile)
+    return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF * profile.sync else None
+
+
+def _joined(launch: _Launch, profile: DeviceProfile) -> Sequence[Kernel]:
+    kernels = tuple(launch.kernels)
+    if len(kernels) == 1 or not (estimate := cost.estimate(launch.demands, profile)).gain:
+        return kernels
+    views = tuple(view for kernel in kernels for view in kernel.views)
+    ops = tuple(dict.fromkeys(op for kernel in kernels for op in kernel.ops))
+    return [Parallel("parallel", views, ops, kernels[0].line, kernels=kernels, estimate=estimate)]

@@ -1,0 +1,84 @@
+"""The table that a plan prints as."""
+
+import collections
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from nkern.infer.plan.steps import Collective, Kernel, Parallel, Step
+
+if TYPE_CHECKING:
+    from nkern.infer.plan.plan import Plan
+
+# The most characters of a cell, and the most kinds of kernel that are listed under a shared launch.
+_WIDTH, _MEMBERS = 72, 8
+
+
+def text(plan: "Plan") -> str:
+    """Return a heading, a row for each step, and the memory and time in all."""
+    rows: list[tuple[str, ...]] = [("", "step", "what", "local result", "sends", "time", "line")]
+    starts: dict[object, int] = {}
+    for number, (step, seconds) in enumerate(zip(plan.steps, plan.step_seconds, strict=True)):
+        if isinstance(step, Collective):
+            cells = (f"{step.route}, for {step.ops[0]}", "", bytes_text(step.nbytes), _time_text(seconds))
+            starts[step.views[-1].buffer] = number
+        elif isinstance(step, Parallel):
+            blocks, gain = sum(step.estimate.blocks), _time_text(step.estimate.gain)
+            cells = (f"{len(step.kernels)} kernels in {blocks} blocks, saving {gain}", "", "", _time_text(seconds))
+        elif isinstance(step, Kernel):
+            cells = (", ".join(step.ops), _result_text(step), "", _time_text(seconds))
+        else:
+            cells = (f"for step {starts[step.views[-1].buffer]}", "", "", "")
+        rows.append((str(number), step.kind, *cells, step.line))
+        rows += _member_rows(step) if isinstance(step, Parallel) else []
+    rows = [tuple(_printable(cell) for cell in row) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    memory = ", ".join(f"{bytes_text(nbytes)} of {name}" for name, nbytes in plan.memory.items())
+    cores = _counted(range(plan.profile.cores), "core")
+    counts = f"{_counted(plan.kernels, 'kernel')}, {_counted(plan.collectives, 'collective')}"
+    return "\n".join(
+        [
+            f"Plan for rank {plan.rank}: {counts}",
+            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+            f"Peak memory on this rank: {bytes_text(plan.peak_memory)} ({memory})",
+            f"Predicted time on {cores}: {_time_text(plan.seconds)}",
+        ]
+    )
+
+
+def _member_rows(step: Parallel) -> list[tuple[str, ...]]:
+    alike = collections.defaultdict(list)
+    for kernel in step.kernels:
+        alike[kernel.kind, ", ".join(kernel.ops), kernel.line].append(_result_text(kernel))
+    rows: list[tuple[str, ...]] = [
+        ("", f"  {kind}", ops, results[0] if len(results) == 1 else f"{len(results)} such", "", "", line)
+        for (kind, ops, line), results in alike.items()
+    ]
+    return (
+        rows if len(rows) <= _MEMBERS else [*rows[:_MEMBERS], ("", "", f"and {len(rows) - _MEMBERS} more", *("",) * 4)]
+    )
+
+
+def _result_text(step: Step) -> str:
+    result = step.views[-1]
+    shape = tuple(n for n, stride in zip(result.shape, result.strides, strict=True) if stride)
+    return f"{shape} {result.dtype}" + (f" and {len(step.results) - 1} more" if len(step.results) > 1 else "")
+
+
+def _printable(cell: str) -> str:
+    cell = cell if cell.isprintable() else repr(cell)[1:-1]
+    return cell if len(cell) <= _WIDTH else f"{cell[: _WIDTH - 3]}..."
+
+
+def _counted(items: Sequence[object], noun: str) -> str:
+    return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
+
+
+def _time_text(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.1f} {unit}"
+
+
+def bytes_text(nbytes: int) -> str:
+    """Return a size such as "3.0 KiB"."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"

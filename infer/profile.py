@@ -1,0 +1,80 @@
+"""The speeds of a device, from which the cost model predicts times."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from nkern.infer.errors import ArgumentError
+from nkern.infer.stored import read_json
+
+FORMAT = "nkern-profile/1"
+# The sizes of working set, in bytes, at which bandwidth is measured.
+SIZES = (2**16, 2**18, 2**20, 2**22, 2**24, 2**26, 2**28)
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """Seconds, and amounts per second. The defaults suit a recent x86 core; `nk.calibrate` measures this one.
+
+    Attributes:
+        cores: the threads that a rank may use.
+        call, argument: the Python that a call takes, and what each tensor that goes in or out adds.
+        launch: starting a kernel.
+        sync: handing a launch to the other threads, and waiting for them.
+        row: finishing one reduction of one row.
+        arithmetic: simple float32 operations, on one core.
+        product: the float32 operations of a large matrix product, on one core.
+        core_bandwidth, bandwidth: the bytes that one core moves, and that all do, in working sets of 64 KiB, 256 KiB,
+            and so on to 256 MiB.
+        latency, link: the time of an empty collective, and the bytes that a rank sends.
+    """
+
+    cores: int = 1
+    call: float = 6e-6
+    argument: float = 1e-6
+    launch: float = 1e-7
+    sync: float = 1e-6
+    row: float = 8e-9
+    arithmetic: float = 6e10
+    product: float = 1e11
+    core_bandwidth: tuple[float, ...] = (1e11, 1e11, 8e10, 7e10, 6e10, 2.5e10, 2e10)
+    bandwidth: tuple[float, ...] = (1e13, 1e13, 1e13, 1e12, 4e11, 6e10, 5e10)
+    latency: float = 1.5e-5
+    link: float = 5e9
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            given = getattr(self, field.name)
+            count = len(SIZES) if isinstance(field.default, tuple) else 0
+            numbers = given if count and isinstance(given, tuple | list) else [given]
+            kinds = (int,) if field.name == "cores" else (int, float)
+            if len(numbers) != max(count, 1) or not all(type(x) in kinds and 1e-30 < x < 1e30 for x in numbers):
+                wanted = f"{count} positive numbers" if count else f"a positive {kinds[-1].__name__}"
+                raise ArgumentError(f"the profile's {field.name} is {given!r:.60}.", f"It must be {wanted}.")
+            object.__setattr__(self, field.name, tuple(given) if count else given)
+
+    def speed(self, nbytes: float, threads: int) -> float:
+        """Return the bytes per second at which some threads stream through a working set."""
+        one = _interpolated(self.core_bandwidth, nbytes)
+        return max(one, min(one * threads, _interpolated(self.bandwidth, nbytes))) if threads > 1 else one
+
+    def to_json(self) -> str:
+        """Return the profile as versioned JSON."""
+        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "DeviceProfile":
+        """Return the profile that `to_json` described."""
+        stored: dict[str, Any] = read_json(text, FORMAT)
+        if odd := stored.keys() ^ {"format", *(field.name for field in fields(cls))}:
+            raise ArgumentError(
+                f"the profile {'has an unknown' if min(odd) in stored else 'lacks the'} field {min(odd)!r:.60}."
+            )
+        return cls(**{field.name: stored[field.name] for field in fields(cls)})
+
+
+def _interpolated(speeds: tuple[float, ...], nbytes: float) -> float:
+    at = min(max(math.log(max(nbytes, 1) / SIZES[0], 4), 0), len(SIZES) - 1)
+    below = min(int(at), len(SIZES) - 2)
+    return float(speeds[below] * (speeds[below + 1] / speeds[below]) ** (at - below))

@@ -1,0 +1,294 @@
+"""Runs launched jobs, in order, on one thread. Its name is the same on every rank, so its collectives meet."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.comm.service import service
+from nkern.infer import dtypes
+from nkern.infer.builder.entries import JobOp, JobTensor
+from nkern.infer.builder.job import Job, registry
+from nkern.infer.builder.training import RATE, STEP
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, JobError, ShapeError, SpentError, user_line
+from nkern.infer.job.graph import Leaf, Value
+from nkern.infer.job.numbers import Number
+from nkern.infer.job.optimizers import check_rate
+from nkern.infer.plan.simplify import live_values
+from nkern.infer.spec import TensorSpec
+from nkern.infer.traffic import same_layout
+from nkern.runtime import dispatch, tape, world
+from nkern.runtime.executable import Executable
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import host_array
+
+_THREAD, _PROGRAMS = "nkern-jobs", 16
+
+_log = logging.getLogger("nkern")
+_lock = threading.RLock()
+_pool: ThreadPoolExecutor | None = None
+_is_closed = False
+
+
+class _Future(Future[Any]):
+    """It cannot be cancelled, since the other ranks count on it. An error that nobody asks for is logged."""
+
+    _is_seen = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            _refuse_waiting()
+        error, self._is_seen = super().exception(timeout), True
+        return error
+
+    def result(self, timeout: float | None = None) -> Any:
+        self.exception(timeout)
+        return super().result()
+
+    def __del__(self) -> None:
+        if not self._is_seen and self.done() and (error := super().exception()):
+            _log.warning("Nothing asked for the result of a launch that failed. %s", error)
+
+
+@dataclass
+class _State:
+    """A job's variables, each a shard or the error that using it raises, its steps so far, and its programs."""
+
+    variables: dict[Value, Any] = field(default_factory=dict)
+    steps: int = 0
+    inputs: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
+    executables: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
+
+
+def _refuse_waiting() -> None:
+    if threading.current_thread().name.startswith(_THREAD):
+        raise JobError("a watcher or a callback cannot wait for a launch, which would wait for it.", kind="deadlock")
+
+
+def _submit(name: str, task: Callable[[], Any]) -> Future[Any]:
+    global _pool
+    future, line = _Future(), user_line()
+
+    def run() -> None:
+        try:
+            result = task()
+        except BaseException as error:
+            if isinstance(error, Error):
+                error.locate(name)
+                error.line = line if error.op == name else error.line
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    with _lock:
+        if _is_closed:
+            raise JobError("the environment has been closed.", kind="closed")
+        _pool = _pool or ThreadPoolExecutor(1, _THREAD)
+        _pool.submit(run)
+    return future
+
+
+def stop() -> None:
+    """Wait for every launch, and end the thread."""
+    global _pool
+    _refuse_waiting()
+    while pool := _pool:
+        pool.submit(int).result()
+        with _lock:
+            # A callback may have launched more.
+            if _pool is pool and pool._work_queue.empty():
+                _pool = None
+        if _pool is not pool:
+            pool.shutdown()
+
+
+def close() -> None:
+    """Stop for good."""
+    global _is_closed
+    stop()
+    _is_closed = True
+    registry.clear()
+    service().leave()
+
+
+def launch(job: Job, feeds: Any, fetch: Any, rate: Any) -> Future[Any]:
+    """Check and copy what is fed, here, so that a mistake raises at once. Then queue the run."""
+    if dispatch.is_tracing():
+        raise JobError("a job cannot be launched while a function is traced.", kind="tracing")
+    given, watchers, wanted = job._wanted(fetch)
+    state = job._state = job._state or _State()
+    key = tuple(x.name for x in given)
+    if (inputs := state.inputs.programs.get(key)) is None:
+        state.inputs.add(key, inputs := _inputs(job, wanted))
+    arguments = _arguments(job, feeds, rate)
+    kept = {x for op in _variable_ops(job) for x in op.output._values}
+    fed: dict[Value, Tensor] = {}
+    for x in [*inputs, *(kept - set(inputs))]:
+        if isinstance(source := job._graph.sources[x.config["index"]], Leaf):
+            name, default = job._arguments[source.position]
+            if name in (feeds or ()) or (x not in kept and default is not None):
+                fed[x] = _held(name, arguments[source.position], x.spec)
+            elif x not in kept:
+                raise JobError(f"the input {name!r} was not fed.", f"Pass feeds={{{name!r}: array}}.", "input_not_fed")
+    fed = dict(sorted(fed.items(), key=lambda pair: pair[0].number))
+
+    def run() -> dict[str, Any]:
+        if (executable := state.executables.programs.get(key)) is None:
+            plan = job.plan(given)
+            state.executables.add(
+                key, executable := Executable(plan, len(job._graph.sources), len(plan.placements) == 1)
+            )
+        shards = dict(zip(wanted, _run(job, executable, inputs, kept, fed, arguments), strict=True))
+        state.variables.update({old: shards[new] for old, new in job._updates.items()})
+        for op, tensor in watchers:
+            job._callbacks.get(op.name, functools.partial(_show, op))(_result(tensor, shards))
+        return {x.name: _result(x, shards) for x in given}
+
+    return _submit(job.name, run)
+
+
+def variables(job: Job) -> dict[str, Any]:
+    """Return the variables as they are after the launches so far."""
+    job.complete()
+    job._state = job._state or _State()
+
+    def read() -> dict[str, Any]:
+        tensors = {op.name: op.output for op in _variable_ops(job)}
+        return {name: _result(y, {x: _variable(job, x) for x in y._values}) for name, y in tensors.items()}
+
+    is_inside = threading.current_thread().name.startswith(_THREAD)
+    return read() if is_inside or _is_closed else _submit(job.name, read).result()
+
+
+def _variable_ops(job: Job) -> list[JobOp]:
+    return [op for op in job.ops.values() if op.type == "variable"]
+
+
+def _inputs(job: Job, wanted: Sequence[Value]) -> list[Value]:
+    """Return the inputs that a run reads, having checked that it can run here."""
+    live = live_values(job._graph.values, wanted)
+    for placement in {x.placement for x in live}:
+        world.check_placement(placement)
+    if not job._graph.tape.entries and any(entry[3] is not None for x in live for entry in x.config.get("window", ())):
+        raise JobError("a stored job cannot run a slice that moves with a run-time number.", kind="unsupported")
+    return [x for x in live if x.config.op == "input"]
+
+
+def _arguments(job: Job, feeds: Any, rate: Any) -> list[Any]:
+    feeds, names = {} if feeds is None else feeds, {name for name, _ in job._arguments if name}
+    if not isinstance(feeds, Mapping):
+        raise ArgumentTypeError(f"feeds is a {type(feeds).__name__}.", "Pass a dict, whose keys are ops' names.")
+    for name in feeds.keys() - names:
+        raise JobError(
+            f"{name!r:.80} is not an input or a variable.", f"They are {sorted(names)[:20]}.", "op_not_found"
+        )
+    arguments = [feeds.get(name, default) for name, default in job._arguments]
+    if job.train_config:
+        check_rate("learning_rate", rate := job.train_config.learning_rate if rate is None else rate)
+        arguments[RATE] = float(rate)
+    elif rate is not None:
+        raise JobError("the job does not train, so it has no learning rate.", kind="loss_not_set")
+    return arguments
+
+
+def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
+    """Return a feed as a tensor that nothing else can change."""
+    x = feed if isinstance(feed, Tensor) else host_array(feed)
+    if x.shape != spec.shape:
+        raise ShapeError(f"{name!r} was fed shape {x.shape}, but has shape {spec.shape}.")
+    if x.dtype != spec.dtype and "biuf".index(dtypes.kind(x.dtype).replace("u", "i")) > "biuf".index(
+        dtypes.kind(spec.dtype)
+    ):
+        raise DTypeError(f"{name!r} was fed {x.dtype}, but holds {spec.dtype}.", "Cast it with astype.")
+    if isinstance(x, Tensor):
+        return tape.snapshot(x)
+    if spec.dtype in dtypes.INTEGERS and x.size:
+        for end in (x.min(), x.max()):
+            dtypes.scalar_array(int(end), spec.dtype)
+    shard = (plain := spec.resolved()).shard(world.rank())
+    return Tensor._holding(
+        plain, memory.copy(memory.block(x, shard.offsets, shard.shape), spec.dtype) if shard else None
+    )
+
+
+def _fitted(x: Value, spec: TensorSpec) -> Value:
+    return x.graph.box(x.astype(spec.dtype), spec)
+
+
+def _variable(job: Job, x: Value) -> Array | None:
+    variables, shard = job._state.variables, x.spec.shard(world.rank())
+    if x not in variables:
+        initial = dtypes.scalar_array(job._arguments[job._graph.sources[x.config["index"]].position].default, x.dtype)
+        variables[x] = shard and memory.copy(np.broadcast_to(initial, shard.shape))
+    if isinstance(variables[x], str):
+        raise SpentError(variables[x], "Feed it again.")
+    return variables[x]  # type: ignore[no-any-return]
+
+
+def _run(
+    job: Job,
+    executable: Executable,
+    live: list[Value],
+    kept: set[Value],
+    fed: dict[Value, Tensor],
+    arguments: list[Any],
+) -> list[Array | None]:
+    graph, state = job._graph, job._state
+    if job.train_config:
+        arguments[STEP] = state.steps + 1
+    numbers, inputs = graph.tape.replay(arguments), list[Any]([None] * len(graph.sources))
+    for x in list(fed):
+        tensor = fed.pop(x)
+        if tensor.dtype != x.dtype or not same_layout(tensor.spec, x.spec):
+            tensor = dispatch.call("feed", _fitted, (tensor,), x.spec)
+        (state.variables if x in kept else inputs)[x if x in kept else x.config["index"]] = tensor._shard  # type: ignore[index]
+        del tensor
+    for x in live:
+        index, source = x.config["index"], graph.sources[x.config["index"]]
+        if isinstance(source, Number):
+            inputs[index] = source.reader(x.dtype)((), numbers)
+        elif x in kept or not isinstance(source, Leaf):
+            inputs[index] = _variable(job, x) if x in kept else source
+        if inputs[index] is not None and not inputs[index].flags.c_contiguous:
+            inputs[index] = memory.copy(inputs[index])
+    executable.own(inputs)
+    written: list[int] = []
+    try:
+        shards = executable.run(inputs, numbers, written)
+    except BaseException:
+        for x in live:
+            if x.config["index"] in written and inputs[x.config["index"]] is state.variables[x]:
+                state.variables[x] = f"{job._names[x]} was half overwritten by a launch that failed."
+        raise
+    state.steps += 1
+    return shards
+
+
+def _result(tensor: JobTensor, shards: Mapping[Value, Array | None]) -> Any:
+    """A mirrored tensor is this rank's part, or None outside its placement."""
+    if tensor.is_mirrored and world.rank() not in tensor.placement:
+        return None
+    content = tensor._contents[tensor.placement.ranks.index(world.rank()) if tensor.is_mirrored else 0]
+    if isinstance(content, list):
+        return [Tensor._holding(x.spec, shards[x]) for x in content]
+    return Tensor._holding(content.spec, shards[content])
+
+
+def _show(op: JobOp, result: Any) -> None:
+    """A watcher with no callback prints, on the first rank that holds the value."""
+    for x in result if isinstance(result, list) else [result]:
+        if x is not None and world.rank() in x.placement:
+            whole = x.numpy()
+            if world.rank() == x.placement.ranks[0]:
+                print(f"{op.type} {op.inputs[0]}: {whole}", flush=True)

@@ -1,0 +1,58 @@
+"""Warns, once, of a function that is traced at nearly every call."""
+
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from nkern.infer.errors import RetraceWarning
+
+# It takes this many traces to warn, and only if they are most of the calls.
+TRACES = 12
+
+# For each function's code, how many of its latest wrappers were called only once, all with the signature of this hash.
+_used_once: "weakref.WeakKeyDictionary[CodeType, tuple[int, int]]" = weakref.WeakKeyDictionary()
+
+
+class RetraceWatch:
+    """Follows one `jit` function.
+
+    Attributes:
+        calls: how many times it has been run.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.calls, self._traces = 0, 0
+        self._code: CodeType | None = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+        self._last: dict[int | str, object] = {}
+
+    def traced(self, name: str, arguments: Mapping[int | str, object]) -> None:
+        """Note a trace, given what each argument added to its signature."""
+        changed = [repr(key) for key, found in arguments.items() if self._last.get(key, found) != found]
+        self._last, self._traces = dict(arguments), self._traces + 1
+        if self._traces >= TRACES and 2 * self._traces > self.calls >= self._traces - 1:
+            self._traces = -sys.maxsize
+            cause = f"argument {' and '.join(changed)}" if changed else "the scope, or a tensor that it captures,"
+            _warn(
+                f"{name} has been traced for most of its {self.calls + 1} calls, because {cause} keeps changing. "
+                "Pass a changing number as a run-time value rather than in static=, pad tensors to a few fixed shapes, "
+                "and define a function that is passed in only once."
+            )
+        if self._code is not None and _used_once.get(self._code, (0, 0))[0] >= TRACES:
+            _used_once[self._code] = (-1, 0)
+            _warn(f"{name} is given to jit again for each call, and so traced again. Call jit once, outside the loop.")
+
+    def __del__(self) -> None:
+        if self._code is not None and self.calls and (last := _used_once.get(self._code, (0, 0)))[0] >= 0:
+            signature = hash(tuple(self._last.values()))
+            _used_once[self._code] = (last[0] + 1 if self.calls == 1 and signature == last[1] else 0, signature)
+
+
+def _warn(message: str) -> None:
+    level = 1
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller.f_globals.get("__name__", "").partition(".")[0] == "nkern":
+        level, caller = level + 1, caller.f_back
+    warnings.warn(message, RetraceWarning, level)
