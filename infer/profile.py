@@ -31,15 +31,15 @@ class DeviceProfile:
     """
 
     cores: int = 1
-    call: float = 6e-6
-    argument: float = 1e-6
-    launch: float = 1e-7
+    call: float = 1e-5
+    argument: float = 7e-7
+    launch: float = 3e-8
     sync: float = 1e-6
-    row: float = 8e-9
+    row: float = 4e-9
     arithmetic: float = 6e10
     product: float = 1e11
-    core_bandwidth: tuple[float, ...] = (1e11, 1e11, 8e10, 7e10, 6e10, 2.5e10, 2e10)
-    bandwidth: tuple[float, ...] = (1e13, 1e13, 1e13, 1e12, 4e11, 6e10, 5e10)
+    core_bandwidth: tuple[float, ...] = (8e10, 8e10, 7e10, 6e10, 4e10, 2.2e10, 2e10)
+    bandwidth: tuple[float, ...] = (1e14, 1e14, 1e14, 1e14, 2e11, 4e10, 3.5e10)
     latency: float = 1.5e-5
     link: float = 5e9
 

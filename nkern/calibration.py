@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.creation import ones
 from nkern.infer import dtypes
 from nkern.infer.errors import located
 from nkern.infer.plan import cost
@@ -17,7 +18,7 @@ from nkern.infer.plan.plan import Plan
 from nkern.infer.profile import SIZES, DeviceProfile
 from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
-from nkern.runtime.jit import Fused
+from nkern.runtime.jit import Fused, Jitted
 
 _ROUNDS, _ROUND = 7, 0.004
 _CHAIN = 64
@@ -43,8 +44,9 @@ def calibrate(save: bool = True) -> DeviceProfile:
     row = _run(lambda x: x.sum(1), [(2**13, 16)], 1)[1] / 2**13 / 1.25
     launch = _run(_chain, [(16,)], 1, "none")[1] / _CHAIN
     apart, shared = (_run(_chain, [(2 * cost.LEAST_WORK * cores,)], n, "none")[1] / _CHAIN for n in (1, cores))
-    # The model counts the bytes that are written twice.
-    one, together = (tuple(size / _run(lambda x: -x, [(size // 12,)], n)[1] for size in SIZES) for n in (1, cores))
+    one, together = (
+        tuple(size / _run(lambda a, b: a + b, [(size // 12,)] * 2, n)[1] for size in SIZES) for n in (1, cores)
+    )
     # Threads have caches of their own, and what is small is not shared out at all.
     together = tuple(speed if size > 2**22 and cores > 1 else 1e14 for size, speed in zip(SIZES, together, strict=True))
     few, many = (_call(count) for count in (1, 17))
@@ -87,8 +89,8 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
     """Return a function's plan, and the time of its kernels alone."""
     arrays = [memory.copy(np.broadcast_to(np.float32(0.5), shape)) for shape in shapes]
     plan = Fused(function, fuse=fuse).explain(*arrays)
-    executable = Executable(plan, len(arrays), True, threads)
-    idle = Executable(Fused(lambda x: -x).explain(tiny := np.ones(2, dtypes.float32)), 1, True, 1)
+    executable = Executable(plan, threads)
+    idle = Executable(Fused(lambda x: -x).explain(tiny := np.ones(2, dtypes.float32)), 1)
     (out,) = executable.run(arrays, (), [])
     overhead = _seconds(functools.partial(idle.run, [tiny], (), [], np.empty_like(tiny)))
     whole = _seconds(functools.partial(executable.run, arrays, (), [], out))
@@ -96,12 +98,10 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
 
 
 def _call(count: int) -> float:
-    """Return the time of a compiled call of so many small arrays."""
-    function, arrays = (
-        Fused(lambda xs: [-x for x in xs]),
-        [np.ones(cost.LEAST_WORK // count + 1, np.int8) for _ in range(count)],
-    )
-    return _seconds(lambda: function(arrays))
+    """Return the time of a compiled call that takes and gives so many small tensors."""
+    function = Jitted(lambda xs: [-x for x in xs])
+    tensors = [ones(cost.LEAST_WORK // count + 1, dtypes.int8) for _ in range(count)]
+    return _seconds(lambda: function(tensors))
 
 
 def _link() -> dict[str, Any]:

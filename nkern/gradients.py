@@ -68,8 +68,9 @@ def custom_gradient(f: Function) -> Function:
         way, (leaves, structure) = differentiator(), flattener()(args)
         first = way.now()
         leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
-        inputs = [way.alias(x) for x in leaves if isinstance(x, Tensor)]
-        returned = f(*structure.unflatten(leaves), **kwargs)
+        inputs = [x for x in leaves if isinstance(x, Tensor)]
+        # The function may assign into its arguments.
+        returned = f(*structure.unflatten([way.alias(x) if isinstance(x, Tensor) else x for x in leaves]), **kwargs)
         if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], Tensor)):
             raise ArgumentTypeError(f"{name} must return a tensor and the function that gives its gradients.")
 

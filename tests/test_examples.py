@@ -14,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 GPT2 = ROOT / "examples/gpt2.py"
 MODEL = "openai-community/gpt2"
+PAGES = sorted({path.stem for path in ROOT.glob("docs/*.md")} - {"performance"})
 CONFIG = {
     "model_type": "gpt2",
     "n_embd": 24,
@@ -114,7 +115,7 @@ def test_demo():
     assert all(text in output for text in ("1 collective", "difference from NumPy", "nkern on 2 rank"))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/manual.md", "docs/collectives.md", "docs/architecture.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, as_ints, as_shape
+from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
 from nkern.infer.job import arithmetic, indexing, nn, reductions, shapes
 from nkern.infer.job.graph import Value
@@ -59,7 +59,7 @@ def _with_kind(function: Callable[..., Value], kind: str) -> Callable[..., Value
 
 
 def _item(items: list[Value], index: int) -> Value:
-    if not -len(items) <= (index := as_ints(index, "index")[0]) < len(items):
+    if not -len(items) <= (index := as_int(index, "index")) < len(items):
         raise ArgumentError(f"a list of {len(items)} has no item {index}.")
     return items[index]
 

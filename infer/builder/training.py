@@ -71,7 +71,9 @@ def add_training(job: "Job", config: TrainConfig) -> None:
         job._gradients[name] = job._derive(f"{name.replace('/out', '').replace('/', '.')}.gradient", made)
     for op in trained:
         like = {**op.attributes, "dtype": dtypes.widened(op.output.dtype), "initial": 0.0, "trainable": False}
-        moments = [job._add("variable", (), f"{op.name}.{x}", like, "derived") for x in config.optimizer._moments]
+        moments = [
+            job._add("variable", (), f"{op.name}.{x}", like, "derived", op.line) for x in config.optimizer._moments
+        ]
         graph.begin(type(config.optimizer).__name__, op.line)
         olds = [x.output for x in (op, *moments)]
         columns = zip(job._gradients[op.output.name]._values, *(x._values for x in olds), strict=True)

@@ -1,5 +1,6 @@
 """The walk that carries a gradient from a result back to its targets, over any graph of numbered nodes."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -36,6 +37,7 @@ def backward(
     targets: Sequence[_Node],
     parents: Parents[_Node],
     pull: Callable[[_Node, Any, list[bool]], Sequence[Any]],
+    add: Callable[[Any, Any], Any] = operator.add,
 ) -> list[Any]:
     """Return each target's gradient, or None where `result` does not depend on it.
 
@@ -52,5 +54,5 @@ def backward(
             g = gradients[node] if node in kept else gradients.pop(node)
             for parent, part in zip(parents(node), pull(node, g, wanted), strict=True):
                 if parent is not None and parent in active and part is not None:
-                    gradients[parent] = gradients[parent] + part if parent in gradients else part
+                    gradients[parent] = add(gradients[parent], part) if parent in gradients else part
     return [gradients.get(target) for target in targets]

@@ -12,6 +12,7 @@ from nkern.infer.job.reductions import reduce, summed_to
 from nkern.infer.job.shapes import broadcast_to, reshape, transpose
 from nkern.infer.sbp import B, P
 from nkern.infer.spec import TensorSpec
+from nkern.infer.traffic import same_layout
 
 _exp, _log = UNARY["exp"], UNARY["log"]
 
@@ -152,6 +153,15 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+def accumulated(total: Value, part: Value) -> Value:
+    """Return the sum of two gradients. That of a slice is added only where it lies, or many slices would cost dear."""
+    base = part.inputs[0] if part.config.op == "update" else None
+    if base is None or base.config.op != "constant" or base.config["value"] or not same_layout(total.spec, part.spec):
+        return total + part
+    graph, window = total.graph, part.config["window"]
+    return graph.add("update", [total, graph.add("slice", [total], window=window) + part.inputs[1]], window=window)
+
+
 def split_as(g: Value, x: Value) -> Value:
     """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so."""
     if g.placement is not x.placement:
@@ -159,4 +169,4 @@ def split_as(g: Value, x: Value) -> Value:
     if all(entry.axis is None for entry in x.sbp):
         return g
     sbp = tuple(a if a.axis is not None else b if b.pending else B for a, b in zip(x.sbp, g.sbp, strict=True))
-    return g.graph.box(g, replace(x.spec, sbp=sbp))
+    return g if same_layout(g.spec, spec := replace(x.spec, sbp=sbp)) else g.graph.box(g, spec)

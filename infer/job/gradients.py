@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nkern.infer import dtypes
 from nkern.infer.job import attention
 from nkern.infer.job.backward import backward
-from nkern.infer.job.derivatives import RULES, split_as
+from nkern.infer.job.derivatives import RULES, accumulated, split_as
 from nkern.infer.job.graph import Call, Graph, Value
 
 
@@ -20,7 +20,7 @@ def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Valu
     graph = result.graph
     call = graph.call
     try:
-        return backward(result, seed, targets, parents, _Pass(graph).pull)
+        return backward(result, seed, targets, parents, _Pass(graph).pull, accumulated)
     finally:
         graph.call = call
 

@@ -22,21 +22,29 @@ _WEIGHTS = {
     "product": 0.5,
     "counter": 2,
     "gather": 4,
-    "sum": 2,
+    "sum": 1.5,
     "max": 3,
     "min": 3,
     "maximum": 3,
     "minimum": 3,
-    "divide": 8,
+    "divide": 6,
     "sqrt": 12,
-    "exp": 18,
-    "log": 26,
-    "tanh": 42,
-    "erf": 44,
-    "ndtr": 46,
-    **dict.fromkeys(("pow", "sin", "cos", "expm1", "log1p", "floor_divide", "remainder"), 500),
+    "exp": 16,
+    "log": 28,
+    "tanh": 16,
+    "erf": 30,
+    "ndtr": 24,
+    # These call the C library for each element.
+    "sin": 220,
+    "cos": 220,
+    "pow": 500,
+    "expm1": 700,
+    "log1p": 800,
+    "floor_divide": 320,
+    "remainder": 320,
 }
-_STRIDED = 30
+# A load or store of elements that are not adjacent, and keeping a column's running state in memory.
+_STRIDED, _COLUMN = 50, 5
 # Packing an element of a product's right operand, in the product's own operations.
 _PACKING = 30
 
@@ -50,10 +58,10 @@ class Demand(NamedTuple):
 
 
 def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
-    """Return a kernel's demand. A buffer that is read and written counts twice, as does one that is only written."""
+    """Return a kernel's demand."""
     views, result = kernel.views, kernel.views[-1]
     touched = {(view.buffer, view.offset): _footprint(view) for view in views}
-    nbytes = sum(touched.values()) + sum(map(_footprint, kernel.results))
+    nbytes = sum(touched.values())
     seconds, work, most = _program(kernel, profile), result.size, result.size
     rate = profile.product * 4 / dtypes.widened(views[0].dtype).itemsize
     if kernel.kind == "matmul":
@@ -99,7 +107,10 @@ def _program(kernel: Kernel, profile: DeviceProfile) -> float:
         if is_paid:
             weight += (_STRIDED if is_strided else _WEIGHTS.get(line.op, 1)) * max(line.dtype.itemsize / 4, 1)
     rows = 0 if by_columns else math.prod(shape[:-1])
-    return math.prod(shape) * weight / profile.arithmetic + rows * (reductions + 0.25) * profile.row
+    # A row's tail goes at half speed, and each of its reductions waits for the one before.
+    elements = math.prod(shape) + rows * (shape[-1] % 64)
+    weight += _COLUMN * reductions * by_columns
+    return elements * weight / profile.arithmetic + rows * (reductions**2 + 0.25) * profile.row
 
 
 def _seconds(arithmetic: float, nbytes: int, threads: int, profile: DeviceProfile) -> float:

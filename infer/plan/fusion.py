@@ -17,6 +17,7 @@ from nkern.infer.ops.local import IndexMap, Node
 MAX_MEMBERS = 160
 # Joining a kernel puts a node off until that kernel runs. Past this many products, it must not hold more memory so.
 _NEAR = 2
+_REPEATED = 2
 
 MOVES = ("reindex", "reshape", "shift")
 COLLECTIVES = ("all_reduce", "exchange")
@@ -81,7 +82,11 @@ def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) ->
         if node.op in COLLECTIVES or node.op == "input" or node.size == 0 or node.attributes.get("required"):
             # Other ranks count on a collective or a check, whether or not this one needs the result.
             need([node, *node.inputs] if node.op in COLLECTIVES else [node], position)
-        if uses and node.size and _is_free(node):
+        if (
+            uses
+            and node.size
+            and (_is_free(node) or (merges and len(uses) > 1 and node in facts.cheap and node not in fusion.needed))
+        ):
             for group, index in uses:
                 join(node, group, index)
         elif uses:
@@ -111,7 +116,12 @@ def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) ->
 
 
 class _Facts:
-    """What is known of each node from those before it."""
+    """What is known of each node from those before it.
+
+    Attributes:
+        cheap: nodes that are a few simple operations from one large operand, with how many. Repeating those costs
+            less than storing the node beside that operand.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         # The reductions and what is computed from them before they are broadcast again; and those broadcasts.
@@ -120,6 +130,8 @@ class _Facts:
         self._epilogues: set[Node] = set()
         # The elements of memory that a node keeps alive while it is wanted.
         self._sizes: dict[Node, int] = {}
+        self.cheap: dict[Node, int] = {}
+        bases: dict[Node, Node] = {}
         self._products = list(itertools.accumulate(node.op in _HEAVY for node in nodes))
         for node in nodes:
             same = [x for x in node.inputs if x.size == node.size] if node.op in ("map", "reindex") else []
@@ -129,6 +141,11 @@ class _Facts:
                 spread.add(node)
             if node.op == "matmul" or (not self._epilogues.isdisjoint(same) and spread.isdisjoint(same)):
                 self._epilogues.add(node)
+            bases[node] = bases[node.inputs[0]] if node.op in MOVES else node
+            if node.attributes.get("function") in ("add", "subtract", "multiply", "negative"):
+                large = {bases[x] for x in node.inputs if bases[x].size >= node.size}
+                if len(large) == 1 and (depth := self.cheap.get(large.pop(), 0)) < _REPEATED:
+                    self.cheap[node] = depth + 1
             is_view = node.op in MOVES or _is_free(node) or node.op == "input"
             self._sizes[node] = sum(self._sizes[x] for x in node.inputs) if is_view else node.size
 

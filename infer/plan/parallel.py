@@ -12,8 +12,8 @@ from nkern.infer.plan.steps import Kernel, Parallel, Step
 from nkern.infer.plan.views import Buffer, View
 from nkern.infer.profile import DeviceProfile
 
-# Beyond this many times the cost of handing out a launch, a kernel that uses every core has nothing to gain.
-_BRIEF = 100
+# Beyond this many seconds, a kernel that uses every core has nothing to gain.
+_BRIEF = 1e-4
 # Moving up makes temporaries live longer. So a kernel passes only so many launches, each with so many bytes of them.
 _REACH, _TEMPORARIES = 8, 2**22
 
@@ -91,7 +91,7 @@ def _movable(step: Step, profile: DeviceProfile) -> cost.Demand | None:
     if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
         return None
     demand = cost.demand(step, profile)
-    return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF * profile.sync else None
+    return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF else None
 
 
 def _joined(launch: _Launch, profile: DeviceProfile) -> Sequence[Kernel]:

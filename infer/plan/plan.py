@@ -4,6 +4,8 @@ import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import DType
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.placement import Placement
 from nkern.infer.plan import cost, table
@@ -24,6 +26,7 @@ class Plan:
 
     Attributes:
         steps: kernels and collectives, in order.
+        inputs: the shape and dtype of this rank's shard of each input that is row-major, and None for the others.
         outputs: where each result ends up, or None if this rank holds none of it.
         arena: the bytes that the temporaries need.
         work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
@@ -33,6 +36,7 @@ class Plan:
 
     rank: int
     steps: tuple[Step, ...]
+    inputs: tuple[tuple[Shape, DType] | None, ...]
     outputs: tuple[View | None, ...]
     arena: int
     work: int
@@ -96,4 +100,10 @@ def make_plan(
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
     steps = share_launches(steps, profile) if fuse == "parallel" else steps
     placements = frozenset(value.placement for value in values)
-    return Plan(rank, tuple(steps), tuple(views), allocate(steps), sum(map(work, values)), placements, profile)
+    inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
+    for node in nodes:
+        if node.op == "input" and node.attributes["index"] not in strides:
+            inputs[node.attributes["index"]] = (node.shape, node.dtype)
+    return Plan(
+        rank, tuple(steps), tuple(inputs), tuple(views), allocate(steps), sum(map(work, values)), placements, profile
+    )

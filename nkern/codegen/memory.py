@@ -9,7 +9,7 @@ import ctypes
 import math
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,8 +117,13 @@ def read_only(array: Array) -> Array:
     return view
 
 
-def is_exclusive(holder: list[Array], index: int, holders: int) -> bool:
-    """Return whether only `holders` references, the list's among them, can see an array's memory."""
-    if sys.getrefcount(holder[index]) != holders + 1 or not holder[index].flags.writeable:
-        return False
-    return holder[index].base is None or sys.getrefcount(holder[index].base) == 2
+def seen_elsewhere(holder: list[Array], indices: Iterable[int], holders: int) -> list[int]:
+    """Return the indices of the arrays whose memory more than `holders` references, the list's among them, can see."""
+    count = sys.getrefcount
+    return [
+        at
+        for at in indices
+        if count(holder[at]) != holders + 1
+        or not holder[at].flags.writeable
+        or (holder[at].base is not None and count(holder[at].base) != 2)
+    ]

@@ -56,16 +56,16 @@ class Executable:
     """Runs one plan, from any number of threads at once.
 
     A call's memory is a list of arrays: the inputs, the outputs, the constants and the workspace. Each view is
-    rebased onto one of them. `one_placement` says that the same ranks take part in every step. With
-    `threads`, it is compiled for that many whatever its size.
+    rebased onto one of them. With `threads`, it is compiled for that many whatever its size.
 
     Attributes:
         overwritten: the inputs that it writes to.
         can_fault: whether it checks indices as it runs.
     """
 
-    def __init__(self, plan: Plan, inputs: int, one_placement: bool, threads: int | None = None) -> None:
-        self._one_placement, self._threads = one_placement, threads
+    def __init__(self, plan: Plan, threads: int | None = None) -> None:
+        inputs = len(plan.inputs)
+        self._one_placement, self._threads = len(plan.placements) == 1, threads
         views = [view for step in plan.steps for view in step.views] + [view for view in plan.outputs if view]
         buffers = list(dict.fromkeys(view.buffer for view in views))
         fresh = [buffer for buffer in buffers if buffer.kind == "output"]
@@ -86,7 +86,12 @@ class Executable:
         self._pack = (
             struct.Struct(f"{FIRST_ARRAY_SLOT + self._arena_at + 1 + len(self._shifts)}q").pack if is_native else None
         )
-        self._outputs = [self._rebased(view) if view else None for view in plan.outputs]
+        kinds = dict(enumerate([*plan.inputs, *self._fresh]))
+        # Each output is None, the index of an array that it is the whole of, or a view.
+        self._outputs: list[Any] = [self._rebased(view) if view else None for view in plan.outputs]
+        for at, view in enumerate(plan.outputs):
+            if view and view.is_whole and kinds.get(index := self._outputs[at][0]) == (view.shape, view.dtype):
+                self._outputs[at] = index
         self._gives_fresh = list(plan.outputs) == [wholes.get(buffer, False) for buffer in fresh]
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
 
@@ -140,9 +145,8 @@ class Executable:
 
     def own(self, inputs: list[Any]) -> None:
         """Copy each input that a run overwrites, if more than the list and one other holder can see it."""
-        for index in self.overwritten:
-            if not memory.is_exclusive(inputs, index, 2):
-                inputs[index] = memory.copy(inputs[index])
+        for index in memory.seen_elsewhere(inputs, self.overwritten, 2):
+            inputs[index] = memory.copy(inputs[index])
 
     def run(
         self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Array | None = None
@@ -180,7 +184,7 @@ class Executable:
             _workspaces.append((workspace, start))
         if self._gives_fresh:
             return fresh
-        return [None if view is None else _array(arrays[view[0]], view[1], numbers) for view in self._outputs]
+        return [arrays[x] if type(x) is int else x and _array(arrays[x[0]], x[1], numbers) for x in self._outputs]
 
     def _report_faults(self, arena: Array) -> None:
         for buffer in self._faults:

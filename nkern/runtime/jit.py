@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
@@ -135,18 +136,30 @@ class Jitted:
             items, structure = flatten(argument)
             places: list[Any] = []
             own: list[object] = [name, structure]
-            for x in items:
-                key = None if static else (type(x) is Tensor and x._key) or _run_time_key(x)
-                if key is None:
-                    own.append(_static_key(x, name, static))
-                    places.append([x])
-                    continue
-                # An assignment must reach every name of a tensor or array that is passed twice.
-                position = seen.setdefault(id(x), len(leaves)) if isinstance(x, _MUTABLE) else len(leaves)
-                if position == len(leaves):
-                    leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) else x)
-                own += (position, key)
-                places.append(position)
+            for kind, run in itertools.groupby(items, type):
+                alike = list(run)
+                if kind is Tensor and len(alike) > 1 and not static:
+                    # Many distinct tensors, as a model has, are taken without a loop in Python.
+                    found, positions = [x._key for x in alike], range(len(leaves), len(leaves) + len(alike))
+                    fresh = dict(zip(map(id, alike), positions, strict=True))
+                    if all(found) and len(fresh) == len(alike) and seen.keys().isdisjoint(fresh):
+                        seen |= fresh
+                        leaves += alike
+                        places += positions
+                        own += found
+                        continue
+                for x in alike:
+                    key = None if static else _run_time_key(x)
+                    if key is None:
+                        own.append(_static_key(x, name, static))
+                        places.append([x])
+                        continue
+                    # An assignment must reach every name of a tensor or array that is passed twice.
+                    position = seen.setdefault(id(x), len(leaves)) if isinstance(x, _MUTABLE) else len(leaves)
+                    own.append(key if position == len(leaves) else position)
+                    if position == len(leaves):
+                        leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) else x)
+                    places.append(position)
             if name in self._donate:
                 donated += [place for place in places if type(place) is int]
             keys.append(tuple(own))

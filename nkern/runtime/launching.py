@@ -146,9 +146,7 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any) -> Future[Any]:
     def run() -> dict[str, Any]:
         if (executable := state.executables.programs.get(key)) is None:
             plan = job.plan(given)
-            state.executables.add(
-                key, executable := Executable(plan, len(job._graph.sources), len(plan.placements) == 1)
-            )
+            state.executables.add(key, executable := Executable(plan))
         shards = dict(zip(wanted, _run(job, executable, inputs, kept, fed, arguments), strict=True))
         state.variables.update({old: shards[new] for old, new in job._updates.items()})
         for op, tensor in watchers:

@@ -14,6 +14,7 @@ from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan.plan import make_plan
 from nkern.infer.plan.simplify import live_values
+from nkern.infer.spec import TensorSpec
 from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
@@ -50,7 +51,7 @@ class Program:
         self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, outputs, donated)]
         self._captured: list[Tensor] = trace.leaves[count:]
         self._captured_keys = [x._key for x in self._captured]
-        self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor)]
+        self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self._specs = [value.spec for value in outputs]
         self._tape, self._solo = graph.tape, solo
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
@@ -72,14 +73,15 @@ class Program:
             if view is not None and _is_shared(view, self.plan.outputs[:index], hosts, solo)
         ]
         self._has_effects = bool(self._copied or self._twins or self._assigned or self._donated)
-        self._gives_shards = solo and [index for index, _ in self._results] == list(range(len(outputs)))
+        self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
+        self._gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
 
     @functools.cached_property
     def _executable(self) -> Executable:
         if not self._solo:
             for placement in self.plan.placements:
                 world.check_placement(placement)
-        return Executable(self.plan, len(self._readers), len(self.plan.placements) == 1)
+        return Executable(self.plan)
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
@@ -91,7 +93,7 @@ class Program:
         if self._captured:
             leaves = leaves + self._captured
         numbers = self._tape.replay(leaves) if self._tape.entries else ()
-        inputs = [read(leaves, numbers) for read in self._readers]
+        inputs = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
         if self._assigned:
             self._check_assignable(leaves)
         if executable.overwritten:
@@ -100,20 +102,19 @@ class Program:
         try:
             shards: list[Any] = executable.run(inputs, numbers, written, out)
         except BaseException:
-            for index in written:
-                if inputs[index] is leaves[self._owners[index]]._shard:
-                    leaves[self._owners[index]]._spend("half overwritten by a call that failed")
+            owners = [(leaves[self._owners[index]], inputs[index]) for index in written]
+            Tensor._spend([x for x, shard in owners if shard is x._shard], "half overwritten by a call that failed")
             raise
         if self._has_effects:
             self._apply_effects(leaves, shards)
-        if self._gives_shards:
+        if not self._solo:
+            is_quick = self._gives_wholes and len(shards) > 1
+            shards = (
+                Tensor._holding_each(self._specs, shards) if is_quick else [*map(Tensor._holding, self._specs, shards)]
+            )
+        if self._gives_outputs:
             return shards
-        return [
-            _plain_result(other, numbers)
-            if index is None
-            else (shards[index] if self._solo else Tensor._holding(self._specs[index], shards[index]))
-            for index, other in self._results
-        ]
+        return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
 
     def _apply_effects(self, leaves: Sequence[Any], shards: list[Any]) -> None:
         for index in self._copied:
@@ -127,8 +128,8 @@ class Program:
                 leaves[leaf]._hold(self._specs[index], shards[index])
             elif shards[index] is not None:
                 leaves[leaf][...] = shards[index]
-        for leaf in self._donated:
-            leaves[leaf]._spend("donated to a jit call")
+        if self._donated:
+            Tensor._spend(map(leaves.__getitem__, self._donated), "donated to a jit call")
 
     def run_into(self, leaves: list[Any], out: Any) -> Array:
         """Run on plain arrays, and write the one result to `out`, as if the operands had been copied first."""
@@ -174,8 +175,8 @@ class _OutError(ArgumentError, TypeError):
     """NumPy raises a ValueError for an `out` of the wrong shape, and a TypeError for one of the wrong type."""
 
 
-def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callable[[Any, Any], Any]:
-    """Return what finds an input's array among a call's leaves and numbers."""
+def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callable[[Any, Any], Any] | int:
+    """Return what finds an input's array among a call's leaves and numbers, or the position of its tensor."""
     if isinstance(source, Number):
         return source.reader(dtype)
     if not isinstance(source, Leaf):
@@ -185,7 +186,7 @@ def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callab
         return lambda leaves, numbers: leaves[position]
     if source.twin:
         return lambda leaves, numbers: leaves[position]._twin._shard
-    return lambda leaves, numbers: leaves[position]._shard
+    return position
 
 
 def _plain_result(x: Any, numbers: Sequence[Any]) -> Any:

@@ -1,7 +1,7 @@
 """The tensor that users hold: a spec and this rank's shard, or under `jit` a value of the job being traced."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -55,6 +55,16 @@ class Tensor(Operators):
         return tensor
 
     @classmethod
+    def _holding_each(cls, specs: Sequence[TensorSpec], shards: Sequence[Array | None]) -> list["Tensor"]:
+        """`_holding` for many shards, all of them row-major, without a call for each."""
+        tensors = list(map(object.__new__, [cls] * len(specs)))
+        for x, spec, shard in zip(tensors, specs, shards, strict=True):
+            x.spec = x._key = spec
+            x._shard = shard
+            x._twin = x._value = x._spent = x._origin = None
+        return tensors
+
+    @classmethod
     def _tracing(cls, value: Value) -> "Tensor":
         tensor = cls._holding(value.spec, None)
         tensor._value, tensor._key = value, None
@@ -72,9 +82,12 @@ class Tensor(Operators):
         if twin is not None or not (shard is None or shard.flags.c_contiguous):
             self._key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
 
-    def _spend(self, how: str) -> None:
-        self._hold(self.spec, None)
-        self._key, self._spent = None, f"{how} at {user_line()}"
+    @staticmethod
+    def _spend(tensors: Iterable["Tensor"], how: str) -> None:
+        reason = f"{how} at {user_line()}"
+        for x in tensors:
+            x._shard = x._twin = x._key = x._origin = None
+            x._spent = reason
 
     def _check_usable(self) -> None:
         if self._spent:
@@ -114,7 +127,7 @@ class Tensor(Operators):
         faults.raise_held()
         holder: list[Any] = [whole._shard]
         del whole
-        return holder.pop() if memory.is_exclusive(holder, 0, 1) else memory.copy(holder[0])
+        return memory.copy(holder[0]) if memory.seen_elsewhere(holder, [0], 1) else holder.pop()
 
     def item(self) -> Any:
         """Return the one element as a Python number, the same on every rank of the placement."""

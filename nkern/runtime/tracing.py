@@ -29,6 +29,8 @@ active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace",
 
 def host_array(x: Any) -> Array:
     """Return array-like data as a plain NumPy array of a supported dtype, without a copy if it already is one."""
+    if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
+        return x
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
     if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):

@@ -14,11 +14,11 @@ def files(*names):
 @pytest.mark.parametrize(
     "ranks, machine, names",
     [
-        (2, "", ["collectives", "failures", "keys", "stress"]),
+        (2, "", ["collectives", "failures", "keys", "stress", "buckets"]),
         (4, "", ["collectives", "stress", "tensorflow"]),
         (3, "no-pull single-threaded", ["collectives", "keys"]),
         (3, "no-shared-memory", ["collectives", "failures", "stress"]),
-        (5, "hosts=abaca", ["collectives", "keys", "stress"]),
+        (5, "hosts=abaca", ["collectives", "keys", "stress", "buckets"]),
     ],
     ids=lambda value: "" if isinstance(value, list) else str(value),
 )
@@ -31,7 +31,9 @@ def test_on_two_hosts():
     try:
         with hosts.two_hosts() as network:
             env = {"NKERN_TIMEOUT": 120, "NKERN_TEST_MACHINE": "networked"}
-            result = run([*PYTEST, *files("collectives", "stress")], env=env, prefix=network.launcher(find(), 2))
+            result = run(
+                [*PYTEST, *files("collectives", "stress", "buckets")], env=env, prefix=network.launcher(find(), 2)
+            )
             assert result.stdout.count(" passed") == 4
             assert network.bytes_sent() > 2**26
     except hosts.UnavailableError as error:

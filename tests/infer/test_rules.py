@@ -46,6 +46,22 @@ def attended(q, k, v, scale, mask=None):
     return reference.attention(q, k, v, True, mask, scale)
 
 
+def attention_gradient(index):
+    def gradient(*arrays):
+        *operands, g = arrays
+        steps = 1e-5 * np.eye(operands[index].size).reshape(-1, *operands[index].shape)
+        ends = [
+            [
+                np.sum(g * attended(*operands[:index], operands[index] + side * step, *operands[index + 1 :]))
+                for step in steps
+            ]
+            for side in (1, -1)
+        ]
+        return np.subtract(*ends).reshape(steps.shape[1:]) / 2e-5 / (1 if index == 2 else operands[3])
+
+    return gradient
+
+
 def reshapes():
     pairs = [((6, 4), (4, 6)), ((2, 12), (2, 3, 4)), ((3, 1, 4), (1, 12)), ((1, 6), (1, 2, 3)), ((3, 0), (3, 2, 0))]
     return [("reshape", {"shape": new}, [(old, F)], lambda x, new=new: x.reshape(new)) for old, new in pairs]
@@ -85,6 +101,16 @@ CASES = [
         [((2, 3, 4, 3), F), ((1, 1, 3, 3), F), ((1, 1, 3, 2), F), ((), F), ((1, 3, 4, 3), bool)],
         attended,
     ),
+    *(
+        ("attention_gradient", {"causal": True, "operand": index}, [(s, F) for s in shapes], attention_gradient(index))
+        for index, shapes in enumerate(
+            [
+                [(2, 4, 3, 2), (2, 2, 4, 2), (2, 2, 4, 3), (), (2, 4, 3, 3)],
+                [(2, 4, 3, 2), (1, 2, 4, 2), (1, 2, 4, 3), (), (1, 1, 3, 4), (2, 4, 3, 3)],
+                [(2, 3, 3, 2), (2, 1, 2, 2), (2, 1, 2, 3), (), (2, 3, 3, 3)],
+            ]
+        )
+    ),
 ]
 
 
@@ -107,7 +133,7 @@ def run_by_pieces(config, signature, arrays, rng):
     for rank in output.placement.ranks:
         plan = make_plan(graph, graph.values[-1:], rank)
         assert not plan.collectives
-        (shard,) = Executable(plan, len(arrays), True).run([part[rank].copy() for part in parts], (), [])
+        (shard,) = Executable(plan).run([part[rank].copy() for part in parts], (), [])
         position = list(zip(output.sbp, output.placement.coordinates(rank), strict=True))
         copy, addend = (
             [at for entry, at in position if test(entry)] for test in (lambda e: e is nk.B, lambda e: e.pending)
@@ -127,6 +153,7 @@ def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setti
     placement, config = nk.Placement("cpu", mesh), OpConfig.of(name, **attributes)
     arrays = [quarters(rng, shape, dtype) for shape, dtype in operands]
     specs = [TensorSpec.create(array.shape, array.dtype, placement) for array in arrays]
+    expected, tolerance = whole(*arrays), 1e-6 if name == "attention_gradient" else 1e-12
     for choice in itertools.product(layout_rules(config, specs), repeat=placement.ndim):
         if len({rule.output.pending for rule in choice} - {None}) > 1:
             continue
@@ -134,7 +161,7 @@ def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setti
             upstream = [random_cuts(s.moved(sbp=[rule.inputs[i] for rule in choice]), rng) for i, s in enumerate(specs)]
             signature = signature_under(OPS[name].form(config, upstream), upstream, choice)
             found = run_by_pieces(config, signature, arrays, rng)
-            np.testing.assert_allclose(found, whole(*arrays), atol=1e-12, err_msg=f"{choice}")
+            np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=f"{choice}")
 
 
 def test_a_wrong_rule_would_be_caught(rng):

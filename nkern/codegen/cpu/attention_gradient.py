@@ -111,6 +111,8 @@ class _Writer:
             limit = attention.last_seen(e, kernel.mask, self.mask.at(first + row, 0), reach)
             furthest.value = furthest.value.at_least(limit)
             attention.begin(e, self.dtype, self.states + row * STATE, limit)
+        # The keys' sums gain whole strips, so the block is padded with zeros to one.
+        furthest.value = (furthest.value + (height - 1)) // height * height
         with e.range(0, count, height) as top:
             rows, seen = (count - top).at_most(height), Variable(e.int(0))
             with e.range(top, top + rows) as row:
@@ -133,7 +135,7 @@ class _Writer:
             ("weights", "g", self.columns, "for_v"),
         ]:
             with e.range(0, furthest.value, height) as key:
-                strip = (*self.place(left, 0, key), (furthest.value - key).at_most(height))
+                strip = (*self.place(left, 0, key), height)
                 self.multiply_turned(*strip, *self.place(right), count, columns, *self.place(result, key), 1)
 
     def differentiate(self, row: Vec, mask: Matrix, furthest: Vec) -> None:

@@ -275,7 +275,12 @@ def _attention_gradient(kernel: Kernel, target: Target, threads: int) -> list[La
 
     areas = [
         *(shape(queries, extent) for shape in (rows_of, panels_of) for extent in (width, columns)),
-        *(panels_of(keys, width), panels_of(width, keys), panels_of(columns, keys), *[rows_of(queries, keys)] * 2),
+        *(
+            panels_of(keys, width),
+            panels_of(width, keys),
+            panels_of(columns, keys),
+            *[rows_of(queries, keys + height)] * 2,
+        ),
         *(rows_of(height, width), rows_of(keys + height, width), rows_of(keys + height, columns)),
     ]
     *offsets, total = _offsets(queries * attention.STATE, *(pitch * count for pitch, count in areas))

@@ -148,16 +148,19 @@ class Writer:
         reducers, passes = self._reducers(lines), self.kernel.passes()
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
         touched = [*self.kernel.needs(self.kernel.inputs(passes[0]), lambda _: False), *passes[-1]]
+        # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
+        is_epilogue = any(line.op == "product" for line in self.program)
+        ahead = self.emitter.target.blocks.rows if is_epilogue else 1
         upcoming = {
             line.operand: line.dtype.itemsize
-            for line in (self.program[index] for index in touched if passes[1:2] == [lines])
+            for line in (self.program[index] for index in touched if is_epilogue or passes[1:2] == [lines])
             if line.op in ("load", "store") and line.operand is not None and self.kernel.access[line.operand] == UNIT
         }
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
             for operand, size in upcoming.items():
-                at = self.origins[operand] + (row + 1) * self.strides[operand][0] + column * size
+                at = self.origins[operand] + (row + ahead) * self.strides[operand][0] + column * size
                 for offset in range(0, lanes * size, 64):
                     (at + offset).prefetch(2)
             values = dict(uniform)
