@@ -20,13 +20,13 @@ def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> 
     stores = [*((use, stored(use[0])) for use in group.stores or ()), ((group.root, identity(group.root)), result)]
     for use, view in stores:
         writer.emit("store", view.dtype, [writer.line(use)], writer.seen(view, use[1]))
-    program = tuple(writer.program)
+    details = tuple(writer.program), len(stores), result.shape
     nodes = [node for node, _ in reversed(group.members) if node.op not in ("reindex", "constant")] or [group.root]
     ops = tuple(dict.fromkeys(node.label for node in nodes))
     if group.product is not None:
-        return Kernel("matmul", tuple(_product_views(writer.views)), ops, group.product.line, program, len(stores))
+        return Kernel("matmul", tuple(_product_views(writer.views)), ops, group.product.line, *details)
     views = _row_views(writer.views, group)
-    return None if views is None else Kernel("rows", tuple(views), ops, nodes[-1].line, program, len(stores))
+    return None if views is None else Kernel("rows", tuple(views), ops, nodes[-1].line, *details)
 
 
 def copy_kernel(source: View, result: View, node: Node) -> Kernel:

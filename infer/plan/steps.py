@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.plan.boxing import Route
 from nkern.infer.plan.views import View
@@ -64,10 +65,13 @@ class Kernel(Step):
       of k, both still to be multiplied by the scale, and of v.
     - "scatter_add": positions (batch, n, 1), values (batch, n, width), and the result (batch, rows, width), which
       starts as zeros.
+
+    It `writes` its last few views. `shape` is its result's before axes were merged, if that is known.
     """
 
     program: Program = ()
     writes: int = 1
+    shape: Shape | None = None
     reach: int = 0
     is_strict: bool = False
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nkern.infer.plan.steps import Collective, Kernel, Parallel, Step
+from nkern.infer.plan.steps import Collective, Kernel, Parallel
 
 if TYPE_CHECKING:
     from nkern.infer.plan.plan import Plan
@@ -58,9 +58,9 @@ def _member_rows(step: Parallel) -> list[tuple[str, ...]]:
     )
 
 
-def _result_text(step: Step) -> str:
+def _result_text(step: Kernel) -> str:
     result = step.views[-1]
-    shape = tuple(n for n, stride in zip(result.shape, result.strides, strict=True) if stride)
+    shape = result.shape if step.shape is None else step.shape
     return f"{shape} {result.dtype}" + (f" and {len(step.results) - 1} more" if len(step.results) > 1 else "")
 
 
