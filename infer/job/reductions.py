@@ -101,7 +101,7 @@ def tensordot(a: Value, b: Value, axes: Any) -> Value:
     """Return the product summed over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
     if not isinstance(axes, tuple):
         (count,) = as_ints(axes, "axes")
-        if count < 0:
+        if not 0 <= count <= min(a.ndim, b.ndim):
             raise ShapeError(f"cannot sum over {count} axes.")
         axes = (range(-count, 0), range(count))
     if len(axes) != 2:
