@@ -1,0 +1,235 @@
+"""Turns the text of a module into a flat list of labels and instructions, with names resolved and calls inlined."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .errors import PtxError, UnknownInstructionError
+from .memory import SPACING, Memory
+from .operations import TYPES
+
+
+@dataclass(eq=False, slots=True)
+class Register:
+    name: str
+    dtype: np.dtype
+
+
+@dataclass(eq=False)
+class Variable:
+    name: str
+    space: str
+    size: int
+    align: int
+    address: int = 0
+
+
+class Label:
+    pass
+
+
+class Address(NamedTuple):
+    base: object
+    offset: int
+
+
+class Not(NamedTuple):
+    register: Register
+
+
+class Instruction(NamedTuple):
+    text: str
+    opcode: str
+    operands: list
+    guard: Register | Not | None = None
+
+
+class _Function(NamedTuple):
+    results: list
+    parameters: list
+    body: list
+
+
+SPECIAL = {name: Register(name, TYPES["u32"]) for name in ["%tid.x", "%ntid.x", "%ctaid.x", "%nctaid.x", "%laneid"]}
+_CONSTANTS = {f"%{n}{name}.{axis}": len(n) for n in ["", "n"] for name in ["tid", "ctaid"] for axis in "yz"}
+
+_IGNORED = re.compile(
+    r"//.*|/\*(?s:.*?)\*/|\.(?:version|target|address_size|file|loc)\s.*|\.pragma\s[^;]*;|\.section\s[^}]*}"
+)
+_HEADER = re.compile(r"[.\w\s]*?\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?([^;{]*)([;{])")
+_STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
+_INSTRUCTION = re.compile(r"(?:@(\S+) )?([\w.:]+) ?(.*)")
+_OPERAND = re.compile(r"[{(][^})]*[})]|[^,]+")
+_VARIABLE = re.compile(
+    r"(?:\.(?:visible|common|weak) )?\.(global|const|shared|local|param) (?:\.align (\d+) )?\.(\w+) "
+    r"(?:\.ptr (?:\.global )?(?:\.align \d+ )?)?([\w$]+)(?:\[(\d+)\])?(?: ?= ?{?([^{}]*)}?)?"
+)
+
+
+def _literal(text):
+    if text[:2] in ("0f", "0F"):
+        return np.uint32(int(text[2:], 16)).view(np.float32)
+    if text[:2] in ("0d", "0D"):
+        return np.uint64(int(text[2:], 16)).view(np.float64)
+    try:
+        return np.float64(text) if "." in text else int(text.removesuffix("U"), 0)
+    except ValueError:
+        raise UnknownInstructionError(f"{text} is not declared") from None
+
+
+def constant(value, dtype):
+    """Return a literal as an array of one element."""
+    if dtype.kind == "b":
+        return np.array([value != 0])
+    if isinstance(value, int):
+        return np.array([value % (1 << 8 * dtype.itemsize)], f"u{dtype.itemsize}").view(dtype)
+    return np.array([value]).view(dtype) if value.itemsize == dtype.itemsize else np.array([value], dtype)
+
+
+def _operand(text, scope):
+    if text in scope:
+        return scope[text]
+    if text[0] in "{(" or "|" in text:
+        return [_operand(part, scope) for part in re.findall(r"[^{}(),|]+", text)]
+    if text[0] == "[":
+        base, _, offset = text[1:-1].partition("+")
+        return Address(_operand(base, scope), _literal(offset or "0"))
+    if text[0] == "!":
+        return Not(_operand(text[1:], scope))
+    if "+" in text:
+        base, _, offset = text.partition("+")
+        if isinstance(scope.get(base), Variable):
+            return scope[base].address + _literal(offset)
+    return None if text == "_" else _literal(text)
+
+
+def _body(text, at):
+    """Return the statements up to the closing brace, with a list for each inner scope, and where they end."""
+    statements = []
+    while match := _STATEMENT.match(text, at):
+        statement, at = " ".join(match[1].rstrip(";").split()), match.end()
+        if statement == "}":
+            return statements, at
+        if statement == "{":
+            statement, at = _body(text, at)
+        statements.append(statement)
+    raise PtxError("a brace is never closed")
+
+
+def _declarations(text):
+    return [" ".join(part.split()) for part in (text or "").split(",") if part.strip()]
+
+
+class Module:
+    def __init__(self, text):
+        self.code, self.tables, self.arrays = [], Memory(), {}
+        self.most_threads, self.required_threads = 1024, None
+        self._globals = {**SPECIAL, **_CONSTANTS, "WARP_SZ": 32}
+        text, at, entries = _IGNORED.sub("", text).rstrip(), 0, []
+        while at < len(text):
+            if header := _HEADER.match(text, at):
+                kind, results, name, parameters, directives, end = header.groups()
+                at = header.end()
+                if end == "{":
+                    body, at = _body(text, at)
+                    self._globals[name] = _Function(_declarations(results), _declarations(parameters), body)
+                if kind == "entry":
+                    entries.append(self._globals[name])
+                    self._limit(directives)
+            else:
+                declaration = text[at:].partition(";")[0]
+                at += len(declaration) + 1
+                self._declare(" ".join(declaration.split()), self._globals)
+        if len(entries) != 1:
+            raise PtxError(f"the module has {len(entries)} entries, and should have one")
+        self.parameters = [self._variable(declaration)[0] for declaration in entries[0].parameters]
+        self._expand(entries[0].body, self._globals | {each.name: each for each in self.parameters}, ())
+
+    def _limit(self, directives):
+        for name, numbers in re.findall(r"\.(\w+)([^.]*)", directives):
+            count = math.prod(map(int, re.findall(r"\d+", numbers)))
+            if name == "maxntid":
+                self.most_threads = min(count, self.most_threads)
+            elif name == "reqntid":
+                self.required_threads = count
+            elif name not in ("minnctapersm", "maxnreg"):
+                raise UnknownInstructionError(f"unknown directive .{name}")
+
+    @staticmethod
+    def _variable(text):
+        match = _VARIABLE.fullmatch(text)
+        if not match or match[3] not in TYPES:
+            raise UnknownInstructionError(f"unknown declaration `{text}`")
+        space, align, kind, name, count, values = match.groups()
+        dtype = TYPES[kind]
+        initial = b"".join(constant(_literal(value), dtype).tobytes() for value in _declarations(values))
+        return Variable(name, space, dtype.itemsize * int(count or 1), int(align or dtype.itemsize)), initial
+
+    def _declare(self, text, scope):
+        if match := re.fullmatch(r"\.reg ?\.(\w+) (.*)", text):
+            if match[1] not in TYPES:
+                raise UnknownInstructionError(f"unknown declaration `{text}`")
+            for declared in _declarations(match[2]):
+                stem, _, count = declared.rstrip(">").partition("<")
+                for name in [f"{stem}{number}" for number in range(int(count))] if count else [stem]:
+                    scope[name] = Register(name, TYPES[match[1]])
+            return
+        variable, initial = self._variable(text)
+        scope[variable.name] = variable
+        if variable.space in ("global", "const"):
+            variable.address = self.tables.allocate(variable.size)
+            self.tables.bytes(variable.address, variable.size)[:] = list(initial.ljust(variable.size, b"\0"))
+        else:
+            # The arguments of a call belong to one thread, just as local memory does.
+            variable.space = "shared" if variable.space == "shared" else "local"
+            variable.address = (len(self.arrays) + 1) * SPACING
+            self.arrays[variable.address] = variable
+
+    def _expand(self, statements, outer, calls):
+        """Append the code of one scope. `calls` holds each function that is being inlined, and where it returns to."""
+        scope = outer | {each[:-1]: Label() for each in statements if isinstance(each, str) and each[-1] == ":"}
+        for statement in statements:
+            if isinstance(statement, list):
+                self._expand(statement, scope, calls)
+            elif statement[-1] == ":":
+                self.code.append(scope[statement[:-1]])
+            elif statement[0] == ".":
+                self._declare(statement, scope)
+            else:
+                self._instruction(statement, scope, calls)
+
+    def _instruction(self, text, scope, calls):
+        try:
+            if not (match := _INSTRUCTION.fullmatch(text)):
+                raise UnknownInstructionError("not an instruction")
+            guard, opcode = match[1] and _operand(match[1], scope), match[2]
+            operands = [_operand(each, scope) for each in _OPERAND.findall(match[3].replace(" ", ""))]
+        except PtxError as error:
+            raise type(error)(f"`{text}`: {error}") from None
+        if opcode in ("ret", "ret.uni") and calls:
+            opcode, operands = "bra", [calls[-1][1]]
+        if opcode in ("bra", "bra.uni"):
+            self.code.append(Instruction(text, "bra", operands, guard))
+            return
+        after = Label()
+        # With a branch around each guarded instruction, the machine needs only one way to leave threads out.
+        if guard:
+            self.code.append(Instruction(text, "bra", [after], guard.register if type(guard) is Not else Not(guard)))
+        if opcode in ("call", "call.uni"):
+            self._inline(text, operands, after, calls)
+        else:
+            self.code.append(Instruction(text, opcode, operands))
+        if guard or opcode.startswith("call"):
+            self.code.append(after)
+
+    def _inline(self, text, operands, after, calls):
+        function = next((each for each in operands if isinstance(each, _Function)), None)
+        if function is None or any(function is caller for caller, _ in calls):
+            raise UnknownInstructionError(f"`{text}`: the call is indirect or recursive")
+        names = [self._variable(declaration)[0].name for declaration in function.results + function.parameters]
+        arguments = [argument for each in operands if isinstance(each, list) for argument in each]
+        scope = self._globals | dict(zip(names, arguments, strict=True))
+        self._expand(function.body, scope, (*calls, (function, after)))
