@@ -511,3 +511,48 @@ def test_launches_from_several_threads():
         found = pool.map(functools.partial(run, kernel, 100, 256), [np.full(25600, k, np.uint32) for k in range(8)])
     for k, (got,) in enumerate(found):
         np.testing.assert_array_equal(got, np.arange(25600) + k)
+
+
+# A whole kernel, through the real compiler
+
+
+def compile_row_sums(barriers):
+    """Each block sums rows of a matrix. `barriers` says which of its two barriers to keep."""
+    np.row_stack = np.vstack
+    from numba import cuda, types
+
+    before, after = barriers
+
+    def kernel(x, sums, shape):
+        t, parts = cuda.threadIdx.x, cuda.shared.array(8, types.float32)
+        for row in range(cuda.blockIdx.x, shape[0], cuda.gridDim.x):
+            total = types.float32(0)
+            for column in range(t, shape[1], 256):
+                total += x[row * shape[1] + column]
+            for distance in (16, 8, 4, 2, 1):
+                total += cuda.shfl_xor_sync(-1, total, distance)
+            if t % 32 == 0:
+                parts[t // 32] = total
+            if before:
+                cuda.syncthreads()
+            if t == 0:
+                for warp in range(1, 8):
+                    total += parts[warp]
+                sums[row] = total
+            if after:
+                cuda.syncthreads()
+
+    pointers = tuple(map(types.CPointer, [types.float32, types.float32, types.int64]))
+    return Kernel(cuda.compile_ptx(kernel, pointers, cc=(9, 0), launch_bounds=256)[0])
+
+
+def test_compiled_reduction(rng):
+    x = rng.integers(-9, 9, (7, 1300)).astype(np.float32)
+    arrays = np.zeros(7, np.float32), np.array(x.shape)
+    kernel = compile_row_sums((True, True))
+    np.testing.assert_array_equal(run(kernel, 3, 256, x.ravel(), *arrays)[1], x.sum(1))
+    with pytest.raises(OverrunError):
+        run(kernel, 3, 256, x.ravel()[:-1], *arrays)
+    for barriers in [(False, True), (True, False)]:
+        with pytest.raises(RaceError):
+            run(compile_row_sums(barriers), 3, 256, x.ravel(), *arrays)
