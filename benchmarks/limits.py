@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen.cpu.emitter import Emitter, Variable
+from nkern.codegen.cpu.emitter import Emitter
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import Target, host_target
+from nkern.codegen.ir.flow import Variable
 
 CHAINS, STEPS = 12, 10**8
 

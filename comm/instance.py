@@ -43,6 +43,7 @@ class Instance:
         key: its whole name, such as `"grads" in group 7`. Instances of one key match first in, first out.
         word: the number by which the express knows that key.
         out: the caller's array for the result.
+        stream: for arrays on a GPU, the caller's stream and that GPU.
         is_patient: whether its timeout is the default.
         is_local: whether it only waits for its group to form.
         is_seen: whether the user has had its outcome.
@@ -62,6 +63,7 @@ class Instance:
     is_patient: bool
     gates: list[Gate] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
+    stream: tuple[Any, int] | None = None
     ticket: int = -1
     stage: Stage = Stage.HELD
     channel: Channel | None = None
@@ -93,6 +95,8 @@ class Instance:
 
     def read(self) -> Array:
         """Return the source, contiguous and in this machine's byte order. Until its gates open it may yet change."""
+        if self.stream is not None:
+            return self.source
         dtype = self.source.dtype
         self.source = np.asarray(self.source, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
         return self.source

@@ -3,6 +3,8 @@
 import collections
 from typing import Any
 
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import to_host
 from nkern.comm import launcher
 from nkern.comm.engine import MAX_LETTERS
 from nkern.comm.errors import CollectiveError, disagreement
@@ -48,7 +50,8 @@ def posting(key: str) -> Gate:
 
     def post(instance: Instance) -> bool:
         letters = engine().letters.setdefault(key, collections.deque())
-        letters.append((instance.read().copy(), instance.line))
+        with driver.current(*instance.stream or (None,)):
+            letters.append((to_host(instance.read()), instance.line))
         return True
 
     return Gate(post, "")

@@ -1,19 +1,25 @@
 """Moves the data of agreed instances, one at a time for each channel and in the order of their verdicts."""
 
 import contextlib
+import functools
+import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray, to_device
 from nkern.comm.channel import Channel
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
 from nkern.comm.instance import Instance
+from nkern.comm.transports import devices
 from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
-from nkern.comm.transports.route import run_alone
+from nkern.comm.transports.route import Route, run_alone
 from nkern.comm.transports.trip import Trip
+from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 
 if TYPE_CHECKING:
@@ -56,6 +62,9 @@ def _move(engine: "Engine", channel: Channel, instance: Instance, in_background:
             instance.failure = Failure.of(type(refusal), refusal.cause, refusal.fix)
             return
         trip.report(True)
+        if instance.stream is not None:
+            instance.result = _move_on_gpu(channel, route, instance, shape, pattern, trip)
+            return
         source = instance.read()
         trip.is_borrowed = out is not None and is_usable(out, source, pattern)
         target = out if out is not None and trip.is_borrowed else memory.empty(shape, operation.dtype)
@@ -64,6 +73,43 @@ def _move(engine: "Engine", channel: Channel, instance: Instance, in_background:
         else:
             route.run(pattern, bytes_of(source), bytes_of(target), trip, operation.algorithm)
         instance.result = delivered(target, out)
+
+
+def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shape, pattern: Pattern, trip: Trip) -> Any:
+    """Memory is taken and given back on the caller's stream, which is idle whenever MPI or another stream uses it."""
+    assert instance.stream is not None
+    (stream, gpu), operation, out = instance.stream, instance.operation, cast(Any, instance.out)
+    is_direct = operation.is_direct and len(channel.ranks) > 1
+
+    def carry(chunk: Pattern, given: Array, landed: Array) -> None:
+        if len(channel.ranks) == 1:
+            run_alone(chunk, given, landed)
+        else:
+            route.run(chunk, given, landed, trip, operation.algorithm)
+
+    with driver.current(stream, gpu):
+        source: Any = instance.source
+        source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)
+        is_usable = out is not None and out.c_contiguous and not is_direct and not out.overlaps(source)
+        target = out if is_usable else DeviceArray.empty(shape, operation.dtype)
+        driver.synchronise()
+        with driver.current(_side_stream(gpu, threading.get_ident()), gpu):
+            if is_direct:
+                devices.run_direct(pattern, channel.seat, channel.ranks, source, target, trip)
+            else:
+                devices.run_staged(pattern, channel.seat, source, target, carry)
+        trip.transports.add("cuda-aware" if is_direct else "staging")
+        if out is None:
+            return target.exported()
+        if out is not target:
+            out[...] = target
+            driver.synchronise()
+        return out.base if driver.is_array(out.base) else out
+
+
+@functools.lru_cache(maxsize=16)
+def _side_stream(gpu: int, thread: int) -> Any:
+    return driver.new_stream()
 
 
 @contextlib.contextmanager

@@ -49,6 +49,7 @@ class Operation:
         shape: that of the result, if it is known before the group has formed and agreed.
         choices: the options by which its algorithm can be chosen.
         moves: whether a transfer follows the agreement.
+        is_direct: whether MPI is handed a GPU's memory.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Operation:
     algorithm = Algorithm()
     choices: tuple[str, ...] = ()
     moves, gives_result = True, True
+    is_direct = False
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         self.source_shape, self.dtype, self.size = shape, dtype, size
@@ -66,11 +68,13 @@ class Operation:
     @property
     def likeness(self) -> str:
         """What is equal on every member if `plan` is right without sides. It is empty if `plan` needs them."""
-        return str(self.terms) if self.moves and self.algorithm.hint == "auto" else ""
+        return str(self.terms) if self.moves and self.algorithm.hint == "auto" and "memory" not in self.terms else ""
 
-    def use(self, algorithm: Algorithm) -> None:
-        """Choose the algorithm, which is then one of the terms."""
-        self.algorithm = algorithm
+    def use(self, algorithm: Algorithm, is_aware: bool | None) -> None:
+        """Choose the algorithm, which is then one of the terms. `is_aware` is None unless the arrays are on a GPU."""
+        self.algorithm, self.is_direct = algorithm, bool(is_aware) and algorithm.hint != "ring"
+        if is_aware is not None:
+            self.terms.update(memory="cuda, with a CUDA-aware MPI" if is_aware else "cuda")
         if algorithm.hint != "auto":
             self.terms.update(hint=algorithm.hint)
         if algorithm.offsets:

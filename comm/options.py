@@ -4,10 +4,12 @@ import json
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.comm.handle import Handle
 from nkern.comm.operations import Operation
 from nkern.comm.transports.route import HINTS, Algorithm
@@ -101,6 +103,8 @@ def as_source(x: Any) -> Array:
     """Return an array, without a copy if `x` already is one."""
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
+    if isinstance(x, DeviceArray) or driver.is_array(x):
+        return cast(Array, as_out(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
     try:
@@ -109,12 +113,17 @@ def as_source(x: Any) -> Array:
         raise TypeError(f"a {type(x).__name__} could not be made an array: {error}") from error
 
 
+def as_out(out: Any) -> Any:
+    """Return a CuPy array as our own view of it, and anything else as it is."""
+    return DeviceArray.of(out) if driver.is_array(out) else out
+
+
 def check_out(out: Any, operation: Operation) -> None:
     """Refuse an `out` that cannot hold the result, as far as that is known."""
     shape, dtype = operation.shape, operation.dtype
     if not operation.gives_result:
         raise TypeError("it has no option 'out'.")
-    if not isinstance(out, np.ndarray):
+    if not isinstance(out, np.ndarray | DeviceArray):
         found = type(out).__name__
     elif not out.flags.writeable:
         found = "a read-only one"

@@ -17,7 +17,8 @@ class Call:
         key: its instance and group, as errors name them.
         nbytes: the size of the array that this rank passed, or for a receiver, got.
         seconds: from the call to its end, waiting included.
-        transport: "shared memory", "mpi", both, or nothing if no data left this rank.
+        transport: "shared memory", "mpi", both, or nothing if no data left this rank. A GPU's arrays add "staging" or
+            "cuda-aware".
         line: the user's `file:line`.
         error: the class of its error, if it failed.
     """

@@ -105,7 +105,7 @@ def _own_line(stack: Sequence[FrameType]) -> str:
 def _seconds_since_compiling(frames: Sequence[FrameType]) -> float:
     if any(_module(frame) == "numba.core.compiler_lock" for frame in frames):
         return 0.0
-    since = getattr(sys.modules.get("nkern.codegen.cpu.loader"), "seconds_since_compiling", None)
+    since = getattr(sys.modules.get("nkern.codegen.cache"), "seconds_since_compiling", None)
     return min(since(), _NEVER) if since else _NEVER
 
 

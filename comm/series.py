@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import device_of
 from nkern.comm import launcher, recording
 from nkern.comm.channel import digest
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
@@ -17,9 +19,10 @@ from nkern.comm.handle import Handle
 from nkern.comm.instance import EMPTY, Gate, Instance
 from nkern.comm.membership import Membership
 from nkern.comm.operations import Census, Operation, Sides
-from nkern.comm.options import as_algorithm, as_source, as_timeout, check_out, key_text
+from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out, key_text
 from nkern.comm.recording import active
 from nkern.comm.service import engine
+from nkern.comm.transports import devices
 from nkern.comm.transports.route import Algorithm
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
@@ -88,7 +91,7 @@ class Series:
             instance, ready = self._instance(make, x, arguments, options, out, text, word)
             # This also replaces one whose lane has been retired.
             current = self._express(instance, ready)
-            if (express := express if statuses else current) is not None:
+            if (express := express if statuses else current) is not None and instance.stream is None:
                 express.complete(self._engine, instance, statuses, target)
         except BaseException as error:
             self._explain(
@@ -143,8 +146,12 @@ class Series:
     def _instance(
         self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, out: Any, text: str, word: int
     ) -> tuple[Instance, _Ready]:
-        source = as_source(x)
-        ready = self._prepared(make, source, arguments, options)
+        source, out = as_source(x), as_out(out)
+        places = {device_of(array) for array in (source, out) if array is not None and array is not EMPTY}
+        if len(places) > 1:
+            raise TypeError("the array and out must both be on the host, or both on the GPU.")
+        is_aware = devices.is_aware(self._engine.wire.mpi) if "cuda" in places else None
+        ready = self._prepared(make, source, arguments, options, is_aware)
         if out is not None:
             check_out(out, ready.operation)
         timeout = as_timeout(options.pop("timeout", None))
@@ -154,6 +161,9 @@ class Series:
         patience = timeout or launcher.default_timeout()
         key = self._full(text, word)
         instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
+        if is_aware is not None:
+            gpu = driver.activate()
+            instance.stream = driver.stream(), gpu
         instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
         if text:
             instance.listeners.append(lambda _: self._remember(word))
@@ -197,18 +207,26 @@ class Series:
             self._numbers = itertools.repeat(digest(self._name) % _WORDS)
             self._ready.clear()
 
-    def _prepared(self, make: Maker, source: Array, arguments: tuple[Any, ...], options: Any) -> _Ready:
+    def _prepared(
+        self, make: Maker, source: Array, arguments: tuple[Any, ...], options: Any, is_aware: bool | None
+    ) -> _Ready:
         algorithm, size = Algorithm(), self._members.size
         if chosen := {name: options.pop(name) for name in options.keys() & getattr(make, "choices", ())}:
             algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), size)
         dtype = dtypes.as_dtype(source.dtype)
-        name = (make, source.shape, dtype, arguments, *([algorithm] if algorithm.hint != "auto" else []))
+        name = (
+            make,
+            source.shape,
+            dtype,
+            arguments,
+            *([algorithm, is_aware] if algorithm.hint != "auto" or is_aware is not None else []),
+        )
         try:
             return self._ready[name]
         except (KeyError, TypeError) as error:
             is_hashable = isinstance(error, KeyError)
         ready = _Ready(make(source.shape, dtype, size, *arguments))
-        ready.operation.use(algorithm)
+        ready.operation.use(algorithm, is_aware)
         if is_hashable:
             if len(self._ready) >= _KEPT_CALLS:
                 self._ready.clear()

@@ -5,6 +5,7 @@ from .builder.training import TrainConfig
 from .environment import Environment, current_environment
 from .errors import Error, JobError
 from .inference import infer_op, layout_rules
+from .memory_types import MemoryTypes, infer_memory_types
 from .mindspore.estimate import estimate_calculation_amount, estimate_ops
 from .placement import Placement
 from .plan.plan import Plan
@@ -25,6 +26,7 @@ __all__ = [
     "JobError",
     "JobOp",
     "JobTensor",
+    "MemoryTypes",
     "OpConfig",
     "OpSignature",
     "OpType",
@@ -43,6 +45,7 @@ __all__ = [
     "estimate_calculation_amount",
     "estimate_ops",
     "find_job",
+    "infer_memory_types",
     "infer_op",
     "jobs",
     "layout_rules",

@@ -39,8 +39,9 @@ class Environment:
 
     @property
     def devices(self) -> dict[str, dict[int, list[int]]]:
-        """For each kind of device that can hold data, the device numbers on each machine."""
-        return {"cpu": {number: list(range(len(ranks))) for number, ranks in enumerate(self.machines)}}
+        """For each kind of device that can hold data, the device numbers on each machine: one for each rank."""
+        numbers = {number: list(range(len(ranks))) for number, ranks in enumerate(self.machines)}
+        return dict.fromkeys(("cpu", "cuda") if providers["world"]().has_gpu() else ("cpu",), numbers)
 
     def stop(self) -> None:
         """Wait for every launch, and end the thread that runs them. A later launch starts it again."""

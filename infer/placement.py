@@ -105,10 +105,11 @@ class Placement(Symbol):
             devices.setdefault(machine, []).append(number)
         return devices
 
-    @property
-    def host(self) -> "Placement":
-        """The same ranks, on "cpu"."""
-        return self._from_fields("cpu", self.shape, self.ranks, self.described_width)
+    def on(self, device: str) -> "Placement":
+        """Return the same ranks, on "cpu" or "cuda"."""
+        return (
+            self if device == self.device else self._from_fields(device, self.shape, self.ranks, self.described_width)
+        )
 
     @property
     def ndim(self) -> int:

@@ -54,6 +54,10 @@ class DeviceProfile:
                 raise ArgumentError(f"the profile's {field.name} is {given!r:.60}.", f"It must be {wanted}.")
             object.__setattr__(self, field.name, tuple(given) if count else given)
 
+    def on(self, device: str) -> "DeviceProfile":
+        """Return the profile of a rank's "cpu", which is this one, or of its "cuda"."""
+        return self if device == "cpu" else _GPU
+
     def speed(self, nbytes: float, threads: int) -> float:
         """Return the bytes per second at which some threads stream through a working set."""
         one = _interpolated(self.core_bandwidth, nbytes)
@@ -72,6 +76,21 @@ class DeviceProfile:
                 f"the profile {'has an unknown' if min(odd) in stored else 'lacks the'} field {min(odd)!r:.60}."
             )
         return cls(**{field.name: stored[field.name] for field in fields(cls)})
+
+
+# Assumed from an H100's data sheet, and not measured. A core is a multiprocessor, and the link is PCIe.
+_GPU = DeviceProfile(
+    132,
+    launch=4e-6,
+    sync=1e-9,
+    row=2e-9,
+    arithmetic=2e11,
+    product=3.5e11,
+    core_bandwidth=(5e10,) * 7,
+    bandwidth=(*[5e12] * 5, 3e12, 3e12),
+    latency=3e-5,
+    link=2.5e10,
+)
 
 
 def _interpolated(speeds: tuple[float, ...], nbytes: float) -> float:

@@ -48,6 +48,11 @@ def stages(source: TensorSpec, target: TensorSpec) -> tuple[TensorSpec, ...]:
     """Return the layouts to pass through, ending in `target`. Each stage is at most one collective."""
     if same_layout(source, target):
         return ()
+    if source.placement.device != target.placement.device:
+        # Each rank copies its own shard, and what has to move between ranks does so on the host.
+        if source.placement.device == "cuda":
+            return (near := replace(source, placement=source.placement.on("cpu")), *stages(near, target))
+        return (*stages(source, replace(target, placement=target.placement.on("cpu"))), target)
     axes = reduced_axes(source, target)
     if not axes or is_all_reduce(source, target):
         return (target,)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda.arrays import copied, device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
 from nkern.infer.errors import (
@@ -26,11 +27,12 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
+from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, current_trace, host_array
+from nkern.runtime.tracing import active, can_borrow, current_trace, plain_array
 
 ShapeLike = int | Sequence[int]
 Where = Placement | None
@@ -72,18 +74,23 @@ def asarray(
             raise ArgumentError("converting the dtype needs a copy.", "Leave out copy=False.")
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     array = _data(obj, dtype)
+    if placement is None and entered.get() is None and device_of(array) == "cuda":
+        placement = Placement("cuda")
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
-    borrowable = isinstance(obj, np.ndarray) and array.dtype == obj.dtype == spec.dtype and not spec.pending
+    borrowable = can_borrow(obj, spec) and not spec.pending
     if copy is False and not borrowable:
         raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
     trace = active.get()
     rank = 0 if trace is not None and trace.solo else world.rank()
     if trace is None:
         world.check_placement(spec.placement)
+    elif spec.placement.device == "cuda" and device_of(array) == "cpu":
+        # Planning needs no GPU, so the constant stays on the host.
+        return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
     shard, held = spec.shard(rank), None
     if shard is not None:
         part = memory.block(array, shard.offsets, shard.shape)
-        held = memory.read_only(part) if copy is False else memory.copy(part, spec.dtype)
+        held = memory.read_only(part) if copy is False else copied(part, spec.placement.device, spec.dtype)
     tensor = Tensor._holding(spec.resolved() if spec.pending else spec, held)
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
@@ -92,9 +99,9 @@ def asarray(
 def _data(obj: Any, dtype: Any) -> dtypes.Array:
     """Python numbers go straight to `dtype`, so that one that does not fit is refused and none is rounded twice."""
     if dtype is None or not isinstance(obj, list | tuple | int | float) or isinstance(obj, np.generic):
-        return host_array(obj)
+        return plain_array(obj)
     if not isinstance(obj, int):
-        host_array(obj)
+        plain_array(obj)
     try:
         with np.errstate(all="ignore"):
             return np.array(obj, dtypes.as_dtype(dtype))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import copied
 from nkern.comm.errors import ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
@@ -12,12 +12,12 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, Error, PlacementError, TracingError, located, user_line
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import SBPLike
-from nkern.infer.scopes import current_scope
+from nkern.infer.scopes import current_scope, entered
 from nkern.infer.spec import TensorSpec, joined_cuts
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, host_array
+from nkern.runtime.tracing import active, can_borrow, plain_array
 
 
 @located
@@ -33,7 +33,9 @@ def from_local(
     """
     if active.get() is not None:
         raise TracingError("it cannot be traced, since the shape depends on other ranks.", "Call it outside jit.")
-    placement = current_scope().placement if placement is None else as_placement(placement)
+    if placement is None:
+        placement = Placement("cuda") if entered.get() is None and driver.is_array(piece) else current_scope().placement
+    placement = as_placement(placement)
     world.check_placement(placement)
     # Outsiders are told the spec without being waited for, since they need not call at all.
     bulletin = Bulletin(f"from_local at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
@@ -49,15 +51,17 @@ def from_local(
         if world.rank() == bulletin.author and placement.size < world.world_size():
             outsiders = [rank for rank in range(world.world_size()) if rank not in placement]
             bulletin.post(outsiders, whole.to_bytes().decode() if whole else None)
-    return Tensor._holding(whole, memory.read_only(array) if copy is False else memory.copy(array, whole.storage_dtype))
+    return Tensor._holding(
+        whole, memory.read_only(array) if copy is False else copied(array, placement.device, whole.storage_dtype)
+    )
 
 
 def _agree(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
     series = series_of(tuple(sorted(placement.ranks)))
     try:
-        array = host_array(piece)
+        array = plain_array(piece)
         spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
-        if copy is False and not (isinstance(piece, np.ndarray) and piece.dtype == spec.storage_dtype):
+        if copy is False and not can_borrow(piece, spec):
             raise ArgumentError("this piece has to be copied.", "Leave out copy=False.")
     except Error as error:
         series.refuse("from_local", error)

@@ -6,7 +6,9 @@ import tempfile
 import machines
 import numpy as np
 import pytest
+from layouts import DEVICE
 
+import nkern as nk
 from nkern import comm
 from nkern.runtime import dispatch
 
@@ -15,6 +17,31 @@ if "NKERN_CACHE_DIR" not in os.environ:
     os.environ["NKERN_CACHE_DIR"] = _cache.name
 
 machines.arrange()
+ON_GPU = DEVICE == "cuda"
+
+
+def pytest_runtest_setup(item):
+    if ON_GPU and item.get_closest_marker("cpu"):
+        pytest.skip("it is about the CPU, or too large for the interpreter")
+
+
+@pytest.fixture
+def cupy():
+    """CuPy, or what stands in for it."""
+    import gpu
+
+    if not gpu.HAS_COMPILERS:
+        pytest.skip("it needs the extra cuda12 or cuda13")
+    return gpu.start()
+
+
+@pytest.fixture(autouse=ON_GPU)
+def everything_on_the_gpu(cupy, monkeypatch):
+    import carried
+
+    carried.to_the_gpu(cupy, monkeypatch)
+    with nk.scope(nk.Placement("cuda")):
+        yield
 
 
 @pytest.fixture
@@ -41,7 +68,7 @@ def setting(monkeypatch):
     dispatch.eager_cache.programs.clear()
 
 
-@pytest.fixture(params=["numpy", "compiled"])
+@pytest.fixture(params=["numpy", "compiled"][ON_GPU:])
 def target(request, setting):
     setting("NKERN_TARGET", request.param)
     return request.param
@@ -52,7 +79,7 @@ def compiled(setting):
     setting("NKERN_TARGET", "compiled")
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=["avx2"] if ON_GPU else ["avx512", "avx2", "portable"])
 def width(request, setting, compiled):
     setting("NKERN_VECTOR", request.param)
     return request.param

@@ -31,6 +31,8 @@ def source(graph: Graph, config: OpConfig, position: int) -> Made:
             raise PlacementError("a variable cannot be pending.")
         if config["trainable"] and not dtypes.is_float(spec.dtype):
             raise DTypeError(f"a variable of {spec.dtype} has no gradient.", "Pass trainable=False.")
+    if 0 in config.get("host_outputs", ()):
+        spec = replace(spec, placement=spec.placement.on("cpu"))
     specs = [part_spec(spec, rank) for rank in spec.placement.ranks] if config["mirrored"] else [spec]
     is_constant = config.op == "constant"
     made: list[Content] = [
@@ -51,11 +53,11 @@ def apply(kind: OpType, config: OpConfig, operands: Sequence[Any]) -> Made:
     if kind.name in ("to_mirrored", "to") and mirrored_on:
         raise JobError(f"{tensors[0].name} is mirrored.", "Convert it with a to_global op first.", "not_global")
     if kind.name == "to_mirrored":
-        placement = tensors[0].placement
+        placement = tensors[0]._values[0].placement
         return [_each(_part, [tensors[0]._contents[0], rank]) for rank in placement.ranks], placement
     if kind.name == "to_global":
         parts = [part._contents[0] for part in tensors[0].parts]
-        return [_each(_joined, [tensors[0].placement, config["sbp"], *parts])], None
+        return [_each(_joined, [mirrored_on, config["sbp"], *parts])], None
     assert kind._function is not None
     attributes, contents = [config[name] for name in kind._order], []
     for at in range(len(tensors[0]._contents)):

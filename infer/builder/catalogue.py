@@ -44,6 +44,11 @@ class OpType:
     _function: Callable[..., Any] | None = field(repr=False)
     _order: tuple[str, ...] = field(repr=False)
 
+    @property
+    def host_arguments(self) -> tuple[str, ...]:
+        """The inputs that its kernel reads from the host's memory."""
+        return self.inputs if self.cpu_only else ()
+
 
 _TYPES: dict[str, OpType] = {}
 
@@ -164,10 +169,16 @@ def find_type(name: Any) -> OpType:
 
 @located
 def complete_config(op: str | OpConfig, /, **attributes: Any) -> OpConfig:
-    """Return an op's configuration, checked and with its defaults. A source's layout comes from the scope."""
+    """Return an op's configuration, checked and with its defaults. A source's layout comes from the scope.
+
+    Any op also takes `host_inputs` and `host_outputs`, the positions of tensors to keep in the host's memory.
+    """
     if isinstance(op, OpConfig):
         attributes, op = {**dict(op.attributes), **attributes}, op.op
     kind = find_type(op)
+    pinned = {
+        name: as_ints(attributes.pop(name), name) for name in ("host_inputs", "host_outputs") if name in attributes
+    }
     listed = f"Its attributes are: {', '.join(kind._order) or 'none'}."
     if unknown := attributes.keys() - kind._order:
         raise JobError(f"{op} has no attribute {min(unknown)!r:.60}.", listed, "attribute_not_found")
@@ -182,7 +193,7 @@ def complete_config(op: str | OpConfig, /, **attributes: Any) -> OpConfig:
         if found.get("batch_axis") is not None:
             is_default = not shape and "batch_axis" not in attributes
             found["batch_axis"] = None if is_default else as_axis(found["batch_axis"], len(shape))
-    return OpConfig.of(op, **found)
+    return OpConfig.of(op, **found, **pinned)
 
 
 def _plain(name: str, x: Any, kind: OpType) -> Any:

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
 from nkern.infer.errors import JobError, TracingError
 from nkern.infer.job.graph import Value
+from nkern.infer.memory_types import DEVICE, HOST, MemoryTypes
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBP, B
 from nkern.infer.signature import OpConfig, OpSignature
@@ -38,6 +39,7 @@ class JobTensor:
         self, job: "Job", name: str, contents: Sequence[Content], mirrored_on: Placement | None = None
     ) -> None:
         self.name, self._job, self._contents, self._mirrored_on = name, job, list(contents), mirrored_on
+        self._is_pinned = False
 
     @property
     def is_mirrored(self) -> bool:
@@ -58,7 +60,7 @@ class JobTensor:
         """Its description. The static shape of a list or a mirrored tensor is the bound of its items or parts."""
         values = self._values
         if not self.is_list and not self.is_mirrored:
-            return values[0].spec
+            return replace(values[0].spec, placement=self.placement) if self._is_pinned else values[0].spec
         first, shape = values[0].spec, tuple(map(max, zip(*(x.shape for x in values), strict=True)))
         sbp = first.sbp if not self.is_mirrored and all(x.sbp == first.sbp for x in values) else B
         bound = TensorSpec.create(shape, first.dtype, self.placement, sbp, self.is_mirrored)
@@ -77,7 +79,13 @@ class JobTensor:
     @property
     def placement(self) -> Placement:
         """The ranks that hold it."""
-        return self._mirrored_on or self._values[0].placement
+        home = self._mirrored_on or self._values[0].placement
+        return home.on("cuda") if self._is_pinned else home
+
+    @property
+    def memory_type(self) -> str:
+        """ "device", or "host" if it is on "cpu" or its op keeps it on the host."""
+        return DEVICE if self._values[0].placement.device == "cuda" else HOST
 
     @property
     def sbp(self) -> tuple[SBP, ...]:
@@ -105,7 +113,7 @@ class JobTensor:
         if self._mirrored_on is None:
             raise JobError(f"{self.name} is global, so it has no parts.", "Add a to_mirrored op.", "not_mirrored")
         pairs = zip(self._mirrored_on.ranks, self._contents, strict=True)
-        return tuple(JobTensor(self._job, f"{self.name}@{rank}", [content]) for rank, content in pairs)
+        return tuple(self._like(f"{self.name}@{rank}", [content], None) for rank, content in pairs)
 
     @property
     def items(self) -> tuple["JobTensor", ...]:
@@ -113,11 +121,16 @@ class JobTensor:
         if not self.is_list:
             raise JobError(f"{self.name} is not a list.", "Add a make_list or split op.", "not_a_list")
         columns = zip(*(content for content in self._contents if isinstance(content, list)), strict=True)
-        return tuple(JobTensor(self._job, f"{self.name}#{at}", x, self._mirrored_on) for at, x in enumerate(columns))
+        return tuple(self._like(f"{self.name}#{at}", x, self._mirrored_on) for at, x in enumerate(columns))
 
     def _mapped(self, name: str, function: Callable[[Value], Value]) -> "JobTensor":
         contents = [list(map(function, x)) if isinstance(x, list) else function(x) for x in self._contents]
-        return JobTensor(self._job, name, contents, self._mirrored_on)
+        return self._like(name, contents, self._mirrored_on)
+
+    def _like(self, name: str, contents: Sequence[Content], mirrored_on: Placement | None) -> "JobTensor":
+        tensor = JobTensor(self._job, name, contents, mirrored_on)
+        tensor._is_pinned = self._is_pinned
+        return tensor
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
@@ -144,6 +157,7 @@ class JobOp:
         inputs: the name of each tensor that it reads, a number, or None for one that is left out.
         placement: where it runs, as a symbol.
         origin: "added" by `add_op`, "traced" by `jit`, or "derived" by completing the job.
+        memory_types: those of an added op. On "cpu", the device's memory is the host's.
     """
 
     name: str
@@ -153,7 +167,8 @@ class JobOp:
     placement: Placement
     line: str
     origin: str
-    _values: Sequence[Value] = field(default=())
+    _values: Sequence[Value] = ()
+    memory_types: MemoryTypes | None = None
 
     @property
     def type(self) -> str:

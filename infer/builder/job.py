@@ -13,13 +13,15 @@ import numpy as np
 
 from nkern.infer import dtypes, environment
 from nkern.infer.arguments import as_int
-from nkern.infer.builder import applying, naming, structure, training
+from nkern.infer.builder import applying, homes, naming, structure, training
 from nkern.infer.builder.catalogue import OpType, complete_config, find_type
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.builder.training import TrainConfig
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.optimizers import Optimizer, check_rate
+from nkern.infer.memory_types import MemoryTypes
+from nkern.infer.placement import Placement
 from nkern.infer.plan import check_fusion
 from nkern.infer.profile import DeviceProfile
 from nkern.infer.scopes import entered
@@ -72,6 +74,7 @@ class Job:
         self._arguments = [Argument(""), Argument("")]
         self._outputs: tuple[str, ...] = ()
         self._callbacks: dict[str, Callable[[Any], object]] = {}
+        self._watched: list[tuple[JobOp, JobTensor]] = []
         self._gradients: dict[str, JobTensor] = {}
         self._updates: dict[Value, Value] = {}
         # What the runtime keeps from one launch to the next.
@@ -170,17 +173,7 @@ class Job:
             operands += self._operands(kind := find_type(config.op), inputs)
             resolved = {x: x.resolved for y in operands if isinstance(y, JobTensor) for x in y._values}
             graph.begin(name, line or user_line())
-            if kind.cpu_only:
-                self._check_unwatched(kind.name, operands[0].name)
-                outputs, placement = [], operands[0].placement.host
-            else:
-                made = (
-                    applying.apply(kind, config, operands)
-                    if kind.inputs
-                    else applying.source(graph, config, len(self._arguments))
-                )
-                outputs = [JobTensor(self, "", *made)]
-                placement = outputs[0].placement
+            outputs, placement, types = self._made(kind, config, operands)
         except BaseException as error:
             del graph.values[before[0] :], graph.sources[before[1] :]
             for x, spec in resolved.items():
@@ -193,8 +186,34 @@ class Job:
             self._add_argument(name, config.get("initial"))
         names = tuple(x.name if isinstance(x, JobTensor) else x for x in operands)
         return self._enter(
-            JobOp(name, config, names, tuple(outputs), placement, graph.call.line, origin, graph.values[before[0] :])
+            JobOp(
+                name,
+                config,
+                names,
+                tuple(outputs),
+                placement,
+                graph.call.line,
+                origin,
+                graph.values[before[0] :],
+                types,
+            )
         )
+
+    def _made(
+        self, kind: OpType, config: OpConfig, operands: Sequence[Any]
+    ) -> tuple[list[JobTensor], Placement, MemoryTypes]:
+        """Add an op's primitives, and return its outputs, where it runs, and its memory types."""
+        types = homes.memory_types(kind, config, operands, [])
+        if kind.cpu_only:
+            self._check_unwatched(kind.name, operands[0].name)
+            return [], operands[0].placement.on("cpu"), types
+        if operands:
+            output = JobTensor(self, "", *applying.apply(kind, config, homes.brought(operands, types.inputs)))
+        else:
+            output = JobTensor(self, "", *applying.source(self._graph, config, len(self._arguments)))
+        placement, types = output.placement, homes.memory_types(kind, config, operands, [output])
+        home = config.get("placement") or next(x for x in operands if isinstance(x, JobTensor)).placement
+        return [homes.settled(output, types.outputs, home.device == "cuda")], placement, types
 
     def _operands(self, kind: OpType, inputs: Sequence[Any]) -> list[Any]:
         slots = ("x",) * max(len(inputs), 1) if kind.inputs == ("*",) else kind.inputs
@@ -334,6 +353,10 @@ class Job:
         names = tuple(x.name for x in self._listed(outputs))
         if self.train_config is not None:
             training.add_training(self, self.train_config)
+        for op in [op for op in self._ops.values() if op.memory_types and not op.outputs]:
+            self._graph.begin(op.name, op.line)
+            seen = (self.tensor if op.type == "watch" else self.gradient)(str(op.inputs[0]))
+            self._watched.append((op, homes.brought([seen], op.memory_types.inputs)[0]))  # type: ignore[union-attr]
         self._outputs, self.is_complete = names, True
 
     def _listed(self, tensors: Any) -> list[JobTensor]:
@@ -351,11 +374,7 @@ class Job:
         """Return what a launch gives, what its watchers get, and every value that it must compute."""
         self.complete()
         given = self._listed(self._outputs if fetch is None else fetch)
-        watchers = [
-            (op, (self.tensor if op.type == "watch" else self.gradient)(str(op.inputs[0])))
-            for op in self._ops.values()
-            if not op.outputs
-        ]
+        watchers = self._watched
         values = [x for tensor in (*given, *(tensor for _, tensor in watchers)) for x in tensor._values]
         return given, watchers, [*values, *self._updates.values()]
 

@@ -130,7 +130,12 @@ class Graph:
         if isinstance(value, Number):
             self.check_number(value)
             key = (value.index, TensorSpec.create((), spec.dtype, spec.placement, B))
-            scalar = self._numbers[key] = self._numbers.get(key) or self.input(key[1], value)
+            if key not in self._numbers:
+                # A number stays on the host, and a GPU's kernel gets it by value.
+                self._numbers[key] = self.box(
+                    self.input(replace(key[1], placement=spec.placement.on("cpu")), value), key[1]
+                )
+            scalar = self._numbers[key]
             if not spec.shape:
                 return self.box(scalar, spec)
             return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)

@@ -13,6 +13,7 @@ from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ops.factors import Axis, parse
 from nkern.infer.ops.local import Node, Site
 from nkern.infer.ops.record import Form, Op, Specs, register
+from nkern.infer.ops.tiled import Tiles
 from nkern.infer.signature import OpConfig
 
 _LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads or a divisor of it, keys, width)."
@@ -91,6 +92,8 @@ def _lower(config: OpConfig, site: Site) -> Node:
         return graph.constant(0, site.dtype, shape)
     operands, reach = _apart(config, site, len(site.inputs))
     options = {"reach": reach, "is_strict": config.get("strict", False)}
+    if graph.device == "cuda":
+        return graph.reshape(Tiles(graph, operands, given=site.inputs[4:], **options).forward(), shape)
     return graph.reshape(
         graph.add("attention", operands, (*operands[0].shape[:-1], shape[3]), site.dtype, **options), shape
     )
@@ -104,15 +107,18 @@ def _lower_gradient(config: OpConfig, site: Site) -> Node:
     key = ("attention_gradient", config["causal"], *site.inputs)
     if key not in graph.shared:
         operands, reach = _apart(config, site, len(site.inputs) - 1)
-        operands.insert(4, graph.reshape(g, operands[0].shape[:3] + g.shape[2:]))
-        shapes = [x.shape for x in operands[:3]]
-        size = sum(map(math.prod, shapes))
-        graph.shared[key] = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
-    shapes = (joined := graph.shared[key]).attributes["shapes"]
-    starts = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    result = graph.reshape(graph.window(joined, [starts[index]], (math.prod(shapes[index]),)), shapes[index])
+        g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
+        if graph.device == "cuda":
+            graph.shared[key] = Tiles(graph, operands, reach, site.inputs[4:-1], False).backward(g)
+        else:
+            shapes = [x.shape for x in operands[:3]]
+            *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
+            operands.insert(4, g)
+            joined = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
+            pairs = zip(starts, shapes, strict=True)
+            graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
     summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
-    return graph.reshape(graph.reduce("sum", result, summed, site.dtype), shape)
+    return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
 
 
 register(Op("attention", _form, _lower, arity=None))

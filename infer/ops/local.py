@@ -27,6 +27,7 @@ class Node:
     attributes: dict[str, Any] = field(default_factory=dict)
     label: str = ""
     line: str = ""
+    device: str = "cpu"
 
     @property
     def size(self) -> int:
@@ -47,7 +48,7 @@ class Site:
 
 
 class LocalGraph:
-    """Builds nodes in execution order. Each takes the label and line that are current when it is added.
+    """Builds nodes in execution order. Each takes the label, line and device that are current when it is added.
 
     Attributes:
         shared: nodes that serve several ops, under keys of those ops' choosing.
@@ -55,13 +56,14 @@ class LocalGraph:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.shared: dict[tuple[Any, ...], Node] = {}
+        self.shared: dict[tuple[Any, ...], list[Node]] = {}
         self.label = ""
         self.line = ""
+        self.device = "cpu"
 
     def add(self, op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, /, **attributes: Any) -> Node:
         """Append a node."""
-        node = Node(op, tuple(inputs), shape, dtype, attributes, self.label, self.line)
+        node = Node(op, tuple(inputs), shape, dtype, attributes, self.label, self.line, self.device)
         self.nodes.append(node)
         return node
 

@@ -43,6 +43,14 @@ def _lower_matmul(config: OpConfig, site: Site) -> Node:
     if site.inputs[0].shape[-1] == 0:
         return graph.constant(0, site.dtype, shape)
     a, b = (graph.broadcast(x, shape[:-2] + x.shape[-2:]) for x in site.inputs)
+    if graph.device == "cuda" and not dtypes.is_float(a.dtype):
+        # cuBLAS has no such product, so it is a sum over one more axis.
+        *lead, m, n, k = ((axis, 0, 1) for axis in range(len(shape) + 1))
+        spread = (*shape, a.shape[-1])
+        factors = [graph.reindex(a, [*lead, m, k], spread), graph.reindex(b, [*lead, k, n], spread)]
+        return graph.reshape(
+            graph.reduce("sum", graph.map("multiply", factors, a.dtype, spread), k[:1], a.dtype), shape
+        )
     return graph.cast(graph.add("matmul", [a, b], shape, dtypes.widened(a.dtype)), site.dtype)
 
 

@@ -37,6 +37,11 @@ def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: Ten
     """Add one of the stages that `traffic.stages` lists. None stands for the shard of a rank that holds none."""
     if x is None and rank not in target.placement:
         return None
+    graph.device = target.placement.device
+    if x is not None and x.device != graph.device:
+        # A kernel is passed one number by value.
+        is_value = x.size == 1 and graph.device == "cuda"
+        return graph.map("cast", [x], x.dtype, x.shape) if is_value else graph.add("copy", [x], x.shape, x.dtype)
     route = _route(source, target, rank)
     if x is not None and len(route.ranks) == 1:
         result = _rearrange(graph, x, source, target, rank)

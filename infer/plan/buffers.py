@@ -8,12 +8,13 @@ from dataclasses import replace
 from nkern.infer.plan.steps import Kernel, Step
 from nkern.infer.plan.views import Buffer, View
 
-ALIGNMENT = 64
+# A cache line, and what cuBLAS likes best.
+ALIGNMENTS = {"cpu": 64, "cuda": 256}
 
 
-def aligned(nbytes: int) -> int:
-    """Round up to a whole number of cache lines."""
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+def aligned(nbytes: int, device: str = "cpu") -> int:
+    """Round up to a device's alignment."""
+    return nbytes + -nbytes % ALIGNMENTS[device]
 
 
 def work_in_place(
@@ -27,7 +28,7 @@ def work_in_place(
     lasting = {view.buffer for view in outputs if view}
     merged: dict[Buffer, Buffer] = {}
     written: set[Buffer] = set()
-    spare: dict[int, list[Buffer]] = defaultdict(list)
+    spare: dict[tuple[int, str], list[Buffer]] = defaultdict(list)
 
     def renamed(view: View) -> View:
         return replace(view, buffer=merged[view.buffer]) if view.buffer in merged else view
@@ -48,11 +49,11 @@ def work_in_place(
                 del dying[free[0]]
                 merged[result.buffer] = merged.get(free[0], free[0])
                 is_idle = isinstance(step, Kernel) and [line.op for line in step.program] == ["load", "store"]
-            elif result.buffer in lasting and result.is_whole and spare[result.buffer.nbytes]:
-                merged[result.buffer] = spare[result.buffer.nbytes].pop()
+            elif result.buffer in lasting and result.is_whole and (fitting := spare[result.buffer.nbytes, step.device]):
+                merged[result.buffer] = fitting.pop()
         written.update(view.buffer for view in step.results)
         for buffer in filter(is_donated, dying):
-            spare[buffer.nbytes].append(merged.get(buffer, buffer))
+            spare[buffer.nbytes, buffer.device].append(merged.get(buffer, buffer))
         if not is_idle:
             is_renamed = any(view.buffer in merged for view in step.views)
             kept.append(replace(step, views=tuple(map(renamed, step.views))) if is_renamed else step)
@@ -72,11 +73,11 @@ def _overwritable(step: Step, result: View) -> list[Buffer]:
     for index, view in enumerate(step.views):
         same = index in loaded and view.strides == result.strides and view.buffer.nbytes == result.buffer.nbytes
         safe[view.buffer] = safe.get(view.buffer, True) and same and view.is_whole
-    return [buffer for buffer, is_safe in safe.items() if is_safe]
+    return [buffer for buffer, is_safe in safe.items() if is_safe and buffer.device == step.device]
 
 
-def allocate(steps: Sequence[Step]) -> int:
-    """Place the temporaries in an arena, and return its size."""
+def allocate(steps: Sequence[Step], device: str) -> int:
+    """Place a device's temporaries in an arena, and return its size."""
     dying: dict[int, list[Buffer]] = defaultdict(list)
     for buffer, index in {view.buffer: index for index, step in enumerate(steps) for view in step.views}.items():
         dying[index].append(buffer)
@@ -85,16 +86,16 @@ def allocate(steps: Sequence[Step]) -> int:
     size = 0
     for index, step in enumerate(steps):
         for buffer in (view.buffer for view in step.views):
-            if buffer.kind == "temporary" and buffer.nbytes and buffer not in placed:
+            if (buffer.kind, buffer.device) == ("temporary", device) and buffer.nbytes and buffer not in placed:
                 placed.add(buffer)
-                needed = aligned(buffer.nbytes)
+                needed = aligned(buffer.nbytes, device)
                 at = next(at for at, (start, stop) in enumerate(holes) if stop - start >= needed)
                 buffer.index, stop = holes[at]
                 holes[at : at + 1] = [(buffer.index + needed, stop)] if buffer.index + needed < stop else []
                 size = max(size, buffer.index + needed)
         for buffer in dying[index]:
             if buffer in placed:
-                _release(holes, buffer.index, buffer.index + aligned(buffer.nbytes))
+                _release(holes, buffer.index, buffer.index + aligned(buffer.nbytes, device))
     return size
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.infer import dtypes
-from nkern.infer.plan.steps import Collective, Estimate, Kernel, Parallel, Step
+from nkern.infer.plan.steps import COPIES, Collective, Estimate, Kernel, Parallel, Step
 from nkern.infer.plan.views import View
 from nkern.infer.profile import DeviceProfile
 from nkern.infer.sbp import REDUCTIONS
@@ -150,6 +150,9 @@ def step_seconds(step: Step, profile: DeviceProfile) -> float:
     """Return the time that a step is predicted to take."""
     if isinstance(step, Parallel):
         return step.estimate.seconds
+    profile = profile.on("cuda" if step.kind in COPIES else step.device)
+    if step.kind in COPIES:
+        return profile.latency + step.views[0].buffer.nbytes / profile.link
     if isinstance(step, Kernel):
         return alone(demand(step, profile), profile)
     return profile.latency + step.nbytes / profile.link if isinstance(step, Collective) else 0

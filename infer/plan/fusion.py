@@ -79,6 +79,9 @@ def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) ->
 
     for position, node in reversed(list(enumerate(nodes))):
         uses = sorted(readers.pop(node, ()), key=lambda use: use[0].position)
+        if elsewhere := [group.position for group, _ in uses if group.root.device != node.device]:
+            need([node], elsewhere[0])
+            uses = [use for use in uses if use[0].root.device == node.device]
         if node.op in COLLECTIVES or node.op == "input" or node.size == 0 or node.attributes.get("required"):
             # Other ranks count on a collective or a check, whether or not this one needs the result.
             need([node, *node.inputs] if node.op in COLLECTIVES else [node], position)
@@ -139,7 +142,9 @@ class _Facts:
                 self._statistics.add(node)
             elif node.op == "reindex" and node.inputs[0] in self._statistics:
                 spread.add(node)
-            if node.op == "matmul" or (not self._epilogues.isdisjoint(same) and spread.isdisjoint(same)):
+            if (node.op, node.device) == ("matmul", "cpu") or (
+                not self._epilogues.isdisjoint(same) and spread.isdisjoint(same)
+            ):
                 self._epilogues.add(node)
             bases[node] = bases[node.inputs[0]] if node.op in MOVES else node
             if node.attributes.get("function") in ("add", "subtract", "multiply", "negative"):
@@ -161,7 +166,9 @@ class _Facts:
         if is_stored and not (_can_store(node, group, index) and (ends_product or node not in self._epilogues)):
             return False
         if node.op == "matmul":
-            return ends_product
+            # cuBLAS has no epilogue but to round.
+            is_rounding = len(group.members) == 1 and group.root.attributes.get("function") == "cast" and not is_stored
+            return ends_product and (node.device == "cpu" or is_rounding)
         if node.op == "reduce":
             return not group.product and _inner_axes(node, group, index) is not None
         # What is smaller than the domain would be computed many times over, unless it is once for each row.
@@ -177,7 +184,10 @@ def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
 
 def _is_free(node: Node) -> bool:
     if node.op == "map":
-        return node.attributes["function"] == "cast" and node.dtype.itemsize > node.inputs[0].dtype.itemsize
+        x = node.inputs[0]
+        return node.attributes["function"] == "cast" and (
+            node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
+        )
     return node.op in ("reindex", "constant", "iota")
 
 

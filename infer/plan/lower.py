@@ -35,7 +35,7 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
         graph.label, graph.line = value.label, value.line
         needs = value.signature.inputs
         operands = [fetch(x, spec) for x, spec in zip(value.inputs, needs, strict=True)]
-        shard, node = value.spec.shard(rank), None
+        shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
         if shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]
             site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype)
@@ -57,7 +57,7 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
         if node is None or base is None or base.size == node.size or value.config.op not in ("box", "constant", "iota"):
             return node
         # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
-        graph.label, graph.line = value.label, value.line
+        graph.label, graph.line, graph.device = value.label, value.line, node.device
         return graph.map("cast", [node], node.dtype, node.shape)
 
     results = [result(value) for value in outputs]

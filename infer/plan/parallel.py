@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from nkern.infer.plan import cost
 from nkern.infer.plan.steps import Kernel, Parallel, Step
-from nkern.infer.plan.views import Buffer, View
+from nkern.infer.plan.views import Buffer, View, extent_in_bytes
 from nkern.infer.profile import DeviceProfile
 
 # Beyond this many seconds, a kernel that uses every core has nothing to gain.
@@ -54,11 +54,9 @@ class _Hazards:
 
 
 def _extent(view: View) -> tuple[int, int]:
-    if view.shifts:
-        return 0, view.buffer.nbytes
-    reaches = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
-    start = view.offset + sum(reach for reach in reaches if reach < 0)
-    return start, start + sum(map(abs, reaches)) + view.dtype.itemsize
+    return (
+        (0, view.buffer.nbytes) if view.shifts else extent_in_bytes(view.offset, view.shape, view.strides, view.dtype)
+    )
 
 
 def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
@@ -70,9 +68,11 @@ def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
     hazards = _Hazards()
     for step in steps:
         demand = _movable(step, profile)
-        if demand is None or not isinstance(step, Kernel):
-            done += [*(x for launch in launches for x in _joined(launch, profile)), step]
+        if launches and (demand is None or step.device != launches[0].kernels[0].device):
+            done += [x for launch in launches for x in _joined(launch, profile)]
             launches, hazards = [], _Hazards()
+        if demand is None or not isinstance(step, Kernel):
+            done.append(step)
             continue
         nbytes = sum(view.size * view.dtype.itemsize for view in step.results if view.buffer.kind == "temporary")
         nbytes = min(nbytes, sum(view.buffer.nbytes for view in step.results))
@@ -90,13 +90,15 @@ def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
 def _movable(step: Step, profile: DeviceProfile) -> cost.Demand | None:
     if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
         return None
-    demand = cost.demand(step, profile)
+    if step.device == "cuda" and step.kind != "rows":
+        return None
+    demand = cost.demand(step, profile := profile.on(step.device))
     return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF else None
 
 
 def _joined(launch: _Launch, profile: DeviceProfile) -> Sequence[Kernel]:
     kernels = tuple(launch.kernels)
-    if len(kernels) == 1 or not (estimate := cost.estimate(launch.demands, profile)).gain:
+    if len(kernels) == 1 or not (estimate := cost.estimate(launch.demands, profile.on(kernels[0].device))).gain:
         return kernels
     views = tuple(view for kernel in kernels for view in kernel.views)
     ops = tuple(dict.fromkeys(op for kernel in kernels for op in kernel.ops))

@@ -1,7 +1,7 @@
 """One rank's plan for a job, and the passes that make it."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nkern.infer.arguments import Shape
@@ -15,7 +15,7 @@ from nkern.infer.plan.lower import lower
 from nkern.infer.plan.parallel import share_launches
 from nkern.infer.plan.schedule import Strides, schedule
 from nkern.infer.plan.simplify import simplify
-from nkern.infer.plan.steps import Collective, Kernel, Step
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
 from nkern.infer.plan.views import View
 from nkern.infer.profile import DeviceProfile
 
@@ -28,7 +28,7 @@ class Plan:
         steps: kernels and collectives, in order.
         inputs: the shape and dtype of this rank's shard of each input that is row-major, and None for the others.
         outputs: where each result ends up, or None if this rank holds none of it.
-        arena: the bytes that the temporaries need.
+        arenas: the bytes that the temporaries need on "cpu" and, if the job uses it, on "cuda".
         work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
         placements: those that the job uses.
         profile: the speeds that it was made for.
@@ -38,7 +38,7 @@ class Plan:
     steps: tuple[Step, ...]
     inputs: tuple[tuple[Shape, DType] | None, ...]
     outputs: tuple[View | None, ...]
-    arena: int
+    arenas: Mapping[str, int]
     work: int
     placements: frozenset[Placement]
     profile: DeviceProfile
@@ -53,12 +53,28 @@ class Plan:
         """The steps that communicate. Each has a `kind`, the `nbytes` that this rank sends and a `line`."""
         return [step for step in self.steps if isinstance(step, Collective)]
 
+    @property
+    def copies(self) -> list[Step]:
+        """The steps of the kinds "to_device" and "to_host"."""
+        return [step for step in self.steps if step.kind in COPIES]
+
+    @property
+    def arena(self) -> int:
+        """The bytes that the temporaries need."""
+        return sum(self.arenas.values())
+
     @functools.cached_property
     def memory(self) -> dict[str, int]:
         """The bytes of this rank's "inputs", of the "results" that need memory of their own, and of "temporaries"."""
+        return self.memory_on(*self.arenas)
+
+    def memory_on(self, *devices: str) -> dict[str, int]:
+        """Return the part of `memory` that is on "cpu", or on "cuda"."""
         buffers = {view.buffer for view in (*(x for step in self.steps for x in step.views), *self.outputs) if view}
-        inputs, results = (sum(x.nbytes for x in buffers if x.kind == kind) for kind in ("input", "output"))
-        return {"inputs": inputs, "results": results, "temporaries": self.arena}
+        inputs, results = (
+            sum(x.nbytes for x in buffers if x.kind == kind and x.device in devices) for kind in ("input", "output")
+        )
+        return {"inputs": inputs, "results": results, "temporaries": sum(self.arenas.get(x, 0) for x in devices)}
 
     @property
     def peak_memory(self) -> int:
@@ -100,10 +116,9 @@ def make_plan(
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
     steps = share_launches(steps, profile) if fuse == "parallel" else steps
     placements = frozenset(value.placement for value in values)
+    arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
     inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
     for node in nodes:
         if node.op == "input" and node.attributes["index"] not in strides:
             inputs[node.attributes["index"]] = (node.shape, node.dtype)
-    return Plan(
-        rank, tuple(steps), tuple(inputs), tuple(views), allocate(steps), sum(map(work, values)), placements, profile
-    )
+    return Plan(rank, tuple(steps), tuple(inputs), tuple(views), arenas, sum(map(work, values)), placements, profile)

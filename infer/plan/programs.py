@@ -32,7 +32,9 @@ def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> 
 def copy_kernel(source: View, result: View, node: Node) -> Kernel:
     """Return the kernel that copies one view to another of the same shape."""
     program = (Instruction("load", source.dtype, (), 0), Instruction("store", source.dtype, (0,), 1))
-    return Kernel("rows", tuple(_merged([source, result], range(len(source.shape)))), (node.label,), node.line, program)
+    return Kernel(
+        "rows", tuple(merged_views([source, result], range(len(source.shape)))), (node.label,), node.line, program
+    )
 
 
 class _Writer:
@@ -80,7 +82,7 @@ class _Writer:
             )
         elif node.op == "map" and attributes.get("fault"):
             kind, message = attributes["fault"]
-            fault = Buffer("fault", 16, fault=(kind, message, node.label, attributes["common"]))
+            fault = Buffer("fault", 16, fault=(kind, message, node.label, attributes["common"]), device=node.device)
             line = self.emit(
                 "check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain))
             )
@@ -90,15 +92,15 @@ class _Writer:
         self.lines[use] = line
 
 
-def _merged(views: Sequence[View], axes: Sequence[int]) -> list[View]:
+def merged_views(views: Sequence[View], axes: Sequence[int]) -> list[View]:
     """Return views of one shape over `axes` alone, with as few axes as they allow."""
     shape, strides = collapse([views[0].shape[a] for a in axes], [[view.strides[a] for a in axes] for view in views])
     return [replace(view, shape=shape, strides=steps) for view, steps in zip(views, strides, strict=True)]
 
 
 def _row_views(views: Sequence[View], group: Group) -> list[View] | None:
-    outer = _merged(views, [axis for axis in range(len(group.domain)) if axis not in group.inner])
-    inner = _merged(views, group.inner)
+    outer = merged_views(views, [axis for axis in range(len(group.domain)) if axis not in group.inner])
+    inner = merged_views(views, group.inner)
     if len(inner[0].shape) > 1:
         return None
     return [
@@ -111,7 +113,7 @@ def _product_views(views: Sequence[View]) -> list[View]:
     a, b, *rest = views
     rows = len(a.shape) - 2
     shared = replace(b, shape=(*a.shape[:-1], b.shape[-1]), strides=(*b.strides[:-2], 0, b.strides[-1]))
-    merged = _merged([a, shared, *rest], range(rows + 1))
+    merged = merged_views([a, shared, *rest], range(rows + 1))
     if not merged[0].shape or merged[1].strides[-1]:
         merged = [replace(view, shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in merged]
     a, _, *rest = (

@@ -8,8 +8,8 @@ from dataclasses import replace
 from nkern.infer.ops.local import Node
 from nkern.infer.plan.fusion import COLLECTIVES, MOVES, Fusion, Group, fuse
 from nkern.infer.plan.programs import copy_kernel, write_kernel
-from nkern.infer.plan.steps import Collective, Kernel, Step
-from nkern.infer.plan.views import Buffer, View, row_major
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
+from nkern.infer.plan.views import Buffer, View, is_row_major, row_major
 
 Strides = Mapping[int, tuple[int, ...]]
 
@@ -63,17 +63,21 @@ class _Scheduler:
     def store(self, node: Node) -> View:
         if node.op == "input":
             index = node.attributes["index"]
-            buffer = Buffer("input", node.size * node.dtype.itemsize, index)
+            buffer = Buffer("input", node.size * node.dtype.itemsize, index, device=node.device)
             return View(buffer, node.dtype, node.shape, self.strides.get(index) or row_major(node.shape, node.dtype))
         if node.op == "constant":
-            return View.constant(node.attributes["value"], node.dtype, ())
+            return View.constant(node.attributes["value"], node.dtype, (), node.device)
         if node.op in MOVES and node.size:
             return self.move(node)
-        result = View.fresh(node.shape, node.dtype)
+        result = View.fresh(node.shape, node.dtype, node.device)
         if node.op in COLLECTIVES:
             self.communicate(node, result)
         elif node.size and node.op in ("attention", "attention_gradient", "scatter_add"):
             self.steps.append(self.whole(node, result))
+        elif node.size and node.op == "copy":
+            source = self.views[node.inputs[0]]
+            source = source if is_row_major(source.shape, source.strides, source.dtype) else self.packed(source, node)
+            self.steps.append(Step(COPIES[node.device == "cpu"], (source, result), (node.label,), node.line))
         elif node.size and node.op == "assemble":
             self.assemble(node, result)
         elif node in self.fusion.groups:
@@ -102,11 +106,14 @@ class _Scheduler:
             return source.reindexed(node.attributes["index"], node.shape)
         if node.op == "shift":
             return source.shifted(node.attributes["shifts"])
-        view = source.reshaped(node.shape)
-        if view is None:
-            view = View.fresh(node.shape, node.dtype)
-            packed = replace(view, shape=source.shape, strides=row_major(source.shape, source.dtype))
-            self.steps.append(copy_kernel(source, packed, node))
+        return source.reshaped(node.shape) or self.packed(source, node)
+
+    def packed(self, source: View, node: Node) -> View:
+        """Return a row-major copy, in the node's shape."""
+        view = View.fresh(node.shape, node.dtype, source.buffer.device)
+        self.steps.append(
+            copy_kernel(source, replace(view, shape=source.shape, strides=row_major(source.shape, source.dtype)), node)
+        )
         return view
 
     def assemble(self, node: Node, result: View) -> None:
@@ -118,7 +125,7 @@ class _Scheduler:
             base = self.views.get(node.inputs[0])
             if steps and base and base.size == result.size and _reads(kernels, base.buffer):
                 # Work out the new part first, or reading the old whole would keep it alive.
-                part = View.fresh(place.shape, place.dtype)
+                part = View.fresh(place.shape, place.dtype, node.device)
                 self.steps += self.kernel(group, part)
                 kernels = [copy_kernel(part, place, node)]
             steps += [

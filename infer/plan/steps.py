@@ -30,10 +30,12 @@ class Instruction(NamedTuple):
 
 Program = tuple[Instruction, ...]
 
+COPIES = ("to_device", "to_host")
+
 
 @dataclass(frozen=True)
 class Step:
-    """What every step has.
+    """What every step has. One that is nothing more is a "wait", or one of `COPIES` between row-major views.
 
     Attributes:
         views: its operands, of which it writes the last, or the last few.
@@ -45,6 +47,11 @@ class Step:
     views: tuple[View, ...]
     ops: tuple[str, ...]
     line: str
+
+    @property
+    def device(self) -> str:
+        """Where its result is: "cpu" or "cuda"."""
+        return self.views[-1].buffer.device
 
     @property
     def results(self) -> tuple[View, ...]:

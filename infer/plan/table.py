@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nkern.infer.plan.steps import Collective, Kernel, Parallel
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Parallel
 
 if TYPE_CHECKING:
     from nkern.infer.plan.plan import Plan
@@ -26,14 +26,21 @@ def text(plan: "Plan") -> str:
             cells = (f"{len(step.kernels)} kernels in {blocks} blocks, saving {gain}", "", "", _time_text(seconds))
         elif isinstance(step, Kernel):
             cells = (", ".join(step.ops), _result_text(step), "", _time_text(seconds))
+        elif step.kind in COPIES:
+            size = f"{step.views[0].shape} {step.views[0].dtype}"
+            cells = (f"{bytes_text(step.views[-1].buffer.nbytes)}, for {step.ops[0]}", size, "", _time_text(seconds))
         else:
             cells = (f"for step {starts[step.views[-1].buffer]}", "", "", "")
-        rows.append((str(number), step.kind, *cells, step.line))
+        is_marked = isinstance(step, Kernel) and step.device == "cuda"
+        rows.append((str(number), "cuda " * is_marked + step.kind, *cells, step.line))
         rows += _member_rows(step) if isinstance(step, Parallel) else []
     rows = [tuple(_printable(cell) for cell in row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     memory = ", ".join(f"{bytes_text(nbytes)} of {name}" for name, nbytes in plan.memory.items())
     cores = _counted(range(plan.profile.cores), "core")
+    if "cuda" in plan.arenas:
+        memory += f"; {bytes_text(sum(plan.memory_on('cuda').values()))} on the GPU"
+        cores += " and an H100, by its data sheet"
     counts = f"{_counted(plan.kernels, 'kernel')}, {_counted(plan.collectives, 'collective')}"
     return "\n".join(
         [

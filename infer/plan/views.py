@@ -20,6 +20,7 @@ class Buffer:
         data: a constant's contents.
         fault: the kind of error that a fault raises, its message, the call that it belongs to, and whether every
             rank of the placement makes the same check.
+        device: "cpu" or "cuda". A GPU's kernel may also read one element of the host's, which it gets by value.
     """
 
     kind: str
@@ -27,6 +28,7 @@ class Buffer:
     index: int = 0
     data: Array | None = None
     fault: tuple[str, str, str, bool] | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,16 @@ class View:
     shifts: tuple[tuple[int, int], ...] = ()
 
     @classmethod
-    def fresh(cls, shape: Shape, dtype: DType) -> "View":
+    def fresh(cls, shape: Shape, dtype: DType, device: str) -> "View":
         """Return the whole of a new, row-major temporary."""
-        return cls(Buffer("temporary", math.prod(shape) * dtype.itemsize), dtype, shape, row_major(shape, dtype))
+        buffer = Buffer("temporary", math.prod(shape) * dtype.itemsize, device=device)
+        return cls(buffer, dtype, shape, row_major(shape, dtype))
 
     @classmethod
-    def constant(cls, value: Scalar, dtype: DType, shape: Shape) -> "View":
+    def constant(cls, value: Scalar, dtype: DType, shape: Shape, device: str = "cpu") -> "View":
         """Return one value everywhere. It is data rather than code, so that a new value compiles nothing."""
-        return cls(Buffer("constant", dtype.itemsize, data=scalar_array(value, dtype)), dtype, shape, (0,) * len(shape))
+        buffer = Buffer("constant", dtype.itemsize, data=scalar_array(value, dtype), device=device)
+        return cls(buffer, dtype, shape, (0,) * len(shape))
 
     @property
     def size(self) -> int:
@@ -58,8 +62,7 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether the view covers its buffer exactly, in row-major order."""
-        dense = row_major(self.shape, self.dtype)
-        ordered = all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True))
+        ordered = is_row_major(self.shape, self.strides, self.dtype)
         return ordered and not self.offset and not self.shifts and self.size * self.dtype.itemsize == self.buffer.nbytes
 
     def reindexed(self, index: IndexMap, shape: Shape) -> "View":
@@ -99,6 +102,23 @@ class View:
 def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
     """Return the strides of a contiguous array."""
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+
+
+def is_row_major(shape: Shape, strides: Sequence[int], dtype: DType) -> bool:
+    """Return whether an array is contiguous."""
+    dense = dtype.itemsize
+    for extent, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if extent != 1 and stride != dense:
+            return 0 in shape
+        dense *= extent
+    return True
+
+
+def extent_in_bytes(start: int, shape: Shape, strides: Sequence[int], dtype: DType) -> tuple[int, int]:
+    """Return the bounds of the bytes among which an array lies, given where its first element is."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    low = start + sum(reach for reach in reaches if reach < 0)
+    return (start, start) if 0 in shape else (low, low + sum(map(abs, reaches)) + dtype.itemsize)
 
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:

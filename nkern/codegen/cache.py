@@ -6,19 +6,31 @@ holds code that will be run, it is used only in a folder that no other user can 
 """
 
 import contextlib
+import functools
 import hashlib
 import logging
+import math
 import os
 import tempfile
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
+
+from nkern.infer.ops.scalar import SCALAR_OPS
 
 _FORMAT = b"nkern-kernel/1\n"
 _MAX_ENTRY = 2**26
 
 _log = logging.getLogger("nkern")
 _warned: set[Path] = set()
+_built_at = -math.inf
+
+lock = threading.RLock()
+# A fork waits for a compile to finish, so that the child inherits no lock of LLVM's or Numba's.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def folder() -> Path | None:
@@ -38,6 +50,37 @@ def folder() -> Path | None:
         _warned.add(path)
         _log.warning("Other users can write to %s, so kernels are not cached. Remove it or set NKERN_CACHE_DIR.", path)
     return None
+
+
+def built(description: str, build: Callable[[], bytes]) -> bytes:
+    """Return the code that a description determines: from the cache, or else by building it."""
+    global _built_at
+    key = hashlib.sha256(description.encode()).hexdigest()[:40]
+    with lock:
+        code = read(key)
+        if code is None:
+            start, _built_at = time.monotonic(), math.inf
+            try:
+                code = build()
+            finally:
+                _built_at = time.monotonic()
+            _log.debug("Compiled %s in %.2f s", description.partition("(")[0], _built_at - start)
+            write(key, code)
+        return code
+
+
+def seconds_since_compiling() -> float:
+    """Return how long ago this process last compiled, which is zero while it does."""
+    return max(time.monotonic() - _built_at, 0)
+
+
+@functools.cache
+def generator_digest(target: str) -> str:
+    """Return a hash of the source that writes a target's code."""
+    digest, here = hashlib.sha256(repr(SCALAR_OPS).encode()), Path(__file__).parent
+    for path in sorted([here / "passes.py", *here.glob("ir/*.py"), *here.glob(f"{target}/*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def read(key: str) -> bytes | None:

@@ -10,7 +10,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -97,7 +97,9 @@ def empty(shape: Shape, dtype: DType) -> Array:
 
 
 def copy(array: Array, dtype: DType | None = None) -> Array:
-    """Return a row-major copy, perhaps converted."""
+    """Return a row-major copy, perhaps converted, on the array's own device."""
+    if not isinstance(array, np.ndarray | np.generic):
+        return array.copy(dtype)
     result = empty(array.shape, dtype or array.dtype)
     with np.errstate(all="ignore"):
         np.copyto(result, array, "unsafe")
@@ -107,7 +109,7 @@ def copy(array: Array, dtype: DType | None = None) -> Array:
 def block(array: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
     """Return the view of this shape that begins at `starts`."""
     index: Any = (*(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True)), ...)
-    return np.asarray(array[index])
+    return cast(Array, array[index])
 
 
 def read_only(array: Array) -> Array:

@@ -4,10 +4,12 @@ import functools
 import math
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.comm.engine import in_callback
 from nkern.comm.errors import ranks_text
 from nkern.comm.handle import Handle
@@ -61,6 +63,7 @@ class _Side:
     def __init__(self, transfers: Sequence[Transfer], view: View, ranks: Sequence[int], is_packed: bool) -> None:
         self._regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
         found = [_block(view.shape, view.dtype, *region) for region in self._regions]
+        is_packed |= view.buffer.device == "cuda" and not all(block and block.is_flat for block in found)
         self.is_packed, self.shape, size = is_packed or None in found, view.shape, view.dtype.itemsize
         self._bounds = np.cumsum([0, *(math.prod(shape) for _, shape in self._regions)]).tolist()
         if self.is_packed:
@@ -94,6 +97,10 @@ def _block(whole: Shape, dtype: DType, starts: Shape, shape: Shape) -> Block | N
     return Block(offset, run * levels[1][0], run, levels[1][1]) if len(levels) == 2 and run >= _LEAST_RUN else None
 
 
+def _like(array: Any, shape: Shape) -> Any:
+    return (DeviceArray.empty if isinstance(array, DeviceArray) else memory.empty)(shape, array.dtype)
+
+
 class Boxing:
     """A collective step, called with an array for each of `views`. If it is left running, that gives its handle."""
 
@@ -114,8 +121,9 @@ class Boxing:
             scale = math.prod(route.source.shape) * target.dtype.itemsize
             pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
         self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
-        # Within a machine the cores do the moving, so there is nothing to overlap, and the express is far quicker.
-        self._is_async = step.overlaps and not any(set(route.ranks) <= set(ranks) for ranks in world.machines())
+        # Between one machine's CPUs the cores do the moving, so nothing can overlap, and the express is quicker.
+        is_local = step.device == "cpu" and any(set(route.ranks) <= set(ranks) for ranks in world.machines())
+        self._is_async = step.overlaps and not is_local
 
     def _make(self, *_: object) -> Operation:
         return self._operation
@@ -128,12 +136,13 @@ class Boxing:
         if step.fill is not None:
             target[...] = step.fill
         if sent and sent.is_packed:
-            source = memory.empty(sent.shape, target.dtype)
+            source = _like(target, sent.shape)
             for block, packed in sent.pairs(arrays[0], source):
                 packed[...] = block
         is_unpacked = received is not None and received.is_packed
-        result = series_of(step.route.ranks).call(self._make, source, (), {} if is_unpacked else {"out": target})
+        out = _like(target, received.shape) if received and is_unpacked else target
+        series_of(step.route.ranks).call(self._make, source, (), {"out": out})
         if received and is_unpacked:
-            for block, packed in received.pairs(target, result):
+            for block, packed in received.pairs(target, out):
                 block[...] = packed
         return None

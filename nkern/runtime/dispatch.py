@@ -15,7 +15,7 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.runtime import tape
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace, active, host_array
+from nkern.runtime.tracing import Trace, active, plain_array
 
 if TYPE_CHECKING:
     from nkern.runtime.program import Program
@@ -97,8 +97,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
             elif kind is Number:
                 raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
             else:
-                x = host_array(x)
-                keys += x.shape, x.strides, x.dtype
+                x = plain_array(x)
+                keys += x.shape, x.strides, x.dtype, type(x)
             leaves.append(x)
         try:
             program = eager_cache.programs.get(key := tuple(keys))

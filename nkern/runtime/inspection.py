@@ -4,15 +4,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from nkern.codegen import memory
+from nkern.codegen.cuda.arrays import copied, device_of
 from nkern.infer.builder.job import Argument, Job
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.jit import Signature
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace
+from nkern.runtime.tracing import ARRAYS, Trace
 
 
 def traced_job(
@@ -57,4 +55,4 @@ def _joined(stem: str, path: Sequence[Any]) -> str:
 def _kept(x: Any) -> Any:
     if isinstance(x, Tensor):
         return tape.snapshot(x)
-    return None if isinstance(x, TensorSpec) else memory.copy(x) if isinstance(x, np.ndarray) else x
+    return None if isinstance(x, TensorSpec) else copied(x, device_of(x)) if isinstance(x, ARRAYS) else x

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
@@ -24,7 +25,7 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.retracing import RetraceWatch
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace, active, host_array
+from nkern.runtime.tracing import Trace, active, plain_array
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
@@ -155,10 +156,14 @@ class Jitted:
                         places.append([x])
                         continue
                     # An assignment must reach every name of a tensor or array that is passed twice.
-                    position = seen.setdefault(id(x), len(leaves)) if isinstance(x, _MUTABLE) else len(leaves)
+                    position = (
+                        seen.setdefault(id(x), len(leaves))
+                        if isinstance(x, _MUTABLE) or driver.is_array(x)
+                        else len(leaves)
+                    )
                     own.append(key if position == len(leaves) else position)
                     if position == len(leaves):
-                        leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) else x)
+                        leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or driver.is_array(x) else x)
                     places.append(position)
             if name in self._donate:
                 donated += [place for place in places if type(place) is int]
@@ -243,7 +248,7 @@ def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
 
 def _array_leaf(x: Array) -> Array:
     """An array that had to be converted is a copy, so assigning into it must fail rather than be lost."""
-    array = host_array(x)
+    array = plain_array(x)
     return array if array.dtype == x.dtype else memory.read_only(array)
 
 
@@ -273,9 +278,9 @@ def _run_time_key(x: Any) -> object:
         if x._key is None:
             x._check_usable()
         return x._key
-    if isinstance(x, np.ndarray):
-        array = host_array(x)
-        return array.shape, array.strides, array.dtype
+    if isinstance(x, np.ndarray) or driver.is_array(x):
+        array = plain_array(x)
+        return array.shape, array.strides, array.dtype, type(array)
     if type(x) in (int, float) or isinstance(x, np.integer | np.floating):
         return type(x)
     return ("spec", x) if isinstance(x, TensorSpec) else None

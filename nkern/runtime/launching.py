@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import copied
 from nkern.comm.service import service
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
@@ -27,7 +29,7 @@ from nkern.infer.traffic import same_layout
 from nkern.runtime import dispatch, tape, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import host_array
+from nkern.runtime.tracing import plain_array
 
 _THREAD, _PROGRAMS = "nkern-jobs", 16
 
@@ -79,10 +81,13 @@ def _refuse_waiting() -> None:
 def _submit(name: str, task: Callable[[], Any]) -> Future[Any]:
     global _pool
     future, line = _Future(), user_line()
+    # What was fed, and what will be fetched, belongs to the caller's stream.
+    stream = driver.own_stream()
 
     def run() -> None:
         try:
-            result = task()
+            with driver.current(stream):
+                result = task()
         except BaseException as error:
             if isinstance(error, Error):
                 error.locate(name)
@@ -202,7 +207,7 @@ def _arguments(job: Job, feeds: Any, rate: Any) -> list[Any]:
 
 def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
     """Return a feed as a tensor that nothing else can change."""
-    x = feed if isinstance(feed, Tensor) else host_array(feed)
+    x = feed if isinstance(feed, Tensor) else plain_array(feed)
     if x.shape != spec.shape:
         raise ShapeError(f"{name!r} was fed shape {x.shape}, but has shape {spec.shape}.")
     if x.dtype != spec.dtype and "biuf".index(dtypes.kind(x.dtype).replace("u", "i")) > "biuf".index(
@@ -211,12 +216,12 @@ def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
         raise DTypeError(f"{name!r} was fed {x.dtype}, but holds {spec.dtype}.", "Cast it with astype.")
     if isinstance(x, Tensor):
         return tape.snapshot(x)
-    if spec.dtype in dtypes.INTEGERS and x.size:
+    if spec.dtype in dtypes.INTEGERS and x.size and isinstance(x, np.ndarray):
         for end in (x.min(), x.max()):
             dtypes.scalar_array(int(end), spec.dtype)
     shard = (plain := spec.resolved()).shard(world.rank())
     return Tensor._holding(
-        plain, memory.copy(memory.block(x, shard.offsets, shard.shape), spec.dtype) if shard else None
+        plain, copied(memory.block(x, shard.offsets, shard.shape), spec.placement.device, spec.dtype) if shard else None
     )
 
 
@@ -228,7 +233,7 @@ def _variable(job: Job, x: Value) -> Array | None:
     variables, shard = job._state.variables, x.spec.shard(world.rank())
     if x not in variables:
         initial = dtypes.scalar_array(job._arguments[job._graph.sources[x.config["index"]].position].default, x.dtype)
-        variables[x] = shard and memory.copy(np.broadcast_to(initial, shard.shape))
+        variables[x] = shard and copied(np.broadcast_to(initial, shard.shape), x.placement.device)
     if isinstance(variables[x], str):
         raise SpentError(variables[x], "Feed it again.")
     return variables[x]  # type: ignore[no-any-return]

@@ -7,6 +7,8 @@ from typing import Any, cast
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
@@ -18,7 +20,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace
+from nkern.runtime.tracing import ARRAYS, Trace
 
 
 class Program:
@@ -60,7 +62,7 @@ class Program:
         ]
         given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
         leaves = {i: x.position for i, x in enumerate(graph.sources) if isinstance(x, Leaf)}
-        hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], np.ndarray)}
+        hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], ARRAYS)}
         self._owners = {
             i: leaf for i, leaf in leaves.items() if leaf in given and not graph.sources[i].twin and i not in hosts
         }
@@ -74,6 +76,7 @@ class Program:
         ]
         self._has_effects = bool(self._copied or self._twins or self._assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
+        self._exports = solo and "cuda" in self.plan.arenas
         self._gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
 
     @functools.cached_property
@@ -107,7 +110,9 @@ class Program:
             raise
         if self._has_effects:
             self._apply_effects(leaves, shards)
-        if not self._solo:
+        if self._exports:
+            shards = [x if x is out else public(x) for x in shards]
+        elif not self._solo:
             is_quick = self._gives_wholes and len(shards) > 1
             shards = (
                 Tensor._holding_each(self._specs, shards) if is_quick else [*map(Tensor._holding, self._specs, shards)]
@@ -127,7 +132,7 @@ class Program:
             if isinstance(leaves[leaf], Tensor):
                 leaves[leaf]._hold(self._specs[index], shards[index])
             elif shards[index] is not None:
-                leaves[leaf][...] = shards[index]
+                leaves[leaf][...] = shards[index] if type(leaves[leaf]) is DeviceArray else _on_host(shards[index])
         if self._donated:
             Tensor._spend(map(leaves.__getitem__, self._donated), "donated to a jit call")
 
@@ -136,10 +141,12 @@ class Program:
         if len(self._results) != 1 or (index := self._results[0][0]) is None:
             raise ArgumentError("out= needs a function that returns one array.")
         spec = self._specs[index]
-        if not isinstance(out, np.ndarray) or not out.flags.writeable:
+        given, library = out, "CuPy" if spec.placement.device == "cuda" else "NumPy"
+        out = DeviceArray.of(out) if driver.is_array(out) else out
+        is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)
+        if not is_array or not out.flags.writeable:
             raise _OutError(
-                f"out is {'read-only' if isinstance(out, np.ndarray) else 'not a NumPy array'}.",
-                "Pass a writable array.",
+                f"out is {'read-only' if is_array else f'not a {library} array'}.", "Pass a writable array."
             )
         if out.shape != spec.shape or out.dtype != spec.dtype:
             raise _OutError(
@@ -148,26 +155,26 @@ class Program:
             )
         if out.size and any(extent > 1 and not stride for extent, stride in zip(out.shape, out.strides, strict=True)):
             raise _OutError("out is a broadcast view, whose elements share memory.", "Pass an array of its own.")
-        overlaps = any(type(x) is np.ndarray and np.may_share_memory(x, out) for x in leaves)
+        overlaps = any(_may_overlap(x, out) for x in leaves)
         # A call that fails on an index must leave `out` as it was.
         direct = out.flags.c_contiguous and not overlaps and not self._executable.can_fault
         (result,) = self.run(leaves, out if direct else None)
         if result is not out:
-            out[...] = result
-        return cast(Array, out)
+            out[...] = DeviceArray.of(result) if self._exports else result
+        return cast(Array, given)
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
         for leaf, _ in self._assigned:
             if self._captured and sum(x is leaves[leaf] for x in leaves) > 1:
                 fix = "Use it as an argument only."
                 raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
-            if not isinstance(array := leaves[leaf], np.ndarray):
+            if not isinstance(array := leaves[leaf], ARRAYS):
                 continue
             if not array.flags.writeable:
                 raise ArgumentError(
                     "the function assigns into a read-only or byte-swapped array.", "Pass a copy of it."
                 )
-            if any(x is not array and isinstance(x, np.ndarray) and np.shares_memory(x, array) for x in leaves):
+            if any(x is not array and _may_overlap(x, array, np.shares_memory) for x in leaves):
                 raise ArgumentError("the function assigns into an array that overlaps another.", "Pass a copy of one.")
 
 
@@ -187,6 +194,14 @@ def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callab
     if source.twin:
         return lambda leaves, numbers: leaves[position]._twin._shard
     return position
+
+
+def _on_host(array: Any) -> Any:
+    return to_host(array) if type(array) is DeviceArray else array
+
+
+def _may_overlap(x: Any, array: Any, test: Callable[[Any, Any], Any] = np.may_share_memory) -> bool:
+    return array.overlaps(x) if type(array) is DeviceArray else isinstance(x, np.ndarray) and test(x, array)
 
 
 def _plain_result(x: Any, numbers: Sequence[Any]) -> Any:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
 
 if TYPE_CHECKING:
@@ -63,8 +65,12 @@ def save(operands: Sequence[Any]) -> list[Any] | None:
     if not any(map(origin_of, operands)):
         return None
     return [
-        snapshot(x) if hasattr(x, "_origin") else x if x is None or np.isscalar(x) else np.array(x) for x in operands
+        snapshot(x) if hasattr(x, "_origin") else x if x is None or np.isscalar(x) else _copied(x) for x in operands
     ]
+
+
+def _copied(x: Any) -> Any:
+    return x.copy() if isinstance(x, DeviceArray) or driver.is_array(x) else np.array(x)
 
 
 def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import public, to_host
 from nkern.comm import faults
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
@@ -100,22 +102,33 @@ class Tensor(Operators):
     def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
         return dispatch.call(name, function, operands, *static)
 
-    def to(self, placement: Placement | None = None, sbp: SBPLike | None = None) -> "Tensor":
-        """Return the same values on another placement or SBP. The ranks of both placements must all call it."""
+    def to(self, placement: Placement | str | None = None, sbp: SBPLike | None = None) -> "Tensor":
+        """Return the same values on another placement or SBP. The ranks of both placements must all call it.
+
+        "cpu" or "cuda" stands for the tensor's own ranks on that device.
+        """
+        placement = self.placement.on(placement) if isinstance(placement, str) else placement
         return dispatch.call("to", arithmetic.moved, (self,), placement, sbp)
 
     def local(self) -> Array:
-        """Return this rank's shard, or for a pending tensor its addend, read-only and not copied."""
+        """Return this rank's shard, or for a pending tensor its addend, read-only and not copied.
+
+        On "cuda" it is a CuPy array. CuPy has no read-only ones, so take care not to write to it.
+        """
         self._check_readable()
         self._check_constant()
         faults.raise_held()
         assert self._shard is not None
-        return memory.read_only(self._shard)
+        return cast(Array, public(memory.read_only(self._shard)))
 
     def numpy(self) -> Array:
         """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
         self._check_constant()
         return self._whole()
+
+    @property
+    def _is_on_gpu(self) -> bool:
+        return self.placement.device == "cuda"
 
     def _whole(self) -> Array:
         self._check_readable()
@@ -127,7 +140,7 @@ class Tensor(Operators):
         faults.raise_held()
         holder: list[Any] = [whole._shard]
         del whole
-        return memory.copy(holder[0]) if memory.seen_elsewhere(holder, [0], 1) else holder.pop()
+        return to_host(holder[0]) if self._is_on_gpu or memory.seen_elsewhere(holder, [0], 1) else holder.pop()
 
     def item(self) -> Any:
         """Return the one element as a Python number, the same on every rank of the placement."""
@@ -190,8 +203,10 @@ class Tensor(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is not False:
             return np.asarray(self.numpy(), dtype)
-        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype:
-            raise ArgumentError("only a broadcast tensor can be viewed without a copy.", "Use x.numpy() or x.local().")
+        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype or self._is_on_gpu:
+            raise ArgumentError(
+                "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
+            )
         return np.asarray(self.local(), dtype, copy=False)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -207,10 +222,14 @@ class Tensor(Operators):
         shares = versioned and min(shard.strides, default=0) >= 0
         if not shares and options.get("copy") is False:
             raise _ExportError("this tensor runs backwards through its memory, so exporting it needs a copy.")
+        if self._is_on_gpu:
+            # CuPy cannot say that memory is read-only either.
+            shard = shard if options.get("copy") is False else public(memory.copy(cast(Array, self._shard)))
+            return shard.__dlpack__(**options)
         return (shard if shares else self.numpy()).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)
+        return (2, driver.activate()) if self._is_on_gpu else (1, 0)
 
     def __copy__(self) -> "Tensor":
         return +self
@@ -230,7 +249,8 @@ class Tensor(Operators):
             return f"Tensor(<{'spent' if self._spent else 'elsewhere' if self._value is None else 'traced'}>, {about})"
         if not self.spec.is_broadcast:
             return f"Tensor(<shard {self._shard.shape}>, {about})"
-        shown = self._shard.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else self._shard
+        shown = to_host(self._shard) if self._is_on_gpu else self._shard
+        shown = shown.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else shown
         return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
 
 

@@ -4,14 +4,24 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray, device_of
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, RangeError, ShapeError, TracingError
+from nkern.infer.errors import (
+    ArgumentTypeError,
+    DTypeError,
+    Error,
+    PlacementError,
+    RangeError,
+    ShapeError,
+    TracingError,
+)
 from nkern.infer.job import arithmetic
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
@@ -24,13 +34,17 @@ from nkern.runtime.tensor import Tensor
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 SOLO = Placement("cpu", [0])
 
+ARRAYS = (np.ndarray, DeviceArray)
+
 active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 
 
-def host_array(x: Any) -> Array:
-    """Return array-like data as a plain NumPy array of a supported dtype, without a copy if it already is one."""
+def plain_array(x: Any) -> Array:
+    """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
         return x
+    if type(x) is DeviceArray or driver.is_array(x):
+        return cast(Array, x if type(x) is DeviceArray else DeviceArray.of(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
     if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
@@ -46,6 +60,12 @@ def host_array(x: Any) -> Array:
             raise RangeError(f"the number {x} does not fit 64 bits.", "Write it as a float.")
         raise DTypeError(f"a {type(x).__name__} is not an array of numbers.", "Pass a tensor, an array or a number.")
     return array.astype(dtypes.as_dtype(array.dtype), copy=False)
+
+
+def can_borrow(x: Any, spec: TensorSpec) -> bool:
+    """Return whether `x` is an array that could be a tensor's shard as it is."""
+    is_there = driver.is_array(x) if spec.placement.device == "cuda" else isinstance(x, np.ndarray)
+    return is_there and x.dtype == spec.storage_dtype
 
 
 class Trace:
@@ -64,6 +84,7 @@ class Trace:
         self.graph, self.solo = Graph(), solo
         self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
+        self._solo_placement = SOLO.on("cuda") if DeviceArray in map(type, leaves) else SOLO
         self.strides: dict[int, tuple[int, ...]] = {}
         self._captured: dict[int, Tensor] = {}
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
@@ -76,7 +97,7 @@ class Trace:
         """Send this thread's calls to the job."""
         token = active.set(self)
         try:
-            with scope(SOLO, B) if self.solo else contextlib.nullcontext():
+            with scope(self._solo_placement, B) if self.solo else contextlib.nullcontext():
                 yield
         finally:
             active.reset(token)
@@ -91,6 +112,7 @@ class Trace:
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
             values = [x for x in given if isinstance(x, Value)]
             placed = [x for x in values if x not in self._remakes]
+            values.sort(key=lambda x: x.placement.device != "cuda")
             result = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
@@ -122,11 +144,11 @@ class Trace:
             )
         if isinstance(x, Number):
             return self.graph.scalar(x, dtypes.promote(x.type), placement or self._default_placement())
-        array = memory.read_only(memory.copy(host_array(x)))
+        array = memory.read_only(memory.copy(plain_array(x)))
         return self._host(array, array, placement)
 
     def _default_placement(self) -> Placement:
-        return SOLO if self.solo else current_scope().placement
+        return self._solo_placement if self.solo else current_scope().placement
 
     def value(self, x: Tensor) -> Value:
         """Return the value that a tensor has at this point of the function."""
@@ -165,15 +187,21 @@ class Trace:
             return Tensor._tracing(value)
         if isinstance(x, TensorSpec):
             return Tensor._tracing(self._input(x, Leaf(position), None))
-        if isinstance(x, np.ndarray):
+        if isinstance(x, ARRAYS):
             return Tensor._tracing(self._host(Leaf(position), x, None))
         if x is None:
             return None
         return self.graph.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
 
-    def _host(self, source: Any, array: Array, placement: Placement | None) -> Value:
-        spec = TensorSpec.create(array.shape, array.dtype, placement or self._default_placement(), B)
-        value = self._input(spec, source, array)
+    def _host(self, source: Any, array: Any, placement: Placement | None) -> Value:
+        """An array is an input where it lies. NumPy's is copied to a GPU that needs it, but CuPy's never leaves one."""
+        home = (placement or self._default_placement()).on(device_of(array))
+        if placement is not None and (home.device, placement.device) == ("cuda", "cpu"):
+            raise PlacementError("a CuPy array cannot meet a tensor on the CPU.", 'Move the tensor with .to("cuda").')
+        value = self._input(TensorSpec.create(array.shape, array.dtype, home, B), source, array)
+        value = arithmetic.moved(
+            value, placement or (self._default_placement() if home.device == "cpu" else home), None
+        )
         self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 
@@ -200,4 +228,4 @@ def _described(x: Any) -> str:
         return repr(x.spec)
     if isinstance(x, Number):
         return f"the number {x.example}"
-    return f"{x.shape} {x.dtype} array" if isinstance(x, np.ndarray) else f"{x!r:.60}"
+    return f"{x.shape} {x.dtype} array" if isinstance(x, ARRAYS) else f"{x!r:.60}"

@@ -2,9 +2,10 @@
 
 import functools
 
+from nkern.codegen.cuda import driver
 from nkern.comm.environment import environment
 from nkern.infer.environment import Machines
-from nkern.infer.errors import PlacementError, UnsupportedError
+from nkern.infer.errors import PlacementError
 from nkern.infer.placement import Placement
 from nkern.runtime.cores import limit_blas
 
@@ -35,11 +36,7 @@ def machines() -> Machines:
 
 @functools.lru_cache(maxsize=256)
 def check_placement(placement: Placement) -> None:
-    """Refuse a placement that can be planned for but cannot hold data in this job."""
-    if placement.device != "cpu":
-        raise UnsupportedError(
-            f"{placement} cannot hold data: nkern has no CUDA back end yet.", 'Use "cpu".', "kernel_not_found"
-        )
+    """Refuse a placement that can be planned for but cannot hold data in this job. Take a GPU if it needs one."""
     if placement.described_width is not None:
         found = {machine: len(ranks) for machine, ranks in enumerate(machines())}
         raise PlacementError(
@@ -51,3 +48,10 @@ def check_placement(placement: Placement) -> None:
             f"{placement} names rank {max(placement.ranks)}, but the job has {world_size()}.",
             f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
         )
+    if placement.device == "cuda" and rank() in placement:
+        driver.claim(next(ranks.index(rank()) for ranks in machines() if rank() in ranks))
+
+
+def has_gpu() -> bool:
+    """Return whether this process can use "cuda"."""
+    return driver.device_count() > 0

@@ -45,6 +45,7 @@ def test_reductions_keep_special_values(width, rng):
 
 
 @pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
+@pytest.mark.cpu
 def test_sums_are_accurate_at_any_length(dtype, target):
     tenth = np.broadcast_to(dtype.type(0.1), (2**23,)).copy()
     for x, axis in [
@@ -58,6 +59,7 @@ def test_sums_are_accurate_at_any_length(dtype, target):
     assert float(nk.sum(nk.ones(2**25, nk.float32))) == 2**25
 
 
+@pytest.mark.cpu
 def test_indices_are_64_bits():
     count = 2**31 + 4
     assert int(nk.jit(lambda: nk.max(nk.arange(count)))()) == count - 1
@@ -148,6 +150,7 @@ def test_attention_on_any_strides_and_special_values(target, rng):
     assert kernels.attention(q, k[:, :, :0], v[:, :, :0]).tolist() == np.zeros_like(q).tolist()
 
 
+@pytest.mark.cpu
 def test_attention_never_holds_the_scores(target):
     q = np.ones((1, 1, 4096, 8), np.float32)
     kernels.attention(q[:, :, :64], q, q)
@@ -166,6 +169,7 @@ def test_attention_never_holds_the_scores(target):
         ("aarch64-unknown-linux-gnu", "generic", "portable", ".4s"),
     ],
 )
+@pytest.mark.cpu
 def test_kernels_compile_for_other_processors(triple, cpu, name, evidence):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

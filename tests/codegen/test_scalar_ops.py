@@ -121,6 +121,7 @@ def test_gelu_is_as_accurate_as_its_formula(width, rng):
     assert kernels.gelu(np.float32([-1e30, -0.0, 1e30, np.inf])).tolist() == [0, 0, np.float32(1e30), np.inf]
 
 
+@pytest.mark.cpu
 def test_promotion_and_weak_scalars_match_numpy():
     dtypes = [nk.bool, nk.int8, nk.uint8, nk.int64, nk.uint64, nk.float16, nk.float32]
     others = [True, 2, 2.0, 0.5, -1.0, np.float64(2), np.int16(2), *(np.ones(2, dtype) for dtype in dtypes)]

@@ -116,7 +116,6 @@ MISTAKES = {
     "not_mirrored": lambda job: job.add_op("to_global", "y/out", sbp=B),
     "not_a_list": lambda job: job.tensor("y/out#0"),
     "device_not_found": lambda job: job.add_op("input", shape=3, placement="gpu"),
-    "kernel_not_found": lambda job: job.launch(fetch=job.add_op("constant", shape=3, value=1, placement="cuda")),
     "bad_placement": lambda job: job.launch({"x": np.ones((7, 4))}),
     "bad_axis": lambda job: job.add_op("input", shape=3, sbp=S(1)),
     "bad_dtype": lambda job: job.add_op("embedding", ["x/out", "w/out"]),

@@ -95,12 +95,14 @@ def test_out_may_overlap_or_be_strided(target, rng):
     "out",
     [np.zeros((3, 2)), np.zeros((2, 3), "f"), [[0.0] * 3] * 2, np.broadcast_to(0.0, (2, 3)), np.zeros((2, 3), ">f8")],
 )
+@pytest.mark.cpu
 def test_an_unsuitable_out_is_refused_untouched(out):
     with pytest.raises(nk.ArgumentError, match="softmax: out is"):
         kernels.softmax(np.ones((2, 3)), out=out)
     assert not np.any(out)
 
 
+@pytest.mark.cpu
 def test_assignments_that_could_be_lost_are_refused():
     @kernels.fuse
     def mark(a, b):
@@ -115,6 +117,7 @@ def test_assignments_that_could_be_lost_are_refused():
     assert (array.tolist(), mark(array, array).tolist()) == ([1, 0, 0, 2], [0, 0])
 
 
+@pytest.mark.cpu
 def test_fuse_takes_trees_and_numbers_and_returns_arrays_of_their_own(target):
     @kernels.fuse
     def step(state, rate):

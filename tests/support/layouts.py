@@ -1,10 +1,14 @@
 """Puts arrays on awkward layouts, and compares tensors with arrays."""
 
 import itertools
+import os
 
 import numpy as np
 
 import nkern as nk
+
+# With "cuda", the tests' tensors and kernels are on a GPU.
+DEVICE = os.environ.get("NKERN_TEST_DEVICE", "cpu")
 
 
 def placements():
@@ -12,7 +16,7 @@ def placements():
     size = nk.world_size()
     meshes = [np.arange(size), np.arange(size)[::-1].reshape(1, size)]
     meshes += [np.arange(size).reshape(2, -1)] if size % 2 == 0 else []
-    return [nk.Placement("cpu", mesh) for mesh in meshes]
+    return [nk.Placement(DEVICE, mesh) for mesh in meshes]
 
 
 def every_sbp(placement, ndim, pending=True):

@@ -11,11 +11,12 @@ from typing import Any
 
 from nkern.codegen.cpu import attention, tiles
 from nkern.codegen.cpu.attention import STATE, clear
-from nkern.codegen.cpu.emitter import Emitter, Variable, kept
+from nkern.codegen.cpu.emitter import Emitter, kept
 from nkern.codegen.cpu.rows import SIGNATURE
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.flow import Variable
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

@@ -1,20 +1,19 @@
 """Writes one LLVM function: its loops, branches, variables, loads and stores."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
 
 from nkern.codegen.cpu import halves
+from nkern.codegen.cpu.builder import Builder
 from nkern.codegen.cpu.loader import ENTRY
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, constant, declared, ir_type, select, type_suffix
+from nkern.codegen.ir.flow import Flow, Int
+from nkern.codegen.ir.vectors import Vec, constant, declared, ir_type, select, type_suffix
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
-
-Int = Vec | int
 
 LINE = 64
 POINTER = ir.PointerType()
@@ -108,33 +107,13 @@ def _stored(dtype: DType) -> DType:
     return dtypes.uint16 if dtypes.is_half(dtype) else dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
-class Variable:
-    """A value that changes from one iteration or branch to the next."""
-
-    def __init__(self, initial: Vec) -> None:
-        self._initial = initial
-        builder = initial.builder
-        with builder.goto_entry_block():
-            self._slot = builder.alloca(initial.ir.type)
-        self.value = initial
-
-    @property
-    def value(self) -> Vec:
-        """What was last assigned."""
-        return self._initial.like(self._initial.builder.load(self._slot, typ=self._initial.ir.type))
-
-    @value.setter
-    def value(self, x: Vec) -> None:
-        x.builder.store(x.ir, self._slot)
-
-
 def function_type(signature: str) -> Any:
     """Return a function's type. Each letter is an argument, "p" a pointer or "i" an int64; "pi>p" has a result too."""
     types, (arguments, _, result) = {"p": POINTER, "i": _I64, "": ir.VoidType()}, signature.partition(">")
     return ir.FunctionType(types[result], [types[letter] for letter in arguments])
 
 
-class Emitter:
+class Emitter(Flow):
     """A function being written, with the arguments that `function_type` reads in its signature."""
 
     def __init__(self, target: Target, signature: str, parent: "Emitter | None" = None) -> None:
@@ -149,7 +128,7 @@ class Emitter:
             self.function.attributes.add("noinline")
         entry, body = self.function.append_basic_block(), self.function.append_basic_block()
         ir.IRBuilder(entry).branch(body)
-        self.builder = ir.IRBuilder(body)
+        self.builder = Builder(body)
         self.arguments: list[Any] = [self._wrapped(x) for x in self.function.args]
 
     def _wrapped(self, x: Any) -> Any:
@@ -201,10 +180,6 @@ class Emitter:
         allocated.type = POINTER
         return Pointer(self, allocated)
 
-    def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
-        """Return `value` in every lane."""
-        return constant(self.builder, value, dtype, lanes)
-
     def counting(self, lanes: int, dtype: DType = dtypes.int64) -> Vec:
         """Return the vector 0, 1, 2 and so on."""
         return constant(self.builder, range(lanes), dtype, lanes)
@@ -216,27 +191,6 @@ class Emitter:
     def lanes(self, dtype: DType) -> int:
         """Return how many elements fill a vector. Types narrower than 32 bits fill only part of one."""
         return self.target.blocks.vector // max(dtype.itemsize, 4)
-
-    @contextlib.contextmanager
-    def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:
-        """Write a while loop."""
-        test, body, after = (self.function.append_basic_block() for _ in range(3))
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
-        self.builder.cbranch(condition().ir, body, after)
-        self.builder.position_at_end(body)
-        yield
-        self.builder.branch(test)
-        self.builder.position_at_end(after)
-
-    @contextlib.contextmanager
-    def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Vec]:
-        """Write a counted loop."""
-        counter = Variable(self.int(start))
-        with self.repeat(lambda: counter.value < stop):
-            index = counter.value
-            yield index
-            counter.value = index.like(self.builder.add(index.ir, self.int(step).ir, flags=["nsw"]))
 
     def sweep(
         self, start: Int, stop: Vec, lanes: int, unroll: int, body: Callable[[Vec, int, Vec | None], None]
@@ -251,14 +205,6 @@ class Emitter:
             body(at, wide, None)
         with self.range(middle, stop, lanes) as at:
             body(at, lanes, self.first(stop - at, lanes))
-
-    def when(self, condition: Vec) -> contextlib.AbstractContextManager[Any]:
-        """Write a branch that is taken if a scalar condition holds."""
-        return self.builder.if_then(condition.ir)  # type: ignore[no-any-return]
-
-    def int(self, value: Int) -> Vec:
-        """Return a Python integer as int64, and a `Vec` as it is."""
-        return value if isinstance(value, Vec) else self.constant(value, dtypes.int64)
 
 
 def kept(mask: Vec | None, x: Vec, other: Scalar) -> Vec:

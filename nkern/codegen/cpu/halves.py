@@ -1,7 +1,7 @@
 """float16 and bfloat16, which are 16 bits in memory and float32 in registers."""
 
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

@@ -13,10 +13,11 @@ from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
+from nkern.codegen.passes import SAME, STRIDED, UNIT, densest_axis
 from nkern.infer.dtypes import DType
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
-from nkern.infer.plan.steps import Kernel, Program
+from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import Buffer, View, row_major
 
 # The kind of a buffer that lasts for one kernel, and that all threads see.
@@ -105,25 +106,16 @@ def _swapped(view: View) -> View:
 
 def _access(view: View) -> str:
     if view.buffer.kind == "counter":
-        return rows.STRIDED if view.strides[-1] or view.shape[-1] == 1 else rows.SAME
+        return STRIDED if view.strides[-1] or view.shape[-1] == 1 else SAME
     if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
-        return rows.UNIT
-    return {view.dtype.itemsize: rows.UNIT, 0: rows.SAME}.get(view.strides[-1], rows.STRIDED)
-
-
-def _densest_axis(views: Sequence[View], program: Program) -> int:
-    """Return the axis along which the largest operand that is read steps least, preferring later ones."""
-    loads = [views[line.operand] for line in program if line.op == "load" and line.operand is not None]
-    main = max(
-        loads or views, key=lambda v: math.prod(n for n, stride in zip(v.shape, v.strides, strict=True) if stride)
-    )
-    return min(range(len(main.shape)), key=lambda axis: (abs(main.strides[axis]) or math.inf, -axis))
+        return UNIT
+    return {view.dtype.itemsize: UNIT, 0: SAME}.get(view.strides[-1], STRIDED)
 
 
 def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     axes = list(range(len(kernel.views[-1].shape)))
     schedule = "row" if any(line.op in KINDS for line in kernel.program) else "flat"
-    if schedule == "row" and (densest := _densest_axis(kernel.views, kernel.program)) != axes[-1]:
+    if schedule == "row" and (densest := densest_axis(kernel.views, kernel.program)) != axes[-1]:
         schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
     views = [_ordered(view, axes) for view in kernel.views]
     fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
@@ -133,7 +125,7 @@ def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     pieces = _pieces(claims, _batch(views))
     if schedule == "column":
         tile = (height, min(_step(width, min(pieces, threads), 64), rows.COLUMNS))
-    elif schedule == "flat" and len(axes) > 1 and _densest_axis(views, kernel.program) == len(views[0].shape) - 2:
+    elif schedule == "flat" and len(axes) > 1 and densest_axis(views, kernel.program) == len(views[0].shape) - 2:
         # A transposed operand: narrow tiles use the whole of each cache line while it is there.
         tile = (min(height, 256), min(width, 64))
     else:
@@ -170,7 +162,7 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         # A matrix times a vector is, transposed, a thin product.
         views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
-    epilogue = RowKernel(kernel.program, "flat", (rows.SAME, rows.SAME, *map(_access, views[2:])))
+    epilogue = RowKernel(kernel.program, "flat", (SAME, SAME, *map(_access, views[2:])))
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
     claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
     is_thin = height <= (_DOT_ROWS if code.b.order == tiles.BY_COLUMNS else tiles.THIN_ROWS)

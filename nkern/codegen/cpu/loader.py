@@ -1,15 +1,8 @@
 """Finds the machine code for a description: in this process, on disk, or by compiling it."""
 
 import functools
-import hashlib
 import importlib.metadata
 import itertools
-import logging
-import math
-import os
-import threading
-import time
-from pathlib import Path
 from typing import Any, Protocol
 
 import llvmlite
@@ -17,16 +10,10 @@ import llvmlite.binding as llvm
 
 from nkern.codegen import cache
 from nkern.codegen.cpu.target import Target
-from nkern.infer.ops.scalar import SCALAR_OPS
 
 ENTRY = "entry"
 
-_log = logging.getLogger("nkern")
 _names = itertools.count()
-_lock = threading.RLock()
-_compiled_at = -math.inf
-# A fork waits for a compile to finish, so that the child inherits no lock of LLVM's or Numba's.
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Description(Protocol):
@@ -50,26 +37,14 @@ class Code:
 @functools.lru_cache(maxsize=2048)
 def load(description: Description, target: Target) -> Code:
     """Return the function that `description` determines."""
-    global _compiled_at
-    key = hashlib.sha256(f"{description!r} {target!r} {_versions()}".encode()).hexdigest()[:40]
-    with _lock:
-        image = cache.read(key)
-        if image is None:
-            start, _compiled_at = time.monotonic(), math.inf
-            try:
-                from nkern.codegen.cpu.compiler import compile_module
 
-                image = compile_module(description.emit(target), target)
-            finally:
-                _compiled_at = time.monotonic()
-            _log.debug("Compiled %s in %.2f s", type(description).__name__, _compiled_at - start)
-            cache.write(key, image)
-        return Code(image)
+    def build() -> bytes:
+        from nkern.codegen.cpu.compiler import compile_module
 
+        return compile_module(description.emit(target), target)
 
-def seconds_since_compiling() -> float:
-    """Return how long ago this process last compiled, which is zero while it does."""
-    return max(time.monotonic() - _compiled_at, 0)
+    with cache.lock:
+        return Code(cache.built(f"{description!r} {target!r} {_versions()}", build))
 
 
 @functools.cache
@@ -82,7 +57,4 @@ def _linker() -> Any:
 @functools.cache
 def _versions() -> str:
     """Name everything that can change the code: the compilers, and the generator's own source."""
-    digest = hashlib.sha256(repr(SCALAR_OPS).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_bytes())
-    return f"{importlib.metadata.version('numba')} {llvmlite.__version__} {digest.hexdigest()}"
+    return f"{importlib.metadata.version('numba')} {llvmlite.__version__} {cache.generator_digest('cpu')}"

@@ -22,10 +22,11 @@ from typing import Any
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import merge
-from nkern.codegen.cpu.emitter import LINE, Emitter, Int, Pointer, Variable
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import Target, host_target
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.flow import Int, Variable
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 
 # Each of these records is an array of int64.

@@ -18,7 +18,7 @@ from nkern.codegen.cpu.emitter import Emitter, Pointer
 from nkern.codegen.cpu.rows import SIGNATURE, RowKernel, Writer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

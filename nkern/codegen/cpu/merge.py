@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen.cpu import scalar_ops
-from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer, Variable
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir import scalar_ops
+from nkern.codegen.ir.flow import Variable
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

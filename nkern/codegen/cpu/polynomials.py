@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nkern.codegen.cpu.emitter import Emitter, kept
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

@@ -6,15 +6,18 @@
 """
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen.cpu import halves, scalar_ops
-from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable, kept
+from nkern.codegen.cpu import halves
+from nkern.codegen.cpu.emitter import Emitter, Pointer, kept
 from nkern.codegen.cpu.reducers import KINDS, Reducer
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir import scalar_ops
+from nkern.codegen.ir.flow import Variable
+from nkern.codegen.ir.vectors import Vec, select
+from nkern.codegen.passes import SAME, STRIDED, UNIT, inputs, needs, passes, varying
 from nkern.infer import dtypes
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.plan.steps import Program
@@ -24,9 +27,6 @@ SIGNATURE = "ppiiiip"
 # The most columns in one block of the column schedule, and the scratch bytes that each value kept for them takes.
 COLUMNS = 1024
 COLUMN_PITCH = COLUMNS * 8 + 64
-
-# How an operand runs along the columns: adjacent elements, one element for them all, or any other stride.
-UNIT, SAME, STRIDED = "unit", "same", "strided"
 
 
 @dataclass(frozen=True)
@@ -61,40 +61,17 @@ class RowKernel:
             operands = set(range(len(self.access))) - set(self.fixed)
         else:
             operands = {index for index, access in enumerate(self.access) if access != SAME}
-        found: set[int] = set()
-        for index, line in enumerate(self.program):
-            if line.op == "product" or (
-                line.op not in KINDS and (line.operand in operands or found & {*line.arguments})
-            ):
-                found.add(index)
-        return found
-
-    def passes(self) -> list[list[int]]:
-        """Return the lines that each pass is for: the reductions, level by level, and last the stores."""
-        levels: list[int] = []
-        for line in self.program:
-            levels.append(max((levels[index] for index in line.arguments), default=0) + (line.op in KINDS))
-        reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
-        found = [[index for index in reductions if levels[index] == level] for level in range(1, max(levels) + 1)]
-        return [*found, [index for index, line in enumerate(self.program) if line.op == "store"]]
-
-    def needs(self, lines: Iterable[int], known: Callable[[int], bool]) -> list[int]:
-        """Return, in order, `lines` and what they need, looking no further back than what is `known`."""
-        needed = set(lines)
-        for index in range(max(needed, default=0), -1, -1):
-            if index in needed and not known(index):
-                needed.update(self.program[index].arguments)
-        return sorted(needed)
-
-    def inputs(self, lines: Sequence[int]) -> list[int]:
-        """Return what a pass must evaluate at each position."""
-        return [self.program[index].arguments[0] if self.program[index].op in KINDS else index for index in lines]
+        return varying(self.program, operands)
 
     def stashed(self) -> list[int]:
         """Return the dear lines that several passes over a row need, such as a softmax's exponentials."""
-        varying = self.varying()
-        uses = [line for lines in self.passes() for line in self.needs(self.inputs(lines), lambda i: i not in varying)]
-        dear = {index for index in varying if (op := SCALAR_OPS.get(self.program[index].op)) and op.dear}
+        moving = self.varying()
+        uses = [
+            line
+            for lines in passes(self.program)
+            for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
+        ]
+        dear = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.dear}
         return sorted(index for index in dear if uses.count(index) > 1)
 
     def scratch(self, columns: int) -> int:
@@ -125,8 +102,8 @@ class Writer:
             stashes[index] = scratch
             scratch += (stop + 63 & -64) * dtypes.widened(self.program[index].dtype).itemsize
         saved = {i: product for i, line in enumerate(self.program) if product and line.op == "product"}
-        for lines in kernel.passes():
-            needed = kernel.needs(kernel.inputs(lines), lambda i: i not in self.varying or i in saved)
+        for lines in passes(self.program):
+            needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
             self.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
             if not self.varying.isdisjoint(lines) or self.program[lines[0]].op in KINDS:
                 fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
@@ -145,15 +122,15 @@ class Writer:
         stop: Vec,
     ) -> dict[int, Vec]:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
-        reducers, passes = self._reducers(lines), self.kernel.passes()
+        reducers, every = self._reducers(lines), passes(self.program)
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
-        touched = [*self.kernel.needs(self.kernel.inputs(passes[0]), lambda _: False), *passes[-1]]
+        touched = [*needs(self.program, inputs(self.program, every[0]), lambda _: False), *every[-1]]
         # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
         is_epilogue = any(line.op == "product" for line in self.program)
         ahead = self.emitter.target.blocks.rows if is_epilogue else 1
         upcoming = {
             line.operand: line.dtype.itemsize
-            for line in (self.program[index] for index in touched if is_epilogue or passes[1:2] == [lines])
+            for line in (self.program[index] for index in touched if is_epilogue or every[1:2] == [lines])
             if line.op in ("load", "store") and line.operand is not None and self.kernel.access[line.operand] == UNIT
         }
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
@@ -167,7 +144,7 @@ class Writer:
             for index, place in reused.items():
                 dtype = dtypes.widened(self.program[index].dtype)
                 values[index] = (place + column * dtype.itemsize).load(dtype, lanes)
-            self.evaluate(self.kernel.inputs(lines), values, row, column, lanes, mask)
+            self.evaluate(inputs(self.program, lines), values, row, column, lanes, mask)
             for index, place in fresh.items():
                 (place + column * values[index].dtype.itemsize).store(values[index])
             for index, reducer in reducers.items():
@@ -182,7 +159,7 @@ class Writer:
 
     def columns(self, first_row: Vec, last_row: Vec, start: Vec, stop: Vec, scratch: Pointer) -> None:
         """Write the column schedule. What is the same in every row is worked out between passes, and kept."""
-        emitter, kernel = self.emitter, self.kernel
+        emitter = self.emitter
         kept_lines: dict[int, Vec] = {}
         reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
 
@@ -205,9 +182,9 @@ class Writer:
             return {index: place(index, column, x).load(x.dtype, lanes) for index, x in kept_lines.items()}
 
         finished: dict[int, Reducer] = {}
-        for lines in kernel.passes():
-            reducers, wanted = self._reducers(lines), kernel.inputs(lines)
-            steady = [i for i in kernel.needs(wanted, lambda i: i not in self.varying) if i not in self.varying]
+        for lines in passes(self.program):
+            reducers, wanted = self._reducers(lines), inputs(self.program, lines)
+            steady = [i for i in needs(self.program, wanted, lambda i: i not in self.varying) if i not in self.varying]
             with emitter.range(start, stop, self.lanes) as column:
                 values = recalled(column, self.lanes)
                 for index, reducer in finished.items():
@@ -242,7 +219,7 @@ class Writer:
         mask: Vec | None = None,
     ) -> None:
         """Add `lines`, and what they need, to `values`."""
-        for index in self.kernel.needs(lines, values.__contains__):
+        for index in needs(self.program, lines, values.__contains__):
             if index in values:
                 continue
             line = self.program[index]
@@ -293,7 +270,9 @@ class Writer:
     def _unroll(self, lines: Sequence[int], known: Mapping[int, Vec]) -> int:
         """A short reduction spreads the cost of its state over more vectors. A long pass would run out of registers."""
         work = [
-            self.program[i] for i in self.kernel.needs(self.kernel.inputs(lines), known.__contains__) if i not in known
+            self.program[i]
+            for i in needs(self.program, inputs(self.program, lines), known.__contains__)
+            if i not in known
         ]
         is_short = len(work) <= 3 and not any(line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear for line in work)
         return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2

@@ -18,10 +18,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen.cpu.emitter import Emitter, Pointer, Variable
+from nkern.codegen.cpu.emitter import Emitter, Pointer
 from nkern.codegen.cpu.rows import SIGNATURE
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec
+from nkern.codegen.ir.flow import Variable
+from nkern.codegen.ir.vectors import Vec
 
 HEADER = ("length", "code", "operands", "batch_axes", "rows", "columns", "row_step", "column_step", "tiles", "grain")
 PLACE = ("array", "shift", "offset")

@@ -8,7 +8,7 @@ from nkern.codegen.cpu.emitter import Emitter
 from nkern.codegen.cpu.rows import SIGNATURE
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
-from nkern.codegen.cpu.vectors import Vec
+from nkern.codegen.ir.vectors import Vec
 from nkern.infer import dtypes
 
 

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nkern.codegen.cpu.emitter import Emitter, Int, Pointer, Variable
+from nkern.codegen.cpu.emitter import Emitter, Pointer
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.vectors import Vec, select
+from nkern.codegen.ir.flow import Int, Variable
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 

@@ -4,14 +4,11 @@ import functools
 import operator
 from collections.abc import Callable
 
-from llvmlite import ir
-
-from nkern.codegen.cpu import polynomials
-from nkern.codegen.cpu.emitter import Emitter, Variable
-from nkern.codegen.cpu.vectors import Vec, declared, matched, select
+from nkern.codegen.ir.flow import Flow, Variable
+from nkern.codegen.ir.vectors import Vec, matched, select
 
 
-def apply(emitter: Emitter, name: str, arguments: list[Vec]) -> Vec:
+def apply(emitter: Flow, name: str, arguments: list[Vec]) -> Vec:
     """Return a scalar op's result, before any rounding to a half type."""
     if name == "where":
         return select(*arguments)
@@ -53,7 +50,7 @@ def _divmod(a: Vec, b: Vec) -> tuple[Vec, Vec]:
     return quotient, select(crosses, rest + b, rest)
 
 
-def _integer_power(emitter: Emitter, base: Vec, exponent: Vec) -> Vec:
+def _integer_power(emitter: Flow, base: Vec, exponent: Vec) -> Vec:
     result, square, left = Variable(base.constant(1)), Variable(base), Variable(exponent)
     with emitter.repeat(lambda: (left.value > 0).folded(operator.or_)):
         result.value *= select((left.value & 1).differs(0), square.value, 1)
@@ -66,18 +63,6 @@ def _shift(shift: Callable[[Vec, Vec | int], Vec], x: Vec, places: Vec) -> Vec:
     """A shift by the width or more is undefined in LLVM. NumPy shifts everything out."""
     last = 8 * x.dtype.itemsize - 1
     return select((places >= 0) & (places <= last), shift(x, places & last), shift(shift(x, last), 1))
-
-
-def _library(name: str, x: Vec) -> Vec:
-    """Call the C library's function on each lane."""
-    name += "f" if x.dtype.itemsize == 4 else ""
-    if x.lanes == 1:
-        return x.like(declared(x.builder, name, x.ir.type, [x.ir]))
-    result = x.ir
-    for lane in range(x.lanes):
-        value = declared(x.builder, name, x.ir.type.element, [x.shuffle([lane]).ir])
-        result = x.builder.insert_element(result, value, ir.IntType(32)(lane))
-    return x.like(result)
 
 
 def _intrinsic(name: str) -> Callable[..., Vec]:
@@ -110,11 +95,6 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "greater_equal": operator.ge,
     "cast": lambda x: x,
     "round": _intrinsic("rint"),
-    "exp": polynomials.exp,
-    "log": polynomials.log,
-    "tanh": polynomials.tanh,
-    "erf": polynomials.erf,
-    "ndtr": polynomials.ndtr,
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow")},
-    **{name: functools.partial(_library, name) for name in ("expm1", "log1p", "sin", "cos")},
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow", "sin", "cos")},
+    **{name: _intrinsic(name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr")},
 }

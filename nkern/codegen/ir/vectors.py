@@ -1,7 +1,8 @@
 """Typed LLVM values with operators, so that arithmetic is written once for any number of lanes.
 
 A value of one lane is a scalar, and is broadcast when it meets a vector. Nothing here sets a fast-math flag, so
-NaN, infinities and signed zeros behave as IEEE 754 says.
+NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder adds `mathematics` and `frozen` to
+llvmlite's.
 """
 
 from collections.abc import Callable, Sequence
@@ -119,10 +120,9 @@ class Vec:
         return x
 
     def intrinsic(self, name: str, *others: "Vec | Scalar") -> "Vec":
-        """Apply an LLVM intrinsic whose operands and result share a type."""
-        first, *rest = matched(self, *others)
-        full_name = f"llvm.{name}.{type_suffix(first.dtype, first.lanes)}"
-        return first.like(declared(self.builder, full_name, first.ir.type, [x.ir for x in (first, *rest)]))
+        """Apply a function whose operands and result share a type, such as "sqrt". The builder says how."""
+        result: Vec = self.builder.mathematics(name, *matched(self, *others))
+        return result
 
     def fma(self, factor: "Vec | Scalar", addend: "Vec | Scalar") -> "Vec":
         """Return `self * factor + addend`, fused where the processor can."""
@@ -155,8 +155,7 @@ class Vec:
             whole = builder.fptosi(self.ir, wide)
             if new == dtypes.uint64:
                 whole = builder.select((self < 0).ir, whole, builder.fptoui(self.ir, wide))
-            frozen = ir.Instruction(builder.block, wide, "freeze", [whole])
-            builder._insert(frozen)
+            frozen = builder.frozen(whole)
             return self.like(frozen if wide == result else builder.trunc(frozen, result), new)
         if new.kind == "f":
             name = {"f": "fpext" if new.itemsize > old.itemsize else "fptrunc", "i": "sitofp"}.get(old.kind, "uitofp")

@@ -1,0 +1,41 @@
+"""Makes `nkern.kernels` carry NumPy arrays to the GPU, strides and all, so that the CPU's tests run there."""
+
+import numpy as np
+import optree
+
+from nkern import kernels
+from nkern.codegen import memory
+from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host
+from nkern.runtime import placing
+from nkern.runtime.jit import Fused
+
+
+def there(x):
+    """Return a CuPy array with the same values and strides."""
+    if not isinstance(x, np.ndarray):
+        return x
+    raw, lead = placing._span(x)
+    return to_device(memory.copy(raw)).at(lead, x.shape, x.strides, x.dtype).exported()
+
+
+def back(x):
+    return to_host(DeviceArray.of(x)) if hasattr(x, "device") and not isinstance(x, np.ndarray | np.generic) else x
+
+
+def to_the_gpu(cupy, monkeypatch):
+    call, run = kernels.call_on_arrays, Fused._run
+
+    def finished(result, out):
+        if out is None:
+            return optree.tree_map(back, result)
+        out[...] = back(result)
+        return out
+
+    def call_there(name, function, operands, out, *static):
+        return finished(call(name, function, list(map(there, operands)), there(out), *static), out)
+
+    def run_there(self, args, kwargs, out):
+        return finished(run(self, *optree.tree_map(there, (args, kwargs, out))), out)
+
+    monkeypatch.setattr(kernels, "call_on_arrays", call_there)
+    monkeypatch.setattr(Fused, "_run", run_there)

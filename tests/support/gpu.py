@@ -1,0 +1,352 @@
+"""A stand-in for the few calls that nkern makes to CuPy. Its GPU is the PTX interpreter, and its cuBLAS is NumPy.
+
+Work on a stream is not done until something waits for it, so a wait that nkern leaves out gives a wrong answer. Names
+and parameters are CuPy's, which a test checks. With a real GPU, `start` leaves CuPy alone.
+"""
+
+import collections
+import ctypes
+import functools
+import importlib.util
+import math
+import sys
+import threading
+import types
+import weakref
+
+import ml_dtypes
+import numpy as np
+import ptx
+
+from nkern.codegen.cuda import driver, loader
+from nkern.infer.plan.views import extent_in_bytes, row_major
+
+CAPACITY = 2**32
+HAS_COMPILERS = importlib.util.find_spec("numba_cuda") is not None
+
+memory = ptx.Memory()
+# Every launch, as its function's PTX, its blocks and its threads.
+launches = collections.deque(maxlen=4096)
+_sources, _kernels, _lock, _local = {}, [], threading.RLock(), threading.local()
+_streams = weakref.WeakValueDictionary()
+_pinned = weakref.WeakValueDictionary()
+
+
+class Stream:
+    def __init__(self, null=False, non_blocking=False):
+        self.ptr, self._waiting, self._queued, self._done = id(self), collections.deque(), 0, 0
+        _streams[self.ptr] = self
+
+    def queue(self, action):
+        self._waiting.append(action)
+        self._queued += 1
+        if len(self._waiting) > 256:
+            self.synchronize()
+
+    def run_until(self, count):
+        with _lock:
+            while self._waiting and self._done < count:
+                self._done += 1
+                self._waiting.popleft()()
+
+    def synchronize(self):
+        self.run_until(math.inf)
+
+    def __enter__(self):
+        _local.__dict__.setdefault("stack", []).append(self)
+        return self
+
+    def __exit__(self, *args):
+        _local.stack.pop()
+
+
+_default = Stream()
+
+
+def get_current_stream(device_id=-1):
+    return (getattr(_local, "stack", None) or [_default])[-1]
+
+
+class Event:
+    def __init__(self, block=False, disable_timing=False):
+        self._mark = None
+
+    def record(self, stream=None):
+        self._mark = stream, stream._queued
+
+    def synchronize(self):
+        self._mark[0].run_until(self._mark[1])
+
+
+class Device:
+    id, compute_capability = 0, "90"
+
+    def __init__(self, device=None):
+        assert device in (None, 0)
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        memory.bytes(ptr, size)
+        self.ptr, self.owner = ptr, owner
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        self.mem, self.ptr = mem, mem.ptr + offset
+
+
+class _Pooled:
+    """As in CuPy's pool, a block is free again in the order of the stream that it was taken on."""
+
+    def __init__(self, size):
+        self.ptr, stream = memory.allocate(size), get_current_stream()
+        weakref.finalize(
+            self, lambda at=self.ptr: stream._waiting.append(lambda: (memory.free(at), _uncount(stream)))
+        ).atexit = False
+
+
+def _uncount(stream):
+    stream._done -= 1
+
+
+def alloc(size):
+    if size > CAPACITY:
+        raise MemoryError
+    return MemoryPointer(_Pooled(size), 0)
+
+
+def alloc_pinned_memory(size):
+    block = np.full(size, 0xFF, np.uint8)
+    _pinned[block.ctypes.data] = block
+    return block
+
+
+def _bytes(address, size):
+    """Return some bytes, and whether they are "device", "pinned" or "pageable" ones."""
+    try:
+        memory.bytes(address, 1)
+    except ptx.PtxError:
+        is_pinned = any(start <= address < start + block.size for start, block in list(_pinned.items()))
+        return np.ctypeslib.as_array(
+            (ctypes.c_uint8 * size).from_address(address)
+        ), "pinned" if is_pinned else "pageable"
+    return memory.bytes(address, size), "device"
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    (target, to), (source, of) = _bytes(dst, size), _bytes(src, size)
+    assert kind == runtime.memcpyDefault and "device" in (to, of)
+    source = source.copy() if of == "pageable" else source
+
+    def copy():
+        assert (_bytes(dst, size)[1], of if of == "pageable" else _bytes(src, size)[1]) == (to, of), "it was freed"
+        target[...] = source
+
+    _streams[stream].queue(copy)
+
+
+def memsetAsync(ptr, value, size, stream):
+    _streams[stream].queue(lambda: memory.bytes(ptr, size).fill(value))
+
+
+def moduleLoadData(image):
+    _kernels.append((ptx.Kernel(_sources[image]), _sources[image]))
+    return len(_kernels) - 1
+
+
+def moduleGetFunction(module, funcname):
+    assert f".entry {funcname}(" in _kernels[module][1]
+    return module
+
+
+def launchKernel(
+    f,
+    grid_dim_x,
+    grid_dim_y,
+    grid_dim_z,
+    block_dim_x,
+    block_dim_y,
+    block_dim_z,
+    shared_mem_bytes,
+    stream,
+    kernel_params,
+    extra,
+):
+    kernel, source = _kernels[f]
+    assert 0 < grid_dim_x < 2**31 and (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, shared_mem_bytes, extra) == (
+        1,
+        1,
+        1,
+        1,
+        0,
+        0,
+    )
+    parameters = [
+        ctypes.c_int64.from_address(at).value
+        for at in (ctypes.c_int64 * kernel.parameter_count).from_address(kernel_params)
+    ]
+    launches.append((source, grid_dim_x, block_dim_x))
+    _streams[stream].queue(lambda: kernel.launch(memory, grid_dim_x, block_dim_x, parameters))
+
+
+def _view(address, shape, strides, dtype):
+    low, high = extent_in_bytes(address, shape, strides, dtype)
+    return (
+        np.ndarray(shape, dtype, memory.bytes(low, high - low), address - low, strides)
+        if high > low
+        else np.empty(shape, dtype)
+    )
+
+
+_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
+_blas = {"stream": None, "pointers": 1, "math": 3}
+
+
+def gemmStridedBatchedEx(
+    handle,
+    transa,
+    transb,
+    m,
+    n,
+    k,
+    alpha,
+    A,
+    Atype,
+    lda,
+    strideA,
+    B,
+    Btype,
+    ldb,
+    strideB,
+    beta,
+    C,
+    Ctype,
+    ldc,
+    strideC,
+    batchCount,
+    computeType,
+    algo,
+):
+    """C = alpha op(A) op(B), by columns, with the checks and the combinations of types that cuBLAS documents."""
+    wide = np.dtype({68: np.float32, 70: np.float64}[computeType])
+    assert Atype == Btype and (Atype == 1) == (wide == np.float64) and (Ctype == Atype or (Ctype == 0 and Atype != 1))
+    assert (_blas["pointers"], _blas["math"], algo) == (0, 16, -1) and min(m, n, k, batchCount) > 0
+    assert [np.frombuffer(ctypes.string_at(at, wide.itemsize), wide)[0] for at in (alpha, beta)] == [1, 0]
+
+    def matrices(address, code, rows, columns, pitch, step, turned):
+        dtype, (rows, columns) = np.dtype(_TYPES[code]), (columns, rows) if turned else (rows, columns)
+        assert rows <= pitch < 2**31 and step >= 0 and address % dtype.itemsize == 0
+        found = _view(address, (batchCount, rows, columns), [n * dtype.itemsize for n in (step, 1, pitch)], dtype)
+        return found.mT if turned else found
+
+    def multiply():
+        a, b = matrices(A, Atype, m, k, lda, strideA, transa), matrices(B, Btype, k, n, ldb, strideB, transb)
+        c = matrices(C, Ctype, m, n, ldc, strideC, False)
+        assert not np.shares_memory(c, a) and not np.shares_memory(c, b)
+        with np.errstate(all="ignore"):
+            c[...] = a.astype(wide) @ b.astype(wide)
+
+    _streams[_blas["stream"]].queue(multiply)
+
+
+class ndarray:
+    """As much of CuPy's array as nkern and these tests use."""
+
+    device = Device()
+
+    def __init__(self, shape, dtype=float, memptr=None, strides=None):
+        self.shape, self.dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
+        self.strides = row_major(self.shape, self.dtype) if strides is None else tuple(strides)
+        self.data = memptr or alloc(self.size * self.dtype.itemsize)
+
+    def _memory(self):
+        return _view(self.data.ptr, self.shape, self.strides, self.dtype)
+
+    def _like(self, view):
+        offset = view.ctypes.data - self.data.mem.ptr if view.size else 0
+        return ndarray(view.shape, view.dtype, MemoryPointer(self.data.mem, offset), view.strides)
+
+    def __getitem__(self, key):
+        return self._like(self._memory()[key])
+
+    @property
+    def T(self):
+        return self._like(self._memory().T)
+
+    def get(self):
+        get_current_stream().synchronize()
+        return self._memory().copy()
+
+    def copy(self):
+        return asarray(self.get())
+
+    def __array__(self, *args, **kwargs):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+
+def asarray(a):
+    result = ndarray(np.shape(a), np.asarray(a).dtype)
+    result._memory()[...] = a
+    return result
+
+
+def _module(name, *functions, **members):
+    module = types.ModuleType(name)
+    vars(module).update({x.__name__: x for x in functions}, **members)
+    return module
+
+
+runtime = _module(
+    "runtime",
+    memcpyAsync,
+    memsetAsync,
+    getDeviceCount=lambda: 1,
+    getDevice=lambda: 0,
+    setDevice=lambda device: Device(device) and None,
+    memcpyDefault=4,
+    CUDA_R_32F=0,
+    CUDA_R_64F=1,
+    CUDA_R_16F=2,
+    CUDA_R_16BF=14,
+)
+cublas = _module(
+    "cublas",
+    gemmStridedBatchedEx,
+    setStream=lambda handle, stream: _blas.update(stream=stream),
+    setPointerMode=lambda handle, mode: _blas.update(pointers=mode),
+    setMathMode=lambda handle, mode: _blas.update(math=mode),
+    getPointerMode=lambda handle: _blas["pointers"],
+    getMathMode=lambda handle: _blas["math"],
+    CUBLAS_OP_N=0,
+    CUBLAS_OP_T=1,
+    CUBLAS_COMPUTE_32F=68,
+    CUBLAS_COMPUTE_64F=70,
+    CUBLAS_POINTER_MODE_HOST=0,
+    CUBLAS_GEMM_DEFAULT=-1,
+)
+cuda = _module(
+    "cuda",
+    *(Stream, Event, Device, UnownedMemory, MemoryPointer, alloc, alloc_pinned_memory, get_current_stream),
+    get_cublas_handle=lambda: 1,
+    runtime=runtime,
+    cublas=cublas,
+    driver=_module("driver", moduleLoadData, moduleGetFunction, launchKernel),
+)
+STAND_IN = _module("cupy", ndarray, asarray, cuda=cuda)
+
+
+@functools.cache
+def start():
+    """Return CuPy if it has a GPU. Otherwise put the stand-in in its place, and return that."""
+    if driver.device_count():
+        return sys.modules["cupy"]
+    compiled = loader.compiled
+
+    def remembered(code, architecture):
+        found = compiled(code, architecture)
+        _sources[found.cubin] = found.ptx
+        return found
+
+    loader.compiled, sys.modules["cupy"] = remembered, STAND_IN
+    return STAND_IN
