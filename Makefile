@@ -1,23 +1,36 @@
 # Each target sets up what it needs in $(VENV).
 #   PYTHON  the interpreter to build it from, 3.11 to 3.13
 #   MPI     mpich or openmpi, or nothing to use the MPI that is already installed
+#   CUDA    cuda13 or cuda12, the compilers for the GPU's tests, or nothing to skip those
 #   TESTS   the tests or benchmarks to run, by default all
 
 PYTHON ?= python3
 VENV ?= .venv
 MPI ?= mpich
+CUDA ?= $(if $(filter Linux,$(shell uname)),cuda13)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 comma := ,
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-cuda gpu-check lint bench clean
 .PRECIOUS: $(VENV)/has-%
 
 demo: $(VENV)/has-demo
 	env mpiexec -n 2 python examples/demo.py
 
-test: $(VENV)/has-test
+test: $(VENV)/has-test $(CUDA:%=$(VENV)/has-%)
 	$(VENV)/bin/pytest $(TESTS)
+
+test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)
+	$(VENV)/bin/pytest tests/cuda
+
+# This installs nothing. It runs the checkout with the packages that $(VENV) has, or else those of $(PYTHON).
+gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
+gpu-check: RUN = $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) -P
+gpu-check:
+	$(RUN) -c "import nkern; nkern.ones(1, placement='cuda')"
+	$(RUN) -m pytest -q tests/cuda --ignore tests/cuda/test_interpreter.py
+	$(RUN) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(VENV)/bin/ruff check .

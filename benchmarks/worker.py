@@ -9,6 +9,7 @@ from typing import Any
 
 import cases
 import collective_cases
+import gpu_cases
 import numpy as np
 import training_cases
 
@@ -27,9 +28,10 @@ def main(folder: str) -> None:
         contender = json.loads(pipe.readline())
         while (command := json.loads(pipe.readline() or "null")) is not None:
             if isinstance(command, list):
-                module = next(x for x in (cases, collective_cases, training_cases) if hasattr(x, command[0]))
+                module = next(x for x in (cases, collective_cases, gpu_cases, training_cases) if hasattr(x, command[0]))
                 call = getattr(module, command[0])(contender, *command[1:])
                 flat = np.asarray(getattr(call, "result", call())).ravel()
+                getattr(call, "finish", int)()
                 answer: Any = flat[np.linspace(0, flat.size - 1, min(SAMPLES, flat.size)).astype(int)].tolist()
                 del flat
             else:
@@ -37,6 +39,7 @@ def main(folder: str) -> None:
                 start = time.perf_counter()
                 for _ in range(command):
                     call()
+                getattr(call, "finish", int)()
                 barrier()
                 answer = (time.perf_counter() - start) / command
             if launched in (None, "0"):

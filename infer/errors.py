@@ -1,6 +1,7 @@
 """The error family, and the way an error finds the user's line."""
 
 import builtins
+import contextvars
 import functools
 import os
 import sys
@@ -168,11 +169,17 @@ def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     return wrapper
 
 
+# On the thread that runs launched jobs, the line of the launch in progress.
+launched_at = contextvars.ContextVar("launched_at", default="")
+
+
 def user_line() -> str:
     """Return ``file:line`` of the innermost caller outside nkern."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("nkern", "contextlib"):
+            if frame.f_globals.get("__name__") == "concurrent.futures.thread" and launched_at.get():
+                return launched_at.get()
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         frame = frame.f_back
     return "?"

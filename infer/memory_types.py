@@ -38,17 +38,15 @@ def infer_memory_types(
         host_arguments: the names that its kernel declares to be on the host, or None if it has no kernel. A name is
             an input's if it can be, and otherwise an output's.
         is_call: whether it calls a function. Then, as with no kernel, only the dtypes count.
-        host_inputs, host_outputs: more tensors to keep on the host, by position. One that is not there is ignored.
+        host_inputs, host_outputs: more tensors to keep on the host, by position. What is no position is ignored.
     """
     sides = [[(name, _name(x)) for name, given in side for x in _listed(given)] for side in (inputs, outputs)]
     if host_arguments is None or is_call:
         return MemoryTypes(
             *(tuple(HOST if x in (*_ALWAYS_HOST, "int32") else DEVICE for _, x in side) for side in sides)
         )
-    if isinstance(host_arguments, str) or not all(isinstance(at, int) for at in (*host_inputs, *host_outputs)):
-        raise ArgumentTypeError(
-            "host arguments are a list of names, and host inputs and outputs are lists of positions."
-        )
+    if isinstance(host_arguments, str):
+        raise ArgumentTypeError("host_arguments is one name.", "Pass a list of them.")
     left = set(host_arguments) - {name for name, _ in inputs}
     if unknown := left - {name for name, _ in outputs}:
         names = [name for name, _ in (*inputs, *outputs)]
@@ -58,7 +56,7 @@ def infer_memory_types(
     return MemoryTypes(
         *(
             tuple(
-                HOST if name in named or x in _ALWAYS_HOST or at in pinned else DEVICE
+                HOST if name in named or x in _ALWAYS_HOST or at in list(pinned) else DEVICE
                 for at, (name, x) in enumerate(side)
             )
             for side, named, pinned in zip(sides, (host_arguments, left), (host_inputs, host_outputs), strict=True)

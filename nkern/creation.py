@@ -207,7 +207,7 @@ def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: 
 
 
 def _plain(x: Any, what: str) -> Any:
-    x = x.item() if isinstance(x, np.generic | np.ndarray | Tensor) else x
+    x = np.asarray(x).item() if isinstance(x, np.generic | np.ndarray | Tensor) and x.size == 1 else x
     if not isinstance(x, int | float | Number):
         raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
     return x

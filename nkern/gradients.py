@@ -72,7 +72,12 @@ def custom_gradient(f: Function) -> Function:
         inputs = [x for x in leaves if isinstance(x, Tensor)]
         # The function may assign into its arguments.
         returned = f(*structure.unflatten([way.alias(x) if isinstance(x, Tensor) else x for x in leaves]), **kwargs)
-        if not (isinstance(returned, tuple) and len(returned) == 2 and isinstance(returned[0], Tensor)):
+        if not (
+            isinstance(returned, tuple)
+            and len(returned) == 2
+            and isinstance(returned[0], Tensor)
+            and callable(returned[1])
+        ):
             raise ArgumentTypeError(f"{name} must return a tensor and the function that gives its gradients.")
 
         def pull(g: Tensor) -> list[Tensor | None]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from nkern.creation import asarray, zeros_like
 from nkern.infer import dtypes
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
 from nkern.infer.job import optimizers
 from nkern.infer.job.numbers import Number
 from nkern.runtime import tape
@@ -36,6 +36,10 @@ class _OnTrees(optimizers.Optimizer):
             optimizers.check_rate("lr", lr)
         if tape.sessions and any(map(tape.origin_of, flattener()((grads, state, params, lr))[0])):
             raise UnsupportedError("an eager gradient cannot pass through an update.", "Take it under nk.jit.")
+        step = state["step"]
+        if isinstance(step, Tensor) and is_tracing():
+            raise TracingError("the count of steps is a tensor.", 'Pass int(state["step"]) to the jit function.')
+        state = state if isinstance(step, Number) else {**state, "step": optimizers.as_step(step)}
         arguments = (self, grads, state, params, self.lr if lr is None else lr)
         return _updated(*arguments) if is_tracing() else _update._run(arguments, {}, None)
 
@@ -82,3 +86,5 @@ def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any) 
 
 _updated.__name__ = "update"
 _update = Jitted(_updated, static=0)
+# It serves every tree, so many traces are no mistake.
+_update._watch.silence()

@@ -27,7 +27,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[["JobTensor", Any]
 
 
 class JobTensor:
-    """A tensor in a job, as its op produced it. The arithmetic operators and `@` add ops.
+    """A tensor in a job, as its op produced it. Arithmetic, comparisons and `@` add ops.
 
     Attributes:
         name: "op/output".
@@ -136,7 +136,13 @@ class JobTensor:
     __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __pow__, __matmul__ = _operator("pow"), _operator("matmul")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__, __matmul__ = _operator("pow"), _operator("pow", True), _operator("matmul")
+    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("less", "less_equal", "greater", "greater_equal"))
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
 
     def __neg__(self) -> "JobTensor":
         return self._job.add_op("negative", [self]).output

@@ -19,6 +19,7 @@ from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.builder.training import TrainConfig
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
 from nkern.infer.job.graph import Graph, Leaf, Value
+from nkern.infer.job.numbers import Number
 from nkern.infer.job.optimizers import Optimizer, check_rate
 from nkern.infer.memory_types import MemoryTypes
 from nkern.infer.placement import Placement
@@ -273,23 +274,28 @@ class Job:
         """Make an op of each call that has added values since the last op."""
         for values, outputs in naming.calls(self._graph.values[len(self._names) :], set(wanted)):
             first, name = values[0], ""
-            if first.config.op == "input" and isinstance(source := self._graph.sources[first.config["index"]], Leaf):
+            source = self._graph.sources[first.config["index"]] if first.config.op == "input" else None
+            if isinstance(source, Number) and (entry := self._graph.tape.entries[source.index])[0] is None:
+                source = Leaf(entry[1][0])
+            if isinstance(source, Leaf):
                 name = self._arguments[source.position].name
-            kind = "input" if first.config.op == "input" else first.label
-            stem = name or f"{first.call.prefix if first.call else ''}{kind}"
-            self._wrap(
-                self._free_name(stem, not name), kind, values, [JobTensor(self, "", [x]) for x in outputs], origin
-            )
+            config = OpConfig.of("input") if first.config.op == "input" else naming.config_of(first)
+            name = self._free_name(name or f"{first.call.prefix if first.call else ''}{config.op}", not name)
+            self._wrap(name, config, values, [JobTensor(self, "", [x]) for x in outputs], origin)
 
     def _derive(self, name: str, *outputs: JobTensor, origin: str = "derived") -> JobTensor:
         """Make one op of the values that were added since the last."""
         values = self._graph.values[len(self._names) :]
-        return self._wrap(self._free_name(name, False), self._graph.call.label, values, outputs, origin).output
+        return self._wrap(
+            self._free_name(name, False), OpConfig.of(self._graph.call.label), values, outputs, origin
+        ).output
 
-    def _wrap(self, name: str, kind: str, values: Sequence[Value], outputs: Sequence[JobTensor], origin: str) -> JobOp:
+    def _wrap(
+        self, name: str, config: OpConfig, values: Sequence[Value], outputs: Sequence[JobTensor], origin: str
+    ) -> JobOp:
         inputs = tuple(dict.fromkeys(self._names[x] for value in values for x in value.inputs if x in self._names))
         place = (outputs[0].placement, values[-1].line, origin, values)
-        return self._enter(JobOp(name, OpConfig.of(kind), inputs, tuple(outputs), *place))
+        return self._enter(JobOp(name, config, inputs, tuple(outputs), *place))
 
     @located
     def train(
@@ -370,13 +376,15 @@ class Job:
             raise JobError(f"the job has no gradient for {name}.", fix, "gradient_not_found")
         return self._gradients[name]
 
-    def _wanted(self, fetch: Any) -> tuple[list[JobTensor], list[tuple[JobOp, JobTensor]], list[Value]]:
+    def _wanted(
+        self, fetch: Any, train: bool = True
+    ) -> tuple[list[JobTensor], list[tuple[JobOp, JobTensor]], list[Value]]:
         """Return what a launch gives, what its watchers get, and every value that it must compute."""
         self.complete()
         given = self._listed(self._outputs if fetch is None else fetch)
-        watchers = self._watched
+        watchers = self._watched if train else []
         values = [x for tensor in (*given, *(tensor for _, tensor in watchers)) for x in tensor._values]
-        return given, watchers, [*values, *self._updates.values()]
+        return given, watchers, [*values, *(self._updates.values() if train else ())]
 
     @located
     def plan(
@@ -387,20 +395,21 @@ class Job:
         profile: DeviceProfile | None = None,
         memory_limit: int | None = None,
         fuse: str = "parallel",
+        train: bool = True,
     ) -> "Plan":
-        """Complete it, and return the plan of any rank, by default this one. `fuse` is as for `jit`.
+        """Complete it, and return any rank's plan, by default this one's. See `jit` and `launch` for the rest.
 
         Args:
             memory_limit: the bytes beyond which the plan's peak raises `OutOfMemoryError`.
         """
         from nkern.infer.plan.plan import make_plan
 
-        *_, values = self._wanted(fetch)
+        *_, values = self._wanted(fetch, train)
         rank = environment.current_environment().rank if rank is None else as_int(rank, "rank")
         profile = environment.providers["profiles"]().device_profile() if profile is None else profile
         if rank < 0 or not isinstance(profile, DeviceProfile):
             raise ArgumentError(f"rank {rank} is negative." if rank < 0 else f"{profile!r:.60} is not a DeviceProfile.")
-        donated = [x.config["index"] for x in self._updates]
+        donated = [x.config["index"] for x in self._updates if train]
         plan = make_plan(self._graph, values, rank, None, donated, profile, check_fusion(fuse))
         if memory_limit is not None and plan.peak_memory > as_int(memory_limit, "memory_limit"):
             cause = f"rank {rank} needs {plan.peak_memory} bytes for {self.name!r}, and the limit is {memory_limit}."
@@ -414,6 +423,7 @@ class Job:
         fetch: Sequence[Reference] | None = None,
         *,
         learning_rate: float | None = None,
+        train: bool = True,
     ) -> Future[dict[str, Any]]:
         """Complete it, start a run, and return at once. Every rank must launch the same jobs in the same order.
 
@@ -421,13 +431,16 @@ class Job:
             feeds: by op name, an array or a tensor for each input, and for any variable that is to be set.
             fetch: the tensors that the future's dict holds, by name. They default to the outputs.
             learning_rate: overrides the train configuration's for this run.
+            train: if False, compute only what is fetched, and neither update the variables nor call the watchers.
         """
-        future: Future[dict[str, Any]] = environment.providers["launching"]().launch(self, feeds, fetch, learning_rate)
+        future: Future[dict[str, Any]] = environment.providers["launching"]().launch(
+            self, feeds, fetch, learning_rate, train
+        )
         return future
 
     @located
     def variables(self) -> dict[str, Any]:
-        """Wait for the launches so far, and return each variable's tensor, by op name."""
+        """Wait for the launches so far, and return each variable's tensor by op name, and "train.step" if it trains."""
         found: dict[str, Any] = environment.providers["launching"]().variables(self)
         return found
 

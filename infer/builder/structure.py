@@ -17,6 +17,7 @@ from nkern.infer.errors import Error, FormatError
 from nkern.infer.job import optimizers
 from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.sbp import sbp_text
+from nkern.infer.signature import OpConfig
 from nkern.infer.stored import read_json
 from nkern.infer.symbols import Symbol
 
@@ -81,7 +82,7 @@ def from_json(cls: type["Job"], text: str | bytes, name: str | None) -> "Job":
 
         def decoded(x: Any) -> Any:
             if isinstance(x, dict) and "symbol" in x:
-                return symbols[range(len(symbols)).index(x["symbol"])]
+                return symbols[_among(x["symbol"], range(len(symbols)), "a symbol's number")]
             if isinstance(x, dict):
                 return dtypes.as_dtype(x["dtype"]) if "dtype" in x else float(x["float"])
             return tuple(map(decoded, x)) if isinstance(x, list) else x
@@ -90,18 +91,19 @@ def from_json(cls: type["Job"], text: str | bytes, name: str | None) -> "Job":
         for index, op in enumerate(list.copy(stored["ops"])):
             where = f"ops[{index}]"
             attributes = {key: decoded(x) for key, x in op["attributes"].items()}
-            if ("added", "traced", "derived").index(op["origin"]) == 0:
+            if _among(op["origin"], ("added", "traced", "derived"), "origin") == "added":
                 job._add(op["type"], decoded(list.copy(op["inputs"])), op["name"], attributes, "added", str(op["line"]))
             elif op["origin"] == "traced":
-                _retrace(job, op, decoded)
+                _retrace(job, op, attributes, decoded)
         where = "train"
         if (train := stored["train"]) is not None:
             settings = dict(train["optimizer"])
             optimizer = _OPTIMIZERS[settings.pop("type")](**settings)
             job.train(train["loss"], optimizer, train["learning_rate"], train["loss_scale"])
         where = "outputs"
-        if [False, True].index(stored["complete"]):
+        if _among(stored["complete"], (False, True), "complete") and job.ops:
             job.complete(list.copy(stored["outputs"]))
+        job.is_complete = stored["complete"]
     except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         job.discard()
         cause = f"it lacks {error}." if type(error) is KeyError else getattr(error, "cause", f"{error}.")
@@ -109,19 +111,29 @@ def from_json(cls: type["Job"], text: str | bytes, name: str | None) -> "Job":
     return job
 
 
-def _retrace(job: "Job", op: dict[str, Any], decoded: Any) -> None:
+def _among(x: Any, options: Any, field: str) -> Any:
+    if x not in options or type(x) is not type(options[0]):
+        raise FormatError(f"{field} cannot be {x!r:.60}.")
+    return x
+
+
+def _retrace(job: "Job", op: dict[str, Any], attributes: dict[str, Any], decoded: Any) -> None:
     graph, values = job._graph, list[Value]()
     job._check_name(op["name"])
     graph.begin(str(op["type"]), str(op["line"]))
     for primitive in op["primitives"]:
         inputs = [job.tensor(x)._values[0] if isinstance(x, str) else values[x] for x in primitive["inputs"]]
-        attributes = {key: decoded(x) for key, x in primitive["attributes"].items()}
+        own = {key: decoded(x) for key, x in primitive["attributes"].items()}
         if primitive["op"] == "input":
-            values.append(graph.input(attributes["spec"], Leaf(job._add_argument(op["name"]))))
+            values.append(graph.input(own["spec"], Leaf(job._add_argument(op["name"]))))
         else:
-            values.append(graph.add(primitive["op"], inputs, **attributes))
+            values.append(graph.add(primitive["op"], inputs, **own))
     job._wrap(
-        op["name"], graph.call.label, values, [JobTensor(job, "", [values[at]]) for at in op["results"]], "traced"
+        op["name"],
+        OpConfig.of(graph.call.label, **attributes),
+        values,
+        [JobTensor(job, "", [values[at]]) for at in op["results"]],
+        "traced",
     )
 
 

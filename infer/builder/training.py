@@ -52,6 +52,7 @@ def targets(job: "Job") -> tuple[list[JobOp], list[JobTensor]]:
 def add_training(job: "Job", config: TrainConfig) -> None:
     """Add "name.gradient" for each target; and for each variable its moments, "name.update" and theirs."""
     graph, (trained, watched) = job._graph, targets(job)
+    job._arguments[STEP] = job._arguments[STEP]._replace(name=job._free_name("train.step", False))
     step, rate = graph.tape.argument(STEP, 1), graph.tape.argument(RATE, 1.0)
     tensors = {x.name: x for x in (*(op.output for op in trained), *watched)}
     values, (loss,) = [x for tensor in tensors.values() for x in tensor._values], job.tensor(config.loss)._values
@@ -72,7 +73,8 @@ def add_training(job: "Job", config: TrainConfig) -> None:
     for op in trained:
         like = {**op.attributes, "dtype": dtypes.widened(op.output.dtype), "initial": 0.0, "trainable": False}
         moments = [
-            job._add("variable", (), f"{op.name}.{x}", like, "derived", op.line) for x in config.optimizer._moments
+            job._add("variable", (), job._free_name(f"{op.name}.{x}", False), like, "derived", op.line)
+            for x in config.optimizer._moments
         ]
         graph.begin(type(config.optimizer).__name__, op.line)
         olds = [x.output for x in (op, *moments)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from nkern.infer import dtypes
-from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, where, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, disable_boxing, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import reduce, summed_to
 from nkern.infer.job.shapes import broadcast_to, reshape, transpose
@@ -163,7 +163,12 @@ def accumulated(total: Value, part: Value) -> Value:
 
 
 def split_as(g: Value, x: Value) -> Value:
-    """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so."""
+    """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so.
+
+    Its boxing is disabled only if the value's is, or a weight's gradient could not be reduced.
+    """
+    if g.spec.boxing_disabled and not x.spec.boxing_disabled:
+        g = disable_boxing(g, False)
     if g.placement is not x.placement:
         return g.graph.box(g, x.spec.resolved())
     if all(entry.axis is None for entry in x.sbp):

@@ -19,11 +19,16 @@ from nkern.infer.spec import TensorSpec
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A public call, which may add several values. With no `line`, each value has its caller's."""
+    """A public call, which may add several values. With no `line`, each value has its caller's.
+
+    Attributes:
+        applied: its function, and then each argument that is not a tensor.
+    """
 
     label: str = ""
     line: str = ""
     prefix: str = ""
+    applied: tuple[Any, ...] = ()
 
 
 class Derivative(NamedTuple):
@@ -101,10 +106,10 @@ class Graph:
         self.call = Call()
         self._numbers: dict[tuple[int, TensorSpec], Value] = {}
 
-    def begin(self, label: str, line: str = "") -> None:
+    def begin(self, label: str, line: str = "", applied: tuple[Any, ...] = ()) -> None:
         """Start a call."""
         scope = entered.get()
-        self.call = Call(label, line, scope.prefix if scope else "")
+        self.call = Call(label, line, scope.prefix if scope else "", applied)
 
     def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
         """Add a primitive."""

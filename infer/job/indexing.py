@@ -152,7 +152,7 @@ def _select(x: Value, template: tuple[Any, ...]) -> _Selection:
 
 
 def _position(index: int, axis: int, extent: int) -> int:
-    if not -extent <= index < extent:
+    if not -extent <= as_int(index, "an index") < extent:
         raise IndexingError(f"index {index} is out of range for axis {axis}, of extent {extent}.")
     return int(index) % extent
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError
 from nkern.infer.job.arithmetic import UNARY, astype, laid_out_as, widen
 from nkern.infer.job.graph import Value
@@ -87,6 +88,13 @@ class AdamW(Optimizer):
         mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
         spread = UNARY["sqrt"](square) * (1 - second**step) ** -0.5 + float(self.eps)
         return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
+
+
+def as_step(step: Any) -> int:
+    """Return a count of steps."""
+    if (count := as_int(step, "the count of steps")) < 0:
+        raise ArgumentError(f"the count of steps is {count}.")
+    return count
 
 
 def check_rate(name: str, value: Any, below: float = float("inf")) -> None:

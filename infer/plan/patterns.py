@@ -63,6 +63,8 @@ def _unscaled(x: Value) -> tuple[Value, str, Value | None]:
     function = x.config.get("function")
     if function in ("multiply", "divide") and dtypes.is_float(x.dtype):
         for scores, factor in [x.inputs, x.inputs[::-1]][: 1 + (function == "multiply")]:
-            if not factor.ndim and not factor.spec.pending:
+            # A divisor is used by its reciprocal, which must not overflow.
+            is_safe = function == "multiply" or 1e-30 < abs(factor.config.get("value", 0)) < 1e30
+            if is_safe and not factor.ndim and not factor.spec.pending:
                 return scores, function, factor
     return x, "", None

@@ -94,10 +94,12 @@ class Eager:
             x._origin.sessions |= {self}
             self._targets.append(x._origin)
         tape.sessions.add(self)
+        token = tape.is_taking.set(True)
         try:
             yield watched
         finally:
             tape.sessions.discard(self)
+            tape.is_taking.reset(token)
 
     def gradients(self, result: Tensor, seed: Tensor) -> list[Tensor | None]:
         if result._origin is None:

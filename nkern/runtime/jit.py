@@ -77,9 +77,14 @@ class Jitted:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An eager gradient has to see each call, those on tensors that the function captures too.
-        if active.get() is not None or tape.sessions:
+        if active.get() is not None or (tape.sessions and (tape.is_taking.get() or self._is_watched(args, kwargs))):
             return self._function(*args, **kwargs)
         return self._run(args, kwargs, None)
+
+    def _is_watched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Return whether a call reads a tensor whose gradient another thread is taking."""
+        program, _, leaves = self._find(args, kwargs)
+        return any(map(tape.origin_of, [*leaves, *program.captured]))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

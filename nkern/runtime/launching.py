@@ -19,10 +19,19 @@ from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.builder.job import Job, registry
 from nkern.infer.builder.training import RATE, STEP
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentTypeError, DTypeError, Error, JobError, ShapeError, SpentError, user_line
+from nkern.infer.errors import (
+    ArgumentTypeError,
+    DTypeError,
+    Error,
+    JobError,
+    ShapeError,
+    SpentError,
+    launched_at,
+    user_line,
+)
 from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number
-from nkern.infer.job.optimizers import check_rate
+from nkern.infer.job.optimizers import as_step, check_rate
 from nkern.infer.plan.simplify import live_values
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
@@ -85,13 +94,13 @@ def _submit(name: str, task: Callable[[], Any]) -> Future[Any]:
     stream = driver.own_stream()
 
     def run() -> None:
+        launched_at.set(line)
         try:
             with driver.current(stream):
                 result = task()
         except BaseException as error:
             if isinstance(error, Error):
                 error.locate(name)
-                error.line = line if error.op == name else error.line
             future.set_exception(error)
         else:
             future.set_result(result)
@@ -127,13 +136,13 @@ def close() -> None:
     service().leave()
 
 
-def launch(job: Job, feeds: Any, fetch: Any, rate: Any) -> Future[Any]:
+def launch(job: Job, feeds: Any, fetch: Any, rate: Any, train: bool) -> Future[Any]:
     """Check and copy what is fed, here, so that a mistake raises at once. Then queue the run."""
     if dispatch.is_tracing():
         raise JobError("a job cannot be launched while a function is traced.", kind="tracing")
-    given, watchers, wanted = job._wanted(fetch)
+    given, watchers, wanted = job._wanted(fetch, train)
     state = job._state = job._state or _State()
-    key = tuple(x.name for x in given)
+    key = (bool(train), *(x.name for x in given))
     if (inputs := state.inputs.programs.get(key)) is None:
         state.inputs.add(key, inputs := _inputs(job, wanted))
     arguments = _arguments(job, feeds, rate)
@@ -143,17 +152,20 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any) -> Future[Any]:
         if isinstance(source := job._graph.sources[x.config["index"]], Leaf):
             name, default = job._arguments[source.position]
             if name in (feeds or ()) or (x not in kept and default is not None):
-                fed[x] = _held(name, arguments[source.position], x.spec)
+                is_mirrored = name in job.ops and job.ops[name].output.is_mirrored
+                fed[x] = (_own_part if is_mirrored else _held)(name, arguments[source.position], x.spec)
             elif x not in kept:
                 raise JobError(f"the input {name!r} was not fed.", f"Pass feeds={{{name!r}: array}}.", "input_not_fed")
     fed = dict(sorted(fed.items(), key=lambda pair: pair[0].number))
 
     def run() -> dict[str, Any]:
         if (executable := state.executables.programs.get(key)) is None:
-            plan = job.plan(given)
+            plan = job.plan(given, train=train)
             state.executables.add(key, executable := Executable(plan))
         shards = dict(zip(wanted, _run(job, executable, inputs, kept, fed, arguments), strict=True))
-        state.variables.update({old: shards[new] for old, new in job._updates.items()})
+        if train:
+            state.variables.update({old: shards[new] for old, new in job._updates.items()})
+            state.steps += 1
         for op, tensor in watchers:
             job._callbacks.get(op.name, functools.partial(_show, op))(_result(tensor, shards))
         return {x.name: _result(x, shards) for x in given}
@@ -168,7 +180,8 @@ def variables(job: Job) -> dict[str, Any]:
 
     def read() -> dict[str, Any]:
         tensors = {op.name: op.output for op in _variable_ops(job)}
-        return {name: _result(y, {x: _variable(job, x) for x in y._values}) for name, y in tensors.items()}
+        found = {name: _result(y, {x: _variable(job, x) for x in y._values}) for name, y in tensors.items()}
+        return found | ({job._arguments[STEP].name: job._state.steps} if job.train_config else {})
 
     is_inside = threading.current_thread().name.startswith(_THREAD)
     return read() if is_inside or _is_closed else _submit(job.name, read).result()
@@ -200,6 +213,7 @@ def _arguments(job: Job, feeds: Any, rate: Any) -> list[Any]:
     if job.train_config:
         check_rate("learning_rate", rate := job.train_config.learning_rate if rate is None else rate)
         arguments[RATE] = float(rate)
+        arguments[STEP] = None if arguments[STEP] is None else as_step(arguments[STEP])
     elif rate is not None:
         raise JobError("the job does not train, so it has no learning rate.", kind="loss_not_set")
     return arguments
@@ -223,6 +237,15 @@ def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
     return Tensor._holding(
         plain, copied(memory.block(x, shard.offsets, shard.shape), spec.placement.device, spec.dtype) if shard else None
     )
+
+
+def _own_part(name: str, feed: Any, spec: TensorSpec) -> Tensor:
+    """Each rank feeds only its own part of a mirrored tensor, so nothing may move."""
+    if world.rank() not in spec.placement:
+        return Tensor._holding(spec, None)
+    if isinstance(feed, Tensor) and not feed.spec.is_broadcast:
+        raise ShapeError(f"{name!r} is mirrored, but was fed a tensor that is {feed.sbp}.", "Feed x.local().")
+    return _held(name, feed.local() if isinstance(feed, Tensor) else feed, spec)
 
 
 def _fitted(x: Value, spec: TensorSpec) -> Value:
@@ -249,6 +272,7 @@ def _run(
 ) -> list[Array | None]:
     graph, state = job._graph, job._state
     if job.train_config:
+        state.steps = state.steps if arguments[STEP] is None else arguments[STEP]
         arguments[STEP] = state.steps + 1
     numbers, inputs = graph.tape.replay(arguments), list[Any]([None] * len(graph.sources))
     for x in list(fed):
@@ -274,7 +298,6 @@ def _run(
             if x.config["index"] in written and inputs[x.config["index"]] is state.variables[x]:
                 state.variables[x] = f"{job._names[x]} was half overwritten by a launch that failed."
         raise
-    state.steps += 1
     return shards
 
 

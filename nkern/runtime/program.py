@@ -28,6 +28,7 @@ class Program:
 
     Attributes:
         plan: what this rank does.
+        captured: the tensors that the function reads besides its arguments.
     """
 
     def __init__(
@@ -51,8 +52,8 @@ class Program:
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
         ]
         self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, outputs, donated)]
-        self._captured: list[Tensor] = trace.leaves[count:]
-        self._captured_keys = [x._key for x in self._captured]
+        self.captured: list[Tensor] = trace.leaves[count:]
+        self._keys = [x._key for x in self.captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self._specs = [value.spec for value in outputs]
         self._tape, self._solo = graph.tape, solo
@@ -88,13 +89,13 @@ class Program:
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
-        return not self._captured or [x._key for x in self._captured] == self._captured_keys
+        return not self.captured or [x._key for x in self.captured] == self._keys
 
     def run(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
         executable = self._executable
-        if self._captured:
-            leaves = leaves + self._captured
+        if self.captured:
+            leaves = leaves + self.captured
         numbers = self._tape.replay(leaves) if self._tape.entries else ()
         inputs = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
         if self._assigned:
@@ -165,7 +166,7 @@ class Program:
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
         for leaf, _ in self._assigned:
-            if self._captured and sum(x is leaves[leaf] for x in leaves) > 1:
+            if self.captured and sum(x is leaves[leaf] for x in leaves) > 1:
                 fix = "Use it as an argument only."
                 raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
             if not isinstance(array := leaves[leaf], ARRAYS):

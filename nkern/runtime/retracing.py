@@ -33,7 +33,7 @@ class RetraceWatch:
         changed = [repr(key) for key, found in arguments.items() if self._last.get(key, found) != found]
         self._last, self._traces = dict(arguments), self._traces + 1
         if self._traces >= TRACES and 2 * self._traces > self.calls >= self._traces - 1:
-            self._traces = -sys.maxsize
+            self.silence()
             cause = f"argument {' and '.join(changed)}" if changed else "the scope, or a tensor that it captures,"
             _warn(
                 f"{name} has been traced for most of its {self.calls + 1} calls, because {cause} keeps changing. "
@@ -43,6 +43,10 @@ class RetraceWatch:
         if self._code is not None and _used_once.get(self._code, (0, 0))[0] >= TRACES:
             _used_once[self._code] = (-1, 0)
             _warn(f"{name} is given to jit again for each call, and so traced again. Call jit once, outside the loop.")
+
+    def silence(self) -> None:
+        """Never warn of its traces."""
+        self._traces = -sys.maxsize
 
     def __del__(self) -> None:
         if self._code is not None and self.calls and (last := _used_once.get(self._code, (0, 0)))[0] >= 0:

@@ -1,5 +1,6 @@
 """Remembers the eager calls that lead from the arguments of `grad` to its result, so that they can be walked back."""
 
+import contextvars
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 # One token for each eager gradient that is being taken, on any thread.
 sessions: set[object] = set()
 numbers = itertools.count()
+# Whether one of them is this thread's.
+is_taking = contextvars.ContextVar("is_taking", default=False)
 
 
 @dataclass(eq=False)

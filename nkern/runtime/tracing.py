@@ -106,7 +106,7 @@ class Trace:
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
-        self.graph.begin(name)
+        self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]

@@ -1,8 +1,10 @@
 """What `grad` takes and gives, the ways to change a gradient, and the errors."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
-from layouts import assert_matches
+from layouts import address, assert_matches
 
 import nkern as nk
 from nkern import B, S
@@ -60,6 +62,7 @@ def test_custom_gradients(mode):
     "f, argument, options, error, message",
     [
         (nk.exp, X, {}, nk.ShapeError, "one number"),
+        (lambda x: nk.sum(nk.linspace(x[0, 0], 2, 3)), X, {}, nk.TracingError, "tensor"),
         (nk.sum, X.astype(int), {}, nk.DTypeError, "no gradient"),
         (nk.argmax, X, {}, nk.DTypeError, "needs a float"),
         (nk.sum, X, {"argnums": 1}, nk.ArgumentError, "argnums"),
@@ -70,6 +73,25 @@ def test_custom_gradients(mode):
 def test_errors(f, argument, options, error, message, mode):
     with pytest.raises(error, match=message):
         mode(nk.grad(f, **options))(nk.asarray(argument, sbp=S(0)))
+
+
+def test_disabled_boxing_lets_a_weights_gradient_be_reduced(mode):
+    x, w = nk.disable_boxing(nk.asarray(X, sbp=S(0))), nk.ones(3)
+    assert_matches(mode(nk.grad(lambda w, x: nk.sum(x * nk.exp(w))))(w, x), X.sum(0) * np.e)
+
+
+@pytest.mark.cpu
+def test_an_eager_gradient_leaves_other_threads_compiled():
+    traces = []
+    doubled = nk.jit(lambda x: traces.append(1) or x * 2)
+
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            list(pool.map(doubled, [nk.ones(2)] * 5))
+            assert len(traces) == 1
+            return nk.sum(pool.submit(doubled, x).result())
+
+    assert_matches(nk.grad(f)(nk.ones(3)), np.full(3, 2.0))
 
 
 def test_many_slices_each_touch_only_their_own_part():
@@ -117,11 +139,11 @@ def test_a_donated_update_is_one_launch_and_works_in_place(compiled):
     grads, state, step = [p * 2 for p in params], optimizer.init(params), nk.jit(optimizer.update, donate=(1, 2))
     plan, before = (
         step.explain(grads, state, params),
-        [x.local().ctypes.data for x in (*params, *state["mean"], *state["square"])],
+        [address(x) for x in (*params, *state["mean"], *state["square"])],
     )
     assert ([len(x.members) for x in plan.steps], plan.memory["results"], plan.arena) == ([200], 0, 0)
     params, state = step(grads, state, params)
-    assert sorted(x.local().ctypes.data for x in (*params, *state["mean"], *state["square"])) == sorted(before)
+    assert sorted(address(x) for x in (*params, *state["mean"], *state["square"])) == sorted(before)
     assert_matches(params[-1], np.full(299, 1 - 1e-5 - 1e-3, np.float32), 1e-6)
 
 
@@ -135,6 +157,8 @@ def test_optimizers_refuse_bad_input():
         lambda: optimizer.update([nk.ones(4)], state, params),
         lambda: optimizer.update({"a": nk.ones(3)}, state, params),
         lambda: optimizer.update(params, params, state),
+        lambda: optimizer.update(params, {**state, "step": -1}, params),
+        lambda: nk.jit(optimizer.update)(params, {**state, "step": nk.asarray(3)}, params),
     ]:
         with pytest.raises(nk.Error):
             call()

@@ -222,6 +222,7 @@ def test_jit_fills_a_job():
     )
     job = f.job(*specs)
     assert list(job.ops) == ["weights.up", "x", "layer.matmul_0", "layer.softmax_0", "result.y"]
+    assert job.op("layer.softmax_0").attributes == {"axis": -1}
     assert (job.tensor("layer.matmul_0/out").split_axis, job.outputs) == (1, ("result.y/out",))
     assert str(job.plan()) == str(f.explain(*specs))
     loaded = infer.Job.from_json(job.to_json())

@@ -63,6 +63,7 @@ def test_a_new_position_plans_nothing(sbp, target):
     assert_matches(cache, expected)
 
 
+@pytest.mark.cpu
 def test_donation(target):
     x = nk.ones(50000, sbp=S(0))
     home, step = memory.address(x.local()), nk.jit(lambda x: nk.tanh(x * 0) + x * 2, donate=0)

@@ -46,7 +46,7 @@ def test_training_watchers_and_variables(mirrors, job, target):
         velocity = 0.5 * velocity + X.T @ g
         weights = weights - rate * velocity
     assert_matches(futures[1].result()["w.gradient/out"], X.T @ g)
-    with pytest.raises(IndexError, match="out of range"):
+    with pytest.raises(IndexError, match=r"(?s)out of range.*test_launching"):
         job.launch({**feeds, "labels": LABELS + 9}).result()
     job.launch(feeds, []).result()
     assert_matches(variables["w"], weights)
@@ -93,6 +93,22 @@ def test_a_traced_job_runs_as_its_function_does():
     found, x = job.launch({"rate": 3.0, "at": 2}).result(), X * (np.arange(7) != 2)[:, None]
     assert_matches(found["result/out"], np.tanh(x @ W) * 3 + W[0])
     assert_matches(found["x.assigned/out"], x)
+
+
+@pytest.mark.ranks
+def test_a_stored_job_resumes_and_can_be_evaluated(job):
+    w = job.add_op("variable", name="w", shape=4, dtype=float, initial=1, mirrored=True).output
+    y = job.add_op("to_global", job.add_op("to_mirrored", "x/out").output * w, sbp=S(0), name="y").output
+    job.train(job.add_op("sum", (y > 0) * y * y + (y == 0), name="w.mean"), nk.optim.AdamW(0.1))
+    for _ in range(3):
+        job.launch({"x": X})
+    before, copy = job.variables(), infer.Job.from_json(job.to_json(), "copy")
+    copy.discard()
+    job.launch({"x": X}, y, train=False).result()
+    assert before["train.step"] == job.variables()["train.step"] == 3
+    copy.launch({"x": X, **before}), job.launch({"x": X})
+    assert_matches(copy.variables()["w"], job.variables()["w"].numpy(), 0)
+    assert not np.allclose(before["w"].numpy(), copy.variables()["w"].numpy())
 
 
 def test_bad_feeds_raise_at_once_and_failures_reach_the_future(job):

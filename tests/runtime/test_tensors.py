@@ -7,23 +7,18 @@ import time
 
 import numpy as np
 import pytest
-from layouts import assert_matches, every_sbp, placements, quarters, scattered
+from layouts import DEVICE, address, assert_matches, every_sbp, placements, quarters, scattered
 
 import nkern as nk
 from nkern import B, P, S
-from nkern.codegen import memory
 
 pytestmark = pytest.mark.ranks
-
-
-def address(x):
-    return memory.address(x.local())
 
 
 def test_boxing_between_any_layouts_and_placements(rng):
     size = nk.world_size()
     parts = [range(size // 2, size), range(size // 2 + 1), [0], [[size - 1]]]
-    everywhere = [*placements()[::2], *(nk.Placement("cpu", ranks) for ranks in parts)]
+    everywhere = [*placements()[::2], *(nk.Placement(DEVICE, ranks) for ranks in parts)]
     for source, target in itertools.product(everywhere, repeat=2):
         pairs = list(itertools.product(every_sbp(source, 2), every_sbp(target, 2)))
         for index in rng.permutation(len(pairs))[: 256 if source is target else 8]:
@@ -41,7 +36,7 @@ def test_other_pending_reductions(rng):
     whole = quarters(rng, (5, 3), np.float32)
     kinds = [P, P("max"), P("min"), P("prod"), S(1), B]
     for before, after in itertools.product(kinds, kinds):
-        assert_matches(scattered(whole, nk.Placement("cpu"), (before,), rng).to(sbp=after), whole, 0)
+        assert_matches(scattered(whole, nk.Placement(DEVICE), (before,), rng).to(sbp=after), whole, 0)
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
@@ -176,6 +171,7 @@ def test_a_pending_sum_is_resolved_once():
 
 
 @pytest.mark.parametrize("size", [10, 50000])
+@pytest.mark.cpu
 def test_tensors_are_values(size, target):
     array = np.zeros(size)
     x, borrowed = nk.asarray(array, sbp=S(0)), nk.asarray(array, sbp=S(0), copy=False)
@@ -212,6 +208,7 @@ def test_updates_are_in_place_when_nothing_shares_the_buffer(size, target):
     assert_matches(x, expected)
 
 
+@pytest.mark.cpu
 def test_conversions():
     x = nk.asarray([[1, 2], [3, 4]], sbp=S(0))
     assert (len(x), int(x[1, 0]), bool(x[0, 0] > 1), [10, 20][x[0, 0]]) == (2, 3, False, 20)

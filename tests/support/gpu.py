@@ -253,7 +253,7 @@ def gemmStridedBatchedEx(
 class ndarray:
     """As much of CuPy's array as nkern and these tests use."""
 
-    device = Device()
+    device, __cuda_array_interface__ = Device(), None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
         self.shape, self.dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
@@ -277,6 +277,13 @@ class ndarray:
     def get(self):
         get_current_stream().synchronize()
         return self._memory().copy()
+
+    def tolist(self):
+        return self.get().tolist()
+
+    @property
+    def flags(self):
+        return self._memory().flags
 
     def copy(self):
         return asarray(self.get())

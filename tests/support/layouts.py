@@ -79,3 +79,8 @@ def assert_matches(result, expected, tolerance=None, note=""):
         return
     tolerance = {2: 2e-2, 4: 2e-5, 8: 1e-12}[found.dtype.itemsize] if tolerance is None else tolerance
     np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, tolerance, err_msg=note)
+
+
+def address(x):
+    """Where this rank's shard is."""
+    return x.local().data.ptr if x.placement.device == "cuda" else x.local().ctypes.data

@@ -87,7 +87,7 @@ def allocate(nbytes: int) -> tuple[Any, int]:
         block = cuda.alloc(nbytes)
     except MemoryError:
         raise OutOfMemoryError(
-            f"GPU {activate()} has no room for {nbytes / 2**30:.2f} GiB more: split the tensor over more ranks with "
+            f"GPU {activate()} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
             "sbp=nk.S(axis), or free others."
         ) from None
     return block, block.ptr
@@ -191,7 +191,7 @@ def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, 
     cuda = _cupy().cuda
     try:
         blas, handle = cuda.cublas, cuda.get_cublas_handle()
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise SetupError(f"cuBLAS cannot be loaded ({error}): {_INSTALL}.") from None
     a, b, c = (
         (address, getattr(cuda.runtime, _TYPES[x.dtype.name]), x.pitch, x.step)

@@ -119,13 +119,13 @@ class Writer:
                 values.update(steady)
                 addresses = self._moved(row.addresses, body.axes - 1, select(inside, position, 0))
                 found.append((values, inside, _Place(addresses, row.lanes, row.active & inside)))
-            # Every load comes before any store, so that they can be in flight together.
+            # Every load comes before any store, so that they can be in flight together, unless registers are short.
             before = [
                 index
                 for line in wanted
                 for index in (program[line].arguments if program[line].op == "store" else [line])
             ]
-            for lines in (before, wanted):
+            for lines in (before, wanted)[self.threads > 512 :]:
                 for values, _, place in found:
                     self._evaluate(lines, values, place)
             return [(values, inside) for values, inside, _ in found]

@@ -1,0 +1,47 @@
+"""Runs the CPU's own tests of the ops again, with every tensor and kernel on the GPU, and the GPU's tests on ranks."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from launch import ROOT, find, run
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
+
+PYTEST = ["-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+SUITES = {
+    "kernels": ["codegen/test_kernels", "gradients/test_kernels"],
+    "functions": ["codegen/test_scalar_ops", "nn/test_nn", "test_random_programs", "gradients/test_interface"],
+    "runtime": [f"runtime/test_{name}" for name in ("bad_input", "jit", "launching", "tensors")],
+}
+# The interpreter takes minutes over these, whose float32 forms it runs.
+SLOW = "" if os.environ.get("NKERN_TEST_LONG") else "not (avx2-float64 or avx2-float16)"
+
+
+def files(names):
+    return [ROOT / f"tests/{name}.py" for name in names]
+
+
+def test_the_op_tests_pass():
+    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:40")}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(
+            lambda names: run([*PYTEST, "-k", SLOW, *files(names)], env=env, timeout=1500), SUITES.values()
+        )
+    assert all(" passed" in result.stdout for result in results)
+
+
+@pytest.mark.parametrize(
+    "ranks, marker, names",
+    [
+        (2, "gpu_ranks", ["cuda/test_device"]),
+        (3, "ranks or gpu_ranks", ["test_random_programs", "cuda/test_device", "runtime/test_tensors"]),
+    ],
+    ids=["2", "3"],
+)
+def test_on_ranks(ranks, marker, names):
+    if not find():
+        pytest.skip("there is no mpiexec")
+    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:110", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
+    options = ["-m", marker, "-k", "not (gpt or outside or threads)" if ranks == 3 else ""]
+    assert run([*PYTEST, *options, *files(names)], ranks, env=env).stdout.count(" passed") == ranks
