@@ -25,9 +25,7 @@ class _Method(Protocol):
 
 def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> _Method:
     def method(self: "Operators", other: Any) -> Any:
-        if not (
-            isinstance(other, Operators) or isinstance(other, _MIXES) or hasattr(other, "__cuda_array_interface__")
-        ):
+        if not (isinstance(other, (Operators, *_MIXES)) or hasattr(other, "__cuda_array_interface__")):
             return NotImplemented
         return self._call(name, function, (other, self) if reflected else (self, other))
 

@@ -41,6 +41,9 @@ def compiles(plan: Plan) -> bool:
     return forced == "compiled" if forced else plan.work >= COMPILED_FROM
 
 
+_NOTHING = DeviceArray(None, 0, (0,), (1,), dtypes.uint8)
+
+
 class _Bound(NamedTuple):
     """A step's callable, what it `takes`, the inputs that it overwrites, and the faults that it may report.
 
@@ -144,7 +147,7 @@ class Executable:
         if on_gpu:
             arrays += (
                 self._gpu_constants,
-                _new((size,), dtypes.uint8, "cuda") if (size := self._sizes["cuda"]) else None,
+                _new((size,), dtypes.uint8, "cuda") if (size := self._sizes["cuda"]) else _NOTHING,
             )
             addresses = [*[0] * FIRST_ARRAY_SLOT, *map(_address, arrays), *shifts]
         for index, view in self._faults:

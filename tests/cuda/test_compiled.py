@@ -79,7 +79,7 @@ def test_scatters_and_shared_launches(architecture):
     assert "ld.global.v4" in assert_sound(Code(bodies, is_tabled=True), architecture)
 
 
-@pytest.mark.parametrize("length, team", [(128, 32), (1024, 32), (4096, 256), (32768, 1024)])
+@pytest.mark.parametrize("length, team", [(128, 32), (1024, 32), (4096, 256), (32768, 512)])
 def test_a_row_that_fits_is_read_once(length, team):
     (fit,) = fits(nn.softmax, [(4096, length)], "float32")
     source = loader.compiled(Code((fit.body,), fit.threads), (9, 0)).ptx
@@ -89,7 +89,7 @@ def test_a_row_that_fits_is_read_once(length, team):
 
 def test_the_checks_would_notice():
     (fit,) = fits(nn.softmax, [(4096, 32768)], "float32")
-    greedy = Code((fitting.replace(fit.body, depth=32),), fit.threads)
+    greedy = Code((fitting.replace(fit.body, depth=64),), fit.threads)
     assert loader.spills(greedy, (9, 0))
     with pytest.raises(AssertionError):
         assert_sound(Code((fits(nk.exp, [(100,)], "float64")[0].body,)), (9, 0))

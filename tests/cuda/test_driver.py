@@ -21,8 +21,9 @@ DESCRIBE = """
     found = {}
     for path in PATHS:
         x = functools.reduce(getattr, path.split("."), cupy)
-        candidates = [x.__init__, x] if isinstance(x, type) else [x]
-        found[path] = x if isinstance(x, int) else [str(y.__doc__).strip().partition(chr(10))[0] for y in candidates]
+        candidates = [x, x.__init__] if isinstance(x, type) else [x]
+        lines = [line.strip() for y in candidates for line in str(y.__doc__).splitlines()]
+        found[path] = x if isinstance(x, int) else lines
     print(json.dumps(found))
 """
 
@@ -48,7 +49,9 @@ def test_the_stand_in_has_cupys_names_parameters_and_constants(cupy):
         if isinstance(x, int):
             assert x == theirs[path], path
         elif path != "asarray":
-            signature = next(match[1] for line in theirs[path] if (match := re.match(r"[\w.]+\((.*)\)", line)))
+            signature = next(
+                match[1] for line in theirs[path] if (match := re.fullmatch(r"[\w.]+\((?!\*args)(.*)\)( -> .*)?", line))
+            )
             names = [
                 re.search(r"(\w+)(:.*)?$", part.partition("=")[0].strip())[1] for part in signature.split(",") if part
             ]

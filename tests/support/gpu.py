@@ -278,6 +278,9 @@ class ndarray:
         get_current_stream().synchronize()
         return self._memory().copy()
 
+    def __len__(self):
+        return self.shape[0]
+
     def tolist(self):
         return self.get().tolist()
 

@@ -30,6 +30,7 @@ class Rows:
         moving: the operands that vary along the last axis.
         depth: the loads that a thread has in flight for each operand.
         is_resident: whether those cover its whole part of a row, which is then read only once.
+        full: how many of those are sure to lie inside the row. They need no registers for their addresses.
     """
 
     program: Program
@@ -41,6 +42,7 @@ class Rows:
     team: int = 1
     depth: int = 1
     is_resident: bool = False
+    full: int = 0
 
     @property
     def parameters(self) -> int:

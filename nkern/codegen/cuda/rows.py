@@ -115,7 +115,8 @@ class Writer:
             found = []
             for at, known in enumerate(kept):
                 position = (member + at * body.team) * span + start
-                inside, values = position < length, known if body.is_resident else Values()
+                inside = e.constant(True, dtypes.bool_) if at < body.full else position < length
+                values = known if body.is_resident else Values()
                 values.update(steady)
                 addresses = self._moved(row.addresses, body.axes - 1, select(inside, position, 0))
                 found.append((values, inside, _Place(addresses, row.lanes, row.active & inside)))
@@ -125,7 +126,7 @@ class Writer:
                 for line in wanted
                 for index in (program[line].arguments if program[line].op == "store" else [line])
             ]
-            for lines in (before, wanted)[self.threads > 512 :]:
+            for lines in (before, wanted)[body.depth * span > WARP :]:
                 for values, _, place in found:
                     self._evaluate(lines, values, place)
             return [(values, inside) for values, inside, _ in found]
