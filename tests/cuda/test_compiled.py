@@ -1,12 +1,13 @@
 """Every family of kernel compiles to a cubin, for two architectures, and its code is what the design needs."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
 import nkern as nk
 from nkern import nn
-from nkern.codegen.cuda import fitting, loader, rewriting
+from nkern.codegen.cuda import launch, loader, rewriting
 from nkern.codegen.cuda.bodies import Code, Scatter
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
@@ -43,11 +44,14 @@ FAMILIES = {
 }
 
 
-def fits(function, shapes, dtype):
+def fits(function, shapes, dtype, architecture=(9, 0)):
     specs = [nk.infer.TensorSpec.create(*((4096, nk.int64) if s is IDS else (s, dtype)), GPU) for s in shapes]
     kernels = [x for step in nk.jit(function).explain(*specs).kernels for x in step.members]
     parts = [part for kernel in kernels for part in rewriting.rewritten(kernel) if getattr(part, "kind", "") == "rows"]
-    return [fitting.fits(part, True)[0] for part in sorted(parts, key=lambda x: (-x.views[0].size, -len(x.program)))]
+    return [
+        launch.choose([part], True, architecture)[1][0]
+        for part in sorted(parts, key=lambda x: (-x.views[0].size, -len(x.program)))
+    ]
 
 
 def assert_sound(code, architecture):
@@ -64,7 +68,7 @@ def assert_sound(code, architecture):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_spills_no_float64_and_wide_loads(family, architecture, dtype):
     function, shapes, schedule = FAMILIES[family]
-    found = fits(function, shapes, dtype)
+    found = fits(function, shapes, dtype, architecture)
     sources = [assert_sound(Code((fit.body,), fit.threads), architecture) for fit in found]
     assert found[0].body.schedule == schedule
     assert re.search(r"ld\.global(\.nc)?\.v4\.[ufb]32", sources[0])
@@ -89,7 +93,7 @@ def test_a_row_that_fits_is_read_once(length, team):
 
 def test_the_checks_would_notice():
     (fit,) = fits(nn.softmax, [(4096, 32768)], "float32")
-    greedy = Code((fitting.replace(fit.body, depth=64),), fit.threads)
+    greedy = Code((replace(fit.body, depth=64),), fit.threads)
     assert loader.spills(greedy, (9, 0))
     with pytest.raises(AssertionError):
         assert_sound(Code((fits(nk.exp, [(100,)], "float64")[0].body,)), (9, 0))

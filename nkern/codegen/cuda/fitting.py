@@ -10,8 +10,8 @@ from nkern.codegen.passes import SAME, STRIDED, UNIT, densest_axis, passes, vary
 from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import View
 
-_WARP, _WIDEST, _MOST_THREADS = 32, 16, 512
-# The words of a row that one thread keeps in registers, or twice as many in the largest block.
+_WARP, _WIDEST, _LARGE = 32, 16, 512
+# The words of a row that one thread keeps in registers, or twice as many in a block of `_LARGE` threads.
 _KEPT = 32
 # A kernel of more lines than this is bound by its arithmetic, and unrolling it would only take long to compile.
 _UNROLLED = 48
@@ -66,11 +66,13 @@ def fits(kernel: Kernel, is_aligned: bool) -> list[Fit]:
     words = sum(max(x.dtype.itemsize // 4, 1) for x in loads if any(views[x.operand or 0].strides[:-1]) or rows == 1)
     most = max(min(_KEPT // max(words, 1), _UNROLLED * _KEPT // (2 * len(moving) + 1)) // lanes, 1)
     vectors = -(-shape[-1] // lanes)
-    team = next((n for n in (_WARP, THREADS) if vectors <= n * min(most, 8)), _MOST_THREADS)
-    depth = 1 << (-(-vectors // team) - 1).bit_length()
-    options = [
-        replace(body, team=team, depth=depth, is_resident=True, full=depth if vectors == team * depth else depth // 2)
-    ] * (depth <= most * (1 + (team == _MOST_THREADS)))
+    team = next((n for n in (_WARP, THREADS) if vectors <= n * min(most, 8)), _LARGE)
+    options = []
+    for size in (team, 2 * team) if team == _LARGE else (team,):
+        depth = 1 << (-(-vectors // size) - 1).bit_length()
+        full = depth if vectors == size * depth else depth // 2
+        kept = replace(body, team=size, depth=depth, is_resident=True, full=full)
+        options += [kept] * (depth <= most * (1 + (size == _LARGE)))
     options += [replace(body, team=team, depth=deep), replace(body, team=min(team, THREADS), lanes=1)]
     return [Fit(x, views, max(x.team, THREADS), -(-rows // max(THREADS // x.team, 1))) for x in options]
 

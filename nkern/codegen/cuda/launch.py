@@ -91,6 +91,18 @@ class _Scatter:
         driver.launch(self._function, self._blocks, THREADS, [*self._extents, *operands])
 
 
+def choose(kernels: Sequence[Kernel], is_aligned: bool, architecture: tuple[int, int]) -> tuple[Code, list[Fit]]:
+    """Return the best code for some row programs in one launch that spills no registers, and how it runs each."""
+    options = [fits(kernel, is_aligned) for kernel in kernels]
+    for choice in range(max(map(len, options))):
+        chosen = [each[min(choice, len(each) - 1)] for each in options]
+        bodies = tuple(sorted({fit.body for fit in chosen}, key=repr))
+        code = Code(bodies, chosen[0].threads, len(chosen) > 1 or bodies[0].parameters > driver.MAX_PARAMETERS)
+        if not loader.spills(code, architecture):
+            break
+    return code, chosen
+
+
 class _Form(NamedTuple):
     """A kernel's function and parameters, and for those that vary their position and place. A value also has a size."""
 
@@ -115,19 +127,8 @@ class _Rows:
         return self._form(False)
 
     def _form(self, is_aligned: bool) -> _Form:
-        options, architecture = (
-            [fits(kernel, is_aligned) for kernel, _ in self._members],
-            driver.architecture(self._device),
-        )
-        for choice in range(count := max(map(len, options))):
-            chosen = [each[min(choice, len(each) - 1)] for each in options]
-            bodies = tuple(sorted({fit.body for fit in chosen}, key=repr))
-            is_tabled = len(chosen) > 1 or bodies[0].parameters > driver.MAX_PARAMETERS
-            code = Code(bodies, threads := chosen[0].threads, is_tabled)
-            if all(fit.threads == threads for fit in chosen) and (
-                choice == count - 1 or not loader.spills(code, architecture)
-            ):
-                break
+        code, chosen = choose([kernel for kernel, _ in self._members], is_aligned, driver.architecture(self._device))
+        bodies, is_tabled = code.bodies, code.is_tabled
         form = _Form(loader.load(code, self._device), code, 0, [0] * (4 * len(chosen) * is_tabled), [], [])
         for index, (fit, (_, most)) in enumerate(zip(chosen, self._members, strict=True)):
             blocks = min(fit.blocks, most)
