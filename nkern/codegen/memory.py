@@ -77,6 +77,7 @@ class _Pool:
 
 
 pool = _Pool()
+_BYTE = np.dtype(np.uint8)
 _word_at = ctypes.c_size_t.from_address
 
 
@@ -92,8 +93,8 @@ def empty(shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
     if nbytes >= POOLED_FROM:
         return np.ndarray(shape, dtype, pool.lease(nbytes))
-    root = np.empty(nbytes + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, root, -address(root) % ALIGNMENT)
+    root = np.empty(nbytes + ALIGNMENT, _BYTE)
+    return np.ndarray(shape, dtype, root, -_word_at(id(root) + DATA_OFFSET).value % ALIGNMENT)
 
 
 def copy(array: Array, dtype: DType | None = None) -> Array:

@@ -72,11 +72,16 @@ class Executable:
         self._sizes, self._gpu = dict(homes.scratch), driver.activate() if "cuda" in homes.scratch else None
         self._gpu_constants = None if self._gpu is None else to_device(homes.constants["cuda"])
         self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed | None]]()
+        self._stretches: list[object] = []
         self._steps = self._bind(plan)
         is_native = any(step.takes == "slots" for step in self._steps)
         self._pack = struct.Struct(f"{FIRST_ARRAY_SLOT + homes.count + len(homes.shifts)}q").pack if is_native else None
         self._faults = [fault for step in self._steps for fault in step.faults]
         self._fresh = [kind[:2] for kind in homes.fresh]
+        # The commonest plan is one native call that only fills new arrays.
+        is_plain = homes.gives_fresh and self._gpu is None and not homes.shifts and len(self._steps) == 1
+        self._only = self._steps[0].action if is_plain and self._steps[0][1:] == ("slots", [], [], []) else None
+        self._scratch, self._size = homes.scratch["cpu"], self._sizes["cpu"]
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
 
     def _bind(self, plan: Plan) -> list[_Bound]:
@@ -100,6 +105,7 @@ class Executable:
 
         stretch = Stretch(steps, self._homes.slots, self._threads or thread_count())
         self._sizes["cpu"] = max(self._sizes["cpu"], self._homes.scratch["cpu"] + stretch.scratch)
+        self._stretches.append(stretch)
         return stretch.run, "slots", []
 
     def _single(self, step: Any) -> tuple[Any, str, list[Placed | None]]:
@@ -132,6 +138,13 @@ class Executable:
 
         A sole output goes to `out` if it can, which must be row-major and apart from the inputs.
         """
+        if self._only and self._pack and out is None:
+            made, kept = [*starmap(memory.empty, self._fresh)], _borrow_workspace(self._size)
+            self._only(
+                self._pack(kept[1] + self._scratch, 0, NULL_ARRAY, *map(id, [*inputs, *made, self._constants, kept[0]]))
+            )
+            _give_back(kept)
+            return made
         homes, on_gpu = self._homes, self._gpu is not None
         if on_gpu and driver.activate() != self._gpu:
             raise errors.PlacementError(
@@ -141,7 +154,7 @@ class Executable:
             fresh: list[Any] = [out]
         else:
             fresh = [*starmap(_new, homes.fresh)] if on_gpu else [*starmap(memory.empty, self._fresh)]
-        workspace, start = _borrow_workspace(self._sizes["cpu"])
+        workspace, start = _borrow_workspace(self._size)
         arrays = [*inputs, *fresh, self._constants, workspace]
         shifts = [shift(shifts, numbers) for shifts in homes.shifts] if homes.shifts else ()
         if on_gpu:
@@ -153,7 +166,7 @@ class Executable:
         for index, view in self._faults:
             viewed(arrays[index], view, ())[...] = 0
         if self._pack is not None:
-            slots = self._pack(start + homes.scratch["cpu"], 0, NULL_ARRAY, *map(id, arrays), *shifts)
+            slots = self._pack(start + self._scratch, 0, NULL_ARRAY, *map(id, arrays), *shifts)
         running: dict[int, Any] = {}
         for action, takes, views, overwrites, checks in self._steps:
             if overwrites:
@@ -170,8 +183,7 @@ class Executable:
             for index, view in checks:
                 self._report(view.buffer, viewed(arrays[index], view, ()))
         # After a failure it is not kept, since a transfer that was given up may still write to it.
-        if len(workspace) <= _KEPT_WORKSPACE:
-            _workspaces.append((workspace, start))
+        _give_back((workspace, start))
         if homes.gives_fresh:
             return fresh
         return [arrays[x] if type(x) is int else x and viewed(arrays[x[0]], x[1], numbers) for x in homes.outputs]
@@ -198,6 +210,11 @@ def _borrow_workspace(nbytes: int) -> tuple[Array, int]:
         pass
     workspace = memory.empty((max(nbytes, memory.ALIGNED_FROM),), dtypes.uint8)
     return workspace, memory.address(workspace)
+
+
+def _give_back(kept: tuple[Array, int]) -> None:
+    if len(kept[0]) <= _KEPT_WORKSPACE:
+        _workspaces.append(kept)
 
 
 def _overwritten(steps: Sequence[Step]) -> list[int]:

@@ -23,6 +23,7 @@ class Stretch:
 
     Attributes:
         scratch: the bytes that it needs for all its threads.
+        run: runs the kernels on one call's slots, for as long as this object lives.
     """
 
     def __init__(self, kernels: Sequence[Kernel], place: Callable[[View], tuple[int, int, int]], threads: int) -> None:
@@ -43,9 +44,9 @@ class Stretch:
                     own = [runner.shared_record(own, _tiles(launches, kernel.estimate, threads))]
                 records += own
         tiles, grain = map(runner.HEADER.index, ("tiles", "grain"))
-        self._team = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
+        workers = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
         self._records = np.array([len(records), pitch, *itertools.chain(*records)], np.int64)
-        self._address = memory.address(self._records)
+        self.run = workers.starter(memory.address(self._records))
 
     def _prepared(self, kernel: Kernel, threads: int) -> list[list[Launch]]:
         blocks = kernel.estimate.blocks if isinstance(kernel, Parallel) else [threads]
@@ -59,10 +60,6 @@ class Stretch:
 
         self._code.add(code := load(launch.description, self._target))
         return launch.record(code.address, located)
-
-    def run(self, slots: bytes) -> None:
-        """Run the kernels on one call's memory."""
-        self._team.run(self._address, slots)
 
 
 def _tiles(launches: dict[int, Launch], estimate: Estimate, threads: int) -> list[list[tuple[int, int, int]]]:

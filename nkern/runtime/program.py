@@ -78,7 +78,12 @@ class Program:
         self._has_effects = bool(self._copied or self._twins or self._assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
+        # As for most of `kernels`, the arguments may be the inputs, and the outputs the results, just as they are.
+        is_direct = solo and not (self._has_effects or self._exports or self._tape.entries)
         self._gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
+        self._takes_arrays = (
+            is_direct and self._gives_outputs and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
+        )
 
     @functools.cached_property
     def _executable(self) -> Executable:
@@ -94,6 +99,8 @@ class Program:
     def run(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
         executable = self._executable
+        if self._takes_arrays:
+            return executable.run(leaves, (), [], out)
         if self.captured:
             leaves = leaves + self.captured
         numbers = self._tape.replay(leaves) if self._tape.entries else ()

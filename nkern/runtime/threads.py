@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Callable
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import runner
@@ -25,7 +26,7 @@ class Team:
         self._size = size
         self._runner = load(runner.Runner(memory.DATA_OFFSET), host_target())
         self._worker = load(runner.Worker(memory.DATA_OFFSET), host_target())
-        self._run = ctypes.CFUNCTYPE(None, _WORD, ctypes.c_char_p, _WORD)(self._runner.address)
+        self._run = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.c_char_p)(self._runner.address)
         self._disband()
         # A forked child has none of its parent's workers.
         os.register_at_fork(after_in_child=self._disband)
@@ -33,7 +34,7 @@ class Team:
     def _disband(self) -> None:
         self._state = memory.empty((runner.team_bytes(self._size) // 8,), dtypes.int64)
         self._state[0], self._state[1:] = self._size, 0
-        self._address = memory.address(self._state)
+        self._address = _WORD(memory.address(self._state))
         # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
         self._busy = threading.Lock()
@@ -43,15 +44,22 @@ class Team:
             for thread in range(1, self._size)
         ]
 
-    def run(self, stretch: int, slots: bytes) -> None:
-        """Run the records at an address."""
-        if self._size == 1 or not self._busy.acquire(False):
-            self._run(stretch, slots, None)
+    def starter(self, stretch: int) -> Callable[[bytes], None]:
+        """Return what runs the records at an address, given a call's slots."""
+        return (
+            functools.partial(self._run, None, _WORD(stretch))
+            if self._size == 1
+            else functools.partial(self._lead, _WORD(stretch))
+        )
+
+    def _lead(self, stretch: ctypes.c_void_p, slots: bytes) -> None:
+        if not self._busy.acquire(False):
+            self._run(None, stretch, slots)
             return
         try:
             while self._alarms:
                 self._alarms.pop()()
-            self._run(stretch, slots, self._address)
+            self._run(self._address, stretch, slots)
         finally:
             self._busy.release()
 

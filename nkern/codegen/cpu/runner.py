@@ -52,7 +52,7 @@ def team_bytes(threads: int) -> int:
 
 @dataclass(frozen=True)
 class Runner:
-    """Determines `run(stretch, slots, team)`. With a null team it runs alone.
+    """Determines `run(team, stretch, slots)`. With a null team it runs alone.
 
     A stretch is the number of its records, the scratch bytes for each thread, and the records. Slots that locate
     arrays hold the addresses of objects, in which `data_offset` is the offset of the address of the data.
@@ -63,7 +63,7 @@ class Runner:
     def emit(self, target: Target) -> Any:
         """Return the module."""
         e = Emitter(target, "ppp")
-        stretch, slots, team = e.arguments
+        team, stretch, slots = e.arguments
         has_team, position = team.as_int().differs(0), Variable(e.int(2))
         run_tiles = _tile_runner(e, self.data_offset)
         with e.when(has_team):
