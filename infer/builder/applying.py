@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nkern.infer import dtypes
 from nkern.infer.builder.catalogue import OpType
-from nkern.infer.builder.entries import Content, JobTensor
+from nkern.infer.builder.entries import Content, JobTensor, Reference
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, PlacementError, ShapeError
 from nkern.infer.inference import refuse_transfer
 from nkern.infer.job.arithmetic import moved
@@ -19,6 +21,27 @@ from nkern.infer.spec import TensorSpec, joined_cuts
 
 # Each rank's content, and the placement on which they are mirrored, if they are.
 Made = tuple[list[Content], Placement | None]
+
+
+def operands(kind: OpType, inputs: Sequence[Any], find: Callable[[Reference], JobTensor]) -> list[Any]:
+    """Return a tensor, a number or None for each of an op's inputs."""
+    slots = ("x",) * max(len(inputs), 1) if kind.inputs == ("*",) else kind.inputs
+    if not sum(not slot.endswith("?") for slot in slots) <= len(inputs) <= len(slots):
+        wanted = ", ".join(kind.inputs).replace("*", "one or more") or "none"
+        raise JobError(f"{kind.name} was given {len(inputs)} inputs.", f"Its inputs are: {wanted}.", "input_count")
+    scalars = getattr(kind._function, "scalar_positions", ())
+    found: list[Any] = []
+    for at, slot in enumerate(slots):
+        x: Any = inputs[at] if at < len(inputs) else None
+        x = x.item() if isinstance(x, np.generic) else x
+        is_plain = (x is None and slot.endswith("?")) or (at in scalars and isinstance(x, int | float))
+        if not is_plain and not isinstance(x, Reference):
+            fix = "Pass a tensor of this job, or its name. An array is fed to an input op."
+            raise ArgumentTypeError(f"the input {slot.rstrip('?')} is a {type(x).__name__}.", fix)
+        found.append(x if is_plain else find(x))
+    if slots and not any(isinstance(x, JobTensor) for x in found):
+        raise ArgumentTypeError("at least one input must be a tensor.")
+    return found
 
 
 def source(graph: Graph, config: OpConfig, position: int) -> Made:

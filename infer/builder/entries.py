@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from nkern.infer.arguments import Shape
-from nkern.infer.dtypes import DType
 from nkern.infer.errors import JobError, TracingError
 from nkern.infer.job.graph import Value
+from nkern.infer.job.operators import Described
 from nkern.infer.memory_types import DEVICE, HOST, MemoryTypes
 from nkern.infer.placement import Placement
-from nkern.infer.sbp import SBP, B
+from nkern.infer.sbp import B
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 
@@ -26,7 +25,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[["JobTensor", Any]
     return lambda self, other: self._job.add_op(name, [other, self] if reflected else [self, other]).output
 
 
-class JobTensor:
+class JobTensor(Described):
     """A tensor in a job, as its op produced it. Arithmetic, comparisons and `@` add ops.
 
     Attributes:
@@ -56,7 +55,7 @@ class JobTensor:
         return [x for content in self._contents for x in (content if isinstance(content, list) else [content])]
 
     @property
-    def spec(self) -> TensorSpec:
+    def spec(self) -> TensorSpec:  # type: ignore[override]
         """Its description. The static shape of a list or a mirrored tensor is the bound of its items or parts."""
         values = self._values
         if not self.is_list and not self.is_mirrored:
@@ -65,16 +64,6 @@ class JobTensor:
         sbp = first.sbp if not self.is_mirrored and all(x.sbp == first.sbp for x in values) else B
         bound = TensorSpec.create(shape, first.dtype, self.placement, sbp, self.is_mirrored)
         return replace(bound, batch_axis=first.batch_axis, boxing_disabled=any(x.spec.boxing_disabled for x in values))
-
-    @property
-    def shape(self) -> Shape:
-        """The shape of the whole, or the static shape."""
-        return self.spec.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements."""
-        return self.spec.dtype
 
     @property
     def placement(self) -> Placement:
@@ -86,11 +75,6 @@ class JobTensor:
     def memory_type(self) -> str:
         """ "device", or "host" if it is on "cpu" or its op keeps it on the host."""
         return DEVICE if self._values[0].placement.device == "cuda" else HOST
-
-    @property
-    def sbp(self) -> tuple[SBP, ...]:
-        """How it lies along each mesh axis."""
-        return self.spec.sbp
 
     @property
     def split_axis(self) -> int | None:
@@ -201,3 +185,6 @@ class JobOp:
     def __repr__(self) -> str:
         arguments = itertools.chain(map(repr, self.inputs), (f"{key}={x!r}" for key, x in self.config.attributes))
         return f"JobOp({self.name!r} = {self.type}({', '.join(arguments)}))"
+
+
+Reference = str | JobTensor | JobOp

@@ -1,25 +1,21 @@
 """The job: named ops, inferred as they are added, that can be checked, planned, stored and launched."""
 
-import collections
 import math
 import numbers
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Self
 
 from nkern.infer import dtypes, environment
 from nkern.infer.arguments import as_int
-from nkern.infer.builder import applying, homes, naming, structure, training
+from nkern.infer.builder import applying, homes, structure, training
 from nkern.infer.builder.catalogue import OpType, complete_config, find_type
-from nkern.infer.builder.entries import JobOp, JobTensor
+from nkern.infer.builder.entries import JobOp, JobTensor, Reference
+from nkern.infer.builder.naming import Argument, Names
 from nkern.infer.builder.training import TrainConfig
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
-from nkern.infer.job.graph import Graph, Leaf, Value
-from nkern.infer.job.numbers import Number
+from nkern.infer.job.graph import Graph, Value
 from nkern.infer.job.optimizers import Optimizer, check_rate
 from nkern.infer.memory_types import MemoryTypes
 from nkern.infer.placement import Placement
@@ -31,18 +27,8 @@ from nkern.infer.signature import OpConfig
 if TYPE_CHECKING:
     from nkern.infer.plan.plan import Plan
 
-Reference = str | JobTensor | JobOp
-
-_NAME = re.compile(r"([^/]+/[^/@#]+)(?:@([0-9]{1,9}))?(?:#([0-9]{1,9}))?")
 
 registry: dict[str, "Job"] = {}
-
-
-class Argument(NamedTuple):
-    """What a launch can feed by name, and what it has if it is not fed."""
-
-    name: str
-    default: Any = None
 
 
 class Job:
@@ -67,12 +53,7 @@ class Job:
     def _start(self, name: str, graph: Graph) -> None:
         self.name, self._graph, self.is_complete = name, graph, False
         self.train_config: TrainConfig | None = None
-        self._ops: dict[str, JobOp] = {}
-        self._tensors: dict[str, JobTensor] = {}
-        # For each value so far, the name of its tensor, or else of its op's first.
-        self._names: dict[Value, str] = {}
-        self._counts = collections.Counter[str]()
-        self._arguments = [Argument(""), Argument("")]
+        self._names = Names(self, graph)
         self._outputs: tuple[str, ...] = ()
         self._callbacks: dict[str, Callable[[Any], object]] = {}
         self._watched: list[tuple[JobOp, JobTensor]] = []
@@ -88,11 +69,11 @@ class Job:
         """Return the complete job of a graph that `jit` has filled. It is not one of `jobs()`."""
         job = object.__new__(cls)
         job._start(name, graph)
-        job._arguments = list(arguments)
-        job._adopt("traced", [value for _, value in outputs])
+        job._names.arguments = list(arguments)
+        job._names.adopt("traced", [value for _, value in outputs])
         for label, value in outputs:
             graph.begin("output", value.line)
-            job._outputs += (job._derive(label, JobTensor(job, "", [graph.alias(value)]), origin="traced").name,)
+            job._outputs += (job._names.derive(label, JobTensor(job, "", [graph.alias(value)]), origin="traced").name,)
         job.is_complete = True
         return job
 
@@ -115,7 +96,7 @@ class Job:
     @property
     def ops(self) -> Mapping[str, JobOp]:
         """Its ops by name, in order."""
-        return MappingProxyType(self._ops)
+        return MappingProxyType(self._names.ops)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -125,9 +106,9 @@ class Job:
     @located
     def op(self, name: str) -> JobOp:
         """Return the op with this name."""
-        if not isinstance(name, str) or name not in self._ops:
+        if not isinstance(name, str) or name not in self._names.ops:
             raise JobError(f"the job {self.name!r} has no op {name!r:.80}.", kind="op_not_found")
-        return self._ops[name]
+        return self._names.ops[name]
 
     @located
     def tensor(self, name: Reference) -> JobTensor:
@@ -137,16 +118,7 @@ class Job:
             if tensor._job is not self:
                 raise JobError(f"{tensor.name} belongs to the job {tensor._job.name!r}.", kind="tensor_not_found")
             return tensor
-        match = _NAME.fullmatch(name) if isinstance(name, str) else None
-        if match is None:
-            raise JobError(f"{name!r:.80} does not name a tensor.", 'Write "op/output", as in "x/out".', "bad_name")
-        found = self._tensors.get(match[1])
-        for group, among in ((2, "parts"), (3, "items")):
-            if found is not None and match[group]:
-                found = next((x for x in getattr(found, among) if x.name == name[: match.end(group)]), None)
-        if found is None:
-            raise JobError(f"the job {self.name!r} has no tensor {name!r:.80}.", kind="tensor_not_found")
-        return found
+        return self._names.find(name)
 
     def add_op(self, op: str | OpConfig, inputs: Any = (), /, name: str | None = None, **attributes: Any) -> JobOp:
         """Add an op of one of `op_types()`, and infer it. If that raises, the job is as it was.
@@ -158,7 +130,7 @@ class Job:
         kind, scope = op.op if isinstance(op, OpConfig) else op, entered.get()
         prefix, inputs = scope.prefix if scope else "", inputs if isinstance(inputs, list | tuple) else [inputs]
         if name is None or isinstance(name, str):
-            name = self._free_name(f"{prefix}{kind}") if name is None else name and prefix + name
+            name = self._names.free_name(f"{prefix}{kind}") if name is None else name and prefix + name
         return self._add(op, inputs, name, attributes, "added")
 
     def _add(
@@ -169,9 +141,9 @@ class Job:
         resolved: dict[Value, Any] = {}
         try:
             self._check_open()
-            self._check_name(name)
+            self._names.check_name(name)
             config = complete_config.__wrapped__(op, **attributes)  # type: ignore[attr-defined]
-            operands += self._operands(kind := find_type(config.op), inputs)
+            operands += applying.operands(kind := find_type(config.op), inputs, self.tensor)
             resolved = {x: x.resolved for y in operands if isinstance(y, JobTensor) for x in y._values}
             graph.begin(name, line or user_line())
             outputs, placement, types = self._made(kind, config, operands)
@@ -184,21 +156,10 @@ class Job:
                 error.locate(str(name)[:80], [repr(x) for x in operands if x is not None])
             raise
         if kind.name in ("input", "variable"):
-            self._add_argument(name, config.get("initial"))
+            self._names.add_argument(name, config.get("initial"))
         names = tuple(x.name if isinstance(x, JobTensor) else x for x in operands)
-        return self._enter(
-            JobOp(
-                name,
-                config,
-                names,
-                tuple(outputs),
-                placement,
-                graph.call.line,
-                origin,
-                graph.values[before[0] :],
-                types,
-            )
-        )
+        place = (placement, graph.call.line, origin, graph.values[before[0] :])
+        return self._names.enter(JobOp(name, config, names, tuple(outputs), *place, types))
 
     def _made(
         self, kind: OpType, config: OpConfig, operands: Sequence[Any]
@@ -206,96 +167,19 @@ class Job:
         """Add an op's primitives, and return its outputs, where it runs, and its memory types."""
         types = homes.memory_types(kind, config, operands, [])
         if kind.cpu_only:
-            self._check_unwatched(kind.name, operands[0].name)
+            self._names.check_unwatched(kind.name, operands[0].name)
             return [], operands[0].placement.on("cpu"), types
         if operands:
             output = JobTensor(self, "", *applying.apply(kind, config, homes.brought(operands, types.inputs)))
         else:
-            output = JobTensor(self, "", *applying.source(self._graph, config, len(self._arguments)))
+            output = JobTensor(self, "", *applying.source(self._graph, config, len(self._names.arguments)))
         placement, types = output.placement, homes.memory_types(kind, config, operands, [output])
         home = config.get("placement") or next(x for x in operands if isinstance(x, JobTensor)).placement
         return [homes.settled(output, types.outputs, home.device == "cuda")], placement, types
 
-    def _operands(self, kind: OpType, inputs: Sequence[Any]) -> list[Any]:
-        slots = ("x",) * max(len(inputs), 1) if kind.inputs == ("*",) else kind.inputs
-        if not sum(not slot.endswith("?") for slot in slots) <= len(inputs) <= len(slots):
-            wanted = ", ".join(kind.inputs).replace("*", "one or more") or "none"
-            raise JobError(f"{kind.name} was given {len(inputs)} inputs.", f"Its inputs are: {wanted}.", "input_count")
-        scalars = getattr(kind._function, "scalar_positions", ())
-        operands: list[Any] = []
-        for at, slot in enumerate(slots):
-            x: Any = inputs[at] if at < len(inputs) else None
-            x = x.item() if isinstance(x, np.generic) else x
-            is_plain = (x is None and slot.endswith("?")) or (at in scalars and isinstance(x, int | float))
-            if not is_plain and not isinstance(x, Reference):
-                fix = "Pass a tensor of this job, or its name. An array is fed to an input op."
-                raise ArgumentTypeError(f"the input {slot.rstrip('?')} is a {type(x).__name__}.", fix)
-            operands.append(x if is_plain else self.tensor(x))
-        if slots and not any(isinstance(x, JobTensor) for x in operands):
-            raise ArgumentTypeError("at least one input must be a tensor.")
-        return operands
-
     def _check_open(self) -> None:
         if self.is_complete:
             raise JobError(f"the job {self.name!r} is complete, and cannot change.", "Build another.", "job_complete")
-
-    def _check_name(self, name: Any) -> None:
-        if not isinstance(name, str) or not name or "/" in name:
-            raise JobError(f"{name!r:.80} cannot name an op.", 'Pass some text without "/".', "bad_name")
-        if name in self._ops:
-            raise JobError(f"the op at {self._ops[name].line} has this name.", "Choose another.", "op_name_exists")
-
-    def _add_argument(self, name: str, default: Any = None) -> int:
-        self._arguments.append(Argument(name, default))
-        return len(self._arguments) - 1
-
-    def _check_unwatched(self, kind: str, tensor: str) -> None:
-        if self._counts[key := f"/{kind} {tensor}"]:
-            raise JobError(f"{tensor} already has a {kind} op.", "Call both functions from one.", "watcher_exists")
-        self._counts[key] += 1
-
-    def _free_name(self, stem: str, is_numbered: bool = True) -> str:
-        name = stem = stem.replace("/", ".")
-        while name in self._ops or (is_numbered and name == stem):
-            name = f"{stem}_{self._counts[stem]}"
-            self._counts[stem] += 1
-        return name
-
-    def _enter(self, op: JobOp) -> JobOp:
-        self._ops[op.name] = op
-        self._names.update(dict.fromkeys(op._values, f"{op.name}/out"))
-        for index, tensor in enumerate(op.outputs):
-            tensor.name = f"{op.name}/out{index or ''}"
-            self._tensors[tensor.name] = tensor
-            self._names.update(dict.fromkeys(tensor._values, tensor.name))
-        return op
-
-    def _adopt(self, origin: str, wanted: Iterable[Value]) -> None:
-        """Make an op of each call that has added values since the last op."""
-        for values, outputs in naming.calls(self._graph.values[len(self._names) :], set(wanted)):
-            first, name = values[0], ""
-            source = self._graph.sources[first.config["index"]] if first.config.op == "input" else None
-            if isinstance(source, Number) and (entry := self._graph.tape.entries[source.index])[0] is None:
-                source = Leaf(entry[1][0])
-            if isinstance(source, Leaf):
-                name = self._arguments[source.position].name
-            config = OpConfig.of("input") if first.config.op == "input" else naming.config_of(first)
-            name = self._free_name(name or f"{first.call.prefix if first.call else ''}{config.op}", not name)
-            self._wrap(name, config, values, [JobTensor(self, "", [x]) for x in outputs], origin)
-
-    def _derive(self, name: str, *outputs: JobTensor, origin: str = "derived") -> JobTensor:
-        """Make one op of the values that were added since the last."""
-        values = self._graph.values[len(self._names) :]
-        return self._wrap(
-            self._free_name(name, False), OpConfig.of(self._graph.call.label), values, outputs, origin
-        ).output
-
-    def _wrap(
-        self, name: str, config: OpConfig, values: Sequence[Value], outputs: Sequence[JobTensor], origin: str
-    ) -> JobOp:
-        inputs = tuple(dict.fromkeys(self._names[x] for value in values for x in value.inputs if x in self._names))
-        place = (outputs[0].placement, values[-1].line, origin, values)
-        return self._enter(JobOp(name, config, inputs, tuple(outputs), *place))
 
     @located
     def train(
@@ -332,7 +216,11 @@ class Job:
         if not callable(callback):
             raise ArgumentTypeError(f"{callback!r:.60} is not a function.")
         kind, name = "watch_gradient" if gradient else "watch", self.tensor(tensor).name
-        found = [op for op in self._ops.values() if (op.type, op.inputs) == (kind, (name,))] if self.is_complete else []
+        found = (
+            [op for op in self._names.ops.values() if (op.type, op.inputs) == (kind, (name,))]
+            if self.is_complete
+            else []
+        )
         op = found[0] if found else self.add_op(kind, [name])
         self._callbacks[op.name] = callback
         return op
@@ -340,7 +228,7 @@ class Job:
     @located
     def check(self) -> None:
         """Raise if it could not be completed: if it is empty, or if a gradient that it needs does not exist."""
-        if not self._ops:
+        if not self._names.ops:
             raise JobError(f"the job {self.name!r} has no ops.", kind="job_empty")
         training.targets(self)
 
@@ -352,18 +240,27 @@ class Job:
         self._check_open()
         self.check()
         if outputs is None:
-            ops = [op for op in self._ops.values() if op.inputs and op.outputs]
+            ops = [op for op in self._names.ops.values() if op.inputs and op.outputs]
             read = {x.partition("/")[0] for op in ops for x in op.inputs if isinstance(x, str)}
             loss = self.train_config and self.train_config.loss
             outputs = [op.output for op in ops if op.name not in read or op.output.name == loss]
         names = tuple(x.name for x in self._listed(outputs))
         if self.train_config is not None:
-            training.add_training(self, self.train_config)
-        for op in [op for op in self._ops.values() if op.memory_types and not op.outputs]:
+            self._add_training(self.train_config)
+        for op in [op for op in self._names.ops.values() if op.memory_types and not op.outputs]:
             self._graph.begin(op.name, op.line)
             seen = (self.tensor if op.type == "watch" else self.gradient)(str(op.inputs[0]))
             self._watched.append((op, homes.brought([seen], op.memory_types.inputs)[0]))  # type: ignore[union-attr]
         self._outputs, self.is_complete = names, True
+
+    def _add_training(self, config: TrainConfig) -> None:
+        before, names = (len(self._graph.values), len(self._graph.sources)), self._names.copy()
+        try:
+            training.add_training(self, config)
+        except BaseException:
+            del self._graph.values[before[0] :], self._graph.sources[before[1] :]
+            self._names, self._gradients, self._updates = names, {}, {}
+            raise
 
     def _listed(self, tensors: Any) -> list[JobTensor]:
         return [self.tensor(x) for x in (tensors if isinstance(tensors, list | tuple) else [tensors])]
@@ -459,7 +356,7 @@ class Job:
         return structure.to_dot(self)
 
     def __repr__(self) -> str:
-        return f"Job({self.name!r}: {len(self._ops)} ops, {'complete' if self.is_complete else 'open'})"
+        return f"Job({self.name!r}: {len(self._names.ops)} ops, {'complete' if self.is_complete else 'open'})"
 
 
 def jobs() -> dict[str, Job]:

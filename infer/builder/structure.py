@@ -53,7 +53,7 @@ def to_json(job: "Job") -> str:
                 {
                     "op": x.config.op,
                     "attributes": {key: encoded(item) for key, item in x.config.attributes},
-                    "inputs": [own.get(y, job._names[y]) for y in x.inputs],
+                    "inputs": [own.get(y, job._names.of_values[y]) for y in x.inputs],
                 }
                 for x in op._values
             ]
@@ -119,16 +119,16 @@ def _among(x: Any, options: Any, field: str) -> Any:
 
 def _retrace(job: "Job", op: dict[str, Any], attributes: dict[str, Any], decoded: Any) -> None:
     graph, values = job._graph, list[Value]()
-    job._check_name(op["name"])
+    job._names.check_name(op["name"])
     graph.begin(str(op["type"]), str(op["line"]))
     for primitive in op["primitives"]:
         inputs = [job.tensor(x)._values[0] if isinstance(x, str) else values[x] for x in primitive["inputs"]]
         own = {key: decoded(x) for key, x in primitive["attributes"].items()}
         if primitive["op"] == "input":
-            values.append(graph.input(own["spec"], Leaf(job._add_argument(op["name"]))))
+            values.append(graph.input(own["spec"], Leaf(job._names.add_argument(op["name"]))))
         else:
             values.append(graph.add(primitive["op"], inputs, **own))
-    job._wrap(
+    job._names.wrap(
         op["name"],
         OpConfig.of(graph.call.label, **attributes),
         values,

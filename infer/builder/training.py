@@ -52,14 +52,14 @@ def targets(job: "Job") -> tuple[list[JobOp], list[JobTensor]]:
 def add_training(job: "Job", config: TrainConfig) -> None:
     """Add "name.gradient" for each target; and for each variable its moments, "name.update" and theirs."""
     graph, (trained, watched) = job._graph, targets(job)
-    job._arguments[STEP] = job._arguments[STEP]._replace(name=job._free_name("train.step", False))
+    job._names.arguments[STEP] = job._names.arguments[STEP]._replace(name=job._names.free_name("train.step", False))
     step, rate = graph.tape.argument(STEP, 1), graph.tape.argument(RATE, 1.0)
     tensors = {x.name: x for x in (*(op.output for op in trained), *watched)}
     values, (loss,) = [x for tensor in tensors.values() for x in tensor._values], job.tensor(config.loss)._values
     graph.begin("loss_scale", loss.line)
     seed = graph.scalar(config.loss_scale, loss.dtype, loss.placement)
     found = dict(zip(values, gradients.gradients(loss, seed, values), strict=True))
-    job._adopt("derived", [x for x in found.values() if x is not None])
+    job._names.adopt("derived", [x for x in found.values() if x is not None])
 
     def unscaled(x: Value) -> Value:
         g = found[x]
@@ -69,11 +69,11 @@ def add_training(job: "Job", config: TrainConfig) -> None:
     for name, tensor in tensors.items():
         graph.begin("gradient", tensor._values[0].line)
         made = tensor._mapped("", unscaled)
-        job._gradients[name] = job._derive(f"{name.replace('/out', '').replace('/', '.')}.gradient", made)
+        job._gradients[name] = job._names.derive(f"{name.replace('/out', '').replace('/', '.')}.gradient", made)
     for op in trained:
         like = {**op.attributes, "dtype": dtypes.widened(op.output.dtype), "initial": 0.0, "trainable": False}
         moments = [
-            job._add("variable", (), job._free_name(f"{op.name}.{x}", False), like, "derived", op.line)
+            job._add("variable", (), job._names.free_name(f"{op.name}.{x}", False), like, "derived", op.line)
             for x in config.optimizer._moments
         ]
         graph.begin(type(config.optimizer).__name__, op.line)
@@ -81,7 +81,7 @@ def add_training(job: "Job", config: TrainConfig) -> None:
         columns = zip(job._gradients[op.output.name]._values, *(x._values for x in olds), strict=True)
         rows = [updated(config.optimizer, rate, step, p, g, kept) for g, p, *kept in columns]
         news = [JobTensor(job, "", column, op.output._mirrored_on) for column in zip(*rows, strict=True)]
-        job._derive(f"{op.name}.update", *news)
+        job._names.derive(f"{op.name}.update", *news)
         job._updates.update(
             pair for x, y in zip(olds, news, strict=True) for pair in zip(x._values, y._values, strict=True)
         )

@@ -36,21 +36,12 @@ def _pair(name: str) -> tuple[_Method, _Method]:
     return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
 
 
-class Operators:
-    """A subclass supplies `spec`, and `_call` to apply a function of values."""
+class Described:
+    """What a `spec` says of a tensor."""
 
     __slots__ = ()
-    # Makes NumPy's operators defer to ours, and its ufuncs refuse rather than gather.
-    __array_ufunc__ = None
 
     spec: TensorSpec
-
-    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
-        raise NotImplementedError
-
-    def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Self:
-        result: Self = self._call(name, function, (self,), *static)
-        return result
 
     @property
     def shape(self) -> Shape:
@@ -83,6 +74,21 @@ class Operators:
     def sbp(self) -> tuple[SBP, ...]:
         """How the tensor lies along each mesh axis."""
         return self.spec.sbp
+
+
+class Operators(Described):
+    """A subclass supplies `spec`, and `_call` to apply a function of values."""
+
+    __slots__ = ()
+    # Makes NumPy's operators defer to ours, and its ufuncs refuse rather than gather.
+    __array_ufunc__ = None
+
+    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
+        raise NotImplementedError
+
+    def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Self:
+        result: Self = self._call(name, function, (self,), *static)
+        return result
 
     @property
     def T(self) -> Self:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkern.codegen.cuda.arrays import copied, device_of
-from nkern.infer.builder.job import Argument, Job
+from nkern.infer.builder.job import Job
+from nkern.infer.builder.naming import Argument
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.jit import Signature

@@ -150,7 +150,7 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any, train: bool) -> Future[A
     fed: dict[Value, Tensor] = {}
     for x in [*inputs, *(kept - set(inputs))]:
         if isinstance(source := job._graph.sources[x.config["index"]], Leaf):
-            name, default = job._arguments[source.position]
+            name, default = job._names.arguments[source.position]
             if name in (feeds or ()) or (x not in kept and default is not None):
                 is_mirrored = name in job.ops and job.ops[name].output.is_mirrored
                 fed[x] = (_own_part if is_mirrored else _held)(name, arguments[source.position], x.spec)
@@ -181,7 +181,7 @@ def variables(job: Job) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         tensors = {op.name: op.output for op in _variable_ops(job)}
         found = {name: _result(y, {x: _variable(job, x) for x in y._values}) for name, y in tensors.items()}
-        return found | ({job._arguments[STEP].name: job._state.steps} if job.train_config else {})
+        return found | ({job._names.arguments[STEP].name: job._state.steps} if job.train_config else {})
 
     is_inside = threading.current_thread().name.startswith(_THREAD)
     return read() if is_inside or _is_closed else _submit(job.name, read).result()
@@ -202,14 +202,14 @@ def _inputs(job: Job, wanted: Sequence[Value]) -> list[Value]:
 
 
 def _arguments(job: Job, feeds: Any, rate: Any) -> list[Any]:
-    feeds, names = {} if feeds is None else feeds, {name for name, _ in job._arguments if name}
+    feeds, names = {} if feeds is None else feeds, {name for name, _ in job._names.arguments if name}
     if not isinstance(feeds, Mapping):
         raise ArgumentTypeError(f"feeds is a {type(feeds).__name__}.", "Pass a dict, whose keys are ops' names.")
     for name in feeds.keys() - names:
         raise JobError(
             f"{name!r:.80} is not an input or a variable.", f"They are {sorted(names)[:20]}.", "op_not_found"
         )
-    arguments = [feeds.get(name, default) for name, default in job._arguments]
+    arguments = [feeds.get(name, default) for name, default in job._names.arguments]
     if job.train_config:
         check_rate("learning_rate", rate := job.train_config.learning_rate if rate is None else rate)
         arguments[RATE] = float(rate)
@@ -255,7 +255,9 @@ def _fitted(x: Value, spec: TensorSpec) -> Value:
 def _variable(job: Job, x: Value) -> Array | None:
     variables, shard = job._state.variables, x.spec.shard(world.rank())
     if x not in variables:
-        initial = dtypes.scalar_array(job._arguments[job._graph.sources[x.config["index"]].position].default, x.dtype)
+        initial = dtypes.scalar_array(
+            job._names.arguments[job._graph.sources[x.config["index"]].position].default, x.dtype
+        )
         variables[x] = shard and copied(np.broadcast_to(initial, shard.shape), x.placement.device)
     if isinstance(variables[x], str):
         raise SpentError(variables[x], "Feed it again.")
@@ -296,7 +298,7 @@ def _run(
     except BaseException:
         for x in live:
             if x.config["index"] in written and inputs[x.config["index"]] is state.variables[x]:
-                state.variables[x] = f"{job._names[x]} was half overwritten by a launch that failed."
+                state.variables[x] = f"{job._names.of_values[x]} was half overwritten by a launch that failed."
         raise
     return shards
 

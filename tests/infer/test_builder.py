@@ -149,6 +149,15 @@ def test_any_attribute_gives_an_op_or_one_of_our_errors_and_a_failure_changes_no
                 assert before == (list(job.ops), len(job._graph.values))
 
 
+def test_a_completion_that_fails_changes_nothing(job):
+    marked = job.add_op("disable_boxing", "w/out").output
+    job.train(job.add_op("sum", job.tensor("x/out") @ marked**2), nk.optim.AdamW())
+    before = job.to_json()
+    with pytest.raises(nk.BoxingError):
+        job.complete()
+    assert job.to_json() == before and job.add_op("exp", "y/out").output.shape == (7, 5)
+
+
 def build_everything(job):
     with nk.scope(prefix='"<b>\\N&amp;\n'):
         m = job.add_op("to_mirrored", job.add_op("split", "y/out", sizes=(2, 3), axis=1))
