@@ -29,8 +29,8 @@ gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
 gpu-check: RUN = $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) -P
 gpu-check:
 	$(RUN) -c "import nkern; nkern.ones(1, placement='cuda')"
-	$(RUN) -m pytest -q tests/cuda --ignore tests/cuda/test_interpreter.py
-	$(RUN) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet
+	$(RUN) -m pytest -q tests/cuda --ignore tests/cuda/test_interpreter.py; tests=$$?; \
+	$(RUN) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet && exit $$tests
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(VENV)/bin/ruff check .

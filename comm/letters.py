@@ -50,7 +50,7 @@ def posting(key: str) -> Gate:
 
     def post(instance: Instance) -> bool:
         letters = engine().letters.setdefault(key, collections.deque())
-        with driver.current(*instance.stream or (None,)):
+        with driver.current(instance.stream):
             letters.append((to_host(instance.read()), instance.line))
         return True
 

@@ -77,8 +77,7 @@ def _move(engine: "Engine", channel: Channel, instance: Instance, in_background:
 
 def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shape, pattern: Pattern, trip: Trip) -> Any:
     """Memory is taken and given back on the caller's stream, which is idle whenever MPI or another stream uses it."""
-    assert instance.stream is not None
-    (stream, gpu), operation, out = instance.stream, instance.operation, cast(Any, instance.out)
+    operation, out = instance.operation, cast(Any, instance.out)
     is_direct = operation.is_direct and len(channel.ranks) > 1
 
     def carry(chunk: Pattern, given: Array, landed: Array) -> None:
@@ -87,13 +86,13 @@ def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shap
         else:
             route.run(chunk, given, landed, trip, operation.algorithm)
 
-    with driver.current(stream, gpu):
+    with driver.current(instance.stream):
         source: Any = instance.source
         source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)
         is_usable = out is not None and out.c_contiguous and not is_direct and not out.overlaps(source)
         target = out if is_usable else DeviceArray.empty(shape, operation.dtype)
         driver.synchronise()
-        with driver.current(_side_stream(gpu, threading.get_ident()), gpu):
+        with driver.current(_side_stream(threading.get_ident())):
             if is_direct:
                 devices.run_direct(pattern, channel.seat, channel.ranks, source, target, trip)
             else:
@@ -108,7 +107,7 @@ def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shap
 
 
 @functools.lru_cache(maxsize=16)
-def _side_stream(gpu: int, thread: int) -> Any:
+def _side_stream(thread: int) -> Any:
     return driver.new_stream()
 
 

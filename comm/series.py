@@ -162,8 +162,7 @@ class Series:
         key = self._full(text, word)
         instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
         if is_aware is not None:
-            gpu = driver.activate()
-            instance.stream = driver.stream(), gpu
+            instance.stream = driver.stream()
         instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
         if text:
             instance.listeners.append(lambda _: self._remember(word))

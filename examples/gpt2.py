@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from tokenizers import Tokenizer
 
 import nkern as nk
 
@@ -42,6 +40,8 @@ def find_model(name: str) -> Path:
 
 
 def read_config(folder: Path) -> Tree:
+    from safetensors import SafetensorError, safe_open
+
     try:
         config: Tree = json.loads((folder / "config.json").read_bytes())
         with safe_open(folder / "model.safetensors", "numpy"):
@@ -63,6 +63,8 @@ def read_config(folder: Path) -> Tree:
 
 def load(folder: Path, config: Tree) -> Tree:
     """Return the weights. Each rank reads only its own heads, hidden units and vocabulary."""
+    from safetensors import safe_open
+
     width, heads = config["n_embd"], config["n_head"]
 
     def read(name: str, index: Any = slice(None)) -> Any:
@@ -162,6 +164,8 @@ class Generator:
 
 
 def main() -> None:
+    from tokenizers import Tokenizer
+
     parser = argparse.ArgumentParser(description="Continue a text with GPT-2.")
     parser.add_argument("prompt")
     parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")

@@ -22,7 +22,12 @@ ON_GPU = DEVICE == "cuda"
 
 def pytest_runtest_setup(item):
     if ON_GPU and item.get_closest_marker("cpu"):
-        pytest.skip("it is about the CPU, or too large for the interpreter")
+        pytest.skip("it is about the CPU")
+    if ON_GPU and item.get_closest_marker("large"):
+        import gpu
+
+        if gpu.start() is gpu.STAND_IN:
+            pytest.skip("it is too large for the interpreter")
 
 
 @pytest.fixture

@@ -69,8 +69,8 @@ class Executable:
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self._homes = homes = Homes(plan)
         self._one_placement, self._threads = len({x.ranks for x in plan.placements}) == 1, threads
-        self._sizes, self._gpu = dict(homes.scratch), driver.activate() if "cuda" in homes.scratch else None
-        self._gpu_constants = None if self._gpu is None else to_device(homes.constants["cuda"])
+        self._sizes, self._on_gpu = dict(homes.scratch), "cuda" in homes.scratch
+        self._gpu_constants = to_device(homes.constants["cuda"]) if self._on_gpu else None
         self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed | None]]()
         self._stretches: list[object] = []
         self._steps = self._bind(plan)
@@ -79,7 +79,7 @@ class Executable:
         self._faults = [fault for step in self._steps for fault in step.faults]
         self._fresh = [kind[:2] for kind in homes.fresh]
         # The commonest plan is one native call that only fills new arrays.
-        is_plain = homes.gives_fresh and self._gpu is None and not homes.shifts and len(self._steps) == 1
+        is_plain = homes.gives_fresh and not self._on_gpu and not homes.shifts and len(self._steps) == 1
         self._only = self._steps[0].action if is_plain and self._steps[0][1:] == ("slots", [], [], []) else None
         self._scratch, self._size = homes.scratch["cpu"], self._sizes["cpu"]
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
@@ -145,11 +145,9 @@ class Executable:
             )
             _give_back(kept)
             return made
-        homes, on_gpu = self._homes, self._gpu is not None
-        if on_gpu and driver.activate() != self._gpu:
-            raise errors.PlacementError(
-                f"this call was made ready for GPU {self._gpu}.", "Use one GPU in each process."
-            )
+        homes, on_gpu = self._homes, self._on_gpu
+        if on_gpu:
+            driver.activate()
         if out is not None and homes.gives_fresh and len(self._fresh) == 1:
             fresh: list[Any] = [out]
         else:

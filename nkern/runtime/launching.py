@@ -230,8 +230,9 @@ def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
         raise DTypeError(f"{name!r} was fed {x.dtype}, but holds {spec.dtype}.", "Cast it with astype.")
     if isinstance(x, Tensor):
         return tape.snapshot(x)
-    if spec.dtype in dtypes.INTEGERS and x.size and isinstance(x, np.ndarray):
-        for end in (x.min(), x.max()):
+    if spec.dtype in dtypes.INTEGERS and x.size and not np.can_cast(x.dtype, spec.dtype):
+        values = x if isinstance(x, np.ndarray) else copied(x, "cpu")
+        for end in (values.min(), values.max()):
             dtypes.scalar_array(int(end), spec.dtype)
     shard = (plain := spec.resolved()).shard(world.rank())
     return Tensor._holding(

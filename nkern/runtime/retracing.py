@@ -48,7 +48,9 @@ class RetraceWatch:
         """Never warn of its traces."""
         self._traces = -sys.maxsize
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():
+            return
         if self._code is not None and self.calls and (last := _used_once.get(self._code, (0, 0)))[0] >= 0:
             signature = hash(tuple(self._last.values()))
             _used_once[self._code] = (last[0] + 1 if self.calls == 1 and signature == last[1] else 0, signature)

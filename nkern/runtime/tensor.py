@@ -225,6 +225,9 @@ class Tensor(Operators):
         if self._is_on_gpu:
             # CuPy cannot say that memory is read-only either.
             shard = shard if options.get("copy") is False else public(memory.copy(cast(Array, self._shard)))
+            # It makes a copy of its own only for the host, and refuses to be asked for any other.
+            if options.get("copy") and (options.get("dl_device") or (2,))[0] != 1:
+                options["copy"] = None
             return shard.__dlpack__(**options)
         return (shard if shares else self.numpy()).__dlpack__(**options)
 

@@ -53,6 +53,9 @@ def plain_array(x: Any) -> Array:
         array = np.asarray(x)
     except Error:
         raise
+    except TypeError as error:
+        fix = "Give a GPU's data as one CuPy array, by cupy.asarray or cupy.stack."
+        raise ArgumentTypeError(f"this {type(x).__name__} cannot be read as an array: {error}", fix) from None
     except ValueError as error:
         raise ShapeError(f"this is not an array: {error}") from None
     if array.dtype == object:

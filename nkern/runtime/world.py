@@ -20,6 +20,7 @@ def rank() -> int:
         # From now on this rank has to answer for itself, whether or not it ever communicates.
         service()
         limit_blas()
+        driver.prefer(next(ranks.index(here.rank) for ranks in here.machines if here.rank in ranks))
     return here.rank
 
 
@@ -49,7 +50,7 @@ def check_placement(placement: Placement) -> None:
             f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
         )
     if placement.device == "cuda" and rank() in placement:
-        driver.claim(next(ranks.index(rank()) for ranks in machines() if rank() in ranks))
+        driver.architecture(driver.activate())
 
 
 def has_gpu() -> bool:

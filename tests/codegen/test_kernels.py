@@ -45,7 +45,7 @@ def test_reductions_keep_special_values(width, rng):
 
 
 @pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
-@pytest.mark.cpu
+@pytest.mark.large
 def test_sums_are_accurate_at_any_length(dtype, target):
     tenth = np.broadcast_to(dtype.type(0.1), (2**23,)).copy()
     for x, axis in [

@@ -55,6 +55,21 @@ def test_tensors_are_values_and_work_in_place(cupy):
     assert address(step(own)) == before
 
 
+@pytest.mark.parametrize("copy", [None, True, False])
+def test_dlpack(copy):
+    assert "dltensor" in repr(nk.ones(3, placement="cuda").__dlpack__(max_version=(1, 0), copy=copy))
+
+
+def test_what_cannot_be_read_or_does_not_fit_is_refused(cupy):
+    with pytest.raises(nk.ArgumentTypeError, match=r"cupy\.stack"):
+        nk.asarray([cupy.asarray(np.ones(2))] * 2, placement="cuda")
+    with nk.scope(nk.Placement("cuda")), infer.Job("narrow") as job:
+        job.add_op("negative", job.add_op("input", name="x", shape=1, dtype="int8").output)
+    job.discard()
+    with pytest.raises(nk.RangeError):
+        job.launch({"x": cupy.asarray(np.array([300]))}).result()
+
+
 def test_work_goes_on_the_current_stream(cupy):
     x, side = nk.ones(5, placement="cuda"), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.get_current_stream().synchronize()

@@ -23,6 +23,7 @@ DESCRIBE = """
         x = functools.reduce(getattr, path.split("."), cupy)
         candidates = [x, x.__init__] if isinstance(x, type) else [x]
         lines = [line.strip() for y in candidates for line in str(y.__doc__).splitlines()]
+        lines += [f"f{inspect.signature(x)}"] if inspect.isfunction(x) else []
         found[path] = x if isinstance(x, int) else lines
     print(json.dumps(found))
 """
@@ -94,3 +95,60 @@ def test_too_little_memory(cupy):
     with pytest.raises(nk.OutOfMemoryError, match=r"could not allocate 1024\.00 GiB: split"):
         nk.ones(2**37, placement="cuda")
     assert float(nk.ones(2, placement="cuda").sum()) == 2
+
+
+def test_too_little_memory_outside_the_pool(cupy, monkeypatch):
+    handle, refusals = cupy.cuda.get_cublas_handle, [1, 2, 3]
+
+    def full():
+        if refusals and refusals.pop():
+            raise RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")
+        return handle()
+
+    monkeypatch.setattr(cupy.cuda, "get_cublas_handle", full)
+    x = nk.ones((4, 4), placement="cuda")
+    with pytest.raises(nk.OutOfMemoryError, match="could not allocate cuBLAS's handle: free"):
+        x @ x
+    assert float((x @ x).max()) == 4
+
+
+@pytest.mark.parametrize(
+    "first, gpus",
+    [
+        ("nk.ones(1, placement='cuda')", [0, 1]),
+        ("cupy.cuda.runtime.setDevice(1); nk.ones(1, placement='cuda')", [1, 1]),
+        ("nk.asarray(cupy.asarray(np.ones((2, 3))).T)", [0, 0]),
+        ("nk.kernels.relu(cupy.asarray(np.ones(3)))", [0, 0]),
+    ],
+    ids=["local rank", "made current", "array", "kernel"],
+)
+def test_a_process_keeps_its_first_gpu(first, gpus, cupy):
+    import gpu
+
+    if cupy is not gpu.STAND_IN:
+        pytest.skip("only the stand-in notes which GPUs were used")
+    source = f"""
+        import sys, threading
+        sys.path.insert(0, {str(ROOT / "tests/support")!r})
+        import gpu, numpy as np, nkern as nk
+        cupy, rank = gpu.start(), nk.rank()
+        {first}
+        x = nk.ones(3, placement="cuda")
+
+        def update():
+            y = x[:]
+            y += 1
+            results.append(float(y.sum()))
+
+        results = []
+        update()
+        (thread := threading.Thread(target=update)).start()
+        thread.join()
+        assert (results, gpu.used) == ([6, 6], {{{gpus}[rank]}}), gpu.used
+        cupy.cuda.runtime.setDevice(1 - {gpus}[rank])
+        try:
+            nk.asarray(cupy.asarray(np.ones(3)))
+        except nk.PlacementError as error:
+            print(error)
+    """
+    assert script(source, 2).stdout.count("but this process is using GPU") == 2

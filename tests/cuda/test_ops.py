@@ -22,11 +22,12 @@ def files(names):
     return [ROOT / f"tests/{name}.py" for name in names]
 
 
-def test_the_op_tests_pass():
+def test_the_op_tests_pass(cupy):
+    selection = "" if hasattr(cupy, "__version__") else SLOW
     env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:40")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(
-            lambda names: run([*PYTEST, "-k", SLOW, *files(names)], env=env, timeout=1500), SUITES.values()
+            lambda names: run([*PYTEST, "-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
         )
     assert all(" passed" in result.stdout for result in results)
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from layouts import assert_matches
+from layouts import address, assert_matches
 
 import nkern as nk
 from nkern import S
@@ -51,12 +51,12 @@ def test_a_new_position_plans_nothing(sbp, target):
 
     jitted, traces = counted(write)
     cache, expected = nk.zeros((8, 3), sbp=sbp), np.zeros((8, 3))
-    home = memory.address(cache.local())
+    home = address(cache)
     for at in (1, 6, 3):
         rows = np.full((2, 3), 10.0 * at)
         assert_matches(jitted(cache, rows, at), write(expected, rows, at))
     assert (len(traces), cache.sbp) == (1, (sbp,))
-    assert sbp is S(0) or not cache.local().size or memory.address(cache.local()) == home
+    assert sbp is S(0) or not cache.local().size or address(cache) == home
     for at in (7, -1, 20):
         with pytest.raises(IndexError, match="wholly inside"):
             jitted(cache, rows, at)

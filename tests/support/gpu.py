@@ -25,8 +25,8 @@ CAPACITY = 2**32
 HAS_COMPILERS = importlib.util.find_spec("numba_cuda") is not None
 
 memory = ptx.Memory()
-# Every launch, as its function's PTX, its blocks and its threads.
-launches = collections.deque(maxlen=4096)
+# There are two GPUs. They share one memory, so this holds each that was current for an allocation or a stream's use.
+used = set()
 _sources, _kernels, _lock, _local = {}, [], threading.RLock(), threading.local()
 _streams = weakref.WeakValueDictionary()
 _pinned = weakref.WeakValueDictionary()
@@ -63,7 +63,16 @@ class Stream:
 _default = Stream()
 
 
+def getDevice():
+    return getattr(_local, "device", 0)
+
+
+def setDevice(device):
+    _local.device = Device(device).id
+
+
 def get_current_stream(device_id=-1):
+    used.add(getDevice())
     return (getattr(_local, "stack", None) or [_default])[-1]
 
 
@@ -79,10 +88,11 @@ class Event:
 
 
 class Device:
-    id, compute_capability = 0, "90"
+    compute_capability = "90"
 
     def __init__(self, device=None):
-        assert device in (None, 0)
+        self.id = getDevice() if device is None else device
+        assert self.id in (0, 1)
 
 
 class UnownedMemory:
@@ -173,7 +183,7 @@ def launchKernel(
     kernel_params,
     extra,
 ):
-    kernel, source = _kernels[f]
+    kernel, _ = _kernels[f]
     assert 0 < grid_dim_x < 2**31 and (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, shared_mem_bytes, extra) == (
         1,
         1,
@@ -186,7 +196,6 @@ def launchKernel(
         ctypes.c_int64.from_address(at).value
         for at in (ctypes.c_int64 * kernel.parameter_count).from_address(kernel_params)
     ]
-    launches.append((source, grid_dim_x, block_dim_x))
     _streams[stream].queue(lambda: kernel.launch(memory, grid_dim_x, block_dim_x, parameters))
 
 
@@ -253,12 +262,12 @@ def gemmStridedBatchedEx(
 class ndarray:
     """As much of CuPy's array as nkern and these tests use."""
 
-    device, __cuda_array_interface__ = Device(), None
+    __cuda_array_interface__ = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
         self.shape, self.dtype, self.size = tuple(shape), np.dtype(dtype), math.prod(shape)
         self.strides = row_major(self.shape, self.dtype) if strides is None else tuple(strides)
-        self.data = memptr or alloc(self.size * self.dtype.itemsize)
+        self.data, self.device = memptr or alloc(self.size * self.dtype.itemsize), Device()
 
     def _memory(self):
         return _view(self.data.ptr, self.shape, self.strides, self.dtype)
@@ -291,6 +300,11 @@ class ndarray:
     def copy(self):
         return asarray(self.get())
 
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if copy and dl_device != (1, 0):
+            raise BufferError("copy=True only supported for copy to CPU.")
+        return self._memory().__dlpack__(max_version=max_version)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
@@ -311,9 +325,9 @@ runtime = _module(
     "runtime",
     memcpyAsync,
     memsetAsync,
-    getDeviceCount=lambda: 1,
-    getDevice=lambda: 0,
-    setDevice=lambda device: Device(device) and None,
+    getDevice,
+    setDevice,
+    getDeviceCount=lambda: 2,
     memcpyDefault=4,
     CUDA_R_32F=0,
     CUDA_R_64F=1,
@@ -343,7 +357,8 @@ cuda = _module(
     cublas=cublas,
     driver=_module("driver", moduleLoadData, moduleGetFunction, launchKernel),
 )
-STAND_IN = _module("cupy", ndarray, asarray, cuda=cuda)
+_pool = types.SimpleNamespace(free_all_blocks=lambda: None)
+STAND_IN = _module("cupy", ndarray, asarray, cuda=cuda, get_default_memory_pool=lambda: _pool)
 
 
 @functools.cache

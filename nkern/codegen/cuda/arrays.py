@@ -39,8 +39,8 @@ class DeviceArray:
     def of(cls, x: Any) -> "DeviceArray":
         """Return a view of a CuPy array, which is then its `base`."""
         (address, device), dtype = driver.described(x), dtypes.as_dtype(x.dtype)
-        if x.size and device != (own := driver.activate()):
-            fix = "Copy it there with cupy.asarray, or make its own GPU current before nkern's first tensor."
+        if device != (own := driver.activate(device)) and x.size:
+            fix = "Copy it there with cupy.asarray, or make its own GPU current before nkern first uses one."
             raise PlacementError(f"the array is on GPU {device}, but this process is using GPU {own}.", fix)
         if any(number % dtype.itemsize for number in (address, *x.strides)):
             raise ArgumentError("a GPU cannot read elements that are not aligned.", "Pass a copy of the array.")
@@ -134,14 +134,13 @@ class DeviceArray:
 def transfer(target: Any, source: Any) -> None:
     """Copy a row-major array between the host and the GPU, and wait: the host's may be changed or read at once."""
     to, of = (x.address if isinstance(x, DeviceArray) else memory.address(x) for x in (target, source))
-    driver.activate()
-    driver.copy(to, of, target.nbytes)
-    driver.synchronise()
+    if target.nbytes:
+        driver.copy(to, of, target.nbytes)
+        driver.synchronise()
 
 
 def to_device(array: Any, dtype: DType | None = None) -> DeviceArray:
     """Return a row-major copy of any array, on the GPU."""
-    driver.activate()
     if isinstance(array, DeviceArray):
         return array.copy(dtype)
     source = array if array.flags.c_contiguous and (dtype or array.dtype) == array.dtype else memory.copy(array, dtype)
@@ -153,7 +152,6 @@ def to_host(array: Any, dtype: DType | None = None) -> Array:
     """Return a row-major copy of any array, on the host."""
     if not isinstance(array, DeviceArray):
         return memory.copy(array, dtype)
-    driver.activate()
     source = array if array.c_contiguous and (dtype or array.dtype) == array.dtype else array.copy(dtype)
     transfer(result := memory.empty(source.shape, source.dtype), source)
     return result

@@ -7,8 +7,8 @@ import importlib.util
 import struct
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -24,8 +24,14 @@ OLDEST = (8, 0)
 _INSTALL = 'pip install "nkern[cuda13]", or "nkern[cuda12]" for a driver older than 580'
 _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
 
-# The GPU of this rank's tensors, once it has any. Until then, work goes to CuPy's current one.
+# How the runtime, the driver and cuBLAS say that there is no room. cuBLAS has the last for a handle that does not fit.
+_FULL = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "STATUS_ALLOC_FAILED", "STATUS_NOT_INITIALIZED")
+
+T = TypeVar("T")
+
+# This process's GPU, from its first use of any, and its rank's number on its machine.
 _own: int | None = None
+_local_rank = 0
 
 
 @functools.cache
@@ -56,19 +62,39 @@ def device_count() -> int:
         return 0
 
 
-def claim(local_rank: int) -> None:
-    """Take the GPU of a local rank. Ranks share GPUs if there are too few."""
+def prefer(local_rank: int) -> None:
+    """Say whose GPU to take if nothing else decides. Ranks share GPUs if there are too few."""
+    global _local_rank
+    _local_rank = local_rank
+
+
+def activate(first: int | None = None) -> int:
+    """Make this process's GPU current on this thread, and return its number.
+
+    The first call chooses it for good: `first`, or one other than 0 that the user made current, or the local rank's.
+    """
     global _own
-    _own = local_rank % _cupy().cuda.runtime.getDeviceCount()
-    architecture(activate())
-
-
-def activate(device: int | None = None) -> int:
-    """Make a GPU current on this thread, by default ours, and return its number."""
     runtime = _cupy().cuda.runtime
-    number: int = device if device is not None else runtime.getDevice() if _own is None else _own
-    runtime.setDevice(number)
-    return number
+    if _own is None:
+        chosen: int = first if first is not None else runtime.getDevice() or _local_rank % runtime.getDeviceCount()
+        _with_room(chosen, "a context", runtime.setDevice, chosen)
+        _own = chosen
+    runtime.setDevice(_own)
+    return _own
+
+
+def _with_room(device: int, what: str, action: Callable[..., T], *arguments: Any) -> T:
+    """Do what allocates outside CuPy's pool, which may be holding free memory."""
+    for is_last in (_own is None, True):
+        try:
+            return action(*arguments)
+        except RuntimeError as error:
+            if not any(status in str(error) for status in _FULL):
+                raise
+        if is_last:
+            break
+        _cupy().get_default_memory_pool().free_all_blocks()
+    raise OutOfMemoryError(f"GPU {device} could not allocate {what}: free some memory, or use more ranks.")
 
 
 @functools.cache
@@ -82,12 +108,12 @@ def architecture(device: int) -> tuple[int, int]:
 
 def allocate(nbytes: int) -> tuple[Any, int]:
     """Return what owns some device memory, and its address."""
-    cuda = _cupy().cuda
+    device = activate()
     try:
-        block = cuda.alloc(nbytes)
+        block = _cupy().cuda.alloc(nbytes)
     except MemoryError:
         raise OutOfMemoryError(
-            f"GPU {activate()} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
+            f"GPU {device} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
             "sbp=nk.S(axis), or free others."
         ) from None
     return block, block.ptr
@@ -95,33 +121,33 @@ def allocate(nbytes: int) -> tuple[Any, int]:
 
 def pinned(nbytes: int) -> Array:
     """Return host bytes that the GPU can copy to and from while the host goes on."""
-    return np.frombuffer(_cupy().cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8, nbytes)
+    block = _with_room(activate(), "pinned host memory", _cupy().cuda.alloc_pinned_memory, max(nbytes, 1))
+    return np.frombuffer(block, np.uint8, nbytes)
 
 
 def stream() -> Any:
-    """Return the current stream."""
+    """Return the current stream of this process's GPU."""
+    activate()
     return _cupy().cuda.get_current_stream()
 
 
 def own_stream() -> Any:
-    """Return the current stream of this rank's GPU, or None if it has taken none."""
-    if _own is None:
-        return None
-    activate()
-    return stream()
+    """Return `stream()`, or None if this process has used no GPU."""
+    return None if _own is None else stream()
 
 
 @contextlib.contextmanager
-def current(stream: Any, device: int | None = None) -> Iterator[None]:
+def current(stream: Any) -> Iterator[None]:
     """Make a stream, and its GPU, current on this thread. None changes nothing."""
     if stream is not None:
-        activate(device)
+        activate()
     with stream or contextlib.nullcontext():
         yield
 
 
 def new_stream() -> Any:
     """Return a stream that waits for no other."""
+    activate()
     return _cupy().cuda.Stream(non_blocking=True)
 
 
@@ -150,9 +176,9 @@ def clear(address: int, nbytes: int) -> None:
 
 
 def load(cubin: bytes, name: str) -> int:
-    """Return a function of a cubin, on the current GPU. It stays loaded, since a launch of it may be queued."""
+    """Return a function of a cubin. It stays loaded, since a launch of it may be queued."""
     driver = _cupy().cuda.driver
-    return int(driver.moduleGetFunction(driver.moduleLoadData(cubin), name))
+    return int(_with_room(activate(), "a kernel", lambda: driver.moduleGetFunction(driver.moduleLoadData(cubin), name)))
 
 
 class _Parameters(threading.local):
@@ -169,7 +195,7 @@ _parameters = _Parameters()
 
 
 def launch(function: int, blocks: int, threads: int, parameters: Sequence[int]) -> None:
-    """Queue a kernel, whose parameters are all int64."""
+    """Queue a kernel, whose parameters are all int64. The caller has activated the GPU."""
     cuda = _cupy().cuda
     struct.pack_into(f"{len(parameters)}q", _parameters.values, 0, *parameters)
     cuda.driver.launchKernel(
@@ -190,7 +216,9 @@ def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, 
     """Queue c = a @ b, for c by rows. cuBLAS reads by columns, so it is asked for b' @ a'."""
     cuda = _cupy().cuda
     try:
-        blas, handle = cuda.cublas, cuda.get_cublas_handle()
+        blas, handle = cuda.cublas, _with_room(activate(), "cuBLAS's handle", cuda.get_cublas_handle)
+    except OutOfMemoryError:
+        raise
     except (ImportError, OSError, RuntimeError) as error:
         raise SetupError(f"cuBLAS cannot be loaded ({error}): {_INSTALL}.") from None
     a, b, c = (
@@ -208,9 +236,8 @@ def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, 
     # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, which CuPy does not name. It leaves TF32 off too.
     blas.setMathMode(handle, 16)
     try:
-        blas.gemmStridedBatchedEx(
-            handle, *turns, n, m, k, one, *b, *a, zero, *c, batch, compute, blas.CUBLAS_GEMM_DEFAULT
-        )
+        arguments = (handle, *turns, n, m, k, one, *b, *a, zero, *c, batch, compute, blas.CUBLAS_GEMM_DEFAULT)
+        _with_room(activate(), "cuBLAS's workspace", blas.gemmStridedBatchedEx, *arguments)
     finally:
         blas.setPointerMode(handle, pointers)
         blas.setMathMode(handle, mathematics)
@@ -230,7 +257,8 @@ def described(x: Any) -> tuple[int, int]:
 def wrapped(owner: Any, address: int, bounds: tuple[int, int], shape: Shape, strides: Shape, dtype: DType) -> Any:
     """Return a CuPy array of memory that lies within `bounds`, and that `owner` keeps alive."""
     cupy = _cupy()
+    device = activate()
     if 0 in shape:
         return cupy.ndarray(shape, dtype)
-    memory = cupy.cuda.UnownedMemory(bounds[0], bounds[1] - bounds[0], owner, activate())
+    memory = cupy.cuda.UnownedMemory(bounds[0], bounds[1] - bounds[0], owner, device)
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - bounds[0]), strides)

@@ -26,7 +26,7 @@ _BODIES, _SCATTERERS = 6, 4096
 
 
 class Queued:
-    """The launches of one step, on the GPU that is current when it is made.
+    """The launches of one step.
 
     Attributes:
         scratch: the bytes that it needs at the address that `scratch_at` places.
