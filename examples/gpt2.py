@@ -56,8 +56,12 @@ def read_config(folder: Path) -> Tree:
         "scale_attn_by_inverse_layer_idx": False,
         "tie_word_embeddings": True,
     }
-    if config.get("model_type") != "gpt2" or any(config.get(key, value) != value for key, value in usual.items()):
+    is_gpt2 = isinstance(config, dict) and config.get("model_type") == "gpt2"
+    if not is_gpt2 or any(config.get(key, value) != value for key, value in usual.items()):
         raise ValueError(f"{folder} does not hold a GPT-2 model with {usual}")
+    for key in ("n_embd", "n_head", "n_layer", "n_positions", "vocab_size", "bos_token_id", "eos_token_id"):
+        if type(config.get(key)) is not int:
+            raise ValueError(f"{folder / 'config.json'} needs a whole number as {key}, not {config.get(key)!r}")
     return config
 
 

@@ -88,6 +88,7 @@ def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
         (lambda folder: None, ["--tokens", 16], "from 1 to 15"),
         (lambda folder: (folder / "tokenizer.json").unlink(), [], "has no tokenizer.json"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), [], "not hold a GPT-2"),
+        (lambda folder: (folder / "config.json").write_text('{"model_type": "gpt2"}'), [], "number as n_embd"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), ["--tokens", 2], "model.safetensors"),
     ],
 )

@@ -134,7 +134,10 @@ def check(seed):
 
 
 def test_random_programs(target):
-    default = "0:400" if target == "numpy" else "0:40" if nk.world_size() > 1 else "0:100"
+    # Ranks take turns on the cores, so more of them run fewer programs, and each count runs its own.
+    size = nk.world_size()
+    count = 400 // size if target == "numpy" else 40 if size > 1 else 100
+    default = f"{400 * (size - 1)}:{400 * (size - 1) + count}"
     for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", default).split(":"))):
         try:
             check(seed)

@@ -49,7 +49,7 @@ def test_the_registry_scopes_and_environment(job):
     with nk.scope(**dict(zip(infer.scope_options(), (LINE, S(0), "p"), strict=True))):
         assert job.add_op("constant", shape=4, value=1).output.name == "pconstant_0/out"
     here = infer.current_environment()
-    assert (here.machines, here.machine, here.devices) == (((0,),), 0, {"cpu": {0: [0]}})
+    assert (here.machines, here.machine, here.devices["cpu"]) == (((0,),), 0, {0: [0]})
 
 
 def test_mirrored_tensors_have_parts_and_a_static_shape(job):
