@@ -247,7 +247,9 @@ def _scaled_rows(
 
         e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
 
-    ahead = select(columns * operand.dtype.itemsize > _AHEAD, _AHEAD // 2, e.int(b.row_stride))
+    # With very few rows, a short distance reads about a tenth faster. With 16 it is a fifth slower.
+    near = select(rows > 4, _AHEAD // 2, e.int(_AHEAD // 8))
+    ahead = select(columns * operand.dtype.itemsize > _AHEAD, near, e.int(b.row_stride))
     length = depth // _STREAMS
     with e.range(0, length) as k:
         add([k + stream * length for stream in range(_STREAMS)])
