@@ -20,11 +20,6 @@ machines.arrange()
 ON_GPU = DEVICE == "cuda"
 
 
-def pytest_collection_modifyitems(items):
-    """The tests that use one core come first, so that `.ci/run` has the other for its own work."""
-    items.sort(key=lambda item: item.path.parent.name in ("comm", "cuda", "tests"))
-
-
 def pytest_runtest_setup(item):
     if ON_GPU and item.get_closest_marker("cpu"):
         pytest.skip("it is about the CPU")
