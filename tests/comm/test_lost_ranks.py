@@ -132,9 +132,15 @@ def test_what_a_sender_changes_after_giving_up_is_not_taken_for_its_message():
             os.kill(os.getpid(), signal.SIGSTOP)
             return requests
 
+        def once_frozen(*arguments):
+            # Any sooner, the receiver could take the whole message before it stops, and the send would succeed.
+            while "(stopped)" not in open(f"/proc/{other}/status").read():
+                time.sleep(0.01)
+            return start(*arguments)
+
+        engine().wire.start = freeze if g.rank else once_frozen
         try:
             if g.rank:
-                engine().wire.start = freeze
                 g.broadcast_recv(x.shape, x.dtype)
             else:
                 g.broadcast_send(x, out=x, timeout=1)
