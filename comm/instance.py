@@ -43,7 +43,7 @@ class Instance:
         key: its whole name, such as `"grads" in group 7`. Instances of one key match first in, first out.
         word: the number by which the express knows that key.
         out: the caller's array for the result.
-        stream: for arrays on a GPU, the caller's stream and that GPU.
+        stream: for arrays on a GPU, the caller's stream.
         is_patient: whether its timeout is the default.
         is_local: whether it only waits for its group to form.
         is_seen: whether the user has had its outcome.
@@ -63,7 +63,7 @@ class Instance:
     is_patient: bool
     gates: list[Gate] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
-    stream: tuple[Any, int] | None = None
+    stream: Any = None
     ticket: int = -1
     stage: Stage = Stage.HELD
     channel: Channel | None = None

@@ -114,16 +114,18 @@ def _side_stream(thread: int) -> Any:
 @contextlib.contextmanager
 def carrying(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> Iterator[Trip]:
     """Give the trip for an instance's transfer, and finish the instance however that ends."""
+    # `report` must not refer to the trip: that cycle would keep the result alive until a garbage collection.
+    transports = set[str]()
 
     def report(has_advanced: bool) -> None:
         if channel.epoch > instance.epoch:
             raise _EpochEndedError
         if has_advanced:
-            allowance = instance.operation.nbytes / _SLOWEST_NETWORK if "mpi" in trip.transports else 0
+            allowance = instance.operation.nbytes / _SLOWEST_NETWORK if "mpi" in transports else 0
             channel.moved_at = time.monotonic() + allowance
 
     wire = engine.wire
-    trip = Trip(wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report)
+    trip = Trip(wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report, transports)
     try:
         yield trip
     except BaseException as error:

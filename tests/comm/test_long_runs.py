@@ -33,6 +33,22 @@ def test_memory_stays_flat(env):
     script(source, 2, env=env, timeout=3000)
 
 
+@TRANSPORTS
+def test_results_are_freed_without_the_garbage_collector(env):
+    source = """
+        import gc, time, weakref
+        g, x = nk.comm.world(), np.ones(2**16)
+        gc.disable()
+        calls = [g.all_reduce, g.all_gather, g.all_to_all, g.reduce_scatter, lambda x: g.all_reduce_async(x).wait()]
+        results = [weakref.ref(call(x)) for call in calls * 2]
+        g.barrier()
+        for _ in range(500):
+            time.sleep(0.01 * any(result() is not None for result in results))
+        assert all(result() is None for result in results), results
+    """
+    script(source, 2, env=env)
+
+
 @pytest.mark.skipif(not IS_LONG, reason="it takes 16 GiB of memory: set NKERN_TEST_LONG=1")
 @TRANSPORTS
 def test_arrays_over_2_gib(env):
