@@ -9,7 +9,7 @@ from nkern.infer.errors import DTypeError, RangeError
 
 DType = np.dtype[Any]
 Array = np.ndarray[Any, Any]
-Scalar = bool | int | float
+Scalar = bool | int | float | complex
 
 bool_: DType = np.dtype("bool")
 int8: DType = np.dtype("int8")
@@ -23,9 +23,11 @@ uint64: DType = np.dtype("uint64")
 float16: DType = np.dtype("float16")
 float32: DType = np.dtype("float32")
 float64: DType = np.dtype("float64")
+complex64: DType = np.dtype("complex64")
+complex128: DType = np.dtype("complex128")
 
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
-SUPPORTED = {dtype: dtype for dtype in (bool_, *INTEGERS, float16, float32, float64)}
+SUPPORTED = {dtype: dtype for dtype in (bool_, *INTEGERS, float16, float32, float64, complex64, complex128)}
 
 
 @functools.cache
@@ -50,19 +52,34 @@ def as_dtype(like: Any) -> DType:
         raise DTypeError(f"{like!r} is not a dtype.", "Pass one such as nk.float32.") from None
     found = bfloat16() if is_bfloat16(dtype) else SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
-        fix = "Convert to bool, an integer type, float16, bfloat16, float32 or float64."
+        fix = "Convert to bool, an integer type, float16, bfloat16, float32, float64, complex64 or complex128."
         raise DTypeError(f"dtype {dtype} is not supported.", fix)
     return found
 
 
 def kind(dtype: DType) -> str:
-    """Return "b", "i", "u" or "f". NumPy's own `kind` does not call bfloat16 a float."""
-    return dtype.kind if dtype.kind in "biu" else "f"
+    """Return "b", "i", "u", "f" or "c". NumPy's own `kind` does not call bfloat16 a float."""
+    return dtype.kind if dtype.kind in "biuc" else "f"
 
 
 def is_float(dtype: DType) -> bool:
     """Return whether `dtype` is one of the four floats."""
     return kind(dtype) == "f"
+
+
+def is_complex(dtype: DType) -> bool:
+    """Return whether `dtype` is complex64 or complex128."""
+    return dtype.kind == "c"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Return whether `dtype` is a float or complex, and so can have a gradient."""
+    return kind(dtype) in "fc"
+
+
+def part(dtype: DType) -> DType:
+    """Return the type of a complex number's two parts, and any other as it is."""
+    return dtype if not is_complex(dtype) else float32 if dtype == complex64 else float64
 
 
 def is_half(dtype: DType) -> bool:
@@ -77,11 +94,11 @@ def widened(dtype: DType) -> DType:
 
 def floating(dtype: DType) -> DType:
     """Return the smallest float that NumPy lets hold `dtype`."""
-    return promote(dtype, float16) if kind(dtype) != "f" else dtype
+    return promote(dtype, float16) if not is_inexact(dtype) else dtype
 
 
 def promote(*operands: DType | type) -> DType:
-    """Promote as NumPy 2 does. The types `bool`, `int` and `float` stand for Python's weak scalars."""
+    """Promote as NumPy 2 does. The types `bool`, `int`, `float` and `complex` stand for Python's weak scalars."""
     strong = {operand for operand in operands if isinstance(operand, np.dtype)}
     weak = [operand(0) for operand in operands if isinstance(operand, type)]
     if not any(map(is_bfloat16, strong)):
@@ -93,6 +110,8 @@ def promote(*operands: DType | type) -> DType:
 
 def identity(op: str, dtype: DType) -> Scalar:
     """Return the value that leaves every other unchanged under a reduction; for a float sum that is -0.0."""
+    if op == "sum" and is_complex(dtype):
+        return complex(-0.0, -0.0)
     if op in ("sum", "prod"):
         return 1 if op == "prod" else -0.0 if kind(dtype) == "f" else 0
     if dtype == bool_:
@@ -104,10 +123,12 @@ def identity(op: str, dtype: DType) -> Scalar:
 
 def scalar_array(value: Any, dtype: DType) -> Array:
     """Return `value` as a 0-d array. An integer that does not fit raises; a float overflows to infinity."""
+    if isinstance(value, complex | np.complexfloating) and not is_complex(dtype) and dtype != bool_:
+        raise DTypeError(f"the number {value} does not fit {dtype}.", "Take its real part, or use a complex dtype.")
     try:
         if dtype in INTEGERS or abs(value) < 6e4:
             return np.array(value, dtype)
         with np.errstate(over="ignore"):
-            return np.array(float(value), dtype)
+            return np.array(value if is_complex(dtype) else float(value), dtype)
     except (OverflowError, ValueError):
         raise RangeError(f"the number {value} does not fit {dtype}.", "Cast the tensor to a wider dtype.") from None

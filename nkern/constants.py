@@ -4,11 +4,27 @@ from math import e, inf, nan, pi
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import bool_ as bool
-from nkern.infer.dtypes import float16, float32, float64, int8, int16, int32, int64, uint8, uint16, uint32, uint64
+from nkern.infer.dtypes import (
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 
 __all__ = [
     "bfloat16",
     "bool",
+    "complex64",
+    "complex128",
     "e",
     "float16",
     "float32",

@@ -41,12 +41,12 @@ def takes(scalars: Sequence[int] = (), none: Sequence[int] = ()) -> Callable[[_F
 
 def is_scalar(x: Any) -> bool:
     """Return whether `x` is a Python scalar or a run-time number."""
-    return isinstance(x, int | float | Number)
+    return isinstance(x, int | float | complex | Number)
 
 
 def type_of(x: Operand) -> DType | type:
     """Return an operand's part in promotion."""
-    return x.type if isinstance(x, Number) else type(x) if isinstance(x, int | float) else x.dtype
+    return x.type if isinstance(x, Number) else type(x) if isinstance(x, int | float | complex) else x.dtype
 
 
 def astype(x: Value, dtype: Any) -> Value:
@@ -62,7 +62,7 @@ def widen(x: Value) -> Value:
 
 def as_value(x: Operand, dtype: DType, beside: Value) -> Value:
     """Return `x` as a value of `dtype`. A scalar goes on the placement of `beside`."""
-    if isinstance(x, int | float | Number):
+    if isinstance(x, int | float | complex | Number):
         return beside.graph.scalar(x, dtype, beside.placement)
     return astype(x, dtype)
 
@@ -123,8 +123,8 @@ def _binary(name: str, a: Operand, b: Operand) -> Value:
 def _non_negative(exponent: Operand, dtype: DType) -> Operand:
     if isinstance(exponent, Number):
         return exponent.tape.apply(_non_negative, exponent, dtype)
-    if isinstance(exponent, int | float | np.generic):
-        if exponent < 0:
+    if isinstance(exponent, int | float | complex | np.generic):
+        if exponent.real < 0:
             raise ArgumentError(_NEGATIVE_POWER.format(exponent), "Cast the base to a float.")
         return exponent
     value = astype(exponent, dtype)
@@ -168,8 +168,8 @@ def _plain(name: str, x: Value) -> Value:
     return apply(name, x.dtype, x)
 
 
-def _floating(name: str, x: Value) -> Value:
-    return apply(name, dtypes.floating(x.dtype), x)
+def _floating(name: str, *operands: Operand) -> Value:
+    return apply(name, dtypes.floating(dtypes.promote(*map(type_of, operands))), *operands)
 
 
 def _rounding(name: str, x: Value) -> Value:
@@ -237,6 +237,7 @@ def _each(function: Callable[..., Value], names: str) -> dict[str, Callable[...,
 UNARY: dict[str, Callable[..., Value]] = {
     **_each(_plain, "negative abs bitwise_invert"),
     **_each(_floating, "sqrt exp expm1 log log1p tanh erf sin cos"),
+    **_each(_floating, "tan asin acos atan sinh cosh asinh acosh atanh log2 log10"),
     **_each(_rounding, "floor ceil trunc round"),
     "positive": lambda x: x,
     "square": lambda x: simple_power(astype(x, dtypes.int8) if x.dtype == dtypes.bool_ else x, 2, int),
@@ -251,6 +252,7 @@ UNARY: dict[str, Callable[..., Value]] = {
 BINARY: dict[str, Callable[..., Value]] = {
     **_each(_binary, "add subtract multiply divide floor_divide remainder pow maximum minimum"),
     **_each(_binary, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"),
+    **_each(_floating, "atan2 hypot nextafter copysign"),
     **_each(_compare, "equal not_equal less less_equal greater greater_equal"),
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }

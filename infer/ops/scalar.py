@@ -1,4 +1,7 @@
-"""The table of scalar ops that `map` applies. Each target gives every entry its own code."""
+"""The table of scalar ops that `map` applies. Each target gives every entry its own code.
+
+An op that takes complex numbers acts on their two parts separately, so the targets see only real ones.
+"""
 
 from dataclasses import dataclass
 
@@ -8,7 +11,7 @@ class ScalarOp:
     """A function of elements.
 
     Attributes:
-        kinds: the kinds of dtype that it takes: "b", "i", "u" and "f". Its operands share one dtype.
+        kinds: the kinds of dtype that it takes: "b", "i", "u", "f" and "c". Its operands share one dtype.
         predicate: whether it gives a bool. Otherwise it gives its operands' dtype.
         linear: whether it takes pending sums and gives one.
         dear: whether a kernel should keep its result rather than compute it twice.
@@ -26,9 +29,9 @@ def _each(names: str, op: ScalarOp) -> dict[str, ScalarOp]:
 
 
 SCALAR_OPS: dict[str, ScalarOp] = {
-    "add": ScalarOp(2, "biuf", linear=True),
-    "subtract": ScalarOp(2, "iuf", linear=True),
-    "negative": ScalarOp(1, "iuf", linear=True),
+    "add": ScalarOp(2, "biufc", linear=True),
+    "subtract": ScalarOp(2, "iufc", linear=True),
+    "negative": ScalarOp(1, "iufc", linear=True),
     "divide": ScalarOp(2, "f"),
     "abs": ScalarOp(1, "biuf"),
     "bitwise_invert": ScalarOp(1, "biu"),
@@ -40,9 +43,15 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     **_each("sqrt floor ceil trunc round", ScalarOp(1, "f")),
     # `ndtr` is the normal distribution function.
     **_each("exp expm1 log log1p tanh erf ndtr sin cos", ScalarOp(1, "f", dear=True)),
+    **_each("tan asin acos atan sinh cosh asinh acosh atanh log2 log10", ScalarOp(1, "f", dear=True)),
+    **_each("atan2 hypot nextafter", ScalarOp(2, "f", dear=True)),
+    "copysign": ScalarOp(2, "f"),
+    # These take a complex number apart, and put one together.
+    **_each("real imag", ScalarOp(1, "c", linear=True)),
+    "complex": ScalarOp(2, "f", linear=True),
     # The first operand of `where` is a bool. `cast` gives the dtype in the op's configuration.
-    "where": ScalarOp(3, "biuf"),
-    "cast": ScalarOp(1, "biuf"),
+    "where": ScalarOp(3, "biufc"),
+    "cast": ScalarOp(1, "biufc"),
     # check(valid, value) gives `value`, and reports it as a fault where `valid` is false.
     "check": ScalarOp(2, "iu"),
 }

@@ -6,6 +6,7 @@ from llvmlite import ir
 
 from nkern.codegen.cpu import polynomials
 from nkern.codegen.ir.vectors import Vec, declared, type_suffix
+from nkern.infer.ops.scalar import SCALAR_OPS
 
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
@@ -16,8 +17,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         if name in ("exp", "log", "tanh", "erf", "ndtr"):
             result: Vec = getattr(polynomials, name)(x)
             return result
-        if name in ("expm1", "log1p", "sin", "cos"):
-            return _library(name, x)
+        if name in SCALAR_OPS and SCALAR_OPS[name].dear:
+            return _library(name, x, *others)
         full_name = f"llvm.{name}.{type_suffix(x.dtype, x.lanes)}"
         return x.like(declared(self, full_name, x.ir.type, [y.ir for y in (x, *others)]))
 
@@ -28,13 +29,13 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         return instruction
 
 
-def _library(name: str, x: Vec) -> Vec:
+def _library(name: str, x: Vec, *others: Vec) -> Vec:
     """Call the C library's function on each lane."""
     name += "f" if x.dtype.itemsize == 4 else ""
     if x.lanes == 1:
-        return x.like(declared(x.builder, name, x.ir.type, [x.ir]))
+        return x.like(declared(x.builder, name, x.ir.type, [y.ir for y in (x, *others)]))
     result = x.ir
     for lane in range(x.lanes):
-        value = declared(x.builder, name, x.ir.type.element, [x.shuffle([lane]).ir])
+        value = declared(x.builder, name, x.ir.type.element, [y.shuffle([lane]).ir for y in (x, *others)])
         result = x.builder.insert_element(result, value, ir.IntType(32)(lane))
     return x.like(result)

@@ -97,4 +97,6 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow", "sin", "cos")},
     **{name: _intrinsic(name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr")},
+    **{name: _intrinsic(name) for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")},
+    **{name: _intrinsic(name) for name in ("log2", "log10", "atan2", "hypot", "nextafter", "copysign")},
 }
