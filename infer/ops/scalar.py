@@ -46,6 +46,10 @@ SCALAR_OPS: dict[str, ScalarOp] = {
     **_each("tan asin acos atan sinh cosh asinh acosh atanh log2 log10", ScalarOp(1, "f", dear=True)),
     **_each("atan2 hypot nextafter", ScalarOp(2, "f", dear=True)),
     "copysign": ScalarOp(2, "f"),
+    # These make random numbers, and give the same bits on every target. The first two take only uint64.
+    "threefry": ScalarOp(2, "u", dear=True),
+    "multiply_high": ScalarOp(2, "u"),
+    **_each("portable_log normal_tail", ScalarOp(1, "f", dear=True)),
     # These take a complex number apart, and put one together.
     **_each("real imag", ScalarOp(1, "c", linear=True)),
     "complex": ScalarOp(2, "f", linear=True),

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen.ir import sampling
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.ops.scalar import SCALAR_OPS
@@ -19,6 +20,7 @@ _SCORES = 2**16
 _erf = np.frompyfunc(math.erf, 1, 1)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in SCALAR_OPS if hasattr(np, name)},
+    **sampling.OPS,
     "cast": lambda x: x,
     "erf": lambda x: np.asarray(_erf(x), np.float64),
     "ndtr": lambda x: (1 + np.asarray(_erf(x.astype(np.float64) * math.sqrt(0.5)), np.float64)) / 2,

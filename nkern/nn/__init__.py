@@ -1,15 +1,23 @@
 """Neural-network functions on tensors, with PyTorch's meanings."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from nkern.infer.arguments import Axes
+from nkern.infer.errors import located
 from nkern.infer.job import nn as composites
+from nkern.infer.job import random
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from nkern.random import Key
 
 __all__ = [
     "attention",
     "cross_entropy",
+    "dropout",
     "embedding",
     "gelu",
     "layer_norm",
@@ -90,3 +98,12 @@ def embedding(ids: Any, table: Any, padding_idx: int | None = None) -> Tensor:
 def cross_entropy(logits: Any, targets: Any, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
     """Return `-log_softmax(logits)` at the integer `targets`, reduced by "mean", "sum" or "none". Classes are last."""
     return call("cross_entropy", composites.cross_entropy, (logits, targets), ignore_index, reduction)
+
+
+@located
+def dropout(x: Any, p: float, key: "Key") -> Tensor:
+    """Return `x` with each element zeroed with probability `p`, and the rest divided by `1 - p`."""
+    # Importing keys loads the library of trees, which nothing else here needs.
+    from nkern.random import bits_of
+
+    return call("dropout", random.dropout, (x, p.item() if isinstance(p, np.generic) else p, bits_of(key)))

@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 
+from nkern.codegen.ir import sampling
 from nkern.codegen.ir.flow import Flow, Variable
 from nkern.codegen.ir.vectors import Vec, matched, select
 
@@ -93,6 +94,7 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
+    **sampling.OPS,
     "cast": lambda x: x,
     "round": _intrinsic("rint"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow", "sin", "cos")},

@@ -168,7 +168,7 @@ def constant(builder: Any, value: Scalar | Sequence[int], dtype: DType, lanes: i
     """Return one value in every lane, or a value for each."""
     if isinstance(value, Sequence):
         return Vec(builder, ir_type(dtype, lanes)(list(value)), dtype, lanes)
-    plain = {"f": float, "b": bool}.get(dtype.kind, int)(value)
+    plain = {"f": float, "b": bool}.get(dtype.kind, int)(value.real)
     return Vec(builder, ir_type(dtype, lanes)(plain if lanes == 1 else [plain] * lanes), dtype, lanes)
 
 

@@ -1,0 +1,172 @@
+"""Random numbers from explicit keys. A key gives the same bits on any layout, rank count and device, eager or jit.
+
+Using a key twice gives related numbers, so make a new one for each draw with `split` or `fold_in`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import optree
+
+from nkern.codegen.ir.sampling import threefry_words
+from nkern.creation import How, ShapeLike, Where
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
+from nkern.infer.job import random as composites
+from nkern.infer.job.arithmetic import takes
+from nkern.infer.job.graph import Value
+from nkern.infer.job.numbers import Number
+from nkern.infer.spec import TensorSpec
+from nkern.runtime.dispatch import call
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import current_trace
+
+__all__ = ["Key", "bernoulli", "categorical", "fold_in", "integers", "key", "normal", "split", "uniform"]
+
+
+@dataclass(frozen=True)
+class Key:
+    """What determines a draw. Make one with `key`, `split` or `fold_in`.
+
+    Attributes:
+        bits: a signed 64-bit integer, and the key's one leaf in a tree. Being a Python number, it belongs to no
+            placement and is a run-time value under `jit`. It is a 0-d tensor only if a tensor went into the key.
+    """
+
+    bits: Any
+
+
+_register: Any = optree.register_pytree_node
+_register(Key, lambda x: ([x.bits], None), lambda _, leaves: Key(*leaves), namespace="nkern")
+
+
+def bits_of(key: Key) -> Any:
+    """Return a key as an operand, refusing what is not a key."""
+    if not isinstance(key, Key):
+        raise ArgumentTypeError(f"{key!r:.60} is not a key.", "Make one from a seed with nk.random.key(seed).")
+    return _number(key.bits)
+
+
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x
+
+
+def _signed(x: Any) -> int:
+    x = as_int(x, "a seed, or what is folded into a key,")
+    if not -(2**63) <= x < 2**64:
+        raise RangeError(f"the number {x} does not fit 64 bits.")
+    return (x + 2**63) % 2**64 - 2**63  # type: ignore[no-any-return]
+
+
+def _plain_block(key: int, counter: Any) -> int:
+    low, high = threefry_words(*(x >> at & 2**32 - 1 for x in (int(key), _signed(counter)) for at in (0, 32)))
+    return _signed(low | high << 32)
+
+
+def _block(name: str, key: Any, counter: Any) -> Any:
+    """Python works out the keys of numbers, so they cost no launch and every rank has them."""
+    if isinstance(counter, Tensor):
+        return call(name, composites.block, (key, counter))
+    if isinstance(key, Tensor):
+        signed = counter.tape.apply(_signed, counter) if isinstance(counter, Number) else _signed(counter)
+        return call(name, composites.block, (key, signed))
+    traced = [x for x in (key, counter) if isinstance(x, Number)]
+    return traced[0].tape.apply(_plain_block, key, counter) if traced else _plain_block(key, counter)
+
+
+@located
+def key(seed: Any) -> Key:
+    """Return the key of an integer of up to 64 bits. Every rank must pass the same."""
+    return Key(_block("key", 0, seed))
+
+
+@located
+def split(key: Key, num: int = 2) -> tuple[Key, ...]:
+    """Return `num` keys that are independent of each other and of `key`."""
+    bits = bits_of(key)
+    if as_int(num, "num") < 0:
+        raise ArgumentError(f"a key cannot be split into {num}.")
+    return tuple(Key(_block("split", bits, composites.SPLIT + index)) for index in range(num))
+
+
+@located
+def fold_in(key: Key, data: Any) -> Key:
+    """Return an independent key for each integer `data`, such as a step's number. It may be a 0-d tensor."""
+    return Key(_block("fold_in", _block("fold_in", bits_of(key), composites.FOLD), data))
+
+
+@takes(scalars=(0, 1, 2), none=(1, 2))
+def _created(key: Any, a: Any, b: Any, draw: Callable[..., Value], count: int, layout: Any, *options: Any) -> Value:
+    return draw(current_trace().graph, TensorSpec.create(*layout), key, *(a, b)[:count], *options)
+
+
+def _create(draw: Callable[..., Value], key: Key, parameters: Sequence[Any], layout: Any, *options: Any) -> Tensor:
+    """Call a composite of up to two parameters, which makes a tensor of a shape, dtype, placement and SBP."""
+    operands = (bits_of(key), *map(_number, parameters), None, None)[:3]
+    return call(draw.__name__, _created, operands, draw, len(parameters), layout, *options)
+
+
+@located
+def uniform(
+    key: Key,
+    shape: ShapeLike = (),
+    dtype: Any = dtypes.float32,
+    placement: Where = None,
+    sbp: How = None,
+    *,
+    low: float = 0.0,
+    high: float = 1.0,
+) -> Tensor:
+    """Return floats spread evenly from `low` up to `high`, which never comes, even by rounding."""
+    is_unit = type(low) in (int, float) and type(high) in (int, float) and (low, high) == (0, 1)
+    if low is None or high is None:
+        raise ArgumentTypeError("low and high must be numbers.")
+    return _create(composites.uniform, key, (None, None) if is_unit else (low, high), (shape, dtype, placement, sbp))
+
+
+@located
+def normal(
+    key: Key, shape: ShapeLike = (), dtype: Any = dtypes.float32, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return floats from the normal distribution of mean 0 and variance 1."""
+    return _create(composites.normal, key, (), (shape, dtype, placement, sbp))
+
+
+@located
+def integers(
+    key: Key, shape: ShapeLike, low: int, high: int, dtype: Any = dtypes.int64, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return integers from `low` up to but not including `high`, each as likely as any other."""
+    is_narrow = isinstance(low, int) and isinstance(high, int) and high - low <= 2**32
+    return _create(composites.integers, key, (low, high), (shape, dtype, placement, sbp), is_narrow)
+
+
+@takes(scalars=(0,))
+def _bernoulli_like(key: Any, p: Value, placement: Where, sbp: How) -> Value:
+    return composites.bernoulli(p.graph, replace(p.spec.resolved().moved(placement, sbp), dtype=dtypes.bool_), key, p)
+
+
+@located
+def bernoulli(
+    key: Key, p: Any = 0.5, shape: ShapeLike | None = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return bools that are true with probability `p`. Without `shape`, they have the shape and layout of `p`."""
+    if p is None:
+        raise ArgumentTypeError("p must be a number or a tensor.")
+    if shape is None and isinstance(p, Tensor):
+        return call("bernoulli", _bernoulli_like, (bits_of(key), p), placement, sbp)
+    shape = (() if isinstance(p, Number) else np.shape(p)) if shape is None else shape
+    placement = p.placement if placement is None and isinstance(p, Tensor) else placement
+    return _create(composites.bernoulli, key, (p,), (shape, dtypes.bool_, placement, sbp))
+
+
+@located
+def categorical(key: Key, logits: Any, axis: int = -1, shape: ShapeLike | None = None) -> Tensor:
+    """Return int64 positions along an axis, each with the probability that `softmax(logits, axis)` gives it.
+
+    There is one for each row of logits, or there are as many as `shape` says, to which the other axes must broadcast.
+    """
+    return call("categorical", composites.categorical, (bits_of(key), logits), axis, shape)
