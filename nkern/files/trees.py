@@ -1,0 +1,156 @@
+"""A tree of tensors and plain values as JSON, and back.
+
+None, bools, ints, finite floats, strings and lists stand for themselves. Anything else is an object with one key.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nkern.codegen.cuda import driver
+from nkern.files.errors import MissingNameError
+from nkern.files.headers import METADATA
+from nkern.infer.errors import ArgumentError, ArgumentTypeError
+from nkern.infer.spec import TensorSpec
+from nkern.runtime.jit import flattener
+from nkern.runtime.tensor import Tensor
+
+Keys = tuple[Any, ...]
+# Called with "tensor", "array" or "scalar", the stored name, and what `like` has in its place or None.
+Leaf = Callable[[str, str, Any], Any]
+
+_MAX_DEPTH = 100
+
+
+class _Branch(NamedTuple):
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def _branch(x: Any) -> _Branch | None:
+    """Take apart whatever `jit` takes for a container."""
+    if x is None or isinstance(x, Tensor | TensorSpec | str | int | float):
+        return None
+    # The first thing that it asks about is `x` itself, and whatever follows is a child.
+    answers = iter([False])
+    flatten: Any = flattener()
+    children, structure = flatten(x, is_leaf=lambda _: next(answers, True))
+    return None if structure.is_leaf() else _Branch(structure.entries(), children, structure.unflatten)
+
+
+def specs_in(tree: Any) -> Iterator[TensorSpec]:
+    """Yield the spec of each tensor in a tree, however malformed that is."""
+    pending, seen = [tree], {}
+    while pending:
+        if isinstance(x := pending.pop(), Tensor | TensorSpec):
+            yield x.spec if isinstance(x, Tensor) else x
+        elif id(x) not in seen and (branch := _branch(x)):
+            seen[id(x)] = x
+            pending += branch.children
+
+
+def _text(keys: Keys) -> str:
+    return "/".join(map(str, keys)).encode(errors="backslashreplace").decode() if keys else "tree"
+
+
+class Encoded:
+    """A tree, taken apart.
+
+    Attributes:
+        node: its JSON.
+        arrays: its tensors and arrays, each under a name made from its keys.
+        lines: all else that is in it, a line for each thing.
+    """
+
+    def __init__(self, tree: Any) -> None:
+        self.arrays: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self.node = self._encode(tree, ())
+
+    def _encode(self, x: Any, keys: Keys) -> Any:
+        if len(keys) > _MAX_DEPTH:
+            raise ArgumentError(f"the tree is more than {_MAX_DEPTH} deep.", "Does it contain itself?")
+        if isinstance(x, Tensor | np.ndarray | np.number | np.bool_) or _is_half(x) or driver.is_array(x):
+            name = _text(keys)
+            while name in self.arrays or name == METADATA:
+                name += "'"
+            self.arrays[name] = x
+            return {"tensor" if isinstance(x, Tensor) else "scalar" if isinstance(x, np.generic) else "array": name}
+        if (branch := _branch(x)) is None:
+            node = _plain(x, keys)
+            self.lines.append(f"{_text(keys)} = {node!r}")
+            return node
+        if odd := [key for key in branch.keys if not isinstance(key, str | int)]:
+            raise ArgumentTypeError(f"{_text(keys)!r} has the key {odd[0]!r:.60}.", "Use a str or an int.")
+        nodes = [self._encode(child, (*keys, key)) for key, child in zip(branch.keys, branch.children, strict=True)]
+        self.lines.append(f"{_text(keys)} has the keys {list(branch.keys)}")
+        if isinstance(x, dict) or list(branch.keys) != list(range(len(nodes))):
+            return {"dict": [[key, node] for key, node in zip(branch.keys, nodes, strict=True)]}
+        return {"tuple": nodes} if isinstance(x, tuple) else nodes
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, np.generic) and type(x).__name__ == "bfloat16"
+
+
+def _plain(x: Any, keys: Keys) -> Any:
+    if isinstance(x, float):
+        return x if math.isfinite(x) else {"float": repr(x)}
+    if x is None or isinstance(x, str | int):
+        return x
+    if isinstance(x, complex):
+        return {"complex": [repr(x.real), repr(x.imag)]}
+    if isinstance(x, bytes):
+        return {"bytes": x.hex()}
+    fix = "A checkpoint holds tensors, arrays, numbers, text, bytes and None, in dicts, lists and tuples."
+    raise ArgumentTypeError(f"{_text(keys)!r} is a {type(x).__name__}, which cannot be saved.", fix)
+
+
+def decoded(node: Any, leaf: Leaf) -> Any:
+    """Return the tree that some JSON stands for."""
+    if isinstance(node, list):
+        return [decoded(child, leaf) for child in node]
+    if not isinstance(node, dict):
+        return node
+    ((kind, value),) = node.items()
+    if kind == "dict":
+        return {key: decoded(child, leaf) for key, child in value}
+    if kind == "tuple":
+        return tuple(decoded(value, leaf))
+    if kind == "complex":
+        return complex(*map(float, value))
+    return float(value) if kind == "float" else bytes.fromhex(value) if kind == "bytes" else leaf(kind, value, None)
+
+
+def decoded_like(node: Any, like: Any, leaf: Leaf, strict: bool, keys: Keys = ()) -> Any:
+    """Return the tree in the containers of `like`. A part of that with no tensors is replaced by what was saved."""
+    kind, value = next(iter(node.items())) if isinstance(node, dict) else (type(node).__name__, node)
+    if isinstance(like, Tensor | TensorSpec):
+        if kind not in ("tensor", "array", "scalar"):
+            raise ArgumentError(f"{_text(keys)!r} was saved as a {kind}, but `like` has a tensor there.")
+        return leaf("tensor", value, like.spec if isinstance(like, Tensor) else like)
+    branch, has_tensors = _branch(like), next(specs_in(like), None) is not None
+    children = dict(value) if kind == "dict" else dict(enumerate(value)) if kind in ("list", "tuple") else None
+    if branch is None or children is None:
+        if has_tensors:
+            raise ArgumentError(f"{_text(keys)!r} was saved as a {kind}, but `like` has a {type(like).__name__} there.")
+        return decoded(node, leaf)
+    lacking, extra = [key for key in branch.keys if key not in children], children.keys() - set(branch.keys)
+    is_chosen = not strict and not lacking and (kind == "dict" and bool(branch.keys))
+    if (lacking or extra) and not has_tensors and not is_chosen:
+        return decoded(node, leaf)
+    if lacking:
+        raise MissingNameError(
+            f"`like` has {_text((*keys, lacking[0]))!r}, which was not saved.",
+            f"The saved keys there are {list(children)!s:.300}.",
+        )
+    if extra and strict:
+        name = _text((*keys, next(key for key in children if key in extra)))
+        raise ArgumentError(
+            f"{name!r} was saved, but `like` lacks it.", "Add it, or pass strict=False to leave it out."
+        )
+    pairs = zip(branch.keys, branch.children, strict=True)
+    return branch.rebuild([decoded_like(children[key], child, leaf, strict, (*keys, key)) for key, child in pairs])
