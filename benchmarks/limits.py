@@ -1,4 +1,4 @@
-"""The most float32 operations per second that this host's cores can do."""
+"""The most float32 operations per second that this host's cores can do, and the most bytes that they can move."""
 
 import ctypes
 import os
@@ -15,6 +15,7 @@ from nkern.codegen.cpu.target import Target, host_target
 from nkern.codegen.ir.flow import Variable
 
 CHAINS, STEPS = 12, 10**8
+COPIED_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,19 @@ def peak_operations() -> float:
             list(pool.map(lambda x: loop(x.ctypes.data, STEPS), arrays))
             times.append(time.perf_counter() - start)
     return cores * STEPS * CHAINS * 2 * (target.blocks.vector // 4) / float(np.median(times))
+
+
+def copy_bandwidth() -> float:
+    """Return the bytes read and written per second while all cores copy an array far larger than the cache.
+
+    The C library's copy bypasses the cache and a plain loop does not. Either can be the faster, and that one counts.
+    """
+    cores = len(os.sched_getaffinity(0))
+    sources, results = np.ones((2, cores, COPIED_BYTES // 8 // cores), np.int64)
+    times: dict[Any, list[float]] = {np.copyto: [], lambda result, source: np.invert(source, out=result): []}
+    with ThreadPoolExecutor(cores) as pool:
+        for copy in [*times] * 7:
+            start = time.perf_counter()
+            list(pool.map(copy, results, sources))
+            times[copy].append(time.perf_counter() - start)
+    return 2 * float(sources.nbytes) / min(float(np.median(seconds)) for seconds in times.values())
