@@ -9,10 +9,13 @@ from typing import Any
 
 import cases
 import collective_cases
+import eager_cases
 import gpu_cases
 import numpy as np
+import scientific_cases
 import training_cases
 
+MODULES = (cases, collective_cases, eager_cases, gpu_cases, scientific_cases, training_cases)
 SAMPLES = 4096
 
 
@@ -28,7 +31,7 @@ def main(folder: str) -> None:
         contender = json.loads(pipe.readline())
         while (command := json.loads(pipe.readline() or "null")) is not None:
             if isinstance(command, list):
-                module = next(x for x in (cases, collective_cases, gpu_cases, training_cases) if hasattr(x, command[0]))
+                module = next(x for x in MODULES if hasattr(x, command[0]))
                 call = getattr(module, command[0])(contender, *command[1:])
                 flat = np.asarray(getattr(call, "result", call())).ravel()
                 getattr(call, "finish", int)()
