@@ -4,6 +4,7 @@ import io
 import tokenize
 from typing import Any
 
+import numpy as np
 from numpy.lib import format as npy
 
 from nkern.files.errors import about
@@ -54,10 +55,15 @@ def save_npy(path: PathLike, x: Any) -> None:
         with team.step(SAME_TENSORS) as step:
             tensor, header = savable(x, team), io.BytesIO()
             step.facts = [described("the tensor", tensor)]
-            npy.write_array_header_1_0(
-                header, {"descr": tensor.dtype.str, "fortran_order": False, "shape": tensor.shape}
-            )
-        write_file(team, header.getvalue(), [tensor])
+            if isinstance(shard := tensor._shard, np.ndarray):
+                step.mine = [shard.flags.c_contiguous, shard.flags.f_contiguous]
+        # As NumPy does, write in Fortran order what lies so in memory, since transposing takes longer than writing.
+        orders = [each for each in step.everyones if each]
+        is_fortran = all(f for _, f in orders) and not all(c for c, _ in orders)
+        npy.write_array_header_1_0(
+            header, {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}
+        )
+        write_file(team, header.getvalue(), [tensor.transpose() if is_fortran else tensor])
 
 
 def _read_header(source: Source) -> tuple[int, Shape, bool, DType]:

@@ -36,8 +36,9 @@ def test_every_layout_is_read_and_written(folder, once, rng):
                 x = load_npy(folder / name, placement=placement, sbp=sbp)
                 assert x.spec is nk.infer.TensorSpec.create((5, 3), "float32", placement, sbp)
                 assert_matches(x, array, 0)
-            save_npy(folder / "out.npy", scattered(array, placement, sbp, rng))
-            assert_matches(np.load(folder / "out.npy"), array, 0)
+            for written in (x, scattered(array, placement, sbp, rng)):
+                save_npy(folder / "out.npy", written)
+                assert_matches(np.load(folder / "out.npy"), array, 0)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (7,), (2, 3, 4)])
@@ -49,7 +50,7 @@ def test_dtypes_versions_and_orders(shape, tmp_path, rng):
             (tmp_path / "x").write_bytes(saved(array.astype(array.dtype.newbyteorder(order), layout), version))
             np.testing.assert_array_equal((x := load_npy(tmp_path / "x")).numpy(), array, strict=True)
             save_npy(tmp_path / "y", x)
-            assert (tmp_path / "y").read_bytes() == saved(array)
+            assert (tmp_path / "y").read_bytes() == saved(array.copy(layout))
 
 
 def test_bfloat16_is_stored_as_numpy_stores_it(tmp_path, rng):
