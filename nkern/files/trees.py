@@ -130,13 +130,13 @@ def decoded_like(node: Any, like: Any, leaf: Leaf, strict: bool, keys: Keys = ()
     kind, value = next(iter(node.items())) if isinstance(node, dict) else (type(node).__name__, node)
     if isinstance(like, Tensor | TensorSpec):
         if kind not in ("tensor", "array", "scalar"):
-            raise ArgumentError(f"{_text(keys)!r} was saved as a {kind}, but `like` has a tensor there.")
+            raise ArgumentError(f"{_text(keys)!r} was saved as {kind!r}, but `like` has a tensor there.")
         return leaf("tensor", value, like.spec if isinstance(like, Tensor) else like)
     branch, has_tensors = _branch(like), next(specs_in(like), None) is not None
     children = dict(value) if kind == "dict" else dict(enumerate(value)) if kind in ("list", "tuple") else None
     if branch is None or children is None:
         if has_tensors:
-            raise ArgumentError(f"{_text(keys)!r} was saved as a {kind}, but `like` has a {type(like).__name__} there.")
+            raise ArgumentError(f"{_text(keys)!r} was saved as {kind!r}, but `like` has a {type(like).__name__} there.")
         return decoded(node, leaf)
     lacking, extra = [key for key in branch.keys if key not in children], children.keys() - set(branch.keys)
     is_chosen = not strict and not lacking and (kind == "dict" and bool(branch.keys))
