@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from nkern.infer.errors import ArgumentError, Error, IndexingError
+from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
 
 
 class CollectiveError(Error, RuntimeError):
@@ -50,7 +50,7 @@ class RankLeftError(CollectiveError):
 
 _SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__(), DeadlockError]
 # These are the faults that kernels find.
-_SENT += [ArgumentError, IndexingError]
+_SENT += [ArgumentError, IndexingError, LinAlgError]
 _KINDS = {kind.__name__: kind for kind in _SENT}
 
 

@@ -112,9 +112,11 @@ class AllReduce(Operation):
             raise ValueError(f"final is one of {', '.join(FINALS)}, not {final!r}.")
         if final == "div" and dtype == dtypes.bool_:
             raise TypeError("bools cannot be divided.")
+        if merge != "add" and dtypes.is_complex(dtype):
+            raise TypeError("complex numbers can only be added.")
         self._fix_array()
         self.terms.update(merge=merge, final=final)
-        self._pattern = Reduce(MERGES[merge], dtype, size if final == "div" else 1, self.nbytes)
+        self._pattern = Reduce(MERGES[merge], dtypes.part(dtype), size if final == "div" else 1, self.nbytes)
 
     def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
         return self.source_shape, self._pattern

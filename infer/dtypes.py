@@ -92,6 +92,11 @@ def widened(dtype: DType) -> DType:
     return float32 if is_half(dtype) else dtype
 
 
+def epsilon(dtype: DType) -> float:
+    """Return the gap between 1 and the next number of an inexact type."""
+    return 2.0**-7 if is_bfloat16(dtype) else float(np.finfo(dtype).eps)
+
+
 def floating(dtype: DType) -> DType:
     """Return the smallest float that NumPy lets hold `dtype`."""
     return promote(dtype, float16) if not is_inexact(dtype) else dtype

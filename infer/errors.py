@@ -5,6 +5,7 @@ import contextvars
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import ParamSpec, TypeVar
@@ -115,6 +116,12 @@ class IndexingError(Error, IndexError):
     kind = "bad_index"
 
 
+class LinAlgError(Error, np.linalg.LinAlgError):
+    """A matrix is singular or not positive definite, or its decomposition did not converge."""
+
+    kind = "linear_algebra"
+
+
 class RangeError(Error, OverflowError):
     """A number does not fit its dtype."""
 
@@ -155,6 +162,10 @@ class RetraceWarning(UserWarning):
     """A `jit` function is traced at nearly every call, which costs far more than running it."""
 
 
+class GatherWarning(UserWarning):
+    """An op has to gather a large operand, so its memory does not fall with the number of ranks."""
+
+
 def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Make the errors of a public function name it and the user's line."""
 
@@ -171,6 +182,15 @@ def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
 
 # On the thread that runs launched jobs, the line of the launch in progress.
 launched_at = contextvars.ContextVar("launched_at", default="")
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the innermost caller outside nkern."""
+    level = 1
+    caller: FrameType | None = sys._getframe()
+    while caller is not None and caller.f_globals.get("__name__", "").partition(".")[0] == "nkern":
+        level, caller = level + 1, caller.f_back
+    warnings.warn(message, category, level)
 
 
 def user_line() -> str:

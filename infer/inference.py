@@ -13,14 +13,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.infer.errors import ArgumentError, BoxingError, PlacementError
+from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ops import find_op
 from nkern.infer.ops.factors import Axes
 from nkern.infer.ops.record import Form, Rule, rules
-from nkern.infer.sbp import SBP, B, sbp_text
+from nkern.infer.sbp import SBP, B
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import Cuts, TensorSpec, even_cuts
-from nkern.infer.traffic import traffic
+from nkern.infer.traffic import refuse_transfer, traffic
 
 
 def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
@@ -57,16 +57,6 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
         for have, need in zip(upstream, signature.inputs, strict=True):
             refuse_transfer(have, need)
     return signature
-
-
-def refuse_transfer(have: TensorSpec, need: TensorSpec) -> None:
-    """Raise if a boxing would move data between ranks."""
-    if traffic(have, need):
-        change = f"from {sbp_text(have.sbp)} to {sbp_text(need.sbp)}{', cut elsewhere' * (have.sbp == need.sbp)}"
-        raise BoxingError(
-            f"boxing is disabled, but a {have.shape} {have.dtype} tensor would have to move {change}.",
-            "Move it yourself with .to(sbp=...), or choose layouts that fit each other.",
-        )
 
 
 def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
@@ -121,6 +111,9 @@ def _cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], fa
     for spec, axes in sorted(zip(upstream, form.factors.inputs, strict=True), key=lambda pair: -pair[0].size):
         for index, axis in enumerate(axes):
             if axis and axis.factor == factor and spec.splitters(index) == splitters:
+                if 4 * spec.shape[index] * axis.step < 3 * extent * axis.scale:
+                    # Its cuts would leave the rest of the factor to one rank.
+                    continue
                 cuts = axis.factor_cuts(spec.cuts[index], extent)
                 if cuts is not None:
                     return cuts

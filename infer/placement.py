@@ -131,9 +131,17 @@ class Placement(Symbol):
 
     def neighbours(self, rank: int, axes: Sequence[int]) -> tuple[int, ...]:
         """Return the ranks, `rank` among them, whose positions differ from its own only on the mesh `axes`."""
+        return tuple(sorted(self._line(rank, axes)))
+
+    def _line(self, rank: int, axes: Sequence[int]) -> tuple[int, ...]:
+        """Return `neighbours` in the order of the mesh."""
         here = self._coordinates[rank]
         index = tuple(slice(None) if axis in axes else slice(at, at + 1) for axis, at in enumerate(here))
-        return tuple(sorted(self._mesh[index].ravel().tolist()))
+        return tuple(self._mesh[index].ravel().tolist())
+
+    def _reversed(self, axes: Sequence[int]) -> "Placement":
+        ranks = tuple(np.flip(self._mesh, tuple(axes)).ravel().tolist())
+        return self._from_fields(self.device, self.shape, ranks, self.described_width)
 
     @functools.cached_property
     def _mesh(self) -> np.ndarray[Any, Any]:

@@ -62,6 +62,8 @@ class TensorSpec(Symbol):
     def __post_init__(self) -> None:
         if len({entry.pending for entry in self.sbp} - {None}) > 1:
             raise PlacementError(f"sbp {self.sbp} mixes pending reductions, whose order would change the answer.")
+        if dtypes.is_complex(self.dtype) and any(entry.pending not in (None, "sum") for entry in self.sbp):
+            raise PlacementError(f"only a sum of complex numbers can be pending, not {sbp_text(self.sbp)}.")
         if self.mirrored and any(entry is not B for entry in self.sbp):
             raise PlacementError(f"a mirrored tensor has no layout, so it cannot be {sbp_text(self.sbp)}.")
         for axis, (extent, cuts) in enumerate(zip(self.shape, self.cuts, strict=True)):

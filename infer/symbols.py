@@ -128,6 +128,8 @@ def _encode(value: Any) -> str:
         return value._text
     if isinstance(value, np.dtype):
         return _dtype_text(value)
+    if isinstance(value, complex):
+        return json.dumps({"complex": [value.real, value.imag]})
     if value is None or isinstance(value, str | bool | float):
         return json.dumps(value)
     raise ArgumentTypeError(f"a symbol cannot hold {value!r}.", "Use numbers, text, dtypes, symbols and tuples.")
@@ -138,5 +140,7 @@ def _decode(value: Any) -> Any:
         return tuple(map(_decode, value))
     if isinstance(value, dict):
         ((name, content),) = value.items()
+        if name == "complex":
+            return complex(*content)
         return as_dtype(content) if name == "dtype" else _classes[name]._from_fields(*_decode(content))
     return value

@@ -5,13 +5,19 @@ import itertools
 import math
 from dataclasses import replace
 
-from nkern.infer.sbp import B
+from nkern.infer.errors import BoxingError
+from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import TensorSpec
 
 
 def same_layout(a: TensorSpec, b: TensorSpec) -> bool:
     """Return whether every rank holds the same thing under both specs."""
     return a.placement is b.placement and a.sbp == b.sbp and a.cuts == b.cuts
+
+
+def is_recut(source: TensorSpec, target: TensorSpec) -> bool:
+    """Return whether two layouts differ only in their cuts."""
+    return source.placement is target.placement and source.sbp == target.sbp and source.cuts != target.cuts
 
 
 def reduced_axes(source: TensorSpec, target: TensorSpec) -> tuple[int, ...]:
@@ -75,6 +81,16 @@ def traffic(source: TensorSpec, target: TensorSpec) -> int:
     return sum(itertools.starmap(stage_bytes, itertools.pairwise((source, *stages(source, target)))))
 
 
+def refuse_transfer(have: TensorSpec, need: TensorSpec) -> None:
+    """Raise if a boxing would move data between ranks."""
+    if traffic(have, need):
+        change = f"from {sbp_text(have.sbp)} to {sbp_text(need.sbp)}{', cut elsewhere' * (have.sbp == need.sbp)}"
+        raise BoxingError(
+            f"boxing is disabled, but a {have.shape} {have.dtype} tensor would have to move {change}.",
+            "Move it yourself with .to(sbp=...), or choose layouts that fit each other.",
+        )
+
+
 def stage_bytes(source: TensorSpec, target: TensorSpec) -> int:
     """Return `traffic` for a single stage."""
     whole = source.size * source.storage_dtype.itemsize
@@ -87,11 +103,11 @@ def stage_bytes(source: TensorSpec, target: TensorSpec) -> int:
     if is_all_reduce(source, target):
         return 2 * whole * (addends - 1) * copies // addends
     splits = [m for m in moving_axes(source, target) if not source.sbp[m].pending]
-    if len(splits) == 1 and addends == 1 and source.sbp == target.sbp:
+    if source.sbp == target.sbp:
         # Only the cuts change, so only what lies between an old cut and its new place moves.
-        axis = source.sbp[splits[0]].axis or 0
-        shifted = sum(abs(a - b) for a, b in zip(source.cuts[axis], target.cuts[axis], strict=True))
-        return whole * copies * min(shifted, source.shape[axis]) // max(source.shape[axis], 1)
+        pairs = zip(source.cuts, target.cuts, strict=True)
+        shifts = [(sum(abs(a - b) for a, b in zip(old, new, strict=True)), old[-1]) for old, new in pairs]
+        return copies * min(sum(whole * shifted // max(extent, 1) for shifted, extent in shifts), whole)
     pieces = math.prod(mesh[m] for m in splits)
     return whole * copies * (addends * pieces - 1) // pieces
 

@@ -8,6 +8,7 @@ import lazy_loader as _lazy_loader
 from nkern import startup as _startup
 
 __version__ = "0.1.0"
+__array_api_version__ = "2024.12"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 

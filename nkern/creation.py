@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import copied, device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
 from nkern.infer.errors import (
     ArgumentError,
     ArgumentTypeError,
+    DTypeError,
     RangeError,
     TracingError,
     located,
@@ -72,11 +74,20 @@ def asarray(
     if isinstance(obj, Tensor):
         if copy is False and dtype is not None and dtypes.as_dtype(dtype) != obj.dtype:
             raise ArgumentError("converting the dtype needs a copy.", "Leave out copy=False.")
+        if copy is False and obj.spec.moved(placement, sbp) is obj.spec:
+            return obj
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
+    if isinstance(obj, list | tuple) and copy is not False and _holds_tensors(obj):
+        items = [x if isinstance(x, Tensor) or not _holds_tensors(x) else asarray(x) for x in obj]
+        return call("asarray", _stacked, items, dtype, placement, sbp)
     array = _data(obj, dtype)
     if placement is None and entered.get() is None and device_of(array) == "cuda":
         placement = Placement("cuda")
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
+    if dtypes.is_complex(array.dtype) and dtypes.kind(spec.dtype) not in "bc":
+        raise DTypeError(
+            f"converting {array.dtype} to {spec.dtype} would lose the imaginary part.", "Take the real part."
+        )
     borrowable = can_borrow(obj, spec) and not spec.pending
     if copy is False and not borrowable:
         raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
@@ -96,15 +107,41 @@ def asarray(
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
 
 
+def _holds_tensors(obj: Any) -> bool:
+    kinds = set(map(type, obj)) if isinstance(obj, list | tuple) else set()
+    return Tensor in kinds or (not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensors, obj)))
+
+
+def _stacked(*arguments: Any) -> Value:
+    *items, dtype, placement, sbp = arguments
+    return _converted(shapes.stack(items, 0), dtype, placement, sbp)
+
+
+@located
+def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> Tensor:
+    """Return `asarray` of another library's array, by DLPack. Only with `copy=False` is its memory borrowed."""
+    if not isinstance(x, Tensor) and not driver.is_array(x):
+        if not hasattr(x, "__dlpack__"):
+            raise _NoDLPackError(f"a {type(x).__name__} does not offer DLPack.", "Use nk.asarray.")
+        x = driver.from_dlpack(x) if x.__dlpack_device__()[0] == 2 else np.from_dlpack(x)
+    return asarray(x, device=device, copy=copy)
+
+
+class _NoDLPackError(ArgumentTypeError, AttributeError):
+    """The standard asks for an AttributeError."""
+
+
 def _data(obj: Any, dtype: Any) -> dtypes.Array:
     """Python numbers go straight to `dtype`, so that one that does not fit is refused and none is rounded twice."""
-    if dtype is None or not isinstance(obj, list | tuple | int | float) or isinstance(obj, np.generic):
+    if dtype is None or not isinstance(obj, list | tuple | int | float | complex) or isinstance(obj, np.generic):
         return plain_array(obj)
     if not isinstance(obj, int):
         plain_array(obj)
     try:
         with np.errstate(all="ignore"):
             return np.array(obj, dtypes.as_dtype(dtype))
+    except TypeError as error:
+        raise DTypeError(f"{error}.", "Choose a complex dtype.") from None
     except (OverflowError, ValueError) as error:
         raise RangeError(f"{error}.", "Choose a wider dtype.") from None
 
@@ -208,7 +245,7 @@ def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: 
 
 def _plain(x: Any, what: str) -> Any:
     x = np.asarray(x).item() if isinstance(x, np.generic | np.ndarray | Tensor) and x.size == 1 else x
-    if not isinstance(x, int | float | Number):
+    if not isinstance(x, int | float | complex | Number):
         raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
     return x
 
@@ -232,7 +269,7 @@ def arange(
     span = stop - start if span is None else span
     if isinstance(span, Number) or isinstance(step, Number):
         raise TracingError("the length depends on a run-time number.", "List that number in jit(..., static=...).")
-    if step == 0 or not math.isfinite(span / step):
+    if step == 0 or isinstance(span / step, complex) or not math.isfinite(span / step):
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
     count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
     dtype = dtypes.promote(dtypes.int64, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
@@ -256,7 +293,7 @@ def linspace(
     start, stop, (num,) = _plain(start, "start") * 1.0, _plain(stop, "stop") * 1.0, as_shape(as_int(num, "num"))
     step = (stop - start) / max(num - bool(endpoint), 1)
     last = stop if endpoint and num > 1 else start + (num - 1) * step
-    dtype = dtypes.float64 if dtype is None else dtype
+    dtype = dtypes.promote(arithmetic.type_of(step)) if dtype is None else dtype
     return call("linspace", _steps, (start, step, last), num, dtype, _either(placement, device), sbp)
 
 

@@ -1,10 +1,11 @@
 """Functions of each element. Tensors, NumPy arrays and Python scalars mix, broadcast and promote as in NumPy 2."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, overload
 
-from nkern.creation import asarray
+from nkern.creation import Where, asarray
 from nkern.infer.job import arithmetic
+from nkern.runtime import selecting
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -58,10 +59,14 @@ log10 = _unary("log10", "the logarithm to base 10")
 floor = _unary("floor", "`x` rounded down")
 ceil = _unary("ceil", "`x` rounded up")
 trunc = _unary("trunc", "`x` rounded toward zero")
-round = _unary("round", "the nearest integer, ties to even")
 isnan = _unary("isnan", "where `x` is NaN")
 isinf = _unary("isinf", "where `x` is infinite")
 isfinite = _unary("isfinite", "where `x` is neither NaN nor infinite")
+signbit = _unary("signbit", "where the sign bit of `x` is set")
+real = _unary("real", "the real part")
+imag = _unary("imag", "the imaginary part")
+conj = _unary("conj", "the complex conjugate")
+angle = _unary("angle", "the angle from the positive real axis")
 logical_not = _unary("logical_not", "where `x` is false")
 bitwise_invert = _unary("bitwise_invert", "`~x`")
 
@@ -76,6 +81,7 @@ atan2 = _binary("atan2", "the angle of the point (`x2`, `x1`)")
 hypot = _binary("hypot", "`sqrt(x1**2 + x2**2)`, without overflow")
 nextafter = _binary("nextafter", "the next float after `x1` in the direction of `x2`")
 copysign = _binary("copysign", "the size of `x1` with the sign of `x2`")
+logaddexp = _binary("logaddexp", "`log(exp(x1) + exp(x2))`, without overflow")
 maximum = _binary("maximum", "the larger, or NaN if either is")
 minimum = _binary("minimum", "the smaller, or NaN if either is")
 equal = _binary("equal", "`x1 == x2`")
@@ -94,8 +100,19 @@ bitwise_left_shift = _binary("bitwise_left_shift", "`x1 << x2`")
 bitwise_right_shift = _binary("bitwise_right_shift", "`x1 >> x2`")
 
 
-def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
-    """Return `x1` where `condition` is true, and `x2` elsewhere."""
+def round(x: Any, /, decimals: int = 0) -> Tensor:
+    """Return the nearest number that has so many decimals, ties to even, for each element."""
+    return call("round", arithmetic.rounded, (x,), decimals)
+
+
+@overload
+def where(condition: Any, /) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor: ...
+def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
+    """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`."""
+    if x1 is None and x2 is None:
+        return selecting.nonzero(condition)
     return call("where", arithmetic.where, (condition, x1, x2))
 
 
@@ -104,8 +121,10 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     return call("clip", arithmetic.clip, (x, min, max))
 
 
-def astype(x: Any, dtype: Any, /, *, copy: bool = True) -> Tensor:
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) -> Tensor:
     """Return `x` converted to `dtype`. With `copy=False`, a tensor that already has it is returned itself."""
+    if device is not None and device is not getattr(x, "placement", None):
+        return asarray(x, dtype, device=device)
     if not copy and isinstance(x, Tensor) and x.dtype == dtype:
         return x
     return call("astype", arithmetic.astype, (x,), dtype)

@@ -148,12 +148,12 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
 
 
 def _differentiable(x: Any) -> Tensor:
-    if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float) and not driver.is_array(x):
+    if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not driver.is_array(x):
         raise ArgumentTypeError(
             f"a {type(x).__name__} has no gradient.", "Pass it in an argument that is not in argnums."
         )
     tensor = x if isinstance(x, Tensor) else asarray(x)
-    if not dtypes.is_float(tensor.dtype):
+    if not dtypes.is_inexact(tensor.dtype):
         fix = "Cast it to a float, or pass it in an argument that is not in argnums."
         raise DTypeError(f"an argument of {tensor.dtype} has no gradient.", fix)
     return tensor
@@ -169,7 +169,7 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
     if result.ndim:
         raise ShapeError(f"{name} returned shape {result.shape}, but a gradient needs one number.", "Return its sum.")
     if not dtypes.is_float(result.dtype):
-        raise DTypeError(f"{name} returned {result.dtype}, but a gradient needs a float.")
+        raise DTypeError(f"{name} returned {result.dtype}, but a gradient needs a real float.")
     return result
 
 
@@ -203,4 +203,4 @@ def _fitted(name: str, part: Any, x: Tensor) -> Tensor:
     if not isinstance(part, Tensor) or part.shape != x.shape:
         found = f"shape {part.shape}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
         raise ShapeError(f"the gradient of {name} gave {found} for an argument of shape {x.shape}.")
-    return part.astype(x.dtype).to(placement=x.placement) if dtypes.is_float(x.dtype) else part
+    return part.astype(x.dtype).to(placement=x.placement) if dtypes.is_inexact(x.dtype) else part

@@ -3,17 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nkern.infer.arguments import Axes
-from nkern.infer.errors import ArgumentError
-from nkern.infer.job import arithmetic, indexing, shapes
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axis, as_int
+from nkern.infer.errors import ArgumentError, ShapeError, located
+from nkern.infer.job import arithmetic, arranging, indexing, shapes
 from nkern.infer.job.graph import Value
-from nkern.runtime.dispatch import call
+from nkern.runtime import selecting
+from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
 
 
-def reshape(x: Any, /, shape: int | Sequence[int]) -> Tensor:
-    """Return the same elements, in row-major order, in another shape. One extent may be -1."""
-    return call("reshape", shapes.reshape, (x,), shape)
+def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """Return the same elements, in row-major order, in another shape. One extent may be -1.
+
+    The result is a value of its own whatever `copy` is. With False, it raises rather than move data between ranks.
+    """
+    return call("reshape", _reshaped_in_place if copy is False else shapes.reshape, (x,), shape)
+
+
+def _reshaped_in_place(x: Value, shape: Any) -> Value:
+    return arithmetic.disable_boxing(shapes.reshape(arithmetic.disable_boxing(x, True), shape), x.spec.boxing_disabled)
 
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
@@ -67,6 +78,79 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Return the tensors joined along a new axis."""
     return call("stack", _joined, tuple(arrays), shapes.stack, axis)
+
+
+def _unstacked(x: Value, axis: int) -> tuple[Value, ...]:
+    moved = shapes.moveaxis(x, axis, 0)
+    return tuple(moved[at] for at in range(moved.shape[0]))
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """Return each slice along an axis."""
+    return call_many("unstack", _unstacked, (x,), axis)
+
+
+def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+    """Return the tensors broadcast against each other."""
+    return list(call_many("broadcast_arrays", arranging.broadcast_arrays, arrays)) if arrays else []
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
+    """Return a grid of coordinates for each vector. With "xy" rather than "ij", the first two axes are swapped."""
+    return list(call_many("meshgrid", arranging.meshgrid, arrays, indexing)) if arrays else []
+
+
+def flip(x: Any, /, axis: Axes = None) -> Tensor:
+    """Return `x` reversed along some axes, or along all."""
+    return call("flip", arranging.flip, (x,), axis)
+
+
+def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
+    """Return `x` shifted cyclically along some axes, or as if it were flat."""
+    return call("roll", arranging.roll, (x,), shift, axis)
+
+
+def _repeated(x: Value, repeats: Value | int, axis: int | None, step: Any, *found: Any) -> Value:
+    x, axis = (shapes.reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+    if not isinstance(repeats, Value):
+        return arranging.repeat(x, repeats, axis)
+    if repeats.dtype not in dtypes.INTEGERS or repeats.shape not in ((), (1,), x.shape[axis : axis + 1]):
+        raise ShapeError(f"repeats must be one integer, or one for each of the {x.shape[axis]} slices.")
+    return step(x, shapes.broadcast_to(repeats.astype(dtypes.int64), x.shape[axis]), axis, *found)  # type: ignore[no-any-return]
+
+
+@located
+def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+    """Return each slice along an axis, or each element, so many times running. `jit` takes only one fixed count."""
+    if not isinstance(repeats, list | tuple) and (isinstance(repeats, np.generic) or not hasattr(repeats, "shape")):
+        return call("repeat", _repeated, (x,), as_int(repeats, "repeats"), axis, None)
+    found = selecting.read_counts("repeat", _repeated, (x, repeats), axis, indexing.counts)
+    return call("repeat", _repeated, (x, repeats), axis, indexing.selected, found)
+
+
+def tile(x: Any, repetitions: int | Sequence[int], /) -> Tensor:
+    """Return the whole of `x` so many times along each axis."""
+    return call("tile", arranging.tile, (x,), repetitions)
+
+
+def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
+    """Return `x` padded as by `np.pad`, in the mode "constant", "edge", "reflect", "symmetric" or "wrap"."""
+    return call("pad", arranging.pad, (x, constant_values), pad_width, mode)
+
+
+def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    """Return the differences of neighbours along an axis, taken `n` times over."""
+    return call("diff", arranging.diff, (x, prepend, append), axis, n)
+
+
+def tril(x: Any, /, k: int = 0) -> Tensor:
+    """Return each matrix with zeros above the diagonal `k`."""
+    return call("tril", arranging.triangle, (x,), k, True)
+
+
+def triu(x: Any, /, k: int = 0) -> Tensor:
+    """Return each matrix with zeros below the diagonal `k`."""
+    return call("triu", arranging.triangle, (x,), k, False)
 
 
 def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from nkern.infer.arguments import Axes
-from nkern.infer.job import reductions
+from nkern.infer.errors import ArgumentError
+from nkern.infer.job import einsum as summation
+from nkern.infer.job import reductions, scans, statistics
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -43,14 +45,22 @@ def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return call("mean", reductions.mean, (x,), axis, keepdims)
 
 
-def var(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """Return the variance, dividing by the count less `correction`."""
-    return call("var", reductions.variance, (x,), axis, correction, keepdims, False)
+def either(correction: float, ddof: float) -> float:
+    """Return the one that was given of the standard's name and NumPy's."""
+    given = [x for x in (correction, ddof) if not isinstance(x, int | float) or x]
+    if given[1:]:
+        raise ArgumentError("correction= and ddof= name the same thing.", "Pass only one.")
+    return given[0] if given else 0.0
 
 
-def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+def var(x: Any, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False) -> Tensor:
+    """Return the variance, dividing by the count less `correction`, which NumPy calls `ddof`."""
+    return call("var", reductions.variance, (x,), axis, either(correction, ddof), keepdims, False)
+
+
+def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False) -> Tensor:
     """Return the standard deviation, the square root of `var`."""
-    return call("std", reductions.variance, (x,), axis, correction, keepdims, True)
+    return call("std", reductions.variance, (x,), axis, either(correction, ddof), keepdims, True)
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
@@ -61,6 +71,29 @@ def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Ten
 def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """Return the first position of the minimum, or of NaN, along an axis or in the flattened tensor."""
     return call("argmin", reductions.position, (x,), "min", axis, keepdims)
+
+
+def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Return how many elements are true."""
+    return call("count_nonzero", statistics.count_nonzero, (x,), axis, keepdims)
+
+
+def cumulative_sum(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+    """Return the running sum along an axis, which a vector need not name. With `include_initial`, it begins with 0."""
+    return call("cumulative_sum", scans.cumulative, (x,), "sum", axis, dtype, include_initial)
+
+
+def cumulative_prod(x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Tensor:
+    """Return the running product, as `cumulative_sum` does the sum."""
+    return call("cumulative_prod", scans.cumulative, (x,), "prod", axis, dtype, include_initial)
+
+
+def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
+    """Return the sum of products that subscripts such as "ij,jk->ik" describe.
+
+    With `optimize=False` the operands are multiplied from left to right, and otherwise in an order that is cheap.
+    """
+    return call("einsum", summation.einsum, operands, subscripts, optimize is not False)
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:

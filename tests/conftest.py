@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zlib
 
 import machines
 import numpy as np
@@ -10,6 +11,8 @@ from layouts import DEVICE
 
 import nkern as nk
 from nkern import comm
+from nkern.infer.job import indexing
+from nkern.infer.plan import patches
 from nkern.runtime import dispatch
 
 if "NKERN_CACHE_DIR" not in os.environ:
@@ -88,6 +91,18 @@ def compiled(setting):
 def width(request, setting, compiled):
     setting("NKERN_VECTOR", request.param)
     return request.param
+
+
+@pytest.fixture
+def small_limits(monkeypatch, request):
+    """Let small tensors take the ways that are meant for large ones, in about half of the tests on each rank count."""
+    is_lowered = (zlib.crc32(request.node.name.encode()) + nk.world_size() + int(os.environ.get("NKERN_TEST_FLIP", 0))) % 2
+    if is_lowered:
+        monkeypatch.setattr(indexing, "ROUTED", 1)
+        monkeypatch.setattr(patches, "LEAST", 2)
+    dispatch.eager_cache.programs.clear()
+    yield is_lowered
+    dispatch.eager_cache.programs.clear()
 
 
 @pytest.fixture

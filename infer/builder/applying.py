@@ -10,7 +10,6 @@ from nkern.infer import dtypes
 from nkern.infer.builder.catalogue import OpType
 from nkern.infer.builder.entries import Content, JobTensor, Reference
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, PlacementError, ShapeError
-from nkern.infer.inference import refuse_transfer
 from nkern.infer.job.arithmetic import moved
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.ops.parts import part_spec
@@ -18,6 +17,7 @@ from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, per_mesh_axis
 from nkern.infer.signature import OpConfig
 from nkern.infer.spec import TensorSpec, joined_cuts
+from nkern.infer.traffic import refuse_transfer
 
 # Each rank's content, and the placement on which they are mirrored, if they are.
 Made = tuple[list[Content], Placement | None]

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
-from nkern.infer.inference import refuse_transfer
+from nkern.infer.job import complexes
 from nkern.infer.job.numbers import Number
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
+from nkern.infer.traffic import refuse_transfer
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
@@ -52,7 +54,18 @@ def type_of(x: Operand) -> DType | type:
 def astype(x: Value, dtype: Any) -> Value:
     """Return `x` converted to `dtype`."""
     dtype = dtypes.as_dtype(dtype)
+    if dtypes.is_complex(x.dtype) and dtype == dtypes.bool_:
+        return x != 0
+    if dtypes.is_complex(x.dtype) and not dtypes.is_complex(dtype):
+        raise DTypeError(
+            f"converting {x.dtype} to {dtype} would lose the imaginary part.", "Take nk.real or abs first."
+        )
     return x if x.dtype == dtype else x.graph.add("map", [x], function="cast", dtype=dtype)
+
+
+def accumulator(dtype: DType) -> DType:
+    """Return the type of a sum or product: 64 bits for integers and bools."""
+    return dtype if dtypes.is_inexact(dtype) else dtypes.uint64 if dtypes.kind(dtype) == "u" else dtypes.int64
 
 
 def widen(x: Value) -> Value:
@@ -76,7 +89,10 @@ def first_value(*operands: Any) -> Value:
 def apply(name: str, dtype: DType, *operands: Operand, **attributes: Any) -> Value:
     """Add a scalar op of operands converted to `dtype`."""
     beside = first_value(*operands)
-    return beside.graph.add("map", [as_value(x, dtype, beside) for x in operands], function=name, **attributes)
+    values = [as_value(x, dtype, beside) for x in operands]
+    if dtypes.is_complex(dtype) and (result := complexes.applied(name, *values)) is not None:
+        return result
+    return beside.graph.add("map", values, function=name, **attributes)
 
 
 @takes(scalars=(1, 2))
@@ -105,8 +121,19 @@ def _scales(x: Operand, dtype: DType) -> bool:
     return 0 < width <= (dtype.itemsize if dtypes.is_float(dtype) else 8)
 
 
+def _is_complex(x: Operand) -> bool:
+    return dtypes.is_complex(dtypes.promote(type_of(x)))
+
+
 def _binary(name: str, a: Operand, b: Operand) -> Value:
     dtype = dtypes.promote(type_of(a), type_of(b))
+    if dtypes.is_complex(dtype) and name in ("multiply", "divide"):
+        z, factor = (b, a) if name == "multiply" and _is_complex(b) else (a, b)
+        if _is_complex(factor):
+            return apply(name, dtype, a, b)
+        # A real factor scales each part, so it keeps a pending sum, and an infinite part leaves the other alone.
+        z = as_value(z, dtype, first_value(a, b))
+        return complexes.joined(*(_binary(name, part(z), factor) for part in (complexes.real, complexes.imag)))
     if name == "divide" and not dtypes.is_float(dtype):
         dtype = dtypes.float64
     elif dtype == dtypes.bool_ and name != "subtract" and "b" not in SCALAR_OPS[name].kinds:
@@ -152,7 +179,7 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
 def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
     """Return `x` to one of `SIMPLE_POWERS`, by products and square roots."""
     dtype = dtypes.promote(x.dtype, exponent_type)
-    if not dtypes.is_float(dtype):
+    if not dtypes.is_inexact(dtype):
         _non_negative(exponent, dtype)
     result = base = widen(astype(x, dtype))
     if abs(exponent) == 0.5:
@@ -173,30 +200,67 @@ def _floating(name: str, *operands: Operand) -> Value:
 
 
 def _rounding(name: str, x: Value) -> Value:
-    return _plain(name, x) if dtypes.is_float(x.dtype) else x
+    return _plain(name, x) if dtypes.is_inexact(x.dtype) else x
+
+
+def rounded(x: Value, decimals: int) -> Value:
+    """Return the nearest number that has so many decimals. As in NumPy, it is scaled, rounded and scaled back."""
+    decimals = max(min(as_int(decimals, "decimals"), 308), -308)
+    if decimals == 0 or (decimals > 0 and not dtypes.is_inexact(x.dtype)):
+        return _rounding("round", x)
+    scale, wide = 10.0 ** abs(decimals), widen(x)
+    return astype(
+        _plain("round", wide * scale) / scale if decimals > 0 else _plain("round", wide / scale) * scale, x.dtype
+    )
 
 
 def _logical(name: str, *operands: Operand) -> Value:
     return apply(name, dtypes.bool_, *operands)
 
 
-def _magnitude(x: Value) -> Value:
-    return abs(astype(x, dtypes.floating(x.dtype)))
+def _is_infinite(x: Value) -> Value:
+    if dtypes.is_complex(x.dtype):
+        return _is_infinite(complexes.real(x)) | _is_infinite(complexes.imag(x))
+    return abs(astype(x, dtypes.floating(x.dtype))) == math.inf
+
+
+def _is_finite(x: Value) -> Value:
+    if dtypes.is_complex(x.dtype):
+        return _is_finite(complexes.real(x)) & _is_finite(complexes.imag(x))
+    return abs(astype(x, dtypes.floating(x.dtype))) < math.inf
+
+
+def _log_add_exp(a: Operand, b: Operand) -> Value:
+    """Equal infinities have no difference, so they count as any equal pair does."""
+    dtype, beside = dtypes.floating(dtypes.promote(type_of(a), type_of(b))), first_value(a, b)
+    a, b = (widen(as_value(x, dtype, beside)) for x in (a, b))
+    gap = where(a == b, 0, a - b)
+    result = _binary("maximum", a, b) + UNARY["log1p"](UNARY["exp"](-abs(gap)))
+
+    def pull(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+        gap = where(_is_infinite(a) & (a == b), 0, a - b)
+        return [g * (0.5 + 0.5 * UNARY["tanh"](x * 0.5)) for x in (gap, -gap)]
+
+    wide = [x if x.shape == result.shape else x.graph.add("broadcast", [x], shape=result.shape) for x in (a, b)]
+    return astype(a.graph.derive(a.graph.alias(result), pull, wide), dtype)
 
 
 def _sign(x: Value) -> Value:
+    if dtypes.is_complex(x.dtype):
+        return x / where(x == 0, 1, abs(x))
     return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
 
 
 @takes(scalars=(1, 2), none=(1, 2))
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    """Return `x` held between two bounds, either of which may be None."""
+    """Return `x` held between two bounds, either of which may be None. Only a bound of another kind promotes it."""
+    dtype = x.dtype
     for name, bound, limit in (("maximum", low, max), ("minimum", high, min)):
         if bound is not None and type_of(bound) is int and x.dtype in dtypes.INTEGERS:
             # A bound beyond the dtype's range holds nothing back.
             bound = x.graph.tape.apply(limit, bound, dtypes.identity(name[:3], x.dtype))
         x = x if bound is None else _binary(name, x, bound)
-    return x
+    return astype(x, dtype) if dtypes.kind(x.dtype) == dtypes.kind(dtype) else x
 
 
 @takes(scalars=(1,))
@@ -205,7 +269,7 @@ def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) 
     result = function(x, other)
     if result.shape != x.shape:
         raise ShapeError(f"the result, of shape {result.shape}, does not fit the left operand.", "Write x = x + y.")
-    order = {"b": 0, "u": 1, "i": 2, "f": 3}
+    order = {"b": 0, "u": 1, "i": 2, "f": 3, "c": 4}
     if order[dtypes.kind(result.dtype)] > order[dtypes.kind(x.dtype)]:
         raise DTypeError(f"the result, of {result.dtype}, does not fit the left operand.", "Write x = x + y.")
     return laid_out_as(astype(result, x.dtype), x)
@@ -244,8 +308,13 @@ UNARY: dict[str, Callable[..., Value]] = {
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "isnan": lambda x: x != x,
-    "isinf": lambda x: _compare("equal", _magnitude(x), math.inf),
-    "isfinite": lambda x: _compare("less", _magnitude(x), math.inf),
+    "isinf": _is_infinite,
+    "isfinite": _is_finite,
+    "signbit": lambda x: _compare("less", _floating("copysign", 1, x), 0),
+    "real": complexes.real,
+    "imag": complexes.imag,
+    "conj": complexes.conj,
+    "angle": lambda x: _floating("atan2", complexes.imag(x), complexes.real(x)),
     "logical_not": functools.partial(_logical, "bitwise_invert"),
 }
 
@@ -253,6 +322,7 @@ BINARY: dict[str, Callable[..., Value]] = {
     **_each(_binary, "add subtract multiply divide floor_divide remainder pow maximum minimum"),
     **_each(_binary, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"),
     **_each(_floating, "atan2 hypot nextafter copysign"),
+    "logaddexp": _log_add_exp,
     **_each(_compare, "equal not_equal less less_equal greater greater_equal"),
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }

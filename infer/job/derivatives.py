@@ -7,6 +7,7 @@ from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, disable_boxing, where, widen
+from nkern.infer.job.complexes import conj, imag, joined, real
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import reduce, summed_to
 from nkern.infer.job.shapes import broadcast_to, reshape, transpose
@@ -14,7 +15,7 @@ from nkern.infer.sbp import B, P
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
 
-_exp, _log = UNARY["exp"], UNARY["log"]
+_exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
 # For each operand of a scalar op, its gradient from the result's gradient g, the result y, and the operands.
 # An op that is not listed is constant wherever it has a derivative.
@@ -43,13 +44,39 @@ SCALAR: dict[str, Sequence[Callable[..., Value | None] | None]] = {
     "sin": (lambda g, y, x: g * UNARY["cos"](x),),
     "cos": (lambda g, y, x: -g * UNARY["sin"](x),),
     "where": (None, lambda g, y, c, *_: where(c, g, 0), lambda g, y, c, *_: where(c, 0, g)),
-    "cast": (lambda g, y, x: astype(g, x.dtype),),
+    "cast": (lambda g, y, x: astype(g if dtypes.is_complex(x.dtype) else real(g), x.dtype),),
+    "tan": (lambda g, y, x: g * (1 + y * y),),
+    "asin": (lambda g, y, x: g / _sqrt((1 - x) * (1 + x)),),
+    "acos": (lambda g, y, x: -g / _sqrt((1 - x) * (1 + x)),),
+    "atan": (lambda g, y, x: g / (1 + x * x),),
+    "sinh": (lambda g, y, x: g * UNARY["cosh"](x),),
+    "cosh": (lambda g, y, x: g * UNARY["sinh"](x),),
+    "asinh": (lambda g, y, x: g / UNARY["cosh"](y),),
+    "acosh": (lambda g, y, x: g / (_sqrt(x - 1) * _sqrt(x + 1)),),
+    "atanh": (lambda g, y, x: g / ((1 - x) * (1 + x)),),
+    "log2": (lambda g, y, x: g / (x * math.log(2)),),
+    "log10": (lambda g, y, x: g / (x * math.log(10)),),
+    "atan2": (lambda g, y, a, b: g * _over_square(b, a), lambda g, y, a, b: -g * _over_square(a, b)),
+    # As for `abs`, the gradient at zero is zero.
+    "hypot": (lambda g, y, a, b: g * (a / where(y == 0, 1, y)), lambda g, y, a, b: g * (b / where(y == 0, 1, y))),
+    "copysign": (lambda g, y, a, b: g * UNARY["sign"](a) * UNARY["sign"](y), None),
+    "nextafter": (lambda g, *_: g, None),
+    # A complex value's gradient is that of its real part, plus i times that of its imaginary part.
+    "real": (lambda g, y, z: astype(g, z.dtype),),
+    "imag": (lambda g, y, z: joined(zeros(g.spec, g), g),),
+    "complex": (lambda g, *_: real(g), lambda g, *_: imag(g)),
 }
 
 
 def _share(g: Value, larger: Value, smaller: Value) -> Value:
     """A tie gives each side half."""
     return where(larger == smaller, g * 0.5, where(larger < smaller, 0, g))
+
+
+def _over_square(a: Value, b: Value) -> Value:
+    """Return `a / (a**2 + b**2)`, without overflow."""
+    size = BINARY["hypot"](a, b)
+    return a / size / size
 
 
 def zeros(spec: TensorSpec, beside: Value) -> Value:
@@ -65,6 +92,14 @@ def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | N
     rule = SCALAR[name][index] if name in SCALAR else None
     part = rule(g, y, *inputs) if rule else None
     return None if part is None else summed_to(broadcast_to(part, y.shape), inputs[index].shape)
+
+
+def _call(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value:
+    """A holomorphic function's gradient is conjugate to its derivative. Any other routine's is its composite's."""
+    rule = SCALAR[dict(op.config["options"])["function"]][index]
+    part = rule(conj(g), y, *inputs) if rule else None
+    assert part is not None
+    return summed_to(broadcast_to(conj(part), y.shape), inputs[index].shape)
 
 
 def _reduce(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
@@ -116,8 +151,10 @@ def _gather(op: Value, index: int, g: Value, y: Value, data: Value, positions: V
     if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
         return where(g.graph.iota(data.shape, axis, g.placement) == positions, g, 0)
     # The first operand only says how the result is split: as the data was when it was read.
-    layout = zeros(replace(used, batch_axis=None), g)
-    return g.graph.add("scatter_add", [layout, positions, g], axis=axis)
+    layout = zeros(replace(used, batch_axis=None, dtype=dtypes.part(g.dtype)), g)
+    parts = (real, imag)[: 1 + dtypes.is_complex(g.dtype)]
+    sums = [g.graph.add("scatter_add", [layout, positions, part(g)], axis=axis) for part in parts]
+    return joined(*sums) if sums[1:] else sums[0]
 
 
 def _scatter_add(op: Value, index: int, g: Value, y: Value, layout: Value, positions: Value, x: Value) -> Value | None:
@@ -137,6 +174,7 @@ def _join(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
 # `rule(op, index, g, y, *operands)` gives the gradient of one operand, or None if it has none.
 RULES: dict[str, Callable[..., Any]] = {
     "map": _map,
+    "call": _call,
     "reduce": _reduce,
     "matmul": _matmul,
     "slice": _slice,

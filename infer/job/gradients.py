@@ -1,6 +1,6 @@
 """Adds a backward pass to a job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nkern.infer import dtypes
 from nkern.infer.job import attention
@@ -12,7 +12,7 @@ from nkern.infer.job.graph import Call, Graph, Value
 def parents(value: Value) -> list[Value | None]:
     """Return the values to which a gradient passes from this one, with None for operands that have none."""
     inputs = value.derivative.inputs if value.derivative else value.inputs
-    return [x if dtypes.is_float(x.dtype) else None for x in inputs]
+    return [x if dtypes.is_inexact(x.dtype) else None for x in inputs]
 
 
 def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Value | None]:
@@ -23,6 +23,16 @@ def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Valu
         return backward(result, seed, targets, parents, _Pass(graph).pull, accumulated)
     finally:
         graph.call = call
+
+
+def as_if(result: Value, function: Callable[[Value], Value], x: Value) -> Value:
+    """Return `result` with the gradient of `function(x)`, which equals it but is dearer to compute."""
+
+    def pull(g: Value, _: Value, x: Value) -> list[Value | None]:
+        x = x.graph.alias(x)
+        return gradients(function(x), g, [x])
+
+    return result.graph.derive(result.graph.alias(result), pull, [x])
 
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:

@@ -1,184 +1,201 @@
-"""Reading and assigning by index: integers, slices, None, the ellipsis, and one integer array."""
+"""Reading, adding and writing at the positions that an integer array names, and selecting by a mask.
+
+Where the axis is split and much moves, each element goes straight between the two ranks that it concerns. Otherwise
+every rank sees all the positions and serves its own, which takes no message whose size depends on the data.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Shape, as_axis, as_int, broadcast_shapes
-from nkern.infer.errors import ArgumentError, DTypeError, IndexingError, ShapeError, TracingError, UnsupportedError
-from nkern.infer.job.arithmetic import as_value, astype, checked, laid_out_as, takes, where
-from nkern.infer.job.numbers import Number, constant_difference
-from nkern.infer.job.shapes import broadcast_to, expand_dims, moveaxis, reshape
-from nkern.infer.ops.movement import Window
+from nkern.infer.arguments import as_axis, broadcast_shapes
+from nkern.infer.errors import DTypeError, IndexingError
+from nkern.infer.job import calls, complexes
+from nkern.infer.job.arithmetic import astype, checked, where, widen
+from nkern.infer.job.shapes import broadcast_to, lying_along, moveaxis, reshape
+from nkern.infer.ops.factors import numbered
+from nkern.infer.sbp import B
+from nkern.infer.spec import TensorSpec, even_cuts
 
 if TYPE_CHECKING:
-    from nkern.infer.job.arithmetic import Operand
+    from collections.abc import Sequence
+
     from nkern.infer.job.graph import Value
 
-_ARRAY = "array"
-_ALL = (None, None, None)
+# The least bytes that are worth sending straight.
+ROUTED = 2**18
 
 
-@dataclass(frozen=True)
-class _Selection:
-    """A key applied to a shape: the window it reads, the result's shape, and where its array falls in that."""
-
-    window: Window
-    shape: Shape
-    array_axis: int | None
-    array_first: bool
-
-
-def separate(key: Any) -> tuple[tuple[Any, ...], Any]:
-    """Return a key as a hashable template, in which slices are triples, and the array that it holds or None."""
-    template: list[Any] = []
-    array = None
-    for item in key if isinstance(key, tuple) else (key,):
-        if isinstance(item, slice):
-            template.append(tuple(_bound(x) for x in (item.start, item.stop, item.step)))
-        elif item is None or item is Ellipsis:
-            template.append(item)
-        elif isinstance(item, list | tuple | range) or (hasattr(item, "shape") and not _is_position(item)):
-            if array is not None:
-                raise UnsupportedError("an index may hold only one array.", "Use nk.take_along_axis, or index twice.")
-            array = item if hasattr(item, "shape") or len(item) else np.zeros(0, np.int64)
-            array = list(array) if isinstance(array, range) else array
-            template.append(_ARRAY)
-        elif _is_position(item.example if isinstance(item, Number) else item):
-            template.append(_bound(item))
-        else:
-            raise IndexingError(f"{item!r} is not an index.", "Use integers, slices, None, ... or an integer array.")
-    return tuple(template), array
-
-
-@takes(none=(1,))
-def get(x: Value, array: Value | None, template: tuple[Any, ...]) -> Value:
-    """Return `x[key]`."""
-    if array is not None and array.dtype == dtypes.bool_:
-        raise UnsupportedError("a boolean index gives a shape that depends on the data.", "Use nk.where.")
-    selection = _select(x, template)
-    if selection.window != tuple((0, 1, extent, None) for extent in x.shape):
-        x = x.graph.add("slice", [x], window=selection.window)
-    x = reshape(x, selection.shape)
-    if array is None or selection.array_axis is None:
-        return x
-    if selection.array_first:
-        return take(moveaxis(x, selection.array_axis, 0), array, 0)
-    return take(x, array, selection.array_axis)
-
-
-@takes(scalars=(2,), none=(1,))
-def assign(x: Value, array: Value | None, value: Operand, template: tuple[Any, ...]) -> Value:
-    """Return what `x` becomes under `x[key] = value`."""
-    value = as_value(value, x.dtype, x)
-    if array is not None:
-        if template != (_ARRAY,) or array.dtype != dtypes.bool_ or value.size != 1:
-            raise UnsupportedError(
-                "an array index can only be a mask that is assigned one number.", "Assign to a slice, or use nk.where."
-            )
-        if array.shape != x.shape[: array.ndim]:
-            raise IndexingError(f"the mask {array.shape} does not match the leading axes of {x.shape}.")
-        return laid_out_as(where(expand_dims(array, range(array.ndim, x.ndim)), reshape(value, ()), x), x)
-    selection = _select(x, template)
-    extra = max(value.ndim - len(selection.shape), 0)
-    if broadcast_shapes(value.shape, selection.shape) != (1,) * extra + selection.shape:
-        raise ShapeError(f"a value of shape {value.shape} does not fit the selection {selection.shape}.", "Reshape it.")
-    value = broadcast_to(reshape(value, value.shape[extra:]), selection.shape)
-    value = reshape(value, [entry[2] for entry in selection.window])
-    return laid_out_as(x.graph.add("update", [x, value], window=selection.window), x)
-
-
-def take(x: Value, indices: Value, axis: int | None, wrap: bool = True) -> Value:
-    """Return the slices of `x` at `indices`, whose axes take the place of `axis`."""
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    count = max(indices.ndim, 1)
-    data = reshape(x, before + (1,) * (count - 1) + x.shape[axis:])
-    index = reshape(indices, (1,) * len(before) + (indices.shape or (1,)) + (1,) * len(after))
-    return reshape(take_along_axis(data, index, axis + count - 1, wrap), before + indices.shape + after)
-
-
-def take_along_axis(x: Value, indices: Value, axis: int, wrap: bool = True) -> Value:
-    """Return the elements at `indices` along an axis. With `wrap`, negative ones count from the end."""
-    axis = as_axis(axis, x.ndim)
-    extent = x.shape[axis]
+def positions(indices: Value, extent: int, wrap: bool = True) -> Value:
+    """Return indices as checked int64 positions. With `wrap`, negative ones count from the end."""
     if indices.dtype not in dtypes.INTEGERS:
-        raise DTypeError(f"indices must be integers, not {indices.dtype}.", "Cast them with astype.")
+        raise _NotIndicesError(f"indices must be integers, not {indices.dtype}.", "Cast them with astype.")
     if extent == 0 and indices.size:
-        raise IndexingError(f"axis {axis} is empty, so no index is in range.")
+        raise IndexingError("the axis is empty, so no index is in range.")
     wrap = wrap and dtypes.kind(indices.dtype) == "i"
     indices, lowest = astype(indices, dtypes.int64), -extent if wrap else 0
     message = f"index {{}} is out of range for an axis of extent {extent}."
     indices = checked(indices, (indices >= lowest) & (indices < extent), "index", message)
-    return x.graph.add("gather", [x, where(indices < 0, indices + extent, indices) if wrap else indices], axis=axis)
+    return where(indices < 0, indices + extent, indices) if wrap else indices
 
 
-def _is_position(item: Any) -> bool:
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+def take(x: Value, indices: Value, axis: int | None) -> Value:
+    """Return the slices of `x` at `indices`, whose axes take the place of `axis`."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+    return slices_at(x, positions(indices, x.shape[axis]), axis)
 
 
-def _bound(x: Any) -> Any:
-    return x if x is None or isinstance(x, Number) else as_int(x, "the bound of a slice")
+def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Value:
+    """Return `take` of positions that are known to be in range."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if may_route and _is_routed(x, axis, index, index.size * math.prod(before + after)):
+        return reshape(_fetched(x, reshape(index, -1), axis), before + index.shape + after)
+    count = max(index.ndim, 1)
+    data = reshape(x, before + (1,) * (count - 1) + x.shape[axis:])
+    spread = reshape(index, (1,) * len(before) + (index.shape or (1,)) + (1,) * len(after))
+    return reshape(x.graph.add("gather", [data, spread], axis=axis + count - 1), before + index.shape + after)
 
 
-def _select(x: Value, template: tuple[Any, ...]) -> _Selection:
-    consumed = sum(item is not None and item is not Ellipsis for item in template)
-    ellipses = [index for index, item in enumerate(template) if item is Ellipsis]
-    if consumed > x.ndim or len(ellipses) > 1:
-        raise IndexingError(f"the index has {consumed} entries and {len(ellipses)} ellipses for {x.ndim} axes.")
-    at = ellipses[0] if ellipses else len(template)
-    window: list[tuple[int, int, int, int | None]] = []
-    shape: list[int] = []
-    array_axis = None
-    for item in (*template[:at], *[_ALL] * (x.ndim - consumed), *template[at + 1 :]):
-        if item is None:
-            shape.append(1)
-        elif isinstance(item, tuple | str):
-            array_axis = len(shape) if isinstance(item, str) else array_axis
-            window.append(_sliced(x, len(window), *(_ALL if isinstance(item, str) else item)))
-            shape.append(window[-1][2])
-        elif isinstance(item, Number):
-            window.append((0, 1, 1, x.graph.tape.apply(_position, item, len(window), x.shape[len(window)]).index))
-        else:
-            window.append((_position(item, len(window), x.shape[len(window)]), 1, 1, None))
-    # NumPy puts the array's axes first when a slice, None or the ellipsis parts it from an integer.
-    advanced = [index for index, item in enumerate(template) if isinstance(item, str | int | Number)]
-    apart = bool(advanced) and advanced[-1] - advanced[0] >= len(advanced)
-    return _Selection(tuple(window), tuple(shape), array_axis, apart)
+def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
+    """Return the elements at `indices` along an axis."""
+    axis = as_axis(axis, x.ndim)
+    return elements_at(x, positions(indices, x.shape[axis]), axis)
 
 
-def _position(index: int, axis: int, extent: int) -> int:
-    if not -extent <= as_int(index, "an index") < extent:
-        raise IndexingError(f"index {index} is out of range for axis {axis}, of extent {extent}.")
-    return int(index) % extent
-
-
-def _sliced(x: Value, axis: int, start: Any, stop: Any, step: Any) -> tuple[int, int, int, int | None]:
-    step = 1 if step is None else as_int(step, "the step of a slice")
-    if step == 0:
-        raise ArgumentError("the step of a slice cannot be zero.")
-    if not isinstance(start, Number) and not isinstance(stop, Number):
-        chosen = range(x.shape[axis])[start:stop:step]
-        return (chosen.start if chosen else 0, step if len(chosen) > 1 else 1, len(chosen), None)
-    span = constant_difference(stop, start)
-    if span is None:
-        raise TracingError(
-            "the length of this slice depends on a run-time number, and so would the result's shape.",
-            "Write it as i:i + n with n fixed, use a mask, or list the number in jit(..., static=...).",
+def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Value:
+    """Return `take_along_axis` of positions that are known to be in range."""
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    size = math.prod(broadcast_shapes(shape, index.shape)) if index.ndim == x.ndim else 0
+    if not (may_route and _is_routed(x, axis, index, size)):
+        return x.graph.add("gather", [x, index], axis=axis)
+    x, flat = moveaxis(x, axis, 0), moveaxis(index, axis, 0)
+    for other in range(1, x.ndim):
+        flat = flat * x.shape[other] + lying_along(
+            x.graph.iota(x.shape[other : other + 1], 0, x.placement), other, x.ndim
         )
-    count = len(range(0, span, step))
-    return (0, step, count, x.graph.tape.apply(_first, start, stop, step, count, x.shape[axis]).index)
+    return moveaxis(reshape(_fetched(reshape(x, -1), reshape(flat, -1), 0), flat.shape), 0, axis)
 
 
-def _first(start: int, stop: int, step: int, count: int, extent: int) -> int:
-    chosen = range(extent)[start:stop:step]
-    if len(chosen) != count:
-        raise IndexingError(
-            f"the slice {start}:{stop} takes {len(chosen)} of its {count} positions from an axis of extent {extent}.",
-            "Under jit a slice must lie wholly inside the axis, since its length is fixed.",
-        )
-    return chosen.start if chosen else 0
+def added_at(values: Value, index: Value, rows: int) -> Value:
+    """Return so many rows, each the sum of the rows of `values` whose position names it."""
+    if dtypes.is_complex(values.dtype):
+        return complexes.joined(*(added_at(part(values), index, rows) for part in (complexes.real, complexes.imag)))
+    graph, wide, shape = values.graph, widen(values), (rows, *values.shape[1:])
+    spec, nbytes = calls.settled(wide), math.prod(shape) * wide.dtype.itemsize
+    count = len(calls.pieces(spec, 0))
+    if count > 1 and nbytes >= ROUTED and 2 * count * rows > values.shape[0]:
+        result = _delivered(graph.full(_evenly(spec, 0, rows), 0), index, wide, 0, True)
+    else:
+        layout = graph.full(replace(TensorSpec.create(shape, wide.dtype, values.placement, B), batch_axis=None), 0)
+        result = graph.add("scatter_add", [layout, lying_along(index, 0, values.ndim), wide], axis=0)
+    return astype(result, values.dtype)
+
+
+def put(x: Value, index: Value, values: Value, axis: int) -> Value:
+    """Return `x` with `values` as its slices at a vector of positions. Of those that collide, the last wins."""
+    values = broadcast_to(values, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
+    moving = [y for y, a in ((index, 0), (values, axis)) if calls.is_split(y.spec, a)]
+    if calls.is_split(calls.settled(x), axis) and any(y.size * y.dtype.itemsize >= ROUTED for y in moving):
+        result = _delivered(x, index, values, axis, False)
+    else:
+        notation = f"{numbered(x.ndim)}, _, {numbered(x.ndim, _=[axis])} -> {numbered(x.ndim)}"
+        (result,) = calls.call("put", notation, [x, index, values], [(x.shape, x.dtype)], updates=True, axis=axis)
+
+    def pull(g: Value, y: Value, x: Value, values: Value, index: Value) -> list[Value]:
+        items = g.graph.iota(index.shape, 0, g.placement)
+        owners = put(g.graph.full(calls.line_of(calls.settled(x), axis, dtypes.int64), 0), index, items, 0)
+        wins = lying_along(slices_at(owners, index, 0) == items, axis, x.ndim)
+        zero = g.graph.scalar(0, g.dtype, g.placement)
+        return [put(g, index, zero, axis), where(wins, slices_at(g, index, axis), 0)]
+
+    return calls.derived(result, pull, [x, values], index)
+
+
+def _is_routed(x: Value, axis: int, index: Value, size: int) -> bool:
+    """Return whether a read of so many elements would otherwise gather much, or give each rank a large addend."""
+    count = len(calls.pieces(calls.settled(x), axis))
+    if count == 1 or x.size * x.dtype.itemsize < ROUTED:
+        return False
+    is_spread = any(calls.is_split(index.spec, a) for a in range(index.ndim)) and 8 * index.size >= ROUTED
+    return is_spread or (size * x.dtype.itemsize >= ROUTED and 2 * count * size > x.size)
+
+
+def _evenly(spec: TensorSpec, axis: int, extent: int) -> TensorSpec:
+    cuts = even_cuts(extent, [spec.placement.shape[m] for m in spec.splitters(axis)])
+    return spec.cut_at([cuts if a == axis else None for a in range(spec.ndim)])
+
+
+def _items(spec: TensorSpec, index: Value, axis: int) -> tuple[TensorSpec, TensorSpec]:
+    """Lay out the positions, and a slice for each, over the ranks that split an axis."""
+    own = calls.settled(index)
+    items = _evenly(spec, axis, index.size)
+    if own.splitters(0) == spec.splitters(axis):
+        items = calls.with_pieces(spec, axis, calls.pieces(own, 0))
+    return calls.line_of(items, axis, dtypes.int64), items
+
+
+def _fetched(x: Value, index: Value, axis: int) -> Value:
+    spec = calls.settled(x)
+    line, items = _items(spec, index, axis)
+    team, cuts = spec.splitters(axis), spec.cuts[axis]
+    (result,) = calls.call_each("fetch", [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size)
+    return calls.derived(
+        result, lambda g, y, x, index: [_delivered(g.graph.full(spec, 0), index, g, axis, True)], [x], index
+    )
+
+
+def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> Value:
+    spec = calls.settled(x)
+    needs, options = [spec, *_items(spec, index, axis)], {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
+    (result,) = calls.call_each(
+        "deliver", [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
+    )
+    return calls.derived(result, lambda g, y, x, values, index: [g, slices_at(g, index, axis)], [x, values], index)
+
+
+def _beside(x: Value, chosen: Value, axis: int) -> TensorSpec:
+    """Return the layout in which `x` meets a vector that lies along one of its axes."""
+    return where(lying_along(chosen, axis, x.ndim), x, x).spec.resolved()
+
+
+def counts(x: Value, chosen: Value, axis: int) -> Value:
+    """Return how many slices `selected` takes from each piece of an axis."""
+    if chosen.dtype != dtypes.bool_:
+        chosen = checked(chosen, chosen >= 0, "negative", "a slice cannot be repeated {} times.")
+    line = calls.line_of(_beside(x, chosen, axis), axis, dtypes.int64)
+    ones = calls.with_pieces(line, 0, [1] * len(calls.pieces(line, 0)))
+    return calls.each("sum", [astype(chosen, dtypes.int64)], [line], ones)
+
+
+def selected(x: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
+    """Return each slice as many times as `chosen` says, on the rank that has it. `found` is what `counts` gave."""
+    spec = _beside(x, chosen, axis)
+    needs = [spec, calls.line_of(spec, axis, chosen.dtype)]
+    (result,) = calls.call_each("select", [x, chosen], needs, [calls.with_pieces(spec, axis, found)], axis=axis)
+    return calls.derived(result, lambda g, y, x, chosen: [restored(g, x, chosen, axis, found)], [x], chosen)
+
+
+def restored(values: Value, like: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
+    """Return zeros, with each of `values` added where `selected` would take it from."""
+    spec = _beside(like, chosen, axis)
+    needs = [calls.with_pieces(spec, axis, found), calls.line_of(spec, axis, chosen.dtype)]
+    (result,) = calls.call_each("restore", [values, chosen], needs, [spec], axis=axis)
+
+    def pull(g: Value, y: Value, values: Value, chosen: Value) -> list[Value]:
+        return [selected(g.graph.box(g, spec), chosen, axis, found)]
+
+    return calls.derived(result, pull, [values], chosen)
+
+
+def true_positions(mask: Value, found: Sequence[int]) -> Value:
+    """Return where a vector is true."""
+    spec = _beside(mask, mask, 0)
+    result = calls.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
+    return calls.call_each("nonzero", [mask], [spec], [result])[0]
+
+
+class _NotIndicesError(DTypeError, IndexError):
+    """NumPy raises a TypeError from `take`, and an IndexError from `x[indices]`."""

@@ -12,7 +12,7 @@ from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
 from nkern.infer.job.graph import Value
-from nkern.infer.job.indexing import take, take_along_axis
+from nkern.infer.job.indexing import elements_at, positions, slices_at
 from nkern.infer.job.reductions import mean, reduce, summed_to
 from nkern.infer.job.shapes import expand_dims, reshape, squeeze
 
@@ -158,7 +158,7 @@ def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
         raise ShapeError(f"the table has shape {table.shape}.", "Pass the ids first, then a (rows, width) table.")
     if padding_idx is not None and not -table.shape[0] <= as_int(padding_idx, "padding_idx") < table.shape[0]:
         raise ArgumentError(f"padding_idx {padding_idx} is not one of the table's {table.shape[0]} rows.")
-    rows = take(table, ids, 0, wrap=False)
+    rows = slices_at(table, positions(ids, table.shape[0], wrap=False), 0, may_route=False)
     if padding_idx is None:
         return rows
     padding = as_int(padding_idx, "padding_idx") % table.shape[0]
@@ -190,7 +190,8 @@ def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: s
         raise DTypeError(f"targets must be integers, not {targets.dtype}.", "Cast them with astype(nk.int64).")
     targets = expand_dims(astype(targets, dtypes.int64), -1)
     counted = targets != as_int(ignore_index, "ignore_index")
-    picked = take_along_axis(logits, where(counted, targets, 0), -1, wrap=False)
+    classes = positions(where(counted, targets, 0), logits.shape[-1], wrap=False)
+    picked = elements_at(logits, classes, logits.ndim - 1, may_route=False)
     top = logits.graph.stopped(reduce(logits, "max", -1))
     spread = _log(reduce(_exp(logits - top), "sum", -1))
     losses = where(counted, spread - (picked - top), 0)

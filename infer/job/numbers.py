@@ -13,7 +13,7 @@ import numpy as np
 from nkern.infer.dtypes import Array, DType, as_dtype, scalar_array
 from nkern.infer.errors import TracingError
 
-_PLAIN = (bool, int, float, np.bool_, np.integer, np.floating)
+_PLAIN = (bool, int, float, complex, np.bool_, np.number)
 
 
 class Tape:

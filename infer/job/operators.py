@@ -6,8 +6,8 @@ from typing import Any, Protocol, Self, TypeVar, cast
 import numpy as np
 
 from nkern.infer.arguments import Axes, Shape
-from nkern.infer.dtypes import DType
-from nkern.infer.job import arithmetic, indexing, reductions, shapes
+from nkern.infer.dtypes import DType, as_dtype
+from nkern.infer.job import arithmetic, keys, reductions, shapes
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBP
@@ -62,6 +62,11 @@ class Described:
     def size(self) -> int:
         """The number of elements in the whole tensor."""
         return self.spec.size
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the whole tensor's elements."""
+        return self.size * self.dtype.itemsize
 
     @property
     def placement(self) -> Placement:
@@ -135,12 +140,14 @@ class Operators(Described):
         return self._unary("bitwise_invert", arithmetic.UNARY["bitwise_invert"])
 
     def __getitem__(self, key: Any) -> Self:
-        template, array = indexing.separate(key)
-        result: Self = self._call("index", indexing.get, (self, array), template)
+        template, arrays = keys.separate(key)
+        result: Self = self._call("index", keys.get, (self, *arrays), template, None)
         return result
 
-    def astype(self, dtype: Any) -> Self:
-        """Return the tensor converted to `dtype`."""
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+        """See `nk.astype`."""
+        if not copy and self.dtype == as_dtype(dtype):
+            return self
         return self._unary("astype", arithmetic.astype, dtype)
 
     def reshape(self, *shape: Any) -> Self:

@@ -10,9 +10,11 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
-from nkern.infer.job.arithmetic import UNARY, astype, where, widen
+from nkern.infer.job.arithmetic import UNARY, accumulator, astype, where, widen
+from nkern.infer.job.complexes import conj, imag, joined, real, squared_size
 from nkern.infer.job.numbers import Number
-from nkern.infer.job.shapes import expand_dims, moveaxis, reshape, squeeze
+from nkern.infer.job.scans import cumulative
+from nkern.infer.job.shapes import along, expand_dims, moveaxis, reshape, squeeze
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
@@ -33,9 +35,13 @@ def summed_to(g: Value, shape: Shape) -> Value:
 
 def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:
     """Return the sum or product. Integers and bools accumulate in 64 bits unless `dtype` says otherwise."""
-    if dtype is None:
-        dtype = {"f": x.dtype, "u": dtypes.uint64}.get(dtypes.kind(x.dtype), dtypes.int64)
-    return reduce(astype(x, dtype), kind, axis, keepdims)
+    x = astype(x, accumulator(x.dtype) if dtype is None else dtype)
+    if kind == "sum" or not dtypes.is_complex(x.dtype):
+        return reduce(x, kind, axis, keepdims)
+    # A complex product does not act on each part alone, so it is the last of the running ones.
+    for index in as_axes(axis, x.ndim):
+        x = along(cumulative(x, "prod", index, None, True), index, -1, None)
+    return x if keepdims else squeeze(x, as_axes(axis, x.ndim))
 
 
 def extreme(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
@@ -52,7 +58,7 @@ def truth(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
 
 def mean(x: Value, axis: Axes, keepdims: bool = True) -> Value:
     """Return the mean. A half type's sum and quotient are made in float32."""
-    x = _inexact(x)
+    x = inexact(x)
     return astype(reduce(widen(x), "sum", axis, keepdims) / _count(x, axis), x.dtype)
 
 
@@ -60,10 +66,10 @@ def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool
     """Return the variance or its root, from deviations about the mean, so that a large mean cancels nothing."""
     if not isinstance(correction, int | float | np.number | Number):
         raise ArgumentTypeError(f"correction must be a number, not {correction!r}.")
-    x = _inexact(x)
+    x = inexact(x)
     deviation = widen(x) - mean(widen(x), axis)
-    result = reduce(deviation * deviation, "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
-    return astype(UNARY["sqrt"](result) if root else result, x.dtype)
+    result = reduce(squared_size(deviation), "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
+    return astype(UNARY["sqrt"](result) if root else result, dtypes.part(x.dtype))
 
 
 def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
@@ -84,17 +90,29 @@ def matmul(a: Value, b: Value) -> Value:
     if 0 in (a.ndim, b.ndim):
         raise ShapeError("a matrix product needs at least one axis in each operand.", "Use * to scale.")
     dtype = dtypes.promote(a.dtype, b.dtype)
+    if dtypes.is_complex(dtype):
+        return _complex_product(a, b, dtype)
     left = astype(expand_dims(a, 0) if a.ndim == 1 else a, dtype)
     right = astype(expand_dims(b, 1) if b.ndim == 1 else b, dtype)
     return squeeze(a.graph.add("matmul", [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 
+def _complex_product(a: Value, b: Value, dtype: dtypes.DType) -> Value:
+    """Two real products, or four."""
+    (x, *y), (u, *v) = (
+        [astype(part(z), dtypes.part(dtype)) for part in (real, imag)[: 1 + dtypes.is_complex(z.dtype)]] for z in (a, b)
+    )
+    if y and v:
+        return joined(x @ u - y[0] @ v[0], x @ v[0] + y[0] @ u)
+    return joined(x @ u, y[0] @ u if y else x @ v[0])
+
+
 def vecdot(a: Value, b: Value, axis: int) -> Value:
-    """Return the dot products along an axis."""
+    """Return the dot products along an axis, with `a` conjugated."""
     a, b = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "They must be equal.")
-    return astype(reduce(widen(a) * widen(b), "sum", -1, False), dtypes.promote(a.dtype, b.dtype))
+    return astype(reduce(conj(widen(a)) * widen(b), "sum", -1, False), dtypes.promote(a.dtype, b.dtype))
 
 
 def tensordot(a: Value, b: Value, axes: Any) -> Value:
@@ -119,5 +137,6 @@ def _count(x: Value, axis: Axes) -> int:
     return math.prod(x.shape[index] for index in as_axes(axis, x.ndim))
 
 
-def _inexact(x: Value) -> Value:
-    return x if dtypes.is_float(x.dtype) else astype(x, dtypes.float64)
+def inexact(x: Value) -> Value:
+    """Return integers and bools as float64."""
+    return x if dtypes.is_inexact(x.dtype) else astype(x, dtypes.float64)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints, as_shape
+from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints, as_shape
+from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import ShapeError
+from nkern.infer.job import calls
 from nkern.infer.job.arithmetic import astype
 
 if TYPE_CHECKING:
@@ -23,7 +26,66 @@ def reshape(x: Value, shape: Any) -> Value:
         if shape.count(-1) > 1 or known <= 0 or x.size % known:
             raise ShapeError(f"cannot reshape {x.shape} into {shape}.", f"The new shape must hold {x.size} elements.")
         shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
-    return x if shape == x.shape else x.graph.add("reshape", [x], shape=shape)
+    if shape == x.shape:
+        return x
+    if x.size and math.prod(shape) == x.size and min(shape, default=1) > 0:
+        for axis in range(x.ndim):
+            if calls.is_split(x.spec, axis) and (nearer := _regrouped(x, axis, shape)) is not None:
+                return reshape(nearer, shape)
+    return x.graph.add("reshape", [x], shape=shape)
+
+
+def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
+    """Return a step towards a shape, if a split axis could not get there directly but by a gather or coarse cuts.
+
+    The axes that trade elements with it are made one, which keeps the cuts. Any axis can be cut from that.
+    """
+    ends = [[math.prod(each[:count]) for count in range(len(each) + 1)] for each in (x.shape, shape)]
+    common, count = set(ends[0]) & set(ends[1]), len(calls.pieces(x.spec, axis))
+    low, high = max(n for n in common if n <= ends[0][axis]), min(n for n in common if n >= ends[0][axis + 1])
+    old, new = (
+        [a for a, n in enumerate(each) if n > 1 and low <= e[a] < high]
+        for each, e in zip((x.shape, shape), ends, strict=True)
+    )
+    if len(old) < 2 or x.shape[axis] == 1:
+        return None
+    if axis != old[0] and x.shape[old[0]] < count and not calls.is_split(x.spec, old[0]):
+        # The leading axis is too short to take the split, so each of its slices moves on its own.
+        return concat([along(x, old[0], at, at + 1) for at in range(x.shape[old[0]])], old[1])
+    shared = math.gcd(x.shape[old[0]], shape[new[0]])
+    if len(new) < 2 or shared in (x.shape[old[0]], shape[new[0]]):
+        return None
+    return x.graph.add("reshape", [x], shape=(*x.shape[: old[0]], high // low, *x.shape[old[-1] + 1 :]))
+
+
+def along(x: Value, axis: int, start: int, stop: int | None) -> Value:
+    """Return a slice of one axis."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def lying_along(line: Value, axis: int, ndim: int) -> Value:
+    """Return a vector as one of so many axes."""
+    return reshape(line, [line.size if a == axis else 1 for a in range(ndim)])
+
+
+def filled(x: Value, axis: int, extent: int, value: Scalar) -> Value:
+    """Return a constant like `x`, but for the extent of one axis, along which it is whole."""
+    return x.graph.full(calls.with_pieces(calls.whole_along(calls.settled(x), axis), axis, [extent]), value)
+
+
+def flip(x: Value, axis: int) -> Value:
+    """Return `x` reversed along an axis.
+
+    Each piece of a split one is reversed where it lies. That is the result as a mirror image of the mesh would hold it.
+    """
+    spec = calls.settled(x)
+    if not calls.is_split(spec, axis):
+        window = tuple((n - 1, -1, n, None) if a == axis and n else (0, 1, n, None) for a, n in enumerate(x.shape))
+        return x.graph.add("slice", [x], window=window)
+    mirrored = calls.with_pieces(spec, axis, calls.pieces(spec, axis)[::-1])
+    mirrored = replace(mirrored, placement=spec.placement._reversed(spec.splitters(axis)))
+    result = calls.boxed(calls.each("reverse", [x], [spec], mirrored, axis), spec)
+    return calls.derived(result, lambda g, *_: [flip(g, axis)], [x])
 
 
 def transpose(x: Value, axes: Axes) -> Value:
@@ -73,6 +135,11 @@ def concat(values: Sequence[Value], axis: int | None) -> Value:
     """Return the values joined along an axis, or flattened and joined for None."""
     dtype = dtypes.promote(*(x.dtype for x in values))
     values = [astype(reshape(x, -1) if axis is None else x, dtype) for x in values]
+    if len({x.ndim for x in values}) > 1:
+        raise ShapeError(
+            f"shapes {' and '.join(str(x.shape) for x in values)} cannot be joined.",
+            "Give them the same number of axes.",
+        )
     return values[0].graph.add("concat", values, axis=as_axis(axis or 0, values[0].ndim))
 
 

@@ -9,7 +9,7 @@ from nkern.infer.ops.record import Form, Op, Specs, register
 from nkern.infer.ops.scalar import CONDITIONAL, SCALAR_OPS
 from nkern.infer.signature import OpConfig
 
-_KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
+_KIND_NAMES = {"b": "bool", "i": "integer", "f": "real floating-point", "c": "complex"}
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
@@ -30,10 +30,19 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
     scaled = config.get("scaled")
     return Form(
         shape,
-        config["dtype"] if name == "cast" else dtypes.bool_ if op.predicate else dtype,
+        dtypes.bool_ if op.predicate else _result_type(config, dtype),
         parse(f"{','.join(['...'] * len(inputs))} -> ...", shapes, shape),
         linear=tuple(range(len(inputs))) if op.linear else () if scaled is None else (scaled,),
     )
+
+
+def _result_type(config: OpConfig, dtype: dtypes.DType) -> dtypes.DType:
+    name = config["function"]
+    if name == "complex" and dtypes.is_half(dtype):
+        raise DTypeError(f"no complex dtype has parts of {dtype}.", "Cast them with astype.")
+    if name in ("real", "imag", "complex"):
+        return dtypes.promote(dtype, complex) if name == "complex" else dtypes.part(dtype)
+    return dtypes.as_dtype(config["dtype"]) if name == "cast" else dtype
 
 
 def _lower(config: OpConfig, site: Site) -> Node:

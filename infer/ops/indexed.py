@@ -5,14 +5,17 @@ result is a pending sum.
 """
 
 import math
+from collections.abc import Sequence
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
 from nkern.infer.ops.factors import numbered, parse
-from nkern.infer.ops.local import Node, Site
+from nkern.infer.ops.local import LocalGraph, Node, Site
 from nkern.infer.ops.record import Form, Op, Specs, register
 from nkern.infer.signature import OpConfig
+
+_RUN = 4096
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
@@ -58,8 +61,10 @@ def _scatter_form(config: OpConfig, inputs: Specs) -> Form:
     gathered = _form(config, [layout, index])
     if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
         raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
-    if not dtypes.is_float(layout.dtype):
-        raise DTypeError(f"only floats can be scattered, not {layout.dtype}.", "Cast them with astype.")
+    if not dtypes.is_float(layout.dtype) and layout.dtype not in (dtypes.int64, dtypes.uint64):
+        raise DTypeError(
+            f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", "Cast them with astype."
+        )
     whole, plain = numbered(layout.ndim, source=[as_axis(config["axis"], layout.ndim)]), numbered(layout.ndim)
     factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
     return Form(layout.shape, layout.dtype, factors, linear=(2,))
@@ -80,9 +85,23 @@ def _lower_scatter(config: OpConfig, site: Site) -> Node:
         graph.reshape(graph.transpose(x, order), (batch, count, columns))
         for x, columns in [(graph.broadcast(_in_shard(site, index, axis), spread), 1), (values, width)]
     ]
-    sums = graph.add("scatter_add", operands, (batch, shape[axis], width), dtypes.widened(values.dtype))
-    sums = graph.reshape(sums, tuple(shape[a] for a in order))
+    sums = graph.reshape(_scattered(graph, operands, shape[axis]), tuple(shape[a] for a in order))
     return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), site.dtype)
+
+
+def _scattered(graph: LocalGraph, operands: Sequence[Node], rows: int) -> Node:
+    """Many items for few rows are added in runs, which threads can share, and in which a float32 sum cannot stall."""
+    (batch, count, width), dtype = operands[1].shape, dtypes.widened(operands[1].dtype)
+    runs = count // (run := max(_RUN, 8 * rows))
+    if runs < 2 or batch > 1:
+        return graph.add("scatter_add", operands, (batch, rows, width), dtype)
+    stacks = [
+        graph.reshape(graph.window(x, (0, 0, 0), (1, runs * run, x.shape[2])), (runs, run, x.shape[2]))
+        for x in operands
+    ]
+    sums = graph.reduce("sum", graph.add("scatter_add", stacks, (runs, rows, width), dtype), [0], dtype)
+    rest = [graph.window(x, (0, runs * run, 0), (1, count % run, x.shape[2])) for x in operands]
+    return graph.map("add", [sums, _scattered(graph, rest, rows)], dtype, sums.shape) if count % run else sums
 
 
 register(Op("gather", _form, _lower, arity=2))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
@@ -33,6 +33,24 @@ class Node:
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+
+class Call(NamedTuple):
+    """A routine, and what it is told besides its arrays.
+
+    Attributes:
+        offsets: where the first operand's shard begins in its tensor.
+        team: the ranks that run it together, in the order of their pieces. It is empty if each works alone.
+        failure: what to report if LAPACK refuses the operands.
+        updates: whether its result starts as a copy of the first operand, which it is then not given.
+    """
+
+    routine: str
+    options: tuple[tuple[str, Any], ...]
+    offsets: tuple[int, ...]
+    team: tuple[int, ...] = ()
+    failure: str = ""
+    updates: bool = False
 
 
 @dataclass(frozen=True)
@@ -125,6 +143,14 @@ class LocalGraph:
         parts = [part for part in parts if part.value.size]
         places = tuple((part.starts, part.steps, part.shifts) for part in parts)
         return self.add("assemble", [part.value for part in parts], shape, dtype, places=places)
+
+    def patchwork(self, parts: Sequence["Part"], shape: Shape, dtype: DType) -> Node:
+        """Return `assemble` of parts that cover the block and do not overlap."""
+        if whole := next((part.value for part in parts if part.value.shape == shape), None):
+            return whole
+        node = self.assemble(parts, shape, dtype)
+        node.attributes["is_tiled"] = True
+        return node
 
 
 @dataclass(frozen=True)

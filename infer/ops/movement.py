@@ -131,8 +131,10 @@ def _concat_form(config: OpConfig, inputs: Specs) -> Form:
             "Every other axis must have the same extent in each operand.",
         )
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-    term = numbered(len(shape), _=[axis])
-    return _moved(inputs, shape, parse(f"{','.join([term] * len(shapes))} -> {term}", shapes, shape))
+    # Along the axis, each operand is a window of the result.
+    starts, axes = itertools.accumulate((x[axis] for x in shapes), initial=0), list(map(str, range(len(shape))))
+    operands = [tuple(Axis(name, 1, start * (name == str(axis))) for name in axes) for start in starts][:-1]
+    return _moved(inputs, shape, Factors(tuple(operands), tuple(map(Axis, axes)), dict(zip(axes, shape, strict=True))))
 
 
 def _lower_concat(config: OpConfig, site: Site) -> Node:
@@ -141,7 +143,7 @@ def _lower_concat(config: OpConfig, site: Site) -> Node:
     for x in site.inputs:
         parts.append(Part.at(x, starts))
         starts[config["axis"]] += x.shape[config["axis"]]
-    return site.graph.assemble(parts, site.shard.shape, site.dtype)
+    return site.graph.patchwork(parts, site.shard.shape, site.dtype)
 
 
 register(Op("reshape", _reshape_form, _lower_reshape))

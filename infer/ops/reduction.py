@@ -16,6 +16,8 @@ def _reduce_form(config: OpConfig, inputs: Specs) -> Form:
     axes = as_axes(config["axes"], x.ndim)
     if kind not in REDUCTIONS:
         raise ArgumentError(f"there is no reduction {kind!r}.", f"The reductions are {', '.join(REDUCTIONS)}.")
+    if dtypes.is_complex(x.dtype) and kind != "sum":
+        raise DTypeError("complex numbers have no order.", "Compare their abs, or their real parts.")
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     factors = parse(f"{numbered(x.ndim)} -> {numbered(x.ndim, _=axes)}", [x.shape], shape, kind)
     return Form(shape, x.dtype, factors, linear=(0,) if kind == "sum" else ())
@@ -27,8 +29,8 @@ def _lower_reduce(config: OpConfig, site: Site) -> Node:
 
 def _matmul_form(config: OpConfig, inputs: Specs) -> Form:
     a, b = inputs
-    if a.dtype != b.dtype:
-        raise DTypeError("the operands must share one dtype.", "Cast them with astype.")
+    if a.dtype != b.dtype or dtypes.is_complex(a.dtype):
+        raise DTypeError("the operands must share one real dtype.", "Cast them with astype.")
     if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
         raise ShapeError(
             f"shapes {a.shape} and {b.shape} cannot be multiplied.",

@@ -1,7 +1,8 @@
 """One rank's part in moving a tensor from one layout to another.
 
 Apart from all-reduce, every boxing is an exchange of the intersections of source and target shards, followed by
-a reduction if the source was pending. All-gather, all-to-all and reduce-scatter are its special cases.
+a reduction if the source was pending. All-gather, all-to-all and reduce-scatter are its special cases,
+and so are the edges that a stencil needs.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from nkern.infer.ops.local import LocalGraph, Node, Part
 from nkern.infer.placement import Coordinates
 from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import Region, TensorSpec
-from nkern.infer.traffic import is_all_reduce, moving_axes, reduced_axes
+from nkern.infer.traffic import is_all_reduce, is_recut, moving_axes, reduced_axes
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: Ten
         result = _rearrange(graph, x, source, target, rank)
     elif x is not None and route.kind == "all_reduce":
         (result,) = all_reduce(graph, [(x, source, target)], rank)
+    elif x is not None and route.kind == "edges":
+        result = _edges(graph, x, route, rank)
     else:
         result = _exchange(graph, x, route, rank)
     return graph.cast(result, target.storage_dtype) if rank in target.placement else None
@@ -79,6 +82,8 @@ def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
     moving = moving_axes(source, target)
     if is_all_reduce(source, target):
         kind = "all_reduce"
+    elif is_recut(source, target):
+        kind = "edges"
     elif reduced_axes(source, target):
         kind = "reduce_scatter"
     else:
@@ -129,6 +134,35 @@ def _rearrange(graph: LocalGraph, x: Node, source: TensorSpec, target: TensorSpe
         parts.append(Part.at(kept, _within(region, target, rank)[0]))
     padding = graph.constant(dtypes.identity(target.pending or "sum", x.dtype), x.dtype, shard.shape)
     return graph.assemble([Part.at(padding), *parts], shard.shape, x.dtype) if parts else padding
+
+
+def _edges(graph: LocalGraph, x: Node, route: Route, rank: int) -> Node:
+    """Only the cuts change. What the rank keeps stays where it is, and the rest travels packed end to end."""
+    source, target = route.source, route.target
+    sends, receives, packed, arriving = [], [], [], []
+    sent = received = 0
+    for peer in route.ranks:
+        if peer != rank and (region := _piece(source, target, rank, peer)) is not None:
+            edge = graph.window(x, *_within(region, source, rank))
+            packed.append(Part.at(graph.reshape(edge, (edge.size,)), [sent]))
+            sends.append((peer, (sent,), (edge.size,)))
+            sent += edge.size
+        if peer != rank and (region := _piece(source, target, peer, rank)) is not None:
+            starts, shape = _within(region, target, rank)
+            arriving.append((received, starts, shape))
+            receives.append((peer, (received,), (math.prod(shape),)))
+            received += math.prod(shape)
+    message = [graph.patchwork(packed, (sent,), x.dtype)] if packed else []
+    edges = graph.add("exchange", message, (received,), x.dtype, route=route, sends=sends, receives=receives)
+    parts = [
+        Part.at(graph.reshape(graph.window(edges, [at], (math.prod(shape),)), shape), starts)
+        for at, starts, shape in arriving
+    ]
+    if (region := _piece(source, target, rank, rank)) is not None:
+        parts.insert(0, Part.at(graph.window(x, *_within(region, source, rank)), _within(region, target, rank)[0]))
+    shard = target.shard(rank)
+    assert shard is not None
+    return graph.patchwork(parts, shard.shape, x.dtype)
 
 
 def _exchange(graph: LocalGraph, x: Node | None, route: Route, rank: int) -> Node:

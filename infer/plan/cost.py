@@ -76,6 +76,11 @@ def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
         seconds = (2 * scores * width + _PACKING * views[1].size) * products / rate
         seconds += scores * 15 * products / profile.arithmetic + 2 * products * math.prod(lead) * length * profile.row
         work, most = scores * width // 3, math.prod(lead) * (length if products == 2 else 1)
+    elif kernel.call:
+        # A sort or a transform passes over its operand a logarithmic number of times, and LAPACK a linear one.
+        size, width = views[bool(kernel.call.failure)].size, min(views[bool(kernel.call.failure)].shape[-2:], default=1)
+        seconds = size * (8 * width / rate if kernel.call.failure else 8 * size.bit_length() / profile.arithmetic)
+        most = 1
     elif kernel.kind == "scatter_add":
         seconds, work = views[0].size * profile.row, result.size + views[1].size
     elif any(line.op in REDUCTIONS for line in kernel.program):

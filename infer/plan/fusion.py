@@ -20,7 +20,7 @@ _NEAR = 2
 _REPEATED = 2
 
 MOVES = ("reindex", "reshape", "shift")
-COLLECTIVES = ("all_reduce", "exchange")
+COLLECTIVES = ("all_reduce", "exchange", "team")
 _FUSIBLE = ("map", "reindex", "constant", "iota", "gather", "reduce", "matmul")
 _HEAVY = ("matmul", "attention", "attention_gradient")
 
@@ -185,6 +185,8 @@ def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
 def _is_free(node: Node) -> bool:
     if node.op == "map":
         x = node.inputs[0]
+        if node.attributes["function"] in ("real", "imag"):
+            return True
         return node.attributes["function"] == "cast" and (
             node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
         )

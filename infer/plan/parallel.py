@@ -90,7 +90,7 @@ def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
 def _movable(step: Step, profile: DeviceProfile) -> cost.Demand | None:
     if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
         return None
-    if step.device == "cuda" and step.kind != "rows":
+    if step.kind == "call" or (step.device == "cuda" and step.kind != "rows"):
         return None
     demand = cost.demand(step, profile := profile.on(step.device))
     return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF else None

@@ -11,8 +11,11 @@ from nkern.infer.placement import Placement
 from nkern.infer.plan import cost, table
 from nkern.infer.plan.buckets import work
 from nkern.infer.plan.buffers import allocate, work_in_place
+from nkern.infer.plan.complexes import in_parts
+from nkern.infer.plan.gathers import Gather, large_gathers
 from nkern.infer.plan.lower import lower
 from nkern.infer.plan.parallel import share_launches
+from nkern.infer.plan.patches import by_patches
 from nkern.infer.plan.schedule import Strides, schedule
 from nkern.infer.plan.simplify import simplify
 from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
@@ -32,6 +35,7 @@ class Plan:
         work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
         placements: those that the job uses.
         profile: the speeds that it was made for.
+        gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
     """
 
     rank: int
@@ -42,6 +46,7 @@ class Plan:
     work: int
     placements: frozenset[Placement]
     profile: DeviceProfile
+    gathers: tuple[Gather, ...] = ()
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -112,8 +117,10 @@ def make_plan(
     strides, profile = strides or {}, profile or DeviceProfile()
     values, outputs = simplify(graph.values, outputs, fuse != "none")
     nodes, results = lower(values, outputs, rank)
+    nodes = nodes if fuse == "none" else by_patches(nodes, results)
     steps, views = schedule(nodes, results, strides, rank, fuse != "none")
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    steps = list(map(in_parts, steps))
     steps = share_launches(steps, profile) if fuse == "parallel" else steps
     placements = frozenset(value.placement for value in values)
     arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
@@ -121,4 +128,14 @@ def make_plan(
     for node in nodes:
         if node.op == "input" and node.attributes["index"] not in strides:
             inputs[node.attributes["index"]] = (node.shape, node.dtype)
-    return Plan(rank, tuple(steps), tuple(inputs), tuple(views), arenas, sum(map(work, values)), placements, profile)
+    return Plan(
+        rank,
+        tuple(steps),
+        tuple(inputs),
+        tuple(views),
+        arenas,
+        sum(map(work, values)),
+        placements,
+        profile,
+        large_gathers(values),
+    )

@@ -5,10 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from nkern.infer import dtypes
 from nkern.infer.ops.local import Node
+from nkern.infer.plan.boxing import Route
 from nkern.infer.plan.fusion import COLLECTIVES, MOVES, Fusion, Group, fuse
 from nkern.infer.plan.programs import copy_kernel, write_kernel
-from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step, Teamwork
 from nkern.infer.plan.views import Buffer, View, is_row_major, row_major
 
 Strides = Mapping[int, tuple[int, ...]]
@@ -59,6 +61,7 @@ class _Scheduler:
         self.views: dict[Node, View] = {}
         self.steps: list[Step] = []
         self.unmerged: set[Node] = set()
+        self.results: dict[Node, list[View]] = {}
 
     def store(self, node: Node) -> View:
         if node.op == "input":
@@ -67,6 +70,10 @@ class _Scheduler:
             return View(buffer, node.dtype, node.shape, self.strides.get(index) or row_major(node.shape, node.dtype))
         if node.op == "constant":
             return View.constant(node.attributes["value"], node.dtype, (), node.device)
+        if node.op in ("call", "team"):
+            return self.call(node)
+        if node.op == "result" and node.inputs[0] in self.results:
+            return self.results[node.inputs[0]][node.attributes["index"]]  # type: ignore[no-any-return]
         if node.op in MOVES and node.size:
             return self.move(node)
         result = View.fresh(node.shape, node.dtype, node.device)
@@ -93,6 +100,30 @@ class _Scheduler:
             results = [View(result.buffer, node.dtype, x, row_major(x, node.dtype), start) for x, start in pairs]
         views = (*(self.views[x] for x in node.inputs), *results)
         return Kernel(node.op, views, (node.label,), node.line, writes=len(results), **attributes)
+
+    def call(self, node: Node) -> View:
+        """An update's copy is dropped by the buffer pass if its source then dies, as in `assemble`."""
+        call, views = node.attributes["call"], [self.views[x] for x in node.inputs]
+        self.results[node] = results = [
+            View.fresh(shape, dtype, node.device) for shape, dtype in node.attributes["results"]
+        ]
+        about = (node.label,), node.line
+        if call.updates:
+            self.steps.append(copy_kernel(views.pop(0), results[0], node))
+        if call.failure:
+            fault = Buffer("fault", 16, fault=("linalg", call.failure, node.label, node.attributes["common"]))
+            views.insert(0, View(fault, dtypes.int64, (2,), (8,)))
+        if call.team:
+            spec, size = node.attributes["spec"], len(call.team)
+            route = Route(call.routine, tuple(sorted(call.team)), spec, spec)
+            moved = [*views[1:], *results] if call.routine == "fetch" else views[call.routine == "deliver" :]
+            nbytes = sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
+            self.steps.append(
+                Teamwork(call.routine, (*views, *results), *about, route, nbytes, call=call, writes=len(results))
+            )
+        else:
+            self.steps.append(Kernel("call", (*views, *results), *about, writes=len(results), call=call))
+        return results[0]
 
     def kernel(self, group: Group, result: View) -> list[Kernel]:
         kernel = write_kernel(group, self.views.__getitem__, result)

@@ -13,6 +13,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.job.graph import Value
 from nkern.infer.plan.patterns import find_attention
+from nkern.infer.plan.recutting import recut_signatures
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
@@ -33,6 +34,7 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
     """Return the values that are left, and what stands for each output. The graph itself is not changed."""
     values = live_values(values, outputs)
     rewritten = find_attention(values, outputs) if fuses else {}
+    recut = recut_signatures(values, outputs)
     stand_ins: dict[Value, Value] = {}
     known: dict[Hashable, Value] = {}
 
@@ -46,9 +48,10 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
 
     for old in values:
         for value in rewritten.get(old, [old]):
-            inputs = tuple(map(operand, value.inputs, value.signature.inputs))
-            is_same = all(a is b for a, b in zip(inputs, value.inputs, strict=True))
-            new = value if is_same else replace(value, inputs=inputs)
+            signature = recut.get(value, value.signature)
+            inputs = tuple(map(operand, value.inputs, signature.inputs))
+            is_same = signature is value.signature and all(a is b for a, b in zip(inputs, value.inputs, strict=True))
+            new = value if is_same else replace(value, inputs=inputs, signature=signature, spec=signature.output)
             stand_ins[old] = stand_ins[value] = _unchanged_operand(new) or kept(_folded(new))
     results = [stand_ins[x] for x in outputs]
     return live_values(list(known.values()), results), results

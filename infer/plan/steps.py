@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.ops.local import Call
 from nkern.infer.plan.boxing import Route
 from nkern.infer.plan.views import View
 
@@ -72,6 +73,7 @@ class Kernel(Step):
       of k, both still to be multiplied by the scale, and of v.
     - "scatter_add": positions (batch, n, 1), values (batch, n, width), and the result (batch, rows, width), which
       starts as zeros.
+    - "call": perhaps a fault, and then the operands and the results of a routine.
 
     It `writes` its last few views. `shape` is its result's before axes were merged, if that is known.
     """
@@ -81,6 +83,7 @@ class Kernel(Step):
     shape: Shape | None = None
     reach: int = 0
     is_strict: bool = False
+    call: Call | None = None
 
     @property
     def results(self) -> tuple[View, ...]:
@@ -138,7 +141,7 @@ Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Collective(Step):
-    """Communication. The `kind` is "all_reduce", "all_gather", "all_to_all", "reduce_scatter" or "transfer".
+    """Communication. The `kind` is "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "edges" or "transfer".
 
     An all-reduce has a source view and a result. The others are exchanges: each of `sends` and `receives` is a
     peer and the start and shape of a block, of the first view and of the last. `fill` goes where nothing lands.
@@ -152,3 +155,19 @@ class Collective(Step):
     receives: tuple[Transfer, ...] = ()
     fill: Scalar | None = None
     overlaps: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Teamwork(Collective):
+    """A routine of the kind "merge", "fetch" or "deliver", whose messages depend on the data.
+
+    It `writes` its last few views. `nbytes` is what this rank would send if the data were in random order.
+    """
+
+    call: Call
+    writes: int
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """The views that it writes."""
+        return self.views[-self.writes :]

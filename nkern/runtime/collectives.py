@@ -18,10 +18,12 @@ from nkern.comm.membership import Membership
 from nkern.comm.operations import MERGES, Operation, Sides
 from nkern.comm.series import Series
 from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, span
+from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.plan.steps import Collective, Transfer
 from nkern.infer.plan.views import View
+from nkern.infer.traffic import traffic
 from nkern.runtime import world
 
 _MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -111,7 +113,7 @@ class Boxing:
         self._sent = self._received = None
         if step.kind == "all_reduce":
             op = MERGES[_MERGES[route.source.pending or "sum"]]
-            pattern: Pattern = Reduce(op, target.dtype, 1, math.prod(target.shape) * target.dtype.itemsize)
+            pattern: Pattern = Reduce(op, dtypes.part(target.dtype), 1, math.prod(target.shape) * target.dtype.itemsize)
         else:
             seat = route.ranks.index(world.rank())
             self._received = _Side(step.receives, target, route.ranks, not target.is_whole and step.fill is not None)
@@ -119,6 +121,7 @@ class Boxing:
             if not self._sent.is_flat(seat) and not self._received.is_flat(seat):
                 self._sent = _Side(step.sends, source, route.ranks, True)
             scale = math.prod(route.source.shape) * target.dtype.itemsize
+            scale = max(traffic(route.source, route.target), 1) if step.kind == "edges" else scale
             pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
         self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
         # Between one machine's CPUs the cores do the moving, so nothing can overlap, and the express is quicker.

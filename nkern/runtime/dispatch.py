@@ -1,5 +1,6 @@
 """The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -53,6 +54,23 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
     return result
 
 
+def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:
+    """Return `call` of a function that gives a tuple."""
+    trace = active.get()
+    if trace is not None:
+        return trace.call_many(name, function, operands, _frozen(static))
+    saved = tape.save(operands) if tape.sessions else None
+    results = tuple(_run(name, function, operands, static, "many"))
+    for index, result in enumerate(results if saved else ()):
+        tape.record(result, name, _picker(function, index), list(saved or ()), _frozen(static))
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _picker(function: Callable[..., Any], index: int) -> Function:
+    return functools.wraps(function)(lambda *arguments: function(*arguments)[index])
+
+
 def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
     """Make the first operand what `call` would return, in place if nothing else sees its memory."""
     trace = active.get()
@@ -92,7 +110,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
                 keys += x.shape, x.strides, x.dtype
             elif x is None:
                 keys.append(False)
-            elif kind is float or kind is int or kind is bool:
+            elif kind is float or kind is int or kind is bool or kind is complex:
                 keys += kind, mode == "solo" or safe_width(x)
             elif kind is Number:
                 raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
@@ -108,6 +126,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         if program is None:
             program = _program(name, function, leaves, _frozen(static), mode)
             eager_cache.add(key, program)
+        if mode == "many":
+            return program.run(leaves)
         return program.run(leaves)[0] if out is None else program.run_into(leaves, out)
     except Error as error:
         error.locate(name)
@@ -120,8 +140,9 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
 
     trace = Trace(leaves, fixed_numbers=mode != "solo", solo=mode == "solo")
     with trace.running():
-        result = (update if mode == "update" else call)(name, function, trace.stand_ins, *static)
-    return Program(trace, len(leaves), [result], ())
+        entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
+        result = entry(name, function, trace.stand_ins, *static)
+    return Program(trace, len(leaves), result if mode == "many" else [result], (), is_eager=True)
 
 
 def _frozen(value: Any) -> Any:

@@ -10,22 +10,24 @@ from nkern.codegen import memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host, transfer
 from nkern.codegen.reference import NumpyKernel
+from nkern.codegen.routines import Routine
 from nkern.comm import faults
 from nkern.infer import dtypes, errors
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.plan.plan import Plan
-from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step, Teamwork
 from nkern.infer.plan.views import Buffer, View
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
 from nkern.runtime.placing import Homes, Placed, shift, viewed
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT
+from nkern.runtime.teamwork import TeamRoutine
 
 # A job that touches fewer elements than this is over before a compiler could have been imported.
 COMPILED_FROM = 2**14
 
-_FAULTS = {"index": errors.IndexingError, "value": errors.ArgumentError}
+_FAULTS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
 
 # Workspaces up to this size wait here between calls, one for each thread that is calling at once.
@@ -68,7 +70,7 @@ class Executable:
 
     def __init__(self, plan: Plan, threads: int | None = None) -> None:
         self._homes = homes = Homes(plan)
-        self._one_placement, self._threads = len({x.ranks for x in plan.placements}) == 1, threads
+        self._one_placement, self._threads = len({frozenset(x.ranks) for x in plan.placements}) == 1, threads
         self._sizes, self._on_gpu = dict(homes.scratch), "cuda" in homes.scratch
         self._gpu_constants = to_device(homes.constants["cuda"]) if self._on_gpu else None
         self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed | None]]()
@@ -114,6 +116,9 @@ class Executable:
             return None, "handle", self._started.pop(step.views[-1].buffer)
         if step.kind in COPIES:
             return _transfer, "arrays", list(map(homes.placed, step.views))
+        if step.kind == "call" or isinstance(step, Teamwork):
+            routine = Routine(step) if step.kind == "call" else TeamRoutine(step)
+            return routine, "arrays", list(map(homes.placed, step.views))
         if isinstance(step, Kernel) and step.device == "cuda":
             from nkern.codegen.cuda.launch import Queued
 
@@ -190,7 +195,7 @@ class Executable:
         has_failed, value = found if buffer.device == "cpu" else to_host(found)
         if has_failed and buffer.fault:
             kind, message, call, is_common = buffer.fault
-            error = _FAULTS[kind](message.format(value), _FIXES[kind])
+            error = _FAULTS.get(kind, errors.ArgumentError)(message.format(value), _FIXES.get(kind, ""))
             error.locate(call)
             # It can be raised at once if no rank that takes part will go on without this one.
             if is_common and self._one_placement:
@@ -224,6 +229,7 @@ def _has_code(step: Step) -> bool:
     return (
         isinstance(step, Kernel)
         and step.device == "cpu"
+        and step.kind != "call"
         and all(x.kind != "matmul" or dtypes.is_float(x.views[0].dtype) for x in step.members)
     )
 

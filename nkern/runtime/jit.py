@@ -191,7 +191,7 @@ class Jitted:
             returned = self._function(*positional, **{k: v for k, v in arguments.items() if isinstance(k, str)})
         results, structure = flattener()(returned)
         for x in results:
-            if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, *_CONSTANTS)):
+            if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *_CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
         return trace, results, structure
 
@@ -286,7 +286,7 @@ def _run_time_key(x: Any) -> object:
     if isinstance(x, np.ndarray) or driver.is_array(x):
         array = plain_array(x)
         return array.shape, array.strides, array.dtype, type(array)
-    if type(x) in (int, float) or isinstance(x, np.integer | np.floating):
+    if type(x) in (int, float, complex) or isinstance(x, np.number):
         return type(x)
     return ("spec", x) if isinstance(x, TensorSpec) else None
 
@@ -294,7 +294,7 @@ def _run_time_key(x: Any) -> object:
 def _static_key(x: Any, name: int | str, listed: bool) -> object:
     if not listed and not isinstance(x, (*_CONSTANTS, np.bool_)):
         raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{_TREES} Or list it in static=.")
-    if isinstance(x, float | np.floating | slice):
+    if isinstance(x, float | complex | np.inexact | slice):
         return type(x), repr(x)
     try:
         return type(x), hash(x), x

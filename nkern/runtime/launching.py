@@ -224,7 +224,7 @@ def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
     x = feed if isinstance(feed, Tensor) else plain_array(feed)
     if x.shape != spec.shape:
         raise ShapeError(f"{name!r} was fed shape {x.shape}, but has shape {spec.shape}.")
-    if x.dtype != spec.dtype and "biuf".index(dtypes.kind(x.dtype).replace("u", "i")) > "biuf".index(
+    if x.dtype != spec.dtype and "biufc".index(dtypes.kind(x.dtype).replace("u", "i")) > "biufc".index(
         dtypes.kind(spec.dtype)
     ):
         raise DTypeError(f"{name!r} was fed {x.dtype}, but holds {spec.dtype}.", "Cast it with astype.")

@@ -48,9 +48,9 @@ class Homes:
         self.constants, self.workspaces, self.scratch = dict[str, Array](), dict[str, int](), dict[str, int]()
         for device in sorted({"cpu", *(buffer.device for buffer in buffers)}):
             own, arena = [buffer for buffer in buffers if buffer.device == device], plan.arenas.get(device, 0)
-            cells = {buffer: buffer.data.tobytes().ljust(8, b"\0") for buffer in own if buffer.data is not None}
+            cells = {buffer: buffer.data.tobytes().ljust(16, b"\0") for buffer in own if buffer.data is not None}
             faults, workspace = [buffer for buffer in own if buffer.kind == "fault"], self.count + 1
-            self._homes.update({buffer: (self.count, 8 * index) for index, buffer in enumerate(cells)})
+            self._homes.update({buffer: (self.count, 16 * index) for index, buffer in enumerate(cells)})
             self._homes.update({buffer: (workspace, arena + 16 * index) for index, buffer in enumerate(faults)})
             self._homes.update({buffer: (workspace, buffer.index) for buffer in own if buffer.kind == "temporary"})
             self.constants[device] = np.frombuffer(b"".join(cells.values()), np.uint8)

@@ -11,16 +11,21 @@ from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentError
+from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
 from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number
+from nkern.infer.plan.gathers import Gather
 from nkern.infer.plan.plan import make_plan
 from nkern.infer.plan.simplify import live_values
+from nkern.infer.plan.table import bytes_text
+from nkern.infer.sbp import sbp_text
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
+
+_warned: set[tuple[str, str]] = set()
 
 
 class Program:
@@ -32,7 +37,13 @@ class Program:
     """
 
     def __init__(
-        self, trace: Trace, count: int, results: Sequence[Any], donated: Sequence[int], fuse: str = "parallel"
+        self,
+        trace: Trace,
+        count: int,
+        results: Sequence[Any],
+        donated: Sequence[int],
+        fuse: str = "parallel",
+        is_eager: bool = False,
     ) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
         graph, solo = trace.graph, trace.solo
@@ -56,7 +67,7 @@ class Program:
         self._keys = [x._key for x in self.captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self._specs = [value.spec for value in outputs]
-        self._tape, self._solo = graph.tape, solo
+        self._tape, self._solo, self._is_eager = graph.tape, solo, is_eager
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
         self._readers = [
             _reader(source, x.dtype, trace.leaves) for source, x in zip(graph.sources, inputs, strict=True)
@@ -101,6 +112,8 @@ class Program:
         executable = self._executable
         if self._takes_arrays:
             return executable.run(leaves, (), [], out)
+        if self.plan.gathers:
+            _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
         if self.captured:
             leaves = leaves + self.captured
         numbers = self._tape.replay(leaves) if self._tape.entries else ()
@@ -188,6 +201,19 @@ class Program:
 
 class _OutError(ArgumentError, TypeError):
     """NumPy raises a ValueError for an `out` of the wrong shape, and a TypeError for one of the wrong type."""
+
+
+def _warn_of(gathers: Sequence[Gather], line: str) -> None:
+    """Warn once for each op and line. An eager call's program serves every line that makes it."""
+    for op, traced_at, operand, nbytes in gathers:
+        if (op, line or traced_at) not in _warned:
+            _warned.add((op, line or traced_at))
+            warn(
+                f"{op} at {line or traced_at} has to gather a {operand.shape} {operand.dtype} tensor that is "
+                f"{sbp_text(operand.sbp)}, so each rank holds {bytes_text(nbytes)} ({nbytes} bytes) of it. "
+                "Split it along an axis that the op can keep, or gather it yourself with .to(sbp=nk.B).",
+                GatherWarning,
+            )
 
 
 def _reader(source: Any, dtype: dtypes.DType, examples: Sequence[Any]) -> Callable[[Any, Any], Any] | int:

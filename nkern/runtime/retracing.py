@@ -1,13 +1,12 @@
 """Warns, once, of a function that is traced at nearly every call."""
 
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
-from nkern.infer.errors import RetraceWarning
+from nkern.infer.errors import RetraceWarning, warn
 
 # It takes this many traces to warn, and only if they are most of the calls.
 TRACES = 12
@@ -57,8 +56,4 @@ class RetraceWatch:
 
 
 def _warn(message: str) -> None:
-    level = 1
-    caller: FrameType | None = sys._getframe()
-    while caller is not None and caller.f_globals.get("__name__", "").partition(".")[0] == "nkern":
-        level, caller = level + 1, caller.f_back
-    warnings.warn(message, RetraceWarning, level)
+    warn(message, RetraceWarning)

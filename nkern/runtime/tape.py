@@ -77,9 +77,9 @@ def _copied(x: Any) -> Any:
 
 
 def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
-    """Note how a tensor was made. Only a float keeps the note."""
+    """Note how a tensor was made. Only a float or a complex number keeps the note."""
     parents = list(map(origin_of, operands))
     depends = frozenset[object]().union(*(parent.sessions for parent in parents if parent))
     origin = Origin(depends, name, function, operands, static, parents)
-    result._origin = origin if dtypes.is_float(result.dtype) else None
+    result._origin = origin if dtypes.is_inexact(result.dtype) else None
     return origin

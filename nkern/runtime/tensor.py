@@ -22,13 +22,14 @@ from nkern.infer.errors import (
     TracingError,
     user_line,
 )
-from nkern.infer.job import arithmetic, indexing, reductions
+from nkern.infer.job import arithmetic, reductions
 from nkern.infer.job.graph import Value
 from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
+from nkern.runtime.methods import Methods
 
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
@@ -39,7 +40,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
     return method
 
 
-class Tensor(Operators):
+class Tensor(Operators, Methods):
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
     Tensors are values: changing one changes no other tensor or array.
@@ -110,6 +111,16 @@ class Tensor(Operators):
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
         return dispatch.call("to", arithmetic.moved, (self,), placement, sbp)
 
+    def to_device(self, device: Placement, /, *, stream: None = None) -> "Tensor":
+        """The array API standard's name for `to(placement=device)`."""
+        if stream is not None:
+            raise ArgumentError("it takes no stream.", "Make CuPy's stream current instead.")
+        return self.to(device)
+
+    def tolist(self) -> Any:
+        """Return `numpy()` as nested lists."""
+        return self.numpy().tolist()
+
     def local(self) -> Array:
         """Return this rank's shard, or for a pending tensor its addend, read-only and not copied.
 
@@ -169,8 +180,10 @@ class Tensor(Operators):
             )
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        template, array = indexing.separate(key)
-        dispatch.update("assign", indexing.assign, (self, array, value), template)
+        selecting.assign(self, key, value)
+
+    def __getitem__(self, key: Any) -> Self:
+        return selecting.get(self, key)  # type: ignore[return-value]
 
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
     __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
@@ -186,6 +199,15 @@ class Tensor(Operators):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
     def __index__(self) -> int:
         if self.dtype not in dtypes.INTEGERS or self.ndim:
@@ -266,4 +288,4 @@ class _ExportError(ArgumentError, BufferError):
 
 
 # Dispatch makes tensors, and tensors' methods dispatch.
-from nkern.runtime import dispatch  # noqa: E402
+from nkern.runtime import dispatch, selecting  # noqa: E402

@@ -109,6 +109,12 @@ class Trace:
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
+        return self.call_many(name, function, operands, static)[0]
+
+    def call_many(
+        self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]
+    ) -> tuple[Tensor, ...]:
+        """Apply one that may give a tuple."""
         self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
         try:
             # A traced tensor may be assigned to later, so note what it is now.
@@ -116,14 +122,16 @@ class Trace:
             values = [x for x in given if isinstance(x, Value)]
             placed = [x for x in values if x not in self._remakes]
             values.sort(key=lambda x: x.placement.device != "cuda")
-            result = self._apply(function, given, static, next((x.placement for x in placed or values), None))
+            results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
             raise
         has_operands = values or not hasattr(function, "scalar_positions")
         if operands and has_operands and not placed and not any(isinstance(x, Placement) for x in static):
-            self._remakes.setdefault(result, functools.cache(functools.partial(self._apply, function, given, static)))
-        return Tensor._tracing(result)
+            remade = functools.cache(functools.partial(self._apply, function, given, static))
+            for index, result in enumerate(results):
+                self._remakes.setdefault(result, functools.partial(_item, remade, index))
+        return tuple(map(Tensor._tracing, results))
 
     def _apply(
         self,
@@ -131,13 +139,14 @@ class Trace:
         operands: Sequence[Any],
         static: Sequence[Any],
         placement: Placement | None,
-    ) -> Value:
+    ) -> tuple[Value, ...]:
         weak, optional = getattr(function, "scalar_positions", ()), getattr(function, "none_positions", ())
         values = [
             x if (x is None and index in optional) or (index in weak and _is_weak(x)) else self._operand(x, placement)
             for index, x in enumerate(operands)
         ]
-        return function(*values, *static)
+        result = function(*values, *static)
+        return result if isinstance(result, tuple) else (result,)
 
     def _operand(self, x: Any, placement: Placement | None) -> Value:
         """Return anything that can be an operand as a value. What has no placement takes the one given."""
@@ -222,8 +231,12 @@ def current_trace() -> Trace:
     return trace
 
 
+def _item(remade: Callable[[Placement], tuple[Value, ...]], index: int, placement: Placement) -> Value:
+    return remade(placement)[index]
+
+
 def _is_weak(x: Any) -> bool:
-    return type(x) in (bool, int, float, Number)
+    return type(x) in (bool, int, float, complex, Number)
 
 
 def _described(x: Any) -> str:

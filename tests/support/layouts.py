@@ -77,8 +77,9 @@ def assert_matches(result, expected, tolerance=None, note=""):
     if found.dtype.kind in "biu":
         np.testing.assert_array_equal(found, expected, note)
         return
-    tolerance = {2: 2e-2, 4: 2e-5, 8: 1e-12}[found.dtype.itemsize] if tolerance is None else tolerance
-    np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, tolerance, err_msg=note)
+    tolerance = {2: 2e-2, 4: 2e-5, 8: 1e-12}[found.real.dtype.itemsize] if tolerance is None else tolerance
+    wide = complex if found.dtype.kind == "c" else float
+    np.testing.assert_allclose(found.astype(wide), expected.astype(wide), tolerance, tolerance, err_msg=note)
 
 
 def address(x):

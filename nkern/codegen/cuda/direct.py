@@ -10,6 +10,7 @@ from nkern.codegen.cuda.arrays import DeviceArray, device_of
 from nkern.codegen.cuda.launch import Queued
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
+from nkern.infer.plan.complexes import in_parts
 from nkern.infer.plan.programs import merged_views
 from nkern.infer.plan.steps import Instruction, Kernel, Program
 from nkern.infer.plan.views import Buffer, View
@@ -77,4 +78,4 @@ def _queued(program: Program, shape: Shape, layouts: Any, gpu: int) -> Queued:
         for at, (dtype, strides, device) in enumerate(layouts)
     ]
     kernel = Kernel("rows", tuple(merged_views(views, range(len(shape)))), (), "", program)
-    return Queued(kernel, lambda view: (view.buffer.index, len(layouts), 0), (0, 0, 0))
+    return Queued(in_parts(kernel), lambda view: (view.buffer.index, len(layouts), 0), (0, 0, 0))

@@ -243,6 +243,20 @@ def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, 
         blas.setMathMode(handle, mathematics)
 
 
+@contextlib.contextmanager
+def library() -> Iterator[Any]:
+    """Give CuPy itself, for a routine. Within the block, cuSOLVER's failures raise as LAPACK's do."""
+    activate()
+    cupy = _cupy()
+    with importlib.import_module("cupyx").errstate(linalg="raise"):
+        yield cupy
+
+
+def from_dlpack(x: Any) -> Any:
+    """Return a CuPy array that shares another library's memory."""
+    return _cupy().from_dlpack(x)
+
+
 def is_array(x: Any) -> bool:
     """Return whether `x` is a CuPy array, without importing CuPy."""
     cupy = sys.modules.get("cupy")

@@ -1,0 +1,102 @@
+"""Norms, powers and products of vectors and matrices."""
+
+import math
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axes, as_int
+from nkern.infer.errors import ArgumentError, ShapeError
+from nkern.infer.job import calls, reductions
+from nkern.infer.job.arithmetic import UNARY, astype, where, widen
+from nkern.infer.job.arranging import diagonal, identity_mask
+from nkern.infer.job.complexes import squared_size
+from nkern.infer.job.decompositions import inv, matrices, svdvals
+from nkern.infer.job.graph import Value
+from nkern.infer.job.reductions import inexact, reduce
+from nkern.infer.job.shapes import broadcast_to, expand_dims, moveaxis, reshape, stack
+
+
+def vector_norm(x: Value, axis: Axes, keepdims: bool, order: Any) -> Value:
+    """Return the norm. A float32's squares are summed in float64, where they neither overflow nor vanish."""
+    if not isinstance(order, int | float):
+        raise ArgumentError(f"{order!r} is not the order of a vector's norm.", "Pass a number, or inf.")
+    x, dtype = widen(inexact(x)), dtypes.part(inexact(x).dtype)
+    if order == 2:
+        squares = reduce(squared_size(astype(x, dtypes.promote(x.dtype, dtypes.float64))), "sum", axis, keepdims)
+        # As for `abs`, the gradient at zero is zero.
+        result = x.graph.derive(UNARY["sqrt"](squares), lambda g, y, _: [g / where(y == 0, math.inf, y + y)], [squares])
+    elif order == math.inf:
+        result = reduce(abs(x), "max", axis, keepdims)
+        result = where(result < 0, 0, result)
+    elif order == -math.inf:
+        result = reductions.extreme(abs(x), "min", axis, keepdims)
+    elif order in (0, 1):
+        result = reductions.accumulate(abs(x) if order else x != 0, "sum", axis, None, keepdims)
+    else:
+        result = reduce(abs(x) ** order, "sum", axis, keepdims) ** (1 / order)
+    return astype(result, dtype)
+
+
+def matrix_norm(x: Value, keepdims: bool, order: Any) -> Value:
+    """Return the norm of each matrix."""
+    a, dtype = matrices(x), dtypes.part(inexact(x).dtype)
+    if order == "fro":
+        result = vector_norm(a, (-2, -1), False, 2)
+    elif order == "nuc":
+        result = reduce(svdvals(a), "sum", -1, False)
+    elif order in (1, -1, 2, -2, math.inf, -math.inf):
+        sizes = svdvals(a) if abs(order) == 2 else reduce(abs(a), "sum", -2 if abs(order) == 1 else -1, False)
+        result = vector_norm(sizes, -1, False, math.copysign(math.inf, order))
+    else:
+        raise ArgumentError(f"{order!r} is not the order of a matrix's norm.", 'Pass "fro", "nuc", or ±1, ±2 or ±inf.')
+    return astype(expand_dims(result, (-2, -1)) if keepdims else result, dtype)
+
+
+def norm(x: Value, order: Any, axis: Axes, keepdims: bool) -> Value:
+    """Return a vector's norm over one axis and a matrix's over two, as `np.linalg.norm` does."""
+    axes = as_axes(axis, x.ndim)
+    if order is None or len(axes) == 1:
+        return vector_norm(x, axes, keepdims, 2 if order is None else order)
+    if len(axes) != 2:
+        raise ShapeError(f"a norm of order {order!r} is over one axis or two, not {len(axes)}.")
+    result = matrix_norm(moveaxis(x, axes, (-2, -1)), False, order)
+    return expand_dims(result, axes) if keepdims else result
+
+
+def matrix_power(x: Value, n: int) -> Value:
+    """Return a power of each matrix, by repeated squaring."""
+    matrices(x, True)
+    if (n := as_int(n, "n")) == 0:
+        identity = broadcast_to(astype(identity_mask(x, x.shape[-1]), x.dtype), x.shape)
+        return x.graph.box(identity, calls.settled(x))
+    result = base = inv(x) if n < 0 else x
+    for bit in f"{abs(n):b}"[1:]:
+        result = result @ result @ base if bit == "1" else result @ result
+    return result
+
+
+def cross(a: Value, b: Value, axis: int) -> Value:
+    """Return the cross products along an axis."""
+    a, b = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "Both must be 3.")
+    return stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
+
+
+def outer(a: Value, b: Value, flattens: bool) -> Value:
+    """Return the product of each element of one vector with each of another."""
+    if not flattens and (a.ndim, b.ndim) != (1, 1):
+        raise ShapeError(f"it takes two vectors, not shapes {a.shape} and {b.shape}.")
+    return reshape(a, (a.size, 1)) * reshape(b, (1, b.size))
+
+
+def trace(x: Value, offset: int, first: int, second: int, dtype: Any) -> Value:
+    """Return the sum of a diagonal of each matrix."""
+    return reductions.accumulate(diagonal(x, offset, first, second), "sum", -1, dtype, False)
+
+
+def dot(a: Value, b: Value) -> Value:
+    """Return `np.dot`."""
+    if 0 in (a.ndim, b.ndim):
+        return a * b
+    return a @ b if b.ndim <= 2 else reductions.tensordot(a, b, (-1, -2))

@@ -1,0 +1,106 @@
+"""Primitives that hand shards to a routine of NumPy's or CuPy's, and those that treat each shard on its own.
+
+- `call` runs a `routine` that is split as its `notation` says. It has several `results`, and gives one `output`.
+- `call_each` runs one on each shard as it lies, so its operands' layouts (`needs`) and its results' (`specs`) are
+  stated. With `team`, the ranks along those mesh axes run it together.
+- `each` does the like with an `action` that can fuse.
+
+What the last two give depends on the cuts. They are steps of composites, such as a scan, whose results do not.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+from nkern.infer.arguments import Shape, as_shape
+from nkern.infer.dtypes import DType
+from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.ops.factors import Factors, parse
+from nkern.infer.ops.local import Call, Node, Site
+from nkern.infer.ops.record import Form, Op, Specs, register
+from nkern.infer.signature import OpConfig, OpSignature
+from nkern.infer.spec import TensorSpec
+from nkern.infer.traffic import refuse_transfer
+
+
+def _factors(config: OpConfig, inputs: Specs, output: int) -> Factors:
+    operands, results = config["notation"].split("->")
+    notation = f"{operands}->{results.split(',')[output]}"
+    return parse(notation, [spec.shape for spec in inputs], as_shape(config["results"][output][0]))
+
+
+def _form(config: OpConfig, inputs: Specs) -> Form:
+    shape, dtype = config["results"][config["output"]]
+    return Form(shape, dtype, _factors(config, inputs, config["output"]))
+
+
+def _lower(config: OpConfig, site: Site) -> Node:
+    results = []
+    for output, (shape, dtype) in enumerate(config["results"]):
+        factors = _factors(config, site.input_specs, output)
+        pairs = zip(itertools.chain(*factors.inputs), (n for x in site.inputs for n in x.shape), strict=True)
+        extents = {axis.factor: extent for axis, extent in pairs if axis}
+        local = (extents.get(axis.factor, n) if axis else n for axis, n in zip(factors.output, shape, strict=True))
+        results.append((tuple(local), dtype))
+    return _called(config, site, results)
+
+
+def _called(config: OpConfig, site: Site, results: Sequence[tuple[Shape, DType]], ranks: Sequence[int] = ()) -> Node:
+    """The values that are the outputs of one call share it."""
+    graph, spec = site.graph, site.input_specs[0]
+    call = Call(
+        config["routine"],
+        config.get("options", ()),
+        site.input_shards[0].offsets,
+        tuple(ranks),
+        config.get("failure", ""),
+        config.get("updates", False),
+    )
+    key = (call, *results, *site.inputs)
+    if key not in graph.shared:
+        details = {
+            "call": call,
+            "results": results,
+            "spec": spec,
+            "common": all(x.is_broadcast for x in site.input_specs),
+        }
+        node = graph.add("team" if ranks else "call", site.inputs, (), site.dtype, **details)
+        graph.shared[key] = [graph.add("result", [node], *result, index=at) for at, result in enumerate(results)]
+    return graph.shared[key][int(config["output"])]
+
+
+def _stated(config: OpConfig, upstream: Specs) -> OpSignature:
+    needs: tuple[TensorSpec, ...] = config["needs"]
+    if [(x.shape, x.dtype) for x in upstream] != [(x.shape, x.dtype) for x in needs]:
+        raise PlacementError(f"{list(upstream)} cannot be boxed to {list(needs)}.", "Boxing changes only the layout.")
+    if len({x.placement for x in (*upstream, *needs)}) > 1:
+        raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
+    for have, need in zip(upstream, needs, strict=True):
+        if have.boxing_disabled:
+            refuse_transfer(have, need)
+    return OpSignature(needs, config["specs"][config["output"]])
+
+
+def _lower_call_each(config: OpConfig, site: Site) -> Node:
+    rank = site.shard.rank
+    results = [(spec.shard(rank).shape, spec.dtype) for spec in config["specs"]]
+    team = site.input_specs[0].placement._line(rank, config["team"]) if config["team"] else ()
+    return _called(config, site, results, team)
+
+
+def _lower_each(config: OpConfig, site: Site) -> Node:
+    graph, action, shape, (x, *others) = site.graph, config["action"], site.shard.shape, site.inputs
+    if action == "matmul" and x.shape[-1] == others[0].shape[-2] > 0:
+        result = graph.add("matmul", [x, *others], (*x.shape[:-1], others[0].shape[-1]), site.dtype)
+    elif action == "reverse":
+        index = [(a, n - 1, -1) if a == config["axis"] else (a, 0, 1) for a, n in enumerate(x.shape)]
+        result = graph.reindex(x, index, x.shape)
+    else:
+        result = graph.reduce(action, x, [config["axis"]], site.dtype)
+    if result.shape != shape:
+        raise ArgumentError(f"{action!r} of a shard of shape {x.shape} does not give one of shape {shape}.")
+    return result
+
+
+register(Op("call", _form, _lower, arity=None))
+register(Op("call_each", None, _lower_call_each, arity=None, stated=_stated))
+register(Op("each", None, _lower_each, arity=None, stated=_stated))

@@ -1,0 +1,192 @@
+"""The routines that the `call` primitives name: what NumPy, or on a GPU CuPy, does better than a kernel of ours.
+
+Each takes a `Place`, its operands and its options. It fills the results, or returns what to copy to them.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nkern.codegen import ordering
+from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import public
+from nkern.codegen.ordering import flipped
+from nkern.infer import dtypes
+from nkern.infer.errors import ArgumentError, OutOfMemoryError
+from nkern.infer.job.complexes import HOLOMORPHIC
+from nkern.infer.plan.steps import Kernel
+
+_LAPACK = ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd")
+# CuPy has these under NumPy's older names only.
+_UFUNCS = {name: {"pow": "power"}.get(name, "arc" + name[1:] if name[0] == "a" else name) for name in HOLOMORPHIC}
+
+
+class Place(NamedTuple):
+    """The array library, the results, and where the first operand's shard begins in its tensor."""
+
+    xp: Any
+    out: Sequence[Any]
+    offsets: tuple[int, ...]
+
+
+class Routine:
+    """A step of the kind "call", which is called with an array for each of its views."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        assert kernel.call is not None
+        self._call, self._writes, self._is_on_gpu = kernel.call, kernel.writes, kernel.device == "cuda"
+        self._function, self._options = named(ROUTINES, kernel.call.routine), dict(kernel.call.options)
+
+    def __call__(self, arrays: Sequence[Any]) -> None:
+        arrays = list(map(public, arrays))
+        out, can_fail = arrays[-self._writes :], bool(self._call.failure)
+        with driver.library() if self._is_on_gpu else contextlib.nullcontext(np) as xp, np.errstate(all="ignore"):
+            try:
+                place = Place(xp, out, self._call.offsets)
+                results = self._function(place, *arrays[can_fail : -self._writes], **self._options)
+            except np.linalg.LinAlgError:
+                arrays[0][0], results = 1, [np.nan] * len(out)
+            except MemoryError as error:
+                fix = "Split the tensor over more ranks, along an axis that this can keep."
+                raise OutOfMemoryError(f"this rank has no room to run {self._call.routine}: {error}", fix) from None
+            for target, result in zip(out, results or (), strict=False):
+                target[...] = result
+
+
+def named(table: Any, name: str) -> Any:
+    """Return an entry of a table, for a name that may come from a stored job."""
+    if name not in table:
+        raise ArgumentError(f"there is no routine {name!r:.60}.")
+    return table[name] if isinstance(table, dict) else name
+
+
+def _at(axis: int, key: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, key)
+
+
+def _map(place: Place, *operands: Any, function: str) -> None:
+    getattr(place.xp, named(_UFUNCS, function))(*operands, out=place.out[0])
+
+
+def _scan(place: Place, x: Any, before: Any, kind: str, axis: int, backwards: bool) -> None:
+    """A running float32 sum would stall at 2**24, so floats run in 64 bits."""
+    xp, out = place.xp, flipped(place.out[0], axis, backwards)
+    dtype = dtypes.promote(x.dtype, dtypes.float64) if dtypes.is_inexact(x.dtype) else x.dtype
+    running = flipped(x, axis, backwards).astype(dtype)
+    head = running[_at(axis, slice(1))]
+    if head.size:
+        (xp.add if kind == "sum" else xp.multiply)(head, before, out=head)
+    out[...] = (xp.cumsum if kind == "sum" else xp.cumprod)(running, axis, dtype)
+
+
+def _product(place: Place, x: Any, axis: int) -> list[Any]:
+    return [place.xp.prod(x, axis, keepdims=True)]
+
+
+def _sort(place: Place, x: Any, axis: int, descending: bool) -> list[Any] | None:
+    if descending or place.xp is not np:
+        return [flipped(place.xp.sort(x, axis), axis, descending)]
+    place.out[0][...] = x
+    place.out[0].sort(axis)
+    return None
+
+
+def _argsort(place: Place, x: Any, axis: int, descending: bool) -> None:
+    _ranked(place, x, ordering.order(place.xp, x, axis, descending), axis, *place.out)
+
+
+def _top_k(place: Place, x: Any, axis: int, descending: bool) -> None:
+    count = place.out[0].shape[axis]
+    _ranked(place, x, ordering.first(place.xp, x, count, axis, descending), axis, *place.out[::-1])
+
+
+def _ranked(place: Place, x: Any, order: Any, axis: int, positions: Any, values: Any = None) -> None:
+    place.xp.add(order, place.offsets[axis], out=positions)
+    if values is not None and values.size:
+        values[...] = place.xp.take_along_axis(x, order, axis)
+
+
+def _searchsorted(place: Place, line: Any, wanted: Any, side: str) -> list[Any]:
+    return [place.xp.searchsorted(line, wanted, side) if line.size else 0]
+
+
+def _put(place: Place, index: Any, values: Any, axis: int) -> None:
+    xp, (out,) = place.xp, place.out
+    index = index - place.offsets[axis] if place.offsets[axis] else index
+    if index.size and (index.min() < 0 or index.max() >= out.shape[axis]):
+        kept = xp.flatnonzero((index >= 0) & (index < out.shape[axis]))
+        index, values = index[kept], values[_at(axis, kept)]
+    if xp is not np and index.size > 1:
+        # On a GPU any of those that collide could win, so only the last of each is written.
+        order = ordering.order(xp, index, 0)
+        last = xp.concatenate([order[:-1][index[order[:-1]] != index[order[1:]]], order[-1:]])
+        index, values = index[last], values[_at(axis, last)]
+    out[_at(axis, index)] = values
+
+
+def _sources(xp: Any, chosen: Any) -> Any:
+    """Return each position as often as a mask, or a count for each, says."""
+    if chosen.dtype == dtypes.bool_:
+        return xp.flatnonzero(chosen)
+    if xp is np:
+        return np.repeat(np.arange(len(chosen)), chosen)
+    ends = xp.cumsum(chosen, 0, dtypes.int64)
+    return xp.searchsorted(ends, xp.arange(int(ends[-1])), "right")
+
+
+def _select(place: Place, x: Any, chosen: Any, axis: int) -> None:
+    # In its default mode, NumPy's `take` writes to a buffer first.
+    options = {"mode": "clip"} if place.xp is np else {}
+    place.xp.take(x, _sources(place.xp, chosen), axis, place.out[0], **options)
+
+
+def _restore(place: Place, values: Any, chosen: Any, axis: int) -> None:
+    xp, (out,) = place.xp, place.out
+    out[...] = 0
+    if chosen.dtype == dtypes.bool_:
+        out[_at(axis, _sources(xp, chosen))] = values
+    elif (some := xp.flatnonzero(chosen)).size:
+        starts = (xp.cumsum(chosen, 0, dtypes.int64) - chosen)[some]
+        out[_at(axis, some)] = xp.add.reduceat(
+            values.astype(dtypes.promote(values.dtype, dtypes.float64)), starts, axis
+        )
+
+
+def _nonzero(place: Place, mask: Any) -> None:
+    place.xp.add(place.xp.flatnonzero(mask), place.offsets[0], out=place.out[0])
+
+
+def _lapack(place: Place, *operands: Any, function: str, **options: Any) -> Sequence[Any]:
+    results = getattr(place.xp.linalg, named(_LAPACK, function))(*operands, **options)
+    return results if isinstance(results, tuple | list) else [results]
+
+
+def _triangle(place: Place, block: Any) -> None:
+    """Give Q and R of some rows, padded with zeros if they are fewer than the columns."""
+    *bases, triangle = place.out
+    count = min(block.shape[-2:])
+    for out in place.out if count < block.shape[-1] else ():
+        out[...] = 0
+    if count and bases:
+        bases[0][..., :count], triangle[..., :count, :] = place.xp.linalg.qr(block)
+    elif count:
+        triangle[..., :count, :] = place.xp.linalg.qr(block, "r")
+
+
+def _matmul(place: Place, a: Any, b: Any) -> list[Any]:
+    return [place.xp.matmul(a, b)]
+
+
+def _fft(place: Place, x: Any, function: str, **options: Any) -> list[Any] | None:
+    transform = getattr(place.xp.fft, named(("fft", "ifft", "rfft", "irfft"), function))
+    if place.xp is not np:
+        return [transform(x, **options)]
+    transform(x, **options, out=place.out[0])
+    return None
+
+
+_FUNCTIONS: list[Callable[..., Any]] = [_map, _scan, _product, _sort, _argsort, _top_k, _searchsorted, _put, _select]
+_FUNCTIONS += [_restore, _nonzero, _lapack, _triangle, _matmul, _fft]
+ROUTINES = {function.__name__[1:]: function for function in _FUNCTIONS}
