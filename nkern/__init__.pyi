@@ -142,6 +142,7 @@ from .familiar import (
     vstack,
 )
 from .files.checkpoints import load, save
+from .files.errors import FileError
 from .files.npy import load_npy, save_npy
 from .files.safetensors import load_safetensors, save_safetensors
 from .gradients import custom_gradient, grad, recompute, stop_gradient, value_and_grad
@@ -265,6 +266,7 @@ __all__ = [
     "BoxingError",
     "DTypeError",
     "Error",
+    "FileError",
     "FormatError",
     "GatherWarning",
     "IndexingError",

@@ -96,7 +96,9 @@ def width(request, setting, compiled):
 @pytest.fixture
 def small_limits(monkeypatch, request):
     """Let small tensors take the ways that are meant for large ones, in about half of the tests on each rank count."""
-    is_lowered = (zlib.crc32(request.node.name.encode()) + nk.world_size() + int(os.environ.get("NKERN_TEST_FLIP", 0))) % 2
+    is_lowered = (
+        zlib.crc32(request.node.name.encode()) + nk.world_size() + int(os.environ.get("NKERN_TEST_FLIP", 0))
+    ) % 2
     if is_lowered:
         monkeypatch.setattr(indexing, "ROUTED", 1)
         monkeypatch.setattr(patches, "LEAST", 2)

@@ -23,7 +23,9 @@ def trials(name, salt):
         rng = np.random.default_rng([zlib.crc32(f"{name}{salt}".encode()), trial, nk.world_size()])
         arrays, placement = operands(name, rng), placements()[-1 if trial == 0 else rng.integers(len(placements()))]
         options = [[s for s in every_sbp(placement, x.ndim) if trial or s[-1].axis is not None] for x in arrays]
-        tensors = [scattered(x, placement, each[rng.integers(len(each))], rng) for x, each in zip(arrays, options, strict=True)]
+        tensors = [
+            scattered(x, placement, each[rng.integers(len(each))], rng) for x, each in zip(arrays, options, strict=True)
+        ]
         yield rng, arrays, tensors, f"trial {trial}: {[x.spec for x in tensors]}"
 
 
@@ -36,7 +38,9 @@ def test_values(name, small_limits):
             assert_matches(result, expected, 1e-9, f"result {index}, {note}")
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if any(x[1](1).dtype.kind in "fc" for x in case[1:])])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if any(x[1](1).dtype.kind in "fc" for x in case[1:])]
+)
 def test_gradients(name, small_limits):
     for rng, arrays, tensors, note in trials(name, "gradient"):
         weights = [rng.normal(size=np.shape(y)) + 1j * rng.normal(size=np.shape(y)) for y in results(name, np, *arrays)]
@@ -51,4 +55,6 @@ def test_gradients(name, small_limits):
             step = 1e-6 * operands(name, rng)[at]
             ends = [loss(np, *arrays[:at], arrays[at] + side * step, *arrays[at + 1 :]) for side in (1, -1)]
             assert g.sbp == tensors[at].spec.resolved().sbp
-            np.testing.assert_allclose(np.vdot(g.numpy(), step).real * 1e6, (ends[0] - ends[1]) / 2e-6, 2e-5, 1e-5, err_msg=note)
+            np.testing.assert_allclose(
+                np.vdot(g.numpy(), step).real * 1e6, (ends[0] - ends[1]) / 2e-6, 2e-5, 1e-5, err_msg=note
+            )

@@ -62,8 +62,15 @@ FIXED_SHAPES = {
     "integer scans": (lambda xp, m, i: (xp.cumsum(m), xp.cumprod(i + 1, 0, xp.int8)), (TALL, M), (TALL, I)),
     "sort": (lambda xp, x: (xp.sort(x, axis=0), xp.sort(x), xp.sort(x, axis=None)), (TALL, F)),
     "sort of many lines": (lambda xp, x: xp.sort(x, axis=0), ((3, 41), F)),
-    "argsort": (lambda xp, i: [f for a in (0, 2) for f in (xp.argsort(i, axis=a, stable=True), descending(xp, i, a))], (CUBE, I)),
-    "top_k": (lambda xp, x, i: (*top_k(xp, x, 2, 0, "largest"), *top_k(xp, i, 4, 1, "smallest")), (TALL, F), ((2, 37), I)),
+    "argsort": (
+        lambda xp, i: [f for a in (0, 2) for f in (xp.argsort(i, axis=a, stable=True), descending(xp, i, a))],
+        (CUBE, I),
+    ),
+    "top_k": (
+        lambda xp, x, i: (*top_k(xp, x, 2, 0, "largest"), *top_k(xp, i, 4, 1, "smallest")),
+        (TALL, F),
+        ((2, 37), I),
+    ),
     "searchsorted": (
         lambda xp, i, x: (xp.searchsorted(xp.sort(i), x), xp.searchsorted(i, 1, side="right", sorter=xp.argsort(i))),
         *[(LINE, I), (TALL, F)],
@@ -74,7 +81,9 @@ FIXED_SHAPES = {
         (CUBE, F),
     ),
     "quantile methods": (
-        lambda xp, i: [xp.percentile(i, [10, 55], axis=0, method=m) for m in ("lower", "higher", "nearest", "midpoint")],
+        lambda xp, i: [
+            xp.percentile(i, [10, 55], axis=0, method=m) for m in ("lower", "higher", "nearest", "midpoint")
+        ],
         (TALL, I),
     ),
     "nan reductions": (
@@ -85,12 +94,19 @@ FIXED_SHAPES = {
         *[(TALL, F), (TALL, I)],
     ),
     "count_nonzero": (lambda xp, i: xp.count_nonzero(i, axis=(0, 2), keepdims=True), (CUBE, I)),
-    "segment_sum": (lambda xp, x, z, i: (segment_sum(xp, x, i, 4), segment_sum(xp, z, i, 9)), (TALL, F), (TALL, C), ((11,), I)),
+    "segment_sum": (
+        lambda xp, x, z, i: (segment_sum(xp, x, i, 4), segment_sum(xp, z, i, 9)),
+        (TALL, F),
+        (TALL, C),
+        ((11,), I),
+    ),
     "flip": (lambda xp, x: (xp.flip(x), xp.flip(x, axis=1), x[::-2, 1:, 3:0:-1]), (CUBE, F)),
     "roll": (lambda xp, x: (xp.roll(x, 1, axis=0), xp.roll(x, (-2, 7), axis=(0, 1)), xp.roll(x, 5)), (TALL, F)),
     "repeat and tile": (lambda xp, x: (xp.repeat(x, 2, axis=0), xp.repeat(x, 3), xp.tile(x, (2, 1, 3))), ((5, 2), F)),
     "pad": (
-        lambda xp, x: [xp.pad(x, ((1, 7), (2, 0)), mode=m) for m in ("constant", "edge", "reflect", "symmetric", "wrap")],
+        lambda xp, x: [
+            xp.pad(x, ((1, 7), (2, 0)), mode=m) for m in ("constant", "edge", "reflect", "symmetric", "wrap")
+        ],
         ((5, 3), F),
     ),
     "padding constants": (lambda xp, x: xp.pad(x, (1, 2), constant_values=((1, 2), (3, 4))), (TALL, F)),
@@ -100,7 +116,11 @@ FIXED_SHAPES = {
         lambda xp, x: (xp.diagonal(x, 1, 2, 0), xp.linalg.trace(x, offset=-1), xp.diag(x[0, 0], -1), xp.diag(x[0], 9)),
         (CUBE, F),
     ),
-    "joining": (lambda xp, x, y: (xp.concat([x, y, x]), xp.hstack([x, x]), xp.vstack([y, x[0]])), (TALL, F), ((2, 3), F)),
+    "joining": (
+        lambda xp, x, y: (xp.concat([x, y, x]), xp.hstack([x, x]), xp.vstack([y, x[0]])),
+        (TALL, F),
+        ((2, 3), F),
+    ),
     "unstack": (lambda xp, x: xp.unstack(x, axis=1), (TALL, F)),
     "meshgrid": (lambda xp, x, y: (*xp.meshgrid(x, y), *xp.broadcast_arrays(x[:, None], y)), ((5,), F), ((3,), F)),
     "reshape": (lambda xp, x: [xp.reshape(x, s) for s in (-1, (7, 10), (5, 14), (35, 2), (2, 7, 5))], ((2, 5, 7), F)),
@@ -122,7 +142,12 @@ FIXED_SHAPES = {
         *[(CUBE, F), ((6,), I), ((6, 5), F)],
     ),
     "assigning by masks": (
-        lambda xp, x, m, v: (assigned(x, m, v), assigned(x, x > 0, 0), assigned(x, True, 1), assigned(x.T, np.s_[1:, m], 2)),
+        lambda xp, x, m, v: (
+            assigned(x, m, v),
+            assigned(x, x > 0, 0),
+            assigned(x, True, 1),
+            assigned(x.T, np.s_[1:, m], 2),
+        ),
         *[(TALL, F), ((11,), M), ((3,), F)],
     ),
     "einsum": (
@@ -137,11 +162,22 @@ FIXED_SHAPES = {
         *[((5, 3), F), ((5, 3), C)],
     ),
     "complex arithmetic": (
-        lambda xp, z, x: (z * z[0] / (z + 9j) - x, abs(z) * 2j, xp.sign(z), xp.angle(z), z.var(0), z**2, z**x, z == z[0]),
+        lambda xp, z, x: (
+            z * z[0] / (z + 9j) - x,
+            abs(z) * 2j,
+            xp.sign(z),
+            xp.angle(z),
+            z.var(0),
+            z**2,
+            z**x,
+            z == z[0],
+        ),
         *[((5, 2), C), ((5, 1), F)],
     ),
     "complex functions": (
-        lambda xp, z: [getattr(xp, f)(z) for f in ("exp", "log", "sqrt", "tan", "asin", "acos", "asinh", "acosh", "atanh")],
+        lambda xp, z: [
+            getattr(xp, f)(z) for f in ("exp", "log", "sqrt", "tan", "asin", "acos", "asinh", "acosh", "atanh")
+        ],
         ((5,), C),
     ),
     "real functions": (
@@ -176,14 +212,24 @@ for dtype in (F, C):
     FIXED_SHAPES |= {
         f"{name} of {dtype.__name__}": (function, *((shape, dtype) for shape in shapes))
         for name, (function, *shapes) in {
-            "solve": (lambda xp, a, b: (xp.linalg.solve(regular(a), b), xp.linalg.solve(regular(a), b[:, 0])), SQUARES, (3, 2)),
-            "inverses": (lambda xp, a: (xp.linalg.inv(regular(a)), xp.linalg.matrix_power(regular(a), -5) * 1e4), SQUARES),
+            "solve": (
+                lambda xp, a, b: (xp.linalg.solve(regular(a), b), xp.linalg.solve(regular(a), b[:, 0])),
+                SQUARES,
+                (3, 2),
+            ),
+            "inverses": (
+                lambda xp, a: (xp.linalg.inv(regular(a)), xp.linalg.matrix_power(regular(a), -5) * 1e4),
+                SQUARES,
+            ),
             "determinants": (lambda xp, a: (xp.linalg.det(a), *xp.linalg.slogdet(a)), SQUARES),
             "cholesky": (lambda xp, a: [xp.linalg.cholesky(definite(xp, a), upper=u) for u in (False, True)], SQUARES),
             "eigh": (lambda xp, a: (*eigenspaces(xp, a), xp.linalg.eigvalsh(definite(xp, a))), SQUARES),
             "eig": (exponential, SQUARES),
             "qr": (lambda xp, a: (*xp.linalg.qr(a), *xp.linalg.qr(a.mT), xp.linalg.qr(a, mode="r")), (2, 11, 3)),
-            "svd": (lambda xp, a: (*rebuilt(xp, a), *rebuilt(xp, a.T), *rebuilt(xp, a[:3], True), xp.linalg.svdvals(a)), TALL),
+            "svd": (
+                lambda xp, a: (*rebuilt(xp, a), *rebuilt(xp, a.T), *rebuilt(xp, a[:3], True), xp.linalg.svdvals(a)),
+                TALL,
+            ),
             "pinv": (lambda xp, a: (xp.linalg.pinv(a), xp.linalg.pinv(a.T), xp.linalg.matrix_rank(a @ a.T)), TALL),
             "lstsq": (lambda xp, a, b: (*xp.linalg.lstsq(a, b)[::3], xp.linalg.lstsq(a.T, b[:3, 0])[0]), TALL, (11, 2)),
         }.items()
@@ -192,13 +238,33 @@ for dtype in (F, C):
 # These give shapes that depend on the data.
 FREE_SHAPES = {
     "masks": (
-        lambda xp, x, m: (x[m], x[x > 0], x[:, m[0], None], x[m[:, 0], :, 1], x[m, 1::2], x[m[:, 0], m[:, 0].sum() % 3], x[False]),
+        lambda xp, x, m: (
+            x[m],
+            x[x > 0],
+            x[:, m[0], None],
+            x[m[:, 0], :, 1],
+            x[m, 1::2],
+            x[m[:, 0], m[:, 0].sum() % 3],
+            x[False],
+        ),
         *[(CUBE, F), ((4, 3), M)],
     ),
-    "masks beside arrays": (lambda xp, x, m: (x[m, [[0], [2]]], assigned(x, np.s_[m, [1]], 5.0)), (TALL, F), ((11,), M)),
-    "assigning a selection": (lambda xp, x, m: (assigned(x, m, x[m] ** 2), assigned(x, x > 0, -x[x > 0])), (TALL, F), ((11,), M)),
+    "masks beside arrays": (
+        lambda xp, x, m: (x[m, [[0], [2]]], assigned(x, np.s_[m, [1]], 5.0)),
+        (TALL, F),
+        ((11,), M),
+    ),
+    "assigning a selection": (
+        lambda xp, x, m: (assigned(x, m, x[m] ** 2), assigned(x, x > 0, -x[x > 0])),
+        (TALL, F),
+        ((11,), M),
+    ),
     "nonzero": (lambda xp, i: (*xp.nonzero(i), *xp.where(i[0, 0] > 5)), (CUBE, I)),
-    "unique": (lambda xp, i, x: (*xp.unique_all(i), *xp.unique_counts(i[:0]), xp.sort(xp.unique_values(x))), (TALL, I), (LINE, F)),
+    "unique": (
+        lambda xp, i, x: (*xp.unique_all(i), *xp.unique_counts(i[:0]), xp.sort(xp.unique_values(x))),
+        (TALL, I),
+        (LINE, F),
+    ),
     "repeat": (lambda xp, x, i: (xp.repeat(x, i, axis=0), xp.repeat(x, [2])), (TALL, F), ((11,), I)),
     "bincount": (lambda xp, i, w: (xp.bincount(i), xp.bincount(3 * i, weights=w, minlength=8)), (LINE, I), (LINE, F)),
 }
