@@ -40,15 +40,10 @@ def find_model(name: str) -> Path:
 
 
 def read_config(folder: Path) -> Tree:
-    from safetensors import SafetensorError, safe_open
-
     try:
         config: Tree = json.loads((folder / "config.json").read_bytes())
-        with safe_open(folder / "model.safetensors", "numpy"):
-            pass
-    except (ValueError, SafetensorError) as error:
-        name = "model.safetensors" if isinstance(error, SafetensorError) else "config.json"
-        raise ValueError(f"{folder / name} is damaged: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"{folder / 'config.json'} is damaged: {error}") from None
     # GPT-2's relatives that compute something else say so in one of these.
     usual = {
         "activation_function": "gelu_new",
@@ -66,49 +61,43 @@ def read_config(folder: Path) -> Tree:
 
 
 def load(folder: Path, config: Tree) -> Tree:
-    """Return the weights. Each rank reads only its own heads, hidden units and vocabulary."""
-    from safetensors import safe_open
+    """Return the weights. Each rank reads only a share, and keeps its own heads, hidden units and vocabulary."""
+    rows, columns = nk.S(0), nk.S(1)
+    layouts = {
+        "*wte.weight": rows,
+        "*c_attn.weight": rows,
+        "*c_fc.weight": columns,
+        "*c_fc.bias": rows,
+        "*c_proj.weight": rows,
+    }
+    file = nk.load_safetensors(
+        folder / "model.safetensors", [*layouts, "*wpe.*", "*ln_*", "*.c_*"], dtype=nk.float32, sbp=layouts
+    )
+    file = {name.removeprefix("transformer."): x for name, x in file.items()}
 
-    width, heads = config["n_embd"], config["n_head"]
+    def pair(name: str) -> tuple[nk.Tensor, nk.Tensor]:
+        return file.pop(f"{name}.weight"), file.pop(f"{name}.bias")
 
-    def read(name: str, index: Any = slice(None)) -> Any:
-        # Opening the file for each tensor unmaps the pages that other ranks' columns share with ours.
-        with safe_open(folder / "model.safetensors", "numpy") as file:
-            stored = file.get_slice(name if name in set(file.keys()) else f"transformer.{name}")
-            shape = np.broadcast_to(0, stored.get_shape())[index].shape
-            return np.asarray(stored[index], np.float32) if all(shape) else np.empty(shape, np.float32)
+    def qkv(x: nk.Tensor) -> nk.Tensor:
+        """The file has all of q, then k, then v. Put each head's three together, and split between heads."""
+        heads = nk.swapaxes(x.reshape(*x.shape[:-1], 3, config["n_head"], -1), -3, -2)
+        return heads.to(sbp=nk.S(-3)).reshape(x.shape)
 
-    def share(count: int, unit: int = 1, offset: int = 0) -> slice:
-        """Return this rank's part of `count` items that are each `unit` wide."""
-        sizes = [len(part) * unit for part in np.array_split(range(count), nk.world_size())]
-        return slice(offset + sum(sizes[: nk.rank()]), offset + sum(sizes[: nk.rank() + 1]))
+    def merge(weight: nk.Tensor, bias: nk.Tensor) -> tuple[nk.Tensor, nk.Tensor]:
+        return weight.reshape(config["n_head"], -1).to(sbp=rows).reshape(weight.shape), bias
 
-    def split(name: str, axis: int, part: slice) -> nk.Tensor:
-        return nk.from_local(read(name, (*[slice(None)] * axis, part)), sbp=nk.S(axis))
-
-    def qkv(name: str, axis: int) -> nk.Tensor:
-        """The file has all of q, then k, then v. Put each head's three together, so that whole heads can be split."""
-        parts = [read(name, (*[slice(None)] * axis, share(heads, width // heads, i * width))) for i in range(3)]
-        lead, own = parts[0].shape[:-1], parts[0].shape[-1]
-        joined = np.stack([part.reshape(*lead, own * heads // width, width // heads) for part in parts], -2)
-        return nk.from_local(joined.reshape(*lead, 3 * own), sbp=nk.S(axis))
-
-    def norm(name: str) -> tuple[nk.Tensor, ...]:
-        return nk.asarray(read(f"{name}.weight")), nk.asarray(read(f"{name}.bias"))
-
-    own_heads, own_units = share(heads, width // heads), share(config.get("n_inner") or 4 * width)
     return {
-        "tokens": split("wte.weight", 0, share(config["vocab_size"])),
-        "positions": nk.asarray(read("wpe.weight")),
-        "norm": norm("ln_f"),
+        "tokens": file["wte.weight"],
+        "positions": file["wpe.weight"],
+        "norm": pair("ln_f"),
         "blocks": [
             {
-                "norm1": norm(f"{h}.ln_1"),
-                "qkv": (qkv(f"{h}.attn.c_attn.weight", 1), qkv(f"{h}.attn.c_attn.bias", 0)),
-                "merge": (split(f"{h}.attn.c_proj.weight", 0, own_heads), nk.asarray(read(f"{h}.attn.c_proj.bias"))),
-                "norm2": norm(f"{h}.ln_2"),
-                "up": (split(f"{h}.mlp.c_fc.weight", 1, own_units), split(f"{h}.mlp.c_fc.bias", 0, own_units)),
-                "down": (split(f"{h}.mlp.c_proj.weight", 0, own_units), nk.asarray(read(f"{h}.mlp.c_proj.bias"))),
+                "norm1": pair(f"{h}.ln_1"),
+                "qkv": tuple(map(qkv, pair(f"{h}.attn.c_attn"))),
+                "merge": merge(*pair(f"{h}.attn.c_proj")),
+                "norm2": pair(f"{h}.ln_2"),
+                "up": pair(f"{h}.mlp.c_fc"),
+                "down": pair(f"{h}.mlp.c_proj"),
             }
             for h in (f"h.{layer}" for layer in range(config["n_layer"]))
         ],
