@@ -57,19 +57,36 @@ def quantile_ratio(v):
     return mp.findroot(lambda x: mp.log(mp.erfc(x / mp.sqrt(2))) + w, w / (v + 1)) / w
 
 
+def odd_series(function):
+    """Return (function(x) / x - 1) / z in z = x**2, and the weight that makes its error the function's relative one."""
+    return lambda z: (function(z**0.5) / z**0.5 - 1) / z, lambda z: z**1.5 / function(z**0.5)
+
+
+def log_series(z):
+    return (2 * mp.atanh(z**0.5) / z**0.5 - 2) / z
+
+
+HALF_LN2, EIGHTH_TURN, LOG_END = mp.log(2) / 2 * mp.mpf("1.001"), mp.pi / 4 * mp.mpf("1.03"), mp.mpf(1) / 25
+ERF = lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x)
+# Each has its function, weight and interval, and its degrees for float32 and float64.
+FITS = {
+    "exp": (lambda r: (mp.expm1(r) - r) / r**2, lambda r: r * r / abs(mp.expm1(r)), -HALF_LN2, HALF_LN2, (4, 10)),
+    "log": (log_series, lambda z: z / 2, 0, LOG_END, (2, 7)),
+    "sin": (*odd_series(mp.sin), 0, EIGHTH_TURN**2, (2, 5)),
+    "cos": (lambda z: (mp.cos(z**0.5) - 1 + z / 2) / z**2, lambda z: z * z, 0, EIGHTH_TURN**2, (2, 5)),
+    "asin": (*odd_series(mp.asin), 0, 0.25, (4, 11)),
+    "atan": (*odd_series(mp.atan), 0, 1, (7, 18)),
+    "power": (lambda z: (log_series(z) - mp.mpf(2) / 3) / z, lambda z: z * z / 2, 0, LOG_END, (2, 7)),
+}
+
+
 def main():
-    for degree in (4, 10):
-        print("quantile", *fit_ratio(quantile_ratio, mp.mpf(0), mp.sqrt(1 + 63 * mp.log(2)) - 1, degree))
-    half = mp.log(2) / 2 * mp.mpf("1.001")
-    top = ((mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)) ** 2
-    for name, exp_degree, log_degree, erf_degree, erf_end in [("float32", 4, 2, 8, 4), ("float64", 10, 6, 24, 6)]:
-        print(name)
-        print(
-            "exp", *fit(lambda r: (mp.expm1(r) - r) / r**2, lambda r: r * r / abs(mp.expm1(r)), -half, half, exp_degree)
-        )
-        print("log", *fit(lambda z: (2 * mp.atanh(z**0.5) / z**0.5 - 2) / z, lambda z: z / 2, 0, top, log_degree))
-        ratio, weight = lambda x: mp.log(mp.erfc(x)) / x, lambda x: x * mp.erfc(x) / mp.erf(x)
-        print("erf", *fit(ratio, weight, mp.mpf(0), mp.mpf(erf_end), erf_degree))
+    for at, size in enumerate((4, 8)):
+        print(f"float{8 * size}")
+        for name, (*problem, degrees) in FITS.items():
+            print(name, *fit(*problem, degrees[at]))
+        print("erf", *fit(*ERF, 0, (4, 6)[at], (8, 24)[at]))
+        print("quantile", *fit_ratio(quantile_ratio, 0, mp.sqrt(1 + 63 * mp.log(2)) - 1, (4, 10)[at]))
     print("float32 ndtr")
     print("tail", *fit(lambda x: (mp.log(mp.ncdf(-x), 2) + 1) / x, lambda x: x * mp.ncdf(-x), mp.mpf(0), mp.mpf(6), 6))
     print("exp2", *fit(lambda r: (2**r - 1) / r, lambda r: abs(r) / 2**r, mp.mpf(-0.5), mp.mpf(0.5), 4))

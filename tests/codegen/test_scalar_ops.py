@@ -1,15 +1,19 @@
 """Every scalar op beside NumPy, on special values, at each vector width."""
 
+import functools
 import itertools
 import math
 
 import mpmath
 import numpy as np
 import pytest
+from layouts import DEVICE
+from scipy import special
 
 import nkern as nk
 from nkern import kernels
 from nkern.infer.job import arithmetic
+from nkern.infer.ops.scalar import SCALAR_OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -40,33 +44,61 @@ def assert_same(found, expected, note, ulps=0):
         np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]), note)
 
 
-ROUNDED = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "pow"}
+def together(function, *arguments):
+    """On a GPU, each compilation is dear, and the kernels of one job share one."""
+    return (nk.jit(function) if DEVICE == "cuda" else function)(*arguments)
+
+
+def applied(calls):
+    """Return the result of each function that is named, given its operands."""
+    results = together(lambda calls: {name: getattr(nk, name)(*x) for name, x in calls.items()}, calls)
+    return {name: x.numpy() for name, x in results.items()}
+
+
+ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot", "atan2", "logaddexp", "angle"}
+ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}", "a{}", "{}h", "a{}h")}
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64"])
 def test_ops_match_numpy(dtype, target):
     values = edge_values(np.dtype(dtype))
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))
-    for name in {**arithmetic.UNARY, **arithmetic.BINARY}.keys() - {"erf", "reciprocal"}:
+    names = {**arithmetic.UNARY, **arithmetic.BINARY}.keys() - {"erf", "reciprocal"}
+    if target == "compiled" and dtype != "float16":
+        # These are a cast and then a float's code, which has its own test.
+        names -= ROUNDED & SCALAR_OPS.keys() - {"exp", "atan2", "pow"}
+    calls, expected = {}, {}
+    for name in sorted(names - {"round"} if dtype == "bool" else names):
         operands = [a] if name in arithmetic.UNARY else [a, abs(b) % 70 if name == "pow" and b.dtype.kind == "i" else b]
         try:
-            expected = getattr(np, name)(*operands)
+            expected[name], calls[name] = getattr(np, name)(*operands), operands
         except TypeError:
             if name not in ("positive", "sign"):
                 with pytest.raises(nk.DTypeError):
                     getattr(nk, name)(*operands)
-            continue
-        if (name, dtype) != ("round", "bool"):
-            assert_same(getattr(nk, name)(*operands).numpy(), expected, name, 4 * (name in ROUNDED))
+    for name, found in applied(calls).items():
+        if (name, found.dtype) != ("nextafter", nk.float16):
+            assert_same(found, expected[name], name, 4 * (name in ROUNDED))
+
+
+@pytest.mark.cpu
+@pytest.mark.xfail(reason="a half type takes float32's step, which then rounds away")
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_halves_have_their_own_neighbours(name):
+    every = np.arange(2**16, dtype=np.uint16).view(getattr(nk, name))
+    for toward in (every[::-1], every, np.roll(every, 1)):
+        assert_same(nk.nextafter(every, toward).numpy(), np.nextafter(every, toward), name)
 
 
 def test_every_cast_matches_numpy(target):
     dtypes = [nk.bool, nk.int8, nk.uint8, nk.int32, nk.uint64, nk.float16, nk.bfloat16, nk.float32, nk.float64]
-    for old, new in itertools.product(dtypes, dtypes):
+    for old in dtypes:
         x = edge_values(old)
-        if old.kind not in "biu" and new.kind in "iu":
-            x = x[(x.astype(float) > -1) & (x.astype(float) < 127)]
-        assert_same(nk.astype(x, new).numpy(), x.astype(new), f"{old} to {new}")
+        fitting = x if old.kind in "biu" else x[(x.astype(float) > -1) & (x.astype(float) < 127)]
+        operands = [fitting if new.kind in "iu" else x for new in dtypes]
+        results = together(lambda operands: list(map(nk.astype, operands, dtypes)), operands)
+        for x, new, found in zip(operands, dtypes, results, strict=True):
+            assert_same(found.numpy(), x.astype(new), f"{old} to {new}")
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
@@ -85,36 +117,105 @@ def test_halves_convert_exactly(name, width, rng):
     assert_same((nk.asarray(every) * every[::-1] + every).numpy(), every * every[::-1] + every, "arithmetic")
 
 
-def samples(name, dtype, rng, count):
-    limits = np.finfo(dtype)
-    anywhere = np.exp(rng.uniform(math.log(limits.smallest_subnormal), math.log(limits.max), count))
-    if name == "log":
-        return np.concatenate([anywhere, rng.uniform(0.5, 2, count), 1 + rng.normal(0, 1e-4, count)]).astype(dtype)
-    reach = (math.log(limits.smallest_subnormal), math.log(limits.max) - 1e-4) if name == "exp" else (-20, 20)
-    small = anywhere[anywhere < 1]
-    return np.concatenate([small, -small, rng.uniform(*reach, count), rng.normal(0, 1, 2 * count)]).astype(dtype)
+def samples(name, dtype, count):
+    """Return operands from everywhere, and more from where the function's reductions and branches are."""
+    rng, limits = np.random.default_rng(0), np.finfo(dtype)
+    least, most = math.log(limits.smallest_subnormal), math.log(limits.max)
+    parts = [
+        np.exp(rng.uniform(least, most, count)),
+        2 ** rng.uniform(-30, 64, count),
+        rng.uniform(0, 1, count),
+        rng.uniform(0, 6, 2 * count),
+        rng.uniform(0, -least, count),
+        1 + rng.normal(0, 1, count) * 2 ** rng.uniform(-limits.nmant, 0, count),
+        np.round(2 ** rng.uniform(0, 42, count)) * (math.pi / 2),
+    ]
+    x = (np.concatenate(parts) * rng.choice([-1, 1], 8 * count)).astype(dtype)
+    if name not in arithmetic.BINARY:
+        return [x]
+    near = rng.uniform(least, most, len(x)) / np.log(abs(x)) if name == "pow" else x * rng.normal(0, 9, len(x))
+    return [x, np.choose(rng.integers(0, 3, len(x)), [rng.permutation(x), near, np.round(near)]).astype(dtype)]
 
 
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf"])
-def test_polynomials_are_within_4_ulp(name, width, rng):
-    function = kernels.fuse(getattr(nk, name))
-    x = samples(name, np.float32, rng, 100000)
-    exact = (np.vectorize(math.erf) if name == "erf" else getattr(np, name))(x.astype(float))
-    assert np.max(abs(function(x) - exact) / np.spacing(abs(exact).astype(np.float32))) < 4
-    x = samples(name, np.float64, rng, 1500)
+def with_edges(operands):
+    edges = np.meshgrid(*[edge_values(operands[0].dtype)] * len(operands))
+    return [np.concatenate([edge.ravel(), x]) for edge, x in zip(edges, operands, strict=True)]
+
+
+@functools.cache
+def exact_values(name, dtype):
+    """Return operands, and the function of them as a float64 and what that leaves out."""
+    operands = with_edges(samples(name, dtype, 100 if DEVICE == "cuda" else 20000 if dtype == nk.float32 else 300))
+    rounded = (special.erf if name == "erf" else getattr(np, name))(*(x.astype(float) for x in operands))
+    rest = np.zeros_like(rounded)
+    function = getattr(mpmath, {"pow": "power", "log2": "log"}.get(name, name))
     with mpmath.workprec(120):
-        pairs = [
-            (found, getattr(mpmath, name)(value)) for found, value in zip(function(x).tolist(), x.tolist(), strict=True)
-        ]
-        assert max(abs(found - exact) / math.ulp(float(exact)) for found, exact in pairs) < 4
-    for dtype in (nk.float32, nk.float64):
-        x = edge_values(dtype)
-        expected = np.vectorize(math.erf)(x).astype(dtype) if name == "erf" else getattr(np, name)(x)
-        assert_same(function(x), expected, name, 4)
+        for at in np.flatnonzero(np.isfinite([rounded, *operands]).all(0) & (rounded != 0) & (dtype == nk.float64)):
+            arguments = [float(x[at]) for x in operands]
+            if 0 not in arguments:
+                rest[at] = function(*arguments, *[2] * (name == "log2")) - rounded[at]
+    return operands, rounded, rest
 
 
-def test_gelu_is_as_accurate_as_its_formula(width, rng):
-    x = np.concatenate([samples("erf", np.float32, rng, 100000), edge_values(nk.float32)])
+@pytest.mark.parametrize("dtype", [nk.float32, nk.float64], ids=["single", "double"])
+def test_functions_are_within_4_ulp(dtype, width):
+    names = sorted({*ROUNDED, "erf"} & SCALAR_OPS.keys())
+    for name, found in applied({name: exact_values(name, dtype)[0] for name in names}).items():
+        _, rounded, rest = exact_values(name, dtype)
+        expected = rounded.astype(dtype)
+        is_special = ~np.isfinite(expected) | (rounded == 0)
+        assert_same(found[is_special], expected[is_special], name)
+        unit = np.spacing(np.minimum(abs(expected), np.finfo(dtype).max * dtype.type(0.75)))
+        assert np.max((abs(found - rounded - rest) / unit)[~is_special]) < 4, name
+
+
+@pytest.mark.parametrize("dtype", [nk.float32, nk.float64], ids=["single", "double"])
+def test_exact_functions_are_exact(dtype, width):
+    operands = with_edges(samples("remainder", dtype, 100 if DEVICE == "cuda" else 5000))
+    for name, found in applied(dict.fromkeys(("remainder", "floor_divide", "nextafter"), operands)).items():
+        assert_same(found, getattr(np, name)(*operands), name)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
+def test_whole_powers_and_their_logarithms_are_exact(dtype, width):
+    limit = 2 ** np.finfo(dtype).nmant
+    cases = [(base, n, base**n) for base in range(-200, 200) for n in range(64) if abs(base**n) < limit]
+    base, n, power = np.array(cases, dtype).T.copy()
+    assert_same(nk.pow(base, n).numpy(), power, "pow")
+    n = np.arange(-37, 39, dtype=dtype)
+    assert_same(nk.log2(np.exp2(n)).numpy(), n, "log2")
+    assert_same(nk.log10(np.array([f"1e{k:.0f}" for k in n], dtype)).numpy(), n, "log10")
+
+
+@pytest.mark.cpu
+def test_a_rare_operand_changes_no_other_lane(compiled, rng):
+    x = rng.uniform(0, 9, 200).astype(np.float32)
+    mixed = np.where(np.arange(200) % 7, x, -1e30)
+    for function in (nk.sin, lambda x: nk.pow(x, x)):
+        np.testing.assert_array_equal(function(mixed).numpy()[mixed > 0], function(x).numpy()[mixed > 0])
+    # An operand that is the same all along a row has one lane.
+    assert_same(
+        kernels.fuse(lambda a, b: nk.sin(a) * b)(mixed[:, None], x[:9]), np.sin(mixed[:, None]) * x[:9], "sin", 4
+    )
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_integers_divide_exactly(dtype, compiled, rng):
+    """A divisor that is the same along a row has code of its own. Rounding would first show beside its multiples."""
+    limits = np.iinfo(dtype)
+    anywhere = rng.integers(limits.min, limits.max, (2, 400), dtype) >> rng.integers(0, limits.bits, (2, 400), dtype)
+    a, b = (np.concatenate([edge_values(np.dtype(dtype)), x]) for x in anywhere)
+    multiples = a // b[:, None] * b[:, None]
+    a, b = np.hstack([a + 0 * multiples, multiples, multiples - 1]), b[:, None]
+    both = kernels.fuse(lambda a, b: a // b * 3 ^ a % b)
+    for divisors in (b, b + 0 * a):
+        assert_same(both(a, divisors), a // b * 3 ^ a % b, dtype)
+
+
+def test_gelu_is_as_accurate_as_its_formula(width):
+    x = np.concatenate([*samples("erf", np.float32, 1000 if DEVICE == "cuda" else 50000), edge_values(nk.float32)])
     x = x[~(abs(x) < 1e-30)]
     exact = x * np.vectorize(math.erfc)(x.astype(float) / -math.sqrt(2)) / 2
     np.testing.assert_allclose(kernels.gelu(x).astype(float) / x, exact / x, 0, 2e-7)

@@ -31,15 +31,16 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Return a function of operands of one type."""
         return x.like(self._libdevice(_LIBDEVICE.get(name, name), *(y.ir for y in (x, *others))))
 
+    def elementary(self, flow: Flow, name: str, *operands: Vec) -> Vec:
+        """libdevice has them all."""
+        return self.mathematics(name, *operands)
+
     def frozen(self, value: Any) -> Any:
         """A GPU's conversions saturate, and give no poison."""
         return value
 
     def fneg(self, x: Any) -> Any:
         return self.fsub(x.type(-0.0), x)
-
-    def frem(self, a: Any, b: Any) -> Any:
-        return self._libdevice("fmod", a, b)
 
     def fmul(self, a: Any, b: Any) -> Any:
         """This product is never fused with a sum. If it were in only one of two passes, they could disagree."""

@@ -66,6 +66,11 @@ class Flow:
         """Write a branch that is taken if a scalar condition holds."""
         return self.builder.if_then(condition.ir)  # type: ignore[no-any-return]
 
+    def elementary(self, name: str, *operands: Vec) -> Vec:
+        """Return a function such as "sin" of floats of one type. The builder says how, and may branch."""
+        result: Vec = self.builder.elementary(self, name, *operands)
+        return result
+
     def int(self, value: Int) -> Vec:
         """Return a Python integer as int64, and a `Vec` as it is."""
         return value if isinstance(value, Vec) else self.constant(value, dtypes.int64)

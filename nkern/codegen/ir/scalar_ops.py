@@ -1,10 +1,13 @@
 """The code for each scalar op, with NumPy's results at the edges."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 
-from nkern.codegen.ir import sampling
+import numpy as np
+
+from nkern.codegen.ir import division, sampling
 from nkern.codegen.ir.flow import Flow, Variable
 from nkern.codegen.ir.vectors import Vec, matched, select
 
@@ -13,10 +16,14 @@ def apply(emitter: Flow, name: str, arguments: list[Vec]) -> Vec:
     """Return a scalar op's result, before any rounding to a half type."""
     if name == "where":
         return select(*arguments)
+    if name in ("floor_divide", "remainder"):
+        return division.floored(emitter, *arguments)[name == "remainder"]
     arguments = matched(*arguments)
     kind = arguments[0].dtype.kind
     if name == "pow" and kind != "f":
         return _integer_power(emitter, *arguments)
+    if name not in _OPS:
+        return emitter.elementary(name, *arguments)
     return _OPS[_LOGICAL.get(name, name) if kind == "b" else name](*arguments)
 
 
@@ -30,25 +37,25 @@ def minimum(a: Vec, b: Vec) -> Vec:
     return select(a.differs(a), a, select(a < b, a, b))
 
 
-def _divmod(a: Vec, b: Vec) -> tuple[Vec, Vec]:
-    """Round the quotient down, and give the remainder the divisor's sign. An integer over zero gives zeros."""
-    if a.dtype.kind == "f":
-        rest = a % b
-        crosses = rest.differs(0) & (rest < 0).differs(b < 0)
-        exact = (a - rest) / b - crosses.to(a.dtype)
-        quotient = exact.intrinsic("floor")
-        quotient += (exact - quotient > 0.5).to(a.dtype)
-        quotient = select(exact.equals(0), a.constant(0).intrinsic("copysign", a / b), quotient)
-        rest = select(rest.equals(0), rest.intrinsic("copysign", b), select(crosses, rest + b, rest))
-        return select(b.equals(0), a / b, quotient), rest
-    # The machine traps on a zero divisor, and on the lowest integer over -1.
-    negates = b.equals(-1) & (b < 0)
-    safe = select(b.equals(0) | negates, 1, b)
-    quotient = a // safe
-    rest = a - quotient * safe
-    crosses = rest.differs(0) & (rest < 0).differs(b < 0)
-    quotient = select(b.equals(0), 0, select(negates, -a, quotient - crosses.to(a.dtype)))
-    return quotient, select(crosses, rest + b, rest)
+def _hypot(x: Vec, y: Vec) -> Vec:
+    """Scaling by a power of two keeps the squares in range."""
+    top, larger = np.finfo(x.dtype).maxexp, abs(x).at_least(abs(y))
+    limit, factor = 2.0 ** (top * 2 // 5), 2.0 ** (top * 3 // 4)
+
+    def scale(by: float) -> Vec:
+        return select(larger > limit, 1 / by, select(larger < 1 / limit, x.constant(by), 1))
+
+    a, b = x * scale(factor), y * scale(factor)
+    result = a.fma(a, b * b).intrinsic("sqrt") * scale(1 / factor)
+    return select(abs(x).equals(math.inf) | abs(y).equals(math.inf), math.inf, result)
+
+
+def _nextafter(x: Vec, toward: Vec) -> Vec:
+    """Floats of one sign are in the order of their bits."""
+    step = select((x < toward) ^ (x < 0), x.bits.constant(1), -1)
+    least = x.bits.constant(1).viewed(x.dtype).intrinsic("copysign", toward)
+    moved = select(x.equals(0), least, (x.bits + step).viewed(x.dtype))
+    return select((x < toward) | (x > toward), moved, select(x.differs(x), x, toward))
 
 
 def _integer_power(emitter: Flow, base: Vec, exponent: Vec) -> Vec:
@@ -80,8 +87,6 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "abs": abs,
     "maximum": maximum,
     "minimum": minimum,
-    "floor_divide": lambda a, b: _divmod(a, b)[0],
-    "remainder": lambda a, b: _divmod(a, b)[1],
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
@@ -97,8 +102,7 @@ _OPS: dict[str, Callable[..., Vec]] = {
     **sampling.OPS,
     "cast": lambda x: x,
     "round": _intrinsic("rint"),
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "pow", "sin", "cos")},
-    **{name: _intrinsic(name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr")},
-    **{name: _intrinsic(name) for name in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")},
-    **{name: _intrinsic(name) for name in ("log2", "log10", "atan2", "hypot", "nextafter", "copysign")},
+    "hypot": _hypot,
+    "nextafter": _nextafter,
+    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
 }

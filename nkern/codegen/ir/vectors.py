@@ -1,8 +1,8 @@
 """Typed LLVM values with operators, so that arithmetic is written once for any number of lanes.
 
 A value of one lane is a scalar, and is broadcast when it meets a vector. Nothing here sets a fast-math flag, so
-NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder adds `mathematics` and `frozen` to
-llvmlite's.
+NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder adds `mathematics`, `elementary` and
+`frozen` to llvmlite's.
 """
 
 from collections.abc import Callable, Sequence
@@ -60,7 +60,7 @@ def _comparison(symbol: str) -> Callable[..., "Vec"]:
 
 @dataclass(frozen=True, eq=False)
 class Vec:
-    """A value in registers. `//` and `%` truncate, as the machine's do."""
+    """A value in registers. `//` and `%` are for integers, and truncate as the machine's do."""
 
     builder: Any
     ir: Any
@@ -71,7 +71,7 @@ class Vec:
     __mul__ = __rmul__ = _arithmetic("mul", real="fmul")
     __sub__, __rsub__ = _arithmetic("sub", real="fsub"), _arithmetic("sub", real="fsub", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("fdiv"), _arithmetic("fdiv", reflected=True)
-    __floordiv__, __mod__ = _arithmetic("sdiv", "udiv"), _arithmetic("srem", "urem", "frem")
+    __floordiv__, __mod__ = _arithmetic("sdiv", "udiv"), _arithmetic("srem", "urem")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
