@@ -30,18 +30,17 @@ _WEIGHTS = {
     "divide": 6,
     "sqrt": 12,
     "exp": 16,
-    "log": 28,
+    "log": 20,
     "tanh": 16,
     "erf": 30,
     "ndtr": 24,
-    # These call the C library for each element.
-    "sin": 220,
-    "cos": 220,
-    "pow": 500,
-    "expm1": 700,
-    "log1p": 800,
-    "floor_divide": 320,
-    "remainder": 320,
+    **dict.fromkeys(("log2", "log10", "log1p", "expm1", "sinh", "cosh", "asin", "acos", "atan"), 22),
+    **dict.fromkeys(("sin", "cos", "tan", "atan2", "atanh", "hypot", "remainder", "portable_log"), 30),
+    **dict.fromkeys(("asinh", "acosh", "floor_divide", "threefry"), 45),
+    "pow": 55,
+    "normal_tail": 80,
+    "nextafter": 12,
+    "multiply_high": 12,
 }
 # A load or store of elements that are not adjacent, and keeping a column's running state in memory.
 _STRIDED, _COLUMN = 50, 5
