@@ -169,7 +169,7 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
     if result.ndim:
         raise ShapeError(f"{name} returned shape {result.shape}, but a gradient needs one number.", "Return its sum.")
     if not dtypes.is_float(result.dtype):
-        raise DTypeError(f"{name} returned {result.dtype}, but a gradient needs a real float.")
+        raise DTypeError(f"{name} returned {result.dtype}, but a gradient needs a float.")
     return result
 
 

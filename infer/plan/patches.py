@@ -19,13 +19,14 @@ _PATCHES, _DEPTH = 27, 48
 
 
 def by_patches(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
-    """Return the nodes, rewritten in place, and those that they then need."""
+    """Return the nodes, rewritten in place, and those that they then need. Fusion drops the ones that nothing reads any more."""
     assemblies = [node for node in nodes if node.op == "assemble" and node.size >= LEAST]
     if not assemblies:
         return nodes
     patches = _Patches(nodes, outputs, {node for node in assemblies if _is_framed(node)})
     for node in nodes:
         patches.visit(node)
+        patches.graph.nodes.append(node)
     return patches.graph.nodes
 
 
@@ -124,7 +125,6 @@ class _Patches:
         """Leave a node open, or make it of its patches."""
         graph = self.graph
         if not node.size or not (node in self._stored or self._reads[node]):
-            graph.nodes.append(node)
             return
         graph.label, graph.line, graph.device = node.label, node.line, node.device
         if node in self._framed:
@@ -139,7 +139,6 @@ class _Patches:
         elif depths:
             cells = self._find_cells(node, _whole(node), True)
             self._become(node, [Part.at(self._make(node, box, True), [low for low, _ in box]) for box in cells], True)
-        graph.nodes.append(node)
 
     def _may_open(self, node: Node, depth: int) -> bool:
         is_view = node.op != "map" and all(x in self._views or x not in self._open for x in node.inputs)

@@ -74,6 +74,9 @@ def test_every_primitive_has_a_rule():
         *derivatives.RULES,
         "attention",
         "attention_gradient",
+        # These are steps of composites, which bring their own.
+        "each",
+        "call_each",
     }
     flat = {name for name, op in SCALAR_OPS.items() if "f" in op.kinds and not op.predicate} - set(derivatives.SCALAR)
     assert flat == {"floor", "ceil", "trunc", "round", "floor_divide"}

@@ -66,7 +66,7 @@ def test_boxing_on_a_mesh_involves_only_the_axis_that_changes():
         (nk.multiply, [((64, 64, 8), S(1)), ((8,), S(0))], ["all_gather"], S(1)),
         (nk.nn.softmax, [((8, 64), S(1))], ["all_reduce", "all_reduce"], S(1)),
         (lambda x: x[2:, ::2].reshape(6, 16, 2).mT, [((8, 64), S(0))], [], S(0)),
-        (lambda x: nk.concat([x, x]), [((8, 64), S(0))], ["all_to_all"], S(1)),
+        (lambda x: nk.concat([x, x]), [((8, 64), S(0))], ["edges"] * 2, S(0)),
     ],
 )
 def test_layouts_are_chosen_as_designed(function, operands, kinds, sbp):

@@ -90,6 +90,30 @@ CASES = [
         )
         for (kind, f), dtype in itertools.product(REDUCERS.items(), [F, I])
     ),
+    (
+        "call",
+        {
+            "routine": "searchsorted",
+            "notation": "n, ... -> ...",
+            "results": (((3, 4), nk.int64),),
+            "output": 0,
+            "options": (("side", "left"),),
+        },
+        [((1,), F), ((3, 4), F)],
+        np.searchsorted,
+    ),
+    (
+        "call",
+        {
+            "routine": "top_k",
+            "notation": "i _ j -> i _ j, i _ j",
+            "results": (((3, 2, 4), nk.float64), ((3, 2, 4), nk.int64)),
+            "output": 1,
+            "options": (("axis", 1), ("descending", False)),
+        },
+        [((3, 5, 4), F)],
+        lambda x: np.argsort(x, 1, stable=True)[:, :2],
+    ),
     ("matmul", {}, [((2, 1, 4, 5), F), ((3, 5, 2), F)], np.matmul),
     ("gather", {"axis": 1}, [((3, 7, 1), F), ((1, 5, 2), I)], gathered),
     ("scatter_add", {"axis": 1}, [((3, 7, 1), F), ((1, 5, 2), I), ((3, 5, 2), F)], scattered),

@@ -1,6 +1,5 @@
 """The exact remainder of floats, at any width and with C's special values."""
 
-
 from nkern.codegen.cpu.coefficients import precision
 from nkern.codegen.cpu.machine import Machine
 from nkern.codegen.cpu.polynomials import nearest
