@@ -13,10 +13,10 @@ import optree
 from nkern.codegen.ir.sampling import threefry_words
 from nkern.creation import How, ShapeLike, Where
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_int
+from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
 from nkern.infer.job import random as composites
-from nkern.infer.job.arithmetic import takes
+from nkern.infer.job.arithmetic import moved, takes
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.spec import TensorSpec
@@ -24,7 +24,7 @@ from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 
-__all__ = ["Key", "bernoulli", "categorical", "fold_in", "integers", "key", "normal", "split", "uniform"]
+__all__ = ["Key", "bernoulli", "categorical", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
 
 
 @dataclass(frozen=True)
@@ -170,3 +170,20 @@ def categorical(key: Key, logits: Any, axis: int = -1, shape: ShapeLike | None =
     There is one for each row of logits, or there are as many as `shape` says, to which the other axes must broadcast.
     """
     return call("categorical", composites.categorical, (bits_of(key), logits), axis, shape)
+
+
+@takes(scalars=(0,))
+def _permuted(key: Any, x: Value, axis: int, placement: Where, sbp: How) -> Value:
+    return composites.shuffled(key, moved(x, placement, sbp), axis)
+
+
+@located
+def permutation(key: Key, x: Any, axis: int = 0, placement: Where = None, sbp: How = None) -> Tensor:
+    """Return a tensor in a random order along an axis, or for an integer `x`, the int64 from 0 to `x - 1` in one.
+
+    A tensor keeps its layout unless it is given another. The order depends only on the key and the length.
+    """
+    if isinstance(x, int | np.integer | Number):
+        as_axis(axis, 1)
+        return _create(composites.permutation, key, (), (as_int(x, "the length"), dtypes.int64, placement, sbp))
+    return call("permutation", _permuted, (bits_of(key), x), axis, placement, sbp)

@@ -1,5 +1,6 @@
 """`nk.random` and dropout: the published generator, the distributions, and the same bits everywhere."""
 
+import collections
 import hashlib
 
 import numpy as np
@@ -82,6 +83,24 @@ def test_each_rank_draws_its_shard_alone(rng, setting):
     last = nk.Placement(DEVICE, [nk.world_size() - 1])
     if nk.rank() in last.ranks:
         np.testing.assert_array_equal(random.normal(KEY, 6000, placement=last).numpy(), flat)
+
+
+@pytest.mark.ranks
+def test_a_permutation_is_the_same_on_any_layout(rng, setting):
+    setting("NKERN_TARGET", "numpy")
+    line, a = placements()[0], rng.normal(size=(23, 4))
+    order = np.argsort(random.integers(KEY, 23, 0, 2**64, nk.uint64).numpy().view(np.int64))
+    np.testing.assert_array_equal(random.permutation(KEY, 23, sbp=nk.S(0)).numpy(), order)
+    x = scattered(a.T, line, (nk.S(1),), rng)
+    shuffled = nk.jit(lambda key, x: random.permutation(key, x, -1))(KEY, x)
+    assert shuffled.spec is x.spec
+    np.testing.assert_array_equal(shuffled.numpy(), a[order].T)
+
+
+def test_every_order_is_as_likely():
+    orders = collections.Counter(tuple(random.permutation(key, 3).numpy()) for key in random.split(KEY, 600))
+    assert len(orders) == 6
+    assert stats.chisquare(list(orders.values())).pvalue > LEVEL
 
 
 def test_a_draw_fuses_into_its_consumer_and_sends_nothing():
@@ -186,6 +205,7 @@ def test_dropout_scales_and_has_a_gradient(rng):
 
 def test_empty_and_single_draws():
     assert random.normal(KEY, (0, 3)).numpy().shape == (0, 3)
+    assert random.permutation(KEY, 0).numpy().shape == (0,)
     assert random.normal(KEY).item() == random.normal(KEY, 2).numpy()[0]
     assert random.categorical(KEY, [-np.inf, 0.0]).item() == 1
 

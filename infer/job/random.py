@@ -15,11 +15,13 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType, float64, int64, uint64
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
-from nkern.infer.job.arithmetic import BINARY, apply, as_value, astype, is_scalar, takes, where, widen
+from nkern.infer.job.arithmetic import BINARY, apply, as_value, astype, is_scalar, laid_out_as, takes, where, widen
 from nkern.infer.job.graph import Graph, Value
+from nkern.infer.job.indexing import take
 from nkern.infer.job.reductions import position
 from nkern.infer.job.shapes import broadcast_to, reshape
-from nkern.infer.sbp import B
+from nkern.infer.job.sorting import argsort
+from nkern.infer.sbp import B, S
 from nkern.infer.spec import TensorSpec
 
 # The streams besides that of a draw's first bits: its further bits, the keys of `split`, and that under `fold_in`.
@@ -184,6 +186,20 @@ def categorical(key: Any, logits: Value, axis: int, shape: Any) -> Value:
 
     noise = _draw(logits.graph, key, replace(logits.spec.resolved(), dtype=float64), gumbel)
     return position(noise + logits, "max", axis, False)
+
+
+def permutation(graph: Graph, spec: TensorSpec, key: Any) -> Value:
+    """Return the positions that sort 64 random bits each. The sort is stable, so no layout changes a tie."""
+    bits = _draw(graph, key, spec.resolved(), lambda bits: bits(0))
+    return graph.box(argsort(bits, 0, False), spec)
+
+
+@takes(scalars=(0,))
+def shuffled(key: Any, x: Value, axis: int) -> Value:
+    """Return `x` in a random order along an axis, laid out as it was."""
+    axis = as_axis(axis, x.ndim)
+    spec = TensorSpec.create(x.shape[axis], int64, x.placement, [S(0) if entry.axis == axis else B for entry in x.sbp])
+    return laid_out_as(take(x, permutation(x.graph, spec, key), axis), x)
 
 
 def _kept_scale(p: float) -> float:
