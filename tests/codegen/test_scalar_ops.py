@@ -68,8 +68,8 @@ def test_ops_match_numpy(dtype, target):
         # These are a cast and then a float's code, which has its own test.
         names -= ROUNDED & SCALAR_OPS.keys() - {"exp", "atan2", "pow"}
     calls, expected = {}, {}
-    # NumPy's dtypes for these two of a bool are accidents.
-    for name in sorted(names - {"round", "angle"} if dtype == "bool" else names):
+    # NumPy's dtypes for these of a bool are accidents.
+    for name in sorted(names - {"round", "angle", "conj"} if dtype == "bool" else names):
         operands = [a] if name in arithmetic.UNARY else [a, abs(b) % 70 if name == "pow" and b.dtype.kind == "i" else b]
         try:
             expected[name], calls[name] = getattr(np, name)(*operands), operands
