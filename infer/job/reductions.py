@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
+from nkern.infer.job import calls
 from nkern.infer.job.arithmetic import UNARY, accumulator, astype, where, widen
 from nkern.infer.job.complexes import conj, imag, joined, real, squared_size
 from nkern.infer.job.numbers import Number
@@ -18,6 +21,9 @@ from nkern.infer.job.shapes import along, expand_dims, moveaxis, reshape, squeez
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
+
+
+_LONG = 2**18
 
 
 def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
@@ -75,14 +81,37 @@ def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool
 def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
     """Return the first position of the maximum or minimum. NaN counts as both."""
     axes = as_axes(None if axis is None else as_axis(axis, x.ndim), x.ndim)
+    size, flat = x.size, _positions(x, axes)
+    if _is_long_input(x, axes):
+        # Two passes would read it from memory twice. NumPy makes one, and leaves a candidate from each piece.
+        lines, last = reshape(x, (*x.shape[: axes[0]], -1)), axes[0]
+        few = calls.with_pieces(lines.spec, last, [min(extent, 1) for extent in calls.pieces(lines.spec, last)])
+        specs = [replace(few, dtype=dtypes.int64), few]
+        flat, x = (
+            expand_dims(y, axes[1:])
+            for y in calls.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
+        )
     found = x == extreme(x, kind, axes, True)
     if dtypes.is_float(x.dtype):
         found = found | (x != x)
+    return reduce(where(found, flat, size), "min", axes, keepdims)
+
+
+def _positions(x: Value, axes: Sequence[int]) -> Any:
     flat: Any = 0
     for index in axes:
         count = x.graph.iota(x.shape, index, x.placement)
         flat = count if index == axes[0] else flat * x.shape[index] + count
-    return reduce(where(found, flat, x.size), "min", axes, keepdims)
+    return flat
+
+
+def _is_long_input(x: Value, axes: Sequence[int]) -> bool:
+    """Return whether `x` has no producer to fuse with, and lines that are too long for the cache as they lie."""
+    is_plain = (
+        x.config.op == "input" and x.placement.device == "cpu" and not x.spec.pending and not dtypes.is_half(x.dtype)
+    )
+    is_whole = not any(calls.is_split(x.spec, index) for index in axes[1:])
+    return is_plain and is_whole and x.size > 0 and _count(x, axes) >= _LONG and axes[-1] == x.ndim - 1
 
 
 def matmul(a: Value, b: Value) -> Value:

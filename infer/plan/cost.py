@@ -83,7 +83,7 @@ def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
     elif kernel.kind == "scatter_add":
         seconds, work = views[0].size * profile.row, result.size + views[1].size
     elif any(line.op in REDUCTIONS for line in kernel.program):
-        most = math.prod(result.shape[:-1])
+        most = max(math.prod(result.shape[:-1]), result.size // (8 * LEAST_WORK))
     return Demand(seconds, nbytes, max(min(work // LEAST_WORK, most), 1))
 
 

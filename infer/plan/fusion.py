@@ -18,6 +18,8 @@ MAX_MEMBERS = 160
 # Joining a kernel puts a node off until that kernel runs. Past this many products, it must not hold more memory so.
 _NEAR = 2
 _REPEATED = 2
+# Fewer elements than this may stay in the cache from one kernel to the next.
+LARGE = 2**18
 
 MOVES = ("reindex", "reshape", "shift")
 COLLECTIVES = ("all_reduce", "exchange", "team")
@@ -179,7 +181,9 @@ def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
     """The kernel must visit every element. One that mainly reduces may have few threads, so it stores nothing large."""
     runs = [(entry, extent) for entry, extent in zip(index, node.shape, strict=True) if extent != 1]
     covers = all(axis >= 0 and (start, step, group.domain[axis]) == (0, 1, n) for (axis, start, step), n in runs)
-    return covers and group.stores is not None and node.size <= group.root.size
+    # One number that a large kernel stored would tie that kernel to its place, before the number's other readers.
+    is_tie = node.size == 1 and group.root.size >= LARGE
+    return covers and group.stores is not None and node.size <= group.root.size and not is_tie
 
 
 def _is_free(node: Node) -> bool:

@@ -5,6 +5,7 @@ An elementwise op of such nodes is a patchwork too. So a stencil reads its opera
 """
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -19,11 +20,10 @@ _PATCHES, _DEPTH = 27, 48
 
 
 def by_patches(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
-    """Return the nodes, rewritten in place, and those that they then need. Fusion drops the ones that nothing reads any more."""
-    assemblies = [node for node in nodes if node.op == "assemble" and node.size >= LEAST]
-    if not assemblies:
+    """Return the nodes, rewritten in place, and those that they then need. Fusion drops those that are dead."""
+    if not any(node.op == "assemble" and node.size >= LEAST for node in nodes):
         return nodes
-    patches = _Patches(nodes, outputs, {node for node in assemblies if _is_framed(node)})
+    patches = _Patches(nodes, outputs)
     for node in nodes:
         patches.visit(node)
         patches.graph.nodes.append(node)
@@ -38,7 +38,7 @@ def _parts(node: Node) -> list[Part]:
     return [Part(x, *place) for x, place in zip(node.inputs, node.attributes["places"], strict=True)]
 
 
-def _is_framed(node: Node) -> bool:
+def _is_framed(node: Node, stored: set[Node]) -> bool:
     """Return whether a node replaces most of a base with what it computes from that base, or the base is constant.
 
     In place, the new part would need memory of its own and a second copy. Copying the frame around it is cheaper.
@@ -48,13 +48,18 @@ def _is_framed(node: Node) -> bool:
     base, part = _parts(node)
     if part.shifts or set(part.steps) != {1} or base.value.size != node.size or part.value.size < _SHARE * node.size:
         return False
-    source, waiting, seen = base.value, [part.value], set[Node]()
+    source = base.value
     while source.op == "reindex":
         source = source.inputs[0]
-    while waiting and source.op != "constant" and source not in seen and len(seen) < 4 * _DEPTH:
-        if (x := waiting.pop()) not in seen:
+    waiting, seen = [part.value], set[Node]()
+    place = tuple((-1, 0, 0) if n == 1 else (axis, part.starts[axis], 1) for axis, n in enumerate(node.shape))
+    while waiting and len(seen) < 4 * _DEPTH:
+        x = waiting.pop()
+        # What is read just where it is written can be updated in place.
+        is_in_place = x.op == "reindex" and x.inputs[0] is base.value and x.attributes["index"] == place
+        if x not in seen and not is_in_place:
             seen.add(x)
-            waiting += x.inputs if x.op in ("map", "reindex", "assemble") else ()
+            waiting += x.inputs if x.op in ("map", "reindex", "assemble") and x not in stored else ()
     return source.op == "constant" or source in seen
 
 
@@ -100,11 +105,13 @@ def _readers(node: Node, box: Region, source: Region) -> Region | None:
 class _Patches:
     """An open node is never stored: each reader makes the patches of it that it needs."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node | None], framed: set[Node]) -> None:
-        self.graph, self._framed = LocalGraph(), framed
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node | None]) -> None:
+        self.graph = LocalGraph()
         # Each open node's depth, and those of them that compute nothing.
         self._open: dict[Node, int] = {}
         self._views: set[Node] = set()
+        # The depth of each op that has no patches and one reader, which can compute it by its own patches.
+        self._plain: dict[Node, int] = {}
         self._stored = {node for node in outputs if node}
         self._reads: Counter[Node] = Counter()
         for node in reversed(nodes):
@@ -112,6 +119,8 @@ class _Patches:
                 self._stored.add(node)
             if node in self._stored or self._reads[node]:
                 self._note_reads(node)
+        assemblies = (node for node in nodes if node.op == "assemble" and node.size >= LEAST)
+        self._framed = {node for node in assemblies if _is_framed(node, self._stored)}
         self._cells, self._at = functools.cache(self._find_cells), functools.cache(self._make)
 
     def _note_reads(self, node: Node) -> None:
@@ -132,6 +141,8 @@ class _Patches:
         depths = [self._open[x] for x in node.inputs if x in self._open]
         is_tiled = node.attributes.get("is_tiled", False)
         is_lopsided = is_tiled and max(x.size for x in node.inputs) >= max(LEAST, _SHARE * node.size)
+        if node.op == "map" and not depths and node not in self._stored and self._reads[node] <= node.size:
+            self._plain[node] = 1 + max(self._plain.get(x, 0) for x in node.inputs)
         if (is_lopsided or (depths and node.op != "assemble")) and self._may_open(node, max(depths, default=0)):
             return
         if depths and node.op == "assemble":
@@ -194,7 +205,10 @@ class _Patches:
     def _make(self, node: Node, box: Region, is_open: bool = False) -> Node:
         """Return a box of a node, which lies in one of its patches."""
         graph, shape = self.graph, tuple(high - low for low, high in box)
-        if not is_open and node not in self._open:
+        is_remade = (
+            self._plain.get(node, math.inf) <= _DEPTH and shape != node.shape and not node.attributes.get("fault")
+        )
+        if not (is_open or is_remade or node in self._open):
             return graph.window(node, [low for low, _ in box], shape)
         if node.op == "assemble":
             part = next(part for part in _parts(node) if _common(_place(part), box))

@@ -14,6 +14,7 @@ from nkern.infer.plan.buffers import allocate, work_in_place
 from nkern.infer.plan.complexes import in_parts
 from nkern.infer.plan.gathers import Gather, large_gathers
 from nkern.infer.plan.lower import lower
+from nkern.infer.plan.merging import merge_passes
 from nkern.infer.plan.parallel import share_launches
 from nkern.infer.plan.patches import by_patches
 from nkern.infer.plan.schedule import Strides, schedule
@@ -120,7 +121,7 @@ def make_plan(
     nodes = nodes if fuse == "none" else by_patches(nodes, results)
     steps, views = schedule(nodes, results, strides, rank, fuse != "none")
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
-    steps = list(map(in_parts, steps))
+    steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
     steps = share_launches(steps, profile) if fuse == "parallel" else steps
     placements = frozenset(value.placement for value in values)
     arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}

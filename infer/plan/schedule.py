@@ -154,6 +154,8 @@ class _Scheduler:
             place = result.shifted(shifts).window(starts, group.root.shape, strides)
             kernels = self.kernel(group, place)
             base = self.views.get(node.inputs[0])
+            if len(steps) == 1 and base and base.is_whole and base.size == result.size:
+                kernels = [_reading_copy(kernel, base, result) for kernel in kernels]
             if steps and base and base.size == result.size and _reads(kernels, base.buffer):
                 # Work out the new part first, or reading the old whole would keep it alive.
                 part = View.fresh(place.shape, place.dtype, node.device)
@@ -181,6 +183,15 @@ class _Scheduler:
             attributes.get("overlaps", False),
         )
         self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, *details))
+
+
+def _reading_copy(kernel: Kernel, base: View, copy: View) -> Kernel:
+    """Where a kernel loads from an array just what it then stores over in that array's copy, let it load the copy."""
+    place = kernel.views[-1]
+    if kernel.kind != "rows" or base.shape != copy.shape or not all(place.strides):
+        return kernel
+    loaded, same = {line.operand for line in kernel.program if line.op == "load"}, replace(place, buffer=base.buffer)
+    return replace(kernel, views=tuple(place if x == same and at in loaded else x for at, x in enumerate(kernel.views)))
 
 
 def _reads(kernels: Sequence[Kernel], buffer: Buffer) -> bool:

@@ -32,6 +32,16 @@ def passes(program: Program) -> list[list[int]]:
     return [*found, [index for index, line in enumerate(program) if line.op == "store"]]
 
 
+def early_stores(program: Program, moving: Collection[int]) -> list[int]:
+    """Return the stores that the last reducing pass can make, if that leaves nothing for a pass after it to sweep."""
+    *levels, stores = passes(program)
+    early = [index for index in stores if index in moving]
+    is_ready = (
+        levels and len(early) < len(stores) and set(levels[-1]).isdisjoint(needs(program, early, lambda _: False))
+    )
+    return early if is_ready else []
+
+
 def needs(program: Program, lines: Iterable[int], known: Callable[[int], bool]) -> list[int]:
     """Return, in order, `lines` and what they need, looking no further back than what is `known`."""
     needed = set(lines)

@@ -108,6 +108,11 @@ def _ranked(place: Place, x: Any, order: Any, axis: int, positions: Any, values:
         values[...] = place.xp.take_along_axis(x, order, axis)
 
 
+def _best(place: Place, x: Any, kind: str, axis: int) -> None:
+    order = (place.xp.argmax if kind == "max" else place.xp.argmin)(x, axis, keepdims=True)
+    _ranked(place, x, order, axis, *place.out)
+
+
 def _searchsorted(place: Place, line: Any, wanted: Any, side: str) -> list[Any]:
     return [place.xp.searchsorted(line, wanted, side) if line.size else 0]
 
@@ -188,5 +193,5 @@ def _fft(place: Place, x: Any, function: str, **options: Any) -> list[Any] | Non
 
 
 _FUNCTIONS: list[Callable[..., Any]] = [_map, _scan, _product, _sort, _argsort, _top_k, _searchsorted, _put, _select]
-_FUNCTIONS += [_restore, _nonzero, _lapack, _triangle, _matmul, _fft]
+_FUNCTIONS += [_best, _restore, _nonzero, _lapack, _triangle, _matmul, _fft]
 ROUTINES = {function.__name__[1:]: function for function in _FUNCTIONS}

@@ -225,11 +225,11 @@ def _overwritten(steps: Sequence[Step]) -> list[int]:
 
 
 def _has_code(step: Step) -> bool:
-    """Return whether the native runner takes a step. Products of integers are left to NumPy."""
+    """Return whether the native runner takes a step. Products of integers, and most routines, are left to NumPy."""
     return (
         isinstance(step, Kernel)
         and step.device == "cpu"
-        and step.kind != "call"
+        and (step.call is None or (step.call.routine == "scan" and not dtypes.is_complex(step.views[0].dtype)))
         and all(x.kind != "matmul" or dtypes.is_float(x.views[0].dtype) for x in step.members)
     )
 

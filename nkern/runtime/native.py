@@ -7,13 +7,14 @@ import numpy as np
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import runner
-from nkern.codegen.cpu.launch import SHARED, Launch, prepare
+from nkern.codegen.cpu.launch import Launch, prepare
 from nkern.codegen.cpu.loader import Code, load
 from nkern.codegen.cpu.target import host_target
+from nkern.codegen.cutting import SCRATCH
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS
 from nkern.infer.plan.steps import Estimate, Kernel, Parallel
-from nkern.infer.plan.views import View
+from nkern.infer.plan.views import Buffer, View
 from nkern.runtime.slots import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT
 from nkern.runtime.threads import team
 
@@ -34,12 +35,13 @@ class Stretch:
         self.scratch = pitch * threads
         records: list[list[int]] = []
         for kernel, members in zip(kernels, prepared, strict=True):
-            sizes = (aligned(sum(v.buffer.nbytes for v in x[0].views if v.buffer.kind == SHARED)) for x in members)
-            *starts, end = itertools.accumulate(sizes, initial=pitch * threads)
+            shared = {v.buffer: None for x in members for launch in x for v in launch.views if v.buffer.kind == SCRATCH}
+            *starts, end = itertools.accumulate((aligned(x.nbytes) for x in shared), initial=pitch * threads)
+            homes = dict(zip(shared, starts, strict=True))
             self.scratch = max(self.scratch, end)
             for phase in range(max(map(len, members))):
                 launches = {index: x[phase] for index, x in enumerate(members) if phase < len(x)}
-                own = [self._record(launch, starts[index]) for index, launch in launches.items()]
+                own = [self._record(launch, homes) for launch in launches.values()]
                 if isinstance(kernel, Parallel):
                     own = [runner.shared_record(own, _tiles(launches, kernel.estimate, threads))]
                 records += own
@@ -52,10 +54,10 @@ class Stretch:
         blocks = kernel.estimate.blocks if isinstance(kernel, Parallel) else [threads]
         return [prepare(x, self._target, min(count, threads)) for x, count in zip(kernel.members, blocks, strict=True)]
 
-    def _record(self, launch: Launch, shared: int) -> list[int]:
+    def _record(self, launch: Launch, homes: dict[Buffer, int]) -> list[int]:
         def located(view: View) -> tuple[int, int, int]:
-            if view.buffer.kind == SHARED:
-                return NULL_SLOT, SCRATCH_SLOT, shared
+            if view.buffer.kind == SCRATCH:
+                return NULL_SLOT, SCRATCH_SLOT, homes[view.buffer] + view.offset
             return (NULL_SLOT, ZERO_SLOT, view.offset) if view.buffer.kind == "counter" else self._place(view)
 
         self._code.add(code := load(launch.description, self._target))

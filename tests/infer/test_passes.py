@@ -109,8 +109,8 @@ def test_independent_kernels_share_a_launch_when_that_is_predicted_to_gain():
     assert plan.seconds < planned(chains, small, fuse="producers").seconds
     assert len(planned(chains, [spec((1024, 1024))] * 2).steps) == 4
     # Each of these would leave all the cores but one idle.
-    sums = [spec((2**24,))] * 2
-    assert [len(planned(lambda a, b: (a.sum(), b.max()), *sums, cores=n).steps) for n in (1, 2)] == [2, 1]
+    sums = [spec((2**16,))] * 2
+    assert planned(lambda a, b: (a.sum(), b.max()), *sums, cores=2).steps[0].estimate.threads == 2
 
 
 @pytest.mark.parametrize("threads", [1, 3])

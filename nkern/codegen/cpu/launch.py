@@ -3,26 +3,27 @@
 The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scatter, tiles
+from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scan, scatter, tiles
 from nkern.codegen.cpu.loader import Description
 from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
+from nkern.codegen.cutting import cut, scratch
 from nkern.codegen.passes import SAME, STRIDED, UNIT, densest_axis
 from nkern.infer.dtypes import DType
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
 from nkern.infer.plan.steps import Kernel
-from nkern.infer.plan.views import Buffer, View, row_major
+from nkern.infer.plan.views import View
 
-# The kind of a buffer that lasts for one kernel, and that all threads see.
-SHARED = "shared"
-
+# A reduction with fewer rows than the first is cut, if it is long enough, into parts of about the second's elements.
+_FEW_ROWS, _PART = 16, 2**15
 # A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # Beyond this many rows, dot products lose to packing.
@@ -109,17 +110,48 @@ def _access(view: View) -> str:
         return STRIDED if view.strides[-1] or view.shape[-1] == 1 else SAME
     if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
         return UNIT
-    return {view.dtype.itemsize: UNIT, 0: SAME}.get(view.strides[-1], STRIDED)
+    paired = rows.PAIRED if view.dtype.itemsize >= 4 else STRIDED
+    return {view.dtype.itemsize: UNIT, 2 * view.dtype.itemsize: paired, 0: SAME}.get(view.strides[-1], STRIDED)
+
+
+def _accesses(kernel: Kernel, views: Sequence[View]) -> tuple[str, ...]:
+    """Find too the neighbouring lines that load, or store, the two halves of each pair of elements."""
+    found = list(map(_access, views))
+    for a, b in itertools.pairwise(kernel.program):
+        if a.op == b.op in ("load", "store") and (at := a.operand) is not None and b.operand == at + 1:
+            beside = replace(views[at], offset=views[at].offset + a.dtype.itemsize)
+            if found[at] == rows.PAIRED and views[at + 1] == beside:
+                found[at : at + 2] = rows.FIRST, rows.SECOND
+    return tuple(found)
 
 
 def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    return [_row_launch(part, threads) for part in _shareable(kernel)]
+
+
+def _shareable(kernel: Kernel) -> list[Kernel]:
+    """Cut reductions whose results are too few for threads to share."""
+    if kernel.views[-1].size < 4 * _PART or not any(line.op in KINDS for line in kernel.program):
+        return [kernel]
+    *outer, length = kernel.views[-1].shape
+    densest = densest_axis(kernel.views, kernel.program)
+    breadth = 1 if densest == len(outer) else min(outer[densest], 128)
+    step = _rounded(_PART // breadth, 64)
+    if math.prod(outer) >= _FEW_ROWS * breadth or length < 4 * step:
+        return [kernel]
+    axes = [*sorted(range(len(outer)), key=lambda axis: axis == densest), len(outer)]
+    views = [_ordered(view, axes) for view in kernel.views] if outer else kernel.views
+    return cut(kernel, views, step, breadth > 1)
+
+
+def _row_launch(kernel: Kernel, threads: int) -> Launch:
     axes = list(range(len(kernel.views[-1].shape)))
     schedule = "row" if any(line.op in KINDS for line in kernel.program) else "flat"
     if schedule == "row" and (densest := densest_axis(kernel.views, kernel.program)) != axes[-1]:
         schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
     views = [_ordered(view, axes) for view in kernel.views]
     fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
-    code = RowKernel(kernel.program, schedule, tuple(map(_access, views)), fixed)
+    code = RowKernel(kernel.program, schedule, _accesses(kernel, views), fixed)
     height, width = views[-1].shape[-2:]
     claims = _claims(views[-1].size, threads)
     pieces = _pieces(claims, _batch(views))
@@ -131,7 +163,7 @@ def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     else:
         tile = (_step(height, pieces, 1), width if schedule == "row" else _step(width, _pieces(pieces, height), 64))
     launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
-    return [replace(launch, grain=_pieces(launch.tiles, claims))]
+    return replace(launch, grain=_pieces(launch.tiles, claims))
 
 
 def _operand(view: View) -> tiles.Operand:
@@ -176,7 +208,7 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
 def _with_parts(views: Sequence[View], count: int, dtype: DType) -> list[View]:
     """Add the operand that holds `count` rows of sums for each batch item, in memory that threads share."""
     shape = (*views[-1].shape[:-2], count, _pitch(views[-1].shape[-1], dtype.itemsize) // dtype.itemsize)
-    return [*views, View(Buffer(SHARED, math.prod(shape) * dtype.itemsize), dtype, shape, row_major(shape, dtype))]
+    return [*views, scratch(shape, dtype, "cpu")]
 
 
 def _thin(code: matmul.MatmulKernel, views: Sequence[View], target: Target, threads: int) -> list[Launch]:
@@ -208,10 +240,11 @@ def _blocked(code: matmul.MatmulKernel, views: Sequence[View], target: Target, t
     size, tile_width, group = code.dtype.itemsize, tiles.tile_width(target, code.dtype), code.packed_rows(target)
     depth_step = _step(depth, _pieces(depth * size, blocks.depth), 16)
     widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
-    down, across = _pieces(height, _PRODUCT_ROWS), _pieces(width, widest)
+    reduces = any(line.op in KINDS for line in code.epilogue.program)
+    down, across = _pieces(height, _PRODUCT_ROWS), 1 if reduces else _pieces(width, widest)
     # Cut further until the threads have equal shares, along the side that repeats the least packing.
     while down * across % _pieces(threads, _batch(views)):
-        if width // across >= min(height // down, 8 * tile_width):
+        if not reduces and width // across >= min(height // down, 8 * tile_width):
             across += 1
         else:
             down += 1
@@ -288,11 +321,39 @@ def _scatter_add(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     _, values, result = kernel.views
     (batch, count, width), claims = values.shape, _claims(values.size + result.size, threads)
     tile = (count, _step(width, _pieces(min(claims, threads), batch), 64))
-    launch = Launch(scatter.ScatterKernel(_operand(values)), kernel.views, (count, width), tile, result.shape[1:2])
+    launch = Launch(
+        scatter.ScatterKernel(_operand(values), width < 4), kernel.views, (count, width), tile, result.shape[1:2]
+    )
     return [_grained(launch, claims)]
 
 
+def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    assert kernel.call is not None
+    options, result = dict(kernel.call.options), kernel.views[-1]
+    axis, step = options["axis"], -1 if options["backwards"] else 1
+    others = [a for a, extent in enumerate(result.shape) if a != axis and extent > 1]
+    views, shape = (
+        [],
+        (*(result.shape[a] for a in others[:-1]), result.shape[axis], *(result.shape[a] for a in others[-1:])),
+    )
+    places = {a: (at, 0, 1) for at, a in enumerate([*others[:-1], axis, *others[-1:]])}
+    for view in kernel.views:
+        places[axis] = (places[axis][0], (view.shape[axis] - 1) * (step < 0), step)
+        views.append(
+            view.reindexed(
+                tuple(places.get(a, (-1, 0, 0)) for a in range(len(view.shape))),
+                (*shape, 1)[: len(shape) + (not others)],
+            )
+        )
+    (height, width), claims = views[-1].shape[-2:], _claims(result.size, threads)
+    is_wide = width > 1 and views[-1].strides[-1] == result.dtype.itemsize
+    tile = (height, min(_step(width, _pieces(claims, _batch(views)), 64 if is_wide else 1), rows.COLUMNS))
+    code = scan.ScanKernel(_operand(views[0]), options["kind"], is_wide)
+    return [_grained(Launch(code, views, (height, width), tile, scratch=rows.COLUMN_PITCH), claims)]
+
+
 _KINDS = {
+    "call": _scan,
     "rows": _rows,
     "matmul": _matmul,
     "attention": _attention,

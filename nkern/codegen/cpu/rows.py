@@ -5,6 +5,7 @@
 - column: reduces along the rows, keeping a running state for each column in scratch memory.
 """
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,16 +18,22 @@ from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir import scalar_ops
 from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec, select
-from nkern.codegen.passes import SAME, STRIDED, UNIT, inputs, needs, passes, varying
+from nkern.codegen.passes import SAME, STRIDED, UNIT, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
 from nkern.infer.ops.scalar import SCALAR_OPS
-from nkern.infer.plan.steps import Program
+from nkern.infer.plan.steps import Instruction, Program
 
 # A kernel takes its operands' addresses, its parameters, the bounds of its rows and columns, and scratch memory.
 SIGNATURE = "ppiiiip"
 # The most columns in one block of the column schedule, and the scratch bytes that each value kept for them takes.
 COLUMNS = 1024
 COLUMN_PITCH = COLUMNS * 8 + 64
+_ROWS_AT_ONCE = 4
+# The processor's own prefetching falls behind on short rows, so these ask for what lies so many bytes on.
+AHEAD = 2048
+# How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
+# as the parts of complex numbers do.
+_PAIRS = PAIRED, FIRST, SECOND = "paired", "first", "second"
 
 
 @dataclass(frozen=True)
@@ -63,12 +70,18 @@ class RowKernel:
             operands = {index for index, access in enumerate(self.access) if access != SAME}
         return varying(self.program, operands)
 
+    def passes(self) -> list[list[int]]:
+        """Return the lines that each pass along a row is for."""
+        *levels, stores = passes(self.program)
+        early = early_stores(self.program, self.varying())
+        return [*levels[:-1], *(level + early for level in levels[-1:]), [x for x in stores if x not in early]]
+
     def stashed(self) -> list[int]:
         """Return the dear lines that several passes over a row need, such as a softmax's exponentials."""
         moving = self.varying()
         uses = [
             line
-            for lines in passes(self.program)
+            for lines in self.passes()
             for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
         ]
         dear = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.dear}
@@ -102,7 +115,7 @@ class Writer:
             stashes[index] = scratch
             scratch += (stop + 63 & -64) * dtypes.widened(self.program[index].dtype).itemsize
         saved = {i: product for i, line in enumerate(self.program) if product and line.op == "product"}
-        for lines in passes(self.program):
+        for lines in kernel.passes():
             needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
             self.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
             if not self.varying.isdisjoint(lines) or self.program[lines[0]].op in KINDS:
@@ -122,7 +135,7 @@ class Writer:
         stop: Vec,
     ) -> dict[int, Vec]:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
-        reducers, every = self._reducers(lines), passes(self.program)
+        reducers, every = self._reducers(lines), self.kernel.passes()
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
         touched = [*needs(self.program, inputs(self.program, every[0]), lambda _: False), *every[-1]]
         # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
@@ -133,6 +146,11 @@ class Writer:
             for line in (self.program[index] for index in touched if is_epilogue or every[1:2] == [lines])
             if line.op in ("load", "store") and line.operand is not None and self.kernel.access[line.operand] == UNIT
         }
+        streams = {
+            line.operand: line.dtype.itemsize
+            for line in (self.program[index] for index in touched if reducers and every[0] == lines and not is_epilogue)
+            if line.op == "load" and line.operand is not None and self.kernel.access[line.operand] == UNIT
+        }
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
@@ -140,6 +158,8 @@ class Writer:
                 at = self.origins[operand] + (row + ahead) * self.strides[operand][0] + column * size
                 for offset in range(0, lanes * size, 64):
                     (at + offset).prefetch(2)
+            for operand, size in streams.items() if mask is not None else ():
+                (self.origins[operand] + row * self.strides[operand][0] + (column * size + AHEAD)).prefetch()
             values = dict(uniform)
             for index, place in reused.items():
                 dtype = dtypes.widened(self.program[index].dtype)
@@ -181,6 +201,17 @@ class Writer:
         def recalled(column: Vec, lanes: int) -> dict[int, Vec]:
             return {index: place(index, column, x).load(x.dtype, lanes) for index, x in kept_lines.items()}
 
+        def take(lines: Sequence[int], row: Vec, count: int, column: Vec, lanes: int, mask: Vec | None) -> None:
+            rows = [recalled(column, lanes) for _ in range(count)]
+            for offset, values in enumerate(rows):
+                self.evaluate(inputs(self.program, lines), values, row + offset, column, lanes, mask)
+            for index, reducer in self._reducers(lines).items():
+                xs = [values[self.program[index].arguments[0]].splat(lanes) for values in rows]
+                while len(xs) > 1:
+                    xs = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
+                # Lanes past the last column have states of their own, which nothing reads.
+                write_state(index, reducer.fold(read_state(index, reducer, column, lanes), xs[0], None), column)
+
         finished: dict[int, Reducer] = {}
         for lines in passes(self.program):
             reducers, wanted = self._reducers(lines), inputs(self.program, lines)
@@ -198,16 +229,12 @@ class Writer:
             finished = reducers
             if not reducers and self.varying.isdisjoint(lines):
                 return
-            with emitter.range(first_row, last_row) as row:
-
-                def body(column: Vec, lanes: int, mask: Vec | None) -> None:
-                    values = recalled(column, lanes)
-                    self.evaluate(wanted, values, row, column, lanes, mask)  # noqa: B023
-                    for index, reducer in reducers.items():  # noqa: B023
-                        x = values[self.program[index].arguments[0]].splat(lanes)
-                        write_state(index, reducer.fold(read_state(index, reducer, column, lanes), x, mask), column)
-
-                emitter.sweep(start, stop, self.lanes, 4, body)
+            # Loading and storing the state would cost more than a short pass's work, so that takes several rows.
+            height = _ROWS_AT_ONCE if reducers and self._unroll(lines, kept_lines) == 8 else 1
+            middle = last_row - (last_row - first_row & height - 1)
+            for first, last, count in [(first_row, middle, height), (middle, last_row, 1)][: 1 + (height > 1)]:
+                with emitter.range(first, last, count) as row:
+                    emitter.sweep(start, stop, self.lanes, 4 // count, functools.partial(take, lines, row, count))
 
     def evaluate(
         self,
@@ -223,26 +250,41 @@ class Writer:
             if index in values:
                 continue
             line = self.program[index]
-            arguments = [values[argument] for argument in line.arguments]
             if line.operand is None:
-                result = scalar_ops.apply(self.emitter, line.op, arguments)
+                result = scalar_ops.apply(self.emitter, line.op, [values[argument] for argument in line.arguments])
                 values[index] = halves.rounded(result, line.dtype, self.emitter.target)
             else:
-                values[index] = self._access(index, line.operand, arguments, row, column, lanes, mask)
+                values[index] = self._access(index, line.operand, values, row, column, lanes, mask)
 
     def _access(
-        self, index: int, operand: int, arguments: Sequence[Vec], row: Vec, column: Vec, lanes: int, mask: Vec | None
+        self, index: int, operand: int, values: Mapping[int, Vec], row: Vec, column: Vec, lanes: int, mask: Vec | None
     ) -> Vec:
         line, emitter, access = self.program[index], self.emitter, self.kernel.access[operand]
+        arguments = [values[argument] for argument in line.arguments]
         if line.op == "check":
             return self._check(self.origins[operand], arguments[0], arguments[1], mask)
         row_stride, column_stride = self.strides[operand]
-        stride = line.dtype.itemsize if access == UNIT else column_stride
+        stride = line.dtype.itemsize * (1 + (access in _PAIRS)) if access in (UNIT, *_PAIRS) else column_stride
         at = self.origins[operand] + row * row_stride
         at = at if access == SAME else at + column * stride
         width = 1 if access == SAME else lanes
         scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
-        if width > 1 and (access == STRIDED or scattered):
+        if width > 1 and access in _PAIRS and not scattered and line.op != "gather":
+            if access == SECOND:
+                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * (2 * line.dtype.itemsize)
+            return _paired(
+                at,
+                access,
+                line,
+                [
+                    values[x.arguments[0]]
+                    for x in self.program[index - (access == SECOND) : index + 1]
+                    if x.op == "store"
+                ],
+                lanes,
+                mask,
+            )
+        if width > 1 and (access in (STRIDED, *_PAIRS) or scattered):
             at += emitter.counting(lanes) * stride
         if line.op == "counter":
             return at.as_int()
@@ -276,3 +318,21 @@ class Writer:
         ]
         is_short = len(work) <= 3 and not any(line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear for line in work)
         return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2
+
+
+def _paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], lanes: int, mask: Vec | None) -> Vec:
+    """Load or store every other element as a vector of twice the lanes, which beats a gather or a scatter.
+
+    The second of a pair is given the first's address, and stores them both.
+    """
+    doubled = [lane // 2 for lane in range(2 * lanes)]
+    wanted = None if mask is None else mask.shuffle(doubled)
+    if access == PAIRED:
+        is_even = (at.emitter.counting(2 * lanes, dtypes.int32) & 1).equals(0)
+        wanted = is_even if wanted is None else is_even & wanted
+    if line.op == "load":
+        return at.load(line.dtype, 2 * lanes, wanted).shuffle(range(access == SECOND, 2 * lanes, 2))
+    if access != FIRST:
+        picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+        at.store(stored[0].splat(lanes).shuffle(picks, stored[-1].splat(lanes)), line.dtype, wanted)
+    return stored[-1]

@@ -5,7 +5,7 @@ from typing import Any
 
 from nkern.codegen.cpu import tiles
 from nkern.codegen.cpu.emitter import Emitter
-from nkern.codegen.cpu.rows import SIGNATURE
+from nkern.codegen.cpu.rows import AHEAD, SIGNATURE
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.vectors import Vec
@@ -14,9 +14,13 @@ from nkern.infer import dtypes
 
 @dataclass(frozen=True)
 class ScatterKernel:
-    """Determines the code. Its operands are positions, values and the result, whose rows are its last parameter."""
+    """Determines the code. Its operands are positions, values and the result, whose rows are its last parameter.
+
+    One that `is_narrow` takes an element at a time, since a masked store cannot be forwarded to the next load.
+    """
 
     values: Operand
+    is_narrow: bool = False
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
@@ -36,9 +40,24 @@ class ScatterKernel:
 
             def add(column: Vec, lanes: int, mask: Vec | None) -> None:
                 place = result.at(position, column).origin
-                x = tiles.load_along_row(e, self.values, values.at(item, column), lanes, mask)
+                at = values.at(item, column)
+                if lanes > 1:
+                    (at.origin + AHEAD).prefetch()
+                x = (
+                    at.origin.load(self.values.dtype)
+                    if lanes == 1
+                    else tiles.load_along_row(e, self.values, at, lanes, mask)
+                )
                 place.store(place.load(dtype, lanes, mask) + x, mask=mask)
 
-            with e.when((position >= 0) & (position < extent)):
-                e.sweep(start, stop, e.lanes(dtype), 4, add)
+            with e.when(position.viewed(dtypes.uint64) < extent.viewed(dtypes.uint64)):
+                if self.is_narrow:
+                    with e.range(start, stop) as column:
+                        add(column, 1, None)
+                else:
+                    middle = stop - (stop - start & e.lanes(dtype) - 1)
+                    with e.range(start, middle, e.lanes(dtype)) as column:
+                        add(column, e.lanes(dtype), None)
+                    with e.when(middle < stop):
+                        add(middle, e.lanes(dtype), e.first(stop - middle, e.lanes(dtype)))
         return e.finish()

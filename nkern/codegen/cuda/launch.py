@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from nkern.codegen.cuda import driver, loader
 from nkern.codegen.cuda.bodies import SCATTERED, THREADS, VALUE, Body, Code, Scatter
 from nkern.codegen.cuda.fitting import Fit, fits
-from nkern.codegen.cuda.rewriting import SCRATCH, Product, rewritten
+from nkern.codegen.cuda.rewriting import Product, rewritten
+from nkern.codegen.cutting import SCRATCH
 from nkern.codegen.passes import UNIT
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.steps import Kernel, Parallel
