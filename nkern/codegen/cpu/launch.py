@@ -111,7 +111,12 @@ def _access(view: View) -> str:
     if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
         return UNIT
     paired = rows.PAIRED if view.dtype.itemsize >= 4 else STRIDED
-    return {view.dtype.itemsize: UNIT, 2 * view.dtype.itemsize: paired, 0: SAME}.get(view.strides[-1], STRIDED)
+    return {
+        view.dtype.itemsize: UNIT,
+        2 * view.dtype.itemsize: paired,
+        -view.dtype.itemsize: rows.REVERSED,
+        0: SAME,
+    }.get(view.strides[-1], STRIDED)
 
 
 def _accesses(kernel: Kernel, views: Sequence[View]) -> tuple[str, ...]:

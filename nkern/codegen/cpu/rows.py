@@ -18,7 +18,7 @@ from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir import scalar_ops
 from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec, select
-from nkern.codegen.passes import SAME, STRIDED, UNIT, early_stores, inputs, needs, passes, varying
+from nkern.codegen.passes import SAME, UNIT, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.plan.steps import Instruction, Program
@@ -34,6 +34,8 @@ AHEAD = 2048
 # How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
 # as the parts of complex numbers do.
 _PAIRS = PAIRED, FIRST, SECOND = "paired", "first", "second"
+# Or backwards over adjacent ones.
+REVERSED = "reversed"
 
 
 @dataclass(frozen=True)
@@ -271,7 +273,7 @@ class Writer:
         scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
         if width > 1 and access in _PAIRS and not scattered and line.op != "gather":
             if access == SECOND:
-                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * (2 * line.dtype.itemsize)
+                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
             return _paired(
                 at,
                 access,
@@ -284,7 +286,14 @@ class Writer:
                 lanes,
                 mask,
             )
-        if width > 1 and (access in (STRIDED, *_PAIRS) or scattered):
+        if width > 1 and access == REVERSED and line.op == "load":
+            turned = range(lanes - 1, -1, -1)
+            return (
+                (at + (1 - lanes) * line.dtype.itemsize)
+                .load(line.dtype, lanes, mask.shuffle(turned) if mask is not None else None)
+                .shuffle(turned)
+            )
+        if width > 1 and (access != UNIT or scattered):
             at += emitter.counting(lanes) * stride
         if line.op == "counter":
             return at.as_int()
