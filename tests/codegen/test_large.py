@@ -89,7 +89,7 @@ def test_complex_pairs_and_every_other_element(dtype, width, rng):
     def f(z):
         y = z.real * 1
         y[:, 1::2] = z.imag[:, :-1:2] + z.real[:, 2::2]
-        return z * z[::-1] - 2j, y, z.sum(0), z.T * 2, y[:, ::2] + 1
+        return z * z[::-1] - 2j, y, z.sum(0), z.T * 2, y[:, ::2] + 1, y[:, ::-1] * 2
 
     for result, expected in zip(nk.jit(f)(nk.asarray(z)), f(z), strict=True):
         assert_matches(result, expected, 0)

@@ -3,19 +3,19 @@
 The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scan, scatter, tiles
+from nkern.codegen.cpu.access import access_of, accesses
 from nkern.codegen.cpu.loader import Description
 from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import cut, scratch
-from nkern.codegen.passes import SAME, STRIDED, UNIT, densest_axis
+from nkern.codegen.passes import SAME, densest_axis
 from nkern.infer.dtypes import DType
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
@@ -105,31 +105,6 @@ def _swapped(view: View) -> View:
     return _ordered(view, [*range(count - 2), count - 1, count - 2])
 
 
-def _access(view: View) -> str:
-    if view.buffer.kind == "counter":
-        return STRIDED if view.strides[-1] or view.shape[-1] == 1 else SAME
-    if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
-        return UNIT
-    paired = rows.PAIRED if view.dtype.itemsize >= 4 else STRIDED
-    return {
-        view.dtype.itemsize: UNIT,
-        2 * view.dtype.itemsize: paired,
-        -view.dtype.itemsize: rows.REVERSED,
-        0: SAME,
-    }.get(view.strides[-1], STRIDED)
-
-
-def _accesses(kernel: Kernel, views: Sequence[View]) -> tuple[str, ...]:
-    """Find too the neighbouring lines that load, or store, the two halves of each pair of elements."""
-    found = list(map(_access, views))
-    for a, b in itertools.pairwise(kernel.program):
-        if a.op == b.op in ("load", "store") and (at := a.operand) is not None and b.operand == at + 1:
-            beside = replace(views[at], offset=views[at].offset + a.dtype.itemsize)
-            if found[at] == rows.PAIRED and views[at + 1] == beside:
-                found[at : at + 2] = rows.FIRST, rows.SECOND
-    return tuple(found)
-
-
 def _rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     return [_row_launch(part, threads) for part in _shareable(kernel)]
 
@@ -156,7 +131,7 @@ def _row_launch(kernel: Kernel, threads: int) -> Launch:
         schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
     views = [_ordered(view, axes) for view in kernel.views]
     fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
-    code = RowKernel(kernel.program, schedule, _accesses(kernel, views), fixed)
+    code = RowKernel(kernel.program, schedule, accesses(kernel, views), fixed)
     height, width = views[-1].shape[-2:]
     claims = _claims(views[-1].size, threads)
     pieces = _pieces(claims, _batch(views))
@@ -199,7 +174,7 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         # A matrix times a vector is, transposed, a thin product.
         views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
-    epilogue = RowKernel(kernel.program, "flat", (SAME, SAME, *map(_access, views[2:])))
+    epilogue = RowKernel(kernel.program, "flat", (SAME, SAME, *map(access_of, views[2:])))
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
     claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
     is_thin = height <= (_DOT_ROWS if code.b.order == tiles.BY_COLUMNS else tiles.THIN_ROWS)

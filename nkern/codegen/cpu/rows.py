@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen.cpu import halves
+from nkern.codegen.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
 from nkern.codegen.cpu.emitter import Emitter, Pointer, kept
 from nkern.codegen.cpu.reducers import KINDS, Reducer
 from nkern.codegen.cpu.target import Target
@@ -21,7 +22,7 @@ from nkern.codegen.ir.vectors import Vec, select
 from nkern.codegen.passes import SAME, UNIT, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
 from nkern.infer.ops.scalar import SCALAR_OPS
-from nkern.infer.plan.steps import Instruction, Program
+from nkern.infer.plan.steps import Program
 
 # A kernel takes its operands' addresses, its parameters, the bounds of its rows and columns, and scratch memory.
 SIGNATURE = "ppiiiip"
@@ -31,11 +32,6 @@ COLUMN_PITCH = COLUMNS * 8 + 64
 _ROWS_AT_ONCE = 4
 # The processor's own prefetching falls behind on short rows, so these ask for what lies so many bytes on.
 AHEAD = 2048
-# How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
-# as the parts of complex numbers do.
-_PAIRS = PAIRED, FIRST, SECOND = "paired", "first", "second"
-# Or backwards over adjacent ones.
-REVERSED = "reversed"
 
 
 @dataclass(frozen=True)
@@ -266,33 +262,18 @@ class Writer:
         if line.op == "check":
             return self._check(self.origins[operand], arguments[0], arguments[1], mask)
         row_stride, column_stride = self.strides[operand]
-        stride = line.dtype.itemsize * (1 + (access in _PAIRS)) if access in (UNIT, *_PAIRS) else column_stride
+        stride = line.dtype.itemsize * (1 + (access in PAIRS)) if access in (UNIT, *PAIRS) else column_stride
         at = self.origins[operand] + row * row_stride
         at = at if access == SAME else at + column * stride
         width = 1 if access == SAME else lanes
         scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
-        if width > 1 and access in _PAIRS and not scattered and line.op != "gather":
+        if width > 1 and access in PAIRS and line.op in ("load", "store"):
             if access == SECOND:
                 at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
-            return _paired(
-                at,
-                access,
-                line,
-                [
-                    values[x.arguments[0]]
-                    for x in self.program[index - (access == SECOND) : index + 1]
-                    if x.op == "store"
-                ],
-                lanes,
-                mask,
-            )
+            pair = self.program[index - (access == SECOND) : index + 1]
+            return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op == "store"], lanes, mask)
         if width > 1 and access == REVERSED and line.op == "load":
-            turned = range(lanes - 1, -1, -1)
-            return (
-                (at + (1 - lanes) * line.dtype.itemsize)
-                .load(line.dtype, lanes, mask.shuffle(turned) if mask is not None else None)
-                .shuffle(turned)
-            )
+            return backwards(at, line.dtype, lanes, mask)
         if width > 1 and (access != UNIT or scattered):
             at += emitter.counting(lanes) * stride
         if line.op == "counter":
@@ -327,21 +308,3 @@ class Writer:
         ]
         is_short = len(work) <= 3 and not any(line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear for line in work)
         return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2
-
-
-def _paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], lanes: int, mask: Vec | None) -> Vec:
-    """Load or store every other element as a vector of twice the lanes, which beats a gather or a scatter.
-
-    The second of a pair is given the first's address, and stores them both.
-    """
-    doubled = [lane // 2 for lane in range(2 * lanes)]
-    wanted = None if mask is None else mask.shuffle(doubled)
-    if access == PAIRED:
-        is_even = (at.emitter.counting(2 * lanes, dtypes.int32) & 1).equals(0)
-        wanted = is_even if wanted is None else is_even & wanted
-    if line.op == "load":
-        return at.load(line.dtype, 2 * lanes, wanted).shuffle(range(access == SECOND, 2 * lanes, 2))
-    if access != FIRST:
-        picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-        at.store(stored[0].splat(lanes).shuffle(picks, stored[-1].splat(lanes)), line.dtype, wanted)
-    return stored[-1]
