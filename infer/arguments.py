@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,13 @@ def as_ints(values: Any, what: str) -> tuple[int, ...]:
     """Return one integer, or a sequence of them, as a tuple."""
     several = isinstance(values, tuple | list | range) or (isinstance(values, np.ndarray) and values.ndim > 0)
     return tuple(as_int(value, what) for value in (values if several else [values]))
+
+
+def as_list(arrays: Any) -> list[Any]:
+    """Return the operands that a function takes as one sequence."""
+    if not isinstance(arrays, Iterable) or getattr(arrays, "ndim", 1) == 0:
+        raise ArgumentTypeError(f"it takes a sequence of tensors, not {arrays!r:.60}.", "Put them in a list.")
+    return list(arrays)
 
 
 def as_shape(value: Any) -> Shape:

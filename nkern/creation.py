@@ -253,7 +253,6 @@ def _plain(x: Any, what: str) -> Any:
 @located
 def arange(
     start: Any,
-    /,
     stop: Any = None,
     step: Any = 1,
     dtype: Any = None,
@@ -280,11 +279,10 @@ def arange(
 def linspace(
     start: Any,
     stop: Any,
-    /,
     num: int = 50,
+    endpoint: bool = True,
     *,
     dtype: Any = None,
-    endpoint: bool = True,
     device: Where = None,
     placement: Where = None,
     sbp: How = None,

@@ -1,12 +1,13 @@
 """NumPy's names for functions that the array API standard names otherwise, and a few of its conveniences."""
 
-from collections.abc import Sequence
+import math
 from typing import Any
 
-from nkern import elementwise, manipulation, statistics
-from nkern.creation import How, Where, asarray
+from nkern import elementwise, linalg, manipulation, statistics
+from nkern.creation import How, Where, asarray, eye
+from nkern.infer import dtypes
 from nkern.infer.errors import located
-from nkern.infer.job import arranging, matrices
+from nkern.infer.job import arithmetic, arranging, matrices
 from nkern.infer.job import statistics as composites
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
@@ -15,13 +16,38 @@ from nkern.runtime.tracing import plain_array
 absolute, power, mod, conjugate = elementwise.abs, elementwise.pow, elementwise.remainder, elementwise.conj
 arcsin, arccos, arctan, arctan2 = elementwise.asin, elementwise.acos, elementwise.atan, elementwise.atan2
 arcsinh, arccosh, arctanh = elementwise.asinh, elementwise.acosh, elementwise.atanh
+true_divide, around, invert = elementwise.divide, elementwise.round, elementwise.bitwise_invert
+left_shift, right_shift = elementwise.bitwise_left_shift, elementwise.bitwise_right_shift
+amax, amin, cross, ndarray, bool_ = statistics.max, statistics.min, linalg.cross, Tensor, dtypes.bool_
 concatenate, transpose = manipulation.concat, manipulation.permute_dims
 
 
 @located
-def array(obj: Any, /, dtype: Any = None, *, placement: Where = None, sbp: How = None) -> Tensor:
-    """Return `asarray`, always as a new tensor."""
-    return asarray(obj, dtype, copy=True, placement=placement, sbp=sbp)
+def array(
+    obj: Any, /, dtype: Any = None, *, copy: bool | None = True, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `asarray`, by default as a new tensor."""
+    return asarray(obj, dtype, copy=copy, placement=placement, sbp=sbp)
+
+
+def identity(n: int, dtype: Any = None, *, placement: Where = None, sbp: How = None) -> Tensor:
+    """Return the square `eye`."""
+    return eye(n, dtype=dtype, placement=placement, sbp=sbp)
+
+
+def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """Return `x` with numbers in place of NaN and the infinities, by default zero and the dtype's limits."""
+    return call("nan_to_num", arithmetic.nan_to_num, (x, nan, posinf, neginf))
+
+
+def deg2rad(x: Any, /) -> Tensor:
+    """Return degrees as radians."""
+    return call("deg2rad", arithmetic.rescaled, (x,), math.pi / 180)
+
+
+def rad2deg(x: Any, /) -> Tensor:
+    """Return radians as degrees."""
+    return call("rad2deg", arithmetic.rescaled, (x,), 180 / math.pi)
 
 
 def copy(x: Any, /) -> Tensor:
@@ -33,19 +59,6 @@ def copy(x: Any, /) -> Tensor:
 def ravel(x: Any, /) -> Tensor:
     """Return the elements along one axis."""
     return manipulation.reshape(x, -1)
-
-
-@located
-def hstack(arrays: Sequence[Any], /) -> Tensor:
-    """Return vectors joined end to end, or anything else along axis 1."""
-    parts = [x if x.ndim else x.reshape(1) for x in map(_operand, arrays)]
-    return manipulation.concat(parts, int(any(x.ndim > 1 for x in parts)))
-
-
-@located
-def vstack(arrays: Sequence[Any], /) -> Tensor:
-    """Return the tensors joined along axis 0, with each vector as a row."""
-    return manipulation.concat([x if x.ndim > 1 else x.reshape(1, x.size) for x in map(_operand, arrays)])
 
 
 def _operand(x: Any) -> Any:
@@ -67,6 +80,16 @@ def cumprod(x: Any, /, axis: int | None = None, dtype: Any = None) -> Tensor:
 def dot(a: Any, b: Any, /) -> Tensor:
     """Return the product summed over the last axis of `a` and the last but one of `b`, or its only one."""
     return call("dot", matrices.dot, (a, b))
+
+
+def inner(a: Any, b: Any, /) -> Tensor:
+    """Return the product summed over the last axis of each."""
+    return call("inner", matrices.inner, (a, b))
+
+
+def kron(a: Any, b: Any, /) -> Tensor:
+    """Return the Kronecker product: `b` times each element of `a`, as blocks."""
+    return call("kron", matrices.kron, (a, b))
 
 
 def outer(a: Any, b: Any, /) -> Tensor:

@@ -7,8 +7,9 @@ from nkern.creation import How, Where, arange
 from nkern.elementwise import where
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
-from nkern.infer.errors import ArgumentError, DTypeError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, located
 from nkern.infer.job import fourier
+from nkern.infer.job.arithmetic import is_scalar
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -92,6 +93,8 @@ def rfftfreq(
 
 
 def _scaled(index: Tensor, n: int, d: float, dtype: Any) -> Tensor:
+    if not is_scalar(d) and getattr(d, "shape", None) != ():
+        raise ArgumentTypeError(f"d must be a number, not {d!r:.60}.")
     if as_int(n, "n") < 1 or (isinstance(d, int | float) and d == 0):
         raise ArgumentError(f"{n} points that are {d} apart have no frequencies.")
     if not dtypes.is_float(dtype := dtypes.as_dtype(dtype)):

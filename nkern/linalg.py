@@ -139,9 +139,12 @@ def inv(x: Any, /) -> Tensor:
     return call("inv", decompositions.inv, (x,))
 
 
-def pinv(x: Any, /, *, rtol: Any = None) -> Tensor:
-    """Return the pseudo-inverse. `rtol` is as for `matrix_rank`."""
-    return call("pinv", decompositions.pinv, (x, rtol))
+@located
+def pinv(x: Any, /, rcond: Any = None, *, rtol: Any = None) -> Tensor:
+    """Return the pseudo-inverse. `rtol`, which NumPy also calls `rcond`, is as for `matrix_rank`."""
+    if rcond is not None and rtol is not None:
+        raise ArgumentError("rcond= and rtol= name the same thing.", "Pass only one.")
+    return call("pinv", decompositions.pinv, (x, rtol if rcond is None else rcond))
 
 
 def solve(x1: Any, x2: Any, /) -> Tensor:
@@ -179,8 +182,10 @@ def qr(x: Any, /, mode: str = "reduced") -> Any:
     return factors[0] if mode == "r" else QRResult(*factors)
 
 
-def svd(x: Any, /, full_matrices: bool = True) -> SVDResult:
+def svd(x: Any, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """Return U, the descending singular values, and Vh. A tall matrix stays split only with `full_matrices=False`."""
+    if not compute_uv:
+        return svdvals(x)
     return SVDResult(*call_many("svd", decompositions.svd, (x,), full_matrices))
 
 

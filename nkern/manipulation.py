@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axis, as_int
+from nkern.infer.arguments import Axes, as_axis, as_int, as_list
 from nkern.infer.errors import ArgumentError, ShapeError, located
 from nkern.infer.job import arithmetic, arranging, indexing, shapes
 from nkern.infer.job.graph import Value
@@ -62,7 +62,8 @@ def squeeze(x: Any, /, axis: Axes = None) -> Tensor:
     return call("squeeze", shapes.squeeze, (x,), axis)
 
 
-def _joined(*arguments: Any) -> Value:
+def joined(*arguments: Any) -> Value:
+    """Return `join(values, axis)`, from the values and then those two."""
     *values, join, axis = arguments
     if not values:
         raise ArgumentError("there is nothing to join.", "Pass at least one tensor.")
@@ -70,14 +71,16 @@ def _joined(*arguments: Any) -> Value:
     return result
 
 
+@located
 def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
     """Return the tensors joined along an axis, or flattened and joined for None."""
-    return call("concat", _joined, tuple(arrays), shapes.concat, axis)
+    return call("concat", joined, as_list(arrays), shapes.concat, axis)
 
 
+@located
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     """Return the tensors joined along a new axis."""
-    return call("stack", _joined, tuple(arrays), shapes.stack, axis)
+    return call("stack", joined, as_list(arrays), shapes.stack, axis)
 
 
 def _unstacked(x: Value, axis: int) -> tuple[Value, ...]:
@@ -120,7 +123,7 @@ def _repeated(x: Value, repeats: Value | int, axis: int | None, step: Any, *foun
 
 
 @located
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: Any, /, repeats: Any, axis: int | None = None) -> Tensor:
     """Return each slice along an axis, or each element, so many times running. `jit` takes only one fixed count."""
     if not isinstance(repeats, list | tuple) and (isinstance(repeats, np.generic) or not hasattr(repeats, "shape")):
         return call("repeat", _repeated, (x,), as_int(repeats, "repeats"), axis, None)
@@ -128,9 +131,9 @@ def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
     return call("repeat", _repeated, (x, repeats), axis, indexing.selected, found)
 
 
-def tile(x: Any, repetitions: int | Sequence[int], /) -> Tensor:
+def tile(x: Any, /, reps: int | Sequence[int]) -> Tensor:
     """Return the whole of `x` so many times along each axis."""
-    return call("tile", arranging.tile, (x,), repetitions)
+    return call("tile", arranging.tile, (x,), reps)
 
 
 def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
@@ -153,12 +156,12 @@ def triu(x: Any, /, k: int = 0) -> Tensor:
     return call("triu", arranging.triangle, (x,), k, False)
 
 
-def take(x: Any, indices: Any, /, axis: int | None = None) -> Tensor:
+def take(x: Any, /, indices: Any, axis: int | None = None) -> Tensor:
     """Return the slices of `x` at `indices` along an axis, or the elements of the flattened `x` for None."""
     return call("take", indexing.take, (x, indices), axis)
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Tensor:
+def take_along_axis(x: Any, /, indices: Any, axis: int | None = -1) -> Tensor:
     """Return the element that `indices` names in each line along an axis."""
     return call("take_along_axis", indexing.take_along_axis, (x, indices), axis)
 

@@ -9,12 +9,13 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, located
 from nkern.infer.job import keys, statistics
+from nkern.infer.job.arithmetic import is_scalar
 from nkern.runtime.dispatch import call, is_tracing
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
 
 
-def quantile(x: Any, q: Any, /, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
+def quantile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
     """Return the quantiles `q`, whose axes come first.
 
     `method` is "linear", "lower", "higher", "nearest" or "midpoint".
@@ -22,17 +23,25 @@ def quantile(x: Any, q: Any, /, axis: Axes = None, *, method: str = "linear", ke
     return call("quantile", statistics.quantile, (x, q), axis, method, keepdims, False)
 
 
-def nanquantile(x: Any, q: Any, /, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
+def nanquantile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
     """Return `quantile` of what is not NaN."""
     return call("nanquantile", statistics.quantile, (x, q), axis, method, keepdims, True)
 
 
 @located
-def percentile(x: Any, q: Any, /, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
+def percentile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
     """Return `quantile` of `q / 100`."""
-    return quantile(
-        x, (np.asarray(q) if isinstance(q, list | tuple) else q) / 100, axis, method=method, keepdims=keepdims
-    )
+    return quantile(x, _share(q), axis, method=method, keepdims=keepdims)
+
+
+@located
+def nanpercentile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
+    """Return `nanquantile` of `q / 100`."""
+    return nanquantile(x, _share(q), axis, method=method, keepdims=keepdims)
+
+
+def _share(q: Any) -> Any:
+    return (q if isinstance(q, Tensor) or is_scalar(q) else plain_array(q)) / 100
 
 
 def median(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -110,7 +119,7 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: int 
 
 
 @located
-def segment_sum(data: Any, segment_ids: Any, /, num_segments: int | None = None) -> Tensor:
+def segment_sum(data: Any, /, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """Return the sum of the slices of `data` that have each id, in any order. `jit` needs `num_segments`."""
     count = _needed(segment_ids, "num_segments") if num_segments is None else num_segments
     return call("segment_sum", statistics.segment_sum, (data, segment_ids), count)

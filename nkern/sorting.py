@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from nkern.creation import asarray
-from nkern.infer.errors import located
+from nkern.infer.errors import ArgumentError, located
 from nkern.infer.job import arranging, indexing, sorting
 from nkern.infer.job.graph import Value
 from nkern.infer.job.scans import cumulative
@@ -11,6 +11,8 @@ from nkern.infer.job.shapes import concat, filled, reshape
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
+
+_KINDS = (None, "quicksort", "mergesort", "heapsort", "stable")
 
 
 class TopKResult(NamedTuple):
@@ -43,24 +45,30 @@ class UniqueInverseResult(NamedTuple):
     inverse_indices: Tensor
 
 
-def _flat_if_none(x: Value, function: Any, axis: int | None, descending: bool) -> Value:
+def _flat_if_none(x: Value, function: Any, axis: int | None, descending: bool, kind: str | None) -> Value:
+    if kind not in _KINDS:
+        raise ArgumentError(f"kind is {kind!r}.", f"Pass one of {', '.join(map(repr, _KINDS))}.")
     return function(reshape(x, -1), 0, descending) if axis is None else function(x, axis, descending)  # type: ignore[no-any-return]
 
 
-def sort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def sort(
+    x: Any, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Tensor:
     """Return the elements in order along an axis. Along a split one it is a sample sort, and keeps the cuts.
 
-    `stable=False` permits any order of equal elements, and gets the stable one.
+    `stable=False` and NumPy's `kind` may permit any order of equal elements, and get the stable one.
     """
-    return call("sort", _flat_if_none, (x,), sorting.sort, axis, descending)
+    return call("sort", _flat_if_none, (x,), sorting.sort, axis, descending, kind)
 
 
-def argsort(x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True) -> Tensor:
+def argsort(
+    x: Any, /, axis: int | None = -1, kind: str | None = None, *, descending: bool = False, stable: bool = True
+) -> Tensor:
     """Return the positions that `sort` takes its elements from."""
-    return call("argsort", _flat_if_none, (x,), sorting.argsort, axis, descending)
+    return call("argsort", _flat_if_none, (x,), sorting.argsort, axis, descending, kind)
 
 
-def top_k(x: Any, k: int, /, axis: int = -1, *, mode: str = "largest") -> TopKResult:
+def top_k(x: Any, /, k: int, axis: int = -1, *, mode: str = "largest") -> TopKResult:
     """Return the `k` "largest" or "smallest" elements along an axis, in order, and their positions."""
     return TopKResult(*call_many("top_k", sorting.top_k, (x,), k, axis, mode))
 

@@ -10,12 +10,12 @@ from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
 
-def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def sum(x: Any, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """Return the sum, accurate at any length. Integers and bools accumulate in 64 bits unless `dtype` is given."""
     return call("sum", reductions.accumulate, (x,), "sum", axis, dtype, keepdims)
 
 
-def prod(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+def prod(x: Any, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """Return the product. Integers and bools accumulate in 64 bits unless `dtype` is given."""
     return call("prod", reductions.accumulate, (x,), "prod", axis, dtype, keepdims)
 
@@ -40,9 +40,9 @@ def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return call("all", reductions.truth, (x,), "min", axis, keepdims)
 
 
-def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def mean(x: Any, /, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
     """Return the mean."""
-    return call("mean", reductions.mean, (x,), axis, keepdims)
+    return call("mean", reductions.mean, (x,), axis, keepdims, dtype)
 
 
 def either(correction: float, ddof: float) -> float:
@@ -53,14 +53,18 @@ def either(correction: float, ddof: float) -> float:
     return given[0] if given else 0.0
 
 
-def var(x: Any, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def var(
+    x: Any, /, axis: Axes = None, dtype: Any = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
     """Return the variance, dividing by the count less `correction`, which NumPy calls `ddof`."""
-    return call("var", reductions.variance, (x,), axis, either(correction, ddof), keepdims, False)
+    return call("var", reductions.variance, (x,), axis, either(correction, ddof), keepdims, False, dtype)
 
 
-def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False) -> Tensor:
+def std(
+    x: Any, /, axis: Axes = None, dtype: Any = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
     """Return the standard deviation, the square root of `var`."""
-    return call("std", reductions.variance, (x,), axis, either(correction, ddof), keepdims, True)
+    return call("std", reductions.variance, (x,), axis, either(correction, ddof), keepdims, True, dtype)
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
-from nkern.infer.job import arithmetic, indexing, nn, reductions, shapes
+from nkern.infer.job import (arithmetic, arranging, decompositions, einsum, fourier, indexing, matrices, nn, reductions, scans, shapes, sorting, statistics,)
 from nkern.infer.job.graph import Value
 from nkern.infer.placement import as_placement
 from nkern.infer.sbp import B
@@ -61,6 +61,14 @@ def _add(name: str, inputs: str, function: Any, /, cpu_only: bool = False, **att
 
 def _with_kind(function: Callable[..., Value], kind: str) -> Callable[..., Value]:
     return lambda x, *attributes: function(x, kind, *attributes)
+
+
+def _listing(function: Callable[..., tuple[Value, ...]]) -> Callable[..., list[Value]]:
+    return lambda *arguments: list(function(*arguments))
+
+
+def _pad(x: Value, widths: Any, mode: str, value: float) -> Value:
+    return arranging.pad(x, value, widths, mode)
 
 
 def _item(items: list[Value], index: int) -> Value:
@@ -134,6 +142,36 @@ _add("squeeze", "x", shapes.squeeze, axis=None)
 _add("slice", "x", _slice, start=None, stop=None, step=None, axis=0)
 _add("take", "x indices", indexing.take, axis=None)
 _add("take_along_axis", "x indices", indexing.take_along_axis, axis=-1)
+_add("flip", "x", arranging.flip, axis=None)
+_add("roll", "x", arranging.roll, shift=_REQUIRED, axis=None)
+_add("tile", "x", arranging.tile, reps=_REQUIRED)
+_add("pad", "x", _pad, pad_width=_REQUIRED, mode="constant", value=0)
+_add("diff", "x prepend? append?", arranging.diff, axis=-1, n=1)
+_add("tril", "x", lambda x, k: arranging.triangle(x, k, True), k=0)
+_add("triu", "x", lambda x, k: arranging.triangle(x, k, False), k=0)
+_add("diagonal", "x", arranging.diagonal, offset=0)
+for _name in ("sum", "prod"):
+    _add(f"cumulative_{_name}", "x", _with_kind(scans.cumulative, _name), axis=None, dtype=None, include_initial=False)
+for _name in ("sort", "argsort"):
+    _add(_name, "x", getattr(sorting, _name), axis=-1, descending=False)
+_add("top_k", "x", _listing(sorting.top_k), k=_REQUIRED, axis=-1, mode="largest")
+_add("searchsorted", "line x sorter?", sorting.searchsorted, side="left")
+_add("count_nonzero", "x", statistics.count_nonzero, axis=None, keepdims=False)
+_add("segment_sum", "data ids", statistics.segment_sum, num_segments=_REQUIRED)
+_add("bincount", "x weights?", statistics.bincount, length=_REQUIRED)
+_add("quantile", "x q", statistics.quantile, axis=None, method="linear", keepdims=False, skip_nan=False)
+_add("einsum", "*", lambda operands, subscripts: einsum.einsum(*operands, subscripts, True), subscripts=_REQUIRED)
+_add("vector_norm", "x", matrices.vector_norm, axis=None, keepdims=False, ord=2)
+_add("solve", "a b", decompositions.solve)
+_add("cholesky", "x", decompositions.cholesky, upper=False)
+for _name in ("inv", "det", "eigvalsh", "svdvals"):
+    _add(_name, "x", getattr(decompositions, _name))
+for _name in ("eigh", "slogdet"):
+    _add(_name, "x", _listing(getattr(decompositions, _name)))
+_add("qr", "x", _listing(decompositions.qr), mode="reduced")
+_add("svd", "x", _listing(decompositions.svd), full_matrices=True)
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    _add(_name, "x", _with_kind(fourier.transform, _name), n=None, axis=-1, norm="backward")
 for _name in ("relu", "sigmoid", "silu"):
     _add(_name, "x", getattr(nn, _name))
 for _name in ("softmax", "log_softmax"):
@@ -147,10 +185,8 @@ _add("embedding", "ids table", nn.embedding, padding_idx=None)
 _add("cross_entropy", "logits targets", nn.cross_entropy, ignore_index=-100, reduction="mean")
 
 # The attributes that are numbers, and those that are flags.
-_NUMBERS, _FLAGS = (
-    ("eps", "scale", "initial", "value", "correction"),
-    ("mirrored", "trainable", "keepdims", "causal", "disabled"),
-)
+_NUMBERS = ("eps", "scale", "initial", "value", "correction", "ord")
+_FLAGS = ("mirrored", "trainable", "keepdims", "causal", "disabled", "descending", "include_initial", "skip_nan", "upper", "full_matrices")
 
 
 def op_types() -> Mapping[str, OpType]:

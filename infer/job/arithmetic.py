@@ -195,8 +195,38 @@ def _plain(name: str, x: Value) -> Value:
     return apply(name, x.dtype, x)
 
 
+def _float_for(*operands: Operand) -> DType:
+    """Two integer types need only a float that holds each, as NumPy has it, and not one for their promotion."""
+    types = list(map(type_of, operands))
+    exact = [dtypes.floating(t) for t in types if not isinstance(t, type) and t in dtypes.INTEGERS]
+    return dtypes.promote(*exact) if exact[1:] else dtypes.floating(dtypes.promote(*types))
+
+
 def _floating(name: str, *operands: Operand) -> Value:
-    return apply(name, dtypes.floating(dtypes.promote(*map(type_of, operands))), *operands)
+    return apply(name, _float_for(*operands), *operands)
+
+
+def _exp_less_one(x: Value) -> Value:
+    """NumPy's complex `expm1` misses the standard's special cases, which follow from those of `exp`."""
+    result = _floating("expm1", x)
+    return where(_is_finite(x), result, _floating("exp", x) - 1) if dtypes.is_complex(x.dtype) else result
+
+
+def rescaled(x: Value, factor: float) -> Value:
+    """Return `x` times a factor, in the smallest float that holds `x`."""
+    return astype(widen(astype(x, _float_for(x))) * factor, _float_for(x))
+
+
+@takes(scalars=(1, 2, 3), none=(2, 3))
+def nan_to_num(x: Value, nan: Operand, above: Operand | None, below: Operand | None) -> Value:
+    """Return `x` with these in place of NaN and the infinities. None stands for the dtype's limit."""
+    if dtypes.is_complex(x.dtype):
+        return complexes.joined(*(nan_to_num(part(x), nan, above, below) for part in (complexes.real, complexes.imag)))
+    if not dtypes.is_float(x.dtype):
+        return x
+    limit = (2 - dtypes.epsilon(x.dtype)) * 2.0 ** (np.finfo(x.dtype if x.dtype.kind == "f" else "f4").maxexp - 1)
+    high, low = limit if above is None else above, -limit if below is None else below
+    return astype(where(x != x, nan, where(x == math.inf, high, where(x == -math.inf, low, x))), x.dtype)
 
 
 def _rounding(name: str, x: Value) -> Value:
@@ -232,7 +262,7 @@ def _is_finite(x: Value) -> Value:
 
 def _log_add_exp(a: Operand, b: Operand) -> Value:
     """Equal infinities have no difference, so they count as any equal pair does."""
-    dtype, beside = dtypes.floating(dtypes.promote(type_of(a), type_of(b))), first_value(a, b)
+    dtype, beside = _float_for(a, b), first_value(a, b)
     a, b = (widen(as_value(x, dtype, beside)) for x in (a, b))
     gap = where(a == b, 0, a - b)
     result = _binary("maximum", a, b) + UNARY["log1p"](UNARY["exp"](-abs(gap)))
@@ -247,7 +277,11 @@ def _log_add_exp(a: Operand, b: Operand) -> Value:
 
 def _sign(x: Value) -> Value:
     if dtypes.is_complex(x.dtype):
-        return x / where(x == 0, 1, abs(x))
+        # As in NumPy, a number that has one infinite part points along that part's axis.
+        parts = [part(x) for part in (complexes.real, complexes.imag)]
+        is_far = _is_infinite(parts[0]) ^ _is_infinite(parts[1])
+        axial = complexes.joined(*(where(_is_infinite(part), _sign(part), 0) for part in parts))
+        return where(is_far & (x == x), axial, x / where(x == 0, 1, abs(x)))
     return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
 
 
@@ -300,9 +334,10 @@ def _each(function: Callable[..., Value], names: str) -> dict[str, Callable[...,
 
 UNARY: dict[str, Callable[..., Value]] = {
     **_each(_plain, "negative abs bitwise_invert"),
-    **_each(_floating, "sqrt exp expm1 log log1p tanh erf sin cos"),
+    **_each(_floating, "sqrt exp log log1p tanh erf sin cos"),
     **_each(_floating, "tan asin acos atan sinh cosh asinh acosh atanh log2 log10"),
     **_each(_rounding, "floor ceil trunc round"),
+    "expm1": _exp_less_one,
     "positive": lambda x: x,
     "square": lambda x: simple_power(astype(x, dtypes.int8) if x.dtype == dtypes.bool_ else x, 2, int),
     "reciprocal": lambda x: 1 / x,

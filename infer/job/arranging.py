@@ -57,7 +57,7 @@ def tile(x: Value, repetitions: Any) -> Value:
     counts = as_ints(repetitions, "each of repetitions")
     if min(counts, default=0) < 0:
         raise ArgumentError(f"repetitions {counts} has a negative count.")
-    x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    x = shapes.at_least(x, len(counts))
     for axis, count in enumerate(counts, x.ndim - len(counts)):
         before, (extent, *after) = x.shape[:axis], x.shape[axis:]
         spread = broadcast_to(expand_dims(x, axis), (*before, count, extent, *after))
@@ -124,9 +124,10 @@ def _end(y: Any, x: Value, axis: int) -> Value:
 
 
 def triangle(x: Value, k: int, is_lower: bool) -> Value:
-    """Return each matrix with zeros above, or below, a diagonal."""
-    if x.ndim < 2:
-        raise ShapeError(f"shape {x.shape} holds no matrix.", "Pass at least two axes.")
+    """Return each matrix with zeros above, or below, a diagonal. As in NumPy, a vector stands for each row."""
+    if not x.ndim:
+        raise ShapeError("a 0-d tensor holds no matrix.", "Pass at least two axes.")
+    x = broadcast_to(x, x.shape * 2) if x.ndim == 1 else x
     rows, columns = (x.graph.iota(x.shape[-2:], axis, x.placement) for axis in (0, 1))
     edge = rows + min(max(as_int(k, "k"), -x.shape[-2]), x.shape[-1])
     return where(columns <= edge if is_lower else columns >= edge, x, False)
@@ -174,14 +175,17 @@ def broadcast_arrays(*xs: Value) -> tuple[Value, ...]:
 
 
 def meshgrid(*arguments: Any) -> tuple[Value, ...]:
-    """Return a grid for each vector. They share the layout that an op of them all would have."""
+    """Return a grid for each vector, all in one layout."""
     *lines, indexing = arguments
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"indexing is {indexing!r}.", 'Pass "xy" or "ij".')
     axes = list(range(len(lines)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
-    grids = broadcast_arrays(
-        *(lying_along(reshape(x, -1), axis, len(axes)) for x, axis in zip(lines, axes, strict=True))
-    )
+    return aligned(*(lying_along(reshape(x, -1), axis, len(axes)) for x, axis in zip(lines, axes, strict=True)))
+
+
+def aligned(*xs: Value) -> tuple[Value, ...]:
+    """Return the values broadcast against each other, in the layout that an op of them all would have."""
+    grids = broadcast_arrays(*xs)
     common = functools.reduce(operator.and_, (grid != 0 for grid in grids)).spec
     return tuple(calls.boxed(grid, replace(common, dtype=grid.dtype)) for grid in grids)

@@ -245,7 +245,7 @@ def _through_singular_values(g: Value, _: Value, a: Value) -> list[Value]:
 
 def _counted(s: Value, rtol: Any, a: Value) -> Value:
     """Return which singular values of `a` count as other than zero."""
-    rtol = as_value(max(a.shape[-2:]) * dtypes.epsilon(inexact(a).dtype) if rtol is None else rtol, s.dtype, s)
+    rtol = as_value(max(a.shape[-2:]) * dtypes.epsilon(s.dtype) if rtol is None else rtol, s.dtype, s)
     return s > along(s, s.ndim - 1, 0, 1) * expand_dims(rtol, -1)
 
 
@@ -262,9 +262,9 @@ def _reciprocals(s: Value, kept: Value) -> Value:
 
 @takes(scalars=(1,), none=(1,))
 @_keeps_halves
-def pinv(given: Value, rtol: Any) -> Value:
+def pinv(a: Value, rtol: Any) -> Value:
     """Return the pseudo-inverse. The gradient takes the rank to stay as it is."""
-    a = matrices(given)
+    a = matrices(a)
     u, s, vh = factorising.svd(a, False)
 
     def pull(g: Value, p: Value, a: Value) -> list[Value]:
@@ -276,17 +276,22 @@ def pinv(given: Value, rtol: Any) -> Value:
         total = outside @ gram + adjoint(p) @ (adjoint(seen) - adjoint(seen) @ (p @ a) - seen)
         return [adjoint(total) if turned else total]
 
-    return derived(adjoint(vh) * _columns(_reciprocals(s, _counted(s, rtol, given))) @ adjoint(u), pull, [a])
+    return derived(adjoint(vh) * _columns(_reciprocals(s, _counted(s, rtol, a))) @ adjoint(u), pull, [a])
 
 
 @takes(scalars=(2,), none=(2,))
-@_keeps_halves
 def lstsq(given: Value, b: Value, rcond: Any) -> tuple[Value, Value, Value, Value]:
-    """Return the least solution, its sums of squared residuals, the rank and the singular values."""
+    """Return the least solution, its sums of squared residuals, the rank and the singular values.
+
+    As in NumPy it is worked in 64 bits. In 32, the default cut-off for a million rows would be an eighth.
+    """
     if given.ndim != 2 or b.ndim not in (1, 2) or b.shape[0] != given.shape[0]:
         fix = "Pass one matrix, and a vector or a matrix with as many rows."
         raise MatrixShapeError(f"shapes {given.shape} and {b.shape} are not a system of equations.", fix)
-    dtype, (m, n) = dtypes.promote(matrices(given).dtype, inexact(b).dtype), given.shape
+    narrow, (m, n) = dtypes.promote(inexact(given).dtype, inexact(b).dtype), given.shape
+    dtype = dtypes.promote(narrow, dtypes.float64)
+    if rcond is not None:
+        rcond = where((rcond := as_value(rcond, dtypes.float64, b)) < 0, dtypes.epsilon(dtype) / 2, rcond)
     a, sides = astype(given, dtype), astype(b if b.ndim == 2 else expand_dims(b, 1), dtype)
     small, projected = a, sides
     if m >= 2 * (n + sides.shape[1]):
@@ -304,5 +309,6 @@ def lstsq(given: Value, b: Value, rcond: Any) -> tuple[Value, Value, Value, Valu
         return [(sides - a @ x) @ adjoint(p @ back) - back @ adjoint(x) + adjoint(p) @ x @ adjoint(spare), back]
 
     x = derived(x, pull, [a, sides])
-    residuals = reduce(squared_size(sides - a @ x), "sum", 0, False)
-    return x if b.ndim == 2 else squeeze(x, 1), residuals, kept.sum(), derived(s, _through_singular_values, [a])
+    residuals = astype(reduce(squared_size(sides - a @ x), "sum", 0, False), dtypes.part(narrow))
+    s = astype(derived(s, _through_singular_values, [a]), dtypes.part(narrow))
+    return astype(x if b.ndim == 2 else squeeze(x, 1), narrow), residuals, kept.sum(), s

@@ -42,6 +42,15 @@ def positions(indices: Value, extent: int, wrap: bool = True) -> Value:
     return where(indices < 0, indices + extent, indices) if wrap else indices
 
 
+def unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
+    """Return positions in a flattened tensor as positions along each of its axes."""
+    later: list[Value] = []
+    for extent in shape[:0:-1]:
+        above = flat // max(extent, 1)
+        flat, later = above, [flat - above * extent, *later]
+    return (flat, *later)[: len(shape)]
+
+
 def take(x: Value, indices: Value, axis: int | None) -> Value:
     """Return the slices of `x` at `indices`, whose axes take the place of `axis`."""
     x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
@@ -59,9 +68,9 @@ def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Valu
     return reshape(x.graph.add("gather", [data, spread], axis=axis + count - 1), before + index.shape + after)
 
 
-def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
-    """Return the elements at `indices` along an axis."""
-    axis = as_axis(axis, x.ndim)
+def take_along_axis(x: Value, indices: Value, axis: int | None) -> Value:
+    """Return the elements at `indices` along an axis, or in the flattened `x` for None."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
     return elements_at(x, positions(indices, x.shape[axis]), axis)
 
 

@@ -76,7 +76,9 @@ def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Tem
             template.append(item)
         elif _is_position(item.example if isinstance(item, Number) else item):
             template.append(_bound(item))
-        elif isinstance(item, list | tuple | range | bool | np.bool_) or hasattr(item, "shape"):
+        elif isinstance(item, list | tuple | range | bool | np.bool_) or (
+            hasattr(item, "shape") and hasattr(item, "dtype")
+        ):
             array = item if hasattr(item, "shape") and not isinstance(item, np.generic) else as_array(item)
             array = array.astype(np.int64) if array is not item and not array.size else array
             is_mask = array.dtype == dtypes.bool_

@@ -1,6 +1,7 @@
 """Norms, powers and products of vectors and matrices."""
 
 import math
+import numbers
 from typing import Any
 
 from nkern.infer import dtypes
@@ -13,14 +14,14 @@ from nkern.infer.job.complexes import squared_size
 from nkern.infer.job.decompositions import inv, matrices, svdvals
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import inexact, reduce
-from nkern.infer.job.shapes import broadcast_to, expand_dims, moveaxis, reshape, stack
+from nkern.infer.job.shapes import at_least, broadcast_to, expand_dims, moveaxis, reshape, stack
 
 
 def vector_norm(x: Value, axis: Axes, keepdims: bool, order: Any) -> Value:
     """Return the norm. A float32's squares are summed in float64, where they neither overflow nor vanish."""
-    if not isinstance(order, int | float):
+    if not isinstance(order, numbers.Real):
         raise ArgumentError(f"{order!r} is not the order of a vector's norm.", "Pass a number, or inf.")
-    x, dtype = widen(inexact(x)), dtypes.part(inexact(x).dtype)
+    x, dtype, order = widen(inexact(x)), dtypes.part(inexact(x).dtype), float(order)
     if order == 2:
         squares = reduce(squared_size(astype(x, dtypes.promote(x.dtype, dtypes.float64))), "sum", axis, keepdims)
         # As for `abs`, the gradient at zero is zero.
@@ -100,3 +101,15 @@ def dot(a: Value, b: Value) -> Value:
     if 0 in (a.ndim, b.ndim):
         return a * b
     return a @ b if b.ndim <= 2 else reductions.tensordot(a, b, (-1, -2))
+
+
+def inner(a: Value, b: Value) -> Value:
+    """Return `np.inner`."""
+    return a * b if 0 in (a.ndim, b.ndim) else reductions.tensordot(a, b, (-1, -1))
+
+
+def kron(a: Value, b: Value) -> Value:
+    """Return the Kronecker product."""
+    a, b = at_least(a, b.ndim), at_least(b, a.ndim)
+    blocks = expand_dims(a, range(1, 2 * a.ndim, 2)) * expand_dims(b, range(0, 2 * a.ndim, 2))
+    return reshape(blocks, [m * n for m, n in zip(a.shape, b.shape, strict=True)])

@@ -7,6 +7,7 @@ import numpy as np
 
 from nkern.infer.arguments import Axes, Shape
 from nkern.infer.dtypes import DType, as_dtype
+from nkern.infer.errors import ArgumentTypeError
 from nkern.infer.job import arithmetic, keys, reductions, shapes
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
@@ -34,6 +35,11 @@ def _binary(name: str, function: Callable[..., Any], reflected: bool = False) ->
 
 def _pair(name: str) -> tuple[_Method, _Method]:
     return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
+
+
+def no_out(name: str) -> ArgumentTypeError:
+    """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
+    return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
 
 
 class Described:
@@ -64,6 +70,11 @@ class Described:
         return self.spec.size
 
     @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
     def nbytes(self) -> int:
         """The bytes of the whole tensor's elements."""
         return self.size * self.dtype.itemsize
@@ -92,6 +103,12 @@ class Operators(Described):
         raise NotImplementedError
 
     def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Self:
+        result: Self = self._call(name, function, (self,), *static)
+        return result
+
+    def _reduced(self, name: str, out: None, function: Callable[..., Any], *static: Any) -> Self:
+        if out is not None:
+            raise no_out(name)
         result: Self = self._call(name, function, (self,), *static)
         return result
 
@@ -158,26 +175,26 @@ class Operators(Described):
         """Return the tensor with its axes permuted, or reversed if none are given."""
         return self._unary("transpose", shapes.transpose, axes[0] if len(axes) == 1 else axes or None)
 
-    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Self:
+    def sum(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.sum`."""
-        return self._unary("sum", reductions.accumulate, "sum", axis, dtype, keepdims)
+        return self._reduced("sum", out, reductions.accumulate, "sum", axis, dtype, keepdims)
 
-    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+    def mean(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.mean`."""
-        return self._unary("mean", reductions.mean, axis, keepdims)
+        return self._reduced("mean", out, reductions.mean, axis, keepdims, dtype)
 
-    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+    def max(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.max`."""
-        return self._unary("max", reductions.extreme, "max", axis, keepdims)
+        return self._reduced("max", out, reductions.extreme, "max", axis, keepdims)
 
-    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Self:
+    def min(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.min`."""
-        return self._unary("min", reductions.extreme, "min", axis, keepdims)
+        return self._reduced("min", out, reductions.extreme, "min", axis, keepdims)
 
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+    def argmax(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.argmax`."""
-        return self._unary("argmax", reductions.position, "max", axis, keepdims)
+        return self._reduced("argmax", out, reductions.position, "max", axis, keepdims)
 
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Self:
+    def argmin(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Self:
         """See `nk.argmin`."""
-        return self._unary("argmin", reductions.position, "min", axis, keepdims)
+        return self._reduced("argmin", out, reductions.position, "min", axis, keepdims)

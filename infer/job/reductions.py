@@ -62,17 +62,17 @@ def truth(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
     return reduce(astype(x, dtypes.bool_), kind, axis, keepdims)
 
 
-def mean(x: Value, axis: Axes, keepdims: bool = True) -> Value:
+def mean(x: Value, axis: Axes, keepdims: bool = True, dtype: Any = None) -> Value:
     """Return the mean. A half type's sum and quotient are made in float32."""
-    x = inexact(x)
-    return astype(reduce(widen(x), "sum", axis, keepdims) / _count(x, axis), x.dtype)
+    x = inexact(x) if dtype is None else astype(x, dtype)
+    return astype(reduce(widen(inexact(x)), "sum", axis, keepdims) / _count(x, axis), x.dtype)
 
 
-def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool) -> Value:
+def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool, dtype: Any = None) -> Value:
     """Return the variance or its root, from deviations about the mean, so that a large mean cancels nothing."""
     if not isinstance(correction, int | float | np.number | Number):
         raise ArgumentTypeError(f"correction must be a number, not {correction!r}.")
-    x = inexact(x)
+    x = inexact(x if dtype is None else astype(x, dtype))
     deviation = widen(x) - mean(widen(x), axis)
     result = reduce(squared_size(deviation), "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
     return astype(UNARY["sqrt"](result) if root else result, dtypes.part(x.dtype))

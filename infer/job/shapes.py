@@ -123,6 +123,11 @@ def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
     return reshape(x, [1 if index in new else next(old) for index in range(ndim)])
 
 
+def at_least(x: Value, ndim: int) -> Value:
+    """Return `x` with as many leading axes of extent 1 as it needs to have `ndim`."""
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
 def squeeze(x: Value, axis: Axes) -> Value:
     """Return `x` without these axes of extent 1, or without all such axes for None."""
     axes = [index for index, extent in enumerate(x.shape) if extent == 1] if axis is None else as_axes(axis, x.ndim)

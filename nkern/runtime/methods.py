@@ -6,12 +6,15 @@ from types import ModuleType
 from typing import Any
 
 from nkern.infer.errors import ArgumentError
+from nkern.infer.job.operators import no_out
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: "Methods", *args: Any, **kwargs: Any) -> Any:
+    def method(self: "Methods", *args: Any, out: None = None, **kwargs: Any) -> Any:
+        if out is not None:
+            raise no_out(name)
         return getattr(self.__array_namespace__(), name)(self, *args, **kwargs)
 
     method.__name__, method.__doc__ = name, f"See `nk.{name}`."
@@ -35,5 +38,6 @@ class Methods:
     clip, round, conj, copy, dot = map(_method, ("clip", "round", "conj", "copy", "dot"))
     squeeze, swapaxes, take, repeat = map(_method, ("squeeze", "swapaxes", "take", "repeat"))
     diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))
+    conjugate = conj
     ravel = flatten = _method("ravel")
     real, imag = property(_method("real")), property(_method("imag"))

@@ -75,8 +75,4 @@ def _count_nonzero(x: Value) -> Value:
 
 
 def _nonzero(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
-    rest, positions = indexing.true_positions(_truth(x), found), list[Value]()
-    for extent in x.shape[:0:-1]:
-        above = rest // max(extent, 1)
-        rest, positions = above, [rest - above * extent, *positions]
-    return (rest, *positions)
+    return indexing.unravelled(indexing.true_positions(_truth(x), found), x.shape)

@@ -1,5 +1,6 @@
 """The tensor that users hold: a spec and this rank's shard, or under `jit` a value of the job being traced."""
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn, Self, cast
@@ -11,12 +12,14 @@ from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public, to_host
 from nkern.comm import faults
 from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
     ArgumentError,
     ArgumentTypeError,
     DTypeError,
     PlacementError,
+    RangeError,
     ShapeError,
     SpentError,
     TracingError,
@@ -182,6 +185,14 @@ class Tensor(Operators, Methods):
     def __setitem__(self, key: Any, value: Any) -> None:
         selecting.assign(self, key, value)
 
+    def fill(self, value: Any) -> None:
+        """Set every element to one value."""
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True) -> None:
+        """Make this tensor what `nk.sort` returns."""
+        self[...] = self.__array_namespace__().sort(self, as_int(axis, "an axis"), kind)
+
     def __getitem__(self, key: Any) -> Self:
         return selecting.get(self, key)  # type: ignore[return-value]
 
@@ -195,16 +206,29 @@ class Tensor(Operators, Methods):
         return bool(self.item())
 
     def __int__(self) -> int:
-        return int(self.item())
+        if not math.isfinite(number := self._real("int")):
+            raise (ArgumentError if math.isnan(number) else RangeError)(f"{number} cannot be made an integer.")
+        return int(number)
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(self._real("float"))
+
+    def _real(self, name: str) -> Any:
+        if dtypes.is_complex(self.dtype):
+            raise DTypeError(f"{name}() of a complex number would lose the imaginary part.", "Take nk.real first.")
+        return self.item()
 
     def __complex__(self) -> complex:
         return complex(self.item())
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(self.round()) if ndigits is None else self.round(ndigits)
 
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())

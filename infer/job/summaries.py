@@ -1,0 +1,92 @@
+"""Weighted means, covariances, histograms and interpolation."""
+
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axes, as_int
+from nkern.infer.errors import DTypeError, ShapeError
+from nkern.infer.job.arithmetic import UNARY, astype, checked, clip, takes, where, widen
+from nkern.infer.job.arranging import diagonal
+from nkern.infer.job.complexes import conj, real
+from nkern.infer.job.graph import Value
+from nkern.infer.job.indexing import slices_at
+from nkern.infer.job.reductions import extreme, inexact, mean, reduce
+from nkern.infer.job.shapes import at_least, broadcast_to, concat, expand_dims, moveaxis, squeeze
+from nkern.infer.job.sorting import searchsorted
+from nkern.infer.job.statistics import segment_sum
+
+
+def spread(x: Value, axis: Axes, keepdims: bool) -> Value:
+    """Return the maximum less the minimum."""
+    return extreme(x, "max", axis, keepdims) - extreme(x, "min", axis, keepdims)
+
+
+@takes(none=(1,))
+def average(x: Value, weights: Value | None, axis: Axes, keepdims: bool) -> Value:
+    """Return the weighted mean."""
+    if weights is None:
+        return mean(x, axis, keepdims)
+    axes, dtype = as_axes(axis, x.ndim), dtypes.promote(inexact(x).dtype, weights.dtype)
+    if weights.shape != x.shape:
+        if axis is None or weights.shape != tuple(x.shape[a] for a in axes):
+            fix = "Give them the tensor's shape, or its extents along axis=."
+            raise _WeightsError(f"weights of shape {weights.shape} do not fit shape {x.shape}.", fix)
+        weights = moveaxis(at_least(weights, x.ndim), range(-len(axes), 0), axes)
+    x, weights = (widen(astype(y, dtype)) for y in (x, weights))
+    total = reduce(weights, "sum", axes, keepdims)
+    is_valid = total != 0
+    ones = checked(astype(is_valid, dtypes.int8), is_valid, "value", "the weights sum to zero.")
+    return astype(reduce(x * weights, "sum", axes, keepdims) / (total * ones), dtype)
+
+
+class _WeightsError(ShapeError, TypeError):
+    """NumPy raises a TypeError if there is no axis."""
+
+
+@takes(none=(1,))
+def covariance(x: Value, y: Value | None, by_rows: bool, ddof: int) -> Value:
+    """Return the covariance of each pair of variables. Split observations stay where they are."""
+    given = [z for z in (x, y) if z is not None]
+    if any(z.ndim > 2 for z in given):
+        raise ShapeError("it takes vectors or matrices.")
+    rows = concat([at_least(z, 2) if by_rows or z.ndim < 2 else z.T for z in given], 0)
+    rows = astype(rows, dtypes.promote(rows.dtype, dtypes.float64))
+    rows = rows - mean(rows, 1)
+    return squeeze(rows @ conj(rows).T / max(rows.shape[1] - as_int(ddof, "ddof"), 0), None)
+
+
+@takes(none=(1,))
+def correlation(x: Value, y: Value | None, by_rows: bool) -> Value:
+    """Return Pearson's coefficient for each pair of variables."""
+    c = covariance(x, y, by_rows, 1)
+    scale = UNARY["sqrt"](real(diagonal(at_least(c, 2), 0)))
+    result = squeeze(c / expand_dims(scale, 1) / scale, None)
+    return result if dtypes.is_complex(c.dtype) else clip(result, -1, 1)
+
+
+@takes(none=(2,))
+def histogram(x: Value, edges: Value, weights: Value | None, density: bool) -> tuple[Value, Value]:
+    """Return each bin's count or weight, and the edges. What lies outside goes to two more bins, which are dropped."""
+    if weights is not None and weights.shape != x.shape:
+        raise ShapeError(f"weights of shape {weights.shape} do not match shape {x.shape}.")
+    weights = broadcast_to(x.graph.scalar(1, dtypes.int64, x.placement), x.shape) if weights is None else weights
+    index = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, None, "right"))
+    sums = astype(segment_sum(weights, index, edges.size + 1)[1:-1], weights.dtype)
+    return sums / astype(edges[1:] - edges[:-1], dtypes.float64) / sums.sum() if density else sums, edges
+
+
+@takes(scalars=(3, 4), none=(3, 4))
+def interpolated(x: Value, known: Value, values: Value, left: Any, right: Any) -> Value:
+    """Return the straight lines through some points, at `x`."""
+    if known.ndim != 1 or known.shape != values.shape or not known.size:
+        raise ShapeError(f"shapes {known.shape} and {values.shape} are not the coordinates of some points.")
+    if dtypes.is_complex(x.dtype) or dtypes.is_complex(known.dtype):
+        raise DTypeError("complex numbers have no order.", "Only the values may be complex.")
+    x, known, values = (astype(y, dtypes.promote(y.dtype, dtypes.float64)) for y in (x, known, values))
+    count = searchsorted(known, x, None, "right")
+    (x0, y0), (x1, y1) = (
+        [slices_at(y, clip(at, 0, known.size - 1), 0) for y in (known, values)] for at in (count - 1, count)
+    )
+    result = where((x == x0) | (y0 == y1), y0, (y1 - y0) / where(x0 == x1, 1, x1 - x0) * (x - x0) + y0)
+    result = result if left is None else where(x < known[0], left, result)
+    return where(x != x, x, result if right is None else where(x > known[-1], right, result))

@@ -1,0 +1,65 @@
+"""SciPy's special functions, which each rank applies to its own shard.
+
+`scipy.special` looks here first, and would otherwise gather. They run on the host, outside `jit` and `grad`.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
+from nkern.infer.job import arithmetic, arranging
+from nkern.infer.job.graph import Value
+from nkern.runtime.dispatch import call_many, is_tracing
+from nkern.runtime.tensor import Tensor
+
+# SciPy writes these with the namespace's own functions, which can be traced.
+_COMPOSITES = ("rel_entr", "xlog1py", "xlogy")
+
+
+@functools.cache
+def __getattr__(name: str) -> Callable[..., Tensor]:
+    try:
+        ufunc = inspect.unwrap(getattr(importlib.import_module("scipy.special"), name))
+    except (ImportError, AttributeError):
+        ufunc = None
+    if not isinstance(ufunc, np.ufunc) or ufunc.nout != 1 or ufunc.signature or name in _COMPOSITES:
+        raise AttributeError(f"{name!r} is not one of the elementwise functions that nkern takes from SciPy")
+
+    def function(*operands: Any, **options: Any) -> Tensor:
+        return _applied(ufunc, operands, options)
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"Return `scipy.special.{name}`, for each element."
+    return located(function)
+
+
+def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    if is_tracing():
+        raise TracingError("SciPy's compiled functions cannot be traced.", "Call it outside jit.")
+    if len(operands) != ufunc.nin or options.keys() - {"dtype"}:
+        raise ArgumentError(f"it takes {ufunc.nin} operands, and no option but dtype=.")
+    varied = [at for at, x in enumerate(operands) if not arithmetic.is_scalar(x)] or [0]
+    first, *hosted = call_many(ufunc.__name__, _on_host, [operands[at] for at in varied])
+    shards = list(operands)
+    for at, x in zip(varied, hosted, strict=True):
+        shards[at] = np.empty(0, x.dtype) if x._shard is None else x.local()
+    try:
+        result = np.asarray(ufunc(*shards, **options), order="C")
+    except TypeError as error:
+        raise DTypeError(str(error)) from None
+    spec = replace(hosted[0].spec, dtype=dtypes.as_dtype(result.dtype))
+    return Tensor._holding(spec, None if hosted[0]._shard is None else result).to(first.placement.device)
+
+
+def _on_host(*operands: Value) -> tuple[Value, ...]:
+    """Return a number on the operands' placement, then the operands in one layout on the host."""
+    aligned = arranging.aligned(*operands)
+    marker = aligned[0].graph.scalar(0, dtypes.bool_, aligned[0].placement)
+    return marker, *(arithmetic.moved(x, x.placement.on("cpu"), None) for x in aligned)
