@@ -3,6 +3,7 @@
 `device` is the array API standard's name for `placement`.
 """
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,7 +35,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, can_borrow, current_trace, plain_array
+from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
 
 ShapeLike = int | Sequence[int]
 Where = Placement | None
@@ -77,9 +78,11 @@ def asarray(
         if copy is False and obj.spec.moved(placement, sbp) is obj.spec:
             return obj
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
-    if isinstance(obj, list | tuple) and copy is not False and _holds_tensors(obj):
-        items = [x if isinstance(x, Tensor) or not _holds_tensors(x) else asarray(x) for x in obj]
-        return call("asarray", _stacked, items, dtype, placement, sbp)
+    if copy is not False and holds_tensors(obj):
+        return call("asarray", _converted, (obj,), dtype, placement, sbp)
+    if copy is False and not isinstance(obj, np.ndarray | np.generic):
+        with contextlib.suppress(TypeError):
+            obj = np.asarray(memoryview(obj))
     array = _data(obj, dtype)
     if placement is None and entered.get() is None and device_of(array) == "cuda":
         placement = Placement("cuda")
@@ -105,16 +108,6 @@ def asarray(
     tensor = Tensor._holding(spec.resolved() if spec.pending else spec, held)
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
-
-
-def _holds_tensors(obj: Any) -> bool:
-    kinds = set(map(type, obj)) if isinstance(obj, list | tuple) else set()
-    return Tensor in kinds or (not kinds.isdisjoint((list, tuple)) and any(map(_holds_tensors, obj)))
-
-
-def _stacked(*arguments: Any) -> Value:
-    *items, dtype, placement, sbp = arguments
-    return _converted(shapes.stack(items, 0), dtype, placement, sbp)
 
 
 @located
@@ -272,6 +265,16 @@ def arange(
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
     count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
     dtype = dtypes.promote(dtypes.int64, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
+    if (
+        isinstance(start, int)
+        and isinstance(step, int)
+        and not all(-(2**63) <= x < 2**63 for x in (start, step, start + max(count - 1, 0) * step))
+    ):
+        # The arithmetic is in int64, where a uint64's wraps around to the right bits.
+        is_exact = dtypes.as_dtype(dtype) == dtypes.uint64 and 0 <= start < 2**64
+        if not is_exact and dtypes.as_dtype(dtype) in dtypes.INTEGERS:
+            raise RangeError(f"the range from {start} to {stop} does not fit {dtype}.", "Pass another dtype.")
+        start, step = ((x + 2**63) % 2**64 - 2**63 if is_exact else float(x) for x in (start, step))
     return call("arange", _steps, (start, step, None), count, dtype, _either(placement, device), sbp)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from nkern.creation import Where, asarray
+from nkern.infer.errors import ArgumentError
 from nkern.infer.job import arithmetic
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import call
@@ -116,9 +117,11 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     return call("where", arithmetic.where, (condition, x1, x2))
 
 
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
-    """Return `x` held between two bounds, either of which may be None."""
-    return call("clip", arithmetic.clip, (x, min, max))
+def clip(x: Any, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
+    """Return `x` held between two bounds, either of which may be None. NumPy also calls them `a_min` and `a_max`."""
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise ArgumentError("clip was given one bound twice.", "Pass min= and max=, or a_min= and a_max=.")
+    return call("clip", arithmetic.clip, (x, a_min if min is None else min, a_max if max is None else max))
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) -> Tensor:

@@ -9,9 +9,8 @@ from nkern.infer import dtypes
 from nkern.infer.errors import located
 from nkern.infer.job import arithmetic, arranging, matrices
 from nkern.infer.job import statistics as composites
-from nkern.runtime.dispatch import call
+from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import plain_array
 
 absolute, power, mod, conjugate = elementwise.abs, elementwise.pow, elementwise.remainder, elementwise.conj
 arcsin, arccos, arctan, arctan2 = elementwise.asin, elementwise.acos, elementwise.atan, elementwise.atan2
@@ -59,10 +58,6 @@ def copy(x: Any, /) -> Tensor:
 def ravel(x: Any, /) -> Tensor:
     """Return the elements along one axis."""
     return manipulation.reshape(x, -1)
-
-
-def _operand(x: Any) -> Any:
-    return x if isinstance(x, Tensor) else plain_array(x)
 
 
 @located
@@ -126,4 +121,4 @@ def allclose(a: Any, b: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_na
 @located
 def array_equal(a: Any, b: Any, /) -> bool:
     """Return whether the shapes and the elements are equal. It reads a value, so every rank must call it."""
-    return _operand(a).shape == _operand(b).shape and bool(statistics.all(elementwise.equal(a, b)))
+    return as_operand(a).shape == as_operand(b).shape and bool(statistics.all(elementwise.equal(a, b)))

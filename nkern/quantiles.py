@@ -10,9 +10,8 @@ from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, located
 from nkern.infer.job import keys, statistics
 from nkern.infer.job.arithmetic import is_scalar
-from nkern.runtime.dispatch import call, is_tracing
+from nkern.runtime.dispatch import as_operand, call, is_tracing
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import plain_array
 
 
 def quantile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear", keepdims: bool = False) -> Tensor:
@@ -41,7 +40,7 @@ def nanpercentile(x: Any, /, q: Any, axis: Axes = None, *, method: str = "linear
 
 
 def _share(q: Any) -> Any:
-    return (q if isinstance(q, Tensor) or is_scalar(q) else plain_array(q)) / 100
+    return (q if is_scalar(q) else as_operand(q)) / 100
 
 
 def median(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -103,7 +102,7 @@ def _needed(ids: Any, name: str) -> int:
     """Return one more than the largest id."""
     if isinstance(ids, Tensor) and is_tracing():
         raise keys.shape_from_data(f"leaving out {name}=")
-    ids = ids if isinstance(ids, Tensor) else plain_array(ids)
+    ids = as_operand(ids)
     if not ids.size or dtypes.is_inexact(ids.dtype):
         return 0 if not ids.size else 1
     return max(int(ids.max() if isinstance(ids, np.ndarray) else plain.max(ids)) + 1, 1)

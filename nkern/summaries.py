@@ -8,9 +8,8 @@ from nkern import statistics
 from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, OutOfMemoryError, located
 from nkern.infer.job import keys, summaries
-from nkern.runtime.dispatch import call, call_many, is_tracing
+from nkern.runtime.dispatch import as_operand, call, call_many, is_tracing
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import plain_array
 
 
 def ptp(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -38,19 +37,19 @@ def histogram(
     x: Any, /, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None
 ) -> tuple[Tensor, Tensor]:
     """Return the count or the weight in each bin, and the bins' edges. `jit` needs the edges or their `range`."""
-    x = x if isinstance(x, Tensor) else plain_array(x)
+    x = as_operand(x)
     if isinstance(bins, str):
         raise ArgumentTypeError(f"bins is {bins!r}.", "Pass their number, or their edges.")
     if x.dtype.kind == "c":
         raise DTypeError("complex numbers have no order.", "Take nk.real or abs first.")
-    bins, ends = plain_array(bins), []
+    bins, ends = np.asarray(as_operand(bins)), []
     if range is None and not bins.ndim and x.size:
         if is_tracing():
             raise keys.shape_from_data("leaving out range=")
         ends = [statistics.min(x).item(), statistics.max(x).item()]
     try:
         sample = np.array(ends, {"b": np.uint8, "V": np.float32}.get(x.dtype.kind, x.dtype))
-        edges = np.histogram_bin_edges(sample, bins, None if range is None else tuple(plain_array(range).tolist()))
+        edges = np.histogram_bin_edges(sample, bins, None if range is None else tuple(as_operand(range).tolist()))
     except Error:
         raise
     except MemoryError:

@@ -13,7 +13,21 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
-from nkern.infer.job import (arithmetic, arranging, decompositions, einsum, fourier, indexing, matrices, nn, reductions, scans, shapes, sorting, statistics,)
+from nkern.infer.job import (
+    arithmetic,
+    arranging,
+    decompositions,
+    einsum,
+    fourier,
+    indexing,
+    matrices,
+    nn,
+    reductions,
+    scans,
+    shapes,
+    sorting,
+    statistics,
+)
 from nkern.infer.job.graph import Value
 from nkern.infer.placement import as_placement
 from nkern.infer.sbp import B
@@ -186,7 +200,18 @@ _add("cross_entropy", "logits targets", nn.cross_entropy, ignore_index=-100, red
 
 # The attributes that are numbers, and those that are flags.
 _NUMBERS = ("eps", "scale", "initial", "value", "correction", "ord")
-_FLAGS = ("mirrored", "trainable", "keepdims", "causal", "disabled", "descending", "include_initial", "skip_nan", "upper", "full_matrices")
+_FLAGS = (
+    "mirrored",
+    "trainable",
+    "keepdims",
+    "causal",
+    "disabled",
+    "descending",
+    "include_initial",
+    "skip_nan",
+    "upper",
+    "full_matrices",
+)
 
 
 def op_types() -> Mapping[str, OpType]:

@@ -40,6 +40,8 @@ def bincount(x: Value, weights: Value | None, length: int) -> Value:
     if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
         raise ShapeError("it takes a vector, and perhaps a weight for each element.")
     x = astype(x, dtypes.int64) if x.dtype == dtypes.bool_ else x
+    if dtypes.kind(x.dtype) == "i":
+        x = BINARY["maximum"](checked(x, x >= 0, "negative", "it counts from 0 up, and so not {}."), 0)
     if weights is None:
         return segment_sum(broadcast_to(as_value(1, dtypes.int64, x), x.shape), x, length)
     return segment_sum(astype(weights, dtypes.promote(weights.dtype, dtypes.float64)), x, length)

@@ -10,13 +10,14 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
+from nkern.infer.job import shapes
 from nkern.infer.job.arithmetic import safe_width
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.runtime import tape
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace, active, plain_array
+from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
 
 if TYPE_CHECKING:
     from nkern.runtime.program import Program
@@ -45,6 +46,8 @@ eager_cache = ProgramCache(1024)
 def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
     trace = active.get()
+    if trace is not None or tape.sessions:
+        operands = list(map(stacked, operands))
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
@@ -57,6 +60,8 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
 def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:
     """Return `call` of a function that gives a tuple."""
     trace = active.get()
+    if trace is not None or tape.sessions:
+        operands = list(map(stacked, operands))
     if trace is not None:
         return trace.call_many(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
@@ -74,6 +79,8 @@ def _picker(function: Callable[..., Any], index: int) -> Function:
 def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
     """Make the first operand what `call` would return, in place if nothing else sees its memory."""
     trace = active.get()
+    if trace is not None or tape.sessions:
+        operands = list(map(stacked, operands))
     if trace is None:
         saved = tape.save(operands) if tape.sessions else None
         _run(name, function, operands, static, "update")
@@ -92,6 +99,20 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
+
+
+def stacked(x: Any) -> Any:
+    """Return nested lists that hold tensors as one tensor, and anything else as it is."""
+    return call("stack", _stack, list(map(stacked, x))) if holds_tensors(x) else x
+
+
+def _stack(*items: Value) -> Value:
+    return shapes.stack(items, 0)
+
+
+def as_operand(x: Any) -> Any:
+    """Return array-like data as a tensor if it holds any, and otherwise as a plain array."""
+    return x if isinstance(x := stacked(x), Tensor) else plain_array(x)
 
 
 def is_tracing() -> bool:
@@ -114,6 +135,9 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
                 keys += kind, mode == "solo" or safe_width(x)
             elif kind is Number:
                 raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+            elif holds_tensors(x):
+                x = stacked(x)
+                keys.append(x._key)
             else:
                 x = plain_array(x)
                 keys += x.shape, x.strides, x.dtype, type(x)

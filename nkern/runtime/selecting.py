@@ -13,7 +13,6 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.shapes import reshape
 from nkern.runtime import dispatch
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import plain_array
 
 
 def get(x: Tensor, key: Any) -> Tensor:
@@ -26,17 +25,15 @@ def get(x: Tensor, key: Any) -> Tensor:
 def assign(x: Tensor, key: Any, value: Any) -> None:
     """Carry out `x[key] = value`. One number needs no counts."""
     template, arrays, mask = _taken_apart(key)
-    is_counted = (
-        mask is not None
-        and math.prod(np.shape(value) if isinstance(value, list | tuple) else getattr(value, "shape", ())) != 1
-    )
+    value = dispatch.as_operand(value) if isinstance(value, list | tuple) and mask is not None else value
+    is_counted = mask is not None and math.prod(getattr(value, "shape", ())) != 1
     found = _counted(x, mask, template) if is_counted else None
     dispatch.update("assign", keys.assign, (x, value, *arrays), template, found)
 
 
 def _taken_apart(key: Any) -> tuple[keys.Template, list[Any], Any]:
     """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
-    template, arrays = keys.separate(key, plain_array)
+    template, arrays = keys.separate(key, dispatch.as_operand)
     masks = [x for x in arrays if x.dtype == dtypes.bool_]
     if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or not dispatch.is_tracing())):
         return template, arrays, masks[0] if masks else None

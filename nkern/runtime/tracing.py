@@ -39,6 +39,14 @@ ARRAYS = (np.ndarray, DeviceArray)
 active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 
 
+def holds_tensors(x: Any) -> bool:
+    """Return whether `x` is a list or tuple that has a tensor in it, at any depth."""
+    if not isinstance(x, list | tuple):
+        return False
+    kinds = set(map(type, x))
+    return Tensor in kinds or (not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, x)))
+
+
 def plain_array(x: Any) -> Array:
     """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
@@ -47,7 +55,7 @@ def plain_array(x: Any) -> Array:
         return cast(Array, x if type(x) is DeviceArray else DeviceArray.of(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
-    if isinstance(x, list | tuple) and any(isinstance(item, Tensor) for item in x):
+    if holds_tensors(x):
         raise ArgumentTypeError("a list of tensors is not an array.", "Join them with nk.stack or nk.concat.")
     try:
         array = np.asarray(x)
