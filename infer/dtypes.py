@@ -1,6 +1,7 @@
 """The element types and their promotion."""
 
 import functools
+import importlib
 from typing import Any
 
 import numpy as np
@@ -92,9 +93,14 @@ def widened(dtype: DType) -> DType:
     return float32 if is_half(dtype) else dtype
 
 
+def limits(dtype: DType) -> Any:
+    """Return NumPy's `finfo` of an inexact type."""
+    return importlib.import_module("ml_dtypes" if is_bfloat16(dtype) else "numpy").finfo(dtype)
+
+
 def epsilon(dtype: DType) -> float:
     """Return the gap between 1 and the next number of an inexact type."""
-    return 2.0**-7 if is_bfloat16(dtype) else float(np.finfo(dtype).eps)
+    return float(limits(dtype).eps)
 
 
 def floating(dtype: DType) -> DType:

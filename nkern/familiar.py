@@ -7,7 +7,7 @@ from nkern import elementwise, linalg, manipulation, statistics
 from nkern.creation import How, Where, asarray, eye
 from nkern.infer import dtypes
 from nkern.infer.errors import located
-from nkern.infer.job import arithmetic, arranging, matrices
+from nkern.infer.job import arranging, floats, matrices
 from nkern.infer.job import statistics as composites
 from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
@@ -36,17 +36,17 @@ def identity(n: int, dtype: Any = None, *, placement: Where = None, sbp: How = N
 
 def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
     """Return `x` with numbers in place of NaN and the infinities, by default zero and the dtype's limits."""
-    return call("nan_to_num", arithmetic.nan_to_num, (x, nan, posinf, neginf))
+    return call("nan_to_num", floats.nan_to_num, (x, nan, posinf, neginf))
 
 
 def deg2rad(x: Any, /) -> Tensor:
     """Return degrees as radians."""
-    return call("deg2rad", arithmetic.rescaled, (x,), math.pi / 180)
+    return call("deg2rad", floats.rescaled, (x,), math.pi / 180)
 
 
 def rad2deg(x: Any, /) -> Tensor:
     """Return radians as degrees."""
-    return call("rad2deg", arithmetic.rescaled, (x,), 180 / math.pi)
+    return call("rad2deg", floats.rescaled, (x,), 180 / math.pi)
 
 
 def copy(x: Any, /) -> Tensor:

@@ -1,6 +1,5 @@
 """What the array API standard lets a program ask about dtypes, devices and the namespace itself."""
 
-import importlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +51,7 @@ def finfo(type: Any, /) -> FloatInfo:
     """Return the limits of a float dtype, of a complex one's parts, or of a tensor's."""
     if not dtypes.is_float(dtype := dtypes.part(_dtype_of(type))):
         raise _LimitsError(f"{dtype} is not a floating-point dtype.", "Use iinfo.")
-    found = importlib.import_module("ml_dtypes" if dtypes.is_bfloat16(dtype) else "numpy").finfo(dtype)
+    found = dtypes.limits(dtype)
     return FloatInfo(found.bits, float(found.eps), float(found.max), float(found.min), float(found.tiny), dtype)
 
 

@@ -77,8 +77,9 @@ def _with_kind(function: Callable[..., Value], kind: str) -> Callable[..., Value
     return lambda x, *attributes: function(x, kind, *attributes)
 
 
-def _listing(function: Callable[..., tuple[Value, ...]]) -> Callable[..., list[Value]]:
-    return lambda *arguments: list(function(*arguments))
+def _one_of(function: Callable[..., tuple[Value, ...]]) -> Callable[..., Value]:
+    """An op has one output, which its last attribute picks. Ops that differ only in that share their work."""
+    return lambda *arguments: _item(list(function(*arguments[:-1])), arguments[-1])
 
 
 def _pad(x: Value, widths: Any, mode: str, value: float) -> Value:
@@ -168,7 +169,7 @@ for _name in ("sum", "prod"):
     _add(f"cumulative_{_name}", "x", _with_kind(scans.cumulative, _name), axis=None, dtype=None, include_initial=False)
 for _name in ("sort", "argsort"):
     _add(_name, "x", getattr(sorting, _name), axis=-1, descending=False)
-_add("top_k", "x", _listing(sorting.top_k), k=_REQUIRED, axis=-1, mode="largest")
+_add("top_k", "x", _one_of(sorting.top_k), k=_REQUIRED, axis=-1, mode="largest", output=0)
 _add("searchsorted", "line x sorter?", sorting.searchsorted, side="left")
 _add("count_nonzero", "x", statistics.count_nonzero, axis=None, keepdims=False)
 _add("segment_sum", "data ids", statistics.segment_sum, num_segments=_REQUIRED)
@@ -181,9 +182,9 @@ _add("cholesky", "x", decompositions.cholesky, upper=False)
 for _name in ("inv", "det", "eigvalsh", "svdvals"):
     _add(_name, "x", getattr(decompositions, _name))
 for _name in ("eigh", "slogdet"):
-    _add(_name, "x", _listing(getattr(decompositions, _name)))
-_add("qr", "x", _listing(decompositions.qr), mode="reduced")
-_add("svd", "x", _listing(decompositions.svd), full_matrices=True)
+    _add(_name, "x", _one_of(getattr(decompositions, _name)), output=0)
+_add("qr", "x", _one_of(decompositions.qr), mode="reduced", output=0)
+_add("svd", "x", _one_of(decompositions.svd), full_matrices=True, output=0)
 for _name in ("fft", "ifft", "rfft", "irfft"):
     _add(_name, "x", _with_kind(fourier.transform, _name), n=None, axis=-1, norm="backward")
 for _name in ("relu", "sigmoid", "silu"):

@@ -212,21 +212,14 @@ def _exp_less_one(x: Value) -> Value:
     return where(_is_finite(x), result, _floating("exp", x) - 1) if dtypes.is_complex(x.dtype) else result
 
 
-def rescaled(x: Value, factor: float) -> Value:
-    """Return `x` times a factor, in the smallest float that holds `x`."""
-    return astype(widen(astype(x, _float_for(x))) * factor, _float_for(x))
-
-
-@takes(scalars=(1, 2, 3), none=(2, 3))
-def nan_to_num(x: Value, nan: Operand, above: Operand | None, below: Operand | None) -> Value:
-    """Return `x` with these in place of NaN and the infinities. None stands for the dtype's limit."""
-    if dtypes.is_complex(x.dtype):
-        return complexes.joined(*(nan_to_num(part(x), nan, above, below) for part in (complexes.real, complexes.imag)))
-    if not dtypes.is_float(x.dtype):
-        return x
-    limit = (2 - dtypes.epsilon(x.dtype)) * 2.0 ** (np.finfo(x.dtype if x.dtype.kind == "f" else "f4").maxexp - 1)
-    high, low = limit if above is None else above, -limit if below is None else below
-    return astype(where(x != x, nan, where(x == math.inf, high, where(x == -math.inf, low, x))), x.dtype)
+def _next_after(a: Operand, b: Operand) -> Value:
+    """Half types are worked in float32, whose own step would round away. Theirs is the nearest to this one."""
+    if not dtypes.is_half(dtype := _float_for(a, b)):
+        return _floating("nextafter", a, b)
+    x, y, limits = *(widen(as_value(z, dtype, first_value(a, b))) for z in (a, b)), dtypes.limits(dtype)
+    step = _binary("maximum", abs(x) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
+    moved = where(_is_infinite(x), float(limits.max), x + where(x < y, step, -step))
+    return astype(where(x == y, y, where(y != y, y, where(x == 0, moved, _floating("copysign", moved, x)))), dtype)
 
 
 def _rounding(name: str, x: Value) -> Value:
@@ -356,7 +349,8 @@ UNARY: dict[str, Callable[..., Value]] = {
 BINARY: dict[str, Callable[..., Value]] = {
     **_each(_binary, "add subtract multiply divide floor_divide remainder pow maximum minimum"),
     **_each(_binary, "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"),
-    **_each(_floating, "atan2 hypot nextafter copysign"),
+    **_each(_floating, "atan2 hypot copysign"),
+    "nextafter": _next_after,
     "logaddexp": _log_add_exp,
     **_each(_compare, "equal not_equal less less_equal greater greater_equal"),
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},

@@ -71,7 +71,10 @@ def histogram(x: Value, edges: Value, weights: Value | None, density: bool) -> t
         raise ShapeError(f"weights of shape {weights.shape} do not match shape {x.shape}.")
     weights = broadcast_to(x.graph.scalar(1, dtypes.int64, x.placement), x.shape) if weights is None else weights
     index = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, None, "right"))
-    sums = astype(segment_sum(weights, index, edges.size + 1)[1:-1], weights.dtype)
+    wide = (
+        astype(weights, dtypes.promote(weights.dtype, dtypes.float64)) if dtypes.is_inexact(weights.dtype) else weights
+    )
+    sums = astype(segment_sum(wide, index, edges.size + 1)[1:-1], weights.dtype)
     return sums / astype(edges[1:] - edges[:-1], dtypes.float64) / sums.sum() if density else sums, edges
 
 

@@ -114,7 +114,7 @@ class Tensor(Operators, Methods):
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
         return dispatch.call("to", arithmetic.moved, (self,), placement, sbp)
 
-    def to_device(self, device: Placement, /, *, stream: None = None) -> "Tensor":
+    def to_device(self, device: Placement, /, stream: None = None) -> "Tensor":
         """The array API standard's name for `to(placement=device)`."""
         if stream is not None:
             raise ArgumentError("it takes no stream.", "Make CuPy's stream current instead.")

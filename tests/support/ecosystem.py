@@ -1,11 +1,17 @@
 """Runs scikit-learn and SciPy on split tensors, beside NumPy. It is a script, since SciPy reads a setting on import."""
 
+import warnings
+
 import numpy as np
 import sklearn
 from scipy import fft, special, stats
 from sklearn import decomposition, discriminant_analysis, linear_model, metrics, mixture, naive_bayes, preprocessing
 from sklearn.metrics import pairwise
 from sklearn.model_selection import train_test_split
+
+import nkern as nk
+from nkern.infer.job import indexing
+from nkern.infer.plan import gathers
 
 ROWS = 1003
 
@@ -79,3 +85,24 @@ def assert_same(found, expected, name):
             assert_same(*pair, name)
     else:
         np.testing.assert_allclose(np.asarray(found), expected, 1e-6, 1e-8, err_msg=name)
+
+
+def main():
+    """A gather of as much as one number for each row fails, and so does a read of one."""
+    sklearn.set_config(array_api_dispatch=True)
+    gathers.LARGE, indexing.ROUTED = 8 * ROWS, ROWS // 2
+    read, sizes = nk.Tensor.numpy, []
+    warnings.simplefilter("error", nk.GatherWarning)
+    nk.Tensor.numpy = lambda x: sizes.append(x.size) or read(x)
+    arrays = data()
+    tensors = {name: nk.from_local(np.split(x, [1, 700])[nk.rank()], sbp=nk.S(0)) for name, x in arrays.items()}
+    for name, case in (SPLIT | OTHERS).items():
+        sizes.clear()
+        found = case(tensors)
+        assert name in OTHERS or max(sizes, default=0) < ROWS, name
+        assert_same(found, case(arrays), name)
+    print("agreed")
+
+
+if __name__ == "__main__":
+    main()
