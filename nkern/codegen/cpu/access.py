@@ -34,7 +34,7 @@ def access_of(view: View) -> str:
 
 
 def accesses(kernel: Kernel, views: Sequence[View]) -> tuple[str, ...]:
-    """Return each view's, having found the neighbouring lines that load, or store, the two halves of each pair of elements."""
+    """Return each view's. Neighbouring lines may load, or store, the two halves of each pair of elements."""
     found = list(map(access_of, views))
     for a, b in itertools.pairwise(kernel.program):
         if a.op == b.op in ("load", "store") and (at := a.operand) is not None and b.operand == at + 1:
