@@ -7,12 +7,10 @@ import zlib
 import machines
 import numpy as np
 import pytest
-from layouts import DEVICE
+from layouts import DEVICE, limits
 
 import nkern as nk
 from nkern import comm
-from nkern.infer.job import indexing
-from nkern.infer.plan import patches
 from nkern.runtime import dispatch
 
 if "NKERN_CACHE_DIR" not in os.environ:
@@ -94,17 +92,11 @@ def width(request, setting, compiled):
 
 
 @pytest.fixture
-def small_limits(monkeypatch, request):
+def small_limits(request):
     """Let small tensors take the ways that are meant for large ones, in about half of the tests on each rank count."""
-    is_lowered = (
-        zlib.crc32(request.node.name.encode()) + nk.world_size() + int(os.environ.get("NKERN_TEST_FLIP", 0))
-    ) % 2
-    if is_lowered:
-        monkeypatch.setattr(indexing, "ROUTED", 1)
-        monkeypatch.setattr(patches, "LEAST", 2)
-    dispatch.eager_cache.programs.clear()
-    yield is_lowered
-    dispatch.eager_cache.programs.clear()
+    turn = zlib.crc32(request.node.name.encode()) + nk.world_size() + int(os.environ.get("NKERN_TEST_FLIP", 0))
+    with limits(turn % 2):
+        yield turn % 2
 
 
 @pytest.fixture

@@ -1,146 +1,181 @@
-"""Seeded random programs, on random shapes, dtypes and layouts, against NumPy.
+"""Seeded random programs and their gradients, on random shapes, dtypes and layouts, against NumPy.
 
 NKERN_TEST_SEEDS=first:last runs a longer or different range.
 """
 
 import os
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from layouts import assert_matches, every_sbp, placements, quarters, scattered
+from layouts import DEVICE, assert_matches, every_sbp, limits, placements, quarters, scattered
+from programs import EXTENTS, FAMILIES, endings, pick, selections
 
 import nkern as nk
 
 pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-EXTENTS = [0, 1, 1, 2, 2, 3, 3, 4, 5, 6, 6, 8, 12, 37]
+DTYPES = [*[np.float64] * 5, *[np.float32] * 3, np.complex64, np.complex128, np.float16, np.int32, np.uint8, np.bool_]
+# By the bytes of a real number: the size, and the steps to 1, within which sums are exact in any order.
+EXACT = {1: (2000, 1), 2: (16, 16), 4: (2000, 64), 8: (2000, 2**36)}
 
 
-def pick(rng, options):
-    return options[rng.integers(len(options))]
+class Step(NamedTuple):
+    function: Any
+    operands: list
+    result: np.ndarray
+    family: Any
 
 
-def random_key(rng, shape):
-    key = []
-    for n in shape[: rng.integers(len(shape) + 1)]:
-        bounds = [pick(rng, [None, int(rng.integers(-n - 1, n + 2))]) for _ in "ab"]
-        kinds = [slice(None), slice(*bounds), slice(*bounds, pick(rng, [-2, -1, 2, 3]))]
-        key += [pick(rng, [*kinds, int(rng.integers(-n, n))] if n else kinds)] + [None] * (rng.random() < 0.1)
-    return tuple(key)
+def is_exact(x):
+    size, steps = EXACT[x.real.dtype.itemsize]
+    parts = np.stack([x.real, x.imag]).astype(float)
+    return np.all((np.abs(parts) < size) & (parts * steps % 1 == 0))
 
 
-def random_reshape(rng, size):
-    shape = []
-    for _ in range(rng.integers(3)):
-        shape.append(pick(rng, [n for n in range(1, 13) if size % n == 0]))
-        size //= shape[-1]
-    return (*shape, size)
+def random_program(rng, families):
+    """Return an array and some steps. All but an ending are exact, so that no comparison can go the other way."""
+    usual = pick(rng, DTYPES)
+    # Finer values seldom tie, so that the program has a derivative. Coarser ones try how ties are broken.
+    is_fine = usual is np.float64 and rng.random() < 0.7
+
+    def fresh(shape, dtype=None):
+        array = quarters(rng, shape, dtype or usual)
+        return np.asarray(array + rng.integers(0, 1024, shape) / 4096) if is_fine and array.dtype == float else array
+
+    first = x = fresh(tuple(pick(rng, EXTENTS) for _ in range(pick(rng, [0, 1, 1, 2, 2, 2, 2, 3, 3]))))
+    steps = []
+    for family in [*(pick(rng, families) for _ in range(rng.integers(1, 7))), *[endings] * (rng.random() < 0.3)]:
+        if not (options := family(rng, x, fresh)):
+            continue
+        function, operands = pick(rng, options)
+        try:
+            operands = list(map(np.asarray, operands()))
+            result = np.asarray(function(np, x, *operands))
+        except (ValueError, TypeError, IndexError, OverflowError, ZeroDivisionError):
+            continue
+        is_sound = np.isfinite(result).all() if family is endings else is_exact(result)
+        # Most steps empty an empty array again, so only some programs go on with one.
+        if is_sound and result.size < 20000 and result.ndim < 6 and (result.size or not x.size or rng.random() < 0.3):
+            steps.append(Step(function, operands, x := result, family))
+    return first, steps
 
 
-def assigned(key):
-    def step(xp, x, value):
-        x = x.copy() if xp is np else +x
-        x[key] = value
-        return x
+def random_placement(rng):
+    size = nk.world_size()
+    if rng.random() < 0.8:
+        return pick(rng, [*placements(), *placements()[::2]])
+    rare = [range(size - 1, -1, -1), range(size > 1, size), np.arange(size).reshape(2 - size % 2, 1, -1)[:, :, ::-1]]
+    return nk.Placement(DEVICE, pick(rng, rare))
 
-    return step
 
-
-def random_step(rng, x, fresh):
-    """Return a function of a namespace, `x` and further operands, and those operands. All of it is exact."""
+def widened(x):
     x = np.asarray(x)
-    axis = int(rng.integers(x.ndim)) if x.ndim else None
-    axes = pick(rng, [None, axis, tuple(a for a in range(x.ndim) if rng.random() < 0.5)])
-    keep, number = bool(rng.integers(2)), pick(rng, [2, -1, 3, 0])
-    like = tuple(pick(rng, [n, n, 1]) for n in x.shape[rng.integers(x.ndim + 1) :])
-    key, shape, order = random_key(rng, x.shape), random_reshape(rng, x.size), tuple(rng.permutation(x.ndim).tolist())
-    name = pick(rng, ["add", "subtract", "multiply", "maximum", "minimum"])
-    dtype = pick(rng, [np.float32, np.float64, np.int64])
-    steps = [
-        (lambda xp, x, y: getattr(xp, name)(x, y), lambda: [fresh(like)]),
-        (lambda xp, x, y: getattr(xp, name)(y, x), lambda: [fresh((2, *like) if len(like) == x.ndim < 4 else like)]),
-        (lambda xp, x, y: xp.where(x > y, x, -y), lambda: [fresh(like)]),
-        (lambda xp, x: x * number - x, list),
-        (lambda xp, x: -x + 1, list),
-        (lambda xp, x: xp.astype(xp.floor(x), dtype), list),
-        (lambda xp, x: xp.sum(x, axis=axes, keepdims=keep), list),
-        (lambda xp, x: x - xp.sum(x, axis=axes, keepdims=True), list),
-        (lambda xp, x: x + xp.any(x > 1, axis=axes, keepdims=True), list),
-        (lambda xp, x: x[key], list),
-        (assigned(key), lambda: [fresh(x[key].shape[rng.integers(2) :], x.dtype)]),
-        (lambda xp, x: assigned(key)(xp, x, x[key] * 2), list),
-        (lambda xp, x: xp.reshape(x, shape), list),
-        (lambda xp, x: xp.permute_dims(x, order), list),
-        (lambda xp, x: xp.broadcast_to(x, (2, *x.shape))[..., None], list),
-        (lambda xp, x: xp.reshape(xp.arange(x.size), x.shape) + x, list),
-    ]
-    if x.size:
-        steps += [
-            (lambda xp, x: xp.max(x, axis=axes, keepdims=keep), list),
-            (lambda xp, x: (x - xp.min(x, axis=axes, keepdims=True)) * xp.max(x, axis=axis, keepdims=True), list),
-            (lambda xp, x: xp.argmax(x, axis=axis, keepdims=keep), list),
-        ]
-    if x.ndim:
-        other = tuple(pick(rng, EXTENTS) if a == axis else n for a, n in enumerate(x.shape))
-        right = pick(rng, [(x.shape[-1],), (x.shape[-1], pick(rng, EXTENTS)), (*x.shape[:-2], x.shape[-1], 7)])
-        steps += [
-            (lambda xp, x, y: x @ y, lambda: [fresh(right)]),
-            (lambda xp, x, y: xp.maximum(x @ y + 1, 0), lambda: [fresh(right)]),
-            (lambda xp, x, y: xp.concat([x, y, x], axis=axis), lambda: [fresh(other)]),
-        ]
-    if x.size and x.ndim:
-        n = x.shape[axis]
-        steps += [
-            (lambda xp, x, i: xp.take(x, i, axis=axis), lambda: [rng.integers(-n, n, pick(rng, [(), (3,), (2, 3)]))]),
-            (lambda xp, x, i: xp.take_along_axis(x, i, axis=axis), lambda: [rng.integers(-n, n, other)]),
-        ]
-    step, operands = pick(rng, steps)
-    return step, operands()
+    return x.astype(np.result_type(x, np.float64)) if x.dtype.kind in "fc" else x
+
+
+def slope(loss, arrays, rng):
+    """Return a direction for each array and NumPy's derivative along them, or None if a tie leaves it without one."""
+
+    def along(directions):
+        ends = [[np.asarray(x + side * d) for x, d in zip(arrays, directions, strict=True)] for side in (1e-7, -1e-7)]
+        after, before = map(loss, ends)
+        return (after - middle) / 1e-7, (middle - before) / 1e-7
+
+    arrays = list(map(widened, arrays))
+    middle = loss(arrays)
+    first, second = (
+        [rng.normal(size=x.shape) + (1j * rng.normal(size=x.shape) if np.iscomplexobj(x) else 0) for x in arrays]
+        for _ in "ab"
+    )
+    try:
+        (a, b), (c, d), (e, f) = map(along, (first, second, list(map(np.add, first, second))))
+    except (ValueError, IndexError):
+        return None
+    is_linear = max(abs(a - b), abs(c - d), abs(a + b + c + d - e - f)) < 1e-4 * min(1 + abs(a), 1e4)
+    return (first, (a + b) / 2) if is_linear and abs(middle) < 1e5 else None
 
 
 def check(seed):
     rng = np.random.default_rng(seed)
-    placement, family = pick(rng, placements()), pick(rng, [np.float32, np.float32, np.float64, np.int32])
-
-    def fresh(shape, dtype=None):
-        return quarters(rng, shape, dtype or family)
+    placement = random_placement(rng)
+    # Ranks outside a placement cannot know a shape that depends on its data.
+    first, steps = random_program(rng, FAMILIES + [selections] * (placement.size == nk.world_size() and seed % 3 == 0))
+    arrays = [first, *(x for step in steps for x in step.operands)]
+    shown = (int(rng.integers(max(len(steps), 1))), len(steps))
+    expected = [[first, *(step.result for step in steps)][at] for at in shown]
+    rounding = {4: 2e-4, 8: 1e-10}[expected[1].real.itemsize] if steps and steps[-1].family is endings else 0
+    rounding = 2e-4 if rounding and ([first, *(step.result for step in steps)][-2]).real.itemsize == 4 else rounding
 
     def tensor(array):
-        return scattered(array, placement, pick(rng, every_sbp(placement, array.ndim)), rng)
+        pending = pick(rng, [nk.P, nk.P, *[nk.P("max"), nk.P("min")] * np.isrealobj(array)])
+        options = every_sbp(placement, array.ndim, pending)
+        return scattered(array, placement, pick(rng, options), rng)
 
-    first = fresh(tuple(pick(rng, EXTENTS) for _ in range(rng.integers(4))))
-    program, arrays, expected = [], [], [first]
-    for _ in range(rng.integers(1, 7)):
-        step, operands = random_step(rng, expected[-1], fresh)
-        result = np.asarray(step(np, expected[-1], *operands))
-        # Keep to what float32 holds exactly, so that no comparison can go the other way.
-        if result.size < 20000 and result.ndim < 6 and np.all((np.abs(result) < 2000) & (result * 64 % 1 == 0)):
-            program.append(step)
-            arrays.append(operands)
-            expected.append(result)
-    middle = rng.integers(len(expected))
+    def run(xp, x, *operands):
+        values, operands = [x], iter(operands)
+        with nk.scope(x.placement if xp is nk else placement):
+            for step in steps:
+                result = step.function(xp, values[-1], *(next(operands) for _ in step.operands))
+                values.append(result if xp is nk else widened(result))
+        return [values[at] for at in shown]
 
-    def run(x, operands):
-        values = [x]
-        with nk.scope(placement):
-            for step, others in zip(program, operands, strict=True):
-                values.append(step(nk, values[-1], *others))
-        return values[middle], values[-1]
+    tensors, is_free = list(map(tensor, arrays)), any(step.family is selections for step in steps)
+    note = f"seed {seed}: {[x.spec for x in tensors]}"
+    modes = {"eager": lambda f, **_: f} if is_free else {"jit": nk.jit, "eager": lambda f, **_: f}
+    if varied := tuple(at for at, x in enumerate(arrays) if x.dtype.kind in "fc"):
+        check_gradients(rng, run, arrays, tensors, varied, expected, pick(rng, list(modes.values())), note)
+    modes |= {} if is_free or seed % 4 > 1 else {"donated": lambda f: nk.jit(f, donate=1)}
+    for mode, wrap in modes.items():
+        results = wrap(lambda _, *xs: run(nk, *xs))(None, *tensors)
+        for result, wanted, tolerance in zip(results, expected, (0, rounding), strict=True):
+            assert (result.shape, result.dtype, result.placement) == (wanted.shape, wanted.dtype, placement), note
+            if nk.rank() in placement:
+                scale = 1 + np.abs(wanted).max(initial=0) if tolerance else 0
+                assert_matches(result, wanted, tolerance * scale, f"{mode}, {note}")
 
-    x, operands = tensor(first), [[tensor(np.asarray(array)) for array in others] for others in arrays]
-    for mode, function in (("jit", nk.jit(run)), ("eager", run), ("donated", nk.jit(run, donate=0))):
-        for result, wanted in zip(function(x, operands), (expected[middle], expected[-1]), strict=True):
-            assert_matches(result, wanted, 0, f"seed {seed}, {mode}")
+
+def check_gradients(rng, run, arrays, tensors, varied, expected, wrap, note):
+    """They must match NumPy's differences. At a tie, where those say nothing, they must match one rank's."""
+    weights = [quarters(rng, x.shape, complex if np.iscomplexobj(x) else float) for x in expected]
+
+    def loss(xp, *xs):
+        return sum(xp.sum(xp.real(y * w)) for y, w in zip(run(xp, *xs), weights, strict=True))
+
+    def numpy_loss(changed):
+        return loss(np, *({**dict(enumerate(arrays)), **dict(zip(varied, changed, strict=True))}).values())
+
+    gradient, reference = (
+        nk.grad(lambda *xs: loss(nk, *xs), varied),
+        slope(numpy_loss, [arrays[at] for at in varied], rng),
+    )
+    found = wrap(gradient)(*tensors)
+    for at, g in zip(varied, found, strict=True):
+        assert (g.shape, g.dtype, g.sbp) == (arrays[at].shape, arrays[at].dtype, tensors[at].spec.resolved().sbp), note
+    if nk.rank() not in tensors[0].placement:
+        return
+    found = [widened(g.numpy()) for g in found]
+    narrowest = min(x.real.itemsize for x in (*arrays, *expected) if x.dtype.kind in "fc")
+    tolerance = {2: 1e-2, 4: 1e-4, 8: 1e-5}[narrowest]
+    if reference:
+        scale = 1 + abs(reference[1]) + sum(map(np.linalg.norm, found))
+        error = sum(np.vdot(g, d).real for g, d in zip(found, reference[0], strict=True)) - reference[1]
+        assert abs(error) < 5 * tolerance * scale, f"the gradient is off by {error}, {note}"
+        return
+    alone = gradient(*(nk.asarray(x, placement=nk.Placement(DEVICE, [nk.rank()])) for x in arrays))
+    for g, wanted in zip(found, (widened(g.numpy()) for g in alone), strict=True):
+        assert_matches(g, wanted, tolerance * (1 + np.abs(wanted).max(initial=0)), f"gradient, {note}")
 
 
 def test_random_programs(target):
     # Ranks take turns on the cores, so more of them run fewer programs, and each count runs its own.
     size = nk.world_size()
-    count = 400 // size if target == "numpy" else 40 if size > 1 else 100
+    count = 160 // size if target == "numpy" else 6 if size > 1 else 20
     default = f"{400 * (size - 1)}:{400 * (size - 1) + count}"
     for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", default).split(":"))):
         try:
-            check(seed)
+            with limits(seed % 2):
+                check(seed)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise

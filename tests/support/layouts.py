@@ -1,11 +1,17 @@
 """Puts arrays on awkward layouts, and compares tensors with arrays."""
 
+import contextlib
 import itertools
 import os
 
 import numpy as np
+import pytest
 
 import nkern as nk
+from nkern.codegen import ordering
+from nkern.infer.job import indexing
+from nkern.infer.plan import patches
+from nkern.runtime import dispatch
 
 # With "cuda", the tests' tensors and kernels are on a GPU.
 DEVICE = os.environ.get("NKERN_TEST_DEVICE", "cpu")
@@ -20,7 +26,23 @@ def placements():
 
 
 def every_sbp(placement, ndim, pending=True):
-    return list(itertools.product([nk.B, *map(nk.S, range(ndim)), *[nk.P] * pending], repeat=placement.ndim))
+    """`pending` is whether to include pending sums, or another pending entry to include in their place."""
+    extra = [pending] if isinstance(pending, nk.SBP) else [nk.P] * pending
+    return list(itertools.product([nk.B, *map(nk.S, range(ndim)), *extra], repeat=placement.ndim))
+
+
+@contextlib.contextmanager
+def limits(are_small):
+    """If they `are_small`, small tensors take the ways that are meant for large ones."""
+    lowered = [(indexing, "ROUTED", 1), (patches, "LEAST", 2), (ordering, "_PACKED_FROM", 2)]
+    with pytest.MonkeyPatch.context() as patch:
+        for change in lowered * are_small:
+            patch.setattr(*change)
+        dispatch.eager_cache.programs.clear()
+        try:
+            yield
+        finally:
+            dispatch.eager_cache.programs.clear()
 
 
 def pieces(array, placement, sbp, rng, cuts=None):
@@ -67,6 +89,7 @@ def quarters(rng, shape, dtype):
     """Small values that every dtype holds exactly."""
     dtype = np.dtype(dtype)
     whole = rng.integers(0 if dtype.kind in "ub" else -12, 2 if dtype == nk.bool else 13, shape)
+    whole = whole + 1j * rng.integers(-12, 13, shape) if dtype.kind == "c" else whole
     return np.asarray(whole if dtype.kind in "biu" else whole / 4).astype(dtype)
 
 
