@@ -10,6 +10,7 @@ The choice depends on nothing but the arguments, so every rank makes the same on
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,7 +21,10 @@ from nkern.infer.ops.record import Form, Rule, rules
 from nkern.infer.sbp import SBP, B
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import Cuts, TensorSpec, even_cuts
-from nkern.infer.traffic import refuse_transfer, traffic
+from nkern.infer.traffic import LARGE, refuse_transfer, traffic
+
+# The most combinations of the mesh axes' rules that are all priced.
+_PRICED = 128
 
 
 def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
@@ -49,14 +53,27 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
         raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
     form = op.form(config, upstream)
     options = [_options(form, upstream, m) for m in range(upstream[0].placement.ndim)]
-    candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
-    if len(candidates) > 1:
-        candidates = [min(candidates, key=lambda choice: _price(form, upstream, choice))]
-    signature = signature_under(form, upstream, candidates[0])
+    signature = signature_under(form, upstream, _cheapest(form, upstream, options))
     if signature.output.boxing_disabled:
         for have, need in zip(upstream, signature.inputs, strict=True):
             refuse_transfer(have, need)
     return signature
+
+
+def _cheapest(form: Form, upstream: Sequence[TensorSpec], options: Sequence[Sequence[Rule]]) -> Sequence[Rule]:
+    """Choose a rule for each mesh axis. If the ways are too many to price, improve one mesh axis at a time."""
+    price = functools.cache(functools.partial(_price, form, upstream))
+
+    def best(options: Sequence[Sequence[Rule]]) -> tuple[Rule, ...]:
+        candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
+        return min(candidates, key=price) if len(candidates) > 1 else candidates[0]
+
+    if math.prod(map(len, options)) <= _PRICED:
+        return best(options)
+    choice = tuple(each[0] for each in options)
+    for m in [*range(len(options))] * 2:
+        choice = best([each if at == m else [choice[at]] for at, each in enumerate(options)])
+    return choice
 
 
 def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
@@ -84,14 +101,19 @@ def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence
 def _options(form: Form, upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
     """Return the rules worth pricing on mesh axis `m`."""
     given = [spec.sbp[m] for spec in upstream]
-    ranks = upstream[0].placement.shape[m]
+    # Rather than gather a large operand whose split no rule can keep, leave some ranks idle.
+    is_stuck = any(
+        entry.axis is not None and axes[entry.axis] is None and spec.size * spec.dtype.itemsize >= LARGE
+        for entry, spec, axes in zip(given, upstream, form.factors.inputs, strict=True)
+    )
+    least = min(upstream[0].placement.shape[m], 2) if is_stuck else upstream[0].placement.shape[m]
 
     def sensible(rule: Rule) -> bool:
         pairs = list(zip(given, rule.inputs, strict=True))
         if rule.factor is None:
             return all(have is need for have, need in pairs if need.pending)
         # A new split must be called for by some operand, and must leave no rank idle.
-        return _already_split(given, rule) or (set(given) != {B} and form.factors.extents[rule.factor] >= ranks)
+        return _already_split(given, rule) or (set(given) != {B} and form.factors.extents[rule.factor] >= least)
 
     return [rule for rule in rules(form) if sensible(rule)]
 

@@ -9,6 +9,9 @@ from nkern.infer.errors import BoxingError
 from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import TensorSpec
 
+# The bytes from which an operand is too large to gather without need, or without a warning.
+LARGE = 2**22
+
 
 def same_layout(a: TensorSpec, b: TensorSpec) -> bool:
     """Return whether every rank holds the same thing under both specs."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pytest
 from layouts import DEVICE, assert_matches, every_sbp, limits, placements, quarters, scattered
-from programs import EXTENTS, FAMILIES, endings, pick, selections
+from programs import EXTENTS, FAMILIES, endings, masks, pick, selections
 
 import nkern as nk
 
@@ -100,7 +100,8 @@ def check(seed):
     rng = np.random.default_rng(seed)
     placement = random_placement(rng)
     # Ranks outside a placement cannot know a shape that depends on its data.
-    first, steps = random_program(rng, FAMILIES + [selections] * (placement.size == nk.world_size() and seed % 3 == 0))
+    counted = [masks, selections][: 1 + (seed % 3 == 0)] if placement.size == nk.world_size() else []
+    first, steps = random_program(rng, FAMILIES + counted)
     arrays = [first, *(x for step in steps for x in step.operands)]
     shown = (int(rng.integers(max(len(steps), 1))), len(steps))
     expected = [[first, *(step.result for step in steps)][at] for at in shown]

@@ -64,7 +64,9 @@ def _broadcast_form(config: OpConfig, inputs: Specs) -> Form:
     old, new = inputs[0].shape, as_shape(config["shape"])
     if broadcast_shapes(old, new) != new:
         raise ShapeError(f"cannot broadcast {old} to {new}.", "Only axes of extent 1 can grow, and none can be lost.")
-    return _moved(inputs, new, parse("... -> ...", [old], new))
+    form = _moved(inputs, new, parse("... -> ...", [old], new))
+    # A pending operand is reduced while it is still small.
+    return replace(form, linear=()) if math.prod(new) > math.prod(old) else form
 
 
 def _lower_broadcast(config: OpConfig, site: Site) -> Node:

@@ -8,9 +8,7 @@ from typing import NamedTuple
 from nkern.infer.job.graph import Value
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
-
-# In bytes on one rank.
-LARGE = 2**22
+from nkern.infer.traffic import LARGE
 
 
 class Gather(NamedTuple):
@@ -23,12 +21,14 @@ class Gather(NamedTuple):
 
 
 def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
-    """Return them in order."""
+    """Return them in order. A boxing that ends a call was asked for, but not one that the call goes on to use."""
+    used = {x for value in values if value.config.op != "box" for x in value.inputs if x.call is value.call}
     return tuple(
         Gather(value.label, value.line, x.spec, _held(needed))
         for value in values
+        if value.config.op != "box" or value in used
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
-        if x.spec is not needed and value.config.op != "box" and _gathers(x.spec, needed) and _held(needed) >= LARGE
+        if x.spec is not needed and _gathers(x.spec, needed) and _held(needed) >= LARGE
     )
 
 

@@ -1,7 +1,8 @@
 """Cuts an elementwise result where its readers want it, so that only its operands' edges move, and only once.
 
 The terms of a stencil are slices whose cuts differ by a row or two. Each op has to choose cuts before it knows what
-reads it, and would otherwise move edges at every step.
+reads it, and would otherwise move edges at every step. Likewise a rank computes only its own part of a broadcast
+product that is read split.
 """
 
 from collections import defaultdict
@@ -10,6 +11,8 @@ from dataclasses import replace
 
 from nkern.infer.job.graph import Value
 from nkern.infer.ops import find_op
+from nkern.infer.ops.factors import Factors
+from nkern.infer.sbp import B, S
 from nkern.infer.signature import OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import is_recut
@@ -31,7 +34,40 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
             changed[value] = signature = _cut_as(value, needed)
         for x, spec in zip(value.inputs, signature.inputs, strict=True):
             wanted[x][spec.placement, spec.sbp, spec.cuts] = spec
+        # Its operands are still made whole, since the pattern of attention may read them in its place.
+        if value.config.op == "matmul" and not others and _is_sliced(value, needed):
+            changed[value] = _split_as(value, needed)
     return changed
+
+
+def _is_sliced(value: Value, needed: TensorSpec) -> bool:
+    """Return whether a layout only splits whole axes of a value, along mesh axes on which it is all broadcast."""
+    spec = value.spec
+    if needed.placement is not spec.placement or needed.sbp == spec.sbp:
+        return False
+    return all(
+        all(x.sbp[m] is B for x in (value, *value.inputs)) and new.axis is not None and not spec.splitters(new.axis)
+        for m, (old, new) in enumerate(zip(spec.sbp, needed.sbp, strict=True))
+        if old is not new
+    ) and all(needed.cuts[axis] == spec.cuts[axis] for axis in range(spec.ndim) if spec.splitters(axis))
+
+
+def _split_as(value: Value, needed: TensorSpec) -> OpSignature:
+    factors, inputs = _factors(value), []
+    for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True):
+        sbp, cuts = list(spec.sbp), list(spec.cuts)
+        for m, entry in enumerate(needed.sbp):
+            if entry is not value.sbp[m] and entry.axis is not None and factors.output[entry.axis] in axes:
+                axis = axes.index(factors.output[entry.axis])
+                sbp[m], cuts[axis] = S(axis), needed.cuts[entry.axis]
+        inputs.append(replace(spec, sbp=tuple(sbp), cuts=tuple(cuts)))
+    return OpSignature(tuple(inputs), replace(value.spec, sbp=needed.sbp, cuts=needed.cuts))
+
+
+def _factors(value: Value) -> Factors:
+    form = find_op(value.config.op).form
+    assert form is not None
+    return form(value.config, value.signature.inputs).factors
 
 
 def _gains(value: Value, needed: TensorSpec) -> bool:
@@ -42,9 +78,7 @@ def _gains(value: Value, needed: TensorSpec) -> bool:
 
 
 def _cut_as(value: Value, needed: TensorSpec) -> OpSignature:
-    form = find_op(value.config.op).form
-    assert form is not None
-    factors = form(value.config, value.signature.inputs).factors
+    factors = _factors(value)
     cuts = {axis.factor: bounds for axis, bounds in zip(factors.output, needed.cuts, strict=True) if axis}
     inputs = (
         spec.cut_at(

@@ -192,8 +192,7 @@ def indexing(rng, x, fresh):
     others = [number(rng, -n, n - 1) if n and rng.random() < 0.2 else random_slice(rng, n) for n in x.shape]
     arrays = [rng.integers(-x.shape[a], max(x.shape[a], 1), shape if a == axis else shape[1:]) for a in chosen]
     arrays = [i.astype(pick(rng, [np.int64, np.int32])) for i in map(np.asarray, arrays)]
-    n, before, count = x.shape[axis], (slice(None),) * axis, number(rng, 1, 7)
-    mask = rng.random(x.shape[axis : axis + number(rng, 1, 2)]) < pick(rng, [0.2, 0.5, 0.9])
+    n, count = x.shape[axis], number(rng, 1, 7)
 
     def key(given):
         return tuple(given[chosen.index(a)] if a in chosen else others[a] for a in range(x.ndim))
@@ -215,12 +214,19 @@ def indexing(rng, x, fresh):
             lambda: [rng.integers(-n, n, but(x.shape, axis, pick(rng, EXTENTS)))],
         ),
     ] * (n > 0 and all(x.shape[a] for a in chosen))
+    return steps + [(summed, lambda: [rng.integers(0, count, len(x))])] * (x.dtype.kind in "fc")
+
+
+def masks(rng, x, fresh):
+    if not x.ndim:
+        return []
+    axis = random_axes(rng, x)[0]
+    before = (slice(None),) * axis
+    mask = rng.random(x.shape[axis : axis + number(rng, 1, 2)]) < pick(rng, [0.2, 0.5, 0.9])
     return [
-        *steps,
         (lambda xp, x, m, y: assigned(x, (*before, m), y), lambda: [mask, fresh((), x.dtype)]),
         (lambda xp, x, m, y: assigned(x, (*before, m), y), lambda: [mask, fresh(x[(*before, mask)].shape, x.dtype)]),
         (lambda xp, x: x[(*before, mask)], list),
-        *[(summed, lambda: [rng.integers(0, count, len(x))])] * (x.dtype.kind in "fc"),
     ]
 
 
