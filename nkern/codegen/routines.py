@@ -42,6 +42,9 @@ class Routine:
     def __call__(self, arrays: Sequence[Any]) -> None:
         arrays = list(map(public, arrays))
         out, can_fail = arrays[-self._writes :], bool(self._call.failure)
+        # CuPy refuses some empty operands.
+        if not any(x.size for x in out):
+            return
         with driver.library() if self._is_on_gpu else contextlib.nullcontext(np) as xp, np.errstate(all="ignore"):
             try:
                 place = Place(xp, out, self._call.offsets)
@@ -154,9 +157,21 @@ def _restore(place: Place, values: Any, chosen: Any, axis: int) -> None:
         out[_at(axis, _sources(xp, chosen))] = values
     elif (some := xp.flatnonzero(chosen)).size:
         starts = (xp.cumsum(chosen, 0, dtypes.int64) - chosen)[some]
-        out[_at(axis, some)] = xp.add.reduceat(
-            values.astype(dtypes.promote(values.dtype, dtypes.float64)), starts, axis
+        wide = values.astype(dtypes.promote(values.dtype, dtypes.float64))
+        out[_at(axis, some)] = (
+            np.add.reduceat(wide, starts, axis) if xp is np else _run_sums(xp, wide, chosen, axis)[_at(axis, starts)]
         )
+
+
+def _run_sums(xp: Any, x: Any, lengths: Any, axis: int) -> Any:
+    """Add to each slice those after it in its run. CuPy's `reduceat` would let one infinity spoil every later run."""
+    runs, step, longest = _sources(xp, lengths), 1, int(lengths.max())
+    while step < longest:
+        is_same = (runs[step:] == runs[:-step])[(..., *[None] * (x.ndim - 1 - axis))]
+        head = x[_at(axis, slice(-step))]
+        xp.add(head, xp.where(is_same, x[_at(axis, slice(step, None))], 0), out=head)
+        step *= 2
+    return x
 
 
 def _nonzero(place: Place, mask: Any) -> None:
@@ -164,6 +179,9 @@ def _nonzero(place: Place, mask: Any) -> None:
 
 
 def _lapack(place: Place, *operands: Any, function: str, **options: Any) -> Sequence[Any]:
+    if function == "solve":
+        # CuPy does not broadcast the stacks.
+        operands = tuple(place.xp.broadcast_to(x, place.out[0].shape[:-2] + x.shape[-2:]) for x in operands)
     results = getattr(place.xp.linalg, named(_LAPACK, function))(*operands, **options)
     return results if isinstance(results, tuple | list) else [results]
 

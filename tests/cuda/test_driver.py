@@ -23,7 +23,7 @@ DESCRIBE = """
         x = functools.reduce(getattr, path.split("."), cupy)
         candidates = [x, x.__init__] if isinstance(x, type) else [x]
         lines = [line.strip() for y in candidates for line in str(y.__doc__).splitlines()]
-        lines += [f"f{inspect.signature(x)}"] if inspect.isfunction(x) else []
+        lines = [f"f{inspect.signature(x)}"] if inspect.isfunction(x) else lines
         found[path] = x if isinstance(x, int) else lines
     print(json.dumps(found))
 """
@@ -49,10 +49,11 @@ def test_the_stand_in_has_cupys_names_parameters_and_constants(cupy):
     for path, x in ours.items():
         if isinstance(x, int):
             assert x == theirs[path], path
-        elif path != "asarray":
+        elif path != "asarray" and not isinstance(x, gpu.ufunc):
             signature = next(
                 match[1] for line in theirs[path] if (match := re.fullmatch(r"[\w.]+\((?!\*args)(.*)\)( -> .*)?", line))
             )
+            signature = signature.replace(" *,", "")
             names = [
                 re.search(r"(\w+)(:.*)?$", part.partition("=")[0].strip())[1] for part in signature.split(",") if part
             ]

@@ -14,6 +14,12 @@ SUITES = {
     "functions": ["codegen/test_scalar_ops", "nn/test_nn", "test_random_programs", "gradients/test_interface"],
     "runtime": [f"runtime/test_{name}" for name in ("bad_input", "jit", "launching", "tensors")],
 }
+# Between them these call every routine. On a real GPU, or with NKERN_TEST_LONG=1, all the cases run.
+ROUTINES = [
+    *("complex scans", "sort", "argsort", "top_k", "isin", "assigning by arrays", "complex functions", "nonzero"),
+    *("repeat", "assigning a selection", "fft", "solve of float64", "determinants of complex128", "qr of float64"),
+    *("cholesky of complex128", "svd of float64", "eig of complex128"),
+]
 # The interpreter takes minutes over these, whose float32 forms it runs.
 SLOW = "" if os.environ.get("NKERN_TEST_LONG") else "not (avx2-float64 or avx2-float16)"
 
@@ -30,6 +36,13 @@ def test_the_op_tests_pass(cupy):
             lambda names: run([*PYTEST, "-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
         )
     assert all(" passed" in result.stdout for result in results)
+
+
+def test_the_routines_pass(cupy):
+    (path,) = files(["functions/test_vocabulary"])
+    chosen = [*(f"{path}::test_values[{name}]" for name in ROUTINES), f"{path}::test_gradients[repeat]"]
+    is_whole = hasattr(cupy, "__version__") or not SLOW
+    run([*PYTEST, *([path] if is_whole else chosen)], env={"NKERN_TEST_DEVICE": "cuda"}, timeout=1500)
 
 
 @pytest.mark.parametrize(

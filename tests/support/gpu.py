@@ -1,14 +1,16 @@
-"""A stand-in for the few calls that nkern makes to CuPy. Its GPU is the PTX interpreter, and its cuBLAS is NumPy.
+"""A stand-in for the calls that nkern makes to CuPy. Its GPU is the PTX interpreter, and its libraries are NumPy.
 
 Work on a stream is not done until something waits for it, so a wait that nkern leaves out gives a wrong answer. Names
 and parameters are CuPy's, which a test checks. With a real GPU, `start` leaves CuPy alone.
 """
 
 import collections
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import math
+import operator
 import sys
 import threading
 import types
@@ -277,7 +279,36 @@ class ndarray:
         return ndarray(view.shape, view.dtype, MemoryPointer(self.data.mem, offset), view.strides)
 
     def __getitem__(self, key):
-        return self._like(self._memory()[key])
+        key = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(item, ndarray) for item in key):
+            return _on_gpu(operator.getitem)(self, key)
+        return self._like(self._memory()[key if ... in key else (*key, ...)])
+
+    def __setitem__(self, key, value):
+        """It happens in the stream's own time. A position that is written twice could keep either value."""
+        key, value = _on_host((key, value))
+        written = np.arange(self.size).reshape(self.shape)[key]
+        assert len(np.unique(written)) == np.size(written)
+
+        def write():
+            with np.errstate(all="ignore"):
+                self._memory()[key] = value
+
+        get_current_stream().queue(write)
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __int__(self):
+        return int(self.get())
+
+    @property
+    def ndim(self):
+        return len(self.shape)
+
+    @property
+    def itemsize(self):
+        return self.dtype.itemsize
 
     @property
     def T(self):
@@ -313,6 +344,114 @@ def asarray(a):
     result = ndarray(np.shape(a), np.asarray(a).dtype)
     result._memory()[...] = a
     return result
+
+
+def _on_host(x):
+    """Return an argument as NumPy takes it. Where CuPy wants one of its arrays, it refuses NumPy's."""
+    if isinstance(x, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    return type(x)(map(_on_host, x)) if isinstance(x, tuple | list) else x.get() if isinstance(x, ndarray) else x
+
+
+def _on_gpu(function):
+    """Return a function of NumPy's arrays as one of CuPy's, with the same parameters."""
+
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        result = function(*_on_host(arguments), **{name: _on_host(x) for name, x in options.items()})
+        return tuple(map(asarray, result)) if isinstance(result, tuple) else asarray(result)
+
+    return wrapper
+
+
+class ufunc:
+    def __init__(self, name):
+        self._function = _on_gpu(getattr(np, name))
+
+    def __call__(self, *operands, out=None):
+        result = self._function(*operands)
+        assert out is None or np.can_cast(result.dtype, out.dtype, "same_kind")
+        return _stored(result, out)
+
+
+def _stored(result, out):
+    if out is None:
+        return result
+    out[...] = result
+    return out
+
+
+def take(a, indices, axis=None, out=None):
+    result = _on_gpu(np.take)(a, indices, axis)
+    assert out is None or (out.shape, out.dtype) == (result.shape, result.dtype)
+    return _stored(result, out)
+
+
+def _filled(a):
+    """CuPy does not promise to take an empty array here."""
+    assert a.size
+    return a
+
+
+def _solve(a, b):
+    if a.shape[:-1] != b.shape[:-1]:
+        raise ValueError("a must have (..., M, M) shape and b must have (..., M, K) for multidimensional b")
+    return np.linalg.solve(a, b)
+
+
+@contextlib.contextmanager
+def errstate(*, linalg=None):
+    _local.raises = linalg == "raise"
+    try:
+        yield
+    finally:
+        _local.raises = False
+
+
+def _solver(function):
+    @functools.wraps(function)
+    def wrapper(*arguments, **options):
+        assert getattr(_local, "raises", False), "cuSOLVER's failures would pass in silence"
+        return function(*arguments, **options)
+
+    return _on_gpu(wrapper)
+
+
+def _transform(name):
+    return _on_gpu(lambda a, n=None, axis=-1, norm=None: getattr(np.fft, name)(_filled(a), n, axis, norm))
+
+
+for _name in ("add", "sub", "rsub", "and", "eq", "ne", "lt", "ge"):
+    setattr(ndarray, f"__{_name}__", _on_gpu(getattr(np.ndarray, f"__{_name}__")))
+for _name in ("astype", "min", "max"):
+    setattr(ndarray, _name, _on_gpu(getattr(np.ndarray, _name)))
+
+_UFUNCS = (
+    "add multiply divide power sqrt exp expm1 log log1p log2 log10 sin cos tan arcsin arccos arctan sinh cosh tanh"
+)
+_FUNCTIONS = {
+    "arange": lambda start: np.arange(start),
+    "argmax": lambda a, axis=None, dtype=None, out=None, keepdims=False: np.argmax(a, axis, keepdims=keepdims),
+    "argmin": lambda a, axis=None, dtype=None, out=None, keepdims=False: np.argmin(a, axis, keepdims=keepdims),
+    "argsort": lambda a, axis=-1, kind=None: np.argsort(_filled(a), axis, {"stable": "stable"}[kind]),
+    "broadcast_to": lambda array, shape: np.broadcast_to(array, shape),
+    "concatenate": lambda tup: np.concatenate(tup),
+    "cumprod": lambda a, axis=None, dtype=None: np.cumprod(a, axis, dtype),
+    "cumsum": lambda a, axis=None, dtype=None: np.cumsum(a, axis, dtype),
+    "flatnonzero": lambda a: np.flatnonzero(a),
+    "prod": lambda a, axis=None, dtype=None, out=None, keepdims=False: np.prod(a, axis, keepdims=keepdims),
+    "searchsorted": lambda a, v, side="left": np.searchsorted(a, v, side),
+    "sort": lambda a, axis=-1: np.sort(_filled(a), axis, stable=True),
+    "take_along_axis": lambda a, indices, axis: np.take_along_axis(_filled(a), indices, axis),
+    "where": lambda condition, x, y: np.where(condition, x, y),
+}
+_SOLVERS = {
+    **{name: (lambda f: lambda a: f(a))(getattr(np.linalg, name)) for name in ("cholesky", "det", "eig", "eigh")},
+    **{name: (lambda f: lambda a: f(a))(getattr(np.linalg, name)) for name in ("eigvalsh", "inv", "slogdet")},
+    "qr": lambda a, mode="reduced": np.linalg.qr(a, mode),
+    "solve": _solve,
+    "svd": lambda a, full_matrices=True, compute_uv=True: np.linalg.svd(a, full_matrices, compute_uv),
+}
 
 
 def _module(name, *functions, **members):
@@ -358,7 +497,16 @@ cuda = _module(
     driver=_module("driver", moduleLoadData, moduleGetFunction, launchKernel),
 )
 _pool = types.SimpleNamespace(free_all_blocks=lambda: None)
-STAND_IN = _module("cupy", ndarray, asarray, cuda=cuda, get_default_memory_pool=lambda: _pool)
+STAND_IN = _module(
+    "cupy",
+    *(ndarray, asarray, take),
+    cuda=cuda,
+    get_default_memory_pool=lambda: _pool,
+    linalg=_module("linalg", **{name: _solver(function) for name, function in _SOLVERS.items()}),
+    fft=_module("fft", **{name: _transform(name) for name in ("fft", "ifft", "rfft", "irfft")}),
+    **{name: _on_gpu(function) for name, function in _FUNCTIONS.items()},
+    **{name: ufunc(name) for name in (*_UFUNCS.split(), "arcsinh", "arccosh", "arctanh", "matmul")},
+)
 
 
 @functools.cache
@@ -374,4 +522,5 @@ def start():
         return found
 
     loader.compiled, sys.modules["cupy"] = remembered, STAND_IN
+    sys.modules["cupyx"] = _module("cupyx", errstate)
     return STAND_IN

@@ -78,4 +78,4 @@ def _queued(program: Program, shape: Shape, layouts: Any, gpu: int) -> Queued:
         for at, (dtype, strides, device) in enumerate(layouts)
     ]
     kernel = Kernel("rows", tuple(merged_views(views, range(len(shape)))), (), "", program)
-    return Queued(in_parts(kernel), lambda view: (view.buffer.index, len(layouts), 0), (0, 0, 0))
+    return Queued(in_parts(kernel), lambda view: (view.buffer.index, len(layouts), view.offset), (0, 0, 0))
