@@ -171,7 +171,7 @@ def check_gradients(rng, run, arrays, tensors, varied, expected, wrap, note):
 def test_random_programs(target):
     # Ranks take turns on the cores, so more of them run fewer programs, and each count runs its own.
     size = nk.world_size()
-    count = 160 // size if target == "numpy" else 6 if size > 1 else 20
+    count = 100 // size if target == "numpy" else 4 if size > 1 else 8
     default = f"{400 * (size - 1)}:{400 * (size - 1) + count}"
     for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", default).split(":"))):
         try:

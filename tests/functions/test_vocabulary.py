@@ -1,6 +1,6 @@
 """Every function beside NumPy, and its gradient beside finite differences, on awkward layouts.
 
-NKERN_TEST_ROUNDS sets how many layouts each case is tried on.
+Each number of ranks tries a share of the cases. NKERN_TEST_ROUNDS=n tries them all, each on n layouts.
 """
 
 import os
@@ -19,6 +19,13 @@ ROUNDS = int(os.environ.get("NKERN_TEST_ROUNDS", 1))
 
 def trials(name, salt):
     """Give arrays, and the same as tensors. In the first trial each is split."""
+    size = nk.world_size()
+    if (
+        size > 1
+        and "NKERN_TEST_ROUNDS" not in os.environ
+        and (list(CASES).index(name) + size + (salt == "gradient")) % 2
+    ):
+        pytest.skip("other numbers of ranks try it")
     for trial in range(ROUNDS):
         rng = np.random.default_rng([zlib.crc32(f"{name}{salt}".encode()), trial, nk.world_size()])
         arrays, placement = operands(name, rng), placements()[-1 if trial == 0 else rng.integers(len(placements()))]

@@ -26,6 +26,7 @@ FUNCTIONS = {
     "mean": nk.mean,
     "max": nk.max,
     "softmax": nk.nn.softmax,
+    "layer_norm": lambda *xs, normalized_shape: nk.nn.layer_norm(*xs),
     "transpose": lambda x, perm: x.transpose(perm),
     "reshape": nk.reshape,
     "concat": lambda *xs, axis: nk.concat(xs, axis),
@@ -64,7 +65,7 @@ def test_layouts_are_equal_where_the_inputs_already_fit():
         dtypes = [nk.float32, nk.int64 if case["op"] in ("gather", "embedding", "dim_gather") else nk.float32]
         for given, expected in case["table"].items():
             layouts = [sbp(names.split(",")) for names in given.split()]
-            specs = map(TensorSpec.create, case["shapes"], dtypes, [placement] * 2, layouts)
+            specs = map(TensorSpec.create, case["shapes"], [*dtypes, nk.float32], [placement] * 3, layouts)
             result = result_if_nothing_is_boxed(case, specs)
             # In OneFlow negation and gathers take no pending sum, and max and take_along_axis give none.
             linear_here_only = "P" in given and case["op"] in ("neg", "gather", "embedding")

@@ -51,17 +51,24 @@ def _each(names, arguments, prefix=""):
 
 CALLS = {
     "Elementwise": [
-        *(_elementwise(name) for name in sorted(vars(elementwise)) if name in nk.__all__),
+        *(
+            _elementwise(name)
+            for name in sorted(nk.__all__)
+            if name.islower() and name in vars(elementwise) and name != "asarray"
+        ),
         *("x * 2", "x + w", "z * z", "exp(z)", "isclose(x, y)", "tril(x)", "triu(x)", "zeros_like(x)"),
+        *_each("copy deg2rad rad2deg nan_to_num", "x"),
+        "unravel_index(k, (m, n))",
         *_each("gelu relu sigmoid silu", "x", "nn."),
         "nn.dropout(x, 0.1, key)",
     ],
     "Reductions and scans": [
         *_each("sum mean prod max min any all count_nonzero argmax argmin var std", "x, 0"),
-        *_each("nansum nanmean nanprod nanmax nanmin nanargmax nanargmin nanvar nanstd", "x, 0"),
+        *_each("nansum nanmean nanprod nanmax nanmin nanargmax nanargmin nanvar nanstd ptp", "x, 0"),
+        *("average(x, 0, v)", "histogram(x, 10, (0, 1))", "cov(x, rowvar=False)", "corrcoef(x, rowvar=False)"),
         *_each("sum max argmax var", "x"),
         *_each("cumulative_sum cumulative_prod", "x, axis=0"),
-        "cumsum(x)",
+        *_each("cumsum cumprod", "x"),
         *_each("softmax log_softmax logsumexp layer_norm rms_norm", "x", "nn."),
         *("nn.cross_entropy(x, i)", "linalg.vector_norm(x, axis=0)", "linalg.matrix_norm(x)", "linalg.norm(x)"),
     ],
@@ -70,6 +77,14 @@ CALLS = {
         *("squeeze(x[None])", "broadcast_to(x, (2, m, n))", "broadcast_arrays(x, w)", "meshgrid(v, w)"),
         *("ravel(x)", "reshape(x, (m // 2, 2 * n))", "reshape(x, (n, m))", "stack([x, y])", "unstack(x[:2])"),
         *("concat([x, y])", "vstack([x, y])", "hstack([x, y])", "repeat(x, 2, 0)", "tile(x, (2, 1))"),
+        *(
+            "append(x, y, 0)",
+            "column_stack([x, v])",
+            "split(x, 2)",
+            "array_split(x, 3)",
+            "atleast_1d(x)",
+            "atleast_2d(x)",
+        ),
         *("x[1:]", "x[::2]", "x[3]", "x[::-1]", "flip(x, 0)", "roll(x, 1, 0)", "diff(x, axis=0)", "stencil(x)"),
         *("pad(x, 1)", 'pad(x, 1, "edge")', 'pad(x, 1, "reflect")', 'pad(x, 1, "wrap")'),
         *("diagonal(a)", "trace(a)", "diag(a)", "linalg.diagonal(a)", "linalg.trace(a)"),
@@ -77,24 +92,39 @@ CALLS = {
     "Sorting and indexing": [
         *_each("sort argsort median nanmedian", "v"),
         *_each("sort argsort median nanmedian", "x, 0"),
-        *_each("quantile nanquantile percentile", "v, 0.1"),
+        *_each("quantile nanquantile percentile nanpercentile", "v, 0.1"),
         *("top_k(v, 5)", "top_k(x, 5, 0)", "searchsorted(v, w)", "searchsorted(w, x)", "searchsorted(v, v + 1)"),
-        *("isin(x, w)", "isin(w, x)", "x[i]", "take(x, i, 0)", "x[[3, 1, 4]]", "take_along_axis(x, k, 0)"),
+        *(
+            "isin(x, w)",
+            "isin(w, x)",
+            "interp(x, w, w)",
+            "x[i]",
+            "take(x, i, 0)",
+            "x[[3, 1, 4]]",
+            "take_along_axis(x, k, 0)",
+        ),
         *("assign(x, i, y)", "assign(x, [3, 1, 4], 0)", "assign(x, x > 0, 0)", "nn.embedding(i, x)"),
         *("bincount(i, length=n)", "segment_sum(x, i, 8)", "segment_sum(x, i, m)"),
         *("random.permutation(key, x)", "random.categorical(key, x)"),
     ],
     "Products and linear algebra": [
         *("matmul(x, w)", "dot(x, w)", "x.T @ y", "x @ a", "tensordot(x, y, (0, 0))", 'einsum("ij,ik->jk", x, y)'),
-        *("vecdot(x, y)", "outer(v, w)", "linalg.outer(v, w)", "linalg.cross(x[:, :3], y[:, :3])"),
+        *(
+            "vecdot(x, y)",
+            "inner(x, w)",
+            "kron(v, w)",
+            "outer(v, w)",
+            "linalg.outer(v, w)",
+            "linalg.cross(x[:, :3], y[:, :3])",
+        ),
         *_each("qr svdvals pinv matrix_rank", "x", "linalg."),
         *("linalg.svd(x, False)", "linalg.lstsq(x, v)", "linalg.solve(a, w)", "linalg.matrix_power(a, 3)"),
         *_each("cholesky det slogdet eig eigvals eigh eigvalsh inv qr svd", "a", "linalg."),
         *("linalg.inv(s)", "linalg.solve(s, w)", "nn.attention(s[None], s[None], s[None])"),
     ],
     "Fourier transforms": [
-        *_each("fft ifft irfft hfft fftn ifftn irfftn", "z", "fft."),
-        *_each("rfft ihfft rfftn fftshift ifftshift", "x", "fft."),
+        *_each("fft ifft irfft hfft fft2 ifft2 irfft2 fftn ifftn irfftn", "z", "fft."),
+        *_each("rfft ihfft rfft2 rfftn fftshift ifftshift", "x", "fft."),
         "fft.fft(v)",
     ],
 }
