@@ -49,9 +49,7 @@ def differs_by_design(name, arguments, keywords):
         or (name.startswith("fft") and first.dtype == np.float16)
         or (name.endswith("quantile") and (type(arguments[1]) is int or np.ndim(arguments[1]) == 2))
         or (not first.size and any(x in name for x in ("quantile", "fft", "pinv", "bincount", "take", "average")))
-        or (not first.ndim and keywords.get("axis") in (0, -1))
-        or (name == "interp" and is_odd)
-        or (name == "squeeze" and not first.ndim)
+        or (name in ("interp", "unique_inverse") and is_odd)
     )
 
 
@@ -77,7 +75,8 @@ def test_random_calls(name, small_limits, setting):
         try:
             found = results(nk, spread)
         except nk.Error as error:
-            assert expected is None or "complex" in error.cause, f"trial {trial}"
+            # Complex numbers have no order here, and a 0-d tensor has no axis 0.
+            assert expected is None or "complex" in error.cause or "for 0 dimensions" in error.cause, f"trial {trial}"
             continue
         sizes = [x.real.itemsize for x in (*found, *arguments) if isinstance(x, np.ndarray) and x.dtype.kind in "fc"]
         for pair in zip(found, expected, strict=True) if expected else ():
