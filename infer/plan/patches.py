@@ -51,15 +51,16 @@ def _is_framed(node: Node, stored: set[Node]) -> bool:
     source = base.value
     while source.op == "reindex":
         source = source.inputs[0]
-    waiting, seen = [part.value], set[Node]()
+    waiting, seen = [(part.value, True)], set[Node]()
     place = tuple((-1, 0, 0) if n == 1 else (axis, part.starts[axis], 1) for axis, n in enumerate(node.shape))
     while waiting and len(seen) < 4 * _DEPTH:
-        x = waiting.pop()
+        x, is_aligned = waiting.pop()
         # What is read just where it is written can be updated in place.
-        is_in_place = x.op == "reindex" and x.inputs[0] is base.value and x.attributes["index"] == place
+        is_in_place = is_aligned and x.op == "reindex" and x.inputs[0] is base.value and x.attributes["index"] == place
         if x not in seen and not is_in_place:
             seen.add(x)
-            waiting += x.inputs if x.op in ("map", "reindex", "assemble") and x not in stored else ()
+            inputs = x.inputs if x.op in ("map", "reindex", "assemble") and x not in stored else ()
+            waiting += [(y, is_aligned and x.op == "map") for y in inputs]
     return source.op == "constant" or source in seen
 
 
