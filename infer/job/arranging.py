@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints, broadcast_shapes
+from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.job import calls, shapes
 from nkern.infer.job.arithmetic import as_value, takes, where
@@ -80,6 +80,7 @@ def pad(x: Value, constant: Any, widths: Any, mode: str) -> Value:
         before, after = as_ints(pair, "a width")
         if min(before, after) < 0:
             raise ArgumentError(f"a width cannot be negative, as in {pair}.", "Take a slice instead.")
+        as_shape((*x.shape[:axis], before + x.shape[axis] + after, *x.shape[axis + 1 :]))
         sides = [
             broadcast_to(values[axis, side], (*x.shape[:axis], width, *x.shape[axis + 1 :]))
             if mode == "constant" or not width

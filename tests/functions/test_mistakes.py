@@ -21,6 +21,7 @@ MISTAKES = [
     (lambda x: x.sum(out=x), TypeError, "out="),
     (lambda x: x.cumsum(out=x), TypeError, "out="),
     (lambda x: nk.concat(x[0, 0]), TypeError, "sequence of tensors"),
+    (lambda x: nk.pad(x, 2**40, "wrap"), ValueError, "too large"),
     (lambda x: nk.hstack([]), ValueError, "nothing to join"),
     (lambda x: nk.sum([x, x[0]]), ValueError, "different shapes"),
     (lambda x: nk.split(x, 3), ValueError, "array_split"),
