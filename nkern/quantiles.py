@@ -10,6 +10,7 @@ from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, located
 from nkern.infer.job import keys, statistics
 from nkern.infer.job.arithmetic import is_scalar
+from nkern.infer.job.graph import Value
 from nkern.runtime.dispatch import as_operand, call, is_tracing
 from nkern.runtime.tensor import Tensor
 
@@ -98,14 +99,24 @@ def nanargmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> 
     return call("nanargmin", statistics.nan_position, (x,), "min", axis, keepdims)
 
 
-def _needed(ids: Any, name: str) -> int:
-    """Return one more than the largest id."""
+def _largest(ids: Value) -> Value:
+    """Read as unsigned, a negative id is the largest."""
+    return ids.astype(dtypes.uint64).max()
+
+
+def _needed(ids: Any, name: str) -> tuple[int, bool]:
+    """Return one more than the largest id, and whether they are known to be in range, which saves a pass."""
     if isinstance(ids, Tensor) and is_tracing():
         raise keys.shape_from_data(f"leaving out {name}=")
     ids = as_operand(ids)
     if not ids.size or dtypes.is_inexact(ids.dtype):
-        return 0 if not ids.size else 1
-    return max(int(ids.max() if isinstance(ids, np.ndarray) else plain.max(ids)) + 1, 1)
+        return min(ids.size, 1), False
+    largest = int(ids.astype(np.uint64).max() if isinstance(ids, np.ndarray) else call("max", _largest, (ids,)))
+    return (
+        (largest + 1, True)
+        if largest < 2**63
+        else (max(int(ids.max() if isinstance(ids, np.ndarray) else plain.max(ids)) + 1, 1), False)
+    )
 
 
 @located
@@ -113,12 +124,12 @@ def bincount(x: Any, /, weights: Any = None, minlength: int = 0, *, length: int 
     """Return how often each integer from 0 up occurs, or the sum of its weights. `jit` needs the result's `length`."""
     if as_int(minlength, "minlength") < 0:
         raise ArgumentError(f"minlength is {minlength}.", "Pass a count that is not negative.")
-    length = max(_needed(x, "length") if length is None else as_int(length, "length"), minlength)
-    return call("bincount", statistics.bincount, (x, weights), length)
+    length, is_in_range = _needed(x, "length") if length is None else (as_int(length, "length"), False)
+    return call("bincount", statistics.bincount, (x, weights), max(length, minlength), is_in_range)
 
 
 @located
 def segment_sum(data: Any, /, segment_ids: Any, num_segments: int | None = None) -> Tensor:
     """Return the sum of the slices of `data` that have each id, in any order. `jit` needs `num_segments`."""
-    count = _needed(segment_ids, "num_segments") if num_segments is None else num_segments
-    return call("segment_sum", statistics.segment_sum, (data, segment_ids), count)
+    count, is_in_range = _needed(segment_ids, "num_segments") if num_segments is None else (num_segments, False)
+    return call("segment_sum", statistics.segment_sum, (data, segment_ids), count, is_in_range)

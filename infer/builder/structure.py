@@ -38,6 +38,8 @@ def to_json(job: "Job") -> str:
             return {"symbol": symbols.setdefault(x, len(symbols)), "text": repr(x)}
         if isinstance(x, np.dtype):
             return {"dtype": x.name}
+        if isinstance(x, complex):
+            return {"complex": encoded((x.real, x.imag))}
         if isinstance(x, tuple):
             return list(map(encoded, x))
         return {"float": repr(x)} if isinstance(x, float) and not math.isfinite(x) else x
@@ -83,6 +85,8 @@ def from_json(cls: type["Job"], text: str | bytes, name: str | None) -> "Job":
         def decoded(x: Any) -> Any:
             if isinstance(x, dict) and "symbol" in x:
                 return symbols[_among(x["symbol"], range(len(symbols)), "a symbol's number")]
+            if isinstance(x, dict) and "complex" in x:
+                return complex(*decoded(x["complex"]))
             if isinstance(x, dict):
                 return dtypes.as_dtype(x["dtype"]) if "dtype" in x else float(x["float"])
             return tuple(map(decoded, x)) if isinstance(x, list) else x

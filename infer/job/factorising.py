@@ -1,6 +1,6 @@
 """LAPACK's routines on stacks of matrices, without gradients. A tall matrix is factorised where its rows lie."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkern.infer import dtypes
@@ -12,6 +12,7 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.shapes import along, concat
 from nkern.infer.sbp import S
 
+_FAN_IN = 8
 _FAILURES = {
     "cholesky": "a matrix is not positive definite.",
     "solve": "a matrix is singular.",
@@ -52,14 +53,31 @@ def qr(a: Value, mode: str) -> list[Value]:
         spec = spec.moved(sbp=[S(rows) if entry.axis == rows + 1 else entry for entry in spec.sbp])
     a = calls.boxed(a, spec)
     top, rest = along(a, rows, 0, n), along(a, rows, n, None)
-    triangles = calls.with_pieces(rest.spec, rows, [n] * len(calls.pieces(spec, rows)))
-    *bases, found = calls.call_each("triangle", [rest], [rest.spec], [rest.spec, triangles][mode == "r" :])
-    stacked = concat([calls.boxed(x, calls.whole_along(x.spec, rows)) for x in (top, found)], rows)
-    *small, r = qr(stacked, mode)
-    if not bases:
+    triangles, expanded = _condensed(rest, mode != "r")
+    *small, r = qr(concat([calls.boxed(top, calls.whole_along(top.spec, rows)), triangles], rows), mode)
+    if not small:
         return [r]
-    lower = _each_product(bases[0], calls.boxed(along(small[0], rows, n, None), triangles))
-    return [calls.boxed(concat([along(small[0], rows, 0, n), lower], rows), spec), r]
+    parts = [along(small[0], rows, 0, n), expanded(along(small[0], rows, n, None))]
+    return [calls.boxed(concat(parts, rows), spec), r]
+
+
+def _condensed(a: Value, has_bases: bool) -> tuple[Value, Callable[[Value], Value]]:
+    """Return a few rows that every rank holds, and what multiplies by the orthonormal Q that takes them to `a`.
+
+    Many ranks' triangles meet in a tree, so that no rank holds more than `_FAN_IN` of them.
+    """
+    rows = a.ndim - 2
+    heights = [min(extent, a.shape[-1]) for extent in calls.pieces(a.spec, rows)]
+    spec, busy = calls.with_pieces(a.spec, rows, heights), [at for at, height in enumerate(heights) if height]
+    *bases, found = calls.call_each("triangle", [a], [a.spec], [a.spec, spec][not has_bases :])
+    inner: Callable[[Value], Value] | None = None
+    if len(busy) <= _FAN_IN:
+        few = calls.boxed(found, calls.whole_along(spec, rows))
+    else:
+        teams = {busy[at]: sum(heights[x] for x in busy[at : at + _FAN_IN]) for at in range(0, len(busy), _FAN_IN)}
+        grouped = calls.with_pieces(spec, rows, [teams.get(at, 0) for at in range(len(heights))])
+        few, inner = _condensed(calls.boxed(found, grouped), has_bases)
+    return few, lambda y: _each_product(bases[0], calls.boxed(inner(y) if inner else y, spec))
 
 
 def _each_product(a: Value, b: Value) -> Value:

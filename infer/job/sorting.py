@@ -8,15 +8,19 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
-from nkern.infer.job import calls, gradients
+from nkern.infer.job import calls, gradients, indexing
 from nkern.infer.job.arithmetic import as_value, astype, takes, type_of, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, take
-from nkern.infer.job.shapes import reshape
+from nkern.infer.job.reductions import reduce
+from nkern.infer.job.shapes import along, expand_dims, reshape
 from nkern.infer.ops.factors import numbered
+from nkern.infer.sbp import B
 
 # With this many lines for each rank, splitting the lines instead is balanced, and takes one exchange.
 _LINES = 8
+# Comparing an element with so many others is quicker than a search.
+_COMPARED = 512
 
 
 def sort(x: Value, axis: int, descending: bool) -> Value:
@@ -56,6 +60,10 @@ def top_k(x: Value, k: int, axis: int, mode: str) -> tuple[Value, Value]:
     wide, options = widen(x), dict[str, Any](axis=axis, descending=mode == "largest")
     spec, found = calls.settled(wide), None
     if calls.is_split(spec, axis):
+        if 2 * k * len(calls.pieces(spec, axis)) > x.shape[axis] and x.nbytes >= indexing.ROUTED:
+            # The candidates would be most of the tensor.
+            order = along(argsort(x, axis, mode == "largest"), axis, 0, k)
+            return elements_at(x, order, axis), order
         few = calls.with_pieces(spec, axis, [min(extent, k) for extent in calls.pieces(spec, axis)])
         candidates = calls.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
         wide, found = (calls.boxed(y, calls.whole_along(y.spec, axis)) for y in candidates)
@@ -85,6 +93,10 @@ def isin(x: Value, among: Value, invert: bool) -> Value:
     """Return where an element of `x` equals one of `among`."""
     if not among.size:
         return x.graph.full(replace(calls.settled(x), dtype=dtypes.bool_), bool(invert))
+    if among.size <= _COMPARED:
+        among = calls.boxed(among, among.spec.moved(sbp=B))
+        found = reduce(expand_dims(x, -1) == reshape(among, -1), "max", -1, False)
+        return ~found if invert else found
     line = sort(reshape(among, -1), 0, False)
     counts = searchsorted(line, x, None, "right") - searchsorted(line, x, None, "left")
     found = (counts > 0) & (x == x)

@@ -23,7 +23,7 @@ def count_nonzero(x: Value, axis: Axes, keepdims: bool) -> Value:
     return reductions.accumulate(astype(x, dtypes.bool_), "sum", axis, None, keepdims)
 
 
-def segment_sum(data: Value, ids: Value, count: int) -> Value:
+def segment_sum(data: Value, ids: Value, count: int, is_in_range: bool = False) -> Value:
     """Return the sum of the slices that have each id."""
     if ids.shape != data.shape[: ids.ndim]:
         fix = "Give one id for each slice along the data's leading axes."
@@ -31,20 +31,21 @@ def segment_sum(data: Value, ids: Value, count: int) -> Value:
     if (count := as_int(count, "num_segments")) < 0:
         raise ArgumentError(f"there cannot be {count} segments.")
     values = reshape(astype(data, accumulator(data.dtype)), (ids.size, *data.shape[ids.ndim :]))
-    return added_at(values, reshape(positions(ids, count, wrap=False), -1), count)
+    index = astype(ids, dtypes.int64) if is_in_range else positions(ids, count, wrap=False)
+    return added_at(values, reshape(index, -1), count)
 
 
 @takes(none=(1,))
-def bincount(x: Value, weights: Value | None, length: int) -> Value:
+def bincount(x: Value, weights: Value | None, length: int, is_in_range: bool = False) -> Value:
     """Return how often each integer occurs, or the sum of its weights."""
     if x.ndim != 1 or (weights is not None and weights.shape != x.shape):
         raise ShapeError("it takes a vector, and perhaps a weight for each element.")
     x = astype(x, dtypes.int64) if x.dtype == dtypes.bool_ else x
-    if dtypes.kind(x.dtype) == "i":
+    if dtypes.kind(x.dtype) == "i" and not is_in_range:
         x = BINARY["maximum"](checked(x, x >= 0, "negative", "it counts from 0 up, and so not {}."), 0)
     if weights is None:
-        return segment_sum(broadcast_to(as_value(1, dtypes.int64, x), x.shape), x, length)
-    return segment_sum(astype(weights, dtypes.promote(weights.dtype, dtypes.float64)), x, length)
+        return segment_sum(broadcast_to(as_value(1, dtypes.int64, x), x.shape), x, length, is_in_range)
+    return segment_sum(astype(weights, dtypes.promote(weights.dtype, dtypes.float64)), x, length, is_in_range)
 
 
 def _present(x: Value, axis: Axes, keepdims: bool = True) -> Value:

@@ -89,7 +89,9 @@ def _lower_call_each(config: OpConfig, site: Site) -> Node:
 
 def _lower_each(config: OpConfig, site: Site) -> Node:
     graph, action, shape, (x, *others) = site.graph, config["action"], site.shard.shape, site.inputs
-    if action == "matmul" and x.shape[-1] == others[0].shape[-2] > 0:
+    if action == "matmul" and x.shape[-1] >= (depth := others[0].shape[-2]) >= (x.size > 0):
+        # The left operand has columns to spare where the right has fewer rows.
+        x = graph.window(x, (0,) * len(shape), (*x.shape[:-1], depth))
         result = graph.add("matmul", [x, *others], (*x.shape[:-1], others[0].shape[-1]), site.dtype)
     elif action == "reverse":
         index = [(a, n - 1, -1) if a == config["axis"] else (a, 0, 1) for a, n in enumerate(x.shape)]

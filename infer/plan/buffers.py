@@ -82,7 +82,7 @@ def allocate(steps: Sequence[Step], device: str) -> int:
     for buffer, index in {view.buffer: index for index, step in enumerate(steps) for view in step.views}.items():
         dying[index].append(buffer)
     placed: set[Buffer] = set()
-    holes = [(0, 2**62)]
+    holes = [(0, 2**127)]
     size = 0
     for index, step in enumerate(steps):
         for buffer in (view.buffer for view in step.views):

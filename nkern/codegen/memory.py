@@ -62,7 +62,7 @@ class _Pool:
         self.shrink(IDLE_WHILE_GROWING)
         try:
             raw = np.empty(nbytes + ALIGNMENT, np.uint8)
-        except MemoryError:
+        except (MemoryError, ValueError):
             self.shrink(0)
             fix = "Split the tensor over more ranks with sbp=nk.S(axis)."
             raise OutOfMemoryError(f"this rank could not allocate {nbytes / 2**30:.1f} GiB.", fix) from None

@@ -187,19 +187,16 @@ def _lapack(place: Place, *operands: Any, function: str, **options: Any) -> Sequ
 
 
 def _triangle(place: Place, block: Any) -> None:
-    """Give Q and R of some rows, padded with zeros if they are fewer than the columns."""
+    """Give Q and R of some rows. If they are fewer than the columns, so are Q's columns that are filled."""
     *bases, triangle = place.out
-    count = min(block.shape[-2:])
-    for out in place.out if count < block.shape[-1] else ():
-        out[...] = 0
-    if count and bases:
-        bases[0][..., :count], triangle[..., :count, :] = place.xp.linalg.qr(block)
-    elif count:
-        triangle[..., :count, :] = place.xp.linalg.qr(block, "r")
+    if bases:
+        bases[0][..., : triangle.shape[-2]], triangle[...] = place.xp.linalg.qr(block)
+    else:
+        triangle[...] = place.xp.linalg.qr(block, "r")
 
 
 def _matmul(place: Place, a: Any, b: Any) -> list[Any]:
-    return [place.xp.matmul(a, b)]
+    return [place.xp.matmul(a[..., : b.shape[-2]], b)]
 
 
 def _fft(place: Place, x: Any, function: str, **options: Any) -> list[Any] | None:

@@ -11,36 +11,41 @@ from nkern.infer.job import indexing, keys
 from nkern.infer.job.arithmetic import astype
 from nkern.infer.job.graph import Value
 from nkern.infer.job.shapes import reshape
-from nkern.runtime import dispatch
+from nkern.runtime import dispatch, world
 from nkern.runtime.tensor import Tensor
 
 
 def get(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`."""
-    template, arrays, mask = _taken_apart(key)
+    template, arrays, mask = _taken_apart(x, key)
     found = None if mask is None else _counted(x, mask, template)
     return dispatch.call("index", keys.get, (x, *arrays), template, found)
 
 
 def assign(x: Tensor, key: Any, value: Any) -> None:
     """Carry out `x[key] = value`. One number needs no counts."""
-    template, arrays, mask = _taken_apart(key)
+    template, arrays, mask = _taken_apart(x, key)
     value = dispatch.as_operand(value) if isinstance(value, list | tuple) and mask is not None else value
-    is_counted = mask is not None and math.prod(getattr(value, "shape", ())) != 1
+    is_counted = mask is not None and x._shard is not None and math.prod(getattr(value, "shape", ())) != 1
     found = _counted(x, mask, template) if is_counted else None
     dispatch.update("assign", keys.assign, (x, value, *arrays), template, found)
 
 
-def _taken_apart(key: Any) -> tuple[keys.Template, list[Any], Any]:
+def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], Any]:
     """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
     template, arrays = keys.separate(key, dispatch.as_operand)
     masks = [x for x in arrays if x.dtype == dtypes.bool_]
-    if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or not dispatch.is_tracing())):
+    # A NumPy mask gives a shape that a trace, or a rank outside the placement, can know without any counts.
+    if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or _all_can_count(tensor))):
         return template, arrays, masks[0] if masks else None
     spread = [
         [x] if x.dtype != dtypes.bool_ else np.nonzero(x) if isinstance(x, np.ndarray) else nonzero(x) for x in arrays
     ]
     return template, [x for each in spread for x in each], None
+
+
+def _all_can_count(x: Tensor) -> bool:
+    return not dispatch.is_tracing() and x.placement.size == world.world_size()
 
 
 def _counted(x: Tensor, mask: Any, template: keys.Template) -> tuple[int, ...] | None:

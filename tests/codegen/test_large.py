@@ -111,3 +111,8 @@ def test_packed_keys_sort_stably(dtype, rng):
         np.testing.assert_array_equal(
             ordering.first(np, x.T, 9, 0, descending), ordering.order(np, x.T, 0, descending)[:9]
         )
+
+
+def test_more_than_any_memory_is_refused():
+    with pytest.raises(nk.OutOfMemoryError):
+        nk.zeros(2**59, nk.complex128)
