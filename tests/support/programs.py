@@ -59,7 +59,9 @@ def but(shape, axis, extent):
 
 def arithmetic(rng, x, fresh):
     like, factor = beside(rng, x.shape), pick(rng, [2, -1, 3, 0])
-    name = pick(rng, ["add", "subtract", "multiply", *["maximum", "minimum"] * np.isrealobj(x)])
+    name = pick(
+        rng, ["add", "subtract", "multiply", *["maximum", "minimum"] * (np.isrealobj(x) and np.isrealobj(fresh(())))]
+    )
     dtype, complex_dtype = pick(rng, [np.float32, np.float64, np.int64]), np.result_type(x.dtype, np.complex64)
     return [
         (lambda xp, x, y: getattr(xp, name)(x, y), lambda: [fresh(like)]),
@@ -143,7 +145,7 @@ def moves(rng, x, fresh):
         lambda xp, x: xp.pad(x, widths, mode=mode),
         lambda xp, x: xp.repeat(x, abs(k) + 1, axis=axis if shift else None),
         lambda xp, x: xp.tile(x, counts),
-        lambda xp, x: xp.diff(x, n=abs(k), axis=axis),
+        lambda xp, x: xp.diff(x, n=abs(k), axis=axis) if x.ndim else x,
         lambda xp, x: x.to(sbp=entries[: x.placement.ndim]) if xp is nk else x,
     ]
     steps += [
