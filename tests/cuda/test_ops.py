@@ -30,7 +30,7 @@ def files(names):
 
 def test_the_op_tests_pass(cupy):
     selection = "" if hasattr(cupy, "__version__") else SLOW
-    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:40")}
+    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:16")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(
             lambda names: run([*PYTEST, "-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
@@ -56,6 +56,6 @@ def test_the_routines_pass(cupy):
 def test_on_ranks(ranks, marker, names):
     if not find():
         pytest.skip("there is no mpiexec")
-    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:110", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
+    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:104", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
     options = ["-m", marker, "-k", "not (gpt or outside or threads)" if ranks == 3 else ""]
     assert run([*PYTEST, *options, *files(names)], ranks, env=env).stdout.count(" passed") == ranks

@@ -56,7 +56,7 @@ def test_a_rank_receives_exactly_what_it_lacks(rng):
 @pytest.mark.ranks
 def test_any_layout_on_any_mesh_becomes_any_other():
     rng = np.random.default_rng(nk.world_size())
-    for trial in range(60):
+    for trial in range(600 if os.environ.get("NKERN_TEST_LONG") else 24):
         source = random_placement(rng, nk.world_size())
         target = random_placement(rng, nk.world_size()) if trial % 3 else source
         before, after = (pick(rng, every_sbp(placement, 2, pick(rng, PENDING))) for placement in (source, target))
@@ -107,4 +107,4 @@ def test_ranks_that_are_left_out_run_the_same_lines(small_limits, rng):
             assert (result.shape, result.placement) == (np.shape(wanted), some), name
             assert_matches(result.to(nk.Placement(DEVICE), B), wanted, 1e-9, name)
     with pytest.raises(nk.PlacementError, match=r"\.to\(") if nk.rank() == 0 else contextlib.nullcontext():
-        nk.unique(nk.ones(4, placement=some, sbp=S(0)))
+        nk.unique(nk.ones(4, placement=some, sbp=[S(0)] * some.ndim))

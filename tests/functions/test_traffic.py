@@ -83,7 +83,7 @@ def test_a_stencil_step_holds_three_shards_at_most(mesh, sbp):
         return wide[2:, 1:-1] + wide[:-2, 1:-1] + wide[1:-1, 2:] + wide[1:-1, :-2] - 4 * u
 
     spec = TensorSpec.create((4096, 4096), nk.float64, described(*mesh), sbp)
-    for step, rank in [(stencil, 0), (stencil, 2), (periodic, 1), (padded, 2)]:
+    for step, rank in [(stencil, 0), (stencil, 3), (periodic, 1), (padded, 2)]:
         plan, (result,) = planned(lambda u, step=step: [step(u)], [spec], rank)
         assert result.sbp == spec.sbp and plan.peak_memory <= 3 * 8 * spec.size // 4
         assert sum(step.nbytes for step in plan.collectives) <= 6 * 8 * 4098, step
