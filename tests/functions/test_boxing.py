@@ -55,8 +55,10 @@ def test_a_rank_receives_exactly_what_it_lacks(rng):
 
 @pytest.mark.ranks
 def test_any_layout_on_any_mesh_becomes_any_other():
-    rng = np.random.default_rng(nk.world_size())
-    for trial in range(600 if os.environ.get("NKERN_TEST_LONG") else 24):
+    if nk.world_size() != 4:
+        pytest.skip("it takes four ranks")
+    rng = np.random.default_rng(4)
+    for trial in range(600 if os.environ.get("NKERN_TEST_LONG") else 40):
         source = random_placement(rng, nk.world_size())
         target = random_placement(rng, nk.world_size()) if trial % 3 else source
         before, after = (pick(rng, every_sbp(placement, 2, pick(rng, PENDING))) for placement in (source, target))

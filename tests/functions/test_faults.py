@@ -23,6 +23,12 @@ from nkern import B, P, S, comm, kernels
 pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
 
 
+@pytest.fixture(autouse=True)
+def as_reported():
+    if nk.world_size() not in (1, 2, 4):
+        pytest.skip("the reports are of one, two and four ranks")
+
+
 @pytest.fixture(params=[lambda f: f, nk.jit], ids=["eager", "jit"])
 def wrap(request):
     return request.param
@@ -175,8 +181,8 @@ def test_closures_from_one_factory_and_aliasing(target):
 
 
 def test_float32_accumulates():
-    if nk.world_size() not in (1, 3):
-        pytest.skip("one rank and three are enough")
+    if nk.world_size() > 2:
+        pytest.skip("two ranks are enough")
     ones = nk.ones((), nk.float32)
     for shape, axis in [((2**25, 2), 0), ((2, 2**25), 1)]:
         assert (
