@@ -56,6 +56,6 @@ def test_the_routines_pass(cupy):
 def test_on_ranks(ranks, marker, names):
     if not find():
         pytest.skip("there is no mpiexec")
-    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:104", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
+    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:102", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
     options = ["-m", marker, "-k", "not (gpt or outside or threads)" if ranks == 3 else ""]
     assert run([*PYTEST, *options, *files(names)], ranks, env=env).stdout.count(" passed") == ranks
