@@ -38,9 +38,20 @@ def call(
         "options": tuple(options.items()),
     }
     return [
-        inputs[0].graph.add("call", inputs, **attributes, failure=failure, updates=updates, output=output)
+        split_alike(
+            inputs[0].graph.add("call", inputs, **attributes, failure=failure, updates=updates, output=output),
+            inputs[0],
+        )
         for output in range(len(results))
     ]
+
+
+def split_alike(result: Value, x: Value) -> Value:
+    """On one rank a split costs nothing, so a result keeps its operand's, as it would on several."""
+    axes = [entry.axis for entry in x.sbp if entry.axis is not None]
+    if x.placement.size > 1 or result.ndim != x.ndim or not axes or any(result.shape[a] != x.shape[a] for a in axes):
+        return result
+    return x.graph.box(result, result.spec.moved(sbp=x.spec.resolved().sbp))
 
 
 def call_each(

@@ -167,6 +167,8 @@ def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> 
 
 def _beside(x: Value, chosen: Value, axis: int) -> TensorSpec:
     """Return the layout in which `x` meets a vector that lies along one of its axes."""
+    # It must be the same every time, whatever a pending value has been reduced to since.
+    x, chosen = (y.graph.box(y, y.spec.resolved()) for y in (x, chosen))
     return where(lying_along(chosen, axis, x.ndim), x, x).spec.resolved()
 
 

@@ -60,9 +60,9 @@ class _Selection:
         moved = moveaxis(reshape(x, self.shape), self.axes, range(self.place, self.place + len(self.axes)))
         return reshape(moved, (*self.around[0], math.prod(self.extents), *self.around[1]))
 
-    def unmerged(self, x: Value) -> Value:
-        apart = reshape(x, (*self.around[0], *self.extents, *self.around[1]))
-        return moveaxis(apart, range(self.place, self.place + len(self.axes)), self.axes)
+    def in_place(self, x: Value) -> Value:
+        """Move the arrays' axes back from `place`."""
+        return moveaxis(x, range(self.place, self.place + len(self.axes)), self.axes)
 
 
 def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Template, list[Any]]:
@@ -124,33 +124,40 @@ def assign(x: Value, operand: Operand, *arguments: Any) -> Value:
     """Return what `x` becomes under `x[key] = operand`. The other arguments are as for `get`."""
     *arrays, template, found = arguments
     value, selection = as_value(operand, x.dtype, x), _select(x, template)
+    before, after = selection.around
+    given = ((1,) * (len(after) + 1) + value.shape)[-len(after) - 1]
     if not arrays:
         part = _fitted(value, selection.shape)
+    elif arrays[0].dtype == dtypes.bool_ and given == 1:
+        # Every chosen slice gets the same, so the mask's axes need not be merged, which could move them.
+        (mask,), ones = arrays, (1,) * len(selection.axes)
+        value = reshape(_fitted(value, (*before, 1, *after)), before + ones + after)
+        mask = reshape(mask, (1,) * len(before) + mask.shape + (1,) * len(after))
+        old = reshape(_read(x, selection.window), selection.shape)
+        part = where(selection.in_place(mask), selection.in_place(value), old)
     else:
-        (before, after), old = selection.around, selection.merged(_read(x, selection.window))
+        old = selection.merged(_read(x, selection.window))
         if arrays[0].dtype == dtypes.bool_:
+            count = given if found is None else sum(found)
+            value = _fitted(value, (*before, count, *after))
             new = _masked(old, reshape(arrays[0], -1), value, selection.place, found)
         else:
             index = _flat(arrays, selection)
             value = reshape(_fitted(value, before + index.shape + after), (*before, index.size, *after))
             new = indexing.put(old, reshape(index, -1), value, selection.place)
-        part = selection.unmerged(new)
-        if _is_whole(x, selection.window):
-            return laid_out_as(reshape(part, x.shape), x)
+        part = selection.in_place(reshape(new, before + selection.extents + after))
+    if arrays and _is_whole(x, selection.window):
+        return laid_out_as(reshape(part, x.shape), x)
     return laid_out_as(_written(x, reshape(part, [entry[2] for entry in selection.window]), selection.window), x)
 
 
 def _masked(old: Value, mask: Value, value: Value, axis: int, found: Sequence[int] | None) -> Value:
-    given = ((1,) * old.ndim + value.shape)[axis - old.ndim]
-    count = given if given == 1 or found is None else sum(found)
-    value = _fitted(value, (*old.shape[:axis], count, *old.shape[axis + 1 :]))
-    if count != 1 and found is not None:
+    if found is not None:
         value = indexing.restored(value, old, mask, axis, found)
-    elif count != 1 and mask.size:
-        total, message = mask.sum(), f"the mask selects {{}} slices, but {count} were given."
-        running = scan(astype(mask, dtypes.int64), "sum", 0) + (
-            checked(total, total == count, "count", message) - total
-        )
+    elif mask.size:
+        count, total = value.shape[axis], mask.sum()
+        check = checked(total, total == count, "count", f"the mask selects {{}} slices, but {count} were given.")
+        running = scan(astype(mask, dtypes.int64), "sum", 0) + (check - total)
         value = indexing.slices_at(value, where(running > count, count, running) - (running > 0), axis)
     return where(lying_along(mask, axis, old.ndim), value if mask.size else old, old)
 

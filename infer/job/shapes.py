@@ -81,7 +81,7 @@ def flip(x: Value, axis: int) -> Value:
     spec = calls.settled(x)
     if not calls.is_split(spec, axis):
         window = tuple((n - 1, -1, n, None) if a == axis and n else (0, 1, n, None) for a, n in enumerate(x.shape))
-        return x.graph.add("slice", [x], window=window)
+        return calls.split_alike(x.graph.add("slice", [x], window=window), x)
     mirrored = calls.with_pieces(spec, axis, calls.pieces(spec, axis)[::-1])
     mirrored = replace(mirrored, placement=spec.placement._reversed(spec.splitters(axis)))
     result = calls.boxed(calls.each("reverse", [x], [spec], mirrored, axis), spec)

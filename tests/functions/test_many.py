@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import DEVICE, assert_matches, scattered
+from layouts import DEVICE, assert_matches, placements, scattered
 
 import nkern as nk
 from nkern.infer.job import factorising
@@ -39,3 +39,23 @@ def test_a_mask_needs_nothing_of_ranks_outside_the_placement():
     x = nk.arange(4.0, placement=nk.Placement(DEVICE, [nk.world_size() - 1]), sbp=nk.S(0))
     x[x > 1] = np.array([7.0, 8.0])
     assert x[np.array([True, False, True, True])].to(nk.Placement(DEVICE)).tolist() == [0, 7, 8]
+
+
+def test_assigning_one_number_by_a_mask_sends_nothing():
+    def clear(x):
+        x[x > 0] = 0
+
+    mesh = nk.Placement("cpu", [[0, 1], [2, 3]])
+    assert not nk.jit(clear).explain(nk.infer.TensorSpec.create((64, 64), float, mesh, (nk.S(0), nk.S(1)))).collectives
+
+
+def test_the_gradient_through_a_pending_mask(rng):
+    a, mask, mesh = rng.normal(size=(7, 6)), rng.random(7) < 0.5, placements()[-1]
+    x, chosen = scattered(a, mesh, (nk.B, nk.S(1)), rng), scattered(mask, mesh, (nk.P, nk.S(0)), rng)
+    assert_matches(nk.grad(lambda x: x[chosen].sum())(x), mask[:, None] * np.ones(6))
+
+
+def test_a_split_is_kept_on_any_number_of_ranks(rng):
+    x = nk.asarray(rng.normal(size=(40, 3)), sbp=nk.S(0))
+    kept = [nk.sort(x, 0), nk.argsort(x, 0), x.cumsum(0), nk.flip(x), nk.roll(x, 1, 0), nk.linalg.svd(x, False).U]
+    assert {y.sbp for y in kept} == {(nk.S(0),)}
