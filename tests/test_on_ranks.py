@@ -1,14 +1,22 @@
 """Runs every test that is marked `ranks` again on real MPI ranks."""
 
+import os
+
 import pytest
 from launch import ROOT, run
 
+# Three ranks give uneven and empty shards, and four a mesh. The other counts run what depends most on the count.
+SELECTIONS = {
+    2: "not compiled and (test_faults or test_random_ or test_tensors or test_npy or test_checkpoints)",
+    3: "",
+    4: "not (compiled or test_standard or test_mistakes)",
+    5: "not compiled and (test_random_ or test_tensors or test_many or test_boxing)",
+}
 
-# The compiled target's part of the tests is slow, and takes uneven and empty shards on 3 ranks as well as on more.
-@pytest.mark.parametrize(
-    "ranks, selection", [(2, "not compiled"), (3, ""), (4, "not compiled"), (5, "not (compiled or second_derivatives)")]
-)
-def test_marked_tests_pass(ranks, selection):
+
+@pytest.mark.parametrize("ranks", SELECTIONS)
+def test_marked_tests_pass(ranks):
+    selection = "" if os.environ.get("NKERN_TEST_LONG") else SELECTIONS[ranks]
     options = ["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark", "-m", "ranks", "-k", selection]
-    result = run(["-m", "pytest", *options, ROOT / "tests"], ranks, env={"NKERN_TIMEOUT": 300}, timeout=900)
+    result = run(["-m", "pytest", *options, ROOT / "tests"], ranks, env={"NKERN_TIMEOUT": 300}, timeout=3600)
     assert result.stdout.count(" passed") == ranks

@@ -123,7 +123,7 @@ def _searchsorted(place: Place, line: Any, wanted: Any, side: str) -> list[Any]:
 def _put(place: Place, index: Any, values: Any, axis: int) -> None:
     xp, (out,) = place.xp, place.out
     index = index - place.offsets[axis] if place.offsets[axis] else index
-    if index.size and (index.min() < 0 or index.max() >= out.shape[axis]):
+    if index.size and (xp is not np or index.view(np.uint64).max() >= out.shape[axis]):
         kept = xp.flatnonzero((index >= 0) & (index < out.shape[axis]))
         index, values = index[kept], values[_at(axis, kept)]
     if xp is not np and index.size > 1:

@@ -84,7 +84,6 @@ def test_ops_match_numpy(dtype, target):
 
 
 @pytest.mark.cpu
-@pytest.mark.xfail(reason="a half type takes float32's step, which then rounds away")
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_halves_have_their_own_neighbours(name):
     every = np.arange(2**16, dtype=np.uint16).view(getattr(nk, name))

@@ -178,6 +178,9 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
     claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
     is_thin = height <= (_DOT_ROWS if code.b.order == tiles.BY_COLUMNS else tiles.THIN_ROWS)
+    # A small product is not worth other code.
+    if height >= _PRODUCT_ROWS and 2 * width <= tiles.tile_width(target, code.dtype):
+        code = replace(code, is_narrow=True)
     launches = (_thin if is_thin else _blocked)(code, views, target, min(claims, threads))
     return [
         _grained(launch, claims if index == 0 else _claims(views[-1].size, threads))

@@ -52,6 +52,7 @@ class MatmulKernel:
     a: Operand
     b: Operand
     epilogue: RowKernel
+    is_narrow: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -107,7 +108,9 @@ class _Writer:
                     rows = (bottom - row).at_most(height)
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
                     sums = (scratch + at.sums + (row - self.first_row) * row_pitch, at.sums_pitch)
-                    tiles.strip_multiplier(e, self.kernel.dtype)(*strip, *panels, depth, self.columns, *sums, k)
+                    tiles.strip_multiplier(e, self.kernel.dtype, is_narrow=self.kernel.is_narrow)(
+                        *strip, *panels, depth, self.columns, *sums, k
+                    )
                     with e.when((k + depth).equals(at.depth)):
                         self.finish(row, row + rows, *sums)
 

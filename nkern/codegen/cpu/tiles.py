@@ -148,14 +148,16 @@ def _transposed(vectors: list[Vec]) -> list[Vec]:
     return vectors
 
 
-def strip_multiplier(emitter: Emitter, dtype: DType, transposes: bool = False) -> Callable[..., None]:
+def strip_multiplier(
+    emitter: Emitter, dtype: DType, transposes: bool = False, is_narrow: bool = False
+) -> Callable[..., None]:
     """Return `multiply(a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds)`.
 
     It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero. If it
-    `transposes`, the strip is some columns of `a`.
+    `transposes`, the strip is some columns of `a`. If it `is_narrow`, the columns fill at most half of one panel.
     """
     blocks = emitter.target.blocks
-    lanes, size = emitter.lanes(dtype), dtype.itemsize
+    lanes, size, vectors = emitter.lanes(dtype), dtype.itemsize, blocks.vectors // (1 + is_narrow)
 
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
@@ -165,7 +167,7 @@ def strip_multiplier(emitter: Emitter, dtype: DType, transposes: bool = False) -
         width = lanes * blocks.vectors
         with e.range(0, columns, width) as column:
             panel = panels + (column >> width.bit_length() - 1) * panel_pitch
-            tile = [(row, vector) for row in range(blocks.rows) for vector in range(blocks.vectors)]
+            tile = [(row, vector) for row in range(blocks.rows) for vector in range(vectors)]
             sums = {key: Variable(e.constant(0, dtype, lanes)) for key in tile}
             places = {(row, vector): c + row * c_pitch + (column + vector * lanes) * size for row, vector in tile}
             for (_, vector), place in places.items():
@@ -173,10 +175,10 @@ def strip_multiplier(emitter: Emitter, dtype: DType, transposes: bool = False) -
                     place.prefetch()
 
             def step(k: Vec) -> None:
-                b = [(panel + (k * width + v * lanes) * size).load(dtype, lanes) for v in range(blocks.vectors)]
+                b = [(panel + (k * width + v * lanes) * size).load(dtype, lanes) for v in range(vectors)]
                 for row, start in enumerate(a_rows):
                     x = (start + k * along).load(dtype).splat(lanes)
-                    for vector in range(blocks.vectors):
+                    for vector in range(vectors):
                         sums[row, vector].value = x.fma(b[vector], sums[row, vector].value)
 
             # Meeting a panel takes long enough to fetch one row of the next strip.
