@@ -18,8 +18,16 @@ comma := ,
 demo: $(VENV)/has-demo
 	env mpiexec -n 2 python examples/demo.py
 
+# These keep every core busy or depend on timing, so they run alone. The others run two at a time, and fill the cache.
+ALONE := tests/comm tests/test_on_ranks.py tests/cuda/test_ops.py
+
 test: $(VENV)/has-test $(CUDA:%=$(VENV)/has-%)
+ifdef TESTS
 	$(VENV)/bin/pytest $(TESTS)
+else
+	export NKERN_CACHE_DIR=$$(mktemp -d) && trap 'rm -rf "$$NKERN_CACHE_DIR"' EXIT && \
+	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark $(ALONE:%=--ignore %) && $(VENV)/bin/pytest $(ALONE)
+endif
 
 test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)
 	$(VENV)/bin/pytest tests/cuda

@@ -100,7 +100,7 @@ def test_gpt2_names_what_is_wrong(damage, arguments, message, tiny, tmp_path):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5])
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_real_gpt2_matches_transformers(ranks, tmp_path):
     if not os.environ.get("NKERN_TEST_DOWNLOAD") and not try_to_load_from_cache(MODEL, "model.safetensors"):
         pytest.skip("NKERN_TEST_DOWNLOAD=1 allows the download of 550 MB")

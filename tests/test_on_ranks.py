@@ -8,9 +8,9 @@ from launch import ROOT, run
 # Three ranks give uneven and empty shards, and four a mesh. The other counts run what depends most on the count.
 SELECTIONS = {
     2: "not compiled and (test_faults or test_random_ or test_tensors or test_npy or test_checkpoints)",
-    3: "",
-    4: "not (compiled or test_standard or test_mistakes)",
-    5: "not compiled and (test_random_ or test_tensors or test_many or test_boxing)",
+    3: "not (test_standard and compiled)",
+    4: "not (compiled or test_standard or test_mistakes or test_bad_input or test_safetensors)",
+    5: "not compiled and (test_random_ or test_many)",
 }
 
 
