@@ -52,6 +52,16 @@ class Report(TypedDict):
 def report_on(engine: Engine, asker: int, tickets: Sequence[int] = (), groups: Sequence[str] = ()) -> Report:
     """Return this rank's report. The engine's lock must be held."""
     stacks = {thread: list(_stack(frame)) for thread, frame in sys._current_frames().items()}
+    try:
+        return _report(engine, asker, tickets, groups, stacks)
+    finally:
+        # This frame is among them. That cycle would keep every thread's arrays until a garbage collection.
+        stacks.clear()
+
+
+def _report(
+    engine: Engine, asker: int, tickets: Sequence[int], groups: Sequence[str], stacks: dict[int, list[FrameType]]
+) -> Report:
     blocked = [instance for instance, _ in list(engine.blocked.values())]
     others = (instance for instance in reversed(engine.live.values()) if instance not in blocked)
     waits = [f"is waiting in {instance.located}" for instance in blocked]

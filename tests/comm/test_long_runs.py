@@ -49,6 +49,25 @@ def test_results_are_freed_without_the_garbage_collector(env):
     script(source, 2, env=env)
 
 
+def test_a_report_to_the_watchdog_keeps_no_callers_arrays():
+    source = """
+        import gc, weakref
+        from nkern.comm.reports import report_on
+        from nkern.comm.service import engine
+
+        def caller():
+            x = np.ones(3)
+            with engine().lock:
+                report_on(engine(), 0)
+            return weakref.ref(x)
+
+        nk.comm.world().barrier()
+        gc.disable()
+        assert caller()() is None
+    """
+    script(source)
+
+
 @pytest.mark.skipif(not IS_LONG, reason="it takes 16 GiB of memory: set NKERN_TEST_LONG=1")
 @TRANSPORTS
 def test_arrays_over_2_gib(env):
