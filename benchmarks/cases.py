@@ -71,7 +71,7 @@ def _our_model() -> tuple[Any, Any, Any]:
     sys.path.insert(0, str(EXAMPLES))
     import gpt2
 
-    folder = gpt2.find_model(MODEL)
+    folder = gpt2.hub.find_model(MODEL)
     config = gpt2.read_config(folder)
     return gpt2, config, gpt2.load(folder, config)
 

@@ -27,7 +27,7 @@ with torch.inference_mode():
 
 WEIGHTS = """
 import gpt2, nkern as nk, optree
-folder = gpt2.find_model("openai-community/gpt2")
+folder = gpt2.hub.find_model("openai-community/gpt2")
 weights = optree.tree_leaves(gpt2.load(folder, gpt2.read_config(folder)))
 share = sum(w.local().size for w in weights) / sum(w.size for w in weights)
 largest = nk.comm.world().all_reduce(share, "max")

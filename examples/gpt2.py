@@ -7,56 +7,42 @@ that each block needs two all-reduces.
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import hub
 import numpy as np
+from hub import Tree
+from layers import dropped
 
 import nkern as nk
 
-Tree = dict[str, Any]
-
-
-def find_model(name: str) -> Path:
-    """Return a local folder, or the downloaded copy of a model on the Hugging Face Hub."""
-    files = ["config.json", "tokenizer.json", "model.safetensors"]
-    if Path(name).is_dir():
-        folder = Path(name)
-    else:
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-        try:
-            paths = [try_to_load_from_cache(name, file) or hf_hub_download(name, file) for file in files]
-        except (OSError, ValueError) as error:
-            raise OSError(f"{name} is not a folder, and could not be fetched from the Hub. {error}") from None
-        folder = Path(str(paths[0])).parent
-    if missing := [file for file in files if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} has no {' or '.join(missing)}")
-    return folder
+# The axis along which tensor parallelism splits each weight: the vocabulary, the heads or the hidden units.
+SPLITS = {"tokens": 0, "qkv": -1, "merge": 0, "up": -1, "down": 0}
+_PARTS = {
+    "norm1": "ln_1",
+    "qkv": "attn.c_attn",
+    "merge": "attn.c_proj",
+    "norm2": "ln_2",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+}
 
 
 def read_config(folder: Path) -> Tree:
-    try:
-        config: Tree = json.loads((folder / "config.json").read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{folder / 'config.json'} is damaged: {error}") from None
-    # GPT-2's relatives that compute something else say so in one of these.
+    config = {"layer_norm_epsilon": 1e-5, **hub.read_config(folder)}
     usual = {
+        "model_type": "gpt2",
         "activation_function": "gelu_new",
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
         "tie_word_embeddings": True,
     }
-    is_gpt2 = isinstance(config, dict) and config.get("model_type") == "gpt2"
-    if not is_gpt2 or any(config.get(key, value) != value for key, value in usual.items()):
-        raise ValueError(f"{folder} does not hold a GPT-2 model with {usual}")
-    for key in ("n_embd", "n_head", "n_layer", "n_positions", "vocab_size", "bos_token_id", "eos_token_id"):
-        if type(config.get(key)) is not int:
-            raise ValueError(f"{folder / 'config.json'} needs a whole number as {key}, not {config.get(key)!r}")
+    counts = ["n_embd", "n_head", "n_layer", "n_positions", "vocab_size", "bos_token_id", "eos_token_id"]
+    hub.check_config(folder, config, "GPT-2", usual, counts)
     return config
 
 
@@ -71,7 +57,7 @@ def load(folder: Path, config: Tree) -> Tree:
         "*c_proj.weight": rows,
     }
     file = nk.load_safetensors(
-        folder / "model.safetensors", [*layouts, "*wpe.*", "*ln_*", "*.c_*"], dtype=nk.float32, sbp=layouts
+        hub.weights_of(folder), [*layouts, "*wpe.*", "*ln_*", "*.c_*"], dtype=nk.float32, sbp=layouts
     )
     file = {name.removeprefix("transformer."): x for name, x in file.items()}
 
@@ -86,21 +72,46 @@ def load(folder: Path, config: Tree) -> Tree:
     def merge(weight: nk.Tensor, bias: nk.Tensor) -> tuple[nk.Tensor, nk.Tensor]:
         return weight.reshape(config["n_head"], -1).to(sbp=rows).reshape(weight.shape), bias
 
+    blocks = [{key: pair(f"h.{layer}.{name}") for key, name in _PARTS.items()} for layer in range(config["n_layer"])]
+    for w in blocks:
+        w.update(qkv=(qkv(w["qkv"][0]), qkv(w["qkv"][1])), merge=merge(*w["merge"]))
+    return {"tokens": file["wte.weight"], "positions": file["wpe.weight"], "norm": pair("ln_f"), "blocks": blocks}
+
+
+def stored(config: Tree, weights: Tree) -> Tree:
+    """Return the weights as the file has them."""
+
+    def qkv(x: nk.Tensor) -> nk.Tensor:
+        x = x.to(sbp=nk.S(0) if x.ndim > 1 else nk.B)
+        return nk.swapaxes(x.reshape(*x.shape[:-1], config["n_head"], 3, -1), -3, -2).reshape(x.shape)
+
+    pairs = {"ln_f": weights["norm"]}
+    for layer, w in enumerate(weights["blocks"]):
+        pairs |= {f"h.{layer}.{name}": map(qkv, w[key]) if key == "qkv" else w[key] for key, name in _PARTS.items()}
+    file = {
+        f"{name}.{part}": x for name, pair in pairs.items() for part, x in zip(("weight", "bias"), pair, strict=True)
+    }
+    file |= {"wte.weight": weights["tokens"], "wpe.weight": weights["positions"]}
+    return {f"transformer.{name}": x for name, x in file.items()}
+
+
+def initial(config: Tree, key: nk.random.Key) -> Tree:
+    """Return random weights, to train from scratch."""
+    width, keys = config["n_embd"], iter(nk.random.split(key, 2 + 4 * config["n_layer"]))
+
+    def matrix(rows: int, columns: int) -> nk.Tensor:
+        return nk.random.normal(next(keys), (rows, columns)) * 0.02
+
+    def pair(rows: int, columns: int) -> tuple[nk.Tensor, nk.Tensor]:
+        weight = matrix(rows * width, columns * width) if rows else nk.ones(width, nk.float32)
+        return weight, nk.zeros(columns * width, nk.float32)
+
+    sizes = {"norm1": (0, 1), "qkv": (1, 3), "merge": (1, 1), "norm2": (0, 1), "up": (1, 4), "down": (4, 1)}
     return {
-        "tokens": file["wte.weight"],
-        "positions": file["wpe.weight"],
-        "norm": pair("ln_f"),
-        "blocks": [
-            {
-                "norm1": pair(f"{h}.ln_1"),
-                "qkv": tuple(map(qkv, pair(f"{h}.attn.c_attn"))),
-                "merge": merge(*pair(f"{h}.attn.c_proj")),
-                "norm2": pair(f"{h}.ln_2"),
-                "up": pair(f"{h}.mlp.c_fc"),
-                "down": pair(f"{h}.mlp.c_proj"),
-            }
-            for h in (f"h.{layer}" for layer in range(config["n_layer"]))
-        ],
+        "tokens": matrix(config["vocab_size"], width),
+        "positions": matrix(config["n_positions"], width),
+        "norm": pair(0, 1),
+        "blocks": [{name: pair(*size) for name, size in sizes.items()} for _ in range(config["n_layer"])],
     }
 
 
@@ -112,9 +123,9 @@ def normalise(config: Tree, x: nk.Tensor, weight: nk.Tensor, bias: nk.Tensor) ->
     return nk.nn.layer_norm(x, weight, bias, config["layer_norm_epsilon"])
 
 
-def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int = 0) -> nk.Tensor:
+def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int = 0, key: Any = None) -> nk.Tensor:
     """Apply one transformer block to the tokens from `position` on, adding their keys and values to `cache`."""
-    batch, length, width = x.shape
+    batch, length, _ = x.shape
     qkv = linear(normalise(config, x, *w["norm1"]), *w["qkv"])
     q, k, v = qkv.reshape(batch, length, config["n_head"], 3, -1).transpose(3, 0, 2, 1, 4)
     if cache is None:
@@ -125,17 +136,18 @@ def block(config: Tree, w: Tree, x: nk.Tensor, cache: Any = None, position: int 
         values[:, :, position : position + length] = v
         visible = nk.arange(keys.shape[2]) <= nk.arange(position, position + length)[:, None]
         attended = nk.nn.attention(q, keys, values, mask=visible)
-    x = x + linear(attended.transpose(0, 2, 1, 3).reshape(batch, length, width), *w["merge"])
+    x = x + dropped(config, linear(attended.transpose(0, 2, 1, 3).reshape(x.shape), *w["merge"]), key, 0)
     hidden = nk.nn.gelu(linear(normalise(config, x, *w["norm2"]), *w["up"]), "tanh")
-    return x + linear(hidden, *w["down"])
+    return x + dropped(config, linear(hidden, *w["down"]), key, 1)
 
 
-def forward(config: Tree, weights: Tree, ids: Any, caches: Any = None, position: int = 0) -> nk.Tensor:
-    """Return the logits of every token or, when there are caches to fill, of the last."""
+def forward(config: Tree, weights: Tree, ids: Any, caches: Any = None, position: int = 0, key: Any = None) -> nk.Tensor:
+    """Return the logits of every token or, when there are caches to fill, of the last. A `key` turns dropout on."""
     tokens: nk.Tensor = weights["tokens"]
     x = nk.nn.embedding(ids, tokens) + weights["positions"][position : position + ids.shape[1]]
-    for layer, w in enumerate(weights["blocks"]):
-        x = block(config, w, x, caches and caches[layer], position)
+    x, layer = dropped(config, x, key, -1), nk.recompute(block) if config.get("recompute") else block
+    for number, w in enumerate(weights["blocks"]):
+        x = layer(config, w, x, caches and caches[number], position, key and nk.random.fold_in(key, number))
     return normalise(config, x[:, -1] if caches else x, *weights["norm"]) @ tokens.T
 
 
@@ -157,8 +169,6 @@ class Generator:
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
-
     parser = argparse.ArgumentParser(description="Continue a text with GPT-2.")
     parser.add_argument("prompt")
     parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")
@@ -167,21 +177,16 @@ def main() -> None:
 
     say = sys.stdout.write if nk.rank() == 0 else len
     try:
-        folder = find_model(options.model)
+        folder = hub.find_model(options.model)
         config = read_config(folder)
-        tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        # From version 1.0, `tokenizers` has a step between loading and use.
-        tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        tokenizer = hub.read_tokenizer(folder)
         ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
         if not 1 <= options.tokens <= (room := config["n_positions"] - len(ids)):
             fix = f"--tokens must be from 1 to {room}" if room > 0 else "it must be shortened"
             raise ValueError(f"the prompt has {len(ids)} tokens, so {fix}")
         weights = load(folder, config)
     except (OSError, ValueError) as error:
-        # Every rank fails alike, unless its machine lacks the files.
-        if nk.rank() == 0 or nk.Placement("cpu").machine_devices().keys() != {0}:
-            print(f"{parser.prog}: {error}", file=sys.stderr, flush=True)
-        sys.exit(1)
+        hub.fail(parser.prog, error)
 
     shown, times = "", []
     for token in Generator(config, weights, len(ids) + options.tokens)(list(ids)):

@@ -105,6 +105,16 @@ class TensorSpec(Symbol):
         kept = tuple(new or old for new, old in zip(cuts, self.cuts, strict=True))
         return replace(self, shape=tuple(bounds[-1] for bounds in kept), cuts=kept)
 
+    def transposed(self, axes: Sequence[int]) -> "TensorSpec":
+        """Describe this tensor with its axes permuted."""
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in axes),
+            sbp=tuple(entry if entry.axis is None else S(axes.index(entry.axis)) for entry in self.sbp),
+            cuts=tuple(self.cuts[axis] for axis in axes),
+            batch_axis=None if self.batch_axis is None else axes.index(self.batch_axis),
+        )
+
     def resolved(self, axes: Sequence[int] | None = None) -> "TensorSpec":
         """Describe this tensor once its pending reduction has been made, on the mesh `axes` or on all."""
         sbp = [B if entry.pending and (axes is None or m in axes) else entry for m, entry in enumerate(self.sbp)]
@@ -119,6 +129,16 @@ class TensorSpec(Symbol):
     def size(self) -> int:
         """The number of elements in the whole tensor."""
         return math.prod(self.shape)
+
+    @functools.cached_property
+    def shard_size(self) -> int:
+        """The most elements that a shard can have."""
+        return math.prod(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in self.cuts)
+
+    @property
+    def shard_bytes(self) -> int:
+        """The most bytes that a shard can take."""
+        return self.shard_size * self.storage_dtype.itemsize
 
     @functools.cached_property
     def pending(self) -> str | None:

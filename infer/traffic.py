@@ -23,6 +23,24 @@ def is_recut(source: TensorSpec, target: TensorSpec) -> bool:
     return source.placement is target.placement and source.sbp == target.sbp and source.cuts != target.cuts
 
 
+def is_gather(source: TensorSpec, target: TensorSpec) -> bool:
+    """Return whether the ranks along some mesh axis each get all that they had only a part of."""
+    entries = zip(source.sbp, target.sbp, source.placement.shape, strict=False)
+    return any(old.axis is not None and new is B and ranks > 1 for old, new, ranks in entries)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_at_hand(source: TensorSpec, target: TensorSpec) -> bool:
+    """Return whether each rank of another placement already holds its shard, so that nothing has to be sent."""
+    if source.pending or target.pending or not all(rank in source.placement for rank in target.placement.ranks):
+        return False
+    regions = (
+        [spec.region(spec.placement.coordinates(rank) or ()) for spec in (source, target)]
+        for rank in target.placement.ranks
+    )
+    return all(a[0] <= b[0] and b[1] <= a[1] for have, need in regions for a, b in zip(have, need, strict=True))
+
+
 def reduced_axes(source: TensorSpec, target: TensorSpec) -> tuple[int, ...]:
     """Return the source's mesh axes along which the boxing makes the pending reduction."""
     elsewhere = source.placement is not target.placement
@@ -100,7 +118,7 @@ def stage_bytes(source: TensorSpec, target: TensorSpec) -> int:
     mesh = source.placement.shape
     addends = math.prod(mesh[m] for m in reduced_axes(source, target))
     if source.placement is not target.placement:
-        return whole * addends * _copies(target)
+        return 0 if is_at_hand(source, target) else whole * addends * _copies(target)
     kept = math.prod(mesh[m] for m, entry in enumerate(source.sbp) if entry.pending and entry is target.sbp[m])
     copies = _copies(target) * kept
     if is_all_reduce(source, target):

@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
 from . import comm, fft, infer, kernels, linalg, nn, optim, random, special
+from .batching import micro_batched
 from .calibration import calibrate
 from .constants import (
     bfloat16,
@@ -159,7 +160,7 @@ from .files.checkpoints import load, save
 from .files.errors import FileError
 from .files.npy import load_npy, save_npy
 from .files.safetensors import load_safetensors, save_safetensors
-from .gradients import custom_gradient, grad, recompute, stop_gradient, value_and_grad
+from .gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
 from .infer.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -472,8 +473,10 @@ __all__ = [
     "mean",
     "median",
     "meshgrid",
+    "micro_batched",
     "min",
     "minimum",
+    "mixed_precision",
     "mod",
     "moveaxis",
     "multiply",

@@ -19,7 +19,7 @@ from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
-from nkern.runtime.jit import Fused, Jitted, flattener
+from nkern.runtime.jit import Jitted, flattener
 from nkern.runtime.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -104,6 +104,28 @@ def recompute(f: Function) -> Function:
     return forgetful
 
 
+def mixed_precision(f: Function, dtype: Any = "bfloat16") -> Function:
+    """Return `f`, made to compute in a half type on float32 arguments, which are then master weights.
+
+    The arguments' float32 tensors are cast to `dtype`, and the results that have it are cast back. So are gradients.
+    """
+    _name(f)
+    if not dtypes.is_half(half := dtypes.as_dtype(dtype)):
+        raise DTypeError(f"mixed_precision: {half} is not a half type.", "Pass nk.bfloat16 or nk.float16.")
+
+    def cast(tree: Any, old: dtypes.DType, new: dtypes.DType) -> Any:
+        leaves, structure = flattener()(tree)
+        kinds = (Tensor, np.ndarray)
+        return structure.unflatten([x.astype(new) if isinstance(x, kinds) and x.dtype == old else x for x in leaves])
+
+    @functools.wraps(f)
+    def halved(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast((args, kwargs), dtypes.float32, half)
+        return cast(f(*args, **kwargs), half, dtypes.float32)
+
+    return f._like(halved) if isinstance(f, Jitted) else halved
+
+
 def _name(f: Any) -> str:
     if not callable(f):
         raise ArgumentTypeError(f"{f!r:.60} is not a function.", "Pass the function, not its result.")
@@ -143,8 +165,8 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
         return choose(_released(value), gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
 
     wrapped = functools.wraps(inner)(grad)
-    # The gradient of a compiled function is compiled with it. Its arguments are needed to the end, so none is donated.
-    return type(f)(wrapped, static=tuple(f._static), fuse=f._fuse) if isinstance(f, Jitted | Fused) else wrapped
+    # The gradient of a compiled function is compiled with it.
+    return f._like(wrapped) if isinstance(f, Jitted) else wrapped
 
 
 def _differentiable(x: Any) -> Tensor:

@@ -25,6 +25,7 @@ __all__ = [
     "matmul",
     "relu",
     "rms_norm",
+    "rotary",
     "sigmoid",
     "silu",
     "softmax",
@@ -101,6 +102,13 @@ def attention(
 ) -> Array:
     """See `nk.nn.attention`."""
     return call_on_arrays("attention", composites.attention, (q, k, v, mask, scale), out, causal)
+
+
+def rotary(
+    x: Any, positions: Any = 0, base: float = 10000.0, frequencies: Any = None, *, out: Array | None = None
+) -> Array:
+    """See `nk.nn.rotary`."""
+    return call_on_arrays("rotary", composites.rotary, (x, positions, frequencies), out, base)
 
 
 def embedding(ids: Any, table: Any, padding_idx: int | None = None, *, out: Array | None = None) -> Array:

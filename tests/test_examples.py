@@ -32,7 +32,7 @@ PROBE = """
     import json, optree, sys
     sys.path.insert(0, {examples!r})
     import gpt2
-    folder = gpt2.find_model({model!r})
+    folder = gpt2.hub.find_model({model!r})
     weights = gpt2.load(folder, config := gpt2.read_config(folder))
     logits = nk.jit(lambda ids: gpt2.forward(config, weights, ids))(np.array({ids})).numpy()
     x = nk.zeros((2, 7, config["n_embd"]), nk.float32)

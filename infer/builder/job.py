@@ -202,6 +202,9 @@ class Job:
             raise JobError(
                 f"{optimizer!r:.60} is not an optimizer.", "Pass nk.optim.SGD() or AdamW().", "bad_optimizer"
             )
+        if callable(optimizer.lr):
+            fix = "Give the optimizer a number, and pass each launch its learning_rate."
+            raise JobError("a job cannot store a schedule.", fix, "bad_optimizer")
         check_rate("learning_rate", rate := optimizer.lr if learning_rate is None else learning_rate)
         if not (isinstance(loss_scale, numbers.Real) and 0 < dtypes.scalar_array(loss_scale, tensor.dtype) < math.inf):
             raise ArgumentError(f"loss_scale is {loss_scale!r}.", f"Pass a positive number that {tensor.dtype} holds.")

@@ -18,11 +18,11 @@ def parents(value: Value) -> list[Value | None]:
 def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Value | None]:
     """Return the gradient of `sum(result * seed)` for each target, or None where it does not depend on one."""
     graph = result.graph
-    call = graph.call
+    call, phase = graph.call, graph.phase
     try:
         return backward(result, seed, targets, parents, _Pass(graph).pull, accumulated)
     finally:
-        graph.call = call
+        graph.call, graph.phase = call, phase
 
 
 def as_if(result: Value, function: Callable[[Value], Value], x: Value) -> Value:
@@ -37,7 +37,8 @@ def as_if(result: Value, function: Callable[[Value], Value], x: Value) -> Value:
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
     """Have backward passes compute again the values from number `first` on, all but inputs and those `kept`."""
-    values = tuple(x for x in graph.values[first:] if x.config.op != "input" and not any(x is y for y in kept))
+    made = [x for x in graph.values[first:] if x.config.op != "input" and x.phase == graph.phase]
+    values = tuple(x for x in made if not any(x is y for y in kept))
     for value in values:
         value.recomputed = values
 
@@ -50,6 +51,7 @@ class _Pass:
     def pull(self, value: Value, g: Value, wanted: list[bool]) -> list[Value | None]:
         inputs = value.derivative.inputs if value.derivative else value.inputs
         saved = value.derivative.saved if value.derivative else ()
+        self._graph.phase = value.phase._replace(is_backward=True)
         y, *operands = map(self._at_hand, (value, *inputs, *saved))
         if not self._graph.call.label.startswith("grad of") or value.call is not self._call:
             self._graph.begin(f"grad of {value.label.removeprefix('grad of ')}", value.line)

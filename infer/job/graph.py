@@ -10,11 +10,14 @@ from nkern.infer.errors import TracingError, user_line
 from nkern.infer.inference import infer_op
 from nkern.infer.job.numbers import Number, Tape
 from nkern.infer.job.operators import Operators
+from nkern.infer.job.phases import Phase
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.scopes import entered
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
+
+_WHOLE = Phase()
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +57,7 @@ class Value(Operators):
         recomputed: the values that a backward pass computes again with it, rather than keep it.
         generation: which such second computation it belongs to, so that it is not taken for the first.
         softmax_of: the value of which it is the softmax along the last axis, if it is one.
+        phase: the pass and the micro-batch that it belongs to.
     """
 
     graph: "Graph"
@@ -71,6 +75,7 @@ class Value(Operators):
     call: Call | None = None
     generation: int = 0
     softmax_of: "Value | None" = None
+    phase: Phase = _WHOLE
 
     __hash__ = object.__hash__
 
@@ -96,14 +101,14 @@ class Graph:
         values: every op's result, in the order of the program.
         sources: for each input, what its maker needs to find the data at run time.
         tape: the arithmetic on run-time numbers.
-        call: the one that the next values belong to.
+        call, phase: those that the next values belong to.
     """
 
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.sources: list[Any] = []
         self.tape = Tape()
-        self.call = Call()
+        self.call, self.phase = Call(), _WHOLE
         self._numbers: dict[tuple[int, TensorSpec], Value] = {}
 
     def begin(self, label: str, line: str = "", applied: tuple[Any, ...] = ()) -> None:
@@ -113,15 +118,27 @@ class Graph:
 
     def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
         """Add a primitive."""
-        config = OpConfig.of(op, **attributes)
+        config, run = OpConfig.of(op, **attributes), self.phase.run
+        if run is None or op == "input":
+            return self._added(config, inputs, _WHOLE if run else self.phase)
+        if not self.phase.is_backward and run.can_share(config, inputs):
+            if (config, inputs[0]) not in run.shared:
+                run.shared[config, inputs[0]] = self._added(config, inputs, _WHOLE)
+            return run.shared[config, inputs[0]]
+        value = self._added(config, inputs, self.phase)
+        if not run.varying.isdisjoint(inputs):
+            run.varying.add(value)
+        return value
+
+    def _added(self, config: OpConfig, inputs: Sequence[Value], phase: Phase) -> Value:
         # A pending value is reduced once: later ops are offered what the first one asked for.
         signature = infer_op(config, [x.resolved or x.spec for x in inputs])
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
-        label, line = self.call.label or op, self.call.line or user_line()
+        label, line = self.call.label or config.op, self.call.line or user_line()
         value = Value(self, config, tuple(inputs), signature, signature.output, label, line)
-        value.number, value.call = len(self.values), self.call
+        value.number, value.call, value.phase = len(self.values), self.call, phase
         self.values.append(value)
         return value
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_int
+from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, takes, where, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, is_scalar, takes, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, positions, slices_at
 from nkern.infer.job.reductions import mean, reduce, summed_to
-from nkern.infer.job.shapes import expand_dims, reshape, squeeze
+from nkern.infer.job.shapes import expand_dims, flip, reshape, squeeze
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
@@ -150,6 +150,37 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
         mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
         operands.append(reshape(mask, (1,) * (4 - mask.ndim) + mask.shape))
     return q.graph.add("attention", operands, causal=bool(causal))
+
+
+@takes(scalars=(1,), none=(2,))
+@_in_float
+def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Value:
+    """The angles are float64, in which a late position loses nothing. The gradient turns back by the same angles."""
+    if x.ndim < 2 or x.shape[-1] % 2:
+        raise ShapeError(f"x has shape {x.shape}.", "Pass (..., length, width), with an even width.")
+    graph, (length, half) = x.graph, (x.shape[-2], x.shape[-1] // 2)
+    places = graph.iota((length,), 0, x.placement) + start if is_scalar(start) or not start.ndim else start
+    places = expand_dims(places, 1) if (places.ndim, x.ndim) == (2, 4) else places
+    if broadcast_shapes(places.shape, x.shape[:-1]) != x.shape[:-1]:
+        raise ShapeError(f"positions of shape {start.shape} do not fit x, of shape {x.shape}.")
+    if frequencies is None:
+        if not (isinstance(base, int | float | np.number) and 0 < base < math.inf):
+            raise ArgumentError(f"base is {base!r}.", "Pass a positive number, and under jit a static one.")
+        frequencies = _exp(graph.iota((half,), 0, x.placement) * (-math.log(base) / max(half, 1)))
+    if frequencies.shape != (half,):
+        raise ShapeError(f"the frequencies have shape {frequencies.shape}.", f"Pass one for each of the {half} pairs.")
+    angles = graph.stopped(astype(places, dtypes.float64)[..., None, None] * frequencies)
+    signs = graph.iota((2, 1), 0, x.placement) * 2 - 1
+    cos, sin = astype(UNARY["cos"](angles), x.dtype), astype(UNARY["sin"](angles) * signs, x.dtype)
+
+    def turned(combine: Callable[..., Value], x: Value, cos: Value, sin: Value) -> Value:
+        pairs = reshape(x, (*x.shape[:-1], 2, half))
+        return reshape(combine(pairs * cos, flip(pairs, x.ndim - 1) * sin), x.shape)
+
+    def pull(g: Value, _: Value, x: Value, cos: Value, sin: Value) -> list[Value]:
+        return [turned(BINARY["subtract"], g, cos, sin)]
+
+    return graph.derive(graph.alias(turned(BINARY["add"], x, cos, sin)), pull, [x], cos, sin)
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:

@@ -1,21 +1,35 @@
 """The optimizers' settings and arithmetic, which is PyTorch's. Half types are worked in float32."""
 
+import functools
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError
-from nkern.infer.job.arithmetic import UNARY, astype, laid_out_as, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, astype, laid_out_as, moved, widen
 from nkern.infer.job.graph import Value
+from nkern.infer.job.phases import united
+from nkern.infer.job.reductions import reduce
+from nkern.infer.placement import Placement
+from nkern.infer.sbp import B
+from nkern.infer.spec import TensorSpec
+
+# A learning rate, or a schedule: a function from the count of steps so far to one.
+Rate = float | Callable[[int], float]
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """It is frozen because `jit` would not see a change."""
 
-    lr: float
+    lr: Rate
+
+    def _check(self, *names: str) -> None:
+        for name in names if callable(self.lr) else ("lr", *names):
+            check_rate(name, getattr(self, name))
 
     @property
     def _moments(self) -> tuple[str, ...]:
@@ -36,15 +50,14 @@ def updated(optimizer: Optimizer, lr: Any, step: Any, p: Value, g: Value, moment
 class SGD(Optimizer):
     """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient."""
 
-    lr: float = 1e-3
+    lr: Rate = 1e-3
     momentum: float = 0.0
     dampening: float = 0.0
     weight_decay: float = 0.0
     nesterov: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("lr", "momentum", "dampening", "weight_decay"):
-            check_rate(name, getattr(self, name))
+        self._check("momentum", "dampening", "weight_decay")
         if self.nesterov and (not self.momentum or self.dampening):
             raise ArgumentError("Nesterov momentum needs a momentum, and no dampening.")
 
@@ -65,7 +78,7 @@ class SGD(Optimizer):
 class AdamW(Optimizer):
     """Adam, with weight decay that is apart from the gradient."""
 
-    lr: float = 1e-3
+    lr: Rate = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
@@ -74,8 +87,7 @@ class AdamW(Optimizer):
         if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
             raise ArgumentError(f"betas is {self.betas!r}.", "Pass two numbers.")
         object.__setattr__(self, "betas", tuple(self.betas))
-        for name in ("lr", "eps", "weight_decay"):
-            check_rate(name, getattr(self, name))
+        self._check("eps", "weight_decay")
         for beta in self.betas:
             check_rate("each of betas", beta, below=1)
 
@@ -88,6 +100,35 @@ class AdamW(Optimizer):
         mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
         spread = UNARY["sqrt"](square) * (1 - second**step) ** -0.5 + float(self.eps)
         return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
+
+
+def clipped(grads: Sequence[Value], max_norm: Any) -> list[Value]:
+    """Return the gradients' joint norm, and then each of them scaled as PyTorch's `clip_grad_norm_` does."""
+    graph, dtype = grads[0].graph, dtypes.promote(*(dtypes.widened(g.dtype) for g in grads))
+    everywhere = united([g.placement for g in grads])
+    # Sums that are pending alike are added up where they lie, so there is one reduction for each kind of layout.
+    alike: dict[TensorSpec, list[Value]] = {}
+    for g in grads:
+        wide = astype(g, dtype)
+        squares = reduce(wide * wide, "sum", None, False)
+        alike.setdefault(squares.spec, []).append(squares)
+    totals: dict[Placement, list[Value]] = {}
+    for spec, parts in alike.items():
+        totals.setdefault(spec.placement, []).append(moved(_sum(parts), None, B))
+    norm = UNARY["sqrt"](_sum([moved(_sum(parts), everywhere, B) for parts in totals.values()]))
+    scale = BINARY["minimum"](graph.tape.apply(_limit, max_norm) / (norm + 1e-6), 1)
+    scales = {place: moved(scale, place, B) for place in totals}
+    return [norm, *(astype(widen(g) * scales[g.placement], g.dtype) for g in grads)]
+
+
+def _sum(values: Sequence[Value]) -> Value:
+    return functools.reduce(BINARY["add"], values)
+
+
+def _limit(max_norm: Any) -> float:
+    if not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
+        raise ArgumentError(f"max_norm is {max_norm!r:.60}.", "Pass a number above 0.")
+    return float(max_norm)
 
 
 def as_step(step: Any) -> int:

@@ -60,10 +60,24 @@ def _draw(graph: Graph, key: Any, spec: TensorSpec, transform: Callable[[Bits], 
     for axis in range(layout.ndim):
         # The counters are split first, so that each rank works out only its own shard.
         along = graph.box(graph.iota(layout.shape, axis, spec.placement), replace(layout, dtype=int64))
-        counter = counter * layout.shape[axis] + along if axis else along
+        counter = counter * layout.shape[axis] + along if axis else _in_whole_batch(along)
     word, counter = _word(graph, key, spec), astype(counter, uint64)
     result = transform(lambda stream: apply("threefry", uint64, word, counter | stream if stream else counter))
     return graph.box(reshape(astype(result, spec.dtype), shape), spec)
+
+
+def _in_whole_batch(positions: Value) -> Value:
+    """Return where positions along a micro-batch's first axis would be in the whole batch's tensor.
+
+    An axis that is no multiple of the rows is not the batch's, and then each micro-batch simply gets its own positions.
+    """
+    run, part, _ = positions.graph.phase
+    if run is None or run.count == 1 or not positions.size:
+        return positions
+    each, left = divmod(positions.shape[0], len(range(part, run.rows, run.count)))
+    if left:
+        return positions + part * positions.shape[0]
+    return positions + (positions if each == 1 else positions // each * each) * (run.count - 1) + part * each
 
 
 def _leading(bits: Value, count: int) -> Value:

@@ -1,10 +1,11 @@
 """One rank's part in moving a tensor from one layout to another.
 
-Apart from all-reduce, every boxing is an exchange of the intersections of source and target shards, followed by
-a reduction if the source was pending. All-gather, all-to-all and reduce-scatter are its special cases,
-and so are the edges that a stencil needs.
+Apart from all-reduce, and a reduce-scatter into runs of memory, every boxing is an exchange of the intersections of
+source and target shards, followed by a reduction if the source was pending. All-gather and all-to-all are its special
+cases, and so are the edges that a stencil needs.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -15,7 +16,10 @@ from nkern.infer.ops.local import LocalGraph, Node, Part
 from nkern.infer.placement import Coordinates
 from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import Region, TensorSpec
-from nkern.infer.traffic import is_all_reduce, is_recut, moving_axes, reduced_axes
+from nkern.infer.traffic import is_all_reduce, is_at_hand, is_recut, moving_axes, reduced_axes
+
+# A peer, and the start and shape of a block.
+Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,13 @@ def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: Ten
         return graph.map("cast", [x], x.dtype, x.shape) if is_value else graph.add("copy", [x], x.shape, x.dtype)
     route = _route(source, target, rank)
     if x is not None and len(route.ranks) == 1:
+        if rank not in target.placement:
+            return None
         result = _rearrange(graph, x, source, target, rank)
     elif x is not None and route.kind == "all_reduce":
         (result,) = all_reduce(graph, [(x, source, target)], rank)
+    elif x is not None and route.kind == "reduce_scatter" and (cuts := _runs(route)) and (shard := target.shard(rank)):
+        result = graph.add("reduce_scatter", [x], shard.shape, x.dtype, route=route, cuts=cuts)
     elif x is not None and route.kind == "edges":
         result = _edges(graph, x, route, rank)
     else:
@@ -76,9 +84,11 @@ def all_reduce(
     ]
 
 
+@functools.lru_cache(maxsize=1024)
 def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
     if source.placement is not target.placement:
-        return Route("transfer", tuple(sorted({*source.placement.ranks, *target.placement.ranks})), source, target)
+        ranks = [rank] if is_at_hand(source, target) else sorted({*source.placement.ranks, *target.placement.ranks})
+        return Route("transfer", tuple(ranks), source, target)
     moving = moving_axes(source, target)
     if is_all_reduce(source, target):
         kind = "all_reduce"
@@ -89,6 +99,24 @@ def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
     else:
         kind = "all_gather" if all(target.sbp[m] is B for m in moving) else "all_to_all"
     return Route(kind, source.placement.neighbours(rank, moving), source, target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _runs(route: Route) -> tuple[int, ...]:
+    """Return the bounds of the members' shards in their flattened addends, if those lie end to end there."""
+    source, target = route.source, route.target
+    positions = [source.placement.coordinates(rank) or () for rank in route.ranks]
+    addend, shards = source.region(positions[0]), [target.region(at) for at in positions]
+    extents = [stop - start for start, stop in addend]
+    axis = next((axis for axis, extent in enumerate(extents) if extent > 1), None)
+    moving = moving_axes(source, target)
+    if axis is None or 0 in extents or not all(source.sbp[m].pending and target.sbp[m].axis == axis for m in moving):
+        return ()
+    bounds = [addend[axis][0], *(shard[axis][1] for shard in shards)]
+    runs = [(*addend[:axis], pair, *addend[axis + 1 :]) for pair in itertools.pairwise(bounds)]
+    if runs != shards or bounds[-1] != addend[axis][1]:
+        return ()
+    return tuple((bound - bounds[0]) * math.prod(extents[axis + 1 :]) for bound in bounds)
 
 
 def _piece(source: TensorSpec, target: TensorSpec, sender: int, receiver: int) -> Region | None:
@@ -165,11 +193,11 @@ def _edges(graph: LocalGraph, x: Node, route: Route, rank: int) -> Node:
     return graph.patchwork(parts, shard.shape, x.dtype)
 
 
-def _exchange(graph: LocalGraph, x: Node | None, route: Route, rank: int) -> Node:
-    """Receive each addend's pieces into its own layer of a stack, then reduce over the layers."""
+@functools.lru_cache(maxsize=1024)
+def _blocks(route: Route, rank: int) -> tuple[tuple[Transfer, ...], tuple[Transfer, ...]]:
+    """Return what a rank sends from its shard, and what it receives into a stack that has a layer for each addend."""
     source, target = route.source, route.target
-    reduced = reduced_axes(source, target)
-    mesh, dtype = source.placement.shape, source.storage_dtype
+    reduced, mesh = reduced_axes(source, target), source.placement.shape
     sends, receives = [], []
     for peer in route.ranks:
         if (region := _piece(source, target, rank, peer)) is not None:
@@ -180,6 +208,13 @@ def _exchange(graph: LocalGraph, x: Node | None, route: Route, rank: int) -> Nod
                 layer = layer * mesh[m] + position[m]
             starts, shape = _within(region, target, rank)
             receives.append((peer, (layer, *starts), (1, *shape)))
+    return tuple(sends), tuple(receives)
+
+
+def _exchange(graph: LocalGraph, x: Node | None, route: Route, rank: int) -> Node:
+    """Receive each addend's pieces into its own layer of a stack, then reduce over the layers."""
+    source, target, (sends, receives) = route.source, route.target, _blocks(route, rank)
+    reduced, mesh, dtype = reduced_axes(source, target), source.placement.shape, source.storage_dtype
     shard = target.shard(rank)
     shape = shard.shape if shard else (0,)
     layers = math.prod(mesh[m] for m in reduced) if receives else 1

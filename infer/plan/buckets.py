@@ -6,7 +6,6 @@ as it can. All this depends on logical shapes alone, so the ranks agree.
 """
 
 import itertools
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -54,8 +53,7 @@ def arrange(values: Sequence[Value]) -> tuple[list[Value], dict[Value, list[Buck
     filling: dict[Hashable, Bucket] = {}
     for x in sorted(reductions, key=position.__getitem__):
         reader, target = reductions[x]
-        nbytes = math.prod(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in x.spec.cuts)
-        nbytes *= x.spec.storage_dtype.itemsize
+        nbytes = x.spec.shard_bytes
         key = (
             (x.placement, reduced_axes(x.spec, target), x.spec.pending, x.spec.storage_dtype) if nbytes <= SMALL else x
         )

@@ -1,14 +1,15 @@
-"""Finds the large operands that a job's ops gather without having been asked to."""
+"""Which large operands a job's ops gather without having been asked to, and for how long they are kept."""
 
-import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.infer.job.graph import Value
+from nkern.infer.job.phases import Phase
+from nkern.infer.plan.buckets import SMALL
+from nkern.infer.plan.fusion import HEAVY, NEAR
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
-from nkern.infer.traffic import LARGE
+from nkern.infer.traffic import LARGE, is_gather
 
 
 class Gather(NamedTuple):
@@ -23,19 +24,40 @@ class Gather(NamedTuple):
 def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
     """Return them in order. A boxing that ends a call was asked for, but not one that the call goes on to use."""
     used = {x for value in values if value.config.op != "box" for x in value.inputs if x.call is value.call}
+    trains = any(value.phase.is_backward for value in values)
     return tuple(
-        Gather(value.label, value.line, x.spec, _held(needed))
+        Gather(value.label, value.line, x.spec, needed.shard_bytes)
         for value in values
         if value.config.op != "box" or value in used
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
-        if x.spec is not needed and _gathers(x.spec, needed) and _held(needed) >= LARGE
+        if x.spec is not needed and is_gather(x.spec, needed) and needed.shard_bytes >= LARGE
+        if not (trains and _is_sharded_weight(value, x.spec, needed))
     )
 
 
-def _gathers(have: TensorSpec, need: TensorSpec) -> bool:
-    entries = zip(have.sbp, need.sbp, have.placement.shape, strict=False)
-    return any(old.axis is not None and new is B and ranks > 1 for old, new, ranks in entries)
+def _is_sharded_weight(value: Value, have: TensorSpec, need: TensorSpec) -> bool:
+    """Gathering a weight so that the batch can stay split is what fully sharded training asks for."""
+    entries = zip(have.sbp, need.sbp, value.sbp, strict=False)
+    kept = all(result.axis is not None for old, new, result in entries if old.axis is not None and new is B)
+    return kept and value.config.op in ("matmul", "gather", "map")
 
 
-def _held(spec: TensorSpec) -> int:
-    return math.prod(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in spec.cuts) * spec.dtype.itemsize
+class Visits:
+    """Says when a value that was gathered is gathered again, rather than kept: for another pass, unless that is near.
+
+    So a sharded weight is whole only while a layer's forward or backward pass uses it.
+    """
+
+    def __init__(self) -> None:
+        self._products, self._phase = 0, Phase()
+        self._last: dict[Value, tuple[Phase, int]] = {}
+
+    def advance(self, reader: Value) -> None:
+        """Come to the job's next op."""
+        self._products, self._phase = self._products + (reader.config.op in HEAVY), reader.phase
+
+    def is_new(self, x: Value) -> bool:
+        """Note that the op reads a value, and return whether what was gathered of that before has been let go."""
+        phase, products = self._last.get(x, (self._phase, 0))
+        self._last[x] = self._phase, self._products
+        return phase != self._phase and self._products - products > NEAR and x.size * x.dtype.itemsize > SMALL

@@ -8,23 +8,34 @@ from nkern.infer.ops.local import LocalGraph, Node, Site
 from nkern.infer.plan.boxing import all_reduce, box_stage
 from nkern.infer.plan.buckets import arrange
 from nkern.infer.plan.fusion import MOVES
+from nkern.infer.plan.gathers import Visits
+from nkern.infer.plan.pipelining import interleave
 from nkern.infer.spec import TensorSpec
-from nkern.infer.traffic import same_layout, stages, traffic
+from nkern.infer.traffic import is_gather, same_layout, stages, traffic
 
 
 def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
-    graph, (values, buckets) = LocalGraph(), arrange(values)
+    graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+    visits = Visits()
 
     def fetch(value: Value, needed: TensorSpec) -> Node | None:
+        if visits.is_new(value):
+            versions[value] = {spec: x for spec, x in versions[value].items() if not is_gather(value.spec, spec)}
         known = versions[value]
         # Ranks outside a placement cannot know of a twin, so a transfer must start from the value as produced.
         source = value.spec
         if needed.placement is source.placement:
             nearby = [spec for spec in known if spec.placement is source.placement]
             source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
+        if value.config.op == "transpose" and source is value.spec and traffic(source, needed):
+            # The rows travel as they lie in memory.
+            axes = value.config["axes"]
+            node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]))
+            graph.device = needed.placement.device
+            return node and graph.transpose(node, axes)
         for stage in stages(source, needed):
             if stage not in known:
                 known[stage] = box_stage(graph, known[source], source, stage, rank)
@@ -33,6 +44,7 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
 
     for value in values:
         graph.label, graph.line = value.label, value.line
+        visits.advance(value)
         needs = value.signature.inputs
         operands = [fetch(x, spec) for x, spec in zip(value.inputs, needs, strict=True)]
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device

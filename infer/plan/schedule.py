@@ -172,6 +172,8 @@ class _Scheduler:
         sends, receives = tuple(attributes.get("sends", ())), tuple(attributes.get("receives", ()))
         if node.op == "all_reduce":
             count = 2 * node.size * (len(route.ranks) - 1) // len(route.ranks)
+        elif node.op == "reduce_scatter":
+            count = node.inputs[0].size - node.size
         else:
             count = sum(math.prod(shape) for peer, _, shape in sends if peer != self.rank)
         views = (*(self.views[x] for x in node.inputs), result)
@@ -181,6 +183,7 @@ class _Scheduler:
             receives,
             attributes.get("fill"),
             attributes.get("overlaps", False),
+            attributes.get("cuts", ()),
         )
         self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, *details))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ops.local import Call
-from nkern.infer.plan.boxing import Route
+from nkern.infer.plan.boxing import Route, Transfer
 from nkern.infer.plan.views import View
 
 
@@ -136,17 +136,14 @@ class Parallel(Kernel):
         return self.kernels
 
 
-Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]
-
-
 @dataclass(frozen=True)
 class Collective(Step):
     """Communication. The `kind` is "all_reduce", "all_gather", "all_to_all", "reduce_scatter", "edges" or "transfer".
 
-    An all-reduce has a source view and a result. The others are exchanges: each of `sends` and `receives` is a
-    peer and the start and shape of a block, of the first view and of the last. `fill` goes where nothing lands.
-    `nbytes` is what this rank sends to the others. One that `overlaps` the steps after it ends at a step of the kind
-    "wait", which has the same views.
+    An all-reduce has a source view and a result. So has a reduce-scatter that has `cuts`, the bounds of each member's
+    elements. The others are exchanges: each of `sends` and `receives` is a peer and the start and shape of a block, of
+    the first view and of the last. `fill` goes where nothing lands. `nbytes` is what this rank sends to the others.
+    One that `overlaps` the steps after it ends at a step of the kind "wait", which has the same views.
     """
 
     route: Route
@@ -155,6 +152,7 @@ class Collective(Step):
     receives: tuple[Transfer, ...] = ()
     fill: Scalar | None = None
     overlaps: bool = False
+    cuts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

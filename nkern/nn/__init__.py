@@ -25,6 +25,7 @@ __all__ = [
     "logsumexp",
     "relu",
     "rms_norm",
+    "rotary",
     "sigmoid",
     "silu",
     "softmax",
@@ -88,6 +89,17 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False, mask: Any = None, sc
         scale: by default, one over the square root of the width.
     """
     return call("attention", composites.attention, (q, k, v, mask, scale), causal)
+
+
+def rotary(x: Any, positions: Any = 0, base: float = 10000.0, frequencies: Any = None) -> Tensor:
+    """Return rotary embeddings of (..., length, width). As in Llama, element i turns with element i + width / 2.
+
+    Args:
+        positions: that of the first token, or each token's, as (length,) or (batch, length). They have no gradient.
+        base: pair i turns by `base ** (-2 * i / width)` for each position.
+        frequencies: those angles, for a model that scales them. They have no gradient either.
+    """
+    return call("rotary", composites.rotary, (x, positions, frequencies), base)
 
 
 def embedding(ids: Any, table: Any, padding_idx: int | None = None) -> Tensor:

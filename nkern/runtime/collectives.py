@@ -21,7 +21,8 @@ from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, spa
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.plan.steps import Collective, Transfer
+from nkern.infer.plan.boxing import Transfer
+from nkern.infer.plan.steps import Collective
 from nkern.infer.plan.views import View
 from nkern.infer.traffic import traffic
 from nkern.runtime import world
@@ -111,9 +112,10 @@ class Boxing:
         self.views: list[View | None] = list(step.views)
         route, source, target = step.route, step.views[0], step.views[-1]
         self._sent = self._received = None
-        if step.kind == "all_reduce":
-            op = MERGES[_MERGES[route.source.pending or "sum"]]
-            pattern: Pattern = Reduce(op, dtypes.part(target.dtype), 1, math.prod(target.shape) * target.dtype.itemsize)
+        if step.kind == "all_reduce" or step.cuts:
+            op, size = MERGES[_MERGES[route.source.pending or "sum"]], target.dtype.itemsize
+            cuts = tuple(cut * size for cut in step.cuts) or None
+            pattern: Pattern = Reduce(op, dtypes.part(target.dtype), 1, source.size * size, cuts)
         else:
             seat = route.ranks.index(world.rank())
             self._received = _Side(step.receives, target, route.ranks, not target.is_whole and step.fill is not None)

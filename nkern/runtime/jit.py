@@ -70,7 +70,7 @@ class Jitted:
             raise ArgumentTypeError(f"{function!r} is not a function.", "Pass options by keyword: jit(f, static=(1,)).")
         functools.update_wrapper(self, function, updated=())
         self._function, self._name = function, getattr(function, "__name__", "jit")
-        self._donate, self._static = _parameters(function, donate), _parameters(function, static)
+        self._donate, self._static = parameters_of(function, donate), parameters_of(function, static)
         if self._donate & self._static:
             raise ArgumentError("an argument cannot be both donated and static.")
         self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
@@ -88,6 +88,10 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def _like(self, function: Callable[..., Any]) -> "Jitted":
+        """Return another function of the same parameters, with these options. It may need them all, so spends none."""
+        return type(self)(function, static=tuple(self._static), fuse=self._fuse)
 
     def explain(self, *args: Any, **kwargs: Any) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
@@ -257,7 +261,7 @@ def _array_leaf(x: Array) -> Array:
     return array if array.dtype == x.dtype else memory.read_only(array)
 
 
-def _parameters(function: Callable[..., Any], listed: Parameters) -> set[int | str]:
+def parameters_of(function: Callable[..., Any], listed: Parameters) -> set[int | str]:
     """Return each listed parameter by position and by name, so that it is found however it is passed."""
     wanted = list(listed) if isinstance(listed, tuple | list | set | range) else [listed]
     if not wanted:

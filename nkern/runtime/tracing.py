@@ -128,18 +128,30 @@ class Trace:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
             values = [x for x in given if isinstance(x, Value)]
-            placed = [x for x in values if x not in self._remakes]
+            placed, run = [x for x in values if x not in self._remakes], self.graph.phase.run
+            has_batch = run is not None and not run.varying.isdisjoint(values)
+            if run and len({x.placement.device for x in placed}) == 1:
+                given, placed = self._brought_together(given, placed, run.meeting_place(placed, has_batch))
             values.sort(key=lambda x: x.placement.device != "cuda")
             results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
             raise
+        if run and has_batch:
+            run.varying.update(results)
         has_operands = values or not hasattr(function, "scalar_positions")
         if operands and has_operands and not placed and not any(isinstance(x, Placement) for x in static):
             remade = functools.cache(functools.partial(self._apply, function, given, static))
             for index, result in enumerate(results):
                 self._remakes.setdefault(result, functools.partial(_item, remade, index))
         return tuple(map(Tensor._tracing, results))
+
+    def _brought_together(
+        self, operands: Sequence[Any], placed: Sequence[Value], place: Placement
+    ) -> tuple[list[Any], list[Value]]:
+        """Return the operands, and those of them that have a placement, with these moved to a pipeline's stage."""
+        moved = {x: x if x.placement is place else self.graph.box(x, x.spec.resolved().moved(place)) for x in placed}
+        return [moved.get(x, x) if isinstance(x, Value) else x for x in operands], list(moved.values())
 
     def _apply(
         self,

@@ -1,0 +1,139 @@
+"""`micro_batched`: one construct for gradient accumulation and for pipelines."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nkern.elementwise import where
+from nkern.gradients import stop_gradient
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
+from nkern.infer.job.numbers import Number
+from nkern.infer.job.phases import MicroBatches, Phase, united
+from nkern.infer.sbp import B
+from nkern.runtime.dispatch import as_operand, is_tracing
+from nkern.runtime.jit import Jitted, Parameters, flattener, parameters_of
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import ARRAYS, current_trace
+
+Function = Callable[..., Any]
+
+# Each micro-batch is traced and planned on its own.
+MAX_MICRO_BATCHES = 1024
+
+
+@located
+def micro_batched(
+    f: Function, count: int, *, batch: Parameters | None = None, weight: Function | None = None
+) -> Jitted:
+    """Return the `jit` function that gives the mean of `f` over `count` parts of a batch, one part at a time.
+
+    Its gradient is accumulated, so only one part's activations are held. Inside `f`, tensors on different placements
+    may meet: each placement of the weights is a stage of a pipeline, which alternates forward and backward passes.
+
+    Args:
+        f: returns a float tensor, such as a mean loss, or a tree of them.
+        batch: the positions or names of the arguments whose tensors and arrays are cut along their first axis. By
+            default they are all but the first.
+        weight: takes the arguments of `f` and returns how much that part counts, such as its number of tokens. By
+            default it is the number of rows.
+    """
+    if not callable(f) or not (weight is None or callable(weight)):
+        raise ArgumentTypeError("f and weight must be functions.", "Pass the functions, not their results.")
+    if not 1 <= (count := as_int(count, "count")) <= MAX_MICRO_BATCHES:
+        raise ArgumentError(f"count is {count}.", f"Pass a number of micro-batches from 1 to {MAX_MICRO_BATCHES}.")
+    inner = f._function if isinstance(f, Jitted) else f
+    listed = None if batch is None else parameters_of(inner, batch)
+
+    @functools.wraps(inner)
+    def mean(*args: Any, **kwargs: Any) -> Any:
+        if not is_tracing():
+            raise UnsupportedError("an eager gradient cannot pass through micro-batches.", "Take it under nk.jit.")
+        if current_trace().graph.phase.run:
+            raise UnsupportedError("micro-batches cannot be nested.", "Multiply the two counts instead.")
+        arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+        names = list(arguments)[1:] if listed is None else [name for name in arguments if name in listed]
+        return _mean(inner, weight, _Batch(arguments, names), count)
+
+    return f._like(mean) if isinstance(f, Jitted) else Jitted(mean)
+
+
+class _Batch:
+    """A call's arguments, of which some are cut."""
+
+    def __init__(self, arguments: dict[int | str, Any], names: Sequence[int | str]) -> None:
+        trace, self._arguments = current_trace(), arguments
+        leaves, self._structure = flattener()({name: arguments[name] for name in names})
+        self._leaves = [
+            trace.call("asarray", _same, [as_operand(x)], ()) if isinstance(x, ARRAYS) else x for x in leaves
+        ]
+        self.tensors = [x for x in self._leaves if _has_rows(x)]
+        extents = sorted({x.shape[0] for x in self.tensors})
+        if len(extents) != 1:
+            cause = f"the batch's tensors have {extents} rows." if extents else "no argument holds a batch."
+            raise ShapeError(cause, "Name the arguments to cut in batch=, and give their tensors one first extent.")
+        self.rows: int = extents[0]
+
+    def call(self, function: Function, part: int, count: int) -> Any:
+        """Every `count`-th row leaves each rank its own share of a split batch, where a run of rows would not."""
+        cut = self._structure.unflatten([x[part::count] if _has_rows(x) else x for x in self._leaves])
+        arguments = {**self._arguments, **cut}
+        keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
+        return function(*(x for name, x in arguments.items() if isinstance(name, int)), **keywords)
+
+
+def _same(x: Any) -> Any:
+    return x
+
+
+def _has_rows(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 0
+
+
+def _mean(f: Function, weight: Function | None, batch: _Batch, count: int) -> Any:
+    trace, count = current_trace(), max(min(count, batch.rows), 1)
+    graph, run = trace.graph, MicroBatches(count, batch.rows)
+    shares = _shares(weight, batch, count)
+    run.varying.update(map(trace.value, batch.tensors))
+    outer, results = graph.phase, []
+    try:
+        # The backward pass goes from the last op to the first, and so adds up the gradients from part 0 on.
+        for part in reversed(range(count)):
+            graph.phase = Phase(run, part)
+            results.append(flattener()(batch.call(f, part, count)))
+    finally:
+        graph.phase = outer
+    structure, means = results[0][1], []
+    if any(other != structure for _, other in results):
+        raise ArgumentError("the function returned different trees for different micro-batches.")
+    for parts in zip(*(leaves for leaves, _ in reversed(results)), strict=True):
+        if not all(isinstance(x, Tensor) and dtypes.is_float(x.dtype) for x in parts):
+            raise ArgumentTypeError(f"the function returned {parts[0]!r:.60}.", "Return float tensors, to be averaged.")
+        if len({x.shape for x in parts}) > 1:
+            raise ShapeError("a result's shape depends on the micro-batch.", "Return a mean over its rows.")
+        total = functools.reduce(operator.add, map(_weighted, parts, shares)).astype(parts[0].dtype)
+        everywhere = united([*run.stages, total.placement])
+        means.append(total if everywhere is total.placement else total.to(everywhere, B))
+    return structure.unflatten(means)
+
+
+def _shares(weight: Function | None, batch: _Batch, count: int) -> list[Any]:
+    """They are worked out first, so that no backward pass has to wait for a later forward one."""
+    if weight is None:
+        return [len(range(part, batch.rows, count)) / batch.rows if batch.rows else 1.0 for part in range(count)]
+    weights = [stop_gradient(batch.call(weight, part, count)) for part in range(count)]
+    for x in weights:
+        if not isinstance(x, Tensor | Number | int | float) or _has_rows(x):
+            raise ShapeError(f"weight returned {x!r:.60}.", "Return one number, such as a count of tokens.")
+    total = sum(weights)
+    return [x / total for x in weights]
+
+
+def _weighted(x: Tensor, share: Any) -> Tensor:
+    """A part that counts for nothing may have a mean of NaN."""
+    x = x.astype(dtypes.widened(x.dtype))
+    if isinstance(share, Tensor):
+        share = share.to(x.placement, B).astype(x.dtype)
+    return x * share if type(share) is float and share else where(share == 0, 0, x * share)
