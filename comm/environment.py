@@ -35,6 +35,7 @@ class Environment:
 
     Attributes:
         cores: this rank's share of the cores that it may run on.
+        fewest_cores: the least such share of any rank.
         wire: the link to the other ranks.
     """
 
@@ -42,6 +43,7 @@ class Environment:
     size: int
     machines: Machines
     cores: float
+    fewest_cores: float
     wire: Wire
 
 
@@ -71,7 +73,7 @@ def _own_cores() -> list[int]:
 
 
 def _start() -> Environment:
-    alone = Environment(0, 1, ((0,),), len(_own_cores()), Wire())
+    alone = Environment(0, 1, ((0,),), len(_own_cores()), len(_own_cores()), Wire())
     if not launcher.was_launched() and "mpi4py.MPI" not in sys.modules:
         return alone
     launcher.shared_memory_limit()
@@ -87,10 +89,10 @@ def _start() -> Environment:
     hosts: dict[str, list[int]] = {}
     for rank, (host, _) in enumerate(homes):
         hosts.setdefault(host, []).append(rank)
-    host, cores = homes[communicator.rank]
-    claims = collections.Counter(core for rank in hosts[host] for core in homes[rank][1])
-    share = sum(1 / claims[core] for core in cores)
-    return Environment(communicator.rank, len(homes), tuple(map(tuple, hosts.values())), share, wire)
+    claims = collections.Counter((host, core) for host, cores in homes for core in cores)
+    shares = [sum(1 / claims[host, core] for core in cores) for host, cores in homes]
+    machines = tuple(map(tuple, hosts.values()))
+    return Environment(communicator.rank, len(homes), machines, shares[communicator.rank], min(shares), wire)
 
 
 def _initialised_mpi() -> Any:

@@ -2,6 +2,7 @@ from .builder.catalogue import OpType, complete_config, op_types
 from .builder.entries import JobOp, JobTensor
 from .builder.job import Job, find_job, jobs
 from .builder.training import TrainConfig
+from .cluster import Cluster
 from .environment import Environment, current_environment
 from .errors import Error, JobError
 from .inference import infer_op, layout_rules
@@ -19,6 +20,7 @@ from .symbols import Symbol, symbol_count
 __all__ = [
     "SBP",
     "B",
+    "Cluster",
     "DeviceProfile",
     "Environment",
     "Error",

@@ -28,6 +28,7 @@ class DeviceProfile:
         core_bandwidth, bandwidth: the bytes that one core moves, and that all do, in working sets of 64 KiB, 256 KiB,
             and so on to 256 MiB.
         latency, link: the time of an empty collective, and the bytes that a rank sends.
+        half_gain: how many times faster a product of half types is.
     """
 
     cores: int = 1
@@ -42,6 +43,7 @@ class DeviceProfile:
     bandwidth: tuple[float, ...] = (1e14, 1e14, 1e14, 1e14, 2e11, 4e10, 3.5e10)
     latency: float = 1.5e-5
     link: float = 5e9
+    half_gain: float = 1.0
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -56,7 +58,11 @@ class DeviceProfile:
 
     def on(self, device: str) -> "DeviceProfile":
         """Return the profile of a rank's "cpu", which is this one, or of its "cuda"."""
-        return self if device == "cpu" else _GPU
+        return self if device == "cpu" else H100
+
+    def sending(self, nbytes: float, ranks: tuple[int, ...], device: str) -> float:
+        """Return the time of a collective in which a rank sends so much. Only a `Cluster` minds where the ranks are."""
+        return self.on(device).latency + nbytes / self.on(device).link
 
     def speed(self, nbytes: float, threads: int) -> float:
         """Return the bytes per second at which some threads stream through a working set."""
@@ -79,7 +85,7 @@ class DeviceProfile:
 
 
 # Assumed from an H100's data sheet, and not measured. A core is a multiprocessor, and the link is PCIe.
-_GPU = DeviceProfile(
+H100 = DeviceProfile(
     132,
     launch=4e-6,
     sync=1e-9,
@@ -90,6 +96,7 @@ _GPU = DeviceProfile(
     bandwidth=(*[5e12] * 5, 3e12, 3e12),
     latency=3e-5,
     link=2.5e10,
+    half_gain=13.0,
 )
 
 

@@ -131,9 +131,14 @@ class TensorSpec(Symbol):
         return math.prod(self.shape)
 
     @functools.cached_property
+    def shard_shape(self) -> Shape:
+        """The longest piece of each axis."""
+        return tuple(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in self.cuts)
+
+    @property
     def shard_size(self) -> int:
         """The most elements that a shard can have."""
-        return math.prod(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in self.cuts)
+        return math.prod(self.shard_shape)
 
     @property
     def shard_bytes(self) -> int:

@@ -14,6 +14,7 @@ from nkern.infer.builder.catalogue import OpType, complete_config, find_type
 from nkern.infer.builder.entries import JobOp, JobTensor, Reference
 from nkern.infer.builder.naming import Argument, Names
 from nkern.infer.builder.training import TrainConfig
+from nkern.infer.cluster import Cluster
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.job.optimizers import Optimizer, check_rate
@@ -292,7 +293,7 @@ class Job:
         fetch: Sequence[Reference] | None = None,
         *,
         rank: int | None = None,
-        profile: DeviceProfile | None = None,
+        profile: DeviceProfile | Cluster | None = None,
         memory_limit: int | None = None,
         fuse: str = "parallel",
         train: bool = True,

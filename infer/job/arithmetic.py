@@ -316,6 +316,12 @@ def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
     return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
+def moved_by_user(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
+    """Return `moved`, with an SBP that an automatic choice of layouts will keep."""
+    spec = x.spec.moved(placement, sbp)
+    return x.graph.box(x, spec) if sbp is None else x.graph.add("box", [x], spec=spec, is_stated=True)
+
+
 def disable_boxing(x: Value, disabled: bool) -> Value:
     """Return `x`, with its boxing disabled or not."""
     return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.infer import dtypes
+from nkern.infer.cluster import Speeds
+from nkern.infer.dtypes import DType
 from nkern.infer.plan.steps import COPIES, Collective, Estimate, Kernel, Parallel, Step
 from nkern.infer.plan.views import View
 from nkern.infer.profile import DeviceProfile
@@ -41,9 +43,11 @@ _WEIGHTS = {
     "normal_tail": 80,
     "nextafter": 12,
     "multiply_high": 12,
+    # A load or store of elements that are not adjacent.
+    "strided": 50,
 }
-# A load or store of elements that are not adjacent, and keeping a column's running state in memory.
-_STRIDED, _COLUMN = 50, 5
+# Keeping a column's running state in memory.
+_COLUMN = 5
 # Packing an element of a product's right operand, in the product's own operations.
 _PACKING = 30
 
@@ -62,29 +66,47 @@ def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
     touched = {(view.buffer, view.offset): _footprint(view) for view in views}
     nbytes = sum(touched.values())
     seconds, work, most = _program(kernel, profile), result.size, result.size
-    rate = profile.product * 4 / dtypes.widened(views[0].dtype).itemsize
     if kernel.kind == "matmul":
         depth = views[0].shape[-1]
-        seconds += (2 * result.size * depth + _PACKING * views[1].size * (result.shape[-2] > 16)) / rate
+        seconds += product_seconds(
+            result.size * depth, views[1].size * (result.shape[-2] > 16), views[0].dtype, profile
+        )
         work = most = max(result.size // 6, views[1].size // max(depth, 1)) * depth
     elif kernel.kind.startswith("attention"):
         (*lead, length, width), keys = views[0].shape, views[1].shape[-2]
         hidden = max(keys - kernel.reach, 0)
         scores = math.prod(lead) * (length * keys - hidden * min(hidden, length) // 2)
         products = 2 if kernel.kind == "attention" else 5
-        seconds = (2 * scores * width + _PACKING * views[1].size) * products / rate
-        seconds += scores * 15 * products / profile.arithmetic + 2 * products * math.prod(lead) * length * profile.row
+        seconds = products * scores_seconds(scores, width, views[1].size, views[0].dtype, profile)
+        seconds += 2 * products * math.prod(lead) * length * profile.row
         work, most = scores * width // 3, math.prod(lead) * (length if products == 2 else 1)
     elif kernel.call:
         # A sort or a transform passes over its operand a logarithmic number of times, and LAPACK a linear one.
         size, width = views[bool(kernel.call.failure)].size, min(views[bool(kernel.call.failure)].shape[-2:], default=1)
-        seconds = size * (8 * width / rate if kernel.call.failure else 8 * size.bit_length() / profile.arithmetic)
+        seconds = 8 * size * size.bit_length() / profile.arithmetic
+        seconds = product_seconds(4 * size * width, 0, views[0].dtype, profile) if kernel.call.failure else seconds
         most = 1
     elif kernel.kind == "scatter_add":
         seconds, work = views[0].size * profile.row, result.size + views[1].size
     elif any(line.op in REDUCTIONS for line in kernel.program):
         most = max(math.prod(result.shape[:-1]), result.size // (8 * LEAST_WORK))
     return Demand(seconds, nbytes, max(min(work // LEAST_WORK, most), 1))
+
+
+def product_seconds(multiplications: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
+    """Return one core's time for a product that first packs so many elements."""
+    rate = profile.product * (profile.half_gain if dtypes.is_half(dtype) else 4 / dtypes.widened(dtype).itemsize)
+    return (2 * multiplications + _PACKING * packed) / rate
+
+
+def scores_seconds(scores: int, width: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
+    """Return one core's time for one of attention's products, with its share of the softmax."""
+    return product_seconds(scores * width, packed, dtype, profile) + scores * 15 / profile.arithmetic
+
+
+def weight(op: str, dtype: DType) -> float:
+    """Return the simple float32 operations that a scalar op is worth."""
+    return _WEIGHTS.get(op, 1) * max(dtype.itemsize / 4, 1)
 
 
 def _footprint(view: View) -> int:
@@ -101,7 +123,7 @@ def _program(kernel: Kernel, profile: DeviceProfile) -> float:
     # A reduction across rows runs along the axis that is contiguous, and finishes its results by the vector.
     by_columns = bool(reductions) and abs(max(operands, key=_footprint).strides[-1]) > 8
     varies: list[bool] = []
-    weight = 0.0
+    total = 0.0
     for line in kernel.program:
         view = None if line.operand is None else kernel.views[line.operand]
         stride = view.strides[-1] if view and view.strides else 0
@@ -109,12 +131,12 @@ def _program(kernel: Kernel, profile: DeviceProfile) -> float:
         varies.append(is_paid and line.op not in REDUCTIONS)
         is_strided = view is not None and line.op != "counter" and abs(stride) > view.dtype.itemsize and not by_columns
         if is_paid:
-            weight += (_STRIDED if is_strided else _WEIGHTS.get(line.op, 1)) * max(line.dtype.itemsize / 4, 1)
+            total += weight("strided" if is_strided else line.op, line.dtype)
     rows = 0 if by_columns else math.prod(shape[:-1])
     # A row's tail goes at half speed, and each of its reductions waits for the one before.
     elements = math.prod(shape) + rows * (shape[-1] % 64)
-    weight += _COLUMN * reductions * by_columns
-    return elements * weight / profile.arithmetic + rows * (reductions**2 + 0.25) * profile.row
+    total += _COLUMN * reductions * by_columns
+    return elements * total / profile.arithmetic + rows * (reductions**2 + 0.25) * profile.row
 
 
 def _seconds(arithmetic: float, nbytes: int, threads: int, profile: DeviceProfile) -> float:
@@ -150,13 +172,13 @@ def estimate(demands: Sequence[Demand], profile: DeviceProfile) -> Estimate:
     return Estimate(blocks, gain, "block_fusion" if gain else "none", bottleneck, seconds, threads, tuple(times))
 
 
-def step_seconds(step: Step, profile: DeviceProfile) -> float:
+def step_seconds(step: Step, speeds: Speeds) -> float:
     """Return the time that a step is predicted to take."""
     if isinstance(step, Parallel):
         return step.estimate.seconds
-    profile = profile.on("cuda" if step.kind in COPIES else step.device)
+    if isinstance(step, Collective):
+        return speeds.sending(step.nbytes, step.route.ranks, step.device)
+    profile = speeds.on("cuda" if step.kind in COPIES else step.device)
     if step.kind in COPIES:
         return profile.latency + step.views[0].buffer.nbytes / profile.link
-    if isinstance(step, Kernel):
-        return alone(demand(step, profile), profile)
-    return profile.latency + step.nbytes / profile.link if isinstance(step, Collective) else 0
+    return alone(demand(step, profile), profile) if isinstance(step, Kernel) else 0

@@ -7,10 +7,10 @@ depends on. Collectives, checks and other kernels stay where they are, and nothi
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from nkern.infer.cluster import Speeds
 from nkern.infer.plan import cost
 from nkern.infer.plan.steps import Kernel, Parallel, Step
 from nkern.infer.plan.views import Buffer, View, extent_in_bytes
-from nkern.infer.profile import DeviceProfile
 
 # Beyond this many seconds, a kernel that uses every core has nothing to gain.
 _BRIEF = 1e-4
@@ -59,7 +59,7 @@ def _extent(view: View) -> tuple[int, int]:
     )
 
 
-def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
+def share_launches(steps: Sequence[Step], profile: Speeds) -> list[Step]:
     """Return the steps, with some of the kernels joined in `Parallel` ones."""
     if len(steps) < 2:
         return list(steps)
@@ -87,16 +87,16 @@ def share_launches(steps: Sequence[Step], profile: DeviceProfile) -> list[Step]:
     return [*done, *(x for launch in launches for x in _joined(launch, profile))]
 
 
-def _movable(step: Step, profile: DeviceProfile) -> cost.Demand | None:
+def _movable(step: Step, profile: Speeds) -> cost.Demand | None:
     if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
         return None
     if step.kind == "call" or (step.device == "cuda" and step.kind != "rows"):
         return None
-    demand = cost.demand(step, profile := profile.on(step.device))
-    return demand if demand.blocks < profile.cores or cost.alone(demand, profile) < _BRIEF else None
+    demand = cost.demand(step, device := profile.on(step.device))
+    return demand if demand.blocks < device.cores or cost.alone(demand, device) < _BRIEF else None
 
 
-def _joined(launch: _Launch, profile: DeviceProfile) -> Sequence[Kernel]:
+def _joined(launch: _Launch, profile: Speeds) -> Sequence[Kernel]:
     kernels = tuple(launch.kernels)
     if len(kernels) == 1 or not (estimate := cost.estimate(launch.demands, profile.on(kernels[0].device))).gain:
         return kernels

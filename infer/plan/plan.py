@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from nkern.infer.arguments import Shape
+from nkern.infer.cluster import Speeds
 from nkern.infer.dtypes import DType
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.placement import Placement
@@ -22,6 +23,7 @@ from nkern.infer.plan.simplify import simplify
 from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step
 from nkern.infer.plan.views import View
 from nkern.infer.profile import DeviceProfile
+from nkern.infer.spec import TensorSpec
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +37,8 @@ class Plan:
         arenas: the bytes that the temporaries need on "cpu" and, if the job uses it, on "cuda".
         work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
         placements: those that the job uses.
-        profile: the speeds that it was made for.
+        profile: the speeds that it was made for: a device's, or a cluster's.
+        input_specs, output_specs: the layouts of the inputs that it reads, by index, and of the results.
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
     """
 
@@ -46,7 +49,9 @@ class Plan:
     arenas: Mapping[str, int]
     work: int
     placements: frozenset[Placement]
-    profile: DeviceProfile
+    profile: Speeds
+    input_specs: Mapping[int, TensorSpec]
+    output_specs: tuple[TensorSpec, ...]
     gathers: tuple[Gather, ...] = ()
 
     @property
@@ -63,6 +68,11 @@ class Plan:
     def copies(self) -> list[Step]:
         """The steps of the kinds "to_device" and "to_host"."""
         return [step for step in self.steps if step.kind in COPIES]
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that this rank sends to others."""
+        return sum(step.nbytes for step in self.collectives)
 
     @property
     def arena(self) -> int:
@@ -96,7 +106,12 @@ class Plan:
     def seconds(self) -> float:
         """The predicted time of a call, if no rank waits for another and nothing overlaps."""
         tensors = len({x.buffer for step in self.steps for x in step.views if x.buffer.kind == "input"})
-        return self.profile.call + (tensors + len(self.outputs)) * self.profile.argument + sum(self.step_seconds)
+        host = self.profile.on("cpu")
+        return host.call + (tensors + len(self.outputs)) * host.argument + sum(self.step_seconds)
+
+    def summary(self) -> str:
+        """Return what printing it would, without the table of steps."""
+        return table.text(self, with_steps=False)
 
     def __repr__(self) -> str:
         return table.text(self)
@@ -108,14 +123,14 @@ def make_plan(
     rank: int,
     strides: Strides | None = None,
     donated: Collection[int] = (),
-    profile: DeviceProfile | None = None,
+    profile: Speeds | None = None,
     fuse: str = "parallel",
 ) -> Plan:
     """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
 
     The ranks' profiles may differ, so no choice that another rank can see depends on it.
     """
-    strides, profile = strides or {}, profile or DeviceProfile()
+    strides, profile, specs = strides or {}, profile or DeviceProfile(), tuple(x.spec for x in outputs)
     values, outputs = simplify(graph.values, outputs, fuse != "none")
     nodes, results = lower(values, outputs, rank)
     nodes = nodes if fuse == "none" else by_patches(nodes, results)
@@ -138,5 +153,7 @@ def make_plan(
         sum(map(work, values)),
         placements,
         profile,
+        {value.config["index"]: value.spec for value in values if value.config.op == "input"},
+        specs,
         large_gathers(values),
     )

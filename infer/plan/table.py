@@ -4,7 +4,9 @@ import collections
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from nkern.infer.cluster import Cluster
 from nkern.infer.plan.steps import COPIES, Collective, Kernel, Parallel
+from nkern.infer.profile import H100
 
 if TYPE_CHECKING:
     from nkern.infer.plan.plan import Plan
@@ -13,8 +15,31 @@ if TYPE_CHECKING:
 _WIDTH, _MEMBERS = 72, 8
 
 
-def text(plan: "Plan") -> str:
-    """Return a heading, a row for each step, and the memory and time in all."""
+def text(plan: "Plan", with_steps: bool = True) -> str:
+    """Return a heading, a row for each step, and the memory, traffic and time in all."""
+    memory = ", ".join(f"{bytes_text(nbytes)} of {name}" for name, nbytes in plan.memory.items())
+    cores = _counted(range(plan.profile.on("cpu").cores), "core")
+    if "cuda" in plan.arenas:
+        memory += f"; {bytes_text(sum(plan.memory_on('cuda').values()))} on the GPU"
+        cores += " and an H100, by its data sheet" if plan.profile.on("cuda") == H100 else " and the described GPU"
+    counts = f"{_counted(plan.kernels, 'kernel')}, {_counted(plan.collectives, 'collective')}"
+    lines = [
+        f"Plan for rank {plan.rank}: {counts}",
+        *(_step_lines(plan) if with_steps else ()),
+        f"Peak memory on this rank: {bytes_text(plan.peak_memory)} ({memory})",
+    ]
+    if plan.collectives:
+        seconds = sum(x for step, x in zip(plan.steps, plan.step_seconds, strict=True) if isinstance(step, Collective))
+        lines.append(f"Sent by this rank: {bytes_text(plan.traffic)}, in a predicted {_time_text(seconds)}")
+    lines.append(f"Predicted time on {cores}: {_time_text(plan.seconds)}")
+    if isinstance(plan.profile, Cluster):
+        width = plan.profile.ranks_per_machine
+        machines = _counted(list({rank // width for x in plan.placements for rank in x.ranks}), "machine")
+        lines.append(f"This is a prediction for {machines} of {width} ranks as described, not a measurement.")
+    return "\n".join(lines)
+
+
+def _step_lines(plan: "Plan") -> list[str]:
     rows: list[tuple[str, ...]] = [("", "step", "what", "local result", "sends", "time", "line")]
     starts: dict[object, int] = {}
     for number, (step, seconds) in enumerate(zip(plan.steps, plan.step_seconds, strict=True)):
@@ -36,20 +61,7 @@ def text(plan: "Plan") -> str:
         rows += _member_rows(step) if isinstance(step, Parallel) else []
     rows = [tuple(_printable(cell) for cell in row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    memory = ", ".join(f"{bytes_text(nbytes)} of {name}" for name, nbytes in plan.memory.items())
-    cores = _counted(range(plan.profile.cores), "core")
-    if "cuda" in plan.arenas:
-        memory += f"; {bytes_text(sum(plan.memory_on('cuda').values()))} on the GPU"
-        cores += " and an H100, by its data sheet"
-    counts = f"{_counted(plan.kernels, 'kernel')}, {_counted(plan.collectives, 'collective')}"
-    return "\n".join(
-        [
-            f"Plan for rank {plan.rank}: {counts}",
-            *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
-            f"Peak memory on this rank: {bytes_text(plan.peak_memory)} ({memory})",
-            f"Predicted time on {cores}: {_time_text(plan.seconds)}",
-        ]
-    )
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _member_rows(step: Parallel) -> list[tuple[str, ...]]:

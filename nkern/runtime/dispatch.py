@@ -160,13 +160,13 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
 
 def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> "Program":
     # The planner is imported on first use, to keep `import nkern` quick.
-    from nkern.runtime.program import Program
+    from nkern.runtime.program import Program, plain_planner
 
     trace = Trace(leaves, fixed_numbers=mode != "solo", solo=mode == "solo")
     with trace.running():
         entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
         result = entry(name, function, trace.stand_ins, *static)
-    return Program(trace, len(leaves), result if mode == "many" else [result], (), is_eager=True)
+    return Program(trace, len(leaves), result if mode == "many" else [result], (), plain_planner(), is_eager=True)
 
 
 def _frozen(value: Any) -> Any:

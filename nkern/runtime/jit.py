@@ -6,14 +6,16 @@ import enum
 import functools
 import inspect
 import itertools
+import numbers
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 
 from nkern.codegen import memory
 from nkern.codegen.cuda import driver
+from nkern.infer.cluster import Cluster
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
@@ -30,7 +32,7 @@ from nkern.runtime.tracing import Trace, active, plain_array
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
     from nkern.infer.plan.plan import Plan
-    from nkern.runtime.program import Program
+    from nkern.runtime.program import Planner, Program
 
 Parameters = int | str | Sequence[int | str]
 
@@ -57,6 +59,19 @@ class Signature(NamedTuple):
     leaves: list[Any]
     donated: list[int]
 
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and the keyword arguments, with other leaves."""
+        found = {
+            name: structure.unflatten([place[0] if isinstance(place, list) else leaves[place] for place in places])
+            for name, (structure, places) in self.shapes.items()
+        }
+        keywords = {name: x for name, x in found.items() if isinstance(name, str)}
+        return [x for name, x in found.items() if isinstance(name, int)], keywords
+
+
+# A program, and the tree of its results.
+Found = tuple["Program", Any]
+
 
 class Jitted:
     """What `jit` returns. Call it as the function, or ask it to `explain` itself."""
@@ -64,7 +79,12 @@ class Jitted:
     _solo = False
 
     def __init__(
-        self, function: Callable[..., Any], donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+        self,
+        function: Callable[..., Any],
+        donate: Parameters = (),
+        static: Parameters = (),
+        fuse: str = "parallel",
+        cluster: Cluster | None = None,
     ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"{function!r} is not a function.", "Pass options by keyword: jit(f, static=(1,)).")
@@ -74,6 +94,7 @@ class Jitted:
         if self._donate & self._static:
             raise ArgumentError("an argument cannot be both donated and static.")
         self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
+        self._cluster = cluster
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # An eager gradient has to see each call, those on tensors that the function captures too.
@@ -91,11 +112,21 @@ class Jitted:
 
     def _like(self, function: Callable[..., Any]) -> "Jitted":
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
-        return type(self)(function, static=tuple(self._static), fuse=self._fuse)
+        return type(self)(function, static=tuple(self._static), fuse=self._fuse, cluster=self._cluster)
 
     def explain(self, *args: Any, **kwargs: Any) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
         return self._find(args, kwargs)[0].plan
+
+    def layouts(self, *args: Any) -> tuple[Any, ...]:
+        """Return the arguments, with each tensor or `TensorSpec` as the spec in which the plan takes it.
+
+        With `auto`, that says how to create or load weights that are too large to be broadcast first.
+        """
+        program, _, leaves = self._find(args, {})
+        chosen = program.layouts()
+        specs = [chosen.get(at, x.spec if isinstance(x, Tensor) else x) for at, x in enumerate(leaves)]
+        return tuple(self._signature(args, {}).arguments(specs)[0])
 
     def job(self, *args: Any, **kwargs: Any) -> "Job":
         """Return the job that these arguments fill, to inspect, store, launch, or plan for any rank.
@@ -108,7 +139,7 @@ class Jitted:
         return traced_job(self._name, self._function, signature, *self._trace(signature))
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Array | None) -> Any:
-        program, structure, leaves = self._find(args, kwargs)
+        program, structure, leaves = self._prepare(args, kwargs)
         self._watch.calls += 1
         try:
             if TensorSpec in map(type, leaves):
@@ -123,15 +154,34 @@ class Jitted:
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
         signature = self._signature(args, kwargs)
-        found = self._cache.programs.get(signature.key)
-        if found is None or not found[0].is_current():
-            from nkern.runtime.program import Program
+        found = self._known(signature)
+        if found is None:
+            self._cache.add(signature.key, found := self._compile(signature))
+        return *found, signature.leaves
 
-            trace, results, structure = self._trace(signature)
-            found = Program(trace, len(signature.leaves), results, signature.donated, self._fuse), structure
-            self._cache.add(signature.key, found)
-            self._watch.traced(self._name, dict(zip(signature.shapes, signature.key[1:], strict=True)))
-        return found[0], found[1], signature.leaves
+    # What `_find` gives, with the leaves ready to be run on.
+    _prepare = _find
+
+    def _known(self, signature: Signature) -> Found | None:
+        found: Found | None = self._cache.programs.get(signature.key)
+        return found if found and found[0].is_current() else None
+
+    def _compile(self, signature: Signature) -> Found:
+        from nkern.runtime.program import Program
+
+        trace, results, structure = self._trace(signature)
+        try:
+            program = Program(trace, len(signature.leaves), results, signature.donated, self._planner(signature, trace))
+        except Error as error:
+            error.locate(self._name)
+            raise
+        self._watch.traced(self._name, dict(zip(signature.shapes, signature.key[1:], strict=True)))
+        return program, structure
+
+    def _planner(self, signature: Signature, trace: Trace) -> "Planner":
+        from nkern.runtime.program import plain_planner
+
+        return plain_planner(self._fuse, self._cluster)
 
     def _signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
         flatten = flattener()
@@ -182,17 +232,10 @@ class Jitted:
 
     def _trace(self, signature: Signature) -> tuple[Trace, list[Any], Any]:
         """Return the trace, and the leaves and the tree of what the function returned."""
-        _, shapes, leaves, _ = signature
-        trace = Trace(leaves, fixed_numbers=False, solo=self._solo)
-        arguments = {
-            name: structure.unflatten(
-                [place[0] if isinstance(place, list) else trace.stand_ins[place] for place in places]
-            )
-            for name, (structure, places) in shapes.items()
-        }
+        trace = Trace(signature.leaves, fixed_numbers=False, solo=self._solo)
+        args, kwargs = signature.arguments(trace.stand_ins)
         with trace.running():
-            positional = [value for name, value in arguments.items() if isinstance(name, int)]
-            returned = self._function(*positional, **{k: v for k, v in arguments.items() if isinstance(k, str)})
+            returned = self._function(*args, **kwargs)
         results, structure = flattener()(returned)
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *_CONSTANTS)):
@@ -213,16 +256,28 @@ class Fused(Jitted):
         return self._function(*args, **kwargs)
 
 
+class _Options(TypedDict, total=False):
+    donate: Parameters
+    static: Parameters
+    fuse: str
+    auto: bool
+    memory_limit: float | None
+    cluster: Cluster | None
+
+
 @overload
-def jit(
-    f: Callable[..., Any], *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
-) -> Jitted: ...
+def jit(f: Callable[..., Any], **options: Unpack[_Options]) -> Jitted: ...
 @overload
+def jit(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Jitted]: ...
 def jit(
-    *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
-) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(
-    f: Callable[..., Any] | None = None, *, donate: Parameters = (), static: Parameters = (), fuse: str = "parallel"
+    f: Callable[..., Any] | None = None,
+    *,
+    donate: Parameters = (),
+    static: Parameters = (),
+    fuse: str = "parallel",
+    auto: bool = False,
+    memory_limit: float | None = None,
+    cluster: Cluster | None = None,
 ) -> Any:
     """Return `f` as a function that is traced once for each signature, and run as fused kernels and collectives.
 
@@ -233,12 +288,29 @@ def jit(
         static: the positions or names of arguments whose values shape the plan.
         fuse: "none" gives each op a kernel, "producers" fuses ops with those that read them, and "parallel" also
             lets independent kernels share a launch.
+        auto: choose the layouts of all the ops together, and of the broadcast arguments that the results replace.
+        memory_limit: with `auto`, the most bytes that a rank's tensors may take.
+        cluster: the machines to plan for and predict the times of, in place of this job's.
     """
-    return (
-        functools.partial(Jitted, donate=donate, static=static, fuse=fuse)
-        if f is None
-        else Jitted(f, donate, static, fuse)
-    )
+    if not isinstance(cluster, Cluster | None):
+        raise ArgumentTypeError(f"jit: cluster is {cluster!r:.60}.", "Pass an nk.infer.Cluster.")
+    options: dict[str, Any] = {"donate": donate, "static": static, "fuse": fuse, "cluster": cluster}
+    make: Callable[..., Jitted] = functools.partial(Jitted, **options)
+    if auto:
+        from nkern.runtime.automatic import Automatic
+
+        make = functools.partial(Automatic, **options, memory_limit=_as_limit(memory_limit))
+    elif memory_limit is not None:
+        raise ArgumentError("jit: memory_limit guides the automatic choice of layouts.", "Pass auto=True too.")
+    return make if f is None else make(f)
+
+
+def _as_limit(limit: Any) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 1:
+        raise ArgumentError(f"jit: memory_limit is {limit!r:.60}.", "Pass a number of bytes, such as 8 * 2**30.")
+    return int(min(float(limit), 2**62))
 
 
 _TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."

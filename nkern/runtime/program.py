@@ -1,7 +1,7 @@
 """A traced function's plan, with the ways its arguments go in and its results come out."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,12 +10,14 @@ from nkern.codegen import memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
+from nkern.infer.cluster import Cluster
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
-from nkern.infer.job.graph import Leaf, Value
+from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan.gathers import Gather
-from nkern.infer.plan.plan import make_plan
+from nkern.infer.plan.plan import Plan, make_plan
+from nkern.infer.plan.schedule import Strides
 from nkern.infer.plan.simplify import live_values
 from nkern.infer.plan.table import bytes_text
 from nkern.infer.sbp import sbp_text
@@ -25,7 +27,15 @@ from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
 
+# Takes the graph, the outputs, the rank, the inputs' strides, and the indices of those that may be overwritten.
+Planner = Callable[[Graph, Sequence[Value], int, Strides, Collection[int]], Plan]
+
 _warned: set[tuple[str, str]] = set()
+
+
+def plain_planner(fuse: str = "parallel", cluster: Cluster | None = None) -> Planner:
+    """Return what plans a job in the layouts that it was traced with."""
+    return functools.partial(make_plan, profile=cluster or profiles.device_profile(), fuse=fuse)
 
 
 class Program:
@@ -42,7 +52,7 @@ class Program:
         count: int,
         results: Sequence[Any],
         donated: Sequence[int],
-        fuse: str = "parallel",
+        planner: Planner,
         is_eager: bool = False,
     ) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
@@ -66,7 +76,6 @@ class Program:
         self.captured: list[Tensor] = trace.leaves[count:]
         self._keys = [x._key for x in self.captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
-        self._specs = [value.spec for value in outputs]
         self._tape, self._solo, self._is_eager = graph.tape, solo, is_eager
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
         self._readers = [
@@ -78,8 +87,12 @@ class Program:
         self._owners = {
             i: leaf for i, leaf in leaves.items() if leaf in given and not graph.sources[i].twin and i not in hosts
         }
+        self._arguments = {
+            i: at for i, at in leaves.items() if at < count and i not in hosts and not graph.sources[i].twin
+        }
         rank = 0 if solo else world.rank()
-        self.plan = make_plan(graph, outputs, rank, trace.strides, self._owners, profiles.device_profile(), fuse)
+        self.plan = planner(graph, outputs, rank, trace.strides, self._owners)
+        self._specs = self.plan.output_specs
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
             index
@@ -102,6 +115,10 @@ class Program:
             for placement in self.plan.placements:
                 world.check_placement(placement)
         return Executable(self.plan)
+
+    def layouts(self) -> dict[int, TensorSpec]:
+        """Return the layout in which it takes each tensor that it reads, by its position among the arguments."""
+        return {self._arguments[i]: spec for i, spec in self.plan.input_specs.items() if i in self._arguments}
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""

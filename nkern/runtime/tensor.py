@@ -112,7 +112,7 @@ class Tensor(Operators, Methods):
         "cpu" or "cuda" stands for the tensor's own ranks on that device.
         """
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
-        return dispatch.call("to", arithmetic.moved, (self,), placement, sbp)
+        return dispatch.call("to", arithmetic.moved_by_user, (self,), placement, sbp)
 
     def to_device(self, device: Placement, /, stream: None = None) -> "Tensor":
         """The array API standard's name for `to(placement=device)`."""

@@ -1,0 +1,95 @@
+"""Plans a job with the layouts that the solver chooses, and holds the plan itself to the limit on memory."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+from nkern.infer.auto.nodes import Nodes
+from nkern.infer.auto.problem import Problem, Solution
+from nkern.infer.auto.solver import solve
+from nkern.infer.cluster import Speeds
+from nkern.infer.errors import OutOfMemoryError
+from nkern.infer.job.graph import Graph, Value
+from nkern.infer.plan.plan import Plan, make_plan
+from nkern.infer.plan.schedule import Strides
+from nkern.infer.plan.table import bytes_text
+
+# The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads to,
+# so many times at most, until one fits and takes this share of the limit. What is this far over is not worth planning.
+_ROUNDS, _NEAR, _HOPELESS = 5, 0.9, 2.5
+
+
+@dataclass(frozen=True)
+class AutomaticPlanner:
+    """Called as `make_plan` is. Nothing that it decides depends on the rank.
+
+    Attributes:
+        free: the indices of the inputs that may be laid out anew.
+        free_if_carried: those that may if a result takes their place.
+    """
+
+    speeds: Speeds
+    fuse: str
+    memory_limit: int | None
+    free: Collection[int]
+    free_if_carried: Collection[int]
+
+    def __call__(
+        self, graph: Graph, outputs: Sequence[Value], rank: int, strides: Strides, donated: Collection[int]
+    ) -> Plan:
+        nodes = Nodes(graph, outputs, self.free, self.free_if_carried)
+        problem = Problem(nodes.all, nodes.results, donated, self.speeds)
+
+        @functools.lru_cache(maxsize=2)
+        def laid_out(solution: Solution) -> tuple[Graph, list[Value]]:
+            return nodes.laid_out({node: solution[family] for node, family in problem.family_of.items()})
+
+        @functools.lru_cache(maxsize=2)
+        def plan_for(solution: Solution, rank: int) -> Plan:
+            return make_plan(*laid_out(solution), rank, None, donated, self.speeds, self.fuse)
+
+        peak = functools.cache(lambda solution: max(plan_for(solution, rank).peak_memory for rank in problem.ranks))
+        limit = self.memory_limit
+        solution = _within(problem, limit, peak) if limit and nodes.all else _quickest(problem)
+        # An input that is laid out anew is copied, and is then row-major.
+        before = {x.config["index"]: x.spec for x in graph.values if x.config.op == "input"}
+        after = {x.config["index"]: x.spec for x in laid_out(solution)[0].values if x.config.op == "input"}
+        if strides := {at: x for at, x in strides.items() if after.get(at) is before[at]}:
+            plan = make_plan(*laid_out(solution), rank, strides, donated, self.speeds, self.fuse)
+        else:
+            plan = plan_for(solution, rank)
+        return replace(plan, gathers=())
+
+
+def _quickest(problem: Problem) -> Solution:
+    return solve(problem, math.inf) if problem.families else ()
+
+
+def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> Solution:
+    def predicted(solution: Solution) -> float:
+        return float(problem.memory(solution).max())
+
+    tried, budget = list[Solution](), float(limit)
+    if predicted(quickest := _quickest(problem)) < _HOPELESS * limit:
+        if peak(quickest) <= limit:
+            return quickest
+        tried, budget = [quickest], predicted(quickest) * limit / peak(quickest)
+    for attempt in range(_ROUNDS):
+        if (solution := solve(problem, budget)) in tried:
+            break
+        tried.append(solution)
+        if _NEAR * limit <= peak(solution) <= limit or (peak(solution) > limit and predicted(solution) > budget):
+            break
+        corrected = predicted(solution) * limit / max(peak(solution), 1)
+        budget = max(corrected, budget / _NEAR) if peak(solution) < limit else corrected * (0.995 - 0.02 * attempt)
+    if fitting := [solution for solution in tried if peak(solution) <= limit]:
+        return min(fitting, key=problem.seconds)
+    if (needed := peak(smallest := min(quickest, solve(problem, 0), key=peak))) > limit:
+        raise OutOfMemoryError(
+            f"no layout fits memory_limit, which is {bytes_text(limit)}. The smallest that was found needs "
+            f"{bytes_text(needed)} ({needed} bytes) on a rank.",
+            "Raise the limit, add ranks, donate the state, or use nk.micro_batched or nk.recompute.",
+            "memory_limit",
+        )
+    return smallest

@@ -1,0 +1,105 @@
+"""`jit(auto=True)`: which arguments are left open, and how they come to be laid out as their plan wants."""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nkern.comm.environment import environment
+from nkern.infer.cluster import Cluster, Speeds
+from nkern.infer.job.graph import Leaf
+from nkern.infer.profile import DeviceProfile
+from nkern.infer.sbp import B
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import world
+from nkern.runtime.dispatch import ProgramCache
+from nkern.runtime.jit import Found, Jitted, Parameters, Signature
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import Trace
+
+if TYPE_CHECKING:
+    from nkern.runtime.program import Planner, Program
+
+_PLANS = 16
+
+
+class Automatic(Jitted):
+    """A `Jitted` that chooses layouts.
+
+    The ranks agree on a plan without a word, because it depends only on the arguments and on the calls that have run.
+    One rank alone may ask for an explanation, so that leaves nothing behind that could change a later plan.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        donate: Parameters = (),
+        static: Parameters = (),
+        fuse: str = "parallel",
+        cluster: Cluster | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        super().__init__(function, donate, static, fuse, cluster)
+        self._memory_limit, self._plans = memory_limit, ProgramCache(_PLANS)
+        # The arguments, as their part of a signature, that a run has laid out. A batch of another size keeps them so.
+        self._settled: set[Hashable] = set()
+
+    def _like(self, function: Callable[..., Any]) -> Jitted:
+        return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
+
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
+        signature = self._signature(args, kwargs)
+        return *(self._known(signature) or self._planned(signature)), signature.leaves
+
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
+        signature = self._signature(args, kwargs)
+        if found := self._known(signature):
+            return *found, signature.leaves
+        found, leaves = self._planned(signature), list(signature.leaves)
+        if TensorSpec in map(type, leaves):
+            return *found, leaves
+        for at, spec in found[0].layouts().items():
+            if spec is not leaves[at].spec:
+                moved = leaves[at].to(sbp=spec.sbp)
+                if at in signature.donated:
+                    # Its whole goes at once, and a run that fails still leaves it its values.
+                    leaves[at]._hold(moved.spec, moved._shard)
+                else:
+                    leaves[at] = moved
+        key = self._signature(*signature.arguments(leaves)).key
+        self._cache.add(key, found)
+        self._settled.update(key[1:])
+        return *found, leaves
+
+    def _planned(self, signature: Signature) -> Found:
+        key = (signature.key, tuple(x in self._settled for x in signature.key[1:]))
+        found: Found | None = self._plans.programs.get(key)
+        if found is None or not found[0].is_current():
+            self._plans.add(key, found := self._compile(signature))
+        return found
+
+    def _planner(self, signature: Signature, trace: Trace) -> "Planner":
+        from nkern.infer.auto.planner import AutomaticPlanner
+
+        parts = zip(signature.shapes.values(), signature.key[1:], strict=True)
+        settled = {at for (_, places), key in parts if key in self._settled for at in places if type(at) is int}
+        inputs = {
+            index: source.position
+            for index, source in enumerate(trace.graph.sources)
+            if isinstance(source, Leaf) and _is_open(trace, source.position, len(signature.leaves), settled)
+        }
+        spent = {*signature.donated, *(at for at, x in enumerate(signature.leaves) if isinstance(x, TensorSpec))}
+        free = {index for index, at in inputs.items() if at in spent}
+        return AutomaticPlanner(self._cluster or _common_speeds(), self._fuse, self._memory_limit, free, set(inputs))
+
+
+def _is_open(trace: Trace, at: int, arguments: int, settled: Collection[int]) -> bool:
+    """An argument that is broadcast, as tensors are by default, is open unless the function assigns into it."""
+    if at >= arguments or at in settled or not isinstance(trace.leaves[at], Tensor | TensorSpec):
+        return False
+    x = trace.stand_ins[at]
+    return x._value is trace.initial[at] and set(x.sbp) == {B} and not (x.spec.mirrored or x.spec.boxing_disabled)
+
+
+def _common_speeds() -> Speeds:
+    """A calibrated profile can differ from rank to rank, so this is the default, for the job's machines and cores."""
+    machines, profile = world.machines(), DeviceProfile(cores=max(int(environment().fewest_cores + 1e-6), 1))
+    return profile if len(machines) == 1 else Cluster(len(machines[0]), cpu=profile)
