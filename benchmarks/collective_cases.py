@@ -21,7 +21,7 @@ def _world() -> Any:
 
 
 @functools.cache
-def _gloo() -> Any:
+def gloo_group() -> Any:
     import torch
     from torch import distributed
 
@@ -50,7 +50,7 @@ def collective(contender: str, op: str, nbytes: int) -> Call:
     if contender == "gloo":
         import torch
 
-        gloo, a, b = _gloo(), torch.from_numpy(x), torch.from_numpy(y)
+        gloo, a, b = gloo_group(), torch.from_numpy(x), torch.from_numpy(y)
         # Its all-reduce works only in place. The values overflow in the end, which costs nothing.
         calls = {
             "all_reduce": functools.partial(gloo.all_reduce, b.copy_(a) if op == "all_reduce" else b),
@@ -87,6 +87,6 @@ def resplit(contender: str, rows: int, columns: int) -> Call:
     import torch
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
-    _gloo()
+    gloo_group()
     t = DTensor.from_local(torch.from_numpy(piece), init_device_mesh("cpu", (2,)), [Shard(0)])
     return lambda: t.redistribute(placements=[Shard(1)]).to_local()

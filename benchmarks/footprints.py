@@ -4,22 +4,16 @@ import json
 import logging
 import logging.handlers
 import os
-import re
 import statistics
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+from resident import resident
 from scientific_cases import example
 
 import nkern as nk
-
-
-def _resident(field: str = "VmHWM") -> int:
-    """This process's bytes in memory: by default the most so far. `getrusage` would count its parent's too."""
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def whole_example(name: str, *options: str) -> list[float]:
@@ -35,7 +29,7 @@ def whole_example(name: str, *options: str) -> list[float]:
 
     module.step, sys.argv[1:] = timed, options
     module.main()
-    return [_resident(), statistics.median(times)]
+    return [resident(), statistics.median(times)]
 
 
 def heat_shards(size: str) -> list[float]:
@@ -47,11 +41,11 @@ def heat_shards(size: str) -> list[float]:
 
     # This loads the compiler and the transports.
     heat.step(*grids(500))
-    before, (u, new) = _resident("VmRSS"), grids(int(size))
+    before, (u, new) = resident("VmRSS"), grids(int(size))
     for _ in range(4):
         heat.step(u, new)
         u, new = new, u
-    return [held / u.local().nbytes for held in (heat.step.explain(u, new).peak_memory, _resident() - before)]
+    return [held / u.local().nbytes for held in (heat.step.explain(u, new).peak_memory, resident() - before)]
 
 
 def first_pca() -> list[float]:

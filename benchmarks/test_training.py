@@ -1,7 +1,5 @@
-"""Gradients, shared launches, planning and compiling, beside torch, torch.compile and JAX."""
+"""Gradients, shared launches, and planning, beside torch, torch.compile and JAX."""
 
-import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -10,7 +8,7 @@ import pytest
 
 import nkern as nk
 
-sys.path.insert(0, str(HERE := Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parent))
 import limits
 import training_cases
 
@@ -59,20 +57,3 @@ def test_planning_time(contest, benchmark, program):
 
     small, large = min(each(5000) for _ in range(3)), benchmark.pedantic(each, [50000])
     contest.note(f"{small * 1e6:.0f} us for each of 5,000 ops, and {large * 1e6:.0f} for each of 50,000")
-
-
-def test_cold_compile(contest, benchmark, tmp_path):
-    contest.require("transformers")
-
-    def seconds(contender):
-        env = {
-            **os.environ,
-            "NKERN_CACHE_DIR": str(tmp_path / "ours"),
-            "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "theirs"),
-        }
-        output = subprocess.check_output([sys.executable, HERE / "training_cases.py", contender], env=env)
-        return list(map(float, output.split()[-2:]))
-
-    ours, theirs = benchmark.pedantic(seconds, ["nkern"]), seconds("torch.compile")
-    contest.report(ours[0], theirs[0], "torch.compile", theirs[0] / ours[0], 3)
-    contest.note(f"a step then takes {ours[1]:.2f} s, against {theirs[1]:.2f} s")

@@ -1,8 +1,7 @@
-"""The training work that each contender does, in the form of `cases`. Run alone, it times a cold compile."""
+"""The training work that each contender does, in the form of `cases`."""
 
 import itertools
 import sys
-import time
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ WIDTH, HEADS = 768, 12
 CONFIG = {"n_head": HEADS, "layer_norm_epsilon": 1e-5}
 
 
-def _block_weights(rng: Any) -> dict[str, tuple[Any, Any]]:
+def block_weights(rng: Any) -> dict[str, tuple[Any, Any]]:
     sizes = {"qkv": (1, 3), "merge": (1, 1), "up": (1, 4), "down": (4, 1)}
     shapes = {name: (a * WIDTH, b * WIDTH) for name, (a, b) in sizes.items()} | dict.fromkeys(
         ["norm1", "norm2"], (WIDTH,)
@@ -41,7 +40,7 @@ def block_operations(batch: int, length: int) -> int:
 def block(contender: str, batch: int, length: int) -> Call:
     """A GPT-2 block, and the gradients of all its weights and of its input, which is the one that is compared."""
     rng = np.random.default_rng(0)
-    weights, (x, g) = _block_weights(rng), rng.standard_normal((2, batch, length, WIDTH), np.float32)
+    weights, (x, g) = block_weights(rng), rng.standard_normal((2, batch, length, WIDTH), np.float32)
     return {"nkern": _our_block, "JAX": _jax_block}.get(contender, _torch_block)(contender, weights, x, g)
 
 
@@ -55,39 +54,52 @@ def _our_block(_: str, weights: Any, x: Any, g: Any) -> Call:
     return lambda: step(*arguments)[1][1]
 
 
+def torch_block(w: Any, x: Any) -> Any:
+    """Its matrices are transposed, as torch's own are."""
+    from torch.nn import functional
+
+    qkv = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm1"]), *w["qkv"])
+    q, k, v = qkv.view(*x.shape[:2], HEADS, 3, -1).permute(3, 0, 2, 1, 4)
+    attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+    x = x + functional.linear(attended.transpose(1, 2).reshape(x.shape), *w["merge"])
+    hidden = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm2"]), *w["up"])
+    return x + functional.linear(functional.gelu(hidden, approximate="tanh"), *w["down"])
+
+
 def _torch_block(contender: str, weights: Any, x: Any, g: Any) -> Call:
     import torch
-    from torch.nn import functional
 
     w = {name: [torch.tensor(part.T.copy(), requires_grad=True) for part in pair] for name, pair in weights.items()}
     x, g = torch.tensor(x, requires_grad=True), torch.tensor(g)
 
     def loss(x: Any) -> Any:
-        qkv = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm1"]), *w["qkv"])
-        q, k, v = qkv.view(*x.shape[:2], HEADS, 3, -1).permute(3, 0, 2, 1, 4)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + functional.linear(attended.transpose(1, 2).reshape(x.shape), *w["merge"])
-        hidden = functional.linear(functional.layer_norm(x, (WIDTH,), *w["norm2"]), *w["up"])
-        return ((x + functional.linear(functional.gelu(hidden, approximate="tanh"), *w["down"])) * g).sum()
+        return (torch_block(w, x) * g).sum()
 
     function = torch.compile(loss, dynamic=False) if contender == "torch.compile" else loss
     return lambda: torch.autograd.grad(function(x), [x, *itertools.chain(*w.values())])[0]
 
 
+def jax_norm(x: Any, weight: Any, bias: Any) -> Any:
+    import jax
+
+    return jax.nn.standardize(x, epsilon=1e-5) * weight + bias
+
+
+def jax_block(w: Any, x: Any) -> Any:
+    import jax
+
+    qkv = jax_norm(x, *w["norm1"]) @ w["qkv"][0] + w["qkv"][1]
+    q, k, v = qkv.reshape(*x.shape[:2], HEADS, 3, -1).transpose(3, 0, 1, 2, 4)
+    x = x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["merge"][0] + w["merge"][1]
+    hidden = jax.nn.gelu(jax_norm(x, *w["norm2"]) @ w["up"][0] + w["up"][1])
+    return x + hidden @ w["down"][0] + w["down"][1]
+
+
 def _jax_block(_: str, weights: Any, x: Any, g: Any) -> Call:
     import jax
 
-    def norm(x: Any, weight: Any, bias: Any) -> Any:
-        return jax.nn.standardize(x, epsilon=1e-5) * weight + bias
-
-    def loss(w: Any, x: Any, g: Any) -> Any:
-        qkv = norm(x, *w["norm1"]) @ w["qkv"][0] + w["qkv"][1]
-        q, k, v = qkv.reshape(*x.shape[:2], HEADS, 3, -1).transpose(3, 0, 1, 2, 4)
-        x = x + jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ w["merge"][0] + w["merge"][1]
-        hidden = jax.nn.gelu(norm(x, *w["norm2"]) @ w["up"][0] + w["up"][1])
-        return ((x + hidden @ w["down"][0] + w["down"][1]) * g).sum()
-
-    step, arguments = jax.jit(jax.value_and_grad(loss, (0, 1))), jax.device_put((weights, x, g))
+    step = jax.jit(jax.value_and_grad(lambda w, x, g: (jax_block(w, x) * g).sum(), (0, 1)))
+    arguments = jax.device_put((weights, x, g))
     return lambda: jax.block_until_ready(step(*arguments))[1][1]
 
 
@@ -114,51 +126,3 @@ def update(contender: str, count: int, size: int) -> Call:
         return params[-1]
 
     return call
-
-
-def _training_step(contender: str) -> Call:
-    """GPT-2 124M on 4 x 128 tokens. Ours compiles the optimizer with the rest; torch's is left eager."""
-    ids = (rng := np.random.default_rng(0)).integers(0, 50257, (4, 129))
-    if contender == "torch.compile":
-        import torch
-        from transformers import GPT2Config, GPT2LMHeadModel
-
-        model = GPT2LMHeadModel(GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False))
-        theirs, tokens = torch.optim.AdamW(model.parameters(), fused=True), torch.from_numpy(ids)
-        entropy = torch.nn.functional.cross_entropy
-        compiled = torch.compile(lambda x: entropy(model(x[:, :-1]).logits.flatten(0, 1), x[:, 1:].flatten()))
-        return lambda: (compiled(tokens).backward(), theirs.step(), theirs.zero_grad())
-    import optree
-
-    import nkern as nk
-
-    tables = {
-        name: rng.standard_normal((n, WIDTH), np.float32) * 0.02 for name, n in [("tokens", 50257), ("positions", 1024)]
-    }
-    blocks = [_block_weights(rng) for _ in range(12)]
-    params = optree.tree_map(nk.asarray, {**tables, "norm": blocks[0]["norm1"], "blocks": blocks})
-    ours, forward = nk.optim.AdamW(), _gpt2().forward
-    state = ours.init(params)
-
-    @nk.jit(donate=(0, 1))
-    def step(params: Any, state: Any, ids: Any) -> Any:
-        loss, grads = nk.value_and_grad(lambda w: nk.nn.cross_entropy(forward(CONFIG, w, ids[:, :-1]), ids[:, 1:]))(
-            params
-        )
-        return *ours.update(grads, state, params), loss
-
-    def call() -> Any:
-        nonlocal params, state
-        params, state, loss = step(params, state, ids)
-        return float(loss)
-
-    return call
-
-
-if __name__ == "__main__":
-    call, times = _training_step(sys.argv[1]), []
-    for _ in range(4):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    print(times[0] - min(times), min(times))

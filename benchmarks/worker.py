@@ -13,9 +13,10 @@ import eager_cases
 import gpu_cases
 import numpy as np
 import scientific_cases
+import step_cases
 import training_cases
 
-MODULES = (cases, collective_cases, eager_cases, gpu_cases, scientific_cases, training_cases)
+MODULES = (cases, collective_cases, eager_cases, gpu_cases, scientific_cases, step_cases, training_cases)
 SAMPLES = 4096
 
 

@@ -31,14 +31,14 @@ def forward(config: Tree, weights: Tree, ids: Any, key: Any = None) -> nk.Tensor
     x, layer = nk.nn.embedding(ids, weights["tokens"]), nk.recompute(block) if config.get("recompute") else block
     for number, w in enumerate(weights["blocks"]):
         x = layer(config, w, x, key and nk.random.fold_in(key, number))
-    head: nk.Tensor = weights.get("head", weights["tokens"])
+    head: nk.Tensor = weights["head" if "head" in weights else "tokens"]
     return nk.nn.rms_norm(x, weights["norm"], config["rms_norm_eps"]) @ head.T
 
 
 def frequencies(config: Tree) -> Any:
     """Return the angle by which each pair turns for a position. Llama 3 slows the pairs that have long periods."""
     rope, width = config.get("rope_parameters") or config.get("rope_scaling") or {}, _head_width(config)
-    plain = float(rope.get("rope_theta", config.get("rope_theta", 10000))) ** (-np.arange(0, width, 2) / width)
+    plain = float(rope.get("rope_theta") or config.get("rope_theta") or 10000) ** (-np.arange(0, width, 2) / width)
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind == "default":
         return plain

@@ -7,12 +7,10 @@ What it prints is the cost model's prediction for a cluster that is only describ
 
 import argparse
 import functools
-import math
 import time
 
 import llama
 import numpy as np
-import optree
 import plans
 
 import nkern as nk
@@ -49,13 +47,12 @@ def main() -> None:
     step = plans.training_step(model, optimizer, 1, 1.0, nk.bfloat16, auto=True, memory_limit=limit, cluster=CLUSTER)
     arguments = (weights, optimizer.init(weights), ids, ids)
     try:
-        plan, (chosen, state, batch, _) = step.explain(*arguments), step.layouts(*arguments)
+        plan, (chosen, state, *_) = step.explain(*arguments), step.layouts(*arguments)
     except nk.Error as error:
         raise SystemExit(f"{parser.prog}: {error}") from None
 
-    count = sum(math.prod(w.shape) for w in optree.tree_leaves(weights))  # type: ignore[arg-type,var-annotated]
+    count = sum(w.size for w in llama.stored(config, weights).values())
     print(f"{count / 1e9:.1f} billion parameters on a mesh of {options.machines} machines x 8 GPUs, in bfloat16")
-    print(f"{'batch':8}{batch.sbp}")
     middle = options.layers // 2
     layers = [{"tokens": tree["tokens"], **tree["blocks"][middle]} for tree in (chosen, state["mean"])]
     for name, w in layers[0].items():

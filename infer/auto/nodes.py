@@ -17,6 +17,8 @@ from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
 
+VIEWS = ("reshape", "transpose", "broadcast", "slice", "box")
+
 # For each mesh axis, what is split or pending along it. None is neither.
 Choice = tuple[Hashable, ...]
 
@@ -95,6 +97,13 @@ class Node:
     follows: "Node | None" = None
     is_rest: bool = False
     readers: list[tuple["Node", int]] = field(default_factory=list)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it needs no memory of its own. A widening cast is made again by each kernel that reads it."""
+        value = self.value
+        is_wider = value.config.get("function") == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+        return (is_wider or value.config.op in VIEWS) and not self.is_rest
 
 
 class Nodes:

@@ -15,9 +15,11 @@ from nkern.infer.plan.plan import Plan, make_plan
 from nkern.infer.plan.schedule import Strides
 from nkern.infer.plan.table import bytes_text
 
-# The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads to,
-# so many times at most, until one fits and takes this share of the limit. What is this far over is not worth planning.
-_ROUNDS, _NEAR, _HOPELESS = 5, 0.9, 2.5
+# The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads
+# to, so many times at most, until one fits and either takes most of the limit or is nearly the quickest.
+_ROUNDS, _MOST, _NEARLY = 5, 0.85, 1.02
+# A plan of so many ops takes too long to make for a solution that is this far over the limit.
+_LONG, _HOPELESS = 10_000, 1.3
 
 
 @dataclass(frozen=True)
@@ -70,22 +72,27 @@ def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> So
     def predicted(solution: Solution) -> float:
         return float(problem.memory(solution).max())
 
-    tried, budget = list[Solution](), float(limit)
-    if predicted(quickest := _quickest(problem)) < _HOPELESS * limit:
+    def is_final(solution: Solution) -> bool:
+        if peak(solution) > limit:
+            return predicted(solution) > budget
+        return peak(solution) >= _MOST * limit or problem.seconds(solution) <= _NEARLY * problem.seconds(quickest)
+
+    tried, budget, quickest = list[Solution](), float(limit), _quickest(problem)
+    if len(problem.family_of) < _LONG or predicted(quickest) < _HOPELESS * limit:
         if peak(quickest) <= limit:
             return quickest
         tried, budget = [quickest], predicted(quickest) * limit / peak(quickest)
     for attempt in range(_ROUNDS):
-        if (solution := solve(problem, budget)) in tried:
+        if (solution := solve(problem, budget, quickest)) in tried:
             break
         tried.append(solution)
-        if _NEAR * limit <= peak(solution) <= limit or (peak(solution) > limit and predicted(solution) > budget):
+        if is_final(solution):
             break
         corrected = predicted(solution) * limit / max(peak(solution), 1)
-        budget = max(corrected, budget / _NEAR) if peak(solution) < limit else corrected * (0.995 - 0.02 * attempt)
+        budget = max(corrected, budget / _MOST) if peak(solution) < limit else corrected * (0.995 - 0.02 * attempt)
     if fitting := [solution for solution in tried if peak(solution) <= limit]:
         return min(fitting, key=problem.seconds)
-    if (needed := peak(smallest := min(quickest, solve(problem, 0), key=peak))) > limit:
+    if (needed := peak(smallest := min(quickest, solve(problem, 0, quickest), key=peak))) > limit:
         raise OutOfMemoryError(
             f"no layout fits memory_limit, which is {bytes_text(limit)}. The smallest that was found needs "
             f"{bytes_text(needed)} ({needed} bytes) on a rank.",

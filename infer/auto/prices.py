@@ -4,29 +4,22 @@ import functools
 import itertools
 import math
 
+from nkern.infer.auto.nodes import VIEWS
 from nkern.infer.cluster import Speeds
-from nkern.infer.job.graph import Value
 from nkern.infer.placement import Placement
 from nkern.infer.plan import cost
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import is_all_reduce, moving_axes, stage_bytes, stages
 
-_VIEWS = ("reshape", "transpose", "broadcast", "slice", "box")
 _SOURCES = ("input", "constant", "iota")
 # Most elementwise ops are fused, and then neither store their result nor load their operands.
 _STORED = 0.5
 
 
-def is_view(value: Value) -> bool:
-    """Return whether an op needs no memory of its own. A widening cast is made again by each kernel that reads it."""
-    is_widening = value.config.get("function") == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
-    return is_widening or value.config.op in _VIEWS
-
-
 def op_seconds(config: OpConfig, signature: OpSignature, speeds: Speeds) -> float:
     """Return the time of an op."""
-    if config.op in _VIEWS or config.op in _SOURCES:
+    if config.op in VIEWS or config.op in _SOURCES:
         return 0
     inputs, output = signature.inputs, signature.output
     profile, size = speeds.on(output.placement.device), max(x.shard_size for x in (*inputs, output))
@@ -59,7 +52,9 @@ def boxing_price(source: TensorSpec, target: TensorSpec, speeds: Speeds) -> tupl
         is_padded = any(new.pending and new is not old for old, new in zip(a.sbp, b.sbp, strict=False))
         if sent:
             axes = moving_axes(a, b) if a.placement is b.placement else None
-            seconds += speeds.sending(sent / b.placement.size, _ranks(a.placement, b.placement, axes), device)
+            seconds += speeds.sending(
+                sent / b.placement.size * max(_skew(a), _skew(b)), _ranks(a.placement, b.placement, axes), device
+            )
         if sent or is_padded:
             held = b.shard_bytes
             # An exchange also copies what the rank keeps.
@@ -69,6 +64,11 @@ def boxing_price(source: TensorSpec, target: TensorSpec, speeds: Speeds) -> tupl
                 kept += 2 * a.shard_bytes
             seconds += kept / speeds.on(device).speed(kept, speeds.on(device).cores)
     return seconds, held
+
+
+def _skew(spec: TensorSpec) -> float:
+    """Return the largest shard's size over the mean."""
+    return spec.shard_size * math.prod(len(cuts) - 1 for cuts in spec.cuts) / max(spec.size, 1)
 
 
 @functools.lru_cache(maxsize=256)

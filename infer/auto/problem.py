@@ -90,7 +90,7 @@ class Problem:
         for node in reversed(nodes):
             # An update of a donated input is made in place.
             lasts = node in results and not (node.follows and node.follows.value.config["index"] in donated)
-            readers = (ends[x] if prices.is_view(x.value) else position[x] for x, _ in node.readers)
+            readers = (ends[x] if x.is_view else position[x] for x, _ in node.readers)
             ends[node] = len(nodes) if lasts else max(readers, default=-1 if node in results else position[node])
         for node in nodes:
             value = node.value
@@ -100,13 +100,13 @@ class Problem:
             self.ops[op := OpTerm(self.family_of[node], node.ways, config)] += 1
             if value.config.op == "input":
                 yield op, node, 0, len(nodes)
-            elif node.inputs and not prices.is_view(value):
+            elif node.inputs and not node.is_view:
                 yield op, node, position[node], ends[node]
             reads = {(x, at): Read(self.family_of[x], x.ways, at, visit_of[x, at]) for x, at in node.readers}
             self.boxings[term := BoxingTerm(op.family, node.ways, tuple(dict.fromkeys(reads.values())))] += 1
             for visit, group in itertools.groupby(reads, visit_of.__getitem__):
                 visitors = [x for x, _ in group]
-                last = max(ends[x] if prices.is_view(x.value) else position[x] for x in visitors)
+                last = max(ends[x] if x.is_view else position[x] for x in visitors)
                 yield (term, visit), visitors[0], position[visitors[0]], last
 
     def _held(self, nodes: Sequence[Node], spans: Sequence[tuple[Item, Node, int, int]]) -> Array:

@@ -1,48 +1,56 @@
-"""Solves a problem of layouts as an integer program, with HiGHS.
+"""Solves a problem of layouts as an integer program.
 
 Each family has a 0-1 variable for each of its choices. Each operand has one for each pair of the layout in which it is
-made and that in which it is needed, and those add up to the two families' own. Nothing here looks at a clock, so every
-rank finds the same solution.
+made and that in which it is needed, and those add up to the two families' own.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 
-import highspy
 import numpy as np
 
+from nkern.infer.auto.linear import Row, minimum
 from nkern.infer.auto.nodes import Choice
 from nkern.infer.auto.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, layout_of, visit_for
 from nkern.infer.spec import TensorSpec
 
 # Up to this many pairs of choices, all mesh axes are chosen together and exactly. Beyond, one axis is chosen at a time,
-# in so many sweeps at most, each to within a share of its optimum or for so many nodes of HiGHS's search.
-EXACT, _SWEEPS, _GAP, _NODES = 20_000, 3, 2e-3, 50
+# in so many sweeps at most, until none gains this share.
+EXACT, _SWEEPS, _GAIN = 4000, 3, 2e-3
+# One axis alone may be unable to meet a budget, and would ruin the time by trying. So going over is first only fined,
+# by ever more: by so many times the whole time for twice the budget.
+_FINES = (0.03, 0.3, 3.0, 100.0)
 # Times and bytes are scaled to about this, far above HiGHS's tolerances.
 _SCALE = 1e6
 
 
-def solve(problem: Problem, budget: float) -> Solution:
-    """Return the quickest solution within so many bytes, or else the smallest."""
-    solution, moments = problem.first(), set[int]()
+def solve(problem: Problem, budget: float, start: Solution | None = None) -> Solution:
+    """Return the quickest solution within so many bytes, or else the smallest. A search begins at `start`."""
+    solution, moments = start or problem.first(), set[int]()
     counts = [len(problem.options(family, choice, None)) for family, choice in enumerate(solution)]
     if sum(counts[term.family] * counts[read.family] for term in problem.boxings for read in term.reads) <= EXACT:
-        return _Program(problem, solution, None).solve(budget, moments, 0)
-    meshes = sorted({family[0].value.placement.shape for family in problem.families}, key=math.prod)
+        program = _Program(problem, solution, None)
+        return program.solve(budget, math.inf, moments) or program.solve(0, _FINES[-1], moments) or solution
+    mesh = max((family[0].value.placement.shape for family in problem.families), key=lambda x: (len(x), math.prod(x)))
     # The longest axis has the most to give.
-    axes = sorted(range(max(map(len, meshes))), key=lambda m: -meshes[-1][m] if m < len(meshes[-1]) else 0)
+    axes = sorted(range(len(mesh)), key=lambda m: -mesh[m])
+    for fine in _FINES:
+        solution = _descend(problem, solution, axes, budget, fine, moments)
+        if problem.memory(solution).max() <= budget:
+            break
+    return solution
 
-    def rank(solution: Solution) -> tuple[float, float]:
-        return max(problem.memory(solution).max(), budget), problem.seconds(solution)
 
+def _descend(
+    problem: Problem, solution: Solution, axes: Sequence[int], budget: float, fine: float, moments: set[int]
+) -> Solution:
     settled = 0
-    for m in axes * _SWEEPS:
-        found = _Program(problem, solution, [m]).solve(budget, moments, _GAP)
-        (new_size, new_time), (size, time) = rank(found), rank(solution)
-        settled = 1 if new_size < size or (new_size == size and new_time < time * (1 - _GAP)) else settled + 1
-        solution = found if (new_size, new_time) < (size, time) else solution
+    for m in [*axes] * _SWEEPS:
+        program = _Program(problem, solution, [m])
+        found = program.solve(budget, fine, moments) or solution
+        old, new = (program.worth(x, budget, fine) for x in (solution, found))
+        solution, settled = found if new < old else solution, 1 if new < old * (1 - _GAIN) else settled + 1
         if settled == len(axes):
             break
     return solution
@@ -50,9 +58,9 @@ def solve(problem: Problem, budget: float) -> Solution:
 
 class _Program:
     def __init__(self, problem: Problem, near: Solution, axes: Collection[int] | None) -> None:
-        self._problem, self._near = problem, near
+        self._problem, self._is_exact = problem, axes is None
         self._seconds: list[float] = []
-        self._rows: list[tuple[Mapping[int, float], float, float]] = []
+        self._rows: list[Row] = []
         self._bytes: dict[Item, dict[int, int]] = defaultdict(dict)
         self._choices = [
             {choice: self._variable() for choice in problem.options(family, now, axes)}
@@ -64,6 +72,10 @@ class _Program:
             self._add_op(op, count)
         for boxing, count in problem.boxings.items():
             self._add_boxing(boxing, count)
+        # What count as one unit of time and of memory.
+        seconds = problem.seconds(near)
+        self._time = (seconds if seconds < math.inf else sum(x for x in self._seconds if x < math.inf)) or 1
+        self._size = max(float(problem.memory(near).max()), 1)
 
     def _variable(self) -> int:
         self._seconds.append(0)
@@ -119,18 +131,19 @@ class _Program:
                 self._seconds[variable] += count * seconds
                 self._bytes[term, visit][variable] = self._bytes[term, visit].get(variable, 0) + nbytes
 
-    def solve(self, budget: float, moments: set[int], gap: float) -> Solution:
+    def worth(self, solution: Solution, budget: float, fine: float) -> float:
+        """Return what `solve` makes least."""
+        over = max(float(self._problem.memory(solution).max()) - budget, 0)
+        return self._problem.seconds(solution) / self._time + fine * over / (budget or self._size)
+
+    def solve(self, budget: float, fine: float, moments: set[int]) -> Solution | None:
         """Only the moments at which some solution has held too much are constrained. They are added to `moments`."""
-        is_too_small = False
-        while True:
-            found = self._run(None if is_too_small else budget, sorted(moments), gap)
-            if found is None and not is_too_small:
-                is_too_small = True
-                continue
-            memory = self._problem.memory(found := found or self._near)
-            if (worst := int(memory.argmax())) in moments or (memory[worst] <= budget and not is_too_small):
-                return found
+        while found := self._run(budget, fine, sorted(moments)):
+            memory = self._problem.memory(found)
+            if (worst := int(memory.argmax())) in moments or memory[worst] <= budget:
+                break
             moments.add(worst)
+        return found
 
     def _memory_row(self, moment: int) -> dict[int, float]:
         row: dict[int, float] = defaultdict(float)
@@ -139,44 +152,21 @@ class _Program:
                 row[variable] += count * nbytes
         return row
 
-    def _run(self, budget: float | None, moments: Iterable[int], gap: float) -> Solution | None:
-        """The last variable is the peak. With no `budget` that is what is least, and time only settles ties."""
-        seconds, peak = np.array([*self._seconds, 0.0]), len(self._seconds)
-        unit = max(budget if budget and budget < math.inf else self._problem.memory(self._near).max(), 1) / _SCALE
-        rows = [
-            *self._rows,
-            *(({x: n / unit for x, n in self._memory_row(at).items()} | {peak: -1}, -math.inf, 0) for at in moments),
+    def _run(self, budget: float, fine: float, moments: Iterable[int]) -> Solution | None:
+        """The last variable is the memory beyond the budget."""
+        seconds, over = np.array([*self._seconds, 0.0]), len(self._seconds)
+        unit = (budget if 0 < budget < math.inf else self._size) / _SCALE
+        limits = [
+            ({x: n / unit for x, n in self._memory_row(at).items()} | {over: -1}, -math.inf, budget / unit)
+            for at in moments
         ]
-        costs = np.where(seconds < math.inf, seconds, 0) * _SCALE / (self._least_seconds() or 1)
         # Rounding hides the last bits, in which mathematical libraries differ.
-        costs, upper = costs.round(4), (seconds < math.inf).astype(float)
-        costs[peak], upper[peak] = (100, math.inf) if budget is None else (0, budget / unit)
-        values = _minimum(costs, upper, self._integers, rows, gap)
+        costs = (np.where(seconds < math.inf, seconds, 0) * _SCALE / self._time).round(4)
+        upper = (seconds < math.inf).astype(float)
+        costs[over], upper[over] = (fine, math.inf) if fine < math.inf else (0, 0)
+        values = minimum(costs, upper, self._integers, [*self._rows, *limits], self._is_exact)
         if values is None:
             return None
-        return tuple(max(choices, key=lambda x, c=choices: values[c[x]]) for choices in self._choices)  # type: ignore[misc]
-
-    def _least_seconds(self) -> float:
-        seconds = self._problem.seconds(self._near)
-        return seconds if seconds < math.inf else sum(x for x in self._seconds if x < math.inf)
-
-
-def _minimum(
-    costs: Any, upper: Any, integers: int, rows: Sequence[tuple[Mapping[int, float], float, float]], gap: float
-) -> list[float] | None:
-    """Return the variables, of which the first are integers, or None if the rows cannot be met."""
-    highs: Any = highspy.Highs()  # type: ignore[no-untyped-call]
-    options = {"output_flag": False, "mip_rel_gap": gap, "mip_max_nodes": _NODES if gap else 100 * _NODES}
-    for name, value in options.items():
-        highs.setOptionValue(name, value)
-    count, none = len(costs), np.zeros(0, np.int32)
-    highs.addCols(count, costs, np.zeros(count), upper, 0, none, none, np.zeros(0))
-    highs.changeColsIntegrality(integers, np.arange(integers, dtype=np.int32), np.ones(integers, np.uint8))
-    starts = np.cumsum([0, *(len(row) for row, _, _ in rows)], dtype=np.int32)
-    indices = np.array([variable for row, _, _ in rows for variable in row], np.int32)
-    entries = np.array([entry for row, _, _ in rows for entry in row.values()], float)
-    lows, highest = (np.array([row[side] for row in rows], float) for side in (1, 2))
-    highs.addRows(len(rows), lows, highest, len(indices), starts[:-1], indices, entries)
-    highs.run()
-    is_found = highs.getInfo().primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
-    return list(highs.getSolution().col_value) if is_found else None
+        return tuple(
+            max((values[x], -at, choice) for at, (choice, x) in enumerate(y.items()))[2] for y in self._choices
+        )

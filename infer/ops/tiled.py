@@ -11,7 +11,7 @@ from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ops.local import LocalGraph, Node, Part
 
 # A tile has as many queries as give this many scores, within these bounds, and at most half of a long sequence.
-_SCORES, _FEWEST, _MOST = 2**24, 64, 1024
+_SCORES, _FEWEST, _MOST = 2**26, 64, 1024
 
 
 class Tiles:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import enum
 import functools
+import gc
 import inspect
 import itertools
 import numbers
@@ -170,11 +171,17 @@ class Jitted:
         from nkern.runtime.program import Program
 
         trace, results, structure = self._trace(signature)
+        planner, was_collecting = self._planner(signature, trace), gc.isenabled()
+        # Planning makes many objects and few cycles, and the collector would take a third of its time.
+        gc.disable()
         try:
-            program = Program(trace, len(signature.leaves), results, signature.donated, self._planner(signature, trace))
+            program = Program(trace, len(signature.leaves), results, signature.donated, planner)
         except Error as error:
             error.locate(self._name)
             raise
+        finally:
+            if was_collecting:
+                gc.enable()
         self._watch.traced(self._name, dict(zip(signature.shapes, signature.key[1:], strict=True)))
         return program, structure
 
