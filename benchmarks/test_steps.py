@@ -70,7 +70,7 @@ def test_memory(contest, benchmark):
     contest.note(f"resident: {ours['resident'] >> 20} MiB, against torch's {theirs['resident'] >> 20}: {verdict}")
     share = sharded["planned"] / ours["planned"]
     contest.note(
-        f"tensors: {ours['planned'] >> 20} MiB, and sharded on 4 ranks {sharded['planned'] >> 20}, which is {share:.1%}: "
+        f"tensors: {ours['planned'] >> 20} MiB, and sharded on 4 ranks {sharded['planned'] >> 20}, or {share:.1%}: "
         f"{'met' if share < 0.35 else 'MISSED'}; resident there: {sharded['resident'] >> 20} MiB"
     )
 

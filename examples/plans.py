@@ -38,10 +38,13 @@ class Plan:
 
     def specs(self, weights: Any, splits: Mapping[str, int]) -> Any:
         """Return each weight's layout. `splits` names the axis that tensor parallelism splits, as the models do."""
+        blocks = weights["blocks"]
+        # The last stage also gives the logits, which is as much work as this many blocks.
+        head = weights["tokens"].size / sum(w.size for w in optree.tree_leaves(blocks[0])) if blocks else 0  # type: ignore[var-annotated]
 
         def spec(path: tuple[Any, ...], w: Any) -> nk.infer.TensorSpec:
             if path[0] == "blocks":
-                stage = self.stages[path[1] * len(self.stages) // len(weights["blocks"])]
+                stage = self.stages[int((path[1] + 0.5) / (len(blocks) + head) * len(self.stages))]
             else:
                 stage = self.stages[0 if path[0] in ("tokens", "positions") else -1]
             # A bias is split along with its weight's last axis, which a model writes as -1.
