@@ -40,7 +40,7 @@ class Plan:
         """Return each weight's layout. `splits` names the axis that tensor parallelism splits, as the models do."""
         blocks = weights["blocks"]
         # The last stage also gives the logits, which is as much work as this many blocks.
-        head = weights["tokens"].size / sum(w.size for w in optree.tree_leaves(blocks[0])) if blocks else 0  # type: ignore[var-annotated]
+        head = weights["tokens"].size / sum(w.size for w in optree.tree_leaves(blocks[0])) if blocks else 0
 
         def spec(path: tuple[Any, ...], w: Any) -> nk.infer.TensorSpec:
             if path[0] == "blocks":

@@ -1,26 +1,16 @@
 """Reads a text file in any usual encoding, and deals its tokens into batches."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from plans import IGNORED
 
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
 
 def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
     """Return the text, with plain newlines, and its encoding. Unless it is given, marked or UTF-8, that is a guess."""
     data = path.read_bytes()
-    encoding = encoding or next((name for mark, name in _MARKS.items() if data.startswith(mark)), None) or _guess(data)
+    encoding = encoding or _guess(data)
     try:
         text = data.decode(encoding)
     except LookupError:

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import zlib
+from pathlib import Path
 
 import machines
 import numpy as np
@@ -102,3 +103,23 @@ def small_limits(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def folder(tmp_path, group):
+    """One that all the ranks share."""
+    own = os.fsencode(tmp_path) if nk.rank() == 0 else b""
+    return Path(os.fsdecode(group.all_gather(np.frombuffer(own, np.uint8)).tobytes()))
+
+
+@pytest.fixture
+def once(group):
+    """Call a function on rank 0, while the others wait."""
+
+    def call(function, *arguments):
+        group.all_reduce(0)
+        if nk.rank() == 0:
+            function(*arguments)
+        group.all_reduce(0)
+
+    return call

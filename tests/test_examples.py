@@ -9,23 +9,12 @@ import pytest
 import reference
 from huggingface_hub import try_to_load_from_cache
 from launch import ROOT, run, script
-from safetensors.numpy import save_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tiny import CONFIGS, write_model
 
 GPT2 = ROOT / "examples/gpt2.py"
 MODEL = "openai-community/gpt2"
 PAGES = sorted({path.stem for path in ROOT.glob("docs/*.md")} - {"performance"})
-CONFIG = {
-    "model_type": "gpt2",
-    "n_embd": 24,
-    "n_head": 3,
-    "n_layer": 2,
-    "n_positions": 16,
-    "vocab_size": 23,
-    "layer_norm_epsilon": 1e-5,
-    "bos_token_id": 0,
-    "eos_token_id": -1,
-}
+CONFIG = CONFIGS["gpt2"]
 
 # Saves the logits, and prints the kinds of collective in one block and the share of the weights that rank 0 holds.
 PROBE = """
@@ -54,20 +43,8 @@ def probe(model, ids, ranks, folder):
 
 
 @pytest.fixture
-def tiny(tmp_path, rng):
-    """A random GPT-2 in a folder, with fewer heads than the most ranks that run it."""
-    shapes = {"wte.weight": (23, 24), "wpe.weight": (16, 24), "ln_f.weight": (24,), "ln_f.bias": (24,)}
-    parts = {"ln_1": (24,), "ln_2": (24,), "attn.c_attn": (24, 72), "attn.c_proj": (24, 24)}
-    for layer in range(2):
-        for name, shape in {**parts, "mlp.c_fc": (24, 96), "mlp.c_proj": (96, 24)}.items():
-            shapes |= {f"h.{layer}.{name}.weight": shape, f"h.{layer}.{name}.bias": shape[-1:]}
-    state = {name: rng.normal(0, 0.5, shape).astype(np.float16) for name, shape in shapes.items()}
-    save_file({f"transformer.{name}": array for name, array in state.items()}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    tokenizer = Tokenizer(models.WordLevel({str(index): index for index in range(23)}, "0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    return state
+def tiny(tmp_path):
+    return {name.removeprefix("transformer."): x for name, x in write_model(tmp_path, "gpt2").items()}
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 5])
@@ -112,8 +89,9 @@ def test_real_gpt2_matches_transformers(ranks, tmp_path):
 
 
 def test_demo():
-    output = run([ROOT / "examples/demo.py"], 2).stdout
-    assert all(text in output for text in ("1 collective", "difference from NumPy", "nkern on 2 rank"))
+    output = run([ROOT / "examples/demo.py", "--steps", 40], 2).stdout
+    first, last = map(float, re.findall(r"The loss fell from (\S+) to (\S+)\. ", output)[0])
+    assert last < first - 1 and "on 2 rank" in output
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])

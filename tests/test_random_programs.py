@@ -3,12 +3,13 @@
 NKERN_TEST_SEEDS=first:last runs a longer or different range.
 """
 
+import functools
 import os
 from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from layouts import DEVICE, assert_matches, every_sbp, limits, placements, quarters, scattered
+from layouts import DEVICE, EAGER_TO_SPLIT, assert_matches, every_sbp, limits, placements, quarters, scattered
 from programs import EXTENTS, FAMILIES, endings, masks, pick, selections
 
 import nkern as nk
@@ -124,6 +125,8 @@ def check(seed):
     tensors, is_free = list(map(tensor, arrays)), any(step.family is selections for step in steps)
     note = f"seed {seed}: {[x.spec for x in tensors]}"
     modes = {"eager": lambda f, **_: f} if is_free else {"jit": nk.jit, "eager": lambda f, **_: f}
+    if not is_free and seed % 3 == 1:
+        modes["jit"] = functools.partial(nk.jit, auto=True, cluster=EAGER_TO_SPLIT)
     if varied := tuple(at for at, x in enumerate(arrays) if x.dtype.kind in "fc"):
         check_gradients(rng, run, arrays, tensors, varied, expected, pick(rng, list(modes.values())), note)
     modes |= {} if is_free or seed % 4 > 1 else {"donated": lambda f: nk.jit(f, donate=1)}

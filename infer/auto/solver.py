@@ -31,7 +31,7 @@ def solve(problem: Problem, budget: float, start: Solution | None = None) -> Sol
     counts = [len(problem.options(family, choice, None)) for family, choice in enumerate(solution)]
     if sum(counts[term.family] * counts[read.family] for term in problem.boxings for read in term.reads) <= EXACT:
         program = _Program(problem, solution, None)
-        return program.solve(budget, math.inf, moments) or program.solve(0, _FINES[-1], moments) or solution
+        return program.solve(budget, math.inf, moments) or program.solve(0, _SCALE, moments) or solution
     mesh = max((family[0].value.placement.shape for family in problem.families), key=lambda x: (len(x), math.prod(x)))
     # The longest axis has the most to give.
     axes = sorted(range(len(mesh)), key=lambda m: -mesh[m])

@@ -196,6 +196,7 @@ _add("gelu", "x", nn.gelu, approximate="none")
 _add("layer_norm", "x weight? bias?", nn.layer_norm, eps=1e-5)
 _add("rms_norm", "x weight?", nn.rms_norm, eps=1e-6)
 _add("attention", "q k v mask?", nn.attention, scale=None, causal=False)
+_add("rotary", "x positions frequencies?", nn.rotary, base=10000.0)
 _add("embedding", "ids table", nn.embedding, padding_idx=None)
 _add("cross_entropy", "logits targets", nn.cross_entropy, ignore_index=-100, reduction="mean")
 

@@ -89,9 +89,9 @@ def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | N
     if op.config.get("scaled") == index and name != "cast":
         # A pending gradient stays pending.
         return summed_to(apply(name, g.dtype, g, inputs[1 - index], scaled=0), inputs[index].shape)
-    if name == "cast" and dtypes.is_half(g.dtype) and inputs[0].dtype == dtypes.float32:
-        # Its addends are float32 already, so a master weight's gradient is reduced once, after any accumulation.
-        return g.graph.add("map", [g], function=name, dtype=dtypes.float32, scaled=0)
+    if name == "cast" and dtypes.widened(g.dtype) == dtypes.widened(inputs[0].dtype) == dtypes.float32:
+        # The addends are float32 either way, so a master weight's gradient is reduced once, after any accumulation.
+        return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, scaled=0)
     rule = SCALAR[name][index] if name in SCALAR else None
     part = rule(g, y, *inputs) if rule else None
     return None if part is None else summed_to(broadcast_to(part, y.shape), inputs[index].shape)

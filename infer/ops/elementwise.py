@@ -13,7 +13,10 @@ _KIND_NAMES = {"b": "bool", "i": "integer", "f": "real floating-point", "c": "co
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
-    """The attribute `scaled` names the operand that the other, a finite non-zero constant, merely scales."""
+    """The attribute `scaled` names the operand that the other, a finite non-zero constant, merely scales.
+
+    A cast that has it may leave its rounding until a pending sum is made.
+    """
     name = config["function"]
     op = SCALAR_OPS.get(name)
     if op is None or op.arity != len(inputs):
@@ -50,6 +53,8 @@ def _lower(config: OpConfig, site: Site) -> Node:
     if config.get("scaled") is not None:
         # A half type's pending sum is stored wider than its constant factor.
         inputs = [site.graph.cast(x, site.dtype) for x in inputs]
+        if name == "cast":
+            return inputs[0]
     if name != "check":
         return site.graph.map(name, inputs, site.dtype, site.shard.shape)
     common = all(spec.is_broadcast for spec in site.input_specs)

@@ -20,11 +20,12 @@ def aligned(nbytes: int, device: str = "cpu") -> int:
 def work_in_place(
     steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]
 ) -> tuple[list[Step], list[View | None]]:
-    """Let a kernel write over an operand that it reads last, at the same positions. Drop copies so made idle.
+    """Let a step write over an operand that it reads last, at the same positions. Drop copies so made idle.
 
     A result that cannot do that takes the memory of a donated input of its size that is no longer needed.
     """
     last_use = {view.buffer: index for index, step in enumerate(steps) for view in step.views}
+    last_read = {view.buffer: index for index, step in enumerate(steps) if step.kind != "wait" for view in step.views}
     lasting = {view.buffer for view in outputs if view}
     merged: dict[Buffer, Buffer] = {}
     written: set[Buffer] = set()
@@ -39,7 +40,9 @@ def work_in_place(
 
     kept: list[Step] = []
     for index, step in enumerate(steps):
-        dying = {view.buffer: None for view in step.views if last_use[view.buffer] == index}
+        # An all-reduce that is left running keeps its source until its wait, but may itself write over it.
+        last = last_read if step.kind == "all_reduce" else last_use
+        dying = {view.buffer: None for view in step.views if last[view.buffer] == index}
         dying = {b: None for b in dying if b not in lasting and (is_donated(b) or b.kind == "temporary")}
         is_idle = False
         for result in [view for view in step.results if view.buffer not in written]:
@@ -66,6 +69,10 @@ def work_in_place(
 
 def _overwritable(step: Step, result: View) -> list[Buffer]:
     """Return the buffers that a step reads only at the position that it is about to write in `result`."""
+    if step.kind == "all_reduce" and step.device == "cpu":
+        source = step.views[0]
+        is_own = source.buffer.kind == "temporary" and source.is_whole and source.strides == result.strides
+        return [source.buffer] if is_own else []
     if not isinstance(step, Kernel) or not step.program or not result.is_whole:
         return []
     loaded = {line.operand for line in step.program if line.op == "load"}

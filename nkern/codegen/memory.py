@@ -34,6 +34,8 @@ class _Pool:
     def __init__(self) -> None:
         self.idle: dict[int, list[memoryview]] = {}
         self.idle_bytes = 0
+        # The size of the latest large workspace. It may wait on top of the rest, or each step would get fresh pages.
+        self.workspace_bytes = 0
         self._leases: dict[int, tuple[Any, memoryview]] = {}
 
     def lease(self, nbytes: int) -> Array:
@@ -72,8 +74,8 @@ class _Pool:
         block = self._leases.pop(id(watch))[1]
         self.idle.setdefault(len(block), []).append(block)
         self.idle_bytes += len(block)
-        if not is_finalizing() and self.idle_bytes > IDLE_BYTES:
-            self.shrink(IDLE_BYTES)
+        if not is_finalizing() and self.idle_bytes > (limit := IDLE_BYTES + self.workspace_bytes):
+            self.shrink(limit)
 
 
 pool = _Pool()

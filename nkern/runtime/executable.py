@@ -218,6 +218,8 @@ def _borrow_workspace(nbytes: int) -> tuple[Array, int]:
 def _give_back(kept: tuple[Array, int]) -> None:
     if len(kept[0]) <= _KEPT_WORKSPACE:
         _workspaces.append(kept)
+    elif len(kept[0]) > memory.IDLE_WHILE_GROWING:
+        memory.pool.workspace_bytes = len(kept[0]) * 17 // 16
 
 
 def _overwritten(steps: Sequence[Step]) -> list[int]:

@@ -64,6 +64,7 @@ CASES = {
     "rms_norm": (nk.nn.rms_norm, (3, 4), (4,)),
     "cross_entropy": (lambda x: nk.nn.cross_entropy(x, IDS, ignore_index=2), (2, 3, 5)),
     "attention": (lambda q, k, v: nk.nn.attention(q, k, v, True), (1, 4, 2, 2), (1, 2, 3, 2), (1, 2, 3, 1)),
+    "rotary": (lambda x: nk.nn.rotary(x, 2, 9), (2, 3, 4)),
     "masked attention": (lambda q, k: nk.nn.attention(q, k, k, mask=MASK), (2, 1, 3, 1), (1, 1, 4, 1)),
     "biased attention": (lambda q, b, s: nk.nn.attention(q, q, q, False, b, s), (1, 2, 2, 2), (2, 2), ()),
 }

@@ -22,6 +22,8 @@ def cases(rng, dtype):
         *(("cross_entropy", [x, targets], {"reduction": name}) for name in ("mean", "sum", "none")),
         ("attention", [q, k, v], {"causal": True}),
         ("attention", [q, k, v], {"mask": rng.random((6, 4, 5)) < 0.5, "scale": 0.3}),
+        ("rotary", [v], {"positions": 1000, "base": 50}),
+        ("rotary", [q.swapaxes(2, 3), rng.integers(0, 99, (2, 3))], {"frequencies": np.array([1, 0.3])}),
         ("embedding", [abs(targets) % 5, x[0]], {}),
     ]
 

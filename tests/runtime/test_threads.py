@@ -83,6 +83,7 @@ def test_a_bad_setting_is_named(name, setting):
 
 def test_memory_is_aligned_reused_and_bounded(monkeypatch):
     monkeypatch.setattr(memory, "IDLE_BYTES", 2**22)
+    monkeypatch.setattr(memory.pool, "workspace_bytes", 0)
     memory.pool.shrink(0)
     view = memory.empty((2**17,), nk.float32)[5:]
     first = memory.address(view) - 20
@@ -93,3 +94,13 @@ def test_memory_is_aligned_reused_and_bounded(monkeypatch):
     for size in range(20):
         memory.empty((2**20 + size * 2**16,), nk.uint8)
     assert 0 < memory.pool.idle_bytes <= 2**22
+
+
+def test_a_workspace_beyond_the_bound_is_kept_for_the_next_call(monkeypatch):
+    for name in ("IDLE_BYTES", "IDLE_WHILE_GROWING"):
+        monkeypatch.setattr(memory, name, 2**21)
+    monkeypatch.setattr(memory.pool, "workspace_bytes", 0)
+    f, x = kernels.fuse(lambda x: nk.sum((x @ x.T) @ x)), np.ones((1500, 8), np.float32)
+    f(x)
+    monkeypatch.setattr(memory.pool, "_fresh", None)
+    assert f.explain(x).arena > 2**23 and f(x) == pytest.approx(1500**2 * 64)

@@ -114,6 +114,7 @@ def unplanned():
         "nkern.runtime",
         "nkern.inspection",
         "nkern.gradients",
+        "nkern.batching",
         "nkern.calibration",
     )
     return [

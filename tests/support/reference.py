@@ -55,6 +55,15 @@ def attention(q, k, v, causal=False, mask=None, scale=None):
         return np.where(np.all(scores == -np.inf, -1, keepdims=True), 0, softmax(scores)) @ v
 
 
+def rotary(x, positions=0, base=10000.0, frequencies=None):
+    half = x.shape[-1] // 2
+    places = positions + np.arange(x.shape[-2]) if np.ndim(positions) == 0 else positions
+    places = places[:, None] if (places.ndim, x.ndim) == (2, 4) else places
+    angles = places[..., None] * (base ** (-np.arange(half) / half) if frequencies is None else frequencies)
+    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
 def cross_entropy(logits, targets, ignore_index=-100, reduction="mean"):
     counted = targets != ignore_index
     losses = -np.take_along_axis(log_softmax(logits), (targets * counted)[..., None], -1)[..., 0] * counted

@@ -1,0 +1,139 @@
+"""`micro_batched`: its means and gradients beside NumPy's, the order of a pipeline, and its errors."""
+
+import numpy as np
+import pytest
+from layouts import assert_matches
+
+import nkern as nk
+from nkern import B, S
+from nkern.infer import TensorSpec
+
+
+def loss(ws, x, counted):
+    """The first weight is used again at the end."""
+    for w in ws:
+        x = nk.tanh(x @ w)
+    return nk.sum(nk.where(counted, nk.sum(x @ ws[0].T, axis=1), 0)) / nk.maximum(nk.sum(counted), 1)
+
+
+def by_hand(ws, x, counted):
+    xs = [x]
+    for w in ws:
+        xs.append(np.tanh(xs[-1] @ w))
+    g = counted[:, None] / counted.sum() * np.ones(x.shape)
+    value, tied, g, grads = np.sum(xs[-1] @ ws[0].T * g), g.T @ xs[-1], g @ ws[0], []
+    for w, before, after in reversed(list(zip(ws, xs, xs[1:], strict=False))):
+        grads.insert(0, before.T @ (g := g * (1 - after**2)))
+        g = g @ w.T
+    return value, [grads[0] + tied, *grads[1:]], g
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("seed", range(6))
+def test_any_stages_give_the_whole_batchs_gradient(seed):
+    rng, size = np.random.default_rng([seed, nk.world_size()]), nk.world_size()
+    rows, count = int(rng.integers(1, 10)), int(rng.integers(1, 5))
+    ws, x, counted = list(rng.normal(size=(3, 4, 4))), rng.normal(size=(rows, 4)), rng.random(rows) < 0.5
+    counted[0] = True
+
+    def somewhere(array):
+        """The placements overlap, nest and repeat."""
+        ranks = rng.permutation(size)[: rng.integers(1, size + 1)]
+        return nk.asarray(array, placement=nk.Placement("cpu", ranks), sbp=[B, S(0), S(-1)][rng.integers(3)])
+
+    tensors = list(map(somewhere, ws)), somewhere(x), counted if seed % 2 else somewhere(counted)
+    mean = nk.micro_batched(loss, count, weight=lambda ws, x, counted: nk.sum(counted))
+    value, (grads, for_x) = nk.value_and_grad(mean, (0, 1))(*tensors)
+    expected, everywhere = by_hand(ws, x, counted), nk.Placement("cpu")
+    for found, wanted in zip([value, *grads, for_x], [expected[0], *expected[1], expected[2]], strict=True):
+        assert_matches(found.to(everywhere, B), wanted)
+    assert [g.spec for g in grads] == [w.spec for w in tensors[0]]
+
+
+def test_rows_weigh_by_default_and_results_may_be_trees():
+    def f(x, scale, table, *, y):
+        return nk.mean(x * y) * scale, {"columns": nk.mean(x, axis=0) + nk.sum(table)}
+
+    x, mean = np.arange(14.0).reshape(7, 2), nk.micro_batched(f, 3, batch=("x", "y"))
+    value, aux = mean(x, 2.0, np.ones(5), y=nk.asarray(x))
+    assert_matches(value, 2 * np.mean(x * x))
+    assert_matches(aux["columns"], x.mean(0) + 5)
+    # The outer gradient waits for every forward pass here.
+    assert_matches(nk.jit(nk.grad(lambda x: mean(x, 1.0, x, y=x)[0] ** 2))(x), 4 * np.mean(x * x) * x / 14)
+
+
+def test_a_part_that_has_no_tokens_adds_nothing():
+    logits, targets = np.random.default_rng(0).normal(size=(4, 5)), np.array([1, -100, 3, -100])
+    mean = nk.micro_batched(nk.nn.cross_entropy, 2, batch=(0, 1), weight=lambda _, y: nk.sum(y >= 0))
+    pairs = zip(
+        nk.value_and_grad(mean)(logits, targets), nk.value_and_grad(nk.nn.cross_entropy)(logits, targets), strict=True
+    )
+    for found, expected in pairs:
+        assert_matches(found, expected.numpy())
+
+
+@pytest.mark.parametrize("shape", [(7, 3, 5), (21, 5), (7, 2000, 3)])
+def test_draws_are_those_of_the_whole_batch(shape):
+    def f(key, x):
+        flat = x.reshape(-1, *shape[1:])
+        return nk.sum(nk.nn.dropout(flat, 0.5, key) * nk.random.normal(key, flat.shape, nk.float64)) / x.shape[0]
+
+    x, key = np.ones(shape).reshape(7, -1), nk.random.key(1)
+    assert_matches(nk.grad(nk.micro_batched(f, 3), 1)(key, x), nk.grad(f, 1)(key, x).numpy())
+
+
+def test_draws_differ_between_parts_when_the_batch_is_not_their_first_axis():
+    mean = nk.micro_batched(lambda key, x: nk.sum(nk.nn.dropout(x.T, 0.5, key)), 2)
+    kept = nk.grad(mean, 1)(nk.random.key(0), np.ones((4, 101))).numpy()
+    assert len({row.tobytes() for row in kept}) == 4
+
+
+def pipeline(stages, count, rank):
+    ws = [TensorSpec.create((256, 256), nk.float32, nk.Placement("cpu", [stage])) for stage in range(stages)]
+    x = TensorSpec.create((count * 1024, 256), nk.float32, nk.Placement("cpu", range(stages)))
+    counted = TensorSpec.create(count * 1024, nk.bool, x.placement)
+    mean = nk.micro_batched(loss, count, weight=lambda ws, x, counted: nk.sum(counted))
+    return nk.grad(mean).job(ws, x, counted).plan(rank=rank)
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_each_stage_alternates_forward_and_backward(rank):
+    plan = pipeline(4, 6, rank)
+    passes = [
+        "B" if "grad of matmul" in x.ops else "F" for step in plan.kernels for x in step.members if x.kind == "matmul"
+    ]
+    forward, backward, warm = "F", "B" * [1, 2, 2, 4][rank], 4 - rank
+    assert "".join(passes) == forward * warm + (backward + forward) * (6 - warm) + backward * warm
+    # The tied weight and its gradient travel once, and the batch, which every rank has, not at all.
+    shapes = [step.route.source.shape for step in plan.collectives]
+    assert shapes.count((256, 256)) == 2 * (rank in (0, 3))
+    assert shapes.count((1024, 256)) == 12 * (1 + (rank in (1, 2))) and len(shapes) <= 24
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_memory_does_not_grow_with_the_count(stages):
+    few, many = (pipeline(stages, count, 0).memory["temporaries"] for count in (4, 16))
+    assert many < 1.3 * few
+
+
+X = np.ones((4, 2))
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: nk.micro_batched(loss, 0), "count is 0"),
+        (lambda: nk.micro_batched(loss, 2, weight=3), "must be functions"),
+        (lambda: nk.micro_batched(loss, 2, batch="y"), "no parameter 'y'"),
+        (lambda: nk.micro_batched(loss, 2)([X], X, X[:3]), r"have \[3, 4\] rows"),
+        (lambda: nk.micro_batched(nk.sum, 2)(X), "no argument holds a batch"),
+        (lambda: nk.micro_batched(lambda w, x: x, 3)(X, X), "depends on the micro-batch"),
+        (lambda: nk.micro_batched(lambda w, x: nk.sum(x > 0), 2)(X, X), "Return float tensors"),
+        (lambda: nk.micro_batched(lambda w, x: nk.sum(x), 2, weight=lambda w, x: x)(X, X), "Return one number"),
+        (lambda: nk.micro_batched(nk.micro_batched(lambda w, x: nk.sum(x), 2), 2)(X, X), "cannot be nested"),
+        (lambda: nk.grad(lambda x: nk.micro_batched(lambda w, x: nk.sum(x), 2)(x, x))(X), "under nk.jit"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(nk.Error, match=message):
+        call()
