@@ -87,6 +87,8 @@ def training_step(
 
     def step(weights: Tree, state: Tree, ids: nk.Tensor, targets: nk.Tensor, key: Any = None) -> Any:
         value, grads = nk.value_and_grad(mean)(weights, ids, targets, key and nk.random.fold_in(key, state["step"]))
+        # A pipeline may have more ranks than layers.
+        value = value.to(nk.Placement("cpu")) if value.placement.size < nk.world_size() else value
         return *optimizer.update(grads, state, weights, max_norm=max_norm), value
 
     return nk.jit(step, donate=(0, 1), **options)
