@@ -39,5 +39,7 @@ class OpConfig(Symbol):
 class OpSignature(Symbol):
     """The layout in which an op needs each input, and the one in which it then gives its output."""
 
+    _is_plain = True
+
     inputs: tuple[TensorSpec, ...]
     output: TensorSpec

@@ -50,6 +50,8 @@ class TensorSpec(Symbol):
         boxing_disabled: whether an op that reads it may not move data between ranks. Its result inherits that.
     """
 
+    _is_plain = True
+
     shape: Shape
     dtype: DType
     placement: Placement

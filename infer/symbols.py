@@ -30,8 +30,23 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class _Interning(type):
+    # Whether fields that compare equal are spelled alike, which 1, 1.0 and True in one place would not be.
+    _is_plain = False
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls._is_plain:
+            try:
+                return _made(cls, *args, **kwargs)
+            except TypeError:
+                # A field that cannot be hashed gets its error below.
+                pass
         return _intern(super().__call__(*args, **kwargs))
+
+
+@functools.lru_cache(maxsize=_RECENT)
+def _made(cls: type, /, *args: Any, **kwargs: Any) -> "Symbol":
+    """Checking and spelling out a symbol again would be a third of the time that planning takes."""
+    return _intern(type.__call__(cls, *args, **kwargs))
 
 
 class Symbol(metaclass=_Interning):
@@ -116,6 +131,7 @@ def _intern(symbol: Symbol) -> Symbol:
     return found
 
 
+_word_text = functools.lru_cache(maxsize=_RECENT)(json.dumps)
 _dtype_text = functools.cache(lambda dtype: f'{{"dtype":"{dtype.name}"}}')
 
 
@@ -126,11 +142,13 @@ def _encode(value: Any) -> str:
         return f"[{','.join(map(_encode, value))}]"
     if isinstance(value, Symbol):
         return value._text
+    if value is None or type(value) in (str, bool):
+        return _word_text(value)
     if isinstance(value, np.dtype):
         return _dtype_text(value)
     if isinstance(value, complex):
         return json.dumps({"complex": [value.real, value.imag]})
-    if value is None or isinstance(value, str | bool | float):
+    if isinstance(value, str | float):
         return json.dumps(value)
     raise ArgumentTypeError(f"a symbol cannot hold {value!r}.", "Use numbers, text, dtypes, symbols and tuples.")
 
