@@ -143,3 +143,9 @@ def scalar_array(value: Any, dtype: DType) -> Array:
             return np.array(value if is_complex(dtype) else float(value), dtype)
     except (OverflowError, ValueError):
         raise RangeError(f"the number {value} does not fit {dtype}.", "Cast the tensor to a wider dtype.") from None
+
+
+def check_ordered(*given: DType, fix: str = "Compare their abs, or their real parts.") -> None:
+    """Refuse complex dtypes."""
+    if any(map(is_complex, given)):
+        raise DTypeError("complex numbers have no order.", fix)

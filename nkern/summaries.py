@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from nkern import statistics
+from nkern.infer import dtypes
 from nkern.infer.arguments import Axes
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, OutOfMemoryError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError, located
 from nkern.infer.job import keys, summaries
 from nkern.runtime.dispatch import as_operand, call, call_many, is_tracing
 from nkern.runtime.tensor import Tensor
@@ -40,8 +41,7 @@ def histogram(
     x = as_operand(x)
     if isinstance(bins, str):
         raise ArgumentTypeError(f"bins is {bins!r}.", "Pass their number, or their edges.")
-    if x.dtype.kind == "c":
-        raise DTypeError("complex numbers have no order.", "Take nk.real or abs first.")
+    dtypes.check_ordered(x.dtype)
     bins, ends = np.asarray(as_operand(bins)), []
     if range is None and not bins.ndim and x.size:
         if is_tracing():

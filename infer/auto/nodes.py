@@ -213,7 +213,8 @@ def _carried(outputs: Sequence[Value], indices: Collection[int]) -> dict[Value, 
     """Pair results with the inputs that they update: the nearest that they derive from element by element."""
     found = []
     for order, output in enumerate(outputs):
-        level, seen = [output], {output}
+        # A gradient is laid out as the argument that was passed.
+        level, seen = [output] * (not output.label.startswith("grad")), {output}
         for depth in itertools.count():
             inputs = [x for x in level if x.config.op == "input" and x.config["index"] in indices]
             alike = [x for x in inputs if x.dtype == output.dtype and same_layout(x.spec, output.spec)]

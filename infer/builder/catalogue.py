@@ -97,7 +97,7 @@ def _split(x: Value, sizes: Any, axis: int) -> list[Value]:
     if min(sizes, default=-1) < 0 or sum(sizes) != x.shape[axis]:
         raise ShapeError(f"sizes {sizes} do not add up to the {x.shape[axis]} of axis {axis}.")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in bounds]
+    return [shapes.along(x, axis, start, stop) for start, stop in bounds]
 
 
 def _slice(x: Value, start: Any, stop: Any, step: Any, axis: int) -> Value:

@@ -14,7 +14,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
-from nkern.infer.job import complexes
+from nkern.infer.job import calls, complexes
 from nkern.infer.job.numbers import Number
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.placement import Placement
@@ -265,7 +265,7 @@ def _log_add_exp(a: Operand, b: Operand) -> Value:
         return [g * (0.5 + 0.5 * UNARY["tanh"](x * 0.5)) for x in (gap, -gap)]
 
     wide = [x if x.shape == result.shape else x.graph.add("broadcast", [x], shape=result.shape) for x in (a, b)]
-    return astype(a.graph.derive(a.graph.alias(result), pull, wide), dtype)
+    return astype(calls.derived(result, pull, wide), dtype)
 
 
 def _sign(x: Value) -> Value:

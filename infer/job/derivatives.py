@@ -10,7 +10,7 @@ from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, disable_box
 from nkern.infer.job.complexes import conj, imag, joined, real
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import reduce, summed_to
-from nkern.infer.job.shapes import broadcast_to, reshape, transpose
+from nkern.infer.job.shapes import along, broadcast_to, reshape, transpose
 from nkern.infer.sbp import B, P
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
@@ -146,7 +146,7 @@ def _update(op: Value, index: int, g: Value, y: Value, x: Value, part: Value) ->
 def _concat(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
     axis = op.config["axis"] % g.ndim
     start = sum(part.shape[axis] for part in parts[:index])
-    return g[(*[slice(None)] * axis, slice(start, start + parts[index].shape[axis]))]
+    return along(g, axis, start, start + parts[index].shape[axis])
 
 
 def _gather(op: Value, index: int, g: Value, y: Value, data: Value, positions: Value) -> Value:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nkern.infer import dtypes
-from nkern.infer.job import attention
+from nkern.infer.job import attention, calls
 from nkern.infer.job.backward import backward
 from nkern.infer.job.derivatives import RULES, accumulated, split_as
 from nkern.infer.job.graph import Call, Graph, Value
@@ -32,7 +32,7 @@ def as_if(result: Value, function: Callable[[Value], Value], x: Value) -> Value:
         x = x.graph.alias(x)
         return gradients(function(x), g, [x])
 
-    return result.graph.derive(result.graph.alias(result), pull, [x])
+    return calls.derived(result, pull, [x])
 
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:

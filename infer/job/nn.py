@@ -11,6 +11,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, is_scalar, takes, where, widen
+from nkern.infer.job.calls import derived
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, positions, slices_at
 from nkern.infer.job.reductions import mean, reduce, summed_to
@@ -180,7 +181,7 @@ def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Valu
     def pull(g: Value, _: Value, x: Value, cos: Value, sin: Value) -> list[Value]:
         return [turned(BINARY["subtract"], g, cos, sin)]
 
-    return graph.derive(graph.alias(turned(BINARY["add"], x, cos, sin)), pull, [x], cos, sin)
+    return derived(turned(BINARY["add"], x, cos, sin), pull, [x], cos, sin)
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:

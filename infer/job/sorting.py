@@ -7,7 +7,7 @@ from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
-from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.job import calls, gradients, indexing
 from nkern.infer.job.arithmetic import as_value, astype, takes, type_of, widen
 from nkern.infer.job.graph import Value
@@ -55,8 +55,7 @@ def top_k(x: Value, k: int, axis: int, mode: str) -> tuple[Value, Value]:
         raise ArgumentError(f"mode is {mode!r}.", 'Pass "largest" or "smallest".')
     if not 0 <= k <= x.shape[axis]:
         raise ShapeError(f"k is {k}, but the axis has {x.shape[axis]} elements.")
-    if dtypes.is_complex(x.dtype):
-        raise DTypeError("complex numbers have no order.", "Compare their abs, or their real parts.")
+    dtypes.check_ordered(x.dtype)
     wide, options = widen(x), dict[str, Any](axis=axis, descending=mode == "largest")
     spec, found = calls.settled(wide), None
     if calls.is_split(spec, axis):

@@ -5,7 +5,7 @@ from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
-from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.job import calls, reductions
 from nkern.infer.job.arithmetic import BINARY, UNARY, accumulator, as_value, astype, checked, takes, where, widen
 from nkern.infer.job.complexes import squared_size
@@ -93,8 +93,7 @@ def quantile(x: Value, q: Any, axis: Axes, method: str, keepdims: bool, skips_na
     """Return the quantiles, whose axes come first. The order of a line does not matter, so its split axes lead."""
     if method not in METHODS:
         raise ArgumentError(f"method is {method!r}.", f"Pass one of {', '.join(map(repr, METHODS))}.")
-    if dtypes.is_complex(x.dtype):
-        raise DTypeError("complex numbers have no order.", "Take nk.real or abs first.")
+    dtypes.check_ordered(x.dtype)
     axes = sorted(as_axes(axis, x.ndim), key=lambda a: (not calls.is_split(x.spec, a), a))
     kept = tuple(extent for a, extent in enumerate(x.shape) if a not in axes)
     given, q = q, as_value(q, dtypes.float64, x)

@@ -4,7 +4,7 @@ from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
-from nkern.infer.errors import DTypeError, ShapeError
+from nkern.infer.errors import ShapeError
 from nkern.infer.job.arithmetic import UNARY, astype, checked, clip, takes, where, widen
 from nkern.infer.job.arranging import diagonal
 from nkern.infer.job.complexes import conj, real
@@ -83,8 +83,7 @@ def interpolated(x: Value, known: Value, values: Value, left: Any, right: Any) -
     """Return the straight lines through some points, at `x`."""
     if known.ndim != 1 or known.shape != values.shape or not known.size:
         raise ShapeError(f"shapes {known.shape} and {values.shape} are not the coordinates of some points.")
-    if dtypes.is_complex(x.dtype) or dtypes.is_complex(known.dtype):
-        raise DTypeError("complex numbers have no order.", "Only the values may be complex.")
+    dtypes.check_ordered(x.dtype, known.dtype, fix="Only the values may be complex.")
     x, known, values = (astype(y, dtypes.promote(y.dtype, dtypes.float64)) for y in (x, known, values))
     count = searchsorted(known, x, None, "right")
     (x0, y0), (x1, y1) = (

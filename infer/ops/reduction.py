@@ -16,8 +16,8 @@ def _reduce_form(config: OpConfig, inputs: Specs) -> Form:
     axes = as_axes(config["axes"], x.ndim)
     if kind not in REDUCTIONS:
         raise ArgumentError(f"there is no reduction {kind!r}.", f"The reductions are {', '.join(REDUCTIONS)}.")
-    if dtypes.is_complex(x.dtype) and kind != "sum":
-        raise DTypeError("complex numbers have no order.", "Compare their abs, or their real parts.")
+    if kind != "sum":
+        dtypes.check_ordered(x.dtype)
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
     factors = parse(f"{numbered(x.ndim)} -> {numbered(x.ndim, _=axes)}", [x.shape], shape, kind)
     return Form(shape, x.dtype, factors, linear=(0,) if kind == "sum" else ())
