@@ -82,7 +82,7 @@ def stored(config: Tree, weights: Tree) -> Tree:
     """Return the weights as the file has them."""
 
     def qkv(x: nk.Tensor) -> nk.Tensor:
-        x = x.to(sbp=nk.S(0) if x.ndim > 1 else nk.B)
+        x = x.to(sbp=[nk.S(0) if x.ndim > 1 else nk.B] * x.placement.ndim)
         return nk.swapaxes(x.reshape(*x.shape[:-1], config["n_head"], 3, -1), -3, -2).reshape(x.shape)
 
     pairs = {"ln_f": weights["norm"]}

@@ -1,10 +1,15 @@
 """`micro_batched`: one construct for gradient accumulation and for pipelines."""
 
 import functools
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from nkern.codegen.cuda import driver
+from nkern.creation import asarray
 from nkern.elementwise import where
 from nkern.gradients import stop_gradient
 from nkern.infer import dtypes
@@ -13,10 +18,10 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, Uns
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.phases import MicroBatches, Phase, united
 from nkern.infer.sbp import B
-from nkern.runtime.dispatch import as_operand, is_tracing
+from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit import Jitted, Parameters, flattener, parameters_of
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import ARRAYS, current_trace
+from nkern.runtime.tracing import current_trace
 
 Function = Callable[..., Any]
 
@@ -45,7 +50,7 @@ def micro_batched(
     if not 1 <= (count := as_int(count, "count")) <= MAX_MICRO_BATCHES:
         raise ArgumentError(f"count is {count}.", f"Pass a number of micro-batches from 1 to {MAX_MICRO_BATCHES}.")
     inner = f._function if isinstance(f, Jitted) else f
-    listed = None if batch is None else parameters_of(inner, batch)
+    listed = parameters_of(inner, 0 if batch is None else batch)
 
     @functools.wraps(inner)
     def mean(*args: Any, **kwargs: Any) -> Any:
@@ -54,7 +59,7 @@ def micro_batched(
         if current_trace().graph.phase.run:
             raise UnsupportedError("micro-batches cannot be nested.", "Multiply the two counts instead.")
         arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
-        names = list(arguments)[1:] if listed is None else [name for name in arguments if name in listed]
+        names = [name for name in arguments if (name in listed) != (batch is None)]
         return _mean(inner, weight, _Batch(arguments, names), count)
 
     return f._like(mean) if isinstance(f, Jitted) else Jitted(mean)
@@ -66,9 +71,7 @@ class _Batch:
     def __init__(self, arguments: dict[int | str, Any], names: Sequence[int | str]) -> None:
         trace, self._arguments = current_trace(), arguments
         leaves, self._structure = flattener()({name: arguments[name] for name in names})
-        self._leaves = [
-            trace.call("asarray", _same, [as_operand(x)], ()) if isinstance(x, ARRAYS) else x for x in leaves
-        ]
+        self._leaves = [trace.call("asarray", _same, [x], ()) if _is_array(x) else x for x in leaves]
         self.tensors = [x for x in self._leaves if _has_rows(x)]
         extents = sorted({x.shape[0] for x in self.tensors})
         if len(extents) != 1:
@@ -81,11 +84,23 @@ class _Batch:
         cut = self._structure.unflatten([x[part::count] if _has_rows(x) else x for x in self._leaves])
         arguments = {**self._arguments, **cut}
         keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
-        return function(*(x for name, x in arguments.items() if isinstance(name, int)), **keywords)
+        trace, known = current_trace(), len(current_trace().stand_ins)
+        outer = [x for x in (*flattener()(arguments)[0], *trace.stand_ins) if isinstance(x, Tensor)]
+        before = [x._value for x in outer]
+        result = function(*(x for name, x in arguments.items() if isinstance(name, int)), **keywords)
+        captured = list(zip(trace.stand_ins, trace.initial, strict=True))[known:]
+        if any(getattr(x, "_value", None) is not old for x, old in (*zip(outer, before, strict=True), *captured)):
+            fix = "Write x = x + y for x += y, and return what is to be kept: it is averaged."
+            raise UnsupportedError("micro-batches have no order, so they cannot assign into their arguments.", fix)
+        return result
 
 
 def _same(x: Any) -> Any:
     return x
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or driver.is_array(x)
 
 
 def _has_rows(x: Any) -> bool:
@@ -125,8 +140,9 @@ def _shares(weight: Function | None, batch: _Batch, count: int) -> list[Any]:
         return [len(range(part, batch.rows, count)) / batch.rows if batch.rows else 1.0 for part in range(count)]
     weights = [stop_gradient(batch.call(weight, part, count)) for part in range(count)]
     for x in weights:
-        if not isinstance(x, Tensor | Number | int | float) or _has_rows(x):
+        if not isinstance(x, Tensor | Number | numbers.Real) or _has_rows(x):
             raise ShapeError(f"weight returned {x!r:.60}.", "Return one number, such as a count of tokens.")
+    weights = [asarray(x).astype(dtypes.float64) for x in weights]
     total = sum(weights)
     return [x / total for x in weights]
 
@@ -134,6 +150,7 @@ def _shares(weight: Function | None, batch: _Batch, count: int) -> list[Any]:
 def _weighted(x: Tensor, share: Any) -> Tensor:
     """A part that counts for nothing may have a mean of NaN."""
     x = x.astype(dtypes.widened(x.dtype))
-    if isinstance(share, Tensor):
-        share = share.to(x.placement, B).astype(x.dtype)
-    return x * share if type(share) is float and share else where(share == 0, 0, x * share)
+    if not isinstance(share, Tensor):
+        return x * float(share)
+    share = share.to(x.placement, B).astype(x.dtype)
+    return where(share == 0, 0, x * share)

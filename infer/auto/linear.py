@@ -12,7 +12,7 @@ from nkern.infer.dtypes import Array
 Row = tuple[Mapping[int, float], float, float]
 
 # For a search that is exact and one that is not: how near the optimum it must come, and the most nodes that it visits.
-_SEARCHES = {True: (0.0, 10_000), False: (1e-3, 20)}
+_SEARCHES = {True: (0.0, 1000), False: (1e-3, 20)}
 
 
 def minimum(costs: Array, upper: Array, integers: int, rows: Sequence[Row], is_exact: bool) -> list[float] | None:

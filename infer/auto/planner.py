@@ -40,6 +40,8 @@ class AutomaticPlanner:
     def __call__(
         self, graph: Graph, outputs: Sequence[Value], rank: int, strides: Strides, donated: Collection[int]
     ) -> Plan:
+        if not outputs:
+            return make_plan(graph, outputs, rank, strides, donated, self.speeds, self.fuse)
         nodes = Nodes(graph, outputs, self.free, self.free_if_carried)
         problem = Problem(nodes.all, nodes.results, donated, self.speeds)
 
@@ -53,7 +55,7 @@ class AutomaticPlanner:
 
         peak = functools.cache(lambda solution: max(plan_for(solution, rank).peak_memory for rank in problem.ranks))
         limit = self.memory_limit
-        solution = _within(problem, limit, peak) if limit and nodes.all else _quickest(problem)
+        solution = _within(problem, limit, peak) if limit else solve(problem, math.inf)
         # An input that is laid out anew is copied, and is then row-major.
         before = {x.config["index"]: x.spec for x in graph.values if x.config.op == "input"}
         after = {x.config["index"]: x.spec for x in laid_out(solution)[0].values if x.config.op == "input"}
@@ -61,11 +63,7 @@ class AutomaticPlanner:
             plan = make_plan(*laid_out(solution), rank, strides, donated, self.speeds, self.fuse)
         else:
             plan = plan_for(solution, rank)
-        return replace(plan, gathers=())
-
-
-def _quickest(problem: Problem) -> Solution:
-    return solve(problem, math.inf) if problem.families else ()
+        return replace(plan, gathers=(), choice=hash(tuple(x.signature.id for x in laid_out(solution)[0].values)))
 
 
 def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> Solution:
@@ -77,7 +75,7 @@ def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> So
             return predicted(solution) > budget
         return peak(solution) >= _MOST * limit or problem.seconds(solution) <= _NEARLY * problem.seconds(quickest)
 
-    tried, budget, quickest = list[Solution](), float(limit), _quickest(problem)
+    tried, budget, quickest = list[Solution](), float(limit), solve(problem, math.inf)
     if len(problem.family_of) < _LONG or predicted(quickest) < _HOPELESS * limit:
         if peak(quickest) <= limit:
             return quickest
@@ -96,7 +94,7 @@ def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> So
         raise OutOfMemoryError(
             f"no layout fits memory_limit, which is {bytes_text(limit)}. The smallest that was found needs "
             f"{bytes_text(needed)} ({needed} bytes) on a rank.",
-            "Raise the limit, add ranks, donate the state, or use nk.micro_batched or nk.recompute.",
+            "Raise the limit, add ranks, pass the state as donated tensors, or use nk.micro_batched or nk.recompute.",
             "memory_limit",
         )
     return smallest

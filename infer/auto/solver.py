@@ -15,9 +15,10 @@ from nkern.infer.auto.nodes import Choice
 from nkern.infer.auto.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, layout_of, visit_for
 from nkern.infer.spec import TensorSpec
 
-# Up to this many pairs of choices, all mesh axes are chosen together and exactly. Beyond, one axis is chosen at a time,
-# in so many sweeps at most, until none gains this share.
-EXACT, _SWEEPS, _GAIN = 4000, 3, 2e-3
+# Up to so many pairs of choices, without a budget and with one, all mesh axes are chosen together and exactly.
+_EXACT = {False: 12_000, True: 1500}
+# Beyond that one axis is chosen at a time, in so many sweeps at most, until none gains this share.
+_SWEEPS, _GAIN = 3, 2e-3
 # One axis alone may be unable to meet a budget, and would ruin the time by trying. So going over is first only fined,
 # by ever more: by so many times the whole time for twice the budget.
 _FINES = (0.03, 0.3, 3.0, 100.0)
@@ -29,7 +30,8 @@ def solve(problem: Problem, budget: float, start: Solution | None = None) -> Sol
     """Return the quickest solution within so many bytes, or else the smallest. A search begins at `start`."""
     solution, moments = start or problem.first(), set[int]()
     counts = [len(problem.options(family, choice, None)) for family, choice in enumerate(solution)]
-    if sum(counts[term.family] * counts[read.family] for term in problem.boxings for read in term.reads) <= EXACT:
+    pairs = sum(counts[term.family] * counts[read.family] for term in problem.boxings for read in term.reads)
+    if pairs <= _EXACT[budget < math.inf]:
         program = _Program(problem, solution, None)
         return program.solve(budget, math.inf, moments) or program.solve(0, _SCALE, moments) or solution
     mesh = max((family[0].value.placement.shape for family in problem.families), key=lambda x: (len(x), math.prod(x)))

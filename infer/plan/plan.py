@@ -40,6 +40,7 @@ class Plan:
         profile: the speeds that it was made for: a device's, or a cluster's.
         input_specs, output_specs: the layouts of the inputs that it reads, by index, and of the results.
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
+        choice: for a plan whose layouts were chosen automatically, a hash of them.
     """
 
     rank: int
@@ -53,6 +54,7 @@ class Plan:
     input_specs: Mapping[int, TensorSpec]
     output_specs: tuple[TensorSpec, ...]
     gathers: tuple[Gather, ...] = ()
+    choice: int = 0
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -16,6 +16,7 @@ from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
 if TYPE_CHECKING:
+    from nkern.infer.plan.plan import Plan
     from nkern.runtime.program import Planner, Program
 
 _PLANS = 16
@@ -24,8 +25,8 @@ _PLANS = 16
 class Automatic(Jitted):
     """A `Jitted` that chooses layouts.
 
-    The ranks agree on a plan without a word, because it depends only on the arguments and on the calls that have run.
-    One rank alone may ask for an explanation, so that leaves nothing behind that could change a later plan.
+    Each rank makes the same plan, because that depends only on the arguments and on the calls that have run. One rank
+    alone may ask for an explanation, so that leaves nothing behind that could change a later plan.
     """
 
     def __init__(
@@ -39,8 +40,8 @@ class Automatic(Jitted):
     ) -> None:
         super().__init__(function, donate, static, fuse, cluster)
         self._memory_limit, self._plans = memory_limit, ProgramCache(_PLANS)
-        # The arguments, as their part of a signature, that a run has laid out. A batch of another size keeps them so.
-        self._settled: set[Hashable] = set()
+        # The arguments that a run has laid out, which a batch of another size keeps so, and the plans that have run.
+        self._settled, self._agreed = set[Hashable](), set[int]()
 
     def _like(self, function: Callable[..., Any]) -> Jitted:
         return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
@@ -56,21 +57,36 @@ class Automatic(Jitted):
         found, leaves = self._planned(signature), list(signature.leaves)
         if TensorSpec in map(type, leaves):
             return *found, leaves
+        self._agree(found[0].plan)
         for at, spec in found[0].layouts().items():
             if spec is not leaves[at].spec:
                 moved = leaves[at].to(sbp=spec.sbp)
-                if at in signature.donated:
-                    # Its whole goes at once, and a run that fails still leaves it its values.
+                if at in found[0].owned:
+                    # It is to be spent or changed, so its whole goes at once. A run that fails leaves it its values.
                     leaves[at]._hold(moved.spec, moved._shard)
                 else:
                     leaves[at] = moved
-        key = self._signature(*signature.arguments(leaves)).key
-        self._cache.add(key, found)
-        self._settled.update(key[1:])
+        signature = self._signature(*signature.arguments(leaves))
+        self._cache.add(signature.key, found)
+        self._settled.update(_layouts(signature))
         return *found, leaves
 
+    def _agree(self, plan: "Plan") -> None:
+        """Ranks that were given other options would otherwise fail in some collective, with no hint of why."""
+        from nkern.runtime.collectives import series_of
+
+        ranks = tuple(sorted({rank for placement in plan.placements for rank in placement.ranks}))
+        if plan.choice not in self._agreed and len(ranks) > 1 and world.rank() in ranks:
+            for placement in plan.placements:
+                world.check_placement(placement)
+            sides = series_of(ranks).census(f"the first call of {self._name}", {}, f"{plan.choice & 0xFFFFFFFF:08x}")
+            if len(set(sides.details)) > 1:
+                fix = "Pass the same arguments, memory_limit and cluster on every rank."
+                raise sides.mismatch("the automatic plan", sides.details, fix)
+        self._agreed.add(plan.choice)
+
     def _planned(self, signature: Signature) -> Found:
-        key = (signature.key, tuple(x in self._settled for x in signature.key[1:]))
+        key = (signature.key, tuple(x in self._settled for x in _layouts(signature)))
         found: Found | None = self._plans.programs.get(key)
         if found is None or not found[0].is_current():
             self._plans.add(key, found := self._compile(signature))
@@ -79,7 +95,7 @@ class Automatic(Jitted):
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.infer.auto.planner import AutomaticPlanner
 
-        parts = zip(signature.shapes.values(), signature.key[1:], strict=True)
+        parts = zip(signature.shapes.values(), _layouts(signature), strict=True)
         settled = {at for (_, places), key in parts if key in self._settled for at in places if type(at) is int}
         inputs = {
             index: source.position
@@ -91,12 +107,20 @@ class Automatic(Jitted):
         return AutomaticPlanner(self._cluster or _common_speeds(), self._fuse, self._memory_limit, free, set(inputs))
 
 
+def _layouts(signature: Signature) -> list[Hashable]:
+    """Return each argument's name and specs. Unlike its key, which has strides too, that is the same on every rank."""
+    return [
+        (name, *(getattr(signature.leaves[at], "spec", None) for at in places if type(at) is int))
+        for name, (_, places) in signature.shapes.items()
+    ]
+
+
 def _is_open(trace: Trace, at: int, arguments: int, settled: Collection[int]) -> bool:
-    """An argument that is broadcast, as tensors are by default, is open unless the function assigns into it."""
+    """An argument that is broadcast, as tensors are by default, is open."""
     if at >= arguments or at in settled or not isinstance(trace.leaves[at], Tensor | TensorSpec):
         return False
-    x = trace.stand_ins[at]
-    return x._value is trace.initial[at] and set(x.sbp) == {B} and not (x.spec.mirrored or x.spec.boxing_disabled)
+    x = trace.initial[at]
+    return x is not None and set(x.sbp) == {B} and not (x.spec.mirrored or x.spec.boxing_disabled)
 
 
 def _common_speeds() -> Speeds:

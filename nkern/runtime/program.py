@@ -44,6 +44,7 @@ class Program:
     Attributes:
         plan: what this rank does.
         captured: the tensors that the function reads besides its arguments.
+        owned: the positions of the tensors that it spends or assigns into.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Program:
         self._readers = [
             _reader(source, x.dtype, trace.leaves) for source, x in zip(graph.sources, inputs, strict=True)
         ]
-        given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
+        self.owned = given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
         leaves = {i: x.position for i, x in enumerate(graph.sources) if isinstance(x, Leaf)}
         hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], ARRAYS)}
         self._owners = {

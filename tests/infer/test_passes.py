@@ -134,10 +134,10 @@ def test_no_level_of_fusion_changes_a_bit(threads, setting, compiled, rng):
 
 def test_explain_gives_memory_time_and_causes():
     plan = planned(lambda a, b: nk.exp(a @ b), spec((8, 512), S(1)), spec((512, 64), S(0)))
-    assert plan.peak_memory == 4 * (8 * 128 + 128 * 64 + 2 * 8 * 64)
+    assert plan.peak_memory == 4 * (8 * 128 + 128 * 64 + 8 * 64)
     assert all(
         text in str(plan)
-        for text in ("P -> B, for exp", "Peak memory on this rank: 40.0 KiB", "Predicted time on 4 cores")
+        for text in ("P -> B, for exp", "Peak memory on this rank: 38.0 KiB", "Predicted time on 4 cores")
     )
 
 

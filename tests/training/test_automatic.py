@@ -76,6 +76,26 @@ def test_carried_arguments_are_laid_out_once(donate, rng):
         assert given[0].sbp == (B,)
 
 
+@pytest.mark.ranks
+def test_an_update_in_place_is_carried_too():
+    def step(w, x):
+        w -= nk.tanh(x @ w)
+
+    w, x = nk.ones((24, 24)), np.eye(24)
+    for _ in range(2):
+        assert nk.jit(step, auto=True, cluster=EAGER_TO_SPLIT)(w, x) is None
+    assert_matches(w, np.full((24, 24), 1 - np.tanh(1) - np.tanh(1 - np.tanh(1))))
+    assert (w.sbp == (B,)) == (nk.world_size() == 1)
+    assert nk.jit(lambda a: a + 1, auto=True, memory_limit=9)(2.0) == 3
+
+
+@pytest.mark.ranks
+def test_ranks_that_choose_differently_are_told(several):
+    step = nk.jit(lambda x: nk.sum(x @ x), auto=True, cluster=EAGER_TO_SPLIT if nk.rank() else None)
+    with pytest.raises(nk.comm.CollectiveError, match="disagree on the automatic plan"):
+        step(nk.ones((24, 24)))
+
+
 def test_what_the_user_states_is_kept():
     four = nk.Placement("cpu", range(4))
     x, w = (TensorSpec.create((512, 512), nk.float32, four, sbp) for sbp in (S(1), B))

@@ -62,6 +62,12 @@ def test_rows_weigh_by_default_and_results_may_be_trees():
     assert_matches(nk.jit(nk.grad(lambda x: mean(x, 1.0, x, y=x)[0] ** 2))(x), 4 * np.mean(x * x) * x / 14)
 
 
+def test_keywords_may_come_in_any_order_and_weights_in_any_dtype():
+    w, x = np.arange(4.0), np.arange(8.0).reshape(4, 2)
+    for weight in (None, lambda w, x: np.int64(3), lambda w, x: nk.full((), 60000, nk.float16)):
+        assert_matches(nk.micro_batched(lambda w, x: nk.sum(w) * nk.mean(x), 2, weight=weight)(x=x, w=w), 21.0)
+
+
 def test_a_part_that_has_no_tokens_adds_nothing():
     logits, targets = np.random.default_rng(0).normal(size=(4, 5)), np.array([1, -100, 3, -100])
     mean = nk.micro_batched(nk.nn.cross_entropy, 2, batch=(0, 1), weight=lambda _, y: nk.sum(y >= 0))
@@ -131,6 +137,8 @@ X = np.ones((4, 2))
         (lambda: nk.micro_batched(lambda w, x: nk.sum(x > 0), 2)(X, X), "Return float tensors"),
         (lambda: nk.micro_batched(lambda w, x: nk.sum(x), 2, weight=lambda w, x: x)(X, X), "Return one number"),
         (lambda: nk.micro_batched(nk.micro_batched(lambda w, x: nk.sum(x), 2), 2)(X, X), "cannot be nested"),
+        (lambda: nk.micro_batched(lambda w, x: nk.sum(x.__imul__(2)), 2)(X, X), "cannot assign"),
+        (lambda: nk.micro_batched(lambda _, x, c=nk.ones(()): c.__iadd__(nk.sum(x)), 2)(X, X), "cannot assign"),  # noqa: B008
         (lambda: nk.grad(lambda x: nk.micro_batched(lambda w, x: nk.sum(x), 2)(x, x))(X), "under nk.jit"),
     ],
 )

@@ -69,6 +69,8 @@ def test_twenty_steps_match_pytorch(name, models):
         np.testing.assert_allclose(losses, RECORD[family], rtol=1e-4)
         shards = [w for w in optree.tree_leaves(weights) if w.spec.shard_size < w.size or w.placement.size < size]
         assert bool(shards) == (size > 1 and name != "data")
+        stored = FAMILIES[family].stored(tiny.CONFIGS[family], weights)
+        assert {key: x.shape for key, x in stored.items()} == tiny.shapes(family)
 
 
 def test_frozen_weights_and_accumulation_match_pytorch(models):
