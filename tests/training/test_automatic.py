@@ -79,9 +79,9 @@ def test_carried_arguments_are_laid_out_once(donate, rng):
 @pytest.mark.ranks
 def test_an_update_in_place_is_carried_too():
     def step(w, x):
-        w -= nk.tanh(x @ w)
+        w -= nk.tanh(x * w)
 
-    w, x = nk.ones((24, 24)), np.eye(24)
+    w, x = nk.ones((24, 24)), np.ones(24)
     for _ in range(2):
         assert nk.jit(step, auto=True, cluster=EAGER_TO_SPLIT)(w, x) is None
     assert_matches(w, np.full((24, 24), 1 - np.tanh(1) - np.tanh(1 - np.tanh(1))))
