@@ -58,9 +58,9 @@ clean:
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
-# The demo needs no extra but MPI.
+# The demo needs no extra but MPI. Most modules are never imported, so none is compiled ahead.
 $(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".$(call bracketed,$(MPI) $(filter-out demo,$*))"
+	$(VENV)/bin/python -m pip install --quiet --no-compile --editable ".$(call bracketed,$(MPI) $(filter-out demo,$*))"
 	touch $@
 
 bracketed = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])

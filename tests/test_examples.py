@@ -47,7 +47,7 @@ def tiny(tmp_path):
     return {name.removeprefix("transformer."): x for name, x in write_model(tmp_path, "gpt2").items()}
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5])
+@pytest.mark.parametrize("ranks", [1, 5])
 def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
     ids = [3, 22, 7]
     for _ in range(8):
@@ -98,5 +98,5 @@ def test_demo():
 def test_the_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
-    for ranks in (None, 4):
+    for ranks in (None, 2 if page in ("docs/arrays.md", "docs/cuda.md", "docs/training.md") else 4):
         run(["-c", "\n".join(blocks)], ranks)

@@ -109,8 +109,14 @@ def _runs(route: Route) -> tuple[int, ...]:
     addend, shards = source.region(positions[0]), [target.region(at) for at in positions]
     extents = [stop - start for start, stop in addend]
     axis = next((axis for axis, extent in enumerate(extents) if extent > 1), None)
-    moving = moving_axes(source, target)
-    if axis is None or 0 in extents or not all(source.sbp[m].pending and target.sbp[m].axis == axis for m in moving):
+    changes = [(old, new) for old, new in zip(source.sbp, target.sbp, strict=True) if old is not new]
+    is_plain = all(old.pending and new.axis == axis for old, new in changes)
+    if (
+        axis is None
+        or 0 in extents
+        or not is_plain
+        or not all(source.sbp[m].pending for m in moving_axes(source, target))
+    ):
         return ()
     bounds = [addend[axis][0], *(shard[axis][1] for shard in shards)]
     runs = [(*addend[:axis], pair, *addend[axis + 1 :]) for pair in itertools.pairwise(bounds)]

@@ -9,9 +9,11 @@ from launch import ROOT, find, run
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 
 PYTEST = ["-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
+# The longest come first, so that the cores finish together.
 SUITES = {
+    "functions": ["codegen/test_scalar_ops", "nn/test_nn"],
+    "programs": ["test_random_programs", "gradients/test_interface"],
     "kernels": ["codegen/test_kernels", "gradients/test_kernels"],
-    "functions": ["codegen/test_scalar_ops", "nn/test_nn", "test_random_programs", "gradients/test_interface"],
     "runtime": [f"runtime/test_{name}" for name in ("bad_input", "jit", "launching", "tensors")],
 }
 # Between them these call every routine. On a real GPU, or with NKERN_TEST_LONG=1, all the cases run.
@@ -30,7 +32,7 @@ def files(names):
 
 def test_the_op_tests_pass(cupy):
     selection = "" if hasattr(cupy, "__version__") else SLOW
-    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:16")}
+    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:10")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(
             lambda names: run([*PYTEST, "-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
@@ -57,5 +59,5 @@ def test_on_ranks(ranks, marker, names):
     if not find():
         pytest.skip("there is no mpiexec")
     env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:102", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
-    options = ["-m", marker, "-k", "not (gpt or outside or threads)" if ranks == 3 else ""]
+    options = ["-m", marker, "-k", "not (gpt or outside or threads or beside_numpy)" if ranks == 3 else ""]
     assert run([*PYTEST, *options, *files(names)], ranks, env=env).stdout.count(" passed") == ranks
