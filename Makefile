@@ -10,6 +10,8 @@ MPI ?= mpich
 CUDA ?= $(if $(filter Linux,$(shell uname)),cuda13)
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# The tests start hundreds of processes, each of which would otherwise compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 comma := ,
 
 .PHONY: demo test test-cuda gpu-check lint bench clean
