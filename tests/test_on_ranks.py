@@ -10,7 +10,7 @@ SELECTIONS = {
     2: "not compiled and (test_faults or test_random_p or test_tensors or test_npy or test_checkpoints or pytorch)",
     3: "not compiled or test_random_ or test_nn or test_large or test_faults",
     4: "not (compiled or test_standard or test_mistakes or test_bad_input or test_safetensors or test_launching or "
-    "test_interface or test_many or test_npy)",
+    "test_interface or test_many or test_npy or test_nn)",
     5: "not compiled and (test_random_p or test_random_n or test_many)",
 }
 
