@@ -8,6 +8,7 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
+from nkern.codegen import foreign
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.comm.handle import Handle
@@ -103,7 +104,7 @@ def as_source(x: Any) -> Array:
     """Return an array, without a copy if `x` already is one."""
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
-    if isinstance(x, DeviceArray) or driver.is_array(x):
+    if isinstance(x, DeviceArray) or driver.is_array(x := foreign.viewed(x)):
         return cast(Array, as_out(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
@@ -114,7 +115,9 @@ def as_source(x: Any) -> Array:
 
 
 def as_out(out: Any) -> Any:
-    """Return a CuPy array as our own view of it, and anything else as it is."""
+    """Return a CuPy array or a foreign one as our own view of it, and anything else as it is."""
+    if out is not None and type(out) is not DeviceArray:
+        out = foreign.viewed(out)
     return DeviceArray.of(out) if driver.is_array(out) else out
 
 

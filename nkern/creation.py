@@ -3,7 +3,6 @@
 `device` is the array API standard's name for `placement`.
 """
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cuda import driver
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda.arrays import copied, device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
@@ -80,10 +78,7 @@ def asarray(
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     if copy is not False and holds_tensors(obj):
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
-    if copy is False and not isinstance(obj, np.ndarray | np.generic):
-        with contextlib.suppress(TypeError):
-            obj = np.asarray(memoryview(obj))
-    array = _data(obj, dtype)
+    array = _data(obj := foreign.viewed(obj), dtype)
     if placement is None and entered.get() is None and device_of(array) == "cuda":
         placement = Placement("cuda")
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
@@ -113,10 +108,8 @@ def asarray(
 @located
 def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> Tensor:
     """Return `asarray` of another library's array, by DLPack. Only with `copy=False` is its memory borrowed."""
-    if not isinstance(x, Tensor) and not driver.is_array(x):
-        if not hasattr(x, "__dlpack__"):
-            raise _NoDLPackError(f"a {type(x).__name__} does not offer DLPack.", "Use nk.asarray.")
-        x = driver.from_dlpack(x) if x.__dlpack_device__()[0] == 2 else np.from_dlpack(x)
+    if not hasattr(x, "__dlpack__"):
+        raise _NoDLPackError(f"a {type(x).__name__} does not offer DLPack.", "Use nk.asarray.")
     return asarray(x, device=device, copy=copy)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen import foreign
 from nkern.codegen.cuda import driver
 from nkern.creation import asarray, ones, zeros_like
 from nkern.infer import dtypes
@@ -170,6 +171,7 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
 
 
 def _differentiable(x: Any) -> Tensor:
+    x = foreign.viewed(x)
     if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not driver.is_array(x):
         raise ArgumentTypeError(
             f"a {type(x).__name__} has no gradient.", "Pass it in an argument that is not in argnums."

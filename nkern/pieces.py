@@ -1,8 +1,9 @@
 """Makes a tensor from each rank's own piece."""
 
+import contextlib
 from typing import Any
 
-from nkern.codegen import memory
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import copied
 from nkern.comm.errors import ranks_text
@@ -33,6 +34,9 @@ def from_local(
     """
     if active.get() is not None:
         raise TracingError("it cannot be traced, since the shape depends on other ranks.", "Call it outside jit.")
+    with contextlib.suppress(Error):
+        # A piece that cannot be read is refused below, where the other ranks hear of it.
+        piece = foreign.viewed(piece)
     if placement is None:
         placement = Placement("cuda") if entered.get() is None and driver.is_array(piece) else current_scope().placement
     placement = as_placement(placement)

@@ -15,6 +15,7 @@ from nkern.infer.sbp import SBP
 from nkern.infer.spec import TensorSpec
 
 _MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
+_EXPORTS = ("__dlpack__", "__cuda_array_interface__")
 
 
 _Operand = TypeVar("_Operand")
@@ -26,7 +27,7 @@ class _Method(Protocol):
 
 def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> _Method:
     def method(self: "Operators", other: Any) -> Any:
-        if not (isinstance(other, (Operators, *_MIXES)) or hasattr(other, "__cuda_array_interface__")):
+        if not (isinstance(other, (Operators, *_MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
             return NotImplemented
         return self._call(name, function, (other, self) if reflected else (self, other))
 
@@ -96,7 +97,7 @@ class Operators(Described):
     """A subclass supplies `spec`, and `_call` to apply a function of values."""
 
     __slots__ = ()
-    # Makes NumPy's operators defer to ours, and its ufuncs refuse rather than gather.
+    # Makes NumPy's operators defer to ours.
     __array_ufunc__ = None
 
     def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:

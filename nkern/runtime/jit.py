@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack, overload
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.infer.cluster import Cluster
 from nkern.infer.dtypes import Array
@@ -43,6 +43,7 @@ _CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol,
 
 
 _MUTABLE = (Tensor, np.ndarray)
+_OWN = {*_MUTABLE, int, float}
 
 
 class Signature(NamedTuple):
@@ -216,6 +217,7 @@ class Jitted:
                         own += found
                         continue
                 for x in alike:
+                    x = x if static or kind in _OWN or isinstance(x, _CONSTANTS) else foreign.viewed(x)
                     key = None if static else _run_time_key(x)
                     if key is None:
                         own.append(_static_key(x, name, static))

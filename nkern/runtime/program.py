@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
@@ -181,7 +181,8 @@ class Program:
             raise ArgumentError("out= needs a function that returns one array.")
         spec = self._specs[index]
         given, library = out, "CuPy" if spec.placement.device == "cuda" else "NumPy"
-        out = DeviceArray.of(out) if driver.is_array(out) else out
+        if type(out) is not np.ndarray:
+            out = DeviceArray.of(out) if driver.is_array(out := foreign.viewed(out)) else out
         is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)
         if not is_array or not out.flags.writeable:
             raise _OutError(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nkern.codegen import foreign
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
@@ -73,7 +74,7 @@ def save(operands: Sequence[Any]) -> list[Any] | None:
 
 
 def _copied(x: Any) -> Any:
-    return x.copy() if isinstance(x, DeviceArray) or driver.is_array(x) else np.array(x)
+    return x.copy() if isinstance(x, DeviceArray) or driver.is_array(x := foreign.viewed(x)) else np.array(x)
 
 
 def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public, to_host
 from nkern.comm import faults
@@ -43,7 +43,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
     return method
 
 
-class Tensor(Operators, Methods):
+class Tensor(Methods, Operators):  # type: ignore[misc]
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
     Tensors are values: changing one changes no other tensor or array.
@@ -275,7 +275,7 @@ class Tensor(Operators, Methods):
             if options.get("copy") and (options.get("dl_device") or (2,))[0] != 1:
                 options["copy"] = None
             return shard.__dlpack__(**options)
-        return (shard if shares else self.numpy()).__dlpack__(**options)
+        return foreign.exported(shard if shares else self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (2, driver.activate()) if self._is_on_gpu else (1, 0)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, device_of
 from nkern.infer import dtypes
@@ -51,7 +51,7 @@ def plain_array(x: Any) -> Array:
     """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
         return x
-    if type(x) is DeviceArray or driver.is_array(x):
+    if type(x) is DeviceArray or driver.is_array(x := foreign.viewed(x)):
         return cast(Array, x if type(x) is DeviceArray else DeviceArray.of(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")

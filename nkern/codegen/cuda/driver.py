@@ -252,9 +252,9 @@ def library() -> Iterator[Any]:
         yield cupy
 
 
-def from_dlpack(x: Any) -> Any:
-    """Return a CuPy array that shares another library's memory."""
-    return _cupy().from_dlpack(x)
+def adopted(x: Any) -> Any:
+    """Return a CuPy array that shares another library's memory, by DLPack or else CUDA's array interface."""
+    return (_cupy().from_dlpack if hasattr(x, "__dlpack__") else _cupy().asarray)(x)
 
 
 def is_array(x: Any) -> bool:
