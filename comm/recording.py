@@ -1,11 +1,17 @@
-"""`record`, which lists the collectives that this rank makes."""
+"""`record`, which lists the collectives that this rank makes, and `timed`, which puts them on a timeline."""
 
 import contextlib
 import time
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from nkern.comm import timeline
+from nkern.comm.handle import Handle
 from nkern.comm.instance import Instance
+from nkern.comm.timeline import Timeline, timelines
+from nkern.infer.errors import user_line
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,8 @@ class Record(list[Call]):
         return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
-active: list[Record] = []
+# A timeline is here too, so that a call has one list to test.
+active: list[Record | Timeline] = []
 
 
 @contextlib.contextmanager
@@ -69,9 +76,38 @@ def record() -> Iterator[Record]:
         active[:] = [other for other in active if other is not calls]
 
 
+@contextlib.contextmanager
+def timed(limit: int) -> Iterator[Timeline]:
+    """Keep up to `limit` events of any thread of this rank inside the block."""
+    events = Timeline(limit)
+    timelines.append(events)
+    active.append(events)
+    try:
+        yield events
+    finally:
+        active[:] = [other for other in active if other is not events]
+        timelines.clear()
+
+
+class TimedHandle(Handle[Any]):
+    """The handle of a collective that is on a timeline, where the waits for it go too."""
+
+    def __init__(self, instance: Instance, events: Timeline) -> None:
+        super().__init__(instance)
+        self._meeting, self._owner = events.follow(instance, timeline.now(), True), weakref.ref(events)
+
+    def wait(self, timeout: float | None = None) -> Any:
+        start = timeline.now()
+        try:
+            return super().wait(timeout)
+        finally:
+            if events := self._owner():
+                events.add(self._meeting, start, user_line())
+
+
 def watch(instance: Instance) -> None:
     """Have the active records list an instance when it ends."""
-    records = active[:]
+    records = [calls for calls in active if isinstance(calls, Record)]
 
     def note(instance: Instance) -> None:
         operation, seconds = instance.operation, time.monotonic() - instance.started
@@ -80,4 +116,5 @@ def watch(instance: Instance) -> None:
         for calls in records:
             calls.append(call)
 
-    instance.listeners.append(note)
+    if records:
+        instance.listeners.append(note)

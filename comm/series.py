@@ -11,7 +11,7 @@ import numpy as np
 
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import device_of
-from nkern.comm import launcher, recording
+from nkern.comm import launcher, recording, timeline
 from nkern.comm.channel import digest
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.faults import held
@@ -22,6 +22,7 @@ from nkern.comm.operations import Census, Operation, Sides
 from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out, key_text
 from nkern.comm.recording import active
 from nkern.comm.service import engine
+from nkern.comm.timeline import Meeting, timelines
 from nkern.comm.transports import devices
 from nkern.comm.transports.route import Algorithm
 from nkern.infer import dtypes
@@ -76,7 +77,7 @@ class Series:
         else:
             text, word, is_plain = "", next(self._numbers), True
         try:
-            express = self._ready[make, x.shape, x.dtype, arguments].express
+            express = (ready := self._ready[make, x.shape, x.dtype, arguments]).express
         except (AttributeError, KeyError, TypeError):
             express = None
         statuses: list[int] = []
@@ -88,7 +89,16 @@ class Series:
                     if text:
                         self._remember(word)
                     return target
+            began = timeline.now()
+            # A profile alone times the same short way.
+            if timelines and express is not None and is_plain and not held and not statuses and active == timelines:
+                target = express.allocate() if out is None else out
+                if not express.transfer(express.program, x, target, word, express.mode, statuses):
+                    self._note(ready.operation, text, word, began)
+                    return target
             instance, ready = self._instance(make, x, arguments, options, out, text, word)
+            for events in timelines:
+                events.follow(instance, began)
             # This also replaces one whose lane has been retired.
             current = self._express(instance, ready)
             if (express := express if statuses else current) is not None and instance.stream is None:
@@ -100,6 +110,14 @@ class Series:
             raise
         return instance.outcome() if instance.is_done else self._engine.run(instance)
 
+    def _note(self, operation: Operation, text: str, word: int, began: int) -> None:
+        ended = timeline.now()
+        if text:
+            self._remember(word)
+        for events in timelines:
+            meeting = Meeting(operation, self._members, self._full(text, word), False, "shared memory", ended)
+            events.add(meeting, began, user_line())
+
     def start(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Handle[Any]:
         """Start a collective and return its handle."""
         out = options.pop("out", None)
@@ -109,7 +127,7 @@ class Series:
         except BaseException as error:
             self._explain(make, error, text, word, lambda _: False)
             raise
-        handle = Handle[Any](instance)
+        handle = recording.TimedHandle(instance, on[0]) if (on := timelines[:]) else Handle[Any](instance)
         self._engine.submit(instance)
         self._engine.start_workers()
         self._engine.wake.set()
@@ -120,6 +138,8 @@ class Series:
         operation, word = Census(name, terms, mine), next(self._numbers)
         place = (user_line(), launcher.default_timeout(), True)
         instance = Instance(self._members, self._full("", word), word, operation, EMPTY, None, *place)
+        for events in timelines:
+            events.follow(instance, timeline.now())
         return self._engine.run(instance)  # type: ignore[no-any-return]
 
     def refuse(self, name: str, error: Exception) -> None:

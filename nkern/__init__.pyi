@@ -227,6 +227,7 @@ from .manipulation import (
     unstack,
 )
 from .pieces import from_local
+from .profiling import profile
 from .quantiles import (
     bincount,
     median,
@@ -513,6 +514,7 @@ __all__ = [
     "pow",
     "power",
     "prod",
+    "profile",
     "ptp",
     "quantile",
     "rad2deg",

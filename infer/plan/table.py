@@ -30,8 +30,8 @@ def text(plan: "Plan", with_steps: bool = True) -> str:
     ]
     if plan.collectives:
         seconds = sum(x for step, x in zip(plan.steps, plan.step_seconds, strict=True) if isinstance(step, Collective))
-        lines.append(f"Sent by this rank: {bytes_text(plan.traffic)}, in a predicted {_time_text(seconds)}")
-    lines.append(f"Predicted time on {cores}: {_time_text(plan.seconds)}")
+        lines.append(f"Sent by this rank: {bytes_text(plan.traffic)}, in a predicted {time_text(seconds)}")
+    lines.append(f"Predicted time on {cores}: {time_text(plan.seconds)}")
     if isinstance(plan.profile, Cluster):
         width = plan.profile.ranks_per_machine
         machines = _counted(list({rank // width for x in plan.placements for rank in x.ranks}), "machine")
@@ -44,24 +44,22 @@ def _step_lines(plan: "Plan") -> list[str]:
     starts: dict[object, int] = {}
     for number, (step, seconds) in enumerate(zip(plan.steps, plan.step_seconds, strict=True)):
         if isinstance(step, Collective):
-            cells = (f"{step.route}, for {step.ops[0]}", "", bytes_text(step.nbytes), _time_text(seconds))
+            cells = (f"{step.route}, for {step.ops[0]}", "", bytes_text(step.nbytes), time_text(seconds))
             starts[step.views[-1].buffer] = number
         elif isinstance(step, Parallel):
-            blocks, gain = sum(step.estimate.blocks), _time_text(step.estimate.gain)
-            cells = (f"{len(step.kernels)} kernels in {blocks} blocks, saving {gain}", "", "", _time_text(seconds))
+            blocks, gain = sum(step.estimate.blocks), time_text(step.estimate.gain)
+            cells = (f"{len(step.kernels)} kernels in {blocks} blocks, saving {gain}", "", "", time_text(seconds))
         elif isinstance(step, Kernel):
-            cells = (", ".join(step.ops), _result_text(step), "", _time_text(seconds))
+            cells = (", ".join(step.ops), _result_text(step), "", time_text(seconds))
         elif step.kind in COPIES:
             size = f"{step.views[0].shape} {step.views[0].dtype}"
-            cells = (f"{bytes_text(step.views[-1].buffer.nbytes)}, for {step.ops[0]}", size, "", _time_text(seconds))
+            cells = (f"{bytes_text(step.views[-1].buffer.nbytes)}, for {step.ops[0]}", size, "", time_text(seconds))
         else:
             cells = (f"for step {starts[step.views[-1].buffer]}", "", "", "")
         is_marked = isinstance(step, Kernel) and step.device == "cuda"
         rows.append((str(number), "cuda " * is_marked + step.kind, *cells, step.line))
         rows += _member_rows(step) if isinstance(step, Parallel) else []
-    rows = [tuple(_printable(cell) for cell in row) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return columns([tuple(map(printable, row)) for row in rows], "<" * len(rows[0]))
 
 
 def _member_rows(step: Parallel) -> list[tuple[str, ...]]:
@@ -83,16 +81,24 @@ def _result_text(step: Kernel) -> str:
     return f"{shape} {result.dtype}" + (f" and {len(step.results) - 1} more" if len(step.results) > 1 else "")
 
 
-def _printable(cell: str) -> str:
+def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """Return the lines of a table. Each column keeps to the left, "<", or to the right, ">"."""
+    formats = [f"{side}{max(map(len, cells))}" for side, cells in zip(sides, zip(*rows, strict=True), strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
+
+
+def printable(cell: str, width: int = _WIDTH) -> str:
+    """Return text with its control characters escaped, cut to a width."""
     cell = cell if cell.isprintable() else repr(cell)[1:-1]
-    return cell if len(cell) <= _WIDTH else f"{cell[: _WIDTH - 3]}..."
+    return cell if len(cell) <= width else f"{cell[: width - 3]}..."
 
 
 def _counted(items: Sequence[object], noun: str) -> str:
     return f"{len(items)} {noun}{'' if len(items) == 1 else 's'}"
 
 
-def _time_text(seconds: float) -> str:
+def time_text(seconds: float) -> str:
+    """Return a time such as "3.0 ms"."""
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.1f} {unit}"
 

@@ -1,5 +1,6 @@
 """A plan made ready to run: its steps bound to a target, and its buffers to slots that each call fills."""
 
+import copy
 import os
 import struct
 from collections.abc import Sequence
@@ -11,13 +12,15 @@ from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host, transfer
 from nkern.codegen.reference import NumpyKernel
 from nkern.codegen.routines import Routine
-from nkern.comm import faults
+from nkern.comm import faults, timeline
+from nkern.comm.timeline import timelines
 from nkern.infer import dtypes, errors
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step, Teamwork
 from nkern.infer.plan.views import Buffer, View
+from nkern.runtime import timing
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
 from nkern.runtime.placing import Homes, Placed, shift, viewed
@@ -74,7 +77,11 @@ class Executable:
         self._sizes, self._on_gpu = dict(homes.scratch), "cuda" in homes.scratch
         self._gpu_constants = to_device(homes.constants["cuda"]) if self._on_gpu else None
         self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed | None]]()
-        self._stretches: list[object] = []
+        self._stretches: list[Any] = []
+        # For a profile: the plan's steps in each bound one, and a twin that times them, with the label of its calls.
+        self._origins: list[list[Step]] = []
+        self._timed: tuple[Executable, str] | None = None
+        self._is_twin = False
         self._steps = self._bind(plan)
         is_native = any(step.takes == "slots" for step in self._steps)
         self._pack = struct.Struct(f"{FIRST_ARRAY_SLOT + homes.count + len(homes.shifts)}q").pack if is_native else None
@@ -100,6 +107,7 @@ class Executable:
             action, takes, views = self._native(steps) if native else self._single(steps[0])
             checks = [self._homes.placed(View(x, dtypes.int64, (2,), (8,))) for x in _checks(steps[-1])]
             bound.append(_Bound(action, takes, views, _overwritten(steps), checks))
+            self._origins.append(steps)
         return bound
 
     def _native(self, steps: Sequence[Any]) -> tuple[Any, str, list[Placed | None]]:
@@ -122,9 +130,9 @@ class Executable:
         if isinstance(step, Kernel) and step.device == "cuda":
             from nkern.codegen.cuda.launch import Queued
 
-            queued = Queued(
-                step, homes.slots, (FIRST_ARRAY_SLOT + homes.workspaces["cuda"], ZERO_SLOT, homes.scratch["cuda"])
-            )
+            scratch_at = (FIRST_ARRAY_SLOT + homes.workspaces["cuda"], ZERO_SLOT, homes.scratch["cuda"])
+            with timing.compiling(step):
+                queued = Queued(step, homes.slots, scratch_at)
             self._sizes["cuda"] = max(self._sizes["cuda"], homes.scratch["cuda"] + queued.scratch)
             return queued, "addresses", []
         action = Boxing(step) if isinstance(step, Collective) else NumpyKernel(step)
@@ -143,6 +151,8 @@ class Executable:
 
         A sole output goes to `out` if it can, which must be row-major and apart from the inputs.
         """
+        if timelines and not self._is_twin:
+            return self._run_timed(inputs, numbers, written, out)
         if self._only and self._pack and out is None:
             made, kept = [*starmap(memory.empty, self._fresh)], _borrow_workspace(self._size)
             self._only(
@@ -190,6 +200,39 @@ class Executable:
         if homes.gives_fresh:
             return fresh
         return [arrays[x] if type(x) is int else x and viewed(arrays[x[0]], x[1], numbers) for x in homes.outputs]
+
+    def _run_timed(self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any) -> list[Any]:
+        twin, label = self._timed = self._timed or self._twin()
+        line = errors.user_line()
+        if self._on_gpu:
+            # What the caller has queued is no part of the first kernel.
+            driver.synchronise()
+        start = timeline.now()
+        try:
+            return twin.run(inputs, numbers, written, out)
+        finally:
+            for events in timelines:
+                events.add(label, start, line)
+
+    def _twin(self) -> tuple["Executable", str]:
+        """Return a copy whose actions are events, so that `run` itself has nothing to time."""
+        (name, is_eager), twin, stretches = timing.caller(), copy.copy(self), iter(self._stretches)
+        twin._is_twin, twin._steps = True, []
+        for bound, steps in zip(self._steps, self._origins, strict=True):
+            is_queued = any(view.buffer.device == "cuda" for view in steps[0].views)
+            if bound.takes == "slots":
+                actions, target = next(stretches).each(), "compiled"
+            elif is_queued and not isinstance(steps[0], Collective):
+                actions, target = [timing.synchronised(bound.action)], "cuda"
+            else:
+                actions, target = [bound.action], "numpy"
+            # A handle times its own wait.
+            if bound.takes != "handle":
+                labels = [timing.step_label(step, target, is_eager) for step in steps]
+                bound = bound._replace(action=timing.timed(actions, labels))
+            twin._steps.append(bound)
+        twin._only = self._only and twin._steps[0].action
+        return twin, timeline.label("call", name)
 
     def _report(self, buffer: Buffer, found: Any) -> None:
         has_failed, value = found if buffer.device == "cpu" else to_host(found)

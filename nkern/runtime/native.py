@@ -11,12 +11,14 @@ from nkern.codegen.cpu.launch import Launch, prepare
 from nkern.codegen.cpu.loader import Code, load
 from nkern.codegen.cpu.target import host_target
 from nkern.codegen.cutting import SCRATCH
+from nkern.infer.dtypes import Array
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS
 from nkern.infer.plan.steps import Estimate, Kernel, Parallel
 from nkern.infer.plan.views import Buffer, View
 from nkern.runtime.slots import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT
 from nkern.runtime.threads import team
+from nkern.runtime.timing import compiling
 
 
 class Stretch:
@@ -34,6 +36,7 @@ class Stretch:
         # Each thread's scratch memory comes first, and then what they share.
         self.scratch = pitch * threads
         records: list[list[int]] = []
+        self._ends: list[int] = []
         for kernel, members in zip(kernels, prepared, strict=True):
             shared = {v.buffer: None for x in members for launch in x for v in launch.views if v.buffer.kind == SCRATCH}
             *starts, end = itertools.accumulate((aligned(x.nbytes) for x in shared), initial=pitch * threads)
@@ -41,14 +44,29 @@ class Stretch:
             self.scratch = max(self.scratch, end)
             for phase in range(max(map(len, members))):
                 launches = {index: x[phase] for index, x in enumerate(members) if phase < len(x)}
-                own = [self._record(launch, homes) for launch in launches.values()]
+                with compiling(kernel):
+                    own = [self._record(launch, homes) for launch in launches.values()]
                 if isinstance(kernel, Parallel):
                     own = [runner.shared_record(own, _tiles(launches, kernel.estimate, threads))]
                 records += own
+            self._ends.append(len(records))
         tiles, grain = map(runner.HEADER.index, ("tiles", "grain"))
-        workers = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
+        with compiling(kernels[0], "the runner"):
+            self._team = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
         self._records = np.array([len(records), pitch, *itertools.chain(*records)], np.int64)
-        self.run = workers.starter(memory.address(self._records))
+        self.run = self._team.starter(memory.address(self._records))
+        self._pieces: list[Array] = []
+
+    def each(self) -> list[Callable[[bytes], None]]:
+        """Return a `run` for each kernel, with the same records and threads, so that a profile can time them."""
+        runs, end = [], 2
+        for first, last in itertools.pairwise([0, *self._ends]):
+            start = end
+            for _ in range(first, last):
+                end += self._records[end + runner.HEADER.index("length")]
+            self._pieces.append(piece := np.concatenate([[last - first], self._records[1:2], self._records[start:end]]))
+            runs.append(self._team.starter(memory.address(piece)))
+        return runs
 
     def _prepared(self, kernel: Kernel, threads: int) -> list[list[Launch]]:
         blocks = kernel.estimate.blocks if isinstance(kernel, Parallel) else [threads]

@@ -116,6 +116,7 @@ def unplanned():
         "nkern.gradients",
         "nkern.batching",
         "nkern.calibration",
+        "nkern.profiling",
     )
     return [
         name

@@ -1,0 +1,120 @@
+"""A plan's steps as events of a profile: what each is called, and the wrappers that time it."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from nkern.codegen import cache
+from nkern.codegen.cuda import driver
+from nkern.comm import timeline
+from nkern.comm.timeline import label, timelines
+from nkern.infer.plan.steps import COPIES, Collective, Kernel, Parallel, Step, Teamwork
+from nkern.infer.plan.views import View
+from nkern.infer.sbp import sbp_text
+
+Action = Callable[[Any], Any]
+
+# The most ops in a name, and the most operands that are listed.
+_OPS, _OPERANDS = 4, 8
+# Code that came in fewer nanoseconds than this was in the process already.
+_LEAST_LOAD = 200_000
+
+
+def caller() -> tuple[str, bool]:
+    """Return the name of the call that is running a plan, and whether it is eager.
+
+    The stack is asked, once for each plan, so that calls need not carry a name when no profile is on.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("nkern."):
+        if module == "nkern.runtime.dispatch":
+            return str(frame.f_locals.get("name", "call")), True
+        if module == "nkern.runtime.jit":
+            return str(getattr(frame.f_locals.get("self"), "__name__", "jit")), False
+        frame = frame.f_back
+    return "job", False
+
+
+def step_label(step: Step, target: str, is_eager: bool) -> str:
+    """Return a step's label. An eager call's plan serves every line that makes it, so its steps name none."""
+    details: dict[str, Any] = {"kind": step.kind, "ops": ", ".join(step.ops), "line": "" if is_eager else step.line}
+    if isinstance(step, Collective):
+        route = step.route
+        layouts = f"{sbp_text(route.source.sbp)} -> {sbp_text(route.target.sbp)}"
+        category, name = ("routine", _name(step)) if isinstance(step, Teamwork) else ("boxing", layouts)
+        return label(category, name, **details, tensor=str(route), bytes=step.nbytes)
+    operands = [view for view in step.views if view.buffer.kind not in ("constant", "counter", "fault")]
+    results = [_array_text(view) for view in step.results]
+    if isinstance(step, Kernel) and step.shape is not None:
+        # A kernel's own views have their axes merged.
+        results[-1] = f"{step.shape} {step.views[-1].dtype}"
+    details |= {
+        "reads": _listed([_array_text(view) for view in operands if view not in step.results], _OPERANDS),
+        "writes": _listed(results, _OPERANDS),
+        "bytes": sum(map(_nbytes, operands)),
+    }
+    if step.kind in COPIES:
+        return label("copy", step.kind, **details)
+    details |= {"kernels": len(step.kernels)} if isinstance(step, Parallel) else {}
+    return label("routine" if step.kind == "call" else "kernel", _name(step), **details, target=target)
+
+
+def _name(step: Step) -> str:
+    return _listed(list(dict.fromkeys(step.ops)), _OPS) or step.kind
+
+
+def _listed(texts: Sequence[str], most: int) -> str:
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most} more" if len(texts) > most else "")
+
+
+def _array_text(view: View) -> str:
+    return f"{view.shape} {view.dtype}"
+
+
+def _nbytes(view: View) -> int:
+    """An element that is broadcast counts once."""
+    nbytes = view.dtype.itemsize
+    for extent, stride in zip(view.shape, view.strides, strict=True):
+        nbytes *= extent if stride else min(extent, 1)
+    return nbytes
+
+
+def timed(actions: Sequence[Action], labels: Sequence[str]) -> Action:
+    """Return what calls each action in turn, as an event, and gives the last one's result."""
+    pairs = list(zip(actions, labels, strict=True))
+
+    def run(argument: Any) -> Any:
+        for action, text in pairs:
+            start = timeline.now()
+            try:
+                result = action(argument)
+            finally:
+                for each in timelines:
+                    each.add(text, start)
+        return result
+
+    return run
+
+
+def synchronised(action: Action) -> Action:
+    """Return an action that also waits for what it has queued on the GPU. A launch alone takes no time to speak of."""
+
+    def run(argument: Any) -> Any:
+        result = action(argument)
+        driver.synchronise()
+        return result
+
+    return run
+
+
+@contextlib.contextmanager
+def compiling(step: Step, name: str = "") -> Iterator[None]:
+    """Make an event of compiling the code for a step, or of loading it from the cache."""
+    start = timeline.now()
+    yield
+    if timelines and (elapsed := timeline.now() - start) > _LEAST_LOAD:
+        verb = "compile" if cache.seconds_since_compiling() * 1e9 < elapsed else "load"
+        for each in timelines:
+            each.add(label("compile", f"{verb} {name or _name(step)}"), start, step.line)
