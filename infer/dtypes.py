@@ -47,6 +47,8 @@ def is_bfloat16(dtype: DType) -> bool:
 
 def as_dtype(like: Any) -> DType:
     """Return the supported, native-order dtype that `like` names."""
+    if isinstance(like, np.dtype) and like in SUPPORTED:
+        return SUPPORTED[like]
     try:
         dtype = bfloat16() if isinstance(like, str) and like == "bfloat16" else np.dtype(like)
     except (TypeError, ValueError):
@@ -110,6 +112,11 @@ def floating(dtype: DType) -> DType:
 
 def promote(*operands: DType | type) -> DType:
     """Promote as NumPy 2 does. The types `bool`, `int`, `float` and `complex` stand for Python's weak scalars."""
+    return _promoted(*operands)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _promoted(*operands: DType | type) -> DType:
     strong = {operand for operand in operands if isinstance(operand, np.dtype)}
     weak = [operand(0) for operand in operands if isinstance(operand, type)]
     if not any(map(is_bfloat16, strong)):

@@ -197,9 +197,10 @@ def user_line() -> str:
     """Return ``file:line`` of the innermost caller outside nkern."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("nkern", "contextlib"):
-            if frame.f_globals.get("__name__") == "concurrent.futures.thread" and launched_at.get():
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("nkern.") and module not in ("nkern", "contextlib"):
+            if module == "concurrent.futures.thread" and launched_at.get():
                 return launched_at.get()
-            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+            return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
         frame = frame.f_back
     return "?"

@@ -11,7 +11,7 @@ The choice depends on nothing but the arguments, so every rank makes the same on
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nkern.infer.errors import ArgumentError, PlacementError
@@ -52,53 +52,83 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
     if len({spec.placement for spec in upstream}) > 1:
         raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
     form = op.form(config, upstream)
-    options = [_options(form, upstream, m) for m in range(upstream[0].placement.ndim)]
-    signature = signature_under(form, upstream, _cheapest(form, upstream, options))
+    signature = signature_under(form, upstream, _cheapest(form, upstream))
     if signature.output.boxing_disabled:
         for have, need in zip(upstream, signature.inputs, strict=True):
             refuse_transfer(have, need)
     return signature
 
 
-def _cheapest(form: Form, upstream: Sequence[TensorSpec], options: Sequence[Sequence[Rule]]) -> Sequence[Rule]:
+def _cheapest(form: Form, upstream: Sequence[TensorSpec]) -> Sequence[Rule]:
     """Choose a rule for each mesh axis. If the ways are too many to price, improve one mesh axis at a time."""
-    price = functools.cache(functools.partial(_price, form, upstream))
+    mesh_axes = range(upstream[0].placement.ndim)
+    if all(entry is B for spec in upstream for entry in spec.sbp):
+        return [Rule((B,) * len(upstream), B) for _ in mesh_axes]
+    valid = rules(form)
+    options = [_options(form, valid, upstream, m) for m in mesh_axes]
 
     def best(options: Sequence[Sequence[Rule]]) -> tuple[Rule, ...]:
         candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
-        return min(candidates, key=price) if len(candidates) > 1 else candidates[0]
+        return _least(form, upstream, candidates) if len(candidates) > 1 else candidates[0]
 
     if math.prod(map(len, options)) <= _PRICED:
         return best(options)
     choice = tuple(each[0] for each in options)
-    for m in [*range(len(options))] * 2:
+    for m in [*mesh_axes] * 2:
         choice = best([each if at == m else [choice[at]] for at, each in enumerate(options)])
     return choice
 
 
+def _least(form: Form, upstream: Sequence[TensorSpec], candidates: Sequence[tuple[Rule, ...]]) -> tuple[Rule, ...]:
+    """Traffic is the slowest of the criteria to work out, so it is asked only of those that could still win."""
+    batches = _kept_batches(form, upstream)
+    moved = [sum(choice[m].factor != factor for m, factor in batches) for choice in candidates]
+    fewest = min(moved)
+    finalists = [choice for choice, count in zip(candidates, moved, strict=True) if count == fewest]
+    finalists.sort(key=lambda choice: _changes(upstream, choice))
+    prices = []
+    for choice in finalists if len(finalists) > 1 else ():
+        prices.append(_traffic(form, upstream, choice))
+        if not prices[-1]:
+            break
+    return finalists[prices.index(min(prices)) if prices else 0]
+
+
 def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
     """Return the signature that one rule for each mesh axis gives."""
-    cuts = {factor: _cuts(form, upstream, choice, factor) for factor in {rule.factor for rule in choice} if factor}
-
-    def along(axes: Axes, shape: Sequence[int]) -> tuple[Cuts, ...]:
-        return tuple(
-            axis.cuts(cuts[axis.factor], extent) if axis and axis.factor in cuts else (0, extent)
-            for axis, extent in zip(axes, shape, strict=True)
-        )
-
-    inputs = tuple(
-        replace(spec, sbp=tuple(rule.inputs[index] for rule in choice), cuts=along(axes, spec.shape))
-        for index, (spec, axes) in enumerate(zip(upstream, form.factors.inputs, strict=True))
-    )
-    first, sbp = upstream[0], tuple(rule.output for rule in choice)
-    output_cuts, batch_axis = along(form.factors.output, form.shape), _batch_axis(form, upstream)
+    cuts, first = _factor_cuts(form, upstream, choice), upstream[0]
+    layout = tuple([rule.output for rule in choice]), _along(form.factors.output, form.shape, cuts)
     flags = first.mirrored, any(spec.boxing_disabled for spec in upstream)
-    return OpSignature(
-        inputs, TensorSpec(form.shape, form.dtype, first.placement, sbp, output_cuts, batch_axis, *flags)
+    output = TensorSpec(form.shape, form.dtype, first.placement, *layout, _batch_axis(form, upstream), *flags)
+    return OpSignature(_needed(form, upstream, choice, cuts), output)
+
+
+def _factor_cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> dict[str, Cuts]:
+    return {factor: _cuts(form, upstream, choice, factor) for factor in {rule.factor for rule in choice} if factor}
+
+
+def _along(axes: Axes, shape: Sequence[int], cuts: Mapping[str, Cuts]) -> tuple[Cuts, ...]:
+    return tuple(
+        axis.cuts(cuts[axis.factor], extent) if axis and axis.factor in cuts else (0, extent)
+        for axis, extent in zip(axes, shape, strict=True)
     )
 
 
-def _options(form: Form, upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
+def _needed(
+    form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], cuts: Mapping[str, Cuts]
+) -> tuple[TensorSpec, ...]:
+    sbps = zip(*[rule.inputs for rule in choice], strict=True)
+    return tuple(
+        _laid_out(spec, sbp, _along(axes, spec.shape, cuts))
+        for spec, sbp, axes in zip(upstream, sbps, form.factors.inputs, strict=True)
+    )
+
+
+def _laid_out(spec: TensorSpec, sbp: tuple[SBP, ...], cuts: tuple[Cuts, ...]) -> TensorSpec:
+    return spec if sbp == spec.sbp and cuts == spec.cuts else replace(spec, sbp=sbp, cuts=cuts)
+
+
+def _options(form: Form, valid: Sequence[Rule], upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
     """Return the rules worth pricing on mesh axis `m`."""
     given = [spec.sbp[m] for spec in upstream]
     # Rather than gather a large operand whose split no rule can keep, leave some ranks idle.
@@ -109,13 +139,12 @@ def _options(form: Form, upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
     least = min(upstream[0].placement.shape[m], 2) if is_stuck else upstream[0].placement.shape[m]
 
     def sensible(rule: Rule) -> bool:
-        pairs = list(zip(given, rule.inputs, strict=True))
         if rule.factor is None:
-            return all(have is need for have, need in pairs if need.pending)
+            return all(have is need for have, need in zip(given, rule.inputs, strict=True) if need.pending)
         # A new split must be called for by some operand, and must leave no rank idle.
         return _already_split(given, rule) or (set(given) != {B} and form.factors.extents[rule.factor] >= least)
 
-    return [rule for rule in rules(form) if sensible(rule)]
+    return [rule for rule in valid if sensible(rule)]
 
 
 def _already_split(given: Sequence[SBP], rule: Rule) -> bool:
@@ -160,25 +189,35 @@ def _batch_axis(form: Form, upstream: Sequence[TensorSpec]) -> int | None:
     return None
 
 
-def _price(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> tuple[int, int, int]:
-    signature = signature_under(form, upstream, choice)
-    batch_axis = signature.output.batch_axis
+def _kept_batches(form: Form, upstream: Sequence[TensorSpec]) -> list[tuple[int, str]]:
+    """Return a mesh axis, and the factor that it should go on splitting, for each split of an operand's batch."""
+    batch_axis = _batch_axis(form, upstream)
     batch = None if batch_axis is None else form.factors.output[batch_axis]
-    batches_moved = sum(
-        spec.sbp[m].axis == spec.batch_axis and rule.factor != factor
+    return [
+        (m, batch.factor)
         for spec, factor in zip(upstream, _batch_factors(form, upstream), strict=True)
         if batch and factor == batch.factor and form.factors.extents[factor] > 1
-        for m, rule in enumerate(choice)
-    )
-    unprompted = [m for m, rule in enumerate(choice) if not _already_split([s.sbp[m] for s in upstream], rule)]
-    moved = 0
-    for have, need in zip(upstream, signature.inputs, strict=True):
-        gathered = have.resolved([m for m in unprompted if need.sbp[m].axis is not None])
-        moved += traffic(have, gathered) + traffic(gathered, need)
-    changed = sum(
-        a is not b
-        for have, need in zip(upstream, signature.inputs, strict=True)
-        for a, b in zip(have.sbp, need.sbp, strict=True)
-    )
-    newly_split = sum(choice[m].factor is not None for m in unprompted)
-    return batches_moved, moved, changed + newly_split
+        for m, entry in enumerate(spec.sbp)
+        if entry.axis == spec.batch_axis
+    ]
+
+
+def _unprompted(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> list[int]:
+    """Return the mesh axes on which a factor is split although no operand was."""
+    return [
+        m for m, rule in enumerate(choice) if rule.factor and not _already_split([x.sbp[m] for x in upstream], rule)
+    ]
+
+
+def _changes(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
+    pairs = ((spec.sbp[m], need) for m, x in enumerate(choice) for spec, need in zip(upstream, x.inputs, strict=True))
+    return sum(have is not need for have, need in pairs) + len(_unprompted(upstream, choice))
+
+
+def _traffic(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
+    unprompted, moved = _unprompted(upstream, choice), 0
+    for have, need in zip(upstream, _needed(form, upstream, choice, _factor_cuts(form, upstream, choice)), strict=True):
+        if have is not need:
+            gathered = have.resolved([m for m in unprompted if need.sbp[m].axis is not None]) if have.pending else have
+            moved += traffic(have, gathered) + traffic(gathered, need)
+    return moved

@@ -1,5 +1,6 @@
 """How a tensor lies along one mesh axis: split, broadcast or pending."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class SBP(Symbol):
         """Return the pending form of another reduction, as in `P("max")`."""
         if self.pending is None:
             raise PlacementError(f"{self} takes no argument.", f"Write {self} without parentheses.")
-        return SBP(pending=str(op))
+        return _entry(None, str(op))
 
     def __repr__(self) -> str:
         if self.pending is not None:
@@ -38,9 +39,12 @@ class SBP(Symbol):
         return "B" if self.axis is None else f"S({self.axis})"
 
 
+_entry = functools.lru_cache(maxsize=128)(SBP)
+
+
 def S(axis: int) -> SBP:
     """Return the SBP of a tensor that is split along `axis`."""
-    return SBP(axis=as_int(axis, "a split axis"))
+    return _entry(as_int(axis, "a split axis"), None)
 
 
 B = SBP()

@@ -6,7 +6,7 @@ from typing import Any
 
 from nkern.infer.errors import ArgumentError
 from nkern.infer.spec import TensorSpec
-from nkern.infer.symbols import Symbol
+from nkern.infer.symbols import Symbol, spelled
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class OpConfig(Symbol):
     @classmethod
     def of(cls, op: str, /, **attributes: Any) -> "OpConfig":
         """Make a configuration from keywords, whose order does not matter."""
-        return cls(op, tuple(sorted(attributes.items())))
+        return _config(spelled((op, *attributes.values())), op, **attributes)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Any]:
@@ -33,6 +33,12 @@ class OpConfig(Symbol):
     def get(self, name: str, default: Any = None) -> Any:
         """Return an attribute that may have been left out."""
         return self._by_name.get(name, default)
+
+
+@functools.lru_cache(maxsize=1024)
+def _config(spelling: str, op: str, /, **attributes: Any) -> OpConfig:
+    """The spelling keeps apart the values that Python calls equal, such as 0, 0.0 and -0.0."""
+    return OpConfig(op, tuple(sorted(attributes.items())))
 
 
 @dataclass(frozen=True, eq=False)

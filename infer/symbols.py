@@ -117,7 +117,7 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 def _intern(symbol: Symbol) -> Symbol:
-    fields = ",".join([_encode(getattr(symbol, name)) for name in _field_names(type(symbol))])
+    fields = ",".join([spelled(getattr(symbol, name)) for name in _field_names(type(symbol))])
     text = f'{{"{type(symbol).__name__}":[{fields}]}}'
     number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
     number = ~number if symbol.rank_local else number
@@ -135,15 +135,17 @@ _word_text = functools.lru_cache(maxsize=_RECENT)(json.dumps)
 _dtype_text = functools.cache(lambda dtype: f'{{"dtype":"{dtype.name}"}}')
 
 
-def _encode(value: Any) -> str:
-    if type(value) is int:
+def spelled(value: Any) -> str:
+    """Return the canonical text of what a symbol's field can hold."""
+    kind = type(value)
+    if kind is tuple:
+        return f"[{','.join([str(x) if type(x) is int else spelled(x) for x in value])}]"
+    if kind is int:
         return str(value)
-    if type(value) is tuple:
-        return f"[{','.join(map(_encode, value))}]"
+    if value is None or kind is str or kind is bool:
+        return _word_text(value)
     if isinstance(value, Symbol):
         return value._text
-    if value is None or type(value) in (str, bool):
-        return _word_text(value)
     if isinstance(value, np.dtype):
         return _dtype_text(value)
     if isinstance(value, complex):

@@ -1,5 +1,6 @@
 """Fixtures for every test, and a kernel cache that starts empty."""
 
+import gc
 import os
 import tempfile
 import zlib
@@ -20,6 +21,12 @@ if "NKERN_CACHE_DIR" not in os.environ:
 
 machines.arrange()
 ON_GPU = DEVICE == "cuda"
+
+
+def pytest_collection_finish():
+    # Searching the imported libraries and the collected tests for cycles took a tenth of each process's time.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

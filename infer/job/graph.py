@@ -1,5 +1,6 @@
 """The job graph and its values. Adding an op infers it at once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -151,7 +152,7 @@ class Graph:
         """Add a tensor that has one value everywhere."""
         if isinstance(value, Number):
             self.check_number(value)
-            key = (value.index, TensorSpec.create((), spec.dtype, spec.placement, B))
+            key = (value.index, _scalar_spec(spec.dtype, spec.placement))
             if key not in self._numbers:
                 # A number stays on the host, and a GPU's kernel gets it by value.
                 self._numbers[key] = self.box(
@@ -162,11 +163,11 @@ class Graph:
                 return self.box(scalar, spec)
             return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)
         plain = dtypes.scalar_array(value, spec.dtype).item()
-        return self.box(self.add("constant", (), spec=spec.resolved(), value=plain), spec)
+        return self.box(self.add("constant", (), spec=spec.resolved() if spec.pending else spec, value=plain), spec)
 
     def scalar(self, value: "Scalar | Number", dtype: DType, placement: Placement) -> Value:
         """Add a 0-d tensor that every rank of `placement` holds."""
-        return self.full(TensorSpec.create((), dtype, placement, B), value)
+        return self.full(_scalar_spec(dtype, placement), value)
 
     def iota(self, shape: Sequence[int], axis: int, placement: Placement) -> Value:
         """Add the int64 tensor whose every element is its own position along `axis`."""
@@ -196,3 +197,8 @@ class Graph:
         """Refuse a number from another trace."""
         if number.tape is not self.tape:
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar_spec(dtype: DType, placement: Placement) -> TensorSpec:
+    return TensorSpec.create((), dtype, placement, B)

@@ -1,9 +1,11 @@
 """The `map` primitive: a scalar op over operands that broadcast."""
 
+import functools
+
 from nkern.infer import dtypes
-from nkern.infer.arguments import broadcast_shapes
+from nkern.infer.arguments import Shape, broadcast_shapes
 from nkern.infer.errors import ArgumentError, DTypeError
-from nkern.infer.ops.factors import parse
+from nkern.infer.ops.factors import Factors, parse
 from nkern.infer.ops.local import Node, Site
 from nkern.infer.ops.record import Form, Op, Specs, register
 from nkern.infer.ops.scalar import CONDITIONAL, SCALAR_OPS
@@ -28,15 +30,20 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
     if dtypes.kind(dtype) not in op.kinds:
         kinds = " or ".join(text for kind, text in _KIND_NAMES.items() if kind in op.kinds)
         raise DTypeError(f"{name} is not defined for {dtype}.", f"Cast the operands to a {kinds} dtype with astype.")
-    shapes = [spec.shape for spec in inputs]
-    shape = broadcast_shapes(*shapes)
+    shape, factors = _broadcast(*[spec.shape for spec in inputs])
     scaled = config.get("scaled")
     return Form(
         shape,
         dtypes.bool_ if op.predicate else _result_type(config, dtype),
-        parse(f"{','.join(['...'] * len(inputs))} -> ...", shapes, shape),
+        factors,
         linear=tuple(range(len(inputs))) if op.linear else () if scaled is None else (scaled,),
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _broadcast(*shapes: Shape) -> tuple[Shape, Factors]:
+    shape = broadcast_shapes(*shapes)
+    return shape, parse(f"{','.join(['...'] * len(shapes))} -> ...", shapes, shape)
 
 
 def _result_type(config: OpConfig, dtype: dtypes.DType) -> dtypes.DType:

@@ -108,7 +108,7 @@ def _unmerged(kernel: Kernel, tail: tuple[int, ...]) -> Kernel:
         return kernel
     new = (shape[0] // math.prod(tail), *tail)
     steps = [math.prod(new[axis + 1 :]) for axis in range(len(new))]
-    views = (replace(x, shape=new, strides=tuple(x.strides[0] * n for n in steps)) for x in kernel.views)
+    views = (x.strided(new, tuple(x.strides[0] * n for n in steps)) for x in kernel.views)
     return replace(kernel, views=tuple(views))
 
 

@@ -1,14 +1,14 @@
 """Writes a fused group as a kernel: a row program and the views that it runs over."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ops.local import IndexMap, Node
 from nkern.infer.plan.fusion import Group, Use, identity
 from nkern.infer.plan.steps import Instruction, Kernel
-from nkern.infer.plan.views import Buffer, View, collapse
+from nkern.infer.plan.views import Buffer, View, merged_axes
 
 
 def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> Kernel | None:
@@ -94,30 +94,30 @@ class _Writer:
 
 def merged_views(views: Sequence[View], axes: Sequence[int]) -> list[View]:
     """Return views of one shape over `axes` alone, with as few axes as they allow."""
-    shape, strides = collapse([views[0].shape[a] for a in axes], [[view.strides[a] for a in axes] for view in views])
-    return [replace(view, shape=shape, strides=steps) for view, steps in zip(views, strides, strict=True)]
+    return _over(views, *merged_axes(views[0].shape, [view.strides for view in views], axes))
+
+
+def _over(views: Sequence[View], shape: Shape, axes: Sequence[int]) -> list[View]:
+    return [view.strided(shape, tuple([view.strides[axis] for axis in axes])) for view in views]
 
 
 def _row_views(views: Sequence[View], group: Group) -> list[View] | None:
-    outer = merged_views(views, [axis for axis in range(len(group.domain)) if axis not in group.inner])
-    inner = merged_views(views, group.inner)
-    if len(inner[0].shape) > 1:
-        return None
-    return [
-        replace(a, shape=a.shape + b.shape, strides=a.strides + b.strides) for a, b in zip(outer, inner, strict=True)
-    ]
+    shape, strides = group.domain, [view.strides for view in views]
+    rows, outer = merged_axes(shape, strides, [axis for axis in range(len(shape)) if axis not in group.inner])
+    row, inner = merged_axes(shape, strides, group.inner)
+    return None if len(row) > 1 else _over(views, rows + row, outer + inner)
 
 
 def _product_views(views: Sequence[View]) -> list[View]:
     """Merge the batch axes, into the rows where the right operand is shared: one large product beats many."""
     a, b, *rest = views
     rows = len(a.shape) - 2
-    shared = replace(b, shape=(*a.shape[:-1], b.shape[-1]), strides=(*b.strides[:-2], 0, b.strides[-1]))
+    shared = b.strided((*a.shape[:-1], b.shape[-1]), (*b.strides[:-2], 0, b.strides[-1]))
     merged = merged_views([a, shared, *rest], range(rows + 1))
     if not merged[0].shape or merged[1].strides[-1]:
-        merged = [replace(view, shape=(*view.shape, 1), strides=(*view.strides, 0)) for view in merged]
+        merged = [view.strided((*view.shape, 1), (*view.strides, 0)) for view in merged]
     a, _, *rest = (
-        replace(view, shape=(*view.shape, whole.shape[-1]), strides=(*view.strides, whole.strides[-1]))
+        view.strided((*view.shape, whole.shape[-1]), (*view.strides, whole.strides[-1]))
         for view, whole in zip(merged, views, strict=True)
     )
-    return [a, replace(b, shape=a.shape[:-2] + b.shape[-2:], strides=merged[1].strides[:-1] + b.strides[-2:]), *rest]
+    return [a, b.strided(a.shape[:-2] + b.shape[-2:], merged[1].strides[:-1] + b.strides[-2:]), *rest]

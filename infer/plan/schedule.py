@@ -142,9 +142,7 @@ class _Scheduler:
     def packed(self, source: View, node: Node) -> View:
         """Return a row-major copy, in the node's shape."""
         view = View.fresh(node.shape, node.dtype, source.buffer.device)
-        self.steps.append(
-            copy_kernel(source, replace(view, shape=source.shape, strides=row_major(source.shape, source.dtype)), node)
-        )
+        self.steps.append(copy_kernel(source, view.strided(source.shape, row_major(source.shape, source.dtype)), node))
         return view
 
     def assemble(self, node: Node, result: View) -> None:

@@ -1,7 +1,8 @@
 """Buffers, and strided views of them. Offsets and strides are in bytes."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from nkern.infer.arguments import Shape
@@ -78,6 +79,10 @@ class View:
         """Return the block of this shape that begins at `starts`."""
         return self.reindexed(tuple(zip(range(len(shape)), starts, steps or [1] * len(shape), strict=True)), shape)
 
+    def strided(self, shape: Shape, strides: tuple[int, ...]) -> "View":
+        """Return the view that begins where this one does, and has this shape and these strides."""
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.shifts)
+
     def shifted(self, shifts: Sequence[tuple[int, int]]) -> "View":
         """Return the view moved along each of some axes by a run-time number."""
         return replace(self, shifts=self.shifts + tuple((number, self.strides[axis]) for axis, number in shifts))
@@ -85,7 +90,7 @@ class View:
     def reshaped(self, shape: Shape) -> "View | None":
         """Return the same elements in `shape`, or None if that needs a copy."""
         if self.size == 0:
-            return replace(self, shape=shape, strides=(0,) * len(shape))
+            return self.strided(shape, (0,) * len(shape))
         extents, (run_strides,) = collapse(self.shape, [self.strides])
         runs = list(zip(extents, run_strides, strict=True))
         left, stride, strides = 1, self.dtype.itemsize, []
@@ -96,9 +101,10 @@ class View:
                 return None
             strides.append(stride)
             left, stride = left // extent, stride * extent
-        return replace(self, shape=shape, strides=tuple(reversed(strides)))
+        return self.strided(shape, tuple(reversed(strides)))
 
 
+@functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
     """Return the strides of a contiguous array."""
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
@@ -123,16 +129,20 @@ def extent_in_bytes(start: int, shape: Shape, strides: Sequence[int], dtype: DTy
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:
     """Drop axes of extent 1, and merge neighbours that every one of several arrays steps through evenly."""
+    extents, axes = merged_axes(shape, strides, range(len(shape)))
+    return extents, [tuple([given[axis] for axis in axes]) for given in strides]
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Iterable[int]) -> tuple[Shape, list[int]]:
+    """Return the extents that `collapse` would leave of some axes, and for each the axis whose stride it has."""
     extents: list[int] = []
-    merged: list[list[int]] = [[] for _ in strides]
-    for axis, extent in enumerate(shape):
-        if extent == 1:
+    kept: list[int] = []
+    for axis in axes:
+        if (extent := shape[axis]) == 1:
             continue
-        if extents and all(kept[-1] == given[axis] * extent for kept, given in zip(merged, strides, strict=True)):
+        if kept and all(given[kept[-1]] == given[axis] * extent for given in strides):
             extent *= extents.pop()
-            for kept in merged:
-                kept.pop()
+            kept.pop()
         extents.append(extent)
-        for kept, given in zip(merged, strides, strict=True):
-            kept.append(given[axis])
-    return tuple(extents), [tuple(kept) for kept in merged]
+        kept.append(axis)
+    return tuple(extents), kept
