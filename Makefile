@@ -20,15 +20,19 @@ comma := ,
 demo: $(VENV)/has-demo
 	env mpiexec -n 2 python examples/demo.py
 
-# These keep every core busy or depend on timing, so they run alone. The others run two at a time, and fill the cache.
-ALONE := tests/comm tests/test_on_ranks.py tests/cuda/test_ops.py
+# These start many ranks, which would each compile the same kernels, so they wait until the others have filled the cache.
+# Ranks often wait, so three run at a time. What depends on timing comes last, alone.
+LATER := tests/test_on_ranks.py tests/cuda/test_ops.py tests/comm
+TIMED := tests/comm -m timed
 
 test: $(VENV)/has-test $(CUDA:%=$(VENV)/has-%)
 ifdef TESTS
 	$(VENV)/bin/pytest $(TESTS)
 else
 	export NKERN_CACHE_DIR=$$(mktemp -d) && trap 'rm -rf "$$NKERN_CACHE_DIR"' EXIT && \
-	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark $(ALONE:%=--ignore %) && $(VENV)/bin/pytest $(ALONE)
+	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark $(LATER:%=--ignore %) && \
+	$(VENV)/bin/pytest -n 3 --maxschedchunk 1 -p no:benchmark -m 'not timed' $(LATER) \
+	$(if $(TIMED),&& $(VENV)/bin/pytest $(TIMED))
 endif
 
 test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)

@@ -23,6 +23,10 @@ machines.arrange()
 ON_GPU = DEVICE == "cuda"
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "timed: depends on timing, so it runs with nothing beside it")
+
+
 def pytest_collection_finish():
     # Searching the imported libraries and the collected tests for cycles took a tenth of each process's time.
     gc.freeze()

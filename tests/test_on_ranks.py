@@ -1,9 +1,10 @@
 """Runs every test that is marked `ranks` again on real MPI ranks."""
 
 import os
+import re
 
 import pytest
-from launch import ROOT, run
+from launch import ROOT, passes
 
 # Three ranks give uneven and empty shards, and four a mesh. The other counts run what depends most on the count.
 SELECTIONS = {
@@ -15,9 +16,10 @@ SELECTIONS = {
 }
 
 
-@pytest.mark.parametrize("ranks", SELECTIONS)
+# The two longest are apart, so that different workers start on them.
+@pytest.mark.parametrize("ranks", [4, 5, 3, 2])
 def test_marked_tests_pass(ranks):
     selection = "" if os.environ.get("NKERN_TEST_LONG") else SELECTIONS[ranks]
-    options = ["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark", "-m", "ranks", "-k", selection]
-    result = run(["-m", "pytest", *options, ROOT / "tests"], ranks, env={"NKERN_TIMEOUT": 300}, timeout=3600)
-    assert result.stdout.count(" passed") == ranks
+    # Each rank would take seconds to collect the other files.
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(r"mark\.ranks\b", path.read_text())]
+    assert passes(["-m", "ranks", "-k", selection, *files], ranks, {"NKERN_TIMEOUT": 300}, timeout=3600) == ranks

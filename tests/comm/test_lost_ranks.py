@@ -45,6 +45,7 @@ def test_a_rank_that_another_thread_can_free_is_not_deadlocked():
     assert job(source, 2).stderr == ""
 
 
+@pytest.mark.timed
 def test_a_rank_that_is_compiling_is_waited_for_and_one_that_holds_the_gil_is_named():
     source = """
         import ctypes
@@ -74,6 +75,7 @@ def test_a_rank_that_is_compiling_is_waited_for_and_one_that_holds_the_gil_is_na
 
 
 @TRANSPORTS
+@pytest.mark.timed
 def test_a_rank_killed_mid_transfer_ends_the_job_and_leaves_nothing_of_ours(env):
     source = """
         x = np.ones(2**23)
@@ -91,6 +93,7 @@ def test_a_rank_killed_mid_transfer_ends_the_job_and_leaves_nothing_of_ours(env)
 
 
 @TRANSPORTS
+@pytest.mark.timed
 def test_a_rank_frozen_mid_transfer_fails_it_and_writes_nothing_late(env):
     source = """
         x, out = np.ones(2**24), np.empty(2**25)
@@ -121,6 +124,7 @@ def test_a_rank_frozen_mid_transfer_fails_it_and_writes_nothing_late(env):
     assert "rank 1 does not answer" in out
 
 
+@pytest.mark.timed
 def test_what_a_sender_changes_after_giving_up_is_not_taken_for_its_message():
     source = """
         from nkern.comm.service import engine
@@ -172,6 +176,7 @@ def test_tensors_do_not_go_on_one_call_apart_after_a_timeout():
 
 
 @pytest.mark.parametrize("busy", ["g.barrier(instance=g.rank)", "while True: g.all_reduce(np.ones(2**20))"])
+@pytest.mark.timed
 def test_ctrl_c_ends_the_job(busy):
     source = f"import numpy as np\n{START}g.barrier()\nprint('ready', flush=True)\n{busy}"
     command = [find(), "-n", "2", sys.executable, "-c", source]
@@ -187,6 +192,7 @@ def test_ctrl_c_ends_the_job(busy):
             process.terminate()
 
 
+@pytest.mark.timed
 def test_what_was_started_is_finished_at_exit_and_an_unseen_failure_is_logged():
     source = """
         if g.rank == 0:

@@ -4,11 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from launch import ROOT, find, run
+from launch import ROOT, find, passes
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 
-PYTEST = ["-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider", "-p", "no:benchmark"]
 # The longest come first, so that the cores finish together.
 SUITES = {
     "functions": ["codegen/test_scalar_ops", "nn/test_nn"],
@@ -35,16 +34,16 @@ def test_the_op_tests_pass(cupy):
     env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:10")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(
-            lambda names: run([*PYTEST, "-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
+            lambda names: passes(["-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
         )
-    assert all(" passed" in result.stdout for result in results)
+    assert all(results)
 
 
 def test_the_routines_pass(cupy):
     (path,) = files(["functions/test_vocabulary"])
     chosen = [*(f"{path}::test_values[{name}]" for name in ROUTINES), f"{path}::test_gradients[repeat]"]
     is_whole = hasattr(cupy, "__version__") or not SLOW
-    run([*PYTEST, *([path] if is_whole else chosen)], env={"NKERN_TEST_DEVICE": "cuda"}, timeout=1500)
+    assert passes([path] if is_whole else chosen, env={"NKERN_TEST_DEVICE": "cuda"}, timeout=1500)
 
 
 @pytest.mark.parametrize(
@@ -60,4 +59,4 @@ def test_on_ranks(ranks, marker, names):
         pytest.skip("there is no mpiexec")
     env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:102", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
     options = ["-m", marker, "-k", "not (gpt or outside or threads or beside_numpy)" if ranks == 3 else ""]
-    assert run([*PYTEST, *options, *files(names)], ranks, env=env).stdout.count(" passed") == ranks
+    assert passes([*options, *files(names)], ranks, env) == ranks

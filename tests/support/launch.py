@@ -41,3 +41,9 @@ def run(arguments, ranks=None, env=None, timeout=600, launcher="mpiexec", check=
 
 def script(source, ranks=None, **options):
     return run(["-c", "import numpy as np, nkern as nk\n" + textwrap.dedent(source)], ranks, **options)
+
+
+def passes(arguments, ranks=None, env=None, **options):
+    """Run pytest, and return how many of its processes passed some tests. It loads no plugin, to start sooner."""
+    command = ["-m", "pytest", "-q", "-x", "--tb=short", "-p", "no:cacheprovider", *arguments]
+    return run(command, ranks, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1, **(env or {})}, **options).stdout.count(" passed")
