@@ -12,7 +12,6 @@ import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ops import find_op
@@ -125,7 +124,10 @@ def _needed(
 
 
 def _laid_out(spec: TensorSpec, sbp: tuple[SBP, ...], cuts: tuple[Cuts, ...]) -> TensorSpec:
-    return spec if sbp == spec.sbp and cuts == spec.cuts else replace(spec, sbp=sbp, cuts=cuts)
+    if sbp == spec.sbp and cuts == spec.cuts:
+        return spec
+    flags = spec.mirrored, spec.boxing_disabled
+    return TensorSpec(spec.shape, spec.dtype, spec.placement, sbp, cuts, spec.batch_axis, *flags)
 
 
 def _options(form: Form, valid: Sequence[Rule], upstream: Sequence[TensorSpec], m: int) -> list[Rule]:

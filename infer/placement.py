@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,3 +162,8 @@ def as_placement(value: Any) -> Placement:
     if not isinstance(value, Placement):
         raise PlacementError(f"{value!r} is not a placement.", 'Pass one such as nk.Placement("cpu", [0, 1]).')
     return value
+
+
+def ranks_of(placements: Iterable[Placement]) -> tuple[int, ...]:
+    """Return, in order, the ranks that are in any of some placements."""
+    return tuple(sorted({rank for placement in placements for rank in placement.ranks}))

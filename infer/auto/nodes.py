@@ -9,9 +9,9 @@ from nkern.infer.job.graph import Graph, Value
 from nkern.infer.ops import find_op
 from nkern.infer.ops.record import Form, Rule, rules
 from nkern.infer.plan.buckets import SMALL
-from nkern.infer.plan.fusion import HEAVY, NEAR
 from nkern.infer.plan.pipelining import interleave
 from nkern.infer.plan.simplify import live_values
+from nkern.infer.plan.spacing import Spacing
 from nkern.infer.sbp import SBP, B, S
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
@@ -203,10 +203,10 @@ def _is_binding(box: Value) -> bool:
 
 def _waiting(values: Sequence[Value]) -> set[Value]:
     """Return the large values that nothing reads until several products later."""
-    products = dict(zip(values, itertools.accumulate(x.config.op in HEAVY for x in values), strict=True))
-    firsts = {x: products[value] for value in reversed(values) for x in value.inputs}
-    large = [x for x in firsts if x.size * x.dtype.itemsize > SMALL and not x.spec.boxing_disabled]
-    return {x for x in large if firsts[x] - products[x] > NEAR}
+    spacing = Spacing(value.config.op for value in values)
+    firsts = {x: at for at, value in reversed(list(enumerate(values))) for x in value.inputs}
+    far = [x for at, x in enumerate(values) if spacing.is_far(at, firsts.get(x, at))]
+    return {x for x in far if x.size * x.dtype.itemsize > SMALL and not x.spec.boxing_disabled}
 
 
 def _carried(outputs: Sequence[Value], indices: Collection[int]) -> dict[Value, Value]:

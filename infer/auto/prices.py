@@ -6,7 +6,7 @@ import math
 
 from nkern.infer.auto.nodes import VIEWS
 from nkern.infer.cluster import Speeds
-from nkern.infer.placement import Placement
+from nkern.infer.placement import Placement, ranks_of
 from nkern.infer.plan import cost
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
@@ -73,4 +73,4 @@ def _skew(spec: TensorSpec) -> float:
 
 @functools.lru_cache(maxsize=256)
 def _ranks(source: Placement, target: Placement, axes: tuple[int, ...] | None) -> tuple[int, ...]:
-    return tuple(sorted({*source.ranks, *target.ranks})) if axes is None else source.neighbours(source.ranks[0], axes)
+    return ranks_of([source, target]) if axes is None else source.neighbours(source.ranks[0], axes)

@@ -18,8 +18,8 @@ from nkern.infer.auto.families import families
 from nkern.infer.auto.nodes import Choice, Node, Ways
 from nkern.infer.cluster import Speeds
 from nkern.infer.dtypes import Array
-from nkern.infer.plan.fusion import HEAVY
 from nkern.infer.plan.gathers import Visits
+from nkern.infer.plan.spacing import HEAVY
 from nkern.infer.signature import OpConfig
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import is_gather, traffic
@@ -183,10 +183,9 @@ def layout_of(spec: TensorSpec) -> Hashable:
 
 
 def _visits(nodes: Sequence[Node]) -> dict[tuple[Node, int], int]:
-    visits, counts, found = Visits(), collections.Counter[Node](), {}
-    for node in nodes:
-        visits.advance(node.value)
+    visits, counts, found = Visits([node.value for node in nodes]), collections.Counter[Node](), {}
+    for position, node in enumerate(nodes):
         for at, x in enumerate(node.inputs):
-            counts[x] += visits.is_new(x.value)
+            counts[x] += visits.is_new(x.value, position)
             found[node, at] = counts[x]
     return found

@@ -86,12 +86,12 @@ def zeros(spec: TensorSpec, beside: Value) -> Value:
 
 def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | None:
     name = op.config["function"]
-    if op.config.get("scaled") == index and name != "cast":
+    if op.config.get("scaled") == index:
         # A pending gradient stays pending.
         return summed_to(apply(name, g.dtype, g, inputs[1 - index], scaled=0), inputs[index].shape)
     if name == "cast" and dtypes.widened(g.dtype) == dtypes.widened(inputs[0].dtype) == dtypes.float32:
         # The addends are float32 either way, so a master weight's gradient is reduced once, after any accumulation.
-        return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, scaled=0)
+        return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, rounds_late=True)
     rule = SCALAR[name][index] if name in SCALAR else None
     part = rule(g, y, *inputs) if rule else None
     return None if part is None else summed_to(broadcast_to(part, y.shape), inputs[index].shape)

@@ -80,6 +80,12 @@ class Value(Operators):
 
     __hash__ = object.__hash__
 
+    def rewired(self, inputs: tuple["Value", ...], signature: OpSignature) -> "Value":
+        """Return the same op on other operands. It is several times quicker than `dataclasses.replace`."""
+        value = object.__new__(Value)
+        value.__dict__.update(self.__dict__, inputs=inputs, signature=signature, spec=signature.output)
+        return value
+
     def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
         return function(*operands, *static)
 

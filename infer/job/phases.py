@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from nkern.infer.placement import Placement
+from nkern.infer.placement import Placement, ranks_of
 from nkern.infer.signature import OpConfig
 
 if TYPE_CHECKING:
@@ -72,6 +72,6 @@ def united(placements: Sequence[Placement]) -> Placement:
     """Return the one placement, or the line of all the ranks of several."""
     if len(set(placements)) == 1:
         return placements[0]
-    ranks = tuple(sorted({rank for x in placements for rank in x.ranks}))
+    ranks = ranks_of(placements)
     device = "cuda" if all(x.device == "cuda" for x in placements) else "cpu"
     return Placement._from_fields(device, (len(ranks),), ranks, placements[0].described_width)

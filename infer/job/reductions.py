@@ -81,7 +81,7 @@ def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool
 def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
     """Return the first position of the maximum or minimum. NaN counts as both."""
     axes = as_axes(None if axis is None else as_axis(axis, x.ndim), x.ndim)
-    size, flat = x.size, _positions(x, axes)
+    size = x.size
     if _is_long_input(x, axes):
         # Two passes would read it from memory twice. NumPy makes one, and leaves a candidate from each piece.
         lines, last = reshape(x, (*x.shape[: axes[0]], -1)), axes[0]
@@ -91,6 +91,8 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
             expand_dims(y, axes[1:])
             for y in calls.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
         )
+    else:
+        flat = _positions(x, axes)
     found = x == extreme(x, kind, axes, True)
     if dtypes.is_float(x.dtype):
         found = found | (x != x)

@@ -74,7 +74,7 @@ def histogram(x: Value, edges: Value, weights: Value | None, density: bool) -> t
     wide = (
         astype(weights, dtypes.promote(weights.dtype, dtypes.float64)) if dtypes.is_inexact(weights.dtype) else weights
     )
-    sums = astype(segment_sum(wide, index, edges.size + 1)[1:-1], weights.dtype)
+    sums = astype(segment_sum(wide, index, edges.size + 1, is_in_range=True)[1:-1], weights.dtype)
     return sums / astype(edges[1:] - edges[:-1], dtypes.float64) / sums.sum() if density else sums, edges
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from nkern.infer import dtypes
 from nkern.infer.ops.local import LocalGraph, Node, Part
-from nkern.infer.placement import Coordinates
+from nkern.infer.placement import Coordinates, ranks_of
 from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import Region, TensorSpec
 from nkern.infer.traffic import is_all_reduce, is_at_hand, is_recut, moving_axes, reduced_axes
@@ -87,8 +87,8 @@ def all_reduce(
 @functools.lru_cache(maxsize=1024)
 def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
     if source.placement is not target.placement:
-        ranks = [rank] if is_at_hand(source, target) else sorted({*source.placement.ranks, *target.placement.ranks})
-        return Route("transfer", tuple(ranks), source, target)
+        ranks = (rank,) if is_at_hand(source, target) else ranks_of([source.placement, target.placement])
+        return Route("transfer", ranks, source, target)
     moving = moving_axes(source, target)
     if is_all_reduce(source, target):
         kind = "all_reduce"

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from nkern.infer.plan.steps import Kernel, Step
@@ -24,15 +24,17 @@ def work_in_place(
 
     A result that cannot do that takes the memory of a donated input of its size that is no longer needed.
     """
-    last_use = {view.buffer: index for index, step in enumerate(steps) for view in step.views}
-    last_read = {view.buffer: index for index, step in enumerate(steps) if step.kind != "wait" for view in step.views}
+    last_use = last_read = _last_uses(enumerate(steps))
+    if any(step.kind == "wait" for step in steps):
+        last_read = _last_uses((index, step) for index, step in enumerate(steps) if step.kind != "wait")
     lasting = {view.buffer for view in outputs if view}
     merged: dict[Buffer, Buffer] = {}
     written: set[Buffer] = set()
     spare: dict[tuple[int, str], list[Buffer]] = defaultdict(list)
 
     def renamed(view: View) -> View:
-        return replace(view, buffer=merged[view.buffer]) if view.buffer in merged else view
+        home = merged.get(view.buffer)
+        return View(home, view.dtype, view.shape, view.strides, view.offset, view.shifts) if home else view
 
     def is_donated(buffer: Buffer) -> bool:
         home = merged.get(buffer, buffer)
@@ -67,6 +69,10 @@ def work_in_place(
     return kept, results
 
 
+def _last_uses(steps: Iterable[tuple[int, Step]]) -> dict[Buffer, int]:
+    return {view.buffer: index for index, step in steps for view in step.views}
+
+
 def _overwritable(step: Step, result: View) -> list[Buffer]:
     """Return the buffers that a step reads only at the position that it is about to write in `result`."""
     if step.kind == "all_reduce" and step.device == "cpu":
@@ -86,7 +92,7 @@ def _overwritable(step: Step, result: View) -> list[Buffer]:
 def allocate(steps: Sequence[Step], device: str) -> int:
     """Place a device's temporaries in an arena, and return its size."""
     dying: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer, index in {view.buffer: index for index, step in enumerate(steps) for view in step.views}.items():
+    for buffer, index in _last_uses(enumerate(steps)).items():
         dying[index].append(buffer)
     placed: set[Buffer] = set()
     holes = [(0, 2**127)]

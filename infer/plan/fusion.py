@@ -5,18 +5,16 @@ at the same positions. Otherwise it is stored: by the first kernel that reads it
 Movement, constants and widening casts cost nothing, so they are repeated in every kernel that reads them.
 """
 
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from nkern.infer.ops.local import IndexMap, Node
+from nkern.infer.plan.spacing import Spacing
 
 # Bounds the time to compile one kernel.
 MAX_MEMBERS = 160
-# Joining a kernel puts a node off until that kernel runs. Past this many products, it must not hold more memory so.
-NEAR = 2
 _REPEATED = 2
 # Fewer elements than this may stay in the cache from one kernel to the next.
 LARGE = 2**18
@@ -24,7 +22,6 @@ LARGE = 2**18
 MOVES = ("reindex", "reshape", "shift")
 COLLECTIVES = ("all_reduce", "reduce_scatter", "exchange", "team")
 _FUSIBLE = ("map", "reindex", "constant", "iota", "gather", "reduce", "matmul")
-HEAVY = ("matmul", "attention", "attention_gradient")
 
 Use = tuple[Node, IndexMap]
 
@@ -137,7 +134,7 @@ class _Facts:
         self._sizes: dict[Node, int] = {}
         self.cheap: dict[Node, int] = {}
         bases: dict[Node, Node] = {}
-        self._products = list(itertools.accumulate(node.op in HEAVY for node in nodes))
+        self._spacing = Spacing(node.op for node in nodes)
         for node in nodes:
             same = [x for x in node.inputs if x.size == node.size] if node.op in ("map", "reindex") else []
             if node.op == "reduce" or not self._statistics.isdisjoint(same):
@@ -160,8 +157,8 @@ class _Facts:
         """Return whether a kernel should compute a node that it reads at `index`, and perhaps store it too."""
         if node.op not in _FUSIBLE or len(group.members) >= MAX_MEMBERS:
             return False
-        is_far = self._products[group.position] - self._products[position] > NEAR
-        if is_far and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
+        # Joining a kernel puts a node off until that kernel runs, and it must not hold more memory for long.
+        if self._spacing.is_far(position, group.position) and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
             return False
         ends_product = not (group.inner or group.product) and node.shape == tuple(group.domain)
         ends_product &= index == identity(node)

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.infer.job.graph import Value
-from nkern.infer.job.phases import Phase
 from nkern.infer.plan.buckets import SMALL
-from nkern.infer.plan.fusion import HEAVY, NEAR
+from nkern.infer.plan.spacing import Spacing
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import LARGE, is_gather
@@ -48,16 +47,12 @@ class Visits:
     So a sharded weight is whole only while a layer's forward or backward pass uses it.
     """
 
-    def __init__(self) -> None:
-        self._products, self._phase = 0, Phase()
-        self._last: dict[Value, tuple[Phase, int]] = {}
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._values, self._spacing = values, Spacing(value.config.op for value in values)
+        self._last: dict[Value, int] = {}
 
-    def advance(self, reader: Value) -> None:
-        """Come to the job's next op."""
-        self._products, self._phase = self._products + (reader.config.op in HEAVY), reader.phase
-
-    def is_new(self, x: Value) -> bool:
-        """Note that the op reads a value, and return whether what was gathered of that before has been let go."""
-        phase, products = self._last.get(x, (self._phase, 0))
-        self._last[x] = self._phase, self._products
-        return phase != self._phase and self._products - products > NEAR and x.size * x.dtype.itemsize > SMALL
+    def is_new(self, x: Value, at: int) -> bool:
+        """Note that the op at a position reads a value, and return whether what was gathered of it has been let go."""
+        before, self._last[x] = self._last.get(x, at), at
+        is_apart = self._spacing.is_far(before, at) and self._values[before].phase != self._values[at].phase
+        return is_apart and x.size * x.dtype.itemsize > SMALL

@@ -19,12 +19,14 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
     graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
-    visits = Visits()
+    visits = Visits(values)
 
-    def fetch(value: Value, needed: TensorSpec) -> Node | None:
-        if visits.is_new(value):
+    def fetch(value: Value, needed: TensorSpec, position: int) -> Node | None:
+        if visits.is_new(value, position):
             versions[value] = {spec: x for spec, x in versions[value].items() if not is_gather(value.spec, spec)}
         known = versions[value]
+        if needed is value.spec:
+            return known[needed]
         # Ranks outside a placement cannot know of a twin, so a transfer must start from the value as produced.
         source = value.spec
         if needed.placement is source.placement:
@@ -33,7 +35,7 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
         if value.config.op == "transpose" and source is value.spec and traffic(source, needed):
             # The rows travel as they lie in memory.
             axes = value.config["axes"]
-            node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]))
+            node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]), position)
             graph.device = needed.placement.device
             return node and graph.transpose(node, axes)
         for stage in stages(source, needed):
@@ -42,11 +44,10 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
             source = stage
         return known[source]
 
-    for value in values:
+    for position, value in enumerate(values):
         graph.label, graph.line = value.label, value.line
-        visits.advance(value)
         needs = value.signature.inputs
-        operands = [fetch(x, spec) for x, spec in zip(value.inputs, needs, strict=True)]
+        operands = [fetch(x, spec, position) for x, spec in zip(value.inputs, needs, strict=True)]
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
         if shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]

@@ -29,7 +29,7 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
         wanted[value][None] = value.spec
     changed = {}
     for value in reversed(values):
-        signature, (needed, *others) = value.signature, wanted[value].values() or [value.spec]
+        signature, (needed, *others) = value.signature, wanted.pop(value, {}).values() or [value.spec]
         if needed is not value.spec and not others and is_recut(value.spec, needed) and _gains(value, needed):
             changed[value] = signature = _cut_as(value, needed)
         for x, spec in zip(value.inputs, signature.inputs, strict=True):

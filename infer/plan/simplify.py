@@ -3,8 +3,8 @@
 It looks only at logical tensors, so every rank is left with the same values and the same collectives.
 """
 
+import operator
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,9 @@ def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value
     live = set(outputs)
     for value in reversed(values):
         if value in live:
-            live.update(value.inputs, [value.twin] if value.twin else [])
+            live.update(value.inputs)
+            if value.twin is not None:
+                live.add(value.twin)
     return [value for value in values if value in live]
 
 
@@ -50,8 +52,8 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
         for value in rewritten.get(old, [old]):
             signature = recut.get(value, value.signature)
             inputs = tuple(map(operand, value.inputs, signature.inputs))
-            is_same = signature is value.signature and all(a is b for a, b in zip(inputs, value.inputs, strict=True))
-            new = value if is_same else replace(value, inputs=inputs, signature=signature, spec=signature.output)
+            is_same = all(map(operator.is_, inputs, value.inputs))
+            new = value if signature is value.signature and is_same else value.rewired(inputs, signature)
             stand_ins[old] = stand_ins[value] = _unchanged_operand(new) or kept(_folded(new))
     results = [stand_ins[x] for x in outputs]
     return live_values(list(known.values()), results), results
@@ -64,11 +66,13 @@ def _constant(origin: Value, spec: TensorSpec, number: Scalar) -> Value:
 
 def _unchanged_operand(value: Value) -> Value | None:
     """Return the operand that a value merely repeats."""
-    function, candidates = value.config.get("function"), value.inputs[: value.config.op == "box"]
-    if function in ("multiply", "divide"):
-        pairs = [value.inputs, value.inputs[::-1]][: 1 + (function == "multiply")]
-        candidates = tuple(x for x, y in pairs if y.config.op == "constant" and y.config["value"] == 1)
-    return next((x for x in candidates if x.spec is value.spec), None)
+    function, inputs = value.config.get("function"), value.inputs
+    if value.config.op == "box" and inputs[0].spec is value.spec:
+        return inputs[0]
+    for x, y in {"multiply": (inputs, inputs[::-1]), "divide": (inputs,)}.get(function, ()):
+        if y.config.op == "constant" and y.config["value"] == 1 and x.spec is value.spec:
+            return x
+    return None
 
 
 def _folded(value: Value) -> Value:

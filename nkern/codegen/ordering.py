@@ -10,9 +10,14 @@ from nkern.infer.dtypes import Array
 _PACKED_FROM = 256
 
 
+def along(axis: int, key: Any) -> tuple[Any, ...]:
+    """Return the index that applies `key` to one axis."""
+    return (*[slice(None)] * axis, key)
+
+
 def flipped(x: Any, axis: int, is_flipped: bool = True) -> Any:
     """Return a view that runs backwards along an axis."""
-    return x[(*[slice(None)] * axis, slice(None, None, -1))] if is_flipped else x
+    return x[along(axis, slice(None, None, -1))] if is_flipped else x
 
 
 def order(xp: Any, x: Any, axis: int, descending: bool = False) -> Any:
@@ -65,7 +70,7 @@ def first(xp: Any, x: Any, count: int, axis: int, descending: bool) -> Any:
     """Return the first so many of `order`."""
     extent = x.shape[axis]
     if xp is not np or 8 * count > extent or not count or not x.size:
-        return order(xp, x, axis, descending)[(*[slice(None)] * axis, slice(count))]
+        return order(xp, x, axis, descending)[along(axis, slice(count))]
     moved = np.moveaxis(x, axis, -1)
     lines, place = moved.reshape(-1, extent), extent - count if descending else count - 1
     limits = np.partition(lines, place)[:, place, None]

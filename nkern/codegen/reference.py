@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,11 +47,11 @@ class NumpyKernel:
         """Leave broadcasting to NumPy, and give a gathered operand and a fault their own axes."""
         shape = tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True))
         if line.op == "check":
-            return replace(view, shape=(2,), strides=(view.dtype.itemsize,))
+            return view.strided((2,), (view.dtype.itemsize,))
         if line.op != "gather":
-            return None if line.op == "counter" else replace(view, shape=shape)
+            return None if line.op == "counter" else view.strided(shape, view.strides)
         extent, stride = (self._constant(argument) for argument in line.arguments[1:])
-        return replace(view, shape=(*shape, extent), strides=(*view.strides, stride))
+        return view.strided((*shape, extent), (*view.strides, stride))
 
     def _constant(self, line: int) -> int:
         data = self.kernel.views[self.kernel.program[line].operand or 0].buffer.data

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nkern.comm.environment import environment
 from nkern.infer.cluster import Cluster, Speeds
 from nkern.infer.job.graph import Leaf
+from nkern.infer.placement import ranks_of
 from nkern.infer.profile import DeviceProfile
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
@@ -75,7 +76,7 @@ class Automatic(Jitted):
         """Ranks that were given other options would otherwise fail in some collective, with no hint of why."""
         from nkern.runtime.collectives import series_of
 
-        ranks = tuple(sorted({rank for placement in plan.placements for rank in placement.ranks}))
+        ranks = ranks_of(plan.placements)
         if plan.choice not in self._agreed and len(ranks) > 1 and world.rank() in ranks:
             for placement in plan.placements:
                 world.check_placement(placement)

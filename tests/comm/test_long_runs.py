@@ -10,6 +10,7 @@ TRANSPORTS = pytest.mark.parametrize("env", [{}, {"NKERN_SHARED_MEMORY": 0}], id
 
 
 @TRANSPORTS
+@pytest.mark.timed
 def test_memory_stays_flat(env):
     """Every key is new. Python's own count of its blocks shows a leak long before the resident size does."""
     count = 10**6 if IS_LONG else 10000 if env else 100000

@@ -131,7 +131,7 @@ def test_a_process_keeps_its_first_gpu(first, gpus, cupy):
     source = f"""
         import sys, threading
         sys.path.insert(0, {str(ROOT / "tests/support")!r})
-        import gpu, numpy as np, nkern as nk
+        import gpu, gpu_runtime, numpy as np, nkern as nk
         cupy, rank = gpu.start(), nk.rank()
         {first}
         x = nk.ones(3, placement="cuda")
@@ -145,7 +145,7 @@ def test_a_process_keeps_its_first_gpu(first, gpus, cupy):
         update()
         (thread := threading.Thread(target=update)).start()
         thread.join()
-        assert (results, gpu.used) == ([6, 6], {{{gpus}[rank]}}), gpu.used
+        assert (results, gpu_runtime.used) == ([6, 6], {{{gpus}[rank]}}), gpu_runtime.used
         cupy.cuda.runtime.setDevice(1 - {gpus}[rank])
         try:
             nk.asarray(cupy.asarray(np.ones(3)))

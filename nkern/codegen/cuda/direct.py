@@ -68,11 +68,12 @@ def _run(program: list[Instruction], arrays: Sequence[Any]) -> None:
     program.append(Instruction("store", target.dtype, (len(program) - 1,), len(arrays) - 1))
     layouts = tuple((x.dtype, x.strides or (0,) * target.ndim, device_of(x)) for x in arrays)
     addresses = [x.address if isinstance(x, DeviceArray) else memory.address(x) for x in arrays]
-    _queued(tuple(program), target.shape, layouts, driver.activate())([*addresses, 0])
+    driver.activate()
+    _queued(tuple(program), target.shape, layouts)([*addresses, 0])
 
 
 @functools.lru_cache(maxsize=256)
-def _queued(program: Program, shape: Shape, layouts: Any, gpu: int) -> Queued:
+def _queued(program: Program, shape: Shape, layouts: Any) -> Queued:
     views = [
         View(Buffer("input", 0, at, device=device), dtype, shape, strides)
         for at, (dtype, strides, device) in enumerate(layouts)

@@ -34,7 +34,7 @@ class Queued:
     """
 
     def __init__(self, step: Kernel, place: Place, scratch_at: tuple[int, int, int]) -> None:
-        self._device, self.scratch = driver.activate(), 0
+        self.scratch = 0
         homes: dict[Buffer, int] = {}
 
         def located(view: View) -> tuple[int, int, int]:
@@ -56,14 +56,14 @@ class Queued:
         groups = list(shared.values())
         for first in range(0, len(groups), _BODIES):
             members = [member for group in groups[first : first + _BODIES] for member in group]
-            self._actions.append(_Rows(members, located, self._device) if members[1:] else self._alone(members[0][0]))
+            self._actions.append(_Rows(members, located) if members[1:] else self._alone(members[0][0]))
 
     def _alone(self, part: Kernel | Product) -> Action:
         if isinstance(part, Product):
             return functools.partial(_multiply, part, list(map(self._place, part.views)))
         if part.kind == "scatter_add":
-            return _Scatter(part, self._place, self._device)
-        return _Rows([(part, _MOST_BLOCKS)], self._place, self._device)
+            return _Scatter(part, self._place)
+        return _Rows([(part, _MOST_BLOCKS)], self._place)
 
     def __call__(self, addresses: Sequence[int]) -> None:
         for action in self._actions:
@@ -77,13 +77,13 @@ def _multiply(product: Product, places: Sequence[tuple[int, int, int]], addresse
 
 
 class _Scatter:
-    def __init__(self, kernel: Kernel, place: Place, device: int) -> None:
+    def __init__(self, kernel: Kernel, place: Place) -> None:
         self._views, self._places = kernel.views, list(map(place, kernel.views))
         (batch, _, width), rows = kernel.views[1].shape, kernel.views[2].shape[1]
         across = batch * -(-width // SCATTERED)
         teams = 1 << max(min(_SCATTERERS // across, rows, kernel.views[1].shape[1]), 1).bit_length() - 1
         self._extents, self._blocks = (*kernel.views[1].shape, rows, teams), min(-(-across * teams // 8), _MOST_BLOCKS)
-        self._function = loader.load(Code((Scatter(kernel.views[1].dtype),)), device)
+        self._function = loader.load(Code((Scatter(kernel.views[1].dtype),)))
 
     def __call__(self, addresses: Sequence[int]) -> None:
         found = [addresses[array] + addresses[shift] + offset for array, shift, offset in self._places]
@@ -118,8 +118,8 @@ class _Form(NamedTuple):
 class _Rows:
     """Row programs in one launch, each with at most so many blocks. Wide loads are used if the addresses allow."""
 
-    def __init__(self, members: Sequence[tuple[Kernel, int]], place: Place, device: int) -> None:
-        self._members, self._place, self._device = members, place, device
+    def __init__(self, members: Sequence[tuple[Kernel, int]], place: Place) -> None:
+        self._members, self._place = members, place
         self._wide_slots: set[int] = set()
         self._wide = self._form(True)
 
@@ -128,9 +128,10 @@ class _Rows:
         return self._form(False)
 
     def _form(self, is_aligned: bool) -> _Form:
-        code, chosen = choose([kernel for kernel, _ in self._members], is_aligned, driver.architecture(self._device))
+        kernels = [kernel for kernel, _ in self._members]
+        code, chosen = choose(kernels, is_aligned, driver.architecture(driver.activate()))
         bodies, is_tabled = code.bodies, code.is_tabled
-        form = _Form(loader.load(code, self._device), code, 0, [0] * (4 * len(chosen) * is_tabled), [], [])
+        form = _Form(loader.load(code), code, 0, [0] * (4 * len(chosen) * is_tabled), [], [])
         for index, (fit, (_, most)) in enumerate(zip(chosen, self._members, strict=True)):
             blocks = min(fit.blocks, most)
             if is_tabled:

@@ -42,9 +42,9 @@ def spills(code: Code, architecture: tuple[int, int]) -> bool:
 
 
 @functools.cache
-def load(code: Code, device: int) -> int:
-    """Return a kernel's function on a GPU, which must be the current one."""
-    return driver.load(compiled(code, driver.architecture(device)).cubin, ENTRY)
+def load(code: Code) -> int:
+    """Return a kernel's function on this process's GPU, which never changes."""
+    return driver.load(compiled(code, driver.architecture(driver.activate())).cubin, ENTRY)
 
 
 @functools.cache
