@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import signal
 import sys
 import time
@@ -14,6 +15,9 @@ from nkern.infer.errors import SetupError
 _RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PALS_RANKID")
 _SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_SIZE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
+_LOCAL_RANK = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID")
+
+OPEN_MPI, HYDRA, SLURM = "Open MPI's mpiexec", "MPICH's mpiexec", "Slurm's srun"
 
 # Generous, since a member may be reading a data set or compiling.
 DEFAULT_TIMEOUT = 1800.0
@@ -39,9 +43,35 @@ def expected_size() -> int | None:
     return _number(_SIZE)
 
 
+def name() -> str:
+    """Return whose launcher started this process. Either MPI's may run inside Slurm's, so they come first."""
+    signs = {"OMPI_COMM_WORLD_SIZE": OPEN_MPI, "MPI_LOCALNRANKS": HYDRA, "SLURM_STEP_NUM_TASKS": SLURM}
+    return next((found for sign, found in signs.items() if sign in os.environ), "an unknown launcher")
+
+
+def rank() -> int:
+    """Return the rank that the launcher gave this process, without starting MPI."""
+    return (_number((*_RANK, "SLURM_PROCID")) or 0) if was_launched() else 0
+
+
+def local_rank() -> int:
+    """Return this process's position among those that the launcher started on this machine."""
+    return _number(_LOCAL_RANK) or 0
+
+
 def local_size() -> int:
     """Return the number of ranks that the launcher says it started on this machine."""
-    return _number(_LOCAL_SIZE) or 1
+    return _number(_LOCAL_SIZE) or _slurm_local_size() or 1
+
+
+def _slurm_local_size() -> int:
+    """Slurm lists every node's count, as in "4(x2),3"."""
+    node = _number(("SLURM_NODEID",)) or 0
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(count)
+    return 0
 
 
 def default_timeout() -> float:
@@ -101,12 +131,12 @@ def guard_exceptions() -> None:
             report(kind, error, traceback)
             return
         # When every rank fails alike, the lowest ends the job before the others have printed the same traceback.
-        rank = _number(_RANK) or 0
+        own = rank()
         try:
             with contextlib.suppress(Exception):
                 sys.stdout.flush()
-            time.sleep(math.log2(rank + 1) * 0.7 if rank < 8 else 3)
-            print(f"nkern: rank {rank} raised an exception, so the job ends.", file=sys.stderr)
+            time.sleep(math.log2(own + 1) * 0.7 if own < 8 else 3)
+            print(f"nkern: rank {own} raised an exception, so the job ends.", file=sys.stderr)
             report(kind, error, traceback)
         finally:
             end_job()

@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+from nkern.codegen import notice
 from nkern.comm import launcher
 from nkern.infer import environment
 
@@ -13,5 +14,6 @@ def connect() -> None:
         environment.providers[name] = functools.cache(
             functools.partial(importlib.import_module, f"nkern.runtime.{name}")
         )
+    notice.is_due = launcher.rank() == 0
     if launcher.was_launched() and launcher.expected_size() != 1:
         launcher.guard_exceptions()

@@ -2,7 +2,7 @@
 
 An entry is a format line, a SHA-256 of the key and the code, and the code. It is written to a temporary name and
 renamed, so ranks that race each leave a whole file. Anything else is a miss, and is rebuilt. Since the cache
-holds code that will be run, it is used only in a folder that no other user can write to.
+holds code that will be run, it is used only in a folder that no other user can write to. `eviction` bounds its size.
 """
 
 import contextlib
@@ -19,10 +19,13 @@ from pathlib import Path
 
 import platformdirs
 
+from nkern.codegen import eviction, notice
 from nkern.infer.ops.scalar import SCALAR_OPS
 
 _FORMAT = b"nkern-kernel/1\n"
 _MAX_ENTRY = 2**26
+# A file's time says when it was last used, to within these seconds. A job's ranks should not all write it anew.
+_USED_WITHIN = 600
 
 _log = logging.getLogger("nkern")
 _warned: set[Path] = set()
@@ -33,10 +36,15 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
+def location() -> Path:
+    """Return where this user's cache folder belongs."""
+    root = os.environ.get("NKERN_CACHE_DIR") or platformdirs.user_cache_dir("nkern")
+    return Path(os.path.expanduser(root)) / f"kernels-{os.getuid()}"
+
+
 def folder() -> Path | None:
     """Return this user's cache folder, or None if there is none that can be trusted."""
-    root = os.environ.get("NKERN_CACHE_DIR") or platformdirs.user_cache_dir("nkern")
-    path = Path(os.path.expanduser(root)) / f"kernels-{os.getuid()}"
+    path = location()
     try:
         with contextlib.suppress(OSError):
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -44,7 +52,7 @@ def folder() -> Path | None:
         status = path.stat()
     except OSError:
         return None
-    if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+    if _is_private(status):
         return path
     if path not in _warned:
         _warned.add(path)
@@ -52,16 +60,45 @@ def folder() -> Path | None:
     return None
 
 
+def is_trusted() -> bool:
+    """Return whether the folder is there, and is this user's alone."""
+    with contextlib.suppress(OSError):
+        return _is_private(location().stat())
+    return False
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & 0o022
+
+
+def obstacle() -> str | None:
+    """Return why nothing can be stored in the folder, or None if a write succeeds."""
+    path = location()
+    try:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.mkdir(0o700, exist_ok=True)
+        if not _is_private(path.stat()):
+            return "other users can write to it"
+        with tempfile.NamedTemporaryFile(buffering=0, suffix=".partial", dir=path) as file:
+            file.write(_FORMAT)
+    except OSError as error:
+        return (error.strerror or str(error)).lower()
+    return None
+
+
 def built(description: str, build: Callable[[], bytes]) -> bytes:
     """Return the code that a description determines: from the cache, or else by building it."""
     global _built_at
     key = hashlib.sha256(description.encode()).hexdigest()[:40]
+    # A bad setting is refused alike on the ranks that find the code and on those that build it.
+    eviction.bound()
     with lock:
         code = read(key)
         if code is None:
             start, _built_at = time.monotonic(), math.inf
             try:
-                code = build()
+                with notice.compiling(lambda: eviction.bound() > 0 and obstacle() is None):
+                    code = build()
             finally:
                 _built_at = time.monotonic()
             _log.debug("Compiled %s in %.2f s", description.partition("(")[0], _built_at - start)
@@ -92,7 +129,9 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, code: bytes) -> None:
     """Store `code`, if the cache can be written."""
-    save(f"{key}.bin", _entry(key, code))
+    entry, limit = _entry(key, code), eviction.bound()
+    if len(entry) <= limit and save(f"{key}.bin", entry):
+        eviction.count(location(), len(entry), limit)
 
 
 def load(name: str) -> bytes | None:
@@ -102,6 +141,9 @@ def load(name: str) -> bytes | None:
         return None
     try:
         with open(path / name, "rb") as file:
+            with contextlib.suppress(OSError):
+                if time.time() - os.fstat(file.fileno()).st_mtime > _USED_WITHIN:
+                    os.utime(file.fileno())
             return file.read(_MAX_ENTRY)
     except OSError:
         return None
