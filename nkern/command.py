@@ -10,7 +10,8 @@ import sys
 from collections.abc import Sequence
 
 from nkern import __version__
-from nkern.infer.errors import ArgumentError, Error
+from nkern.doctor_findings import counted
+from nkern.infer.errors import ArgumentError, Error, SetupError
 from nkern.infer.mindspore.document import MAX_BYTES, parse
 from nkern.infer.mindspore.estimate import estimate
 from nkern.infer.mindspore.graphs import read_graph, read_set
@@ -39,6 +40,29 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     command = commands.add_parser(
+        "doctor",
+        help="check the installation, and give the fix for each problem",
+        description="Check MPI, its launcher, cores, shared memory, the cache and GPUs, and run a self-test. Alone, it "
+        "also tries a launch of 2 ranks. Under a launcher, it checks that job. The status is 1 if something is broken.",
+    )
+    command.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60,
+        metavar="SECONDS",
+        help="how long one check may take (default: %(default)s)",
+    )
+    command.set_defaults(run=_doctor)
+
+    command = commands.add_parser(
+        "cache",
+        help="show or clear the cache of compiled kernels",
+        description="Show the cache's folder, entries, size and bound.",
+    )
+    command.add_argument("action", nargs="?", choices=["clear"], help="remove the kernels; device profiles stay")
+    command.set_defaults(run=_cache)
+
+    command = commands.add_parser(
         "estimate",
         help="give MindSpore's parallel-fusion estimate for composite graphs",
         description="Print the blocks, gain, fusion type and bottleneck of MindSpore composite graphs as JSON.",
@@ -53,6 +77,41 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.set_defaults(run=_calibrate)
     return parser
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 86400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds from 1 to 86400")
+    return int(text)
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from nkern.doctor import examine
+
+    return examine(options.timeout, _write)
+
+
+def _cache(options: argparse.Namespace) -> int:
+    from nkern.codegen import cache, eviction
+
+    path, limit, obstacle = cache.location(), eviction.bound(), cache.obstacle()
+    shown, fix = _label(str(path.absolute())), "Set NKERN_CACHE_DIR to a folder that you, and only you, can write to."
+    # A full or read-only folder can still be listed, and a full one cleared.
+    if obstacle and not cache.is_trusted():
+        raise SetupError(f"{shown} cannot be used: {obstacle}.", fix)
+    try:
+        files = eviction.clear(path) if options.action else eviction.files(path)
+    except OSError as error:
+        raise SetupError(f"{shown}: {error.strerror}.", fix) from None
+    sizes = [file.nbytes for file in files if file.kind == "kernel"]
+    kernels, size = counted(len(sizes), "kernel"), f"{sum(sizes) / 2**20:.1f} MiB"
+    if options.action:
+        _write(f"Removed {kernels}, {size}, from {shown}")
+        return 0
+    _write(f"folder   {shown}" + f" (cannot be written: {obstacle})" * bool(obstacle))
+    _write(f"entries  {kernels}, {counted(sum(file.kind == 'profile' for file in files), 'device profile')}")
+    _write(f"size     {size}\nbound    {limit >> 20} MiB (NKERN_CACHE_SIZE)")
+    return 0
 
 
 def _calibrate(_: argparse.Namespace) -> int:
@@ -76,7 +135,8 @@ def _estimate(options: argparse.Namespace) -> int:
 
 def _write(line: str) -> None:
     try:
-        print(line, flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
         # Otherwise Python tries the same write again as it exits.
         with contextlib.suppress(OSError):
