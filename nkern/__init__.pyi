@@ -1,5 +1,5 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
-from . import comm, fft, infer, kernels, linalg, nn, optim, random, special
+from . import comm, fft, infer, kernels, linalg, nn, optim, random, special, testing
 from .batching import micro_batched
 from .calibration import calibrate
 from .constants import (
@@ -39,6 +39,7 @@ from .creation import (
     zeros,
     zeros_like,
 )
+from .custom import op
 from .elementwise import (
     abs,
     acos,
@@ -226,7 +227,7 @@ from .manipulation import (
     triu,
     unstack,
 )
-from .pieces import from_local
+from .pieces import from_local, map_shards
 from .profiling import profile
 from .quantiles import (
     bincount,
@@ -467,6 +468,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "map_shards",
     "matmul",
     "matrix_transpose",
     "max",
@@ -504,6 +506,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "op",
     "optim",
     "outer",
     "pad",
@@ -558,6 +561,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "testing",
     "tile",
     "top_k",
     "trace",

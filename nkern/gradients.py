@@ -84,7 +84,10 @@ def custom_gradient(f: Function) -> Function:
         def pull(g: Tensor) -> list[Tensor | None]:
             parts = _for_each_leaf(name, returned[1](g), args)
             tensors = [part for part, x in zip(parts, leaves, strict=True) if isinstance(x, Tensor)]
-            return [None if part is None else _fitted(name, part, x) for part, x in zip(tensors, inputs, strict=True)]
+            return [
+                None if part is None else fitted_gradient(name, part, x)
+                for part, x in zip(tensors, inputs, strict=True)
+            ]
 
         return way.customised(name, returned[0], inputs, pull, first)
 
@@ -223,7 +226,8 @@ def _for_each_leaf(name: str, parts: Any, args: Sequence[Any]) -> list[Any]:
     return found
 
 
-def _fitted(name: str, part: Any, x: Tensor) -> Tensor:
+def fitted_gradient(name: str, part: Any, x: Tensor) -> Tensor:
+    """Return what a user's function gave as the gradient of `x`, in the dtype and placement of `x`."""
     if not isinstance(part, Tensor) or part.shape != x.shape:
         found = f"shape {part.shape}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
         raise ShapeError(f"the gradient of {name} gave {found} for an argument of shape {x.shape}.")

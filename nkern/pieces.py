@@ -1,6 +1,7 @@
-"""Makes a tensor from each rank's own piece."""
+"""Makes tensors from each rank's own pieces."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 from nkern.codegen import foreign, memory
@@ -10,13 +11,16 @@ from nkern.comm.errors import ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentError, Error, PlacementError, TracingError, located, user_line
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, PlacementError, TracingError, located, user_line
+from nkern.infer.job.graph import Value
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.scopes import current_scope, entered
 from nkern.infer.spec import TensorSpec, joined_cuts
 from nkern.runtime import world
+from nkern.runtime.blocks import signature_of
 from nkern.runtime.collectives import series_of
+from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, can_borrow, plain_array
 
@@ -41,42 +45,101 @@ def from_local(
         placement = Placement("cuda") if entered.get() is None and driver.is_array(piece) else current_scope().placement
     placement = as_placement(placement)
     world.check_placement(placement)
-    # Outsiders are told the spec without being waited for, since they need not call at all.
-    bulletin = Bulletin(f"from_local at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
+    (tensor,) = _joined_everywhere("from_local", placement, lambda: [(piece, sbp)], copy)
+    return tensor
+
+
+@located
+def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike] | None = None) -> Any:
+    """Call `f` on each rank, with its shards in place of the tensors, and return `from_local` of what that gives.
+
+    `f` may do anything, such as use `comm` or give a piece of any length. It returns an array or a tuple of them. The
+    result is the same under every layout only if `f` makes it so. It is not traced, and has no gradient.
+
+    Pending tensors are reduced first, and those that are split as the first is are cut as it is. A parameter `offset`
+    of `f` gets where the first tensor's shard begins.
+
+    Args:
+        sbp: how the results lie, or a list with an entry for each. By default they lie as the first tensor does.
+    """
+    if active.get() is not None:
+        raise TracingError("it cannot be traced, since the shapes depend on other ranks.", "Make f an op with nk.op.")
+    if not callable(f) or not (tensors := [x for x in args if isinstance(x, Tensor)]):
+        raise ArgumentTypeError("it needs a function, and then at least one tensor.")
+    if len({x.placement for x in tensors}) > 1:
+        raise PlacementError("the tensors are on different placements.", "Move one with .to(placement=...).")
+    first, is_tuple = tensors[0].spec.resolved(), False
+    given = [call("map_shards", _cut_like, (x,), first) if isinstance(x, Tensor) else x for x in args]
+
+    def pieces() -> list[tuple[Any, SBPLike | None]]:
+        nonlocal is_tuple
+        shard, signature = first.shard(world.rank()), signature_of(f)
+        options = {"offset": shard.offsets} if shard and signature and "offset" in signature.parameters else {}
+        results = f(*(x.local() if isinstance(x, Tensor) else x for x in given), **options)
+        results = results if (is_tuple := isinstance(results, tuple)) else (results,)
+        layouts: list[Any] = sbp if isinstance(sbp, list) and is_tuple else [first.sbp if sbp is None else sbp] * len(results)
+        if len(layouts) != len(results) or not results:
+            raise ArgumentError(f"the function gave {len(results)} results, and sbp lists {len(layouts)}.")
+        return list(zip(results, layouts, strict=True))
+
+    results = _joined_everywhere("map_shards", first.placement, pieces, None)
+    return tuple(results) if is_tuple or results[1:] else results[0]
+
+
+def _cut_like(x: Value, first: TensorSpec) -> Value:
+    spec = x.spec.resolved()
+    cuts = {first.splitters(axis): bounds for axis, bounds in enumerate(first.cuts) if first.splitters(axis)}
+    wanted = [cuts.get(spec.splitters(axis), (0, -1)) for axis in range(x.ndim)]
+    return x.graph.box(
+        x, spec.cut_at([each if each[-1] == n else None for each, n in zip(wanted, x.shape, strict=True)])
+    )
+
+
+def _joined_everywhere(
+    name: str, placement: Placement, pieces: Callable[[], list[tuple[Any, SBPLike | None]]], copy: bool | None
+) -> list[Tensor]:
+    """Return the tensors of each member's pieces. Outsiders are told the specs, but are not waited for."""
+    bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
     if world.rank() not in placement:
         text = bulletin.read()
         if text is None:
             raise PlacementError(f"it failed on {placement}, so there is no tensor.")
-        return Tensor._holding(TensorSpec.from_bytes(text.encode()), None)
-    whole = None
+        return [Tensor._holding(TensorSpec.from_bytes(line.encode()), None) for line in text.splitlines()]
+    series, text = series_of(tuple(sorted(placement.ranks))), None
     try:
-        array, whole = _agree(piece, placement, sbp, copy)
+        try:
+            checked = [_checked(piece, placement, sbp, copy) for piece, sbp in pieces()]
+        except Exception as error:
+            series.refuse(name, error if isinstance(error, Error) else Error(f"the function raised {error!r}"))
+            raise
+        terms = {
+            "axes": ", ".join(str(spec.ndim) for _, spec in checked),
+            "dtype": ", ".join(str(spec.dtype) for _, spec in checked),
+            "sbp": ", ".join(str(spec.sbp) for _, spec in checked),
+        }
+        sides = series.census(name, {**terms, "placement": str(placement)}, [x.shape for x, _ in checked])
+        specs = [_joined(spec, sides, at) for at, (_, spec) in enumerate(checked)]
+        text = "\n".join(spec.to_bytes().decode() for spec in specs)
     finally:
         if world.rank() == bulletin.author and placement.size < world.world_size():
-            outsiders = [rank for rank in range(world.world_size()) if rank not in placement]
-            bulletin.post(outsiders, whole.to_bytes().decode() if whole else None)
-    return Tensor._holding(
-        whole, memory.read_only(array) if copy is False else copied(array, placement.device, whole.storage_dtype)
-    )
+            bulletin.post([rank for rank in range(world.world_size()) if rank not in placement], text)
+    return [
+        Tensor._holding(spec, memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype))
+        for (x, _), spec in zip(checked, specs, strict=True)
+    ]
 
 
-def _agree(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
-    series = series_of(tuple(sorted(placement.ranks)))
-    try:
-        array = plain_array(piece)
-        spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
-        if copy is False and not can_borrow(piece, spec):
-            raise ArgumentError("this piece has to be copied.", "Leave out copy=False.")
-    except Error as error:
-        series.refuse("from_local", error)
-        raise
-    terms = {"axes": str(array.ndim), "dtype": str(array.dtype), "sbp": str(spec.sbp), "placement": str(placement)}
-    return array, _joined(spec, series.census("from_local", terms, array.shape))
+def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
+    array = plain_array(piece)
+    spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
+    if copy is False and not can_borrow(piece, spec):
+        raise ArgumentError("this piece has to be copied.", "Leave out copy=False.")
+    return array, spec
 
 
-def _joined(spec: TensorSpec, sides: Sides) -> TensorSpec:
+def _joined(spec: TensorSpec, sides: Sides, index: int) -> TensorSpec:
     """Return the spec whose shards have the shapes that the members told each other."""
-    shapes = dict(zip(sides.ranks, map(tuple, sides.details), strict=True))
+    shapes = {rank: tuple(listed[index]) for rank, listed in zip(sides.ranks, sides.details, strict=True)}
     if None in (cuts := joined_cuts(spec, shapes)):
         axis = cuts.index(None)
         fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"

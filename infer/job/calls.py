@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,13 +25,15 @@ def call(
     results: Sequence[tuple[Shape, DType]],
     failure: str = "",
     updates: bool = False,
+    attributes: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> list[Value]:
     """Return the results of a routine. `failure` is what to say if LAPACK refuses the operands.
 
-    One that `updates` its first operand finds a copy of that in its result.
+    One that `updates` its first operand finds a copy of that in its result. `attributes` are more of the primitive's.
     """
     attributes = {
+        **(attributes or {}),
         "routine": routine,
         "notation": notation,
         "results": tuple(results),

@@ -1,6 +1,7 @@
 """Primitives that hand shards to a routine of NumPy's or CuPy's, and those that treat each shard on its own.
 
 - `call` runs a `routine` that is split as its `notation` says. It has several `results`, and gives one `output`.
+  For a user's it may also have a `reduction`, `halos` for some factors, and `hosted` operands.
 - `call_each` runs one on each shard as it lies, so its operands' layouts (`needs`) and its results' (`specs`) are
   stated. With `team`, the ranks along those mesh axes run it together.
 - `each` does the like with an `action` that can fuse.
@@ -9,23 +10,29 @@ What the last two give depends on the cuts. They are steps of composites, such a
 """
 
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from nkern.infer.arguments import Shape, as_shape
 from nkern.infer.dtypes import DType
 from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ops.factors import Factors, parse
-from nkern.infer.ops.local import Call, Node, Site
+from nkern.infer.ops.local import Call, LocalGraph, Node, Site
 from nkern.infer.ops.record import Form, Op, Specs, register
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import refuse_transfer
 
+# A configuration holds only names. A plan holds the routine itself, and so keeps it alive.
+USERS_ROUTINES: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+
 
 def _factors(config: OpConfig, inputs: Specs, output: int) -> Factors:
     operands, results = config["notation"].split("->")
     notation = f"{operands}->{results.split(',')[output]}"
-    return parse(notation, [spec.shape for spec in inputs], as_shape(config["results"][output][0]))
+    shape = as_shape(config["results"][output][0])
+    return parse(notation, [spec.shape for spec in inputs], shape, config.get("reduction", "sum"))
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
@@ -34,28 +41,73 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
 
 
 def _lower(config: OpConfig, site: Site) -> Node:
-    results = []
-    for output, (shape, dtype) in enumerate(config["results"]):
-        factors = _factors(config, site.input_specs, output)
-        pairs = zip(itertools.chain(*factors.inputs), (n for x in site.inputs for n in x.shape), strict=True)
-        extents = {axis.factor: extent for axis, extent in pairs if axis}
-        local = (extents.get(axis.factor, n) if axis else n for axis, n in zip(factors.output, shape, strict=True))
-        results.append((tuple(local), dtype))
-    return _called(config, site, results)
+    """With halos, the routine runs on wider blocks, and the result is the part of its own that is this rank's."""
+    graph, every = site.graph, [_factors(config, site.input_specs, at) for at in range(len(config["results"]))]
+    inputs, origins = _blocks(config, site, every[0])
+    pairs = zip(itertools.chain(*every[0].inputs), (n for x in inputs for n in x.shape), strict=True)
+    extents = {axis.factor: extent for axis, extent in pairs if axis}
+    results = [
+        (
+            tuple(extents.get(axis.factor, n) if axis else n for axis, n in zip(factors.output, shape, strict=True)),
+            dtype,
+        )
+        for factors, (shape, dtype) in zip(every, config["results"], strict=True)
+    ]
+    result, halos = _called(config, site, results, (), inputs, origins), dict(config.get("halos", ()))
+    places = zip(every[config["output"]].output, site.shard.offsets, site.shard.shape, strict=True)
+    starts = [min(halos[axis.factor][0], at) if axis and axis.factor in halos and n else 0 for axis, at, n in places]
+    return graph.cast(graph.window(result, starts, site.shard.shape), site.dtype)
 
 
-def _called(config: OpConfig, site: Site, results: Sequence[tuple[Shape, DType]], ranks: Sequence[int] = ()) -> Node:
+def _blocks(config: OpConfig, site: Site, factors: Factors) -> tuple[list[Node], list[Shape]]:
+    """Return what the routine takes of each operand, and where that begins in the tensor."""
+    from nkern.infer.plan.halos import widened, with_halo
+
+    graph, halos, blocks, origins = site.graph, dict(config.get("halos", ())), [], []
+    for at, (x, spec, shard) in enumerate(zip(site.inputs, site.input_specs, site.input_shards, strict=True)):
+        origin = list(shard.offsets)
+        for index, axis in enumerate(factors.inputs[at]):
+            if axis and (halo := halos.get(axis.factor)):
+                if (key := (x, spec, index, halo)) not in graph.shared:
+                    graph.shared[key] = [with_halo(graph, x, spec, shard.rank, index, halo)]
+                (x,), start = graph.shared[key], origin[index]
+                origin[index] = widened(start, start + shard.shape[index], halo, spec.shape[index])[0]
+        blocks.append(_on_host(graph, x) if at in config.get("hosted", ()) else x)
+        origins.append(tuple(origin))
+    return blocks, origins
+
+
+def _on_host(graph: LocalGraph, x: Node) -> Node:
+    if x.device == "cpu":
+        return x
+    if x.op in ("copy", "map") and [(y.device, y.shape, y.dtype) for y in x.inputs] == [("cpu", x.shape, x.dtype)]:
+        return x.inputs[0]
+    if (x, "cpu") not in graph.shared:
+        graph.shared[x, "cpu"] = [graph.add("copy", [x], x.shape, x.dtype)]
+        graph.nodes[-1].device = "cpu"
+    return graph.shared[x, "cpu"][0]
+
+
+def _called(
+    config: OpConfig,
+    site: Site,
+    results: Sequence[tuple[Shape, DType]],
+    ranks: Sequence[int],
+    inputs: Sequence[Node],
+    origins: Sequence[Shape],
+) -> Node:
     """The values that are the outputs of one call share it."""
     graph, spec = site.graph, site.input_specs[0]
     call = Call(
         config["routine"],
         config.get("options", ()),
-        site.input_shards[0].offsets,
+        tuple(origins),
         tuple(ranks),
         config.get("failure", ""),
         config.get("updates", False),
+        USERS_ROUTINES.get(config["routine"]),
     )
-    key = (call, *results, *site.inputs)
+    key = (call, repr(call.options), *results, *inputs)
     if key not in graph.shared:
         details = {
             "call": call,
@@ -63,7 +115,7 @@ def _called(config: OpConfig, site: Site, results: Sequence[tuple[Shape, DType]]
             "spec": spec,
             "common": all(x.is_broadcast for x in site.input_specs),
         }
-        node = graph.add("team" if ranks else "call", site.inputs, (), site.dtype, **details)
+        node = graph.add("team" if ranks else "call", inputs, (), site.dtype, **details)
         graph.shared[key] = [graph.add("result", [node], *result, index=at) for at, result in enumerate(results)]
     return graph.shared[key][int(config["output"])]
 
@@ -84,7 +136,7 @@ def _lower_call_each(config: OpConfig, site: Site) -> Node:
     rank = site.shard.rank
     results = [(spec.shard(rank).shape, spec.dtype) for spec in config["specs"]]
     team = site.input_specs[0].placement._line(rank, config["team"]) if config["team"] else ()
-    return _called(config, site, results, team)
+    return _called(config, site, results, team, site.inputs, [shard.offsets for shard in site.input_shards])
 
 
 def _lower_each(config: OpConfig, site: Site) -> Node:

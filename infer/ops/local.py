@@ -1,7 +1,7 @@
 """One rank's graph: ops on shards, which lowering writes and fusion reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,18 +39,25 @@ class Call(NamedTuple):
     """A routine, and what it is told besides its arrays.
 
     Attributes:
-        offsets: where the first operand's shard begins in its tensor.
+        origins: where each operand's block begins in its tensor.
         team: the ranks that run it together, in the order of their pieces. It is empty if each works alone.
         failure: what to report if LAPACK refuses the operands.
         updates: whether its result starts as a copy of the first operand, which it is then not given.
+        function: the routine itself, if it is a user's.
     """
 
     routine: str
     options: tuple[tuple[str, Any], ...]
-    offsets: tuple[int, ...]
+    origins: tuple[Shape, ...]
     team: tuple[int, ...] = ()
     failure: str = ""
     updates: bool = False
+    function: Callable[..., Any] | None = None
+
+    @property
+    def offsets(self) -> Shape:
+        """The first operand's origin."""
+        return self.origins[0]
 
 
 @dataclass(frozen=True)

@@ -24,11 +24,16 @@ _UFUNCS = {name: {"pow": "power"}.get(name, "arc" + name[1:] if name[0] == "a" e
 
 
 class Place(NamedTuple):
-    """The array library, the results, and where the first operand's shard begins in its tensor."""
+    """The array library, the results, and where each operand's block begins in its tensor."""
 
     xp: Any
     out: Sequence[Any]
-    offsets: tuple[int, ...]
+    origins: Sequence[tuple[int, ...]]
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The first operand's origin."""
+        return self.origins[0]
 
 
 class Routine:
@@ -37,7 +42,8 @@ class Routine:
     def __init__(self, kernel: Kernel) -> None:
         assert kernel.call is not None
         self._call, self._writes, self._is_on_gpu = kernel.call, kernel.writes, kernel.device == "cuda"
-        self._function, self._options = named(ROUTINES, kernel.call.routine), dict(kernel.call.options)
+        self._function = kernel.call.function or named(ROUTINES, kernel.call.routine)
+        self._options = dict(kernel.call.options)
 
     def __call__(self, arrays: Sequence[Any]) -> None:
         arrays = list(map(public, arrays))
@@ -47,9 +53,11 @@ class Routine:
             return
         with driver.library() if self._is_on_gpu else contextlib.nullcontext(np) as xp, np.errstate(all="ignore"):
             try:
-                place = Place(xp, out, self._call.offsets)
+                place = Place(xp, out, self._call.origins)
                 results = self._function(place, *arrays[can_fail : -self._writes], **self._options)
             except np.linalg.LinAlgError:
+                if not can_fail:
+                    raise
                 arrays[0][0], results = 1, [np.nan] * len(out)
             except MemoryError as error:
                 fix = "Split the tensor over more ranks, along an axis that this can keep."

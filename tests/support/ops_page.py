@@ -115,6 +115,7 @@ def unplanned():
         "nkern.inspection",
         "nkern.gradients",
         "nkern.batching",
+        "nkern.custom",
         "nkern.calibration",
         "nkern.profiling",
     )
