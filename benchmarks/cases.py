@@ -1,120 +1,125 @@
-"""The work that each contender does. Each function returns a call that does it once, and gives an array to check."""
+"""What the modules of cases share.
+
+A case is a function of a contender's name and some sizes. It returns a call that does the work once and gives the
+arrays to check, or a list of such forms, of which the fastest counts. The list is empty if the contender has no such
+op. A call may have a `result` to check instead, and a `finish` that waits for a GPU.
+"""
 
 import functools
+import importlib
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-MODEL = "openai-community/gpt2"
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PROMPT = [464, 3616, 286, 1204, 318]
-NEW_TOKENS = 32
+# A prime, so that rows do not repeat with it.
+PERIOD = 1_000_003
 
 Call = Callable[[], Any]
 
 
-def _normal(*shape: int) -> Any:
-    """Every contender gets its input on a cache line's boundary, as torch's and nkern's own tensors are."""
-    raw = np.empty(4 * math.prod(shape) + 64, np.uint8)
-    array = np.ndarray(shape, np.float32, raw, -raw.ctypes.data % 64)
-    return np.random.default_rng(len(shape) + shape[0]).standard_normal(dtype=np.float32, out=array)
+def example(name: str) -> Any:
+    if str(EXAMPLES) not in sys.path:
+        sys.path.insert(0, str(EXAMPLES))
+    return importlib.import_module(name)
 
 
-def row_kernel(contender: str, name: str, rows: int, columns: int) -> Call:
-    """Contenders allocate their result, as in ordinary use. "torch out=" is spared that, where torch allows."""
-    x, weight = _normal(rows, columns), _normal(columns)
-    if contender == "nkern":
-        from nkern import kernels
-
-        ours: dict[str, Call] = {
-            "softmax": lambda: kernels.softmax(x),
-            "layer_norm": lambda: kernels.layer_norm(x, weight, weight),
-            "rms_norm": lambda: kernels.rms_norm(x, weight),
-            "gelu": lambda: kernels.gelu(x),
-            "gelu_tanh": lambda: kernels.gelu(x, "tanh"),
-        }
-        return ours[name]
-    import torch
-    from torch.nn import functional
-
-    t, w = torch.from_numpy(x), torch.from_numpy(weight)
-    out: dict[str, Any] = {"out": torch.empty_like(t)} if contender == "torch out=" else {}
-    theirs: dict[str, Call] = {
-        "softmax": lambda: torch.softmax(t, -1, **out),
-        "layer_norm": lambda: functional.layer_norm(t, (columns,), w, w),
-        "rms_norm": lambda: functional.rms_norm(t, (columns,), w, 1e-6),
-        "gelu": lambda: functional.gelu(t, **out),
-        "gelu_tanh": lambda: functional.gelu(t, approximate="tanh", **out),
-    }
-    return theirs[name]
-
-
-def product(contender: str, m: int, k: int, n: int, transposes: str) -> Call:
-    """Both write to an array that they are given."""
-    a = _normal(k, m).T if transposes[0] == "T" else _normal(m, k)
-    b = _normal(n, k).T if transposes[1] == "T" else _normal(k, n)
-    a /= k**0.5
-    out = np.empty((m, n), np.float32)
-    if contender == "OpenBLAS":
-        return lambda: np.matmul(a, b, out=out)
-    from nkern import kernels
-
-    return lambda: kernels.matmul(a, b, out=out)
+def empty(shape: Sequence[int], dtype: Any) -> Any:
+    """Every contender's arrays start on a cache line's boundary, as torch's and nkern's own do."""
+    raw = np.empty(np.dtype(dtype).itemsize * math.prod(shape) + 64, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64)
 
 
 @functools.cache
-def _our_model() -> tuple[Any, Any, Any]:
-    sys.path.insert(0, str(EXAMPLES))
-    import gpt2
-
-    folder = gpt2.hub.find_model(MODEL)
-    config = gpt2.read_config(folder)
-    return gpt2, config, gpt2.load(folder, config)
+def _drawn(seed: int) -> Any:
+    return np.random.default_rng(seed).standard_normal(PERIOD, np.float32)
 
 
-@functools.cache
-def _their_model() -> Any:
-    import torch
-    from transformers import AutoModelForCausalLM
+def normal(seed: int, shape: Sequence[int], dtype: Any = "float32", scale: float = 1) -> Any:
+    """A long array repeats its numbers, which is much quicker than drawing them all."""
+    array = empty(shape, dtype)
+    flat, drawn = array.reshape(-1), (_drawn(seed)[: array.size] * scale).astype(dtype)
+    for start in range(0, flat.size, PERIOD):
+        flat[start : start + PERIOD] = drawn[: flat.size - start]
+    return array
 
-    torch.set_grad_enabled(False)
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).eval()
+
+def library(contender: str) -> str:
+    return contender.split()[0]
 
 
-def forward(contender: str) -> Call:
-    """The logits of all 4 x 128 tokens."""
-    ids = np.random.default_rng(0).integers(0, 50257, (4, 128))
-    if contender == "transformers":
+def converted(contender: str, x: Any) -> Any:
+    """Return a NumPy array as a contender takes it, on the GPU if its name says so."""
+    name, on_gpu = library(contender), contender.endswith("GPU")
+    if name.startswith("torch"):
         import torch
 
-        model = _their_model()
-        return torch.inference_mode()(lambda: model(torch.from_numpy(ids), use_cache=False).logits)
+        halves = x.dtype == ml_dtypes.bfloat16
+        tensor = torch.from_numpy(x.view(np.int16)).view(torch.bfloat16) if halves else torch.from_numpy(x)
+        return tensor.cuda() if on_gpu else tensor
+    if name == "JAX":
+        return jax(x.dtype == np.float64 or None).numpy.array(x)
+    if name == "CuPy":
+        return importlib.import_module("cupy").asarray(x)
+    return importlib.import_module("nkern").asarray(x, placement="cuda") if on_gpu else x
+
+
+def awaited(contender: str, forms: Sequence[Call]) -> list[Call]:
+    """Give each form the `finish` that its device needs."""
+    if contender.endswith("GPU"):
+        if library(contender) == "nkern":
+            finish = importlib.import_module("nkern.codegen.cuda.driver").synchronise
+        elif library(contender) == "CuPy":
+            finish = importlib.import_module("cupy").cuda.get_current_stream().synchronize
+        else:
+            finish = importlib.import_module("torch").cuda.synchronize
+        for form in forms:
+            form.finish = finish  # type: ignore[attr-defined]
+    return list(forms)
+
+
+def fused(contender: str, function: Any) -> Any:
+    """Return a function as nkern compiles it for what `converted` gives."""
     import nkern as nk
+    from nkern import kernels
 
-    gpt2, config, weights = _our_model()
-    return functools.partial(nk.jit(lambda ids: gpt2.forward(config, weights, ids)), ids)
+    return nk.jit(function) if contender.endswith("GPU") else kernels.fuse(function)
 
 
-def decoding(contender: str) -> Call:
-    """Greedy tokens after a short prompt, with a key-value cache. A bare loop is quicker than `generate`."""
-    if contender != "transformers":
-        gpt2, config, weights = _our_model()
-        generator = gpt2.Generator(config, weights, len(PROMPT) + NEW_TOKENS)
-        return lambda: list(generator(PROMPT))
+def compiled(function: Any, **options: Any) -> Any:
+    """torch.compile keeps what it has compiled on disk, but would give up on a function after a few shapes."""
     import torch
 
-    model = _their_model()
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True, options=options)
 
-    def decode() -> list[int]:
-        ids, cache, tokens = torch.tensor([PROMPT]), None, []
-        for _ in range(NEW_TOKENS):
-            output = model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            ids, cache = output.logits.argmax(-1), output.past_key_values
-            tokens.append(int(ids))
-        return tokens
 
-    return torch.inference_mode()(decode)
+def jax(wide: bool | None = None) -> Any:
+    """Return JAX, with float64 turned on or off if `wide` says which."""
+    import jax
+
+    # Each result is waited for, so handing the work to another thread would only add to the time.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if wide is not None:
+        jax.config.update("jax_enable_x64", wide)
+    return jax
+
+
+def jitted(function: Any, *arguments: Any) -> list[Call]:
+    """Return JAX's forms of a function: one that allocates, and one to which the last result is donated."""
+    wait, plain = jax().block_until_ready, jax().jit(function)
+    reusing = jax().jit(lambda _, *xs: function(*xs), donate_argnums=0, keep_unused=True)
+    last = plain(*arguments)
+    wait = wait if isinstance(last, tuple) else type(last).block_until_ready
+
+    def donating() -> Any:
+        nonlocal last
+        last = wait(reusing(last, *arguments))
+        return last
+
+    return [lambda: wait(plain(*arguments)), donating]

@@ -3,12 +3,10 @@
 import functools
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-Call = Callable[[], Any]
+from cases import Call
 
 
 @functools.cache

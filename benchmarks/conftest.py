@@ -1,140 +1,119 @@
-"""Times nkern and its peers in alternate rounds, so that a noisy host slows both, and prints the ratios."""
+"""The suite's options, and the run that is saved after each case and reported at the end."""
 
-import importlib.util
+import contextlib
+import importlib.metadata
 import json
 import os
+import platform
 import re
-import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pytest
 
-HERE = Path(__file__).parent
-# Long enough for an idle thread pool to stop spinning.
-SETTLE = 0.15
-ROUND = 0.15
+sys.path.insert(0, str(HERE := Path(__file__).parent))
+import report
+import results
+from contest import Contest
+from workers import Worker, arrange
 
-# Where these are set they hold OpenBLAS to an older, slower kernel.
-for _name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
-    os.environ.pop(_name, None)
-os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-
-# Each gives the seconds for one call.
-Timers = dict[str, Callable[[], float]]
-
-_rows: list[str] = []
+PACKAGES = ["numpy", "numba", "numexpr", "torch", "jax", "transformers", "mpich"]
+BLAS_KERNEL = "import numpy, threadpoolctl; print(threadpoolctl.threadpool_info()[0].get('architecture'))"
 
 
-class Worker:
-    """A contender's process or MPI job. Its ranks sleep on pipes between commands, and so disturb nobody."""
-
-    def __init__(self, contender: str, launcher: Sequence[str] = (), python: str = sys.executable) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        paths = [Path(self._folder.name, str(rank)) for rank in range(int(launcher[-1]) if launcher else 1)]
-        for path in paths:
-            os.mkfifo(path)
-        self._pipes = [os.open(path, os.O_RDWR) for path in paths]
-        command = [*launcher, python, str(HERE / "worker.py"), self._folder.name]
-        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
-        self.tell(contender)
-
-    def tell(self, command: Any) -> None:
-        for pipe in self._pipes:
-            os.write(pipe, f"{json.dumps(command)}\n".encode())
-
-    def ask(self, command: Any) -> Any:
-        assert self.process.stdout
-        self.tell(command)
-        for line in self.process.stdout:
-            if line.startswith("answer "):
-                return json.loads(line.removeprefix("answer "))
-        raise RuntimeError("the worker ended")
-
-    def stop(self) -> None:
-        self.tell(None)
-        self.process.communicate()
-        for pipe in self._pipes:
-            os.close(pipe)
-        self._folder.cleanup()
+def _output(*command: Any) -> str:
+    with contextlib.suppress(OSError):
+        return subprocess.run(command, capture_output=True, text=True, cwd=HERE).stdout.strip()
+    return ""
 
 
-class Contest:
-    """Runs one case for nkern and its peers."""
+def _described(is_quick: bool) -> dict[str, Any]:
+    versions, cpu = [f"Python {platform.python_version()}"], Path("/proc/cpuinfo").read_text()
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions.append(f"{name} {importlib.metadata.version(name)}")
+    model = [*re.findall(r"model name\s*: (.*)", cpu), platform.machine()][0]
+    return {
+        "host": f"{len(os.sched_getaffinity(0))} cores of {model}",
+        "commit": _output("git", "describe", "--always", "--dirty"),
+        "mode": "quick" if is_quick else "",
+        "forced": os.environ.get("NKERN_VECTOR", ""),
+        "OpenBLAS kernel": _output(sys.executable, "-c", BLAS_KERNEL),
+        "versions": ", ".join(versions),
+    }
 
-    def __init__(self, benchmark: Any, name: str, workers: dict[str, Worker]) -> None:
-        self.benchmark, self.name, self.workers = benchmark, name, workers
 
-    def run(
-        self, case: Sequence[Any], ours: str, peers: Sequence[str], target: float, tolerance: float, rounds: int
-    ) -> float:
-        """Time a case beside its fastest peer, and return our seconds."""
-        for peer in peers:
-            self.require(re.split("[ .]", peer)[0].replace("OpenBLAS", "numpy").lower())
-        for contender in (ours, *peers):
-            self.hire(contender, ["mpiexec", "-n", contender.split()[-2]] if contender.endswith("ranks") else [])
-        return self.compare(self.timers(case, [ours, *peers], tolerance, ROUND), target, rounds)
+class Run:
+    """This session's results."""
 
-    def hire(self, contender: str, launcher: Sequence[str], python: str = sys.executable) -> None:
-        if contender not in self.workers:
-            self.workers[contender] = Worker(contender, launcher, python)
+    def __init__(self, options: Any) -> None:
+        self.options, self.key = options, time.strftime("run-%Y%m%d-%H%M%S")
+        self.path = options.results / f"{self.key}.json"
+        try:
+            self.before = options.compare and results.load(options.compare)
+        except (OSError, ValueError) as error:
+            raise pytest.UsageError(str(error)) from None
+        self.results = results.Results({self.key: _described(options.quick)})
 
-    def timers(self, case: Sequence[Any], contenders: Sequence[str], tolerance: float, seconds: float) -> Timers:
-        """Check that every contender gives the same result. Return timers that each run for about `seconds`."""
-        timers, results = {}, []
-        for contender in contenders:
-            worker = self.workers[contender]
-            results.append(worker.ask(case))
-            np.testing.assert_allclose(results[0], results[-1], rtol=0, atol=tolerance)
-            repeats = max(int(seconds / worker.ask(1)), 1)
-            repeats = max(int(seconds / worker.ask(repeats)), 1)
-            timers[contender] = lambda worker=worker, repeats=repeats: worker.ask(repeats)
-        return timers
+    def limits(self) -> dict[str, Any]:
+        described = self.results.runs[self.key]
+        if "limits" not in described:
+            described["limits"] = json.loads(subprocess.check_output([sys.executable, HERE / "limits.py"]))
+        return described["limits"]
 
-    def require(self, module: str) -> None:
-        if importlib.util.find_spec(module) is None:
-            self.skip(f"missing peer: {module}")
+    def record(self, item: Any, **fields: Any) -> results.Row:
+        group = "tenfold" if item.get_closest_marker("tenfold") else item.get_closest_marker("group").args[0]
+        defaults = {"group": group, "name": item.name.removeprefix("test_"), "run": self.key}
+        row = results.Row(**defaults | fields, vector=os.environ.get("NKERN_VECTOR", ""))
+        self.results.rows.append(row)
+        self.results.save(self.path)
+        return row
 
-    def skip(self, reason: str) -> None:
-        self.note(reason)
-        pytest.skip(reason)
 
-    def race(self, timers: Timers, rounds: int, settle: float = SETTLE) -> tuple[dict[str, float], dict[str, float]]:
-        """Return each contender's median seconds, and each peer's median ratio to the first, which is nkern."""
-        ours, *peers = timers
-        times: dict[str, list[float]] = {contender: [] for contender in timers}
+RUN = pytest.StashKey[Run]()
 
-        def peers_first() -> None:
-            for peer in peers:
-                time.sleep(settle)
-                times[peer].append(timers[peer]())
-            time.sleep(settle)
 
-        self.benchmark.pedantic(lambda: times[ours].append(timers[ours]()), setup=peers_first, rounds=rounds)
-        ratios = {peer: statistics.median(np.divide(times[peer], times[ours])) for peer in peers}
-        self.benchmark.extra_info.update(seconds_per_call=times, ratios=ratios)
-        return {contender: statistics.median(seconds) for contender, seconds in times.items()}, ratios
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("nkern's benchmarks").addoption
+    add("--quick", action="store_true", help="run a few cases of each kind, for a few rounds")
+    add("--tenfold", action="store_true", help="run the cases of ten times the usual size, in place of the others")
+    add("--avx2", action="store_true", help="hold nkern and its peers to AVX2")
+    add("--check", action="store_true", help="check results and fill the compilers' caches, but time nothing")
+    add("--compare", type=Path, help="a saved run, with whose ratios these are compared")
+    add("--results", type=Path, default=report.FOLDER, help="the folder for the saved run and its report")
 
-    def compare(self, timers: Timers, target: float, rounds: int) -> float:
-        """Report nkern beside the fastest peer."""
-        medians, ratios = self.race(timers, rounds)
-        best = min(ratios, key=medians.__getitem__)
-        self.benchmark.extra_info.update(fastest_peer=best, target=target)
-        self.report(next(iter(medians.values())), medians[best], best, ratios[best], target)
-        return next(iter(medians.values()))
 
-    def report(self, ours: float, theirs: float, peer: str, ratio: float, target: float | None) -> None:
-        verdict = "" if target is None else f"{target:6.2f}  {'met' if ratio >= target else 'MISSED'}"
-        self.note(f"{ours * 1e3:10.4f} {theirs * 1e3:10.4f}  {peer:13} {ratio:6.2f} {verdict}")
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "group(name): its place in the report")
+    config.addinivalue_line("markers", "quick: is part of the quick run")
+    config.addinivalue_line("markers", "tenfold: runs only with --tenfold")
+    arrange(config.option.avx2)
+    config.stash[RUN] = Run(config.option)
 
-    def note(self, text: str) -> None:
-        _rows.append(f"{self.name:44} {text}")
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    def is_wanted(item: pytest.Item) -> bool:
+        marks = {mark.name for mark in item.iter_markers()}
+        return "tenfold" in marks if config.option.tenfold else "tenfold" not in marks
+
+    kept = [item for item in items if is_wanted(item)]
+    if config.option.quick and not config.option.tenfold:
+        kept = [item for item in kept if item.get_closest_marker("quick")]
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: Any) -> Any:
+    """A case that is skipped or fails stays in the table, with the reason."""
+    outcome = yield
+    if call.excinfo and call.when != "teardown" and not item.config.option.check:
+        item.config.stash[RUN].record(item, problem=str(call.excinfo.value) if outcome.skipped else "failed")
+    return outcome
 
 
 @pytest.fixture(scope="module")
@@ -147,13 +126,21 @@ def workers() -> Iterator[dict[str, Worker]]:
 
 @pytest.fixture
 def contest(benchmark: Any, request: pytest.FixtureRequest, workers: dict[str, Worker]) -> Contest:
-    return Contest(benchmark, request.node.name.removeprefix("test_"), workers)
+    run, item = request.config.stash[RUN], request.node
+    return Contest(
+        benchmark,
+        item.name.removeprefix("test_"),
+        workers,
+        lambda **fields: run.record(item, **fields),
+        run.limits,
+        run.options.quick,
+        run.options.check,
+    )
 
 
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    probe = "import numpy, threadpoolctl; print(threadpoolctl.threadpool_info()[0].get('architecture'))"
-    kernel = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True).stdout.strip()
-    terminalreporter.section(f"nkern beside its peers, on {os.cpu_count()} cores; OpenBLAS kernel: {kernel}")
-    header = f"{'case':44} {'nkern ms':>10} {'peer ms':>10}  {'peer':13} {'ratio':>6} {'target':>6}"
-    for row in (header, *_rows):
-        terminalreporter.write_line(row)
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if (run := config.stash[RUN]).results.rows:
+        path = report.write(run.results, run.before, run.path.parent)
+        terminalreporter.section("nkern beside its peers")
+        terminalreporter.write_line(path.read_text("utf-8"))
+        terminalreporter.write_line(f"That is {path}, from {run.path}.")

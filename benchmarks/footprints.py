@@ -10,8 +10,8 @@ import time
 from typing import Any
 
 import numpy as np
+from cases import example
 from resident import resident
-from scientific_cases import example
 
 import nkern as nk
 

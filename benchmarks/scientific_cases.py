@@ -1,21 +1,14 @@
 """A step of each scientific example, in the form of `cases` and in float64. Ours is the example's own function."""
 
-import importlib
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cases import EXAMPLES, Call
+from cases import Call, example, jax
 
 FEATURES, CLUSTERS = 16, 16
 RATE = 0.2
 CHECKED_STEPS = 3
-
-
-def example(name: str) -> Any:
-    sys.path.insert(0, str(EXAMPLES))
-    return importlib.import_module(name)
 
 
 def least_bytes(name: str, size: int) -> int:
@@ -44,17 +37,9 @@ def _gathered(x: Any) -> Any:
     return x.numpy().copy()
 
 
-def _jax() -> Any:
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
-    return jax
-
-
 def _jax_stepping(step: Callable[..., Any], state: Any, donate: tuple[int, ...]) -> Call:
-    jax = _jax()
-    compiled = jax.jit(step, donate_argnums=donate)
-    return _stepping(lambda *state: jax.block_until_ready(compiled(*state)), [jax.numpy.array(x) for x in state])
+    compiled, wait = jax(wide=True).jit(step, donate_argnums=donate), jax().block_until_ready
+    return _stepping(lambda *state: wait(compiled(*state)), list(map(jax().numpy.array, state)))
 
 
 def _grid(size: int) -> Any:
@@ -79,13 +64,13 @@ def kmeans(contender: str, size: int) -> Call:
         import handwritten
 
         return _stepping(handwritten.kmeans(FEATURES, CLUSTERS), (centres, handwritten.rows(points, 0)))
-    xp = np if contender == "NumPy" else _jax().numpy
+    xp = np if contender == "NumPy" else jax().numpy
 
     def step(centres: Any, points: Any) -> Any:
         labels = xp.argmin(xp.sum(centres * centres, axis=1) - points @ (2 * centres.T), axis=1)
         counts = (np.bincount(labels, None, CLUSTERS) if xp is np else xp.bincount(labels, length=CLUSTERS))[:, None]
         if contender == "JAX":
-            sums = _jax().ops.segment_sum(points, labels, CLUSTERS)
+            sums = jax().ops.segment_sum(points, labels, CLUSTERS)
         else:
             sums = (labels == xp.arange(CLUSTERS)[:, None]).astype(points.dtype) @ points
         return xp.where(counts > 0, sums / counts, centres), points
@@ -122,7 +107,7 @@ def conjugate_gradients(contender: str, size: int) -> Call:
 
     if contender == "NumPy":
         return _stepping(in_numpy, (x, r, p, squared))
-    jnp, pads = _jax().numpy, contender == "JAX pad"
+    jnp, pads = jax().numpy, contender == "JAX pad"
 
     def in_jax(x: Any, r: Any, p: Any, squared: Any) -> Any:
         inner = p if pads else p[1:-1, 1:-1]
@@ -160,11 +145,11 @@ def heat(contender: str, size: int) -> Call:
 
     if contender == "NumPy":
         return _stepping(in_numpy, (u, np.zeros_like(u)))
-    jax = _jax()
+    jnp = jax(wide=True).numpy
 
     def in_jax(u: Any, new: Any) -> Any:
-        return jax.numpy.pad(inside(u), 1) if contender == "JAX pad" else new.at[1:-1, 1:-1].set(inside(u))
+        return jnp.pad(inside(u), 1) if contender == "JAX pad" else new.at[1:-1, 1:-1].set(inside(u))
 
     # The grids are swapped outside, where that copies nothing.
-    theirs = jax.jit(in_jax, donate_argnums=1, keep_unused=True)
-    return _stepping(lambda u, new: (theirs(u, new).block_until_ready(), u), (jax.numpy.array(u), jax.numpy.array(u)))
+    theirs = jax().jit(in_jax, donate_argnums=1, keep_unused=True)
+    return _stepping(lambda u, new: (theirs(u, new).block_until_ready(), u), (jnp.array(u), jnp.array(u)))

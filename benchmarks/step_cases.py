@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 import numpy as np
-from cases import EXAMPLES, Call
+from cases import Call, example
 from collective_cases import gloo_group
 from training_cases import CONFIG, WIDTH, block_weights, jax_block, jax_norm, torch_block
 
@@ -40,20 +40,17 @@ def _step(contender: str, rows: int) -> Call:
     return make(contender, ids[:, :-1].copy(), ids[:, 1:].copy())
 
 
-def training_step(contender: str, rows: int) -> Call:
-    """Ours is named for its plan, as "nkern sharded 2 ranks". The first three losses are compared."""
-    call: Any = _step(contender, rows)
-    call.result = [call() for _ in range(3)]
-    return call  # type: ignore[no-any-return]
+def training_step(contender: str, rows: int, checked: int) -> Call:
+    """Ours is named for its plan, as "nkern sharded on 2 ranks". The first few losses are compared."""
+    step = _step(contender, rows)
+    losses = [step() for _ in range(checked - 1)]
+    return lambda: losses.append(step()) or np.array(losses[:checked])
 
 
 def _our_step(contender: str, ids: Any, targets: Any) -> Call:
-    sys.path.insert(0, str(EXAMPLES))
-    import gpt2
-    import plans
-
     import nkern as nk
 
+    gpt2, plans = example("gpt2"), example("plans")
     kind = [*contender.split(), "data"][1]
     plan, optimizer = plans.Plan([kind]), nk.optim.AdamW(RATE)
     weights = _weights(lambda x, _: nk.asarray(x, sbp=nk.S(0)))
@@ -156,10 +153,10 @@ def _jax_step(_: str, ids: Any, targets: Any) -> Call:
 if __name__ == "__main__":
     from resident import resident
 
-    call, times = _step(sys.argv[1], 4), []
-    for _ in range(4):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    figures = {"compile": times[0] - min(times), "step": min(times), "resident": resident()}
+    call, ends, losses = _step(sys.argv[1], 4), [time.time()], []
+    for _ in range(int(sys.argv[2])):
+        losses.append(call())
+        ends.append(time.time())
+    times = np.diff(ends)
+    figures = {"first": ends[1], "loss": losses[0], "compile": times[0] - min(times), "resident": resident()}
     os.write(1, f"{json.dumps(figures | {'planned': getattr(call, 'planned', int)()})}\n".encode())

@@ -4,6 +4,7 @@ import statistics
 import timeit
 
 import numpy as np
+import pytest
 
 import nkern as nk
 from nkern import kernels, nn
@@ -50,8 +51,9 @@ CASES = [
 ]
 
 
-def test_predictions(contest, benchmark):
-    benchmark.pedantic(nk.calibrate, [False])
+@pytest.mark.group("model")
+def test_predictions(contest):
+    contest.once(nk.calibrate, False)
     rng, errors = np.random.default_rng(0), []
     for name, function, dtype, shapes in CASES:
         fused = kernels.fuse(function)
@@ -60,8 +62,6 @@ def test_predictions(contest, benchmark):
         repeats = max(int(0.02 / min(timer.repeat(3, 1))), 1)
         predicted, measured = fused.explain(*arrays).seconds, statistics.median(timer.repeat(9, repeats)) / repeats
         errors.append(abs(predicted / measured - 1))
-        contest.note(f"{name:24} predicted {predicted * 1e6:8.1f} us, measured {measured * 1e6:8.1f}")
-    median = statistics.median(errors)
-    contest.note(
-        f"median error {median:.0%}, worst {max(errors):.0%}; the target is 25%  {'met' if median < 0.25 else 'MISSED'}"
-    )
+        contest.figure(f"of {name}", predicted / measured, "times the measured time")
+    contest.figure("median error", 100 * statistics.median(errors), "%", 25)
+    contest.figure("worst error", 100 * max(errors), "%")

@@ -39,41 +39,36 @@ def footprint(measure, name, ranks, size):
     return peak, peak - floor, seconds
 
 
+@pytest.mark.group("memory")
 @pytest.mark.parametrize("name", SIZES)
-def test_memory(contest, benchmark, measure, name):
-    contest.require("matplotlib")
-    found = benchmark.pedantic(lambda: {ranks: footprint(measure, name, ranks, SIZES[name][1]) for ranks in (1, 2, 4)})
+def test_memory(contest, measure, name):
+    found = contest.once(lambda: {ranks: footprint(measure, name, ranks, SIZES[name][1]) for ranks in (1, 2, 4)})
     for ranks, (peak, data, _) in found.items():
-        contest.note(
-            f"{ranks} rank(s): {peak / MIB:4.0f} MiB on each; {data / MIB:4.0f} more than a tiny run, "
-            f"which is {data / found[1][1]:.0%} of one rank's"
-        )
+        contest.figure(f"on each of {ranks}", peak / MIB, "MiB")
+        contest.figure(f"on each of {ranks}, beyond a tiny run's", 100 * data / found[1][1], "% of one rank's")
 
 
+@pytest.mark.tenfold
 @pytest.mark.parametrize("name", SIZES)
-def test_ten_times(contest, benchmark, measure, name):
-    contest.require("matplotlib")
-    small, large = benchmark.pedantic(lambda: [footprint(measure, name, 2, size) for size in SIZES[name][1:]])
-    for what, at, unit, symbol in [("a step", 2, 1e-3, "ms"), ("the data on each", 1, MIB, "MiB")]:
-        before, after = small[at] / unit, large[at] / unit
-        contest.note(f"on 2 ranks, {what} goes from {before:.1f} to {after:.1f} {symbol}: {after / before:.1f} times")
+def test_ten_times(contest, measure, name):
+    small, large = contest.once(lambda: [footprint(measure, name, 2, size) for size in SIZES[name][1:]])
+    contest.figure("a step on 2 ranks", large[2] / small[2], "times as long")
+    contest.figure("the data on each of 2 ranks", large[1] / small[1], "times as much")
 
 
+@pytest.mark.group("memory")
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-def test_heat_shards(contest, benchmark, measure, ranks):
-    planned, measured = benchmark.pedantic(measure, [ranks, "heat_shards", 8000])
-    verdict = "met" if max(planned, measured) <= 3 else "MISSED"
-    contest.note(f"{planned:.2f} shards planned and {measured:.2f} measured, against a target of at most 3  {verdict}")
+def test_heat_shards(contest, measure, ranks):
+    for what, shards in zip(("planned", "measured"), contest.once(measure, ranks, "heat_shards", 8000), strict=True):
+        contest.figure(what, shards, "shards", 3)
 
 
+@pytest.mark.group("planning")
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_first_pca(contest, benchmark, measure, tmp_path, ranks):
-    contest.require("sklearn")
+def test_first_pca(contest, measure, tmp_path, ranks):
+    compiling, kernels, whole = contest.once(measure, ranks, "first_pca", NKERN_CACHE_DIR=str(tmp_path / "cache"))
     source = "import time; start = time.perf_counter(); import sklearn; print(time.perf_counter() - start)"
     importing = statistics.median(float(subprocess.check_output([sys.executable, "-c", source])) for _ in range(5))
-    empty = {"NKERN_CACHE_DIR": str(tmp_path / "cache")}
-    compiling, kernels, whole = benchmark.pedantic(measure, [ranks, "first_pca"], empty)
-    contest.note(
-        f"{compiling:.2f} s of {whole:.2f} s in the compiler, for {kernels:.0f} kernels; the target is 3 imports of "
-        f"scikit-learn, {3 * importing:.2f} s  {'met' if compiling <= 3 * importing else 'MISSED'}"
-    )
+    contest.figure("in the compiler, beside 3 imports of scikit-learn", compiling, "s", 3 * importing)
+    contest.figure("compiles", kernels, "kernels")
+    contest.figure("in all", whole, "s")

@@ -1,30 +1,72 @@
-"""Row kernels on a GPU beside torch and torch.compile, and a launch beside CuPy's."""
+"""The same kernels on a GPU, at larger sizes, beside torch, torch.compile and CuPy."""
 
+import math
+
+import call_cases
+import product_cases
 import pytest
+import row_cases
+from contest import shown
 
 from nkern import infer
 
+pytestmark = pytest.mark.group("gpu")
+
+# What an H100's memory allows a row kernel, in bytes a second.
 BANDWIDTH = 2.8e12
+HELD_TO_IT = ["softmax", "layer_norm", "rms_norm", "cross_entropy"]
+EAGER = ["nkern on a GPU", "torch on a GPU", "CuPy on a GPU"]
+COMPILED = "torch.compile on a GPU"
 
 
 @pytest.fixture(autouse=True)
-def gpu(contest):
+def gpu():
     if "cuda" not in infer.current_environment().devices:
-        contest.skip("missing device: a GPU")
+        pytest.skip("missing: a GPU")
 
 
 @pytest.mark.parametrize(
-    "rows, columns, dtype", [(32768, 4096, "float32"), (8192, 32768, "float32"), (32768, 8192, "bfloat16")]
+    "name, shape, dtype",
+    [
+        *((name, (32768, 4096), "float32") for name in row_cases.PASSES),
+        *((name, (8192, 32768), "float32") for name in HELD_TO_IT),
+        *((name, (32768, 8192), "bfloat16") for name in HELD_TO_IT),
+    ],
+    ids=shown,
 )
-@pytest.mark.parametrize("name", ["softmax", "layer_norm", "rms_norm", "cross_entropy"])
-def test_gpu_rows(contest, name, rows, columns, dtype):
-    case, size = ["gpu_rows", name, rows, columns, dtype], 4 if dtype == "float32" else 2
-    seconds = contest.run(
-        case, "nkern", ["torch", "torch.compile"], target=1, tolerance=1e-4 if size == 4 else 0.13, rounds=5
-    )
-    speed = rows * columns * size * (1 if name == "cross_entropy" else 2) / seconds
-    contest.note(f"{speed / 1e12:.2f} TB/s, against 2.8 on an H100  {'met' if speed >= BANDWIDTH else 'MISSED'}")
+def test_gpu_rows(contest, name, shape, dtype):
+    size = 4 if dtype == "float32" else 2
+    contenders = [*EAGER[: 3 if size == 4 else 2], COMPILED]
+    contest.run([row_cases.row_kernel, name, *shape, dtype], contenders, 2e-4 if size == 4 else 2e-2, 5)
+    seconds, moved = contest.judge(1).ours, math.prod(shape) * size * sum(row_cases.PASSES[name])
+    if name in HELD_TO_IT:
+        contest.figure("beside an H100's 2.8 TB/s", seconds * 1e3, "ms", moved / BANDWIDTH * 1e3)
 
 
+@pytest.mark.parametrize(
+    "shape, transposes",
+    [((4096, 4096, 4096), "NN"), ((4001, 3999, 4003), "TN"), ((4, 8192, 8192), "NT")],
+    ids=shown,
+)
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-13), ("bfloat16", 2e-2)])
+def test_gpu_product(contest, dtype, tolerance, shape, transposes):
+    contest.run([product_cases.product, *shape, transposes, dtype], EAGER[: 3 - (dtype == "bfloat16")], tolerance, 5)
+    contest.judge(1)
+
+
+def test_gpu_product_with_gelu(contest):
+    contest.run([product_cases.product_with_gelu, 8192, 768, 3072, "NN"], [*EAGER, COMPILED], 2e-5, 5)
+    contest.judge(1)
+
+
+@pytest.mark.parametrize("shape", [(32, 12, 128, 64), (2, 12, 4096, 64)], ids=shown)
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_gpu_attention(contest, direction, shape):
+    contest.run([product_cases.attention, direction, *shape], [*EAGER[:2], COMPILED], 1e-4, 5)
+    contest.judge(1)
+
+
+@pytest.mark.quick
 def test_gpu_launch(contest):
-    contest.run(["gpu_launch"], "nkern", ["CuPy"], target=1, tolerance=0, rounds=11)
+    contest.run([call_cases.launch], EAGER, 0, 11)
+    contest.judge(1)

@@ -1,82 +1,106 @@
-"""GPT-2 124M's training step: its speed under each plan, its memory and its first compile, beside torch and JAX."""
+"""GPT-2 124M's training step: its speed under each plan, its memory, its first compile and its start."""
 
 import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+import time
 
 import pytest
-
-sys.path.insert(0, str(HERE := Path(__file__).parent))
-import limits
 import step_cases
+from contest import quick
+from limits import Work
+from workers import environment
 
-PLANS = [f"nkern {kind} 2 ranks" for kind in ("data", "tensor", "sharded", "pipeline")]
+PLANS = [f"nkern {kind} on 2 ranks" for kind in ("data", "tensor", "sharded", "pipeline")]
+DDP, FSDP2 = "DDP on 2 ranks", "FSDP2 on 2 ranks"
 
 
 @pytest.fixture
 def race(contest, workers):
     """Each contender takes gigabytes, so none outlives its test."""
 
-    def run(contenders, rows=4, rounds=7):
-        for contender in contenders:
-            contest.hire(contender, ["mpiexec", "-n", "2"] if contender.endswith("ranks") else [])
-        return contest.race(contest.timers(["training_step", rows], contenders, 1e-3, 0), rounds)
+    def run(contenders, slow=(), rows=4, rounds=7):
+        checked, rounds = (2, 1) if contest.is_quick else (3, rounds)
+        contest.run([step_cases.training_step, rows, checked], contenders, 1e-4, rounds, slow=slow)
+        return Work(step_cases.operations(rows))
 
     yield run
     while workers:
         workers.popitem()[1].stop()
 
 
-def test_one_rank(contest, race):
-    contest.require("torch")
-    contest.require("jax")
-    medians, ratios = race(["nkern", "torch", "torch.compile", "JAX"])
-    for peer, ratio in ratios.items():
-        contest.report(medians["nkern"], medians[peer], peer, ratio, 1.5)
-    rate, peak = step_cases.operations(4) / medians["nkern"], limits.peak_operations()
-    contest.note(f"{rate / 1e9:.0f} GFLOP/s, which is {rate / peak:.0%} of this host's {peak / 1e9:.0f}")
+@pytest.mark.quick
+@pytest.mark.group("step")
+def test_step_on_one_rank(contest, race):
+    contest.judge(2, race(["nkern", "torch"], ["torch.compile", "JAX"]))
 
 
-@pytest.mark.parametrize("kind, peer", [("data", "DDP"), ("sharded", "FSDP2"), ("auto", "DDP"), ("auto", "FSDP2")])
-def test_two_ranks(contest, race, kind, peer):
-    contest.require("torch")
-    medians, ratios = race([ours := f"nkern {kind} 2 ranks", theirs := f"{peer} 2 ranks"])
-    contest.report(medians[ours], medians[theirs], peer, ratios[theirs], 2)
+@pytest.mark.group("step")
+@pytest.mark.parametrize(
+    "kind, peers",
+    [quick("auto", [DDP, FSDP2]), ("data", [DDP]), ("sharded", [FSDP2])],
+    ids=["auto", "data", "sharded"],
+)
+def test_step_on_two_ranks(contest, race, kind, peers):
+    contest.judge(2, race([f"nkern {kind} on 2 ranks", peers[0]], peers[1:]))
 
 
+@pytest.mark.group("plans")
 @pytest.mark.parametrize("rows", [4, 16])
 def test_automatic_plan(contest, race, rows):
     # Five jobs at once would not fit this much memory with the larger batch.
-    medians, ratios = race([ours := "nkern auto 2 ranks", *PLANS[: 4 if rows == 4 else 3]], rows, 9 if rows == 4 else 5)
-    for plan, ratio in ratios.items():
-        contest.report(medians[ours], medians[plan], plan.split()[1], ratio, 1 / 1.05)
+    plans = PLANS[: 4 if rows == 4 else 3]
+    contest.judge(1 / 1.05, race(["nkern auto on 2 ranks", *plans], rows=rows, rounds=9 if rows == 4 else 5))
 
 
-def alone(contender, ranks=1, **env):
+def alone(contender, steps, env, ranks=1):
     """Return the largest of the ranks' figures, from a fresh job."""
-    command = [*["mpiexec", "-n", str(ranks)] * (ranks > 1), sys.executable, HERE / "step_cases.py", contender]
-    lines = subprocess.check_output(command, env={**os.environ, **env}).splitlines()[-ranks:]
-    return {name: max(json.loads(line)[name] for line in lines) for name in json.loads(lines[0])}
+    command = [*["mpiexec", "-n", str(ranks)] * (ranks > 1), sys.executable, step_cases.__file__, contender, str(steps)]
+    start, lines = time.time(), subprocess.check_output(command, env=env).splitlines()[-ranks:]
+    figures = {name: max(json.loads(line)[name] for line in lines) for name in json.loads(lines[0])}
+    return figures | {"first": figures["first"] - start}
 
 
-def test_memory(contest, benchmark):
+@pytest.mark.group("memory")
+def test_step_memory(contest):
     contest.require("torch")
-    # The first run fills the cache, so that the compiler's memory does not count.
-    alone("nkern")
-    ours, theirs, sharded = benchmark.pedantic(alone, ["nkern"]), alone("torch"), alone("nkern sharded", 4)
-    verdict = "met" if ours["resident"] < theirs["resident"] else "MISSED"
-    contest.note(f"resident: {ours['resident'] >> 20} MiB, against torch's {theirs['resident'] >> 20}: {verdict}")
-    share = sharded["planned"] / ours["planned"]
-    contest.note(
-        f"tensors: {ours['planned'] >> 20} MiB, and sharded on 4 ranks {sharded['planned'] >> 20}, or {share:.1%}: "
-        f"{'met' if share < 0.35 else 'MISSED'}; resident there: {sharded['resident'] >> 20} MiB"
-    )
+    # The first run fills the cache, so that the compiler's memory does not count. torch's malloc keeps nothing here.
+    runs = [("nkern", 1, 1), ("nkern", 4, 1), ("torch", 4, 1), ("nkern sharded", 4, 4)]
+    _, ours, theirs, sharded = contest.once(lambda: [alone(name, steps, os.environ, n) for name, steps, n in runs])
+    contest.figure("resident, beside torch's", ours["resident"] >> 20, "MiB", theirs["resident"] >> 20)
+    contest.figure("in tensors", ours["planned"] >> 20, "MiB")
+    contest.figure("in tensors, sharded on 4 ranks", 100 * sharded["planned"] / ours["planned"], "% of that", 35)
+    contest.figure("resident, sharded on 4 ranks", sharded["resident"] >> 20, "MiB")
 
 
-def test_cold_compile(contest, benchmark, tmp_path):
-    contest.require("torch")
+def fresh(contest, peer, figure, steps, **env):
+    """Return timers of new processes, whose first losses must agree."""
+    losses = []
+
+    def seconds(contender):
+        figures = alone(contender, steps, environment(contender) | env)
+        losses.append(figures["loss"])
+        assert losses[-1] == pytest.approx(losses[0], abs=1e-3)
+        return figures[figure]
+
+    return {contender: lambda name=contender: seconds(name) for contender in contest.present("nkern", peer)}
+
+
+@pytest.mark.group("compile")
+def test_cold_compile(contest, tmp_path):
     caches = {"NKERN_CACHE_DIR": str(tmp_path / "ours"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "theirs")}
-    ours, theirs = benchmark.pedantic(alone, ["nkern"], caches)["compile"], alone("torch.compile", **caches)["compile"]
-    contest.report(ours, theirs, "torch.compile", theirs / ours, 3)
+    # torch.compile keeps its precompiled headers in the temporary folder, wherever the rest of its cache is.
+    contest.race(fresh(contest, "torch.compile", "compile", 3, **caches, TMPDIR=str(tmp_path)), 1)
+    contest.judge(3)
+
+
+@pytest.mark.quick
+@pytest.mark.group("start")
+def test_warm_start(contest):
+    timers = fresh(contest, "torch", "first", 1)
+    # In a quick run, the step on one rank has just filled the cache.
+    if not contest.is_quick:
+        timers["nkern"]()
+    contest.race(timers, 1 if contest.is_quick else 3)
+    contest.judge(1)

@@ -1,11 +1,10 @@
 """The training work that each contender does, in the form of `cases`."""
 
 import itertools
-import sys
 from typing import Any
 
 import numpy as np
-from cases import EXAMPLES, Call
+from cases import Call, example
 
 WIDTH, HEADS = 768, 12
 CONFIG = {"n_head": HEADS, "layer_norm_epsilon": 1e-5}
@@ -25,13 +24,6 @@ def block_weights(rng: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _gpt2() -> Any:
-    sys.path.insert(0, str(EXAMPLES))
-    import gpt2
-
-    return gpt2
-
-
 def block_operations(batch: int, length: int) -> int:
     """The products' operations in a block's forward and backward pass, counting only the causal half of attention."""
     return 3 * batch * length * WIDTH * (24 * WIDTH + 2 * length)
@@ -49,7 +41,7 @@ def _our_block(_: str, weights: Any, x: Any, g: Any) -> Call:
 
     import nkern as nk
 
-    block, arguments = _gpt2().block, optree.tree_map(nk.asarray, (weights, x, g))
+    block, arguments = example("gpt2").block, optree.tree_map(nk.asarray, (weights, x, g))
     step = nk.jit(nk.value_and_grad(lambda w, x, g: nk.sum(block(CONFIG, w, x) * g), (0, 1)))
     return lambda: step(*arguments)[1][1]
 

@@ -1,54 +1,96 @@
 """One contender, alone in its process or its MPI job. Each rank has a pipe of commands, and rank 0 answers."""
 
+import contextlib
+import ctypes
+import gc
+import importlib
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
+import timeit
+import traceback
+from pathlib import Path
 from typing import Any
 
-import cases
-import collective_cases
-import eager_cases
-import gpu_cases
 import numpy as np
-import scientific_cases
-import step_cases
-import training_cases
 
-MODULES = (cases, collective_cases, eager_cases, gpu_cases, scientific_cases, step_cases, training_cases)
 SAMPLES = 4096
+LONGEST_SPIN = 0.5
+
+
+def sampled(result: Any) -> list[list[float]]:
+    """Return elements from all over an array of any library, or over each in a tuple."""
+    if isinstance(result, tuple):
+        return [samples for part in result for samples in sampled(part)]
+    if hasattr(result, "detach"):
+        result = result.detach().cpu()
+        result = result.float() if result.is_floating_point() and result.element_size() == 2 else result
+    result = result.numpy() if hasattr(result, "numpy") else result.get() if hasattr(result, "get") else result
+    flat = np.asarray(result).ravel()
+    picks = np.random.default_rng(0).integers(0, flat.size, SAMPLES) if flat.size > SAMPLES else np.arange(flat.size)
+    return [flat[np.append(picks, [0, -1])].astype(float).tolist()]
+
+
+def tried(call: Any) -> list[list[float]]:
+    result = call()
+    getattr(call, "finish", int)()
+    return sampled(getattr(call, "result", result))
+
+
+def timed(call: Any, repeats: int, barrier: Any) -> float:
+    finish, timer = getattr(call, "finish", int), timeit.Timer(call, gc.enable)
+    # Other contenders have had the caches, and this one's threads are asleep.
+    timer.timeit(-(-(repeats - 1) // 8))
+    finish()
+    barrier()
+    start = time.perf_counter()
+    timer.timeit(repeats)
+    finish()
+    barrier()
+    return (time.perf_counter() - start) / repeats
+
+
+def settle() -> None:
+    """Wait until this process's other threads stop spinning, so that they take nothing from the next contender."""
+    deadline = time.monotonic() + LONGEST_SPIN
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            states = [path.read_text().rpartition(") ")[2][0] for path in Path("/proc/self/task").glob("*/stat")]
+            if states.count("R") <= 1:
+                return
+        time.sleep(0.002)
 
 
 def main(folder: str) -> None:
-    launched = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK")
-    barrier: Callable[[], None] = lambda: None  # noqa: E731
+    launched, barrier = os.environ.get("PMI_RANK") or os.environ.get("OMPI_COMM_WORLD_RANK"), int
     if launched:
         from mpi4py import MPI
 
         barrier = MPI.COMM_WORLD.Barrier
-    call: Any = None
+    forms: Any = []
     with open(os.path.join(folder, launched or "0")) as pipe:
-        contender = json.loads(pipe.readline())
-        while (command := json.loads(pipe.readline() or "null")) is not None:
-            if isinstance(command, list):
-                module = next(x for x in MODULES if hasattr(x, command[0]))
-                call = getattr(module, command[0])(contender, *command[1:])
-                flat = np.asarray(getattr(call, "result", call())).ravel()
-                getattr(call, "finish", int)()
-                answer: Any = flat[np.linspace(0, flat.size - 1, min(SAMPLES, flat.size)).astype(int)].tolist()
-                del flat
+        while command := json.loads(pipe.readline() or "null"):
+            if command[0] == "time":
+                answer: Any = timed(forms[command[1]], command[2], barrier)
             else:
-                barrier()
-                start = time.perf_counter()
-                for _ in range(command):
-                    call()
-                getattr(call, "finish", int)()
-                barrier()
-                answer = (time.perf_counter() - start) / command
+                # The last case's memory goes back to the system first.
+                forms = []
+                gc.collect()
+                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+                forms = getattr(importlib.import_module(command[1]), command[2])(*command[3:])
+                forms = forms if isinstance(forms, list) else [forms]
+                answer = list(map(tried, forms))
+            settle()
+            barrier()
             if launched in (None, "0"):
                 print("answer", json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    try:
+        main(sys.argv[1])
+    except BaseException:
+        traceback.print_exc()
+        # An orderly exit would wait for the other ranks.
+        os._exit(1)

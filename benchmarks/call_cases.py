@@ -1,0 +1,81 @@
+"""Calls so small that their time is overhead, and work for more threads or ranks, in the manner of `cases`."""
+
+import functools
+import importlib
+from typing import Any
+
+from cases import Call, awaited, converted, library, normal
+from collective_cases import gloo_group
+
+SMALL = (8, 8)
+# `x` is split by rows, and `w` is on every rank.
+SPLIT_OPS = {
+    "add": lambda xp, x, w: x + x,
+    "scale": lambda xp, x, w: x * 2,
+    "exp": lambda xp, x, w: xp.exp(x),
+    "row_sum": lambda xp, x, w: xp.sum(x, axis=1),
+    "product": lambda xp, x, w: x @ w,
+}
+JITTED = {
+    "add": lambda xp, x, w: x + w,
+    "expression": lambda xp, x, w: x * w + x,
+    "layer": lambda xp, x, w: xp.tanh(x @ w + x),
+}
+
+
+def split_op(contender: str, name: str) -> Call:
+    x, w = normal(0, SMALL), normal(1, SMALL)
+    if library(contender) == "nkern":
+        import nkern as nk
+
+        return functools.partial(SPLIT_OPS[name], nk, nk.asarray(x, sbp=nk.S(0)), nk.asarray(w))
+    import torch
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    gloo_group()
+    mesh = init_device_mesh("cpu", (2,))
+    tensors = [distribute_tensor(torch.from_numpy(a), mesh, [way]) for a, way in [(x, Shard(0)), (w, Replicate())]]
+    call: Any = functools.partial(SPLIT_OPS[name], torch, *tensors)
+    call.result = call().full_tensor()
+    return call
+
+
+def small_kernel(contender: str, name: str) -> Call:
+    x, w, row = (converted(contender, normal(seed, shape)) for seed, shape in enumerate([SMALL, SMALL, SMALL[1:]]))
+    if contender == "nkern":
+        from nkern import kernels
+
+        operands = {"softmax": [x], "gelu": [x], "layer_norm": [x, row, row], "matmul": [x, w]}
+        return functools.partial(getattr(kernels, name), *operands[name])
+    import torch
+
+    operands = {"softmax": [x, -1], "gelu": [x], "layer_norm": [x, row.shape, row, row], "matmul": [x, w]}
+    return functools.partial(getattr(torch.nn.functional if name == "gelu" else torch, name), *operands[name])
+
+
+def small_jit(contender: str, name: str) -> Call:
+    """torch runs the same function eagerly."""
+    xp, function = importlib.import_module(contender), JITTED[name]
+    x, w = (xp.asarray(normal(seed, SMALL)) for seed in range(2))
+    if contender == "nkern":
+        return functools.partial(xp.jit(lambda x, w: function(xp, x, w)), x, w)
+    return functools.partial(function, xp, x, w)
+
+
+def launch(contender: str) -> list[Call]:
+    """An eager addition on a GPU."""
+    x = converted(contender, normal(0, [64]))
+    return awaited(contender, [lambda: x + x])
+
+
+def computing(_: str, name: str) -> Call:
+    """Work that is bound by arithmetic, split on its first axis."""
+    import nkern as nk
+
+    function, shape = {
+        "product": (lambda x, w: x @ w, (2048, 1024)),
+        "attention": (lambda x, _: nk.nn.attention(x, x, x, causal=True), (4, 4, 1024, 64)),
+        "elementwise": (lambda x, _: nk.sin(nk.tanh(nk.exp(nk.cos(x)))) ** nk.abs(x), (1024, 1024)),
+    }[name]
+    x, w = nk.asarray(normal(0, shape), sbp=nk.S(0)), nk.asarray(normal(1, (1024, 1024)))
+    return functools.partial(nk.jit(function), x, w)
