@@ -7,6 +7,7 @@ from threading import Thread, current_thread
 from time import monotonic_ns
 from typing import Any
 
+from nkern.codegen import cache
 from nkern.comm.errors import ranks_text
 from nkern.comm.instance import Instance
 from nkern.comm.membership import Membership
@@ -31,6 +32,7 @@ class Meeting:
     transport: str = ""
     end: int = 0
     error: str = ""
+    has_compiled: bool = False
 
     def label(self) -> str:
         """Return its label."""
@@ -42,6 +44,7 @@ class Meeting:
             "members": ranks and ranks_text(ranks),
             "transport": self.transport,
             "error": self.error,
+            "includes": "a compile" * self.has_compiled,
         }
         return label("collective", operation.name, **{name: x for name, x in details.items() if x or x == 0})
 
@@ -71,7 +74,7 @@ class Timeline:
 
         def note(instance: Instance) -> None:
             meeting.transport, meeting.error = instance.transports, instance.failure.kind if instance.failure else ""
-            meeting.end = now()
+            meeting.has_compiled, meeting.end = cache.seconds_since_compiling() * 1e9 < now() - start, now()
 
         instance.listeners.append(note)
         self.add(meeting, start, instance.line)
@@ -92,7 +95,7 @@ class Timeline:
             if isinstance(what, str):
                 rows.append([table[what], start, min(stop, end), *where])
                 continue
-            if (kind := (what.operation, what.members, what.transport, what.error)) not in labels:
+            if (kind := (what.operation, what.members, what.transport, what.error, what.has_compiled)) not in labels:
                 labels[kind] = table[what.label()]
             if what in places:
                 rows.append([labels[kind], start, min(stop, end), *where, places[what]])

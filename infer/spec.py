@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
@@ -15,6 +15,9 @@ from nkern.infer.placement import Coordinates, Placement, as_placement
 from nkern.infer.sbp import SBP, B, S, SBPLike, per_mesh_axis, sbp_text
 from nkern.infer.scopes import current_scope, entered
 from nkern.infer.symbols import Symbol
+
+if TYPE_CHECKING:
+    from nkern.infer.layout import Layout
 
 Cuts = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
@@ -177,6 +180,16 @@ class TensorSpec(Symbol):
     def shard(self, rank: int) -> Shard | None:
         """Return what `rank` holds, or None if it is outside the placement."""
         return _shard(self, rank)
+
+    @property
+    def layout(self) -> "Layout":
+        """What prints as a drawing of which ranks hold which block."""
+        from nkern.infer.layout import Layout
+
+        return Layout(self)
+
+    def _repr_html_(self) -> str:
+        return self.layout._repr_html_()
 
     def __repr__(self) -> str:
         return f"{self.shape} {self.dtype} {'mirrored' if self.mirrored else sbp_text(self.sbp)} on {self.placement}"

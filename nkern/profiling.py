@@ -28,6 +28,7 @@ from nkern.runtime.dispatch import is_tracing
 _ROUNDS = 24
 # After an exception, rank 0 waits this many seconds for the others' events. They may be waiting for it.
 _GRACE = 0.5
+_PREFIX = "nk.profile "
 
 _log = logging.getLogger("nkern")
 _lock = threading.Lock()
@@ -61,7 +62,7 @@ def profile(path: PathLike, *, max_events: int = 500_000) -> Iterator[None]:
 
 
 class _Session:
-    """The ranks meet to begin one. They end it by letters, so that a rank that is raising need wait for nobody."""
+    """The ranks meet to begin one. They end it by letters, so that a rank that is raising never waits long."""
 
     def __init__(self, path: PathLike, max_events: int) -> None:
         team, self._process = Team("profile", [Placement("cpu")]), os.getpid()
@@ -70,6 +71,8 @@ class _Session:
                 if (most := as_int(max_events, "max_events")) < len(team.ranks):
                     raise ArgumentError(f"max_events is {most}.", "Allow at least one event for each rank.")
                 step.facts = [f"max_events={most}"]
+                if len(team.ranks) > 1:
+                    _discard_letters()
                 if team.is_leader:
                     # The block may change the working directory.
                     self._target, step.mine = os.path.realpath(self._path), os.urandom(6).hex()
@@ -80,15 +83,14 @@ class _Session:
             error.locate("profile")
             raise
         self.limit, self._others = most // len(team.ranks), list(team.ranks[1:])
-        self._name = f"profile {step.everyones[0]}"
-        self._rounds = []
+        self._token, self._rounds = step.everyones[0], []
         for _ in range(_ROUNDS if len(world.machines()) > 1 else 0):
             start = timeline.now()
             series_of(team.ranks).census("profile", {}, None)
             self._rounds.append((start, timeline.now()))
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:
-        """Hand in this rank's events. Unless it is raising `error`, return once the file is there."""
+        """Hand in this rank's events. Return once the file is there, or sooner if this rank is raising `error`."""
         if os.getpid() != self._process:
             return
         part = events.exported() | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
@@ -98,35 +100,37 @@ class _Session:
             if world.rank() == 0:
                 self._lead(part, error is None)
                 return
-            self._letter(world.rank()).post([0], json.dumps(part, separators=(",", ":")))
-            if error is None and (failure := json.loads(self._letter(0).read() or "")):
-                raise unpacked(failure)
+            self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
+            # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
+            if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
+                self._letter("start").read()
+                if failure := json.loads(self._letter("outcome").read() or ""):
+                    raise unpacked(failure)
         finally:
             faults.held[:0] = [fault] if fault else []
 
-    def _letter(self, rank: int) -> Bulletin:
-        return Bulletin(f"{self._name} on rank {rank}", rank)
+    def _letter(self, subject: str, author: int = 0) -> Bulletin:
+        return Bulletin(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)
+
+    def _tell(self, subject: str, news: Any = None) -> None:
+        if self._others:
+            self._letter(subject).post(self._others, json.dumps(news))
 
     def _lead(self, own: dict[str, Any], is_patient: bool) -> None:
-        failure = None
+        failure, letters = None, [self._letter("events", rank) for rank in self._others]
         try:
-            senders = self._others if is_patient else self._soon_heard()
-            self._write({0: own} | {rank: json.loads(self._letter(rank).read() or "") for rank in senders})
+            try:
+                texts = {x.author: x.read() for x in (letters if is_patient else _soon_come(letters, _GRACE))}
+            finally:
+                self._tell("start")
+            self._write({0: own} | {rank: json.loads(texts.pop(rank) or "") for rank in list(texts)})
         except BaseException as error:
             failure = as_ours(error if isinstance(error, Exception) else RuntimeError(repr(error)), self._path)
             if isinstance(error, OSError) and not isinstance(error, Error):
                 raise failure from error
             raise
         finally:
-            if self._others:
-                self._letter(0).post(self._others, json.dumps(failure and packed(failure)))
-
-    def _soon_heard(self) -> list[int]:
-        keys, start = {rank: self._letter(rank).key for rank in self._others}, time.monotonic()
-        while keys.values() - engine().letters.keys() and (waited := time.monotonic() - start) < _GRACE:
-            engine().poll()
-            pause(waited)
-        return [rank for rank, key in keys.items() if key in engine().letters]
+            self._tell("outcome", failure and packed(failure))
 
     def _write(self, parts: dict[int, Any]) -> None:
         machines = world.machines()
@@ -151,3 +155,19 @@ class _Session:
                 os.unlink(self._partial)
             raise
         print(costs.text(self._path, ranks, times, absent, self.limit), flush=True)
+
+
+def _soon_come(letters: list[Bulletin], seconds: float) -> list[Bulletin]:
+    """Return those that can be read, once all can or the time is up."""
+    keys, start = {x.key for x in letters}, time.monotonic()
+    while keys and not keys <= engine().letters.keys() and (waited := time.monotonic() - start) < seconds:
+        engine().poll()
+        pause(waited)
+    return [x for x in letters if x.key in engine().letters]
+
+
+def _discard_letters() -> None:
+    """Those that came too late for the last profile are still there."""
+    with engine().lock:
+        for key in [key for key in engine().letters if key.startswith(_PREFIX)]:
+            del engine().letters[key]

@@ -9,7 +9,7 @@ from nkern.infer.cluster import Speeds
 from nkern.infer.dtypes import DType
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.placement import Placement
-from nkern.infer.plan import cost, table
+from nkern.infer.plan import chart, cost, table
 from nkern.infer.plan.buckets import work
 from nkern.infer.plan.buffers import allocate, work_in_place
 from nkern.infer.plan.complexes import in_parts
@@ -115,8 +115,15 @@ class Plan:
         """Return what printing it would, without the table of steps."""
         return table.text(self, with_steps=False)
 
+    def table(self) -> str:
+        """Return what printing it would, but with every step of a long plan."""
+        return table.text(self, is_whole=True)
+
     def __repr__(self) -> str:
         return table.text(self)
+
+    def _repr_html_(self) -> str:
+        return chart.html(self)
 
 
 def make_plan(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nkern.comm.errors import ranks_text
 from nkern.files.timelines import Rank, Slice
-from nkern.infer.plan.table import columns, printable, time_text
+from nkern.infer.plan.table import columns, printable, share_text, time_text
 
 # The most costs and the most ranks that are listed, and the most characters of a name.
 _COSTS, _RANKS, _WIDTH = 10, 8, 44
@@ -110,7 +110,7 @@ def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
     whole = sum(max(min(rank.end, until) - rank.start, 0) for rank in ranks) or 1
     for (category, name, line), cost in sorted(costs.items(), key=lambda item: -item[1].times.total())[:_COSTS]:
         total, ((worst, most),) = cost.times.total(), cost.times.most_common(1)
-        times = (_time(total / len(ranks)), f"{total / whole:.0%}", _time(most), str(worst))
+        times = (_time(total / len(ranks)), share_text(total, whole), _time(most), str(worst))
         waiting = _time(cost.waiting / len(ranks)) if category in _BLOCKED else ""
         rows.append((*times, f"{round(cost.calls / len(cost.times)):,}", waiting, category, name, line))
     return ["", *columns(rows, ">>>>>><<<")] if costs else []

@@ -21,16 +21,17 @@ def write(file: TextIO, ranks: Sequence[Rank], about: Mapping[str, Any]) -> None
 
 
 def _events(ranks: Sequence[Rank]) -> Iterator[dict[str, Any]]:
-    # Perfetto keeps process 0 for the idle task, and reads processes' and threads' numbers as of one series.
-    thread = ranks[-1].rank + 1
+    # Perfetto shows a process's number beside its name, where a small one would pass for a rank.
+    first = 10 ** max(len(str(ranks[-1].rank)), 3)
+    thread = 2 * first
     is_spread = len({rank.machine for rank in ranks}) > 1
     for rank in ranks:
-        process = rank.rank + 1
+        process = first + rank.rank
         title = f"rank {rank.rank}" + f" on machine {rank.machine}" * is_spread
         yield from _named("process", title, rank.rank, {"pid": process})
         block = {"error": rank.error, "dropped events": rank.dropped}
         whole = Slice("profile", "profile", {name: x for name, x in block.items() if x}, "", rank.start, rank.end)
-        lanes = [(f"in flight {number}", lane) for number, lane in enumerate(rank.lanes, 1)]
+        lanes = [("in flight", lane) for lane in rank.lanes]
         for order, (name, slices) in enumerate([*rank.threads, *lanes]):
             track = {"pid": process, "tid": (thread := thread + 1)}
             yield from _named("thread", name, order, track)

@@ -3,7 +3,8 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn, Self, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -33,6 +34,9 @@ from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.methods import Methods
+
+if TYPE_CHECKING:
+    from nkern.infer.layout import Layout
 
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
@@ -291,6 +295,15 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else repr(self)
+
+    @property
+    def layout(self) -> "Layout":
+        """What prints as a drawing of which ranks hold which block. It never communicates."""
+        # A traced tensor may be one of `kernels`, which starts no MPI.
+        return replace(self.spec.layout, world_size=None if self._value is not None else world.world_size())
+
+    def _repr_html_(self) -> str:
+        return self.layout._html_below(repr(self))
 
     def __repr__(self) -> str:
         about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"

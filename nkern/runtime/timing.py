@@ -19,7 +19,7 @@ Action = Callable[[Any], Any]
 # The most ops in a name, and the most operands that are listed.
 _OPS, _OPERANDS = 4, 8
 # Code that came in fewer nanoseconds than this was in the process already.
-_LEAST_LOAD = 200_000
+_LEAST_LOAD = 100_000
 
 
 def caller() -> tuple[str, bool]:

@@ -1,0 +1,52 @@
+"""What the drawings of layouts and plans share, in a terminal and in a notebook."""
+
+import html
+import sys
+
+_ASCII = str.maketrans("┌┬┐├┼┤└┴┘─│█░…", "+++++++++-|#~:")
+
+# Colours are translucent and text keeps the page's, so that both light and dark themes suit.
+RULE = "1px solid rgba(128,128,128,.45)"
+_FONT = "font:12px/1.45 ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
+
+
+def for_terminal(text: str) -> str:
+    """Return a drawing, in ASCII if standard output could not take it."""
+    try:
+        text.encode(getattr(sys.stdout, "encoding", None) or "utf-8")
+    except (UnicodeError, LookupError):
+        return text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+    return text
+
+
+class Markup(str):
+    """HTML of our own. Any other text is escaped when it goes into an element."""
+
+    __slots__ = ()
+
+
+def element(tag: str, style: str, *children: str, **attributes: object) -> Markup:
+    """Return an element. Its style is inline, so that nothing leaks into the page."""
+    listed = "".join(f' {name}="{html.escape(str(x))}"' for name, x in {"style": style, **attributes}.items() if x)
+    return Markup(f"<{tag}{listed}>{''.join(x if isinstance(x, Markup) else _escaped(x) for x in children)}</{tag}>")
+
+
+def _escaped(text: str) -> str:
+    # A notebook reads what lies between dollar signs as mathematics, unless they are in different elements.
+    return html.escape(text).replace("$", "<span>$</span>")
+
+
+def figure(*children: str) -> Markup:
+    """Return the outermost element of a drawing."""
+    return element("div", f"{_FONT};overflow-x:auto;margin:4px 0", *children)
+
+
+def caption(text: str, is_title: bool = False) -> Markup:
+    """Return a line above or below a drawing."""
+    return element("div", "font-weight:600;margin:4px 0" if is_title else "opacity:.8", text)
+
+
+def grid(style: str, rows: list[list[Markup]]) -> Markup:
+    """Return a table of cells, without the stripes and margins that a notebook would give it."""
+    lines = [element("tr", "background:none", *row) for row in rows]
+    return element("table", f"font:inherit;color:inherit;table-layout:auto;margin:6px 0;{style}", *lines)
