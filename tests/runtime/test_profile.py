@@ -44,7 +44,8 @@ def here():
     return f"test_profile.py:{sys._getframe(1).f_lineno}"
 
 
-def test_each_compiled_kernel_is_an_event_and_gives_the_same_bits(compiled, tmp_path, rng):
+def test_each_compiled_kernel_is_an_event_and_gives_the_same_bits(compiled, setting, tmp_path, rng):
+    setting("NKERN_NUM_THREADS", 2)
     loader.load.cache_clear()
     x, w = (nk.asarray(rng.normal(size=(256, 256)).astype(np.float32)) for _ in range(2))
     f, inside = nk.jit(lambda x, w: (x + x) @ w @ w), here()
