@@ -116,8 +116,7 @@ def as_source(x: Any) -> Array:
 
 def as_out(out: Any) -> Any:
     """Return a CuPy array or a foreign one as our own view of it, and anything else as it is."""
-    if out is not None and type(out) is not DeviceArray:
-        out = foreign.viewed(out)
+    out = out if out is None else foreign.viewed(out)
     return DeviceArray.of(out) if driver.is_array(out) else out
 
 

@@ -18,7 +18,8 @@ from nkern.infer.plan.plan import Plan
 from nkern.infer.profile import SIZES, DeviceProfile
 from nkern.runtime import profiles, world
 from nkern.runtime.executable import Executable
-from nkern.runtime.jit import Fused, Jitted
+from nkern.runtime.fused import Fused
+from nkern.runtime.jit import Jitted
 
 _ROUNDS, _ROUND = 7, 0.004
 _CHAIN = 64

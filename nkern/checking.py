@@ -90,7 +90,7 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
         raise ArgumentError("an operand is empty, which would check nothing.")
     options = {**numbers, **{name: x for name, x, _ in static}}
     whole = fuse(lambda *xs: op(*xs, **options))
-    expected = _listed(whole(*arrays))
+    expected = _listed(whole(*map(public, arrays)))
     device = "cuda" if DeviceArray in map(type, arrays) and not op._is_hosted else "cpu"
     for mesh in MESHES:
         placement, graph = Placement("cpu", mesh), Graph()
@@ -182,7 +182,7 @@ def _check_gradient(
     tolerance: float | None,
 ) -> None:
     """Compare the slope of a random sum of the results, along a few random directions."""
-    results = _listed(whole(*arrays))
+    results = _listed(whole(*map(public, arrays)))
 
     def drawn(like: Any) -> Array:
         real, imaginary = rng.normal(size=(2, *like.shape))
@@ -200,7 +200,7 @@ def _check_gradient(
     for at, x in enumerate(arrays):
         if not weights or not dtypes.is_inexact(x.dtype):
             continue
-        (gradient,), start = _listed(fuse(grad(traced, at))(*arrays)), to_host(x)
+        (gradient,), start = _listed(fuse(grad(traced, at))(*map(public, arrays))), to_host(x)
         if at in op._constants:
             continue
         step = _tolerance([x, *results], 1 / 3) * float(np.abs(start).mean() or 1)
@@ -212,7 +212,7 @@ def _check_gradient(
                 [*arrays[:at], copied(end, "cuda" if type(x) is DeviceArray else "cpu"), *arrays[at + 1 :]]
                 for end in ends
             ]
-            high, low = (total(_listed(whole(*each))) for each in moved)
+            high, low = (total(_listed(whole(*map(public, each)))) for each in moved)
             found.append((gradient.conj() * (ends[0].astype(direction.dtype) - ends[1])).real.sum() / step / 2)
             expected.append((high - low) / step / 2)
         complaint = f"The gradient of {op.__name__} for operand {at} differs from finite differences."

@@ -77,7 +77,9 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
         options = {"offset": shard.offsets} if shard and signature and "offset" in signature.parameters else {}
         results = f(*(x.local() if isinstance(x, Tensor) else x for x in given), **options)
         results = results if (is_tuple := isinstance(results, tuple)) else (results,)
-        layouts: list[Any] = sbp if isinstance(sbp, list) and is_tuple else [first.sbp if sbp is None else sbp] * len(results)
+        layouts: list[Any] = (
+            sbp if isinstance(sbp, list) and is_tuple else [first.sbp if sbp is None else sbp] * len(results)
+        )
         if len(layouts) != len(results) or not results:
             raise ArgumentError(f"the function gave {len(results)} results, and sbp lists {len(layouts)}.")
         return list(zip(results, layouts, strict=True))

@@ -38,7 +38,13 @@ def softmax(x: Value, axis: Axes) -> Value:
     weights = _exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
     result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
-    return x.graph.derive(result, lambda g, y, _: [y * (g - reduce(g * y, "sum", axis))], [x])
+    return x.graph.derive(result, lambda g, y, _: [softmax_gradient(g, y, axis)], [x])
+
+
+@_in_float
+def softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """It needs only the result."""
+    return y * (g - reduce(g * y, "sum", axis))
 
 
 @_in_float
@@ -46,7 +52,13 @@ def log_softmax(x: Value, axis: Axes) -> Value:
     """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
     shifted = x - reduce(x, "max", axis)
     result = shifted - _log(reduce(_exp(shifted), "sum", axis))
-    return x.graph.derive(result, lambda g, y, _: [g - _exp(y) * reduce(g, "sum", axis)], [x])
+    return x.graph.derive(result, lambda g, y, _: [log_softmax_gradient(g, y, axis)], [x])
+
+
+@_in_float
+def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """It too needs only the result."""
+    return g - _exp(widen(y)) * reduce(g, "sum", axis)
 
 
 @_in_float

@@ -138,6 +138,13 @@ def as_step(step: Any) -> int:
     return count
 
 
+def check_step(lr: Any, step: Any) -> None:
+    """Refuse a learning rate, or the number of a step, that no update can use."""
+    check_rate("lr", lr)
+    if as_int(step, "step") < 1:
+        raise ArgumentError(f"step is {step}.", "Count the steps from 1.")
+
+
 def check_rate(name: str, value: Any, below: float = float("inf")) -> None:
     if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
         raise ArgumentError(f"{name} is {value!r}.", f"Pass a number that is at least 0 and below {below}.")

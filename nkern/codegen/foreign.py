@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error
@@ -24,7 +25,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def is_foreign(x: Any) -> bool:
     """Return whether `x` is another library's array, or a buffer. Tensors, NumPy's data and CuPy's are not."""
-    if isinstance(x, np.ndarray | np.generic | type | list | tuple | int | float) or driver.is_array(x):
+    if isinstance(x, np.ndarray | np.generic | DeviceArray | type | list | tuple | int | float) or driver.is_array(x):
         return False
     if hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__"):
         return not hasattr(x, "sbp")

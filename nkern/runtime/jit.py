@@ -16,6 +16,7 @@ import numpy as np
 
 from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer.cluster import Cluster
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
@@ -120,6 +121,31 @@ class Jitted:
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
         return self._find(args, kwargs)[0].plan
 
+    def source(self, *args: Any, form: str = "llvm", **kwargs: Any) -> str:
+        """Return the text of the kernels for these arguments, without running them.
+
+        Args:
+            form: "program" for the row programs, "llvm" for the IR that is written for the CPU, "assembly" for its
+                machine code, or "ptx" for a GPU's. A kernel on plain arrays gives that for NumPy's too, with no GPU.
+        """
+        from nkern.codegen.listings import FORMS, listing
+        from nkern.runtime.executable import _has_code as has_code
+        from nkern.runtime.program import Program
+
+        if form not in FORMS:
+            raise ArgumentError(f"source: form is {form!r:.60}.", f"Pass one of {', '.join(FORMS)}.")
+        signature = self._signature(args, kwargs)
+        if form == "ptx" and self._solo:
+            signature.leaves[:] = [
+                DeviceArray(None, 0, x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x
+                for x in signature.leaves
+            ]
+            trace, results, _ = self._trace(signature)
+            plan = Program(trace, len(signature.leaves), results, (), self._planner(signature, trace)).plan
+        else:
+            plan = self.explain(*args, **kwargs)
+        return listing([(x, has_code(x)) for step in plan.kernels for x in step.members], form)
+
     def layouts(self, *args: Any) -> tuple[Any, ...]:
         """Return the arguments, with each tensor or `TensorSpec` as the spec in which the plan takes it.
 
@@ -140,7 +166,7 @@ class Jitted:
         signature = self._signature(args, kwargs)
         return traced_job(self._name, self._function, signature, *self._trace(signature))
 
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Array | None) -> Any:
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
         program, structure, leaves = self._prepare(args, kwargs)
         self._watch.calls += 1
         try:
@@ -250,19 +276,6 @@ class Jitted:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *_CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
         return trace, results, structure
-
-
-class Fused(Jitted):
-    """What `kernels.fuse` returns: a `Jitted` on plain arrays, which also takes `out=`."""
-
-    _solo = True
-
-    def __call__(self, *args: Any, out: Array | None = None, **kwargs: Any) -> Any:
-        if active.get() is None:
-            return self._run(args, kwargs, out)
-        if out is not None:
-            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
-        return self._function(*args, **kwargs)
 
 
 class _Options(TypedDict, total=False):

@@ -1,8 +1,9 @@
 """A traced function's plan, with the ways its arguments go in and its results come out."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class Program:
     Attributes:
         plan: what this rank does.
         captured: the tensors that the function reads besides its arguments.
+        sources: where each input comes from, and its dtype.
         owned: the positions of the tensors that it spends or assigns into.
     """
 
@@ -79,9 +81,8 @@ class Program:
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self._tape, self._solo, self._is_eager = graph.tape, solo, is_eager
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
-        self._readers = [
-            _reader(source, x.dtype, trace.leaves) for source, x in zip(graph.sources, inputs, strict=True)
-        ]
+        self.sources = [(source, x.dtype) for source, x in zip(graph.sources, inputs, strict=True)]
+        self._readers = [_reader(source, dtype, trace.leaves) for source, dtype in self.sources]
         self.owned = given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
         leaves = {i: x.position for i, x in enumerate(graph.sources) if isinstance(x, Leaf)}
         hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], ARRAYS)}
@@ -175,33 +176,26 @@ class Program:
         if self._donated:
             Tensor._spend(map(leaves.__getitem__, self._donated), "donated to a jit call")
 
-    def run_into(self, leaves: list[Any], out: Any) -> Array:
-        """Run on plain arrays, and write the one result to `out`, as if the operands had been copied first."""
-        if len(self._results) != 1 or (index := self._results[0][0]) is None:
-            raise ArgumentError("out= needs a function that returns one array.")
-        spec = self._specs[index]
-        given, library = out, "CuPy" if spec.placement.device == "cuda" else "NumPy"
-        if type(out) is not np.ndarray:
-            out = DeviceArray.of(out) if driver.is_array(out := foreign.viewed(out)) else out
-        is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)
-        if not is_array or not out.flags.writeable:
-            raise _OutError(
-                f"out is {'read-only' if is_array else f'not a {library} array'}.", "Pass a writable array."
-            )
-        if out.shape != spec.shape or out.dtype != spec.dtype:
-            raise _OutError(
-                f"out is {out.shape} {out.dtype}, but the result is {spec.shape} {spec.dtype}.",
-                "Pass an array of the result's shape and dtype.",
-            )
-        if out.size and any(extent > 1 and not stride for extent, stride in zip(out.shape, out.strides, strict=True)):
-            raise _OutError("out is a broadcast view, whose elements share memory.", "Pass an array of its own.")
-        overlaps = any(_may_overlap(x, out) for x in leaves)
+    def run_into(self, leaves: list[Any], out: Any) -> Any:
+        """Run on plain arrays, and write the results to `out`, as if the operands had been copied first."""
+        outs = self.check_outs(out if type(out) is tuple else (out,))
         # A call that fails on an index must leave `out` as it was.
-        direct = out.flags.c_contiguous and not overlaps and not self._executable.can_fault
-        (result,) = self.run(leaves, out if direct else None)
-        if result is not out:
-            out[...] = DeviceArray.of(result) if self._exports else result
-        return cast(Array, given)
+        direct = len(outs) == 1 and outs[0].flags.c_contiguous and not self._executable.can_fault
+        direct = direct and not any(_may_overlap(x, outs[0]) for x in leaves)
+        for target, result in zip(outs, self.run(leaves, outs[0] if direct else None), strict=True):
+            if result is not target:
+                target[...] = DeviceArray.of(result) if self._exports else result
+        return out
+
+    def check_outs(self, given: Sequence[Any]) -> list[Any]:
+        """Return our view of each array that is to hold a result, having refused any that cannot."""
+        if len(given) != len(self._results) or any(index is None for index, _ in self._results):
+            fix = "Pass an array for a function that returns one, and a tuple for one that returns several."
+            raise ArgumentError(f"out has {len(given)} array(s), which is not what the function returns.", fix)
+        outs = list(map(_checked_out, given, self._specs))
+        if outs[1:] and any(_may_overlap(a, b, np.shares_memory) for a, b in itertools.combinations(outs, 2)):
+            raise _OutError("two arrays of out overlap.", "Pass one of its own for each result.")
+        return outs
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
         for leaf, _ in self._assigned:
@@ -220,6 +214,27 @@ class Program:
 
 class _OutError(ArgumentError, TypeError):
     """NumPy raises a ValueError for an `out` of the wrong shape, and a TypeError for one of the wrong type."""
+
+
+def _checked_out(out: Any, spec: TensorSpec) -> Any:
+    if type(out) is not np.ndarray:
+        out = DeviceArray.of(out) if driver.is_array(out := foreign.viewed(out)) else out
+    library = "CuPy" if spec.placement.device == "cuda" else "NumPy"
+    is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)
+    if not is_array or not out.flags.writeable:
+        raise _OutError(f"out is {'read-only' if is_array else f'not a {library} array'}.", "Pass a writable array.")
+    if out.shape != spec.shape or out.dtype != spec.dtype:
+        raise _OutError(
+            f"out is {out.shape} {out.dtype}, but the result is {spec.shape} {spec.dtype}.",
+            "Pass an array of the result's shape and dtype.",
+        )
+    if (
+        0 in out.strides
+        and out.size
+        and any(n > 1 and not step for n, step in zip(out.shape, out.strides, strict=True))
+    ):
+        raise _OutError("out is a broadcast view, whose elements share memory.", "Pass an array of its own.")
+    return out
 
 
 def _warn_of(gathers: Sequence[Gather], line: str) -> None:

@@ -7,7 +7,7 @@ from nkern import kernels
 from nkern.codegen import memory
 from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host
 from nkern.runtime import placing
-from nkern.runtime.jit import Fused
+from nkern.runtime.fused import Fused
 
 
 def there(x):

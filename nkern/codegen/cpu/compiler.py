@@ -31,6 +31,17 @@ _codegen = functools.cache(_Codegen)
 def compile_module(module: Any, target: Target) -> bytes:
     """Return the object file for an `llvmlite.ir.Module`."""
     with global_compiler_lock:
-        library = _codegen(target).create_library(module.name)
-        library.add_ir_module(module)
-        return bytes(library.emit_native_object())
+        return bytes(_library(module, target).emit_native_object())
+
+
+def assembly(module: Any, target: Target) -> str:
+    """Return the text of that object file's code."""
+    with global_compiler_lock:
+        (library := _library(module, target)).finalize()
+        return str(library.get_asm_str())
+
+
+def _library(module: Any, target: Target) -> Any:
+    library = _codegen(target).create_library(module.name)
+    library.add_ir_module(module)
+    return library

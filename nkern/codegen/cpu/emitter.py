@@ -103,6 +103,29 @@ class Pointer:
         return (constant(self.emitter.builder, True, dtypes.bool_, lanes) if mask is None else mask).ir
 
 
+@dataclass(frozen=True)
+class Record:
+    """An array of int64 whose first words have names."""
+
+    at: Pointer
+    names: tuple[str, ...]
+
+    def __getitem__(self, name: str) -> Vec:
+        return self.at[self.names.index(name)]
+
+    def __setitem__(self, name: str, value: Int) -> None:
+        (self.at + 8 * self.names.index(name)).store(self.at.emitter.int(value))
+
+    def follow(self, name: str) -> Pointer:
+        """Load a word that is an address."""
+        return self.at.follow(self.names.index(name))
+
+    @property
+    def rest(self) -> Pointer:
+        """What comes after the words that have names."""
+        return self.at + 8 * len(self.names)
+
+
 def _stored(dtype: DType) -> DType:
     return dtypes.uint16 if dtypes.is_half(dtype) else dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
@@ -134,7 +157,7 @@ class Emitter(Flow):
     def _wrapped(self, x: Any) -> Any:
         return Vec(self.builder, x, dtypes.int64) if x.type == _I64 else Pointer(self, x)
 
-    def finish(self, result: Pointer | None = None) -> Any:
+    def finish(self, result: Pointer | Vec | None = None) -> Any:
         """End the function, and return its module."""
         if result is None:
             self.builder.ret_void()

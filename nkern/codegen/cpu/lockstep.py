@@ -22,7 +22,7 @@ from typing import Any
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import merge
-from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer, Record
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import Target, host_target
 from nkern.codegen.ir.flow import Int, Variable
@@ -80,21 +80,6 @@ _FASTCALL, _MONOTONIC = 0x80, 1
 
 
 @dataclass(frozen=True)
-class _Record:
-    at: Pointer
-    names: tuple[str, ...]
-
-    def __getitem__(self, name: str) -> Vec:
-        return self.at[self.names.index(name)]
-
-    def __setitem__(self, name: str, value: Int) -> None:
-        (self.at + 8 * self.names.index(name)).store(self.at.emitter.int(value))
-
-    def follow(self, name: str) -> Pointer:
-        return self.at.follow(self.names.index(name))
-
-
-@dataclass(frozen=True)
 class Lockstep:
     """Determines the built-in `transfer(program, source, target, key, mode, statuses)`, which returns a status.
 
@@ -109,8 +94,8 @@ class Lockstep:
         objects = e.arguments[1]
         words, source, result = (objects.follow(index) + self.data_offset for index in range(3))
         key, mode = (e.external("PyLong_AsLongLong", objects.follow(index), result="i") for index in (3, 4))
-        program = _Record(words.follow(_DATA), PROGRAM)
-        state, status = _Record(program.follow("state"), STATE), Variable(e.int(_RUNNING))
+        program = Record(words.follow(_DATA), PROGRAM)
+        state, status = Record(program.follow("state"), STATE), Variable(e.int(_RUNNING))
         # The GIL guards `busy`.
         with e.when((mode & RESUME).equals(0) & (state["busy"] | state["closed"]).differs(0)):
             status.value = e.int(DECLINED)
@@ -130,7 +115,7 @@ class Lockstep:
         return e.finish(boxed)
 
 
-def _fit(e: Emitter, program: _Record, state: _Record, source: Pointer, target: Pointer) -> Vec:
+def _fit(e: Emitter, program: Record, state: Record, source: Pointer, target: Pointer) -> Vec:
     """Return whether both are contiguous arrays, the same or apart, and the target is as the program expects."""
     fits = Variable(source[_TYPE].equals(state["array_type"]) & target[_TYPE].equals(state["array_type"]))
     with e.when(fits.value):
@@ -157,7 +142,7 @@ def _c_int(words: Pointer, index: Int) -> Vec:
 class _Transfer:
     """Writes the steps of a transfer."""
 
-    def __init__(self, e: Emitter, program: _Record, state: _Record, arrays: Pointer, key: Vec, mode: Vec) -> None:
+    def __init__(self, e: Emitter, program: Record, state: Record, arrays: Pointer, key: Vec, mode: Vec) -> None:
         self.e, self.program, self.state, self.arrays, self.key, self.mode = e, program, state, arrays, key, mode
         self.size, self.seat = state["size"], state["seat"]
         self.sources, self.time, self.ranges = e.stack(self.size * 8), e.stack(16), e.stack(32)
@@ -185,8 +170,8 @@ class _Transfer:
         with e.when(program["streams"].differs(0)):
             e.fence()
 
-    def _slot(self, seat: Vec) -> _Record:
-        return _Record(self.state.follow("slots") + (seat * 2 + self.parity) * self.state["slot_bytes"], HEADER)
+    def _slot(self, seat: Vec) -> Record:
+        return Record(self.state.follow("slots") + (seat * 2 + self.parity) * self.state["slot_bytes"], HEADER)
 
     def _part(self, seat: Vec, part: Vec) -> Pointer:
         slot = self._slot(seat)
@@ -260,7 +245,7 @@ class _Transfer:
         """Make this step's share of some moves, and return its bytes."""
         e, program, total = self.e, self.program, Variable(self.e.int(0))
         with e.range(first, last) as index:
-            move = _Record(program.at + 8 * len(PROGRAM) + index * (8 * len(MOVE)), MOVE)
+            move = Record(program.at + 8 * len(PROGRAM) + index * (8 * len(MOVE)), MOVE)
             start = (self.step - move["lag"]) * program["chunk"]
             count = (move["nbytes"] - start).at_most(program["chunk"])
             block, other = self.arrays.follow(move["array"]) + move["offset"], self.arrays.follow(1 - move["array"])
@@ -293,7 +278,7 @@ class _Transfer:
         arguments: list[Pointer | Int] = [out, self.sources, self.size, count, self.program["divisor"], streams]
         self.e.call_at(self.program.follow("merge"), merge.SIGNATURE, arguments)
 
-    def _copy_runs(self, move: _Record, block: Pointer, flat: Pointer, start: Vec, count: Vec, streams: Vec) -> None:
+    def _copy_runs(self, move: Record, block: Pointer, flat: Pointer, start: Vec, count: Vec, streams: Vec) -> None:
         run, is_put = move["run"], move["kind"].equals(PUT)
         done, row, within = Variable(self.e.int(0)), Variable(start // run), Variable(start % run)
         with self.e.repeat(lambda: done.value < count):

@@ -41,8 +41,7 @@ def _cupy() -> Any:
     except ImportError as error:
         cause = "CuPy is not installed" if getattr(error, "name", "") == "cupy" else f"CuPy cannot be loaded ({error})"
         raise SetupError(f'"cuda" cannot be used, because {" ".join(cause.split())}: {_INSTALL}.') from None
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise SetupError(f'"cuda" cannot be used, because numba-cuda is not installed: {_INSTALL}.')
+    check_compilers()
     try:
         if not cupy.cuda.runtime.getDeviceCount():
             raise RuntimeError("no device")
@@ -52,6 +51,12 @@ def _cupy() -> Any:
             'that is as new as CuPy\'s CUDA, check CUDA_VISIBLE_DEVICES, or use "cpu".'
         ) from None
     return cupy
+
+
+def check_compilers() -> None:
+    """Refuse to go on without what compiles for a GPU."""
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise SetupError(f'"cuda" cannot be used, because numba-cuda is not installed: {_INSTALL}.')
 
 
 def device_count() -> int:

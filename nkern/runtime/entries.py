@@ -1,0 +1,168 @@
+"""Writes a program as an entry that native code can run with no Python. `codegen.cpu.calling` has the format."""
+
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.codegen.cpu.calling import ENTRY, FRAME, STEPS, STORES
+from nkern.infer.dtypes import Array
+from nkern.infer.job.graph import Leaf
+from nkern.infer.job.numbers import Number, Tape
+from nkern.infer.plan.aliases import shareable_inputs
+from nkern.infer.plan.buffers import aligned
+from nkern.infer.plan.views import extent_in_bytes
+from nkern.runtime.executable import _has_code as has_code
+from nkern.runtime.native import Stretch
+from nkern.runtime.placing import Homes
+from nkern.runtime.program import Program
+from nkern.runtime.slots import NULL_ARRAY
+
+_ZERO, _WORKSPACE = FRAME.index("zero"), FRAME.index("workspace")
+# From this much work, a caller that has no threads of its own gains more from ours than Python costs it.
+_SHARED_FROM = 2**19
+
+
+class _NeedsPython(Exception):
+    pass
+
+
+class Entry:
+    """A program for one key. It keeps alive all that its words point to.
+
+    `places` has where in the frame each of `leaves` is, and `results` where each result's address is. `outs` are the
+    caller's arrays for those, if it gave any.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        leaves: Sequence[Any],
+        places: Sequence[int],
+        results: Sequence[int],
+        outs: Sequence[Array],
+        tail: Sequence[int],
+    ) -> None:
+        self._kept: list[Any] = [program]
+        try:
+            fields = self._fields(program, leaves, places, results, outs)
+        except _NeedsPython:
+            fields = {}
+        self.address = self._words([*(fields.get(name, 0) for name in ENTRY), *tail])
+
+    def _words(self, words: Sequence[Any]) -> int:
+        self._kept.append(np.array(words, np.int64))
+        return memory.address(self._kept[-1])
+
+    def _fields(
+        self,
+        program: Program,
+        leaves: Sequence[Any],
+        places: Sequence[int],
+        results: Sequence[int],
+        outs: Sequence[Array],
+    ) -> dict[str, int]:
+        plan, homes = program.plan, Homes(program.plan)
+        assigned = [leaves[leaf] for leaf, _ in program._assigned]
+        is_plain = homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned) and not program.captured
+        can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
+        if not (is_plain and can_write and plan.steps and all(map(has_code, plan.steps))):
+            raise _NeedsPython
+        self._kept += [homes, stretch := Stretch(plan.steps, homes.slots, 1)]  # type: ignore[arg-type]
+        if homes.shifts:
+            raise _NeedsPython
+        numbers, end = _Numbers(program._tape, leaves, places), aligned(homes.scratch["cpu"] + stretch.scratch)
+        cells, spans = [], {}
+        for index, (source, dtype) in enumerate(program.sources):
+            if isinstance(source, Number):
+                numbers.store(source, dtype, end)
+                cells.append((_WORKSPACE, end))
+                end += 8
+            elif isinstance(source, Leaf):
+                x = leaves[source.position]
+                cells.append((places[source.position], 0))
+                spans[index] = (places[source.position], *extent_in_bytes(0, x.shape, x.strides, x.dtype))
+            else:
+                cells.append((_ZERO, memory.address(source)))
+        faults = {homes.slots(x)[2] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
+        bases, targets = [*results, *(places[leaf] for leaf, _ in program._assigned)], []
+        for at, (base, view, shares) in enumerate(zip(bases, plan.outputs, shareable_inputs(plan), strict=True)):
+            if view and (outs or at >= len(results)):
+                bits = sum(
+                    1 << bit for bit, index in enumerate(spans) if index in shares & _dense(program) and bit < 63
+                )
+                owns = 1 if at >= len(results) else len(spans) * (not assigned and len(outs) == 1)
+                targets.append((len(cells), base, view.buffer.nbytes, end := aligned(end), bool(faults), owns, bits))
+                end += view.buffer.nbytes
+            cells.append((base, 0))
+        cells += [(_ZERO, memory.address(homes.constants["cpu"])), (_WORKSPACE, 0)]
+        lists: dict[str, Sequence[Any]] = {
+            "faults": [*faults],
+            "steps": numbers.steps,
+            "cells": cells,
+            "targets": targets,
+        }
+        lists["spans"] = [*spans.values()]
+        return {
+            "is_native": True,
+            "has_threads": plan.work >= _SHARED_FROM,
+            "bytes": end,
+            "scratch": homes.scratch["cpu"],
+            "stretch": memory.address(stretch._records),
+            "null": NULL_ARRAY,
+            **{name: self._words(items) for name, items in lists.items()},
+            **{f"{name[:-1]}_count": len(items) for name, items in lists.items()},
+        }
+
+
+def _dense(program: Program) -> set[int]:
+    return {index for index, kind in enumerate(program.plan.inputs) if kind}
+
+
+class _Numbers:
+    """A tape's arithmetic as steps, where float64 gives what Python does: on floats, and integers that it holds."""
+
+    def __init__(self, tape: Tape, leaves: Sequence[Any], places: Sequence[int]) -> None:
+        self.steps: list[list[int]] = []
+        self._values, self._varying = tape.replay(leaves), dict[int, int]()
+        for index, ((function, operands), value) in enumerate(zip(tape.entries, self._values, strict=True)):
+            if function is None:
+                self._varying[index] = self._add(
+                    "int" if type(value) is int else "float", places[operands[0]], 0, value
+                )
+            elif any(type(x) is Number and x.index in self._varying for x in operands):
+                name = function.__name__ if function.__module__ == "_operator" else ""
+                plain = [self._values[x.index] if type(x) is Number else x for x in operands]
+                is_whole_power = name == "pow" and type(plain[0]) is int
+                if name not in STEPS or is_whole_power or not {*map(type, [*plain, value])} <= {int, float}:
+                    raise _NeedsPython
+                a, b, *_ = (*map(self._step_of, operands), 0)
+                self._varying[index] = self._add(name, a, b, value)
+
+    def store(self, number: Number, dtype: Any, at: int) -> None:
+        """Have a number put in the workspace."""
+        if dtype not in STORES[1:] or (dtype == STORES[3] and type(self._values[number.index]) is not int):
+            raise _NeedsPython
+        # Times one, since a step stores once.
+        self._add("mul", self._step_of(number), self._step_of(1), self._values[number.index])
+        self.steps[-1][-2:] = STORES.index(dtype, 1), at
+
+    def _step_of(self, x: Any) -> int:
+        if type(x) is Number and x.index in self._varying:
+            return self._varying[x.index]
+        value = self._values[x.index] if type(x) is Number else x
+        if not isinstance(value, int | float | np.floating) or (isinstance(value, int) and abs(value) >= 2**53):
+            raise _NeedsPython
+        return self._add("constant", _bits(value), 0, value)
+
+    def _add(self, op: str, a: int, b: int, example: Any) -> int:
+        limit = 2**53 - 1 if type(example) is int else sys.float_info.max if op in ("truediv", "pow") else np.inf
+        self.steps.append([STEPS.index(op), a, b, _bits(limit), 0, 0])
+        return len(self.steps) - 1
+
+
+def _bits(number: Any) -> int:
+    return struct.unpack("q", struct.pack("d", number))[0]  # type: ignore[no-any-return]

@@ -1,0 +1,62 @@
+"""Kernels on plain arrays, which Python and Numba's compiled code can both call."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
+
+from nkern.infer.errors import TracingError
+from nkern.runtime.jit import Jitted
+from nkern.runtime.tracing import active
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Fused(Jitted):
+    """What `kernels.fuse` returns: a `jit` function on plain arrays, which also takes `out=`."""
+
+    _solo = True
+    living: ClassVar[weakref.WeakSet["Fused"]] = weakref.WeakSet()
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        super().__init__(function, **options)
+        self.living.add(self)
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if active.get() is None:
+            return self._run(args, kwargs, out)
+        if out is not None:
+            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
+        return self._function(*args, **kwargs)
+
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        """Numba asks for this, so it learns of nkern only when it meets a kernel."""
+        from nkern.runtime.sites import numba_type
+
+        return numba_type(self)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if getattr(sys.modules.get(self.__module__), self._name, None) is self:
+            return str(self._name)
+        return functools.partial(Fused, static=tuple(sorted(self._static, key=repr))), (self._function,)
+
+
+class Kernel(Fused, Generic[_Arguments, _Result]):
+    """A kernel that Python calls as the function itself, which then has a short way of its own to its program."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result: ...
+
+
+def kernel(*static: str) -> Callable[[Callable[_Arguments, _Result]], Kernel[_Arguments, _Result]]:
+    """Return the decorator that makes a `Kernel` of a function, whose `static` parameters shape its plan."""
+
+    def decorate(function: Callable[_Arguments, _Result]) -> Kernel[_Arguments, _Result]:
+        own = type("Kernel", (Kernel,), {"__call__": staticmethod(function)})
+        return cast(Kernel[_Arguments, _Result], own(function, static=static))
+
+    return decorate

@@ -1,0 +1,256 @@
+"""Python's side of the calls that users' compiled code makes to kernels: typing, planning, and any rare kind."""
+
+import ctypes
+import functools
+import itertools
+import json
+import logging
+import re
+import secrets
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen import memory, njit
+from nkern.codegen.cpu import calling, runner
+from nkern.codegen.cpu.loader import load
+from nkern.codegen.cpu.target import host_target
+from nkern.codegen.njit import Kind
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentError, DTypeError, Error, IndexingError, SetupError, TracingError
+from nkern.runtime.entries import Entry
+from nkern.runtime.fused import Fused
+from nkern.runtime.tensor import Tensor
+
+# The shapes for which one call in the user's code is kept ready. Half of the table stays empty, so a search ends.
+MOST_SHAPES = calling.TABLE_SLOTS // 2
+# How many sets of shapes are tried in finding the type of a result.
+_TRIES = 200
+_NUMBERS = {"bool": bool, "int": int, "float": float, "float32": np.float32}
+
+_log = logging.getLogger("nkern")
+_process = secrets.token_hex(8)
+# Compiled code may call at any time, so neither is ever let go.
+_kernels: dict[str, Fused] = {}
+_sites: dict[str, "_Site"] = {}
+_lock = threading.RLock()
+
+
+def numba_type(kernel: Fused) -> Any:
+    """Return a kernel's type. Another process finds the kernel by a module's name for it, or else by its contents."""
+    home = kernel.__module__
+    modules = sorted(sys.modules.copy().items(), key=lambda pair: pair[0] != home)
+    names = (
+        f"{name}:{key}"
+        for name, x in modules
+        for key, value in [*getattr(x, "__dict__", {}).items()]
+        if value is kernel
+    )
+    lasting = next(names, None) or njit.digest(kernel)
+    _kernels[reference := f"{_process} {len(_kernels)} {lasting}"] = kernel
+    return njit.KernelType(reference, frozenset(kernel._static), result_kind, lasting is not None)
+
+
+def _kernel(reference: str) -> Fused:
+    if reference not in _kernels:
+        module, _, name = (lasting := reference.split(" ", 2)[2]).partition(":")
+        named = [getattr(sys.modules.get(module), name, None)]
+        found = named if name else [x for x in [*Fused.living] if njit.digest(x) == lasting]
+        if not found or not isinstance(found[0], Fused):
+            raise SetupError(f"Numba's cache has code that calls the kernel {lasting}, which is gone.", _STALE)
+        _kernels[reference] = found[0]
+    return _kernels[reference]
+
+
+_STALE = "Save the file of the compiled function again, or delete its __pycache__."
+
+
+def _built(kind: Kind, leaf: Callable[[Kind], Any]) -> Any:
+    return (
+        tuple(_built(x, leaf) for x in kind[1])
+        if kind[0] == "tuple"
+        else kind[1]
+        if kind[0] == "constant"
+        else leaf(kind)
+    )
+
+
+def _leaves(kinds: Sequence[Kind]) -> Iterator[Kind]:
+    for kind in kinds:
+        yield from _leaves(kind[1]) if kind[0] == "tuple" else [kind] * (kind[0] != "constant")
+
+
+def _kind_of(result: Any, is_top: bool = True) -> Kind:
+    if isinstance(result, Tensor | np.ndarray):
+        if result.dtype.itemsize == 2 and result.dtype.kind not in "iu":
+            raise DTypeError(f"Numba has no {result.dtype}.")
+        return ["array", result.dtype.name, result.ndim, True]
+    if is_top and (result is None or isinstance(result, tuple)):
+        return ["constant", None] if result is None else ["tuple", [_kind_of(x, False) for x in result]]
+    raise TracingError("in compiled code a kernel must return an array, a tuple of arrays or None.")
+
+
+def result_kind(reference: str, positional: list[Kind], named: dict[str, Kind]) -> Kind:
+    """Return what a call gives. Its shapes are not known yet, so it is traced with any that fit each other."""
+    if named.get("out", ["constant"])[0] != "constant":
+        return named["out"]
+    kernel, extents, errors = _kernel(reference), [24, 1], list[Error]()
+    named = {name: kind for name, kind in named.items() if name != "out"}
+    count = sum(kind[0] == "array" for kind in _leaves([*positional, *named.values()]))
+    tried: set[tuple[int, ...]] = set()
+    for _ in range(_TRIES):
+        choices = itertools.chain(((x,) * count for x in extents), itertools.product(extents, repeat=count))
+        if (choice := next((x for x in choices if x not in tried), None)) is None:
+            break
+        tried.add(choice)
+        example = functools.partial(_example, iter(choice))
+        args, kwargs = [_built(x, example) for x in positional], {name: _built(x, example) for name, x in named.items()}
+        try:
+            _, results, structure = kernel._trace(kernel._signature(args, kwargs))
+            return _kind_of(structure.unflatten(results))
+        except (ArgumentError, IndexingError) as error:
+            errors.append(error)
+            # The error tells the extents of what the function captures, or takes for granted.
+            found = [int(x) + isinstance(error, IndexingError) for x in re.findall(r"\b\d+\b", error.cause)]
+            extents = [*dict.fromkeys([*extents, *filter(None, found)])][:8]
+    errors[0].fix += " If only other shapes would do, pass out=, which tells Numba the result's type."
+    raise errors[0]
+
+
+def _example(extents: Iterator[int], kind: Kind) -> Any:
+    if kind[0] == "number":
+        return _NUMBERS[kind[1]](kind[3])
+    return np.broadcast_to(np.zeros((), kind[1]), (next(extents),) * kind[2])
+
+
+def _told(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Numba loses an error that is raised on one of its own threads, so that is logged too."""
+
+    @functools.wraps(method)
+    def wrapper(*arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except Exception as error:
+            if sys._getframe().f_back is None:
+                _log.error("A kernel failed in a parallel loop, which may hide that. %s", error)
+            raise
+
+    return wrapper
+
+
+@_told
+def bind(text: str) -> int:
+    """Return the address of the site that a text describes."""
+    with _lock:
+        if text not in _sites:
+            version, *description = json.loads(text)
+            if version != njit.FORMAT:
+                raise SetupError(f"Numba's cache has a call of the format {version}, from another nkern.", _STALE)
+            _sites[text] = _Site(*description)
+        return memory.address(_sites[text].words)
+
+
+class _Site:
+    def __init__(self, reference: str, positional: list[Kind], named: dict[str, Kind], result: Kind) -> None:
+        self._kernel, self._positional, self._named, self._result = _kernel(reference), positional, named, result
+        leaves = list(_leaves([*positional, *named.values()]))
+        self._key_words = sum(2 * kind[2] if kind[0] == "array" else kind[2] for kind in leaves)
+        self._extents_at = len(calling.FRAME) + self._key_words + sum(x[0] == "array" or not x[2] for x in leaves)
+        has_out = named.get("out", ["constant"])[0] != "constant"
+        self._made = [] if has_out else list(_leaves([result]))
+        self._addresses_at = self._extents_at + sum(kind[2] for kind in self._made)
+        self._frame = ctypes.c_int64 * (self._addresses_at + len(self._made))
+        self._table, self._entries = np.zeros(calling.TABLE_SLOTS, np.int64), dict[tuple[int, ...], Entry]()
+        natives = (calling.Measure(), calling.Run(memory.DATA_OFFSET), runner.Runner(memory.DATA_OFFSET))
+        self._code, self._callbacks = [load(x, host_target()) for x in natives], (self._plan, self._interpret)
+        fields = {
+            **dict(zip(("measure", "run", "runner"), (x.address for x in self._code), strict=True)),
+            **dict(zip(("plan", "interpret"), map(id, self._callbacks), strict=True)),
+            "table": memory.address(self._table),
+            "key_words": self._key_words,
+            "extents_at": self._extents_at,
+            "extent_words": self._addresses_at - self._extents_at,
+        }
+        self.words = np.array([fields[name] for name in calling.SITE], np.int64)
+
+    def _arguments(self, frame: Any) -> tuple[list[Any], dict[str, Any], list[tuple[Any, int]]]:
+        """Return a call's arguments, and each that is not in the key with its place in the frame."""
+        key, places = iter(frame[len(calling.FRAME) :]), itertools.count(len(calling.FRAME) + self._key_words)
+        placed = []
+
+        def leaf(kind: Kind) -> Any:
+            if kind[0] == "array":
+                shape, strides = (tuple(itertools.islice(key, kind[2])) for _ in range(2))
+                x = _array(frame[at := next(places)], shape, strides, kind)
+            else:
+                word = next(key) if kind[2] else frame[at := next(places)]
+                x = _NUMBERS[kind[1]](struct.unpack("d", struct.pack("q", word))[0] if "float" in kind[1] else word)
+                if kind[2]:
+                    return x
+            placed.append((x, at))
+            return x
+
+        args = [_built(kind, leaf) for kind in self._positional]
+        return args, {name: _built(kind, leaf) for name, kind in self._named.items()}, placed
+
+    @_told
+    def _plan(self, address: int) -> int:
+        args, kwargs, placed = self._arguments(frame := self._frame.from_address(address))
+        out, key = kwargs.pop("out", None), tuple(frame[len(calling.FRAME) :][: self._key_words])
+        outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
+        with _lock:
+            program, structure, leaves = self._kernel._find(args, kwargs)
+            results = [_stand_in(program, index, other) for index, other in program._results]
+            if out is not None:
+                program.check_outs(outs)
+            elif (found := _kind_of(structure.unflatten(results))) != self._result:
+                raise TracingError(
+                    f"{self._kernel._name} gives {_text(found)} for these arguments, but Numba compiled this call "
+                    f"for {_text(self._result)}.",
+                    f"Pass out=, or write the options in the call. If the kernel has changed: {_STALE}",
+                )
+            extents = [n for x in results for n in x.shape] if out is None else []
+            frame[self._extents_at : self._addresses_at] = extents
+            if key not in self._entries and len(self._entries) < MOST_SHAPES:
+                given = [at for x in outs for each, at in placed if each is x]
+                places = [at for _, at in placed if at not in given]
+                made = range(self._addresses_at, len(frame))
+                self._entries[key] = Entry(program, leaves, places, given or made, outs, [*key, *extents])
+                slots = (slot % len(self._table) for slot in itertools.count(calling.home_slot(key)))
+                self._table[next(slot for slot in slots if not self._table[slot])] = self._entries[key].address
+            frame[calling.FRAME.index("entry")] = self._entries[key].address if key in self._entries else 0
+        return 0
+
+    @_told
+    def _interpret(self, address: int) -> int:
+        args, kwargs, _ = self._arguments(frame := self._frame.from_address(address))
+        extents, addresses = iter(frame[self._extents_at :]), frame[self._addresses_at :]
+        made = [
+            _array(start, tuple(itertools.islice(extents, kind[2])), None, kind)
+            for kind, start in zip(self._made, addresses, strict=True)
+        ]
+        if made:
+            kwargs["out"] = tuple(made) if self._result[0] == "tuple" else made[0]
+        Fused.__call__(self._kernel, *args, **kwargs)
+        return 0
+
+
+def _stand_in(program: Any, index: int | None, other: Any) -> Any:
+    spec = None if index is None else program.plan.output_specs[index]
+    return other if spec is None else np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+
+
+def _text(kind: Kind) -> str:
+    return " and ".join(f"{x[2]}-d {x[1]}" for x in _leaves([kind])) or "None"
+
+
+def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, kind: Kind) -> Array:
+    # NumPy takes a null address, which an empty array may have, for no data.
+    data = (address or 1, not kind[3])
+    interface = {"data": data, "shape": shape, "strides": strides, "typestr": np.dtype(kind[1]).str, "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
