@@ -27,9 +27,12 @@ _NETWORK = (
     "Check that `nkern doctor` passes alone on each host, and that the hosts reach each other. On a busy machine, "
     "allow longer with --timeout."
 )
+_START = (
+    "Check that the launcher came with the library, and any MPIR_CVAR_, OMPI_MCA_, FI_ or UCX_ variables that are set."
+)
 _LOCAL = "Install nkern in a new virtual environment. On a busy machine or file system, allow longer with --timeout."
 _FIXES = {
-    "launcher": f"{same_mpi()} {_NETWORK}",
+    "launcher": f"{same_mpi() if launcher.name() == launcher.SLURM else _START} {_NETWORK}",
     "ranks": _NETWORK,
     "collectives": f"Try NKERN_SHARED_MEMORY=0. {_NETWORK}",
     "cache": "Set NKERN_CACHE_DIR to a folder on a file system that answers.",
@@ -78,8 +81,9 @@ def _follow(timeout: int, write: Callable[[str], None]) -> int:
     if found[-1].level == DONE:
         return 0
     time.sleep(_GRACE)
-    # Rank 0 could not be told. What keeps a rank from starting MPI mostly holds for its whole host.
-    if launcher.local_rank() == 0 or Finding(STEP, "ranks") in found:
+    # Rank 0 could not be told. What keeps a rank from starting MPI mostly holds for its whole host. Had
+    # rank 0 failed too, Open MPI would have ended the job by now.
+    if launcher.local_rank() == 0 or Finding(STEP, "ranks") in found or launcher.name() == launcher.OPEN_MPI:
         write(str(found[-1]._replace(text=f"rank {launcher.rank()} on {os.uname().nodename}: {found[-1].text}")))
         return 1
     return 0
@@ -97,7 +101,8 @@ def _trial(timeout: int, known: Sequence[Finding], write: Callable[[str], None])
         is_past_local = False
         for finding in _findings([mpiexec, "-n", "2", *_checker(timeout, "first")], timeout, is_launch=True):
             is_past_local |= finding.topic == "launcher"
-            if finding not in known and (is_past_local or finding.level == PROBLEM):
+            # A launcher can change which library its ranks load.
+            if finding not in known and (is_past_local or finding.level == PROBLEM or finding.topic == "MPI library"):
                 yield finding
 
 

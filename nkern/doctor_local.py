@@ -85,6 +85,9 @@ def settings() -> Iterator[Finding]:
 
 def library() -> Iterator[Finding]:
     """Name the MPI library and its file."""
+    if not launcher.was_launched():
+        # Plain `python` starts no MPI, but would if it found the library loaded.
+        environment.environment()
     try:
         mpi = environment.library()
     except SetupError as error:

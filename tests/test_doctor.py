@@ -4,10 +4,11 @@ import os
 import re
 import sys
 
+import numpy as np
 import pytest
 from launch import ROOT, environment, find, run
 
-from nkern import doctor, doctor_local
+from nkern import doctor, doctor_local, kernels
 from nkern.comm import launcher
 from nkern.doctor_job import Seat, judged
 
@@ -76,6 +77,11 @@ def test_a_launcher_that_fails_is_a_problem(body, timeout, expected, tmp_path, m
 def test_crowded_and_idle_cores_are_noticed(cores, threads, started_by, level, words):
     ranks, finding = judged([Seat(host, list(own), threads, 8) for host in "ab" for own in cores], started_by)
     assert "on 2 hosts" in ranks.text and finding.level == level and words in finding.text + finding.fix
+
+
+def test_a_wrong_number_fails_the_self_test(compiled, monkeypatch):
+    monkeypatch.setattr(kernels, "fuse", lambda f: lambda x: np.exp(x).sum(axis=1) * (1 + 1e-7))
+    assert [finding.level for finding in doctor_local.kernel()] == ["problem"]
 
 
 def test_slurm_says_the_rank_and_how_many_share_a_node(monkeypatch):
