@@ -214,6 +214,8 @@ class Series:
     def _tell(self, failure: Failure, text: str, word: int) -> None:
         key, operation = self._full(text, word), Census(failure.cause.partition(" ")[0], {})
         instance = Instance(self._members, key, word, operation, EMPTY, None, user_line(), 1, False)
+        for events in timelines:
+            events.follow(instance, timeline.now())
         instance.finish(failure=failure)
         self._engine.submit(instance)
         if text:

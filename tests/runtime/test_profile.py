@@ -106,6 +106,14 @@ def test_waiting_is_told_from_moving_and_blamed_on_the_slowest_rank(folder, grou
 
 
 @pytest.mark.ranks
+def test_a_call_that_one_rank_refuses_is_an_event_on_all(folder, group):
+    with nk.profile(folder / "t.json"), pytest.raises(comm.CollectiveError):
+        group.all_reduce(1, "add" if nk.rank() else "no such merge")
+    for slices in read(folder / "t.json")[1].values():
+        assert [x["args"]["error"] for x in of(slices, "collective")] == ["CollectiveArgumentError"]
+
+
+@pytest.mark.ranks
 def test_bad_input_is_refused_on_every_rank_before_the_work(folder):
     cases = [(folder / "none/t.json", 9, FileNotFoundError), (folder, 9, IsADirectoryError), (3, 9, TypeError)]
     cases += [(folder / "t.json", 0, ValueError)] + [(folder / str(nk.rank()), 9, ValueError)] * (nk.world_size() > 1)
