@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 from nkern.infer.errors import BoxingError
 from nkern.infer.sbp import B, sbp_text
-from nkern.infer.spec import TensorSpec
+from nkern.infer.spec import Region, TensorSpec
 
 # The bytes from which an operand is too large to gather without need, or without a warning.
 LARGE = 2**22
@@ -16,6 +17,17 @@ LARGE = 2**22
 def same_layout(a: TensorSpec, b: TensorSpec) -> bool:
     """Return whether every rank holds the same thing under both specs."""
     return a.placement is b.placement and a.sbp == b.sbp and a.cuts == b.cuts
+
+
+def layout_of(spec: TensorSpec) -> Hashable:
+    """Return what is equal for specs of one tensor if they have the same layout."""
+    return spec.placement, spec.sbp, spec.cuts
+
+
+def intersection(a: Region, b: Region) -> Region | None:
+    """Return the part that two regions share, or None if it is empty."""
+    region = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
+    return region if all(start < stop for start, stop in region) else None
 
 
 def is_recut(source: TensorSpec, target: TensorSpec) -> bool:

@@ -10,14 +10,12 @@ from nkern.infer.ops import find_op
 from nkern.infer.ops.record import Form, Rule, rules
 from nkern.infer.plan.buckets import SMALL
 from nkern.infer.plan.pipelining import interleave
-from nkern.infer.plan.simplify import live_values
+from nkern.infer.plan.simplify import VIEWS, live_values
 from nkern.infer.plan.spacing import Spacing
 from nkern.infer.sbp import SBP, B, S
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
-
-VIEWS = ("reshape", "transpose", "broadcast", "slice", "box")
 
 # For each mesh axis, what is split or pending along it. None is neither.
 Choice = tuple[Hashable, ...]
@@ -206,7 +204,7 @@ def _waiting(values: Sequence[Value]) -> set[Value]:
     spacing = Spacing(value.config.op for value in values)
     firsts = {x: at for at, value in reversed(list(enumerate(values))) for x in value.inputs}
     far = [x for at, x in enumerate(values) if spacing.is_far(at, firsts.get(x, at))]
-    return {x for x in far if x.size * x.dtype.itemsize > SMALL and not x.spec.boxing_disabled}
+    return {x for x in far if x.nbytes > SMALL and not x.spec.boxing_disabled}
 
 
 def _carried(outputs: Sequence[Value], indices: Collection[int]) -> dict[Value, Value]:

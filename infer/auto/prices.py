@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 
-from nkern.infer.auto.nodes import VIEWS
 from nkern.infer.cluster import Speeds
 from nkern.infer.placement import Placement, ranks_of
 from nkern.infer.plan import cost
+from nkern.infer.plan.simplify import VIEWS
 from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import is_all_reduce, moving_axes, stage_bytes, stages

@@ -22,7 +22,7 @@ from nkern.infer.plan.gathers import Visits
 from nkern.infer.plan.spacing import HEAVY
 from nkern.infer.signature import OpConfig
 from nkern.infer.spec import TensorSpec
-from nkern.infer.traffic import is_gather, traffic
+from nkern.infer.traffic import is_gather, layout_of, traffic
 
 Solution = tuple[Choice, ...]
 
@@ -175,11 +175,6 @@ class Problem:
 def visit_for(read: Read, source: TensorSpec, target: TensorSpec) -> int:
     """Return the visit to which a boxing is charged. Any but a gathering is kept from the first."""
     return read.visit if read.visit and is_gather(source, target) else 0
-
-
-def layout_of(spec: TensorSpec) -> Hashable:
-    """Return what is equal for specs of one tensor if a boxing to either serves both."""
-    return spec.placement, spec.sbp, spec.cuts
 
 
 def _visits(nodes: Sequence[Node]) -> dict[tuple[Node, int], int]:

@@ -12,8 +12,9 @@ import numpy as np
 
 from nkern.infer.auto.linear import Row, minimum
 from nkern.infer.auto.nodes import Choice
-from nkern.infer.auto.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, layout_of, visit_for
+from nkern.infer.auto.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, visit_for
 from nkern.infer.spec import TensorSpec
+from nkern.infer.traffic import layout_of
 
 # Up to so many pairs of choices, without a budget and with one, all mesh axes are chosen together and exactly.
 _EXACT = {False: 12_000, True: 1500}

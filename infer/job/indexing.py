@@ -107,7 +107,7 @@ def put(x: Value, index: Value, values: Value, axis: int) -> Value:
     """Return `x` with `values` as its slices at a vector of positions. Of those that collide, the last wins."""
     values = broadcast_to(values, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
     moving = [y for y, a in ((index, 0), (values, axis)) if calls.is_split(y.spec, a)]
-    if calls.is_split(calls.settled(x), axis) and any(y.size * y.dtype.itemsize >= ROUTED for y in moving):
+    if calls.is_split(calls.settled(x), axis) and any(y.nbytes >= ROUTED for y in moving):
         result = _delivered(x, index, values, axis, False)
     else:
         notation = f"{numbered(x.ndim)}, _, {numbered(x.ndim, _=[axis])} -> {numbered(x.ndim)}"
@@ -126,7 +126,7 @@ def put(x: Value, index: Value, values: Value, axis: int) -> Value:
 def _is_routed(x: Value, axis: int, index: Value, size: int) -> bool:
     """Return whether a read of so many elements would otherwise gather much, or give each rank a large addend."""
     count = len(calls.pieces(calls.settled(x), axis))
-    if count == 1 or x.size * x.dtype.itemsize < ROUTED:
+    if count == 1 or x.nbytes < ROUTED:
         return False
     is_spread = any(calls.is_split(index.spec, a) for a in range(index.ndim)) and 8 * index.size >= ROUTED
     return is_spread or (size * x.dtype.itemsize >= ROUTED and 2 * count * size > x.size)

@@ -16,7 +16,7 @@ from nkern.infer.ops.local import LocalGraph, Node, Part
 from nkern.infer.placement import Coordinates, ranks_of
 from nkern.infer.sbp import B, sbp_text
 from nkern.infer.spec import Region, TensorSpec
-from nkern.infer.traffic import is_all_reduce, is_at_hand, is_recut, moving_axes, reduced_axes
+from nkern.infer.traffic import intersection, is_all_reduce, is_at_hand, is_recut, moving_axes, reduced_axes
 
 # A peer, and the start and shape of a block.
 Transfer = tuple[int, tuple[int, ...], tuple[int, ...]]
@@ -136,9 +136,7 @@ def _piece(source: TensorSpec, target: TensorSpec, sender: int, receiver: int) -
         return None
     if elsewhere and not _is_chosen_copy(source, here, receiver):
         return None
-    pairs = zip(source.region(here), target.region(there), strict=True)
-    region = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in pairs)
-    return region if all(start < stop for start, stop in region) else None
+    return intersection(source.region(here), target.region(there))
 
 
 def _is_chosen_copy(source: TensorSpec, sender: Coordinates, receiver: int) -> bool:

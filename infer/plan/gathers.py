@@ -55,4 +55,4 @@ class Visits:
         """Note that the op at a position reads a value, and return whether what was gathered of it has been let go."""
         before, self._last[x] = self._last.get(x, at), at
         is_apart = self._spacing.is_far(before, at) and self._values[before].phase != self._values[at].phase
-        return is_apart and x.size * x.dtype.itemsize > SMALL
+        return is_apart and x.nbytes > SMALL

@@ -10,8 +10,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nkern.infer.ops.local import LocalGraph, Node, Part
-from nkern.infer.plan.fusion import COLLECTIVES
+from nkern.infer.plan.fusion import COLLECTIVES, identity
 from nkern.infer.spec import Region
+from nkern.infer.traffic import intersection
 
 # A patchwork is worth more kernels if one patch has this many elements, and this share of them all.
 LEAST, _SHARE = 2**13, 0.75
@@ -79,11 +80,6 @@ def _moved(box: Region, starts: Sequence[int], sign: int) -> Region:
     return tuple((low + sign * start, high + sign * start) for (low, high), start in zip(box, starts, strict=True))
 
 
-def _common(a: Region, b: Region) -> Region | None:
-    box = tuple((max(x[0], y[0]), min(x[1], y[1])) for x, y in zip(a, b, strict=True))
-    return box if all(low < high for low, high in box) else None
-
-
 def _source(node: Node, box: Region) -> Region:
     """Return the part of a `reindex`'s operand that a box of it reads."""
     ends = [
@@ -100,7 +96,7 @@ def _readers(node: Node, box: Region, source: Region) -> Region | None:
         if axis >= 0 and step:
             first, last = (low, high - 1)[:: 1 if step > 0 else -1]
             found[axis] = (-((start - first) // step), (last - start) // step + 1)
-    return _common(tuple(found), box)
+    return intersection(tuple(found), box)
 
 
 class _Patches:
@@ -180,8 +176,7 @@ class _Patches:
     def _become(self, node: Node, parts: Sequence[Part], is_tiled: bool) -> None:
         if is_tiled and len(parts) == 1:
             # As a view it can still fuse with what reads it.
-            index = tuple((-1, 0, 0) if extent == 1 else (axis, 0, 1) for axis, extent in enumerate(node.shape))
-            node.op, node.inputs, node.attributes = "reindex", (parts[0].value,), {"index": index}
+            node.op, node.inputs, node.attributes = "reindex", (parts[0].value,), {"index": identity(node)}
             return
         places = tuple((part.starts, part.steps, part.shifts) for part in parts)
         node.op, node.inputs = "assemble", tuple(part.value for part in parts)
@@ -195,7 +190,7 @@ class _Patches:
             cells = self._cells(node.inputs[0], _source(node, box))
             return [found for cell in cells if (found := _readers(node, box, cell))]
         if node.op == "assemble":
-            pairs = [(part, found) for part in _parts(node) if (found := _common(_place(part), box))]
+            pairs = [(part, found) for part in _parts(node) if (found := intersection(_place(part), box))]
             inner = [(part, self._cells(part.value, _moved(found, part.starts, -1))) for part, found in pairs]
             return [_moved(cell, part.starts, 1) for part, cells in inner for cell in cells]
         cells = [box]
@@ -212,7 +207,7 @@ class _Patches:
         if not (is_open or is_remade or node in self._open):
             return graph.window(node, [low for low, _ in box], shape)
         if node.op == "assemble":
-            part = next(part for part in _parts(node) if _common(_place(part), box))
+            part = next(part for part in _parts(node) if intersection(_place(part), box))
             return self._at(part.value, _moved(box, part.starts, -1))
         if node.op == "reindex":
             source = _source(node, box)

@@ -15,7 +15,7 @@ from nkern.infer.ops.factors import Factors
 from nkern.infer.sbp import B, S
 from nkern.infer.signature import OpSignature
 from nkern.infer.spec import TensorSpec
-from nkern.infer.traffic import is_recut
+from nkern.infer.traffic import is_recut, layout_of
 
 # A cut moves for its operands' sake only by this share of the axis, or by a few positions. Beyond that, moving one
 # result is cheaper than moving each operand.
@@ -33,7 +33,7 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
         if needed is not value.spec and not others and is_recut(value.spec, needed) and _gains(value, needed):
             changed[value] = signature = _cut_as(value, needed)
         for x, spec in zip(value.inputs, signature.inputs, strict=True):
-            wanted[x][spec.placement, spec.sbp, spec.cuts] = spec
+            wanted[x][layout_of(spec)] = spec
         # Its operands are still made whole, since the pattern of attention may read them in its place.
         if value.config.op == "matmul" and not others and _is_sliced(value, needed):
             changed[value] = _split_as(value, needed)

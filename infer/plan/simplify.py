@@ -18,7 +18,8 @@ from nkern.infer.signature import OpConfig, OpSignature
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
 
-_MOVES = ("box", "reshape", "transpose", "broadcast", "slice")
+# The ops that only rearrange one operand.
+VIEWS = ("box", "reshape", "transpose", "broadcast", "slice")
 
 
 def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
@@ -78,7 +79,7 @@ def _unchanged_operand(value: Value) -> Value | None:
 def _folded(value: Value) -> Value:
     if not value.inputs or value.spec.pending or any(x.config.op != "constant" for x in value.inputs):
         return value
-    if value.config.op in _MOVES:
+    if value.config.op in VIEWS:
         return _constant(value, value.spec, value.inputs[0].config["value"])
     name = value.config.get("function", "")
     function: Any = np.asarray if name == "cast" else getattr(np, name, None)
