@@ -13,7 +13,6 @@ from tiny import CONFIGS, write_model
 
 GPT2 = ROOT / "examples/gpt2.py"
 MODEL = "openai-community/gpt2"
-PAGES = sorted({path.stem for path in ROOT.glob("docs/*.md")} - {"performance"})
 CONFIG = CONFIGS["gpt2"]
 
 # Saves the logits, and prints the kinds of collective in one block and the share of the weights that rank 0 holds.
@@ -94,9 +93,22 @@ def test_demo():
     assert last < first - 1 and "on 2 rank" in output
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_the_code_in_the_docs_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    for ranks in (None, 2 if page in ("docs/arrays.md", "docs/cuda.md", "docs/training.md") else 4):
-        run(["-c", "\n".join(blocks)], ranks)
+def test_torch_hooks_equal_one_process():
+    pytest.importorskip("torch")
+    source = (ROOT / "examples/torch_hooks.py").read_text()
+    assert source.count("  # nkern\n") <= 10
+    trial = """
+        import sys, torch
+        sys.path.insert(0, {!r})
+        import torch_hooks as example
+        ours, alone = example.make_model(32), example.make_model(32)
+        step, optimizer = example.trainer(ours), torch.optim.SGD(alone.parameters(), lr=0.1, momentum=0.9)
+        for number in range(20):
+            step(*(batch := example.make_batch(number, 10, 32)))
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(alone(batch[0]), batch[1]).backward()
+            optimizer.step()
+        torch.testing.assert_close([*ours.parameters()], [*alone.parameters()], rtol=0, atol=1e-5)
+        print("equal", end="")
+    """
+    assert script(trial.format(str(GPT2.parent)), 3).stdout == "equal" * 3

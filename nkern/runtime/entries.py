@@ -15,7 +15,7 @@ from nkern.infer.job.numbers import Number, Tape
 from nkern.infer.plan.aliases import shareable_inputs
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.views import extent_in_bytes
-from nkern.runtime.executable import _has_code as has_code
+from nkern.runtime.executable import has_code
 from nkern.runtime.native import Stretch
 from nkern.runtime.placing import Homes
 from nkern.runtime.program import Program

@@ -97,7 +97,7 @@ class Executable:
         compiled = self._threads is not None or compiles(plan)
         stretches: list[tuple[bool, list[Step]]] = []
         for step in (part for whole in plan.steps for part in _parts(whole, compiled)):
-            native = compiled and _has_code(step)
+            native = compiled and has_code(step)
             # A stretch ends at a check, so that a fault is seen before any input is overwritten.
             if not (native and stretches and stretches[-1][0] and not _checks(stretches[-1][1][-1])):
                 stretches.append((native, []))
@@ -269,7 +269,7 @@ def _overwritten(steps: Sequence[Step]) -> list[int]:
     return sorted({view.buffer.index for step in steps for view in step.results if view.buffer.kind == "input"})
 
 
-def _has_code(step: Step) -> bool:
+def has_code(step: Step) -> bool:
     """Return whether the native runner takes a step. Products of integers, and most routines, are left to NumPy."""
     return (
         isinstance(step, Kernel)
@@ -280,7 +280,7 @@ def _has_code(step: Step) -> bool:
 
 
 def _parts(step: Step, compiled: bool) -> Sequence[Step]:
-    is_whole = step.device == "cuda" or (compiled and _has_code(step))
+    is_whole = step.device == "cuda" or (compiled and has_code(step))
     return step.members if isinstance(step, Kernel) and not is_whole else [step]
 
 

@@ -129,7 +129,7 @@ class Jitted:
                 machine code, or "ptx" for a GPU's. A kernel on plain arrays gives that for NumPy's too, with no GPU.
         """
         from nkern.codegen.listings import FORMS, listing
-        from nkern.runtime.executable import _has_code as has_code
+        from nkern.runtime.executable import has_code
         from nkern.runtime.program import Program
 
         if form not in FORMS:
