@@ -19,6 +19,8 @@ if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
     os.environ["NKERN_CACHE_DIR"] = _cache.name
 
+# Searching the imported libraries and the collected tests for cycles would take a tenth of each process's time.
+gc.set_threshold(50_000)
 machines.arrange()
 ON_GPU = DEVICE == "cuda"
 
@@ -28,9 +30,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    # Searching the imported libraries and the collected tests for cycles took a tenth of each process's time.
     gc.freeze()
-    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

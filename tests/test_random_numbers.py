@@ -5,8 +5,8 @@ import hashlib
 
 import numpy as np
 import pytest
+import scipy
 from layouts import DEVICE, placements, scattered
-from scipy import special, stats
 
 import nkern as nk
 from nkern import random
@@ -100,7 +100,7 @@ def test_a_permutation_is_the_same_on_any_layout(rng, setting):
 def test_every_order_is_as_likely():
     orders = collections.Counter(tuple(random.permutation(key, 3).numpy()) for key in random.split(KEY, 600))
     assert len(orders) == 6
-    assert stats.chisquare(list(orders.values())).pvalue > LEVEL
+    assert scipy.stats.chisquare(list(orders.values())).pvalue > LEVEL
 
 
 def test_a_draw_fuses_into_its_consumer_and_sends_nothing():
@@ -143,14 +143,17 @@ def test_related_keys_are_independent():
 
 @pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
 def test_floats_follow_their_distributions(dtype, rng):
-    assert stats.kstest(random.normal(KEY, COUNT, dtype).numpy(), "norm").pvalue > LEVEL
-    assert stats.kstest(random.uniform(KEY, COUNT, dtype).numpy(), "uniform").pvalue > LEVEL
+    assert scipy.stats.kstest(random.normal(KEY, COUNT, dtype).numpy(), "norm").pvalue > LEVEL
+    assert scipy.stats.kstest(random.uniform(KEY, COUNT, dtype).numpy(), "uniform").pvalue > LEVEL
     assert (
-        stats.kstest(random.uniform(KEY, COUNT, dtype, low=-2, high=5).numpy(), stats.uniform(-2, 7).cdf).pvalue > LEVEL
+        scipy.stats.kstest(
+            random.uniform(KEY, COUNT, dtype, low=-2, high=5).numpy(), scipy.stats.uniform(-2, 7).cdf
+        ).pvalue
+        > LEVEL
     )
     # No sample reaches the far tails, so the transform is checked there by itself.
     chances = np.concatenate([2 ** rng.uniform(-63, 0, 10000), rng.random(10000), [2.0**-63, 1]]).astype(dtype)
-    exact = special.erfcinv(chances.astype(float)) * 2**0.5
+    exact = scipy.special.erfcinv(chances.astype(float)) * 2**0.5
     np.testing.assert_allclose(sampling.normal_tail(chances), exact, 8 * np.finfo(dtype).eps)
 
 
@@ -175,20 +178,23 @@ def test_integers_are_even_over_any_range(setting):
         assert 0 <= offsets.min() <= offsets.max() < span
         # With only 64 bits, a span of 3 * 2**62 would favour one remainder in three.
         for classes in (offsets % (3 if span % 3 == 0 else 4), offsets * 2 // span):
-            assert stats.chisquare(np.bincount(classes.astype(int))).pvalue > LEVEL
+            assert scipy.stats.chisquare(np.bincount(classes.astype(int))).pvalue > LEVEL
 
 
 def test_bernoulli_and_categorical_have_their_probabilities():
     p = np.array([0, 0.01, 0.5, 1])
     x = random.bernoulli(KEY, p, (COUNT // 4, 4)).numpy()
-    assert all(stats.binomtest(int(n), len(x), q).pvalue > LEVEL for n, q in zip(x.sum(0), p, strict=True))
+    assert all(scipy.stats.binomtest(int(n), len(x), q).pvalue > LEVEL for n, q in zip(x.sum(0), p, strict=True))
     for column, q in enumerate(p):
         np.testing.assert_array_equal(random.bernoulli(KEY, q, (50, 4)).numpy()[:, column], x[:50, column])
     np.testing.assert_array_equal(random.bernoulli(KEY, nk.asarray(p)).numpy(), x[0])
     logits = np.float32([[0, 1, -2, -np.inf], [50, 50, 51, -np.inf]])
     drawn = random.categorical(KEY, logits.T, axis=0, shape=(10000, 2)).numpy()
     for row, chosen in zip(logits, drawn.T, strict=True):
-        assert stats.chisquare(np.bincount(chosen), special.softmax(row[:3].astype(float)) * 10000).pvalue > LEVEL
+        assert (
+            scipy.stats.chisquare(np.bincount(chosen), scipy.special.softmax(row[:3].astype(float)) * 10000).pvalue
+            > LEVEL
+        )
 
 
 def test_dropout_scales_and_has_a_gradient(rng):
