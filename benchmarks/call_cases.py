@@ -4,7 +4,7 @@ import functools
 import importlib
 from typing import Any
 
-from cases import Call, awaited, converted, library, normal
+from cases import Call, awaited, converted, library, normal, without_gradients
 from collective_cases import gloo_group
 
 SMALL = (8, 8)
@@ -41,6 +41,7 @@ def split_op(contender: str, name: str) -> Call:
 
 
 def small_kernel(contender: str, name: str) -> Call:
+    without_gradients(contender)
     x, w, row = (converted(contender, normal(seed, shape)) for seed, shape in enumerate([SMALL, SMALL, SMALL[1:]]))
     if contender == "nkern":
         from nkern import kernels
@@ -55,6 +56,7 @@ def small_kernel(contender: str, name: str) -> Call:
 
 def small_jit(contender: str, name: str) -> Call:
     """torch runs the same function eagerly."""
+    without_gradients(contender)
     xp, function = importlib.import_module(contender), JITTED[name]
     x, w = (xp.asarray(normal(seed, SMALL)) for seed in range(2))
     if contender == "nkern":

@@ -5,6 +5,7 @@ arrays to check, or a list of such forms, of which the fastest counts. The list 
 op. A call may have a `result` to check instead, and a `finish` that waits for a GPU.
 """
 
+import contextlib
 import functools
 import importlib
 import math
@@ -21,6 +22,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 PERIOD = 1_000_003
 
 Call = Callable[[], Any]
+
+# The modes that a case has entered. They last until the next case.
+modes = contextlib.ExitStack()
 
 
 def example(name: str) -> Any:
@@ -51,6 +55,12 @@ def normal(seed: int, shape: Sequence[int], dtype: Any = "float32", scale: float
 
 def library(contender: str) -> str:
     return contender.split()[0]
+
+
+def without_gradients(contender: str) -> None:
+    """Spare eager torch the bookkeeping for gradients."""
+    if library(contender) == "torch":
+        modes.enter_context(importlib.import_module("torch").inference_mode())
 
 
 def converted(contender: str, x: Any) -> Any:

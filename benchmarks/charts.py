@@ -42,7 +42,7 @@ def headline(groups: dict[str, list[float]], title: str) -> Figure:
     notes = []
     for at, ratios in enumerate(groups.values()):
         spread = np.linspace(-1, 1, len(ratios)) * min(0.02 * (len(ratios) - 1), 0.28)
-        axes.scatter(ratios, at + spread, 22, _colours(ratios), alpha=0.75, linewidths=0)
+        axes.scatter(ratios, at + spread, 22, _colours(ratios), alpha=0.75, linewidths=0, zorder=3)
         axes.plot([mean(ratios)] * 2, [at - 0.36, at + 0.36], color=INK, linewidth=2.2)
         notes.append(f"{mean(ratios):.2f}x, behind in {sum(ratio < 1 for ratio in ratios)} of {len(ratios)}")
     right = axes.secondary_yaxis("right")

@@ -81,7 +81,7 @@ class Contest:
                     "build", function.__module__, function.__name__, contender, *arguments
                 )
             except WorkerError as error:
-                if contender == ours:
+                if contender == ours or self.only_checks:
                     raise
                 warnings.warn(f"{error}. Run with -s to see why.", stacklevel=2)
                 self.absent[contender] = "failed"

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from cases import Call, compiled, example, library
+from cases import Call, compiled, example, jax, library
+from training_cases import jax_block, jax_norm
 
 MODELS = {"gpt2": "openai-community/gpt2", "llama": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 BATCH = (4, 128)
@@ -51,6 +52,11 @@ def forward(contender: str, name: str) -> Call:
 
         ours, config, weights = _our_model(name)
         return functools.partial(nk.jit(lambda ids: ours.forward(config, weights, ids)), ids)
+    if contender == "JAX":
+        model, config, weights = _our_model(name)
+        arguments = jax().device_put((jax().tree.map(lambda x: x.numpy(), weights), ids))
+        theirs = jax().jit(_jax_gpt2 if name == "gpt2" else functools.partial(_jax_llama, model, config))
+        return lambda: theirs(*arguments).block_until_ready()
     import torch
 
     model = _their_model(name)
@@ -60,6 +66,35 @@ def forward(contender: str, name: str) -> Call:
 
     function = compiled(logits, freezing=True) if contender == "torch.compile" else logits
     return torch.inference_mode()(functools.partial(function, torch.from_numpy(ids)))
+
+
+def _jax_gpt2(weights: Any, ids: Any) -> Any:
+    x = weights["tokens"][ids] + weights["positions"][: ids.shape[1]]
+    for w in weights["blocks"]:
+        x = jax_block(w, x)
+    return jax_norm(x, *weights["norm"]) @ weights["tokens"].T
+
+
+def _jax_llama(llama: Any, config: Any, weights: Any, ids: Any) -> Any:
+    nn, jnp, turns = jax().nn, jax().numpy, llama.frequencies(config)
+    angles = np.arange(ids.shape[1])[:, None, None] * turns
+    cos, sin = np.float32(np.cos(angles)), np.float32(np.sin(angles))
+
+    def norm(x: Any, weight: Any) -> Any:
+        return x * jax().lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config["rms_norm_eps"]) * weight
+
+    def turned(x: Any) -> Any:
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
+
+    x = weights["tokens"][ids]
+    for w in weights["blocks"]:
+        h = norm(x, w["norm1"])
+        q, k, v = ((h @ w[name].T).reshape(*ids.shape, -1, 2 * len(turns)) for name in "qkv")
+        x += nn.dot_product_attention(turned(q), turned(k), v, is_causal=True).reshape(x.shape) @ w["merge"].T
+        h = norm(x, w["norm2"])
+        x += (nn.silu(h @ w["gate"].T) * (h @ w["up"].T)) @ w["down"].T
+    return norm(x, weights["norm"]) @ weights.get("head", weights["tokens"]).T
 
 
 def decoding(contender: str, name: str) -> Call:

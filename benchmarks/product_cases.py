@@ -5,11 +5,12 @@ import importlib
 from typing import Any
 
 import numpy as np
-from cases import Call, awaited, compiled, converted, empty, fused, jax, jitted, library, normal
+from cases import Call, awaited, compiled, converted, empty, fused, jax, jitted, library, normal, without_gradients
 
 
 def _factors(contender: str, m: int, k: int, n: int, transposes: str, dtype: str) -> list[Any]:
     """A transposed operand is a view. JAX has no views, so it gets the array as it lies."""
+    without_gradients(contender)
     a = normal(0, (k, m) if transposes[0] == "T" else (m, k), dtype, k**-0.5)
     b = normal(1, (n, k) if transposes[1] == "T" else (k, n), dtype)
     if library(contender) == "JAX":
@@ -74,6 +75,8 @@ def product_with_gelu(contender: str, m: int, k: int, n: int, transposes: str) -
 def attention(contender: str, direction: str, *shape: int) -> list[Call]:
     """Causal attention over (batch, heads, length, width). Going backward, peers keep what their forward pass saved."""
     kind, is_forward = library(contender), direction == "forward"
+    if is_forward:
+        without_gradients(contender)
     q, k, v, g = (converted(contender, normal(seed, shape)) for seed in range(4))
     if kind == "nkern":
         import nkern as nk

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import row_forms
-from cases import Call, awaited, compiled, converted, empty, fused, jax, jitted, library, normal
+from cases import Call, awaited, compiled, converted, empty, fused, jax, jitted, library, normal, without_gradients
 
 # The arrays of the full shape that each must read and write.
 PASSES = {
@@ -65,6 +65,7 @@ def _operands(rows: int, columns: int, dtype: str) -> Callable[[str], Any]:
 
 def row_kernel(contender: str, name: str, rows: int, columns: int, dtype: str = "float32") -> list[Call]:
     """nkern allocates its result, as in ordinary use. A peer may write to an array that it is given."""
+    without_gradients(contender)
     if name == "adamw":
         return awaited(contender, _adamw(contender, (rows, columns)))
     kind, make = library(contender), _operands(rows, columns, dtype)

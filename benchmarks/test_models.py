@@ -1,4 +1,4 @@
-"""GPT-2 124M and a Llama beside transformers, which has all the cores that nkern's ranks have between them."""
+"""GPT-2 124M and a Llama beside transformers and JAX, which have all the cores that nkern's ranks have between them."""
 
 import compileall
 import math
@@ -44,7 +44,7 @@ if nk.rank() == 0:
 @pytest.mark.group("forward")
 @pytest.mark.parametrize("name, ours", CASES)
 def test_forward(contest, name, ours):
-    contest.run([model_cases.forward, name], [ours, "transformers"], 1e-4, slow=["torch.compile"])
+    contest.run([model_cases.forward, name], [ours, "transformers"], 1e-4, slow=["torch.compile", "JAX"])
     contest.judge(2, Work(2 * math.prod(model_cases.BATCH) * model_cases.multiplied_weights(name)))
 
 

@@ -13,6 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import cases
 import numpy as np
 
 SAMPLES = 4096
@@ -76,6 +77,7 @@ def main(folder: str) -> None:
             else:
                 # The last case's memory goes back to the system first.
                 forms = []
+                cases.modes.close()
                 gc.collect()
                 getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
                 forms = getattr(importlib.import_module(command[1]), command[2])(*command[3:])

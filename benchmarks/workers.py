@@ -92,7 +92,8 @@ class Worker:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
-            env=environment(contender),
+            # torch.compile's pool of processes would still be starting while others are timed.
+            env=environment(contender) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
         )
 
     def tell(self, command: Sequence[Any] | None) -> None:
