@@ -57,7 +57,7 @@ def small_kernel(contender: str, name: str) -> Call:
 def small_jit(contender: str, name: str) -> Call:
     """torch runs the same function eagerly."""
     without_gradients(contender)
-    xp, function = importlib.import_module(contender), JITTED[name]
+    xp, function = importlib.import_module(library(contender)), JITTED[name]
     x, w = (xp.asarray(normal(seed, SMALL)) for seed in range(2))
     if contender == "nkern":
         return functools.partial(xp.jit(lambda x, w: function(xp, x, w)), x, w)

@@ -4,6 +4,9 @@ import call_cases
 import pytest
 from contest import quick
 
+# Some of torch's kernels wake its threads however small they are.
+TORCH = ["torch", "torch on 1 thread"]
+
 
 @pytest.mark.group("split")
 @pytest.mark.parametrize("name", [quick(name) if name == "add" else name for name in call_cases.SPLIT_OPS])
@@ -15,14 +18,14 @@ def test_small_split_op(contest, name):
 @pytest.mark.group("calls")
 @pytest.mark.parametrize("name", [quick("softmax"), "gelu", "layer_norm", "matmul"])
 def test_small_kernel(contest, name):
-    contest.run([call_cases.small_kernel, name], ["nkern", "torch"], 2e-6, 11)
+    contest.run([call_cases.small_kernel, name], ["nkern", *TORCH], 2e-6, 11)
     contest.judge(1)
 
 
 @pytest.mark.group("calls")
 @pytest.mark.parametrize("name", [quick(name) if name == "expression" else name for name in call_cases.JITTED])
 def test_small_jit(contest, name):
-    contest.run([call_cases.small_jit, name], ["nkern", "torch"], 2e-6, 11)
+    contest.run([call_cases.small_jit, name], ["nkern", *TORCH], 2e-6, 11)
     contest.judge(1)
 
 

@@ -92,6 +92,11 @@ ATTENTION = [
 ]
 
 
+def unthreaded(shape):
+    """On small work, torch may be faster without its threads."""
+    return ["torch on 1 thread"] * (math.prod(shape) < 10**5)
+
+
 def product_work(shape, dtype):
     m, k, n = shape
     moved = ITEM[dtype] * (m * k + k * n + m * n)
@@ -102,7 +107,7 @@ def product_work(shape, dtype):
 @pytest.mark.parametrize("name, shape", ROWS, ids=shown)
 def test_rows(contest, name, shape):
     (read, written), nbytes = row_cases.PASSES[name], 4 * math.prod(shape)
-    contenders = ["nkern", "torch", "torch.compile", "JAX", "NumPy", "numexpr"]
+    contenders = ["nkern", "torch", "torch.compile", "JAX", "NumPy", "numexpr", *unthreaded(shape)]
     contest.run([row_cases.row_kernel, name, *shape], contenders, 2e-5 if max(shape) < 10**4 else 2e-4)
     access = "update" if name == "adamw" else "copy" if written else "read"
     work = Work(moved=nbytes * (read + written), access=access, held=nbytes * read if access == "update" else None)
@@ -110,7 +115,9 @@ def test_rows(contest, name, shape):
 
 
 def product(contest, shape, transposes, dtype, peers, target):
-    contest.run([product_cases.product, *shape, transposes, dtype], ["nkern", *peers], TOLERANCE[dtype])
+    contest.run(
+        [product_cases.product, *shape, transposes, dtype], ["nkern", *peers, *unthreaded(shape)], TOLERANCE[dtype]
+    )
     contest.judge(target, product_work(shape, dtype))
 
 

@@ -51,11 +51,10 @@ def arrange(avx2: bool) -> None:
 
 
 def environment(contender: str) -> dict[str, str]:
-    """nkern has the defaults that its users have, unless its name gives a number of threads."""
-    if not contender.startswith("nkern"):
-        return {**os.environ, "GLIBC_TUNABLES": KEEP_MEMORY}
-    threads = re.search(r"(\d+) thread", contender)
-    return {**os.environ, **({"NKERN_NUM_THREADS": threads[1]} if threads else {})}
+    """nkern has the defaults that its users have. A name may give a number of threads."""
+    is_ours, threads = contender.startswith("nkern"), re.search(r"(\d+) thread", contender)
+    settings = {"NKERN_NUM_THREADS" if is_ours else "OMP_NUM_THREADS": threads[1]} if threads else {}
+    return {**os.environ, **settings, **({} if is_ours else {"GLIBC_TUNABLES": KEEP_MEMORY})}
 
 
 def _mpi(contender: str) -> Path:
