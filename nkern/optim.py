@@ -160,9 +160,10 @@ def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, 
 
 
 def _for_every_tree(function: Any, name: str, **options: Any) -> Jitted:
-    """Many traces are then no mistake."""
+    """It stands for an eager call, so many traces are no mistake, and nobody has asked for machine code."""
     function.__name__ = name
     (jitted := Jitted(function, **options))._watch.silence()
+    jitted._is_asked = False
     return jitted
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import machines
 import numpy as np
 import pytest
-from layouts import DEVICE, limits
+from layouts import DEVICE, forget_programs, limits
 
 import nkern as nk
 from nkern import comm
-from nkern.runtime import dispatch
+from nkern.runtime import executable
 
 if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
@@ -22,6 +22,8 @@ if "NKERN_CACHE_DIR" not in os.environ:
 # Searching the imported libraries and the collected tests for cycles would take a tenth of each process's time.
 gc.set_threshold(50_000)
 machines.arrange()
+# Compiling every tiny jit function would take minutes. The tests that are about the targets force each.
+executable.ASKED_FROM = executable.COMPILED_FROM
 ON_GPU = DEVICE == "cuda"
 
 
@@ -80,10 +82,10 @@ def setting(monkeypatch):
 
     def change(name, value):
         monkeypatch.setenv(name, str(value))
-        dispatch.eager_cache.programs.clear()
+        forget_programs()
 
     yield change
-    dispatch.eager_cache.programs.clear()
+    forget_programs()
 
 
 @pytest.fixture(params=["numpy", "compiled"][ON_GPU:])

@@ -21,7 +21,8 @@ from numba.extending import NativeValue, lower_builtin, models, register_model, 
 from numba.np.arrayobj import _empty_nd_impl
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from nkern.codegen.cpu.calling import FRAME, SITE
+from nkern.codegen.cpu.calling import SITE
+from nkern.codegen.cpu.entries import FRAME
 from nkern.infer.errors import ArgumentTypeError, Error
 
 FORMAT = "nkern-site/1"

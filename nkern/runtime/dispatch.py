@@ -1,6 +1,7 @@
 """The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
 
 import functools
+import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -25,12 +26,36 @@ if TYPE_CHECKING:
 Function = Callable[..., Value]
 
 
+# A program gets an entry at this many calls, or at a later power of two. One that has to be compiled first waits longer.
+_HOT, _HOT_IN_NUMPY = 32, 256
+# With more work than this, Python's part of a call no longer shows.
+_SMALL = 2**23
+# NumPy and our machine code give the same bits for these, so a program of them can change from one to the other.
+_EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt", "where", "bitwise_and"}
+_EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
+
+
+def _no_shortcut(function: Any, operands: Any, static: Any, out: Any) -> Any:
+    return None
+
+
 class ProgramCache:
-    """Programs by signature. When it is full, the oldest goes."""
+    """Programs by signature. When it is full, the oldest goes.
+
+    Attributes:
+        shortcut: makes a call natively and returns its result, if `count` has given it an entry in `table`.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.programs: dict[Hashable, Any] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every program."""
+        self.programs.clear()
+        self.table: Any = None
+        self.shortcut: Callable[[Any, Any, Any, Any], Any] = _no_shortcut
 
     def add(self, key: Hashable, program: Any) -> None:
         """Keep a program."""
@@ -39,19 +64,34 @@ class ProgramCache:
             for old in list(self.programs)[: -self.capacity]:
                 self.programs.pop(old, None)
 
+    def is_due(self, program: "Program") -> bool:
+        """Count a call that has been made, and return whether to give it a shortcut."""
+        program.calls = calls = program.calls + 1
+        if calls < _HOT or calls & calls - 1 or program.plan.work > _SMALL:
+            return False
+        if program.executable.is_compiled:
+            return True
+        lines = [line for step in program.plan.kernels for kernel in step.members for line in kernel.program]
+        is_exact = all(line.op in _EXACT and not dtypes.is_half(line.dtype) for line in lines)
+        is_rows = all(kernel.kind == "rows" for step in program.plan.kernels for kernel in step.members)
+        return calls >= _HOT_IN_NUMPY and is_exact and is_rows and not os.environ.get("NKERN_TARGET")
 
-eager_cache = ProgramCache(1024)
+
+eager_cache, kernel_cache = ProgramCache(1024), ProgramCache(1024)
 
 
 def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
+    result: Tensor | None = eager_cache.shortcut(function, operands, static, None)
+    if result is not None:
+        return result
     trace = active.get()
     if trace is not None or tape.sessions:
         operands = list(map(stacked, operands))
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
-    result: Tensor = _run(name, function, operands, static, "call")
+    result = cast(Tensor, _run(name, function, operands, static, "call"))
     if saved:
         tape.record(result, name, function, saved, _frozen(static))
     return result
@@ -93,9 +133,11 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
 
 def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
-    if active.get() is None:
-        result: Array = _run(name, function, operands, static, "solo", out)
+    result: Array | None = kernel_cache.shortcut(function, operands, static, out)
+    if result is not None:
         return result
+    if active.get() is None:
+        return cast(Array, _run(name, function, operands, static, "solo", out))
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
@@ -142,17 +184,23 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
                 x = plain_array(x)
                 keys += x.shape, x.strides, x.dtype, type(x)
             leaves.append(x)
+        cache = kernel_cache if mode == "solo" else eager_cache
         try:
-            program = eager_cache.programs.get(key := tuple(keys))
+            program = cache.programs.get(key := tuple(keys))
         except TypeError:
             keys[2] = _frozen(static)
-            program = eager_cache.programs.get(key := tuple(keys))
+            program = cache.programs.get(key := tuple(keys))
         if program is None:
             program = _program(name, function, leaves, _frozen(static), mode)
-            eager_cache.add(key, program)
+            cache.add(key, program)
         if mode == "many":
             return program.run(leaves)
-        return program.run(leaves)[0] if out is None else program.run_into(leaves, out)
+        result = program.run(leaves)[0] if out is None else program.run_into(leaves, out)
+        if mode != "update" and cache.is_due(program):
+            from nkern.runtime import shortcuts
+
+            shortcuts.add(cache, program, function, operands, static, out, leaves, False)
+        return result
     except Error as error:
         error.locate(name)
         raise
@@ -166,7 +214,8 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
     with trace.running():
         entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
         result = entry(name, function, trace.stand_ins, *static)
-    return Program(trace, len(leaves), result if mode == "many" else [result], (), plain_planner(), is_eager=True)
+    results = result if mode == "many" else [result]
+    return Program(trace, len(leaves), results, (), plain_planner(), is_eager=True, is_asked=mode == "solo")
 
 
 def _frozen(value: Any) -> Any:

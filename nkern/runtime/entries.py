@@ -1,18 +1,17 @@
-"""Writes a program as an entry that native code can run with no Python. `codegen.cpu.calling` has the format."""
+"""Writes programs as entries that native code can find and run. `codegen.cpu.entries` has the format."""
 
 import struct
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from nkern.codegen import memory
-from nkern.codegen.cpu.calling import ENTRY, FRAME, STEPS, STORES
+from nkern.codegen.cpu.entries import BUCKETS, ENTRY, FRAME, STEPS, STORES, bucket_of
 from nkern.infer.dtypes import Array
 from nkern.infer.job.graph import Leaf
 from nkern.infer.job.numbers import Number, Tape
-from nkern.infer.plan.aliases import shareable_inputs
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.views import extent_in_bytes
 from nkern.runtime.executable import has_code
@@ -22,59 +21,68 @@ from nkern.runtime.program import Program
 from nkern.runtime.slots import NULL_ARRAY
 
 _ZERO, _WORKSPACE = FRAME.index("zero"), FRAME.index("workspace")
-# From this much work, a caller that has no threads of its own gains more from ours than Python costs it.
-_SHARED_FROM = 2**19
+
+
+class Call(NamedTuple):
+    """A program, and where a frame has its data.
+
+    Attributes:
+        leaves, places: its arrays and numbers, and the place of each.
+        results: the place of each result's address.
+        outs: the caller's arrays for those, if it gave any.
+    """
+
+    program: Program
+    leaves: Sequence[Any]
+    places: Sequence[int]
+    results: Sequence[int]
+    outs: Sequence[Array]
 
 
 class _NeedsPython(Exception):
     pass
 
 
-class Entry:
-    """A program for one key. It keeps alive all that its words point to.
+class Table:
+    """Entries by key. It keeps alive all that their words point to.
 
-    `places` has where in the frame each of `leaves` is, and `results` where each result's address is. `outs` are the
-    caller's arrays for those, if it gave any.
+    Attributes:
+        buckets: what native code reads.
+        addresses: each key's entry.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        leaves: Sequence[Any],
-        places: Sequence[int],
-        results: Sequence[int],
-        outs: Sequence[Array],
-        tail: Sequence[int],
-    ) -> None:
-        self._kept: list[Any] = [program]
+    def __init__(self) -> None:
+        self.buckets, self.addresses = np.zeros(BUCKETS, np.int64), dict[tuple[int, ...], int]()
+        self.kept: list[Any] = []
+
+    def add(self, key: Sequence[int], call: Call, results: Sequence[Any], threads: int = 1) -> None:
+        """Add an entry, with `results` as that list. It has no stretch if the call needs Python."""
         try:
-            fields = self._fields(program, leaves, places, results, outs)
+            lists, fields = self._native(call, threads)
         except _NeedsPython:
-            fields = {}
-        self.address = self._words([*(fields.get(name, 0) for name in ENTRY), *tail])
+            lists, fields = {}, {}
+        for name, items in {**lists, "results": results}.items():
+            fields |= {name: self._words(items), f"{name[:-1]}_count": len(items)}
+        fields |= {"next": int(self.buckets[bucket_of(key)]), "key_words": len(key), "work": call.program.plan.work}
+        address = self._words([*(fields.get(name, 0) for name in ENTRY), *key])
+        self.buckets[bucket_of(key)] = self.addresses[tuple(key)] = address
 
     def _words(self, words: Sequence[Any]) -> int:
-        self._kept.append(np.array(words, np.int64))
-        return memory.address(self._kept[-1])
+        self.kept.append(array := np.array(words, np.int64))
+        return memory.address(array)
 
-    def _fields(
-        self,
-        program: Program,
-        leaves: Sequence[Any],
-        places: Sequence[int],
-        results: Sequence[int],
-        outs: Sequence[Array],
-    ) -> dict[str, int]:
+    def _native(self, call: Call, threads: int) -> tuple[dict[str, Sequence[Any]], dict[str, int]]:
+        program, leaves, places, results, outs = call
         plan, homes = program.plan, Homes(program.plan)
-        assigned = [leaves[leaf] for leaf, _ in program._assigned]
+        assigned = [leaves[leaf] for leaf, _ in program.assigned]
         is_plain = homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned) and not program.captured
         can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
         if not (is_plain and can_write and plan.steps and all(map(has_code, plan.steps))):
             raise _NeedsPython
-        self._kept += [homes, stretch := Stretch(plan.steps, homes.slots, 1)]  # type: ignore[arg-type]
+        stretch = Stretch(plan.steps, homes.slots, threads)  # type: ignore[arg-type]
         if homes.shifts:
             raise _NeedsPython
-        numbers, end = _Numbers(program._tape, leaves, places), aligned(homes.scratch["cpu"] + stretch.scratch)
+        numbers, end = _Numbers(program.tape, leaves, places), aligned(homes.scratch["cpu"] + stretch.scratch)
         cells, spans = [], {}
         for index, (source, dtype) in enumerate(program.sources):
             if isinstance(source, Number):
@@ -86,40 +94,37 @@ class Entry:
                 cells.append((places[source.position], 0))
                 spans[index] = (places[source.position], *extent_in_bytes(0, x.shape, x.strides, x.dtype))
             else:
-                cells.append((_ZERO, memory.address(source)))
+                cells.append((_ZERO, 0 if source is None else memory.address(source)))
         faults = {homes.slots(x)[2] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
-        bases, targets = [*results, *(places[leaf] for leaf, _ in program._assigned)], []
-        for at, (base, view, shares) in enumerate(zip(bases, plan.outputs, shareable_inputs(plan), strict=True)):
+        if outs[1:]:
+            # Each of these may overlap nothing but itself.
+            spans |= {-1 - at: (base, 0, x.nbytes) for at, (base, x) in enumerate(zip(results, outs, strict=True))}
+        bases, targets = [*results, *(places[leaf] for leaf, _ in program.assigned)], []
+        for at, (base, view) in enumerate(zip(bases, plan.outputs, strict=True)):
             if view and (outs or at >= len(results)):
                 bits = sum(
-                    1 << bit for bit, index in enumerate(spans) if index in shares & _dense(program) and bit < 63
+                    1 << bit for bit, index in enumerate([*spans][:63]) if index in {-1 - at, *program.shareable[at]}
                 )
-                owns = 1 if at >= len(results) else len(spans) * (not assigned and len(outs) == 1)
+                owns = 1 if at >= len(results) or outs[1:] else len(spans) * (not assigned)
                 targets.append((len(cells), base, view.buffer.nbytes, end := aligned(end), bool(faults), owns, bits))
                 end += view.buffer.nbytes
             cells.append((base, 0))
         cells += [(_ZERO, memory.address(homes.constants["cpu"])), (_WORKSPACE, 0)]
+        self.kept += program, homes, stretch
         lists: dict[str, Sequence[Any]] = {
             "faults": [*faults],
             "steps": numbers.steps,
             "cells": cells,
             "targets": targets,
         }
-        lists["spans"] = [*spans.values()]
-        return {
-            "is_native": True,
-            "has_threads": plan.work >= _SHARED_FROM,
+        return {**lists, "spans": [*spans.values()]}, {
+            "stretch": stretch.address,
+            "runner": stretch.team.address,
+            "lead": id(stretch.run) * (stretch.team.size > 1),
             "bytes": end,
             "scratch": homes.scratch["cpu"],
-            "stretch": memory.address(stretch._records),
             "null": NULL_ARRAY,
-            **{name: self._words(items) for name, items in lists.items()},
-            **{f"{name[:-1]}_count": len(items) for name, items in lists.items()},
         }
-
-
-def _dense(program: Program) -> set[int]:
-    return {index for index, kind in enumerate(program.plan.inputs) if kind}
 
 
 class _Numbers:

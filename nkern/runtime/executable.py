@@ -27,8 +27,9 @@ from nkern.runtime.placing import Homes, Placed, shift, viewed
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT
 from nkern.runtime.teamwork import TeamRoutine
 
-# A job that touches fewer elements than this is over before a compiler could have been imported.
-COMPILED_FROM = 2**14
+# An eager call that touches fewer elements than the first is over before a compiler could have been imported. Whoever
+# uses `jit` or a kernel has asked for machine code.
+COMPILED_FROM, ASKED_FROM = 2**14, 0
 
 _FAULTS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
@@ -38,12 +39,12 @@ _KEPT_WORKSPACE = 2**22
 _workspaces: list[tuple[Array, int]] = []
 
 
-def compiles(plan: Plan) -> bool:
+def compiles(plan: Plan, is_asked: bool) -> bool:
     """Return whether to compile a plan. It depends on logical shapes alone, so every rank and layout agrees."""
     forced = os.environ.get("NKERN_TARGET", "")
     if forced not in ("", "compiled", "numpy"):
         raise errors.SetupError(f"NKERN_TARGET is {forced!r}.", 'Unset it, or set it to "compiled" or "numpy".')
-    return forced == "compiled" if forced else plan.work >= COMPILED_FROM
+    return forced == "compiled" if forced else plan.work >= (ASKED_FROM if is_asked else COMPILED_FROM)
 
 
 _NOTHING = DeviceArray(None, 0, (0,), (1,), dtypes.uint8)
@@ -68,10 +69,12 @@ class Executable:
 
     Attributes:
         overwritten: the inputs that it writes to.
+        is_compiled: whether its kernels are machine code, where they have that form.
         can_fault: whether it checks indices as it runs.
     """
 
-    def __init__(self, plan: Plan, threads: int | None = None) -> None:
+    def __init__(self, plan: Plan, threads: int | None = None, is_asked: bool = False) -> None:
+        self.is_compiled = threads is not None or compiles(plan, is_asked)
         self._homes = homes = Homes(plan)
         self._one_placement, self._threads = len({frozenset(x.ranks) for x in plan.placements}) == 1, threads
         self._sizes, self._on_gpu = dict(homes.scratch), "cuda" in homes.scratch
@@ -94,7 +97,7 @@ class Executable:
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
 
     def _bind(self, plan: Plan) -> list[_Bound]:
-        compiled = self._threads is not None or compiles(plan)
+        compiled = self.is_compiled
         stretches: list[tuple[bool, list[Step]]] = []
         for step in (part for whole in plan.steps for part in _parts(whole, compiled)):
             native = compiled and has_code(step)
@@ -149,7 +152,7 @@ class Executable:
     def run(self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any = None) -> list[Any]:
         """Return each output's shard, adding to `written` each input that it has begun to overwrite.
 
-        A sole output goes to `out` if it can, which must be row-major and apart from the inputs.
+        `out` has, for each output, None or a row-major array that it goes to if it can. The plan must allow that.
         """
         if timelines and not self._is_twin:
             return self._run_timed(inputs, numbers, written, out)
@@ -163,8 +166,8 @@ class Executable:
         homes, on_gpu = self._homes, self._on_gpu
         if on_gpu:
             driver.activate()
-        if out is not None and homes.gives_fresh and len(self._fresh) == 1:
-            fresh: list[Any] = [out]
+        if out is not None and homes.gives_fresh:
+            fresh: list[Any] = [_new(*kind) if x is None else x for x, kind in zip(out, homes.fresh, strict=True)]
         else:
             fresh = [*starmap(_new, homes.fresh)] if on_gpu else [*starmap(memory.empty, self._fresh)]
         workspace, start = _borrow_workspace(self._size)

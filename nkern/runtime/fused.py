@@ -25,6 +25,8 @@ class Fused(Jitted):
         self.living.add(self)
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._cache.shortcut(None, args, (), out)) is not None:
+            return result
         if active.get() is None:
             return self._run(args, kwargs, out)
         if out is not None:

@@ -79,7 +79,7 @@ Found = tuple["Program", Any]
 class Jitted:
     """What `jit` returns. Call it as the function, or ask it to `explain` itself."""
 
-    _solo = False
+    _solo, _is_asked = False, True
 
     def __init__(
         self,
@@ -100,6 +100,8 @@ class Jitted:
         self._cluster = cluster
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._cache.shortcut(None, args, (), None)) is not None:
+            return result
         # An eager gradient has to see each call, those on tensors that the function captures too.
         if active.get() is not None or (tape.sessions and (tape.is_taking.get() or self._is_watched(args, kwargs))):
             return self._function(*args, **kwargs)
@@ -174,10 +176,20 @@ class Jitted:
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            return structure.unflatten(program.run(leaves)) if out is None else program.run_into(leaves, out)
+            result = structure.unflatten(program.run(leaves)) if out is None else program.run_into(leaves, out)
         except Error as error:
             error.locate(self._name)
             raise
+        if not kwargs and self._cache.is_due(program):
+            from nkern.runtime import shortcuts
+
+            # The calls that take the shortcut are not counted.
+            self._watch.silence()
+            if type(out) is not tuple and all(
+                type(x) in _MUTABLE for x in (result if type(result) is tuple else [result])
+            ):
+                shortcuts.add(self._cache, program, None, args, (), out, leaves, type(result) is tuple)
+        return result
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
         """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
@@ -202,7 +214,7 @@ class Jitted:
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
         try:
-            program = Program(trace, len(signature.leaves), results, signature.donated, planner)
+            program = Program(trace, len(signature.leaves), results, signature.donated, planner, False, self._is_asked)
         except Error as error:
             error.locate(self._name)
             raise

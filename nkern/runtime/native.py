@@ -26,6 +26,7 @@ class Stretch:
 
     Attributes:
         scratch: the bytes that it needs for all its threads.
+        team, address: the threads that it uses, and where its records are.
         run: runs the kernels on one call's slots, for as long as this object lives.
     """
 
@@ -52,9 +53,10 @@ class Stretch:
             self._ends.append(len(records))
         tiles, grain = map(runner.HEADER.index, ("tiles", "grain"))
         with compiling(kernels[0], "the runner"):
-            self._team = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
+            self.team = team(threads if any(record[tiles] > record[grain] for record in records) else 1)
         self._records = np.array([len(records), pitch, *itertools.chain(*records)], np.int64)
-        self.run = self._team.starter(memory.address(self._records))
+        self.address = memory.address(self._records)
+        self.run = self.team.starter(self.address)
         self._pieces: list[Array] = []
 
     def each(self) -> list[Callable[[bytes], None]]:
@@ -65,7 +67,7 @@ class Stretch:
             for _ in range(first, last):
                 end += self._records[end + runner.HEADER.index("length")]
             self._pieces.append(piece := np.concatenate([[last - first], self._records[1:2], self._records[start:end]]))
-            runs.append(self._team.starter(memory.address(piece)))
+            runs.append(self.team.starter(memory.address(piece)))
         return runs
 
     def _prepared(self, kernel: Kernel, threads: int) -> list[list[Launch]]:

@@ -12,10 +12,10 @@ from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
 from nkern.infer.cluster import Cluster
-from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
+from nkern.infer.plan.aliases import shareable_inputs
 from nkern.infer.plan.gathers import Gather
 from nkern.infer.plan.plan import Plan, make_plan
 from nkern.infer.plan.schedule import Strides
@@ -46,6 +46,9 @@ class Program:
         plan: what this rank does.
         captured: the tensors that the function reads besides its arguments.
         sources: where each input comes from, and its dtype.
+        assigned: the position of each argument that it assigns into, and the output that is its new value.
+        gives_outputs: whether the results are the plan's outputs, in order.
+        calls: how many times Python has run it.
         owned: the positions of the tensors that it spends or assigns into.
     """
 
@@ -57,8 +60,13 @@ class Program:
         donated: Sequence[int],
         planner: Planner,
         is_eager: bool = False,
+        is_asked: bool = False,
     ) -> None:
-        """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent."""
+        """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent.
+
+        If machine code `is_asked` for, it is compiled however small it is.
+        """
+        self.calls, self._is_asked = 0, is_asked
         graph, solo = trace.graph, trace.solo
         outputs: list[Value] = []
 
@@ -72,51 +80,60 @@ class Program:
             if isinstance(x, Number):
                 graph.check_number(x)
         now = [x._value if isinstance(x, Tensor) else None for x in trace.stand_ins]
-        self._assigned = [
+        self.assigned = [
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
         ]
         self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, outputs, donated)]
         self.captured: list[Tensor] = trace.leaves[count:]
         self._keys = [x._key for x in self.captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
-        self._tape, self._solo, self._is_eager = graph.tape, solo, is_eager
+        self.tape, self.is_solo, self._is_eager = graph.tape, solo, is_eager
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
         self.sources = [(source, x.dtype) for source, x in zip(graph.sources, inputs, strict=True)]
         self._readers = [_reader(source, dtype, trace.leaves) for source, dtype in self.sources]
-        self.owned = given = {*self._donated, *(leaf for leaf, _ in self._assigned)}
+        self.owned = given = {*self._donated, *(leaf for leaf, _ in self.assigned)}
         leaves = {i: x.position for i, x in enumerate(graph.sources) if isinstance(x, Leaf)}
         hosts = {index for index, leaf in leaves.items() if isinstance(trace.leaves[leaf], ARRAYS)}
         self._owners = {
             i: leaf for i, leaf in leaves.items() if leaf in given and not graph.sources[i].twin and i not in hosts
         }
+        self._arrays = [(index, leaves[index]) for index in hosts]
         self._arguments = {
             i: at for i, at in leaves.items() if at < count and i not in hosts and not graph.sources[i].twin
         }
         rank = 0 if solo else world.rank()
         self.plan = planner(graph, outputs, rank, trace.strides, self._owners)
         self._specs = self.plan.output_specs
+        self._runs_python = any(step.call and step.call.function for step in self.plan.kernels)
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
             index
             for index, view in enumerate(self.plan.outputs)
             if view is not None and _is_shared(view, self.plan.outputs[:index], hosts, solo)
         ]
-        self._has_effects = bool(self._copied or self._twins or self._assigned or self._donated)
+        self._has_effects = bool(self._copied or self._twins or self.assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
         # As for most of `kernels`, the arguments may be the inputs, and the outputs the results, just as they are.
-        is_direct = solo and not (self._has_effects or self._exports or self._tape.entries)
-        self._gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
+        is_direct = solo and not (self._has_effects or self._exports or self.tape.entries)
+        self.gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
         self._takes_arrays = (
-            is_direct and self._gives_outputs and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
+            is_direct and self.gives_outputs and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
         )
 
     @functools.cached_property
-    def _executable(self) -> Executable:
-        if not self._solo:
+    def executable(self) -> Executable:
+        """The plan, bound to its targets."""
+        if not self.is_solo:
             for placement in self.plan.placements:
                 world.check_placement(placement)
-        return Executable(self.plan)
+        return Executable(self.plan, None, self._is_asked)
+
+    @functools.cached_property
+    def shareable(self) -> list[set[int]]:
+        """For each output, the inputs whose very memory it could be given in place of its own."""
+        dense = {index for index, kind in enumerate(self.plan.inputs) if kind}
+        return [each & dense for each in shareable_inputs(self.plan.steps, self.plan.outputs)]
 
     def layouts(self) -> dict[int, TensorSpec]:
         """Return the layout in which it takes each tensor that it reads, by its position among the arguments."""
@@ -126,19 +143,21 @@ class Program:
         """Return whether the tensors that the function captured are still laid out as they were."""
         return not self.captured or [x._key for x in self.captured] == self._keys
 
-    def run(self, leaves: list[Any], out: Array | None = None) -> list[Any]:
+    def run(self, leaves: list[Any], out: list[Any] | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
-        executable = self._executable
+        executable = self.executable
         if self._takes_arrays:
             return executable.run(leaves, (), [], out)
         if self.plan.gathers:
             _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
         if self.captured:
             leaves = leaves + self.captured
-        numbers = self._tape.replay(leaves) if self._tape.entries else ()
+        numbers = self.tape.replay(leaves) if self.tape.entries else ()
         inputs = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
-        if self._assigned:
+        if self.assigned:
             self._check_assignable(leaves)
+            if self.is_solo and out is None:
+                out = self._direct(leaves, [*[None] * self.assigned[0][1], *(leaves[x] for x, _ in self.assigned)])
         if executable.overwritten:
             executable.own(inputs)
         written: list[int] = []
@@ -151,13 +170,13 @@ class Program:
         if self._has_effects:
             self._apply_effects(leaves, shards)
         if self._exports:
-            shards = [x if x is out else public(x) for x in shards]
-        elif not self._solo:
+            shards = [x if any(x is y for y in out or ()) else public(x) for x in shards]
+        elif not self.is_solo:
             is_quick = self._gives_wholes and len(shards) > 1
             shards = (
                 Tensor._holding_each(self._specs, shards) if is_quick else [*map(Tensor._holding, self._specs, shards)]
             )
-        if self._gives_outputs:
+        if self.gives_outputs:
             return shards
         return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
 
@@ -168,10 +187,10 @@ class Program:
             x, origin = leaves[leaf], leaves[leaf]._origin
             x._hold(x.spec, x._shard, Tensor._holding(self._specs[index], shards[index]))
             x._origin = origin
-        for leaf, index in self._assigned:
+        for leaf, index in self.assigned:
             if isinstance(leaves[leaf], Tensor):
                 leaves[leaf]._hold(self._specs[index], shards[index])
-            elif shards[index] is not None:
+            elif shards[index] is not None and shards[index] is not leaves[leaf]:
                 leaves[leaf][...] = shards[index] if type(leaves[leaf]) is DeviceArray else _on_host(shards[index])
         if self._donated:
             Tensor._spend(map(leaves.__getitem__, self._donated), "donated to a jit call")
@@ -179,13 +198,28 @@ class Program:
     def run_into(self, leaves: list[Any], out: Any) -> Any:
         """Run on plain arrays, and write the results to `out`, as if the operands had been copied first."""
         outs = self.check_outs(out if type(out) is tuple else (out,))
-        # A call that fails on an index must leave `out` as it was.
-        direct = len(outs) == 1 and outs[0].flags.c_contiguous and not self._executable.can_fault
-        direct = direct and not any(_may_overlap(x, outs[0]) for x in leaves)
-        for target, result in zip(outs, self.run(leaves, outs[0] if direct else None), strict=True):
+        direct = self._direct(leaves, [*outs, *[None] * len(self.assigned)])
+        for target, result in zip(outs, self.run(leaves, direct), strict=True):
             if result is not target:
                 target[...] = DeviceArray.of(result) if self._exports else result
         return out
+
+    def _direct(self, leaves: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
+        """Return those of the arrays for the outputs that the kernels can write to, with None for the others."""
+        # A call that fails must leave them as they were.
+        if self.executable.can_fault or self._runs_python:
+            return [None] * len(targets)
+        found = list(targets)
+        for at, target in enumerate(targets):
+            if target is None or not target.flags.c_contiguous:
+                found[at] = None
+                continue
+            for index, position in self._arrays:
+                if _may_overlap(x := leaves[position], target) and not (
+                    index in self.shareable[at] and _is_same(x, target)
+                ):
+                    found[at] = None
+        return found
 
     def check_outs(self, given: Sequence[Any]) -> list[Any]:
         """Return our view of each array that is to hold a result, having refused any that cannot."""
@@ -198,7 +232,7 @@ class Program:
         return outs
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
-        for leaf, _ in self._assigned:
+        for leaf, _ in self.assigned:
             if self.captured and sum(x is leaves[leaf] for x in leaves) > 1:
                 fix = "Use it as an argument only."
                 raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
@@ -270,6 +304,12 @@ def _on_host(array: Any) -> Any:
 
 def _may_overlap(x: Any, array: Any, test: Callable[[Any, Any], Any] = np.may_share_memory) -> bool:
     return array.overlaps(x) if type(array) is DeviceArray else isinstance(x, np.ndarray) and test(x, array)
+
+
+def _is_same(x: Any, array: Any) -> bool:
+    """Return whether two row-major arrays cover the same memory."""
+    starts = (each.address if type(each) is DeviceArray else memory.address(each) for each in (x, array))
+    return x is array or (x.nbytes == array.nbytes and len(set(starts)) == 1)
 
 
 def _plain_result(x: Any, numbers: Sequence[Any]) -> Any:

@@ -17,18 +17,19 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory, njit
-from nkern.codegen.cpu import calling, runner
+from nkern.codegen.cpu import calling
+from nkern.codegen.cpu.entries import FRAME
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import host_target
 from nkern.codegen.njit import Kind
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, DTypeError, Error, IndexingError, SetupError, TracingError
-from nkern.runtime.entries import Entry
+from nkern.runtime.entries import Call, Table
 from nkern.runtime.fused import Fused
 from nkern.runtime.tensor import Tensor
 
-# The shapes for which one call in the user's code is kept ready. Half of the table stays empty, so a search ends.
-MOST_SHAPES = calling.TABLE_SLOTS // 2
+# The shapes for which one call in the user's code is kept ready.
+MOST_SHAPES = 4096
 # How many sets of shapes are tried in finding the type of a result.
 _TRIES = 200
 _NUMBERS = {"bool": bool, "int": int, "float": float, "float32": np.float32}
@@ -160,27 +161,25 @@ class _Site:
         self._kernel, self._positional, self._named, self._result = _kernel(reference), positional, named, result
         leaves = list(_leaves([*positional, *named.values()]))
         self._key_words = sum(2 * kind[2] if kind[0] == "array" else kind[2] for kind in leaves)
-        self._extents_at = len(calling.FRAME) + self._key_words + sum(x[0] == "array" or not x[2] for x in leaves)
+        self._extents_at = len(FRAME) + self._key_words + sum(x[0] == "array" or not x[2] for x in leaves)
         has_out = named.get("out", ["constant"])[0] != "constant"
         self._made = [] if has_out else list(_leaves([result]))
         self._addresses_at = self._extents_at + sum(kind[2] for kind in self._made)
         self._frame = ctypes.c_int64 * (self._addresses_at + len(self._made))
-        self._table, self._entries = np.zeros(calling.TABLE_SLOTS, np.int64), dict[tuple[int, ...], Entry]()
-        natives = (calling.Measure(), calling.Run(memory.DATA_OFFSET), runner.Runner(memory.DATA_OFFSET))
-        self._code, self._callbacks = [load(x, host_target()) for x in natives], (self._plan, self._interpret)
+        self._table, self._callbacks = Table(), (self._plan, self._interpret)
+        self._code = [load(x, host_target()) for x in (calling.Measure(), calling.Run(memory.DATA_OFFSET))]
         fields = {
-            **dict(zip(("measure", "run", "runner"), (x.address for x in self._code), strict=True)),
+            **dict(zip(("measure", "run"), (x.address for x in self._code), strict=True)),
             **dict(zip(("plan", "interpret"), map(id, self._callbacks), strict=True)),
-            "table": memory.address(self._table),
+            "table": memory.address(self._table.buckets),
             "key_words": self._key_words,
             "extents_at": self._extents_at,
-            "extent_words": self._addresses_at - self._extents_at,
         }
         self.words = np.array([fields[name] for name in calling.SITE], np.int64)
 
     def _arguments(self, frame: Any) -> tuple[list[Any], dict[str, Any], list[tuple[Any, int]]]:
         """Return a call's arguments, and each that is not in the key with its place in the frame."""
-        key, places = iter(frame[len(calling.FRAME) :]), itertools.count(len(calling.FRAME) + self._key_words)
+        key, places = iter(frame[len(FRAME) :]), itertools.count(len(FRAME) + self._key_words)
         placed = []
 
         def leaf(kind: Kind) -> Any:
@@ -201,7 +200,7 @@ class _Site:
     @_told
     def _plan(self, address: int) -> int:
         args, kwargs, placed = self._arguments(frame := self._frame.from_address(address))
-        out, key = kwargs.pop("out", None), tuple(frame[len(calling.FRAME) :][: self._key_words])
+        out, key = kwargs.pop("out", None), tuple(frame[len(FRAME) :][: self._key_words])
         outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
         with _lock:
             program, structure, leaves = self._kernel._find(args, kwargs)
@@ -216,14 +215,11 @@ class _Site:
                 )
             extents = [n for x in results for n in x.shape] if out is None else []
             frame[self._extents_at : self._addresses_at] = extents
-            if key not in self._entries and len(self._entries) < MOST_SHAPES:
+            if key not in self._table.addresses and len(self._table.addresses) < MOST_SHAPES:
                 given = [at for x in outs for each, at in placed if each is x]
-                places = [at for _, at in placed if at not in given]
-                made = range(self._addresses_at, len(frame))
-                self._entries[key] = Entry(program, leaves, places, given or made, outs, [*key, *extents])
-                slots = (slot % len(self._table) for slot in itertools.count(calling.home_slot(key)))
-                self._table[next(slot for slot in slots if not self._table[slot])] = self._entries[key].address
-            frame[calling.FRAME.index("entry")] = self._entries[key].address if key in self._entries else 0
+                places, made = [at for _, at in placed if at not in given], range(self._addresses_at, len(frame))
+                self._table.add(key, Call(program, leaves, places, given or made, outs), extents)
+            frame[FRAME.index("entry")] = self._table.addresses.get(key, 0)
         return 0
 
     @_told

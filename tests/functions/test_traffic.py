@@ -135,7 +135,7 @@ def measured(monkeypatch, setting):
         # The first calls import and load what they need. Without their plans, nothing else of them is kept.
         for _ in range(2):
             function(*arguments)
-        dispatch.eager_cache.programs.clear()
+        dispatch.eager_cache.clear()
         memory.pool.shrink(0)
         found["sent"] = 0
         with monkeypatch.context() as patch:

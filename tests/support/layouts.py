@@ -33,6 +33,11 @@ def every_sbp(placement, ndim, pending=True):
     return list(itertools.product([nk.B, *map(nk.S, range(ndim)), *extra], repeat=placement.ndim))
 
 
+def forget_programs():
+    dispatch.eager_cache.clear()
+    dispatch.kernel_cache.clear()
+
+
 @contextlib.contextmanager
 def limits(are_small):
     """If they `are_small`, small tensors take the ways that are meant for large ones."""
@@ -40,11 +45,11 @@ def limits(are_small):
     with pytest.MonkeyPatch.context() as patch:
         for change in lowered * are_small:
             patch.setattr(*change)
-        dispatch.eager_cache.programs.clear()
+        forget_programs()
         try:
             yield
         finally:
-            dispatch.eager_cache.programs.clear()
+            forget_programs()
 
 
 def pieces(array, placement, sbp, rng, cuts=None):

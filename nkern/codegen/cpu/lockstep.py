@@ -14,7 +14,6 @@ takes one copy instead of two, and one more barrier at the end, after which the 
 The loop is a Python built-in, since a call through ctypes would take longer than a small transfer.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,8 +22,8 @@ from typing import Any
 from nkern.codegen import memory
 from nkern.codegen.cpu import merge
 from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer, Record
-from nkern.codegen.cpu.loader import load
-from nkern.codegen.cpu.target import Target, host_target
+from nkern.codegen.cpu.objects import AXES, CONTIGUOUS, DATA, DTYPE, EXTENTS, FLAGS, TYPE, WRITABLE, as_built_in, c_int
+from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Int, Variable
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
@@ -73,10 +72,7 @@ _YIELD_FOR, _SPIN_IN_BACKGROUND, _NAP, _PATIENCE = 5_000_000, 20_000, 30_000, 25
 # writing to memory. So after a put of some size that takes more than a nanosecond for so many bytes, so many go there.
 _TIMED_FROM, _BYTES_PER_NANOSECOND, _STREAMED_PUTS = 2**12, 5, 24
 
-# Where an array object keeps these, in words from its data's address, and two of its flags. NumPy's ABI fixes them.
-_TYPE, _DATA, _AXES, _EXTENTS, _DTYPE, _FLAGS = -1, 0, 1, 2, 5, 6
-_CONTIGUOUS, _WRITABLE = 0x1, 0x400
-_FASTCALL, _MONOTONIC = 0x80, 1
+_MONOTONIC = 1
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class Lockstep:
         objects = e.arguments[1]
         words, source, result = (objects.follow(index) + self.data_offset for index in range(3))
         key, mode = (e.external("PyLong_AsLongLong", objects.follow(index), result="i") for index in (3, 4))
-        program = Record(words.follow(_DATA), PROGRAM)
+        program = Record(words.follow(DATA), PROGRAM)
         state, status = Record(program.follow("state"), STATE), Variable(e.int(_RUNNING))
         # The GIL guards `busy`.
         with e.when((mode & RESUME).equals(0) & (state["busy"] | state["closed"]).differs(0)):
@@ -104,8 +100,8 @@ class Lockstep:
         with e.when(status.value.equals(_RUNNING)):
             state["busy"], state["step"] = 1, select((mode & RESUME).differs(0), state["step"], 0)
             arrays = e.stack(16)
-            arrays.store(source[_DATA])
-            (arrays + 8).store(result[_DATA])
+            arrays.store(source[DATA])
+            (arrays + 8).store(result[DATA])
             thread = e.external("PyEval_SaveThread", result="p")
             _Transfer(e, program, state, arrays, key, mode).run(status)
             e.external("PyEval_RestoreThread", thread)
@@ -117,26 +113,22 @@ class Lockstep:
 
 def _fit(e: Emitter, program: Record, state: Record, source: Pointer, target: Pointer) -> Vec:
     """Return whether both are contiguous arrays, the same or apart, and the target is as the program expects."""
-    fits = Variable(source[_TYPE].equals(state["array_type"]) & target[_TYPE].equals(state["array_type"]))
+    fits = Variable(source[TYPE].equals(state["array_type"]) & target[TYPE].equals(state["array_type"]))
     with e.when(fits.value):
-        wanted, axes = _CONTIGUOUS | _WRITABLE, program["target_axes"]
-        a, b, a_bytes, b_bytes = source[_DATA], target[_DATA], program["source_bytes"], program["target_bytes"]
+        wanted, axes = CONTIGUOUS | WRITABLE, program["target_axes"]
+        a, b, a_bytes, b_bytes = source[DATA], target[DATA], program["source_bytes"], program["target_bytes"]
         is_same = a.equals(b) & a_bytes.equals(b_bytes)
         fits.value = (
-            (_c_int(source, _FLAGS) & _CONTIGUOUS).differs(0)
-            & (_c_int(target, _FLAGS) & wanted).equals(wanted)
-            & target[_DTYPE].equals(program["target_dtype"])
-            & _c_int(target, _AXES).equals(axes)
+            (c_int(source, FLAGS) & CONTIGUOUS).differs(0)
+            & (c_int(target, FLAGS) & wanted).equals(wanted)
+            & target[DTYPE].equals(program["target_dtype"])
+            & c_int(target, AXES).equals(axes)
             & (a_bytes.equals(0) | (a + a_bytes <= b) | (b + b_bytes <= a) | is_same & program["may_alias"].differs(0))
         )
         extents = program.at + 8 * len(PROGRAM) + program["moves"] * (8 * len(MOVE))
         with e.when(fits.value), e.range(0, axes) as axis:
-            fits.value &= target.follow(_EXTENTS)[axis].equals(extents[axis])
+            fits.value &= target.follow(EXTENTS)[axis].equals(extents[axis])
     return fits.value
-
-
-def _c_int(words: Pointer, index: Int) -> Vec:
-    return (words + index * 8).load(dtypes.int32).to(dtypes.int64)
 
 
 class _Transfer:
@@ -308,16 +300,7 @@ def _copy(e: Emitter, target: Pointer, source: Pointer, nbytes: Vec, streams: Ve
         e.external("memcpy", target + done.value, source + done.value, nbytes - done.value, result="p")
 
 
-class _Definition(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
 @functools.cache
 def built_in() -> Callable[[Any, Any, Any, int, int, list[int]], int]:
     """Return the function that `Lockstep` determines. Its arguments are not checked, beyond what its mode asks."""
-    code = load(Lockstep(memory.DATA_OFFSET), host_target())
-    definition = _Definition(b"transfer", code.address, _FASTCALL, None)
-    # Another thread may be inside it while the interpreter shuts down, so it is never freed.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, definition)))
-    create = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return create(ctypes.addressof(definition), None, None)  # type: ignore[no-any-return]
+    return as_built_in("transfer", Lockstep(memory.DATA_OFFSET))

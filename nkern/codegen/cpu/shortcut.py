@@ -1,0 +1,190 @@
+"""The built-in that makes a small call which has been made before, from its key to its result, with no Python.
+
+`shortcut(buckets, function, operands, static, out)` returns the result, or None if Python has to make the call. The key
+is the scope, `function`, the count of operands, and then for each operand, and for `out`:
+
+- an array's dtype, axes, whether it is writable, extents and strides;
+- a tensor's `_key`; the type of a float, or of an int that fits 64 bits;
+- or else the object itself, as for each of `static`. Objects are told by their addresses.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.codegen.cpu import entries
+from nkern.codegen.cpu.emitter import Emitter, Pointer, Record
+from nkern.codegen.cpu.entries import ENTRY, FRAME
+from nkern.codegen.cpu.objects import AXES, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
+from nkern.codegen.cpu.target import Target
+from nkern.codegen.ir.flow import Int, Variable
+from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
+from nkern.infer import dtypes
+
+# The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
+BOUND = ("none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
+# A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
+RESULT = ("make", "arguments", "spec", "is_in_tuple")
+# The frame has a place for each operand and for `out`, and then for each result.
+MOST_OPERANDS = MOST_RESULTS = 16
+RESULTS_AT = len(FRAME) + MOST_OPERANDS + 1
+
+# NumPy allows 64 axes.
+_KEY_WORDS = 3 + (MOST_OPERANDS + 1) * (3 + 2 * 64) + MOST_OPERANDS
+# Below this much work a kernel is over sooner than another thread could take the GIL.
+_HOLDS_GIL = 2**12
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """Determines the built-in. A tensor has its key, spec and shard at the first offsets, and None at the others."""
+
+    data_offset: int
+    tensor_offsets: tuple[int, ...]
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        e = Emitter(target, "ppi>p")
+        return e.finish(_Writer(e, self).write())
+
+
+class _Writer:
+    def __init__(self, e: Emitter, shortcut: Shortcut) -> None:
+        self.e, self.offset, self.slots = e, shortcut.data_offset, shortcut.tensor_offsets
+        self.bound = Record(self.data(e.arguments[0]), BOUND)
+        self.buckets, self.function, self.operands, self.static, self.out = map(e.arguments[1].follow, range(5))
+        self.key, self.words = e.stack(8 * _KEY_WORDS), Variable(e.int(0))
+        self.frame, self.made = Record(e.stack(8 * (RESULTS_AT + MOST_RESULTS)), FRAME), e.stack(8 * MOST_RESULTS)
+        self.cell, self.result = e.stack(8), e.stack(8)
+
+    def data(self, array: Pointer) -> Pointer:
+        return (array + self.offset).follow(DATA)
+
+    def is_a(self, x: Pointer, name: str) -> Vec:
+        return (x + self.offset)[TYPE].equals(self.bound[name])
+
+    def call(self, name: str, *arguments: Pointer | Int) -> Pointer:
+        return self.e.external(name, *arguments, result="p")  # type: ignore[no-any-return]
+
+    def size(self, name: str, x: Pointer) -> Vec:
+        return self.e.external(name, x, result="i")  # type: ignore[no-any-return]
+
+    def owned(self, x: Pointer) -> Vec:
+        self.e.external("Py_IncRef", x)
+        return x.as_int()
+
+    def variable(self, name: str) -> Vec:
+        """Return the address of a context variable's value, which the context keeps alive."""
+        self.e.external("PyContextVar_Get", self.bound.follow(name), 0, self.cell, result="i")
+        self.e.external("Py_DecRef", self.cell.follow(0))
+        return self.cell[0]
+
+    def note(self, *words: Int) -> None:
+        for word in words:
+            (self.key + self.words.value * 8).store(self.e.int(word))
+            self.words.value += 1
+
+    def write(self) -> Pointer:
+        e, bound = self.e, self.bound
+        self.result.store(bound["none"])
+        operands = self.call("PySequence_Tuple", self.operands)
+        count, options = self.size("PyTuple_Size", operands), self.size("PyTuple_Size", self.static)
+        watchers = self.size("PySet_Size", bound.follow("tapes")) | self.size("PyList_Size", bound.follow("profiles"))
+        is_plain = self.variable("trace").equals(bound["none"]) & watchers.equals(0)
+        with e.when(is_plain & (count.at_least(options) <= MOST_OPERANDS)):
+            self.note(self.variable("scope"), self.function.as_int(), count)
+            with e.range(0, count) as at:
+                self.describe(self.call("PyTuple_GetItem", operands, at), at)
+            self.describe(self.out, e.int(MOST_OPERANDS))
+            with e.range(0, options) as at:
+                self.note(self.call("PyTuple_GetItem", self.static, at).as_int())
+            entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
+            with e.when(self.frame["entry"].differs(0)):
+                entry = Record(self.frame.follow("entry"), ENTRY)
+                with e.when(entry["stretch"].differs(0)):
+                    self.make(entry)
+        e.external("Py_DecRef", operands)
+        with e.when(self.result[0].equals(bound["none"])):
+            self.owned(bound.follow("none"))
+        return self.result.follow(0)
+
+    def describe(self, x: Pointer, index: Vec) -> None:
+        """Add an operand to the key, and its data to the frame."""
+        e, place, words = self.e, self.frame.rest + index * 8, x + self.offset
+        is_array, is_tensor, is_float, is_int = (self.is_a(x, name) for name in ("array", "tensor", "float", "int"))
+        with e.when(is_array):
+            self.note(words[DTYPE], c_int(words, AXES), c_int(words, FLAGS) & WRITABLE)
+            for field in (EXTENTS, STRIDES):
+                with e.range(0, c_int(words, AXES)) as axis:
+                    self.note(words.follow(field)[axis])
+            place.store(words[DATA])
+        with e.when(is_tensor):
+            key, shard = (x + self.slots[0])[0], (x + self.slots[2]).follow(0)
+            self.note(select(self.is_a(shard, "array"), key + 1, 0))
+            with e.when(self.is_a(shard, "array")):
+                place.store(self.data(shard).as_int())
+        with e.when(is_float):
+            self.note(self.bound["float"] + 2)
+            number = declared(e.builder, "PyFloat_AsDouble", ir_type(dtypes.float64), [x.ir])
+            place.store(Vec(e.builder, number, dtypes.float64))
+        with e.when(is_int):
+            place.store(e.external("PyLong_AsLongLongAndOverflow", x, self.cell, result="i"))
+            self.note(select(c_int(self.cell, 0).equals(0), self.bound["int"] + 2, 0))
+        with e.when(~(is_array | is_tensor | is_float | is_int)):
+            self.note(x.as_int() + 3)
+
+    def make(self, entry: Record) -> None:
+        """Allocate, run, and set the result: null for an error, or still None if Python must make the call."""
+        e, count, is_made = self.e, entry["result_count"], Variable(self.e.constant(True, dtypes.bool_))
+        with e.range(0, count) as at:
+            result, place = entries.item(entry, "results", RESULT, at), self.made + at * 8
+            place.store(e.int(0))
+            with e.when(is_made.value & result["make"].equals(0)):
+                place.store(self.owned(self.out))
+            with e.when(is_made.value & result["make"].differs(0)):
+                array = self.call("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
+                place.store(array.as_int())
+                is_made.value = array.as_int().differs(0)
+                with e.when(is_made.value):
+                    (self.frame.at + (RESULTS_AT + at) * 8).store(self.data(array).as_int())
+                    with e.when(result["spec"].differs(0)):
+                        place.store(self.tensor(array, result.follow("spec")))
+                        is_made.value = place[0].differs(0)
+        with e.when(is_made.value):
+            is_made.value = entries.run(e, self.frame, self.offset, self.launch)
+        with e.when(is_made.value & count.differs(0)):
+            is_tuple = entries.item(entry, "results", RESULT, 0)["is_in_tuple"].differs(0)
+            with e.when(~is_tuple):
+                self.result.store(self.owned(self.made.follow(0)))
+            with e.when(is_tuple):
+                self.result.store((results := self.call("PyTuple_New", count)).as_int())
+                with e.when(results.as_int().differs(0)), e.range(0, count) as at:
+                    e.external("PyTuple_SetItem", results, at, self.owned(self.made.follow(at)), result="i")
+        with e.range(0, count) as at:
+            e.external("Py_DecRef", self.made.follow(at))
+        with e.when(~is_made.value), e.when(self.call("PyErr_Occurred").as_int().differs(0)):
+            self.result.store(e.int(0))
+
+    def tensor(self, shard: Pointer, spec: Pointer) -> Vec:
+        tensor = self.call("PyType_GenericAlloc", self.bound.follow("tensor"), 0)
+        with self.e.when(tensor.as_int().differs(0)):
+            contents = [spec, spec, shard, *[self.bound.follow("none")] * (len(self.slots) - 3)]
+            for offset, x in zip(self.slots, contents, strict=True):
+                (tensor + offset).store(self.owned(x))
+        self.e.external("Py_DecRef", shard)
+        return tensor.as_int()
+
+    def launch(self, entry: Record, slots: Pointer) -> Vec:
+        e, is_done = self.e, Variable(self.e.constant(True, dtypes.bool_))
+        with e.when(entry["lead"].differs(0)):
+            packed = self.call("PyBytes_FromStringAndSize", slots, (entry["cell_count"] + 3) * 8)
+            returned = self.call("PyObject_CallOneArg", entry.follow("lead"), packed)
+            is_done.value = returned.as_int().differs(0)
+            for x in (packed, returned):
+                e.external("Py_DecRef", x)
+        with e.when(entry["lead"].equals(0) & (entry["work"] < _HOLDS_GIL)):
+            entries.alone(e, entry, slots)
+        with e.when(entry["lead"].equals(0) & (entry["work"] >= _HOLDS_GIL)):
+            thread = self.call("PyEval_SaveThread")
+            entries.alone(e, entry, slots)
+            e.external("PyEval_RestoreThread", thread)
+        return is_done.value

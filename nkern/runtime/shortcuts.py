@@ -1,0 +1,127 @@
+"""Gives a small program that is called often an entry, so that `codegen.cpu.shortcut` makes its calls from then on."""
+
+import ctypes
+import functools
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nkern.codegen import memory
+from nkern.codegen.cpu import shortcut
+from nkern.codegen.cpu.entries import FRAME
+from nkern.codegen.cpu.objects import WRITABLE, as_built_in
+from nkern.comm.timeline import timelines
+from nkern.infer import dtypes
+from nkern.infer.scopes import entered
+from nkern.infer.symbols import Symbol
+from nkern.runtime import tape
+from nkern.runtime.cores import thread_count
+from nkern.runtime.entries import Call, Table
+from nkern.runtime.program import Program
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import active
+
+if TYPE_CHECKING:
+    from nkern.runtime.dispatch import ProgramCache
+
+_UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
+# The native code takes its workspace from the C allocator, which reuses small blocks only.
+_MOST_TEMPORARIES = 2**21
+
+
+def add(
+    cache: "ProgramCache",
+    program: Program,
+    function: Any,
+    operands: Sequence[Any],
+    static: tuple[Any, ...],
+    out: Any,
+    leaves: Sequence[Any],
+    is_tuple: bool,
+) -> None:
+    """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
+    plan, given = program.plan, [*operands, out]
+    places = [at for at, x in enumerate(operands) if type(x) in (np.ndarray, Tensor, int, float)]
+    used = [at for at, x in enumerate(leaves) if x is not None]
+    is_direct = list(map(id, map(operands.__getitem__, places))) == [id(leaves[at]) for at in used]
+    is_small = max(len(operands), len(static), len(plan.outputs)) <= shortcut.MOST_OPERANDS
+    is_plain = program.gives_outputs and plan.outputs and not program.owned and plan.arena <= _MOST_TEMPORARIES
+    if not (is_direct and is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
+        return
+    key = [
+        id(entered.get()),
+        id(function),
+        len(operands),
+        *(x for each in given for x in _words(each)),
+        *map(id, static),
+    ]
+    arguments = [
+        (spec.shape if view is None else view.shape, spec.storage_dtype)
+        for spec, view in zip(plan.output_specs, plan.outputs, strict=True)
+    ]
+    results = [
+        (0, 0, 0, 0) if out is not None else (id(_maker(*each)), id(each), id(spec) * (not program.is_solo), is_tuple)
+        for each, spec in zip(arguments, plan.output_specs, strict=True)
+    ]
+    frame = dict(zip(used, (len(FRAME) + at for at in places), strict=True))
+    call = Call(
+        program,
+        [x._shard if type(x) is Tensor else x for x in leaves],
+        [frame.get(at, 0) for at in range(len(leaves))],
+        range(first := shortcut.RESULTS_AT - (out is not None), first + len(results)),
+        [out] * (out is not None),
+    )
+    if cache.table is None or len(cache.table.addresses) >= cache.capacity:
+        cache.table = Table()
+    if tuple(key) in (table := cache.table).addresses:
+        return
+    named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
+    table.kept += entered.get(), function, static, arguments, named
+    table.add(key, call, results, thread_count())
+    # Whoever is running an entry holds this, and so the table.
+    cache.shortcut = functools.partial(_built_in(), table.buckets)
+    cache.shortcut.__dict__["table"] = table
+
+
+def _is_unchanging(x: Any) -> bool:
+    return all(map(_is_unchanging, x)) if type(x) is tuple else isinstance(x, _UNCHANGING)
+
+
+def _is_told(x: Any) -> bool:
+    """Return whether the key says all that the program assumes of an operand."""
+    if type(x) is Tensor:
+        # A pending sum's plan depends on the size of a number that scales it.
+        return x._key is x.spec and type(x._shard) is np.ndarray and not x.spec.pending
+    if type(x) is np.ndarray:
+        return x.dtype in dtypes.SUPPORTED
+    return abs(x) < 2**63 if type(x) is int else type(x) is not tuple and _is_unchanging(x)
+
+
+def _words(x: Any) -> list[int]:
+    """Objects are aligned, so what is added to an address tells the kinds apart."""
+    if type(x) is np.ndarray:
+        return [id(x.dtype), x.ndim, WRITABLE * x.flags.writeable, *x.shape, *x.strides]
+    return [id(x.spec) + 1 if type(x) is Tensor else id(type(x)) + 2 if type(x) in (int, float) else id(x) + 3]
+
+
+def _maker(shape: Sequence[int], dtype: dtypes.DType) -> Callable[..., Any]:
+    return np.empty if math.prod(shape) * dtype.itemsize < memory.ALIGNED_FROM else memory.empty
+
+
+@functools.cache
+def _built_in() -> Callable[..., Any]:
+    objects = (None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines)
+    names = ("_key", "spec", "_shard")
+    names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
+    # Each slot is found by what has been put in it.
+    probe, marks = object.__new__(Tensor), [object() for _ in names]
+    for name, mark in zip(names, marks, strict=True):
+        setattr(probe, name, mark)
+    words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
+    offsets = tuple(8 * words.index(id(mark)) for mark in marks)
+    return as_built_in(
+        "shortcut", shortcut.Shortcut(memory.DATA_OFFSET, offsets), np.array([*map(id, objects)], np.int64)
+    )

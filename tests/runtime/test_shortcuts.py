@@ -1,0 +1,74 @@
+"""A call that is made often goes native, and nothing shows it but the time."""
+
+import gc
+import sys
+import weakref
+
+import numpy as np
+import pytest
+
+import nkern as nk
+from nkern import kernels
+from nkern.runtime.program import Program
+
+pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
+
+
+def heated(call, monkeypatch, calls=64):
+    """Return the first result, and a later one for which Python ran no program."""
+    first = call()
+    for _ in range(calls):
+        call()
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "run", None)
+        return first, call()
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (300, 400)])
+def test_kernels(shape, rng, compiled, monkeypatch):
+    x, w, out = rng.normal(size=shape)[::-1], rng.normal(size=shape[1]), np.empty(shape)
+    both = kernels.fuse(lambda x, by, mode: (x * (1 - by), nk.sum(x, axis=int(mode == "rows"))))
+    for call in (lambda: kernels.layer_norm(x, w, None, 0.1), lambda: kernels.softmax(x, 0, out=out).copy()):
+        assert np.array_equal(*heated(call, monkeypatch))
+    heated(lambda: both(x, 0.5, "rows"), monkeypatch)
+    heated(lambda: kernels.relu(out, out=out), monkeypatch)
+    # Each of these differs from a call that has an entry in one thing alone.
+    for by, mode, each in [(0.25, "rows", x), (2, "rows", x), (0.5, "columns", x), (0.5, "rows", x[::-1])]:
+        scaled, total = both(each, by, mode)
+        assert (scaled == each * (1 - by)).all() and np.allclose(total, each.sum(int(mode == "rows")))
+    assert np.allclose(kernels.softmax(x, 1, out=out).sum(1), 1)
+    flat = rng.normal(size=x.size + 1)
+    expected = np.maximum(flat[:-1], 0)
+    assert (kernels.relu(flat[:-1].reshape(shape), out=flat[1:].reshape(shape)).ravel() == expected).all()
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        kernels.softmax(x, 0, out=out)
+
+
+def test_tensors(rng, monkeypatch):
+    a = rng.normal(size=(7, 3))
+    x = nk.asarray(a, sbp=nk.S(0))
+    first, later = heated(lambda: x * 0.1, monkeypatch, 300)
+    assert later.spec is first.spec and (later.numpy() == a * 0.1).all() and (first.numpy() == a * 0.1).all()
+    later += 1
+    assert np.isnan((x * np.nan).numpy()).all()
+    assert (nk.grad(lambda x: nk.sum(x * 0.1))(x).numpy() == 0.1).all()
+    assert (nk.jit(lambda: x * 0.1, donate=())().numpy() == a * 0.1).all()
+    nk.jit(lambda x: x + 1, donate=0)(x)
+    with pytest.raises(nk.SpentError):
+        x * 0.1
+
+
+def test_faults_and_references(compiled, monkeypatch):
+    table, ids = nk.ones((4, 2)), np.array([1, 2])
+    step = nk.jit(lambda table, ids: nk.nn.embedding(ids, table))
+    heated(lambda: step(table, ids), monkeypatch)
+    counts = [sys.getrefcount(x) for x in (table, ids, step(table, ids).spec)]
+    results = [weakref.ref(step(table, ids)) for _ in range(100)]
+    assert [sys.getrefcount(x) for x in (table, ids, step(table, ids).spec)] == counts and not any(x() for x in results)
+    with pytest.raises(nk.IndexingError):
+        step(table, ids + 2)
+    program = weakref.ref(step._find((table, ids), {})[0])
+    step = None
+    gc.collect()
+    assert program() is None
