@@ -85,8 +85,10 @@ def attention(contender: str, direction: str, *shape: int) -> list[Call]:
         def gradients(q: Any, k: Any, v: Any, g: Any) -> Any:
             return nk.grad(lambda *xs: nk.sum(nk.nn.attention(*xs, causal=True) * g), (0, 1, 2))(q, k, v)
 
-        forward = (nk.nn if contender.endswith("GPU") else kernels).attention
-        backward = functools.partial(fused(contender, gradients), q, k, v, g)
+        if contender.endswith("GPU"):
+            forward, backward = nk.nn.attention, functools.partial(nk.jit(gradients), q, k, v, g)
+        else:
+            forward, backward = kernels.attention, functools.partial(kernels.attention_backward, g, q, k, v, True)
         return awaited(contender, [functools.partial(forward, q, k, v, True) if is_forward else backward])
     if kind == "JAX":
         return _jax_attention(is_forward, q, k, v, g)

@@ -69,8 +69,9 @@ def row_kernel(contender: str, name: str, rows: int, columns: int, dtype: str = 
     if name == "adamw":
         return awaited(contender, _adamw(contender, (rows, columns)))
     kind, make = library(contender), _operands(rows, columns, dtype)
+    named = row_forms.our_kernels() if contender == "nkern" else {}
     table = {
-        "nkern": row_forms.ours,
+        "nkern": lambda: row_forms.ours() | named,
         "JAX": lambda: jax(wide=False) and row_forms.in_jax(),
         "torch": row_forms.in_torch,
         "torch.compile": row_forms.in_torch_compile,
@@ -85,22 +86,10 @@ def row_kernel(contender: str, name: str, rows: int, columns: int, dtype: str = 
         if kind == "JAX":
             calls += jitted(form, *arguments)
         else:
-            form = _ours(contender, name, form) if kind == "nkern" else compiled(form) if "compile" in kind else form
-            calls.append(functools.partial(form, *arguments))
+            if kind == "nkern" and name not in named:
+                form = fused(contender, form)
+            calls.append(functools.partial(compiled(form) if kind == "torch.compile" else form, *arguments))
     return awaited(contender, calls)
-
-
-def _ours(contender: str, name: str, form: Any) -> Any:
-    """A kernel that has a function of its own is called through that."""
-    from nkern import kernels
-
-    named = {
-        "gelu_tanh": lambda x: kernels.gelu(x, "tanh"),
-        "cross_entropy": lambda x, t: kernels.cross_entropy(x, t, reduction="none"),
-        "column_softmax": lambda x: kernels.softmax(x, 0),
-    }
-    function = named.get(name) or getattr(kernels, name, None)
-    return function if function and not contender.endswith("GPU") else fused(contender, form)
 
 
 def _adamw(contender: str, shape: tuple[int, int]) -> list[Call]:

@@ -75,6 +75,30 @@ def ours() -> Forms:
     return _shared(nk, nk.nn, nk.grad)
 
 
+def our_kernels() -> Forms:
+    """Those that have a function of their own on plain arrays. The rest of `ours` go through `fuse`."""
+    from nkern import kernels
+
+    return {
+        "softmax": lambda x: kernels.softmax(x),
+        "log_softmax": lambda x: kernels.log_softmax(x),
+        "layer_norm": lambda x, w, b: kernels.layer_norm(x, w, b),
+        "rms_norm": lambda x, w: kernels.rms_norm(x, w),
+        "gelu": lambda x: kernels.gelu(x),
+        "gelu_tanh": lambda x: kernels.gelu(x, "tanh"),
+        "cross_entropy": lambda x, t: kernels.cross_entropy(x, t, reduction="none"),
+        "column_softmax": lambda x: kernels.softmax(x, 0),
+        "softmax_backward": lambda g, p: kernels.softmax_backward(g, p),
+        "log_softmax_backward": lambda g, logp: kernels.log_softmax_backward(g, logp),
+        "layer_norm_backward": lambda g, x, w, b: kernels.layer_norm_backward(g, x, w, b),
+        "rms_norm_backward": lambda g, x, w: kernels.rms_norm_backward(g, x, w),
+        "gelu_backward": lambda g, x: kernels.gelu_backward(g, x),
+        "gelu_tanh_backward": lambda g, x: kernels.gelu_backward(g, x, "tanh"),
+        "cross_entropy_backward": lambda h, x, t: kernels.cross_entropy_backward(h, x, t, reduction="none"),
+        "column_softmax_backward": lambda g, columnp: kernels.softmax_backward(g, columnp, 0),
+    }
+
+
 def in_jax() -> Forms:
     import jax
     from jax import numpy as jnp
