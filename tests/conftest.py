@@ -27,10 +27,6 @@ executable.ASKED_FROM = executable.COMPILED_FROM
 ON_GPU = DEVICE == "cuda"
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "timed: depends on timing, so it runs with nothing beside it")
-
-
 def pytest_collection_finish():
     gc.freeze()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nkern.infer.plan.buffers import _overwritable as overwritable
+from nkern.infer.plan.buffers import overwritable
 from nkern.infer.plan.steps import Step
 from nkern.infer.plan.views import View
 

@@ -49,7 +49,7 @@ def work_in_place(
         is_idle = False
         for result in [view for view in step.results if view.buffer not in written]:
             # A result that outlives the plan would rather have an input's memory than keep a temporary's.
-            free = sorted((b for b in _overwritable(step, result) if b in dying), key=lambda b: not is_donated(b))
+            free = sorted((b for b in overwritable(step, result) if b in dying), key=lambda b: not is_donated(b))
             if free:
                 del dying[free[0]]
                 merged[result.buffer] = merged.get(free[0], free[0])
@@ -73,7 +73,7 @@ def _last_uses(steps: Iterable[tuple[int, Step]]) -> dict[Buffer, int]:
     return {view.buffer: index for index, step in steps for view in step.views}
 
 
-def _overwritable(step: Step, result: View) -> list[Buffer]:
+def overwritable(step: Step, result: View) -> list[Buffer]:
     """Return the buffers that a step reads only at the position that it is about to write in `result`."""
     if step.kind == "all_reduce" and step.device == "cpu":
         source = step.views[0]

@@ -12,7 +12,7 @@ import numpy as np
 from nkern.codegen import ordering
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public
-from nkern.codegen.ordering import flipped
+from nkern.codegen.ordering import along, flipped
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, OutOfMemoryError
 from nkern.infer.job.complexes import HOLOMORPHIC
@@ -73,10 +73,6 @@ def named(table: Any, name: str) -> Any:
     return table[name] if isinstance(table, dict) else name
 
 
-def _at(axis: int, key: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, key)
-
-
 def _map(place: Place, *operands: Any, function: str) -> None:
     getattr(place.xp, named(_UFUNCS, function))(*operands, out=place.out[0])
 
@@ -86,7 +82,7 @@ def _scan(place: Place, x: Any, before: Any, kind: str, axis: int, backwards: bo
     xp, out = place.xp, flipped(place.out[0], axis, backwards)
     dtype = dtypes.promote(x.dtype, dtypes.float64) if dtypes.is_inexact(x.dtype) else x.dtype
     running = flipped(x, axis, backwards).astype(dtype)
-    head = running[_at(axis, slice(1))]
+    head = running[along(axis, slice(1))]
     if head.size:
         (xp.add if kind == "sum" else xp.multiply)(head, before, out=head)
     out[...] = (xp.cumsum if kind == "sum" else xp.cumprod)(running, axis, dtype)
@@ -133,13 +129,13 @@ def _put(place: Place, index: Any, values: Any, axis: int) -> None:
     index = index - place.offsets[axis] if place.offsets[axis] else index
     if index.size and (xp is not np or index.view(np.uint64).max() >= out.shape[axis]):
         kept = xp.flatnonzero((index >= 0) & (index < out.shape[axis]))
-        index, values = index[kept], values[_at(axis, kept)]
+        index, values = index[kept], values[along(axis, kept)]
     if xp is not np and index.size > 1:
         # On a GPU any of those that collide could win, so only the last of each is written.
         order = ordering.order(xp, index, 0)
         last = xp.concatenate([order[:-1][index[order[:-1]] != index[order[1:]]], order[-1:]])
-        index, values = index[last], values[_at(axis, last)]
-    out[_at(axis, index)] = values
+        index, values = index[last], values[along(axis, last)]
+    out[along(axis, index)] = values
 
 
 def _sources(xp: Any, chosen: Any) -> Any:
@@ -162,12 +158,12 @@ def _restore(place: Place, values: Any, chosen: Any, axis: int) -> None:
     xp, (out,) = place.xp, place.out
     out[...] = 0
     if chosen.dtype == dtypes.bool_:
-        out[_at(axis, _sources(xp, chosen))] = values
+        out[along(axis, _sources(xp, chosen))] = values
     elif (some := xp.flatnonzero(chosen)).size:
         starts = (xp.cumsum(chosen, 0, dtypes.int64) - chosen)[some]
         wide = values.astype(dtypes.promote(values.dtype, dtypes.float64))
-        out[_at(axis, some)] = (
-            np.add.reduceat(wide, starts, axis) if xp is np else _run_sums(xp, wide, chosen, axis)[_at(axis, starts)]
+        out[along(axis, some)] = (
+            np.add.reduceat(wide, starts, axis) if xp is np else _run_sums(xp, wide, chosen, axis)[along(axis, starts)]
         )
 
 
@@ -176,8 +172,8 @@ def _run_sums(xp: Any, x: Any, lengths: Any, axis: int) -> Any:
     runs, step, longest = _sources(xp, lengths), 1, int(lengths.max())
     while step < longest:
         is_same = (runs[step:] == runs[:-step])[(..., *[None] * (x.ndim - 1 - axis))]
-        head = x[_at(axis, slice(-step))]
-        xp.add(head, xp.where(is_same, x[_at(axis, slice(step, None))], 0), out=head)
+        head = x[along(axis, slice(-step))]
+        xp.add(head, xp.where(is_same, x[along(axis, slice(step, None))], 0), out=head)
         step *= 2
     return x
 

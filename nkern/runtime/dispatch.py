@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Function = Callable[..., Value]
 
 
-# A program gets an entry at this many calls, or at a later power of two. One that has to be compiled first waits longer.
+# A program gets an entry at this many calls, or at a later power of two. One that is not compiled yet waits longer.
 _HOT, _HOT_IN_NUMPY = 32, 256
 # With more work than this, Python's part of a call no longer shows.
 _SMALL = 2**23

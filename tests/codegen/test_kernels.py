@@ -89,7 +89,11 @@ def test_products(dtype, width, rng):
     for m, k, n in sizes:
         a, b = (rng.normal(0, k**-0.25, shape).astype(dtype) for shape in [(m, k), (k, n)])
         expected = (a.astype(float) @ b.astype(float)).astype(dtype)
-        pairs = zip(stridings(a), stridings(b), strict=True) if dtype == nk.float32 else [(a, b), (a, stridings(b)[1])]
+        pairs = (
+            zip(stridings(a), stridings(b), strict=True)
+            if dtype == nk.float32
+            else [(a, b), [stridings(x)[1] for x in (a, b)]]
+        )
         for left, right in pairs:
             assert_matches(kernels.matmul(left, right), expected, note=f"{m} x {k} x {n}")
 

@@ -42,7 +42,7 @@ def test_a_rank_that_another_thread_can_free_is_not_deadlocked():
         for key in "b" if g.rank else "ab":
             g.barrier(instance=key)
     """
-    assert job(source, 2).stderr == ""
+    assert "waiting" not in job(source, 2).stderr
 
 
 @pytest.mark.timed

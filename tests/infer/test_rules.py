@@ -5,7 +5,6 @@ one process, and the pieces of the output must make up what plain NumPy gives fo
 """
 
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,9 +12,9 @@ import reference
 from layouts import pieces, quarters
 
 import nkern as nk
+from nkern.checking import MESHES, signatures, wholes
 from nkern.codegen.reference import REDUCERS
-from nkern.infer import OpConfig, TensorSpec, infer_op, layout_rules
-from nkern.infer.inference import signature_under
+from nkern.infer import OpConfig, TensorSpec, infer_op
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.ops import OPS
 from nkern.infer.plan.plan import make_plan
@@ -142,35 +141,24 @@ def test_every_record_has_a_case():
     assert {case[0] for case in CASES} == {name for name, op in OPS.items() if op.form}
 
 
-def random_cuts(spec, rng):
-    cuts = [(0, *sorted(rng.integers(0, old[-1] + 1, len(old) - 2).tolist()), old[-1]) for old in spec.cuts]
-    return replace(spec, cuts=tuple(cuts))
-
-
 def run_by_pieces(config, signature, arrays, rng):
     """Return the whole output, after checking that ranks which should hold copies do."""
     graph, output = Graph(), signature.output
     inputs = tuple(graph.input(spec, None) for spec in signature.inputs)
     graph.values.append(Value(graph, config, inputs, signature, output, "", ""))
     parts = [pieces(array, x.placement, x.sbp, rng, x.spec.cuts) for array, x in zip(arrays, inputs, strict=True)]
-    layers = {}
-    for rank in output.placement.ranks:
+
+    def shard_of(rank):
         plan = make_plan(graph, graph.values[-1:], rank)
         assert not plan.collectives
-        (shard,) = Executable(plan).run([part[rank].copy() for part in parts], (), [])
-        position = list(zip(output.sbp, output.placement.coordinates(rank), strict=True))
-        copy, addend = (
-            [at for entry, at in position if test(entry)] for test in (lambda e: e is nk.B, lambda e: e.pending)
-        )
-        layer = layers.setdefault(tuple(copy), {}).setdefault(tuple(addend), np.full(output.shape, 99, output.dtype))
-        assert shard.shape == output.shard(rank).shape
-        layer[output.shard(rank).slices] = shard
-    copies = [REDUCERS[output.pending or "sum"].reduce(list(addends.values())) for addends in layers.values()]
+        return Executable(plan).run([part[rank].copy() for part in parts], (), [])[0]
+
+    copies = wholes(output, shard_of)
     np.testing.assert_allclose(copies, [copies[0]] * len(copies), atol=1e-12)
     return copies[0]
 
 
-@pytest.mark.parametrize("mesh", [[0, 1, 2], [[0, 1], [2, 3]]], ids=["line", "mesh"])
+@pytest.mark.parametrize("mesh", MESHES, ids=["line", "mesh"])
 @pytest.mark.parametrize("name, attributes, operands, whole", CASES, ids=[case[0] for case in CASES])
 def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setting):
     setting("NKERN_TARGET", "numpy")
@@ -178,14 +166,9 @@ def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setti
     arrays = [quarters(rng, shape, dtype) for shape, dtype in operands]
     specs = [TensorSpec.create(array.shape, array.dtype, placement) for array in arrays]
     expected, tolerance = whole(*arrays), 1e-6 if name == "attention_gradient" else 1e-12
-    for choice in itertools.product(layout_rules(config, specs), repeat=placement.ndim):
-        if len({rule.output.pending for rule in choice} - {None}) > 1:
-            continue
-        for _ in range(4 // placement.ndim):
-            upstream = [random_cuts(s.moved(sbp=[rule.inputs[i] for rule in choice]), rng) for i, s in enumerate(specs)]
-            signature = signature_under(OPS[name].form(config, upstream), upstream, choice)
-            found = run_by_pieces(config, signature, arrays, rng)
-            np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=f"{choice}")
+    for choice, signature in signatures(config, specs, rng, 4 // placement.ndim):
+        found = run_by_pieces(config, signature, arrays, rng)
+        np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=f"{choice}")
 
 
 def test_a_wrong_rule_would_be_caught(rng):

@@ -16,7 +16,7 @@ from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import cut, scratch
 from nkern.codegen.passes import SAME, densest_axis
-from nkern.infer.dtypes import DType
+from nkern.infer.dtypes import DType, is_bfloat16
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
 from nkern.infer.plan.steps import Kernel
@@ -181,6 +181,9 @@ def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     # A small product is not worth other code.
     if height >= _PRODUCT_ROWS and 2 * width <= tiles.tile_width(target, code.dtype):
         code = replace(code, is_narrow=True)
+    is_dense = tiles.STRIDED not in (code.a.order, code.b.order)
+    if is_bfloat16(code.a.dtype) and target.multiplies_pairs and is_dense and not is_thin:
+        code = replace(code, a=code.a._replace(pairs=1), b=code.b._replace(pairs=0))
     launches = (_thin if is_thin else _blocked)(code, views, target, min(claims, threads))
     return [
         _grained(launch, claims if index == 0 else _claims(views[-1].size, threads))
@@ -221,7 +224,8 @@ def _thin(code: matmul.MatmulKernel, views: Sequence[View], target: Target, thre
 def _blocked(code: matmul.MatmulKernel, views: Sequence[View], target: Target, threads: int) -> list[Launch]:
     (height, depth), width, blocks = views[0].shape[-2:], views[1].shape[-1], target.blocks
     size, tile_width, group = code.dtype.itemsize, tiles.tile_width(target, code.dtype), code.packed_rows(target)
-    depth_step = _step(depth, _pieces(depth * size, blocks.depth), 16)
+    unit = 1 if code.a.pairs is None else 2
+    depth_step = _step(_pieces(depth, unit), _pieces(depth * size, blocks.depth * unit), 16)
     widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
     reduces = any(line.op in KINDS for line in code.epilogue.program)
     down, across = _pieces(height, _PRODUCT_ROWS), 1 if reduces else _pieces(width, widest)
@@ -236,9 +240,9 @@ def _blocked(code: matmul.MatmulKernel, views: Sequence[View], target: Target, t
     panels, sums, total = _offsets(
         0 if code.reads_in_place else _rounded(group, 16) * a_pitch,
         tile[1] // tile_width * panel_pitch,
-        (tile[0] if depth > depth_step else blocks.rows) * sums_pitch,
+        (tile[0] if depth > depth_step * unit else blocks.rows) * sums_pitch,
     )
-    layout = matmul.Layout(matmul.BLOCK, depth, depth_step, a_pitch, panels, panel_pitch, sums, sums_pitch)
+    layout = matmul.Layout(matmul.BLOCK, depth, depth_step * unit, a_pitch, panels, panel_pitch, sums, sums_pitch)
     return [Launch(code, _with_parts(views, 0, code.dtype), (height, width), tile, astuple(layout), total)]
 
 

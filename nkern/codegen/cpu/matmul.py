@@ -96,6 +96,8 @@ class _Writer:
     def block(self) -> None:
         e, at, scratch = self.e, self.at, self.scratch
         group, height = self.kernel.packed_rows(e.target), e.target.blocks.rows
+        in_pairs = self.kernel.a.pairs is not None
+        multiply = tiles.strip_multiplier(e, self.kernel.dtype, False, self.kernel.is_narrow, in_pairs)
         # With a single pass over the depth, every strip can use the same few rows of scratch.
         row_pitch = select(at.depth > at.depth_step, at.sums_pitch, 0)
         with e.range(0, at.depth, at.depth_step) as k:
@@ -108,9 +110,7 @@ class _Writer:
                     rows = (bottom - row).at_most(height)
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
                     sums = (scratch + at.sums + (row - self.first_row) * row_pitch, at.sums_pitch)
-                    tiles.strip_multiplier(e, self.kernel.dtype, is_narrow=self.kernel.is_narrow)(
-                        *strip, *panels, depth, self.columns, *sums, k
-                    )
+                    multiply(*strip, *panels, depth + 1 >> 1 if in_pairs else depth, self.columns, *sums, k)
                     with e.when((k + depth).equals(at.depth)):
                         self.finish(row, row + rows, *sums)
 

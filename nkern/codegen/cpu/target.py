@@ -48,6 +48,11 @@ class Target:
         """Whether the processor has instructions between float16 and float32."""
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether bfloat16 products gain from the instruction for pairs. Only AMD's is known to beat an FMA."""
+        return "+avx512bf16" in self.features and self.cpu.startswith("znver") and self.blocks.vector == 64
+
 
 def host_target() -> Target:
     """Return the target for this host, at the width that `NKERN_VECTOR` forces, or else at its own."""

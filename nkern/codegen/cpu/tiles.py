@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nkern.codegen.cpu.emitter import Emitter, Pointer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Int, Variable
-from nkern.codegen.ir.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 
@@ -31,10 +31,11 @@ _AHEAD = 2048
 
 
 class Operand(NamedTuple):
-    """What the code assumes of a matrix."""
+    """What the code assumes of a matrix. One of bfloat16 may be packed in `pairs` along an axis, as if float32."""
 
     dtype: DType
     order: str
+    pairs: int | None = None
 
     @property
     def transposed(self) -> "Operand":
@@ -106,27 +107,45 @@ def panel_packer(emitter: Emitter, operand: Operand) -> Callable[..., None]:
 def _pack(
     e: Emitter, operand: Operand, source: Matrix, rows: Vec, columns: Vec, place: Callable[[Vec, Vec], Pointer]
 ) -> None:
-    lanes = e.lanes(operand.dtype)
-    if operand.order != BY_COLUMNS:
-        with e.range(0, rows) as row:
+    """Read the source by lines, which are its rows unless its columns lie better."""
+    lanes, is_turned = e.lanes(operand.dtype), operand.order == BY_COLUMNS
+    lines = Matrix(source.origin, source.column_stride, source.row_stride) if is_turned else source
+    if operand.order != STRIDED:
+        lines = Matrix(lines.origin, lines.row_stride, operand.dtype.itemsize)
+    count, length = (columns, rows) if is_turned else (rows, columns)
+    across, along = (1 + (operand.pairs == axis ^ is_turned) for axis in (0, 1))
+    units, stop = (count + (across - 1)) // across, (length + (along - 1)) // along
 
-            def copy(column: Vec, count: int, mask: Vec | None) -> None:
-                source.at(row + _STREAMS, column).origin.prefetch(2)
-                place(row, column).store(load_along_row(e, operand, source.at(row, column), count, mask))
+    def load(line: Vec, at: Vec, width: int, mask: Vec | None, ahead: int) -> Vec:
+        start = lines.at(line * across, at * along)
+        for extra in range(across):
+            start.at(ahead * across + extra, 0).origin.prefetch(2)
+        if along == 2:
+            halves = start.origin.load(dtypes.uint16, 2 * width, e.first(length - at * 2, 2 * width))
+            return Vec(e.builder, e.builder.bitcast(halves.ir, ir_type(dtypes.float32, width)), dtypes.float32, width)
+        if across == 2:
+            has_second = (line * 2 + 1 < count).splat(width)
+            low = start.origin.load(dtypes.uint16, width, mask)
+            high = start.at(1, 0).origin.load(dtypes.uint16, width, has_second if mask is None else has_second & mask)
+            return (low.to(dtypes.uint32) | high.to(dtypes.uint32) << 16).viewed(dtypes.float32)
+        return load_along_row(e, operand.transposed if is_turned else operand, start, width, mask)
 
-            e.sweep(0, columns, lanes, e.target.blocks.vectors, copy)
+    if not is_turned:
+        with e.range(0, units) as line:
+
+            def copy(at: Vec, width: int, mask: Vec | None) -> None:
+                place(line, at).store(load(line, at, width, mask, _STREAMS))
+
+            e.sweep(0, stop, lanes, e.target.blocks.vectors, copy)
         return
-    with e.range(0, columns, lanes) as column:
-        starts = [source.at(0, (column + lane).at_most(columns - 1)).origin for lane in range(lanes)]
+    with e.range(0, units, lanes) as first:
+        chosen = [(first + lane).at_most(units - 1) for lane in range(lanes)]
 
-        def turn(row: Vec, count: int, mask: Vec | None) -> None:
-            places = [start + row * operand.dtype.itemsize for start in starts]
-            for at in places:
-                (at + lanes * source.column_stride).prefetch(2)
-            for lane, x in enumerate(_transposed([at.load(operand.dtype, count, mask) for at in places])):
-                place(row + lane, column).store(x)
+        def turn(at: Vec, width: int, mask: Vec | None) -> None:
+            for lane, x in enumerate(_transposed([load(line, at, width, mask, lanes) for line in chosen])):
+                place(at + lane, first).store(x)
 
-        e.sweep(0, rows, lanes, 1, turn)
+        e.sweep(0, stop, lanes, 1, turn)
 
 
 def load_along_row(e: Emitter, operand: Operand, at: Matrix, lanes: int, mask: Vec | None) -> Vec:
@@ -149,15 +168,17 @@ def _transposed(vectors: list[Vec]) -> list[Vec]:
 
 
 def strip_multiplier(
-    emitter: Emitter, dtype: DType, transposes: bool = False, is_narrow: bool = False
+    emitter: Emitter, dtype: DType, transposes: bool = False, is_narrow: bool = False, in_pairs: bool = False
 ) -> Callable[..., None]:
     """Return `multiply(a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds)`.
 
     It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero. If it
     `transposes`, the strip is some columns of `a`. If it `is_narrow`, the columns fill at most half of one panel.
+    If both are packed `in_pairs`, the depth counts those.
     """
     blocks = emitter.target.blocks
     lanes, size, vectors = emitter.lanes(dtype), dtype.itemsize, blocks.vectors // (1 + is_narrow)
+    multiply_add = _dot_pairs if in_pairs else Vec.fma
 
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
@@ -179,7 +200,7 @@ def strip_multiplier(
                 for row, start in enumerate(a_rows):
                     x = (start + k * along).load(dtype).splat(lanes)
                     for vector in range(vectors):
-                        sums[row, vector].value = x.fma(b[vector], sums[row, vector].value)
+                        sums[row, vector].value = multiply_add(x, b[vector], sums[row, vector].value)
 
             # Meeting a panel takes long enough to fetch one row of the next strip.
             upcoming = a + ((column >> width.bit_length() - 1) % blocks.rows + blocks.rows) * a_pitch
@@ -197,6 +218,12 @@ def strip_multiplier(
                 place.store(sums[key].value)
 
     return emitter.helper("piipiiipii", body)
+
+
+def _dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
+    """LLVM takes the pairs as int32 too, and llvmlite has no type for bfloat16."""
+    operands = [total.ir, a.bits.ir, b.bits.ir]
+    return total.like(declared(total.builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.ir.type, operands))
 
 
 def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
