@@ -17,6 +17,9 @@ TURN, TRIAL = 0.04, 0.008
 # A peer that is this many times slower than both nkern and the best peer sits out after two rounds.
 HOPELESS = 4
 QUICK_ROUNDS = 3
+# A heap takes several calls to stop growing, and its fresh pages are slow. A turn in which it grows by so many bytes is
+# taken again, until such turns have cost a contender so many seconds.
+GROWTH, PATIENCE = 2**20, 6
 
 
 def quick(*values: Any) -> Any:
@@ -149,13 +152,16 @@ def _check(found: Sequence[Any], expected: Sequence[Any], tolerance: float, mess
 
 def _best_timer(worker: Worker, forms: int) -> Callable[[], float]:
     """Return what times a turn of a contender's fastest form."""
-    latest = [math.inf] * forms
+    latest, patience = [math.inf] * forms, float(PATIENCE)
 
     def timed(form: int, length: float) -> float:
         """A turn that proves much too short, as the first may, only tells how many calls to make."""
+        nonlocal patience
         while True:
             repeats = max(round(length / latest[form]), 1)
-            latest[form] = worker.ask("time", form, repeats)
+            latest[form], growth = worker.ask("time", form, repeats)
+            if growth > GROWTH and (patience := patience - repeats * latest[form]) > 0:
+                continue
             if repeats * latest[form] > length / 3:
                 return latest[form]
 

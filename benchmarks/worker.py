@@ -19,6 +19,9 @@ import numpy as np
 SAMPLES = 4096
 LONGEST_SPIN = 0.5
 
+_libc = ctypes.CDLL(None)
+_libc.sbrk.restype, _libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
+
 
 def sampled(result: Any) -> list[list[float]]:
     """Return elements from all over an array of any library, or over each in a tuple."""
@@ -73,13 +76,14 @@ def main(folder: str) -> None:
     with open(os.path.join(folder, launched or "0")) as pipe:
         while command := json.loads(pipe.readline() or "null"):
             if command[0] == "time":
-                answer: Any = timed(forms[command[1]], command[2], barrier)
+                heap = _libc.sbrk(0)
+                answer: Any = timed(forms[command[1]], command[2], barrier), _libc.sbrk(0) - heap
             else:
                 # The last case's memory goes back to the system first.
                 forms = []
                 cases.modes.close()
                 gc.collect()
-                getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+                getattr(_libc, "malloc_trim", int)(0)
                 forms = getattr(importlib.import_module(command[1]), command[2])(*command[3:])
                 forms = forms if isinstance(forms, list) else [forms]
                 answer = list(map(tried, forms))
