@@ -26,6 +26,14 @@ def test_update_200_tensors(contest, size):
         contest.judge(3, beside=[form], group="plans")
 
 
+@pytest.mark.group("training")
+@pytest.mark.parametrize("width", [256, 1024, 2048])
+def test_torch_hooks(contest, width):
+    contest.require("torch")
+    contest.run([training_cases.hooks, width], ["nkern on 2 ranks", "DDP on 2 ranks"], 1e-5, 11)
+    contest.judge(1.2)
+
+
 def chain(x, ops):
     for _ in range(ops // 4):
         x = nk.tanh(x @ x) * x + x

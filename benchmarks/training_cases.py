@@ -1,10 +1,13 @@
 """The training work that each contender does, in the form of `cases`."""
 
+import functools
 import itertools
+import os
 from typing import Any
 
 import numpy as np
 from cases import Call, example
+from collective_cases import gloo_group
 
 WIDTH, HEADS = 768, 12
 CONFIG = {"n_head": HEADS, "layer_norm_epsilon": 1e-5}
@@ -118,3 +121,28 @@ def update(contender: str, count: int, size: int) -> Call:
         return params[-1]
 
     return call
+
+
+def hooks(contender: str, width: int) -> Any:
+    """A step of the example's PyTorch model on 128 rows, with its hooks or under DDP. The first weights are compared."""
+    import torch
+
+    ours = example("torch_hooks")
+    model, batch = ours.make_model(width), ours.make_batch(0, 128, width)
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    if contender.startswith("nkern"):
+        step: Any = functools.partial(ours.trainer(model), *batch)
+    else:
+        gloo_group()
+        rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+        shared = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, fused=True)
+        inputs, labels = (x[rank::size] for x in batch)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(shared(inputs), labels).backward()
+            optimizer.step()
+
+    return lambda: step() or model[0].weight

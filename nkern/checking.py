@@ -1,5 +1,6 @@
 """Tries each layout rule that an op claims, piece by piece in one process, and its gradient by finite differences."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -74,7 +75,7 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
     """Raise an AssertionError unless an op gives the same results under every layout, and its gradient is right.
 
     Pass what the op takes, with NumPy's or CuPy's arrays as the operands, several times longer than any halo. It needs
-    no MPI. A gradient is compared with finite differences, in float64 if the operands are.
+    no MPI. A gradient is compared with finite differences, in float64 if the function takes that.
 
     Args:
         tolerance: the error that is allowed, as a share of the largest element. By default it suits the dtype.
@@ -101,8 +102,10 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
             wanted = expected[value.config["output"]]
             for choice, signature in signatures(value.config, value.signature.inputs, rng, 8 // placement.ndim**2):
                 pieces = _Pieces(op, value.config, signature, hosted, device)
+                # The terms of a sum may cancel, and it is they that were rounded.
+                scale = max(map(_largest, hosted)) if signature.output.pending == "sum" else 0
                 for found in wholes(signature.output, pieces.shard):
-                    _compare(found, wanted, tolerance or _tolerance([wanted], 2 / 3), pieces.complaint(choice))
+                    _compare(found, wanted, tolerance or _tolerance([wanted], 2 / 3), pieces.complaint(choice), scale)
     if op._gradient is not None:
         _check_gradient(op, arrays, options, whole, rng, tolerance)
 
@@ -161,11 +164,14 @@ def _tolerance(arrays: Sequence[Any], power: float) -> float:
     return float(max((dtypes.epsilon(x.dtype) ** power for x in arrays if dtypes.is_inexact(x.dtype)), default=0))
 
 
-def _compare(found: Array, expected: Array, tolerance: float, complaint: str) -> None:
+def _largest(x: Array) -> float:
+    return float(np.abs(x[np.isfinite(x)]).max(initial=0)) if dtypes.is_inexact(x.dtype) else 0
+
+
+def _compare(found: Array, expected: Array, tolerance: float, complaint: str, scale: float = 0) -> None:
     if dtypes.is_inexact(expected.dtype):
         found, expected = (x.astype(dtypes.promote(x.dtype, dtypes.float64)) for x in (found, expected))
-        largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        differs = ~np.isclose(found, expected, 0, tolerance * largest, equal_nan=True)
+        differs = ~np.isclose(found, expected, 0, tolerance * max(_largest(expected), scale), equal_nan=True)
     else:
         differs = found != expected
     if differs.any():
@@ -182,6 +188,13 @@ def _check_gradient(
     tolerance: float | None,
 ) -> None:
     """Compare the slope of a random sum of the results, along a few random directions."""
+    wide = [
+        memory.copy(x, dtypes.promote(x.dtype, dtypes.float64)) if dtypes.is_inexact(x.dtype) else x for x in arrays
+    ]
+    # A function may have been compiled for one dtype.
+    with contextlib.suppress(TypeError):
+        whole(*map(public, wide))
+        arrays = wide
     results = _listed(whole(*map(public, arrays)))
 
     def drawn(like: Any) -> Array:
@@ -203,10 +216,11 @@ def _check_gradient(
         (gradient,), start = _listed(fuse(grad(traced, at))(*map(public, arrays))), to_host(x)
         if at in op._constants:
             continue
-        step = _tolerance([x, *results], 1 / 3) * float(np.abs(start).mean() or 1)
+        # Each element moves by a share of itself, so none crosses zero.
+        step, sizes = _tolerance([x, *results], 1 / 3), np.abs(start) if start.any() else 1
         found, expected = [], []
         for _ in range(4):
-            direction = drawn(x) * step
+            direction = drawn(x) * step * sizes
             ends = [(start + side * direction).astype(x.dtype) for side in (1, -1)]
             moved = [
                 [*arrays[:at], copied(end, "cuda" if type(x) is DeviceArray else "cpu"), *arrays[at + 1 :]]

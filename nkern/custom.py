@@ -249,7 +249,11 @@ def _public_signature(function: Function, name: str, count: int) -> tuple[inspec
     kind, signature = inspect.Parameter, signature_of(function)
     parameters = list(signature.parameters.values()) if signature else []
     if signature is None or any(x.kind is kind.VAR_POSITIONAL for x in parameters[:count]):
-        rest = [x for x in parameters if x.kind > kind.VAR_POSITIONAL] if signature else [kind("_", kind.VAR_KEYWORD)]
+        rest = (
+            [x for x in parameters if x.kind > kind.VAR_POSITIONAL]
+            if signature
+            else [kind("options", kind.VAR_KEYWORD)]
+        )
         parameters = [*(kind(f"x{at}", kind.POSITIONAL_ONLY) for at in range(count)), *rest]
     operands = [x.name for x in parameters[:count] if x.kind <= kind.POSITIONAL_OR_KEYWORD and x.name not in SUPPLIED]
     if len(operands) < count:
@@ -257,5 +261,8 @@ def _public_signature(function: Function, name: str, count: int) -> tuple[inspec
             f"the signature has {count} operands, but {name} starts with only {operands}.",
             f"Put the operands first, before any options and {', '.join(SUPPLIED)}.",
         )
+    for x in parameters:
+        if x.name in SUPPLIED and not (x.default is x.empty or isinstance(x.default, tuple | None)):
+            raise ArgumentError(f"{name} has a parameter {x.name!r} of its own, but nkern fills that in.", "Rename it.")
     kept = [x for x in parameters if x.name not in SUPPLIED and x.kind is not kind.VAR_POSITIONAL]
     return inspect.Signature(kept), operands

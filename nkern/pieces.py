@@ -77,6 +77,12 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
         options = {"offset": shard.offsets} if shard and signature and "offset" in signature.parameters else {}
         results = f(*(x.local() if isinstance(x, Tensor) else x for x in given), **options)
         results = results if (is_tuple := isinstance(results, tuple)) else (results,)
+        if sbp is None and any(
+            first.splitters(axis) for x in results for axis in range(plain_array(x).ndim, first.ndim)
+        ):
+            raise ArgumentError(
+                "a result lacks the split axis.", "Say how it lies, as with sbp=nk.P for terms of a sum."
+            )
         layouts: list[Any] = (
             sbp if isinstance(sbp, list) and is_tuple else [first.sbp if sbp is None else sbp] * len(results)
         )

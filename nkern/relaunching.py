@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -60,7 +61,18 @@ def _command(test: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
     if node.partition("[")[0].split("::")[-1] == test.__name__:
         # The project's own options may ask for xdist's workers.
         alone = ["-n", "0"] * ("xdist" in sys.modules)
-        return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *alone, f"{path}::{node}"]
+        return [
+            "-m",
+            "pytest",
+            "-q",
+            "-rs",
+            "--runxfail",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            *alone,
+            f"{path}::{node}",
+        ]
     try:
         ast.literal_eval(call := repr((path, test.__name__, args, kwargs)))
     except (ValueError, SyntaxError):
@@ -93,6 +105,8 @@ def _launched(count: int, arguments: list[str], timeout: float) -> str:
     if job.returncode or outcome != "failed":
         return f"{outcome}:\n{output if len(output) < 2 * _SHOWN else output[:_SHOWN] + ' [...] ' + output[-_SHOWN:]}"
     print(output, end="")
+    if arguments[1] == "pytest" and (skipped := re.search(r"^SKIPPED .*", output, re.MULTILINE)):
+        sys.modules["pytest"].skip(skipped[0])
     return ""
 
 

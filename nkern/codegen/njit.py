@@ -51,7 +51,10 @@ class KernelType(types.Callable, types.Dummy):  # type: ignore[misc]
             result = self.typer(self.reference, positional, named)
             has_out = named.get("out", ["constant"])[0] != "constant"
             returned = kws["out"] if has_out else _type(result)
-        except (Error, NotImplementedError, errors.NumbaNotImplementedError) as error:
+        except Error as error:
+            # Its operands and line would be those of a made-up call.
+            raise errors.TypingError(f"nkern: {error.op or 'kernel'}: {error.cause} {error.fix}") from None
+        except (NotImplementedError, errors.NumbaNotImplementedError) as error:
             raise errors.TypingError(f"nkern: {error}") from None
         text = json.dumps([FORMAT, self.reference, positional, named, result])
         names = [*(f"_{at}" for at in range(len(args))), *kws]
@@ -90,9 +93,15 @@ def _kind(given: Any, is_static: bool) -> Kind:
     if isinstance(given, types.Boolean):
         return ["number", "bool", True, getattr(given, "literal_value", False)]
     if isinstance(given, types.Integer):
-        return ["number", "int", is_static, getattr(given, "literal_value", 0) if is_static else 2]
+        # Python's integers are int64 here, and `prange`'s are uint64.
+        name = "int" if is_static or given.bitwidth == 64 else as_dtype(given).name
+        return ["number", name, is_static, getattr(given, "literal_value", 0) if is_static else 2]
     if isinstance(given, types.Float):
         return ["number", "float32" if given == types.float32 else "float", is_static, 0.5]
+    if isinstance(given, types.Optional):
+        raise ArgumentTypeError(
+            f"an argument is {given}.", "Call the kernel in each branch, with the value or with None."
+        )
     fix = "Pass arrays, real numbers, tuples, None, and text that is written in the call."
     raise ArgumentTypeError(f"a kernel cannot take {given} in compiled code.", fix)
 
@@ -127,6 +136,11 @@ def _lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) ->
                 key += [*cgutils.unpack_tuple(builder, array.shape), *cgutils.unpack_tuple(builder, array.strides)]
                 words.append(builder.ptrtoint(array.data, _WORD))
             else:
+                if given == types.uint64:
+                    with builder.if_then(cgutils.is_neg_int(builder, value), likely=False):
+                        context.call_conv.return_user_exc(
+                            builder, OverflowError, ("a kernel's integer must fit int64",)
+                        )
                 wide = types.float64 if kind[1].startswith("float") else types.int64
                 (key if kind[2] else words).append(builder.bitcast(context.cast(builder, value, given, wide), _WORD))
     has_out = named.get("out", ["constant"])[0] != "constant"

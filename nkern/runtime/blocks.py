@@ -46,7 +46,7 @@ class BlockFunction:
     ) -> None:
         """`axes` has, for each factor, an operand and axis that show it, its extent, and whether it is reduced."""
         count, several = len(arrays) - len(numbers), len(place.out) > 1
-        if any(is_reduced and not arrays[at].shape[axis] for at, axis, _, is_reduced in axes):
+        if any(is_reduced and extent and not arrays[at].shape[axis] for at, axis, extent, is_reduced in axes):
             # Many functions refuse to reduce nothing.
             for out in place.out:
                 out[...] = dtypes.identity(self._reduction or "sum", out.dtype)
@@ -59,7 +59,7 @@ class BlockFunction:
         options = {name: x.item() for name, x in zip(numbers, arrays[count:], strict=True)}
         options |= {**dict(static), **{name: supplied[name] for name in self._supplied}}
         for out in place.out if "out" in options else ():
-            out[...] = 0
+            out[...] = 0 if self._reduction in (None, "sum") else dtypes.identity(self._reduction or "", out.dtype)
         returned = self._function(*map(self._prepared, arrays[:count]), **options)
         if "out" in options and returned is None:
             return
@@ -89,7 +89,8 @@ class BlockFunction:
                 "Take extents from the arrays that it is given, which are this rank's blocks.",
             )
         kinds = ["bifc".index(dtypes.kind(dtypes.as_dtype(x.dtype)).replace("u", "i")) for x in (result, out)]
-        if kinds[0] > kinds[1] or (kinds[0] < kinds[1] and not self._casts):
+        would_wrap = out.dtype in dtypes.INTEGERS and not np.can_cast(result.dtype, out.dtype)
+        if kinds[0] > kinds[1] or (not self._casts and (kinds[0] < kinds[1] or would_wrap)):
             raise DTypeError(
                 f"{self._name} returned {result.dtype}, but {out.dtype} was expected.", "Pass dtype= to op."
             )

@@ -136,7 +136,7 @@ class _Numbers:
         for index, ((function, operands), value) in enumerate(zip(tape.entries, self._values, strict=True)):
             if function is None:
                 self._varying[index] = self._add(
-                    "int" if type(value) is int else "float", places[operands[0]], 0, value
+                    "int" if isinstance(value, int | np.integer) else "float", places[operands[0]], 0, value
                 )
             elif any(type(x) is Number and x.index in self._varying for x in operands):
                 name = function.__name__ if function.__module__ == "_operator" else ""

@@ -1,5 +1,6 @@
 """Kernels on plain arrays, which Python and Numba's compiled code can both call."""
 
+import collections
 import functools
 import sys
 import weakref
@@ -13,6 +14,8 @@ from nkern.runtime.tracing import active
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
+_made: collections.Counter[str] = collections.Counter()
+
 
 class Fused(Jitted):
     """What `kernels.fuse` returns: a `jit` function on plain arrays, which also takes `out=`."""
@@ -23,6 +26,8 @@ class Fused(Jitted):
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         super().__init__(function, **options)
         self.living.add(self)
+        _made[name := f"{self.__module__}.{getattr(function, '__qualname__', '')}"] += 1
+        self._birth = f"{name} #{_made[name]}"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         if not kwargs and (result := self._cache.shortcut(None, args, (), out)) is not None:

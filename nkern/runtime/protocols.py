@@ -42,6 +42,9 @@ def ufunc(function: np.ufunc, method: str, operands: Sequence[Any], options: dic
         result = _gathered(f"numpy.{name}", getattr(function, method), operands, options)
     else:
         result = ours(*operands, **options)
+        if method == "__call__" and function.nin == 1 and getattr(operands[0], "dtype", np.dtype(float)).kind in "biu":
+            # The standard and NumPy differ on what a few functions make of integers.
+            result = result.astype(function.resolve_dtypes((operands[0].dtype, None))[1], copy=False)
     return result if out is None else _assigned(name, out, result)
 
 

@@ -6,7 +6,6 @@ import itertools
 import json
 import logging
 import re
-import secrets
 import struct
 import sys
 import threading
@@ -32,10 +31,10 @@ from nkern.runtime.tensor import Tensor
 MOST_SHAPES = 4096
 # How many sets of shapes are tried in finding the type of a result.
 _TRIES = 200
-_NUMBERS = {"bool": bool, "int": int, "float": float, "float32": np.float32}
+_NUMBERS: dict[str, Any] = {"bool": bool, "int": int, "float": float}
 
 _log = logging.getLogger("nkern")
-_process = secrets.token_hex(8)
+_STALE = "Save the file of the compiled function again, or delete its __pycache__."
 # Compiled code may call at any time, so neither is ever let go.
 _kernels: dict[str, Fused] = {}
 _sites: dict[str, "_Site"] = {}
@@ -44,31 +43,30 @@ _lock = threading.RLock()
 
 def numba_type(kernel: Fused) -> Any:
     """Return a kernel's type. Another process finds the kernel by a module's name for it, or else by its contents."""
-    home = kernel.__module__
-    modules = sorted(sys.modules.copy().items(), key=lambda pair: pair[0] != home)
+    modules = sorted(sys.modules.copy().items(), key=lambda pair: pair[0] != kernel.__module__)
     names = (
-        f"{name}:{key}"
-        for name, x in modules
-        for key, value in [*getattr(x, "__dict__", {}).items()]
-        if value is kernel
+        [name, key] for name, x in modules for key, value in [*getattr(x, "__dict__", {}).items()] if value is kernel
     )
-    lasting = next(names, None) or njit.digest(kernel)
-    _kernels[reference := f"{_process} {len(_kernels)} {lasting}"] = kernel
-    return njit.KernelType(reference, frozenset(kernel._static), result_kind, lasting is not None)
+    home, digest = next(names, None), _digest(kernel)
+    _kernels[reference := json.dumps([kernel._birth, home, digest])] = kernel
+    return njit.KernelType(reference, frozenset(kernel._static), result_kind, bool(home or digest))
+
+
+def _digest(kernel: Fused) -> str | None:
+    return njit.digest((kernel._function, sorted(kernel._static, key=repr)))
 
 
 def _kernel(reference: str) -> Fused:
+    """A name may have been bound again, so it counts only if its kernel was also made at the same point."""
     if reference not in _kernels:
-        module, _, name = (lasting := reference.split(" ", 2)[2]).partition(":")
-        named = [getattr(sys.modules.get(module), name, None)]
-        found = named if name else [x for x in [*Fused.living] if njit.digest(x) == lasting]
-        if not found or not isinstance(found[0], Fused):
-            raise SetupError(f"Numba's cache has code that calls the kernel {lasting}, which is gone.", _STALE)
+        birth, home, digest = json.loads(reference)
+        named = home and getattr(sys.modules.get(home[0]), home[1], None)
+        is_same = isinstance(named, Fused) and named._birth == birth
+        found: list[Any] = [named] if is_same else [x for x in [*Fused.living] if digest and _digest(x) == digest]
+        if not found:
+            raise SetupError(f"Numba's cache has code that calls the kernel {birth}, which is gone.", _STALE)
         _kernels[reference] = found[0]
     return _kernels[reference]
-
-
-_STALE = "Save the file of the compiled function again, or delete its __pycache__."
 
 
 def _built(kind: Kind, leaf: Callable[[Kind], Any]) -> Any:
@@ -123,9 +121,13 @@ def result_kind(reference: str, positional: list[Kind], named: dict[str, Kind]) 
     raise errors[0]
 
 
+def _number(kind: Kind, value: Any) -> Any:
+    return (_NUMBERS.get(kind[1]) or np.dtype(kind[1]).type)(value)
+
+
 def _example(extents: Iterator[int], kind: Kind) -> Any:
     if kind[0] == "number":
-        return _NUMBERS[kind[1]](kind[3])
+        return _number(kind, kind[3])
     return np.broadcast_to(np.zeros((), kind[1]), (next(extents),) * kind[2])
 
 
@@ -188,7 +190,7 @@ class _Site:
                 x = _array(frame[at := next(places)], shape, strides, kind)
             else:
                 word = next(key) if kind[2] else frame[at := next(places)]
-                x = _NUMBERS[kind[1]](struct.unpack("d", struct.pack("q", word))[0] if "float" in kind[1] else word)
+                x = _number(kind, struct.unpack("d", struct.pack("q", word))[0] if "float" in kind[1] else word)
                 if kind[2]:
                     return x
             placed.append((x, at))

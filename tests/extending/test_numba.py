@@ -74,6 +74,11 @@ def test_mistakes_are_named(caplog):
     assert call(np.ones(7), 1.0) == 7
     with pytest.raises(ZeroDivisionError):
         numba.njit(lambda f, x, t: f(x, t))(kernels.fuse(lambda x, t: x * (1 / t)), np.ones(2), 0.0)
+    product = kernels.fuse(lambda x, by: x * by)
+    scaled = numba.njit(lambda x, by: product(x, by))
+    assert scaled(np.full(1, 2, np.int8), np.int32(100)) == 200
+    with pytest.raises(OverflowError):
+        scaled(np.ones(1), np.uint64(2**63))
     with pytest.raises(nk.ShapeError):
         call(np.ones(6), 1.0)
     with contextlib.suppress(SystemError, nk.ShapeError):
@@ -97,15 +102,27 @@ def f(x):
         x[i] = kernels.relu(scaled(x[i]))
     return x.sum()
 
+@numba.njit(cache=True)
+def apply(kernel, x):
+    return kernel(x)
+
+def compiled(kernel):
+    return numba.njit("f8[::1](f8[::1])", cache=True)(lambda x: kernel(x))
+
+k = kernels.fuse(lambda x: x * 2)
+double = compiled(k)
+k = kernels.fuse(lambda x: x * 3)
+assert apply(k, double(np.ones(1))) == 6
 made = [make(power) for power in (2, 3)[:: int(sys.argv[1])]][:: int(sys.argv[1])]
-print(f(np.zeros((4, 3))), [float(g(np.full(1, 2.0))[0]) for g in made], [len(g.stats.cache_hits) for g in (f, *made)])
+print(f(np.zeros((4, 3))), [float(g(np.full(1, 2.0))[0]) for g in made], end=" ")
+print([len(g.stats.cache_hits) for g in (f, apply, *made)])
 """
 
 
 def test_numbas_cache_works(tmp_path):
     (path := tmp_path / "user.py").write_text(CACHED)
     outputs = [run(["-W", "error", path, order]).stdout for order in (1, -1)]
-    assert outputs == ["24.0 [4.0, 8.0] [0, 0, 0]\n", "24.0 [4.0, 8.0] [1, 1, 1]\n"]
+    assert outputs == ["24.0 [4.0, 8.0] [0, 0, 0, 0]\n", "24.0 [4.0, 8.0] [1, 1, 1, 1]\n"]
 
 
 IDS = np.array([2, 0, 2])

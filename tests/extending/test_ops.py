@@ -100,6 +100,8 @@ def test_mistakes_are_named():
         (lambda: nk.op("n -> n", host="y")(lambda x: x), "'y' is not the op's"),
         (lambda: nk.op("ij -> ij")(np.exp)(x), "does not fit 'ij'"),
         (lambda: product(x, x[1:]), "operand 1 has 3 for the factor 'k', which is 4"),
+        (lambda: nk.op("n -> n")(lambda x, offset=1.0: x), "fills that in"),
+        (lambda: nk.op("n ->", host=True)(lambda x: x.sum())(nk.ones(3, nk.uint8)), "returned uint64"),
         (lambda: product(x), "missing a required argument: 'b'"),
         (lambda: blurred(x, 1, np.ones(2)), "Give an array a term"),
         (lambda: nk.op("i _ -> i")(lambda x: x)(x), r"returned shape \(\d, 4\)"),

@@ -20,6 +20,8 @@ def test_right_ops_pass(dtype, rng):
     check_op(smooth, x, gain=0.5)
     both = nk.op("... n, n -> ..., ... n", reduction="sum", gradient=lambda g, x, w: (g[0][:, None] * w + g[1], None))
     check_op(both(lambda x, w: (x @ w, x)), x, x[0])
+    check_op(nk.op("b n -> b", reduction="sum")(lambda x: x.sum(1)), x - x.mean(1, keepdims=True))
+    check_op(nk.op("... -> ...", gradient=lambda g, x: g / x)(np.log), x**4)
 
 
 @pytest.mark.parametrize(

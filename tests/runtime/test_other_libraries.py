@@ -80,6 +80,7 @@ CALLS = """
     np.sort(x, 0); np.argmax(x, axis=0); np.dot(x, a.T); np.einsum('ij,ij->i', x, x); np.zeros_like(x); np.roll(x, 1)
     np.linalg.norm(x, axis=1); np.linalg.solve(x.T @ x, a[0]); np.fft.rfft(x); np.percentile(x, 30, axis=1)
     np.take(x, [4, 1]); np.cumsum(x); np.round(x, 1); np.pad(x, 1); np.diff(x, 2, 0); np.tile(x, 2); np.flip(x)
+    np.reciprocal(np.argmax(x, 0) + 1)
 """
 
 
