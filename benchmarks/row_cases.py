@@ -93,13 +93,18 @@ def row_kernel(contender: str, name: str, rows: int, columns: int, dtype: str = 
 
 
 def _adamw(contender: str, shape: tuple[int, int]) -> list[Call]:
-    """One tensor and its moments are updated in place. Peers always take the first step, and so count none."""
+    """One tensor and its moments are updated in place. On the CPU each takes the first step again and again."""
     kind, arrays = library(contender), [normal(0, shape), normal(2, shape), *(normal(1, shape, scale=0) for _ in "mv")]
     rate, kept, second = 1e-3 / (1 - 0.9), 1 - 1e-3 * 0.01, (1 - 0.999) ** -0.5
+    if contender == "nkern":
+        from nkern import kernels
+
+        update = functools.partial(kernels.adamw, *arrays, 1)
+        return [lambda: update() or arrays[0]]
     if kind == "nkern":
         import nkern as nk
 
-        p, g = (nk.asarray(x, placement="cuda" if contender.endswith("GPU") else "cpu") for x in arrays[:2])
+        p, g = (nk.asarray(x, placement="cuda") for x in arrays[:2])
         state, update = (optimizer := nk.optim.AdamW()).init(p), nk.jit(optimizer.update, donate=(1, 2))
 
         def ours() -> Any:

@@ -124,7 +124,7 @@ def update(contender: str, count: int, size: int) -> Call:
 
 
 def hooks(contender: str, width: int) -> Any:
-    """A step of the example's PyTorch model on 128 rows, with its hooks or under DDP. The first weights are compared."""
+    """A step of the example's PyTorch model on 128 rows, with its hooks or under DDP. It gives the first weights."""
     import torch
 
     ours = example("torch_hooks")

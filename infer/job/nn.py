@@ -74,9 +74,7 @@ def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
 @_in_float
 def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> Value:
     """The variance is taken about the mean, so that a large mean cancels nothing."""
-    axes = _normalised_axes(x, weight, bias)
-    centred = x - mean(x, axes)
-    result = _scaled(centred, axes, weight, eps)
+    result = _scaled(x, _normalised_axes(x, weight, bias), weight, eps, True)
     return result if bias is None else result + astype(bias, x.dtype)
 
 
@@ -84,17 +82,20 @@ def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> 
 @_in_float
 def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
     """Layer norm without the centring."""
-    return _scaled(x, _normalised_axes(x, weight), weight, eps)
+    return _scaled(x, _normalised_axes(x, weight), weight, eps, False)
 
 
-def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any) -> Value:
+def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any, is_centred: bool) -> Value:
+    """The gradient's two means depend on nothing but its operands, so one pass makes both."""
+
     def pull(g: Value, y: Value, _: Value, eps: Value, factor: Value) -> list[Value]:
         along = mean(g * y, axes) * factor
-        return [g * factor - y * along, summed_to(along * factor * (-0.5 * y.size / max(factor.size, 1)), eps.shape)]
+        for_x = (g - mean(g, axes) if is_centred else g) * factor - y * along
+        return [for_x, summed_to(along * factor * (-0.5 * y.size / max(factor.size, 1)), eps.shape)]
 
-    eps = as_value(eps, x.dtype, x)
-    factor = 1 / _sqrt(mean(x * x, axes) + eps)
-    result = x.graph.derive(x * factor, pull, [x, eps], factor)
+    eps, centred = as_value(eps, x.dtype, x), x - mean(x, axes) if is_centred else x
+    factor = 1 / _sqrt(mean(centred * centred, axes) + eps)
+    result = x.graph.derive(centred * factor, pull, [x, eps], factor)
     return result if weight is None else result * astype(weight, x.dtype)
 
 

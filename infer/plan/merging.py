@@ -1,7 +1,7 @@
 """Makes one pass over memory of two row kernels that visit the same large array in step.
 
 Fusion joins a node with its one reader. This joins what it cannot: a stored result with the sum that reads it, and two
-updates that read one operand. It runs once buffers are shared, so it sees every overwrite.
+updates or two sums that read one operand. It runs once buffers are shared, so it sees every overwrite.
 """
 
 import math
@@ -80,9 +80,11 @@ def _reduces(kernel: Kernel) -> bool:
 
 
 def _merged(first: Kernel, between: list[Step], second: Kernel) -> list[Step] | None:
-    if _reduces(first) or len(first.program) + len(second.program) > _LINES:
-        return None
     shapes = first.views[-1].shape, second.views[-1].shape
+    if len(first.program) + len(second.program) > _LINES:
+        return None
+    if _reduces(first) and not (_reduces(second) and shapes[0] == shapes[1] and not _conflicts(first, second)):
+        return None
     if len(shapes[1]) == 1 and not _reduces(second):
         second = _unmerged(second, shapes[0][1:])
     first = _unmerged(first, second.views[-1].shape[1:])
@@ -119,7 +121,12 @@ def _first_row(first: Kernel, second: Kernel) -> int | None:
         return None
     for a in reversed(first.views):
         for b in second.views:
-            if a.buffer is b.buffer and a.strides == b.strides and all(a.strides) and a.strides[-1] == a.dtype.itemsize:
+            if (
+                a.buffer is b.buffer
+                and a.strides == b.strides
+                and all(a.strides)
+                and a.dtype.itemsize in a.strides[-2:]
+            ):
                 start, rest = divmod(a.offset - b.offset, a.strides[0])
                 if a.buffer.kind != "counter" and not rest and 0 <= start <= rows - count:
                     return start

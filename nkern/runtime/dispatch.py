@@ -35,15 +35,19 @@ _EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", 
 _EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
+# What a shortcut returns for a call that Python has to make.
+MISSED = NotImplemented
+
+
 def _no_shortcut(function: Any, operands: Any, static: Any, out: Any) -> Any:
-    return None
+    return MISSED
 
 
 class ProgramCache:
     """Programs by signature. When it is full, the oldest goes.
 
     Attributes:
-        shortcut: makes a call natively and returns its result, if `count` has given it an entry in `table`.
+        shortcut: makes a call natively and returns its result, if it has an entry in `table`.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -82,8 +86,8 @@ eager_cache, kernel_cache = ProgramCache(1024), ProgramCache(1024)
 
 def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
-    result: Tensor | None = eager_cache.shortcut(function, operands, static, None)
-    if result is not None:
+    result: Tensor = eager_cache.shortcut(function, operands, static, None)
+    if result is not MISSED:
         return result
     trace = active.get()
     if trace is not None or tape.sessions:
@@ -133,8 +137,8 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
 
 def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
-    result: Array | None = kernel_cache.shortcut(function, operands, static, out)
-    if result is not None:
+    result: Array = kernel_cache.shortcut(function, operands, static, out)
+    if result is not MISSED:
         return result
     if active.get() is None:
         return cast(Array, _run(name, function, operands, static, "solo", out))

@@ -12,6 +12,7 @@ from nkern.codegen.cpu.entries import BUCKETS, ENTRY, FRAME, STEPS, STORES, buck
 from nkern.infer.dtypes import Array
 from nkern.infer.job.graph import Leaf
 from nkern.infer.job.numbers import Number, Tape
+from nkern.infer.job.optimizers import check_step
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.views import extent_in_bytes
 from nkern.runtime.executable import has_code
@@ -138,6 +139,11 @@ class _Numbers:
                 self._varying[index] = self._add(
                     "int" if isinstance(value, int | np.integer) else "float", places[operands[0]], 0, value
                 )
+            elif function is check_step:
+                # The root of what is below its least is no number.
+                for x, least in zip(operands, (0, 1), strict=True):
+                    above = self._add("sub", self._step_of(x), self._step_of(least), 0.0)
+                    self._add("pow", above, self._step_of(0.5), 0.0)
             elif any(type(x) is Number and x.index in self._varying for x in operands):
                 name = function.__name__ if function.__module__ == "_operator" else ""
                 plain = [self._values[x.index] if type(x) is Number else x for x in operands]

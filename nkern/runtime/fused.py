@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
 from nkern.infer.errors import TracingError
+from nkern.runtime.dispatch import MISSED
 from nkern.runtime.jit import Jitted
 from nkern.runtime.tracing import active
 
@@ -30,7 +31,8 @@ class Fused(Jitted):
         self._birth = f"{name} #{_made[name]}"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._cache.shortcut(None, args, (), out)) is not None:
+        operands, static = self._flat(args, kwargs) if kwargs or self._static else (args, ())
+        if (result := self._cache.shortcut(None, operands, static, out)) is not MISSED:
             return result
         if active.get() is None:
             return self._run(args, kwargs, out)

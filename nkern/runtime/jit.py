@@ -26,7 +26,7 @@ from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
-from nkern.runtime.dispatch import ProgramCache
+from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.retracing import RetraceWatch
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, plain_array
@@ -100,12 +100,24 @@ class Jitted:
         self._cluster = cluster
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._cache.shortcut(None, args, (), None)) is not None:
+        operands, static = self._flat(args, kwargs) if kwargs or self._static else (args, ())
+        if (result := self._cache.shortcut(None, operands, static, None)) is not MISSED:
             return result
         # An eager gradient has to see each call, those on tensors that the function captures too.
         if active.get() is not None or (tape.sessions and (tape.is_taking.get() or self._is_watched(args, kwargs))):
             return self._function(*args, **kwargs)
         return self._run(args, kwargs, None)
+
+    def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+        """Return a call as a shortcut takes it: the operands, and then the keywords and the static arguments."""
+        if not kwargs and self._static.isdisjoint(range(len(args))):
+            return args, ()
+        operands, static = [*args, *kwargs.values()], [*kwargs]
+        for at, name in enumerate([*range(len(args)), *kwargs]):
+            if name in self._static:
+                static.append(operands[at])
+                operands[at] = None
+        return operands, tuple(static)
 
     def _is_watched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Return whether a call reads a tensor whose gradient another thread is taking."""
@@ -180,15 +192,14 @@ class Jitted:
         except Error as error:
             error.locate(self._name)
             raise
-        if not kwargs and self._cache.is_due(program):
+        if self._cache.is_due(program):
             from nkern.runtime import shortcuts
 
             # The calls that take the shortcut are not counted.
             self._watch.silence()
-            if type(out) is not tuple and all(
-                type(x) in _MUTABLE for x in (result if type(result) is tuple else [result])
-            ):
-                shortcuts.add(self._cache, program, None, args, (), out, leaves, type(result) is tuple)
+            items = result if type(result) is tuple else [] if result is None else [result]
+            if type(out) is not tuple and all(type(x) in _MUTABLE for x in items):
+                shortcuts.add(self._cache, program, None, *self._flat(args, kwargs), out, leaves, type(result) is tuple)
         return result
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:

@@ -37,7 +37,7 @@ class Homes:
     def __init__(self, plan: Plan) -> None:
         views = [view for step in plan.steps for view in step.views] + [view for view in plan.outputs if view]
         buffers = list(dict.fromkeys(view.buffer for view in views))
-        fresh = [buffer for buffer in buffers if buffer.kind == "output"]
+        fresh = list(dict.fromkeys(view.buffer for view in plan.outputs if view and view.buffer.kind == "output"))
         wholes = {view.buffer: view for view in plan.outputs if view and view.is_whole}
         kinds = [(wholes[b].shape, wholes[b].dtype) if b in wholes else ((b.nbytes,), dtypes.uint8) for b in fresh]
         self.fresh = [(*kind, buffer.device) for kind, buffer in zip(kinds, fresh, strict=True)]

@@ -47,7 +47,7 @@ class Program:
         captured: the tensors that the function reads besides its arguments.
         sources: where each input comes from, and its dtype.
         assigned: the position of each argument that it assigns into, and the output that is its new value.
-        gives_outputs: whether the results are the plan's outputs, in order.
+        gives_outputs: whether the results are the plan's other outputs, in order.
         calls: how many times Python has run it.
         owned: the positions of the tensors that it spends or assigns into.
     """
@@ -116,7 +116,7 @@ class Program:
         self._exports = solo and "cuda" in self.plan.arenas
         # As for most of `kernels`, the arguments may be the inputs, and the outputs the results, just as they are.
         is_direct = solo and not (self._has_effects or self._exports or self.tape.entries)
-        self.gives_outputs = [index for index, _ in self._results] == list(range(len(outputs)))
+        self.gives_outputs = [index for index, _ in self._results] == list(range(len(outputs) - len(self.assigned)))
         self._takes_arrays = (
             is_direct and self.gives_outputs and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
         )
@@ -177,7 +177,7 @@ class Program:
                 Tensor._holding_each(self._specs, shards) if is_quick else [*map(Tensor._holding, self._specs, shards)]
             )
         if self.gives_outputs:
-            return shards
+            return shards[: len(self._results)] if self.assigned else shards
         return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
 
     def _apply_effects(self, leaves: Sequence[Any], shards: list[Any]) -> None:

@@ -5,7 +5,7 @@ import functools
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,13 +19,11 @@ from nkern.infer.scopes import entered
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
+from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.entries import Call, Table
 from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
-
-if TYPE_CHECKING:
-    from nkern.runtime.dispatch import ProgramCache
 
 _UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
 # The native code takes its workspace from the C allocator, which reuses small blocks only.
@@ -33,7 +31,7 @@ _MOST_TEMPORARIES = 2**21
 
 
 def add(
-    cache: "ProgramCache",
+    cache: ProgramCache,
     program: Program,
     function: Any,
     operands: Sequence[Any],
@@ -48,7 +46,9 @@ def add(
     used = [at for at, x in enumerate(leaves) if x is not None]
     is_direct = list(map(id, map(operands.__getitem__, places))) == [id(leaves[at]) for at in used]
     is_small = max(len(operands), len(static), len(plan.outputs)) <= shortcut.MOST_OPERANDS
-    is_plain = program.gives_outputs and plan.outputs and not program.owned and plan.arena <= _MOST_TEMPORARIES
+    count = len(plan.outputs) - len(program.assigned)
+    # A tensor that is spent or assigned into has to be changed itself, which an array does not.
+    is_plain = program.gives_outputs and (program.is_solo or not program.owned) and plan.arena <= _MOST_TEMPORARIES
     if not (is_direct and is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
         return
     key = [
@@ -58,13 +58,10 @@ def add(
         *(x for each in given for x in _words(each)),
         *map(id, static),
     ]
-    arguments = [
-        (spec.shape if view is None else view.shape, spec.storage_dtype)
-        for spec, view in zip(plan.output_specs, plan.outputs, strict=True)
-    ]
+    arguments = [(view.shape, view.dtype) if view else ((), dtypes.uint8) for view in plan.outputs[:count]]
     results = [
         (0, 0, 0, 0) if out is not None else (id(_maker(*each)), id(each), id(spec) * (not program.is_solo), is_tuple)
-        for each, spec in zip(arguments, plan.output_specs, strict=True)
+        for each, spec in zip(arguments, plan.output_specs, strict=False)
     ]
     frame = dict(zip(used, (len(FRAME) + at for at in places), strict=True))
     call = Call(
@@ -113,7 +110,7 @@ def _maker(shape: Sequence[int], dtype: dtypes.DType) -> Callable[..., Any]:
 
 @functools.cache
 def _built_in() -> Callable[..., Any]:
-    objects = (None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines)
+    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines)
     names = ("_key", "spec", "_shard")
     names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
     # Each slot is found by what has been put in it.

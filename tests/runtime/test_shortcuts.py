@@ -1,5 +1,6 @@
 """A call that is made often goes native, and nothing shows it but the time."""
 
+import functools
 import gc
 import sys
 import weakref
@@ -43,6 +44,25 @@ def test_kernels(shape, rng, compiled, monkeypatch):
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         kernels.softmax(x, 0, out=out)
+
+
+def test_keywords_static_arguments_and_assignments(compiled, monkeypatch):
+    x, y = np.arange(6.0).reshape(2, 3), np.zeros((2, 3))
+
+    @functools.partial(kernels.fuse, static="axis")
+    def gain(total, axis=0, by=1.0, less=0.0):
+        total += nk.sum(nk.asarray(x), axis=axis, keepdims=True) * by - less
+
+    heated(lambda: gain(y, 0, by=2.0), monkeypatch)
+    gain(y, 1, by=2.0)
+    gain(y, 0, less=2.0)
+    assert (y == 133 * x.sum(0) + 2 * x.sum(1, keepdims=True) - 2).all()
+    arrays = np.ones((4, 9))
+    heated(lambda: kernels.adamw(*arrays, 1, 0.1), monkeypatch)
+    with pytest.raises(nk.ArgumentError, match="lr"):
+        kernels.adamw(*arrays, 1, -0.1)
+    with pytest.raises(nk.ArgumentError, match="overlaps"):
+        kernels.adamw(arrays[0], arrays[0], *arrays[2:], 1, 0.1)
 
 
 def test_tensors(rng, monkeypatch):

@@ -29,7 +29,7 @@ SIGNATURE = "ppiiiip"
 # The most columns in one block of the column schedule, and the scratch bytes that each value kept for them takes.
 COLUMNS = 1024
 COLUMN_PITCH = COLUMNS * 8 + 64
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE, _SHORT_PASS = 4, 12
 # The processor's own prefetching falls behind on short rows, so these ask for what lies so many bytes on.
 AHEAD = 2048
 
@@ -199,8 +199,10 @@ class Writer:
         def recalled(column: Vec, lanes: int) -> dict[int, Vec]:
             return {index: place(index, column, x).load(x.dtype, lanes) for index, x in kept_lines.items()}
 
-        def take(lines: Sequence[int], row: Vec, count: int, column: Vec, lanes: int, mask: Vec | None) -> None:
-            rows = [recalled(column, lanes) for _ in range(count)]
+        def take(
+            lines: list[int], row: Vec, own: list[dict[int, Vec]], column: Vec, lanes: int, mask: Vec | None
+        ) -> None:
+            rows = [recalled(column, lanes) | values for values in own]
             for offset, values in enumerate(rows):
                 self.evaluate(inputs(self.program, lines), values, row + offset, column, lanes, mask)
             for index, reducer in self._reducers(lines).items():
@@ -211,6 +213,11 @@ class Writer:
                 write_state(index, reducer.fold(read_state(index, reducer, column, lanes), xs[0], None), column)
 
         finished: dict[int, Reducer] = {}
+        across = {at for at, line in enumerate(self.program) if line.op in KINDS}
+        for at, line in enumerate(self.program):
+            is_moving = line.operand is not None and self.kernel.access[line.operand] != SAME
+            across |= {at} if is_moving or across & {*line.arguments} else set()
+        level = self.varying - across
         for lines in passes(self.program):
             reducers, wanted = self._reducers(lines), inputs(self.program, lines)
             steady = [i for i in needs(self.program, wanted, lambda i: i not in self.varying) if i not in self.varying]
@@ -228,11 +235,17 @@ class Writer:
             if not reducers and self.varying.isdisjoint(lines):
                 return
             # Loading and storing the state would cost more than a short pass's work, so that takes several rows.
-            height = _ROWS_AT_ONCE if reducers and self._unroll(lines, kept_lines) == 8 else 1
+            of_rows = [i for i in needs(self.program, wanted, kept_lines.__contains__) if i in level]
+            work = len(needs(self.program, wanted, lambda i: i in kept_lines or i in level)) - len(of_rows)
+            height = _ROWS_AT_ONCE if reducers and work <= _SHORT_PASS else 1
             middle = last_row - (last_row - first_row & height - 1)
             for first, last, count in [(first_row, middle, height), (middle, last_row, 1)][: 1 + (height > 1)]:
                 with emitter.range(first, last, count) as row:
-                    emitter.sweep(start, stop, self.lanes, 4 // count, functools.partial(take, lines, row, count))
+                    # What is the same all along a row, such as a norm's factor, is worked out once for it.
+                    own: list[dict[int, Vec]] = [{} for _ in range(count)]
+                    for offset, values in enumerate(own):
+                        self.evaluate(of_rows, values, row + offset, start)
+                    emitter.sweep(start, stop, self.lanes, 4 // count, functools.partial(take, lines, row, own))
 
     def evaluate(
         self,

@@ -1,7 +1,7 @@
 """The built-in that makes a small call which has been made before, from its key to its result, with no Python.
 
-`shortcut(buckets, function, operands, static, out)` returns the result, or None if Python has to make the call. The key
-is the scope, `function`, the count of operands, and then for each operand, and for `out`:
+`shortcut(buckets, function, operands, static, out)` returns the result, or `missed` if Python has to make the call. The
+key is the scope, `function`, the count of operands, and then for each operand, and for `out`:
 
 - an array's dtype, axes, whether it is writable, extents and strides;
 - a tensor's `_key`; the type of a float, or of an int that fits 64 bits;
@@ -21,7 +21,7 @@ from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
 from nkern.infer import dtypes
 
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
-BOUND = ("none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
+BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
 RESULT = ("make", "arguments", "spec", "is_in_tuple")
 # The frame has a place for each operand and for `out`, and then for each result.
@@ -85,7 +85,7 @@ class _Writer:
 
     def write(self) -> Pointer:
         e, bound = self.e, self.bound
-        self.result.store(bound["none"])
+        self.result.store(bound["missed"])
         operands = self.call("PySequence_Tuple", self.operands)
         count, options = self.size("PyTuple_Size", operands), self.size("PyTuple_Size", self.static)
         watchers = self.size("PySet_Size", bound.follow("tapes")) | self.size("PyList_Size", bound.follow("profiles"))
@@ -103,8 +103,8 @@ class _Writer:
                 with e.when(entry["stretch"].differs(0)):
                     self.make(entry)
         e.external("Py_DecRef", operands)
-        with e.when(self.result[0].equals(bound["none"])):
-            self.owned(bound.follow("none"))
+        with e.when(self.result[0].equals(bound["missed"])):
+            self.owned(bound.follow("missed"))
         return self.result.follow(0)
 
     def describe(self, x: Pointer, index: Vec) -> None:
@@ -133,7 +133,7 @@ class _Writer:
             self.note(x.as_int() + 3)
 
     def make(self, entry: Record) -> None:
-        """Allocate, run, and set the result: null for an error, or still None if Python must make the call."""
+        """Allocate, run, and set the result: null for an error, or still `missed` if Python must make the call."""
         e, count, is_made = self.e, entry["result_count"], Variable(self.e.constant(True, dtypes.bool_))
         with e.range(0, count) as at:
             result, place = entries.item(entry, "results", RESULT, at), self.made + at * 8
@@ -151,6 +151,8 @@ class _Writer:
                         is_made.value = place[0].differs(0)
         with e.when(is_made.value):
             is_made.value = entries.run(e, self.frame, self.offset, self.launch)
+        with e.when(is_made.value & count.equals(0)):
+            self.result.store(self.owned(self.bound.follow("none")))
         with e.when(is_made.value & count.differs(0)):
             is_tuple = entries.item(entry, "results", RESULT, 0)["is_in_tuple"].differs(0)
             with e.when(~is_tuple):
