@@ -7,14 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from nkern.relaunching import PERMISSIVE
 
-# Open MPI otherwise refuses root, and more ranks than cores.
-_OPEN_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+ROOT = Path(__file__).parents[2]
 
 
 def find(launcher="mpiexec"):
@@ -22,7 +17,7 @@ def find(launcher="mpiexec"):
 
 
 def environment(env=None):
-    return {**os.environ, **_OPEN_MPI, **{name: str(value) for name, value in (env or {}).items()}}
+    return {**os.environ, **PERMISSIVE, **{name: str(value) for name, value in (env or {}).items()}}
 
 
 def run(arguments, ranks=None, env=None, timeout=600, launcher="mpiexec", check=True, prefix=()):
