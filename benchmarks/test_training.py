@@ -30,7 +30,7 @@ def test_update_200_tensors(contest, size):
 @pytest.mark.parametrize("width", [256, 1024, 2048])
 def test_torch_hooks(contest, width):
     contest.require("torch")
-    contest.run([training_cases.hooks, width], ["nkern on 2 ranks", "DDP on 2 ranks"], 1e-5, 11)
+    contest.run([training_cases.hooks, width], ["torch with nkern's hooks on 2 ranks", "DDP on 2 ranks"], 1e-5, 11)
     contest.judge(1.2)
 
 

@@ -130,7 +130,7 @@ def hooks(contender: str, width: int) -> Any:
     ours = example("torch_hooks")
     model, batch = ours.make_model(width), ours.make_batch(0, 128, width)
     torch.set_num_threads(len(os.sched_getaffinity(0)))
-    if contender.startswith("nkern"):
+    if "hooks" in contender:
         step: Any = functools.partial(ours.trainer(model), *batch)
     else:
         gloo_group()

@@ -1,5 +1,6 @@
 """The NumPy target: the tests' reference, and the way to run what is too small to be worth compiling."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from nkern.codegen.ir import sampling
 from nkern.infer import dtypes
-from nkern.infer.dtypes import Array
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.plan.steps import Instruction, Kernel
 from nkern.infer.plan.views import View
@@ -42,6 +43,7 @@ class NumpyKernel:
         for line in kernel.program:
             if line.operand is not None:
                 self.views[line.operand] = self._compact(line, kernel.views[line.operand])
+        self._lines = list(map(self._line, kernel.program))
 
     def _compact(self, line: Instruction, view: View) -> View | None:
         """Leave broadcasting to NumPy, and give a gathered operand and a fault their own axes."""
@@ -58,57 +60,62 @@ class NumpyKernel:
         assert data is not None
         return int(data)
 
+    @np.errstate(all="ignore")
     def __call__(self, arrays: Sequence[Any]) -> None:
-        with np.errstate(all="ignore"):
-            if self.kernel.kind == "attention":
-                _attention(arrays, self.kernel)
-                return
-            if self.kernel.kind == "attention_gradient":
-                _attention_gradient(arrays, self.kernel)
-                return
-            if self.kernel.kind == "scatter_add":
-                _scatter_add(*arrays)
-                return
-            values: list[Any] = []
-            for line in self.kernel.program:
-                values.append(self._evaluate(line, [values[index] for index in line.arguments], arrays))
+        if not self._lines:
+            _WHOLES[self.kernel.kind](arrays, self.kernel)
+        values: list[Any] = []
+        for function, arguments, operand, dtype in self._lines:
+            given = map(values.__getitem__, arguments)
+            result = function(*given) if operand is None else function(arrays[operand], *given)
+            values.append(result if result is None or result.dtype is dtype else result.astype(dtype, copy=False))
 
-    def _evaluate(self, line: Instruction, arguments: list[Any], arrays: Sequence[Any]) -> Any:
-        op, array = line.op, arrays[line.operand or 0]
-        if op == "load":
-            # One store may overwrite what another has yet to copy.
-            return array.copy() if self.kernel.writes > 1 else array
+    def _line(self, line: Instruction) -> tuple[Callable[..., Any], tuple[int, ...], Any, DType]:
+        """Return a line's function, which takes its operand, if it has one, and then its arguments."""
+        kernel, op = self.kernel, line.op
+        operand: Any = slice(2) if op == "product" else line.operand
         if op in _FUNCTIONS:
-            result = _FUNCTIONS[op](*(arguments if op in ("cast", "where") else map(_wide, arguments)))
-        elif op == "store":
-            array[...] = arguments[0]
-            return None
-        elif op in REDUCERS:
-            result = _reduce(op, arguments[0], self.kernel.views[-1].shape[-1])
-        elif op == "product":
-            result = _wide(arrays[0]) @ _wide(arrays[1])
-        elif op == "counter":
-            view = self.kernel.views[line.operand or 0]
-            steps = zip(np.indices(view.shape, sparse=True), view.strides, strict=True)
-            result = sum(
-                (index * stride for index, stride in steps if stride), np.full([1] * len(view.shape), view.offset)
+            is_half = op not in ("cast", "where") and any(
+                dtypes.is_half(kernel.program[x].dtype) for x in line.arguments
             )
-        elif op == "gather":
-            inside = (arguments[0] >= 0) & (arguments[0] < array.shape[-1])
-            found = np.take_along_axis(array, np.where(inside, arguments[0], 0)[..., None], -1)[..., 0]
-            result = np.where(inside, found, np.array(dtypes.identity("sum", line.dtype), line.dtype))
+            function: Any = (lambda *xs: _FUNCTIONS[op](*map(_wide, xs))) if is_half else _FUNCTIONS[op]
+        elif op in REDUCERS:
+            function = functools.partial(_reduce, op, kernel.views[-1].shape[-1])
+        elif op == "counter":
+            function = functools.partial(_count, kernel.views[operand])
         else:
-            valid, result = np.broadcast_arrays(*arguments)
-            if not valid.all():
-                array[:] = 1, result[~valid][0]
-        return result if result.dtype == line.dtype else result.astype(line.dtype)
+            # One store may overwrite what another has yet to copy.
+            function = (np.ndarray.copy if kernel.writes > 1 else np.asarray) if op == "load" else _ON_OPERANDS[op]
+        return function, line.arguments, operand, line.dtype
+
+
+def _count(view: View, _: None) -> Any:
+    steps = zip(np.indices(view.shape, sparse=True), view.strides, strict=True)
+    return sum((index * stride for index, stride in steps if stride), np.full([1] * len(view.shape), view.offset))
+
+
+def _store(array: Array, x: Array) -> None:
+    array[...] = x
+
+
+def _gather(array: Array, positions: Array, *_: Array) -> Array:
+    inside = (positions >= 0) & (positions < array.shape[-1])
+    found = np.take_along_axis(array, np.where(inside, positions, 0)[..., None], -1)[..., 0]
+    return np.where(inside, found, np.array(dtypes.identity("sum", array.dtype), array.dtype))
+
+
+def _check(fault: Array, valid: Array, x: Array) -> Array:
+    valid, x = np.broadcast_arrays(valid, x)
+    if not valid.all():
+        fault[:] = 1, x[~valid][0]
+    return x
 
 
 def _wide(x: Any) -> Any:
-    return x.astype(np.float32) if dtypes.is_half(x.dtype) else x
+    return x.astype(np.float32) if x.itemsize == 2 and dtypes.is_half(x.dtype) else x
 
 
-def _reduce(op: str, x: Array, extent: int) -> Any:
+def _reduce(op: str, extent: int, x: Array) -> Any:
     x = _wide(x if x.shape[-1] == extent else np.broadcast_to(x, (*x.shape[:-1], extent)))
     if op == "sum" and x.dtype.kind == "f":
         # NumPy sums pairwise only along a contiguous axis, which float64 needs and float32 does not.
@@ -116,7 +123,8 @@ def _reduce(op: str, x: Array, extent: int) -> Any:
     return REDUCERS[op].reduce(x, -1, x.dtype, keepdims=True)
 
 
-def _scatter_add(index: Array, values: Array, out: Array) -> None:
+def _scatter_add(arrays: Sequence[Array], _: Kernel) -> None:
+    index, values, out = arrays
     items, rows = np.nonzero((index[..., 0] >= 0) & (index[..., 0] < out.shape[1]))
     out[...] = 0
     np.add.at(out, (items, index[items, rows, 0]), _wide(values[items, rows]))
@@ -161,3 +169,12 @@ def _attention_gradient(arrays: Sequence[Array], kernel: Kernel) -> None:
         for_q[rows] = slopes @ np.where(seen, _wide(k), 0)
         for_k += slopes.swapaxes(-1, -2) @ _wide(q[rows])
         for_v += weights.swapaxes(-1, -2) @ _wide(g[rows])
+
+
+_ON_OPERANDS: dict[str, Callable[..., Any]] = {
+    "store": _store,
+    "gather": _gather,
+    "check": _check,
+    "product": lambda pair: _wide(pair[0]) @ _wide(pair[1]),
+}
+_WHOLES = {"attention": _attention, "attention_gradient": _attention_gradient, "scatter_add": _scatter_add}

@@ -71,7 +71,7 @@ class ProgramCache:
     def is_due(self, program: "Program") -> bool:
         """Count a call that has been made, and return whether to give it a shortcut."""
         program.calls = calls = program.calls + 1
-        if calls < _HOT or calls & calls - 1 or program.plan.work > _SMALL:
+        if calls & calls - 1 or calls < _HOT or program.plan.work > _SMALL:
             return False
         if program.executable.is_compiled:
             return True

@@ -90,9 +90,11 @@ class Executable:
         self._pack = struct.Struct(f"{FIRST_ARRAY_SLOT + homes.count + len(homes.shifts)}q").pack if is_native else None
         self._faults = [fault for step in self._steps for fault in step.faults]
         self._fresh = [kind[:2] for kind in homes.fresh]
-        # The commonest plan is one native call that only fills new arrays.
+        # The commonest plan is one step that only fills new arrays.
         is_plain = homes.gives_fresh and not self._on_gpu and not homes.shifts and len(self._steps) == 1
         self._only = self._steps[0].action if is_plain and self._steps[0][1:] == ("slots", [], [], []) else None
+        is_small = is_plain and not self._sizes["cpu"] and not self._steps[0].overwrites
+        self._is_small = is_small and isinstance(self._steps[0].action, NumpyKernel)
         self._scratch, self._size = homes.scratch["cpu"], self._sizes["cpu"]
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
 
@@ -162,6 +164,11 @@ class Executable:
                 self._pack(kept[1] + self._scratch, 0, NULL_ARRAY, *map(id, [*inputs, *made, self._constants, kept[0]]))
             )
             _give_back(kept)
+            return made
+        if self._is_small and out is None:
+            made, (action, _, views, _, _) = [*starmap(memory.empty, self._fresh)], self._steps[0]
+            arrays = [*inputs, *made, self._constants]
+            action([x and viewed(arrays[x[0]], x[1], ()) for x in views])
             return made
         homes, on_gpu = self._homes, self._on_gpu
         if on_gpu:

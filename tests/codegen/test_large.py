@@ -2,10 +2,14 @@
 
 import numpy as np
 import pytest
+import reference
 from layouts import assert_matches, quarters
 
 import nkern as nk
+from nkern import kernels
 from nkern.codegen import ordering
+from nkern.codegen.cpu import launch
+from nkern.codegen.cpu.target import host_target
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("compiled")]
 
@@ -26,6 +30,23 @@ def test_long_reductions_give_the_same_bits_on_any_threads(shape, axis, setting,
     for result, again, wanted in zip(*found, [*expected, x.argmin(axis), x.argmin()], strict=True):
         np.testing.assert_allclose(result, wanted, 1e-5)
         assert result.tobytes() == again.tobytes()
+
+
+@pytest.mark.parametrize("length, dtype", [(3, "float32"), (23, "float32"), (9, "float64")])
+def test_many_short_rows(length, dtype, rng):
+    x, w = rng.normal(size=(2, 2**17 // length + 5, length + 1)).astype(dtype)[..., 1:], rng.normal(size=length)
+    x[0, 7, 1], w = np.nan, w.astype(dtype)
+    assert "ShortRows" in repr(launch.prepare(*kernels.layer_norm.explain(x, w).kernels, host_target(), 1))
+    assert_matches(kernels.layer_norm(x, w), reference.layer_norm(x.astype(float), w, 0).astype(dtype))
+    expected = np.log(reference.softmax(x.astype(float))).astype(dtype)
+    assert_matches(kernels.log_softmax(x := x.copy(), out=x), expected)
+
+
+def test_results_that_are_stored_past_the_caches(monkeypatch, rng):
+    monkeypatch.setattr(launch, "_STREAMED_FROM", 1)
+    x = rng.normal(size=(67, 1001)).astype(np.float32)
+    assert_matches(kernels.rms_norm(x), x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6))
+    assert_matches(kernels.relu(x), np.maximum(x, 0))
 
 
 @pytest.mark.ranks

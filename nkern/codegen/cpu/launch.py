@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
-from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scan, scatter, tiles
+from nkern.codegen.cpu import attention, attention_gradient, matmul, rows, scan, scatter, short_rows, tiles
 from nkern.codegen.cpu.access import access_of, accesses
 from nkern.codegen.cpu.loader import Description
 from nkern.codegen.cpu.reducers import KINDS
@@ -15,10 +15,11 @@ from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.runner import HEADER
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import cut, scratch
-from nkern.codegen.passes import SAME, densest_axis
+from nkern.codegen.passes import SAME, UNIT, densest_axis
 from nkern.infer.dtypes import DType, is_bfloat16
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.cost import BLOCKS, LEAST_WORK
+from nkern.infer.plan.fusion import LARGE
 from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import View
 
@@ -26,8 +27,10 @@ from nkern.infer.plan.views import View
 _FEW_ROWS, _PART = 16, 2**15
 # A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
-# Beyond this many rows, dot products lose to packing.
-_DOT_ROWS = 10
+# A result of this many bytes would have left the caches before anything read it.
+_STREAMED_FROM = 2**25
+# From this depth, a product with few columns is worth transposing, though its results are then scattered.
+_DEEP = 256
 # The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
 _PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
 
@@ -124,17 +127,54 @@ def _shareable(kernel: Kernel) -> list[Kernel]:
     return cut(kernel, views, step, breadth > 1)
 
 
+def _row_kernel(kernel: Kernel, schedule: str, views: Sequence[View]) -> RowKernel:
+    fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
+    return RowKernel(kernel.program, schedule, accesses(kernel, views), fixed)
+
+
+def _streamed(kernel: Kernel) -> int:
+    """Return a bit for each result that is stored past the caches, which saves reading its old lines first."""
+    read = {view.buffer for view in kernel.views[: -kernel.writes]}
+    large = (
+        x.buffer not in read and x.buffer.nbytes >= _STREAMED_FROM and all(x.strides[-1:]) for x in kernel.views[:62]
+    )
+    return sum(is_large << index for index, is_large in enumerate(large))
+
+
+def _short_rows(kernel: Kernel, views: Sequence[View]) -> short_rows.ShortRows | None:
+    """Return the code for many short rows, if these are such. A small kernel is not worth other code."""
+    height, width = views[-1].shape[-2:]
+    if width > short_rows.LONGEST or height < short_rows.BLOCK or views[-1].size < LARGE:
+        return None
+    turned = tuple(index for index, view in enumerate(views) if all(view.strides[-2:]))
+    ops = {line.operand: line.op for line in kernel.program}
+    # Each transposed operand costs about what one fold saves, and what a row would keep has to be computed twice.
+    cost = sum(ops[x] == "load" for x in turned) + 2 * len(_row_kernel(kernel, "row", views).stashed())
+    if sum(line.op in KINDS for line in kernel.program) * (2 if width <= 8 else 1) <= cost:
+        return None
+    if any(
+        ops[x] not in ("load", "store") or access_of(views[x]) != UNIT or views[x].dtype.itemsize < 4 for x in turned
+    ):
+        return None
+    seen = [
+        replace(x, strides=(*x.strides[:-2], 1, x.dtype.itemsize)) if index in turned else x
+        for index, x in enumerate(map(_swapped, views))
+    ]
+    return short_rows.ShortRows(_row_kernel(kernel, "column", seen), turned)
+
+
 def _row_launch(kernel: Kernel, threads: int) -> Launch:
     axes = list(range(len(kernel.views[-1].shape)))
     schedule = "row" if any(line.op in KINDS for line in kernel.program) else "flat"
     if schedule == "row" and (densest := densest_axis(kernel.views, kernel.program)) != axes[-1]:
         schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
     views = [_ordered(view, axes) for view in kernel.views]
-    fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
-    code = RowKernel(kernel.program, schedule, accesses(kernel, views), fixed)
-    height, width = views[-1].shape[-2:]
+    code, (height, width) = _row_kernel(kernel, schedule, views), views[-1].shape[-2:]
     claims = _claims(views[-1].size, threads)
     pieces = _pieces(claims, _batch(views))
+    if schedule == "row" and (short := _short_rows(kernel, views)):
+        tile = (_step(height, pieces, short_rows.BLOCK), width)
+        return _grained(Launch(short, views, (height, width), tile, scratch=short.scratch), claims)
     if schedule == "column":
         tile = (height, min(_step(width, min(pieces, threads), 64), rows.COLUMNS))
     elif schedule == "flat" and len(axes) > 1 and densest_axis(views, kernel.program) == len(views[0].shape) - 2:
@@ -142,7 +182,10 @@ def _row_launch(kernel: Kernel, threads: int) -> Launch:
         tile = (min(height, 256), min(width, 64))
     else:
         tile = (_step(height, pieces, 1), width if schedule == "row" else _step(width, _pieces(pieces, height), 64))
-    launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
+    # A pass of dear ops is long enough to hide the fetching of the result's lines.
+    launch = Launch(
+        code, views, (height, width), tile, (0 if code.stashed() else _streamed(kernel),), code.scratch(width)
+    )
     return replace(launch, grain=_pieces(launch.tiles, claims))
 
 
@@ -170,14 +213,16 @@ def _grained(launch: Launch, claims: int) -> Launch:
 
 def _matmul(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     views, strip = list(kernel.views), target.blocks.rows
-    if views[-1].shape[-1] == 1 and views[-1].shape[-2] > strip:
-        # A matrix times a vector is, transposed, a thin product.
+    (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
+    is_deep = depth >= _DEEP and width <= tiles.THIN_ROWS < height and not any(x.op in KINDS for x in kernel.program)
+    if is_deep or (width == 1 and height > strip):
+        # A matrix times a few vectors is, transposed, a thin product.
         views = [_swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
     epilogue = RowKernel(kernel.program, "flat", (SAME, SAME, *map(access_of, views[2:])))
     code = matmul.MatmulKernel(_operand(views[0]), _operand(views[1]), epilogue)
     claims = _claims(_batch(views) * _pieces(height, strip) * width * depth, threads)
-    is_thin = height <= (_DOT_ROWS if code.b.order == tiles.BY_COLUMNS else tiles.THIN_ROWS)
+    is_thin = height <= tiles.THIN_ROWS
     # A small product is not worth other code.
     if height >= _PRODUCT_ROWS and 2 * width <= tiles.tile_width(target, code.dtype):
         code = replace(code, is_narrow=True)

@@ -13,11 +13,11 @@ from typing import Any
 
 from nkern.codegen.cpu import halves
 from nkern.codegen.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
-from nkern.codegen.cpu.emitter import Emitter, Pointer, kept
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer, kept
 from nkern.codegen.cpu.reducers import KINDS, Reducer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir import scalar_ops
-from nkern.codegen.ir.flow import Variable
+from nkern.codegen.ir.flow import Int, Variable
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.codegen.passes import SAME, UNIT, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
@@ -36,7 +36,8 @@ AHEAD = 2048
 
 @dataclass(frozen=True)
 class RowKernel:
-    """Determines the code of a row program. Its parameters are each operand's row and column strides.
+    """Determines the code of a row program. Its parameters are each operand's row and column strides, and
+    then a bit for each that is stored past the caches.
 
     Attributes:
         access: how each operand runs along the columns.
@@ -52,12 +53,14 @@ class RowKernel:
         """Return the module."""
         emitter = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, first_column, last_column, scratch = emitter.arguments
-        writer = Writer(emitter, self, addresses, parameters)
+        writer = Writer(emitter, self, addresses, parameters, streamed := parameters[2 * len(self.access)])
         if self.schedule == "column":
             writer.columns(first_row, last_row, first_column, last_column, scratch)
         else:
             with emitter.range(first_row, last_row) as row:
                 writer.row(row, first_column, last_column, scratch)
+        with emitter.when(streamed.differs(0)):
+            emitter.fence()
         return emitter.finish()
 
     def varying(self) -> set[int]:
@@ -95,8 +98,11 @@ class RowKernel:
 class Writer:
     """Writes a row program's loops into a function."""
 
-    def __init__(self, emitter: Emitter, kernel: RowKernel, addresses: Pointer, parameters: Pointer) -> None:
+    def __init__(
+        self, emitter: Emitter, kernel: RowKernel, addresses: Pointer, parameters: Pointer, streamed: Int = 0
+    ) -> None:
         self.emitter, self.kernel, self.program = emitter, kernel, kernel.program
+        self.streamed = emitter.int(streamed)
         count = len(kernel.access)
         self.origins = [addresses.follow(index) for index in range(count)]
         self.strides = [(parameters[2 * index], parameters[2 * index + 1]) for index in range(count)]
@@ -154,8 +160,9 @@ class Writer:
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
             for operand, size in upcoming.items():
                 at = self.origins[operand] + (row + ahead) * self.strides[operand][0] + column * size
-                for offset in range(0, lanes * size, 64):
-                    (at + offset).prefetch(2)
+                with self.emitter.when(~self._is_streamed(operand)):
+                    for offset in range(0, lanes * size, LINE):
+                        (at + offset).prefetch(2)
             for operand, size in streams.items() if mask is not None else ():
                 (self.origins[operand] + row * self.strides[operand][0] + (column * size + AHEAD)).prefetch()
             values = dict(uniform)
@@ -295,12 +302,21 @@ class Writer:
             return at.load(line.dtype, width, mask)
         if line.op == "store":
             x = arguments[0]
-            at.store(x.shuffle([0]) if x.lanes > width else x.splat(width), line.dtype, mask)
+            x = x.shuffle([0]) if x.lanes > width else x.splat(width)
+            is_past = emitter.constant(False, dtypes.bool_)
+            if access == UNIT and mask is None and width * line.dtype.itemsize >= LINE:
+                with emitter.when(is_past := self._is_streamed(operand) & (at.as_int() & LINE - 1).equals(0)):
+                    at.stream(x, line.dtype)
+            with emitter.when(~is_past):
+                at.store(x, line.dtype, mask)
             return arguments[0]
         position, extent, step = arguments
         inside = (position >= 0) & (position < extent)
         found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
         return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _is_streamed(self, operand: int) -> Vec:
+        return (self.streamed >> min(operand, 63) & 1).differs(0)
 
     def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
         failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)

@@ -16,6 +16,7 @@ class Blocks:
     Attributes:
         vector: the bytes in a vector.
         rows, vectors: the tile of a product that stays in registers.
+        dots: the rows of a thin product whose dot products with four columns stay in registers.
         depth: the bytes of each row of the left operand in one pass over a tile. `rows` of them stay in L1.
         panel: the bytes of the packed right operand, which stays in L2.
     """
@@ -23,14 +24,15 @@ class Blocks:
     vector: int
     rows: int
     vectors: int
+    dots: int
     depth: int
     panel: int
 
 
 BLOCKS = {
-    "avx512": Blocks(vector=64, rows=6, vectors=4, depth=1536, panel=512 << 10),
-    "avx2": Blocks(vector=32, rows=6, vectors=2, depth=1536, panel=288 << 10),
-    "portable": Blocks(vector=16, rows=6, vectors=2, depth=1024, panel=256 << 10),
+    "avx512": Blocks(vector=64, rows=6, vectors=4, dots=4, depth=1536, panel=512 << 10),
+    "avx2": Blocks(vector=32, rows=6, vectors=2, dots=3, depth=1536, panel=288 << 10),
+    "portable": Blocks(vector=16, rows=6, vectors=2, dots=3, depth=1024, panel=256 << 10),
 }
 
 

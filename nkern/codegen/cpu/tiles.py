@@ -5,12 +5,11 @@ high, stays in L1 while it meets every panel. Results go to scratch rows that ar
 tile has no edge cases.
 """
 
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nkern.codegen.cpu.emitter import Emitter, Pointer
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Int, Variable
 from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
@@ -142,7 +141,7 @@ def _pack(
         chosen = [(first + lane).at_most(units - 1) for lane in range(lanes)]
 
         def turn(at: Vec, width: int, mask: Vec | None) -> None:
-            for lane, x in enumerate(_transposed([load(line, at, width, mask, lanes) for line in chosen])):
+            for lane, x in enumerate(transposed([load(line, at, width, mask, lanes) for line in chosen])):
                 place(at + lane, first).store(x)
 
         e.sweep(0, stop, lanes, 1, turn)
@@ -154,7 +153,7 @@ def load_along_row(e: Emitter, operand: Operand, at: Matrix, lanes: int, mask: V
     return origin.load(operand.dtype, lanes, mask)
 
 
-def _transposed(vectors: list[Vec]) -> list[Vec]:
+def transposed(vectors: list[Vec]) -> list[Vec]:
     """Transpose a square by swapping its off-diagonal blocks, at each block size."""
     lanes = len(vectors)
     for size in (1 << power for power in range(lanes.bit_length() - 1)):
@@ -274,7 +273,7 @@ def _scaled_rows(
                     total = factors.at(row, stream).origin.load(wide).fma(line, total)
                 place.store(total)
 
-        e.sweep(0, columns, e.lanes(wide), 64 // e.target.blocks.vector, body)
+        e.sweep(0, columns, e.lanes(wide), LINE // e.target.blocks.vector, body)
 
     # With very few rows, a short distance reads about a tenth faster. With 16 it is a fifth slower.
     near = select(rows > 4, _AHEAD // 2, e.int(_AHEAD // 8))
@@ -287,24 +286,48 @@ def _scaled_rows(
 
 
 def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: Vec, depth: Vec, columns: Vec) -> None:
-    """Take the dot products of each row of `a` with the columns of `b`, several at a time."""
-    wide = dtypes.widened(operand.dtype)
-    native = e.lanes(wide)
-    ahead = e.int(b.column_stride).at_most(_AHEAD)
-    length = (columns + (_STREAMS - 1)) // _STREAMS
-    with e.range(0, length) as first, e.range(0, rows) as row:
+    """Take the dot products of some rows of `a` with some columns of `b`, all of which stay in registers."""
+    wide, size = dtypes.widened(operand.dtype), operand.dtype.itemsize
+    lanes, length = e.lanes(wide), (columns + (_STREAMS - 1)) // _STREAMS
+
+    def block(first: Vec, top: Vec, height: int, ahead: Callable[[Vec], Vec]) -> None:
         chosen = [first + stream * length for stream in range(_STREAMS)]
         starts = [b.at(0, column.at_most(columns - 1)).origin for column in chosen]
-        sums = [Variable(e.constant(0, wide, native)) for _ in starts]
+        lefts = [a.at((top + row).at_most(rows - 1), 0).origin for row in range(height)]
+        sums = [[Variable(e.constant(0, wide, lanes)) for _ in starts] for _ in lefts]
 
         def body(k: Vec, lanes: int, mask: Vec | None) -> None:
-            x = a.at(row, k).origin.load(wide, lanes, mask)
-            for start, total in zip(starts, sums, strict=True):
-                at = start + k * operand.dtype.itemsize
-                (at + ahead).prefetch(2)
-                total.value += (x * at.load(operand.dtype, lanes, mask)).folded(operator.add, native)
+            xs = [(left + k * wide.itemsize).load(wide, lanes, mask) for left in lefts]
+            for stream, start in enumerate(starts):
+                (start + ahead(k * size)).prefetch(2)
+                y = (start + k * size).load(operand.dtype, lanes, mask)
+                for x, totals in zip(xs, sums, strict=True):
+                    totals[stream].value = x.fma(y, totals[stream].value)
 
-        e.sweep(0, depth, native, 64 // e.target.blocks.vector, body)
-        for column, total in zip(chosen, sums, strict=True):
-            place = c.at(row, column).origin
-            place.store(place.load(wide) + total.value.folded(operator.add))
+        e.sweep(0, depth, lanes, 1, body)
+        for row, totals in enumerate(sums):
+            with e.when(top + row < rows):
+                for column, total in zip(chosen, _totals([x.value for x in totals]), strict=True):
+                    place = c.at(top + row, column).origin
+                    place.store(place.load(wide) + total)
+
+    with e.when(rows.equals(1)), e.range(0, length) as first:
+        block(first, e.int(0), 1, lambda at: at + e.int(b.column_stride).at_most(_AHEAD))
+    with e.when(rows > 1):
+        # The columns are read once for each block of rows, and each of those fetches a share of the next columns.
+        height = e.target.blocks.dots
+        halvings = select(rows > 2 * height, 2, (rows > height).to(dtypes.int64))
+        with e.range(0, length) as first, e.range(0, rows, height) as top:
+            share = e.int(b.column_stride) + ((top // height).at_most(3) * depth * size >> halvings)
+            block(first, top, height, lambda at: share + (at >> halvings))
+
+
+def _totals(vectors: list[Vec]) -> list[Vec]:
+    """Return the sum of each vector's lanes. Folding them together takes a third of the steps."""
+    count = len(vectors)
+    while len(vectors) > 1:
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    (joined,) = vectors
+    while joined.lanes > count:
+        joined = joined.shuffle(range(0, joined.lanes, 2)) + joined.shuffle(range(1, joined.lanes, 2))
+    return [joined.shuffle([at]) for at in range(count)]
