@@ -19,7 +19,8 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.job.phases import MicroBatches, Phase, united
 from nkern.infer.sbp import B
 from nkern.runtime.dispatch import is_tracing
-from nkern.runtime.jit import Jitted, Parameters, flattener, parameters_of
+from nkern.runtime.jit import Jitted
+from nkern.runtime.signatures import Parameters, flattener, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

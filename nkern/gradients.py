@@ -20,7 +20,8 @@ from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
-from nkern.runtime.jit import Jitted, flattener
+from nkern.runtime.jit import Jitted
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 Function = Callable[..., Any]

@@ -13,7 +13,7 @@ from nkern.infer.job import nn as composites
 from nkern.infer.job import reductions
 from nkern.runtime.dispatch import call_on_arrays
 from nkern.runtime.fused import Fused, kernel
-from nkern.runtime.jit import Parameters
+from nkern.runtime.signatures import Parameters
 from nkern.training_kernels import (
     adamw,
     attention_backward,

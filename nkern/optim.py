@@ -13,7 +13,8 @@ from nkern.infer.job.schedules import CosineSchedule, LinearSchedule, rate_at
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
-from nkern.runtime.jit import Jitted, flattener
+from nkern.runtime.jit import Jitted
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

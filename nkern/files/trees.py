@@ -14,7 +14,7 @@ from nkern.files.errors import MissingNameError
 from nkern.files.headers import METADATA
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.spec import TensorSpec
-from nkern.runtime.jit import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 Keys = tuple[Any, ...]

@@ -12,7 +12,8 @@ from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import ProgramCache
-from nkern.runtime.jit import Found, Jitted, Parameters, Signature
+from nkern.runtime.jit import Found, Jitted
+from nkern.runtime.signatures import Parameters, Signature
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 

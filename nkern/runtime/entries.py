@@ -56,13 +56,13 @@ class Table:
         self.buckets, self.addresses = np.zeros(BUCKETS, np.int64), dict[tuple[int, ...], int]()
         self.kept: list[Any] = []
 
-    def add(self, key: Sequence[int], call: Call, results: Sequence[Any], threads: int = 1) -> None:
-        """Add an entry, with `results` as that list. It has no stretch if the call needs Python."""
+    def add(self, key: Sequence[int], call: Call, threads: int, **others: Sequence[Any]) -> None:
+        """Add an entry, with the lists that its kind of caller reads. It has no stretch if the call needs Python."""
         try:
             lists, fields = self._native(call, threads)
         except _NeedsPython:
             lists, fields = {}, {}
-        for name, items in {**lists, "results": results}.items():
+        for name, items in (lists | others).items():
             fields |= {name: self._words(items), f"{name[:-1]}_count": len(items)}
         fields |= {"next": int(self.buckets[bucket_of(key)]), "key_words": len(key), "work": call.program.plan.work}
         address = self._words([*(fields.get(name, 0) for name in ENTRY), *key])
@@ -76,7 +76,7 @@ class Table:
         program, leaves, places, results, outs = call
         plan, homes = program.plan, Homes(program.plan)
         assigned = [leaves[leaf] for leaf, _ in program.assigned]
-        is_plain = homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned) and not program.captured
+        is_plain = homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned)
         can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
         if not (is_plain and can_write and plan.steps and all(map(has_code, plan.steps))):
             raise _NeedsPython
@@ -111,7 +111,7 @@ class Table:
                 end += view.buffer.nbytes
             cells.append((base, 0))
         cells += [(_ZERO, memory.address(homes.constants["cpu"])), (_WORKSPACE, 0)]
-        self.kept += program, homes, stretch
+        self.kept += program, homes, stretch, (wake := stretch.team.wake)
         lists: dict[str, Sequence[Any]] = {
             "faults": [*faults],
             "steps": numbers.steps,
@@ -121,7 +121,9 @@ class Table:
         return {**lists, "spans": [*spans.values()]}, {
             "stretch": stretch.address,
             "runner": stretch.team.address,
-            "lead": id(stretch.run) * (stretch.team.size > 1),
+            "team": stretch.team.state * (stretch.team.size > 1),
+            "alarms": id(stretch.team.alarms),
+            "wake": id(wake),
             "bytes": end,
             "scratch": homes.scratch["cpu"],
             "null": NULL_ARRAY,
@@ -151,7 +153,9 @@ class _Numbers:
                 if name not in STEPS or is_whole_power or not {*map(type, [*plain, value])} <= {int, float}:
                     raise _NeedsPython
                 a, b, *_ = (*map(self._step_of, operands), 0)
-                self._varying[index] = self._add(name, a, b, value)
+                step = self._add(name, a, b, value)
+                # An integer's zero has no sign.
+                self._varying[index] = self._add("add", step, self._step_of(0), value) if type(value) is int else step
 
     def store(self, number: Number, dtype: Any, at: int) -> None:
         """Have a number put in the workspace."""

@@ -31,7 +31,7 @@ class Fused(Jitted):
         self._birth = f"{name} #{_made[name]}"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        operands, static = self._flat(args, kwargs) if kwargs or self._static else (args, ())
+        operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
         if (result := self._cache.shortcut(None, operands, static, out)) is not MISSED:
             return result
         if active.get() is None:
@@ -39,6 +39,9 @@ class Fused(Jitted):
         if out is not None:
             raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
         return self._function(*args, **kwargs)
+
+    def _like(self, function: Callable[..., Any]) -> "Fused":
+        return Fused(function, static=tuple(self._static), fuse=self._fuse)
 
     @functools.cached_property
     def _numba_type_(self) -> Any:

@@ -9,7 +9,7 @@ from nkern.infer.builder.job import Job
 from nkern.infer.builder.naming import Argument
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
-from nkern.runtime.jit import Signature
+from nkern.runtime.signatures import Signature
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
 

@@ -1,77 +1,44 @@
 """`jit`: a function of tensors, traced once for each signature and then run as one plan."""
 
-import atexit
-import contextlib
-import enum
 import functools
 import gc
-import inspect
-import itertools
 import numbers
+import sys
 import types
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer.cluster import Cluster
-from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan import check_fusion
-from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
-from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.retracing import RetraceWatch
+from nkern.runtime.signatures import (
+    CONSTANTS,
+    MUTABLE,
+    TREES,
+    Parameters,
+    Signature,
+    flattener,
+    parameters_of,
+    taken_apart,
+)
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace, active, plain_array
+from nkern.runtime.tracing import Trace, active
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
     from nkern.infer.plan.plan import Plan
     from nkern.runtime.program import Planner, Program
 
-Parameters = int | str | Sequence[int | str]
 
 _PROGRAMS = 256
-# What cannot change behind the cache's back, and so is static without being listed.
-_CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
-
-
-_MUTABLE = (Tensor, np.ndarray)
-_OWN = {*_MUTABLE, int, float}
-
-
-class Signature(NamedTuple):
-    """A call's arguments, taken apart.
-
-    Attributes:
-        key: all that a program assumes: the scope, and then an entry for each argument.
-        shapes: each argument's tree, and the position of each leaf in `leaves`, or the leaf in a list if it is static.
-        leaves: the distinct leaves that vary from call to call.
-        donated: the positions of those that are spent.
-    """
-
-    key: tuple[object, ...]
-    shapes: dict[int | str, tuple[Any, list[Any]]]
-    leaves: list[Any]
-    donated: list[int]
-
-    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Return the positional and the keyword arguments, with other leaves."""
-        found = {
-            name: structure.unflatten([place[0] if isinstance(place, list) else leaves[place] for place in places])
-            for name, (structure, places) in self.shapes.items()
-        }
-        keywords = {name: x for name, x in found.items() if isinstance(name, str)}
-        return [x for name, x in found.items() if isinstance(name, int)], keywords
-
-
 # A program, and the tree of its results.
 Found = tuple["Program", Any]
 
@@ -98,9 +65,11 @@ class Jitted:
             raise ArgumentError("an argument cannot be both donated and static.")
         self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
         self._cluster = cluster
+        # So many arguments come before the first that is static.
+        self._varying = min((x for x in self._static if isinstance(x, int)), default=sys.maxsize)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operands, static = self._flat(args, kwargs) if kwargs or self._static else (args, ())
+        operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
         if (result := self._cache.shortcut(None, operands, static, None)) is not MISSED:
             return result
         # An eager gradient has to see each call, those on tensors that the function captures too.
@@ -110,8 +79,6 @@ class Jitted:
 
     def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
         """Return a call as a shortcut takes it: the operands, and then the keywords and the static arguments."""
-        if not kwargs and self._static.isdisjoint(range(len(args))):
-            return args, ()
         operands, static = [*args, *kwargs.values()], [*kwargs]
         for at, name in enumerate([*range(len(args)), *kwargs]):
             if name in self._static:
@@ -198,7 +165,7 @@ class Jitted:
             # The calls that take the shortcut are not counted.
             self._watch.silence()
             items = result if type(result) is tuple else [] if result is None else [result]
-            if type(out) is not tuple and all(type(x) in _MUTABLE for x in items):
+            if type(out) is not tuple and all(type(x) in MUTABLE for x in items):
                 shortcuts.add(self._cache, program, None, *self._flat(args, kwargs), out, leaves, type(result) is tuple)
         return result
 
@@ -241,52 +208,7 @@ class Jitted:
         return plain_planner(self._fuse, self._cluster)
 
     def _signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
-        flatten = flattener()
-        leaves: list[Any] = []
-        donated: list[int] = []
-        seen: dict[int, int] = {}
-        keys: list[object] = [entered.get()]
-        shapes: dict[int | str, tuple[Any, list[Any]]] = {}
-        named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        for name, argument in named:
-            static = name in self._static
-            items, structure = flatten(argument)
-            places: list[Any] = []
-            own: list[object] = [name, structure]
-            for kind, run in itertools.groupby(items, type):
-                alike = list(run)
-                if kind is Tensor and len(alike) > 1 and not static:
-                    # Many distinct tensors, as a model has, are taken without a loop in Python.
-                    found, positions = [x._key for x in alike], range(len(leaves), len(leaves) + len(alike))
-                    fresh = dict(zip(map(id, alike), positions, strict=True))
-                    if all(found) and len(fresh) == len(alike) and seen.keys().isdisjoint(fresh):
-                        seen |= fresh
-                        leaves += alike
-                        places += positions
-                        own += found
-                        continue
-                for x in alike:
-                    x = x if static or kind in _OWN or isinstance(x, _CONSTANTS) else foreign.viewed(x)
-                    key = None if static else _run_time_key(x)
-                    if key is None:
-                        own.append(_static_key(x, name, static))
-                        places.append([x])
-                        continue
-                    # An assignment must reach every name of a tensor or array that is passed twice.
-                    position = (
-                        seen.setdefault(id(x), len(leaves))
-                        if isinstance(x, _MUTABLE) or driver.is_array(x)
-                        else len(leaves)
-                    )
-                    own.append(key if position == len(leaves) else position)
-                    if position == len(leaves):
-                        leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or driver.is_array(x) else x)
-                    places.append(position)
-            if name in self._donate:
-                donated += [place for place in places if type(place) is int]
-            keys.append(tuple(own))
-            shapes[name] = (structure, places)
-        return Signature(tuple(keys), shapes, leaves, donated)
+        return taken_apart(args, kwargs, self._static, self._donate)
 
     def _trace(self, signature: Signature) -> tuple[Trace, list[Any], Any]:
         """Return the trace, and the leaves and the tree of what the function returned."""
@@ -296,8 +218,8 @@ class Jitted:
             returned = self._function(*args, **kwargs)
         results, structure = flattener()(returned)
         for x in results:
-            if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *_CONSTANTS)):
-                raise TracingError(f"{self._name} returned a {type(x).__name__}.", _TREES)
+            if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
+                raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
         return trace, results, structure
 
 
@@ -356,70 +278,3 @@ def _as_limit(limit: Any) -> int | None:
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 1:
         raise ArgumentError(f"jit: memory_limit is {limit!r:.60}.", "Pass a number of bytes, such as 8 * 2**30.")
     return int(min(float(limit), 2**62))
-
-
-_TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
-
-
-@functools.cache
-def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
-    """Return what takes a tree apart. Dicts in different orders are different trees, since a function can tell."""
-    import optree
-
-    mode = contextlib.ExitStack()
-    atexit.register(mode.close)
-    mode.enter_context(optree.dict_insertion_ordered(True, namespace="nkern"))
-    return functools.partial(optree.tree_flatten, namespace="nkern")
-
-
-def _array_leaf(x: Array) -> Array:
-    """An array that had to be converted is a copy, so assigning into it must fail rather than be lost."""
-    array = plain_array(x)
-    return array if array.dtype == x.dtype else memory.read_only(array)
-
-
-def parameters_of(function: Callable[..., Any], listed: Parameters) -> set[int | str]:
-    """Return each listed parameter by position and by name, so that it is found however it is passed."""
-    wanted = list(listed) if isinstance(listed, tuple | list | set | range) else [listed]
-    if not wanted:
-        return set()
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    kinds = {p.kind for p in parameters}
-    found: set[int | str] = set()
-    for item in wanted:
-        if type(item) is int and item >= 0 and (item < len(names) or inspect.Parameter.VAR_POSITIONAL in kinds):
-            found.update([item, *names[item : item + 1]])
-        elif isinstance(item, str) and (
-            any(p.name == item for p in parameters) or inspect.Parameter.VAR_KEYWORD in kinds
-        ):
-            found.update([item, names.index(item)] if item in names else [item])
-        else:
-            raise ArgumentError(f"the function has no parameter {item!r}.", f"Its parameters are {names}.")
-    return found
-
-
-def _run_time_key(x: Any) -> object:
-    if isinstance(x, Tensor):
-        if x._key is None:
-            x._check_usable()
-        return x._key
-    if isinstance(x, np.ndarray) or driver.is_array(x):
-        array = plain_array(x)
-        return array.shape, array.strides, array.dtype, type(array)
-    if type(x) in (int, float, complex) or isinstance(x, np.number):
-        return type(x)
-    return ("spec", x) if isinstance(x, TensorSpec) else None
-
-
-def _static_key(x: Any, name: int | str, listed: bool) -> object:
-    if not listed and not isinstance(x, (*_CONSTANTS, np.bool_)):
-        raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{_TREES} Or list it in static=.")
-    if isinstance(x, float | complex | np.inexact | slice):
-        return type(x), repr(x)
-    try:
-        return type(x), hash(x), x
-    except TypeError:
-        raise ArgumentTypeError(
-            f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."
-        ) from None

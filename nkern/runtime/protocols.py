@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import ArgumentTypeError, GatherWarning, UnsupportedError, user_line, warn
-from nkern.runtime.jit import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 _SPACES = {"numpy": "nkern", "numpy.linalg": "nkern.linalg", "numpy.fft": "nkern.fft"}

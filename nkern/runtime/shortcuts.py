@@ -25,6 +25,7 @@ from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
 
+_HOLDERS = (np.ndarray, Tensor)
 _UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
 # The native code takes its workspace from the C allocator, which reuses small blocks only.
 _MOST_TEMPORARIES = 2**21
@@ -41,46 +42,50 @@ def add(
     is_tuple: bool,
 ) -> None:
     """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
-    plan, given = program.plan, [*operands, out]
-    places = [at for at, x in enumerate(operands) if type(x) in (np.ndarray, Tensor, int, float)]
-    used = [at for at, x in enumerate(leaves) if x is not None]
-    is_direct = list(map(id, map(operands.__getitem__, places))) == [id(leaves[at]) for at in used]
-    is_small = max(len(operands), len(static), len(plan.outputs)) <= shortcut.MOST_OPERANDS
-    count = len(plan.outputs) - len(program.assigned)
+    plan, captured, places = program.plan, program.captured, _places(operands, leaves)
+    given, count = [*operands, *captured, out], len(plan.outputs) - len(program.assigned)
+    is_small = max(len(given) - 1, len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
     # A tensor that is spent or assigned into has to be changed itself, which an array does not.
-    is_plain = program.gives_outputs and (program.is_solo or not program.owned) and plan.arena <= _MOST_TEMPORARIES
-    if not (is_direct and is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
+    is_plain = program.gives_outputs and (program.is_solo or not program.owned)
+    if places is None or not (is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
         return
-    key = [
-        id(entered.get()),
-        id(function),
-        len(operands),
-        *(x for each in given for x in _words(each)),
-        *map(id, static),
-    ]
+    key = [id(entered.get()), id(function), len(operands)]
+    for x in operands:
+        key += _words(x) + [[*map(id, operands)].index(id(x))] * (type(x) in _HOLDERS)
+    key += *_words(out), *map(id, static)
+    if cache.table is None or len(cache.table.addresses) >= cache.capacity:
+        cache.table = Table()
+    if tuple(key) in (table := cache.table).addresses:
+        return
     arguments = [(view.shape, view.dtype) if view else ((), dtypes.uint8) for view in plan.outputs[:count]]
     results = [
         (0, 0, 0, 0) if out is not None else (id(_maker(*each)), id(each), id(spec) * (not program.is_solo), is_tuple)
         for each, spec in zip(arguments, plan.output_specs, strict=False)
     ]
-    frame = dict(zip(used, (len(FRAME) + at for at in places), strict=True))
     call = Call(
         program,
-        [x._shard if type(x) is Tensor else x for x in leaves],
-        [frame.get(at, 0) for at in range(len(leaves))],
-        range(first := shortcut.RESULTS_AT - (out is not None), first + len(results)),
+        [x._shard if type(x) is Tensor else x for x in (*leaves, *captured)],
+        [len(FRAME) + at for at in (*places, *range(len(operands), len(given) - 1))],
+        range(first := shortcut.RESULTS_AT - (out is not None), first + count),
         [out] * (out is not None),
     )
-    if cache.table is None or len(cache.table.addresses) >= cache.capacity:
-        cache.table = Table()
-    if tuple(key) in (table := cache.table).addresses:
-        return
     named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, arguments, named
-    table.add(key, call, results, thread_count())
+    table.kept += entered.get(), function, static, arguments, named, captured
+    table.add(key, call, thread_count(), results=results, captures=[(id(x), *_words(x)) for x in captured])
     # Whoever is running an entry holds this, and so the table.
     cache.shortcut = functools.partial(_built_in(), table.buckets)
     cache.shortcut.__dict__["table"] = table
+
+
+def _places(operands: Sequence[Any], leaves: Sequence[Any]) -> list[int] | None:
+    """Return each leaf's position among the operands, if the leaves are just their arrays, tensors and numbers."""
+    places: list[int] = []
+    for at, x in enumerate(operands):
+        if len(places) < len(leaves) and leaves[len(places)] is x and type(x) is not bool:
+            places.append(at)
+        elif type(x) in (int, float) or (type(x) in _HOLDERS and not any(x is y for y in operands[:at])):
+            return None
+    return places if len(places) == len(leaves) else None
 
 
 def _is_unchanging(x: Any) -> bool:

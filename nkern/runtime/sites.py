@@ -220,7 +220,7 @@ class _Site:
             if key not in self._table.addresses and len(self._table.addresses) < MOST_SHAPES:
                 given = [at for x in outs for each, at in placed if each is x]
                 places, made = [at for _, at in placed if at not in given], range(self._addresses_at, len(frame))
-                self._table.add(key, Call(program, leaves, places, given or made, outs), extents)
+                self._table.add(key, Call(program, leaves, places, given or made, outs), 1, results=extents)
             frame[FRAME.index("entry")] = self._table.addresses.get(key, 0)
         return 0
 

@@ -4,6 +4,7 @@ Workers are ordinary Python threads that spend their time in native code, withou
 has the team; another that finds it busy works alone, and gets the same bits.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -20,57 +21,56 @@ _WORD = ctypes.c_void_p
 
 
 class Team:
-    """Runs stretches of launches, on the calling thread and on `size - 1` workers. `address` is the runner's."""
+    """Runs stretches of launches, on the calling thread and on `size - 1` workers.
+
+    Attributes:
+        address, state: where the runner is, and what it shares with the workers.
+        alarms: calling one puts a worker to work: at first by starting it, and later by waking it.
+    """
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self.size, self.alarms = size, list[Callable[[], None]]()
         self._runner = load(runner.Runner(memory.DATA_OFFSET), host_target())
         self._worker = load(runner.Worker(memory.DATA_OFFSET), host_target())
-        self.address = self._runner.address
+        self._words = memory.empty((runner.team_bytes(size) // 8,), dtypes.int64)
+        # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
+        self.address, self.state = self._runner.address, memory.address(self._words)
         self._run = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.c_char_p)(self.address)
         self._disband()
         # A forked child has none of its parent's workers.
         os.register_at_fork(after_in_child=self._disband)
 
     def _disband(self) -> None:
-        self._state = memory.empty((runner.team_bytes(self.size) // 8,), dtypes.int64)
-        self._state[0], self._state[1:] = self.size, 0
-        self._state_at = _WORD(memory.address(self._state))
-        # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._state))
-        self._busy = threading.Lock()
-        # Calling one of these puts a worker to work: at first by starting it, and later by waking it.
-        self._alarms = [
+        self._words[0], self._words[1:] = self.size, 0
+        self.alarms[:] = [
             threading.Thread(target=self._work, args=(thread,), name=f"nkern-{thread}", daemon=True).start
             for thread in range(1, self.size)
         ]
 
     def starter(self, stretch: int) -> Callable[[bytes], None]:
         """Return what runs the records at an address, given a call's slots."""
-        return (
-            functools.partial(self._run, None, _WORD(stretch))
-            if self.size == 1
-            else functools.partial(self._lead, _WORD(stretch))
-        )
+        run = functools.partial(self._run, _WORD(self.state if self.size > 1 else None), _WORD(stretch))
+        return run if self.size == 1 else functools.partial(self._lead, run)
 
-    def _lead(self, stretch: ctypes.c_void_p, slots: bytes) -> None:
-        if not self._busy.acquire(False):
-            self._run(None, stretch, slots)
-            return
-        try:
-            while self._alarms:
-                self._alarms.pop()()
-            self._run(self._state_at, stretch, slots)
-        finally:
-            self._busy.release()
+    def _lead(self, run: Callable[[bytes], None], slots: bytes) -> None:
+        if self.alarms:
+            self.wake()
+        run(slots)
+
+    def wake(self) -> None:
+        """Put the workers to work. Another caller may be doing so too."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self.alarms.pop()()
 
     def _work(self, thread: int) -> None:
         work = ctypes.CFUNCTYPE(None, _WORD, ctypes.c_int64)(self._worker.address)
         asleep = threading.Lock()
         asleep.acquire()
         while True:
-            work(self._state_at, thread)
-            self._alarms.append(asleep.release)
+            work(self.state, thread)
+            self.alarms.append(asleep.release)
             asleep.acquire()
 
 

@@ -153,6 +153,10 @@ def test_backward_kernels_match_finite_differences(name, rng):
         np.testing.assert_allclose(np.sum(gradient * step), np.sum(g * (high - low)) / 2, rtol=1e-5)
 
 
+def test_the_gradient_of_a_kernel_is_a_kernel(rng):
+    np.testing.assert_allclose(nk.grad(kernels.logsumexp)(x := rng.normal(size=5)), reference.softmax(x))
+
+
 def test_adamw_updates_in_place(rng, target):
     p, g, mean, square = arrays = rng.random((4, 50))
     first, second = 0.9 * mean + 0.1 * g, 0.999 * square + 0.001 * g * g

@@ -79,13 +79,25 @@ def test_tensors(rng, monkeypatch):
         x * 0.1
 
 
+def test_repeated_and_captured_tensors(compiled, monkeypatch):
+    x, y, w = nk.ones(3), nk.zeros(3), nk.ones(3)
+    step = nk.jit(lambda a, b: a - b + w)
+    heated(lambda: step(x, x), monkeypatch)
+    w += 1
+    assert (step(x, x).tolist(), step(x, y).tolist()) == ([2] * 3, [3] * 3)
+    nk.jit(lambda w: -w, donate=0)(w)
+    with pytest.raises(nk.SpentError):
+        step(x, x)
+
+
 def test_faults_and_references(compiled, monkeypatch):
     table, ids = nk.ones((4, 2)), np.array([1, 2])
     step = nk.jit(lambda table, ids: nk.nn.embedding(ids, table))
     heated(lambda: step(table, ids), monkeypatch)
-    counts = [sys.getrefcount(x) for x in (table, ids, step(table, ids).spec)]
+    counts = [sys.getrefcount(x) for x in (table._shard, ids, step(table, ids).spec)]
     results = [weakref.ref(step(table, ids)) for _ in range(100)]
-    assert [sys.getrefcount(x) for x in (table, ids, step(table, ids).spec)] == counts and not any(x() for x in results)
+    assert [sys.getrefcount(x) for x in (table._shard, ids, step(table, ids).spec)] == counts
+    assert not any(x() for x in results)
     with pytest.raises(nk.IndexingError):
         step(table, ids + 2)
     program = weakref.ref(step._find((table, ids), {})[0])

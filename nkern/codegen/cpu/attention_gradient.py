@@ -5,7 +5,9 @@ result's gradient G the scores' gradient D = P * (G V' - rowsum(P * G V')). Then
 gain D' Q and P' G. As in the forward kernel, keys past the last that a query may see are skipped.
 """
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -22,6 +24,7 @@ from nkern.infer.dtypes import DType
 
 # The blocks of scratch memory. Each is a row's or a panel's pitch, and an offset.
 AREAS = ("q_rows", "g_rows", "q", "g", "k", "k_turned", "v_turned", "weights", "slopes", "for_q", "for_k", "for_v")
+_KEYS = 256
 
 
 @dataclass(frozen=True)
@@ -114,23 +117,21 @@ class _Writer:
             attention.begin(e, self.dtype, self.states + row * STATE, limit)
         # The keys' sums gain whole strips, so the block is padded with zeros to one.
         furthest.value = (furthest.value + (height - 1)) // height * height
-        with e.range(0, count, height) as top:
-            rows, seen = (count - top).at_most(height), Variable(e.int(0))
-            with e.range(top, top + rows) as row:
-                seen.value = seen.value.at_least((self.states + row * STATE)[0])
+        width, size = tiles.tile_width(e.target, self.dtype), self.dtype.itemsize
+        with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when(seen > 0):
             for left, right, depth, result in [
                 ("q_rows", "k_turned", at.width, "weights"),
                 ("g_rows", "v_turned", self.columns, "slopes"),
             ]:
-                self.multiply(
-                    *self.place(left, top), rows, *self.place(right), depth, seen.value, *self.place(result, top), 0
-                )
-            with e.range(top, top + rows) as row:
-                self.differentiate(row, self.mask.at(first + row, 0), furthest.value)
-            self.multiply(
-                *self.place("slopes", top), rows, *self.place("k"), seen.value, at.width, *self.place("for_q"), 0
-            )
-            self.copy(self.areas["for_q"], self.results[0].at(first + top, 0), rows, at.width)
+                panels = self.place(right, key // width)
+                self.multiply(*self.place(left, top), rows, *panels, depth, seen, *self.place(result, top, key), 0)
+        with e.range(0, count) as row:
+            self.differentiate(row, self.mask.at(first + row, 0), furthest.value)
+        with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when((seen > 0) | key.equals(0)):
+            panels, pitch = self.place("k")
+            slopes, sums = self.place("slopes", top, key), self.place("for_q", top)
+            self.multiply(*slopes, rows, panels + key * (width * size), pitch, seen.at_least(0), at.width, *sums, key)
+        self.copy(self.areas["for_q"], self.results[0].at(first, 0), count, at.width)
         for left, right, columns, result in [
             ("slopes", "q", at.width, "for_k"),
             ("weights", "g", self.columns, "for_v"),
@@ -138,6 +139,19 @@ class _Writer:
             with e.range(0, furthest.value, height) as key:
                 strip = (*self.place(left, 0, key), height)
                 self.multiply_turned(*strip, *self.place(right), count, columns, *self.place(result, key), 1)
+
+    @contextlib.contextmanager
+    def by_keys(self, count: Vec, furthest: Vec) -> Iterator[tuple[Vec, Vec, Vec, Vec]]:
+        """Visit each strip of a block with some keys at a time, which then stay in L2.
+
+        Give its first row and how many it has, and the first key and how many of them it sees.
+        """
+        e, height = self.e, self.e.target.blocks.rows
+        with e.range(0, furthest.at_least(1), _KEYS) as key, e.range(0, count, height) as top:
+            rows, seen = (count - top).at_most(height), Variable(e.int(0))
+            with e.range(top, top + rows) as row:
+                seen.value = seen.value.at_least((self.states + row * STATE)[0])
+            yield top, rows, key, (seen.value - key).at_most(_KEYS)
 
     def differentiate(self, row: Vec, mask: Matrix, furthest: Vec) -> None:
         """Turn a query's scores into P, and its G V' into D. Both are zero past the keys that it sees."""

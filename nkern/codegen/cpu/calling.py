@@ -69,7 +69,7 @@ class Run:
             # A caller that has let go of the GIL has threads of its own, as in `prange`.
             has_team = (entry["work"] >= _SHARED_FROM) & (e.external("PyGILState_Check", result="i") & 1).differs(0)
             with e.when(entry["stretch"].differs(0) & ~has_team):
-                is_done.value = entries.run(e, frame, self.data_offset, lambda *given: entries.alone(e, *given))
+                is_done.value = entries.run(e, frame, self.data_offset, lambda *given: entries.started(e, *given))
         with e.when(~is_done.value):
             status.value = _python(e, site.follow("interpret"), frame.at)
         return e.finish(status.value)

@@ -13,10 +13,22 @@ from nkern.infer import dtypes
 
 BUCKETS = 512
 FRAME = ("zero", "workspace", "entry")
-# The key follows these. With no `stretch` the call needs Python. `lead` is Python's way to run that on the team.
-ENTRY: tuple[str, ...] = ("next", "key_words", "stretch", "runner", "lead", "work", "bytes", "scratch", "null")
-ENTRY += ("faults", "fault_count", "steps", "step_count", "cells", "cell_count", "targets", "target_count")
-ENTRY += ("spans", "span_count", "results", "result_count")
+# The key follows these. With no `stretch` the call needs Python.
+# A `team` has its list of `alarms`, and Python's `wake`.
+ENTRY: tuple[str, ...] = ("next", "key_words", "stretch", "runner", "team", "alarms", "wake", "work", "bytes")
+ENTRY += (
+    "scratch",
+    "null",
+    "faults",
+    "fault_count",
+    "steps",
+    "step_count",
+    "cells",
+    "cell_count",
+    "targets",
+    "target_count",
+)
+ENTRY += ("spans", "span_count", "results", "result_count", "captures", "capture_count")
 # Arithmetic on numbers, in float64. A step's operands are earlier steps, a place in the frame, or a constant's bits.
 STEP = ("op", "a", "b", "limit", "store", "at")
 STEPS = ("constant", "float", "int", "add", "sub", "mul", "truediv", "pow", "neg")
@@ -91,9 +103,9 @@ def run(e: Emitter, frame: Record, data_offset: int, launch: Callable[[Record, P
     return is_done.value
 
 
-def alone(e: Emitter, entry: Record, slots: Pointer) -> Vec:
-    """Run an entry's kernels on this thread."""
-    e.call_at(entry.follow("runner"), "ipp", [0, entry.follow("stretch"), slots])
+def started(e: Emitter, entry: Record, slots: Pointer) -> Vec:
+    """Run an entry's kernels, on its team if it has one."""
+    e.call_at(entry.follow("runner"), "ipp", [entry["team"], entry.follow("stretch"), slots])
     return e.constant(True, dtypes.bool_)
 
 

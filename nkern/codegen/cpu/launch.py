@@ -338,7 +338,7 @@ def _attention_gradient(kernel: Kernel, target: Target, threads: int) -> list[La
             panels_of(columns, keys),
             *[rows_of(queries, keys + height)] * 2,
         ),
-        *(rows_of(height, width), rows_of(keys + height, width), rows_of(keys + height, columns)),
+        *(rows_of(queries, width), rows_of(keys + height, width), rows_of(keys + height, columns)),
     ]
     *offsets, total = _offsets(queries * attention.STATE, *(pitch * count for pitch, count in areas))
     places = [number for (pitch, _), offset in zip(areas, offsets, strict=True) for number in (pitch, offset)]

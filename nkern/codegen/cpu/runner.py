@@ -52,7 +52,7 @@ def team_bytes(threads: int) -> int:
 
 @dataclass(frozen=True)
 class Runner:
-    """Determines `run(team, stretch, slots)`. With a null team it runs alone.
+    """Determines `run(team, stretch, slots)`. With a null team, or one that another caller has, it runs alone.
 
     A stretch is the number of its records, the scratch bytes for each thread, and the records. Slots that locate
     arrays hold the addresses of objects, in which `data_offset` is the offset of the address of the data.
@@ -64,10 +64,11 @@ class Runner:
         """Return the module."""
         e = Emitter(target, "ppp")
         team, stretch, slots = e.arguments
-        has_team, position = team.as_int().differs(0), Variable(e.int(2))
+        was_taken, position = Variable(e.int(1)), Variable(e.int(2))
         run_tiles = _tile_runner(e, self.data_offset)
-        with e.when(has_team):
-            (team + _ACTIVE).atomic("xchg", 1)
+        with e.when(team.as_int().differs(0)):
+            was_taken.value = (team + _ACTIVE).atomic("xchg", 1)
+        has_team = was_taken.value.equals(0)
         with e.range(0, stretch[0]):
             record = stretch + position.value * 8
             position.value += _field(record, "length")

@@ -5,6 +5,7 @@ key is the scope, `function`, the count of operands, and then for each operand, 
 
 - an array's dtype, axes, whether it is writable, extents and strides;
 - a tensor's `_key`; the type of a float, or of an int that fits 64 bits;
+- after an array or a tensor, the position of the first operand that is the same object;
 - or else the object itself, as for each of `static`. Objects are told by their addresses.
 """
 
@@ -24,12 +25,14 @@ from nkern.infer import dtypes
 BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
 RESULT = ("make", "arguments", "spec", "is_in_tuple")
-# The frame has a place for each operand and for `out`, and then for each result.
+# A tensor that the function reads besides its operands, and what it must add to a key.
+CAPTURE = ("tensor", "word")
+# The frame has a place for each operand or such tensor, and for `out`, and then for each result.
 MOST_OPERANDS = MOST_RESULTS = 16
 RESULTS_AT = len(FRAME) + MOST_OPERANDS + 1
 
 # NumPy allows 64 axes.
-_KEY_WORDS = 3 + (MOST_OPERANDS + 1) * (3 + 2 * 64) + MOST_OPERANDS
+_KEY_WORDS = 3 + (MOST_OPERANDS + 1) * (4 + 2 * 64) + MOST_OPERANDS
 # Below this much work a kernel is over sooner than another thread could take the GIL.
 _HOLDS_GIL = 2**12
 
@@ -55,6 +58,8 @@ class _Writer:
         self.key, self.words = e.stack(8 * _KEY_WORDS), Variable(e.int(0))
         self.frame, self.made = Record(e.stack(8 * (RESULTS_AT + MOST_RESULTS)), FRAME), e.stack(8 * MOST_RESULTS)
         self.cell, self.result = e.stack(8), e.stack(8)
+        # Another thread could give a tensor a new shard while a kernel reads the old.
+        self.shards, self.held = e.stack(8 * (MOST_OPERANDS + 1)), Variable(e.int(0))
 
     def data(self, array: Pointer) -> Pointer:
         return (array + self.offset).follow(DATA)
@@ -93,16 +98,30 @@ class _Writer:
         with e.when(is_plain & (count.at_least(options) <= MOST_OPERANDS)):
             self.note(self.variable("scope"), self.function.as_int(), count)
             with e.range(0, count) as at:
-                self.describe(self.call("PyTuple_GetItem", operands, at), at)
+                self.describe(x := self.call("PyTuple_GetItem", operands, at), at)
+                with e.when(self.is_a(x, "array") | self.is_a(x, "tensor")):
+                    first = Variable(e.int(0))
+                    with e.repeat(
+                        lambda: self.call("PyTuple_GetItem", operands, first.value).as_int().differs(x.as_int())
+                    ):
+                        first.value += 1
+                    self.note(first.value)
             self.describe(self.out, e.int(MOST_OPERANDS))
             with e.range(0, options) as at:
                 self.note(self.call("PyTuple_GetItem", self.static, at).as_int())
             entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
             with e.when(self.frame["entry"].differs(0)):
                 entry = Record(self.frame.follow("entry"), ENTRY)
-                with e.when(entry["stretch"].differs(0)):
+                is_ready = Variable(entry["stretch"].differs(0))
+                with e.range(0, entry["capture_count"]) as at:
+                    capture = entries.item(entry, "captures", CAPTURE, at)
+                    self.describe(capture.follow("tensor"), count + at)
+                    is_ready.value &= self.key[self.words.value - 1].equals(capture["word"])
+                with e.when(is_ready.value):
                     self.make(entry)
         e.external("Py_DecRef", operands)
+        with e.range(0, self.held.value) as at:
+            e.external("Py_DecRef", self.shards.follow(at))
         with e.when(self.result[0].equals(bound["missed"])):
             self.owned(bound.follow("missed"))
         return self.result.follow(0)
@@ -122,6 +141,8 @@ class _Writer:
             self.note(select(self.is_a(shard, "array"), key + 1, 0))
             with e.when(self.is_a(shard, "array")):
                 place.store(self.data(shard).as_int())
+                (self.shards + self.held.value * 8).store(self.owned(shard))
+                self.held.value += 1
         with e.when(is_float):
             self.note(self.bound["float"] + 2)
             number = declared(e.builder, "PyFloat_AsDouble", ir_type(dtypes.float64), [x.ir])
@@ -177,16 +198,14 @@ class _Writer:
 
     def launch(self, entry: Record, slots: Pointer) -> Vec:
         e, is_done = self.e, Variable(self.e.constant(True, dtypes.bool_))
-        with e.when(entry["lead"].differs(0)):
-            packed = self.call("PyBytes_FromStringAndSize", slots, (entry["cell_count"] + 3) * 8)
-            returned = self.call("PyObject_CallOneArg", entry.follow("lead"), packed)
+        with e.when(entry["team"].differs(0)), e.when(self.size("PyList_Size", entry.follow("alarms")) > 0):
+            returned = self.call("PyObject_CallNoArgs", entry.follow("wake"))
             is_done.value = returned.as_int().differs(0)
-            for x in (packed, returned):
-                e.external("Py_DecRef", x)
-        with e.when(entry["lead"].equals(0) & (entry["work"] < _HOLDS_GIL)):
-            entries.alone(e, entry, slots)
-        with e.when(entry["lead"].equals(0) & (entry["work"] >= _HOLDS_GIL)):
+            e.external("Py_DecRef", returned)
+        with e.when(is_done.value & (entry["work"] < _HOLDS_GIL)):
+            entries.started(e, entry, slots)
+        with e.when(is_done.value & (entry["work"] >= _HOLDS_GIL)):
             thread = self.call("PyEval_SaveThread")
-            entries.alone(e, entry, slots)
+            entries.started(e, entry, slots)
             e.external("PyEval_RestoreThread", thread)
         return is_done.value
