@@ -92,8 +92,8 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
     plan = Fused(function, fuse=fuse).explain(*arrays)
     executable = Executable(plan, threads)
     idle = Executable(Fused(lambda x: -x).explain(tiny := np.ones(2, dtypes.float32)), 1)
-    (out,) = executable.run(arrays, (), [])
-    overhead = _seconds(functools.partial(idle.run, [tiny], (), [], np.empty_like(tiny)))
+    out = executable.run(arrays, (), [])
+    overhead = _seconds(functools.partial(idle.run, [tiny], (), [], [np.empty_like(tiny)]))
     whole = _seconds(functools.partial(executable.run, arrays, (), [], out))
     return plan, max(whole - overhead, whole / 10)
 
