@@ -44,7 +44,7 @@ def _machine(kernel: Kernel, form: str) -> Iterator[str]:
     from nkern.codegen.cpu.target import host_target
 
     target = host_target()
-    for description in dict.fromkeys(launch.description for launch in prepare(kernel, target, 1)):
+    for description in dict.fromkeys(x for launch in prepare(kernel, target, 1) for x in launch.descriptions):
         module = description.emit(target)
         yield str(module) if form == "llvm" else assembly(module, target)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from nkern.codegen import memory
 from nkern.codegen.cpu import runner
-from nkern.codegen.cpu.launch import Launch, prepare
+from nkern.codegen.cpu.launch import prepare
+from nkern.codegen.cpu.launches import Launch
 from nkern.codegen.cpu.loader import Code, load
 from nkern.codegen.cpu.target import host_target
 from nkern.codegen.cutting import SCRATCH
@@ -80,8 +81,8 @@ class Stretch:
                 return NULL_SLOT, SCRATCH_SLOT, homes[view.buffer] + view.offset
             return (NULL_SLOT, ZERO_SLOT, view.offset) if view.buffer.kind == "counter" else self._place(view)
 
-        self._code.add(code := load(launch.description, self._target))
-        return launch.record(code.address, located)
+        self._code.update(codes := [load(x, self._target) for x in launch.descriptions])
+        return launch.record([code.address for code in codes], located)
 
 
 def _tiles(launches: dict[int, Launch], estimate: Estimate, threads: int) -> list[list[tuple[int, int, int]]]:

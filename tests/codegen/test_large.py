@@ -8,7 +8,7 @@ from layouts import assert_matches, quarters
 import nkern as nk
 from nkern import kernels
 from nkern.codegen import ordering
-from nkern.codegen.cpu import launch
+from nkern.codegen.cpu import launch, row_launches
 from nkern.codegen.cpu.target import host_target
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("compiled")]
@@ -43,7 +43,7 @@ def test_many_short_rows(length, dtype, rng):
 
 
 def test_results_that_are_stored_past_the_caches(monkeypatch, rng):
-    monkeypatch.setattr(launch, "_STREAMED_FROM", 1)
+    monkeypatch.setattr(row_launches, "_STREAMED_FROM", 1)
     x = rng.normal(size=(67, 1001)).astype(np.float32)
     assert_matches(kernels.rms_norm(x), x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6))
     assert_matches(kernels.relu(x), np.maximum(x, 0))

@@ -1,6 +1,7 @@
 """The matrix product, with a row program as its epilogue.
 
-One function has three modes, chosen at run time so that no size needs new code.
+The epilogue is a function of its own, so that a new one compiles nothing else. The product has three modes, chosen at
+run time so that no size needs new code.
 
 - `BLOCK` makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when each
   strip goes through the epilogue while it is still in L1.
@@ -14,7 +15,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import Emitter, Pointer
+from nkern.codegen.cpu.emitter import Emitter
 from nkern.codegen.cpu.rows import SIGNATURE, RowKernel, Writer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
@@ -27,12 +28,17 @@ _STRIPS_TRANSPOSED = 8
 
 
 BLOCK, PART, MERGE = range(3)
+_FINISH = SIGNATURE + "i"
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The kernel's parameters after the strides: its sizes, and the offsets and pitches in its scratch."""
+    """The kernel's parameters, after the epilogue's address and before the strides.
 
+    They are the position of the operand for parts, the sizes, and the offsets and pitches in its scratch.
+    """
+
+    parts: int
     mode: int
     depth: int
     depth_step: int
@@ -46,12 +52,28 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """Determines the code that finishes some rows of a product, given where their sums are and their pitch."""
+
+    rows: RowKernel
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        e = Emitter(target, _FINISH)
+        addresses, parameters, first_row, last_row, first_column, last_column, sums, pitch = e.arguments
+        writer = Writer(e, self.rows, addresses, parameters)
+        (size,) = {line.dtype.itemsize for line in self.rows.program if line.op == "product"}
+        with e.range(first_row, last_row) as row:
+            writer.row(row, first_column, last_column, sums, sums + ((row - first_row) * pitch - first_column * size))
+        return e.finish()
+
+
+@dataclass(frozen=True)
 class MatmulKernel:
     """Determines the code of a product. Its operands are `a`, `b`, the epilogue's, and the memory for parts."""
 
     a: Operand
     b: Operand
-    epilogue: RowKernel
     is_narrow: bool = False
 
     @property
@@ -82,15 +104,16 @@ class _Writer:
     def __init__(self, e: Emitter, kernel: MatmulKernel) -> None:
         self.e, self.kernel = e, kernel
         addresses, parameters, self.first_row, self.last_row, self.first_column, last_column, self.scratch = e.arguments
-        count = len(kernel.epilogue.access)
-        self.a, b, parts = (Matrix.operand(addresses, parameters, index) for index in (0, 1, count))
+        self.at: Any = Layout(*(parameters[1 + index] for index in range(len(fields(Layout)))))
+        strides = parameters + 8 * (1 + len(fields(Layout)))
+        self.a, b, parts = (Matrix.operand(addresses, strides, index) for index in (0, 1, self.at.parts))
         self.b, self.parts = b.at(0, self.first_column), parts.at(0, self.first_column)
-        self.at: Any = Layout(*(parameters[2 * (count + 1) + index] for index in range(len(fields(Layout)))))
         self.columns = last_column - self.first_column
         self.pack_a = None if kernel.reads_in_place else tiles.row_packer(e, kernel.a)
-        epilogue = e.helper(SIGNATURE + "i", self._epilogue)
-        self.finish: Callable[..., None] = lambda top, bottom, sums, pitch: epilogue(
-            addresses, parameters, top, bottom, self.first_column, last_column, sums, pitch
+        self.finish: Callable[..., None] = lambda top, bottom, sums, pitch: e.call_at(
+            parameters.follow(0),
+            _FINISH,
+            [addresses, strides, top, bottom, self.first_column, last_column, sums, pitch],
         )
 
     def block(self) -> None:
@@ -138,10 +161,3 @@ class _Writer:
             return self.a.at(top, k)
         self.pack_a(*self.a.at(top, k).parts, rows, depth, self.scratch, self.at.a_pitch)
         return Matrix(self.scratch, self.at.a_pitch, self.kernel.dtype.itemsize)
-
-    def _epilogue(self, e: Emitter, addresses: Pointer, parameters: Pointer, *_: Vec) -> None:
-        first_row, last_row, first_column, last_column, sums, pitch = e.arguments[2:]
-        writer = Writer(e, self.kernel.epilogue, addresses, parameters)
-        with e.range(first_row, last_row) as row:
-            product = sums + ((row - first_row) * pitch - first_column * self.kernel.dtype.itemsize)
-            writer.row(row, first_column, last_column, sums, product)

@@ -51,9 +51,9 @@ class Matrix:
     column_stride: Int
 
     @classmethod
-    def operand(cls, addresses: Pointer, parameters: Pointer, index: int) -> "Matrix":
+    def operand(cls, addresses: Pointer, parameters: Pointer, index: Int) -> "Matrix":
         """Return one of a kernel's operands."""
-        return cls(addresses.follow(index), parameters[2 * index], parameters[2 * index + 1])
+        return cls(addresses.follow(index), parameters[index * 2], parameters[index * 2 + 1])
 
     def at(self, row: Int, column: Int) -> "Matrix":
         """Return the matrix that begins at an element of this one."""
