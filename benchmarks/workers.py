@@ -34,6 +34,8 @@ AVX2 = {
     "OPENBLAS_CORETYPE": "Haswell",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    # Its cache does not tell the widths apart: code that was written for 16 lanes would be built for 8, and be wrong.
+    "TORCHINDUCTOR_CACHE_DIR": str(Path(__file__).parent / "results" / "inductor-avx2"),
 }
 
 
