@@ -32,21 +32,44 @@ def test_long_reductions_give_the_same_bits_on_any_threads(shape, axis, setting,
         assert result.tobytes() == again.tobytes()
 
 
-@pytest.mark.parametrize("length, dtype", [(3, "float32"), (23, "float32"), (9, "float64")])
+@pytest.mark.parametrize("length, dtype", [(3, "float32"), (23, "float32"), (32, "float32"), (9, "float64")])
 def test_many_short_rows(length, dtype, rng):
     x, w = rng.normal(size=(2, 2**17 // length + 5, length + 1)).astype(dtype)[..., 1:], rng.normal(size=length)
-    x[0, 7, 1], w = np.nan, w.astype(dtype)
+    x[0, 7, 1], x[1, -1, -1], w = np.nan, np.nan, w.astype(dtype)
     assert "ShortRows" in repr(launch.prepare(*kernels.layer_norm.explain(x, w).kernels, host_target(), 1))
     assert_matches(kernels.layer_norm(x, w), reference.layer_norm(x.astype(float), w, 0).astype(dtype))
-    expected = np.log(reference.softmax(x.astype(float))).astype(dtype)
+    assert_matches(kernels.softmax(x), reference.softmax(x.astype(float)).astype(dtype))
+
+    def summaries(x):
+        return x.min(-1), x.argmax(-1), (x > 2).any(-1), (x > 0).sum(-1)
+
+    for found, wanted in zip(kernels.fuse(summaries)(x), summaries(x), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+    expected, targets = np.log(reference.softmax(x.astype(float))).astype(dtype), rng.integers(0, length, x.shape[:2])
+    losses = kernels.cross_entropy(x, targets, reduction="none")
+    np.testing.assert_allclose(losses, -np.take_along_axis(expected, targets[..., None], 2)[..., 0], 1e-5, 1e-6)
+    targets[1, -2] = length
+    with pytest.raises(IndexError, match=str(length)):
+        kernels.cross_entropy(x, targets)
     assert_matches(kernels.log_softmax(x := x.copy(), out=x), expected)
 
 
-def test_results_that_are_stored_past_the_caches(monkeypatch, rng):
+@pytest.mark.parametrize("shape", [(67, 1001), (5, 3), (8200, 32)])
+def test_results_that_are_stored_past_the_caches(shape, monkeypatch, rng):
     monkeypatch.setattr(row_launches, "_STREAMED_FROM", 1)
-    x = rng.normal(size=(67, 1001)).astype(np.float32)
+    monkeypatch.setattr(row_launches, "_FETCHED_FROM", 1)
+    x = rng.normal(size=shape).astype(np.float32)
     assert_matches(kernels.rms_norm(x), x / np.sqrt((x * x).mean(1, keepdims=True) + 1e-6))
-    assert_matches(kernels.relu(x), np.maximum(x, 0))
+    assert_matches(kernels.softmax(x, 0), reference.softmax(x.T.astype(float)).T.astype(x.dtype))
+    for start in (0, 1, 15):
+        padded = np.zeros(x.size + 32, x.dtype)
+        kernels.relu(x, out=padded[start : start + x.size].reshape(shape))
+        assert_matches(padded, np.pad(np.maximum(x, 0).ravel(), (start, 32 - start)))
+
+
+@pytest.mark.skipif(not host_target().triple.startswith("x86_64"), reason="it names an instruction")
+def test_the_compiler_keeps_stores_past_the_caches():
+    assert "movnt" in kernels.relu.source(np.ones(9, np.float32), form="assembly")
 
 
 @pytest.mark.ranks

@@ -10,9 +10,8 @@ import operator
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nkern.codegen.cpu import halves, polynomials, tiles
-from nkern.codegen.cpu.emitter import Emitter, Pointer, kept
-from nkern.codegen.cpu.rows import SIGNATURE
+from nkern.codegen.cpu import halves, tiles
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.flow import Variable
@@ -181,12 +180,12 @@ def weigh(
 
     def exponentiate(key: Vec, lanes: int, tail: Vec | None) -> None:
         place = scores.at(0, key).origin
-        weights = polynomials.exp(place.load(dtype, lanes) - base)
+        weights = e.elementary("exp", place.load(dtype, lanes) - base)
         place.store(weights)
         total.value += weights.folded(operator.add, native)
 
     e.sweep(0, count, native, 4, exponentiate)
-    shrink = polynomials.exp(before - base)
+    shrink = e.elementary("exp", before - base)
     (state + 8).store(top)
     (state + 16).store((state + 16).load(dtype) * shrink + total.value.folded(operator.add))
     return shrink

@@ -13,8 +13,7 @@ from typing import Any
 
 from nkern.codegen.cpu import attention, tiles
 from nkern.codegen.cpu.attention import STATE, clear
-from nkern.codegen.cpu.emitter import Emitter, kept
-from nkern.codegen.cpu.rows import SIGNATURE
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, kept
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.flow import Variable

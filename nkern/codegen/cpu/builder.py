@@ -16,13 +16,14 @@ def _from(module: Any, names: str) -> dict[str, Callable[..., Vec]]:
 
 # These are the same code on every processor.
 _PLAIN = {
-    **_from(polynomials, "exp expm1 sinh cosh tanh erf ndtr"),
+    **_from(polynomials, "expm1 sinh cosh tanh erf ndtr"),
     **_from(trigonometry, "asin acos atan atan2"),
 }
 # These take a `Machine` first.
-_FITTED = {
+_FITTED: dict[str, Callable[..., Vec]] = {
     **_from(logarithms, "log log2 log10 log1p asinh acosh atanh"),
     **_from(trigonometry, "sin cos tan"),
+    "exp": polynomials.exp,
     "fmod": remainders.fmod,
     "pow": powers.power,
 }

@@ -10,12 +10,14 @@ from nkern.codegen.cpu import halves
 from nkern.codegen.cpu.builder import Builder
 from nkern.codegen.cpu.loader import ENTRY
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.ir.flow import Flow, Int
+from nkern.codegen.ir.flow import Flow, Int, Variable
 from nkern.codegen.ir.vectors import Vec, constant, declared, ir_type, select, type_suffix
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 
 LINE = 64
+# A kernel takes its operands' addresses, its parameters, the bounds of its rows and columns, and scratch memory.
+SIGNATURE = "ppiiiip"
 POINTER = ir.PointerType()
 _BYTE, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -70,9 +72,12 @@ class Pointer:
 
     def stream(self, x: Vec, dtype: DType | None = None) -> None:
         """Store whole, aligned cache lines past the caches. Other threads see them only after a `fence`."""
-        builder = self.emitter.builder
-        store = builder.store(self._encoded(x, dtype or x.dtype).ir, self.ir, align=LINE)
+        builder, x = self.emitter.builder, self._encoded(x, dtype or x.dtype)
+        # LLVM would join this with a plain store in another branch, and drop the hint. It moves nothing past assembly.
+        builder.asm(function_type(""), "", "", [], side_effect=True)
+        store = builder.store(x.ir, self.ir, align=LINE)
         store.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+        builder.asm(function_type(""), "", "", [], side_effect=True)
 
     def _encoded(self, x: Vec, dtype: DType) -> Vec:
         return halves.encode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(_stored(dtype))
@@ -212,22 +217,37 @@ class Emitter(Flow):
         return self.counting(lanes, dtypes.int32) < count.at_most(lanes).to(dtypes.int32)
 
     def lanes(self, dtype: DType) -> int:
-        """Return how many elements fill a vector. Types narrower than 32 bits fill only part of one."""
-        return self.target.blocks.vector // max(dtype.itemsize, 4)
+        """Return how many elements fill a vector."""
+        return self.target.lanes(dtype)
 
     def sweep(
-        self, start: Int, stop: Vec, lanes: int, unroll: int, body: Callable[[Vec, int, Vec | None], None]
+        self,
+        start: Int,
+        stop: Vec,
+        lanes: int,
+        unroll: int,
+        body: Callable[[Vec, int, Vec | None], None],
+        head: Vec | None = None,
     ) -> None:
         """Cover a range by `body(position, lanes, mask)`: `unroll` vectors at once, then masked single ones.
 
         The unrolled body is one wide vector, which LLVM splits, interleaving the chains of dependent instructions.
+        The first `head` elements are left to the masked ones too.
         """
-        wide = lanes * unroll
-        middle = stop - (stop - start & wide - 1)
-        with self.range(start, middle, wide) as at:
+        wide, first = lanes * unroll, self.int(start) if head is None else head + start
+        middle = stop - (stop - first & wide - 1)
+        with self.range(first, middle, wide) as at:
             body(at, wide, None)
-        with self.range(middle, stop, lanes) as at:
-            body(at, lanes, self.first(stop - at, lanes))
+        if head is None:
+            with self.range(middle, stop, lanes) as at:
+                body(at, lanes, self.first(stop - at, lanes))
+            return
+        # One loop serves both ends, so that the body is written once.
+        position = Variable(select(head > 0, start, middle))
+        with self.repeat(lambda: position.value < stop):
+            at = position.value
+            body(at, lanes, self.first(select(at < first, first, stop) - at, lanes))
+            position.value = select((at < first) & (at + lanes >= first), middle, at + lanes)
 
 
 def kept(mask: Vec | None, x: Vec, other: Scalar) -> Vec:

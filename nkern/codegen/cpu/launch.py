@@ -3,8 +3,7 @@
 The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
 """
 
-
-from nkern.codegen.cpu import rows, scan, scatter
+from nkern.codegen.cpu import columns, scan, scatter
 from nkern.codegen.cpu.launches import (
     Launch,
     batch_of,
@@ -55,9 +54,9 @@ def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         )
     (height, width), claims = views[-1].shape[-2:], claims_of(result.size, threads)
     is_wide = width > 1 and views[-1].strides[-1] == result.dtype.itemsize
-    tile = (height, min(step_of(width, pieces_of(claims, batch_of(views)), 64 if is_wide else 1), rows.COLUMNS))
+    tile = (height, min(step_of(width, pieces_of(claims, batch_of(views)), 64 if is_wide else 1), columns.COLUMNS))
     code = scan.ScanKernel(operand_of(views[0]), options["kind"], is_wide)
-    return [grained(Launch(code, views, (height, width), tile, scratch=rows.COLUMN_PITCH), claims)]
+    return [grained(Launch(code, views, (height, width), tile, scratch=columns.COLUMN_PITCH), claims)]
 
 
 _KINDS = {

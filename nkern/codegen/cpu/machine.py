@@ -28,6 +28,14 @@ class Machine:
         """Whether `Vec.fma` rounds only once."""
         return "+fma" in self.target.features.split(",") or self.target.triple.startswith(("aarch64", "arm64"))
 
+    def has_avx512(self, x: Vec) -> bool:
+        """Return whether a vector fills registers of AVX-512, whose instructions it can then use."""
+        return "+avx512f" in self.target.features.split(",") and x.lanes * x.dtype.itemsize >= 64
+
+    def scaled(self, x: Vec, n: Vec, is_zero: Vec) -> Vec:
+        """With AVX-512, return `x * 2**n` for a whole float `n`, or zero where the mask says."""
+        return select(is_zero, 0, _avx512("scalef", [x, n]))
+
     def cancelled(self, a: Vec, b: Vec, c: Vec) -> Vec:
         """Return `a * b + c`, where those nearly cancel, without rounding the product."""
         if self.fuses:
@@ -43,9 +51,9 @@ class Machine:
 
         Where the logarithm of `x` is infinite, k is that. Where it is NaN, k is too.
         """
-        if "+avx512f" in self.target.features.split(",") and x.lanes * x.dtype.itemsize >= 64:
-            m = _avx512("getmant", x, _I32(_AROUND_ONE))
-            return _avx512("getexp", x) - _avx512("getexp", m), m
+        if self.has_avx512(x):
+            m = _avx512("getmant", [x], _I32(_AROUND_ONE))
+            return _avx512("getexp", [x]) - _avx512("getexp", [m]), m
         p = precision(x)
         subnormal = x < 2.0 ** (1 - p.bias)
         bits = select(subnormal, x * 2.0**p.fraction_bits, x).bits
@@ -77,13 +85,14 @@ class Machine:
         return x.like(builder.load(slots[0], typ=x.ir.type))
 
 
-def _avx512(name: str, x: Vec, *options: object) -> Vec:
-    """Apply an instruction to each register of a vector."""
+def _avx512(name: str, operands: list[Vec], *options: object) -> Vec:
+    """Apply an instruction to each register of some vectors."""
+    x = operands[0]
     if x.lanes * x.dtype.itemsize > 64:
         half = x.lanes // 2
-        low, high = (_avx512(name, x.shuffle(range(start, start + half)), *options) for start in (0, half))
+        parts = ([y.shuffle(range(start, start + half)) for y in operands] for start in (0, half))
+        low, high = (_avx512(name, part, *options) for part in parts)
         return low.shuffle(range(x.lanes), high)
     full_name = f"llvm.x86.avx512.mask.{name}.{'ps' if x.dtype.itemsize == 4 else 'pd'}.512"
-    return x.like(
-        declared(x.builder, full_name, x.ir.type, [x.ir, *options, x.ir, ir.IntType(x.lanes)(-1), _I32(_CURRENT)])
-    )
+    arguments = [*(y.ir for y in operands), *options, x.ir, ir.IntType(x.lanes)(-1), _I32(_CURRENT)]
+    return x.like(declared(x.builder, full_name, x.ir.type, arguments))

@@ -15,8 +15,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import Emitter
-from nkern.codegen.cpu.rows import SIGNATURE, RowKernel, Writer
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter
+from nkern.codegen.cpu.evaluator import Evaluator
+from nkern.codegen.cpu.rows import RowKernel, Writer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.vectors import Vec, select
@@ -61,7 +62,7 @@ class Epilogue:
         """Return the module."""
         e = Emitter(target, _FINISH)
         addresses, parameters, first_row, last_row, first_column, last_column, sums, pitch = e.arguments
-        writer = Writer(e, self.rows, addresses, parameters)
+        writer = Writer(self.rows, Evaluator.of(e, self.rows.program, self.rows.access, addresses, parameters, True))
         (size,) = {line.dtype.itemsize for line in self.rows.program if line.op == "product"}
         with e.range(first_row, last_row) as row:
             writer.row(row, first_column, last_column, sums, sums + ((row - first_row) * pitch - first_column * size))

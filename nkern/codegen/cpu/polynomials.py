@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nkern.codegen.cpu.coefficients import precision
+from nkern.codegen.cpu.machine import Machine
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 
@@ -24,14 +25,18 @@ _TAIL = (
 _EXP2 = (0.6931469775556355, 0.24022242057325385, 0.05550733805731592, 0.009671513926006146, 0.0013264708407097797)
 
 
-def exp(x: Vec) -> Vec:
+def exp(machine: Machine, x: Vec) -> Vec:
     """Return e to the power `x`."""
-    least, most = precision(x).exp_range
-    n, r = _reduced(x.at_most(most))
+    (least, most), (head, rest) = precision(x).exp_range, precision(x).ln2
+    bounded = x.at_most(most)
+    n, whole = nearest(bounded, 1 / math.log(2))
+    r = whole.fma(-rest, whole.fma(-head, bounded))
+    near_one = horner(r, precision(x).exp).fma(r, 1).fma(r, 1)
+    if machine.has_avx512(x):
+        return machine.scaled(near_one, whole, x < least)
     # 2**n is applied in two halves, so that results near overflow, and subnormal ones, come out right.
     half = n >> 1
-    first = power_of_two(half, x)
-    return select(x < least, 0, _fraction(r).fma(first, first) * power_of_two(n - half, x))
+    return select(x < least, 0, near_one * power_of_two(half, x) * power_of_two(n - half, x))
 
 
 def expm1(x: Vec) -> Vec:

@@ -44,7 +44,7 @@ def of_product(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         # A matrix times a few vectors is, transposed, a thin product.
         views = [swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
-    epilogue = matmul.Epilogue(RowKernel(kernel.program, "flat", (SAME, SAME, *map(access_of, views[2:]))))
+    epilogue = matmul.Epilogue(RowKernel(kernel.program, (SAME, SAME, *map(access_of, views[2:]))))
     code, reduces = matmul.MatmulKernel(operand_of(views[0]), operand_of(views[1])), has_reduction(kernel)
     claims = claims_of(batch_of(views) * pieces_of(height, strip) * width * depth, threads)
     is_thin = height <= tiles.THIN_ROWS

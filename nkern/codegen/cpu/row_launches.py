@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.codegen.cpu import rows, short_rows
+from nkern.codegen.cpu import columns, short_rows
 from nkern.codegen.cpu.access import access_of, accesses
 from nkern.codegen.cpu.launches import (
     Launch,
@@ -18,11 +18,10 @@ from nkern.codegen.cpu.launches import (
     step_of,
     swapped,
 )
-from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import cut
-from nkern.codegen.passes import UNIT, densest_axis
+from nkern.codegen.passes import densest_axis
 from nkern.infer.plan.fusion import LARGE
 from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import View
@@ -31,11 +30,15 @@ from nkern.infer.plan.views import View
 _FEW_ROWS, _PART = 16, 2**15
 # A result of this many bytes would have left the caches before anything read it.
 _STREAMED_FROM = 2**25
+# Prefetching gains a fifth on operands of so many bytes in all, and loses a tenth on those in L2.
+_FETCHED_FROM = 2**23
+# A block of columns with more rows than the first leaves L2. One narrower than the second needs no prefetching.
+_TALL, _WIDE = 256, 128
 
 
 def of_rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     """Return a row program's launches."""
-    return [_row_launch(part, threads) for part in _shareable(kernel)]
+    return [_row_launch(part, target, threads) for part in _shareable(kernel)]
 
 
 def _shareable(kernel: Kernel) -> list[Kernel]:
@@ -53,11 +56,6 @@ def _shareable(kernel: Kernel) -> list[Kernel]:
     return cut(kernel, views, step, breadth > 1)
 
 
-def _row_kernel(kernel: Kernel, schedule: str, views: Sequence[View]) -> RowKernel:
-    fixed = tuple(index for index, view in enumerate(views) if schedule == "column" and not view.strides[-2])
-    return RowKernel(kernel.program, schedule, accesses(kernel, views), fixed)
-
-
 def _streamed(kernel: Kernel) -> int:
     """Return a bit for each result that is stored past the caches, which saves reading its old lines first."""
     read = {view.buffer for view in kernel.views[: -kernel.writes]}
@@ -67,52 +65,40 @@ def _streamed(kernel: Kernel) -> int:
     return sum(is_large << index for index, is_large in enumerate(large))
 
 
-def _short_rows(kernel: Kernel, views: Sequence[View]) -> short_rows.ShortRows | None:
+def _short_rows(code: RowKernel, views: Sequence[View], target: Target, is_far: bool) -> short_rows.ShortRows | None:
     """Return the code for many short rows, if these are such. A small kernel is not worth other code."""
     height, width = views[-1].shape[-2:]
-    if width > short_rows.LONGEST or height < short_rows.BLOCK or views[-1].size < LARGE:
+    vectors = pieces_of(width, code.lanes(target))
+    if vectors > short_rows.LONGEST or height < short_rows.GROUP or views[-1].size < LARGE:
         return None
-    turned = tuple(index for index, view in enumerate(views) if all(view.strides[-2:]))
-    ops = {line.operand: line.op for line in kernel.program}
-    # Each transposed operand costs about what one fold saves, and what a row would keep has to be computed twice.
-    cost = sum(ops[x] == "load" for x in turned) + 2 * len(_row_kernel(kernel, "row", views).stashed())
-    if sum(line.op in KINDS for line in kernel.program) * (2 if width <= 8 else 1) <= cost:
-        return None
-    if any(
-        ops[x] not in ("load", "store") or access_of(views[x]) != UNIT or views[x].dtype.itemsize < 4 for x in turned
-    ):
-        return None
-    seen = [
-        replace(x, strides=(*x.strides[:-2], 1, x.dtype.itemsize)) if index in turned else x
-        for index, x in enumerate(map(swapped, views))
-    ]
-    return short_rows.ShortRows(_row_kernel(kernel, "column", seen), turned)
+    return short_rows.ShortRows(code, tuple(access_of(swapped(view)) for view in views), vectors, is_far)
 
 
-def _row_launch(kernel: Kernel, threads: int) -> Launch:
-    axes = list(range(len(kernel.views[-1].shape)))
-    schedule = "row" if has_reduction(kernel) else "flat"
-    if schedule == "row" and (densest := densest_axis(kernel.views, kernel.program)) != axes[-1]:
-        schedule, axes = "column", [*(axis for axis in axes if axis != densest), densest]
-    views = [ordered(view, axes) for view in kernel.views]
-    code, (height, width) = _row_kernel(kernel, schedule, views), views[-1].shape[-2:]
+def _row_launch(kernel: Kernel, target: Target, threads: int) -> Launch:
+    axes, reduces = list(range(len(kernel.views[-1].shape))), has_reduction(kernel)
+    densest = densest_axis(kernel.views, kernel.program) if axes else 0
+    by_columns = reduces and densest != axes[-1]
+    views = [ordered(view, sorted(axes, key=lambda axis: by_columns and axis == densest)) for view in kernel.views]
+    access, (height, width) = accesses(kernel, views), views[-1].shape[-2:]
     claims = claims_of(views[-1].size, threads)
-    pieces = pieces_of(claims, batch_of(views))
-    if schedule == "row" and (short := _short_rows(kernel, views)):
-        tile = (step_of(height, pieces, short_rows.BLOCK), width)
-        return grained(Launch(short, views, (height, width), tile, scratch=short.scratch), claims)
-    if schedule == "column":
-        tile = (height, min(step_of(width, min(pieces, threads), 64), rows.COLUMNS))
-    elif schedule == "flat" and len(axes) > 1 and densest_axis(views, kernel.program) == len(views[0].shape) - 2:
-        # A transposed operand: narrow tiles use the whole of each cache line while it is there.
-        tile = (min(height, 256), min(width, 64))
-    else:
-        tile = (
-            step_of(height, pieces, 1),
-            width if schedule == "row" else step_of(width, pieces_of(pieces, height), 64),
+    pieces, code = pieces_of(claims, batch_of(views)), RowKernel(kernel.program, access)
+    is_far = sum(buffer.nbytes for buffer in {view.buffer for view in views}) >= _FETCHED_FROM
+    if reduces and not by_columns and (short := _short_rows(code, views, target, is_far)):
+        tile = (step_of(height, pieces, short_rows.GROUP), width)
+        return grained(Launch(short, views, (height, width), tile, (_streamed(kernel), is_far), short.scratch), claims)
+    if by_columns:
+        fixed = tuple(index for index, view in enumerate(views) if not view.strides[-2])
+        down = columns.ColumnKernel(kernel.program, access, fixed)
+        # A narrower block stays in L2 from one pass to the next, unless it is tall.
+        widest = columns.COLUMNS if height > _TALL else columns.COLUMNS // 4
+        tile = (height, min(step_of(width, min(pieces, threads), 64), widest))
+        launch = Launch(
+            down, views, (height, width), tile, (_streamed(kernel), is_far and width >= _WIDE), down.scratch
         )
-    # A pass of dear ops is long enough to hide the fetching of the result's lines.
-    launch = Launch(
-        code, views, (height, width), tile, (0 if code.stashed() else _streamed(kernel),), code.scratch(width)
-    )
+    else:
+        tile = (step_of(height, pieces, 1), width if reduces else step_of(width, pieces_of(pieces, height), 64))
+        if not reduces and densest == len(axes) - 2:
+            # A transposed operand: narrow tiles use the whole of each cache line while it is there.
+            tile = (min(height, 256), min(width, 64))
+        launch = Launch(code, views, (height, width), tile, (_streamed(kernel), is_far), code.scratch(width))
     return replace(launch, grain=pieces_of(launch.tiles, claims))

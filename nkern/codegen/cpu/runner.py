@@ -18,8 +18,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen.cpu.emitter import Emitter, Pointer
-from nkern.codegen.cpu.rows import SIGNATURE
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec

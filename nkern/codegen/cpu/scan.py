@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import Emitter
-from nkern.codegen.cpu.rows import SIGNATURE
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.flow import Variable

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import Emitter
-from nkern.codegen.cpu.rows import AHEAD, SIGNATURE
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter
+from nkern.codegen.cpu.rows import AHEAD
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.vectors import Vec

@@ -1,72 +1,134 @@
-"""Reductions along rows that are too short to fill a few vectors.
+"""The schedule of a row program that reduces many rows of only a few vectors each.
 
-Folding each row's lanes would take most of the time. So a block of rows is transposed into scratch memory, where the
-column schedule gives each row a lane of its own, and the results are transposed back.
+Folding each row's lanes, and the scalar work after that, would take most of the time. So each pass covers a group of
+as many rows as there are lanes. Their vectors are folded together into one, with a lane for each row, and whatever is
+the same along a row is worked out on such vectors.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
 from typing import Any
 
-from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import Emitter
-from nkern.codegen.cpu.rows import SIGNATURE, RowKernel, Writer
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
+from nkern.codegen.cpu.evaluator import Evaluator
+from nkern.codegen.cpu.reducers import Reducer
+from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
-from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.vectors import Vec
-from nkern.infer.dtypes import DType
+from nkern.codegen.passes import inputs, needs
+from nkern.infer import dtypes
 
-# The rows in a block, and the most elements in each. A transposed block then stays in L1.
-BLOCK, LONGEST = 64, 32
-_PITCH = BLOCK * 8 + 64
+# The most vectors in a row, and the most rows in a group.
+LONGEST, GROUP = 8, 16
+# The most bytes in a vector.
+_VECTOR = 64
 
 
 @dataclass(frozen=True)
 class ShortRows:
-    """Determines the code. `columns` is the kernel of the transposed operands, of which the `turned` are in scratch."""
+    """Determines the code.
 
-    columns: RowKernel
-    turned: tuple[int, ...]
+    Attributes:
+        down: how each operand runs from row to row.
+        vectors: how many cover a row.
+        is_far: whether to prefetch and stream. In cache, the tests for those would add half to the time.
+    """
+
+    rows: RowKernel
+    down: tuple[str, ...]
+    vectors: int
+    is_far: bool
 
     @property
     def scratch(self) -> int:
-        """The bytes that it needs."""
-        return len(self.turned) * LONGEST * _PITCH + self.columns.scratch(BLOCK)
+        """The bytes that it needs: for each line, a vector with a lane for each row, and any vectors of each row."""
+        return len(self.rows.program) * self.pitch
+
+    @property
+    def pitch(self) -> int:
+        """Those of one line."""
+        return (1 + GROUP * self.vectors) * _VECTOR + _VECTOR
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
-        e, count = Emitter(target, SIGNATURE), len(self.columns.access)
+        e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, _, length, scratch = e.arguments
-        origins, strides = e.stack(8 * count), e.stack(16 * count)
-        lines = {line.operand: line for line in self.columns.program}
-        homes = {
-            x: Matrix(scratch + at * LONGEST * _PITCH, _PITCH, lines[x].dtype.itemsize)
-            for at, x in enumerate(self.turned)
-        }
-        with e.range(first_row, last_row, BLOCK) as top:
-            rows = (last_row - top).at_most(BLOCK)
-            given = [Matrix.operand(addresses, parameters, index).at(top, 0) for index in range(count)]
-            for index, x in enumerate(given):
-                seen = homes.get(index, turned := Matrix(x.origin, x.column_stride, x.row_stride))
-                (origins + 8 * index).store(seen.origin.as_int())
-                for at, stride in enumerate(seen.parts[1:], 2 * index):
-                    (strides + 8 * at).store(e.int(stride))
-                if index in homes and lines[index].op == "load":
-                    pack = tiles.row_packer(e, Operand(lines[index].dtype, tiles.BY_COLUMNS))
-                    pack(*turned.parts, length, rows, seen.origin, _PITCH)
-            rest = scratch + len(homes) * LONGEST * _PITCH
-            Writer(e, self.columns, origins, strides).columns(e.int(0), length, e.int(0), rows, rest)
-            for index, home in homes.items():
-                if lines[index].op == "store":
-                    _turn_back(e, home, given[index], lines[index].dtype, rows, length)
+        along = Evaluator.of(e, self.rows.program, self.rows.access, addresses, parameters)
+        if not self.is_far:
+            along = replace(along, streamed=None, is_far=e.constant(False, dtypes.bool_))
+        writer = _Writer(self, along, length, scratch)
+        with e.range(first_row, last_row, writer.lanes) as top:
+            writer.group(top, (last_row - top).at_most(writer.lanes))
+        along.fence()
         return e.finish()
 
 
-def _turn_back(e: Emitter, source: Matrix, result: Matrix, dtype: DType, rows: Vec, length: Vec) -> None:
-    lanes = e.lanes(dtype)
-    with e.range(0, rows, lanes) as top, e.range(0, length, lanes) as left:
-        square = [source.at(left + lane, top).origin.load(dtype, lanes) for lane in range(lanes)]
-        mask = e.first(length - left, lanes)
-        for lane, x in enumerate(tiles.transposed(square)):
-            with e.when(top + lane < rows):
-                result.at(top + lane + BLOCK, left).origin.prefetch(2)
-                result.at(top + lane, left).origin.store(x, dtype, mask)
+class _Writer:
+    def __init__(self, kernel: ShortRows, along: Evaluator, length: Vec, scratch: Pointer) -> None:
+        self.kernel, self.along, self.scratch = kernel, along, scratch
+        self.program, self.emitter, self.varying = along.program, along.emitter, kernel.rows.varying()
+        self.down = replace(along, access=kernel.down, strides=[(b, a) for a, b in along.strides])
+        self.lanes = kernel.rows.lanes(self.emitter.target)
+        self.tail = self.emitter.first(length - (kernel.vectors - 1) * self.lanes, self.lanes)
+
+    def group(self, top: Vec, count: Vec) -> None:
+        e, lanes, mask = self.emitter, self.lanes, self.emitter.first(count, self.lanes)
+        uniform: dict[int, Vec] = {}
+        saved: set[int] = set()
+        for lines in self.kernel.rows.passes():
+            needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
+            steady, reducers = [index for index in needed if index not in self.varying], self.along.reducers(lines)
+            self.down.evaluate(steady, uniform, 0, top, lanes, mask)
+            if not reducers and self.varying.isdisjoint(lines):
+                continue
+            own = [index for index in steady if uniform[index].lanes > 1]
+            for index in own:
+                self._lane(index, e.int(0)).store(uniform[index])
+            with e.range(0, count) as at:
+                known = uniform | {index: self._lane(index, at).load(uniform[index].dtype) for index in own}
+                self._row(lines, {index: known[index] for index in steady}, saved.intersection(needed), top, at)
+            saved.update(set(needed).intersection(self.kernel.rows.stashed()))
+            for index, reducer in reducers.items():
+                dtype = dtypes.widened(reducer.dtype)
+                uniform[index] = _totals(reducer, [self._vector(index, row).load(dtype, lanes) for row in range(lanes)])
+
+    def _row(self, lines: list[int], known: dict[int, Vec], reused: set[int], top: Vec, at: Vec) -> None:
+        """Write one row's pass, and leave a vector of it for each reduction."""
+        vectors, lanes, reducers = self.kernel.vectors, self.lanes, self.along.reducers(lines)
+        parts: dict[int, list[Vec]] = {index: [] for index in reducers}
+        every = self.kernel.rows.passes()
+        upcoming = self.along.dense(range(len(self.program)), "load", "store") if lines == every[:2][-1] else []
+        for vector in range(vectors):
+            column, mask = self.emitter.int(vector * lanes), self.tail if vector == vectors - 1 else None
+            self.along.prefetch(upcoming, top + at + lanes, column, lanes)
+            values = dict(known)
+            for index in sorted(reused):
+                values[index] = self._vector(index, at * vectors + vector).load(
+                    dtypes.widened(self.program[index].dtype), lanes
+                )
+            self.along.evaluate(inputs(self.program, lines), values, top + at, column, lanes, mask)
+            for index in self.kernel.rows.stashed():
+                if index in values and index not in reused:
+                    self._vector(index, at * vectors + vector).store(values[index])
+            for index, reducer in reducers.items():
+                x = values[self.program[index].arguments[0]].splat(lanes)
+                parts[index].append(kept(mask, x, dtypes.identity(reducer.kind, reducer.dtype)))
+        for index, reducer in reducers.items():
+            self._vector(index, at).store(functools.reduce(reducer.combine, parts[index]))
+
+    def _lane(self, index: int, at: Vec) -> Pointer:
+        return self.scratch + index * self.kernel.pitch + at * dtypes.widened(self.program[index].dtype).itemsize
+
+    def _vector(self, index: int, at: Vec | int) -> Pointer:
+        return self.scratch + index * self.kernel.pitch + (at + 2) * _VECTOR
+
+
+def _totals(reducer: Reducer, vectors: list[Vec]) -> Vec:
+    """Return a vector with each one's reduction in a lane. Each step halves the vectors, and each one's lanes."""
+    lanes = size = len(vectors)
+    while size := size // 2:
+        low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        high = [pick + size for pick in low]
+        pairs = zip(vectors[:size], vectors[size:], strict=True)
+        vectors = [reducer.combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    return vectors[0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+from nkern.infer.dtypes import DType
 from nkern.infer.errors import SetupError
 
 
@@ -44,6 +45,10 @@ class Target:
     cpu: str
     features: str
     blocks: Blocks
+
+    def lanes(self, dtype: DType) -> int:
+        """Return how many elements fill a vector. Types narrower than 32 bits fill only part of one."""
+        return self.blocks.vector // max(dtype.itemsize, 4)
 
     @property
     def converts_halves(self) -> bool:

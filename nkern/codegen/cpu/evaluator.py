@@ -1,0 +1,158 @@
+"""Writes the lines of a row program at one position. The schedules put the loops round them."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nkern.codegen.cpu import halves
+from nkern.codegen.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
+from nkern.codegen.cpu.emitter import LINE, Emitter, Pointer, kept
+from nkern.codegen.cpu.reducers import KINDS, Reducer
+from nkern.codegen.ir import scalar_ops
+from nkern.codegen.ir.flow import Int
+from nkern.codegen.ir.vectors import Vec, select
+from nkern.codegen.passes import SAME, UNIT, needs
+from nkern.infer import dtypes
+from nkern.infer.plan.steps import Program
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A program and its operands, in a function that is being written. Vectors run along the columns.
+
+    Attributes:
+        access: how each operand runs along the columns.
+        strides: each operand's bytes from row to row, and from column to column.
+        streamed: a bit for each operand that is stored past the caches. With None, none is.
+        is_far: whether the operands are worth prefetching.
+    """
+
+    emitter: Emitter
+    program: Program
+    access: tuple[str, ...]
+    origins: Sequence[Pointer]
+    strides: Sequence[tuple[Vec, Vec]]
+    streamed: Vec | None
+    is_far: Vec
+
+    @classmethod
+    def of(
+        cls,
+        e: Emitter,
+        program: Program,
+        access: tuple[str, ...],
+        addresses: Pointer,
+        at: Pointer,
+        is_epilogue: bool = False,
+    ) -> "Evaluator":
+        """Read a kernel's arguments. Its parameters are the last three attributes, or an epilogue's the strides."""
+        count = len(access)
+        origins = [addresses.follow(x) for x in range(count)]
+        strides = [(at[2 * x], at[2 * x + 1]) for x in range(count)]
+        streamed, is_far = (None, e.int(1)) if is_epilogue else (at[2 * count], at[2 * count + 1])
+        return cls(e, program, access, origins, strides, streamed, is_far.differs(0))
+
+    def reducers(self, lines: Iterable[int]) -> dict[int, Reducer]:
+        """Return the reductions among these lines."""
+        return {i: Reducer(self.program[i].op, self.program[i].dtype) for i in lines if self.program[i].op in KINDS}
+
+    def dense(self, lines: Iterable[int], *ops: str) -> list[int]:
+        """Return those of the lines that are one of `ops` on adjacent elements."""
+        chosen = ((index, self.program[index].operand) for index in lines if self.program[index].op in ops)
+        return [index for index, operand in chosen if operand is not None and self.access[operand] == UNIT]
+
+    def address(self, index: int, row: Vec, column: Vec) -> Pointer:
+        """Return where a dense line loads or stores."""
+        line = self.program[index]
+        assert line.operand is not None
+        return self.origins[line.operand] + row * self.strides[line.operand][0] + column * line.dtype.itemsize
+
+    def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int) -> None:
+        """Fetch into L2 what some dense lines will touch, unless it is stored past the caches."""
+        for index in lines:
+            with self.emitter.when(self.is_far & ~self.is_streamed(index)):
+                for offset in range(0, lanes * self.program[index].dtype.itemsize, LINE):
+                    (self.address(index, row, column) + offset).prefetch(2)
+
+    def is_streamed(self, index: int) -> Vec:
+        """Return whether a line stores past the caches."""
+        line = self.program[index]
+        if self.streamed is None or line.op != "store" or line.operand is None:
+            return self.emitter.constant(False, dtypes.bool_)
+        return (self.streamed >> min(line.operand, 63) & 1).differs(0)
+
+    def fence(self) -> None:
+        """Finish any such stores."""
+        if self.streamed is not None:
+            with self.emitter.when(self.streamed.differs(0)):
+                self.emitter.fence()
+
+    def evaluate(
+        self,
+        lines: Iterable[int],
+        values: dict[int, Vec],
+        row: Int,
+        column: Vec,
+        lanes: int = 1,
+        mask: Vec | None = None,
+    ) -> None:
+        """Add `lines`, and what they need, to `values`."""
+        for index in needs(self.program, lines, values.__contains__):
+            if index in values:
+                continue
+            line = self.program[index]
+            if line.operand is None:
+                result = scalar_ops.apply(self.emitter, line.op, [values[argument] for argument in line.arguments])
+                values[index] = halves.rounded(result, line.dtype, self.emitter.target)
+            else:
+                values[index] = self._access(index, line.operand, values, row, column, lanes, mask)
+
+    def _access(
+        self, index: int, operand: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
+    ) -> Vec:
+        line, emitter, access = self.program[index], self.emitter, self.access[operand]
+        arguments = [values[argument] for argument in line.arguments]
+        if line.op == "check":
+            return self._check(self.origins[operand], arguments[0], arguments[1], mask)
+        row_stride, column_stride = self.strides[operand]
+        stride = line.dtype.itemsize * (1 + (access in PAIRS)) if access in (UNIT, *PAIRS) else column_stride
+        at = self.origins[operand] + row * row_stride
+        at = at if access == SAME else at + column * stride
+        width = 1 if access == SAME else lanes
+        scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
+        if width > 1 and access in PAIRS and line.op in ("load", "store"):
+            if access == SECOND:
+                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
+            pair = self.program[index - (access == SECOND) : index + 1]
+            return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op == "store"], lanes, mask)
+        if width > 1 and access == REVERSED and line.op == "load":
+            return backwards(at, line.dtype, lanes, mask)
+        if width > 1 and (access != UNIT or scattered):
+            at += emitter.counting(lanes) * stride
+        if line.op == "counter":
+            return at.as_int()
+        if line.op == "load":
+            return at.load(line.dtype, width, mask)
+        if line.op == "store":
+            x = arguments[0]
+            x = x.shuffle([0]) if x.lanes > width else x.splat(width)
+            is_past = emitter.constant(False, dtypes.bool_)
+            if self.streamed is not None and access == UNIT and width * line.dtype.itemsize >= LINE:
+                is_past = self.is_streamed(index) & (at.as_int() & LINE - 1).equals(0)
+                # A mask keeps the first few lanes, so its last says whether it keeps them all.
+                with emitter.when(is_past := is_past if mask is None else is_past & mask.shuffle([lanes - 1])):
+                    at.stream(x, line.dtype)
+            with emitter.when(~is_past):
+                at.store(x, line.dtype, mask)
+            return arguments[0]
+        position, extent, step = arguments
+        inside = (position >= 0) & (position < extent)
+        found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
+        return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
+        failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)
+        with self.emitter.when(failed.folded(operator.or_)):
+            fault.store(self.emitter.int(1))
+            (fault + 8).store(select(failed, x.to(dtypes.int64), -(2**63)).folded(Vec.at_least))
+        return x
