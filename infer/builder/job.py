@@ -277,9 +277,7 @@ class Job:
             raise JobError(f"the job has no gradient for {name}.", fix, "gradient_not_found")
         return self._gradients[name]
 
-    def _wanted(
-        self, fetch: Any, train: bool = True
-    ) -> tuple[list[JobTensor], list[tuple[JobOp, JobTensor]], list[Value]]:
+    def _wanted(self, fetch: Any, train: bool) -> tuple[list[JobTensor], list[tuple[JobOp, JobTensor]], list[Value]]:
         """Return what a launch gives, what its watchers get, and every value that it must compute."""
         self.complete()
         given = self._listed(self._outputs if fetch is None else fetch)
@@ -308,8 +306,10 @@ class Job:
         *_, values = self._wanted(fetch, train)
         rank = environment.current_environment().rank if rank is None else as_int(rank, "rank")
         profile = environment.providers["profiles"]().device_profile() if profile is None else profile
-        if rank < 0 or not isinstance(profile, DeviceProfile):
-            raise ArgumentError(f"rank {rank} is negative." if rank < 0 else f"{profile!r:.60} is not a DeviceProfile.")
+        if rank < 0:
+            raise ArgumentError(f"rank {rank} is negative.")
+        if not isinstance(profile, DeviceProfile | Cluster):
+            raise ArgumentError(f"{profile!r:.60} is not a DeviceProfile or a Cluster.")
         donated = [x.config["index"] for x in self._updates if train]
         plan = make_plan(self._graph, values, rank, None, donated, profile, check_fusion(fuse))
         if memory_limit is not None and plan.peak_memory > as_int(memory_limit, "memory_limit"):

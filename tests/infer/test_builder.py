@@ -64,6 +64,12 @@ def test_mirrored_tensors_have_parts_and_a_static_shape(job):
     assert not job.plan(rank=1).collectives
 
 
+def test_a_job_is_planned_for_a_cluster(job):
+    whole = job.add_op("to", "y/out", sbp=B)
+    near, far = (job.plan(whole, rank=1, profile=infer.Cluster(width)) for width in (3, 1))
+    assert near.traffic == far.traffic > 0 and near.seconds < far.seconds
+
+
 def test_lists(job):
     pieces = job.add_op("split", "y/out", sizes=[1, 4], axis=1, name="pieces").output * 2
     assert (pieces.is_list, pieces.shape, [x.shape for x in pieces.items]) == (True, (7, 4), [(7, 1), (7, 4)])
