@@ -169,32 +169,46 @@ def _rearrange(graph: LocalGraph, x: Node, source: TensorSpec, target: TensorSpe
 
 
 def _edges(graph: LocalGraph, x: Node, route: Route, rank: int) -> Node:
-    """Only the cuts change. What the rank keeps stays where it is, and the rest travels packed end to end."""
+    """Only the cuts change. What the rank keeps stays where it is."""
     source, target = route.source, route.target
-    sends, receives, packed, arriving = [], [], [], []
-    sent = received = 0
+    leaving, arriving = [], []
     for peer in route.ranks:
         if peer != rank and (region := _piece(source, target, rank, peer)) is not None:
-            edge = graph.window(x, *_within(region, source, rank))
-            packed.append(Part.at(graph.reshape(edge, (edge.size,)), [sent]))
-            sends.append((peer, (sent,), (edge.size,)))
-            sent += edge.size
+            leaving.append((peer, *_within(region, source, rank)))
         if peer != rank and (region := _piece(source, target, peer, rank)) is not None:
-            starts, shape = _within(region, target, rank)
-            arriving.append((received, starts, shape))
-            receives.append((peer, (received,), (math.prod(shape),)))
-            received += math.prod(shape)
-    message = [graph.patchwork(packed, (sent,), x.dtype)] if packed else []
-    edges = graph.add("exchange", message, (received,), x.dtype, route=route, sends=sends, receives=receives)
-    parts = [
-        Part.at(graph.reshape(graph.window(edges, [at], (math.prod(shape),)), shape), starts)
-        for at, starts, shape in arriving
-    ]
+            arriving.append((peer, *_within(region, target, rank)))
+    parts = exchange_edges(graph, x, route, leaving, arriving)
     if (region := _piece(source, target, rank, rank)) is not None:
         parts.insert(0, Part.at(graph.window(x, *_within(region, source, rank)), _within(region, target, rank)[0]))
     shard = target.shard(rank)
     assert shard is not None
     return graph.patchwork(parts, shard.shape, x.dtype)
+
+
+def exchange_edges(
+    graph: LocalGraph, x: Node, route: Route, leaving: Sequence[Transfer], arriving: Sequence[Transfer]
+) -> list[Part]:
+    """Send blocks of `x`, packed end to end, and return those that arrive, each with its place."""
+    (sends, sent), (receives, received) = _end_to_end(leaving), _end_to_end(arriving)
+    packed = [
+        Part.at(graph.reshape(graph.window(x, starts, shape), size), at)
+        for (_, starts, shape), (_, at, size) in zip(leaving, sends, strict=True)
+    ]
+    message = [graph.patchwork(packed, (sent,), x.dtype)] if packed else []
+    edges = graph.add("exchange", message, (received,), x.dtype, route=route, sends=sends, receives=receives)
+    return [
+        Part.at(graph.reshape(graph.window(edges, at, size), shape), starts)
+        for (_, starts, shape), (_, at, size) in zip(arriving, receives, strict=True)
+    ]
+
+
+def _end_to_end(blocks: Sequence[Transfer]) -> tuple[list[Transfer], int]:
+    """Return where each block lies in one flat message, and the length of that."""
+    runs, length = list[Transfer](), 0
+    for peer, _, shape in blocks:
+        runs.append((peer, (length,), (math.prod(shape),)))
+        length += math.prod(shape)
+    return runs, length
 
 
 @functools.lru_cache(maxsize=1024)

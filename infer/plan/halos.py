@@ -1,10 +1,9 @@
 """Widens a shard by the elements that lie beside it, however many ranks hold those."""
 
 import itertools
-import math
 
 from nkern.infer.ops.local import LocalGraph, Node, Part
-from nkern.infer.plan.boxing import Route
+from nkern.infer.plan.boxing import Route, exchange_edges
 from nkern.infer.spec import TensorSpec
 
 # The positions that are needed before a piece, and after it.
@@ -27,28 +26,19 @@ def with_halo(graph: LocalGraph, x: Node, spec: TensorSpec, rank: int, axis: int
     def along(position: int, others: tuple[int, ...] = (0,) * len(x.shape)) -> tuple[int, ...]:
         return (*others[:axis], position, *others[axis + 1 :])
 
-    packed, sends, receives, arriving = [], [], [], []
-    sent = received = 0
+    leaving, arriving = [], []
     for peer in sorted(set(ranks) - {rank}):
         wanted = widened(*pieces[peer], halo, extent)
         first, last = max(start, wanted[0]), min(stop, wanted[1])
         if first < last and x.size:
-            edge = graph.window(x, along(first - start), along(last - first, x.shape))
-            packed.append(Part.at(graph.reshape(edge, (edge.size,)), [sent]))
-            sends.append((peer, (sent,), (edge.size,)))
-            sent += edge.size
+            leaving.append((peer, along(first - start), along(last - first, x.shape)))
         first, last = max(low, pieces[peer][0]), min(high, pieces[peer][1])
         if first < last and x.size:
-            size = math.prod(shape := along(last - first, x.shape))
-            arriving.append((received, size, shape, along(first - low)))
-            receives.append((peer, (received,), (size,)))
-            received += size
+            arriving.append((peer, along(first - low), along(last - first, x.shape)))
     # The members compare routes, and size the transfer by one. A shift of the cuts moves as much as the halos do.
     shifted = (0, *(min(cut + sum(halo), extent) for cut in spec.cuts[axis][1:]))
     route = Route(
         "edges", tuple(sorted(ranks)), spec, spec.cut_at([*spec.cuts[:axis], shifted, *spec.cuts[axis + 1 :]])
     )
-    message = [graph.patchwork(packed, (sent,), x.dtype)] if packed else []
-    edges = graph.add("exchange", message, (received,), x.dtype, route=route, sends=sends, receives=receives)
-    parts = [Part.at(graph.reshape(graph.window(edges, [at], (size,)), shape), to) for at, size, shape, to in arriving]
+    parts = exchange_edges(graph, x, route, leaving, arriving)
     return graph.patchwork([Part.at(x, along(start - low)), *parts], along(high - low, x.shape), x.dtype)
