@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from nkern.infer import dtypes
-from nkern.infer.plan.steps import Instruction, Kernel, Step
+from nkern.infer.plan.steps import Draft, Kernel, Step
 from nkern.infer.plan.views import View
 
 _Step = TypeVar("_Step", bound=Step)
@@ -14,28 +14,22 @@ def in_parts(step: _Step) -> _Step:
     """Return the step with two lines, and two views, for each complex one."""
     if not isinstance(step, Kernel) or not any(dtypes.is_complex(line.dtype) for line in step.program):
         return step
-    views = list(step.views[: 2 * (step.kind == "matmul")])
-    program: list[Instruction] = []
+    draft = Draft(step.views[: 2 * (step.kind == "matmul")])
     parts: list[list[int]] = []
-
-    def emit(op: str, dtype: dtypes.DType, arguments: list[int], view: View | None) -> int:
-        program.append(Instruction(op, dtype, tuple(arguments), None if view is None else len(views)))
-        views.extend([view] if view else [])
-        return len(program) - 1
-
     for line in step.program:
         arguments, dtype = [parts[index] for index in line.arguments], dtypes.part(line.dtype)
-        view, count = None if line.operand is None else step.views[line.operand], 1 + (dtype != line.dtype)
+        view, halves = step.view_of(line), range(1 + (dtype != line.dtype))
         if line.op in ("real", "imag", "complex"):
             parts.append([x[line.op == "imag"] for x in arguments])
             continue
-        if line.op == "cast" and len(arguments[0]) < count:
-            arguments = [[*arguments[0], emit("load", dtype, [], View.constant(0, dtype, step.views[-1].shape))]]
+        if line.op == "cast" and len(arguments[0]) < len(halves):
+            arguments = [[*arguments[0], draft.emit("load", dtype, [], View.constant(0, dtype, step.views[-1].shape))]]
         # A real argument, such as a condition or a position, serves both parts.
         parts.append(
-            [emit(line.op, dtype, [x[at % len(x)] for x in arguments], view and _part(view, at)) for at in range(count)]
+            [draft.emit(line.op, dtype, [x[at % len(x)] for x in arguments], view and _part(view, at)) for at in halves]
         )
-    return replace(step, views=tuple(views), program=tuple(program), writes=sum(x.op == "store" for x in program))
+    writes = sum(x.op == "store" for x in draft.program)
+    return replace(step, views=tuple(draft.views), program=tuple(draft.program), writes=writes)
 
 
 def _part(view: View, at: int) -> View:

@@ -125,7 +125,7 @@ def _program(kernel: Kernel, profile: DeviceProfile) -> float:
     varies: list[bool] = []
     total = 0.0
     for line in kernel.program:
-        view = None if line.operand is None else kernel.views[line.operand]
+        view = kernel.view_of(line)
         stride = view.strides[-1] if view and view.strides else 0
         is_paid = bool(stride) or line.op == "product" or any(varies[index] for index in line.arguments)
         varies.append(is_paid and line.op not in REDUCTIONS)

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.plan import fusion
-from nkern.infer.plan.steps import Instruction, Kernel, Step
+from nkern.infer.plan.steps import Draft, Kernel, Step
 from nkern.infer.plan.views import Buffer, View, extent_in_bytes
 from nkern.infer.sbp import REDUCTIONS
 
@@ -163,31 +163,24 @@ def _overlap(first: Step, a: View, second: Step, b: View) -> bool:
 
 def _joined(first: Kernel, second: Kernel, dead: Sequence[View] = ()) -> Kernel:
     """The second takes what the first stores from its registers. All the stores come last."""
-    program, views = list[Instruction](), list(first.views[: 2 * (first.kind == "matmul")])
+    draft = Draft(first.views[: 2 * (first.kind == "matmul")])
     known: dict[View, int] = {}
     stores: dict[View, int] = {}
-
-    def emit(line: Instruction, arguments: Sequence[int], view: View | None) -> int:
-        program.append(line._replace(arguments=tuple(arguments), operand=None if view is None else len(views)))
-        views.extend([view] if view else [])
-        return len(program) - 1
-
     for kernel in (first, second):
         lines: list[int] = []
         for line in kernel.program:
-            arguments, view = (
-                [lines[at] for at in line.arguments],
-                None if line.operand is None else kernel.views[line.operand],
-            )
+            arguments, view = [lines[at] for at in line.arguments], kernel.view_of(line)
             if view and line.op == "store":
                 lines.append(arguments[0])
                 known[view] = stores[view] = arguments[0]
             elif view and line.op == "load":
-                lines.append(known[view] if view in known else known.setdefault(view, emit(line, (), view)))
+                if view not in known:
+                    known[view] = draft.emit("load", line.dtype, (), view)
+                lines.append(known[view])
             else:
-                lines.append(emit(line, arguments, view))
+                lines.append(draft.emit(line.op, line.dtype, arguments, view))
     stores = {view: source for view, source in stores.items() if view not in dead}
     for view, source in stores.items():
-        emit(Instruction("store", view.dtype), [source], view)
+        draft.emit("store", view.dtype, [source], view)
     ops = tuple(dict.fromkeys(first.ops + second.ops))
-    return replace(second, views=tuple(views), ops=ops, program=tuple(program), writes=len(stores))
+    return replace(second, views=tuple(draft.views), ops=ops, program=tuple(draft.program), writes=len(stores))

@@ -7,7 +7,7 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ops.local import IndexMap, Node
 from nkern.infer.plan.fusion import Group, Use, identity
-from nkern.infer.plan.steps import Instruction, Kernel
+from nkern.infer.plan.steps import Draft, Instruction, Kernel
 from nkern.infer.plan.views import Buffer, View, merged_axes
 
 
@@ -37,19 +37,12 @@ def copy_kernel(source: View, result: View, node: Node) -> Kernel:
     )
 
 
-class _Writer:
+class _Writer(Draft):
     def __init__(self, group: Group, stored: Callable[[Node], View]) -> None:
+        super().__init__([stored(x) for x in group.product.inputs] if group.product else [])
         self.group, self.stored = group, stored
         self.domain = tuple(group.domain)
-        self.program: list[Instruction] = []
-        self.views: list[View] = [stored(x) for x in group.product.inputs] if group.product else []
         self.lines: dict[Use, int] = {}
-
-    def emit(self, op: str, dtype: DType, arguments: Sequence[int] = (), view: View | None = None) -> int:
-        if view is not None:
-            self.views.append(view)
-        self.program.append(Instruction(op, dtype, tuple(arguments), None if view is None else len(self.views) - 1))
-        return len(self.program) - 1
 
     def seen(self, view: View, index: IndexMap) -> View:
         return view.reindexed(index, self.domain)

@@ -1,5 +1,6 @@
 """The steps of a plan, as plain data: kernels and collectives over views."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +33,21 @@ class Instruction(NamedTuple):
 Program = tuple[Instruction, ...]
 
 COPIES = ("to_device", "to_host")
+
+
+class Draft:
+    """A row program that is being written, and its views. Those begin with a product's two operands, if it has one."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.program: list[Instruction] = []
+        self.views = list(views)
+
+    def emit(self, op: str, dtype: DType, arguments: Sequence[int] = (), view: View | None = None) -> int:
+        """Append a line, whose operand is `view`, and return its number."""
+        if view is not None:
+            self.views.append(view)
+        self.program.append(Instruction(op, dtype, tuple(arguments), None if view is None else len(self.views) - 1))
+        return len(self.program) - 1
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,10 @@ class Kernel(Step):
     def members(self) -> tuple["Kernel", ...]:
         """The kernels that its launch runs."""
         return (self,)
+
+    def view_of(self, line: Instruction) -> View | None:
+        """Return the operand of one of its lines, if that has one."""
+        return None if line.operand is None else self.views[line.operand]
 
 
 class Estimate(NamedTuple):
