@@ -67,7 +67,7 @@ def _cheapest(form: Form, upstream: Sequence[TensorSpec]) -> Sequence[Rule]:
     options = [_options(form, valid, upstream, m) for m in mesh_axes]
 
     def best(options: Sequence[Sequence[Rule]]) -> tuple[Rule, ...]:
-        candidates = [choice for choice in itertools.product(*options) if _has_one_reduction(choice)]
+        candidates = [choice for choice in itertools.product(*options) if has_one_reduction(choice)]
         return _least(form, upstream, candidates) if len(candidates) > 1 else candidates[0]
 
     if math.prod(map(len, options)) <= _PRICED:
@@ -153,7 +153,8 @@ def _already_split(given: Sequence[SBP], rule: Rule) -> bool:
     return any(have is need and need.axis is not None for have, need in zip(given, rule.inputs, strict=True))
 
 
-def _has_one_reduction(choice: Sequence[Rule]) -> bool:
+def has_one_reduction(choice: Sequence[Rule]) -> bool:
+    """Return whether the mesh axes' rules leave at most one kind of reduction pending."""
     return len({rule.output.pending for rule in choice} - {None}) <= 1
 
 

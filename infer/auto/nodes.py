@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from nkern.infer.inference import signature_under
+from nkern.infer.inference import has_one_reduction, signature_under
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.ops import find_op
 from nkern.infer.ops.record import Form, Rule, rules
@@ -73,7 +73,7 @@ class _Rules(Ways):
         self.sums = any(rule.output.pending == "sum" for rule in self._rules.values())
 
     def allows(self, choice: Choice) -> bool:
-        return len({self._rules[key].output.pending for key in choice} - {None}) <= 1
+        return has_one_reduction([self._rules[key] for key in choice])
 
     def _signature(self, choice: Choice) -> OpSignature:
         return signature_under(self._form, self._upstream, [self._rules[key] for key in choice])

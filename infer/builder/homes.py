@@ -29,8 +29,6 @@ def memory_types(kind: OpType, config: OpConfig, operands: Sequence[Any], output
 
 def brought(operands: Sequence[Any], types: Sequence[str]) -> list[Any]:
     """Return the operands in the memory of the kernel that will read them."""
-    if not any(isinstance(x, JobTensor) and x.placement.device == "cuda" for x in operands):
-        return list(operands)
     return [_in(x, types) if isinstance(x, JobTensor) and x.placement.device == "cuda" else x for x in operands]
 
 

@@ -19,7 +19,6 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
-from nkern.infer.traffic import refuse_transfer
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
@@ -306,9 +305,7 @@ def laid_out_as(result: Value, x: Value) -> Value:
     """Return `result` with the splits of `x`. It stays pending only where both are."""
     resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
     spec = replace(x.spec.resolved(resolve), dtype=result.dtype, boxing_disabled=result.spec.boxing_disabled)
-    if spec.boxing_disabled:
-        refuse_transfer(result.spec, spec)
-    return x.graph.box(result, spec)
+    return calls.boxed(result, spec)
 
 
 def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:

@@ -5,6 +5,7 @@ import math
 from nkern.infer import dtypes
 from nkern.infer.job.arithmetic import UNARY, astype, where, widen
 from nkern.infer.job.graph import Value
+from nkern.infer.job.nn import softmax_gradient
 from nkern.infer.job.reductions import reduce, summed_to
 from nkern.infer.job.shapes import broadcast_to, expand_dims, reshape
 
@@ -17,7 +18,7 @@ def spelled_out(op: Value, *operands: Value) -> Value:
     weights = _weights(widen(q) @ wide_k.mT * scale, rest, op.config["causal"])
     if g is None:
         return astype(weights @ wide_v, q.dtype)
-    slopes, index = _through_softmax(widen(g) @ wide_v.mT, weights), op.config["operand"]
+    slopes, index = softmax_gradient(widen(g) @ wide_v.mT, weights, -1), op.config["operand"]
     if index == 0:
         return slopes @ wide_k
     (batch, _, *rest_of), groups = (x := operands[index]).shape, k.shape[1]
@@ -55,11 +56,7 @@ def _weights(scores: Value, mask: list[Value], causal: bool) -> Value:
     exponentials = UNARY["exp"](scores - where(top == -math.inf, 0, top))
     total = reduce(exponentials, "sum", -1)
     weights = exponentials * (1 / where(total == 0, 1, total))
-    return graph.derive(weights, lambda g, y, _: [_through_softmax(g, y)], [scores])
-
-
-def _through_softmax(g: Value, weights: Value) -> Value:
-    return weights * (g - reduce(g * weights, "sum", -1))
+    return graph.derive(weights, lambda g, y, _: [softmax_gradient(g, y, -1)], [scores])
 
 
 def _for_each_head(x: Value, heads: int) -> Value:

@@ -15,7 +15,7 @@ from nkern.infer.job.calls import derived
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, positions, slices_at
 from nkern.infer.job.reductions import mean, reduce, summed_to
-from nkern.infer.job.shapes import expand_dims, flip, reshape, squeeze
+from nkern.infer.job.shapes import at_least, expand_dims, flip, reshape, squeeze
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
@@ -162,7 +162,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
     operands = [*(astype(x, dtype) for x in (q, k, v)), as_value(scale, dtypes.widened(dtype), q)]
     if mask is not None:
         mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
-        operands.append(reshape(mask, (1,) * (4 - mask.ndim) + mask.shape))
+        operands.append(at_least(mask, 4))
     return q.graph.add("attention", operands, causal=bool(causal))
 
 
@@ -207,9 +207,7 @@ def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
     if padding_idx is None:
         return rows
     padding = as_int(padding_idx, "padding_idx") % table.shape[0]
-    return ids.graph.derive(
-        ids.graph.alias(rows), lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids
-    )
+    return derived(rows, lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids)
 
 
 def _cross_entropy_gradient(

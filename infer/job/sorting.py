@@ -95,8 +95,8 @@ def isin(x: Value, among: Value, invert: bool) -> Value:
     if among.size <= _COMPARED:
         among = calls.boxed(among, among.spec.moved(sbp=B))
         found = reduce(expand_dims(x, -1) == reshape(among, -1), "max", -1, False)
-        return ~found if invert else found
-    line = sort(reshape(among, -1), 0, False)
-    counts = searchsorted(line, x, None, "right") - searchsorted(line, x, None, "left")
-    found = (counts > 0) & (x == x)
+    else:
+        line = sort(reshape(among, -1), 0, False)
+        counts = searchsorted(line, x, None, "right") - searchsorted(line, x, None, "left")
+        found = (counts > 0) & (x == x)
     return ~found if invert else found

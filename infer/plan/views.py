@@ -75,9 +75,9 @@ class View:
                 strides[axis] += step * stride
         return View(self.buffer, self.dtype, shape, tuple(strides), offset, self.shifts)
 
-    def window(self, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None) -> "View":
-        """Return the block of this shape that begins at `starts`."""
-        return self.reindexed(tuple(zip(range(len(shape)), starts, steps or [1] * len(shape), strict=True)), shape)
+    def window(self, starts: Sequence[int], shape: Shape, steps: Sequence[int]) -> "View":
+        """Return the block of this shape that begins at `starts` and goes by `steps`."""
+        return self.reindexed(tuple(zip(range(len(shape)), starts, steps, strict=True)), shape)
 
     def strided(self, shape: Shape, strides: tuple[int, ...]) -> "View":
         """Return the view that begins where this one does, and has this shape and these strides."""
@@ -89,8 +89,6 @@ class View:
 
     def reshaped(self, shape: Shape) -> "View | None":
         """Return the same elements in `shape`, or None if that needs a copy."""
-        if self.size == 0:
-            return self.strided(shape, (0,) * len(shape))
         extents, (run_strides,) = collapse(self.shape, [self.strides])
         runs = list(zip(extents, run_strides, strict=True))
         left, stride, strides = 1, self.dtype.itemsize, []
