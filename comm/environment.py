@@ -168,7 +168,7 @@ def _initialise(mpi: Any) -> None:
 def _watched() -> Iterator[None]:
     """Speak up, and in the end stop the job, if some rank never starts MPI. MPI itself would wait in silence."""
     started, timeout = threading.Event(), launcher.default_timeout()
-    period = launcher.warn_after(timeout)
+    period = min(launcher.warn_after(timeout), threading.TIMEOUT_MAX)
 
     def watch() -> None:
         begin = time.monotonic()

@@ -36,6 +36,10 @@ def test_a_rank_that_never_starts_mpi_is_not_waited_for_in_silence():
     assert "first use of nkern" in result.stderr
 
 
+def test_a_job_starts_quietly_with_no_timeout_and_no_warnings():
+    assert "Traceback" not in script(WAIT, 2, env={"NKERN_TIMEOUT": "inf", "NKERN_WARN_AFTER": "inf"}).stderr
+
+
 def test_a_sleeping_rank_is_named_at_the_timeout():
     source = f"import os, time\nif nk.rank() == 2: time.sleep(600)\nos.environ['NKERN_TIMEOUT'] = '2'\n{WAIT}"
     result = script(source, 3, timeout=60, check=False)
