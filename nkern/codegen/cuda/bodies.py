@@ -12,7 +12,9 @@ from nkern.infer.plan.steps import Program
 # The access of an operand that is one number on the host, besides those of `passes`.
 VALUE = "value"
 ENTRY = "nkern"
-THREADS = 256
+THREADS, WARP = 256, 32
+# The bytes of the widest load or store.
+WIDEST = 16
 # The columns that one warp of a scatter adds.
 SCATTERED = 128
 

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nkern.codegen.cuda.bodies import THREADS, VALUE, Rows
+from nkern.codegen.cuda.bodies import THREADS, VALUE, WARP, WIDEST, Rows
 from nkern.codegen.passes import SAME, STRIDED, UNIT, densest_axis, passes, varying
 from nkern.infer.plan.steps import Kernel
 from nkern.infer.plan.views import View
 
-_WARP, _WIDEST, _LARGE = 32, 16, 512
+_LARGE = 512
 # The words of a row that one thread keeps in registers, or twice as many in a block of `_LARGE` threads.
 _KEPT = 32
 # A kernel of more lines than this is bound by its arithmetic, and unrolling it would only take long to compile.
@@ -59,14 +59,14 @@ def fits(kernel: Kernel, is_aligned: bool) -> list[Fit]:
     moving = varying(program, body.moving)
     deep = 4 if len(moving) * lanes <= _UNROLLED else 1
     if schedule == "column":
-        options = [replace(body, team=THREADS // _WARP, depth=depth, lanes=n) for depth, n in [(deep, lanes), (1, 1)]]
-        return [Fit(x, views, THREADS, rows * -(-shape[along] // (_WARP * x.lanes))) for x in options]
+        options = [replace(body, team=THREADS // WARP, depth=depth, lanes=n) for depth, n in [(deep, lanes), (1, 1)]]
+        return [Fit(x, views, THREADS, rows * -(-shape[along] // (WARP * x.lanes))) for x in options]
     loads = [line for index, line in enumerate(program) if index in moving and line.op in ("load", "gather")]
     # An operand that every row shares is cached, and need not be kept.
     words = sum(max(x.dtype.itemsize // 4, 1) for x in loads if any(views[x.operand or 0].strides[:-1]) or rows == 1)
     most = max(min(_KEPT // max(words, 1), _UNROLLED * _KEPT // (2 * len(moving) + 1)) // lanes, 1)
     vectors = -(-shape[-1] // lanes)
-    team = next((n for n in (_WARP, THREADS) if vectors <= n * min(most, 8)), _LARGE)
+    team = next((n for n in (WARP, THREADS) if vectors <= n * min(most, 8)), _LARGE)
     options = []
     for size in (team, 2 * team) if team == _LARGE else (team,):
         depth = 1 << (-(-vectors // size) - 1).bit_length()
@@ -88,12 +88,12 @@ def _lanes(kernel: Kernel, views: Sequence[View], access: Sequence[str], along: 
     """Return the most elements, up to a widest load of the narrowest operand, that every load can be aligned for."""
     steps = {line.operand: kernel.program[line.arguments[2]].operand for line in kernel.program if line.op == "gather"}
     sizes = [view.dtype.itemsize for view, how in zip(views, access, strict=True) if how == UNIT]
-    lanes = _WIDEST // max(min(sizes), 2) if sizes and len(kernel.program) <= 4 * _UNROLLED else 1
+    lanes = WIDEST // max(min(sizes), 2) if sizes and len(kernel.program) <= 4 * _UNROLLED else 1
     lanes = math.gcd(lanes, views[0].shape[along]) if has_no_tail else lanes
     for index, view in enumerate(views):
         if access[index] == UNIT:
             others = [stride for axis, stride in enumerate(view.strides) if axis != along]
             gathered = [] if (step := steps.get(index)) is None else [int(views[step].buffer.data)]  # type: ignore[arg-type]
-            common = math.gcd(_WIDEST, view.offset, *others, *gathered)
-            lanes = lanes if common == _WIDEST else min(lanes, common // view.dtype.itemsize)
+            common = math.gcd(WIDEST, view.offset, *others, *gathered)
+            lanes = lanes if common == WIDEST else min(lanes, common // view.dtype.itemsize)
     return lanes

@@ -9,14 +9,11 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from nkern.codegen.cuda.bodies import WARP, WIDEST
 from nkern.codegen.ir.flow import Flow, Int
 from nkern.codegen.ir.vectors import Vec, declared, ir_type
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
-
-WARP = 32
-# The bytes of the widest load or store.
-WIDEST = 16
 
 _GLOBAL, _SHARED = 1, 3
 _INDEXED, _BUTTERFLY, _BALLOT = 0, 3, 3

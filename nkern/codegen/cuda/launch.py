@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nkern.codegen.cuda import driver, loader
-from nkern.codegen.cuda.bodies import SCATTERED, THREADS, VALUE, Body, Code, Scatter
+from nkern.codegen.cuda.bodies import SCATTERED, THREADS, VALUE, WARP, WIDEST, Body, Code, Scatter
 from nkern.codegen.cuda.fitting import Fit, fits
 from nkern.codegen.cuda.rewriting import Product, rewritten
 from nkern.codegen.cutting import SCRATCH
@@ -82,7 +82,8 @@ class _Scatter:
         (batch, _, width), rows = kernel.views[1].shape, kernel.views[2].shape[1]
         across = batch * -(-width // SCATTERED)
         teams = 1 << max(min(_SCATTERERS // across, rows, kernel.views[1].shape[1]), 1).bit_length() - 1
-        self._extents, self._blocks = (*kernel.views[1].shape, rows, teams), min(-(-across * teams // 8), _MOST_BLOCKS)
+        self._extents = (*kernel.views[1].shape, rows, teams)
+        self._blocks = min(-(-across * teams * WARP // THREADS), _MOST_BLOCKS)
         self._function = loader.load(Code((Scatter(kernel.views[1].dtype),)))
 
     def __call__(self, addresses: Sequence[int]) -> None:
@@ -161,7 +162,7 @@ class _Rows:
             form.parameters.extend(view.strides if access != VALUE else ())
 
     def __call__(self, addresses: Sequence[int]) -> None:
-        form = self._narrow if any(addresses[slot] & 15 for slot in self._wide_slots) else self._wide
+        form = self._narrow if any(addresses[slot] % WIDEST for slot in self._wide_slots) else self._wide
         parameters = form.parameters.copy()
         for at, array, shift, offset in form.pointers:
             parameters[at] = addresses[array] + addresses[shift] + offset

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from nkern.codegen.cuda.bodies import VALUE, Rows
-from nkern.codegen.cuda.intrinsics import WARP, Emitter
+from nkern.codegen.cuda.bodies import VALUE, WARP, Rows
+from nkern.codegen.cuda.intrinsics import Emitter
 from nkern.codegen.ir import scalar_ops
 from nkern.codegen.ir.flow import Int, Variable
 from nkern.codegen.ir.vectors import Vec, select

@@ -6,8 +6,8 @@ adds the items that are its own, in order.
 
 from collections.abc import Iterator
 
-from nkern.codegen.cuda.bodies import SCATTERED, THREADS, Scatter
-from nkern.codegen.cuda.intrinsics import WARP, Emitter
+from nkern.codegen.cuda.bodies import SCATTERED, THREADS, WARP, Scatter
+from nkern.codegen.cuda.intrinsics import Emitter
 from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
