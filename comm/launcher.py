@@ -97,7 +97,7 @@ def _seconds(name: str, default: float) -> float:
     if not text:
         return default
     with contextlib.suppress(ValueError):
-        if 0 < float(text) <= math.inf:
+        if float(text) > 0:
             return float(text)
     raise SetupError(f"{name} is {text!r}.", "Set it to a positive number of seconds.")
 

@@ -17,7 +17,7 @@ from nkern.comm.errors import CancelledError, CollectiveArgumentError, Collectiv
 from nkern.comm.instance import Instance
 from nkern.comm.transports import devices
 from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
-from nkern.comm.transports.route import Route, run_alone
+from nkern.comm.transports.route import Route
 from nkern.comm.transports.trip import Trip
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
@@ -68,10 +68,7 @@ def _move(engine: "Engine", channel: Channel, instance: Instance, in_background:
         source = instance.read()
         trip.is_borrowed = out is not None and is_usable(out, source, pattern)
         target = out if out is not None and trip.is_borrowed else memory.empty(shape, operation.dtype)
-        if len(channel.ranks) == 1:
-            run_alone(pattern, bytes_of(source), bytes_of(target))
-        else:
-            route.run(pattern, bytes_of(source), bytes_of(target), trip, operation.algorithm)
+        route.run(pattern, bytes_of(source), bytes_of(target), trip, operation.algorithm)
         instance.result = delivered(target, out)
 
 
@@ -79,13 +76,7 @@ def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shap
     """Memory is taken and given back on the caller's stream, which is idle whenever MPI or another stream uses it."""
     operation, out = instance.operation, cast(Any, instance.out)
     is_direct = operation.is_direct and len(channel.ranks) > 1
-
-    def carry(chunk: Pattern, given: Array, landed: Array) -> None:
-        if len(channel.ranks) == 1:
-            run_alone(chunk, given, landed)
-        else:
-            route.run(chunk, given, landed, trip, operation.algorithm)
-
+    carry = functools.partial(route.run, trip=trip, algorithm=operation.algorithm)
     with driver.current(instance.stream):
         source: Any = instance.source
         source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, TypedDict
 
+from nkern.codegen import cache
 from nkern.comm.engine import Engine
 from nkern.comm.instance import Stage
 from nkern.comm.wire import is_ours
@@ -115,8 +116,7 @@ def _own_line(stack: Sequence[FrameType]) -> str:
 def _seconds_since_compiling(frames: Sequence[FrameType]) -> float:
     if any(_module(frame) == "numba.core.compiler_lock" for frame in frames):
         return 0.0
-    since = getattr(sys.modules.get("nkern.codegen.cache"), "seconds_since_compiling", None)
-    return min(since(), _NEVER) if since else _NEVER
+    return min(cache.seconds_since_compiling(), _NEVER)
 
 
 def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:

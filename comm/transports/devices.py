@@ -43,7 +43,7 @@ def _blocks(pattern: Pattern, seat: int) -> tuple[list[Block], list[Block]]:
         return list(dict.fromkeys(x for _, x in pattern.sends)), [x for _, x in pattern.receives]
     if isinstance(pattern, Broadcast):
         return [span(0, pattern.nbytes)] * (pattern.root == seat), [span(0, pattern.nbytes)]
-    parts = spans(pattern.cuts) if pattern.cuts else [span(0, pattern.nbytes)]  # type: ignore[union-attr]
+    parts = spans(pattern.cuts) if pattern.cuts else [span(0, pattern.nbytes)]
     mine = [span(0, parts[seat if pattern.cuts else 0].nbytes)]
     return (mine, parts) if isinstance(pattern, Gather) else (parts, mine)
 
@@ -79,13 +79,7 @@ def run_staged(
     carry: Callable[[Pattern, Array, Array], None],
 ) -> None:
     """Carry out a pattern by `carry`, which takes bytes on the host. The current stream is for the copies alone."""
-    scale = (
-        pattern.scale
-        if isinstance(pattern, Exchange)
-        else pattern.cuts[-1]
-        if isinstance(pattern, Gather)
-        else pattern.nbytes
-    )
+    scale = pattern.scale if isinstance(pattern, Exchange) else pattern.nbytes
     count = min(max(-(-scale // CHUNK), 1), _MOST_CHUNKS)
 
     def fetch(index: int) -> tuple[Pattern, Array, Callable[[], None], list[Block]]:
@@ -132,7 +126,7 @@ def run_direct(
             run_direct(Gather(cuts), seat, ranks, mine, target, trip)
         return
     if not isinstance(pattern, Exchange):
-        pattern = pattern.as_exchange(seat) if isinstance(pattern, Gather) else pattern.as_exchange(seat, len(ranks))
+        pattern = pattern.as_exchange(seat, len(ranks))
     sends, receives = (
         {peer: _within(array, x) for peer, x in blocks}
         for array, blocks in [(source, pattern.sends), (target, pattern.receives)]

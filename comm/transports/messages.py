@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nkern.comm.transports import merging
-from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
+from nkern.comm.transports.patterns import Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
 from nkern.comm.transports.trip import COPIED, Segment, Trip, deliver, outgoing, scratch
 from nkern.infer.dtypes import Array
 
@@ -29,12 +29,10 @@ class Messages:
         """Carry out a pattern on arrays of bytes."""
         if isinstance(pattern, Reduce):
             self._reduce(pattern, source, target, trip)
-            return
-        if isinstance(pattern, Gather):
-            pattern = pattern.as_exchange(self.seat)
-        elif isinstance(pattern, Broadcast):
-            pattern = pattern.as_exchange(self.seat, self.size)
-        self._exchange(pattern, source, target, trip)
+        elif isinstance(pattern, Exchange):
+            self._exchange(pattern, source, target, trip)
+        else:
+            self._exchange(pattern.as_exchange(self.seat, self.size), source, target, trip)
 
     def share(self, numbers: Sequence[int], trip: Trip) -> list[list[int]]:
         """Return every member's few numbers."""

@@ -80,11 +80,16 @@ class Gather(NamedTuple):
 
     cuts: Cuts
 
-    def as_exchange(self, seat: int) -> Exchange:
+    @property
+    def nbytes(self) -> int:
+        """The size of a target."""
+        return self.cuts[-1]
+
+    def as_exchange(self, seat: int, size: int) -> Exchange:
         """Return the same thing as blocks."""
         parts = spans(self.cuts)
         mine = span(0, parts[seat].nbytes)
-        sends = [(peer, mine) for peer in range(len(parts))]
+        sends = [(peer, mine) for peer in range(size)]
         return Exchange(sends, list(enumerate(parts)), max(part.nbytes for part in parts), True)
 
 

@@ -30,7 +30,7 @@ class Algorithm(NamedTuple):
 
 
 class Route:
-    """The transports of two or more members. Each is set up by the first transfer that needs it.
+    """The transports of some members. Each is set up by the first transfer that needs it.
 
     The first member on each machine is its head, and speaks for it.
 
@@ -56,7 +56,9 @@ class Route:
 
     def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip, algorithm: Algorithm) -> None:
         """Carry out a pattern on arrays of bytes."""
-        if algorithm.hint == "direct":
+        if self._messages.size == 1:
+            _run_alone(pattern, source, target)
+        elif algorithm.hint == "direct":
             self._messages.run(pattern, source, target, trip)
         elif algorithm.hint == "ring":
             Ring(self._messages, algorithm.offsets).run(pattern, source, target, trip)
@@ -77,7 +79,7 @@ class Route:
 
     def _within(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
         if self._near.size == 1:
-            run_alone(pattern, source, target)
+            _run_alone(pattern, source, target)
             return
         if self._inside is None:
             from nkern.comm.transports.shared import Lane
@@ -142,7 +144,7 @@ class Route:
         self._messages.run(Exchange(sends, receives, pattern.scale), source, target, trip)
 
 
-def run_alone(pattern: Pattern, source: Array, target: Array) -> None:
+def _run_alone(pattern: Pattern, source: Array, target: Array) -> None:
     """Carry out a pattern that has one member."""
     if not isinstance(pattern, Exchange):
         deliver(source, target)

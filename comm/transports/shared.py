@@ -12,7 +12,7 @@ from nkern.codegen.cpu import lockstep
 from nkern.codegen.cpu.lockstep import LOCAL, MERGE, PUT, SENDER, TAKE
 from nkern.comm.transports import merging
 from nkern.comm.transports.messages import Messages
-from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, span, spans
+from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Pattern, Reduce, span, spans
 from nkern.comm.transports.segment import can_pull, share_memory
 from nkern.comm.transports.trip import Trip
 from nkern.infer.dtypes import Array, DType
@@ -98,9 +98,8 @@ class Lane:
             if isinstance(pattern, Broadcast):
                 fields.update(senders=1, sends=pattern.root == self.seat)
                 pattern = pattern._replace(root=self.seat if fields["sends"] else SENDER)
+            if not isinstance(pattern, Exchange):
                 pattern = pattern.as_exchange(self.seat, self.size)
-            elif isinstance(pattern, Gather):
-                pattern = pattern.as_exchange(self.seat)
             (puts, takes), scale = self._exchange(pattern), pattern.scale
             refers = self._pulls and pattern.is_plain and scale >= _PULLED_FROM
             refers &= not is_one_way or scale < _STREAMS_FROM

@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen import memory
@@ -39,7 +39,7 @@ class Trip:
     is_borrowed: bool
     in_background: bool
     report: Callable[[bool], None]
-    transports: set[str] = field(default_factory=set)
+    transports: set[str]
 
     def wait(self, done: Callable[[], bool]) -> None:
         """Wait until `done()`."""
