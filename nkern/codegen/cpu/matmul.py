@@ -75,7 +75,6 @@ class MatmulKernel:
 
     a: Operand
     b: Operand
-    is_narrow: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -121,7 +120,7 @@ class _Writer:
         e, at, scratch = self.e, self.at, self.scratch
         group, height = self.kernel.packed_rows(e.target), e.target.blocks.rows
         in_pairs = self.kernel.a.pairs is not None
-        multiply = tiles.strip_multiplier(e, self.kernel.dtype, False, self.kernel.is_narrow, in_pairs)
+        multiply = tiles.strip_multiplier(e, self.kernel.dtype, in_pairs=in_pairs)
         # With a single pass over the depth, every strip can use the same few rows of scratch.
         row_pitch = select(at.depth > at.depth_step, at.sums_pitch, 0)
         with e.range(0, at.depth, at.depth_step) as k:

@@ -48,9 +48,6 @@ def of_product(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     code, reduces = matmul.MatmulKernel(operand_of(views[0]), operand_of(views[1])), has_reduction(kernel)
     claims = claims_of(batch_of(views) * pieces_of(height, strip) * width * depth, threads)
     is_thin = height <= tiles.THIN_ROWS
-    # A small product is not worth other code.
-    if height >= _PRODUCT_ROWS and 2 * width <= tiles.tile_width(target, code.dtype):
-        code = replace(code, is_narrow=True)
     is_dense = tiles.STRIDED not in (code.a.order, code.b.order)
     if is_bfloat16(code.a.dtype) and target.multiplies_pairs and is_dense and not is_thin:
         code = replace(code, a=code.a._replace(pairs=1), b=code.b._replace(pairs=0))

@@ -131,4 +131,5 @@ def _totals(reducer: Reducer, vectors: list[Vec]) -> Vec:
         high = [pick + size for pick in low]
         pairs = zip(vectors[:size], vectors[size:], strict=True)
         vectors = [reducer.combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
-    return vectors[0]
+    # Like NumPy's, a sum starts from +0.
+    return vectors[0] + 0 if reducer.kind == "sum" else vectors[0]

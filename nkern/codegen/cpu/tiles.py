@@ -2,7 +2,7 @@
 
 The right operand is packed into panels one tile wide, which stay in L2. A strip of the left operand, one tile
 high, stays in L1 while it meets every panel. Results go to scratch rows that are padded to whole tiles, so the
-tile has no edge cases.
+tile needs no masks.
 """
 
 from collections.abc import Callable, Sequence
@@ -167,32 +167,28 @@ def transposed(vectors: list[Vec]) -> list[Vec]:
 
 
 def strip_multiplier(
-    emitter: Emitter, dtype: DType, transposes: bool = False, is_narrow: bool = False, in_pairs: bool = False
+    emitter: Emitter, dtype: DType, transposes: bool = False, in_pairs: bool = False
 ) -> Callable[..., None]:
     """Return `multiply(a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds)`.
 
     It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero. If it
-    `transposes`, the strip is some columns of `a`. If it `is_narrow`, the columns fill at most half of one panel.
-    If both are packed `in_pairs`, the depth counts those.
+    `transposes`, the strip is some columns of `a`. If both are packed `in_pairs`, the depth counts those.
     """
-    blocks = emitter.target.blocks
-    lanes, size, vectors = emitter.lanes(dtype), dtype.itemsize, blocks.vectors // (1 + is_narrow)
-    multiply_add = _dot_pairs if in_pairs else Vec.fma
+    blocks, lanes, size = emitter.target.blocks, emitter.lanes(dtype), dtype.itemsize
+    width, multiply_add = lanes * blocks.vectors, _dot_pairs if in_pairs else Vec.fma
 
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
         # Rows past the last repeat it, into scratch rows that nobody reads.
         down, along = (size, a_pitch) if transposes else (a_pitch, size)
         a_rows = [a + (rows - 1).at_most(row) * down for row in range(blocks.rows)]
-        width = lanes * blocks.vectors
-        with e.range(0, columns, width) as column:
-            panel = panels + (column >> width.bit_length() - 1) * panel_pitch
+
+        def multiply(column: Vec, vectors: int) -> None:
+            index = column >> width.bit_length() - 1
+            panel = panels + index * panel_pitch + (column & width - 1) * size
             tile = [(row, vector) for row in range(blocks.rows) for vector in range(vectors)]
             sums = {key: Variable(e.constant(0, dtype, lanes)) for key in tile}
             places = {(row, vector): c + row * c_pitch + (column + vector * lanes) * size for row, vector in tile}
-            for (_, vector), place in places.items():
-                if vector * blocks.vector % 64 == 0:
-                    place.prefetch()
 
             def step(k: Vec) -> None:
                 b = [(panel + (k * width + v * lanes) * size).load(dtype, lanes) for v in range(vectors)]
@@ -201,8 +197,11 @@ def strip_multiplier(
                     for vector in range(vectors):
                         sums[row, vector].value = multiply_add(x, b[vector], sums[row, vector].value)
 
+            for (_, vector), place in places.items():
+                if vector * blocks.vector % LINE == 0:
+                    place.prefetch()
             # Meeting a panel takes long enough to fetch one row of the next strip.
-            upcoming = a + ((column >> width.bit_length() - 1) % blocks.rows + blocks.rows) * a_pitch
+            upcoming = a + (index % blocks.rows + blocks.rows) * a_pitch
             with e.range(0, depth & -_UNROLL, _UNROLL) as k:
                 if not transposes:
                     (upcoming + k * size).prefetch(2)
@@ -215,6 +214,14 @@ def strip_multiplier(
                     sums[key].value += place.load(dtype, lanes)
             for key, place in places.items():
                 place.store(sums[key].value)
+
+        # Narrower tiles take the last vectors. The rest of that panel was never packed, and whatever lies there may
+        # be subnormal, which on Intel's processors is thirty times slower.
+        start, stop, vectors = e.int(0), columns + (lanes - 1), blocks.vectors
+        while vectors:
+            with e.range(start, start := stop & -vectors * lanes, vectors * lanes) as column:
+                multiply(column, vectors)
+            vectors //= 2
 
     return emitter.helper("piipiiipii", body)
 
