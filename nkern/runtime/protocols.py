@@ -81,7 +81,7 @@ def _of_function(theirs: Any) -> Callable[..., Any] | None:
     return getattr(space, theirs.__name__) if theirs.__name__ in space.__all__ else None
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
