@@ -77,7 +77,7 @@ def _extents(region: Region) -> Shape:
 
 def _as_real(shape: Shape, dtype: DType) -> tuple[Shape, DType]:
     """Safetensors has no complex128, so a complex number is stored as a last axis of two."""
-    return ((*shape, 2), np.finfo(dtype).dtype) if dtype.kind == "c" else (shape, dtype)
+    return ((*shape, 2), dtypes.part(dtype)) if dtypes.is_complex(dtype) else (shape, dtype)
 
 
 class Pieces:
