@@ -1,7 +1,9 @@
 """The NumPy target: the tests' reference, and the way to run what is too small to be worth compiling."""
 
+import contextvars
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,29 +23,43 @@ _erf = np.frompyfunc(math.erf, 1, 1)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in SCALAR_OPS if hasattr(np, name)},
     **sampling.OPS,
-    "cast": lambda x: x,
+    "cast": np.asarray,
     "erf": lambda x: np.asarray(_erf(x), np.float64),
     "ndtr": lambda x: (1 + np.asarray(_erf(x.astype(np.float64) * math.sqrt(0.5)), np.float64)) / 2,
     # A negative integer exponent has been reported by a check; NumPy would raise on this rank alone.
     "pow": lambda x, y: np.power(x, np.maximum(y, 0) if y.dtype.kind == "i" else y),
 }
-REDUCERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+REDUCERS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+# NumPy keeps its error state in the context, and entering a copy of this costs an eighth of what `errstate` does.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 class NumpyKernel:
-    """A kernel that NumPy evaluates.
+    """A kernel that NumPy evaluates, on a list of values that begins with the operands and gains each line's result.
 
     Attributes:
-        views: the arrays to call it with. A counter needs none, and is None.
+        views: the arrays to run it on. A counter needs none, and is None.
     """
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.views: list[View | None] = list(kernel.views)
+        self._lines: list[tuple[Callable[..., Any], Callable[[list[Any]], Any], DType]] = []
+        places: list[int] = []
         for line in kernel.program:
+            given = [0, 1] if line.op == "product" else [places[x] for x in line.arguments]
             if line.operand is not None:
                 self.views[line.operand] = self._compact(line, kernel.views[line.operand])
-        self._lines = list(map(self._line, kernel.program))
+                given.insert(0, line.operand)
+            # With several stores a load is a copy, since one may overwrite what another has yet to write.
+            if line.op == "load" and kernel.writes == 1 and kernel.views[given[0]].dtype == line.dtype:
+                places.append(given[0])
+                continue
+            places.append(len(self.views) + len(self._lines))
+            pick = operator.itemgetter(*given) if given[1:] else operator.itemgetter(slice(given[0], given[0] + 1))
+            self._lines.append((self._function(line), pick, line.dtype))
 
     def _compact(self, line: Instruction, view: View) -> View | None:
         """Leave broadcasting to NumPy, and give a gathered operand and a fault their own axes."""
@@ -60,33 +76,31 @@ class NumpyKernel:
         assert data is not None
         return int(data)
 
-    @np.errstate(all="ignore")
-    def __call__(self, arrays: Sequence[Any]) -> None:
+    def run(self, arrays: list[Any]) -> None:
+        """Evaluate the kernel, using up a list of an array for each of `views`."""
+        _QUIET.copy().run(self._evaluate, arrays)
+
+    def _evaluate(self, values: list[Any]) -> None:
         if not self._lines:
-            _WHOLES[self.kernel.kind](arrays, self.kernel)
-        values: list[Any] = []
-        for function, arguments, operand, dtype in self._lines:
-            given = map(values.__getitem__, arguments)
-            result = function(*given) if operand is None else function(arrays[operand], *given)
+            _WHOLES[self.kernel.kind](values, self.kernel)
+        for function, pick, dtype in self._lines:
+            result = function(*pick(values))
             values.append(result if result is None or result.dtype is dtype else result.astype(dtype, copy=False))
 
-    def _line(self, line: Instruction) -> tuple[Callable[..., Any], tuple[int, ...], Any, DType]:
-        """Return a line's function, which takes its operand, if it has one, and then its arguments."""
+    def _function(self, line: Instruction) -> Callable[..., Any]:
+        """Return what takes a line's operand, if it has one, and then its arguments."""
         kernel, op = self.kernel, line.op
-        operand: Any = slice(2) if op == "product" else line.operand
-        if op in _FUNCTIONS:
-            is_half = op not in ("cast", "where") and any(
-                dtypes.is_half(kernel.program[x].dtype) for x in line.arguments
-            )
-            function: Any = (lambda *xs: _FUNCTIONS[op](*map(_wide, xs))) if is_half else _FUNCTIONS[op]
-        elif op in REDUCERS:
-            function = functools.partial(_reduce, op, kernel.views[-1].shape[-1])
-        elif op == "counter":
-            function = functools.partial(_count, kernel.views[operand])
-        else:
-            # One store may overwrite what another has yet to copy.
-            function = (np.ndarray.copy if kernel.writes > 1 else np.asarray) if op == "load" else _ON_OPERANDS[op]
-        return function, line.arguments, operand, line.dtype
+        if op == "counter":
+            return functools.partial(_count, kernel.views[line.operand or 0])
+        if op in _ON_OPERANDS:
+            return _ON_OPERANDS[op]
+        if op in REDUCERS:
+            return _reducer(op, kernel.program[line.arguments[0]].dtype, kernel.views[-1].shape[-1])
+        read = kernel.views[:2] if op == "product" else [kernel.program[x] for x in line.arguments]
+        function = np.matmul if op == "product" else _FUNCTIONS[op]
+        if op not in ("cast", "where") and any(dtypes.is_half(x.dtype) for x in read):
+            return lambda *xs: function(*map(_wide, xs))
+        return function
 
 
 def _count(view: View, _: None) -> Any:
@@ -115,12 +129,16 @@ def _wide(x: Any) -> Any:
     return x.astype(np.float32) if x.itemsize == 2 and dtypes.is_half(x.dtype) else x
 
 
-def _reduce(op: str, extent: int, x: Array) -> Any:
-    x = _wide(x if x.shape[-1] == extent else np.broadcast_to(x, (*x.shape[:-1], extent)))
-    if op == "sum" and x.dtype.kind == "f":
-        # NumPy sums pairwise only along a contiguous axis, which float64 needs and float32 does not.
-        return np.add.reduce(np.ascontiguousarray(x) if x.itemsize == 8 else x, -1, np.float64, keepdims=True)
-    return REDUCERS[op].reduce(x, -1, x.dtype, keepdims=True)
+def _reducer(op: str, dtype: DType, extent: int) -> Callable[[Array], Any]:
+    reduce, is_half, is_sum = REDUCERS[op].reduce, dtypes.is_half(dtype), op == "sum" and dtypes.is_float(dtype)
+    # NumPy sums pairwise only along a contiguous axis, which float64 needs and float32 does not.
+    is_packed, running = is_sum and dtype.itemsize == 8, dtypes.float64 if is_sum else dtypes.widened(dtype)
+
+    def reduced(x: Array) -> Any:
+        x = x if x.shape[-1] == extent else np.broadcast_to(x, (*x.shape[:-1], extent))
+        return reduce(_wide(x) if is_half else np.ascontiguousarray(x) if is_packed else x, -1, running, None, True)
+
+    return reduced
 
 
 def _scatter_add(arrays: Sequence[Array], _: Kernel) -> None:
@@ -172,9 +190,9 @@ def _attention_gradient(arrays: Sequence[Array], kernel: Kernel) -> None:
 
 
 _ON_OPERANDS: dict[str, Callable[..., Any]] = {
+    "load": np.ndarray.copy,
     "store": _store,
     "gather": _gather,
     "check": _check,
-    "product": lambda pair: _wide(pair[0]) @ _wide(pair[1]),
 }
 _WHOLES = {"attention": _attention, "attention_gradient": _attention_gradient, "scatter_add": _scatter_add}

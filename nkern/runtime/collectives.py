@@ -105,11 +105,10 @@ def _like(array: Any, shape: Shape) -> Any:
 
 
 class Boxing:
-    """A collective step, called with an array for each of `views`. If it is left running, that gives its handle."""
+    """A collective step, called with an array for each of its views. If it is left running, that gives its handle."""
 
     def __init__(self, step: Collective) -> None:
         self.step = step
-        self.views: list[View | None] = list(step.views)
         route, source, target = step.route, step.views[0], step.views[-1]
         self._sent = self._received = None
         if step.kind == "all_reduce" or step.cuts:

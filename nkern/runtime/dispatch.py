@@ -30,9 +30,6 @@ Function = Callable[..., Value]
 _HOT, _HOT_IN_NUMPY = 32, 256
 # With more work than this, Python's part of a call no longer shows.
 _SMALL = 2**23
-# NumPy and our machine code give the same bits for these, so a program of them can change from one to the other.
-_EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt", "where", "bitwise_and"}
-_EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
 # What a shortcut returns for a call that Python has to make.
@@ -73,12 +70,7 @@ class ProgramCache:
         program.calls = calls = program.calls + 1
         if calls & calls - 1 or calls < _HOT or program.plan.work > _SMALL:
             return False
-        if program.executable.is_compiled:
-            return True
-        lines = [line for step in program.plan.kernels for kernel in step.members for line in kernel.program]
-        is_exact = all(line.op in _EXACT and not dtypes.is_half(line.dtype) for line in lines)
-        is_rows = all(kernel.kind == "rows" for step in program.plan.kernels for kernel in step.members)
-        return calls >= _HOT_IN_NUMPY and is_exact and is_rows and not os.environ.get("NKERN_TARGET")
+        return program.executable.is_compiled or (calls >= _HOT_IN_NUMPY and not os.environ.get("NKERN_TARGET"))
 
 
 eager_cache, kernel_cache = ProgramCache(1024), ProgramCache(1024)
@@ -95,10 +87,14 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
-    result = cast(Tensor, _run(name, function, operands, static, "call"))
+    result = _run(name, function, operands, static, "call")
     if saved:
         tape.record(result, name, function, saved, _frozen(static))
-    return result
+    return result  # type: ignore[no-any-return]
+
+
+# A method that only passed its arguments on would add a sixth to the time of a small `x + y`.
+Tensor._call = staticmethod(call)  # type: ignore[assignment]
 
 
 def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:

@@ -56,10 +56,13 @@ class Table:
         self.buckets, self.addresses = np.zeros(BUCKETS, np.int64), dict[tuple[int, ...], int]()
         self.kept: list[Any] = []
 
-    def add(self, key: Sequence[int], call: Call, threads: int, **others: Sequence[Any]) -> None:
-        """Add an entry, with the lists that its kind of caller reads. It has no stretch if the call needs Python."""
+    def add(self, key: Sequence[int], call: Call, threads: int, evaluate: Any = None, **others: Sequence[Any]) -> None:
+        """Add an entry, with the lists that its kind of caller reads. It has no stretch if the call needs Python.
+
+        Its runner is then `evaluate`, if that is given, which keeps the call on the NumPy target.
+        """
         try:
-            lists, fields = self._native(call, threads)
+            lists, fields = ({}, {"runner": id(evaluate)}) if evaluate else self._native(call, threads)
         except _NeedsPython:
             lists, fields = {}, {}
         for name, items in (lists | others).items():

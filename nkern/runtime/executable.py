@@ -1,10 +1,10 @@
 """A plan made ready to run: its steps bound to a target, and its buffers to slots that each call fills."""
 
 import copy
+import operator
 import os
 import struct
 from collections.abc import Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from nkern.codegen import memory
@@ -15,7 +15,6 @@ from nkern.codegen.routines import Routine
 from nkern.comm import faults, timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes, errors
-from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step, Teamwork
@@ -23,7 +22,7 @@ from nkern.infer.plan.views import Buffer, View
 from nkern.runtime import timing
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
-from nkern.runtime.placing import Homes, Placed, shift, viewed
+from nkern.runtime.placing import Homes, Placed, found, maker, shift
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT
 from nkern.runtime.teamwork import TeamRoutine
 
@@ -59,9 +58,9 @@ class _Bound(NamedTuple):
 
     action: Any
     takes: str
-    views: list[Placed | None]
+    views: list[Placed]
     overwrites: list[int]
-    faults: list[Placed]
+    faults: dict[Buffer, Placed]
 
 
 class Executable:
@@ -71,6 +70,7 @@ class Executable:
         overwritten: the inputs that it writes to.
         is_compiled: whether its kernels are machine code, where they have that form.
         can_fault: whether it checks indices as it runs.
+        is_small: whether it is one kernel that NumPy evaluates into new arrays, which needs no workspace.
     """
 
     def __init__(self, plan: Plan, threads: int | None = None, is_asked: bool = False) -> None:
@@ -79,7 +79,7 @@ class Executable:
         self._one_placement, self._threads = len({frozenset(x.ranks) for x in plan.placements}) == 1, threads
         self._sizes, self._on_gpu = dict(homes.scratch), "cuda" in homes.scratch
         self._gpu_constants = to_device(homes.constants["cuda"]) if self._on_gpu else None
-        self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed | None]]()
+        self._constants, self._started = homes.constants["cpu"], dict[Buffer, list[Placed]]()
         self._stretches: list[Any] = []
         # For a profile: the plan's steps in each bound one, and a twin that times them, with the label of its calls.
         self._origins: list[list[Step]] = []
@@ -88,15 +88,14 @@ class Executable:
         self._steps = self._bind(plan)
         is_native = any(step.takes == "slots" for step in self._steps)
         self._pack = struct.Struct(f"{FIRST_ARRAY_SLOT + homes.count + len(homes.shifts)}q").pack if is_native else None
-        self._faults = [fault for step in self._steps for fault in step.faults]
-        self._fresh = [kind[:2] for kind in homes.fresh]
-        # The commonest plan is one step that only fills new arrays.
-        is_plain = homes.gives_fresh and not self._on_gpu and not homes.shifts and len(self._steps) == 1
-        self._only = self._steps[0].action if is_plain and self._steps[0][1:] == ("slots", [], [], []) else None
-        is_small = is_plain and not self._sizes["cpu"] and not self._steps[0].overwrites
-        self._is_small = is_small and isinstance(self._steps[0].action, NumpyKernel)
-        self._scratch, self._size = homes.scratch["cpu"], self._sizes["cpu"]
+        self._faults = [fault for step in self._steps for fault in step.faults.values()]
         self.can_fault, self.overwritten = bool(self._faults), _overwritten(plan.steps)
+        self._makers = [maker(*kind) for kind in homes.fresh]
+        is_plain = homes.gives_fresh and not (self._on_gpu or self._sizes["cpu"] or self.overwritten or is_native)
+        self.is_small = (
+            is_plain and len(self._steps) == 1 and isinstance(only := plan.steps[0], Kernel) and not only.call
+        )
+        self._scratch, self._size = homes.scratch["cpu"], self._sizes["cpu"]
 
     def _bind(self, plan: Plan) -> list[_Bound]:
         compiled = self.is_compiled
@@ -110,12 +109,12 @@ class Executable:
         bound = []
         for native, steps in stretches:
             action, takes, views = self._native(steps) if native else self._single(steps[0])
-            checks = [self._homes.placed(View(x, dtypes.int64, (2,), (8,))) for x in _checks(steps[-1])]
+            checks = {x: self._homes.placed(View(x, dtypes.int64, (2,), (8,))) for x in _checks(steps[-1])}
             bound.append(_Bound(action, takes, views, _overwritten(steps), checks))
             self._origins.append(steps)
         return bound
 
-    def _native(self, steps: Sequence[Any]) -> tuple[Any, str, list[Placed | None]]:
+    def _native(self, steps: Sequence[Any]) -> tuple[Any, str, list[Placed]]:
         from nkern.runtime.native import Stretch
 
         stretch = Stretch(steps, self._homes.slots, self._threads or thread_count())
@@ -123,7 +122,7 @@ class Executable:
         self._stretches.append(stretch)
         return stretch.run, "slots", []
 
-    def _single(self, step: Any) -> tuple[Any, str, list[Placed | None]]:
+    def _single(self, step: Any) -> tuple[Any, str, list[Placed]]:
         homes = self._homes
         if step.kind == "wait":
             return None, "handle", self._started.pop(step.views[-1].buffer)
@@ -140,11 +139,13 @@ class Executable:
                 queued = Queued(step, homes.slots, scratch_at)
             self._sizes["cuda"] = max(self._sizes["cuda"], homes.scratch["cuda"] + queued.scratch)
             return queued, "addresses", []
-        action = Boxing(step) if isinstance(step, Collective) else NumpyKernel(step)
-        views = [homes.placed(view) if view else None for view in action.views]
-        if isinstance(step, Collective) and step.overlaps:
+        if not isinstance(step, Collective):
+            kernel = NumpyKernel(step)
+            return kernel.run, "arrays", list(map(homes.placed, kernel.views))
+        views = list(map(homes.placed, step.views))
+        if step.overlaps:
             self._started[step.views[-1].buffer] = views
-        return action, "arrays", views
+        return Boxing(step), "arrays", views
 
     def own(self, inputs: list[Any]) -> None:
         """Copy each input that a run overwrites, if more than the list and one other holder can see it."""
@@ -158,36 +159,26 @@ class Executable:
         """
         if timelines and not self._is_twin:
             return self._run_timed(inputs, numbers, written, out)
-        if self._only and self._pack and out is None:
-            made, kept = [*starmap(memory.empty, self._fresh)], _borrow_workspace(self._size)
-            self._only(
-                self._pack(kept[1] + self._scratch, 0, NULL_ARRAY, *map(id, [*inputs, *made, self._constants, kept[0]]))
-            )
-            _give_back(kept)
-            return made
-        if self._is_small and out is None:
-            made, (action, _, views, _, _) = [*starmap(memory.empty, self._fresh)], self._steps[0]
-            arrays = [*inputs, *made, self._constants]
-            action([x and viewed(arrays[x[0]], x[1], ()) for x in views])
-            return made
         homes, on_gpu = self._homes, self._on_gpu
         if on_gpu:
             driver.activate()
         if out is not None and homes.gives_fresh:
-            fresh: list[Any] = [_new(*kind) if x is None else x for x, kind in zip(out, homes.fresh, strict=True)]
+            fresh = [make() if x is None else x for x, make in zip(out, self._makers, strict=True)]
         else:
-            fresh = [*starmap(_new, homes.fresh)] if on_gpu else [*starmap(memory.empty, self._fresh)]
+            fresh = [*map(operator.call, self._makers)]
+        if self.is_small:
+            action, _, views, _, _ = self._steps[0]
+            action(found(views, [*inputs, *fresh, self._constants], numbers))
+            return fresh
         workspace, start = _borrow_workspace(self._size)
         arrays = [*inputs, *fresh, self._constants, workspace]
         shifts = [shift(shifts, numbers) for shifts in homes.shifts] if homes.shifts else ()
         if on_gpu:
-            arrays += (
-                self._gpu_constants,
-                _new((size,), dtypes.uint8, "cuda") if (size := self._sizes["cuda"]) else _NOTHING,
-            )
+            size = self._sizes["cuda"]
+            arrays += self._gpu_constants, DeviceArray.empty((size,), dtypes.uint8) if size else _NOTHING
             addresses = [*[0] * FIRST_ARRAY_SLOT, *map(_address, arrays), *shifts]
-        for index, view in self._faults:
-            viewed(arrays[index], view, ())[...] = 0
+        for words in found(self._faults, arrays, ()):
+            words[...] = 0
         if self._pack is not None:
             slots = self._pack(start + self._scratch, 0, NULL_ARRAY, *map(id, arrays), *shifts)
         running: dict[int, Any] = {}
@@ -201,15 +192,13 @@ class Executable:
             elif takes == "handle":
                 if handle := running.pop(id(views), None):
                     handle.wait()
-            elif handle := action([None if x is None else viewed(arrays[x[0]], x[1], numbers) for x in views]):
+            elif handle := action(found(views, arrays, numbers)):
                 running[id(views)] = handle
-            for index, view in checks:
-                self._report(view.buffer, viewed(arrays[index], view, ()))
+            for buffer, place in checks.items():
+                self._report(buffer, *found([place], arrays, ()))
         # After a failure it is not kept, since a transfer that was given up may still write to it.
         _give_back((workspace, start))
-        if homes.gives_fresh:
-            return fresh
-        return [arrays[x] if type(x) is int else x and viewed(arrays[x[0]], x[1], numbers) for x in homes.outputs]
+        return fresh if homes.gives_fresh else [x and found([x], arrays, numbers)[0] for x in homes.outputs]
 
     def _run_timed(self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any) -> list[Any]:
         twin, label = self._timed = self._timed or self._twin()
@@ -241,11 +230,10 @@ class Executable:
                 labels = [timing.step_label(step, target, is_eager) for step in steps]
                 bound = bound._replace(action=timing.timed(actions, labels))
             twin._steps.append(bound)
-        twin._only = self._only and twin._steps[0].action
         return twin, timeline.label("call", name)
 
-    def _report(self, buffer: Buffer, found: Any) -> None:
-        has_failed, value = found if buffer.device == "cpu" else to_host(found)
+    def _report(self, buffer: Buffer, words: Any) -> None:
+        has_failed, value = words if buffer.device == "cpu" else to_host(words)
         if has_failed and buffer.fault:
             kind, message, call, is_common = buffer.fault
             error = _FAULTS.get(kind, errors.ArgumentError)(message.format(value), _FIXES.get(kind, ""))
@@ -296,10 +284,6 @@ def _parts(step: Step, compiled: bool) -> Sequence[Step]:
 
 def _checks(step: Step) -> list[Buffer]:
     return [view.buffer for view in step.views if view.buffer.kind == "fault"]
-
-
-def _new(shape: Shape, dtype: dtypes.DType, device: str) -> Any:
-    return memory.empty(shape, dtype) if device == "cpu" else DeviceArray.empty(shape, dtype)
 
 
 def _address(array: Any) -> int:

@@ -4,6 +4,8 @@ Those are the inputs, the outputs, and for each device its constants and its wor
 then the faults, then the kernels' scratch memory.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,15 +13,17 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
+from nkern.codegen.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
-from nkern.infer.dtypes import Array
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.views import View, extent_in_bytes
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, ZERO_SLOT
 
-# The index of an array, and a view that counts from its first element.
-Placed = tuple[int, View]
+# The index of an array, and perhaps a shape to give it, or else a view that counts from its first element.
+Placed = tuple[int, Shape, View | None]
 
 
 class Homes:
@@ -28,7 +32,7 @@ class Homes:
     Attributes:
         fresh: the shape, dtype and device of each output's array.
         gives_fresh: whether the outputs are exactly those arrays.
-        outputs: for each, None, the index of an array that it is the whole of, or a `Placed`.
+        outputs: where each is, or None.
         constants, workspaces, scratch: for each device, its constants' bytes, its workspace's index, and where in that
             the scratch memory begins.
         shifts: the slot of each run-time shift that has been asked for.
@@ -56,16 +60,22 @@ class Homes:
             self.constants[device] = np.frombuffer(b"".join(cells.values()), np.uint8)
             self.workspaces[device], self.scratch[device] = workspace, aligned(arena + 16 * len(faults), device)
             self.count += 2
-        known = dict(enumerate([*plan.inputs, *kinds]))
-        self.outputs: list[Any] = [self.placed(view) if view else None for view in plan.outputs]
-        for at, view in enumerate(plan.outputs):
-            if view and view.is_whole and known.get(index := self.outputs[at][0]) == (view.shape, view.dtype):
-                self.outputs[at] = index
+        self._row_major = dict(enumerate([*plan.inputs, *kinds]))
+        self.outputs = [self.placed(view) if view else None for view in plan.outputs]
 
-    def placed(self, view: View) -> Placed:
-        """Return where a view is."""
+    def placed(self, view: View | None) -> Placed:
+        """Return where a view is. None stands for an operand that is not read, so any array will do."""
+        if view is None:
+            return 0, (), None
         array, offset = self._homes[view.buffer]
-        return array, replace(view, offset=view.offset + offset)
+        shape, dtype = self._row_major.get(array) or ((), None)
+        # The stride of a lone element tells NumPy whether it is broadcast, and so which of its loops to use.
+        is_all = dtype is not None and dtype == view.dtype and view.is_whole and math.prod(shape) == view.size != 1
+        if is_all and shape == view.shape:
+            return array, (), None
+        if is_all and view.buffer.device == "cpu":
+            return array, view.shape, None
+        return array, (), replace(view, offset=view.offset + offset)
 
     def slots(self, view: View) -> tuple[int, int, int]:
         """Return the slots of a view's array and of its shift, and its offset."""
@@ -74,12 +84,26 @@ class Homes:
         return FIRST_ARRAY_SLOT + array, shift, view.offset + offset
 
 
+def maker(shape: Shape, dtype: DType, device: str = "cpu") -> functools.partial[Any]:
+    """Return what allocates an array. A small one takes no Python."""
+    empty: Any = np.empty if math.prod(shape) * dtype.itemsize < memory.ALIGNED_FROM else memory.empty
+    return functools.partial(empty if device == "cpu" else DeviceArray.empty, shape, dtype)
+
+
+def found(views: Sequence[Placed], arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    """Return an array for each of some views, among those of a call."""
+    each = []
+    for at, shape, view in views:
+        each.append(_viewed(arrays[at], view, numbers) if view else arrays[at].reshape(shape) if shape else arrays[at])
+    return each
+
+
 def shift(shifts: Sequence[tuple[int, int]], numbers: Sequence[Any]) -> int:
     """Return the bytes by which a call's numbers move a view."""
     return sum(numbers[number] * stride for number, stride in shifts)
 
 
-def viewed(array: Any, view: View, numbers: Sequence[Any]) -> Any:
+def _viewed(array: Any, view: View, numbers: Sequence[Any]) -> Any:
     """Return a view of an array's memory, counting from its first element. NumPy checks that it lies inside."""
     offset = view.offset + shift(view.shifts, numbers) if view.shifts else view.offset
     if not offset and array.shape == view.shape and array.strides == view.strides and array.dtype == view.dtype:

@@ -48,6 +48,7 @@ class Program:
         sources: where each input comes from, and its dtype.
         assigned: the position of each argument that it assigns into, and the output that is its new value.
         gives_outputs: whether the results are the plan's other outputs, in order.
+        is_direct: whether that is all, and the inputs are just its arguments, as in most small calls.
         calls: how many times Python has run it.
         owned: the positions of the tensors that it spends or assigns into.
     """
@@ -114,12 +115,9 @@ class Program:
         self._has_effects = bool(self._copied or self._twins or self.assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
-        # As for most of `kernels`, the arguments may be the inputs, and the outputs the results, just as they are.
-        is_direct = solo and not (self._has_effects or self._exports or self.tape.entries)
         self.gives_outputs = [index for index, _ in self._results] == list(range(len(outputs) - len(self.assigned)))
-        self._takes_arrays = (
-            is_direct and self.gives_outputs and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
-        )
+        is_plain = self.gives_outputs and not (self._has_effects or self._exports or self.tape.entries)
+        self.is_direct = is_plain and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
 
     @functools.cached_property
     def executable(self) -> Executable:
@@ -146,7 +144,7 @@ class Program:
     def run(self, leaves: list[Any], out: list[Any] | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
         executable = self.executable
-        if self._takes_arrays:
+        if self.is_solo and self.is_direct:
             return executable.run(leaves, (), [], out)
         if self.plan.gathers:
             _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
@@ -171,11 +169,10 @@ class Program:
             self._apply_effects(leaves, shards)
         if self._exports:
             shards = [x if any(x is y for y in out or ()) else public(x) for x in shards]
+        elif not self.is_solo and self._gives_wholes:
+            shards = Tensor._holding_each(self._specs, shards)
         elif not self.is_solo:
-            is_quick = self._gives_wholes and len(shards) > 1
-            shards = (
-                Tensor._holding_each(self._specs, shards) if is_quick else [*map(Tensor._holding, self._specs, shards)]
-            )
+            shards = [*map(Tensor._holding, self._specs, shards)]
         if self.gives_outputs:
             return shards[: len(self._results)] if self.assigned else shards
         return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
@@ -251,7 +248,9 @@ class _OutError(ArgumentError, TypeError):
 
 
 def _checked_out(out: Any, spec: TensorSpec) -> Any:
-    if type(out) is not np.ndarray:
+    if isinstance(out, np.ndarray):
+        out = np.asarray(out)
+    else:
         out = DeviceArray.of(out) if driver.is_array(out := foreign.viewed(out)) else out
     library = "CuPy" if spec.placement.device == "cuda" else "NumPy"
     is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,12 +14,15 @@ from nkern.codegen.cpu.entries import FRAME
 from nkern.codegen.cpu.objects import WRITABLE, as_built_in
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes
+from nkern.infer.plan.plan import Plan
 from nkern.infer.scopes import entered
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.entries import Call, Table
+from nkern.runtime.executable import Executable
+from nkern.runtime.placing import maker
 from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
@@ -29,6 +31,9 @@ _HOLDERS = (np.ndarray, Tensor)
 _UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
 # The native code takes its workspace from the C allocator, which reuses small blocks only.
 _MOST_TEMPORARIES = 2**21
+# NumPy and our machine code give the same bits for these, so a program of them can change from one to the other.
+_EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt", "where", "bitwise_and"}
+_EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
 def add(
@@ -49,6 +54,12 @@ def add(
     is_plain = program.gives_outputs and (program.is_solo or not program.owned)
     if places is None or not (is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
         return
+    evaluate = None
+    if not (program.executable.is_compiled or _is_exact(plan)):
+        takes_shards = program.is_direct and [*map(type, operands)] == [Tensor] * len(leaves)
+        if not (takes_shards and program.executable.is_small and count == 1 and not program.is_solo):
+            return
+        evaluate = _evaluator(program.executable)
     key = [id(entered.get()), id(function), len(operands)]
     for x in operands:
         key += _words(x) + [[*map(id, operands)].index(id(x))] * (type(x) in _HOLDERS)
@@ -57,10 +68,10 @@ def add(
         cache.table = Table()
     if tuple(key) in (table := cache.table).addresses:
         return
-    arguments = [(view.shape, view.dtype) if view else ((), dtypes.uint8) for view in plan.outputs[:count]]
+    makers = [maker(view.shape, view.dtype) if view else maker((), dtypes.uint8) for view in plan.outputs[:count]]
     results = [
-        (0, 0, 0, 0) if out is not None else (id(_maker(*each)), id(each), id(spec) * (not program.is_solo), is_tuple)
-        for each, spec in zip(arguments, plan.output_specs, strict=False)
+        (0, 0, 0, 0) if out is not None else (id(make.func), id(make.args), id(spec) * (not program.is_solo), is_tuple)
+        for make, spec in zip(makers, plan.output_specs, strict=False)
     ]
     call = Call(
         program,
@@ -70,11 +81,23 @@ def add(
         [out] * (out is not None),
     )
     named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, arguments, named, captured
-    table.add(key, call, thread_count(), results=results, captures=[(id(x), *_words(x)) for x in captured])
+    table.kept += entered.get(), function, static, makers, named, captured, evaluate
+    table.add(key, call, thread_count(), evaluate, results=results, captures=[(id(x), *_words(x)) for x in captured])
     # Whoever is running an entry holds this, and so the table.
     cache.shortcut = functools.partial(_built_in(), table.buckets)
     cache.shortcut.__dict__["table"] = table
+
+
+def _is_exact(plan: Plan) -> bool:
+    return all(
+        kernel.kind == "rows" and all(line.op in _EXACT and not dtypes.is_half(line.dtype) for line in kernel.program)
+        for step in plan.kernels
+        for kernel in step.members
+    )
+
+
+def _evaluator(executable: Executable) -> Callable[..., Any]:
+    return lambda *shards: executable.run([*shards], (), [])[0]
 
 
 def _places(operands: Sequence[Any], leaves: Sequence[Any]) -> list[int] | None:
@@ -107,10 +130,6 @@ def _words(x: Any) -> list[int]:
     if type(x) is np.ndarray:
         return [id(x.dtype), x.ndim, WRITABLE * x.flags.writeable, *x.shape, *x.strides]
     return [id(x.spec) + 1 if type(x) is Tensor else id(type(x)) + 2 if type(x) in (int, float) else id(x) + 3]
-
-
-def _maker(shape: Sequence[int], dtype: dtypes.DType) -> Callable[..., Any]:
-    return np.empty if math.prod(shape) * dtype.itemsize < memory.ALIGNED_FROM else memory.empty
 
 
 @functools.cache

@@ -66,12 +66,14 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     @classmethod
     def _holding_each(cls, specs: Sequence[TensorSpec], shards: Sequence[Array | None]) -> list["Tensor"]:
-        """`_holding` for many shards, all of them row-major, without a call for each."""
-        tensors = list(map(object.__new__, [cls] * len(specs)))
-        for x, spec, shard in zip(tensors, specs, shards, strict=True):
+        """`_holding` for shards that are all row-major, without a call for each."""
+        tensors: list[Tensor] = []
+        for spec in specs:
+            x = object.__new__(cls)
             x.spec = x._key = spec
-            x._shard = shard
+            x._shard = shards[len(tensors)]
             x._twin = x._value = x._spent = x._origin = None
+            tensors.append(x)
         return tensors
 
     @classmethod
@@ -106,9 +108,6 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             raise TracingError(
                 "a traced tensor has leaked out of its jit call.", "Return it from the function instead."
             )
-
-    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
-        return dispatch.call(name, function, operands, *static)
 
     def to(self, placement: Placement | str | None = None, sbp: SBPLike | None = None) -> "Tensor":
         """Return the same values on another placement or SBP. The ranks of both placements must all call it.

@@ -63,6 +63,11 @@ def test_a_new_position_plans_nothing(sbp, target):
     assert_matches(cache, expected)
 
 
+def test_one_kernel_reads_at_a_run_time_position(target):
+    doubled, a = nk.jit(lambda x, at: x[at] * 2), np.arange(12.0).reshape(3, 4)
+    assert [doubled(nk.asarray(a), at).tolist() for at in range(3)] == (a * 2).tolist()
+
+
 @pytest.mark.cpu
 def test_donation(target):
     x = nk.ones(50000, sbp=S(0))

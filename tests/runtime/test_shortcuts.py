@@ -10,6 +10,7 @@ import pytest
 
 import nkern as nk
 from nkern import kernels
+from nkern.runtime.executable import Executable
 from nkern.runtime.program import Program
 
 pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
@@ -77,6 +78,23 @@ def test_tensors(rng, monkeypatch):
     nk.jit(lambda x: x + 1, donate=0)(x)
     with pytest.raises(nk.SpentError):
         x * 0.1
+
+
+@pytest.mark.parametrize("function", [lambda x, w: nk.exp(x), lambda x, w: nk.sum(x, axis=1), lambda x, w: x @ w])
+def test_inexact_calls_stay_on_numpy(function, rng, monkeypatch):
+    x, y = (nk.asarray(rng.normal(size=(11, 9)) * by, nk.float32, sbp=nk.S(0)) for by in (1, 1e3))
+    w = nk.asarray(rng.normal(size=(9, 9)), nk.float32)
+    other, references = function(y, w), sys.getrefcount(x._shard)
+    first, later = heated(lambda: function(x, w), monkeypatch, 300)
+    assert later.spec is first.spec and later.local().tobytes() == first.local().tobytes()
+    assert not np.shares_memory(later.local(), function(x, w).local())
+    dropped, remaining = weakref.ref(function(x, w)._shard), sys.getrefcount(x._shard)
+    assert dropped() is None and remaining == references
+    with np.errstate(all="raise"):
+        assert function(y, w).local().tobytes() == other.local().tobytes()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Executable, "run", lambda *_: 1 / 0)
+        function(x, w)
 
 
 def test_repeated_and_captured_tensors(compiled, monkeypatch):

@@ -7,6 +7,9 @@ key is the scope, `function`, the count of operands, and then for each operand, 
 - a tensor's `_key`; the type of a float, or of an int that fits 64 bits;
 - after an array or a tensor, the position of the first operand that is the same object;
 - or else the object itself, as for each of `static`. Objects are told by their addresses.
+
+An entry with a runner but no stretch stays on NumPy's arithmetic. That runner is a Python function, which takes the
+tensors' shards and gives the one result's.
 """
 
 from dataclasses import dataclass
@@ -112,7 +115,7 @@ class _Writer:
             entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
             with e.when(self.frame["entry"].differs(0)):
                 entry = Record(self.frame.follow("entry"), ENTRY)
-                is_ready = Variable(entry["stretch"].differs(0))
+                is_ready = Variable(entry["runner"].differs(0))
                 with e.range(0, entry["capture_count"]) as at:
                     capture = entries.item(entry, "captures", CAPTURE, at)
                     self.describe(capture.follow("tensor"), count + at)
@@ -156,21 +159,27 @@ class _Writer:
     def make(self, entry: Record) -> None:
         """Allocate, run, and set the result: null for an error, or still `missed` if Python must make the call."""
         e, count, is_made = self.e, entry["result_count"], Variable(self.e.constant(True, dtypes.bool_))
+        is_native = entry["stretch"].differs(0)
         with e.range(0, count) as at:
             result, place = entries.item(entry, "results", RESULT, at), self.made + at * 8
             place.store(e.int(0))
             with e.when(is_made.value & result["make"].equals(0)):
                 place.store(self.owned(self.out))
             with e.when(is_made.value & result["make"].differs(0)):
-                array = self.call("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
-                place.store(array.as_int())
+                with e.when(is_native):
+                    array = self.call("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
+                    place.store(array.as_int())
+                with e.when(~is_native):
+                    array = self.call("PyObject_Vectorcall", entry.follow("runner"), self.shards, self.held.value, 0)
+                    place.store(array.as_int())
+                array = place.follow(0)
                 is_made.value = array.as_int().differs(0)
                 with e.when(is_made.value):
                     (self.frame.at + (RESULTS_AT + at) * 8).store(self.data(array).as_int())
                     with e.when(result["spec"].differs(0)):
                         place.store(self.tensor(array, result.follow("spec")))
                         is_made.value = place[0].differs(0)
-        with e.when(is_made.value):
+        with e.when(is_made.value & is_native):
             is_made.value = entries.run(e, self.frame, self.offset, self.launch)
         with e.when(is_made.value & count.equals(0)):
             self.result.store(self.owned(self.bound.follow("none")))
