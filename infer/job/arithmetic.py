@@ -42,7 +42,7 @@ def takes(scalars: Sequence[int] = (), none: Sequence[int] = ()) -> Callable[[_F
 
 def is_scalar(x: Any) -> bool:
     """Return whether `x` is a Python scalar or a run-time number."""
-    return isinstance(x, int | float | complex | Number)
+    return isinstance(x, (int, float, complex, Number))
 
 
 def type_of(x: Operand) -> DType | type:

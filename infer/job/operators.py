@@ -27,7 +27,7 @@ class _Method(Protocol):
 
 def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> _Method:
     def method(self: "Operators", other: Any) -> Any:
-        if not (isinstance(other, (Operators, *_MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
+        if not (isinstance(other, (Operators, _MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
             return NotImplemented
         return self._call(name, function, (other, self) if reflected else (self, other))
 

@@ -37,10 +37,11 @@ def pruned(kernel: Kernel, program: Sequence[Instruction], views: Sequence[View]
     return replace(kernel, views=tuple(views[operand] for operand in used), program=kept, writes=len(stores))
 
 
-def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool) -> list[Kernel]:
+def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool, in_turn: bool = False) -> list[Kernel]:
     """Each level of reduction becomes a kernel over parts of the rows, `step` long, and one over their results.
 
-    If it goes `by_columns`, the axis of the views before the last is their densest.
+    If it goes `by_columns`, the axis of the views before the last is their densest. Parts that go `in_turn` take
+    one element each at a time, rather than one run.
     """
     views, program, steps = list(given), list(kernel.program), list[Kernel]()
     *outer, length = shape = views[0].shape
@@ -63,11 +64,12 @@ def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool) -> l
         # The parts come first in memory, so that a column's results stay adjacent.
         partial = {line: scratch((parts + bool(rest), *outer), program[line].dtype, kernel.device) for line in level}
         for first, count, extent in [(0, parts, step), (parts, 1, rest)][: 1 + bool(rest)]:
+            apart, along = (1, count) if in_turn else (step, 1)
             some = [
                 replace(
                     x,
                     shape=(count, *outer, extent),
-                    strides=(step * x.strides[-1], *x.strides),
+                    strides=(apart * x.strides[-1], *x.strides[:-1], along * x.strides[-1]),
                     offset=x.offset + first * step * x.strides[-1],
                 )
                 for x in views

@@ -45,6 +45,7 @@ def test_many_short_rows(length, dtype, rng):
 
     for found, wanted in zip(kernels.fuse(summaries)(x), summaries(x), strict=True):
         np.testing.assert_array_equal(found, wanted)
+    assert not np.signbit(kernels.fuse(lambda x: x.sum(-1))(np.full_like(x, -0.0))).any()
     expected, targets = np.log(reference.softmax(x.astype(float))).astype(dtype), rng.integers(0, length, x.shape[:2])
     losses = kernels.cross_entropy(x, targets, reduction="none")
     np.testing.assert_allclose(losses, -np.take_along_axis(expected, targets[..., None], 2)[..., 0], 1e-5, 1e-6)
@@ -52,6 +53,22 @@ def test_many_short_rows(length, dtype, rng):
     with pytest.raises(IndexError, match=str(length)):
         kernels.cross_entropy(x, targets)
     assert_matches(kernels.log_softmax(x := x.copy(), out=x), expected)
+
+
+@pytest.mark.parametrize("columns, dtype, step", [(3, "float32", 1), (100, "float32", 1), (7, "float64", -1)])
+def test_a_narrow_matrix_is_taken_as_a_wide_one(columns, dtype, step, rng):
+    x = quarters(rng, (2**18 // columns + 37, columns), dtype)[::step, ::step]
+    w, labels = x[5].copy(), rng.integers(0, columns, len(x))
+
+    def f(x, w, labels):
+        centred = x - x.max(0)
+        return x * w + 1, centred, (centred * w).sum(0), (x > w).sum(0), x.argmin(0), x * (w[labels] > 0)[:, None]
+
+    for result, expected in zip(kernels.fuse(f)(x, w, labels), f(x, w, labels), strict=True):
+        assert_matches(result, expected)
+    assert_matches(kernels.softmax(x, 0), reference.softmax(x.T.astype(float)).T.astype(dtype))
+    (kernel,) = kernels.fuse(lambda x, w: x + w).explain(x, w).kernels
+    assert max(each.block[1] for each in launch.prepare(kernel, host_target(), 1)) >= 1024
 
 
 @pytest.mark.parametrize("shape", [(67, 1001), (5, 3), (8200, 32)])
@@ -65,11 +82,12 @@ def test_results_that_are_stored_past_the_caches(shape, monkeypatch, rng):
         padded = np.zeros(x.size + 32, x.dtype)
         kernels.relu(x, out=padded[start : start + x.size].reshape(shape))
         assert_matches(padded, np.pad(np.maximum(x, 0).ravel(), (start, 32 - start)))
+    assert_matches(np.maximum(x, 0), kernels.relu(x, out=x))
 
 
 @pytest.mark.skipif(not host_target().triple.startswith("x86_64"), reason="it names an instruction")
 def test_the_compiler_keeps_stores_past_the_caches():
-    assert "movnt" in kernels.relu.source(np.ones(9, np.float32), form="assembly")
+    assert "movnt" in kernels.relu.source(np.empty(2**23, np.float32), form="assembly")
 
 
 @pytest.mark.ranks

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer
-from nkern.codegen.cpu.evaluator import Evaluator
+from nkern.codegen.cpu.evaluator import Evaluator, Operands
 from nkern.codegen.cpu.reducers import KINDS, Reducer
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.vectors import Vec
@@ -21,15 +21,10 @@ _ROWS_AT_ONCE, _SHORT_PASS = 4, 12
 
 @dataclass(frozen=True)
 class ColumnKernel:
-    """Determines the code.
-
-    Attributes:
-        access: how each operand runs along the columns.
-        fixed: the operands that are the same in every row.
-    """
+    """Determines the code. The `fixed` operands are the same in every row."""
 
     program: Program
-    access: tuple[str, ...]
+    operands: Operands
     fixed: tuple[int, ...]
 
     @property
@@ -41,7 +36,7 @@ class ColumnKernel:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, *bounds = e.arguments
-        lines = Evaluator.of(e, self.program, self.access, addresses, parameters)
+        lines = Evaluator.of(e, self.program, self.operands, addresses, parameters)
         _Writer(self, lines, *bounds).write()
         lines.fence()
         return e.finish()
@@ -56,12 +51,12 @@ class _Writer:
         self.lines, self.program, self.emitter = lines, kernel.program, lines.emitter
         self.top, self.bottom, self.start, self.stop, self.scratch = top, bottom, start, stop, scratch
         self.lanes = min(self.emitter.lanes(line.dtype) for line in self.program)
-        self.varying = varying(self.program, set(range(len(kernel.access))) - set(kernel.fixed))
+        self.varying = varying(self.program, set(range(len(kernel.operands.access))) - set(kernel.fixed))
         self.reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
         self.kept: dict[int, Vec] = {}
         across = set(self.reductions)
         for at, line in enumerate(self.program):
-            is_moving = line.operand is not None and kernel.access[line.operand] != SAME
+            is_moving = line.operand is not None and kernel.operands.access[line.operand] != SAME
             across |= {at} if is_moving or across & {*line.arguments} else set()
         # What is the same all along a row, such as a norm's factor, is worked out once for it.
         self.level = self.varying - across

@@ -1,5 +1,6 @@
 """Writes the lines of a row program at one position. The schedules put the loops round them."""
 
+import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,40 +18,39 @@ from nkern.infer.plan.steps import Program
 
 
 @dataclass(frozen=True)
+class Operands:
+    """What the code assumes of a program's operands.
+
+    Attributes:
+        access: how each runs along the columns.
+        is_far: whether they are worth prefetching.
+        streamed: those that are stored past the caches.
+    """
+
+    access: tuple[str, ...]
+    is_far: bool = False
+    streamed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
 class Evaluator:
     """A program and its operands, in a function that is being written. Vectors run along the columns.
 
-    Attributes:
-        access: how each operand runs along the columns.
-        strides: each operand's bytes from row to row, and from column to column.
-        streamed: a bit for each operand that is stored past the caches. With None, none is.
-        is_far: whether the operands are worth prefetching.
+    `strides` has each operand's bytes from row to row, and from column to column.
     """
 
     emitter: Emitter
     program: Program
-    access: tuple[str, ...]
+    operands: Operands
     origins: Sequence[Pointer]
     strides: Sequence[tuple[Vec, Vec]]
-    streamed: Vec | None
-    is_far: Vec
 
     @classmethod
-    def of(
-        cls,
-        e: Emitter,
-        program: Program,
-        access: tuple[str, ...],
-        addresses: Pointer,
-        at: Pointer,
-        is_epilogue: bool = False,
-    ) -> "Evaluator":
-        """Read a kernel's arguments. Its parameters are the last three attributes, or an epilogue's the strides."""
-        count = len(access)
-        origins = [addresses.follow(x) for x in range(count)]
-        strides = [(at[2 * x], at[2 * x + 1]) for x in range(count)]
-        streamed, is_far = (None, e.int(1)) if is_epilogue else (at[2 * count], at[2 * count + 1])
-        return cls(e, program, access, origins, strides, streamed, is_far.differs(0))
+    def of(cls, e: Emitter, program: Program, operands: Operands, addresses: Pointer, strides: Pointer) -> "Evaluator":
+        """Read a kernel's arguments."""
+        every = range(len(operands.access))
+        origins = [addresses.follow(x) for x in every]
+        return cls(e, program, operands, origins, [(strides[2 * x], strides[2 * x + 1]) for x in every])
 
     def reducers(self, lines: Iterable[int]) -> dict[int, Reducer]:
         """Return the reductions among these lines."""
@@ -59,7 +59,7 @@ class Evaluator:
     def dense(self, lines: Iterable[int], *ops: str) -> list[int]:
         """Return those of the lines that are one of `ops` on adjacent elements."""
         chosen = ((index, self.program[index].operand) for index in lines if self.program[index].op in ops)
-        return [index for index, operand in chosen if operand is not None and self.access[operand] == UNIT]
+        return [index for index, operand in chosen if operand is not None and self.operands.access[operand] == UNIT]
 
     def address(self, index: int, row: Vec, column: Vec) -> Pointer:
         """Return where a dense line loads or stores."""
@@ -67,25 +67,21 @@ class Evaluator:
         assert line.operand is not None
         return self.origins[line.operand] + row * self.strides[line.operand][0] + column * line.dtype.itemsize
 
-    def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int) -> None:
-        """Fetch into L2 what some dense lines will touch, unless it is stored past the caches."""
+    def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int, ahead: int = 0) -> None:
+        """Fetch what some dense lines will touch into L2, or what lies some bytes `ahead` of that into L1."""
         for index in lines:
-            with self.emitter.when(self.is_far & ~self.is_streamed(index)):
-                for offset in range(0, lanes * self.program[index].dtype.itemsize, LINE):
-                    (self.address(index, row, column) + offset).prefetch(2)
+            if self.operands.is_far and not self.is_streamed(index):
+                for offset in range(ahead, ahead + lanes * self.program[index].dtype.itemsize, LINE):
+                    (self.address(index, row, column) + offset).prefetch(1 if ahead else 2)
 
-    def is_streamed(self, index: int) -> Vec:
+    def is_streamed(self, index: int) -> bool:
         """Return whether a line stores past the caches."""
-        line = self.program[index]
-        if self.streamed is None or line.op != "store" or line.operand is None:
-            return self.emitter.constant(False, dtypes.bool_)
-        return (self.streamed >> min(line.operand, 63) & 1).differs(0)
+        return self.program[index].operand in self.operands.streamed
 
     def fence(self) -> None:
         """Finish any such stores."""
-        if self.streamed is not None:
-            with self.emitter.when(self.streamed.differs(0)):
-                self.emitter.fence()
+        if self.operands.streamed:
+            self.emitter.fence()
 
     def evaluate(
         self,
@@ -110,7 +106,7 @@ class Evaluator:
     def _access(
         self, index: int, operand: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
     ) -> Vec:
-        line, emitter, access = self.program[index], self.emitter, self.access[operand]
+        line, emitter, access = self.program[index], self.emitter, self.operands.access[operand]
         arguments = [values[argument] for argument in line.arguments]
         if line.op == "check":
             return self._check(self.origins[operand], arguments[0], arguments[1], mask)
@@ -136,19 +132,26 @@ class Evaluator:
         if line.op == "store":
             x = arguments[0]
             x = x.shuffle([0]) if x.lanes > width else x.splat(width)
-            is_past = emitter.constant(False, dtypes.bool_)
-            if self.streamed is not None and access == UNIT and width * line.dtype.itemsize >= LINE:
-                is_past = self.is_streamed(index) & (at.as_int() & LINE - 1).equals(0)
+            if self.is_streamed(index) and access == UNIT and width * line.dtype.itemsize >= LINE:
+                is_whole = (at.as_int() & LINE - 1).equals(0) & self._is_unread(operand)
                 # A mask keeps the first few lanes, so its last says whether it keeps them all.
-                with emitter.when(is_past := is_past if mask is None else is_past & mask.shuffle([lanes - 1])):
+                with emitter.when(is_whole := is_whole if mask is None else is_whole & mask.shuffle([lanes - 1])):
                     at.stream(x, line.dtype)
-            with emitter.when(~is_past):
+                with emitter.when(~is_whole):
+                    at.store(x, line.dtype, mask)
+            else:
                 at.store(x, line.dtype, mask)
             return arguments[0]
         position, extent, step = arguments
         inside = (position >= 0) & (position < extent)
         found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
         return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _is_unread(self, operand: int) -> Vec:
+        """A caller may put a result where an operand is. Its lines are then in cache, and streaming loses a fifth."""
+        own = self.origins[operand].as_int()
+        read = [self.origins[x.operand].as_int() for x in self.program if x.op == "load" and x.operand is not None]
+        return functools.reduce(operator.and_, map(own.differs, read), own.differs(0))
 
     def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
         failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)

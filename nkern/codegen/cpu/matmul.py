@@ -60,9 +60,10 @@ class Epilogue:
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
+        assert not self.rows.stashed(), "an epilogue has no scratch memory of its own"
         e = Emitter(target, _FINISH)
         addresses, parameters, first_row, last_row, first_column, last_column, sums, pitch = e.arguments
-        writer = Writer(self.rows, Evaluator.of(e, self.rows.program, self.rows.access, addresses, parameters, True))
+        writer = Writer(self.rows, Evaluator.of(e, self.rows.program, self.rows.operands, addresses, parameters))
         (size,) = {line.dtype.itemsize for line in self.rows.program if line.op == "product"}
         with e.range(first_row, last_row) as row:
             writer.row(row, first_column, last_column, sums, sums + ((row - first_row) * pitch - first_column * size))

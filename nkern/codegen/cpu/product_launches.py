@@ -19,6 +19,7 @@ from nkern.codegen.cpu.launches import (
     step_of,
     swapped,
 )
+from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import scratch
@@ -44,7 +45,8 @@ def of_product(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
         # A matrix times a few vectors is, transposed, a thin product.
         views = [swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
-    epilogue = matmul.Epilogue(RowKernel(kernel.program, (SAME, SAME, *map(access_of, views[2:]))))
+    operands = Operands((SAME, SAME, *map(access_of, views[2:])), is_far=True)
+    epilogue = matmul.Epilogue(RowKernel(kernel.program, operands))
     code, reduces = matmul.MatmulKernel(operand_of(views[0]), operand_of(views[1])), has_reduction(kernel)
     claims = claims_of(batch_of(views) * pieces_of(height, strip) * width * depth, threads)
     is_thin = height <= tiles.THIN_ROWS

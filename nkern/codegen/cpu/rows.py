@@ -8,32 +8,32 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.codegen.cpu.emitter import LINE, SIGNATURE, Emitter, Pointer
-from nkern.codegen.cpu.evaluator import Evaluator
+from nkern.codegen.cpu.evaluator import Evaluator, Operands
 from nkern.codegen.cpu.reducers import KINDS
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Variable
-from nkern.codegen.ir.vectors import Vec, select
+from nkern.codegen.ir.vectors import Vec
 from nkern.codegen.passes import SAME, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.plan.steps import Program
 
-# The processor's own prefetching falls behind on short rows, so these ask for what lies so many bytes on.
-AHEAD = 2048
+# The processor's own prefetching stops at each page, so a row's only pass asks for what lies so many bytes on.
+AHEAD = 1024
 
 
 @dataclass(frozen=True)
 class RowKernel:
-    """Determines the code. `access` says how each operand runs along the columns."""
+    """Determines the code."""
 
     program: Program
-    access: tuple[str, ...]
+    operands: Operands
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, first_column, last_column, scratch = e.arguments
-        writer = Writer(self, Evaluator.of(e, self.program, self.access, addresses, parameters))
+        writer = Writer(self, Evaluator.of(e, self.program, self.operands, addresses, parameters))
         with e.range(first_row, last_row) as row:
             writer.row(row, first_column, last_column, scratch)
         writer.lines.fence()
@@ -41,7 +41,7 @@ class RowKernel:
 
     def varying(self) -> set[int]:
         """Return the lines whose values change along the columns."""
-        return varying(self.program, {index for index, access in enumerate(self.access) if access != SAME})
+        return varying(self.program, {index for index, access in enumerate(self.operands.access) if access != SAME})
 
     def lanes(self, target: Target) -> int:
         """Return the lanes in which each of those, and each reduction, fits one register."""
@@ -115,13 +115,13 @@ class Writer:
         upcoming = (
             self.lines.dense(dict.fromkeys(touched), "load", "store") if is_epilogue or every[1:2] == [lines] else []
         )
-        streams = self.lines.dense(touched, "load") if reducers and every[0] == lines and not is_epilogue else []
+        sweeps = [x for x in every if not self.varying.isdisjoint(inputs(self.program, x))]
+        streams = self.lines.dense(touched, "load", "store") if sweeps == [lines] and not is_epilogue else []
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
             self.lines.prefetch(upcoming, row + ahead, column, lanes)
-            for index in streams if mask is not None else ():
-                (self.lines.address(index, row, column) + AHEAD).prefetch()
+            self.lines.prefetch(streams, row, column, lanes, AHEAD)
             values = dict(uniform)
             for index, place in reused.items():
                 dtype = dtypes.widened(self.program[index].dtype)
@@ -136,15 +136,15 @@ class Writer:
                 ):
                     variable.value = new
 
-        head = None if reducers or is_epilogue else self._head(lines, row, start, stop)
+        head = None if reducers else self._head(lines, row, start, stop)
         self.emitter.sweep(start, stop, self.lanes, self._unroll(lines, uniform), body, head)
         return {index: reducer.finish([v.value for v in states[index]], 1) for index, reducer in reducers.items()}
 
     def _head(self, lines: Sequence[int], row: Vec, start: Vec, stop: Vec) -> Vec | None:
         """Return the elements before the result's first whole cache line, since only those can be streamed."""
-        for index in self.lines.dense(lines, "store")[-1:]:
+        for index in filter(self.lines.is_streamed, self.lines.dense(lines, "store")):
             gap = (-self.lines.address(index, row, start).as_int() & LINE - 1) // self.program[index].dtype.itemsize
-            return select(self.lines.is_streamed(index), gap.at_most(stop - start), 0)
+            return gap.at_most(stop - start)
         return None
 
     def _unroll(self, lines: Sequence[int], known: Mapping[int, Vec]) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
-from nkern.codegen.cpu.evaluator import Evaluator
+from nkern.codegen.cpu.evaluator import Evaluator, Operands
 from nkern.codegen.cpu.reducers import Reducer
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
@@ -31,13 +31,11 @@ class ShortRows:
     Attributes:
         down: how each operand runs from row to row.
         vectors: how many cover a row.
-        is_far: whether to prefetch and stream. In cache, the tests for those would add half to the time.
     """
 
     rows: RowKernel
     down: tuple[str, ...]
     vectors: int
-    is_far: bool
 
     @property
     def scratch(self) -> int:
@@ -53,9 +51,7 @@ class ShortRows:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, _, length, scratch = e.arguments
-        along = Evaluator.of(e, self.rows.program, self.rows.access, addresses, parameters)
-        if not self.is_far:
-            along = replace(along, streamed=None, is_far=e.constant(False, dtypes.bool_))
+        along = Evaluator.of(e, self.rows.program, self.rows.operands, addresses, parameters)
         writer = _Writer(self, along, length, scratch)
         with e.range(first_row, last_row, writer.lanes) as top:
             writer.group(top, (last_row - top).at_most(writer.lanes))
@@ -67,7 +63,7 @@ class _Writer:
     def __init__(self, kernel: ShortRows, along: Evaluator, length: Vec, scratch: Pointer) -> None:
         self.kernel, self.along, self.scratch = kernel, along, scratch
         self.program, self.emitter, self.varying = along.program, along.emitter, kernel.rows.varying()
-        self.down = replace(along, access=kernel.down, strides=[(b, a) for a, b in along.strides])
+        self.down = replace(along, operands=Operands(kernel.down), strides=[(b, a) for a, b in along.strides])
         self.lanes = kernel.rows.lanes(self.emitter.target)
         self.tail = self.emitter.first(length - (kernel.vectors - 1) * self.lanes, self.lanes)
 
