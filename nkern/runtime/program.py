@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -229,8 +230,9 @@ class Program:
         return outs
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
+        uses = Counter(map(id, leaves)) if self.captured else None
         for leaf, _ in self.assigned:
-            if self.captured and sum(x is leaves[leaf] for x in leaves) > 1:
+            if uses and uses[id(leaves[leaf])] > 1:
                 fix = "Use it as an argument only."
                 raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
             if not isinstance(array := leaves[leaf], ARRAYS):

@@ -69,8 +69,10 @@ class Team:
         asleep = threading.Lock()
         asleep.acquire()
         while True:
-            work(self.state, thread)
+            # The alarm is set first. An idle worker needs the GIL to set it, and may get that only once the next
+            # call has begun, through all of which it would then sleep.
             self.alarms.append(asleep.release)
+            work(self.state, thread)
             asleep.acquire()
 
 

@@ -1,4 +1,5 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +39,33 @@ def test_python_threads_call_at_once(setting, rng):
         results = list(pool.map(work, [*inputs] * 5))
     for found, expected in zip(results, [*map(work, inputs)] * 5, strict=True):
         assert all(map(np.array_equal, found, expected))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads another thread's clock")
+def test_a_worker_that_went_idle_while_python_ran_joins_the_next_call():
+    result = script(
+        """
+        import sys, threading, time
+        from nkern.codegen.cpu.runner import _ACTIVE
+        from nkern.runtime.threads import Team
+        team = Team(2)
+        def call(_):
+            team._words[_ACTIVE // 8] = 1
+            (worker,) = (x for x in threading.enumerate() if x.name == "nkern-1")
+            clock, deadline = time.pthread_getcpuclockid(worker.ident), time.monotonic() + 20
+            enough = time.clock_gettime(clock) + 0.02
+            while time.clock_gettime(clock) < enough and time.monotonic() < deadline:
+                time.sleep(0.01)
+            team._words[_ACTIVE // 8] = 0
+            print(time.monotonic() < deadline)
+        sys.setswitchinterval(60)
+        team._lead(call, b"")
+        sum(range(10**7))
+        team._lead(call, b"")
+        """,
+        timeout=120,
+    )
+    assert result.stdout == "True\nTrue\n"
 
 
 def test_a_forked_child_computes_and_compiles():
