@@ -5,6 +5,7 @@ from dataclasses import astuple, replace
 
 from nkern.codegen.cpu import attention, attention_gradient, matmul, tiles
 from nkern.codegen.cpu.access import access_of
+from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.launches import (
     Launch,
     batch_of,
@@ -19,7 +20,6 @@ from nkern.codegen.cpu.launches import (
     step_of,
     swapped,
 )
-from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import scratch

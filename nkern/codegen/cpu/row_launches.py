@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nkern.codegen.cpu import columns, short_rows, widening
 from nkern.codegen.cpu.access import access_of, accesses
+from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.launches import (
     Launch,
     batch_of,
@@ -18,7 +19,6 @@ from nkern.codegen.cpu.launches import (
     step_of,
     swapped,
 )
-from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.rows import RowKernel
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.cutting import cut
