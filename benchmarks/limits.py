@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from nkern.codegen.cpu import amx
 from nkern.codegen.cpu.emitter import LINE, Emitter
 from nkern.codegen.cpu.loader import load
 from nkern.codegen.cpu.target import Target, host_target
@@ -87,6 +88,18 @@ class MultiplyAdds:
 
 
 @dataclass(frozen=True)
+class TileProducts:
+    """A loop of four independent products of AMX's registers."""
+
+    def emit(self, target: Target) -> Any:
+        e = Emitter(target, "pii")
+        with amx.configured(e), e.range(0, e.arguments[1]):
+            for total in range(4):
+                amx.instruction(e, "tdpbf16ps", (total, 4 + total // 2, 6 + total % 2))
+        return e.finish()
+
+
+@dataclass(frozen=True)
 class Passes:
     """Passes over memory, in so many runs at once. "stream" is a copy that stores past the caches."""
 
@@ -130,6 +143,8 @@ def _seconds(description: Any, arrays: Sequence[Any], *counts: int) -> float:
 
 def _operations(dtype: str) -> float:
     arrays = [np.random.default_rng(0).uniform(1, 2, PAGE).astype(dtype.replace("bfloat16", "float32")) for _ in CORES]
+    if dtype == "bfloat16" and host_target().has_amx and amx.is_granted():
+        return len(CORES) * STEPS // 10 * 4 * 4 * amx.SIDE**3 / _seconds(TileProducts(), arrays, STEPS // 10, 0)
     products = host_target().blocks.vector // {"bfloat16": 2, "float32": 4, "float64": 8}[dtype]
     return len(CORES) * STEPS * CHAINS * 2 * products / _seconds(MultiplyAdds(dtype), arrays, STEPS, 0)
 

@@ -13,8 +13,10 @@ import nkern as nk
 from nkern import kernels
 from nkern.codegen import memory
 from nkern.codegen.cpu import launch
-from nkern.codegen.cpu.compiler import compile_module
+from nkern.codegen.cpu.compiler import assembly, compile_module
+from nkern.codegen.cpu.matmul import MatmulKernel
 from nkern.codegen.cpu.target import BLOCKS, Target
+from nkern.codegen.cpu.tiles import BY_ROWS, Operand
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -97,6 +99,34 @@ def test_products(dtype, width, rng):
         )
         for left, right in pairs:
             assert_matches(kernels.matmul(left, right), expected, note=f"{m} x {k} x {n}")
+
+
+def test_bfloat16_products_use_nothing_beside_their_operands(compiled, rng):
+    """Small integers make every sum exact. NaN lies around each operand, and in scratch memory from the call before."""
+
+    def surrounded(x, is_turned):
+        x = x.T if is_turned else x
+        inner = np.pad(x, 3, constant_values=np.nan).astype(nk.bfloat16)[3:-3, 3:-3]
+        return inner.T if is_turned else inner
+
+    sizes = [(5, 1, 5), (32, 32, 32), (64, 288, 128), (65, 4161, 33), (16, 512, 96), (40, 2112, 300), (1570, 34, 129)]
+    for m, k, n in [*sizes, *rng.integers(5, 100, (8, 3))]:
+        a, b = rng.integers(-1, 2, (m, k)).astype(float), rng.integers(-1, 2, (k, n)).astype(float)
+        a[-1, -1], b[0, 0] = np.inf, np.nan
+        for turns in itertools.product([False, True], repeat=2):
+            left, right = map(surrounded, (a, b), turns)
+            for step in (1, -1):
+                kernels.matmul(*(np.full(shape, np.nan, nk.bfloat16) for shape in [(64, 256), (256, 160)]))
+                found = kernels.matmul(left[::step], right)
+                np.testing.assert_array_equal(found.astype(float), (a[::step] @ b).astype(nk.bfloat16).astype(float))
+
+
+def test_the_tile_for_amx_compiles_on_any_x86_host():
+    if not llvm.get_process_triple().startswith("x86_64"):
+        pytest.skip("it names an instruction")
+    target = Target(llvm.get_process_triple(), "sapphirerapids", "", BLOCKS["avx512"])
+    a, b = (Operand(np.dtype(nk.bfloat16), BY_ROWS, axis) for axis in (1, 0))
+    assert assembly(MatmulKernel(a, b, uses_amx=True).emit(target), target).count("tdpbf16ps") == 4
 
 
 def test_stacked_products_and_epilogues(compiled, rng):

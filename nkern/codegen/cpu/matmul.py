@@ -10,23 +10,20 @@ run time so that no size needs new code.
 - `MERGE` adds up those parts, in order, and runs the epilogue.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from nkern.codegen.cpu import tiles
-from nkern.codegen.cpu.emitter import SIGNATURE, Emitter
+from nkern.codegen.cpu import amx, tiles
+from nkern.codegen.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.codegen.cpu.evaluator import Evaluator
 from nkern.codegen.cpu.rows import RowKernel, Writer
-from nkern.codegen.cpu.target import Target
+from nkern.codegen.cpu.target import AMX_BLOCKS, Target
 from nkern.codegen.cpu.tiles import Matrix, Operand
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
-
-# Transposing works on squares of a vector's lanes, so it packs several strips at once.
-_STRIPS_TRANSPOSED = 8
-
 
 BLOCK, PART, MERGE = range(3)
 _FINISH = SIGNATURE + "i"
@@ -76,6 +73,7 @@ class MatmulKernel:
 
     a: Operand
     b: Operand
+    uses_amx: bool = False
 
     @property
     def dtype(self) -> DType:
@@ -87,15 +85,20 @@ class MatmulKernel:
         """Whether the tile can read `a` where it lies."""
         return self.a == Operand(self.dtype, tiles.BY_ROWS)
 
+    def fitted(self, target: Target) -> Target:
+        """Return the target, with the block sizes of the unit that multiplies."""
+        return replace(target, blocks=AMX_BLOCKS) if self.uses_amx else target
+
     def packed_rows(self, target: Target) -> int:
-        """Return how many rows of `a` are taken at a time."""
-        return target.blocks.rows * (_STRIPS_TRANSPOSED if self.a.order == tiles.BY_COLUMNS else 1)
+        """Return how many rows of `a` are taken at a time. Transposing works on squares of up to 16."""
+        return math.lcm(target.blocks.rows, 16 if self.a.order == tiles.BY_COLUMNS else 1)
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
-        e = Emitter(target, SIGNATURE)
+        e = Emitter(self.fitted(target), SIGNATURE)
         writer = _Writer(e, self)
-        for mode, write in [(BLOCK, writer.block), (PART, writer.part), (MERGE, writer.merge)]:
+        thin = [] if self.a.pairs is not None else [(PART, writer.part), (MERGE, writer.merge)]
+        for mode, write in [(BLOCK, writer.block), *thin]:
             with e.when(writer.at.mode.equals(mode)):
                 write()
         return e.finish()
@@ -121,7 +124,10 @@ class _Writer:
         e, at, scratch = self.e, self.at, self.scratch
         group, height = self.kernel.packed_rows(e.target), e.target.blocks.rows
         in_pairs = self.kernel.a.pairs is not None
-        multiply = tiles.strip_multiplier(e, self.kernel.dtype, in_pairs=in_pairs)
+        if self.kernel.uses_amx:
+            multiply = amx.strip_multiplier(e)
+        else:
+            multiply = tiles.strip_multiplier(e, self.kernel.dtype, in_pairs=in_pairs)
         # With a single pass over the depth, every strip can use the same few rows of scratch.
         row_pitch = select(at.depth > at.depth_step, at.sums_pitch, 0)
         with e.range(0, at.depth, at.depth_step) as k:
@@ -130,11 +136,12 @@ class _Writer:
             with e.range(self.first_row, self.last_row, group) as top:
                 bottom = (top + group).at_most(self.last_row)
                 left = self._left(top, bottom - top, k, depth)
+                upcoming = self.a.at(bottom, k).parts if self.kernel.uses_amx else ()
                 with e.range(top, bottom, height) as row:
                     rows = (bottom - row).at_most(height)
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
                     sums = (scratch + at.sums + (row - self.first_row) * row_pitch, at.sums_pitch)
-                    multiply(*strip, *panels, depth + 1 >> 1 if in_pairs else depth, self.columns, *sums, k)
+                    multiply(*strip, *panels, depth + 1 >> 1 if in_pairs else depth, self.columns, *sums, k, *upcoming)
                     with e.when((k + depth).equals(at.depth)):
                         self.finish(row, row + rows, *sums)
 
@@ -158,7 +165,13 @@ class _Writer:
 
     def _left(self, top: Vec, rows: Vec, k: Vec, depth: Vec) -> Matrix:
         """Return a block of `a` as rows of the sums' dtype."""
+        block, packs = self.a.at(top, k), self.e.constant(True, dtypes.bool_)
         if self.pack_a is None:
-            return self.a.at(top, k)
-        self.pack_a(*self.a.at(top, k).parts, rows, depth, self.scratch, self.at.a_pitch)
-        return Matrix(self.scratch, self.at.a_pitch, self.kernel.dtype.itemsize)
+            return block
+        if self.kernel.uses_amx and self.kernel.a.order == tiles.BY_ROWS:
+            # It has no masks, so only whole tiles can be read where they lie.
+            packs = ((rows | depth) & 2 * amx.SIDE - 1).differs(0) | (self.columns > amx.NARROW)
+        with self.e.when(packs):
+            self.pack_a(*block.parts, rows, depth, self.scratch, self.at.a_pitch)
+        origin = Pointer(self.e, self.e.builder.select(packs.ir, self.scratch.ir, block.origin.ir))
+        return Matrix(origin, select(packs, self.at.a_pitch, block.row_stride), self.kernel.dtype.itemsize)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from nkern.codegen.cpu import attention, attention_gradient, matmul, tiles
+from nkern.codegen.cpu import amx, attention, attention_gradient, matmul, tiles
 from nkern.codegen.cpu.access import access_of
 from nkern.codegen.cpu.evaluator import Operands
 from nkern.codegen.cpu.launches import (
@@ -32,33 +32,44 @@ from nkern.infer.plan.views import View
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # From this depth, a product with few columns is worth transposing, though its results are then scattered.
 _DEEP = 256
+# With no more rows or columns than this, a thin product beats AMX.
+_FEW = 4
 # The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
 _PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
 
 
 def of_product(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     """Return a product's launches."""
-    views, strip = list(kernel.views), target.blocks.rows
-    (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
-    is_deep = depth >= _DEEP and width <= tiles.THIN_ROWS < height and not has_reduction(kernel)
-    if is_deep or (width == 1 and height > strip):
-        # A matrix times a few vectors is, transposed, a thin product.
+    views, reduces = list(kernel.views), has_reduction(kernel)
+    is_dense = all(operand_of(view).order != tiles.STRIDED for view in views[:2])
+    has_pairs = is_bfloat16(views[0].dtype) and is_dense
+    uses_amx = has_pairs and min(views[0].shape[-2], views[1].shape[-1]) > _FEW and target.has_amx and amx.is_granted()
+    if _is_better_transposed(views, target, reduces, uses_amx):
         views = [swapped(view) for view in (views[1], views[0], *views[2:])]
     (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
     operands = Operands((SAME, SAME, *map(access_of, views[2:])), is_far=True)
     epilogue = matmul.Epilogue(RowKernel(kernel.program, operands))
-    code, reduces = matmul.MatmulKernel(operand_of(views[0]), operand_of(views[1])), has_reduction(kernel)
-    claims = claims_of(batch_of(views) * pieces_of(height, strip) * width * depth, threads)
-    is_thin = height <= tiles.THIN_ROWS
-    is_dense = tiles.STRIDED not in (code.a.order, code.b.order)
-    if is_bfloat16(code.a.dtype) and target.multiplies_pairs and is_dense and not is_thin:
+    code = matmul.MatmulKernel(operand_of(views[0]), operand_of(views[1]), uses_amx)
+    is_thin, target = height <= tiles.THIN_ROWS and not uses_amx, code.fitted(target)
+    if uses_amx or (has_pairs and target.multiplies_pairs and not is_thin):
         code = replace(code, a=code.a._replace(pairs=1), b=code.b._replace(pairs=0))
+    claims = claims_of(batch_of(views) * pieces_of(height, target.blocks.rows) * width * depth, threads)
     threads_used = min(claims, threads)
     launches = _thin(code, views, threads_used) if is_thin else _blocked(code, views, target, threads_used, reduces)
     return [
         grained(replace(launch, callee=epilogue), claims if index == 0 else claims_of(views[-1].size, threads))
         for index, launch in enumerate(launches)
     ]
+
+
+def _is_better_transposed(views: Sequence[View], target: Target, reduces: bool, uses_amx: bool) -> bool:
+    (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
+    is_deep = depth >= _DEEP and not reduces
+    if uses_amx:
+        # It reads a left operand where it lies, but would have to transpose this right one.
+        return is_deep and height <= 2 * amx.SIDE < width and operand_of(views[1]).order == tiles.BY_COLUMNS
+    # A matrix times a few vectors is, transposed, a thin product.
+    return (is_deep and width <= tiles.THIN_ROWS < height) or (width == 1 and height > target.blocks.rows)
 
 
 def _with_parts(views: Sequence[View], count: int, dtype: DType) -> list[View]:
@@ -97,7 +108,9 @@ def _blocked(
     (height, depth), width, blocks = views[0].shape[-2:], views[1].shape[-1], target.blocks
     size, tile_width, group = code.dtype.itemsize, tiles.tile_width(target, code.dtype), code.packed_rows(target)
     unit = 1 if code.a.pairs is None else 2
-    depth_step = step_of(pieces_of(depth, unit), pieces_of(depth * size, blocks.depth * unit), 16)
+    # AMX's strip need not stay in L1, so a narrow product goes as deep as its panels fit.
+    deepest = max(blocks.depth, blocks.panel // rounded(width, tile_width) if code.uses_amx else 0)
+    depth_step = step_of(pieces_of(depth, unit), pieces_of(depth * size, deepest * unit), 16)
     widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
     down, across = pieces_of(height, _PRODUCT_ROWS), 1 if reduces else pieces_of(width, widest)
     # Cut further until the threads have equal shares, along the side that repeats the least packing.

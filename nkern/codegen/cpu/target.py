@@ -35,6 +35,8 @@ BLOCKS = {
     "avx2": Blocks(vector=32, rows=6, vectors=2, dots=3, depth=1536, panel=288 << 10),
     "portable": Blocks(vector=16, rows=6, vectors=2, dots=3, depth=1024, panel=256 << 10),
 }
+# For bfloat16 products on Intel's matrix unit. Storing sums between passes costs it more than a strip outside L1 does.
+AMX_BLOCKS = Blocks(vector=64, rows=32, vectors=2, dots=4, depth=4096, panel=1 << 20)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class Target:
     def multiplies_pairs(self) -> bool:
         """Whether bfloat16 products gain from the instruction for pairs. Only AMD's is known to beat an FMA."""
         return "+avx512bf16" in self.features and self.cpu.startswith("znver") and self.blocks.vector == 64
+
+    @property
+    def has_amx(self) -> bool:
+        """Whether the processor has Intel's matrix unit for bfloat16."""
+        return "+amx-bf16" in self.features and self.blocks.vector == 64
 
 
 def host_target() -> Target:

@@ -113,7 +113,8 @@ def _pack(
         lines = Matrix(lines.origin, lines.row_stride, operand.dtype.itemsize)
     count, length = (columns, rows) if is_turned else (rows, columns)
     across, along = (1 + (operand.pairs == axis ^ is_turned) for axis in (0, 1))
-    units, stop = (count + (across - 1)) // across, (length + (along - 1)) // along
+    # Pairs are padded with zeros to a multiple of 16, which is what AMX takes at a time.
+    units, stop = (count + 31 >> 5) * 16 if across == 2 else count, (length + (along - 1)) // along
 
     def load(line: Vec, at: Vec, width: int, mask: Vec | None, ahead: int) -> Vec:
         start = lines.at(line * across, at * along)
@@ -123,9 +124,11 @@ def _pack(
             halves = start.origin.load(dtypes.uint16, 2 * width, e.first(length - at * 2, 2 * width))
             return Vec(e.builder, e.builder.bitcast(halves.ir, ir_type(dtypes.float32, width)), dtypes.float32, width)
         if across == 2:
-            has_second = (line * 2 + 1 < count).splat(width)
-            low = start.origin.load(dtypes.uint16, width, mask)
-            high = start.at(1, 0).origin.load(dtypes.uint16, width, has_second if mask is None else has_second & mask)
+            exist = [(line * 2 + half < count).splat(width) for half in (0, 1)]
+            low, high = (
+                start.at(half, 0).origin.load(dtypes.uint16, width, exists if mask is None else exists & mask)
+                for half, exists in enumerate(exist)
+            )
             return (low.to(dtypes.uint32) | high.to(dtypes.uint32) << 16).viewed(dtypes.float32)
         return load_along_row(e, operand.transposed if is_turned else operand, start, width, mask)
 
