@@ -106,7 +106,7 @@ def vectors() -> Iterator[Finding]:
     from nkern.codegen.cpu.target import BLOCKS, host_target
 
     target = host_target()
-    name = next(name for name, blocks in BLOCKS.items() if blocks == target.blocks)
+    name = next(name for name, blocks in BLOCKS.items() if blocks.vector == target.blocks.vector)
     how = ", forced by NKERN_VECTOR" if os.environ.get("NKERN_VECTOR") else ""
     yield Finding(OK, "vectors", f"{name}, {target.blocks.vector * 8} bits, for {target.cpu}{how}")
 

@@ -88,6 +88,8 @@ def test_products(dtype, width, rng):
         (51, 300, 11),
         (100, 40, 1030),
         (1550, 9, 17),
+        (35, 9001, 50),
+        (17, 8200, 256),
     ]
     for m, k, n in sizes:
         a, b = (rng.normal(0, k**-0.25, shape).astype(dtype) for shape in [(m, k), (k, n)])

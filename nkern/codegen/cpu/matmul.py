@@ -4,9 +4,10 @@ The epilogue is a function of its own, so that a new one compiles nothing else. 
 run time so that no size needs new code.
 
 - `BLOCK` makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when each
-  strip goes through the epilogue while it is still in L1.
-- `PART`, for a product of only a few rows, sums over one part of the depth, which its "row" names. Threads then
-  stream separate stretches of the right operand, which is a third faster than taking halves of every row.
+  strip goes through the epilogue while it is still in L1. If the result is small and the depth great, it instead sums
+  over one part of the depth, which its "row" names, so that threads do not all pack the same operand.
+- `THIN`, for a product of only a few rows, always sums over such a part. Threads then stream separate stretches of
+  the right operand, which is a third faster than taking halves of every row.
 - `MERGE` adds up those parts, in order, and runs the epilogue.
 """
 
@@ -25,7 +26,7 @@ from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 
-BLOCK, PART, MERGE = range(3)
+BLOCK, THIN, MERGE = range(3)
 _FINISH = SIGNATURE + "i"
 
 
@@ -47,6 +48,7 @@ class Layout:
     sums_pitch: int = 0
     height: int = 0
     part_depth: int = 0
+    part_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,8 @@ class MatmulKernel:
         """Return the module."""
         e = Emitter(self.fitted(target), SIGNATURE)
         writer = _Writer(e, self)
-        thin = [] if self.a.pairs is not None else [(PART, writer.part), (MERGE, writer.merge)]
-        for mode, write in [(BLOCK, writer.block), *thin]:
+        thin = [(THIN, writer.thin)] if self.a.pairs is None else []
+        for mode, write in [(BLOCK, writer.block), *thin, (MERGE, writer.merge)]:
             with e.when(writer.at.mode.equals(mode)):
                 write()
         return e.finish()
@@ -128,27 +130,32 @@ class _Writer:
             multiply = amx.strip_multiplier(e)
         else:
             multiply = tiles.strip_multiplier(e, self.kernel.dtype, in_pairs=in_pairs)
+        is_part = at.part_depth > 0
+        first_row, last_row = select(is_part, 0, self.first_row), select(is_part, at.height, self.last_row)
+        first = self.first_row * at.part_depth
+        last = select(is_part, (first + at.part_depth).at_most(at.depth), at.depth)
+        all_sums = _either(is_part, self.parts.at(self.first_row * at.part_rows, 0).origin, scratch + at.sums)
         # With a single pass over the depth, every strip can use the same few rows of scratch.
-        row_pitch = select(at.depth > at.depth_step, at.sums_pitch, 0)
-        with e.range(0, at.depth, at.depth_step) as k:
-            depth, panels = (at.depth - k).at_most(at.depth_step), (scratch + at.panels, at.panel_pitch)
+        row_pitch = select(is_part | (at.depth > at.depth_step), at.sums_pitch, 0)
+        with e.range(first, last, at.depth_step) as k:
+            depth, panels = (last - k).at_most(at.depth_step), (scratch + at.panels, at.panel_pitch)
             tiles.panel_packer(e, self.kernel.b)(*self.b.at(k, 0).parts, depth, self.columns, *panels)
-            with e.range(self.first_row, self.last_row, group) as top:
-                bottom = (top + group).at_most(self.last_row)
+            with e.range(first_row, last_row, group) as top:
+                bottom = (top + group).at_most(last_row)
                 left = self._left(top, bottom - top, k, depth)
                 upcoming = self.a.at(bottom, k).parts if self.kernel.uses_amx else ()
                 with e.range(top, bottom, height) as row:
-                    rows = (bottom - row).at_most(height)
+                    rows, steps = (bottom - row).at_most(height), depth + 1 >> 1 if in_pairs else depth
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
-                    sums = (scratch + at.sums + (row - self.first_row) * row_pitch, at.sums_pitch)
-                    multiply(*strip, *panels, depth + 1 >> 1 if in_pairs else depth, self.columns, *sums, k, *upcoming)
-                    with e.when((k + depth).equals(at.depth)):
+                    sums = (all_sums + (row - first_row) * row_pitch, at.sums_pitch)
+                    multiply(*strip, *panels, steps, self.columns, *sums, k - first, *upcoming)
+                    with e.when(~is_part & (k + depth).equals(last)):
                         self.finish(row, row + rows, *sums)
 
-    def part(self) -> None:
+    def thin(self) -> None:
         e, at = self.e, self.at
         first = self.first_row * at.part_depth
-        last, sums = (first + at.part_depth).at_most(at.depth), self.parts.at(self.first_row * at.height, 0)
+        last, sums = (first + at.part_depth).at_most(at.depth), self.parts.at(self.first_row * at.part_rows, 0)
         with e.range(first, last, at.depth_step) as k:
             depth = (last - k).at_most(at.depth_step)
             left = self._left(e.int(0), at.height, k, depth)
@@ -159,7 +166,7 @@ class _Writer:
         e, at, dtype = self.e, self.at, self.kernel.dtype
         parts, lanes = (at.depth + at.part_depth - 1) // at.part_depth, e.lanes(dtype)
         with e.range(1, parts) as part, e.range(0, at.height) as row, e.range(0, self.columns, lanes) as column:
-            total, addend = self.parts.at(row, column).origin, self.parts.at(part * at.height + row, column).origin
+            total, addend = self.parts.at(row, column).origin, self.parts.at(part * at.part_rows + row, column).origin
             total.store(total.load(dtype, lanes) + addend.load(dtype, lanes))
         self.finish(0, at.height, *self.parts.parts[:2])
 
@@ -173,5 +180,9 @@ class _Writer:
             packs = ((rows | depth) & 2 * amx.SIDE - 1).differs(0) | (self.columns > amx.NARROW)
         with self.e.when(packs):
             self.pack_a(*block.parts, rows, depth, self.scratch, self.at.a_pitch)
-        origin = Pointer(self.e, self.e.builder.select(packs.ir, self.scratch.ir, block.origin.ir))
+        origin = _either(packs, self.scratch, block.origin)
         return Matrix(origin, select(packs, self.at.a_pitch, block.row_stride), self.kernel.dtype.itemsize)
+
+
+def _either(condition: Vec, a: Pointer, b: Pointer) -> Pointer:
+    return Pointer(a.emitter, condition.builder.select(condition.ir, a.ir, b.ir))

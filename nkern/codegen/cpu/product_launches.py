@@ -32,6 +32,8 @@ from nkern.infer.plan.views import View
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # From this depth, a product with few columns is worth transposing, though its results are then scattered.
 _DEEP = 256
+# A product with no more rows and columns than the first is cut into up to so many parts, of at least this depth.
+_SMALL, _DEEP_PARTS, _LEAST_DEEP_PART = 256, 64, 1024
 # With no more rows or columns than this, a thin product beats AMX.
 _FEW = 4
 # The most rows in a product's block, and in attention's; and the keys that attention takes at a time.
@@ -78,6 +80,20 @@ def _with_parts(views: Sequence[View], count: int, dtype: DType) -> list[View]:
     return [*views, scratch(shape, dtype, "cpu")]
 
 
+def _in_parts(
+    code: matmul.MatmulKernel, views: Sequence[View], layout: matmul.Layout, rows: int, step: int, nbytes: int
+) -> list[Launch]:
+    """Return the launch that sums each part of the depth into so many `rows`, and the one that merges those."""
+    (height, depth), width = views[0].shape[-2:], views[1].shape[-1]
+    parts = pieces_of(depth, layout.part_depth)
+    views = _with_parts(views, parts * rows, code.dtype)
+    layout = replace(layout, height=height, part_rows=rows, sums_pitch=views[-1].strides[-2])
+    return [
+        Launch(code, views, (parts, width), (1, step), astuple(layout), nbytes),
+        Launch(code, views, (1, width), (1, step), astuple(replace(layout, mode=matmul.MERGE))),
+    ]
+
+
 def _thin(code: matmul.MatmulKernel, views: Sequence[View], threads: int) -> list[Launch]:
     (height, depth), width, batch = views[0].shape[-2:], views[1].shape[-1], batch_of(views)
     # The parts depend on the shape alone. Dot products stream separate stretches without them.
@@ -87,19 +103,8 @@ def _thin(code: matmul.MatmulKernel, views: Sequence[View], threads: int) -> lis
     widest = _THIN_SUMS // (height * code.dtype.itemsize)
     step = step_of(width, rounded(pieces_of(width, widest), pieces_of(threads, batch * parts)), 16)
     a_pitch = pitch_of(min(_THIN_DEPTH, depth), code.dtype.itemsize)
-    layout = matmul.Layout(len(views), matmul.PART, depth, _THIN_DEPTH, a_pitch, height=height, part_depth=part_depth)
-    views = _with_parts(views, parts * height, code.dtype)
-    return [
-        Launch(
-            code,
-            views,
-            (parts, width),
-            (1, step),
-            astuple(layout),
-            0 if code.reads_in_place else tiles.THIN_ROWS * a_pitch,
-        ),
-        Launch(code, views, (1, width), (1, step), astuple(replace(layout, mode=matmul.MERGE))),
-    ]
+    layout = matmul.Layout(len(views), matmul.THIN, depth, _THIN_DEPTH, a_pitch, part_depth=part_depth)
+    return _in_parts(code, views, layout, height, step, 0 if code.reads_in_place else tiles.THIN_ROWS * a_pitch)
 
 
 def _blocked(
@@ -107,14 +112,17 @@ def _blocked(
 ) -> list[Launch]:
     (height, depth), width, blocks = views[0].shape[-2:], views[1].shape[-1], target.blocks
     size, tile_width, group = code.dtype.itemsize, tiles.tile_width(target, code.dtype), code.packed_rows(target)
-    unit = 1 if code.a.pairs is None else 2
+    # The parts depend on the shape alone.
+    parts = min(pieces_of(_DEEP_PARTS, batch_of(views)), depth // _LEAST_DEEP_PART)
+    in_parts = parts >= _PARTS and max(height, width) <= _SMALL
+    span, unit = step_of(depth, parts, 32) if in_parts else depth, 1 if code.a.pairs is None else 2
     # AMX's strip need not stay in L1, so a narrow product goes as deep as its panels fit.
     deepest = max(blocks.depth, blocks.panel // rounded(width, tile_width) if code.uses_amx else 0)
-    depth_step = step_of(pieces_of(depth, unit), pieces_of(depth * size, deepest * unit), 16)
+    depth_step = step_of(pieces_of(span, unit), pieces_of(span * size, deepest * unit), 16)
     widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
     down, across = pieces_of(height, _PRODUCT_ROWS), 1 if reduces else pieces_of(width, widest)
     # Cut further until the threads have equal shares, along the side that repeats the least packing.
-    while down * across % pieces_of(threads, batch_of(views)):
+    while not in_parts and down * across % pieces_of(threads, batch_of(views)):
         if not reduces and width // across >= min(height // down, 8 * tile_width):
             across += 1
         else:
@@ -133,6 +141,8 @@ def _blocked(
     layout = matmul.Layout(
         len(views), matmul.BLOCK, depth, depth_step * unit, a_pitch, panels, panel_pitch, sums, sums_pitch
     )
+    if in_parts:
+        return _in_parts(code, views, replace(layout, part_depth=span), rounded(height, blocks.rows), tile[1], sums)
     return [Launch(code, _with_parts(views, 0, code.dtype), (height, width), tile, astuple(layout), total)]
 
 

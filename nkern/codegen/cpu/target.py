@@ -2,7 +2,7 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
@@ -36,6 +36,7 @@ BLOCKS = {
     "portable": Blocks(vector=16, rows=6, vectors=2, dots=3, depth=1024, panel=256 << 10),
 }
 # For bfloat16 products on Intel's matrix unit. Storing sums between passes costs it more than a strip outside L1 does.
+# Processors that have it have 2 MiB of L2, so their other products take this panel too.
 AMX_BLOCKS = Blocks(vector=64, rows=32, vectors=2, dots=4, depth=4096, panel=1 << 20)
 
 
@@ -89,4 +90,5 @@ def _host_target(forced: str) -> Target:
     # A width beyond the host's still runs: LLVM makes each vector of several.
     own = "avx512" if features.get("avx512bw") else "avx2" if features.get("avx2") else "portable"
     listed = ",".join(("+" if on else "-") + name for name, on in sorted(features.items()))
-    return Target(triple, cpu, listed, BLOCKS[forced or own])
+    blocks = BLOCKS[forced or own]
+    return Target(triple, cpu, listed, replace(blocks, panel=AMX_BLOCKS.panel) if "+amx-bf16" in listed else blocks)
