@@ -34,7 +34,8 @@ _FINISH = SIGNATURE + "i"
 class Layout:
     """The kernel's parameters, after the epilogue's address and before the strides.
 
-    They are the position of the operand for parts, the sizes, and the offsets and pitches in its scratch.
+    They are the position of the operand for parts, the sizes, and the offsets and pitches in its scratch. A `run` is
+    the columns of a strip that go through the epilogue together.
     """
 
     parts: int
@@ -46,6 +47,7 @@ class Layout:
     panel_pitch: int = 0
     sums: int = 0
     sums_pitch: int = 0
+    run: int = 0
     height: int = 0
     part_depth: int = 0
     part_rows: int = 0
@@ -116,10 +118,8 @@ class _Writer:
         self.b, self.parts = b.at(0, self.first_column), parts.at(0, self.first_column)
         self.columns = last_column - self.first_column
         self.pack_a = None if kernel.reads_in_place else tiles.row_packer(e, kernel.a)
-        self.finish: Callable[..., None] = lambda top, bottom, sums, pitch: e.call_at(
-            parameters.follow(0),
-            _FINISH,
-            [addresses, strides, top, bottom, self.first_column, last_column, sums, pitch],
+        self.finish: Callable[..., None] = lambda *bounds_and_sums: e.call_at(
+            parameters.follow(0), _FINISH, [addresses, strides, *bounds_and_sums]
         )
 
     def block(self) -> None:
@@ -134,9 +134,10 @@ class _Writer:
         first_row, last_row = select(is_part, 0, self.first_row), select(is_part, at.height, self.last_row)
         first = self.first_row * at.part_depth
         last = select(is_part, (first + at.part_depth).at_most(at.depth), at.depth)
-        all_sums = _either(is_part, self.parts.at(self.first_row * at.part_rows, 0).origin, scratch + at.sums)
-        # With a single pass over the depth, every strip can use the same few rows of scratch.
-        row_pitch = select(is_part | (at.depth > at.depth_step), at.sums_pitch, 0)
+        origin = _either(is_part, self.parts.at(self.first_row * at.part_rows, 0).origin, scratch + at.sums)
+        # With a single pass over the depth, every run of every strip can use the same bit of scratch.
+        are_kept = (is_part | (at.depth > at.depth_step)).to(dtypes.int64)
+        all_sums = Matrix(origin, are_kept * at.sums_pitch, are_kept * self.kernel.dtype.itemsize)
         with e.range(first, last, at.depth_step) as k:
             depth, panels = (last - k).at_most(at.depth_step), (scratch + at.panels, at.panel_pitch)
             tiles.panel_packer(e, self.kernel.b)(*self.b.at(k, 0).parts, depth, self.columns, *panels)
@@ -144,13 +145,15 @@ class _Writer:
                 bottom = (top + group).at_most(last_row)
                 left = self._left(top, bottom - top, k, depth)
                 upcoming = self.a.at(bottom, k).parts if self.kernel.uses_amx else ()
-                with e.range(top, bottom, height) as row:
+                with e.range(top, bottom, height) as row, e.range(0, self.columns, at.run) as column:
                     rows, steps = (bottom - row).at_most(height), depth + 1 >> 1 if in_pairs else depth
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
-                    sums = (all_sums + (row - first_row) * row_pitch, at.sums_pitch)
-                    multiply(*strip, *panels, steps, self.columns, *sums, k - first, *upcoming)
+                    sums = all_sums.at(row - first_row, column).origin, at.sums_pitch
+                    start, columns = self.first_column + column, (self.columns - column).at_most(at.run)
+                    panel = panels[0] + column // tiles.tile_width(e.target, self.kernel.dtype) * at.panel_pitch
+                    multiply(*strip, panel, at.panel_pitch, steps, columns, *sums, k - first, *upcoming)
                     with e.when(~is_part & (k + depth).equals(last)):
-                        self.finish(row, row + rows, *sums)
+                        self.finish(row, row + rows, start, start + columns, *sums)
 
     def thin(self) -> None:
         e, at = self.e, self.at
@@ -168,7 +171,7 @@ class _Writer:
         with e.range(1, parts) as part, e.range(0, at.height) as row, e.range(0, self.columns, lanes) as column:
             total, addend = self.parts.at(row, column).origin, self.parts.at(part * at.part_rows + row, column).origin
             total.store(total.load(dtype, lanes) + addend.load(dtype, lanes))
-        self.finish(0, at.height, *self.parts.parts[:2])
+        self.finish(0, at.height, self.first_column, self.first_column + self.columns, *self.parts.parts[:2])
 
     def _left(self, top: Vec, rows: Vec, k: Vec, depth: Vec) -> Matrix:
         """Return a block of `a` as rows of the sums' dtype."""

@@ -32,6 +32,10 @@ from nkern.infer.plan.views import View
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
 # From this depth, a product with few columns is worth transposing, though its results are then scattered.
 _DEEP = 256
+# Up to this depth, a product stores so many columns at a time, so that its stores overlap its arithmetic.
+_SHALLOW, _RUN = 128, 128
+# Sharing a row of the result between threads costs about as much as packing this many bytes.
+_SHARED_ROW = 8192
 # A product with no more rows and columns than the first is cut into up to so many parts, of at least this depth.
 _SMALL, _DEEP_PARTS, _LEAST_DEEP_PART = 256, 64, 1024
 # With no more rows or columns than this, a thin product beats AMX.
@@ -121,9 +125,11 @@ def _blocked(
     depth_step = step_of(pieces_of(span, unit), pieces_of(span * size, deepest * unit), 16)
     widest = min(blocks.panel // (depth_step * size), 1024) // tile_width * tile_width
     down, across = pieces_of(height, _PRODUCT_ROWS), 1 if reduces else pieces_of(width, widest)
+    # Threads that write parts of the same rows prefetch each other's lines, which only much packing outweighs.
+    may_share_rows = not reduces and depth * width * size >= _SHARED_ROW * height
     # Cut further until the threads have equal shares, along the side that repeats the least packing.
     while not in_parts and down * across % pieces_of(threads, batch_of(views)):
-        if not reduces and width // across >= min(height // down, 8 * tile_width):
+        if may_share_rows and width // across >= min(height // down, 8 * tile_width):
             across += 1
         else:
             down += 1
@@ -138,8 +144,9 @@ def _blocked(
         tile[1] // tile_width * panel_pitch,
         (tile[0] if depth > depth_step * unit else blocks.rows) * sums_pitch,
     )
+    run = _RUN if depth <= _SHALLOW and not (reduces or code.uses_amx) else tile[1]
     layout = matmul.Layout(
-        len(views), matmul.BLOCK, depth, depth_step * unit, a_pitch, panels, panel_pitch, sums, sums_pitch
+        len(views), matmul.BLOCK, depth, depth_step * unit, a_pitch, panels, panel_pitch, sums, sums_pitch, run
     )
     if in_parts:
         return _in_parts(code, views, replace(layout, part_depth=span), rounded(height, blocks.rows), tile[1], sums)
