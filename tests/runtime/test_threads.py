@@ -18,6 +18,9 @@ def work(x):
         kernels.softmax(x, 0),
         kernels.matmul(x, x.T),
         kernels.matmul(x[:1], x.T),
+        kernels.matmul(x.reshape(-1, 30).T, x.reshape(-1, 30)),
+        kernels.matmul(x[:, :20], x[:20]),
+        kernels.matmul(x.astype(nk.bfloat16), x.T.astype(nk.bfloat16)),
         kernels.attention(q, q, q, causal=True),
         nk.sum(x).numpy(),
     ]
