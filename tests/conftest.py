@@ -9,7 +9,7 @@ from pathlib import Path
 import machines
 import numpy as np
 import pytest
-from layouts import DEVICE, forget_programs, limits
+from layouts import DEVICE, LONG, forget_programs, limits
 
 import nkern as nk
 from nkern import comm
@@ -25,6 +25,12 @@ machines.arrange()
 # Compiling every tiny jit function would take minutes. The tests that are about the targets force each.
 executable.ASKED_FROM = executable.COMPILED_FROM
 ON_GPU = DEVICE == "cuda"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not LONG:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
 
 
 def pytest_collection_finish():

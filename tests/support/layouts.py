@@ -15,6 +15,8 @@ from nkern.runtime import dispatch
 
 # With "cuda", the tests' tensors and kernels are on a GPU.
 DEVICE = os.environ.get("NKERN_TEST_DEVICE", "cpu")
+# `make test-long` sets this, for the tests that are marked `long` and for whole sweeps.
+LONG = bool(os.environ.get("NKERN_TEST_LONG"))
 # Its cores are so slow, and its links so quick, that an automatic plan splits even tiny tensors.
 EAGER_TO_SPLIT = nk.infer.Cluster(64, latency=1e-9, cpu=nk.infer.DeviceProfile(arithmetic=1e6, product=1e6))
 
