@@ -54,7 +54,7 @@ def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
     signature = signature_under(form, upstream, _cheapest(form, upstream))
     if signature.output.boxing_disabled:
         for have, need in zip(upstream, signature.inputs, strict=True):
-            refuse_transfer(have, need)
+            refuse_transfer(have.resolved() if form.scales else have, need)
     return signature
 
 

@@ -108,18 +108,6 @@ def checked(x: Value, valid: Value, kind: str, message: str) -> Value:
     return x.graph.add("map", [valid, x], function="check", fault=(kind, message))
 
 
-def safe_width(x: Scalar) -> int:
-    """Return the bytes of the narrowest float in which `x` is neither zero nor infinite, or 0 if there is none."""
-    size = abs(x)
-    return 2 if 1e-7 < size < 6e4 else 4 if 1e-37 < size < 1e38 else 8 if 0 < size < 1e308 else 0
-
-
-def _scales(x: Operand, dtype: DType) -> bool:
-    """Return whether `x` is a scalar by which scaling is linear. Infinity would turn mixed signs into NaN."""
-    width = x.safe_width if isinstance(x, Number) else safe_width(x) if isinstance(x, int | float) else 0
-    return 0 < width <= (dtype.itemsize if dtypes.is_float(dtype) else 8)
-
-
 def _is_complex(x: Operand) -> bool:
     return dtypes.is_complex(dtypes.promote(type_of(x)))
 
@@ -130,17 +118,13 @@ def _binary(name: str, a: Operand, b: Operand) -> Value:
         z, factor = (b, a) if name == "multiply" and _is_complex(b) else (a, b)
         if _is_complex(factor):
             return apply(name, dtype, a, b)
-        # A real factor scales each part, so it keeps a pending sum, and an infinite part leaves the other alone.
+        # A real factor scales each part, so an infinite part leaves the other alone.
         z = as_value(z, dtype, first_value(a, b))
         return complexes.joined(*(_binary(name, part(z), factor) for part in (complexes.real, complexes.imag)))
     if name == "divide" and not dtypes.is_float(dtype):
         dtype = dtypes.float64
     elif dtype == dtypes.bool_ and name != "subtract" and "b" not in SCALAR_OPS[name].kinds:
         dtype = dtypes.int8
-    if name in ("multiply", "divide") and _scales(b, dtype):
-        return apply(name, dtype, a, b, scaled=0)
-    if name == "multiply" and _scales(a, dtype):
-        return apply(name, dtype, a, b, scaled=1)
     if name == "pow" and dtypes.kind(dtype) == "i":
         b = _non_negative(b, dtype)
     return apply(name, dtype, a, b)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from nkern.infer import dtypes
-from nkern.infer.job.arithmetic import BINARY, UNARY, apply, astype, disable_boxing, where, widen
+from nkern.infer.job.arithmetic import BINARY, UNARY, astype, disable_boxing, where, widen
 from nkern.infer.job.complexes import conj, imag, joined, real
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import reduce, summed_to
@@ -86,9 +86,6 @@ def zeros(spec: TensorSpec, beside: Value) -> Value:
 
 def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | None:
     name = op.config["function"]
-    if op.config.get("scaled") == index:
-        # A pending gradient stays pending.
-        return summed_to(apply(name, g.dtype, g, inputs[1 - index], scaled=0), inputs[index].shape)
     if name == "cast" and dtypes.widened(g.dtype) == dtypes.widened(inputs[0].dtype) == dtypes.float32:
         # The addends are float32 either way, so a master weight's gradient is reduced once, after any accumulation.
         return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, rounds_late=True)

@@ -26,10 +26,10 @@ class Tape:
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
         self.lift: Callable[[Any], Any] | None = None
 
-    def argument(self, position: int, example: Any, safe_width: int = 0) -> "Number":
+    def argument(self, position: int, example: Any) -> "Number":
         """Return the number that is passed at `position` among a call's arguments."""
         self.entries.append((None, (position,)))
-        return Number(self, len(self.entries) - 1, example, safe_width)
+        return Number(self, len(self.entries) - 1, example)
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> "Number":
         """Return the number that `function` makes of numbers and plain values."""
@@ -75,15 +75,14 @@ class Number:
 
     Attributes:
         example: its value in the call that is being traced. Only its type may shape the job.
-        safe_width: the bytes of the narrowest float in which it is known to be finite and non-zero, or 0.
         terms: itself as a sum of multiples of other numbers, by index, with the constant under None. It shows
             that a slice such as `i:i + 4` has the same length in every call.
     """
 
     __array_ufunc__ = None
 
-    def __init__(self, tape: Tape, index: int, example: Any, safe_width: int = 0) -> None:
-        self.tape, self.index, self.example, self.safe_width = tape, index, example, safe_width
+    def __init__(self, tape: Tape, index: int, example: Any) -> None:
+        self.tape, self.index, self.example = tape, index, example
         self.terms: dict[int | None, int] = {index: 1}
 
     @property

@@ -15,10 +15,7 @@ _KIND_NAMES = {"b": "bool", "i": "integer", "f": "real floating-point", "c": "co
 
 
 def _form(config: OpConfig, inputs: Specs) -> Form:
-    """The attribute `scaled` names the operand that the other, a finite non-zero constant, merely scales.
-
-    A cast that `rounds_late` may leave its rounding until a pending sum is made.
-    """
+    """A cast that `rounds_late` may leave its rounding until a pending sum is made."""
     name = config["function"]
     op = SCALAR_OPS.get(name)
     if op is None or op.arity != len(inputs):
@@ -31,12 +28,13 @@ def _form(config: OpConfig, inputs: Specs) -> Form:
         kinds = " or ".join(text for kind, text in _KIND_NAMES.items() if kind in op.kinds)
         raise DTypeError(f"{name} is not defined for {dtype}.", f"Cast the operands to a {kinds} dtype with astype.")
     shape, factors = _broadcast(*[spec.shape for spec in inputs])
-    is_linear, scaled = op.linear or config.get("rounds_late"), config.get("scaled")
+    is_linear = op.linear or config.get("rounds_late")
     return Form(
         shape,
         dtypes.bool_ if op.predicate else _result_type(config, dtype),
         factors,
-        linear=tuple(range(len(inputs))) if is_linear else () if scaled is None else (scaled,),
+        linear=tuple(range(len(inputs))) if is_linear else (),
+        scales=name in ("multiply", "divide") and any(not spec.ndim and spec.is_broadcast for spec in inputs),
     )
 
 
@@ -59,9 +57,6 @@ def _lower(config: OpConfig, site: Site) -> Node:
     name, inputs = config["function"], site.inputs
     if config.get("rounds_late"):
         return site.graph.cast(inputs[0], site.dtype)
-    if config.get("scaled") is not None:
-        # A half type's pending sum is stored wider than its constant factor.
-        inputs = [site.graph.cast(x, site.dtype) for x in inputs]
     if name != "check":
         return site.graph.map(name, inputs, site.dtype, site.shard.shape)
     common = all(spec.is_broadcast for spec in site.input_specs)

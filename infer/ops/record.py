@@ -22,6 +22,8 @@ class Form:
     Attributes:
         linear: the operands that may together be pending sums, leaving the output one.
         moves: whether the op only moves its `linear` operands, so that any pending reduction passes through.
+        scales: whether the op multiplies or divides by one number. Pieces would round and overflow where their sum
+            does not, so a pending sum is reduced first, even where boxing is disabled.
     """
 
     shape: Shape
@@ -29,6 +31,7 @@ class Form:
     factors: Factors
     linear: tuple[int, ...] = ()
     moves: bool = False
+    scales: bool = False
 
 
 @dataclass(frozen=True)

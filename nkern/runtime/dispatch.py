@@ -12,7 +12,6 @@ from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.job import shapes
-from nkern.infer.job.arithmetic import safe_width
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
@@ -174,7 +173,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
             elif x is None:
                 keys.append(False)
             elif kind is float or kind is int or kind is bool or kind is complex:
-                keys += kind, mode == "solo" or safe_width(x)
+                keys.append(kind)
             elif kind is Number:
                 raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
             elif holds_tensors(x):
@@ -210,7 +209,7 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
     # The planner is imported on first use, to keep `import nkern` quick.
     from nkern.runtime.program import Program, plain_planner
 
-    trace = Trace(leaves, fixed_numbers=mode != "solo", solo=mode == "solo")
+    trace = Trace(leaves, solo=mode == "solo")
     with trace.running():
         entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
         result = entry(name, function, trace.stand_ins, *static)

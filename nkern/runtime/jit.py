@@ -212,7 +212,7 @@ class Jitted:
 
     def _trace(self, signature: Signature) -> tuple[Trace, list[Any], Any]:
         """Return the trace, and the leaves and the tree of what the function returned."""
-        trace = Trace(signature.leaves, fixed_numbers=False, solo=self._solo)
+        trace = Trace(signature.leaves, solo=self._solo)
         args, kwargs = signature.arguments(trace.stand_ins)
         with trace.running():
             returned = self._function(*args, **kwargs)

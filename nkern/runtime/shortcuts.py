@@ -118,7 +118,6 @@ def _is_unchanging(x: Any) -> bool:
 def _is_told(x: Any) -> bool:
     """Return whether the key says all that the program assumes of an operand."""
     if type(x) is Tensor:
-        # A pending sum's plan depends on the size of a number that scales it.
         return x._key is x.spec and type(x._shard) is np.ndarray and not x.spec.pending
     if type(x) is np.ndarray:
         return x.dtype in dtypes.SUPPORTED

@@ -90,8 +90,7 @@ class Trace:
         strides: the inputs that are not row-major.
     """
 
-    def __init__(self, leaves: Sequence[Any], fixed_numbers: bool, solo: bool) -> None:
-        """`fixed_numbers` says that the job will be used only with numbers of the same `safe_width`."""
+    def __init__(self, leaves: Sequence[Any], solo: bool) -> None:
         self.graph, self.solo = Graph(), solo
         self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
@@ -100,7 +99,7 @@ class Trace:
         self._captured: dict[int, Tensor] = {}
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
-        self.stand_ins = [self._stand_in(x, position, fixed_numbers) for position, x in enumerate(leaves)]
+        self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
 
     @contextlib.contextmanager
@@ -193,7 +192,7 @@ class Trace:
         if x._value is not None and x._value.graph is self.graph:
             return x
         if id(x) not in self._captured:
-            self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves), False)
+            self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves))
             self.leaves.append(x)
             self.stand_ins.append(stand_in)
             self.initial.append(stand_in._value)
@@ -204,7 +203,7 @@ class Trace:
         shard = None if x._shard is None else memory.read_only(x._shard)
         return Tensor._tracing(self._input(x.spec, shard, shard))
 
-    def _stand_in(self, x: Any, position: int, fixed_numbers: bool) -> Any:
+    def _stand_in(self, x: Any, position: int) -> Any:
         if isinstance(x, Tensor):
             if self.solo:
                 raise ArgumentTypeError(
@@ -223,7 +222,7 @@ class Trace:
             return Tensor._tracing(self._host(Leaf(position), x, None))
         if x is None:
             return None
-        return self.graph.tape.argument(position, x, arithmetic.safe_width(x) if fixed_numbers else 0)
+        return self.graph.tape.argument(position, x)
 
     def _host(self, source: Any, array: Any, placement: Placement | None) -> Value:
         """An array is an input where it lies. NumPy's is copied to a GPU that needs it, but CuPy's never leaves one."""

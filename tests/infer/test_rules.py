@@ -71,7 +71,6 @@ CASES = [
     ("map", {"function": "subtract"}, [((1, 3), I), ((), I)], np.subtract),
     ("map", {"function": "negative"}, [((5,), F)], np.negative),
     ("map", {"function": "multiply"}, [((5, 2), F), ((5, 1), F)], np.multiply),
-    ("map", {"function": "multiply", "scaled": 0}, [((5, 2), F), ((), F)], np.multiply),
     ("map", {"function": "where"}, [((5, 1), bool), ((2,), F), ((), F)], np.where),
     ("map", {"function": "cast", "dtype": nk.int64}, [((5,), F)], lambda x: x.astype(I)),
     *reshapes(),
