@@ -51,7 +51,8 @@ def load(description: Description, target: Target) -> Code:
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    # The older linker maps each section apart, and aborts if a large array comes to lie between two of them.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache
