@@ -13,6 +13,8 @@ from nkern.comm import launcher
 from nkern.comm.transports.messages import Messages
 from nkern.comm.transports.trip import Trip
 
+_CLOSE_ON_EXEC = 1
+
 _mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 
 
@@ -47,9 +49,10 @@ def can_pull(messages: Messages, trip: Trip) -> bool:
 
 
 def _create(nonce: int, nbytes: int) -> int:
-    try:
-        descriptor = os.memfd_create(f"nkern-{nonce:x}")
-    except (AttributeError, OSError):
+    # A Python that was built against an old C library, as conda-forge's is, has no `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    descriptor: int = create(f"nkern-{nonce:x}".encode(), _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
         return -1
     try:
         # A shortage shows here as an error. With pages taken on first touch it would be a SIGBUS.
