@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,8 @@ def own_cores() -> list[int]:
 
 def _start() -> Environment:
     alone = Environment(0, 1, ((0,),), len(own_cores()), len(own_cores()), Wire())
+    if launcher.is_child():
+        return replace(alone, cores=core_share(), fewest_cores=core_share())
     if not launcher.was_launched() and "mpi4py.MPI" not in sys.modules:
         return alone
     # A bad setting is refused here, and not in the middle of a transfer.

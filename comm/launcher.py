@@ -16,6 +16,10 @@ _RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PALS_RANKID")
 _SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_SIZE = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE")
 _LOCAL_RANK = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANKID", "SLURM_LOCALID")
+# Each of these differs from one launch to the next.
+_JOB = ("PMIX_NAMESPACE", "SLURM_STEP_ID", "PALS_APID")
+# A rank's children inherit the launcher's variables. They also inherit this one, which says whose those are.
+CLAIM = "NKERN_RANK_PROCESS"
 
 OPEN_MPI, HYDRA, SLURM = "Open MPI's mpiexec", "MPICH's mpiexec", "Slurm's srun"
 
@@ -35,12 +39,40 @@ def _number(names: tuple[str, ...]) -> int | None:
 
 def was_launched() -> bool:
     """Return whether an MPI launcher, or Slurm's, started this process."""
-    return _number(_RANK) is not None or (expected_size() or 1) > 1
+    return (_number(_RANK) is not None or (_number(_SIZE) or 1) > 1) and not is_child()
+
+
+def claim() -> None:
+    """Take the place in the job that the launcher's variables describe, so that no child of this process does."""
+    if was_launched():
+        os.environ[CLAIM] = f"{os.getpid()} {_launch()}"
+
+
+def is_child() -> bool:
+    """Return whether a rank started this process, other than through a launcher of its own."""
+    process, _, launch = os.environ.get(CLAIM, "").partition(" ")
+    if process:
+        return process != str(os.getpid()) and _launch() in (launch, "")
+    # The rank has not imported nkern.
+    multiprocessing = sys.modules.get("multiprocessing")
+    return _launch() is not None and multiprocessing is not None and multiprocessing.parent_process() is not None
+
+
+def _launch() -> str | None:
+    """Return what tells this launch from any other, "" if the link to the launcher is closed, or None outside a job."""
+    if (descriptor := _number(("PMI_FD",))) is not None:
+        try:
+            return str(os.fstat(descriptor).st_ino) if os.get_inheritable(descriptor) else ""
+        except OSError:
+            return ""
+    if _number((*_RANK, *_SIZE)) is None:
+        return None
+    return repr([os.environ.get(name) for name in _JOB])
 
 
 def expected_size() -> int | None:
     """Return the number of ranks that the launcher says it started."""
-    return _number(_SIZE)
+    return None if is_child() else _number(_SIZE)
 
 
 def name() -> str:

@@ -117,10 +117,11 @@ def _findings(command: list[str], timeout: int, is_launch: bool = False) -> Iter
     step = "launcher" if is_launch else "versions"
     # When MPI aborts a job, this process dies with it. Then the library's own message must have reached the user.
     errors = None if launcher.was_launched() else subprocess.STDOUT
+    # The child takes this process's place in the job, and reaches the launcher through a descriptor that it inherits.
+    unclaimed = {name: value for name, value in os.environ.items() if name != launcher.CLAIM}
     try:
-        # A rank reaches its launcher through a descriptor that it inherits.
         child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, close_fds=False
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, close_fds=False, env=unclaimed
         )
     except OSError as error:
         yield Finding(PROBLEM, step, f"{command[0]} cannot be run: {error.strerror}.", "Install it again.")

@@ -14,6 +14,7 @@ def connect() -> None:
         environment.providers[name] = functools.cache(
             functools.partial(importlib.import_module, f"nkern.runtime.{name}")
         )
-    notice.is_due = launcher.rank() == 0
+    launcher.claim()
+    notice.is_due = launcher.rank() == 0 and not launcher.is_child()
     if launcher.was_launched() and launcher.expected_size() != 1:
         launcher.guard_exceptions()
