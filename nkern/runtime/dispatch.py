@@ -16,6 +16,7 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.scopes import entered
 from nkern.runtime import tape
+from nkern.runtime.equality import exact_key
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
 
@@ -163,7 +164,7 @@ def is_tracing() -> bool:
 
 def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mode: str, out: Any = None) -> Any:
     try:
-        leaves, keys = [], [name, function, static, mode, entered.get()]
+        leaves, keys = [], [name, function, _options_key(static) if static else (), mode, entered.get()]
         for x in operands:
             kind = type(x)
             if kind is Tensor:
@@ -184,11 +185,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
                 keys += x.shape, x.strides, x.dtype, type(x)
             leaves.append(x)
         cache = kernel_cache if mode == "solo" else eager_cache
-        try:
-            program = cache.programs.get(key := tuple(keys))
-        except TypeError:
-            keys[2] = _frozen(static)
-            program = cache.programs.get(key := tuple(keys))
+        program = cache.programs.get(key := tuple(keys))
         if program is None:
             program = _program(name, function, leaves, _frozen(static), mode)
             cache.add(key, program)
@@ -215,6 +212,13 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
         result = entry(name, function, trace.stand_ins, *static)
     results = result if mode == "many" else [result]
     return Program(trace, len(leaves), results, (), plain_planner(), is_eager=True, is_asked=mode == "solo")
+
+
+def _options_key(static: Any) -> Hashable:
+    try:
+        return exact_key(static)
+    except TypeError:
+        return exact_key(_frozen(static))
 
 
 def _frozen(value: Any) -> Any:

@@ -78,8 +78,11 @@ class Jitted:
         return self._run(args, kwargs, None)
 
     def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
-        """Return a call as a shortcut takes it: the operands, and then the keywords and the static arguments."""
-        operands, static = [*args, *kwargs.values()], [*kwargs]
+        """Return a call as a shortcut takes it: the operands, and what tells its keywords and static arguments."""
+        operands = [*args, *kwargs.values()]
+        if not kwargs and len(args) <= self._varying:
+            return operands, ()
+        static: list[Any] = [len(args), *kwargs]
         for at, name in enumerate([*range(len(args)), *kwargs]):
             if name in self._static:
                 static.append(operands[at])
@@ -164,7 +167,7 @@ class Jitted:
 
             # The calls that take the shortcut are not counted.
             self._watch.silence()
-            items = result if type(result) is tuple else [] if result is None else [result]
+            items = result if type(result) is tuple and result else [] if result is None else [result]
             if type(out) is not tuple and all(type(x) in MUTABLE for x in items):
                 shortcuts.add(self._cache, program, None, *self._flat(args, kwargs), out, leaves, type(result) is tuple)
         return result

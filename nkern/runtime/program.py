@@ -105,7 +105,12 @@ class Program:
         }
         rank = 0 if solo else world.rank()
         self.plan = planner(graph, outputs, rank, trace.strides, self._owners)
-        self._specs = self.plan.output_specs
+        self._specs, self._strides = self.plan.output_specs, trace.strides
+        # The index of each input that is a tensor's shard, and the tensor's position.
+        self._tensors = [
+            (i, at) for i, at in enumerate(self._readers) if type(at) is int and i in self.plan.input_specs
+        ]
+        self._checked_keys: list[Any] | None = None
         self._runs_python = any(step.call and step.call.function for step in self.plan.kernels)
         # A result must not alias a caller's array, and a plain array must not alias anything.
         self._copied = [
@@ -153,6 +158,9 @@ class Program:
             leaves = leaves + self.captured
         numbers = self.tape.replay(leaves) if self.tape.entries else ()
         inputs = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
+        if (keys := [leaves[at]._key for _, at in self._tensors]) != self._checked_keys:
+            self._check_unchanged(leaves, inputs)
+            self._checked_keys = keys
         if self.assigned:
             self._check_assignable(leaves)
             if self.is_solo and out is None:
@@ -177,6 +185,21 @@ class Program:
         if self.gives_outputs:
             return shards[: len(self._results)] if self.assigned else shards
         return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
+
+    def _check_unchanged(self, leaves: Sequence[Any], inputs: Sequence[Any]) -> None:
+        """Refuse a tensor that is no longer as it was when this program was chosen, or kernels would read past it."""
+        for index, at in self._tensors:
+            leaves[at]._check_usable()
+            shard, spec = inputs[index], self.plan.input_specs[index]
+            if shard is None:
+                fits = self.plan.rank not in spec.placement
+            elif self.plan.inputs[index]:
+                fits = shard.flags.c_contiguous and (shard.shape, shard.dtype) == self.plan.inputs[index]
+            else:
+                fits = shard.strides == self._strides.get(index, shard.strides)
+            if not fits or leaves[at].spec is not spec:
+                fix = "Guard the tensor with a lock, or give each thread a copy."
+                raise ArgumentError("another thread changed a tensor's layout while this call was reading it.", fix)
 
     def _apply_effects(self, leaves: Sequence[Any], shards: list[Any]) -> None:
         for index in self._copied:

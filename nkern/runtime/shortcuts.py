@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sysconfig
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,7 +28,12 @@ from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
 
+# Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
+READS_TENSORS = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
 _HOLDERS = (np.ndarray, Tensor)
+# Native code reads the values of exactly these types, and of no subclass. None has no value to read.
+_READ = (*_HOLDERS, int, float, type(None))
 _UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
 # The native code takes its workspace from the C allocator, which reuses small blocks only.
 _MOST_TEMPORARIES = 2**21
@@ -64,9 +70,10 @@ def add(
     for x in operands:
         key += _words(x) + [[*map(id, operands)].index(id(x))] * (type(x) in _HOLDERS)
     key += *_words(out), *map(id, static)
-    if cache.table is None or len(cache.table.addresses) >= cache.capacity:
-        cache.table = Table()
-    if tuple(key) in (table := cache.table).addresses:
+    table = cache.table
+    if table is None or len(table.addresses) >= cache.capacity:
+        table = cache.table = Table()
+    if tuple(key) in table.addresses:
         return
     makers = [maker(view.shape, view.dtype) if view else maker((), dtypes.uint8) for view in plan.outputs[:count]]
     results = [
@@ -84,8 +91,9 @@ def add(
     table.kept += entered.get(), function, static, makers, named, captured, evaluate
     table.add(key, call, thread_count(), evaluate, results=results, captures=[(id(x), *_words(x)) for x in captured])
     # Whoever is running an entry holds this, and so the table.
-    cache.shortcut = functools.partial(_built_in(), table.buckets)
-    cache.shortcut.__dict__["table"] = table
+    call_natively = functools.partial(_built_in(), table.buckets)
+    call_natively.__dict__["table"] = table
+    cache.shortcut = call_natively
 
 
 def _is_exact(plan: Plan) -> bool:
@@ -101,10 +109,10 @@ def _evaluator(executable: Executable) -> Callable[..., Any]:
 
 
 def _places(operands: Sequence[Any], leaves: Sequence[Any]) -> list[int] | None:
-    """Return each leaf's position among the operands, if the leaves are just their arrays, tensors and numbers."""
+    """Return each leaf's position among the operands, if native code can read every leaf there."""
     places: list[int] = []
     for at, x in enumerate(operands):
-        if len(places) < len(leaves) and leaves[len(places)] is x and type(x) is not bool:
+        if len(places) < len(leaves) and leaves[len(places)] is x and type(x) in _READ:
             places.append(at)
         elif type(x) in (int, float) or (type(x) in _HOLDERS and not any(x is y for y in operands[:at])):
             return None
@@ -118,7 +126,7 @@ def _is_unchanging(x: Any) -> bool:
 def _is_told(x: Any) -> bool:
     """Return whether the key says all that the program assumes of an operand."""
     if type(x) is Tensor:
-        return x._key is x.spec and type(x._shard) is np.ndarray and not x.spec.pending
+        return READS_TENSORS and x._key is x.spec and type(x._shard) is np.ndarray and not x.spec.pending
     if type(x) is np.ndarray:
         return x.dtype in dtypes.SUPPORTED
     return abs(x) < 2**63 if type(x) is int else type(x) is not tuple and _is_unchanging(x)
@@ -142,6 +150,5 @@ def _built_in() -> Callable[..., Any]:
         setattr(probe, name, mark)
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
     offsets = tuple(8 * words.index(id(mark)) for mark in marks)
-    return as_built_in(
-        "shortcut", shortcut.Shortcut(memory.DATA_OFFSET, offsets), np.array([*map(id, objects)], np.int64)
-    )
+    description = shortcut.Shortcut(memory.DATA_OFFSET, offsets, READS_TENSORS)
+    return as_built_in("shortcut", description, np.array([*map(id, objects)], np.int64))

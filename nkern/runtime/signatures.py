@@ -19,6 +19,7 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
+from nkern.runtime.equality import exact_key, tree_key
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
 
@@ -70,7 +71,7 @@ def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, do
         static = name in statics
         items, structure = flatten(argument)
         places: list[Any] = []
-        own: list[object] = [name, structure]
+        own: list[object] = [name, tree_key(structure)]
         for kind, run in itertools.groupby(items, type):
             alike = list(run)
             if kind is Tensor and len(alike) > 1 and not static:
@@ -159,10 +160,9 @@ def _run_time_key(x: Any) -> object:
 def _static_key(x: Any, name: int | str, listed: bool) -> object:
     if not listed and not isinstance(x, (*CONSTANTS, np.bool_)):
         raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{TREES} Or list it in static=.")
-    if isinstance(x, float | complex | np.inexact | slice):
-        return type(x), repr(x)
     try:
-        return type(x), hash(x), x
+        hash(key := exact_key(x))
+        return key
     except TypeError:
         raise ArgumentTypeError(
             f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."

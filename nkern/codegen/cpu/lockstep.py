@@ -92,20 +92,22 @@ class Lockstep:
         key, mode = (e.external("PyLong_AsLongLong", objects.follow(index), result="i") for index in (3, 4))
         program = Record(words.follow(DATA), PROGRAM)
         state, status = Record(program.follow("state"), STATE), Variable(e.int(_RUNNING))
-        # The GIL guards `busy`.
-        with e.when((mode & RESUME).equals(0) & (state["busy"] | state["closed"]).differs(0)):
+        is_new, busy = (mode & RESUME).equals(0), state.at + 8 * STATE.index("busy")
+        with e.when(is_new & state["closed"].differs(0)):
             status.value = e.int(DECLINED)
         with e.when((mode & CHECKED).differs(0)), e.when(~_fit(e, program, state, source, result)):
             status.value = e.int(UNFIT)
+        with e.when(is_new & status.value.equals(_RUNNING)), e.when(busy.atomic("xchg", 1).differs(0)):
+            status.value = e.int(DECLINED)
         with e.when(status.value.equals(_RUNNING)):
-            state["busy"], state["step"] = 1, select((mode & RESUME).differs(0), state["step"], 0)
+            state["step"] = select(is_new, e.int(0), state["step"])
             arrays = e.stack(16)
             arrays.store(source[DATA])
             (arrays + 8).store(result[DATA])
             thread = e.external("PyEval_SaveThread", result="p")
             _Transfer(e, program, state, arrays, key, mode).run(status)
             e.external("PyEval_RestoreThread", thread)
-            state["busy"] = status.value.equals(PAUSED).to(dtypes.int64)
+            busy.atomic("xchg", status.value.equals(PAUSED).to(dtypes.int64))
         boxed = e.external("PyLong_FromLongLong", status.value, result="p")
         e.external("PyList_Append", objects.follow(5), boxed)
         return e.finish(boxed)

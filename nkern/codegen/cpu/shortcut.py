@@ -42,10 +42,14 @@ _HOLDS_GIL = 2**12
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Determines the built-in. A tensor has its key, spec and shard at the first offsets, and None at the others."""
+    """Determines the built-in. A tensor has its key, spec and shard at the first offsets, and None at the others.
+
+    Unless it `reads_tensors`, a tensor is told by its address like any other object, and so is in no key.
+    """
 
     data_offset: int
     tensor_offsets: tuple[int, ...]
+    reads_tensors: bool
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
@@ -56,6 +60,7 @@ class Shortcut:
 class _Writer:
     def __init__(self, e: Emitter, shortcut: Shortcut) -> None:
         self.e, self.offset, self.slots = e, shortcut.data_offset, shortcut.tensor_offsets
+        self.reads_tensors = shortcut.reads_tensors
         self.bound = Record(self.data(e.arguments[0]), BOUND)
         self.buckets, self.function, self.operands, self.static, self.out = map(e.arguments[1].follow, range(5))
         self.key, self.words = e.stack(8 * _KEY_WORDS), Variable(e.int(0))
@@ -133,6 +138,7 @@ class _Writer:
         """Add an operand to the key, and its data to the frame."""
         e, place, words = self.e, self.frame.rest + index * 8, x + self.offset
         is_array, is_tensor, is_float, is_int = (self.is_a(x, name) for name in ("array", "tensor", "float", "int"))
+        is_tensor &= e.constant(self.reads_tensors, dtypes.bool_)
         with e.when(is_array):
             self.note(words[DTYPE], c_int(words, AXES), c_int(words, FLAGS) & WRITABLE)
             for field in (EXTENTS, STRIDES):
