@@ -20,6 +20,26 @@ def flipped(x: Any, axis: int, is_flipped: bool = True) -> Any:
     return x[along(axis, slice(None, None, -1))] if is_flipped else x
 
 
+def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
+    """Put each line in order. Equal elements keep theirs, which shows in the signs of zeros and NaNs."""
+    if x.dtype.kind == "c":
+        out[...] = xp.take_along_axis(x, order(xp, x, axis, descending), axis)
+        return
+    if descending or xp is not np:
+        out[...] = flipped(xp.sort(x, axis), axis, descending)
+    else:
+        out[...] = x
+        out.sort(axis)
+    if x.dtype.kind != "f" or not x.size:
+        return
+    # A vectorised sort is many times quicker than a stable one, but may even repeat one equal element for another.
+    lines, sorted_lines = xp.moveaxis(x, axis, -1), xp.moveaxis(out, axis, -1)
+    if (is_zero := lines == 0).any():
+        sorted_lines[sorted_lines == 0] = lines[is_zero]
+    if xp.isnan(sorted_lines[..., 0 if descending else -1]).any():
+        sorted_lines[xp.isnan(sorted_lines)] = lines[xp.isnan(lines)]
+
+
 def order(xp: Any, x: Any, axis: int, descending: bool = False) -> Any:
     """Return the positions that sort each line. Equal elements keep their order, whichever way it runs."""
     if descending:

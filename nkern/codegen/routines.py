@@ -92,12 +92,8 @@ def _product(place: Place, x: Any, axis: int) -> list[Any]:
     return [place.xp.prod(x, axis, keepdims=True)]
 
 
-def _sort(place: Place, x: Any, axis: int, descending: bool) -> list[Any] | None:
-    if descending or place.xp is not np:
-        return [flipped(place.xp.sort(x, axis), axis, descending)]
-    place.out[0][...] = x
-    place.out[0].sort(axis)
-    return None
+def _sort(place: Place, x: Any, axis: int, descending: bool) -> None:
+    ordering.sort(place.xp, x, axis, descending, place.out[0])
 
 
 def _argsort(place: Place, x: Any, axis: int, descending: bool) -> None:
