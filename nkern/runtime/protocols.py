@@ -3,14 +3,21 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from nkern.infer.errors import ArgumentTypeError, GatherWarning, UnsupportedError, user_line, warn
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentTypeError, GatherWarning, ShapeError, UnsupportedError, user_line, warn
+from nkern.infer.job import arithmetic
+from nkern.runtime.dispatch import call
+from nkern.runtime.equality import exact_key
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import plain_array
 
 _SPACES = {"numpy": "nkern", "numpy.linalg": "nkern.linalg", "numpy.fft": "nkern.fft"}
 # nkern's function of this name does something else.
@@ -23,6 +30,12 @@ _FOLDS = {
 }
 # NumPy's optional parameters that nkern names otherwise.
 _RENAMED = {"a_min": "min", "a_max": "max"}
+# NumPy's default. nkern's is the standard's, which grows with the matrix.
+_PINV_CUTOFF = 1e-15
+_ACCUMULATING = {
+    *("sum", "prod", "mean", "var", "std", "nansum", "nanprod", "trace"),
+    *("cumsum", "cumprod", "cumulative_sum", "cumulative_prod"),
+}
 # These read nothing but a shape or a dtype, which a stand-in can give.
 _ABOUT = (np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj)
 
@@ -35,17 +48,46 @@ def ufunc(function: np.ufunc, method: str, operands: Sequence[Any], options: dic
             f"numpy.{name}{'.at' * (method == 'at')} at {user_line()} cannot work in place, since it has a tensor.",
             "Use its result, as in a = a + x; or take an array from the tensor with x.numpy().",
         )
+    if out is None:
+        return _applied(function, method, operands, options)
+    if method in ("__call__", "outer"):
+        return _assigned_elementwise(function, method, operands, options, out)
+    options = _with_dtype_of(out, operands, options) if function in (np.add, np.multiply) else options
+    return _assigned(name, out, _applied(function, method, operands, options))
+
+
+def _applied(function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     ours = _of_ufunc(function, method)
-    if method in _FOLDS:
-        options = {"axis": 0, **options}
+    options = {"axis": 0, **options} if method in _FOLDS else options
     if ours is None or not _fits(ours, operands, options):
-        result = _gathered(f"numpy.{name}", getattr(function, method), operands, options)
-    else:
-        result = ours(*operands, **options)
-        if method == "__call__" and function.nin == 1 and getattr(operands[0], "dtype", np.dtype(float)).kind in "biu":
-            # The standard and NumPy differ on what a few functions make of integers.
-            result = result.astype(function.resolve_dtypes((operands[0].dtype, None))[1], copy=False)
-    return result if out is None else _assigned(name, out, result)
+        return _gathered(f"numpy.{function.__name__}", getattr(function, method), operands, options)
+    if method == "__call__" and function.nin == 1 and getattr(operands[0], "dtype", dtypes.float64).kind in "biu":
+        # The standard and NumPy differ on what a few functions make of integers.
+        taken, given = function.resolve_dtypes((operands[0].dtype, None))
+        return ours(operands[0].astype(taken, copy=False), **options).astype(given, copy=False)
+    return ours(*operands, **options)
+
+
+def _assigned_elementwise(
+    function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any], out: Tensor
+) -> Tensor:
+    """Where the option `where` is false, `out` keeps its values."""
+    mask, casting = options.pop("where", True), options.get("casting", "same_kind")
+    if mask is not True:
+        mask = mask if isinstance(mask, Tensor) else plain_array(mask)
+        if mask.dtype != dtypes.bool_:
+            raise ArgumentTypeError(f"where= of numpy.{function.__name__} is {mask.dtype}.", "Pass bools.")
+        if method == "__call__":
+            # What is left out must raise no error, and put no NaN in a gradient.
+            operands = [_selected(mask, x, np.ones((), x.dtype)) if isinstance(x, Tensor) else x for x in operands]
+    result = _applied(function, method, operands, options)
+    _check_cast(function.__name__, result, out, casting)
+    out[...] = result if mask is True else _selected(mask, result.astype(out.dtype), out)
+    return out
+
+
+def _selected(mask: Any, chosen: Any, other: Any) -> Tensor:
+    return call("where", arithmetic.where, (mask, chosen, other))
 
 
 def _of_ufunc(function: np.ufunc, method: str) -> Callable[..., Any] | None:
@@ -53,10 +95,14 @@ def _of_ufunc(function: np.ufunc, method: str) -> Callable[..., Any] | None:
     if getattr(np, name, None) is not function:
         return None
     if method == "__call__":
-        return divmod if name == "divmod" else getattr(space, _UFUNCS.get(name, name), None)
+        return _divmod if name == "divmod" else getattr(space, _UFUNCS.get(name, name), None)
     if method == "outer" and (pairwise := _of_ufunc(function, "__call__")):
         return lambda a, b: pairwise(np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
     return getattr(space, _FOLDS.get(method, {}).get(name, ""), None)
+
+
+def _divmod(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    return np.floor_divide(a, b), np.remainder(a, b)
 
 
 def function(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -66,9 +112,31 @@ def function(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     name, ours = f"{theirs.__module__}.{theirs.__name__}", _of_function(theirs)
     given, options = _as_ours(theirs, args, kwargs)
     out = options.pop("out", None)
-    if ours is None or not isinstance(out, Tensor | None) or not _fits(ours, given, options):
+    if theirs is np.linalg.pinv and not options.keys() & {"rcond", "rtol"}:
+        options["rcond"] = _PINV_CUTOFF
+    if isinstance(out, Tensor) and theirs.__name__ in _ACCUMULATING:
+        options = _with_dtype_of(out, given, options)
+    if ours is not None and isinstance(out, Tensor | None) and _fits(ours, given, options):
+        return ours(*given, **options) if out is None else _assigned(name, out, ours(*given, **options))
+    if not isinstance(out, Tensor):
         return _gathered(name, theirs, args, kwargs)
-    return ours(*given, **options) if out is None else _assigned(name, out, ours(*given, **options))
+    # NumPy writes to a copy, and may keep some of what is there.
+    copy = _whole(name, out)
+    args = [copy if x is out and parameter == "out" else x for x, parameter in _with_names(theirs, args)]
+    _gathered(name, theirs, args, {**kwargs, "out": copy} if "out" in kwargs else kwargs)
+    return _assigned(name, out, copy)
+
+
+def _with_names(theirs: Any, args: Sequence[Any]) -> Iterable[tuple[Any, str | None]]:
+    names = signature.parameters if (signature := _signature(theirs)) else ()
+    return zip(args, itertools.chain(names, itertools.repeat(None)), strict=False)
+
+
+def _with_dtype_of(out: Tensor, operands: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+    """NumPy accumulates in the dtype of `out`, if that is the wider."""
+    dtype = getattr(operands[0], "dtype", out.dtype)
+    is_wider = dtypes.is_inexact(out.dtype) and dtype != out.dtype and np.can_cast(dtype, out.dtype)
+    return {**options, "dtype": out.dtype} if is_wider and options.get("dtype") is None else options
 
 
 @functools.cache
@@ -102,13 +170,15 @@ def _as_ours(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
             options |= value
         elif parameter.default is parameter.empty or parameter.kind is parameter.POSITIONAL_ONLY:
             given.append(value)
-        elif not (type(value) is type(parameter.default) and value == parameter.default):
+        elif not (type(value) is type(parameter.default) and exact_key(value) == exact_key(parameter.default)):
             options[_RENAMED.get(name, name)] = value
     return given, options
 
 
 def _fits(ours: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> bool:
-    if not options or (signature := _signature(inspect.unwrap(ours))) is None:
+    if not options and len(args) < 2:
+        return True
+    if (signature := _signature(inspect.unwrap(ours))) is None:
         return not options
     try:
         signature.bind(*args, **options)
@@ -118,10 +188,16 @@ def _fits(ours: Callable[..., Any], args: Sequence[Any], options: Mapping[str, A
 
 
 def _assigned(name: str, out: Tensor, result: Any) -> Tensor:
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise ArgumentTypeError(f"the {result.dtype} result of {name} does not fit out, which is {out.dtype}.")
+    if result.shape != out.shape:
+        raise ShapeError(f"the result of {name} has shape {result.shape}, but out has {out.shape}.")
+    _check_cast(name, result, out, "same_kind")
     out[...] = result
     return out
+
+
+def _check_cast(name: str, result: Any, out: Tensor, casting: Any) -> None:
+    if not np.can_cast(result.dtype, out.dtype, casting):
+        raise ArgumentTypeError(f"the {result.dtype} result of {name} does not fit out, which is {out.dtype}.")
 
 
 def _replaced(tree: Any, change: Callable[[Tensor], Any]) -> Any:
@@ -133,22 +209,26 @@ def _gathered(name: str, theirs: Callable[..., Any], args: Sequence[Any], kwargs
     """Leave a call to NumPy. Its arrays are read-only, since a write to one would never reach the tensor."""
     found = []
 
-    def whole(x: Tensor) -> Any:
-        if x._value is not None:
-            raise UnsupportedError(
-                f"{name} at {user_line()} cannot be traced, since nkern lacks it or one of these options.",
-                "Write it with nk's functions, or make it an op with nk.op.",
-            )
-        if not x.spec.is_broadcast:
-            warn(
-                f"nkern lacks {name} or one of these options, so each rank gathers the whole tensor for NumPy. "
-                "Write it with nk's functions or nk.op, or gather it yourself with x.numpy().",
-                GatherWarning,
-            )
-        found.append(array := x.numpy())
+    def read_only(x: Tensor) -> Array:
+        found.append(array := _whole(name, x))
         array.flags.writeable = False
         return array
 
-    args, kwargs = _replaced((args, dict(kwargs)), whole)
+    args, kwargs = _replaced((args, dict(kwargs)), read_only)
     # NumPy also looks inside containers that are no trees, and would come straight back here.
     return (theirs if found else getattr(theirs, "_implementation", theirs))(*args, **kwargs)
+
+
+def _whole(name: str, x: Tensor) -> Array:
+    if x._value is not None:
+        raise UnsupportedError(
+            f"{name} at {user_line()} cannot be traced, since nkern lacks it or one of these options.",
+            "Write it with nk's functions, or make it an op with nk.op.",
+        )
+    if not x.spec.is_broadcast:
+        warn(
+            f"nkern lacks {name} or one of these options, so each rank gathers the whole tensor for NumPy. "
+            "Write it with nk's functions or nk.op, or gather it yourself with x.numpy().",
+            GatherWarning,
+        )
+    return x.numpy()
