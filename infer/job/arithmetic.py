@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,7 +16,7 @@ from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.job import calls, complexes
-from nkern.infer.job.numbers import Number
+from nkern.infer.job.numbers import Number, is_wide
 from nkern.infer.ops.scalar import SCALAR_OPS
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
@@ -27,6 +28,14 @@ if TYPE_CHECKING:
 
 SIMPLE_POWERS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
 _NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -48,6 +57,11 @@ def is_scalar(x: Any) -> bool:
 def type_of(x: Operand) -> DType | type:
     """Return an operand's part in promotion."""
     return x.type if isinstance(x, Number) else type(x) if isinstance(x, int | float | complex) else x.dtype
+
+
+def own_dtype(x: Operand) -> DType:
+    """Return the dtype of the array that NumPy would make of an operand alone."""
+    return dtypes.uint64 if is_wide(x) else dtypes.promote(type_of(x))
 
 
 def astype(x: Value, dtype: Any) -> Value:
@@ -147,16 +161,38 @@ def _compare(name: str, a: Operand, b: Operand) -> Value:
     dtype = dtypes.promote(*types)
     integers = all(t is int or (not isinstance(t, type) and t in dtypes.INTEGERS) for t in types)
     weak = any(t is int for t in types)
+    if integers and (is_wide(a) or is_wide(b)):
+        return _compare_wide(name, a, b, dtype)
     if integers and (dtype == dtypes.float64 or (weak and dtype == dtypes.uint64)):
         # One side is uint64 and the other may be negative, which settles the comparison.
         on_left = isinstance(types[0], type) or types[0] != dtypes.uint64
         signed: Any = a if on_left else b
         if_negative = name in ("not_equal", *(("less", "less_equal") if on_left else ("greater", "greater_equal")))
-        clamped = signed * (signed >= 0)
-        return where(signed < 0, if_negative, apply(name, dtypes.uint64, *((clamped, b) if on_left else (a, clamped))))
+        unsigned = signed * (signed >= 0)
+        return where(
+            signed < 0, if_negative, apply(name, dtypes.uint64, *((unsigned, b) if on_left else (a, unsigned)))
+        )
     if integers and weak:
         dtype = dtypes.int64
     return apply(name, dtype, a, b)
+
+
+def _compare_wide(name: str, a: Operand, b: Operand, dtype: DType) -> Value:
+    """A number that the dtype does not hold compares with every element as it does with zero."""
+    beside = first_value(a, b)
+    number = b if beside is a else a
+    nearest, fits = clamped(number, dtype, beside)
+    within = apply(name, dtype, *((a, nearest) if beside is a else (nearest, b)))
+    compare = _COMPARISONS[name]
+    return where(as_value(fits, dtypes.bool_, beside), within, compare(0, b) if beside is a else compare(a, 0))
+
+
+def clamped(number: Any, dtype: DType, beside: Value) -> tuple[Any, Any]:
+    """Return the integer of `dtype` that is nearest to a Python one, and whether that is the number itself."""
+    tape = beside.graph.tape
+    above_least = tape.apply(max, number, dtypes.identity("max", dtype))
+    nearest = tape.apply(min, above_least, dtypes.identity("min", dtype))
+    return nearest, nearest == number
 
 
 def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
@@ -164,7 +200,12 @@ def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
     dtype = dtypes.promote(x.dtype, exponent_type)
     if not dtypes.is_inexact(dtype):
         _non_negative(exponent, dtype)
+    if x.dtype == dtypes.bool_ and exponent == 2 and exponent_type is int:
+        return astype(x, dtypes.int8)
     result = base = widen(astype(x, dtype))
+    if exponent == -0.5 and dtypes.is_float(dtype):
+        # NumPy takes this one for a general power, which ignores the signs of zero and infinity.
+        base = where(base == -math.inf, math.inf, base + 0.0)
     if abs(exponent) == 0.5:
         result = UNARY["sqrt"](base)
     if exponent < 0:
@@ -257,20 +298,21 @@ def _sign(x: Value) -> Value:
         parts = [part(x) for part in (complexes.real, complexes.imag)]
         is_far = _is_infinite(parts[0]) ^ _is_infinite(parts[1])
         axial = complexes.joined(*(where(_is_infinite(part), _sign(part), 0) for part in parts))
-        return where(is_far & (x == x), axial, x / where(x == 0, 1, abs(x)))
+        direction = where(x == 0, 0, x / where(x == 0, 1, abs(x)))
+        return where(is_far & (x == x), axial, direction)
     return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
 
 
 @takes(scalars=(1, 2), none=(1, 2))
 def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    """Return `x` held between two bounds, either of which may be None. Only a bound of another kind promotes it."""
-    dtype = x.dtype
+    """Return `x` held between two bounds, either of which may be None."""
+    x = astype(x, dtypes.promote(x.dtype, *(type_of(bound) for bound in (low, high) if bound is not None)))
     for name, bound, limit in (("maximum", low, max), ("minimum", high, min)):
         if bound is not None and type_of(bound) is int and x.dtype in dtypes.INTEGERS:
             # A bound beyond the dtype's range holds nothing back.
             bound = x.graph.tape.apply(limit, bound, dtypes.identity(name[:3], x.dtype))
         x = x if bound is None else _binary(name, x, bound)
-    return astype(x, dtype) if dtypes.kind(x.dtype) == dtypes.kind(dtype) else x
+    return x
 
 
 @takes(scalars=(1,))
@@ -319,7 +361,7 @@ UNARY: dict[str, Callable[..., Value]] = {
     **_each(_rounding, "floor ceil trunc round"),
     "expm1": _exp_less_one,
     "positive": lambda x: x,
-    "square": lambda x: simple_power(astype(x, dtypes.int8) if x.dtype == dtypes.bool_ else x, 2, int),
+    "square": lambda x: simple_power(x, 2, int),
     "reciprocal": lambda x: 1 / x,
     "sign": _sign,
     "isnan": lambda x: x != x,
@@ -339,7 +381,7 @@ BINARY: dict[str, Callable[..., Value]] = {
     **_each(_floating, "atan2 hypot copysign"),
     "nextafter": _next_after,
     "logaddexp": _log_add_exp,
-    **_each(_compare, "equal not_equal less less_equal greater greater_equal"),
+    **_each(_compare, " ".join(_COMPARISONS)),
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }
 for _function in BINARY.values():

@@ -11,7 +11,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.job import calls, shapes
-from nkern.infer.job.arithmetic import as_value, takes, type_of, where
+from nkern.infer.job.arithmetic import as_value, own_dtype, takes, where
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, slices_at
 from nkern.infer.job.shapes import along, broadcast_to, concat, expand_dims, lying_along, moveaxis, reshape
@@ -119,8 +119,9 @@ def diff(x: Value, prepend: Any, append: Any, axis: int, n: int) -> Value:
 
 
 def _end(y: Any, x: Value, axis: int) -> Value:
+    """NumPy makes an array of a Python number here, so 0 widens uint8."""
     if not isinstance(y, Value):
-        y = as_value(y, dtypes.promote(x.dtype, type_of(y)), x)
+        y = as_value(y, own_dtype(y), x)
     return y if y.ndim else broadcast_to(y, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
 
 

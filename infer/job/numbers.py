@@ -16,6 +16,12 @@ from nkern.infer.errors import TracingError
 _PLAIN = (bool, int, float, complex, np.bool_, np.number)
 
 
+def is_wide(x: Any) -> bool:
+    """Return whether `x` is a Python integer beyond int64, or a run-time number that was one when it was traced."""
+    number = x.example if isinstance(x, Number) else x
+    return type(number) is int and not -(2**63) <= number < 2**63
+
+
 class Tape:
     """The arithmetic on a job's numbers. Entry i of a replay is the value of the number with index i."""
 
@@ -74,7 +80,7 @@ class Number:
     """Stands for a Python number while a function is traced.
 
     Attributes:
-        example: its value in the call that is being traced. Only its type may shape the job.
+        example: its value in the call that is being traced. Only its type, and `is_wide`, may shape the job.
         terms: itself as a sum of multiples of other numbers, by index, with the constant under None. It shows
             that a slice such as `i:i + 4` has the same length in every call.
     """

@@ -9,7 +9,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.job import calls, gradients, indexing
-from nkern.infer.job.arithmetic import as_value, astype, takes, type_of, widen
+from nkern.infer.job.arithmetic import as_value, astype, clamped, own_dtype, takes, type_of, where, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, take
 from nkern.infer.job.reductions import reduce
@@ -80,10 +80,14 @@ def searchsorted(line: Value, wanted: Any, sorter: Value | None, side: str) -> V
         raise ShapeError("it searches one vector, and a sorter has that vector's shape.")
     if side not in ("left", "right"):
         raise ArgumentError(f"side is {side!r}.", 'Pass "left" or "right".')
-    dtype = dtypes.promote(line.dtype, type_of(wanted))
-    # A Python integer need not fit the vector's dtype.
-    dtype = dtypes.int64 if type_of(wanted) is int and dtype.itemsize < 8 and dtype in dtypes.INTEGERS else dtype
     line = line if sorter is None else take(line, sorter, 0)
+    if type_of(wanted) is int and line.dtype in dtypes.INTEGERS:
+        # A Python integer need not fit the vector's dtype. Then it is below every element, or above them all.
+        nearest, fits = clamped(wanted, line.dtype, line)
+        within = searchsorted(line, as_value(nearest, line.dtype, line), None, side)
+        return where(as_value(fits, dtypes.bool_, line), within, (wanted > 0) * line.shape[0])
+    # As in NumPy, any other Python number counts as an array of its own dtype.
+    dtype = dtypes.promote(line.dtype, own_dtype(wanted))
     operands = [widen(astype(line, dtype)), widen(as_value(wanted, dtype, line))]
     return calls.call("searchsorted", "n, ... -> ...", operands, [(operands[1].shape, dtypes.int64)], side=side)[0]
 
@@ -95,8 +99,16 @@ def isin(x: Value, among: Value, invert: bool) -> Value:
     if among.size <= _COMPARED:
         among = calls.boxed(among, among.spec.moved(sbp=B))
         found = reduce(expand_dims(x, -1) == reshape(among, -1), "max", -1, False)
+    elif {x.dtype, among.dtype} <= {*dtypes.INTEGERS} and dtypes.promote(x.dtype, among.dtype) == dtypes.float64:
+        found = _isin_across_signs(x, among)
     else:
         line = sort(reshape(among, -1), 0, False)
         counts = searchsorted(line, x, None, "right") - searchsorted(line, x, None, "left")
         found = (counts > 0) & (x == x)
     return ~found if invert else found
+
+
+def _isin_across_signs(x: Value, among: Value) -> Value:
+    """One is uint64 and the other signed. Cast to int64, they match falsely only below zero."""
+    bits = astype(x, dtypes.int64)
+    return isin(bits, astype(among, dtypes.int64), False) & (bits >= 0)

@@ -13,7 +13,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.job import shapes
 from nkern.infer.job.graph import Value
-from nkern.infer.job.numbers import Number
+from nkern.infer.job.numbers import Number, is_wide
 from nkern.infer.scopes import entered
 from nkern.runtime import tape
 from nkern.runtime.equality import exact_key
@@ -164,7 +164,8 @@ def is_tracing() -> bool:
 
 def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mode: str, out: Any = None) -> Any:
     try:
-        leaves, keys = [], [name, function, _options_key(static) if static else (), mode, entered.get()]
+        leaves = []
+        keys: list[Any] = [name, function, _options_key(static) if static else (), mode, entered.get()]
         for x in operands:
             kind = type(x)
             if kind is Tensor:
@@ -174,7 +175,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
             elif x is None:
                 keys.append(False)
             elif kind is float or kind is int or kind is bool or kind is complex:
-                keys.append(kind)
+                keys.append("wide" if kind is int and is_wide(x) else kind)
             elif kind is Number:
                 raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
             elif holds_tensors(x):

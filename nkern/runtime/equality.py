@@ -26,7 +26,7 @@ def exact_key(x: Any, outer: tuple[int, ...] = ()) -> Hashable:
 
     It raises a TypeError if `x` itself cannot be hashed.
     """
-    kind = type(x)
+    kind: Any = type(x)
     if kind is tuple:
         return tuple([item if type(item) in _PLAIN else exact_key(item, outer) for item in x])
     if isinstance(x, _EXACT) or kind.__eq__ is object.__eq__:

@@ -16,6 +16,7 @@ from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
+from nkern.infer.job.numbers import is_wide
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.infer.symbols import Symbol
@@ -153,7 +154,7 @@ def _run_time_key(x: Any) -> object:
         array = plain_array(x)
         return array.shape, array.strides, array.dtype, type(array)
     if type(x) in (int, float, complex) or isinstance(x, np.number):
-        return type(x)
+        return "wide" if type(x) is int and is_wide(x) else type(x)
     return ("spec", x) if isinstance(x, TensorSpec) else None
 
 

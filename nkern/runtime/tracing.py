@@ -174,7 +174,7 @@ class Trace:
                 self._remakes[x](placement) if placement and x in self._remakes and x.placement is not placement else x
             )
         if isinstance(x, Number):
-            return self.graph.scalar(x, dtypes.promote(x.type), placement or self._default_placement())
+            return self.graph.scalar(x, arithmetic.own_dtype(x), placement or self._default_placement())
         array = memory.read_only(memory.copy(plain_array(x)))
         return self._host(array, array, placement)
 
