@@ -50,12 +50,21 @@ def claim() -> None:
 
 def is_child() -> bool:
     """Return whether a rank started this process, other than through a launcher of its own."""
-    process, _, launch = os.environ.get(CLAIM, "").partition(" ")
-    if process:
-        return process != str(os.getpid()) and _launch() in (launch, "")
-    # The rank has not imported nkern.
+    launch = _launch()
+    if launch is None:
+        return False
+    process, _, claimed = os.environ.get(CLAIM, "").partition(" ")
+    return _is_worker() or (process not in ("", str(os.getpid())) and launch in (claimed, ""))
+
+
+def _is_worker() -> bool:
+    """Return whether `multiprocessing` started this process, whose parent may not have imported nkern."""
     multiprocessing = sys.modules.get("multiprocessing")
-    return _launch() is not None and multiprocessing is not None and multiprocessing.parent_process() is not None
+    if multiprocessing is None:
+        return False
+    # A worker learns of its parent only after it has imported the main script.
+    is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return is_starting or multiprocessing.parent_process() is not None
 
 
 def _launch() -> str | None:

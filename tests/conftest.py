@@ -6,14 +6,15 @@ import tempfile
 import zlib
 from pathlib import Path
 
+import dealing
 import machines
 import numpy as np
 import pytest
-from layouts import DEVICE, LONG, forget_programs, limits
+from layouts import DEVICE, LONG, WIDTHS, forget_programs, limits
 
 import nkern as nk
 from nkern import comm
-from nkern.runtime import executable
+from nkern.runtime import dispatch
 
 if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
@@ -22,15 +23,20 @@ if "NKERN_CACHE_DIR" not in os.environ:
 # Searching the imported libraries and the collected tests for cycles would take a tenth of each process's time.
 gc.set_threshold(50_000)
 machines.arrange()
-# Compiling every tiny jit function would take minutes. The tests that are about the targets force each.
-executable.ASKED_FROM = executable.COMPILED_FROM
 ON_GPU = DEVICE == "cuda"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--dealt", action="store_true", help="leave out the tests that another number of ranks makes")
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if not LONG:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    left_out = {item for item in items if item.get_closest_marker("long") and not LONG}
+    if config.getoption("dealt"):
+        left_out.update(dealing.dealt_elsewhere([item for item in items if item not in left_out], nk.world_size()))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
@@ -101,7 +107,14 @@ def compiled(setting):
     setting("NKERN_TARGET", "compiled")
 
 
-@pytest.fixture(params=["avx2"] if ON_GPU else ["avx512", "avx2", "portable"])
+@pytest.fixture
+def soon_native(monkeypatch):
+    """Make a repeated call native from its third time on, rather than after 32 or 256."""
+    monkeypatch.setattr(dispatch, "_HOT", 2)
+    monkeypatch.setattr(dispatch, "_HOT_IN_NUMPY", 2)
+
+
+@pytest.fixture(params=WIDTHS)
 def width(request, setting, compiled):
     setting("NKERN_VECTOR", request.param)
     return request.param

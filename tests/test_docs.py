@@ -7,14 +7,15 @@ import re
 import pytest
 import reference_page
 from launch import ROOT, run
+from layouts import LONG
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
-# The others run alone and on 4 ranks.
-RANKS = {"arrays": (None, 2), "cuda": (None, 2), "training": (None, 2), "kernels": (None,), "estimate": (None,)}
-RANKS |= {"tutorial": (2,), "extending": (3,), "libraries": (2,), "settings": (None,), "ops": (None,)}
+# In the quick run, the others run on 3 ranks.
+RANKS = {"README": 2, "tutorial": 2, "training": 2, "cuda": 2, "libraries": 2, "layouts": 4, "collectives": 4}
+RANKS |= dict.fromkeys(["kernels", "estimate", "settings", "ops", "architecture"])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]])
@@ -22,7 +23,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = [x for x in BLOCKS[page] if "import torch" not in x or importlib.util.find_spec("torch")]
     (path := tmp_path / "page.py").write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
-    for ranks in RANKS.get(os.path.basename(page)[:-3], (None, 4)):
+    for ranks in [None, 2, 3, 4] if LONG else [RANKS.get(os.path.basename(page)[:-3], 3)]:
         run([path], ranks)
 
 

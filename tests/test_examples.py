@@ -46,7 +46,7 @@ def tiny(tmp_path):
     return {name.removeprefix("transformer."): x for name, x in write_model(tmp_path, "gpt2").items()}
 
 
-@pytest.mark.parametrize("ranks", [1, 5])
+@pytest.mark.parametrize("ranks", [3, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 2, 5))])
 def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
     ids = [3, 22, 7]
     for _ in range(8):
@@ -76,7 +76,7 @@ def test_gpt2_names_what_is_wrong(damage, arguments, message, tiny, tmp_path):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [3, pytest.param(1, marks=pytest.mark.long)])
 def test_real_gpt2_matches_transformers(ranks, tmp_path):
     if not os.environ.get("NKERN_TEST_DOWNLOAD") and not try_to_load_from_cache(MODEL, "model.safetensors"):
         pytest.skip("NKERN_TEST_DOWNLOAD=1 allows the download of 550 MB")

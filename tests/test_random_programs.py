@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from layouts import DEVICE, EAGER_TO_SPLIT, assert_matches, every_sbp, limits, placements, quarters, scattered
+from layouts import DEVICE, EAGER_TO_SPLIT, LONG, assert_matches, every_sbp, limits, placements, quarters, scattered
 from programs import EXTENTS, FAMILIES, endings, masks, pick, selections
 
 import nkern as nk
@@ -97,7 +97,7 @@ def slope(loss, arrays, rng):
     return (first, (a + b) / 2) if is_linear and abs(middle) < 1e5 else None
 
 
-def check(seed):
+def check(seed, repeats):
     rng = np.random.default_rng(seed)
     placement = random_placement(rng)
     # Ranks outside a placement cannot know a shape that depends on its data.
@@ -131,7 +131,11 @@ def check(seed):
         check_gradients(rng, run, arrays, tensors, varied, expected, pick(rng, list(modes.values())), note)
     modes |= {} if is_free or seed % 4 > 1 else {"donated": lambda f: nk.jit(f, donate=1)}
     for mode, wrap in modes.items():
-        results = wrap(lambda _, *xs: run(nk, *xs))(None, *tensors)
+        wrapped = wrap(lambda _, *xs: run(nk, *xs))
+        # What can be native is so the third time.
+        for _ in range(2 if repeats and mode != "donated" else 0):
+            wrapped(None, *tensors)
+        results = wrapped(None, *tensors)
         for result, wanted, tolerance in zip(results, expected, (0, rounding), strict=True):
             assert (result.shape, result.dtype, result.placement) == (wanted.shape, wanted.dtype, placement), note
             if nk.rank() in placement:
@@ -171,15 +175,26 @@ def check_gradients(rng, run, arrays, tensors, varied, expected, wrap, note):
         assert_matches(g, wanted, tolerance * (1 + np.abs(wanted).max(initial=0)), f"gradient, {note}")
 
 
-def test_random_programs(target):
-    # Ranks take turns on the cores, so more of them run fewer programs, and each count runs its own.
+def check_each(count, first, repeats):
+    """Ranks take turns on the cores, so more of them run fewer programs. Each count runs its own."""
     size = nk.world_size()
-    count = 100 // size if target == "numpy" else 4 if size > 1 else 8
-    default = f"{400 * (size - 1)}:{400 * (size - 1) + count}"
-    for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", default).split(":"))):
+    first, count = first + 400 * (size - 1), max((3 if LONG else 1) * count // size, 4)
+    for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", f"{first}:{first + count}").split(":"))):
         try:
             with limits(seed % 2):
-                check(seed)
+                check(seed, repeats)
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
+
+
+def test_random_programs(target, soon_native):
+    check_each(100 if target == "numpy" else 8, 0, repeats=target == "compiled" and DEVICE == "cpu")
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(1, 2, 4, 5)
+@pytest.mark.parametrize("share", range(4))
+def test_random_programs_as_users_run_them(share, soon_native):
+    """Small eager calls are NumPy's, `jit` compiles, and repeated calls go native."""
+    check_each(16, 10000 + 100 * share, repeats=True)

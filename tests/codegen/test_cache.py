@@ -160,3 +160,26 @@ def test_the_command_shows_and_clears_only_what_nkern_wrote(bounded, monkeypatch
     monkeypatch.setenv("NKERN_CACHE_SIZE", "1G")
     with pytest.raises(SetupError, match="NKERN_CACHE_SIZE is '1G'"):
         cache.built("any", bytes)
+
+
+def test_a_kernel_loads_beside_a_large_array():
+    """One free page is left above the array, so a linker that maps sections apart puts the next 3 GiB below it."""
+    source = """
+        import mmap
+        from nkern.codegen.cpu import loader
+        x, kernels = np.linspace(0, 1, 9), []
+        def call():
+            kernels.append(nk.kernels.fuse(lambda x: nk.exp(x) + nk.log1p(x)))
+            return kernels[-1](x)
+        call()
+        large, above = np.zeros(3 * 2**30, np.uint8), []
+        for size in (2**26, 2**22, 2**18, 2**15, 2**12):
+            while np.frombuffer(gap := mmap.mmap(-1, size), np.uint8).ctypes.data > large.ctypes.data:
+                above.append(gap)
+        for _ in range(4):
+            above.pop().close()
+            loader.load.cache_clear()
+            assert np.allclose(call(), np.exp(x) + np.log1p(x))
+        print("loaded")
+    """
+    assert script(source).stdout == "loaded\n"

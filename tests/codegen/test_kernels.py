@@ -7,7 +7,7 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 import reference
-from layouts import assert_matches
+from layouts import assert_matches, at_each_width
 
 import nkern as nk
 from nkern import kernels
@@ -27,7 +27,7 @@ def stridings(x):
     return [x, np.swapaxes(np.swapaxes(x, -1, -2).copy(), -1, -2), gapped[..., ::-1, :].copy()[..., ::-1, :], gapped]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@at_each_width(["float16", "float32", "float64"])
 def test_row_and_column_programs(dtype, width, rng):
     for shape in [(3, 2), (2, 7), (5, 16), (3, 63), (2, 65), (70, 1100), (3, 4, 131)]:
         x, weight = rng.normal(size=shape).astype(dtype), rng.normal(size=shape[-1]).astype(dtype)
@@ -73,7 +73,7 @@ def test_indices_are_64_bits():
     assert nk.take(x, np.full(2**14, 2**32)).numpy().min() == 7
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@at_each_width(["float32", "float64", "bfloat16"])
 def test_products(dtype, width, rng):
     dtype = getattr(nk, dtype)
     sizes = [
@@ -158,7 +158,7 @@ def test_products_keep_special_values_and_integers(target):
         assert_matches(kernels.matmul(x, x.T), x @ x.T)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
+@at_each_width(["float32", "float64", "float16"])
 def test_attention(dtype, width, rng):
     for length, keys, depth, out in [(1, 1, 2, 2), (1, 600, 64, 64), (5, 3, 7, 3), (13, 270, 20, 70), (400, 400, 8, 8)]:
         shapes = [(2, 4, length, depth), (2, 2, keys, depth), (2, 2, keys, out)]

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from layouts import assert_matches, quarters
+from layouts import assert_matches, at_each_width, quarters
 
 import nkern as nk
 from nkern import kernels
@@ -131,7 +131,7 @@ def test_a_narrow_product_reduces_its_rows_at_once(columns, dtype, width, rng):
     assert_matches(total, (x @ w).sum(1), 0)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.int8])
+@at_each_width([np.float32, np.int8])
 def test_scans(dtype, width, rng):
     x = quarters(rng, (3, 37, 1100), dtype)
     for y, axis in [(x, 0), (x, 1), (x, 2), (x.T[::-2], 1), (x[:, :1, :3], 0), (x[0, 0], 0)]:
@@ -144,7 +144,7 @@ def test_float32_sums_by_position_do_not_stall():
     assert float(nk.cumsum(ones)[-1]) == float(nk.segment_sum(ones, nk.zeros(2**25, nk.int8), 2)[0]) == 2**25
 
 
-@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+@at_each_width([np.complex64, np.complex128])
 def test_complex_pairs_and_every_other_element(dtype, width, rng):
     z = (quarters(rng, (5, 77), float) + 1j * quarters(rng, (5, 77), float)).astype(dtype)
 

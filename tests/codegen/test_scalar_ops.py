@@ -7,7 +7,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from layouts import DEVICE
+from layouts import DEVICE, at_each_width
 from scipy import special
 
 import nkern as nk
@@ -151,7 +151,7 @@ def exact_values(name, dtype):
     return operands, rounded, rest
 
 
-@pytest.mark.parametrize("dtype", [nk.float32, nk.float64], ids=["single", "double"])
+@at_each_width([nk.float32, nk.float64])
 def test_functions_are_within_4_ulp(dtype, width):
     names = sorted({*ROUNDED, "erf"} & SCALAR_OPS.keys())
     for name, found in applied({name: exact_values(name, dtype)[0] for name in names}).items():
@@ -163,7 +163,7 @@ def test_functions_are_within_4_ulp(dtype, width):
         assert np.max((abs(found - rounded - rest) / unit)[~is_special]) < 4, name
 
 
-@pytest.mark.parametrize("dtype", [nk.float32, nk.float64], ids=["single", "double"])
+@at_each_width([nk.float32, nk.float64])
 def test_exact_functions_are_exact(dtype, width):
     operands = with_edges(samples("remainder", dtype, 100 if DEVICE == "cuda" else 5000))
     for name, found in applied(dict.fromkeys(("remainder", "floor_divide", "nextafter"), operands)).items():
@@ -171,7 +171,7 @@ def test_exact_functions_are_exact(dtype, width):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
+@at_each_width([nk.float32, nk.float64])
 def test_whole_powers_and_their_logarithms_are_exact(dtype, width):
     limit = 2 ** np.finfo(dtype).nmant
     cases = [(base, n, base**n) for base in range(-200, 200) for n in range(64) if abs(base**n) < limit]

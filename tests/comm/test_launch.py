@@ -1,7 +1,9 @@
 """How jobs start and end. A hang would show as the subprocess's timeout."""
 
+import sys
+
 import pytest
-from launch import script
+from launch import find, run, script
 
 WAIT = "nk.sum(nk.ones(9, sbp=nk.S(0))).numpy()"
 
@@ -72,3 +74,61 @@ def test_users_own_mpi_works_before_and_after():
     for first, second in [("from mpi4py import MPI", "nk.rank()"), ("nk.rank()", "from mpi4py import MPI")]:
         source = f"{first}\n{second}\nrequest = MPI.COMM_WORLD.isend(7, 1 - nk.rank())\n{WAIT}\n"
         assert script(source + "print(MPI.COMM_WORLD.recv(), end=''); request.wait()", 2, timeout=60).stdout == "77"
+
+
+CHILDREN = """
+import multiprocessing, subprocess, sys
+import nkern as nk
+
+here = nk.rank(), nk.world_size()
+
+
+def work(count):
+    return nk.rank(), nk.world_size(), float(nk.sum(nk.ones(count, sbp=nk.S(0)))), int(nk.comm.world().all_reduce(1))
+
+
+if __name__ == "__main__":
+    for method in sys.argv[1:]:
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.map(work, [5]) == [(0, 1, 5, 1)]
+    child = [sys.executable, "-c", "import nkern as nk; print(nk.rank(), nk.world_size())"]
+    for options in ({}, {"close_fds": False, "start_new_session": True}):
+        assert subprocess.check_output(child, **options) == b"0 1\\n"
+    assert work(5) == (*here, 5, 2)
+    print("done", end="")
+"""
+
+
+def test_a_ranks_children_are_worlds_of_one(tmp_path):
+    (path := tmp_path / "children.py").write_text(CHILDREN)
+    assert run([path, "spawn", "forkserver"], 2, timeout=120).stdout == "donedone"
+
+
+@pytest.mark.parametrize("first", ["import nkern", ""], ids=["imported", "not imported"])
+def test_a_child_that_is_forked_before_mpi_starts_leaves_the_place_to_its_parent(first):
+    source = f"""{first}
+import multiprocessing
+def size():
+    import nkern
+    return nkern.world_size()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(f"{{pool.apply(size)}}{{size()}}", end="")
+"""
+    assert run(["-c", source], 2, timeout=120).stdout == "1212"
+
+
+def test_a_rank_may_launch_a_job_of_its_own():
+    if "Open MPI" in script("from nkern.comm import launcher; print(launcher.name())", 1).stdout:
+        pytest.skip("Open MPI refuses that")
+    inner = [find(), "-n", "2", sys.executable, "-c", "import nkern; print(nkern.world_size(), end='')"]
+    assert script(f"import subprocess; nk.rank(); subprocess.run({inner!r})", 1, timeout=120).stdout == "22"
+
+
+def test_shared_memory_needs_no_memfd_in_pythons_os():
+    source = """
+        import os
+        vars(os).pop("memfd_create", None)
+        nk.comm.world().all_reduce(np.ones(2))
+        print("memfd:nkern" in open("/proc/self/maps").read(), end="")
+    """
+    assert sys.platform != "linux" or script(source, 2).stdout == "TrueTrue"

@@ -1,11 +1,9 @@
-"""Very many collectives, and very large ones. NKERN_TEST_LONG=1 runs them at full size."""
-
-import os
+"""Very many collectives, and very large ones. The long run makes them at full size, and takes 16 GiB of memory."""
 
 import pytest
 from launch import script
+from layouts import LONG
 
-IS_LONG = os.environ.get("NKERN_TEST_LONG") == "1"
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"NKERN_SHARED_MEMORY": 0}], ids=["shared memory", "mpi"])
 
 
@@ -13,7 +11,7 @@ TRANSPORTS = pytest.mark.parametrize("env", [{}, {"NKERN_SHARED_MEMORY": 0}], id
 @pytest.mark.timed
 def test_memory_stays_flat(env):
     """Every key is new. Python's own count of its blocks shows a leak long before the resident size does."""
-    count = 10**6 if IS_LONG else 10000 if env else 100000
+    count = 10**6 if LONG else 10000 if env else 100000
     source = f"""
         import gc, resource, sys
         g, x = nk.comm.world(), np.ones(4)
@@ -69,7 +67,7 @@ def test_a_report_to_the_watchdog_keeps_no_callers_arrays():
     script(source)
 
 
-@pytest.mark.skipif(not IS_LONG, reason="it takes 16 GiB of memory: set NKERN_TEST_LONG=1")
+@pytest.mark.long
 @TRANSPORTS
 def test_arrays_over_2_gib(env):
     source = """

@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import math
-import os
 
 import numpy as np
 import pytest
 from catalogue import planned
-from layouts import DEVICE, assert_matches, every_sbp, limits, quarters, scattered
+from layouts import DEVICE, LONG, assert_matches, every_sbp, limits, quarters, scattered
 from programs import pick
 from vocabulary import FIXED_SHAPES, operands, results
 
@@ -53,12 +52,12 @@ def test_a_rank_receives_exactly_what_it_lacks(rng):
         assert all(len(plan.collectives) <= 1 for plan in plans)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 def test_any_layout_on_any_mesh_becomes_any_other():
     if nk.world_size() != 4:
         pytest.skip("it takes four ranks")
     rng = np.random.default_rng(4)
-    for trial in range(600 if os.environ.get("NKERN_TEST_LONG") else 40):
+    for trial in range(600 if LONG else 40):
         source = random_placement(rng, nk.world_size())
         target = random_placement(rng, nk.world_size()) if trial % 3 else source
         before, after = (pick(rng, every_sbp(placement, 2, pick(rng, PENDING))) for placement in (source, target))
@@ -100,7 +99,7 @@ def test_ranks_that_are_left_out_run_the_same_lines(small_limits, rng):
     if size < 3:
         pytest.skip("it takes three ranks")
     some = nk.Placement(DEVICE, np.arange(size - 1, 0, -1).reshape((2, 2) if size == 5 else -1))
-    for name in list(FIXED_SHAPES)[size % 3 :: 3 if os.environ.get("NKERN_TEST_LONG") else 9]:
+    for name in list(FIXED_SHAPES)[size % 3 :: 3 if LONG else 9]:
         arrays = operands(name, rng)
         tensors = [scattered(x, some, [S(0), B][: some.ndim][::-1], rng) for x in arrays]
         with np.errstate(all="ignore"):

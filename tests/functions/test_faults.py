@@ -11,8 +11,6 @@ Those of other kinds are in the tests of their own parts:
 - a thread for each rank: runtime/test_threads.py
 """
 
-import os
-
 import numpy as np
 import pytest
 from layouts import assert_matches, every_sbp, placements
@@ -20,7 +18,7 @@ from layouts import assert_matches, every_sbp, placements
 import nkern as nk
 from nkern import B, P, S, comm, kernels
 
-pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
+pytestmark = [pytest.mark.ranks(4, 2), pytest.mark.cpu]
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +80,7 @@ def test_positions_on_a_split_axis(wrap):
     assert everywhere(wrap(lambda x: nk.cumsum(x, 1))(split(np.ones((2, 6)), axis=1))) == [[1, 2, 3, 4, 5, 6]] * 2
 
 
-@pytest.mark.skipif(not os.environ.get("NKERN_TEST_LONG"), reason="it is slow: set NKERN_TEST_LONG=1")
+@pytest.mark.long
 def test_wide_indices_on_a_split_axis():
     assert int(nk.jit(lambda: nk.max(nk.arange(2**31 + 4, sbp=S(0))))()) == 2**31 + 3
 
@@ -180,6 +178,7 @@ def test_closures_from_one_factory_and_aliasing(target):
     assert line.tolist() == [0, *range(6, 105)]
 
 
+@pytest.mark.ranks(2)
 def test_float32_accumulates():
     if nk.world_size() > 2:
         pytest.skip("two ranks are enough")

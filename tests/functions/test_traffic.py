@@ -148,7 +148,7 @@ def measured(monkeypatch, setting):
     return measure
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 def test_partial_results_and_edges_are_all_that_is_sent(measured, rng):
     a = rng.normal(size=(2**15, 16))
     x, row = nk.asarray(a, sbp=S(0)), a[0].nbytes
@@ -171,7 +171,7 @@ def test_partial_results_and_edges_are_all_that_is_sent(measured, rng):
         assert_matches(result, function(np, a), 1e-9)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 def test_each_element_moves_once_at_most(measured, rng):
     a, order = rng.normal(size=2**19), rng.permutation(2**19)
     shard, samples = a.nbytes // 4, 2**16
@@ -190,7 +190,7 @@ def test_each_element_moves_once_at_most(measured, rng):
     assert_matches(x, rows, 0)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 def test_tall_matrices_reduce_small_factors_and_keep_numpys_signs(measured, rng):
     a, b = rng.normal(size=(2**16, 8)), rng.normal(size=2**16)
     x, y = nk.asarray(a, sbp=S(0)), nk.asarray(b, sbp=S(0))
@@ -205,7 +205,7 @@ def test_tall_matrices_reduce_small_factors_and_keep_numpys_signs(measured, rng)
             assert_matches(result, expected, 1e-9)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 @pytest.mark.parametrize("wrap", [lambda f: f, nk.jit], ids=["eager", "jit"])
 def test_a_large_gather_warns_once_with_its_line_and_bytes(wrap, measured, monkeypatch):
     monkeypatch.setattr(program, "_warned", set())

@@ -1,6 +1,6 @@
 """Every function beside NumPy, and its gradient beside finite differences, on awkward layouts.
 
-Each number of ranks tries a share of the cases. NKERN_TEST_ROUNDS=n tries them all, each on n layouts.
+NKERN_TEST_ROUNDS=n tries each on n layouts.
 """
 
 import os
@@ -19,13 +19,6 @@ ROUNDS = int(os.environ.get("NKERN_TEST_ROUNDS", 1))
 
 def trials(name, salt):
     """Give arrays, and the same as tensors. In the first trial each is split."""
-    size = nk.world_size()
-    if (
-        size > 1
-        and "NKERN_TEST_ROUNDS" not in os.environ
-        and (list(CASES).index(name) + size + (salt == "gradient")) % 2
-    ):
-        pytest.skip("other numbers of ranks try it")
     for trial in range(ROUNDS):
         rng = np.random.default_rng([zlib.crc32(f"{name}{salt}".encode()), trial, nk.world_size()])
         arrays, placement = operands(name, rng), placements()[-1 if trial == 0 else rng.integers(len(placements()))]
@@ -45,6 +38,7 @@ def test_values(name, small_limits):
             assert_matches(result, expected, 1e-9, f"result {index}, {note}")
 
 
+@pytest.mark.ranks(3, 1, 4, 1)
 @pytest.mark.parametrize(
     "name", [name for name, case in CASES.items() if any(x[1](1).dtype.kind in "fc" for x in case[1:])]
 )

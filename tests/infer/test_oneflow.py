@@ -79,7 +79,7 @@ def test_layouts_are_equal_where_the_inputs_already_fit():
     assert compared > 500
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(4)
 def test_boxed_shards_are_equal():
     if nk.world_size() < 4:
         pytest.skip("the records are of 4 ranks")

@@ -12,6 +12,7 @@ import nkern as nk
 from nkern import kernels
 from nkern.runtime.executable import Executable
 from nkern.runtime.program import Program
+from nkern.runtime.shortcuts import READS_TENSORS
 
 pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
 
@@ -22,7 +23,9 @@ def heated(call, monkeypatch, calls=64):
     for _ in range(calls):
         call()
     with monkeypatch.context() as patch:
-        patch.setattr(Program, "run", None)
+        # Without the GIL, calls on tensors stay in Python.
+        if READS_TENSORS:
+            patch.setattr(Program, "run", None)
         return first, call()
 
 

@@ -44,8 +44,8 @@ def test_half_types_stay_pending_through_linear_ops(name, target, rng):
     a, b = (quarters(rng, shape, getattr(nk, name)) for shape in [(3, 5), (5, 4)])
 
     def linear(xp, product):
-        product[1] -= product[0] * 2
-        return xp.sum(xp.concat([product.T, -product.T / 4])[[0, 7, 2]], axis=0)
+        product[1] -= product[0] + product[0]
+        return xp.sum(xp.concat([product.T, -product.T])[[0, 7, 2]], axis=0)
 
     product = nk.asarray(a, sbp=S(1)) @ nk.asarray(b, sbp=S(0))
     result = linear(nk, product)

@@ -9,6 +9,7 @@ from launch import script
 import nkern as nk
 from nkern import kernels
 from nkern.codegen import memory
+from nkern.runtime.program import Program
 
 
 def work(x):
@@ -135,3 +136,41 @@ def test_a_workspace_beyond_the_bound_is_kept_for_the_next_call(monkeypatch):
     f(x)
     monkeypatch.setattr(memory.pool, "_fresh", None)
     assert f.explain(x).arena > 2**23 and f(x) == pytest.approx(1500**2 * 64)
+
+
+def test_a_tensor_that_one_thread_changes_while_another_reads_it():
+    """Without the GIL the two run at once. A read may see old and new elements, but none from elsewhere."""
+    source = """
+        import sys, threading
+        sys.setswitchinterval(1e-5)
+        x, one, steps = nk.zeros(8), nk.ones(8), 5000
+        step = nk.jit(lambda x, one: x + one)
+        def change():
+            global x
+            for _ in range(steps):
+                x += one
+        writer = threading.Thread(target=change)
+        writer.start()
+        while writer.is_alive():
+            for seen in ((x + one).numpy(), step(x, one).numpy()):
+                assert ((1 <= seen) & (seen <= steps + 1)).all(), seen
+        print(x.tolist() == [steps] * 8)
+    """
+    assert script(source).stdout == "True\n"
+
+
+@pytest.mark.parametrize("change, error", [("assign", "another thread"), ("donate", "donated")])
+def test_a_tensor_that_changes_after_its_plan_was_chosen_is_refused(change, error, monkeypatch):
+    x, run = nk.ones(4000)[::1000], Program.run
+    changes = {"assign": lambda: x.__iadd__(nk.ones(4)), "donate": lambda: nk.jit(nk.negative, donate=0)(x)}
+
+    def overtaken(program, leaves):
+        monkeypatch.setattr(Program, "run", run)
+        changes[change]()
+        return run(program, leaves)
+
+    double = nk.jit(lambda x: x * 2)
+    double(x)
+    monkeypatch.setattr(Program, "run", overtaken)
+    with pytest.raises(nk.Error, match=error):
+        double(x)

@@ -17,8 +17,18 @@ from nkern.runtime import dispatch
 DEVICE = os.environ.get("NKERN_TEST_DEVICE", "cpu")
 # `make test-long` sets this, for the tests that are marked `long` and for whole sweeps.
 LONG = bool(os.environ.get("NKERN_TEST_LONG"))
+WIDTHS = ["avx2"] if DEVICE == "cuda" else ["avx512", "avx2", "portable"]
 # Its cores are so slow, and its links so quick, that an automatic plan splits even tiny tensors.
 EAGER_TO_SPLIT = nk.infer.Cluster(64, latency=1e-9, cpu=nk.infer.DeviceProfile(arithmetic=1e6, product=1e6))
+
+
+def at_each_width(dtypes):
+    """Parametrize a test by `width` and `dtype`. The quick run pairs each width with one dtype, and the long run all."""
+    cases = []
+    for (row, width), (column, dtype) in itertools.product(enumerate(WIDTHS), enumerate(dtypes)):
+        marks = [] if row % len(dtypes) == column else [pytest.mark.long]
+        cases.append(pytest.param(width, dtype, marks=marks, id=f"{width}-{getattr(dtype, 'name', dtype)}"))
+    return pytest.mark.parametrize("width, dtype", cases, indirect=["width"])
 
 
 def placements():

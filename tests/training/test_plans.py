@@ -4,7 +4,6 @@ import collections
 import functools
 import gc
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import plans
 import pytest
 import tiny
 from launch import ROOT
-from layouts import EAGER_TO_SPLIT
+from layouts import EAGER_TO_SPLIT, LONG
 
 import nkern as nk
 from nkern.codegen import memory
@@ -26,7 +25,6 @@ RECORD = json.loads((ROOT / "tests/data/training_torch.json").read_text())
 FAMILIES = {"gpt2": gpt2, "llama": llama}
 LINES = ["data", "tensor", "sharded", "pipeline", "auto"]
 MESHES = ["data,tensor", "sharded,tensor", "pipeline,data", "pipeline,tensor", "auto,auto"]
-IS_LONG = bool(os.environ.get("NKERN_TEST_LONG"))
 
 
 def trained(models, family, name, steps, count=1, frozen=None, dropout=0, dtype=nk.float32, **config):
@@ -50,21 +48,21 @@ def trained(models, family, name, steps, count=1, frozen=None, dropout=0, dtype=
 
 @pytest.fixture
 def models(folder, once, setting):
-    setting("NKERN_TARGET", "compiled" if IS_LONG or nk.world_size() == 2 else "numpy")
+    setting("NKERN_TARGET", "compiled" if LONG or nk.world_size() == 2 else "numpy")
     for family in FAMILIES:
         once((folder / family).mkdir)
         once(tiny.write_model, folder / family, family)
     return folder
 
 
-@pytest.mark.ranks
-@pytest.mark.parametrize("name", LINES + MESHES)
+@pytest.mark.ranks(3, 2)
+@pytest.mark.parametrize("name", [*LINES, *(pytest.param(name, marks=pytest.mark.ranks(4)) for name in MESHES)])
 def test_twenty_steps_match_pytorch(name, models):
     size, turn = nk.world_size(), (LINES + MESHES).index(name)
     if name in MESHES and size != 4:
         pytest.skip("it takes a 2 x 2 mesh")
-    # Each plan meets both models, on different counts of ranks.
-    for family in FAMILIES if IS_LONG else [list(FAMILIES)[(size + turn) % 2]]:
+    # In the quick run the plans take the two models in turn.
+    for family in FAMILIES if LONG else [list(FAMILIES)[turn % 2]]:
         losses, weights = trained(models, family, name, tiny.STEPS, 2 if "pipeline" in name else 1)
         np.testing.assert_allclose(losses, RECORD[family], rtol=1e-4)
         shards = [w for w in optree.tree_leaves(weights) if w.spec.shard_size < w.size or w.placement.size < size]
@@ -86,14 +84,12 @@ def test_the_plans_match_each_other_with_dropout(models):
     expected, _ = run("data")
     assert abs(expected[0] / RECORD["gpt2"][0] - 1) > 1e-3
     others = {1: ["pipeline"], 2: ["tensor"], 3: ["sharded"], 4: ["pipeline,auto"]}.get(size, [])
-    for name in LINES[1:] + MESHES * (size == 4) if IS_LONG else others:
+    for name in LINES[1:] + MESHES * (size == 4) if LONG else others:
         np.testing.assert_allclose(run(name, count=2, recompute=size % 2)[0], expected, rtol=1e-5)
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(2)
 def test_bfloat16_keeps_float32_master_weights(models):
-    if nk.world_size() > 2 and not IS_LONG:
-        pytest.skip("it runs on one rank and on two")
     losses, weights = trained(models, "llama", "sharded", tiny.STEPS - 1, dtype=nk.bfloat16)
     assert 1e-4 < np.abs(np.divide(losses, RECORD["llama"][:-1]) - 1).max() < 3e-2
     w = weights["norm"].numpy()
