@@ -19,7 +19,7 @@ _LOCAL_RANK = ("MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK", "PALS_LOCAL_RANK
 # Each of these differs from one launch to the next.
 _JOB = ("PMIX_NAMESPACE", "SLURM_STEP_ID", "PALS_APID")
 # A rank's children inherit the launcher's variables. They also inherit this one, which says whose those are.
-CLAIM = "NKERN_RANK_PROCESS"
+CLAIM = "_NKERN_RANK_PROCESS"
 
 OPEN_MPI, HYDRA, SLURM = "Open MPI's mpiexec", "MPICH's mpiexec", "Slurm's srun"
 

@@ -21,23 +21,31 @@ def flipped(x: Any, axis: int, is_flipped: bool = True) -> Any:
 
 
 def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
-    """Put each line in order. Equal elements keep theirs, which shows in the signs of zeros and NaNs."""
+    """Put each line in order, in `out`, which may be `x`. Equal elements keep their order, as their signs may show."""
     if x.dtype.kind == "c":
         out[...] = xp.take_along_axis(x, order(xp, x, axis, descending), axis)
         return
+    # A vectorised sort is many times quicker than a stable one, but may even repeat one equal element for another.
+    ties = _ties(xp, xp.moveaxis(x, axis, -1)) if x.dtype.kind == "f" and x.size else []
     if descending or xp is not np:
         out[...] = flipped(xp.sort(x, axis), axis, descending)
     else:
         out[...] = x
         out.sort(axis)
-    if x.dtype.kind != "f" or not x.size:
-        return
-    # A vectorised sort is many times quicker than a stable one, but may even repeat one equal element for another.
-    lines, sorted_lines = xp.moveaxis(x, axis, -1), xp.moveaxis(out, axis, -1)
-    if (is_zero := lines == 0).any():
-        sorted_lines[sorted_lines == 0] = lines[is_zero]
-    if xp.isnan(sorted_lines[..., 0 if descending else -1]).any():
-        sorted_lines[xp.isnan(sorted_lines)] = lines[xp.isnan(lines)]
+    for find, elements in ties:
+        lines = xp.moveaxis(out, axis, -1)
+        lines[find(lines)] = elements
+
+
+def _ties(xp: Any, lines: Any) -> list[tuple[Any, Any]]:
+    """Return the zeros, if any is negative, and the NaNs, if there are any, each after the test that finds them."""
+    tests = []
+    is_zero = lines == 0
+    if is_zero.any() and (is_zero & xp.signbit(lines)).any():
+        tests.append(lambda x: x == 0)
+    if xp.isnan(lines.min()):
+        tests.append(xp.isnan)
+    return [(find, lines[find(lines)]) for find in tests]
 
 
 def order(xp: Any, x: Any, axis: int, descending: bool = False) -> Any:

@@ -105,8 +105,7 @@ def _merge(team: _Team, *arrays: Array, axis: int, descending: bool, cuts: Seque
     received = team.gather(sent)[:, :, team.me]
     merged = [_lines_of(team.exchange(_by_member(x, bounds), sent.sum(0), received.sum(1)), received) for x in runs]
     if len(merged) == 1:
-        merged.append(np.empty_like(merged[0]))
-        ordering.sort(np, merged[0], 1, False, merged[1])
+        ordering.sort(np, merged[0], 1, False, merged[0])
     else:
         merged[1] = np.take_along_axis(merged[1], ordering.order(np, merged[0], 1), 1)
     out[...] = merged[-1].reshape(out.shape)

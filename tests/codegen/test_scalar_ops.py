@@ -224,7 +224,7 @@ def test_promotion_and_weak_scalars_match_numpy():
         x = np.ones(2, dtype)
         for operation in (lambda a, b: a * b, lambda a, b: b / a, lambda a, b: a < b, lambda a, b: b**a):
             assert_same(operation(nk.asarray(x), other).numpy(), operation(x, other), f"{dtype} with {other!r}")
-        assert (nk.asarray(x) ** other).dtype == np.pow(x, other).dtype
+        assert (nk.asarray(x) ** other).dtype == (x**other).dtype
     half = nk.ones(2, nk.bfloat16)
     found = [(half + other).dtype for other in (2.0, np.int8(1), np.float16(1), np.int32(1))]
     assert found == [nk.bfloat16, nk.bfloat16, nk.float32, nk.float64]

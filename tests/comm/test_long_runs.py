@@ -7,11 +7,13 @@ from layouts import LONG
 TRANSPORTS = pytest.mark.parametrize("env", [{}, {"NKERN_SHARED_MEMORY": 0}], ids=["shared memory", "mpi"])
 
 
-@TRANSPORTS
+@pytest.mark.parametrize(
+    "env", [{}, pytest.param({"NKERN_SHARED_MEMORY": 0}, marks=pytest.mark.long)], ids=["shared memory", "mpi"]
+)
 @pytest.mark.timed
 def test_memory_stays_flat(env):
     """Every key is new. Python's own count of its blocks shows a leak long before the resident size does."""
-    count = 10**6 if LONG else 10000 if env else 100000
+    count = 10**6 if LONG else 100000
     source = f"""
         import gc, resource, sys
         g, x = nk.comm.world(), np.ones(4)

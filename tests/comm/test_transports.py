@@ -9,16 +9,26 @@ def marked(*names):
     return ["-m", "comm", *(ROOT / f"tests/comm/test_{name}.py" for name in names)]
 
 
+def long(*case):
+    return pytest.param(*case, marks=pytest.mark.long)
+
+
+# The quick run tries each file once and each kind of machine once.
 @pytest.mark.parametrize(
     "ranks, machine, names",
     [
-        (2, "", "collectives keys stress buckets"),
-        (4, "", "collectives stress"),
-        (3, "no-pull single-threaded", "collectives keys"),
-        (3, "no-shared-memory", "collectives stress"),
-        (5, "hosts=abaca", "collectives keys stress buckets"),
+        (5, "hosts=abaca", "stress"),
+        (3, "", "collectives"),
+        (2, "", "keys stress buckets"),
+        (3, "no-pull single-threaded", "keys"),
+        (3, "no-shared-memory", "stress"),
+        long(5, "hosts=abaca", "collectives keys buckets"),
+        long(4, "", "collectives stress"),
+        long(2, "", "collectives"),
+        long(3, "no-pull single-threaded", "collectives"),
+        long(3, "no-shared-memory", "collectives"),
         pytest.param(2, "", "failures", marks=pytest.mark.timed),
-        pytest.param(3, "no-shared-memory", "failures", marks=pytest.mark.timed),
+        pytest.param(3, "no-shared-memory", "failures", marks=[pytest.mark.timed, pytest.mark.long]),
         pytest.param(4, "", "tensorflow", marks=pytest.mark.timed),
     ],
 )
@@ -26,11 +36,12 @@ def test_on_one_host(ranks, machine, names):
     assert passes(marked(*names.split()), ranks, {"NKERN_TIMEOUT": 120, "NKERN_TEST_MACHINE": machine}) == ranks
 
 
-def test_on_two_hosts():
+@pytest.mark.parametrize("names, least", [("stress", 2**20), long("collectives buckets", 2**26)])
+def test_on_two_hosts(names, least):
     try:
         with hosts.two_hosts() as network:
             env = {"NKERN_TIMEOUT": 120, "NKERN_TEST_MACHINE": "networked"}
-            assert passes(marked("collectives", "stress", "buckets"), env=env, prefix=network.launcher(find(), 2)) == 4
-            assert network.bytes_sent() > 2**26
+            assert passes(marked(*names.split()), env=env, prefix=network.launcher(find(), 2)) == 4
+            assert network.bytes_sent() > least
     except hosts.UnavailableError as error:
         pytest.skip(str(error))

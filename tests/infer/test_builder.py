@@ -157,7 +157,7 @@ def test_any_attribute_gives_an_op_or_one_of_our_errors_and_a_failure_changes_no
 
 def test_a_completion_that_fails_changes_nothing(job):
     marked = job.add_op("disable_boxing", "w/out").output
-    job.train(job.add_op("sum", job.tensor("x/out") @ marked**2), nk.optim.AdamW())
+    job.train(job.add_op("sum", job.tensor("x/out") @ (marked * marked)), nk.optim.AdamW())
     before = job.to_json()
     with pytest.raises(nk.BoxingError):
         job.complete()

@@ -23,7 +23,7 @@ EAGER_TO_SPLIT = nk.infer.Cluster(64, latency=1e-9, cpu=nk.infer.DeviceProfile(a
 
 
 def at_each_width(dtypes):
-    """Parametrize a test by `width` and `dtype`. The quick run pairs each width with one dtype, and the long run all."""
+    """Parametrize a test by `width` and `dtype`. The quick run gives each width one dtype."""
     cases = []
     for (row, width), (column, dtype) in itertools.product(enumerate(WIDTHS), enumerate(dtypes)):
         marks = [] if row % len(dtypes) == column else [pytest.mark.long]
