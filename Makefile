@@ -31,6 +31,7 @@ TIMED := tests/comm -m timed
 # The quick run makes each test on one number of ranks. The long run makes it on each, and adds the whole sweeps.
 test: DEALT := --dealt
 test-long: export NKERN_TEST_LONG := 1
+test-long: OTHER_MPI := $(filter mpich,$(MPI))
 
 test test-long: $(VENV)/has-test $(CUDA:%=$(VENV)/has-%)
 ifdef TESTS
@@ -39,6 +40,7 @@ else
 	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark $(DEALT) $(LATER:%=--ignore %)
 	$(VENV)/bin/pytest -n 3 --maxschedchunk 1 -p no:benchmark -m 'not timed' $(LATER)
 	$(if $(TIMED),$(VENV)/bin/pytest $(TIMED))
+	$(if $(OTHER_MPI),$(MAKE) test MPI=openmpi CUDA= VENV=$(VENV)-openmpi TESTS=tests/comm NKERN_TEST_LONG=)
 endif
 
 test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)
