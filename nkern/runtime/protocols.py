@@ -42,7 +42,8 @@ _ABOUT = (np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj)
 
 def ufunc(function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     """Return a ufunc's result as a tensor, which has also been assigned to any `out`."""
-    name, (out, *_) = function.__name__, options.pop("out", (None,))
+    name, outs = function.__name__, options.pop("out", ())
+    out = next((x for x in outs if x is not None), None)
     if method == "at" or (out is not None and (function.nout > 1 or not isinstance(out, Tensor))):
         raise ArgumentTypeError(
             f"numpy.{name}{'.at' * (method == 'at')} at {user_line()} cannot work in place, since it has a tensor.",
@@ -79,7 +80,9 @@ def _assigned_elementwise(
             raise ArgumentTypeError(f"where= of numpy.{function.__name__} is {mask.dtype}.", "Pass bools.")
         if method == "__call__":
             # What is left out must raise no error, and put no NaN in a gradient.
-            operands = [_selected(mask, x, np.ones((), x.dtype)) if isinstance(x, Tensor) else x for x in operands]
+            operands = [
+                _selected(mask, x, np.ones((), x.dtype)) if isinstance(x, Tensor | np.ndarray) else x for x in operands
+            ]
     result = _applied(function, method, operands, options)
     _check_cast(function.__name__, result, out, casting)
     out[...] = result if mask is True else _selected(mask, result.astype(out.dtype), out)

@@ -152,6 +152,8 @@ def test_numpys_functions_take_out_as_numpy_does():
         assert_matches(out, call(a, old), note=str(index))
     with pytest.raises(nk.ShapeError, match="out has"):
         np.sum(split(a), out=nk.zeros(3))
+    with pytest.raises(nk.ArgumentTypeError, match="cannot work in place"):
+        np.divmod(split(a), 2, out=(None, split(a)))
 
 
 def test_numpys_functions_have_numpys_meanings(rng):
