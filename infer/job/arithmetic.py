@@ -277,6 +277,11 @@ def _is_finite(x: Value) -> Value:
     return abs(astype(x, dtypes.floating(x.dtype))) < math.inf
 
 
+def logistic(x: Value) -> Value:
+    """An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN."""
+    return x.graph.derive(1 / (1 + UNARY["exp"](-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
+
+
 def _log_add_exp(a: Operand, b: Operand) -> Value:
     """Equal infinities have no difference, so they count as any equal pair does."""
     dtype, beside = _float_for(a, b), first_value(a, b)
@@ -286,7 +291,7 @@ def _log_add_exp(a: Operand, b: Operand) -> Value:
 
     def pull(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
         gap = where(_is_infinite(a) & (a == b), 0, a - b)
-        return [g * (0.5 + 0.5 * UNARY["tanh"](x * 0.5)) for x in (gap, -gap)]
+        return [g * logistic(x) for x in (gap, -gap)]
 
     wide = [x if x.shape == result.shape else x.graph.add("broadcast", [x], shape=result.shape) for x in (a, b)]
     return astype(calls.derived(result, pull, wide), dtype)
