@@ -13,6 +13,7 @@ from nkern.codegen import ordering
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public
 from nkern.codegen.ordering import along, flipped
+from nkern.codegen.recurrences import recurrence
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, OutOfMemoryError
 from nkern.infer.job.complexes import HOLOMORPHIC
@@ -209,4 +210,4 @@ def _fft(place: Place, x: Any, function: str, **options: Any) -> list[Any] | Non
 
 _FUNCTIONS: list[Callable[..., Any]] = [_map, _scan, _product, _sort, _argsort, _top_k, _searchsorted, _put, _select]
 _FUNCTIONS += [_best, _restore, _nonzero, _lapack, _triangle, _matmul, _fft]
-ROUTINES = {function.__name__[1:]: function for function in _FUNCTIONS}
+ROUTINES = {function.__name__[1:]: function for function in _FUNCTIONS} | {"recurrence": recurrence}
