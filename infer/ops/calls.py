@@ -148,6 +148,11 @@ def _lower_each(config: OpConfig, site: Site) -> Node:
     elif action == "reverse":
         index = [(a, n - 1, -1) if a == config["axis"] else (a, 0, 1) for a, n in enumerate(x.shape)]
         result = graph.reindex(x, index, x.shape)
+    elif action in ("first", "last"):
+        starts = [n - m if action == "last" else 0 for n, m in zip(x.shape, shape, strict=True)]
+        result = graph.window(x, starts, shape)
+    elif action == "repeat":
+        result = graph.broadcast(x, shape)
     else:
         result = graph.reduce(action, x, [config["axis"]], site.dtype)
     if result.shape != shape:

@@ -118,6 +118,10 @@ class _Scheduler:
             route = Route(call.routine, tuple(sorted(call.team)), spec, spec)
             moved = [*views[1:], *results] if call.routine == "fetch" else views[call.routine == "deliver" :]
             nbytes = sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
+            if call.routine == "carry":
+                # Each member sends the others one slice.
+                own, axis = views[1], dict(call.options)["axis"]
+                nbytes = math.prod(own.shape[:axis] + own.shape[axis + 1 :]) * own.dtype.itemsize * (size - 1)
             self.steps.append(
                 Teamwork(call.routine, (*views, *results), *about, route, nbytes, call=call, writes=len(results))
             )

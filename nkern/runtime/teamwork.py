@@ -1,5 +1,6 @@
 """The routines that the ranks along a split axis run together, because what they send depends on the data."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from nkern.codegen.ordering import flipped
 from nkern.codegen.routines import named
 from nkern.comm.operations import AllReduce, Operation, Sides
 from nkern.comm.transports.patterns import Exchange, Pattern, span
+from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.plan.steps import Teamwork
@@ -186,4 +188,39 @@ def _deliver(
     np.moveaxis(out, axis, 0)[...] = sums
 
 
-_ROUTINES: dict[str, Callable[..., None]] = {"merge": _merge, "fetch": _fetch, "deliver": _deliver}
+def _carry(team: _Team, x: Array, own: Array, out: Array, kind: str, axis: int, backwards: bool) -> None:
+    """The rest of a scan, once `own` is that of each piece of `x` alone.
+
+    Overflow and underflow depend on the order of the operations. Where there is any, the members take turns instead.
+    """
+    x, own, out = (np.moveaxis(flipped(y, axis, backwards), axis, 0) for y in (x, own, out))
+    team = team.reversed() if backwards else team
+    combine = np.add if kind == "sum" else np.multiply
+    start = np.full((1, *own.shape[1:]), dtypes.identity(kind, own.dtype), own.dtype)
+    totals = team.gather(own[-1:] if len(own) else start)
+    is_in_range = np.isfinite(totals).all()
+    if kind == "prod":
+        is_in_range &= np.abs(own).min(initial=1) >= np.finfo(own.dtype).tiny
+    try:
+        with np.errstate(over="raise", under="raise"):
+            combine(functools.reduce(combine, totals[: team.me], start), own, out=out, casting="same_kind")
+    except FloatingPointError:
+        is_in_range = np.False_
+    if team.total(np.array([not is_in_range], np.int64))[0]:
+        _scan_in_turn(team, combine, start, x, out)
+
+
+def _scan_in_turn(team: _Team, combine: np.ufunc, running: Array, x: Array, out: Array) -> None:
+    """Each member goes on from the running value that the one before hands it, so the result is one rank's."""
+    for member in range(team.size):
+        if member == team.me:
+            running = combine.accumulate(np.concatenate([running, x]))
+            out[...] = running[1:]
+        if member + 1 < team.size:
+            sent = [team.me == member and other == member + 1 for other in range(team.size)]
+            received = [team.me == member + 1 and other == member for other in range(team.size)]
+            arrived = team.exchange(running[-1:], sent, received)
+            running = arrived if len(arrived) else running
+
+
+_ROUTINES: dict[str, Callable[..., None]] = {"merge": _merge, "fetch": _fetch, "deliver": _deliver, "carry": _carry}

@@ -55,7 +55,7 @@ def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     (height, width), claims = views[-1].shape[-2:], claims_of(result.size, threads)
     is_wide = width > 1 and views[-1].strides[-1] == result.dtype.itemsize
     tile = (height, min(step_of(width, pieces_of(claims, batch_of(views)), 64 if is_wide else 1), columns.COLUMNS))
-    code = scan.ScanKernel(operand_of(views[0]), options["kind"], is_wide)
+    code = scan.ScanKernel(operand_of(views[0]), result.dtype, options["kind"], is_wide)
     return [grained(Launch(code, views, (height, width), tile, scratch=columns.COLUMN_PITCH), claims)]
 
 

@@ -21,6 +21,7 @@ class ScanKernel:
     """
 
     values: Operand
+    result_dtype: dtypes.DType
     kind: str
     is_wide: bool
 
@@ -39,7 +40,7 @@ class ScanKernel:
             else:
                 with e.range(0, height) as row:
                     running.value = combine(running.value, values.at(row, column).origin.load(dtype).to(wide))
-                    result.at(row, column).origin.store(running.value, dtype)
+                    result.at(row, column).origin.store(running.value, self.result_dtype)
 
         if self.is_wide:
             with e.range(0, height) as row:
@@ -48,7 +49,7 @@ class ScanKernel:
                     place = scratch + (column - start) * wide.itemsize
                     x = tiles.load_along_row(e, self.values, values.at(row, column), lanes, mask)
                     place.store(total := combine(place.load(wide, lanes), x.to(wide)))
-                    result.at(row, column).origin.store(total, dtype, mask)
+                    result.at(row, column).origin.store(total, self.result_dtype, mask)
 
                 e.sweep(start, stop, e.lanes(wide), 4, step)
         return e.finish()
