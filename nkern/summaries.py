@@ -56,7 +56,7 @@ def histogram(
         raise OutOfMemoryError(f"there is no room for {bins} bins.") from None
     except (TypeError, ValueError, IndexError) as error:
         raise (ArgumentTypeError if isinstance(error, TypeError) else ArgumentError)(f"{error}.") from None
-    counts, edges_there = call_many("histogram", summaries.histogram, (x, edges, weights), density)
+    counts, edges_there = call_many("histogram", summaries.histogram, (x, edges, weights), density, bool(ends))
     return counts, edges_there
 
 

@@ -34,14 +34,8 @@ def fused_gradients(op: Value, g: Value, *operands: Value) -> list[Value | None]
         g.graph.add("attention_gradient", [*operands, g], causal=op.config["causal"], operand=at) for at in range(3)
     )
     for_scale = reduce(for_q * widen(q), "sum", None, False)
-    parts = [astype(part, q.dtype) for part in (_scaled(for_q, scale), _scaled(for_k, scale), for_v)]
+    parts = [astype(part, q.dtype) for part in (for_q * scale, for_k * scale, for_v)]
     return [*parts, for_scale, *[None] * len(mask)]
-
-
-def _scaled(x: Value, scale: Value) -> Value:
-    """A constant scale leaves a pending sum pending."""
-    is_linear = scale.config.op == "constant" and 0 < abs(scale.config["value"]) < math.inf
-    return x * (scale.config["value"] if is_linear else scale)
 
 
 def _weights(scores: Value, mask: list[Value], causal: bool) -> Value:

@@ -77,7 +77,10 @@ def call_each(
 
 
 def each(action: str, inputs: Sequence[Value], needs: Sequence[TensorSpec], spec: TensorSpec, axis: int = 0) -> Value:
-    """Return a reduction or the "reverse" of each shard along an axis, or the shards' "matmul"."""
+    """Return the shards' "matmul", or what an action makes of each shard along an axis.
+
+    That is a reduction, its "reverse", its "first" or "last" slice, or a "repeat" of its one slice.
+    """
     return inputs[0].graph.add("each", inputs, action=action, needs=tuple(needs), specs=(spec,), axis=axis, output=0)
 
 

@@ -10,12 +10,14 @@ from nkern.infer.job import factorising
 from nkern.infer.job.arithmetic import as_value, astype, takes, where, widen
 from nkern.infer.job.arranging import diagonal, diagonal_matrix, identity_mask, triangle
 from nkern.infer.job.calls import derived
+from nkern.infer.job.cofactors import cofactors
 from nkern.infer.job.complexes import conj, real, squared_size
 from nkern.infer.job.factorising import adjoint, lapack
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import inexact, reduce, summed_to
-from nkern.infer.job.scans import scan
-from nkern.infer.job.shapes import along, concat, expand_dims, filled, squeeze
+from nkern.infer.job.shapes import along, concat, expand_dims, squeeze
+from nkern.infer.job.singular import divide_or_zero
+from nkern.infer.job.spectra import Spectrum
 
 
 class MatrixShapeError(ShapeError, LinAlgError):
@@ -53,11 +55,21 @@ def _hermitian(a: Value) -> Value:
     return (a + adjoint(a)) * 0.5
 
 
-def _over_gaps(x: Value, values: Value) -> Value:
-    """Divide element (i, j) by `values[j] - values[i]`. Equal values matter only where their vectors do."""
+def _over_gaps(x: Value, values: Value, is_unused: Value | None) -> Value:
+    """Divide element (i, j) by `values[j] - values[i]`, but for the diagonal.
+
+    The vectors of equal values have no derivative, which gives NaN or infinity unless the pair `is_unused`.
+    """
     gaps = _columns(values) - expand_dims(values, -1)
-    is_idle = identity_mask(x, x.shape[-1]) | ((gaps == 0) & (x == 0))
+    is_idle = identity_mask(x, x.shape[-1])
+    if is_unused is not None:
+        is_idle = is_idle | ((gaps == 0) & is_unused)
     return where(is_idle, 0, x / where(is_idle, 1, gaps))
+
+
+def _unused_pairs(inner: Value) -> Value:
+    """Return where neither of two vectors has a gradient along the other."""
+    return (inner == 0) & (inner.mT == 0)
 
 
 @_keeps_halves
@@ -103,15 +115,11 @@ def cholesky(a: Value, upper: bool) -> Value:
 
 @_keeps_halves
 def det(a: Value) -> Value:
-    """The gradient is the matrix of cofactors, which the SVD gives for a singular matrix too."""
+    """The gradient is the matrix of cofactors, for a singular matrix too."""
     a = matrices(a, True)
 
     def pull(g: Value, y: Value, a: Value) -> list[Value]:
-        u, s, vh = svd(a, False)
-        last, one = s.ndim - 1, filled(s, s.ndim - 1, 1, 1)
-        before = along(scan(concat([one, s], last), "prod", last), last, 0, -1)
-        after = along(scan(concat([s, one], last), "prod", last, True), last, 1, None)
-        return [expand_dims(g * conj(det(u @ vh)), (-2, -1)) * (u * _columns(before * after) @ vh)]
+        return [expand_dims(g, (-2, -1)) * conj(cofactors(a, det, inv))]
 
     return derived(lapack("det", [a], [((), a.dtype)])[0], pull, [a])
 
@@ -139,25 +147,31 @@ def eigh(a: Value) -> tuple[Value, Value]:
 
     def pull(g: Value, v: Value, a: Value) -> list[Value]:
         inner = adjoint(v) @ g
-        return [v @ _over_gaps((inner - adjoint(inner)) * 0.5, eigh(a)[0]) @ adjoint(v)]
+        return [v @ _over_gaps((inner - adjoint(inner)) * 0.5, eigh(a)[0], _unused_pairs(inner)) @ adjoint(v)]
 
-    return derived(values, _through_eigenvalues, [a]), derived(vectors, pull, [a])
+    return derived(values, EIGENVALUES.pull, [a]), derived(vectors, pull, [a])
 
 
 @_keeps_halves
 def eigvalsh(a: Value) -> Value:
     """Return the eigenvalues alone."""
     a = matrices(a, True)
-    return derived(lapack("eigvalsh", [a], [(a.shape[-1:], dtypes.part(a.dtype))])[0], _through_eigenvalues, [a])
+    return derived(lapack("eigvalsh", [a], [(a.shape[-1:], dtypes.part(a.dtype))])[0], EIGENVALUES.pull, [a])
 
 
-def _through_eigenvalues(g: Value, _: Value, a: Value) -> list[Value]:
-    v = eigh(a)[1]
-    return [v * _columns(g) @ adjoint(v)]
+def _eigenvectors(a: Value) -> tuple[Value, Value]:
+    vectors = eigh(a)[1]
+    return vectors, adjoint(vectors)
 
 
-def eig(a: Value) -> tuple[Value, Value]:
-    """Return the eigenvalues and eigenvectors of any square matrix, always as complex numbers."""
+EIGENVALUES = Spectrum(_eigenvectors, is_hermitian=True)
+
+
+def eig(a: Value, is_for_gradient: bool = False) -> tuple[Value, Value]:
+    """Return the eigenvalues and eigenvectors of any square matrix, always as complex numbers.
+
+    The eigenvalues' gradient uses every pair of vectors, even one whose own gradient cancels.
+    """
     a = matrices(a, True)
     dtype = dtypes.promote(a.dtype, complex)
     values, vectors = lapack("eig", [a], [(a.shape[-1:], dtype), (a.shape[-2:], dtype)])
@@ -170,11 +184,13 @@ def eig(a: Value) -> tuple[Value, Value]:
         # Each vector has length 1, so its gradient along itself counts for nothing.
         inner = adjoint(v) @ g
         inner = inner - adjoint(v) @ (v * _columns(real(diagonal(inner, 0))))
-        return back(_over_gaps(inner, conj(eig(a)[0])), v, a)
+        is_unused = None if is_for_gradient else _unused_pairs(adjoint(v) @ g)
+        return back(_over_gaps(inner, conj(eig(a)[0]), is_unused), v, a)
 
-    return derived(values, lambda g, y, a: back(diagonal_matrix(g), eig(a)[1], a), [a]), derived(
-        vectors, through_vectors, [a]
-    )
+    def through_values(g: Value, _: Value, a: Value) -> list[Value]:
+        return back(diagonal_matrix(g), eig(a, is_for_gradient=True)[1], a)
+
+    return derived(values, through_values, [a]), derived(vectors, through_vectors, [a])
 
 
 @_keeps_halves
@@ -215,7 +231,9 @@ def svd(a: Value, full_matrices: bool) -> tuple[Value, Value, Value]:
             raise UnsupportedError("the extra vectors of a full SVD have no gradient.", "Pass full_matrices=False.")
         inner = adjoint(u) @ g
         skew = inner - adjoint(inner)
-        total = u @ (_over_gaps(skew, s * s) * _columns(s))
+        # The gaps are those between the squares, which are factored since they could overflow.
+        shares = divide_or_zero(_columns(s), _columns(s) + expand_dims(s, -1))
+        total = u @ (_over_gaps(skew, s, _unused_pairs(inner)) * shares)
         if dtypes.is_complex(a.dtype):
             total = total + u * _columns(_over(diagonal(skew, 0), 4 * s))
         if u.shape[-2] > u.shape[-1]:
@@ -224,7 +242,7 @@ def svd(a: Value, full_matrices: bool) -> tuple[Value, Value, Value]:
 
     u, s, vh = factorising.svd(a, bool(full_matrices) and a.shape[-2] != a.shape[-1])
     left, right = (derived(x, functools.partial(pull, x is u), [a]) for x in (u, vh))
-    return left, derived(s, _through_singular_values, [a]), right
+    return left, derived(s, SINGULAR_VALUES.pull, [a]), right
 
 
 def _over(x: Value, s: Value) -> Value:
@@ -235,12 +253,15 @@ def _over(x: Value, s: Value) -> Value:
 def svdvals(a: Value) -> Value:
     """Return S alone."""
     a = matrices(a)
-    return derived(factorising.singular_values(a), _through_singular_values, [a])
+    return derived(factorising.singular_values(a), SINGULAR_VALUES.pull, [a])
 
 
-def _through_singular_values(g: Value, _: Value, a: Value) -> list[Value]:
+def _singular_vectors(a: Value) -> tuple[Value, Value]:
     u, _, vh = svd(a, False)
-    return [u * _columns(g) @ vh]
+    return u, vh
+
+
+SINGULAR_VALUES = Spectrum(_singular_vectors, is_hermitian=False)
 
 
 def _counted(s: Value, rtol: Any, a: Value) -> Value:
@@ -310,5 +331,5 @@ def lstsq(given: Value, b: Value, rcond: Any) -> tuple[Value, Value, Value, Valu
 
     x = derived(x, pull, [a, sides])
     residuals = astype(reduce(squared_size(sides - a @ x), "sum", 0, False), dtypes.part(narrow))
-    s = astype(derived(s, _through_singular_values, [a]), dtypes.part(narrow))
+    s = astype(derived(s, SINGULAR_VALUES.pull, [a]), dtypes.part(narrow))
     return astype(x if b.ndim == 2 else squeeze(x, 1), narrow), residuals, kept.sum(), s

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from nkern.infer import dtypes
+from nkern.infer.errors import UnsupportedError
 from nkern.infer.job.arithmetic import BINARY, UNARY, astype, disable_boxing, where, widen
 from nkern.infer.job.complexes import conj, imag, joined, real
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import reduce, summed_to
+from nkern.infer.job.scans import product_of_others
 from nkern.infer.job.shapes import along, broadcast_to, reshape, transpose
+from nkern.infer.job.singular import divide_or_zero
 from nkern.infer.sbp import B, P
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
@@ -18,21 +21,20 @@ from nkern.infer.traffic import same_layout
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
 # For each operand of a scalar op, its gradient from the result's gradient g, the result y, and the operands.
-# An op that is not listed is constant wherever it has a derivative.
-SCALAR: dict[str, Sequence[Callable[..., Value | None] | None]] = {
+# None says that the op is constant in that operand, wherever it has a derivative.
+SCALAR: dict[str, Sequence[Callable[..., Value] | None]] = {
+    **dict.fromkeys(("floor", "ceil", "trunc", "round"), (None,)),
+    "floor_divide": (None, None),
     "add": (lambda g, *_: g, lambda g, *_: g),
     "subtract": (lambda g, *_: g, lambda g, *_: -g),
     "negative": (lambda g, *_: -g,),
     "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "divide": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b),
-    "abs": (lambda g, y, x: g * UNARY["sign"](x),),
+    "abs": (lambda g, y, x: g * _direction(x),),
     "maximum": (lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)),
     "minimum": (lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)),
     "remainder": (lambda g, *_: g, lambda g, y, a, b: -g * (a // b)),
-    "pow": (
-        lambda g, y, a, b: g * b * BINARY["pow"](a, where(b == 0, 1, b - 1)),
-        lambda g, y, a, b: g * y * _log(where(a == 0, 1, a)),
-    ),
+    "pow": (lambda g, y, a, b: _for_base(g, a, b), lambda g, y, a, b: _for_exponent(g, y, a, b)),
     "sqrt": (lambda g, y, x: g / (y + y),),
     "exp": (lambda g, y, x: g * y,),
     "expm1": (lambda g, y, x: g * _exp(x),),
@@ -46,20 +48,20 @@ SCALAR: dict[str, Sequence[Callable[..., Value | None] | None]] = {
     "where": (None, lambda g, y, c, *_: where(c, g, 0), lambda g, y, c, *_: where(c, 0, g)),
     "cast": (lambda g, y, x: astype(g if dtypes.is_complex(x.dtype) else real(g), x.dtype),),
     "tan": (lambda g, y, x: g * (1 + y * y),),
-    "asin": (lambda g, y, x: g / _sqrt((1 - x) * (1 + x)),),
-    "acos": (lambda g, y, x: -g / _sqrt((1 - x) * (1 + x)),),
+    "asin": (lambda g, y, x: g / _sqrt(_one_less_square(x)),),
+    "acos": (lambda g, y, x: -g / _sqrt(_one_less_square(x)),),
     "atan": (lambda g, y, x: g / (1 + x * x),),
     "sinh": (lambda g, y, x: g * UNARY["cosh"](x),),
     "cosh": (lambda g, y, x: g * UNARY["sinh"](x),),
     "asinh": (lambda g, y, x: g / UNARY["cosh"](y),),
-    "acosh": (lambda g, y, x: g / (_sqrt(x - 1) * _sqrt(x + 1)),),
-    "atanh": (lambda g, y, x: g / ((1 - x) * (1 + x)),),
+    "acosh": (lambda g, y, x: g / _root_of_square_less_one(x),),
+    "atanh": (lambda g, y, x: g / _one_less_square(x),),
     "log2": (lambda g, y, x: g / (x * math.log(2)),),
     "log10": (lambda g, y, x: g / (x * math.log(10)),),
     "atan2": (lambda g, y, a, b: g * _over_square(b, a), lambda g, y, a, b: -g * _over_square(a, b)),
     # As for `abs`, the gradient at zero is zero.
-    "hypot": (lambda g, y, a, b: g * (a / where(y == 0, 1, y)), lambda g, y, a, b: g * (b / where(y == 0, 1, y))),
-    "copysign": (lambda g, y, a, b: g * UNARY["sign"](a) * UNARY["sign"](y), None),
+    "hypot": (lambda g, y, a, b: g * divide_or_zero(a, y), lambda g, y, a, b: g * divide_or_zero(b, y)),
+    "copysign": (lambda g, y, a, b: g * _direction(a) * _direction(y), None),
     "nextafter": (lambda g, *_: g, None),
     # A complex value's gradient is that of its real part, plus i times that of its imaginary part.
     "real": (lambda g, y, z: astype(g, z.dtype),),
@@ -73,10 +75,48 @@ def _share(g: Value, larger: Value, smaller: Value) -> Value:
     return where(larger == smaller, g * 0.5, where(larger < smaller, 0, g))
 
 
+def _one_less_square(x: Value) -> Value:
+    """The factors do not cancel near 1. But there the product rule would multiply an infinite gradient by 0."""
+    return x.graph.derive((1 - x) * (1 + x), lambda g, _, x: [g * conj(-2 * x)], [x])
+
+
+def _root_of_square_less_one(x: Value) -> Value:
+    """Two roots do not overflow, and have the complex `acosh`'s branch cut. For a real number it is even."""
+    base = x if dtypes.is_complex(x.dtype) else abs(x)
+    return x.graph.derive(_sqrt(base - 1) * _sqrt(base + 1), lambda g, y, x: [g * conj(x / y)], [x])
+
+
+def _direction(x: Value) -> Value:
+    """Return the sign, which as in PyTorch is 0 for NaN. So a NaN that is masked out later spoils no gradient."""
+    return astype(x > 0, x.dtype) - astype(x < 0, x.dtype)
+
+
+def _for_base(g: Value, a: Value, b: Value) -> Value:
+    """`a ** 0` is constant even where `1 / a` is not finite. Elsewhere the formula stays, for its derivative in b."""
+    has_reciprocal = abs(a) >= float(dtypes.limits(dtypes.part(a.dtype)).tiny)
+    return g * b * BINARY["pow"](a, where((b == 0) & ~has_reciprocal, 0, b - 1))
+
+
+def _for_exponent(g: Value, y: Value, a: Value, b: Value) -> Value:
+    """`0 ** b` is constant for a positive b. As in PyTorch, it counts as that for 0 too."""
+    return g * y * _log(where((a == 0) & (real(b) >= 0), 1, a))
+
+
 def _over_square(a: Value, b: Value) -> Value:
-    """Return `a / (a**2 + b**2)`, without overflow."""
+    """Return `a / (a**2 + b**2)`, without overflow. As in PyTorch it is 0 at the origin."""
     size = BINARY["hypot"](a, b)
-    return a / size / size
+    return divide_or_zero(divide_or_zero(a, size), size)
+
+
+def _missing(name: str) -> UnsupportedError:
+    fix = "Give the function that uses it a gradient with nk.custom_gradient, or wrap it in nk.stop_gradient."
+    return UnsupportedError(f"{name} has no rule for its gradient.", fix)
+
+
+def _scalar_rule(name: str, index: int) -> Callable[..., Value] | None:
+    if name not in SCALAR:
+        raise _missing(f"the scalar op {name!r}")
+    return SCALAR[name][index]
 
 
 def zeros(spec: TensorSpec, beside: Value) -> Value:
@@ -89,17 +129,18 @@ def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | N
     if name == "cast" and dtypes.widened(g.dtype) == dtypes.widened(inputs[0].dtype) == dtypes.float32:
         # The addends are float32 either way, so a master weight's gradient is reduced once, after any accumulation.
         return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, rounds_late=True)
-    rule = SCALAR[name][index] if name in SCALAR else None
-    part = rule(g, y, *inputs) if rule else None
-    return None if part is None else summed_to(broadcast_to(part, y.shape), inputs[index].shape)
+    if (rule := _scalar_rule(name, index)) is None:
+        return None
+    return summed_to(broadcast_to(rule(g, y, *inputs), y.shape), inputs[index].shape)
 
 
-def _call(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value:
+def _call(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | None:
     """A holomorphic function's gradient is conjugate to its derivative. Any other routine's is its composite's."""
-    rule = SCALAR[dict(op.config["options"])["function"]][index]
-    part = rule(conj(g), y, *inputs) if rule else None
-    assert part is not None
-    return summed_to(broadcast_to(conj(part), y.shape), inputs[index].shape)
+    if op.config["routine"] != "map":
+        raise _missing(f"the routine {op.config['routine']!r}")
+    if (rule := _scalar_rule(dict(op.config["options"])["function"], index)) is None:
+        return None
+    return summed_to(broadcast_to(conj(rule(conj(g), y, *inputs)), y.shape), inputs[index].shape)
 
 
 def _reduce(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
@@ -107,16 +148,13 @@ def _reduce(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
     if kind == "sum":
         return broadcast_to(g, x.shape)
     if kind == "prod":
-        # Each element's gradient is the product of the others, which dividing by it cannot give if it is zero.
-        is_zero = x == 0
-        nonzero, count = where(is_zero, 1, x), reduce(astype(is_zero, x.dtype), "sum", axes)
-        lone_zero = reduce(where(is_zero, x, 0), "sum", axes) - where(is_zero, x, 0)
-        others = count - astype(is_zero, x.dtype)
-        factor = where(others == 0, 1, where(others == 1, lone_zero, 0))
-        return g * reduce(nonzero, "prod", axes) / nonzero * factor
-    # Ties share it evenly. Nothing equals a NaN, so then the quotient is NaN too.
-    hits = astype(x == y, dtypes.widened(x.dtype))
-    return astype(hits * (widen(g) / reduce(hits, "sum", axes)), x.dtype)
+        return astype(g * product_of_others(x, axes), x.dtype)
+    if kind not in ("max", "min"):
+        raise _missing(f"the reduction {kind!r}")
+    # Ties share it evenly. If there are NaNs, they are what the result came from.
+    hits = (x == y) | (x != x)
+    count = reduce(astype(hits, dtypes.widened(x.dtype)), "sum", axes)
+    return astype(where(hits, widen(g) / count, 0), x.dtype)
 
 
 def _matmul(op: Value, index: int, g: Value, y: Value, a: Value, b: Value) -> Value:
@@ -189,6 +227,13 @@ RULES: dict[str, Callable[..., Any]] = {
     "broadcast": lambda op, index, g, y, x: summed_to(g, x.shape),
     "transpose": lambda op, index, g, y, x: transpose(g, [op.config["axes"].index(axis) for axis in range(x.ndim)]),
 }
+
+
+def rule_of(primitive: str) -> Callable[..., Any]:
+    """Return an entry of `RULES`."""
+    if primitive not in RULES:
+        raise _missing(f"the primitive {primitive!r}")
+    return RULES[primitive]
 
 
 def accumulated(total: Value, part: Value) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from nkern.infer import dtypes
 from nkern.infer.job import attention, calls
 from nkern.infer.job.backward import backward
-from nkern.infer.job.derivatives import RULES, accumulated, split_as
+from nkern.infer.job.derivatives import accumulated, rule_of, split_as
 from nkern.infer.job.graph import Call, Graph, Value
 
 
@@ -25,14 +25,14 @@ def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Valu
         graph.call, graph.phase = call, phase
 
 
-def as_if(result: Value, function: Callable[[Value], Value], x: Value) -> Value:
-    """Return `result` with the gradient of `function(x)`, which equals it but is dearer to compute."""
+def as_if(result: Value, function: Callable[..., Value], *inputs: Value) -> Value:
+    """Return `result` with the gradient of `function(*inputs)`, which equals it but for rounding and special values."""
 
-    def pull(g: Value, _: Value, x: Value) -> list[Value | None]:
-        x = x.graph.alias(x)
-        return gradients(function(x), g, [x])
+    def pull(g: Value, _: Value, *inputs: Value) -> list[Value | None]:
+        aliases = list(map(g.graph.alias, inputs))
+        return gradients(function(*aliases), g, aliases)
 
-    return calls.derived(result, pull, [x])
+    return calls.derived(result, pull, inputs)
 
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
@@ -64,7 +64,7 @@ class _Pass:
             operands = list(map(self._graph.alias, operands))
             parts = gradients(attention.spelled_out(value, *operands), g, operands)
         else:
-            rule = RULES[value.config.op]
+            rule = rule_of(value.config.op)
             parts = [
                 rule(value, index, g, y, *operands) if is_wanted else None for index, is_wanted in enumerate(wanted)
             ]
@@ -81,11 +81,5 @@ class _Pass:
             if old.call is not self._call:
                 graph.begin(f"{old.label} again", old.line)
             self._call = old.call
-            new = copies[old] = graph.add(
-                old.config.op, [copies.get(x, x) for x in old.inputs], **dict(old.config.attributes)
-            )
-            new.generation = generation
-            if old.derivative:
-                pull, inputs, saved = old.derivative
-                graph.derive(new, pull, [copies.get(x, x) for x in inputs], *(copies.get(x, x) for x in saved))
+            graph.again(old, copies).generation = generation
         return copies.get(value, value)

@@ -195,6 +195,18 @@ class Graph:
         result.derivative = Derivative(pull, tuple(inputs), saved)
         return result
 
+    def again(self, old: Value, copies: dict[Value, Value]) -> Value:
+        """Add the op of `old`, with its gradient, on the `copies` of those operands that have one. It joins them."""
+
+        def copied(values: Sequence[Value]) -> list[Value]:
+            return [copies.get(x, x) for x in values]
+
+        new = copies[old] = self.add(old.config.op, copied(old.inputs), **dict(old.config.attributes))
+        if old.derivative:
+            pull, inputs, saved = old.derivative
+            self.derive(new, pull, copied(inputs), *copied(saved))
+        return new
+
     def stopped(self, x: Value) -> Value:
         """Return `x`, as a constant to any backward pass."""
         return self.derive(self.alias(x), lambda *_: (), ())

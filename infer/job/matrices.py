@@ -1,5 +1,6 @@
 """Norms, powers and products of vectors and matrices."""
 
+import functools
 import math
 import numbers
 from typing import Any
@@ -15,6 +16,10 @@ from nkern.infer.job.decompositions import inv, matrices, svdvals
 from nkern.infer.job.graph import Value
 from nkern.infer.job.reductions import inexact, reduce
 from nkern.infer.job.shapes import at_least, broadcast_to, expand_dims, moveaxis, reshape, stack
+from nkern.infer.job.singular import divide_or_zero, multiply_or_zero, root_of_squares
+
+# Within this factor of 1, a float64 norm has lost nothing in its squares. Beyond it, `_SCALE` brings the elements back.
+_SAFE_NORM, _SCALE = 2.0**450, 2.0**600
 
 
 def vector_norm(x: Value, axis: Axes, keepdims: bool, order: Any) -> Value:
@@ -24,8 +29,9 @@ def vector_norm(x: Value, axis: Axes, keepdims: bool, order: Any) -> Value:
     x, dtype, order = widen(inexact(x)), dtypes.part(inexact(x).dtype), float(order)
     if order == 2:
         squares = reduce(squared_size(astype(x, dtypes.promote(x.dtype, dtypes.float64))), "sum", axis, keepdims)
-        # As for `abs`, the gradient at zero is zero.
-        result = x.graph.derive(UNARY["sqrt"](squares), lambda g, y, _: [g / where(y == 0, math.inf, y + y)], [squares])
+        result = root_of_squares(squares)
+        if dtypes.part(x.dtype) == dtypes.float64:
+            result = calls.derived(result, functools.partial(_through_two_norm, axis), [x])
     elif order == math.inf:
         result = reduce(abs(x), "max", axis, keepdims)
         result = where(result < 0, 0, result)
@@ -35,7 +41,41 @@ def vector_norm(x: Value, axis: Axes, keepdims: bool, order: Any) -> Value:
         result = reductions.accumulate(abs(x) if order else x != 0, "sum", axis, None, keepdims)
     else:
         result = reduce(abs(x) ** order, "sum", axis, keepdims) ** (1 / order)
+        result = calls.derived(result, functools.partial(_through_p_norm, axis, order), [x])
     return astype(result, dtype)
+
+
+def _kept(reduced: Value, x: Value, axis: Axes) -> Value:
+    """Return what was reduced from `x` with the reduced axes in their places."""
+    axes = as_axes(axis, x.ndim)
+    return reshape(reduced, [1 if index in axes else extent for index, extent in enumerate(x.shape)])
+
+
+def _through_two_norm(axis: Axes, g: Value, norm: Value, x: Value) -> list[Value]:
+    """The gradient is `x / norm`, even where the squares have overflowed or vanished.
+
+    As in Blue's algorithm, the large and the small elements are also summed to scales of their own, in the same pass.
+    """
+    norm, squares = _kept(norm, x, axis), squared_size(x)
+    large = reduce(squared_size(where(squares > _SCALE, x, 0) * (1 / _SCALE)), "sum", axis)
+    small = reduce(squared_size(where(squares < 1 / _SCALE, x, 0) * _SCALE), "sum", axis)
+    is_large, is_small = norm > _SAFE_NORM, norm < 1 / _SAFE_NORM
+    scale = where(is_large, 1 / _SCALE, where(is_small, _SCALE, 1.0))
+    scaled_norm = where(is_large | is_small, root_of_squares(where(is_large, large, small)), norm)
+    return [x * scale * divide_or_zero(_kept(g, x, axis), scaled_norm)]
+
+
+def _through_p_norm(axis: Axes, order: float, g: Value, norm: Value, x: Value) -> list[Value]:
+    """The gradient does not depend on the vector's scale, so the element that dominates is scaled to 1.
+
+    As in PyTorch, an element that is 0 has gradient 0, and so has all of a vector whose norm is.
+    """
+    sizes = abs(x)
+    ratios = divide_or_zero(sizes, x.graph.stopped(reduce(sizes, "max" if order > 0 else "min", axis)))
+    powers = where(ratios == 0, 0, where(ratios == 0, 1, ratios) ** (order - 1))
+    total = reduce(multiply_or_zero(powers, ratios), "sum", axis)
+    factor = _kept(g, x, axis) * where(total == 0, 1, total) ** (1 / order - 1)
+    return [UNARY["sign"](x) * powers * factor]
 
 
 def matrix_norm(x: Value, keepdims: bool, order: Any) -> Value:

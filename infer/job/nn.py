@@ -10,12 +10,25 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from nkern.infer.job.arithmetic import BINARY, UNARY, apply, as_value, astype, is_scalar, takes, where, widen
+from nkern.infer.job.arithmetic import (
+    BINARY,
+    UNARY,
+    apply,
+    as_value,
+    astype,
+    clip,
+    is_scalar,
+    logistic,
+    takes,
+    where,
+    widen,
+)
 from nkern.infer.job.calls import derived
 from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import elements_at, positions, slices_at
 from nkern.infer.job.reductions import mean, reduce, summed_to
 from nkern.infer.job.shapes import at_least, expand_dims, flip, reshape, squeeze
+from nkern.infer.job.singular import divide_or_zero
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
@@ -63,10 +76,12 @@ def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
 
 @_in_float
 def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
-    """An infinite maximum is not subtracted, since that would give NaN."""
-    top = reduce(x, "max", axis)
-    top = x.graph.stopped(where(UNARY["isfinite"](top), top, 0))
-    result = _log(reduce(_exp(x - top), "sum", axis)) + top
+    """The largest float stands in for an infinite maximum, since subtracting that would give NaN."""
+    limit = float(dtypes.limits(x.dtype).max)
+    top = x.graph.stopped(clip(reduce(x, "max", axis), -limit, limit))
+    total = reduce(_exp(x - top), "sum", axis)
+    # A line that is all -inf has gradient 0, as a wholly masked row of attention does.
+    result = x.graph.derive(_log(total), lambda g, _, total: [divide_or_zero(g, total)], [total]) + top
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
 
@@ -135,8 +150,8 @@ def relu(x: Value) -> Value:
 
 @_in_float
 def sigmoid(x: Value) -> Value:
-    """An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN."""
-    return x.graph.derive(1 / (1 + _exp(-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
+    """It is `logistic`, for any float."""
+    return logistic(x)
 
 
 @_in_float
@@ -183,18 +198,23 @@ def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Valu
         frequencies = _exp(graph.iota((half,), 0, x.placement) * (-math.log(base) / max(half, 1)))
     if frequencies.shape != (half,):
         raise ShapeError(f"the frequencies have shape {frequencies.shape}.", f"Pass one for each of the {half} pairs.")
-    angles = graph.stopped(astype(places, dtypes.float64)[..., None, None] * frequencies)
+    angles = astype(places, dtypes.float64)[..., None, None] * frequencies
     signs = graph.iota((2, 1), 0, x.placement) * 2 - 1
     cos, sin = astype(UNARY["cos"](angles), x.dtype), astype(UNARY["sin"](angles) * signs, x.dtype)
 
+    def paired(x: Value) -> Value:
+        return reshape(x, (*x.shape[:-1], 2, half))
+
     def turned(combine: Callable[..., Value], x: Value, cos: Value, sin: Value) -> Value:
-        pairs = reshape(x, (*x.shape[:-1], 2, half))
+        pairs = paired(x)
         return reshape(combine(pairs * cos, flip(pairs, x.ndim - 1) * sin), x.shape)
 
     def pull(g: Value, _: Value, x: Value, cos: Value, sin: Value) -> list[Value]:
-        return [turned(BINARY["subtract"], g, cos, sin)]
+        for_cos = summed_to(paired(g) * paired(x), cos.shape)
+        for_sin = summed_to(paired(g) * flip(paired(x), x.ndim - 1), sin.shape)
+        return [turned(BINARY["subtract"], g, cos, sin), for_cos, for_sin]
 
-    return derived(turned(BINARY["add"], x, cos, sin), pull, [x], cos, sin)
+    return derived(turned(BINARY["add"], x, cos, sin), pull, [x, cos, sin])
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:

@@ -9,10 +9,11 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError
-from nkern.infer.job.arithmetic import BINARY, UNARY, astype, laid_out_as, moved, widen
+from nkern.infer.job.arithmetic import BINARY, astype, laid_out_as, moved, widen
 from nkern.infer.job.graph import Value
 from nkern.infer.job.phases import united
 from nkern.infer.job.reductions import reduce
+from nkern.infer.job.singular import root_of_squares
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
@@ -98,7 +99,7 @@ class AdamW(Optimizer):
     def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
         first, second = map(float, self.betas)
         mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
-        spread = UNARY["sqrt"](square) * (1 - second**step) ** -0.5 + float(self.eps)
+        spread = root_of_squares(square) * (1 - second**step) ** -0.5 + float(self.eps)
         return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
 
 
@@ -115,7 +116,7 @@ def clipped(grads: Sequence[Value], max_norm: Any) -> list[Value]:
     totals: dict[Placement, list[Value]] = {}
     for spec, parts in alike.items():
         totals.setdefault(spec.placement, []).append(moved(_sum(parts), None, B))
-    norm = UNARY["sqrt"](_sum([moved(_sum(parts), everywhere, B) for parts in totals.values()]))
+    norm = root_of_squares(_sum([moved(_sum(parts), everywhere, B) for parts in totals.values()]))
     scale = BINARY["minimum"](graph.tape.apply(_limit, max_norm) / (norm + 1e-6), 1)
     scales = {place: moved(scale, place, B) for place in totals}
     return [norm, *(astype(widen(g) * scales[g.placement], g.dtype) for g in grads)]

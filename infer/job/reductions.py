@@ -13,11 +13,12 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.job import calls
-from nkern.infer.job.arithmetic import UNARY, accumulator, astype, where, widen
+from nkern.infer.job.arithmetic import accumulator, astype, where, widen
 from nkern.infer.job.complexes import conj, imag, joined, real, squared_size
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.scans import cumulative
 from nkern.infer.job.shapes import along, expand_dims, moveaxis, reshape, squeeze
+from nkern.infer.job.singular import root_of_squares
 
 if TYPE_CHECKING:
     from nkern.infer.job.graph import Value
@@ -75,7 +76,7 @@ def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool
     x = inexact(x if dtype is None else astype(x, dtype))
     deviation = widen(x) - mean(widen(x), axis)
     result = reduce(squared_size(deviation), "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
-    return astype(UNARY["sqrt"](result) if root else result, dtypes.part(x.dtype))
+    return astype(root_of_squares(result) if root else result, dtypes.part(x.dtype))
 
 
 def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:

@@ -13,6 +13,7 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.indexing import added_at, elements_at, positions
 from nkern.infer.job.reductions import inexact, reduce
 from nkern.infer.job.shapes import along, broadcast_to, moveaxis, reshape
+from nkern.infer.job.singular import root_of_squares
 from nkern.infer.job.sorting import sort
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
@@ -75,7 +76,12 @@ def nan_mean(x: Value, axis: Axes, keepdims: bool) -> Value:
     """Return the mean of what is not NaN."""
     wide = widen(x := inexact(x))
     count = astype(_present(x, axis, keepdims), dtypes.part(wide.dtype))
-    return astype(nan_accumulate(wide, "sum", axis, None, keepdims) / count, x.dtype)
+    return astype(_per(nan_accumulate(wide, "sum", axis, None, keepdims), count), x.dtype)
+
+
+def _per(total: Value, count: Value) -> Value:
+    """Return the quotient, or NaN where the count is not positive. Such a line has gradient 0."""
+    return where(count > 0, total / where(count > 0, count, 1), math.nan)
 
 
 @takes(scalars=(1,))
@@ -84,8 +90,8 @@ def nan_variance(x: Value, correction: Any, axis: Axes, keepdims: bool, root: bo
     wide = widen(x := inexact(x))
     squares = reduce(squared_size(where(x != x, 0, wide - nan_mean(wide, axis, True))), "sum", axis, keepdims)
     freedom = astype(_present(x, axis, keepdims) - correction, squares.dtype)
-    result = where(freedom > 0, squares / freedom, math.nan)
-    return astype(UNARY["sqrt"](result) if root else result, dtypes.part(x.dtype))
+    result = _per(squares, freedom)
+    return astype(root_of_squares(result) if root else result, dtypes.part(x.dtype))
 
 
 @takes(scalars=(1,))
@@ -111,6 +117,10 @@ def quantile(x: Value, q: Any, axis: Axes, method: str, keepdims: bool, skips_na
     if method in ("lower", "higher", "nearest"):
         place = UNARY[{"lower": "floor", "higher": "ceil", "nearest": "round"}[method]](place)
     low, high = (astype(UNARY[name](BINARY["maximum"](place, 0)), dtypes.int64) for name in ("floor", "ceil"))
+    if method == "linear":
+        # Even a place that is exactly at an element lies on a line between two, whose slope is the gradient of q.
+        high = BINARY["maximum"](BINARY["minimum"](low + 1, count - 1), 0)
+        low = BINARY["maximum"](high - 1, 0)
     low = checked(low, (q >= 0) & (q <= 1), "quantile", "a quantile is not between 0 and 1.")
     result, above = (widen(astype(elements_at(lines, index, last), dtype)) for index in (low, high))
     if method in ("linear", "midpoint"):
@@ -124,7 +134,8 @@ def _between(a: Value, b: Value, share: Value) -> Value:
     """Step from the nearer end, which is exact at both. An infinite end has no step, but does have a weight."""
     gap = b - a
     stepped = where(share < 0.5, a + gap * share, b - gap * (1 - share))
-    return where(UNARY["isfinite"](gap), stepped, where(share == 0, a, a * (1 - share) + b * share))
+    weighted = where(share == 0, a, where(share == 1, b, a * (1 - share) + b * share))
+    return where(UNARY["isfinite"](gap), stepped, weighted)
 
 
 @takes(scalars=(2, 3))

@@ -107,6 +107,11 @@ class Eager:
         self._again: dict[Origin, Tensor] = {}
         return backward(result._origin, seed, self._targets, _parents, self._pull)
 
+    def gradient_for(self, x: Tensor, result: Tensor, seed: Tensor) -> Tensor | None:
+        """Return the gradient of a tensor that is on the tape, whether or not it was watched."""
+        self._targets = [x._origin]
+        return self.gradients(result, seed)[0]
+
     def alias(self, x: Tensor) -> Tensor:
         alias = self.stopped(x)
         if tape.origin_of(x):

@@ -80,9 +80,9 @@ def test_every_primitive_has_a_rule():
         "each",
         "call_each",
     }
-    flat = {name for name, op in SCALAR_OPS.items() if "f" in op.kinds and not op.predicate} - set(derivatives.SCALAR)
-    # The last two only ever see random bits.
-    assert flat == {"floor", "ceil", "trunc", "round", "floor_divide", "portable_log", "normal_tail"}
+    floats = {name for name, op in SCALAR_OPS.items() if "f" in op.kinds and not op.predicate}
+    # These only ever see random bits.
+    assert floats - set(derivatives.SCALAR) == {"portable_log", "normal_tail"}
 
 
 def slope(f, arrays, directions, step=1e-6):

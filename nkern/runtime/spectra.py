@@ -1,0 +1,62 @@
+"""Completes eager second derivatives of eigenvalues and singular values at ties.
+
+The limit at a tie depends on how the values' gradient was made from them. A traced job holds all of that, but an eager
+call sees the gradient only as an operand. So the missing term is a step of its own on the tape, whose value is zero.
+`infer.job.spectra` has the mathematics.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from nkern.infer.job.arithmetic import astype, widen
+from nkern.infer.job.derivatives import zeros
+from nkern.infer.job.graph import Value
+from nkern.infer.job.spectra import Spectrum
+from nkern.runtime import dispatch, tape
+from nkern.runtime.differentiation import Eager, Pull
+from nkern.runtime.tensor import Tensor
+
+_NAME = "grad of tied values"
+
+
+def with_curvature(values: Tensor, matrix: object, spectrum: Spectrum) -> Tensor:
+    """Return the values of a matrix, ready for a second derivative if two eager gradients of it are being taken."""
+    origin = tape.origin_of(matrix := dispatch.stacked(matrix) if tape.sessions else matrix)
+    if origin is None or len(origin.sessions & tape.sessions) < 2:
+        return values
+    assert isinstance(matrix, Tensor)
+    a, kept = tape.snapshot(matrix), tape.snapshot(values)
+
+    def pull(g: Tensor) -> list[Tensor | None]:
+        if tape.origin_of(g) is None:
+            return [g, None]
+        zero = dispatch.call(_NAME, _zeros_like, [Eager().stopped(a)])
+        return [g, _with_pull(zero, [a], functools.partial(_missing_term, spectrum, a, kept, g))]
+
+    return _with_pull(tape.snapshot(values), [kept, a], pull)
+
+
+def _with_pull(result: Tensor, inputs: Sequence[Tensor], pull: Pull) -> Tensor:
+    origin = tape.record(result, _NAME, None, list(inputs))
+    origin.operands, origin.pull = [], pull
+    return result
+
+
+def _missing_term(spectrum: Spectrum, a: Tensor, values: Tensor, g: Tensor, direction: Tensor) -> list[Tensor | None]:
+    probe = dispatch.call(_NAME, _probe, [Eager().stopped(values)], spectrum)
+    response = Eager().gradient_for(a, g, probe)
+    if response is None:
+        return [None]
+    return [dispatch.call(_NAME, _curvature_term, [a, values, g, response, direction], spectrum)]
+
+
+def _zeros_like(a: Value) -> Value:
+    return zeros(a.spec, a)
+
+
+def _probe(values: Value, spectrum: Spectrum) -> Value:
+    return astype(spectrum.probe(widen(values)), values.dtype)
+
+
+def _curvature_term(a: Value, values: Value, g: Value, response: Value, direction: Value, spectrum: Spectrum) -> Value:
+    return astype(spectrum.curvature_term(*map(widen, (a, values, g, response, direction))), a.dtype)
