@@ -13,6 +13,7 @@ from nkern.infer.job.factorising import adjoint
 from nkern.infer.job.graph import Value
 from nkern.manipulation import matrix_transpose
 from nkern.runtime.dispatch import call, call_many
+from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
 from nkern.statistics import matmul, tensordot, vecdot
 
@@ -115,12 +116,14 @@ def _on_triangle(x: Value, function: Any, which: str) -> Any:
 
 def eigh(x: Any, /, UPLO: str = "L") -> EighResult:
     """Return the ascending eigenvalues of a Hermitian matrix, of which one triangle is read, and its eigenvectors."""
-    return EighResult(*call_many("eigh", _on_triangle, (x,), decompositions.eigh, UPLO))
+    values, vectors = call_many("eigh", _on_triangle, (x,), decompositions.eigh, UPLO)
+    return EighResult(with_curvature(values, x, decompositions.EIGENVALUES), vectors)
 
 
 def eigvalsh(x: Any, /, UPLO: str = "L") -> Tensor:
     """Return `eigh`'s eigenvalues."""
-    return call("eigvalsh", _on_triangle, (x,), decompositions.eigvalsh, UPLO)
+    values = call("eigvalsh", _on_triangle, (x,), decompositions.eigvalsh, UPLO)
+    return with_curvature(values, x, decompositions.EIGENVALUES)
 
 
 def eig(x: Any, /) -> EighResult:
@@ -158,7 +161,7 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor,
     Unlike NumPy's, the residuals are there whatever the rank, so that no shape depends on the data.
     """
     x, residuals, rank, values = call_many("lstsq", decompositions.lstsq, (a, b, rcond))
-    return x, residuals, rank, values
+    return x, residuals, rank, with_curvature(values, a, decompositions.SINGULAR_VALUES)
 
 
 def matrix_power(x: Any, n: int, /) -> Tensor:
@@ -186,12 +189,13 @@ def svd(x: Any, /, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """Return U, the descending singular values, and Vh. A tall matrix stays split only with `full_matrices=False`."""
     if not compute_uv:
         return svdvals(x)
-    return SVDResult(*call_many("svd", decompositions.svd, (x,), full_matrices))
+    u, values, vh = call_many("svd", decompositions.svd, (x,), full_matrices)
+    return SVDResult(u, with_curvature(values, x, decompositions.SINGULAR_VALUES), vh)
 
 
 def svdvals(x: Any, /) -> Tensor:
     """Return the singular values."""
-    return call("svdvals", decompositions.svdvals, (x,))
+    return with_curvature(call("svdvals", decompositions.svdvals, (x,)), x, decompositions.SINGULAR_VALUES)
 
 
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
