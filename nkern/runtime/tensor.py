@@ -160,16 +160,19 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return to_host(holder[0]) if self._is_on_gpu or memory.seen_elsewhere(holder, [0], 1) else holder.pop()
 
     def item(self) -> Any:
-        """Return the one element as a Python number, the same on every rank of the placement."""
+        """Return the one element as a Python number, the same on every rank of the placement.
+
+        It is a constant to any gradient that is being taken.
+        """
         if self.size != 1:
             raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
         return self._whole().item()
 
-    def _check_constant(self) -> None:
+    def _check_constant(self, result: str = "an array") -> None:
         if self._origin is not None and self._origin.is_live:
             raise TracingError(
-                "this tensor's gradient is being taken, and an array would not carry it.",
-                "Compute with the tensor itself, or read nk.stop_gradient(x).",
+                f"this tensor's gradient is being taken, and {result} would not carry it.",
+                "Compute with the tensor itself, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",
             )
 
     def _check_readable(self) -> None:
@@ -214,7 +217,14 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return int(number)
 
     def __float__(self) -> float:
+        self._check_constant("a Python float")
         return float(self._real("float"))
+
+    def __floor__(self) -> int:
+        return int(self._unary("floor", arithmetic.UNARY["floor"]))
+
+    def __ceil__(self) -> int:
+        return int(self._unary("ceil", arithmetic.UNARY["ceil"]))
 
     def _real(self, name: str) -> Any:
         if dtypes.is_complex(self.dtype):
@@ -222,6 +232,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return self.item()
 
     def __complex__(self) -> complex:
+        self._check_constant("a Python complex")
         return complex(self.item())
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
