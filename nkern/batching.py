@@ -3,7 +3,7 @@
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,12 @@ from nkern.gradients import stop_gradient
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
+from nkern.infer.job.batch_means import Part, share_counts
+from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.phases import MicroBatches, Phase, united
 from nkern.infer.sbp import B
+from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit import Jitted
 from nkern.runtime.signatures import Parameters, flattener, parameters_of
@@ -43,8 +46,8 @@ def micro_batched(
         f: returns a float tensor, such as a mean loss, or a tree of them.
         batch: the positions or names of the arguments whose tensors and arrays are cut along their first axis. By
             default they are all but the first.
-        weight: takes the arguments of `f` and returns how much that part counts, such as its number of tokens. By
-            default it is the number of rows.
+        weight: takes the arguments of `f` and returns how much that part counts. By default each counts by its rows,
+            and a sum that is divided by a count, as in `nn.cross_entropy`, is divided by the whole batch's count.
     """
     if not callable(f) or not (weight is None or callable(weight)):
         raise ArgumentTypeError("f and weight must be functions.", "Pass the functions, not their results.")
@@ -80,9 +83,17 @@ class _Batch:
             raise ShapeError(cause, "Name the arguments to cut in batch=, and give their tensors one first extent.")
         self.rows: int = extents[0]
 
-    def call(self, function: Function, part: int, count: int) -> Any:
+    def rows_of(self, part: int, count: int) -> int:
+        """Return how many rows a part has."""
+        return len(range(part, self.rows, count))
+
+    def cut(self, part: int, count: int) -> list[Any]:
         """Every `count`-th row leaves each rank its own share of a split batch, where a run of rows would not."""
-        cut = self._structure.unflatten([x[part::count] if _has_rows(x) else x for x in self._leaves])
+        return [x[part::count] if _has_rows(x) else x for x in self._leaves]
+
+    def call(self, function: Function, leaves: Sequence[Any]) -> Any:
+        """Return a function's result on what `cut` gave."""
+        cut = self._structure.unflatten(leaves)
         arguments = {**self._arguments, **cut}
         keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
         trace, known = current_trace(), len(current_trace().stand_ins)
@@ -113,33 +124,55 @@ def _mean(f: Function, weight: Function | None, batch: _Batch, count: int) -> An
     graph, run = trace.graph, MicroBatches(count, batch.rows)
     shares = _shares(weight, batch, count)
     run.varying.update(map(trace.value, batch.tensors))
-    outer, results = graph.phase, []
+    outer, first = graph.phase, len(graph.values)
+    cuts, results, structures = dict[int, list[Any]](), dict[int, list[Any]](), []
     try:
         # The backward pass goes from the last op to the first, and so adds up the gradients from part 0 on.
         for part in reversed(range(count)):
             graph.phase = Phase(run, part)
-            results.append(flattener()(batch.call(f, part, count)))
+            cuts[part] = batch.cut(part, count)
+            results[part], structure = flattener()(batch.call(f, cuts[part]))
+            structures.append(structure)
     finally:
         graph.phase = outer
-    structure, means = results[0][1], []
-    if any(other != structure for _, other in results):
+    if any(other != structure for other in structures):
         raise ArgumentError("the function returned different trees for different micro-batches.")
-    for parts in zip(*(leaves for leaves, _ in reversed(results)), strict=True):
-        if not all(isinstance(x, Tensor) and dtypes.is_float(x.dtype) for x in parts):
-            raise ArgumentTypeError(f"the function returned {parts[0]!r:.60}.", "Return float tensors, to be averaged.")
-        if len({x.shape for x in parts}) > 1:
-            raise ShapeError("a result's shape depends on the micro-batch.", "Return a mean over its rows.")
-        total = functools.reduce(operator.add, map(_weighted, parts, shares)).astype(parts[0].dtype)
+    columns = list(zip(*(results[part] for part in range(count)), strict=True))
+    for column in columns:
+        _check_alike(column)
+    if weight is None and count > 1:
+        parts = [
+            Part(_values(filter(_has_rows, cuts[part])), _values(results[part]), batch.rows_of(part, count))
+            for part in range(count)
+        ]
+        if share_counts(graph, first, parts):
+            # What is made of arrays alone could be traced again on another placement, with each part's own counts.
+            columns = [tuple(map(differentiator().alias, column)) for column in columns]
+    means = []
+    for column in columns:
+        total = functools.reduce(operator.add, map(_weighted, column, shares)).astype(column[0].dtype)
         everywhere = united([*run.stages, total.placement])
         means.append(total if everywhere is total.placement else total.to(everywhere, B))
     return structure.unflatten(means)
 
 
+def _values(tensors: Iterable[Tensor]) -> list[Value]:
+    return list(map(current_trace().value, tensors))
+
+
+def _check_alike(column: Sequence[Any]) -> None:
+    """Refuse one of the results, from each part, unless they can be averaged."""
+    if not all(isinstance(x, Tensor) and dtypes.is_float(x.dtype) for x in column):
+        raise ArgumentTypeError(f"the function returned {column[0]!r:.60}.", "Return float tensors, to be averaged.")
+    if len({x.shape for x in column}) > 1:
+        raise ShapeError("a result's shape depends on the micro-batch.", "Return a mean over its rows.")
+
+
 def _shares(weight: Function | None, batch: _Batch, count: int) -> list[Any]:
     """They are worked out first, so that no backward pass has to wait for a later forward one."""
     if weight is None:
-        return [len(range(part, batch.rows, count)) / batch.rows if batch.rows else 1.0 for part in range(count)]
-    weights = [stop_gradient(batch.call(weight, part, count)) for part in range(count)]
+        return [batch.rows_of(part, count) / batch.rows if batch.rows else 1.0 for part in range(count)]
+    weights = [stop_gradient(batch.call(weight, batch.cut(part, count))) for part in range(count)]
     for x in weights:
         if not isinstance(x, Tensor | Number | numbers.Real) or _has_rows(x):
             raise ShapeError(f"weight returned {x!r:.60}.", "Return one number, such as a count of tokens.")
