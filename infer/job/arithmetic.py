@@ -297,6 +297,12 @@ def _log_add_exp(a: Operand, b: Operand) -> Value:
     return astype(calls.derived(result, pull, wide), dtype)
 
 
+def _angle(x: Value) -> Value:
+    """That of a real number is 0 or pi, and has no gradient."""
+    result = _floating("atan2", complexes.imag(x), complexes.real(x))
+    return result if dtypes.is_complex(x.dtype) else x.graph.stopped(result)
+
+
 def _sign(x: Value) -> Value:
     if dtypes.is_complex(x.dtype):
         # As in NumPy, a number that has one infinite part points along that part's axis.
@@ -376,7 +382,7 @@ UNARY: dict[str, Callable[..., Value]] = {
     "real": complexes.real,
     "imag": complexes.imag,
     "conj": complexes.conj,
-    "angle": lambda x: _floating("atan2", complexes.imag(x), complexes.real(x)),
+    "angle": _angle,
     "logical_not": functools.partial(_logical, "bitwise_invert"),
 }
 
