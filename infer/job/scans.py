@@ -16,7 +16,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis
 from nkern.infer.errors import AxisError
 from nkern.infer.job import calls
-from nkern.infer.job.arithmetic import accumulator, astype, widen
+from nkern.infer.job.arithmetic import accumulator, astype, where, widen
 from nkern.infer.job.complexes import conj
 from nkern.infer.job.shapes import along, concat, filled, reshape
 from nkern.infer.job.singular import multiply_or_zero
@@ -117,7 +117,7 @@ def _through_product(axis: int, backwards: bool, g: Value, y: Value, x: Value) -
 
 
 def _product_before(x: Value, axis: int, backwards: bool) -> Value:
-    return scan(_shifted(x, axis, backwards, 1), "prod", axis, backwards)
+    return _shifted(scan(x, "prod", axis, backwards), axis, backwards, 1)
 
 
 def product_of_others(x: Value, axes: Sequence[int]) -> Value:
@@ -125,12 +125,19 @@ def product_of_others(x: Value, axes: Sequence[int]) -> Value:
 
     Dividing the whole product by the element would fail at 0, and wherever that product overflows or underflows.
     """
-    x, axis = astype(x, _running_type(x.dtype)), axes[-1]
-    others = multiply_or_zero(_product_before(x, axis, False), _product_before(x, axis, True))
-    if len(axes) == 1:
+    x = astype(x, _running_type(x.dtype))
+    others, is_zero = _products_around(x, axes), astype(x == 0, dtypes.int64)
+    has_zero = x.graph.add("reduce", [is_zero], kind="sum", axes=tuple(axes)) > is_zero
+    # A zero among the others makes their product 0, even if the rest of it has overflowed.
+    return where(has_zero & (others != others), 0, others)
+
+
+def _products_around(x: Value, axes: Sequence[int]) -> Value:
+    *outer, axis = axes
+    others = _product_before(x, axis, False) * _product_before(x, axis, True)
+    if not outer:
         return others
-    lines = x.graph.add("reduce", [x], kind="prod", axes=(axis,))
-    return multiply_or_zero(others, product_of_others(lines, axes[:-1]))
+    return others * _products_around(x.graph.add("reduce", [x], kind="prod", axes=(axis,)), outer)
 
 
 def _recurrence(a: Value, b: Value, axis: int, backwards: bool) -> Value:

@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+from nkern.infer import dtypes
 from nkern.infer.errors import TracingError
 from nkern.infer.job import gradients
 from nkern.infer.job.backward import ancestry, backward
-from nkern.infer.job.derivatives import zeros
 from nkern.infer.job.graph import Value
 from nkern.runtime import dispatch, tape
 from nkern.runtime.tape import Origin
@@ -147,12 +147,12 @@ class Eager:
         if origin.pull:
             return origin.pull(g)
         operands, name = [*self._operands(origin), g], f"grad of {origin.name.removeprefix('grad of ')}"
-        return [
-            dispatch.call(name, _pullback(origin.function, index, len(wanted)), operands, *origin.static)
-            if is_wanted
-            else None
-            for index, is_wanted in enumerate(wanted)
-        ]
+
+        def gradient(index: int) -> Tensor | None:
+            part = dispatch.call(name, _pullback(origin.function, index, len(wanted)), operands, *origin.static)
+            return None if part.dtype == dtypes.bool_ else part
+
+        return [gradient(index) if is_wanted else None for index, is_wanted in enumerate(wanted)]
 
     def _operands(self, origin: Origin) -> list[Any]:
         """Return a call's operands, having computed again those that were let go."""
@@ -184,13 +184,17 @@ def _same(x: Value) -> Value:
 
 @functools.lru_cache(maxsize=1024)
 def _pullback(function: Callable[..., Value], index: int, count: int) -> Callable[..., Value]:
-    """Return the function that takes another's `count` operands and its result's gradient, and gives one operand's."""
+    """Return the function that takes another's `count` operands and its result's gradient, and gives one operand's.
+
+    It gives a bool if the result does not depend on that operand. Zeros would be passed further back, where an infinite
+    derivative would turn them into NaN.
+    """
 
     def pullback(*arguments: Any) -> Value:
         operands, (g, *static) = list(arguments[:count]), arguments[count:]
         x = operands[index] = g.graph.alias(operands[index])
         (found,) = gradients.gradients(function(*operands, *static), g, [x])
-        return zeros(x.spec, g) if found is None else found
+        return g.graph.scalar(False, dtypes.bool_, g.placement) if found is None else found
 
     pullback.__dict__.update({name: getattr(function, name, ()) for name in ("scalar_positions", "none_positions")})
     return pullback

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -18,6 +19,10 @@ CASES = SMOOTH | PLAIN | RECORDED
 TORCH = json.loads((Path(__file__).parents[1] / "data" / "gradients_torch.json").read_text())
 # The shapes of these depend on the data.
 EAGER_ONLY = ("unique", "histogram", "Tensor")
+# An eager gradient of these is refused.
+TRACED_ONLY = ("optim.",)
+# An eager gradient finds the limit at these ties in a way of its own.
+TIED = [name for name in SMOOTH if name.startswith(("linalg.eig", "linalg.svd", "linalg.lstsq"))]
 
 # These give no float that depends smoothly on a tensor, or raise if its gradient is being taken.
 NOT_DIFFERENTIABLE = """
@@ -25,8 +30,8 @@ NOT_DIFFERENTIABLE = """
     searchsorted unravel_index isclose isfinite isin isinf isnan signbit linalg.matrix_rank
     equal not_equal less less_equal greater greater_equal logical_and logical_not logical_or logical_xor
     bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
-    arange linspace eye identity empty empty_like ones ones_like zeros zeros_like fft.fftfreq fft.rfftfreq
-    from_dlpack from_local map_shards load load_npy load_safetensors save save_npy save_safetensors
+    arange linspace eye identity empty empty_like ones ones_like zeros zeros_like
+    from_local map_shards load load_npy load_safetensors save save_npy save_safetensors
     random.bernoulli random.categorical random.fold_in random.integers random.key random.normal random.split
     random.uniform
     broadcast_shapes can_cast finfo iinfo isdtype result_type calibrate profile rank world_size scope S stop_gradient
@@ -88,7 +93,8 @@ def differences(name):
 
 def check(name, is_traced, make=nk.asarray):
     function = functools.partial(derivatives, name)
-    function = nk.jit(function) if is_traced and not name.startswith(EAGER_ONLY) else function
+    if name.startswith(TRACED_ONLY) or (is_traced and not name.startswith(EAGER_ONLY)):
+        function = nk.jit(function)
     found = [flat([x.numpy() for x in parts]) for parts in function(*map(make, CASES[name][1:]))]
     if name in RECORDED:
         for order, ours, text in zip(("first", "second"), found, TORCH[name], strict=True):
@@ -101,11 +107,40 @@ def check(name, is_traced, make=nk.asarray):
             np.testing.assert_allclose(ours, expected, 0, tolerance, equal_nan=False, err_msg=order)
 
 
+def sweep(names, step):
+    """Return the names, of which only one in `step` is tried outside the long run."""
+    return [pytest.param(name, marks=[pytest.mark.long] * bool(at % step)) for at, name in enumerate(names)]
+
+
+def on_an_awkward_layout(name):
+    rng = np.random.default_rng([zlib.crc32(name.encode()), nk.world_size()])
+    placement = placements()[rng.integers(len(placements()))]
+
+    def make(x):
+        # The first layout splits nothing.
+        layouts = every_sbp(placement, x.ndim, pending=False)[bool(x.ndim) :]
+        return scattered(x, placement, layouts[rng.integers(len(layouts))], rng)
+
+    return make
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_derivatives(name):
+def test_under_jit(name):
     check(name, is_traced=True)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_eager(name):
+@pytest.mark.parametrize("name", [*sweep(TIED, 1), *sweep([name for name in CASES if name not in TIED], 5)])
+def test_eagerly(name):
     check(name, is_traced=False)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("name", sweep(SMOOTH | RECORDED, 8))
+def test_on_uneven_and_empty_shards(name):
+    check(name, zlib.crc32(name.encode()) % 3 > 0, on_an_awkward_layout(name))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", list(SMOOTH | RECORDED)[:: int(os.environ.get("STEP", 1))])
+def test_compiled(name, compiled):
+    check(name, is_traced=True)

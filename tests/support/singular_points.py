@@ -51,6 +51,10 @@ def is_torch(xp):
     return xp.__name__ == "torch"
 
 
+def constant(xp, array):
+    return xp.tensor(array) if is_torch(xp) else array
+
+
 def hermitian(xp, a):
     return (a + xp.conj(a).T) / 2
 
@@ -202,7 +206,7 @@ SMOOTH = {
 
 # These are smooth too, and have no case of their own for any value.
 PLAIN = {
-    **each("sum cumsum ravel flip transpose permute_dims matrix_transpose squeeze copy array asarray", TIES),
+    **each("sum cumsum ravel flip transpose permute_dims matrix_transpose squeeze copy array asarray from_dlpack", TIES),
     **each("tril triu diag diagonal trace linalg.diagonal linalg.trace atleast_1d atleast_2d diff unstack", TIES),
     **each("deg2rad rad2deg cumulative_sum", LINE),
     **each("real imag conj", COMPLEX),
@@ -243,6 +247,8 @@ PLAIN = {
     "pad": (lambda xp, x, c: [xp.pad(x, 1, constant_values=c), xp.pad(x, 1, "edge")], TIES, np.zeros(())),
     "full": (lambda xp, c: xp.full((2, 3), c), np.zeros(())),
     "full_like": (lambda xp, x, c: xp.full_like(x, c), TIES, np.zeros(())),
+    "fft.fftfreq": (lambda xp, d: xp.fft.fftfreq(4, d), np.ones(())),
+    "fft.rfftfreq": (lambda xp, d: xp.fft.rfftfreq(4, d), np.ones(())),
     "where": (lambda xp, x, y: xp.where(TIES > 0, x, y), TIES, ZEROS),
     "einsum": (lambda xp, x, y: xp.einsum("ij,kj,ij->k", x, y, x), TIES, ZEROS),
     "bincount": (lambda xp, w: xp.bincount(IDS, w), KNOTS),
@@ -304,12 +310,15 @@ def sign(xp, x):
 RECORDED = {
     **each("abs sign negative positive square reciprocal sqrt exp expm1 log log1p log2 log10 erf", SPECIAL),
     **each("sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh floor ceil trunc round angle", SPECIAL),
-    **each("add subtract multiply divide pow atan2 hypot logaddexp maximum minimum", *SPECIAL_PAIRS),
+    **each("add subtract multiply divide atan2 hypot logaddexp maximum minimum", *SPECIAL_PAIRS),
     **each("copysign remainder nextafter", np.array([0.0, 2.0, -2.0, 3.0]), np.array([1.0, 0.5, 1.0, -2.0])),
     "floor_divide": (lambda xp, a, b: xp.floor(a / b) if is_torch(xp) else a // b, LINE, LINE + 1),
     **each("abs angle", COMPLEX, note="of complex numbers"),
     "sign of complex numbers": (sign, COMPLEX),
-    "pow of a complex 0": (lambda xp, z: xp.pow(z, 0 * z.real), COMPLEX[1:]),
+    # Where the exponent is 0, PyTorch's mixed derivative is wrong, so the two operands vary apart.
+    "pow for its base": (lambda xp, a: xp.pow(a, constant(xp, SPECIAL_PAIRS[1])), SPECIAL_PAIRS[0]),
+    "pow for its exponent": (lambda xp, b: xp.pow(constant(xp, SPECIAL_PAIRS[0]), b), SPECIAL_PAIRS[1]),
+    "pow of complex numbers": (lambda xp, z: xp.pow(z, constant(xp, np.array([0j, 0, 2]))), COMPLEX),
     **{f"pow to {n}": (lambda xp, x, n=n: x**n, np.array([0.0, 1.0, inf])) for n in (-2, -1, -0.5, 0, 0.5, 1.5, 2, 3)},
     **reduced("max", MASKED, lambda xp, x: xp.amax(x, 1)),
     **reduced("min", ROWS, lambda xp, x: xp.amin(x, 1)),
@@ -363,5 +372,4 @@ def weighted_sum(xp, results, weights=None):
     results = list(results) if isinstance(results, tuple | list) else [results]
     if weights is None:
         weights = [pattern(tuple(y.shape), "complex" in str(y.dtype), 0.5 + at) for at, y in enumerate(results)]
-    convert = xp.tensor if is_torch(xp) else np.asarray
-    return sum(xp.sum(xp.real(y * convert(np.conj(w)))) for y, w in zip(results, weights, strict=True))
+    return sum(xp.sum(xp.real(y * constant(xp, np.asarray(np.conj(w))))) for y, w in zip(results, weights, strict=True))
