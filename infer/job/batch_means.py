@@ -17,6 +17,7 @@ from nkern.infer.job.arithmetic import astype, widen
 from nkern.infer.job.backward import ancestry
 from nkern.infer.job.graph import Graph, Value
 from nkern.infer.job.row_sums import DIVISORS, Kind, RowSums
+from nkern.infer.job.shapes import reshape
 
 _FIX = (
     "Return the sums or their quotient, and compute the rest outside micro_batched. "
@@ -38,7 +39,7 @@ def share_counts(graph: Graph, first: int, parts: Sequence[Part]) -> bool:
     if not any(analysis.uses for analysis in analyses):
         return False
     sums = [[x for x in _steps(analysis, first) if x in analysis.sums] for analysis in analyses]
-    if len({tuple((x.shape, x.dtype, x.placement) for x in each) for each in sums}) > 1:
+    if len({tuple((x.size, x.dtype, x.placement) for x in each) for each in sums}) > 1:
         raise UnsupportedError("the micro-batches do not divide by the same counts.", _FIX)
     call, phase, rows = graph.call, graph.phase, sum(part.rows for part in parts)
     try:
@@ -48,7 +49,8 @@ def share_counts(graph: Graph, first: int, parts: Sequence[Part]) -> bool:
         totals = [_total(each) for each in zip(*terms, strict=True)]
         operands = []
         for part, analysis, own in zip(parts, analyses, sums, strict=True):
-            operands += _replace_counts(analysis, first, dict(zip(own, totals, strict=True)), part.rows / rows)
+            whole = {x: reshape(total, x.shape) for x, total in zip(own, totals, strict=True)}
+            operands += _replace_counts(analysis, first, whole, part.rows / rows)
     finally:
         graph.call, graph.phase = call, phase
     _bring_forward(graph, first, operands)
@@ -102,7 +104,9 @@ def _apart(total: Value, first: int) -> Value:
 
 
 def _total(terms: Sequence[Value]) -> Value:
-    return astype(functools.reduce(operator.add, map(widen, terms)), terms[0].dtype)
+    """A part of one row may hold its sum with other axes of extent 1."""
+    alike = [reshape(widen(x), terms[0].shape) for x in terms]
+    return astype(functools.reduce(operator.add, alike), terms[0].dtype)
 
 
 def _replace_counts(analysis: RowSums, first: int, whole: dict[Value, Value], share: float) -> list[Value]:
