@@ -35,6 +35,17 @@ DIVISORS = (Kind.SUM, Kind.SCALED, Kind.COUNT)
 _DIVIDED = (Kind.SHARE, Kind.MEAN, Kind.LOST)
 
 
+class RowAxis(NamedTuple):
+    """An axis along which the rows lie, perhaps merged with others.
+
+    Attributes:
+        outer: the product of the extents that were merged in ahead of the rows.
+    """
+
+    axis: int
+    outer: int = 1
+
+
 class Dependence(NamedTuple):
     """How one value depends on the rows.
 
@@ -44,7 +55,7 @@ class Dependence(NamedTuple):
     """
 
     kind: Kind
-    axes: frozenset[int] = frozenset()
+    axes: frozenset[RowAxis] = frozenset()
     is_mixed: bool = False
 
 
@@ -65,7 +76,9 @@ class RowSums:
         self._rows, self._known = rows, dict[Value, Dependence]()
         for value in values:
             is_source = value in cuts or self._is_drawn_for_rows(value)
-            self._known[value] = Dependence(Kind.ROWS, frozenset([0])) if is_source else self._dependence(value)
+            self._known[value] = (
+                Dependence(Kind.ROWS, frozenset([RowAxis(0)])) if is_source else self._dependence(value)
+            )
 
     def kind(self, value: Value) -> Kind:
         """Return the kind of any value. Those that are older than the micro-batch are fixed."""
@@ -79,7 +92,12 @@ class RowSums:
         kinds = [x.kind for x in operands]
         if set(kinds) <= {Kind.FIXED}:
             return _FIXED
-        axes = frozenset[int]().union(*(_row_axes(value, at, x.axes) for at, x in enumerate(operands) if x.axes))
+        axes = frozenset(
+            new
+            for index, x in enumerate(operands)
+            for old in x.axes
+            for new in _followed(value, index, old, self._rows)
+        )
         has_statistic = any(x.kind is not Kind.FIXED and not x.axes for x in operands)
         has_rows = any(x.axes for x in operands)
         is_mixed = any(x.is_mixed for x in operands) or (has_rows and has_statistic)
@@ -101,7 +119,8 @@ class RowSums:
         if Kind.OTHER in kinds or (name in ("add", "subtract") and any(map(self._may_count_rows, value.inputs))):
             return Kind.OTHER
         if Kind.COUNT not in kinds:
-            if name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds:
+            is_cast = name == "multiply" and any(_is_constant(x, 1) for x in value.inputs)
+            if is_cast or (name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds):
                 return Kind.SCALED if Kind.SCALED in kinds else Kind.SUM
             if name in ("multiply", "divide", "negative") and len(varying) == 1:
                 return Kind.SCALED
@@ -133,7 +152,9 @@ class RowSums:
                 return Kind.LOST
             name, kinds, operands = "add", kinds[1:], operands[1:]
         divided = [kind for kind in kinds if kind in _DIVIDED]
-        others = {kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and not _is_zero(x)}
+        others = {
+            kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and not _is_constant(x, 0)
+        }
         if len(set(divided)) != 1 or divided[0] is Kind.LOST:
             return Kind.LOST
         is_term = name in (*_MOVES, "add", "subtract", "negative", "sum")
@@ -163,39 +184,52 @@ def _name(value: Value) -> str:
     return str(value.config["function"] if op == "map" else value.config["kind"] if op == "reduce" else op)
 
 
-def _is_zero(value: Value) -> bool:
-    return value.config.op == "constant" and value.config["value"] == 0
+def _is_constant(value: Value, number: int) -> bool:
+    return value.config.op == "constant" and value.config["value"] == number
 
 
-def _row_axes(value: Value, index: int, axes: frozenset[int]) -> set[int]:
+def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis]:
     """Return where the rows lie in a result, given where they lie in one of its operands."""
-    op, x = value.config.op, value.inputs[index]
+    op, x, axis = value.config.op, value.inputs[index], old.axis
     if op == "transpose":
-        return {value.config["axes"].index(axis) for axis in axes}
+        return [old._replace(axis=value.config["axes"].index(axis))]
     if op == "reshape":
-        return {new for axis in axes for new in _reshaped_axis(axis, x.shape, value.shape)}
-    if op == "reduce":
-        return set(axes) - set(value.config["axes"])
-    if op == "scatter_add":
-        return set(axes) - {value.config["axis"] % x.ndim}
-    if op == "matmul":
-        axes -= {x.ndim - 1 - index}
+        return _reshaped(old, rows, x.shape, value.shape)
+    if axis in _summed_axes(value, index):
+        return []
     if op in ("map", "broadcast", "matmul") or x.ndim == value.ndim:
-        return {axis + value.ndim - x.ndim for axis in axes}
+        return [old._replace(axis=axis + value.ndim - x.ndim)]
     # A routine's axes are told by their extents.
-    extents = {x.shape[axis] for axis in axes}
-    return {axis for axis, extent in enumerate(value.shape) if extent in extents} or set(range(value.ndim))
+    alike = [old._replace(axis=at) for at, extent in enumerate(value.shape) if extent == x.shape[axis]]
+    return alike or [RowAxis(at) for at in range(value.ndim)]
 
 
-def _reshaped_axis(axis: int, old: Shape, new: Shape) -> list[int]:
-    """Return the new axes that take the elements of an old one."""
-    start, stop = math.prod(old[:axis]), math.prod(old[: axis + 1])
-    spans = list(itertools.pairwise(math.prod(new[:count]) for count in range(len(new) + 1)))
+def _summed_axes(value: Value, index: int) -> Sequence[int]:
+    """Return the axes of an operand that an op reduces."""
+    op, ndim = value.config.op, value.inputs[index].ndim
+    if op == "reduce":
+        return list(value.config["axes"])
+    if op == "scatter_add":
+        return [value.config["axis"] % ndim]
+    return [ndim - 1 - index] if op == "matmul" else []
+
+
+def _reshaped(old: RowAxis, rows: int, before: Shape, after: Shape) -> list[RowAxis]:
+    """In row-major order each axis spans a range of the products of leading extents, and so do the rows."""
+    start, extent = math.prod(before[: old.axis]), before[old.axis]
+    if not (after and math.prod(after)):
+        return []
+    if extent % (old.outer * rows):
+        stop = start * extent
+    else:
+        start, stop = start * old.outer, start * old.outer * rows
+    spans = list(itertools.pairwise(math.prod(after[:count]) for count in range(len(after) + 1)))
     if start < stop:
-        return [at for at, (low, high) in enumerate(spans) if low < high and low < stop and start < high]
-    # An axis of extent 1 keeps its place among its like. If there are none, it has merged with the next.
-    place = sum(math.prod(old[:at]) == start for at in range(axis))
-    units = [at for at, span in enumerate(spans) if span == (start, start)]
-    if units:
-        return [units[min(place, len(units) - 1)]]
-    return [at for at, (low, high) in enumerate(spans) if low <= start < high]
+        found = [at for at, (low, high) in enumerate(spans) if low < high and low < stop and start < high]
+    elif units := [at for at, span in enumerate(spans) if span == (start, start)]:
+        # One row keeps its place among the axes of extent 1.
+        place = sum(math.prod(before[:at]) == start for at in range(old.axis))
+        found = [units[min(place, len(units) - 1)]]
+    else:
+        found = [max(at for at, (low, _) in enumerate(spans) if low <= start)]
+    return [RowAxis(at, max(start // spans[at][0], 1)) for at in found]

@@ -7,6 +7,7 @@ with the others' negatives, and with 0.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -105,7 +106,8 @@ def _tolerance(values: Value, sign: int) -> Value:
     """Return the gap below which a divided difference has lost half its digits, or LAPACK's rounding makes it all."""
     mine, other = _pairs(values, sign)
     epsilon, largest = dtypes.epsilon(values.dtype), expand_dims(reduce(abs(values), "max", -1), -1)
-    return BINARY["maximum"](abs(mine), abs(other)) * epsilon**0.5 + largest * (16 * epsilon)
+    larger: Value = BINARY["maximum"](abs(mine), abs(other))
+    return larger * math.sqrt(epsilon) + largest * (16 * epsilon)
 
 
 def _is_tied(values: Value, sign: int) -> Value:
@@ -115,7 +117,7 @@ def _is_tied(values: Value, sign: int) -> Value:
 
 def _divided_differences(values: Value, g: Value, curvature: Value | None, sign: int) -> Value:
     (value, other_value), (slope, other_slope) = _pairs(values, sign), _pairs(g, sign)
-    limit = 0 if curvature is None else expand_dims(curvature, -1)
+    limit = g.graph.scalar(0, g.dtype, g.placement) if curvature is None else expand_dims(curvature, -1)
     allowed = _ALIKE * abs(slope) + 2 * abs(limit) * _tolerance(values, sign)
     is_limit = _is_tied(values, sign) & (abs(slope - other_slope) <= allowed)
     return where(is_limit, limit, (slope - other_slope) / where(is_limit, 1, value - other_value))

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import zlib
 from pathlib import Path
 
@@ -38,6 +37,12 @@ NOT_DIFFERENTIABLE = """
 """
 # These take a function, and have test files of their own.
 TRANSFORMS = "grad value_and_grad custom_gradient micro_batched mixed_precision op"
+
+
+@pytest.fixture(autouse=True)
+def on_numpy(setting):
+    """Compiling every case is left to the long run."""
+    setting("NKERN_TARGET", "numpy")
 
 
 def test_every_differentiable_function_has_a_case():
@@ -141,6 +146,6 @@ def test_on_uneven_and_empty_shards(name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", list(SMOOTH | RECORDED)[:: int(os.environ.get("STEP", 1))])
+@pytest.mark.parametrize("name", SMOOTH | RECORDED)
 def test_compiled(name, compiled):
     check(name, is_traced=True)

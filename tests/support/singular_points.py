@@ -206,7 +206,9 @@ SMOOTH = {
 
 # These are smooth too, and have no case of their own for any value.
 PLAIN = {
-    **each("sum cumsum ravel flip transpose permute_dims matrix_transpose squeeze copy array asarray from_dlpack", TIES),
+    **each(
+        "sum cumsum ravel flip transpose permute_dims matrix_transpose squeeze copy array asarray from_dlpack", TIES
+    ),
     **each("tril triu diag diagonal trace linalg.diagonal linalg.trace atleast_1d atleast_2d diff unstack", TIES),
     **each("deg2rad rad2deg cumulative_sum", LINE),
     **each("real imag conj", COMPLEX),

@@ -13,6 +13,12 @@ W, X = RNG.normal(size=(4, 5)), RNG.normal(size=(7, 3, 4))
 TARGETS = np.where(RNG.random((7, 3)) < [[0.7], [0], [0.4], [1], [0], [0.5], [0.5]], RNG.integers(0, 5, (7, 3)), -100)
 
 
+@pytest.fixture(autouse=True)
+def on_numpy(setting):
+    """The counts are mended before any target sees them."""
+    setting("NKERN_TARGET", "numpy")
+
+
 def entropy(w, x, y):
     return nk.nn.cross_entropy(x @ w, y)
 
@@ -41,13 +47,16 @@ LOSSES = {
     "two masks": lambda w, x, y: entropy(w, x, y) + entropy(w, x[:, :2], y[:, 1:]),
     "recomputed": nk.recompute(entropy),
     "masked sum": lambda w, x, y: masked(w, x, y) / nk.sum(y >= 0),
-    "clamped count": lambda w, x, y: masked(w, x, y) / nk.maximum(nk.sum(y == TARGETS[3, 0]) * nk.sum(y > 9), 1),
+    "clamped count": lambda w, x, y: masked(w, x, y) / nk.maximum(nk.sum(y >= 0) * 1.0, 4),
     "shifted count": lambda w, x, y: masked(w, x, y) / (nk.sum((y >= 0) * 1.0) + 1e-3),
     "guarded count": lambda w, x, y: nk.where((n := nk.sum(y >= 0)) > 5, masked(w, x, y) / n, 0),
     "reciprocal": lambda w, x, y: masked(w, x, y) * (1 / nk.sum(y >= 0)),
     "divided first": lambda w, x, y: nk.sum(each(w, x, y) * ((y >= 0) / nk.sum(y >= 0))),
     "two means": lambda w, x, y: nk.mean(each(w, x, y) * (y >= 0)) / nk.mean(y >= 0),
     "each row's own count": lambda w, x, y: nk.mean(nk.sum(each(w, x, y), 1) / (nk.sum(y >= 0, 1) + 1)),
+    "each row's, once flattened": lambda w, x, y: nk.nanmean(holes(w, x, abs(y)).ravel().reshape(-1, 3), axis=1).mean(),
+    "each column's, once flattened": lambda w, x, y: nk.nanmean(holes(w, x, y).ravel().reshape(-1, 3), axis=0).sum(),
+    "time first": lambda w, x, y: entropy(w, x.transpose(1, 0, 2).reshape(-1, 4), y.T.reshape(-1)),
     "nanmean": lambda w, x, y: nk.nanmean(holes(w, x, y)),
     "nanmean of columns": lambda w, x, y: nk.sum(nk.nanmean(holes(w, x, y).T, axis=1)),
     "average": lambda w, x, y: nk.average(each(w, x, y), weights=(y >= 0) * 0.5),
@@ -71,7 +80,7 @@ def test_the_loss_and_gradient_are_the_whole_batchs(name, count):
     assert_whole(LOSSES[name], count, nk.asarray(W), nk.asarray(X, sbp=nk.S(0)), nk.asarray(TARGETS, sbp=nk.S(0)))
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "each row's own count", "dot"])
+@pytest.mark.parametrize("name", ["cross_entropy", "each row's, once flattened", "time first", "dot"])
 def test_parts_of_one_row(name):
     assert_whole(LOSSES[name], 7, W, X, TARGETS)
 
