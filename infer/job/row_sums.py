@@ -217,7 +217,7 @@ def _summed_axes(value: Value, index: int) -> Sequence[int]:
 def _reshaped(old: RowAxis, rows: int, before: Shape, after: Shape) -> list[RowAxis]:
     """In row-major order each axis spans a range of the products of leading extents, and so do the rows."""
     start, extent = math.prod(before[: old.axis]), before[old.axis]
-    if not (after and math.prod(after)):
+    if not after or 0 in after:
         return []
     if extent % (old.outer * rows):
         stop = start * extent

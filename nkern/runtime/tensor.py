@@ -172,7 +172,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         if self._origin is not None and self._origin.is_live:
             raise TracingError(
                 f"this tensor's gradient is being taken, and {result} would not carry it.",
-                "Compute with the tensor itself, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",
+                "Compute with the tensor, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",
             )
 
     def _check_readable(self) -> None:

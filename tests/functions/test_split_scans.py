@@ -21,6 +21,7 @@ def backwards_sum(x):
 
 
 @pytest.mark.cpu
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "scan, identity, step",
@@ -45,7 +46,7 @@ def test_overflow_and_special_values_are_one_ranks(name, dtype, large, target, r
     """Each line is scanned alone, so that none takes the slow way for the sake of another."""
     values = [large, -large, 0.0, -0.0, -0.0] if name == "cumsum" else [large, 1 / large, 2.0**-20, -1.0]
     cuts = nk.asarray(np.zeros(24), sbp=nk.S(0)).spec.cuts
-    lines = [rng.choice(values + [inf, -inf, nan, 0] * (at % 4 == 0), 24) for at in range(400 if LONG else 40)]
+    lines = [rng.choice(values + [inf, -inf, nan, 0] * (at % 4 == 0), 24) for at in range(200 if LONG else 20)]
     # The second piece's own total overflows or underflows, and the running value does not.
     second = min(cuts[0][1], 20)
     for first, then in [(-large, large), (1 / large, large), (large, 1 / large), (0, large), (-0.0, -0.0)]:

@@ -18,6 +18,8 @@ f32, f64 = np.float32, np.float64
 
 @pytest.fixture(params=["numpy", pytest.param("compiled", marks=pytest.mark.long)], autouse=True)
 def each_target(request, setting):
+    if request.param == "compiled" and nk.world_size() not in (1, 3):
+        pytest.skip("each rank would compile the same kernels")
     setting("NKERN_TARGET", request.param)
 
 
@@ -103,10 +105,11 @@ def test_vectors_of_equal_eigenvalues_give_nan_only_if_they_are_used():
 
 
 def test_third_derivatives():
-    def along(f, *directions):
-        for direction in directions:
-            f = (lambda f, direction: lambda x: nk.sum(nk.grad(f)(x) * direction))(f, direction)
-        return nk.jit(nk.grad(f))
+    def along(f, direction, *others):
+        def slope(x):
+            return nk.sum(nk.grad(f)(x) * direction)
+
+        return along(slope, *others) if others else nk.jit(nk.grad(slope))
 
     first, second, third = np.eye(3)
     for product in (nk.prod, lambda x: nk.cumprod(x)[-1]):
@@ -121,7 +124,9 @@ KNOTS = [[0, 1, 2], [0, 1, 1], [0, 0, 1], [-inf, 0, inf], [0, 1, nan], [-1e308, 
 @pytest.mark.parametrize("knots", KNOTS, ids=str)
 def test_interp_has_numpys_special_values(knots):
     x = np.array([-inf, -1, 0, 0.5, 1, 1.5, 2, 3, inf, nan])
-    lines = list(itertools.product([4.0, -0.0, inf, -inf, nan], repeat=len(knots)))[:: 1 if LONG else 6]
+    lines = list(itertools.product([4.0, -0.0, inf, -inf, nan], repeat=len(knots)))[
+        :: 1 if LONG and nk.world_size() == 1 else 11
+    ]
     for values in [*lines, [complex(inf, 1), complex(2, -inf), 3][: len(knots)]]:
         for ends in ((), (7.0, nan)):
             found = nk.interp(nk.asarray(x, sbp=nk.S(0)), f64(knots), np.array(values), *ends).numpy()

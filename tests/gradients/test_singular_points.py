@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from layouts import every_sbp, placements, scattered
+from layouts import LONG, every_sbp, placements, scattered
 from singular_points import PLAIN, RECORDED, SMOOTH, directions, named, weighted_sum
 
 import nkern as nk
@@ -134,14 +134,16 @@ def test_under_jit(name):
     check(name, is_traced=True)
 
 
-@pytest.mark.parametrize("name", [*sweep(TIED, 1), *sweep([name for name in CASES if name not in TIED], 5)])
+@pytest.mark.parametrize("name", [*sweep(TIED, 1), *sweep([name for name in CASES if name not in TIED], 8)])
 def test_eagerly(name):
     check(name, is_traced=False)
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", sweep(SMOOTH | RECORDED, 8))
+@pytest.mark.parametrize("name", sweep(SMOOTH | RECORDED, 11))
 def test_on_uneven_and_empty_shards(name):
+    if LONG and nk.world_size() > 1 and zlib.crc32(name.encode()) % 4 != nk.world_size() % 4:
+        pytest.skip("another number of ranks tries it")
     check(name, zlib.crc32(name.encode()) % 3 > 0, on_an_awkward_layout(name))
 
 

@@ -304,6 +304,11 @@ def attention(xp, q, k, v):
         return xp.nn.functional.scaled_dot_product_attention(q, k, v, xp.tensor(mask))
 
 
+def clip(xp, x, low, high):
+    """PyTorch's `clamp` does not share a tie."""
+    return xp.minimum(xp.maximum(x, low), high) if is_torch(xp) else xp.clip(x, low, high)
+
+
 def sign(xp, x):
     return xp.sgn(x) if is_torch(xp) else xp.sign(x)
 
@@ -332,8 +337,9 @@ RECORDED = {
     **reduced("median", ROWS, lambda xp, x: xp.quantile(x, 0.5, 1), "of ties"),
     **reduced("nanmean", np.array([[nan, nan], [nan, 0]]), lambda xp, x: xp.nanmean(x, 1), "of only NaN"),
     "quantile of ties": (lambda xp, x: xp.quantile(x, 0.3), LINE),
-    "clip": (lambda xp, x, low, high: xp.minimum(xp.maximum(x, low), high) if is_torch(xp) else xp.clip(x, low, high),)
-    + (LINE, np.zeros(()), np.full((), 2.0)),
+    "clip": (clip, LINE, np.zeros(()), np.full((), 2.0)),
+    **each("linalg.pinv", np.stack([RANK_ONE, RANK_TWO, 0 * EYE]), note="of singular matrices", rtol=1e-9),
+    **each("linalg.matrix_norm", GRADED * [1, 1, 0], note="nuclear, of a singular matrix", ord="nuc"),
     **{
         f"linalg.vector_norm of order {n} at 0": (lambda xp, x, n=n: xp.linalg.vector_norm(x, axis=1, ord=n), ROWS)
         for n in (0, 0.5, 1, 1.5, 2, 3, -1, -2.5, inf, -inf)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import assert_matches
+from layouts import LONG, assert_matches
 
 import nkern as nk
 from nkern.infer import TensorSpec
@@ -74,15 +74,17 @@ def assert_whole(f, count, *arguments):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("count", [3, pytest.param(5, marks=pytest.mark.long), pytest.param(7, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_loss_and_gradient_are_the_whole_batchs(name, count):
-    assert_whole(LOSSES[name], count, nk.asarray(W), nk.asarray(X, sbp=nk.S(0)), nk.asarray(TARGETS, sbp=nk.S(0)))
+def test_the_loss_and_gradient_are_the_whole_batchs(name):
+    assert_whole(LOSSES[name], 3, nk.asarray(W), nk.asarray(X, sbp=nk.S(0)), nk.asarray(TARGETS, sbp=nk.S(0)))
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "each row's, once flattened", "time first", "dot"])
-def test_parts_of_one_row(name):
-    assert_whole(LOSSES[name], 7, W, X, TARGETS)
+@pytest.mark.parametrize("count", [5, pytest.param(7, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", LOSSES if LONG else ["cross_entropy", "each row's, once flattened", "time first", "dot"]
+)
+def test_parts_of_one_row(name, count):
+    assert_whole(LOSSES[name], count, W, X, TARGETS)
 
 
 def test_results_may_be_cast_and_in_a_tree():
