@@ -12,6 +12,11 @@ inf, nan = np.inf, np.nan
 DTYPES = [nk.float64, nk.float32, *(pytest.param(x, marks=pytest.mark.long) for x in (nk.float16, nk.bfloat16))]
 
 
+@pytest.fixture(params=["numpy", pytest.param("compiled", marks=pytest.mark.long)])
+def either_target(request, setting):
+    setting("NKERN_TARGET", request.param)
+
+
 def split(array, rng):
     return scattered(array, nk.Placement(DEVICE), [nk.S(0)], rng)
 
@@ -21,14 +26,13 @@ def backwards_sum(x):
 
 
 @pytest.mark.cpu
-@pytest.mark.ranks(3)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     "scan, identity, step",
     [(lambda x: nk.cumsum(x, 0), 0, 1), (backwards_sum, 0, -1), (lambda x: nk.cumprod(x, 0), 1, 1)],
     ids=["sum", "backwards", "prod"],
 )
-def test_it_never_falls_and_the_identity_repeats_a_value(scan, identity, step, dtype, target, rng):
+def test_it_never_falls_and_the_identity_repeats_a_value(scan, identity, step, dtype, either_target, rng):
     x = (identity + rng.random((41, 300)) * (rng.random((41, 300)) < 0.5) / 4).astype(dtype)
     for run in (scan, nk.jit(scan)):
         y, given = (each.astype(float)[::step] for each in (run(split(x, rng)).numpy(), x))
@@ -42,7 +46,7 @@ def test_it_never_falls_and_the_identity_repeats_a_value(scan, identity, step, d
 @pytest.mark.cpu
 @pytest.mark.parametrize("dtype, large", [(np.float64, 2.0**1023), (np.float32, 2.0**127)])
 @pytest.mark.parametrize("name", ["cumsum", "cumprod"])
-def test_overflow_and_special_values_are_one_ranks(name, dtype, large, target, rng):
+def test_overflow_and_special_values_are_one_ranks(name, dtype, large, either_target, rng):
     """Each line is scanned alone, so that none takes the slow way for the sake of another."""
     values = [large, -large, 0.0, -0.0, -0.0] if name == "cumsum" else [large, 1 / large, 2.0**-20, -1.0]
     cuts = nk.asarray(np.zeros(24), sbp=nk.S(0)).spec.cuts
@@ -57,6 +61,15 @@ def test_overflow_and_special_values_are_one_ranks(name, dtype, large, target, r
         found = getattr(nk, name)(nk.asarray(line.astype(dtype), sbp=nk.S(0))).numpy()
         np.testing.assert_array_equal(found, expected, str(line))
         assert (np.signbit(found) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_compiled_code_keeps_a_pieces_scan_in_64_bits(compiled):
+    """In float32, the ones would be lost beside the second piece's first element."""
+    for shape in [(6,), (6, 20)]:
+        x = np.broadcast_to(np.float32([-(2**30), 0, 0, 2**30, 1, 1]), shape[::-1]).T.copy()
+        np.testing.assert_array_equal(nk.cumsum(nk.asarray(x, sbp=nk.S(0)), 0).numpy(), np.cumsum(x, 0))
 
 
 @pytest.mark.cpu

@@ -10,7 +10,7 @@ from singular_points import TURN
 
 import nkern as nk
 
-pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.ranks(1, 1, 3), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 inf, nan = np.inf, np.nan
 f32, f64 = np.float32, np.float64
@@ -18,8 +18,8 @@ f32, f64 = np.float32, np.float64
 
 @pytest.fixture(params=["numpy", pytest.param("compiled", marks=pytest.mark.long)], autouse=True)
 def each_target(request, setting):
-    if request.param == "compiled" and nk.world_size() not in (1, 3):
-        pytest.skip("each rank would compile the same kernels")
+    if nk.world_size() > (2 if request.param == "compiled" else 3):
+        pytest.skip("more ranks would only add empty shards")
     setting("NKERN_TARGET", request.param)
 
 

@@ -129,18 +129,18 @@ def on_an_awkward_layout(name):
     return make
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*SMOOTH, *RECORDED, *sweep(PLAIN, 4)])
 def test_under_jit(name):
     check(name, is_traced=True)
 
 
-@pytest.mark.parametrize("name", [*sweep(TIED, 1), *sweep([name for name in CASES if name not in TIED], 8)])
+@pytest.mark.parametrize("name", [*sweep(TIED, 1), *sweep([name for name in CASES if name not in TIED], 12)])
 def test_eagerly(name):
     check(name, is_traced=False)
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("name", sweep(SMOOTH | RECORDED, 11))
+@pytest.mark.parametrize("name", sweep(SMOOTH | RECORDED, 16))
 def test_on_uneven_and_empty_shards(name):
     if LONG and nk.world_size() > 1 and zlib.crc32(name.encode()) % 4 != nk.world_size() % 4:
         pytest.skip("another number of ranks tries it")

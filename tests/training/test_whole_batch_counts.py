@@ -73,7 +73,7 @@ def assert_whole(f, count, *arguments):
         assert_matches(x, y.numpy())
 
 
-@pytest.mark.ranks
+@pytest.mark.ranks(3, 1, 1)
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_loss_and_gradient_are_the_whole_batchs(name):
     assert_whole(LOSSES[name], 3, nk.asarray(W), nk.asarray(X, sbp=nk.S(0)), nk.asarray(TARGETS, sbp=nk.S(0)))
