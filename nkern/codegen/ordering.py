@@ -39,7 +39,7 @@ def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
 
 def _ties(xp: Any, lines: Any) -> list[tuple[Any, Any]]:
     """Return the zeros, if any is negative, and the NaNs, if there are any, each after the test that finds them."""
-    tests = []
+    tests: list[Any] = []
     is_zero = lines == 0
     if is_zero.any() and (is_zero & xp.signbit(lines)).any():
         tests.append(lambda x: x == 0)

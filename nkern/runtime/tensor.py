@@ -84,22 +84,24 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def _hold(self, spec: TensorSpec, shard: Array | None, twin: "Tensor | None" = None) -> None:
         """Set the contents. A pending tensor's `twin` is itself once reduced, which is then not done again."""
-        self.spec, self._shard, self._twin = spec, shard, twin
+        # All that a plan assumes of the tensor. None for one that no plan may take.
+        key: Any = spec
+        if twin is not None or not (shard is None or shard.flags.c_contiguous):
+            key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
+        # Freeing anything may let another thread run, so the key and the shard that it describes change first.
+        self._key: Any = key
+        self._shard, self.spec, self._twin = shard, spec, twin
         self._value: Value | None = None
         self._spent: str | None = None
         # The call that made it, while an eager gradient is being taken.
         self._origin: Any = None
-        # All that a plan assumes of the tensor. None for one that no plan may take.
-        self._key: Any = spec
-        if twin is not None or not (shard is None or shard.flags.c_contiguous):
-            self._key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
 
     @staticmethod
     def _spend(tensors: Iterable["Tensor"], how: str) -> None:
         reason = f"{how} at {user_line()}"
         for x in tensors:
-            x._shard = x._twin = x._key = x._origin = None
             x._spent = reason
+            x._key = x._shard = x._twin = x._origin = None
 
     def _check_usable(self) -> None:
         if self._spent:

@@ -1,6 +1,5 @@
 """Every differentiable function beside finite differences, on awkward layouts, eager and under jit."""
 
-import os
 import zlib
 
 import numpy as np
@@ -91,11 +90,9 @@ def slope(f, arrays, directions, step=1e-6):
     return (float(f(*ends[0])) - float(f(*ends[1]))) / (2 * step)
 
 
+@pytest.mark.ranks(3, 1, 4, 2)
 @pytest.mark.parametrize("name", CASES)
 def test_first_and_second_derivatives(name, setting):
-    size = nk.world_size()
-    if size > 2 and not os.environ.get("NKERN_TEST_LONG") and (list(CASES).index(name) + size) % 2:
-        pytest.skip("other numbers of ranks try it")
     setting("NKERN_TARGET", "numpy")
     rng, (function, *shapes) = np.random.default_rng(zlib.crc32(name.encode())), CASES[name]
     arrays = [rng.uniform(0.25, 2, s) * (1 if isinstance(s, list) else rng.choice([-1, 1], s)) for s in shapes]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import assert_matches
+from layouts import assert_matches, at_each_width
 
 import nkern as nk
 from nkern import B, S, kernels
@@ -27,7 +27,7 @@ def attention_gradients(g, q, k, v, allowed):
     return slopes @ k, *shared
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
+@at_each_width([nk.float32, nk.float64, nk.float16])
 def test_attention(dtype, width, rng):
     if dtype != np.float32 and width != "avx2":
         pytest.skip("float32 stands for the others at this width")
