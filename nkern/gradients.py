@@ -18,6 +18,7 @@ from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
+from nkern.runtime import tape
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.jit import Jitted
@@ -72,8 +73,13 @@ def custom_gradient(f: Function) -> Function:
         first = way.now()
         leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
         inputs = [x for x in leaves if isinstance(x, Tensor)]
-        # The function may assign into its arguments.
-        returned = f(*structure.unflatten([way.alias(x) if isinstance(x, Tensor) else x for x in leaves]), **kwargs)
+        token = tape.customised_from.set(next(tape.numbers))
+        try:
+            # The function may assign into its arguments.
+            own = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
+            returned = f(*structure.unflatten(own), **kwargs)
+        finally:
+            tape.customised_from.reset(token)
         if not (
             isinstance(returned, tuple)
             and len(returned) == 2

@@ -13,7 +13,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.job import calls
-from nkern.infer.job.arithmetic import accumulator, astype, where, widen
+from nkern.infer.job.arithmetic import UNARY, accumulator, astype, where, widen
 from nkern.infer.job.complexes import conj, imag, joined, real, squared_size
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.scans import cumulative
@@ -43,12 +43,22 @@ def summed_to(g: Value, shape: Shape) -> Value:
 def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:
     """Return the sum or product. Integers and bools accumulate in 64 bits unless `dtype` says otherwise."""
     x = astype(x, accumulator(x.dtype) if dtype is None else dtype)
+    if kind == "prod" and dtypes.is_float(x.dtype) and x.size and not x.spec.boxing_disabled:
+        return _float_product(x, axis, keepdims)
     if kind == "sum" or not dtypes.is_complex(x.dtype):
         return reduce(x, kind, axis, keepdims)
     # A complex product does not act on each part alone, so it is the last of the running ones.
     for index in as_axes(axis, x.ndim):
         x = along(cumulative(x, "prod", index, None, True), index, -1, None)
     return x if keepdims else squeeze(x, as_axes(axis, x.ndim))
+
+
+def _float_product(x: Value, axis: Axes, keepdims: bool) -> Value:
+    """A zero makes the product of finite numbers 0, even if another rank's or another lane's part of it overflows."""
+    product = reduce(x, "prod", axis, keepdims)
+    least = reduce(where(UNARY["isfinite"](x), abs(x), -1), "min", axis, keepdims)
+    result = where((product != product) & (least == 0), 0, product)
+    return calls.derived(result, lambda g, *_: [g], [product])
 
 
 def extreme(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:

@@ -24,6 +24,7 @@ class Kind(enum.Enum):
     SUM = "is a sum over the rows"
     SCALED = "is such a sum times a fixed factor, as a mean is"
     COUNT = "is a function of sums, such as `maximum(sum(mask), 1)`"
+    UNSURE = "is a function of sums that may also hold the micro-batch's own size, such as `mask.size - sum(~mask)`"
     OTHER = "is any other statistic of the rows"
     SHARE = "has been divided by a count, and is still to be summed over the rows"
     MEAN = "is a sum over the rows divided by a count, perhaps scaled and added to other terms"
@@ -116,28 +117,38 @@ class RowSums:
 
     def _of_statistics(self, value: Value, kinds: Sequence[Kind]) -> Kind:
         name, varying = _name(value), [kind for kind in kinds if kind is not Kind.FIXED]
-        if Kind.OTHER in kinds or (name in ("add", "subtract") and any(map(self._may_count_rows, value.inputs))):
+        if Kind.OTHER in kinds:
             return Kind.OTHER
+        if Kind.UNSURE in kinds or (name in ("add", "subtract") and any(map(self._may_count_rows, value.inputs))):
+            return Kind.UNSURE
         if Kind.COUNT not in kinds:
-            is_cast = name == "multiply" and any(_is_constant(x, 1) for x in value.inputs)
-            if is_cast or (name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds):
+            has_plain_factor = name == "multiply" and any(map(self._is_plain_factor, value.inputs))
+            if has_plain_factor or (name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds):
                 return Kind.SCALED if Kind.SCALED in kinds else Kind.SUM
             if name in ("multiply", "divide", "negative") and len(varying) == 1:
                 return Kind.SCALED
         # A factor may be this micro-batch's own number of rows, which cancels only in a linear function.
-        return Kind.OTHER if Kind.SCALED in kinds else Kind.COUNT
+        return Kind.UNSURE if Kind.SCALED in kinds else Kind.COUNT
 
     def _may_count_rows(self, term: Value) -> bool:
         """In `mask.size - sum(~mask)` the constant grows with the batch, and in `sum(mask) + 1e-6` it does not."""
         number = term.config["value"] if term.config.op == "constant" else 0
         return not isinstance(number, complex) and number != 0 and number % self._rows == 0
 
+    def _is_plain_factor(self, factor: Value) -> bool:
+        """Return whether a factor is a whole number that is not the rows' doing, such as a count of channels."""
+        number = factor.config["value"] if factor.config.op == "constant" else 0.5
+        is_whole = not isinstance(number, complex) and number % 1 == 0
+        return number == 1 or (is_whole and not self._may_count_rows(factor))
+
     def _division(self, value: Value, dividend: Dependence, divisor: Dependence) -> Kind:
         is_count = divisor.kind in DIVISORS and not divisor.is_mixed
+        if divisor.kind is Kind.UNSURE and not divisor.is_mixed:
+            return Kind.LOST
         if dividend.kind in (Kind.FIXED, Kind.ROWS) and not is_count:
             # This is a normalisation within the micro-batch, like batch norm.
             return Kind.ROWS if dividend.axes else Kind.OTHER
-        if not is_count or dividend.kind in (Kind.COUNT, Kind.OTHER):
+        if not is_count or dividend.kind in (Kind.COUNT, Kind.UNSURE, Kind.OTHER):
             return Kind.LOST
         self.uses.append((value, 1))
         return Kind.MEAN if dividend.kind in (Kind.SUM, Kind.SCALED) else Kind.SHARE

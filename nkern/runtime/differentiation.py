@@ -6,6 +6,7 @@ same rules, and either can be differentiated again.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -94,12 +95,13 @@ class Eager:
             x._origin.sessions |= {self}
             self._targets.append(x._origin)
         tape.sessions.add(self)
-        token = tape.is_taking.set(True)
+        token, inner = tape.is_taking.set(True), tape.customised_from.set(math.inf)
         try:
             yield watched
         finally:
             tape.sessions.discard(self)
             tape.is_taking.reset(token)
+            tape.customised_from.reset(inner)
 
     def gradients(self, result: Tensor, seed: Tensor) -> list[Tensor | None]:
         if result._origin is None:

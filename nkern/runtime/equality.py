@@ -4,7 +4,9 @@ Such are 2, 2.0 and True; 0.0 and -0.0; and tuples, dataclasses and trees that h
 """
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import numbers
 from collections.abc import Hashable, Mapping, Set
 from typing import Any
@@ -19,42 +21,55 @@ _PLAIN = {type(None), int, str, type(...)}
 _EXACT = (int, str, bytes, np.integer, np.bool_, np.dtype, Symbol)
 # The text of these tells all that they hold.
 _SPELLED = (numbers.Number, np.generic, range, slice)
+# How far to look into an object that has an equality of its own, at each call.
+_DEPTH, _ITEMS = 4, 32
 
 
-def exact_key(x: Any, outer: tuple[int, ...] = ()) -> Hashable:
-    """Return a key that is equal only for the same value. `outer` has the ids of the objects that hold `x`.
-
-    It raises a TypeError if `x` itself cannot be hashed.
-    """
+def exact_key(x: Any) -> Hashable:
+    """Return a key that is equal only for the same value. It raises a TypeError if `x` cannot be hashed."""
     kind: Any = type(x)
     if kind is tuple:
-        return tuple([item if type(item) in _PLAIN else exact_key(item, outer) for item in x])
+        return tuple([item if type(item) in _PLAIN else exact_key(item) for item in x])
     if isinstance(x, _EXACT) or kind.__eq__ is object.__eq__:
         return kind, x
     if isinstance(x, _SPELLED):
         return kind, repr(x)
-    return kind, hash(x), x, _contents_key(x, outer)
+    if isinstance(x, tuple):
+        return kind, exact_key(tuple(x))
+    if isinstance(x, frozenset):
+        return kind, frozenset(map(exact_key, x))
+    if dataclasses.is_dataclass(x):
+        fields = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
+        return kind, hash(x), (x, *map(_field_key, fields))
+    return kind, hash(x), x, _types_in(x, _DEPTH)
 
 
-def _contents_key(x: Any, outer: tuple[int, ...]) -> Hashable:
-    """Return a key for the items and attributes of an object that has an equality of its own."""
-    if id(x) in outer:
-        return None
-    parts = list(x.items() if isinstance(x, Mapping) else x if isinstance(x, tuple | list | Set) else ())
+def _field_key(field: Any) -> Hashable:
+    """What cannot be hashed, such as an array that the dataclass does not compare, is told by its identity."""
+    try:
+        return exact_key(field)
+    except TypeError:
+        return id(field)
+
+
+def _types_in(x: Any, depth: int) -> Hashable:
+    """Return the types that an object holds, and the signs of its zeros. Its own equality answers for the values.
+
+    So a counter or a growing list that it does not compare gives it no new key.
+    """
+    kind: Any = type(x)
+    if isinstance(x, float | np.floating):
+        return kind, bool(x == 0 and np.signbit(x))
+    if not depth or isinstance(x, _EXACT) or kind.__eq__ is object.__eq__:
+        return (kind,)
+    if isinstance(x, Mapping | tuple | list | Set):
+        items = itertools.islice(x.values() if isinstance(x, Mapping) else x, _ITEMS)
+        found = [_types_in(item, depth - 1) for item in items]
+        return kind, tuple(found) if isinstance(x, Mapping | tuple) else frozenset(found)
     # This gives the instance's dict and its slots, and refuses built-in types that have neither.
     with contextlib.suppress(TypeError):
-        parts.append(object.__getstate__(x))
-    return tuple([_part_key(part, (*outer, id(x))) for part in parts])
-
-
-def _part_key(part: Any, outer: tuple[int, ...]) -> Hashable:
-    """What cannot be hashed, such as an array that the object's own equality passes over, is told by its identity."""
-    if isinstance(part, Mapping | tuple | list | Set):
-        return type(part), _contents_key(part, outer)
-    try:
-        return exact_key(part, outer)
-    except TypeError:
-        return id(part)
+        return kind, _types_in(object.__getstate__(x), depth - 1)
+    return (kind,)
 
 
 def tree_key(structure: Any) -> Hashable:

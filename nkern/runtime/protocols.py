@@ -17,7 +17,6 @@ from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import plain_array
 
 _SPACES = {"numpy": "nkern", "numpy.linalg": "nkern.linalg", "numpy.fft": "nkern.fft"}
 # nkern's function of this name does something else.
@@ -33,7 +32,8 @@ _RENAMED = {"a_min": "min", "a_max": "max"}
 # NumPy's default. nkern's is the standard's, which grows with the matrix.
 _PINV_CUTOFF = 1e-15
 _ACCUMULATING = {
-    *("sum", "prod", "mean", "var", "std", "nansum", "nanprod", "trace"),
+    *("sum", "prod", "mean", "var", "std", "trace", "einsum"),
+    *("nansum", "nanprod", "nanmean", "nanvar", "nanstd"),
     *("cumsum", "cumprod", "cumulative_sum", "cumulative_prod"),
 }
 # These read nothing but a shape or a dtype, which a stand-in can give.
@@ -75,7 +75,7 @@ def _assigned_elementwise(
     """Where the option `where` is false, `out` keeps its values."""
     mask, casting = options.pop("where", True), options.get("casting", "same_kind")
     if mask is not True:
-        mask = mask if isinstance(mask, Tensor) else plain_array(mask)
+        mask = mask if isinstance(mask, Tensor | np.ndarray) else np.asarray(mask, bool)
         if mask.dtype != dtypes.bool_:
             raise ArgumentTypeError(f"where= of numpy.{function.__name__} is {mask.dtype}.", "Pass bools.")
         if method == "__call__":
@@ -137,8 +137,9 @@ def _with_names(theirs: Any, args: Sequence[Any]) -> Iterable[tuple[Any, str | N
 
 def _with_dtype_of(out: Tensor, operands: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
     """NumPy accumulates in the dtype of `out`, if that is the wider."""
-    dtype = getattr(operands[0], "dtype", out.dtype)
-    is_wider = dtypes.is_inexact(out.dtype) and dtype != out.dtype and np.can_cast(dtype, out.dtype)
+    given = [x.dtype for x in operands if hasattr(x, "dtype")]
+    dtype = dtypes.promote(*given) if given else out.dtype
+    is_wider = dtype != out.dtype and np.can_cast(dtype, out.dtype)
     return {**options, "dtype": out.dtype} if is_wider and options.get("dtype") is None else options
 
 

@@ -2,6 +2,7 @@
 
 import contextvars
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ sessions: set[object] = set()
 numbers = itertools.count()
 # Whether one of them is this thread's.
 is_taking = contextvars.ContextVar("is_taking", default=False)
+# Inside a function that has a custom gradient, the first number that is its own. No gradient passes through its calls.
+customised_from = contextvars.ContextVar("customised_from", default=math.inf)
 
 
 @dataclass(eq=False)

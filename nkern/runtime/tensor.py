@@ -32,7 +32,7 @@ from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import world
+from nkern.runtime import tape, world
 from nkern.runtime.methods import Methods
 
 if TYPE_CHECKING:
@@ -171,7 +171,8 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return self._whole().item()
 
     def _check_constant(self, result: str = "an array") -> None:
-        if self._origin is not None and self._origin.is_live:
+        origin = self._origin
+        if origin is not None and origin.is_live and origin.number < tape.customised_from.get():
             raise TracingError(
                 f"this tensor's gradient is being taken, and {result} would not carry it.",
                 "Compute with the tensor, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",

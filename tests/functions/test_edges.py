@@ -39,6 +39,13 @@ def test_a_pending_sum_is_scaled_once_it_is_reduced(wrap):
     assert float(wrap(nk.grad(lambda w, x: nk.sum(x * (w * 1e10))))(nk.ones((), nk.float32), far)) == 0
 
 
+@pytest.mark.parametrize("dtype, count", [("float32", 100), ("float64", 1000)])
+def test_a_zero_outweighs_a_part_of_a_product_that_overflows(dtype, count, wrap):
+    x = np.arange(count, dtype=dtype)
+    assert float(wrap(nk.prod)(split(x))) == 0
+    assert np.isnan(float(wrap(nk.prod)(split(np.append(x, np.inf)))))
+
+
 def test_a_mean_needs_no_permission_to_reduce():
     x = nk.disable_boxing(split(np.ones(7)))
     assert float(nk.mean(x)) == 1
@@ -135,6 +142,8 @@ def test_numpys_functions_take_out_as_numpy_does():
     calls = [
         (lambda x, out: np.cbrt(x, out=out, where=mask), a.shape, float),
         (lambda x, out: np.add(x, 1, out, where=False), a.shape, float),
+        (lambda x, out: np.add(x, 1, out, where=[1, 0, 1]), a.shape, float),
+        (lambda x, out: np.einsum("ij,kj->ik", *[x.astype(np.int8)] * 2, out=out), (2, 2), float),
         (lambda x, out: np.add(x[0], 1, out=out, where=mask), a.shape, np.float32),
         (lambda x, out: np.add(x, 0.25, out=out, casting="unsafe"), a.shape, int),
         (lambda x, out: np.multiply.outer(x[:, 0], x[0], out=out, where=mask), a.shape, float),

@@ -117,3 +117,14 @@ def test_item_is_a_constant_and_printing_and_branching_work():
     gradient, y = nk.grad(f, has_aux=True)(nk.asarray(V, sbp=nk.S(0)))
     assert_matches(gradient, np.array([0.2, 0.2]))
     assert float(y) == 25
+
+
+def test_a_function_with_its_own_gradient_may_read_its_arguments():
+    @nk.custom_gradient
+    def erf(x):
+        slope = 2 / math.sqrt(math.pi) * math.exp(-x * x)
+        return nk.asarray(math.erf(x)), lambda g: (g * slope,)
+
+    assert float(nk.grad(erf)(0.5)) == pytest.approx(float(nk.grad(nk.erf)(0.5)))
+    with pytest.raises(nk.TracingError, match="float"):
+        nk.grad(lambda y: nk.custom_gradient(lambda x: (x * float(y), lambda g: (g,)))(y))(0.5)

@@ -29,8 +29,6 @@ def attention_gradients(g, q, k, v, allowed):
 
 @at_each_width([nk.float32, nk.float64, nk.float16])
 def test_attention(dtype, width, rng):
-    if dtype != np.float32 and width != "avx2":
-        pytest.skip("float32 stands for the others at this width")
     for length, keys, depth, columns in [(1, 7, 3, 5), (50, 50, 64, 64), (101, 67, 17, 70), (530, 600, 8, 2)]:
         q, g = (rng.normal(size=(2, length, 4, n)).astype(dtype).transpose(0, 2, 1, 3) for n in (depth, columns))
         k, v = (

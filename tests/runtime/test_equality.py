@@ -29,16 +29,16 @@ class Uncompared:
 
 
 class Named:
-    """It is equal by its name alone, and refers to itself."""
+    """It has an equality of its own, which passes over its history, and it refers to itself."""
 
     def __init__(self, value):
-        self.name, self.values, self.owner = "name", [value], self
+        self.values, self.history, self.owner = [value], [0.0], self
 
     def __eq__(self, other):
-        return self.name == other.name
+        return self.values == other.values
 
     def __hash__(self):
-        return hash(self.name)
+        return hash(self.values[0])
 
 
 Pair = collections.namedtuple("Pair", "value other")
@@ -85,7 +85,7 @@ def test_the_same_value_is_traced_once():
     traces = []
     function = nk.jit(lambda x, held: traces.append(held) or x, static=1)
     for _ in range(3):
-        function(nk.ones(1), Config((np.nan, "text", Named(2.0))[1:]))
+        function(nk.ones(1), Config(("text", Named(2.0))))
     assert len(traces) == 1
 
 
@@ -100,3 +100,12 @@ def test_eager_options():
         assert float(told(x[0], by=by)[0]) == len(repr(by))
     for zero in (0.0, -0.0):
         assert np.signbit(np.nan_to_num(x * np.nan, nan=zero).numpy()).all() == np.signbit(zero)
+
+
+def test_what_an_objects_equality_passes_over_may_grow():
+    traces, held = [], Named(2.0)
+    function = nk.jit(lambda x, held: traces.append(held) or x, static=1)
+    for step in range(40):
+        held.history.append(step / 2)
+        function(nk.ones(1), held)
+    assert len(traces) == 1

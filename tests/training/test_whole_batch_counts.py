@@ -87,6 +87,17 @@ def test_parts_of_one_row(name, count):
     assert_whole(LOSSES[name], count, W, X, TARGETS)
 
 
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda w, x, y: masked(w, x, y) / nk.maximum(nk.sum(y >= 0) * 5, 1),
+        lambda w, x, y: nk.sum(each(w, x, y) * (y >= 0) / (nk.sum(y >= 0) * 5 + 1e-3)),
+    ],
+)
+def test_a_count_may_be_multiplied_by_the_channels(f):
+    assert_whole(f, 2, W, X, TARGETS)
+
+
 def test_results_may_be_cast_and_in_a_tree():
     def f(w, x, y):
         right = nk.sum(nk.argmax(x @ w, axis=-1) == y) / nk.sum(y >= 0)
@@ -121,6 +132,8 @@ def test_stages_with_a_batch_of_arrays():
         lambda w, x, y: masked(w, x, y) / nk.maximum(nk.mean(y >= 0), 0.5),
         lambda w, x, y: (masked(w, x, y) + 0.5) / nk.sum(y >= 0),
         lambda w, x, y: 1 / nk.sum(y >= 0),
+        lambda w, x, y: nk.sum(each(w, x, y) * (y >= 0) / (y.size - nk.sum(y < 0))),
+        lambda w, x, y: nk.mean(each(w, x, y) * ((y >= 0) / (nk.mean(y >= 0) + 1e-8))),
     ],
 )
 def test_what_no_mean_gives_is_refused_unless_the_parts_have_weights(f):
