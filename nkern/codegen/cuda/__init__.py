@@ -1,1 +1,1 @@
-"""The CUDA target. Only `driver` touches CuPy, only `compiler` numba-cuda, and only `intrinsics` NVVM's own names."""
+"""The CUDA target. Only `driver` imports CuPy, only `compiler` numba-cuda, and only `intrinsics` NVVM's own names."""

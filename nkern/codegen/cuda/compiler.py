@@ -7,18 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen.cuda import rows, scatter
+from nkern.codegen.cuda import installation, rows, scatter
 from nkern.codegen.cuda.bodies import ENTRY, Body, Code, Scatter
 from nkern.codegen.cuda.intrinsics import Emitter
 from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
+from nkern.infer.errors import SetupError
 
 
 def build(code: Code, architecture: tuple[int, int]) -> tuple[str, bytes, int]:
     """Return a kernel's PTX and cubin for a compute capability, and the bytes of registers that it spills."""
-    ptx = _ptx(code, architecture)
-    cubin, log = _assembled(ptx, architecture)
+    # numba-cuda asks NVRTC which architectures there are.
+    for library in ("nvvm", "nvJitLink", "nvrtc"):
+        installation.require_library(library)
+    try:
+        ptx = _ptx(code, architecture)
+        cubin, log = _assembled(ptx, architecture)
+    except ImportError as error:
+        raise installation.unloadable("numba-cuda", error) from None
     spills = re.findall(r"(\d+) bytes spill stores", log)
     return ptx, cubin, sum(map(int, spills))
 
@@ -84,8 +91,17 @@ def _write_body(e: Emitter, body: Body, parameters: Iterator[Vec], block: Vec, b
 def _assembled(ptx: str, architecture: tuple[int, int]) -> tuple[bytes, str]:
     from cuda.bindings import nvjitlink
 
-    options, source = ["-arch=sm_{}{}".format(*architecture), "-Xptxas=-v", "-verbose", "-no-cache"], ptx.encode()
-    linker = nvjitlink.create(len(options), options)
+    name = "sm_{}{}".format(*architecture)
+    options = [f"-arch={name}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    source = ptx.encode()
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except nvjitlink.nvJitLinkError:
+        version = "{}.{}".format(*nvjitlink.version())
+        raise SetupError(
+            f"the GPU is {name}, which CUDA {version}'s compilers do not know: pip install a newer nvidia-nvjitlink "
+            '(nvidia-nvjitlink-cu12 for CUDA 12) that the driver supports, or use "cpu".'
+        ) from None
     try:
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), ENTRY)
         nvjitlink.complete(linker)

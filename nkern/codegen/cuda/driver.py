@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import importlib.util
+import importlib
 import struct
 import sys
 import threading
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nkern.codegen.cuda import installation
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
@@ -21,7 +22,6 @@ from nkern.infer.errors import OutOfMemoryError, SetupError
 MAX_PARAMETERS = 500
 OLDEST = (8, 0)
 
-_INSTALL = 'pip install "nkern[cuda13]", or "nkern[cuda12]" for a driver older than 580'
 _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
 
 # How the runtime, the driver and cuBLAS say that there is no room. cuBLAS has the last for a handle that does not fit.
@@ -36,27 +36,29 @@ _local_rank = 0
 
 @functools.cache
 def _cupy() -> Any:
+    if sys.modules.get("cupy") is None:
+        installation.require_package("cupy")
+        if problem := installation.driver_problem():
+            raise installation.no_gpu(problem)
     try:
         import cupy
     except ImportError as error:
-        cause = "CuPy is not installed" if getattr(error, "name", "") == "cupy" else f"CuPy cannot be loaded ({error})"
-        raise SetupError(f'"cuda" cannot be used, because {" ".join(cause.split())}: {_INSTALL}.') from None
+        raise installation.unloadable("CuPy", error) from None
     check_compilers()
     try:
-        if not cupy.cuda.runtime.getDeviceCount():
-            raise RuntimeError("no device")
+        count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        raise SetupError(
-            f'"cuda" cannot be used, because no GPU answers ({str(error).partition(":")[0]}): install an NVIDIA driver '
-            'that is as new as CuPy\'s CUDA, check CUDA_VISIBLE_DEVICES, or use "cpu".'
-        ) from None
+        raise installation.no_gpu(str(error).partition(":")[0]) from None
+    if not count:
+        raise installation.no_gpu("no device")
+    # CuPy compiles nearly all that it does.
+    installation.require_library("nvrtc")
     return cupy
 
 
 def check_compilers() -> None:
     """Refuse to go on without what compiles for a GPU."""
-    if importlib.util.find_spec("numba_cuda") is None:
-        raise SetupError(f'"cuda" cannot be used, because numba-cuda is not installed: {_INSTALL}.')
+    installation.require_package("numba_cuda")
 
 
 def device_count() -> int:
@@ -88,13 +90,18 @@ def activate(first: int | None = None) -> int:
     return _own
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an error says that there is no room. Only CuPy's own pool raises a MemoryError for that."""
+    return isinstance(error, MemoryError) or any(status in str(error) for status in _FULL)
+
+
 def _with_room(device: int, what: str, action: Callable[..., T], *arguments: Any) -> T:
     """Do what allocates outside CuPy's pool, which may be holding free memory."""
     for is_last in (_own is None, True):
         try:
             return action(*arguments)
         except RuntimeError as error:
-            if not any(status in str(error) for status in _FULL):
+            if not is_out_of_memory(error):
                 raise
         if is_last:
             break
@@ -116,7 +123,9 @@ def allocate(nbytes: int) -> tuple[Any, int]:
     device = activate()
     try:
         block = _cupy().cuda.alloc(nbytes)
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
         raise OutOfMemoryError(
             f"GPU {device} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
             "sbp=nk.S(axis), or free others."
@@ -217,15 +226,20 @@ class Matrices(NamedTuple):
     step: int
 
 
+@functools.cache
+def _cublas() -> Any:
+    with installation.libraries_explained():
+        return _cupy().cuda.cublas
+
+
 def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, m: int, k: int, n: int) -> None:
     """Queue c = a @ b, for c by rows. cuBLAS reads by columns, so it is asked for b' @ a'."""
     cuda = _cupy().cuda
+    blas = _cublas()
     try:
-        blas, handle = cuda.cublas, _with_room(activate(), "cuBLAS's handle", cuda.get_cublas_handle)
-    except OutOfMemoryError:
-        raise
-    except (ImportError, OSError, RuntimeError) as error:
-        raise SetupError(f"cuBLAS cannot be loaded ({error}): {_INSTALL}.") from None
+        handle = _with_room(activate(), "cuBLAS's handle", cuda.get_cublas_handle)
+    except RuntimeError as error:
+        raise installation.unloadable("cuBLAS", error) from None
     a, b, c = (
         (address, getattr(cuda.runtime, _TYPES[x.dtype.name]), x.pitch, x.step)
         for address, x in zip(addresses, layouts, strict=True)
@@ -253,7 +267,7 @@ def library() -> Iterator[Any]:
     """Give CuPy itself, for a routine. Within the block, cuSOLVER's failures raise as LAPACK's do."""
     activate()
     cupy = _cupy()
-    with importlib.import_module("cupyx").errstate(linalg="raise"):
+    with importlib.import_module("cupyx").errstate(linalg="raise"), installation.libraries_explained():
         yield cupy
 
 
