@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.codegen import ordering
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import public
+from nkern.codegen.cuda import complexes, driver
+from nkern.codegen.cuda.arrays import DeviceArray, public
 from nkern.codegen.ordering import along, flipped
 from nkern.codegen.recurrences import recurrence
 from nkern.infer import dtypes
@@ -20,8 +20,6 @@ from nkern.infer.job.complexes import HOLOMORPHIC
 from nkern.infer.plan.steps import Kernel
 
 _LAPACK = ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd")
-# CuPy has these under NumPy's older names only.
-_UFUNCS = {name: {"pow": "power"}.get(name, "arc" + name[1:] if name[0] == "a" else name) for name in HOLOMORPHIC}
 
 
 class Place(NamedTuple):
@@ -60,7 +58,9 @@ class Routine:
                 if not can_fail:
                     raise
                 arrays[0][0], results = 1, [np.nan] * len(out)
-            except MemoryError as error:
+            except (MemoryError, RuntimeError) as error:
+                if not driver.is_out_of_memory(error):
+                    raise
                 fix = "Split the tensor over more ranks, along an axis that this can keep."
                 raise OutOfMemoryError(f"this rank has no room to run {self._call.routine}: {error}", fix) from None
             for target, result in zip(out, results or (), strict=False):
@@ -74,27 +74,56 @@ def named(table: Any, name: str) -> Any:
     return table[name] if isinstance(table, dict) else name
 
 
+def _widened(xp: Any, x: Any) -> Any:
+    """Return a copy, with floats in 64 bits. CuPy flushes subnormal float32 to zero, so our own kernel converts."""
+    dtype = dtypes.promote(x.dtype, dtypes.float64) if dtypes.is_inexact(x.dtype) else x.dtype
+    return x.astype(dtype) if xp is np else DeviceArray.of(x).copy(dtype).exported()
+
+
+def _unflushed(xp: Any, x: Any) -> Any:
+    """Return the same values, in a dtype in which the library keeps subnormal numbers."""
+    is_flushed = xp is not np and x.dtype.name in ("bfloat16", "float32", "complex64")
+    return _widened(xp, x) if is_flushed else x
+
+
+def _store(xp: Any, target: Any, values: Any) -> None:
+    """Convert and copy an array of the target's shape, keeping subnormal numbers."""
+    if xp is np:
+        target[...] = values
+    else:
+        DeviceArray.of(target)[...] = DeviceArray.of(values)
+
+
 def _map(place: Place, *operands: Any, function: str) -> None:
-    getattr(place.xp, named(_UFUNCS, function))(*operands, out=place.out[0])
+    function = named(HOLOMORPHIC, function)
+    if place.xp is np:
+        getattr(np, function)(*operands, out=place.out[0])
+    else:
+        complexes.apply(place.xp, function, operands, place.out[0])
 
 
 def _scan(place: Place, x: Any, before: Any, kind: str, axis: int, backwards: bool) -> None:
     """A running float32 sum would stall at 2**24, so floats run in 64 bits."""
     xp, out = place.xp, flipped(place.out[0], axis, backwards)
-    dtype = dtypes.promote(x.dtype, dtypes.float64) if dtypes.is_inexact(x.dtype) else x.dtype
-    running = flipped(x, axis, backwards).astype(dtype)
+    running = _widened(xp, flipped(x, axis, backwards))
     head = running[along(axis, slice(1))]
     if head.size:
-        (xp.add if kind == "sum" else xp.multiply)(head, before, out=head)
-    out[...] = (xp.cumsum if kind == "sum" else xp.cumprod)(running, axis, dtype)
+        (xp.add if kind == "sum" else xp.multiply)(head, _unflushed(xp, before), out=head)
+    _store(xp, out, (xp.cumsum if kind == "sum" else xp.cumprod)(running, axis, running.dtype))
 
 
-def _product(place: Place, x: Any, axis: int) -> list[Any]:
-    return [place.xp.prod(x, axis, keepdims=True)]
+def _product(place: Place, x: Any, axis: int) -> None:
+    xp = place.xp
+    _store(xp, place.out[0], xp.prod(_unflushed(xp, x), axis, keepdims=True))
 
 
 def _sort(place: Place, x: Any, axis: int, descending: bool) -> None:
-    ordering.sort(place.xp, x, axis, descending, place.out[0])
+    xp, (out,) = place.xp, place.out
+    if xp is not np and x.dtype == dtypes.float32:
+        # The other way looks for zeros, and CuPy would take subnormal numbers for those.
+        out[...] = xp.take_along_axis(x, ordering.order(xp, x, axis, descending), axis)
+    else:
+        ordering.sort(xp, x, axis, descending, out)
 
 
 def _argsort(place: Place, x: Any, axis: int, descending: bool) -> None:
@@ -118,7 +147,8 @@ def _best(place: Place, x: Any, kind: str, axis: int) -> None:
 
 
 def _searchsorted(place: Place, line: Any, wanted: Any, side: str) -> list[Any]:
-    return [place.xp.searchsorted(line, wanted, side) if line.size else 0]
+    xp = place.xp
+    return [xp.searchsorted(_unflushed(xp, line), _unflushed(xp, wanted), side) if line.size else 0]
 
 
 def _put(place: Place, index: Any, values: Any, axis: int) -> None:
@@ -158,10 +188,12 @@ def _restore(place: Place, values: Any, chosen: Any, axis: int) -> None:
         out[along(axis, _sources(xp, chosen))] = values
     elif (some := xp.flatnonzero(chosen)).size:
         starts = (xp.cumsum(chosen, 0, dtypes.int64) - chosen)[some]
-        wide = values.astype(dtypes.promote(values.dtype, dtypes.float64))
-        out[along(axis, some)] = (
-            np.add.reduceat(wide, starts, axis) if xp is np else _run_sums(xp, wide, chosen, axis)[along(axis, starts)]
-        )
+        wide = _widened(xp, values)
+        if xp is np:
+            out[along(axis, some)] = np.add.reduceat(wide, starts, axis)
+        else:
+            sums = _run_sums(xp, wide, chosen, axis)[along(axis, starts)]
+            out[along(axis, some)] = DeviceArray.of(sums).copy(out.dtype).exported()
 
 
 def _run_sums(xp: Any, x: Any, lengths: Any, axis: int) -> Any:
