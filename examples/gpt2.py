@@ -168,25 +168,16 @@ class Generator:
             yield ids[0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Continue a text with GPT-2.")
-    parser.add_argument("prompt")
-    parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")
-    parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
-    options = parser.parse_args()
-
+def continue_text(options: argparse.Namespace) -> None:
     say = sys.stdout.write if nk.rank() == 0 else len
-    try:
-        folder = hub.find_model(options.model)
-        config = read_config(folder)
-        tokenizer = hub.read_tokenizer(folder)
-        ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
-        if not 1 <= options.tokens <= (room := config["n_positions"] - len(ids)):
-            fix = f"--tokens must be from 1 to {room}" if room > 0 else "it must be shortened"
-            raise ValueError(f"the prompt has {len(ids)} tokens, so {fix}")
-        weights = load(folder, config)
-    except (OSError, ValueError) as error:
-        hub.fail(parser.prog, error)
+    folder = hub.find_model(options.model)
+    config = read_config(folder)
+    tokenizer = hub.read_tokenizer(folder)
+    ids = tokenizer.encode(options.prompt).ids or [config["bos_token_id"]]
+    if not 1 <= options.tokens <= (room := config["n_positions"] - len(ids)):
+        fix = f"--tokens must be from 1 to {room}" if room > 0 else "it must be shortened"
+        raise ValueError(f"the prompt has {len(ids)} tokens, so {fix}")
+    weights = load(folder, config)
 
     shown, times = "", []
     for token in Generator(config, weights, len(ids) + options.tokens)(list(ids)):
@@ -202,6 +193,21 @@ def main() -> None:
     # The first two tokens include planning, and on a first run compiling.
     rate = f", {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
     say(f"\n[{len(times)} tokens on {nk.world_size()} rank{'s' * (nk.world_size() > 1)}{rate}]\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Continue a text with GPT-2.")
+    parser.add_argument("prompt")
+    parser.add_argument("--model", default="openai-community/gpt2", help="a name on the Hub, or a local folder")
+    parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    try:
+        hub.check_device(options.device)
+        with nk.scope(nk.Placement(options.device)):
+            continue_text(options)
+    except (OSError, ValueError, nk.SetupError, nk.OutOfMemoryError) as error:
+        hub.fail(parser.prog, error)
 
 
 if __name__ == "__main__":

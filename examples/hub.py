@@ -81,6 +81,14 @@ def read_tokenizer(folder: Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
+def check_device(device: str) -> None:
+    """Refuse a device that this machine lacks, before a model is downloaded for it."""
+    try:
+        nk.empty(0, placement=nk.Placement(device))
+    except nk.SetupError as error:
+        raise OSError(error.cause) from None
+
+
 def fail(program: str, error: object) -> NoReturn:
     """Every rank fails alike, unless its machine lacks the files, so on one machine only rank 0 says why."""
     if nk.rank() == 0 or nk.Placement("cpu").machine_devices().keys() != {0}:

@@ -217,6 +217,7 @@ def plot(losses: list[float], folder: Path) -> None:
 def main() -> None:
     options = parser().parse_args()
     try:
+        hub.check_device(options.device)
         (run := Run(options)).train()
         model = run.export()
     except (OSError, ValueError, MemoryError, nk.Error) as error:
