@@ -62,10 +62,16 @@ def assert_sound(code, architecture):
     return found.ptx
 
 
-@pytest.mark.parametrize(
-    "architecture, dtype", [((8, 0), "float32"), ((9, 0), "float32"), ((9, 0), "bfloat16"), ((8, 0), "float16")]
-)
-@pytest.mark.parametrize("family", FAMILIES)
+def forms():
+    """Give each family for each architecture and dtype. The short run takes one of those, by turns."""
+    targets = [((8, 0), "float32"), ((9, 0), "bfloat16"), ((9, 0), "float32"), ((8, 0), "float16")]
+    for turn, family in enumerate(FAMILIES):
+        for at, (architecture, dtype) in enumerate(targets):
+            marks = () if turn % len(targets) == at else pytest.mark.long
+            yield pytest.param(family, architecture, dtype, marks=marks, id=f"{family}-sm_{architecture[0]}0-{dtype}")
+
+
+@pytest.mark.parametrize("family, architecture, dtype", list(forms()))
 def test_no_spills_no_float64_and_wide_loads(family, architecture, dtype):
     function, shapes, schedule = FAMILIES[family]
     found = fits(function, shapes, dtype, architecture)
@@ -75,7 +81,7 @@ def test_no_spills_no_float64_and_wide_loads(family, architecture, dtype):
     assert ("shfl.sync" in sources[0]) == (schedule == "row")
 
 
-@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("architecture", [pytest.param((8, 0), marks=pytest.mark.long), (9, 0)])
 def test_scatters_and_shared_launches(architecture):
     for dtype in (nk.float32, nk.bfloat16):
         assert "atom" not in assert_sound(Code((Scatter(dtype),)), architecture)

@@ -2,6 +2,7 @@
 
 import sys
 
+import gpu
 import numpy as np
 import optree
 import pytest
@@ -16,6 +17,10 @@ from nkern.comm.transports import devices
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 on_ranks = pytest.mark.gpu_ranks
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def test_kernels_take_and_give_cupy_arrays(cupy, rng):
@@ -56,8 +61,20 @@ def test_tensors_are_values_and_work_in_place(cupy):
 
 
 @pytest.mark.parametrize("copy", [None, True, False])
-def test_dlpack(copy):
-    assert "dltensor" in repr(nk.ones(3, placement="cuda").__dlpack__(max_version=(1, 0), copy=copy))
+def test_dlpack(copy, cupy):
+    x = nk.arange(3.0, placement="cuda")
+    assert "dltensor" in repr(x.__dlpack__(max_version=(1, 0), copy=copy))
+    exported = cupy.from_dlpack(x, copy=copy)
+    assert exported.tolist() == [0, 1, 2]
+    assert (exported.data.ptr == address(x)) == (copy is False)
+
+
+@pytest.mark.parametrize("protocol", [["__dlpack__", "__dlpack_device__"], ["__cuda_array_interface__"]])
+def test_another_librarys_array_is_read_where_it_lies(protocol, cupy):
+    there = cupy.asarray(np.arange(-6.0, 6).reshape(3, 4))[:, ::2]
+    other = type("Other", (), {name: getattr(there, name) for name in protocol})()
+    assert address(nk.asarray(other, copy=False)) == there.data.ptr
+    assert kernels.relu(other).tolist() == [[0, 0], [0, 0], [2, 4]]
 
 
 def test_what_cannot_be_read_or_does_not_fit_is_refused(cupy):
@@ -79,7 +96,7 @@ def test_work_goes_on_the_current_stream(cupy):
     assert y.get().tolist() == [5] * 5
 
 
-@pytest.mark.parametrize("shape, axis", [((70001,), 0), ((2, 66000), 1), ((700, 130), 0), ((3, 2500, 33), 1)])
+@pytest.mark.parametrize("shape, axis", [((70001,), 0), long((2, 66000), 1), ((700, 130), 0), long((3, 2500, 33), 1)])
 def test_long_reductions_are_cut_among_blocks(shape, axis, rng):
     def f(x):
         return nk.var(x, axis=axis), nk.argmax(x, axis=axis), nk.nn.softmax(x, axis)
@@ -132,8 +149,8 @@ def test_attention_holds_the_scores_of_one_tile():
 
 @on_ranks
 def test_moves_between_the_host_and_the_gpu(rng):
-    x, host, gpu = rng.normal(size=(5, 7)), nk.Placement("cpu"), nk.Placement("cuda")
-    for source, target in [(host, gpu), (gpu, host), (gpu, nk.Placement("cuda", [nk.world_size() - 1]))]:
+    x, host, gpus = rng.normal(size=(5, 7)), nk.Placement("cpu"), nk.Placement("cuda")
+    for source, target in [(host, gpus), (gpus, host), (gpus, nk.Placement("cuda", [nk.world_size() - 1]))]:
         for before, after in [(S(0), S(0)), (S(1), S(0)), (P, B), (B, P), (S(1), B)]:
             moved = nk.asarray(x.T, placement=source, sbp=before).T.to(target, after)
             assert (moved.placement, moved.sbp) == (target, (after,))
@@ -177,12 +194,7 @@ def test_a_job_keeps_tensors_where_their_memory_types_say(rng):
 @on_ranks
 @pytest.mark.parametrize("is_aware", ["0", "1"])
 def test_collectives_of_cupy_arrays(is_aware, cupy, setting, monkeypatch, group):
-    if (
-        is_aware == "1"
-        and cupy.__name__ == "cupy"
-        and hasattr(cupy, "__version__")
-        and not devices.is_aware(sys.modules.get("mpi4py.MPI"))
-    ):
+    if is_aware == "1" and not gpu.is_interpreted() and not devices.is_aware(sys.modules.get("mpi4py.MPI")):
         pytest.skip("this MPI cannot read a GPU's memory")
     setting("NKERN_CUDA_AWARE_MPI", is_aware)
     monkeypatch.setattr(devices, "CHUNK", 256)
@@ -228,6 +240,7 @@ def test_collectives_keep_their_checks(cupy, several):
 
 
 @on_ranks
+@pytest.mark.long
 @pytest.mark.parametrize("plan", ["data", "tensor"])
 def test_a_tiny_gpt_matches_the_cpu(plan, rng):
     sys.path.insert(0, str(ROOT / "examples"))

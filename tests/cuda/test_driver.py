@@ -1,12 +1,9 @@
-"""The module that touches CuPy: its calls beside CuPy's real signatures, and what it says when it cannot work."""
+"""The module that touches CuPy, and what it says when it cannot work."""
 
 import ast
-import inspect
-import json
-import re
-import types
 from pathlib import Path
 
+import gpu
 import pytest
 from launch import ROOT, script
 
@@ -14,52 +11,6 @@ import nkern as nk
 from nkern.codegen.cuda import driver
 
 pytestmark = pytest.mark.cuda
-
-# Another process looks, since here the stand-in may have taken CuPy's name.
-DESCRIBE = """
-    import cupy, inspect, json, functools
-    found = {}
-    for path in PATHS:
-        x = functools.reduce(getattr, path.split("."), cupy)
-        candidates = [x, x.__init__] if isinstance(x, type) else [x]
-        lines = [line.strip() for y in candidates for line in str(y.__doc__).splitlines()]
-        lines = [f"f{inspect.signature(x)}"] if inspect.isfunction(x) else lines
-        found[path] = x if isinstance(x, int) else lines
-    print(json.dumps(found))
-"""
-
-
-def members(module, prefix=""):
-    for name, x in vars(module).items():
-        if isinstance(x, types.ModuleType):
-            yield from members(x, f"{prefix}{name}.")
-        elif not name.startswith("_"):
-            yield prefix + name, x
-
-
-def test_the_stand_in_has_cupys_names_parameters_and_constants(cupy):
-    import gpu
-
-    ours = dict(members(gpu.STAND_IN))
-    ours |= {
-        f"cuda.{kind.__name__}.{name}": getattr(kind, name)
-        for kind, name in [(gpu.Event, "record"), (gpu.Event, "synchronize"), (gpu.Stream, "synchronize")]
-    }
-    theirs = json.loads(script(DESCRIBE.replace("PATHS", repr(list(ours)))).stdout)
-    for path, x in ours.items():
-        if isinstance(x, int):
-            assert x == theirs[path], path
-        elif path != "asarray" and not isinstance(x, gpu.ufunc):
-            signature = next(
-                match[1] for line in theirs[path] if (match := re.fullmatch(r"[\w.]+\((?!\*args)(.*)\)( -> .*)?", line))
-            )
-            signature = signature.replace(" *,", "")
-            names = [
-                re.search(r"(\w+)(:.*)?$", part.partition("=")[0].strip())[1] for part in signature.split(",") if part
-            ]
-            wanted = [name for name in inspect.signature(x).parameters if name != "self"]
-            assert [name for name in names if name != "self"][: len(wanted)] == wanted, path
-            assert all("=" in part for part in signature.split(",")[len(wanted) + ("self" in names) :] if part), path
 
 
 def test_only_the_driver_touches_cupy():
@@ -92,9 +43,17 @@ def test_asking_for_a_gpu_that_is_not_there(setup, fix, cupy):
     assert all(fix in text and ". " not in text for text in messages)
 
 
-def test_too_little_memory(cupy):
-    with pytest.raises(nk.OutOfMemoryError, match=r"could not allocate 1024\.00 GiB: split"):
-        nk.ones(2**37, placement="cuda")
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_too_little_memory(is_pooled, cupy):
+    def unpooled(size):
+        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+
+    allocator = cupy.cuda.MemoryPool().malloc if is_pooled else unpooled
+    with cupy.cuda.using_allocator(allocator):
+        with pytest.raises(nk.OutOfMemoryError, match=r"could not allocate 1024\.00 GiB: split"):
+            nk.ones(2**37, placement="cuda")
+        with pytest.raises(nk.OutOfMemoryError, match="no room to run"):
+            nk.op("n -> n")(lambda x: cupy.empty(2**37))(nk.ones(2, placement="cuda")).numpy()
     assert float(nk.ones(2, placement="cuda").sum()) == 2
 
 
@@ -113,6 +72,7 @@ def test_too_little_memory_outside_the_pool(cupy, monkeypatch):
     assert float((x @ x).max()) == 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "first, gpus",
     [
@@ -124,15 +84,14 @@ def test_too_little_memory_outside_the_pool(cupy, monkeypatch):
     ids=["local rank", "made current", "array", "kernel"],
 )
 def test_a_process_keeps_its_first_gpu(first, gpus, cupy):
-    import gpu
-
-    if cupy is not gpu.STAND_IN:
-        pytest.skip("only the stand-in notes which GPUs were used")
+    if not gpu.is_interpreted():
+        pytest.skip("only the interpreter notes which GPUs were used")
     source = f"""
         import sys, threading
         sys.path.insert(0, {str(ROOT / "tests/support")!r})
-        import gpu, gpu_runtime, numpy as np, nkern as nk
+        import gpu
         cupy, rank = gpu.start(), nk.rank()
+        import gpu_runtime
         {first}
         x = nk.ones(3, placement="cuda")
 

@@ -119,7 +119,7 @@ LIBDEVICE = {
 }
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", LIBDEVICE)
 def test_libdevice(name, dtype, rng):
     reference, ulps = LIBDEVICE[name]
@@ -391,6 +391,14 @@ def test_blocks_have_their_own_shared_memory():
     np.testing.assert_array_equal(results(body, blocks=300), np.arange(300 * 64).reshape(300, 64)[:, ::-1])
 
 
+def test_each_launch_sizes_the_dynamic_shared_memory():
+    body = f"{MINE} {OPPOSITE} st.shared.u32 [%r2], %t; bar.sync 0; ld.shared.u32 %r7, [%r3];"
+    head = ".extern .shared .align 4 .b8 s[];"
+    assert (results(body, head, shared=256) == 63 - T).all()
+    with pytest.raises(OverrunError):
+        results(body, head, shared=252)
+
+
 WRITE, READ = "st.shared.u32 [%r2], %t;", "ld.shared.u32 %r7, [%r3];"
 HALF = "setp.lt.u32 %p0, %t, 16;"
 # The error, the code with a hole in it, what makes it right, and what makes it wrong.
@@ -426,6 +434,7 @@ BUGS = {
     "misaligned vector": (MisalignedError, "ld.global.v4.f32 {%r4, %r5, %r6, %r7}, [%a0+?];", "16", "8"),
     "underaligned array": (MisalignedError, ".local .align ? .b8 l[8]; st.local.v2.u32 [l], {%t, %t};", "8", "4"),
     "divergent shuffle": (DivergenceError, f"{HALF} @%p0 shfl.sync.bfly.b32 %r7, %t, 1, 31, ?;", "0xFFFF", "-1"),
+    "divergent warp barrier": (DivergenceError, f"{HALF} @%p0 bar.warp.sync ?;", "0xFFFF", "-1"),
     "lane outside its mask": (DivergenceError, f"{HALF} @%p0 vote.sync.ballot.b32 %r7, %p0, ?;", "0xFFFF", "0xFF"),
     "divergent barrier": (DivergenceError, f"{HALF} ? bar.sync 0; bar.sync 0;", "", "@%p0"),
     "unwritten shared": (UninitialisedError, f"{HALF} ? {WRITE} bar.sync 0; {READ}", "", "@%p0"),

@@ -1,62 +1,72 @@
 """Runs the CPU's own tests of the ops again, with every tensor and kernel on the GPU, and the GPU's tests on ranks."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
+from gpu_suites import ON_RANKS, OPS, SEEDS, SEEDS_ON_RANKS, VOCABULARY
 from launch import ROOT, find, passes
+from layouts import LONG
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 
-# The longest come first, so that the cores finish together.
-SUITES = {
-    "functions": ["codegen/test_scalar_ops", "nn/test_nn"],
-    "programs": ["test_random_programs", "gradients/test_interface"],
-    "kernels": ["codegen/test_kernels", "gradients/test_kernels"],
-    "runtime": [f"runtime/test_{name}" for name in ("bad_input", "jit", "launching", "tensors")],
-}
-# Between them these call every routine. On a real GPU, or with NKERN_TEST_LONG=1, all the cases run.
-ROUTINES = [
-    *("complex scans", "sort", "argsort", "top_k", "isin", "assigning by arrays", "complex functions", "nonzero"),
-    *("repeat", "assigning a selection", "fft", "solve of float64", "determinants of complex128", "qr of float64"),
-    *("cholesky of complex128", "svd of float64", "eig of complex128"),
+ON_GPU = {"NKERN_TEST_DEVICE": "cuda"}
+# The short run takes one dtype of each sweep, and leaves out what takes the interpreter seconds.
+SLOW = [
+    *("float64", "float16 and not bfloat16", "int8", "int16", "int64", "bool"),
+    *("test_attention and not strides", "in_every_float", "every_layout", "every_cast", "trailing_axes"),
+    *("beside_their_operands", "test_closing", "integers_compare", "reductions_keep_special_values"),
+    *("norms_and_losses", "beside_numpy", "boxing_between", "test_interface and not errors"),
 ]
-# The interpreter takes minutes over these, whose float32 forms it runs.
-SLOW = "" if os.environ.get("NKERN_TEST_LONG") else "not (avx2-float64 or avx2-float16)"
+# Between them, these and test_special_values.py call every routine.
+ROUTINES = [
+    *(
+        "cumulative_prod",
+        "sort",
+        "argsort",
+        "top_k",
+        "isin",
+        "assigning by arrays",
+        "nonzero",
+        "assigning a selection",
+        "fft",
+    ),
+    *("solve of float64", "qr of float64"),
+]
 
 
-def files(names):
-    return [ROOT / f"tests/{name}.py" for name in names]
+def path(name):
+    return ROOT / f"tests/{name}.py"
 
 
-def test_the_op_tests_pass(cupy):
-    selection = "" if hasattr(cupy, "__version__") else SLOW
-    env = {"NKERN_TEST_DEVICE": "cuda", "NKERN_TEST_SEEDS": os.environ.get("NKERN_TEST_SEEDS", "0:10")}
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(
-            lambda names: passes(["-k", selection, *files(names)], env=env, timeout=1500), SUITES.values()
+def test_a_share_of_the_op_tests_pass():
+    selection = " and ".join(f"not ({words})" for words in SLOW)
+    routines = [f"{path(VOCABULARY)}::test_values[{name}]" for name in ROUTINES]
+    env = ON_GPU | {"NKERN_TEST_SEEDS": "0:2", "NKERN_TEST_LONG": ""}
+    assert passes(["-k", f"test_values or ({selection})", *map(path, OPS), *routines], env=env, timeout=1500)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", [VOCABULARY, *OPS])
+def test_all_the_op_tests_pass(name):
+    assert passes([path(name)], env=ON_GPU | SEEDS, timeout=3000)
+
+
+@pytest.mark.skipif(not find(), reason="there is no mpiexec")
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_the_gpus_own_tests_pass_on_ranks(ranks):
+    files = map(path, ["cuda/test_device", "cuda/test_examples"])
+    assert (
+        passes(
+            ["-m", "gpu_ranks", "-k", "" if LONG else "not memory_types", *files],
+            ranks,
+            {"NKERN_TIMEOUT": 300},
+            timeout=3000,
         )
-    assert all(results)
+        == ranks
+    )
 
 
-def test_the_routines_pass(cupy):
-    (path,) = files(["functions/test_vocabulary"])
-    chosen = [*(f"{path}::test_values[{name}]" for name in ROUTINES), f"{path}::test_gradients[repeat]"]
-    is_whole = hasattr(cupy, "__version__") or not SLOW
-    assert passes([path] if is_whole else chosen, env={"NKERN_TEST_DEVICE": "cuda"}, timeout=1500)
-
-
-@pytest.mark.parametrize(
-    "ranks, marker, names",
-    [
-        (2, "gpu_ranks", ["cuda/test_device"]),
-        (3, "ranks or gpu_ranks", ["test_random_programs", "cuda/test_device", "runtime/test_tensors"]),
-    ],
-    ids=["2", "3"],
-)
-def test_on_ranks(ranks, marker, names):
-    if not find():
-        pytest.skip("there is no mpiexec")
-    env = {"NKERN_TIMEOUT": 300, "NKERN_TEST_SEEDS": "100:102", "NKERN_TEST_DEVICE": "cuda" if ranks == 3 else "cpu"}
-    options = ["-m", marker, "-k", "not (gpt or outside or threads or beside_numpy)" if ranks == 3 else ""]
-    assert passes([*options, *files(names)], ranks, env) == ranks
+@pytest.mark.long
+@pytest.mark.skipif(not find(), reason="there is no mpiexec")
+def test_op_tests_pass_on_ranks():
+    options = ["-m", "ranks", "-k", "not (outside or threads or beside_numpy)"]
+    env = ON_GPU | SEEDS_ON_RANKS | {"NKERN_TIMEOUT": 300}
+    assert passes([*options, *map(path, ON_RANKS)], 3, env, timeout=3000) == 3

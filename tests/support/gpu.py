@@ -1,108 +1,79 @@
-"""Puts together a stand-in for the calls that nkern makes to CuPy, and starts it where there is no GPU.
+"""Starts CuPy: on a GPU if there is one, and otherwise over the PTX interpreter.
 
-Names and parameters are CuPy's, which a test checks.
+CuPy is the real one either way. Over the interpreter, only its calls to CUDA and to CUDA's libraries are replaced.
+As a command, this runs a script there:
+
+    python tests/support/gpu.py examples/gpt2.py "3 22 7" --model tiny --device cuda
 """
 
 import functools
 import importlib.util
+import os
+import runpy
 import sys
-import types
+from pathlib import Path
 
-from gpu_arrays import FUNCTIONS, SOLVERS, UFUNCS, asarray, errstate, ndarray, on_gpu, solver, take, transform, ufunc
-from gpu_runtime import (
-    MEMCPY_DEFAULT,
-    Device,
-    Event,
-    MemoryPointer,
-    Stream,
-    UnownedMemory,
-    alloc,
-    alloc_pinned_memory,
-    blas,
-    gemmStridedBatchedEx,
-    get_current_stream,
-    getDevice,
-    launchKernel,
-    memcpyAsync,
-    memsetAsync,
-    moduleGetFunction,
-    moduleLoadData,
-    setDevice,
-    sources,
-)
-
-from nkern.codegen.cuda import driver, loader
+from nkern.codegen import cache
+from nkern.codegen.cuda import installation, loader
 
 HAS_COMPILERS = importlib.util.find_spec("numba_cuda") is not None
 
 
-def _module(name, *functions, **members):
-    module = types.ModuleType(name)
-    vars(module).update({x.__name__: x for x in functions}, **members)
-    return module
-
-
-runtime = _module(
-    "runtime",
-    memcpyAsync,
-    memsetAsync,
-    getDevice,
-    setDevice,
-    getDeviceCount=lambda: 2,
-    memcpyDefault=MEMCPY_DEFAULT,
-    CUDA_R_32F=0,
-    CUDA_R_64F=1,
-    CUDA_R_16F=2,
-    CUDA_R_16BF=14,
-)
-cublas = _module(
-    "cublas",
-    gemmStridedBatchedEx,
-    setStream=lambda handle, stream: blas.update(stream=stream),
-    setPointerMode=lambda handle, mode: blas.update(pointers=mode),
-    setMathMode=lambda handle, mode: blas.update(math=mode),
-    getPointerMode=lambda handle: blas["pointers"],
-    getMathMode=lambda handle: blas["math"],
-    CUBLAS_OP_N=0,
-    CUBLAS_OP_T=1,
-    CUBLAS_COMPUTE_32F=68,
-    CUBLAS_COMPUTE_64F=70,
-    CUBLAS_POINTER_MODE_HOST=0,
-    CUBLAS_GEMM_DEFAULT=-1,
-)
-cuda = _module(
-    "cuda",
-    *(Stream, Event, Device, UnownedMemory, MemoryPointer, alloc, alloc_pinned_memory, get_current_stream),
-    get_cublas_handle=lambda: 1,
-    runtime=runtime,
-    cublas=cublas,
-    driver=_module("driver", moduleLoadData, moduleGetFunction, launchKernel),
-)
-_pool = types.SimpleNamespace(free_all_blocks=lambda: None)
-STAND_IN = _module(
-    "cupy",
-    *(ndarray, asarray, take),
-    cuda=cuda,
-    get_default_memory_pool=lambda: _pool,
-    linalg=_module("linalg", **{name: solver(function) for name, function in SOLVERS.items()}),
-    fft=_module("fft", **{name: transform(name) for name in ("fft", "ifft", "rfft", "irfft")}),
-    **{name: on_gpu(function) for name, function in FUNCTIONS.items()},
-    **{name: ufunc(name) for name in (*UFUNCS.split(), "arcsinh", "arccosh", "arctanh", "matmul")},
-)
+@functools.cache
+def is_interpreted():
+    """NKERN_TEST_INTERPRETER=0 insists on a GPU, and 1 on the interpreter."""
+    if forced := os.environ.get("NKERN_TEST_INTERPRETER"):
+        return forced == "1"
+    return installation.driver_problem() is not None
 
 
 @functools.cache
 def start():
-    """Return CuPy if it has a GPU. Otherwise put the stand-in in its place, and return that."""
-    if driver.device_count():
-        return sys.modules["cupy"]
+    """Return CuPy."""
+    os.environ.setdefault("CUPY_CACHE_DIR", str(cache.location().parent / "cupy"))
+    if is_interpreted():
+        start_interpreter()
+        importlib.import_module("gpu_libraries").install()
+    elif os.environ.get("NKERN_TEST_POOL") == "0":
+        importlib.import_module("cupy").cuda.set_allocator(None)
+    return importlib.import_module("cupy")
+
+
+def start_interpreter():
+    """Put the interpreter under CuPy, and leave CUDA's libraries as they are."""
+    assert "cupy" not in sys.modules, "CuPy was imported before the interpreter could be put under it"
+    # CUB, which is the default accelerator, comes as machine code.
+    os.environ.update(CUPY_COMPILE_WITH_PTX="1", CUPY_ACCELERATORS="")
+    import gpu_driver
+    import gpu_hooks
+    import gpu_runtime
+    from cupy_backends.cuda.api import driver, runtime
+
+    gpu_hooks.replace_in_c(runtime, gpu_runtime.FUNCTIONS)
+    gpu_hooks.replace_in_c(driver, gpu_driver.FUNCTIONS)
+    import cupy
+
+    # Without the pools, each array is an allocation of its own size, so that an overrun or a late use is seen.
+    cupy.cuda.set_allocator(None)
+    cupy.cuda.set_pinned_memory_allocator(None)
     compiled = loader.compiled
 
     def remembered(code, architecture):
         found = compiled(code, architecture)
-        sources[found.cubin] = found.ptx
+        gpu_driver.sources[found.cubin] = found.ptx
         return found
 
-    loader.compiled, sys.modules["cupy"] = remembered, STAND_IN
-    sys.modules["cupyx"] = _module("cupyx", errstate)
-    return STAND_IN
+    loader.compiled = remembered
+
+
+if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
+    del sys.argv[0]
+    sys.path[:0] = [str(Path(name).resolve().parent) for name in (sys.argv[0], __file__)]
+    # The script may import this module by its name, and must then find it started.
+    gpu = importlib.import_module("gpu")
+    # Where CuPy or the compilers are missing, nkern tells the script so.
+    if gpu.is_interpreted() and HAS_COMPILERS and importlib.util.find_spec("cupy"):
+        gpu.start()
+    runpy.run_path(sys.argv[0], run_name="__main__")

@@ -1,60 +1,86 @@
-"""The stand-in for CuPy's streams, memory, launches and cuBLAS. Its GPU is the PTX interpreter.
+"""What CuPy calls in CUDA's runtime: devices, memory, streams and events. The memory is the PTX interpreter's.
 
 Work on a stream is not done until something waits for it, so a wait that nkern leaves out gives a wrong answer.
 """
 
 import collections
 import ctypes
-import math
+import itertools
 import threading
-import weakref
 
-import ml_dtypes
 import numpy as np
 import ptx
+from cupy_backends.cuda.api import runtime
 
 from nkern.infer.plan.views import extent_in_bytes
 
-MEMCPY_DEFAULT = 4
-CAPACITY = 2**32
+CAPACITY = 2**31
+GPUS = 2
+# cudaErrorMemoryAllocation, cudaErrorInvalidDevice and cudaErrorNotReady.
+_NO_MEMORY, _INVALID_DEVICE, _NOT_READY = 2, 101, 600
+# A stream does its work when this much is waiting.
+_MOST_WAITING = 256
 
+# An H100's, by their numbers in cudaDeviceAttr.
+MAJOR, MINOR, _PROCESSORS, _WARP, _BLOCK_THREADS, _BLOCK_BYTES = 75, 76, 16, 10, 1, 8
+attributes = {MAJOR: 9, MINOR: 0, _PROCESSORS: 132, _WARP: 32, _BLOCK_THREADS: 1024, _BLOCK_BYTES: 48 * 1024}
 memory = ptx.Memory()
-# There are two GPUs. They share one memory, so this holds each that was current for an allocation or a stream's use.
+# The GPUs share one memory, so this holds each that was current for an allocation or for queueing work.
 used = set()
-sources, _kernels, _lock, _local = {}, [], threading.RLock(), threading.local()
-_streams = weakref.WeakValueDictionary()
-_pinned = weakref.WeakValueDictionary()
+
+_lock, _local = threading.RLock(), threading.local()
+_handles = itertools.count(100)
+_pinned = ptx.Memory()
+# The GPU and the stream that were current for each allocation, and what each event waits for.
+_homes, _events = {}, {}
 
 
 class Stream:
-    def __init__(self, null=False, non_blocking=False):
-        self.ptr, self._waiting, self._queued, self._done = id(self), collections.deque(), 0, 0
-        _streams[self.ptr] = self
+    def __init__(self):
+        self._waiting = collections.deque()
 
     def queue(self, action):
-        self._waiting.append(action)
-        self._queued += 1
-        if len(self._waiting) > 256:
+        used.add(getDevice())
+        self.append(action)
+        if len(self._waiting) > _MOST_WAITING:
             self.synchronize()
 
-    def run_until(self, count):
+    def append(self, action):
+        """Queue some work, and do none. A finaliser may call this in the middle of a kernel."""
+        self._waiting.append(action)
+
+    def run_until(self, is_done):
         with _lock:
-            while self._waiting and self._done < count:
-                self._done += 1
+            while self._waiting and not is_done():
                 self._waiting.popleft()()
 
     def synchronize(self):
-        self.run_until(math.inf)
-
-    def __enter__(self):
-        _local.__dict__.setdefault("stack", []).append(self)
-        return self
-
-    def __exit__(self, *args):
-        _local.stack.pop()
+        self.run_until(lambda: False)
 
 
-_default = Stream()
+class _Mark:
+    """A point in a stream's work."""
+
+    def __init__(self, stream):
+        self._stream, self.is_reached = stream, False
+        stream.append(lambda: setattr(self, "is_reached", True))
+
+    def wait(self):
+        self._stream.run_until(lambda: self.is_reached)
+
+
+# The default stream has two handles. It is stricter than CUDA's, in that it waits for no other stream.
+streams = dict.fromkeys([0, 1], Stream())
+
+
+def current_stream():
+    import cupy
+
+    return streams[cupy.cuda.get_current_stream().ptr]
+
+
+def getDeviceCount():
+    return GPUS
 
 
 def getDevice():
@@ -62,192 +88,169 @@ def getDevice():
 
 
 def setDevice(device):
-    _local.device = Device(device).id
+    if device not in range(GPUS):
+        raise runtime.CUDARuntimeError(_INVALID_DEVICE)
+    _local.device = device
 
 
-def get_current_stream(device_id=-1):
-    used.add(getDevice())
-    return (getattr(_local, "stack", None) or [_default])[-1]
+def deviceGetAttribute(attrib, device):
+    return attributes[attrib]
 
 
-class Event:
-    def __init__(self, block=False, disable_timing=False):
-        self._mark = None
-
-    def record(self, stream=None):
-        self._mark = stream, stream._queued
-
-    def synchronize(self):
-        self._mark[0].run_until(self._mark[1])
+def getDeviceProperties(device):
+    return {"name": b"the PTX interpreter", "warpSize": 32}
 
 
-class Device:
-    compute_capability = "90"
-
-    def __init__(self, device=None):
-        self.id = getDevice() if device is None else device
-        assert self.id in (0, 1)
+def driverGetVersion():
+    return 13000
 
 
-class UnownedMemory:
-    def __init__(self, ptr, size, owner, device_id=-1):
-        memory.bytes(ptr, size)
-        self.ptr, self.owner = ptr, owner
+def _ensure_context():
+    pass
 
 
-class MemoryPointer:
-    def __init__(self, mem, offset):
-        self.mem, self.ptr = mem, mem.ptr + offset
+def deviceSynchronize():
+    for stream in list(streams.values()):
+        stream.synchronize()
 
 
-class _Pooled:
-    """As in CuPy's pool, a block is free again in the order of the stream that it was taken on."""
-
-    def __init__(self, size):
-        self.ptr, stream = memory.allocate(size), get_current_stream()
-        weakref.finalize(
-            self, lambda at=self.ptr: stream._waiting.append(lambda: (memory.free(at), _uncount(stream)))
-        ).atexit = False
-
-
-def _uncount(stream):
-    stream._done -= 1
-
-
-def alloc(size):
+def malloc(size):
     if size > CAPACITY:
-        raise MemoryError
-    return MemoryPointer(_Pooled(size), 0)
+        raise runtime.CUDARuntimeError(_NO_MEMORY)
+    used.add(getDevice())
+    address = memory.allocate(size)
+    _homes[address] = getDevice(), current_stream()
+    return address
 
 
-def alloc_pinned_memory(size):
-    block = np.full(size, 0xFF, np.uint8)
-    _pinned[block.ctypes.data] = block
-    return block
+def free(ptr):
+    """As in CuPy's pool, a block is free again in the order of the stream that it was taken on."""
+    _, stream = _homes[ptr]
+    stream.append(lambda: memory.free(ptr))
 
 
-def _bytes(address, size):
-    """Return some bytes, and whether they are "device", "pinned" or "pageable" ones."""
-    try:
-        memory.bytes(address, 1)
-    except ptx.PtxError:
-        is_pinned = any(start <= address < start + block.size for start, block in list(_pinned.items()))
-        return np.ctypeslib.as_array(
-            (ctypes.c_uint8 * size).from_address(address)
-        ), "pinned" if is_pinned else "pageable"
-    return memory.bytes(address, size), "device"
+def hostAlloc(size, flags):
+    return _pinned.allocate(size)
 
 
-def memcpyAsync(dst, src, size, kind, stream):
-    (target, to), (source, of) = _bytes(dst, size), _bytes(src, size)
-    assert kind == MEMCPY_DEFAULT and "device" in (to, of)
-    source = source.copy() if of == "pageable" else source
-
-    def copy():
-        assert (_bytes(dst, size)[1], of if of == "pageable" else _bytes(src, size)[1]) == (to, of), "it was freed"
-        target[...] = source
-
-    _streams[stream].queue(copy)
+def freeHost(ptr):
+    _pinned.free(ptr)
 
 
-def memsetAsync(ptr, value, size, stream):
-    _streams[stream].queue(lambda: memory.bytes(ptr, size).fill(value))
+def _kind(address):
+    for kind, space in [("device", memory), ("pinned", _pinned)]:
+        if (found := space.below(address)) and address < found.address + found.size:
+            return kind
+    return "pageable"
 
 
-def moduleLoadData(image):
-    _kernels.append((ptx.Kernel(sources[image]), sources[image]))
-    return len(_kernels) - 1
+def pointerGetMemoryType(ptr):
+    types = {"device": runtime.memoryTypeDevice, "pinned": runtime.memoryTypeHost}
+    return types.get(_kind(ptr), runtime.memoryTypeUnregistered)
 
 
-def moduleGetFunction(module, funcname):
-    assert f".entry {funcname}(" in _kernels[module][1]
-    return module
+def pointerGetAttributes(ptr):
+    device = _homes[memory.below(ptr).address][0] if _kind(ptr) == "device" else -1
+    return runtime.PointerAttributes(device, ptr, 0, pointerGetMemoryType(ptr))
 
 
-def launchKernel(
-    f,
-    grid_dim_x,
-    grid_dim_y,
-    grid_dim_z,
-    block_dim_x,
-    block_dim_y,
-    block_dim_z,
-    shared_mem_bytes,
-    stream,
-    kernel_params,
-    extra,
-):
-    kernel, _ = _kernels[f]
-    assert 0 < grid_dim_x < 2**31 and (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z, shared_mem_bytes, extra) == (
-        1,
-        1,
-        1,
-        1,
-        0,
-        0,
-    )
-    parameters = [
-        ctypes.c_int64.from_address(at).value
-        for at in (ctypes.c_int64 * kernel.parameter_count).from_address(kernel_params)
-    ]
-    _streams[stream].queue(lambda: kernel.launch(memory, grid_dim_x, block_dim_x, parameters))
+def _bytes(kind, address, size):
+    if kind == "pageable":
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+    return (memory if kind == "device" else _pinned).bytes(address, size)
 
 
 def viewed(address, shape, strides, dtype):
+    """Return some of the GPU's memory as a NumPy array."""
     low, high = extent_in_bytes(address, shape, strides, dtype)
-    return (
-        np.ndarray(shape, dtype, memory.bytes(low, high - low), address - low, strides)
-        if high > low
-        else np.empty(shape, dtype)
-    )
+    if high <= low:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, memory.bytes(low, high - low), address - low, strides)
 
 
-_TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
-blas = {"stream": None, "pointers": 1, "math": 3}
+def memcpyAsync(dst, src, size, kind, stream):
+    to, of = _kind(dst), _kind(src)
+    directions = {(True, True): runtime.memcpyDeviceToDevice, (True, False): runtime.memcpyHostToDevice}
+    direction = directions.get((to == "device", of == "device"), runtime.memcpyDeviceToHost)
+    assert "device" in (to, of) and kind in (runtime.memcpyDefault, direction)
+    # CUDA has read pageable memory by the time that the call returns. Any other must live until the copy is made.
+    staged = _bytes(of, src, size).copy() if of == "pageable" else None
+
+    def copy():
+        _bytes(to, dst, size)[...] = _bytes(of, src, size) if staged is None else staged
+
+    streams[stream].queue(copy)
 
 
-def gemmStridedBatchedEx(
-    handle,
-    transa,
-    transb,
-    m,
-    n,
-    k,
-    alpha,
-    A,
-    Atype,
-    lda,
-    strideA,
-    B,
-    Btype,
-    ldb,
-    strideB,
-    beta,
-    C,
-    Ctype,
-    ldc,
-    strideC,
-    batchCount,
-    computeType,
-    algo,
-):
-    """C = alpha op(A) op(B), by columns, with the checks and the combinations of types that cuBLAS documents."""
-    wide = np.dtype({68: np.float32, 70: np.float64}[computeType])
-    assert Atype == Btype and (Atype == 1) == (wide == np.float64) and (Ctype == Atype or (Ctype == 0 and Atype != 1))
-    assert (blas["pointers"], blas["math"], algo) == (0, 16, -1) and min(m, n, k, batchCount) > 0
-    assert [np.frombuffer(ctypes.string_at(at, wide.itemsize), wide)[0] for at in (alpha, beta)] == [1, 0]
+def memcpy(dst, src, size, kind):
+    memcpyAsync(dst, src, size, kind, 0)
+    streamSynchronize(0)
 
-    def matrices(address, code, rows, columns, pitch, step, turned):
-        dtype, (rows, columns) = np.dtype(_TYPES[code]), (columns, rows) if turned else (rows, columns)
-        assert rows <= pitch < 2**31 and step >= 0 and address % dtype.itemsize == 0
-        found = viewed(address, (batchCount, rows, columns), [n * dtype.itemsize for n in (step, 1, pitch)], dtype)
-        return found.mT if turned else found
 
-    def multiply():
-        a, b = matrices(A, Atype, m, k, lda, strideA, transa), matrices(B, Btype, k, n, ldb, strideB, transb)
-        c = matrices(C, Ctype, m, n, ldc, strideC, False)
-        assert not np.shares_memory(c, a) and not np.shares_memory(c, b)
-        with np.errstate(all="ignore"):
-            c[...] = a.astype(wide) @ b.astype(wide)
+def memsetAsync(ptr, value, size, stream):
+    streams[stream].queue(lambda: memory.bytes(ptr, size).fill(value))
 
-    _streams[blas["stream"]].queue(multiply)
+
+def memset(ptr, value, size):
+    memsetAsync(ptr, value, size, 0)
+
+
+def streamCreateWithFlags(flags):
+    handle = next(_handles)
+    streams[handle] = Stream()
+    return handle
+
+
+def streamCreateWithPriority(flags, priority):
+    return streamCreateWithFlags(flags)
+
+
+def streamDestroy(stream):
+    """Its work may still be waited for, through an event or the device."""
+
+
+def streamSynchronize(stream):
+    streams[stream].synchronize()
+
+
+def streamWaitEvent(stream, event):
+    if mark := _events[event]:
+        streams[stream].queue(mark.wait)
+
+
+def streamIsCapturing(stream):
+    return False
+
+
+def eventCreateWithFlags(flags):
+    handle = next(_handles)
+    _events[handle] = None
+    return handle
+
+
+def eventDestroy(event):
+    del _events[event]
+
+
+def eventRecord(event, stream):
+    _events[event] = _Mark(streams[stream])
+
+
+def eventSynchronize(event):
+    if mark := _events[event]:
+        mark.wait()
+
+
+def eventQuery(event):
+    mark = _events[event]
+    return _NOT_READY if mark and not mark.is_reached else 0
+
+
+FUNCTIONS = [
+    *(getDeviceCount, getDevice, setDevice, deviceGetAttribute, getDeviceProperties, driverGetVersion),
+    *(_ensure_context, deviceSynchronize),
+    *(malloc, free, hostAlloc, freeHost, pointerGetMemoryType, pointerGetAttributes),
+    *(memcpyAsync, memcpy, memsetAsync, memset),
+    *(streamCreateWithFlags, streamCreateWithPriority, streamDestroy, streamSynchronize, streamWaitEvent),
+    *(streamIsCapturing, eventCreateWithFlags, eventDestroy, eventRecord, eventSynchronize, eventQuery),
+]

@@ -4,16 +4,16 @@ It follows the PTX manual, and has not been compared with a GPU. It does not mod
 
 - ptxas, which may fuse a `mul` and an `add` that name no rounding mode, or anything about speed;
 - the error of `.approx` and `.full` instructions, which are computed to full precision;
-- races in global memory, or a stale value read through `ld.global.nc`;
+- races in global memory, but on request those within one store, or a stale value read through `ld.global.nc`;
 - an overrun so long that it lands inside another live allocation or array;
 - reading a register, or local or global memory, that was never written: it gives 0xFF bytes, and no error;
 - the sign and payload of a float64 NaN;
-- grids and blocks of several dimensions, dynamic shared memory, atomics, fences, `bar.warp.sync`, named barriers,
-  indirect branches, recursion, packed half arithmetic, tensor cores and asynchronous copies, all of which it refuses.
+- grids and blocks of several dimensions, atomics, fences, named barriers, indirect branches, recursion, packed half
+  arithmetic, tensor cores and asynchronous copies, all of which it refuses.
 
 It is stricter than a GPU. Threads must meet at the same barrier or shuffle instruction, every lane that a shuffle or a
-vote names must not have exited, two threads race even if they store the same value, and an integer division by zero
-is an error.
+vote names must not have exited, two threads race even if they store the same value or have passed a `bar.warp.sync`,
+and an integer division by zero is an error.
 """
 
 from .errors import (
@@ -25,10 +25,11 @@ from .errors import (
     UninitialisedError,
     UnknownInstructionError,
 )
-from .machine import Kernel
+from .machine import Checks, Kernel
 from .memory import Memory
 
 __all__ = [
+    "Checks",
     "DivergenceError",
     "Kernel",
     "Memory",

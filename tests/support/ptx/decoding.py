@@ -52,6 +52,10 @@ class Step:
         if opcode in _BARRIERS and operands == [0]:
             self.ready = lambda group: group.batch.all_here(group.ids)
             return lambda group: group.batch.barrier(group.ids)
+        if opcode == "bar.warp.sync" and len(operands) == 1:
+            members = self._reader(operands[0], TYPES["b32"])
+            self.ready = lambda group: warps.have_met(group, members(group))
+            return lambda group: None
         if opcode.startswith(("ld", "st")) and (match := _ACCESS.fullmatch(opcode)) and len(operands) == 2:
             name, space, count, kind = match.groups()
             address, values = operands if name == "st" else reversed(operands)

@@ -1,5 +1,8 @@
 """Runs the threads of many blocks in lockstep, parting them at branches and holding them at barriers."""
 
+import dataclasses
+from typing import NamedTuple
+
 import numpy as np
 
 from .decoding import decode
@@ -11,15 +14,31 @@ from .parsing import SPECIAL, Module, constant
 _BATCH = 16384
 
 
+class Checks(NamedTuple):
+    """The checks that not every correct kernel passes."""
+
+    # For races there, and for reads of what was never written.
+    shared_memory: bool = True
+    # For one store that puts different values in one place of global memory. Threads that report a bad index do that.
+    global_stores: bool = False
+
+
+_USUAL = Checks()
+
+
 class Kernel:
-    def __init__(self, text):
-        self._module = Module(text)
+    def __init__(self, text, checks=_USUAL):
+        self._module, self._checks = Module(text), checks
         self._code, lasting = decode(self._module.code)
         self._unwritten = {register: constant(-1, register.dtype) for register in lasting}
-        self.parameter_count = len(self._module.parameters)
+        self.parameter_sizes = [variable.size for variable in self._module.parameters]
+        self.parameter_count = len(self.parameter_sizes)
 
-    def launch(self, memory, blocks, threads, parameters, budget=2_000_000):
-        """Run the kernel. A loop counts as endless once the blocks that run together have had `budget` instructions."""
+    def launch(self, memory, blocks, threads, parameters, budget=2_000_000, shared=0):
+        """Run the kernel, with so many bytes of dynamic `shared` memory.
+
+        A loop counts as endless once the blocks that run together have had `budget` instructions.
+        """
         module, blocks, threads = self._module, int(blocks), int(threads)
         if not 0 < blocks < 1 << 31 or not 0 < threads <= module.most_threads:
             raise PtxError(f"cannot launch {blocks} blocks of {threads} threads: the limit is {module.most_threads}")
@@ -33,15 +52,17 @@ class Kernel:
         }
         with np.errstate(all="ignore"):
             for first in range(0, blocks, _BATCH // threads):
-                batch = Batch(module, memory, arguments, first, min(_BATCH // threads, blocks - first), threads)
+                count = min(_BATCH // threads, blocks - first)
+                batch = Batch(module, memory, arguments, first, count, threads, shared, self._checks)
                 _run(self._code, Group(batch, batch.ids, None, self._unwritten | batch.special(blocks)), budget)
 
 
 class Batch:
     """Consecutive blocks that run together, and their memory. A thread's id is its position among them all."""
 
-    def __init__(self, module, memory, arguments, first, blocks, threads):
+    def __init__(self, module, memory, arguments, first, blocks, threads, shared, checks):
         self._module, self._memory, self.arguments = module, memory, arguments
+        self._shared, self.checks = shared, checks
         self._first, self._blocks, self._threads = first, blocks, threads
         self.size = blocks * threads
         self.ids, within = np.arange(self.size), np.arange(threads)
@@ -69,7 +90,9 @@ class Batch:
         if variable is None or variable.space != space:
             return window, None
         if variable not in self._arrays and space == "shared":
-            self._arrays[variable] = SharedArray(variable, self._blocks, self.block_of, self.thread_of)
+            sized = variable if variable.size else dataclasses.replace(variable, size=self._shared)
+            is_checked = self.checks.shared_memory
+            self._arrays[variable] = SharedArray(sized, self._blocks, self.block_of, self.thread_of, is_checked)
         elif variable not in self._arrays:
             self._arrays[variable] = LocalArray(variable, self.size)
         return window, self._arrays[variable]

@@ -94,8 +94,9 @@ class LocalArray:
 class SharedArray(LocalArray):
     """A copy for each block, which remembers who has touched each cell since the last barrier."""
 
-    def __init__(self, variable, blocks, block_of, thread_of):
+    def __init__(self, variable, blocks, block_of, thread_of, is_checked):
         super().__init__(variable, blocks)
+        self._is_checked = is_checked
         self._blocks, self._block_of, self._thread_of = blocks, block_of, thread_of.astype(np.int16)
         # A cell is as wide as the narrowest access so far, because a record for each byte is slow.
         self._cell = 32
@@ -103,6 +104,8 @@ class SharedArray(LocalArray):
         self._writer, self._reader = np.full((2, self._written.size), _NOBODY, np.int16)
 
     def access(self, threads, offsets, width, writing):
+        if not self._is_checked:
+            return self.data, self._block_of[threads] * self.stride + offsets
         data, places = super().access(self._block_of[threads], offsets, width, writing)
         if width < self._cell:
             records = self._written, self._writer, self._reader
@@ -187,3 +190,12 @@ def store(group, space, addresses, values):
         rows = places // width
         for column, value in zip(_rows(data, dtype, count).T, values, strict=True):
             column[rows] = value if value.size == 1 else value[which]
+            if group.batch.checks.global_stores and space == "global" and value.size > 1:
+                _check_kept(column[rows], value[which])
+
+
+def _check_kept(found, stored):
+    """If threads store different values to one place, a GPU may keep any of them."""
+    bits = f"u{found.itemsize}"
+    if (is_lost := found.view(bits) != stored.view(bits)).any():
+        raise RaceError("another thread stores a different value there", is_lost.argmax())

@@ -67,6 +67,7 @@ _VARIABLE = re.compile(
     r"(?:\.(?:visible|common|weak) )?\.(global|const|shared|local|param) (?:\.align (\d+) )?\.(\w+) "
     r"(?:\.ptr (?:\.global )?(?:\.align \d+ )?)?([\w$]+)(?:\[(\d+)\])?(?: ?= ?{?([^{}]*)}?)?"
 )
+_DYNAMIC = re.compile(r"\.extern (\.shared .*)\[\]")
 
 
 def _literal(text):
@@ -177,6 +178,9 @@ class Module:
                 for name in [f"{stem}{number}" for number in range(int(count))] if count else [stem]:
                     scope[name] = Register(name, TYPES[match[1]])
             return
+        if scope is self._globals and (match := _DYNAMIC.fullmatch(text)):
+            # Each launch gives it a size.
+            text = f"{match[1]}[0]"
         variable, initial = self._variable(text)
         scope[variable.name] = variable
         if variable.space in ("global", "const"):
