@@ -1,0 +1,63 @@
+"""Prints what a GPU machine has, and tries each of nkern's ways to the GPU once. `gpu_check.py` runs it."""
+
+import contextlib
+import importlib.metadata
+import platform
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gpu_check import NO_GPU
+
+import nkern as nk
+
+PACKAGES = "numpy numba llvmlite numba-cuda cuda-bindings cupy-cuda12x cupy-cuda13x mpi4py ml_dtypes torch pytest"
+
+# Each is a function of an array library and a matrix.
+TRIALS: dict[str, Callable[[Any, Any], Any]] = {
+    "copies": lambda xp, x: x,
+    "a flat kernel": lambda xp, x: xp.exp(x) * 2,
+    "a row kernel": lambda xp, x: xp.sum(x, axis=1),
+    "cuBLAS": lambda xp, x: x @ x,
+    "CuPy's kernels": lambda xp, x: xp.cumsum(x, axis=1),
+    "Thrust": lambda xp, x: xp.sort(x),
+    "cuSOLVER": lambda xp, x: xp.linalg.inv(x),
+    "cuFFT": lambda xp, x: xp.fft.rfft(x),
+}
+
+
+def describe() -> None:
+    print("Python", platform.python_version())
+    for name in PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            print(name, importlib.metadata.version(name))
+    with contextlib.suppress(OSError):
+        subprocess.run(["nvidia-smi"])
+
+
+def main() -> int:
+    describe()
+    try:
+        nk.empty(0, placement=nk.Placement("cuda"))
+    except nk.SetupError as error:
+        print(error.cause)
+        return NO_GPU
+    x = (np.random.default_rng(0).normal(size=(8, 8)) + 8 * np.eye(8)).astype(np.float32)
+    failed = []
+    for name, trial in TRIALS.items():
+        print("Trying", name)
+        try:
+            found = trial(nk, nk.asarray(x, placement=nk.Placement("cuda"))).numpy()
+            np.testing.assert_allclose(found, trial(np, x), rtol=1e-4, atol=1e-4)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    print(f"these failed: {', '.join(failed)}" if failed else f"all {len(TRIALS)} trials equal NumPy's")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
