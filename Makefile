@@ -46,19 +46,16 @@ endif
 test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)
 	$(VENV)/bin/pytest tests/cuda
 
-# This installs nothing. It runs the checkout with the packages that $(VENV) has, or else those of $(PYTHON).
-gpu-check: export PYTHONPATH := $(CURDIR):$(PYTHONPATH)
-gpu-check: RUN = $(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) -P
+# This needs no network, and changes no environment. It uses the packages that $(VENV) has, or else those of $(PYTHON).
 gpu-check:
-	$(RUN) -c "import nkern; nkern.ones(1, placement='cuda')"
-	$(RUN) -m pytest -q tests/cuda --ignore tests/cuda/test_interpreter.py; tests=$$?; \
-	$(RUN) -m pytest -q benchmarks/test_gpu.py --benchmark-quiet && exit $$tests
+	$(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) scripts/gpu_check.py gpu-results
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy examples
+	MYPYPATH=examples $(VENV)/bin/mypy scripts
 
 # The collectives are measured beside both MPIs, which cannot share an environment.
 # QUICK=1 runs a few cases of each kind, TENFOLD=1 those of ten times the size, and AVX2=1 holds every contender to

@@ -49,13 +49,13 @@ def pytest_runtest_setup(item):
     if ON_GPU and item.get_closest_marker("large"):
         import gpu
 
-        if gpu.start() is gpu.STAND_IN:
+        if gpu.is_interpreted():
             pytest.skip("it is too large for the interpreter")
 
 
 @pytest.fixture
 def cupy():
-    """CuPy, or what stands in for it."""
+    """CuPy, on a GPU or else over the PTX interpreter."""
     import gpu
 
     if not gpu.HAS_COMPILERS:

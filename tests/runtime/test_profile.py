@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import gpu
 import numpy as np
 import pytest
 from launch import ROOT, script
@@ -179,9 +180,11 @@ def test_exceptions_on_some_ranks_and_machines_with_other_clocks(tmp_path):
 
 @pytest.mark.cuda
 def test_a_gpus_kernel_has_run_when_its_event_ends(cupy, tmp_path, monkeypatch):
-    x, stream = cupy.asarray(np.ones(8, np.float32)), type(cupy.cuda.get_current_stream())
-    if not hasattr(stream, "queue"):
-        pytest.skip("it slows the stand-in's stream")
+    if not gpu.is_interpreted():
+        pytest.skip("it slows the interpreter's stream")
+    from gpu_runtime import Stream as stream
+
+    x = cupy.asarray(np.ones(8, np.float32))
     kernels.relu(x).get()
     queue = stream.queue
     monkeypatch.setattr(stream, "queue", lambda self, action: queue(self, lambda: (time.sleep(0.05), action())))
