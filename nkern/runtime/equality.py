@@ -9,7 +9,7 @@ import functools
 import itertools
 import numbers
 from collections.abc import Hashable, Mapping, Set
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def exact_key(x: Any) -> Hashable:
         return kind, frozenset(map(exact_key, x))
     if dataclasses.is_dataclass(x):
         fields = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
-        return kind, hash(x), (x, *map(_field_key, fields))
+        return kind, hash(x), tuple(map(_field_key, fields)), cast(Hashable, x)
     return kind, hash(x), x, _types_in(x, _DEPTH)
 
 
