@@ -14,9 +14,8 @@ PAGES = {
     for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
-# In the quick run, the others run on 3 ranks.
-RANKS = {"README": 2, "tutorial": 2, "training": 2, "cuda": 2, "libraries": 2, "layouts": 4, "collectives": 4}
-RANKS |= dict.fromkeys(["kernels", "estimate", "settings", "ops", "architecture"])
+# In the quick run, the other pages run in one process.
+RANKS = {"README": 2, "tutorial": 2, "layouts": 3, "collectives": 3, "gradients": 2, "files": 2, "profiling": 2}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]])
@@ -24,7 +23,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = [x for x in BLOCKS[page] if "import torch" not in x or importlib.util.find_spec("torch")]
     (path := tmp_path / "page.py").write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
-    for ranks in [None, 2, 3, 4] if LONG else [RANKS.get(os.path.basename(page)[:-3], 3)]:
+    for ranks in [None, 2, 3, 4] if LONG else [RANKS.get(os.path.basename(page)[:-3])]:
         run([path], ranks)
 
 

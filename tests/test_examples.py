@@ -9,6 +9,7 @@ import pytest
 import reference
 from huggingface_hub import try_to_load_from_cache
 from launch import ROOT, run, script
+from layouts import LONG
 from tiny import CONFIGS, write_model
 
 GPT2 = ROOT / "examples/gpt2.py"
@@ -70,13 +71,14 @@ def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
 )
 def test_gpt2_names_what_is_wrong(damage, arguments, message, tiny, tmp_path):
     damage(tmp_path)
-    result = run([GPT2, "3", "--model", tmp_path, *arguments], 2, check=False, timeout=60)
+    ranks = 2 if LONG or message == "model.safetensors" else None
+    result = run([GPT2, "3", "--model", tmp_path, *arguments], ranks, check=False, timeout=60)
     assert result.returncode != 0
     assert result.stderr.count(message) == 1
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [3, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 3))])
 def test_real_gpt2_matches_transformers(ranks, tmp_path):
     if not os.environ.get("NKERN_TEST_DOWNLOAD") and not try_to_load_from_cache(MODEL, "model.safetensors"):
         pytest.skip("NKERN_TEST_DOWNLOAD=1 allows the download of 550 MB")
@@ -87,6 +89,7 @@ def test_real_gpt2_matches_transformers(ranks, tmp_path):
     assert share < 1 / ranks + 0.05
 
 
+@pytest.mark.long
 def test_demo():
     output = run([ROOT / "examples/demo.py", "--steps", 40], 2).stdout
     first, last = map(float, re.findall(r"The loss fell from (\S+) to (\S+)\. ", output)[0])

@@ -46,10 +46,10 @@ def test_a_warm_cache_needs_no_compiler_and_a_damaged_one_is_rebuilt(tmp_path):
     assert [entry.read_bytes() for entry in sorted(folder.glob("*.bin"))] == whole
 
 
-@pytest.mark.parametrize("ranks", [3, pytest.param(8, marks=pytest.mark.long)])
-def test_ranks_fill_one_cache(ranks, tmp_path):
-    assert "compiled" in "".join(outcome(tmp_path, ranks))
-    assert "".join(outcome(tmp_path, ranks)) == "cached" * ranks
+@pytest.mark.long
+def test_eight_ranks_fill_one_cache(tmp_path):
+    assert "compiled" in "".join(outcome(tmp_path, 8))
+    assert "".join(outcome(tmp_path, 8)) == "cached" * 8
     assert not list(tmp_path.glob("*/*.partial"))
 
 

@@ -119,6 +119,7 @@ print([len(g.stats.cache_hits) for g in (f, apply, *made)])
 """
 
 
+@pytest.mark.long
 def test_numbas_cache_works(tmp_path):
     (path := tmp_path / "user.py").write_text(CACHED)
     outputs = [run(["-W", "error", path, order]).stdout for order in (1, -1)]

@@ -50,7 +50,9 @@ def test_functions_on_every_layout(target, rng):
                 assert_matches(found, expected(name, operands, options, np.float32), note=f"{name} {layouts}")
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", *(pytest.param(x, marks=pytest.mark.long) for x in ("float16", "float64"))]
+)
 def test_kernels_in_every_float(dtype, target, rng):
     dtype = getattr(nk, dtype)
     for name, operands, options in cases(rng, dtype):

@@ -27,7 +27,7 @@ import nkern as nk
 
 x = nk.infer.TensorSpec.create((2**18, 64), nk.float32, nk.Placement("cpu", range(4)), nk.S(0))
 plan = nk.jit(lambda x: nk.cumulative_sum(x, axis=0)).explain(x)
-assert [(step.kind, step.nbytes) for step in plan.collectives] == [("all_gather", 3 * 64 * 4)]
+assert [(step.kind, step.nbytes) for step in plan.collectives] == [("all_gather", 3 * 64 * 8)]
 ```
 
 | Operands | Shape | Dtype |

@@ -96,6 +96,7 @@ def test_bfloat16_keeps_float32_master_weights(models):
     assert w.dtype == np.float32 and (w != w.astype(nk.bfloat16)).any()
 
 
+@pytest.mark.long
 def test_memory_stays_flat_over_a_thousand_steps(compiled):
     config = {**tiny.CONFIGS["gpt2"], "n_layer": 1, "dropout": 0.1}
     weights, optimizer = gpt2.initial(config, nk.random.key(0)), nk.optim.AdamW(nk.optim.LinearSchedule(1e-3, 1000))
@@ -187,6 +188,7 @@ def test_tensor_parallelism_sends_only_activations(monkeypatch):
     assert sum(step.nbytes > 2**20 for step in plan.collectives) == 4 * 2 + 2
 
 
+@pytest.mark.long
 def test_the_automatic_plan_is_the_quickest_and_shards_as_the_limit_tightens(monkeypatch):
     options = {"rows": 64, "layers": 2, "cluster": nk.infer.Cluster(4)}
     written = {name: explained(name, 4, monkeypatch, **options) for name in ("data", "tensor", "sharded")}
