@@ -9,7 +9,7 @@ import pytest
 import reference
 from huggingface_hub import try_to_load_from_cache
 from launch import ROOT, run, script
-from layouts import LONG
+from layouts import LONG, long
 from tiny import CONFIGS, write_model
 
 GPT2 = ROOT / "examples/gpt2.py"
@@ -47,7 +47,7 @@ def tiny(tmp_path):
     return {name.removeprefix("transformer."): x for name, x in write_model(tmp_path, "gpt2").items()}
 
 
-@pytest.mark.parametrize("ranks", [3, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 2, 5))])
+@pytest.mark.parametrize("ranks", [3, *long(1, 2, 5)])
 def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
     ids = [3, 22, 7]
     for _ in range(8):
@@ -78,7 +78,7 @@ def test_gpt2_names_what_is_wrong(damage, arguments, message, tiny, tmp_path):
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 3))])
+@pytest.mark.parametrize("ranks", [2, *long(1, 3)])
 def test_real_gpt2_matches_transformers(ranks, tmp_path):
     if not os.environ.get("NKERN_TEST_DOWNLOAD") and not try_to_load_from_cache(MODEL, "model.safetensors"):
         pytest.skip("NKERN_TEST_DOWNLOAD=1 allows the download of 550 MB")

@@ -4,14 +4,14 @@ import re
 
 import pytest
 from launch import ROOT, passes
-from layouts import LONG
+from layouts import LONG, long
 
 
 # The two longest come first, so that different workers start on them.
-@pytest.mark.parametrize("ranks", [3, 4, 2, 5])
+@pytest.mark.parametrize("ranks", [3, 4, 2, *long(5)])
 def test_marked_tests_pass(ranks):
     # Each rank would take seconds to collect the other files.
-    marker = r"mark\.ranks\b" if LONG or ranks < 5 else r"mark\.ranks\([\d, ]*5"
-    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(marker, path.read_text())]
-    options = ["-m", "ranks"] if LONG else ["-m", "ranks", "--dealt"]
+    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if re.search(r"mark\.ranks\b", path.read_text())]
+    # Three ranks give uneven and empty shards, so they alone also take the tests that are marked `long`.
+    options = ["-m", "ranks" if ranks == 3 else "ranks and not long", *([] if LONG else ["--dealt"])]
     assert passes([*options, *files], ranks, {"NKERN_TIMEOUT": 300}, timeout=7200) == ranks

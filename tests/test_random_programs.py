@@ -193,8 +193,8 @@ def test_random_programs(target, soon_native):
 
 
 @pytest.mark.cpu
-@pytest.mark.ranks(1, 2, 4, 5)
-@pytest.mark.parametrize("share", range(4))
+@pytest.mark.ranks(1, 2, 4)
+@pytest.mark.parametrize("share", range(3))
 def test_random_programs_as_users_run_them(share, soon_native):
     """Small eager calls are NumPy's, `jit` compiles, and repeated calls go native."""
     check_each(16, 10000 + 100 * share, repeats=True)

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 from launch import ROOT, script
+from layouts import long
 from scipy import ndimage, sparse
 from scipy.cluster import vq
 from scipy.sparse import linalg
@@ -44,7 +45,7 @@ PROGRAM = """
 """
 
 
-@pytest.fixture(scope="module", params=[4, *(pytest.param(count, marks=pytest.mark.long) for count in (1, 2, 3))])
+@pytest.fixture(scope="module", params=[4, *long(1, 2, 3)])
 def ranks(request):
     return request.param
 

@@ -7,7 +7,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from layouts import DEVICE, at_each_width
+from layouts import DEVICE, at_each_width, long
 from scipy import special
 
 import nkern as nk
@@ -55,15 +55,11 @@ def applied(calls):
     return {name: x.numpy() for name, x in results.items()}
 
 
-LONG_DTYPES = ["uint16", "int64", "float16", "float64"]
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot", "atan2", "logaddexp", "angle"}
 ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}", "a{}", "{}h", "a{}h")}
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["bool", "int8", "uint64", "float32", *(pytest.param(x, marks=pytest.mark.long) for x in LONG_DTYPES)],
-)
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float32", *long("uint16", "int64", "float16", "float64")])
 def test_ops_match_numpy(dtype, target):
     values = edge_values(np.dtype(dtype))
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))

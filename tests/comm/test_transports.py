@@ -9,7 +9,7 @@ def marked(*names):
     return ["-m", "comm", *(ROOT / f"tests/comm/test_{name}.py" for name in names)]
 
 
-def long(*case):
+def long_case(*case):
     return pytest.param(*case, marks=pytest.mark.long)
 
 
@@ -22,11 +22,11 @@ def long(*case):
         (2, "", "keys stress buckets"),
         (3, "no-pull single-threaded", "keys"),
         (3, "no-shared-memory", "stress"),
-        long(5, "hosts=abaca", "collectives keys buckets"),
-        long(4, "", "collectives stress"),
-        long(2, "", "collectives"),
-        long(3, "no-pull single-threaded", "collectives"),
-        long(3, "no-shared-memory", "collectives"),
+        long_case(5, "hosts=abaca", "collectives keys buckets"),
+        long_case(4, "", "collectives stress"),
+        long_case(2, "", "collectives"),
+        long_case(3, "no-pull single-threaded", "collectives"),
+        long_case(3, "no-shared-memory", "collectives"),
         pytest.param(2, "", "failures", marks=pytest.mark.timed),
         pytest.param(3, "no-shared-memory", "failures", marks=[pytest.mark.timed, pytest.mark.long]),
         pytest.param(4, "", "tensorflow", marks=pytest.mark.timed),
@@ -36,7 +36,7 @@ def test_on_one_host(ranks, machine, names):
     assert passes(marked(*names.split()), ranks, {"NKERN_TIMEOUT": 120, "NKERN_TEST_MACHINE": machine}) == ranks
 
 
-@pytest.mark.parametrize("names, least", [("stress", 2**20), long("collectives buckets", 2**26)])
+@pytest.mark.parametrize("names, least", [("stress", 2**20), long_case("collectives buckets", 2**26)])
 def test_on_two_hosts(names, least):
     try:
         with hosts.two_hosts() as network:

@@ -135,6 +135,7 @@ def test_map_shards(rng):
 
 
 @pytest.mark.cuda
+@pytest.mark.ranks(1)
 def test_on_a_gpu(cupy):
     seen = []
 

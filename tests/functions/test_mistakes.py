@@ -11,7 +11,7 @@ from drawn import ARGUMENTS, BINARY, UNARY, converted, draw, function
 import nkern as nk
 from nkern import S
 
-pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.ranks(3, 1, 1, 2, 1), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 MISTAKES = [
     (lambda x: float(x[0, 0] * 1j), TypeError, "imaginary part"),

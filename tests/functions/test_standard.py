@@ -16,7 +16,7 @@ from layouts import assert_matches, every_sbp, placements, scattered
 import nkern as nk
 from nkern import S, infer
 
-pytestmark = [pytest.mark.ranks, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.ranks(3, 1, 4, 1, 2, 1), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 ROUNDS = int(os.environ.get("NKERN_TEST_ROUNDS", 1))
 
 

@@ -154,7 +154,8 @@ def test_partial_results_and_edges_are_all_that_is_sent(measured, rng):
     x, row = nk.asarray(a, sbp=S(0)), a[0].nbytes
     for function, rows in [
         (lambda xp, x: x - xp.var(x, axis=0), 3),
-        (lambda xp, x: xp.cumulative_sum(x, axis=0), 3),
+        # Each total goes with a flag that says whether it overflowed.
+        (lambda xp, x: xp.cumulative_sum(x, axis=0), 3.1),
         (lambda xp, x: nk.top_k(x, 2, axis=0)[0] if xp is nk else np.sort(x, 0)[:-3:-1], 12),
         (lambda xp, x: x[3:-5:2], 0),
         (lambda xp, x: x[2:] - x[:-2], 2),

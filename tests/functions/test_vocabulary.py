@@ -38,7 +38,7 @@ def test_values(name, small_limits):
             assert_matches(result, expected, 1e-9, f"result {index}, {note}")
 
 
-@pytest.mark.ranks(3, 1, 4, 1)
+@pytest.mark.ranks(3, 1, 1, 4, 1, 2)
 @pytest.mark.parametrize(
     "name", [name for name, case in CASES.items() if any(x[1](1).dtype.kind in "fc" for x in case[1:])]
 )

@@ -90,7 +90,7 @@ def slope(f, arrays, directions, step=1e-6):
     return (float(f(*ends[0])) - float(f(*ends[1]))) / (2 * step)
 
 
-@pytest.mark.ranks(3, 1, 4, 2)
+@pytest.mark.ranks(3, 1, 1, 4, 1, 2)
 @pytest.mark.parametrize("name", CASES)
 def test_first_and_second_derivatives(name, setting):
     setting("NKERN_TARGET", "numpy")

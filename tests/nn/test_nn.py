@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import reference
-from layouts import assert_matches, every_sbp, placements, quarters, scattered
+from layouts import assert_matches, every_sbp, long, placements, quarters, scattered
 
 import nkern as nk
 from nkern import kernels
@@ -50,9 +50,7 @@ def test_functions_on_every_layout(target, rng):
                 assert_matches(found, expected(name, operands, options, np.float32), note=f"{name} {layouts}")
 
 
-@pytest.mark.parametrize(
-    "dtype", ["bfloat16", *(pytest.param(x, marks=pytest.mark.long) for x in ("float16", "float64"))]
-)
+@pytest.mark.parametrize("dtype", ["bfloat16", *long("float16", "float64")])
 def test_kernels_in_every_float(dtype, target, rng):
     dtype = getattr(nk, dtype)
     for name, operands, options in cases(rng, dtype):

@@ -22,6 +22,11 @@ WIDTHS = ["avx2"] if DEVICE == "cuda" else ["avx512", "avx2", "portable"]
 EAGER_TO_SPLIT = nk.infer.Cluster(64, latency=1e-9, cpu=nk.infer.DeviceProfile(arithmetic=1e6, product=1e6))
 
 
+def long(*values):
+    """Return values of a parameter that only the long run takes."""
+    return [pytest.param(value, marks=pytest.mark.long) for value in values]
+
+
 def at_each_width(dtypes):
     """Parametrize a test by `width` and `dtype`. The quick run gives each width one dtype."""
     cases = []

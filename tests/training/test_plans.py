@@ -88,7 +88,7 @@ def test_the_plans_match_each_other_with_dropout(models):
         np.testing.assert_allclose(run(name, count=2, recompute=size % 2)[0], expected, rtol=1e-5)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 def test_bfloat16_keeps_float32_master_weights(models):
     losses, weights = trained(models, "llama", "sharded", tiny.STEPS - 1, dtype=nk.bfloat16)
     assert 1e-4 < np.abs(np.divide(losses, RECORD["llama"][:-1]) - 1).max() < 3e-2
