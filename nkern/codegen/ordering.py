@@ -40,8 +40,9 @@ def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
 def _ties(xp: Any, lines: Any) -> list[tuple[Any, Any]]:
     """Return the zeros, if any is negative, and the NaNs, if there are any, each after the test that finds them."""
     tests: list[Any] = []
-    is_zero = lines == 0
-    if is_zero.any() and (is_zero & xp.signbit(lines)).any():
+    # Read as a signed integer, -0.0 is the least.
+    signed = np.dtype(f"i{lines.itemsize}")
+    if lines.view(signed).min() == np.iinfo(signed).min:
         tests.append(lambda x: x == 0)
     if xp.isnan(lines.min()):
         tests.append(xp.isnan)

@@ -12,10 +12,9 @@ from launch import environment, find, script
 
 START = "import os, signal, threading, time\nfrom nkern import comm\ng = comm.world()\n"
 # These wait for seconds, so the quick run tries one transport.
-SLOW_TRANSPORTS = pytest.mark.parametrize(
+TRANSPORTS = pytest.mark.parametrize(
     "env", [{}, pytest.param({"NKERN_SHARED_MEMORY": 0}, marks=pytest.mark.long)], ids=["shared memory", "mpi"]
 )
-TRANSPORTS = pytest.mark.parametrize("env", [{}, {"NKERN_SHARED_MEMORY": 0}], ids=["shared memory", "mpi"])
 
 
 def job(source, ranks, **options):
@@ -78,7 +77,7 @@ def test_a_rank_that_is_compiling_is_waited_for_and_one_that_holds_the_gil_is_na
     assert result.stdout.count("rank 0 does not answer") == 2
 
 
-@SLOW_TRANSPORTS
+@TRANSPORTS
 @pytest.mark.timed
 def test_a_rank_killed_mid_transfer_ends_the_job_and_leaves_nothing_of_ours(env):
     source = """
@@ -96,7 +95,7 @@ def test_a_rank_killed_mid_transfer_ends_the_job_and_leaves_nothing_of_ours(env)
     assert all(name.startswith(("mpich_shm", "sm_segment", "ucx")) for name in left)
 
 
-@SLOW_TRANSPORTS
+@TRANSPORTS
 @pytest.mark.timed
 def test_a_rank_frozen_mid_transfer_fails_it_and_writes_nothing_late(env):
     source = """
