@@ -47,7 +47,7 @@ def tiny(tmp_path):
     return {name.removeprefix("transformer."): x for name, x in write_model(tmp_path, "gpt2").items()}
 
 
-@pytest.mark.parametrize("ranks", [3, *long(1, 2, 5)])
+@pytest.mark.parametrize("ranks", [2, *long(1, 3, 5)])
 def test_gpt2_from_a_local_folder(ranks, tiny, tmp_path):
     ids = [3, 22, 7]
     for _ in range(8):

@@ -31,7 +31,7 @@ PROGRAM = """
         np.savez({folder!r} + "/saved.npz", **saved)
 
     # Drawing takes longer than all the rest, so it is done once.
-    if nk.world_size() != 4:
+    if nk.world_size() != 2:
         heat.draw = lambda frames, path: None
     for example, *sys.argv[1:] in [
         (kmeans, *"--size 1003 --features 3 --clusters 5 --steps 4".split()),
@@ -45,7 +45,7 @@ PROGRAM = """
 """
 
 
-@pytest.fixture(scope="module", params=[4, *long(1, 2, 3)])
+@pytest.fixture(scope="module", params=[2, *long(1, 3, 4)])
 def ranks(request):
     return request.param
 
@@ -107,7 +107,7 @@ def test_heat(saved, launched, example, ranks, folder):
     np.testing.assert_allclose(saved["heated"], u, rtol=0, atol=1e-13)
     assert printed(launched, r"mean is (\S+), the peak (\S+)") == pytest.approx([u.mean(), u.max()], abs=1e-6)
     assert list(saved["block"]) == [-(-131 // parts) for parts in MESHES[ranks]]
-    assert ranks != 4 or (folder / "heat.png").read_bytes().startswith(b"\x89PNG")
+    assert ranks != 2 or (folder / "heat.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_ranks_share_the_data_and_only_one_speaks(saved, launched, ranks):

@@ -209,6 +209,7 @@ def test_attention_never_holds_the_scores(target):
     ],
 )
 @pytest.mark.cpu
+@pytest.mark.long
 def test_kernels_compile_for_other_processors(triple, cpu, name, evidence):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

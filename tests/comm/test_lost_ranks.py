@@ -220,6 +220,7 @@ def test_a_daemon_thread_does_not_keep_the_job_alive():
 
 
 @pytest.mark.parametrize("start", ["MPI.Init()", "MPI.Init_thread()"])
+@pytest.mark.long
 def test_users_may_start_and_finalise_mpi_themselves(start):
     source = f"""
         import mpi4py

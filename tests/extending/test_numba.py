@@ -31,6 +31,7 @@ def rows(x, lengths, shares):
     return out, totals
 
 
+@pytest.mark.long
 def test_in_a_parallel_loop_python_is_needed_only_for_new_shapes(rng, monkeypatch):
     x, lengths, shares = rng.normal(size=(40, 7)), rng.integers(1, 6, 40), rng.random(40) + 0.5
     mixed = x * (1 - shares[:, None]) + x[0, ::-1] / shares[:, None] ** 2

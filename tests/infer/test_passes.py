@@ -141,6 +141,7 @@ def test_explain_gives_memory_time_and_causes():
     )
 
 
+@pytest.mark.long
 def test_a_profile_is_calibrated_kept_and_checked(setting, tmp_path, caplog):
     from nkern.runtime import profiles
 

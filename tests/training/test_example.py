@@ -53,6 +53,7 @@ def arguments(folder, family, *more):
     ]
 
 
+@pytest.mark.long
 def test_a_resumed_run_repeats_the_whole_one_bit_for_bit(tmp_path, setting):
     setting("NKERN_TARGET", "numpy")
     common = [ROOT / "examples/train.py", *arguments(tmp_path, "gpt2", "--plan", "sharded", "--dropout", 0.1)]
