@@ -254,3 +254,9 @@ def test_the_builder_starts_neither_mpi_nor_a_compiler():
         print(len(job.plan(rank=511).collectives), {"mpi4py", "numba", "llvmlite"} & sys.modules.keys())
     """
     assert script(source).stdout == "1 set()\n"
+
+
+def test_a_stored_mean_that_scaled_its_pieces_now_reduces_them_first(job):
+    text = (ROOT / "tests/data/job_format_1_scaled.json").read_text()
+    assert '"scaled": 0' in text
+    assert [step.kind for step in infer.Job.from_json(text).plan(rank=0).collectives] == ["all_reduce"]
