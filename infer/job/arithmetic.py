@@ -392,7 +392,7 @@ BINARY: dict[str, Callable[..., Value]] = {
     **_each(_floating, "atan2 hypot copysign"),
     "nextafter": _next_after,
     "logaddexp": _log_add_exp,
-    **_each(_compare, " ".join(_COMPARISONS)),
+    **{name: functools.partial(_compare, name) for name in _COMPARISONS},
     **{f"logical_{name}": functools.partial(_logical, f"bitwise_{name}") for name in ("and", "or", "xor")},
 }
 for _function in BINARY.values():

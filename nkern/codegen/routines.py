@@ -113,6 +113,7 @@ def _scan(place: Place, x: Any, before: Any, kind: str, axis: int, backwards: bo
 
 
 def _product(place: Place, x: Any, axis: int) -> None:
+    """Only stored jobs name this one, for a split `cumprod` of complex numbers."""
     xp = place.xp
     _store(xp, place.out[0], xp.prod(_unflushed(xp, x), axis, keepdims=True))
 

@@ -60,7 +60,8 @@ def ufunc(function: np.ufunc, method: str, operands: Sequence[Any], options: dic
 def _applied(function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
     ours = _of_ufunc(function, method)
     options = {"axis": 0, **options} if method in _FOLDS else options
-    if ours is None or not _fits(ours, operands, options):
+    # NumPy has already checked how many operands a ufunc has.
+    if ours is None or (options and not _fits(ours, operands, options)):
         return _gathered(f"numpy.{function.__name__}", getattr(function, method), operands, options)
     if method == "__call__" and function.nin == 1 and getattr(operands[0], "dtype", dtypes.float64).kind in "biu":
         # The standard and NumPy differ on what a few functions make of integers.
