@@ -24,7 +24,7 @@ from nkern.infer.plan.simplify import live_values
 from nkern.infer.plan.table import bytes_text
 from nkern.infer.sbp import sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import profiles, world
+from nkern.runtime import interrupts, profiles, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
@@ -152,6 +152,11 @@ class Program:
         executable = self.executable
         if self.is_solo and self.is_direct:
             return executable.run(leaves, (), [], out)
+        if self.owned:
+            return interrupts.uninterrupted(self._run, executable, leaves, out)
+        return self._run(executable, leaves, out)
+
+    def _run(self, executable: Executable, leaves: list[Any], out: list[Any] | None) -> list[Any]:
         if self.plan.gathers:
             _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
         if self.captured:
