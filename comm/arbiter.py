@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from nkern.comm.errors import Failure, disagreement
+from nkern.comm.errors import Failure, FingerprintError, disagreement
 from nkern.comm.wire import Wire
 
 _SAME_CALL = "Make the same call on every member. Collectives that name no instance match in order."
@@ -22,6 +22,7 @@ class _Arrival(NamedTuple):
     terms: dict[str, str]
     detail: Any
     line: str
+    fingerprint: int
 
 
 @dataclass
@@ -78,12 +79,16 @@ class Arbiter:
 
     def _close(self, channel: int, key: str, current: _Round) -> None:
         arrivals = [current.arrivals[seat] for seat in range(current.size)]
-        ranks, tickets, terms, details, lines = zip(*arrivals, strict=True)
+        ranks, tickets, terms, details, lines, fingerprints = zip(*arrivals, strict=True)
         failure = current.failure
         if not failure and terms.count(terms[0]) < len(terms):
             failure = _mismatch(key, arrivals)
+        known = set(fingerprints) - {0}
+        if not failure and len(known) > 1:
+            failure = Failure.of(FingerprintError, f"{key}: the members' tensors were not made alike.")
         sides = [details, lines] if details.count(None) < len(details) else None
-        self._wire.post(ranks, ["verdict", channel, key, failure, self._epoch_of(channel), next(self._orders), sides])
+        agreed = [self._epoch_of(channel), next(self._orders), sides, min(known, default=0)]
+        self._wire.post(ranks, ["verdict", channel, key, failure, *agreed])
         for rank, ticket in zip(ranks, tickets, strict=True):
             del self._tickets[rank][ticket]
 

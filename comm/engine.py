@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nkern.comm import faults, mover
+from nkern.comm import mover
 from nkern.comm.arbiter import Arbiter
 from nkern.comm.channel import Channel
 from nkern.comm.environment import Environment
@@ -103,14 +103,12 @@ class Engine:
             self.live[instance.ticket] = instance
 
     def submit(self, instance: Instance) -> None:
-        """Start an instance. One that has already failed, or that carries a held fault, tells the others so."""
+        """Start an instance. One that has already failed tells the others so."""
         if self.has_ended and not in_callback.get():
             if threading.current_thread().daemon:
                 raise SystemExit
             raise CollectiveError(ENDED)
         self.check_open()
-        if faults.held and not instance.is_done and (fault := faults.take()):
-            instance.finish(failure=fault._replace(cause=f"on rank {self.rank}, {fault.cause}"))
         with self.lock:
             # A claim should know of the claims before it.
             if instance.members.ranks is None:
@@ -243,7 +241,7 @@ class Engine:
         operation, out = instance.operation, instance.out
         place = [channel.id, instance.key, channel.seat, len(channel.ranks), instance.failure]
         fields = [instance.ticket, operation.terms, operation.detail(None if out is None else out.shape), instance.line]
-        self.wire.post(channel.ranks[:1], ["arrival", *place, *fields])
+        self.wire.post(channel.ranks[:1], ["arrival", *place, *fields, *instance.fingerprint])
         channel.announced.setdefault(instance.key, collections.deque()).append(instance)
         instance.stage = Stage.ANNOUNCED
 
@@ -256,7 +254,9 @@ class Engine:
         if turn < len(peers) and peers[turn].members.ranks is None:
             peers[turn].finish(failure=Failure(*failure))
 
-    def _hear_verdict(self, rank: int, id: int, key: str, failure: Any, epoch: int, order: int, sides: Any) -> None:
+    def _hear_verdict(
+        self, rank: int, id: int, key: str, failure: Any, epoch: int, order: int, sides: Any, fingerprint: int
+    ) -> None:
         channel = self.channels[id]
         instance = channel.announced[key].popleft()
         if not channel.announced[key]:
@@ -264,6 +264,7 @@ class Engine:
         channel.mark(instance.word, -1)
         instance.members.has_met = True
         instance.stage, instance.epoch, instance.order, instance.quitting = Stage.AGREED, epoch, order, None
+        instance.fingerprint[0] = fingerprint
         instance.sides = sides and Sides(instance.name, channel.ranks, *sides)
         if failure:
             instance.finish(failure=Failure(*failure))

@@ -24,6 +24,16 @@ class MismatchError(CollectiveError, ValueError):
     kind = "mismatch"
 
 
+class FingerprintError(MismatchError):
+    """The members' tensors were not made alike. Whoever catches it finds out why, and raises the next."""
+
+
+class DivergenceError(MismatchError):
+    """The ranks ran different programs, or the same one on different data."""
+
+    kind = "diverged"
+
+
 class CollectiveTimeoutError(CollectiveError, TimeoutError):
     """Some members did not arrive in time."""
 
@@ -49,6 +59,7 @@ class RankLeftError(CollectiveError):
 
 
 _SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__(), DeadlockError]
+_SENT += [FingerprintError, DivergenceError]
 # These are the faults that kernels find.
 _SENT += [ArgumentError, IndexingError, LinAlgError]
 _KINDS = {kind.__name__: kind for kind in _SENT}

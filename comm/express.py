@@ -25,7 +25,7 @@ from nkern.infer.dtypes import Array
 class Express:
     """An operation as a program for a channel's lane.
 
-    `transfer(program, source, target, word, mode, statuses)` tries it, and returns zero if it is done.
+    `transfer(program, source, target, word, mode, statuses, fingerprint)` tries it, and returns zero if it is done.
     """
 
     __slots__ = ("_channel", "_epoch", "_pattern", "allocate", "lane", "mode", "program", "shape", "transfer")
@@ -51,7 +51,7 @@ class Express:
         if statuses in ([], [lockstep.UNFIT]) and (out is None or out.shape == self.shape):
             is_direct = out is not None and mover.is_usable(out, source, self._pattern)
             target = out if is_direct else self.allocate()
-            self.transfer(self.program, source, target, instance.word, lockstep.EXPRESS, statuses)
+            self.transfer(self.program, source, target, instance.word, lockstep.EXPRESS, statuses, instance.fingerprint)
         status = statuses[-1] if statuses else lockstep.DECLINED
         if status == lockstep.DONE and target is not None:
             instance.transports = "shared memory"

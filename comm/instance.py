@@ -17,6 +17,8 @@ from nkern.infer.dtypes import Array
 
 # The source of a call that has none, and the target of one that has no result.
 EMPTY: Array = np.empty(0, np.uint8)
+# The fingerprint of a call on plain arrays. It stays 0, since no member has another.
+NO_FINGERPRINT = [0]
 
 
 class Stage(enum.Enum):
@@ -44,6 +46,7 @@ class Instance:
         word: the number by which the express knows that key.
         out: the caller's array for the result.
         stream: for arrays on a GPU, the caller's stream.
+        fingerprint: holds that of the tensor that it moves, or 0 for none, and then the one that the members have.
         is_patient: whether its timeout is the default.
         is_local: whether it only waits for its group to form.
         is_seen: whether the user has had its outcome.
@@ -64,6 +67,7 @@ class Instance:
     gates: list[Gate] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
     stream: Any = None
+    fingerprint: list[int] = field(default_factory=lambda: [0])
     ticket: int = -1
     stage: Stage = Stage.HELD
     channel: Channel | None = None

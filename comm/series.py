@@ -14,9 +14,8 @@ from nkern.codegen.cuda.arrays import device_of
 from nkern.comm import launcher, recording, timeline
 from nkern.comm.channel import digest
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
-from nkern.comm.faults import held
 from nkern.comm.handle import Handle
-from nkern.comm.instance import EMPTY, Gate, Instance
+from nkern.comm.instance import EMPTY, NO_FINGERPRINT, Gate, Instance
 from nkern.comm.membership import Membership
 from nkern.comm.operations import Census, Operation, Sides
 from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out, key_text
@@ -67,8 +66,13 @@ class Series:
         self.parent: Series | None = None
         self.last_gate: Callable[[str], Gate] | None = None
 
-    def call(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Any:
-        """Run a collective and return its result. The commonest calls end in the first few lines."""
+    def call(
+        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, fingerprint: list[int] = NO_FINGERPRINT
+    ) -> Any:
+        """Run a collective and return its result. The commonest calls end in the first few lines.
+
+        `fingerprint` is as `Instance` has it. Members that have one must have the same.
+        """
         out = options.pop("out", None)
         if options:
             text, word = self._key(options)
@@ -83,20 +87,20 @@ class Series:
         statuses: list[int] = []
         target = None
         try:
-            if express is not None and is_plain and not held and not active:
+            if express is not None and is_plain and not active:
                 target = express.allocate() if out is None else out
-                if not express.transfer(express.program, x, target, word, express.mode, statuses):
+                if not express.transfer(express.program, x, target, word, express.mode, statuses, fingerprint):
                     if text:
                         self._remember(word)
                     return target
             began = timeline.now()
             # A profile alone times the same short way.
-            if timelines and express is not None and is_plain and not held and not statuses and active == timelines:
+            if timelines and express is not None and is_plain and not statuses and active == timelines:
                 target = express.allocate() if out is None else out
-                if not express.transfer(express.program, x, target, word, express.mode, statuses):
+                if not express.transfer(express.program, x, target, word, express.mode, statuses, fingerprint):
                     self._note(ready.operation, text, word, began)
                     return target
-            instance, ready = self._instance(make, x, arguments, options, out, text, word)
+            instance, ready = self._instance(make, x, arguments, options, out, text, word, fingerprint)
             for events in timelines:
                 events.follow(instance, began)
             # This also replaces one whose lane has been retired.
@@ -118,12 +122,14 @@ class Series:
             meeting = Meeting(operation, self._members, self._full(text, word), False, "shared memory", ended)
             events.add(meeting, began, user_line())
 
-    def start(self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any) -> Handle[Any]:
+    def start(
+        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, fingerprint: list[int] = NO_FINGERPRINT
+    ) -> Handle[Any]:
         """Start a collective and return its handle."""
         out = options.pop("out", None)
         text, word = self._key(options)
         try:
-            instance, _ = self._instance(make, x, arguments, options, out, text, word)
+            instance, _ = self._instance(make, x, arguments, options, out, text, word, fingerprint)
         except BaseException as error:
             self._explain(make, error, text, word, lambda _: False)
             raise
@@ -147,6 +153,10 @@ class Series:
         word = next(self._numbers)
         self._tell(self._failure(name, error, "", word), "", word)
 
+    def fail(self, name: str, failure: Failure) -> None:
+        """Have the other members raise an error of this one's in place of the next collective."""
+        self._tell(failure, "", next(self._numbers), name)
+
     def _key(self, options: dict[str, Any]) -> tuple[str, int]:
         """Take the key out of the options. Return its text, which is empty for a plain number, and its word."""
         instance, frame, iteration = options.pop("instance", None), options.pop("frame", 0), options.pop("iteration", 0)
@@ -164,7 +174,15 @@ class Series:
             raise CollectiveArgumentError(f"a collective {self._name} at {user_line()}: {cause}") from None
 
     def _instance(
-        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, out: Any, text: str, word: int
+        self,
+        make: Maker,
+        x: Any,
+        arguments: tuple[Any, ...],
+        options: Any,
+        out: Any,
+        text: str,
+        word: int,
+        fingerprint: list[int],
     ) -> tuple[Instance, _Ready]:
         source, out = as_source(x), as_out(out)
         places = {device_of(array) for array in (source, out) if array is not None and array is not EMPTY}
@@ -181,6 +199,8 @@ class Series:
         patience = timeout or launcher.default_timeout()
         key = self._full(text, word)
         instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
+        if fingerprint is not NO_FINGERPRINT:
+            instance.fingerprint = fingerprint
         if is_aware is not None:
             instance.stream = driver.stream()
         instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
@@ -211,8 +231,8 @@ class Series:
         place = f"on rank {self._engine.rank}, at {user_line()}"
         return Failure.of(CollectiveArgumentError, f"{name} {self._full(text, word)}: {place}: {cause}")
 
-    def _tell(self, failure: Failure, text: str, word: int) -> None:
-        key, operation = self._full(text, word), Census(failure.cause.partition(" ")[0], {})
+    def _tell(self, failure: Failure, text: str, word: int, name: str = "") -> None:
+        key, operation = self._full(text, word), Census(name or failure.cause.partition(" ")[0], {})
         instance = Instance(self._members, key, word, operation, EMPTY, None, user_line(), 1, False)
         for events in timelines:
             events.follow(instance, timeline.now())
@@ -257,7 +277,7 @@ class Series:
     def _express(self, instance: Instance, ready: _Ready) -> "Express | None":
         """Return the express for an instance, if it has one and may take it."""
         operation, members = ready.operation, self._members
-        if not members.ranks or members.failure or instance.gates or held:
+        if not members.ranks or members.failure or instance.gates:
             return None
         channel = self._engine.channel(members.ranks)
         lane = channel.express_lane

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda.arrays import copied, device_of
+from nkern.codegen import foreign
+from nkern.codegen.cuda.arrays import device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
 from nkern.infer.errors import (
@@ -23,7 +23,7 @@ from nkern.infer.errors import (
     located,
 )
 from nkern.infer.job import arithmetic, shapes
-from nkern.infer.job.arithmetic import takes
+from nkern.infer.job.arithmetic import gives_arrays, takes
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.placement import Placement
@@ -32,6 +32,7 @@ from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import call
+from nkern.runtime.intake import own_part
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
 
@@ -46,6 +47,7 @@ def _either(placement: Where, device: Where) -> Where:
     return device if placement is None else placement
 
 
+@gives_arrays
 def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
     x = x if dtype is None else arithmetic.laid_out_as(arithmetic.astype(x, dtype), x)
     return x.graph.box(x, x.spec.moved(placement, sbp))
@@ -64,16 +66,17 @@ def asarray(
 ) -> Tensor:
     """Return a tensor of `obj`, which every rank passes whole. Each keeps its own part, and nothing is sent.
 
-    The data is copied unless `copy=False`; a borrowed array is never written to. A tensor keeps its layout unless
-    it is given another.
+    The data is copied unless `copy=False`; a borrowed array is never written to. A tensor is returned itself, unless
+    it is given another dtype, a `placement`, an `sbp` or `copy=True`.
     """
-    placement = _either(placement, device)
+    has_layout, placement = placement is not None or sbp is not None, _either(placement, device)
     if isinstance(obj, Number):
         return full((), obj, dtype, placement=placement, sbp=sbp)
     if isinstance(obj, Tensor):
-        if copy is False and dtype is not None and dtypes.as_dtype(dtype) != obj.dtype:
-            raise ArgumentError("converting the dtype needs a copy.", "Leave out copy=False.")
-        if copy is False and obj.spec.moved(placement, sbp) is obj.spec:
+        is_same = (dtype is None or dtypes.as_dtype(dtype) == obj.dtype) and obj.spec.moved(placement, sbp) is obj.spec
+        if copy is False and not is_same:
+            raise ArgumentError("another dtype or layout needs a copy.", "Leave out copy=False.")
+        if copy is False or (copy is None and is_same and not has_layout and not obj._is_scalar):
             return obj
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     if copy is not False and holds_tensors(obj):
@@ -96,11 +99,7 @@ def asarray(
     elif spec.placement.device == "cuda" and device_of(array) == "cpu":
         # Planning needs no GPU, so the constant stays on the host.
         return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
-    shard, held = spec.shard(rank), None
-    if shard is not None:
-        part = memory.block(array, shard.offsets, shard.shape)
-        held = memory.read_only(part) if copy is False else copied(part, spec.placement.device, spec.dtype)
-    tensor = Tensor._holding(spec.resolved() if spec.pending else spec, held)
+    tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
 
@@ -133,6 +132,7 @@ def _data(obj: Any, dtype: Any) -> dtypes.Array:
 
 
 @takes(scalars=(0,))
+@gives_arrays
 def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
     spec = TensorSpec.create(
         shape, dtypes.promote(arithmetic.type_of(value)) if dtype is None else dtype, placement, sbp
@@ -141,6 +141,7 @@ def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) 
 
 
 @takes(scalars=(1,))
+@gives_arrays
 def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> Value:
     spec = x.spec.moved(placement, sbp)
     return _filled(replace(spec, dtype=x.dtype if dtype is None else dtypes.as_dtype(dtype)), value)

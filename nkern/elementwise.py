@@ -6,7 +6,7 @@ from typing import Any, overload
 from nkern.creation import Where, asarray
 from nkern.infer.errors import ArgumentError
 from nkern.infer.job import arithmetic
-from nkern.runtime import selecting
+from nkern.runtime import selecting, viewing, views
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -64,8 +64,6 @@ isnan = _unary("isnan", "where `x` is NaN")
 isinf = _unary("isinf", "where `x` is infinite")
 isfinite = _unary("isfinite", "where `x` is neither NaN nor infinite")
 signbit = _unary("signbit", "where the sign bit of `x` is set")
-real = _unary("real", "the real part")
-imag = _unary("imag", "the imaginary part")
 conj = _unary("conj", "the complex conjugate")
 angle = _unary("angle", "the angle from the positive real axis")
 logical_not = _unary("logical_not", "where `x` is false")
@@ -101,6 +99,16 @@ bitwise_left_shift = _binary("bitwise_left_shift", "`x1 << x2`")
 bitwise_right_shift = _binary("bitwise_right_shift", "`x1 >> x2`")
 
 
+def real(x: Any, /) -> Tensor:
+    """Return the real parts, as a view."""
+    return viewing.part("real", x)
+
+
+def imag(x: Any, /) -> Tensor:
+    """Return the imaginary parts, as a view if `x` is complex."""
+    return viewing.part("imag", x)
+
+
 def round(x: Any, /, decimals: int = 0) -> Tensor:
     """Return the nearest number that has so many decimals, ties to even, for each element."""
     return call("round", arithmetic.rounded, (x,), decimals)
@@ -130,4 +138,4 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) ->
         return asarray(x, dtype, device=device)
     if not copy and isinstance(x, Tensor) and x.dtype == dtype:
         return x
-    return call("astype", arithmetic.astype, (x,), dtype)
+    return views.of_kind(call("astype", arithmetic.astype, (x,), dtype), x)

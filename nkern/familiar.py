@@ -7,8 +7,9 @@ from nkern import elementwise, linalg, manipulation, statistics
 from nkern.creation import How, Where, asarray, eye
 from nkern.infer import dtypes
 from nkern.infer.errors import located
-from nkern.infer.job import arranging, floats, matrices
+from nkern.infer.job import arithmetic, arranging, floats, matrices
 from nkern.infer.job import statistics as composites
+from nkern.runtime import viewing, views
 from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
 
@@ -50,14 +51,14 @@ def rad2deg(x: Any, /) -> Tensor:
 
 
 def copy(x: Any, /) -> Tensor:
-    """Return a tensor that assigning into `x` does not change. Nothing is copied until one of them is assigned into."""
-    return asarray(x, copy=True)
+    """Return a new tensor with the same values and layout."""
+    return views.of_kind(call("copy", arithmetic.UNARY["positive"], (x,)), x) if isinstance(x, Tensor) else asarray(x)
 
 
 @located
 def ravel(x: Any, /) -> Tensor:
-    """Return the elements along one axis."""
-    return manipulation.reshape(x, -1)
+    """Return the elements along one axis, as a view if they have no gaps."""
+    return viewing.raveled(x)
 
 
 @located
@@ -94,7 +95,7 @@ def outer(a: Any, b: Any, /) -> Tensor:
 
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a diagonal of the matrices that two axes form, along a new last axis."""
-    return call("diagonal", arranging.diagonal, (x,), offset, axis1, axis2)
+    return viewing.diagonal("diagonal", x, offset, axis1, axis2)
 
 
 def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
@@ -104,6 +105,8 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
 
 def diag(x: Any, /, k: int = 0) -> Tensor:
     """Return a matrix's diagonal `k`, or the matrix that has a vector there."""
+    if isinstance(x, Tensor) and x.ndim == 2:
+        return viewing.diagonal("diag", x, k, 0, 1)
     return call("diag", arranging.diag, (x,), k)
 
 

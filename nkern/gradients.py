@@ -13,12 +13,13 @@ from nkern.creation import asarray, ones, zeros_like
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_ints
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
-from nkern.infer.job.arithmetic import astype
+from nkern.infer.job.arithmetic import astype, gives_arrays, may_share, moved
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
+from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import tape
+from nkern.runtime import tape, views
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.jit import Jitted
@@ -160,7 +161,15 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
         with way.watching(given) as watched:
             for at, tree in zip(positions, structure.unflatten(watched), strict=True):
                 arguments[at] = tree
+            before = list(map(_contents, watched))
             value = inner(*arguments, **kwargs)
+            # A view that is read only now still has to be on the way back.
+            for x in flattener()(value)[0]:
+                if isinstance(x, Tensor):
+                    x._bring_up_to_date()
+        changed = [x for x, copy, old in zip(given, watched, before, strict=True) if _contents(copy) is not old]
+        if changed:
+            _refuse_overlap(name, changed, flattener()((args, kwargs))[0])
         result = _scalar(name, value, has_aux)
         found = way.gradients(result, ones(result.shape, result.dtype, placement=result.placement, sbp=B))
         parts = [
@@ -178,6 +187,19 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
     wrapped = functools.wraps(inner)(grad)
     # The gradient of a compiled function is compiled with it.
     return f._like(wrapped) if isinstance(f, Jitted) else wrapped
+
+
+def _contents(x: Tensor) -> Any:
+    """Return what a write to a watched tensor replaces."""
+    return x._origin if x._value is None else x._value
+
+
+def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Any]) -> None:
+    """The function gets a copy of each tensor that is differentiated, so a write to one reaches no other."""
+    for x in changed:
+        if sum(isinstance(other, Tensor) and views.overlap(x, other) for other in arguments) > 1:
+            fix = "Pass their base, and take the views inside the function."
+            raise ArgumentError(f"{name} writes to an argument that is differentiated and overlaps another.", fix)
 
 
 def _differentiable(x: Any) -> Tensor:
@@ -210,8 +232,9 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
 def _released(tree: Any) -> Any:
     """Cut a result loose from the eager calls that made it, unless an outer gradient needs them."""
     for x in flattener()(tree)[0]:
-        if isinstance(x, Tensor) and x._origin is not None and not x._origin.is_live:
-            x._origin = None
+        for each in (x, views.base_of(x)) if isinstance(x, Tensor) else ():
+            if each._origin is not None and not each._origin.is_live:
+                each._origin = None
     return tree
 
 
@@ -238,4 +261,12 @@ def fitted_gradient(name: str, part: Any, x: Tensor) -> Tensor:
     if not isinstance(part, Tensor) or part.shape != x.shape:
         found = f"shape {part.shape}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
         raise ShapeError(f"the gradient of {name} gave {found} for an argument of shape {x.shape}.")
-    return part.astype(x.dtype).to(placement=x.placement) if dtypes.is_inexact(x.dtype) else part
+    if not dtypes.is_inexact(x.dtype):
+        return part
+    return call("grad", _on_placement, (part,), x.dtype, x.placement)
+
+
+@may_share
+@gives_arrays
+def _on_placement(g: Value, dtype: dtypes.DType, placement: Placement) -> Value:
+    return moved(astype(g, dtype), placement, None)

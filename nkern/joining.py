@@ -7,23 +7,23 @@ from typing import Any
 
 from nkern.infer.arguments import as_axis, as_int, as_ints, as_list, as_shape
 from nkern.infer.errors import ArgumentError, ShapeError, located
-from nkern.infer.job import indexing, shapes
+from nkern.infer.job import arithmetic, indexing, shapes
 from nkern.infer.job.graph import Value
 from nkern.infer.spec import even_cuts
 from nkern.manipulation import joined, reshape, stack
-from nkern.runtime import selecting
+from nkern.runtime import selecting, viewing
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
 
 
 def atleast_1d(x: Any, /) -> Tensor:
     """Return a number as a vector, and anything else as it is."""
-    return call("atleast_1d", shapes.at_least, (x,), 1)
+    return viewing.reshaped("atleast_1d", shapes.at_least, x, 1)
 
 
 def atleast_2d(x: Any, /) -> Tensor:
     """Return a number or a vector as a row, and anything else as it is."""
-    return call("atleast_2d", shapes.at_least, (x,), 2)
+    return viewing.reshaped("atleast_2d", shapes.at_least, x, 2)
 
 
 def _side_by_side(values: Sequence[Value], ndim: int) -> Value:
@@ -58,27 +58,40 @@ def append(x: Any, /, values: Any, axis: int | None = None) -> Tensor:
     return call("append", joined, (x, values), shapes.concat, axis)
 
 
-def _parts(x: Value, sections: Any, axis: int, are_equal: bool) -> tuple[Value, ...]:
-    extent = x.shape[axis := as_axis(axis, x.ndim)]
-    if isinstance(sections, tuple | range):
-        cuts: Sequence[int] = (0, *as_ints(sections, "each index"), extent)
-    elif not 0 < (count := as_int(sections, "the number of sections")) <= 2**16:
+def _cuts(extent: int, sections: Any, are_equal: bool) -> Sequence[int]:
+    if isinstance(sections, tuple | list | range):
+        return (0, *as_ints(sections, "each index"), extent)
+    if not 0 < (count := as_int(sections, "the number of sections")) <= 2**16:
         raise ArgumentError(f"there cannot be {count} sections.")
-    elif are_equal and extent % count:
+    if are_equal and extent % count:
         raise ShapeError(f"an axis of extent {extent} has no {count} equal sections.", "Use array_split.")
-    else:
-        cuts = even_cuts(extent, [count])
+    return even_cuts(extent, [count])
+
+
+@arithmetic.may_share
+def _parts(x: Value, sections: Any, axis: int, are_equal: bool) -> tuple[Value, ...]:
+    cuts = _cuts(x.shape[axis := as_axis(axis, x.ndim)], sections, are_equal)
     return tuple(shapes.along(x, axis, *bounds) for bounds in itertools.pairwise(cuts))
+
+
+def _split(name: str, x: Any, sections: Any, axis: int, are_equal: bool) -> list[Tensor]:
+    parts = call_many(name, _parts, (x,), sections, axis, are_equal)
+    if not isinstance(x, Tensor):
+        return list(parts)
+    extent = x.shape[axis]
+    return viewing.sections(
+        parts, x, axis, [range(extent)[cut:].start for cut in _cuts(extent, sections, are_equal)[:-1]]
+    )
 
 
 def split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Return so many equal slices along an axis, or the slices between some indices. Each stays where it lies."""
-    return list(call_many("split", _parts, (x,), _listed(indices_or_sections), axis, True))
+    return _split("split", x, _listed(indices_or_sections), axis, True)
 
 
 def array_split(x: Any, /, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     """Return `split`, but the sections' extents may differ by one."""
-    return list(call_many("array_split", _parts, (x,), _listed(indices_or_sections), axis, False))
+    return _split("array_split", x, _listed(indices_or_sections), axis, False)
 
 
 def _listed(x: Any) -> Any:

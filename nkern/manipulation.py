@@ -1,4 +1,4 @@
-"""Functions that rearrange elements. They copy nothing where strides can do the work."""
+"""Functions that rearrange elements. They give views where NumPy's do."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +10,24 @@ from nkern.infer.arguments import Axes, as_axis, as_int, as_list
 from nkern.infer.errors import ArgumentError, ShapeError, located
 from nkern.infer.job import arithmetic, arranging, indexing, shapes
 from nkern.infer.job.graph import Value
-from nkern.runtime import selecting
+from nkern.runtime import selecting, viewing, views
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
 
 
+@located
 def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
     """Return the same elements, in row-major order, in another shape. One extent may be -1.
 
-    The result is a value of its own whatever `copy` is. With False, it raises rather than move data between ranks.
+    It is a view where NumPy's would be, unless `copy` is True. With False, it raises if NumPy would have to copy, or if
+    data would have to move between ranks.
     """
-    return call("reshape", _reshaped_in_place if copy is False else shapes.reshape, (x,), shape)
+    if copy:
+        return views.as_array(call("reshape", shapes.reshape, (x,), shape))
+    result = viewing.reshaped("reshape", _reshaped_in_place if copy is False else shapes.reshape, x, shape)
+    if copy is False and isinstance(x, Tensor) and x.ndim and result._view is None:
+        raise ArgumentError(f"a view with these strides cannot take the shape {result.shape}.", "Leave out copy=False.")
+    return result
 
 
 def _reshaped_in_place(x: Value, shape: Any) -> Value:
@@ -29,37 +36,37 @@ def _reshaped_in_place(x: Value, shape: Any) -> Value:
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
     """Return `x` with its axes in this order, or reversed for None."""
-    return call("permute_dims", shapes.transpose, (x,), axes)
+    return viewing.permuted("permute_dims", x, shapes.permuted_order, axes)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
     """Return `x` with its last two axes swapped."""
-    return call("matrix_transpose", shapes.swapaxes, (x,), -1, -2)
+    return viewing.permuted("matrix_transpose", x, shapes.swapped_order, -1, -2)
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """Return `x` with two axes swapped."""
-    return call("swapaxes", shapes.swapaxes, (x,), axis1, axis2)
+    return viewing.permuted("swapaxes", x, shapes.swapped_order, axis1, axis2)
 
 
 def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Return `x` with some axes moved, and the others in their order."""
-    return call("moveaxis", shapes.moveaxis, (x,), source, destination)
+    return viewing.permuted("moveaxis", x, shapes.moved_order, source, destination)
 
 
 def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Tensor:
-    """Return `x` broadcast to `shape`."""
-    return call("broadcast_to", shapes.broadcast_to, (x,), shape)
+    """Return `x` broadcast to `shape`, as a read-only view."""
+    return viewing.broadcast(call("broadcast_to", viewing.sharing(shapes.broadcast_to), (x,), shape), x)
 
 
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
     """Return `x` with new axes of extent 1, at these positions in the result."""
-    return call("expand_dims", shapes.expand_dims, (x,), axis)
+    return viewing.reshaped("expand_dims", shapes.expand_dims, x, axis)
 
 
 def squeeze(x: Any, /, axis: Axes = None) -> Tensor:
     """Return `x` without these axes of extent 1, or without all of them for None."""
-    return call("squeeze", shapes.squeeze, (x,), axis)
+    return viewing.reshaped("squeeze", shapes.squeeze, x, axis)
 
 
 def joined(*arguments: Any) -> Value:
@@ -83,6 +90,7 @@ def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
     return call("stack", joined, as_list(arrays), shapes.stack, axis)
 
 
+@arithmetic.may_share
 def _unstacked(x: Value, axis: int) -> tuple[Value, ...]:
     moved = shapes.moveaxis(x, axis, 0)
     return tuple(moved[at] for at in range(moved.shape[0]))
@@ -90,12 +98,17 @@ def _unstacked(x: Value, axis: int) -> tuple[Value, ...]:
 
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """Return each slice along an axis."""
-    return call_many("unstack", _unstacked, (x,), axis)
+    parts = call_many("unstack", _unstacked, (x,), axis)
+    return tuple(viewing.sections(parts, x, axis, range(len(parts))))
 
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
-    """Return the tensors broadcast against each other."""
-    return list(call_many("broadcast_arrays", arranging.broadcast_arrays, arrays)) if arrays else []
+    """Return the tensors broadcast against each other. Those that grow are read-only views."""
+    results = call_many("broadcast_arrays", viewing.sharing(arranging.broadcast_arrays), arrays) if arrays else ()
+    return [
+        x if isinstance(x, Tensor) and x.spec is result.spec else viewing.broadcast(result, x)
+        for x, result in zip(arrays, results, strict=True)
+    ]
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
@@ -105,7 +118,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
 
 def flip(x: Any, /, axis: Axes = None) -> Tensor:
     """Return `x` reversed along some axes, or along all."""
-    return call("flip", arranging.flip, (x,), axis)
+    return viewing.flipped(x, axis)
 
 
 def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
@@ -143,7 +156,8 @@ def pad(x: Any, /, pad_width: Any, mode: str = "constant", *, constant_values: A
 
 def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     """Return the differences of neighbours along an axis, taken `n` times over."""
-    return call("diff", arranging.diff, (x, prepend, append), axis, n)
+    result = call("diff", arranging.diff, (x, prepend, append), axis, n)
+    return x if isinstance(x, Tensor) and not n else result
 
 
 def tril(x: Any, /, k: int = 0) -> Tensor:
@@ -171,4 +185,4 @@ def disable_boxing(x: Any, /, disabled: bool = True) -> Tensor:
 
     `.to` and reading a value still move it.
     """
-    return call("disable_boxing", arithmetic.disable_boxing, (x,), disabled)
+    return views.of_kind(call("disable_boxing", viewing.sharing(arithmetic.disable_boxing), (x,), disabled), x)

@@ -1,8 +1,9 @@
 """Makes tensors from each rank's own pieces."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
@@ -10,19 +11,31 @@ from nkern.codegen.cuda.arrays import copied
 from nkern.comm.errors import ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
+from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, PlacementError, TracingError, located, user_line
+from nkern.infer.job.arithmetic import gives_arrays, may_share
 from nkern.infer.job.graph import Value
 from nkern.infer.placement import Placement, as_placement
-from nkern.infer.sbp import SBPLike
+from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.scopes import current_scope, entered
 from nkern.infer.spec import TensorSpec, joined_cuts
-from nkern.runtime import world
+from nkern.runtime import fingerprints, world
 from nkern.runtime.blocks import signature_of
 from nkern.runtime.collectives import series_of
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, can_borrow, plain_array
+
+_calls = itertools.count()
+
+
+class _Told(NamedTuple):
+    """What a member says of its pieces. The first member's count of such calls tells the tensors from all others."""
+
+    shapes: list[Shape]
+    checksums: list[int]
+    call: int
 
 
 @located
@@ -32,7 +45,8 @@ def from_local(
     """Return the tensor of which each rank passes its own piece, of any length along a split axis.
 
     Along a broadcast mesh axis the ranks must pass equal values, and along a pending one, addends. The ranks of the
-    placement exchange their pieces' shapes. The piece is copied unless `copy=False`.
+    placement exchange their pieces' shapes, and checksums of those that must be equal. The piece is copied unless
+    `copy=False`.
 
     A rank outside the placement may run the same line, with anything as its piece. It then waits for the shape.
     """
@@ -94,6 +108,8 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
     return tuple(results) if is_tuple or results[1:] else results[0]
 
 
+@may_share
+@gives_arrays
 def _cut_like(x: Value, first: TensorSpec) -> Value:
     spec = x.spec.resolved()
     cuts = {first.splitters(axis): bounds for axis, bounds in enumerate(first.cuts) if first.splitters(axis)}
@@ -112,7 +128,7 @@ def _joined_everywhere(
         text = bulletin.read()
         if text is None:
             raise PlacementError(f"it failed on {placement}, so there is no tensor.")
-        return [Tensor._holding(TensorSpec.from_bytes(line.encode()), None) for line in text.splitlines()]
+        return [Tensor._new(TensorSpec.from_bytes(line.encode()), None, 0) for line in text.splitlines()]
     series, text = series_of(tuple(sorted(placement.ranks))), None
     try:
         try:
@@ -125,16 +141,40 @@ def _joined_everywhere(
             "dtype": ", ".join(str(spec.dtype) for _, spec in checked),
             "sbp": ", ".join(str(spec.sbp) for _, spec in checked),
         }
-        sides = series.census(name, {**terms, "placement": str(placement)}, [x.shape for x, _ in checked])
-        specs = [_joined(spec, sides, at) for at, (_, spec) in enumerate(checked)]
+        own = _Told([x.shape for x, _ in checked], [_copies_checksum(*each) for each in checked], next(_calls))
+        sides = series.census(name, {**terms, "placement": str(placement)}, own)
+        told = [_Told(*detail) for detail in sides.details]
+        specs = [_joined(spec, sides, [each.shapes[at] for each in told]) for at, (_, spec) in enumerate(checked)]
+        for at, spec in enumerate(specs):
+            _check_copies(spec, sides, [each.checksums[at] for each in told])
         text = "\n".join(spec.to_bytes().decode() for spec in specs)
     finally:
         if world.rank() == bulletin.author and placement.size < world.world_size():
             bulletin.post([rank for rank in range(world.world_size()) if rank not in placement], text)
-    return [
-        Tensor._holding(spec, memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype))
-        for (x, _), spec in zip(checked, specs, strict=True)
-    ]
+    tensors = []
+    for at, ((x, _), spec) in enumerate(zip(checked, specs, strict=True)):
+        shard = memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype)
+        tensors.append(Tensor._new(spec, shard, fingerprints.of_new(spec, (told[0].call, at))))
+    return tensors
+
+
+def _copies_checksum(piece: Array, spec: TensorSpec) -> int:
+    """Only a piece that another rank has a copy of can be compared with anything."""
+    has_copies = any(entry is B and extent > 1 for entry, extent in zip(spec.sbp, spec.placement.shape, strict=True))
+    return fingerprints.array_word(piece)[0] if has_copies else 0
+
+
+def _check_copies(spec: TensorSpec, sides: Sides, checksums: Sequence[int]) -> None:
+    found: dict[tuple[int, ...], int] = {}
+    for rank, checksum in zip(sides.ranks, checksums, strict=True):
+        position = spec.placement.coordinates(rank) or ()
+        piece = tuple(at for at, entry in zip(position, spec.sbp, strict=True) if entry is not B)
+        if found.setdefault(piece, checksum) != checksum:
+            fix = (
+                f"With sbp={sbp_text(spec.sbp)}, ranks along a broadcast axis must pass equal pieces. Pass sbp=nk.S(0) "
+                "to join their own, or take one rank's for all with nk.from_rank(piece)."
+            )
+            raise sides.mismatch("the values", [f"checksum {each:016x}" for each in checksums], fix)
 
 
 def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
@@ -145,9 +185,9 @@ def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool |
     return array, spec
 
 
-def _joined(spec: TensorSpec, sides: Sides, index: int) -> TensorSpec:
+def _joined(spec: TensorSpec, sides: Sides, told: Sequence[Shape]) -> TensorSpec:
     """Return the spec whose shards have the shapes that the members told each other."""
-    shapes = {rank: tuple(listed[index]) for rank, listed in zip(sides.ranks, sides.details, strict=True)}
+    shapes = dict(zip(sides.ranks, map(tuple, told), strict=True))
     if None in (cuts := joined_cuts(spec, shapes)):
         axis = cuts.index(None)
         fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"

@@ -11,6 +11,7 @@ from nkern.infer.errors import ArgumentError, located
 from nkern.infer.job import keys, statistics
 from nkern.infer.job.arithmetic import is_scalar
 from nkern.infer.job.graph import Value
+from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, is_tracing
 from nkern.runtime.tensor import Tensor
 
@@ -111,12 +112,14 @@ def _needed(ids: Any, name: str) -> tuple[int, bool]:
     ids = as_operand(ids)
     if not ids.size or dtypes.is_inexact(ids.dtype):
         return min(ids.size, 1), False
-    largest = int(ids.astype(np.uint64).max() if isinstance(ids, np.ndarray) else call("max", _largest, (ids,)))
-    return (
-        (largest + 1, True)
-        if largest < 2**63
-        else (max(int(ids.max() if isinstance(ids, np.ndarray) else plain.max(ids)) + 1, 1), False)
-    )
+    largest = _read(ids.astype(np.uint64).max() if isinstance(ids, np.ndarray) else call("max", _largest, (ids,)))
+    if largest < 2**63:
+        return largest + 1, True
+    return max(_read(ids.max() if isinstance(ids, np.ndarray) else plain.max(ids)) + 1, 1), False
+
+
+def _read(x: Any) -> int:
+    return int(selecting.told_to_all("max", x, x.item) if isinstance(x, Tensor) else x)
 
 
 @located

@@ -12,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
 from nkern.infer.job import arithmetic, arranging
 from nkern.infer.job.graph import Value
+from nkern.runtime import fingerprints
 from nkern.runtime.dispatch import call_many, is_tracing
 from nkern.runtime.tensor import Tensor
 
@@ -49,15 +51,19 @@ def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]
     first, *hosted = call_many(ufunc.__name__, _on_host, [operands[at] for at in varied])
     shards = list(operands)
     for at, x in zip(varied, hosted, strict=True):
-        shards[at] = np.empty(0, x.dtype) if x._shard is None else x.local()
+        x._check_constant()
+        shards[at] = np.empty(0, x.dtype) if x._shard is None else memory.read_only(x._shard)
     try:
         result = np.asarray(ufunc(*shards, **options), order="C")
     except TypeError as error:
         raise DTypeError(str(error)) from None
     spec = replace(hosted[0].spec, dtype=dtypes.as_dtype(result.dtype))
-    return Tensor._holding(spec, None if hosted[0]._shard is None else result).to(first.placement.device)
+    scalars = [x for x in operands if arithmetic.is_scalar(x)]
+    fingerprint = fingerprints.of_call(f"{ufunc.__name__} {options}", [x._fingerprint for x in hosted], scalars)
+    return Tensor._holding(spec, None if hosted[0]._shard is None else result, fingerprint).to(first.placement.device)
 
 
+@arithmetic.may_share
 def _on_host(*operands: Value) -> tuple[Value, ...]:
     """Return a number on the operands' placement, then the operands in one layout on the host."""
     aligned = arranging.aligned(*operands)

@@ -77,7 +77,7 @@ class Lane:
             before = self._state[rounds]
             mode = lockstep.RESUME * (status == lockstep.PAUSED) | lockstep.BACKGROUND * trip.in_background
             if status != lockstep.UNREADABLE:
-                status = self.transfer(program, source, target, trip.order, mode, [])
+                status = self.transfer(program, source, target, trip.order, mode, [], [0])
             if status == lockstep.UNREADABLE:
                 raise OSError("another member's array could not be read")
             trip.report(status == lockstep.PAUSED and self._state[rounds] > before)

@@ -49,6 +49,18 @@ def takes(scalars: Sequence[int] = (), none: Sequence[int] = ()) -> Callable[[_F
     return mark
 
 
+def may_share(function: _Function) -> _Function:
+    """Mark a function whose results need no memory of their own: they are views, or no user gets them."""
+    function.__dict__.update(may_share=True)
+    return function
+
+
+def gives_arrays(function: _Function) -> _Function:
+    """Mark a function whose 0-d results are arrays rather than scalars. They can change, and may stay pending."""
+    function.__dict__.update(gives_arrays=True)
+    return function
+
+
 def is_scalar(x: Any) -> bool:
     """Return whether `x` is a Python scalar or a run-time number."""
     return isinstance(x, (int, float, complex, Number))
@@ -345,6 +357,7 @@ def laid_out_as(result: Value, x: Value) -> Value:
     return calls.boxed(result, spec)
 
 
+@may_share
 def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
     """Return `x` on another placement or SBP."""
     return x.graph.box(x, x.spec.moved(placement, sbp))
@@ -354,6 +367,12 @@ def moved_by_user(x: Value, placement: Placement | None, sbp: SBPLike | None) ->
     """Return `moved`, with an SBP that an automatic choice of layouts will keep."""
     spec = x.spec.moved(placement, sbp)
     return x.graph.box(x, spec) if sbp is None else x.graph.add("box", [x], spec=spec, is_stated=True)
+
+
+@gives_arrays
+def left_pending(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
+    """Return `moved_by_user` of a 0-d value that is to be pending, as no scalar is."""
+    return moved_by_user(x, placement, sbp)
 
 
 def disable_boxing(x: Value, disabled: bool) -> Value:

@@ -22,7 +22,7 @@ Term = tuple[Value, str]
 def einsum(*arguments: Any) -> Value:
     """Return the sum that some subscripts describe, from the operands, those, and whether to search for an order."""
     *operands, subscripts, searches = arguments
-    labels, output = _parsed(subscripts, operands)
+    labels, output = parsed(subscripts, [x.ndim for x in operands])
     dtype, extents = dtypes.promote(*(x.dtype for x in operands)), dict[str, int]()
     for x, letters in zip(operands, labels, strict=True):
         for letter, extent in zip(letters, x.shape, strict=True):
@@ -40,7 +40,7 @@ def einsum(*arguments: Any) -> Value:
     return transpose(x, [letters.index(letter) for letter in output])
 
 
-def _parsed(subscripts: Any, operands: list[Value]) -> tuple[list[str], str]:
+def parsed(subscripts: Any, ndims: list[int]) -> tuple[list[str], str]:
     """Return each operand's labels and the result's, with letters in place of the ellipses."""
     if not isinstance(subscripts, str):
         raise ArgumentTypeError("the first argument must be the subscripts.", 'Pass text such as "ij,jk->ik".')
@@ -48,9 +48,9 @@ def _parsed(subscripts: Any, operands: list[Value]) -> tuple[list[str], str]:
     terms, spare = left.split(","), [letter for letter in string.ascii_letters if letter not in subscripts]
     if any(set(term.replace("...", "", 1)) - set(string.ascii_letters) for term in (*terms, right)):
         raise ArgumentError(f"{subscripts!r} is not subscripts.", 'Use letters, "...", "," and one "->".')
-    if len(terms) != len(operands):
-        raise ArgumentError(f"{subscripts!r} is for {len(terms)} operands, not {len(operands)}.")
-    counts = [x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
+    if len(terms) != len(ndims):
+        raise ArgumentError(f"{subscripts!r} is for {len(terms)} operands, not {len(ndims)}.")
+    counts = [ndim - len(term.replace("...", "")) for ndim, term in zip(ndims, terms, strict=True)]
     if any(count < 0 or (count and "..." not in term) for count, term in zip(counts, terms, strict=True)):
         raise ShapeError(f"{subscripts!r} does not have a label for each axis.")
     common = "".join(spare[: max(counts)])

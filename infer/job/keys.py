@@ -12,7 +12,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, IndexingError, ShapeError, TracingError
 from nkern.infer.job import calls, indexing
-from nkern.infer.job.arithmetic import as_value, astype, checked, laid_out_as, takes, where
+from nkern.infer.job.arithmetic import as_value, astype, checked, laid_out_as, may_share, takes, where
 from nkern.infer.job.numbers import Number, constant_difference
 from nkern.infer.job.scans import scan
 from nkern.infer.job.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
@@ -33,7 +33,7 @@ Template = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class _Selection:
+class Selection:
     """A key applied to a shape.
 
     Attributes:
@@ -91,11 +91,12 @@ def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Tem
     return tuple(template), arrays
 
 
+@may_share
 def get(x: Value, *arguments: Any) -> Value:
     """Return `x[key]`, from the key's arrays, its template, and for a mask what `counted` gave."""
     *arrays, template, found = arguments
-    selection = _select(x, template)
-    x = _read(x, selection.window)
+    selection = select(x.shape, template)
+    x = read(x, selection.window)
     if not arrays:
         return reshape(x, selection.shape)
     if arrays[0].dtype != dtypes.bool_:
@@ -105,10 +106,15 @@ def get(x: Value, *arguments: Any) -> Value:
     return indexing.selected(selection.merged(x), reshape(arrays[0], -1), selection.place, found)
 
 
+def picking(axes: Sequence[int]) -> Template:
+    """Return the template of a key that has an integer array at each of some axes, and takes the others whole."""
+    return tuple(_ARRAY if axis in axes else _ALL for axis in range(max(axes) + 1))
+
+
 def counted(x: Value, mask: Value, template: Template) -> Value:
     """Return how many elements of a key's one mask are true in each piece."""
-    selection = _select(x, template)
-    return indexing.counts(selection.merged(_read(x, selection.window)), reshape(mask, -1), selection.place)
+    selection = select(x.shape, template)
+    return indexing.counts(selection.merged(read(x, selection.window)), reshape(mask, -1), selection.place)
 
 
 def shape_from_data(cause: str) -> TracingError:
@@ -123,32 +129,32 @@ def shape_from_data(cause: str) -> TracingError:
 def assign(x: Value, operand: Operand, *arguments: Any) -> Value:
     """Return what `x` becomes under `x[key] = operand`. The other arguments are as for `get`."""
     *arrays, template, found = arguments
-    value, selection = as_value(operand, x.dtype, x), _select(x, template)
+    value, selection = as_value(operand, x.dtype, x), select(x.shape, template)
     before, after = selection.around
     given = ((1,) * (len(after) + 1) + value.shape)[-len(after) - 1]
     if not arrays:
-        part = _fitted(value, selection.shape)
+        part = fitted(value, selection.shape)
     elif arrays[0].dtype == dtypes.bool_ and given == 1:
         # Every chosen slice gets the same, so the mask's axes need not be merged, which could move them.
         (mask,), ones = arrays, (1,) * len(selection.axes)
-        value = reshape(_fitted(value, (*before, 1, *after)), before + ones + after)
+        value = reshape(fitted(value, (*before, 1, *after)), before + ones + after)
         mask = reshape(mask, (1,) * len(before) + mask.shape + (1,) * len(after))
-        old = reshape(_read(x, selection.window), selection.shape)
+        old = reshape(read(x, selection.window), selection.shape)
         part = where(selection.in_place(mask), selection.in_place(value), old)
     else:
-        old = selection.merged(_read(x, selection.window))
+        old = selection.merged(read(x, selection.window))
         if arrays[0].dtype == dtypes.bool_:
             count = given if found is None else sum(found)
-            value = _fitted(value, (*before, count, *after))
+            value = fitted(value, (*before, count, *after))
             new = _masked(old, reshape(arrays[0], -1), value, selection.place, found)
         else:
             index = _flat(arrays, selection)
-            value = reshape(_fitted(value, before + index.shape + after), (*before, index.size, *after))
+            value = reshape(fitted(value, before + index.shape + after), (*before, index.size, *after))
             new = indexing.put(old, reshape(index, -1), value, selection.place)
         part = selection.in_place(reshape(new, before + selection.extents + after))
     if arrays and _is_whole(x, selection.window):
         return laid_out_as(reshape(part, x.shape), x)
-    return laid_out_as(_written(x, reshape(part, [entry[2] for entry in selection.window]), selection.window), x)
+    return laid_out_as(written(x, reshape(part, [entry[2] for entry in selection.window]), selection.window), x)
 
 
 def _masked(old: Value, mask: Value, value: Value, axis: int, found: Sequence[int] | None) -> Value:
@@ -162,14 +168,15 @@ def _masked(old: Value, mask: Value, value: Value, axis: int, found: Sequence[in
     return where(lying_along(mask, axis, old.ndim), value if mask.size else old, old)
 
 
-def _fitted(value: Value, shape: Shape) -> Value:
+def fitted(value: Value, shape: Shape) -> Value:
+    """Return a value broadcast to the shape that it is assigned to."""
     extra = max(value.ndim - len(shape), 0)
     if broadcast_shapes(value.shape, shape) != (1,) * extra + shape:
         raise ShapeError(f"a value of shape {value.shape} does not fit the selection {shape}.", "Reshape it.")
     return broadcast_to(reshape(value, value.shape[extra:]), shape)
 
 
-def _flat(arrays: Sequence[Value], selection: _Selection) -> Value:
+def _flat(arrays: Sequence[Value], selection: Selection) -> Value:
     """Return the positions that the arrays name once their axes are one."""
     if len(arrays) != len(selection.axes):
         raise shape_from_data("a mask")
@@ -195,10 +202,11 @@ def _awkward(x: Value, window: Window) -> tuple[int, Window, Value | None] | Non
     return None
 
 
-def _read(x: Value, window: Window) -> Value:
+def read(x: Value, window: Window) -> Value:
+    """Return what lies in a window."""
     if awkward := _awkward(x, window):
         axis, window, index = awkward
-        return flip(_read(x, window), axis) if index is None else _read(indexing.slices_at(x, index, axis), window)
+        return flip(read(x, window), axis) if index is None else read(indexing.slices_at(x, index, axis), window)
     return x if _is_whole(x, window) else x.graph.add("slice", [x], window=window)
 
 
@@ -206,12 +214,13 @@ def _is_whole(x: Value, window: Window) -> bool:
     return window == tuple((0, 1, extent, None) for extent in x.shape)
 
 
-def _written(x: Value, part: Value, window: Window) -> Value:
+def written(x: Value, part: Value, window: Window) -> Value:
+    """Return `x` with `part` in a window."""
     if awkward := _awkward(x, window):
         axis, window, index = awkward
         if index is None:
-            return _written(x, flip(part, axis), window)
-        return indexing.put(x, index, _written(indexing.slices_at(x, index, axis), part, window), axis)
+            return written(x, flip(part, axis), window)
+        return indexing.put(x, index, written(indexing.slices_at(x, index, axis), part, window), axis)
     return x.graph.add("update", [x, part], window=window)
 
 
@@ -223,34 +232,35 @@ def _bound(x: Any) -> Any:
     return x if x is None or isinstance(x, Number) else as_int(x, "the bound of a slice")
 
 
-def _select(x: Value, template: Template) -> _Selection:
+def select(extents: Shape, template: Template) -> Selection:
+    """Apply a key to a shape."""
     consumed = sum(item is not None and item is not Ellipsis and not _is_new(item) for item in template)
     ellipses = [index for index, item in enumerate(template) if item is Ellipsis]
-    if consumed > x.ndim or len(ellipses) > 1:
-        raise IndexingError(f"the index has {consumed} entries and {len(ellipses)} ellipses for {x.ndim} axes.")
+    if consumed > len(extents) or len(ellipses) > 1:
+        raise IndexingError(f"the index has {consumed} entries and {len(ellipses)} ellipses for {len(extents)} axes.")
     at = ellipses[0] if ellipses else len(template)
     window: list[tuple[int, int, int, int | None]] = []
     shape: list[int] = []
     axes: list[int] = []
-    for item in (*template[:at], *[_ALL] * (x.ndim - consumed), *template[at + 1 :]):
+    for item in (*template[:at], *[_ALL] * (len(extents) - consumed), *template[at + 1 :]):
         axis = len(window)
         axes += [len(shape)] * isinstance(item, str)
         if item is None or _is_new(item):
             shape.append(1)
         elif isinstance(item, tuple | str):
-            if isinstance(item, str) and item not in (_ARRAY, f"{_MASK}{x.shape[axis]}"):
-                extents = f"{item.removeprefix(_MASK)} where axis {axis} has {x.shape[axis]}"
-                raise IndexingError(f"the mask does not match the tensor: it has extent {extents}.")
-            window.append(_sliced(x, axis, *(_ALL if isinstance(item, str) else item)))
+            if isinstance(item, str) and item not in (_ARRAY, f"{_MASK}{extents[axis]}"):
+                found = f"{item.removeprefix(_MASK)} where axis {axis} has {extents[axis]}"
+                raise IndexingError(f"the mask does not match the tensor: it has extent {found}.")
+            window.append(_sliced(extents[axis], *(_ALL if isinstance(item, str) else item)))
             shape.append(window[-1][2])
         elif isinstance(item, Number):
-            window.append((0, 1, 1, x.graph.tape.apply(_position, item, axis, x.shape[axis]).index))
+            window.append((0, 1, 1, item.tape.apply(_position, item, axis, extents[axis]).index))
         else:
-            window.append((_position(item, axis, x.shape[axis]), 1, 1, None))
+            window.append((_position(item, axis, extents[axis]), 1, 1, None))
     # NumPy puts the arrays' axes first when a slice, None or the ellipsis parts two arrays, or one and an integer.
     advanced = [index for index, item in enumerate(template) if isinstance(item, str | int | Number)]
     is_adjacent = bool(axes) and advanced[-1] - advanced[0] < len(advanced)
-    return _Selection(tuple(window), tuple(shape), tuple(axes), axes[0] if is_adjacent else 0)
+    return Selection(tuple(window), tuple(shape), tuple(axes), axes[0] if is_adjacent else 0)
 
 
 def _is_new(item: Any) -> bool:
@@ -263,12 +273,12 @@ def _position(index: int, axis: int, extent: int) -> int:
     return int(index) % extent
 
 
-def _sliced(x: Value, axis: int, start: Any, stop: Any, step: Any) -> tuple[int, int, int, int | None]:
+def _sliced(extent: int, start: Any, stop: Any, step: Any) -> tuple[int, int, int, int | None]:
     step = 1 if step is None else as_int(step, "the step of a slice")
     if step == 0:
         raise ArgumentError("the step of a slice cannot be zero.")
     if not isinstance(start, Number) and not isinstance(stop, Number):
-        chosen = range(x.shape[axis])[start:stop:step]
+        chosen = range(extent)[start:stop:step]
         return (chosen.start if chosen else 0, step if len(chosen) > 1 else 1, len(chosen), None)
     span = constant_difference(stop, start)
     if span is None:
@@ -276,8 +286,8 @@ def _sliced(x: Value, axis: int, start: Any, stop: Any, step: Any) -> tuple[int,
             "the length of this slice depends on a run-time number, and so would the result's shape.",
             "Write it as i:i + n with n fixed, use a mask, or list the number in jit(..., static=...).",
         )
-    count = len(range(0, span, step))
-    return (0, step, count, x.graph.tape.apply(_first, start, stop, step, count, x.shape[axis]).index)
+    count, tape = len(range(0, span, step)), (start if isinstance(start, Number) else stop).tape
+    return (0, step, count, tape.apply(_first, start, stop, step, count, extent).index)
 
 
 def _first(start: int, stop: int, step: int, count: int, extent: int) -> int:

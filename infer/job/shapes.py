@@ -88,26 +88,41 @@ def flip(x: Value, axis: int) -> Value:
     return calls.derived(result, lambda g, *_: [flip(g, axis)], [x])
 
 
+def permuted_order(ndim: int, axes: Axes) -> tuple[int, ...]:
+    """Return the order of the axes after `transpose`."""
+    return as_axes(axes, ndim)[:: -1 if axes is None else 1]
+
+
+def swapped_order(ndim: int, first: int, second: int) -> tuple[int, ...]:
+    """Return the order of the axes after `swapaxes`."""
+    first, second = as_axis(first, ndim), as_axis(second, ndim)
+    return tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim))
+
+
+def moved_order(ndim: int, source: Axes, destination: Axes) -> tuple[int, ...]:
+    """Return the order of the axes after `moveaxis`."""
+    sources, destinations = as_axes(source, ndim), as_axes(destination, ndim)
+    if len(sources) != len(destinations):
+        raise ShapeError(f"{source} and {destination} name different numbers of axes.")
+    moved = dict(zip(destinations, sources, strict=True))
+    others = (axis for axis in range(ndim) if axis not in sources)
+    return tuple(moved[axis] if axis in moved else next(others) for axis in range(ndim))
+
+
 def transpose(x: Value, axes: Axes) -> Value:
     """Return `x` with its axes permuted, or reversed for None."""
-    order = as_axes(axes, x.ndim)[:: -1 if axes is None else 1]
+    order = permuted_order(x.ndim, axes)
     return x if order == tuple(range(x.ndim)) else x.graph.add("transpose", [x], axes=order)
 
 
 def swapaxes(x: Value, first: int, second: int) -> Value:
     """Return `x` with two axes swapped."""
-    first, second = as_axis(first, x.ndim), as_axis(second, x.ndim)
-    return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
+    return transpose(x, swapped_order(x.ndim, first, second))
 
 
 def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
     """Return `x` with some axes moved, and the others in their order."""
-    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
-    if len(sources) != len(destinations):
-        raise ShapeError(f"{source} and {destination} name different numbers of axes.")
-    moved = dict(zip(destinations, sources, strict=True))
-    others = (axis for axis in range(x.ndim) if axis not in sources)
-    return transpose(x, [moved[axis] if axis in moved else next(others) for axis in range(x.ndim)])
+    return transpose(x, moved_order(x.ndim, source, destination))
 
 
 def broadcast_to(x: Value, shape: Any) -> Value:

@@ -28,6 +28,7 @@ class Node:
     label: str = ""
     line: str = ""
     device: str = "cpu"
+    subject: Any = None
 
     @property
     def size(self) -> int:
@@ -73,9 +74,10 @@ class Site:
 
 
 class LocalGraph:
-    """Builds nodes in execution order. Each takes the label, line and device that are current when it is added.
+    """Builds nodes in execution order. Each takes the label, line, device and subject that are current then.
 
     Attributes:
+        subject: what a collective's members compare the fingerprints of.
         shared: nodes that serve several ops, under keys of those ops' choosing.
     """
 
@@ -85,10 +87,11 @@ class LocalGraph:
         self.label = ""
         self.line = ""
         self.device = "cpu"
+        self.subject: Any = None
 
     def add(self, op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, /, **attributes: Any) -> Node:
         """Append a node."""
-        node = Node(op, tuple(inputs), shape, dtype, attributes, self.label, self.line, self.device)
+        node = Node(op, tuple(inputs), shape, dtype, attributes, self.label, self.line, self.device, self.subject)
         self.nodes.append(node)
         return node
 

@@ -9,12 +9,15 @@ from nkern.infer.plan.boxing import all_reduce, box_stage
 from nkern.infer.plan.buckets import arrange
 from nkern.infer.plan.fusion import MOVES
 from nkern.infer.plan.gathers import Visits
+from nkern.infer.plan.lineage import Lineage, Subject
 from nkern.infer.plan.pipelining import interleave
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import is_gather, same_layout, stages, traffic
 
 
-def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple[list[Node], list[Node | None]]:
+def lower(
+    values: Sequence[Value], outputs: Sequence[Value], rank: int, lineage: Lineage
+) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
     graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
     # Each layout in which a value has been made, so that no boxing is done twice.
@@ -47,7 +50,11 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
     for position, value in enumerate(values):
         graph.label, graph.line = value.label, value.line
         needs = value.signature.inputs
-        operands = [fetch(x, spec, position) for x, spec in zip(value.inputs, needs, strict=True)]
+        operands = []
+        for x, spec in zip(value.inputs, needs, strict=True):
+            graph.subject = None if spec is x.spec else lineage.moved(x, spec.placement)
+            operands.append(fetch(x, spec, position))
+        graph.subject = Subject(lineage.recipe(value))
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
         if shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]
@@ -59,6 +66,7 @@ def lower(values: Sequence[Value], outputs: Sequence[Value], rank: int) -> tuple
             members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
             parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
             graph.label, graph.line = values[bucket.deadline].label, values[bucket.deadline].line
+            graph.subject = lineage.together([x for x, _ in members])
             for (x, target), reduced in zip(members, all_reduce(graph, parts, rank, bucket.overlaps), strict=True):
                 versions[x][target] = reduced
 

@@ -14,6 +14,7 @@ from nkern.infer.plan.buckets import work
 from nkern.infer.plan.buffers import allocate, work_in_place
 from nkern.infer.plan.complexes import in_parts
 from nkern.infer.plan.gathers import Gather, large_gathers
+from nkern.infer.plan.lineage import Lineage, Recipe, Source
 from nkern.infer.plan.lower import lower
 from nkern.infer.plan.merging import merge_passes
 from nkern.infer.plan.parallel import share_launches
@@ -39,6 +40,7 @@ class Plan:
         placements: those that the job uses.
         profile: the speeds that it was made for: a device's, or a cluster's.
         input_specs, output_specs: the layouts of the inputs that it reads, by index, and of the results.
+        sources, output_recipes: what the fingerprints of its values and its results are made from.
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
         choice: for a plan whose layouts were chosen automatically, a hash of them.
     """
@@ -53,6 +55,8 @@ class Plan:
     profile: Speeds
     input_specs: Mapping[int, TensorSpec]
     output_specs: tuple[TensorSpec, ...]
+    sources: tuple[Source, ...]
+    output_recipes: tuple[Recipe | None, ...]
     gathers: tuple[Gather, ...] = ()
     choice: int = 0
 
@@ -141,7 +145,8 @@ def make_plan(
     """
     strides, profile, specs = strides or {}, profile or DeviceProfile(), tuple(x.spec for x in outputs)
     values, outputs = simplify(graph.values, outputs, fuse != "none")
-    nodes, results = lower(values, outputs, rank)
+    lineage = Lineage(values, rank)
+    nodes, results = lower(values, outputs, rank, lineage)
     nodes = nodes if fuse == "none" else by_patches(nodes, results)
     steps, views = schedule(nodes, results, strides, rank, fuse != "none")
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
@@ -164,5 +169,7 @@ def make_plan(
         profile,
         {value.config["index"]: value.spec for value in values if value.config.op == "input"},
         specs,
+        tuple(lineage.sources),
+        tuple(map(lineage.recipe, outputs)),
         large_gathers(values),
     )

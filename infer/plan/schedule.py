@@ -122,9 +122,8 @@ class _Scheduler:
                 # Each member sends the others one slice.
                 own, axis = views[1], dict(call.options)["axis"]
                 nbytes = math.prod(own.shape[:axis] + own.shape[axis + 1 :]) * own.dtype.itemsize * (size - 1)
-            self.steps.append(
-                Teamwork(call.routine, (*views, *results), *about, route, nbytes, call=call, writes=len(results))
-            )
+            details = {"subject": node.subject, "call": call, "writes": len(results)}
+            self.steps.append(Teamwork(call.routine, (*views, *results), *about, route, nbytes, **details))
         else:
             self.steps.append(Kernel("call", (*views, *results), *about, writes=len(results), call=call))
         return results[0]
@@ -187,7 +186,9 @@ class _Scheduler:
             attributes.get("overlaps", False),
             attributes.get("cuts", ()),
         )
-        self.steps.append(Collective(route.kind, views, (node.label,), node.line, route, *details))
+        self.steps.append(
+            Collective(route.kind, views, (node.label,), node.line, route, *details, subject=node.subject)
+        )
 
 
 def _reading_copy(kernel: Kernel, base: View, copy: View) -> Kernel:

@@ -1,13 +1,14 @@
 """The steps of a plan, as plain data: kernels and collectives over views."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ops.local import Call
 from nkern.infer.plan.boxing import Route, Transfer
+from nkern.infer.plan.lineage import Subject
 from nkern.infer.plan.views import View
 
 
@@ -164,6 +165,7 @@ class Collective(Step):
     elements. The others are exchanges: each of `sends` and `receives` is a peer and the start and shape of a block, of
     the first view and of the last. `fill` goes where nothing lands. `nbytes` is what this rank sends to the others.
     One that `overlaps` the steps after it ends at a step of the kind "wait", which has the same views.
+    Its members first compare their fingerprints of its `subject`.
     """
 
     route: Route
@@ -173,6 +175,7 @@ class Collective(Step):
     fill: Scalar | None = None
     overlaps: bool = False
     cuts: tuple[int, ...] = ()
+    subject: Subject = field(kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -105,7 +105,7 @@ def _like(array: Any, shape: Shape) -> Any:
 
 
 class Boxing:
-    """A collective step, called with an array for each of its views. If it is left running, that gives its handle."""
+    """A collective step, called with an array for each of its views. If it is left running, it gives its handle."""
 
     def __init__(self, step: Collective) -> None:
         self.step = step
@@ -132,11 +132,11 @@ class Boxing:
     def _make(self, *_: object) -> Operation:
         return self._operation
 
-    def __call__(self, arrays: Sequence[Array]) -> Handle[Array] | None:
+    def __call__(self, arrays: Sequence[Array], fingerprint: list[int]) -> Handle[Array] | None:
         step, sent, received = self.step, self._sent, self._received
         source, target = arrays[0] if len(arrays) > 1 else EMPTY, arrays[-1]
         if self._is_async:
-            return series_of(step.route.ranks).start(self._make, source, (), {"out": target})
+            return series_of(step.route.ranks).start(self._make, source, (), {"out": target}, fingerprint)
         if step.fill is not None:
             target[...] = step.fill
         if sent and sent.is_packed:
@@ -145,7 +145,7 @@ class Boxing:
                 packed[...] = block
         is_unpacked = received is not None and received.is_packed
         out = _like(target, received.shape) if received and is_unpacked else target
-        series_of(step.route.ranks).call(self._make, source, (), {"out": out})
+        series_of(step.route.ranks).call(self._make, source, (), {"out": out}, fingerprint)
         if received and is_unpacked:
             for block, packed in received.pairs(target, out):
                 block[...] = packed

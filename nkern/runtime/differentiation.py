@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from nkern.infer import dtypes
 from nkern.infer.errors import TracingError
 from nkern.infer.job import gradients
+from nkern.infer.job.arithmetic import gives_arrays, may_share
 from nkern.infer.job.backward import ancestry, backward
 from nkern.infer.job.graph import Value
 from nkern.runtime import dispatch, tape
@@ -126,6 +127,7 @@ class Eager:
         return copy
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
+        result._bring_up_to_date()
         given = [origin for x in inputs if (origin := tape.origin_of(x))]
         _, captured = ancestry(filter(None, [tape.origin_of(result)]), first, _parents, given)
         guards = [Origin(x.sessions, parents=[x], pull=functools.partial(_refuse_captured, name)) for x in captured]
@@ -138,6 +140,8 @@ class Eager:
         return result
 
     def recompute(self, results: Sequence[Tensor], first: int) -> None:
+        for x in results:
+            x._bring_up_to_date()
         inside, _ = ancestry(filter(None, map(tape.origin_of, results)), first, _parents)
         for origin in inside:
             for index, (_, parent) in enumerate(zip(origin.operands, origin.parents, strict=False)):
@@ -199,4 +203,4 @@ def _pullback(function: Callable[..., Value], index: int, count: int) -> Callabl
         return g.graph.scalar(False, dtypes.bool_, g.placement) if found is None else found
 
     pullback.__dict__.update({name: getattr(function, name, ()) for name in ("scalar_positions", "none_positions")})
-    return pullback
+    return gives_arrays(may_share(pullback))

@@ -34,6 +34,8 @@ _SMALL = 2**23
 
 # What a shortcut returns for a call that Python has to make.
 MISSED = NotImplemented
+# In place of `out`, this asks for a call's program.
+_UNRUN = object()
 
 
 def _no_shortcut(function: Any, operands: Any, static: Any, out: Any) -> Any:
@@ -83,7 +85,7 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
         return result
     trace = active.get()
     if trace is not None or tape.sessions:
-        operands = list(map(stacked, operands))
+        operands = list(map(_up_to_date, operands))
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
@@ -101,7 +103,7 @@ def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], 
     """Return `call` of a function that gives a tuple."""
     trace = active.get()
     if trace is not None or tape.sessions:
-        operands = list(map(stacked, operands))
+        operands = list(map(_up_to_date, operands))
     if trace is not None:
         return trace.call_many(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
@@ -117,10 +119,10 @@ def _picker(function: Callable[..., Any], index: int) -> Function:
 
 
 def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
-    """Make the first operand what `call` would return, in place if nothing else sees its memory."""
+    """Make the first operand what `call` would return, in place if it can be. It must be no view."""
     trace = active.get()
     if trace is not None or tape.sessions:
-        operands = list(map(stacked, operands))
+        operands = list(map(_up_to_date, operands))
     if trace is None:
         saved = tape.save(operands) if tape.sessions else None
         _run(name, function, operands, static, "update")
@@ -128,7 +130,11 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
             tape.record(operands[0], name, function, saved, _frozen(static))
         return
     target, result = trace.stand_in(operands[0]), trace.call(name, function, operands, static)
-    target._value, target.spec = result._value, result.spec
+    value = trace.value(result)
+    if value.placement is not target.placement:
+        value = value.graph.box(value, target.spec.resolved())
+    target._expire_views()
+    target._value, target.spec = value, value.spec
 
 
 def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
@@ -141,6 +147,17 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
+
+
+def communicates(name: str, function: Function, operands: Sequence[Any], *static: Any) -> bool:
+    """Return whether this rank's part in a call would include a collective."""
+    return bool(_run(name, function, operands, static, "call", _UNRUN).plan.collectives)
+
+
+def _up_to_date(x: Any) -> Any:
+    if type(x) is Tensor:
+        x._bring_up_to_date()
+    return stacked(x)
 
 
 def stacked(x: Any) -> Any:
@@ -169,6 +186,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         for x in operands:
             kind = type(x)
             if kind is Tensor:
+                if x._key is None:
+                    x._check_usable()
                 keys.append(x._key)
             elif kind is np.ndarray and x.dtype in dtypes.SUPPORTED:
                 keys += x.shape, x.strides, x.dtype
@@ -190,6 +209,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         if program is None:
             program = _program(name, function, leaves, _frozen(static), mode)
             cache.add(key, program)
+        if out is _UNRUN:
+            return program
         if mode == "many":
             return program.run(leaves)
         result = program.run(leaves)[0] if out is None else program.run_into(leaves, out)
@@ -212,7 +233,8 @@ def _program(name: str, function: Function, leaves: Sequence[Any], static: Seque
         entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
         result = entry(name, function, trace.stand_ins, *static)
     results = result if mode == "many" else [result]
-    return Program(trace, len(leaves), results, (), plain_planner(), is_eager=True, is_asked=mode == "solo")
+    options = {"is_eager": True, "is_asked": mode == "solo", "may_share": hasattr(function, "may_share")}
+    return Program(trace, len(leaves), results, (), plain_planner(), **options)
 
 
 def _options_key(static: Any) -> Hashable:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nkern.codegen import memory
 from nkern.codegen.cpu.entries import BUCKETS, ENTRY, FRAME, STEPS, STORES, bucket_of
+from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.job.graph import Leaf
 from nkern.infer.job.numbers import Number, Tape
@@ -16,6 +17,7 @@ from nkern.infer.job.optimizers import check_step
 from nkern.infer.plan.buffers import aligned
 from nkern.infer.plan.views import extent_in_bytes
 from nkern.runtime.executable import has_code
+from nkern.runtime.fingerprints import NumberReader
 from nkern.runtime.native import Stretch
 from nkern.runtime.placing import Homes
 from nkern.runtime.program import Program
@@ -56,22 +58,33 @@ class Table:
         self.buckets, self.addresses = np.zeros(BUCKETS, np.int64), dict[tuple[int, ...], int]()
         self.kept: list[Any] = []
 
-    def add(self, key: Sequence[int], call: Call, threads: int, evaluate: Any = None, **others: Sequence[Any]) -> None:
+    def add(
+        self,
+        key: Sequence[int],
+        call: Call,
+        threads: int,
+        evaluate: Any = None,
+        depth: int = 0,
+        **others: Sequence[Any],
+    ) -> None:
         """Add an entry, with the lists that its kind of caller reads. It has no stretch if the call needs Python.
 
-        Its runner is then `evaluate`, if that is given, which keeps the call on the NumPy target.
+        Its runner is then `evaluate`, if that is given, which keeps the call on the NumPy target. `depth` is how
+        many frames of ours usually lie above the call.
         """
         try:
             lists, fields = ({}, {"runner": id(evaluate)}) if evaluate else self._native(call, threads)
         except _NeedsPython:
             lists, fields = {}, {}
         for name, items in (lists | others).items():
-            fields |= {name: self._words(items), f"{name[:-1]}_count": len(items)}
+            fields |= {name: self.words(items), f"{name[:-1]}_count": len(items)}
         fields |= {"next": int(self.buckets[bucket_of(key)]), "key_words": len(key), "work": call.program.plan.work}
-        address = self._words([*(fields.get(name, 0) for name in ENTRY), *key])
+        fields["depth"] = id(depth)
+        address = self.words([*(fields.get(name, 0) for name in ENTRY), *key])
         self.buckets[bucket_of(key)] = self.addresses[tuple(key)] = address
 
-    def _words(self, words: Sequence[Any]) -> int:
+    def words(self, words: Sequence[Any]) -> int:
+        """Keep some integers, and return their address."""
         self.kept.append(array := np.array(words, np.int64))
         return memory.address(array)
 
@@ -99,6 +112,12 @@ class Table:
                 spans[index] = (places[source.position], *extent_in_bytes(0, x.shape, x.strides, x.dtype))
             else:
                 cells.append((_ZERO, 0 if source is None else memory.address(source)))
+        stamped = []
+        for reader in program.recipes.readers if program.recipes else ():
+            if isinstance(reader, NumberReader):
+                numbers.store(Number(program.tape, reader.index, None), dtypes.float64, end)
+                stamped.append(end)
+                end += 8
         faults = {homes.slots(x)[2] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
         if outs[1:]:
             # Each of these may overlap nothing but itself.
@@ -119,6 +138,7 @@ class Table:
             "faults": [*faults],
             "steps": numbers.steps,
             "cells": cells,
+            "numbers": stamped,
             "targets": targets,
         }
         return {**lists, "spans": [*spans.values()]}, {

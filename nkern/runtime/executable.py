@@ -12,7 +12,7 @@ from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host, transfer
 from nkern.codegen.reference import NumpyKernel
 from nkern.codegen.routines import Routine
-from nkern.comm import faults, timeline
+from nkern.comm import timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
@@ -22,6 +22,7 @@ from nkern.infer.plan.views import Buffer, View
 from nkern.runtime import timing
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
+from nkern.runtime.ledger import Ledger
 from nkern.runtime.placing import Homes, Placed, found, maker, shift
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, NULL_ARRAY, ZERO_SLOT
 from nkern.runtime.teamwork import TeamRoutine
@@ -52,8 +53,9 @@ _NOTHING = DeviceArray(None, 0, (0,), (1,), dtypes.uint8)
 class _Bound(NamedTuple):
     """A step's callable, what it `takes`, the inputs that it overwrites, and the faults that it may report.
 
-    It takes the "slots" of the native runner, the "addresses" in those slots, or the "arrays" of its `views`. If that
-    gives a handle, then the step that takes a "handle" and has the same list of views waits for it.
+    It takes the "slots" of the native runner, the "addresses" in those slots, or the "arrays" of its `views`. A
+    `collective` takes those "and a fingerprint". If that gives a handle, then the step that takes a "handle" and has
+    the same list of views waits for it.
     """
 
     action: Any
@@ -61,6 +63,7 @@ class _Bound(NamedTuple):
     views: list[Placed]
     overwrites: list[int]
     faults: dict[Buffer, Placed]
+    collective: Any
 
 
 class Executable:
@@ -110,7 +113,7 @@ class Executable:
         for native, steps in stretches:
             action, takes, views = self._native(steps) if native else self._single(steps[0])
             checks = {x: self._homes.placed(View(x, dtypes.int64, (2,), (8,))) for x in _checks(steps[-1])}
-            bound.append(_Bound(action, takes, views, _overwritten(steps), checks))
+            bound.append(_Bound(action, takes, views, _overwritten(steps), checks, steps[0]))
             self._origins.append(steps)
         return bound
 
@@ -128,9 +131,10 @@ class Executable:
             return None, "handle", self._started.pop(step.views[-1].buffer)
         if step.kind in COPIES:
             return _transfer, "arrays", list(map(homes.placed, step.views))
-        if step.kind == "call" or isinstance(step, Teamwork):
-            routine = Routine(step) if step.kind == "call" else TeamRoutine(step)
-            return routine, "arrays", list(map(homes.placed, step.views))
+        if isinstance(step, Teamwork):
+            return TeamRoutine(step), "and a fingerprint", list(map(homes.placed, step.views))
+        if step.kind == "call":
+            return Routine(step), "arrays", list(map(homes.placed, step.views))
         if isinstance(step, Kernel) and step.device == "cuda":
             from nkern.codegen.cuda.launch import Queued
 
@@ -145,20 +149,28 @@ class Executable:
         views = list(map(homes.placed, step.views))
         if step.overlaps:
             self._started[step.views[-1].buffer] = views
-        return Boxing(step), "arrays", views
+        return Boxing(step), "and a fingerprint", views
 
     def own(self, inputs: list[Any]) -> None:
         """Copy each input that a run overwrites, if more than the list and one other holder can see it."""
         for index in memory.seen_elsewhere(inputs, self.overwritten, 2):
             inputs[index] = memory.copy(inputs[index])
 
-    def run(self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any = None) -> list[Any]:
+    def run(
+        self,
+        inputs: list[Any],
+        numbers: Sequence[Any],
+        written: list[int],
+        out: Any = None,
+        ledger: Ledger | None = None,
+    ) -> list[Any]:
         """Return each output's shard, adding to `written` each input that it has begun to overwrite.
 
         `out` has, for each output, None or a row-major array that it goes to if it can. The plan must allow that.
+        There is a `ledger` unless this rank is alone.
         """
         if timelines and not self._is_twin:
-            return self._run_timed(inputs, numbers, written, out)
+            return self._run_timed(inputs, numbers, written, out, ledger)
         homes, on_gpu = self._homes, self._on_gpu
         if on_gpu:
             driver.activate()
@@ -167,7 +179,7 @@ class Executable:
         else:
             fresh = [*map(operator.call, self._makers)]
         if self.is_small:
-            action, _, views, _, _ = self._steps[0]
+            action, _, views, _, _, _ = self._steps[0]
             action(found(views, [*inputs, *fresh, self._constants], numbers))
             return fresh
         workspace, start = _borrow_workspace(self._size)
@@ -182,25 +194,37 @@ class Executable:
         if self._pack is not None:
             slots = self._pack(start + self._scratch, 0, NULL_ARRAY, *map(id, arrays), *shifts)
         running: dict[int, Any] = {}
-        for action, takes, views, overwrites, checks in self._steps:
+        for action, takes, views, overwrites, checks, collective in self._steps:
+            if ledger is not None:
+                if takes == "and a fingerprint":
+                    if overwrites and not ledger.fault:
+                        written += overwrites
+                    if handle := ledger.communicate(collective, action, found(views, arrays, numbers)):
+                        running[id(views)] = (collective, handle)
+                    continue
+                if takes == "handle":
+                    if started := running.pop(id(views), None):
+                        ledger.wait(*started)
+                    continue
+                if ledger.fault:
+                    continue
             if overwrites:
                 written += overwrites
             if takes == "slots":
                 action(slots)
             elif takes == "addresses":
                 action(addresses)
-            elif takes == "handle":
-                if handle := running.pop(id(views), None):
-                    handle.wait()
-            elif handle := action(found(views, arrays, numbers)):
-                running[id(views)] = handle
+            else:
+                action(found(views, arrays, numbers))
             for buffer, place in checks.items():
-                self._report(buffer, *found([place], arrays, ()))
+                self._report(buffer, found([place], arrays, ())[0], ledger)
         # After a failure it is not kept, since a transfer that was given up may still write to it.
         _give_back((workspace, start))
         return fresh if homes.gives_fresh else [x and found([x], arrays, numbers)[0] for x in homes.outputs]
 
-    def _run_timed(self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any) -> list[Any]:
+    def _run_timed(
+        self, inputs: list[Any], numbers: Sequence[Any], written: list[int], out: Any, ledger: Ledger | None
+    ) -> list[Any]:
         twin, label = self._timed = self._timed or self._twin()
         line = errors.user_line()
         if self._on_gpu:
@@ -208,7 +232,7 @@ class Executable:
             driver.synchronise()
         start = timeline.now()
         try:
-            return twin.run(inputs, numbers, written, out)
+            return twin.run(inputs, numbers, written, out, ledger)
         finally:
             for events in timelines:
                 events.add(label, start, line)
@@ -232,16 +256,16 @@ class Executable:
             twin._steps.append(bound)
         return twin, timeline.label("call", name)
 
-    def _report(self, buffer: Buffer, words: Any) -> None:
+    def _report(self, buffer: Buffer, words: Any, ledger: Ledger | None) -> None:
         has_failed, value = words if buffer.device == "cpu" else to_host(words)
         if has_failed and buffer.fault:
             kind, message, call, is_common = buffer.fault
             error = _FAULTS.get(kind, errors.ArgumentError)(message.format(value), _FIXES.get(kind, ""))
             error.locate(call)
             # It can be raised at once if no rank that takes part will go on without this one.
-            if is_common and self._one_placement:
+            if ledger is None or (is_common and self._one_placement):
                 raise error
-            faults.hold(error)
+            ledger.hold(error)
 
 
 def _borrow_workspace(nbytes: int) -> tuple[Array, int]:

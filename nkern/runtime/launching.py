@@ -32,15 +32,22 @@ from nkern.infer.errors import (
 from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.optimizers import as_step, check_rate
+from nkern.infer.plan.plan import Plan
 from nkern.infer.plan.simplify import live_values
 from nkern.infer.spec import TensorSpec
 from nkern.infer.traffic import same_layout
 from nkern.runtime import dispatch, tape, world
 from nkern.runtime.executable import Executable
+from nkern.runtime.fingerprints import Reader, Recipes, reader_of
+from nkern.runtime.intake import own_part
+from nkern.runtime.ledger import Ledger
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
 
 _THREAD, _PROGRAMS = "nkern-jobs", 16
+
+# A shard, and its tensor's fingerprint.
+_Contents = tuple[Array | None, Any]
 
 _log = logging.getLogger("nkern")
 _lock = threading.RLock()
@@ -74,9 +81,10 @@ class _Future(Future[Any]):
 
 @dataclass
 class _State:
-    """A job's variables, each a shard or the error that using it raises, its steps so far, and its programs."""
+    """A job's variables, each a shard or the error that using it raises, their fingerprints, and the rest."""
 
     variables: dict[Value, Any] = field(default_factory=dict)
+    fingerprints: dict[Value, Any] = field(default_factory=dict)
     steps: int = 0
     inputs: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
     executables: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
@@ -159,12 +167,13 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any, train: bool) -> Future[A
     fed = dict(sorted(fed.items(), key=lambda pair: pair[0].number))
 
     def run() -> dict[str, Any]:
-        if (executable := state.executables.programs.get(key)) is None:
+        if (ready := state.executables.programs.get(key)) is None:
             plan = job.plan(given, train=train)
-            state.executables.add(key, executable := Executable(plan))
-        shards = dict(zip(wanted, _run(job, executable, inputs, kept, fed, arguments), strict=True))
+            state.executables.add(key, ready := (Executable(plan), _recipes(job, plan)))
+        shards = dict(zip(wanted, _run(job, *ready, inputs, kept, fed, arguments), strict=True))
         if train:
-            state.variables.update({old: shards[new] for old, new in job._updates.items()})
+            for old, new in job._updates.items():
+                state.variables[old], state.fingerprints[old] = shards[new]
             state.steps += 1
         for op, tensor in watchers:
             job._callbacks.get(op.name, functools.partial(_show, op))(_result(tensor, shards))
@@ -234,10 +243,7 @@ def _held(name: str, feed: Any, spec: TensorSpec) -> Tensor:
         values = x if isinstance(x, np.ndarray) else copied(x, "cpu")
         for end in (values.min(), values.max()):
             dtypes.scalar_array(int(end), spec.dtype)
-    shard = (plain := spec.resolved()).shard(world.rank())
-    return Tensor._holding(
-        plain, copied(memory.block(x, shard.offsets, shard.shape), spec.placement.device, spec.dtype) if shard else None
-    )
+    return Tensor._holding(spec.resolved(), *own_part(x, spec.resolved(), world.rank()))
 
 
 def _own_part(name: str, feed: Any, spec: TensorSpec) -> Tensor:
@@ -253,7 +259,7 @@ def _fitted(x: Value, spec: TensorSpec) -> Value:
     return x.graph.box(x.astype(spec.dtype), spec)
 
 
-def _variable(job: Job, x: Value) -> Array | None:
+def _variable(job: Job, x: Value) -> _Contents:
     variables, shard = job._state.variables, x.spec.shard(world.rank())
     if x not in variables:
         initial = dtypes.scalar_array(
@@ -262,56 +268,76 @@ def _variable(job: Job, x: Value) -> Array | None:
         variables[x] = shard and copied(np.broadcast_to(initial, shard.shape), x.placement.device)
     if isinstance(variables[x], str):
         raise SpentError(variables[x], "Feed it again.")
-    return variables[x]  # type: ignore[no-any-return]
+    return variables[x], job._state.fingerprints.get(x, x.spec.id)
+
+
+def _recipes(job: Job, plan: Plan) -> Recipes | None:
+    """A run's leaves are its tensors, by the index of their inputs."""
+
+    def reader(index: int) -> Reader:
+        source = job._graph.sources[index]
+        return index if isinstance(source, Leaf) else reader_of(source, plan.input_specs[index], True)
+
+    return Recipes(plan, reader) if world.world_size() > 1 else None
 
 
 def _run(
     job: Job,
     executable: Executable,
+    recipes: Recipes | None,
     live: list[Value],
     kept: set[Value],
     fed: dict[Value, Tensor],
     arguments: list[Any],
-) -> list[Array | None]:
+) -> list[_Contents]:
     graph, state = job._graph, job._state
     if job.train_config:
         state.steps = state.steps if arguments[STEP] is None else arguments[STEP]
         arguments[STEP] = state.steps + 1
     numbers, inputs = graph.tape.replay(arguments), list[Any]([None] * len(graph.sources))
+    leaves: dict[int, Any] = {}
     for x in list(fed):
         tensor = fed.pop(x)
         if tensor.dtype != x.dtype or not same_layout(tensor.spec, x.spec):
             tensor = dispatch.call("feed", _fitted, (tensor,), x.spec)
-        (state.variables if x in kept else inputs)[x if x in kept else x.config["index"]] = tensor._shard  # type: ignore[index]
+        if x in kept:
+            state.variables[x], state.fingerprints[x] = tensor._shard, tensor._fingerprint
+        else:
+            inputs[x.config["index"]] = tensor._shard
+            leaves[x.config["index"]] = Tensor._holding(x.spec, None, tensor._fingerprint)
         del tensor
     for x in live:
         index, source = x.config["index"], graph.sources[x.config["index"]]
         if isinstance(source, Number):
             inputs[index] = source.reader(x.dtype)((), numbers)
-        elif x in kept or not isinstance(source, Leaf):
-            inputs[index] = _variable(job, x) if x in kept else source
+        elif x in kept:
+            inputs[index], fingerprint = _variable(job, x)
+            leaves[index] = Tensor._holding(x.spec, None, fingerprint)
+        elif not isinstance(source, Leaf):
+            inputs[index] = source
         if inputs[index] is not None and not inputs[index].flags.c_contiguous:
             inputs[index] = memory.copy(inputs[index])
     executable.own(inputs)
     written: list[int] = []
+    ledger = recipes and Ledger(recipes, leaves, numbers)  # type: ignore[arg-type]
     try:
-        shards = executable.run(inputs, numbers, written)
+        shards = executable.run(inputs, numbers, written, None, ledger)
     except BaseException:
         for x in live:
             if x.config["index"] in written and inputs[x.config["index"]] is state.variables[x]:
                 state.variables[x] = f"{job._names.of_values[x]} was half overwritten by a launch that failed."
         raise
-    return shards
+    return list(zip(shards, ledger.outputs() if ledger else [0] * len(shards), strict=True))
 
 
-def _result(tensor: JobTensor, shards: Mapping[Value, Array | None]) -> Any:
+def _result(tensor: JobTensor, shards: Mapping[Value, _Contents]) -> Any:
     """A mirrored tensor is this rank's part, or None outside its placement."""
     if tensor.is_mirrored and world.rank() not in tensor.placement:
         return None
     content = tensor._contents[tensor.placement.ranks.index(world.rank()) if tensor.is_mirrored else 0]
     if isinstance(content, list):
-        return [Tensor._holding(x.spec, shards[x]) for x in content]
-    return Tensor._holding(content.spec, shards[content])
+        return [Tensor._new(x.spec, *shards[x]) for x in content]
+    return Tensor._new(content.spec, *shards[content])
 
 
 def _show(op: JobOp, result: Any) -> None:

@@ -45,9 +45,6 @@ class Methods:
 
     all, any, prod, std, var = map(_method, ("all", "any", "prod", "std", "var"))
     cumsum, cumprod, argsort, nonzero = map(_method, ("cumsum", "cumprod", "argsort", "nonzero"))
-    clip, round, conj, copy, dot = map(_method, ("clip", "round", "conj", "copy", "dot"))
+    clip, round, copy, dot, ravel = map(_method, ("clip", "round", "copy", "dot", "ravel"))
     squeeze, swapaxes, take, repeat = map(_method, ("squeeze", "swapaxes", "take", "repeat"))
     diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))
-    conjugate = conj
-    ravel = flatten = _method("ravel")
-    real, imag = property(_method("real")), property(_method("imag"))

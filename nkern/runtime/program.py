@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -24,8 +23,11 @@ from nkern.infer.plan.simplify import live_values
 from nkern.infer.plan.table import bytes_text
 from nkern.infer.sbp import sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import interrupts, profiles, world
+from nkern.runtime import interrupts, profiles, views, world
 from nkern.runtime.executable import Executable
+from nkern.runtime.fingerprints import ConstantReader, Reader, Recipes, reader_of
+from nkern.runtime.ledger import Ledger
+from nkern.runtime.results import Results, outputs_to_copy
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
 
@@ -51,6 +53,9 @@ class Program:
         gives_outputs: whether the results are the plan's other outputs, in order.
         is_direct: whether that is all, and the inputs are just its arguments, as in most small calls.
         calls: how many times Python has run it.
+        copies: the outputs that are copied after the run, since something else can see their memory.
+        recipes: how its fingerprints are made, unless this rank is alone.
+        kinds: the positions of the 0-d tensors that it takes to be scalars, or arrays, as they were when it was traced.
         owned: the positions of the tensors that it spends or assigns into.
     """
 
@@ -63,24 +68,22 @@ class Program:
         planner: Planner,
         is_eager: bool = False,
         is_asked: bool = False,
+        may_share: bool = False,
     ) -> None:
         """The first `count` of the trace's leaves are arguments, and `donated` lists those that are spent.
 
-        If machine code `is_asked` for, it is compiled however small it is.
+        If machine code `is_asked` for, it is compiled however small it is. Unless its results `may_share` the
+        memory of its arguments, only those that are views do.
         """
         self.calls, self._is_asked = 0, is_asked
         graph, solo = trace.graph, trace.solo
-        outputs: list[Value] = []
+        self._results = Results(trace, results, donated)
+        outputs, self._results.outputs = self._results.outputs, []
 
         def output(value: Value) -> int:
             outputs.append(value)
             return len(outputs) - 1
 
-        # Each result is the output with this index, a run-time number, or something that does not vary.
-        self._results = [(output(trace.value(x)), None) if isinstance(x, Tensor) else (None, x) for x in results]
-        for x in results:
-            if isinstance(x, Number):
-                graph.check_number(x)
         now = [x._value if isinstance(x, Tensor) else None for x in trace.stand_ins]
         self.assigned = [
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
@@ -112,16 +115,19 @@ class Program:
         ]
         self._checked_keys: list[Any] | None = None
         self._runs_python = any(step.call and step.call.function for step in self.plan.kernels)
-        # A result must not alias a caller's array, and a plain array must not alias anything.
-        self._copied = [
-            index
-            for index, view in enumerate(self.plan.outputs)
-            if view is not None and _is_shared(view, self.plan.outputs[:index], hosts, solo)
-        ]
-        self._has_effects = bool(self._copied or self._twins or self.assigned or self._donated)
+        if solo:
+            self.copies = [at for at, view in enumerate(self.plan.outputs) if _is_shared(view, self.plan.outputs[:at])]
+        else:
+            borrowing = self._results.borrowing() | {index for _, index in self._twins}
+            # A scalar would otherwise keep the tensor that it was taken from alive, and from being changed in place.
+            borrowing |= {at for at, spec in enumerate(self._specs) if may_share and spec.shape}
+            self.copies = outputs_to_copy(self.plan.outputs, borrowing, hosts, self._owners)
+        self.recipes = None if solo or world.world_size() == 1 else _recipes(self.plan, trace, hosts)
+        self.kinds = sorted(trace.kinds)
+        self._has_effects = bool(self.copies or self._twins or self.assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
-        self.gives_outputs = [index for index, _ in self._results] == list(range(len(outputs) - len(self.assigned)))
+        self.gives_outputs = self._results.are_outputs and not self._twins
         is_plain = self.gives_outputs and not (self._has_effects or self._exports or self.tape.entries)
         self.is_direct = is_plain and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
 
@@ -145,7 +151,11 @@ class Program:
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
-        return not self.captured or [x._key for x in self.captured] == self._keys
+        if not self.captured or [x._key for x in self.captured] == self._keys:
+            return True
+        for x in self.captured:
+            x._bring_up_to_date()
+        return [x._key for x in self.captured] == self._keys
 
     def run(self, leaves: list[Any], out: list[Any] | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
@@ -170,26 +180,33 @@ class Program:
             self._check_assignable(leaves)
             if self.is_solo and out is None:
                 out = self._direct(leaves, [*[None] * self.assigned[0][1], *(leaves[x] for x, _ in self.assigned)])
+        ledger = self.recipes and Ledger(self.recipes, leaves, numbers)
+        for leaf in self.owned:
+            if type(leaves[leaf]) is Tensor and leaves[leaf]._views:
+                leaves[leaf]._expire_views()
         if executable.overwritten:
             executable.own(inputs)
         written: list[int] = []
         try:
-            shards: list[Any] = executable.run(inputs, numbers, written, out)
+            shards: list[Any] = executable.run(inputs, numbers, written, out, ledger)
         except BaseException:
             owners = [(leaves[self._owners[index]], inputs[index]) for index in written]
             Tensor._spend([x for x, shard in owners if shard is x._shard], "half overwritten by a call that failed")
             raise
+        fingerprints = ledger.outputs() if ledger else ()
         if self._has_effects:
-            self._apply_effects(leaves, shards)
+            self._apply_effects(leaves, shards, fingerprints or [0] * len(shards))
         if self._exports:
             shards = [x if any(x is y for y in out or ()) else public(x) for x in shards]
         elif not self.is_solo and self._gives_wholes:
             shards = Tensor._holding_each(self._specs, shards)
         elif not self.is_solo:
             shards = [*map(Tensor._holding, self._specs, shards)]
+        for at, fingerprint in enumerate(fingerprints):
+            shards[at]._fingerprint = fingerprint
         if self.gives_outputs:
-            return shards[: len(self._results)] if self.assigned else shards
-        return [_plain_result(other, numbers) if index is None else shards[index] for index, other in self._results]
+            return shards[: self._results.count] if self.assigned else shards
+        return self._results.gathered(leaves, shards, numbers)
 
     def _check_unchanged(self, leaves: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Refuse a tensor that is no longer as it was when this program was chosen, or kernels would read past it."""
@@ -206,16 +223,20 @@ class Program:
                 fix = "Guard the tensor with a lock, or give each thread a copy."
                 raise ArgumentError("another thread changed a tensor's layout while this call was reading it.", fix)
 
-    def _apply_effects(self, leaves: Sequence[Any], shards: list[Any]) -> None:
-        for index in self._copied:
+    def _apply_effects(self, leaves: Sequence[Any], shards: list[Any], fingerprints: Sequence[Any]) -> None:
+        for index in self.copies:
             shards[index] = memory.copy(shards[index])
         for leaf, index in self._twins:
             x, origin = leaves[leaf], leaves[leaf]._origin
-            x._hold(x.spec, x._shard, Tensor._holding(self._specs[index], shards[index]))
-            x._origin = origin
+            if x._key is not None and type(fingerprints[index]) is int:
+                x._hold(x.spec, x._shard, Tensor._holding(self._specs[index], shards[index]))
+                x._origin = origin
         for leaf, index in self.assigned:
-            if isinstance(leaves[leaf], Tensor):
-                leaves[leaf]._hold(self._specs[index], shards[index])
+            if isinstance(x := leaves[leaf], Tensor) and views.base_of(x) is not x:
+                views.assign(x, (), Tensor._holding(self._specs[index], shards[index], fingerprints[index]))
+            elif isinstance(x, Tensor):
+                x._hold(self._specs[index], shards[index])
+                x._fingerprint = fingerprints[index]
             elif shards[index] is not None and shards[index] is not leaves[leaf]:
                 leaves[leaf][...] = shards[index] if type(leaves[leaf]) is DeviceArray else _on_host(shards[index])
         if self._donated:
@@ -249,7 +270,7 @@ class Program:
 
     def check_outs(self, given: Sequence[Any]) -> list[Any]:
         """Return our view of each array that is to hold a result, having refused any that cannot."""
-        if len(given) != len(self._results) or any(index is None for index, _ in self._results):
+        if len(given) != self._results.count or not self._results.are_outputs:
             fix = "Pass an array for a function that returns one, and a tuple for one that returns several."
             raise ArgumentError(f"out has {len(given)} array(s), which is not what the function returns.", fix)
         outs = list(map(_checked_out, given, self._specs))
@@ -258,11 +279,7 @@ class Program:
         return outs
 
     def _check_assignable(self, leaves: Sequence[Any]) -> None:
-        uses = Counter(map(id, leaves)) if self.captured else None
         for leaf, _ in self.assigned:
-            if uses and uses[id(leaves[leaf])] > 1:
-                fix = "Use it as an argument only."
-                raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
             if not isinstance(array := leaves[leaf], ARRAYS):
                 continue
             if not array.flags.writeable:
@@ -341,17 +358,21 @@ def _is_same(x: Any, array: Any) -> bool:
     return x is array or (x.nbytes == array.nbytes and len(set(starts)) == 1)
 
 
-def _plain_result(x: Any, numbers: Sequence[Any]) -> Any:
-    return numbers[x.index] if type(x) is Number else x.copy() if isinstance(x, np.ndarray) else x
-
-
-def _is_shared(view: Any, earlier: Sequence[Any], hosts: set[int], solo: bool) -> bool:
-    if view.buffer.kind == "constant":
+def _is_shared(view: Any, earlier: Sequence[Any]) -> bool:
+    """A plain array that is a result must share no memory, even among its own elements."""
+    if view.buffer.kind in ("constant", "input"):
         return True
-    if view.buffer.kind == "input":
-        return solo or view.buffer.index in hosts
     broadcast = any(extent > 1 and not stride for extent, stride in zip(view.shape, view.strides, strict=True))
-    return solo and (broadcast or any(other.buffer is view.buffer for other in earlier))
+    return broadcast or any(other.buffer is view.buffer for other in earlier)
+
+
+def _recipes(plan: Plan, trace: Trace, hosts: Collection[int]) -> Recipes:
+    def reader(index: int) -> Reader:
+        if index in trace.fingerprints:
+            return ConstantReader(trace.fingerprints[index])
+        return reader_of(trace.graph.sources[index], plan.input_specs[index], index in hosts)
+
+    return Recipes(plan, reader)
 
 
 def _reduced_arguments(

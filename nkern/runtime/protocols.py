@@ -13,6 +13,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, GatherWarning, ShapeError, UnsupportedError, user_line, warn
 from nkern.infer.job import arithmetic
+from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
 from nkern.runtime.signatures import flattener
@@ -113,6 +114,8 @@ def function(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     """Return the result of one of NumPy's functions: nkern's if it has the function and the options."""
     if theirs in _ABOUT:
         return theirs(*_replaced(args, lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape)), **kwargs)
+    if (viewer := numpy_views.FUNCTIONS.get(theirs)) and (result := viewer(*args, **kwargs)) is not NotImplemented:
+        return result
     name, ours = f"{theirs.__module__}.{theirs.__name__}", _of_function(theirs)
     given, options = _as_ours(theirs, args, kwargs)
     out = options.pop("out", None)

@@ -1,34 +1,131 @@
-"""Indexing by masks, whose results' shapes depend on the data. The ranks first tell each other their counts."""
+"""Reading and assigning by a key. A mask's result has a shape that depends on the data, so the ranks first count."""
 
+import dis
+import functools
+import json
 import math
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from nkern.comm.errors import ranks_text
+from nkern.comm.letters import Bulletin
 from nkern.infer import dtypes
-from nkern.infer.errors import ShapeError
-from nkern.infer.job import indexing, keys
+from nkern.infer.arguments import Shape
+from nkern.infer.errors import ArgumentTypeError, Error, PlacementError, ShapeError, user_line
+from nkern.infer.job import indexing, keys, view_chains
 from nkern.infer.job.arithmetic import astype
 from nkern.infer.job.graph import Value
 from nkern.infer.job.shapes import reshape
-from nkern.runtime import dispatch, world
+from nkern.infer.job.view_steps import Pick, Reshape, Slice, Step
+from nkern.runtime import dispatch, viewing, views, world
 from nkern.runtime.tensor import Tensor
 
 
 def get(x: Tensor, key: Any) -> Tensor:
-    """Return `x[key]`."""
+    """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
     template, arrays, mask = _taken_apart(x, key)
     found = None if mask is None else _counted(x, mask, template)
-    return dispatch.call("index", keys.get, (x, *arrays), template, found)
+    result = dispatch.call("index", keys.get, (x, *arrays), template, found)
+    if not (result.spec.shape or ... in template):
+        return result
+    if not arrays:
+        return views.make_view(result, x, _basic_steps(x, template))
+    if not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
+        return result
+    selection = keys.select(x.shape, template)
+    pick = Pick(selection.axes, len(views.indices_of(views.own(x))))
+    return views.make_view(result, x, (Slice(selection.window), Reshape(selection.shape), pick), arrays)
 
 
 def assign(x: Tensor, key: Any, value: Any) -> None:
-    """Carry out `x[key] = value`. One number needs no counts."""
+    """Carry out `x[key] = value`."""
     template, arrays, mask = _taken_apart(x, key)
-    value = dispatch.as_operand(value) if isinstance(value, list | tuple) and mask is not None else value
-    is_counted = mask is not None and x._shard is not None and math.prod(getattr(value, "shape", ())) != 1
-    found = _counted(x, mask, template) if is_counted else None
-    dispatch.update("assign", keys.assign, (x, value, *arrays), template, found)
+    is_view = isinstance(value, Tensor) and value._view is not None
+    if not arrays and (is_view or x._view is not None):
+        steps = _located_steps(x, template)
+        if is_view and type(key) is not tuple:
+            _refuse_shuffling(x, steps, value)
+        views.assign(x, steps, value)
+    else:
+        value, found = _with_counts(x, mask, template, value)
+        views.update("assign", keys.assign, x, (value, *arrays), template, found)
+
+
+class Flat:
+    """What `x.flat` gives: the elements of a tensor as one axis. Reading gives copies, and assigning changes it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._tensor = x
+
+    def __len__(self) -> int:
+        return self._tensor.size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        found = get(self._tensor.reshape(-1), key)
+        return found if found._view is None else found.copy()  # type: ignore[no-any-return]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        x = self._tensor
+        template, arrays, mask = _taken_apart(x, key)
+        value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
+        views.update_flat(keys.assign, x, (value, *arrays), template, found)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return viewing.flattened(self._tensor).__array__(dtype, copy)
+
+
+def _with_counts(x: Tensor, mask: Any, template: keys.Template, value: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """One number needs no counts, and nor does a rank that holds nothing."""
+    if mask is None:
+        return value, None
+    value = dispatch.as_operand(value) if isinstance(value, list | tuple) else value
+    if dispatch.is_tracing() or world.rank() not in x.placement or math.prod(getattr(value, "shape", ())) == 1:
+        return value, None
+    return value, tuple(dispatch.call("index", keys.counted, (x, mask), template).numpy().tolist())
+
+
+def _basic_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+    """A run-time number cannot be hashed."""
+    return (_steps_to.__wrapped__ if dispatch.is_tracing() else _steps_to)(x.spec.shape, template)
+
+
+def _located_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+    try:
+        return _basic_steps(x, template)
+    except Error as error:
+        error.locate("assign", [repr(x.spec)])
+        raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps_to(shape: Shape, template: keys.Template) -> tuple[Step, ...]:
+    selection = keys.select(shape, template)
+    return Slice(selection.window), Reshape(selection.shape)
+
+
+def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None:
+    """NumPy's `shuffle` runs `x[i], x[j] = x[j], x[i]` on what is not its own array, which would lose a row.
+
+    In Python that line means the same as it does on an array. So it is refused only where compiled code runs it: the
+    caller is then not at an assignment, and holds a view of the row that is about to be overwritten.
+    """
+    base, caller = views.base_of(x), sys._getframe(3)
+    if views.base_of(value) is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+        return
+    row, _ = view_chains.followed(views.chain_of(x), steps)
+    others = (each() for each in base._views or ())
+    if any(other is not None and other is not value and views.chain_of(other).steps == row for other in others):
+        error = ArgumentTypeError(
+            "it swaps rows through views, which would lose some.", "Write x[...] = x[rng.permutation(len(x))]."
+        )
+        error.locate("shuffle")
+        raise error
 
 
 def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], Any]:
@@ -58,7 +155,27 @@ def read_counts(name: str, function: Any, operands: tuple[Any, ...], *static: An
         error = keys.shape_from_data("this")
         error.locate(name)
         raise error
-    return tuple(dispatch.call(name, function, operands, *static).numpy().tolist())
+    counts = dispatch.call(name, function, operands, *static)
+    return tuple(told_to_all(name, counts, counts.tolist))
+
+
+def told_to_all(name: str, x: Tensor, read: Callable[[], Any]) -> Any:
+    """Return what the ranks that hold `x` read. Other ranks that run the same line are told, but not waited for."""
+    placement = x.placement
+    if placement.size == world.world_size():
+        return read()
+    bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
+    if world.rank() not in placement:
+        if (text := bulletin.read()) is None:
+            raise PlacementError(f"{name} failed on {placement}, so there is no tensor.")
+        return json.loads(text)
+    text = None
+    try:
+        text = json.dumps(found := read())
+    finally:
+        if world.rank() == bulletin.author:
+            bulletin.post([rank for rank in range(world.world_size()) if rank not in placement], text)
+    return found
 
 
 def nonzero(x: Any) -> tuple[Tensor, ...]:

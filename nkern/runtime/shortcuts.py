@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import sysconfig
 import types
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkern.codegen import memory
-from nkern.codegen.cpu import shortcut
+from nkern.codegen.cpu import shortcut, stamping
 from nkern.codegen.cpu.entries import FRAME
 from nkern.codegen.cpu.objects import WRITABLE, as_built_in
 from nkern.comm.timeline import timelines
@@ -23,6 +24,7 @@ from nkern.runtime.cores import thread_count
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.entries import Call, Table
 from nkern.runtime.executable import Executable
+from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, history
 from nkern.runtime.placing import maker
 from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor
@@ -31,6 +33,7 @@ from nkern.runtime.tracing import active
 # Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
 READS_TENSORS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
+_FOR_STAMPS = (sys._getframe, "__name__", "nkern.", array_word, history.append)
 _HOLDERS = (np.ndarray, Tensor)
 # Native code reads the values of exactly these types, and of no subclass. None has no value to read.
 _READ = (*_HOLDERS, int, float, type(None))
@@ -57,7 +60,8 @@ def add(
     given, count = [*operands, *captured, out], len(plan.outputs) - len(program.assigned)
     is_small = max(len(given) - 1, len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
     # A tensor that is spent or assigned into has to be changed itself, which an array does not.
-    is_plain = program.gives_outputs and (program.is_solo or not program.owned)
+    is_plain = program.gives_outputs and (program.is_solo or not (program.owned or program.kinds or program.copies))
+    is_plain &= program.recipes is None or _can_stamp(program.recipes)
     if places is None or not (is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
         return
     evaluate = None
@@ -76,24 +80,54 @@ def add(
     if tuple(key) in table.addresses:
         return
     makers = [maker(view.shape, view.dtype) if view else maker((), dtypes.uint8) for view in plan.outputs[:count]]
-    results = [
-        (0, 0, 0, 0) if out is not None else (id(make.func), id(make.args), id(spec) * (not program.is_solo), is_tuple)
-        for make, spec in zip(makers, plan.output_specs, strict=False)
-    ]
+    positions, results = [*places, *range(len(operands), len(given) - 1)], []
+    for at, (make, spec) in enumerate(zip(makers, plan.output_specs, strict=False)):
+        terms = _terms(program.recipes, at, positions) if program.recipes else []
+        made = (
+            (0, 0, 0, 0)
+            if out is not None
+            else (id(make.func), id(make.args), id(spec) * (not program.is_solo), is_tuple)
+        )
+        results.append((*made, table.words(terms), len(terms)))
     call = Call(
         program,
         [x._shard if type(x) is Tensor else x for x in (*leaves, *captured)],
-        [len(FRAME) + at for at in (*places, *range(len(operands), len(given) - 1))],
+        [len(FRAME) + at for at in positions],
         range(first := shortcut.RESULTS_AT - (out is not None), first + count),
         [out] * (out is not None),
     )
     named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, makers, named, captured, evaluate
-    table.add(key, call, thread_count(), evaluate, results=results, captures=[(id(x), *_words(x)) for x in captured])
+    table.kept += entered.get(), function, static, makers, named, captured, evaluate, program.recipes
+    captures, depth = [(id(x), *_words(x)) for x in captured], 1 if function is None else 2
+    table.add(key, call, thread_count(), evaluate, depth, results=results, captures=captures)
     # Whoever is running an entry holds this, and so the table.
     call_natively = functools.partial(_built_in(), table.buckets)
     call_natively.__dict__["table"] = table
     cache.shortcut = call_natively
+
+
+def _can_stamp(recipes: Recipes) -> bool:
+    """Native code follows no recipe that reads another, and gives no result that this rank does not hold."""
+    return not recipes.derived and all(recipes.outputs) and len(recipes.readers) <= stamping.MOST_NUMBERS
+
+
+def _terms(recipes: Recipes, output: int, positions: Sequence[int]) -> list[tuple[int, int]]:
+    """Return where native code finds each word of an output's record."""
+    recipe = recipes.outputs[output]
+    assert recipe is not None
+    numbers = [reader for reader in recipes.readers if isinstance(reader, NumberReader)]
+    terms = [(stamping.OBJECT, id(recipe.digest))]
+    for source in recipe.sources:
+        match reader := recipes.readers[source]:
+            case int():
+                terms.append((stamping.TENSOR, positions[reader]))
+            case ArrayReader():
+                terms.append((stamping.ARRAY, positions[reader.position]))
+            case NumberReader():
+                terms.append((stamping.NUMBER, numbers.index(reader)))
+            case ConstantReader():
+                terms.append((stamping.OBJECT, id(reader.word)))
+    return terms
 
 
 def _is_exact(plan: Plan) -> bool:
@@ -141,8 +175,8 @@ def _words(x: Any) -> list[int]:
 
 @functools.cache
 def _built_in() -> Callable[..., Any]:
-    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines)
-    names = ("_key", "spec", "_shard")
+    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines, *_FOR_STAMPS)
+    names = ("_key", "spec", "_shard", "_fingerprint")
     names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
     # Each slot is found by what has been put in it.
     probe, marks = object.__new__(Tensor), [object() for _ in names]

@@ -61,7 +61,7 @@ def origin_of(x: Any) -> Origin | None:
 def snapshot(x: "Tensor") -> "Tensor":
     """Return a tensor that stays as `x` is now. It shares the shard, which is therefore not overwritten."""
     x._check_usable()
-    copy = x._holding(x.spec, x._shard)
+    copy = x._holding(x.spec, x._shard, x._fingerprint)
     copy._hold(x.spec, x._shard, x._twin)
     copy._origin = x._origin
     return copy

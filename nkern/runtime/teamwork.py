@@ -51,13 +51,13 @@ class _Rows(Operation):
 class _Team:
     """Some ranks, numbered in the order of their pieces."""
 
-    def __init__(self, ranks: Sequence[int], what: str, scale: int) -> None:
-        self.ranks, self._what, self._scale = ranks, what, max(scale, 1)
+    def __init__(self, ranks: Sequence[int], what: str, scale: int, fingerprint: list[int]) -> None:
+        self.ranks, self._what, self._scale, self._fingerprint = ranks, what, max(scale, 1), fingerprint
         self.size, self.me, self._seats = len(ranks), ranks.index(world.rank()), np.argsort(ranks).tolist()
         self._series = series_of(tuple(sorted(ranks)))
 
     def reversed(self) -> "_Team":
-        return _Team(self.ranks[::-1], self._what, self._scale)
+        return _Team(self.ranks[::-1], self._what, self._scale, self._fingerprint)
 
     def exchange(self, x: Array, sent: Sequence[int], received: Sequence[int]) -> Array:
         """Send so many rows to each member in turn, and return those that came, in order."""
@@ -69,11 +69,11 @@ class _Team:
 
     def total(self, x: Array) -> Array:
         """Return their sum."""
-        return self._series.call(AllReduce, x, ("add", "id"), {})  # type: ignore[no-any-return]
+        return self._series.call(AllReduce, x, ("add", "id"), {}, self._fingerprint)  # type: ignore[no-any-return]
 
     def _moved(self, x: Array, sends: Sequence[Any], receives: Sequence[Any], scale: int) -> Array:
         by_seat = (tuple(bounds[member] for member in self._seats) for bounds in (sends, receives))
-        return self._series.call(_Rows, np.ascontiguousarray(x), (self._what, *by_seat, scale), {})  # type: ignore[no-any-return]
+        return self._series.call(_Rows, np.ascontiguousarray(x), (self._what, *by_seat, scale), {}, self._fingerprint)  # type: ignore[no-any-return]
 
 
 def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:
@@ -89,9 +89,10 @@ class TeamRoutine:
         self._what = f"{step.kind} of {spec.shape} {spec.dtype}"
         self._scale = self._options.pop("size", spec.size) * spec.dtype.itemsize // len(step.call.team) ** 2
 
-    def __call__(self, arrays: Sequence[Array]) -> None:
+    def __call__(self, arrays: Sequence[Array], fingerprint: list[int]) -> None:
         with np.errstate(all="ignore"):
-            self._function(_Team(self._step.call.team, self._what, self._scale), *arrays, **self._options)
+            team = _Team(self._step.call.team, self._what, self._scale, fingerprint)
+            self._function(team, *arrays, **self._options)
 
 
 def _merge(team: _Team, *arrays: Array, axis: int, descending: bool, cuts: Sequence[int]) -> None:

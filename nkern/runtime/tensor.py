@@ -4,14 +4,14 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
 import numpy as np
 
 from nkern.codegen import foreign, memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public, to_host
-from nkern.comm import faults
+from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import Array
@@ -26,22 +26,42 @@ from nkern.infer.errors import (
     TracingError,
     user_line,
 )
-from nkern.infer.job import arithmetic, reductions
+from nkern.infer.job import arithmetic, reductions, shapes, view_chains
 from nkern.infer.job.graph import Value
 from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import tape, world
+from nkern.runtime import faults, tape, world
 from nkern.runtime.methods import Methods
 
 if TYPE_CHECKING:
+    import weakref
+
     from nkern.infer.layout import Layout
+
+
+class View(NamedTuple):
+    """What a tensor is a view of. With no `base` it is a 0-d array, or stands for a view that was passed to `jit`.
+
+    Attributes:
+        indices: the scalars that say where the `Pick` steps of its chain are.
+    """
+
+    base: "Tensor | None"
+    chain: view_chains.Chain
+    indices: "tuple[Tensor, ...]" = ()
+
+
+ARRAY_0D = View(None, view_chains.whole(()))
 
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        dispatch.update(name, arithmetic.in_place, (self, other), function or arithmetic.BINARY[name])
+        binary = function or arithmetic.BINARY[name]
+        if not self.spec.shape and views.is_rebound(self):
+            return self**other if name == "pow" else dispatch.call(name, binary, (self, other))  # type: ignore[no-any-return]
+        views.update(name, arithmetic.in_place, self, (other,), binary)
         return self
 
     return method
@@ -50,19 +70,44 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
 class Tensor(Methods, Operators):  # type: ignore[misc]
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
-    Tensors are values: changing one changes no other tensor or array.
+    Slices, transposes and reshapes are views where NumPy's are, and a 0-d result is a scalar where NumPy's is.
     """
 
-    __slots__ = ("__weakref__", "_key", "_origin", "_shard", "_spent", "_twin", "_value", "spec")
+    __slots__ = (
+        "__weakref__",
+        "_fingerprint",
+        "_key",
+        "_origin",
+        "_shard",
+        "_spent",
+        "_twin",
+        "_value",
+        "_view",
+        "_views",
+        "spec",
+    )
+
+    # How it was made, or the fault that it has in place of values.
+    _fingerprint: Any
+    # What it is a view of, and those of its own views that are up to date.
+    _view: View | None
+    _views: "list[weakref.ref[Tensor]] | None"
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise ArgumentTypeError("a Tensor is not made directly.", "Use nk.asarray, nk.from_local or nk.zeros.")
 
     @classmethod
-    def _holding(cls, spec: TensorSpec, shard: Array | None) -> "Tensor":
+    def _holding(cls, spec: TensorSpec, shard: Array | None, fingerprint: Any = 0) -> "Tensor":
         tensor = object.__new__(cls)
+        tensor._view = tensor._views = None
+        tensor._fingerprint = fingerprint
         tensor._hold(spec, shard)
         return tensor
+
+    @classmethod
+    def _new(cls, spec: TensorSpec, shard: Array | None, fingerprint: Any) -> "Tensor":
+        """`_holding` for data from outside, which is an array even if it is 0-d."""
+        return views.as_array(cls._holding(spec, shard, fingerprint))
 
     @classmethod
     def _holding_each(cls, specs: Sequence[TensorSpec], shards: Sequence[Array | None]) -> list["Tensor"]:
@@ -72,7 +117,8 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             x = object.__new__(cls)
             x.spec = x._key = spec
             x._shard = shards[len(tensors)]
-            x._twin = x._value = x._spent = x._origin = None
+            x._twin = x._value = x._spent = x._origin = x._view = x._views = None
+            x._fingerprint = 0
             tensors.append(x)
         return tensors
 
@@ -88,6 +134,8 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         key: Any = spec
         if twin is not None or not (shard is None or shard.flags.c_contiguous):
             key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
+        if self._view is not None and self._view.chain.form:
+            key = (key, self._view.chain.form)
         # Freeing anything may let another thread run, so the key and the shard that it describes change first.
         self._key: Any = key
         self._shard, self.spec, self._twin = shard, spec, twin
@@ -103,7 +151,30 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             x._spent = reason
             x._key = x._shard = x._twin = x._origin = None
 
+    def _expire_views(self) -> None:
+        """Put its views out of date, since it is about to change."""
+        watched, self._views = self._views, None
+        for each in watched or ():
+            if (x := each()) is not None:
+                x._key = x._shard = x._twin = x._value = x._origin = None
+
+    @property
+    def _is_out_of_date(self) -> bool:
+        return self._key is None and self._value is None and not self._spent
+
+    def _bring_up_to_date(self) -> None:
+        if self._is_out_of_date:
+            views.refresh(self)
+
+    @property
+    def _is_scalar(self) -> bool:
+        return self._view is None and not self.spec.shape
+
     def _check_usable(self) -> None:
+        """Raise unless it can be an operand. A view is brought up to date, which may be a collective."""
+        if self._key is not None:
+            return
+        self._bring_up_to_date()
         if self._spent:
             raise SpentError(f"this tensor was {self._spent}.", "Use the call's result in its place.")
         if self._value is not None:
@@ -117,7 +188,9 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         "cpu" or "cuda" stands for the tensor's own ranks on that device.
         """
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
-        return dispatch.call("to", arithmetic.moved_by_user, (self,), placement, sbp)
+        if not self.spec.shape and sbp is not None and self.spec.moved(placement, sbp).pending:
+            return dispatch.call("to", arithmetic.left_pending, (self,), placement, sbp)
+        return views.of_kind(dispatch.call("to", arithmetic.moved_by_user, (self,), placement, sbp), self)
 
     def to_device(self, device: Placement, /, stream: None = None) -> "Tensor":
         """The array API standard's name for `to(placement=device)`."""
@@ -134,9 +207,11 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
         On "cuda" it is a CuPy array. CuPy has no read-only ones, so take care not to write to it.
         """
+        if self._is_out_of_date and not dispatch.is_tracing():
+            views.refresh_alone(self)
         self._check_readable()
         self._check_constant()
-        faults.raise_held()
+        self._check_sound()
         assert self._shard is not None
         return cast(Array, public(memory.read_only(self._shard)))
 
@@ -156,7 +231,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             if all(entry is B for entry in self.sbp)
             else dispatch.call("numpy", arithmetic.moved, (self,), None, B)
         )
-        faults.raise_held()
+        whole._check_sound()
         holder: list[Any] = [whole._shard]
         del whole
         return to_host(holder[0]) if self._is_on_gpu or memory.seen_elsewhere(holder, [0], 1) else holder.pop()
@@ -171,12 +246,17 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return self._whole().item()
 
     def _check_constant(self, result: str = "an array") -> None:
+        self._bring_up_to_date()
         origin = self._origin
         if origin is not None and origin.is_live and origin.number < tape.customised_from.get():
             raise TracingError(
                 f"this tensor's gradient is being taken, and {result} would not carry it.",
                 "Compute with the tensor, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",
             )
+
+    def _check_sound(self) -> None:
+        if type(self._fingerprint) is Failure:
+            raise faults.raised(self._fingerprint)
 
     def _check_readable(self) -> None:
         if dispatch.is_tracing():
@@ -201,6 +281,67 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True) -> None:
         """Make this tensor what `nk.sort` returns."""
         self[...] = self.__array_namespace__().sort(self, as_int(axis, "an axis"), kind)
+
+    def flatten(self) -> "Tensor":
+        """Return a copy of the elements along one axis."""
+        return viewing.flattened(self)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
+        """See `nk.astype`."""
+        return views.of_kind(result, self) if (result := super().astype(dtype, copy=copy)) is not self else self  # type: ignore[return-value]
+
+    def conj(self) -> "Tensor":
+        """Return the complex conjugate. As in NumPy, a real tensor gives itself."""
+        return dispatch.call("conj", arithmetic.UNARY["conj"], (self,)) if dtypes.is_complex(self.dtype) else self
+
+    conjugate = conj
+
+    def reshape(self, *shape: Any) -> Self:
+        """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
+        return viewing.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
+
+    def transpose(self, *axes: Any) -> Self:
+        """Return a view with its axes permuted, or reversed if none are given."""
+        return viewing.permuted("transpose", self, shapes.permuted_order, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
+
+    @property
+    def T(self) -> Self:
+        """The view with its axes reversed."""
+        return viewing.permuted("T", self, shapes.permuted_order, None)  # type: ignore[return-value]
+
+    @property
+    def mT(self) -> Self:
+        """The view with its last two axes swapped."""
+        return viewing.permuted("mT", self, shapes.swapped_order, -1, -2)  # type: ignore[return-value]
+
+    @property
+    def real(self) -> "Tensor":
+        """The view of the real parts."""
+        return viewing.part("real", self)
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self.real[...] = value
+
+    @property
+    def imag(self) -> "Tensor":
+        """The view of the imaginary parts. Those of a real tensor are new zeros."""
+        return viewing.part("imag", self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        if not dtypes.is_complex(self.dtype):
+            raise DTypeError(f"a {self.dtype} tensor has no imaginary part to set.")
+        self.imag[...] = value
+
+    @property
+    def flat(self) -> "selecting.Flat":
+        """The elements in row-major order, to index, assign and iterate over."""
+        return selecting.Flat(self)
+
+    @flat.setter
+    def flat(self, value: Any) -> None:
+        self.flat[:] = value
 
     def __getitem__(self, key: Any) -> Self:
         return selecting.get(self, key)  # type: ignore[return-value]
@@ -265,7 +406,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is not False:
-            return np.asarray(self.numpy(), dtype)
+            array = np.asarray(self.numpy(), dtype)
+            # NumPy's would be the tensor itself, so a write to it must not be lost.
+            array.flags.writeable = bool(copy) or array.dtype != self.dtype or self._is_scalar
+            return array
         if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype or self._is_on_gpu:
             raise ArgumentError(
                 "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
@@ -298,16 +442,20 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return (2, driver.activate()) if self._is_on_gpu else (1, 0)
 
     def __copy__(self) -> "Tensor":
-        return +self
+        return self.copy()  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
-        return +self
+        return self.copy()  # type: ignore[no-any-return]
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")
 
     def __format__(self, specification: str) -> str:
-        return format(self.item(), specification) if specification else repr(self)
+        return format(self.item(), specification) if specification else str(self)
+
+    def __str__(self) -> str:
+        shown = None if self.spec.shape else self._shown()
+        return repr(self) if shown is None else str(shown[()])
 
     @property
     def layout(self) -> "Layout":
@@ -318,15 +466,32 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
     def _repr_html_(self) -> str:
         return self.layout._html_below(repr(self))
 
+    def _shown(self) -> Array | None:
+        """Return the whole, if this rank has it without communicating."""
+        has_values = self._view is not None and views.base_of(self)._key is not None
+        if self._is_out_of_date and has_values and not views.refresh_sends(self):
+            views.refresh(self)
+        if self._shard is None or not self.spec.is_broadcast or type(self._fingerprint) is Failure:
+            return None
+        shown = to_host(self._shard) if self._is_on_gpu else self._shard
+        return shown.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else shown
+
     def __repr__(self) -> str:
         about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"
-        if self._shard is None:
-            return f"Tensor(<{'spent' if self._spent else 'elsewhere' if self._value is None else 'traced'}>, {about})"
-        if not self.spec.is_broadcast:
-            return f"Tensor(<shard {self._shard.shape}>, {about})"
-        shown = to_host(self._shard) if self._is_on_gpu else self._shard
-        shown = shown.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else shown
-        return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
+        if (shown := self._shown()) is not None:
+            return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
+        base = views.base_of(self)
+        if self._spent or (self._is_out_of_date and base._spent):
+            state = "spent"
+        elif base._value is not None:
+            state = "traced"
+        elif self._is_out_of_date:
+            state = "out of date"
+        elif type(self._fingerprint) is Failure:
+            state = self._fingerprint.kind
+        else:
+            state = "elsewhere" if self._shard is None else f"shard {self._shard.shape}"
+        return f"Tensor(<{state}>, {about})"
 
 
 class _NotScalarError(ShapeError, TypeError):
@@ -338,4 +503,4 @@ class _ExportError(ArgumentError, BufferError):
 
 
 # Dispatch makes tensors, and tensors' methods dispatch.
-from nkern.runtime import dispatch, selecting  # noqa: E402
+from nkern.runtime import dispatch, selecting, viewing, views  # noqa: E402

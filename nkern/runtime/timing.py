@@ -14,7 +14,7 @@ from nkern.infer.plan.steps import COPIES, Collective, Kernel, Parallel, Step, T
 from nkern.infer.plan.views import View
 from nkern.infer.sbp import sbp_text
 
-Action = Callable[[Any], Any]
+Action = Callable[..., Any]
 
 # The most ops in a name, and the most operands that are listed.
 _OPS, _OPERANDS = 4, 8
@@ -85,11 +85,11 @@ def timed(actions: Sequence[Action], labels: Sequence[str]) -> Action:
     """Return what calls each action in turn, as an event, and gives the last one's result."""
     pairs = list(zip(actions, labels, strict=True))
 
-    def run(argument: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         for action, text in pairs:
             start = timeline.now()
             try:
-                result = action(argument)
+                result = action(*arguments)
             finally:
                 for each in timelines:
                     each.add(text, start)

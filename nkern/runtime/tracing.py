@@ -22,14 +22,14 @@ from nkern.infer.errors import (
     ShapeError,
     TracingError,
 )
-from nkern.infer.job import arithmetic
+from nkern.infer.job import arithmetic, view_chains
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.scopes import current_scope, scope
 from nkern.infer.spec import TensorSpec
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor import ARRAY_0D, Tensor, View
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 SOLO = Placement("cpu", [0])
@@ -88,6 +88,8 @@ class Trace:
         initial: each leaf's value on entry, if it is a tensor or an array.
         solo: whether the function takes and gives plain arrays, and knows nothing of other ranks.
         strides: the inputs that are not row-major.
+        fingerprints: those of the inputs that are constant tensors.
+        kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
     """
 
     def __init__(self, leaves: Sequence[Any], solo: bool) -> None:
@@ -96,6 +98,8 @@ class Trace:
         self.leaves = list(leaves)
         self._solo_placement = SOLO.on("cuda") if DeviceArray in map(type, leaves) else SOLO
         self.strides: dict[int, tuple[int, ...]] = {}
+        self.fingerprints: dict[int, Any] = {}
+        self.kinds: set[int] = set()
         self._captured: dict[int, Tensor] = {}
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
@@ -122,15 +126,17 @@ class Trace:
         self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]
     ) -> tuple[Tensor, ...]:
         """Apply one that may give a tuple."""
-        self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
+            self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
             values = [x for x in given if isinstance(x, Value)]
             placed, run = [x for x in values if x not in self._remakes], self.graph.phase.run
             has_batch = run is not None and not run.varying.isdisjoint(values)
             if run and len({x.placement.device for x in placed}) == 1:
                 given, placed = self._brought_together(given, placed, run.meeting_place(placed, has_batch))
+            elif place := _common_mesh(placed):
+                given, placed = self._brought_together(given, placed, place)
             values.sort(key=lambda x: x.placement.device != "cuda")
             results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
@@ -143,12 +149,16 @@ class Trace:
             remade = functools.cache(functools.partial(self._apply, function, given, static))
             for index, result in enumerate(results):
                 self._remakes.setdefault(result, functools.partial(_item, remade, index))
-        return tuple(map(Tensor._tracing, results))
+        tensors = tuple(map(Tensor._tracing, results))
+        if hasattr(function, "gives_arrays"):
+            for x in tensors:
+                x._view = None if x.ndim else ARRAY_0D
+        return tensors
 
     def _brought_together(
         self, operands: Sequence[Any], placed: Sequence[Value], place: Placement
     ) -> tuple[list[Any], list[Value]]:
-        """Return the operands, and those of them that have a placement, with these moved to a pipeline's stage."""
+        """Return the operands, and those of them that have a placement, with these moved to one place."""
         moved = {x: x if x.placement is place else self.graph.box(x, x.spec.resolved().moved(place)) for x in placed}
         return [moved.get(x, x) if isinstance(x, Value) else x for x in operands], list(moved.values())
 
@@ -183,13 +193,26 @@ class Trace:
 
     def value(self, x: Tensor) -> Value:
         """Return the value that a tensor has at this point of the function."""
-        value = self.stand_in(x)._value
-        assert value is not None
-        return value
+        stand_in = self.stand_in(x)
+        if stand_in._is_out_of_date:
+            # A view that the function returns is read after that has ended.
+            token = active.set(self)
+            try:
+                stand_in._bring_up_to_date()
+            finally:
+                active.reset(token)
+        assert stand_in._value is not None
+        return stand_in._value
+
+    def note_kind(self, x: Tensor) -> None:
+        """Note that the function asked whether a 0-d tensor is a scalar."""
+        stand_in = self.stand_in(x)
+        self.kinds.update(at for at, each in enumerate(self.stand_ins) if each is stand_in)
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
-        if x._value is not None and x._value.graph is self.graph:
+        value = x._value if x._view is None or x._view.base is None else x._view.base._value
+        if value is not None and value.graph is self.graph:
             return x
         if id(x) not in self._captured:
             self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves))
@@ -201,7 +224,10 @@ class Trace:
     def constant(self, x: Tensor) -> Tensor:
         """Return a traced tensor that starts every run with the contents that `x` has now."""
         shard = None if x._shard is None else memory.read_only(x._shard)
-        return Tensor._tracing(self._input(x.spec, shard, shard))
+        self.fingerprints[len(self.graph.sources)] = x._fingerprint
+        constant = Tensor._tracing(self._input(x.spec, shard, shard))
+        constant._view = x._view
+        return constant
 
     def _stand_in(self, x: Any, position: int) -> Any:
         if isinstance(x, Tensor):
@@ -215,11 +241,15 @@ class Trace:
                 value.twin = self._input(x._twin.spec, Leaf(position, twin=True), x._twin._shard)
                 # Lowering needs the twin first.
                 self.graph.values[-2:] = value.twin, value
-            return Tensor._tracing(value)
+            stand_in = Tensor._tracing(value)
+            stand_in._view = x._view and View(None, x._view.chain.as_base())
+            return stand_in
         if isinstance(x, TensorSpec):
             return Tensor._tracing(self._input(x, Leaf(position), None))
         if isinstance(x, ARRAYS):
-            return Tensor._tracing(self._host(Leaf(position), x, None))
+            stand_in = Tensor._tracing(self._host(Leaf(position), x, None))
+            stand_in._view = View(None, view_chains.strided(x.shape, x.strides, x.dtype.itemsize))
+            return stand_in
         if x is None:
             return None
         return self.graph.tape.argument(position, x)
@@ -248,6 +278,15 @@ def current_trace() -> Trace:
     if trace is None:
         raise TracingError("no job is being traced.")
     return trace
+
+
+def _common_mesh(values: Sequence[Value]) -> Placement | None:
+    """Return where values meet if they lie on several meshes of the same ranks, and all but one's are broadcast."""
+    placements = list(dict.fromkeys(x.placement for x in values))
+    if len(placements) < 2 or len({(x.device, frozenset(x.ranks)) for x in placements}) > 1:
+        return None
+    fixed = {x.placement for x in values if not x.spec.is_broadcast}
+    return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
 
 
 def _item(remade: Callable[[Placement], tuple[Value, ...]], index: int, placement: Placement) -> Value:

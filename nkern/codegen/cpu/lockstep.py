@@ -33,7 +33,7 @@ from nkern.infer import dtypes
 STATE: tuple[str, ...] = ("busy", "closed", "rounds", "step", "size", "seat", "counter", "marks", "slots", "slot_bytes")
 STATE += ("array_type", "process", "streamed_puts")
 # The start of a slot. `stride` is from one reader's part to the next, and zero if all read the same.
-HEADER = ("digest0", "digest1", "key", "steps", "stride", "sends", "process")
+HEADER = ("digest0", "digest1", "key", "steps", "stride", "sends", "process", "fingerprint")
 # One process's part in a transfer. Its moves follow, the puts first, and then the target's extents.
 PROGRAM: tuple[str, ...] = (
     "state",
@@ -77,9 +77,10 @@ _MONOTONIC = 1
 
 @dataclass(frozen=True)
 class Lockstep:
-    """Determines the built-in `transfer(program, source, target, key, mode, statuses)`, which returns a status.
+    """Determines the built-in `transfer(program, source, target, key, mode, statuses, fingerprint)`.
 
-    It also appends that to the list `statuses`, since a signal's exception would lose what it returns.
+    It returns a status, and also appends that to the list `statuses`, since a signal's exception would lose what it
+    returns. The list `fingerprint` holds one integer. Those that are not 0 must be equal, and the others become it.
     """
 
     data_offset: int
@@ -104,9 +105,14 @@ class Lockstep:
             arrays = e.stack(16)
             arrays.store(source[DATA])
             (arrays + 8).store(result[DATA])
+            held = e.external("PyList_GetItem", objects.follow(6), 0, result="p")
+            fingerprint = Variable(given := e.external("PyLong_AsLongLong", held, result="i"))
             thread = e.external("PyEval_SaveThread", result="p")
-            _Transfer(e, program, state, arrays, key, mode).run(status)
+            _Transfer(e, program, state, arrays, key, mode, fingerprint).run(status)
             e.external("PyEval_RestoreThread", thread)
+            with e.when(fingerprint.value.differs(given)):
+                adopted = e.external("PyLong_FromLongLong", fingerprint.value, result="p")
+                e.external("PyList_SetItem", objects.follow(6), 0, adopted, result="i")
             busy.atomic("xchg", status.value.equals(PAUSED).to(dtypes.int64))
         boxed = e.external("PyLong_FromLongLong", status.value, result="p")
         e.external("PyList_Append", objects.follow(5), boxed)
@@ -136,9 +142,11 @@ def _fit(e: Emitter, program: Record, state: Record, source: Pointer, target: Po
 class _Transfer:
     """Writes the steps of a transfer."""
 
-    def __init__(self, e: Emitter, program: Record, state: Record, arrays: Pointer, key: Vec, mode: Vec) -> None:
+    def __init__(
+        self, e: Emitter, program: Record, state: Record, arrays: Pointer, key: Vec, mode: Vec, fingerprint: Variable
+    ) -> None:
         self.e, self.program, self.state, self.arrays, self.key, self.mode = e, program, state, arrays, key, mode
-        self.size, self.seat = state["size"], state["seat"]
+        self.size, self.seat, self.fingerprint = state["size"], state["seat"], fingerprint
         self.sources, self.time, self.ranges = e.stack(self.size * 8), e.stack(16), e.stack(32)
         self.is_unreadable = Variable(e.constant(False, dtypes.bool_))
         self.copy = e.helper("ppii", _copy)
@@ -150,13 +158,15 @@ class _Transfer:
             status.value = select(self.step.equals(0), e.int(DECLINED), PAUSED)
             with e.when(~self._is_marked()):
                 mine = self._slot(self.seat)
+                own = {"key": self.key, "process": state["process"], "fingerprint": self.fingerprint.value}
                 for name in HEADER:
-                    mine[name] = self.key if name == "key" else state[name] if name == "process" else program[name]
+                    mine[name] = own[name] if name in own else program[name]
                 self._put()
                 with e.when(self._barrier()):
                     state["rounds"] += 1
-                    agreed, steps, sender = self._compare()
+                    agreed, steps, sender, fingerprint = self._compare()
                     with e.when(agreed):
+                        self.fingerprint.value = fingerprint
                         self._move(program["puts"], program["moves"], sender, program["streams"])
                         state["step"] = self.step + 1
                         status.value = select(self.step + 1 < steps, e.int(_RUNNING), DONE)
@@ -222,18 +232,22 @@ class _Transfer:
             seen.value = counter.acquire()
         return staying.value
 
-    def _compare(self) -> tuple[Vec, Vec, Vec]:
-        """Return whether the headers agree, the most steps that anyone needs, and who sends."""
+    def _compare(self) -> tuple[Vec, Vec, Vec, Vec]:
+        """Return whether the headers agree, the most steps that anyone needs, who sends, and their fingerprint."""
         e, mine = self.e, self._slot(self.seat)
-        differences, steps, senders, sender = (Variable(e.int(0)) for _ in range(4))
+        differences, steps, senders, sender, known = (Variable(e.int(0)) for _ in range(5))
         with e.range(0, self.size) as seat:
             theirs = self._slot(seat)
             for name in ("digest0", "digest1", "key"):
                 differences.value |= theirs[name] ^ mine[name]
+            fingerprint = theirs["fingerprint"]
+            known.value = select(known.value.equals(0), fingerprint, known.value)
+            differences.value |= select(fingerprint.equals(0), e.int(0), fingerprint ^ known.value)
             steps.value = steps.value.at_least(theirs["steps"])
             senders.value += theirs["sends"]
             sender.value += theirs["sends"] * seat
-        return differences.value.equals(0) & senders.value.equals(self.program["senders"]), steps.value, sender.value
+        agreed = differences.value.equals(0) & senders.value.equals(self.program["senders"])
+        return agreed, steps.value, sender.value, known.value
 
     def _move(self, first: Vec, last: Vec, sender: Vec, streams: Vec) -> Vec:
         """Make this step's share of some moves, and return its bytes."""
@@ -303,6 +317,6 @@ def _copy(e: Emitter, target: Pointer, source: Pointer, nbytes: Vec, streams: Ve
 
 
 @functools.cache
-def built_in() -> Callable[[Any, Any, Any, int, int, list[int]], int]:
+def built_in() -> Callable[[Any, Any, Any, int, int, list[int], list[int]], int]:
     """Return the function that `Lockstep` determines. Its arguments are not checked, beyond what its mode asks."""
     return as_built_in("transfer", Lockstep(memory.DATA_OFFSET))

@@ -15,7 +15,7 @@ tensors' shards and gives the one result's.
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen.cpu import entries
+from nkern.codegen.cpu import entries, stamping
 from nkern.codegen.cpu.emitter import Emitter, Pointer, Record
 from nkern.codegen.cpu.entries import ENTRY, FRAME
 from nkern.codegen.cpu.objects import AXES, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
@@ -25,9 +25,10 @@ from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
 from nkern.infer import dtypes
 
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
-BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
+BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles", *stamping.BOUND)
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
-RESULT = ("make", "arguments", "spec", "is_in_tuple")
+# If it has `terms`, they are the record whose hash is its fingerprint.
+RESULT = ("make", "arguments", "spec", "is_in_tuple", "terms", "term_count")
 # A tensor that the function reads besides its operands, and what it must add to a key.
 CAPTURE = ("tensor", "word")
 # The frame has a place for each operand or such tensor, and for `out`, and then for each result.
@@ -42,9 +43,10 @@ _HOLDS_GIL = 2**12
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Determines the built-in. A tensor has its key, spec and shard at the first offsets, and None at the others.
+    """Determines the built-in. A tensor has its key, spec, shard and fingerprint at the first offsets.
 
-    Unless it `reads_tensors`, a tensor is told by its address like any other object, and so is in no key.
+    A new one has None at the others. Unless it `reads_tensors`, a tensor is told by its address like any other
+    object, and so is in no key.
     """
 
     data_offset: int
@@ -68,6 +70,7 @@ class _Writer:
         self.cell, self.result = e.stack(8), e.stack(8)
         # Another thread could give a tensor a new shard while a kernel reads the old.
         self.shards, self.held = e.stack(8 * (MOST_OPERANDS + 1)), Variable(e.int(0))
+        self.stamper = stamping.Stamper(e, self.bound, self.slots[3], MOST_OPERANDS + 1)
 
     def data(self, array: Pointer) -> Pointer:
         return (array + self.offset).follow(DATA)
@@ -139,6 +142,7 @@ class _Writer:
         e, place, words = self.e, self.frame.rest + index * 8, x + self.offset
         is_array, is_tensor, is_float, is_int = (self.is_a(x, name) for name in ("array", "tensor", "float", "int"))
         is_tensor &= e.constant(self.reads_tensors, dtypes.bool_)
+        (self.stamper.operands + index * 8).store(x.as_int())
         with e.when(is_array):
             self.note(words[DTYPE], c_int(words, AXES), c_int(words, FLAGS) & WRITABLE)
             for field in (EXTENTS, STRIDES):
@@ -147,7 +151,9 @@ class _Writer:
             place.store(words[DATA])
         with e.when(is_tensor):
             key, shard = (x + self.slots[0])[0], (x + self.slots[2]).follow(0)
-            self.note(select(self.is_a(shard, "array"), key + 1, 0))
+            fingerprint = (x + self.slots[3]).follow(0)
+            is_sound = self.is_a(fingerprint, "int") | fingerprint.as_int().equals(self.bound["none"])
+            self.note(select(self.is_a(shard, "array") & is_sound, key + 1, 0))
             with e.when(self.is_a(shard, "array")):
                 place.store(self.data(shard).as_int())
                 (self.shards + self.held.value * 8).store(self.owned(shard))
@@ -187,6 +193,10 @@ class _Writer:
                         is_made.value = place[0].differs(0)
         with e.when(is_made.value & is_native):
             is_made.value = entries.run(e, self.frame, self.offset, self.launch)
+        with e.range(0, count) as at:
+            result = entries.item(entry, "results", RESULT, at)
+            with e.when(is_made.value & result["term_count"].differs(0)):
+                is_made.value = self.stamper.stamp(entry, result, self.made.follow(at))
         with e.when(is_made.value & count.equals(0)):
             self.result.store(self.owned(self.bound.follow("none")))
         with e.when(is_made.value & count.differs(0)):
@@ -213,6 +223,7 @@ class _Writer:
 
     def launch(self, entry: Record, slots: Pointer) -> Vec:
         e, is_done = self.e, Variable(self.e.constant(True, dtypes.bool_))
+        self.stamper.keep_numbers(entry, self.frame.follow("workspace"))
         with e.when(entry["team"].differs(0)), e.when(self.size("PyList_Size", entry.follow("alarms")) > 0):
             returned = self.call("PyObject_CallNoArgs", entry.follow("wake"))
             is_done.value = returned.as_int().differs(0)

@@ -1,0 +1,172 @@
+"""Gives each tensor 64 bits that say how it was made. Ranks that ran the same program have the same.
+
+A fingerprint is the hash of a record: a digest of the ops, and then a word for each thing that they read. A tensor's
+word is its fingerprint. That of a number or an array is its bits or its checksum, in a tuple. Python's hash of tuples
+of integers is the same in every process. A world of one computes none of this.
+"""
+
+import collections
+import itertools
+import mmap
+import os
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen.checksums import checksum
+from nkern.comm.channel import digest
+from nkern.comm.errors import Failure
+from nkern.infer.errors import launched_at
+from nkern.infer.job.graph import Leaf
+from nkern.infer.job.numbers import Number
+from nkern.infer.plan.lineage import Recipe
+from nkern.infer.plan.plan import Plan
+from nkern.infer.spec import TensorSpec
+
+Record = tuple[Any, ...]
+# Some code and the offset of an instruction in it, or else a `file:line` and nothing.
+Place = tuple[CodeType | str, int]
+Entry = tuple[Record, CodeType | str, int]
+# The position of a tensor among a call's leaves, or what finds a word from those and the call's numbers.
+Reader = int | Callable[[Sequence[Any], Sequence[Any]], Any]
+
+# The latest records, by which a mismatch is traced to its cause. New tensors' are also kept apart, and so for longer.
+history: collections.deque[Entry] = collections.deque(maxlen=8192)
+origins: collections.deque[Entry] = collections.deque(maxlen=4096)
+
+_serials = itertools.count(1)
+_as_float, _as_bits = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
+def user_place() -> Place:
+    """Return where the innermost caller outside nkern is. Its line is worked out only if it is needed."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("nkern."):
+        frame = frame.f_back
+    return (line, 0) if (line := launched_at.get()) else (frame.f_code, frame.f_lasti)
+
+
+def line_at(code: CodeType | str, offset: int) -> str:
+    """Return a place as `file:line`."""
+    if isinstance(code, str):
+        return code
+    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), "?")
+    return f"{os.path.basename(code.co_filename)}:{line}"
+
+
+def number_word(number: Any) -> tuple[int, ...]:
+    """Return the word of a Python or NumPy number. Those that are equal have the same."""
+    if type(number) is float:
+        return _as_bits(_as_float(number))
+    if isinstance(number, complex | np.complexfloating):
+        return _as_bits(_as_float(number.real)) + _as_bits(_as_float(number.imag))
+    if isinstance(number, int | np.integer) and abs(int(number)) >= 2**53:
+        return (int(number),)
+    return _as_bits(_as_float(number))
+
+
+def array_word(array: Any) -> tuple[int]:
+    """Return the word of an array that every rank is taken to hold."""
+    return (0,) if is_mapped(array) else (checksum(array),)
+
+
+def is_mapped(array: Any) -> bool:
+    """Return whether an array lies in a file, of which a rank should read no more than it uses."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def of_new(spec: TensorSpec, word: tuple[int, ...]) -> int:
+    """Return the fingerprint of a tensor that is made from outside data."""
+    record = (spec.id, word)
+    origins.append((record, *user_place()))
+    return hash(record)
+
+
+def of_call(name: str, operands: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    """Return the fingerprint of what a function that has no plan makes of tensors' fingerprints and of numbers."""
+    if fault := next((word for word in operands if type(word) is Failure), None):
+        return fault
+    record = (digest(name), *operands, *map(number_word, numbers))
+    history.append((record, *user_place()))
+    return hash(record)
+
+
+def of_own() -> int:
+    """Return a fingerprint for a new tensor that no other rank holds. It need only differ from the others."""
+    return next(_serials)
+
+
+class Recipes:
+    """How one rank finds the fingerprints of a plan's values.
+
+    Attributes:
+        readers: for each source, how a call finds its word. One that this rank does not need, or not yet, gives None.
+        derived: the recipe of each source that has one.
+        outputs: each output's recipe, or None where this rank holds none of it.
+        ranks: how many take part in the plan.
+    """
+
+    def __init__(self, plan: Plan, input_reader: Callable[[int], Reader]) -> None:
+        self.outputs = plan.output_recipes
+        self.derived = {at: source.recipe for at, source in enumerate(plan.sources) if source.recipe}
+        self.ranks = len({rank for placement in plan.placements for rank in placement.ranks})
+        self.readers: list[Reader] = []
+        for kind, number, _ in plan.sources:
+            if kind == "input" and plan.rank in plan.input_specs[number].placement:
+                self.readers.append(input_reader(number))
+            elif kind == "number":
+                self.readers.append(NumberReader(number))
+            else:
+                self.readers.append(ConstantReader(None if kind == "derived" else 0))
+
+
+class NumberReader:
+    """Finds the word of the run-time number with an index."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        return number_word(numbers[self.index])
+
+
+class ArrayReader:
+    """Finds the word of the array at a position among the leaves."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        return array_word(leaves[self.position])
+
+
+class ConstantReader:
+    """Gives a word that is the same in every call."""
+
+    def __init__(self, word: Any) -> None:
+        self.word = word
+
+    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        return self.word
+
+
+def reader_of(source: Any, spec: TensorSpec, is_array: bool) -> Reader:
+    """Return the reader of a job's input. A rank's own array is compared with no other, and so needs no checksum."""
+    if isinstance(source, Number):
+        return NumberReader(source.index)
+    if isinstance(source, Leaf) and not is_array:
+        return source.position
+    if spec.placement.size == 1 or not spec.is_broadcast or source is None:
+        return ConstantReader((0,))
+    return ArrayReader(source.position) if isinstance(source, Leaf) else ConstantReader(array_word(source))
+
+
+def record_of(recipe: Recipe, words: Sequence[Any]) -> Record:
+    """Return a value's record, from the words of its call."""
+    return (recipe.digest, *map(words.__getitem__, recipe.sources))

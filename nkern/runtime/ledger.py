@@ -1,0 +1,95 @@
+"""One call's fingerprints, which its collectives compare, and the fault that takes their place if it meets one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nkern.comm.errors import DivergenceError, Failure, FingerprintError
+from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
+from nkern.infer.plan.lineage import Recipe
+from nkern.infer.plan.steps import Collective
+from nkern.runtime import divergence, faults, world
+from nkern.runtime.collectives import series_of
+from nkern.runtime.fingerprints import Place, Recipes, Record, history, record_of, user_place
+
+# What a collective raises when another member has a fault.
+_FAULTS = (ArgumentError, IndexingError, LinAlgError, DivergenceError)
+
+
+class Ledger:
+    """Follows one run of a plan.
+
+    Attributes:
+        fault: once there is one, the run skips its kernels, and fails its collectives on their other members.
+    """
+
+    __slots__ = ("_place", "_recipes", "_words", "fault")
+
+    def __init__(self, recipes: Recipes, leaves: Sequence[Any], numbers: Sequence[Any]) -> None:
+        words = [leaves[at]._fingerprint if type(at) is int else at(leaves, numbers) for at in recipes.readers]  # type: ignore[operator]
+        self._recipes, self._words = recipes, words
+        self._place: Place = user_place()
+        self.fault: Failure | None = None
+        if Failure in map(type, words):
+            self.fault = next(word for word in words if type(word) is Failure)
+
+    def hold(self, error: Error) -> None:
+        """Keep an error that a kernel of this rank found."""
+        self.fault = faults.kept(error, world.rank())
+
+    def outputs(self) -> list[Any]:
+        """Return the fingerprint of each output, once the run is over."""
+        if self.fault:
+            return [self.fault] * len(self._recipes.outputs)
+        return [self._noted(recipe) if recipe else 0 for recipe in self._recipes.outputs]
+
+    def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
+        """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
+        if self.fault:
+            series_of(step.route.ranks).fail(step.kind, self.fault)
+            self._stop_if_all_know(step, self.fault)
+            return None
+        recipe, received = step.subject
+        fingerprint = [hash(self._record(recipe)) if recipe else 0]
+        try:
+            handle = action(arrays, fingerprint)
+        except (FingerprintError, *_FAULTS) as error:
+            self._fail(step, error)
+            return None
+        if received is not None:
+            self._words[received] = fingerprint[0]
+        return handle
+
+    def wait(self, step: Collective, handle: Any) -> None:
+        """Wait for a collective that was left running."""
+        try:
+            handle.wait()
+        except (FingerprintError, *_FAULTS) as error:
+            self._fail(step, error)
+
+    def _fail(self, step: Collective, error: Error) -> None:
+        if isinstance(error, FingerprintError):
+            entry = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
+            error = divergence.explained(series_of(step.route.ranks), step.kind, entry)
+        fault = faults.kept(error)
+        self.fault = self.fault or fault
+        self._stop_if_all_know(step, fault)
+
+    def _stop_if_all_know(self, step: Collective, fault: Failure) -> None:
+        """A rank that raised while others went on would be out of step with them."""
+        if len(step.route.ranks) == self._recipes.ranks:
+            raise faults.raised(fault) from None
+
+    def _noted(self, recipe: Recipe) -> int:
+        history.append((record := self._record(recipe), *self._place))
+        return hash(record)
+
+    def _record(self, recipe: Recipe) -> Record:
+        words, derived = self._words, self._recipes.derived
+        waiting = [source for source in recipe.sources if words[source] is None] if derived else None
+        while waiting:
+            missing = [source for source in derived[waiting[-1]].sources if words[source] is None]
+            if missing:
+                waiting += missing
+            elif words[source := waiting.pop()] is None:
+                words[source] = self._noted(derived[source])
+        return record_of(recipe, words)

@@ -1,0 +1,144 @@
+"""NumPy's functions that give views or write in place, and that nkern has no function for.
+
+Left to NumPy, they would work on a gathered copy. Each gives `NotImplemented` for a call that NumPy can make.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nkern.infer.arguments import as_axes, as_axis
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
+from nkern.infer.job import shapes
+from nkern.runtime import viewing, views
+from nkern.runtime.tensor import Tensor
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def _for_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+    FUNCTIONS[getattr(np, function.__name__)] = located(function)
+    return function
+
+
+@_for_numpy
+def flipud(m: Tensor) -> Tensor:
+    """Reverse the rows."""
+    return viewing.flipped(m, 0)
+
+
+@_for_numpy
+def fliplr(m: Tensor) -> Tensor:
+    """Reverse the columns."""
+    return viewing.flipped(m, 1)
+
+
+@_for_numpy
+def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    """Turn by quarters, from the first of two axes towards the second."""
+    if len(axes := as_axes(axes, m.ndim)) != 2:
+        raise ArgumentError(f"axes is {axes}.", "Pass two.")
+    turned = viewing.flipped(m, [(), axes[1], axes, axes[0]][k % 4])
+    return viewing.permuted("rot90", turned, shapes.swapped_order, *axes) if k % 2 else turned
+
+
+@_for_numpy
+def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    """Move an axis to lie before another."""
+    axis, start = as_axis(axis, a.ndim), start if start == a.ndim else as_axis(start, a.ndim)
+    return viewing.permuted("rollaxis", a, shapes.moved_order, axis, start - 1 if axis < start else start)
+
+
+@_for_numpy
+def atleast_3d(*arys: Any) -> Any:
+    """Give each operand three axes or more."""
+    return _each(
+        np.atleast_3d,
+        arys,
+        lambda x: x.reshape({0: (1, 1, 1), 1: (1, x.size, 1), 2: (*x.shape, 1)}.get(x.ndim, x.shape)),
+    )
+
+
+def _each(theirs: Callable[..., Any], operands: tuple[Any, ...], change: Callable[[Tensor], Tensor]) -> Any:
+    results = tuple(change(x) if isinstance(x, Tensor) else theirs(x) for x in operands)
+    return results[0] if len(results) == 1 else results
+
+
+def _several(theirs: Callable[..., Any], *operands: Any) -> Any:
+    """Our own functions of these names take one operand."""
+    return NotImplemented if len(operands) == 1 else tuple(map(theirs, operands))
+
+
+FUNCTIONS |= {theirs: functools.partial(_several, theirs) for theirs in (np.atleast_1d, np.atleast_2d)}
+
+
+@_for_numpy
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    """Split into columns."""
+    return np.split(ary, indices_or_sections, 1 if np.ndim(ary) > 1 else 0)
+
+
+@_for_numpy
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    """Split into rows."""
+    return np.split(ary, indices_or_sections, as_axis(1, np.ndim(ary)) - 1)
+
+
+@_for_numpy
+def dsplit(ary: Any, indices_or_sections: Any) -> Any:
+    """Split along the third axis."""
+    return np.split(ary, indices_or_sections, 2)
+
+
+@_for_numpy
+def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    """Assign to the whole of a tensor, or where a mask is true."""
+    if not isinstance(dst, Tensor):
+        return NotImplemented
+    src = np.asarray(src) if isinstance(src, list | tuple) else src
+    given = src.dtype if hasattr(src, "dtype") else np.result_type(dst.dtype, getattr(src, "example", src))
+    if not np.can_cast(given, dst.dtype, casting):
+        raise ArgumentTypeError(f"{given} does not fit {dst.dtype} under the rule {casting!r}.")
+    if where is not True:
+        everywhere = dst.copy()
+        everywhere[...] = src
+        src = np.where(where, everywhere, dst)
+    dst[...] = src
+    return None
+
+
+@_for_numpy
+def fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> Any:
+    """Assign a number, or one for each element, to the main diagonal."""
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise ShapeError(f"shape {a.shape} has no main diagonal.")
+    if wrap:
+        return NotImplemented
+    a[(np.arange(min(a.shape)),) * a.ndim] = val
+    return None
+
+
+@_for_numpy
+def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    """Replace NaN and the infinities in place, if no copy is wanted."""
+    if copy or not isinstance(x, Tensor):
+        return NotImplemented
+    result = np.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+    if x._is_scalar:
+        return result
+    x[...] = result
+    return x
+
+
+@_for_numpy
+def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    """Return whether a write to one could change the other."""
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and views.overlap(views.own(a), views.own(b))
+
+
+@_for_numpy
+def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+    """A read-only array may be what `np.asarray` gave, so a caller that means to write should copy it."""
+    return shares_memory(a, b) or any(isinstance(x, np.ndarray) and not x.flags.writeable for x in (a, b))

@@ -1,0 +1,192 @@
+"""Keeps tensors and their views in step, eagerly and under `jit` alike.
+
+Only a base is ever written to. That puts its views out of date: they drop their contents, and are read from it again
+when next used. Both happen in program order, so the ranks agree on when data has to move.
+"""
+
+import contextvars
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nkern.codegen import memory
+from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.job import view_chains
+from nkern.infer.job.graph import Value
+from nkern.infer.job.view_chains import Chain
+from nkern.infer.job.view_steps import Reshape, Slice, Step, whole_window
+from nkern.runtime import dispatch
+from nkern.runtime.tensor import ARRAY_0D, Tensor, View
+from nkern.runtime.tracing import active
+
+_SWEPT_FROM = 64
+
+
+def base_of(x: Tensor) -> Tensor:
+    """Return the tensor that holds the elements of `x`, which may be `x` itself."""
+    view = x._view
+    return x if view is None or view.base is None else view.base
+
+
+def chain_of(x: Tensor) -> Chain:
+    """Return the way from its base to a tensor."""
+    return view_chains.whole(x.spec.shape) if x._view is None else x._view.chain
+
+
+def indices_of(x: Tensor) -> tuple[Tensor, ...]:
+    """Return the scalars that say where a view is."""
+    return () if x._view is None else x._view.indices
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Return whether a write to one tensor could change another."""
+    return base_of(a) is base_of(b) and chain_of(a).overlaps(chain_of(b))
+
+
+def as_array(x: Tensor) -> Tensor:
+    """Return a new tensor, having made it an array if it is 0-d."""
+    if not x.spec.shape and x._view is None:
+        x._view = ARRAY_0D
+    return x
+
+
+def of_kind(result: Tensor, x: Any) -> Tensor:
+    """Return a conversion of `x`, which is a scalar only if `x` is one."""
+    return result if result.spec.shape or (isinstance(x, Tensor) and x._view is None) else as_array(result)
+
+
+def own(x: Tensor) -> Tensor:
+    """Return the tensor that this thread's calls change in place of `x`. Under `jit` it is a traced one."""
+    trace = active.get()
+    return x if trace is None else trace.stand_in(x)
+
+
+def is_rebound(x: Tensor) -> bool:
+    """Return whether `x += y` gives a new tensor, as it does for a scalar."""
+    if (trace := active.get()) is not None:
+        trace.note_kind(x)
+    return x._is_scalar
+
+
+def make_view(
+    result: Tensor, x: Any, steps: tuple[Step, ...], indices: Sequence[Tensor] = (), is_writable: bool = True
+) -> Tensor:
+    """Return `result`, which some steps have just read from `x`, having made it a view if NumPy's would be one."""
+    if not isinstance(x, Tensor) or x._is_scalar:
+        return of_kind(result, x)
+    x = own(x)
+    if (chain := view_chains.extended(chain_of(x), steps, is_writable)) is None:
+        return result
+    attach(result, View(base_of(x), chain, (*indices_of(x), *indices)))
+    return result
+
+
+def attach(x: Tensor, view: View) -> None:
+    """Make a new tensor a view."""
+    x._view = view
+    if x._key is not None and view.chain.form:
+        x._key = (x._key, view.chain.form)
+    _watch(x)
+
+
+def _watch(x: Tensor) -> None:
+    base = base_of(x)
+    if base._views is None:
+        base._views = []
+    base._views.append(weakref.ref(x))
+    count = len(base._views)
+    # Dead ones are looked for at each doubling, and dropped if they are most.
+    if count >= _SWEPT_FROM and count.bit_count() == 1:
+        alive = [each for each in base._views if each() is not None]
+        if 2 * len(alive) < count:
+            base._views = alive
+
+
+def refresh(x: Tensor) -> None:
+    """Read a view that is out of date from its base again."""
+    base = base_of(x)
+    if base._value is None and active.get() is not None:
+        # A view that the function captures is an input, and has to hold its values when the plan runs.
+        context = contextvars.copy_context()
+        context.run(active.set, None)
+        context.run(refresh, x)
+        return
+    assert x._view is not None
+    fresh = dispatch.call("view", view_chains.read, (base, *x._view.indices), x._view.chain.steps, x.spec)
+    if fresh._value is None:
+        x._hold(fresh.spec, fresh._shard)
+    x._value, x._origin, x._fingerprint = fresh._value, fresh._origin, fresh._fingerprint
+    _watch(x)
+
+
+def refresh_sends(x: Tensor) -> bool:
+    """Return whether bringing a view up to date would take a collective."""
+    assert x._view is not None
+    operands = (base_of(x), *x._view.indices)
+    return dispatch.communicates("view", view_chains.read, operands, x._view.chain.steps, x.spec)
+
+
+def refresh_alone(x: Tensor) -> None:
+    """Bring a view up to date for a call that this rank may be making alone."""
+    if refresh_sends(x):
+        raise PlacementError(
+            "this view's base has changed, and other ranks hold its new values.",
+            "Take the view again, or call x.copy(), on every rank first.",
+        )
+    refresh(x)
+
+
+def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+    """Make a tensor `change(x, *operands, *options)`. If it is a view, that changes its base."""
+    if x._view is None and x._views is None:
+        dispatch.update(name, change, (x, *operands), *options)
+        return
+    x = own(x)
+    base, chain = base_of(x), _writable(name, chain_of(x))
+    operands = [_apart(operand, base) for operand in operands]
+    if chain.steps:
+        indices = indices_of(x)
+        dispatch.update(name, view_chains.through(change), (base, *operands, *indices), chain.steps, options)
+    else:
+        dispatch.update(name, change, (base, *operands), *options)
+
+
+def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
+    """Assign to all that some steps lead to from `x`, whether or not that would be a view."""
+    x = own(x)
+    base, chain = base_of(x), _writable("assign", chain_of(x))
+    indices = indices_of(x)
+    steps, shape = view_chains.followed(chain, steps)
+    # Python ends `x[i] += 1` by assigning the view to itself.
+    if isinstance(value, Tensor) and base_of(value) is base and chain_of(value).steps == steps and not indices:
+        return
+    steps = steps or (Slice(whole_window(shape)),)
+    dispatch.update("assign", view_chains.assign, (base, _apart(value, base), *indices), steps, shape)
+
+
+def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+    """`update` the elements of `x` as one axis, whether or not that would be a view."""
+    x = own(x)
+    base, indices = base_of(x), indices_of(x)
+    steps, _ = view_chains.followed(_writable("assign", chain_of(x)), (Reshape((x.size,)),))
+    operands = [_apart(operand, base) for operand in operands]
+    dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
+
+
+def _writable(name: str, chain: Chain) -> Chain:
+    if not chain.is_writable:
+        error = ArgumentError("this view is read-only, as NumPy's is.", "Write to its base, or to a copy.")
+        error.locate(name)
+        raise error
+    return chain
+
+
+def _apart(operand: Any, base: Tensor) -> Any:
+    """An operand that shares the memory of the base would cost a copy of all of that, so it is copied itself."""
+    if not isinstance(operand, Tensor) or operand is base or base_of(operand) is not base or base._shard is None:
+        return operand
+    operand._check_usable()
+    shard = None if operand._shard is None else memory.copy(operand._shard)
+    apart = Tensor._holding(operand.spec, shard, operand._fingerprint)
+    apart._origin = operand._origin
+    return apart
