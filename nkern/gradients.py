@@ -19,7 +19,7 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import tape, views
+from nkern.runtime import tape
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.jit import Jitted
@@ -197,7 +197,7 @@ def _contents(x: Tensor) -> Any:
 def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Any]) -> None:
     """The function gets a copy of each tensor that is differentiated, so a write to one reaches no other."""
     for x in changed:
-        if sum(isinstance(other, Tensor) and views.overlap(x, other) for other in arguments) > 1:
+        if sum(isinstance(other, Tensor) and x._overlaps(other) for other in arguments) > 1:
             fix = "Pass their base, and take the views inside the function."
             raise ArgumentError(f"{name} writes to an argument that is differentiated and overlaps another.", fix)
 
@@ -232,7 +232,7 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
 def _released(tree: Any) -> Any:
     """Cut a result loose from the eager calls that made it, unless an outer gradient needs them."""
     for x in flattener()(tree)[0]:
-        for each in (x, views.base_of(x)) if isinstance(x, Tensor) else ():
+        for each in (x, x._base) if isinstance(x, Tensor) else ():
             if each._origin is not None and not each._origin.is_live:
                 each._origin = None
     return tree

@@ -159,9 +159,9 @@ def _joined_everywhere(
 
 
 def _copies_checksum(piece: Array, spec: TensorSpec) -> int:
-    """Only a piece that another rank has a copy of can be compared with anything."""
+    """Only a piece that another rank has a copy of can be compared. Equal sums may have different addends."""
     has_copies = any(entry is B and extent > 1 for entry, extent in zip(spec.sbp, spec.placement.shape, strict=True))
-    return fingerprints.array_word(piece)[0] if has_copies else 0
+    return fingerprints.array_word(piece)[0] if has_copies and not spec.pending else 0
 
 
 def _check_copies(spec: TensorSpec, sides: Sides, checksums: Sequence[int]) -> None:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.job import keys
-from nkern.infer.job.arithmetic import as_value, gives_arrays, laid_out_as, may_share, takes
+from nkern.infer.job import complexes, keys
+from nkern.infer.job.arithmetic import as_value, gives_arrays, laid_out_as, may_share, takes, where
 from nkern.infer.job.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose, appended
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from nkern.infer.arguments import Shape
     from nkern.infer.dtypes import Array
     from nkern.infer.job.graph import Value
+    from nkern.infer.spec import TensorSpec
 
 # The search for a shared element can take exponential time. Past this effort, two views are taken to overlap.
 _OVERLAP_EFFORT = 2**12
@@ -77,6 +78,8 @@ class Chain:
     def _placed(self, step: Step) -> tuple[tuple[int, ...], int | None] | None:
         """Return the strides and the offset after a step, or None if NumPy would make a copy."""
         strides, offset = self.strides, self.offset
+        if 0 in (shape := step.shape_after(self.shape)):
+            return whole(shape).strides, 0
         match step:
             case Slice(window):
                 shift = sum(entry[0] * stride for entry, stride in zip(window, strides, strict=True))
@@ -177,6 +180,25 @@ def assign(base: Value, operand: Any, *arguments: Any) -> Value:
     dtype = dtypes.part(base.dtype) if any(isinstance(step, Part) for step in steps) else base.dtype
     new = keys.fitted(as_value(operand, dtype, base), shape)
     return _written_back(_each_read(base, steps[:-1], indices), steps, indices, new)
+
+
+def carried(base: TensorSpec, new: Value, written: Sequence[Step], old: Value, other: Sequence[Step]) -> Value:
+    """Return what one view of a base becomes, from its `old` value, when the view `written` becomes `new`."""
+    if not written:
+        return new.graph.box(_each_read(new, other, ())[-1], old.spec.resolved())
+    if not other:
+        return _written_back(_each_read(old, written[:-1], ()), written, (), new)
+
+    def as_other(part: Value) -> Value:
+        zeros = _each_read(new.graph.full(base.resolved(), 0), written[:-1], ())
+        return _each_read(_written_back(zeros, written, (), part), other, ())[-1]
+
+    ones = new.graph.full(new.spec.resolved(), 1 + 1j if dtypes.is_complex(new.dtype) else 1)
+    values, reached = as_other(new), as_other(ones)
+    if not dtypes.is_complex(old.dtype):
+        return laid_out_as(where(reached != 0, values, old), old)
+    parts = (where(part(reached) != 0, part(values), part(old)) for part in (complexes.real, complexes.imag))
+    return laid_out_as(complexes.joined(*parts), old)
 
 
 @functools.cache

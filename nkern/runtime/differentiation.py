@@ -16,7 +16,7 @@ from nkern.infer.job import gradients
 from nkern.infer.job.arithmetic import gives_arrays, may_share
 from nkern.infer.job.backward import ancestry, backward
 from nkern.infer.job.graph import Value
-from nkern.runtime import dispatch, tape
+from nkern.runtime import dispatch, tape, views
 from nkern.runtime.tape import Origin
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
@@ -55,11 +55,11 @@ class Traced:
 
     def alias(self, x: Tensor) -> Tensor:
         """Return another tensor that is `x`."""
-        return Tensor._tracing(self._graph.alias(self._trace.value(x)))
+        return views.of_kind(Tensor._tracing(self._graph.alias(self._trace.value(x))), x)
 
     def stopped(self, x: Tensor) -> Tensor:
         """Return `x` as a constant."""
-        return Tensor._tracing(self._graph.stopped(self._trace.value(x)))
+        return views.of_kind(Tensor._tracing(self._graph.stopped(self._trace.value(x))), x)
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         """Return `result` with the gradient `pull`. What was made from number `first` on is its function's own."""
@@ -124,7 +124,7 @@ class Eager:
     def stopped(self, x: Tensor) -> Tensor:
         copy = tape.snapshot(x)
         copy._origin = None
-        return copy
+        return views.of_kind(copy, x)
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         result._bring_up_to_date()

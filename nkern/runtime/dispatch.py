@@ -129,12 +129,7 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
         if saved:
             tape.record(operands[0], name, function, saved, _frozen(static))
         return
-    target, result = trace.stand_in(operands[0]), trace.call(name, function, operands, static)
-    value = trace.value(result)
-    if value.placement is not target.placement:
-        value = value.graph.box(value, target.spec.resolved())
-    target._expire_views()
-    target._value, target.spec = value, value.spec
+    trace.assign(operands[0], trace.value(trace.call(name, function, operands, static)))
 
 
 def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:

@@ -5,7 +5,7 @@ record, through the operands that those two do not share, to the first call that
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nkern.comm.errors import DivergenceError, ranks_text
 from nkern.comm.series import Series
@@ -31,7 +31,7 @@ _CALLS = (
     "Make the same calls on every rank, and put only the printing under `if nk.rank() == 0`. "
     "To loop over loaders that end at different times, use nk.in_step(loader).",
 )
-_LISTED_ORIGINS = 32
+_TOLD_ORIGINS, _SHOWN_ORIGINS = 32, 3
 
 
 class _Parting(NamedTuple):
@@ -39,13 +39,15 @@ class _Parting(NamedTuple):
 
     Attributes:
         is_first: False if the call had an operand that differed already, and is too old to be remembered.
-        origins: the lines at which it made tensors that others lack.
+        operands: the fingerprint of each tensor that the call read, and the line that last made it.
+        origins: the lines at which it made new tensors that others lack, the latest first.
     """
 
     line: str
     digest: int
     data: int
     is_first: bool
+    operands: list[tuple[int, str]]
     origins: list[str]
 
 
@@ -79,39 +81,36 @@ def _parting(entry: Entry, entries: Sequence[Entry], shared: set[int]) -> _Parti
         if earlier is None:
             break
         entry = earlier
-    record, *place = entry
-    own = dict.fromkeys(line_at(code, offset) for each, code, offset in origins.copy() if hash(each) not in shared)
+    record, code, offset = entry
+    latest = {hash(each): place for each, *place in entries}
+    operands = [(word, line_at(*latest[word]) if word in latest else "?") for word in _tensors(record)]  # type: ignore[arg-type]
+    own = dict.fromkeys(line_at(*each[1:]) for each in reversed(origins.copy()) if hash(each[0]) not in shared)
     data = hash(tuple(word for word in record[1:] if type(word) is not int))
-    return _Parting(line_at(*place), record[0], data, not differing, list(own)[:_LISTED_ORIGINS])  # type: ignore[arg-type]
+    return _Parting(line_at(code, offset), record[0], data, not differing, operands, list(own)[:_TOLD_ORIGINS])
 
 
 def _error(collective: str, partings: dict[int, _Parting]) -> DivergenceError:
-    each = list(partings.values())
+    each, lines = list(partings.values()), _by_rank({rank: x.line for rank, x in partings.items()})
+    place, (cause, fix) = f"at {lines}", _DATA
     if not all(x.is_first for x in each):
-        for line in each[0].origins:
-            if all(line in x.origins for x in each):
-                return _described(collective, f"most likely at {line}", _DATA)
-        return _described(collective, f"at or before {_lines(partings)}", ("their tensors differed", _DATA[1]))
-    if _differ(each, "line"):
-        cause = _CALLS
-    elif _differ(each, "digest"):
-        cause = _OPTIONS
-    else:
-        cause = _DATA if _differ(each, "data") else _TENSORS
-    return _described(collective, f"at {_lines(partings)}", cause)
+        likely = [line for line in each[0].origins if all(line in x.origins for x in each)][:_SHOWN_ORIGINS]
+        place = f"most likely at {' or '.join(likely)}" if likely else f"at or before {lines}"
+        cause = cause if likely else "their tensors differed"
+    elif len({x.line for x in each}) > 1:
+        cause, fix = _CALLS
+    elif len({x.digest for x in each}) > 1:
+        cause, fix = _OPTIONS
+    elif len({x.data for x in each}) == 1:
+        columns = zip(*(x.operands for x in each), strict=False)
+        differing = next((column for column in columns if len({word for word, _ in column}) > 1), ())
+        cause, fix = _TENSORS
+        cause += f", made at {_by_rank({rank: line for rank, (_, line) in zip(partings, differing, strict=False)})}"
+    text = f"the ranks parted {place}, where {cause}.\n  {collective} was stopped before it could mix their tensors."
+    return DivergenceError(text, fix)
 
 
-def _differ(partings: Sequence[Any], field: str) -> bool:
-    return len({getattr(x, field) for x in partings}) > 1
-
-
-def _lines(partings: dict[int, _Parting]) -> str:
+def _by_rank(lines: dict[int, str]) -> str:
     ranks: dict[str, list[int]] = {}
-    for rank, parting in partings.items():
-        ranks.setdefault(parting.line, []).append(rank)
+    for rank, line in lines.items():
+        ranks.setdefault(line, []).append(rank)
     return " and ".join(f"{line} on {ranks_text(there)}" for line, there in ranks.items())
-
-
-def _described(collective: str, place: str, cause: tuple[str, str]) -> DivergenceError:
-    text = f"the ranks parted {place}, where {cause[0]}.\n  {collective} was stopped before it could mix their tensors."
-    return DivergenceError(text, cause[1])

@@ -135,7 +135,7 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
 @_for_numpy
 def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
     """Return whether a write to one could change the other."""
-    return isinstance(a, Tensor) and isinstance(b, Tensor) and views.overlap(views.own(a), views.own(b))
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and views.own(a)._overlaps(views.own(b))
 
 
 @_for_numpy

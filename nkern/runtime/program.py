@@ -55,7 +55,7 @@ class Program:
         calls: how many times Python has run it.
         copies: the outputs that are copied after the run, since something else can see their memory.
         recipes: how its fingerprints are made, unless this rank is alone.
-        kinds: the positions of the 0-d tensors that it takes to be scalars, or arrays, as they were when it was traced.
+        kinds: for each 0-d tensor of which it matters, by position, whether it is taken to be a scalar.
         owned: the positions of the tensors that it spends or assigns into.
     """
 
@@ -84,6 +84,8 @@ class Program:
             outputs.append(value)
             return len(outputs) - 1
 
+        for at in trace.writes.first_write:
+            trace.value(trace.stand_ins[at])
         now = [x._value if isinstance(x, Tensor) else None for x in trace.stand_ins]
         self.assigned = [
             (leaf, output(x)) for leaf, x in enumerate(now) if x is not None and x is not trace.initial[leaf]
@@ -123,7 +125,9 @@ class Program:
             borrowing |= {at for at, spec in enumerate(self._specs) if may_share and spec.shape}
             self.copies = outputs_to_copy(self.plan.outputs, borrowing, hosts, self._owners)
         self.recipes = None if solo or world.world_size() == 1 else _recipes(self.plan, trace, hosts)
-        self.kinds = sorted(trace.kinds)
+        self.kinds = {at: x._is_scalar for at in trace.kinds if isinstance(x := trace.leaves[at], Tensor)}
+        self._writes, self._overlaps = trace.writes, trace.writes.assumptions(trace.leaves)
+        trace.writes.forget_values()
         self._has_effects = bool(self.copies or self._twins or self.assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
@@ -148,6 +152,12 @@ class Program:
     def layouts(self) -> dict[int, TensorSpec]:
         """Return the layout in which it takes each tensor that it reads, by its position among the arguments."""
         return {self._arguments[i]: spec for i, spec in self.plan.input_specs.items() if i in self._arguments}
+
+    def fits(self, leaves: Sequence[Any]) -> bool:
+        """Return whether leaves with the right keys are also scalars, and overlap, as those that were traced."""
+        if self.kinds and any(leaves[at]._is_scalar is not is_scalar for at, is_scalar in self.kinds.items()):
+            return False
+        return not self._writes.count or self._writes.assumptions(leaves) == self._overlaps
 
     def is_current(self) -> bool:
         """Return whether the tensors that the function captured are still laid out as they were."""
@@ -232,7 +242,7 @@ class Program:
                 x._hold(x.spec, x._shard, Tensor._holding(self._specs[index], shards[index]))
                 x._origin = origin
         for leaf, index in self.assigned:
-            if isinstance(x := leaves[leaf], Tensor) and views.base_of(x) is not x:
+            if isinstance(x := leaves[leaf], Tensor) and x._base is not x:
                 views.assign(x, (), Tensor._holding(self._specs[index], shards[index], fingerprints[index]))
             elif isinstance(x, Tensor):
                 x._hold(self._specs[index], shards[index])
@@ -382,7 +392,12 @@ def _reduced_arguments(
     pending = {
         x: leaf
         for leaf, x in enumerate(trace.initial)
-        if x is not None and x.resolved and x.twin is None and x is now[leaf] and leaf not in donated
+        if x is not None
+        and x.config.op == "input"
+        and x.resolved
+        and x.twin is None
+        and x is now[leaf]
+        and leaf not in donated
     }
     live = live_values(trace.graph.values, outputs) if pending else []
     needed = {(x, spec) for value in live for x, spec in zip(value.inputs, value.signature.inputs, strict=True)}

@@ -77,9 +77,9 @@ class Results:
         new = [(at, x) for at, x in enumerate(tensors) if self._places[at] == (False, at)]
         siblings: dict[int, list[Tensor]] = {}
         for _, x in new:
-            siblings.setdefault(id(views.base_of(x)), []).append(x)
+            siblings.setdefault(id(x._base), []).append(x)
         for at, x in new:
-            base = views.base_of(x)
+            base = x._base
             # A view that no other tensor shares elements with needs no base.
             if base is not x and (id(base) in self._sources or _any_overlap(siblings[id(base)])):
                 assert x._view is not None
@@ -119,7 +119,7 @@ class Results:
 
 
 def _any_overlap(tensors: Sequence[Tensor]) -> bool:
-    return any(itertools.starmap(views.overlap, itertools.combinations(tensors, 2)))
+    return any(itertools.starmap(Tensor._overlaps, itertools.combinations(tensors, 2)))
 
 
 def _fixed(step: Step, numbers: Sequence[Any]) -> Step:

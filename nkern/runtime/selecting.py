@@ -36,7 +36,7 @@ def get(x: Tensor, key: Any) -> Tensor:
     if not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
         return result
     selection = keys.select(x.shape, template)
-    pick = Pick(selection.axes, len(views.indices_of(views.own(x))))
+    pick = Pick(selection.axes, len(views.own(x)._indices))
     return views.make_view(result, x, (Slice(selection.window), Reshape(selection.shape), pick), arrays)
 
 
@@ -115,12 +115,12 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
     In Python that line means the same as it does on an array. So it is refused only where compiled code runs it: the
     caller is then not at an assignment, and holds a view of the row that is about to be overwritten.
     """
-    base, caller = views.base_of(x), sys._getframe(3)
-    if views.base_of(value) is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+    base, caller = x._base, sys._getframe(3)
+    if value._base is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
         return
-    row, _ = view_chains.followed(views.chain_of(x), steps)
+    row, _ = view_chains.followed(x._chain, steps)
     others = (each() for each in base._views or ())
-    if any(other is not None and other is not value and views.chain_of(other).steps == row for other in others):
+    if any(other is not None and other is not value and other._chain.steps == row for other in others):
         error = ArgumentTypeError(
             "it swaps rows through views, which would lose some.", "Write x[...] = x[rng.permutation(len(x))]."
         )

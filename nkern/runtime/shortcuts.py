@@ -21,7 +21,7 @@ from nkern.infer.scopes import entered
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
-from nkern.runtime.dispatch import MISSED, ProgramCache
+from nkern.runtime.dispatch import MISSED, ProgramCache, eager_cache
 from nkern.runtime.entries import Call, Table
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, history
@@ -98,7 +98,7 @@ def add(
     )
     named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
     table.kept += entered.get(), function, static, makers, named, captured, evaluate, program.recipes
-    captures, depth = [(id(x), *_words(x)) for x in captured], 1 if function is None else 2
+    captures, depth = [(id(x), *_words(x)) for x in captured], 2 if cache is eager_cache else 1
     table.add(key, call, thread_count(), evaluate, depth, results=results, captures=captures)
     # Whoever is running an entry holds this, and so the table.
     call_natively = functools.partial(_built_in(), table.buckets)

@@ -151,6 +151,24 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             x._spent = reason
             x._key = x._shard = x._twin = x._origin = None
 
+    @property
+    def _base(self) -> "Tensor":
+        """The tensor that holds its elements, which may be itself."""
+        view = self._view
+        return self if view is None or view.base is None else view.base
+
+    @property
+    def _chain(self) -> view_chains.Chain:
+        return view_chains.whole(self.spec.shape) if self._view is None else self._view.chain
+
+    @property
+    def _indices(self) -> "tuple[Tensor, ...]":
+        return () if self._view is None else self._view.indices
+
+    def _overlaps(self, other: "Tensor") -> bool:
+        """Return whether a write to one could change the other."""
+        return self._base is other._base and self._chain.overlaps(other._chain)
+
     def _expire_views(self) -> None:
         """Put its views out of date, since it is about to change."""
         watched, self._views = self._views, None
@@ -468,7 +486,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def _shown(self) -> Array | None:
         """Return the whole, if this rank has it without communicating."""
-        has_values = self._view is not None and views.base_of(self)._key is not None
+        has_values = self._view is not None and self._base._key is not None
         if self._is_out_of_date and has_values and not views.refresh_sends(self):
             views.refresh(self)
         if self._shard is None or not self.spec.is_broadcast or type(self._fingerprint) is Failure:
@@ -480,7 +498,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"
         if (shown := self._shown()) is not None:
             return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
-        base = views.base_of(self)
+        base = self._base
         if self._spent or (self._is_out_of_date and base._spent):
             state = "spent"
         elif base._value is not None:

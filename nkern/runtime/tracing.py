@@ -29,6 +29,7 @@ from nkern.infer.placement import Placement
 from nkern.infer.sbp import B
 from nkern.infer.scopes import current_scope, scope
 from nkern.infer.spec import TensorSpec
+from nkern.runtime.overlaps import Writes
 from nkern.runtime.tensor import ARRAY_0D, Tensor, View
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
@@ -89,6 +90,7 @@ class Trace:
         solo: whether the function takes and gives plain arrays, and knows nothing of other ranks.
         strides: the inputs that are not row-major.
         fingerprints: those of the inputs that are constant tensors.
+        writes: those to its leaves.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
     """
 
@@ -100,10 +102,13 @@ class Trace:
         self.strides: dict[int, tuple[int, ...]] = {}
         self.fingerprints: dict[int, Any] = {}
         self.kinds: set[int] = set()
+        self._kind_sources: dict[int, int] = {}
+        self.writes = Writes()
         self._captured: dict[int, Tensor] = {}
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
+        self._positions = {id(x): at for at, x in enumerate(self.stand_ins)}
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
 
     @contextlib.contextmanager
@@ -194,6 +199,8 @@ class Trace:
     def value(self, x: Tensor) -> Value:
         """Return the value that a tensor has at this point of the function."""
         stand_in = self.stand_in(x)
+        if self.writes.count:
+            self._catch_up(stand_in._base)
         if stand_in._is_out_of_date:
             # A view that the function returns is read after that has ended.
             token = active.set(self)
@@ -206,16 +213,47 @@ class Trace:
 
     def note_kind(self, x: Tensor) -> None:
         """Note that the function asked whether a 0-d tensor is a scalar."""
-        stand_in = self.stand_in(x)
-        self.kinds.update(at for at, each in enumerate(self.stand_ins) if each is stand_in)
+        if (at := self._kind_source(x)) is not None:
+            self.kinds.add(at)
+
+    def pass_kind(self, result: Tensor, x: Tensor) -> None:
+        """Note that what a write to `result` does depends on whether the 0-d tensor `x` is a scalar."""
+        if (at := self._kind_source(x)) is not None:
+            self._kind_sources[id(result)] = at
+
+    def _kind_source(self, x: Tensor) -> int | None:
+        x = self.stand_in(x)
+        return self._kind_sources.get(id(x), None if x.ndim else self._positions.get(id(x)))
+
+    def assign(self, x: Tensor, value: Value) -> None:
+        """Give a tensor that is no view a new value."""
+        x = self.stand_in(x)
+        if value.placement is not x.placement:
+            value = self.graph.box(value, x.spec.resolved())
+        x._expire_views()
+        x._value, x.spec = value, value.spec
+        if (at := self._positions.get(id(x))) is not None:
+            self.writes.note(self.leaves, at, value)
+        self.note_kind(x)
+
+    def _catch_up(self, x: Tensor) -> None:
+        """Let a leaf see what has been written to those that overlap it."""
+        if (at := self._positions.get(id(x))) is None or x._value is None:
+            return
+        if (value := self.writes.applied(self.leaves, at, x._value)) is not x._value:
+            if x._value is self.initial[at]:
+                self.initial[at] = value
+            x._expire_views()
+            x._value, x.spec = value, value.spec
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
-        value = x._value if x._view is None or x._view.base is None else x._view.base._value
+        value = x._base._value
         if value is not None and value.graph is self.graph:
             return x
         if id(x) not in self._captured:
             self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves))
+            self._positions[id(stand_in)] = len(self.leaves)
             self.leaves.append(x)
             self.stand_ins.append(stand_in)
             self.initial.append(stand_in._value)

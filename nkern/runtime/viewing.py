@@ -28,7 +28,7 @@ def reshaped(name: str, function: Callable[..., Value], x: Any, *options: Any) -
 
 def raveled(x: Any) -> Tensor:
     """Return the elements along one axis. Unlike a reshape, that is a view only if they have no gaps."""
-    if isinstance(x, Tensor) and not views.chain_of(views.own(x)).is_contiguous:
+    if isinstance(x, Tensor) and not views.own(x)._chain.is_contiguous:
         return flattened(x)
     return reshaped("ravel", shapes.reshape, x, -1)
 

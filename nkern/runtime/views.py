@@ -22,27 +22,6 @@ from nkern.runtime.tracing import active
 _SWEPT_FROM = 64
 
 
-def base_of(x: Tensor) -> Tensor:
-    """Return the tensor that holds the elements of `x`, which may be `x` itself."""
-    view = x._view
-    return x if view is None or view.base is None else view.base
-
-
-def chain_of(x: Tensor) -> Chain:
-    """Return the way from its base to a tensor."""
-    return view_chains.whole(x.spec.shape) if x._view is None else x._view.chain
-
-
-def indices_of(x: Tensor) -> tuple[Tensor, ...]:
-    """Return the scalars that say where a view is."""
-    return () if x._view is None else x._view.indices
-
-
-def overlap(a: Tensor, b: Tensor) -> bool:
-    """Return whether a write to one tensor could change another."""
-    return base_of(a) is base_of(b) and chain_of(a).overlaps(chain_of(b))
-
-
 def as_array(x: Tensor) -> Tensor:
     """Return a new tensor, having made it an array if it is 0-d."""
     if not x.spec.shape and x._view is None:
@@ -52,7 +31,11 @@ def as_array(x: Tensor) -> Tensor:
 
 def of_kind(result: Tensor, x: Any) -> Tensor:
     """Return a conversion of `x`, which is a scalar only if `x` is one."""
-    return result if result.spec.shape or (isinstance(x, Tensor) and x._view is None) else as_array(result)
+    if not isinstance(x, Tensor):
+        return as_array(result)
+    if not x.spec.shape and (trace := active.get()) is not None:
+        trace.pass_kind(result, x)
+    return result if x._is_scalar else as_array(result)
 
 
 def own(x: Tensor) -> Tensor:
@@ -75,9 +58,9 @@ def make_view(
     if not isinstance(x, Tensor) or x._is_scalar:
         return of_kind(result, x)
     x = own(x)
-    if (chain := view_chains.extended(chain_of(x), steps, is_writable)) is None:
+    if (chain := view_chains.extended(x._chain, steps, is_writable)) is None:
         return result
-    attach(result, View(base_of(x), chain, (*indices_of(x), *indices)))
+    attach(result, View(x._base, chain, (*x._indices, *indices)))
     return result
 
 
@@ -90,7 +73,7 @@ def attach(x: Tensor, view: View) -> None:
 
 
 def _watch(x: Tensor) -> None:
-    base = base_of(x)
+    base = x._base
     if base._views is None:
         base._views = []
     base._views.append(weakref.ref(x))
@@ -104,7 +87,7 @@ def _watch(x: Tensor) -> None:
 
 def refresh(x: Tensor) -> None:
     """Read a view that is out of date from its base again."""
-    base = base_of(x)
+    base = x._base
     if base._value is None and active.get() is not None:
         # A view that the function captures is an input, and has to hold its values when the plan runs.
         context = contextvars.copy_context()
@@ -122,7 +105,7 @@ def refresh(x: Tensor) -> None:
 def refresh_sends(x: Tensor) -> bool:
     """Return whether bringing a view up to date would take a collective."""
     assert x._view is not None
-    operands = (base_of(x), *x._view.indices)
+    operands = (x._base, *x._view.indices)
     return dispatch.communicates("view", view_chains.read, operands, x._view.chain.steps, x.spec)
 
 
@@ -142,10 +125,10 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
         dispatch.update(name, change, (x, *operands), *options)
         return
     x = own(x)
-    base, chain = base_of(x), _writable(name, chain_of(x))
+    base, chain = x._base, _writable(name, x._chain)
     operands = [_apart(operand, base) for operand in operands]
     if chain.steps:
-        indices = indices_of(x)
+        indices = x._indices
         dispatch.update(name, view_chains.through(change), (base, *operands, *indices), chain.steps, options)
     else:
         dispatch.update(name, change, (base, *operands), *options)
@@ -154,11 +137,11 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
 def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
     """Assign to all that some steps lead to from `x`, whether or not that would be a view."""
     x = own(x)
-    base, chain = base_of(x), _writable("assign", chain_of(x))
-    indices = indices_of(x)
+    base, chain = x._base, _writable("assign", x._chain)
+    indices = x._indices
     steps, shape = view_chains.followed(chain, steps)
     # Python ends `x[i] += 1` by assigning the view to itself.
-    if isinstance(value, Tensor) and base_of(value) is base and chain_of(value).steps == steps and not indices:
+    if isinstance(value, Tensor) and value._base is base and value._chain.steps == steps and not indices:
         return
     steps = steps or (Slice(whole_window(shape)),)
     dispatch.update("assign", view_chains.assign, (base, _apart(value, base), *indices), steps, shape)
@@ -167,8 +150,8 @@ def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
 def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
     """`update` the elements of `x` as one axis, whether or not that would be a view."""
     x = own(x)
-    base, indices = base_of(x), indices_of(x)
-    steps, _ = view_chains.followed(_writable("assign", chain_of(x)), (Reshape((x.size,)),))
+    base, indices = x._base, x._indices
+    steps, _ = view_chains.followed(_writable("assign", x._chain), (Reshape((x.size,)),))
     operands = [_apart(operand, base) for operand in operands]
     dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
 
@@ -183,7 +166,7 @@ def _writable(name: str, chain: Chain) -> Chain:
 
 def _apart(operand: Any, base: Tensor) -> Any:
     """An operand that shares the memory of the base would cost a copy of all of that, so it is copied itself."""
-    if not isinstance(operand, Tensor) or operand is base or base_of(operand) is not base or base._shard is None:
+    if not isinstance(operand, Tensor) or operand is base or operand._base is not base or base._shard is None:
         return operand
     operand._check_usable()
     shard = None if operand._shard is None else memory.copy(operand._shard)

@@ -1,13 +1,12 @@
 """Boxing between layouts and placements, and the functions on a placement that leaves ranks out."""
 
-import contextlib
 import itertools
 import math
 
 import numpy as np
 import pytest
 from catalogue import planned
-from layouts import DEVICE, LONG, assert_matches, every_sbp, limits, quarters, scattered
+from layouts import DEVICE, LONG, assert_matches, every_sbp, limits, placements, quarters, scattered
 from programs import pick
 from vocabulary import FIXED_SHAPES, operands, results
 
@@ -107,5 +106,24 @@ def test_ranks_that_are_left_out_run_the_same_lines(small_limits, rng):
         for result, wanted in zip(results(name, nk, *tensors), expected, strict=True):
             assert (result.shape, result.placement) == (np.shape(wanted), some), name
             assert_matches(result.to(nk.Placement(DEVICE), B), wanted, 1e-9, name)
-    with pytest.raises(nk.PlacementError, match=r"\.to\(") if nk.rank() == 0 else contextlib.nullcontext():
-        nk.unique(nk.ones(4, placement=some, sbp=[S(0)] * some.ndim))
+    a = np.array([3, 0, 1, 3, 2, 0, 2])
+    x = nk.asarray(a, placement=some, sbp=[S(0)] * some.ndim)
+    for shaped_by_data in (lambda x: x[x > 1], np.unique, np.flatnonzero, np.bincount, lambda x: np.repeat(x, x)):
+        assert_matches(shaped_by_data(x).to(nk.Placement(DEVICE), B), shaped_by_data(a))
+
+
+@pytest.mark.ranks(4, 3)
+@pytest.mark.parametrize("wrap", [lambda f: f, nk.jit], ids=["eager", "jit"])
+def test_a_broadcast_tensor_meets_any_mesh_of_its_ranks(wrap):
+    a = np.arange(30.0).reshape(5, 6)
+
+    def f(xp, x, w):
+        y = xp.zeros((5, 6))
+        y[...] = x * xp.arange(6)
+        return xp.sum((w - x) * y)
+
+    for mesh in placements()[1:]:
+        x, w = nk.asarray(a, placement=mesh, sbp=(S(0), S(1))), nk.ones(6)
+        value, gradient = wrap(nk.value_and_grad(lambda w, x: f(nk, x, w)))(w, x)
+        assert float(value) == f(np, a, np.ones(6)) and gradient.placement is w.placement
+        assert_matches(gradient, np.sum(a * np.arange(6), 0))

@@ -121,7 +121,7 @@ def measured(monkeypatch, setting):
     setting("NKERN_TARGET", "numpy")
     call, found = Series.call, {}
 
-    def counted(self, make, x, arguments, options):
+    def counted(self, make, x, arguments, options, *fingerprint):
         ranks = self._members.ranks
         seat = ranks.index(nk.rank())
         pattern = make(x.shape, x.dtype, len(ranks), *arguments).plan(seat, None)[1]
@@ -129,7 +129,7 @@ def measured(monkeypatch, setting):
             found["sent"] += sum(block.nbytes for peer, block in pattern.sends if peer != seat)
         else:
             found["sent"] += 2 * x.nbytes * (len(ranks) - 1) // len(ranks)
-        return call(self, make, x, arguments, options)
+        return call(self, make, x, arguments, options, *fingerprint)
 
     def measure(function, *arguments):
         # The first calls import and load what they need. Without their plans, nothing else of them is kept.

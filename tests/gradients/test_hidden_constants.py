@@ -109,7 +109,7 @@ def test_item_is_a_constant_and_printing_and_branching_work():
     def f(v):
         y = nk.sum(v * v)
         assert (f"{y:.3f}", int(y), round(y), math.floor(y / 2), math.ceil(y / 2)) == ("25.000", 25, 25, 12, 13)
-        assert y > 24 and max(y, 1) is y and "Tensor" in str(y) and float(nk.stop_gradient(y)) == 25
+        assert y > 24 and max(y, 1) is y and str(y) == "25.0" and float(nk.stop_gradient(y)) == 25
         with pytest.raises(nk.TracingError, match=r"x\.item\(\)"):
             math.sqrt(y)
         return nk.sum(v / math.sqrt(y.item())), y

@@ -65,7 +65,7 @@ def test_thousands_of_ranks_fit_a_screen():
 
 @pytest.mark.ranks
 def test_a_tensor_draws_itself_on_any_rank_without_communicating():
-    pending, placed = nk.sum(nk.ones(8, sbp=S(0))), nk.ones(8, placement=nk.Placement("cpu", [0]))
+    pending, placed = nk.sum(nk.ones(8, sbp=S(0)), keepdims=True), nk.ones(8, placement=nk.Placement("cpu", [0]))
     with nk.comm.record() as calls:
         assert texts(placed) == ["rank 0|[0:8]"]
         assert (

@@ -105,9 +105,9 @@ def test_captured_tensors_are_read_and_assigned_at_each_call():
     accumulate(nk.ones(3))
     weight *= 10
     accumulate(nk.ones(3))
-    with pytest.raises(nk.ArgumentError, match="both is passed and captures"):
-        accumulate(total)
     assert_matches(total, np.full(3, 15.0))
+    accumulate(total)
+    assert_matches(total, np.full(3, 167.0))
 
 
 def test_arrays_join_tensors_on_any_placement():

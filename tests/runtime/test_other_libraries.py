@@ -106,7 +106,7 @@ def test_what_numpy_alone_has_is_gathered_aloud(rng):
         warnings.simplefilter("always")
         assert (np.cbrt(x) == np.cbrt(a)).all() and (np.unique(x, axis=0) == np.unique(a, axis=0)).all()
         with pytest.raises(ValueError, match="read-only"):
-            np.fill_diagonal(x, 0)
+            np.put(x, 0, 1)
     assert [w.category for w in caught] == [nk.GatherWarning] * 3 * (nk.world_size() > 1)
     with pytest.raises(nk.UnsupportedError, match=r"numpy\.cbrt .* cannot be traced"):
         nk.jit(lambda x: np.cbrt(x))(x)

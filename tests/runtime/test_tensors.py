@@ -173,11 +173,11 @@ def test_a_pending_sum_is_resolved_once():
 
 @pytest.mark.parametrize("size", [10, 50000])
 @pytest.mark.cpu
-def test_tensors_are_values(size, target):
+def test_arrays_and_copies_do_not_change_with_a_tensor(size, target):
     array = np.zeros(size)
     x, borrowed = nk.asarray(array, sbp=S(0)), nk.asarray(array, sbp=S(0), copy=False)
     assert np.shares_memory(borrowed.local(), array)
-    watchers = [x[:], x.reshape(-1, 1), copy.copy(x), nk.asarray(x), nk.reshape(array, (-1, 1))]
+    watchers = [x.copy(), x.flatten(), copy.copy(x), nk.asarray(x, sbp=S(0)), nk.reshape(array, (-1, 1))]
     exported, whole = x.local(), x.numpy()
     x += 1
     x[::2] = 5

@@ -132,3 +132,13 @@ def assert_matches(result, expected, tolerance=None, note=""):
 def address(x):
     """Where this rank's shard is."""
     return x.local().data.ptr if x.placement.device == "cuda" else x.local().ctypes.data
+
+
+def each_seed(count):
+    """Yield seeded generators. Ranks take turns on the cores, so more of them get fewer, and each count its own."""
+    size = nk.world_size()
+    first, count = 1000 * size, max((4 if LONG else 1) * count // size, 4)
+    for seed in range(*map(int, os.environ.get("NKERN_TEST_SEEDS", f"{first}:{first + count}").split(":"))):
+        # pytest shows this if the test fails.
+        print("seed", seed)
+        yield np.random.default_rng(seed)

@@ -1,0 +1,78 @@
+"""Lets a traced function's write to one tensor reach the others that it was given, where those overlap.
+
+Each tensor is an input of its own, so that a view at another position needs no other plan. Only where one is used
+after an overlapping one was written to does the job carry that write across, and assume how the two lie.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from nkern.infer.errors import UnsupportedError
+from nkern.infer.job import view_chains
+from nkern.infer.job.graph import Value
+from nkern.runtime.tensor import Tensor
+
+
+class Writes:
+    """The writes to a trace's leaves, and the uses of them. Both are timed by the count of writes so far."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.first_write: dict[int, int] = {}
+        self._last_use: dict[int, int] = {}
+        # For each base: the time of each write, the leaf, and its new value.
+        self._by_base: dict[int, list[tuple[int, int, Value]]] = {}
+
+    def note(self, leaves: Sequence[Any], at: int, value: Value) -> None:
+        """Note a leaf's new value."""
+        if isinstance(leaves[at], Tensor):
+            self.first_write.setdefault(at, self.count)
+            self._by_base.setdefault(id(leaves[at]._base), []).append((self.count, at, value))
+            self.count += 1
+
+    def applied(self, leaves: Sequence[Any], at: int, value: Value) -> Value:
+        """Return a leaf's value, with what has been written to the others since it was last used."""
+        if not isinstance(x := leaves[at], Tensor):
+            return value
+        since, self._last_use[at] = self._last_use.get(at, 0), self.count
+        for _, other, new in reversed(self._since(x, since)):
+            if other != at and x._overlaps(leaves[other]):
+                value = _carried(new, leaves[other], value, x)
+        return value
+
+    def _since(self, x: Tensor, since: int) -> list[tuple[int, int, Value]]:
+        found = []
+        for write in reversed(self._by_base.get(id(x._base), ())):
+            if write[0] < since:
+                break
+            found.append(write)
+        return found
+
+    def forget_values(self) -> None:
+        """Keep only what `assumptions` needs."""
+        self._by_base.clear()
+
+    def assumptions(self, leaves: Sequence[Any]) -> list[Hashable]:
+        """Return what a job has to know of how these leaves overlap. It serves any that give the same."""
+        bases = [id(x._base) for x in leaves if type(x) is Tensor]
+        if len(set(bases)) == len(bases):
+            return []
+        found: list[Hashable] = []
+        for written, time in self.first_write.items():
+            for used, x in enumerate(leaves):
+                is_later = used != written and self._last_use.get(used, 0) > time
+                if is_later and type(x) is Tensor and x._overlaps(leaves[written]):
+                    steps = (leaves[at]._chain.steps for at in (written, used))
+                    found.append((written, used, x._base.spec, *steps))
+        return found
+
+
+def _carried(new: Value, written: Tensor, old: Value, used: Tensor) -> Value:
+    if written._indices or used._indices:
+        raise UnsupportedError(
+            "the function writes to a tensor that may overlap another that it uses, and a tensor indexes one of them.",
+            "Pass their base and the index, and take the view inside the function.",
+        )
+    new.graph.begin("view")
+    chains = written._chain, used._chain
+    return view_chains.carried(used._base.spec, new, chains[0].steps, old, chains[1].steps)
