@@ -12,7 +12,7 @@ from nkern.comm import launcher
 from nkern.comm.errors import Failure
 from nkern.infer.errors import Error
 
-# The first of those that no call has raised.
+# The first since a call last raised one.
 _unreported: list[Failure] = []
 
 
@@ -26,8 +26,7 @@ def kept(error: Error, rank: int | None = None) -> Failure:
 
 def raised(fault: Failure) -> Error:
     """Return the error to raise for a fault."""
-    if fault in _unreported:
-        _unreported.clear()
+    _unreported.clear()
     return fault.error()
 
 

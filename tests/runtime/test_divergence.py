@@ -222,8 +222,8 @@ def test_threads_that_take_tasks_in_another_order():
     assert errors
 
 
-def with_slip(rng, pool):
-    """Change one array on one rank, in one of the ways that people do."""
+def make_slip(rng, pool, expected):
+    """Change one array on one rank, in one of the ways that people do, and make NumPy's unlike any rank's."""
     at, is_mine = number(rng, 0, len(pool) - 1), nk.rank() == number(rng, 0, nk.world_size() - 1)
     slips = [
         lambda x: x * (1.0 + is_mine),
@@ -234,9 +234,8 @@ def with_slip(rng, pool):
     ]
     slip, x = pick(rng, slips), pool[at]
     # A slip that adds a collective is caught by that collective's other terms.
-    x = x.to(sbp=x.spec.resolved().sbp)
-    pool[at] = slip(x)
-    return at
+    pool[at] = nk.asarray(slip(x.to(sbp=x.spec.resolved().sbp)))
+    expected[at] = np.array(expected[at] + rng.integers(1, 99, x.shape) / 1024, order="C")
 
 
 @pytest.mark.cpu
@@ -248,8 +247,7 @@ def test_a_random_slip_gives_an_error_or_the_right_answer():
         with nk.scope(placement):
             pool = [scattered(x, placement, pick(rng, every_sbp(placement, x.ndim)), rng) for x in first]
             pool, expected = run(nk, steps[:place], *pool), run(np, steps[:place], *first)
-            at = with_slip(rng, pool)
-            expected[at] = expected[at] + rng.integers(1, 99, np.shape(expected[at])) / 1024
+            make_slip(rng, pool, expected)
             other = [np.copy(x) for x in run(np, steps[place:], *expected)]
             try:
                 pool = pick(rng, [lambda f: f, nk.jit])(lambda *xs, steps=steps[place:]: run(nk, steps, *xs))(*pool)
