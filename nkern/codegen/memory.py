@@ -60,18 +60,35 @@ class _Pool:
                     blocks.pop()
                     self.idle_bytes -= nbytes
 
-    def _fresh(self, nbytes: int) -> memoryview:
-        self.shrink(IDLE_WHILE_GROWING)
+    def reclaim(self) -> None:
+        """Take back the blocks whose return was cut short by an interrupt, and count the idle bytes afresh."""
+        for watch, _ in list(self._leases.values()):
+            if watch() is None:
+                self._give_back(watch)
+        self.idle_bytes = sum(nbytes * len(blocks) for nbytes, blocks in list(self.idle.items()))
+
+    def allocate(self, nbytes: int) -> Array:
+        """Return fresh bytes. If there is no room for them, free every idle block and try again."""
         try:
-            raw = np.empty(nbytes + ALIGNMENT, np.uint8)
+            return np.empty(nbytes, _BYTE)
         except (MemoryError, ValueError):
+            self.reclaim()
             self.shrink(0)
+        try:
+            return np.empty(nbytes, _BYTE)
+        except (MemoryError, ValueError):
             fix = "Split the tensor over more ranks with sbp=nk.S(axis)."
             raise OutOfMemoryError(f"this rank could not allocate {nbytes / 2**30:.1f} GiB.", fix) from None
+
+    def _fresh(self, nbytes: int) -> memoryview:
+        self.shrink(IDLE_WHILE_GROWING)
+        raw = self.allocate(nbytes + ALIGNMENT)
         return raw[-address(raw) % ALIGNMENT :][:nbytes].data
 
     def _give_back(self, watch: Any, is_finalizing: Any = sys.is_finalizing) -> None:
-        block = self._leases.pop(id(watch))[1]
+        _, block = self._leases.pop(id(watch), (None, None))
+        if block is None:
+            return
         self.idle.setdefault(len(block), []).append(block)
         self.idle_bytes += len(block)
         if not is_finalizing() and self.idle_bytes > (limit := IDLE_BYTES + self.workspace_bytes):
@@ -95,7 +112,7 @@ def empty(shape: Shape, dtype: DType) -> Array:
         return np.empty(shape, dtype)
     if nbytes >= POOLED_FROM:
         return np.ndarray(shape, dtype, pool.lease(nbytes))
-    root = np.empty(nbytes + ALIGNMENT, _BYTE)
+    root = pool.allocate(nbytes + ALIGNMENT)
     return np.ndarray(shape, dtype, root, -_word_at(id(root) + DATA_OFFSET).value % ALIGNMENT)
 
 
