@@ -6,6 +6,7 @@ import importlib
 from nkern.codegen import notice
 from nkern.comm import launcher
 from nkern.infer import environment
+from nkern.runtime import interrupts
 
 
 def connect() -> None:
@@ -14,6 +15,7 @@ def connect() -> None:
         environment.providers[name] = functools.cache(
             functools.partial(importlib.import_module, f"nkern.runtime.{name}")
         )
+    interrupts.guard_finalisers()
     launcher.claim()
     notice.is_due = launcher.rank() == 0 and not launcher.is_child()
     if launcher.was_launched() and launcher.expected_size() != 1:

@@ -32,7 +32,7 @@ from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import tape, world
+from nkern.runtime import interrupts, tape, world
 from nkern.runtime.methods import Methods
 
 if TYPE_CHECKING:
@@ -98,7 +98,8 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     @staticmethod
     def _spend(tensors: Iterable["Tensor"], how: str) -> None:
-        reason = f"{how} at {user_line()}"
+        reason, tensors = f"{how} at {user_line()}", list(tensors)
+        interrupts.note_spent(tensors)
         for x in tensors:
             x._spent = reason
             x._key = x._shard = x._twin = x._origin = None
