@@ -105,7 +105,7 @@ def as_source(x: Any) -> Array:
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
     if isinstance(x, DeviceArray) or driver.is_array(x := foreign.viewed(x)):
-        return cast(Array, as_out(x))
+        return cast(Array, _viewed(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
     try:
@@ -115,9 +115,18 @@ def as_source(x: Any) -> Array:
 
 
 def as_out(out: Any) -> Any:
+    """Return our view of the array that a collective is about to write to, if it is given one."""
+    if out is None:
+        return None
+    view = _viewed(out)
+    foreign.mark_written(out)
+    return view
+
+
+def _viewed(x: Any) -> Any:
     """Return a CuPy array or a foreign one as our own view of it, and anything else as it is."""
-    out = out if out is None else foreign.viewed(out)
-    return DeviceArray.of(out) if driver.is_array(out) else out
+    x = foreign.viewed(x)
+    return DeviceArray.of(x) if driver.is_array(x) else x
 
 
 def check_out(out: Any, operation: Operation) -> None:

@@ -1,6 +1,7 @@
 """Other libraries' arrays as NumPy's or CuPy's, without a copy, and DLPack for bfloat16, which NumPy's lacks."""
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,13 @@ def viewed(x: Any) -> Any:
             raise
         raise ArgumentTypeError(f"this {type(x).__name__} cannot be read as an array: {error}") from None
     return array.view(dtypes.bfloat16()) if source.was_recoded else array
+
+
+def mark_written(x: Any) -> None:
+    """Tell PyTorch that one of its tensors is written to, so that a backward pass that has saved it raises."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        torch.autograd.graph.increment_version(x)
 
 
 def exported(array: Array, **options: Any) -> Any:

@@ -183,3 +183,16 @@ def test_a_record_lists_calls_bytes_and_time(several):
     assert calls[1].transport == "mpi"
     assert 0 < calls[0].seconds < calls.seconds and calls[0].line.startswith("test_collectives.py:")
     assert '"<grads>" in the world' in str(calls) and "8,144" in str(calls)
+
+
+def test_torch_learns_that_out_was_written(group):
+    torch = pytest.importorskip("torch")
+    for call in (group.all_reduce, lambda *x, **out: group.all_reduce_async(*x, **out).wait()):
+        for _ in range(3):
+            w, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+            loss = (w * saved).sum()
+            call(saved)
+            assert saved._version == 0
+            call(np.ones(3, np.float32), out=saved)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
