@@ -120,6 +120,11 @@ def default_timeout() -> float:
     return _seconds("NKERN_TIMEOUT", DEFAULT_TIMEOUT)
 
 
+def chosen_timeout() -> float:
+    """Return the timeout that the user has set, or infinity."""
+    return _seconds("NKERN_TIMEOUT", math.inf)
+
+
 def warn_after(timeout: float) -> float:
     """Return the seconds after which a wait with this timeout first warns."""
     return min(_seconds("NKERN_WARN_AFTER", WARN_AFTER), timeout / 2)

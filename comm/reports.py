@@ -72,7 +72,7 @@ def _report(
     return Report(
         ended=engine.has_ended,
         compiled=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
-        line=_own_line(stacks.get(threading.main_thread().ident or 0, [])),
+        line=_own_line(_working_stack(stacks)),
         waits=waits[:_LISTED],
         held=[instance.key for instance in engine.held] if engine.has_ended else [],
         stuck=_stuck(engine, stacks),
@@ -103,6 +103,17 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+def _working_stack(stacks: dict[int, list[FrameType]]) -> list[FrameType]:
+    """Return the main thread's stack, or if the program has ended, that of a thread which keeps the process alive."""
+    main = threading.main_thread()
+    stack = stacks.get(main.ident or 0, [])
+    if stack and _module(stack[-1]) == "threading":
+        for thread in threading.enumerate():
+            if thread is not main and not thread.daemon and thread.ident in stacks:
+                return stacks[thread.ident]
+    return stack
 
 
 def _own_line(stack: Sequence[FrameType]) -> str:

@@ -15,7 +15,7 @@ from nkern.comm.engine import ENDED, Engine
 from nkern.comm.environment import environment
 from nkern.comm.errors import Failure, RankLeftError
 from nkern.comm.instance import Instance, Stage
-from nkern.comm.watchdog import Watchdog
+from nkern.comm.watchdog import ExitWatch, Watchdog
 from nkern.comm.wire import pause
 
 # The seconds between the thread's rounds: when nothing depends on it, and at first when something does.
@@ -96,7 +96,7 @@ class Service:
                 if engine.wire.mpi:
                     with contextlib.suppress(Exception):
                         sys.stdout.flush()
-                    engine.wire.close(engine.poll)
+                    engine.wire.close(ExitWatch(engine, self._watchdog).look)
         except KeyboardInterrupt:
             launcher.end_job()
 

@@ -185,6 +185,16 @@ class Watchdog:
         shown = sorted(reports.keys() & missing, key=lambda rank: (reports[rank] is not None, rank))[:_ASKED]
         return "\n".join(lines + [describe(rank, reports[rank]) for rank in shown])
 
+    def stragglers(self) -> dict[int, Report | None]:
+        """Return the reports of the ranks that have not ended, or none if a lower rank has ended and so names them."""
+        rank, reports = self._engine.rank, dict[int, Report | None]()
+        # Most ranks need ask only the first.
+        for ranks in (range(min(rank, 1)), range(1, rank), range(rank + 1, self._engine.wire.size)):
+            reports |= self._ask(ranks, ())
+            if any(other < rank for other in self._ended):
+                return {}
+        return {other: report for other, report in reports.items() if other not in self._ended}
+
     def _ask(self, ranks: Iterable[int], about: Sequence[Instance]) -> dict[int, Report | None]:
         """Return each rank's report, or None where it does not answer in time."""
         ranks, number, start = list(ranks), next(self._numbers), time.monotonic()
@@ -207,6 +217,32 @@ class Watchdog:
 
     def _hear_answer(self, rank: int, number: int, report: Report) -> None:
         self._answers.get(number, {})[rank] = report
+
+
+class ExitWatch:
+    """Watches the wait of a rank that has ended for the others. They may be working, so by default it only warns."""
+
+    def __init__(self, engine: Engine, watchdog: Watchdog) -> None:
+        self._engine, self._watchdog, self._start = engine, watchdog, time.monotonic()
+        self._timeout = launcher.chosen_timeout()
+        self._due = launcher.warn_after(self._timeout)
+
+    def look(self) -> None:
+        """Answer the other ranks, and name those that are late whenever the wait has doubled."""
+        self._engine.poll()
+        waited = time.monotonic() - self._start
+        if waited < self._due:
+            return
+        is_overdue = waited >= self._timeout
+        self._due = waited + _PERIOD if is_overdue else min(2 * waited, self._timeout)
+        if not (late := self._watchdog.stragglers()):
+            return
+        lines = [f"Rank {self._engine.rank} has ended, and has waited {waited:.1f} s for {ranks_text(late)} to end."]
+        lines += [describe(rank, late[rank]) for rank in sorted(late)[:_ASKED]]
+        if is_overdue:
+            _log.error("%s\nThat is longer than NKERN_TIMEOUT, so the job ends.", "\n".join(lines))
+            launcher.end_job()
+        _log.warning("%s", "\n".join(lines))
 
 
 def _start(instance: Instance) -> float:

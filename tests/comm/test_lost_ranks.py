@@ -278,3 +278,30 @@ def test_a_shortage_of_shared_memory_on_one_rank_sends_all_to_mpi():
         print(calls[1].transport, end="")
     """
     assert job(source, 2).stdout == "mpimpi"
+
+
+def test_a_rank_that_blocks_after_the_last_collective_is_named():
+    source = """
+        g.barrier()
+        if g.rank == 0:
+            threading.Event().wait()
+        if g.rank == 2:
+            threading.Thread(target=lambda: threading.Event().wait()).start()
+    """
+    result = job(source, 4, env={"NKERN_TIMEOUT": 1}, check=False)
+    line = START.count("\n") + 5
+    assert result.returncode and "longer than NKERN_TIMEOUT" in result.stderr
+    assert "Rank 1 has ended" in result.stderr and "for ranks 0, 2 to end" in result.stderr
+    assert f"rank 0 is running <string>:{line}\n  rank 2 is running <string>:{line + 2}" in result.stderr
+
+
+@pytest.mark.long
+def test_a_rank_that_works_on_alone_is_only_warned_of():
+    source = """
+        comm.launcher.DEFAULT_TIMEOUT = 0.5
+        if g.rank == 1:
+            time.sleep(2)
+            print("done")
+    """
+    result = job(source, 3, env={"NKERN_TIMEOUT": "", "NKERN_WARN_AFTER": 0.3})
+    assert result.stdout == "done\n" and "rank 1 is running" in result.stderr and "Rank 2" not in result.stderr
