@@ -3,6 +3,7 @@
 import collections
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ from nkern.infer.job.numbers import Number
 from nkern.infer.memory_types import HOST, infer_memory_types
 from nkern.infer.ops.calls import USERS_ROUTINES
 from nkern.infer.sbp import REDUCTIONS
+from nkern.runtime import tape
 from nkern.runtime.blocks import SUPPLIED, BlockFunction, signature_of
-from nkern.runtime.dispatch import call_many
+from nkern.runtime.dispatch import call_many, eager_cache
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 
@@ -30,6 +32,8 @@ Function = Callable[..., Any]
 Names = str | Sequence[str]
 
 _made: collections.Counter[str] = collections.Counter()
+# An eager gradient makes a call again, perhaps after the user has let go of its op.
+_awaiting_gradient: "weakref.WeakKeyDictionary[tape.Origin, Op]" = weakref.WeakKeyDictionary()
 
 
 @located
@@ -111,8 +115,10 @@ class Op:
         USERS_ROUTINES[self._name] = self._routine = BlockFunction(
             function, self.__name__, reduction, dtype is not None
         )
-        self._composite = functools.partial(self._added)
+        # The caches of programs outlive the op, and must not keep alive the arrays that its functions capture.
+        self._composite = functools.partial(Op._added, weakref.proxy(self))
         self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
+        weakref.finalize(self, _forget_programs, self._name).atexit = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -121,6 +127,8 @@ class Op:
             error.locate(self.__name__)
             raise
         results = call_many(self.__name__, self._composite, [*operands, *numbers.values()], tuple(numbers), static)
+        for origin in filter(None, map(tape.origin_of, results)):
+            _awaiting_gradient[origin] = self
         return results if len(results) > 1 else results[0]
 
     def __repr__(self) -> str:
@@ -224,6 +232,13 @@ class Op:
             None if part is None else trace.value(fitted_gradient(self.__name__, part, x))
             for part, x in zip(parts, operands, strict=True)
         ]
+
+
+def _forget_programs(routine: str) -> None:
+    """Drop the eager programs that call a routine whose op is gone."""
+    for key, program in list(eager_cache.programs.items()):
+        if any(step.call and step.call.routine == routine for step in program.plan.kernels):
+            eager_cache.programs.pop(key, None)
 
 
 def _listed(names: Names) -> list[str]:

@@ -1,5 +1,8 @@
 """Users' functions as ops: on every layout they give what the function gives for the whole."""
 
+import gc
+import weakref
+
 import numba
 import numpy as np
 import pytest
@@ -150,3 +153,18 @@ def test_on_a_gpu(cupy):
     nk.testing.check_op(shifted, cupy.asarray(np.arange(7.0)), np.ones(2), 1)
     y = nk.op("n -> n", whole="n", host=True)(np.cumsum)(x)
     assert y.placement is x.placement and y.tolist()[-1] == 21
+
+
+@pytest.mark.parametrize("how", ["eager", "grad", "jit"])
+def test_what_an_op_captures_goes_with_it(how):
+    references, x = [], nk.ones(4)
+
+    def scaled(x):
+        references.append(weakref.ref(scale := np.full(4, 3, np.float32)))
+        return nk.op("n -> n", whole="n", gradient=lambda g, x: g * scale)(lambda block: block * scale)(x)
+
+    call = {"eager": scaled, "grad": nk.grad(lambda x: scaled(x).sum()), "jit": lambda x: nk.jit(scaled)(x)}[how]
+    assert call(x).tolist() == [3] * 4
+    gc.collect()
+    gc.collect()
+    assert references[0]() is None
