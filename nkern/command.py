@@ -15,6 +15,7 @@ from nkern.infer.errors import ArgumentError, Error, SetupError
 from nkern.infer.mindspore.document import MAX_BYTES, parse
 from nkern.infer.mindspore.estimate import estimate
 from nkern.infer.mindspore.graphs import read_graph, read_set
+from nkern.infer.paths import local_path
 
 _PATH_SHOWN = 200
 
@@ -146,7 +147,7 @@ def _write(line: str) -> None:
 
 def _read(path: str) -> bytes:
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
+        with open(0 if path == "-" else local_path(path), "rb", closefd=path != "-") as file:
             # One byte over is enough for a refusal, and a pipe may never end.
             return file.read(MAX_BYTES + 1)
     except OSError as error:

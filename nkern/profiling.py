@@ -15,10 +15,11 @@ from nkern.comm.service import engine
 from nkern.comm.wire import pause
 from nkern.files import costs, timelines, traces
 from nkern.files.errors import as_ours, packed, unpacked
-from nkern.files.team import PathLike, Team
-from nkern.files.writing import _begin, hidden_beside
+from nkern.files.team import Team
+from nkern.files.writing import _begin, destination, hidden_beside
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, Error, TracingError, user_line
+from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
@@ -75,7 +76,7 @@ class _Session:
                     _discard_letters()
                 if team.is_leader:
                     # The block may change the working directory.
-                    self._target, step.mine = os.path.realpath(self._path), os.urandom(6).hex()
+                    self._target, step.mine = destination(self._path), os.urandom(6).hex()
                     self._partial = hidden_beside(self._target, f".{step.mine}")
                     _begin(self._path, self._partial, b"", 0)
                     os.unlink(self._partial)

@@ -15,7 +15,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / ".gpu-wheels"
 # The small packages that nkern needs. numba-cuda is here because nkern takes only a narrow range of its versions.
-CARRIED = ["highspy", "lazy_loader", "mpi4py", "mpich", "numba-cuda", "optree", "platformdirs", "threadpoolctl"]
+CARRIED = [
+    "highspy",
+    "lazy_loader",
+    "mpi4py",
+    "mpich",
+    "numba-cuda",
+    "optree",
+    "platformdirs",
+    "threadpoolctl",
+    "xxhash",
+]
 # numba-cuda needs these three to match each other, which pip does not see to.
 CUDA_PYTHON = {"cuda-bindings": "==13.*", "cuda-core": "<2", "cuda-pathfinder": "<2"}
 MOST_BYTES = 50_000_000

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from nkern.files.errors import file_error
 from nkern.files.index import INDEX, OWN_FILE, read_index
-from nkern.files.writing import hidden_beside, opened, put
+from nkern.files.writing import destination, hidden_beside, opened, put
 from nkern.infer.errors import Error
 
 
@@ -16,12 +16,12 @@ from nkern.infer.errors import Error
 def claimed(path: str) -> Iterator[str]:
     """Give the folder to write in, locked against other saves. Before and after, delete what its index does not name.
 
-    A first save goes to a hidden folder, so that `path` exists only if it holds a checkpoint.
+    A first save goes to a hidden folder, so that `path` exists only if it holds a checkpoint. So does one onto a link.
     """
-    target = os.path.realpath(path)
+    target = destination(path)
     if os.path.exists(target) and not os.path.isdir(target):
         raise file_error(errno.ENOTDIR, path, "a checkpoint is a folder, and this is a file")
-    folder = target if os.path.isdir(target) else hidden_beside(target, "")
+    folder = target if os.path.isdir(target) and not os.path.islink(target) else hidden_beside(target, "")
     os.makedirs(folder, exist_ok=True)
     with opened(folder, os.O_RDONLY) as descriptor:
         try:
@@ -44,7 +44,7 @@ def claimed(path: str) -> Iterator[str]:
 
 def commit(path: str, folder: str, token: str, index: bytes) -> None:
     """Make an index the checkpoint's, once the files that it names are on the disk."""
-    partial, target = os.path.join(folder, f"{token}.json"), os.path.realpath(path)
+    partial, target = os.path.join(folder, f"{token}.json"), destination(path)
     with opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         put(descriptor, 0, index)
         os.fsync(descriptor)
@@ -53,6 +53,9 @@ def commit(path: str, folder: str, token: str, index: bytes) -> None:
     _sync(folder)
     if folder != target:
         _sweep(folder)
+        # A folder cannot be renamed onto a link.
+        if os.path.islink(target):
+            os.unlink(target)
         os.rename(folder, target)
         _sync(os.path.dirname(target))
 

@@ -18,8 +18,10 @@ from nkern.infer.dtypes import DType
 from nkern.infer.errors import DTypeError, FormatError
 
 METADATA = "__metadata__"
-# The format's own limit.
-_MAX_BYTES = 100_000_000
+# The format's own limit. It serves for a checkpoint's files, whose headers are parsed only if their checksums fit.
+FORMAT_BYTES = 100_000_000
+# Room for about 100,000 tensors. Parsing takes 15 times a header's size in memory, on every rank.
+_MAX_BYTES = 2**24
 _DTYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -56,14 +58,20 @@ class Header:
         return stored
 
 
-def header_bytes(source: Source) -> bytes:
+def header_bytes(source: Source, limit: int = _MAX_BYTES) -> bytes:
     """Return all that comes before the tensors."""
     start = source.read(0, 9)
     size = int.from_bytes(start[:8], "little")
-    if len(start) == 9 and (size > _MAX_BYTES or start[8:] not in b"{ \t\r\n"):
+    if len(start) == 9 and (size > FORMAT_BYTES or start[8:] not in b"{ \t\r\n"):
         raise source.foreign("a safetensors file")
     source.require(8 + size if len(start) == 9 else 10)
+    if size > limit:
+        raise FormatError(f"{source.path} has a header of {_excess(size, limit)}.", "Split it into several files.")
     return source.read(0, 8 + size)
+
+
+def _excess(size: int, limit: int) -> str:
+    return f"{size} bytes, and the limit is {limit} ({limit / 2**20:.0f} MiB)"
 
 
 def parsed(source: Source, data: bytes) -> Header:
@@ -105,7 +113,7 @@ def in_file_order(kinds: Mapping[str, tuple[Shape, DType]]) -> Sequence[str]:
     return sorted(kinds, key=lambda name: -kinds[name][1].itemsize)
 
 
-def encoded(kinds: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str]) -> bytes:
+def encoded(kinds: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str], limit: int = _MAX_BYTES) -> bytes:
     """Return the header for tensors of these shapes and dtypes, which are to follow it `in_file_order`."""
     entries: dict[str, Any] = {METADATA: dict(metadata), **dict.fromkeys(kinds)}
     end = 0
@@ -117,6 +125,6 @@ def encoded(kinds: Mapping[str, tuple[Shape, DType]], metadata: Mapping[str, str
         entries[name] = {"dtype": _CODES[dtype.name], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    if len(text) > _MAX_BYTES:
-        raise FormatError(f"the header would have {len(text)} bytes, and the limit is {_MAX_BYTES}.")
+    if len(text) > limit:
+        raise FormatError(f"the header would have {_excess(len(text), limit)}.")
     return len(text).to_bytes(8, "little") + text

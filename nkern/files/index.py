@@ -11,7 +11,8 @@ from nkern.files.reading import Source, checksum, damaged
 from nkern.infer.errors import FormatError
 from nkern.infer.stored import read_json
 
-FORMAT = "nkern-checkpoint/1"
+# The second adds values for each rank. It is written only where there are some, so that more readers know the rest.
+FORMAT, PER_RANK_FORMAT = "nkern-checkpoint/1", "nkern-checkpoint/2"
 INDEX = "nkern-checkpoint.json"
 # What a save writes before it replaces the index. Nothing else in a folder is ever deleted.
 OWN_FILE = re.compile(r"nkern-[0-9a-f]{12}(-rank[0-9]+\.safetensors|\.json)")
@@ -29,9 +30,9 @@ def file_name(token: str, rank: int) -> str:
     return f"{token}-rank{rank}.safetensors"
 
 
-def index_bytes(tree: Any, tensors: dict[str, Any], files: dict[str, str]) -> bytes:
+def index_bytes(form: str, tree: Any, tensors: dict[str, Any], files: dict[str, str]) -> bytes:
     """Return the text of an index."""
-    index = {"format": FORMAT, "tree": tree, "tensors": tensors, "files": files}
+    index = {"format": form, "tree": tree, "tensors": tensors, "files": files}
     return json.dumps({**index, "checksum": _checksum(index)}).encode() + b"\n"
 
 
@@ -47,7 +48,10 @@ def read_index(folder: str) -> Index:
         raise file_error(errno.ENOTDIR, folder, "it is not a folder", fix) from None
     text = source.read(0, source.size)
     with about(path):
-        index = read_json(text, FORMAT)
+        try:
+            index = read_json(text, FORMAT)
+        except FormatError:
+            index = read_json(text, PER_RANK_FORMAT)
     if index.get("checksum") != _checksum({key: value for key, value in index.items() if key != "checksum"}):
         raise damaged(path, "its text")
     if not isinstance(index.get("files"), dict) or not all(map(OWN_FILE.fullmatch, index["files"])):

@@ -11,10 +11,11 @@ from nkern.codegen import memory
 from nkern.codegen.cuda.arrays import to_device
 from nkern.files.errors import MissingNameError
 from nkern.files.reading import Stored
-from nkern.files.team import PathLike, Team
+from nkern.files.team import Team
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
+from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import B, SBPLike, per_mesh_axis
 from nkern.infer.scopes import current_scope

@@ -10,12 +10,13 @@ from numpy.lib import format as npy
 from nkern.files.errors import about
 from nkern.files.loading import Wanted, load_all, placement_or_default
 from nkern.files.reading import Source, Stored
-from nkern.files.team import PathLike, Team
-from nkern.files.writing import SAME_TENSORS, described, savable, write_file
+from nkern.files.team import Team
+from nkern.files.writing import SAME_TENSORS, savable, write_file
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
 from nkern.infer.errors import FormatError, located
+from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.spec import TensorSpec
@@ -53,13 +54,14 @@ def save_npy(path: PathLike, x: Any) -> None:
         return
     with team.working(path):
         with team.step(SAME_TENSORS) as step:
-            tensor, header = savable(x, team), io.BytesIO()
-            step.facts = [described("the tensor", tensor)]
+            tensor, fact = savable("x", x, team)
+            step.facts = [fact]
             if isinstance(shard := tensor._shard, np.ndarray):
                 step.mine = [shard.flags.c_contiguous, shard.flags.f_contiguous]
         # As NumPy does, write in Fortran order what lies so in memory, since transposing takes longer than writing.
         orders = [each for each in step.everyones if each]
         is_fortran = all(f for _, f in orders) and not all(c for c, _ in orders)
+        header = io.BytesIO()
         npy.write_array_header_1_0(
             header, {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}
         )

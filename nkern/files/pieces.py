@@ -58,7 +58,7 @@ def write_pieces(path: str, tensors: Mapping[str, Tensor], regions: Mapping[str,
     blocks = {name: -(-math.prod(shape) * dtype.itemsize // CHECKED_BYTES) for name, (shape, dtype) in kinds.items()}
     # The header holds the checksums, so it is written last, but its length is known.
     sums = {name: "0" * 8 * count for name, count in blocks.items()}
-    offset = len(headers.encoded(kinds, sums))
+    offset = len(headers.encoded(kinds, sums, headers.FORMAT_BYTES))
     with opened(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         for name in headers.in_file_order(kinds):
             data = shard_bytes(tensors[name])
@@ -66,7 +66,7 @@ def write_pieces(path: str, tensors: Mapping[str, Tensor], regions: Mapping[str,
             put(descriptor, offset, data)
             offset += len(data)
             del data
-        put(descriptor, 0, header := headers.encoded(kinds, sums))
+        put(descriptor, 0, header := headers.encoded(kinds, sums, headers.FORMAT_BYTES))
         os.fsync(descriptor)
     return checksum(header)
 
@@ -117,7 +117,7 @@ class Pieces:
     def _header(self, file: str) -> headers.Header:
         if file not in self._headers:
             expected, source = self._index["files"][file], Source(os.path.join(self._folder, file))
-            if checksum(data := headers.header_bytes(source)) != expected:
+            if checksum(data := headers.header_bytes(source, headers.FORMAT_BYTES)) != expected:
                 raise damaged(source.path, "its header")
             self._headers[file] = headers.parsed(source, data)
         return self._headers[file]

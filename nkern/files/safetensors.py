@@ -12,13 +12,16 @@ from nkern.files.errors import about, file_error
 from nkern.files.index import INDEX
 from nkern.files.loading import Layouts, Wanted, load_all, matching, placement_or_default, sbp_for
 from nkern.files.reading import Source
-from nkern.files.team import PathLike, Team
-from nkern.files.writing import SAME_TENSORS, described, savable, write_file
+from nkern.files.team import Team
+from nkern.files.writing import SAME_TENSORS, savable, write_file
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, FormatError, located
+from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement
 from nkern.infer.spec import TensorSpec
 from nkern.runtime.tensor import Tensor
+
+_MAX_INDEX_BYTES = 2**26
 
 
 @located
@@ -85,12 +88,13 @@ def save_safetensors(path: PathLike, mapping: Mapping[str, Any], metadata: Mappi
             tensors = {}
             for name, x in _with_text_keys(mapping, "mapping").items():
                 with about(repr(name)):
-                    tensors[name] = savable(x, team)
+                    tensors[name], fact = savable(name, x, team)
+                step.facts.append(fact)
             if headers.METADATA in tensors:
                 raise ArgumentError(f"the format keeps the name {headers.METADATA!r} for itself.", "Choose another.")
             kinds = {name: (x.shape, x.dtype) for name, x in tensors.items()}
             header = headers.encoded(kinds, notes)
-            step.facts = [*(described(name, x) for name, x in tensors.items()), f"the metadata {notes}"]
+            step.facts += [f"the metadata {key} = {value!r}" for key, value in notes.items()]
         write_file(team, header, [tensors[name] for name in headers.in_file_order(kinds)])
 
 
@@ -131,6 +135,10 @@ def _in_folder(folder: str) -> str:
 def _read_index(path: str) -> dict[str, str]:
     """Return the path of each tensor's file."""
     source = Source(path)
+    if source.size > _MAX_INDEX_BYTES:
+        raise FormatError(
+            f"{path} has {source.size} bytes, and the limit for an index is {_MAX_INDEX_BYTES >> 20} MiB."
+        )
     try:
         index = json.loads(source.read(0, source.size))
     except (ValueError, RecursionError) as error:

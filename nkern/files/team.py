@@ -14,14 +14,13 @@ from nkern.comm.errors import CancelledError, ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
 from nkern.files.errors import as_ours, packed, unpacked
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError, user_line
+from nkern.infer.errors import Error, TracingError, user_line
+from nkern.infer.paths import PathLike, local_path
 from nkern.infer.placement import Placement
 from nkern.infer.scopes import current_scope
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
 from nkern.runtime.dispatch import is_tracing
-
-PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 
 @dataclass
@@ -77,8 +76,9 @@ class Team:
         failure = None
         try:
             with self.step("Pass the same path on every rank.") as step:
-                self.path = _as_text(path)
-                step.facts = [f"the path {self.path}"]
+                self.path = local_path(path)
+                # `~` may stand for another folder on each machine.
+                step.facts = [f"the path {os.fsdecode(path)}"]
             yield self.path
         except BaseException as error:
             failure = packed(self._as_ours(error))
@@ -134,13 +134,3 @@ class Team:
 
     def _census(self, mine: Any) -> Sides:
         return series_of(self.ranks).census(self._name, {}, mine)
-
-
-def _as_text(path: PathLike) -> str:
-    try:
-        text = os.fsdecode(path)
-    except TypeError:
-        raise ArgumentTypeError(f"a {type(path).__name__} is not a path.", "Pass a str or a Path first.") from None
-    if not text or "\0" in text:
-        raise ArgumentError(f"{text!r} is not a path.")
-    return text

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen.checksums import checksum
 from nkern.codegen.cuda.arrays import device_of, to_host
 from nkern.files.errors import file_error
+from nkern.files.per_rank import PerRank
 from nkern.files.reading import as_bytes
 from nkern.files.team import Team
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import UnsupportedError
+from nkern.infer.errors import ArgumentTypeError, UnsupportedError
 from nkern.infer.placement import Placement
 from nkern.infer.plan.views import row_major
 from nkern.infer.sbp import SBP, B, S
@@ -25,7 +27,10 @@ from nkern.runtime import world
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
 
-SAME_TENSORS = "Every rank must save the same things."
+SAME_TENSORS = (
+    "Every rank must save the same things. For one rank's value, pass nk.from_rank(value). To keep each rank's own, "
+    "pass nk.per_rank(value) to nk.save."
+)
 SHARED_FOLDER = "Save to a folder that all the ranks share."
 
 # A tensor that would be written in more and shorter runs than these is first moved into longer ones.
@@ -33,21 +38,23 @@ _MANY_RUNS, _SHORT_RUN = 256, 2**15
 _RESERVED_FROM = 2**24
 
 
-def savable(x: Any, team: Team) -> Tensor:
-    """Return a tensor that has values. An array stands for one that the team's leader holds."""
+def savable(name: str, x: Any, team: Team) -> tuple[Tensor, str]:
+    """Return a tensor that has values, and all that the ranks must agree on to write it together.
+
+    An array stands for a tensor that the team's leader holds, so every rank's must have the same elements.
+    """
+    if isinstance(x, PerRank):
+        raise ArgumentTypeError("only a checkpoint can hold a value for each rank.", "Use nk.save.")
     if not isinstance(x, Tensor):
         array = plain_array(x)
         spec = TensorSpec.create(array.shape, array.dtype, Placement(device_of(array), team.ranks[:1]), B)
-        return Tensor._holding(spec, array if team.is_leader else None)
+        elements = checksum(array) if len(team.ranks) > 1 else 0
+        fact = f"{name} is a {array.shape} {array.dtype} array on {device_of(array)} with the checksum {elements:016x}"
+        return Tensor._holding(spec, array if team.is_leader else None), fact
     x._check_usable()
     if x.spec.mirrored:
         raise UnsupportedError("a mirrored tensor has another value on each rank, so it is not one array.")
-    return x
-
-
-def described(name: str, x: Tensor) -> str:
-    """Return all that the ranks must agree on to write a tensor together."""
-    return f"{name} {x.spec}, cut at {x.spec.cuts}"
+    return x, f"{name} {x.spec}, cut at {x.spec.cuts}"
 
 
 def reduced(x: Tensor) -> Tensor:
@@ -79,6 +86,15 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
+def destination(path: str) -> str:
+    """Return the absolute name that a save replaces. A link itself is replaced, as others may share what it leads to.
+
+    As for any system call, a path that ends in a slash means the folder behind the link.
+    """
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name) if os.path.islink(path) else os.path.realpath(path)
+
+
 def hidden_beside(path: str, suffix: str) -> str:
     """Return the name under which `path` is written until it is whole."""
     folder, name = os.path.split(path)
@@ -94,7 +110,7 @@ def write_file(team: Team, header: bytes, tensors: Sequence[Tensor]) -> None:
     try:
         with team.step() as step:
             if team.is_leader:
-                target = os.path.realpath(team.path)
+                target = destination(team.path)
                 step.mine = partial = hidden_beside(target, f".{os.urandom(6).hex()}")
                 _begin(team.path, partial, header, offsets[-1])
         partial = step.everyones[0]
@@ -122,7 +138,10 @@ def _begin(path: str, partial: str, header: bytes, size: int) -> None:
         raise file_error(errno.EISDIR, path)
     if mode is not None and not stat.S_ISREG(mode):
         raise file_error(errno.ESPIPE, path, "it is not a regular file")
-    if mode is not None and not os.access(path, os.W_OK):
+    if mode is not None and os.path.islink(path):
+        # The file behind it is left alone, so it may be read-only.
+        mode |= stat.S_IWUSR
+    elif mode is not None and not os.access(path, os.W_OK):
         raise file_error(errno.EACCES, path)
     with opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
         if mode is not None:

@@ -239,7 +239,7 @@ def test_damage_is_named_on_every_rank(folder, once):
         (lambda file: os.truncate(file, file.stat().st_size - 1), ValueError, "rank0.safetensors is truncated"),
         (os.unlink, FileNotFoundError, "rank0.safetensors"),
         (edit('"step", 100', '"step", 700'), ValueError, f"{INDEX} is damaged"),
-        (edit("checkpoint/1", "checkpoint/2"), ValueError, "A later nkern"),
+        (edit("checkpoint/1", "checkpoint/3"), ValueError, "A later nkern"),
         (edit("}", ""), ValueError, f"{INDEX}: this is not JSON"),
         (lambda _: (path / INDEX).unlink(), FileNotFoundError, f"has no {INDEX}"),
         (lambda _: shutil.rmtree(path), FileNotFoundError, "c: No such file"),

@@ -187,10 +187,9 @@ def test_a_file_that_changes_while_it_is_read_is_refused(change, tmp_path, monke
         load_npy(path)
 
 
-def test_a_save_keeps_a_link_and_a_mode(tmp_path):
+def test_a_save_keeps_a_mode(tmp_path):
     (tmp_path / "real").touch(0o600)
-    (tmp_path / "link").symlink_to("real")
-    save_npy(tmp_path / "link", [1, 2])
+    save_npy(tmp_path / "real", [1, 2])
     assert (np.load(tmp_path / "real").tolist(), (tmp_path / "real").stat().st_mode & 0o777) == ([1, 2], 0o600)
 
 

@@ -133,3 +133,14 @@ def test_bad_calls(tmp_path):
         with pytest.raises(nk.Error, match=message):
             save_safetensors(path, *arguments)
     assert path.read_bytes() == WHOLE
+
+
+def test_a_huge_header_or_index_is_refused_unread(tmp_path):
+    for name, start, limit in [("a.safetensors", (99 * 10**6).to_bytes(8, "little"), 16), ("a.json", b"", 64)]:
+        with open(tmp_path / name, "wb") as file:
+            file.write(start + b"{")
+            file.truncate(10**8)
+        with pytest.raises(nk.FormatError, match=f"the limit .*{limit} MiB"):
+            load_safetensors(tmp_path / name)
+    with pytest.raises(nk.FormatError, match="16 MiB"):
+        save_safetensors(tmp_path / "b", {}, {"note": " " * 2**24})
