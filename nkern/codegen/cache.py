@@ -20,7 +20,9 @@ from pathlib import Path
 import platformdirs
 
 from nkern.codegen import eviction, notice
+from nkern.infer.errors import ArgumentError, SetupError
 from nkern.infer.ops.scalar import SCALAR_OPS
+from nkern.infer.paths import local_path
 
 _FORMAT = b"nkern-kernel/1\n"
 _MAX_ENTRY = 2**26
@@ -38,8 +40,13 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 def location() -> Path:
     """Return where this user's cache folder belongs."""
-    root = os.environ.get("NKERN_CACHE_DIR") or platformdirs.user_cache_dir("nkern")
-    return Path(os.path.expanduser(root)) / f"kernels-{os.getuid()}"
+    root = os.environ.get("NKERN_CACHE_DIR")
+    if not root:
+        return platformdirs.user_cache_path("nkern") / f"kernels-{os.getuid()}"
+    try:
+        return Path(local_path(root)) / f"kernels-{os.getuid()}"
+    except ArgumentError as error:
+        raise SetupError(f"NKERN_CACHE_DIR: {error.cause}", "Set it to a local or mounted folder.") from None
 
 
 def folder() -> Path | None:
