@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
 from . import comm, fft, infer, kernels, linalg, nn, optim, random, special, testing
+from .agreeing import from_rank, in_step
 from .batching import micro_batched
 from .calibration import calibrate
 from .constants import (
@@ -160,6 +161,7 @@ from .familiar import (
 from .files.checkpoints import load, save
 from .files.errors import FileError
 from .files.npy import load_npy, save_npy
+from .files.per_rank import per_rank
 from .files.safetensors import load_safetensors, save_safetensors
 from .gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
 from .infer.errors import (
@@ -284,6 +286,7 @@ from .statistics import (
     var,
     vecdot,
 )
+from .stopping import should_stop
 from .summaries import average, corrcoef, cov, histogram, interp, ptp
 
 __version__: str
@@ -422,6 +425,7 @@ __all__ = [
     "floor_divide",
     "from_dlpack",
     "from_local",
+    "from_rank",
     "full",
     "full_like",
     "grad",
@@ -433,6 +437,7 @@ __all__ = [
     "identity",
     "iinfo",
     "imag",
+    "in_step",
     "inf",
     "infer",
     "inner",
@@ -510,6 +515,7 @@ __all__ = [
     "optim",
     "outer",
     "pad",
+    "per_rank",
     "percentile",
     "permute_dims",
     "pi",
@@ -540,6 +546,7 @@ __all__ = [
     "scope",
     "searchsorted",
     "segment_sum",
+    "should_stop",
     "sign",
     "signbit",
     "sin",

@@ -1,0 +1,18 @@
+"""Undoes what `should_stop` does to the process."""
+
+import contextlib
+import signal
+
+from nkern import stopping
+
+
+@contextlib.contextmanager
+def restored():
+    before = {number: signal.getsignal(number) for number in stopping._SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        stopping._replaced.clear()
+        stopping._received.clear()
