@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import paths
 
 import nkern as nk
 
@@ -75,14 +76,14 @@ def draw(frames: dict[int, Any], path: Path) -> None:
         panel.vlines(range(1, columns), 0, rows, "white", "dotted", linewidth=0.7)
         panel.set(title=f"Step {done:,}", xticks=[], yticks=[], aspect=columns / rows)
     figure.colorbar(image, panels[-1].inset_axes((1.05, 0, 0.06, 1)), label="Temperature", ticks=[0, 0.5, 1])
-    figure.savefig(path, format="png")
+    figure.savefig(paths.unlinked(path), format="png")
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Solve the heat equation, and draw it. Dotted lines part the ranks.")
     parser.add_argument("--size", type=int, default=512, help="the grid's points along a side (%(default)s)")
     parser.add_argument("--steps", type=int, default=4000, help="the number of time steps (%(default)s)")
-    parser.add_argument("--output", type=Path, default="heat.png", help="the PNG file to write (%(default)s)")
+    parser.add_argument("--output", type=paths.argument, default="heat.png", help="the PNG file to write (%(default)s)")
     options = parser.parse_args()
     if options.size < 3:
         parser.error("--size must be at least 3, to leave a point inside the edges")

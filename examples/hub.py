@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import nkern as nk
+from nkern.infer.paths import local_path
 
 Tree = dict[str, Any]
 
@@ -15,7 +16,7 @@ _INDEX = "model.safetensors.index.json"
 
 def find_model(name: str) -> Path:
     """Return a local folder, or the downloaded copy of a model on the Hub."""
-    folder = Path(name)
+    folder = Path(local_path(name))
     if not folder.is_dir():
         try:
             folder = _fetch(name, "config.json").parent

@@ -1,41 +1,29 @@
-"""Reads a text file in any usual encoding, and deals its tokens into batches."""
+"""Reads a text file, and deals its tokens into batches."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import webencodings
 from plans import IGNORED
 
 
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, str]:
-    """Return the text, with plain newlines, and its encoding. Unless it is given, marked or UTF-8, that is a guess."""
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Return the text, with plain newlines. With no `encoding` it is UTF-8, or UTF-16 if a byte order mark says so."""
     data = path.read_bytes()
-    encoding = encoding or _guess(data)
+    fix = "Name its encoding with --encoding"
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding) if encoding else webencodings.decode(data, "utf-8", "strict")[0]
     except LookupError:
         raise ValueError(f"there is no encoding {encoding!r}") from None
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not {encoding} text, so name its encoding with --encoding: {error}") from None
+    except UnicodeDecodeError as error:
+        # The decoder is not shown a byte order mark.
+        offset = error.start + len(data) - len(error.object)
+        found = f"it has the byte {data[offset]:#04x} at offset {offset}"
+        raise ValueError(f"{path} is not {encoding or error.encoding} text: {found}. {fix}, or mend the file") from None
     if "\0" in text:
-        raise ValueError(f"{path} is not text in {encoding}. If it is text, name its encoding with --encoding")
-    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n"), encoding
-
-
-def _guess(data: bytes) -> str:
-    from charset_normalizer import from_bytes
-
-    if b"\0" not in data and data.decode(errors="ignore").encode() == data:
-        return "utf-8"
-    matches = from_bytes(data)
-    if (best := matches.best()) is None:
-        return "utf-8"
-    # The code pages for Latin letters are hard to tell apart, and the Western one is by far the commonest.
-    is_western = any(
-        "cp1252" in x.could_be_from_charset and x.chaos <= best.chaos + 0.01 and x.coherence >= best.coherence - 0.02
-        for x in matches
-    )
-    return "cp1252" if is_western and not best.multi_byte_usage else best.encoding
+        raise ValueError(f"{path} has the byte 0x00, so it is not {encoding or 'utf-8'} text. {fix}")
+    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
 
 
 class Batches:

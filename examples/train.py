@@ -4,6 +4,7 @@
     mpiexec -n 4 python examples/train.py book.txt --plan pipeline,tensor --steps 200 --resume
 
 The folder that --out names gets a checkpoint, a plot of the loss, and the model as `transformers` loads it.
+On SIGTERM, SIGUSR1 or Ctrl-C it ends the step, saves the checkpoint and stops.
 """
 
 import argparse
@@ -22,6 +23,7 @@ import hub
 import llama
 import numpy as np
 import optree
+import paths
 import plans
 import texts
 from hub import Tree
@@ -65,10 +67,10 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     found = _Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, count = found.add_argument, _number(int, 1)
-    add("text", type=Path, help="the file to learn from")
-    add("--encoding", help="by default it is found from the file")
+    add("text", type=paths.argument, help="the file to learn from")
+    add("--encoding", help="the file's, as Python names it; by default UTF-8, or UTF-16 with a byte order mark")
     add("--model", default="openai-community/gpt2", help="a name on the Hub or a local folder (%(default)s)")
-    add("--out", type=Path, default=Path("run"), help="the folder for the results (%(default)s)")
+    add("--out", type=paths.argument, default=Path("run"), help="the folder for the results (%(default)s)")
     add("--resume", action="store_true", help="go on from the checkpoint there, on any ranks and plan")
     add("--save-every", type=count, default=100, metavar="STEPS", help="(%(default)s)")
     add("--plan", default="data", help=f"{'|'.join(plans.KINDS)}, or one for each mesh axis, as data,tensor (data)")
@@ -102,7 +104,7 @@ class Run:
         if self.checkpoint.exists() != options.resume:
             fix = "holds a run: pass --resume, or another --out" if not options.resume else "holds no run to resume"
             raise ValueError(f"{options.out} {fix}")
-        text, encoding = texts.read_text(options.text, options.encoding)
+        text = texts.read_text(options.text, options.encoding)
         self.folder = hub.find_model(options.model)
         if (kind := str(hub.read_config(self.folder).get("model_type"))) not in FAMILIES:
             raise ValueError(f"{options.model} is a {kind} model, but only {' and '.join(FAMILIES)} are known here")
@@ -117,7 +119,7 @@ class Run:
         tokens = np.array(hub.read_tokenizer(self.folder).encode(text).ids, np.int64)
         self.batches = texts.Batches(tokens, options.batch, options.length, options.seed)
         options.out.mkdir(parents=True, exist_ok=True)
-        say(f"{options.text}: {len(tokens):,} tokens, read as {encoding}; {self.batches.per_epoch} steps to an epoch")
+        say(f"{options.text}: {len(tokens):,} tokens; {self.batches.per_epoch} steps to an epoch")
         settings = {f"--{name}": getattr(options, name) for name in (*_KEPT, "freeze")}
         self.saved: Tree = {"settings": settings | {"text": hashlib.sha256(tokens.tobytes()).hexdigest()}, "losses": []}
         self._prepare()
@@ -153,9 +155,12 @@ class Run:
         key = nk.random.key(self.options.seed) if self.options.dropout else None
         return *map(self.plan.batch, self.batches.at(step, self.is_auto)), key
 
-    def train(self) -> None:
+    def train(self) -> bool:
+        """Return False if a signal has stopped it early."""
         options, saved, done = self.options, self.saved, len(self.saved["losses"])
         last = min(options.stop_after or options.steps, options.steps)
+        # The first call installs the handlers.
+        nk.should_stop()
         with tqdm(total=options.steps, initial=done, unit="step", disable=nk.rank() > 0, smoothing=0.1) as bar:
             for step in range(done, last):
                 saved["weights"], saved["state"], loss = self.step(
@@ -166,9 +171,13 @@ class Run:
                 saved["losses"].append(value)
                 bar.set_postfix(loss=f"{value:.4f}", refresh=False)
                 bar.update()
-                if (step + 1) % options.save_every == 0 or step + 1 == last:
+                is_stopping = step + 1 < last and nk.should_stop()
+                if (step + 1) % options.save_every == 0 or step + 1 == last or is_stopping:
                     nk.save(self.checkpoint, saved)
                     plot(saved["losses"], options.out)
+                if is_stopping:
+                    return False
+        return True
 
     def export(self) -> Path:
         """Write the model, with one file of weights."""
@@ -176,10 +185,10 @@ class Run:
         nk.save_safetensors(folder / "model.safetensors", self.family.stored(self.config, self.saved["weights"]))
         if nk.rank() == 0 and not folder.samefile(self.folder):
             config = {name: x for name, x in hub.read_config(self.folder).items() if name != "torch_dtype"}
-            (folder / "config.json").write_text(json.dumps({**config, "dtype": "float32"}, indent=2))
+            paths.unlinked(folder / "config.json").write_text(json.dumps({**config, "dtype": "float32"}, indent=2))
             for name in _TOKENIZER:
                 if (self.folder / name).is_file():
-                    shutil.copyfile(self.folder / name, folder / name)
+                    shutil.copyfile(self.folder / name, paths.unlinked(folder / name))
         return Path(folder)
 
 
@@ -205,20 +214,23 @@ def plot(losses: list[float], folder: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    (folder / "losses.txt").write_text("".join(f"{loss!r}\n" for loss in losses))
+    paths.unlinked(folder / "losses.txt").write_text("".join(f"{loss!r}\n" for loss in losses))
     axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
     axes.plot(range(1, len(losses) + 1), losses, marker="." if len(losses) < 50 else None)
     axes.set(xlabel="step", ylabel="training loss, in nats for each token")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)
-    figure.savefig(folder / "loss.png", dpi=120)
+    figure.savefig(paths.unlinked(folder / "loss.png"), dpi=120)
 
 
 def main() -> None:
     options = parser().parse_args()
     try:
         hub.check_device(options.device)
-        (run := Run(options)).train()
+        run = Run(options)
+        if not run.train():
+            say(f"Stopped by a signal, with step {len(run.saved['losses'])} saved. Pass --resume to go on.")
+            return
         model = run.export()
     except (OSError, ValueError, MemoryError, nk.Error) as error:
         hub.fail(Path(sys.argv[0]).name, error)

@@ -1,8 +1,10 @@
 """`examples/train.py` and the prediction for a cluster, as a user would run them."""
 
 import json
+import signal
 import sys
 
+import handlers
 import numpy as np
 import pytest
 import reference
@@ -24,7 +26,19 @@ SAMPLES = {
 @pytest.mark.parametrize("text, encoding", [(text, name) for text, names in SAMPLES.items() for name in names])
 def test_usual_encodings_are_read(text, encoding, tmp_path):
     (tmp_path / "a").write_bytes((text * 5).replace("\n", "\r\n").encode(encoding))
-    assert texts.read_text(tmp_path / "a")[0] == texts.read_text(tmp_path / "a", encoding)[0] == text * 5
+    assert texts.read_text(tmp_path / "a", encoding) == text * 5
+    if encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert texts.read_text(tmp_path / "a") == text * 5
+    else:
+        with pytest.raises(ValueError, match="--encoding"):
+            texts.read_text(tmp_path / "a")
+
+
+@pytest.mark.parametrize("start, offset", [(b"", 5), (b"\xef\xbb\xbf", 8)])
+def test_a_stray_byte_is_named(start, offset, tmp_path):
+    (tmp_path / "a").write_bytes(start + "été".encode() + b"\x92 et la suite")
+    with pytest.raises(ValueError, match=f"byte 0x92 at offset {offset}.*--encoding"):
+        texts.read_text(tmp_path / "a")
 
 
 def test_an_epoch_has_each_target_once():
@@ -75,7 +89,8 @@ def test_a_resumed_run_repeats_the_whole_one_bit_for_bit(tmp_path, setting):
 
 def call(monkeypatch, arguments):
     monkeypatch.setattr(sys, "argv", ["train.py", *map(str, arguments)])
-    train.main()
+    with handlers.restored():
+        train.main()
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
@@ -88,6 +103,25 @@ def test_with_no_learning_the_export_is_the_model(family, tmp_path, monkeypatch,
     assert json.loads((tmp_path / "a/model/config.json").read_text()) == {**tiny.CONFIGS[family], "dtype": "float32"}
 
 
+def test_a_signal_saves_and_stops(tmp_path, monkeypatch, capsys, setting):
+    setting("NKERN_TARGET", "numpy")
+    common, batch_at = arguments(tmp_path, "llama", "--steps", 3), texts.Batches.at
+
+    def preempted(self, step, *more):
+        if step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return batch_at(self, step, *more)
+
+    monkeypatch.setattr(texts.Batches, "at", preempted)
+    call(monkeypatch, common)
+    assert "with step 2 saved" in capsys.readouterr().out and not (tmp_path / "a/model").exists()
+    (tmp_path / "a/model").mkdir()
+    (tmp_path / "a/model/config.json").symlink_to(tmp_path / "text")
+    text = (tmp_path / "text").read_bytes()
+    call(monkeypatch, [*common, "--resume"])
+    assert "After 3 steps" in capsys.readouterr().out and (tmp_path / "text").read_bytes() == text
+
+
 def test_mistakes_are_named_and_lose_nothing(tmp_path, monkeypatch, capsys, setting):
     setting("NKERN_TARGET", "numpy")
     common = arguments(tmp_path, "llama", "--steps", 1)
@@ -98,6 +132,7 @@ def test_mistakes_are_named_and_lose_nothing(tmp_path, monkeypatch, capsys, sett
         (common, "holds a run: pass --resume"),
         ([*common, "--resume", "--batch", 3], "had another --batch"),
         ([*common, *fresh, "--resume"], "holds no run"),
+        ([*common, "--out", "s3://bucket/run"], "is a URL"),
         ([*common, *fresh, "--plan", "fsdp"], "a plan is one of"),
         ([*common, *fresh, "--mesh", "2"], "product is 1"),
         ([*common, *fresh, "--length", 17], "at most 16 tokens"),
