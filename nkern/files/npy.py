@@ -54,7 +54,7 @@ def save_npy(path: PathLike, x: Any) -> None:
         return
     with team.working(path):
         with team.step(SAME_TENSORS) as step:
-            tensor, fact = savable("x", x, team)
+            tensor, fact = savable("the tensor" if isinstance(x, Tensor) else "the array", x, team)
             step.facts = [fact]
             if isinstance(shard := tensor._shard, np.ndarray):
                 step.mine = [shard.flags.c_contiguous, shard.flags.f_contiguous]

@@ -65,7 +65,7 @@ def test_values_that_differ_are_refused_before_anything_is_stored(folder, severa
         (lambda path: nk.save(path, {"w": w, "loss": own[57]}), "loss"),
         (lambda path: nk.save(path, {"w": w, "step": nk.rank()}), "step"),
         (lambda path: nk.save(path, {"at": nk.per_rank(1) if nk.rank() else 1}), "at"),
-        (lambda path: nk.save_npy(path, own), "x"),
+        (lambda path: nk.save_npy(path, own), "the array"),
         (lambda path: nk.save_safetensors(path, {"w": w, "bias": own}), "bias"),
         (lambda path: nk.save_safetensors(path, {"w": w}, {"host": str(nk.rank())}), "the metadata host"),
     ]:
