@@ -67,13 +67,19 @@ class _Pool:
                 self._give_back(watch)
         self.idle_bytes = sum(nbytes * len(blocks) for nbytes, blocks in list(self.idle.items()))
 
+    def free_idle(self) -> bool:
+        """Free every idle block, and return whether there were any."""
+        self.reclaim()
+        had_some = self.idle_bytes > 0
+        self.shrink(0)
+        return had_some
+
     def allocate(self, nbytes: int) -> Array:
         """Return fresh bytes. If there is no room for them, free every idle block and try again."""
         try:
             return np.empty(nbytes, _BYTE)
         except (MemoryError, ValueError):
-            self.reclaim()
-            self.shrink(0)
+            self.free_idle()
         try:
             return np.empty(nbytes, _BYTE)
         except (MemoryError, ValueError):
