@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.codegen import ordering
+from nkern.codegen import memory, ordering
 from nkern.codegen.cuda import complexes, driver
 from nkern.codegen.cuda.arrays import DeviceArray, public
 from nkern.codegen.ordering import along, flipped
@@ -61,6 +61,9 @@ class Routine:
             except (MemoryError, RuntimeError) as error:
                 if not driver.is_out_of_memory(error):
                     raise
+                # NumPy's own temporaries do not come from the pool. A routine that updates cannot start again.
+                if not (self._is_on_gpu or self._call.updates) and memory.pool.free_idle():
+                    return self(arrays)
                 fix = "Split the tensor over more ranks, along an axis that this can keep."
                 raise OutOfMemoryError(f"this rank has no room to run {self._call.routine}: {error}", fix) from None
             for target, result in zip(out, results or (), strict=False):
