@@ -170,7 +170,8 @@ def _stepped(items: Iterator[Any], longest: bool, fill: Any, ranks: tuple[int, .
             own = _ENDED
         except Exception as error:
             own, failure = _RAISED, error
-        has_yielded, has_ended, has_raised = series_of(ranks).call(_InStep, own, (longest,), {}).tolist()
+        anyones = own if len(ranks) == 1 else series_of(ranks).call(_InStep, own, (longest,), {})
+        has_yielded, has_ended, has_raised = anyones.tolist()
         if has_raised:
             raise _shared_failure(ranks, failure) from failure
         if not has_yielded or (has_ended and not longest):

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -116,7 +116,7 @@ class Op:
             function, self.__name__, reduction, dtype is not None
         )
         # The caches of programs outlive the op, and must not keep alive the arrays that its functions capture.
-        self._composite = functools.partial(Op._added, weakref.proxy(self))
+        self._composite = functools.partial(Op._added, cast(Op, weakref.proxy(self)))
         self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
         weakref.finalize(self, _forget_programs, self._name).atexit = False
 

@@ -40,7 +40,7 @@ def should_stop() -> bool:
     size = world.world_size()
     if not _replaced:
         _install()
-    elif signal.getsignal(signal.SIGINT) is not _handle:
+    elif interrupts.handler_of(signal.SIGINT) is not _handle:
         _resume_in_new_cell()
     if size == 1:
         return bool(_received)

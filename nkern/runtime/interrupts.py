@@ -17,6 +17,9 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from signal import default_int_handler
+from threading import get_ident
+from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -41,7 +44,7 @@ class _Deferred:
         collective: the frame of the collective that a call was last found in, and since when.
     """
 
-    arrived: float = field(default_factory=time.monotonic)
+    arrived: float = field(default_factory=monotonic)
     position: list[int] | None = None
     collective: tuple[FrameType | None, float] = (None, math.inf)
 
@@ -68,24 +71,24 @@ class _State:
 
 _state = _State(threading.main_thread().ident)
 # `signal.getsignal` takes twenty times as long, since it tries to make an enum of the result.
-_handler_of = _signal.getsignal
+handler_of = _signal.getsignal
 _SIGINT = int(signal.SIGINT)
 
 
 def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Return `function(*arguments)`, and defer a Ctrl-C until the caller has stored that. Calls may nest."""
     state = _state
-    if state.is_in_call or _thread.get_ident() != state.thread:
+    if state.is_in_call or get_ident() != state.thread:
         return function(*arguments)
     # A notebook puts Python's handler back before each cell.
-    if _handler_of(_SIGINT) is signal.default_int_handler:
+    if handler_of(_SIGINT) is default_int_handler:
         _install()
     if state.deferred is not None:
         _raise_between_steps(state.deferred)
     try:
         state.is_in_call = True
         result = function(*arguments)
-        state.ended = time.monotonic()
+        state.ended = monotonic()
         return result
     finally:
         state.is_in_call = False
@@ -93,13 +96,13 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 def note_spent(tensors: Iterable[Any]) -> None:
     """Defer interrupts for a while, if the caller still holds any of these tensors."""
-    if _thread.get_ident() == _state.thread:
-        _state.spent, _state.spent_at = [*map(weakref.ref, tensors)], time.monotonic()
+    if get_ident() == _state.thread:
+        _state.spent, _state.spent_at = [*map(weakref.ref, tensors)], monotonic()
 
 
 def is_default(handler: object) -> bool:
     """Return whether a handler of SIGINT is Python's own, or the one that stands in for it."""
-    return handler is signal.default_int_handler or handler is _handle
+    return handler is default_int_handler or handler is _handle
 
 
 def guard_finalisers() -> None:
@@ -108,8 +111,8 @@ def guard_finalisers() -> None:
 
 
 def _handle_unraisable(report: Callable[[Any], object], unraisable: "sys.UnraisableHookArgs") -> None:
-    is_interrupt = unraisable.exc_type is KeyboardInterrupt and _thread.get_ident() == _state.thread
-    if not is_interrupt or not is_default(_handler_of(_SIGINT)) or sys.is_finalizing():
+    is_interrupt = unraisable.exc_type is KeyboardInterrupt and get_ident() == _state.thread
+    if not is_interrupt or not is_default(handler_of(_SIGINT)) or sys.is_finalizing():
         report(unraisable)
         return
     memory.pool.reclaim()
@@ -130,7 +133,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
     is_second = deferred is not None and not is_retry
     deferred = deferred or _Deferred()
     # A user's handler that passes the signal on to this one expects it to raise, as Python's does.
-    if is_second or _handler_of(_SIGINT) is not _handle or _may_raise(deferred, frame):
+    if is_second or handler_of(_SIGINT) is not _handle or _may_raise(deferred, frame):
         _state.deferred = None
         raise KeyboardInterrupt
     if _state.is_in_call:
@@ -139,7 +142,7 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _may_raise(deferred: _Deferred, frame: FrameType | None) -> bool:
-    now = time.monotonic()
+    now = monotonic()
     # What is raised in that hook is discarded for good.
     if any(x.f_code is _handle_unraisable.__code__ for x in _stack(frame)):
         return False
@@ -156,13 +159,13 @@ def _raise_between_steps(deferred: _Deferred) -> None:
     previous, deferred.position = deferred.position, _position(sys._getframe(2))
     if previous is None or deferred.position > previous:
         return
-    if not _holds_spent() or time.monotonic() - deferred.arrived > _PATIENCE:
+    if not _holds_spent() or monotonic() - deferred.arrived > _PATIENCE:
         _state.deferred = None
         raise KeyboardInterrupt
 
 
 def _holds_spent() -> bool:
-    is_recent = time.monotonic() - _state.spent_at < _PATIENCE
+    is_recent = monotonic() - _state.spent_at < _PATIENCE
     return is_recent and any(reference() is not None for reference in _state.spent)
 
 
@@ -183,7 +186,7 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 def _defer(deferred: _Deferred) -> None:
     _state.deferred = deferred
     # `threading` takes locks, which the interrupted code may be holding.
-    _thread.start_new_thread(_retry, (deferred, _thread.get_ident()))
+    _thread.start_new_thread(_retry, (deferred, get_ident()))
 
 
 def _retry(deferred: _Deferred, thread: int) -> None:
@@ -191,7 +194,7 @@ def _retry(deferred: _Deferred, thread: int) -> None:
     time.sleep(_RETRY)
     if _state.deferred is not deferred:
         return
-    if _handler_of(_SIGINT) is _handle:
+    if handler_of(_SIGINT) is _handle:
         _state.is_retry = True
     else:
         _state.deferred = None
@@ -200,7 +203,7 @@ def _retry(deferred: _Deferred, thread: int) -> None:
 
 def _reset_after_fork() -> None:
     global _state
-    _state = _State(_thread.get_ident())
+    _state = _State(get_ident())
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)
