@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nkern.comm import faults, recording, timeline
+from nkern.comm import recording, timeline
 from nkern.comm.letters import Bulletin
 from nkern.comm.service import engine
 from nkern.comm.wire import pause
@@ -95,20 +95,15 @@ class _Session:
         if os.getpid() != self._process:
             return
         part = events.exported() | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
-        # A kernel's fault is for the program's own next collective, which tells every rank.
-        fault = faults.take()
-        try:
-            if world.rank() == 0:
-                self._lead(part, error is None)
-                return
-            self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
-            # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
-            if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
-                self._letter("start").read()
-                if failure := json.loads(self._letter("outcome").read() or ""):
-                    raise unpacked(failure)
-        finally:
-            faults.held[:0] = [fault] if fault else []
+        if world.rank() == 0:
+            self._lead(part, error is None)
+            return
+        self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
+        # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
+        if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
+            self._letter("start").read()
+            if failure := json.loads(self._letter("outcome").read() or ""):
+                raise unpacked(failure)
 
     def _letter(self, subject: str, author: int = 0) -> Bulletin:
         return Bulletin(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)

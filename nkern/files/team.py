@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nkern.comm import faults
 from nkern.comm.errors import CancelledError, ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
@@ -112,7 +111,6 @@ class Team:
     def _meet(self, step: Step, failure: Error | None, fix: str) -> None:
         """Raise if another rank has failed. If this one has, leave that to the caller, which has the traceback."""
         if len(self.ranks) == 1:
-            faults.raise_held()
             step.everyones = [step.mine]
             return
         digest = hashlib.sha256(json.dumps(step.facts).encode()).hexdigest()[:16]
