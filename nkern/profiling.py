@@ -9,16 +9,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nkern.comm import faults, recording, timeline
+from nkern.comm import recording, timeline
 from nkern.comm.letters import Bulletin
 from nkern.comm.service import engine
 from nkern.comm.wire import pause
 from nkern.files import costs, timelines, traces
 from nkern.files.errors import as_ours, packed, unpacked
-from nkern.files.team import PathLike, Team
-from nkern.files.writing import _begin, hidden_beside
+from nkern.files.team import Team
+from nkern.files.writing import _begin, destination, hidden_beside
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, Error, TracingError, user_line
+from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
@@ -75,7 +76,7 @@ class _Session:
                     _discard_letters()
                 if team.is_leader:
                     # The block may change the working directory.
-                    self._target, step.mine = os.path.realpath(self._path), os.urandom(6).hex()
+                    self._target, step.mine = destination(self._path), os.urandom(6).hex()
                     self._partial = hidden_beside(self._target, f".{step.mine}")
                     _begin(self._path, self._partial, b"", 0)
                     os.unlink(self._partial)
@@ -94,20 +95,15 @@ class _Session:
         if os.getpid() != self._process:
             return
         part = events.exported() | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
-        # A kernel's fault is for the program's own next collective, which tells every rank.
-        fault = faults.take()
-        try:
-            if world.rank() == 0:
-                self._lead(part, error is None)
-                return
-            self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
-            # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
-            if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
-                self._letter("start").read()
-                if failure := json.loads(self._letter("outcome").read() or ""):
-                    raise unpacked(failure)
-        finally:
-            faults.held[:0] = [fault] if fault else []
+        if world.rank() == 0:
+            self._lead(part, error is None)
+            return
+        self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
+        # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
+        if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
+            self._letter("start").read()
+            if failure := json.loads(self._letter("outcome").read() or ""):
+                raise unpacked(failure)
 
     def _letter(self, subject: str, author: int = 0) -> Bulletin:
         return Bulletin(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)
