@@ -53,6 +53,7 @@ def save(path: PathLike, tree: Any) -> None:
                     tensors[name], fact = savable(name, x, team)
                 step.facts.append(fact)
             step.facts += encoded.lines
+        team.compare(list(tensors.values()))
         tensors = {name: reduced(x) for name, x in tensors.items()}
         if encoded.marked:
             tensors |= _gather_marked(team, encoded)
@@ -188,7 +189,7 @@ def _note_layout(facts: list[str], pieces: Pieces, name: str, spec: TensorSpec |
 
 def _read(pieces: Pieces, name: str, spec: TensorSpec | None, is_scalar: bool) -> Any:
     if spec is not None:
-        return tensor_of(spec, functools.partial(pieces.read, name))
+        return tensor_of(spec, functools.partial(pieces.read, name), pieces.origin(name))
     shape, _ = pieces.kind(name)
     array = pieces.read(name, (0,) * len(shape), shape)
     return array[()] if is_scalar else array

@@ -1,6 +1,7 @@
 """Chooses the layouts of stored arrays, and makes tensors of them."""
 
 import fnmatch
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 from nkern.codegen import memory
 from nkern.codegen.cuda.arrays import to_device
+from nkern.comm.channel import digest
 from nkern.files.errors import MissingNameError
 from nkern.files.reading import Stored
 from nkern.files.team import Team
@@ -20,7 +22,7 @@ from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import B, SBPLike, per_mesh_axis
 from nkern.infer.scopes import current_scope
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import world
+from nkern.runtime import fingerprints, world
 from nkern.runtime.tensor import Tensor
 
 # One SBP for all tensors, or one for each name or pattern of names.
@@ -85,18 +87,18 @@ def _matches(name: str, pattern: Any) -> bool:
     return isinstance(pattern, str) and fnmatch.fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
-def tensor_of(spec: TensorSpec, read: Callable[[Shape, Shape], Array]) -> Tensor:
-    """Return a tensor, given what reads the block that has some starts and a shape."""
+def tensor_of(spec: TensorSpec, read: Callable[[Shape, Shape], Array], origin: str) -> Tensor:
+    """Return a tensor, given what reads the block that has some starts and a shape, and what tells it from others."""
     shard, position = spec.shard(world.rank()), spec.placement.coordinates(world.rank())
     if shard is None or position is None:
-        return Tensor._holding(spec, None)
+        return Tensor._new(spec, None, 0)
     world.check_placement(spec.placement)
     if spec.pending and any(at and entry.pending for at, entry in zip(position, spec.sbp, strict=True)):
         held: Any = np.full(shard.shape, dtypes.identity(spec.pending, spec.dtype), spec.storage_dtype)
     else:
         held = read(shard.offsets, shard.shape).astype(spec.storage_dtype, copy=False)
     held = to_device(held) if spec.placement.device == "cuda" else held
-    return Tensor._holding(spec, held)
+    return Tensor._new(spec, held, fingerprints.of_new(spec, (digest(origin),)))
 
 
 def load_all(
@@ -105,7 +107,7 @@ def load_all(
     """Load the arrays that `choose` finds at a path, on the ranks of a placement."""
     team = Team(name, [placement])
     if not team.is_member:
-        return {key: Tensor._holding(TensorSpec.from_bytes(text.encode()), None) for key, text in team.outcome()}
+        return {key: Tensor._new(TensorSpec.from_bytes(text.encode()), None, 0) for key, text in team.outcome()}
     with team.working(path) as path:
         with team.step(SAME_FILE) as step:
             chosen = choose(path)
@@ -114,7 +116,9 @@ def load_all(
                 # Each machine may have a copy of its own.
                 step.facts.append(f"{source.path}: {source.version if team.shares_a_machine else source.size}")
         with team.step():
-            tensors = {key: tensor_of(each.spec, each.read) for key, each in chosen.items()}
+            tensors = {
+                key: tensor_of(each.spec, each.read, f"{os.path.basename(path)} {key}") for key, each in chosen.items()
+            }
         if len(team.ranks) < world.world_size():
             team.news = [(key, x.spec.to_bytes().decode()) for key, x in tensors.items()]
     return tensors

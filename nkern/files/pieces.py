@@ -92,6 +92,10 @@ class Pieces:
         described = self._index["tensors"][name]
         return tuple(described["shape"]), dtypes.as_dtype(described["dtype"])
 
+    def origin(self, name: str) -> str:
+        """Return what tells a tensor from those of any other checkpoint."""
+        return f"{self._index['checksum']} {name}"
+
     def read(self, name: str, starts: Shape, shape: Shape) -> Array:
         """Return a block of a tensor."""
         out, filled = memory.empty(shape, self.kind(name)[1]), 0

@@ -5,11 +5,11 @@ import hashlib
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nkern.comm.errors import CancelledError, ranks_text
+from nkern.comm.errors import CancelledError, Failure, ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
 from nkern.files.errors import as_ours, packed, unpacked
@@ -17,9 +17,10 @@ from nkern.infer.errors import Error, TracingError, user_line
 from nkern.infer.paths import PathLike, local_path
 from nkern.infer.placement import Placement
 from nkern.infer.scopes import current_scope
-from nkern.runtime import world
+from nkern.runtime import divergence, faults, fingerprints, world
 from nkern.runtime.collectives import series_of
 from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.tensor import Tensor
 
 
 @dataclass
@@ -103,6 +104,27 @@ class Team:
             raise
         self._meet(step, None, fix)
 
+    def compare(self, tensors: Sequence[Tensor]) -> None:
+        """Raise on every member if a tensor has a fault, or if the ranks that hold it did not make it alike."""
+        own = [x._fingerprint if world.rank() in x.placement else 0 for x in tensors]
+        fault = next((each for each in own if type(each) is Failure), None)
+        if len(self.ranks) == 1:
+            if fault:
+                raise faults.raised(fault)
+            return
+        # A digest for each placement is all that has to be sent, unless they differ.
+        held: dict[int, list[Any]] = {x.placement.id: [] for x in tensors}
+        for x, fingerprint in zip(tensors, own, strict=True):
+            held[x.placement.id] += [fingerprint] if fingerprint and not fault else []
+        told = self._census([fault, [hash(tuple(each)) if each else 0 for each in held.values()]]).details
+        if first := next((fault for fault, _ in told if fault), None):
+            raise faults.raised(Failure(*first))
+        if _first_difference([digests for _, digests in told]) is None:
+            return
+        at = _first_difference(self._census(own).details) or 0
+        entry = ((0, own[at]), *fingerprints.user_place()) if own[at] else None
+        raise divergence.explained(series_of(self.ranks), self._name, entry)
+
     def _as_ours(self, error: BaseException) -> Error:
         if isinstance(error, Exception):
             return as_ours(error, self.path)
@@ -132,3 +154,8 @@ class Team:
 
     def _census(self, mine: Any) -> Sides:
         return series_of(self.ranks).census(self._name, {}, mine)
+
+
+def _first_difference(rows: Sequence[Sequence[int]]) -> int | None:
+    """Return the first position at which the members' numbers differ, where 0 stands for none."""
+    return next((at for at, column in enumerate(zip(*rows, strict=True)) if len(set(column) - {0}) > 1), None)

@@ -104,6 +104,7 @@ def hidden_beside(path: str, suffix: str) -> str:
 
 def write_file(team: Team, header: bytes, tensors: Sequence[Tensor]) -> None:
     """Write a header and then each tensor in row-major order, as the file at the team's path."""
+    team.compare(tensors)
     offsets = np.cumsum([len(header), *(x.size * x.dtype.itemsize for x in tensors)]).tolist()
     moves = [(offset, x, _better_sbp(x.spec)) for offset, x in zip(offsets, tensors, strict=False)]
     target = partial = ""

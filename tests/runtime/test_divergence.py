@@ -290,3 +290,23 @@ def test_a_fault_that_reaches_part_of_a_mesh_waits_for_the_rest():
     with pytest.raises(IndexError, match="99"):
         half.numpy()
     assert float(split().sum()) == 210
+
+
+@pytest.mark.parametrize("save", [nk.save, nk.save_safetensors, lambda path, tree: nk.save_npy(path, tree["w"])])
+def test_nothing_is_stored_of_weights_that_differ_or_have_a_fault(save, tmp_path):
+    def slip():
+        w, step = nk.ones(3), nk.jit(lambda w, batch: w - batch.mean(0))
+        for _ in range(3):
+            w = step(w, A + last())  # here
+        save(path, {"x": split(), "first": first, "w": w})
+
+    path, first = nk.from_rank(str(tmp_path / "saved")), nk.ones(2, placement=nk.Placement("cpu", [0])) * nk.rank()
+    with parted(slip, "numbers or arrays"):
+        slip()
+    rows = faulty_rows()
+    with pytest.raises(IndexError, match="99"):
+        save(path, {"w": rows})
+    assert not list(tmp_path.iterdir())
+    save(path, {"first": first, "w": split()})
+    with pytest.raises(IndexError, match="99"):
+        rows.numpy()
