@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 from typing import Any
 
 from cases import Call, awaited, converted, library, normal, without_gradients
@@ -21,6 +22,12 @@ JITTED = {
     "expression": lambda xp, x, w: x * w + x,
     "layer": lambda xp, x, w: xp.tanh(x @ w + x),
 }
+UPDATES = {
+    "slice": lambda x: x[:, 1:],
+    "transpose": lambda x: x.T,
+    "assignment": lambda x: operator.setitem(x, (slice(None), 2), 1.0) or x,
+    "in_place": lambda x: operator.imul(x, 1.0),
+}
 
 
 def split_op(contender: str, name: str) -> Call:
@@ -38,6 +45,19 @@ def split_op(contender: str, name: str) -> Call:
     call: Any = functools.partial(SPLIT_OPS[name], torch, *tensors)
     call.result = call().full_tensor()
     return call
+
+
+def small_update(_: str, name: str) -> Call:
+    import nkern as nk
+
+    return functools.partial(UPDATES[name], nk.asarray(normal(0, SMALL), sbp=nk.S(0)))
+
+
+def conversion(_: str, kibibytes: int, sbp: str) -> Call:
+    """`asarray` of an array that every rank has."""
+    import nkern as nk
+
+    return functools.partial(nk.asarray, normal(0, (kibibytes * 2, 128)), sbp=nk.B if sbp == "B" else nk.S(0))
 
 
 def small_kernel(contender: str, name: str) -> Call:

@@ -45,6 +45,7 @@ GROUPS = {
     "named": Group("Targets beside one named peer", headline=False),
     "scaling": Group("Two threads or ranks beside one", headline=False),
     "plans": Group("nkern's choices beside its other plans", headline=False),
+    "checks": Group("The cost of the checks, beside the released commit", headline=False),
     "import": Group("Importing, beside NumPy", headline=False),
     "tenfold": Group("At ten times the size", headline=False),
     "memory": Group("Memory", headline=False),

@@ -1,5 +1,6 @@
 """Starts each contender's process, with the settings that suit it best."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+RELEASED = "35b452f"
 # `make bench` sets up the second environment.
 MPIS = {"MPICH": Path(sys.prefix, "bin"), "Open MPI": Path(f"{sys.prefix}-openmpi", "bin")}
 # What a contender needs, by a word in its name.
@@ -53,10 +55,25 @@ def arrange(avx2: bool) -> None:
 
 
 def environment(contender: str) -> dict[str, str]:
-    """nkern has the defaults that its users have. A name may give a number of threads."""
+    """nkern has the defaults that its users have. A name may give a number of threads, or the released commit."""
     is_ours, threads = contender.startswith("nkern"), re.search(r"(\d+) thread", contender)
     settings = {"NKERN_NUM_THREADS" if is_ours else "OMP_NUM_THREADS": threads[1]} if threads else {}
+    if RELEASED in contender:
+        settings["PYTHONPATH"] = str(_released())
     return {**os.environ, **settings, **({} if is_ours else {"GLIBC_TUNABLES": KEEP_MEMORY})}
+
+
+@functools.cache
+def _released() -> Path | None:
+    """Return a folder that holds the released commit, or None if this is not a clone that has it."""
+    archive = subprocess.run(
+        ["git", "archive", RELEASED, "nkern", "infer", "comm"], cwd=HERE.parent, capture_output=True
+    )
+    if archive.returncode:
+        return None
+    (folder := HERE / "results" / RELEASED).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "--extract", "--directory", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def _mpi(contender: str) -> Path:
@@ -64,6 +81,8 @@ def _mpi(contender: str) -> Path:
 
 
 def is_missing(contender: str) -> bool:
+    if RELEASED in contender:
+        return _released() is None
     if "Open MPI" in contender and not (_mpi(contender) / "mpiexec").exists():
         return True
     return any(importlib.util.find_spec(module) is None for word, module in MODULES.items() if word in contender)

@@ -45,7 +45,7 @@ def test_eager_and_jit_calls_in_turn():
 
 
 def test_gradients():
-    """The programs are affine in their arrays, so one difference gives NumPy's derivative, unless it moves an `argmax`."""
+    """The programs are affine in their arrays, so one small difference gives NumPy's derivative."""
     for rng in each_seed(16):
         first, steps = random_program(rng, 10)
         weights = [quarters(rng, np.shape(x), float) for x in run(np, steps, *(x.copy() for x in first))]

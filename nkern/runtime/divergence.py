@@ -105,8 +105,8 @@ def _error(collective: str, partings: dict[int, _Parting]) -> DivergenceError:
         differing = next((column for column in columns if len({word for word, _ in column}) > 1), ())
         cause, fix = _TENSORS
         cause += f", made at {_by_rank({rank: line for rank, (_, line) in zip(partings, differing, strict=False)})}"
-    text = f"the ranks parted {place}, where {cause}.\n  {collective} was stopped before it could mix or store their tensors."
-    return DivergenceError(text, fix)
+    stopped = f"{collective} was stopped before it could mix or store their tensors"
+    return DivergenceError(f"the ranks parted {place}, where {cause}.\n  {stopped}.", fix)
 
 
 def _by_rank(lines: dict[int, str]) -> str:

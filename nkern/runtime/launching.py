@@ -170,7 +170,8 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any, train: bool) -> Future[A
         if (ready := state.executables.programs.get(key)) is None:
             plan = job.plan(given, train=train)
             state.executables.add(key, ready := (Executable(plan), _recipes(job, plan)))
-        shards = dict(zip(wanted, _run(job, *ready, inputs, kept, fed, arguments), strict=True))
+        executable, recipes = ready
+        shards = dict(zip(wanted, _run(job, executable, recipes, inputs, kept, fed, arguments), strict=True))
         if train:
             for old, new in job._updates.items():
                 state.variables[old], state.fingerprints[old] = shards[new]
@@ -319,7 +320,7 @@ def _run(
             inputs[index] = memory.copy(inputs[index])
     executable.own(inputs)
     written: list[int] = []
-    ledger = recipes and Ledger(recipes, leaves, numbers)  # type: ignore[arg-type]
+    ledger = Ledger(recipes, leaves, numbers) if recipes else None  # type: ignore[arg-type]
     try:
         shards = executable.run(inputs, numbers, written, None, ledger)
     except BaseException:

@@ -190,7 +190,7 @@ class Program:
             self._check_assignable(leaves)
             if self.is_solo and out is None:
                 out = self._direct(leaves, [*[None] * self.assigned[0][1], *(leaves[x] for x, _ in self.assigned)])
-        ledger = self.recipes and Ledger(self.recipes, leaves, numbers)
+        ledger = Ledger(self.recipes, leaves, numbers) if self.recipes else None
         for leaf in self.owned:
             if type(leaves[leaf]) is Tensor and leaves[leaf]._views:
                 leaves[leaf]._expire_views()

@@ -19,7 +19,7 @@ class _Source(NamedTuple):
     """One of a call's leaves, or one of its outputs."""
 
     is_leaf: bool
-    index: int
+    position: int
 
 
 class _Attachment(NamedTuple):
@@ -107,7 +107,7 @@ class Results:
         """Return the results of one call."""
 
         def found(source: _Source) -> Any:
-            return leaves[source.index] if source.is_leaf else outputs[source.index]
+            return leaves[source.position] if source.is_leaf else outputs[source.position]
 
         for at in self._arrays:
             views.as_array(outputs[at])

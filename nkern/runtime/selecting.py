@@ -68,7 +68,7 @@ class Flat:
 
     def __getitem__(self, key: Any) -> Tensor:
         found = get(self._tensor.reshape(-1), key)
-        return found if found._view is None else found.copy()  # type: ignore[no-any-return]
+        return found if found._view is None else found.copy()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         x = self._tensor

@@ -60,7 +60,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
     def method(self: "Tensor", other: Any) -> "Tensor":
         binary = function or arithmetic.BINARY[name]
         if not self.spec.shape and views.is_rebound(self):
-            return self**other if name == "pow" else dispatch.call(name, binary, (self, other))  # type: ignore[no-any-return]
+            return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         views.update(name, arithmetic.in_place, self, (other,), binary)
         return self
 
