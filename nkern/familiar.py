@@ -7,9 +7,9 @@ from nkern import elementwise, linalg, manipulation, statistics
 from nkern.creation import How, Where, asarray, eye
 from nkern.infer import dtypes
 from nkern.infer.errors import located
-from nkern.infer.job import arithmetic, arranging, floats, matrices
+from nkern.infer.job import arranging, floats, matrices
 from nkern.infer.job import statistics as composites
-from nkern.runtime import viewing, views
+from nkern.runtime import viewing
 from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
 
@@ -52,7 +52,7 @@ def rad2deg(x: Any, /) -> Tensor:
 
 def copy(x: Any, /) -> Tensor:
     """Return a new tensor with the same values and layout."""
-    return views.of_kind(call("copy", arithmetic.UNARY["positive"], (x,)), x) if isinstance(x, Tensor) else asarray(x)
+    return x.__copy__() if isinstance(x, Tensor) else asarray(x)
 
 
 @located

@@ -49,7 +49,7 @@ class Chain:
     @functools.cached_property
     def is_contiguous(self) -> bool:
         """Whether it is row-major, with no gaps."""
-        return self._stand_in().flags.c_contiguous and not self.is_part
+        return self.stand_in().flags.c_contiguous and not self.is_part
 
     @functools.cached_property
     def form(self) -> Hashable:
@@ -68,11 +68,12 @@ class Chain:
         if self.offset is None or other.offset is None:
             return True
         try:
-            return np.shares_memory(self._stand_in(), other._stand_in(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+            return np.shares_memory(self.stand_in(), other.stand_in(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
         except np.exceptions.TooHardError:
             return True
 
-    def _stand_in(self) -> Array:
+    def stand_in(self) -> Array:
+        """Return an array of bytes that has its shape and strides, and must never be read."""
         return np.asarray(_Nowhere(self.shape, self.strides, self.offset or 0))
 
     def _placed(self, step: Step) -> tuple[tuple[int, ...], int | None] | None:
@@ -89,11 +90,11 @@ class Chain:
                 return tuple(strides[axis] for axis in axes), offset
             case Reshape(shape):
                 try:
-                    return np.reshape(self._stand_in(), shape, copy=False).strides, offset
+                    return np.reshape(self.stand_in(), shape, copy=False).strides, offset
                 except ValueError:
                     return None
             case Broadcast(shape):
-                return np.broadcast_to(self._stand_in(), shape).strides, offset
+                return np.broadcast_to(self.stand_in(), shape).strides, offset
             case Pick(axes):
                 return tuple(stride for axis, stride in enumerate(strides) if axis not in axes), None
             case Diagonal():

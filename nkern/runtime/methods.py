@@ -45,6 +45,6 @@ class Methods:
 
     all, any, prod, std, var = map(_method, ("all", "any", "prod", "std", "var"))
     cumsum, cumprod, argsort, nonzero = map(_method, ("cumsum", "cumprod", "argsort", "nonzero"))
-    clip, round, copy, dot, ravel = map(_method, ("clip", "round", "copy", "dot", "ravel"))
+    clip, round, dot, ravel = map(_method, ("clip", "round", "dot", "ravel"))
     squeeze, swapaxes, take, repeat = map(_method, ("squeeze", "swapaxes", "take", "repeat"))
     diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))

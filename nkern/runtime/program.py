@@ -53,6 +53,7 @@ class Program:
         gives_outputs: whether the results are the plan's other outputs, in order.
         is_direct: whether that is all, and the inputs are just its arguments, as in most small calls.
         calls: how many times Python has run it.
+        forms: as `Results` has them.
         copies: the outputs that are copied after the run, since something else can see their memory.
         recipes: how its fingerprints are made, unless this rank is alone.
         kinds: for each 0-d tensor of which it matters, by position, whether it is taken to be a scalar.
@@ -125,6 +126,7 @@ class Program:
             borrowing |= {at for at, spec in enumerate(self._specs) if may_share and spec.shape}
             self.copies = outputs_to_copy(self.plan.outputs, borrowing, hosts, self._owners)
         self.recipes = None if solo or world.world_size() == 1 else _recipes(self.plan, trace, hosts)
+        self.forms = self._results.forms
         self.kinds = {at: x._is_scalar for at in trace.kinds if isinstance(x := trace.leaves[at], Tensor)}
         self._writes, self._overlaps = trace.writes, trace.writes.assumptions(trace.leaves)
         trace.writes.forget_values()
@@ -214,6 +216,8 @@ class Program:
             shards = [*map(Tensor._holding, self._specs, shards)]
         for at, fingerprint in enumerate(fingerprints):
             shards[at]._fingerprint = fingerprint
+        for at, view in self.forms.items():
+            views.attach(shards[at], view)
         if self.gives_outputs:
             return shards[: self._results.count] if self.assigned else shards
         return self._results.gathered(leaves, shards, numbers)

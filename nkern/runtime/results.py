@@ -9,9 +9,10 @@ import numpy as np
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.job.view_steps import Slice, Step
-from nkern.infer.plan.views import View, extent_in_bytes
+from nkern.infer.plan.views import View as Placed
+from nkern.infer.plan.views import extent_in_bytes
 from nkern.runtime import views
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor import Tensor, View
 from nkern.runtime.tracing import Trace
 
 
@@ -37,6 +38,7 @@ class Results:
 
     Attributes:
         outputs: a value for each tensor, and then for any base or index that its views need.
+        forms: for each output that is a 0-d array, or has other strides than a row-major tensor, what says so.
         count: how many things it returned.
         are_outputs: whether those are just the outputs, in order, each with elements of its own.
     """
@@ -50,12 +52,12 @@ class Results:
         self.outputs = [self._value(x) for x in tensors]
         self._sources: dict[int, _Source] = {}
         self._attachments: list[_Attachment] = []
-        self._arrays: list[int] = []
+        self.forms: dict[int, View] = {}
         self._places = [_Source(False, at) for at in range(len(tensors))]
         if not trace.solo:
             self._find_sharing(tensors, donated)
         is_plain = self._places == [(False, at) for at in range(len(self.outputs))]
-        self.are_outputs = len(tensors) == len(returned) and is_plain and not (self._attachments or self._arrays)
+        self.are_outputs = len(tensors) == len(returned) and is_plain and not self._attachments
         # The traced tensors would keep the whole graph alive.
         self._returned = [Tensor if isinstance(x, Tensor) else x for x in returned]
         del self._trace, self._sources
@@ -86,15 +88,18 @@ class Results:
                 indices = tuple(map(self._source, x._view.indices))
                 chain = x._view.chain
                 self._attachments.append(_Attachment(at, self._source(base), chain.steps, indices, chain.is_writable))
-            elif not x.ndim and not x._is_scalar:
-                self._arrays.append(at)
+            else:
+                self._note_form(at, x)
+
+    def _note_form(self, output: int, x: Tensor) -> None:
+        if x._view is not None and (x._chain.form or not x.ndim):
+            self.forms[output] = View(None, x._chain.as_base())
 
     def _source(self, x: Tensor) -> _Source:
         x = self._trace.stand_in(x)
         if id(x) not in self._sources:
             self._sources[id(x)] = _Source(False, len(self.outputs))
-            if not x.ndim and not x._is_scalar:
-                self._arrays.append(len(self.outputs))
+            self._note_form(len(self.outputs), x)
             self.outputs.append(self._value(x))
         return self._sources[id(x)]
 
@@ -109,8 +114,6 @@ class Results:
         def found(source: _Source) -> Any:
             return leaves[source.position] if source.is_leaf else outputs[source.position]
 
-        for at in self._arrays:
-            views.as_array(outputs[at])
         for at, base, steps, indices, is_writable in self._attachments:
             steps = tuple(_fixed(step, numbers) for step in steps)
             views.make_view(outputs[at], found(base), steps, list(map(found, indices)), is_writable)
@@ -135,7 +138,7 @@ def _plain(x: Any, numbers: Sequence[Any]) -> Any:
 
 
 def outputs_to_copy(
-    outputs: Sequence[View | None], borrowing: Collection[int], foreign: Collection[int], owned: Collection[int]
+    outputs: Sequence[Placed | None], borrowing: Collection[int], foreign: Collection[int], owned: Collection[int]
 ) -> list[int]:
     """Return the outputs whose memory something else can see, and so might write to.
 

@@ -27,7 +27,7 @@ from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, history
 from nkern.runtime.placing import maker
 from nkern.runtime.program import Program
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor import Tensor, key_with
 from nkern.runtime.tracing import active
 
 # Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
@@ -88,7 +88,9 @@ def add(
             if out is not None
             else (id(make.func), id(make.args), id(spec) * (not program.is_solo), is_tuple)
         )
-        results.append((*made, table.words(terms), len(terms)))
+        view = program.forms.get(at)
+        table.kept.append(own_key := key_with(spec, view and view.chain.form))
+        results.append((*made, id(own_key), id(view), table.words(terms), len(terms)))
     call = Call(
         program,
         [x._shard if type(x) is Tensor else x for x in (*leaves, *captured)],
@@ -96,7 +98,7 @@ def add(
         range(first := shortcut.RESULTS_AT - (out is not None), first + count),
         [out] * (out is not None),
     )
-    named = [x.spec if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
+    named = [x._key if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
     table.kept += entered.get(), function, static, makers, named, captured, evaluate, program.recipes
     captures, depth = [(id(x), *_words(x)) for x in captured], 2 if cache is eager_cache else 1
     table.add(key, call, thread_count(), evaluate, depth, results=results, captures=captures)
@@ -160,7 +162,7 @@ def _is_unchanging(x: Any) -> bool:
 def _is_told(x: Any) -> bool:
     """Return whether the key says all that the program assumes of an operand."""
     if type(x) is Tensor:
-        return READS_TENSORS and x._key is x.spec and type(x._shard) is np.ndarray and not x.spec.pending
+        return READS_TENSORS and type(x._shard) is np.ndarray and x._shard.flags.c_contiguous and not x.spec.pending
     if type(x) is np.ndarray:
         return x.dtype in dtypes.SUPPORTED
     return abs(x) < 2**63 if type(x) is int else type(x) is not tuple and _is_unchanging(x)
@@ -170,13 +172,13 @@ def _words(x: Any) -> list[int]:
     """Objects are aligned, so what is added to an address tells the kinds apart."""
     if type(x) is np.ndarray:
         return [id(x.dtype), x.ndim, WRITABLE * x.flags.writeable, *x.shape, *x.strides]
-    return [id(x.spec) + 1 if type(x) is Tensor else id(type(x)) + 2 if type(x) in (int, float) else id(x) + 3]
+    return [id(x._key) + 1 if type(x) is Tensor else id(type(x)) + 2 if type(x) in (int, float) else id(x) + 3]
 
 
 @functools.cache
 def _built_in() -> Callable[..., Any]:
     objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines, *_FOR_STAMPS)
-    names = ("_key", "spec", "_shard", "_fingerprint")
+    names = ("_key", "spec", "_shard", "_fingerprint", "_view")
     names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
     # Each slot is found by what has been put in it.
     probe, marks = object.__new__(Tensor), [object() for _ in names]

@@ -1,8 +1,9 @@
 """The tensor that users hold: a spec and this rank's shard, or under `jit` a value of the job being traced."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 
 class View(NamedTuple):
-    """What a tensor is a view of. With no `base` it is a 0-d array, or stands for a view that was passed to `jit`.
+    """What a tensor is a view of. With no `base` it is a 0-d array, or only has a view's strides.
 
     Attributes:
         indices: the scalars that say where the `Pick` steps of its chain are.
@@ -54,6 +55,12 @@ class View(NamedTuple):
 
 
 ARRAY_0D = View(None, view_chains.whole(()))
+
+
+@functools.lru_cache(maxsize=1024)
+def key_with(key: Hashable, form: Hashable) -> Hashable:
+    """Return the key of a tensor whose chain has a form. Native code tells keys by their addresses, so each is kept."""
+    return (key, form) if form else key
 
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
@@ -134,8 +141,8 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         key: Any = spec
         if twin is not None or not (shard is None or shard.flags.c_contiguous):
             key = (spec, None if shard is None else shard.strides, twin._key if twin is not None else None)
-        if self._view is not None and self._view.chain.form:
-            key = (key, self._view.chain.form)
+        if self._view is not None:
+            key = key_with(key, self._view.chain.form)
         # Freeing anything may let another thread run, so the key and the shard that it describes change first.
         self._key: Any = key
         self._shard, self.spec, self._twin = shard, spec, twin
@@ -301,6 +308,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         """Make this tensor what `nk.sort` returns."""
         self[...] = self.__array_namespace__().sort(self, as_int(axis, "an axis"), kind)
 
+    def copy(self) -> "Tensor":
+        """Return a new tensor with the same values and layout, which is row-major."""
+        return views.of_kind(dispatch.call("Tensor.copy", arithmetic.UNARY["positive"], (self,)), self)
+
     def flatten(self) -> "Tensor":
         """Return a copy of the elements along one axis."""
         return viewing.flattened(self)
@@ -461,10 +472,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return (2, driver.activate()) if self._is_on_gpu else (1, 0)
 
     def __copy__(self) -> "Tensor":
-        return self.copy()  # type: ignore[no-any-return]
+        return views.of_kind(dispatch.call("copy", arithmetic.UNARY["positive"], (self,)), self)
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
-        return self.copy()  # type: ignore[no-any-return]
+        return self.__copy__()
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")

@@ -22,7 +22,7 @@ from nkern.infer.errors import (
     ShapeError,
     TracingError,
 )
-from nkern.infer.job import arithmetic, view_chains
+from nkern.infer.job import arithmetic, orders, view_chains
 from nkern.infer.job.graph import Graph, Leaf, Value
 from nkern.infer.job.numbers import Number
 from nkern.infer.placement import Placement
@@ -155,9 +155,12 @@ class Trace:
             for index, result in enumerate(results):
                 self._remakes.setdefault(result, functools.partial(_item, remade, index))
         tensors = tuple(map(Tensor._tracing, results))
-        if hasattr(function, "gives_arrays"):
-            for x in tensors:
-                x._view = None if x.ndim else ARRAY_0D
+        chains = [x._chain for x in operands if isinstance(x, Tensor)]
+        for x in tensors:
+            if order := orders.of_result(name, chains, x.shape):
+                x._view = View(None, order)
+            elif not x.ndim and hasattr(function, "gives_arrays"):
+                x._view = ARRAY_0D
         return tensors
 
     def _brought_together(

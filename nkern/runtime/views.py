@@ -65,11 +65,15 @@ def make_view(
 
 
 def attach(x: Tensor, view: View) -> None:
-    """Make a new tensor a view."""
+    """Make a new tensor a view, or give it a view's strides."""
+    has_other_key = x._key is not None and (x._view is not None or view.chain.form)
     x._view = view
-    if x._key is not None and view.chain.form:
-        x._key = (x._key, view.chain.form)
-    _watch(x)
+    if has_other_key:
+        origin = x._origin
+        x._hold(x.spec, x._shard)
+        x._origin = origin
+    if view.base is not None:
+        _watch(x)
 
 
 def _watch(x: Tensor) -> None:

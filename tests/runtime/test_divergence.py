@@ -234,7 +234,7 @@ def make_slip(rng, pool, expected):
     ]
     slip, x = pick(rng, slips), pool[at]
     # A slip that adds a collective is caught by that collective's other terms.
-    pool[at] = nk.asarray(slip(x.to(sbp=x.spec.resolved().sbp)))
+    pool[at] = nk.asarray(slip(x.to(sbp=x.spec.resolved().sbp))).copy()
     expected[at] = np.array(expected[at] + rng.integers(1, 99, x.shape) / 1024, order="C")
 
 

@@ -209,3 +209,15 @@ def test_one_rank_alone_may_read_a_scalar(wrap):
     if nk.rank() == nk.world_size() - 1:
         assert (str(total), f"{total}", float(total), element.item()) == ("595.0", "595.0", 595, 34)
     assert total.to(sbp=nk.P).sbp == nk.zeros((), sbp=nk.P).sbp == (nk.P,)
+
+
+@pytest.mark.cpu
+def test_a_result_keeps_its_operands_order_once_its_call_is_native(wrap, soon_native):
+    double = wrap(lambda x: x + x)
+    x, expected = nk.asarray(A).T + 1, A.T + 1
+    for _ in range(5):
+        x, expected = double(x), expected + expected
+        for y in (x, expected):
+            y.reshape(-1)[0] = -1
+            y.T.reshape(-1)[1] = -2
+        assert_matches(x, expected)

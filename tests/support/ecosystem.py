@@ -65,6 +65,9 @@ SPLIT = {
     "fft": of_columns(fft, "fft rfft"),
 }
 OTHERS = {
+    "reg_covar": lambda d: (
+        mixture.GaussianMixture(1, reg_covar=10, init_params="random", random_state=0).fit(d["x"]).covariances_
+    ),
     "train_test_split": lambda d: train_test_split(d["x"], d["y"], random_state=0),
     "confusion_matrix": scored("confusion_matrix", "labels", "chosen"),
 }

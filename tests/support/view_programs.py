@@ -43,18 +43,18 @@ def _views(rng, x):
 
 
 def _new(rng, x):
-    """Ours are row-major, so NumPy's are made so."""
     axis = random_axes(rng, x)[1]
-
-    def row_major(xp, y):
-        return y.copy(order="C") if xp is np and y.ndim else y
-
     return [
         lambda xp, x: x.copy(),
+        lambda xp, x: xp.copy(x) if x.ndim else x,
         lambda xp, x: x.flatten(),
-        lambda xp, x: row_major(xp, x * 1),
-        lambda xp, x: row_major(xp, x.astype(x.dtype)),
-        lambda xp, x: row_major(xp, x.sum(axis)),
+        lambda xp, x: x * 1,
+        lambda xp, x: x - xp.flip(x),
+        lambda xp, x: x + x.T,
+        lambda xp, x: xp.where(x.real > 99, 0, x) if x.ndim else x,
+        lambda xp, x: xp.ones_like(x),
+        lambda xp, x: x.astype(x.dtype),
+        lambda xp, x: x.sum(axis).copy(),
         lambda xp, x: x.sum(),
         lambda xp, x: x.flat[::2],
     ]

@@ -27,8 +27,8 @@ from nkern.infer import dtypes
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
 BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles", *stamping.BOUND)
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
-# If it has `terms`, they are the record whose hash is its fingerprint.
-RESULT = ("make", "arguments", "spec", "is_in_tuple", "terms", "term_count")
+# That has the `key` and the `view`. If it has `terms`, they are the record whose hash is its fingerprint.
+RESULT = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count")
 # A tensor that the function reads besides its operands, and what it must add to a key.
 CAPTURE = ("tensor", "word")
 # The frame has a place for each operand or such tensor, and for `out`, and then for each result.
@@ -43,7 +43,7 @@ _HOLDS_GIL = 2**12
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Determines the built-in. A tensor has its key, spec, shard and fingerprint at the first offsets.
+    """Determines the built-in. A tensor has its key, spec, shard, fingerprint and view at the first offsets.
 
     A new one has None at the others. Unless it `reads_tensors`, a tensor is told by its address like any other
     object, and so is in no key.
@@ -189,7 +189,7 @@ class _Writer:
                 with e.when(is_made.value):
                     (self.frame.at + (RESULTS_AT + at) * 8).store(self.data(array).as_int())
                     with e.when(result["spec"].differs(0)):
-                        place.store(self.tensor(array, result.follow("spec")))
+                        place.store(self.tensor(array, result))
                         is_made.value = place[0].differs(0)
         with e.when(is_made.value & is_native):
             is_made.value = entries.run(e, self.frame, self.offset, self.launch)
@@ -212,10 +212,12 @@ class _Writer:
         with e.when(~is_made.value), e.when(self.call("PyErr_Occurred").as_int().differs(0)):
             self.result.store(e.int(0))
 
-    def tensor(self, shard: Pointer, spec: Pointer) -> Vec:
+    def tensor(self, shard: Pointer, result: Record) -> Vec:
         tensor = self.call("PyType_GenericAlloc", self.bound.follow("tensor"), 0)
         with self.e.when(tensor.as_int().differs(0)):
-            contents = [spec, spec, shard, *[self.bound.follow("none")] * (len(self.slots) - 3)]
+            none = self.bound.follow("none")
+            contents = [result.follow("key"), result.follow("spec"), shard, none, result.follow("view")]
+            contents += [none] * (len(self.slots) - len(contents))
             for offset, x in zip(self.slots, contents, strict=True):
                 (tensor + offset).store(self.owned(x))
         self.e.external("Py_DecRef", shard)
