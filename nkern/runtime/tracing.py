@@ -108,7 +108,7 @@ class Trace:
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
-        self._positions = {id(x): at for at, x in enumerate(self.stand_ins)}
+        self._leaf_of = {id(x): at for at, x in enumerate(self.stand_ins)}
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
 
     @contextlib.contextmanager
@@ -226,7 +226,7 @@ class Trace:
 
     def _kind_source(self, x: Tensor) -> int | None:
         x = self.stand_in(x)
-        return self._kind_sources.get(id(x), None if x.ndim else self._positions.get(id(x)))
+        return self._kind_sources.get(id(x), None if x.ndim else self._leaf_of.get(id(x)))
 
     def assign(self, x: Tensor, value: Value) -> None:
         """Give a tensor that is no view a new value."""
@@ -235,13 +235,13 @@ class Trace:
             value = self.graph.box(value, x.spec.resolved())
         x._expire_views()
         x._value, x.spec = value, value.spec
-        if (at := self._positions.get(id(x))) is not None:
+        if (at := self._leaf_of.get(id(x))) is not None:
             self.writes.note(self.leaves, at, value)
         self.note_kind(x)
 
     def _catch_up(self, x: Tensor) -> None:
         """Let a leaf see what has been written to those that overlap it."""
-        if (at := self._positions.get(id(x))) is None or x._value is None:
+        if (at := self._leaf_of.get(id(x))) is None or x._value is None:
             return
         if (value := self.writes.applied(self.leaves, at, x._value)) is not x._value:
             if x._value is self.initial[at]:
@@ -256,7 +256,7 @@ class Trace:
             return x
         if id(x) not in self._captured:
             self._captured[id(x)] = stand_in = self._stand_in(x, len(self.leaves))
-            self._positions[id(stand_in)] = len(self.leaves)
+            self._leaf_of[id(stand_in)] = len(self.leaves)
             self.leaves.append(x)
             self.stand_ins.append(stand_in)
             self.initial.append(stand_in._value)
