@@ -12,14 +12,15 @@ from nkern.infer.sbp import B
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import ProgramCache
-from nkern.runtime.jit import Found, Jitted
+from nkern.runtime.guards.versions import Call, Versions
+from nkern.runtime.jit import Jitted
 from nkern.runtime.signatures import Parameters, Signature
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
 if TYPE_CHECKING:
     from nkern.infer.plan.plan import Plan
-    from nkern.runtime.program import Planner, Program
+    from nkern.runtime.program import Planner
 
 _PLANS = 16
 
@@ -48,30 +49,37 @@ class Automatic(Jitted):
     def _like(self, function: Callable[..., Any]) -> Jitted:
         return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         signature = self._signature(args, kwargs)
-        return *(self._known(signature) or self._planned(signature)), signature.leaves
+        return (self._known(signature) or self._planned(signature, args, kwargs))[0]
 
-    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
-        signature = self._signature(args, kwargs)
+    def _prepare(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
         if found := self._known(signature):
-            return *found, signature.leaves
-        found, leaves = self._planned(signature), list(signature.leaves)
+            return found
+        call, versions = self._planned(signature, args, kwargs)
+        program, leaves = call.version.program, list(call.leaves)
         if TensorSpec in map(type, leaves):
-            return *found, leaves
-        self._agree(found[0].plan)
-        for at, spec in found[0].layouts().items():
-            if spec is not leaves[at].spec:
+            return call, versions
+        self._agree(program.plan)
+        for at, spec in program.layouts().items():
+            if at < len(signature.leaves) and spec is not leaves[at].spec:
                 moved = leaves[at].to(sbp=spec.sbp)
-                if at in found[0].owned:
+                if at in program.owned:
                     # It is to be spent or changed, so its whole goes at once. A run that fails leaves it its values.
                     leaves[at]._hold(moved.spec, moved._shard)
                 else:
                     leaves[at] = moved
         signature = self._signature(*signature.arguments(leaves))
-        self._cache.add(signature.key, found)
+        settled: Versions = self._cache.programs.get(signature.key) or Versions(versions.history)
+        settled.add(call.version)
+        self._cache.add(signature.key, settled)
         self._settled.update(_layouts(signature))
-        return *found, leaves
+        return call._replace(leaves=leaves), versions
+
+    def _known(self, signature: Signature) -> tuple[Call, Versions] | None:
+        versions: Versions | None = self._cache.programs.get(signature.key)
+        call = versions and versions.match(signature)
+        return (call, versions) if versions and call else None
 
     def _agree(self, plan: "Plan") -> None:
         """Ranks that were given other options would otherwise fail in some collective, with no hint of why."""
@@ -87,12 +95,11 @@ class Automatic(Jitted):
                 raise sides.mismatch("the automatic plan", sides.details, fix)
         self._agreed.add(plan.choice)
 
-    def _planned(self, signature: Signature) -> Found:
+    def _planned(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
         key = (signature.key, tuple(x in self._settled for x in _layouts(signature)))
-        found: Found | None = self._plans.programs.get(key)
-        if found is None or not found[0].is_current():
-            self._plans.add(key, found := self._compile(signature))
-        return found
+        if key not in self._plans.programs and (settled := self._cache.programs.get(signature.key)):
+            self._plans.add(key, Versions(settled.history))
+        return self._matched(self._plans, signature, key, args, kwargs)
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.infer.auto.planner import AutomaticPlanner

@@ -32,7 +32,12 @@ class Fused(Jitted):
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
-        if (result := self._cache.shortcut(None, operands, static, out)) is not MISSED:
+        check = self._check
+        if (captured := check()) is not None:
+            result = self._cache.shortcut(check, operands + captured, static, out)
+            if result is not MISSED:
+                return result
+        if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, out)) is not MISSED:
             return result
         if active.get() is None:
             return self._run(args, kwargs, out)

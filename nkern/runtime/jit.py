@@ -5,7 +5,7 @@ import gc
 import numbers
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
@@ -16,8 +16,12 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingE
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan import check_fusion
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import tape
+from nkern.runtime import interrupts, tape
 from nkern.runtime.dispatch import MISSED, ProgramCache
+from nkern.runtime.guards.guard import Check
+from nkern.runtime.guards.inputs import History
+from nkern.runtime.guards.observer import Observer
+from nkern.runtime.guards.versions import Call, Versions, first_call
 from nkern.runtime.retracing import RetraceWatch
 from nkern.runtime.signatures import (
     CONSTANTS,
@@ -39,8 +43,12 @@ if TYPE_CHECKING:
 
 
 _PROGRAMS = 256
-# A program, and the tree of its results.
-Found = tuple["Program", Any]
+# How many different guards a function's shortcuts may have.
+_CHECKS = 8
+
+
+def _never() -> None:
+    """The check of a function that has no shortcut yet."""
 
 
 class Jitted:
@@ -65,34 +73,51 @@ class Jitted:
             raise ArgumentError("an argument cannot be both donated and static.")
         self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
         self._cluster = cluster
+        # The guards of the versions that have shortcuts, and the one that last passed.
+        self._checks: dict[Hashable, Check] = {}
+        self._check: Check = _never
         # So many arguments come before the first that is static.
         self._varying = min((x for x in self._static if isinstance(x, int)), default=sys.maxsize)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
-        if (result := self._cache.shortcut(None, operands, static, None)) is not MISSED:
+        check = self._check
+        if (captured := check()) is not None:
+            result = self._cache.shortcut(check, operands + captured, static, None)
+            if result is not MISSED:
+                return result
+        if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, None)) is not MISSED:
             return result
         # An eager gradient has to see each call, those on tensors that the function captures too.
         if active.get() is not None or (tape.sessions and (tape.is_taking.get() or self._is_watched(args, kwargs))):
             return self._function(*args, **kwargs)
         return self._run(args, kwargs, None)
 
-    def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Sequence[Any], tuple[Any, ...]]:
+    def _other_shortcut(self, operands: tuple[Any, ...], static: tuple[Any, ...], out: Any) -> Any:
+        """Try the shortcuts of the other versions. A shortcut is found by its guard, and takes that guard's inputs."""
+        for check in list(self._checks.values()):
+            if check is not self._check and (captured := check()) is not None:
+                result = self._cache.shortcut(check, operands + captured, static, out)
+                if result is not MISSED:
+                    self._check = check
+                    return result
+        return MISSED
+
+    def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Return a call as a shortcut takes it: the operands, and what tells its keywords and static arguments."""
         operands = [*args, *kwargs.values()]
         if not kwargs and len(args) <= self._varying:
-            return operands, ()
+            return tuple(operands), ()
         static: list[Any] = [len(args), *kwargs]
         for at, name in enumerate([*range(len(args)), *kwargs]):
             if name in self._static:
                 static.append(operands[at])
                 operands[at] = None
-        return operands, tuple(static)
+        return tuple(operands), tuple(static)
 
     def _is_watched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Return whether a call reads a tensor whose gradient another thread is taking."""
-        program, _, leaves = self._find(args, kwargs)
-        return any(map(tape.origin_of, [*leaves, *program.captured]))
+        return any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -103,7 +128,7 @@ class Jitted:
 
     def explain(self, *args: Any, **kwargs: Any) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
-        return self._find(args, kwargs)[0].plan
+        return self._find(args, kwargs).version.program.plan
 
     def source(self, *args: Any, form: str = "llvm", **kwargs: Any) -> str:
         """Return the text of the kernels for these arguments, without running them.
@@ -124,8 +149,8 @@ class Jitted:
                 DeviceArray(None, 0, x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x
                 for x in signature.leaves
             ]
-            trace, results, _ = self._trace(signature)
-            plan = Program(trace, len(signature.leaves), results, (), self._planner(signature, trace)).plan
+            trace, results, _ = self._trace(signature, args, kwargs)
+            plan = Program(trace, len(trace.leaves), results, (), self._planner(signature, trace)).plan
         else:
             plan = self.explain(*args, **kwargs)
         return listing([(x, has_code(x)) for step in plan.kernels for x in step.members], form)
@@ -135,9 +160,9 @@ class Jitted:
 
         With `auto`, that says how to create or load weights that are too large to be broadcast first.
         """
-        program, _, leaves = self._find(args, {})
-        chosen = program.layouts()
-        specs = [chosen.get(at, x.spec if isinstance(x, Tensor) else x) for at, x in enumerate(leaves)]
+        call = self._find(args, {})
+        chosen = call.version.program.layouts()
+        specs = [chosen.get(at, x.spec if isinstance(x, Tensor) else x) for at, x in enumerate(call.leaves)]
         return tuple(self._signature(args, {}).arguments(specs)[0])
 
     def job(self, *args: Any, **kwargs: Any) -> "Job":
@@ -148,62 +173,105 @@ class Jitted:
         from nkern.runtime.inspection import traced_job
 
         signature = self._signature(args, kwargs)
-        return traced_job(self._name, self._function, signature, *self._trace(signature))
+        return traced_job(self._name, self._function, signature, *self._trace(signature, args, kwargs))
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        program, structure, leaves = self._prepare(args, kwargs)
+        signature = self._signature(args, kwargs)
+        call, versions = self._prepare(signature, args, kwargs)
+        version, leaves = call.version, call.leaves
+        program, has_stores = version.program, bool(version.effects.stores)
         self._watch.calls += 1
+        if not version.has_run:
+            versions.note_run(version)
         try:
             if TensorSpec in map(type, leaves):
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            result = structure.unflatten(program.run(leaves)) if out is None else program.run_into(leaves, out)
+            call.check_assignable(len(signature.leaves))
+            if out is not None:
+                if version.effects.outputs:
+                    raise TracingError("out= cannot be used with a function that stores arrays.", "Use its result.")
+                result = program.run_into(leaves, out)
+                version.effects.apply((), call.captured, _named(args, kwargs))
+            elif has_stores:
+                result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), _named(args, kwargs)))
+            else:
+                result = version.structure.unflatten(program.run(leaves))
         except Error as error:
+            # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis.
+            if version.varying and _fails_on_numbers(program, leaves):
+                versions.reject(version)
+                return self._run(args, kwargs, out)
             error.locate(self._name)
             raise
-        if self._cache.is_due(program):
-            from nkern.runtime import shortcuts
-
-            # The calls that take the shortcut are not counted.
-            self._watch.silence()
-            items = result if type(result) is tuple and result else [] if result is None else [result]
-            if type(out) is not tuple and all(type(x) in MUTABLE for x in items):
-                shortcuts.add(self._cache, program, None, *self._flat(args, kwargs), out, leaves, type(result) is tuple)
+        if not has_stores and self._cache.is_due(program):
+            self._add_shortcut(call, leaves[len(signature.leaves) :], self._flat(args, kwargs), out, result)
         return result
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple["Program", Any, list[Any]]:
-        """Return the program, the tree of its results, and the distinct leaves that vary from call to call."""
-        signature = self._signature(args, kwargs)
-        found = self._known(signature)
-        if found is None:
-            self._cache.add(signature.key, found := self._compile(signature))
-        return *found, signature.leaves
+    def _add_shortcut(
+        self, call: Call, captured: Sequence[Any], flat: tuple[tuple[Any, ...], tuple[Any, ...]], out: Any, result: Any
+    ) -> None:
+        from nkern.runtime import shortcuts
 
-    # What `_find` gives, with the leaves ready to be run on.
-    _prepare = _find
+        # The calls that take the shortcut are not counted.
+        self._watch.silence()
+        version, (operands, static), is_tuple = call.version, flat, type(result) is tuple
+        items = result if is_tuple and result else [] if result is None else [result]
+        if type(out) is tuple or not all(type(x) in MUTABLE for x in items):
+            return
+        if version.guard.key in self._checks or len(self._checks) < _CHECKS:
+            check = self._checks.setdefault(version.guard.key, version.guard.check)
+            table = self._cache.table
+            entries = 0 if table is None else len(table.addresses)
+            shortcuts.add(
+                self._cache, version.program, check, [*operands, *captured], static, out, call.leaves, is_tuple
+            )
+            if self._cache.table is not table or (table is not None and len(table.addresses) > entries):
+                self._check = check
+            elif check is version.guard.check and check is not self._check:
+                del self._checks[version.guard.key]
 
-    def _known(self, signature: Signature) -> Found | None:
-        found: Found | None = self._cache.programs.get(signature.key)
-        return found if found and found[0].is_current() else None
+    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        """Return the call for these arguments and the state that the function captures now."""
+        return self._matched(self._cache, self._signature(args, kwargs), None, args, kwargs)[0]
 
-    def _compile(self, signature: Signature) -> Found:
+    def _prepare(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
+        """Return the call, with its leaves ready to be run on, and the versions that it is from."""
+        return self._matched(self._cache, signature, None, args, kwargs)
+
+    def _matched(
+        self, cache: ProgramCache, signature: Signature, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, Versions]:
+        """Return a call from those kept under a key, which by default is the signature's, tracing if none fits."""
+        key = key or signature.key
+        versions: Versions = cache.programs.get(key) or Versions()
+        call = versions.match(signature)
+        if call is None:
+            call = self._compile(signature, versions, _named(args, kwargs))
+            versions.add(call.version)
+            cache.add(key, versions)
+        return call, versions
+
+    def _compile(self, signature: Signature, versions: Versions, arguments: dict[int | str, Any]) -> Call:
         from nkern.runtime.program import Program
 
-        trace, results, structure = self._trace(signature)
+        observer, results, structure = self._observed(signature, versions.history, arguments)
+        trace, outputs = observer.trace, [*results, *observer.journal.effects.outputs]
         planner, was_collecting = self._planner(signature, trace), gc.isenabled()
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
         try:
-            program = Program(trace, len(signature.leaves), results, signature.donated, planner, False, self._is_asked)
+            program = Program(trace, len(trace.leaves), outputs, signature.donated, planner, False, self._is_asked)
         except Error as error:
             error.locate(self._name)
             raise
         finally:
             if was_collecting:
                 gc.enable()
-        self._watch.traced(self._name, dict(zip(signature.shapes, signature.key[1:], strict=True)))
-        return program, structure
+        keys = dict(zip(signature.shapes, signature.key[1:], strict=True))
+        self._watch.traced(self._name, keys, versions.why_missed)
+        return first_call(program, structure, observer, signature)
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.runtime.program import plain_planner
@@ -213,17 +281,42 @@ class Jitted:
     def _signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
         return taken_apart(args, kwargs, self._static, self._donate)
 
-    def _trace(self, signature: Signature) -> tuple[Trace, list[Any], Any]:
-        """Return the trace, and the leaves and the tree of what the function returned."""
-        trace = Trace(signature.leaves, solo=self._solo)
-        args, kwargs = signature.arguments(trace.stand_ins)
-        with trace.running():
-            returned = self._function(*args, **kwargs)
+    def _trace(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Trace, list[Any], Any]:
+        """Return a trace of its own, and the leaves and the tree of what the function returned."""
+        observer, results, structure = self._observed(signature, History(), _named(args, kwargs))
+        return observer.trace, results, structure
+
+    def _observed(
+        self, signature: Signature, history: History, arguments: dict[int | str, Any]
+    ) -> tuple[Observer, list[Any], Any]:
+        while True:
+            observer = Observer(self._name, signature, self._solo, history)
+            try:
+                returned = observer.run(self._function, arguments)
+                break
+            except Exception:
+                # The function may need the value of a captured number, where it was given a run-time one.
+                if observer.refusals.error is not None or not (suspects := observer.suspects()):
+                    raise
+                history.fixed |= suspects
         results, structure = flattener()(returned)
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
-        return trace, results, structure
+        return observer, results, structure
+
+
+def _named(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:
+    """Return whether a call fails in its arithmetic on numbers, which comes before any memory is touched."""
+    try:
+        program.tape.replay(leaves)
+    except Error:
+        return True
+    return False
 
 
 class _Options(TypedDict, total=False):

@@ -27,18 +27,21 @@ class RetraceWatch:
         self._code: CodeType | None = getattr(getattr(function, "__wrapped__", function), "__code__", None)
         self._last: dict[int | str, object] = {}
 
-    def traced(self, name: str, arguments: Mapping[int | str, object]) -> None:
-        """Note a trace, given what each argument added to its signature."""
+    def traced(self, name: str, arguments: Mapping[int | str, object], why: Callable[[], str]) -> None:
+        """Note a trace, given what each argument added to its signature. `why` tells of what the function captures."""
         changed = [repr(key) for key, found in arguments.items() if self._last.get(key, found) != found]
         self._last, self._traces = dict(arguments), self._traces + 1
         if self._traces >= TRACES and 2 * self._traces > self.calls >= self._traces - 1:
             self.silence()
-            cause = f"argument {' and '.join(changed)}" if changed else "the scope, or a tensor that it captures,"
-            _warn(
-                f"{name} has been traced for most of its {self.calls + 1} calls, because {cause} keeps changing. "
-                "Pass a changing number as a run-time value rather than in static=, pad tensors to a few fixed shapes, "
-                "and define a function that is passed in only once."
-            )
+            if cause := why():
+                fix = "Use a changing number or array only as an operand of tensors, or pass it as an argument."
+            else:
+                cause = f"argument {' and '.join(changed)} keeps changing" if changed else "the scope keeps changing"
+                fix = (
+                    "Pass a changing number as a run-time value rather than in static=, pad tensors to a few fixed "
+                    "shapes, and define a function that is passed in only once."
+                )
+            _warn(f"{name} has been traced for most of its {self.calls + 1} calls, because {cause}. {fix}")
         if self._code is not None and _used_once.get(self._code, (0, 0))[0] >= TRACES:
             _used_once[self._code] = (-1, 0)
             _warn(f"{name} is given to jit again for each call, and so traced again. Call jit once, outside the loop.")

@@ -110,7 +110,7 @@ def result_kind(reference: str, positional: list[Kind], named: dict[str, Kind]) 
         example = functools.partial(_example, iter(choice))
         args, kwargs = [_built(x, example) for x in positional], {name: _built(x, example) for name, x in named.items()}
         try:
-            _, results, structure = kernel._trace(kernel._signature(args, kwargs))
+            _, results, structure = kernel._trace(kernel._signature(args, kwargs), args, kwargs)
             return _kind_of(structure.unflatten(results))
         except (ArgumentError, IndexingError) as error:
             errors.append(error)
@@ -205,8 +205,9 @@ class _Site:
         out, key = kwargs.pop("out", None), tuple(frame[len(FRAME) :][: self._key_words])
         outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
         with _lock:
-            program, structure, leaves = self._kernel._find(args, kwargs)
-            results = [_stand_in(program, index, other) for index, other in program._results]
+            version, leaves, _ = self._kernel._find(args, kwargs)
+            program, structure = version.program, version.structure
+            results = [_stand_in(program, index, other) for index, other in program._results[: structure.num_leaves]]
             if out is not None:
                 program.check_outs(outs)
             elif (found := _kind_of(structure.unflatten(results))) != self._result:
@@ -217,7 +218,9 @@ class _Site:
                 )
             extents = [n for x in results for n in x.shape] if out is None else []
             frame[self._extents_at : self._addresses_at] = extents
-            if key not in self._table.addresses and len(self._table.addresses) < MOST_SHAPES:
+            # Compiled code may not hold the GIL, so Python makes each call that has captured data to check.
+            needs_python = version.guard.reads_data or version.effects.stores or version.unseen
+            if not needs_python and key not in self._table.addresses and len(self._table.addresses) < MOST_SHAPES:
                 given = [at for x in outs for each, at in placed if each is x]
                 places, made = [at for _, at in placed if at not in given], range(self._addresses_at, len(frame))
                 self._table.add(key, Call(program, leaves, places, given or made, outs), 1, results=extents)

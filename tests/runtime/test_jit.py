@@ -158,8 +158,9 @@ def test_numbers_have_pythons_arithmetic():
 
 
 def test_leaks_are_refused():
-    leaked = []
-    nk.jit(lambda x, n: leaked.extend([x + 1, n]))(nk.ones(2), 3)
+    closures = []
+    nk.jit(lambda x, n: closures.append(lambda y=x + 1: [y, n]))(nk.ones(2), 3)
+    leaked = closures[0]()
     for use in (lambda: leaked[0] + 1, leaked[0].numpy, lambda: leaked[1] + 1, lambda: nk.ones(2) * leaked[1]):
         with pytest.raises(nk.TracingError, match="leaked"):
             use()

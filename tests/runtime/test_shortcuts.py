@@ -121,7 +121,7 @@ def test_faults_and_references(compiled, monkeypatch):
     assert not any(x() for x in results)
     with pytest.raises(nk.IndexingError):
         step(table, ids + 2)
-    program = weakref.ref(step._find((table, ids), {})[0])
+    program = weakref.ref(step._find((table, ids), {}).version.program)
     step = None
     gc.collect()
     assert program() is None

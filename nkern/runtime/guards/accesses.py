@@ -1,0 +1,236 @@
+"""What it means to load or store an attribute or an item, in terms of sources."""
+
+import collections
+import inspect
+import types
+from typing import Any
+
+import numpy as np
+
+from nkern.runtime.guards.effects import Journal, store
+from nkern.runtime.guards.libraries import is_users, library_of
+from nkern.runtime.guards.refusals import Refusals
+from nkern.runtime.guards.sources import (
+    MISSING,
+    SCALARS,
+    SEQUENCES,
+    Access,
+    Source,
+    Sources,
+    is_record,
+    is_traced,
+    place,
+)
+from nkern.runtime.tensor import Tensor
+
+_METHODS = (types.FunctionType, staticmethod, classmethod)
+_SLOTS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first second").first))  # type: ignore[attr-defined]
+_ARRAY_VIEWS = ("T", "mT", "real", "imag")
+_ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
+
+
+class Accesses:
+    """Turns one trace's loads into sources, and its stores into entries of the journal.
+
+    Each method that loads returns the source of the value, or None if that is not state from before the call.
+
+    Attributes:
+        doubts: the places that were filled as a cache would be, but could be state that the next call advances.
+        is_single_use: whether the function has changed something that no later call could change again.
+    """
+
+    def __init__(self, sources: Sources, journal: Journal, refusals: Refusals) -> None:
+        self._sources, self._journal, self._refusals = sources, journal, refusals
+        self.doubts: set[Source] = set()
+        self.is_single_use = False
+
+    def holder(self, x: Any) -> Source | None:
+        """Return the source of an object. Modules and classes outlive any call, however they were come by."""
+        if isinstance(x, types.ModuleType | type):
+            return self._sources.root(x, x.__name__)
+        return self._sources.of(x)
+
+    def load(self, holder: Source, access: Access, key: Any, name: str = "") -> Source | None:
+        """Note a load of any kind."""
+        write = self._journal.written(holder, access, key)
+        if write is None:
+            return self._sources.child(holder, access, key, name)
+        # What the function has stored is its own, unless it counted up from what was there.
+        return holder.children.get(place(access, key)) if write.only_counts else None
+
+    def is_overwritten(self, source: Source) -> bool:
+        """Return whether the function has stored another value in a source's place."""
+        return source.parent is not None and self._journal.written(source.parent, source.access, source.key) is not None
+
+    def load_attribute(self, x: Any, name: str) -> Source | None:
+        """Note `x.name`. The code of a property is followed when it runs."""
+        if isinstance(x, SCALARS) or type(x) is Tensor:
+            return None
+        if isinstance(x, super):
+            self._load_inherited(x, name)
+            return None
+        holder = self.holder(x)
+        if isinstance(x, np.ndarray):
+            return None if holder is None else self._load_array_attribute(holder, name)
+        found = inspect.getattr_static(x, name, MISSING)
+        if isinstance(x, types.ModuleType | type) and not is_users(x) and _is_code(found):
+            return None
+        if holder is None:
+            self._load_from_class(x, name)
+            return None
+        owner = _owner(type(x), name)
+        is_descriptor = owner is not None and vars(owner)[name] is found and hasattr(type(found), "__get__")
+        if isinstance(x, type) and hasattr(type(found), "__get__") and not isinstance(found, _METHODS):
+            return None
+        if found is MISSING and isinstance(getattr(type(x), "__getattr__", None), types.FunctionType):
+            self._load_missing(holder, name)
+            return None
+        if not is_descriptor or isinstance(found, _SLOTS) or name == "__dict__":
+            return self.load(holder, Access.ATTRIBUTE, name)
+        if is_users(owner) and isinstance(found, _METHODS):
+            return self.load(holder, Access.ATTRIBUTE, name)
+        self._load_from_class(x, name)
+        if not inspect.isroutine(found) or is_users(owner):
+            self._load_missing(holder, name)
+        return None
+
+    def _load_missing(self, holder: Source, name: str) -> None:
+        """An attribute that code provides could later be hidden by one of the instance's own."""
+        x = holder.value
+        if is_record(x) and hasattr(type(x), "__dict__") and type(x).__dictoffset__:
+            found = inspect.getattr_static(type(x), name, None)
+            is_cached = type(found).__name__ == "cached_property"
+            if not is_cached and not hasattr(type(found), "__set__"):
+                self._sources.child(holder, Access.OWN, name).use()
+
+    def _load_from_class(self, x: Any, name: str) -> None:
+        owner = _owner(type(x), name)
+        if owner is not None and is_users(owner):
+            self._sources.child(self._sources.root(owner, owner.__name__), Access.OWN, name).use()
+
+    def _load_inherited(self, x: Any, name: str) -> None:
+        order = x.__self_class__.__mro__
+        owner = next((base for base in order[order.index(x.__thisclass__) + 1 :] if name in vars(base)), None)
+        if owner is not None and is_users(owner):
+            self._sources.child(self._sources.root(owner, owner.__name__), Access.OWN, name).use()
+
+    def _load_array_attribute(self, holder: Source, name: str) -> Source | None:
+        if name in _ARRAY_VIEWS and type(holder.value) is np.ndarray:
+            return self._sources.child(holder, Access.ATTRIBUTE, name)
+        if name not in _ARRAY_LAYOUT:
+            self._sources.read_values(holder)
+        return None
+
+    def load_item(self, x: Any, key: Any) -> Source | None:
+        """Note `x[key]`, where the method for that is not the user's."""
+        holder = self._sources.of(x)
+        if holder is None or is_traced(key):
+            return None
+        if isinstance(x, dict) and _is_hashable(key):
+            if isinstance(x, collections.defaultdict) and x.default_factory is not None and key not in x:
+                x[key] = x.default_factory()
+                return self._sources.set_child(holder, Access.ITEM, key, x[key])
+            return self.load(holder, Access.ITEM, key)
+        is_position = isinstance(key, int | np.integer)
+        if isinstance(x, SEQUENCES) and is_position and not self._journal.is_rearranged(holder):
+            if key >= 0 or holder.before is None:
+                return self.load(holder, Access.ITEM, key)
+        elif type(x) is np.ndarray and _is_basic_index(key):
+            return self._sources.child(holder, Access.ITEM, key)
+        if isinstance(x, SEQUENCES):
+            self._sources.read_items(x)
+        elif isinstance(x, types.MappingProxyType):
+            return self.load(holder, Access.ITEM, key)
+        elif not isinstance(x, type):
+            self._sources.read_values(holder)
+        return None
+
+    def store(self, holder: Source, access: Access, key: Any, value: Any, counts: bool, is_only: bool) -> None:
+        """Note a store of any kind, or a deletion if the value is MISSING.
+
+        A place that was found empty and is then given a plain value is a cache. That is taken to have been filled
+        before the call. `is_only` tells whether the function has no other store that could be for the same place.
+        """
+        read = holder.children.get(place(access, key))
+        self.doubts.discard(read)  # type: ignore[arg-type]
+        was_empty = read is not None and (read.value is MISSING or read.value is None)
+        is_first = self._journal.written(holder, access, key) is None and not counts
+        if not (was_empty and is_first) or value is MISSING or self._journal.holds_traced(value):
+            self._journal.write(holder, access, key, counts)
+            return
+        assert read is not None
+        filled = self._sources.set_child(holder, access, key, value, read.name)
+        filled.is_new = filled.first is None
+        if isinstance(value, int | float) and not isinstance(value, bool) and not is_only:
+            self.doubts.add(filled)
+        else:
+            self._read_cached(filled)
+
+    def _read_cached(self, filled: Source) -> None:
+        """The function may go on with the object that it made, and never load it from the cache."""
+        filled.use()
+        if isinstance(filled.value, tuple):
+            self._sources.read_items(filled.value)
+
+    def store_item(self, x: Any, key: Any, value: Any, counts: bool, is_only: bool) -> None:
+        """Note `x[key] = value`, where the method for that is not the user's."""
+        holder = self._sources.of(x)
+        if holder is None or type(x) is Tensor:
+            return
+        if isinstance(x, dict):
+            if _is_hashable(key):
+                self.store(holder, Access.ITEM, key, value, counts, is_only)
+        elif isinstance(x, list) and isinstance(key, int | np.integer) and value is not MISSING:
+            if self._journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
+                self._journal.rearrange(holder)
+            elif -len(x) <= key < len(x):
+                self.store(holder, Access.ITEM, key, value, counts, is_only)
+        elif isinstance(x, SEQUENCES):
+            self._journal.rearrange(holder)
+        else:
+            self.write_array(holder)
+
+    def write_array(self, holder: Source) -> None:
+        """Refuse a write into a captured array, unless the function has only just made it."""
+        if not holder.is_new:
+            raise self._refusals.array_write(holder)
+        self.is_single_use = True
+
+    def set_default(self, holder: Source, key: Any, value: Any) -> Source | None:
+        """Note and make the store of `dict.setdefault`, and return what it loads."""
+        self.load(holder, Access.ITEM, key)
+        if key not in holder.value:
+            self.store(holder, Access.ITEM, key, value, False, True)
+            store(holder.value, Access.ITEM, key, value)
+        return self.load(holder, Access.ITEM, key)
+
+
+def has_users_method(x: Any, name: str) -> bool:
+    """Return whether a special method is code that will be followed when it runs."""
+    method = getattr(type(x), name, None)
+    return isinstance(method, types.FunctionType) and library_of(method) is None
+
+
+def _owner(kind: type, name: str) -> type | None:
+    return next((base for base in kind.__mro__ if name in vars(base)), None)
+
+
+def _is_code(x: Any) -> bool:
+    """A library's functions are taken never to change. Those that it loads lazily are not there yet."""
+    return x is MISSING or callable(x) or isinstance(x, (types.ModuleType, *_METHODS))
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def _is_basic_index(key: Any) -> bool:
+    if type(key) is tuple:
+        return all(map(_is_basic_index, key))
+    if type(key) is slice:
+        return all(x is None or isinstance(x, int | np.integer) for x in (key.start, key.stop, key.step))
+    return key is None or key is ... or type(key) is int or isinstance(key, np.integer)

@@ -1,0 +1,257 @@
+"""What a call to a built-in or a library reads and changes, since its code is not followed."""
+
+import contextvars
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, MappingView, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nkern.runtime.guards.accesses import Accesses, has_users_method
+from nkern.runtime.guards.effects import Journal
+from nkern.runtime.guards.libraries import library_of
+from nkern.runtime.guards.refusals import Refusals
+from nkern.runtime.guards.sources import CONTAINERS, MISSING, Access, Source, Sources, is_record
+
+# These look at no value, or only pass their arguments on.
+_BLIND = {"isinstance", "issubclass", "type", "callable", "super", "partial", "staticmethod"}
+# These go through a container, but look into none of its items.
+_ITERATING = {"enumerate", "zip", "reversed", "iter", "list", "tuple", "dict", "chain", "islice", "pairwise"}
+_ITERATING |= {"items", "keys", "values", "copy", "__iter__"}
+_REARRANGING = {"clear", "insert", "pop", "popitem", "popleft", "appendleft", "extendleft", "remove", "reverse"}
+_REARRANGING |= {"rotate", "sort", "move_to_end", "discard", "update", "add", "difference_update"}
+_WRITING = {"fill", "sort", "put", "partition", "copyto", "place", "putmask", "fill_diagonal", "put_along_axis"}
+_READING_ATTRIBUTES = ("operator", "_operator", "json", "pickle", "_pickle", "_string")
+_ON_NUMBERS = (abs, min, max, int, float, round, pow)
+_UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+class Call(NamedTuple):
+    """A call, with bound methods and partial functions taken apart.
+
+    Attributes:
+        library: that of the function, or None if it is the user's.
+        arguments: any instance first, and the values of keywords last.
+    """
+
+    function: Any
+    name: str
+    library: str | None
+    arguments: list[Any]
+
+
+def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
+    """Return the call that a callable will end up making."""
+    if isinstance(function, types.MethodType):
+        return taken_apart(function.__func__, [function.__self__, *arguments])
+    if isinstance(function, functools.partial):
+        return taken_apart(function.func, [*function.args, *arguments, *function.keywords.values()])
+    if isinstance(function, types.BuiltinMethodType | types.MethodWrapperType):
+        instance = function.__self__
+        if instance is not None and not isinstance(instance, types.ModuleType | type):
+            return Call(function, function.__name__, library_of(type(instance)) or "builtins", [instance, *arguments])
+    library = library_of(function.__objclass__ if isinstance(function, _UNBOUND) else function)
+    if isinstance(function, _UNBOUND):
+        library = library or "builtins"
+    elif isinstance(function, type):
+        methods = (function.__new__, function.__init__)  # type: ignore[misc]
+        is_users = any(isinstance(x, types.FunctionType) and library_of(x) is None for x in methods)
+        library = None if is_users else library or "builtins"
+    elif has_users_method(function, "__call__"):
+        library = None
+    name = type(function).__name__ if is_record(function) else getattr(function, "__name__", "")
+    return Call(function, name, library, list(arguments))
+
+
+def is_arithmetic(function: Any) -> bool:
+    """Return whether a function gives one number that depends only on the numbers that it is given."""
+    if isinstance(function, np.ufunc):
+        return function.nout == 1
+    is_maths = isinstance(function, types.BuiltinFunctionType) and function.__self__ is math
+    return is_maths or any(function is x for x in _ON_NUMBERS)
+
+
+def only_stores(call: Call) -> bool:
+    """Return whether a call puts its last argument somewhere, and does not look at it."""
+    is_storing = call.name in ("append", "setattr", "__setattr__", "partial", "SimpleNamespace")
+    return is_storing and call.library != "numpy"
+
+
+class Calls:
+    """Notes the calls of one trace. Those that amount to a load return the source of their result."""
+
+    def __init__(self, sources: Sources, journal: Journal, refusals: Refusals, accesses: Accesses) -> None:
+        self._sources, self._journal, self._refusals, self._accesses = sources, journal, refusals, accesses
+
+    def read_whole(self, values: Sequence[Any]) -> None:
+        """Note that code which is not followed may have used all of some values."""
+        for source in self._sources.within(values, set()):
+            self._refusals.check_not_iterator(source)
+            self._sources.read_values(source)
+
+    def iterate(self, x: Any) -> None:
+        """Note that the items of a value are about to be taken."""
+        if isinstance(x, CONTAINERS):
+            self._sources.read_items(x)
+        elif (source := self._sources.of(x)) is not None and not is_record(x):
+            self.read_whole([x])
+            if isinstance(x, MappingView):
+                self._sources.child(source, Access.CALL, list).use()
+
+    def size(self, x: Any, measure: Callable[[Any], Any]) -> Source | None:
+        """Note `len(x)` or `bool(x)`."""
+        source = self._sources.of(x)
+        if source is None or (measure is len and isinstance(x, np.ndarray)):
+            return None
+        if isinstance(x, np.ndarray):
+            self._sources.read_values(source)
+        elif isinstance(x, CONTAINERS):
+            if source.before is None:
+                return self._sources.child(source, Access.CALL, measure)
+            self._sources.read_items(x)
+        return None
+
+    def membership(self, key: Any, container: Any) -> None:
+        """Note `key in container`."""
+        self.read_whole([key])
+        holder = self._sources.of(container)
+        if holder is None or not isinstance(container, dict | set):
+            self.read_whole([] if is_record(container) else [container])
+        elif isinstance(container, dict):
+            source = self._accesses.load(holder, Access.ITEM, key)
+            if source is not None and source.value is MISSING:
+                source.use()
+            elif source is not None and not self._accesses.is_overwritten(source):
+                self._sources.child(holder, Access.MEMBER, key).use()
+        elif holder.before is None:
+            self._sources.child(holder, Access.MEMBER, key).use()
+
+    def operands(self, values: Sequence[Any]) -> list[tuple[Source, int]]:
+        """Note that nkern is given some values. Return each array, and how often it has been an operand so far."""
+        arrays = []
+        for source in self._sources.within(values, set()):
+            self._refusals.check_not_iterator(source)
+            if not is_record(source.value) and not callable(source.value):
+                arrays.append((source, source.operand_uses))
+        return arrays
+
+    def library_call(self, call: Call, has_keywords: bool) -> Source | None:
+        """Note a call to anything but the user's code or nkern's."""
+        name, arguments = call.name, call.arguments
+        first = arguments[0] if arguments else None
+        is_built_in = call.library in ("builtins", "itertools") or call.function is functools.partial
+        if is_built_in and name in _BLIND:
+            return None
+        self._refusals.check_call(call.library, name, arguments)
+        if is_built_in and len(arguments) > 1 and isinstance(arguments[1], str) and name.strip("_").endswith("attr"):
+            return self._attribute_call(name.strip("_"), *arguments)
+        if is_built_in and name == "__getattribute__":
+            return self._accesses.load_attribute(first, arguments[1])
+        if call.function is vars and arguments:
+            return self._accesses.load_attribute(first, "__dict__")
+        if call.function in (len, bool) and arguments:
+            return self.size(first, call.function)
+        if isinstance(first, contextvars.ContextVar) and name == "get" and (holder := self._sources.of(first)):
+            return self._sources.child(holder, Access.CALL, operator.methodcaller("get", *arguments[1:]), first.name)
+        if isinstance(first, CONTAINERS) and _is_method(call):
+            return self._container_call(name, first, arguments[1:], has_keywords)
+        if is_built_in and name in _ITERATING:
+            for x in arguments:
+                self.iterate(x)
+            return None
+        if call.library == "numpy" and (name in _WRITING or name == "at"):
+            self._check_array_write(call)
+        reads_attributes = call.library in _READING_ATTRIBUTES or name in ("__reduce_ex__", "__getstate__", "format")
+        for source in list(self._sources.within(arguments, set())):
+            if is_record(source.value) and (reads_attributes or type(source.value) is types.SimpleNamespace):
+                self._sources.read_attributes(source)
+        self.read_whole(arguments)
+        return None
+
+    def _check_array_write(self, call: Call) -> None:
+        if call.name in ("sort", "partition") and not _is_method(call):
+            return
+        target = next((x for x in call.arguments if not isinstance(x, np.ufunc)), None)
+        if isinstance(target, np.ndarray) and (holder := self._sources.of(target)) is not None:
+            self._accesses.write_array(holder)
+
+    def _attribute_call(self, name: str, x: Any, attribute: str, value: Any = MISSING, *_: Any) -> Source | None:
+        if name == "getattr":
+            return self._accesses.load_attribute(x, attribute)
+        if name == "hasattr":
+            source = self._accesses.load_attribute(x, attribute)
+            if source is not None and source.value is MISSING:
+                source.use()
+            elif source is not None and source.parent is not None:
+                self._sources.child(source.parent, Access.CALL, _Has(attribute), source.name).use()
+        elif (holder := self._accesses.holder(x)) is not None:
+            self._accesses.store(holder, Access.ATTRIBUTE, attribute, value, False, True)
+        return None
+
+    def _container_call(self, name: str, x: Any, arguments: list[Any], has_keywords: bool) -> Source | None:
+        holder, key = self._sources.of(x), arguments[0] if arguments else None
+        if name in ("extend", "update", "extendleft"):
+            self.iterate(key)
+        elif name in ("index", "count", "remove", "sort") or isinstance(x, set):
+            self.read_whole(arguments if isinstance(x, set) else [x, *arguments])
+        elif isinstance(x, dict):
+            self.read_whole([key])
+        if holder is None:
+            return None
+        if name == "__getitem__":
+            return self._accesses.load_item(x, key)
+        if name == "__setitem__":
+            self._accesses.store_item(x, key, arguments[1], False, True)
+        elif name == "__contains__":
+            self.membership(key, x)
+        elif isinstance(x, dict) and name in ("get", "setdefault", "pop", "update"):
+            return self._dict_call(holder, name, arguments, has_keywords)
+        elif name == "append":
+            self._journal.append(holder, arguments)
+        elif name == "extend" and isinstance(key, list | tuple):
+            self._journal.append(holder, key)
+        elif name == "add":
+            # A set of what has been seen is a cache.
+            if holder.children.get((Access.MEMBER, key)) is not None:
+                self._sources.set_child(holder, Access.MEMBER, key, True).use()
+        elif name in _REARRANGING or name in ("extend", "__delitem__"):
+            self._journal.rearrange(holder)
+        else:
+            self._sources.read_items(x)
+        return None
+
+    def _dict_call(self, holder: Source, name: str, arguments: list[Any], has_keywords: bool) -> Source | None:
+        if name == "update":
+            if has_keywords or len(arguments) != 1 or not isinstance(arguments[0], dict):
+                self._journal.rearrange(holder)
+            else:
+                for key, value in arguments[0].items():
+                    self._accesses.store(holder, Access.ITEM, key, value, False, True)
+            return None
+        key, default = (*arguments, None)[:2]
+        if name == "setdefault":
+            return self._accesses.set_default(holder, key, default)
+        source = self._accesses.load(holder, Access.ITEM, key)
+        if name == "get":
+            return source
+        if source is not None:
+            source.use()
+        self._journal.write(holder, Access.ITEM, key, False)
+        return None
+
+
+class _Has(NamedTuple):
+    """`hasattr` of one name."""
+
+    name: str
+
+    def __call__(self, x: Any) -> bool:
+        return hasattr(x, self.name)
+
+
+def _is_method(call: Call) -> bool:
+    function = call.function
+    return isinstance(function, _UNBOUND) or getattr(function, "__self__", None) is call.arguments[0]

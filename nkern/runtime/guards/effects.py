@@ -1,0 +1,286 @@
+"""What a traced function stores outside itself. Tracing takes it back, and each call then stores the real values."""
+
+import collections
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nkern.runtime.guards.sources import (
+    CONTAINERS,
+    MISSING,
+    SCALARS,
+    SEQUENCES,
+    Access,
+    Source,
+    Sources,
+    attributes_of,
+    fetch,
+    is_key,
+    is_record,
+    is_traced,
+    place,
+)
+from nkern.runtime.tensor import Tensor
+
+
+class Values(NamedTuple):
+    """What one call stores: its program's extra outputs, and the captured objects and arguments that it moves."""
+
+    outputs: Sequence[Any]
+    captured: Sequence[Any]
+    arguments: Sequence[Any]
+
+
+Builder = Callable[[Values], Any]
+# An argument's position or name, and then the accesses that lead into it.
+Path = tuple[Any, ...]
+
+
+@dataclasses.dataclass
+class Write:
+    """The stores into one attribute, item or variable.
+
+    Attributes:
+        old: what was there before, or MISSING.
+        only_counts: whether each store added to what was there.
+    """
+
+    holder: Source
+    access: Access
+    key: Any
+    old: Any
+    only_counts: bool = True
+
+
+def store(holder: Any, access: Access, key: Any, value: Any) -> None:
+    """Set an attribute, item or cell, or delete it if the value is MISSING, and run none of the user's code."""
+    if access is Access.CELL:
+        access, key = Access.ATTRIBUTE, "cell_contents"
+    name = ("__del" if value is MISSING else "__set") + ("item__" if access is Access.ITEM else "attr__")
+    methods = (vars(kind).get(name) for kind in type(holder).__mro__)
+    method = next(x for x in methods if isinstance(x, types.WrapperDescriptorType))
+    if value is not MISSING:
+        method(holder, key, value)
+    elif fetch(holder, access, key) is not MISSING:
+        method(holder, key)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _extend(container: Any, items: Sequence[Any]) -> None:
+    container.extend(items)
+
+
+def _copy(container: Any) -> Any:
+    return dict(container.items()) if isinstance(container, dict) else list(container)
+
+
+def parts_of(x: Any) -> dict[tuple[Access, Any], Any]:
+    """Return what a container or a plain instance holds, by the access that finds it."""
+    if isinstance(x, dict):
+        return {(Access.ITEM, key): value for key, value in dict.items(x)}
+    if isinstance(x, SEQUENCES):
+        return {(Access.ITEM, at): value for at, value in enumerate(x)}
+    if is_record(x) or is_key(x):
+        return {(Access.ATTRIBUTE, name): value for name, value in attributes_of(x).items()}
+    return {}
+
+
+class Effects:
+    """The stores that one version of a function makes at each call.
+
+    Attributes:
+        outputs: the traced values that are stored. The program gives them after the function's results.
+        captured: the sources of the objects that are stored into, or stored.
+    """
+
+    def __init__(self) -> None:
+        self.outputs: list[Any] = []
+        self.captured: list[Source] = []
+        self.arguments: list[Path] = []
+        self.stores: list[tuple[Callable[..., None], list[Builder]]] = []
+
+    def apply(self, outputs: Sequence[Any], captured: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
+        """Make the stores of a call that has run."""
+        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments])
+        for function, builders in self.stores:
+            function(*[build(values) for build in builders])
+
+
+def _follow(arguments: Mapping[Any, Any], path: Path) -> Any:
+    x = arguments[path[0]]
+    for access, key in path[1:]:
+        x = fetch(x, access, key)
+    return x
+
+
+class Journal:
+    """Notes the stores of one trace, into captured objects and into its copies of the arguments' containers."""
+
+    def __init__(self, sources: Sources) -> None:
+        self._sources, self.effects = sources, Effects()
+        self._writes: dict[tuple[Source, Hashable], Write] = {}
+        # The containers that were changed as a whole, and for one that was only appended to, the new items.
+        self._changed: dict[Source, list[Any] | None] = {}
+        self._paths: dict[int, Path] = {}
+        self._given: list[tuple[Any, dict[tuple[Access, Any], Any]]] = []
+        self._undo: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+
+    def give(self, x: Any, original: Any, path: Path) -> None:
+        """Note what the function is given in place of an argument, or of a part of one."""
+        if x is original:
+            return
+        self._paths[id(x)] = path
+        parts = parts_of(x)
+        self._given.append((x, parts))
+        for step, part in parts.items():
+            self.give(part, fetch(original, *step), (*path, step))
+
+    def written(self, holder: Source, access: Access, key: Any) -> Write | None:
+        """Return the stores so far into a place."""
+        return self._writes.get((holder, place(access, key)))
+
+    def is_rearranged(self, holder: Source) -> bool:
+        """Return whether a container has been changed other than by storing into its items."""
+        return holder in self._changed
+
+    def write(self, holder: Source, access: Access, key: Any, counts: bool) -> None:
+        """Note a store that is about to be made."""
+        if access is Access.ITEM:
+            self._keep_contents(holder)
+        if (write := self.written(holder, access, key)) is None:
+            write = Write(holder, access, key, fetch(holder.value, access, key))
+            self._writes[holder, place(access, key)] = write
+        write.only_counts &= counts
+
+    def append(self, holder: Source, items: Sequence[Any]) -> None:
+        """Note that items are about to be added to the end of a list or deque."""
+        self._keep_contents(holder)
+        if (added := self._changed.setdefault(holder, [])) is not None:
+            added += items
+
+    def rearrange(self, holder: Source) -> None:
+        """Note that a container is about to be changed in any other way, which depends on all that it holds."""
+        self._sources.read_items(holder.value)
+        self._keep_contents(holder)
+        self._changed[holder] = None
+
+    def _keep_contents(self, holder: Source) -> None:
+        if holder.before is None:
+            holder.before = set(holder.value) if isinstance(holder.value, set) else _copy(holder.value)
+
+    def holds_traced(self, x: Any) -> bool:
+        """Return whether a value is, or holds, one that exists only at run time."""
+        return any(is_traced(y) or id(y) in self._paths for y in self._made_parts(x, set()))
+
+    def _made_parts(self, x: Any, seen: set[int]) -> Iterator[Any]:
+        yield x
+        if not isinstance(x, SCALARS) and id(x) not in seen and self._sources.of(x) is None:
+            seen.add(id(x))
+            for part in parts_of(x).values():
+                yield from self._made_parts(part, seen)
+
+    def close(self) -> None:
+        """Fill in the effects, and put back what the function replaced. Counters and logs stay as it left them."""
+        refilled = {holder for holder, added in self._changed.items() if self._close_container(holder, added)}
+        for write in self._writes.values():
+            if write.holder not in refilled or write.access is not Access.ITEM:
+                self._close_write(write)
+        for x, before in self._given:
+            self._close_argument(x, before)
+        for function, arguments in self._undo:
+            function(*arguments)
+
+    def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
+        container, is_read = holder.value, holder.keys is not None or holder.contents is not None
+        if added is not None and not is_read and not self.holds_traced(added):
+            return False
+        self._undo.append((_refill, (container, holder.before)))
+        if added is not None and not is_read:
+            self._add(_extend, container, added)
+            return False
+        self._add(_refill, container, _copy(container))
+        return True
+
+    def _close_write(self, write: Write) -> None:
+        holder, access, key = write.holder.value, write.access, write.key
+        read, new = write.holder.children.get(place(access, key)), fetch(holder, access, key)
+        if write.only_counts and not self.holds_traced(new) and isinstance(new, SCALARS):
+            if read is None or not read.uses:
+                return
+        elif write.only_counts and read is not None and read.number is None:
+            read.uses += 1
+        if new is write.old and read is not None and (read.uses or not isinstance(new, SCALARS)):
+            return
+        self._undo.append((store, (holder, access, key, write.old)))
+        self._add(store, holder, access, key, new)
+
+    def _close_argument(self, x: Any, before: dict[tuple[Access, Any], Any]) -> None:
+        after = parts_of(x)
+        if isinstance(x, CONTAINERS) and list(after) != list(before):
+            self._add(_refill, x, _copy(x))
+            return
+        for step in {**before, **after}:
+            if after.get(step, MISSING) is not before.get(step, MISSING):
+                self._add(store, x, *step, after.get(step, MISSING))
+
+    def _add(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.effects.stores.append((function, [self._builder(x, ()) for x in arguments]))
+
+    def _builder(self, x: Any, outer: tuple[int, ...]) -> Builder:
+        """Return what gives the counterpart of `x` in a later call."""
+        effects = self.effects
+        if id(x) in self._paths:
+            at = _position(effects.arguments, self._paths[id(x)])
+            return lambda values: values.arguments[at]
+        if (source := self._sources.of(x)) is not None:
+            at = _position(effects.captured, source)
+            return lambda values: values.captured[at]
+        if is_traced(x) or type(x) is Tensor:
+            at = _position(effects.outputs, x)
+            return lambda values: values.outputs[at]
+        if isinstance(x, np.ndarray):
+            array = x.copy()
+            return lambda _: array.copy()
+        if id(x) in outer or not (isinstance(x, (dict, *SEQUENCES)) or self.holds_traced(x)):
+            return lambda _: x
+        parts = {step: self._builder(part, (*outer, id(x))) for step, part in parts_of(x).items()}
+        make = _maker(x, list(parts))
+        return lambda values: make([build(values) for build in parts.values()])
+
+
+def _position(items: list[Any], x: Any) -> int:
+    """Return where an object is in a list, having added it if it was not."""
+    for at, y in enumerate(items):
+        if y is x:
+            return at
+    items.append(x)
+    return len(items) - 1
+
+
+def _maker(x: Any, steps: Sequence[tuple[Access, Any]]) -> Callable[[list[Any]], Any]:
+    """Return what makes an object like `x` of other parts."""
+    kind = type(x)
+    if isinstance(x, tuple):
+        return lambda parts: tuple.__new__(kind, parts)
+    if isinstance(x, collections.deque):
+        longest = x.maxlen
+        return lambda parts: collections.deque(parts, longest)
+    blank = copy.copy(x)
+    for step in steps:
+        store(blank, *step, None)
+
+    def make(parts: list[Any]) -> Any:
+        made = copy.copy(blank)
+        for step, part in zip(steps, parts, strict=True):
+            store(made, *step, part)
+        return made
+
+    return make

@@ -1,0 +1,167 @@
+"""Reports each instruction that the user's code runs on this thread, beside any debugger or coverage tool."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+from nkern.runtime.guards import frames
+from nkern.runtime.guards.libraries import is_followed
+
+
+class Listener(Protocol):
+    """What the instructions are reported to.
+
+    Attributes:
+        steps: for each frame that is followed, what takes the offset of its next instruction.
+        unseen: why some instructions went unreported, if any did.
+    """
+
+    steps: dict[FrameType, Callable[[int], None]]
+    unseen: str
+
+    def enter(self, frame: FrameType) -> None:
+        """Add a frame of the user's code that is starting to `steps`, if it is to be followed."""
+
+
+class _Thread(threading.local):
+    listener: Listener | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def reporting(listener: Listener) -> Iterator[None]:
+    """Report to a listener within the block."""
+    outer, _thread.listener = _thread.listener, listener
+    try:
+        if not frames.IS_SUPPORTED:
+            listener.unseen = "nkern cannot follow this version of Python"
+            yield
+        elif outer is not None:
+            yield
+        else:
+            with _TraceHook(listener) if frames.VERSION == (3, 11) else _monitor.running(listener):
+                yield
+    finally:
+        _thread.listener = outer
+
+
+class _TraceHook:
+    """Python 3.11 has one hook for each thread, so this passes every event on to the hook that it replaces."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._open_frames = listener, 0
+        self._hook = self._on_call
+
+    def __enter__(self) -> None:
+        self._other: Any = sys.gettrace()
+        sys.settrace(self._hook)
+
+    def __exit__(self, *_: Any) -> None:
+        current = sys.gettrace()
+        if current is self._hook or current is None:
+            sys.settrace(self._other)
+        if current is not self._hook or self._open_frames:
+            self._listener.unseen = "a debugger took over while it was traced"
+
+    def _pass_on(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
+        result = other(frame, event, argument)
+        # Coverage installs itself again when it is called, and a debugger removes itself to continue.
+        if sys.gettrace() is not self._hook:
+            self._other = sys.gettrace()
+            sys.settrace(self._hook)
+        return result
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        other = None if self._other is None else self._pass_on(self._other, frame, event, argument)
+        listener = _thread.listener
+        if listener is None or not is_followed(frame.f_globals):
+            return other
+        listener.enter(frame)
+        if (step := listener.steps.get(frame)) is None:
+            return other
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
+            nonlocal other
+            if event == "opcode":
+                step(frame.f_lasti)
+                return on_event
+            if other is not None and self._other is not None:
+                other = self._pass_on(other, frame, event, argument) or other
+            if event != "return":
+                return on_event
+            # A generator may be resumed after the trace.
+            self._open_frames -= 1
+            frame.f_trace, frame.f_trace_opcodes = other, False
+            return None
+
+        self._open_frames += 1
+        frame.f_trace_opcodes = True
+        return on_event
+
+
+class _Monitor:
+    """A tool of `sys.monitoring`, which all threads share. It is registered only while one of them is tracing."""
+
+    # Python reserves the other numbers for debuggers, coverage, profilers and optimizers.
+    _TOOLS = (4, 3)
+
+    def __init__(self) -> None:
+        self._api: Any = getattr(sys, "monitoring", None)
+        self._lock, self._users = threading.RLock(), 0
+        self._tool: int | None = None
+        self._codes: dict[int, CodeType] = {}
+
+    @contextlib.contextmanager
+    def running(self, listener: Listener) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            if self._tool is None:
+                self._register()
+            if self._tool is None:
+                listener.unseen = "other tools hold sys.monitoring's numbers 3 and 4"
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users and self._tool is not None:
+                    self._unregister()
+
+    def _register(self) -> None:
+        api, events = self._api, self._api.events
+        self._tool = next((tool for tool in self._TOOLS if api.get_tool(tool) is None), None)
+        if self._tool is not None:
+            api.use_tool_id(self._tool, "nkern")
+            api.register_callback(self._tool, events.PY_START, self._on_start)
+            api.register_callback(self._tool, events.INSTRUCTION, self._on_instruction)
+            api.set_events(self._tool, events.PY_START)
+
+    def _unregister(self) -> None:
+        self._api.set_events(self._tool, 0)
+        while self._codes:
+            self._api.set_local_events(self._tool, self._codes.popitem()[1], 0)
+        self._api.free_tool_id(self._tool)
+        self._tool = None
+
+    def _on_start(self, code: CodeType, _: int) -> Any:
+        frame = sys._getframe(1)
+        if not is_followed(frame.f_globals):
+            return self._api.DISABLE
+        if (listener := _thread.listener) is not None:
+            listener.enter(frame)
+            if frame in listener.steps and id(code) not in self._codes:
+                self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
+                self._codes[id(code)] = code
+        return None
+
+    def _on_instruction(self, _: CodeType, offset: int) -> None:
+        if (listener := _thread.listener) is not None and (step := listener.steps.get(sys._getframe(1))):
+            step(offset)
+
+
+_monitor = _Monitor()

@@ -1,0 +1,211 @@
+"""Compiles what a trace read into a function that checks it, and finds the program's captured inputs."""
+
+import functools
+import keyword
+import types
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.infer.job.numbers import Number
+from nkern.runtime.equality import exact_key
+from nkern.runtime.guards.sources import (
+    CONTAINERS,
+    MISSING,
+    SCALARS,
+    Access,
+    Source,
+    cell_value,
+    flat,
+    host_array,
+    is_key,
+    is_record,
+    item,
+)
+from nkern.runtime.tensor import Tensor
+
+# Returns the objects that were asked for, or None if something has changed.
+Check = Callable[[], tuple[Any, ...] | None]
+
+_CODE = (types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.ModuleType, type)
+# Up to this size it is quicker to copy an array's bytes than to compare it by elements.
+_SMALL_BYTES = 2**14
+
+
+def is_equal(x: Any, old: Any) -> bool:
+    """Return whether no function could tell a value from an earlier one."""
+    try:
+        return type(x) is type(old) and bool(exact_key(x) == exact_key(old))
+    except TypeError:
+        return False
+
+
+def has_values(x: Any, old: Any) -> bool:
+    """Return whether an array has the very bits of an earlier copy."""
+    array = x if type(x) is np.ndarray else host_array(x)
+    if array.shape != old.shape or array.dtype != old.dtype:
+        return False
+    if old.nbytes <= _SMALL_BYTES or old.itemsize not in (1, 2, 4, 8) or old.dtype.hasobject:
+        return bool(array.tobytes() == old.tobytes())
+    return bool((array.view(f"u{old.itemsize}") == old.view(f"u{old.itemsize}")).all())
+
+
+_HELPERS = {
+    "__name__": __name__,
+    "MISSING": MISSING,
+    **{function.__name__: function for function in (item, cell_value, flat, is_equal, has_values)},
+}
+
+
+class Guard:
+    """Tells whether all that a trace read is still so.
+
+    Attributes:
+        check: returns the current value of each of the sources that were `wanted`, or None.
+        key: is equal for two guards that check the same.
+        reads_data: whether it depends on more than which functions and modules the names refer to.
+        nbytes: the size of the copies of arrays that it keeps.
+    """
+
+    def __init__(
+        self, sources: Sequence[Source], wanted: Sequence[Source], conditions: Sequence[tuple[Number, bool]]
+    ) -> None:
+        writer = _Writer(sources)
+        for source in sources:
+            writer.check(source, source in wanted)
+        for number, is_value in conditions:
+            writer.condition(number, is_value)
+        found = "".join(f"{writer.variable(source)}, " for source in wanted)
+        self._lines, self._constants = writer.lines, writer.constants
+        body = "".join(f"        {line}\n" for line, _ in writer.lines)
+        # A value that is gone, or of another kind, makes a line raise.
+        text = f"def check():\n    try:\n{body}        return ({found})\n    except Exception:\n        return None\n"
+        namespace: dict[str, Any] = {**_HELPERS, **writer.constants}
+        exec(compile(text, "<guard>", "exec"), namespace)
+        self.check: Check = namespace.pop("check")
+        self.key: Hashable = (text, *map(id, writer.constants.values()))
+        self.reads_data = bool(wanted) or writer.reads_data
+        self.nbytes = sum(x.contents.nbytes for x in sources if isinstance(x.contents, np.ndarray))
+
+    def changed(self) -> str:
+        """Return the name of the first thing that has changed, or "" if none has."""
+        namespace = {**_HELPERS, **self._constants}
+        for line, name in self._lines:
+            try:
+                exec(line.replace("return None", "raise LookupError"), namespace)
+            except Exception:
+                return name
+        return ""
+
+
+class _Writer:
+    """Writes a guard's lines, each with the user's name for what it is about."""
+
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.lines: list[tuple[str, str]] = []
+        self.constants: dict[str, Any] = {}
+        self.reads_data = False
+        self._names: dict[int, str] = {}
+        self._variables: dict[Source, str] = {}
+        self._numbers = {x.number.index: (x, x.name) for x in sources if x.number is not None}
+        self._computed: dict[int, tuple[str, str]] = {}
+
+    def constant(self, x: Any) -> str:
+        name = self._names.setdefault(id(x), f"c{len(self._names)}")
+        self.constants[name] = x
+        return name
+
+    def require(self, test: str, name: str) -> None:
+        self.lines.append((f"if not ({test}): return None", name))
+
+    def variable(self, source: Source) -> str:
+        if source.parent is None:
+            return self.constant(source.value)
+        if source not in self._variables:
+            expression = self._expression(source, source.parent)
+            self._variables[source] = variable = f"v{len(self._variables)}"
+            self.lines.append((f"{variable} = {expression}", source.name))
+        return self._variables[source]
+
+    def _expression(self, source: Source, parent: Source) -> str:
+        holder, access = self.variable(parent), source.access
+        # Where a value is expected, Python's own syntax is several times quicker than a call.
+        if source.value is not MISSING:
+            if access is Access.ATTRIBUTE and source.key.isidentifier() and not keyword.iskeyword(source.key):
+                return f"{holder}.{source.key}"
+            if access is Access.ITEM and type(parent.value) in (dict, list, tuple, np.ndarray):
+                return f"{holder}[{self.constant(source.key)}]"
+            if access is Access.CELL:
+                return f"{holder}.cell_contents"
+        return access.value.format(parent=holder, key=self.constant(source.key))
+
+    def check(self, source: Source, is_wanted: bool) -> None:
+        x = source.value
+        is_scalar = x is MISSING or isinstance(x, SCALARS)
+        if is_scalar and not source.uses and source.number is None:
+            return
+        if x is MISSING and source.access is Access.ITEM and source.parent and type(source.parent.value) is dict:
+            self.require(f"{self.constant(source.key)} not in {self.variable(source.parent)}", source.name)
+            return
+        if source.parent is not None:
+            self.reads_data |= not isinstance(x, _CODE) and not callable(x)
+            self.require(self._identity_test(source), source.name)
+        if source.first is None and not is_scalar:
+            for test in self._content_tests(source, is_wanted):
+                self.require(test, source.name)
+
+    def _identity_test(self, source: Source) -> str:
+        x, variable = source.value, self.variable(source)
+        if source.first is not None:
+            return f"{variable} is {self.variable(source.first)}"
+        is_replaceable = (
+            isinstance(x, (*CONTAINERS, np.ndarray, Tensor, types.MethodType, functools.partial))
+            or is_record(x)
+            or (not isinstance(x, _CODE) and bool(source.operand_uses or source.contents is not None))
+            or is_key(x)
+        )
+        if (is_replaceable and not source.is_pinned) or (source.number is not None and not source.uses):
+            return f"type({variable}) is {self.constant(type(x))}"
+        test = f"{variable} is {self.constant(x)}"
+        if x is MISSING or is_replaceable or isinstance(x, _CODE):
+            return test
+        return f"{test} or is_equal({variable}, {self.constant(x)})"
+
+    def _content_tests(self, source: Source, is_wanted: bool) -> list[str]:
+        x = source.value
+        if type(x) is Tensor:
+            return [] if is_wanted else [f"{self.variable(source)}.spec == {self.constant(x.spec)}"]
+        if isinstance(source.contents, np.ndarray):
+            return [f"has_values({self.variable(source)}, {self.constant(source.contents)})"]
+        if isinstance(x, np.ndarray) and not source.operand_uses:
+            variable = self.variable(source)
+            return [f"{variable}.shape == {x.shape} and {variable}.dtype == {self.constant(x.dtype)}"]
+        if source.contents is not None:
+            return [f"flat({self.variable(source)}) == {self.constant(source.contents)}"]
+        if isinstance(source.keys, range):
+            return [f"len({self.variable(source)}) == {len(source.keys)}"]
+        if source.keys is not None:
+            return [f"list({self.variable(source)}) == {self.constant(source.keys)}"]
+        return []
+
+    def condition(self, number: Number, is_value: bool) -> None:
+        variable, name = self._number(number)
+        if is_value:
+            example = self.constant(number.example)
+            self.require(f"{variable} is {example} or is_equal({variable}, {example})", name)
+        else:
+            self.require(f"type({variable}) is {self.constant(type(number.example))}", name)
+
+    def _number(self, number: Number) -> tuple[str, str]:
+        """Return a variable that holds a run-time number, and the name of a captured one that it is made of."""
+        if number.index in self._numbers:
+            source, name = self._numbers[number.index]
+            return self.variable(source), name
+        if number.index not in self._computed:
+            function, operands = number.tape.entries[number.index]
+            parts = [self._number(x) if type(x) is Number else (self.constant(x), "") for x in operands]
+            variable, name = f"n{number.index}", next(name for _, name in parts if name)
+            self.lines.append((f"{variable} = {self.constant(function)}({', '.join(x for x, _ in parts)})", name))
+            self._computed[number.index] = variable, name
+        return self._computed[number.index]

@@ -1,0 +1,109 @@
+"""Makes run-time inputs of the arrays that a function captures, and of the numbers that have been seen to change."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen.cuda import driver
+from nkern.infer import dtypes
+from nkern.infer.job.graph import Leaf, Value
+from nkern.infer.job.numbers import Number, is_wide
+from nkern.infer.placement import Placement
+from nkern.runtime.guards.sources import Access, Source, Sources, is_key
+from nkern.runtime.tracing import Trace, plain_array
+
+
+@dataclasses.dataclass
+class History:
+    """What the calls of one signature have shown of the numbers that the function captures, each by its path.
+
+    Attributes:
+        values: those of the latest version to have run.
+        varying: those that have been run-time inputs.
+        fixed: those whose values shape the plan.
+    """
+
+    values: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    varying: set[Hashable] = dataclasses.field(default_factory=set)
+    fixed: set[Hashable] = dataclasses.field(default_factory=set)
+
+    def has_changed(self, source: Source) -> bool:
+        """Return whether a number should be an input. One that never changes stays a constant, which is quicker."""
+        x, path = source.value, source.path
+        if not is_number(x) or path in self.fixed:
+            return False
+        old = self.values.get(path, x)
+        return path in self.varying or (type(old) is type(x) and repr(old) != repr(x))
+
+
+def is_number(x: Any) -> bool:
+    """Return whether `x` could be a run-time number."""
+    is_numpys = isinstance(x, np.integer | np.floating) and x.dtype in dtypes.SUPPORTED
+    return is_numpys or (type(x) in (int, float) and not is_wide(x))
+
+
+class CapturingTrace(Trace):
+    """A trace whose leaves go on, after the arguments, with the tensors, arrays and numbers that it captures.
+
+    Attributes:
+        conditions: run-time numbers whose values the function needed after all, with True; or only their types.
+    """
+
+    def __init__(self, leaves: Sequence[Any], solo: bool, sources: Sources, history: History) -> None:
+        self._sources, self._history = sources, history
+        self._positions: dict[Source, int] = {}
+        # For each entry of the tape, the captured numbers that it is made of, with None for an argument.
+        self._origins: list[frozenset[Source | None]] = []
+        self.conditions: list[tuple[Number, bool]] = []
+        super().__init__(leaves, solo)
+
+    def input_sources(self, count: int) -> list[Source]:
+        """Return the source of each leaf after the first `count`."""
+        added = {at: source for source, at in self._positions.items()}
+        return [added.get(at) or self._sources.root(x, "a tensor") for at, x in enumerate(self.leaves) if at >= count]
+
+    def loaded(self, source: Source) -> Any:
+        """Return what the function is to have in place of a value that it has just loaded."""
+        x = source.value
+        if is_key(x):
+            bits = self._sources.child(source, Access.ATTRIBUTE, "bits")
+            return x if (number := self.loaded(bits)) is bits.value else dataclasses.replace(x, bits=number)
+        if source.number is None and self._history.has_changed(source):
+            source.number = self.graph.tape.argument(self._add_leaf(source, x), x)
+        if source.number is not None:
+            return source.number
+        source.uses += 1
+        return x
+
+    def origins(self, x: Any) -> frozenset[Source | None]:
+        """Return what a run-time number is made of: the sources of captured numbers, and None for any argument."""
+        if type(x) is not Number or x.tape is not self.graph.tape or not self._positions:
+            return frozenset()
+        added = {at: source for source, at in self._positions.items()}
+        for function, operands in x.tape.entries[len(self._origins) : x.index + 1]:
+            parts = [self._origins[y.index] for y in operands if type(y) is Number]
+            self._origins.append(frozenset([added.get(operands[0])]) if function is None else frozenset().union(*parts))
+        return self._origins[x.index]
+
+    def is_captured_number(self, x: Any) -> bool:
+        """Return whether `x` is a run-time number where the plain function would have a known one."""
+        origins = self.origins(x)
+        return bool(origins) and None not in origins
+
+    def _add_leaf(self, source: Source, x: Any) -> int:
+        if source not in self._positions:
+            self._positions[source] = len(self.leaves)
+            self.leaves.append(x)
+            self.stand_ins.append(None)
+            self.initial.append(None)
+        return self._positions[source]
+
+    def _operand(self, x: Any, placement: Placement | None) -> Value:
+        source = self._sources.of(x)
+        if source is None or not ((type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED) or driver.is_array(x)):
+            return super()._operand(x, placement)
+        source.operand_uses += 1
+        array = plain_array(x)
+        return self._host(Leaf(self._add_leaf(source, array)), array, placement)

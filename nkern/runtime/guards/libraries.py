@@ -1,0 +1,75 @@
+"""Tells the user's code, which is followed instruction by instruction, from libraries, whose calls are taken whole."""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+# These parts of the standard library only pass the user's data around, so they are followed as the user's code is.
+_FOLLOWED = {"_collections_abc", "argparse", "collections", "configparser", "contextlib", "copy", "dataclasses"}
+_FOLLOWED |= {"functools", "os"}
+_NUMERICAL = {"nkern", "numpy", "scipy", "sklearn", "pandas", "torch", "jax", "cupy", "numba", "llvmlite", "ml_dtypes"}
+_NUMERICAL |= {"optree", "mpi4py", "sympy", "mpmath", "matplotlib", "lazy_loader"}
+_LOGGERS = {"logging", "warnings", "_warnings", "_py_warnings", "pprint", "traceback", "tqdm", "rich", "loguru"}
+_LOGGERS |= {"structlog", "absl", "wandb", "mlflow", "tensorboard", "tensorboardX"}
+# Nothing that these run, even of the user's code, is part of the traced function.
+_APART = _LOGGERS | {"importlib", "_frozen_importlib", "_frozen_importlib_external", "weakref", "bdb", "pdb"}
+_APART |= {"_pytest", "pluggy", "coverage", "debugpy", "pydevd", "_pydevd_bundle", "IPython", "ipykernel"}
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+
+def is_followed(namespace: Mapping[str, Any]) -> bool:
+    """Return whether the code that has these globals is the user's."""
+    return _library(namespace.get("__name__")) is None
+
+
+def is_standard(namespace: Mapping[str, Any]) -> bool:
+    """Return whether followed code is the standard library's, whose functions and globals never change."""
+    return str(namespace.get("__name__")).partition(".")[0] in _FOLLOWED
+
+
+def is_apart(namespace: Mapping[str, Any]) -> bool:
+    """Return whether the code that has these globals logs, imports or debugs."""
+    return _library(namespace.get("__name__")) in _APART
+
+
+def library_of(x: Any) -> str | None:
+    """Return the library that a function, class or module belongs to, or None if it is the user's."""
+    if isinstance(x, types.FunctionType):
+        return _library(x.__globals__.get("__name__"))
+    if isinstance(x, types.ModuleType):
+        return _library(x.__name__)
+    if isinstance(x, type):
+        return _library(x.__module__)
+    module = getattr(x, "__module__", None) if isinstance(x, types.BuiltinFunctionType) else type(x).__module__
+    return _library(module) or str(module).partition(".")[0]
+
+
+def is_users(x: Any) -> bool:
+    """Return whether a class or module is the user's own, and so may be changed."""
+    name = x.__name__ if isinstance(x, types.ModuleType) else x.__module__
+    return _library(name) is None and not is_standard({"__name__": name})
+
+
+def is_logger(x: Any) -> bool:
+    """Return whether `x` is a function whose arguments end in a log, and nowhere else."""
+    if isinstance(x, types.MethodType):
+        x = x.__func__
+    if isinstance(x, types.FunctionType):
+        return library_of(x) in _LOGGERS
+    if isinstance(x, types.BuiltinFunctionType | types.MethodDescriptorType):
+        return x is print or x.__name__ in ("warn", "write", "writelines")
+    return False
+
+
+@functools.cache
+def _library(module: str | None) -> str | None:
+    package = str(module).partition(".")[0]
+    if package in sys.stdlib_module_names:
+        # A module of the user's may have the name of a standard one.
+        file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER
+        is_standard = package in sys.modules and file.startswith(_STANDARD_FOLDER)
+        return package if is_standard and package not in _FOLLOWED else None
+    return package if package in _NUMERICAL or package in _APART else None

@@ -1,0 +1,153 @@
+"""Runs a function that is being traced, and finds all the state that it reads and changes on the way."""
+
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.runtime.guards import events
+from nkern.runtime.guards.accesses import Accesses
+from nkern.runtime.guards.calls import Calls
+from nkern.runtime.guards.effects import Journal, parts_of
+from nkern.runtime.guards.follower import Follower
+from nkern.runtime.guards.frames import Bytecode
+from nkern.runtime.guards.guard import has_values
+from nkern.runtime.guards.inputs import CapturingTrace, History
+from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
+from nkern.runtime.guards.refusals import Refusals
+from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_record
+from nkern.runtime.signatures import Signature
+
+
+class Observer:
+    """One trace of a function.
+
+    Attributes:
+        unseen: why the trace can serve only the call that made it, or "" if it can be kept.
+        last_operands: what the function last gave to nkern.
+    """
+
+    def __init__(self, name: str, signature: Signature, solo: bool, history: History) -> None:
+        self.sources = Sources()
+        self.journal, self.refusals = Journal(self.sources), Refusals(name, self.sources)
+        self.accesses = Accesses(self.sources, self.journal, self.refusals)
+        self.calls = Calls(self.sources, self.journal, self.refusals, self.accesses)
+        self.trace = CapturingTrace(signature.leaves, solo, self.sources, history)
+        self.steps: dict[types.FrameType, Callable[[int], None]] = {}
+        self.unseen = ""
+        self.last_operands: Sequence[Any] = ()
+        self._signature = signature
+        self._followers: dict[types.FrameType, Follower] = {}
+        self._bytecodes: dict[int, Bytecode] = {}
+        # The cells and functions that the function made, which are kept so that no other object takes their ids.
+        self._made: dict[int, Any] = {}
+        self._entered: set[types.FunctionType] = set()
+
+    def run(self, function: Callable[..., Any], arguments: Mapping[int | str, Any]) -> Any:
+        """Trace the function, and return its result. Whatever happens, what it stored outside itself is taken back."""
+        args, kwargs = self._signature.arguments(self.trace.stand_ins)
+        self.sources.root(function, getattr(function, "__name__", "self"))
+        for name, given in [*enumerate(args), *kwargs.items()]:
+            self.journal.give(given, arguments[name], (name,))
+            for static in self._signature.shapes[name][1]:
+                if isinstance(static, list) and not isinstance(static[0], SCALARS):
+                    self.sources.root(static[0], f"argument {name!r}")
+        try:
+            with self.trace.running(), events.reporting(self):
+                returned = function(*args, **kwargs)
+            for source in list(self.sources.within(returned, set())):
+                self.sources.read_values(source)
+        finally:
+            self._followers.clear()
+            self.steps.clear()
+            self.journal.close()
+            self._restore_arrays()
+        if self.refusals.error is not None:
+            raise self.refusals.error
+        if self.accesses.is_single_use or self.accesses.doubts:
+            self.unseen = "it sets up state that it may change at the next call"
+        return returned
+
+    def _restore_arrays(self) -> None:
+        """Find the writes that a library made, as through `out=`, by their results."""
+        for source in self.sources.all:
+            x = source.value
+            if isinstance(x, np.ndarray) and source.contents is not None and not has_values(x, source.contents):
+                if source.is_new:
+                    self.accesses.is_single_use = True
+                elif x.flags.writeable:
+                    x[...] = source.contents
+                    self.refusals.array_write(source, source.line)
+
+    def suspects(self) -> set[Hashable]:
+        """Return the paths of the captured numbers whose being run-time inputs may have made the trace fail."""
+        waiting, found = list(self.last_operands), set[Hashable]()
+        for x in waiting:
+            found.update(source.path for source in self.trace.origins(x) if source is not None)
+            if self.sources.of(x) is None and isinstance(x, list | tuple | slice):
+                waiting += [x.start, x.stop, x.step] if isinstance(x, slice) else parts_of(x).values()
+        return found or {source.path for source in self.sources.all if source.number is not None}
+
+    def enter(self, frame: types.FrameType) -> None:
+        """Follow a frame of the user's code that is starting, unless it runs for a log, an import or the collector."""
+        code = frame.f_code
+        if frame in self.steps or code.co_name == "__del__" or self._is_apart(frame):
+            return
+        if is_standard(frame.f_globals) and frame.f_back not in self._followers:
+            return
+        if id(code) not in self._bytecodes:
+            self._bytecodes[id(code)] = Bytecode(code)
+            self.made(code)
+        bytecode = self._bytecodes[id(code)]
+        self._followers[frame] = follower = Follower(self, frame, bytecode)
+        self.steps[frame] = follower.step
+        for name in code.co_cellvars:
+            self.made(follower.slots.variable(bytecode.variables.index(name)))
+        function = follower.slots.function
+        if id(function) not in self._made and function not in self._entered and not is_standard(frame.f_globals):
+            self._entered.add(function)
+            self._read_function(function)
+            if code.co_argcount:
+                self._read_method(function, follower.slots.variable(0))
+
+    def caller_of(self, frame: types.FrameType) -> Follower | None:
+        """Return the follower of the nearest frame that led to another."""
+        caller = frame.f_back
+        while caller is not None and caller not in self._followers and caller.f_code is not Observer.run.__code__:
+            caller = caller.f_back
+        return None if caller is None else self._followers.get(caller)
+
+    def _is_apart(self, frame: types.FrameType) -> bool:
+        caller = frame.f_back
+        while caller is not None and caller.f_code is not Observer.run.__code__:
+            if caller in self._followers:
+                return self._followers[caller].callee == "logging"
+            if is_apart(caller.f_globals) or caller.f_globals.get("__package__") == __package__:
+                return True
+            caller = caller.f_back
+        return False
+
+    def made(self, x: Any) -> None:
+        """Note an object that does not outlast the call."""
+        self._made[id(x)] = x
+
+    def cell(self, cell: types.CellType, name: str) -> Source | None:
+        """Return the source of a closure's cell, unless it is a variable of this very call."""
+        return None if id(cell) in self._made else self.sources.root(cell, name)
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        source = self.sources.root(function, function.__name__)
+        # Reloading a module in a notebook gives each function new code.
+        self.sources.child(source, Access.ATTRIBUTE, "__code__", source.name)
+        for name in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, name):
+                defaults = self.sources.child(source, Access.ATTRIBUTE, name, f"the defaults of {source.name}")
+                self.sources.read_items(defaults.value)
+
+    def _read_method(self, function: types.FunctionType, first: Any) -> None:
+        """Operators and `super` find a method with no instruction that names it."""
+        instance = first.cell_contents if isinstance(first, types.CellType) else first
+        for owner in type(instance).__mro__ if is_record(instance) else ():
+            if vars(owner).get(function.__name__) is function and library_of(owner) is None:
+                self.sources.child(self.sources.root(owner, owner.__name__), Access.OWN, function.__name__)

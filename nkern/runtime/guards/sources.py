@@ -1,0 +1,300 @@
+"""The state outside a traced function's arguments that it reads, each part with the way to find it again."""
+
+import collections
+import contextlib
+import enum
+import functools
+import gc
+import inspect
+import types
+from collections.abc import Hashable, Iterator, MappingView
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nkern.codegen.cuda import driver
+from nkern.infer.errors import user_line
+from nkern.infer.job.numbers import Number
+from nkern.runtime.guards.libraries import is_logger, library_of
+from nkern.runtime.tensor import Tensor
+
+MISSING: Any = object()
+SEQUENCES = (list, tuple, collections.deque)
+CONTAINERS = (dict, set, *SEQUENCES)
+SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
+# A container of more scalars than this is compared as a whole.
+_FEW = 32
+_PLAIN_BASES = ("builtins", "abc", "typing", "types", None)
+
+
+class Access(enum.Enum):
+    """How a value is found in its parent. Each is an expression of the parent and a key."""
+
+    ROOT = "{key}"
+    ATTRIBUTE = "getattr({parent}, {key}, MISSING)"
+    OWN = "{parent}.__dict__.get({key}, MISSING)"
+    ITEM = "item({parent}, {key})"
+    CELL = "cell_value({parent})"
+    CALL = "{key}({parent})"
+    MEMBER = "{key} in {parent}"
+
+
+def item(container: Any, key: Any) -> Any:
+    """Return an item, or MISSING, and run none of the user's code."""
+    if isinstance(container, dict):
+        return dict.get(container, key, MISSING)
+    try:
+        return container[key]
+    except LookupError:
+        return MISSING
+
+
+def cell_value(cell: types.CellType) -> Any:
+    """Return what a closure's cell holds, or MISSING."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def fetch(parent: Any, access: Access, key: Any) -> Any:
+    """Return what an access gives now."""
+    match access:
+        case Access.ATTRIBUTE:
+            return getattr(parent, key, MISSING)
+        case Access.OWN:
+            return parent.__dict__.get(key, MISSING)
+        case Access.ITEM:
+            return item(parent, key)
+        case Access.CELL:
+            return cell_value(parent)
+        case Access.CALL:
+            return key(parent)
+    return key in parent
+
+
+def is_traced(x: Any) -> bool:
+    """Return whether `x` stands for a value that exists only at run time."""
+    return type(x) is Number or (type(x) is Tensor and x._value is not None)
+
+
+def is_record(x: Any) -> bool:
+    """Return whether `x` is an instance whose attributes no library reads, so that any other of its class would do."""
+    kind = type(x)
+    if kind is types.SimpleNamespace:
+        return True
+    is_users = library_of(kind) is None and not isinstance(x, type | types.ModuleType)
+    is_number = isinstance(x, (*SCALARS, frozenset))
+    return is_users and not is_number and all(library_of(base) in _PLAIN_BASES for base in kind.__mro__)
+
+
+def is_key(x: Any) -> bool:
+    """Return whether `x` is a key of `nk.random`, whose module imports this one."""
+    return type(x).__module__ == "nkern.random"
+
+
+def host_array(x: Any) -> Any:
+    """Return the values of any library's array as NumPy's, or None if `x` is no array."""
+    if isinstance(x, np.ndarray | bytearray | memoryview) or type(x).__module__ == "array":
+        return np.asarray(x)
+    if driver.is_array(x) and hasattr(x, "get"):
+        return x.get()
+    if library_of(type(x)) in ("torch", "pandas") and hasattr(x, "__array__"):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
+    return None
+
+
+@dataclass(eq=False)
+class Source:
+    """A value as it was when the function was called, and how much of it the trace depends on.
+
+    Attributes:
+        path: tells the same place in another trace.
+        first: the source by which the same object was found earlier.
+        uses: how many times a scalar's value was used, other than to count.
+        is_pinned: whether the object's identity was used.
+        keys: a container's keys or indices, if it was read whole.
+        contents: a copy of an array, or of many scalars, whose values were used.
+        line: where that copy was last needed.
+        before: a container's contents before the function changed them.
+        number: what stands for it in the trace, if it is a run-time number.
+        operand_uses: how many times an array has been an operand, and so read at run time.
+        is_new: whether the function made it, to fill a cache.
+    """
+
+    parent: "Source | None"
+    access: Access
+    key: Any
+    value: Any
+    name: str
+    path: Hashable
+    first: "Source | None" = None
+    uses: int = 0
+    is_pinned: bool = False
+    keys: Any = None
+    contents: Any = None
+    line: str = ""
+    before: Any = None
+    number: Number | None = None
+    operand_uses: int = 0
+    is_new: bool = False
+    children: dict[Hashable, "Source"] = field(default_factory=dict)
+
+    def use(self) -> None:
+        """Note that the trace depends on this value, if it is a scalar or a key."""
+        self.uses += 1
+        if is_key(self.value):
+            for child in self.children.values():
+                child.use()
+
+
+def place(access: Access, key: Any) -> Hashable:
+    """Return what tells one of a parent's children from the others. An array's index may not be hashable."""
+    is_index = type(key) is slice or (type(key) is tuple and slice in map(type, key))
+    return access, repr(key) if is_index else key
+
+
+class Sources:
+    """All the sources of one trace, each after its parent."""
+
+    def __init__(self) -> None:
+        self.all: list[Source] = []
+        self._known: dict[int, Source] = {}
+
+    def of(self, x: Any) -> Source | None:
+        """Return the source of an object, unless the function made it. Scalars are shared, so they have none."""
+        return self._known.get(id(x))
+
+    def root(self, x: Any, name: str) -> Source:
+        """Return the source of an object, which is itself if no other way to it is known."""
+        return self.of(x) or self._add(Source(None, Access.ROOT, x, x, name, id(x)))
+
+    def child(self, parent: Source, access: Access, key: Any, name: str = "") -> Source:
+        """Return the source of what an access gave when the function was called."""
+        if (known := parent.children.get(place(access, key))) is not None:
+            return known
+        holder = parent.before if parent.before is not None and access is Access.ITEM else parent.value
+        return self.set_child(parent, access, key, fetch(holder, access, key), name)
+
+    def set_child(self, parent: Source, access: Access, key: Any, value: Any, name: str = "") -> Source:
+        """Take an access to have given this value, in place of any that it was seen to give."""
+        where = place(access, key)
+        if (old := parent.children.get(where)) is not None:
+            self.all.remove(old)
+        source = Source(parent, access, key, value, name or _name(parent, access, key), (parent.path, where))
+        source.is_new = parent.is_new
+        parent.children[where] = source
+        return self._add(source)
+
+    def _add(self, source: Source) -> Source:
+        x = source.value
+        self.all.append(source)
+        if x is MISSING or isinstance(x, SCALARS) or is_traced(x):
+            return source
+        if (first := self._known.setdefault(id(x), source)) is not source:
+            source.first = first
+        elif isinstance(x, types.MethodType):
+            self.child(source, Access.ATTRIBUTE, "__func__", source.name)
+            self.child(source, Access.ATTRIBUTE, "__self__", source.name.rpartition(".")[0])
+        elif is_key(x):
+            self.child(source, Access.ATTRIBUTE, "bits")
+        elif isinstance(x, functools.partial):
+            self.child(source, Access.ATTRIBUTE, "func")
+            self.read_items(self.child(source, Access.ATTRIBUTE, "args").value)
+            self.read_items(self.child(source, Access.ATTRIBUTE, "keywords").value)
+        elif callable(x) and not isinstance(x, type) and not is_logger(x):
+            for inner in _wrapped_by(x):
+                self.root(inner, getattr(inner, "__name__", source.name))
+        return source
+
+    def read_items(self, x: Any) -> list[Any]:
+        """Note that a container was iterated over, and return those of its items that may hold more."""
+        if not isinstance(x, CONTAINERS):
+            return []
+        values = _values(x)
+        if (source := self.of(x)) is not None and source.keys is None and source.contents is None:
+            entry = x if source.before is None else source.before
+            if isinstance(x, set) or (len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))):
+                source.contents = flat(entry)
+            else:
+                source.keys = list(dict.keys(entry)) if isinstance(x, dict) else range(len(entry))
+                for key in source.keys:
+                    self.child(source, Access.ITEM, key).use()
+        return [y for y in values if not isinstance(y, SCALARS)]
+
+    def within(self, x: Any, seen: set[int]) -> Iterator[Source]:
+        """Note that a library was given `x`, and yield the source of each object in it that is no container."""
+        if isinstance(x, SCALARS) or type(x) in (Tensor, Number) or id(x) in seen:
+            return
+        seen.add(id(x))
+        if isinstance(x, CONTAINERS):
+            for y in self.read_items(x):
+                yield from self.within(y, seen)
+        elif (source := self.of(x)) is not None:
+            yield source
+        elif isinstance(x, Iterator | MappingView | types.MappingProxyType) and not inspect.isgenerator(x):
+            # What `zip`, `map` or `dict.values` will give is in the objects that they refer to.
+            for y in gc.get_referents(x):
+                yield from self.within(y, seen)
+
+    def read_values(self, source: Source) -> None:
+        """Note that the trace depends on an object's identity, or on all the values of an array."""
+        source.line = user_line()
+        if source.contents is not None:
+            return
+        if (array := host_array(source.value)) is not None:
+            source.contents = array.copy()
+        else:
+            source.is_pinned = True
+
+    def read_attributes(self, source: Source) -> None:
+        """Note that a library may have read any attribute of an instance."""
+        for name in attributes_of(source.value):
+            child = self.child(source, Access.ATTRIBUTE, name)
+            child.use()
+            for inner in self.within(child.value, set()):
+                self.read_values(inner)
+
+
+def attributes_of(x: Any) -> dict[str, Any]:
+    """Return what an instance holds in its dict and its slots."""
+    try:
+        state: Any = object.__getstate__(x)
+    except TypeError:
+        state = getattr(x, "__dict__", None)
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if part for name, value in part.items()}
+
+
+def flat(container: Any) -> Any:
+    """Return a copy of a container's contents that can be compared with a later one."""
+    if isinstance(container, set):
+        return set(container)
+    values = _values(container)
+    keys = list(dict.keys(container)) if isinstance(container, dict) else None
+    return keys, list(map(type, values)), values
+
+
+def _values(container: Any) -> list[Any]:
+    return list(dict.values(container) if isinstance(container, dict) else container)
+
+
+def _wrapped_by(x: Any) -> list[Any]:
+    """Return what a library's wrapper, such as the result of `nk.grad`, may pass to the user's code."""
+    if not isinstance(x, types.FunctionType):
+        found = [inspect.getattr_static(x, "__wrapped__", None)]
+    elif library_of(x) is not None:
+        found = list(map(cell_value, x.__closure__ or ()))
+    else:
+        return []
+    return [y for y in found if callable(y) and not isinstance(y, type)]
+
+
+def _name(parent: Source, access: Access, key: Any) -> str:
+    if access is Access.ITEM:
+        return f"{parent.name}[{key!r:.40}]"
+    if access is Access.CALL:
+        return f"{key.__name__}({parent.name})"
+    return f"{parent.name}.{key}" if access in (Access.ATTRIBUTE, Access.OWN) else parent.name

@@ -1,0 +1,137 @@
+"""The programs that one signature has, one for each state of what the function captures."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nkern.codegen.cuda import driver
+from nkern.infer.errors import ArgumentError
+from nkern.runtime.guards.guard import Guard
+from nkern.runtime.guards.inputs import History, is_number
+from nkern.runtime.guards.observer import Observer
+from nkern.runtime.signatures import Signature, taken_apart
+from nkern.runtime.tracing import plain_array
+
+if TYPE_CHECKING:
+    from nkern.runtime.program import Program
+
+_MOST_VERSIONS = 32
+# A version whose guard holds larger copies than this is not kept in case its state comes back.
+_MOST_SPARE_BYTES = 2**20
+
+
+class Version:
+    """A program, what it assumes of the captured state, and what it stores there.
+
+    Attributes:
+        structure: the tree of the function's results.
+        unseen: why it can serve only the call that traced it, or "".
+        numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
+    """
+
+    def __init__(self, program: "Program", structure: Any, observer: Observer, signature: Signature) -> None:
+        self.program, self.structure, self.effects = program, structure, observer.journal.effects
+        sources, inputs = observer.sources.all, observer.trace.input_sources(len(signature.leaves))
+        self.guard = Guard(sources, [*inputs, *self.effects.captured], observer.trace.conditions)
+        self.unseen, self.has_run, self.is_rejected = observer.unseen, False, False
+        self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
+        self.varying = {x.path for x in sources if x.number is not None}
+        self._count = len(inputs)
+        self._gpu_arrays = [at for at, x in enumerate(inputs) if driver.is_array(x.value)]
+        self._key = self._inputs_key(self.call(signature, _values(observer, signature)), signature)
+
+    def call(self, signature: Signature, values: Sequence[Any]) -> "Call":
+        """Return the call that these captured values make."""
+        inputs = list(values[: self._count])
+        for at in self._gpu_arrays:
+            inputs[at] = plain_array(inputs[at])
+        return Call(self, signature.leaves + inputs, values[self._count :])
+
+    def match(self, signature: Signature) -> "Call | None":
+        """Return the call, if this version can make it."""
+        values = self.guard.check()
+        if values is None:
+            return None
+        call = self.call(signature, values)
+        return call if not self._count or self._inputs_key(call, signature) == self._key else None
+
+    def _inputs_key(self, call: "Call", signature: Signature) -> Hashable:
+        """Captured inputs are keyed as arguments are."""
+        return taken_apart([call.leaves[len(signature.leaves) :]], {}, set(), set()).key
+
+
+class Call(NamedTuple):
+    """A version, the leaves of its program, and the captured objects that its stores need."""
+
+    version: Version
+    leaves: list[Any]
+    captured: Sequence[Any]
+
+    def check_assignable(self, count: int) -> None:
+        """Refuse a tensor that is changed, and is both among the first `count` leaves and captured."""
+        assigned = self.version.program.assigned
+        if assigned and len(self.leaves) > count:
+            twice = {*map(id, self.leaves[:count])} & {*map(id, self.leaves[count:])}
+            if any(id(self.leaves[at]) in twice for at, _ in assigned):
+                fix = "Use it as an argument only."
+                raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
+
+    def result(self, outputs: list[Any], arguments: Mapping[Any, Any]) -> Any:
+        """Make the function's stores, and return its result."""
+        version, count = self.version, self.version.structure.num_leaves
+        version.effects.apply(outputs[count:], self.captured, arguments)
+        return version.structure.unflatten(outputs[:count])
+
+
+def first_call(program: "Program", structure: Any, observer: Observer, signature: Signature) -> Call:
+    """Return the call that a function has just been traced for."""
+    return Version(program, structure, observer, signature).call(signature, _values(observer, signature))
+
+
+def _values(observer: Observer, signature: Signature) -> list[Any]:
+    wanted = [*observer.trace.input_sources(len(signature.leaves)), *observer.journal.effects.captured]
+    return [source.value for source in wanted]
+
+
+class Versions:
+    """The versions of one signature, the latest first.
+
+    One rank alone may ask for a plan, so only a version that has run has any bearing on the later ones.
+    """
+
+    def __init__(self, history: History | None = None) -> None:
+        self.history = history or History()
+        self._kept: list[Version] = []
+        self._latest: Version | None = None
+
+    def match(self, signature: Signature) -> Call | None:
+        """Return the call, if a version can make it."""
+        for version in self._kept:
+            if not version.is_rejected and (call := version.match(signature)) is not None:
+                return call
+        return None
+
+    def add(self, version: Version) -> None:
+        """Keep a version, if it can be used again."""
+        self._latest = version
+        if not version.unseen and version not in self._kept:
+            spare = [x for x in self._kept if x.guard.nbytes <= _MOST_SPARE_BYTES]
+            self._kept = [version, *spare[: _MOST_VERSIONS - 1]]
+
+    def note_run(self, version: Version) -> None:
+        """Note a version's first run."""
+        version.has_run = True
+        self._kept = [x for x in self._kept if x.has_run]
+        self.history.values |= version.numbers
+        self.history.varying |= version.varying
+
+    def reject(self, version: Version) -> None:
+        """Forget a version whose captured numbers cannot be run-time inputs after all."""
+        version.is_rejected = True
+        self.history.fixed |= version.varying
+
+    def why_missed(self) -> str:
+        """Return why the latest version cannot make the next call, or "" if there is none."""
+        if self._latest is None:
+            return ""
+        name = self._latest.guard.changed() or "the layout of a tensor or array that it captures"
+        return self._latest.unseen or f"{name} keeps changing"
