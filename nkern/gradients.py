@@ -21,6 +21,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
+from nkern.runtime.guards.libraries import passes_on
 from nkern.runtime.jit import Jitted
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
@@ -112,6 +113,7 @@ def recompute(f: Function) -> Function:
         way.recompute([x for x in flattener()(returned)[0] if isinstance(x, Tensor)], first)
         return returned
 
+    passes_on(forgetful)
     return forgetful
 
 
@@ -176,6 +178,7 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
         return choose(_released(value), gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
 
     wrapped = functools.wraps(inner)(grad)
+    passes_on(wrapped, reads=positions)
     # The gradient of a compiled function is compiled with it.
     return f._like(wrapped) if isinstance(f, Jitted) else wrapped
 

@@ -13,6 +13,7 @@ from nkern.infer.job.schedules import CosineSchedule, LinearSchedule, rate_at
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit import Jitted
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
@@ -127,7 +128,7 @@ def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
         raise ArgumentError("there are no gradients to clip.")
     values = list(map(trace.value, leaves))
     trace.graph.begin("clip_by_global_norm")
-    norm, *scaled = map(Tensor._tracing, optimizers.clipped(values, max_norm))
+    norm, *scaled = map(Tensor._tracing, unreported(optimizers.clipped, values, max_norm))
     return structure.unflatten(scaled), norm
 
 
@@ -155,7 +156,8 @@ def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, 
         value, gradient, *kept = map(trace.value, (p, g, *moments))
         rate = trace.value(lr.to(placement=p.placement)) if isinstance(lr, Tensor) else lr
         trace.graph.begin(type(optimizer).__name__)
-        rows.append(list(map(Tensor._tracing, optimizers.updated(rules[decays], rate, step, value, gradient, kept))))
+        values = unreported(optimizers.updated, rules[decays], rate, step, value, gradient, kept)
+        rows.append(list(map(Tensor._tracing, values)))
     trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
     return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}
 

@@ -13,7 +13,7 @@ from nkern.infer.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
-from nkern.runtime.jit import Jitted
+from nkern.runtime.jit import Jitted, named
 from nkern.runtime.signatures import Parameters, Signature
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
@@ -97,9 +97,13 @@ class Automatic(Jitted):
 
     def _planned(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
         key = (signature.key, tuple(x in self._settled for x in _layouts(signature)))
-        if key not in self._plans.programs and (settled := self._cache.programs.get(signature.key)):
-            self._plans.add(key, Versions(settled.history))
-        return self._matched(self._plans, signature, key, args, kwargs)
+        settled: Versions | None = self._cache.programs.get(signature.key)
+        versions: Versions = self._plans.programs.get(key) or Versions(settled.history if settled else None)
+        call = versions.match(signature)
+        if call is None:
+            call = self._compile(signature, versions, named(args, kwargs))
+            self._plans.add(key, versions)
+        return call, versions
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.infer.auto.planner import AutomaticPlanner

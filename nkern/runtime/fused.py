@@ -31,10 +31,12 @@ class Fused(Jitted):
         self._birth = f"{name} #{_made[name]}"
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
-        check = self._check
+        operands, check = args, self._check
+        static: tuple[Any, ...] = ()
+        if kwargs or len(args) > self._varying:
+            operands, static = self._flat(args, kwargs)
         if (captured := check()) is not None:
-            result = self._cache.shortcut(check, operands + captured, static, out)
+            result = self._cache.shortcut(check, operands + captured if captured else operands, static, out)
             if result is not MISSED:
                 return result
         if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, out)) is not MISSED:

@@ -29,7 +29,6 @@ from nkern.runtime.signatures import (
     TREES,
     Parameters,
     Signature,
-    flattener,
     parameters_of,
     taken_apart,
 )
@@ -80,10 +79,12 @@ class Jitted:
         self._varying = min((x for x in self._static if isinstance(x, int)), default=sys.maxsize)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operands, static = self._flat(args, kwargs) if kwargs or len(args) > self._varying else (args, ())
-        check = self._check
+        operands, check = args, self._check
+        static: tuple[Any, ...] = ()
+        if kwargs or len(args) > self._varying:
+            operands, static = self._flat(args, kwargs)
         if (captured := check()) is not None:
-            result = self._cache.shortcut(check, operands + captured, static, None)
+            result = self._cache.shortcut(check, operands + captured if captured else operands, static, None)
             if result is not MISSED:
                 return result
         if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, None)) is not MISSED:
@@ -188,14 +189,12 @@ class Jitted:
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            call.check_assignable(len(signature.leaves))
+            if program.assigned:
+                call.check_assignable(len(signature.leaves))
             if out is not None:
-                if version.effects.outputs:
-                    raise TracingError("out= cannot be used with a function that stores arrays.", "Use its result.")
-                result = program.run_into(leaves, out)
-                version.effects.apply((), call.captured, _named(args, kwargs))
+                result = program.run_into(leaves, out) if not has_stores else _run_into(call, out, named(args, kwargs))
             elif has_stores:
-                result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), _named(args, kwargs)))
+                result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), named(args, kwargs)))
             else:
                 result = version.structure.unflatten(program.run(leaves))
         except Error as error:
@@ -234,30 +233,25 @@ class Jitted:
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Return the call for these arguments and the state that the function captures now."""
-        return self._matched(self._cache, self._signature(args, kwargs), None, args, kwargs)[0]
+        return self._matched(self._signature(args, kwargs), args, kwargs)[0]
 
-    def _prepare(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
-        """Return the call, with its leaves ready to be run on, and the versions that it is from."""
-        return self._matched(self._cache, signature, None, args, kwargs)
-
-    def _matched(
-        self, cache: ProgramCache, signature: Signature, key: Hashable, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> tuple[Call, Versions]:
-        """Return a call from those kept under a key, which by default is the signature's, tracing if none fits."""
-        key = key or signature.key
-        versions: Versions = cache.programs.get(key) or Versions()
+    def _matched(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
+        """Return the call and the versions that it is from, having traced the function if none of them fitted."""
+        versions: Versions = self._cache.programs.get(signature.key) or Versions()
         call = versions.match(signature)
         if call is None:
-            call = self._compile(signature, versions, _named(args, kwargs))
-            versions.add(call.version)
-            cache.add(key, versions)
+            call = self._compile(signature, versions, named(args, kwargs))
+            self._cache.add(signature.key, versions)
         return call, versions
+
+    # What `_matched` gives, with the leaves ready to be run on.
+    _prepare = _matched
 
     def _compile(self, signature: Signature, versions: Versions, arguments: dict[int | str, Any]) -> Call:
         from nkern.runtime.program import Program
 
-        observer, results, structure = self._observed(signature, versions.history, arguments)
-        trace, outputs = observer.trace, [*results, *observer.journal.effects.outputs]
+        observer, _, structure = self._observed(signature, versions.history, arguments)
+        trace, outputs = observer.trace, observer.journal.outputs
         planner, was_collecting = self._planner(signature, trace), gc.isenabled()
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
@@ -271,7 +265,9 @@ class Jitted:
                 gc.enable()
         keys = dict(zip(signature.shapes, signature.key[1:], strict=True))
         self._watch.traced(self._name, keys, versions.why_missed)
-        return first_call(program, structure, observer, signature)
+        call = first_call(program, structure, observer, signature)
+        versions.add(call.version)
+        return call
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.runtime.program import plain_planner
@@ -283,7 +279,7 @@ class Jitted:
 
     def _trace(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Trace, list[Any], Any]:
         """Return a trace of its own, and the leaves and the tree of what the function returned."""
-        observer, results, structure = self._observed(signature, History(), _named(args, kwargs))
+        observer, results, structure = self._observed(signature, History(), named(args, kwargs))
         return observer.trace, results, structure
 
     def _observed(
@@ -292,22 +288,34 @@ class Jitted:
         while True:
             observer = Observer(self._name, signature, self._solo, history)
             try:
-                returned = observer.run(self._function, arguments)
+                results, structure = observer.run(self._function, arguments)
                 break
             except Exception:
                 # The function may need the value of a captured number, where it was given a run-time one.
                 if observer.refusals.error is not None or not (suspects := observer.suspects()):
                     raise
                 history.fixed |= suspects
-        results, structure = flattener()(returned)
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
         return observer, results, structure
 
 
-def _named(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+def named(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    """Return a call's arguments by their positions and names."""
     return dict([*enumerate(args), *kwargs.items()])
+
+
+def _run_into(call: Call, out: Any, arguments: dict[int | str, Any]) -> Any:
+    """Run a kernel that stores things. It may store its results, which must not then be the caller's `out`."""
+    program, outs = call.version.program, out if type(out) is tuple else (out,)
+    if len(program._results) > call.version.structure.num_leaves:
+        raise TracingError("out= cannot be used with a kernel that stores arrays.", "Use its result.")
+    targets, outputs = program.check_outs(outs), program.run(call.leaves)
+    for target, output in zip(targets, outputs, strict=True):
+        target[...] = output
+    call.result(outputs, arguments)
+    return out
 
 
 def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:

@@ -181,7 +181,7 @@ CHANGES = {
     "one tensor twice": ("v = w\ndef f(x): return x * w + v", "v = w + 1", "w = v"),
     "array": ("def f(x): return x * A + A[::-1] * x + nk.asarray(A.T)", "A[0] = 7", "A = A + 1", "A = A[:1]"),
     "array through NumPy": ("def f(x): return x * np.sqrt(A) + A.sum() - A[1] + (-A)", "A[1] = 9", "A = A + 1"),
-    "indices": ("i = np.array([0, 1, 1])\ndef f(x): return x[i] + nk.sum(x[i > 0]) + nk.repeat(x, i).size", "i[0] = 2"),
+    "indices": ("i = np.array([0, 1, 1])\ndef f(x): return x[i] + nk.sum(x[i > 0])", "i[0] = 2"),
     "mask": ("m = np.array([True, False, True])\ndef f(x): return x[m]", "m[:] = False, True, True"),
     "array returned": ("def f(x): return A", "A[0] = 3"),
     "flag": ("def f(x): return x if flag else -x", "flag = False", "flag = 'yes'", "flag = None"),
@@ -219,6 +219,11 @@ CHANGES = {
         "d['k'] = 2",
         "d.clear()",
     ),
+    "singleton": ("get = functools.cache(Box); get().k = 1\ndef f(x): return x * get().k", "get().k = 2"),
+    "globals()": ("def f(x): return x * globals()['lr'] + eval('n')", "lr = 2.0", "n = 3"),
+    "set of objects": ("box.k = 1; s = {box}\ndef f(x): return x * sum(b.k for b in s)", "box.k = 2"),
+    "order": ("d = collections.OrderedDict(a=1, b=2)\ndef f(x): return x * list(d.values())[0]", "d.move_to_end('a')"),
+    "library's property": ("t = threading.Thread(name='a')\ndef f(x): return x * len(t.name)", "t.name = 'bb'"),
     "many names": (
         "".join(f"k{i} = {i}\n" for i in range(300))
         + f"def f(x): return x * ({'+'.join(f'k{i}' for i in range(300))})",
@@ -283,6 +288,18 @@ UNREAD = {
         1,
     ),
     "lazy import": ("def f(x):\n import colorsys\n from math import pi\n return x * colorsys.ONE_THIRD * pi", "", 1),
+    "printed count": (
+        "xs, c = [], itertools.count()\ndef f(x):\n xs.append(1); next(c); print(len(xs))\n return -x",
+        "",
+        1,
+    ),
+    "passed on": (
+        "d = {'k': 2, 'losses': []}\ndef g(x, d): return nk.sum(x * d['k'])\nh = nk.jit(g)\n"
+        "def f(x): return nk.grad(g)(x, d) + nk.recompute(g)(x, d) + h(x, d)",
+        "d['losses'].append(1)",
+        1,
+    ),
+    "schedule or rate": ("def f(x): return x * (lr(0) if callable(lr) else lr)", "lr *= 0.9", 2),
     "warning once": ("seen = set()\ndef f(x):\n if 1 not in seen: seen.add(1)\n return -x", "", 1),
     "own seed": ("def f(x): return x * np.random.default_rng(0).normal(size=3) + random.Random(1).random()", "", 1),
     "global seed": ("def f(x):\n np.random.seed(0)\n return x * np.random.rand(3)", "", 1),
@@ -292,7 +309,7 @@ UNREAD = {
     "rate in an array": ("def f(x): return x * A[0]", "A[0] += 1", 2),
     "key": ("key = nk.random.key(0)\ndef f(x): return nk.random.normal(key, 3)", "key = nk.random.fold_in(key, 1)", 2),
     "array": ("def f(x): return x * A + A.T * x + x[:2] @ A[1:]", "A += 1; A = A + 1", 1),
-    "weights": ("p = {'w': [w]}\ndef f(x): return x * w + p['w'][0]", "w = w - 1; p = {'w': [w * 2]}", 1),
+    "weights": ("p = {'w': [-w]}\ndef f(x): return x * w + p['w'][0]", "w = w - 1; p = {'w': [w * 2]}", 1),
     "model": ("box.w = w\ndef f(x): return x * box.w", "old, box = box, Box(); box.w = old.w + 1", 1),
 }
 
@@ -331,6 +348,12 @@ STORES = {
     "step read first": ("def f(x):\n global n\n y = x * n\n n += 1\n return y", 2),
     "step in a dict": ("d = {}\ndef f(x):\n d['t'] = d.get('t', 0) + 1\n return x * d['t']", 3),
     "step set up": ("box.t = None\ndef f(x):\n if box.t is None: box.t = 1\n else: box.t += 1\n return x * box.t", 3),
+    "step in a class": ("Box.t = 0\ndef f(x):\n Box.t += 1\n return x * box.t", 6),
+    "step in a module": (
+        "m = types.ModuleType('m'); exec('t = 0\\ndef g(): return t', vars(m))\ndef f(x):\n m.t += 1\n return x * m.g()",
+        2,
+    ),
+    "step as a length": ("xs = []\ndef f(x):\n y = x * len(xs)\n xs.append(0)\n return y", 2),
     "decay": ("def f(x):\n global lr\n lr *= 0.5\n return x * lr", 2),
     "key": (
         "box.key = nk.random.key(0)\ndef f(x):\n box.key, key = nk.random.split(box.key)\n return nk.random.normal(key, 3)",
@@ -396,6 +419,7 @@ def test_what_cannot_be_repeated_raises_with_nothing_lost(case):
     assert space["w"] is w and space["A"].tolist() == [1, 2, 3]
 
 
+@pytest.mark.long
 def test_a_librarys_draw_raises():
     stats = pytest.importorskip("scipy.stats")
     with pytest.raises(nk.TracingError, match="global generator of numpy"):

@@ -3,13 +3,14 @@
 import collections
 import inspect
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from nkern.runtime.guards.effects import Journal, store
 from nkern.runtime.guards.libraries import is_users, library_of
-from nkern.runtime.guards.refusals import Refusals
+from nkern.runtime.guards.refusals import Refusals, is_generator
 from nkern.runtime.guards.sources import (
     MISSING,
     SCALARS,
@@ -17,6 +18,7 @@ from nkern.runtime.guards.sources import (
     Access,
     Source,
     Sources,
+    fetch,
     is_record,
     is_traced,
     place,
@@ -35,13 +37,13 @@ class Accesses:
     Each method that loads returns the source of the value, or None if that is not state from before the call.
 
     Attributes:
-        doubts: the places that were filled as a cache would be, but could be state that the next call advances.
         is_single_use: whether the function has changed something that no later call could change again.
     """
 
     def __init__(self, sources: Sources, journal: Journal, refusals: Refusals) -> None:
         self._sources, self._journal, self._refusals = sources, journal, refusals
-        self.doubts: set[Source] = set()
+        # What was filled as a cache would be, but could be state that the next call advances, and what was there.
+        self._doubts: dict[Source, Source] = {}
         self.is_single_use = False
 
     def holder(self, x: Any) -> Source | None:
@@ -49,6 +51,10 @@ class Accesses:
         if isinstance(x, types.ModuleType | type):
             return self._sources.root(x, x.__name__)
         return self._sources.of(x)
+
+    def globals(self, namespace: dict[str, Any]) -> Source:
+        """Return the source of a module's globals, which are its attributes too."""
+        return self._sources.root(namespace, "globals()")
 
     def load(self, holder: Source, access: Access, key: Any, name: str = "") -> Source | None:
         """Note a load of any kind."""
@@ -69,6 +75,10 @@ class Accesses:
         if isinstance(x, super):
             self._load_inherited(x, name)
             return None
+        if isinstance(x, types.ModuleType) and (name in vars(x) or is_users(x)) and name != "__dict__":
+            if not is_users(x) and _is_code(vars(x)[name]):
+                return None
+            return self.load(self.globals(vars(x)), Access.ITEM, name, f"{x.__name__}.{name}")
         holder = self.holder(x)
         if isinstance(x, np.ndarray):
             return None if holder is None else self._load_array_attribute(holder, name)
@@ -82,22 +92,35 @@ class Accesses:
         is_descriptor = owner is not None and vars(owner)[name] is found and hasattr(type(found), "__get__")
         if isinstance(x, type) and hasattr(type(found), "__get__") and not isinstance(found, _METHODS):
             return None
-        if found is MISSING and isinstance(getattr(type(x), "__getattr__", None), types.FunctionType):
+        if found is MISSING and isinstance(provider := getattr(type(x), "__getattr__", None), types.FunctionType):
             self._load_missing(holder, name)
-            return None
+            return None if library_of(provider) is None else self._load_computed(holder, Access.ATTRIBUTE, name)
         if not is_descriptor or isinstance(found, _SLOTS) or name == "__dict__":
             return self.load(holder, Access.ATTRIBUTE, name)
         if is_users(owner) and isinstance(found, _METHODS):
             return self.load(holder, Access.ATTRIBUTE, name)
         self._load_from_class(x, name)
-        if not inspect.isroutine(found) or is_users(owner):
+        if is_users(owner):
             self._load_missing(holder, name)
+        elif inspect.isdatadescriptor(found) and library_of(owner) is not None:
+            return self._load_computed(holder, Access.ATTRIBUTE, name)
+        return None
+
+    def _load_computed(self, holder: Source, access: Access, key: Any) -> Source | None:
+        """A library works this value out, as it does for a flag or an option, so the check asks it again."""
+        x = holder.value
+        if library_of(type(x)) == "nkern":
+            return None
+        first, second = fetch(x, access, key), fetch(x, access, key)
+        if first is second or (isinstance(first, SCALARS) and first == second):
+            return self.load(holder, access, key)
+        self._sources.read_values(holder)
         return None
 
     def _load_missing(self, holder: Source, name: str) -> None:
         """An attribute that code provides could later be hidden by one of the instance's own."""
         x = holder.value
-        if is_record(x) and hasattr(type(x), "__dict__") and type(x).__dictoffset__:
+        if is_record(x) and type(x).__dictoffset__:
             found = inspect.getattr_static(type(x), name, None)
             is_cached = type(found).__name__ == "cached_property"
             if not is_cached and not hasattr(type(found), "__set__"):
@@ -139,8 +162,8 @@ class Accesses:
             return self._sources.child(holder, Access.ITEM, key)
         if isinstance(x, SEQUENCES):
             self._sources.read_items(x)
-        elif isinstance(x, types.MappingProxyType):
-            return self.load(holder, Access.ITEM, key)
+        elif isinstance(key, str) and not isinstance(x, np.ndarray | type):
+            return self._load_computed(holder, Access.ITEM, key)
         elif not isinstance(x, type):
             self._sources.read_values(holder)
         return None
@@ -151,26 +174,30 @@ class Accesses:
         A place that was found empty and is then given a plain value is a cache. That is taken to have been filled
         before the call. `is_only` tells whether the function has no other store that could be for the same place.
         """
+        if access is Access.ATTRIBUTE and isinstance(holder.value, types.ModuleType):
+            holder, access = self.globals(vars(holder.value)), Access.ITEM
         read = holder.children.get(place(access, key))
-        self.doubts.discard(read)  # type: ignore[arg-type]
-        was_empty = read is not None and (read.value is MISSING or read.value is None)
+        if read is not None:
+            self._doubts.pop(read, None)
         is_first = self._journal.written(holder, access, key) is None and not counts
-        if not (was_empty and is_first) or value is MISSING or self._journal.holds_traced(value):
+        is_plain = value is not MISSING and not self._journal.holds_traced(value)
+        if read is None or not (read.value is MISSING or read.value is None) or not (is_first and is_plain):
             self._journal.write(holder, access, key, counts)
             return
-        assert read is not None
         filled = self._sources.set_child(holder, access, key, value, read.name)
         filled.is_new = filled.first is None
-        if isinstance(value, int | float) and not isinstance(value, bool) and not is_only:
-            self.doubts.add(filled)
+        if (isinstance(value, SCALARS) and not is_only) or isinstance(value, Iterator) or is_generator(value):
+            self._doubts[filled] = read
         else:
-            self._read_cached(filled)
+            # The function may go on with the value that it made, and never load it from the cache.
+            filled.use()
 
-    def _read_cached(self, filled: Source) -> None:
-        """The function may go on with the object that it made, and never load it from the cache."""
-        filled.use()
-        if isinstance(filled.value, tuple):
-            self._sources.read_items(filled.value)
+    def close(self) -> None:
+        """Take each doubtful filling of a cache for an ordinary store."""
+        for filled, read in self._doubts.items():
+            assert filled.parent is not None
+            self._journal.write(filled.parent, filled.access, filled.key, False).old = read.value
+            self.is_single_use = True
 
     def store_item(self, x: Any, key: Any, value: Any, counts: bool, is_only: bool) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""

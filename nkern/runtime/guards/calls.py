@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 import types
+import weakref
 from collections.abc import Callable, MappingView, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ _REARRANGING |= {"rotate", "sort", "move_to_end", "discard", "update", "add", "d
 _WRITING = {"fill", "sort", "put", "partition", "copyto", "place", "putmask", "fill_diagonal", "put_along_axis"}
 _READING_ATTRIBUTES = ("operator", "_operator", "json", "pickle", "_pickle", "_string")
 _ON_NUMBERS = (abs, min, max, int, float, round, pow)
+_CACHED = type(functools.cache(len))
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -47,6 +49,9 @@ def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
     """Return the call that a callable will end up making."""
     if isinstance(function, types.MethodType):
         return taken_apart(function.__func__, [function.__self__, *arguments])
+    if library_of(type(function)) == "nkern" and callable(inner := getattr(function, "_function", None)):
+        # Inside a trace, a `jit` function is the plain one.
+        return taken_apart(inner, arguments)
     if isinstance(function, functools.partial):
         return taken_apart(function.func, [*function.args, *arguments, *function.keywords.values()])
     if isinstance(function, types.BuiltinMethodType | types.MethodWrapperType):
@@ -72,6 +77,17 @@ def is_arithmetic(function: Any) -> bool:
         return function.nout == 1
     is_maths = isinstance(function, types.BuiltinFunctionType) and function.__self__ is math
     return is_maths or any(function is x for x in _ON_NUMBERS)
+
+
+def reads_only_types(call: Call) -> bool:
+    """Return whether a call would give the same for any numbers of the same types."""
+    return any(call.function is x for x in (isinstance, type, callable, np.isscalar, np.ndim))
+
+
+def gives_shared(call: Call) -> bool:
+    """Return whether a call gives an object that outlasts the traced function's call."""
+    function = call.function
+    return function is globals or isinstance(function, (weakref.ref, _CACHED))
 
 
 def only_stores(call: Call) -> bool:
@@ -152,7 +168,7 @@ class Calls:
             return self._accesses.load_attribute(first, arguments[1])
         if call.function is vars and arguments:
             return self._accesses.load_attribute(first, "__dict__")
-        if call.function in (len, bool) and arguments:
+        if (call.function is len or call.function is bool) and arguments:
             return self.size(first, call.function)
         if isinstance(first, contextvars.ContextVar) and name == "get" and (holder := self._sources.of(first)):
             return self._sources.child(holder, Access.CALL, operator.methodcaller("get", *arguments[1:]), first.name)

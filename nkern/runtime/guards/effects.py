@@ -28,7 +28,7 @@ from nkern.runtime.tensor import Tensor
 
 
 class Values(NamedTuple):
-    """What one call stores: its program's extra outputs, and the captured objects and arguments that it moves."""
+    """What one call stores: its program's outputs, and the captured objects and arguments that it moves."""
 
     outputs: Sequence[Any]
     captured: Sequence[Any]
@@ -94,16 +94,9 @@ def parts_of(x: Any) -> dict[tuple[Access, Any], Any]:
 
 
 class Effects:
-    """The stores that one version of a function makes at each call.
-
-    Attributes:
-        outputs: the traced values that are stored. The program gives them after the function's results.
-        captured: the sources of the objects that are stored into, or stored.
-    """
+    """The stores that one version of a function makes at each call."""
 
     def __init__(self) -> None:
-        self.outputs: list[Any] = []
-        self.captured: list[Source] = []
         self.arguments: list[Path] = []
         self.stores: list[tuple[Callable[..., None], list[Builder]]] = []
 
@@ -122,10 +115,17 @@ def _follow(arguments: Mapping[Any, Any], path: Path) -> Any:
 
 
 class Journal:
-    """Notes the stores of one trace, into captured objects and into its copies of the arguments' containers."""
+    """Notes the stores of one trace, into captured objects and into its copies of the arguments' containers.
+
+    Attributes:
+        outputs: what the program has to give: the leaves of the function's result, and then the stored values.
+        captured: the sources of the objects that are stored into, or stored.
+    """
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self.effects = sources, Effects()
+        self.outputs: list[Any] = []
+        self.captured: list[Source] = []
         self._writes: dict[tuple[Source, Hashable], Write] = {}
         # The containers that were changed as a whole, and for one that was only appended to, the new items.
         self._changed: dict[Source, list[Any] | None] = {}
@@ -151,7 +151,7 @@ class Journal:
         """Return whether a container has been changed other than by storing into its items."""
         return holder in self._changed
 
-    def write(self, holder: Source, access: Access, key: Any, counts: bool) -> None:
+    def write(self, holder: Source, access: Access, key: Any, counts: bool) -> Write:
         """Note a store that is about to be made."""
         if access is Access.ITEM:
             self._keep_contents(holder)
@@ -159,9 +159,12 @@ class Journal:
             write = Write(holder, access, key, fetch(holder.value, access, key))
             self._writes[holder, place(access, key)] = write
         write.only_counts &= counts
+        return write
 
     def append(self, holder: Source, items: Sequence[Any]) -> None:
         """Note that items are about to be added to the end of a list or deque."""
+        if holder.before is not None and holder not in self._changed:
+            self.rearrange(holder)
         self._keep_contents(holder)
         if (added := self._changed.setdefault(holder, [])) is not None:
             added += items
@@ -199,24 +202,32 @@ class Journal:
             function(*arguments)
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
-        container, is_read = holder.value, holder.keys is not None or holder.contents is not None
+        container = holder.value
+        is_read = holder.keys is not None or holder.contents is not None or bool(holder.children)
         if added is not None and not is_read and not self.holds_traced(added):
             return False
         self._undo.append((_refill, (container, holder.before)))
-        if added is not None and not is_read:
+        if added is not None:
             self._add(_extend, container, added)
-            return False
-        self._add(_refill, container, _copy(container))
-        return True
+        else:
+            self._add(_refill, container, _copy(container))
+        return added is None
+
+    def _is_read_otherwise(self, write: Write, new: Any) -> bool:
+        """Return whether a count was read by another way, as a class's attribute is through an instance."""
+        readers = [x for x in self._sources.all if x.value is new and x.uses and x.parent is not None]
+        store(write.holder.value, write.access, write.key, write.old)
+        found = any(x.parent and fetch(x.parent.value, x.access, x.key) is not new for x in readers)
+        store(write.holder.value, write.access, write.key, new)
+        return found
 
     def _close_write(self, write: Write) -> None:
         holder, access, key = write.holder.value, write.access, write.key
         read, new = write.holder.children.get(place(access, key)), fetch(holder, access, key)
-        if write.only_counts and not self.holds_traced(new) and isinstance(new, SCALARS):
-            if read is None or not read.uses:
+        if write.only_counts and read is not None and read.number is None:
+            if isinstance(new, SCALARS) and not read.uses and not self._is_read_otherwise(write, new):
                 return
-        elif write.only_counts and read is not None and read.number is None:
-            read.uses += 1
+            read.use()
         if new is write.old and read is not None and (read.uses or not isinstance(new, SCALARS)):
             return
         self._undo.append((store, (holder, access, key, write.old)))
@@ -236,15 +247,14 @@ class Journal:
 
     def _builder(self, x: Any, outer: tuple[int, ...]) -> Builder:
         """Return what gives the counterpart of `x` in a later call."""
-        effects = self.effects
         if id(x) in self._paths:
-            at = _position(effects.arguments, self._paths[id(x)])
+            at = _position(self.effects.arguments, self._paths[id(x)])
             return lambda values: values.arguments[at]
         if (source := self._sources.of(x)) is not None:
-            at = _position(effects.captured, source)
+            at = _position(self.captured, source)
             return lambda values: values.captured[at]
         if is_traced(x) or type(x) is Tensor:
-            at = _position(effects.outputs, x)
+            at = _position(self.outputs, x)
             return lambda values: values.outputs[at]
         if isinstance(x, np.ndarray):
             array = x.copy()

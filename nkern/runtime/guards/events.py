@@ -5,10 +5,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from nkern.runtime.guards import frames
 from nkern.runtime.guards.libraries import is_followed
+
+_Result = TypeVar("_Result")
 
 
 class Listener(Protocol):
@@ -50,6 +52,22 @@ def reporting(listener: Listener) -> Iterator[None]:
         _thread.listener = outer
 
 
+def unreported(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Make a call whose code is no part of the traced function. Python 3.11 then runs it at its full speed."""
+    listener, hook = _thread.listener, sys.gettrace()
+    ours = getattr(hook, "__self__", None)
+    is_paused = isinstance(ours, _TraceHook) and ours.other is None
+    _thread.listener = None
+    if is_paused:
+        sys.settrace(None)
+    try:
+        return function(*arguments)
+    finally:
+        _thread.listener = listener
+        if is_paused and sys.gettrace() is None:
+            sys.settrace(hook)
+
+
 class _TraceHook:
     """Python 3.11 has one hook for each thread, so this passes every event on to the hook that it replaces."""
 
@@ -58,13 +76,13 @@ class _TraceHook:
         self._hook = self._on_call
 
     def __enter__(self) -> None:
-        self._other: Any = sys.gettrace()
+        self.other: Any = sys.gettrace()
         sys.settrace(self._hook)
 
     def __exit__(self, *_: Any) -> None:
         current = sys.gettrace()
         if current is self._hook or current is None:
-            sys.settrace(self._other)
+            sys.settrace(self.other)
         if current is not self._hook or self._open_frames:
             self._listener.unseen = "a debugger took over while it was traced"
 
@@ -72,12 +90,12 @@ class _TraceHook:
         result = other(frame, event, argument)
         # Coverage installs itself again when it is called, and a debugger removes itself to continue.
         if sys.gettrace() is not self._hook:
-            self._other = sys.gettrace()
+            self.other = sys.gettrace()
             sys.settrace(self._hook)
         return result
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        other = None if self._other is None else self._pass_on(self._other, frame, event, argument)
+        other = None if self.other is None else self._pass_on(self.other, frame, event, argument)
         listener = _thread.listener
         if listener is None or not is_followed(frame.f_globals):
             return other
@@ -90,7 +108,7 @@ class _TraceHook:
             if event == "opcode":
                 step(frame.f_lasti)
                 return on_event
-            if other is not None and self._other is not None:
+            if other is not None and self.other is not None:
                 other = self._pass_on(other, frame, event, argument) or other
             if event != "return":
                 return on_event

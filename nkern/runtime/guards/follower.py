@@ -2,18 +2,21 @@
 
 import functools
 import inspect
+import itertools
+import operator
 import types
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nkern.infer.errors import Error, user_line
 from nkern.infer.job.numbers import Number
 from nkern.runtime.guards import calls, patterns
 from nkern.runtime.guards.accesses import has_users_method
 from nkern.runtime.guards.frames import NULL, VERSION, Bytecode, Instruction, Slots
 from nkern.runtime.guards.inputs import is_number
-from nkern.runtime.guards.libraries import is_logger, is_standard
+from nkern.runtime.guards.libraries import arguments_read, is_logger, is_standard
 from nkern.runtime.guards.refusals import DRAWING_LIBRARIES, global_states
 from nkern.runtime.guards.sources import CONTAINERS, MISSING, SEQUENCES, Access, Source, is_record
 from nkern.runtime.tensor import Tensor
@@ -25,7 +28,14 @@ Stack = list[Any]
 Handler = Callable[["Follower", Instruction, Stack], None]
 
 _handlers: dict[str, Handler] = {}
-_GENERATING = inspect.CO_GENERATOR | inspect.CO_COROUTINE
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def _handles(*names: str) -> Callable[[Handler], Handler]:
@@ -49,22 +59,28 @@ class Follower:
         self._trace = observer.trace
         self.slots = Slots(frame, bytecode)
         self.callee: str | None = None
-        self._last = -1
+        self._last, self._is_logging = -1, False
         self._afterwards: list[Callable[[int], None]] = []
         # For each store that may end a count, the source that was loaded for it.
         self._counts: dict[int, Source] = {}
 
     def step(self, offset: int) -> None:
         """Finish with the last instruction, and note the one at an offset."""
+        try:
+            self._step(offset)
+        except Error:
+            raise
+        except Exception as error:
+            # The user's code is not at fault, and tracing it at each call still gives the right result.
+            self._observer.unseen = f"nkern could not follow {user_line()} ({error!r})"
+
+    def _step(self, offset: int) -> None:
         instruction = self._bytecode.at.get(offset)
         if instruction is None:
             return
         self.callee, handler = None, _handlers.get(instruction.name)
         if handler is None and not self._afterwards:
             return
-        if self._frame.f_code.co_flags & _GENERATING:
-            # A generator's frame moves when it is made.
-            self.slots = Slots(self._frame, self._bytecode)
         afterwards, self._afterwards = self._afterwards, []
         # After an exception the result is not there.
         if instruction.position == self._last + 1:
@@ -73,7 +89,10 @@ class Follower:
         if handler is None:
             return
         self._last, stack = instruction.position, self.slots.stack(instruction.depth)
-        if not patterns.is_logging(stack) or instruction.name.startswith(("STORE_", "CALL")):
+        self._is_logging = patterns.is_logging(stack)
+        if self._is_logging:
+            self.callee = "logging"
+        if not self._is_logging or instruction.name.startswith(("STORE_", "CALL")):
             handler(self, instruction, stack)
 
     def _loaded(self, instruction: Instruction, source: Source | None) -> None:
@@ -86,7 +105,10 @@ class Follower:
         else:
             uses, value = source.uses, self._trace.loaded(source)
             is_used = source.uses > uses
-        if value is not source.value:
+        if isinstance(value, np.ndarray) and source.parent is not None and isinstance(source.parent.value, np.ndarray):
+            # Each load makes a new view, and only the source's own can be told again.
+            self._afterwards.append(lambda top: self.slots.replace(top, value))
+        elif value is not source.value:
             self._afterwards.append(functools.partial(self._substitute, source.value, value))
         elif is_used and (source.value is MISSING or isinstance(source.value, int | float | np.number)):
             store = patterns.counting_store(self._bytecode, instruction)
@@ -99,7 +121,7 @@ class Follower:
         if found is old or (type(found) is type(old) and isinstance(old, np.generic | int)):
             self.slots.replace(top, new)
         else:
-            self._fix(new.bits if hasattr(new, "bits") else new)
+            self._fix(new if type(new) is Number else new.bits)
 
     def _fix(self, number: Number) -> None:
         self._trace.conditions.append((number, True))
@@ -138,7 +160,7 @@ class Follower:
         self._accesses.store(holder, access, key, value, counts, is_only)
 
     def _globals(self) -> Source:
-        return self._sources.root(self._frame.f_globals, "globals()")
+        return self._accesses.globals(self._frame.f_globals)
 
     def _cell(self, instruction: Instruction) -> Source | None:
         return self._observer.cell(self.slots.variable(instruction.arg), instruction.value)
@@ -246,11 +268,18 @@ class Follower:
             self._make_known(stack, 2)
             is_joining = all(isinstance(x, (int, dict, *SEQUENCES)) for x in stack[-2:])
             for x in stack[-2:]:
-                self._calls.iterate(x) if is_joining else self._calls.read_whole([x])
+                if is_joining:
+                    self._calls.iterate(x)
+                else:
+                    self._calls.read_whole([x])
         elif not all(type(x) in (Number, bool) or is_number(x) for x in operands):
             self._make_known(stack, 2)
             self._calls.read_whole([x for x in operands if instruction.name == "COMPARE_OP" or not is_record(x)])
             self.callee = "builtins"
+        elif instruction.text.startswith("bool(") and any(map(self._trace.is_captured_number, operands)):
+            # From Python 3.13 a comparison tests its own result.
+            self._fix(_COMPARISONS[instruction.value](left, right))
+            self._give_examples(stack, len(stack) - 2)
         elif "**" in instruction.text and Number in map(type, operands):
             self._afterwards.append(self._keep_type)
 
@@ -329,10 +358,13 @@ class Follower:
         start = end - instruction.arg - 2
         function, *arguments = (x for x in stack[start:end] if x is not NULL)
         call = calls.taken_apart(function, arguments)
-        if is_logger(call.function):
-            self.callee = "logging"
+        is_discarded = self._bytecode.instructions[instruction.position + 1].name == "POP_TOP"
+        if function is next and is_discarded and isinstance(arguments[0], itertools.count):
             return
         if call.library not in (None, "nkern") and Number in map(type, arguments):
+            if self._is_logging or calls.reads_only_types(call):
+                self._give_examples(stack, start)
+                return
             if not has_keywords and self._compute_later(call, stack):
                 return
             if not calls.only_stores(call):
@@ -344,16 +376,19 @@ class Follower:
     def _call_unpacked(self, instruction: Instruction, stack: Stack) -> None:
         count = 4 if VERSION >= (3, 14) else 3 + (instruction.arg & 1)
         function, given, *keywords = (x for x in stack[-count:] if x is not NULL)
-        self._calls.iterate(given)
+        if not self._is_logging:
+            self._calls.iterate(given)
         arguments = [
             *(given if isinstance(given, CONTAINERS) else [given]),
             *(keywords[0].values() if keywords else ()),
         ]
-        call = calls.taken_apart(function, arguments)
-        if is_logger(call.function):
-            self.callee = "logging"
-        else:
-            self._note_call(instruction, call, bool(keywords))
+        self._note_call(instruction, calls.taken_apart(function, arguments), bool(keywords))
+
+    def _give_examples(self, stack: Stack, start: int) -> None:
+        """Give a call this trace's values of the captured numbers, where they make no difference to the program."""
+        for at in range(start, len(stack)):
+            if self._trace.is_captured_number(stack[at]):
+                self.slots.replace(at, stack[at].example)
 
     def _compute_later(self, call: calls.Call, stack: Stack) -> bool:
         """Put a function of run-time numbers, such as `math.sqrt`, on the tape. Return whether that can be done."""
@@ -361,9 +396,7 @@ class Follower:
         are_numbers = all(self._trace.is_captured_number(x) or is_number(x) for x in arguments)
         if not (are_numbers and calls.is_arithmetic(call.function)):
             return False
-        for at, x in enumerate(arguments, len(stack) - len(arguments)):
-            if type(x) is Number:
-                self.slots.replace(at, x.example)
+        self._give_examples(stack, len(stack) - len(arguments))
 
         def finish(top: int) -> None:
             result = self._trace.graph.tape.apply(call.function, *arguments)
@@ -378,13 +411,23 @@ class Follower:
         refusals = self._observer.refusals
         if call.library == "nkern":
             refusals.check_call(call.library, call.name, call.arguments[:1])
-            self._give_to_nkern(call.arguments)
+        if self._is_logging or is_logger(call.function):
+            self.callee = "logging"
+        elif call.library == "nkern":
+            self._give_to_nkern(arguments_read(call.function, call.arguments))
         elif call.library is not None:
             self.callee = call.library
+            if calls.gives_shared(call):
+                self._afterwards.append(functools.partial(self._share, f"{call.name}()"))
             self._loaded(instruction, self._calls.library_call(call, has_keywords))
             if call.library in DRAWING_LIBRARIES:
                 before = global_states()
                 self._afterwards.append(lambda _: refusals.check_global_states(before))
+
+    def _share(self, name: str, top: int) -> None:
+        result = self.slots.stack(top + 1)[-1]
+        if not self._observer.journal.holds_traced(result):
+            self._sources.root(result, name)
 
     def _give_to_nkern(self, values: Sequence[Any]) -> None:
         self.callee = "nkern"

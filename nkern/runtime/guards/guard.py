@@ -2,6 +2,7 @@
 
 import functools
 import keyword
+import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from nkern.runtime.guards.sources import (
     is_key,
     is_record,
     item,
+    keys_of,
 )
 from nkern.runtime.tensor import Tensor
 
@@ -54,7 +56,7 @@ def has_values(x: Any, old: Any) -> bool:
 _HELPERS = {
     "__name__": __name__,
     "MISSING": MISSING,
-    **{function.__name__: function for function in (item, cell_value, flat, is_equal, has_values)},
+    **{function.__name__: function for function in (item, cell_value, flat, keys_of, is_equal, has_values)},
 }
 
 
@@ -71,9 +73,9 @@ class Guard:
     def __init__(
         self, sources: Sequence[Source], wanted: Sequence[Source], conditions: Sequence[tuple[Number, bool]]
     ) -> None:
-        writer = _Writer(sources)
+        writer, inputs = _Writer(sources), set(wanted)
         for source in sources:
-            writer.check(source, source in wanted)
+            writer.check(source, source in inputs)
         for number, is_value in conditions:
             writer.condition(number, is_value)
         found = "".join(f"{writer.variable(source)}, " for source in wanted)
@@ -120,8 +122,9 @@ class _Writer:
         self.lines.append((f"if not ({test}): return None", name))
 
     def variable(self, source: Source) -> str:
-        if source.parent is None:
+        if _is_constant(source):
             return self.constant(source.value)
+        assert source.parent is not None
         if source not in self._variables:
             expression = self._expression(source, source.parent)
             self._variables[source] = variable = f"v{len(self._variables)}"
@@ -132,8 +135,11 @@ class _Writer:
         holder, access = self.variable(parent), source.access
         # Where a value is expected, Python's own syntax is several times quicker than a call.
         if source.value is not MISSING:
-            if access is Access.ATTRIBUTE and source.key.isidentifier() and not keyword.iskeyword(source.key):
+            is_method = access is Access.OWN and type(source.value) in (types.FunctionType, property)
+            if (access is Access.ATTRIBUTE or is_method) and _is_name(source.key):
                 return f"{holder}.{source.key}"
+            if access is Access.ITEM and (module := _module_of(parent)) is not None and _is_name(source.key):
+                return f"{self.constant(module)}.{source.key}"
             if access is Access.ITEM and type(parent.value) in (dict, list, tuple, np.ndarray):
                 return f"{holder}[{self.constant(source.key)}]"
             if access is Access.CELL:
@@ -148,11 +154,12 @@ class _Writer:
         if x is MISSING and source.access is Access.ITEM and source.parent and type(source.parent.value) is dict:
             self.require(f"{self.constant(source.key)} not in {self.variable(source.parent)}", source.name)
             return
-        if source.parent is not None:
-            self.reads_data |= not isinstance(x, _CODE) and not callable(x)
+        if not _is_constant(source):
+            self.reads_data |= not _is_code(source)
             self.require(self._identity_test(source), source.name)
         if source.first is None and not is_scalar:
             for test in self._content_tests(source, is_wanted):
+                self.reads_data |= not _is_code(source)
                 self.require(test, source.name)
 
     def _identity_test(self, source: Source) -> str:
@@ -183,10 +190,12 @@ class _Writer:
             return [f"{variable}.shape == {x.shape} and {variable}.dtype == {self.constant(x.dtype)}"]
         if source.contents is not None:
             return [f"flat({self.variable(source)}) == {self.constant(source.contents)}"]
+        if type(x) is tuple and _is_constant(source):
+            return []
         if isinstance(source.keys, range):
             return [f"len({self.variable(source)}) == {len(source.keys)}"]
         if source.keys is not None:
-            return [f"list({self.variable(source)}) == {self.constant(source.keys)}"]
+            return [f"keys_of({self.variable(source)}) == {self.constant(source.keys)}"]
         return []
 
     def condition(self, number: Number, is_value: bool) -> None:
@@ -209,3 +218,35 @@ class _Writer:
             self.lines.append((f"{variable} = {self.constant(function)}({', '.join(x for x, _ in parts)})", name))
             self._computed[number.index] = variable, name
         return self._computed[number.index]
+
+
+def _is_constant(source: Source) -> bool:
+    """Return whether nothing can put another object in a source's place."""
+    parent = source.parent
+    if parent is None:
+        return True
+    is_frozen = type(parent.value) in (tuple, types.MethodType, functools.partial)
+    return is_frozen and source.access is not Access.OWN and _is_constant(parent)
+
+
+def _is_code(source: Source) -> bool:
+    """Return whether a source is a function or a module, or a part of a function's definition."""
+    if isinstance(source.value, _CODE) or callable(source.value) or _are_defaults(source):
+        return True
+    return isinstance(source.value, SCALARS) and source.parent is not None and _are_defaults(source.parent)
+
+
+def _are_defaults(source: Source) -> bool:
+    return source.access is Access.ATTRIBUTE and source.key in ("__defaults__", "__kwdefaults__")
+
+
+def _is_name(key: Any) -> bool:
+    return type(key) is str and key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+
+
+def _module_of(source: Source) -> types.ModuleType | None:
+    """Return the module whose globals a source is. Python finds a module's attributes without hashing."""
+    if source.parent is not None or type(source.value) is not dict:
+        return None
+    module = sys.modules.get(str(source.value.get("__name__")))
+    return module if type(module) is types.ModuleType and vars(module) is source.value else None

@@ -1,7 +1,7 @@
 """Makes run-time inputs of the arrays that a function captures, and of the numbers that have been seen to change."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from nkern.infer import dtypes
 from nkern.infer.job.graph import Leaf, Value
 from nkern.infer.job.numbers import Number, is_wide
 from nkern.infer.placement import Placement
+from nkern.runtime.guards import events
 from nkern.runtime.guards.sources import Access, Source, Sources, is_key
+from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, plain_array
 
 
@@ -58,6 +60,12 @@ class CapturingTrace(Trace):
         self._origins: list[frozenset[Source | None]] = []
         self.conditions: list[tuple[Number, bool]] = []
         super().__init__(leaves, solo)
+
+    def call_many(
+        self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]
+    ) -> tuple[Tensor, ...]:
+        """Any code of the user's that an op runs, as `map_shards` does, is run again at each call."""
+        return events.unreported(super().call_many, name, function, operands, static)
 
     def input_sources(self, count: int) -> list[Source]:
         """Return the source of each leaf after the first `count`."""

@@ -1,10 +1,12 @@
 """Tells the user's code, which is followed instruction by instruction, from libraries, whose calls are taken whole."""
 
+import dataclasses
 import functools
 import os
 import sys
 import types
-from collections.abc import Mapping
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # These parts of the standard library only pass the user's data around, so they are followed as the user's code is.
@@ -12,12 +14,38 @@ _FOLLOWED = {"_collections_abc", "argparse", "collections", "configparser", "con
 _FOLLOWED |= {"functools", "os"}
 _NUMERICAL = {"nkern", "numpy", "scipy", "sklearn", "pandas", "torch", "jax", "cupy", "numba", "llvmlite", "ml_dtypes"}
 _NUMERICAL |= {"optree", "mpi4py", "sympy", "mpmath", "matplotlib", "lazy_loader"}
-_LOGGERS = {"logging", "warnings", "_warnings", "_py_warnings", "pprint", "traceback", "tqdm", "rich", "loguru"}
-_LOGGERS |= {"structlog", "absl", "wandb", "mlflow", "tensorboard", "tensorboardX"}
+_LOGGERS = {"logging", "warnings", "_py_warnings", "pprint", "traceback", "tqdm", "rich", "loguru", "structlog"}
+_LOGGERS |= {"absl", "wandb", "mlflow", "tensorboard", "tensorboardX"}
+_LOGGING = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log", "print", "pprint", "pp"}
+_LOGGING |= {"write", "writelines", "add_scalar", "log_metric", "log_metrics", "set_postfix", "set_description"}
 # Nothing that these run, even of the user's code, is part of the traced function.
-_APART = _LOGGERS | {"importlib", "_frozen_importlib", "_frozen_importlib_external", "weakref", "bdb", "pdb"}
+_APART = {
+    "logging",
+    "warnings",
+    "importlib",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+    "weakref",
+    "bdb",
+    "pdb",
+}
 _APART |= {"_pytest", "pluggy", "coverage", "debugpy", "pydevd", "_pydevd_bundle", "IPython", "ipykernel"}
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
+
+_read_positions: "weakref.WeakKeyDictionary[Any, Sequence[int]]" = weakref.WeakKeyDictionary()
+
+
+def passes_on(wrapper: Any, *, reads: Sequence[int] = ()) -> None:
+    """Declare that a wrapper of the user's function looks into no arguments but those at some positions."""
+    if all(at >= 0 for at in reads):
+        _read_positions[wrapper] = reads
+
+
+def arguments_read(function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+    """Return those of its arguments that a function of nkern may look into."""
+    if not isinstance(function, types.FunctionType) or function not in _read_positions:
+        return arguments
+    return [x for at, x in enumerate(arguments) if at in _read_positions[function]]
 
 
 def is_followed(namespace: Mapping[str, Any]) -> bool:
@@ -42,15 +70,17 @@ def library_of(x: Any) -> str | None:
     if isinstance(x, types.ModuleType):
         return _library(x.__name__)
     if isinstance(x, type):
-        return _library(x.__module__)
-    module = getattr(x, "__module__", None) if isinstance(x, types.BuiltinFunctionType) else type(x).__module__
+        # Before Python 3.12, `make_dataclass` puts its classes in `types`.
+        return None if x.__module__ == "types" and dataclasses.is_dataclass(x) else _library(x.__module__)
+    is_function = isinstance(x, types.BuiltinFunctionType) or type(x).__name__ == "cython_function_or_method"
+    module = getattr(x, "__module__", None) if is_function else type(x).__module__
     return _library(module) or str(module).partition(".")[0]
 
 
 def is_users(x: Any) -> bool:
     """Return whether a class or module is the user's own, and so may be changed."""
     name = x.__name__ if isinstance(x, types.ModuleType) else x.__module__
-    return _library(name) is None and not is_standard({"__name__": name})
+    return library_of(x) is None and not is_standard({"__name__": name})
 
 
 def is_logger(x: Any) -> bool:
@@ -58,7 +88,7 @@ def is_logger(x: Any) -> bool:
     if isinstance(x, types.MethodType):
         x = x.__func__
     if isinstance(x, types.FunctionType):
-        return library_of(x) in _LOGGERS
+        return x.__name__ in _LOGGING and library_of(x) in _LOGGERS
     if isinstance(x, types.BuiltinFunctionType | types.MethodDescriptorType):
         return x is print or x.__name__ in ("warn", "write", "writelines")
     return False
@@ -72,4 +102,6 @@ def _library(module: str | None) -> str | None:
         file = getattr(sys.modules.get(package), "__file__", None) or _STANDARD_FOLDER
         is_standard = package in sys.modules and file.startswith(_STANDARD_FOLDER)
         return package if is_standard and package not in _FOLLOWED else None
-    return package if package in _NUMERICAL or package in _APART else None
+    if package.startswith("_cython_"):
+        return "cython"
+    return package if package in _NUMERICAL | _LOGGERS | _APART else None

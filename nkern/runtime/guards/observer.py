@@ -17,7 +17,7 @@ from nkern.runtime.guards.inputs import CapturingTrace, History
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_record
-from nkern.runtime.signatures import Signature
+from nkern.runtime.signatures import Signature, flattener
 
 
 class Observer:
@@ -44,8 +44,8 @@ class Observer:
         self._made: dict[int, Any] = {}
         self._entered: set[types.FunctionType] = set()
 
-    def run(self, function: Callable[..., Any], arguments: Mapping[int | str, Any]) -> Any:
-        """Trace the function, and return its result. Whatever happens, what it stored outside itself is taken back."""
+    def run(self, function: Callable[..., Any], arguments: Mapping[int | str, Any]) -> tuple[list[Any], Any]:
+        """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may."""
         args, kwargs = self._signature.arguments(self.trace.stand_ins)
         self.sources.root(function, getattr(function, "__name__", "self"))
         for name, given in [*enumerate(args), *kwargs.items()]:
@@ -58,16 +58,20 @@ class Observer:
                 returned = function(*args, **kwargs)
             for source in list(self.sources.within(returned, set())):
                 self.sources.read_values(source)
+            results, structure = flattener()(returned)
+            self.journal.outputs += results
         finally:
             self._followers.clear()
+            self._made.clear()
             self.steps.clear()
+            self.accesses.close()
             self.journal.close()
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
-        if self.accesses.is_single_use or self.accesses.doubts:
+        if self.accesses.is_single_use:
             self.unseen = "it sets up state that it may change at the next call"
-        return returned
+        return results, structure
 
     def _restore_arrays(self) -> None:
         """Find the writes that a library made, as through `out=`, by their results."""
@@ -107,9 +111,9 @@ class Observer:
         function = follower.slots.function
         if id(function) not in self._made and function not in self._entered and not is_standard(frame.f_globals):
             self._entered.add(function)
-            self._read_function(function)
-            if code.co_argcount:
+            if code.co_argcount and self.sources.of(function) is None:
                 self._read_method(function, follower.slots.variable(0))
+            self._read_function(function)
 
     def caller_of(self, frame: types.FrameType) -> Follower | None:
         """Return the follower of the nearest frame that led to another."""
@@ -140,10 +144,13 @@ class Observer:
         source = self.sources.root(function, function.__name__)
         # Reloading a module in a notebook gives each function new code.
         self.sources.child(source, Access.ATTRIBUTE, "__code__", source.name)
-        for name in ("__defaults__", "__kwdefaults__"):
-            if getattr(function, name):
-                defaults = self.sources.child(source, Access.ATTRIBUTE, name, f"the defaults of {source.name}")
-                self.sources.read_items(defaults.value)
+        name = f"the defaults of {source.name}"
+        if function.__defaults__ and all(isinstance(x, SCALARS) for x in function.__defaults__):
+            self.sources.child(source, Access.ATTRIBUTE, "__defaults__", name).is_pinned = True
+        elif function.__defaults__:
+            self.sources.read_items(self.sources.child(source, Access.ATTRIBUTE, "__defaults__", name).value)
+        if function.__kwdefaults__:
+            self.sources.read_items(self.sources.child(source, Access.ATTRIBUTE, "__kwdefaults__", name).value)
 
     def _read_method(self, function: types.FunctionType, first: Any) -> None:
         """Operators and `super` find a method with no instruction that names it."""

@@ -17,6 +17,7 @@ _COLLECTIVE_FIX = "Call it outside and pass the result in, or compute with tenso
 _SEEDERS = {"seed", "manual_seed", "set_state", "setstate", "set_rng_state"}
 _STATE_READERS = {"get_state", "getstate", "initial_seed"}
 _MAKERS = {"default_rng", "RandomState", "Random", "SeedSequence", "PCG64", "MT19937", "Philox", "SFC64"}
+_FILE_READERS = {"next", "read", "readline", "readlines"}
 _ENTROPY = {"urandom", "uuid4", "token_bytes", "randbelow"}
 # These may draw from NumPy's or PyTorch's global generator without being given it.
 DRAWING_LIBRARIES = ("scipy", "sklearn", "torch", "pandas")
@@ -49,7 +50,7 @@ class Refusals:
         """Refuse a draw or a collective. A method's arguments start with its instance."""
         first = arguments[0] if arguments else None
         if name in _SEEDERS and library in ("numpy", "random", "_random", "torch"):
-            is_method = _is_generator(first)
+            is_method = is_generator(first)
             if all(x is None for x in arguments[is_method:]):
                 raise self.refuse("seeds a generator from the system", _DRAW_FIX)
             self._seeded.add(self._identity(first) if is_method else str(library))
@@ -57,11 +58,15 @@ class Refusals:
         is_unseeded = name in _MAKERS and library in ("numpy", "random") and first is None
         if is_unseeded or name in _ENTROPY or isinstance(first, random.SystemRandom):
             raise self.refuse("draws random numbers that have no seed", _DRAW_FIX)
+        if library == "numpy" and name in ("sample", "ranf"):
+            self._check_draw(getattr(np.random.random, "__self__", None))
         for x in arguments:
-            if _is_generator(x) and name not in _STATE_READERS:
+            if is_generator(x) and name not in _STATE_READERS:
                 self._check_draw(x)
         if _communicates(first, name):
             raise self.refuse(f"calls {name} on plain values", _COLLECTIVE_FIX)
+        if isinstance(first, io.IOBase) and name in _FILE_READERS and (source := self._sources.of(first)):
+            raise self.refuse(f"reads on in the file {source.name}", "Read it outside, and pass the values in.")
         if library in ("queue", "_queue", "multiprocessing") and name in ("get", "get_nowait", "recv"):
             raise self.refuse("takes from a queue", "Take the item outside, and pass it in.")
 
@@ -102,12 +107,13 @@ def global_states() -> dict[str, Any]:
     return states
 
 
-def _is_generator(x: Any) -> bool:
+def is_generator(x: Any) -> bool:
+    """Return whether `x` is a generator of random numbers, which a draw changes."""
     if isinstance(x, random.Random):
         return True
     kind = type(x)
     if library_of(kind) == "numpy" and kind.__module__.startswith("numpy.random"):
-        return True
+        return kind.__name__ != "SeedSequence"
     return kind.__name__ == "Generator" and library_of(kind) == "torch"
 
 

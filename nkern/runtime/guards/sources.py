@@ -21,10 +21,12 @@ from nkern.runtime.tensor import Tensor
 
 MISSING: Any = object()
 SEQUENCES = (list, tuple, collections.deque)
-CONTAINERS = (dict, set, *SEQUENCES)
+CONTAINERS = (dict, set, frozenset, *SEQUENCES)
 SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 # A container of more scalars than this is compared as a whole.
 _FEW = 32
+# The flag of a class that is written in C.
+_IMMUTABLE_TYPE = 1 << 8
 _PLAIN_BASES = ("builtins", "abc", "typing", "types", None)
 
 
@@ -85,8 +87,8 @@ def is_record(x: Any) -> bool:
     if kind is types.SimpleNamespace:
         return True
     is_users = library_of(kind) is None and not isinstance(x, type | types.ModuleType)
-    is_number = isinstance(x, (*SCALARS, frozenset))
-    return is_users and not is_number and all(library_of(base) in _PLAIN_BASES for base in kind.__mro__)
+    is_users &= not kind.__flags__ & _IMMUTABLE_TYPE
+    return is_users and not isinstance(x, SCALARS) and all(library_of(base) in _PLAIN_BASES for base in kind.__mro__)
 
 
 def is_key(x: Any) -> bool:
@@ -167,6 +169,11 @@ class Sources:
         """Return the source of an object, unless the function made it. Scalars are shared, so they have none."""
         return self._known.get(id(x))
 
+    def release(self) -> None:
+        """Break the cycles among the sources, so that nothing that they hold waits for the collector."""
+        for source in self.all:
+            source.children.clear()
+
     def root(self, x: Any, name: str) -> Source:
         """Return the source of an object, which is itself if no other way to it is known."""
         return self.of(x) or self._add(Source(None, Access.ROOT, x, x, name, id(x)))
@@ -211,15 +218,19 @@ class Sources:
 
     def read_items(self, x: Any) -> list[Any]:
         """Note that a container was iterated over, and return those of its items that may hold more."""
-        if not isinstance(x, CONTAINERS):
-            return []
         values = _values(x)
         if (source := self.of(x)) is not None and source.keys is None and source.contents is None:
             entry = x if source.before is None else source.before
-            if isinstance(x, set) or (len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))):
+            # The check of a set or of keys is one of identity, so these need no way to find them.
+            for key in keys_of(entry) if isinstance(x, dict) else entry if isinstance(x, set | frozenset) else ():
+                if not isinstance(key, SCALARS):
+                    self.root(key, f"a key of {source.name}")
+            if isinstance(x, set | frozenset) or (
+                len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))
+            ):
                 source.contents = flat(entry)
             else:
-                source.keys = list(dict.keys(entry)) if isinstance(x, dict) else range(len(entry))
+                source.keys = keys_of(entry) if isinstance(x, dict) else range(len(entry))
                 for key in source.keys:
                     self.child(source, Access.ITEM, key).use()
         return [y for y in values if not isinstance(y, SCALARS)]
@@ -270,15 +281,22 @@ def attributes_of(x: Any) -> dict[str, Any]:
 
 def flat(container: Any) -> Any:
     """Return a copy of a container's contents that can be compared with a later one."""
-    if isinstance(container, set):
+    if isinstance(container, set | frozenset):
         return set(container)
     values = _values(container)
-    keys = list(dict.keys(container)) if isinstance(container, dict) else None
+    keys = keys_of(container) if isinstance(container, dict) else None
     return keys, list(map(type, values)), values
 
 
+def keys_of(mapping: dict[Any, Any]) -> list[Any]:
+    """Return a dict's keys in order, and run none of the user's code."""
+    return list(
+        collections.OrderedDict.keys(mapping) if isinstance(mapping, collections.OrderedDict) else dict.keys(mapping)
+    )
+
+
 def _values(container: Any) -> list[Any]:
-    return list(dict.values(container) if isinstance(container, dict) else container)
+    return [item(container, key) for key in keys_of(container)] if isinstance(container, dict) else list(container)
 
 
 def _wrapped_by(x: Any) -> list[Any]:
@@ -296,5 +314,5 @@ def _name(parent: Source, access: Access, key: Any) -> str:
     if access is Access.ITEM:
         return f"{parent.name}[{key!r:.40}]"
     if access is Access.CALL:
-        return f"{key.__name__}({parent.name})"
+        return f"{getattr(key, '__name__', 'a call')}({parent.name})"
     return f"{parent.name}.{key}" if access in (Access.ATTRIBUTE, Access.OWN) else parent.name

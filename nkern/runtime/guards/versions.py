@@ -1,6 +1,7 @@
 """The programs that one signature has, one for each state of what the function captures."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nkern.codegen.cuda import driver
@@ -8,7 +9,9 @@ from nkern.infer.errors import ArgumentError
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer
+from nkern.runtime.guards.sources import Source
 from nkern.runtime.signatures import Signature, taken_apart
+from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
 
 if TYPE_CHECKING:
@@ -28,16 +31,18 @@ class Version:
         numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
     """
 
-    def __init__(self, program: "Program", structure: Any, observer: Observer, signature: Signature) -> None:
+    def __init__(self, program: "Program", structure: Any, observer: Observer, inputs: Sequence[Source]) -> None:
         self.program, self.structure, self.effects = program, structure, observer.journal.effects
-        sources, inputs = observer.sources.all, observer.trace.input_sources(len(signature.leaves))
-        self.guard = Guard(sources, [*inputs, *self.effects.captured], observer.trace.conditions)
+        sources = observer.sources.all
+        self.guard = Guard(sources, [*inputs, *observer.journal.captured], observer.trace.conditions)
         self.unseen, self.has_run, self.is_rejected = observer.unseen, False, False
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
         self._count = len(inputs)
         self._gpu_arrays = [at for at, x in enumerate(inputs) if driver.is_array(x.value)]
-        self._key = self._inputs_key(self.call(signature, _values(observer, signature)), signature)
+        self._are_tensors = [type(x.value) is Tensor for x in inputs]
+        self._others = [at for at, x in enumerate(inputs) if type(x.value) is not Tensor]
+        self._key = self._inputs_key([x.value for x in inputs])
 
     def call(self, signature: Signature, values: Sequence[Any]) -> "Call":
         """Return the call that these captured values make."""
@@ -49,14 +54,22 @@ class Version:
     def match(self, signature: Signature) -> "Call | None":
         """Return the call, if this version can make it."""
         values = self.guard.check()
-        if values is None:
+        if values is None or self.is_rejected:
             return None
-        call = self.call(signature, values)
-        return call if not self._count or self._inputs_key(call, signature) == self._key else None
+        if not values:
+            return Call(self, signature.leaves, values)
+        return self.call(signature, values) if self._inputs_key(values) == self._key else None
 
-    def _inputs_key(self, call: "Call", signature: Signature) -> Hashable:
-        """Captured inputs are keyed as arguments are."""
-        return taken_apart([call.leaves[len(signature.leaves) :]], {}, set(), set()).key
+    def _inputs_key(self, values: Sequence[Any]) -> Any:
+        """Return all that the program assumes of its captured inputs: their layouts, and that no tensor is two."""
+        tensors = list(itertools.compress(values, self._are_tensors))
+        keys = [x._key for x in tensors]
+        if not all(keys):
+            for x in tensors:
+                x._check_usable()
+            keys = [x._key for x in tensors]
+        others = taken_apart([values[at] for at in self._others], {}, set(), set()).key if self._others else None
+        return keys, len(set(map(id, tensors))), others
 
 
 class Call(NamedTuple):
@@ -68,28 +81,24 @@ class Call(NamedTuple):
 
     def check_assignable(self, count: int) -> None:
         """Refuse a tensor that is changed, and is both among the first `count` leaves and captured."""
-        assigned = self.version.program.assigned
-        if assigned and len(self.leaves) > count:
-            twice = {*map(id, self.leaves[:count])} & {*map(id, self.leaves[count:])}
-            if any(id(self.leaves[at]) in twice for at, _ in assigned):
-                fix = "Use it as an argument only."
-                raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
+        twice = set(map(id, self.leaves[:count])).intersection(map(id, self.leaves[count:]))
+        if twice and any(id(self.leaves[at]) in twice for at, _ in self.version.program.assigned):
+            fix = "Use it as an argument only."
+            raise ArgumentError("the function assigns into a tensor that it both is passed and captures.", fix)
 
     def result(self, outputs: list[Any], arguments: Mapping[Any, Any]) -> Any:
         """Make the function's stores, and return its result."""
         version, count = self.version, self.version.structure.num_leaves
-        version.effects.apply(outputs[count:], self.captured, arguments)
+        version.effects.apply(outputs, self.captured, arguments)
         return version.structure.unflatten(outputs[:count])
 
 
 def first_call(program: "Program", structure: Any, observer: Observer, signature: Signature) -> Call:
     """Return the call that a function has just been traced for."""
-    return Version(program, structure, observer, signature).call(signature, _values(observer, signature))
-
-
-def _values(observer: Observer, signature: Signature) -> list[Any]:
-    wanted = [*observer.trace.input_sources(len(signature.leaves)), *observer.journal.effects.captured]
-    return [source.value for source in wanted]
+    inputs = observer.trace.input_sources(len(signature.leaves))
+    version = Version(program, structure, observer, inputs)
+    observer.sources.release()
+    return version.call(signature, [source.value for source in (*inputs, *observer.journal.captured)])
 
 
 class Versions:
@@ -106,7 +115,7 @@ class Versions:
     def match(self, signature: Signature) -> Call | None:
         """Return the call, if a version can make it."""
         for version in self._kept:
-            if not version.is_rejected and (call := version.match(signature)) is not None:
+            if (call := version.match(signature)) is not None:
                 return call
         return None
 
