@@ -9,7 +9,7 @@ import re
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,10 +25,13 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, DTypeError, Error, IndexingError, SetupError, TracingError
 from nkern.runtime.entries import Call, Table
 from nkern.runtime.fused import Fused
+from nkern.runtime.guards.guard import Check
 from nkern.runtime.tensor import Tensor
 
 # The shapes for which one call in the user's code is kept ready.
 MOST_SHAPES = 4096
+# After its kernel's captured data has changed so many times, Python makes all of a call's runs.
+_MOST_TABLES = 64
 # How many sets of shapes are tried in finding the type of a result.
 _TRIES = 200
 _NUMBERS: dict[str, Any] = {"bool": bool, "int": int, "float": float}
@@ -168,14 +171,18 @@ class _Site:
         self._made = [] if has_out else list(_leaves([result]))
         self._addresses_at = self._extents_at + sum(kind[2] for kind in self._made)
         self._frame = ctypes.c_int64 * (self._addresses_at + len(self._made))
-        self._table, self._callbacks = Table(), (self._plan, self._interpret)
+        self._table, self._callbacks = Table(), (self._plan, self._interpret, self._check)
+        # The guards of the entries, and the earlier tables, which another thread may still be reading.
+        self._guards: dict[Hashable, Check] = {}
+        self._retired: list[Table] = []
         self._code = [load(x, host_target()) for x in (calling.Measure(), calling.Run(memory.DATA_OFFSET))]
         fields = {
             **dict(zip(("measure", "run"), (x.address for x in self._code), strict=True)),
-            **dict(zip(("plan", "interpret"), map(id, self._callbacks), strict=True)),
+            **dict(zip(("plan", "interpret"), map(id, self._callbacks[:2]), strict=True)),
             "table": memory.address(self._table.buckets),
             "key_words": self._key_words,
             "extents_at": self._extents_at,
+            "check": 0,
         }
         self.words = np.array([fields[name] for name in calling.SITE], np.int64)
 
@@ -199,6 +206,16 @@ class _Site:
         args = [_built(kind, leaf) for kind in self._positional]
         return args, {name: _built(kind, leaf) for name, kind in self._named.items()}, placed
 
+    def _check(self, _: int) -> int:
+        for check in self._guards.values():
+            if check() is None:
+                with _lock:
+                    self._retired.append(self._table)
+                    self._table, self._guards = Table(), {}
+                    self.words[calling.SITE.index("table")] = memory.address(self._table.buckets)
+                break
+        return 0
+
     @_told
     def _plan(self, address: int) -> int:
         args, kwargs, placed = self._arguments(frame := self._frame.from_address(address))
@@ -218,9 +235,13 @@ class _Site:
                 )
             extents = [n for x in results for n in x.shape] if out is None else []
             frame[self._extents_at : self._addresses_at] = extents
-            # Compiled code may not hold the GIL, so Python makes each call that has captured data to check.
-            needs_python = version.guard.reads_data or version.effects.stores or version.unseen
-            if not needs_python and key not in self._table.addresses and len(self._table.addresses) < MOST_SHAPES:
+            # A frame has no place for a captured input, so Python makes the calls that have any.
+            needs_python = version.has_inputs or version.effects.stores or version.unseen
+            has_room = len(self._table.addresses) < MOST_SHAPES and len(self._retired) < _MOST_TABLES
+            if has_room and not needs_python and key not in self._table.addresses:
+                if version.guard.reads_data:
+                    self._guards = {**self._guards, version.guard.key: version.guard.check}
+                    self.words[calling.SITE.index("check")] = id(self._callbacks[2])
                 given = [at for x in outs for each, at in placed if each is x]
                 places, made = [at for _, at in placed if at not in given], range(self._addresses_at, len(frame))
                 self._table.add(key, Call(program, leaves, places, given or made, outs), 1, results=extents)

@@ -8,7 +8,6 @@ import dataclasses
 import dis
 import enum
 import functools
-import gc
 import itertools
 import logging
 import math
@@ -221,6 +220,11 @@ CHANGES = {
     ),
     "singleton": ("get = functools.cache(Box); get().k = 1\ndef f(x): return x * get().k", "get().k = 2"),
     "globals()": ("def f(x): return x * globals()['lr'] + eval('n')", "lr = 2.0", "n = 3"),
+    "bound built-in": (
+        "d = {1: 1}; get = d.get\ndef f(x): return x * get(1) + sum(map(d.get, [2], [0]))",
+        "d[1] = 2",
+        "d[2] = 3",
+    ),
     "set of objects": ("box.k = 1; s = {box}\ndef f(x): return x * sum(b.k for b in s)", "box.k = 2"),
     "order": ("d = collections.OrderedDict(a=1, b=2)\ndef f(x): return x * list(d.values())[0]", "d.move_to_end('a')"),
     "library's property": ("t = threading.Thread(name='a')\ndef f(x): return x * len(t.name)", "t.name = 'bb'"),
@@ -293,6 +297,16 @@ UNREAD = {
         "",
         1,
     ),
+    "memos of other shapes": (
+        "a, b, c = {}, {}, {}\n"
+        "def g(k):\n if k in a: return a[k]\n a[k] = v = k / 2\n return v\n"
+        "def h(k):\n try: return b[k]\n except KeyError:\n  b[k] = [k]\n  return b[k]\n"
+        "def f(x):\n v = c.get(3)\n if v is None: v = c[3] = A * 0 + 1\n return x * g(3) * h(3)[0] * v",
+        "n += 1; g(n); h(n)",
+        1,
+    ),
+    "NumPy's function": ("def f(x): return np.dot(x, A) + np.add(A, x) * np.float32(lr)", "A += 1; lr += 1", 2),
+    "own cells": ("def f(x): return sum([(lambda: x * i)() for i in range(2)])", "", 1),
     "passed on": (
         "d = {'k': 2, 'losses': []}\ndef g(x, d): return nk.sum(x * d['k'])\nh = nk.jit(g)\n"
         "def f(x): return nk.grad(g)(x, d) + nk.recompute(g)(x, d) + h(x, d)",
@@ -354,6 +368,9 @@ STORES = {
         2,
     ),
     "step as a length": ("xs = []\ndef f(x):\n y = x * len(xs)\n xs.append(0)\n return y", 2),
+    "previous": ("box.p = None\ndef f(x):\n p = box.p\n box.p = 3.0\n return x if p is None else x * p", 2),
+    "first flag": ("def f(x):\n if not hasattr(box, 'on'):\n  box.on = True\n  return x\n return -x", 2),
+    "first in a set": ("s = set()\ndef f(x):\n if 1 not in s:\n  s.add(1)\n  x = -x\n return x", 2),
     "decay": ("def f(x):\n global lr\n lr *= 0.5\n return x * lr", 2),
     "key": (
         "box.key = nk.random.key(0)\ndef f(x):\n box.key, key = nk.random.split(box.key)\n return nk.random.normal(key, 3)",
@@ -395,6 +412,7 @@ REFUSED = {
     "NumPy's global": ("", "np.random.randn(3)", "global generator of numpy"),
     "Python's global": ("", "random.random()", "global generator of random"),
     "Python's gauss": ("", "random.gauss(0, 1)", "global generator of random"),
+    "bound Python draw": ("draw = random.Random(0).random", "draw()", "draws from"),
     "no seed": ("", "np.random.default_rng().normal()", "no seed"),
     "iterator": ("box.batches = iter([1, 2])", "next(box.batches)", "advances the iterator box.batches"),
     "loop": ("g = (i for i in range(3))", "[i for i in g][0]", "advances the iterator g"),
@@ -460,12 +478,26 @@ def test_a_static_argument_may_be_mutable():
         assert second.forward(x).tolist() == [1, 1]
 
 
+def test_an_equal_static_argument_is_read_itself():
+    class Named:
+        def __init__(self, scale):
+            self.scale = scale
+
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            return True
+
+    f = nk.jit(lambda x, named: x * named.scale, static=1)
+    assert [f(nk.ones(1), Named(scale)).item() for scale in (1.0, 2.0, 3.0)] == [1, 2, 3]
+
+
 def test_a_rebound_tensor_is_let_go():
     script = Script("p = {'w': w + 1}\ndef f(x): return x * p['w']")
     script.check(300)
     old = weakref.ref(script.spaces[1]["p"]["w"])
     script.run("p = {'w': w + 2}")
-    gc.collect()
     assert old() is None
     script.check()
 
@@ -512,12 +544,13 @@ def test_one_rank_may_trace_again_alone():
         script.check()
 
 
-def test_compiled_code_sees_a_kernels_data_change():
+@pytest.mark.parametrize("term", ["A", "1"])
+def test_compiled_code_sees_a_kernels_data_change(term):
     numba = pytest.importorskip("numba")
-    script = Script("def f(x): return x * lr + A", kernels.fuse, x=np.ones(3))
+    script = Script(f"def f(x): return x * lr + {term} if flag else -x", kernels.fuse, x=np.ones(3))
     kernel = script.wrapped
     script.wrapped = numba.njit(lambda x: kernel(x))
-    for change in ("lr = 2.0", "A[0] = 7", ""):
+    for change in ("flag = False", "flag = True", "lr = 2.0", "A[0] = 7", ""):
         script.check()
         script.run(change)
 

@@ -16,8 +16,9 @@ from nkern.codegen.ir.flow import Variable
 from nkern.codegen.ir.vectors import Vec
 from nkern.infer import dtypes
 
-# `plan` and `interpret` are Python's callables. Each takes a frame's address, and gives an integer.
-SITE = ("measure", "run", "plan", "interpret", "table", "key_words", "extents_at")
+# `plan`, `interpret` and `check` are Python's callables. Each takes a frame's address, and gives an integer.
+# `check` empties the table if what its entries captured has changed. It is null if they captured no data.
+SITE = ("measure", "run", "plan", "interpret", "table", "key_words", "extents_at", "check")
 # From this much work, a caller that has no threads of its own gains more from ours than Python costs it.
 _SHARED_FROM = 2**19
 
@@ -43,12 +44,14 @@ class Measure:
         """Return the module."""
         e = Emitter(target, "pp>i")
         site, frame, status = Record(e.arguments[0], SITE), Record(e.arguments[1], FRAME), Variable(e.int(0))
+        with e.when(site["check"].differs(0)):
+            status.value = _python(e, site.follow("check"), frame.at)
         entries.find(e, site.follow("table"), frame.rest, site["key_words"], frame)
         with e.when(is_found := frame["entry"].differs(0)):
             entry = Record(frame.follow("entry"), ENTRY)
             with e.range(0, entry["result_count"]) as at:
                 (frame.at + (site["extents_at"] + at) * 8).store(entry.follow("results")[at])
-        with e.when(~is_found):
+        with e.when(~is_found & status.value.equals(0)):
             status.value = _python(e, site.follow("plan"), frame.at)
         return e.finish(status.value)
 

@@ -3,7 +3,7 @@
 import collections
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from nkern.runtime.tensor import Tensor
 
 _METHODS = (types.FunctionType, staticmethod, classmethod)
 _SLOTS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first second").first))  # type: ignore[attr-defined]
+_UNCHANGING = ("nkern", "numpy", "math")
 _ARRAY_VIEWS = ("T", "mT", "real", "imag")
 _ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
 
@@ -37,6 +38,7 @@ class Accesses:
     Each method that loads returns the source of the value, or None if that is not state from before the call.
 
     Attributes:
+        fills_cache: tells whether the instruction that is running, if it stores a value, does so as a cache would.
         is_single_use: whether the function has changed something that no later call could change again.
     """
 
@@ -44,6 +46,7 @@ class Accesses:
         self._sources, self._journal, self._refusals = sources, journal, refusals
         # What was filled as a cache would be, but could be state that the next call advances, and what was there.
         self._doubts: dict[Source, Source] = {}
+        self.fills_cache: Callable[[Any], bool] = _always
         self.is_single_use = False
 
     def holder(self, x: Any) -> Source | None:
@@ -76,7 +79,7 @@ class Accesses:
             self._load_inherited(x, name)
             return None
         if isinstance(x, types.ModuleType) and (name in vars(x) or is_users(x)) and name != "__dict__":
-            if not is_users(x) and _is_code(vars(x)[name]):
+            if library_of(x) in _UNCHANGING or (not is_users(x) and _is_code(vars(x)[name])):
                 return None
             return self.load(self.globals(vars(x)), Access.ITEM, name, f"{x.__name__}.{name}")
         holder = self.holder(x)
@@ -168,11 +171,11 @@ class Accesses:
             self._sources.read_values(holder)
         return None
 
-    def store(self, holder: Source, access: Access, key: Any, value: Any, counts: bool, is_only: bool) -> None:
+    def store(self, holder: Source, access: Access, key: Any, value: Any, counts: bool = False) -> None:
         """Note a store of any kind, or a deletion if the value is MISSING.
 
         A place that was found empty and is then given a plain value is a cache. That is taken to have been filled
-        before the call. `is_only` tells whether the function has no other store that could be for the same place.
+        before the call.
         """
         if access is Access.ATTRIBUTE and isinstance(holder.value, types.ModuleType):
             holder, access = self.globals(vars(holder.value)), Access.ITEM
@@ -186,7 +189,7 @@ class Accesses:
             return
         filled = self._sources.set_child(holder, access, key, value, read.name)
         filled.is_new = filled.first is None
-        if (isinstance(value, SCALARS) and not is_only) or isinstance(value, Iterator) or is_generator(value):
+        if isinstance(value, Iterator) or is_generator(value) or not self.fills_cache(value):
             self._doubts[filled] = read
         else:
             # The function may go on with the value that it made, and never load it from the cache.
@@ -199,19 +202,19 @@ class Accesses:
             self._journal.write(filled.parent, filled.access, filled.key, False).old = read.value
             self.is_single_use = True
 
-    def store_item(self, x: Any, key: Any, value: Any, counts: bool, is_only: bool) -> None:
+    def store_item(self, x: Any, key: Any, value: Any, counts: bool = False) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""
         holder = self._sources.of(x)
         if holder is None or type(x) is Tensor:
             return
         if isinstance(x, dict):
             if _is_hashable(key):
-                self.store(holder, Access.ITEM, key, value, counts, is_only)
+                self.store(holder, Access.ITEM, key, value, counts)
         elif isinstance(x, list) and isinstance(key, int | np.integer) and value is not MISSING:
             if self._journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
                 self._journal.rearrange(holder)
             elif -len(x) <= key < len(x):
-                self.store(holder, Access.ITEM, key, value, counts, is_only)
+                self.store(holder, Access.ITEM, key, value, counts)
         elif isinstance(x, SEQUENCES):
             self._journal.rearrange(holder)
         else:
@@ -227,7 +230,8 @@ class Accesses:
         """Note and make the store of `dict.setdefault`, and return what it loads."""
         self.load(holder, Access.ITEM, key)
         if key not in holder.value:
-            self.store(holder, Access.ITEM, key, value, False, True)
+            self.fills_cache = _always
+            self.store(holder, Access.ITEM, key, value)
             store(holder.value, Access.ITEM, key, value)
         return self.load(holder, Access.ITEM, key)
 
@@ -236,6 +240,10 @@ def has_users_method(x: Any, name: str) -> bool:
     """Return whether a special method is code that will be followed when it runs."""
     method = getattr(type(x), name, None)
     return isinstance(method, types.FunctionType) and library_of(method) is None
+
+
+def _always(_: Any) -> bool:
+    return True
 
 
 def _owner(kind: type, name: str) -> type | None:

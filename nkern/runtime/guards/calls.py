@@ -16,6 +16,7 @@ from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import CONTAINERS, MISSING, Access, Source, Sources, is_record
+from nkern.runtime.tensor import Tensor
 
 # These look at no value, or only pass their arguments on.
 _BLIND = {"isinstance", "issubclass", "type", "callable", "super", "partial", "staticmethod"}
@@ -75,6 +76,8 @@ def is_arithmetic(function: Any) -> bool:
     """Return whether a function gives one number that depends only on the numbers that it is given."""
     if isinstance(function, np.ufunc):
         return function.nout == 1
+    if isinstance(function, type) and issubclass(function, np.integer | np.floating):
+        return True
     is_maths = isinstance(function, types.BuiltinFunctionType) and function.__self__ is math
     return is_maths or any(function is x for x in _ON_NUMBERS)
 
@@ -88,6 +91,12 @@ def gives_shared(call: Call) -> bool:
     """Return whether a call gives an object that outlasts the traced function's call."""
     function = call.function
     return function is globals or isinstance(function, (weakref.ref, _CACHED))
+
+
+def goes_to_nkern(call: Call) -> bool:
+    """Return whether NumPy will hand a call over, because it is given a tensor."""
+    is_dispatched = isinstance(call.function, np.ufunc | type(np.sum)) and call.name not in _WRITING
+    return is_dispatched and Tensor in map(type, call.arguments)
 
 
 def only_stores(call: Call) -> bool:
@@ -204,7 +213,7 @@ class Calls:
             elif source is not None and source.parent is not None:
                 self._sources.child(source.parent, Access.CALL, _Has(attribute), source.name).use()
         elif (holder := self._accesses.holder(x)) is not None:
-            self._accesses.store(holder, Access.ATTRIBUTE, attribute, value, False, True)
+            self._accesses.store(holder, Access.ATTRIBUTE, attribute, value)
         return None
 
     def _container_call(self, name: str, x: Any, arguments: list[Any], has_keywords: bool) -> Source | None:
@@ -220,7 +229,7 @@ class Calls:
         if name == "__getitem__":
             return self._accesses.load_item(x, key)
         if name == "__setitem__":
-            self._accesses.store_item(x, key, arguments[1], False, True)
+            self._accesses.store_item(x, key, arguments[1])
         elif name == "__contains__":
             self.membership(key, x)
         elif isinstance(x, dict) and name in ("get", "setdefault", "pop", "update"):
@@ -231,8 +240,10 @@ class Calls:
             self._journal.append(holder, key)
         elif name == "add":
             # A set of what has been seen is a cache.
-            if holder.children.get((Access.MEMBER, key)) is not None:
+            if holder.children.get((Access.MEMBER, key)) is not None and self._accesses.fills_cache(True):
                 self._sources.set_child(holder, Access.MEMBER, key, True).use()
+            elif holder.children or holder.contents is not None:
+                self._journal.rearrange(holder)
         elif name in _REARRANGING or name in ("extend", "__delitem__"):
             self._journal.rearrange(holder)
         else:
@@ -245,7 +256,7 @@ class Calls:
                 self._journal.rearrange(holder)
             else:
                 for key, value in arguments[0].items():
-                    self._accesses.store(holder, Access.ITEM, key, value, False, True)
+                    self._accesses.store(holder, Access.ITEM, key, value)
             return None
         key, default = (*arguments, None)[:2]
         if name == "setdefault":

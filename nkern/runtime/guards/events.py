@@ -69,57 +69,60 @@ def unreported(function: Callable[..., _Result], *arguments: Any) -> _Result:
 
 
 class _TraceHook:
-    """Python 3.11 has one hook for each thread, so this passes every event on to the hook that it replaces."""
+    """Python 3.11 has one hook for each thread, so this passes every event on to the `other` that it replaces."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self._open_frames = listener, 0
-        self._hook = self._on_call
+        self._listener, self.open_frames = listener, 0
+        self.other: Any = sys.gettrace()
 
     def __enter__(self) -> None:
-        self.other: Any = sys.gettrace()
-        sys.settrace(self._hook)
+        sys.settrace(self.on_call)
 
     def __exit__(self, *_: Any) -> None:
         current = sys.gettrace()
-        if current is self._hook or current is None:
+        if current is None or current == self.on_call:
             sys.settrace(self.other)
-        if current is not self._hook or self._open_frames:
+        if current != self.on_call or self.open_frames:
             self._listener.unseen = "a debugger took over while it was traced"
 
-    def _pass_on(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
+    def pass_on(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
         result = other(frame, event, argument)
         # Coverage installs itself again when it is called, and a debugger removes itself to continue.
-        if sys.gettrace() is not self._hook:
+        if sys.gettrace() != self.on_call:
             self.other = sys.gettrace()
-            sys.settrace(self._hook)
+            sys.settrace(self.on_call)
         return result
 
-    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
-        other = None if self.other is None else self._pass_on(self.other, frame, event, argument)
-        listener = _thread.listener
-        if listener is None or not is_followed(frame.f_globals):
+    def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        other = None if self.other is None else self.pass_on(self.other, frame, event, argument)
+        if not is_followed(frame.f_globals) or (listener := _thread.listener) is None:
             return other
         listener.enter(frame)
         if (step := listener.steps.get(frame)) is None:
             return other
-
-        def on_event(frame: FrameType, event: str, argument: Any) -> Any:
-            nonlocal other
-            if event == "opcode":
-                step(frame.f_lasti)
-                return on_event
-            if other is not None and self.other is not None:
-                other = self._pass_on(other, frame, event, argument) or other
-            if event != "return":
-                return on_event
-            # A generator may be resumed after the trace.
-            self._open_frames -= 1
-            frame.f_trace, frame.f_trace_opcodes = other, False
-            return None
-
-        self._open_frames += 1
+        self.open_frames += 1
         frame.f_trace_opcodes = True
-        return on_event
+        return _FrameHook(self, step, other).on_event
+
+
+class _FrameHook:
+    """Takes one frame's events in Python 3.11."""
+
+    def __init__(self, hook: _TraceHook, step: Callable[[int], None], other: Any) -> None:
+        self._hook, self._step, self._other = hook, step, other
+
+    def on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "opcode":
+            self._step(frame.f_lasti)
+            return None
+        if self._other is not None and self._hook.other is not None:
+            self._other = self._hook.pass_on(self._other, frame, event, argument) or self._other
+        if event != "return":
+            return self.on_event
+        # A generator may be resumed after the trace.
+        self._hook.open_frames -= 1
+        frame.f_trace, frame.f_trace_opcodes = self._other, False
+        return None
 
 
 class _Monitor:

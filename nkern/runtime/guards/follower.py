@@ -93,6 +93,7 @@ class Follower:
         if self._is_logging:
             self.callee = "logging"
         if not self._is_logging or instruction.name.startswith(("STORE_", "CALL")):
+            self._accesses.fills_cache = functools.partial(patterns.fills_cache, self._bytecode, instruction)
             handler(self, instruction, stack)
 
     def _loaded(self, instruction: Instruction, source: Source | None) -> None:
@@ -155,9 +156,7 @@ class Follower:
         return True
 
     def _store(self, instruction: Instruction, holder: Source, access: Access, key: Any, value: Any) -> None:
-        counts = self._counts_up(instruction, holder, key)
-        is_only = not patterns.has_other_store(self._bytecode, instruction)
-        self._accesses.store(holder, access, key, value, counts, is_only)
+        self._accesses.store(holder, access, key, value, self._counts_up(instruction, holder, key))
 
     def _globals(self) -> Source:
         return self._accesses.globals(self._frame.f_globals)
@@ -207,7 +206,7 @@ class Follower:
             return
         descriptor = inspect.getattr_static(type(x), name, None)
         if getattr(type(x).__setattr__, "__name__", "") == "__setitem__":
-            self._accesses.store_item(x, name, value, False, True)
+            self._accesses.store_item(x, name, value)
         elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
             self._store(instruction, holder, Access.ATTRIBUTE, name, value)
 
@@ -244,7 +243,7 @@ class Follower:
         key = slice(*stack[-2:]) if count == 2 else stack[-1]
         self._calls.read_whole([key])
         counts = self._counts_up(instruction, self._sources.of(x), key)
-        self._accesses.store_item(x, key, value, counts, not patterns.has_other_store(self._bytecode, instruction))
+        self._accesses.store_item(x, key, value, counts)
 
     @_handles("BINARY_OP", "COMPARE_OP")
     def _operate(self, instruction: Instruction, stack: Stack) -> None:
@@ -340,6 +339,10 @@ class Follower:
     def _make_function(self, instruction: Instruction, stack: Stack) -> None:
         self._afterwards.append(lambda top: self._observer.made(self.slots.stack(top + 1)[-1]))
 
+    @_handles("MAKE_CELL")
+    def _make_cell(self, instruction: Instruction, stack: Stack) -> None:
+        self._afterwards.append(lambda _: self._observer.made(self.slots.variable(instruction.arg)))
+
     @_handles("RETURN_VALUE", "YIELD_VALUE")
     def _give_back(self, instruction: Instruction, stack: Stack) -> None:
         """What a callback or a generator hands to a library is used where that cannot be seen."""
@@ -413,7 +416,7 @@ class Follower:
             refusals.check_call(call.library, call.name, call.arguments[:1])
         if self._is_logging or is_logger(call.function):
             self.callee = "logging"
-        elif call.library == "nkern":
+        elif call.library == "nkern" or calls.goes_to_nkern(call):
             self._give_to_nkern(arguments_read(call.function, call.arguments))
         elif call.library is not None:
             self.callee = call.library

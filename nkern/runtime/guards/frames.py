@@ -21,8 +21,9 @@ _WORD = ctypes.sizeof(ctypes.c_void_p)
 _UNCOUNTED, _INTEGER = 1, 3
 _IMMORTAL = 2**30
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-_ENDS |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+# These never go on to the next instruction.
+ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+ENDS |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
 
 class Instruction(NamedTuple):
@@ -34,6 +35,8 @@ class Instruction(NamedTuple):
     text: str
     position: int
     depth: int
+    offset: int
+    is_jump: bool
 
 
 class Bytecode:
@@ -60,7 +63,8 @@ class Bytecode:
             if x.offset not in depths or (x.opname == "CALL" and VERSION == (3, 11)):
                 continue
             name = "CALL" if x.opname == "PRECALL" else x.opname
-            self.at[offset] = Instruction(name, x.arg or 0, x.argval, x.argrepr, len(self.at), depths[x.offset])
+            place = (len(self.at), depths[x.offset], x.offset)
+            self.at[offset] = Instruction(name, x.arg or 0, x.argval, x.argrepr, *place, x.opcode in _JUMPS)
             self.instructions.append(self.at[offset])
 
 
@@ -80,7 +84,7 @@ def stack_depths(code: CodeType) -> dict[int, int]:
             depths[x.offset] = depth
             if x.opcode in _JUMPS:
                 waiting.append((x.argval, depth + dis.stack_effect(x.opcode, x.arg, jump=True)))
-            if x.opname in _ENDS:
+            if x.opname in ENDS:
                 break
             # A generator is resumed with a value, which older versions leave out of the count.
             depth += 1 if x.opname == "RETURN_GENERATOR" else dis.stack_effect(x.opcode, x.arg, jump=False)

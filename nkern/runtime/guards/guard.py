@@ -28,7 +28,7 @@ from nkern.runtime.guards.sources import (
 from nkern.runtime.tensor import Tensor
 
 # Returns the objects that were asked for, or None if something has changed.
-Check = Callable[[], tuple[Any, ...] | None]
+Check = Callable[..., tuple[Any, ...] | None]
 
 _CODE = (types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.ModuleType, type)
 # Up to this size it is quicker to copy an array's bytes than to compare it by elements.
@@ -65,15 +65,23 @@ class Guard:
 
     Attributes:
         check: returns the current value of each of the sources that were `wanted`, or None.
+        statics: the positions of the static arguments that `check` may be given, in place of those traced.
         key: is equal for two guards that check the same.
         reads_data: whether it depends on more than which functions and modules the names refer to.
         nbytes: the size of the copies of arrays that it keeps.
     """
 
     def __init__(
-        self, sources: Sequence[Source], wanted: Sequence[Source], conditions: Sequence[tuple[Number, bool]]
+        self,
+        sources: Sequence[Source],
+        wanted: Sequence[Source],
+        statics: Sequence[Source],
+        conditions: Sequence[tuple[Number, bool]],
     ) -> None:
         writer, inputs = _Writer(sources), set(wanted)
+        self.statics = [at for at, x in enumerate(statics) if x.is_static and x.children and x not in statics[:at]]
+        # A parameter hides the constant that is its default.
+        parameters = ", ".join("{0}={0}".format(writer.constant(statics[at].value)) for at in self.statics)
         for source in sources:
             writer.check(source, source in inputs)
         for number, is_value in conditions:
@@ -82,12 +90,13 @@ class Guard:
         self._lines, self._constants = writer.lines, writer.constants
         body = "".join(f"        {line}\n" for line, _ in writer.lines)
         # A value that is gone, or of another kind, makes a line raise.
-        text = f"def check():\n    try:\n{body}        return ({found})\n    except Exception:\n        return None\n"
+        text = f"def check({parameters}):\n    try:\n{body}        return ({found})\n"
+        text += "    except Exception:\n        return None\n"
         namespace: dict[str, Any] = {**_HELPERS, **writer.constants}
         exec(compile(text, "<guard>", "exec"), namespace)
         self.check: Check = namespace.pop("check")
         self.key: Hashable = (text, *map(id, writer.constants.values()))
-        self.reads_data = bool(wanted) or writer.reads_data
+        self.reads_data = writer.reads_data
         self.nbytes = sum(x.contents.nbytes for x in sources if isinstance(x.contents, np.ndarray))
 
     def changed(self) -> str:
@@ -225,6 +234,8 @@ def _is_constant(source: Source) -> bool:
     parent = source.parent
     if parent is None:
         return True
+    if parent.is_static:
+        return False
     is_frozen = type(parent.value) in (tuple, types.MethodType, functools.partial)
     return is_frozen and source.access is not Access.OWN and _is_constant(parent)
 

@@ -20,11 +20,22 @@ from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_re
 from nkern.runtime.signatures import Signature, flattener
 
 
+def statics_of(signature: Signature) -> list[tuple[int | str, Any]]:
+    """Return each static object among a call's arguments, with the argument's position or name."""
+    return [
+        (name, place[0])
+        for name, (_, places) in signature.shapes.items()
+        for place in places
+        if isinstance(place, list) and not isinstance(place[0], SCALARS)
+    ]
+
+
 class Observer:
     """One trace of a function.
 
     Attributes:
         unseen: why the trace can serve only the call that made it, or "" if it can be kept.
+        statics: the source of each of `statics_of` its signature.
         last_operands: what the function last gave to nkern.
     """
 
@@ -36,6 +47,7 @@ class Observer:
         self.trace = CapturingTrace(signature.leaves, solo, self.sources, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
         self.unseen = ""
+        self.statics: list[Source] = []
         self.last_operands: Sequence[Any] = ()
         self._signature = signature
         self._followers: dict[types.FrameType, Follower] = {}
@@ -50,9 +62,10 @@ class Observer:
         self.sources.root(function, getattr(function, "__name__", "self"))
         for name, given in [*enumerate(args), *kwargs.items()]:
             self.journal.give(given, arguments[name], (name,))
-            for static in self._signature.shapes[name][1]:
-                if isinstance(static, list) and not isinstance(static[0], SCALARS):
-                    self.sources.root(static[0], f"argument {name!r}")
+        for name, x in statics_of(self._signature):
+            source = self.sources.root(x, f"argument {name!r}")
+            source.is_static = is_record(x) and source.parent is None
+            self.statics.append(source)
         try:
             with self.trace.running(), events.reporting(self):
                 returned = function(*args, **kwargs)

@@ -27,6 +27,7 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool
 _FEW = 32
 # The flag of a class that is written in C.
 _IMMUTABLE_TYPE = 1 << 8
+_BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
 _PLAIN_BASES = ("builtins", "abc", "typing", "types", None)
 
 
@@ -124,6 +125,7 @@ class Source:
         number: what stands for it in the trace, if it is a run-time number.
         operand_uses: how many times an array has been an operand, and so read at run time.
         is_new: whether the function made it, to fill a cache.
+        is_static: whether it is a static argument, in whose place a later call may pass an equal object.
     """
 
     parent: "Source | None"
@@ -142,6 +144,7 @@ class Source:
     number: Number | None = None
     operand_uses: int = 0
     is_new: bool = False
+    is_static: bool = False
     children: dict[Hashable, "Source"] = field(default_factory=dict)
 
     def use(self) -> None:
@@ -205,6 +208,8 @@ class Sources:
         elif isinstance(x, types.MethodType):
             self.child(source, Access.ATTRIBUTE, "__func__", source.name)
             self.child(source, Access.ATTRIBUTE, "__self__", source.name.rpartition(".")[0])
+        elif isinstance(x, _BOUND) and not isinstance(x.__self__, types.ModuleType | None):
+            self.root(x.__self__, source.name)
         elif is_key(x):
             self.child(source, Access.ATTRIBUTE, "bits")
         elif isinstance(x, functools.partial):
@@ -243,6 +248,8 @@ class Sources:
         if isinstance(x, CONTAINERS):
             for y in self.read_items(x):
                 yield from self.within(y, seen)
+        elif isinstance(x, _BOUND) and isinstance(x.__self__, CONTAINERS):
+            yield from self.within(x.__self__, seen)
         elif (source := self.of(x)) is not None:
             yield source
         elif isinstance(x, Iterator | MappingView | types.MappingProxyType) and not inspect.isgenerator(x):

@@ -8,7 +8,7 @@ from nkern.codegen.cuda import driver
 from nkern.infer.errors import ArgumentError
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
-from nkern.runtime.guards.observer import Observer
+from nkern.runtime.guards.observer import Observer, statics_of
 from nkern.runtime.guards.sources import Source
 from nkern.runtime.signatures import Signature, taken_apart
 from nkern.runtime.tensor import Tensor
@@ -34,11 +34,11 @@ class Version:
     def __init__(self, program: "Program", structure: Any, observer: Observer, inputs: Sequence[Source]) -> None:
         self.program, self.structure, self.effects = program, structure, observer.journal.effects
         sources = observer.sources.all
-        self.guard = Guard(sources, [*inputs, *observer.journal.captured], observer.trace.conditions)
+        self.guard = Guard(sources, [*inputs, *observer.journal.captured], observer.statics, observer.trace.conditions)
         self.unseen, self.has_run, self.is_rejected = observer.unseen, False, False
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
-        self._count = len(inputs)
+        self._count, self.has_inputs = len(inputs), bool(inputs)
         self._gpu_arrays = [at for at, x in enumerate(inputs) if driver.is_array(x.value)]
         self._are_tensors = [type(x.value) is Tensor for x in inputs]
         self._others = [at for at, x in enumerate(inputs) if type(x.value) is not Tensor]
@@ -53,7 +53,8 @@ class Version:
 
     def match(self, signature: Signature) -> "Call | None":
         """Return the call, if this version can make it."""
-        values = self.guard.check()
+        statics = statics_of(signature) if self.guard.statics else []
+        values = self.guard.check(*[statics[at][1] for at in self.guard.statics]) if statics else self.guard.check()
         if values is None or self.is_rejected:
             return None
         if not values:
