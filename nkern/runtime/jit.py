@@ -219,17 +219,13 @@ class Jitted:
         items = result if is_tuple and result else [] if result is None else [result]
         if type(out) is tuple or not all(type(x) in MUTABLE for x in items):
             return
-        if version.guard.key in self._checks or len(self._checks) < _CHECKS:
-            check = self._checks.setdefault(version.guard.key, version.guard.check)
-            table = self._cache.table
-            entries = 0 if table is None else len(table.addresses)
-            shortcuts.add(
-                self._cache, version.program, check, [*operands, *captured], static, out, call.leaves, is_tuple
-            )
-            if self._cache.table is not table or (table is not None and len(table.addresses) > entries):
-                self._check = check
-            elif check is version.guard.check and check is not self._check:
-                del self._checks[version.guard.key]
+        check = self._checks.get(version.guard.key, version.guard.check)
+        if len(self._checks) < _CHECKS or version.guard.key in self._checks:
+            before, given = self._cache.shortcut, [*operands, *captured]
+            shortcuts.add(self._cache, version.program, check, given, static, out, call.leaves, is_tuple)
+            # A guard with no shortcut would only slow the calls down.
+            if self._cache.shortcut is not before:
+                self._check = self._checks[version.guard.key] = check
 
     def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         """Return the call for these arguments and the state that the function captures now."""

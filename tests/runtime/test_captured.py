@@ -225,6 +225,15 @@ CHANGES = {
         "d[1] = 2",
         "d[2] = 3",
     ),
+    "formatted key": (
+        "d = {'k2': 1, 'k3': 2, 'k4': 3}\ndef g(*parts): return d[''.join(parts)]\n"
+        "def f(x): return x * d[f'k{n}'] + g(f'k{box.i}') + len([f'{lr:g}'][0])\nbox.i = 2",
+        *("n = 3", "box.i = 3", "lr = 0.25", "n = 4"),
+    ),
+    "formatted number": (
+        "box.k = 1\ndef f(x): return x * float('%d%s' % (n, lr)) + int('{0.k}'.format(box)) + int(str(n) + '0')",
+        *("n, lr = 3, 1.5", "n = 4", "lr = 2.5", "box.k = 2"),
+    ),
     "set of objects": ("box.k = 1; s = {box}\ndef f(x): return x * sum(b.k for b in s)", "box.k = 2"),
     "order": ("d = collections.OrderedDict(a=1, b=2)\ndef f(x): return x * list(d.values())[0]", "d.move_to_end('a')"),
     "library's property": ("t = threading.Thread(name='a')\ndef f(x): return x * len(t.name)", "t.name = 'bb'"),
@@ -263,7 +272,8 @@ UNREAD = {
     "branch not taken": ("def f(x): return x if flag else x * n", "n += 1", 1),
     "counters": (
         "box.n, d, c = 0, {}, collections.Counter()\n"
-        "def f(x):\n global n\n n += 1\n box.n = box.n + x.shape[0]\n d['a'] = d.get('a', 0) + 1\n c['a'] += 1\n return x",
+        "def f(x):\n global n\n n += 1\n box.n = box.n + x.shape[0]\n d['a'] = d.get('a', 0) + 1\n c['a'] += 1\n"
+        " return x",
         "n += 1; box.n = 0",
         1,
     ),
@@ -307,6 +317,20 @@ UNREAD = {
     ),
     "NumPy's function": ("def f(x): return np.dot(x, A) + np.add(A, x) * np.float32(lr)", "A += 1; lr += 1", 2),
     "own cells": ("def f(x): return sum([(lambda: x * i)() for i in range(2)])", "", 1),
+    "message": (
+        "def log(*parts): print('rank 0', *parts)\n"
+        "def f(x):\n text = f'step {n} at {lr:.2f} of {A}'\n log(text, f'{box.k!r}')\n return -x\nbox.k = 0",
+        "n += 1; lr += 1; A += 1; box.k += 1",
+        1,
+    ),
+    "older message": (
+        "def f(x):\n text = 'at %d %g' % (n, lr) + '{}'.format(n) + str(lr)\n print(text)\n return -x",
+        "n += 1; lr += 1",
+        2,
+    ),
+    "dispatch": ("g = functools.singledispatch(lambda x: -x)\ndef f(x): return g(x)", "", 1),
+    "reshaped": ("def f(x): return x * A.reshape(3, 1) + A.ravel()", "A += 1", 1),
+    "unpacked": ("t = (0.5, w)\ndef f(x):\n a, b = t\n return x * a + b", "t = (t[0] + 1, -t[1])", 2),
     "passed on": (
         "d = {'k': 2, 'losses': []}\ndef g(x, d): return nk.sum(x * d['k'])\nh = nk.jit(g)\n"
         "def f(x): return nk.grad(g)(x, d) + nk.recompute(g)(x, d) + h(x, d)",
@@ -364,16 +388,29 @@ STORES = {
     "step set up": ("box.t = None\ndef f(x):\n if box.t is None: box.t = 1\n else: box.t += 1\n return x * box.t", 3),
     "step in a class": ("Box.t = 0\ndef f(x):\n Box.t += 1\n return x * box.t", 6),
     "step in a module": (
-        "m = types.ModuleType('m'); exec('t = 0\\ndef g(): return t', vars(m))\ndef f(x):\n m.t += 1\n return x * m.g()",
+        "m = types.ModuleType('m'); exec('t = 0\\ndef g(): return t', vars(m))\n"
+        "def f(x):\n m.t += 1\n return x * m.g()",
         2,
     ),
     "step as a length": ("xs = []\ndef f(x):\n y = x * len(xs)\n xs.append(0)\n return y", 2),
     "previous": ("box.p = None\ndef f(x):\n p = box.p\n box.p = 3.0\n return x if p is None else x * p", 2),
     "first flag": ("def f(x):\n if not hasattr(box, 'on'):\n  box.on = True\n  return x\n return -x", 2),
     "first in a set": ("s = set()\ndef f(x):\n if 1 not in s:\n  s.add(1)\n  x = -x\n return x", 2),
+    "optimizer": (
+        "o = nk.optim.AdamW(0.1); box.p = [w]; box.s = o.init(box.p)\n"
+        "def f(x):\n box.p, box.s = o.update([x], box.s, box.p)\n return box.p[0]",
+        2,
+    ),
+    "registered parameters": (
+        "class M:\n def __init__(self): vars(self)['p'] = {'w': w}\n"
+        " def __setattr__(self, k, v): self.p[k] = v\n def __getattr__(self, k): return self.p[k]\n"
+        "m = M()\ndef f(x):\n setattr(m, 'w', m.w + x)\n return m.w",
+        1,
+    ),
     "decay": ("def f(x):\n global lr\n lr *= 0.5\n return x * lr", 2),
     "key": (
-        "box.key = nk.random.key(0)\ndef f(x):\n box.key, key = nk.random.split(box.key)\n return nk.random.normal(key, 3)",
+        "box.key = nk.random.key(0)\n"
+        "def f(x):\n box.key, key = nk.random.split(box.key)\n return nk.random.normal(key, 3)",
         2,
     ),
     "toggle": ("def f(x):\n global flag\n flag = not flag\n return x if flag else -x", 2),

@@ -19,6 +19,7 @@ from nkern.runtime.guards.sources import (
     Source,
     Sources,
     fetch,
+    host_array,
     is_record,
     is_traced,
     place,
@@ -29,6 +30,7 @@ _METHODS = (types.FunctionType, staticmethod, classmethod)
 _SLOTS = (types.MemberDescriptorType, type(collections.namedtuple("Pair", "first second").first))  # type: ignore[attr-defined]
 _UNCHANGING = ("nkern", "numpy", "math")
 _ARRAY_VIEWS = ("T", "mT", "real", "imag")
+VIEW_METHODS = ("reshape", "ravel", "transpose", "swapaxes", "squeeze")
 _ARRAY_LAYOUT = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
 
 
@@ -143,7 +145,7 @@ class Accesses:
     def _load_array_attribute(self, holder: Source, name: str) -> Source | None:
         if name in _ARRAY_VIEWS and type(holder.value) is np.ndarray:
             return self._sources.child(holder, Access.ATTRIBUTE, name)
-        if name not in _ARRAY_LAYOUT:
+        if name not in _ARRAY_LAYOUT and name not in VIEW_METHODS:
             self._sources.read_values(holder)
         return None
 
@@ -177,8 +179,6 @@ class Accesses:
         A place that was found empty and is then given a plain value is a cache. That is taken to have been filled
         before the call.
         """
-        if access is Access.ATTRIBUTE and isinstance(holder.value, types.ModuleType):
-            holder, access = self.globals(vars(holder.value)), Access.ITEM
         read = holder.children.get(place(access, key))
         if read is not None:
             self._doubts.pop(read, None)
@@ -202,6 +202,22 @@ class Accesses:
             self._journal.write(filled.parent, filled.access, filled.key, False).old = read.value
             self.is_single_use = True
 
+    def holder_of_attributes(self, x: Any) -> Source | None:
+        """Return the source whose children an object's attributes are."""
+        return self.globals(vars(x)) if isinstance(x, types.ModuleType) else self.holder(x)
+
+    def store_attribute(self, x: Any, name: str, value: Any, counts: bool = False, is_raw: bool = False) -> None:
+        """Note `x.name = value`. The user's own `__setattr__` or property is followed, unless it `is_raw`."""
+        holder = self.holder_of_attributes(x)
+        if holder is None or (has_users_method(x, "__delattr__" if value is MISSING else "__setattr__") and not is_raw):
+            return
+        descriptor = inspect.getattr_static(type(x), name, None)
+        is_item = getattr(type(x).__setattr__, "__name__", "") == "__setitem__" and not is_raw
+        if is_item or isinstance(x, types.ModuleType):
+            self.store(holder, Access.ITEM, name, value, counts)
+        elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
+            self.store(holder, Access.ATTRIBUTE, name, value, counts)
+
     def store_item(self, x: Any, key: Any, value: Any, counts: bool = False) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""
         holder = self._sources.of(x)
@@ -217,8 +233,12 @@ class Accesses:
                 self.store(holder, Access.ITEM, key, value, counts)
         elif isinstance(x, SEQUENCES):
             self._journal.rearrange(holder)
-        else:
+        elif host_array(x) is not None:
             self.write_array(holder)
+        elif self._journal.holds_traced(value):
+            raise self._refusals.refuse(
+                f"stores into {holder.name}", "Return the value, or keep it in a dict or a list."
+            )
 
     def write_array(self, holder: Source) -> None:
         """Refuse a write into a captured array, unless the function has only just made it."""

@@ -3,19 +3,18 @@
 import contextvars
 import functools
 import math
-import operator
 import types
 import weakref
-from collections.abc import Callable, MappingView, Sequence
+from collections.abc import Callable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.runtime.guards.accesses import Accesses, has_users_method
+from nkern.runtime.guards.accesses import VIEW_METHODS, Accesses, has_users_method
 from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.refusals import Refusals
-from nkern.runtime.guards.sources import CONTAINERS, MISSING, Access, Source, Sources, is_record
+from nkern.runtime.guards.sources import CONTAINERS, MISSING, SCALARS, Access, Source, Sources, is_record
 from nkern.runtime.tensor import Tensor
 
 # These look at no value, or only pass their arguments on.
@@ -99,6 +98,12 @@ def goes_to_nkern(call: Call) -> bool:
     return is_dispatched and Tensor in map(type, call.arguments)
 
 
+def only_formats(call: Call) -> bool:
+    """Return whether a call only makes text of its arguments."""
+    is_method = call.name == "format" and call.library == "builtins"
+    return is_method or call.function is str or call.function is repr
+
+
 def only_stores(call: Call) -> bool:
     """Return whether a call puts its last argument somewhere, and does not look at it."""
     is_storing = call.name in ("append", "setattr", "__setattr__", "partial", "SimpleNamespace")
@@ -116,6 +121,13 @@ class Calls:
         for source in self._sources.within(values, set()):
             self._refusals.check_not_iterator(source)
             self._sources.read_values(source)
+
+    def read_formatted(self, x: Any) -> None:
+        """Note that text is made of a value. A format can name its attributes."""
+        if (source := self._sources.of(x)) is not None and is_record(x):
+            self._sources.read_attributes(source)
+        elif not isinstance(x, Iterator):
+            self.read_whole([x])
 
     def iterate(self, x: Any) -> None:
         """Note that the items of a value are about to be taken."""
@@ -172,15 +184,18 @@ class Calls:
             return None
         self._refusals.check_call(call.library, name, arguments)
         if is_built_in and len(arguments) > 1 and isinstance(arguments[1], str) and name.strip("_").endswith("attr"):
-            return self._attribute_call(name.strip("_"), *arguments)
+            return self._attribute_call(name, *arguments)
         if is_built_in and name == "__getattribute__":
             return self._accesses.load_attribute(first, arguments[1])
         if call.function is vars and arguments:
             return self._accesses.load_attribute(first, "__dict__")
         if (call.function is len or call.function is bool) and arguments:
             return self.size(first, call.function)
-        if isinstance(first, contextvars.ContextVar) and name == "get" and (holder := self._sources.of(first)):
-            return self._sources.child(holder, Access.CALL, operator.methodcaller("get", *arguments[1:]), first.name)
+        is_view = type(first) is np.ndarray and name in VIEW_METHODS and _is_method(call)
+        is_repeatable = is_view or (isinstance(first, contextvars.ContextVar) and name == "get")
+        holder = self._sources.of(first)
+        if is_repeatable and holder is not None and not has_keywords and _are_plain(arguments[1:]):
+            return self._sources.child(holder, Access.CALL, _Method(name, tuple(arguments[1:])))
         if isinstance(first, CONTAINERS) and _is_method(call):
             return self._container_call(name, first, arguments[1:], has_keywords)
         if is_built_in and name in _ITERATING:
@@ -189,7 +204,7 @@ class Calls:
             return None
         if call.library == "numpy" and (name in _WRITING or name == "at"):
             self._check_array_write(call)
-        reads_attributes = call.library in _READING_ATTRIBUTES or name in ("__reduce_ex__", "__getstate__", "format")
+        reads_attributes = call.library in _READING_ATTRIBUTES or name in ("__reduce_ex__", "__getstate__")
         for source in list(self._sources.within(arguments, set())):
             if is_record(source.value) and (reads_attributes or type(source.value) is types.SimpleNamespace):
                 self._sources.read_attributes(source)
@@ -212,8 +227,8 @@ class Calls:
                 source.use()
             elif source is not None and source.parent is not None:
                 self._sources.child(source.parent, Access.CALL, _Has(attribute), source.name).use()
-        elif (holder := self._accesses.holder(x)) is not None:
-            self._accesses.store(holder, Access.ATTRIBUTE, attribute, value)
+        else:
+            self._accesses.store_attribute(x, attribute, value, is_raw=name.startswith("__"))
         return None
 
     def _container_call(self, name: str, x: Any, arguments: list[Any], has_keywords: bool) -> Source | None:
@@ -277,6 +292,20 @@ class _Has(NamedTuple):
 
     def __call__(self, x: Any) -> bool:
         return hasattr(x, self.name)
+
+
+class _Method(NamedTuple):
+    """A call of a method, which unlike `operator.methodcaller` is equal to itself in another trace."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, x: Any) -> Any:
+        return getattr(x, self.name)(*self.arguments)
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    return all(_are_plain(x) if type(x) is tuple else isinstance(x, SCALARS) for x in values)
 
 
 def _is_method(call: Call) -> bool:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -65,8 +66,18 @@ def store(holder: Any, access: Access, key: Any, value: Any) -> None:
     method = next(x for x in methods if isinstance(x, types.WrapperDescriptorType))
     if value is not MISSING:
         method(holder, key, value)
-    elif fetch(holder, access, key) is not MISSING:
+    elif _held(holder, access, key) is not MISSING:
         method(holder, key)
+
+
+def _held(holder: Any, access: Access, key: Any) -> Any:
+    """Return what `store` would replace, which is never what an instance gets from its class."""
+    if access is not Access.ATTRIBUTE:
+        return fetch(holder, access, key)
+    found = inspect.getattr_static(type(holder), key, None)
+    if isinstance(found, types.MemberDescriptorType) or not hasattr(holder, "__dict__"):
+        return fetch(holder, access, key)
+    return fetch(holder, Access.OWN, key)
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -156,7 +167,7 @@ class Journal:
         if access is Access.ITEM:
             self._keep_contents(holder)
         if (write := self.written(holder, access, key)) is None:
-            write = Write(holder, access, key, fetch(holder.value, access, key))
+            write = Write(holder, access, key, _held(holder.value, access, key))
             self._writes[holder, place(access, key)] = write
         write.only_counts &= counts
         return write
@@ -223,7 +234,7 @@ class Journal:
 
     def _close_write(self, write: Write) -> None:
         holder, access, key = write.holder.value, write.access, write.key
-        read, new = write.holder.children.get(place(access, key)), fetch(holder, access, key)
+        read, new = write.holder.children.get(place(access, key)), _held(holder, access, key)
         if write.only_counts and read is not None and read.number is None:
             if isinstance(new, SCALARS) and not read.uses and not self._is_read_otherwise(write, new):
                 return

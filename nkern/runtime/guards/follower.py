@@ -1,7 +1,6 @@
 """Follows one frame of the user's code, and notes what each instruction is about to read or change."""
 
 import functools
-import inspect
 import itertools
 import operator
 import types
@@ -12,13 +11,13 @@ import numpy as np
 
 from nkern.infer.errors import Error, user_line
 from nkern.infer.job.numbers import Number
-from nkern.runtime.guards import calls, patterns
+from nkern.runtime.guards import calls, patterns, texts
 from nkern.runtime.guards.accesses import has_users_method
 from nkern.runtime.guards.frames import NULL, VERSION, Bytecode, Instruction, Slots
 from nkern.runtime.guards.inputs import is_number
 from nkern.runtime.guards.libraries import arguments_read, is_logger, is_standard
 from nkern.runtime.guards.refusals import DRAWING_LIBRARIES, global_states
-from nkern.runtime.guards.sources import CONTAINERS, MISSING, SEQUENCES, Access, Source, is_record
+from nkern.runtime.guards.sources import CONTAINERS, MISSING, SCALARS, SEQUENCES, Access, Source, is_record
 from nkern.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -56,11 +55,13 @@ class Follower:
     def __init__(self, observer: "Observer", frame: types.FrameType, bytecode: Bytecode) -> None:
         self._observer, self._frame, self._bytecode = observer, frame, bytecode
         self._sources, self._accesses, self._calls = observer.sources, observer.accesses, observer.calls
-        self._trace = observer.trace
+        self._trace, self._texts = observer.trace, observer.texts
         self.slots = Slots(frame, bytecode)
         self.callee: str | None = None
         self._last, self._is_logging = -1, False
         self._afterwards: list[Callable[[int], None]] = []
+        # The uses of the value that is about to be formatted.
+        self._formatted: list[texts.Use] = []
         # For each store that may end a count, the source that was loaded for it.
         self._counts: dict[int, Source] = {}
 
@@ -79,26 +80,31 @@ class Follower:
         if instruction is None:
             return
         self.callee, handler = None, _handlers.get(instruction.name)
-        if handler is None and not self._afterwards:
+        if handler is None and not self._afterwards and not self._texts:
             return
         afterwards, self._afterwards = self._afterwards, []
         # After an exception the result is not there.
         if instruction.position == self._last + 1:
             for finish in afterwards:
                 finish(instruction.depth - 1)
-        if handler is None:
+        if handler is None and not self._texts:
             return
         self._last, stack = instruction.position, self.slots.stack(instruction.depth)
         self._is_logging = patterns.is_logging(stack)
         if self._is_logging:
             self.callee = "logging"
-        if not self._is_logging or instruction.name.startswith(("STORE_", "CALL")):
+        elif self._texts and (count := texts.operand_count(self._bytecode, instruction)):
+            self._texts.use(stack[-count:])
+        if handler is not None and (not self._is_logging or instruction.name.startswith(("STORE_", "CALL"))):
             self._accesses.fills_cache = functools.partial(patterns.fills_cache, self._bytecode, instruction)
             handler(self, instruction, stack)
 
     def _loaded(self, instruction: Instruction, source: Source | None) -> None:
         """Note the value that an instruction is about to put on the stack."""
         if source is None:
+            return
+        if isinstance(source.value, SCALARS) and texts.is_formatted(self._bytecode, instruction):
+            self._formatted = [source.use]
             return
         if self._accesses.is_overwritten(source):
             value, is_used = source.value, source.number is None
@@ -162,6 +168,8 @@ class Follower:
         return self._accesses.globals(self._frame.f_globals)
 
     def _cell(self, instruction: Instruction) -> Source | None:
+        if is_standard(self._frame.f_globals):
+            return None
         return self._observer.cell(self.slots.variable(instruction.arg), instruction.value)
 
     @_handles("LOAD_GLOBAL", "LOAD_NAME")
@@ -201,14 +209,9 @@ class Follower:
 
     @_handles("STORE_ATTR", "DELETE_ATTR")
     def _store_attribute(self, instruction: Instruction, stack: Stack) -> None:
-        x, name, value = stack[-1], instruction.value, _stored(instruction, stack, 2)
-        if (holder := self._accesses.holder(x)) is None or has_users_method(x, "__setattr__"):
-            return
-        descriptor = inspect.getattr_static(type(x), name, None)
-        if getattr(type(x).__setattr__, "__name__", "") == "__setitem__":
-            self._accesses.store_item(x, name, value)
-        elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
-            self._store(instruction, holder, Access.ATTRIBUTE, name, value)
+        x, name = stack[-1], instruction.value
+        counts = self._counts_up(instruction, self._accesses.holder_of_attributes(x), name)
+        self._accesses.store_attribute(x, name, _stored(instruction, stack, 2), counts)
 
     @_handles("BINARY_SUBSCR")
     def _load_item(self, instruction: Instruction, stack: Stack) -> None:
@@ -247,10 +250,16 @@ class Follower:
 
     @_handles("BINARY_OP", "COMPARE_OP")
     def _operate(self, instruction: Instruction, stack: Stack) -> None:
+        left, right = operands = stack[-2:]
+        if type(left) in (int, float) and type(right) in (int, float):
+            return
+        if type(left) is str and (instruction.text == "%" or (instruction.text in ("+", "+=") and type(right) is str)):
+            Follower._format(self, instruction, stack)
+            return
+        self._texts.use(operands)
         if instruction.text == "[]":
             Follower._load_item(self, instruction, stack)
             return
-        left, right = operands = stack[-2:]
         is_in_place = instruction.name == "BINARY_OP" and instruction.text.endswith("=")
         holder = self._sources.of(left) if is_in_place else None
         if holder is not None and isinstance(left, np.ndarray):
@@ -318,6 +327,8 @@ class Follower:
     @_handles("GET_ITER", "GET_YIELD_FROM_ITER", "UNPACK_SEQUENCE", "UNPACK_EX")
     @_handles("LIST_EXTEND", "SET_UPDATE", "DICT_UPDATE", "DICT_MERGE", "GET_LEN")
     def _iterate(self, instruction: Instruction, stack: Stack) -> None:
+        if instruction.name == "UNPACK_SEQUENCE":
+            self._give_numbers_within(stack, len(stack) - 1, stack[-1:])
         self._calls.iterate(stack[-1])
 
     @_handles("UNARY_NEGATIVE", "UNARY_POSITIVE", "UNARY_INVERT", "CALL_INTRINSIC_1")
@@ -325,14 +336,27 @@ class Follower:
         if isinstance(stack[-1], np.ndarray):
             self._calls.read_whole(stack[-1:])
 
-    @_handles("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE", "MATCH_KEYS", "MATCH_CLASS")
-    def _inspect(self, instruction: Instruction, stack: Stack) -> None:
-        following = self._bytecode.instructions[instruction.position + 1]
-        count = 2 if instruction.name == "MATCH_KEYS" else 1 + instruction.depth - following.depth
+    @_handles(*texts.FORMATS, "BUILD_STRING")
+    def _format(self, instruction: Instruction, stack: Stack) -> None:
+        start = self._bytecode.instructions[instruction.position + 1].depth - 1
+        uses, self._formatted = self._formatted, []
+        # The right side of `%` may be a tuple of values.
+        parts = [y for x in stack[start:] for y in (x if type(x) is tuple and not self._sources.of(x) else [x])]
+        for x in parts:
+            if self._trace.is_captured_number(x):
+                uses.append(functools.partial(self._fix, x))
+            elif not isinstance(x, SCALARS):
+                uses.append(functools.partial(self._calls.read_formatted, x))
+        self._give_examples(stack, start)
+        self._afterwards.append(lambda top: self._texts.made(self.slots.stack(top + 1)[-1], parts, uses))
+
+    @_handles("MATCH_KEYS", "MATCH_CLASS")
+    def _match(self, instruction: Instruction, stack: Stack) -> None:
+        count = 2 if instruction.name == "MATCH_KEYS" else 3
         self._make_known(stack, count)
         self._calls.read_whole(stack[-count:])
         subject = self._sources.of(stack[-count])
-        if subject is not None and instruction.name == "MATCH_CLASS" and is_record(subject.value):
+        if subject is not None and is_record(subject.value):
             self._sources.read_attributes(subject)
 
     @_handles("MAKE_FUNCTION")
@@ -364,6 +388,9 @@ class Follower:
         is_discarded = self._bytecode.instructions[instruction.position + 1].name == "POP_TOP"
         if function is next and is_discarded and isinstance(arguments[0], itertools.count):
             return
+        if not self._is_logging and calls.only_formats(call):
+            Follower._format(self, instruction, stack)
+            return
         if call.library not in (None, "nkern") and Number in map(type, arguments):
             if self._is_logging or calls.reads_only_types(call):
                 self._give_examples(stack, start)
@@ -373,6 +400,9 @@ class Follower:
             if not calls.only_stores(call):
                 self._make_known(stack, len(stack) - start)
                 call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
+        elif call.library == "nkern" and not self._is_logging:
+            self._give_numbers_within(stack, start, arguments_read(call.function, call.arguments))
+            call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
         self._note_call(instruction, call, has_keywords)
 
     @_handles("CALL_FUNCTION_EX")
@@ -387,11 +417,24 @@ class Follower:
         ]
         self._note_call(instruction, calls.taken_apart(function, arguments), bool(keywords))
 
+    def _give_numbers_within(self, stack: Stack, start: int, read: Sequence[Any]) -> None:
+        """Make run-time numbers of those in a container that is only read, such as an optimizer's count of steps."""
+        for at in range(start, len(stack)):
+            x = stack[at]
+            if any(x is y for y in read) and (copy := self._trace.with_numbers(x)) is not x:
+                stack[at] = copy
+                self.slots.replace(at, copy)
+
     def _give_examples(self, stack: Stack, start: int) -> None:
         """Give a call this trace's values of the captured numbers, where they make no difference to the program."""
         for at in range(start, len(stack)):
-            if self._trace.is_captured_number(stack[at]):
-                self.slots.replace(at, stack[at].example)
+            if (example := self._example(stack[at])) is not stack[at]:
+                self.slots.replace(at, example)
+
+    def _example(self, x: Any) -> Any:
+        if type(x) is tuple and any(map(self._trace.is_captured_number, x)):
+            return tuple(map(self._example, x))
+        return x.example if self._trace.is_captured_number(x) else x
 
     def _compute_later(self, call: calls.Call, stack: Stack) -> bool:
         """Put a function of run-time numbers, such as `math.sqrt`, on the tape. Return whether that can be done."""
@@ -416,7 +459,10 @@ class Follower:
             refusals.check_call(call.library, call.name, call.arguments[:1])
         if self._is_logging or is_logger(call.function):
             self.callee = "logging"
-        elif call.library == "nkern" or calls.goes_to_nkern(call):
+            return
+        if call.library is not None:
+            self._texts.use(call.arguments)
+        if call.library == "nkern" or calls.goes_to_nkern(call):
             self._give_to_nkern(arguments_read(call.function, call.arguments))
         elif call.library is not None:
             self.callee = call.library

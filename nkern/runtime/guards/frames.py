@@ -4,6 +4,7 @@ Python offers no view of that stack, so this reads the frame's memory. The depth
 bytecode, as it does for the compiler.
 """
 
+import _ctypes
 import ctypes
 import dis
 import functools
@@ -123,7 +124,7 @@ class Slots:
 def _object(word: int) -> Any:
     if word <= _UNCOUNTED or word & _INTEGER == _INTEGER:
         return NULL
-    return ctypes.cast(word & ~_UNCOUNTED, ctypes.py_object).value
+    return _ctypes.PyObj_FromPtr(word & ~_UNCOUNTED)
 
 
 def _data_of(frame: FrameType) -> int:

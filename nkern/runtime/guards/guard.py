@@ -204,7 +204,9 @@ class _Writer:
         if isinstance(source.keys, range):
             return [f"len({self.variable(source)}) == {len(source.keys)}"]
         if source.keys is not None:
-            return [f"keys_of({self.variable(source)}) == {self.constant(source.keys)}"]
+            # Written out, they give the same text in each trace, so that versions can share a guard.
+            keys = repr(source.keys) if set(map(type, source.keys)) <= {str} else self.constant(source.keys)
+            return [f"keys_of({self.variable(source)}) == {keys}"]
         return []
 
     def condition(self, number: Number, is_value: bool) -> None:

@@ -85,6 +85,23 @@ class CapturingTrace(Trace):
         source.uses += 1
         return x
 
+    def with_numbers(self, x: Any, outer: tuple[int, ...] = ()) -> Any:
+        """Return a copy of a captured container with run-time numbers for those that change, or else itself."""
+        source = self._sources.of(x) if type(x) in (dict, list, tuple) else None
+        if source is None or source.before is not None or id(x) in outer:
+            return x
+        children = self._sources.item_sources(source)
+        items = [
+            self.loaded(child) if is_number(child.value) else self.with_numbers(child.value, (*outer, id(x)))
+            for child in children
+        ]
+        if all(item is child.value for item, child in zip(items, children, strict=True)):
+            return x
+        for child in children:
+            if child.number is None:
+                child.use()
+        return dict(zip(x, items, strict=True)) if type(x) is dict else type(x)(items)
+
     def origins(self, x: Any) -> frozenset[Source | None]:
         """Return what a run-time number is made of: the sources of captured numbers, and None for any argument."""
         if type(x) is not Number or x.tape is not self.graph.tape or not self._positions:

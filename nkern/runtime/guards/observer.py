@@ -17,6 +17,7 @@ from nkern.runtime.guards.inputs import CapturingTrace, History
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_record
+from nkern.runtime.guards.texts import Texts
 from nkern.runtime.signatures import Signature, flattener
 
 
@@ -46,7 +47,7 @@ class Observer:
         self.calls = Calls(self.sources, self.journal, self.refusals, self.accesses)
         self.trace = CapturingTrace(signature.leaves, solo, self.sources, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
-        self.unseen = ""
+        self.texts, self.unseen = Texts(), ""
         self.statics: list[Source] = []
         self.last_operands: Sequence[Any] = ()
         self._signature = signature
@@ -60,7 +61,8 @@ class Observer:
         """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may."""
         args, kwargs = self._signature.arguments(self.trace.stand_ins)
         self.sources.root(function, getattr(function, "__name__", "self"))
-        for name, given in [*enumerate(args), *kwargs.items()]:
+        named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+        for name, given in named:
             self.journal.give(given, arguments[name], (name,))
         for name, x in statics_of(self._signature):
             source = self.sources.root(x, f"argument {name!r}")
@@ -76,6 +78,7 @@ class Observer:
         finally:
             self._followers.clear()
             self._made.clear()
+            self.texts = Texts()
             self.steps.clear()
             self.accesses.close()
             self.journal.close()

@@ -42,7 +42,7 @@ def _only_moves(x: Instruction, depth: int) -> bool:
 def is_logging(stack: Sequence[Any]) -> bool:
     """Return whether a frame is working out the arguments of a call that only logs them."""
     for at, x in enumerate(stack):
-        if is_logger(x):
+        if callable(x) and is_logger(x):
             # A function that is being called has an empty slot beside it, and a method has its instance after it.
             beside = stack[at + 1 : at + 2] if VERSION >= (3, 13) else stack[max(at - 1, 0) : at]
             if any(y is NULL for y in beside) or _is_method_of(x, stack[at + 1 : at + 2]):

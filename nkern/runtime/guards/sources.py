@@ -223,22 +223,25 @@ class Sources:
 
     def read_items(self, x: Any) -> list[Any]:
         """Note that a container was iterated over, and return those of its items that may hold more."""
-        values = _values(x)
-        if (source := self.of(x)) is not None and source.keys is None and source.contents is None:
-            entry = x if source.before is None else source.before
+        if (source := self.of(x)) is not None:
+            for child in self.item_sources(source):
+                child.use()
+        return [y for y in _values(x) if not isinstance(y, SCALARS)]
+
+    def item_sources(self, source: Source) -> list[Source]:
+        """Note a container's keys or length, and return its items' sources. One that is compared whole has none."""
+        x = source.value
+        if source.keys is None and source.contents is None:
+            entry, is_set = x if source.before is None else source.before, isinstance(x, set | frozenset)
             # The check of a set or of keys is one of identity, so these need no way to find them.
-            for key in keys_of(entry) if isinstance(x, dict) else entry if isinstance(x, set | frozenset) else ():
+            for key in keys_of(entry) if isinstance(x, dict) else entry if is_set else ():
                 if not isinstance(key, SCALARS):
                     self.root(key, f"a key of {source.name}")
-            if isinstance(x, set | frozenset) or (
-                len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))
-            ):
+            if is_set or (len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))):
                 source.contents = flat(entry)
             else:
                 source.keys = keys_of(entry) if isinstance(x, dict) else range(len(entry))
-                for key in source.keys:
-                    self.child(source, Access.ITEM, key).use()
-        return [y for y in values if not isinstance(y, SCALARS)]
+        return [self.child(source, Access.ITEM, key) for key in source.keys or ()]
 
     def within(self, x: Any, seen: set[int]) -> Iterator[Source]:
         """Note that a library was given `x`, and yield the source of each object in it that is no container."""
@@ -248,7 +251,7 @@ class Sources:
         if isinstance(x, CONTAINERS):
             for y in self.read_items(x):
                 yield from self.within(y, seen)
-        elif isinstance(x, _BOUND) and isinstance(x.__self__, CONTAINERS):
+        elif isinstance(x, _BOUND) and isinstance(x.__self__, (*CONTAINERS, np.ndarray)):
             yield from self.within(x.__self__, seen)
         elif (source := self.of(x)) is not None:
             yield source
@@ -321,5 +324,5 @@ def _name(parent: Source, access: Access, key: Any) -> str:
     if access is Access.ITEM:
         return f"{parent.name}[{key!r:.40}]"
     if access is Access.CALL:
-        return f"{getattr(key, '__name__', 'a call')}({parent.name})"
+        return f"{key.__name__}({parent.name})" if hasattr(key, "__name__") else parent.name
     return f"{parent.name}.{key}" if access in (Access.ATTRIBUTE, Access.OWN) else parent.name
