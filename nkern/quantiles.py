@@ -12,6 +12,7 @@ from nkern.infer.job import keys, statistics
 from nkern.infer.job.arithmetic import is_scalar
 from nkern.infer.job.graph import Value
 from nkern.runtime.dispatch import as_operand, call, is_tracing
+from nkern.runtime.guards.inputs import note_values_read
 from nkern.runtime.tensor import Tensor
 
 
@@ -111,6 +112,8 @@ def _needed(ids: Any, name: str) -> tuple[int, bool]:
     ids = as_operand(ids)
     if not ids.size or dtypes.is_inexact(ids.dtype):
         return min(ids.size, 1), False
+    if isinstance(ids, np.ndarray):
+        note_values_read(ids)
     largest = int(ids.astype(np.uint64).max() if isinstance(ids, np.ndarray) else call("max", _largest, (ids,)))
     return (
         (largest + 1, True)

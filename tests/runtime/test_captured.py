@@ -181,6 +181,7 @@ CHANGES = {
     "array": ("def f(x): return x * A + A[::-1] * x + nk.asarray(A.T)", "A[0] = 7", "A = A + 1", "A = A[:1]"),
     "array through NumPy": ("def f(x): return x * np.sqrt(A) + A.sum() - A[1] + (-A)", "A[1] = 9", "A = A + 1"),
     "indices": ("i = np.array([0, 1, 1])\ndef f(x): return x[i] + nk.sum(x[i > 0])", "i[0] = 2"),
+    "counted ids": ("i = np.array([0, 1])\ndef f(x): return nk.bincount(i)", "i[0] = 3"),
     "mask": ("m = np.array([True, False, True])\ndef f(x): return x[m]", "m[:] = False, True, True"),
     "array returned": ("def f(x): return A", "A[0] = 3"),
     "flag": ("def f(x): return x if flag else -x", "flag = False", "flag = 'yes'", "flag = None"),
@@ -689,3 +690,12 @@ def test_random_changes(seed):
         for _ in range(12):
             script.check(1)
             script.run(rng.choice(EDITS).format(rng.choice([0.5, 1.25, 2.0])))
+
+
+@pytest.mark.cuda
+def test_a_captured_array_on_a_gpu_is_read_where_it_lies(cupy):
+    state, x = {"w": cupy.asarray(np.ones(4, np.float32))}, cupy.asarray(np.arange(4, dtype=np.float32))
+    kernel = kernels.fuse(lambda x: x * state["w"])
+    assert kernel(x).get().tolist() == [0, 1, 2, 3]
+    state["w"] = cupy.asarray(np.full(4, 2, np.float32))
+    assert kernel(x).get().tolist() == [0, 2, 4, 6]

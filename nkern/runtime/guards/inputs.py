@@ -14,7 +14,7 @@ from nkern.infer.placement import Placement
 from nkern.runtime.guards import events
 from nkern.runtime.guards.sources import Access, Source, Sources, is_key
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace, plain_array
+from nkern.runtime.tracing import Trace, active, plain_array
 
 
 @dataclasses.dataclass
@@ -132,3 +132,10 @@ class CapturingTrace(Trace):
         source.operand_uses += 1
         array = plain_array(x)
         return self._host(Leaf(self._add_leaf(source, array)), array, placement)
+
+
+def note_values_read(x: Any) -> None:
+    """Note that an array's values shape the plan. One that is also an operand would be taken for no more than that."""
+    trace = active.get()
+    if isinstance(trace, CapturingTrace) and (source := trace._sources.of(x)) is not None:
+        trace._sources.read_values(source)
