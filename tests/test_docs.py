@@ -15,7 +15,16 @@ PAGES = {
 }
 BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, text in PAGES.items()}
 # In the quick run, the other pages run in one process.
-RANKS = {"README": 2, "tutorial": 2, "layouts": 3, "collectives": 3, "gradients": 2, "files": 2, "profiling": 2}
+RANKS = {
+    "README": 2,
+    "tutorial": 2,
+    "layouts": 3,
+    "jit": 2,
+    "collectives": 3,
+    "gradients": 2,
+    "files": 2,
+    "profiling": 2,
+}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]])

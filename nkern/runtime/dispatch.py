@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from nkern.codegen import foreign
 from nkern.infer import dtypes
 from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
@@ -209,6 +210,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         if mode == "many":
             return program.run(leaves)
         result = program.run(leaves)[0] if out is None else program.run_into(leaves, out)
+        for at, _ in program.assigned if mode == "solo" else ():
+            foreign.mark_written(operands[at])
         if mode != "update" and cache.is_due(program):
             from nkern.runtime import shortcuts
 

@@ -47,7 +47,8 @@ class Program:
 
     Attributes:
         plan: what this rank does.
-        captured: the tensors that the function reads besides its arguments.
+        results: what the function returned.
+        captured: the tensors that an eager call reads besides its operands, as a user's op may in its gradient.
         sources: where each input comes from, and its dtype.
         assigned: the position of each argument that it assigns into, and the output that is its new value.
         gives_outputs: whether the results are the plan's other outputs, in order.
@@ -78,8 +79,8 @@ class Program:
         """
         self.calls, self._is_asked = 0, is_asked
         graph, solo = trace.graph, trace.solo
-        self._results = Results(trace, results, donated)
-        outputs, self._results.outputs = self._results.outputs, []
+        self.results = Results(trace, results, donated)
+        outputs, self.results.outputs = self.results.outputs, []
 
         def output(value: Value) -> int:
             outputs.append(value)
@@ -93,7 +94,6 @@ class Program:
         ]
         self._twins = [(leaf, output(x)) for leaf, x in _reduced_arguments(trace, now, outputs, donated)]
         self.captured: list[Tensor] = trace.leaves[count:]
-        self._keys = [x._key for x in self.captured]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self.tape, self.is_solo, self._is_eager = graph.tape, solo, is_eager
         inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
@@ -121,19 +121,19 @@ class Program:
         if solo:
             self.copies = [at for at, view in enumerate(self.plan.outputs) if _is_shared(view, self.plan.outputs[:at])]
         else:
-            borrowing = self._results.borrowing() | {index for _, index in self._twins}
+            borrowing = self.results.borrowing() | {index for _, index in self._twins}
             # A scalar would otherwise keep the tensor that it was taken from alive, and from being changed in place.
             borrowing |= {at for at, spec in enumerate(self._specs) if may_share and spec.shape}
             self.copies = outputs_to_copy(self.plan.outputs, borrowing, hosts, self._owners)
         self.recipes = None if solo or world.world_size() == 1 else _recipes(self.plan, trace, hosts)
-        self.forms = self._results.forms
+        self.forms = self.results.forms
         self.kinds = {at: x._is_scalar for at in trace.kinds if isinstance(x := trace.leaves[at], Tensor)}
         self._writes, self._overlaps = trace.writes, trace.writes.assumptions(trace.leaves)
         trace.writes.forget_values()
         self._has_effects = bool(self.copies or self._twins or self.assigned or self._donated)
         self._gives_wholes = all(view is None or view.is_whole for view in self.plan.outputs)
         self._exports = solo and "cuda" in self.plan.arenas
-        self.gives_outputs = self._results.are_outputs and not self._twins
+        self.gives_outputs = self.results.are_outputs and not self._twins
         is_plain = self.gives_outputs and not (self._has_effects or self._exports or self.tape.entries)
         self.is_direct = is_plain and [*leaves.values()] == [*range(count)] == [*range(len(inputs))]
 
@@ -161,14 +161,6 @@ class Program:
             return False
         return not self._writes.count or self._writes.assumptions(leaves) == self._overlaps
 
-    def is_current(self) -> bool:
-        """Return whether the tensors that the function captured are still laid out as they were."""
-        if not self.captured or [x._key for x in self.captured] == self._keys:
-            return True
-        for x in self.captured:
-            x._bring_up_to_date()
-        return [x._key for x in self.captured] == self._keys
-
     def run(self, leaves: list[Any], out: list[Any] | None = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does."""
         executable = self.executable
@@ -183,6 +175,8 @@ class Program:
             _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
         if self.captured:
             leaves = leaves + self.captured
+            for x in self.captured:
+                x._bring_up_to_date()
         numbers = self.tape.replay(leaves) if self.tape.entries else ()
         inputs = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
         if (keys := [leaves[at]._key for _, at in self._tensors]) != self._checked_keys:
@@ -219,8 +213,8 @@ class Program:
         for at, view in self.forms.items():
             views.attach(shards[at], view)
         if self.gives_outputs:
-            return shards[: self._results.count] if self.assigned else shards
-        return self._results.gathered(leaves, shards, numbers)
+            return shards[: self.results.count] if self.assigned else shards
+        return self.results.gathered(leaves, shards, numbers)
 
     def _check_unchanged(self, leaves: Sequence[Any], inputs: Sequence[Any]) -> None:
         """Refuse a tensor that is no longer as it was when this program was chosen, or kernels would read past it."""
@@ -263,6 +257,8 @@ class Program:
         for target, result in zip(outs, self.run(leaves, direct), strict=True):
             if result is not target:
                 target[...] = DeviceArray.of(result) if self._exports else result
+        for x in out if type(out) is tuple else (out,):
+            foreign.mark_written(x)
         return out
 
     def _direct(self, leaves: Sequence[Any], targets: Sequence[Any]) -> list[Any]:
@@ -284,7 +280,7 @@ class Program:
 
     def check_outs(self, given: Sequence[Any]) -> list[Any]:
         """Return our view of each array that is to hold a result, having refused any that cannot."""
-        if len(given) != self._results.count or not self._results.are_outputs:
+        if len(given) != self.results.count or not self.results.are_outputs:
             fix = "Pass an array for a function that returns one, and a tuple for one that returns several."
             raise ArgumentError(f"out has {len(given)} array(s), which is not what the function returns.", fix)
         outs = list(map(_checked_out, given, self._specs))

@@ -103,6 +103,11 @@ class Results:
             self.outputs.append(self._value(x))
         return self._sources[id(x)]
 
+    def described(self) -> list[tuple[int | None, Any]]:
+        """Return, for each thing that a kernel returned, its output's position, or else None and the thing itself."""
+        places = iter(self._places)
+        return [(next(places).position, None) if x is Tensor else (None, x) for x in self._returned]
+
     def borrowing(self) -> set[int]:
         """Return the outputs that need no memory of their own: views, and those that stand for another tensor."""
         unused = {at for at, place in enumerate(self._places) if place != (False, at)}

@@ -56,11 +56,15 @@ def add(
     is_tuple: bool,
 ) -> None:
     """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
-    plan, captured, places = program.plan, program.captured, _places(operands, leaves)
-    given, count = [*operands, *captured, out], len(plan.outputs) - len(program.assigned)
+    plan, places = program.plan, _places(operands, leaves)
+    given, count = [*operands, out], len(plan.outputs) - len(program.assigned)
     is_small = max(len(given) - 1, len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
     # A tensor that is spent or assigned into has to be changed itself, which an array does not.
-    is_plain = program.gives_outputs and (program.is_solo or not (program.owned or program.kinds or program.copies))
+    is_plain = (
+        program.gives_outputs
+        and not program.captured
+        and (program.is_solo or not (program.owned or program.kinds or program.copies))
+    )
     is_plain &= program.recipes is None or _can_stamp(program.recipes)
     if places is None or not (is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
         return
@@ -80,9 +84,9 @@ def add(
     if tuple(key) in table.addresses:
         return
     makers = [maker(view.shape, view.dtype) if view else maker((), dtypes.uint8) for view in plan.outputs[:count]]
-    positions, results = [*places, *range(len(operands), len(given) - 1)], []
+    results = []
     for at, (make, spec) in enumerate(zip(makers, plan.output_specs, strict=False)):
-        terms = _terms(program.recipes, at, positions) if program.recipes else []
+        terms = _terms(program.recipes, at, places) if program.recipes else []
         made = (
             (0, 0, 0, 0)
             if out is not None
@@ -93,15 +97,15 @@ def add(
         results.append((*made, id(own_key), id(view), table.words(terms), len(terms)))
     call = Call(
         program,
-        [x._shard if type(x) is Tensor else x for x in (*leaves, *captured)],
-        [len(FRAME) + at for at in positions],
+        [x._shard if type(x) is Tensor else x for x in leaves],
+        [len(FRAME) + at for at in places],
         range(first := shortcut.RESULTS_AT - (out is not None), first + count),
         [out] * (out is not None),
     )
     named = [x._key if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, makers, named, captured, evaluate, program.recipes
-    captures, depth = [(id(x), *_words(x)) for x in captured], 2 if cache is eager_cache else 1
-    table.add(key, call, thread_count(), evaluate, depth, results=results, captures=captures)
+    table.kept += entered.get(), function, static, makers, named, evaluate, program.recipes
+    depth = 2 if cache is eager_cache else 1
+    table.add(key, call, thread_count(), evaluate, depth, results=results)
     # Whoever is running an entry holds this, and so the table.
     call_natively = functools.partial(_built_in(), table.buckets)
     call_natively.__dict__["table"] = table

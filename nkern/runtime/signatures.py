@@ -42,12 +42,14 @@ class Signature(NamedTuple):
         shapes: each argument's tree, and the position of each leaf in `leaves`, or the leaf in a list if it is static.
         leaves: the distinct leaves that vary from call to call.
         donated: the positions of those that are spent.
+        foreign: by position, the other libraries' arrays of which leaves are views.
     """
 
     key: tuple[object, ...]
     shapes: dict[int | str, tuple[Any, list[Any]]]
     leaves: list[Any]
     donated: list[int]
+    foreign: dict[int, Any]
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Return the positional and the keyword arguments, with other leaves."""
@@ -65,6 +67,7 @@ def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, do
     leaves: list[Any] = []
     donated: list[int] = []
     seen: dict[int, int] = {}
+    viewed: dict[int, Any] = {}
     keys: list[object] = [entered.get()]
     shapes: dict[int | str, tuple[Any, list[Any]]] = {}
     named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
@@ -85,8 +88,8 @@ def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, do
                     places += positions
                     own += found
                     continue
-            for x in alike:
-                x = x if static or kind in _OWN or isinstance(x, CONSTANTS) else foreign.viewed(x)
+            for given in alike:
+                x = given if static or kind in _OWN or isinstance(given, CONSTANTS) else foreign.viewed(given)
                 key = None if static else _run_time_key(x)
                 if key is None:
                     own.append(_static_key(x, name, static))
@@ -99,12 +102,14 @@ def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, do
                 own.append(key if position == len(leaves) else position)
                 if position == len(leaves):
                     leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or driver.is_array(x) else x)
+                if x is not given:
+                    viewed[position] = given
                 places.append(position)
         if name in donates:
             donated += [place for place in places if type(place) is int]
         keys.append(tuple(own))
         shapes[name] = (structure, places)
-    return Signature(tuple(keys), shapes, leaves, donated)
+    return Signature(tuple(keys), shapes, leaves, donated, viewed)
 
 
 @functools.cache

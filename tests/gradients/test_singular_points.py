@@ -30,6 +30,7 @@ NOT_DIFFERENTIABLE = """
     equal not_equal less less_equal greater greater_equal logical_and logical_not logical_or logical_xor
     bitwise_and bitwise_invert bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor
     arange linspace eye identity empty empty_like ones ones_like zeros zeros_like
+    from_rank in_step per_rank should_stop
     from_local map_shards load load_npy load_safetensors save save_npy save_safetensors
     random.bernoulli random.categorical random.fold_in random.integers random.key random.normal random.split
     random.uniform

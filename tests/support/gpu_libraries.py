@@ -102,12 +102,14 @@ def _rows(address, shape, dtype):
     return viewed(address, tuple(shape), row_major(tuple(shape), dtype), dtype)
 
 
-def sort(dtype, data_start, keys_start, shape):
+def sort(dtype, data_start, keys_start, shape, descending=False):
+    assert not descending
     rows = _rows(data_start, shape, dtype)
     current_stream().queue(lambda: rows.sort(stable=True))
 
 
-def argsort(dtype, idx_start, data_start, keys_start, shape):
+def argsort(dtype, idx_start, data_start, keys_start, shape, descending=False):
+    assert not descending
     rows, order = _rows(data_start, shape, dtype), _rows(idx_start, shape, np.int64)
     current_stream().queue(lambda: np.copyto(order, rows.argsort(stable=True)))
 

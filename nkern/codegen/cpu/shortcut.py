@@ -29,9 +29,7 @@ BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", 
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
 # That has the `key` and the `view`. If it has `terms`, they are the record whose hash is its fingerprint.
 RESULT = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count")
-# A tensor that the function reads besides its operands, and what it must add to a key.
-CAPTURE = ("tensor", "word")
-# The frame has a place for each operand or such tensor, and for `out`, and then for each result.
+# The frame has a place for each operand, and for `out`, and then for each result.
 MOST_OPERANDS = MOST_RESULTS = 16
 RESULTS_AT = len(FRAME) + MOST_OPERANDS + 1
 
@@ -123,12 +121,7 @@ class _Writer:
             entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
             with e.when(self.frame["entry"].differs(0)):
                 entry = Record(self.frame.follow("entry"), ENTRY)
-                is_ready = Variable(entry["runner"].differs(0))
-                with e.range(0, entry["capture_count"]) as at:
-                    capture = entries.item(entry, "captures", CAPTURE, at)
-                    self.describe(capture.follow("tensor"), count + at)
-                    is_ready.value &= self.key[self.words.value - 1].equals(capture["word"])
-                with e.when(is_ready.value):
+                with e.when(entry["runner"].differs(0)):
                     self.make(entry)
         e.external("Py_DecRef", operands)
         with e.range(0, self.held.value) as at:
