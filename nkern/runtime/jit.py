@@ -190,8 +190,7 @@ class Jitted:
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            if program.assigned:
-                if out is not None:
+            if out is not None:
                 result = program.run_into(leaves, out) if not has_stores else _run_into(call, out, named(args, kwargs))
             elif has_stores:
                 result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), named(args, kwargs)))
