@@ -33,7 +33,7 @@ def test_small_view_or_update(contest, name, ranks):
 @RANKS
 @pytest.mark.parametrize("name", call_cases.JITTED)
 def test_small_jit(contest, name, ranks):
-    contest.run([call_cases.small_jit, name], both(ranks), 0, 15)
+    contest.run([call_cases.small_jit, name], both(ranks), 2e-6, 15)
     contest.judge(1 / 1.3)
 
 

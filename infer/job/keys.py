@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 # indexes an axis of its own.
 _ARRAY, _MASK, _NEW = "array", "mask ", "new"
 _ALL = (None, None, None)
+_BOUNDS = {int, type(None)}
 
 Template = tuple[Any, ...]
 
@@ -63,6 +65,28 @@ class Selection:
     def in_place(self, x: Value) -> Value:
         """Move the arrays' axes back from `place`."""
         return moveaxis(x, range(self.place, self.place + len(self.axes)), self.axes)
+
+
+def plain_template(key: Any) -> Template | None:
+    """Return the template of a key that has nothing but Python's integers, slices of them, None and the ellipsis.
+
+    Equal ones are the same object, which is how a native call tells its options.
+    """
+    template = []
+    for item in key if type(key) is tuple else (key,):
+        if type(item) is slice:
+            item = (item.start, item.stop, item.step)
+            if not _BOUNDS.issuperset(map(type, item)):
+                return None
+        elif type(item) is not int and item is not None and item is not Ellipsis:
+            return None
+        template.append(item)
+    return _interned(tuple(template))
+
+
+@functools.lru_cache(maxsize=1024)
+def _interned(template: Template) -> Template:
+    return template
 
 
 def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Template, list[Any]]:

@@ -10,8 +10,8 @@ from nkern.codegen import memory
 from nkern.codegen.cuda.arrays import to_host
 from nkern.infer.dtypes import Array, DType
 
-# A block of this many bytes stays in the cache from its checksum to its copy.
-_BLOCK = 2**18
+# A block of this many bytes stays in the cache from its copy to its checksum.
+_BLOCK = 2**20
 
 
 def checksum(array: Any) -> int:
@@ -36,9 +36,9 @@ def copy_with_checksum(
     whole, row_bytes = _bytes_of(array), array[0].nbytes
     with np.errstate(all="ignore"):
         for first in range(0, len(array), rows):
-            state.update(whole[first * row_bytes : (first + rows) * row_bytes])
             own = slice(max(first - starts[0], 0), max(first + rows - starts[0], 0))
             np.copyto(result[own], part[own], "unsafe")
+            state.update(whole[first * row_bytes : (first + rows) * row_bytes])
     return result, state.intdigest() >> 1
 
 

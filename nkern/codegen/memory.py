@@ -127,6 +127,9 @@ def copy(array: Array, dtype: DType | None = None) -> Array:
     if not isinstance(array, np.ndarray | np.generic):
         return array.copy(dtype)
     result = empty(array.shape, dtype or array.dtype)
+    if result.dtype is array.dtype:
+        result[...] = array
+        return result
     with np.errstate(all="ignore"):
         np.copyto(result, array, "unsafe")
     return result

@@ -16,7 +16,7 @@ from nkern.infer.job import shapes
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number, is_wide
 from nkern.infer.scopes import entered
-from nkern.runtime import tape
+from nkern.runtime import interrupts, tape
 from nkern.runtime.equality import exact_key
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
@@ -37,6 +37,8 @@ _SMALL = 2**23
 MISSED = NotImplemented
 # In place of `out`, this asks for a call's program.
 _UNRUN = object()
+# In place of `out`, this tells a shortcut to change the first operand.
+IN_PLACE = object()
 
 
 def _no_shortcut(function: Any, operands: Any, static: Any, out: Any) -> Any:
@@ -121,6 +123,8 @@ def _picker(function: Callable[..., Any], index: int) -> Function:
 
 def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
     """Make the first operand what `call` would return, in place if it can be. It must be no view."""
+    if interrupts.uninterrupted(eager_cache.shortcut, function, operands, static, IN_PLACE) is not MISSED:
+        return
     trace = active.get()
     if trace is not None or tape.sessions:
         operands = list(map(_up_to_date, operands))
@@ -145,9 +149,9 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     return cast(Array, call(name, function, operands, *static))
 
 
-def communicates(name: str, function: Function, operands: Sequence[Any], *static: Any) -> bool:
-    """Return whether this rank's part in a call would include a collective."""
-    return bool(_run(name, function, operands, static, "call", _UNRUN).plan.collectives)
+def program_of(name: str, function: Function, operands: Sequence[Any], *static: Any) -> "Program":
+    """Return the program that an eager `call` would run."""
+    return _run(name, function, operands, static, "call", _UNRUN)  # type: ignore[no-any-return]
 
 
 def _up_to_date(x: Any) -> Any:
@@ -212,10 +216,12 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         result = program.run(leaves)[0] if out is None else program.run_into(leaves, out)
         for at, _ in program.assigned if mode == "solo" else ():
             foreign.mark_written(operands[at])
-        if mode != "update" and cache.is_due(program):
+        if cache.is_due(program):
             from nkern.runtime import shortcuts
 
-            shortcuts.add(cache, program, function, operands, static, out, leaves, False)
+            shortcuts.add(
+                cache, program, function, operands, static, IN_PLACE if mode == "update" else out, leaves, False
+            )
         return result
     except Error as error:
         error.locate(name)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from nkern.comm.errors import DivergenceError, ranks_text
 from nkern.comm.series import Series
 from nkern.runtime import world
-from nkern.runtime.fingerprints import Entry, Record, history, line_at, origins
+from nkern.runtime.fingerprints import Entry, Record, line_at, origins, remembered
 
 _DATA = (
     "they were given different numbers or arrays",
@@ -53,7 +53,7 @@ class _Parting(NamedTuple):
 
 def explained(series: Series, name: str, entry: Entry | None) -> DivergenceError:
     """Return the error for a collective whose members' records differ. All call it, with None for no record."""
-    entries = [*origins.copy(), *history.copy(), *filter(None, [entry])]
+    entries = [*remembered(), *filter(None, [entry])]
     sides = series.census(name, {}, hash(entry[0]) if entry else 0)
     held = [(rank, found) for rank, found in zip(sides.ranks, sides.details, strict=True) if found]
     pair = held[0][0], next(rank for rank, found in held if found != held[0][1])

@@ -33,6 +33,7 @@ class Call(NamedTuple):
         leaves, places: its arrays and numbers, and the place of each.
         results: the place of each result's address.
         outs: the caller's arrays for those, if it gave any.
+        is_in_place: whether its one output is its first input, which the plan overwrites.
     """
 
     program: Program
@@ -40,6 +41,7 @@ class Call(NamedTuple):
     places: Sequence[int]
     results: Sequence[int]
     outs: Sequence[Array]
+    is_in_place: bool = False
 
 
 class _NeedsPython(Exception):
@@ -89,10 +91,10 @@ class Table:
         return memory.address(array)
 
     def _native(self, call: Call, threads: int) -> tuple[dict[str, Sequence[Any]], dict[str, int]]:
-        program, leaves, places, results, outs = call
+        program, leaves, places, results, outs, is_in_place = call
         plan, homes = program.plan, Homes(program.plan)
-        assigned = [leaves[leaf] for leaf, _ in program.assigned]
-        is_plain = homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned)
+        assigned = [leaves[leaf] for leaf, _ in program.assigned if not is_in_place]
+        is_plain = is_in_place or (homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned))
         can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
         if not (is_plain and can_write and plan.steps and all(map(has_code, plan.steps))):
             raise _NeedsPython
@@ -123,7 +125,7 @@ class Table:
             # Each of these may overlap nothing but itself.
             spans |= {-1 - at: (base, 0, x.nbytes) for at, (base, x) in enumerate(zip(results, outs, strict=True))}
         bases, targets = [*results, *(places[leaf] for leaf, _ in program.assigned)], []
-        for at, (base, view) in enumerate(zip(bases, plan.outputs, strict=True)):
+        for at, (base, view) in enumerate([] if is_in_place else zip(bases, plan.outputs, strict=True)):
             if view and (outs or at >= len(results)):
                 bits = sum(
                     1 << bit for bit, index in enumerate([*spans][:63]) if index in {-1 - at, *program.shareable[at]}

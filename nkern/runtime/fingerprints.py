@@ -23,7 +23,6 @@ from nkern.comm.errors import Failure
 from nkern.infer.errors import launched_at
 from nkern.infer.job.graph import Leaf
 from nkern.infer.job.numbers import Number
-from nkern.infer.plan.lineage import Recipe
 from nkern.infer.plan.plan import Plan
 from nkern.infer.spec import TensorSpec
 
@@ -36,18 +35,40 @@ Reader = int | Callable[[Sequence[Any], Sequence[Any]], Any]
 
 # The latest records, by which a mismatch is traced to its cause. New tensors' are also kept apart, and so for longer.
 history: collections.deque[Entry] = collections.deque(maxlen=8192)
+# Those of native calls, once there are any: lists of records and of code objects, and an array of offsets.
+native_history: list[Any] = []
 origins: collections.deque[Entry] = collections.deque(maxlen=4096)
 
 _serials = itertools.count(1)
 _as_float, _as_bits = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
-def user_place() -> Place:
-    """Return where the innermost caller outside nkern is. Its line is worked out only if it is needed."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("nkern."):
+def user_place(depth: int = 1) -> Place:
+    """Return where the innermost caller outside nkern is. Its line is worked out only if it is needed.
+
+    Each frame that is looked at has to be made an object, so the search starts at a `depth` that it cannot be above.
+    """
+    if line := launched_at.get():
+        return line, 0
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:
+        return "?", 0
+    while frame.f_globals.get("__name__", "").startswith("nkern.") and frame.f_back is not None:
         frame = frame.f_back
-    return (line, 0) if (line := launched_at.get()) else (frame.f_code, frame.f_lasti)
+    return frame.f_code, frame.f_lasti
+
+
+def remembered() -> list[Entry]:
+    """Return all the records that are kept, with their places."""
+    native = [(record, code, int(offset)) for record, code, offset in zip(*native_history, strict=False) if record]
+    return [*origins.copy(), *native, *history.copy()]
+
+
+def noted(record: Record, depth: int) -> int:
+    """Add a record to the history, and return its fingerprint."""
+    history.append((record, *user_place(depth)))
+    return hash(record)
 
 
 def line_at(code: CodeType | str, offset: int) -> str:
@@ -84,7 +105,7 @@ def is_mapped(array: Any) -> bool:
 def of_new(spec: TensorSpec, word: tuple[int, ...]) -> int:
     """Return the fingerprint of a tensor that is made from outside data."""
     record = (spec.id, word)
-    origins.append((record, *user_place()))
+    origins.append((record, *user_place(4)))
     return hash(record)
 
 
@@ -92,9 +113,7 @@ def of_call(name: str, operands: Sequence[Any], numbers: Sequence[Any]) -> Any:
     """Return the fingerprint of what a function that has no plan makes of tensors' fingerprints and of numbers."""
     if fault := next((word for word in operands if type(word) is Failure), None):
         return fault
-    record = (digest(name), *operands, *map(number_word, numbers))
-    history.append((record, *user_place()))
-    return hash(record)
+    return noted((digest(name), *operands, *map(number_word, numbers)), 1)
 
 
 def of_own() -> int:
@@ -165,8 +184,3 @@ def reader_of(source: Any, spec: TensorSpec, is_array: bool) -> Reader:
     if spec.placement.size == 1 or not spec.is_broadcast or source is None:
         return ConstantReader((0,))
     return ArrayReader(source.position) if isinstance(source, Leaf) else ConstantReader(array_word(source))
-
-
-def record_of(recipe: Recipe, words: Sequence[Any]) -> Record:
-    """Return a value's record, from the words of its call."""
-    return (recipe.digest, *map(words.__getitem__, recipe.sources))

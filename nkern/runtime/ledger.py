@@ -9,10 +9,12 @@ from nkern.infer.plan.lineage import Recipe
 from nkern.infer.plan.steps import Collective
 from nkern.runtime import divergence, faults, world
 from nkern.runtime.collectives import series_of
-from nkern.runtime.fingerprints import Place, Recipes, Record, history, record_of, user_place
+from nkern.runtime.fingerprints import Place, Recipes, Record, history, user_place
 
 # What a collective raises when another member has a fault.
 _FAULTS = (ArgumentError, IndexingError, LinAlgError, DivergenceError)
+# At least so many of our frames lie between the user's and the search for it.
+_OWN_FRAMES = 6
 
 
 class Ledger:
@@ -27,7 +29,7 @@ class Ledger:
     def __init__(self, recipes: Recipes, leaves: Sequence[Any], numbers: Sequence[Any]) -> None:
         words = [leaves[at]._fingerprint if type(at) is int else at(leaves, numbers) for at in recipes.readers]  # type: ignore[operator]
         self._recipes, self._words = recipes, words
-        self._place: Place = user_place()
+        self._place: Place = user_place(_OWN_FRAMES)
         self.fault: Failure | None = None
         if Failure in map(type, words):
             self.fault = next(word for word in words if type(word) is Failure)
@@ -40,7 +42,10 @@ class Ledger:
         """Return the fingerprint of each output, once the run is over."""
         if self.fault:
             return [self.fault] * len(self._recipes.outputs)
-        return [self._noted(recipe) if recipe else 0 for recipe in self._recipes.outputs]
+        found = []
+        for recipe in self._recipes.outputs:
+            found.append(self._noted(recipe) if recipe else 0)
+        return found
 
     def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
@@ -92,4 +97,4 @@ class Ledger:
                 waiting += missing
             elif words[source := waiting.pop()] is None:
                 words[source] = self._noted(derived[source])
-        return record_of(recipe, words)
+        return (recipe.digest, *map(words.__getitem__, recipe.sources))

@@ -20,20 +20,22 @@ from nkern.infer.job.arithmetic import astype
 from nkern.infer.job.graph import Value
 from nkern.infer.job.shapes import reshape
 from nkern.infer.job.view_steps import Pick, Reshape, Slice, Step
-from nkern.runtime import dispatch, viewing, views, world
+from nkern.runtime import dispatch, repeated_views, viewing, views, world
 from nkern.runtime.tensor import Tensor
 
 
 def get(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
     template, arrays, mask = _taken_apart(x, key)
+    if not arrays and (result := repeated_views.find(keys.get, x, (template, None))) is not None:
+        return result
     found = None if mask is None else _counted(x, mask, template)
     result = dispatch.call("index", keys.get, (x, *arrays), template, found)
-    if not (result.spec.shape or ... in template):
-        return result
+    is_scalar = not result.spec.shape and ... not in template
     if not arrays:
-        return views.make_view(result, x, _basic_steps(x, template))
-    if not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
+        result = result if is_scalar else views.make_view(result, x, _basic_steps(x, template))
+        return repeated_views.keep("index", keys.get, x, (template, None), result)
+    if is_scalar or not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
         return result
     selection = keys.select(x.shape, template)
     pick = Pick(selection.axes, len(views.own(x)._indices))
@@ -130,6 +132,8 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
 
 def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], Any]:
     """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
+    if (template := keys.plain_template(key)) is not None:
+        return template, [], None
     template, arrays = keys.separate(key, dispatch.as_operand)
     masks = [x for x in arrays if x.dtype == dtypes.bool_]
     # A NumPy mask gives a shape that a trace, or a rank outside the placement, can know without any counts.

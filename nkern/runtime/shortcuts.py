@@ -13,7 +13,7 @@ import numpy as np
 from nkern.codegen import memory
 from nkern.codegen.cpu import shortcut, stamping
 from nkern.codegen.cpu.entries import FRAME
-from nkern.codegen.cpu.objects import WRITABLE, as_built_in
+from nkern.codegen.cpu.objects import WRITABLE, as_built_in, new_array_address
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes
 from nkern.infer.plan.plan import Plan
@@ -21,10 +21,10 @@ from nkern.infer.scopes import entered
 from nkern.infer.symbols import Symbol
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
-from nkern.runtime.dispatch import MISSED, ProgramCache, eager_cache
+from nkern.runtime.dispatch import IN_PLACE, MISSED, ProgramCache
 from nkern.runtime.entries import Call, Table
 from nkern.runtime.executable import Executable
-from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, history
+from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, native_history
 from nkern.runtime.placing import maker
 from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor, key_with
@@ -33,7 +33,14 @@ from nkern.runtime.tracing import active
 # Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
 READS_TENSORS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
-_FOR_STAMPS = (sys._getframe, "__name__", "nkern.", array_word, history.append)
+_FOR_STAMPS = (sys._getframe, "__name__", "nkern.", array_word)
+# At least so many of our frames lie between the user's and a call that changes a tensor.
+_IN_PLACE_DEPTH = 4
+native_history += (
+    [None] * stamping.REMEMBERED,
+    [None] * stamping.REMEMBERED,
+    np.zeros(stamping.REMEMBERED + 1, np.int64),
+)
 _HOLDERS = (np.ndarray, Tensor)
 # Native code reads the values of exactly these types, and of no subclass. None has no value to read.
 _READ = (*_HOLDERS, int, float, type(None))
@@ -56,17 +63,14 @@ def add(
     is_tuple: bool,
 ) -> None:
     """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
-    plan, places = program.plan, _places(operands, leaves)
-    given, count = [*operands, out], len(plan.outputs) - len(program.assigned)
-    is_small = max(len(given) - 1, len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
-    # A tensor that is spent or assigned into has to be changed itself, which an array does not.
-    is_plain = (
-        program.gives_outputs
-        and not program.captured
-        and (program.is_solo or not (program.owned or program.kinds or program.copies))
-    )
-    is_plain &= program.recipes is None or _can_stamp(program.recipes)
-    if places is None or not (is_small and is_plain and all(map(_is_told, given)) and all(map(_is_unchanging, static))):
+    plan, places, is_in_place = program.plan, _places(operands, leaves), out is IN_PLACE
+    given, count = [*operands, None if is_in_place else out], len(plan.outputs) - len(program.assigned)
+    is_small = max(len(operands), len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
+    is_plain = _works_in_place(program, operands[0]) if is_in_place else _only_gives_outputs(program)
+    is_plain &= not program.captured and (program.recipes is None or _can_stamp(program.recipes))
+    # The options of an update are ours: a template, or an operator's function.
+    is_fixed = is_in_place or all(map(_is_unchanging, static))
+    if places is None or not (is_small and is_plain and all(map(_is_told, given)) and is_fixed):
         return
     evaluate = None
     if not (program.executable.is_compiled or _is_exact(plan)):
@@ -83,33 +87,55 @@ def add(
         table = cache.table = Table()
     if tuple(key) in table.addresses:
         return
-    makers = [maker(view.shape, view.dtype) if view else maker((), dtypes.uint8) for view in plan.outputs[:count]]
-    results = []
-    for at, (make, spec) in enumerate(zip(makers, plan.output_specs, strict=False)):
-        terms = _terms(program.recipes, at, places) if program.recipes else []
-        made = (
-            (0, 0, 0, 0)
-            if out is not None
-            else (id(make.func), id(make.args), id(spec) * (not program.is_solo), is_tuple)
-        )
-        view = program.forms.get(at)
-        table.kept.append(own_key := key_with(spec, view and view.chain.form))
-        results.append((*made, id(own_key), id(view), table.words(terms), len(terms)))
+    results = [_result(table, program, at, places, out is None, is_tuple) for at in range(count + is_in_place)]
+    first = shortcut.RESULTS_AT - (out is not None)
     call = Call(
         program,
         [x._shard if type(x) is Tensor else x for x in leaves],
         [len(FRAME) + at for at in places],
-        range(first := shortcut.RESULTS_AT - (out is not None), first + count),
-        [out] * (out is not None),
+        range(first, first + count),
+        [] if out is None or is_in_place else [out],
+        is_in_place,
     )
     named = [x._key if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, makers, named, evaluate, program.recipes
-    depth = 2 if cache is eager_cache else 1
+    table.kept += entered.get(), function, static, named, evaluate, program.recipes
+    depth = _IN_PLACE_DEPTH if is_in_place else 1
     table.add(key, call, thread_count(), evaluate, depth, results=results)
     # Whoever is running an entry holds this, and so the table.
     call_natively = functools.partial(_built_in(), table.buckets)
     call_natively.__dict__["table"] = table
     cache.shortcut = call_natively
+
+
+def _only_gives_outputs(program: Program) -> bool:
+    """A tensor that is spent or assigned into has to be changed itself, which an array does not."""
+    return program.gives_outputs and (program.is_solo or not (program.owned or program.kinds or program.copies))
+
+
+def _works_in_place(program: Program, x: Tensor) -> bool:
+    """Return whether an update leaves its first operand as it was but for the values, and cannot fail halfway."""
+    if len(program.plan.outputs) != 1 or (view := program.plan.outputs[0]) is None:
+        return False
+    is_same = view.buffer.kind == "input" and view.buffer.index == 0 and view.is_whole
+    keeps_layout = program.plan.output_specs[0] is program.plan.input_specs.get(0) is x.spec
+    return is_same and keeps_layout and not program.executable.can_fault
+
+
+def _result(table: Table, program: Program, at: int, places: Sequence[int], is_new: bool, is_tuple: bool) -> list[int]:
+    """Return the record of an output. One that is not new goes to `out`, or to the first operand."""
+    plan, form = program.plan, program.forms.get(at)
+    view, spec = plan.outputs[at], plan.output_specs[at]
+    shape, dtype = (view.shape, view.dtype) if view else ((), dtypes.uint8)
+    make, key = maker(shape, dtype), key_with(spec, form and form.chain.form)
+    terms = _terms(program.recipes, at, places) if program.recipes else []
+    table.kept += make, key, dtype
+    fields = {"key": id(key), "view": id(form), "terms": table.words(terms), "term_count": len(terms)}
+    if is_new:
+        fields |= {"make": id(make.func), "arguments": id(make.args), "is_in_tuple": is_tuple}
+        fields["spec"] = 0 if program.is_solo else id(spec)
+    if is_new and make.func is np.empty:
+        fields |= {"dtype": id(dtype), "axes": len(shape), "extents": table.words(shape)}
+    return [fields.get(name, 0) for name in shortcut.RESULT]
 
 
 def _can_stamp(recipes: Recipes) -> bool:
@@ -181,8 +207,11 @@ def _words(x: Any) -> list[int]:
 
 @functools.cache
 def _built_in() -> Callable[..., Any]:
-    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines, *_FOR_STAMPS)
-    names = ("_key", "spec", "_shard", "_fingerprint", "_view")
+    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines, IN_PLACE)
+    records, codes, offsets_in_code = native_history
+    addresses = [*map(id, objects), new_array_address(), *map(id, (*_FOR_STAMPS, records, codes))]
+    addresses.append(memory.address(offsets_in_code))
+    names = ("_key", "spec", "_shard", "_fingerprint", "_view", "_views")
     names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
     # Each slot is found by what has been put in it.
     probe, marks = object.__new__(Tensor), [object() for _ in names]
@@ -191,4 +220,4 @@ def _built_in() -> Callable[..., Any]:
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
     offsets = tuple(8 * words.index(id(mark)) for mark in marks)
     description = shortcut.Shortcut(memory.DATA_OFFSET, offsets, READS_TENSORS)
-    return as_built_in("shortcut", description, np.array([*map(id, objects)], np.int64))
+    return as_built_in("shortcut", description, np.array(addresses, np.int64))

@@ -74,6 +74,17 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
     return method
 
 
+def _operator(name: str, method: Any, is_reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
+    """Return an operator that tries the native call first. Going through `dispatch.call` would add a third."""
+    function = reductions.matmul if name == "matmul" else arithmetic.BINARY[name]
+
+    def operator(self: "Tensor", other: Any) -> "Tensor":
+        result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)
+        return method(self, other) if result is NotImplemented else result  # type: ignore[no-any-return]
+
+    return operator
+
+
 class Tensor(Methods, Operators):  # type: ignore[misc]
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
@@ -376,6 +387,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
     def __getitem__(self, key: Any) -> Self:
         return selecting.get(self, key)  # type: ignore[return-value]
 
+    __add__, __radd__ = _operator("add", Operators.__add__), _operator("add", Operators.__radd__, True)
+    __sub__, __rsub__ = _operator("subtract", Operators.__sub__), _operator("subtract", Operators.__rsub__, True)
+    __mul__, __rmul__ = _operator("multiply", Operators.__mul__), _operator("multiply", Operators.__rmul__, True)
+    __truediv__ = _operator("divide", Operators.__truediv__)
     __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
     __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")

@@ -10,7 +10,7 @@ from nkern.infer.job import arithmetic, arranging, shapes
 from nkern.infer.job.einsum import parsed
 from nkern.infer.job.graph import Value
 from nkern.infer.job.view_steps import Broadcast, Diagonal, Part, Reshape, Slice, Step, Transpose
-from nkern.runtime import dispatch, views
+from nkern.runtime import dispatch, repeated_views, views
 from nkern.runtime.tensor import Tensor
 
 
@@ -22,8 +22,11 @@ def sharing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def reshaped(name: str, function: Callable[..., Value], x: Any, *options: Any) -> Tensor:
     """Return `function(x, *options)`, which keeps the elements in row-major order."""
-    result = dispatch.call(name, sharing(function), (x,), *options)
-    return views.make_view(result, x, (Reshape(result.spec.shape),))
+    function = sharing(function)
+    if (result := repeated_views.find(function, x, options)) is not None:
+        return result
+    result = dispatch.call(name, function, (x,), *options)
+    return repeated_views.keep(name, function, x, options, views.make_view(result, x, (Reshape(result.spec.shape),)))
 
 
 def raveled(x: Any) -> Tensor:
@@ -40,8 +43,11 @@ def flattened(x: Any) -> Tensor:
 
 def permuted(name: str, x: Any, order: Callable[..., tuple[int, ...]], *options: Any) -> Tensor:
     """Return `x` with its axes in the order `order(x.ndim, *options)`."""
+    if (result := repeated_views.find(_permuted, x, (order, *options))) is not None:
+        return result
     result = dispatch.call(name, _permuted, (x,), order, *options)
-    return views.make_view(result, x, (Transpose(order(result.ndim, *options)),))
+    result = views.make_view(result, x, (Transpose(order(result.ndim, *options)),))
+    return repeated_views.keep(name, _permuted, x, (order, *options), result)
 
 
 @arithmetic.may_share

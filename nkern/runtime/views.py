@@ -73,10 +73,11 @@ def attach(x: Tensor, view: View) -> None:
         x._hold(x.spec, x._shard)
         x._origin = origin
     if view.base is not None:
-        _watch(x)
+        watch(x)
 
 
-def _watch(x: Tensor) -> None:
+def watch(x: Tensor) -> None:
+    """Have a view put out of date by the next write to its base."""
     base = x._base
     if base._views is None:
         base._views = []
@@ -103,14 +104,14 @@ def refresh(x: Tensor) -> None:
     if fresh._value is None:
         x._hold(fresh.spec, fresh._shard)
     x._value, x._origin, x._fingerprint = fresh._value, fresh._origin, fresh._fingerprint
-    _watch(x)
+    watch(x)
 
 
 def refresh_sends(x: Tensor) -> bool:
     """Return whether bringing a view up to date would take a collective."""
     assert x._view is not None
     operands = (x._base, *x._view.indices)
-    return dispatch.communicates("view", view_chains.read, operands, x._view.chain.steps, x.spec)
+    return bool(dispatch.program_of("view", view_chains.read, operands, x._view.chain.steps, x.spec).plan.collectives)
 
 
 def refresh_alone(x: Tensor) -> None:
@@ -130,7 +131,7 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
         return
     x = own(x)
     base, chain = x._base, _writable(name, x._chain)
-    operands = [_apart(operand, base) for operand in operands]
+    operands = _apart(operands, base)
     if chain.steps:
         indices = x._indices
         dispatch.update(name, view_chains.through(change), (base, *operands, *indices), chain.steps, options)
@@ -148,7 +149,7 @@ def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
     if isinstance(value, Tensor) and value._base is base and value._chain.steps == steps and not indices:
         return
     steps = steps or (Slice(whole_window(shape)),)
-    dispatch.update("assign", view_chains.assign, (base, _apart(value, base), *indices), steps, shape)
+    dispatch.update("assign", view_chains.assign, (base, *_apart([value], base), *indices), steps, shape)
 
 
 def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
@@ -156,7 +157,7 @@ def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any]
     x = own(x)
     base, indices = x._base, x._indices
     steps, _ = view_chains.followed(_writable("assign", x._chain), (Reshape((x.size,)),))
-    operands = [_apart(operand, base) for operand in operands]
+    operands = _apart(operands, base)
     dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
 
 
@@ -168,12 +169,17 @@ def _writable(name: str, chain: Chain) -> Chain:
     return chain
 
 
-def _apart(operand: Any, base: Tensor) -> Any:
-    """An operand that shares the memory of the base would cost a copy of all of that, so it is copied itself."""
-    if not isinstance(operand, Tensor) or operand is base or operand._base is not base or base._shard is None:
-        return operand
-    operand._check_usable()
-    shard = None if operand._shard is None else memory.copy(operand._shard)
-    apart = Tensor._holding(operand.spec, shard, operand._fingerprint)
-    apart._origin = operand._origin
-    return apart
+def _apart(operands: Sequence[Any], base: Tensor) -> list[Any]:
+    """Let go of all that shares the memory of a base which is about to change, so that it can do so in place."""
+    if base._shard is None:
+        return list(operands)
+    found = [_copied(x) if isinstance(x, Tensor) and x is not base and x._base is base else x for x in operands]
+    base._expire_views()
+    return found
+
+
+def _copied(x: Tensor) -> Tensor:
+    x._check_usable()
+    copy = Tensor._holding(x.spec, None if x._shard is None else memory.copy(x._shard), x._fingerprint)
+    copy._origin = x._origin
+    return copy

@@ -141,7 +141,7 @@ def test_a_slip_is_named_on_every_rank(slip, cause):
 def test_a_slip_is_named_long_after():
     def slip():
         w = nk.asarray(np.ones(3) + last())  # here
-        for _ in range(fingerprints.history.maxlen):
+        for _ in range(2 * fingerprints.history.maxlen):
             w = -w
         return (split() * w).sum()
 
@@ -297,7 +297,7 @@ def test_nothing_is_stored_of_weights_that_differ_or_have_a_fault(save, tmp_path
     def slip():
         w, step = nk.ones(3), nk.jit(lambda w, batch: w - batch.mean(0))
         for _ in range(3):
-            w = step(w, A + last())  # here
+            w = step(w, A / 7 + last())  # here
         save(path, {"x": split(), "first": first, "w": w})
 
     path, first = nk.from_rank(str(tmp_path / "saved")), nk.ones(2, placement=nk.Placement("cpu", [0])) * nk.rank()

@@ -125,3 +125,32 @@ def test_faults_and_references(compiled, monkeypatch):
     step = None
     gc.collect()
     assert program() is None
+
+
+def test_updates_in_place(monkeypatch):
+    x, expected = nk.zeros((7, 3), sbp=nk.S(0)), np.zeros((7, 3))
+
+    def step(y):
+        y += 0.5
+        y[:, 1] = 2
+        y *= 0.5
+
+    heated(lambda: step(x) or step(expected), monkeypatch, 300)
+    kept, view, copy, before = x.local(), x[:, 2], nk.stop_gradient(x), expected.copy()
+    own = kept.copy()
+    for y in (x, expected):
+        y -= 7.0
+        step(y)
+    assert (kept == own).all() and (copy.numpy() == before).all() and (view.numpy() == expected[:, 2]).all()
+    for holds in (lambda: x.local(), lambda: nk.stop_gradient(x), lambda: x[:, 2]):
+        held = holds()
+        step(x), step(expected)
+        assert (x.numpy() == expected).all()
+        assert (
+            np.array_equal(held, expected[:, 2])
+            if held.ndim == 1
+            else not np.shares_memory(x.local(), getattr(held, "_shard", held))
+        )
+    borrowed = nk.asarray(array := np.zeros((7, 3)), sbp=nk.S(0), copy=False)
+    step(borrowed)
+    assert not array.any()

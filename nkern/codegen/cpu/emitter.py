@@ -177,14 +177,15 @@ class Emitter(Flow):
         inner.finish()
         return lambda *arguments: self.call(inner.function, arguments)
 
-    def call(self, function: Any, arguments: Sequence["Pointer | Int"]) -> None:
-        """Call an LLVM function that returns nothing."""
-        self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
+    def call(self, function: Any, arguments: Sequence["Pointer | Int"]) -> Any:
+        """Call an LLVM function, and return LLVM's value for what it gives."""
+        return self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
 
-    def call_at(self, address: Pointer, signature: str, arguments: Sequence["Pointer | Int"]) -> None:
+    def call_at(self, address: Pointer, signature: str, arguments: Sequence["Pointer | Int"]) -> Any:
         """Call the function at an address that was loaded for this call alone."""
         address.ir.type = function_type(signature).as_pointer()
-        self.call(address.ir, arguments)
+        called = self.call(address.ir, arguments)
+        return self._wrapped(called) if ">" in signature else None
 
     def external(self, name: str, *arguments: "Pointer | Int", result: str = "") -> Any:
         """Call a function of this process, such as the C library's. `result` is a letter of a signature."""

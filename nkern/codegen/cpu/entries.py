@@ -30,7 +30,8 @@ ENTRY += (
 )
 ENTRY += ("spans", "span_count", "results", "result_count")
 # For fingerprints: where in the workspace each number is as float64, and how far up the stack the user's frame is.
-ENTRY += ("numbers", "number_count", "depth")
+# `caller` is the address of the globals that were last found to be a user's.
+ENTRY += ("numbers", "number_count", "depth", "caller")
 # Arithmetic on numbers, in float64. A step's operands are earlier steps, a place in the frame, or a constant's bits.
 STEP = ("op", "a", "b", "limit", "store", "at")
 STEPS = ("constant", "float", "int", "add", "sub", "mul", "truediv", "pow", "neg")

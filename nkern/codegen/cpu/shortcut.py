@@ -8,6 +8,8 @@ key is the scope, `function`, the count of operands, and then for each operand, 
 - after an array or a tensor, the position of the first operand that is the same object;
 - or else the object itself, as for each of `static`. Objects are told by their addresses.
 
+With `in_place` for `out`, the result is the first operand, which is overwritten if nothing else sees its memory.
+
 An entry with a runner but no stretch stays on NumPy's arithmetic. That runner is a Python function, which takes the
 tensors' shards and gives the one result's.
 """
@@ -18,17 +20,19 @@ from typing import Any
 from nkern.codegen.cpu import entries, stamping
 from nkern.codegen.cpu.emitter import Emitter, Pointer, Record
 from nkern.codegen.cpu.entries import ENTRY, FRAME
-from nkern.codegen.cpu.objects import AXES, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
+from nkern.codegen.cpu.objects import AXES, BASE, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
 from nkern.codegen.cpu.target import Target
 from nkern.codegen.ir.flow import Int, Variable
 from nkern.codegen.ir.vectors import Vec, declared, ir_type, select
 from nkern.infer import dtypes
 
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
-BOUND = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles", *stamping.BOUND)
+BOUND: tuple[str, ...] = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
+BOUND += ("in_place", "new_array", *stamping.BOUND)
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
 # That has the `key` and the `view`. If it has `terms`, they are the record whose hash is its fingerprint.
-RESULT = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count")
+# With a `dtype`, NumPy's C API makes the array from that and the rest.
+RESULT = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count", "dtype", "axes", "extents")
 # The frame has a place for each operand, and for `out`, and then for each result.
 MOST_OPERANDS = MOST_RESULTS = 16
 RESULTS_AT = len(FRAME) + MOST_OPERANDS + 1
@@ -41,7 +45,7 @@ _HOLDS_GIL = 2**12
 
 @dataclass(frozen=True)
 class Shortcut:
-    """Determines the built-in. A tensor has its key, spec, shard, fingerprint and view at the first offsets.
+    """Determines the built-in. A tensor has its key, spec, shard, fingerprint, view and views at the first offsets.
 
     A new one has None at the others. Unless it `reads_tensors`, a tensor is told by its address like any other
     object, and so is in no key.
@@ -121,7 +125,7 @@ class _Writer:
             entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
             with e.when(self.frame["entry"].differs(0)):
                 entry = Record(self.frame.follow("entry"), ENTRY)
-                with e.when(entry["runner"].differs(0)):
+                with e.when(entry["runner"].differs(0) & self.may_run()):
                     self.make(entry)
         e.external("Py_DecRef", operands)
         with e.range(0, self.held.value) as at:
@@ -129,6 +133,21 @@ class _Writer:
         with e.when(self.result[0].equals(bound["missed"])):
             self.owned(bound.follow("missed"))
         return self.result.follow(0)
+
+    def is_in_place(self) -> Vec:
+        return self.out.as_int().equals(self.bound["in_place"])
+
+    def may_run(self) -> Vec:
+        """As `memory.seen_elsewhere` has it. The references to the shard are its tensor's and this call's."""
+        e, is_free = self.e, Variable(self.e.constant(True, dtypes.bool_))
+        with e.when(self.is_in_place()):
+            tensor, shard = self.stamper.operands.follow(0), self.shards.follow(0)
+            has_no_views = (tensor + self.slots[5])[0].equals(self.bound["none"])
+            is_writable = (c_int(shard + self.offset, FLAGS) & WRITABLE).differs(0)
+            is_free.value = has_no_views & is_writable & c_int(shard, 0).equals(2)
+            with e.when((shard + self.offset)[BASE].differs(0)):
+                is_free.value &= c_int((shard + self.offset).follow(BASE), 0).equals(1)
+        return is_free.value
 
     def describe(self, x: Pointer, index: Vec) -> None:
         """Add an operand to the key, and its data to the frame."""
@@ -169,9 +188,13 @@ class _Writer:
             result, place = entries.item(entry, "results", RESULT, at), self.made + at * 8
             place.store(e.int(0))
             with e.when(is_made.value & result["make"].equals(0)):
-                place.store(self.owned(self.out))
+                operand = self.stamper.operands[0]
+                place.store(select(self.is_in_place(), operand, self.out.as_int()))
+                self.owned(place.follow(0))
             with e.when(is_made.value & result["make"].differs(0)):
-                with e.when(is_native):
+                with e.when(is_native & result["dtype"].differs(0)):
+                    place.store(self.new_array(result).as_int())
+                with e.when(is_native & result["dtype"].equals(0)):
                     array = self.call("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
                     place.store(array.as_int())
                 with e.when(~is_native):
@@ -204,6 +227,12 @@ class _Writer:
             e.external("Py_DecRef", self.made.follow(at))
         with e.when(~is_made.value), e.when(self.call("PyErr_Occurred").as_int().differs(0)):
             self.result.store(e.int(0))
+
+    def new_array(self, result: Record) -> Pointer:
+        # It takes over a reference to the dtype.
+        dtype, bound = self.owned(result.follow("dtype")), self.bound
+        arguments: list[Int] = [bound["array"], dtype, result["axes"], result["extents"], 0, 0, 0, 0]
+        return self.e.call_at(bound.follow("new_array"), "iiiiiiii>p", arguments)  # type: ignore[no-any-return]
 
     def tensor(self, shard: Pointer, result: Record) -> Vec:
         tensor = self.call("PyType_GenericAlloc", self.bound.follow("tensor"), 0)

@@ -3,11 +3,13 @@
 from nkern.codegen.cpu import entries
 from nkern.codegen.cpu.emitter import Emitter, Pointer, Record
 from nkern.codegen.ir.flow import Int, Variable
-from nkern.codegen.ir.vectors import Vec
+from nkern.codegen.ir.vectors import Vec, select
 from nkern.infer import dtypes
 
-# The objects that it needs: `sys._getframe`, two strings, what gives an array's word, and what adds to the history.
-BOUND = ("get_frame", "name_key", "own_prefix", "array_word", "remember")
+# The objects that it needs: `sys._getframe`, two strings, and what gives an array's word. Then the history,
+# which is a ring: a list of records, one of code objects, and int64 offsets in those, followed by the next position.
+BOUND = ("get_frame", "name_key", "own_prefix", "array_word", "records", "codes", "offsets")
+REMEMBERED = 8192
 # A word of a record is an object at an address, or that of the tensor, the array or the number at a position.
 TERM = ("kind", "place")
 OBJECT, TENSOR, ARRAY, NUMBER = range(4)
@@ -43,7 +45,7 @@ class Stamper:
                 with e.when(is_done.value):
                     e.external("Py_DecRef", (tensor + self._offset).follow(0))
                     (tensor + self._offset).store(fingerprint.as_int())
-                    is_done.value = self._remember(record, entry)
+                    self._remember(record, entry)
             e.external("Py_DecRef", record)
         return is_done.value
 
@@ -80,26 +82,24 @@ class Stamper:
                 self._set(record, at, self._cell.follow(0))
         return is_done.value
 
-    def _remember(self, record: Pointer, entry: Record) -> Vec:
+    def _remember(self, record: Pointer, entry: Record) -> None:
         """A call that no Python code made has no place, and is left out."""
-        e, is_done = self._e, Variable(self._e.constant(True, dtypes.bool_))
-        frame = self._users_frame(entry)
+        e, frame = self._e, self._users_frame(entry)
         with e.when(~_exists(frame)):
             e.external("PyErr_Clear")
         with e.when(_exists(frame)):
-            offset = e.external("PyFrame_GetLasti", frame, result="i").to(dtypes.int32).to(dtypes.int64)
-            boxed, item = self._call("PyLong_FromLongLong", offset), self._call("PyTuple_New", 3)
-            is_done.value = _exists(boxed) & _exists(item)
-            with e.when(is_done.value):
-                e.external("Py_IncRef", record)
-                for at, part in enumerate([record, self._call("PyFrame_GetCode", frame), boxed]):
-                    self._set(item, at, part)
-                returned = self._call("PyObject_CallOneArg", self._bound.follow("remember"), item)
-                is_done.value = _exists(returned)
-                e.external("Py_DecRef", returned)
-            e.external("Py_DecRef", item)
+            offsets = self._bound.follow("offsets")
+            at = offsets[REMEMBERED] & REMEMBERED - 1
+            (offsets + 8 * REMEMBERED).store(at + 1)
+            (offsets + at * 8).store(
+                e.external("PyFrame_GetLasti", frame, result="i").to(dtypes.int32).to(dtypes.int64)
+            )
+            e.external("Py_IncRef", record)
+            e.external("PyList_SetItem", self._bound.follow("records"), at, record, result="i")
+            e.external(
+                "PyList_SetItem", self._bound.follow("codes"), at, self._call("PyFrame_GetCode", frame), result="i"
+            )
             e.external("Py_DecRef", frame)
-        return is_done.value
 
     def _users_frame(self, entry: Record) -> Pointer:
         """Start where the user's frame usually is, since each frame that is looked at has to be made an object."""
@@ -108,19 +108,28 @@ class Stamper:
         is_ours = Variable(cell[0].differs(0))
         with e.repeat(lambda: is_ours.value):
             names = self._call("PyFrame_GetGlobals", frame := cell.follow(0))
-            name = self._call("PyDict_GetItem", names, bound.follow("name_key"))
-            is_ours.value = _exists(name)
+            is_ours.value = names.as_int().differs(entry["caller"])
             with e.when(is_ours.value):
-                matches = e.external("PyUnicode_Tailmatch", name, bound.follow("own_prefix"), 0, 2**30, -1, result="i")
-                is_ours.value = matches.equals(1)
-                with e.when(matches < 0):
-                    e.external("PyErr_Clear")
+                is_ours.value = self._is_ours(names)
+                entry["caller"] = select(is_ours.value, entry["caller"], names.as_int())
             e.external("Py_DecRef", names)
             with e.when(is_ours.value):
                 cell.store(self._call("PyFrame_GetBack", frame).as_int())
                 e.external("Py_DecRef", frame)
                 is_ours.value = cell[0].differs(0)
         return cell.follow(0)
+
+    def _is_ours(self, names: Pointer) -> Vec:
+        e, is_ours = self._e, Variable(self._e.constant(False, dtypes.bool_))
+        name = self._call("PyDict_GetItem", names, self._bound.follow("name_key"))
+        with e.when(_exists(name)):
+            matches = e.external(
+                "PyUnicode_Tailmatch", name, self._bound.follow("own_prefix"), 0, 2**30, -1, result="i"
+            )
+            is_ours.value = matches.equals(1)
+            with e.when(matches < 0):
+                e.external("PyErr_Clear")
+        return is_ours.value
 
 
 def _exists(x: Pointer) -> Vec:

@@ -1,0 +1,67 @@
+"""Takes a view that has been taken before of a tensor like this one, without running a plan.
+
+Most views move no data, so their shard is only NumPy's view of their operand's.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from nkern.comm.timeline import timelines
+from nkern.infer.job.view_chains import Chain
+from nkern.infer.spec import TensorSpec
+from nkern.runtime import dispatch, fingerprints, tape, views
+from nkern.runtime.placing import Homes, Placed, found
+from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.tracing import active
+
+
+class _Known(NamedTuple):
+    """A result. With no `chain` it is a scalar, and with no `digest` this rank is alone."""
+
+    spec: TensorSpec
+    key: Hashable
+    chain: Chain | None
+    placed: list[Placed]
+    digest: int | None
+
+
+def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tensor | None:
+    """Return `function(x, *options)`, if `keep` has been given such a call."""
+    if type(x) is not Tensor or active.get() is not None or tape.sessions or timelines:
+        return None
+    view, key, shard = x._view, x._key, x._shard
+    try:
+        known = dispatch.eager_cache.programs.get((find, function, key, view and view.chain, options))
+    except TypeError:
+        return None
+    if known is None or x._key is not key or (known.digest is not None and type(x._fingerprint) is not int):
+        return None
+    result = object.__new__(Tensor)
+    result.spec, result._key, chain, placed, digest = known
+    (result._shard,) = found(placed, (shard,), ())
+    result._twin = result._value = result._spent = result._origin = result._views = None
+    result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
+    if chain is None:
+        result._view, result._shard = None, result._shard.copy()
+    else:
+        result._view = View(x, chain) if view is None else View(x._base, chain, view.indices)
+        views.watch(result)
+    return result
+
+
+def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ...], result: Tensor) -> Tensor:
+    """Note a call that has just given a view of `x`, or one of its elements, and return that."""
+    is_eager = type(x) is Tensor and active.get() is None and not x._is_scalar
+    if not is_eager or result._shard is None or not (result._is_scalar or result._base is x._base):
+        return result
+    program = dispatch.program_of(name, function, (x,), *options)
+    plan, recipes = program.plan, program.recipes
+    if plan.steps or len(plan.inputs) > 1 or any(view is None or view.buffer.kind != "input" for view in plan.outputs):
+        return result
+    recipe = recipes.outputs[0] if recipes else None
+    chain = None if result._is_scalar else result._chain
+    known = _Known(result.spec, result._key, chain, Homes(plan).outputs, recipe and recipe.digest)  # type: ignore[arg-type]
+    with contextlib.suppress(TypeError):
+        dispatch.eager_cache.add((find, function, x._key, x._view and x._view.chain, options), known)
+    return result
