@@ -6,7 +6,7 @@ from typing import Any, overload
 from nkern.creation import Where, asarray
 from nkern.infer.errors import ArgumentError
 from nkern.infer.job import arithmetic
-from nkern.runtime import selecting, viewing, views
+from nkern.runtime import selecting, view_functions, views
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -101,12 +101,12 @@ bitwise_right_shift = _binary("bitwise_right_shift", "`x1 >> x2`")
 
 def real(x: Any, /) -> Tensor:
     """Return the real parts, as a view."""
-    return viewing.part("real", x)
+    return view_functions.part("real", x)
 
 
 def imag(x: Any, /) -> Tensor:
     """Return the imaginary parts, as a view if `x` is complex."""
-    return viewing.part("imag", x)
+    return view_functions.part("imag", x)
 
 
 def round(x: Any, /, decimals: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from nkern.infer import dtypes
 from nkern.infer.errors import located
 from nkern.infer.job import arranging, floats, matrices
 from nkern.infer.job import statistics as composites
-from nkern.runtime import viewing
+from nkern.runtime import view_functions
 from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
 
@@ -58,7 +58,7 @@ def copy(x: Any, /) -> Tensor:
 @located
 def ravel(x: Any, /) -> Tensor:
     """Return the elements along one axis, as a view if they have no gaps."""
-    return viewing.raveled(x)
+    return view_functions.raveled(x)
 
 
 @located
@@ -95,7 +95,7 @@ def outer(a: Any, b: Any, /) -> Tensor:
 
 def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
     """Return a diagonal of the matrices that two axes form, along a new last axis."""
-    return viewing.diagonal("diagonal", x, offset, axis1, axis2)
+    return view_functions.diagonal("diagonal", x, offset, axis1, axis2)
 
 
 def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Tensor:
@@ -106,7 +106,7 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
 def diag(x: Any, /, k: int = 0) -> Tensor:
     """Return a matrix's diagonal `k`, or the matrix that has a vector there."""
     if isinstance(x, Tensor) and x.ndim == 2:
-        return viewing.diagonal("diag", x, k, 0, 1)
+        return view_functions.diagonal("diag", x, k, 0, 1)
     return call("diag", arranging.diag, (x,), k)
 
 

@@ -11,19 +11,19 @@ from nkern.infer.job import arithmetic, indexing, shapes
 from nkern.infer.job.graph import Value
 from nkern.infer.spec import even_cuts
 from nkern.manipulation import joined, reshape, stack
-from nkern.runtime import selecting, viewing
+from nkern.runtime import selecting, view_functions
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
 
 
 def atleast_1d(x: Any, /) -> Tensor:
     """Return a number as a vector, and anything else as it is."""
-    return viewing.reshaped("atleast_1d", shapes.at_least, x, 1)
+    return view_functions.reshaped("atleast_1d", shapes.at_least, x, 1)
 
 
 def atleast_2d(x: Any, /) -> Tensor:
     """Return a number or a vector as a row, and anything else as it is."""
-    return viewing.reshaped("atleast_2d", shapes.at_least, x, 2)
+    return view_functions.reshaped("atleast_2d", shapes.at_least, x, 2)
 
 
 def _side_by_side(values: Sequence[Value], ndim: int) -> Value:
@@ -79,7 +79,7 @@ def _split(name: str, x: Any, sections: Any, axis: int, are_equal: bool) -> list
     if not isinstance(x, Tensor):
         return list(parts)
     extent = x.shape[axis]
-    return viewing.sections(
+    return view_functions.sections(
         parts, x, axis, [range(extent)[cut:].start for cut in _cuts(extent, sections, are_equal)[:-1]]
     )
 

@@ -12,7 +12,7 @@ from nkern.infer.job import decompositions, matrices
 from nkern.infer.job.factorising import adjoint
 from nkern.infer.job.graph import Value
 from nkern.manipulation import matrix_transpose
-from nkern.runtime import viewing
+from nkern.runtime import view_functions
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
@@ -101,7 +101,7 @@ def slogdet(x: Any, /) -> SlogdetResult:
 
 def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
     """Return a diagonal of each matrix. A positive offset is above the main one."""
-    return viewing.diagonal("diagonal", x, offset, -2, -1)
+    return view_functions.diagonal("diagonal", x, offset, -2, -1)
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:

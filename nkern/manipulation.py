@@ -10,7 +10,7 @@ from nkern.infer.arguments import Axes, as_axis, as_int, as_list
 from nkern.infer.errors import ArgumentError, ShapeError, located
 from nkern.infer.job import arithmetic, arranging, indexing, shapes
 from nkern.infer.job.graph import Value
-from nkern.runtime import selecting, viewing, views
+from nkern.runtime import selecting, view_functions, views
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
 
@@ -24,7 +24,7 @@ def reshape(x: Any, /, shape: int | Sequence[int], *, copy: bool | None = None) 
     """
     if copy:
         return views.as_array(call("reshape", shapes.reshape, (x,), shape))
-    result = viewing.reshaped("reshape", _reshaped_in_place if copy is False else shapes.reshape, x, shape)
+    result = view_functions.reshaped("reshape", _reshaped_in_place if copy is False else shapes.reshape, x, shape)
     if copy is False and isinstance(x, Tensor) and x.ndim and result._view is None:
         raise ArgumentError(f"a view with these strides cannot take the shape {result.shape}.", "Leave out copy=False.")
     return result
@@ -36,37 +36,37 @@ def _reshaped_in_place(x: Value, shape: Any) -> Value:
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
     """Return `x` with its axes in this order, or reversed for None."""
-    return viewing.permuted("permute_dims", x, shapes.permuted_order, axes)
+    return view_functions.permuted("permute_dims", x, shapes.permuted_order, axes)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
     """Return `x` with its last two axes swapped."""
-    return viewing.permuted("matrix_transpose", x, shapes.swapped_order, -1, -2)
+    return view_functions.permuted("matrix_transpose", x, shapes.swapped_order, -1, -2)
 
 
 def swapaxes(x: Any, /, axis1: int, axis2: int) -> Tensor:
     """Return `x` with two axes swapped."""
-    return viewing.permuted("swapaxes", x, shapes.swapped_order, axis1, axis2)
+    return view_functions.permuted("swapaxes", x, shapes.swapped_order, axis1, axis2)
 
 
 def moveaxis(x: Any, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     """Return `x` with some axes moved, and the others in their order."""
-    return viewing.permuted("moveaxis", x, shapes.moved_order, source, destination)
+    return view_functions.permuted("moveaxis", x, shapes.moved_order, source, destination)
 
 
 def broadcast_to(x: Any, /, shape: int | Sequence[int]) -> Tensor:
     """Return `x` broadcast to `shape`, as a read-only view."""
-    return viewing.broadcast(call("broadcast_to", viewing.sharing(shapes.broadcast_to), (x,), shape), x)
+    return view_functions.broadcast(call("broadcast_to", view_functions.sharing(shapes.broadcast_to), (x,), shape), x)
 
 
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
     """Return `x` with new axes of extent 1, at these positions in the result."""
-    return viewing.reshaped("expand_dims", shapes.expand_dims, x, axis)
+    return view_functions.reshaped("expand_dims", shapes.expand_dims, x, axis)
 
 
 def squeeze(x: Any, /, axis: Axes = None) -> Tensor:
     """Return `x` without these axes of extent 1, or without all of them for None."""
-    return viewing.reshaped("squeeze", shapes.squeeze, x, axis)
+    return view_functions.reshaped("squeeze", shapes.squeeze, x, axis)
 
 
 def joined(*arguments: Any) -> Value:
@@ -99,14 +99,16 @@ def _unstacked(x: Value, axis: int) -> tuple[Value, ...]:
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """Return each slice along an axis."""
     parts = call_many("unstack", _unstacked, (x,), axis)
-    return tuple(viewing.sections(parts, x, axis, range(len(parts))))
+    return tuple(view_functions.sections(parts, x, axis, range(len(parts))))
 
 
 def broadcast_arrays(*arrays: Any) -> list[Tensor]:
     """Return the tensors broadcast against each other. Those that grow are read-only views."""
-    results = call_many("broadcast_arrays", viewing.sharing(arranging.broadcast_arrays), arrays) if arrays else ()
+    results = (
+        call_many("broadcast_arrays", view_functions.sharing(arranging.broadcast_arrays), arrays) if arrays else ()
+    )
     return [
-        x if isinstance(x, Tensor) and x.spec is result.spec else viewing.broadcast(result, x)
+        x if isinstance(x, Tensor) and x.spec is result.spec else view_functions.broadcast(result, x)
         for x, result in zip(arrays, results, strict=True)
     ]
 
@@ -118,7 +120,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> list[Tensor]:
 
 def flip(x: Any, /, axis: Axes = None) -> Tensor:
     """Return `x` reversed along some axes, or along all."""
-    return viewing.flipped(x, axis)
+    return view_functions.flipped(x, axis)
 
 
 def roll(x: Any, /, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
@@ -185,4 +187,4 @@ def disable_boxing(x: Any, /, disabled: bool = True) -> Tensor:
 
     `.to` and reading a value still move it.
     """
-    return views.of_kind(call("disable_boxing", viewing.sharing(arithmetic.disable_boxing), (x,), disabled), x)
+    return views.of_kind(call("disable_boxing", view_functions.sharing(arithmetic.disable_boxing), (x,), disabled), x)

@@ -6,7 +6,7 @@ from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentError
 from nkern.infer.job import einsum as summation
 from nkern.infer.job import reductions, scans, statistics
-from nkern.runtime import viewing
+from nkern.runtime import view_functions
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -99,7 +99,7 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     With `optimize=False` the operands are multiplied from left to right, and otherwise in an order that is cheap.
     """
     result = call("einsum", summation.einsum, operands, subscripts, optimize is not False)
-    return viewing.einsum(result, operands[0], subscripts) if len(operands) == 1 else result
+    return view_functions.einsum(result, operands[0], subscripts) if len(operands) == 1 else result
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from nkern.codegen import memory
 from nkern.comm.timeline import timelines
 from nkern.infer.job.view_chains import Chain
 from nkern.infer.spec import TensorSpec
@@ -43,7 +44,7 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     result._twin = result._value = result._spent = result._origin = result._views = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
     if chain is None:
-        result._view, result._shard = None, result._shard.copy()
+        result._view, result._shard = None, memory.copy(result._shard)
     else:
         result._view = View(x, chain) if view is None else View(x._base, chain, view.indices)
         views.watch(result)

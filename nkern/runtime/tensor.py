@@ -7,9 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
-import numpy as np
-
-from nkern.codegen import foreign, memory
+from nkern.codegen import memory
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import public, to_host
 from nkern.comm.errors import Failure
@@ -31,7 +29,7 @@ from nkern.infer.job import arithmetic, reductions, shapes, view_chains
 from nkern.infer.job.graph import Value
 from nkern.infer.job.operators import Operators
 from nkern.infer.placement import Placement
-from nkern.infer.sbp import B, SBPLike, sbp_text
+from nkern.infer.sbp import B, SBPLike
 from nkern.infer.spec import TensorSpec
 from nkern.runtime import faults, interrupts, tape, world
 from nkern.runtime.methods import Methods
@@ -309,7 +307,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
             )
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        selecting.assign(self, key, value)
+        subscripts.assign(self, key, value)
 
     def fill(self, value: Any) -> None:
         """Set every element to one value."""
@@ -325,11 +323,12 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def flatten(self) -> "Tensor":
         """Return a copy of the elements along one axis."""
-        return viewing.flattened(self)
+        return view_functions.flattened(self)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Self:
         """See `nk.astype`."""
-        return views.of_kind(result, self) if (result := super().astype(dtype, copy=copy)) is not self else self  # type: ignore[return-value]
+        result = super().astype(dtype, copy=copy)
+        return self if result is self else views.of_kind(result, self)  # type: ignore[return-value]
 
     def conj(self) -> "Tensor":
         """Return the complex conjugate. As in NumPy, a real tensor gives itself."""
@@ -339,26 +338,27 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def reshape(self, *shape: Any) -> Self:
         """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
-        return viewing.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
+        return view_functions.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
 
     def transpose(self, *axes: Any) -> Self:
         """Return a view with its axes permuted, or reversed if none are given."""
-        return viewing.permuted("transpose", self, shapes.permuted_order, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
+        order = axes[0] if len(axes) == 1 else axes or None
+        return view_functions.permuted("transpose", self, shapes.permuted_order, order)  # type: ignore[return-value]
 
     @property
     def T(self) -> Self:
         """The view with its axes reversed."""
-        return viewing.permuted("T", self, shapes.permuted_order, None)  # type: ignore[return-value]
+        return view_functions.permuted("T", self, shapes.permuted_order, None)  # type: ignore[return-value]
 
     @property
     def mT(self) -> Self:
         """The view with its last two axes swapped."""
-        return viewing.permuted("mT", self, shapes.swapped_order, -1, -2)  # type: ignore[return-value]
+        return view_functions.permuted("mT", self, shapes.swapped_order, -1, -2)  # type: ignore[return-value]
 
     @property
     def real(self) -> "Tensor":
         """The view of the real parts."""
-        return viewing.part("real", self)
+        return view_functions.part("real", self)
 
     @real.setter
     def real(self, value: Any) -> None:
@@ -367,7 +367,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
     @property
     def imag(self) -> "Tensor":
         """The view of the imaginary parts. Those of a real tensor are new zeros."""
-        return viewing.part("imag", self)
+        return view_functions.part("imag", self)
 
     @imag.setter
     def imag(self, value: Any) -> None:
@@ -376,16 +376,16 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         self.imag[...] = value
 
     @property
-    def flat(self) -> "selecting.Flat":
+    def flat(self) -> "subscripts.Flat":
         """The elements in row-major order, to index, assign and iterate over."""
-        return selecting.Flat(self)
+        return subscripts.Flat(self)
 
     @flat.setter
     def flat(self, value: Any) -> None:
         self.flat[:] = value
 
     def __getitem__(self, key: Any) -> Self:
-        return selecting.get(self, key)  # type: ignore[return-value]
+        return subscripts.get(self, key)  # type: ignore[return-value]
 
     __add__, __radd__ = _operator("add", Operators.__add__), _operator("add", Operators.__radd__, True)
     __sub__, __rsub__ = _operator("subtract", Operators.__sub__), _operator("subtract", Operators.__rsub__, True)
@@ -450,38 +450,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return map(self.__getitem__, range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is not False:
-            array = np.asarray(self.numpy(), dtype)
-            # NumPy's would be the tensor itself, so a write to it must not be lost.
-            array.flags.writeable = bool(copy) or array.dtype != self.dtype or self._is_scalar
-            return array
-        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype or self._is_on_gpu:
-            raise ArgumentError(
-                "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
-            )
-        return np.asarray(self.local(), dtype, copy=False)
+        return exports.as_array(self, dtype, copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        if not self.spec.is_broadcast or self.spec.storage_dtype != self.dtype:
-            raise _ExportError(
-                f"a tensor that is {sbp_text(self.sbp)} cannot be exported, since its shard would pass for the whole.",
-                "Export x.local() for the shard, or x.to(sbp=nk.B) for the whole.",
-            )
-        # A consumer of the old protocol cannot be told that memory is read-only, so it gets a copy.
-        versioned = (options.get("max_version") or (0, 0)) >= (1, 0) or options.get("copy") is False
-        shard = self.local()
-        # PyTorch aborts the process on a negative stride.
-        shares = versioned and min(shard.strides, default=0) >= 0
-        if not shares and options.get("copy") is False:
-            raise _ExportError("this tensor runs backwards through its memory, so exporting it needs a copy.")
-        if self._is_on_gpu:
-            # CuPy cannot say that memory is read-only either.
-            shard = shard if options.get("copy") is False else public(memory.copy(cast(Array, self._shard)))
-            # It makes a copy of its own only for the host, and refuses to be asked for any other.
-            if options.get("copy") and (options.get("dl_device") or (2,))[0] != 1:
-                options["copy"] = None
-            return shard.__dlpack__(**options)
-        return foreign.exported(shard if shares else self.numpy(), **options)
+        return exports.as_capsule(self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (2, driver.activate()) if self._is_on_gpu else (1, 0)
@@ -499,7 +471,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        shown = None if self.spec.shape else self._shown()
+        shown = None if self.spec.shape else showing.values_at_hand(self)
         return repr(self) if shown is None else str(shown[()])
 
     @property
@@ -511,41 +483,13 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
     def _repr_html_(self) -> str:
         return self.layout._html_below(repr(self))
 
-    def _shown(self) -> Array | None:
-        """Return the whole, if this rank has it without communicating."""
-        has_values = self._view is not None and self._base._key is not None
-        if self._is_out_of_date and has_values and not views.refresh_sends(self):
-            views.refresh(self)
-        if self._shard is None or not self.spec.is_broadcast or type(self._fingerprint) is Failure:
-            return None
-        shown = to_host(self._shard) if self._is_on_gpu else self._shard
-        return shown.astype(np.float32) if dtypes.is_bfloat16(self.dtype) else shown
-
     def __repr__(self) -> str:
-        about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"
-        if (shown := self._shown()) is not None:
-            return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
-        base = self._base
-        if self._spent or (self._is_out_of_date and base._spent):
-            state = "spent"
-        elif base._value is not None:
-            state = "traced"
-        elif self._is_out_of_date:
-            state = "out of date"
-        elif type(self._fingerprint) is Failure:
-            state = self._fingerprint.kind
-        else:
-            state = "elsewhere" if self._shard is None else f"shard {self._shard.shape}"
-        return f"Tensor(<{state}>, {about})"
+        return showing.described(self)
 
 
 class _NotScalarError(ShapeError, TypeError):
     """NumPy raises a ValueError for `bool` of many elements, and a TypeError for `float`."""
 
 
-class _ExportError(ArgumentError, BufferError):
-    """DLPack asks for a BufferError."""
-
-
 # Dispatch makes tensors, and tensors' methods dispatch.
-from nkern.runtime import dispatch, selecting, viewing, views  # noqa: E402
+from nkern.runtime import dispatch, exports, showing, subscripts, view_functions, views  # noqa: E402

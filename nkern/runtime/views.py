@@ -130,7 +130,7 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
         dispatch.update(name, change, (x, *operands), *options)
         return
     x = own(x)
-    base, chain = x._base, _writable(name, x._chain)
+    base, chain = x._base, _writable_chain(name, x)
     operands = _apart(operands, base)
     if chain.steps:
         indices = x._indices
@@ -142,7 +142,7 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
 def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
     """Assign to all that some steps lead to from `x`, whether or not that would be a view."""
     x = own(x)
-    base, chain = x._base, _writable("assign", x._chain)
+    base, chain = x._base, _writable_chain("assign", x)
     indices = x._indices
     steps, shape = view_chains.followed(chain, steps)
     # Python ends `x[i] += 1` by assigning the view to itself.
@@ -156,13 +156,15 @@ def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any]
     """`update` the elements of `x` as one axis, whether or not that would be a view."""
     x = own(x)
     base, indices = x._base, x._indices
-    steps, _ = view_chains.followed(_writable("assign", x._chain), (Reshape((x.size,)),))
+    steps, _ = view_chains.followed(_writable_chain("assign", x), (Reshape((x.size,)),))
     operands = _apart(operands, base)
     dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
 
 
-def _writable(name: str, chain: Chain) -> Chain:
-    if not chain.is_writable:
+def _writable_chain(name: str, x: Tensor) -> Chain:
+    if x._spent:
+        x._check_usable()
+    if not (chain := x._chain).is_writable:
         error = ArgumentError("this view is read-only, as NumPy's is.", "Write to its base, or to a copy.")
         error.locate(name)
         raise error

@@ -112,8 +112,9 @@ def test_donation():
     view, other = x[1:], x[2:]
     assert_matches(double(view), 2 * A[1:])
     assert_matches(other, A[2:])
-    with pytest.raises(nk.SpentError):
-        view + 1
+    for use in (operator.add, operator.iadd):
+        with pytest.raises(nk.SpentError):
+            use(view, 1)
     assert_matches(double(x), 2 * A)
     with pytest.raises(nk.SpentError, match="donated"):
         other + 1

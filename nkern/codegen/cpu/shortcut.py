@@ -135,7 +135,7 @@ class _Writer:
         return self.result.follow(0)
 
     def is_in_place(self) -> Vec:
-        return self.out.as_int().equals(self.bound["in_place"])
+        return self.bound["in_place"].equals(self.out.as_int())
 
     def may_run(self) -> Vec:
         """As `memory.seen_elsewhere` has it. The references to the shard are its tensor's and this call's."""

@@ -120,10 +120,11 @@ class Stamper:
         return cell.follow(0)
 
     def _is_ours(self, names: Pointer) -> Vec:
-        e, is_ours = self._e, Variable(self._e.constant(False, dtypes.bool_))
+        e = self._e
+        is_ours = Variable(e.constant(False, dtypes.bool_))
         name = self._call("PyDict_GetItem", names, self._bound.follow("name_key"))
         with e.when(_exists(name)):
-            matches = e.external(
+            matches: Vec = e.external(
                 "PyUnicode_Tailmatch", name, self._bound.follow("own_prefix"), 0, 2**30, -1, result="i"
             )
             is_ours.value = matches.equals(1)

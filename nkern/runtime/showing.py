@@ -1,0 +1,41 @@
+"""A tensor as text. One rank may ask for that alone, so it never communicates."""
+
+import numpy as np
+
+from nkern.codegen.cuda.arrays import to_host
+from nkern.comm.errors import Failure
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.sbp import sbp_text
+from nkern.runtime import views
+from nkern.runtime.tensor import Tensor
+
+
+def values_at_hand(x: Tensor) -> Array | None:
+    """Return the whole, if this rank has it without communicating."""
+    has_values = x._view is not None and x._base._key is not None
+    if x._is_out_of_date and has_values and not views.refresh_sends(x):
+        views.refresh(x)
+    if x._shard is None or not x.spec.is_broadcast or type(x._fingerprint) is Failure:
+        return None
+    shown = to_host(x._shard) if x._is_on_gpu else x._shard
+    return shown.astype(np.float32) if dtypes.is_bfloat16(x.dtype) else shown
+
+
+def described(x: Tensor) -> str:
+    """Return its `repr`."""
+    about = f"shape={x.shape}, dtype={x.dtype}, sbp={sbp_text(x.sbp)}, placement={x.placement}"
+    if (shown := values_at_hand(x)) is not None:
+        return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
+    base = x._base
+    if x._spent or (x._is_out_of_date and base._spent):
+        state = "spent"
+    elif base._value is not None:
+        state = "traced"
+    elif x._is_out_of_date:
+        state = "out of date"
+    elif type(x._fingerprint) is Failure:
+        state = x._fingerprint.kind
+    else:
+        state = "elsewhere" if x._shard is None else f"shard {x._shard.shape}"
+    return f"Tensor(<{state}>, {about})"

@@ -1,0 +1,148 @@
+"""Reading and assigning by a key."""
+
+import dis
+import functools
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.errors import ArgumentTypeError, Error
+from nkern.infer.job import keys, view_chains
+from nkern.infer.job.view_steps import Pick, Reshape, Slice, Step
+from nkern.runtime import dispatch, repeated_views, view_functions, views, world
+from nkern.runtime.selecting import nonzero, read_counts
+from nkern.runtime.tensor import Tensor
+
+
+def get(x: Tensor, key: Any) -> Tensor:
+    """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
+    template, arrays, mask = _taken_apart(x, key)
+    if not arrays and (result := repeated_views.find(keys.get, x, (template, None))) is not None:
+        return result
+    found = None if mask is None else _counted(x, mask, template)
+    result = dispatch.call("index", keys.get, (x, *arrays), template, found)
+    is_scalar = not result.spec.shape and ... not in template
+    if not arrays:
+        result = result if is_scalar else views.make_view(result, x, _basic_steps(x, template))
+        return repeated_views.keep("index", keys.get, x, (template, None), result)
+    if is_scalar or not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
+        return result
+    selection = keys.select(x.shape, template)
+    pick = Pick(selection.axes, len(views.own(x)._indices))
+    return views.make_view(result, x, (Slice(selection.window), Reshape(selection.shape), pick), arrays)
+
+
+def assign(x: Tensor, key: Any, value: Any) -> None:
+    """Carry out `x[key] = value`."""
+    template, arrays, mask = _taken_apart(x, key)
+    is_view = isinstance(value, Tensor) and value._view is not None
+    if not arrays and (is_view or x._view is not None):
+        steps = _located_steps(x, template)
+        if is_view and type(key) is int:
+            _refuse_shuffling(x, steps, value)
+        views.assign(x, steps, value)
+    else:
+        value, found = _with_counts(x, mask, template, value)
+        views.update("assign", keys.assign, x, (value, *arrays), template, found)
+
+
+class Flat:
+    """What `x.flat` gives: the elements of a tensor as one axis. Reading gives copies, and assigning changes it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._tensor = x
+
+    def __len__(self) -> int:
+        return self._tensor.size
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        found = get(self._tensor.reshape(-1), key)
+        return found if found._view is None else found.copy()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        x = self._tensor
+        template, arrays, mask = _taken_apart(x, key)
+        value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
+        views.update_flat(keys.assign, x, (value, *arrays), template, found)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return view_functions.flattened(self._tensor).__array__(dtype, copy)
+
+
+def _with_counts(x: Tensor, mask: Any, template: keys.Template, value: Any) -> tuple[Any, tuple[int, ...] | None]:
+    """One number needs no counts, and nor does a rank that holds nothing."""
+    if mask is None:
+        return value, None
+    value = dispatch.as_operand(value) if isinstance(value, list | tuple) else value
+    if dispatch.is_tracing() or world.rank() not in x.placement or math.prod(getattr(value, "shape", ())) == 1:
+        return value, None
+    return value, tuple(dispatch.call("index", keys.counted, (x, mask), template).numpy().tolist())
+
+
+def _basic_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+    """A run-time number cannot be hashed."""
+    return (_steps_to.__wrapped__ if dispatch.is_tracing() else _steps_to)(x.spec.shape, template)
+
+
+def _located_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+    try:
+        return _basic_steps(x, template)
+    except Error as error:
+        error.locate("assign", [repr(x.spec)])
+        raise
+
+
+@functools.lru_cache(maxsize=1024)
+def _steps_to(shape: Shape, template: keys.Template) -> tuple[Step, ...]:
+    selection = keys.select(shape, template)
+    return Slice(selection.window), Reshape(selection.shape)
+
+
+def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None:
+    """NumPy's `shuffle` runs `x[i], x[j] = x[j], x[i]` on what is not its own array, which would lose a row.
+
+    In Python that line means the same as it does on an array. So it is refused only where compiled code runs it: the
+    caller is then not at an assignment, and holds a view of the row that is about to be overwritten.
+    """
+    base, caller = x._base, sys._getframe(3)
+    if value._base is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+        return
+    row, _ = view_chains.followed(x._chain, steps)
+    others = (each() for each in base._views or ())
+    if any(other is not None and other is not value and other._chain.steps == row for other in others):
+        error = ArgumentTypeError(
+            "it swaps rows through views, which would lose some.", "Write x[...] = x[rng.permutation(len(x))]."
+        )
+        error.locate("shuffle")
+        raise error
+
+
+def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], Any]:
+    """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
+    if (template := keys.plain_template(key)) is not None:
+        return template, [], None
+    template, arrays = keys.separate(key, dispatch.as_operand)
+    masks = [x for x in arrays if x.dtype == dtypes.bool_]
+    # A NumPy mask gives a shape that a trace, or a rank outside the placement, can know without any counts.
+    if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or _all_can_count(tensor))):
+        return template, arrays, masks[0] if masks else None
+    spread = [
+        [x] if x.dtype != dtypes.bool_ else np.nonzero(x) if isinstance(x, np.ndarray) else nonzero(x) for x in arrays
+    ]
+    return template, [x for each in spread for x in each], None
+
+
+def _all_can_count(x: Tensor) -> bool:
+    return not dispatch.is_tracing() and x.placement.size == world.world_size()
+
+
+def _counted(x: Tensor, mask: Any, template: keys.Template) -> tuple[int, ...] | None:
+    return None if dispatch.is_tracing() else read_counts("index", keys.counted, (x, mask), template)
