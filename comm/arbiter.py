@@ -80,12 +80,13 @@ class Arbiter:
     def _close(self, channel: int, key: str, current: _Round) -> None:
         arrivals = [current.arrivals[seat] for seat in range(current.size)]
         ranks, tickets, terms, details, lines, fingerprints = zip(*arrivals, strict=True)
-        failure = current.failure
+        failure, known = current.failure, set(fingerprints) - {0}
         if not failure and terms.count(terms[0]) < len(terms):
             failure = _mismatch(key, arrivals)
-        known = set(fingerprints) - {0}
-        if not failure and len(known) > 1:
-            failure = Failure.of(FingerprintError, f"{key}: the members' tensors were not made alike.")
+            if len(known) > 1 and 0 not in fingerprints:
+                failure = Failure.of(FingerprintError, failure.cause)
+        elif not failure and len(known) > 1:
+            failure = Failure.of(FingerprintError, "")
         sides = [details, lines] if details.count(None) < len(details) else None
         agreed = [self._epoch_of(channel), next(self._orders), sides, min(known, default=0)]
         self._wire.post(ranks, ["verdict", channel, key, failure, *agreed])

@@ -25,7 +25,10 @@ class MismatchError(CollectiveError, ValueError):
 
 
 class FingerprintError(MismatchError):
-    """The members' tensors were not made alike. Whoever catches it finds out why, and raises the next."""
+    """The members' tensors were not made alike. Its cause says what else differs, if anything does.
+
+    Whoever catches it finds out why, and raises a `DivergenceError`.
+    """
 
 
 class DivergenceError(MismatchError):

@@ -22,7 +22,7 @@ from nkern.infer.errors import (
     TracingError,
     located,
 )
-from nkern.infer.job import arithmetic, shapes
+from nkern.infer.job import arithmetic, orders, shapes
 from nkern.infer.job.arithmetic import gives_arrays, takes
 from nkern.infer.job.graph import Value
 from nkern.infer.job.numbers import Number, constant_difference
@@ -30,10 +30,10 @@ from nkern.infer.placement import Placement
 from nkern.infer.sbp import SBPLike
 from nkern.infer.scopes import entered
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import world
+from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor import Tensor, View
 from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
 
 ShapeLike = int | Sequence[int]
@@ -100,6 +100,8 @@ def asarray(
         # Planning needs no GPU, so the constant stays on the host.
         return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
     tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))
+    if order := orders.of_copy(array):
+        views.attach(tensor, View(None, order))
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
 

@@ -122,7 +122,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`."""
     if x1 is None and x2 is None:
         return selecting.nonzero(condition)
-    return call("where", arithmetic.where, (condition, x1, x2))
+    return views.as_array(call("where", arithmetic.where, (condition, x1, x2)))
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:

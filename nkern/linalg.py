@@ -167,7 +167,8 @@ def lstsq(a: Any, b: Any, /, rcond: Any = None) -> tuple[Tensor, Tensor, Tensor,
 
 def matrix_power(x: Any, n: int, /) -> Tensor:
     """Return a matrix times itself `n` times. A negative `n` takes its inverse."""
-    return call("matrix_power", matrices.matrix_power, (x,), n)
+    result = call("matrix_power", matrices.matrix_power, (x,), n)
+    return x if n == 1 and isinstance(x, Tensor) else result
 
 
 def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nkern.codegen import foreign, memory
+from nkern.codegen.checksums import checksum
 from nkern.codegen.cuda import driver
 from nkern.codegen.cuda.arrays import copied
-from nkern.comm.errors import ranks_text
+from nkern.comm.errors import Failure, ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.comm.operations import Sides
 from nkern.infer.arguments import Shape
@@ -20,7 +21,7 @@ from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import B, SBPLike, sbp_text
 from nkern.infer.scopes import current_scope, entered
 from nkern.infer.spec import TensorSpec, joined_cuts
-from nkern.runtime import fingerprints, world
+from nkern.runtime import faults, fingerprints, world
 from nkern.runtime.blocks import signature_of
 from nkern.runtime.collectives import series_of
 from nkern.runtime.dispatch import call
@@ -59,7 +60,7 @@ def from_local(
         placement = Placement("cuda") if entered.get() is None and driver.is_array(piece) else current_scope().placement
     placement = as_placement(placement)
     world.check_placement(placement)
-    (tensor,) = _joined_everywhere("from_local", placement, lambda: [(piece, sbp)], copy)
+    (tensor,) = _joined_everywhere("from_local", placement, lambda: [(piece, sbp)], copy, [])
     return tensor
 
 
@@ -85,6 +86,8 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
     first, is_tuple = tensors[0].spec.resolved(), False
     given = [call("map_shards", _cut_like, (x,), first) if isinstance(x, Tensor) else x for x in args]
 
+    operands = [x._fingerprint for x in given if isinstance(x, Tensor)]
+
     def pieces() -> list[tuple[Any, SBPLike | None]]:
         nonlocal is_tuple
         shard, signature = first.shard(world.rank()), signature_of(f)
@@ -104,7 +107,7 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
             raise ArgumentError(f"the function gave {len(results)} results, and sbp lists {len(layouts)}.")
         return list(zip(results, layouts, strict=True))
 
-    results = _joined_everywhere("map_shards", first.placement, pieces, None)
+    results = _joined_everywhere("map_shards", first.placement, pieces, None, operands)
     return tuple(results) if is_tuple or results[1:] else results[0]
 
 
@@ -120,9 +123,16 @@ def _cut_like(x: Value, first: TensorSpec) -> Value:
 
 
 def _joined_everywhere(
-    name: str, placement: Placement, pieces: Callable[[], list[tuple[Any, SBPLike | None]]], copy: bool | None
+    name: str,
+    placement: Placement,
+    pieces: Callable[[], list[tuple[Any, SBPLike | None]]],
+    copy: bool | None,
+    operands: Sequence[Any],
 ) -> list[Tensor]:
-    """Return the tensors of each member's pieces. Outsiders are told the specs, but are not waited for."""
+    """Return the tensors of each member's pieces. Outsiders are told the specs, but are not waited for.
+
+    `operands` are the fingerprints of the tensors that the pieces are made from.
+    """
     bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
     if world.rank() not in placement:
         text = bulletin.read()
@@ -131,6 +141,9 @@ def _joined_everywhere(
         return [Tensor._new(TensorSpec.from_bytes(line.encode()), None, 0) for line in text.splitlines()]
     series, text = series_of(tuple(sorted(placement.ranks))), None
     try:
+        if fault := next((each for each in operands if type(each) is Failure), None):
+            series.fail(name, fault)
+            raise faults.raised(fault)
         try:
             checked = [_checked(piece, placement, sbp, copy) for piece, sbp in pieces()]
         except Exception as error:
@@ -154,22 +167,24 @@ def _joined_everywhere(
     tensors = []
     for at, ((x, _), spec) in enumerate(zip(checked, specs, strict=True)):
         shard = memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype)
-        tensors.append(Tensor._new(spec, shard, fingerprints.of_new(spec, (told[0].call, at))))
+        tensors.append(
+            Tensor._new(spec, shard, fingerprints.of_new(spec, (told[0].call, at), *(each or 0 for each in operands)))
+        )
     return tensors
 
 
 def _copies_checksum(piece: Array, spec: TensorSpec) -> int:
     """Only a piece that another rank has a copy of can be compared. Equal sums may have different addends."""
     has_copies = any(entry is B and extent > 1 for entry, extent in zip(spec.sbp, spec.placement.shape, strict=True))
-    return fingerprints.array_word(piece)[0] if has_copies and not spec.pending else 0
+    return checksum(piece) if has_copies and not spec.pending else 0
 
 
 def _check_copies(spec: TensorSpec, sides: Sides, checksums: Sequence[int]) -> None:
     found: dict[tuple[int, ...], int] = {}
-    for rank, checksum in zip(sides.ranks, checksums, strict=True):
+    for rank, own in zip(sides.ranks, checksums, strict=True):
         position = spec.placement.coordinates(rank) or ()
         piece = tuple(at for at, entry in zip(position, spec.sbp, strict=True) if entry is not B)
-        if found.setdefault(piece, checksum) != checksum:
+        if found.setdefault(piece, own) != own:
             fix = (
                 f"With sbp={sbp_text(spec.sbp)}, ranks along a broadcast axis must pass equal pieces. Pass sbp=nk.S(0) "
                 "to join their own, or take one rank's for all with nk.from_rank(piece)."

@@ -36,6 +36,7 @@ class Chain:
     Attributes:
         strides, offset: in elements of the base. The offset is None if it is known only at run time.
         is_part: whether it takes one part of each complex number, and so has gaps whatever its strides.
+        shorter: the latest chain with fewer steps that it was made from.
     """
 
     base_shape: Shape
@@ -45,6 +46,7 @@ class Chain:
     offset: int | None = 0
     is_part: bool = False
     is_writable: bool = True
+    shorter: Chain | None = None
 
     @functools.cached_property
     def is_contiguous(self) -> bool:
@@ -61,7 +63,7 @@ class Chain:
 
     def as_base(self) -> Chain:
         """Return the chain with no steps of a base that has this view's shape and strides."""
-        return replace(self, base_shape=self.shape, steps=(), offset=0)
+        return replace(self, base_shape=self.shape, steps=(), offset=0, shorter=None)
 
     def overlaps(self, other: Chain) -> bool:
         """Return whether two views of one base may share an element."""
@@ -75,6 +77,19 @@ class Chain:
     def stand_in(self) -> Array:
         """Return an array of bytes that has its shape and strides, and must never be read."""
         return np.asarray(_Nowhere(self.shape, self.strides, self.offset or 0))
+
+    def _shortened(self) -> Chain:
+        """Return it with the steps of an earlier chain, if one has the same elements in the same places."""
+        earlier = self.shorter
+        while earlier is not None and self.offset is not None:
+            if earlier._place() == self._place():
+                return replace(self, steps=earlier.steps, shorter=earlier.shorter)
+            earlier = earlier.shorter
+        return self
+
+    def _place(self) -> Hashable:
+        strides = [stride for stride, extent in zip(self.strides, self.shape, strict=True) if extent > 1]
+        return self.shape, *strides, self.offset, self.is_part
 
     def _placed(self, step: Step) -> tuple[tuple[int, ...], int | None] | None:
         """Return the strides and the offset after a step, or None if NumPy would make a copy."""
@@ -133,14 +148,18 @@ def extended(chain: Chain, steps: tuple[Step, ...], is_writable: bool = True) ->
     for step in steps:
         if (placed := chain._placed(step)) is None:
             return None
+        merged, shorter = appended(chain.base_shape, chain.steps, step), chain
+        while shorter.shorter is not None and len(shorter.steps) >= len(merged):
+            shorter = shorter.shorter
         chain = Chain(
             chain.base_shape,
-            appended(chain.base_shape, chain.steps, step),
+            merged,
             step.shape_after(chain.shape),
             *placed,
             chain.is_part or isinstance(step, Part),
             chain.is_writable and not isinstance(step, Broadcast),
-        )
+            shorter,
+        )._shortened()
     return chain if is_writable else replace(chain, is_writable=False)
 
 

@@ -174,6 +174,10 @@ def appended(shape: Shape, steps: tuple[Step, ...], step: Step) -> tuple[Step, .
         before.append(each.shape_after(before[-1]))
     if step in (Reshape(before[-1]), Transpose(tuple(range(len(before[-1])))), Slice(whole_window(before[-1]))):
         return steps
+    if isinstance(step, Transpose) and (moved := [axis for axis in step.axes if before[-1][axis] != 1]) == sorted(
+        moved
+    ):
+        return appended(shape, steps, Reshape(step.shape_after(before[-1])))
     match steps[-1] if steps else None, step:
         case Reshape(), Reshape():
             return appended(shape, steps[:-1], step)

@@ -45,7 +45,10 @@ def series_of(ranks: tuple[int, ...]) -> Series:
 
 
 class _Boxed(Operation):
-    advice = "Every rank must make this call. Printing a tensor's value on one rank only is a common cause."
+    advice = (
+        "Every rank must make this call, on a thread of the same name. Reducing or gathering a tensor on one rank "
+        "only, as in order to print it, is a common cause."
+    )
 
     def __init__(self, step: Collective, shape: Shape, pattern: Pattern) -> None:
         self.name, self._pattern = step.kind, pattern

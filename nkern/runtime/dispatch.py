@@ -49,6 +49,7 @@ class ProgramCache:
     """Programs by signature. When it is full, the oldest goes.
 
     Attributes:
+        views: what `repeated_views` has noted.
         shortcut: makes a call natively and returns its result, if it has an entry in `table`.
     """
 
@@ -60,6 +61,7 @@ class ProgramCache:
     def clear(self) -> None:
         """Forget every program."""
         self.programs.clear()
+        self.views: dict[Hashable, Any] = {}
         self.table: Any = None
         self.shortcut: Callable[[Any, Any, Any, Any], Any] = _no_shortcut
 

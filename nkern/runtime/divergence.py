@@ -27,8 +27,8 @@ _OPTIONS = (
     "Make the same call on every rank. To take one rank's value for all, use nk.from_rank(value).",
 )
 _CALLS = (
-    "they made different calls",
-    "Make the same calls on every rank, and put only the printing under `if nk.rank() == 0`. "
+    "they made different calls, or used different data",
+    "Make the same calls on the same data on every rank, and put only the printing under `if nk.rank() == 0`. "
     "To loop over loaders that end at different times, use nk.in_step(loader).",
 )
 _TOLD_ORIGINS, _SHOWN_ORIGINS = 32, 3
@@ -51,8 +51,11 @@ class _Parting(NamedTuple):
     origins: list[str]
 
 
-def explained(series: Series, name: str, entry: Entry | None) -> DivergenceError:
-    """Return the error for a collective whose members' records differ. All call it, with None for no record."""
+def explained(series: Series, name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
+    """Return the error for a collective whose members' records differ. All call it, with None for no record.
+
+    `terms` says what else the members disagree on.
+    """
     entries = [*remembered(), *filter(None, [entry])]
     sides = series.census(name, {}, hash(entry[0]) if entry else 0)
     held = [(rank, found) for rank, found in zip(sides.ranks, sides.details, strict=True) if found]
@@ -62,7 +65,7 @@ def explained(series: Series, name: str, entry: Entry | None) -> DivergenceError
     own = _parting(entry, entries, set(first) & set(second)) if entry else 0
     told = series.census(name, {}, own).details
     partings = {rank: _Parting(*found) for rank, found in zip(sides.ranks, told, strict=True) if found}
-    return _error(f"{name} at {' and '.join(dict.fromkeys(sides.lines))}", partings)
+    return _error(f"{name} at {' and '.join(dict.fromkeys(sides.lines))}", partings, terms)
 
 
 def _met(entries: Sequence[Entry]) -> set[int]:
@@ -74,7 +77,7 @@ def _tensors(record: Record) -> list[int]:
 
 
 def _parting(entry: Entry, entries: Sequence[Entry], shared: set[int]) -> _Parting:
-    known = {hash(each[0]): each for each in reversed(entries)}
+    known = {hash(each[0]): each for each in entries}
     while True:
         differing = [word for word in _tensors(entry[0]) if word not in shared]
         earlier = next((known[word] for word in differing if word in known), None)
@@ -82,14 +85,13 @@ def _parting(entry: Entry, entries: Sequence[Entry], shared: set[int]) -> _Parti
             break
         entry = earlier
     record, code, offset = entry
-    latest = {hash(each): place for each, *place in entries}
-    operands = [(word, line_at(*latest[word]) if word in latest else "?") for word in _tensors(record)]  # type: ignore[arg-type]
+    operands = [(word, line_at(*known[word][1:]) if word in known else "?") for word in _tensors(record)]
     own = dict.fromkeys(line_at(*each[1:]) for each in reversed(origins.copy()) if hash(each[0]) not in shared)
     data = hash(tuple(word for word in record[1:] if type(word) is not int))
     return _Parting(line_at(code, offset), record[0], data, not differing, operands, list(own)[:_TOLD_ORIGINS])
 
 
-def _error(collective: str, partings: dict[int, _Parting]) -> DivergenceError:
+def _error(collective: str, partings: dict[int, _Parting], terms: str) -> DivergenceError:
     each, lines = list(partings.values()), _by_rank({rank: x.line for rank, x in partings.items()})
     place, (cause, fix) = f"at {lines}", _DATA
     if not all(x.is_first for x in each):
@@ -106,7 +108,7 @@ def _error(collective: str, partings: dict[int, _Parting]) -> DivergenceError:
         cause, fix = _TENSORS
         cause += f", made at {_by_rank({rank: line for rank, (_, line) in zip(partings, differing, strict=False)})}"
     stopped = f"{collective} was stopped before it could mix or store their tensors"
-    return DivergenceError(f"the ranks parted {place}, where {cause}.\n  {stopped}.", fix)
+    return DivergenceError(f"the ranks parted {place}, where {cause}.\n  {stopped}.\n{terms}".rstrip(), fix)
 
 
 def _by_rank(lines: dict[int, str]) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.codegen import memory
 from nkern.codegen.checksums import checksum
 from nkern.comm.channel import digest
 from nkern.comm.errors import Failure
@@ -39,6 +40,7 @@ history: collections.deque[Entry] = collections.deque(maxlen=8192)
 native_history: list[Any] = []
 origins: collections.deque[Entry] = collections.deque(maxlen=4096)
 
+_SAMPLED_FROM, _SAMPLES = 2**22, 64
 _serials = itertools.count(1)
 _as_float, _as_bits = struct.Struct("d").pack, struct.Struct("q").unpack
 
@@ -90,21 +92,26 @@ def number_word(number: Any) -> tuple[int, ...]:
     return _as_bits(_as_float(number))
 
 
-def array_word(array: Any) -> tuple[int]:
-    """Return the word of an array that every rank is taken to hold."""
-    return (0,) if is_mapped(array) else (checksum(array),)
+def array_word(array: Any) -> tuple[int, ...]:
+    """Return the word of an array that every rank is taken to hold. NumPy's scalar has that of Python's number."""
+    return number_word(array.item()) if type(array) is np.ndarray and not array.ndim else (checksum(array),)
 
 
-def is_mapped(array: Any) -> bool:
-    """Return whether an array lies in a file, of which a rank should read no more than it uses."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
+def sampled_word(array: Any) -> tuple[int, ...] | None:
+    """Return a word for a large memory map, of which a rank should read little more than its own part, or else None."""
+    whole = array
+    while isinstance(getattr(whole, "base", None), np.ndarray):
+        whole = whole.base
+    mapping = getattr(whole, "base", None)
+    if array.nbytes < _SAMPLED_FROM or not isinstance(getattr(mapping, "obj", mapping), mmap.mmap):
+        return None
+    samples = array.flat[np.linspace(0, array.size - 1, _SAMPLES).astype(np.int64)]
+    return (checksum(samples), memory.address(array) - memory.address(whole), *array.strides)
 
 
-def of_new(spec: TensorSpec, word: tuple[int, ...]) -> int:
-    """Return the fingerprint of a tensor that is made from outside data."""
-    record = (spec.id, word)
+def of_new(spec: TensorSpec, *words: Any) -> int:
+    """Return the fingerprint of a tensor that is made from outside data, and perhaps from tensors."""
+    record = (spec.id, *words)
     origins.append((record, *user_place(4)))
     return hash(record)
 

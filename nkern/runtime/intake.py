@@ -15,11 +15,13 @@ def own_part(array: Any, spec: TensorSpec, rank: int, borrows: bool = False) -> 
     """Return a rank's shard of a new tensor, and its fingerprint."""
     if (shard := spec.shard(rank)) is None:
         return None, 0
-    is_compared, device = spec.placement.size > 1, spec.placement.device
-    is_on_host = isinstance(array, np.ndarray) and device == "cpu"
-    if is_compared and is_on_host and not borrows and not fingerprints.is_mapped(array):
-        held, checksum = checksums.copy_with_checksum(array, shard.offsets, shard.shape, spec.dtype)
-        return held, fingerprints.of_new(spec, (checksum,))
+    device, word = spec.placement.device, None
+    if spec.placement.size > 1:
+        word = None if spec.is_broadcast else fingerprints.sampled_word(array)
+        if word is None and isinstance(array, np.ndarray) and array.ndim and device == "cpu" and not borrows:
+            held, checksum = checksums.copy_with_checksum(array, shard.offsets, shard.shape, spec.dtype)
+            return held, fingerprints.of_new(spec, (checksum,))
+        word = word or fingerprints.array_word(array)
     part = memory.block(array, shard.offsets, shard.shape)
     held = memory.read_only(part) if borrows else copied(part, device, spec.dtype)
-    return held, fingerprints.of_new(spec, fingerprints.array_word(array)) if is_compared else fingerprints.of_own()
+    return held, fingerprints.of_own() if word is None else fingerprints.of_new(spec, word)

@@ -74,7 +74,7 @@ class Ledger:
     def _fail(self, step: Collective, error: Error) -> None:
         if isinstance(error, FingerprintError):
             entry = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
-            error = divergence.explained(series_of(step.route.ranks), step.kind, entry)
+            error = divergence.explained(series_of(step.route.ranks), step.kind, entry, error.cause)
         fault = faults.kept(error)
         self.fault = self.fault or fault
         self._stop_if_all_know(step, fault)

@@ -11,7 +11,15 @@ import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentTypeError, GatherWarning, ShapeError, UnsupportedError, user_line, warn
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    GatherWarning,
+    ShapeError,
+    UnsupportedError,
+    user_line,
+    warn,
+)
 from nkern.infer.job import arithmetic
 from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
@@ -224,7 +232,13 @@ def _gathered(name: str, theirs: Callable[..., Any], args: Sequence[Any], kwargs
 
     args, kwargs = _replaced((args, dict(kwargs)), read_only)
     # NumPy also looks inside containers that are no trees, and would come straight back here.
-    return (theirs if found else getattr(theirs, "_implementation", theirs))(*args, **kwargs)
+    try:
+        return (theirs if found else getattr(theirs, "_implementation", theirs))(*args, **kwargs)
+    except ValueError as error:
+        if not found or "read-only" not in str(error):
+            raise
+        cause = f"{name} at {user_line()} cannot write to a tensor, and gets a read-only copy."
+        raise ArgumentError(cause, "Assign by an index or a mask, as in x[indices] = values.") from None
 
 
 def _whole(name: str, x: Tensor) -> Array:

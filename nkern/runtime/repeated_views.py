@@ -33,7 +33,7 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
         return None
     view, key, shard = x._view, x._key, x._shard
     try:
-        known = dispatch.eager_cache.programs.get((find, function, key, view and view.chain, options))
+        known = dispatch.eager_cache.views.get((function, key, view and view.chain, options))
     except TypeError:
         return None
     if known is None or x._key is not key or (known.digest is not None and type(x._fingerprint) is not int):
@@ -63,6 +63,10 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
     recipe = recipes.outputs[0] if recipes else None
     chain = None if result._is_scalar else result._chain
     known = _Known(result.spec, result._key, chain, Homes(plan).outputs, recipe and recipe.digest)  # type: ignore[arg-type]
+    cache = dispatch.eager_cache
+    if len(cache.views) >= cache.capacity:
+        cache.views.clear()
+    # Options such as a list cannot be a key.
     with contextlib.suppress(TypeError):
-        dispatch.eager_cache.add((find, function, x._key, x._view and x._view.chain, options), known)
+        cache.views[function, x._key, x._view and x._view.chain, options] = known
     return result

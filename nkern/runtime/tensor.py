@@ -78,7 +78,12 @@ def _operator(name: str, method: Any, is_reflected: bool = False) -> Callable[["
 
     def operator(self: "Tensor", other: Any) -> "Tensor":
         result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)
-        return method(self, other) if result is NotImplemented else result  # type: ignore[no-any-return]
+        if result is not NotImplemented:
+            return result  # type: ignore[no-any-return]
+        # A list times an integer scalar is that list repeated.
+        if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
+            return NotImplemented  # type: ignore[no-any-return]
+        return method(self, other)  # type: ignore[no-any-return]
 
     return operator
 
@@ -231,7 +236,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         """The array API standard's name for `to(placement=device)`."""
         if stream is not None:
             raise ArgumentError("it takes no stream.", "Make CuPy's stream current instead.")
-        return self.to(device)
+        return self if device is self.placement else self.to(device)
 
     def tolist(self) -> Any:
         """Return `numpy()` as nested lists."""
@@ -310,8 +315,9 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         subscripts.assign(self, key, value)
 
     def fill(self, value: Any) -> None:
-        """Set every element to one value."""
-        self[...] = value
+        """Set every element to one value. As in NumPy, a scalar stays as it is."""
+        if self.ndim or not views.is_rebound(self):
+            self[...] = value
 
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True) -> None:
         """Make this tensor what `nk.sort` returns."""

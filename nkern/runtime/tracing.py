@@ -155,9 +155,9 @@ class Trace:
             for index, result in enumerate(results):
                 self._remakes.setdefault(result, functools.partial(_item, remade, index))
         tensors = tuple(map(Tensor._tracing, results))
-        chains = [x._chain for x in operands if isinstance(x, Tensor)]
+        chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAYS))]
         for x in tensors:
-            if order := orders.of_result(name, chains, x.shape):
+            if order := orders.of_result(name, chains, static, x.shape):
                 x._view = View(None, order)
             elif not x.ndim and hasattr(function, "gives_arrays"):
                 x._view = ARRAY_0D
@@ -289,7 +289,7 @@ class Trace:
             return Tensor._tracing(self._input(x, Leaf(position), None))
         if isinstance(x, ARRAYS):
             stand_in = Tensor._tracing(self._host(Leaf(position), x, None))
-            stand_in._view = View(None, view_chains.strided(x.shape, x.strides, x.dtype.itemsize))
+            stand_in._view = View(None, _chain_of(x))
             return stand_in
         if x is None:
             return None
@@ -319,6 +319,10 @@ def current_trace() -> Trace:
     if trace is None:
         raise TracingError("no job is being traced.")
     return trace
+
+
+def _chain_of(x: Any) -> view_chains.Chain:
+    return x._chain if isinstance(x, Tensor) else view_chains.strided(x.shape, x.strides, x.dtype.itemsize)
 
 
 def _common_mesh(values: Sequence[Value]) -> Placement | None:

@@ -82,6 +82,16 @@ def own_key():
     return x.sum()
 
 
+def own_row():
+    row = split()[6 * last()]  # here
+    return row.numpy()
+
+
+def own_operand_of_map_shards():
+    w = nk.asarray(np.ones(3) - last())  # here
+    return nk.map_shards(np.matmul, split(), w).sum()
+
+
 def another_order():
     columns = [nk.from_local(np.ones(2), sbp=S(0)), nk.from_local(np.zeros(2), sbp=S(0))]
     return columns[last()].mean()  # here
@@ -125,6 +135,8 @@ def smaller_batch():
         (own_position_under_jit, "numbers or arrays"),
         (own_index, "indices"),
         (own_key, "numbers or arrays"),
+        (own_row, "indices"),
+        (own_operand_of_map_shards, "numbers or arrays"),
         (another_order, "different tensors"),
         (one_call_too_many, "different calls"),
         (one_call_too_many_that_all_made_before, ""),
@@ -201,11 +213,22 @@ def test_ranks_may_differ_on_purpose(soon_native):
     assert float((first.to(everyone, S(0)) + nk.from_local(A * last(), sbp=P)).sum()) == 420
 
 
-def test_a_memory_map_is_not_read_whole(tmp_path):
-    np.save(path := tmp_path / f"{nk.rank()}.npy", A)
-    mapped = np.load(path, mmap_mode="r+")
-    mapped[: -1 if last() else 0][:1] = -1
-    assert float(split(mapped).sum()) == 210
+@pytest.mark.parametrize("columns", [3, 2**17])
+def test_memory_maps(columns, tmp_path):
+    np.save(path := tmp_path / f"{nk.rank()}.npy", array := np.arange(8.0 * columns).reshape(8, -1) + 0.5)
+    mapped = np.load(path, mmap_mode="c")
+    assert float(split(mapped[1:]).sum()) == array[1:].sum()
+    with pytest.raises(comm.MismatchError, match="parted"):
+        split(mapped[last() :][:7]).sum()
+    with pytest.raises(comm.MismatchError, match="parted"):
+        (split(array[:7]) * mapped[last()]).sum()
+    mapped[::-1] = array if last() else array[::-1]
+    with pytest.raises(comm.MismatchError, match="parted"):
+        split(mapped).sum()
+
+
+def test_equal_numbers_of_other_types_are_alike():
+    assert float((split() * (np.float64(2) if last() else 2.0)).sum()) == 420
 
 
 def test_threads_that_take_tasks_in_another_order():
@@ -272,7 +295,7 @@ def test_a_fault_stays_with_its_tensor(soon_native):
     rows, sound = faulty_rows(), split()
     assert float(sound.sum()) == 210
     for _ in range(4):
-        for use in (lambda x: x.numpy(), lambda x: float((x + sound).sum()), lambda x: nk.sort(x.T, axis=1)):
+        for use in (lambda x: x.numpy(), lambda x: float((x + sound).sum()), lambda x: nk.map_shards(abs, x)):
             with pytest.raises(IndexError, match=r"(?s)99.*test_divergence.py"):
                 use(rows)
         assert_matches(sound + sound, 2 * A)

@@ -155,6 +155,9 @@ def test_a_view_of_a_view_has_no_more_steps_than_it_needs():
         view = view[1:, None].T[:, 0]
     view += 1
     assert len(view._chain.steps) <= 3 and float(x.sum()) == 25 * 25
+    for _ in range(30):
+        x = x.reshape(4, 10, 40).transpose(1, 2, 0).reshape(400, 4).T.reshape(-1, 1).T[0].reshape(40, 40)
+    assert not x._chain.steps
 
 
 def test_local_and_repr_never_send(several):
@@ -192,6 +195,11 @@ def test_scalars_never_change(wrap):
         return found
 
     assert list(map(float, wrap(f)(split()))) == f(A)
+
+
+def test_an_integer_scalar_repeats_a_list():
+    count = (split() > 32).sum()
+    assert [0.0] * count == count * [0.0] == [0.0, 0.0]
 
 
 def test_one_function_takes_both_scalars_and_0d_arrays(wrap):

@@ -51,12 +51,20 @@ def _new(rng, x):
         lambda xp, x: x * 1,
         lambda xp, x: x - xp.flip(x),
         lambda xp, x: x + x.T,
-        lambda xp, x: xp.where(x.real > 99, 0, x) if x.ndim else x,
+        lambda xp, x: xp.where(x.real > 99, 0, x),
         lambda xp, x: xp.ones_like(x),
         lambda xp, x: x.astype(x.dtype),
         lambda xp, x: x.sum(axis).copy(),
         lambda xp, x: x.sum(),
         lambda xp, x: x.flat[::2],
+        lambda xp, x: x[..., [0, -1]] if x.ndim else x,
+        lambda xp, x: x[:, np.arange(x.shape[1]) != 1] if x.ndim > 1 else x,
+        lambda xp, x: x[[0, -1]] if x.ndim else x,
+        lambda xp, x: xp.concatenate([x, x], -1) if x.ndim else x,
+        lambda xp, x: xp.stack([x, x], -1),
+        lambda xp, x: xp.roll(x, 1, 0) if x.ndim else x,
+        lambda xp, x: xp.cumsum(x, 0) if x.ndim else x,
+        lambda xp, x: xp.asarray(np.arange(12.0).reshape(2, 3, 2).transpose(1, 2, 0)),
     ]
 
 
