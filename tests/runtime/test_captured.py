@@ -290,17 +290,17 @@ UNREAD = {
         "memo = {}\ndef g(k):\n if k not in memo: memo[k] = np.arange(k)\n return memo[k]\n"
         "def f(x): return x * g(3) + memo.setdefault('a', 2)",
         "n += 1; g(n)",
-        1,
+        2,
     ),
     "lazy attribute": (
         "box.m = None\ndef f(x):\n if box.m is None: box.m = np.ones(3) * 2\n return x * box.m",
         "box.m += 1",
-        1,
+        2,
     ),
     "cached_property": (
         "class C:\n k = functools.cached_property(lambda self: 2)\nc = C()\ndef f(x): return x * c.k",
         "",
-        1,
+        2,
     ),
     "lazy import": ("def f(x):\n import colorsys\n from math import pi\n return x * colorsys.ONE_THIRD * pi", "", 1),
     "printed count": (
@@ -314,7 +314,7 @@ UNREAD = {
         "def h(k):\n try: return b[k]\n except KeyError:\n  b[k] = [k]\n  return b[k]\n"
         "def f(x):\n v = c.get(3)\n if v is None: v = c[3] = A * 0 + 1\n return x * g(3) * h(3)[0] * v",
         "n += 1; g(n); h(n)",
-        1,
+        2,
     ),
     "NumPy's function": ("def f(x): return np.dot(x, A) + np.add(A, x) * np.float32(lr)", "A += 1; lr += 1", 2),
     "own cells": ("def f(x): return sum([(lambda: x * i)() for i in range(2)])", "", 1),
@@ -339,7 +339,7 @@ UNREAD = {
         1,
     ),
     "schedule or rate": ("def f(x): return x * (lr(0) if callable(lr) else lr)", "lr *= 0.9", 2),
-    "warning once": ("seen = set()\ndef f(x):\n if 1 not in seen: seen.add(1)\n return -x", "", 1),
+    "warning once": ("seen = set()\ndef f(x):\n if 1 not in seen: seen.add(1)\n return -x", "", 2),
     "own seed": ("def f(x): return x * np.random.default_rng(0).normal(size=3) + random.Random(1).random()", "", 1),
     "global seed": ("def f(x):\n np.random.seed(0)\n return x * np.random.rand(3)", "", 1),
     "own iterator": ("def f(x): return x * next(iter([2, 3]))", "", 1),
@@ -397,6 +397,18 @@ STORES = {
     "previous": ("box.p = None\ndef f(x):\n p = box.p\n box.p = 3.0\n return x if p is None else x * p", 2),
     "first flag": ("def f(x):\n if not hasattr(box, 'on'):\n  box.on = True\n  return x\n return -x", 2),
     "first in a set": ("s = set()\ndef f(x):\n if 1 not in s:\n  s.add(1)\n  x = -x\n return x", 2),
+    "set once": ("d = {}\ndef f(x):\n if 1 not in d:\n  d[1] = 3.0\n  return x\n return x * d[1]", 2),
+    "set up once": ("def f(x):\n if not hasattr(box, 'on'):\n  w[...] = x\n  box.on = True\n w[0] += 1\n return -w", 2),
+    "told from the first": (
+        "box.k = None\ndef f(x):\n is_first = box.k is None\n if is_first: box.k = 'a'\n return x * is_first",
+        2,
+    ),
+    "default item": ("d = collections.defaultdict(list)\ndef f(x):\n y = x * (1 in d)\n d[1]\n return y", 2),
+    "step through __setattr__": (
+        "class M:\n def __setattr__(self, k, v): super().__setattr__(k, v)\nm = M(); m.t = 0\n"
+        "def f(x):\n m.t += 1\n return x * m.t",
+        6,
+    ),
     "optimizer": (
         "o = nk.optim.AdamW(0.1); box.p = [w]; box.s = o.init(box.p)\n"
         "def f(x):\n box.p, box.s = o.update([x], box.s, box.p)\n return box.p[0]",
@@ -434,6 +446,15 @@ def test_stores_happen_at_each_call(case):
     script.wrapped.explain(script.x)
     script.check(6)
     assert len(script.traces) <= most + 1
+
+
+def test_each_call_stores_new_objects():
+    script = Script("def f(x):\n box.a = box.b = Box()\n box.a.seen, box.a.rest = set(), []\n return x")
+    for _ in range(3):
+        script.check(1)
+        script.run("assert box.a is box.b and vars(box.a) == {'seen': set(), 'rest': []}")
+        script.run("box.a.seen.add(1); box.a.rest.append(1); box.a.more = 1")
+    assert len(script.traces) == 1
 
 
 def test_a_log_of_tensors_gets_each_calls():

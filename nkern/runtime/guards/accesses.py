@@ -3,14 +3,13 @@
 import collections
 import inspect
 import types
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from nkern.runtime.guards.effects import Journal, store
+from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import is_users, library_of
-from nkern.runtime.guards.refusals import Refusals, is_generator
+from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import (
     MISSING,
     SCALARS,
@@ -38,18 +37,10 @@ class Accesses:
     """Turns one trace's loads into sources, and its stores into entries of the journal.
 
     Each method that loads returns the source of the value, or None if that is not state from before the call.
-
-    Attributes:
-        fills_cache: tells whether the instruction that is running, if it stores a value, does so as a cache would.
-        is_single_use: whether the function has changed something that no later call could change again.
     """
 
     def __init__(self, sources: Sources, journal: Journal, refusals: Refusals) -> None:
         self._sources, self._journal, self._refusals = sources, journal, refusals
-        # What was filled as a cache would be, but could be state that the next call advances, and what was there.
-        self._doubts: dict[Source, Source] = {}
-        self.fills_cache: Callable[[Any], bool] = _always
-        self.is_single_use = False
 
     def holder(self, x: Any) -> Source | None:
         """Return the source of an object. Modules and classes outlive any call, however they were come by."""
@@ -93,6 +84,9 @@ class Accesses:
         if holder is None:
             self._load_from_class(x, name)
             return None
+        own = self._sources.of(vars(x)) if is_record(x) and type(x).__dictoffset__ else None
+        if own is not None and self._journal.written(own, Access.ITEM, name):
+            return self.load(own, Access.ITEM, name)
         owner = _owner(type(x), name)
         is_descriptor = owner is not None and vars(owner)[name] is found and hasattr(type(found), "__get__")
         if isinstance(x, type) and hasattr(type(found), "__get__") and not isinstance(found, _METHODS):
@@ -155,9 +149,8 @@ class Accesses:
         if holder is None or is_traced(key):
             return None
         if isinstance(x, dict) and _is_hashable(key):
-            if isinstance(x, collections.defaultdict) and x.default_factory is not None and key not in x:
-                x[key] = x.default_factory()
-                return self._sources.set_child(holder, Access.ITEM, key, x[key])
+            if isinstance(x, collections.defaultdict) and x.default_factory is not None:
+                return self.set_default(holder, key)
             return self.load(holder, Access.ITEM, key)
         is_position = isinstance(key, int | np.integer)
         if isinstance(x, SEQUENCES) and is_position and not self._journal.is_rearranged(holder):
@@ -173,35 +166,6 @@ class Accesses:
             self._sources.read_values(holder)
         return None
 
-    def store(self, holder: Source, access: Access, key: Any, value: Any, counts: bool = False) -> None:
-        """Note a store of any kind, or a deletion if the value is MISSING.
-
-        A place that was found empty and is then given a plain value is a cache. That is taken to have been filled
-        before the call.
-        """
-        read = holder.children.get(place(access, key))
-        if read is not None:
-            self._doubts.pop(read, None)
-        is_first = self._journal.written(holder, access, key) is None and not counts
-        is_plain = value is not MISSING and not self._journal.holds_traced(value)
-        if read is None or not (read.value is MISSING or read.value is None) or not (is_first and is_plain):
-            self._journal.write(holder, access, key, counts)
-            return
-        filled = self._sources.set_child(holder, access, key, value, read.name)
-        filled.is_new = filled.first is None
-        if isinstance(value, Iterator) or is_generator(value) or not self.fills_cache(value):
-            self._doubts[filled] = read
-        else:
-            # The function may go on with the value that it made, and never load it from the cache.
-            filled.use()
-
-    def close(self) -> None:
-        """Take each doubtful filling of a cache for an ordinary store."""
-        for filled, read in self._doubts.items():
-            assert filled.parent is not None
-            self._journal.write(filled.parent, filled.access, filled.key, False).old = read.value
-            self.is_single_use = True
-
     def holder_of_attributes(self, x: Any) -> Source | None:
         """Return the source whose children an object's attributes are."""
         return self.globals(vars(x)) if isinstance(x, types.ModuleType) else self.holder(x)
@@ -214,9 +178,9 @@ class Accesses:
         descriptor = inspect.getattr_static(type(x), name, None)
         is_item = getattr(type(x).__setattr__, "__name__", "") == "__setitem__" and not is_raw
         if is_item or isinstance(x, types.ModuleType):
-            self.store(holder, Access.ITEM, name, value, counts)
+            self._journal.write(holder, Access.ITEM, name, counts)
         elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
-            self.store(holder, Access.ATTRIBUTE, name, value, counts)
+            self._journal.write(holder, Access.ATTRIBUTE, name, counts)
 
     def store_item(self, x: Any, key: Any, value: Any, counts: bool = False) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""
@@ -225,45 +189,36 @@ class Accesses:
             return
         if isinstance(x, dict):
             if _is_hashable(key):
-                self.store(holder, Access.ITEM, key, value, counts)
+                self._journal.write(holder, Access.ITEM, key, counts)
         elif isinstance(x, list) and isinstance(key, int | np.integer) and value is not MISSING:
             if self._journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
                 self._journal.rearrange(holder)
             elif -len(x) <= key < len(x):
-                self.store(holder, Access.ITEM, key, value, counts)
+                self._journal.write(holder, Access.ITEM, key, counts)
         elif isinstance(x, SEQUENCES):
             self._journal.rearrange(holder)
         elif host_array(x) is not None:
-            self.write_array(holder)
+            raise self._refusals.array_write(holder)
         elif self._journal.holds_traced(value):
             raise self._refusals.refuse(
                 f"stores into {holder.name}", "Return the value, or keep it in a dict or a list."
             )
 
-    def write_array(self, holder: Source) -> None:
-        """Refuse a write into a captured array, unless the function has only just made it."""
-        if not holder.is_new:
-            raise self._refusals.array_write(holder)
-        self.is_single_use = True
-
-    def set_default(self, holder: Source, key: Any, value: Any) -> Source | None:
-        """Note and make the store of `dict.setdefault`, and return what it loads."""
-        self.load(holder, Access.ITEM, key)
-        if key not in holder.value:
-            self.fills_cache = _always
-            self.store(holder, Access.ITEM, key, value)
-            store(holder.value, Access.ITEM, key, value)
-        return self.load(holder, Access.ITEM, key)
+    def set_default(self, holder: Source, key: Any) -> Source | None:
+        """Note a load from a dict that stores an item if there is none."""
+        source = self.load(holder, Access.ITEM, key)
+        if key in holder.value:
+            return source
+        if source is not None:
+            source.use()
+        self._journal.write(holder, Access.ITEM, key, False)
+        return None
 
 
 def has_users_method(x: Any, name: str) -> bool:
     """Return whether a special method is code that will be followed when it runs."""
     method = getattr(type(x), name, None)
     return isinstance(method, types.FunctionType) and library_of(method) is None
-
-
-def _always(_: Any) -> bool:
-    return True
 
 
 def _owner(kind: type, name: str) -> type | None:

@@ -163,7 +163,7 @@ class Calls:
                 source.use()
             elif source is not None and not self._accesses.is_overwritten(source):
                 self._sources.child(holder, Access.MEMBER, key).use()
-        elif holder.before is None:
+        elif holder.before is None or key not in container or key in holder.before:
             self._sources.child(holder, Access.MEMBER, key).use()
 
     def operands(self, values: Sequence[Any]) -> list[tuple[Source, int]]:
@@ -216,7 +216,7 @@ class Calls:
             return
         target = next((x for x in call.arguments if not isinstance(x, np.ufunc)), None)
         if isinstance(target, np.ndarray) and (holder := self._sources.of(target)) is not None:
-            self._accesses.write_array(holder)
+            raise self._refusals.array_write(holder)
 
     def _attribute_call(self, name: str, x: Any, attribute: str, value: Any = MISSING, *_: Any) -> Source | None:
         if name == "getattr":
@@ -254,9 +254,8 @@ class Calls:
         elif name == "extend" and isinstance(key, list | tuple):
             self._journal.append(holder, key)
         elif name == "add":
-            # A set of what has been seen is a cache.
-            if holder.children.get((Access.MEMBER, key)) is not None and self._accesses.fills_cache(True):
-                self._sources.set_child(holder, Access.MEMBER, key, True).use()
+            if (member := holder.children.get((Access.MEMBER, key))) is not None and holder.before is None:
+                self._journal.append(holder, [] if member.value else arguments)
             elif holder.children or holder.contents is not None:
                 self._journal.rearrange(holder)
         elif name in _REARRANGING or name in ("extend", "__delitem__"):
@@ -270,12 +269,12 @@ class Calls:
             if has_keywords or len(arguments) != 1 or not isinstance(arguments[0], dict):
                 self._journal.rearrange(holder)
             else:
-                for key, value in arguments[0].items():
-                    self._accesses.store(holder, Access.ITEM, key, value)
+                for key in arguments[0]:
+                    self._journal.write(holder, Access.ITEM, key, False)
             return None
-        key, default = (*arguments, None)[:2]
+        key = arguments[0]
         if name == "setdefault":
-            return self._accesses.set_default(holder, key, default)
+            return self._accesses.set_default(holder, key)
         source = self._accesses.load(holder, Access.ITEM, key)
         if name == "get":
             return source

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkern.runtime.guards.refusals import is_generator
 from nkern.runtime.guards.sources import (
     CONTAINERS,
     MISSING,
@@ -29,11 +31,12 @@ from nkern.runtime.tensor import Tensor
 
 
 class Values(NamedTuple):
-    """What one call stores: its program's outputs, and the captured objects and arguments that it moves."""
+    """What one call stores: its outputs, the captured objects and arguments that it moves, and the objects it makes."""
 
     outputs: Sequence[Any]
     captured: Sequence[Any]
     arguments: Sequence[Any]
+    made: dict[int, Any]
 
 
 Builder = Callable[[Values], Any]
@@ -82,11 +85,11 @@ def _held(holder: Any, access: Access, key: Any) -> Any:
 
 def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(contents)
+    _extend(container, contents)
 
 
-def _extend(container: Any, items: Sequence[Any]) -> None:
-    container.extend(items)
+def _extend(container: Any, items: Any) -> None:
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
 def _copy(container: Any) -> Any:
@@ -113,7 +116,7 @@ class Effects:
 
     def apply(self, outputs: Sequence[Any], captured: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
         """Make the stores of a call that has run."""
-        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments])
+        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], {})
         for function, builders in self.stores:
             function(*[build(values) for build in builders])
 
@@ -131,12 +134,16 @@ class Journal:
     Attributes:
         outputs: what the program has to give: the leaves of the function's result, and then the stored values.
         captured: the sources of the objects that are stored into, or stored.
+        unrepeatable: why no later call can make the same stores, or "".
     """
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self.effects = sources, Effects()
         self.outputs: list[Any] = []
         self.captured: list[Source] = []
+        self.unrepeatable = ""
+        # What builds each stored object, by its id. The object is kept, so that no other takes that.
+        self._builders: dict[int, tuple[Any, Builder]] = {}
         self._writes: dict[tuple[Source, Hashable], Write] = {}
         # The containers that were changed as a whole, and for one that was only appended to, the new items.
         self._changed: dict[Source, list[Any] | None] = {}
@@ -173,7 +180,7 @@ class Journal:
         return write
 
     def append(self, holder: Source, items: Sequence[Any]) -> None:
-        """Note that items are about to be added to the end of a list or deque."""
+        """Note that items are about to be added to a set, or to the end of a list or deque."""
         if holder.before is not None and holder not in self._changed:
             self.rearrange(holder)
         self._keep_contents(holder)
@@ -211,6 +218,7 @@ class Journal:
             self._close_argument(x, before)
         for function, arguments in self._undo:
             function(*arguments)
+        self._builders.clear()
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
         container = holder.value
@@ -224,9 +232,18 @@ class Journal:
             self._add(_refill, container, _copy(container))
         return added is None
 
+    @functools.cached_property
+    def _readers(self) -> dict[int, list[Source]]:
+        """The sources whose values were used, by the ids of those."""
+        found = collections.defaultdict(list)
+        for source in self._sources.all:
+            if source.uses:
+                found[id(source.value)].append(source)
+        return found
+
     def _is_read_otherwise(self, write: Write, new: Any) -> bool:
         """Return whether a count was read by another way, as a class's attribute is through an instance."""
-        readers = [x for x in self._sources.all if x.value is new and x.uses and x.parent is not None]
+        readers = self._readers.get(id(new), ())
         store(write.holder.value, write.access, write.key, write.old)
         found = any(x.parent and fetch(x.parent.value, x.access, x.key) is not new for x in readers)
         store(write.holder.value, write.access, write.key, new)
@@ -254,27 +271,60 @@ class Journal:
                 self._add(store, x, *step, after.get(step, MISSING))
 
     def _add(self, function: Callable[..., None], *arguments: Any) -> None:
-        self.effects.stores.append((function, [self._builder(x, ()) for x in arguments]))
+        self.effects.stores.append((function, list(map(self._builder, arguments))))
 
-    def _builder(self, x: Any, outer: tuple[int, ...]) -> Builder:
+    def _builder(self, x: Any) -> Builder:
         """Return what gives the counterpart of `x` in a later call."""
+        if isinstance(x, SCALARS) or x is MISSING:
+            return lambda _: x
+        if id(x) not in self._builders:
+            # Only an object that holds itself is given this.
+            self._builders[id(x)] = x, lambda _: x
+            self._builders[id(x)] = x, self._new_builder(x)
+        return self._builders[id(x)][1]
+
+    def _new_builder(self, x: Any) -> Builder:
         if id(x) in self._paths:
             at = _position(self.effects.arguments, self._paths[id(x)])
             return lambda values: values.arguments[at]
         if (source := self._sources.of(x)) is not None:
-            at = _position(self.captured, source)
+            self.captured.append(source)
+            at = len(self.captured) - 1
             return lambda values: values.captured[at]
         if is_traced(x) or type(x) is Tensor:
             at = _position(self.outputs, x)
             return lambda values: values.outputs[at]
-        if isinstance(x, np.ndarray):
-            array = x.copy()
-            return lambda _: array.copy()
-        if id(x) in outer or not (isinstance(x, (dict, *SEQUENCES)) or self.holds_traced(x)):
+        if isinstance(x, np.ndarray | set):
+            kept = x.copy()
+            return _once(lambda _: kept.copy())
+        if not (isinstance(x, (dict, *SEQUENCES)) or is_key(x) or _can_be_remade(x) or self.holds_traced(x)):
+            if not _is_lasting(x):
+                self.unrepeatable = f"it stores a new {type(x).__name__}"
             return lambda _: x
-        parts = {step: self._builder(part, (*outer, id(x))) for step, part in parts_of(x).items()}
+        parts = {step: self._builder(part) for step, part in parts_of(x).items()}
         make = _maker(x, list(parts))
-        return lambda values: make([build(values) for build in parts.values()])
+        return _once(lambda values: make([build(values) for build in parts.values()]))
+
+
+def _once(build: Builder) -> Builder:
+    """Make one object for each call, however many places it is stored in."""
+
+    def shared(values: Values) -> Any:
+        if id(build) not in values.made:
+            values.made[id(build)] = build(values)
+        return values.made[id(build)]
+
+    return shared
+
+
+def _can_be_remade(x: Any) -> bool:
+    """Return whether `x` is a plain instance that nothing tells from a copy."""
+    return is_record(x) and not any(hasattr(type(x), name) for name in ("__del__", "__getattr__", "__copy__"))
+
+
+def _is_lasting(x: Any) -> bool:
+    """Return whether one object can be stored by every call. An iterator or a generator would be used up."""
+    return not isinstance(x, Iterator) and not is_generator(x) and not is_record(x)
 
 
 def _position(items: list[Any], x: Any) -> int:

@@ -96,7 +96,6 @@ class Follower:
         elif self._texts and (count := texts.operand_count(self._bytecode, instruction)):
             self._texts.use(stack[-count:])
         if handler is not None and (not self._is_logging or instruction.name.startswith(("STORE_", "CALL"))):
-            self._accesses.fills_cache = functools.partial(patterns.fills_cache, self._bytecode, instruction)
             handler(self, instruction, stack)
 
     def _loaded(self, instruction: Instruction, source: Source | None) -> None:
@@ -161,8 +160,8 @@ class Follower:
         source.uses -= 1
         return True
 
-    def _store(self, instruction: Instruction, holder: Source, access: Access, key: Any, value: Any) -> None:
-        self._accesses.store(holder, access, key, value, self._counts_up(instruction, holder, key))
+    def _store(self, instruction: Instruction, holder: Source, access: Access, key: Any) -> None:
+        self._observer.journal.write(holder, access, key, self._counts_up(instruction, holder, key))
 
     def _globals(self) -> Source:
         return self._accesses.globals(self._frame.f_globals)
@@ -185,7 +184,7 @@ class Follower:
 
     @_handles("STORE_GLOBAL", "DELETE_GLOBAL")
     def _store_global(self, instruction: Instruction, stack: Stack) -> None:
-        self._store(instruction, self._globals(), Access.ITEM, instruction.value, _stored(instruction, stack, 1))
+        self._store(instruction, self._globals(), Access.ITEM, instruction.value)
 
     @_handles("LOAD_DEREF")
     def _load_cell(self, instruction: Instruction, stack: Stack) -> None:
@@ -195,7 +194,7 @@ class Follower:
     @_handles("STORE_DEREF", "DELETE_DEREF")
     def _store_cell(self, instruction: Instruction, stack: Stack) -> None:
         if (holder := self._cell(instruction)) is not None:
-            self._store(instruction, holder, Access.CELL, None, _stored(instruction, stack, 1))
+            self._store(instruction, holder, Access.CELL, None)
 
     @_handles("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     def _load_attribute(self, instruction: Instruction, stack: Stack) -> None:
@@ -210,7 +209,9 @@ class Follower:
     @_handles("STORE_ATTR", "DELETE_ATTR")
     def _store_attribute(self, instruction: Instruction, stack: Stack) -> None:
         x, name = stack[-1], instruction.value
-        counts = self._counts_up(instruction, self._accesses.holder_of_attributes(x), name)
+        # The user's own `__setattr__` may do anything with the sum.
+        holder = None if has_users_method(x, "__setattr__") else self._accesses.holder_of_attributes(x)
+        counts = self._counts_up(instruction, holder, name)
         self._accesses.store_attribute(x, name, _stored(instruction, stack, 2), counts)
 
     @_handles("BINARY_SUBSCR")
@@ -263,7 +264,7 @@ class Follower:
         is_in_place = instruction.name == "BINARY_OP" and instruction.text.endswith("=")
         holder = self._sources.of(left) if is_in_place else None
         if holder is not None and isinstance(left, np.ndarray):
-            self._accesses.write_array(holder)
+            raise self._observer.refusals.array_write(holder)
         if any(type(x) is Tensor or (type(x) is Number and not self._trace.is_captured_number(x)) for x in operands):
             self._give_to_nkern(operands)
         elif holder is not None and isinstance(left, list) and isinstance(right, list | tuple):

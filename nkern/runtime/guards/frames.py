@@ -23,8 +23,8 @@ _UNCOUNTED, _INTEGER = 1, 3
 _IMMORTAL = 2**30
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 # These never go on to the next instruction.
-ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
-ENDS |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
+_ENDS = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
+_ENDS |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
 
 class Instruction(NamedTuple):
@@ -85,7 +85,7 @@ def stack_depths(code: CodeType) -> dict[int, int]:
             depths[x.offset] = depth
             if x.opcode in _JUMPS:
                 waiting.append((x.argval, depth + dis.stack_effect(x.opcode, x.arg, jump=True)))
-            if x.opname in ENDS:
+            if x.opname in _ENDS:
                 break
             # A generator is resumed with a value, which older versions leave out of the count.
             depth += 1 if x.opname == "RETURN_GENERATOR" else dis.stack_effect(x.opcode, x.arg, jump=False)

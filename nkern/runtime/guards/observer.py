@@ -80,25 +80,21 @@ class Observer:
             self._made.clear()
             self.texts = Texts()
             self.steps.clear()
-            self.accesses.close()
             self.journal.close()
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
-        if self.accesses.is_single_use:
-            self.unseen = "it sets up state that it may change at the next call"
+        self.unseen = self.unseen or self.journal.unrepeatable
         return results, structure
 
     def _restore_arrays(self) -> None:
         """Find the writes that a library made, as through `out=`, by their results."""
         for source in self.sources.all:
             x = source.value
-            if isinstance(x, np.ndarray) and source.contents is not None and not has_values(x, source.contents):
-                if source.is_new:
-                    self.accesses.is_single_use = True
-                elif x.flags.writeable:
-                    x[...] = source.contents
-                    self.refusals.array_write(source, source.line)
+            is_copied = isinstance(x, np.ndarray) and source.contents is not None
+            if is_copied and x.flags.writeable and not has_values(x, source.contents):
+                x[...] = source.contents
+                self.refusals.array_write(source, source.line)
 
     def suspects(self) -> set[Hashable]:
         """Return the paths of the captured numbers whose being run-time inputs may have made the trace fail."""

@@ -1,10 +1,9 @@
-"""Recognises the idioms whose reads are no part of a function's result: counting, logging and filling a cache."""
+"""Recognises the idioms whose reads are no part of a function's result: counting and logging."""
 
-import bisect
 from collections.abc import Sequence
 from typing import Any
 
-from nkern.runtime.guards.frames import ENDS, NULL, VERSION, Bytecode, Instruction
+from nkern.runtime.guards.frames import NULL, VERSION, Bytecode, Instruction
 from nkern.runtime.guards.libraries import is_logger
 
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
@@ -52,42 +51,3 @@ def is_logging(stack: Sequence[Any]) -> bool:
 
 def _is_method_of(function: Any, following: Sequence[Any]) -> bool:
     return any(getattr(type(x), getattr(function, "__name__", ""), None) is function for x in following)
-
-
-def fills_cache(bytecode: Bytecode, store: Instruction, value: Any) -> bool:
-    """Return whether a store into a place that was found empty leaves the call as a later one would find it."""
-    if isinstance(value, bool):
-        return _is_in_plain_branch(bytecode, store)
-    # A number that another store could advance is state, as a count of steps is.
-    others = (x for x in bytecode.instructions if x is not store and (x.name, x.value) == (store.name, store.value))
-    if isinstance(value, int | float) and store.name in _STORES and any(others):
-        return False
-    return _can_be_skipped(bytecode, store)
-
-
-def _can_be_skipped(bytecode: Bytecode, store: Instruction) -> bool:
-    """Return whether the function can return without running an instruction."""
-    offsets = [x.offset for x in bytecode.instructions]
-    waiting, seen = [0], {store.position}
-    while waiting:
-        if (at := waiting.pop()) in seen:
-            continue
-        seen.add(at)
-        x = bytecode.instructions[at]
-        if x.name in ("RETURN_VALUE", "RETURN_CONST"):
-            return True
-        if x.is_jump:
-            waiting.append(bisect.bisect_left(offsets, x.value))
-        if x.name not in ENDS:
-            waiting.append(at + 1)
-    return False
-
-
-def _is_in_plain_branch(bytecode: Bytecode, store: Instruction) -> bool:
-    """Return whether a store is under an `if` with no `else`, which sets no variable and does not return."""
-    earlier = reversed(bytecode.instructions[: store.position])
-    test = next((x for x in earlier if x.name.startswith("POP_JUMP") and x.value > store.offset), None)
-    if test is None:
-        return False
-    body = [x for x in bytecode.instructions if test.offset < x.offset < test.value]
-    return not any(x.name in ENDS or x.name.startswith("STORE_FAST") for x in body)

@@ -124,7 +124,6 @@ class Source:
         before: a container's contents before the function changed them.
         number: what stands for it in the trace, if it is a run-time number.
         operand_uses: how many times an array has been an operand, and so read at run time.
-        is_new: whether the function made it, to fill a cache.
         is_static: whether it is a static argument, in whose place a later call may pass an equal object.
     """
 
@@ -143,7 +142,6 @@ class Source:
     before: Any = None
     number: Number | None = None
     operand_uses: int = 0
-    is_new: bool = False
     is_static: bool = False
     children: dict[Hashable, "Source"] = field(default_factory=dict)
 
@@ -183,18 +181,12 @@ class Sources:
 
     def child(self, parent: Source, access: Access, key: Any, name: str = "") -> Source:
         """Return the source of what an access gave when the function was called."""
-        if (known := parent.children.get(place(access, key))) is not None:
-            return known
-        holder = parent.before if parent.before is not None and access is Access.ITEM else parent.value
-        return self.set_child(parent, access, key, fetch(holder, access, key), name)
-
-    def set_child(self, parent: Source, access: Access, key: Any, value: Any, name: str = "") -> Source:
-        """Take an access to have given this value, in place of any that it was seen to give."""
         where = place(access, key)
-        if (old := parent.children.get(where)) is not None:
-            self.all.remove(old)
+        if (known := parent.children.get(where)) is not None:
+            return known
+        is_changed = parent.before is not None and access in (Access.ITEM, Access.MEMBER)
+        value = fetch(parent.before if is_changed else parent.value, access, key)
         source = Source(parent, access, key, value, name or _name(parent, access, key), (parent.path, where))
-        source.is_new = parent.is_new
         parent.children[where] = source
         return self._add(source)
 
