@@ -98,7 +98,9 @@ class Automatic(Jitted):
     def _planned(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
         key = (signature.key, tuple(x in self._settled for x in _layouts(signature)))
         settled: Versions | None = self._cache.programs.get(signature.key)
-        versions: Versions = self._plans.programs.get(key) or Versions(settled.history if settled else None)
+        versions: Versions = self._plans.programs.get(key) or Versions(
+            settled.history if settled else self._new_history()
+        )
         call = versions.match(signature)
         if call is None:
             call = self._compile(signature, versions, named(args, kwargs))

@@ -17,7 +17,7 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingE
 from nkern.infer.job.numbers import Number
 from nkern.infer.plan import check_fusion
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import interrupts, tape
+from nkern.runtime import interrupts, tape, world
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 _PROGRAMS = 256
 # How many different guards a function's shortcuts may have.
 _CHECKS = 8
+# What arithmetic on run-time numbers may raise.
+_ARITHMETIC = (Error, ArithmeticError, ValueError)
 
 
 def _never() -> None:
@@ -196,12 +198,14 @@ class Jitted:
                 result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), named(args, kwargs)))
             else:
                 result = version.structure.unflatten(program.run(leaves))
-        except Error as error:
-            # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis.
+        except _ARITHMETIC as error:
+            # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis,
+            # and the function cannot catch a division by zero.
             if version.varying and _fails_on_numbers(program, leaves):
                 versions.reject(version)
                 return self._run(args, kwargs, out)
-            error.locate(self._name)
+            if isinstance(error, Error):
+                error.locate(self._name)
             raise
         for at, _ in program.assigned if signature.foreign else ():
             foreign.mark_written(signature.foreign.get(at))
@@ -234,12 +238,15 @@ class Jitted:
 
     def _matched(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
         """Return the call and the versions that it is from, having traced the function if none of them fitted."""
-        versions: Versions = self._cache.programs.get(signature.key) or Versions()
+        versions: Versions = self._cache.programs.get(signature.key) or Versions(self._new_history())
         call = versions.match(signature)
         if call is None:
             call = self._compile(signature, versions, named(args, kwargs))
             self._cache.add(signature.key, versions)
         return call, versions
+
+    def _new_history(self) -> History:
+        return History(is_shared=not self._solo and world.world_size() > 1)
 
     # What `_matched` gives, with the leaves ready to be run on.
     _prepare = _matched
@@ -321,7 +328,7 @@ def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:
     """Return whether a call fails in its arithmetic on numbers, which comes before any memory is touched."""
     try:
         program.tape.replay(leaves)
-    except Error:
+    except _ARITHMETIC:
         return True
     return False
 

@@ -26,6 +26,7 @@ import pytest
 import nkern as nk
 from nkern import comm, kernels
 from nkern.runtime.guards import frames
+from nkern.runtime.guards.texts import Texts
 
 HEADER = """
 A = np.array([1.0, 2.0, 3.0])
@@ -66,6 +67,37 @@ class Script:
 # A program, and then statements that each change its result.
 CHANGES = {
     "global": ("def f(x): return x * lr", "lr = 2.0", "lr = 3", "lr = -0.0", "lr = w"),
+    "cleared cache": ("g = functools.cache(lambda: lr); g()\ndef f(x): return x * g()", "lr = 2.0; g.cache_clear()"),
+    "cached tensor": ("g = functools.cache(lambda k: nk.ones(k))\ndef f(x): return x * g(3)", "g(3)[0] = 5"),
+    "sort key": (
+        "xs = [Box(), Box()]; xs[0].k, xs[0].v, xs[1].k, xs[1].v = 1, 2, 3, 4\n"
+        "def f(x): return x * min(xs, key=operator.attrgetter('k')).v",
+        "xs[0].k = 5",
+    ),
+    "dotted getter": (
+        "box.a = Box(); box.a.k = 1\ndef f(x): return x * operator.attrgetter('a.k')(box)",
+        "box.a.k = 2",
+    ),
+    "dotted name": (
+        "box.a = Box(); box.a.k = 1\ndef f(x): return x * functools.reduce(getattr, 'ak', box)",
+        "box.a.k = 2",
+    ),
+    "classes": ("kinds = (int,)\ndef f(x): return x * isinstance(1.0, kinds)", "kinds = (float,)"),
+    "event": ("e = threading.Event()\ndef f(x): return x * e.is_set()", "e.set()", "e.clear()"),
+    "buffer": (
+        "import io; text = 'a'\ndef f(x):\n b = io.StringIO()\n b.write(text)\n return x * len(b.getvalue())",
+        "text = 'ab'",
+    ),
+    "two that become one": (
+        "other = Box(); other.k = 1\ndef f(x):\n box.k = 5\n return x * other.k",
+        "box.k = 1; other = box",
+    ),
+    "caught division": (
+        "def f(x):\n try: k = 1 / n\n except ZeroDivisionError: k = 7\n return x * k",
+        "n = 3",
+        "n = 0",
+        "n = 4",
+    ),
     "built-in": ("def f(x): return abs(x)", "abs = lambda x: -x"),
     "module": ("m = types.ModuleType('m'); m.lr = 1.5\ndef f(x): return x * m.lr", "m.lr = 3.0"),
     "cell": (
@@ -603,6 +635,20 @@ def test_one_rank_may_trace_again_alone():
         script.check()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("term", ["x * lr + 0.5", "x ** (4 * lr)", "x * x[n] * lr"])
+def test_one_rank_may_run_with_other_numbers_alone(term):
+    script = Script(f"def f(x): return {term}", x=nk.arange(4.0))
+    split = nk.ones(4, sbp=nk.S(0))
+    for change in ("", "", "lr = 0.25", "lr = 0.5; n = 3", "n = 2"):
+        script.run(change)
+        assert nk.sum(script.wrapped(script.x) * split).item() == nk.sum(script.plain(script.x)).item()
+        if nk.rank() == 0:
+            script.run("old = lr, n; lr, n = 1.0, 1")
+            script.wrapped(script.x)
+            script.run("lr, n = old")
+
+
 @pytest.mark.parametrize("term", ["A", "1"])
 def test_compiled_code_sees_a_kernels_data_change(term):
     numba = pytest.importorskip("numba")
@@ -612,6 +658,15 @@ def test_compiled_code_sees_a_kernels_data_change(term):
     for change in ("flag = False", "flag = True", "lr = 2.0", "A[0] = 7", ""):
         script.check()
         script.run(change)
+
+
+def test_a_large_dict_is_not_searched_for_texts():
+    texts, text, uses = Texts(), "a", []
+    texts.made(text, [], [lambda: uses.append(1)])
+    texts.use([dict.fromkeys(range(1000), text)])
+    assert not uses
+    texts.use([{"name": text}])
+    assert uses
 
 
 def test_the_warning_names_the_variable():

@@ -3,6 +3,8 @@
 import contextvars
 import functools
 import math
+import operator
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, MappingView, Sequence
@@ -16,6 +18,7 @@ from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import CONTAINERS, MISSING, SCALARS, Access, Source, Sources, is_record
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import active
 
 # These look at no value, or only pass their arguments on.
 _BLIND = {"isinstance", "issubclass", "type", "callable", "super", "partial", "staticmethod"}
@@ -28,6 +31,8 @@ _WRITING = {"fill", "sort", "put", "partition", "copyto", "place", "putmask", "f
 _READING_ATTRIBUTES = ("operator", "_operator", "json", "pickle", "_pickle", "_string")
 _ON_NUMBERS = (abs, min, max, int, float, round, pow)
 _CACHED = type(functools.cache(len))
+# These methods only ask, so a check can ask again.
+_QUERIES = {(contextvars.ContextVar, "get"), (threading.Event, "is_set")}
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -181,6 +186,7 @@ class Calls:
         first = arguments[0] if arguments else None
         is_built_in = call.library in ("builtins", "itertools") or call.function is functools.partial
         if is_built_in and name in _BLIND:
+            self.read_whole(arguments[1:] if name in ("isinstance", "issubclass") else [])
             return None
         self._refusals.check_call(call.library, name, arguments)
         if is_built_in and len(arguments) > 1 and isinstance(arguments[1], str) and name.strip("_").endswith("attr"):
@@ -192,10 +198,14 @@ class Calls:
         if (call.function is len or call.function is bool) and arguments:
             return self.size(first, call.function)
         is_view = type(first) is np.ndarray and name in VIEW_METHODS and _is_method(call)
-        is_repeatable = is_view or (isinstance(first, contextvars.ContextVar) and name == "get")
+        is_repeatable = is_view or (type(first), name) in _QUERIES
         holder = self._sources.of(first)
         if is_repeatable and holder is not None and not has_keywords and _are_plain(arguments[1:]):
             return self._sources.child(holder, Access.CALL, _Method(name, tuple(arguments[1:])))
+        if isinstance(call.function, _CACHED) and (cache := self._sources.of(call.function)) is not None:
+            if not has_keywords and _are_plain(arguments):
+                return self._sources.child(cache, Access.CALL, _Cached(tuple(arguments)), f"{name}()")
+        self._read_by_getters([call.function, *arguments])
         if isinstance(first, CONTAINERS) and _is_method(call):
             return self._container_call(name, first, arguments[1:], has_keywords)
         if is_built_in and name in _ITERATING:
@@ -205,11 +215,27 @@ class Calls:
         if call.library == "numpy" and (name in _WRITING or name == "at"):
             self._check_array_write(call)
         reads_attributes = call.library in _READING_ATTRIBUTES or name in ("__reduce_ex__", "__getstate__")
+        reads_attributes &= not isinstance(call.function, operator.attrgetter)
+        reads_attributes |= any(x is getattr or x is hasattr or x is vars for x in arguments)
         for source in list(self._sources.within(arguments, set())):
             if is_record(source.value) and (reads_attributes or type(source.value) is types.SimpleNamespace):
                 self._sources.read_attributes(source)
         self.read_whole(arguments)
         return None
+
+    def _read_by_getters(self, values: Sequence[Any]) -> None:
+        """Note what any `attrgetter` among a call's values would find in the others, as it does for `sorted`."""
+        paths = [path for x in values if isinstance(x, operator.attrgetter) for path in x.__reduce__()[1]]
+        for source in list(self._sources.within(values, set())) if paths else ():
+            for path in paths if is_record(source.value) else ():
+                x = source.value
+                for name in path.split("."):
+                    if (found := self._accesses.load_attribute(x, name)) is None:
+                        break
+                    found.use()
+                    x = found.value
+                else:
+                    self.read_whole([x])
 
     def _check_array_write(self, call: Call) -> None:
         if call.name in ("sort", "partition") and not _is_method(call):
@@ -282,6 +308,19 @@ class Calls:
             source.use()
         self._journal.write(holder, Access.ITEM, key, False)
         return None
+
+
+class _Cached(NamedTuple):
+    """A call of a function that `functools` caches. What it makes outlasts any trace, so it runs outside them."""
+
+    arguments: tuple[Any, ...]
+
+    def __call__(self, function: Callable[..., Any]) -> Any:
+        token = active.set(None)
+        try:
+            return function(*self.arguments)
+        finally:
+            active.reset(token)
 
 
 class _Has(NamedTuple):

@@ -84,6 +84,7 @@ class Guard:
         parameters = ", ".join("{0}={0}".format(writer.constant(statics[at].value)) for at in self.statics)
         for source in sources:
             writer.check(source, source in inputs)
+        writer.keep_apart(sources, wanted)
         for number, is_value in conditions:
             writer.condition(number, is_value)
         found = "".join(f"{writer.variable(source)}, " for source in wanted)
@@ -166,10 +167,21 @@ class _Writer:
         if not _is_constant(source):
             self.reads_data |= not _is_code(source)
             self.require(self._identity_test(source), source.name)
+        if source.unlike is not None:
+            self.require(f"{self.variable(source)} != {self.constant(source.unlike)}", source.name)
         if source.first is None and not is_scalar:
             for test in self._content_tests(source, is_wanted):
                 self.reads_data |= not _is_code(source)
                 self.require(test, source.name)
+
+    def keep_apart(self, sources: Sequence[Source], wanted: Sequence[Source]) -> None:
+        """Require objects that were distinct to stay so, where a store into one would show in another."""
+        kinds = {type(x.value): x.name for x in wanted if isinstance(x.value, CONTAINERS) or is_record(x.value)}
+        for kind, name in kinds.items():
+            found = [x for x in sources if type(x.value) is kind and x.first is None]
+            if kind is not tuple and len(found) > 1 and not all(map(_is_constant, found)):
+                variables = ", ".join(map(self.variable, found))
+                self.require(f"len(set(map(id, ({variables})))) == {len(found)}", name)
 
     def _identity_test(self, source: Source) -> str:
         x, variable = source.value, self.variable(source)

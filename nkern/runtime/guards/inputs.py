@@ -21,23 +21,38 @@ from nkern.runtime.tracing import Trace, active, plain_array
 class History:
     """What the calls of one signature have shown of the numbers that the function captures, each by its path.
 
+    A constant and an input give other fingerprints, and a slice may even take other collectives. One rank alone may
+    have run with another value, so where there are several, a number is an input just while it is not its first value.
+
     Attributes:
-        values: those of the latest version to have run.
-        varying: those that have been run-time inputs.
+        is_shared: whether other ranks must make the same choices.
+        values: the first to have run, by their paths and types.
+        varying: those that stay run-time inputs whatever their values.
         fixed: those whose values shape the plan.
     """
 
+    is_shared: bool = False
     values: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
     varying: set[Hashable] = dataclasses.field(default_factory=set)
     fixed: set[Hashable] = dataclasses.field(default_factory=set)
 
+    def first_value(self, source: Source) -> Any:
+        """Return the value that a number had in the first call, or None."""
+        return self.values.get((source.path, type(source.value)))
+
     def has_changed(self, source: Source) -> bool:
         """Return whether a number should be an input. One that never changes stays a constant, which is quicker."""
-        x, path = source.value, source.path
-        if not is_number(x) or path in self.fixed:
+        if not is_number(source.value) or source.path in self.fixed:
             return False
-        old = self.values.get(path, x)
-        return path in self.varying or (type(old) is type(x) and repr(old) != repr(x))
+        first = self.first_value(source)
+        return source.path in self.varying or (first is not None and bool(first != source.value))
+
+    def note_run(self, numbers: dict[Hashable, Any], varying: set[Hashable]) -> None:
+        """Note the numbers of a version that runs, and which of them are its inputs."""
+        for path, x in numbers.items():
+            self.values.setdefault((path, type(x)), x)
+        if not self.is_shared:
+            self.varying |= varying
 
 
 def is_number(x: Any) -> bool:
@@ -80,6 +95,8 @@ class CapturingTrace(Trace):
             return x if (number := self.loaded(bits)) is bits.value else dataclasses.replace(x, bits=number)
         if source.number is None and self._history.has_changed(source):
             source.number = self.graph.tape.argument(self._add_leaf(source, x), x)
+            if self._history.is_shared:
+                source.unlike = self._history.first_value(source)
         if source.number is not None:
             return source.number
         source.uses += 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import os
 import sys
 import types
@@ -90,6 +91,10 @@ def is_logger(x: Any) -> bool:
     if isinstance(x, types.FunctionType):
         return x.__name__ in _LOGGING and library_of(x) in _LOGGERS
     if isinstance(x, types.BuiltinFunctionType | types.MethodDescriptorType):
+        # What is written to memory may be read back.
+        owner = x.__objclass__ if isinstance(x, types.MethodDescriptorType) else type(x.__self__)
+        if owner in (io.StringIO, io.BytesIO):
+            return False
         return x is print or x.__name__ in ("warn", "write", "writelines")
     return False
 

@@ -123,6 +123,7 @@ class Source:
         line: where that copy was last needed.
         before: a container's contents before the function changed them.
         number: what stands for it in the trace, if it is a run-time number.
+        unlike: any value for which it would have been a constant instead.
         operand_uses: how many times an array has been an operand, and so read at run time.
         is_static: whether it is a static argument, in whose place a later call may pass an equal object.
     """
@@ -141,6 +142,7 @@ class Source:
     line: str = ""
     before: Any = None
     number: Number | None = None
+    unlike: Any = None
     operand_uses: int = 0
     is_static: bool = False
     children: dict[Hashable, "Source"] = field(default_factory=dict)
@@ -263,12 +265,16 @@ class Sources:
             source.is_pinned = True
 
     def read_attributes(self, source: Source) -> None:
-        """Note that a library may have read any attribute of an instance."""
-        for name in attributes_of(source.value):
-            child = self.child(source, Access.ATTRIBUTE, name)
-            child.use()
-            for inner in self.within(child.value, set()):
-                self.read_values(inner)
+        """Note that a library may have read any attribute of an instance, and of the instances that it holds."""
+        waiting, seen = [source], {id(source.value)}
+        for holder in waiting:
+            for name in attributes_of(holder.value):
+                child = self.child(holder, Access.ATTRIBUTE, name)
+                child.use()
+                for inner in self.within(child.value, seen):
+                    self.read_values(inner)
+                    if is_record(inner.value):
+                        waiting.append(inner)
 
 
 def attributes_of(x: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 # These do not look at the text, or have handlers that follow it.
 _CARRYING = {"STORE_FAST", "STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST", "POP_TOP", "COPY", "SWAP", "PUSH_NULL"}
 _CARRYING |= {"KW_NAMES", "NOP", "BINARY_OP", "BUILD_STRING", "CALL", "CALL_KW", "CALL_FUNCTION_EX", *FORMATS}
+# A larger dict or tuple is data, and putting a text into that has used it.
+_MOST_ARGUMENTS = 255
 
 
 class Texts:
@@ -32,7 +34,8 @@ class Texts:
     def use(self, values: Iterable[Any]) -> None:
         """Note that some values are used. A call may have packed its arguments into a tuple or a dict."""
         for x in values if self._uses else ():
-            for part in x.values() if type(x) is dict else x if type(x) is tuple else (x,):
+            is_packed = type(x) in (dict, tuple) and len(x) <= _MOST_ARGUMENTS
+            for part in (x.values() if type(x) is dict else x) if is_packed else (x,):
                 for use in self._uses.pop(id(part), ("", []))[1]:
                     use()
 

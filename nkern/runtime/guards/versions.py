@@ -101,8 +101,8 @@ class Versions:
     One rank alone may ask for a plan, so only a version that has run has any bearing on the later ones.
     """
 
-    def __init__(self, history: History | None = None) -> None:
-        self.history = history or History()
+    def __init__(self, history: History) -> None:
+        self.history = history
         self._kept: list[Version] = []
         self._latest: Version | None = None
 
@@ -124,8 +124,7 @@ class Versions:
         """Note a version's first run."""
         version.has_run = True
         self._kept = [x for x in self._kept if x.has_run]
-        self.history.values |= version.numbers
-        self.history.varying |= version.varying
+        self.history.note_run(version.numbers, version.varying)
 
     def reject(self, version: Version) -> None:
         """Forget a version whose captured numbers cannot be run-time inputs after all."""
