@@ -222,7 +222,7 @@ class _Site:
         out, key = kwargs.pop("out", None), tuple(frame[len(FRAME) :][: self._key_words])
         outs = [] if out is None else list(out) if isinstance(out, tuple) else [out]
         with _lock:
-            version, leaves, _ = self._kernel._find(args, kwargs)
+            version, leaves, *_ = self._kernel._find(args, kwargs)
             program, structure = version.program, version.structure
             results = [_stand_in(program, *each) for each in program.results.described()[: structure.num_leaves]]
             if out is not None:

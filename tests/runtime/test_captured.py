@@ -69,6 +69,12 @@ CHANGES = {
     "global": ("def f(x): return x * lr", "lr = 2.0", "lr = 3", "lr = -0.0", "lr = w"),
     "cleared cache": ("g = functools.cache(lambda: lr); g()\ndef f(x): return x * g()", "lr = 2.0; g.cache_clear()"),
     "cached tensor": ("g = functools.cache(lambda k: nk.ones(k))\ndef f(x): return x * g(3)", "g(3)[0] = 5"),
+    "cached method": (
+        "class C:\n @functools.cache\n def g(self, dtype): return np.ones(3, dtype) * lr\n"
+        "c = C()\ndef f(x): return x * c.g(dtype=x.dtype)",
+        "lr = 2.0; C.g.cache_clear()",
+    ),
+    "weak keys": ("import weakref; d = weakref.WeakKeyDictionary({box: 1})\ndef f(x): return x * d[box]", "d[box] = 2"),
     "sort key": (
         "xs = [Box(), Box()]; xs[0].k, xs[0].v, xs[1].k, xs[1].v = 1, 2, 3, 4\n"
         "def f(x): return x * min(xs, key=operator.attrgetter('k')).v",
@@ -487,6 +493,21 @@ def test_each_call_stores_new_objects():
         script.run("assert box.a is box.b and vars(box.a) == {'seen': set(), 'rest': []}")
         script.run("box.a.seen.add(1); box.a.rest.append(1); box.a.more = 1")
     assert len(script.traces) == 1
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "c.k = np.ones(6); c.v = c.k[:3]; c.get = lambda c: c.v",
+        "c.k = np.ones(3); c.get = (lambda old: lambda _: old.k)(c)",
+        "c.k = np.ones(3); c.all = [c]; c.get = lambda c: c.all[0].k",
+    ],
+)
+def test_what_is_set_up_once_keeps_its_ties(setup):
+    script = Script(f"box.c = None\ndef f(x):\n if not box.c: c = box.c = Box(); {setup}\n return x * box.c.get(box.c)")
+    for change in ("", "box.c.k += 1", "box.c = None", "box.c.k += 2"):
+        script.run(change)
+        script.check()
 
 
 def test_a_log_of_tensors_gets_each_calls():

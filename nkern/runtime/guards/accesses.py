@@ -3,6 +3,7 @@
 import collections
 import inspect
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -160,7 +161,7 @@ class Accesses:
             return self._sources.child(holder, Access.ITEM, key)
         if isinstance(x, SEQUENCES):
             self._sources.read_items(x)
-        elif isinstance(key, str) and not isinstance(x, np.ndarray | type):
+        elif isinstance(x, Mapping) or (isinstance(key, str) and not isinstance(x, np.ndarray | type)):
             return self._load_computed(holder, Access.ITEM, key)
         elif not isinstance(x, type):
             self._sources.read_values(holder)

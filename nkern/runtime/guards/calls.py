@@ -7,11 +7,12 @@ import operator
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Hashable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkern.infer.job.numbers import Number
 from nkern.runtime.guards.accesses import VIEW_METHODS, Accesses, has_users_method
 from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import library_of
@@ -42,27 +43,31 @@ class Call(NamedTuple):
     Attributes:
         library: that of the function, or None if it is the user's.
         arguments: any instance first, and the values of keywords last.
+        keywords: the names of those.
     """
 
     function: Any
     name: str
     library: str | None
     arguments: list[Any]
+    keywords: tuple[str, ...]
 
 
-def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
+def taken_apart(function: Any, arguments: Sequence[Any], keywords: tuple[str, ...]) -> Call:
     """Return the call that a callable will end up making."""
     if isinstance(function, types.MethodType):
-        return taken_apart(function.__func__, [function.__self__, *arguments])
+        return taken_apart(function.__func__, [function.__self__, *arguments], keywords)
     if library_of(type(function)) == "nkern" and callable(inner := getattr(function, "_function", None)):
         # Inside a trace, a `jit` function is the plain one.
-        return taken_apart(inner, arguments)
+        return taken_apart(inner, arguments, keywords)
     if isinstance(function, functools.partial):
-        return taken_apart(function.func, [*function.args, *arguments, *function.keywords.values()])
+        rest = {name: x for name, x in function.keywords.items() if name not in keywords}
+        return taken_apart(function.func, [*function.args, *arguments, *rest.values()], (*keywords, *rest))
     if isinstance(function, types.BuiltinMethodType | types.MethodWrapperType):
         instance = function.__self__
         if instance is not None and not isinstance(instance, types.ModuleType | type):
-            return Call(function, function.__name__, library_of(type(instance)) or "builtins", [instance, *arguments])
+            owner = library_of(type(instance)) or "builtins"
+            return Call(function, function.__name__, owner, [instance, *arguments], keywords)
     library = library_of(function.__objclass__ if isinstance(function, _UNBOUND) else function)
     if isinstance(function, _UNBOUND):
         library = library or "builtins"
@@ -73,7 +78,7 @@ def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
     elif has_users_method(function, "__call__"):
         library = None
     name = type(function).__name__ if is_record(function) else getattr(function, "__name__", "")
-    return Call(function, name, library, list(arguments))
+    return Call(function, name, library, list(arguments), keywords)
 
 
 def is_arithmetic(function: Any) -> bool:
@@ -180,9 +185,9 @@ class Calls:
                 arrays.append((source, source.operand_uses))
         return arrays
 
-    def library_call(self, call: Call, has_keywords: bool) -> Source | None:
+    def library_call(self, call: Call) -> Source | None:
         """Note a call to anything but the user's code or nkern's."""
-        name, arguments = call.name, call.arguments
+        name, arguments, has_keywords = call.name, call.arguments, bool(call.keywords)
         first = arguments[0] if arguments else None
         is_built_in = call.library in ("builtins", "itertools") or call.function is functools.partial
         if is_built_in and name in _BLIND:
@@ -202,9 +207,10 @@ class Calls:
         holder = self._sources.of(first)
         if is_repeatable and holder is not None and not has_keywords and _are_plain(arguments[1:]):
             return self._sources.child(holder, Access.CALL, _Method(name, tuple(arguments[1:])))
-        if isinstance(call.function, _CACHED) and (cache := self._sources.of(call.function)) is not None:
-            if not has_keywords and _are_plain(arguments):
-                return self._sources.child(cache, Access.CALL, _Cached(tuple(arguments)), f"{name}()")
+        cache = self._sources.of(call.function) if isinstance(call.function, _CACHED) else None
+        if cache is not None and all(map(self._outlasts_trace, arguments)):
+            self.read_whole(arguments)
+            return self._sources.child(cache, Access.CALL, _Cached(tuple(arguments), call.keywords), f"{name}()")
         self._read_by_getters([call.function, *arguments])
         if isinstance(first, CONTAINERS) and _is_method(call):
             return self._container_call(name, first, arguments[1:], has_keywords)
@@ -222,6 +228,15 @@ class Calls:
                 self._sources.read_attributes(source)
         self.read_whole(arguments)
         return None
+
+    def _outlasts_trace(self, x: Any) -> bool:
+        """Return whether a value can be passed again by a check, as the key of a cache."""
+        if type(x) is tuple:
+            return all(map(self._outlasts_trace, x))
+        if type(x) in (Tensor, Number) or not isinstance(x, Hashable):
+            return False
+        is_value = isinstance(x, (*SCALARS, type, np.dtype)) or library_of(type(x)) == "nkern"
+        return is_value or self._sources.of(x) is not None
 
     def _read_by_getters(self, values: Sequence[Any]) -> None:
         """Note what any `attrgetter` among a call's values would find in the others, as it does for `sorted`."""
@@ -314,11 +329,13 @@ class _Cached(NamedTuple):
     """A call of a function that `functools` caches. What it makes outlasts any trace, so it runs outside them."""
 
     arguments: tuple[Any, ...]
+    keywords: tuple[str, ...]
 
     def __call__(self, function: Callable[..., Any]) -> Any:
+        count = len(self.arguments) - len(self.keywords)
         token = active.set(None)
         try:
-            return function(*self.arguments)
+            return function(*self.arguments[:count], **dict(zip(self.keywords, self.arguments[count:], strict=True)))
         finally:
             active.reset(token)
 

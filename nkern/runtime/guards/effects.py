@@ -21,6 +21,7 @@ from nkern.runtime.guards.sources import (
     Source,
     Sources,
     attributes_of,
+    cell_value,
     fetch,
     is_key,
     is_record,
@@ -114,9 +115,11 @@ class Effects:
         self.arguments: list[Path] = []
         self.stores: list[tuple[Callable[..., None], list[Builder]]] = []
 
-    def apply(self, outputs: Sequence[Any], captured: Sequence[Any], arguments: Mapping[Any, Any]) -> None:
-        """Make the stores of a call that has run."""
-        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], {})
+    def apply(
+        self, outputs: Sequence[Any], captured: Sequence[Any], arguments: Mapping[Any, Any], made: Mapping[int, Any]
+    ) -> None:
+        """Make the stores of a call that has run. It builds those new objects that have not been `made`."""
+        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], dict(made))
         for function, builders in self.stores:
             function(*[build(values) for build in builders])
 
@@ -134,6 +137,7 @@ class Journal:
     Attributes:
         outputs: what the program has to give: the leaves of the function's result, and then the stored values.
         captured: the sources of the objects that are stored into, or stored.
+        made: the new objects that the traced call itself can store as they are, by their ids. Later calls build copies.
         unrepeatable: why no later call can make the same stores, or "".
     """
 
@@ -141,9 +145,10 @@ class Journal:
         self._sources, self.effects = sources, Effects()
         self.outputs: list[Any] = []
         self.captured: list[Source] = []
+        self.made: dict[int, Any] = {}
         self.unrepeatable = ""
         # What builds each stored object, by its id. The object is kept, so that no other takes that.
-        self._builders: dict[int, tuple[Any, Builder]] = {}
+        self._builders: dict[int, tuple[Any, Builder | None]] = {}
         self._writes: dict[tuple[Source, Hashable], Write] = {}
         # The containers that were changed as a whole, and for one that was only appended to, the new items.
         self._changed: dict[Source, list[Any] | None] = {}
@@ -218,7 +223,25 @@ class Journal:
             self._close_argument(x, before)
         for function, arguments in self._undo:
             function(*arguments)
+        self._check_copies()
         self._builders.clear()
+
+    def _check_copies(self) -> None:
+        """Find a stored object that refers to another in a way that their copies would not."""
+        owners = set[int]()
+        for x, _ in self._builders.values():
+            if self._sources.of(x) is not None:
+                continue
+            is_tied = any(id(y) in self.made for y in _closed_over(x))
+            if isinstance(x, np.ndarray):
+                owner = id(x if x.base is None else x.base)
+                is_tied = owner in owners
+                owners.add(owner)
+            if is_tied:
+                self._cannot_copy(x)
+
+    def _cannot_copy(self, x: Any) -> None:
+        self.unrepeatable = f"it stores a new {type(x).__name__}"
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
         container = holder.value
@@ -278,10 +301,12 @@ class Journal:
         if isinstance(x, SCALARS) or x is MISSING:
             return lambda _: x
         if id(x) not in self._builders:
-            # Only an object that holds itself is given this.
-            self._builders[id(x)] = x, lambda _: x
+            self._builders[id(x)] = x, None
             self._builders[id(x)] = x, self._new_builder(x)
-        return self._builders[id(x)][1]
+        if (builder := self._builders[id(x)][1]) is None:
+            # It holds itself.
+            self._cannot_copy(x)
+        return builder or (lambda _: x)
 
     def _new_builder(self, x: Any) -> Builder:
         if id(x) in self._paths:
@@ -294,25 +319,29 @@ class Journal:
         if is_traced(x) or type(x) is Tensor:
             at = _position(self.outputs, x)
             return lambda values: values.outputs[at]
+        is_plain = not self.holds_traced(x)
+        if is_plain and not (isinstance(x, (np.ndarray, set, dict, *SEQUENCES)) or _can_be_remade(x)):
+            # An iterator or a generator would be used up.
+            if isinstance(x, Iterator) or is_generator(x) or is_record(x):
+                self._cannot_copy(x)
+            return lambda _: x
+        if is_plain:
+            self.made[id(x)] = x
         if isinstance(x, np.ndarray | set):
             kept = x.copy()
-            return _once(lambda _: kept.copy())
-        if not (isinstance(x, (dict, *SEQUENCES)) or is_key(x) or _can_be_remade(x) or self.holds_traced(x)):
-            if not _is_lasting(x):
-                self.unrepeatable = f"it stores a new {type(x).__name__}"
-            return lambda _: x
+            return _once(id(x), lambda _: kept.copy())
         parts = {step: self._builder(part) for step, part in parts_of(x).items()}
         make = _maker(x, list(parts))
-        return _once(lambda values: make([build(values) for build in parts.values()]))
+        return _once(id(x), lambda values: make([build(values) for build in parts.values()]))
 
 
-def _once(build: Builder) -> Builder:
+def _once(key: int, build: Builder) -> Builder:
     """Make one object for each call, however many places it is stored in."""
 
     def shared(values: Values) -> Any:
-        if id(build) not in values.made:
-            values.made[id(build)] = build(values)
-        return values.made[id(build)]
+        if key not in values.made:
+            values.made[key] = build(values)
+        return values.made[key]
 
     return shared
 
@@ -322,9 +351,11 @@ def _can_be_remade(x: Any) -> bool:
     return is_record(x) and not any(hasattr(type(x), name) for name in ("__del__", "__getattr__", "__copy__"))
 
 
-def _is_lasting(x: Any) -> bool:
-    """Return whether one object can be stored by every call. An iterator or a generator would be used up."""
-    return not isinstance(x, Iterator) and not is_generator(x) and not is_record(x)
+def _closed_over(x: Any) -> list[Any]:
+    """Return the instance of a method, or what a function's cells hold."""
+    if isinstance(x, types.MethodType):
+        return [x.__self__]
+    return list(map(cell_value, x.__closure__ or ())) if isinstance(x, types.FunctionType) else []
 
 
 def _position(items: list[Any], x: Any) -> int:

@@ -380,12 +380,13 @@ class Follower:
 
     @_handles("CALL", "CALL_KW")
     def _call(self, instruction: Instruction, stack: Stack) -> None:
-        has_keywords = instruction.name == "CALL_KW"
-        end = len(stack) - has_keywords
-        has_keywords |= self._bytecode.instructions[instruction.position - 1].name == "KW_NAMES"
+        end, previous = len(stack), self._bytecode.instructions[instruction.position - 1]
+        keywords = self._frame.f_code.co_consts[previous.arg] if previous.name == "KW_NAMES" else ()
+        if instruction.name == "CALL_KW":
+            end, keywords = end - 1, stack[-1]
         start = end - instruction.arg - 2
         function, *arguments = (x for x in stack[start:end] if x is not NULL)
-        call = calls.taken_apart(function, arguments)
+        call = calls.taken_apart(function, arguments, keywords)
         is_discarded = self._bytecode.instructions[instruction.position + 1].name == "POP_TOP"
         if function is next and is_discarded and isinstance(arguments[0], itertools.count):
             return
@@ -396,15 +397,15 @@ class Follower:
             if self._is_logging or calls.reads_only_types(call):
                 self._give_examples(stack, start)
                 return
-            if not has_keywords and self._compute_later(call, stack):
+            if not call.keywords and self._compute_later(call, stack):
                 return
             if not calls.only_stores(call):
                 self._make_known(stack, len(stack) - start)
-                call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
+                call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:], keywords)
         elif call.library == "nkern" and not self._is_logging:
             self._give_numbers_within(stack, start, arguments_read(call.function, call.arguments))
-            call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
-        self._note_call(instruction, call, has_keywords)
+            call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:], keywords)
+        self._note_call(instruction, call)
 
     @_handles("CALL_FUNCTION_EX")
     def _call_unpacked(self, instruction: Instruction, stack: Stack) -> None:
@@ -416,7 +417,7 @@ class Follower:
             *(given if isinstance(given, CONTAINERS) else [given]),
             *(keywords[0].values() if keywords else ()),
         ]
-        self._note_call(instruction, calls.taken_apart(function, arguments), bool(keywords))
+        self._note_call(instruction, calls.taken_apart(function, arguments, tuple(*keywords)))
 
     def _give_numbers_within(self, stack: Stack, start: int, read: Sequence[Any]) -> None:
         """Make run-time numbers of those in a container that is only read, such as an optimizer's count of steps."""
@@ -454,7 +455,7 @@ class Follower:
         self._afterwards.append(finish)
         return True
 
-    def _note_call(self, instruction: Instruction, call: calls.Call, has_keywords: bool) -> None:
+    def _note_call(self, instruction: Instruction, call: calls.Call) -> None:
         refusals = self._observer.refusals
         if call.library == "nkern":
             refusals.check_call(call.library, call.name, call.arguments[:1])
@@ -469,7 +470,7 @@ class Follower:
             self.callee = call.library
             if calls.gives_shared(call):
                 self._afterwards.append(functools.partial(self._share, f"{call.name}()"))
-            self._loaded(instruction, self._calls.library_call(call, has_keywords))
+            self._loaded(instruction, self._calls.library_call(call))
             if call.library in DRAWING_LIBRARIES:
                 before = global_states()
                 self._afterwards.append(lambda _: refusals.check_global_states(before))

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from nkern.codegen.cuda import driver
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from nkern.runtime.program import Program
 
 _MOST_VERSIONS = 32
-# A version whose guard holds larger copies than this is not kept in case its state comes back.
+# A version that holds larger copies of arrays than this is not kept in case its state comes back.
 _MOST_SPARE_BYTES = 2**20
 
 
@@ -27,6 +29,7 @@ class Version:
     Attributes:
         structure: the tree of the function's results.
         unseen: why it can serve only the call that traced it, or "".
+        nbytes: the size of the copies of arrays that it keeps, to compare or to store.
         numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
     """
 
@@ -35,6 +38,8 @@ class Version:
         sources = observer.sources.all
         self.guard = Guard(sources, [*inputs, *observer.journal.captured], observer.statics, observer.trace.conditions)
         self.unseen, self.has_run, self.is_rejected = observer.unseen, False, False
+        made = observer.journal.made.values()
+        self.nbytes = self.guard.nbytes + sum(x.nbytes for x in made if isinstance(x, np.ndarray))
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
         self._count, self.has_inputs = len(inputs), bool(inputs)
@@ -74,16 +79,17 @@ class Version:
 
 
 class Call(NamedTuple):
-    """A version, the leaves of its program, and the captured objects that its stores need."""
+    """A version, the leaves of its program, and the objects that its stores need: captured, or made by its trace."""
 
     version: Version
     leaves: list[Any]
     captured: Sequence[Any]
+    made: Mapping[int, Any] = {}
 
     def result(self, outputs: list[Any], arguments: Mapping[Any, Any]) -> Any:
         """Make the function's stores, and return its result."""
         version, count = self.version, self.version.structure.num_leaves
-        version.effects.apply(outputs, self.captured, arguments)
+        version.effects.apply(outputs, self.captured, arguments, self.made)
         return version.structure.unflatten(outputs[:count])
 
 
@@ -92,7 +98,8 @@ def first_call(program: "Program", structure: Any, observer: Observer, signature
     inputs = observer.trace.input_sources(len(signature.leaves))
     version = Version(program, structure, observer, inputs)
     observer.sources.release()
-    return version.call(signature, [source.value for source in (*inputs, *observer.journal.captured)])
+    call = version.call(signature, [source.value for source in (*inputs, *observer.journal.captured)])
+    return call._replace(made=observer.journal.made)
 
 
 class Versions:
@@ -117,7 +124,7 @@ class Versions:
         """Keep a version, if it can be used again."""
         self._latest = version
         if not version.unseen and version not in self._kept:
-            spare = [x for x in self._kept if x.guard.nbytes <= _MOST_SPARE_BYTES]
+            spare = [x for x in self._kept if x.nbytes <= _MOST_SPARE_BYTES]
             self._kept = [version, *spare[: _MOST_VERSIONS - 1]]
 
     def note_run(self, version: Version) -> None:
