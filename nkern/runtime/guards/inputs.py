@@ -32,7 +32,7 @@ class History:
     """
 
     is_shared: bool = False
-    values: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    values: dict[tuple[Hashable, type], Any] = dataclasses.field(default_factory=dict)
     varying: set[Hashable] = dataclasses.field(default_factory=set)
     fixed: set[Hashable] = dataclasses.field(default_factory=set)
 
