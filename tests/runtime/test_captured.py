@@ -26,6 +26,7 @@ import pytest
 import nkern as nk
 from nkern import comm, kernels
 from nkern.runtime.guards import frames
+from nkern.runtime.guards.texts import Texts
 
 HEADER = """
 A = np.array([1.0, 2.0, 3.0])
@@ -66,6 +67,43 @@ class Script:
 # A program, and then statements that each change its result.
 CHANGES = {
     "global": ("def f(x): return x * lr", "lr = 2.0", "lr = 3", "lr = -0.0", "lr = w"),
+    "cleared cache": ("g = functools.cache(lambda: lr); g()\ndef f(x): return x * g()", "lr = 2.0; g.cache_clear()"),
+    "cached tensor": ("g = functools.cache(lambda k: nk.ones(k))\ndef f(x): return x * g(3)", "g(3)[0] = 5"),
+    "cached method": (
+        "class C:\n @functools.cache\n def g(self, dtype): return np.ones(3, dtype) * lr\n"
+        "c = C()\ndef f(x): return x * c.g(dtype=x.dtype)",
+        "lr = 2.0; C.g.cache_clear()",
+    ),
+    "weak keys": ("import weakref; d = weakref.WeakKeyDictionary({box: 1})\ndef f(x): return x * d[box]", "d[box] = 2"),
+    "sort key": (
+        "xs = [Box(), Box()]; xs[0].k, xs[0].v, xs[1].k, xs[1].v = 1, 2, 3, 4\n"
+        "def f(x): return x * min(xs, key=operator.attrgetter('k')).v",
+        "xs[0].k = 5",
+    ),
+    "dotted getter": (
+        "box.a = Box(); box.a.k = 1\ndef f(x): return x * operator.attrgetter('a.k')(box)",
+        "box.a.k = 2",
+    ),
+    "dotted name": (
+        "box.a = Box(); box.a.k = 1\ndef f(x): return x * functools.reduce(getattr, 'ak', box)",
+        "box.a.k = 2",
+    ),
+    "classes": ("kinds = (int,)\ndef f(x): return x * isinstance(1.0, kinds)", "kinds = (float,)"),
+    "event": ("e = threading.Event()\ndef f(x): return x * e.is_set()", "e.set()", "e.clear()"),
+    "buffer": (
+        "import io; text = 'a'\ndef f(x):\n b = io.StringIO()\n b.write(text)\n return x * len(b.getvalue())",
+        "text = 'ab'",
+    ),
+    "two that become one": (
+        "other = Box(); other.k = 1\ndef f(x):\n box.k = 5\n return x * other.k",
+        "box.k = 1; other = box",
+    ),
+    "caught division": (
+        "def f(x):\n try: k = 1 / n\n except ZeroDivisionError: k = 7\n return x * k",
+        "n = 3",
+        "n = 0",
+        "n = 4",
+    ),
     "built-in": ("def f(x): return abs(x)", "abs = lambda x: -x"),
     "module": ("m = types.ModuleType('m'); m.lr = 1.5\ndef f(x): return x * m.lr", "m.lr = 3.0"),
     "cell": (
@@ -290,17 +328,17 @@ UNREAD = {
         "memo = {}\ndef g(k):\n if k not in memo: memo[k] = np.arange(k)\n return memo[k]\n"
         "def f(x): return x * g(3) + memo.setdefault('a', 2)",
         "n += 1; g(n)",
-        1,
+        2,
     ),
     "lazy attribute": (
         "box.m = None\ndef f(x):\n if box.m is None: box.m = np.ones(3) * 2\n return x * box.m",
         "box.m += 1",
-        1,
+        2,
     ),
     "cached_property": (
         "class C:\n k = functools.cached_property(lambda self: 2)\nc = C()\ndef f(x): return x * c.k",
         "",
-        1,
+        2,
     ),
     "lazy import": ("def f(x):\n import colorsys\n from math import pi\n return x * colorsys.ONE_THIRD * pi", "", 1),
     "printed count": (
@@ -314,7 +352,7 @@ UNREAD = {
         "def h(k):\n try: return b[k]\n except KeyError:\n  b[k] = [k]\n  return b[k]\n"
         "def f(x):\n v = c.get(3)\n if v is None: v = c[3] = A * 0 + 1\n return x * g(3) * h(3)[0] * v",
         "n += 1; g(n); h(n)",
-        1,
+        2,
     ),
     "NumPy's function": ("def f(x): return np.dot(x, A) + np.add(A, x) * np.float32(lr)", "A += 1; lr += 1", 2),
     "own cells": ("def f(x): return sum([(lambda: x * i)() for i in range(2)])", "", 1),
@@ -339,7 +377,7 @@ UNREAD = {
         1,
     ),
     "schedule or rate": ("def f(x): return x * (lr(0) if callable(lr) else lr)", "lr *= 0.9", 2),
-    "warning once": ("seen = set()\ndef f(x):\n if 1 not in seen: seen.add(1)\n return -x", "", 1),
+    "warning once": ("seen = set()\ndef f(x):\n if 1 not in seen: seen.add(1)\n return -x", "", 2),
     "own seed": ("def f(x): return x * np.random.default_rng(0).normal(size=3) + random.Random(1).random()", "", 1),
     "global seed": ("def f(x):\n np.random.seed(0)\n return x * np.random.rand(3)", "", 1),
     "own iterator": ("def f(x): return x * next(iter([2, 3]))", "", 1),
@@ -397,6 +435,18 @@ STORES = {
     "previous": ("box.p = None\ndef f(x):\n p = box.p\n box.p = 3.0\n return x if p is None else x * p", 2),
     "first flag": ("def f(x):\n if not hasattr(box, 'on'):\n  box.on = True\n  return x\n return -x", 2),
     "first in a set": ("s = set()\ndef f(x):\n if 1 not in s:\n  s.add(1)\n  x = -x\n return x", 2),
+    "set once": ("d = {}\ndef f(x):\n if 1 not in d:\n  d[1] = 3.0\n  return x\n return x * d[1]", 2),
+    "set up once": ("def f(x):\n if not hasattr(box, 'on'):\n  w[...] = x\n  box.on = True\n w[0] += 1\n return -w", 2),
+    "told from the first": (
+        "box.k = None\ndef f(x):\n is_first = box.k is None\n if is_first: box.k = 'a'\n return x * is_first",
+        2,
+    ),
+    "default item": ("d = collections.defaultdict(list)\ndef f(x):\n y = x * (1 in d)\n d[1]\n return y", 2),
+    "step through __setattr__": (
+        "class M:\n def __setattr__(self, k, v): super().__setattr__(k, v)\nm = M(); m.t = 0\n"
+        "def f(x):\n m.t += 1\n return x * m.t",
+        6,
+    ),
     "optimizer": (
         "o = nk.optim.AdamW(0.1); box.p = [w]; box.s = o.init(box.p)\n"
         "def f(x):\n box.p, box.s = o.update([x], box.s, box.p)\n return box.p[0]",
@@ -434,6 +484,30 @@ def test_stores_happen_at_each_call(case):
     script.wrapped.explain(script.x)
     script.check(6)
     assert len(script.traces) <= most + 1
+
+
+def test_each_call_stores_new_objects():
+    script = Script("def f(x):\n box.a = box.b = Box()\n box.a.seen, box.a.rest = set(), []\n return x")
+    for _ in range(3):
+        script.check(1)
+        script.run("assert box.a is box.b and vars(box.a) == {'seen': set(), 'rest': []}")
+        script.run("box.a.seen.add(1); box.a.rest.append(1); box.a.more = 1")
+    assert len(script.traces) == 1
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "c.k = np.ones(6); c.v = c.k[:3]; c.get = lambda c: c.v",
+        "c.k = np.ones(3); c.get = (lambda old: lambda _: old.k)(c)",
+        "c.k = np.ones(3); c.all = [c]; c.get = lambda c: c.all[0].k",
+    ],
+)
+def test_what_is_set_up_once_keeps_its_ties(setup):
+    script = Script(f"box.c = None\ndef f(x):\n if not box.c: c = box.c = Box(); {setup}\n return x * box.c.get(box.c)")
+    for change in ("", "box.c.k += 1", "box.c = None", "box.c.k += 2"):
+        script.run(change)
+        script.check()
 
 
 def test_a_log_of_tensors_gets_each_calls():
@@ -582,6 +656,20 @@ def test_one_rank_may_trace_again_alone():
         script.check()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("term", ["x * lr + 0.5", "x ** (4 * lr)", "x * x[n] * lr"])
+def test_one_rank_may_run_with_other_numbers_alone(term):
+    script = Script(f"def f(x): return {term}", x=nk.arange(4.0))
+    split = nk.ones(4, sbp=nk.S(0))
+    for change in ("", "", "lr = 0.25", "lr = 0.5; n = 3", "n = 2"):
+        script.run(change)
+        assert nk.sum(script.wrapped(script.x) * split).item() == nk.sum(script.plain(script.x)).item()
+        if nk.rank() == 0:
+            script.run("old = lr, n; lr, n = 1.0, 1")
+            script.wrapped(script.x)
+            script.run("lr, n = old")
+
+
 @pytest.mark.parametrize("term", ["A", "1"])
 def test_compiled_code_sees_a_kernels_data_change(term):
     numba = pytest.importorskip("numba")
@@ -591,6 +679,15 @@ def test_compiled_code_sees_a_kernels_data_change(term):
     for change in ("flag = False", "flag = True", "lr = 2.0", "A[0] = 7", ""):
         script.check()
         script.run(change)
+
+
+def test_a_large_dict_is_not_searched_for_texts():
+    texts, text, uses = Texts(), "a", []
+    texts.made(text, [], [lambda: uses.append(1)])
+    texts.use([dict.fromkeys(range(1000), text)])
+    assert not uses
+    texts.use([{"name": text}])
+    assert uses
 
 
 def test_the_warning_names_the_variable():

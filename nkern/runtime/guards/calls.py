@@ -3,19 +3,23 @@
 import contextvars
 import functools
 import math
+import operator
+import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, MappingView, Sequence
+from collections.abc import Callable, Hashable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkern.infer.job.numbers import Number
 from nkern.runtime.guards.accesses import VIEW_METHODS, Accesses, has_users_method
 from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import CONTAINERS, MISSING, SCALARS, Access, Source, Sources, is_record
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import active
 
 # These look at no value, or only pass their arguments on.
 _BLIND = {"isinstance", "issubclass", "type", "callable", "super", "partial", "staticmethod"}
@@ -28,6 +32,8 @@ _WRITING = {"fill", "sort", "put", "partition", "copyto", "place", "putmask", "f
 _READING_ATTRIBUTES = ("operator", "_operator", "json", "pickle", "_pickle", "_string")
 _ON_NUMBERS = (abs, min, max, int, float, round, pow)
 _CACHED = type(functools.cache(len))
+# These methods only ask, so a check can ask again.
+_QUERIES = {(contextvars.ContextVar, "get"), (threading.Event, "is_set")}
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
@@ -37,27 +43,31 @@ class Call(NamedTuple):
     Attributes:
         library: that of the function, or None if it is the user's.
         arguments: any instance first, and the values of keywords last.
+        keywords: the names of those.
     """
 
     function: Any
     name: str
     library: str | None
     arguments: list[Any]
+    keywords: tuple[str, ...]
 
 
-def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
+def taken_apart(function: Any, arguments: Sequence[Any], keywords: tuple[str, ...]) -> Call:
     """Return the call that a callable will end up making."""
     if isinstance(function, types.MethodType):
-        return taken_apart(function.__func__, [function.__self__, *arguments])
+        return taken_apart(function.__func__, [function.__self__, *arguments], keywords)
     if library_of(type(function)) == "nkern" and callable(inner := getattr(function, "_function", None)):
         # Inside a trace, a `jit` function is the plain one.
-        return taken_apart(inner, arguments)
+        return taken_apart(inner, arguments, keywords)
     if isinstance(function, functools.partial):
-        return taken_apart(function.func, [*function.args, *arguments, *function.keywords.values()])
+        rest = {name: x for name, x in function.keywords.items() if name not in keywords}
+        return taken_apart(function.func, [*function.args, *arguments, *rest.values()], (*keywords, *rest))
     if isinstance(function, types.BuiltinMethodType | types.MethodWrapperType):
         instance = function.__self__
         if instance is not None and not isinstance(instance, types.ModuleType | type):
-            return Call(function, function.__name__, library_of(type(instance)) or "builtins", [instance, *arguments])
+            owner = library_of(type(instance)) or "builtins"
+            return Call(function, function.__name__, owner, [instance, *arguments], keywords)
     library = library_of(function.__objclass__ if isinstance(function, _UNBOUND) else function)
     if isinstance(function, _UNBOUND):
         library = library or "builtins"
@@ -68,7 +78,7 @@ def taken_apart(function: Any, arguments: Sequence[Any]) -> Call:
     elif has_users_method(function, "__call__"):
         library = None
     name = type(function).__name__ if is_record(function) else getattr(function, "__name__", "")
-    return Call(function, name, library, list(arguments))
+    return Call(function, name, library, list(arguments), keywords)
 
 
 def is_arithmetic(function: Any) -> bool:
@@ -163,7 +173,7 @@ class Calls:
                 source.use()
             elif source is not None and not self._accesses.is_overwritten(source):
                 self._sources.child(holder, Access.MEMBER, key).use()
-        elif holder.before is None:
+        elif holder.before is None or key not in container or key in holder.before:
             self._sources.child(holder, Access.MEMBER, key).use()
 
     def operands(self, values: Sequence[Any]) -> list[tuple[Source, int]]:
@@ -175,12 +185,13 @@ class Calls:
                 arrays.append((source, source.operand_uses))
         return arrays
 
-    def library_call(self, call: Call, has_keywords: bool) -> Source | None:
+    def library_call(self, call: Call) -> Source | None:
         """Note a call to anything but the user's code or nkern's."""
-        name, arguments = call.name, call.arguments
+        name, arguments, has_keywords = call.name, call.arguments, bool(call.keywords)
         first = arguments[0] if arguments else None
         is_built_in = call.library in ("builtins", "itertools") or call.function is functools.partial
         if is_built_in and name in _BLIND:
+            self.read_whole(arguments[1:] if name in ("isinstance", "issubclass") else [])
             return None
         self._refusals.check_call(call.library, name, arguments)
         if is_built_in and len(arguments) > 1 and isinstance(arguments[1], str) and name.strip("_").endswith("attr"):
@@ -192,10 +203,15 @@ class Calls:
         if (call.function is len or call.function is bool) and arguments:
             return self.size(first, call.function)
         is_view = type(first) is np.ndarray and name in VIEW_METHODS and _is_method(call)
-        is_repeatable = is_view or (isinstance(first, contextvars.ContextVar) and name == "get")
+        is_repeatable = is_view or (type(first), name) in _QUERIES
         holder = self._sources.of(first)
         if is_repeatable and holder is not None and not has_keywords and _are_plain(arguments[1:]):
             return self._sources.child(holder, Access.CALL, _Method(name, tuple(arguments[1:])))
+        cache = self._sources.of(call.function) if isinstance(call.function, _CACHED) else None
+        if cache is not None and all(map(self._outlasts_trace, arguments)):
+            self.read_whole(arguments)
+            return self._sources.child(cache, Access.CALL, _Cached(tuple(arguments), call.keywords), f"{name}()")
+        self._read_by_getters([call.function, *arguments])
         if isinstance(first, CONTAINERS) and _is_method(call):
             return self._container_call(name, first, arguments[1:], has_keywords)
         if is_built_in and name in _ITERATING:
@@ -205,18 +221,43 @@ class Calls:
         if call.library == "numpy" and (name in _WRITING or name == "at"):
             self._check_array_write(call)
         reads_attributes = call.library in _READING_ATTRIBUTES or name in ("__reduce_ex__", "__getstate__")
+        reads_attributes &= not isinstance(call.function, operator.attrgetter)
+        reads_attributes |= any(x is getattr or x is hasattr or x is vars for x in arguments)
         for source in list(self._sources.within(arguments, set())):
             if is_record(source.value) and (reads_attributes or type(source.value) is types.SimpleNamespace):
                 self._sources.read_attributes(source)
         self.read_whole(arguments)
         return None
 
+    def _outlasts_trace(self, x: Any) -> bool:
+        """Return whether a value can be passed again by a check, as the key of a cache."""
+        if type(x) is tuple:
+            return all(map(self._outlasts_trace, x))
+        if type(x) in (Tensor, Number) or not isinstance(x, Hashable):
+            return False
+        is_value = isinstance(x, (*SCALARS, type, np.dtype)) or library_of(type(x)) == "nkern"
+        return is_value or self._sources.of(x) is not None
+
+    def _read_by_getters(self, values: Sequence[Any]) -> None:
+        """Note what any `attrgetter` among a call's values would find in the others, as it does for `sorted`."""
+        paths = [path for x in values if isinstance(x, operator.attrgetter) for path in x.__reduce__()[1]]
+        for source in list(self._sources.within(values, set())) if paths else ():
+            for path in paths if is_record(source.value) else ():
+                x = source.value
+                for name in path.split("."):
+                    if (found := self._accesses.load_attribute(x, name)) is None:
+                        break
+                    found.use()
+                    x = found.value
+                else:
+                    self.read_whole([x])
+
     def _check_array_write(self, call: Call) -> None:
         if call.name in ("sort", "partition") and not _is_method(call):
             return
         target = next((x for x in call.arguments if not isinstance(x, np.ufunc)), None)
         if isinstance(target, np.ndarray) and (holder := self._sources.of(target)) is not None:
-            self._accesses.write_array(holder)
+            raise self._refusals.array_write(holder)
 
     def _attribute_call(self, name: str, x: Any, attribute: str, value: Any = MISSING, *_: Any) -> Source | None:
         if name == "getattr":
@@ -254,9 +295,8 @@ class Calls:
         elif name == "extend" and isinstance(key, list | tuple):
             self._journal.append(holder, key)
         elif name == "add":
-            # A set of what has been seen is a cache.
-            if holder.children.get((Access.MEMBER, key)) is not None and self._accesses.fills_cache(True):
-                self._sources.set_child(holder, Access.MEMBER, key, True).use()
+            if (member := holder.children.get((Access.MEMBER, key))) is not None and holder.before is None:
+                self._journal.append(holder, [] if member.value else arguments)
             elif holder.children or holder.contents is not None:
                 self._journal.rearrange(holder)
         elif name in _REARRANGING or name in ("extend", "__delitem__"):
@@ -270,12 +310,12 @@ class Calls:
             if has_keywords or len(arguments) != 1 or not isinstance(arguments[0], dict):
                 self._journal.rearrange(holder)
             else:
-                for key, value in arguments[0].items():
-                    self._accesses.store(holder, Access.ITEM, key, value)
+                for key in arguments[0]:
+                    self._journal.write(holder, Access.ITEM, key, False)
             return None
-        key, default = (*arguments, None)[:2]
+        key = arguments[0]
         if name == "setdefault":
-            return self._accesses.set_default(holder, key, default)
+            return self._accesses.set_default(holder, key)
         source = self._accesses.load(holder, Access.ITEM, key)
         if name == "get":
             return source
@@ -283,6 +323,21 @@ class Calls:
             source.use()
         self._journal.write(holder, Access.ITEM, key, False)
         return None
+
+
+class _Cached(NamedTuple):
+    """A call of a function that `functools` caches. What it makes outlasts any trace, so it runs outside them."""
+
+    arguments: tuple[Any, ...]
+    keywords: tuple[str, ...]
+
+    def __call__(self, function: Callable[..., Any]) -> Any:
+        count = len(self.arguments) - len(self.keywords)
+        token = active.set(None)
+        try:
+            return function(*self.arguments[:count], **dict(zip(self.keywords, self.arguments[count:], strict=True)))
+        finally:
+            active.reset(token)
 
 
 class _Has(NamedTuple):

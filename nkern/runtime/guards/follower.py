@@ -96,7 +96,6 @@ class Follower:
         elif self._texts and (count := texts.operand_count(self._bytecode, instruction)):
             self._texts.use(stack[-count:])
         if handler is not None and (not self._is_logging or instruction.name.startswith(("STORE_", "CALL"))):
-            self._accesses.fills_cache = functools.partial(patterns.fills_cache, self._bytecode, instruction)
             handler(self, instruction, stack)
 
     def _loaded(self, instruction: Instruction, source: Source | None) -> None:
@@ -161,8 +160,8 @@ class Follower:
         source.uses -= 1
         return True
 
-    def _store(self, instruction: Instruction, holder: Source, access: Access, key: Any, value: Any) -> None:
-        self._accesses.store(holder, access, key, value, self._counts_up(instruction, holder, key))
+    def _store(self, instruction: Instruction, holder: Source, access: Access, key: Any) -> None:
+        self._observer.journal.write(holder, access, key, self._counts_up(instruction, holder, key))
 
     def _globals(self) -> Source:
         return self._accesses.globals(self._frame.f_globals)
@@ -185,7 +184,7 @@ class Follower:
 
     @_handles("STORE_GLOBAL", "DELETE_GLOBAL")
     def _store_global(self, instruction: Instruction, stack: Stack) -> None:
-        self._store(instruction, self._globals(), Access.ITEM, instruction.value, _stored(instruction, stack, 1))
+        self._store(instruction, self._globals(), Access.ITEM, instruction.value)
 
     @_handles("LOAD_DEREF")
     def _load_cell(self, instruction: Instruction, stack: Stack) -> None:
@@ -195,7 +194,7 @@ class Follower:
     @_handles("STORE_DEREF", "DELETE_DEREF")
     def _store_cell(self, instruction: Instruction, stack: Stack) -> None:
         if (holder := self._cell(instruction)) is not None:
-            self._store(instruction, holder, Access.CELL, None, _stored(instruction, stack, 1))
+            self._store(instruction, holder, Access.CELL, None)
 
     @_handles("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     def _load_attribute(self, instruction: Instruction, stack: Stack) -> None:
@@ -210,7 +209,9 @@ class Follower:
     @_handles("STORE_ATTR", "DELETE_ATTR")
     def _store_attribute(self, instruction: Instruction, stack: Stack) -> None:
         x, name = stack[-1], instruction.value
-        counts = self._counts_up(instruction, self._accesses.holder_of_attributes(x), name)
+        # The user's own `__setattr__` may do anything with the sum.
+        holder = None if has_users_method(x, "__setattr__") else self._accesses.holder_of_attributes(x)
+        counts = self._counts_up(instruction, holder, name)
         self._accesses.store_attribute(x, name, _stored(instruction, stack, 2), counts)
 
     @_handles("BINARY_SUBSCR")
@@ -263,7 +264,7 @@ class Follower:
         is_in_place = instruction.name == "BINARY_OP" and instruction.text.endswith("=")
         holder = self._sources.of(left) if is_in_place else None
         if holder is not None and isinstance(left, np.ndarray):
-            self._accesses.write_array(holder)
+            raise self._observer.refusals.array_write(holder)
         if any(type(x) is Tensor or (type(x) is Number and not self._trace.is_captured_number(x)) for x in operands):
             self._give_to_nkern(operands)
         elif holder is not None and isinstance(left, list) and isinstance(right, list | tuple):
@@ -379,12 +380,13 @@ class Follower:
 
     @_handles("CALL", "CALL_KW")
     def _call(self, instruction: Instruction, stack: Stack) -> None:
-        has_keywords = instruction.name == "CALL_KW"
-        end = len(stack) - has_keywords
-        has_keywords |= self._bytecode.instructions[instruction.position - 1].name == "KW_NAMES"
+        end, previous = len(stack), self._bytecode.instructions[instruction.position - 1]
+        keywords = self._frame.f_code.co_consts[previous.arg] if previous.name == "KW_NAMES" else ()
+        if instruction.name == "CALL_KW":
+            end, keywords = end - 1, stack[-1]
         start = end - instruction.arg - 2
         function, *arguments = (x for x in stack[start:end] if x is not NULL)
-        call = calls.taken_apart(function, arguments)
+        call = calls.taken_apart(function, arguments, keywords)
         is_discarded = self._bytecode.instructions[instruction.position + 1].name == "POP_TOP"
         if function is next and is_discarded and isinstance(arguments[0], itertools.count):
             return
@@ -395,15 +397,15 @@ class Follower:
             if self._is_logging or calls.reads_only_types(call):
                 self._give_examples(stack, start)
                 return
-            if not has_keywords and self._compute_later(call, stack):
+            if not call.keywords and self._compute_later(call, stack):
                 return
             if not calls.only_stores(call):
                 self._make_known(stack, len(stack) - start)
-                call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
+                call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:], keywords)
         elif call.library == "nkern" and not self._is_logging:
             self._give_numbers_within(stack, start, arguments_read(call.function, call.arguments))
-            call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:])
-        self._note_call(instruction, call, has_keywords)
+            call = calls.taken_apart(function, [x for x in stack[start:end] if x is not NULL][1:], keywords)
+        self._note_call(instruction, call)
 
     @_handles("CALL_FUNCTION_EX")
     def _call_unpacked(self, instruction: Instruction, stack: Stack) -> None:
@@ -415,7 +417,7 @@ class Follower:
             *(given if isinstance(given, CONTAINERS) else [given]),
             *(keywords[0].values() if keywords else ()),
         ]
-        self._note_call(instruction, calls.taken_apart(function, arguments), bool(keywords))
+        self._note_call(instruction, calls.taken_apart(function, arguments, tuple(*keywords)))
 
     def _give_numbers_within(self, stack: Stack, start: int, read: Sequence[Any]) -> None:
         """Make run-time numbers of those in a container that is only read, such as an optimizer's count of steps."""
@@ -453,7 +455,7 @@ class Follower:
         self._afterwards.append(finish)
         return True
 
-    def _note_call(self, instruction: Instruction, call: calls.Call, has_keywords: bool) -> None:
+    def _note_call(self, instruction: Instruction, call: calls.Call) -> None:
         refusals = self._observer.refusals
         if call.library == "nkern":
             refusals.check_call(call.library, call.name, call.arguments[:1])
@@ -468,7 +470,7 @@ class Follower:
             self.callee = call.library
             if calls.gives_shared(call):
                 self._afterwards.append(functools.partial(self._share, f"{call.name}()"))
-            self._loaded(instruction, self._calls.library_call(call, has_keywords))
+            self._loaded(instruction, self._calls.library_call(call))
             if call.library in DRAWING_LIBRARIES:
                 before = global_states()
                 self._afterwards.append(lambda _: refusals.check_global_states(before))

@@ -123,8 +123,8 @@ class Source:
         line: where that copy was last needed.
         before: a container's contents before the function changed them.
         number: what stands for it in the trace, if it is a run-time number.
+        unlike: any value for which it would have been a constant instead.
         operand_uses: how many times an array has been an operand, and so read at run time.
-        is_new: whether the function made it, to fill a cache.
         is_static: whether it is a static argument, in whose place a later call may pass an equal object.
     """
 
@@ -142,8 +142,8 @@ class Source:
     line: str = ""
     before: Any = None
     number: Number | None = None
+    unlike: Any = None
     operand_uses: int = 0
-    is_new: bool = False
     is_static: bool = False
     children: dict[Hashable, "Source"] = field(default_factory=dict)
 
@@ -183,18 +183,12 @@ class Sources:
 
     def child(self, parent: Source, access: Access, key: Any, name: str = "") -> Source:
         """Return the source of what an access gave when the function was called."""
-        if (known := parent.children.get(place(access, key))) is not None:
-            return known
-        holder = parent.before if parent.before is not None and access is Access.ITEM else parent.value
-        return self.set_child(parent, access, key, fetch(holder, access, key), name)
-
-    def set_child(self, parent: Source, access: Access, key: Any, value: Any, name: str = "") -> Source:
-        """Take an access to have given this value, in place of any that it was seen to give."""
         where = place(access, key)
-        if (old := parent.children.get(where)) is not None:
-            self.all.remove(old)
+        if (known := parent.children.get(where)) is not None:
+            return known
+        is_changed = parent.before is not None and access in (Access.ITEM, Access.MEMBER)
+        value = fetch(parent.before if is_changed else parent.value, access, key)
         source = Source(parent, access, key, value, name or _name(parent, access, key), (parent.path, where))
-        source.is_new = parent.is_new
         parent.children[where] = source
         return self._add(source)
 
@@ -271,12 +265,16 @@ class Sources:
             source.is_pinned = True
 
     def read_attributes(self, source: Source) -> None:
-        """Note that a library may have read any attribute of an instance."""
-        for name in attributes_of(source.value):
-            child = self.child(source, Access.ATTRIBUTE, name)
-            child.use()
-            for inner in self.within(child.value, set()):
-                self.read_values(inner)
+        """Note that a library may have read any attribute of an instance, and of the instances that it holds."""
+        waiting, seen = [source], {id(source.value)}
+        for holder in waiting:
+            for name in attributes_of(holder.value):
+                child = self.child(holder, Access.ATTRIBUTE, name)
+                child.use()
+                for inner in self.within(child.value, seen):
+                    self.read_values(inner)
+                    if is_record(inner.value):
+                        waiting.append(inner)
 
 
 def attributes_of(x: Any) -> dict[str, Any]:
