@@ -26,7 +26,7 @@ def of_result(name: str, operands: Sequence[Chain], options: Sequence[Any], shap
     if len(shape) < 2 or 0 in shape or not operands:
         return None
     if name == "index" and len(options) == 2 and any(isinstance(item, str) for item in options[0]):
-        return _in_order(shape, _indexed_order(operands[0], options[0], len(shape)))
+        return in_order(shape, _indexed_order(operands[0], options[0], len(shape)))
     if not any(x.form for x in operands):
         return None
     if name in _ELEMENTWISE and all(_broadcasts(x.shape, shape) for x in operands):
@@ -64,10 +64,11 @@ def _indexed_order(x: Chain, template: keys.Template, ndim: int) -> list[int]:
 def _like(shape: Shape, small: Array) -> Chain | None:
     if small.ndim != len(shape):
         return None
-    return _in_order(shape, sorted(range(small.ndim), key=lambda axis: -small.strides[axis]))
+    return in_order(shape, sorted(range(small.ndim), key=lambda axis: -small.strides[axis]))
 
 
-def _in_order(shape: Shape, outermost_first: Sequence[int]) -> Chain | None:
+def in_order(shape: Shape, outermost_first: Sequence[int]) -> Chain | None:
+    """Return the chain with no steps of a tensor whose axes lie in this order, unless that is row-major."""
     order = Transpose(tuple(outermost_first))
     chain = view_chains.extended(view_chains.whole(order.shape_after(shape)), (Transpose(order.inverse),))
     return chain.as_base() if chain and chain.form else None

@@ -77,6 +77,9 @@ class Lineage:
             self._operand(x, spec.placement, value)
             for x, spec in zip(value.inputs, value.signature.inputs, strict=True)
         ]
+        if config.op == "update" and value.inputs[1].size == value.size:
+            # Nothing is left of what was there.
+            del operands[0]
         for *_, number in config.get("window", ()):
             if number is not None:
                 if number not in self._numbers:

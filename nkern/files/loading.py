@@ -17,13 +17,14 @@ from nkern.files.team import Team
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
+from nkern.infer.job import orders
 from nkern.infer.paths import PathLike
 from nkern.infer.placement import Placement, as_placement
 from nkern.infer.sbp import B, SBPLike, per_mesh_axis
 from nkern.infer.scopes import current_scope
 from nkern.infer.spec import TensorSpec
-from nkern.runtime import fingerprints, world
-from nkern.runtime.tensor import Tensor
+from nkern.runtime import fingerprints, views, world
+from nkern.runtime.tensor import Tensor, View
 
 # One SBP for all tensors, or one for each name or pattern of names.
 Layouts = SBPLike | Mapping[str, SBPLike] | None
@@ -44,6 +45,13 @@ class Wanted:
         order = -1 if self.is_transposed else 1
         self.stored.read(starts[::order], out := memory.empty(shape[::order], self.spec.dtype))
         return out.T if self.is_transposed else out
+
+    def tensor(self, origin: str) -> Tensor:
+        """Return the tensor, whose axes have the order that they would have in NumPy's array."""
+        tensor, axes = tensor_of(self.spec, self.read, origin), range(self.spec.ndim)
+        if self.is_transposed and (order := orders.in_order(tensor.shape, axes[::-1])):
+            views.attach(tensor, View(None, order))
+        return tensor
 
 
 def placement_or_default(placement: Placement | None) -> Placement:
@@ -116,9 +124,7 @@ def load_all(
                 # Each machine may have a copy of its own.
                 step.facts.append(f"{source.path}: {source.version if team.shares_a_machine else source.size}")
         with team.step():
-            tensors = {
-                key: tensor_of(each.spec, each.read, f"{os.path.basename(path)} {key}") for key, each in chosen.items()
-            }
+            tensors = {key: each.tensor(f"{os.path.basename(path)} {key}") for key, each in chosen.items()}
         if len(team.ranks) < world.world_size():
             team.news = [(key, x.spec.to_bytes().decode()) for key, x in tensors.items()]
     return tensors

@@ -227,6 +227,12 @@ def test_memory_maps(columns, tmp_path):
         split(mapped).sum()
 
 
+def test_a_tensor_that_is_wholly_overwritten_starts_anew():
+    for overwrite in (lambda x: x.fill(10), lambda x: np.copyto(x, split()), lambda x: np.add(A, 0, out=x)):
+        overwrite(x := split(A + last()))
+        assert float(x.sum()) == 210
+
+
 def test_equal_numbers_of_other_types_are_alike():
     assert float((split() * (np.float64(2) if last() else 2.0)).sum()) == 420
 

@@ -112,3 +112,14 @@ def test_what_numpy_alone_has_is_gathered_aloud(rng):
         nk.jit(lambda x: np.cbrt(x))(x)
     with pytest.raises(nk.ArgumentTypeError, match="in place"):
         a += x
+
+
+def test_torch_learns_of_a_kernels_writes():
+    torch = pytest.importorskip("torch")
+    increment = kernels.fuse(lambda x: x.__iadd__(1))
+    for write in (lambda b: kernels.relu(b, out=b), increment):
+        saved = torch.tensor([-1.0, 2, 3])
+        loss = (torch.ones(3, requires_grad=True) * saved).sum()
+        write(saved)
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
