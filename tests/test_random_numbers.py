@@ -117,7 +117,7 @@ def test_keys_are_run_time_values():
     traces = []
 
     def step(state, number):
-        traces.append(number)
+        traces.append(1)
         key, other = random.split(random.fold_in(state["key"], number))
         return {"key": key}, random.uniform(other, 5, high=number + 2)
 

@@ -330,7 +330,7 @@ def _common_mesh(values: Sequence[Value]) -> Placement | None:
     placements = list(dict.fromkeys(x.placement for x in values))
     if len(placements) < 2 or len({(x.device, frozenset(x.ranks)) for x in placements}) > 1:
         return None
-    fixed = {x.placement for x in values if not x.spec.is_broadcast}
+    fixed = {x.placement for x in values if set(x.sbp) != {B}}
     return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
 
 

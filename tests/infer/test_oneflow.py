@@ -51,10 +51,14 @@ def test_shards_are_equal():
 
 def result_if_nothing_is_boxed(case, specs):
     found = []
-    nk.jit(lambda *xs: found.append(FUNCTIONS[case["op"]](*xs, **case["attrs"]))).explain(*specs)
-    for value in found[0]._value.graph.values:
-        if [x.spec for x in value.inputs] != list(value.signature.inputs):
-            return None
+
+    def noted(*operands):
+        result = FUNCTIONS[case["op"]](*operands, **case["attrs"])
+        values = result._value.graph.values
+        is_boxed = any([x.spec for x in value.inputs] != list(value.signature.inputs) for value in values)
+        found.append(None if is_boxed else result.spec)
+
+    nk.jit(noted).explain(*specs)
     return found[0]
 
 
@@ -69,7 +73,7 @@ def test_layouts_are_equal_where_the_inputs_already_fit():
             result = result_if_nothing_is_boxed(case, specs)
             # In OneFlow negation and gathers take no pending sum, and max and take_along_axis give none.
             linear_here_only = "P" in given and case["op"] in ("neg", "gather", "embedding")
-            if result is None or linear_here_only or (result.spec.pending and case["op"] in ("max", "dim_gather")):
+            if result is None or linear_here_only or (result.pending and case["op"] in ("max", "dim_gather")):
                 continue
             # Nor can it keep uneven cuts through a reshape.
             if case["op"] == "reshape" and any(case["shapes"][0][0] % extent for extent in case["mesh"]):

@@ -17,9 +17,15 @@ def spec(shape, sbp=B, placement=LINE, dtype=nk.float32):
 
 def planned(function, *specs, **options):
     """Return the plan, the kinds of its collectives, and the SBP of the result."""
-    results = []
-    plan = nk.jit(lambda *xs: results.append(function(*xs)) or results[0], **options).explain(*specs)
-    return plan, [step.kind for step in plan.collectives], getattr(results[0], "sbp", None)
+    found = []
+
+    def noted(*operands):
+        result = function(*operands)
+        found.append(getattr(result, "sbp", None))
+        return result
+
+    plan = nk.jit(noted, **options).explain(*specs)
+    return plan, [step.kind for step in plan.collectives], found[0]
 
 
 @pytest.mark.parametrize(

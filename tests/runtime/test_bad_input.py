@@ -60,7 +60,7 @@ MISTAKES = [
     (lambda x: x.to(sbp="S0"), ValueError, "not an SBP"),
     (lambda x: x.to(S(0)), ValueError, "not a placement"),
     (lambda x: x.to(nk.Placement("cpu", [99])), ValueError, "mpiexec -n 100"),
-    (lambda x: x + nk.ones(3, placement=nk.Placement("cpu", [[0]])), ValueError, ".to("),
+    (lambda x: x + nk.ones(3, placement=nk.Placement("cpu", [[0]]), sbp=(S(0), S(0))), ValueError, ".to("),
     (lambda x: nk.zeros((2**40, 2**40)), ValueError, "too large"),
     (lambda x: nk.zeros(2**55), MemoryError, "could not allocate"),
     (lambda x: nk.asarray([[1], [2, 3]]), ValueError, "not an array"),

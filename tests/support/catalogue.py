@@ -160,11 +160,11 @@ def specs_of(call, m, n, placement, sbp):
 
 def planned(function, specs, rank=1):
     """Return one rank's plan, and the specs of the results."""
-    results = []
+    found = []
 
     def noted(*operands):
-        results[:] = function(*operands)
+        results = list(function(*operands))
+        found.extend([x.spec for x in results])
         return results
 
-    job = nk.jit(noted).job(*specs)
-    return job.plan(rank=rank), [x.spec for x in results]
+    return nk.jit(noted).job(*specs).plan(rank=rank), found
