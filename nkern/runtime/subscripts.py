@@ -14,8 +14,7 @@ from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error
 from nkern.infer.job import keys, view_chains
 from nkern.infer.job.view_steps import Pick, Reshape, Slice, Step
-from nkern.runtime import dispatch, repeated_views, view_functions, views, world
-from nkern.runtime.selecting import nonzero, read_counts
+from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world
 from nkern.runtime.tensor import Tensor
 
 
@@ -135,7 +134,8 @@ def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], An
     if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or _all_can_count(tensor))):
         return template, arrays, masks[0] if masks else None
     spread = [
-        [x] if x.dtype != dtypes.bool_ else np.nonzero(x) if isinstance(x, np.ndarray) else nonzero(x) for x in arrays
+        [x] if x.dtype != dtypes.bool_ else np.nonzero(x) if isinstance(x, np.ndarray) else selecting.nonzero(x)
+        for x in arrays
     ]
     return template, [x for each in spread for x in each], None
 
@@ -145,4 +145,4 @@ def _all_can_count(x: Tensor) -> bool:
 
 
 def _counted(x: Tensor, mask: Any, template: keys.Template) -> tuple[int, ...] | None:
-    return None if dispatch.is_tracing() else read_counts("index", keys.counted, (x, mask), template)
+    return None if dispatch.is_tracing() else selecting.read_counts("index", keys.counted, (x, mask), template)

@@ -8,6 +8,7 @@ from launch import ROOT
 
 import nkern as nk
 from nkern.infer import TensorSpec
+from nkern.runtime.guards import events
 
 RECORDS = json.loads((ROOT / "tests/data/oneflow_sbp.json").read_text())
 FUNCTIONS = {
@@ -49,14 +50,17 @@ def test_shards_are_equal():
                 assert list(spec.shard(rank).shape) == shape, case
 
 
+def is_boxed(result):
+    values = result._value.graph.values
+    return any([x.spec for x in value.inputs] != list(value.signature.inputs) for value in values)
+
+
 def result_if_nothing_is_boxed(case, specs):
     found = []
 
     def noted(*operands):
         result = FUNCTIONS[case["op"]](*operands, **case["attrs"])
-        values = result._value.graph.values
-        is_boxed = any([x.spec for x in value.inputs] != list(value.signature.inputs) for value in values)
-        found.append(None if is_boxed else result.spec)
+        found.append(None if events.unreported(is_boxed, result) else result.spec)
 
     nk.jit(noted).explain(*specs)
     return found[0]
