@@ -79,7 +79,7 @@ def small_jit(contender: str, name: str) -> Call:
     without_gradients(contender)
     xp, function = importlib.import_module(library(contender)), JITTED[name]
     x, w = (xp.asarray(normal(seed, SMALL)) for seed in range(2))
-    if contender == "nkern":
+    if library(contender) == "nkern":
         return functools.partial(xp.jit(lambda x, w: function(xp, x, w)), x, w)
     return functools.partial(function, xp, x, w)
 

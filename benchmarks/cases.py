@@ -28,8 +28,9 @@ modes = contextlib.ExitStack()
 
 
 def example(name: str) -> Any:
+    """The released commit has its own examples, earlier on the path."""
     if str(EXAMPLES) not in sys.path:
-        sys.path.insert(0, str(EXAMPLES))
+        sys.path.append(str(EXAMPLES))
     return importlib.import_module(name)
 
 

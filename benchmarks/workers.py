@@ -59,7 +59,7 @@ def environment(contender: str) -> dict[str, str]:
     is_ours, threads = contender.startswith("nkern"), re.search(r"(\d+) thread", contender)
     settings = {"NKERN_NUM_THREADS" if is_ours else "OMP_NUM_THREADS": threads[1]} if threads else {}
     if RELEASED in contender:
-        settings["PYTHONPATH"] = str(_released())
+        settings["PYTHONPATH"] = os.pathsep.join([str(_released()), f"{_released()}/examples"])
     return {**os.environ, **settings, **({} if is_ours else {"GLIBC_TUNABLES": KEEP_MEMORY})}
 
 
@@ -67,7 +67,7 @@ def environment(contender: str) -> dict[str, str]:
 def _released() -> Path | None:
     """Return a folder that holds the released commit, or None if this is not a clone that has it."""
     archive = subprocess.run(
-        ["git", "archive", RELEASED, "nkern", "infer", "comm"], cwd=HERE.parent, capture_output=True
+        ["git", "archive", RELEASED, "nkern", "infer", "comm", "examples"], cwd=HERE.parent, capture_output=True
     )
     if archive.returncode:
         return None

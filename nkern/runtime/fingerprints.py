@@ -133,7 +133,8 @@ class Recipes:
 
     Attributes:
         readers: for each source, how a call finds its word. One that this rank does not need, or not yet, gives None.
-        derived: the recipe of each source that has one.
+        derived: the recipe of each source that has one, in order.
+        receives: whether some source is known only once a collective has brought it.
         outputs: each output's recipe, or None where this rank holds none of it.
         ranks: how many take part in the plan.
     """
@@ -141,6 +142,7 @@ class Recipes:
     def __init__(self, plan: Plan, input_reader: Callable[[int], Reader]) -> None:
         self.outputs = plan.output_recipes
         self.derived = {at: source.recipe for at, source in enumerate(plan.sources) if source.recipe}
+        self.receives = any(source.kind == "received" for source in plan.sources)
         self.ranks = len({rank for placement in plan.placements for rank in placement.ranks})
         self.readers: list[Reader] = []
         for kind, number, _ in plan.sources:

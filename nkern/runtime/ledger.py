@@ -33,6 +33,9 @@ class Ledger:
         self.fault: Failure | None = None
         if Failure in map(type, words):
             self.fault = next(word for word in words if type(word) is Failure)
+        elif not recipes.receives:
+            for source, recipe in recipes.derived.items():
+                words[source] = self._noted(recipe)
 
     def hold(self, error: Error) -> None:
         """Keep an error that a kernel of this rank found."""
@@ -89,12 +92,17 @@ class Ledger:
         return hash(record)
 
     def _record(self, recipe: Recipe) -> Record:
+        if self._recipes.receives:
+            self._derive(recipe.sources)
+        return (recipe.digest, *map(self._words.__getitem__, recipe.sources))
+
+    def _derive(self, sources: Sequence[int]) -> None:
+        """Find the words of these sources, and first of those that they are derived from."""
         words, derived = self._words, self._recipes.derived
-        waiting = [source for source in recipe.sources if words[source] is None] if derived else None
+        waiting = [source for source in sources if words[source] is None]
         while waiting:
             missing = [source for source in derived[waiting[-1]].sources if words[source] is None]
             if missing:
                 waiting += missing
             elif words[source := waiting.pop()] is None:
                 words[source] = self._noted(derived[source])
-        return (recipe.digest, *map(words.__getitem__, recipe.sources))

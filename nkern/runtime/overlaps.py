@@ -54,7 +54,7 @@ class Writes:
 
     def assumptions(self, leaves: Sequence[Any]) -> list[Hashable]:
         """Return what a job has to know of how these leaves overlap. It serves any that give the same."""
-        bases = [id(x._base) for x in leaves if type(x) is Tensor]
+        bases = [id(x if x._view is None else x._base) for x in leaves if type(x) is Tensor]
         if len(set(bases)) == len(bases):
             return []
         found: list[Hashable] = []
