@@ -84,6 +84,23 @@ def small_jit(contender: str, name: str) -> Call:
     return functools.partial(function, xp, x, w)
 
 
+def jit_of_state(_: str, kind: str) -> Call:
+    """The weights are attributes of a method's object, or an argument that is a dictionary."""
+    import nkern as nk
+
+    class Layer:
+        def __init__(self) -> None:
+            self.w, self.b = (nk.asarray(normal(seed, SMALL)) for seed in (1, 2))
+
+        def apply(self, x: Any) -> Any:
+            return x * self.w + self.b
+
+    x, layer = nk.asarray(normal(0, SMALL)), Layer()
+    if kind == "method":
+        return functools.partial(nk.jit(layer.apply), x)
+    return functools.partial(nk.jit(lambda weights, x: x * weights["w"] + weights["b"]), vars(layer), x)
+
+
 def launch(contender: str) -> list[Call]:
     """An eager addition on a GPU."""
     x = converted(contender, normal(0, [64]))

@@ -38,6 +38,13 @@ def test_small_jit(contest, name, ranks):
 
 
 @RANKS
+@pytest.mark.parametrize("kind", ["method", "dictionary"])
+def test_small_jit_of_state(contest, kind, ranks):
+    contest.run([call_cases.jit_of_state, kind], both(ranks), 2e-6, 15)
+    contest.judge(1 / 1.3)
+
+
+@RANKS
 @pytest.mark.parametrize("sbp", ["B", "S(0)"])
 @pytest.mark.parametrize("kibibytes", [1, 2**10, 2**13, 2**17])
 def test_asarray(contest, kibibytes, sbp, ranks):
