@@ -30,7 +30,8 @@ class Call(NamedTuple):
     """A program, and where a frame has its data.
 
     Attributes:
-        leaves, places: its arrays and numbers, and the place of each.
+        leaves, places: its arrays and numbers, and the place of each. Any leaves past the places are captured
+            arrays, and the caller checks that those stay where they are.
         results: the place of each result's address.
         outs: the caller's arrays for those, if it gave any.
         is_in_place: whether its one output is its first input, which the plan overwrites.
@@ -90,6 +91,11 @@ class Table:
         self.kept.append(array := np.array(words, np.int64))
         return memory.address(array)
 
+    def _fixed(self, array: Array) -> tuple[int, int]:
+        """Keep an array, and return the place and the offset that lead to it from any frame."""
+        self.kept.append(array)
+        return _ZERO, memory.address(array)
+
     def _native(self, call: Call, threads: int) -> tuple[dict[str, Sequence[Any]], dict[str, int]]:
         program, leaves, places, results, outs, is_in_place = call
         plan, homes = program.plan, Homes(program.plan)
@@ -110,8 +116,9 @@ class Table:
                 end += 8
             elif isinstance(source, Leaf):
                 x = leaves[source.position]
-                cells.append((places[source.position], 0))
-                spans[index] = (places[source.position], *extent_in_bytes(0, x.shape, x.strides, x.dtype))
+                place, start = (places[source.position], 0) if source.position < len(places) else self._fixed(x)
+                cells.append((place, start))
+                spans[index] = (place, *extent_in_bytes(start, x.shape, x.strides, x.dtype))
             else:
                 cells.append((_ZERO, 0 if source is None else memory.address(source)))
         stamped = []

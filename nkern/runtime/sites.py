@@ -173,7 +173,7 @@ class _Site:
         self._frame = ctypes.c_int64 * (self._addresses_at + len(self._made))
         self._table, self._callbacks = Table(), (self._plan, self._interpret, self._check)
         # The guards of the entries, and the earlier tables, which another thread may still be reading.
-        self._guards: dict[Hashable, Check] = {}
+        self._guards: dict[Hashable, Callable[[], bool]] = {}
         self._retired: list[Table] = []
         self._code = [load(x, host_target()) for x in (calling.Measure(), calling.Run(memory.DATA_OFFSET))]
         fields = {
@@ -208,7 +208,7 @@ class _Site:
 
     def _check(self, _: int) -> int:
         for check in self._guards.values():
-            if check() is None:
+            if not check():
                 with _lock:
                     self._retired.append(self._table)
                     self._table, self._guards = Table(), {}
@@ -235,15 +235,19 @@ class _Site:
                 )
             extents = [n for x in results for n in x.shape] if out is None else []
             frame[self._extents_at : self._addresses_at] = extents
-            # A frame has no place for a captured input, so Python makes the calls that have any.
-            needs_python = version.has_inputs or version.effects.stores or version.unseen
+            given = [at for x in outs for each, at in placed if each is x]
+            places = [at for _, at in placed if at not in given]
+            # An entry keeps its captured arrays alive, so once anything has changed Python finds them at each call.
+            captured = leaves[len(places) :]
+            is_fixed = all(type(x) is np.ndarray and not self._retired for x in captured)
+            needs_python = not is_fixed or version.effects.stores or version.unseen
             has_room = len(self._table.addresses) < MOST_SHAPES and len(self._retired) < _MOST_TABLES
             if has_room and not needs_python and key not in self._table.addresses:
-                if version.guard.reads_data:
-                    self._guards = {**self._guards, version.guard.key: version.guard.check}
+                if version.guard.reads_data or captured:
+                    check = functools.partial(_is_unchanged, version.guard.check, wheres := _whereabouts(captured))
+                    self._guards = {**self._guards, (version.guard.key, wheres): check}
                     self.words[calling.SITE.index("check")] = id(self._callbacks[2])
-                given = [at for x in outs for each, at in placed if each is x]
-                places, made = [at for _, at in placed if at not in given], range(self._addresses_at, len(frame))
+                made = range(self._addresses_at, len(frame))
                 self._table.add(key, Call(program, leaves, places, given or made, outs), 1, results=extents)
             frame[FRAME.index("entry")] = self._table.addresses.get(key, 0)
         return 0
@@ -260,6 +264,16 @@ class _Site:
             kwargs["out"] = tuple(made) if self._result[0] == "tuple" else made[0]
         Fused.__call__(self._kernel, *args, **kwargs)
         return 0
+
+
+def _whereabouts(arrays: Sequence[Any]) -> Hashable:
+    return tuple([type(x) is np.ndarray and (memory.address(x), x.shape, x.strides, x.dtype) for x in arrays])
+
+
+def _is_unchanged(guard: Check, whereabouts: Hashable) -> bool:
+    """Return whether a kernel captures what it did, with its arrays in the same memory."""
+    captured = guard()
+    return captured is not None and _whereabouts(captured) == whereabouts
 
 
 def _stand_in(program: Any, index: int | None, other: Any) -> Any:

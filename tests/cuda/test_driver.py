@@ -96,7 +96,7 @@ def test_a_process_keeps_its_first_gpu(first, gpus, cupy):
         x = nk.ones(3, placement="cuda")
 
         def update():
-            y = x[:]
+            y = x.copy()
             y += 1
             results.append(float(y.sum()))
 

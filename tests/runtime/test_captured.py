@@ -681,6 +681,20 @@ def test_compiled_code_sees_a_kernels_data_change(term):
         script.run(change)
 
 
+@pytest.mark.parametrize(
+    "change", ["A[0] = 7", "A = A + 1", "A = A[::-1]", "A = A[:1]", "A = A.astype('f4')", "A = 2.5"]
+)
+def test_compiled_code_follows_a_captured_array(change):
+    numba = pytest.importorskip("numba")
+    script = Script("def f(x): return x * A", kernels.fuse, x=np.ones(3))
+    kernel = script.wrapped
+    script.wrapped = numba.njit(lambda x: kernel(x))
+    for _ in range(2):
+        script.check()
+        script.run(change)
+    script.check()
+
+
 def test_a_large_dict_is_not_searched_for_texts():
     texts, text, uses = Texts(), "a", []
     texts.made(text, [], [lambda: uses.append(1)])

@@ -42,7 +42,7 @@ class Version:
         self.nbytes = self.guard.nbytes + sum(x.nbytes for x in made if isinstance(x, np.ndarray))
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
-        self._count, self.has_inputs = len(inputs), bool(inputs)
+        self._count = len(inputs)
         self._gpu_arrays = [at for at, x in enumerate(inputs) if driver.is_array(x.value)]
         self._are_tensors = [type(x.value) is Tensor for x in inputs]
         self._others = [at for at, x in enumerate(inputs) if type(x.value) is not Tensor]
