@@ -280,6 +280,7 @@ def test_a_shortage_of_shared_memory_on_one_rank_sends_all_to_mpi():
     assert job(source, 2).stdout == "mpimpi"
 
 
+@pytest.mark.timed
 def test_a_rank_that_blocks_after_the_last_collective_is_named():
     source = """
         g.barrier()
