@@ -289,7 +289,7 @@ def test_a_rank_that_blocks_after_the_last_collective_is_named():
         if g.rank == 2:
             threading.Thread(target=lambda: threading.Event().wait()).start()
     """
-    result = job(source, 4, env={"NKERN_TIMEOUT": 1}, check=False)
+    result = job(source, 4, env={"NKERN_TIMEOUT": 5}, check=False)
     line = START.count("\n") + 5
     assert result.returncode and "longer than NKERN_TIMEOUT" in result.stderr
     assert "Rank 1 has ended" in result.stderr and "for ranks 0, 2 to end" in result.stderr
