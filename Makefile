@@ -25,7 +25,7 @@ test test-long test-cuda: export NKERN_CACHE_DIR ?= $(abspath $(VENV))/kernels
 
 # These start many ranks, which would each compile the same kernels, so they wait until the others have filled the cache.
 # Ranks often wait, so three run at a time. What depends on timing comes last, alone.
-LATER := tests/test_on_ranks.py tests/cuda/test_ops.py tests/comm
+LATER := tests/test_on_ranks.py tests/backends/cuda/test_ops.py tests/comm
 TIMED := tests/comm -m timed
 
 # The quick run makes each test on one number of ranks. The long run makes it on each, and adds the whole sweeps.
@@ -44,7 +44,7 @@ else
 endif
 
 test-cuda: $(VENV)/has-test $(VENV)/has-$(CUDA)
-	$(VENV)/bin/pytest tests/cuda
+	$(VENV)/bin/pytest tests/backends/cuda
 
 # This needs no network, and changes no environment. It uses the packages that $(VENV) has, or else those of $(PYTHON).
 gpu-check:
@@ -53,6 +53,7 @@ gpu-check:
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/lint-imports
 	$(VENV)/bin/mypy
 	$(VENV)/bin/mypy examples
 	MYPYPATH=examples $(VENV)/bin/mypy scripts

@@ -84,7 +84,7 @@ def awaited(contender: str, forms: Sequence[Call]) -> list[Call]:
     """Give each form the `finish` that its device needs."""
     if contender.endswith("GPU"):
         if library(contender) == "nkern":
-            finish = importlib.import_module("nkern.codegen.cuda.driver").synchronise
+            finish = importlib.import_module("nkern.backends.cuda.driver").synchronise
         elif library(contender) == "CuPy":
             finish = importlib.import_module("cupy").cuda.get_current_stream().synchronize
         else:

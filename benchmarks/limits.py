@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from nkern.codegen.cpu import amx
-from nkern.codegen.cpu.emitter import LINE, Emitter
-from nkern.codegen.cpu.loader import load
-from nkern.codegen.cpu.target import Target, host_target
-from nkern.codegen.ir.flow import Variable
-from nkern.codegen.ir.vectors import Vec, declared
+from nkern.backends.cpu import amx
+from nkern.backends.cpu.emitter import LINE, Emitter
+from nkern.backends.cpu.loader import load
+from nkern.backends.cpu.target import Target, host_target
+from nkern.backends.llvm.flow import Variable
+from nkern.backends.llvm.vectors import Vec, declared
 
 CORES = sorted(os.sched_getaffinity(0))
 CHAINS, STEPS, UNROLL = 12, 10**7, 4

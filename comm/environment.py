@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import eviction
+from nkern.backends import eviction
 from nkern.comm import launcher
 from nkern.comm.wire import Wire
-from nkern.infer.environment import Machines
 from nkern.infer.errors import SetupError
+from nkern.infer.layout.environment import Machines
 
 _ABSENT = re.compile(r"cannot load MPI library|(.*/)?libmpi\.so[.\d]*: .*No such file or directory")
 

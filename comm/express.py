@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cpu import lockstep
+from nkern.arrays import memory
+from nkern.backends.cpu import lockstep
 from nkern.comm import mover
 from nkern.comm.channel import Channel, digest
 from nkern.comm.engine import Engine

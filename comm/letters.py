@@ -3,8 +3,8 @@
 import collections
 from typing import Any
 
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import to_host
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import to_host
 from nkern.comm import launcher
 from nkern.comm.engine import MAX_LETTERS
 from nkern.comm.errors import CollectiveError, disagreement

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray, to_device
+from nkern.arrays import memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray, to_device
 from nkern.comm.channel import Channel
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
 from nkern.comm.instance import Instance

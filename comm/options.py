@@ -8,9 +8,9 @@ from typing import Any, TypedDict, cast
 
 import numpy as np
 
-from nkern.codegen import foreign
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray
+from nkern.arrays import foreign
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.comm.handle import Handle
 from nkern.comm.operations import Operation
 from nkern.comm.transports.route import HINTS, Algorithm

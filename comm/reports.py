@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, TypedDict
 
-from nkern.codegen import cache
+from nkern.backends import cache
 from nkern.comm.engine import Engine
 from nkern.comm.instance import Stage
 from nkern.comm.wire import is_ours

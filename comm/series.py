@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import device_of
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import device_of
 from nkern.comm import launcher, recording, timeline
 from nkern.comm.channel import digest
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure

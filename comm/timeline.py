@@ -7,7 +7,7 @@ from threading import Thread, current_thread
 from time import monotonic_ns
 from typing import Any
 
-from nkern.codegen import cache
+from nkern.backends import cache
 from nkern.comm.errors import ranks_text
 from nkern.comm.instance import Instance
 from nkern.comm.membership import Membership

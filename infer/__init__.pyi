@@ -2,20 +2,20 @@ from .builder.catalogue import OpType, complete_config, op_types
 from .builder.entries import JobOp, JobTensor
 from .builder.job import Job, find_job, jobs
 from .builder.training import TrainConfig
-from .cluster import Cluster
-from .environment import Environment, current_environment
 from .errors import Error, JobError
-from .inference import infer_op, layout_rules
-from .memory_types import MemoryTypes, infer_memory_types
+from .ir.inference import infer_op, layout_rules
+from .ir.signature import OpConfig, OpSignature
+from .layout.cluster import Cluster
+from .layout.environment import Environment, current_environment
+from .layout.memory_types import MemoryTypes, infer_memory_types
+from .layout.placement import Placement
+from .layout.profile import DeviceProfile
+from .layout.sbp import SBP, B, P, S
+from .layout.scopes import Scope, current_scope, scope, scope_options
+from .layout.spec import Shard, TensorSpec
+from .layout.symbols import Symbol, symbol_count
 from .mindspore.estimate import estimate_calculation_amount, estimate_ops
-from .placement import Placement
-from .plan.plan import Plan
-from .profile import DeviceProfile
-from .sbp import SBP, B, P, S
-from .scopes import Scope, current_scope, scope, scope_options
-from .signature import OpConfig, OpSignature
-from .spec import Shard, TensorSpec
-from .symbols import Symbol, symbol_count
+from .passes.plan import Plan
 
 __all__ = [
     "SBP",

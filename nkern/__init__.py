@@ -5,7 +5,7 @@ Importing it starts neither MPI nor Numba; first use does. The public names are 
 
 import lazy_loader as _lazy_loader
 
-from nkern import startup as _startup
+from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"

@@ -1,9 +1,8 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
 from . import comm, fft, infer, kernels, linalg, nn, optim, random, special, testing
-from .agreeing import from_rank, in_step
-from .batching import micro_batched
-from .calibration import calibrate
-from .constants import (
+from .api.agreeing import from_rank, in_step
+from .api.batching import micro_batched
+from .api.constants import (
     bfloat16,
     bool,
     complex64,
@@ -25,7 +24,7 @@ from .constants import (
     uint32,
     uint64,
 )
-from .creation import (
+from .api.creation import (
     arange,
     asarray,
     empty,
@@ -40,8 +39,8 @@ from .creation import (
     zeros,
     zeros_like,
 )
-from .custom import op
-from .elementwise import (
+from .api.custom import op
+from .api.elementwise import (
     abs,
     acos,
     acosh,
@@ -114,7 +113,7 @@ from .elementwise import (
     trunc,
     where,
 )
-from .familiar import (
+from .api.familiar import (
     absolute,
     allclose,
     amax,
@@ -158,39 +157,9 @@ from .familiar import (
     transpose,
     true_divide,
 )
-from .files.checkpoints import load, save
-from .files.errors import FileError
-from .files.npy import load_npy, save_npy
-from .files.per_rank import per_rank
-from .files.safetensors import load_safetensors, save_safetensors
-from .gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
-from .infer.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    AxisError,
-    BoxingError,
-    DTypeError,
-    Error,
-    FormatError,
-    GatherWarning,
-    IndexingError,
-    JobError,
-    LinAlgError,
-    OutOfMemoryError,
-    PlacementError,
-    RangeError,
-    RetraceWarning,
-    SetupError,
-    ShapeError,
-    SpentError,
-    TracingError,
-    UnsupportedError,
-)
-from .infer.placement import Placement
-from .infer.sbp import SBP, B, P, S
-from .infer.scopes import scope
-from .inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
-from .joining import (
+from .api.gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
+from .api.inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from .api.joining import (
     append,
     argwhere,
     array_split,
@@ -203,7 +172,7 @@ from .joining import (
     unravel_index,
     vstack,
 )
-from .manipulation import (
+from .api.manipulation import (
     broadcast_arrays,
     broadcast_to,
     concat,
@@ -229,9 +198,8 @@ from .manipulation import (
     triu,
     unstack,
 )
-from .pieces import from_local, map_shards
-from .profiling import profile
-from .quantiles import (
+from .api.pieces import from_local, map_shards
+from .api.quantiles import (
     bincount,
     median,
     nanargmax,
@@ -250,10 +218,7 @@ from .quantiles import (
     quantile,
     segment_sum,
 )
-from .runtime.jit import jit
-from .runtime.tensor import Tensor
-from .runtime.world import rank, world_size
-from .sorting import (
+from .api.sorting import (
     argsort,
     isin,
     nonzero,
@@ -266,7 +231,7 @@ from .sorting import (
     unique_inverse,
     unique_values,
 )
-from .statistics import (
+from .api.statistics import (
     all,
     any,
     argmax,
@@ -286,8 +251,43 @@ from .statistics import (
     var,
     vecdot,
 )
-from .stopping import should_stop
-from .summaries import average, corrcoef, cov, histogram, interp, ptp
+from .api.stopping import should_stop
+from .api.summaries import average, corrcoef, cov, histogram, interp, ptp
+from .infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    AxisError,
+    BoxingError,
+    DTypeError,
+    Error,
+    FormatError,
+    GatherWarning,
+    IndexingError,
+    JobError,
+    LinAlgError,
+    OutOfMemoryError,
+    PlacementError,
+    RangeError,
+    RetraceWarning,
+    SetupError,
+    ShapeError,
+    SpentError,
+    TracingError,
+    UnsupportedError,
+)
+from .infer.layout.placement import Placement
+from .infer.layout.sbp import SBP, B, P, S
+from .infer.layout.scopes import scope
+from .io.checkpoints import load, save
+from .io.errors import FileError
+from .io.npy import load_npy, save_npy
+from .io.per_rank import per_rank
+from .io.safetensors import load_safetensors, save_safetensors
+from .runtime.jit import jit
+from .runtime.tensor import Tensor
+from .runtime.world import rank, world_size
+from .tools.calibration import calibrate
+from .tools.profiler.profiling import profile
 
 __version__: str
 __array_api_version__: str

@@ -2,7 +2,7 @@
 
 import sys
 
-from nkern.command import main
+from nkern.tools.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.creation import How, Where, arange
-from nkern.elementwise import where
+from nkern.api.creation import How, Where, arange
+from nkern.api.elementwise import where
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, located
-from nkern.infer.job import fourier
-from nkern.infer.job.arithmetic import is_scalar
+from nkern.infer.functions import fourier
+from nkern.infer.functions.arithmetic import is_scalar
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 

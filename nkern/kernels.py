@@ -7,14 +7,7 @@ Each takes `out=`, an array of the result's shape and dtype, which may overlap a
 from collections.abc import Callable
 from typing import Any
 
-from nkern.infer.arguments import Axes
-from nkern.infer.dtypes import Array
-from nkern.infer.job import nn as composites
-from nkern.infer.job import reductions
-from nkern.runtime.dispatch import call_on_arrays
-from nkern.runtime.fused import Fused, kernel
-from nkern.runtime.signatures import Parameters
-from nkern.training_kernels import (
+from nkern.api.training_kernels import (
     adamw,
     attention_backward,
     cross_entropy_backward,
@@ -31,6 +24,13 @@ from nkern.training_kernels import (
     silu_backward,
     softmax_backward,
 )
+from nkern.infer.arguments import Axes
+from nkern.infer.dtypes import Array
+from nkern.infer.functions import nn as composites
+from nkern.infer.functions import reductions
+from nkern.runtime.dispatch import call_on_arrays
+from nkern.runtime.fused import Fused, kernel
+from nkern.runtime.signatures import Parameters
 
 __all__ = [
     "adamw",

@@ -6,17 +6,17 @@ rows lie. The other decompositions need each matrix whole.
 
 from typing import Any, NamedTuple
 
+from nkern.api.manipulation import matrix_transpose
+from nkern.api.statistics import matmul, tensordot, vecdot
 from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentError, LinAlgError, located
-from nkern.infer.job import decompositions, matrices
-from nkern.infer.job.factorising import adjoint
-from nkern.infer.job.graph import Value
-from nkern.manipulation import matrix_transpose
+from nkern.infer.functions import decompositions, matrices
+from nkern.infer.functions.factorising import adjoint
+from nkern.infer.ir.graph import Value
 from nkern.runtime import view_functions
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
-from nkern.statistics import matmul, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nkern.creation import asarray, zeros_like
+from nkern.api.creation import asarray, zeros_like
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
-from nkern.infer.job import optimizers
-from nkern.infer.job.numbers import Number
-from nkern.infer.job.schedules import CosineSchedule, LinearSchedule, rate_at
-from nkern.infer.spec import TensorSpec
+from nkern.infer.functions import optimizers
+from nkern.infer.functions.schedules import CosineSchedule, LinearSchedule, rate_at
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.guards.events import unreported

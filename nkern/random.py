@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import optree
 
-from nkern.codegen.ir.sampling import threefry_words
-from nkern.creation import How, ShapeLike, Where
+from nkern.api.creation import How, ShapeLike, Where
+from nkern.backends.llvm.sampling import threefry_words
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
-from nkern.infer.job import random as composites
-from nkern.infer.job.arithmetic import moved, takes
-from nkern.infer.job.graph import Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.spec import TensorSpec
+from nkern.infer.functions import random as composites
+from nkern.infer.functions.arithmetic import moved, takes
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
-from nkern.infer.job import arithmetic, arranging
-from nkern.infer.job.graph import Value
+from nkern.infer.functions import arithmetic, arranging
+from nkern.infer.ir.graph import Value
 from nkern.runtime import fingerprints
 from nkern.runtime.dispatch import call_many, is_tracing
 from nkern.runtime.tensor import Tensor

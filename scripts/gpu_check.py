@@ -62,7 +62,7 @@ def sanitizer_jobs() -> list[Job]:
     for tool, selection in _SANITIZED.items():
         # Libraries probe the driver with calls that are meant to fail.
         sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
-        command = [*sanitizer, "--print-limit=20", *_pytest("cuda/test_device", "-k", selection)]
+        command = [*sanitizer, "--print-limit=20", *_pytest("backends/cuda/test_device", "-k", selection)]
         jobs.append(Job(f"compute-sanitizer {tool}", command, {"NKERN_TEST_POOL": "0"}))
     return jobs
 
@@ -72,8 +72,12 @@ def test_jobs(is_rehearsal: bool) -> list[Job]:
     suites = runpy.run_path(str(_TESTS / "support/gpu_suites.py"))
     pair = ["mpiexec", "-n", "2"]
     jobs = [
-        Job("cuda/test_device", _pytest("cuda/test_device")),
-        Job("cuda/test_device on 2 ranks", [*pair, *_pytest("cuda/test_device", "-m", "gpu_ranks")], _ON_RANKS),
+        Job("backends/cuda/test_device", _pytest("backends/cuda/test_device")),
+        Job(
+            "backends/cuda/test_device on 2 ranks",
+            [*pair, *_pytest("backends/cuda/test_device", "-m", "gpu_ranks")],
+            _ON_RANKS,
+        ),
         *(
             Job(f"{group} equal torch's", _script("gpu_timings.py", group, is_rehearsal=is_rehearsal))
             for group in GROUPS

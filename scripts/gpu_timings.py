@@ -16,7 +16,7 @@ import torch
 from gpu_cases import GROUPS, Maker, Work
 
 import nkern as nk
-from nkern.codegen.cuda import driver
+from nkern.backends.cuda import driver
 
 # The two take turns of about so many seconds, and each one's median counts.
 ROUNDS, TURN = 5, 0.05

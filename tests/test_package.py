@@ -1,36 +1,6 @@
-"""Imports point one way, and start nothing."""
+"""Imports start nothing. `make lint` checks which way they point."""
 
-import ast
-
-import pytest
-from launch import ROOT, script
-
-LAYERS = ["nkern.infer", "nkern.codegen", "nkern.comm", "nkern.runtime", "nkern"]
-HOMES = {"mpi4py": "nkern.comm", "numba": "nkern.codegen", "llvmlite": "nkern.codegen"}
-
-
-def layer(module):
-    return next(index for index, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}."))
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, path
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    "folder, own", [("infer", 0), ("nkern/codegen", 1), ("comm", 2), ("nkern/runtime", 3), ("nkern/nn", 4)]
-)
-def test_imports_point_one_way(folder, own):
-    for path in (ROOT / folder).rglob("*.py"):
-        for module in imports(path):
-            top = module.split(".")[0]
-            assert top != "nkern" or layer(module) <= own, f"{path} imports {module}"
-            assert HOMES.get(top, LAYERS[own]) == LAYERS[own], f"{path} imports {module}"
+from launch import script
 
 
 def test_importing_and_planning_start_neither_mpi_nor_a_compiler():

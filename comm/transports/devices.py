@@ -10,8 +10,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, span, spans
 from nkern.comm.transports.trip import Segment, Trip, scratch
 from nkern.infer import dtypes
@@ -111,7 +111,7 @@ def run_direct(
 ) -> None:
     """Carry out a pattern by messages between GPUs. The target is not the caller's. Pieces merge in order of seat."""
     if isinstance(pattern, Reduce):
-        from nkern.codegen.cuda.direct import merge
+        from nkern.backends.cuda.direct import merge
 
         cuts = pattern.parts(len(ranks))
         nbytes = cuts[seat + 1] - cuts[seat]

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.comm.transports.patterns import Reduce
 from nkern.infer.dtypes import Array, DType
 
@@ -15,7 +15,7 @@ _CALL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int6
 
 @functools.cache
 def _loaded(op: str, dtype: DType, divides: bool) -> tuple[Any, Any]:
-    from nkern.codegen.cpu import loader, merge, target
+    from nkern.backends.cpu import loader, merge, target
 
     code = loader.load(merge.Merge(op, dtype, divides), target.host_target())
     return code, _CALL(code.address)

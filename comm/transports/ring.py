@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.comm.transports import merging
 from nkern.comm.transports.messages import Messages
 from nkern.comm.transports.patterns import (

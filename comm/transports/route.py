@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.comm.transports.library import Library
 from nkern.comm.transports.messages import Messages
 from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, bytes_of, cuts_of, spans

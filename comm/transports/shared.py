@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cpu import lockstep
-from nkern.codegen.cpu.lockstep import LOCAL, MERGE, PUT, SENDER, TAKE
+from nkern.arrays import memory
+from nkern.backends.cpu import lockstep
+from nkern.backends.cpu.lockstep import LOCAL, MERGE, PUT, SENDER, TAKE
 from nkern.comm.transports import merging
 from nkern.comm.transports.messages import Messages
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Pattern, Reduce, span, spans

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.comm.wire import Wire, pause
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array

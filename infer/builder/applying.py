@@ -10,14 +10,14 @@ from nkern.infer import dtypes
 from nkern.infer.builder.catalogue import OpType
 from nkern.infer.builder.entries import Content, JobTensor, Reference
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, PlacementError, ShapeError
-from nkern.infer.job.arithmetic import moved
-from nkern.infer.job.graph import Graph, Leaf, Value
-from nkern.infer.ops.parts import part_spec
-from nkern.infer.placement import Placement
-from nkern.infer.sbp import B, per_mesh_axis
-from nkern.infer.signature import OpConfig
-from nkern.infer.spec import TensorSpec, joined_cuts
-from nkern.infer.traffic import refuse_transfer
+from nkern.infer.functions.arithmetic import moved
+from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B, per_mesh_axis
+from nkern.infer.layout.spec import TensorSpec, joined_cuts
+from nkern.infer.layout.traffic import refuse_transfer
+from nkern.infer.primitives.parts import part_spec
 
 # Each rank's content, and the placement on which they are mirrored, if they are.
 Made = tuple[list[Content], Placement | None]

@@ -13,7 +13,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
-from nkern.infer.job import (
+from nkern.infer.functions import (
     arithmetic,
     arranging,
     decompositions,
@@ -28,11 +28,11 @@ from nkern.infer.job import (
     sorting,
     statistics,
 )
-from nkern.infer.job.graph import Value
-from nkern.infer.placement import as_placement
-from nkern.infer.sbp import B
-from nkern.infer.signature import OpConfig
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.placement import as_placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
 
 # Stands for the default of an attribute that has none.
 _REQUIRED: Any = ...

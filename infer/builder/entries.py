@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from nkern.infer.errors import JobError, TracingError
-from nkern.infer.job.graph import Value
-from nkern.infer.job.operators import Described
-from nkern.infer.memory_types import DEVICE, HOST, MemoryTypes
-from nkern.infer.placement import Placement
-from nkern.infer.sbp import B
-from nkern.infer.signature import OpConfig, OpSignature
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.operators import Described
+from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.memory_types import DEVICE, HOST, MemoryTypes
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job

@@ -10,9 +10,9 @@ from typing import Any
 from nkern.infer.builder.catalogue import OpType
 from nkern.infer.builder.entries import JobTensor
 from nkern.infer.errors import UnsupportedError
-from nkern.infer.job.arithmetic import moved
-from nkern.infer.memory_types import HOST, MemoryTypes, infer_memory_types
-from nkern.infer.signature import OpConfig
+from nkern.infer.functions.arithmetic import moved
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.memory_types import HOST, MemoryTypes, infer_memory_types
 
 
 def memory_types(kind: OpType, config: OpConfig, operands: Sequence[Any], outputs: Sequence[JobTensor]) -> MemoryTypes:

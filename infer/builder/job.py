@@ -7,26 +7,27 @@ from concurrent.futures import Future
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
-from nkern.infer import dtypes, environment
+from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.builder import applying, homes, structure, training
 from nkern.infer.builder.catalogue import OpType, complete_config, find_type
 from nkern.infer.builder.entries import JobOp, JobTensor, Reference
 from nkern.infer.builder.naming import Argument, Names
 from nkern.infer.builder.training import TrainConfig
-from nkern.infer.cluster import Cluster
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
-from nkern.infer.job.graph import Graph, Value
-from nkern.infer.job.optimizers import Optimizer, check_rate
-from nkern.infer.memory_types import MemoryTypes
-from nkern.infer.placement import Placement
-from nkern.infer.plan import check_fusion
-from nkern.infer.profile import DeviceProfile
-from nkern.infer.scopes import entered
-from nkern.infer.signature import OpConfig
+from nkern.infer.functions.optimizers import Optimizer, check_rate
+from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout import environment
+from nkern.infer.layout.cluster import Cluster
+from nkern.infer.layout.memory_types import MemoryTypes
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.scopes import entered
+from nkern.infer.passes import check_fusion
 
 if TYPE_CHECKING:
-    from nkern.infer.plan.plan import Plan
+    from nkern.infer.passes.plan import Plan
 
 
 registry: dict[str, "Job"] = {}
@@ -301,7 +302,7 @@ class Job:
         Args:
             memory_limit: the bytes beyond which the plan's peak raises `OutOfMemoryError`.
         """
-        from nkern.infer.plan.plan import make_plan
+        from nkern.infer.passes.plan import make_plan
 
         *_, values = self._wanted(fetch, train)
         rank = environment.current_environment().rank if rank is None else as_int(rank, "rank")

@@ -11,10 +11,10 @@ import numpy as np
 
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.errors import JobError
-from nkern.infer.job.graph import Graph, Leaf, Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.signature import OpConfig
-from nkern.infer.symbols import Symbol
+from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.symbols import Symbol
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job

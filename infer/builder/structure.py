@@ -14,12 +14,12 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.errors import Error, FormatError
-from nkern.infer.job import optimizers
-from nkern.infer.job.graph import Leaf, Value
-from nkern.infer.sbp import sbp_text
-from nkern.infer.signature import OpConfig
+from nkern.infer.functions import optimizers
+from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.sbp import sbp_text
+from nkern.infer.layout.symbols import Symbol
 from nkern.infer.stored import read_json
-from nkern.infer.symbols import Symbol
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job

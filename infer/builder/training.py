@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.errors import JobError
-from nkern.infer.job import gradients
-from nkern.infer.job.arithmetic import widen
-from nkern.infer.job.backward import ancestry
-from nkern.infer.job.derivatives import zeros
-from nkern.infer.job.graph import Value
-from nkern.infer.job.optimizers import Optimizer, updated
+from nkern.infer.functions.arithmetic import widen
+from nkern.infer.functions.optimizers import Optimizer, updated
+from nkern.infer.ir.graph import Value
+from nkern.infer.transforms import gradients
+from nkern.infer.transforms.backward import ancestry
+from nkern.infer.transforms.derivatives import zeros
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from nkern.comm.environment import environment
-from nkern.infer.cluster import Cluster, Speeds
-from nkern.infer.job.graph import Leaf
-from nkern.infer.placement import ranks_of
-from nkern.infer.profile import DeviceProfile
-from nkern.infer.sbp import B
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.graph import Leaf
+from nkern.infer.layout.cluster import Cluster, Speeds
+from nkern.infer.layout.placement import ranks_of
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.dispatch import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
@@ -19,7 +19,7 @@ from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
 if TYPE_CHECKING:
-    from nkern.infer.plan.plan import Plan
+    from nkern.infer.passes.plan import Plan
     from nkern.runtime.program import Planner
 
 _PLANS = 16
@@ -108,7 +108,7 @@ class Automatic(Jitted):
         return call, versions
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
-        from nkern.infer.auto.planner import AutomaticPlanner
+        from nkern.infer.autolayout.planner import AutomaticPlanner
 
         parts = zip(signature.shapes.values(), _layouts(signature), strict=True)
         settled = {at for (_, places), key in parts if key in self._settled for at in places if type(at) is int}

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.routines import Place
+from nkern.arrays import foreign, memory
+from nkern.backends.cuda import driver
+from nkern.backends.routines import Place
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentTypeError, DTypeError, ShapeError
 

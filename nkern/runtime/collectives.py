@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cuda.arrays import DeviceArray
+from nkern.arrays import memory
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.comm.engine import in_callback
 from nkern.comm.errors import ranks_text
 from nkern.comm.handle import Handle
@@ -21,10 +21,10 @@ from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, spa
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.plan.boxing import Transfer
-from nkern.infer.plan.steps import Collective
-from nkern.infer.plan.views import View
-from nkern.infer.traffic import traffic
+from nkern.infer.ir.views import View
+from nkern.infer.layout.traffic import traffic
+from nkern.infer.passes.boxing import Transfer
+from nkern.infer.passes.steps import Collective
 from nkern.runtime import world
 
 _MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}

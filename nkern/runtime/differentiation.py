@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from nkern.infer import dtypes
 from nkern.infer.errors import TracingError
-from nkern.infer.job import gradients
-from nkern.infer.job.arithmetic import gives_arrays, may_share
-from nkern.infer.job.backward import ancestry, backward
-from nkern.infer.job.graph import Value
+from nkern.infer.functions.arithmetic import gives_arrays, may_share
+from nkern.infer.ir.graph import Value
+from nkern.infer.transforms import gradients
+from nkern.infer.transforms.backward import ancestry, backward
 from nkern.runtime import dispatch, tape, views
 from nkern.runtime.tape import Origin
 from nkern.runtime.tensor import Tensor

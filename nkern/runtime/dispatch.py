@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from nkern.codegen import foreign
+from nkern.arrays import foreign
 from nkern.infer import dtypes
 from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
-from nkern.infer.job import shapes
-from nkern.infer.job.graph import Value
-from nkern.infer.job.numbers import Number, is_wide
-from nkern.infer.scopes import entered
+from nkern.infer.functions import shapes
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number, is_wide
+from nkern.infer.layout.scopes import entered
 from nkern.runtime import interrupts, tape
 from nkern.runtime.equality import exact_key
 from nkern.runtime.tensor import Tensor
@@ -219,7 +219,7 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
         for at, _ in program.assigned if mode == "solo" else ():
             foreign.mark_written(operands[at])
         if cache.is_due(program):
-            from nkern.runtime import shortcuts
+            from nkern.native import shortcuts
 
             shortcuts.add(
                 cache, program, function, operands, static, IN_PLACE if mode == "update" else out, leaves, False

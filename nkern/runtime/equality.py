@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from nkern.infer.symbols import Symbol
+from nkern.infer.layout.symbols import Symbol
 
 # These are their own keys.
 _PLAIN = {type(None), int, str, type(...)}

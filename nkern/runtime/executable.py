@@ -7,18 +7,18 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nkern.codegen import memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host, transfer
-from nkern.codegen.reference import NumpyKernel
-from nkern.codegen.routines import Routine
+from nkern.arrays import memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray, to_device, to_host, transfer
+from nkern.backends.numpy.reference import NumpyKernel
+from nkern.backends.routines import Routine
 from nkern.comm import timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
-from nkern.infer.plan.plan import Plan
-from nkern.infer.plan.steps import COPIES, Collective, Kernel, Step, Teamwork
-from nkern.infer.plan.views import Buffer, View
+from nkern.infer.ir.views import Buffer, View
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.steps import COPIES, Collective, Kernel, Step, Teamwork
 from nkern.runtime import timing
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.cores import thread_count
@@ -136,7 +136,7 @@ class Executable:
         if step.kind == "call":
             return Routine(step), "arrays", list(map(homes.placed, step.views))
         if isinstance(step, Kernel) and step.device == "cuda":
-            from nkern.codegen.cuda.launch import Queued
+            from nkern.backends.cuda.launch import Queued
 
             scratch_at = (FIRST_ARRAY_SLOT + homes.workspaces["cuda"], ZERO_SLOT, homes.scratch["cuda"])
             with timing.compiling(step):

@@ -4,11 +4,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda.arrays import public
+from nkern.arrays import foreign, memory
+from nkern.backends.cuda.arrays import public
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
-from nkern.infer.sbp import sbp_text
+from nkern.infer.layout.sbp import sbp_text
 from nkern.runtime.tensor import Tensor
 
 

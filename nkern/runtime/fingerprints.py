@@ -17,15 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.checksums import checksum
+from nkern.arrays import memory
+from nkern.arrays.checksums import checksum
 from nkern.comm.channel import digest
 from nkern.comm.errors import Failure
 from nkern.infer.errors import launched_at
-from nkern.infer.job.graph import Leaf
-from nkern.infer.job.numbers import Number
-from nkern.infer.plan.plan import Plan
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.graph import Leaf
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.passes.plan import Plan
 
 Record = tuple[Any, ...]
 # Some code and the offset of an instruction in it, or else a `file:line` and nothing.

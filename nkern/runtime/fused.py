@@ -53,7 +53,7 @@ class Fused(Jitted):
     @functools.cached_property
     def _numba_type_(self) -> Any:
         """Numba asks for this, so it learns of nkern only when it meets a kernel."""
-        from nkern.runtime.sites import numba_type
+        from nkern.native.sites import numba_type
 
         return numba_type(self)
 

@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.codegen.cuda.arrays import copied, device_of
+from nkern.backends.cuda.arrays import copied, device_of
 from nkern.infer.builder.job import Job
 from nkern.infer.builder.naming import Argument
-from nkern.infer.spec import TensorSpec
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.signatures import Signature
 from nkern.runtime.tensor import Tensor

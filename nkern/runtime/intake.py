@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import checksums, memory
-from nkern.codegen.cuda.arrays import copied
+from nkern.arrays import checksums, memory
+from nkern.backends.cuda.arrays import copied
 from nkern.infer.dtypes import Array
-from nkern.infer.spec import TensorSpec
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import fingerprints
 
 

@@ -23,7 +23,7 @@ from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 
 _Result = TypeVar("_Result")
 

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
 
-from nkern.codegen import foreign
-from nkern.codegen.cuda.arrays import DeviceArray
-from nkern.infer.cluster import Cluster
+from nkern.arrays import foreign
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
-from nkern.infer.job.numbers import Number
-from nkern.infer.plan import check_fusion
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.cluster import Cluster
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.passes import check_fusion
 from nkern.runtime import interrupts, tape, world
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.guards.guard import Check
@@ -38,7 +38,7 @@ from nkern.runtime.tracing import Trace, active
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
-    from nkern.infer.plan.plan import Plan
+    from nkern.infer.passes.plan import Plan
     from nkern.runtime.program import Planner, Program
 
 
@@ -141,7 +141,7 @@ class Jitted:
             form: "program" for the row programs, "llvm" for the IR that is written for the CPU, "assembly" for its
                 machine code, or "ptx" for a GPU's. A kernel on plain arrays gives that for NumPy's too, with no GPU.
         """
-        from nkern.codegen.listings import FORMS, listing
+        from nkern.backends.listings import FORMS, listing
         from nkern.runtime.executable import has_code
         from nkern.runtime.program import Program
 
@@ -216,7 +216,7 @@ class Jitted:
     def _add_shortcut(
         self, call: Call, captured: Sequence[Any], flat: tuple[tuple[Any, ...], tuple[Any, ...]], out: Any, result: Any
     ) -> None:
-        from nkern.runtime import shortcuts
+        from nkern.native import shortcuts
 
         # The calls that take the shortcut are not counted.
         self._watch.silence()

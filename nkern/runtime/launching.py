@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import copied
+from nkern.arrays import memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import copied
 from nkern.comm.service import service
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
@@ -29,13 +29,13 @@ from nkern.infer.errors import (
     launched_at,
     user_line,
 )
-from nkern.infer.job.graph import Leaf, Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.job.optimizers import as_step, check_rate
-from nkern.infer.plan.plan import Plan
-from nkern.infer.plan.simplify import live_values
-from nkern.infer.spec import TensorSpec
-from nkern.infer.traffic import same_layout
+from nkern.infer.functions.optimizers import as_step, check_rate
+from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import same_layout
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.simplify import live_values
 from nkern.runtime import dispatch, tape, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import Reader, Recipes, reader_of

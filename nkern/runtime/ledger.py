@@ -5,8 +5,8 @@ from typing import Any
 
 from nkern.comm.errors import DivergenceError, Failure, FingerprintError
 from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
-from nkern.infer.plan.lineage import Recipe
-from nkern.infer.plan.steps import Collective
+from nkern.infer.passes.lineage import Recipe
+from nkern.infer.passes.steps import Collective
 from nkern.runtime import divergence, faults, world
 from nkern.runtime.collectives import series_of
 from nkern.runtime.fingerprints import Place, Recipes, Record, history, user_place

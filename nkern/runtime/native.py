@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cpu import runner
-from nkern.codegen.cpu.launch import prepare
-from nkern.codegen.cpu.launches import Launch
-from nkern.codegen.cpu.loader import Code, load
-from nkern.codegen.cpu.target import host_target
-from nkern.codegen.cutting import SCRATCH
+from nkern.arrays import memory
+from nkern.backends.cpu import runner
+from nkern.backends.cpu.launch import prepare
+from nkern.backends.cpu.launches import Launch
+from nkern.backends.cpu.loader import Code, load
+from nkern.backends.cpu.target import host_target
+from nkern.backends.cutting import SCRATCH
 from nkern.infer.dtypes import Array
-from nkern.infer.plan.buffers import aligned
-from nkern.infer.plan.cost import BLOCKS
-from nkern.infer.plan.steps import Estimate, Kernel, Parallel
-from nkern.infer.plan.views import Buffer, View
+from nkern.infer.ir.views import Buffer, View
+from nkern.infer.passes.buffers import aligned
+from nkern.infer.passes.cost import BLOCKS
+from nkern.infer.passes.steps import Estimate, Kernel, Parallel
 from nkern.runtime.slots import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT
 from nkern.runtime.threads import team
 from nkern.runtime.timing import compiling

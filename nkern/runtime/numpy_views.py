@@ -11,7 +11,7 @@ import numpy as np
 
 from nkern.infer.arguments import as_axes, as_axis
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
-from nkern.infer.job import shapes
+from nkern.infer.functions import shapes
 from nkern.runtime import view_functions, views
 from nkern.runtime.tensor import Tensor
 

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from nkern.infer.errors import UnsupportedError
-from nkern.infer.job import view_chains
-from nkern.infer.job.graph import Value
+from nkern.infer.functions import view_chains
+from nkern.infer.ir.graph import Value
 from nkern.runtime.tensor import Tensor
 
 

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory
-from nkern.codegen.cuda.arrays import DeviceArray
+from nkern.arrays import memory
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.plan.buffers import aligned
-from nkern.infer.plan.plan import Plan
-from nkern.infer.plan.views import View, extent_in_bytes
+from nkern.infer.ir.views import View, extent_in_bytes
+from nkern.infer.passes.buffers import aligned
+from nkern.infer.passes.plan import Plan
 from nkern.runtime.slots import FIRST_ARRAY_SLOT, ZERO_SLOT
 
 # The index of an array, and perhaps a shape to give it, or else a view that counts from its first element.

@@ -8,9 +8,9 @@ import platform
 from dataclasses import replace
 from pathlib import Path
 
-from nkern.codegen import cache
+from nkern.backends import cache
 from nkern.infer.errors import Error
-from nkern.infer.profile import DeviceProfile
+from nkern.infer.layout.profile import DeviceProfile
 from nkern.runtime.cores import thread_count
 
 _log = logging.getLogger("nkern")

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray, public, to_host
+from nkern.arrays import foreign, memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
-from nkern.infer.cluster import Cluster
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
-from nkern.infer.job.graph import Graph, Leaf, Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.plan.aliases import shareable_inputs
-from nkern.infer.plan.gathers import Gather
-from nkern.infer.plan.plan import Plan, make_plan
-from nkern.infer.plan.schedule import Strides
-from nkern.infer.plan.simplify import live_values
-from nkern.infer.plan.table import bytes_text
-from nkern.infer.sbp import sbp_text
-from nkern.infer.spec import TensorSpec
+from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.cluster import Cluster
+from nkern.infer.layout.sbp import sbp_text
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.passes.aliases import shareable_inputs
+from nkern.infer.passes.gathers import Gather
+from nkern.infer.passes.plan import Plan, make_plan
+from nkern.infer.passes.schedule import Strides
+from nkern.infer.passes.simplify import live_values
+from nkern.infer.passes.table import bytes_text
 from nkern.runtime import interrupts, profiles, views, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ConstantReader, Reader, Recipes, reader_of

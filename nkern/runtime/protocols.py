@@ -20,7 +20,7 @@ from nkern.infer.errors import (
     user_line,
     warn,
 )
-from nkern.infer.job import arithmetic
+from nkern.infer.functions import arithmetic
 from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key

@@ -7,10 +7,10 @@ import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.comm.timeline import timelines
-from nkern.infer.job.view_chains import Chain
-from nkern.infer.spec import TensorSpec
+from nkern.infer.functions.view_chains import Chain
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import dispatch, fingerprints, tape, views
 from nkern.runtime.placing import Homes, Placed, found
 from nkern.runtime.tensor import Tensor, View

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.infer.job.graph import Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.job.view_steps import Slice, Step
-from nkern.infer.plan.views import View as Placed
-from nkern.infer.plan.views import extent_in_bytes
+from nkern.infer.functions.view_steps import Slice, Step
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.views import View as Placed
+from nkern.infer.ir.views import extent_in_bytes
 from nkern.runtime import views
 from nkern.runtime.tensor import Tensor, View
 from nkern.runtime.tracing import Trace

@@ -8,10 +8,10 @@ from nkern.comm.errors import ranks_text
 from nkern.comm.letters import Bulletin
 from nkern.infer import dtypes
 from nkern.infer.errors import PlacementError, ShapeError, user_line
-from nkern.infer.job import indexing, keys
-from nkern.infer.job.arithmetic import astype
-from nkern.infer.job.graph import Value
-from nkern.infer.job.shapes import reshape
+from nkern.infer.functions import indexing, keys
+from nkern.infer.functions.arithmetic import astype
+from nkern.infer.functions.shapes import reshape
+from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch, world
 from nkern.runtime.tensor import Tensor
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from nkern.codegen.cuda.arrays import to_host
+from nkern.backends.cuda.arrays import to_host
 from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
-from nkern.infer.sbp import sbp_text
+from nkern.infer.layout.sbp import sbp_text
 from nkern.runtime import views
 from nkern.runtime.tensor import Tensor
 

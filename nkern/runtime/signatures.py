@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda import driver
+from nkern.arrays import foreign, memory
+from nkern.backends.cuda import driver
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
-from nkern.infer.job.numbers import is_wide
-from nkern.infer.scopes import entered
-from nkern.infer.spec import TensorSpec
-from nkern.infer.symbols import Symbol
+from nkern.infer.ir.numbers import is_wide
+from nkern.infer.layout.scopes import entered
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.symbols import Symbol
 from nkern.runtime.equality import exact_key, tree_key
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array

@@ -5,7 +5,7 @@ It holds the address of the scratch memory, a shift of zero, a null array, the c
 
 import numpy as np
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 
 SCRATCH_SLOT, ZERO_SLOT, NULL_SLOT, FIRST_ARRAY_SLOT = range(4)
 

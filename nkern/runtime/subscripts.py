@@ -12,8 +12,8 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error
-from nkern.infer.job import keys, view_chains
-from nkern.infer.job.view_steps import Pick, Reshape, Slice, Step
+from nkern.infer.functions import keys, view_chains
+from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world
 from nkern.runtime.tensor import Tensor
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nkern.codegen import foreign
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray
+from nkern.arrays import foreign
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray
 from nkern.infer import dtypes
 
 if TYPE_CHECKING:

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen import memory, ordering
-from nkern.codegen.ordering import flipped
-from nkern.codegen.routines import named
+from nkern.arrays import memory
+from nkern.backends import ordering
+from nkern.backends.ordering import flipped
+from nkern.backends.routines import named
 from nkern.comm.operations import AllReduce, Operation, Sides
 from nkern.comm.transports.patterns import Exchange, Pattern, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.plan.steps import Teamwork
+from nkern.infer.passes.steps import Teamwork
 from nkern.runtime import world
 from nkern.runtime.collectives import series_of
 

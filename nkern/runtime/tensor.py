@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
-from nkern.codegen import memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import public, to_host
+from nkern.arrays import memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import public, to_host
 from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
@@ -25,19 +25,19 @@ from nkern.infer.errors import (
     TracingError,
     user_line,
 )
-from nkern.infer.job import arithmetic, reductions, shapes, view_chains
-from nkern.infer.job.graph import Value
-from nkern.infer.job.operators import Operators
-from nkern.infer.placement import Placement
-from nkern.infer.sbp import B, SBPLike
-from nkern.infer.spec import TensorSpec
+from nkern.infer.functions import arithmetic, reductions, shapes, view_chains
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.operators import Operators
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B, SBPLike
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import faults, interrupts, tape, world
 from nkern.runtime.methods import Methods
 
 if TYPE_CHECKING:
     import weakref
 
-    from nkern.infer.layout import Layout
+    from nkern.infer.layout.diagram import Layout
 
 
 class View(NamedTuple):

@@ -11,10 +11,10 @@ import os
 import threading
 from collections.abc import Callable
 
-from nkern.codegen import memory
-from nkern.codegen.cpu import runner
-from nkern.codegen.cpu.loader import load
-from nkern.codegen.cpu.target import host_target
+from nkern.arrays import memory
+from nkern.backends.cpu import runner
+from nkern.backends.cpu.loader import load
+from nkern.backends.cpu.target import host_target
 from nkern.infer import dtypes
 
 _WORD = ctypes.c_void_p

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from nkern.codegen import cache
-from nkern.codegen.cuda import driver
+from nkern.backends import cache
+from nkern.backends.cuda import driver
 from nkern.comm import timeline
 from nkern.comm.timeline import label, timelines
-from nkern.infer.plan.steps import COPIES, Collective, Kernel, Parallel, Step, Teamwork
-from nkern.infer.plan.views import View
-from nkern.infer.sbp import sbp_text
+from nkern.infer.ir.views import View
+from nkern.infer.layout.sbp import sbp_text
+from nkern.infer.passes.steps import COPIES, Collective, Kernel, Parallel, Step, Teamwork
 
 Action = Callable[..., Any]
 

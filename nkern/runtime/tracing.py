@@ -8,9 +8,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from nkern.codegen import foreign, memory
-from nkern.codegen.cuda import driver
-from nkern.codegen.cuda.arrays import DeviceArray, device_of
+from nkern.arrays import foreign, memory
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import DeviceArray, device_of
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
@@ -22,13 +22,13 @@ from nkern.infer.errors import (
     ShapeError,
     TracingError,
 )
-from nkern.infer.job import arithmetic, orders, view_chains
-from nkern.infer.job.graph import Graph, Leaf, Value
-from nkern.infer.job.numbers import Number
-from nkern.infer.placement import Placement
-from nkern.infer.sbp import B
-from nkern.infer.scopes import current_scope, scope
-from nkern.infer.spec import TensorSpec
+from nkern.infer.functions import arithmetic, orders, view_chains
+from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.scopes import current_scope, scope
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.overlaps import Writes
 from nkern.runtime.tensor import ARRAY_0D, Tensor, View
 

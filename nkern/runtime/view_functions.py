@@ -6,10 +6,10 @@ from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axes, as_axis, as_int
-from nkern.infer.job import arithmetic, arranging, shapes
-from nkern.infer.job.einsum import parsed
-from nkern.infer.job.graph import Value
-from nkern.infer.job.view_steps import Broadcast, Diagonal, Part, Reshape, Slice, Step, Transpose
+from nkern.infer.functions import arithmetic, arranging, shapes
+from nkern.infer.functions.einsum import parsed
+from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Reshape, Slice, Step, Transpose
+from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch, repeated_views, views
 from nkern.runtime.tensor import Tensor
 

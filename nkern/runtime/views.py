@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.infer.errors import ArgumentError, PlacementError
-from nkern.infer.job import view_chains
-from nkern.infer.job.graph import Value
-from nkern.infer.job.view_chains import Chain
-from nkern.infer.job.view_steps import Reshape, Slice, Step, whole_window
+from nkern.infer.functions import view_chains
+from nkern.infer.functions.view_chains import Chain
+from nkern.infer.functions.view_steps import Reshape, Slice, Step, whole_window
+from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch
 from nkern.runtime.tensor import ARRAY_0D, Tensor, View
 from nkern.runtime.tracing import active

@@ -2,11 +2,11 @@
 
 import functools
 
-from nkern.codegen.cuda import driver
+from nkern.backends.cuda import driver
 from nkern.comm.environment import environment
-from nkern.infer.environment import Machines
 from nkern.infer.errors import PlacementError
-from nkern.infer.placement import Placement
+from nkern.infer.layout.environment import Machines
+from nkern.infer.layout.placement import Placement
 from nkern.runtime.cores import limit_blas
 
 

@@ -52,7 +52,9 @@ def test_a_rank_that_another_thread_can_free_is_not_deadlocked():
 def test_a_rank_that_is_compiling_is_waited_for_and_one_that_holds_the_gil_is_named():
     source = """
         import ctypes
-        from nkern.codegen.cpu import loader, merge, target
+        from nkern.backends.cpu import loader
+        from nkern.backends.cpu import merge
+        from nkern.backends.cpu import target
 
         class Slow(merge.Merge):
             def emit(self, target):

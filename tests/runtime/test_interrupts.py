@@ -86,7 +86,7 @@ def test_every_kind_of_loop_leaves_whole_steps():
 
 def test_finalisers_second_interrupts_and_the_users_own_handler():
     result = job("""
-        from nkern.codegen.memory import pool
+        from nkern.arrays.memory import pool
 
         class Finalised:
             def __del__(self):

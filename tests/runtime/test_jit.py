@@ -4,7 +4,7 @@ from layouts import address, assert_matches
 
 import nkern as nk
 from nkern import S
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.runtime import dispatch
 
 pytestmark = pytest.mark.ranks

@@ -9,7 +9,7 @@ import reference
 
 import nkern as nk
 from nkern import comm, kernels
-from nkern.codegen import foreign
+from nkern.arrays import foreign
 
 pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
 

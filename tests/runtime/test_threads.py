@@ -8,7 +8,7 @@ from launch import script
 
 import nkern as nk
 from nkern import kernels
-from nkern.codegen import memory
+from nkern.arrays import memory
 from nkern.runtime.program import Program
 
 
@@ -50,7 +50,7 @@ def test_a_worker_that_went_idle_while_python_ran_joins_the_next_call():
     result = script(
         """
         import sys, threading, time
-        from nkern.codegen.cpu.runner import _ACTIVE
+        from nkern.backends.cpu.runner import _ACTIVE
         from nkern.runtime.threads import Team
         team = Team(2)
         def call(_):

@@ -4,8 +4,8 @@ import numpy as np
 import optree
 
 from nkern import kernels
-from nkern.codegen import memory
-from nkern.codegen.cuda.arrays import DeviceArray, to_device, to_host
+from nkern.arrays import memory
+from nkern.backends.cuda.arrays import DeviceArray, to_device, to_host
 from nkern.runtime import placing
 from nkern.runtime.fused import Fused
 

@@ -7,7 +7,7 @@ import functools
 import re
 
 import nkern as nk
-from nkern import elementwise
+from nkern.api import elementwise
 from nkern.infer import TensorSpec
 
 # The shape, in terms of m and n, and the dtype of each operand that a call can name.

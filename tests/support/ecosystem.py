@@ -10,8 +10,8 @@ from sklearn.metrics import pairwise
 from sklearn.model_selection import train_test_split
 
 import nkern as nk
-from nkern.infer.job import indexing
-from nkern.infer.plan import gathers
+from nkern.infer.functions import indexing
+from nkern.infer.passes import gathers
 
 ROWS = 1003
 

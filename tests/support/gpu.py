@@ -13,8 +13,8 @@ import runpy
 import sys
 from pathlib import Path
 
-from nkern.codegen import cache
-from nkern.codegen.cuda import installation, loader
+from nkern.backends import cache
+from nkern.backends.cuda import installation, loader
 
 HAS_COMPILERS = importlib.util.find_spec("numba_cuda") is not None
 

@@ -10,7 +10,7 @@ import numpy as np
 from gpu_hooks import replace
 from gpu_runtime import current_stream, streams, viewed
 
-from nkern.infer.plan.views import row_major
+from nkern.infer.ir.views import row_major
 
 # cuBLAS's codes for types and for arithmetic, from its headers.
 _TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}

@@ -12,7 +12,7 @@ import numpy as np
 import ptx
 from cupy_backends.cuda.api import runtime
 
-from nkern.infer.plan.views import extent_in_bytes
+from nkern.infer.ir.views import extent_in_bytes
 
 CAPACITY = 2**31
 GPUS = 2

@@ -3,7 +3,7 @@
 import contextlib
 import signal
 
-from nkern import stopping
+from nkern.api import stopping
 
 
 @contextlib.contextmanager

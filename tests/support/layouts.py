@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import nkern as nk
-from nkern.codegen import ordering
-from nkern.infer.job import indexing
-from nkern.infer.plan import patches
+from nkern.backends import ordering
+from nkern.infer.functions import indexing
+from nkern.infer.passes import patches
 from nkern.runtime import dispatch
 
 # With "cuda", the tests' tensors and kernels are on a GPU.

@@ -10,7 +10,7 @@ from catalogue import CALLS, function_of, planned, specs_of
 from launch import ROOT
 
 import nkern as nk
-from nkern.infer.sbp import sbp_text
+from nkern.infer.layout.sbp import sbp_text
 
 PAGE = ROOT / "docs/ops.md"
 LINE = nk.Placement("cpu", range(4))
@@ -109,15 +109,15 @@ def unplanned():
     found = {prefix + name: getattr(space, name) for prefix, space in spaces.items() for name in space.__all__}
     named = {x for name, x in found.items() if callable(x) and re.search(rf"(?<![\w.]){name}\b", text)}
     skipped = (
-        "nkern.files",
+        "nkern.io",
         "nkern.infer",
         "nkern.runtime",
-        "nkern.inspection",
-        "nkern.gradients",
-        "nkern.batching",
-        "nkern.custom",
-        "nkern.calibration",
-        "nkern.profiling",
+        "nkern.api.inspection",
+        "nkern.api.gradients",
+        "nkern.api.batching",
+        "nkern.api.custom",
+        "nkern.tools.calibration",
+        "nkern.tools.profiler.profiling",
     )
     return [
         name

@@ -8,7 +8,7 @@ import re
 from launch import ROOT
 
 import nkern as nk
-from nkern.custom import Op
+from nkern.api.custom import Op
 from nkern.runtime.fused import Fused
 from nkern.runtime.jit import Jitted
 

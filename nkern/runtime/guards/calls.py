@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.infer.job.numbers import Number
+from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.accesses import VIEW_METHODS, Accesses, has_users_method
 from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import library_of

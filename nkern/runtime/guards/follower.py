@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer.errors import Error, user_line
-from nkern.infer.job.numbers import Number
+from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards import calls, patterns, texts
 from nkern.runtime.guards.accesses import has_users_method
 from nkern.runtime.guards.frames import NULL, VERSION, Bytecode, Instruction, Slots

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.infer.job.numbers import Number
+from nkern.infer.ir.numbers import Number
 from nkern.runtime.equality import exact_key
 from nkern.runtime.guards.sources import (
     CONTAINERS,

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen.cuda import driver
+from nkern.backends.cuda import driver
 from nkern.infer import dtypes
-from nkern.infer.job.graph import Leaf, Value
-from nkern.infer.job.numbers import Number, is_wide
-from nkern.infer.placement import Placement
+from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.numbers import Number, is_wide
+from nkern.infer.layout.placement import Placement
 from nkern.runtime.guards import events
 from nkern.runtime.guards.sources import Access, Source, Sources, is_key
 from nkern.runtime.tensor import Tensor

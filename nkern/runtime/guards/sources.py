@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from nkern.codegen.cuda import driver
+from nkern.backends.cuda import driver
 from nkern.infer.errors import user_line
-from nkern.infer.job.numbers import Number
+from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.libraries import is_logger, library_of
 from nkern.runtime.tensor import Tensor
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nkern.codegen.cuda import driver
+from nkern.backends.cuda import driver
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer, statics_of

@@ -1,0 +1,186 @@
+"""The choice of layouts as an optimisation: what each family's choice costs, and the memory that it holds, and when.
+
+A term is a family's op or the boxings of a family's value, with the number of times that the job has it. Readers that
+need a value in one layout share its boxing, as they do in a plan.
+"""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nkern.infer.autolayout import prices
+from nkern.infer.autolayout.families import families
+from nkern.infer.autolayout.nodes import Choice, Node, Ways
+from nkern.infer.dtypes import Array
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.cluster import Speeds
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import is_gather, layout_of, traffic
+from nkern.infer.passes.gathers import Visits
+from nkern.infer.passes.spacing import HEAVY
+
+Solution = tuple[Choice, ...]
+
+
+class OpTerm(NamedTuple):
+    """An op of a family."""
+
+    family: int
+    ways: Ways
+    config: OpConfig
+
+
+class Read(NamedTuple):
+    """An operand of an op of a family. A value that was gathered for one `visit` is gathered again for another."""
+
+    family: int
+    ways: Ways
+    position: int
+    visit: int
+
+
+class BoxingTerm(NamedTuple):
+    """A value of a family, and its readers."""
+
+    family: int
+    ways: Ways
+    reads: tuple[Read, ...]
+
+
+# Something that takes memory: an op's result, or what a value is boxed to for one visit.
+Item = OpTerm | tuple[BoxingTerm, int]
+
+
+class Problem:
+    """A job's terms, which give the time and the memory of any solution: a choice for each family.
+
+    Attributes:
+        families: the nodes of each.
+        ops, boxings: the terms, and how many of each there are.
+        ranks: the first of each placement. Their shards are the largest, so theirs is the memory that counts.
+        items: what takes memory.
+        held: for each of some moments on each of those ranks, how many of each item there are.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Node], results: Collection[Node], donated: Collection[int], speeds: Speeds
+    ) -> None:
+        self.families, self._speeds = families(nodes), speeds
+        self.family_of = {node: at for at, family in enumerate(self.families) for node in family}
+        self._ways = [list(dict.fromkeys(node.ways for node in family)) for family in self.families]
+        self.ranks = sorted({node.value.placement.ranks[0] for node in nodes})
+        self.boxing_price = functools.cache(self._boxing_price)
+        self.op_seconds = functools.cache(self._op_seconds)
+        self.ops, self.boxings = collections.Counter[OpTerm](), collections.Counter[BoxingTerm]()
+        spans = list(self._terms(nodes, set(results), donated))
+        self.items = {item: at for at, item in enumerate(dict.fromkeys(item for item, *_ in spans))}
+        self.held = self._held(nodes, spans)
+
+    def _terms(
+        self, nodes: Sequence[Node], results: Collection[Node], donated: Collection[int]
+    ) -> Iterator[tuple[Item, Node, int, int]]:
+        """Count the terms. Give each item, the node whose ranks hold it, and the first and last op that it lives at."""
+        visit_of, position = _visits(nodes), {node: at for at, node in enumerate(nodes)}
+        ends: dict[Node, int] = {}
+        for node in reversed(nodes):
+            # An update of a donated input is made in place.
+            lasts = node in results and not (node.follows and node.follows.value.config["index"] in donated)
+            readers = (ends[x] if x.is_view else position[x] for x, _ in node.readers)
+            ends[node] = len(nodes) if lasts else max(readers, default=-1 if node in results else position[node])
+        for node in nodes:
+            value = node.value
+            if value.config.op == "constant":
+                continue
+            config = value.config if node.inputs and value.config.op != "box" else OpConfig.of(value.config.op)
+            self.ops[op := OpTerm(self.family_of[node], node.ways, config)] += 1
+            if value.config.op == "input":
+                yield op, node, 0, len(nodes)
+            elif node.inputs and not node.is_view:
+                yield op, node, position[node], ends[node]
+            reads = {(x, at): Read(self.family_of[x], x.ways, at, visit_of[x, at]) for x, at in node.readers}
+            self.boxings[term := BoxingTerm(op.family, node.ways, tuple(dict.fromkeys(reads.values())))] += 1
+            for visit, group in itertools.groupby(reads, visit_of.__getitem__):
+                visitors = [x for x, _ in group]
+                last = max(ends[x] if x.is_view else position[x] for x in visitors)
+                yield (term, visit), visitors[0], position[visitors[0]], last
+
+    def _held(self, nodes: Sequence[Node], spans: Sequence[tuple[Item, Node, int, int]]) -> Array:
+        """What lives only between two products is mostly fused away, so the moments are at those, and at the end."""
+        kinds = (*HEAVY, "scatter_add", "call", "call_each")
+        moments = np.array([*(at for at, node in enumerate(nodes) if node.value.config.op in kinds), len(nodes)])
+        tables = []
+        for rank in self.ranks:
+            own = [(self.items[item], first, last) for item, node, first, last in spans if rank in node.value.placement]
+            items, firsts, lasts = np.array([span for span in own if span[1] <= span[2]], int).reshape(-1, 3).T
+            changes = np.zeros((len(moments) + 1, len(self.items)), np.float32)
+            np.add.at(changes, (np.searchsorted(moments, firsts), items), 1)
+            np.add.at(changes, (np.searchsorted(moments, lasts, "right"), items), -1)
+            tables.append(changes.cumsum(0)[:-1])
+        return np.concatenate(tables)
+
+    def first(self) -> Solution:
+        """Return the solution that splits nothing it need not."""
+        return tuple((None,) * len(ways[0].axes) for ways in self._ways)
+
+    def options(self, family: int, near: Choice, axes: Collection[int] | None) -> list[Choice]:
+        """Return a family's choices, of which those on mesh axes other than `axes` are as in `near`."""
+        ways = self._ways[family]
+        keys: list[Sequence[Hashable]] = [
+            [key for key in ways[0].axes[m] if all(key in x.axes[m] for x in ways)]
+            if axes is None or m in axes
+            else [now]
+            for m, now in enumerate(near)
+        ]
+        return [choice for choice in itertools.product(*keys) if all(x.allows(choice) for x in ways)]
+
+    def _op_seconds(self, term: OpTerm, choice: Choice) -> float:
+        return prices.op_seconds(term.config, term.ways[choice], self._speeds)
+
+    def _boxing_price(self, source: TensorSpec, target: TensorSpec) -> tuple[float, int]:
+        if (target.boxing_disabled and not source.boxing_disabled) or source is target:
+            return (math.inf if traffic(source, target) else 0), 0
+        return prices.boxing_price(source, target, self._speeds)
+
+    def _made(self, term: BoxingTerm, solution: Solution) -> dict[Hashable, tuple[int, float, int]]:
+        """Return each boxing's visit, seconds and bytes."""
+        source, made = term.ways[solution[term.family]].output, dict[Hashable, tuple[int, float, int]]()
+        for read in term.reads:
+            target = read.ways[solution[read.family]].inputs[read.position]
+            visit = visit_for(read, source, target)
+            made[visit, layout_of(target)] = (visit, *self.boxing_price(source, target))
+        return made
+
+    def seconds(self, solution: Solution) -> float:
+        """Return the time that a solution is predicted to take."""
+        computing = sum(count * self.op_seconds(term, solution[term.family]) for term, count in self.ops.items())
+        moving = (count * x for term, count in self.boxings.items() for _, x, _ in self._made(term, solution).values())
+        return computing + sum(moving)
+
+    def memory(self, solution: Solution) -> Array:
+        """Return the bytes that a solution is predicted to hold at each moment."""
+        sizes = [
+            item.ways[solution[item.family]].output.shard_bytes
+            if isinstance(item, OpTerm)
+            else sum(nbytes for visit, _, nbytes in self._made(item[0], solution).values() if visit == item[1])
+            for item in self.items
+        ]
+        return np.einsum("ij,j", self.held, np.array(sizes, float))  # type: ignore[no-any-return]
+
+
+def visit_for(read: Read, source: TensorSpec, target: TensorSpec) -> int:
+    """Return the visit to which a boxing is charged. Any but a gathering is kept from the first."""
+    return read.visit if read.visit and is_gather(source, target) else 0
+
+
+def _visits(nodes: Sequence[Node]) -> dict[tuple[Node, int], int]:
+    visits, counts, found = Visits([node.value for node in nodes]), collections.Counter[Node](), {}
+    for position, node in enumerate(nodes):
+        for at, x in enumerate(node.inputs):
+            counts[x] += visits.is_new(x.value, position)
+            found[node, at] = counts[x]
+    return found

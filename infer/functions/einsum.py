@@ -1,0 +1,112 @@
+"""Einstein summation, as products of two operands at a time, in the order that NumPy's search picks."""
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nkern.infer.functions import calls
+from nkern.infer.functions.arithmetic import astype
+from nkern.infer.functions.arranging import diagonal
+from nkern.infer.functions.reductions import reduce
+from nkern.infer.functions.shapes import broadcast_to, reshape, transpose
+from nkern.infer.ir.graph import Value
+
+# A value, and a letter for each of its axes.
+Term = tuple[Value, str]
+
+
+def einsum(*arguments: Any) -> Value:
+    """Return the sum that some subscripts describe, from the operands, those, and whether to search for an order."""
+    *operands, subscripts, searches = arguments
+    labels, output = parsed(subscripts, [x.ndim for x in operands])
+    dtype, extents = dtypes.promote(*(x.dtype for x in operands)), dict[str, int]()
+    for x, letters in zip(operands, labels, strict=True):
+        for letter, extent in zip(letters, x.shape, strict=True):
+            if extents.setdefault(letter, extent) not in (1, extent) and extent != 1:
+                raise ShapeError(f"in {subscripts!r}, one label has the extents {extents[letter]} and {extent}.")
+            extents[letter] = extents[letter] if extent == 1 else extent
+    terms = [_distinct(astype(x, dtype), letters, extents) for x, letters in zip(operands, labels, strict=True)]
+    for step in _path(terms, output) if searches and terms[2:] else [range(len(terms))]:
+        *others, first = (terms.pop(at) for at in sorted(step, reverse=True))
+        while others:
+            second = others.pop()
+            first = _product(first, second, output + "".join(letters for _, letters in terms + others))
+        terms.append(first)
+    x, letters = _summed(terms[0], output)
+    return transpose(x, [letters.index(letter) for letter in output])
+
+
+def parsed(subscripts: Any, ndims: list[int]) -> tuple[list[str], str]:
+    """Return each operand's labels and the result's, with letters in place of the ellipses."""
+    if not isinstance(subscripts, str):
+        raise ArgumentTypeError("the first argument must be the subscripts.", 'Pass text such as "ij,jk->ik".')
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms, spare = left.split(","), [letter for letter in string.ascii_letters if letter not in subscripts]
+    if any(set(term.replace("...", "", 1)) - set(string.ascii_letters) for term in (*terms, right)):
+        raise ArgumentError(f"{subscripts!r} is not subscripts.", 'Use letters, "...", "," and one "->".')
+    if len(terms) != len(ndims):
+        raise ArgumentError(f"{subscripts!r} is for {len(terms)} operands, not {len(ndims)}.")
+    counts = [ndim - len(term.replace("...", "")) for ndim, term in zip(ndims, terms, strict=True)]
+    if any(count < 0 or (count and "..." not in term) for count, term in zip(counts, terms, strict=True)):
+        raise ShapeError(f"{subscripts!r} does not have a label for each axis.")
+    common = "".join(spare[: max(counts)])
+    if len(common) < max(counts) or (common and arrow and "..." not in right):
+        raise ArgumentError(f'the result of {subscripts!r} has no place for the axes of "...".')
+    once = "".join(sorted(letter for letter in left if left.count(letter) == 1 and letter.isalpha()))
+    output = right.replace("...", common) if arrow else common + once
+    if len(set(output)) != len(output) or set(output) - set(left + common):
+        raise ArgumentError(f"the result of {subscripts!r} repeats a label, or has one that no operand does.")
+    return [term.replace("...", common[len(common) - n :]) for term, n in zip(terms, counts, strict=True)], output
+
+
+def _distinct(x: Value, letters: str, extents: dict[str, int]) -> Term:
+    """Broadcast each axis to its label's extent, and take the diagonal of those that share a label."""
+    x = broadcast_to(x, [extents[letter] for letter in letters])
+    while letter := next((letter for letter in letters if letters.count(letter) > 1), ""):
+        first = letters.index(letter)
+        x, letters = diagonal(x, 0, first, letters.index(letter, first + 1)), letters.replace(letter, "", 2) + letter
+    return x, letters
+
+
+def _path(terms: list[Term], output: str) -> list[tuple[int, ...]]:
+    blanks = [np.broadcast_to(False, x.shape) for x, _ in terms]
+    subscripts = f"{','.join(letters for _, letters in terms)}->{output}"
+    return np.einsum_path(subscripts, *blanks, optimize=("greedy", 2**62))[0][1:]
+
+
+def _summed(term: Term, wanted: str) -> Term:
+    x, letters = term
+    axes = [axis for axis, letter in enumerate(letters) if letter not in wanted]
+    return reduce(x, "sum", axes, False), "".join(letter for letter in letters if letter in wanted)
+
+
+def _product(first: Term, second: Term, wanted: str) -> Term:
+    (a, left), (b, right) = terms = _summed(first, wanted + second[1]), _summed(second, wanted + first[1])
+    extents = dict(zip(left + right, a.shape + b.shape, strict=True))
+    split = {letter for x, letters in terms for axis, letter in enumerate(letters) if calls.is_split(x.spec, axis)}
+
+    def group(letters: str, is_shared: bool, is_wanted: bool) -> str:
+        """Axes that are joined keep their split only if it leads."""
+        chosen = (x for x in letters if (x in left and x in right) == is_shared and (x in wanted) == is_wanted)
+        return "".join(sorted(chosen, key=lambda letter: letter not in split))
+
+    def arranged(x: Value, letters: str, groups: list[str]) -> Value:
+        ordered = transpose(x, [letters.index(letter) for letter in "".join(groups) if letter in letters])
+        return reshape(ordered, [math.prod(extents[y] for y in each if y in letters) for each in groups])
+
+    batch, inner, rows, columns = (
+        group(left, True, True),
+        group(left, True, False),
+        group(left, False, True),
+        group(right, False, True),
+    )
+    kept = batch + rows + columns
+    if not inner or not (rows or columns):
+        product = arranged(a, left, list(kept + inner)) * arranged(b, right, list(kept + inner))
+        return _summed((product, kept + inner), wanted)
+    product = arranged(a, left, [*batch, rows, inner]) @ arranged(b, right, [*batch, inner, columns])
+    return reshape(product, [extents[letter] for letter in kept]), kept

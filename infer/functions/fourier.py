@@ -1,0 +1,88 @@
+"""Discrete Fourier transforms, one axis at a time. A split axis waits until last, and then hands its split on."""
+
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints
+from nkern.infer.errors import ArgumentError, DTypeError
+from nkern.infer.functions import calls
+from nkern.infer.functions.arithmetic import astype, where, widen
+from nkern.infer.functions.arranging import roll
+from nkern.infer.functions.complexes import conj, real
+from nkern.infer.functions.reductions import inexact
+from nkern.infer.functions.shapes import along, concat, filled, lying_along
+from nkern.infer.ir.factors import numbered
+from nkern.infer.ir.graph import Value
+
+# The scaling under which the opposite transform is a transform's adjoint.
+_OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -> Value:
+    """Return one of NumPy's six transforms along an axis."""
+    norm, axis = "backward" if norm is None else norm, as_axis(axis, x.ndim)
+    if norm not in tuple(_OPPOSITE):
+        raise ArgumentError(f"norm is {norm!r}.", 'Pass "backward", "ortho" or "forward".')
+    if name == "hfft":
+        return transform(conj(x), "irfft", n, axis, _OPPOSITE[norm])
+    if name == "ihfft":
+        return conj(transform(x, "rfft", n, axis, _OPPOSITE[norm]))
+    if name == "rfft" and dtypes.is_complex(x.dtype):
+        raise DTypeError(f"a real transform cannot take {x.dtype}.", "Use fft, or take nk.real first.")
+    x = widen(inexact(x))
+    dtype = dtypes.promote(x.dtype, complex)
+    x = x if name == "rfft" else astype(x, dtype)
+    n = (2 * x.shape[axis] - 2 if name == "irfft" else x.shape[axis]) if n is None else as_int(n, "n")
+    if n < 1:
+        raise ArgumentError(f"a transform cannot have {n} points.")
+    x = _resized(x, axis, n // 2 + 1 if name == "irfft" else n)
+
+    def pull(g: Value, y: Value, x: Value) -> list[Value]:
+        back = transform(g, {"ifft": "fft", "irfft": "rfft"}.get(name, "ifft"), n, axis, _OPPOSITE[norm])
+        if name == "irfft":
+            # Each frequency but the first and the middle stands for its mirror image too.
+            index = lying_along(g.graph.iota(x.shape[axis : axis + 1], 0, g.placement), axis, x.ndim)
+            back = where((index == 0) | (2 * index == n), back, 2 * back)
+        return [real(back) if name == "rfft" else back]
+
+    term, shape = (
+        numbered(x.ndim, _=[axis]),
+        (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :]),
+    )
+    result = shape, dtypes.part(dtype) if name == "irfft" else dtype
+    (y,) = calls.call("fft", f"{term} -> {term}", [x], [result], function=name, n=n, axis=axis, norm=norm)
+    return calls.derived(y, pull, [x])
+
+
+def _resized(x: Value, axis: int, extent: int) -> Value:
+    if extent <= x.shape[axis]:
+        return along(x, axis, 0, extent)
+    return concat([x, filled(x, axis, extent - x.shape[axis], 0)], axis)
+
+
+def transform_axes(x: Value, name: str, lengths: Any, axes: Axes, norm: str | None) -> Value:
+    """Return a transform over several axes. The real one is along the last that is listed."""
+    sizes = None if lengths is None else as_ints(lengths, "each of s")
+    chosen = range(-len(sizes), 0) if axes is None and sizes is not None else axes
+    order = list(range(x.ndim)) if chosen is None else [as_axis(axis, x.ndim) for axis in as_ints(chosen, "an axis")]
+    if sizes is not None and len(sizes) != len(order):
+        raise ArgumentError(f"s has {len(sizes)} lengths for {len(order)} axes.")
+    if not order and name.endswith("rfft"):
+        raise ArgumentError("a real transform needs an axis.")
+    steps = [
+        (axis, x.shape[axis] if n == -1 else n) for axis, n in zip(order, sizes or [None] * len(order), strict=True)
+    ]
+    halved = steps.pop() if name.endswith("rfft") else None
+    if halved and name == "rfft":
+        x = transform(x, name, halved[1], halved[0], norm)
+    while steps:
+        axis, n = step = min(reversed(steps), key=lambda step: calls.is_split(x.spec, step[0]))
+        steps.remove(step)
+        x = transform(x, name.replace("r", ""), n, axis, norm)
+    return transform(x, name, halved[1], halved[0], norm) if halved and name == "irfft" else x
+
+
+def shifted(x: Value, axes: Axes, sign: int) -> Value:
+    """Return `x` with the zero frequency moved to the middle, or back."""
+    chosen = as_axes(axes, x.ndim)
+    return roll(x, [sign * (x.shape[axis] // 2) for axis in chosen], chosen)

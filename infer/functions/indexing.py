@@ -1,0 +1,212 @@
+"""Reading, adding and writing at the positions that an integer array names, and selecting by a mask.
+
+Where the axis is split and much moves, each element goes straight between the two ranks that it concerns. Otherwise
+every rank sees all the positions and serves its own, which takes no message whose size depends on the data.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_axis, broadcast_shapes
+from nkern.infer.errors import DTypeError, IndexingError
+from nkern.infer.functions import calls, complexes
+from nkern.infer.functions.arithmetic import astype, checked, where, widen
+from nkern.infer.functions.shapes import broadcast_to, lying_along, moveaxis, reshape
+from nkern.infer.ir.factors import numbered
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec, even_cuts
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from nkern.infer.ir.graph import Value
+
+# The least bytes that are worth sending straight.
+ROUTED = 2**18
+
+
+def positions(indices: Value, extent: int, wrap: bool = True) -> Value:
+    """Return indices as checked int64 positions. With `wrap`, negative ones count from the end."""
+    if indices.dtype not in dtypes.INTEGERS:
+        raise _NotIndicesError(f"indices must be integers, not {indices.dtype}.", "Cast them with astype.")
+    if extent == 0 and indices.size:
+        raise IndexingError("the axis is empty, so no index is in range.")
+    wrap = wrap and dtypes.kind(indices.dtype) == "i"
+    indices, lowest = astype(indices, dtypes.int64), -extent if wrap else 0
+    message = f"index {{}} is out of range for an axis of extent {extent}."
+    indices = checked(indices, (indices >= lowest) & (indices < extent), "index", message)
+    return where(indices < 0, indices + extent, indices) if wrap else indices
+
+
+def unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
+    """Return positions in a flattened tensor as positions along each of its axes."""
+    later: list[Value] = []
+    for extent in shape[:0:-1]:
+        above = flat // max(extent, 1)
+        flat, later = above, [flat - above * extent, *later]
+    return (flat, *later)[: len(shape)]
+
+
+def take(x: Value, indices: Value, axis: int | None) -> Value:
+    """Return the slices of `x` at `indices`, whose axes take the place of `axis`."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+    return slices_at(x, positions(indices, x.shape[axis]), axis)
+
+
+def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Value:
+    """Return `take` of positions that are known to be in range."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if may_route and _is_routed(x, axis, index, index.size * math.prod(before + after)):
+        return reshape(_fetched(x, reshape(index, -1), axis), before + index.shape + after)
+    count = max(index.ndim, 1)
+    data = reshape(x, before + (1,) * (count - 1) + x.shape[axis:])
+    spread = reshape(index, (1,) * len(before) + (index.shape or (1,)) + (1,) * len(after))
+    return reshape(x.graph.add("gather", [data, spread], axis=axis + count - 1), before + index.shape + after)
+
+
+def take_along_axis(x: Value, indices: Value, axis: int | None) -> Value:
+    """Return the elements at `indices` along an axis, or in the flattened `x` for None."""
+    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+    return elements_at(x, positions(indices, x.shape[axis]), axis)
+
+
+def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Value:
+    """Return `take_along_axis` of positions that are known to be in range."""
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    size = math.prod(broadcast_shapes(shape, index.shape)) if index.ndim == x.ndim else 0
+    if not (may_route and _is_routed(x, axis, index, size)):
+        return x.graph.add("gather", [x, index], axis=axis)
+    x, flat = moveaxis(x, axis, 0), moveaxis(index, axis, 0)
+    for other in range(1, x.ndim):
+        flat = flat * x.shape[other] + lying_along(
+            x.graph.iota(x.shape[other : other + 1], 0, x.placement), other, x.ndim
+        )
+    return moveaxis(reshape(_fetched(reshape(x, -1), reshape(flat, -1), 0), flat.shape), 0, axis)
+
+
+def added_at(values: Value, index: Value, rows: int) -> Value:
+    """Return so many rows, each the sum of the rows of `values` whose position names it."""
+    if dtypes.is_complex(values.dtype):
+        return complexes.joined(*(added_at(part(values), index, rows) for part in (complexes.real, complexes.imag)))
+    graph, wide, shape = values.graph, widen(values), (rows, *values.shape[1:])
+    spec, nbytes = calls.settled(wide), math.prod(shape) * wide.dtype.itemsize
+    count = len(calls.pieces(spec, 0))
+    if count > 1 and nbytes >= ROUTED and 2 * count * rows > values.shape[0]:
+        result = _delivered(graph.full(_evenly(spec, 0, rows), 0), index, wide, 0, True)
+    else:
+        layout = graph.full(replace(TensorSpec.create(shape, wide.dtype, values.placement, B), batch_axis=None), 0)
+        result = graph.add("scatter_add", [layout, lying_along(index, 0, values.ndim), wide], axis=0)
+    return astype(result, values.dtype)
+
+
+def put(x: Value, index: Value, values: Value, axis: int) -> Value:
+    """Return `x` with `values` as its slices at a vector of positions. Of those that collide, the last wins."""
+    values = broadcast_to(values, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
+    moving = [y for y, a in ((index, 0), (values, axis)) if calls.is_split(y.spec, a)]
+    if calls.is_split(calls.settled(x), axis) and any(y.nbytes >= ROUTED for y in moving):
+        result = _delivered(x, index, values, axis, False)
+    else:
+        notation = f"{numbered(x.ndim)}, _, {numbered(x.ndim, _=[axis])} -> {numbered(x.ndim)}"
+        (result,) = calls.call("put", notation, [x, index, values], [(x.shape, x.dtype)], updates=True, axis=axis)
+
+    def pull(g: Value, y: Value, x: Value, values: Value, index: Value) -> list[Value]:
+        items = g.graph.iota(index.shape, 0, g.placement)
+        owners = put(g.graph.full(calls.line_of(calls.settled(x), axis, dtypes.int64), 0), index, items, 0)
+        wins = lying_along(slices_at(owners, index, 0) == items, axis, x.ndim)
+        zero = g.graph.scalar(0, g.dtype, g.placement)
+        return [put(g, index, zero, axis), where(wins, slices_at(g, index, axis), 0)]
+
+    return calls.derived(result, pull, [x, values], index)
+
+
+def _is_routed(x: Value, axis: int, index: Value, size: int) -> bool:
+    """Return whether a read of so many elements would otherwise gather much, or give each rank a large addend."""
+    count = len(calls.pieces(calls.settled(x), axis))
+    if count == 1 or x.nbytes < ROUTED:
+        return False
+    is_spread = any(calls.is_split(index.spec, a) for a in range(index.ndim)) and 8 * index.size >= ROUTED
+    return is_spread or (size * x.dtype.itemsize >= ROUTED and 2 * count * size > x.size)
+
+
+def _evenly(spec: TensorSpec, axis: int, extent: int) -> TensorSpec:
+    cuts = even_cuts(extent, [spec.placement.shape[m] for m in spec.splitters(axis)])
+    return spec.cut_at([cuts if a == axis else None for a in range(spec.ndim)])
+
+
+def _items(spec: TensorSpec, index: Value, axis: int) -> tuple[TensorSpec, TensorSpec]:
+    """Lay out the positions, and a slice for each, over the ranks that split an axis."""
+    own = calls.settled(index)
+    items = _evenly(spec, axis, index.size)
+    if own.splitters(0) == spec.splitters(axis):
+        items = calls.with_pieces(spec, axis, calls.pieces(own, 0))
+    return calls.line_of(items, axis, dtypes.int64), items
+
+
+def _fetched(x: Value, index: Value, axis: int) -> Value:
+    spec = calls.settled(x)
+    line, items = _items(spec, index, axis)
+    team, cuts = spec.splitters(axis), spec.cuts[axis]
+    (result,) = calls.call_each("fetch", [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size)
+    return calls.derived(
+        result, lambda g, y, x, index: [_delivered(g.graph.full(spec, 0), index, g, axis, True)], [x], index
+    )
+
+
+def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> Value:
+    spec = calls.settled(x)
+    needs, options = [spec, *_items(spec, index, axis)], {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
+    (result,) = calls.call_each(
+        "deliver", [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
+    )
+    return calls.derived(result, lambda g, y, x, values, index: [g, slices_at(g, index, axis)], [x, values], index)
+
+
+def _beside(x: Value, chosen: Value, axis: int) -> TensorSpec:
+    """Return the layout in which `x` meets a vector that lies along one of its axes."""
+    # It must be the same every time, whatever a pending value has been reduced to since.
+    x, chosen = (y.graph.box(y, y.spec.resolved()) for y in (x, chosen))
+    return where(lying_along(chosen, axis, x.ndim), x, x).spec.resolved()
+
+
+def counts(x: Value, chosen: Value, axis: int) -> Value:
+    """Return how many slices `selected` takes from each piece of an axis."""
+    if chosen.dtype != dtypes.bool_:
+        chosen = checked(chosen, chosen >= 0, "negative", "a slice cannot be repeated {} times.")
+    line = calls.line_of(_beside(x, chosen, axis), axis, dtypes.int64)
+    ones = calls.with_pieces(line, 0, [1] * len(calls.pieces(line, 0)))
+    return calls.each("sum", [astype(chosen, dtypes.int64)], [line], ones)
+
+
+def selected(x: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
+    """Return each slice as many times as `chosen` says, on the rank that has it. `found` is what `counts` gave."""
+    spec = _beside(x, chosen, axis)
+    needs = [spec, calls.line_of(spec, axis, chosen.dtype)]
+    (result,) = calls.call_each("select", [x, chosen], needs, [calls.with_pieces(spec, axis, found)], axis=axis)
+    return calls.derived(result, lambda g, y, x, chosen: [restored(g, x, chosen, axis, found)], [x], chosen)
+
+
+def restored(values: Value, like: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
+    """Return zeros, with each of `values` added where `selected` would take it from."""
+    spec = _beside(like, chosen, axis)
+    needs = [calls.with_pieces(spec, axis, found), calls.line_of(spec, axis, chosen.dtype)]
+    (result,) = calls.call_each("restore", [values, chosen], needs, [spec], axis=axis)
+
+    def pull(g: Value, y: Value, values: Value, chosen: Value) -> list[Value]:
+        return [selected(g.graph.box(g, spec), chosen, axis, found)]
+
+    return calls.derived(result, pull, [values], chosen)
+
+
+def true_positions(mask: Value, found: Sequence[int]) -> Value:
+    """Return where a vector is true."""
+    spec = _beside(mask, mask, 0)
+    result = calls.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
+    return calls.call_each("nonzero", [mask], [spec], [result])[0]
+
+
+class _NotIndicesError(DTypeError, IndexError):
+    """NumPy raises a TypeError from `take`, and an IndexError from `x[indices]`."""

@@ -1,0 +1,265 @@
+"""The definitions of the neural-network functions, on a job's values. Half types are worked in float32."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from nkern.infer.functions.arithmetic import (
+    BINARY,
+    UNARY,
+    apply,
+    as_value,
+    astype,
+    clip,
+    is_scalar,
+    logistic,
+    takes,
+    where,
+    widen,
+)
+from nkern.infer.functions.calls import derived
+from nkern.infer.functions.indexing import elements_at, positions, slices_at
+from nkern.infer.functions.reductions import mean, reduce, summed_to
+from nkern.infer.functions.shapes import at_least, expand_dims, flip, reshape, squeeze
+from nkern.infer.functions.singular import divide_or_zero
+from nkern.infer.ir.graph import Value
+
+_exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
+
+
+def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Require a float as the first operand, widen it, and round the result back once."""
+
+    @functools.wraps(function)
+    def wrapper(x: Value, *arguments: Any) -> Value:
+        if not dtypes.is_float(x.dtype):
+            raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
+        return astype(function(widen(x), *arguments), x.dtype)
+
+    return wrapper
+
+
+@_in_float
+def softmax(x: Value, axis: Axes) -> Value:
+    """Subtracting the maximum keeps the exponentials from overflowing."""
+    weights = _exp(x - reduce(x, "max", axis))
+    result = weights * (1 / reduce(weights, "sum", axis))
+    result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
+    return x.graph.derive(result, lambda g, y, _: [softmax_gradient(g, y, axis)], [x])
+
+
+@_in_float
+def softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """It needs only the result."""
+    return y * (g - reduce(g * y, "sum", axis))
+
+
+@_in_float
+def log_softmax(x: Value, axis: Axes) -> Value:
+    """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
+    shifted = x - reduce(x, "max", axis)
+    result = shifted - _log(reduce(_exp(shifted), "sum", axis))
+    return x.graph.derive(result, lambda g, y, _: [log_softmax_gradient(g, y, axis)], [x])
+
+
+@_in_float
+def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """It too needs only the result."""
+    return g - _exp(widen(y)) * reduce(g, "sum", axis)
+
+
+@_in_float
+def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
+    """The largest float stands in for an infinite maximum, since subtracting that would give NaN."""
+    limit = float(dtypes.limits(x.dtype).max)
+    top = x.graph.stopped(clip(reduce(x, "max", axis), -limit, limit))
+    total = reduce(_exp(x - top), "sum", axis)
+    # A line that is all -inf has gradient 0, as a wholly masked row of attention does.
+    result = x.graph.derive(_log(total), lambda g, _, total: [divide_or_zero(g, total)], [total]) + top
+    return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
+
+
+@takes(scalars=(3,), none=(1, 2))
+@_in_float
+def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> Value:
+    """The variance is taken about the mean, so that a large mean cancels nothing."""
+    result = _scaled(x, _normalised_axes(x, weight, bias), weight, eps, True)
+    return result if bias is None else result + astype(bias, x.dtype)
+
+
+@takes(scalars=(2,), none=(1,))
+@_in_float
+def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
+    """Layer norm without the centring."""
+    return _scaled(x, _normalised_axes(x, weight), weight, eps, False)
+
+
+def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any, is_centred: bool) -> Value:
+    """The gradient's two means depend on nothing but its operands, so one pass makes both."""
+
+    def pull(g: Value, y: Value, _: Value, eps: Value, factor: Value) -> list[Value]:
+        along = mean(g * y, axes) * factor
+        for_x = (g - mean(g, axes) if is_centred else g) * factor - y * along
+        return [for_x, summed_to(along * factor * (-0.5 * y.size / max(factor.size, 1)), eps.shape)]
+
+    eps, centred = as_value(eps, x.dtype, x), x - mean(x, axes) if is_centred else x
+    factor = 1 / _sqrt(mean(centred * centred, axes) + eps)
+    result = x.graph.derive(centred * factor, pull, [x, eps], factor)
+    return result if weight is None else result * astype(weight, x.dtype)
+
+
+def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
+    """The parameters' shape says how many trailing axes are normalised. Without any, it is the last."""
+    shapes = {p.shape for p in parameters if p is not None} or {x.shape[-1:]}
+    shape = min(shapes)
+    if len(shapes) > 1 or not shape or x.shape[-len(shape) :] != shape:
+        raise ShapeError(
+            f"shape {x.shape} does not end in the shape of the weight and bias.",
+            "Give them the shape of the trailing axes to normalise, usually (x.shape[-1],).",
+        )
+    return range(-len(shape), 0)
+
+
+@_in_float
+def gelu(x: Value, approximate: str) -> Value:
+    """The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel."""
+    if approximate == "none":
+        return x * apply("ndtr", x.dtype, x)
+    if approximate != "tanh":
+        raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
+    slope = -2 * math.sqrt(2 / math.pi)
+
+    def pull(g: Value, _: Value, x: Value) -> list[Value]:
+        gate = sigmoid(x * (x * x * (-0.044715 * slope) - slope))
+        spread = gate * (1 - gate)
+        return [g * (gate + where(spread == 0, 0, spread * x * (x * x * (-3 * 0.044715 * slope) - slope)))]
+
+    return x.graph.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
+
+
+def relu(x: Value) -> Value:
+    """NaN stays NaN. The gradient at zero is zero."""
+    return x.graph.derive(BINARY["maximum"](x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
+
+
+@_in_float
+def sigmoid(x: Value) -> Value:
+    """It is `logistic`, for any float."""
+    return logistic(x)
+
+
+@_in_float
+def silu(x: Value) -> Value:
+    """`x` times its sigmoid, in one division."""
+
+    def pull(g: Value, _: Value, x: Value) -> list[Value]:
+        gate = sigmoid(x)
+        return [g * (gate * (1 + x * (1 - gate)))]
+
+    return x.graph.derive(x / (1 + _exp(-x)), pull, [x])
+
+
+@takes(scalars=(4,), none=(3, 4))
+def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, causal: bool) -> Value:
+    """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
+    if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):
+        raise DTypeError("q, k and v must be floating-point.", "Cast them with astype(nk.float32).")
+    if not isinstance(causal, int | np.bool_):
+        raise ArgumentTypeError("causal must be a bool.", "Pass a mask by keyword, as mask=.")
+    dtype = dtypes.promote(q.dtype, k.dtype, v.dtype)
+    scale = max(q.shape[-1] if q.ndim else 1, 1) ** -0.5 if scale is None else scale
+    operands = [*(astype(x, dtype) for x in (q, k, v)), as_value(scale, dtypes.widened(dtype), q)]
+    if mask is not None:
+        mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
+        operands.append(at_least(mask, 4))
+    return q.graph.add("attention", operands, causal=bool(causal))
+
+
+@takes(scalars=(1,), none=(2,))
+@_in_float
+def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Value:
+    """The angles are float64, in which a late position loses nothing. The gradient turns back by the same angles."""
+    if x.ndim < 2 or x.shape[-1] % 2:
+        raise ShapeError(f"x has shape {x.shape}.", "Pass (..., length, width), with an even width.")
+    graph, (length, half) = x.graph, (x.shape[-2], x.shape[-1] // 2)
+    places = graph.iota((length,), 0, x.placement) + start if is_scalar(start) or not start.ndim else start
+    places = expand_dims(places, 1) if (places.ndim, x.ndim) == (2, 4) else places
+    if broadcast_shapes(places.shape, x.shape[:-1]) != x.shape[:-1]:
+        raise ShapeError(f"positions of shape {start.shape} do not fit x, of shape {x.shape}.")
+    if frequencies is None:
+        if not (isinstance(base, int | float | np.number) and 0 < base < math.inf):
+            raise ArgumentError(f"base is {base!r}.", "Pass a positive number, and under jit a static one.")
+        frequencies = _exp(graph.iota((half,), 0, x.placement) * (-math.log(base) / max(half, 1)))
+    if frequencies.shape != (half,):
+        raise ShapeError(f"the frequencies have shape {frequencies.shape}.", f"Pass one for each of the {half} pairs.")
+    angles = astype(places, dtypes.float64)[..., None, None] * frequencies
+    signs = graph.iota((2, 1), 0, x.placement) * 2 - 1
+    cos, sin = astype(UNARY["cos"](angles), x.dtype), astype(UNARY["sin"](angles) * signs, x.dtype)
+
+    def paired(x: Value) -> Value:
+        return reshape(x, (*x.shape[:-1], 2, half))
+
+    def turned(combine: Callable[..., Value], x: Value, cos: Value, sin: Value) -> Value:
+        pairs = paired(x)
+        return reshape(combine(pairs * cos, flip(pairs, x.ndim - 1) * sin), x.shape)
+
+    def pull(g: Value, _: Value, x: Value, cos: Value, sin: Value) -> list[Value]:
+        for_cos = summed_to(paired(g) * paired(x), cos.shape)
+        for_sin = summed_to(paired(g) * flip(paired(x), x.ndim - 1), sin.shape)
+        return [turned(BINARY["subtract"], g, cos, sin), for_cos, for_sin]
+
+    return derived(turned(BINARY["add"], x, cos, sin), pull, [x, cos, sin])
+
+
+def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
+    """As in PyTorch, ids do not count from the end, and the padding row is read like any other but gets no gradient."""
+    if table.ndim != 2:
+        raise ShapeError(f"the table has shape {table.shape}.", "Pass the ids first, then a (rows, width) table.")
+    if padding_idx is not None and not -table.shape[0] <= as_int(padding_idx, "padding_idx") < table.shape[0]:
+        raise ArgumentError(f"padding_idx {padding_idx} is not one of the table's {table.shape[0]} rows.")
+    rows = slices_at(table, positions(ids, table.shape[0], wrap=False), 0, may_route=False)
+    if padding_idx is None:
+        return rows
+    padding = as_int(padding_idx, "padding_idx") % table.shape[0]
+    return derived(rows, lambda g, y, _, ids: [where(ids[..., None] == padding, 0, g)], [rows], ids)
+
+
+def _cross_entropy_gradient(
+    g: Value, _: Value, logits: Value, targets: Value, counted: Value, top: Value, spread: Value
+) -> list[Value]:
+    """Each rank needs only its own classes and a few numbers for each row."""
+    classes = g.graph.iota(logits.shape[-1:], 0, g.placement)
+    chances = _exp(logits - top - spread)
+    return [where(counted, g * where(classes == targets, chances - 1, chances), 0)]
+
+
+@_in_float
+def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: str) -> Value:
+    """The mean divides by the count of targets over all ranks, so that ignored ones weigh the same anywhere."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"reduction is {reduction!r}.", 'Pass "mean", "sum" or "none".')
+    if logits.ndim == 0 or targets.shape != logits.shape[:-1]:
+        raise ShapeError(
+            f"targets of shape {targets.shape} do not match logits of shape {logits.shape}.",
+            "Put the classes on the logits' last axis, and give one integer target for each row.",
+        )
+    if targets.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"targets must be integers, not {targets.dtype}.", "Cast them with astype(nk.int64).")
+    targets = expand_dims(astype(targets, dtypes.int64), -1)
+    counted = targets != as_int(ignore_index, "ignore_index")
+    classes = positions(where(counted, targets, 0), logits.shape[-1], wrap=False)
+    picked = elements_at(logits, classes, logits.ndim - 1, may_route=False)
+    top = logits.graph.stopped(reduce(logits, "max", -1))
+    spread = _log(reduce(_exp(logits - top), "sum", -1))
+    losses = where(counted, spread - (picked - top), 0)
+    logits.graph.derive(losses, _cross_entropy_gradient, [logits], targets, counted, top, spread)
+    if reduction == "none":
+        return squeeze(losses, -1)
+    total = reduce(losses, "sum", None, False)
+    return total if reduction == "sum" else total / astype(counted.sum(), logits.dtype)

@@ -1,0 +1,151 @@
+"""The optimizers' settings and arithmetic, which is PyTorch's. Half types are worked in float32."""
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
+from nkern.infer.errors import ArgumentError
+from nkern.infer.functions.arithmetic import BINARY, astype, laid_out_as, moved, widen
+from nkern.infer.functions.reductions import reduce
+from nkern.infer.functions.singular import root_of_squares
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.phases import united
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
+
+# A learning rate, or a schedule: a function from the count of steps so far to one.
+Rate = float | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """It is frozen because `jit` would not see a change."""
+
+    lr: Rate
+
+    def _check(self, *names: str) -> None:
+        for name in names if callable(self.lr) else ("lr", *names):
+            check_rate(name, getattr(self, name))
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+
+def updated(optimizer: Optimizer, lr: Any, step: Any, p: Value, g: Value, moments: Sequence[Value]) -> list[Value]:
+    """Return a parameter and its moments after a step, counted from 1, laid out as they were."""
+    wide = widen(p)
+    news = optimizer._step(lr, step, wide, laid_out_as(astype(g, wide.dtype), wide), *moments)
+    return [laid_out_as(astype(new, old.dtype), old) for new, old in zip(news, (p, *moments), strict=True)]
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient."""
+
+    lr: Rate = 1e-3
+    momentum: float = 0.0
+    dampening: float = 0.0
+    weight_decay: float = 0.0
+    nesterov: bool = False
+
+    def __post_init__(self) -> None:
+        self._check("momentum", "dampening", "weight_decay")
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ArgumentError("Nesterov momentum needs a momentum, and no dampening.")
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        g = g + p * float(self.weight_decay) if self.weight_decay else g
+        if not moments:
+            return (p - g * lr,)
+        # The first step is not dampened.
+        velocity = moments[0] * float(self.momentum) + g * (1 - float(self.dampening) * (step > 1))
+        return p - (g + velocity * float(self.momentum) if self.nesterov else velocity) * lr, velocity
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Adam, with weight decay that is apart from the gradient."""
+
+    lr: Rate = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.betas, tuple | list) or len(self.betas) != 2:
+            raise ArgumentError(f"betas is {self.betas!r}.", "Pass two numbers.")
+        object.__setattr__(self, "betas", tuple(self.betas))
+        self._check("eps", "weight_decay")
+        for beta in self.betas:
+            check_rate("each of betas", beta, below=1)
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("mean", "square")
+
+    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+        first, second = map(float, self.betas)
+        mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
+        spread = root_of_squares(square) * (1 - second**step) ** -0.5 + float(self.eps)
+        return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
+
+
+def clipped(grads: Sequence[Value], max_norm: Any) -> list[Value]:
+    """Return the gradients' joint norm, and then each of them scaled as PyTorch's `clip_grad_norm_` does."""
+    graph, dtype = grads[0].graph, dtypes.promote(*(dtypes.widened(g.dtype) for g in grads))
+    everywhere = united([g.placement for g in grads])
+    # Sums that are pending alike are added up where they lie, so there is one reduction for each kind of layout.
+    alike: dict[TensorSpec, list[Value]] = {}
+    for g in grads:
+        wide = astype(g, dtype)
+        squares = reduce(wide * wide, "sum", None, False)
+        alike.setdefault(squares.spec, []).append(squares)
+    totals: dict[Placement, list[Value]] = {}
+    for spec, parts in alike.items():
+        totals.setdefault(spec.placement, []).append(moved(_sum(parts), None, B))
+    norm = root_of_squares(_sum([moved(_sum(parts), everywhere, B) for parts in totals.values()]))
+    scale = BINARY["minimum"](graph.tape.apply(_limit, max_norm) / (norm + 1e-6), 1)
+    scales = {place: moved(scale, place, B) for place in totals}
+    return [norm, *(astype(widen(g) * scales[g.placement], g.dtype) for g in grads)]
+
+
+def _sum(values: Sequence[Value]) -> Value:
+    return functools.reduce(BINARY["add"], values)
+
+
+def _limit(max_norm: Any) -> float:
+    if not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
+        raise ArgumentError(f"max_norm is {max_norm!r:.60}.", "Pass a number above 0.")
+    return float(max_norm)
+
+
+def as_step(step: Any) -> int:
+    """Return a count of steps."""
+    if (count := as_int(step, "the count of steps")) < 0:
+        raise ArgumentError(f"the count of steps is {count}.")
+    return count
+
+
+def check_step(lr: Any, step: Any) -> None:
+    """Refuse a learning rate, or the number of a step, that no update can use."""
+    check_rate("lr", lr)
+    if as_int(step, "step") < 1:
+        raise ArgumentError(f"step is {step}.", "Count the steps from 1.")
+
+
+def check_rate(name: str, value: Any, below: float = float("inf")) -> None:
+    if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
+        raise ArgumentError(f"{name} is {value!r}.", f"Pass a number that is at least 0 and below {below}.")

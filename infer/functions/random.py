@@ -1,0 +1,242 @@
+"""Random tensors, as functions of a key and of each element's position in the whole. So no layout changes a bit.
+
+A key is 64 bits, held as an int64. An element's own 64 bits are the Threefry block of the key and a counter: its
+row-major position, under a stream in the top four bits.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_axis, as_shape, broadcast_shapes
+from nkern.infer.dtypes import DType, float64, int64, uint64
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
+from nkern.infer.functions.arithmetic import (
+    BINARY,
+    apply,
+    as_value,
+    astype,
+    is_scalar,
+    laid_out_as,
+    takes,
+    where,
+    widen,
+)
+from nkern.infer.functions.indexing import take
+from nkern.infer.functions.reductions import position
+from nkern.infer.functions.shapes import broadcast_to, reshape
+from nkern.infer.functions.sorting import argsort
+from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.layout.sbp import B, S
+from nkern.infer.layout.spec import TensorSpec
+
+# The streams besides that of a draw's first bits: its further bits, the keys of `split`, and that under `fold_in`.
+FURTHER, SPLIT, FOLD = (stream << 60 for stream in (1, 2, 3))
+
+# A kernel is slow on rows shorter than this, once there are many of them.
+_SHORT_ROW, _MANY = 64, 4096
+
+Bits = Callable[[int], Value]
+
+
+@takes(scalars=(0, 1))
+def block(key: Any, counter: Any) -> Value:
+    """Return the Threefry block of two integers, of which at least one is a value, as a key."""
+    for x in (key, counter):
+        if not is_scalar(x) and (x.shape or x.dtype not in dtypes.INTEGERS):
+            raise DTypeError(f"it needs one integer, not a {x.dtype} tensor of shape {x.shape}.")
+    beside = key if is_scalar(counter) else counter
+    return astype(apply("threefry", uint64, *(_word(beside.graph, x, beside.spec) for x in (key, counter))), int64)
+
+
+def _word(graph: Graph, x: Any, spec: TensorSpec) -> Value:
+    """Return an int64 as a uint64 that every rank of a tensor holds."""
+    x = graph.scalar(x, int64, spec.placement) if is_scalar(x) else graph.box(x, x.spec.moved(spec.placement, B))
+    return astype(x, uint64)
+
+
+def _draw(graph: Graph, key: Any, spec: TensorSpec, transform: Callable[[Bits], Value]) -> Value:
+    """Return `transform(bits)` laid out as `spec`, where `bits(stream)` gives each element's uint64."""
+    layout, shape, axis = spec.resolved(), spec.shape, spec.ndim - 1
+    # Short rows are drawn as longer ones. That costs the fusion with consumers, which a reshape stops.
+    while spec.size >= _MANY and axis > 0 and math.prod(shape[axis:]) < _SHORT_ROW and not spec.splitters(axis):
+        axis -= 1
+    layout = reshape(graph.full(layout, 0), (*shape[:axis], math.prod(shape[axis:]))).spec if shape else layout
+    counter = graph.full(replace(layout, dtype=int64), 0)
+    for axis in range(layout.ndim):
+        # The counters are split first, so that each rank works out only its own shard.
+        along = graph.box(graph.iota(layout.shape, axis, spec.placement), replace(layout, dtype=int64))
+        counter = counter * layout.shape[axis] + along if axis else _in_whole_batch(along)
+    word, counter = _word(graph, key, spec), astype(counter, uint64)
+    result = transform(lambda stream: apply("threefry", uint64, word, counter | stream if stream else counter))
+    return graph.box(reshape(astype(result, spec.dtype), shape), spec)
+
+
+def _in_whole_batch(positions: Value) -> Value:
+    """Return where positions along a micro-batch's first axis would be in the whole batch's tensor.
+
+    An axis that is no multiple of the rows is not the batch's, and then each micro-batch simply gets its own positions.
+    """
+    run, part, _ = positions.graph.phase
+    if run is None or run.count == 1 or not positions.size:
+        return positions
+    each, left = divmod(positions.shape[0], len(range(part, run.rows, run.count)))
+    if left:
+        return positions + part * positions.shape[0]
+    return positions + (positions if each == 1 else positions // each * each) * (run.count - 1) + part * each
+
+
+def _leading(bits: Value, count: int) -> Value:
+    return astype(bits >> 64 - count, dtypes.int32 if count < 32 else int64)
+
+
+def _working_float(dtype: DType) -> DType:
+    if not dtypes.is_float(dtype):
+        raise DTypeError(f"it draws floats, not {dtype}.", "Pass a dtype such as nk.float32.")
+    return dtypes.widened(dtype)
+
+
+def _check_numbers(*bounds: Any) -> None:
+    if not all(map(is_scalar, bounds)):
+        raise ArgumentTypeError("low and high must be numbers.", "For bounds that vary, scale and shift the result.")
+
+
+def _last_float(low: float, high: float, dtype: DType) -> float:
+    """Return the largest float below `high`."""
+    first, end = (dtypes.scalar_array(x, dtype) for x in (low, high))
+    if not (first < end and float(end) - float(first) <= float(np.finfo(dtypes.widened(dtype)).max)):
+        raise ArgumentError(f"there is no finite range of {dtype} from {low} to {high}.", "Pass low below high.")
+    return float(np.nextafter(end, first))
+
+
+def uniform(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any) -> Value:
+    """Without bounds, it is from 0 to 1. What would round to the upper bound becomes the float below it."""
+    dtype = _working_float(spec.dtype)
+    places = np.finfo(dtype).nmant + 1
+    is_plain = low is None and dtype == spec.dtype
+    low, high = (0.0, 1.0) if low is None else (low, high)
+    _check_numbers(low, high)
+
+    def transform(bits: Bits) -> Value:
+        unit = astype(_leading(bits(0), places), dtype) * 2.0**-places
+        if is_plain:
+            return unit
+        last, start = graph.tape.apply(_last_float, low, high, spec.dtype), as_value(low, dtype, unit)
+        return apply("minimum", dtype, unit * (as_value(high, dtype, unit) - start) + start, last)
+
+    return _draw(graph, key, spec, transform)
+
+
+def normal(graph: Graph, spec: TensorSpec, key: Any) -> Value:
+    """The distribution function is inverted. Floats are densest near zero, so that is where the tails are put."""
+    dtype = _working_float(spec.dtype)
+
+    def transform(bits: Bits) -> Value:
+        signed = astype(astype(bits(0), int64) | 1, dtype) * 2.0**-63
+        return BINARY["copysign"](apply("normal_tail", dtype, abs(signed)), signed)
+
+    return _draw(graph, key, spec, transform)
+
+
+def _span(low: int, high: int, dtype: DType) -> int:
+    """Return how many integers the range holds, or 0 for 2**64."""
+    if not all(isinstance(x, int | np.integer) for x in (low, high)):
+        raise ArgumentTypeError(f"low and high must be integers, not {low!r} and {high!r}.")
+    if low >= high:
+        raise ArgumentError(f"there is no integer from {low} up to {high}.", "Pass low below high.")
+    if low < np.iinfo(dtype).min or int(high) - 1 > np.iinfo(dtype).max:
+        raise RangeError(f"the integers from {low} up to {high} do not fit {dtype}.", "Choose a wider dtype.")
+    return (int(high) - int(low)) % 2**64
+
+
+def integers(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any, is_narrow: bool) -> Value:
+    """It is the whole part of the span times a random fraction: of 64 bits, or of 128 for a span beyond 2**32.
+
+    `is_narrow` promises that the span is within that, which saves work and changes no value.
+    """
+    if spec.dtype not in dtypes.INTEGERS:
+        raise DTypeError(f"it draws integers, not {spec.dtype}.", "Pass a dtype such as nk.int64.")
+    _check_numbers(low, high)
+    span = graph.scalar(graph.tape.apply(_span, low, high, spec.dtype), uint64, spec.placement)
+
+    def transform(bits: Bits) -> Value:
+        first = bits(0)
+        whole = apply("multiply_high", uint64, first, span)
+        if spec.dtype.itemsize == 8 and not is_narrow:
+            further = apply("multiply_high", uint64, bits(FURTHER), where(span > 2**32, span, 0))
+            whole = where(span == 0, first, whole + (first * span + further < further))
+        return apply("add", spec.dtype, whole, low)
+
+    return _draw(graph, key, spec, transform)
+
+
+def _threshold(p: float) -> int:
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"p is {p}.", "Pass a probability, from 0 to 1.")
+    return math.ceil(float(p) * 2**53)
+
+
+def bernoulli(graph: Graph, spec: TensorSpec, key: Any, p: Any) -> Value:
+    """It is whether a uniform float64 is below `p`. For one number, that is asked of the integers."""
+    if is_scalar(p):
+        limit = graph.scalar(graph.tape.apply(_threshold, p), int64, spec.placement)
+        return _draw(graph, key, spec, lambda bits: _leading(bits(0), 53) < limit)
+    if broadcast_shapes(p.shape, spec.shape) != spec.shape:
+        raise ShapeError(f"p, of shape {p.shape}, does not broadcast to {spec.shape}.")
+    unit = uniform(graph, replace(spec.resolved(), dtype=float64), key, None, None)
+    return graph.box(unit < graph.box(p, p.spec.moved(spec.placement, None)), spec)
+
+
+@takes(scalars=(0,))
+def categorical(key: Any, logits: Value, axis: int, shape: Any) -> Value:
+    """The winner has the largest sum of its logit and Gumbel noise, which float64 keeps true for rare classes."""
+    if not dtypes.is_float(logits.dtype):
+        raise DTypeError(f"logits must be floats, not {logits.dtype}.", "Cast them with astype(nk.float32).")
+    axis = as_axis(axis, logits.ndim)
+    batch = logits.shape[:axis] + logits.shape[axis + 1 :]
+    shape = batch if shape is None else as_shape(shape)
+    if broadcast_shapes(shape, batch) != shape:
+        raise ShapeError(f"the logits' other axes, {batch}, do not broadcast to {shape}.")
+    axis += len(shape) - len(batch)
+    logits = broadcast_to(logits, (*shape[:axis], logits.shape[axis - len(shape) - 1], *shape[axis:]))
+
+    def gumbel(bits: Bits) -> Value:
+        unit = astype(_leading(bits(0), 53) | 1, float64) * 2.0**-53
+        return -apply("portable_log", float64, -apply("portable_log", float64, unit))
+
+    noise = _draw(logits.graph, key, replace(logits.spec.resolved(), dtype=float64), gumbel)
+    return position(noise + logits, "max", axis, False)
+
+
+def permutation(graph: Graph, spec: TensorSpec, key: Any) -> Value:
+    """Return the positions that sort 64 random bits each. The sort is stable, so no layout changes a tie."""
+    bits = _draw(graph, key, spec.resolved(), lambda bits: bits(0))
+    return graph.box(argsort(bits, 0, False), spec)
+
+
+@takes(scalars=(0,))
+def shuffled(key: Any, x: Value, axis: int) -> Value:
+    """Return `x` in a random order along an axis, laid out as it was."""
+    axis = as_axis(axis, x.ndim)
+    spec = TensorSpec.create(x.shape[axis], int64, x.placement, [S(0) if entry.axis == axis else B for entry in x.sbp])
+    return laid_out_as(take(x, permutation(x.graph, spec, key), axis), x)
+
+
+def _kept_scale(p: float) -> float:
+    return 0.0 if p == 1 else 1 / (1 - float(p))
+
+
+@takes(scalars=(1, 2))
+def dropout(x: Value, p: Any, key: Any) -> Value:
+    """As in PyTorch it is a product, so NaN is not dropped. A backward pass keeps only the bools."""
+    if not dtypes.is_float(x.dtype):
+        raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
+    if not is_scalar(p):
+        raise ArgumentTypeError("p must be a number.")
+    graph, wide = x.graph, widen(x)
+    kept = ~bernoulli(graph, replace(x.spec.resolved(), dtype=dtypes.bool_), key, p)
+    return astype(apply("multiply", wide.dtype, wide * kept, graph.tape.apply(_kept_scale, p)), x.dtype)

@@ -1,0 +1,222 @@
+"""The job graph and its values. Adding an op infers it at once."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from nkern.infer import dtypes
+from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.errors import TracingError, user_line
+from nkern.infer.ir.inference import infer_op
+from nkern.infer.ir.numbers import Number, Tape
+from nkern.infer.ir.operators import Operators
+from nkern.infer.ir.phases import Phase
+from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.scopes import entered
+from nkern.infer.layout.spec import TensorSpec
+
+_WHOLE = Phase()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A public call, which may add several values. With no `line`, each value has its caller's.
+
+    Attributes:
+        applied: its function, and then each argument that is not a tensor.
+    """
+
+    label: str = ""
+    line: str = ""
+    prefix: str = ""
+    applied: tuple[Any, ...] = ()
+
+
+class Derivative(NamedTuple):
+    """A gradient that a composite or a user gives in place of the primitives'.
+
+    `pull(g, result, *inputs, *saved)` returns a gradient or None for each input.
+    """
+
+    pull: Callable[..., Sequence["Value | None"]]
+    inputs: tuple["Value", ...]
+    saved: tuple["Value", ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class Value(Operators):
+    """The result of one op in a job. It is immutable, and has NumPy's operators.
+
+    Attributes:
+        label: the public call that added the op.
+        resolved: for a pending value, a layout to which some op has already had it reduced.
+        twin: for a pending input, another input that holds it already reduced.
+        number: its position in the job.
+        recomputed: the values that a backward pass computes again with it, rather than keep it.
+        generation: which such second computation it belongs to, so that it is not taken for the first.
+        softmax_of: the value of which it is the softmax along the last axis, if it is one.
+        phase: the pass and the micro-batch that it belongs to.
+    """
+
+    graph: "Graph"
+    config: OpConfig
+    inputs: tuple["Value", ...]
+    signature: OpSignature
+    spec: TensorSpec
+    label: str
+    line: str
+    resolved: TensorSpec | None = None
+    twin: "Value | None" = None
+    number: int = 0
+    derivative: Derivative | None = None
+    recomputed: "tuple[Value, ...]" = ()
+    call: Call | None = None
+    generation: int = 0
+    softmax_of: "Value | None" = None
+    phase: Phase = _WHOLE
+
+    __hash__ = object.__hash__
+
+    def rewired(self, inputs: tuple["Value", ...], signature: OpSignature) -> "Value":
+        """Return the same op on other operands. It is several times quicker than `dataclasses.replace`."""
+        value = object.__new__(Value)
+        value.__dict__.update(self.__dict__, inputs=inputs, signature=signature, spec=signature.output)
+        return value
+
+    def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
+        return function(*operands, *static)
+
+    def __repr__(self) -> str:
+        return f"Value({self.config.op}: {self.spec})"
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The source of an input: a position among a call's arguments, followed by the tensors that it captured."""
+
+    position: int
+    twin: bool = False
+
+
+class Graph:
+    """A graph under construction.
+
+    Attributes:
+        values: every op's result, in the order of the program.
+        sources: for each input, what its maker needs to find the data at run time.
+        tape: the arithmetic on run-time numbers.
+        call, phase: those that the next values belong to.
+    """
+
+    def __init__(self) -> None:
+        self.values: list[Value] = []
+        self.sources: list[Any] = []
+        self.tape = Tape()
+        self.call, self.phase = Call(), _WHOLE
+        self._numbers: dict[tuple[int, TensorSpec], Value] = {}
+
+    def begin(self, label: str, line: str = "", applied: tuple[Any, ...] = ()) -> None:
+        """Start a call."""
+        scope = entered.get()
+        self.call = Call(label, line, scope.prefix if scope else "", applied)
+
+    def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
+        """Add a primitive."""
+        config, run = OpConfig.of(op, **attributes), self.phase.run
+        if run is None or op == "input":
+            return self._added(config, inputs, _WHOLE if run else self.phase)
+        if not self.phase.is_backward and run.can_share(config, inputs):
+            if (config, inputs[0]) not in run.shared:
+                run.shared[config, inputs[0]] = self._added(config, inputs, _WHOLE)
+            return run.shared[config, inputs[0]]
+        value = self._added(config, inputs, self.phase)
+        if not run.varying.isdisjoint(inputs):
+            run.varying.add(value)
+        return value
+
+    def _added(self, config: OpConfig, inputs: Sequence[Value], phase: Phase) -> Value:
+        # A pending value is reduced once: later ops are offered what the first one asked for.
+        signature = infer_op(config, [x.resolved or x.spec for x in inputs])
+        for x, needed in zip(inputs, signature.inputs, strict=True):
+            if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
+                x.resolved = needed
+        label, line = self.call.label or config.op, self.call.line or user_line()
+        value = Value(self, config, tuple(inputs), signature, signature.output, label, line)
+        value.number, value.call, value.phase = len(self.values), self.call, phase
+        self.values.append(value)
+        return value
+
+    def input(self, spec: TensorSpec, source: Any) -> Value:
+        """Add a tensor that is supplied at run time."""
+        self.sources.append(source)
+        return self.add("input", (), spec=spec, index=len(self.sources) - 1)
+
+    def full(self, spec: TensorSpec, value: "Scalar | Number") -> Value:
+        """Add a tensor that has one value everywhere."""
+        if isinstance(value, Number):
+            self.check_number(value)
+            key = (value.index, _scalar_spec(spec.dtype, spec.placement))
+            if key not in self._numbers:
+                # A number stays on the host, and a GPU's kernel gets it by value.
+                self._numbers[key] = self.box(
+                    self.input(replace(key[1], placement=spec.placement.on("cpu")), value), key[1]
+                )
+            scalar = self._numbers[key]
+            if not spec.shape:
+                return self.box(scalar, spec)
+            return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)
+        plain = dtypes.scalar_array(value, spec.dtype).item()
+        return self.box(self.add("constant", (), spec=spec.resolved() if spec.pending else spec, value=plain), spec)
+
+    def scalar(self, value: "Scalar | Number", dtype: DType, placement: Placement) -> Value:
+        """Add a 0-d tensor that every rank of `placement` holds."""
+        return self.full(_scalar_spec(dtype, placement), value)
+
+    def iota(self, shape: Sequence[int], axis: int, placement: Placement) -> Value:
+        """Add the int64 tensor whose every element is its own position along `axis`."""
+        spec = replace(TensorSpec.create(shape, dtypes.int64, placement, B), batch_axis=None)
+        return self.add("iota", (), spec=spec, axis=axis)
+
+    def box(self, x: Value, spec: TensorSpec) -> Value:
+        """Return `x` laid out as `spec`."""
+        return x if x.spec is spec else self.add("box", [x], spec=spec)
+
+    def alias(self, x: Value) -> Value:
+        """Return another value that is `x` at no cost, and that a backward pass can tell from it."""
+        return self.add("box", [x], spec=x.spec)
+
+    def derive(
+        self, result: Value, pull: Callable[..., Sequence[Value | None]], inputs: Sequence[Value], *saved: Value
+    ) -> Value:
+        """Give a value that has just been added a `Derivative`, and return it."""
+        result.derivative = Derivative(pull, tuple(inputs), saved)
+        return result
+
+    def again(self, old: Value, copies: dict[Value, Value]) -> Value:
+        """Add the op of `old`, with its gradient, on the `copies` of those operands that have one. It joins them."""
+
+        def copied(values: Sequence[Value]) -> list[Value]:
+            return [copies.get(x, x) for x in values]
+
+        new = copies[old] = self.add(old.config.op, copied(old.inputs), **dict(old.config.attributes))
+        if old.derivative:
+            pull, inputs, saved = old.derivative
+            self.derive(new, pull, copied(inputs), *copied(saved))
+        return new
+
+    def stopped(self, x: Value) -> Value:
+        """Return `x`, as a constant to any backward pass."""
+        return self.derive(self.alias(x), lambda *_: (), ())
+
+    def check_number(self, number: Number) -> None:
+        """Refuse a number from another trace."""
+        if number.tape is not self.tape:
+            raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+
+
+@functools.lru_cache(maxsize=256)
+def _scalar_spec(dtype: DType, placement: Placement) -> TensorSpec:
+    return TensorSpec.create((), dtype, placement, B)

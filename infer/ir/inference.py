@@ -1,0 +1,226 @@
+"""Infers an op's signature: its result, and the layouts in which it runs.
+
+The choice depends on nothing but the arguments, so every rank makes the same one. In order of weight:
+
+1. A split batch axis stays split. Split weights are gathered instead, which makes them "fully sharded".
+2. Least traffic. Pending to split is priced as pending to broadcast unless another operand is already so split,
+   since the next op would probably gather the result again.
+3. Fewest operands changed, then the order of the rules.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.ir.factors import Axes
+from nkern.infer.ir.op import Form, Rule, rules
+from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.sbp import SBP, B
+from nkern.infer.layout.spec import Cuts, TensorSpec, even_cuts
+from nkern.infer.layout.traffic import LARGE, refuse_transfer, traffic
+from nkern.infer.primitives import find_op
+
+# The most combinations of the mesh axes' rules that are all priced.
+_PRICED = 128
+
+
+def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
+    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source."""
+    return _infer(config, tuple(upstream))
+
+
+def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec]) -> list[Rule]:
+    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product."""
+    form = find_op(config.op).form
+    if form is None:
+        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
+    return rules(form(config, upstream))
+
+
+@functools.lru_cache(maxsize=4096)
+def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
+    op = find_op(config.op)
+    if len(upstream) != op.arity and (op.arity is not None or not upstream):
+        raise ArgumentError(f"the op {op.name!r} cannot take {len(upstream)} operands.")
+    if len({spec.mirrored for spec in upstream}) > 1:
+        raise PlacementError("mirrored and global tensors cannot be mixed.", "Make every operand one or the other.")
+    if op.form is None:
+        return op.stated(config, upstream)
+    if len({spec.placement for spec in upstream}) > 1:
+        raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
+    form = op.form(config, upstream)
+    signature = signature_under(form, upstream, _cheapest(form, upstream))
+    if signature.output.boxing_disabled:
+        for have, need in zip(upstream, signature.inputs, strict=True):
+            refuse_transfer(have.resolved() if form.scales else have, need)
+    return signature
+
+
+def _cheapest(form: Form, upstream: Sequence[TensorSpec]) -> Sequence[Rule]:
+    """Choose a rule for each mesh axis. If the ways are too many to price, improve one mesh axis at a time."""
+    mesh_axes = range(upstream[0].placement.ndim)
+    if all(entry is B for spec in upstream for entry in spec.sbp):
+        return [Rule((B,) * len(upstream), B) for _ in mesh_axes]
+    valid = rules(form)
+    options = [_options(form, valid, upstream, m) for m in mesh_axes]
+
+    def best(options: Sequence[Sequence[Rule]]) -> tuple[Rule, ...]:
+        candidates = [choice for choice in itertools.product(*options) if has_one_reduction(choice)]
+        return _least(form, upstream, candidates) if len(candidates) > 1 else candidates[0]
+
+    if math.prod(map(len, options)) <= _PRICED:
+        return best(options)
+    choice = tuple(each[0] for each in options)
+    for m in [*mesh_axes] * 2:
+        choice = best([each if at == m else [choice[at]] for at, each in enumerate(options)])
+    return choice
+
+
+def _least(form: Form, upstream: Sequence[TensorSpec], candidates: Sequence[tuple[Rule, ...]]) -> tuple[Rule, ...]:
+    """Traffic is the slowest of the criteria to work out, so it is asked only of those that could still win."""
+    batches = _kept_batches(form, upstream)
+    moved = [sum(choice[m].factor != factor for m, factor in batches) for choice in candidates]
+    fewest = min(moved)
+    finalists = [choice for choice, count in zip(candidates, moved, strict=True) if count == fewest]
+    finalists.sort(key=lambda choice: _changes(upstream, choice))
+    prices = []
+    for choice in finalists if len(finalists) > 1 else ():
+        prices.append(_traffic(form, upstream, choice))
+        if not prices[-1]:
+            break
+    return finalists[prices.index(min(prices)) if prices else 0]
+
+
+def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
+    """Return the signature that one rule for each mesh axis gives."""
+    cuts, first = _factor_cuts(form, upstream, choice), upstream[0]
+    layout = tuple([rule.output for rule in choice]), _along(form.factors.output, form.shape, cuts)
+    flags = first.mirrored, any(spec.boxing_disabled for spec in upstream)
+    output = TensorSpec(form.shape, form.dtype, first.placement, *layout, _batch_axis(form, upstream), *flags)
+    return OpSignature(_needed(form, upstream, choice, cuts), output)
+
+
+def _factor_cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> dict[str, Cuts]:
+    return {factor: _cuts(form, upstream, choice, factor) for factor in {rule.factor for rule in choice} if factor}
+
+
+def _along(axes: Axes, shape: Sequence[int], cuts: Mapping[str, Cuts]) -> tuple[Cuts, ...]:
+    return tuple(
+        axis.cuts(cuts[axis.factor], extent) if axis and axis.factor in cuts else (0, extent)
+        for axis, extent in zip(axes, shape, strict=True)
+    )
+
+
+def _needed(
+    form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], cuts: Mapping[str, Cuts]
+) -> tuple[TensorSpec, ...]:
+    sbps = zip(*[rule.inputs for rule in choice], strict=True)
+    return tuple(
+        _laid_out(spec, sbp, _along(axes, spec.shape, cuts))
+        for spec, sbp, axes in zip(upstream, sbps, form.factors.inputs, strict=True)
+    )
+
+
+def _laid_out(spec: TensorSpec, sbp: tuple[SBP, ...], cuts: tuple[Cuts, ...]) -> TensorSpec:
+    if sbp == spec.sbp and cuts == spec.cuts:
+        return spec
+    flags = spec.mirrored, spec.boxing_disabled
+    return TensorSpec(spec.shape, spec.dtype, spec.placement, sbp, cuts, spec.batch_axis, *flags)
+
+
+def _options(form: Form, valid: Sequence[Rule], upstream: Sequence[TensorSpec], m: int) -> list[Rule]:
+    """Return the rules worth pricing on mesh axis `m`."""
+    given = [spec.sbp[m] for spec in upstream]
+    # Rather than gather a large operand whose split no rule can keep, leave some ranks idle.
+    is_stuck = any(
+        entry.axis is not None and axes[entry.axis] is None and spec.size * spec.dtype.itemsize >= LARGE
+        for entry, spec, axes in zip(given, upstream, form.factors.inputs, strict=True)
+    )
+    least = min(upstream[0].placement.shape[m], 2) if is_stuck else upstream[0].placement.shape[m]
+
+    def sensible(rule: Rule) -> bool:
+        if rule.factor is None:
+            return all(have is need for have, need in zip(given, rule.inputs, strict=True) if need.pending)
+        # A new split must be called for by some operand, and must leave no rank idle.
+        return _already_split(given, rule) or (set(given) != {B} and form.factors.extents[rule.factor] >= least)
+
+    return [rule for rule in valid if sensible(rule)]
+
+
+def _already_split(given: Sequence[SBP], rule: Rule) -> bool:
+    return any(have is need and need.axis is not None for have, need in zip(given, rule.inputs, strict=True))
+
+
+def has_one_reduction(choice: Sequence[Rule]) -> bool:
+    """Return whether the mesh axes' rules leave at most one kind of reduction pending."""
+    return len({rule.output.pending for rule in choice} - {None}) <= 1
+
+
+def _cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], factor: str) -> Cuts:
+    """Cut a factor where the largest operand that is already so split is cut, or else evenly."""
+    splitters = tuple(m for m, rule in enumerate(choice) if rule.factor == factor)
+    extent = form.factors.extents[factor]
+    for spec, axes in sorted(zip(upstream, form.factors.inputs, strict=True), key=lambda pair: -pair[0].size):
+        for index, axis in enumerate(axes):
+            if axis and axis.factor == factor and spec.splitters(index) == splitters:
+                if 4 * spec.shape[index] * axis.step < 3 * extent * axis.scale:
+                    # Its cuts would leave the rest of the factor to one rank.
+                    continue
+                cuts = axis.factor_cuts(spec.cuts[index], extent)
+                if cuts is not None:
+                    return cuts
+    return even_cuts(extent, [upstream[0].placement.shape[m] for m in splitters])
+
+
+def _batch_factors(form: Form, upstream: Sequence[TensorSpec]) -> list[str | None]:
+    axes = [
+        None if spec.batch_axis is None else axes[spec.batch_axis]
+        for spec, axes in zip(upstream, form.factors.inputs, strict=True)
+    ]
+    return [axis.factor if axis else None for axis in axes]
+
+
+def _batch_axis(form: Form, upstream: Sequence[TensorSpec]) -> int | None:
+    """The output's batch axis is the first that it inherits. An op that keeps the shape keeps the axis."""
+    inherited = _batch_factors(form, upstream)
+    for index, axis in enumerate(form.factors.output):
+        in_place = axis is None and len(form.shape) == upstream[0].ndim and index == upstream[0].batch_axis
+        if in_place or (axis and axis.factor in inherited):
+            return index
+    return None
+
+
+def _kept_batches(form: Form, upstream: Sequence[TensorSpec]) -> list[tuple[int, str]]:
+    """Return a mesh axis, and the factor that it should go on splitting, for each split of an operand's batch."""
+    batch_axis = _batch_axis(form, upstream)
+    batch = None if batch_axis is None else form.factors.output[batch_axis]
+    return [
+        (m, batch.factor)
+        for spec, factor in zip(upstream, _batch_factors(form, upstream), strict=True)
+        if batch and factor == batch.factor and form.factors.extents[factor] > 1
+        for m, entry in enumerate(spec.sbp)
+        if entry.axis == spec.batch_axis
+    ]
+
+
+def _unprompted(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> list[int]:
+    """Return the mesh axes on which a factor is split although no operand was."""
+    return [
+        m for m, rule in enumerate(choice) if rule.factor and not _already_split([x.sbp[m] for x in upstream], rule)
+    ]
+
+
+def _changes(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
+    pairs = ((spec.sbp[m], need) for m, x in enumerate(choice) for spec, need in zip(upstream, x.inputs, strict=True))
+    return sum(have is not need for have, need in pairs) + len(_unprompted(upstream, choice))
+
+
+def _traffic(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
+    unprompted, moved = _unprompted(upstream, choice), 0
+    for have, need in zip(upstream, _needed(form, upstream, choice, _factor_cuts(form, upstream, choice)), strict=True):
+        if have is not need:
+            gathered = have.resolved([m for m in unprompted if need.sbp[m].axis is not None]) if have.pending else have
+            moved += traffic(have, gathered) + traffic(gathered, need)
+    return moved

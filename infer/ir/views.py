@@ -1,0 +1,146 @@
+"""Buffers, and strided views of them. Offsets and strides are in bytes."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType, Scalar, scalar_array
+from nkern.infer.ir.local import IndexMap
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A block of memory that a plan uses.
+
+    Attributes:
+        kind: "input", "constant", "fault" (two int64: whether a check failed, and on what), "counter" (no memory:
+            a load gives the offset itself), or "temporary". The buffer pass turns some temporaries into "output".
+        index: an input's position; a temporary's offset in the plan's arena.
+        data: a constant's contents.
+        fault: the kind of error that a fault raises, its message, the call that it belongs to, and whether every
+            rank of the placement makes the same check.
+        device: "cpu" or "cuda". A GPU's kernel may also read one element of the host's, which it gets by value.
+    """
+
+    kind: str
+    nbytes: int = 0
+    index: int = 0
+    data: Array | None = None
+    fault: tuple[str, str, str, bool] | None = None
+    device: str = "cpu"
+
+
+@dataclass(frozen=True)
+class View:
+    """An array within a buffer. `shifts` pairs a run-time number with the bytes that each unit of it adds."""
+
+    buffer: Buffer
+    dtype: DType
+    shape: Shape
+    strides: tuple[int, ...]
+    offset: int = 0
+    shifts: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def fresh(cls, shape: Shape, dtype: DType, device: str) -> "View":
+        """Return the whole of a new, row-major temporary."""
+        buffer = Buffer("temporary", math.prod(shape) * dtype.itemsize, device=device)
+        return cls(buffer, dtype, shape, row_major(shape, dtype))
+
+    @classmethod
+    def constant(cls, value: Scalar, dtype: DType, shape: Shape, device: str = "cpu") -> "View":
+        """Return one value everywhere. It is data rather than code, so that a new value compiles nothing."""
+        buffer = Buffer("constant", dtype.itemsize, data=scalar_array(value, dtype), device=device)
+        return cls(buffer, dtype, shape, (0,) * len(shape))
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the view covers its buffer exactly, in row-major order."""
+        ordered = is_row_major(self.shape, self.strides, self.dtype)
+        return ordered and not self.offset and not self.shifts and self.size * self.dtype.itemsize == self.buffer.nbytes
+
+    def reindexed(self, index: IndexMap, shape: Shape) -> "View":
+        """Return the view as a reader of this shape sees it through `index`."""
+        strides, offset = [0] * len(shape), self.offset
+        for stride, (axis, start, step) in zip(self.strides, index, strict=True):
+            offset += start * stride
+            if axis >= 0:
+                strides[axis] += step * stride
+        return View(self.buffer, self.dtype, shape, tuple(strides), offset, self.shifts)
+
+    def window(self, starts: Sequence[int], shape: Shape, steps: Sequence[int]) -> "View":
+        """Return the block of this shape that begins at `starts` and goes by `steps`."""
+        return self.reindexed(tuple(zip(range(len(shape)), starts, steps, strict=True)), shape)
+
+    def strided(self, shape: Shape, strides: tuple[int, ...]) -> "View":
+        """Return the view that begins where this one does, and has this shape and these strides."""
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.shifts)
+
+    def shifted(self, shifts: Sequence[tuple[int, int]]) -> "View":
+        """Return the view moved along each of some axes by a run-time number."""
+        return replace(self, shifts=self.shifts + tuple((number, self.strides[axis]) for axis, number in shifts))
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """Return the same elements in `shape`, or None if that needs a copy."""
+        extents, (run_strides,) = collapse(self.shape, [self.strides])
+        runs = list(zip(extents, run_strides, strict=True))
+        left, stride, strides = 1, self.dtype.itemsize, []
+        for extent in reversed(shape):
+            if left == 1 and extent != 1:
+                left, stride = runs.pop()
+            if left % extent:
+                return None
+            strides.append(stride)
+            left, stride = left // extent, stride * extent
+        return self.strided(shape, tuple(reversed(strides)))
+
+
+@functools.lru_cache(maxsize=1024)
+def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
+    """Return the strides of a contiguous array."""
+    return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+
+
+def is_row_major(shape: Shape, strides: Sequence[int], dtype: DType) -> bool:
+    """Return whether an array is contiguous."""
+    dense = dtype.itemsize
+    for extent, stride in zip(shape[::-1], strides[::-1], strict=True):
+        if extent != 1 and stride != dense:
+            return 0 in shape
+        dense *= extent
+    return True
+
+
+def extent_in_bytes(start: int, shape: Shape, strides: Sequence[int], dtype: DType) -> tuple[int, int]:
+    """Return the bounds of the bytes among which an array lies, given where its first element is."""
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    low = start + sum(reach for reach in reaches if reach < 0)
+    return (start, start) if 0 in shape else (low, low + sum(map(abs, reaches)) + dtype.itemsize)
+
+
+def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:
+    """Drop axes of extent 1, and merge neighbours that every one of several arrays steps through evenly."""
+    extents, axes = merged_axes(shape, strides, range(len(shape)))
+    return extents, [tuple([given[axis] for axis in axes]) for given in strides]
+
+
+def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], axes: Iterable[int]) -> tuple[Shape, list[int]]:
+    """Return the extents that `collapse` would leave of some axes, and for each the axis whose stride it has."""
+    extents: list[int] = []
+    kept: list[int] = []
+    for axis in axes:
+        if (extent := shape[axis]) == 1:
+            continue
+        if kept and all(given[kept[-1]] == given[axis] * extent for given in strides):
+            extent *= extents.pop()
+            kept.pop()
+        extents.append(extent)
+        kept.append(axis)
+    return tuple(extents), kept

@@ -1,0 +1,1 @@
+"""Where a tensor lies: symbols, placements, SBP, specs, and the traffic between layouts."""

@@ -1,0 +1,243 @@
+"""Everything about a tensor but its values, and which part of it each rank holds."""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape, as_shape
+from nkern.infer.dtypes import DType
+from nkern.infer.errors import AxisError, PlacementError
+from nkern.infer.layout.placement import Coordinates, Placement, as_placement
+from nkern.infer.layout.sbp import SBP, B, S, SBPLike, per_mesh_axis, sbp_text
+from nkern.infer.layout.scopes import current_scope, entered
+from nkern.infer.layout.symbols import Symbol
+
+if TYPE_CHECKING:
+    from nkern.infer.layout.diagram import Layout
+
+Cuts = tuple[int, ...]
+Region = tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Shard(Symbol):
+    """The part of a tensor that one rank holds: where it starts in the whole, and its shape."""
+
+    rank_local: ClassVar[bool] = True
+
+    rank: int
+    offsets: tuple[int, ...]
+    shape: Shape
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The index that takes this shard from the whole array."""
+        return tuple(slice(start, start + extent) for start, extent in zip(self.offsets, self.shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorSpec(Symbol):
+    """One argument's part of an op's signature.
+
+    Attributes:
+        shape: the logical shape, that of the whole tensor.
+        sbp: one entry per mesh axis.
+        cuts: for each tensor axis, the bounds of its pieces, from 0 to its extent. An axis that several mesh
+            axes split has a piece for each of their positions, in row-major order.
+        batch_axis: the axis that counts samples. The choice of layouts leaves it split if it is.
+        mirrored: whether each rank holds an independent value, which is never boxed.
+        boxing_disabled: whether an op that reads it may not move data between ranks. Its result inherits that.
+    """
+
+    _is_plain = True
+
+    shape: Shape
+    dtype: DType
+    placement: Placement
+    sbp: tuple[SBP, ...]
+    cuts: tuple[Cuts, ...]
+    batch_axis: int | None = None
+    mirrored: bool = False
+    boxing_disabled: bool = False
+
+    def __post_init__(self) -> None:
+        if len({entry.pending for entry in self.sbp} - {None}) > 1:
+            raise PlacementError(f"sbp {self.sbp} mixes pending reductions, whose order would change the answer.")
+        if dtypes.is_complex(self.dtype) and any(entry.pending not in (None, "sum") for entry in self.sbp):
+            raise PlacementError(f"only a sum of complex numbers can be pending, not {sbp_text(self.sbp)}.")
+        if self.mirrored and any(entry is not B for entry in self.sbp):
+            raise PlacementError(f"a mirrored tensor has no layout, so it cannot be {sbp_text(self.sbp)}.")
+        for axis, (extent, cuts) in enumerate(zip(self.shape, self.cuts, strict=True)):
+            pieces = math.prod(self.placement.shape[m] for m in self.splitters(axis))
+            if len(cuts) != pieces + 1 or (cuts[0], cuts[-1]) != (0, extent) or list(cuts) != sorted(cuts):
+                raise PlacementError(f"{cuts} does not cut an axis of {extent} into {pieces} pieces.")
+
+    @classmethod
+    def create(
+        cls,
+        shape: int | Sequence[int],
+        dtype: Any,
+        placement: Placement | None = None,
+        sbp: SBPLike | None = None,
+        mirrored: bool = False,
+    ) -> "TensorSpec":
+        """Describe a new tensor, cut as `np.array_split` cuts. The scope gives the defaults."""
+        shape = as_shape(shape)
+        placement = current_scope().placement if placement is None else as_placement(placement)
+        if sbp is None:
+            scope = entered.get()
+            default = scope.sbp_for(placement) if scope else (B,) * placement.ndim
+            sbp = [entry if _fits(entry, len(shape)) else B for entry in default]
+        return _created(shape, dtypes.as_dtype(dtype), placement, per_mesh_axis(sbp, placement.ndim), mirrored)
+
+    def moved(self, placement: Placement | None = None, sbp: SBPLike | None = None) -> "TensorSpec":
+        """Describe this tensor on another placement or SBP. What is left out is kept as far as it can be."""
+        placement = self.placement if placement is None else as_placement(placement)
+        if sbp is None and placement.shape == self.placement.shape:
+            return replace(self, placement=placement)
+        if sbp is None:
+            kept = self.sbp if placement.ndim == len(self.sbp) else [entry for entry in self.sbp if entry is not B]
+            sbp = [*kept, *[B] * placement.ndim][: placement.ndim]
+        created = self.create(self.shape, self.dtype, placement, sbp)
+        return replace(created, batch_axis=self.batch_axis, boxing_disabled=self.boxing_disabled)
+
+    def cut_at(self, cuts: Sequence[Cuts | None]) -> "TensorSpec":
+        """Describe the tensor of this SBP that has these cuts, and so their shape. None keeps an axis as it is."""
+        kept = tuple(new or old for new, old in zip(cuts, self.cuts, strict=True))
+        return replace(self, shape=tuple(bounds[-1] for bounds in kept), cuts=kept)
+
+    def transposed(self, axes: Sequence[int]) -> "TensorSpec":
+        """Describe this tensor with its axes permuted."""
+        return replace(
+            self,
+            shape=tuple(self.shape[axis] for axis in axes),
+            sbp=tuple(entry if entry.axis is None else S(axes.index(entry.axis)) for entry in self.sbp),
+            cuts=tuple(self.cuts[axis] for axis in axes),
+            batch_axis=None if self.batch_axis is None else axes.index(self.batch_axis),
+        )
+
+    def resolved(self, axes: Sequence[int] | None = None) -> "TensorSpec":
+        """Describe this tensor once its pending reduction has been made, on the mesh `axes` or on all."""
+        sbp = [B if entry.pending and (axes is None or m in axes) else entry for m, entry in enumerate(self.sbp)]
+        return replace(self, sbp=tuple(sbp))
+
+    @property
+    def ndim(self) -> int:
+        """The number of tensor axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole tensor."""
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def shard_shape(self) -> Shape:
+        """The longest piece of each axis."""
+        return tuple(max(b - a for a, b in itertools.pairwise(cuts)) for cuts in self.cuts)
+
+    @property
+    def shard_size(self) -> int:
+        """The most elements that a shard can have."""
+        return math.prod(self.shard_shape)
+
+    @property
+    def shard_bytes(self) -> int:
+        """The most bytes that a shard can take."""
+        return self.shard_size * self.storage_dtype.itemsize
+
+    @functools.cached_property
+    def pending(self) -> str | None:
+        """The reduction that is pending on some mesh axis, or None."""
+        return next((entry.pending for entry in self.sbp if entry.pending), None)
+
+    @property
+    def is_broadcast(self) -> bool:
+        """Whether every rank of the placement holds the whole tensor."""
+        return all(entry is B or extent == 1 for entry, extent in zip(self.sbp, self.placement.shape, strict=True))
+
+    @property
+    def storage_dtype(self) -> DType:
+        """The dtype of a shard. The addends of a half type are float32, so that they neither overflow nor round."""
+        return dtypes.widened(self.dtype) if self.pending in ("sum", "prod") else self.dtype
+
+    def splitters(self, axis: int) -> tuple[int, ...]:
+        """Return the mesh axes that split a tensor axis, outermost first."""
+        return tuple(m for m, entry in enumerate(self.sbp) if entry.axis == axis)
+
+    def region(self, coordinates: Coordinates) -> Region:
+        """Return the bounds, along each axis, of what the rank at a mesh position holds."""
+        pieces = [0] * self.ndim
+        for entry, extent, at in zip(self.sbp, self.placement.shape, coordinates, strict=True):
+            if entry.axis is not None:
+                pieces[entry.axis] = pieces[entry.axis] * extent + at
+        return tuple((cuts[piece], cuts[piece + 1]) for cuts, piece in zip(self.cuts, pieces, strict=True))
+
+    def shard(self, rank: int) -> Shard | None:
+        """Return what `rank` holds, or None if it is outside the placement."""
+        return _shard(self, rank)
+
+    @property
+    def layout(self) -> "Layout":
+        """What prints as a drawing of which ranks hold which block."""
+        from nkern.infer.layout.diagram import Layout
+
+        return Layout(self)
+
+    def _repr_html_(self) -> str:
+        return self.layout._repr_html_()
+
+    def __repr__(self) -> str:
+        return f"{self.shape} {self.dtype} {'mirrored' if self.mirrored else sbp_text(self.sbp)} on {self.placement}"
+
+
+def even_cuts(extent: int, pieces: Sequence[int]) -> Cuts:
+    """Cut `extent` as `np.array_split` does, into `pieces[0]` parts, each of those into `pieces[1]`, and so on."""
+    sizes = [extent]
+    for count in pieces:
+        sizes = [size // count + (index < size % count) for size in sizes for index in range(count)]
+    return (0, *itertools.accumulate(sizes))
+
+
+def joined_cuts(spec: TensorSpec, shapes: Mapping[int, Shape]) -> list[Cuts | None]:
+    """Return the cuts of each axis that give the ranks shards of these shapes, or None where there are none."""
+    cuts: list[Cuts | None] = []
+    for axis in range(spec.ndim):
+        # For each piece of the axis, the extents that its holders have.
+        extents: dict[tuple[int, ...], set[int]] = {}
+        for rank, shape in shapes.items():
+            position = spec.placement.coordinates(rank) or ()
+            extents.setdefault(tuple(position[m] for m in spec.splitters(axis)), set()).add(shape[axis])
+        bounds = (0, *itertools.accumulate(min(extents[piece]) for piece in sorted(extents)))
+        cuts.append(bounds if all(len(found) == 1 for found in extents.values()) else None)
+    return cuts
+
+
+def _fits(entry: SBP, ndim: int) -> bool:
+    return entry.axis is None or -ndim <= entry.axis < ndim
+
+
+@functools.lru_cache(maxsize=1024)
+def _created(shape: Shape, dtype: DType, placement: Placement, sbp: tuple[SBP, ...], mirrored: bool) -> TensorSpec:
+    for entry in sbp:
+        if not _fits(entry, len(shape)):
+            raise AxisError(f"{entry} splits an axis that shape {shape} does not have.", "Split another, or use nk.B.")
+    sbp = tuple(entry if entry.axis is None else S(entry.axis % len(shape)) for entry in sbp)
+    cuts = tuple(
+        even_cuts(extent, [count for entry, count in zip(sbp, placement.shape, strict=True) if entry.axis == axis])
+        for axis, extent in enumerate(shape)
+    )
+    return TensorSpec(shape, dtype, placement, sbp, cuts, 0 if shape else None, mirrored)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shard(spec: TensorSpec, rank: int) -> Shard | None:
+    coordinates = spec.placement.coordinates(rank)
+    if coordinates is None:
+        return None
+    region = spec.region(coordinates)
+    return Shard(rank, tuple(start for start, _ in region), tuple(stop - start for start, stop in region))

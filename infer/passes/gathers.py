@@ -1,0 +1,58 @@
+"""Which large operands a job's ops gather without having been asked to, and for how long they are kept."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nkern.infer.ir.graph import Value
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import LARGE, is_gather
+from nkern.infer.passes.buckets import SMALL
+from nkern.infer.passes.spacing import Spacing
+
+
+class Gather(NamedTuple):
+    """The call and line that need an operand, its layout before, and the most bytes of it that a rank then holds."""
+
+    op: str
+    line: str
+    operand: TensorSpec
+    nbytes: int
+
+
+def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
+    """Return them in order. A boxing that ends a call was asked for, but not one that the call goes on to use."""
+    used = {x for value in values if value.config.op != "box" for x in value.inputs if x.call is value.call}
+    trains = any(value.phase.is_backward for value in values)
+    return tuple(
+        Gather(value.label, value.line, x.spec, needed.shard_bytes)
+        for value in values
+        if value.config.op != "box" or value in used
+        for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
+        if x.spec is not needed and is_gather(x.spec, needed) and needed.shard_bytes >= LARGE
+        if not (trains and _is_sharded_weight(value, x.spec, needed))
+    )
+
+
+def _is_sharded_weight(value: Value, have: TensorSpec, need: TensorSpec) -> bool:
+    """Gathering a weight so that the batch can stay split is what fully sharded training asks for."""
+    entries = zip(have.sbp, need.sbp, value.sbp, strict=False)
+    kept = all(result.axis is not None for old, new, result in entries if old.axis is not None and new is B)
+    return kept and value.config.op in ("matmul", "gather", "map")
+
+
+class Visits:
+    """Says when a value that was gathered is gathered again, rather than kept: for another pass, unless that is near.
+
+    So a sharded weight is whole only while a layer's forward or backward pass uses it.
+    """
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._values, self._spacing = values, Spacing(value.config.op for value in values)
+        self._last: dict[Value, int] = {}
+
+    def is_new(self, x: Value, at: int) -> bool:
+        """Note that the op at a position reads a value, and return whether what was gathered of it has been let go."""
+        before, self._last[x] = self._last.get(x, at), at
+        is_apart = self._spacing.is_far(before, at) and self._values[before].phase != self._values[at].phase
+        return is_apart and x.nbytes > SMALL

@@ -1,0 +1,123 @@
+"""Says what each value of a job was made from, so that a run can give it a fingerprint.
+
+A value's recipe depends only on the ops that lead to it. So what one rank alone adds to a job, such as logging, changes
+no other value's fingerprint.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.placement import Placement
+
+# A recipe that would have more sources than this becomes a source itself, which keeps a run's work linear.
+MOST_SOURCES = 16
+
+
+class Recipe(NamedTuple):
+    """A digest of some ops, and the positions of the sources that they read, in order of first use."""
+
+    digest: int
+    sources: tuple[int, ...]
+
+
+class Source(NamedTuple):
+    """The "input" or the "number" with an index, a value that is "received", or one that is "derived" by a recipe."""
+
+    kind: str
+    number: int = 0
+    recipe: Recipe | None = None
+
+
+class Subject(NamedTuple):
+    """What a collective moves.
+
+    Attributes:
+        recipe: None for a rank that does not hold it.
+        received: if it goes to other ranks, the source that is then its senders' fingerprint.
+    """
+
+    recipe: Recipe | None
+    received: int | None = None
+
+
+class Lineage:
+    """The recipes of some values, which are in order.
+
+    Attributes:
+        sources: all that they read.
+    """
+
+    def __init__(self, values: Sequence[Value], rank: int) -> None:
+        self.sources: list[Source] = []
+        self._rank, self._recipes = rank, dict[Value, Recipe]()
+        self._numbers, self._received = dict[int, int](), dict[tuple[Value, Placement], int]()
+        for value in values:
+            self._recipes[value] = self._made(value)
+
+    def recipe(self, value: Value) -> Recipe | None:
+        """Return a value's recipe, if this rank holds it."""
+        return self._recipes[value] if self._rank in value.placement else None
+
+    def moved(self, x: Value, to: Placement) -> Subject:
+        """Return the subject of the collectives that lay a value out anew."""
+        return Subject(self.recipe(x), self._received.get((x, to)))
+
+    def together(self, values: Sequence[Value]) -> Subject:
+        """Return the subject of a collective that reduces several values."""
+        return Subject(_joined(0, [self._recipes[x] for x in values]))
+
+    def _made(self, value: Value) -> Recipe:
+        config = value.config
+        if config.op == "input":
+            return Recipe(value.spec.id, (self._added(Source("input", config["index"])),))
+        operands = [
+            self._operand(x, spec.placement, value)
+            for x, spec in zip(value.inputs, value.signature.inputs, strict=True)
+        ]
+        if config.op == "update" and value.inputs[1].size == value.size:
+            # Nothing is left of what was there.
+            del operands[0]
+        for *_, number in config.get("window", ()):
+            if number is not None:
+                if number not in self._numbers:
+                    self._numbers[number] = self._added(Source("number", number))
+                operands.append(Recipe(0, (self._numbers[number],)))
+        recipe = _joined(_digest(config), operands)
+        if len(recipe.sources) <= MOST_SOURCES:
+            return recipe
+        return Recipe(0, (self._added(Source("derived", recipe=recipe)),))
+
+    def _operand(self, x: Value, needed: Placement, reader: Value) -> Recipe:
+        if reader.placement is x.placement or all(rank in x.placement for rank in reader.placement.ranks):
+            return self._recipes[x]
+        if (x, needed) not in self._received:
+            self._received[x, needed] = self._added(Source("received"))
+        return Recipe(x.spec.id, (self._received[x, needed],))
+
+    def _added(self, source: Source) -> int:
+        self.sources.append(source)
+        return len(self.sources) - 1
+
+
+def _joined(digest: int, operands: Sequence[Recipe]) -> Recipe:
+    if len(operands) == 1:
+        return Recipe(hash((digest, operands[0].digest)), operands[0].sources)
+    places: dict[int, int] = {}
+    words = [digest]
+    for operand in operands:
+        words.append(operand.digest)
+        words += [places.setdefault(source, len(places)) for source in operand.sources]
+    return Recipe(hash(tuple(words)), tuple(places))
+
+
+def _digest(config: OpConfig) -> int:
+    """Leave out what counts this rank's own doings: the numbers of its tape, and of the ops that its user has made."""
+    changes: dict[str, object] = {}
+    if any(number is not None for *_, number in config.get("window", ())):
+        changes["window"] = tuple((*entry[:3], entry[3] is not None) for entry in config["window"])
+    if " #" in config.get("routine", ""):
+        changes["routine"] = re.sub(r" #\d+", "", config["routine"])
+    return OpConfig.of(config.op, **dict(config.attributes) | changes).id if changes else config.id

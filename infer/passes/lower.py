@@ -1,0 +1,85 @@
+"""Turns a job into one rank's graph: shard shapes, global offsets, and boxing where layouts differ."""
+
+from collections.abc import Sequence
+
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.local import LocalGraph, Node, Site
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import is_gather, same_layout, stages, traffic
+from nkern.infer.passes.boxing import all_reduce, box_stage
+from nkern.infer.passes.buckets import arrange
+from nkern.infer.passes.fusion import MOVES
+from nkern.infer.passes.gathers import Visits
+from nkern.infer.passes.lineage import Lineage, Subject
+from nkern.infer.passes.pipelining import interleave
+from nkern.infer.primitives import find_op
+
+
+def lower(
+    values: Sequence[Value], outputs: Sequence[Value], rank: int, lineage: Lineage
+) -> tuple[list[Node], list[Node | None]]:
+    """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
+    graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
+    # Each layout in which a value has been made, so that no boxing is done twice.
+    versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+    visits = Visits(values)
+
+    def fetch(value: Value, needed: TensorSpec, position: int) -> Node | None:
+        if visits.is_new(value, position):
+            versions[value] = {spec: x for spec, x in versions[value].items() if not is_gather(value.spec, spec)}
+        known = versions[value]
+        if needed is value.spec:
+            return known[needed]
+        # Ranks outside a placement cannot know of a twin, so a transfer must start from the value as produced.
+        source = value.spec
+        if needed.placement is source.placement:
+            nearby = [spec for spec in known if spec.placement is source.placement]
+            source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
+        if value.config.op == "transpose" and source is value.spec and traffic(source, needed):
+            # The rows travel as they lie in memory.
+            axes = value.config["axes"]
+            node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]), position)
+            graph.device = needed.placement.device
+            return node and graph.transpose(node, axes)
+        for stage in stages(source, needed):
+            if stage not in known:
+                known[stage] = box_stage(graph, known[source], source, stage, rank)
+            source = stage
+        return known[source]
+
+    for position, value in enumerate(values):
+        graph.label, graph.line = value.label, value.line
+        needs = value.signature.inputs
+        operands = []
+        for x, spec in zip(value.inputs, needs, strict=True):
+            graph.subject = None if spec is x.spec else lineage.moved(x, spec.placement)
+            operands.append(fetch(x, spec, position))
+        graph.subject = Subject(lineage.recipe(value))
+        shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
+        if shard is not None:
+            shards = [part for spec in needs if (part := spec.shard(rank))]
+            site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype)
+            node = find_op(value.config.op).lower(value.config, site)
+        versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
+        for bucket in buckets.get(value, ()) if node else ():
+            # One that came with its twin is already reduced.
+            members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
+            parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
+            graph.label, graph.line = values[bucket.deadline].label, values[bucket.deadline].line
+            graph.subject = lineage.together([x for x, _ in members])
+            for (x, target), reduced in zip(members, all_reduce(graph, parts, rank, bucket.overlaps), strict=True):
+                versions[x][target] = reduced
+
+    def result(value: Value) -> Node | None:
+        node = versions[value][value.spec]
+        base = node
+        while base is not None and base.op in MOVES:
+            base = base.inputs[0]
+        if node is None or base is None or base.size == node.size or value.config.op not in ("box", "constant", "iota"):
+            return node
+        # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
+        graph.label, graph.line, graph.device = value.label, value.line, node.device
+        return graph.map("cast", [node], node.dtype, node.shape)
+
+    results = [result(value) for value in outputs]
+    return graph.nodes, results

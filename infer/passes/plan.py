@@ -1,0 +1,175 @@
+"""One rank's plan for a job, and the passes that make it."""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import DType
+from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.views import View
+from nkern.infer.layout.cluster import Speeds
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.passes import chart, cost, table
+from nkern.infer.passes.buckets import work
+from nkern.infer.passes.buffers import allocate, work_in_place
+from nkern.infer.passes.complexes import in_parts
+from nkern.infer.passes.gathers import Gather, large_gathers
+from nkern.infer.passes.lineage import Lineage, Recipe, Source
+from nkern.infer.passes.lower import lower
+from nkern.infer.passes.merging import merge_passes
+from nkern.infer.passes.parallel import share_launches
+from nkern.infer.passes.patches import by_patches
+from nkern.infer.passes.schedule import Strides, schedule
+from nkern.infer.passes.simplify import simplify
+from nkern.infer.passes.steps import COPIES, Collective, Kernel, Step
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """What one rank will do. Making it needs no MPI and no compiler, and it prints as a table.
+
+    Attributes:
+        steps: kernels and collectives, in order.
+        inputs: the shape and dtype of this rank's shard of each input that is row-major, and None for the others.
+        outputs: where each result ends up, or None if this rank holds none of it.
+        arenas: the bytes that the temporaries need on "cpu" and, if the job uses it, on "cuda".
+        work: the elements that the job's ops touch on all ranks together, which is the same under any layout.
+        placements: those that the job uses.
+        profile: the speeds that it was made for: a device's, or a cluster's.
+        input_specs, output_specs: the layouts of the inputs that it reads, by index, and of the results.
+        sources, output_recipes: what the fingerprints of its values and its results are made from.
+        gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
+        choice: for a plan whose layouts were chosen automatically, a hash of them.
+    """
+
+    rank: int
+    steps: tuple[Step, ...]
+    inputs: tuple[tuple[Shape, DType] | None, ...]
+    outputs: tuple[View | None, ...]
+    arenas: Mapping[str, int]
+    work: int
+    placements: frozenset[Placement]
+    profile: Speeds
+    input_specs: Mapping[int, TensorSpec]
+    output_specs: tuple[TensorSpec, ...]
+    sources: tuple[Source, ...]
+    output_recipes: tuple[Recipe | None, ...]
+    gathers: tuple[Gather, ...] = ()
+    choice: int = 0
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        """The launches. Each has a `kind`, the `ops` that it fused and a `line`."""
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """The steps that communicate. Each has a `kind`, the `nbytes` that this rank sends and a `line`."""
+        return [step for step in self.steps if isinstance(step, Collective)]
+
+    @property
+    def copies(self) -> list[Step]:
+        """The steps of the kinds "to_device" and "to_host"."""
+        return [step for step in self.steps if step.kind in COPIES]
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that this rank sends to others."""
+        return sum(step.nbytes for step in self.collectives)
+
+    @property
+    def arena(self) -> int:
+        """The bytes that the temporaries need."""
+        return sum(self.arenas.values())
+
+    @functools.cached_property
+    def memory(self) -> dict[str, int]:
+        """The bytes of this rank's "inputs", of the "results" that need memory of their own, and of "temporaries"."""
+        return self.memory_on(*self.arenas)
+
+    def memory_on(self, *devices: str) -> dict[str, int]:
+        """Return the part of `memory` that is on "cpu", or on "cuda"."""
+        buffers = {view.buffer for view in (*(x for step in self.steps for x in step.views), *self.outputs) if view}
+        inputs, results = (
+            sum(x.nbytes for x in buffers if x.kind == kind and x.device in devices) for kind in ("input", "output")
+        )
+        return {"inputs": inputs, "results": results, "temporaries": sum(self.arenas.get(x, 0) for x in devices)}
+
+    @property
+    def peak_memory(self) -> int:
+        """The most bytes that this rank's tensors take while it runs."""
+        return sum(self.memory.values())
+
+    @functools.cached_property
+    def step_seconds(self) -> tuple[float, ...]:
+        """The predicted time of each step."""
+        return tuple(cost.step_seconds(step, self.profile) for step in self.steps)
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time of a call, if no rank waits for another and nothing overlaps."""
+        tensors = len({x.buffer for step in self.steps for x in step.views if x.buffer.kind == "input"})
+        host = self.profile.on("cpu")
+        return host.call + (tensors + len(self.outputs)) * host.argument + sum(self.step_seconds)
+
+    def summary(self) -> str:
+        """Return what printing it would, without the table of steps."""
+        return table.text(self, with_steps=False)
+
+    def table(self) -> str:
+        """Return what printing it would, but with every step of a long plan."""
+        return table.text(self, is_whole=True)
+
+    def __repr__(self) -> str:
+        return table.text(self)
+
+    def _repr_html_(self) -> str:
+        return chart.html(self)
+
+
+def make_plan(
+    graph: Graph,
+    outputs: Sequence[Value],
+    rank: int,
+    strides: Strides | None = None,
+    donated: Collection[int] = (),
+    profile: Speeds | None = None,
+    fuse: str = "parallel",
+) -> Plan:
+    """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
+
+    The ranks' profiles may differ, so no choice that another rank can see depends on it.
+    """
+    strides, profile, specs = strides or {}, profile or DeviceProfile(), tuple(x.spec for x in outputs)
+    values, outputs = simplify(graph.values, outputs, fuse != "none")
+    lineage = Lineage(values, rank)
+    nodes, results = lower(values, outputs, rank, lineage)
+    nodes = nodes if fuse == "none" else by_patches(nodes, results)
+    steps, views = schedule(nodes, results, strides, rank, fuse != "none")
+    steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
+    steps = share_launches(steps, profile) if fuse == "parallel" else steps
+    placements = frozenset(value.placement for value in values)
+    arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
+    inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
+    for node in nodes:
+        if node.op == "input" and node.attributes["index"] not in strides:
+            inputs[node.attributes["index"]] = (node.shape, node.dtype)
+    return Plan(
+        rank,
+        tuple(steps),
+        tuple(inputs),
+        tuple(views),
+        arenas,
+        sum(map(work, values)),
+        placements,
+        profile,
+        {value.config["index"]: value.spec for value in values if value.config.op == "input"},
+        specs,
+        tuple(lineage.sources),
+        tuple(map(lineage.recipe, outputs)),
+        large_gathers(values),
+    )

@@ -1,0 +1,89 @@
+"""Cuts an elementwise result where its readers want it, so that only its operands' edges move, and only once.
+
+The terms of a stencil are slices whose cuts differ by a row or two. Each op has to choose cuts before it knows what
+reads it, and would otherwise move edges at every step. Likewise a rank computes only its own part of a broadcast
+product that is read split.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nkern.infer.ir.factors import Factors
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.sbp import B, S
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import is_recut, layout_of
+from nkern.infer.primitives import find_op
+
+# A cut moves for its operands' sake only by this share of the axis, or by a few positions. Beyond that, moving one
+# result is cheaper than moving each operand.
+_SHARE, _FEW = 1 / 32, 4
+
+
+def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, OpSignature]:
+    """Return the signatures that change."""
+    wanted: dict[Value, dict[object, TensorSpec]] = defaultdict(dict)
+    for value in outputs:
+        wanted[value][None] = value.spec
+    changed = {}
+    for value in reversed(values):
+        signature, (needed, *others) = value.signature, wanted.pop(value, {}).values() or [value.spec]
+        if needed is not value.spec and not others and is_recut(value.spec, needed) and _gains(value, needed):
+            changed[value] = signature = _cut_as(value, needed)
+        for x, spec in zip(value.inputs, signature.inputs, strict=True):
+            wanted[x][layout_of(spec)] = spec
+        # Its operands are still made whole, since the pattern of attention may read them in its place.
+        if value.config.op == "matmul" and not others and _is_sliced(value, needed):
+            changed[value] = _split_as(value, needed)
+    return changed
+
+
+def _is_sliced(value: Value, needed: TensorSpec) -> bool:
+    """Return whether a layout only splits whole axes of a value, along mesh axes on which it is all broadcast."""
+    spec = value.spec
+    if needed.placement is not spec.placement or needed.sbp == spec.sbp:
+        return False
+    return all(
+        all(x.sbp[m] is B for x in (value, *value.inputs)) and new.axis is not None and not spec.splitters(new.axis)
+        for m, (old, new) in enumerate(zip(spec.sbp, needed.sbp, strict=True))
+        if old is not new
+    ) and all(needed.cuts[axis] == spec.cuts[axis] for axis in range(spec.ndim) if spec.splitters(axis))
+
+
+def _split_as(value: Value, needed: TensorSpec) -> OpSignature:
+    factors, inputs = _factors(value), []
+    for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True):
+        sbp, cuts = list(spec.sbp), list(spec.cuts)
+        for m, entry in enumerate(needed.sbp):
+            if entry is not value.sbp[m] and entry.axis is not None and factors.output[entry.axis] in axes:
+                axis = axes.index(factors.output[entry.axis])
+                sbp[m], cuts[axis] = S(axis), needed.cuts[entry.axis]
+        inputs.append(replace(spec, sbp=tuple(sbp), cuts=tuple(cuts)))
+    return OpSignature(tuple(inputs), replace(value.spec, sbp=needed.sbp, cuts=needed.cuts))
+
+
+def _factors(value: Value) -> Factors:
+    form = find_op(value.config.op).form
+    assert form is not None
+    return form(value.config, value.signature.inputs).factors
+
+
+def _gains(value: Value, needed: TensorSpec) -> bool:
+    if value.config.op != "map":
+        return value.config.op == "concat"
+    pairs = zip(value.spec.cuts, needed.cuts, strict=True)
+    return all(abs(a - b) <= max(old[-1] * _SHARE, _FEW) for old, new in pairs for a, b in zip(old, new, strict=True))
+
+
+def _cut_as(value: Value, needed: TensorSpec) -> OpSignature:
+    factors = _factors(value)
+    cuts = {axis.factor: bounds for axis, bounds in zip(factors.output, needed.cuts, strict=True) if axis}
+    inputs = (
+        spec.cut_at(
+            [axis.cuts(cuts[axis.factor], n) if axis else None for axis, n in zip(axes, spec.shape, strict=True)]
+        )
+        for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True)
+    )
+    return OpSignature(tuple(inputs), replace(value.spec, cuts=needed.cuts))

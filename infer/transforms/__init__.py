@@ -1,0 +1,1 @@
+"""Rewrites of a traced function: its gradient, recomputation and micro-batches."""

@@ -1,0 +1,246 @@
+"""Works out how each value of one micro-batch depends on its rows, to find where a sum over them is divided by another.
+
+A mean of such quotients is not the whole batch's quotient. `batch_means` mends those that are found here.
+"""
+
+import enum
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from nkern.infer.arguments import Shape
+from nkern.infer.ir.graph import Value
+
+# These are linear in all their operands, as are `add` and `subtract`.
+_MOVES = ("box", "reshape", "transpose", "broadcast", "slice", "concat", "update", "cast")
+
+
+class Kind(enum.Enum):
+    """What a value is to the micro-batch."""
+
+    FIXED = "does not depend on the batch"
+    ROWS = "has a slice for each row"
+    SUM = "is a sum over the rows"
+    SCALED = "is such a sum times a fixed factor, as a mean is"
+    COUNT = "is a function of sums, such as `maximum(sum(mask), 1)`"
+    UNSURE = "is a function of sums that may also hold the micro-batch's own size, such as `mask.size - sum(~mask)`"
+    OTHER = "is any other statistic of the rows"
+    SHARE = "has been divided by a count, and is still to be summed over the rows"
+    MEAN = "is a sum over the rows divided by a count, perhaps scaled and added to other terms"
+    LOST = "has no whole batch's value that is a mean of the micro-batches'"
+
+
+# The whole batch's value of these follows from its sums alone.
+DIVISORS = (Kind.SUM, Kind.SCALED, Kind.COUNT)
+_DIVIDED = (Kind.SHARE, Kind.MEAN, Kind.LOST)
+
+
+class RowAxis(NamedTuple):
+    """An axis along which the rows lie, perhaps merged with others.
+
+    Attributes:
+        outer: the product of the extents that were merged in ahead of the rows.
+    """
+
+    axis: int
+    outer: int = 1
+
+
+class Dependence(NamedTuple):
+    """How one value depends on the rows.
+
+    Attributes:
+        axes: those along which the rows lie.
+        is_mixed: whether a row's slice depends on other rows, as after a normalisation over the batch.
+    """
+
+    kind: Kind
+    axes: frozenset[RowAxis] = frozenset()
+    is_mixed: bool = False
+
+
+_FIXED = Dependence(Kind.FIXED)
+
+
+class RowSums:
+    """The dependences of one micro-batch's values.
+
+    Attributes:
+        sums: the values in which the rows are summed away.
+        uses: each op that needs the whole batch's value of an operand, and that operand's position.
+    """
+
+    def __init__(self, values: Sequence[Value], cuts: Collection[Value], rows: int) -> None:
+        self.sums: set[Value] = set()
+        self.uses: list[tuple[Value, int]] = []
+        self._rows, self._known = rows, dict[Value, Dependence]()
+        for value in values:
+            is_source = value in cuts or self._is_drawn_for_rows(value)
+            self._known[value] = (
+                Dependence(Kind.ROWS, frozenset([RowAxis(0)])) if is_source else self._dependence(value)
+            )
+
+    def kind(self, value: Value) -> Kind:
+        """Return the kind of any value. Those that are older than the micro-batch are fixed."""
+        return self._known.get(value, _FIXED).kind
+
+    def _is_drawn_for_rows(self, value: Value) -> bool:
+        return value.config.get("function") == "threefry" and value.ndim > 0 and value.shape[0] % self._rows == 0
+
+    def _dependence(self, value: Value) -> Dependence:
+        operands = [self._known.get(x, _FIXED) for x in value.inputs]
+        kinds = [x.kind for x in operands]
+        if set(kinds) <= {Kind.FIXED}:
+            return _FIXED
+        axes = frozenset(
+            new
+            for index, x in enumerate(operands)
+            for old in x.axes
+            for new in _followed(value, index, old, self._rows)
+        )
+        has_statistic = any(x.kind is not Kind.FIXED and not x.axes for x in operands)
+        has_rows = any(x.axes for x in operands)
+        is_mixed = any(x.is_mixed for x in operands) or (has_rows and has_statistic)
+        if not set(kinds).isdisjoint(_DIVIDED):
+            kind = self._after_division(value, kinds, bool(axes), has_rows)
+        elif _name(value) == "divide" and kinds[1] is not Kind.FIXED and not operands[1].axes:
+            kind = self._division(value, *operands)
+        elif axes:
+            kind = Kind.ROWS
+        elif has_rows:
+            kind = Kind.SUM if _name(value) in ("sum", "matmul", "scatter_add", "reshape") else Kind.OTHER
+            self.sums.add(value)
+        else:
+            kind = self._of_statistics(value, kinds)
+        return Dependence(self._with_own_gradient(value, kind), axes, is_mixed)
+
+    def _of_statistics(self, value: Value, kinds: Sequence[Kind]) -> Kind:
+        name, varying = _name(value), [kind for kind in kinds if kind is not Kind.FIXED]
+        if Kind.OTHER in kinds:
+            return Kind.OTHER
+        if Kind.UNSURE in kinds or (name in ("add", "subtract") and any(map(self._may_count_rows, value.inputs))):
+            return Kind.UNSURE
+        if Kind.COUNT not in kinds:
+            has_plain_factor = name == "multiply" and any(map(self._is_plain_factor, value.inputs))
+            if has_plain_factor or (name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds):
+                return Kind.SCALED if Kind.SCALED in kinds else Kind.SUM
+            if name in ("multiply", "divide", "negative") and len(varying) == 1:
+                return Kind.SCALED
+        # A factor may be this micro-batch's own number of rows, which cancels only in a linear function.
+        return Kind.UNSURE if Kind.SCALED in kinds else Kind.COUNT
+
+    def _may_count_rows(self, term: Value) -> bool:
+        """In `mask.size - sum(~mask)` the constant grows with the batch, and in `sum(mask) + 1e-6` it does not."""
+        number = term.config["value"] if term.config.op == "constant" else 0
+        return not isinstance(number, complex) and number != 0 and number % self._rows == 0
+
+    def _is_plain_factor(self, factor: Value) -> bool:
+        """Return whether a factor is a whole number that is not the rows' doing, such as a count of channels."""
+        number = factor.config["value"] if factor.config.op == "constant" else 0.5
+        is_whole = not isinstance(number, complex) and number % 1 == 0
+        return number == 1 or (is_whole and not self._may_count_rows(factor))
+
+    def _division(self, value: Value, dividend: Dependence, divisor: Dependence) -> Kind:
+        is_count = divisor.kind in DIVISORS and not divisor.is_mixed
+        if divisor.kind is Kind.UNSURE and not divisor.is_mixed:
+            return Kind.LOST
+        if dividend.kind in (Kind.FIXED, Kind.ROWS) and not is_count:
+            # This is a normalisation within the micro-batch, like batch norm.
+            return Kind.ROWS if dividend.axes else Kind.OTHER
+        if not is_count or dividend.kind in (Kind.COUNT, Kind.UNSURE, Kind.OTHER):
+            return Kind.LOST
+        self.uses.append((value, 1))
+        return Kind.MEAN if dividend.kind in (Kind.SUM, Kind.SCALED) else Kind.SHARE
+
+    def _after_division(self, value: Value, kinds: list[Kind], keeps_rows: bool, has_rows: bool) -> Kind:
+        """Only what is linear in the quotient keeps its mean over the micro-batches right."""
+        name, operands = _name(value), value.inputs
+        if name == "where":
+            if kinds[0] in DIVISORS and not self._known[operands[0]].is_mixed:
+                self.uses.append((value, 0))
+            elif kinds[0] not in (Kind.FIXED, Kind.ROWS):
+                return Kind.LOST
+            name, kinds, operands = "add", kinds[1:], operands[1:]
+        divided = [kind for kind in kinds if kind in _DIVIDED]
+        others = {
+            kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and not _is_constant(x, 0)
+        }
+        if len(set(divided)) != 1 or divided[0] is Kind.LOST:
+            return Kind.LOST
+        is_term = name in (*_MOVES, "add", "subtract", "negative", "sum")
+        is_factor = len(divided) == 1 and (name in ("multiply", "matmul") or (name == "divide" and kinds[0] in divided))
+        if divided[0] is Kind.MEAN:
+            return Kind.MEAN if not has_rows and (is_term or (is_factor and others <= {Kind.FIXED})) else Kind.LOST
+        if (is_term and not others) or (is_factor and others <= {Kind.FIXED, Kind.ROWS}):
+            return Kind.MEAN if has_rows and not keeps_rows else Kind.SHARE
+        is_summed = is_factor and name != "divide" and not has_rows and others <= {Kind.SUM, Kind.SCALED}
+        return Kind.MEAN if is_summed else Kind.LOST
+
+    def _with_own_gradient(self, value: Value, kind: Kind) -> Kind:
+        """A gradient that skips the steps inside its function would not see a change to them."""
+        if value.derivative is None or not value.derivative.inputs:
+            return kind
+        read = set(map(self.kind, (*value.derivative.inputs, *value.derivative.saved)))
+        if kind in _DIVIDED and read.isdisjoint(_DIVIDED):
+            return Kind.LOST
+        if kind in DIVISORS and value not in self.sums and not read <= {Kind.FIXED, *DIVISORS}:
+            return Kind.OTHER
+        return kind
+
+
+def _name(value: Value) -> str:
+    """Return the name of a scalar op, of a reduction, or of any other primitive."""
+    op = value.config.op
+    return str(value.config["function"] if op == "map" else value.config["kind"] if op == "reduce" else op)
+
+
+def _is_constant(value: Value, number: int) -> bool:
+    return value.config.op == "constant" and value.config["value"] == number
+
+
+def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis]:
+    """Return where the rows lie in a result, given where they lie in one of its operands."""
+    op, x, axis = value.config.op, value.inputs[index], old.axis
+    if op == "transpose":
+        return [old._replace(axis=value.config["axes"].index(axis))]
+    if op == "reshape":
+        return _reshaped(old, rows, x.shape, value.shape)
+    if axis in _summed_axes(value, index):
+        return []
+    if op in ("map", "broadcast", "matmul") or x.ndim == value.ndim:
+        return [old._replace(axis=axis + value.ndim - x.ndim)]
+    # A routine's axes are told by their extents.
+    alike = [old._replace(axis=at) for at, extent in enumerate(value.shape) if extent == x.shape[axis]]
+    return alike or [RowAxis(at) for at in range(value.ndim)]
+
+
+def _summed_axes(value: Value, index: int) -> Sequence[int]:
+    """Return the axes of an operand that an op reduces."""
+    op, ndim = value.config.op, value.inputs[index].ndim
+    if op == "reduce":
+        return list(value.config["axes"])
+    if op == "scatter_add":
+        return [value.config["axis"] % ndim]
+    return [ndim - 1 - index] if op == "matmul" else []
+
+
+def _reshaped(old: RowAxis, rows: int, before: Shape, after: Shape) -> list[RowAxis]:
+    """In row-major order each axis spans a range of the products of leading extents, and so do the rows."""
+    start, extent = math.prod(before[: old.axis]), before[old.axis]
+    if not after or 0 in after:
+        return []
+    if extent % (old.outer * rows):
+        stop = start * extent
+    else:
+        start, stop = start * old.outer, start * old.outer * rows
+    spans = list(itertools.pairwise(math.prod(after[:count]) for count in range(len(after) + 1)))
+    if start < stop:
+        found = [at for at, (low, high) in enumerate(spans) if low < high and low < stop and start < high]
+    elif units := [at for at, span in enumerate(spans) if span == (start, start)]:
+        # One row keeps its place among the axes of extent 1.
+        place = sum(math.prod(before[:at]) == start for at in range(old.axis))
+        found = [units[min(place, len(units) - 1)]]
+    else:
+        found = [max(at for at, (low, _) in enumerate(spans) if low <= start)]
+    return [RowAxis(at, max(start // spans[at][0], 1)) for at in found]

@@ -1,0 +1,203 @@
+"""Makes ranks agree where they would differ: on one rank's value, and on the end of a loop."""
+
+import builtins
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+from numpy.lib import format as npy
+
+from nkern.backends.cuda import driver
+from nkern.backends.cuda.arrays import public, to_device, to_host
+from nkern.comm.errors import CollectiveError, ranks_text
+from nkern.comm.instance import EMPTY
+from nkern.comm.operations import AllReduce, BroadcastReceive, BroadcastSend
+from nkern.comm.series import Series
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape, as_int
+from nkern.infer.dtypes import Array, DType
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, PlacementError, TracingError, located
+from nkern.infer.layout.placement import Placement, as_placement
+from nkern.io import trees
+from nkern.io.errors import as_ours, packed, unpacked
+from nkern.io.reading import as_bytes
+from nkern.runtime import world
+from nkern.runtime.collectives import series_of
+from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.signatures import flattener
+from nkern.runtime.tensor import Tensor
+
+_Item = TypeVar("_Item")
+
+
+@located
+def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) -> Any:
+    """Return, on every rank, a copy of the array, plain value or tree of them that one rank passes.
+
+    Every rank must call it. The others may pass anything, such as None. Nothing is pickled, so containers come as
+    dicts, lists and tuples, unless every rank passes the same ones.
+
+    Args:
+        placement: the ranks that call it, by default all the job's.
+    """
+    ranks = _callers(placement)
+    series, arrays, told = series_of(ranks), dict[str, Array](), {"containers": _containers(value)}
+    try:
+        if (rank := as_int(rank, "rank")) not in ranks:
+            raise ArgumentError(f"rank is {rank}, but it is called on {ranks_text(ranks)}.", "Name one of those.")
+        if rank == world.rank():
+            encoded = trees.Encoded(value, "sent")
+            arrays = {name: _sendable(name, x) for name, x in encoded.arrays.items()}
+            told["tree"] = json.dumps(encoded.node)
+            told["arrays"] = {name: _description(x, encoded.arrays[name]) for name, x in arrays.items()}
+    except Exception as error:
+        failure = as_ours(error, "the value")
+        failure.cause = f"on rank {world.rank()}: {failure.cause}"
+        told["failure"] = packed(failure)
+    everyones = series.census("from_rank", {"rank": f"{rank!r:.60}"}, told).details
+    for each in everyones:
+        if "failure" in each:
+            raise unpacked(each["failure"])
+    source = everyones[ranks.index(rank)]
+    copies = {name: _broadcast(series, arrays.get(name), *about) for name, about in source["arrays"].items()}
+
+    def leaf(kind: str, name: str, _: Any) -> Any:
+        return copies[name][()] if kind == "scalar" else copies[name]
+
+    is_alike = all(each["containers"] == source["containers"] for each in everyones)
+    return trees.decoded_like(json.loads(source["tree"]), value if is_alike else None, leaf, True)
+
+
+def _callers(placement: Placement | None) -> tuple[int, ...]:
+    if is_tracing():
+        raise TracingError("a traced function would make this call only once.", "Call it outside jit.")
+    if placement is None:
+        return tuple(range(world.world_size()))
+    placement = as_placement(placement).on("cpu")
+    world.check_placement(placement)
+    if world.rank() not in placement:
+        raise PlacementError(f"rank {world.rank()} is not in {placement}.", "Call it only on the placement's ranks.")
+    return tuple(sorted(placement.ranks))
+
+
+def _containers(value: Any) -> Any:
+    """Return a digest of a tree's containers and keys, or None if it cannot take another rank's leaves."""
+    with contextlib.suppress(RecursionError):
+        if next(trees.specs_in(value), None) is None:
+            return hashlib.sha256(ascii(flattener()(value)[1]).encode()).hexdigest()
+    return None
+
+
+def _sendable(name: str, x: Any) -> Array:
+    if isinstance(x, Tensor):
+        raise ArgumentTypeError(f"{name!r} is a tensor.", "Pass the array that it is made from, or x.local().")
+    if hasattr(x, "mask"):
+        raise ArgumentTypeError(f"{name!r} is a masked array, which would lose its mask.", "Pass x.filled(value).")
+    array = to_host(x) if driver.is_array(x) else np.asarray(x, order="C")
+    if array.dtype.hasobject:
+        raise ArgumentTypeError(f"{name!r} is an array of Python objects.", "Pass x.tolist().")
+    return array
+
+
+def _description(array: Array, given: Any) -> list[Any]:
+    dtype = "bfloat16" if dtypes.is_bfloat16(array.dtype) else npy.dtype_to_descr(array.dtype)
+    return [array.shape, dtype, driver.is_array(given)]
+
+
+def _broadcast(series: Series, array: Array | None, shape: Sequence[int], descr: Any, is_on_gpu: bool) -> Any:
+    """Send an array as bytes, so that text, dates and records travel too."""
+    copy = np.empty(shape, dtypes.bfloat16() if descr == "bfloat16" else npy.descr_to_dtype(descr))
+    if copy.nbytes and array is None:
+        series.call(BroadcastReceive, EMPTY, (copy.nbytes, np.uint8), {"out": as_bytes(copy)})
+    elif copy.nbytes and array is not None:
+        series.call(BroadcastSend, as_bytes(array), (), {"out": as_bytes(copy)})
+    return public(to_device(copy)) if is_on_gpu else copy
+
+
+class _InStep(AllReduce):
+    name = "in_step"
+    advice = "Every rank must go round the loop. To leave it early, break on all of them at the same item."
+
+    def __init__(self, shape: Shape, dtype: DType, size: int, longest: bool) -> None:
+        super().__init__(shape, dtype, size, "max", "id")
+        self.terms.update(longest=str(longest))
+
+
+# What a rank's loader has done. The ranks take the greatest of each place.
+_YIELDED, _ENDED, _RAISED = np.eye(3, dtype=np.uint8)
+
+
+@overload
+def in_step(
+    iterable: Iterable[_Item], *, longest: Literal[False] = False, placement: Placement | None = None
+) -> Iterator[_Item]: ...
+@overload
+def in_step(
+    iterable: Iterable[Any], *, longest: bool, fill: Any = None, placement: Placement | None = None
+) -> Iterator[Any]: ...
+@located
+def in_step(
+    iterable: Iterable[Any], *, longest: bool = False, fill: Any = None, placement: Placement | None = None
+) -> Iterator[Any]:
+    """Yield this rank's items, and end on every rank as soon as any has no more.
+
+    As with `zip`, the others have by then drawn one item more, which is dropped. If any rank's loader raises, every
+    rank raises a `comm.CollectiveError` that is also the same built-in exception.
+
+    Args:
+        longest: go on until no rank has more. One that has run out gets `fill`, such as a batch of no rows.
+        placement: the ranks that call it, by default all the job's.
+    """
+    if fill is not None and not longest:
+        raise ArgumentError("fill is for the ranks that run out while others go on.", "Pass longest=True too.")
+    return _stepped(_drawn(iterable), bool(longest), fill, _callers(placement))
+
+
+def _drawn(iterable: Iterable[_Item]) -> Iterator[_Item]:
+    """A generator starts its loader at the first item, where a failure reaches every rank, and stays ended."""
+    yield from iterable
+
+
+def _stepped(items: Iterator[Any], longest: bool, fill: Any, ranks: tuple[int, ...]) -> Iterator[Any]:
+    while True:
+        item, failure = fill, None
+        try:
+            item, own = next(items), _YIELDED
+        except StopIteration:
+            own = _ENDED
+        except Exception as error:
+            own, failure = _RAISED, error
+        anyones = own if len(ranks) == 1 else series_of(ranks).call(_InStep, own, (longest,), {})
+        has_yielded, has_ended, has_raised = anyones.tolist()
+        if has_raised:
+            raise _shared_failure(ranks, failure) from failure
+        if not has_yielded or (has_ended and not longest):
+            return
+        yield item
+
+
+def _shared_failure(ranks: tuple[int, ...], failure: Exception | None) -> Error:
+    """Return the same error on every rank, so that they all take the same `except` clause."""
+    mine = []
+    if failure is not None:
+        mine = [f"{type(failure).__name__}: {failure}", *(kind.__name__ for kind in type(failure).__mro__)]
+    everyones = series_of(ranks).census("in_step", {}, mine).details
+    text, *kinds = first = next(filter(None, everyones))
+    failed = [rank for rank, each in zip(ranks, everyones, strict=True) if each == first]
+    error = _also_built_in(f"the loader of {ranks_text(failed)} raised {text}", kinds)
+    error.locate("in_step")
+    return error
+
+
+def _also_built_in(cause: str, kinds: Sequence[str]) -> Error:
+    """Return an error that is also the first of these built-in exceptions that a message alone can make."""
+    for name in kinds:
+        kind = vars(builtins).get(name)
+        if isinstance(kind, type) and issubclass(kind, Exception):
+            with contextlib.suppress(TypeError):
+                error: Error = type("LoaderError", (CollectiveError, kind), {"kind": "loader_failed"})(cause)
+                return error
+    return CollectiveError(cause)

@@ -1,0 +1,320 @@
+"""Functions that make tensors. Each takes `placement=` and `sbp=`, whose defaults come from the scope.
+
+`device` is the array API standard's name for `placement`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nkern.arrays import foreign
+from nkern.backends.cuda.arrays import device_of
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int, as_shape
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    RangeError,
+    TracingError,
+    located,
+)
+from nkern.infer.functions import arithmetic, orders, shapes
+from nkern.infer.functions.arithmetic import gives_arrays, takes
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number, constant_difference
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import SBPLike
+from nkern.infer.layout.scopes import entered
+from nkern.infer.layout.spec import TensorSpec
+from nkern.runtime import views, world
+from nkern.runtime.dispatch import call
+from nkern.runtime.intake import own_part
+from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
+
+ShapeLike = int | Sequence[int]
+Where = Placement | None
+How = SBPLike | None
+
+
+def _either(placement: Where, device: Where) -> Where:
+    if placement is not None and device is not None and placement is not device:
+        raise ArgumentError("placement= and device= name the same thing, and differ.", "Pass only one.")
+    return device if placement is None else placement
+
+
+@gives_arrays
+def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
+    x = x if dtype is None else arithmetic.laid_out_as(arithmetic.astype(x, dtype), x)
+    return x.graph.box(x, x.spec.moved(placement, sbp))
+
+
+@located
+def asarray(
+    obj: Any,
+    /,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    copy: bool | None = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a tensor of `obj`, which every rank passes whole. Each keeps its own part, and nothing is sent.
+
+    The data is copied unless `copy=False`; a borrowed array is never written to. A tensor is returned itself, unless
+    it is given another dtype, a `placement`, an `sbp` or `copy=True`.
+    """
+    has_layout, placement = placement is not None or sbp is not None, _either(placement, device)
+    if isinstance(obj, Number):
+        return full((), obj, dtype, placement=placement, sbp=sbp)
+    if isinstance(obj, Tensor):
+        is_same = (dtype is None or dtypes.as_dtype(dtype) == obj.dtype) and obj.spec.moved(placement, sbp) is obj.spec
+        if copy is False and not is_same:
+            raise ArgumentError("another dtype or layout needs a copy.", "Leave out copy=False.")
+        if copy is False or (copy is None and is_same and not has_layout and not obj._is_scalar):
+            return obj
+        return call("asarray", _converted, (obj,), dtype, placement, sbp)
+    if copy is not False and holds_tensors(obj):
+        return call("asarray", _converted, (obj,), dtype, placement, sbp)
+    array = _data(obj := foreign.viewed(obj), dtype)
+    if placement is None and entered.get() is None and device_of(array) == "cuda":
+        placement = Placement("cuda")
+    spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
+    if dtypes.is_complex(array.dtype) and dtypes.kind(spec.dtype) not in "bc":
+        raise DTypeError(
+            f"converting {array.dtype} to {spec.dtype} would lose the imaginary part.", "Take the real part."
+        )
+    borrowable = can_borrow(obj, spec) and not spec.pending
+    if copy is False and not borrowable:
+        raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
+    trace = active.get()
+    rank = 0 if trace is not None and trace.solo else world.rank()
+    if trace is None:
+        world.check_placement(spec.placement)
+    elif spec.placement.device == "cuda" and device_of(array) == "cpu":
+        # Planning needs no GPU, so the constant stays on the host.
+        return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
+    tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))
+    if order := orders.of_copy(array):
+        views.attach(tensor, View(None, order))
+    tensor = tensor if trace is None else trace.constant(tensor)
+    return tensor.to(sbp=spec.sbp) if spec.pending else tensor
+
+
+@located
+def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> Tensor:
+    """Return `asarray` of another library's array, by DLPack. Only with `copy=False` is its memory borrowed."""
+    if not hasattr(x, "__dlpack__"):
+        raise _NoDLPackError(f"a {type(x).__name__} does not offer DLPack.", "Use nk.asarray.")
+    return asarray(x, device=device, copy=copy)
+
+
+class _NoDLPackError(ArgumentTypeError, AttributeError):
+    """The standard asks for an AttributeError."""
+
+
+def _data(obj: Any, dtype: Any) -> dtypes.Array:
+    """Python numbers go straight to `dtype`, so that one that does not fit is refused and none is rounded twice."""
+    if dtype is None or not isinstance(obj, list | tuple | int | float | complex) or isinstance(obj, np.generic):
+        return plain_array(obj)
+    if not isinstance(obj, int):
+        plain_array(obj)
+    try:
+        with np.errstate(all="ignore"):
+            return np.array(obj, dtypes.as_dtype(dtype))
+    except TypeError as error:
+        raise DTypeError(f"{error}.", "Choose a complex dtype.") from None
+    except (OverflowError, ValueError) as error:
+        raise RangeError(f"{error}.", "Choose a wider dtype.") from None
+
+
+@takes(scalars=(0,))
+@gives_arrays
+def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
+    spec = TensorSpec.create(
+        shape, dtypes.promote(arithmetic.type_of(value)) if dtype is None else dtype, placement, sbp
+    )
+    return _filled(spec, value)
+
+
+@takes(scalars=(1,))
+@gives_arrays
+def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> Value:
+    spec = x.spec.moved(placement, sbp)
+    return _filled(replace(spec, dtype=x.dtype if dtype is None else dtypes.as_dtype(dtype)), value)
+
+
+def _filled(spec: TensorSpec, value: Any) -> Value:
+    graph = current_trace().graph
+    if arithmetic.is_scalar(value):
+        return graph.full(spec, value)
+    return graph.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a tensor filled with one value."""
+    if isinstance(fill_value, np.generic):
+        fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
+    return call("full", _full, (fill_value,), shape, dtype, _either(placement, device), sbp)
+
+
+def zeros(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor of zeros, float64 by default."""
+    return call("zeros", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def ones(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor of ones, float64 by default."""
+    return call("ones", _full, (1.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def empty(
+    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return a tensor whose values are unspecified, but the same on every rank that holds a copy."""
+    return call("empty", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `full` with the shape, dtype and layout of `x`, unless it is given others. Nothing is sent."""
+    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    return call("full_like", _full_like, (x, value), dtype, _either(placement, device), sbp)
+
+
+def zeros_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `zeros` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("zeros_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
+
+
+def ones_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `ones` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("ones_like", _full_like, (x, 1), dtype, _either(placement, device), sbp)
+
+
+def empty_like(
+    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+) -> Tensor:
+    """Return `empty` with the shape, dtype and layout of `x`, unless it is given others."""
+    return call("empty_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
+
+
+@takes(scalars=(0, 1, 2), none=(2,))
+def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
+    graph, spec = current_trace().graph, TensorSpec.create(count, dtype, placement, sbp)
+    position = graph.iota((count,), 0, spec.placement)
+    values = position * step + start
+    values = values if last is None else arithmetic.where(position == count - 1, last, values)
+    if spec.dtype in dtypes.INTEGERS and last is not None:
+        values = arithmetic.UNARY["floor"](values)
+    return graph.box(arithmetic.astype(values, spec.dtype), spec)
+
+
+def _plain(x: Any, what: str) -> Any:
+    x = np.asarray(x).item() if isinstance(x, np.generic | np.ndarray | Tensor) and x.size == 1 else x
+    if not isinstance(x, int | float | complex | Number):
+        raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
+    return x
+
+
+@located
+def arange(
+    start: Any,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return `start`, `start + step` and so on, short of `stop`. Under `jit`, `arange(i, i + n)` may move with `i`."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (_plain(x, "each of start, stop and step") for x in bounds)
+    span = constant_difference(stop, start)
+    span = stop - start if span is None else span
+    if isinstance(span, Number) or isinstance(step, Number):
+        raise TracingError("the length depends on a run-time number.", "List that number in jit(..., static=...).")
+    if step == 0 or isinstance(span / step, complex) or not math.isfinite(span / step):
+        raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
+    count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
+    dtype = dtypes.promote(dtypes.int64, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
+    if (
+        isinstance(start, int)
+        and isinstance(step, int)
+        and not all(-(2**63) <= x < 2**63 for x in (start, step, start + max(count - 1, 0) * step))
+    ):
+        # The arithmetic is in int64, where a uint64's wraps around to the right bits.
+        is_exact = dtypes.as_dtype(dtype) == dtypes.uint64 and 0 <= start < 2**64
+        if not is_exact and dtypes.as_dtype(dtype) in dtypes.INTEGERS:
+            raise RangeError(f"the range from {start} to {stop} does not fit {dtype}.", "Pass another dtype.")
+        start, step = ((x + 2**63) % 2**64 - 2**63 if is_exact else float(x) for x in (start, step))
+    return call("arange", _steps, (start, step, None), count, dtype, _either(placement, device), sbp)
+
+
+@located
+def linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    *,
+    dtype: Any = None,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return `num` evenly spaced values from `start` to `stop`."""
+    start, stop, (num,) = _plain(start, "start") * 1.0, _plain(stop, "stop") * 1.0, as_shape(as_int(num, "num"))
+    step = (stop - start) / max(num - bool(endpoint), 1)
+    last = stop if endpoint and num > 1 else start + (num - 1) * step
+    dtype = dtypes.promote(arithmetic.type_of(step)) if dtype is None else dtype
+    return call("linspace", _steps, (start, step, last), num, dtype, _either(placement, device), sbp)
+
+
+def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Value:
+    graph, spec = (
+        current_trace().graph,
+        TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp),
+    )
+    rows, columns = (graph.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
+    return graph.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return a matrix with ones on the diagonal `k`, and zeros elsewhere."""
+    return call(
+        "eye", _eye, (), (n_rows, n_rows if n_cols is None else n_cols), k, dtype, _either(placement, device), sbp
+    )

@@ -1,0 +1,283 @@
+"""`op`, which makes a user's function of arrays an op on tensors."""
+
+import collections
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from nkern.api.gradients import fitted_gradient
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_int
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
+from nkern.infer.functions import calls
+from nkern.infer.functions.arithmetic import is_scalar, moved, type_of
+from nkern.infer.functions.notation import Fit, Notation
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.memory_types import HOST, infer_memory_types
+from nkern.infer.layout.sbp import REDUCTIONS
+from nkern.infer.primitives.calls import USERS_ROUTINES
+from nkern.infer.transforms.derivatives import zeros
+from nkern.runtime import tape
+from nkern.runtime.blocks import SUPPLIED, BlockFunction, signature_of
+from nkern.runtime.dispatch import call_many, eager_cache
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import current_trace
+
+Function = Callable[..., Any]
+Names = str | Sequence[str]
+
+_made: collections.Counter[str] = collections.Counter()
+# An eager gradient makes a call again, perhaps after the user has let go of its op.
+_awaiting_gradient: "weakref.WeakKeyDictionary[tape.Origin, Op]" = weakref.WeakKeyDictionary()
+
+
+@located
+def op(
+    signature: str,
+    *,
+    whole: Names = (),
+    reduction: str | None = None,
+    halo: Mapping[str, Any] | None = None,
+    dtype: Any = None,
+    gradient: Function | None = None,
+    host: bool | Names = (),
+) -> Callable[[Function], "Op"]:
+    """Return the decorator that makes a NumPy, Numba or CuPy function an op, which shards, traces and differentiates.
+
+    The function takes this rank's block of each operand, and then any options. It returns the results' blocks, or fills
+    a parameter `out`. Parameters `offset` and `global_shape` get, for each factor in order, where the blocks start
+    and its whole extent.
+
+    Args:
+        signature: the factors of each operand and result, as in "... m k, k n -> ... m n".
+        whole: the factors that the function must see all of. `_` is such an axis that needs no name.
+        reduction: "sum", "prod", "max" or "min", if that combines the results of the pieces of a factor that they lack.
+            Without it, such a factor is whole.
+        halo: for some factors, how many neighbours each position reads: a number, a pair (before, after), or a function
+            of other factors and options, by name, that gives either.
+        dtype: the result's, a tuple for several, or a function of the operands'. By default the floats' are promoted.
+        gradient: takes the result's gradient and then the op's arguments, as tensors, and returns each operand's
+            gradient, or None for one. A parameter `result` gets the op's.
+        host: the operands that the function takes as NumPy's arrays even on a GPU. True is all, and the results.
+    """
+    if reduction not in (None, *REDUCTIONS):
+        raise ArgumentError(f"reduction is {reduction!r:.60}.", f"Pass one of {', '.join(REDUCTIONS)}.")
+    if not isinstance(halo := halo or {}, Mapping):
+        raise ArgumentTypeError(f"halo is {halo!r:.60}.", 'Give it for each factor, as in halo={"n": 1}.')
+    if gradient is not None and not callable(gradient):
+        raise ArgumentTypeError(f"gradient is {gradient!r:.60}.", "Pass a function.")
+    notation = Notation.read(signature, _listed(whole), halo, reduction is not None)
+    return located(lambda function: Op(function, notation, reduction, dict(halo), dtype, gradient, host))
+
+
+class Op:
+    """What `op` makes of a function. Call it on tensors, arrays and numbers.
+
+    Attributes:
+        function: the function of blocks, unchanged.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        notation: Notation,
+        reduction: str | None,
+        halos: dict[str, Any],
+        dtype: Any,
+        gradient: Function | None,
+        host: bool | Names,
+    ) -> None:
+        if not callable(function):
+            raise ArgumentTypeError(f"{function!r:.60} is not a function.")
+        self.function, self.__doc__, self.__name__ = (
+            function,
+            function.__doc__,
+            str(getattr(function, "__name__", "op")),
+        )
+        self._notation, self._reduction, self._halos = notation, reduction, halos
+        self._dtype, self._gradient, self._is_hosted = dtype, gradient, host is True
+        self.__signature__, self._operands = _public_signature(function, self.__name__, len(notation.operands))
+        named = () if isinstance(host, bool) else _listed(host)
+        places = infer_memory_types([(name, "float32") for name in self._operands], [], named).inputs
+        self._hosted = tuple(at for at, place in enumerate(places) if place == HOST)
+        # These decide shapes, so their values cannot wait for run time.
+        self._shaping = {name for term in notation.results for name in term}
+        self._shaping |= {name for x in halos.values() if callable(x) for name in inspect.signature(x).parameters}
+        # The operands for which the gradient last gave None.
+        self._constants: set[int] = set()
+        _made[self.__name__] += 1
+        self._name = f"{self.__name__} #{_made[self.__name__]}"
+        USERS_ROUTINES[self._name] = self._routine = BlockFunction(
+            function, self.__name__, reduction, dtype is not None
+        )
+        # The caches of programs outlive the op, and must not keep alive the arrays that its functions capture.
+        self._composite = functools.partial(Op._added, cast(Op, weakref.proxy(self)))
+        self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
+        weakref.finalize(self, _forget_programs, self._name).atexit = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            operands, numbers, static = self._separated(args, kwargs)
+        except Error as error:
+            error.locate(self.__name__)
+            raise
+        results = call_many(self.__name__, self._composite, [*operands, *numbers.values()], tuple(numbers), static)
+        for origin in filter(None, map(tape.origin_of, results)):
+            _awaiting_gradient[origin] = self
+        return results if len(results) > 1 else results[0]
+
+    def __repr__(self) -> str:
+        return f"<op {self.__name__}>"
+
+    def _separated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], Any]:
+        """Return the operands, the options that are run-time numbers, and the others with their types' names."""
+        try:
+            (bound := self.__signature__.bind(*args, **kwargs)).apply_defaults()
+        except TypeError as error:
+            raise ArgumentTypeError(f"{error}.", f"Its parameters are {self.__signature__}.") from None
+        given, numbers, static = dict(bound.arguments), {}, []
+        operands = [given.pop(name) for name in self._operands]
+        if given and self.__signature__.parameters[last := [*given][-1]].kind is inspect.Parameter.VAR_KEYWORD:
+            given |= given.pop(last)
+        for name, x in given.items():
+            x = x.item() if isinstance(x, np.generic) else x
+            if is_scalar(x) and not isinstance(x, bool) and name not in self._shaping:
+                numbers[name] = x
+            else:
+                static.append((name, _plain(name, x), repr(x)))
+        return operands, numbers, tuple(static)
+
+    def _added(self, *arguments: Any) -> tuple[Value, ...]:
+        *given, names, static = arguments
+        operands, numbers = given[: len(self._operands)], given[len(self._operands) :]
+        options, graph, home = {name: x for name, x, _ in static}, operands[0].graph, operands[0].placement
+        inputs = [*operands, *(graph.scalar(x, dtypes.promote(type_of(x)), home) for x in numbers)]
+        inputs = [moved(x, x.placement.on("cpu"), None) for x in inputs] if self._is_hosted else inputs
+        fit = self._notation.fitted([x.shape for x in operands], options)
+        results = calls.call(
+            self._name,
+            fit.text().replace("->", "," * len(numbers) + "->"),
+            inputs,
+            list(zip(map(fit.shape, fit.results), self._dtypes([x.dtype for x in operands]), strict=True)),
+            attributes={
+                "reduction": self._reduction or "sum",
+                "halos": tuple(self._reaches(fit, options).items()),
+                "hosted": (*self._hosted, *range(len(operands), len(inputs))),
+            },
+            numbers=names,
+            static=tuple(options.items()),
+            axes=self._axes(fit, [x.shape for x in operands]),
+        )
+        results = [moved(x, home, None) for x in results]
+        options |= dict(zip(names, numbers, strict=True))
+        pulls = [functools.partial(self._pull, at, options) for at in range(len(results))]
+        return tuple(calls.derived(x, pull, operands, *results) for x, pull in zip(results, pulls, strict=True))
+
+    def _axes(self, fit: Fit, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, int, int, bool], ...]:
+        shown = {
+            name: (at, axis)
+            for at, term in enumerate(fit.operands)
+            for axis, name in enumerate(term)
+            if shapes[at][axis] == fit.extents[name]
+        }
+        kept = fit.whole | set(fit.extents).intersection(*fit.results)
+        return tuple((*shown[name], extent, name not in kept) for name, extent in fit.extents.items() if name in shown)
+
+    def _dtypes(self, given: Sequence[dtypes.DType]) -> list[dtypes.DType]:
+        stated, count = self._dtype, len(self._notation.results)
+        if stated is None:
+            stated = dtypes.promote(*([x for x in given if dtypes.is_inexact(x)] or given))
+        elif callable(stated) and not isinstance(stated, type):
+            stated = stated(*given)
+        listed = list(stated) if isinstance(stated, tuple | list) else [stated] * count
+        if len(listed) != count:
+            raise ArgumentError(f"there are {len(listed)} dtypes for {count} results.")
+        return list(map(dtypes.as_dtype, listed))
+
+    def _reaches(self, fit: Fit, options: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+        """Return how far each halo reaches, before and after."""
+        found, known = {}, {**options, **fit.extents}
+        for name, halo in self._halos.items():
+            if callable(halo):
+                if unknown := (wanted := inspect.signature(halo).parameters).keys() - known.keys():
+                    raise ArgumentError(f"the halo of {name!r} takes {min(unknown)!r}, which is no factor or option.")
+                halo = halo(**{each: known[each] for each in wanted})
+            sides = [as_int(x, "a halo") for x in (halo if isinstance(halo, tuple | list) else (halo, halo))]
+            if len(sides) != 2 or min(sides) < 0:
+                raise ArgumentError(f"the halo of {name!r} is {halo}.", "Pass a count, or one before and one after.")
+            found[name] = (sides[0], sides[1])
+        return found
+
+    def _pull(self, at: int, options: Mapping[str, Any], g: Value, _: Value, *values: Value) -> list[Value | None]:
+        if self._gradient is None:
+            fix = "Pass gradient= to nk.op, or wrap its operands in nk.stop_gradient."
+            raise UnsupportedError(f"the op {self.__name__} has no gradient.", fix)
+        count, trace = len(self._operands), current_trace()
+        operands, results = (tuple(map(Tensor._tracing, each)) for each in (values[:count], values[count:]))
+        seeds = tuple(Tensor._tracing(g if i == at else zeros(x.spec, g)) for i, x in enumerate(values[count:]))
+        signature = signature_of(self._gradient)
+        if signature and "result" in signature.parameters:
+            options = {**options, "result": results if results[1:] else results[0]}
+        parts = self._gradient(seeds if seeds[1:] else seeds[0], *operands, **options)
+        parts = parts if isinstance(parts, tuple | list) else (parts,)
+        if len(parts) != count:
+            raise ArgumentError(f"the gradient of {self.__name__} must return {count}, one for each operand.")
+        self._constants = {index for index, part in enumerate(parts) if part is None}
+        return [
+            None if part is None else trace.value(fitted_gradient(self.__name__, part, x))
+            for part, x in zip(parts, operands, strict=True)
+        ]
+
+
+def _forget_programs(routine: str) -> None:
+    """Drop the eager programs that call a routine whose op is gone."""
+    for key, program in list(eager_cache.programs.items()):
+        if any(step.call and step.call.routine == routine for step in program.plan.kernels):
+            eager_cache.programs.pop(key, None)
+
+
+def _listed(names: Names) -> list[str]:
+    return names.replace(",", " ").split() if isinstance(names, str) else list(names)
+
+
+def _plain(name: str, x: Any) -> Any:
+    """Return an option as a plan can hold it."""
+    if isinstance(x, tuple | list):
+        return tuple(_plain(name, each) for each in x)
+    if isinstance(x, Number):
+        return int(x)
+    if isinstance(x, np.generic):
+        return x.item()
+    if x is None or isinstance(x, np.dtype) or type(x) in (bool, int, float, complex, str):
+        return x
+    fix = "Give an array a term in the signature. An option is a number, text, a dtype, None or a tuple of those."
+    raise ArgumentTypeError(f"the option {name!r} is a {type(x).__name__}.", fix)
+
+
+def _public_signature(function: Function, name: str, count: int) -> tuple[inspect.Signature, list[str]]:
+    """Return the parameters that callers pass, and the names of the first `count`, which are the operands."""
+    kind, signature = inspect.Parameter, signature_of(function)
+    parameters = list(signature.parameters.values()) if signature else []
+    if signature is None or any(x.kind is kind.VAR_POSITIONAL for x in parameters[:count]):
+        rest = (
+            [x for x in parameters if x.kind > kind.VAR_POSITIONAL]
+            if signature
+            else [kind("options", kind.VAR_KEYWORD)]
+        )
+        parameters = [*(kind(f"x{at}", kind.POSITIONAL_ONLY) for at in range(count)), *rest]
+    operands = [x.name for x in parameters[:count] if x.kind <= kind.POSITIONAL_OR_KEYWORD and x.name not in SUPPLIED]
+    if len(operands) < count:
+        raise ArgumentTypeError(
+            f"the signature has {count} operands, but {name} starts with only {operands}.",
+            f"Put the operands first, before any options and {', '.join(SUPPLIED)}.",
+        )
+    for x in parameters:
+        if x.name in SUPPLIED and not (x.default is x.empty or isinstance(x.default, tuple | None)):
+            raise ArgumentError(f"{name} has a parameter {x.name!r} of its own, but nkern fills that in.", "Rename it.")
+    kept = [x for x in parameters if x.name not in SUPPLIED and x.kind is not kind.VAR_POSITIONAL]
+    return inspect.Signature(kept), operands

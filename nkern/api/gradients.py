@@ -1,0 +1,275 @@
+"""Gradients of functions of tensors, eager or under `jit`."""
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.api.creation import asarray, ones, zeros_like
+from nkern.arrays import foreign
+from nkern.backends.cuda import driver
+from nkern.infer import dtypes
+from nkern.infer.arguments import as_ints
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
+from nkern.infer.functions.arithmetic import astype, gives_arrays, may_share, moved
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import TensorSpec
+from nkern.runtime import tape
+from nkern.runtime.differentiation import differentiator
+from nkern.runtime.dispatch import call
+from nkern.runtime.guards.libraries import passes_on
+from nkern.runtime.jit import Jitted
+from nkern.runtime.signatures import flattener
+from nkern.runtime.tensor import Tensor
+
+Function = Callable[..., Any]
+
+
+def grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Function:
+    """Return the function that gives the gradient of `f`. See `value_and_grad`.
+
+    With `has_aux`, it gives `(gradient, aux)`.
+    """
+
+    def choose(value: Any, gradient: Any) -> Any:
+        return (gradient, value[1]) if has_aux else gradient
+
+    return _differentiated(f, argnums, has_aux, choose)
+
+
+def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Function:
+    """Return the function that gives `f`'s result, which must be one float, and its gradient.
+
+    A gradient has the tree, shapes, dtypes and layouts of its argument, except that nothing in it is pending.
+
+    Args:
+        argnums: the position of the argument to differentiate, or several, which give a tuple of gradients.
+        has_aux: whether `f` returns `(result, aux)`. That pair is passed on, and only `result` is differentiated.
+    """
+    return _differentiated(f, argnums, has_aux, lambda value, gradient: (value, gradient))
+
+
+def stop_gradient(tree: Any) -> Any:
+    """Return the same tensors, through which no gradient passes."""
+    leaves, structure = flattener()(tree)
+    return structure.unflatten([differentiator().stopped(x) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def custom_gradient(f: Function) -> Function:
+    """Give a function its own gradient.
+
+    `f(*args)` returns `(result, pull)`, where the result is one tensor. `pull(g)` takes the result's gradient, and
+    returns a tuple with each argument's, in that argument's tree, or None. Keyword arguments get no gradient.
+    """
+    name = _name(f)
+
+    @located
+    @functools.wraps(f)
+    def customised(*args: Any, **kwargs: Any) -> Tensor:
+        way, (leaves, structure) = differentiator(), flattener()(args)
+        first = way.now()
+        leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
+        inputs = [x for x in leaves if isinstance(x, Tensor)]
+        token = tape.customised_from.set(next(tape.numbers))
+        try:
+            # The function may assign into its arguments.
+            own = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
+            returned = f(*structure.unflatten(own), **kwargs)
+        finally:
+            tape.customised_from.reset(token)
+        if not (
+            isinstance(returned, tuple)
+            and len(returned) == 2
+            and isinstance(returned[0], Tensor)
+            and callable(returned[1])
+        ):
+            raise ArgumentTypeError(f"{name} must return a tensor and the function that gives its gradients.")
+
+        def pull(g: Tensor) -> list[Tensor | None]:
+            parts = _for_each_leaf(name, returned[1](g), args)
+            tensors = [part for part, x in zip(parts, leaves, strict=True) if isinstance(x, Tensor)]
+            return [
+                None if part is None else fitted_gradient(name, part, x)
+                for part, x in zip(tensors, inputs, strict=True)
+            ]
+
+        return way.customised(name, returned[0], inputs, pull, first)
+
+    return customised
+
+
+def recompute(f: Function) -> Function:
+    """Return `f`, made to keep none of its intermediate tensors for a gradient, which computes them again instead."""
+    _name(f)
+
+    @functools.wraps(f)
+    def forgetful(*args: Any, **kwargs: Any) -> Any:
+        way = differentiator()
+        first, returned = way.now(), f(*args, **kwargs)
+        way.recompute([x for x in flattener()(returned)[0] if isinstance(x, Tensor)], first)
+        return returned
+
+    passes_on(forgetful)
+    return forgetful
+
+
+def mixed_precision(f: Function, dtype: Any = "bfloat16") -> Function:
+    """Return `f`, made to compute in a half type on float32 arguments, which are then master weights.
+
+    The arguments' float32 tensors are cast to `dtype`, and the results that have it are cast back. So are gradients.
+    """
+    _name(f)
+    if not dtypes.is_half(half := dtypes.as_dtype(dtype)):
+        raise DTypeError(f"mixed_precision: {half} is not a half type.", "Pass nk.bfloat16 or nk.float16.")
+
+    def cast(tree: Any, old: dtypes.DType, new: dtypes.DType) -> Any:
+        leaves, structure = flattener()(tree)
+        kinds = (Tensor, np.ndarray)
+        return structure.unflatten([x.astype(new) if isinstance(x, kinds) and x.dtype == old else x for x in leaves])
+
+    @functools.wraps(f)
+    def halved(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = cast((args, kwargs), dtypes.float32, half)
+        return cast(f(*args, **kwargs), half, dtypes.float32)
+
+    return f._like(halved) if isinstance(f, Jitted) else halved
+
+
+def _name(f: Any) -> str:
+    if not callable(f):
+        raise ArgumentTypeError(f"{f!r:.60} is not a function.", "Pass the function, not its result.")
+    return str(getattr(f, "__name__", "the function"))
+
+
+def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[Any, Any], Any]) -> Function:
+    name, positions = _name(f), as_ints(argnums, "each of argnums")
+    inner = f._function if isinstance(f, Jitted) else f
+
+    @located
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= at < len(args) for at in positions) or len({at % len(args) for at in positions}) < len(
+            positions
+        ):
+            fix = "Pass each argument to differentiate by position, and name it once."
+            raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
+        way, (leaves, structure) = differentiator(), flattener()(tuple(args[at] for at in positions))
+        given, arguments = [_differentiable(x) for x in leaves], list(args)
+        specs = [x.spec.resolved() for x in given]
+        with way.watching(given) as watched:
+            for at, tree in zip(positions, structure.unflatten(watched), strict=True):
+                arguments[at] = tree
+            before = list(map(_contents, watched))
+            value = inner(*arguments, **kwargs)
+            # A view that is read only now still has to be on the way back.
+            for x in flattener()(value)[0]:
+                if isinstance(x, Tensor):
+                    x._bring_up_to_date()
+        changed = [x for x, copy, old in zip(given, watched, before, strict=True) if _contents(copy) is not old]
+        if changed:
+            _refuse_overlap(name, changed, flattener()((args, kwargs))[0])
+        result = _scalar(name, value, has_aux)
+        found = way.gradients(result, ones(result.shape, result.dtype, placement=result.placement, sbp=B))
+        parts = [
+            call(
+                "grad",
+                _laid_out,
+                (zeros_like(way.stopped(x), sbp=B if x.spec.pending else None) if part is None else part,),
+                spec,
+            )
+            for part, x, spec in zip(found, given, specs, strict=True)
+        ]
+        gradients = structure.unflatten(parts)
+        return choose(_released(value), gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
+
+    wrapped = functools.wraps(inner)(grad)
+    passes_on(wrapped, reads=positions)
+    # The gradient of a compiled function is compiled with it.
+    return f._like(wrapped) if isinstance(f, Jitted) else wrapped
+
+
+def _contents(x: Tensor) -> Any:
+    """Return what a write to a watched tensor replaces."""
+    return x._origin if x._value is None else x._value
+
+
+def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Any]) -> None:
+    """The function gets a copy of each tensor that is differentiated, so a write to one reaches no other."""
+    for x in changed:
+        if sum(isinstance(other, Tensor) and x._overlaps(other) for other in arguments) > 1:
+            fix = "Pass their base, and take the views inside the function."
+            raise ArgumentError(f"{name} writes to an argument that is differentiated and overlaps another.", fix)
+
+
+def _differentiable(x: Any) -> Tensor:
+    x = foreign.viewed(x)
+    if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not driver.is_array(x):
+        raise ArgumentTypeError(
+            f"a {type(x).__name__} has no gradient.", "Pass it in an argument that is not in argnums."
+        )
+    tensor = x if isinstance(x, Tensor) else asarray(x)
+    if not dtypes.is_inexact(tensor.dtype):
+        fix = "Cast it to a float, or pass it in an argument that is not in argnums."
+        raise DTypeError(f"an argument of {tensor.dtype} has no gradient.", fix)
+    return tensor
+
+
+def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
+    if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
+        raise ArgumentTypeError(f"with has_aux, {name} must return a pair: its result and anything else.")
+    result = value[0] if has_aux else value
+    if not isinstance(result, Tensor):
+        fix = "Return a tensor that is computed with nk's functions. For a pair of results, pass has_aux=True."
+        raise ArgumentTypeError(f"{name} returned a {type(result).__name__}.", fix)
+    if result.ndim:
+        raise ShapeError(f"{name} returned shape {result.shape}, but a gradient needs one number.", "Return its sum.")
+    if not dtypes.is_float(result.dtype):
+        raise DTypeError(f"{name} returned {result.dtype}, but a gradient needs a float.")
+    return result
+
+
+def _released(tree: Any) -> Any:
+    """Cut a result loose from the eager calls that made it, unless an outer gradient needs them."""
+    for x in flattener()(tree)[0]:
+        for each in (x, x._base) if isinstance(x, Tensor) else ():
+            if each._origin is not None and not each._origin.is_live:
+                each._origin = None
+    return tree
+
+
+def _laid_out(g: Value, spec: TensorSpec) -> Value:
+    return g.graph.box(astype(g, spec.dtype), spec)
+
+
+def _for_each_leaf(name: str, parts: Any, args: Sequence[Any]) -> list[Any]:
+    parts = (parts,) if len(args) == 1 and not isinstance(parts, tuple) else parts
+    if not isinstance(parts, tuple | list) or len(parts) != len(args):
+        raise ArgumentError(f"the gradient of {name} must return a tuple of {len(args)}, one for each argument.")
+    found: list[Any] = []
+    for part, argument in zip(parts, args, strict=True):
+        leaves, structure = flattener()(argument)
+        try:
+            found += [None] * len(leaves) if part is None else structure.flatten_up_to(part)
+        except ValueError as error:
+            raise ArgumentError(f"a gradient of {name} does not have its argument's tree: {error}") from None
+    return found
+
+
+def fitted_gradient(name: str, part: Any, x: Tensor) -> Tensor:
+    """Return what a user's function gave as the gradient of `x`, in the dtype and placement of `x`."""
+    if not isinstance(part, Tensor) or part.shape != x.shape:
+        found = f"shape {part.shape}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
+        raise ShapeError(f"the gradient of {name} gave {found} for an argument of shape {x.shape}.")
+    if not dtypes.is_inexact(x.dtype):
+        return part
+    return call("grad", _on_placement, (part,), x.dtype, x.placement)
+
+
+@may_share
+@gives_arrays
+def _on_placement(g: Value, dtype: dtypes.DType, placement: Placement) -> Value:
+    return moved(astype(g, dtype), placement, None)

@@ -1,0 +1,143 @@
+"""The schedule of a row program that reduces along its rows, with a running state for each column in scratch memory."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
+from nkern.backends.cpu.evaluator import Evaluator, Operands
+from nkern.backends.cpu.reducers import KINDS, Reducer
+from nkern.backends.cpu.target import Target
+from nkern.backends.llvm.vectors import Vec
+from nkern.backends.passes import SAME, inputs, needs, passes, varying
+from nkern.infer.passes.steps import Program
+
+# The most columns in one block, and the scratch bytes that each value kept for them takes.
+COLUMNS = 4096
+COLUMN_PITCH = COLUMNS * 8 + 64
+_ROWS_AT_ONCE, _SHORT_PASS = 4, 12
+
+
+@dataclass(frozen=True)
+class ColumnKernel:
+    """Determines the code. The `fixed` operands are the same in every row."""
+
+    program: Program
+    operands: Operands
+    fixed: tuple[int, ...]
+
+    @property
+    def scratch(self) -> int:
+        """The bytes that it needs."""
+        return COLUMN_PITCH * (len(self.program) + 2 * sum(line.op in KINDS for line in self.program))
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        e = Emitter(target, SIGNATURE)
+        addresses, parameters, *bounds = e.arguments
+        lines = Evaluator.of(e, self.program, self.operands, addresses, parameters)
+        _Writer(self, lines, *bounds).write()
+        lines.fence()
+        return e.finish()
+
+
+class _Writer:
+    """What is the same in every row is worked out between passes, and `kept`."""
+
+    def __init__(
+        self, kernel: ColumnKernel, lines: Evaluator, top: Vec, bottom: Vec, start: Vec, stop: Vec, scratch: Pointer
+    ) -> None:
+        self.lines, self.program, self.emitter = lines, kernel.program, lines.emitter
+        self.top, self.bottom, self.start, self.stop, self.scratch = top, bottom, start, stop, scratch
+        self.lanes = min(self.emitter.lanes(line.dtype) for line in self.program)
+        self.varying = varying(self.program, set(range(len(kernel.operands.access))) - set(kernel.fixed))
+        self.reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
+        self.kept: dict[int, Vec] = {}
+        across = set(self.reductions)
+        for at, line in enumerate(self.program):
+            is_moving = line.operand is not None and kernel.operands.access[line.operand] != SAME
+            across |= {at} if is_moving or across & {*line.arguments} else set()
+        # What is the same all along a row, such as a norm's factor, is worked out once for it.
+        self.level = self.varying - across
+
+    def write(self) -> None:
+        finished: dict[int, Reducer] = {}
+        for lines in passes(self.program):
+            reducers = self.lines.reducers(lines)
+            self._between(finished, lines)
+            if reducers or not self.varying.isdisjoint(lines):
+                self._pass(lines)
+            finished = reducers
+
+    def _between(self, finished: dict[int, Reducer], lines: list[int]) -> None:
+        """Finish the last pass's reductions, keep what the next needs, and start its own."""
+        e, lanes = self.emitter, self.lanes
+        needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying)
+        steady = [index for index in needed if index not in self.varying]
+        with e.range(self.start, self.stop, lanes) as column:
+            values = self._recalled(column, lanes)
+            for index, reducer in finished.items():
+                values[index] = reducer.finish(self._state(index, reducer, column, lanes), lanes)
+            self.lines.evaluate(steady, values, self.top, column, lanes, e.first(self.stop - column, lanes))
+            for index in sorted({*steady, *finished} - set(self.kept)):
+                self.kept[index] = values[index].splat(lanes)
+                self._place(index, column, self.kept[index]).store(self.kept[index])
+            for index, reducer in self.lines.reducers(lines).items():
+                self._set_state(index, reducer.start(e, lanes), column)
+
+    def _pass(self, lines: list[int]) -> None:
+        needed = needs(self.program, inputs(self.program, lines), self.kept.__contains__)
+        of_rows = [index for index in needed if index in self.level]
+        work = len(needs(self.program, inputs(self.program, lines), lambda i: i in self.kept or i in self.level))
+        # Loading and storing the state would cost more than a short pass's work, so that takes several rows.
+        height = _ROWS_AT_ONCE if self.lines.reducers(lines) and work - len(of_rows) <= _SHORT_PASS else 1
+        middle = self.bottom - (self.bottom - self.top & height - 1)
+        upcoming = self.lines.dense((index for index in needed if index not in self.kept), "load", "store")
+        for first, last, count in [(self.top, middle, height), (middle, self.bottom, 1)][: 1 + (height > 1)]:
+            with self.emitter.range(first, last, count) as row:
+                own: list[dict[int, Vec]] = [{} for _ in range(count)]
+                for offset, values in enumerate(own):
+                    self.lines.evaluate(of_rows, values, row + offset, self.start)
+                body = functools.partial(self._take, lines, upcoming, row, own)
+                self.emitter.sweep(self.start, self.stop, self.lanes, 4 // count, body)
+
+    def _take(
+        self,
+        lines: list[int],
+        upcoming: list[int],
+        row: Vec,
+        own: list[dict[int, Vec]],
+        column: Vec,
+        lanes: int,
+        mask: Vec | None,
+    ) -> None:
+        rows = [self._recalled(column, lanes) | values for values in own]
+        for offset, values in enumerate(rows):
+            # The processor's own prefetching starts afresh at each row of a block.
+            self.lines.prefetch(upcoming, row + (offset + len(rows)), column, lanes)
+            self.lines.evaluate(inputs(self.program, lines), values, row + offset, column, lanes, mask)
+        for index, reducer in self.lines.reducers(lines).items():
+            xs = [values[self.program[index].arguments[0]].splat(lanes) for values in rows]
+            while len(xs) > 1:
+                xs = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
+            # Lanes past the last column have states of their own, which nothing reads.
+            self._set_state(index, reducer.fold(self._state(index, reducer, column, lanes), xs[0], None), column)
+
+    def _place(self, slot: int, column: Vec, like: Vec) -> Pointer:
+        return self.scratch + slot * COLUMN_PITCH + (column - self.start) * like.dtype.itemsize
+
+    def _recalled(self, column: Vec, lanes: int) -> dict[int, Vec]:
+        return {index: self._place(index, column, x).load(x.dtype, lanes) for index, x in self.kept.items()}
+
+    def _state_places(self, index: int, state: Sequence[Vec], column: Vec) -> list[tuple[Pointer, Vec]]:
+        first = len(self.program) + 2 * self.reductions.index(index)
+        return [(self._place(first + part, column, x), x) for part, x in enumerate(state)]
+
+    def _state(self, index: int, reducer: Reducer, column: Vec, lanes: int) -> list[Vec]:
+        places = self._state_places(index, reducer.start(self.emitter, lanes), column)
+        return [at.load(x.dtype, lanes) for at, x in places]
+
+    def _set_state(self, index: int, state: Sequence[Vec], column: Vec) -> None:
+        for at, x in self._state_places(index, state, column):
+            at.store(x)

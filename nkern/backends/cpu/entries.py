@@ -1,0 +1,167 @@
+"""Native code that finds a planned call by its key and runs it, with no Python. `runtime.entries` writes the records.
+
+A table is `BUCKETS` addresses, each the first of a chain of entries, and only grows. A call has a frame of int64:
+`FRAME`, and then its arrays' addresses and its numbers. Each list of an entry is an address and a count.
+"""
+
+from collections.abc import Callable, Sequence
+
+from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, Record
+from nkern.backends.llvm.flow import Int, Variable
+from nkern.backends.llvm.vectors import Vec, select
+from nkern.infer import dtypes
+
+BUCKETS = 512
+FRAME = ("zero", "workspace", "entry")
+# The key follows these. With no `stretch` the call needs Python.
+# A `team` has its list of `alarms`, and Python's `wake`.
+ENTRY: tuple[str, ...] = ("next", "key_words", "stretch", "runner", "team", "alarms", "wake", "work", "bytes")
+ENTRY += (
+    "scratch",
+    "null",
+    "faults",
+    "fault_count",
+    "steps",
+    "step_count",
+    "cells",
+    "cell_count",
+    "targets",
+    "target_count",
+)
+ENTRY += ("spans", "span_count", "results", "result_count")
+# For fingerprints: where in the workspace each number is as float64, and how far up the stack the user's frame is.
+# `caller` is the address of the globals that were last found to be a user's.
+ENTRY += ("numbers", "number_count", "depth", "caller")
+# Arithmetic on numbers, in float64. A step's operands are earlier steps, a place in the frame, or a constant's bits.
+STEP = ("op", "a", "b", "limit", "store", "at")
+STEPS = ("constant", "float", "int", "add", "sub", "mul", "truediv", "pow", "neg")
+STORES = (None, dtypes.float32, dtypes.float64, dtypes.int64)
+# Each of a plan's arrays lies at an offset from an address in the frame.
+CELL = ("base", "offset")
+# A result that goes to an argument. If more than `owns` arguments overlap it, Python decides. It is made in the
+# workspace, at `stage`, if it `waits`, or if any overlaps it but one that starts there and has its bit in `shares`.
+TARGET = ("cell", "base", "bytes", "stage", "waits", "owns", "shares")
+SPAN = ("base", "low", "high")
+
+_MIXER, _SHIFT = 0x2545F4914F6CDD1D, 40
+_ON_STACK = 2**14
+
+
+def bucket_of(key: Sequence[int]) -> int:
+    """Return the chain that a key is in."""
+    mixed = 0
+    for word in key:
+        mixed = (mixed + word) * _MIXER % 2**64
+    return (mixed >> _SHIFT) % BUCKETS
+
+
+def find(e: Emitter, table: Pointer, key: Pointer, words: Vec, frame: Record) -> None:
+    """Start a frame, with the address of the key's entry or with zero."""
+    mixed, differences = Variable(e.int(0)), Variable(e.int(1))
+    with e.range(0, words) as at:
+        mixed.value = (mixed.value + key[at]) * _MIXER
+    frame["zero"], frame["entry"] = 0, (table + (mixed.value >> _SHIFT & BUCKETS - 1) * 8).acquire()
+    with e.repeat(lambda: frame["entry"].differs(0) & differences.value.differs(0)):
+        entry = Record(frame.follow("entry"), ENTRY)
+        differences.value = entry["key_words"] ^ words
+        with e.when(differences.value.equals(0)), e.range(0, words) as at:
+            differences.value |= entry.rest[at] ^ key[at]
+        frame["entry"] = select(differences.value.equals(0), frame["entry"], entry["next"])
+
+
+def run(e: Emitter, frame: Record, data_offset: int, launch: Callable[[Record, Pointer], Vec]) -> Vec:
+    """Run the frame's entry by `launch(entry, slots)`, and return whether that was done.
+
+    Whatever is amiss is left to Python, which explains it. No argument has been written to by then.
+    """
+    entry, block = Record(frame.follow("entry"), ENTRY), Variable(e.int(0))
+    is_small, is_done = entry["bytes"] <= _ON_STACK, Variable(e.constant(False, dtypes.bool_))
+    with e.when(~is_small):
+        block.value = e.external("malloc", entry["bytes"] + LINE, result="i")
+    start = select(is_small, e.stack(_ON_STACK + LINE).as_int(), block.value)
+    with e.when(start.differs(0)):
+        frame["workspace"] = start + (LINE - 1) & -LINE
+        count, workspace = entry["cell_count"], frame.follow("workspace")
+        cells, slots = e.stack(count * 8), e.stack((count + 3) * 8)
+        for slot, word in enumerate([workspace.as_int() + entry["scratch"], e.int(0), entry["null"]]):
+            (slots + slot * 8).store(word)
+        with e.range(0, count) as at:
+            cell = item(entry, "cells", CELL, at)
+            (cells + at * 8).store(frame.at[cell["base"]] + cell["offset"])
+            (slots + (at + 3) * 8).store((cells + at * 8).as_int() - data_offset)
+        is_done.value = _computed(e, entry, frame) & _aimed(e, entry, frame, cells)
+        with e.range(0, entry["fault_count"]) as at:
+            (workspace + entry.follow("faults")[at]).store(e.int(0))
+        with e.when(is_done.value):
+            is_done.value = launch(entry, slots)
+        with e.range(0, entry["fault_count"]) as at:
+            is_done.value &= (workspace + entry.follow("faults")[at])[0].equals(0)
+        with e.when(is_done.value), e.range(0, entry["target_count"]) as at:
+            target = item(entry, "targets", TARGET, at)
+            to, made = frame.at.follow(target["base"]), cells.follow(target["cell"])
+            with e.when(to.as_int().differs(made.as_int())):
+                e.external("memcpy", to, made, target["bytes"], result="p")
+    with e.when(~is_small):
+        e.external("free", block.value)
+    return is_done.value
+
+
+def started(e: Emitter, entry: Record, slots: Pointer) -> Vec:
+    """Run an entry's kernels, on its team if it has one."""
+    e.call_at(entry.follow("runner"), "ipp", [entry["team"], entry.follow("stretch"), slots])
+    return e.constant(True, dtypes.bool_)
+
+
+def item(entry: Record, name: str, fields: tuple[str, ...], index: Int) -> Record:
+    """Return one record of one of an entry's lists."""
+    return Record(entry.follow(name) + index * (8 * len(fields)), fields)
+
+
+def _aimed(e: Emitter, entry: Record, frame: Record, cells: Pointer) -> Vec:
+    """Move to the workspace each result that cannot be made where it goes. Return whether the overlaps are allowed."""
+    is_allowed = Variable(e.constant(True, dtypes.bool_))
+    with e.range(0, entry["target_count"]) as at:
+        target = item(entry, "targets", TARGET, at)
+        start, overlaps, waits = frame.at[target["base"]], Variable(e.int(0)), Variable(target["waits"].differs(0))
+        with e.range(0, entry["span_count"]) as index:
+            span = item(entry, "spans", SPAN, index)
+            base = frame.at[span["base"]]
+            with e.when((base + span["low"] < start + target["bytes"]) & (start < base + span["high"])):
+                overlaps.value += 1
+                waits.value |= base.differs(start) | (target["shares"] >> index.at_most(63) & 1).equals(0)
+        is_allowed.value &= overlaps.value <= target["owns"]
+        with e.when(waits.value):
+            (cells + target["cell"] * 8).store(frame["workspace"] + target["stage"])
+    return is_allowed.value
+
+
+def _computed(e: Emitter, entry: Record, frame: Record) -> Vec:
+    """Work out the numbers. Return whether each is within the limit below which Python would get the same."""
+    values, is_exact = e.stack(entry["step_count"] * 8), Variable(e.constant(True, dtypes.bool_))
+    with e.range(0, entry["step_count"]) as at:
+        step, value = item(entry, "steps", STEP, at), Variable(e.constant(0, dtypes.float64))
+
+        def operand(name: str, step: Record = step) -> Vec:
+            return values[step[name]].viewed(dtypes.float64)
+
+        makers: dict[str, Callable[[Record], Vec]] = {
+            "constant": lambda step: step["a"].viewed(dtypes.float64),
+            "float": lambda step: frame.at[step["a"]].viewed(dtypes.float64),
+            "int": lambda step: frame.at[step["a"]].to(dtypes.float64),
+            "add": lambda _: operand("a") + operand("b"),
+            "sub": lambda _: operand("a") - operand("b"),
+            "mul": lambda _: operand("a") * operand("b"),
+            "truediv": lambda _: operand("a") / operand("b"),
+            "pow": lambda _: e.builder.mathematics("pow", operand("a"), operand("b")),
+            "neg": lambda _: -operand("a"),
+        }
+        for code, name in enumerate(STEPS):
+            with e.when(step["op"].equals(code)):
+                value.value = makers[name](step)
+        (values + at * 8).store(value.value)
+        is_exact.value &= ~(abs(value.value) > step["limit"].viewed(dtypes.float64)) & value.value.equals(value.value)
+        for code, dtype in enumerate(STORES):
+            if dtype is not None:
+                with e.when(step["store"].equals(code)):
+                    (frame.follow("workspace") + step["at"]).store(value.value.to(dtype))
+    return is_exact.value

@@ -1,0 +1,161 @@
+"""Writes the lines of a row program at one position. The schedules put the loops round them."""
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from nkern.backends.cpu import halves
+from nkern.backends.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
+from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, kept
+from nkern.backends.cpu.reducers import KINDS, Reducer
+from nkern.backends.llvm import scalar_ops
+from nkern.backends.llvm.flow import Int
+from nkern.backends.llvm.vectors import Vec, select
+from nkern.backends.passes import SAME, UNIT, needs
+from nkern.infer import dtypes
+from nkern.infer.passes.steps import Program
+
+
+@dataclass(frozen=True)
+class Operands:
+    """What the code assumes of a program's operands.
+
+    Attributes:
+        access: how each runs along the columns.
+        is_far: whether they are worth prefetching.
+        streamed: those that are stored past the caches.
+    """
+
+    access: tuple[str, ...]
+    is_far: bool = False
+    streamed: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A program and its operands, in a function that is being written. Vectors run along the columns.
+
+    `strides` has each operand's bytes from row to row, and from column to column.
+    """
+
+    emitter: Emitter
+    program: Program
+    operands: Operands
+    origins: Sequence[Pointer]
+    strides: Sequence[tuple[Vec, Vec]]
+
+    @classmethod
+    def of(cls, e: Emitter, program: Program, operands: Operands, addresses: Pointer, strides: Pointer) -> "Evaluator":
+        """Read a kernel's arguments."""
+        every = range(len(operands.access))
+        origins = [addresses.follow(x) for x in every]
+        return cls(e, program, operands, origins, [(strides[2 * x], strides[2 * x + 1]) for x in every])
+
+    def reducers(self, lines: Iterable[int]) -> dict[int, Reducer]:
+        """Return the reductions among these lines."""
+        return {i: Reducer(self.program[i].op, self.program[i].dtype) for i in lines if self.program[i].op in KINDS}
+
+    def dense(self, lines: Iterable[int], *ops: str) -> list[int]:
+        """Return those of the lines that are one of `ops` on adjacent elements."""
+        chosen = ((index, self.program[index].operand) for index in lines if self.program[index].op in ops)
+        return [index for index, operand in chosen if operand is not None and self.operands.access[operand] == UNIT]
+
+    def address(self, index: int, row: Vec, column: Vec) -> Pointer:
+        """Return where a dense line loads or stores."""
+        line = self.program[index]
+        assert line.operand is not None
+        return self.origins[line.operand] + row * self.strides[line.operand][0] + column * line.dtype.itemsize
+
+    def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int, ahead: int = 0) -> None:
+        """Fetch what some dense lines will touch into L2, or what lies some bytes `ahead` of that into L1."""
+        for index in lines:
+            if self.operands.is_far and not self.is_streamed(index):
+                for offset in range(ahead, ahead + lanes * self.program[index].dtype.itemsize, LINE):
+                    (self.address(index, row, column) + offset).prefetch(1 if ahead else 2)
+
+    def is_streamed(self, index: int) -> bool:
+        """Return whether a line stores past the caches."""
+        return self.program[index].operand in self.operands.streamed
+
+    def fence(self) -> None:
+        """Finish any such stores."""
+        if self.operands.streamed:
+            self.emitter.fence()
+
+    def evaluate(
+        self,
+        lines: Iterable[int],
+        values: dict[int, Vec],
+        row: Int,
+        column: Vec,
+        lanes: int = 1,
+        mask: Vec | None = None,
+    ) -> None:
+        """Add `lines`, and what they need, to `values`."""
+        for index in needs(self.program, lines, values.__contains__):
+            if index in values:
+                continue
+            line = self.program[index]
+            if line.operand is None:
+                result = scalar_ops.apply(self.emitter, line.op, [values[argument] for argument in line.arguments])
+                values[index] = halves.rounded(result, line.dtype, self.emitter.target)
+            else:
+                values[index] = self._access(index, line.operand, values, row, column, lanes, mask)
+
+    def _access(
+        self, index: int, operand: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
+    ) -> Vec:
+        line, emitter, access = self.program[index], self.emitter, self.operands.access[operand]
+        arguments = [values[argument] for argument in line.arguments]
+        if line.op == "check":
+            return self._check(self.origins[operand], arguments[0], arguments[1], mask)
+        row_stride, column_stride = self.strides[operand]
+        stride = line.dtype.itemsize * (1 + (access in PAIRS)) if access in (UNIT, *PAIRS) else column_stride
+        at = self.origins[operand] + row * row_stride
+        at = at if access == SAME else at + column * stride
+        width = 1 if access == SAME else lanes
+        scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
+        if width > 1 and access in PAIRS and line.op in ("load", "store"):
+            if access == SECOND:
+                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
+            pair = self.program[index - (access == SECOND) : index + 1]
+            return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op == "store"], lanes, mask)
+        if width > 1 and access == REVERSED and line.op == "load":
+            return backwards(at, line.dtype, lanes, mask)
+        if width > 1 and (access != UNIT or scattered):
+            at += emitter.counting(lanes) * stride
+        if line.op == "counter":
+            return at.as_int()
+        if line.op == "load":
+            return at.load(line.dtype, width, mask)
+        if line.op == "store":
+            x = arguments[0]
+            x = x.shuffle([0]) if x.lanes > width else x.splat(width)
+            if self.is_streamed(index) and access == UNIT and width * line.dtype.itemsize >= LINE:
+                is_whole = (at.as_int() & LINE - 1).equals(0) & self._is_unread(operand)
+                # A mask keeps the first few lanes, so its last says whether it keeps them all.
+                with emitter.when(is_whole := is_whole if mask is None else is_whole & mask.shuffle([lanes - 1])):
+                    at.stream(x, line.dtype)
+                with emitter.when(~is_whole):
+                    at.store(x, line.dtype, mask)
+            else:
+                at.store(x, line.dtype, mask)
+            return arguments[0]
+        position, extent, step = arguments
+        inside = (position >= 0) & (position < extent)
+        found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
+        return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _is_unread(self, operand: int) -> Vec:
+        """A caller may put a result where an operand is. Its lines are then in cache, and streaming loses a fifth."""
+        own = self.origins[operand].as_int()
+        read = [self.origins[x.operand].as_int() for x in self.program if x.op == "load" and x.operand is not None]
+        return functools.reduce(operator.and_, map(own.differs, read), own.differs(0))
+
+    def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
+        failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)
+        with self.emitter.when(failed.folded(operator.or_)):
+            fault.store(self.emitter.int(1))
+            (fault + 8).store(select(failed, x.to(dtypes.int64), -(2**63)).folded(Vec.at_least))
+        return x

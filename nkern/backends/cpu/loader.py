@@ -1,0 +1,61 @@
+"""Finds the machine code for a description: in this process, on disk, or by compiling it."""
+
+import functools
+import importlib.metadata
+import itertools
+from typing import Any, Protocol
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from nkern.backends import cache
+from nkern.backends.cpu.target import Target
+
+ENTRY = "entry"
+
+_names = itertools.count()
+
+
+class Description(Protocol):
+    """A frozen dataclass that determines one function. Its `repr` is its key in the cache."""
+
+    def emit(self, target: Target) -> Any:
+        """Return an `llvmlite.ir.Module` that defines `ENTRY`."""
+
+    def __hash__(self) -> int: ...
+
+
+class Code:
+    """A loaded function. Its memory is freed with this object."""
+
+    def __init__(self, image: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(ENTRY)
+        self._library = builder.link(_linker(), f"nkern{next(_names)}")
+        self.address: int = self._library[ENTRY]
+
+
+@functools.lru_cache(maxsize=2048)
+def load(description: Description, target: Target) -> Code:
+    """Return the function that `description` determines."""
+
+    def build() -> bytes:
+        from nkern.backends.cpu.compiler import compile_module
+
+        return compile_module(description.emit(target), target)
+
+    with cache.lock:
+        return Code(cache.built(f"{description!r} {target!r} {_versions()}", build))
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # The older linker maps each section apart, and aborts if a large array comes to lie between two of them.
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+@functools.cache
+def _versions() -> str:
+    """Name everything that can change the code: the compilers, and the generator's own source."""
+    return f"{importlib.metadata.version('numba')} {llvmlite.__version__} {cache.generator_digest('cpu')}"

@@ -1,0 +1,104 @@
+"""Chooses a row program's schedule, and cuts it into tiles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nkern.backends.cpu import columns, short_rows, widening
+from nkern.backends.cpu.access import access_of, accesses
+from nkern.backends.cpu.evaluator import Operands
+from nkern.backends.cpu.launches import (
+    Launch,
+    batch_of,
+    claims_of,
+    grained,
+    has_reduction,
+    ordered,
+    pieces_of,
+    rounded,
+    step_of,
+    swapped,
+)
+from nkern.backends.cpu.rows import RowKernel
+from nkern.backends.cpu.target import Target
+from nkern.backends.cutting import cut
+from nkern.backends.passes import densest_axis
+from nkern.infer.ir.views import View
+from nkern.infer.passes.fusion import LARGE
+from nkern.infer.passes.steps import Kernel
+
+# A reduction with fewer rows than the first is cut, if it is long enough, into parts of about the second's elements.
+_FEW_ROWS, _PART = 16, 2**15
+# A result of this many bytes would have left the caches before anything read it.
+_STREAMED_FROM = 2**25
+# Prefetching gains up to a half once a thread's share of the operands is larger than this. In L2 it loses a tenth.
+_FETCHED_FROM = 3 * 2**19
+# A block of columns with more rows than the first leaves L2. One narrower than the second needs no prefetching.
+_TALL, _WIDE = 256, 128
+
+
+def of_rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    """Return a row program's launches."""
+    return [_row_launch(part, target, threads) for wide in widening.widened(kernel) for part in _shareable(wide)]
+
+
+def _shareable(kernel: Kernel) -> list[Kernel]:
+    """Cut reductions whose results are too few for threads to share."""
+    if kernel.views[-1].size < 4 * _PART or not has_reduction(kernel):
+        return [kernel]
+    *outer, length = kernel.views[-1].shape
+    densest = densest_axis(kernel.views, kernel.program)
+    breadth = 1 if densest == len(outer) else min(outer[densest], 128)
+    step = rounded(_PART // breadth, 64)
+    if math.prod(outer) >= _FEW_ROWS * breadth or length < 4 * step:
+        return [kernel]
+    axes = [*sorted(range(len(outer)), key=lambda axis: axis == densest), len(outer)]
+    views = [ordered(view, axes) for view in kernel.views] if outer else kernel.views
+    return cut(kernel, views, step, breadth > 1)
+
+
+def _streamed(kernel: Kernel) -> tuple[int, ...]:
+    """Return the results that are stored past the caches, which saves reading their old lines first."""
+    read = {view.buffer for view in kernel.views[: -kernel.writes]}
+    return tuple(
+        index
+        for index, x in enumerate(kernel.views)
+        if x.buffer not in read and x.buffer.nbytes >= _STREAMED_FROM and all(x.strides[-1:])
+    )
+
+
+def _short_rows(code: RowKernel, views: Sequence[View], target: Target) -> short_rows.ShortRows | None:
+    """Return the code for many short rows, if these are such. A small kernel is not worth other code."""
+    height, width = views[-1].shape[-2:]
+    vectors = pieces_of(width, code.lanes(target))
+    if vectors > short_rows.LONGEST or height < short_rows.GROUP or views[-1].size < LARGE:
+        return None
+    return short_rows.ShortRows(code, tuple(access_of(swapped(view)) for view in views), vectors)
+
+
+def _row_launch(kernel: Kernel, target: Target, threads: int) -> Launch:
+    axes, reduces = list(range(len(kernel.views[-1].shape))), has_reduction(kernel)
+    densest = densest_axis(kernel.views, kernel.program) if axes else 0
+    by_columns = reduces and densest != axes[-1]
+    views = [ordered(view, sorted(axes, key=lambda axis: by_columns and axis == densest)) for view in kernel.views]
+    (height, width), claims = views[-1].shape[-2:], claims_of(views[-1].size, threads)
+    is_far = sum(buffer.nbytes for buffer in {view.buffer for view in views}) > _FETCHED_FROM * threads
+    operands = Operands(accesses(kernel, views), is_far and (width >= _WIDE or not by_columns), _streamed(kernel))
+    pieces, code = pieces_of(claims, batch_of(views)), RowKernel(kernel.program, operands)
+    if reduces and not by_columns and (short := _short_rows(code, views, target)):
+        tile = (step_of(height, pieces, short_rows.GROUP), width)
+        return grained(Launch(short, views, (height, width), tile, scratch=short.scratch), claims)
+    if by_columns:
+        fixed = tuple(index for index, view in enumerate(views) if not view.strides[-2])
+        down = columns.ColumnKernel(kernel.program, operands, fixed)
+        # A narrower block stays in L2 from one pass to the next, unless it is tall.
+        widest = columns.COLUMNS if height > _TALL else columns.COLUMNS // 4
+        tile = (height, min(step_of(width, min(pieces, threads), 64), widest))
+        launch = Launch(down, views, (height, width), tile, scratch=down.scratch)
+    else:
+        tile = (step_of(height, pieces, 1), width if reduces else step_of(width, pieces_of(pieces, height), 64))
+        if not reduces and densest == len(axes) - 2:
+            # A transposed operand: narrow tiles use the whole of each cache line while it is there.
+            tile = (min(height, 256), min(width, 64))
+        launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
+    return replace(launch, grain=pieces_of(launch.tiles, claims))

@@ -1,0 +1,63 @@
+"""Adds rows into the rows that their positions name. Threads take different columns, so the order is fixed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nkern.backends.cpu import tiles
+from nkern.backends.cpu.emitter import SIGNATURE, Emitter
+from nkern.backends.cpu.rows import AHEAD
+from nkern.backends.cpu.target import Target
+from nkern.backends.cpu.tiles import Matrix, Operand
+from nkern.backends.llvm.vectors import Vec
+from nkern.infer import dtypes
+
+
+@dataclass(frozen=True)
+class ScatterKernel:
+    """Determines the code. Its operands are positions, values and the result, whose rows are its last parameter.
+
+    One that `is_narrow` takes an element at a time, since a masked store cannot be forwarded to the next load.
+    """
+
+    values: Operand
+    is_narrow: bool = False
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        e = Emitter(target, SIGNATURE)
+        addresses, parameters, _, count, start, stop, _ = e.arguments
+        positions, values, result = (Matrix.operand(addresses, parameters, index) for index in range(3))
+        dtype, extent = dtypes.widened(self.values.dtype), parameters[6]
+        result = Matrix(result.origin, result.row_stride, dtype.itemsize)
+        with e.range(0, extent) as row:
+
+            def clear(column: Vec, lanes: int, mask: Vec | None) -> None:
+                result.at(row, column).origin.store(e.constant(0, dtype, lanes), mask=mask)
+
+            e.sweep(start, stop, e.lanes(dtype), 4, clear)
+        with e.range(0, count) as item:
+            position = positions.at(item, 0).origin.load(dtypes.int64)
+
+            def add(column: Vec, lanes: int, mask: Vec | None) -> None:
+                place = result.at(position, column).origin
+                at = values.at(item, column)
+                if lanes > 1:
+                    (at.origin + AHEAD).prefetch()
+                x = (
+                    at.origin.load(self.values.dtype)
+                    if lanes == 1
+                    else tiles.load_along_row(e, self.values, at, lanes, mask)
+                )
+                place.store(place.load(dtype, lanes, mask) + x, mask=mask)
+
+            with e.when(position.viewed(dtypes.uint64) < extent.viewed(dtypes.uint64)):
+                if self.is_narrow:
+                    with e.range(start, stop) as column:
+                        add(column, 1, None)
+                else:
+                    middle = stop - (stop - start & e.lanes(dtype) - 1)
+                    with e.range(start, middle, e.lanes(dtype)) as column:
+                        add(column, e.lanes(dtype), None)
+                    with e.when(middle < stop):
+                        add(middle, e.lanes(dtype), e.first(stop - middle, e.lanes(dtype)))
+        return e.finish()

@@ -1,0 +1,131 @@
+"""The schedule of a row program that reduces many rows of only a few vectors each.
+
+Folding each row's lanes, and the scalar work after that, would take most of the time. So each pass covers a group of
+as many rows as there are lanes. Their vectors are folded together into one, with a lane for each row, and whatever is
+the same along a row is worked out on such vectors.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
+from nkern.backends.cpu.evaluator import Evaluator, Operands
+from nkern.backends.cpu.reducers import Reducer
+from nkern.backends.cpu.rows import RowKernel
+from nkern.backends.cpu.target import Target
+from nkern.backends.llvm.vectors import Vec
+from nkern.backends.passes import inputs, needs
+from nkern.infer import dtypes
+
+# The most vectors in a row, and the most rows in a group.
+LONGEST, GROUP = 8, 16
+# The most bytes in a vector.
+_VECTOR = 64
+
+
+@dataclass(frozen=True)
+class ShortRows:
+    """Determines the code.
+
+    Attributes:
+        down: how each operand runs from row to row.
+        vectors: how many cover a row.
+    """
+
+    rows: RowKernel
+    down: tuple[str, ...]
+    vectors: int
+
+    @property
+    def scratch(self) -> int:
+        """The bytes that it needs: for each line, a vector with a lane for each row, and any vectors of each row."""
+        return len(self.rows.program) * self.pitch
+
+    @property
+    def pitch(self) -> int:
+        """Those of one line."""
+        return (1 + GROUP * self.vectors) * _VECTOR + _VECTOR
+
+    def emit(self, target: Target) -> Any:
+        """Return the module."""
+        e = Emitter(target, SIGNATURE)
+        addresses, parameters, first_row, last_row, _, length, scratch = e.arguments
+        along = Evaluator.of(e, self.rows.program, self.rows.operands, addresses, parameters)
+        writer = _Writer(self, along, length, scratch)
+        with e.range(first_row, last_row, writer.lanes) as top:
+            writer.group(top, (last_row - top).at_most(writer.lanes))
+        along.fence()
+        return e.finish()
+
+
+class _Writer:
+    def __init__(self, kernel: ShortRows, along: Evaluator, length: Vec, scratch: Pointer) -> None:
+        self.kernel, self.along, self.scratch = kernel, along, scratch
+        self.program, self.emitter, self.varying = along.program, along.emitter, kernel.rows.varying()
+        self.down = replace(along, operands=Operands(kernel.down), strides=[(b, a) for a, b in along.strides])
+        self.lanes = kernel.rows.lanes(self.emitter.target)
+        self.tail = self.emitter.first(length - (kernel.vectors - 1) * self.lanes, self.lanes)
+
+    def group(self, top: Vec, count: Vec) -> None:
+        e, lanes, mask = self.emitter, self.lanes, self.emitter.first(count, self.lanes)
+        uniform: dict[int, Vec] = {}
+        saved: set[int] = set()
+        for lines in self.kernel.rows.passes():
+            needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
+            steady, reducers = [index for index in needed if index not in self.varying], self.along.reducers(lines)
+            self.down.evaluate(steady, uniform, 0, top, lanes, mask)
+            if not reducers and self.varying.isdisjoint(lines):
+                continue
+            own = [index for index in steady if uniform[index].lanes > 1]
+            for index in own:
+                self._lane(index, e.int(0)).store(uniform[index])
+            with e.range(0, count) as at:
+                known = uniform | {index: self._lane(index, at).load(uniform[index].dtype) for index in own}
+                self._row(lines, {index: known[index] for index in steady}, saved.intersection(needed), top, at)
+            saved.update(set(needed).intersection(self.kernel.rows.stashed()))
+            for index, reducer in reducers.items():
+                dtype = dtypes.widened(reducer.dtype)
+                uniform[index] = _totals(reducer, [self._vector(index, row).load(dtype, lanes) for row in range(lanes)])
+
+    def _row(self, lines: list[int], known: dict[int, Vec], reused: set[int], top: Vec, at: Vec) -> None:
+        """Write one row's pass, and leave a vector of it for each reduction."""
+        vectors, lanes, reducers = self.kernel.vectors, self.lanes, self.along.reducers(lines)
+        parts: dict[int, list[Vec]] = {index: [] for index in reducers}
+        every = self.kernel.rows.passes()
+        upcoming = self.along.dense(range(len(self.program)), "load", "store") if lines == every[:2][-1] else []
+        for vector in range(vectors):
+            column, mask = self.emitter.int(vector * lanes), self.tail if vector == vectors - 1 else None
+            self.along.prefetch(upcoming, top + at + lanes, column, lanes)
+            values = dict(known)
+            for index in sorted(reused):
+                values[index] = self._vector(index, at * vectors + vector).load(
+                    dtypes.widened(self.program[index].dtype), lanes
+                )
+            self.along.evaluate(inputs(self.program, lines), values, top + at, column, lanes, mask)
+            for index in self.kernel.rows.stashed():
+                if index in values and index not in reused:
+                    self._vector(index, at * vectors + vector).store(values[index])
+            for index, reducer in reducers.items():
+                x = values[self.program[index].arguments[0]].splat(lanes)
+                parts[index].append(kept(mask, x, dtypes.identity(reducer.kind, reducer.dtype)))
+        for index, reducer in reducers.items():
+            self._vector(index, at).store(functools.reduce(reducer.combine, parts[index]))
+
+    def _lane(self, index: int, at: Vec) -> Pointer:
+        return self.scratch + index * self.kernel.pitch + at * dtypes.widened(self.program[index].dtype).itemsize
+
+    def _vector(self, index: int, at: Vec | int) -> Pointer:
+        return self.scratch + index * self.kernel.pitch + (at + 2) * _VECTOR
+
+
+def _totals(reducer: Reducer, vectors: list[Vec]) -> Vec:
+    """Return a vector with each one's reduction in a lane. Each step halves the vectors, and each one's lanes."""
+    lanes = size = len(vectors)
+    while size := size // 2:
+        low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
+        high = [pick + size for pick in low]
+        pairs = zip(vectors[:size], vectors[size:], strict=True)
+        vectors = [reducer.combine(a.shuffle(low, b), a.shuffle(high, b)) for a, b in pairs]
+    # Like NumPy's, a sum starts from +0.
+    return vectors[0] + 0 if reducer.kind == "sum" else vectors[0]

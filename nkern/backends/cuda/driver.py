@@ -1,0 +1,297 @@
+"""Every call that nkern makes to CuPy. Work goes on CuPy's current stream, and memory comes from its pools."""
+
+import contextlib
+import ctypes
+import functools
+import importlib
+import struct
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from nkern.backends.cuda import installation
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType
+from nkern.infer.errors import OutOfMemoryError, SetupError
+
+# A kernel's parameters take at most 4 KiB.
+MAX_PARAMETERS = 500
+OLDEST = (8, 0)
+
+_TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
+
+# How the runtime, the driver and cuBLAS say that there is no room. cuBLAS has the last for a handle that does not fit.
+_FULL = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "STATUS_ALLOC_FAILED", "STATUS_NOT_INITIALIZED")
+
+T = TypeVar("T")
+
+# This process's GPU, from its first use of any, and its rank's number on its machine.
+_own: int | None = None
+_local_rank = 0
+
+
+@functools.cache
+def _cupy() -> Any:
+    if sys.modules.get("cupy") is None:
+        installation.require_package("cupy")
+        if problem := installation.driver_problem():
+            raise installation.no_gpu(problem)
+    try:
+        import cupy
+    except ImportError as error:
+        raise installation.unloadable("CuPy", error) from None
+    check_compilers()
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise installation.no_gpu(str(error).partition(":")[0]) from None
+    if not count:
+        raise installation.no_gpu("no device")
+    # CuPy compiles nearly all that it does.
+    installation.require_library("nvrtc")
+    return cupy
+
+
+def check_compilers() -> None:
+    """Refuse to go on without what compiles for a GPU."""
+    installation.require_package("numba_cuda")
+
+
+def device_count() -> int:
+    """Return how many GPUs this process can see, or 0 if it cannot use any."""
+    try:
+        return int(_cupy().cuda.runtime.getDeviceCount())
+    except SetupError:
+        return 0
+
+
+def prefer(local_rank: int) -> None:
+    """Say whose GPU to take if nothing else decides. Ranks share GPUs if there are too few."""
+    global _local_rank
+    _local_rank = local_rank
+
+
+def activate(first: int | None = None) -> int:
+    """Make this process's GPU current on this thread, and return its number.
+
+    The first call chooses it for good: `first`, or one other than 0 that the user made current, or the local rank's.
+    """
+    global _own
+    runtime = _cupy().cuda.runtime
+    if _own is None:
+        chosen: int = first if first is not None else runtime.getDevice() or _local_rank % runtime.getDeviceCount()
+        _with_room(chosen, "a context", runtime.setDevice, chosen)
+        _own = chosen
+    runtime.setDevice(_own)
+    return _own
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Return whether an error says that there is no room. Only CuPy's own pool raises a MemoryError for that."""
+    return isinstance(error, MemoryError) or any(status in str(error) for status in _FULL)
+
+
+def _with_room(device: int, what: str, action: Callable[..., T], *arguments: Any) -> T:
+    """Do what allocates outside CuPy's pool, which may be holding free memory."""
+    for is_last in (_own is None, True):
+        try:
+            return action(*arguments)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        if is_last:
+            break
+        _cupy().get_default_memory_pool().free_all_blocks()
+    raise OutOfMemoryError(f"GPU {device} could not allocate {what}: free some memory, or use more ranks.")
+
+
+@functools.cache
+def architecture(device: int) -> tuple[int, int]:
+    """Return a GPU's compute capability."""
+    major, minor = divmod(int(_cupy().cuda.Device(device).compute_capability), 10)
+    if (major, minor) < OLDEST:
+        raise SetupError(f'GPU {device} is sm_{major}{minor}, and nkern needs sm_80 or later: use another, or "cpu".')
+    return major, minor
+
+
+def allocate(nbytes: int) -> tuple[Any, int]:
+    """Return what owns some device memory, and its address."""
+    device = activate()
+    try:
+        block = _cupy().cuda.alloc(nbytes)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(
+            f"GPU {device} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
+            "sbp=nk.S(axis), or free others."
+        ) from None
+    return block, block.ptr
+
+
+def pinned(nbytes: int) -> Array:
+    """Return host bytes that the GPU can copy to and from while the host goes on."""
+    block = _with_room(activate(), "pinned host memory", _cupy().cuda.alloc_pinned_memory, max(nbytes, 1))
+    return np.frombuffer(block, np.uint8, nbytes)
+
+
+def stream() -> Any:
+    """Return the current stream of this process's GPU."""
+    activate()
+    return _cupy().cuda.get_current_stream()
+
+
+def own_stream() -> Any:
+    """Return `stream()`, or None if this process has used no GPU."""
+    return None if _own is None else stream()
+
+
+@contextlib.contextmanager
+def current(stream: Any) -> Iterator[None]:
+    """Make a stream, and its GPU, current on this thread. None changes nothing."""
+    if stream is not None:
+        activate()
+    with stream or contextlib.nullcontext():
+        yield
+
+
+def new_stream() -> Any:
+    """Return a stream that waits for no other."""
+    activate()
+    return _cupy().cuda.Stream(non_blocking=True)
+
+
+def synchronise() -> None:
+    """Wait for the current stream."""
+    stream().synchronize()
+
+
+def mark() -> Any:
+    """Return what waits, when it is called, for the work that is now on the current stream."""
+    event = _cupy().cuda.Event(disable_timing=True)
+    event.record(stream())
+    return event.synchronize
+
+
+def copy(target: int, source: int, nbytes: int) -> None:
+    """Queue a copy between any two addresses."""
+    if nbytes:
+        runtime = _cupy().cuda.runtime
+        runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream().ptr)
+
+
+def clear(address: int, nbytes: int) -> None:
+    """Queue the zeroing of device memory."""
+    _cupy().cuda.runtime.memsetAsync(address, 0, nbytes, stream().ptr)
+
+
+def load(cubin: bytes, name: str) -> int:
+    """Return a function of a cubin. It stays loaded, since a launch of it may be queued."""
+    driver = _cupy().cuda.driver
+    return int(_with_room(activate(), "a kernel", lambda: driver.moduleGetFunction(driver.moduleLoadData(cubin), name)))
+
+
+class _Parameters(threading.local):
+    """The driver takes the address of each parameter, and copies them all before the launch returns."""
+
+    def __init__(self) -> None:
+        self.values = (ctypes.c_int64 * MAX_PARAMETERS)()
+        start = ctypes.addressof(self.values)
+        self._pointers = (ctypes.c_int64 * MAX_PARAMETERS)(*range(start, start + 8 * MAX_PARAMETERS, 8))
+        self.address = ctypes.addressof(self._pointers)
+
+
+_parameters = _Parameters()
+
+
+def launch(function: int, blocks: int, threads: int, parameters: Sequence[int]) -> None:
+    """Queue a kernel, whose parameters are all int64. The caller has activated the GPU."""
+    cuda = _cupy().cuda
+    struct.pack_into(f"{len(parameters)}q", _parameters.values, 0, *parameters)
+    cuda.driver.launchKernel(
+        function, blocks, 1, 1, threads, 1, 1, 0, cuda.get_current_stream().ptr, _parameters.address, 0
+    )
+
+
+class Matrices(NamedTuple):
+    """How a stack of matrices lies, in elements: from one line to the next, and from one matrix to the next."""
+
+    dtype: DType
+    by_columns: bool
+    pitch: int
+    step: int
+
+
+@functools.cache
+def _cublas() -> Any:
+    with installation.libraries_explained():
+        return _cupy().cuda.cublas
+
+
+def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, m: int, k: int, n: int) -> None:
+    """Queue c = a @ b, for c by rows. cuBLAS reads by columns, so it is asked for b' @ a'."""
+    cuda = _cupy().cuda
+    blas = _cublas()
+    try:
+        handle = _with_room(activate(), "cuBLAS's handle", cuda.get_cublas_handle)
+    except RuntimeError as error:
+        raise installation.unloadable("cuBLAS", error) from None
+    a, b, c = (
+        (address, getattr(cuda.runtime, _TYPES[x.dtype.name]), x.pitch, x.step)
+        for address, x in zip(addresses, layouts, strict=True)
+    )
+    turns = [blas.CUBLAS_OP_T if x.by_columns else blas.CUBLAS_OP_N for x in (layouts[1], layouts[0])]
+    wide = dtypes.widened(layouts[0].dtype)
+    factors = np.array([1, 0], wide)
+    one, zero = factors.ctypes.data, factors.ctypes.data + wide.itemsize
+    compute = blas.CUBLAS_COMPUTE_64F if wide == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
+    pointers, mathematics = blas.getPointerMode(handle), blas.getMathMode(handle)
+    blas.setStream(handle, stream().ptr)
+    blas.setPointerMode(handle, blas.CUBLAS_POINTER_MODE_HOST)
+    # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, which CuPy does not name. It leaves TF32 off too.
+    blas.setMathMode(handle, 16)
+    try:
+        arguments = (handle, *turns, n, m, k, one, *b, *a, zero, *c, batch, compute, blas.CUBLAS_GEMM_DEFAULT)
+        _with_room(activate(), "cuBLAS's workspace", blas.gemmStridedBatchedEx, *arguments)
+    finally:
+        blas.setPointerMode(handle, pointers)
+        blas.setMathMode(handle, mathematics)
+
+
+@contextlib.contextmanager
+def library() -> Iterator[Any]:
+    """Give CuPy itself, for a routine. Within the block, cuSOLVER's failures raise as LAPACK's do."""
+    activate()
+    cupy = _cupy()
+    with importlib.import_module("cupyx").errstate(linalg="raise"), installation.libraries_explained():
+        yield cupy
+
+
+def adopted(x: Any) -> Any:
+    """Return a CuPy array that shares another library's memory, by DLPack or else CUDA's array interface."""
+    return (_cupy().from_dlpack if hasattr(x, "__dlpack__") else _cupy().asarray)(x)
+
+
+def is_array(x: Any) -> bool:
+    """Return whether `x` is a CuPy array, without importing CuPy."""
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(x, cupy.ndarray)
+
+
+def described(x: Any) -> tuple[int, int]:
+    """Return a CuPy array's address and GPU."""
+    return x.data.ptr, x.device.id
+
+
+def wrapped(owner: Any, address: int, bounds: tuple[int, int], shape: Shape, strides: Shape, dtype: DType) -> Any:
+    """Return a CuPy array of memory that lies within `bounds`, and that `owner` keeps alive."""
+    cupy = _cupy()
+    device = activate()
+    if 0 in shape:
+        return cupy.ndarray(shape, dtype)
+    memory = cupy.cuda.UnownedMemory(bounds[0], bounds[1] - bounds[0], owner, device)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - bounds[0]), strides)

@@ -1,0 +1,274 @@
+"""Writes the three schedules of a row program for a GPU. A line's value is one element, or one for each lane."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from nkern.backends.cuda.bodies import VALUE, WARP, Rows
+from nkern.backends.cuda.intrinsics import Emitter
+from nkern.backends.llvm import scalar_ops
+from nkern.backends.llvm.flow import Int, Variable
+from nkern.backends.llvm.vectors import Vec, select
+from nkern.backends.passes import SAME, UNIT, inputs, needs, passes, varying
+from nkern.infer import dtypes
+from nkern.infer.layout.sbp import REDUCTIONS
+from nkern.infer.passes.steps import Instruction
+
+Values = dict[int, list[Vec]]
+
+_COMBINE: dict[str, Callable[[Vec, Vec], Vec]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "max": scalar_ops.maximum,
+    "min": scalar_ops.minimum,
+}
+
+
+class _Place(NamedTuple):
+    """Each operand's address. A thread that is not `active` has a valid place too, so that it needs no branch."""
+
+    addresses: list[Vec]
+    lanes: int
+    active: Vec
+
+
+class Writer:
+    """Writes a body that `blocks` blocks of `threads` run, of which this is number `block`."""
+
+    def __init__(
+        self, e: Emitter, body: Rows, parameters: Iterator[Vec], block: Vec, blocks: Vec, threads: int
+    ) -> None:
+        self.e, self.body, self.program = e, body, body.program
+        self.block, self.blocks, self.threads = block, blocks, threads
+        self.extents = [next(parameters) for _ in range(body.axes)]
+        self.origins: list[Vec] = []
+        self.strides: list[list[Int]] = []
+        self.along = body.axes - 1 - (body.schedule == "column")
+        sizes = {line.operand: line.dtype.itemsize for line in self.program}
+        for index, access in enumerate(body.access):
+            self.origins.append(next(parameters))
+            self.strides.append([0 if access == VALUE else next(parameters) for _ in range(body.axes)])
+            if access in (UNIT, SAME):
+                self.strides[-1][self.along] = sizes[index] * (access == UNIT)
+
+    def write(self) -> None:
+        """Write it."""
+        {"flat": self._flat, "row": self._rows, "column": self._columns}[self.body.schedule]()
+
+    def _count(self) -> Vec:
+        return math.prod(self.extents[: self.along], start=self.e.int(1))
+
+    def _row(self, item: Vec) -> list[Vec]:
+        """Return the addresses at a position among the axes before the lanes'."""
+        addresses = self.origins
+        for axis in reversed(range(self.along)):
+            rest = _quotient(item, self.extents[axis]) if axis else self.e.int(0)
+            addresses, item = self._moved(addresses, axis, item - rest * self.extents[axis]), rest
+        return addresses
+
+    def _moved(self, addresses: Sequence[Vec], axis: int, position: Vec) -> list[Vec]:
+        return [x + position * strides[axis] for x, strides in zip(addresses, self.strides, strict=True)]
+
+    def _pieces(self, first: Vec, step: Vec, width: int) -> Iterator[tuple[list[Vec], Vec]]:
+        """Loop over pieces of the lanes' axis, in every row. Give the row's addresses, and where the piece begins."""
+        across = _quotient(self.extents[self.along] + (width - 1), self.e.int(width))
+        with self.e.range(first, self._count() * across, step) as item:
+            row = _quotient(item, across) if self.along else self.e.int(0)
+            yield self._row(row), (item - row * across) * width
+
+    def _flat(self) -> None:
+        e, lanes, stores, true = self.e, self.body.lanes, passes(self.program)[-1], self.e.constant(True, dtypes.bool_)
+        for row, start in self._pieces(self.block * self.threads + e.thread, self.blocks * self.threads, lanes):
+            is_whole = start + lanes <= self.extents[-1]
+            with e.when(is_whole):
+                self._evaluate(stores, {}, _Place(self._moved(row, self.along, start), lanes, true))
+            if lanes > 1:
+                with e.when(~is_whole), e.range(start, self.extents[-1]) as column:
+                    self._evaluate(stores, {}, _Place(self._moved(row, self.along, column), 1, true))
+
+    def _rows(self) -> None:
+        e, team = self.e, self.body.team
+        teams, member = self.threads // team, e.thread & team - 1
+        first = self.block * teams + (e.thread >> team.bit_length() - 1 if teams > 1 else 0)
+        with e.range(first, self._count(), self.blocks * teams) as row:
+            self._reduce(
+                _Place(self._row(row), self.body.lanes, e.constant(True, dtypes.bool_)), member, self.body.lanes
+            )
+
+    def _columns(self) -> None:
+        e, lanes = self.e, self.body.lanes
+        for row, start in self._pieces(self.block, self.blocks, WARP * lanes):
+            column = start + (e.thread & WARP - 1) * lanes
+            active = column < self.extents[self.along]
+            self._reduce(
+                _Place(self._moved(row, self.along, select(active, column, 0)), lanes, active), e.thread >> 5, 1
+            )
+
+    def _reduce(self, row: _Place, member: Vec, span: int) -> None:
+        """Make the passes of one `member` of a team, which takes `span` positions of the last axis at a time."""
+        e, body, program, length = self.e, self.body, self.program, self.extents[-1]
+        moving, steady = varying(program, body.moving), Values()
+        kept = [Values() for _ in range(body.depth)]
+
+        def sweep(wanted: list[int], start: Int) -> list[tuple[Values, Vec]]:
+            found = []
+            for at, known in enumerate(kept):
+                position = (member + at * body.team) * span + start
+                inside = e.constant(True, dtypes.bool_) if at < body.full else position < length
+                values = known if body.is_resident else Values()
+                values.update(steady)
+                addresses = self._moved(row.addresses, body.axes - 1, select(inside, position, 0))
+                found.append((values, inside, _Place(addresses, row.lanes, row.active & inside)))
+            # Every load comes before any store, so that they can be in flight together, unless registers are short.
+            before = [
+                index
+                for line in wanted
+                for index in (program[line].arguments if program[line].op == "store" else [line])
+            ]
+            for lines in (before, wanted)[body.depth * span > WARP :]:
+                for values, _, place in found:
+                    self._evaluate(lines, values, place)
+            return [(values, inside) for values, inside, _ in found]
+
+        for lines in passes(program):
+            wanted = inputs(program, lines)
+            fixed = [
+                index for index in needs(program, wanted, lambda index: index not in moving) if index not in moving
+            ]
+            self._evaluate(fixed, steady, row._replace(active=row.active & member.equals(0)))
+            sums = {
+                index: _Running(e, program[index], row.lanes // span)
+                for index in lines
+                if program[index].op in REDUCTIONS
+            }
+            if not sums and moving.isdisjoint(lines):
+                return
+            for start in [0] if body.is_resident else _looped(e, length, body.team * body.depth * span):
+                found = sweep(wanted, start)
+                for index, running in sums.items():
+                    pieces = [
+                        (_widened(values[program[index].arguments[0]], row.lanes), inside) for values, inside in found
+                    ]
+                    running.take(pieces, not body.is_resident)
+            steady.update(
+                {index: [self._pooled(x, running) for x in running.results()] for index, running in sums.items()}
+            )
+
+    def _pooled(self, x: Vec, running: "_Running") -> Vec:
+        """Combine the members' results, and give every member the same."""
+        e, warps, lane = self.e, self.threads // WARP, self.e.thread & WARP - 1
+        if self.body.schedule == "column":
+            e.share(e.thread, x, self.threads)
+            e.barrier()
+            x = _tree(running.combine, [e.shared(lane + warp * WARP, x.dtype, self.threads) for warp in range(warps)])
+            e.barrier()
+            return x
+        x = self._butterfly(x, running, WARP)
+        if self.body.team > WARP:
+            with e.when(lane.equals(0)):
+                e.share(e.thread >> 5, x, WARP)
+            e.barrier()
+            x = self._butterfly(e.shared(lane & warps - 1, x.dtype, WARP), running, warps)
+            e.barrier()
+        return x
+
+    def _butterfly(self, x: Vec, running: "_Running", count: int) -> Vec:
+        for power in range(count.bit_length() - 1):
+            x = running.combine(x, self.e.swapped(x, 1 << power))
+        return x
+
+    def _evaluate(self, lines: Iterable[int], values: Values, place: _Place) -> None:
+        for index in needs(self.program, lines, values.__contains__):
+            if index in values:
+                continue
+            line = self.program[index]
+            arguments = [values[argument] for argument in line.arguments]
+            if line.operand is None:
+                results = (scalar_ops.apply(self.e, line.op, list(each)) for each in _by_lane(arguments))
+                values[index] = [self.e.rounded(x, line.dtype) for x in results]
+            else:
+                values[index] = self._access(line, line.operand, arguments, place)
+
+    def _access(self, line: Instruction, operand: int, arguments: Sequence[list[Vec]], place: _Place) -> list[Vec]:
+        e, access, address = self.e, self.body.access[operand], place.addresses[operand]
+        if access == VALUE:
+            return [e.decoded(address, line.dtype)]
+        each = [
+            address + self.strides[operand][self.along] * lane for lane in range(1 if access == SAME else place.lanes)
+        ]
+
+        def load(offsets: Sequence[Int]) -> list[Vec]:
+            if access == UNIT and len(offsets) == 1:
+                return e.load(address + offsets[0], line.dtype, place.lanes)
+            return [e.load(at + offset, line.dtype)[0] for at, offset in _by_lane([each, offsets])]  # type: ignore[list-item]
+
+        if line.op in ("counter", "load"):
+            return each if line.op == "counter" else load([0])
+        if line.op == "gather":
+            positions, (extent,), (step,) = arguments
+            inside = [(x >= 0) & (x < extent) for x in positions]
+            found = load([select(is_inside, x, 0) * step for x, is_inside in zip(positions, inside, strict=True)])
+            return [
+                select(is_inside, x, dtypes.identity("sum", line.dtype)) for is_inside, x in _by_lane([inside, found])
+            ]
+        if line.op == "check":
+            for valid, x in _by_lane(arguments):
+                with e.when(place.active & ~valid):
+                    e.store(address, [e.int(1)], dtypes.int64)
+                    e.store(address + 8, [x.to(dtypes.int64)], dtypes.int64)
+            return arguments[1]
+        values = _widened(arguments[0], place.lanes)
+        with e.when(place.active):
+            for at, stored in [(address, values)] if access == UNIT else zip(each, ([x] for x in values), strict=False):
+                e.store(at, stored, line.dtype)
+        return values
+
+
+class _Running:
+    """One thread's part of a reduction, in `count` lanes. A long float sum keeps what each addition lost."""
+
+    def __init__(self, e: Emitter, line: Instruction, count: int) -> None:
+        self.combine, self._is_float_sum = _COMBINE[line.op], line.op == "sum" and line.dtype.kind == "f"
+        self._empty = e.constant(0 if line.op == "sum" else dtypes.identity(line.op, line.dtype), line.dtype)
+        self._totals, self._lost = ([Variable(self._empty) for _ in range(count)] for _ in range(2))
+
+    def take(self, pieces: Sequence[tuple[list[Vec], Vec]], is_long: bool) -> None:
+        """Take in some lanes of values, each with whether it lies inside the row."""
+        for lane, (total, lost) in enumerate(zip(self._totals, self._lost, strict=True)):
+            own = [
+                select(inside, _tree(self.combine, x[lane :: len(self._totals)]), self._empty) for x, inside in pieces
+            ]
+            before, part = total.value, _tree(self.combine, own)
+            total.value = after = self.combine(before, part)
+            if is_long and self._is_float_sum:
+                taken = after - before
+                lost.value += (before - (after - taken)) + (part - taken)
+
+    def results(self) -> list[Vec]:
+        """Return each lane's result."""
+        pairs = [(total.value, lost.value) for total, lost in zip(self._totals, self._lost, strict=True)]
+        return [select(abs(x) < math.inf, x + lost, x) if self._is_float_sum else x for x, lost in pairs]
+
+
+def _looped(e: Emitter, stop: Vec, step: int) -> Iterator[Vec]:
+    with e.range(0, stop, step) as start:
+        yield start
+
+
+def _quotient(a: Vec, b: Vec) -> Vec:
+    return (a.viewed(dtypes.uint64) // b.viewed(dtypes.uint64)).viewed(dtypes.int64)
+
+
+def _widened(values: list[Vec], lanes: int) -> list[Vec]:
+    return values * (lanes // len(values))
+
+
+def _by_lane(arguments: Sequence[list[Vec]]) -> Iterator[tuple[Vec, ...]]:
+    lanes = max(map(len, arguments))
+    return zip(*(_widened(values, lanes) for values in arguments), strict=True)
+
+
+def _tree(combine: Callable[[Vec, Vec], Vec], values: Sequence[Vec]) -> Vec:
+    half = len(values) // 2
+    return combine(_tree(combine, values[:half]), _tree(combine, values[half:])) if half else values[0]

@@ -1,0 +1,22 @@
+"""The little that has to happen when nkern is imported."""
+
+import functools
+import importlib
+
+from nkern.backends import notice
+from nkern.comm import launcher
+from nkern.infer.layout import environment
+from nkern.runtime import interrupts
+
+
+def connect() -> None:
+    """Tell inference whom to ask about the job, and under a launcher, make an uncaught exception end the job."""
+    for name in ("world", "launching", "profiles"):
+        environment.providers[name] = functools.cache(
+            functools.partial(importlib.import_module, f"nkern.runtime.{name}")
+        )
+    interrupts.guard_finalisers()
+    launcher.claim()
+    notice.is_due = launcher.rank() == 0 and not launcher.is_child()
+    if launcher.was_launched() and launcher.expected_size() != 1:
+        launcher.guard_exceptions()

@@ -1,0 +1,1 @@
+"""`nkern doctor`, which checks an installation."""

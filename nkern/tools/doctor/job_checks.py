@@ -1,0 +1,172 @@
+"""The checks of `nkern doctor` that every rank makes together."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nkern as nk
+from nkern import comm
+from nkern.backends.cuda import driver
+from nkern.comm import launcher
+from nkern.comm.environment import environment, own_cores
+from nkern.comm.errors import ranks_text
+from nkern.comm.transports.devices import is_aware
+from nkern.infer.errors import SetupError
+from nkern.runtime.cores import thread_count
+from nkern.tools.doctor.findings import NOTE, OK, WARNING, Finding, counted
+from nkern.tools.doctor.local_checks import compared
+
+_HOSTS_SHOWN = 8
+
+
+class Seat(NamedTuple):
+    """A rank's host, the cores that it may run on, its threads, and how many cores the job could have there."""
+
+    host: str
+    cores: list[int]
+    threads: int
+    available: int
+
+
+def gathered(value: Any) -> list[Any]:
+    """Return every rank's value, by plain messages, so that it does not depend on what is being tested."""
+    line = np.frombuffer(json.dumps(value).encode() + b"\n", np.uint8)
+    return [json.loads(part) for part in comm.world().all_gather(line, hint="direct").tobytes().splitlines()]
+
+
+def start() -> Iterator[Finding]:
+    """Start MPI, which refuses a launcher that does not match."""
+    size = nk.world_size()
+    if size > 1:
+        yield Finding(OK, "launcher", f"{launcher.name()} matches the library")
+    elif launcher.was_launched():
+        yield Finding(NOTE, "launcher", f"{launcher.name()} started one rank. It takes two to show that it matches.")
+
+
+def seats() -> Iterator[Finding]:
+    """Describe the ranks, hosts, cores and threads."""
+    own = Seat(socket.gethostname(), own_cores(), thread_count(), _available())
+    yield from judged([Seat(*seat) for seat in gathered(own)], launcher.name())
+
+
+def _available() -> int:
+    """Return the cores that this process could have if it were not bound: the kernel grants only those."""
+    own = own_cores()
+    count = len(own)
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+        count = len(own_cores())
+        os.sched_setaffinity(0, own)
+    allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return min(count, int(allotted)) if allotted.isdecimal() else count
+
+
+def judged(all_seats: Sequence[Seat], started_by: str) -> Iterator[Finding]:
+    """Say where the ranks are, and whether they crowd their cores or leave some idle."""
+    hosts: dict[str, list[Seat]] = {}
+    for seat in all_seats:
+        hosts.setdefault(seat.host, []).append(seat)
+    listed = [f"{len(here)} on {host}" for host, here in hosts.items()]
+    where = ", ".join(listed[:_HOSTS_SHOWN]) + ", ..." * (len(listed) > _HOSTS_SHOWN)
+    yield Finding(OK, "ranks", f"{counted(len(all_seats), 'rank')} on {counted(len(hosts), 'host')}: {where}")
+    alike: dict[Finding, list[str]] = {}
+    for host, here in hosts.items():
+        alike.setdefault(_threads(here, started_by), []).append(host)
+    for finding, names in alike.items():
+        others = f" and {counted(len(names) - 1, 'other host')}" * (len(names) > 1)
+        yield finding._replace(text=f"{names[0]}{others}: {finding.text}") if len(alike) > 1 else finding
+
+
+def _threads(here: Sequence[Seat], started_by: str) -> Finding:
+    cores, counts = len({core for seat in here for core in seat.cores}), [seat.threads for seat in here]
+    available = max(seat.available for seat in here)
+    each = counted(max(counts), "thread")
+    each = each if min(counts) == max(counts) else f"{min(counts)} to {each}"
+    text = f"{counted(len(here), 'rank')} of {each}, on {counted(cores, 'core')}"
+    if cores < available and started_by == launcher.OPEN_MPI:
+        text += f". Open MPI has bound the ranks, and leaves {available - cores} of {available} cores idle."
+        return Finding(WARNING, "threads", text, "Launch with `mpiexec --bind-to none`.")
+    if sum(counts) > cores:
+        fix = f"Start at most {counted(cores, 'rank')} on this host, or ask for more cores."
+        fix = fix if len(here) > cores else f"Unset NKERN_NUM_THREADS, or set it to {cores // len(here)}."
+        return Finding(WARNING, "threads", f"{text}. The cores are oversubscribed, which is slow.", fix)
+    if cores - sum(counts) >= len(here):
+        reason = "NKERN_NUM_THREADS, OMP_NUM_THREADS or a container's quota"
+        return Finding(NOTE, "threads", f"{text}. {reason} holds the threads back.")
+    return Finding(OK, "threads", text)
+
+
+def collectives() -> Iterator[Finding]:
+    """Compare collectives with NumPy, and see whether they go through shared memory."""
+    world = comm.world()
+    if world.size == 1:
+        return
+    # Whole numbers, so that every order of summing is exact. It is long enough to take the ways of large arrays.
+    base = np.arange(max(2**16 // world.size, 1) * world.size, dtype=np.float64)
+    ranks, step = np.arange(world.size), base.size // world.size
+    with comm.record() as calls:
+        total = world.all_reduce(base + world.rank)
+    parts = base[world.rank * step :][:step] + ranks[:, None]
+    agreements = {
+        "all_reduce": np.array_equal(total, base * world.size + ranks.sum()),
+        "all_gather": np.array_equal(world.all_gather(ranks[world.rank :][:1]), ranks),
+        "all_to_all": np.array_equal(world.all_to_all(base + world.rank), parts.ravel()),
+    }
+    limit = launcher.shared_memory_limit() >> 20
+    if any(ranks == (world.rank,) for ranks in environment().machines):
+        yield Finding(OK, "shared memory", "not needed by a rank that has a host to itself")
+    elif "shared memory" in calls[0].transport:
+        yield Finding(OK, "shared memory", f"in use between the ranks of a host, up to {limit} MiB for each")
+    elif not limit:
+        yield Finding(NOTE, "shared memory", "NKERN_SHARED_MEMORY is 0, so everything goes by MPI.")
+    else:
+        fix = "Raise NKERN_SHARED_MEMORY if it is low. Run a host's ranks as one user, in one container, with /proc."
+        yield Finding(WARNING, "shared memory", "the ranks of a host cannot share memory, and use MPI instead.", fix)
+    yield compared(f"collectives on {world.size} ranks", agreements)
+
+
+def computation(device: str = "cpu") -> Iterator[Finding]:
+    """Compare a product over a split axis, and a reduction of it, with NumPy."""
+    rng, placement = np.random.default_rng(0), nk.Placement(device)
+    a, b = rng.normal(size=(13, 101)), rng.normal(size=(101, 7))
+    product = nk.asarray(a, placement=placement, sbp=nk.S(1)) @ nk.asarray(b, placement=placement, sbp=nk.S(0))
+    found = nk.max(product.to(sbp=nk.S(0)), axis=0).numpy()
+    what = f'a split computation on {counted(nk.world_size(), "rank")} of "{device}"'
+    yield compared(what, {"a product's maxima": np.allclose(found, (a @ b).max(axis=0), 1e-10, 1e-10)})
+
+
+def cuda() -> Iterator[Finding]:
+    """Describe the GPUs and MPI's way with them, and repeat the computation there if every rank has one."""
+    try:
+        major, minor = driver.architecture(driver.activate())
+    except SetupError as error:
+        is_usable = False
+        yield Finding(NOTE, "CUDA", error.cause, error.fix)
+    else:
+        is_usable = True
+        yield Finding(OK, "CUDA", f"{counted(driver.device_count(), 'GPU')} in sight, sm_{major}{minor}")
+    if mpi := environment().wire.mpi:
+        source = "NKERN_CUDA_AWARE_MPI" if os.environ.get("NKERN_CUDA_AWARE_MPI") else "the library"
+        if is_aware(mpi):
+            yield Finding(OK, "CUDA-aware MPI", f"yes, says {source}")
+        else:
+            yield Finding(NOTE, "CUDA-aware MPI", f"no, says {source}. Data on GPUs travels through the host.")
+    if all(gathered(is_usable)):
+        yield from computation("cuda")
+
+
+def merged(own: Sequence[Finding], shown: Sequence[Finding] = ()) -> Iterator[Finding]:
+    """Return every rank's findings but those `shown`, each once, naming its ranks unless all have it."""
+    holders: dict[Finding, list[int]] = {}
+    for rank, findings in enumerate(gathered(own)):
+        for finding in findings:
+            holders.setdefault(Finding(*finding), []).append(rank)
+    for finding, ranks in holders.items():
+        if finding not in shown:
+            is_common = len(ranks) == nk.world_size()
+            yield finding if is_common else finding._replace(text=f"{ranks_text(ranks)}: {finding.text}")

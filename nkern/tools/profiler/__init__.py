@@ -1,0 +1,1 @@
+"""`nk.profile`, which records what every rank does."""

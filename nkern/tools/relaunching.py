@@ -1,0 +1,116 @@
+"""Runs a test again under MPI's launcher."""
+
+import ast
+import functools
+import inspect
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from nkern.comm import launcher
+from nkern.infer.arguments import as_int
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, SetupError, located
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Open MPI otherwise refuses root, and more ranks than cores. The last two are for versions 5 and 4.
+PERMISSIVE = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+}
+_SHOWN = 8000
+
+
+@located
+def on_ranks(*counts: int, timeout: float = 300) -> Callable[[_Function], _Function]:
+    """Return a decorator that makes a test run under `mpiexec`, once on each of these numbers of ranks.
+
+    If a rank fails, or the job takes more than `timeout` seconds, the test raises an AssertionError with the output.
+    Under pytest each rank runs the same test, with fixtures of its own. Elsewhere the function must be at the top of
+    its file, and its arguments literals. In a job that a launcher has already started, it is simply called.
+    """
+    if not counts or any(callable(count) or as_int(count, "a number of ranks") < 1 for count in counts):
+        raise ArgumentError("it needs numbers of ranks, each at least 1.", "Write @on_ranks(2, 3).")
+
+    def decorate(test: _Function) -> _Function:
+        @functools.wraps(test)
+        def relaunched(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if launcher.was_launched():
+                return test(*args, **kwargs)
+            for count in counts:
+                if failure := _launched(count, _command(test, args, kwargs), timeout):
+                    raise AssertionError(f"{test.__name__} on {count} rank(s) {failure}")
+
+        return cast(_Function, relaunched)
+
+    return decorate
+
+
+def _command(test: Callable[..., Any], args: Any, kwargs: Any) -> list[str]:
+    path, current = inspect.getfile(inspect.unwrap(test)), os.environ.get("PYTEST_CURRENT_TEST", "")
+    node = current.removesuffix(" (call)").partition("::")[2]
+    if node.partition("[")[0].split("::")[-1] == test.__name__:
+        # The project's own options may ask for xdist's workers.
+        alone = ["-n", "0"] * ("xdist" in sys.modules)
+        return [
+            "-m",
+            "pytest",
+            "-q",
+            "-rs",
+            "--runxfail",
+            "--tb=short",
+            "-p",
+            "no:cacheprovider",
+            *alone,
+            f"{path}::{node}",
+        ]
+    try:
+        ast.literal_eval(call := repr((path, test.__name__, args, kwargs)))
+    except (ValueError, SyntaxError):
+        raise ArgumentTypeError(
+            f"the arguments of {test.__name__} are not literals, so no rank can get them."
+        ) from None
+    if test.__qualname__ != test.__name__ or not os.path.isfile(path):
+        raise ArgumentError(f"the ranks cannot find {test.__qualname__}.", "Define it at the top of a file.")
+    return ["-m", "nkern.tools.relaunching", call]
+
+
+def _launched(count: int, arguments: list[str], timeout: float) -> str:
+    """Return what went wrong, if anything."""
+    beside = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if (mpiexec := shutil.which("mpiexec", path=beside)) is None:
+        raise SetupError("there is no mpiexec.", "Install nkern[mpich], or load your cluster's MPI module.")
+    # A collective gives up first, since it can say who was missing.
+    environment = {**PERMISSIVE, "NKERN_TIMEOUT": str(timeout / 2), **os.environ}
+    streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    command = [mpiexec, "-n", str(count), sys.executable, *arguments]
+    with subprocess.Popen(command, env=environment, text=True, errors="replace", **streams) as job:
+        try:
+            output, outcome = job.communicate(timeout=timeout)[0], "failed"
+        except BaseException as error:
+            # A launcher that is asked to end takes its ranks with it.
+            job.terminate()
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
+            output, outcome = job.communicate()[0], f"took more than {timeout} s"
+    if job.returncode or outcome != "failed":
+        return f"{outcome}:\n{output if len(output) < 2 * _SHOWN else output[:_SHOWN] + ' [...] ' + output[-_SHOWN:]}"
+    print(output, end="")
+    if arguments[1] == "pytest" and (skipped := re.search(r"^SKIPPED .*", output, re.MULTILINE)):
+        sys.modules["pytest"].skip(skipped[0])
+    return ""
+
+
+if __name__ == "__main__":
+    file, name, positional, named = ast.literal_eval(sys.argv[1])
+    sys.path.insert(0, os.path.dirname(file))
+    runpy.run_path(file)[name](*positional, **named)
