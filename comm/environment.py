@@ -19,7 +19,7 @@ import numpy as np
 
 from nkern.backends import eviction
 from nkern.comm import launcher
-from nkern.comm.wire import Wire
+from nkern.comm.endpoint import Wire
 from nkern.infer.errors import SetupError
 from nkern.infer.layout.environment import Machines
 

@@ -87,10 +87,10 @@ class Failure(NamedTuple):
 
 def disagreement(name: str, subject: str, views: Iterable[tuple[int, str, str]], fix: str) -> Failure:
     """Describe members that disagree on a subject, given each one's rank, view and line."""
-    sides: dict[tuple[str, str], list[int]] = {}
+    gathered: dict[tuple[str, str], list[int]] = {}
     for rank, view, line in sorted(views):
-        sides.setdefault((view, line), []).append(rank)
-    lines = [f"  {ranks_text(ranks)}: {view}   {line}" for (view, line), ranks in sides.items()]
+        gathered.setdefault((view, line), []).append(rank)
+    lines = [f"  {ranks_text(ranks)}: {view}   {line}" for (view, line), ranks in gathered.items()]
     return Failure.of(MismatchError, "\n".join([f"{name}: the members disagree on {subject}.", *lines]), fix)
 
 

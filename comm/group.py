@@ -5,25 +5,27 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from nkern.comm import launcher, letters
+from nkern.comm import launcher
+from nkern.comm import mailbox as letters
 from nkern.comm.errors import CollectiveArgumentError, ranks_text
 from nkern.comm.handle import Handle
-from nkern.comm.instance import EMPTY, Instance
-from nkern.comm.membership import Membership
+from nkern.comm.keyspace import KeySpace
+from nkern.comm.matching.instance import Instance
+from nkern.comm.matching.membership import Membership
 from nkern.comm.operations import (
+    EMPTY,
     AllGather,
+    AllGatherObject,
     AllReduce,
     AllToAll,
     Barrier,
     BroadcastReceive,
     BroadcastSend,
-    Census,
     Receive,
     ReduceScatter,
     Send,
 )
 from nkern.comm.options import Key, Options, Receiving, RingOptions, Timing, as_timeout, key_text
-from nkern.comm.series import Series
 from nkern.comm.service import engine
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import user_line
@@ -77,9 +79,9 @@ class Group:
         with here.lock:
             here.poll()
             self._members = members = here.registry.bind(name, size, ranks, user_line())
-            if None not in members.series:
-                members.series[None] = Series(members, f"in {name}")
-        self._key, self._call, self._start = key, members.series[None].call, members.series[None].start
+            if None not in members.keyspace:
+                members.keyspace[None] = KeySpace(members, f"in {name}")
+        self._key, self._call, self._start = key, members.keyspace[None].call, members.keyspace[None].start
         return self
 
     @property
@@ -181,14 +183,14 @@ class Group:
     def _formed(self, timeout: float | None) -> tuple[int, ...]:
         members, here = self._members, engine()
         if members.ranks is None or members.failure:
-            operation, patience = Census("the forming", {}), timeout or launcher.default_timeout()
+            operation, patience = AllGatherObject("the forming", {}), timeout or launcher.default_timeout()
             instance = Instance(members, f"of {members.name}", 0, operation, EMPTY, None, user_line(), patience, False)
             instance.is_local = True
             here.run(instance)
         return members.ranks or ()
 
-    def _pair(self, position: int, sends: bool, options: Timing) -> Series:
-        """Return the series of the messages to or from one member."""
+    def _pair(self, position: int, sends: bool, options: Timing) -> KeySpace:
+        """Return the keyspace of the messages to or from one member."""
         members, me = self._members, engine().rank
         try:
             position, timeout = operator.index(position), as_timeout(options.get("timeout"))
@@ -197,18 +199,18 @@ class Group:
         except (TypeError, ValueError) as error:
             name = f"{'send' if sends else 'recv'} in {members.name} at {user_line()}"
             raise CollectiveArgumentError(f"{name}: {error}") from None
-        if (position, sends) not in members.series:
+        if (position, sends) not in members.keyspace:
             other = self._formed(timeout)[position]
             ends = (me, other) if sends else (other, me)
             name = f"from rank {ends[0]} to rank {ends[1]} in {members.name}"
             if other == me:
-                series = Series(Membership(name, 1, (me,)), name if sends else f"to itself {name}")
-                series.last_gate = lambda key: (letters.posting if sends else letters.collecting)(key + name)
+                keyspace = KeySpace(Membership(name, 1, (me,)), name if sends else f"to itself {name}")
+                keyspace.last_gate = lambda key: (letters.posting if sends else letters.collecting)(key + name)
             else:
-                series = Series(Membership(name, 2, ends), name)
-            series.parent = members.series[None]
-            members.series.setdefault((position, sends), series)
-        return members.series[position, sends]  # type: ignore[no-any-return]
+                keyspace = KeySpace(Membership(name, 2, ends), name)
+            keyspace.parent = members.keyspace[None]
+            members.keyspace.setdefault((position, sends), keyspace)
+        return members.keyspace[position, sends]  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<{self._members.name}: {self._members}>"

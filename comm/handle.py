@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from nkern.comm.engine import PATIENCE, in_callback
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
-from nkern.comm.instance import Instance, Stage
+from nkern.comm.matching.engine import PATIENCE, in_callback
+from nkern.comm.matching.instance import Instance, Stage
 from nkern.comm.service import service
 from nkern.infer.errors import user_line
 

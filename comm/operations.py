@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nkern.comm.errors import disagreement
 from nkern.comm.transports.patterns import (
     NOTHING,
@@ -19,17 +21,20 @@ from nkern.comm.transports.patterns import (
     even_cuts,
     spans,
 )
-from nkern.comm.transports.route import Algorithm
+from nkern.comm.transports.selection import Algorithm
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
-from nkern.infer.dtypes import DType
+from nkern.infer.dtypes import Array, DType
 
 MERGES = {"add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
 FINALS = ("id", "div")
 
+# The source of a call that has none, and the target of one that has no result.
+EMPTY: Array = np.empty(0, np.uint8)
 
-class Sides(NamedTuple):
-    """What each member said about itself when they agreed, in order of seat."""
+
+class Gathered(NamedTuple):
+    """What each member said about itself when they agreed, in order of group_rank."""
 
     name: str
     ranks: Sequence[int]
@@ -67,7 +72,7 @@ class Operation:
 
     @property
     def likeness(self) -> str:
-        """What is equal on every member if `plan` is right without sides. It is empty if `plan` needs them."""
+        """What is equal on every member if `plan` is right without gathered. It is empty if `plan` needs them."""
         return str(self.terms) if self.moves and self.algorithm.hint == "auto" and "memory" not in self.terms else ""
 
     def use(self, algorithm: Algorithm, is_aware: bool | None) -> None:
@@ -84,8 +89,8 @@ class Operation:
         """Return what the other members need to know about this one, given the shape of its `out`."""
         return None
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
-        """Return the result's shape and the transfer. Without `sides`, suppose that the others' arrays are alike."""
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
+        """Return the result's shape and the transfer. Without `gathered`, suppose that the others' arrays are alike."""
         return self.source_shape, NOTHING
 
     def _fix_array(self) -> None:
@@ -118,7 +123,7 @@ class AllReduce(Operation):
         self.terms.update(merge=merge, final=final)
         self._pattern = Reduce(MERGES[merge], dtypes.part(dtype), size if final == "div" else 1, self.nbytes)
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         return self.source_shape, self._pattern
 
 
@@ -139,13 +144,13 @@ class ReduceScatter(AllReduce):
     def detail(self, out: Shape | None) -> Any:
         return None if self.shape else out
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         count, *row = self.source_shape
         shapes = [(part.nbytes, *row) for part in spans(even_cuts(count, self.size, 1))]
-        if sides:
-            _check_outs(sides, sides.details, shapes)
+        if gathered:
+            _check_outs(gathered, gathered.details, shapes)
         cuts = even_cuts(count, self.size, math.prod(row) * self.dtype.itemsize)
-        return shapes[seat], self._pattern._replace(cuts=cuts)
+        return shapes[group_rank], self._pattern._replace(cuts=cuts)
 
 
 class AllGather(Operation):
@@ -165,15 +170,15 @@ class AllGather(Operation):
     def detail(self, out: Shape | None) -> Any:
         return [self.source_shape, out]
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
-        shapes = [tuple(shape) for shape, _ in sides.details] if sides else [self.source_shape] * self.size
-        if sides and len({(len(shape), shape[1:]) for shape in shapes}) > 1:
-            raise sides.mismatch("shape", list(map(str, shapes)), "Only the first axis may differ.")
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
+        shapes = [tuple(shape) for shape, _ in gathered.details] if gathered else [self.source_shape] * self.size
+        if gathered and len({(len(shape), shape[1:]) for shape in shapes}) > 1:
+            raise gathered.mismatch("shape", list(map(str, shapes)), "Only the first axis may differ.")
         if not self.source_shape:
             raise ValueError("a scalar has no axis 0 to join along. Pass [x].")
         joined = (sum(shape[0] for shape in shapes), *self.source_shape[1:])
-        if sides:
-            _check_outs(sides, [out for _, out in sides.details], [joined] * self.size)
+        if gathered:
+            _check_outs(gathered, [out for _, out in gathered.details], [joined] * self.size)
         return joined, Gather(cuts_of(math.prod(shape) * self.dtype.itemsize for shape in shapes))
 
 
@@ -188,7 +193,7 @@ class AllToAll(Operation):
             raise ValueError(f"axis 0 of shape {shape} cannot be cut into {size} equal parts.")
         self._fix_array()
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         parts = list(enumerate(spans(even_cuts(self.nbytes, self.size, 1))))
         return self.source_shape, Exchange(parts, parts, self.nbytes // self.size, True)
 
@@ -206,13 +211,13 @@ class BroadcastSend(Operation):
     def detail(self, out: Shape | None) -> Any:
         return self.sends
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
-        if sides is None:
-            return self.source_shape, Broadcast(self.nbytes, seat if self.sends else None)
-        if sum(sides.details) != 1:
-            roles = ["sends" if sends else "receives" for sends in sides.details]
-            raise sides.mismatch("the sender", roles, "Exactly one member must call broadcast_send.")
-        return self.source_shape, Broadcast(self.nbytes, sides.details.index(True))
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
+        if gathered is None:
+            return self.source_shape, Broadcast(self.nbytes, group_rank if self.sends else None)
+        if sum(gathered.details) != 1:
+            roles = ["sends" if sends else "receives" for sends in gathered.details]
+            raise gathered.mismatch("the sender", roles, "Exactly one member must call broadcast_send.")
+        return self.source_shape, Broadcast(self.nbytes, gathered.details.index(True))
 
 
 class BroadcastReceive(BroadcastSend):
@@ -236,7 +241,7 @@ class Send(BroadcastSend):
     def detail(self, out: Shape | None) -> Any:
         return None
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         whole, last = spans((0, self.nbytes))[0], self.size - 1
         if self.sends:
             return (0,), Exchange([(last, whole)] * last, [], self.nbytes, True)
@@ -252,7 +257,7 @@ class Receive(Send):
         super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
 
 
-class Census(Operation):
+class AllGatherObject(Operation):
     """The members only tell each other one thing each."""
 
     moves = False
@@ -266,7 +271,7 @@ class Census(Operation):
         return self._mine
 
 
-def _check_outs(sides: Sides, outs: Sequence[Any], shapes: Sequence[Shape]) -> None:
+def _check_outs(gathered: Gathered, outs: Sequence[Any], shapes: Sequence[Shape]) -> None:
     if any(out is not None and tuple(out) != shape for out, shape in zip(outs, shapes, strict=False)):
         views = [f"out of shape {out and tuple(out)} for {shape}" for out, shape in zip(outs, shapes, strict=True)]
-        raise sides.mismatch("the result's shape", views, "Pass an out of the result's shape, or none.")
+        raise gathered.mismatch("the result's shape", views, "Pass an out of the result's shape, or none.")

@@ -13,7 +13,7 @@ from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import DeviceArray
 from nkern.comm.handle import Handle
 from nkern.comm.operations import Operation
-from nkern.comm.transports.route import HINTS, Algorithm
+from nkern.comm.transports.selection import HINTS, Algorithm
 from nkern.infer.arguments import as_ints
 from nkern.infer.dtypes import Array
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from nkern.comm import timeline
 from nkern.comm.handle import Handle
-from nkern.comm.instance import Instance
+from nkern.comm.matching.instance import Instance
 from nkern.comm.timeline import Timeline, timelines
 from nkern.infer.errors import user_line
 

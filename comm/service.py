@@ -11,12 +11,12 @@ import time
 from typing import Any
 
 from nkern.comm import launcher
-from nkern.comm.engine import ENDED, Engine
+from nkern.comm.endpoint import pause
 from nkern.comm.environment import environment
 from nkern.comm.errors import Failure, RankLeftError
-from nkern.comm.instance import Instance, Stage
-from nkern.comm.watchdog import ExitWatch, Watchdog
-from nkern.comm.wire import pause
+from nkern.comm.matching.engine import ENDED, Engine
+from nkern.comm.matching.instance import Instance, Stage
+from nkern.comm.matching.watchdog import ExitWatch, Watchdog
 
 # The seconds between the thread's rounds: when nothing depends on it, and at first when something does.
 _IDLE, _BUSY = 0.02, 0.0002

@@ -9,8 +9,8 @@ from typing import Any
 
 from nkern.backends import cache
 from nkern.comm.errors import ranks_text
-from nkern.comm.instance import Instance
-from nkern.comm.membership import Membership
+from nkern.comm.matching.instance import Instance
+from nkern.comm.matching.membership import Membership
 from nkern.comm.operations import Operation
 
 now = monotonic_ns

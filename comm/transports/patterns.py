@@ -1,6 +1,6 @@
 """What a transfer does to the bytes of each member's source and target arrays, whatever carries it.
 
-Members are named by their seat, which is their position in the group.
+Members are named by their group_rank, which is their position in the group.
 """
 
 import itertools
@@ -60,9 +60,9 @@ def bytes_of(array: Array) -> Array:
 
 
 class Exchange(NamedTuple):
-    """Blocks go from this member's source to some seats, and come from some seats to its target.
+    """Blocks go from this member's source to some group_ranks, and come from some group_ranks to its target.
 
-    There is at most one block each way for each seat. Of those to and from itself, at least one is flat.
+    There is at most one block each way for each group_rank. Of those to and from itself, at least one is flat.
 
     Attributes:
         scale: the size of a typical block, on which all the members agree.
@@ -85,10 +85,10 @@ class Gather(NamedTuple):
         """The size of a target."""
         return self.cuts[-1]
 
-    def as_exchange(self, seat: int, size: int) -> Exchange:
+    def as_exchange(self, group_rank: int, size: int) -> Exchange:
         """Return the same thing as blocks."""
         parts = spans(self.cuts)
-        mine = span(0, parts[seat].nbytes)
+        mine = span(0, parts[group_rank].nbytes)
         sends = [(peer, mine) for peer in range(size)]
         return Exchange(sends, list(enumerate(parts)), max(part.nbytes for part in parts), True)
 
@@ -99,11 +99,11 @@ class Broadcast(NamedTuple):
     nbytes: int
     root: int | None
 
-    def as_exchange(self, seat: int, size: int) -> Exchange:
+    def as_exchange(self, group_rank: int, size: int) -> Exchange:
         """Return the same thing as blocks."""
         assert self.root is not None
         whole = span(0, self.nbytes)
-        sends = [(peer, whole) for peer in range(size) if seat == self.root]
+        sends = [(peer, whole) for peer in range(size) if group_rank == self.root]
         return Exchange(sends, [(self.root, whole)], self.nbytes, True)
 
 

@@ -13,9 +13,8 @@ from numpy.lib import format as npy
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import public, to_device, to_host
 from nkern.comm.errors import CollectiveError, ranks_text
-from nkern.comm.instance import EMPTY
-from nkern.comm.operations import AllReduce, BroadcastReceive, BroadcastSend
-from nkern.comm.series import Series
+from nkern.comm.keyspace import KeySpace
+from nkern.comm.operations import EMPTY, AllReduce, BroadcastReceive, BroadcastSend
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_int
 from nkern.infer.dtypes import Array, DType
@@ -25,7 +24,7 @@ from nkern.io import trees
 from nkern.io.errors import as_ours, packed, unpacked
 from nkern.io.reading import as_bytes
 from nkern.runtime import world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
@@ -44,7 +43,7 @@ def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) 
         placement: the ranks that call it, by default all the job's.
     """
     ranks = _callers(placement)
-    series, arrays, told = series_of(ranks), dict[str, Array](), {"containers": _containers(value)}
+    keyspace, arrays, told = keyspace_of(ranks), dict[str, Array](), {"containers": _containers(value)}
     try:
         if (rank := as_int(rank, "rank")) not in ranks:
             raise ArgumentError(f"rank is {rank}, but it is called on {ranks_text(ranks)}.", "Name one of those.")
@@ -57,12 +56,12 @@ def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) 
         failure = as_ours(error, "the value")
         failure.cause = f"on rank {world.rank()}: {failure.cause}"
         told["failure"] = packed(failure)
-    everyones = series.census("from_rank", {"rank": f"{rank!r:.60}"}, told).details
+    everyones = keyspace.all_gather_object("from_rank", {"rank": f"{rank!r:.60}"}, told).details
     for each in everyones:
         if "failure" in each:
             raise unpacked(each["failure"])
     source = everyones[ranks.index(rank)]
-    copies = {name: _broadcast(series, arrays.get(name), *about) for name, about in source["arrays"].items()}
+    copies = {name: _broadcast(keyspace, arrays.get(name), *about) for name, about in source["arrays"].items()}
 
     def leaf(kind: str, name: str, _: Any) -> Any:
         return copies[name][()] if kind == "scalar" else copies[name]
@@ -107,13 +106,13 @@ def _description(array: Array, given: Any) -> list[Any]:
     return [array.shape, dtype, driver.is_array(given)]
 
 
-def _broadcast(series: Series, array: Array | None, shape: Sequence[int], descr: Any, is_on_gpu: bool) -> Any:
+def _broadcast(keyspace: KeySpace, array: Array | None, shape: Sequence[int], descr: Any, is_on_gpu: bool) -> Any:
     """Send an array as bytes, so that text, dates and records travel too."""
     copy = np.empty(shape, dtypes.bfloat16() if descr == "bfloat16" else npy.descr_to_dtype(descr))
     if copy.nbytes and array is None:
-        series.call(BroadcastReceive, EMPTY, (copy.nbytes, np.uint8), {"out": as_bytes(copy)})
+        keyspace.call(BroadcastReceive, EMPTY, (copy.nbytes, np.uint8), {"out": as_bytes(copy)})
     elif copy.nbytes and array is not None:
-        series.call(BroadcastSend, as_bytes(array), (), {"out": as_bytes(copy)})
+        keyspace.call(BroadcastSend, as_bytes(array), (), {"out": as_bytes(copy)})
     return public(to_device(copy)) if is_on_gpu else copy
 
 
@@ -170,7 +169,7 @@ def _stepped(items: Iterator[Any], longest: bool, fill: Any, ranks: tuple[int, .
             own = _ENDED
         except Exception as error:
             own, failure = _RAISED, error
-        anyones = own if len(ranks) == 1 else series_of(ranks).call(_InStep, own, (longest,), {})
+        anyones = own if len(ranks) == 1 else keyspace_of(ranks).call(_InStep, own, (longest,), {})
         has_yielded, has_ended, has_raised = anyones.tolist()
         if has_raised:
             raise _shared_failure(ranks, failure) from failure
@@ -184,7 +183,7 @@ def _shared_failure(ranks: tuple[int, ...], failure: Exception | None) -> Error:
     mine = []
     if failure is not None:
         mine = [f"{type(failure).__name__}: {failure}", *(kind.__name__ for kind in type(failure).__mro__)]
-    everyones = series_of(ranks).census("in_step", {}, mine).details
+    everyones = keyspace_of(ranks).all_gather_object("in_step", {}, mine).details
     text, *kinds = first = next(filter(None, everyones))
     failed = [rank for rank, each in zip(ranks, everyones, strict=True) if each == first]
     error = _also_built_in(f"the loader of {ranks_text(failed)} raised {text}", kinds)

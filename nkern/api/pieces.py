@@ -10,8 +10,8 @@ from nkern.arrays.checksums import checksum
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import copied
 from nkern.comm.errors import Failure, ranks_text
-from nkern.comm.letters import Bulletin
-from nkern.comm.operations import Sides
+from nkern.comm.mailbox import Mailbox
+from nkern.comm.operations import Gathered
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, PlacementError, TracingError, located, user_line
@@ -23,7 +23,7 @@ from nkern.infer.layout.scopes import current_scope, entered
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.runtime import faults, fingerprints, world
 from nkern.runtime.blocks import signature_of
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, can_borrow, plain_array
@@ -133,21 +133,21 @@ def _joined_everywhere(
 
     `operands` are the fingerprints of the tensors that the pieces are made from.
     """
-    bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
+    mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
     if world.rank() not in placement:
-        text = bulletin.read()
+        text = mailbox.read()
         if text is None:
             raise PlacementError(f"it failed on {placement}, so there is no tensor.")
         return [Tensor._new(TensorSpec.from_bytes(line.encode()), None, 0) for line in text.splitlines()]
-    series, text = series_of(tuple(sorted(placement.ranks))), None
+    keyspace, text = keyspace_of(tuple(sorted(placement.ranks))), None
     try:
         if fault := next((each for each in operands if type(each) is Failure), None):
-            series.fail(name, fault)
+            keyspace.fail(name, fault)
             raise faults.raised(fault)
         try:
             checked = [_checked(piece, placement, sbp, copy) for piece, sbp in pieces()]
         except Exception as error:
-            series.refuse(name, error if isinstance(error, Error) else Error(f"the function raised {error!r}"))
+            keyspace.refuse(name, error if isinstance(error, Error) else Error(f"the function raised {error!r}"))
             raise
         terms = {
             "axes": ", ".join(str(spec.ndim) for _, spec in checked),
@@ -155,15 +155,15 @@ def _joined_everywhere(
             "sbp": ", ".join(str(spec.sbp) for _, spec in checked),
         }
         own = _Told([x.shape for x, _ in checked], [_copies_checksum(*each) for each in checked], next(_calls))
-        sides = series.census(name, {**terms, "placement": str(placement)}, own)
-        told = [_Told(*detail) for detail in sides.details]
-        specs = [_joined(spec, sides, [each.shapes[at] for each in told]) for at, (_, spec) in enumerate(checked)]
+        gathered = keyspace.all_gather_object(name, {**terms, "placement": str(placement)}, own)
+        told = [_Told(*detail) for detail in gathered.details]
+        specs = [_joined(spec, gathered, [each.shapes[at] for each in told]) for at, (_, spec) in enumerate(checked)]
         for at, spec in enumerate(specs):
-            _check_copies(spec, sides, [each.checksums[at] for each in told])
+            _check_copies(spec, gathered, [each.checksums[at] for each in told])
         text = "\n".join(spec.to_bytes().decode() for spec in specs)
     finally:
-        if world.rank() == bulletin.author and placement.size < world.world_size():
-            bulletin.post([rank for rank in range(world.world_size()) if rank not in placement], text)
+        if world.rank() == mailbox.author and placement.size < world.world_size():
+            mailbox.post([rank for rank in range(world.world_size()) if rank not in placement], text)
     tensors = []
     for at, ((x, _), spec) in enumerate(zip(checked, specs, strict=True)):
         shard = memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype)
@@ -179,9 +179,9 @@ def _copies_checksum(piece: Array, spec: TensorSpec) -> int:
     return checksum(piece) if has_copies and not spec.pending else 0
 
 
-def _check_copies(spec: TensorSpec, sides: Sides, checksums: Sequence[int]) -> None:
+def _check_copies(spec: TensorSpec, gathered: Gathered, checksums: Sequence[int]) -> None:
     found: dict[tuple[int, ...], int] = {}
-    for rank, own in zip(sides.ranks, checksums, strict=True):
+    for rank, own in zip(gathered.ranks, checksums, strict=True):
         position = spec.placement.coordinates(rank) or ()
         piece = tuple(at for at, entry in zip(position, spec.sbp, strict=True) if entry is not B)
         if found.setdefault(piece, own) != own:
@@ -189,7 +189,7 @@ def _check_copies(spec: TensorSpec, sides: Sides, checksums: Sequence[int]) -> N
                 f"With sbp={sbp_text(spec.sbp)}, ranks along a broadcast axis must pass equal pieces. Pass sbp=nk.S(0) "
                 "to join their own, or take one rank's for all with nk.from_rank(piece)."
             )
-            raise sides.mismatch("the values", [f"checksum {each:016x}" for each in checksums], fix)
+            raise gathered.mismatch("the values", [f"checksum {each:016x}" for each in checksums], fix)
 
 
 def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
@@ -200,11 +200,11 @@ def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool |
     return array, spec
 
 
-def _joined(spec: TensorSpec, sides: Sides, told: Sequence[Shape]) -> TensorSpec:
+def _joined(spec: TensorSpec, gathered: Gathered, told: Sequence[Shape]) -> TensorSpec:
     """Return the spec whose shards have the shapes that the members told each other."""
-    shapes = dict(zip(sides.ranks, map(tuple, told), strict=True))
+    shapes = dict(zip(gathered.ranks, map(tuple, told), strict=True))
     if None in (cuts := joined_cuts(spec, shapes)):
         axis = cuts.index(None)
         fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
-        raise sides.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
+        raise gathered.mismatch("shape", [str(shape) for shape in shapes.values()], fix)
     return spec.cut_at(cuts)

@@ -11,7 +11,7 @@ import numpy as np
 from nkern.comm.operations import AllReduce
 from nkern.infer.errors import SetupError, TracingError, located
 from nkern.runtime import interrupts, world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
@@ -44,8 +44,8 @@ def should_stop() -> bool:
         _resume_in_new_cell()
     if size == 1:
         return bool(_received)
-    series = series_of(tuple(range(size)))
-    return bool(series.call(_ShouldStop, _YES if _received else _NO, ("max", "id"), {})[0])
+    keyspace = keyspace_of(tuple(range(size)))
+    return bool(keyspace.call(_ShouldStop, _YES if _received else _NO, ("max", "id"), {})[0])
 
 
 def _install() -> None:

@@ -19,11 +19,11 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io import folders, trees
 from nkern.io.errors import about, file_error
+from nkern.io.file_group import Team
 from nkern.io.index import FORMAT, PER_RANK_FORMAT, Index, file_name, index_bytes, new_token, read_index
 from nkern.io.loading import SAME_FILE, Layouts, matching, placement_or_default, sbp_for, tensor_of
 from nkern.io.per_rank import Choice, PerRank, own_node, stored
 from nkern.io.pieces import Pieces, entry, share_out, write_pieces
-from nkern.io.team import Team
 from nkern.io.writing import SAME_TENSORS, SHARED_FOLDER, reduced, savable
 from nkern.runtime import world
 from nkern.runtime.tensor import Tensor

@@ -10,7 +10,7 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.cuda.arrays import to_device
-from nkern.comm.channel import digest
+from nkern.comm.matching.keys import digest
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
@@ -21,8 +21,8 @@ from nkern.infer.layout.scopes import current_scope
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io.errors import MissingNameError
+from nkern.io.file_group import Team
 from nkern.io.reading import Stored
-from nkern.io.team import Team
 from nkern.runtime import fingerprints, views, world
 from nkern.runtime.tensor import Tensor, View
 

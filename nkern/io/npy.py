@@ -16,9 +16,9 @@ from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io.errors import about
+from nkern.io.file_group import Team
 from nkern.io.loading import Wanted, load_all, placement_or_default
 from nkern.io.reading import Source, Stored
-from nkern.io.team import Team
 from nkern.io.writing import SAME_TENSORS, savable, write_file
 from nkern.runtime.tensor import Tensor
 

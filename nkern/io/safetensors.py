@@ -14,10 +14,10 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io import headers
 from nkern.io.errors import about, file_error
+from nkern.io.file_group import Team
 from nkern.io.index import INDEX
 from nkern.io.loading import Layouts, Wanted, load_all, matching, placement_or_default, sbp_for
 from nkern.io.reading import Source
-from nkern.io.team import Team
 from nkern.io.writing import SAME_TENSORS, savable, write_file
 from nkern.runtime.tensor import Tensor
 

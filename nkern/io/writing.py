@@ -20,9 +20,9 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBP, B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.io.errors import file_error
+from nkern.io.file_group import Team
 from nkern.io.per_rank import PerRank
 from nkern.io.reading import as_bytes
-from nkern.io.team import Team
 from nkern.runtime import world
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array

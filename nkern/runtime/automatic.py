@@ -83,16 +83,18 @@ class Automatic(Jitted):
 
     def _agree(self, plan: "Plan") -> None:
         """Ranks that were given other options would otherwise fail in some collective, with no hint of why."""
-        from nkern.runtime.collectives import series_of
+        from nkern.runtime.collectives import keyspace_of
 
         ranks = ranks_of(plan.placements)
         if plan.choice not in self._agreed and len(ranks) > 1 and world.rank() in ranks:
             for placement in plan.placements:
                 world.check_placement(placement)
-            sides = series_of(ranks).census(f"the first call of {self._name}", {}, f"{plan.choice & 0xFFFFFFFF:08x}")
-            if len(set(sides.details)) > 1:
+            gathered = keyspace_of(ranks).all_gather_object(
+                f"the first call of {self._name}", {}, f"{plan.choice & 0xFFFFFFFF:08x}"
+            )
+            if len(set(gathered.details)) > 1:
                 fix = "Pass the same arguments, memory_limit and cluster on every rank."
-                raise sides.mismatch("the automatic plan", sides.details, fix)
+                raise gathered.mismatch("the automatic plan", gathered.details, fix)
         self._agreed.add(plan.choice)
 
     def _planned(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:

@@ -10,13 +10,12 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.cuda.arrays import DeviceArray
-from nkern.comm.engine import in_callback
 from nkern.comm.errors import ranks_text
 from nkern.comm.handle import Handle
-from nkern.comm.instance import EMPTY
-from nkern.comm.membership import Membership
-from nkern.comm.operations import MERGES, Operation, Sides
-from nkern.comm.series import Series
+from nkern.comm.keyspace import KeySpace
+from nkern.comm.matching.engine import in_callback
+from nkern.comm.matching.membership import Membership
+from nkern.comm.operations import EMPTY, MERGES, Gathered, Operation
 from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
@@ -33,15 +32,15 @@ _LEAST_RUN = 32
 
 
 @functools.lru_cache(maxsize=256)
-def _series(ranks: tuple[int, ...], thread: str) -> Series:
+def _keyspace(ranks: tuple[int, ...], thread: str) -> KeySpace:
     name = f"of tensors on {ranks_text(ranks)}" + ("" if thread == "MainThread" else f" in thread {thread!r}")
-    return Series(Membership(name, len(ranks), ranks), name, is_numbered=False)
+    return KeySpace(Membership(name, len(ranks), ranks), name, is_numbered=False)
 
 
-def series_of(ranks: tuple[int, ...]) -> Series:
+def keyspace_of(ranks: tuple[int, ...]) -> KeySpace:
     """Return the collectives of tensors among these sorted ranks. They meet those from threads of this name."""
     # A callback runs on whichever thread comes first.
-    return _series(ranks, "callbacks" if in_callback.get() else threading.current_thread().name)
+    return _keyspace(ranks, "callbacks" if in_callback.get() else threading.current_thread().name)
 
 
 class _Boxed(Operation):
@@ -59,7 +58,7 @@ class _Boxed(Operation):
         self.terms.update(tensor=str(step.route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
         self.nbytes = step.views[0].size * self.dtype.itemsize
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         return self.source_shape, self._pattern
 
 
@@ -75,11 +74,16 @@ class _Side:
         if self.is_packed:
             found = [span(a * size, b * size) for a, b in zip(self._bounds, self._bounds[1:], strict=False)]
             self.shape = (self._bounds[-1],)
-        blocks, seats = dict(zip(self._regions, found, strict=True)), {rank: seat for seat, rank in enumerate(ranks)}
-        self.blocks = [(seats[peer], block) for peer, *region in transfers if (block := blocks[region[0], region[1]])]
+        blocks, group_ranks = (
+            dict(zip(self._regions, found, strict=True)),
+            {rank: group_rank for group_rank, rank in enumerate(ranks)},
+        )
+        self.blocks = [
+            (group_ranks[peer], block) for peer, *region in transfers if (block := blocks[region[0], region[1]])
+        ]
 
-    def is_flat(self, seat: int) -> bool:
-        return all(block.is_flat for other, block in self.blocks if other == seat)
+    def is_flat(self, group_rank: int) -> bool:
+        return all(block.is_flat for other, block in self.blocks if other == group_rank)
 
     def pairs(self, array: Array, packed: Array) -> list[tuple[Array, Array]]:
         return [
@@ -119,16 +123,16 @@ class Boxing:
             cuts = tuple(cut * size for cut in step.cuts) or None
             pattern: Pattern = Reduce(op, dtypes.part(target.dtype), 1, source.size * size, cuts)
         else:
-            seat = route.ranks.index(world.rank())
+            group_rank = route.ranks.index(world.rank())
             self._received = _Side(step.receives, target, route.ranks, not target.is_whole and step.fill is not None)
             self._sent = _Side(step.sends, source, route.ranks, False)
-            if not self._sent.is_flat(seat) and not self._received.is_flat(seat):
+            if not self._sent.is_flat(group_rank) and not self._received.is_flat(group_rank):
                 self._sent = _Side(step.sends, source, route.ranks, True)
             scale = math.prod(route.source.shape) * target.dtype.itemsize
             scale = max(traffic(route.source, route.target), 1) if step.kind == "edges" else scale
             pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
         self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
-        # Between one machine's CPUs the cores do the moving, so nothing can overlap, and the express is quicker.
+        # Between one machine's CPUs the cores do the moving, so nothing can overlap, and the fast path is quicker.
         is_local = step.device == "cpu" and any(set(route.ranks) <= set(ranks) for ranks in world.machines())
         self._is_async = step.overlaps and not is_local
 
@@ -139,7 +143,7 @@ class Boxing:
         step, sent, received = self.step, self._sent, self._received
         source, target = arrays[0] if len(arrays) > 1 else EMPTY, arrays[-1]
         if self._is_async:
-            return series_of(step.route.ranks).start(self._make, source, (), {"out": target}, fingerprint)
+            return keyspace_of(step.route.ranks).start(self._make, source, (), {"out": target}, fingerprint)
         if step.fill is not None:
             target[...] = step.fill
         if sent and sent.is_packed:
@@ -148,7 +152,7 @@ class Boxing:
                 packed[...] = block
         is_unpacked = received is not None and received.is_packed
         out = _like(target, received.shape) if received and is_unpacked else target
-        series_of(step.route.ranks).call(self._make, source, (), {"out": out}, fingerprint)
+        keyspace_of(step.route.ranks).call(self._make, source, (), {"out": out}, fingerprint)
         if received and is_unpacked:
             for block, packed in received.pairs(target, out):
                 block[...] = packed

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.comm.errors import DivergenceError, ranks_text
-from nkern.comm.series import Series
+from nkern.comm.keyspace import KeySpace
 from nkern.runtime import world
 from nkern.runtime.fingerprints import Entry, Record, line_at, origins, remembered
 
@@ -51,21 +51,21 @@ class _Parting(NamedTuple):
     origins: list[str]
 
 
-def explained(series: Series, name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
+def explained(keyspace: KeySpace, name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
     """Return the error for a collective whose members' records differ. All call it, with None for no record.
 
     `terms` says what else the members disagree on.
     """
     entries = [*remembered(), *filter(None, [entry])]
-    sides = series.census(name, {}, hash(entry[0]) if entry else 0)
-    held = [(rank, found) for rank, found in zip(sides.ranks, sides.details, strict=True) if found]
+    gathered = keyspace.all_gather_object(name, {}, hash(entry[0]) if entry else 0)
+    held = [(rank, found) for rank, found in zip(gathered.ranks, gathered.details, strict=True) if found]
     pair = held[0][0], next(rank for rank, found in held if found != held[0][1])
-    met = series.census(name, {}, sorted(_met(entries)) if world.rank() in pair else [])
-    first, second = (met.details[sides.ranks.index(rank)] for rank in pair)
+    met = keyspace.all_gather_object(name, {}, sorted(_met(entries)) if world.rank() in pair else [])
+    first, second = (met.details[gathered.ranks.index(rank)] for rank in pair)
     own = _parting(entry, entries, set(first) & set(second)) if entry else 0
-    told = series.census(name, {}, own).details
-    partings = {rank: _Parting(*found) for rank, found in zip(sides.ranks, told, strict=True) if found}
-    return _error(f"{name} at {' and '.join(dict.fromkeys(sides.lines))}", partings, terms)
+    told = keyspace.all_gather_object(name, {}, own).details
+    partings = {rank: _Parting(*found) for rank, found in zip(gathered.ranks, told, strict=True) if found}
+    return _error(f"{name} at {' and '.join(dict.fromkeys(gathered.lines))}", partings, terms)
 
 
 def _met(entries: Sequence[Entry]) -> set[int]:

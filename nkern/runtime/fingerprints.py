@@ -19,8 +19,8 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.checksums import checksum
-from nkern.comm.channel import digest
 from nkern.comm.errors import Failure
+from nkern.comm.matching.keys import digest
 from nkern.infer.errors import launched_at
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number

@@ -8,7 +8,7 @@ from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
 from nkern.infer.passes.lineage import Recipe
 from nkern.infer.passes.steps import Collective
 from nkern.runtime import divergence, faults, world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.fingerprints import Place, Recipes, Record, history, user_place
 
 # What a collective raises when another member has a fault.
@@ -53,7 +53,7 @@ class Ledger:
     def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
         if self.fault:
-            series_of(step.route.ranks).fail(step.kind, self.fault)
+            keyspace_of(step.route.ranks).fail(step.kind, self.fault)
             self._stop_if_all_know(step, self.fault)
             return None
         recipe, received = step.subject
@@ -77,7 +77,7 @@ class Ledger:
     def _fail(self, step: Collective, error: Error) -> None:
         if isinstance(error, FingerprintError):
             entry = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
-            error = divergence.explained(series_of(step.route.ranks), step.kind, entry, error.cause)
+            error = divergence.explained(keyspace_of(step.route.ranks), step.kind, entry, error.cause)
         fault = faults.kept(error)
         self.fault = self.fault or fault
         self._stop_if_all_know(step, fault)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nkern.comm.errors import ranks_text
-from nkern.comm.letters import Bulletin
+from nkern.comm.mailbox import Mailbox
 from nkern.infer import dtypes
 from nkern.infer.errors import PlacementError, ShapeError, user_line
 from nkern.infer.functions import indexing, keys
@@ -31,17 +31,17 @@ def told_to_all(name: str, x: Tensor, read: Callable[[], Any]) -> Any:
     placement = x.placement
     if placement.size == world.world_size():
         return read()
-    bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
+    mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
     if world.rank() not in placement:
-        if (text := bulletin.read()) is None:
+        if (text := mailbox.read()) is None:
             raise PlacementError(f"{name} failed on {placement}, so there is no tensor.")
         return json.loads(text)
     text = None
     try:
         text = json.dumps(found := read())
     finally:
-        if world.rank() == bulletin.author:
-            bulletin.post([rank for rank in range(world.world_size()) if rank not in placement], text)
+        if world.rank() == mailbox.author:
+            mailbox.post([rank for rank in range(world.world_size()) if rank not in placement], text)
     return found
 
 

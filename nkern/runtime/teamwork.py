@@ -12,16 +12,16 @@ from nkern.arrays import memory
 from nkern.backends import ordering
 from nkern.backends.ordering import flipped
 from nkern.backends.routines import named
-from nkern.comm.operations import AllReduce, Operation, Sides
+from nkern.comm.operations import AllReduce, Gathered, Operation
 from nkern.comm.transports.patterns import Exchange, Pattern, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.passes.steps import Teamwork
 from nkern.runtime import world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 
-# For each seat, the bounds of some rows.
+# For each group rank, the bounds of some rows.
 Rows = tuple[tuple[int, int], ...]
 
 
@@ -36,7 +36,7 @@ class _Rows(Operation):
         super().__init__(shape, dtype, size)
         row = math.prod(shape[1:]) * dtype.itemsize
         going, coming = (
-            [(seat, span(a * row, b * row)) for seat, (a, b) in enumerate(x) if a < b and row]
+            [(group_rank, span(a * row, b * row)) for group_rank, (a, b) in enumerate(x) if a < b and row]
             for x in (sends, receives)
         )
         self.shape, self._pattern = (
@@ -45,7 +45,7 @@ class _Rows(Operation):
         )
         self.terms.update(tensor=what)
 
-    def plan(self, seat: int, sides: Sides | None) -> tuple[Shape, Pattern]:
+    def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         return self.shape or (), self._pattern
 
 
@@ -55,7 +55,7 @@ class _Team:
     def __init__(self, ranks: Sequence[int], what: str, scale: int, fingerprint: list[int]) -> None:
         self.ranks, self._what, self._scale, self._fingerprint = ranks, what, max(scale, 1), fingerprint
         self.size, self.me, self._seats = len(ranks), ranks.index(world.rank()), np.argsort(ranks).tolist()
-        self._series = series_of(tuple(sorted(ranks)))
+        self._keyspace = keyspace_of(tuple(sorted(ranks)))
 
     def reversed(self) -> "_Team":
         return _Team(self.ranks[::-1], self._what, self._scale, self._fingerprint)
@@ -70,11 +70,12 @@ class _Team:
 
     def total(self, x: Array) -> Array:
         """Return their sum."""
-        return self._series.call(AllReduce, x, ("add", "id"), {}, self._fingerprint)  # type: ignore[no-any-return]
+        return self._keyspace.call(AllReduce, x, ("add", "id"), {}, self._fingerprint)  # type: ignore[no-any-return]
 
     def _moved(self, x: Array, sends: Sequence[Any], receives: Sequence[Any], scale: int) -> Array:
-        by_seat = (tuple(bounds[member] for member in self._seats) for bounds in (sends, receives))
-        return self._series.call(_Rows, np.ascontiguousarray(x), (self._what, *by_seat, scale), {}, self._fingerprint)  # type: ignore[no-any-return]
+        by_member = (tuple(bounds[member] for member in self._seats) for bounds in (sends, receives))
+        arguments = (self._what, *by_member, scale)
+        return self._keyspace.call(_Rows, np.ascontiguousarray(x), arguments, {}, self._fingerprint)  # type: ignore[no-any-return]
 
 
 def _bounds(counts: Sequence[int]) -> list[tuple[int, int]]:

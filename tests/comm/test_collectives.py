@@ -7,7 +7,7 @@ from layouts import assert_matches, quarters
 
 import nkern as nk
 from nkern import comm
-from nkern.comm.transports import messages
+from nkern.comm.transports import mpi_messages as messages
 
 pytestmark = pytest.mark.comm
 

@@ -157,7 +157,7 @@ def test_an_interrupted_transfer_fails_on_all_and_the_next_one_works(pair, monke
         pair.barrier()
         with monkeypatch.context() as patch, pytest.raises(comm.CollectiveError, match=r"on rank 1.*MemoryError"):
             if pair.rank == 1:
-                patch.setattr("nkern.comm.mover.bytes_of", lambda _: (_ for _ in ()).throw(MemoryError()))
+                patch.setattr("nkern.comm.matching.progress.bytes_of", lambda _: (_ for _ in ()).throw(MemoryError()))
             pair.all_reduce_async(np.ones(2**18)).wait()
         for _ in range(3):
             assert (pair.all_reduce(np.ones(2**18)) == 2).all()

@@ -27,7 +27,7 @@ def test_memory_stays_flat(env):
             gc.collect()
             return sys.getallocatedblocks(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-        nk.comm.series.REMEMBERED_KEYS = 64
+        nk.comm.keyspace.REMEMBERED_KEYS = 64
         before, after = run(range(-9000, 0)), run(range({count}))
         assert after[0] - before[0] < 1000 and after[1] - before[1] < 4096, (before, after)
     """
@@ -53,7 +53,7 @@ def test_results_are_freed_without_the_garbage_collector(env):
 def test_a_report_to_the_watchdog_keeps_no_callers_arrays():
     source = """
         import gc, weakref
-        from nkern.comm.reports import report_on
+        from nkern.comm.matching.reports import report_on
         from nkern.comm.service import engine
 
         def caller():

@@ -25,12 +25,12 @@ def draw(rng, size):
     return ranks, op, options, arrays, rng.randrange(len(ranks))
 
 
-def expected(op, arrays, seat, root):
+def expected(op, arrays, group_rank, root):
     return {
         "all_reduce": lambda: sum(arrays),
-        "reduce_scatter": lambda: np.split(sum(arrays), len(arrays))[seat],
+        "reduce_scatter": lambda: np.split(sum(arrays), len(arrays))[group_rank],
         "all_gather": lambda: np.concatenate(arrays),
-        "all_to_all": lambda: np.concatenate([np.split(array, len(arrays))[seat] for array in arrays]),
+        "all_to_all": lambda: np.concatenate([np.split(array, len(arrays))[group_rank] for array in arrays]),
         "broadcast": lambda: arrays[root],
         "barrier": lambda: None,
     }[op]()
@@ -48,10 +48,12 @@ def test_random_calls(group, seed):
         if group.rank not in ranks:
             continue
         members = comm.Group(f"stress {ranks}", ranks=ranks)
-        seat, is_async = members.rank, key < 12 or own.random() < 0.2
-        name = f"broadcast_{'send' if seat == root else 'recv'}" if op == "broadcast" else op
-        arguments = {"barrier": (), "broadcast_recv": (arrays[seat].shape, int)}.get(name, (arrays[seat].copy(),))
-        wanted = expected(op, arrays, seat, root)
+        group_rank, is_async = members.rank, key < 12 or own.random() < 0.2
+        name = f"broadcast_{'send' if group_rank == root else 'recv'}" if op == "broadcast" else op
+        arguments = {"barrier": (), "broadcast_recv": (arrays[group_rank].shape, int)}.get(
+            name, (arrays[group_rank].copy(),)
+        )
+        wanted = expected(op, arrays, group_rank, root)
         if op != "barrier" and own.random() < 0.5:
             in_place = len(arguments) == 1 and arguments[0].shape == wanted.shape
             options = {**options, "out": arguments[0] if in_place else np.empty_like(wanted)}

@@ -27,13 +27,13 @@ BETTER = {
 }
 
 
-def start(case, step, seat):
+def start(case, step, group_rank):
     """Start one member's part of a step."""
-    member = step.get("members", [{}] * (seat + 1))[seat]
+    member = step.get("members", [{}] * (group_rank + 1))[group_rank]
     attrs = {**step, **step["attrs"], **member}
     time.sleep(member.get("delay", 0) / 4)
     group = comm.Group(f"{case['name']} {attrs['group_key']}", attrs["group_size"])
-    dtype, given = nk.bfloat16 if attrs["dtype"] == "bfloat16" else attrs["dtype"], step["inputs"][seat]
+    dtype, given = nk.bfloat16 if attrs["dtype"] == "bfloat16" else attrs["dtype"], step["inputs"][group_rank]
     options = {"instance": attrs["instance_key"], "timeout": attrs.get("timeout_seconds", 0) or 60}
     options["hint"] = attrs.get("communication_hint", "auto")
     if given is None:
@@ -48,12 +48,14 @@ def start(case, step, seat):
     return getattr(group, f"{name}_async")(x, **options)
 
 
-def run(case, steps, seat):
+def run(case, steps, group_rank):
     """Return the outcome of each of some steps that run side by side."""
     pending = []
-    for step in sorted(steps, key=lambda step: step.get("members", [{}] * (seat + 1))[seat].get("delay", 0)):
+    for step in sorted(
+        steps, key=lambda step: step.get("members", [{}] * (group_rank + 1))[group_rank].get("delay", 0)
+    ):
         try:
-            handle = start(case, step, seat)
+            handle = start(case, step, group_rank)
             if case.get("blocking") and not pending:
                 handle.wait()
             pending.append((step, handle))
@@ -68,13 +70,15 @@ def run(case, steps, seat):
     return outcomes
 
 
-def check(step, seat, outcome):
+def check(step, group_rank, outcome):
     expect = step["expect"]
-    own = expect.get("per_rank", [None] * (seat + 1))[seat]
+    own = expect.get("per_rank", [None] * (group_rank + 1))[group_rank]
     if step.get("name") in BETTER:
-        wanted = BETTER[step["name"]] and BETTER[step["name"]][seat]
+        wanted = BETTER[step["name"]] and BETTER[step["name"]][group_rank]
     else:
-        wanted = own["output"] if isinstance(own, dict) else expect.get("outputs", [None] * (seat + 1))[seat]
+        wanted = (
+            own["output"] if isinstance(own, dict) else expect.get("outputs", [None] * (group_rank + 1))[group_rank]
+        )
     if wanted is None:
         assert isinstance(outcome, comm.CollectiveError)
         assert isinstance(outcome, TimeoutError) == (expect.get("error") == "DeadlineExceeded"), outcome
@@ -89,14 +93,14 @@ def check(step, seat, outcome):
 def test_recorded_case(group, case):
     stages = [[step] for step in case.get("before", ())] + [[case, *case.get("alongside", ())]]
     members = [step.get("members", [{}] * len(step["inputs"])) for step in itertools.chain(*stages)]
-    needed = max(member.get("device", seat) + 1 for step in members for seat, member in enumerate(step))
+    needed = max(member.get("device", group_rank) + 1 for step in members for group_rank, member in enumerate(step))
     needed = max(needed, np.max(case["group_size"]), *(member.get("group_size", 0) for member in members[-1]))
     if needed > group.size:
         pytest.skip(f"it takes {needed} ranks")
     for steps in stages:
         group.barrier()
-        for seat, member in enumerate(steps[0].get("members", [{}] * len(steps[0]["inputs"]))):
-            if member.get("device", seat) == group.rank and not member.get("absent"):
-                for step, outcome in run(case, steps, seat):
-                    check(step, seat, outcome)
+        for group_rank, member in enumerate(steps[0].get("members", [{}] * len(steps[0]["inputs"]))):
+            if member.get("device", group_rank) == group.rank and not member.get("absent"):
+                for step, outcome in run(case, steps, group_rank):
+                    check(step, group_rank, outcome)
     group.barrier()

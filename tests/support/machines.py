@@ -16,9 +16,9 @@ def arrange():
     if "no-shared-memory" in WORDS:
         os.environ["NKERN_SHARED_MEMORY"] = "0"
     if "no-pull" in WORDS:
-        from nkern.comm.transports import shared
+        from nkern.comm.transports import shared_memory
 
-        shared.can_pull = lambda *_: False
+        shared_memory.can_pull = lambda *_: False
     if "single-threaded" in WORDS:
         import mpi4py
 

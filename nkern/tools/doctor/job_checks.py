@@ -15,7 +15,7 @@ from nkern.backends.cuda import driver
 from nkern.comm import launcher
 from nkern.comm.environment import environment, own_cores
 from nkern.comm.errors import ranks_text
-from nkern.comm.transports.devices import is_aware
+from nkern.comm.transports.device import is_aware
 from nkern.infer.errors import SetupError
 from nkern.runtime.cores import thread_count
 from nkern.tools.doctor.findings import NOTE, OK, WARNING, Finding, counted

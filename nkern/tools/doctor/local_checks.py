@@ -40,7 +40,7 @@ def readers() -> dict[str, Callable[[], object]]:
         thread_count()
 
     def aware() -> None:
-        from nkern.comm.transports.devices import is_aware
+        from nkern.comm.transports.device import is_aware
 
         is_aware(None)
 

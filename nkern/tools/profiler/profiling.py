@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from nkern.comm import recording, timeline
-from nkern.comm.letters import Bulletin
+from nkern.comm.endpoint import pause
+from nkern.comm.mailbox import Mailbox
 from nkern.comm.service import engine
-from nkern.comm.wire import pause
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, Error, TracingError, user_line
 from nkern.infer.layout.placement import Placement
 from nkern.infer.paths import PathLike
 from nkern.io.errors import as_ours, packed, unpacked
-from nkern.io.team import Team
+from nkern.io.file_group import Team
 from nkern.io.writing import _begin, destination, hidden_beside
 from nkern.runtime import world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
 from nkern.tools.profiler import costs, timelines, traces
 
@@ -87,7 +87,7 @@ class _Session:
         self._token, self._rounds = step.everyones[0], []
         for _ in range(_ROUNDS if len(world.machines()) > 1 else 0):
             start = timeline.now()
-            series_of(team.ranks).census("profile", {}, None)
+            keyspace_of(team.ranks).all_gather_object("profile", {}, None)
             self._rounds.append((start, timeline.now()))
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:
@@ -105,8 +105,8 @@ class _Session:
             if failure := json.loads(self._letter("outcome").read() or ""):
                 raise unpacked(failure)
 
-    def _letter(self, subject: str, author: int = 0) -> Bulletin:
-        return Bulletin(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)
+    def _letter(self, subject: str, author: int = 0) -> Mailbox:
+        return Mailbox(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)
 
     def _tell(self, subject: str, news: Any = None) -> None:
         if self._others:
@@ -153,7 +153,7 @@ class _Session:
         print(costs.text(self._path, ranks, times, absent, self.limit), flush=True)
 
 
-def _soon_come(letters: list[Bulletin], seconds: float) -> list[Bulletin]:
+def _soon_come(letters: list[Mailbox], seconds: float) -> list[Mailbox]:
     """Return those that can be read, once all can or the time is up."""
     keys, start = {x.key for x in letters}, time.monotonic()
     while keys and not keys <= engine().letters.keys() and (waited := time.monotonic() - start) < seconds:

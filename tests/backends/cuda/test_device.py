@@ -13,7 +13,7 @@ from layouts import address, assert_matches
 import nkern as nk
 from nkern import B, P, S, comm, infer, kernels
 from nkern.backends.cuda import rewriting
-from nkern.comm.transports import devices
+from nkern.comm.transports import device as device_transport
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 on_ranks = pytest.mark.gpu_ranks
@@ -194,11 +194,11 @@ def test_a_job_keeps_tensors_where_their_memory_types_say(rng):
 @on_ranks
 @pytest.mark.parametrize("is_aware", ["0", "1"])
 def test_collectives_of_cupy_arrays(is_aware, cupy, setting, monkeypatch, group):
-    if is_aware == "1" and not gpu.is_interpreted() and not devices.is_aware(sys.modules.get("mpi4py.MPI")):
+    if is_aware == "1" and not gpu.is_interpreted() and not device_transport.is_aware(sys.modules.get("mpi4py.MPI")):
         pytest.skip("this MPI cannot read a GPU's memory")
     setting("NKERN_CUDA_AWARE_MPI", is_aware)
-    monkeypatch.setattr(devices, "CHUNK", 256)
-    monkeypatch.setattr(devices, "MESSAGE", 512)
+    monkeypatch.setattr(device_transport, "CHUNK", 256)
+    monkeypatch.setattr(device_transport, "MESSAGE", 512)
     size, rank = group.size, group.rank
     for dtype, rows in [(np.float32, 6 * size), (np.float16, size), (np.int8, 2 * size), (np.float64, 0)]:
         every = np.random.default_rng(0).integers(-20, 20, (size, rows, 37)).astype(dtype)

@@ -14,7 +14,7 @@ from layouts import assert_matches
 import nkern as nk
 from nkern import B, P, S
 from nkern.arrays import memory
-from nkern.comm.series import Series
+from nkern.comm.keyspace import KeySpace
 from nkern.comm.transports.patterns import Exchange
 from nkern.infer import TensorSpec
 from nkern.runtime import dispatch, program
@@ -119,14 +119,14 @@ def measured(monkeypatch, setting):
     if nk.world_size() != 4:
         pytest.skip("it takes four ranks")
     setting("NKERN_TARGET", "numpy")
-    call, found = Series.call, {}
+    call, found = KeySpace.call, {}
 
     def counted(self, make, x, arguments, options, *fingerprint):
         ranks = self._members.ranks
-        seat = ranks.index(nk.rank())
-        pattern = make(x.shape, x.dtype, len(ranks), *arguments).plan(seat, None)[1]
+        group_rank = ranks.index(nk.rank())
+        pattern = make(x.shape, x.dtype, len(ranks), *arguments).plan(group_rank, None)[1]
         if isinstance(pattern, Exchange):
-            found["sent"] += sum(block.nbytes for peer, block in pattern.sends if peer != seat)
+            found["sent"] += sum(block.nbytes for peer, block in pattern.sends if peer != group_rank)
         else:
             found["sent"] += 2 * x.nbytes * (len(ranks) - 1) // len(ranks)
         return call(self, make, x, arguments, options, *fingerprint)
@@ -139,7 +139,7 @@ def measured(monkeypatch, setting):
         memory.pool.shrink(0)
         found["sent"] = 0
         with monkeypatch.context() as patch:
-            patch.setattr(Series, "call", counted)
+            patch.setattr(KeySpace, "call", counted)
             tracemalloc.start()
             result, held = function(*arguments), tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()

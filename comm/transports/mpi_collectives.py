@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nkern.comm.transports import merging, messages
-from nkern.comm.transports.messages import Messages
+from nkern.comm.transports import merging
+from nkern.comm.transports import mpi_messages as messages
+from nkern.comm.transports.mpi_messages import Messages
 from nkern.comm.transports.patterns import Broadcast, Gather, Pattern, Reduce, cuts_of, spans
-from nkern.comm.transports.trip import COPIED, Segment, Trip, deliver, outgoing, scratch
+from nkern.comm.transports.transfer import COPIED, Segment, Transfer, deliver, outgoing, scratch
 from nkern.infer.dtypes import Array
 
 # MPICH has about 2,000 communicators in all, and most are left for the user.
@@ -23,36 +24,36 @@ _WIDTHS = (4, 8)
 class Library:
     """Carries any pattern among `ranks`: by a collective where MPI has one with our meaning, or else by messages."""
 
-    def __init__(self, ranks: Sequence[int], seat: int) -> None:
-        self.seat, self.size, self._messages = seat, len(ranks), Messages(ranks, seat)
+    def __init__(self, ranks: Sequence[int], group_rank: int) -> None:
+        self.group_rank, self.size, self._messages = group_rank, len(ranks), Messages(ranks, group_rank)
         self._communicator: Any = None
         self._is_opened = False
 
-    def run(self, pattern: Pattern, source: Array, target: Array, trip: Trip) -> None:
+    def run(self, pattern: Pattern, source: Array, target: Array, transfer: Transfer) -> None:
         """Carry out a pattern on arrays of bytes."""
         source = outgoing(source)
-        if isinstance(pattern, Broadcast) and self._open(trip):
-            self._broadcast(pattern, source, target, trip)
-        elif isinstance(pattern, Gather) and self._open(trip):
-            self._gather(pattern, source, target, trip)
-        elif isinstance(pattern, Reduce) and _is_offered(pattern) and self._open(trip):
-            self._all_reduce(pattern, source, target, trip)
+        if isinstance(pattern, Broadcast) and self._open(transfer):
+            self._broadcast(pattern, source, target, transfer)
+        elif isinstance(pattern, Gather) and self._open(transfer):
+            self._gather(pattern, source, target, transfer)
+        elif isinstance(pattern, Reduce) and _is_offered(pattern) and self._open(transfer):
+            self._all_reduce(pattern, source, target, transfer)
         else:
-            self._messages.run(pattern, source, target, trip)
+            self._messages.run(pattern, source, target, transfer)
 
-    def _open(self, trip: Trip) -> bool:
+    def _open(self, transfer: Transfer) -> bool:
         """Return whether there is a communicator. MPI blocks while it makes one, so another thread does that."""
         if not self._is_opened:
-            wire, made = trip.wire, list[Any]()
+            wire, made = transfer.wire, list[Any]()
             willing = wire.is_threaded and wire.communicators < MAX_COMMUNICATORS
-            if all(answer for (answer,) in self._messages.share([willing], trip)):
+            if all(answer for (answer,) in self._messages.share([willing], transfer)):
 
                 def make() -> None:
-                    made.append(wire.communicator_of(self._messages.ranks, trip.tag))
+                    made.append(wire.communicator_of(self._messages.ranks, transfer.tag))
 
                 maker = threading.Thread(target=make, name="nkern-communicator", daemon=True)
                 maker.start()
-                trip.wait(lambda: not maker.is_alive())
+                transfer.wait(lambda: not maker.is_alive())
                 self._communicator = made[0]
             self._is_opened = True
         return self._communicator is not None
@@ -60,19 +61,19 @@ class Library:
     def _confirmation(self, target: Array) -> Any:
         return (lambda: [self._communicator.Ibarrier()]) if target.size > COPIED else None
 
-    def _broadcast(self, pattern: Broadcast, source: Array, target: Array, trip: Trip) -> None:
+    def _broadcast(self, pattern: Broadcast, source: Array, target: Array, transfer: Transfer) -> None:
         length = messages.SEGMENT
 
         def start(index: int) -> Segment:
             given, out = (array[index * length :][:length] for array in (source, target))
-            buffer = given if self.seat == pattern.root else trip.landing(out)
+            buffer = given if self.group_rank == pattern.root else transfer.landing(out)
             return [self._communicator.Ibcast(buffer, pattern.root)], lambda: deliver(buffer, out)
 
-        trip.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
+        transfer.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
 
-    def _gather(self, pattern: Gather, source: Array, target: Array, trip: Trip) -> None:
+    def _gather(self, pattern: Gather, source: Array, target: Array, transfer: Transfer) -> None:
         parts, length = [part.within(target) for part in spans(pattern.cuts)], messages.SEGMENT // self.size
-        is_direct = not trip.is_borrowed and target.size < 2**31 and not np.may_share_memory(source, target)
+        is_direct = not transfer.is_borrowed and target.size < 2**31 and not np.may_share_memory(source, target)
 
         def start(index: int) -> Segment:
             outs = [part[index * length :][:length] for part in parts]
@@ -90,21 +91,21 @@ class Library:
 
             return [self._communicator.Iallgatherv(mine, [landed, counts])], finish
 
-        trip.stream(-(-max(part.size for part in parts) // length), start, self._confirmation(target))
+        transfer.stream(-(-max(part.size for part in parts) // length), start, self._confirmation(target))
 
-    def _all_reduce(self, pattern: Reduce, source: Array, target: Array, trip: Trip) -> None:
-        op, length = getattr(trip.wire.mpi, _OPS[pattern.op]), messages.MERGED_SEGMENT
+    def _all_reduce(self, pattern: Reduce, source: Array, target: Array, transfer: Transfer) -> None:
+        op, length = getattr(transfer.wire.mpi, _OPS[pattern.op]), messages.MERGED_SEGMENT
 
         def start(index: int) -> Segment:
             given, out = (array[index * length :][:length] for array in (source, target))
-            landed = trip.landing(out)
+            landed = transfer.landing(out)
             typed = np.require(given.view(pattern.dtype), requirements="A")
             request = self._communicator.Iallreduce(typed, landed.view(pattern.dtype), op)
             if pattern.divisor > 1:
                 return [request], lambda: merging.merge(pattern, out, [landed])
             return [request], lambda: deliver(landed, out)
 
-        trip.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
+        transfer.stream(-(-pattern.nbytes // length), start, self._confirmation(target))
 
 
 def _is_offered(pattern: Reduce) -> bool:

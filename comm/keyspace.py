@@ -12,29 +12,29 @@ import numpy as np
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import device_of
 from nkern.comm import launcher, recording, timeline
-from nkern.comm.channel import digest
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.handle import Handle
-from nkern.comm.instance import EMPTY, NO_FINGERPRINT, Gate, Instance
-from nkern.comm.membership import Membership
-from nkern.comm.operations import Census, Operation, Sides
+from nkern.comm.matching.instance import NO_FINGERPRINT, Gate, Instance
+from nkern.comm.matching.keys import digest
+from nkern.comm.matching.membership import Membership
+from nkern.comm.operations import EMPTY, AllGatherObject, Gathered, Operation
 from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out, key_text
 from nkern.comm.recording import active
 from nkern.comm.service import engine
 from nkern.comm.timeline import Meeting, timelines
-from nkern.comm.transports import devices
-from nkern.comm.transports.route import Algorithm
+from nkern.comm.transports import device
+from nkern.comm.transports.selection import Algorithm
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import Error, user_line
 
 if TYPE_CHECKING:
-    from nkern.comm.express import Express
+    from nkern.comm.fast_path import Express
 
 # Called with the source's shape and dtype, the group's size, and the call's other arguments.
 Maker = Callable[..., Operation]
 
-# How many kinds of call a series keeps ready, and at least how many ended keys `wait_for` can refer to.
+# How many kinds of call a keyspace keeps ready, and at least how many ended keys `wait_for` can refer to.
 _KEPT_CALLS, REMEMBERED_KEYS = 256, 4096
 _WORDS = 2**28
 
@@ -45,25 +45,25 @@ class _Ready:
     express: "Express | None" = None
 
 
-class Series:
+class KeySpace:
     """Collectives whose keys end with `name`, such as "in group 7". Nothing of an ended one is kept but its word.
 
     If it is not numbered, the calls that name no instance all have one key.
 
     Attributes:
-        parent: the series of the whole group, whose keys `wait_for` may name too.
+        parent: the keyspace of the whole group, whose keys `wait_for` may name too.
         last_gate: gives a gate for each instance, from the start of its key.
     """
 
     def __init__(self, members: Membership, name: str, is_numbered: bool = True) -> None:
         self._members, self._name, self._engine, self._is_numbered = members, name, engine(), is_numbered
-        # Starting apart keeps the series of one channel from marking each other's words.
+        # Starting apart keeps the keyspace of one channel from marking each other's words.
         self._first = digest(name) % _WORDS
         self._numbers: Iterator[int] = (itertools.count if is_numbered else itertools.repeat)(self._first)
         self._ready: dict[tuple[Any, ...], _Ready] = {}
         self._ended: set[int] = set()
         self._ended_before: set[int] = set()
-        self.parent: Series | None = None
+        self.parent: KeySpace | None = None
         self.last_gate: Callable[[str], Gate] | None = None
 
     def call(
@@ -139,9 +139,9 @@ class Series:
         self._engine.wake.set()
         return handle
 
-    def census(self, name: str, terms: dict[str, str], mine: Any) -> Sides:
+    def all_gather_object(self, name: str, terms: dict[str, str], mine: Any) -> Gathered:
         """Return one plain value from each member."""
-        operation, word = Census(name, terms, mine), next(self._numbers)
+        operation, word = AllGatherObject(name, terms, mine), next(self._numbers)
         place = (user_line(), launcher.default_timeout(), True)
         instance = Instance(self._members, self._full("", word), word, operation, EMPTY, None, *place)
         for events in timelines:
@@ -188,7 +188,7 @@ class Series:
         places = {device_of(array) for array in (source, out) if array is not None and array is not EMPTY}
         if len(places) > 1:
             raise TypeError("the array and out must both be on the host, or both on the GPU.")
-        is_aware = devices.is_aware(self._engine.wire.mpi) if "cuda" in places else None
+        is_aware = device.is_aware(self._engine.wire.mpi) if "cuda" in places else None
         ready = self._prepared(make, source, arguments, options, is_aware)
         if out is not None:
             check_out(out, ready.operation)
@@ -232,7 +232,7 @@ class Series:
         return Failure.of(CollectiveArgumentError, f"{name} {self._full(text, word)}: {place}: {cause}")
 
     def _tell(self, failure: Failure, text: str, word: int, name: str = "") -> None:
-        key, operation = self._full(text, word), Census(name or failure.cause.partition(" ")[0], {})
+        key, operation = self._full(text, word), AllGatherObject(name or failure.cause.partition(" ")[0], {})
         instance = Instance(self._members, key, word, operation, EMPTY, None, user_line(), 1, False)
         for events in timelines:
             events.follow(instance, timeline.now())
@@ -284,7 +284,7 @@ class Series:
         if lane is None or not (ready.express or operation.likeness):
             ready.express = None
         elif ready.express is None or ready.express.lane is not lane:
-            from nkern.comm.express import Express
+            from nkern.comm.fast_path import Express
 
             ready.express = Express(channel, lane, self._name, operation, instance.source.nbytes)
         return ready.express
@@ -296,7 +296,9 @@ class Series:
     def _gate(self, awaited: Any, frame: int, iteration: int) -> Gate:
         if isinstance(awaited, Handle):
             return Gate(lambda _: awaited._instance.is_done, awaited._instance.located)
-        keys = {series: _named(series._name, awaited, frame, iteration) for series in (self, self.parent) if series}
+        keys = {
+            keyspace: _named(keyspace._name, awaited, frame, iteration) for keyspace in (self, self.parent) if keyspace
+        }
         texts = [text for text, _ in keys.values()]
         with self._engine.lock:
             running = [other for other in self._engine.live.values() if other.key in texts and not other.is_done]
@@ -304,7 +306,9 @@ class Series:
             return Gate(lambda _: all(other.is_done for other in running), running[-1].located)
 
         def has_ended(_: object = None) -> bool:
-            return any(word in series._ended or word in series._ended_before for series, (_, word) in keys.items())
+            return any(
+                word in keyspace._ended or word in keyspace._ended_before for keyspace, (_, word) in keys.items()
+            )
 
         waiting = f"its wait_for, {texts[-1]}, which this rank has not finished"
         return Gate((lambda _: True) if has_ended() else has_ended, waiting)
@@ -316,13 +320,15 @@ class Series:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _named(series: str, instance: Any, frame: Any, iteration: Any) -> tuple[str, int]:
-    return _spelled(series, key_text(instance), frame, iteration)
+def _named(keyspace: str, instance: Any, frame: Any, iteration: Any) -> tuple[str, int]:
+    return _spelled(keyspace, key_text(instance), frame, iteration)
 
 
-def _spelled(series: str, instance: str, frame: Any, iteration: Any) -> tuple[str, int]:
+def _spelled(keyspace: str, instance: str, frame: Any, iteration: Any) -> tuple[str, int]:
     frame, iteration = operator.index(frame), operator.index(iteration)
     text = (
-        f"{instance} (frame {frame}, iteration {iteration}) {series}" if frame or iteration else f"{instance} {series}"
+        f"{instance} (frame {frame}, iteration {iteration}) {keyspace}"
+        if frame or iteration
+        else f"{instance} {keyspace}"
     )
     return text, digest(text)

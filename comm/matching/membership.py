@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from nkern.comm.endpoint import Wire
 from nkern.comm.errors import CollectiveArgumentError, Failure, MismatchError, disagreement, ranks_text
-from nkern.comm.wire import Wire
 
 BOUND = "A group's key stays bound to its first members. Give each group a key of its own."
 
@@ -23,7 +23,7 @@ class Membership:
         ranks: None until the group has formed.
         attempt: how many claims to this key have failed on this rank before, or None if the ranks were listed.
         has_met: whether a collective has shown that all the members found the same ranks. Then no claim matters.
-        series: the key spaces of its collectives.
+        keyspace: the key spaces of its collectives.
     """
 
     name: str
@@ -34,7 +34,7 @@ class Membership:
     has_claimed: bool = False
     has_met: bool = False
     failure: Failure | None = None
-    series: dict[Any, Any] = field(default_factory=dict)
+    keyspace: dict[Any, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return f"size {self.size}" + (f", {ranks_text(self.ranks)}" if self.ranks else "")

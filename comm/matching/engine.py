@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nkern.comm import mover
-from nkern.comm.arbiter import Arbiter
-from nkern.comm.channel import Channel
+from nkern.comm.endpoint import pause
 from nkern.comm.environment import Environment
 from nkern.comm.errors import CancelledError, CollectiveError, Failure
-from nkern.comm.instance import Instance, Stage
-from nkern.comm.membership import Membership, Registry
-from nkern.comm.operations import Sides
-from nkern.comm.wire import pause
+from nkern.comm.matching import progress as mover
+from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.instance import Instance, Stage
+from nkern.comm.matching.leader import Arbiter
+from nkern.comm.matching.membership import Membership, Registry
+from nkern.comm.operations import Gathered
 
 # The seconds for which a rank waits for another to answer before it acts alone.
 PATIENCE = 1.0
@@ -239,7 +239,7 @@ class Engine:
 
     def _announce(self, instance: Instance, channel: Channel) -> None:
         operation, out = instance.operation, instance.out
-        place = [channel.id, instance.key, channel.seat, len(channel.ranks), instance.failure]
+        place = [channel.id, instance.key, channel.group_rank, len(channel.ranks), instance.failure]
         fields = [instance.ticket, operation.terms, operation.detail(None if out is None else out.shape), instance.line]
         self.wire.post(channel.ranks[:1], ["arrival", *place, *fields, *instance.fingerprint])
         channel.announced.setdefault(instance.key, collections.deque()).append(instance)
@@ -255,7 +255,7 @@ class Engine:
             peers[turn].finish(failure=Failure(*failure))
 
     def _hear_verdict(
-        self, rank: int, id: int, key: str, failure: Any, epoch: int, order: int, sides: Any, fingerprint: int
+        self, rank: int, id: int, key: str, failure: Any, epoch: int, order: int, gathered: Any, fingerprint: int
     ) -> None:
         channel = self.channels[id]
         instance = channel.announced[key].popleft()
@@ -265,13 +265,13 @@ class Engine:
         instance.members.has_met = True
         instance.stage, instance.epoch, instance.order, instance.quitting = Stage.AGREED, epoch, order, None
         instance.fingerprint[0] = fingerprint
-        instance.sides = sides and Sides(instance.name, channel.ranks, *sides)
+        instance.gathered = gathered and Gathered(instance.name, channel.ranks, *gathered)
         if failure:
             instance.finish(failure=Failure(*failure))
         elif instance.failure:
             self.abort(channel, epoch, instance.failure)
         elif not instance.operation.moves:
-            instance.finish(instance.sides)
+            instance.finish(instance.gathered)
         else:
             instance.since = time.monotonic()
             channel.queue.append(instance)

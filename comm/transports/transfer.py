@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nkern.arrays import memory
-from nkern.comm.wire import Wire, pause
+from nkern.comm.endpoint import Wire, pause
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 
@@ -23,7 +23,7 @@ _HASTE = 0.01
 
 
 @dataclass
-class Trip:
+class Transfer:
     """One agreed transfer.
 
     Attributes:

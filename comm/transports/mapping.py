@@ -10,23 +10,23 @@ import secrets
 import weakref
 
 from nkern.comm import launcher
-from nkern.comm.transports.messages import Messages
-from nkern.comm.transports.trip import Trip
+from nkern.comm.transports.mpi_messages import Messages
+from nkern.comm.transports.transfer import Transfer
 
 _CLOSE_ON_EXEC = 1
 
 _mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 
 
-def share_memory(messages: Messages, nbytes: int, trip: Trip) -> mmap.mmap | None:
+def share_memory(messages: Messages, nbytes: int, transfer: Transfer) -> mmap.mmap | None:
     """Return zeroed memory that all the members of one machine see, or None on all if any cannot have it."""
     has_room = sum(_mapped.values()) + nbytes <= launcher.shared_memory_limit()
     nonce = secrets.randbits(63)
-    descriptor = _create(nonce, nbytes) if has_room and messages.seat == 0 else -1
+    descriptor = _create(nonce, nbytes) if has_room and messages.group_rank == 0 else -1
     try:
-        offer = messages.share([os.getpid(), descriptor, nonce], trip)[0]
+        offer = messages.share([os.getpid(), descriptor, nonce], transfer)[0]
         mapping = _attach(*offer, nbytes=nbytes) if has_room else None
-        if not all(answer for (answer,) in messages.share([mapping is not None], trip)):
+        if not all(answer for (answer,) in messages.share([mapping is not None], transfer)):
             return None
     finally:
         if descriptor >= 0:
@@ -36,16 +36,16 @@ def share_memory(messages: Messages, nbytes: int, trip: Trip) -> mmap.mmap | Non
     return mapping
 
 
-def can_pull(messages: Messages, trip: Trip) -> bool:
+def can_pull(messages: Messages, transfer: Transfer) -> bool:
     """Return whether every member may read the others' memory. A hardened kernel or container forbids it."""
     nonce, found = ctypes.c_int64(secrets.randbits(63)), ctypes.c_int64()
     pull, ranges = getattr(ctypes.CDLL(None), "process_vm_readv", None), ctypes.c_size_t * 2
     one, works = ctypes.c_ulong(1), pull is not None
-    for process, address, expected in messages.share([os.getpid(), ctypes.addressof(nonce), nonce.value], trip):
+    for process, address, expected in messages.share([os.getpid(), ctypes.addressof(nonce), nonce.value], transfer):
         if works and pull:
             pull(process, ranges(ctypes.addressof(found), 8), one, ranges(address, 8), one, ctypes.c_ulong(0))
             works = found.value == expected
-    return all(answer for (answer,) in messages.share([works], trip))
+    return all(answer for (answer,) in messages.share([works], transfer))
 
 
 def _create(nonce: int, nbytes: int) -> int:

@@ -1,22 +1,17 @@
 """What all the collectives of one list of ranks have in common: their order, and their transports."""
 
 import collections
-import hashlib
 import threading
 import time
 from typing import TYPE_CHECKING
 
 from nkern.comm.errors import Failure
-from nkern.comm.transports.route import Route
+from nkern.comm.matching.keys import digest
+from nkern.comm.transports.selection import Route
 
 if TYPE_CHECKING:
-    from nkern.comm.instance import Instance
-    from nkern.comm.transports.shared import Lane
-
-
-def digest(text: str) -> int:
-    """Return a hash that is the same on every rank, and negative, so that it is no automatic number."""
-    return ~(int.from_bytes(hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()) >> 1)
+    from nkern.comm.matching.instance import Instance
+    from nkern.comm.transports.shared_memory import ShmChannel
 
 
 class Channel:
@@ -34,15 +29,15 @@ class Channel:
     """
 
     def __init__(self, ranks: tuple[int, ...], rank: int, machine_of: list[int]) -> None:
-        self.ranks, self.seat, self.id = ranks, ranks.index(rank), digest(str(ranks))
+        self.ranks, self.group_rank, self.id = ranks, ranks.index(rank), digest(str(ranks))
         self.announced: dict[str, collections.deque[Instance]] = {}
         self.queue: collections.deque[Instance] = collections.deque()
         self.mover, self.has_worker = threading.Lock(), False
         self.epoch, self.moved_at = 0, time.monotonic()
         self.failure: Failure | None = None
         self._machine_of, self._marks = machine_of, dict[int, int]()
-        self.route = Route(ranks, self.seat, machine_of)
-        self.express_lane: Lane | None = None
+        self.route = Route(ranks, self.group_rank, machine_of)
+        self.express_lane: ShmChannel | None = None
 
     def mark(self, word: int, change: int) -> None:
         """Count an unsettled instance in or out. While one is in, no member sends its key by the express."""
@@ -63,7 +58,7 @@ class Channel:
         if epoch >= self.epoch:
             self.close_express()
             self.failure, self.epoch = failure, epoch + 1
-            self.route = Route(self.ranks, self.seat, self._machine_of)
+            self.route = Route(self.ranks, self.group_rank, self._machine_of)
 
     def close_express(self) -> None:
         """Make every program of the lane decline."""

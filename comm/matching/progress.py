@@ -12,18 +12,18 @@ import numpy as np
 from nkern.arrays import memory
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import DeviceArray, to_device
-from nkern.comm.channel import Channel
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
-from nkern.comm.instance import Instance
-from nkern.comm.transports import devices
+from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.instance import Instance
+from nkern.comm.transports import device
 from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
-from nkern.comm.transports.route import Route
-from nkern.comm.transports.trip import Trip
+from nkern.comm.transports.selection import Route
+from nkern.comm.transports.transfer import Transfer
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 
 if TYPE_CHECKING:
-    from nkern.comm.engine import Engine
+    from nkern.comm.matching.engine import Engine
 
 
 # In bytes per second. MPI does not say how far a message has come, so it is allowed this long to arrive.
@@ -51,32 +51,34 @@ def work(engine: "Engine", channel: Channel, until: Instance | None = None) -> N
 def _move(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> None:
     # The route is read first. If the epoch then turns out to be the instance's, so is the route.
     route, operation, out = channel.route, instance.operation, instance.out
-    with carrying(engine, channel, instance, in_background) as trip:
+    with carrying(engine, channel, instance, in_background) as transfer:
         try:
-            shape, pattern = operation.plan(channel.seat, instance.sides)
+            shape, pattern = operation.plan(channel.group_rank, instance.gathered)
         except ValueError as error:
-            # Every member has the same sides, and so refuses alike.
+            # Every member has the same gathered, and so refuses alike.
             known = isinstance(error, CollectiveError)
             refusal = error if known else CollectiveArgumentError(f"{instance.located}: {error}")
             assert isinstance(refusal, CollectiveError)
             instance.failure = Failure.of(type(refusal), refusal.cause, refusal.fix)
             return
-        trip.report(True)
+        transfer.report(True)
         if instance.stream is not None:
-            instance.result = _move_on_gpu(channel, route, instance, shape, pattern, trip)
+            instance.result = _move_on_gpu(channel, route, instance, shape, pattern, transfer)
             return
         source = instance.read()
-        trip.is_borrowed = out is not None and is_usable(out, source, pattern)
-        target = out if out is not None and trip.is_borrowed else memory.empty(shape, operation.dtype)
-        route.run(pattern, bytes_of(source), bytes_of(target), trip, operation.algorithm)
+        transfer.is_borrowed = out is not None and is_usable(out, source, pattern)
+        target = out if out is not None and transfer.is_borrowed else memory.empty(shape, operation.dtype)
+        route.run(pattern, bytes_of(source), bytes_of(target), transfer, operation.algorithm)
         instance.result = delivered(target, out)
 
 
-def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shape, pattern: Pattern, trip: Trip) -> Any:
+def _move_on_gpu(
+    channel: Channel, route: Route, instance: Instance, shape: Shape, pattern: Pattern, transfer: Transfer
+) -> Any:
     """Memory is taken and given back on the caller's stream, which is idle whenever MPI or another stream uses it."""
     operation, out = instance.operation, cast(Any, instance.out)
     is_direct = operation.is_direct and len(channel.ranks) > 1
-    carry = functools.partial(route.run, trip=trip, algorithm=operation.algorithm)
+    carry = functools.partial(route.run, transfer=transfer, algorithm=operation.algorithm)
     with driver.current(instance.stream):
         source: Any = instance.source
         source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)
@@ -85,10 +87,10 @@ def _move_on_gpu(channel: Channel, route: Route, instance: Instance, shape: Shap
         driver.synchronise()
         with driver.current(_side_stream(threading.get_ident())):
             if is_direct:
-                devices.run_direct(pattern, channel.seat, channel.ranks, source, target, trip)
+                device.run_direct(pattern, channel.group_rank, channel.ranks, source, target, transfer)
             else:
-                devices.run_staged(pattern, channel.seat, source, target, carry)
-        trip.transports.add("cuda-aware" if is_direct else "staging")
+                device.run_staged(pattern, channel.group_rank, source, target, carry)
+        transfer.transports.add("cuda-aware" if is_direct else "staging")
         if out is None:
             return target.exported()
         if out is not target:
@@ -103,9 +105,9 @@ def _side_stream(thread: int) -> Any:
 
 
 @contextlib.contextmanager
-def carrying(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> Iterator[Trip]:
-    """Give the trip for an instance's transfer, and finish the instance however that ends."""
-    # `report` must not refer to the trip: that cycle would keep the result alive until a garbage collection.
+def carrying(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> Iterator[Transfer]:
+    """Give the transfer for an instance's transfer, and finish the instance however that ends."""
+    # `report` must not refer to the transfer: that cycle would keep the result alive until a garbage collection.
     transports = set[str]()
 
     def report(has_advanced: bool) -> None:
@@ -116,9 +118,11 @@ def carrying(engine: "Engine", channel: Channel, instance: Instance, in_backgrou
             channel.moved_at = time.monotonic() + allowance
 
     wire = engine.wire
-    trip = Trip(wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report, transports)
+    transfer = Transfer(
+        wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report, transports
+    )
     try:
-        yield trip
+        yield transfer
     except BaseException as error:
         if not isinstance(error, _EpochEndedError):
             kind = CollectiveError if isinstance(error, Exception) else CancelledError
@@ -133,7 +137,7 @@ def carrying(engine: "Engine", channel: Channel, instance: Instance, in_backgrou
             instance.is_seen = True
             raise
     finally:
-        instance.transports = " and ".join(sorted(trip.transports))
+        instance.transports = " and ".join(sorted(transfer.transports))
         with engine.lock:
             channel.open_express()
             del engine.live[instance.ticket]

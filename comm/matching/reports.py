@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any, TypedDict
 
 from nkern.backends import cache
-from nkern.comm.engine import Engine
-from nkern.comm.instance import Stage
-from nkern.comm.wire import is_ours
+from nkern.comm.endpoint import is_ours
+from nkern.comm.matching.engine import Engine
+from nkern.comm.matching.instance import Stage
 
 _LISTED = 3
 _NEVER = 1e9
@@ -36,7 +36,7 @@ class Report(TypedDict):
         line: where its main thread is.
         waits: some of its unsettled collectives, in words.
         held: the keys of those that it has yet to announce, once it has ended.
-        absent: as a leader, the seats that each of the asker's tickets is waiting for.
+        absent: as a leader, the group_ranks that each of the asker's tickets is waiting for.
         groups: its own idea of each of the asker's groups.
     """
 
@@ -76,7 +76,9 @@ def _report(
         waits=waits[:_LISTED],
         held=[instance.key for instance in engine.held] if engine.has_ended else [],
         stuck=_stuck(engine, stacks),
-        absent={str(ticket): seats for ticket in tickets if (seats := engine.arbiter.absent(asker, ticket))},
+        absent={
+            str(ticket): group_ranks for ticket in tickets if (group_ranks := engine.arbiter.absent(asker, ticket))
+        },
         groups={
             members.name: [str(members), members.ranks, members.attempt is None, members.line] for members in known
         },

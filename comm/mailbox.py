@@ -6,19 +6,19 @@ from typing import Any
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import to_host
 from nkern.comm import launcher
-from nkern.comm.engine import MAX_LETTERS
 from nkern.comm.errors import CollectiveError, disagreement
-from nkern.comm.instance import EMPTY, Gate, Instance
-from nkern.comm.membership import Membership
-from nkern.comm.operations import Census
+from nkern.comm.matching.engine import MAX_LETTERS
+from nkern.comm.matching.instance import Gate, Instance
+from nkern.comm.matching.membership import Membership
+from nkern.comm.operations import EMPTY, AllGatherObject
 from nkern.comm.service import engine
 from nkern.infer.errors import user_line
 
 _issues: collections.Counter[str] = collections.Counter()
 
 
-class Bulletin:
-    """A series of texts under one key. A reader reads every one, in order, or none."""
+class Mailbox:
+    """A keyspace of texts under one key. A reader reads every one, in order, or none."""
 
     def __init__(self, key: str, author: int) -> None:
         self.key, self.author = key, author
@@ -35,7 +35,7 @@ class Bulletin:
         """Wait for the next text."""
         here, found = engine(), list[Any]()
         _issues[self.key] += 1
-        alone, operation = Membership(self.key, 1, (here.rank,)), Census("the result of", {})
+        alone, operation = Membership(self.key, 1, (here.rank,)), AllGatherObject("the result of", {})
         instance = Instance(alone, self.key, 0, operation, EMPTY, None, user_line(), launcher.default_timeout(), True)
         instance.gates = [Gate(lambda _: _collect(self.key, found), f"rank {self.author}", (self.author,))]
         here.run(instance)

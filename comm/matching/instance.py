@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.comm.channel import Channel
 from nkern.comm.errors import Failure
-from nkern.comm.membership import Membership
-from nkern.comm.operations import Operation, Sides
+from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.membership import Membership
+from nkern.comm.operations import EMPTY, Gathered, Operation
 from nkern.infer.dtypes import Array
 
-# The source of a call that has none, and the target of one that has no result.
-EMPTY: Array = np.empty(0, np.uint8)
 # The fingerprint of a call on plain arrays. It stays 0, since no member has another.
 NO_FINGERPRINT = [0]
 
@@ -71,7 +69,7 @@ class Instance:
     ticket: int = -1
     stage: Stage = Stage.HELD
     channel: Channel | None = None
-    sides: Sides | None = None
+    gathered: Gathered | None = None
     epoch: int = 0
     order: int = 0
     is_done: bool = False

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nkern.comm.endpoint import Wire
 from nkern.comm.errors import Failure, FingerprintError, disagreement
-from nkern.comm.wire import Wire
 
 _SAME_CALL = "Make the same call on every member. Collectives that name no instance match in order."
 
@@ -46,13 +46,15 @@ class Arbiter:
         # No two leaders give the same number.
         self._orders = itertools.count(wire.rank, wire.size)
 
-    def hear_arrival(self, rank: int, channel: int, key: str, seat: int, size: int, failure: Any, *fields: Any) -> None:
+    def hear_arrival(
+        self, rank: int, channel: int, key: str, group_rank: int, size: int, failure: Any, *fields: Any
+    ) -> None:
         """Put a member in the oldest round of a key that lacks it."""
         rounds = self._rounds.setdefault((channel, key), collections.deque())
-        current = next((found for found in rounds if seat not in found.arrivals), None)
+        current = next((found for found in rounds if group_rank not in found.arrivals), None)
         if current is None:
             rounds.append(current := _Round(size))
-        arrival = current.arrivals[seat] = _Arrival(rank, *fields)
+        arrival = current.arrivals[group_rank] = _Arrival(rank, *fields)
         self._tickets[rank][arrival.ticket] = current
         if current.failure:
             self._wire.post([rank], ["failed", arrival.ticket, current.failure])
@@ -73,12 +75,14 @@ class Arbiter:
                 self._wire.post([arrival.rank], ["failed", arrival.ticket, failure])
 
     def absent(self, rank: int, ticket: int) -> list[int]:
-        """Return the seats that a member's round is waiting for."""
+        """Return the group_ranks that a member's round is waiting for."""
         current = self._tickets[rank].get(ticket)
-        return [seat for seat in range(current.size) if seat not in current.arrivals] if current else []
+        return (
+            [group_rank for group_rank in range(current.size) if group_rank not in current.arrivals] if current else []
+        )
 
     def _close(self, channel: int, key: str, current: _Round) -> None:
-        arrivals = [current.arrivals[seat] for seat in range(current.size)]
+        arrivals = [current.arrivals[group_rank] for group_rank in range(current.size)]
         ranks, tickets, terms, details, lines, fingerprints = zip(*arrivals, strict=True)
         failure, known = current.failure, set(fingerprints) - {0}
         if not failure and terms.count(terms[0]) < len(terms):
@@ -87,8 +91,8 @@ class Arbiter:
                 failure = Failure.of(FingerprintError, failure.cause)
         elif not failure and len(known) > 1:
             failure = Failure.of(FingerprintError, "")
-        sides = [details, lines] if details.count(None) < len(details) else None
-        agreed = [self._epoch_of(channel), next(self._orders), sides, min(known, default=0)]
+        gathered = [details, lines] if details.count(None) < len(details) else None
+        agreed = [self._epoch_of(channel), next(self._orders), gathered, min(known, default=0)]
         self._wire.post(ranks, ["verdict", channel, key, failure, *agreed])
         for rank, ticket in zip(ranks, tickets, strict=True):
             del self._tickets[rank][ticket]

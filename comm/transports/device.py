@@ -13,7 +13,7 @@ from typing import Any
 from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import DeviceArray
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, span, spans
-from nkern.comm.transports.trip import Segment, Trip, scratch
+from nkern.comm.transports.transfer import Segment, Transfer, scratch
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import SetupError
@@ -37,25 +37,25 @@ def _says_so(library: str) -> bool:
     return query is not None and query() == 1
 
 
-def _blocks(pattern: Pattern, seat: int) -> tuple[list[Block], list[Block]]:
+def _blocks(pattern: Pattern, group_rank: int) -> tuple[list[Block], list[Block]]:
     """Return the blocks, all flat, that a pattern reads and writes on this member."""
     if isinstance(pattern, Exchange):
         return list(dict.fromkeys(x for _, x in pattern.sends)), [x for _, x in pattern.receives]
     if isinstance(pattern, Broadcast):
-        return [span(0, pattern.nbytes)] * (pattern.root == seat), [span(0, pattern.nbytes)]
+        return [span(0, pattern.nbytes)] * (pattern.root == group_rank), [span(0, pattern.nbytes)]
     parts = spans(pattern.cuts) if pattern.cuts else [span(0, pattern.nbytes)]
-    mine = [span(0, parts[seat if pattern.cuts else 0].nbytes)]
+    mine = [span(0, parts[group_rank if pattern.cuts else 0].nbytes)]
     return (mine, parts) if isinstance(pattern, Gather) else (parts, mine)
 
 
-def _chunk(pattern: Pattern, seat: int, index: int, count: int) -> tuple[Pattern, list[Block], list[Block]]:
+def _chunk(pattern: Pattern, group_rank: int, index: int, count: int) -> tuple[Pattern, list[Block], list[Block]]:
     """Return one chunk as a pattern of its own, whose arrays hold these pieces of the blocks end to end."""
 
     def piece(block: Block) -> Block:
         step = -(-block.nbytes // (16 * count)) * 16
         return span(*(block.offset + min(at * step, block.nbytes) for at in (index, index + 1)))
 
-    whole_reads, whole_writes = _blocks(pattern, seat)
+    whole_reads, whole_writes = _blocks(pattern, group_rank)
     reads, writes = list(map(piece, whole_reads)), list(map(piece, whole_writes))
     read_cuts, write_cuts = (cuts_of(x.nbytes for x in blocks) for blocks in (reads, writes))
     if isinstance(pattern, Exchange):
@@ -73,7 +73,7 @@ def _chunk(pattern: Pattern, seat: int, index: int, count: int) -> tuple[Pattern
 
 def run_staged(
     pattern: Pattern,
-    seat: int,
+    group_rank: int,
     source: DeviceArray,
     target: DeviceArray,
     carry: Callable[[Pattern, Array, Array], None],
@@ -83,7 +83,7 @@ def run_staged(
     count = min(max(-(-scale // CHUNK), 1), _MOST_CHUNKS)
 
     def fetch(index: int) -> tuple[Pattern, Array, Callable[[], None], list[Block]]:
-        chunk, reads, writes = _chunk(pattern, seat, index, count)
+        chunk, reads, writes = _chunk(pattern, group_rank, index, count)
         cuts = cuts_of(x.nbytes for x in reads)
         given = driver.pinned(cuts[-1])
         for block, at in zip(reads, cuts, strict=False):
@@ -107,31 +107,41 @@ def run_staged(
 
 
 def run_direct(
-    pattern: Pattern, seat: int, ranks: Sequence[int], source: DeviceArray, target: DeviceArray, trip: Trip
+    pattern: Pattern,
+    group_rank: int,
+    ranks: Sequence[int],
+    source: DeviceArray,
+    target: DeviceArray,
+    transfer: Transfer,
 ) -> None:
-    """Carry out a pattern by messages between GPUs. The target is not the caller's. Pieces merge in order of seat."""
+    """Carry out a pattern by messages between GPUs. The target is not the caller's. Pieces merge in rank order."""
     if isinstance(pattern, Reduce):
         from nkern.backends.cuda.direct import merge
 
         cuts = pattern.parts(len(ranks))
-        nbytes = cuts[seat + 1] - cuts[seat]
+        nbytes = cuts[group_rank + 1] - cuts[group_rank]
         layers, places = DeviceArray.empty((len(ranks) * nbytes,), dtypes.uint8), spans(cuts_of([nbytes] * len(ranks)))
         run_direct(
-            Exchange(list(enumerate(spans(cuts))), list(enumerate(places)), nbytes), seat, ranks, source, layers, trip
+            Exchange(list(enumerate(spans(cuts))), list(enumerate(places)), nbytes),
+            group_rank,
+            ranks,
+            source,
+            layers,
+            transfer,
         )
-        mine = _within(target, span(0, nbytes) if pattern.cuts else spans(cuts)[seat], pattern.dtype)
+        mine = _within(target, span(0, nbytes) if pattern.cuts else spans(cuts)[group_rank], pattern.dtype)
         merge(pattern.op, mine, [_within(layers, block, pattern.dtype) for block in places], pattern.divisor)
         driver.synchronise()
         if not pattern.cuts:
-            run_direct(Gather(cuts), seat, ranks, mine, target, trip)
+            run_direct(Gather(cuts), group_rank, ranks, mine, target, transfer)
         return
     if not isinstance(pattern, Exchange):
-        pattern = pattern.as_exchange(seat, len(ranks))
+        pattern = pattern.as_exchange(group_rank, len(ranks))
     sends, receives = (
         {peer: _within(array, x) for peer, x in blocks}
         for array, blocks in [(source, pattern.sends), (target, pattern.receives)]
     )
-    kept, home = sends.pop(seat, None), receives.pop(seat, None)
+    kept, home = sends.pop(group_rank, None), receives.pop(group_rank, None)
     if kept is not None and home is not None and kept.address != home.address:
         home[...] = kept
 
@@ -139,16 +149,18 @@ def run_direct(
         parcels: Any = (
             [(ranks[peer], x[start:stop]) for peer, x in side.items() if x.size > start] for side in (sends, receives)
         )
-        return trip.wire.start(next(parcels), next(parcels), trip.tag)
+        return transfer.wire.start(next(parcels), next(parcels), transfer.tag)
 
     def begin(index: int) -> Segment:
         return post(index * MESSAGE, (index + 1) * MESSAGE), lambda: None
 
     def confirm() -> list[Any]:
         parcels = ([(ranks[peer], scratch(0)) for peer, x in side.items() if x.size] for side in (sends, receives))
-        return trip.wire.start(next(parcels), next(parcels), trip.tag)
+        return transfer.wire.start(next(parcels), next(parcels), transfer.tag)
 
-    trip.stream(-(-max((x.size for x in (*sends.values(), *receives.values())), default=0) // MESSAGE), begin, confirm)
+    transfer.stream(
+        -(-max((x.size for x in (*sends.values(), *receives.values())), default=0) // MESSAGE), begin, confirm
+    )
     driver.synchronise()
 
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nkern.comm.errors import CancelledError, Failure, ranks_text
-from nkern.comm.letters import Bulletin
-from nkern.comm.operations import Sides
+from nkern.comm.mailbox import Mailbox
+from nkern.comm.operations import Gathered
 from nkern.infer.errors import Error, TracingError, user_line
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.scopes import current_scope
 from nkern.infer.paths import PathLike, local_path
 from nkern.io.errors import as_ours, packed, unpacked
 from nkern.runtime import divergence, faults, fingerprints, world
-from nkern.runtime.collectives import series_of
+from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
 
@@ -58,7 +58,7 @@ class Team:
         self.news: Any = None
         self._name = name
         # Outsiders are told the outcome without being waited for, since they need not call at all.
-        self._bulletin = Bulletin(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.ranks[0])
+        self._bulletin = Mailbox(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.ranks[0])
 
     def outcome(self) -> Any:
         """On a rank outside, wait for the members to finish. Return their news, or raise their error."""
@@ -100,7 +100,7 @@ class Team:
             raise failure from (None if failure is error else error)
         except BaseException as error:
             if len(self.ranks) > 1:
-                series_of(self.ranks).refuse(self._name, self._as_ours(error))
+                keyspace_of(self.ranks).refuse(self._name, self._as_ours(error))
             raise
         self._meet(step, None, fix)
 
@@ -123,7 +123,7 @@ class Team:
             return
         at = _first_difference(self._census(own).details) or 0
         entry = ((0, own[at]), *fingerprints.user_place()) if own[at] else None
-        raise divergence.explained(series_of(self.ranks), self._name, entry)
+        raise divergence.explained(keyspace_of(self.ranks), self._name, entry)
 
     def _as_ours(self, error: BaseException) -> Error:
         if isinstance(error, Exception):
@@ -147,13 +147,13 @@ class Team:
             if not failure:
                 raise error
         elif len(set(digests)) > 1:
-            sides = self._census(step.facts)
-            rows = itertools.zip_longest(*sides.details, fillvalue="nothing more")
+            gathered = self._census(step.facts)
+            rows = itertools.zip_longest(*gathered.details, fillvalue="nothing more")
             views = [f"{view:.300}" for view in next(row for row in rows if len(set(row)) > 1)]
-            raise sides._replace(name=self.path).mismatch("what is read or written", views, fix)
+            raise gathered._replace(name=self.path).mismatch("what is read or written", views, fix)
 
-    def _census(self, mine: Any) -> Sides:
-        return series_of(self.ranks).census(self._name, {}, mine)
+    def _census(self, mine: Any) -> Gathered:
+        return keyspace_of(self.ranks).all_gather_object(self._name, {}, mine)
 
 
 def _first_difference(rows: Sequence[Sequence[int]]) -> int | None:

@@ -10,12 +10,12 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from nkern.comm import launcher
-from nkern.comm.engine import PATIENCE, Engine
+from nkern.comm.endpoint import pause
 from nkern.comm.errors import CollectiveTimeoutError, DeadlockError, Failure, RankLeftError, disagreement, ranks_text
-from nkern.comm.instance import Instance, Stage
-from nkern.comm.membership import BOUND
-from nkern.comm.reports import Report, describe, report_on
-from nkern.comm.wire import pause
+from nkern.comm.matching.engine import PATIENCE, Engine
+from nkern.comm.matching.instance import Instance, Stage
+from nkern.comm.matching.membership import BOUND
+from nkern.comm.matching.reports import Report, describe, report_on
 
 # The seconds before the first look at a wait, and the most between looks.
 _FIRST_LOOK, _PERIOD = 0.2, 1.0
@@ -91,7 +91,7 @@ class Watchdog:
             return [rank for rank in channel.ranks if rank != engine.rank]
         leader = reports.get(channel.ranks[0])
         return (
-            [channel.ranks[seat] for seat in leader["absent"].get(str(instance.ticket), ())]
+            [channel.ranks[group_rank] for group_rank in leader["absent"].get(str(instance.ticket), ())]
             if leader
             else [channel.ranks[0]]
         )

@@ -12,13 +12,14 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.cpu import lockstep
-from nkern.comm import mover
-from nkern.comm.channel import Channel, digest
-from nkern.comm.engine import Engine
 from nkern.comm.errors import Failure
-from nkern.comm.instance import Instance, Stage
+from nkern.comm.matching import progress as mover
+from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.engine import Engine
+from nkern.comm.matching.instance import Instance, Stage
+from nkern.comm.matching.keys import digest
 from nkern.comm.operations import Operation
-from nkern.comm.transports.shared import Lane
+from nkern.comm.transports.shared_memory import ShmChannel
 from nkern.infer.dtypes import Array
 
 
@@ -30,10 +31,12 @@ class Express:
 
     __slots__ = ("_channel", "_epoch", "_pattern", "allocate", "lane", "mode", "program", "shape", "transfer")
 
-    def __init__(self, channel: Channel, lane: Lane, series: str, operation: Operation, source_bytes: int) -> None:
+    def __init__(
+        self, channel: Channel, lane: ShmChannel, keyspace: str, operation: Operation, source_bytes: int
+    ) -> None:
         self._channel, self._epoch, self.lane = channel, channel.epoch, lane
-        self.shape, self._pattern = operation.plan(channel.seat, None)
-        digests = [digest(f"{half} {series} {operation.likeness}") for half in range(2)]
+        self.shape, self._pattern = operation.plan(channel.group_rank, None)
+        digests = [digest(f"{half} {keyspace} {operation.likeness}") for half in range(2)]
         self.program = lane.program(self._pattern, source_bytes, self.shape, operation.dtype, digests)
         self.transfer, self.mode = lane.transfer, lockstep.EXPRESS | lockstep.CHECKED
         is_small = math.prod(self.shape) * operation.dtype.itemsize < memory.POOLED_FROM
@@ -61,7 +64,7 @@ class Express:
             instance.stage, instance.channel, instance.epoch = Stage.AGREED, self._channel, self._epoch
             with engine.wire.opened():
                 engine.enter(instance)
-                with mover.carrying(engine, self._channel, instance, in_background=False) as trip:
-                    trip.order = instance.word
-                    self.lane.drive(self.program, source, target, trip, status)
+                with mover.carrying(engine, self._channel, instance, in_background=False) as transfer:
+                    transfer.order = instance.word
+                    self.lane.drive(self.program, source, target, transfer, status)
                     instance.result = mover.delivered(target, out)
