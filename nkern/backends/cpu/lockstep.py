@@ -30,7 +30,18 @@ from nkern.infer import dtypes
 
 # Each of these records is an array of int64.
 # What a process keeps to itself. `marks` and `slots` are addresses in the shared memory, as `counter` is.
-STATE: tuple[str, ...] = ("busy", "closed", "rounds", "step", "size", "seat", "counter", "marks", "slots", "slot_bytes")
+STATE: tuple[str, ...] = (
+    "busy",
+    "closed",
+    "rounds",
+    "step",
+    "size",
+    "group_rank",
+    "counter",
+    "marks",
+    "slots",
+    "slot_bytes",
+)
 STATE += ("array_type", "process", "streamed_puts")
 # The start of a slot. `stride` is from one reader's part to the next, and zero if all read the same.
 HEADER = ("digest0", "digest1", "key", "steps", "stride", "sends", "process", "fingerprint")
@@ -146,7 +157,7 @@ class _Transfer:
         self, e: Emitter, program: Record, state: Record, arrays: Pointer, key: Vec, mode: Vec, fingerprint: Variable
     ) -> None:
         self.e, self.program, self.state, self.arrays, self.key, self.mode = e, program, state, arrays, key, mode
-        self.size, self.seat, self.fingerprint = state["size"], state["seat"], fingerprint
+        self.size, self.seat, self.fingerprint = state["size"], state["group_rank"], fingerprint
         self.sources, self.time, self.ranges = e.stack(self.size * 8), e.stack(16), e.stack(32)
         self.is_unreadable = Variable(e.constant(False, dtypes.bool_))
         self.copy = e.helper("ppii", _copy)
