@@ -1,0 +1,47 @@
+"""Lets an operand take over a call of a public function, as `__array_function__` does in NumPy.
+
+A job's tensors do so: `nk.exp(x)` then adds an op to the job of `x`. A public function begins with
+
+    if overrides.active and (override := overrides.find(args, kwargs)):
+        return override(function, args, kwargs)
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+Override = Callable[[Callable[..., Any], Sequence[object], Mapping[str, object]], Any]
+
+# The open jobs. While there is none, a call pays only for the test of this set.
+active: set[object] = set()
+
+_NUMBERS = frozenset((bool, int, float, complex))
+
+
+class Overriding:
+    """The base of operands that take over calls."""
+
+    __slots__ = ()
+
+    def _override(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        raise NotImplementedError
+
+
+def find(args: Sequence[object], kwargs: Mapping[str, object]) -> Override | None:
+    """Return what makes the call, if an argument takes it over. That may be inside a container or a random key."""
+    return _among(args) or _among(kwargs.values())
+
+
+def _among(items: Iterable[object]) -> Override | None:
+    for x in items:
+        found = None
+        if isinstance(x, Overriding):
+            found = x._override
+        elif isinstance(x, list | tuple) and not _NUMBERS.issuperset(map(type, x)):
+            found = _among(x)
+        elif isinstance(x, dict):
+            found = _among(x.values())
+        elif hasattr(type(x), "__dataclass_fields__"):
+            found = _among([getattr(x, "bits", None)])
+        if found is not None:
+            return found
+    return None
