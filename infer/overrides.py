@@ -33,7 +33,7 @@ def find(args: Sequence[object], kwargs: Mapping[str, object]) -> Override | Non
 
 def _among(items: Iterable[object]) -> Override | None:
     for x in items:
-        found = None
+        found: Override | None = None
         if isinstance(x, Overriding):
             found = x._override
         elif isinstance(x, list | tuple) and not _NUMBERS.issuperset(map(type, x)):
