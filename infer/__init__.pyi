@@ -3,7 +3,6 @@ from .builder.entries import JobOp, JobTensor
 from .builder.job import Job, find_job, jobs
 from .builder.training import TrainConfig
 from .errors import Error, JobError
-from .ir.inference import infer_op, layout_rules
 from .ir.signature import OpConfig, OpSignature
 from .layout.cluster import Cluster
 from .layout.environment import Environment, current_environment
@@ -16,6 +15,7 @@ from .layout.spec import Shard, TensorSpec
 from .layout.symbols import Symbol, symbol_count
 from .mindspore.estimate import estimate_calculation_amount, estimate_ops
 from .passes.plan import Plan
+from .primitives.configs import infer_op, layout_rules
 
 __all__ = [
     "SBP",

@@ -7,6 +7,9 @@ ops go together, and so do the ops that play the same part in repeated layers, s
 from collections.abc import Hashable, Iterable, Sequence
 
 from nkern.infer.autolayout.nodes import Node
+from nkern.infer.primitives.attention import AttentionGradient
+from nkern.infer.primitives.calls import Call
+from nkern.infer.primitives.elementwise import Map
 
 # A job is small if at most this many of its ops have a choice.
 SMALL_JOB = 200
@@ -41,9 +44,9 @@ def families(nodes: Sequence[Node]) -> list[list[Node]]:
     sets, open_nodes = _Sets(), [x for x in nodes if _has_choice(x)]
     # One kernel gives all of these results, if they are laid out alike.
     sets.join_alike(
-        ((x.value.config.op, x.value.config.get("notation"), x.inputs), x)
+        ((x.value.op.name, getattr(x.value.op, "notation", None), x.inputs), x)
         for x in open_nodes
-        if x.value.config.op in ("attention_gradient", "call")
+        if isinstance(x.value.op, AttentionGradient | Call)
     )
     if len(open_nodes) > SMALL_JOB:
         for x, reader in ((x, node) for node in open_nodes for x in node.inputs if _fuses(x, node)):
@@ -62,7 +65,7 @@ def _has_choice(node: Node) -> bool:
 
 def _fuses(x: Node, reader: Node) -> bool:
     a, b = x.value, reader.value
-    is_same = a.config.op == b.config.op == "map" and a.call is b.call and a.shape == b.shape
+    is_same = isinstance(a.op, Map) and isinstance(b.op, Map) and a.call is b.call and a.shape == b.shape
     return is_same and not x.may_be_pending and _has_choice(x)
 
 

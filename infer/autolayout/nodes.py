@@ -4,18 +4,20 @@ import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.inference import has_one_reduction, signature_under
-from nkern.infer.ir.op import Form, Rule, rules
-from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.ir.op import Factored, Form, Op, Rule, rules
+from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.sbp import SBP, B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.buckets import SMALL
 from nkern.infer.passes.pipelining import interleave
-from nkern.infer.passes.simplify import VIEWS, live_values
+from nkern.infer.passes.simplify import live_values
 from nkern.infer.passes.spacing import Spacing
-from nkern.infer.primitives import find_op
+from nkern.infer.primitives.elementwise import Map, scalar_op
+from nkern.infer.primitives.movement import Reshape
 
 # For each mesh axis, what is split or pending along it. None is neither.
 Choice = tuple[Hashable, ...]
@@ -100,8 +102,8 @@ class Node:
     def is_view(self) -> bool:
         """Whether it needs no memory of its own. A widening cast is made again by each kernel that reads it."""
         value = self.value
-        is_wider = value.config.get("function") == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
-        return (is_wider or value.config.op in VIEWS) and not self.is_rest
+        is_wider = scalar_op(value.op) == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+        return (is_wider or value.op.is_view) and not self.is_rest
 
 
 class Nodes:
@@ -118,18 +120,17 @@ class Nodes:
         self._graph, self._ways, self._nodes = graph, dict[Hashable, Ways](), dict[Value, Node]()
         values = interleave(live_values(graph.values, outputs))
         carried = _carried(outputs, {*free, *free_if_carried})
-        free = {*free, *(x.config["index"] for x in carried.values())}
+        free = {*free, *(x.input_index for x in carried.values())}
         self.all: list[Node] = []
         waiting = _waiting(values)
         for value in values:
-            if value.config.op == "box" and not _is_binding(value):
+            if isinstance(value.op, Box) and not _is_binding(value):
                 self._nodes[value] = self._nodes[value.inputs[0]]
             else:
-                is_free = value.config.op == "input" and value.config["index"] in free
+                is_free = isinstance(value.op, Input) and value.input_index in free
                 self._nodes[value] = self._add(value, value.inputs, *self._ways_of(value, is_free))
             if value in waiting and self._nodes[value].may_be_pending:
-                config = OpConfig.of("reshape", shape=value.shape)
-                rest = replace(value, config=config, inputs=(value,), twin=None, softmax_of=None)
+                rest = replace(value, op=Reshape(value.shape), output=0, inputs=(value,), twin=None, softmax_of=None)
                 self._nodes[value] = self._add(rest, [value], *self._ways_of(rest, False))
                 self._nodes[value].is_rest = True
         self.results = [self._result(x, carried.get(x)) for x in outputs]
@@ -142,17 +143,17 @@ class Nodes:
         return node
 
     def _ways_of(self, value: Value, is_free: bool) -> tuple[Ways, bool]:
-        config, form = value.config, find_op(value.config.op).form
-        is_pinned = config.get("is_stated") or value.spec.mirrored or value.spec.boxing_disabled
-        if is_pinned or not (form or is_free or config.op == "box"):
+        op = value.op
+        is_pinned = _is_stated(op) or value.spec.mirrored or value.spec.boxing_disabled
+        if is_pinned or not (is_free or isinstance(op, Factored | Box)):
             return self._only(value.signature), bool(value.spec.pending)
-        if form is None:
+        if not isinstance(op, Factored):
             return self._layouts(value.spec.resolved(), len(value.inputs)), False
         shapes = tuple((x.shape, x.dtype) for x in value.inputs)
         pending = tuple(self._nodes[x].may_be_pending for x in value.inputs)
-        if (key := (config, value.placement, shapes, pending)) not in self._ways:
+        if (key := (op, value.output, value.placement, shapes, pending)) not in self._ways:
             upstream = [TensorSpec.create(*each, value.placement, B) for each in shapes]
-            found = form(config, upstream)
+            found = op.form(upstream, value.output)
             self._ways[key] = _Rules(found, upstream, any(pending[at] for at in found.linear))
         ways = self._ways[key]
         return ways, isinstance(ways, _Rules) and ways.sums
@@ -165,8 +166,8 @@ class Nodes:
 
     def _result(self, x: Value, replaced: Value | None) -> Node:
         """A result that carries no argument on is laid out as it would be by any `jit`."""
-        config, signature = OpConfig.of("box", spec=x.spec), OpSignature((x.spec,), x.spec)
-        box = Value(x.graph, config, (x,), signature, x.spec, x.label, x.line, phase=x.phase._replace(run=None))
+        signature = OpSignature((x.spec,), x.spec)
+        box = Value(x.graph, Box(x.spec), (x,), signature, x.spec, x.label, x.line, phase=x.phase._replace(run=None))
         node = self._add(box, [x], self._layouts(replaced.spec, 1) if replaced else self._only(signature))
         node.follows = self._nodes[replaced] if replaced else None
         return node
@@ -177,31 +178,35 @@ class Nodes:
         graph.sources = self._graph.sources
         for node in self.all:
             old, signature = node.value, node.ways[choices[node]]
-            config, spec = old.config, signature.output
-            if config.op in ("input", "box") and spec is not old.spec:
-                config = OpConfig.of(config.op, **{**dict(config.attributes), "spec": spec})
+            op, spec = old.op, signature.output
+            if isinstance(op, Input | Box) and spec is not old.spec:
+                op = replace(op, spec=spec)
             inputs = tuple(made[x] for x in node.inputs)
             if node.is_rest and spec.shard_bytes >= inputs[0].spec.shard_bytes:
                 # An all-reduce is better left to be bucketed and overlapped.
                 made[node] = inputs[0]
                 continue
             twin, softmax_of = (made.get(self._nodes.get(x or old, node)) for x in (old.twin, old.softmax_of))
-            changes = {"config": config, "inputs": inputs, "signature": signature, "spec": spec, "resolved": None}
+            changes = {"op": op, "inputs": inputs, "signature": signature, "spec": spec, "resolved": None}
             made[node] = replace(old, **changes, twin=twin, softmax_of=softmax_of)  # type: ignore[arg-type]
         graph.values = list(dict.fromkeys(made.values()))
         return graph, [made[node] for node in self.results]
+
+
+def _is_stated(op: Op) -> bool:
+    return isinstance(op, Box) and op.is_stated
 
 
 def _is_binding(box: Value) -> bool:
     """Any other boxing only followed from the layouts that the trace happened to have."""
     spec, before = box.spec, box.inputs[0].spec
     is_elsewhere = spec.placement is not before.placement
-    return is_elsewhere or box.config.get("is_stated") or spec.boxing_disabled or before.boxing_disabled
+    return is_elsewhere or _is_stated(box.op) or spec.boxing_disabled or before.boxing_disabled
 
 
 def _waiting(values: Sequence[Value]) -> set[Value]:
     """Return the large values that nothing reads until several products later."""
-    spacing = Spacing(value.config.op for value in values)
+    spacing = Spacing(value.op.is_heavy for value in values)
     firsts = {x: at for at, value in reversed(list(enumerate(values))) for x in value.inputs}
     far = [x for at, x in enumerate(values) if spacing.is_far(at, firsts.get(x, at))]
     return {x for x in far if x.nbytes > SMALL and not x.spec.boxing_disabled}
@@ -214,10 +219,10 @@ def _carried(outputs: Sequence[Value], indices: Collection[int]) -> dict[Value, 
         # A gradient is laid out as the argument that was passed.
         level, seen = [output] * (not output.label.startswith("grad")), {output}
         for depth in itertools.count():
-            inputs = [x for x in level if x.config.op == "input" and x.config["index"] in indices]
+            inputs = [x for x in level if isinstance(x.op, Input) and x.input_index in indices]
             alike = [x for x in inputs if x.dtype == output.dtype and same_layout(x.spec, output.spec)]
             found += [((depth, order, x.number), output, x) for x in alike]
-            through = [x for x in level if x.config.op == "map" or (x.config.op == "box" and not _is_binding(x))]
+            through = [x for x in level if isinstance(x.op, Map) or (isinstance(x.op, Box) and not _is_binding(x))]
             level = [x for x in dict.fromkeys(x for y in through for x in y.inputs) if x not in seen]
             level = [x for x in level if x.shape == output.shape]
             seen.update(level)

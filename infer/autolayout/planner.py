@@ -9,6 +9,7 @@ from nkern.infer.autolayout.nodes import Nodes
 from nkern.infer.autolayout.problem import Problem, Solution
 from nkern.infer.autolayout.solver import solve
 from nkern.infer.errors import OutOfMemoryError
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.passes.plan import Plan, make_plan
@@ -57,8 +58,8 @@ class AutomaticPlanner:
         limit = self.memory_limit
         solution = _within(problem, limit, peak) if limit else solve(problem, math.inf)
         # An input that is laid out anew is copied, and is then row-major.
-        before = {x.config["index"]: x.spec for x in graph.values if x.config.op == "input"}
-        after = {x.config["index"]: x.spec for x in laid_out(solution)[0].values if x.config.op == "input"}
+        before = {x.input_index: x.spec for x in graph.values if isinstance(x.op, Input)}
+        after = {x.input_index: x.spec for x in laid_out(solution)[0].values if isinstance(x.op, Input)}
         if strides := {at: x for at, x in strides.items() if after.get(at) is before[at]}:
             plan = make_plan(*laid_out(solution), rank, strides, donated, self.speeds, self.fuse)
         else:

@@ -17,22 +17,24 @@ from nkern.infer.autolayout import prices
 from nkern.infer.autolayout.families import families
 from nkern.infer.autolayout.nodes import Choice, Node, Ways
 from nkern.infer.dtypes import Array
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.builtin import Box, Constant, Input
+from nkern.infer.ir.op import Op
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, layout_of, traffic
 from nkern.infer.passes.gathers import Visits
-from nkern.infer.passes.spacing import HEAVY
+from nkern.infer.primitives.calls import Call, CallEach
+from nkern.infer.primitives.indexed import ScatterAdd
 
 Solution = tuple[Choice, ...]
 
 
 class OpTerm(NamedTuple):
-    """An op of a family."""
+    """An op of a family. Inputs and boxings, which take no time of their own, have None."""
 
     family: int
     ways: Ways
-    config: OpConfig
+    op: Op | None
 
 
 class Read(NamedTuple):
@@ -89,16 +91,16 @@ class Problem:
         ends: dict[Node, int] = {}
         for node in reversed(nodes):
             # An update of a donated input is made in place.
-            lasts = node in results and not (node.follows and node.follows.value.config["index"] in donated)
+            lasts = node in results and not (node.follows and node.follows.value.input_index in donated)
             readers = (ends[x] if x.is_view else position[x] for x, _ in node.readers)
             ends[node] = len(nodes) if lasts else max(readers, default=-1 if node in results else position[node])
         for node in nodes:
             value = node.value
-            if value.config.op == "constant":
+            if isinstance(value.op, Constant):
                 continue
-            config = value.config if node.inputs and value.config.op != "box" else OpConfig.of(value.config.op)
-            self.ops[op := OpTerm(self.family_of[node], node.ways, config)] += 1
-            if value.config.op == "input":
+            timed = value.op if node.inputs and not isinstance(value.op, Box) else None
+            self.ops[op := OpTerm(self.family_of[node], node.ways, timed)] += 1
+            if isinstance(value.op, Input):
                 yield op, node, 0, len(nodes)
             elif node.inputs and not node.is_view:
                 yield op, node, position[node], ends[node]
@@ -111,8 +113,9 @@ class Problem:
 
     def _held(self, nodes: Sequence[Node], spans: Sequence[tuple[Item, Node, int, int]]) -> Array:
         """What lives only between two products is mostly fused away, so the moments are at those, and at the end."""
-        kinds = (*HEAVY, "scatter_add", "call", "call_each")
-        moments = np.array([*(at for at, node in enumerate(nodes) if node.value.config.op in kinds), len(nodes)])
+        ops = [node.value.op for node in nodes]
+        unfused = [at for at, op in enumerate(ops) if op.is_heavy or isinstance(op, ScatterAdd | Call | CallEach)]
+        moments = np.array([*unfused, len(nodes)])
         tables = []
         for rank in self.ranks:
             own = [(self.items[item], first, last) for item, node, first, last in spans if rank in node.value.placement]
@@ -139,7 +142,7 @@ class Problem:
         return [choice for choice in itertools.product(*keys) if all(x.allows(choice) for x in ways)]
 
     def _op_seconds(self, term: OpTerm, choice: Choice) -> float:
-        return prices.op_seconds(term.config, term.ways[choice], self._speeds)
+        return prices.op_seconds(term.op, term.ways[choice], self._speeds) if term.op else 0
 
     def _boxing_price(self, source: TensorSpec, target: TensorSpec) -> tuple[float, int]:
         if (target.boxing_disabled and not source.boxing_disabled) or source is target:

@@ -17,7 +17,7 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B, per_mesh_axis
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.infer.layout.traffic import refuse_transfer
-from nkern.infer.primitives.parts import part_spec
+from nkern.infer.primitives.parts import Join, Part, part_spec
 
 # Each rank's content, and the placement on which they are mirrored, if they are.
 Made = tuple[list[Content], Placement | None]
@@ -116,7 +116,7 @@ def _part(x: Value, rank: int) -> Value:
     if x.spec.boxing_disabled:
         refuse_transfer(x.resolved or x.spec, (x.resolved or x.spec).resolved())
     # Another op may have had a pending tensor reduced to a split, which must not change what its parts are.
-    return x.graph.add("part", [x.graph.box(x, x.spec.resolved())], rank=rank)
+    return x.graph.add(Part(rank), [x.graph.box(x, x.spec.resolved())])
 
 
 def _joined(placement: Placement, sbp: Any, *parts: Value) -> Value:
@@ -131,4 +131,4 @@ def _joined(placement: Placement, sbp: Any, *parts: Value) -> Value:
     if None in cuts:
         raise ShapeError(f"parts of shapes {[x.shape for x in parts]} cannot be joined as {entries}.")
     flags = {"batch_axis": first.spec.batch_axis, "boxing_disabled": first.spec.boxing_disabled}
-    return first.graph.add("join", parts, spec=replace(spec.cut_at(cuts), **flags))  # type: ignore[arg-type]
+    return first.graph.add(Join(replace(spec.cut_at(cuts), **flags)), parts)  # type: ignore[arg-type]

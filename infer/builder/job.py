@@ -311,7 +311,7 @@ class Job:
             raise ArgumentError(f"rank {rank} is negative.")
         if not isinstance(profile, DeviceProfile | Cluster):
             raise ArgumentError(f"{profile!r:.60} is not a DeviceProfile or a Cluster.")
-        donated = [x.config["index"] for x in self._updates if train]
+        donated = [x.input_index for x in self._updates if train]
         plan = make_plan(self._graph, values, rank, None, donated, profile, check_fusion(fuse))
         if memory_limit is not None and plan.peak_memory > as_int(memory_limit, "memory_limit"):
             cause = f"rank {rank} needs {plan.peak_memory} bytes for {self.name!r}, and the limit is {memory_limit}."

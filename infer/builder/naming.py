@@ -11,6 +11,7 @@ import numpy as np
 
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.errors import JobError
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.signature import OpConfig
@@ -91,12 +92,12 @@ class Names:
         """Make an op of each call that has added values since the last op."""
         for values, outputs in _calls(self._graph.values[len(self.of_values) :], set(wanted)):
             first, name = values[0], ""
-            source = self._graph.sources[first.config["index"]] if first.config.op == "input" else None
+            source = self._graph.sources[first.input_index] if isinstance(first.op, Input) else None
             if isinstance(source, Number) and (entry := self._graph.tape.entries[source.index])[0] is None:
                 source = Leaf(entry[1][0])
             if isinstance(source, Leaf):
                 name = self.arguments[source.position].name
-            config = OpConfig.of("input") if first.config.op == "input" else _config_of(first)
+            config = OpConfig.of("input") if isinstance(first.op, Input) else _config_of(first)
             name = self.free_name(name or f"{first.call.prefix if first.call else ''}{config.op}", not name)
             self.wrap(name, config, values, [JobTensor(self._job, "", [x]) for x in outputs], origin)
 
@@ -139,7 +140,7 @@ def _calls(values: Sequence[Value], wanted: Collection[Value]) -> Iterator[tuple
     groups: list[list[Value]] = []
     open_group: list[Value] = []
     for value in values:
-        if value.config.op == "input":
+        if isinstance(value.op, Input):
             groups.append([value])
             continue
         if open_group and value.call is not open_group[0].call:

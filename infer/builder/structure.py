@@ -19,6 +19,7 @@ from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.symbols import Symbol
+from nkern.infer.primitives import configs
 from nkern.infer.stored import read_json
 
 if TYPE_CHECKING:
@@ -131,7 +132,8 @@ def _retrace(job: "Job", op: dict[str, Any], attributes: dict[str, Any], decoded
         if primitive["op"] == "input":
             values.append(graph.input(own["spec"], Leaf(job._names.add_argument(op["name"]))))
         else:
-            values.append(graph.add(primitive["op"], inputs, **own))
+            kind, output = configs.primitive(OpConfig.of(primitive["op"], **own))
+            values.append(graph.add(kind, inputs, output))
     job._names.wrap(
         op["name"],
         OpConfig.of(graph.call.label, **attributes),

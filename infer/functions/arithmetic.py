@@ -16,9 +16,11 @@ from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.functions import calls, complexes
+from nkern.infer.ir.builtin import Box, Broadcast
 from nkern.infer.ir.numbers import Number, is_wide
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
+from nkern.infer.primitives.elementwise import Map
 from nkern.infer.primitives.scalar import SCALAR_OPS
 
 if TYPE_CHECKING:
@@ -85,7 +87,7 @@ def astype(x: Value, dtype: Any) -> Value:
         raise DTypeError(
             f"converting {x.dtype} to {dtype} would lose the imaginary part.", "Take nk.real or abs first."
         )
-    return x if x.dtype == dtype else x.graph.add("map", [x], function="cast", dtype=dtype)
+    return x if x.dtype == dtype else x.graph.add(Map("cast", dtype=dtype), [x])
 
 
 def accumulator(dtype: DType) -> DType:
@@ -111,13 +113,13 @@ def first_value(*operands: Any) -> Value:
     return found
 
 
-def apply(name: str, dtype: DType, *operands: Operand, **attributes: Any) -> Value:
+def apply(name: str, dtype: DType, *operands: Operand) -> Value:
     """Add a scalar op of operands converted to `dtype`."""
     beside = first_value(*operands)
     values = [as_value(x, dtype, beside) for x in operands]
     if dtypes.is_complex(dtype) and (result := complexes.applied(name, *values)) is not None:
         return result
-    return beside.graph.add("map", values, function=name, **attributes)
+    return beside.graph.add(Map(name), values)
 
 
 @takes(scalars=(1, 2))
@@ -126,12 +128,12 @@ def where(condition: Value, a: Operand, b: Operand) -> Value:
     dtype = dtypes.promote(type_of(a), type_of(b))
     beside = first_value(condition, a, b)
     operands = [as_value(condition, dtypes.bool_, beside), as_value(a, dtype, beside), as_value(b, dtype, beside)]
-    return beside.graph.add("map", operands, function="where")
+    return beside.graph.add(Map("where"), operands)
 
 
 def checked(x: Value, valid: Value, kind: str, message: str) -> Value:
     """Return the integers `x`, reporting at run time one that is not `valid`. It replaces `{}` in `message`."""
-    return x.graph.add("map", [valid, x], function="check", fault=(kind, message))
+    return x.graph.add(Map("check", fault=(kind, message)), [valid, x])
 
 
 def _is_complex(x: Operand) -> bool:
@@ -305,7 +307,7 @@ def _log_add_exp(a: Operand, b: Operand) -> Value:
         gap = where(_is_infinite(a) & (a == b), 0, a - b)
         return [g * logistic(x) for x in (gap, -gap)]
 
-    wide = [x if x.shape == result.shape else x.graph.add("broadcast", [x], shape=result.shape) for x in (a, b)]
+    wide = [x if x.shape == result.shape else x.graph.add(Broadcast(result.shape), [x]) for x in (a, b)]
     return astype(calls.derived(result, pull, wide), dtype)
 
 
@@ -366,7 +368,7 @@ def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
 def moved_by_user(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
     """Return `moved`, with an SBP that an automatic choice of layouts will keep."""
     spec = x.spec.moved(placement, sbp)
-    return x.graph.box(x, spec) if sbp is None else x.graph.add("box", [x], spec=spec, is_stated=True)
+    return x.graph.box(x, spec) if sbp is None else x.graph.add(Box(spec, is_stated=True), [x])
 
 
 @gives_arrays

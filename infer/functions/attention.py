@@ -8,17 +8,18 @@ from nkern.infer.functions.nn import softmax_gradient
 from nkern.infer.functions.reductions import reduce, summed_to
 from nkern.infer.functions.shapes import broadcast_to, expand_dims, reshape
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.attention import Attention, AttentionGradient
 
 
-def spelled_out(op: Value, *operands: Value) -> Value:
-    """Return what an `attention` or `attention_gradient` op does, holding all the scores."""
+def spelled_out(op: Attention | AttentionGradient, index: int, *operands: Value) -> Value:
+    """Return an op's result at position `index`, holding all the scores."""
     q, k, v, scale, *rest = operands
-    g, heads = rest.pop() if op.config.op == "attention_gradient" else None, q.shape[1]
+    g, heads = rest.pop() if isinstance(op, AttentionGradient) else None, q.shape[1]
     wide_k, wide_v = (_for_each_head(widen(x), heads) for x in (k, v))
-    weights = _weights(widen(q) @ wide_k.mT * scale, rest, op.config["causal"])
+    weights = _weights(widen(q) @ wide_k.mT * scale, rest, op.causal)
     if g is None:
         return astype(weights @ wide_v, q.dtype)
-    slopes, index = softmax_gradient(widen(g) @ wide_v.mT, weights, -1), op.config["operand"]
+    slopes = softmax_gradient(widen(g) @ wide_v.mT, weights, -1)
     if index == 0:
         return slopes @ wide_k
     (batch, _, *rest_of), groups = (x := operands[index]).shape, k.shape[1]
@@ -27,12 +28,10 @@ def spelled_out(op: Value, *operands: Value) -> Value:
     return reshape(summed_to(apart, (batch, groups, 1, *rest_of)), x.shape)
 
 
-def fused_gradients(op: Value, g: Value, *operands: Value) -> list[Value | None]:
+def fused_gradients(op: Attention, g: Value, *operands: Value) -> list[Value | None]:
     """Return the gradients of all of attention's operands but a mask."""
     q, _, _, scale, *mask = operands
-    for_q, for_k, for_v = (
-        g.graph.add("attention_gradient", [*operands, g], causal=op.config["causal"], operand=at) for at in range(3)
-    )
+    for_q, for_k, for_v = g.graph.add_all(AttentionGradient(op.causal), [*operands, g])
     for_scale = reduce(for_q * widen(q), "sum", None, False)
     parts = [astype(part, q.dtype) for part in (for_q * scale, for_k * scale, for_v)]
     return [*parts, for_scale, *[None] * len(mask)]

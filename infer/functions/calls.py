@@ -13,6 +13,7 @@ from nkern.infer.errors import BoxingError
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import refuse_transfer
+from nkern.infer.primitives.calls import Call, CallEach, Each
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -32,20 +33,8 @@ def call(
 
     One that `updates` its first operand finds a copy of that in its result. `attributes` are more of the primitive's.
     """
-    attributes = {
-        **(attributes or {}),
-        "routine": routine,
-        "notation": notation,
-        "results": tuple(results),
-        "options": tuple(options.items()),
-    }
-    return [
-        split_alike(
-            inputs[0].graph.add("call", inputs, **attributes, failure=failure, updates=updates, output=output),
-            inputs[0],
-        )
-        for output in range(len(results))
-    ]
+    op = Call(routine, notation, tuple(results), tuple(options.items()), failure, updates, **(attributes or {}))
+    return [split_alike(inputs[0].graph.add(op, inputs, output), inputs[0]) for output in range(len(results))]
 
 
 def split_alike(result: Value, x: Value) -> Value:
@@ -72,8 +61,7 @@ def call_each(
         hosted = [[replace(spec, placement=placement.on("cpu")) for spec in each] for each in (needs, specs)]
         inputs = [graph.box(x, x.spec.moved(x.placement.on("cpu"))) for x in inputs]
         return list(map(graph.box, call_each(routine, inputs, hosted[0], hosted[1], team, **options), specs))
-    attributes = {"routine": routine, "needs": tuple(needs), "specs": tuple(specs), "options": tuple(options.items())}
-    return [graph.add("call_each", inputs, **attributes, team=tuple(team), output=at) for at in range(len(specs))]
+    return graph.add_all(CallEach(tuple(needs), tuple(specs), routine, tuple(options.items()), tuple(team)), inputs)
 
 
 def each(action: str, inputs: Sequence[Value], needs: Sequence[TensorSpec], spec: TensorSpec, axis: int = 0) -> Value:
@@ -81,7 +69,7 @@ def each(action: str, inputs: Sequence[Value], needs: Sequence[TensorSpec], spec
 
     That is a reduction, its "reverse", its "first" or "last" slice, or a "repeat" of its one slice.
     """
-    return inputs[0].graph.add("each", inputs, action=action, needs=tuple(needs), specs=(spec,), axis=axis, output=0)
+    return inputs[0].graph.add(Each(tuple(needs), (spec,), action, axis), inputs)
 
 
 def derived(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from nkern.infer import dtypes
 from nkern.infer.arguments import broadcast_shapes
 from nkern.infer.functions import calls
+from nkern.infer.primitives.elementwise import Map
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -22,19 +23,19 @@ HOLOMORPHIC = frozenset(
 
 def real(z: Value) -> Value:
     """Return the real part."""
-    return z.graph.add("map", [z], function="real") if dtypes.is_complex(z.dtype) else z
+    return z.graph.add(Map("real"), [z]) if dtypes.is_complex(z.dtype) else z
 
 
 def imag(z: Value) -> Value:
     """Return the imaginary part, which for a real value is zero."""
     if not dtypes.is_complex(z.dtype):
         return z.graph.full(z.spec.resolved(), 0)
-    return z.graph.add("map", [z], function="imag")
+    return z.graph.add(Map("imag"), [z])
 
 
 def joined(x: Value, y: Value) -> Value:
     """Return `x + iy`."""
-    return x.graph.add("map", [x, y], function="complex")
+    return x.graph.add(Map("complex"), [x, y])
 
 
 def conj(z: Value) -> Value:
@@ -62,9 +63,9 @@ def applied(name: str, a: Value, *others: Value) -> Value | None:
         return None
     x, y = real(a), imag(a)
     if name == "abs":
-        return a.graph.add("map", [x, y], function="hypot")
+        return a.graph.add(Map("hypot"), [x, y])
     if name == "round":
-        return joined(*(a.graph.add("map", [part], function="round") for part in (x, y)))
+        return joined(*(a.graph.add(Map("round"), [part]) for part in (x, y)))
     u, v = real(others[0]), imag(others[0])
     if name == "multiply":
         return joined(x * u - y * v, x * v + y * u)

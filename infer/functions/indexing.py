@@ -19,6 +19,7 @@ from nkern.infer.functions.shapes import broadcast_to, lying_along, moveaxis, re
 from nkern.infer.ir.factors import numbered
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec, even_cuts
+from nkern.infer.primitives.indexed import Gather, ScatterAdd
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -65,7 +66,7 @@ def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Valu
     count = max(index.ndim, 1)
     data = reshape(x, before + (1,) * (count - 1) + x.shape[axis:])
     spread = reshape(index, (1,) * len(before) + (index.shape or (1,)) + (1,) * len(after))
-    return reshape(x.graph.add("gather", [data, spread], axis=axis + count - 1), before + index.shape + after)
+    return reshape(x.graph.add(Gather(axis + count - 1), [data, spread]), before + index.shape + after)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int | None) -> Value:
@@ -79,7 +80,7 @@ def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Va
     shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
     size = math.prod(broadcast_shapes(shape, index.shape)) if index.ndim == x.ndim else 0
     if not (may_route and _is_routed(x, axis, index, size)):
-        return x.graph.add("gather", [x, index], axis=axis)
+        return x.graph.add(Gather(axis), [x, index])
     x, flat = moveaxis(x, axis, 0), moveaxis(index, axis, 0)
     for other in range(1, x.ndim):
         flat = flat * x.shape[other] + lying_along(
@@ -99,7 +100,7 @@ def added_at(values: Value, index: Value, rows: int) -> Value:
         result = _delivered(graph.full(_evenly(spec, 0, rows), 0), index, wide, 0, True)
     else:
         layout = graph.full(replace(TensorSpec.create(shape, wide.dtype, values.placement, B), batch_axis=None), 0)
-        result = graph.add("scatter_add", [layout, lying_along(index, 0, values.ndim), wide], axis=0)
+        result = graph.add(ScatterAdd(0), [layout, lying_along(index, 0, values.ndim), wide])
     return astype(result, values.dtype)
 
 

@@ -17,7 +17,7 @@ from nkern.infer.functions.arithmetic import as_value, astype, checked, laid_out
 from nkern.infer.functions.scans import scan
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
 from nkern.infer.ir.numbers import Number, constant_difference
-from nkern.infer.primitives.movement import Window
+from nkern.infer.primitives.movement import Slice, Update, Window
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
@@ -231,7 +231,7 @@ def read(x: Value, window: Window) -> Value:
     if awkward := _awkward(x, window):
         axis, window, index = awkward
         return flip(read(x, window), axis) if index is None else read(indexing.slices_at(x, index, axis), window)
-    return x if _is_whole(x, window) else x.graph.add("slice", [x], window=window)
+    return x if _is_whole(x, window) else x.graph.add(Slice(window), [x])
 
 
 def _is_whole(x: Value, window: Window) -> bool:
@@ -245,7 +245,7 @@ def written(x: Value, part: Value, window: Window) -> Value:
         if index is None:
             return written(x, flip(part, axis), window)
         return indexing.put(x, index, written(indexing.slices_at(x, index, axis), part, window), axis)
-    return x.graph.add("update", [x, part], window=window)
+    return x.graph.add(Update(window), [x, part])
 
 
 def _is_position(item: Any) -> bool:

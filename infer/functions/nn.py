@@ -29,6 +29,7 @@ from nkern.infer.functions.reductions import mean, reduce, summed_to
 from nkern.infer.functions.shapes import at_least, expand_dims, flip, reshape, squeeze
 from nkern.infer.functions.singular import divide_or_zero
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.attention import Attention
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
@@ -178,7 +179,7 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
     if mask is not None:
         mask = astype(mask, dtypes.widened(dtype)) if dtypes.is_float(mask.dtype) else mask
         operands.append(at_least(mask, 4))
-    return q.graph.add("attention", operands, causal=bool(causal))
+    return q.graph.add(Attention(causal=bool(causal)), operands)
 
 
 @takes(scalars=(1,), none=(2,))

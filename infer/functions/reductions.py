@@ -18,7 +18,9 @@ from nkern.infer.functions.complexes import conj, imag, joined, real, squared_si
 from nkern.infer.functions.scans import cumulative
 from nkern.infer.functions.shapes import along, expand_dims, moveaxis, reshape, squeeze
 from nkern.infer.functions.singular import root_of_squares
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.numbers import Number
+from nkern.infer.primitives.reduction import Matmul, Reduce
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -30,7 +32,7 @@ _LONG = 2**18
 def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
     """Add the primitive. An empty reduction gives the identity."""
     axes = as_axes(axis, x.ndim)
-    result = x.graph.add("reduce", [x], kind=kind, axes=tuple(sorted(axes))) if axes else x
+    result = x.graph.add(Reduce(kind, tuple(sorted(axes))), [x]) if axes else x
     return result if keepdims else squeeze(result, axes)
 
 
@@ -121,7 +123,7 @@ def _positions(x: Value, axes: Sequence[int]) -> Any:
 def _is_long_input(x: Value, axes: Sequence[int]) -> bool:
     """Return whether `x` has no producer to fuse with, and lines that are too long for the cache as they lie."""
     is_plain = (
-        x.config.op == "input" and x.placement.device == "cpu" and not x.spec.pending and not dtypes.is_half(x.dtype)
+        isinstance(x.op, Input) and x.placement.device == "cpu" and not x.spec.pending and not dtypes.is_half(x.dtype)
     )
     is_whole = not any(calls.is_split(x.spec, index) for index in axes[1:])
     return is_plain and is_whole and x.size > 0 and _count(x, axes) >= _LONG and axes[-1] == x.ndim - 1
@@ -136,7 +138,7 @@ def matmul(a: Value, b: Value) -> Value:
         return _complex_product(a, b, dtype)
     left = astype(expand_dims(a, 0) if a.ndim == 1 else a, dtype)
     right = astype(expand_dims(b, 1) if b.ndim == 1 else b, dtype)
-    return squeeze(a.graph.add("matmul", [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+    return squeeze(a.graph.add(Matmul(), [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
 
 
 def _complex_product(a: Value, b: Value, dtype: dtypes.DType) -> Value:

@@ -22,6 +22,7 @@ from nkern.infer.functions.shapes import along, concat, filled, reshape
 from nkern.infer.functions.singular import multiply_or_zero
 from nkern.infer.ir.factors import numbered
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.reduction import Reduce
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -127,7 +128,7 @@ def product_of_others(x: Value, axes: Sequence[int]) -> Value:
     """
     x = astype(x, _running_type(x.dtype))
     others, is_zero = _products_around(x, axes), astype(x == 0, dtypes.int64)
-    has_zero = x.graph.add("reduce", [is_zero], kind="sum", axes=tuple(axes)) > is_zero
+    has_zero = x.graph.add(Reduce("sum", tuple(axes)), [is_zero]) > is_zero
     # A zero among the others makes their product 0, even if the rest of it has overflowed.
     return where(has_zero & (others != others), 0, others)
 
@@ -137,7 +138,7 @@ def _products_around(x: Value, axes: Sequence[int]) -> Value:
     others = _product_before(x, axis, False) * _product_before(x, axis, True)
     if not outer:
         return others
-    return others * _products_around(x.graph.add("reduce", [x], kind="prod", axes=(axis,)), outer)
+    return others * _products_around(x.graph.add(Reduce("prod", (axis,)), [x]), outer)
 
 
 def _recurrence(a: Value, b: Value, axis: int, backwards: bool) -> Value:

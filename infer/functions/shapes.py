@@ -13,6 +13,8 @@ from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import ShapeError
 from nkern.infer.functions import calls
 from nkern.infer.functions.arithmetic import astype
+from nkern.infer.ir.builtin import Broadcast
+from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -32,7 +34,7 @@ def reshape(x: Value, shape: Any) -> Value:
         for axis in range(x.ndim):
             if calls.is_split(x.spec, axis) and (nearer := _regrouped(x, axis, shape)) is not None:
                 return reshape(nearer, shape)
-    return x.graph.add("reshape", [x], shape=shape)
+    return x.graph.add(Reshape(shape), [x])
 
 
 def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
@@ -55,7 +57,7 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
     shared = math.gcd(x.shape[old[0]], shape[new[0]])
     if len(new) < 2 or shared in (x.shape[old[0]], shape[new[0]]):
         return None
-    return x.graph.add("reshape", [x], shape=(*x.shape[: old[0]], high // low, *x.shape[old[-1] + 1 :]))
+    return x.graph.add(Reshape((*x.shape[: old[0]], high // low, *x.shape[old[-1] + 1 :])), [x])
 
 
 def along(x: Value, axis: int, start: int, stop: int | None) -> Value:
@@ -81,7 +83,7 @@ def flip(x: Value, axis: int) -> Value:
     spec = calls.settled(x)
     if not calls.is_split(spec, axis):
         window = tuple((n - 1, -1, n, None) if a == axis and n else (0, 1, n, None) for a, n in enumerate(x.shape))
-        return calls.split_alike(x.graph.add("slice", [x], window=window), x)
+        return calls.split_alike(x.graph.add(Slice(window), [x]), x)
     mirrored = calls.with_pieces(spec, axis, calls.pieces(spec, axis)[::-1])
     mirrored = replace(mirrored, placement=spec.placement._reversed(spec.splitters(axis)))
     result = calls.boxed(calls.each("reverse", [x], [spec], mirrored, axis), spec)
@@ -112,7 +114,7 @@ def moved_order(ndim: int, source: Axes, destination: Axes) -> tuple[int, ...]:
 def transpose(x: Value, axes: Axes) -> Value:
     """Return `x` with its axes permuted, or reversed for None."""
     order = permuted_order(x.ndim, axes)
-    return x if order == tuple(range(x.ndim)) else x.graph.add("transpose", [x], axes=order)
+    return x if order == tuple(range(x.ndim)) else x.graph.add(Transpose(order), [x])
 
 
 def swapaxes(x: Value, first: int, second: int) -> Value:
@@ -128,7 +130,7 @@ def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
 def broadcast_to(x: Value, shape: Any) -> Value:
     """Return `x` broadcast to `shape`."""
     shape = as_shape(shape)
-    return x if shape == x.shape else x.graph.add("broadcast", [x], shape=shape)
+    return x if shape == x.shape else x.graph.add(Broadcast(shape), [x])
 
 
 def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
@@ -160,7 +162,7 @@ def concat(values: Sequence[Value], axis: int | None) -> Value:
             f"shapes {' and '.join(str(x.shape) for x in values)} cannot be joined.",
             "Give them the same number of axes.",
         )
-    return values[0].graph.add("concat", values, axis=as_axis(axis or 0, values[0].ndim))
+    return values[0].graph.add(Concat(as_axis(axis or 0, values[0].ndim)), values)
 
 
 def stack(values: Sequence[Value], axis: int) -> Value:

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import TracingError, user_line
-from nkern.infer.ir.inference import infer_op
+from nkern.infer.ir.builtin import Box, Broadcast, Constant, Input, Iota
+from nkern.infer.ir.inference import infer
 from nkern.infer.ir.numbers import Number, Tape
+from nkern.infer.ir.op import Op
 from nkern.infer.ir.operators import Operators
 from nkern.infer.ir.phases import Phase
 from nkern.infer.ir.signature import OpConfig, OpSignature
@@ -51,6 +53,7 @@ class Value(Operators):
     """The result of one op in a job. It is immutable, and has NumPy's operators.
 
     Attributes:
+        output: which of the op's results it is.
         label: the public call that added the op.
         resolved: for a pending value, a layout to which some op has already had it reduced.
         twin: for a pending input, another input that holds it already reduced.
@@ -62,7 +65,7 @@ class Value(Operators):
     """
 
     graph: "Graph"
-    config: OpConfig
+    op: Op
     inputs: tuple["Value", ...]
     signature: OpSignature
     spec: TensorSpec
@@ -77,6 +80,7 @@ class Value(Operators):
     generation: int = 0
     softmax_of: "Value | None" = None
     phase: Phase = _WHOLE
+    output: int = 0
 
     __hash__ = object.__hash__
 
@@ -86,11 +90,27 @@ class Value(Operators):
         value.__dict__.update(self.__dict__, inputs=inputs, signature=signature, spec=signature.output)
         return value
 
+    @property
+    def config(self) -> OpConfig:
+        """The public and stored form of its op."""
+        return self.op.config(self.output)
+
+    @property
+    def constant(self) -> Scalar | None:
+        """The number that it holds everywhere, if its op is a constant."""
+        return self.op.value if isinstance(self.op, Constant) else None
+
+    @property
+    def input_index(self) -> int:
+        """The position of an input among the graph's."""
+        assert isinstance(self.op, Input)
+        return self.op.index
+
     def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
         return function(*operands, *static)
 
     def __repr__(self) -> str:
-        return f"Value({self.config.op}: {self.spec})"
+        return f"Value({self.op.name}: {self.spec})"
 
 
 @dataclass(frozen=True)
@@ -123,28 +143,32 @@ class Graph:
         scope = entered.get()
         self.call = Call(label, line, scope.prefix if scope else "", applied)
 
-    def add(self, op: str, inputs: Sequence[Value], /, **attributes: Any) -> Value:
-        """Add a primitive."""
-        config, run = OpConfig.of(op, **attributes), self.phase.run
-        if run is None or op == "input":
-            return self._added(config, inputs, _WHOLE if run else self.phase)
-        if not self.phase.is_backward and run.can_share(config, inputs):
-            if (config, inputs[0]) not in run.shared:
-                run.shared[config, inputs[0]] = self._added(config, inputs, _WHOLE)
-            return run.shared[config, inputs[0]]
-        value = self._added(config, inputs, self.phase)
+    def add(self, op: Op, inputs: Sequence[Value] = (), output: int = 0) -> Value:
+        """Add a primitive, and return its result. Of several, only the one at position `output` is added."""
+        run = self.phase.run
+        if run is None or type(op) is Input:
+            return self._added(op, inputs, output, _WHOLE if run else self.phase)
+        if not self.phase.is_backward and run.can_share(op, inputs):
+            if (op, inputs[0]) not in run.shared:
+                run.shared[op, inputs[0]] = self._added(op, inputs, output, _WHOLE)
+            return run.shared[op, inputs[0]]
+        value = self._added(op, inputs, output, self.phase)
         if not run.varying.isdisjoint(inputs):
             run.varying.add(value)
         return value
 
-    def _added(self, config: OpConfig, inputs: Sequence[Value], phase: Phase) -> Value:
+    def add_all(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
+        """Add a primitive, and return all its results."""
+        return [self.add(op, inputs, output) for output in range(op.result_count)]
+
+    def _added(self, op: Op, inputs: Sequence[Value], output: int, phase: Phase) -> Value:
         # A pending value is reduced once: later ops are offered what the first one asked for.
-        signature = infer_op(config, [x.resolved or x.spec for x in inputs])
+        signature = infer(op, tuple([x.resolved or x.spec for x in inputs]), output)
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
-        label, line = self.call.label or config.op, self.call.line or user_line()
-        value = Value(self, config, tuple(inputs), signature, signature.output, label, line)
+        label, line = self.call.label or op.name, self.call.line or user_line()
+        value = Value(self, op, tuple(inputs), signature, signature.output, label, line, output=output)
         value.number, value.call, value.phase = len(self.values), self.call, phase
         self.values.append(value)
         return value
@@ -152,7 +176,7 @@ class Graph:
     def input(self, spec: TensorSpec, source: Any) -> Value:
         """Add a tensor that is supplied at run time."""
         self.sources.append(source)
-        return self.add("input", (), spec=spec, index=len(self.sources) - 1)
+        return self.add(Input(spec, len(self.sources) - 1))
 
     def full(self, spec: TensorSpec, value: "Scalar | Number") -> Value:
         """Add a tensor that has one value everywhere."""
@@ -167,9 +191,9 @@ class Graph:
             scalar = self._numbers[key]
             if not spec.shape:
                 return self.box(scalar, spec)
-            return self.add("box", [self.add("broadcast", [scalar], shape=spec.shape)], spec=spec)
+            return self.add(Box(spec), [self.add(Broadcast(spec.shape), [scalar])])
         plain = dtypes.scalar_array(value, spec.dtype).item()
-        return self.box(self.add("constant", (), spec=spec.resolved() if spec.pending else spec, value=plain), spec)
+        return self.box(self.add(Constant(spec.resolved() if spec.pending else spec, plain)), spec)
 
     def scalar(self, value: "Scalar | Number", dtype: DType, placement: Placement) -> Value:
         """Add a 0-d tensor that every rank of `placement` holds."""
@@ -178,15 +202,15 @@ class Graph:
     def iota(self, shape: Sequence[int], axis: int, placement: Placement) -> Value:
         """Add the int64 tensor whose every element is its own position along `axis`."""
         spec = replace(TensorSpec.create(shape, dtypes.int64, placement, B), batch_axis=None)
-        return self.add("iota", (), spec=spec, axis=axis)
+        return self.add(Iota(spec, axis))
 
     def box(self, x: Value, spec: TensorSpec) -> Value:
         """Return `x` laid out as `spec`."""
-        return x if x.spec is spec else self.add("box", [x], spec=spec)
+        return x if x.spec is spec else self.add(Box(spec), [x])
 
     def alias(self, x: Value) -> Value:
         """Return another value that is `x` at no cost, and that a backward pass can tell from it."""
-        return self.add("box", [x], spec=x.spec)
+        return self.add(Box(x.spec), [x])
 
     def derive(
         self, result: Value, pull: Callable[..., Sequence[Value | None]], inputs: Sequence[Value], *saved: Value
@@ -201,7 +225,7 @@ class Graph:
         def copied(values: Sequence[Value]) -> list[Value]:
             return [copies.get(x, x) for x in values]
 
-        new = copies[old] = self.add(old.config.op, copied(old.inputs), **dict(old.config.attributes))
+        new = copies[old] = self.add(old.op, copied(old.inputs), old.output)
         if old.derivative:
             pull, inputs, saved = old.derivative
             self.derive(new, pull, copied(inputs), *copied(saved))

@@ -15,42 +15,29 @@ from collections.abc import Mapping, Sequence
 
 from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ir.factors import Axes
-from nkern.infer.ir.op import Form, Rule, rules
-from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.ir.op import Factored, Form, Op, Rule, Stated, rules
+from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.sbp import SBP, B
 from nkern.infer.layout.spec import Cuts, TensorSpec, even_cuts
 from nkern.infer.layout.traffic import LARGE, refuse_transfer, traffic
-from nkern.infer.primitives import find_op
 
 # The most combinations of the mesh axes' rules that are all priced.
 _PRICED = 128
 
 
-def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
-    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source."""
-    return _infer(config, tuple(upstream))
-
-
-def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec]) -> list[Rule]:
-    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product."""
-    form = find_op(config.op).form
-    if form is None:
-        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
-    return rules(form(config, upstream))
-
-
 @functools.lru_cache(maxsize=4096)
-def _infer(config: OpConfig, upstream: tuple[TensorSpec, ...]) -> OpSignature:
-    op = find_op(config.op)
+def infer(op: Op, upstream: tuple[TensorSpec, ...], output: int) -> OpSignature:
+    """Return the signature of one result of an op whose inputs were produced as `upstream`."""
     if len(upstream) != op.arity and (op.arity is not None or not upstream):
         raise ArgumentError(f"the op {op.name!r} cannot take {len(upstream)} operands.")
     if len({spec.mirrored for spec in upstream}) > 1:
         raise PlacementError("mirrored and global tensors cannot be mixed.", "Make every operand one or the other.")
-    if op.form is None:
-        return op.stated(config, upstream)
+    if isinstance(op, Stated):
+        return op.signature(upstream, output)
+    assert isinstance(op, Factored)
     if len({spec.placement for spec in upstream}) > 1:
         raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
-    form = op.form(config, upstream)
+    form = op.form(upstream, output)
     signature = signature_under(form, upstream, _cheapest(form, upstream))
     if signature.output.boxing_disabled:
         for have, need in zip(upstream, signature.inputs, strict=True):

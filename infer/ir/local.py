@@ -71,6 +71,7 @@ class Site:
     input_shards: Sequence[Shard]
     shard: Shard
     dtype: DType
+    output: int
 
 
 class LocalGraph:

@@ -1,11 +1,11 @@
 """What a primitive states about itself, and the layout rules that follow from it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import ClassVar
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
-from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ir.factors import Axes, Factors
 from nkern.infer.ir.local import Node, Site
 from nkern.infer.ir.signature import OpConfig, OpSignature
@@ -46,45 +46,64 @@ class Rule:
         return f"{', '.join(map(repr, self.inputs))} -> {self.output}"
 
 
-def _as_configured(config: OpConfig, upstream: Specs) -> OpSignature:
-    """The attribute `spec` is the result, and the layout in which any operand is needed."""
-    stated: TensorSpec = config["spec"]
-    if any((spec.shape, spec.dtype, spec.mirrored) != (stated.shape, stated.dtype, False) for spec in upstream):
-        raise PlacementError(f"{upstream[0]} cannot be boxed to {stated}.", "Boxing changes only the layout.")
-    return OpSignature((stated,) * len(upstream), stated)
-
-
 @dataclass(frozen=True)
 class Op:
-    """A primitive.
+    """A primitive. A subclass's fields are its attributes, and its methods are all that the passes ask of it.
 
     Attributes:
-        form: checks the operands and gives the result's shape, dtype and factors. None for an op that has no
-            choice of layouts, whose signature is `stated`.
-        lower: writes one rank's part of the op.
+        name: what configurations and stored jobs call it.
         arity: the number of operands, if it is fixed.
+        is_view: whether it only rearranges one operand.
+        is_heavy: whether it takes as long as a matrix multiplication does.
+        output_attribute: if it has several results, the attribute by which a configuration picks one.
     """
 
-    name: str
-    form: Callable[[OpConfig, Specs], Form] | None
-    lower: Callable[[OpConfig, Site], Node]
-    arity: int | None = 1
-    stated: Callable[[OpConfig, Specs], OpSignature] = _as_configured
+    name: ClassVar[str]
+    arity: ClassVar[int | None] = 1
+    is_view: ClassVar[bool] = False
+    is_heavy: ClassVar[bool] = False
+    output_attribute: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            OPS[cls.name] = cls
+
+    @property
+    def result_count(self) -> int:
+        """The number of its results."""
+        return 1
+
+    def lower(self, site: Site) -> Node:
+        """Write one rank's part of the result that `site` names."""
+        raise NotImplementedError
+
+    def config(self, output: int = 0) -> OpConfig:
+        """Return the public and stored form of one of its results. Attributes that have their default are left out."""
+        attributes = {} if self.output_attribute is None else {self.output_attribute: output}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not type(field.default) or value != field.default:
+                attributes[field.name] = value
+        return OpConfig.of(self.name, **attributes)
 
 
-OPS: dict[str, Op] = {}
+class Factored(Op):
+    """An op whose layout rules follow from its factors."""
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        """Check the operands, and return the shape, dtype and factors of one result."""
+        raise NotImplementedError
 
 
-def register(op: Op) -> None:
-    """Add a record to the table of primitives."""
-    OPS[op.name] = op
+class Stated(Op):
+    """An op that has no choice of layouts."""
+
+    def signature(self, upstream: Specs, output: int) -> OpSignature:
+        """Check the operands, and return the layouts of those and of one result."""
+        raise NotImplementedError
 
 
-def find_op(name: str) -> Op:
-    """Return the record of a primitive."""
-    if name not in OPS:
-        raise ArgumentError(f"there is no op {name!r}.", f"The ops are {', '.join(sorted(OPS))}.", "op_type_not_found")
-    return OPS[name]
+OPS: dict[str, type[Op]] = {}
 
 
 def rules(form: Form) -> list[Rule]:

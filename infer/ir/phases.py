@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.builtin import Box, Broadcast
+from nkern.infer.ir.op import Op
 from nkern.infer.layout.placement import Placement, ranks_of
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
-
-_VIEWS = ("transpose", "reshape", "slice")
 
 
 class MicroBatches:
@@ -29,17 +28,20 @@ class MicroBatches:
         self.count, self.rows = count, rows
         self.varying: set[Value] = set()
         self.visited: list[Placement] = []
-        self.shared: dict[tuple[OpConfig, Value], Value] = {}
+        self.shared: dict[tuple[Op, Value], Value] = {}
 
     @property
     def stages(self) -> list[Placement]:
         """The visited placements that hold no other."""
         return [x for x in self.visited if not any(_is_within(other, x) for other in self.visited)]
 
-    def can_share(self, config: OpConfig, inputs: Sequence[Value]) -> bool:
+    def can_share(self, op: Op, inputs: Sequence[Value]) -> bool:
         """Return whether an op belongs in `shared`."""
-        is_move = config.op == "box" and config["spec"].placement is not inputs[0].placement
-        return (is_move or config.op in _VIEWS) and inputs[0].phase.run is not self and inputs[0] not in self.varying
+        if isinstance(op, Box):
+            is_shared = op.spec.placement is not inputs[0].placement
+        else:
+            is_shared = op.is_view and not isinstance(op, Broadcast)
+        return is_shared and inputs[0].phase.run is not self and inputs[0] not in self.varying
 
     def meeting_place(self, operands: Sequence[Value], has_batch: bool) -> Placement:
         """Return where a call should run: on the later stage, or on the smaller of placements that nest."""

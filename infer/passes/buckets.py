@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_all_reduce, moving_axes, reduced_axes, same_layout, stages
@@ -37,7 +38,7 @@ class Bucket:
 
 def work(value: Value) -> int:
     """Return the elements that an op touches on all ranks together."""
-    return 0 if value.config.op in ("input", "box") else max(x.size for x in (value, *value.inputs))
+    return 0 if isinstance(value.op, Input | Box) else max(x.size for x in (value, *value.inputs))
 
 
 def arrange(values: Sequence[Value]) -> tuple[list[Value], dict[Value, list[Bucket]]]:

@@ -134,7 +134,7 @@ class _Facts:
         self._sizes: dict[Node, int] = {}
         self.cheap: dict[Node, int] = {}
         bases: dict[Node, Node] = {}
-        self._spacing = Spacing(node.op for node in nodes)
+        self._spacing = Spacing(node.op in ("matmul", "attention", "attention_gradient") for node in nodes)
         for node in nodes:
             same = [x for x in node.inputs if x.size == node.size] if node.op in ("map", "reindex") else []
             if node.op == "reduce" or not self._statistics.isdisjoint(same):

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import LARGE, is_gather
 from nkern.infer.passes.buckets import SMALL
 from nkern.infer.passes.spacing import Spacing
+from nkern.infer.primitives import indexed
+from nkern.infer.primitives.elementwise import Map
+from nkern.infer.primitives.reduction import Matmul
 
 
 class Gather(NamedTuple):
@@ -22,12 +26,12 @@ class Gather(NamedTuple):
 
 def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
     """Return them in order. A boxing that ends a call was asked for, but not one that the call goes on to use."""
-    used = {x for value in values if value.config.op != "box" for x in value.inputs if x.call is value.call}
+    used = {x for value in values if not isinstance(value.op, Box) for x in value.inputs if x.call is value.call}
     trains = any(value.phase.is_backward for value in values)
     return tuple(
         Gather(value.label, value.line, x.spec, needed.shard_bytes)
         for value in values
-        if value.config.op != "box" or value in used
+        if not isinstance(value.op, Box) or value in used
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
         if x.spec is not needed and is_gather(x.spec, needed) and needed.shard_bytes >= LARGE
         if not (trains and _is_sharded_weight(value, x.spec, needed))
@@ -38,7 +42,7 @@ def _is_sharded_weight(value: Value, have: TensorSpec, need: TensorSpec) -> bool
     """Gathering a weight so that the batch can stay split is what fully sharded training asks for."""
     entries = zip(have.sbp, need.sbp, value.sbp, strict=False)
     kept = all(result.axis is not None for old, new, result in entries if old.axis is not None and new is B)
-    return kept and value.config.op in ("matmul", "gather", "map")
+    return kept and isinstance(value.op, Matmul | indexed.Gather | Map)
 
 
 class Visits:
@@ -48,7 +52,7 @@ class Visits:
     """
 
     def __init__(self, values: Sequence[Value]) -> None:
-        self._values, self._spacing = values, Spacing(value.config.op for value in values)
+        self._values, self._spacing = values, Spacing(value.op.is_heavy for value in values)
         self._last: dict[Value, int] = {}
 
     def is_new(self, x: Value, at: int) -> bool:

@@ -4,13 +4,18 @@ A value's recipe depends only on the ops that lead to it. So what one rank alone
 no other value's fingerprint.
 """
 
+import functools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.op import Op
 from nkern.infer.layout.placement import Placement
+from nkern.infer.primitives.calls import Call
+from nkern.infer.primitives.movement import Slice, Update
 
 # A recipe that would have more sources than this becomes a source itself, which keeps a run's work linear.
 MOST_SOURCES = 16
@@ -70,22 +75,22 @@ class Lineage:
         return Subject(_joined(0, [self._recipes[x] for x in values]))
 
     def _made(self, value: Value) -> Recipe:
-        config = value.config
-        if config.op == "input":
-            return Recipe(value.spec.id, (self._added(Source("input", config["index"])),))
+        op = value.op
+        if isinstance(op, Input):
+            return Recipe(value.spec.id, (self._added(Source("input", op.index)),))
         operands = [
             self._operand(x, spec.placement, value)
             for x, spec in zip(value.inputs, value.signature.inputs, strict=True)
         ]
-        if config.op == "update" and value.inputs[1].size == value.size:
+        if isinstance(op, Update) and value.inputs[1].size == value.size:
             # Nothing is left of what was there.
             del operands[0]
-        for *_, number in config.get("window", ()):
+        for *_, number in op.window if isinstance(op, Slice | Update) else ():
             if number is not None:
                 if number not in self._numbers:
                     self._numbers[number] = self._added(Source("number", number))
                 operands.append(Recipe(0, (self._numbers[number],)))
-        recipe = _joined(_digest(config), operands)
+        recipe = _joined(_digest(op, value.output), operands)
         if len(recipe.sources) <= MOST_SOURCES:
             return recipe
         return Recipe(0, (self._added(Source("derived", recipe=recipe)),))
@@ -113,11 +118,12 @@ def _joined(digest: int, operands: Sequence[Recipe]) -> Recipe:
     return Recipe(hash(tuple(words)), tuple(places))
 
 
-def _digest(config: OpConfig) -> int:
+@functools.lru_cache(maxsize=4096)
+def _digest(op: Op, output: int) -> int:
     """Leave out what counts this rank's own doings: the numbers of its tape, and of the ops that its user has made."""
-    changes: dict[str, object] = {}
-    if any(number is not None for *_, number in config.get("window", ())):
-        changes["window"] = tuple((*entry[:3], entry[3] is not None) for entry in config["window"])
-    if " #" in config.get("routine", ""):
-        changes["routine"] = re.sub(r" #\d+", "", config["routine"])
-    return OpConfig.of(config.op, **dict(config.attributes) | changes).id if changes else config.id
+    if isinstance(op, Slice | Update):
+        window = tuple((start, step, extent, None if at is None else 0) for start, step, extent, at in op.window)
+        op = replace(op, window=window)
+    elif isinstance(op, Call):
+        op = replace(op, routine=re.sub(r" #\d+", "", op.routine))
+    return op.config(output).id

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LocalGraph, Node, Site
 from nkern.infer.layout.spec import TensorSpec
@@ -12,7 +13,7 @@ from nkern.infer.passes.fusion import MOVES
 from nkern.infer.passes.gathers import Visits
 from nkern.infer.passes.lineage import Lineage, Subject
 from nkern.infer.passes.pipelining import interleave
-from nkern.infer.primitives import find_op
+from nkern.infer.primitives.movement import Transpose
 
 
 def lower(
@@ -35,9 +36,9 @@ def lower(
         if needed.placement is source.placement:
             nearby = [spec for spec in known if spec.placement is source.placement]
             source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
-        if value.config.op == "transpose" and source is value.spec and traffic(source, needed):
+        if isinstance(value.op, Transpose) and source is value.spec and traffic(source, needed):
             # The rows travel as they lie in memory.
-            axes = value.config["axes"]
+            axes = value.op.axes
             node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]), position)
             graph.device = needed.placement.device
             return node and graph.transpose(node, axes)
@@ -58,8 +59,8 @@ def lower(
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
         if shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]
-            site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype)
-            node = find_op(value.config.op).lower(value.config, site)
+            site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output)
+            node = value.op.lower(site)
         versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
         for bucket in buckets.get(value, ()) if node else ():
             # One that came with its twin is already reduced.
@@ -75,7 +76,7 @@ def lower(
         base = node
         while base is not None and base.op in MOVES:
             base = base.inputs[0]
-        if node is None or base is None or base.size == node.size or value.config.op not in ("box", "constant", "iota"):
+        if node is None or base is None or base.size == node.size or not isinstance(value.op, Box | Constant | Iota):
             return node
         # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
         graph.label, graph.line, graph.device = value.label, value.line, node.device

@@ -8,11 +8,15 @@ from nkern.infer import dtypes
 from nkern.infer.errors import Error
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.traffic import same_layout
+from nkern.infer.primitives.attention import Attention
+from nkern.infer.primitives.elementwise import Map, scalar_op
+from nkern.infer.primitives.movement import Reshape, Transpose
+from nkern.infer.primitives.reduction import Matmul
 
 
 def find_attention(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, list[Value]]:
     """Return the values to put in place of each product that ends an attention. The last of them is its result."""
-    products = [x for x in values if x.config.op == "matmul" and x.inputs[0].softmax_of]
+    products = [x for x in values if isinstance(x.op, Matmul) and x.inputs[0].softmax_of]
     readers = collections.Counter([*outputs, *(x for value in values for x in value.inputs)] if products else ())
     found = {product: _rewritten(product) for product in products if readers[product.inputs[0]] == 1}
     return {product: new for product, new in found.items() if new}
@@ -23,20 +27,20 @@ def _rewritten(product: Value) -> list[Value]:
     assert weights.softmax_of
     scores, mask = _unmasked(weights.softmax_of)
     scores, function, factor = _unscaled(scores)
-    if scores.config.op != "matmul" or scores.shape != weights.shape or product.ndim > 4 or not weights.size:
+    if not isinstance(scores.op, Matmul) or scores.shape != weights.shape or product.ndim > 4 or not weights.size:
         return []
     graph = Graph()
     graph.begin("attention", product.line)
 
     def padded(x: Value) -> Value:
-        return graph.add("reshape", [x], shape=(1,) * (4 - x.ndim) + x.shape)
+        return graph.add(Reshape((1,) * (4 - x.ndim) + x.shape), [x])
 
     scale = graph.scalar(1, product.dtype, product.placement)
-    q, k = padded(scores.inputs[0]), graph.add("transpose", [padded(scores.inputs[1])], axes=(0, 1, 3, 2))
-    operands = [q, k, padded(v), graph.add("map", [scale, factor], function=function) if factor else scale]
+    q, k = padded(scores.inputs[0]), graph.add(Transpose((0, 1, 3, 2)), [padded(scores.inputs[1])])
+    operands = [q, k, padded(v), graph.add(Map(function), [scale, factor]) if factor else scale]
     try:
-        result = graph.add("attention", [*operands, *map(padded, mask)], causal=False, strict=True)
-        result = graph.add("reshape", [result], shape=product.shape)
+        result = graph.add(Attention(causal=False, strict=True), [*operands, *map(padded, mask)])
+        result = graph.add(Reshape(product.shape), [result])
     except Error:
         # The operands broadcast in a way that the kernel does not take.
         return []
@@ -50,8 +54,8 @@ def _is_product(x: Value) -> bool:
 
 
 def _unmasked(x: Value) -> tuple[Value, list[Value]]:
-    function = x.config.get("function")
-    if function == "where" and x.inputs[2].config.op == "constant" and x.inputs[2].config["value"] == -math.inf:
+    function = scalar_op(x.op)
+    if function == "where" and x.inputs[2].constant == -math.inf:
         return x.inputs[1], [x.inputs[0]]
     if function == "add":
         scores, mask = x.inputs if _is_product(x.inputs[0]) else x.inputs[::-1]
@@ -60,11 +64,11 @@ def _unmasked(x: Value) -> tuple[Value, list[Value]]:
 
 
 def _unscaled(x: Value) -> tuple[Value, str, Value | None]:
-    function = x.config.get("function")
+    function = scalar_op(x.op)
     if function in ("multiply", "divide") and dtypes.is_float(x.dtype):
         for scores, factor in [x.inputs, x.inputs[::-1]][: 1 + (function == "multiply")]:
             # A divisor is used by its reciprocal, which must not overflow.
-            is_safe = function == "multiply" or 1e-30 < abs(factor.config.get("value", 0)) < 1e30
+            is_safe = function == "multiply" or 1e-30 < abs(factor.constant or 0) < 1e30
             if is_safe and not factor.ndim and not factor.spec.pending:
                 return scores, function, factor
     return x, "", None

@@ -9,6 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.phases import MicroBatches
 
@@ -53,7 +54,7 @@ def interleave(values: Sequence[Value]) -> list[Value]:
 
 
 def _is_transfer(value: Value) -> bool:
-    return value.config.op == "box" and value.placement is not value.inputs[0].placement
+    return isinstance(value.op, Box) and value.placement is not value.inputs[0].placement
 
 
 def _are_ready(inputs: Sequence[Value], turns: dict[Value, _Turn], run: int) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Speeds
@@ -167,7 +168,7 @@ def make_plan(
         sum(map(work, values)),
         placements,
         profile,
-        {value.config["index"]: value.spec for value in values if value.config.op == "input"},
+        {value.input_index: value.spec for value in values if isinstance(value.op, Input)},
         specs,
         tuple(lineage.sources),
         tuple(map(lineage.recipe, outputs)),

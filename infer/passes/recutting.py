@@ -11,11 +11,14 @@ from dataclasses import replace
 
 from nkern.infer.ir.factors import Factors
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.op import Factored
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_recut, layout_of
-from nkern.infer.primitives import find_op
+from nkern.infer.primitives.elementwise import Map
+from nkern.infer.primitives.movement import Concat
+from nkern.infer.primitives.reduction import Matmul
 
 # A cut moves for its operands' sake only by this share of the axis, or by a few positions. Beyond that, moving one
 # result is cheaper than moving each operand.
@@ -35,7 +38,7 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
         for x, spec in zip(value.inputs, signature.inputs, strict=True):
             wanted[x][layout_of(spec)] = spec
         # Its operands are still made whole, since the pattern of attention may read them in its place.
-        if value.config.op == "matmul" and not others and _is_sliced(value, needed):
+        if isinstance(value.op, Matmul) and not others and _is_sliced(value, needed):
             changed[value] = _split_as(value, needed)
     return changed
 
@@ -65,14 +68,13 @@ def _split_as(value: Value, needed: TensorSpec) -> OpSignature:
 
 
 def _factors(value: Value) -> Factors:
-    form = find_op(value.config.op).form
-    assert form is not None
-    return form(value.config, value.signature.inputs).factors
+    assert isinstance(value.op, Factored)
+    return value.op.form(value.signature.inputs, value.output).factors
 
 
 def _gains(value: Value, needed: TensorSpec) -> bool:
-    if value.config.op != "map":
-        return value.config.op == "concat"
+    if not isinstance(value.op, Map):
+        return isinstance(value.op, Concat)
     pairs = zip(value.spec.cuts, needed.cuts, strict=True)
     return all(abs(a - b) <= max(old[-1] * _SHARE, _FEW) for old, new in pairs for a, b in zip(old, new, strict=True))
 

@@ -5,21 +5,19 @@ It looks only at logical tensors, so every rank is left with the same values and
 
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
+from nkern.infer.ir.builtin import Box, Constant
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.patterns import find_attention
 from nkern.infer.passes.recutting import recut_signatures
-
-# The ops that only rearrange one operand.
-VIEWS = ("box", "reshape", "transpose", "broadcast", "slice")
+from nkern.infer.primitives.elementwise import Map
 
 
 def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
@@ -42,12 +40,13 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
     known: dict[Hashable, Value] = {}
 
     def kept(value: Value) -> Value:
-        return known.setdefault((value.config, value.signature, value.inputs, value.generation), value)
+        return known.setdefault((value.op, value.output, value.signature, value.inputs, value.generation), value)
 
     def operand(x: Value, needed: TensorSpec) -> Value:
         x = stand_ins[x]
-        is_remade = x.config.op == "constant" and not needed.pending and not same_layout(x.spec, needed)
-        return kept(_constant(x, needed, x.config["value"])) if is_remade else x
+        if isinstance(x.op, Constant) and not needed.pending and not same_layout(x.spec, needed):
+            return kept(_constant(x, needed, x.op.value))
+        return x
 
     for old in values:
         for value in rewritten.get(old, [old]):
@@ -61,30 +60,36 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
 
 
 def _constant(origin: Value, spec: TensorSpec, number: Scalar) -> Value:
-    config = OpConfig.of("constant", spec=spec, value=number)
-    return Value(origin.graph, config, (), OpSignature((), spec), spec, origin.label, origin.line)
+    return Value(origin.graph, Constant(spec, number), (), OpSignature((), spec), spec, origin.label, origin.line)
 
 
 def _unchanged_operand(value: Value) -> Value | None:
     """Return the operand that a value merely repeats."""
-    function, inputs = value.config.get("function"), value.inputs
-    if value.config.op == "box" and inputs[0].spec is value.spec:
-        return inputs[0]
-    for x, y in {"multiply": (inputs, inputs[::-1]), "divide": (inputs,)}.get(function, ()):
-        if y.config.op == "constant" and y.config["value"] == 1 and x.spec is value.spec:
-            return x
+    op = value.op
+    if isinstance(op, Box) and value.inputs[0].spec is value.spec:
+        return value.inputs[0]
+    if isinstance(op, Map) and op.function in ("multiply", "divide"):
+        a, b = value.inputs
+        if b.constant == 1 and a.spec is value.spec:
+            return a
+        if op.function == "multiply" and a.constant == 1 and b.spec is value.spec:
+            return b
     return None
 
 
 def _folded(value: Value) -> Value:
-    if not value.inputs or value.spec.pending or any(x.config.op != "constant" for x in value.inputs):
+    """Return a constant in place of an op of constants."""
+    numbers = [x.op.value for x in value.inputs if isinstance(x.op, Constant)]
+    if not numbers or len(numbers) < len(value.inputs) or value.spec.pending:
         return value
-    if value.config.op in VIEWS:
-        return _constant(value, value.spec, value.inputs[0].config["value"])
-    name = value.config.get("function", "")
-    function: Any = np.asarray if name == "cast" else getattr(np, name, None)
+    if value.op.is_view:
+        return _constant(value, value.spec, numbers[0])
+    if not isinstance(value.op, Map):
+        return value
+    name = value.op.function
+    function = getattr(np, "asarray" if name == "cast" else name, None)
     if function is None:
         return value
     with np.errstate(all="ignore"):
-        result = function(*(np.array(x.config["value"], dtypes.widened(x.dtype)) for x in value.inputs))
-        return _constant(value, value.spec, np.asarray(result).astype(value.dtype).item())
+        operands = [np.array(number, dtypes.widened(x.dtype)) for number, x in zip(numbers, value.inputs, strict=True)]
+        return _constant(value, value.spec, np.asarray(function(*operands)).astype(value.dtype).item())

@@ -3,16 +3,15 @@
 import itertools
 from collections.abc import Iterable
 
-HEAVY = ("matmul", "attention", "attention_gradient")
 # Across this many products it is cheaper to keep a value than to save its memory.
 _NEAR = 2
 
 
 class Spacing:
-    """The distances among ops, which are given by name in the order in which they run."""
+    """The distances among ops, given whether each is heavy, in the order in which they run."""
 
-    def __init__(self, ops: Iterable[str]) -> None:
-        self._products = list(itertools.accumulate(op in HEAVY for op in ops))
+    def __init__(self, are_heavy: Iterable[bool]) -> None:
+        self._products = list(itertools.accumulate(are_heavy))
 
     def is_far(self, earlier: int, later: int) -> bool:
         """Return whether it matters what memory is held from one position to another."""

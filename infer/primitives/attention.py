@@ -1,70 +1,133 @@
 """The `attention` op, a composite with its own kernel, and its gradient.
 
 Its operands are q, k, v, a 0-d scale and perhaps a mask. `attention_gradient` takes the result's gradient after those,
-and gives that of the `operand` q, k or v, leaving the first two to be multiplied by the scale.
+and gives those of q, k and v, leaving the first two to be multiplied by the scale.
 """
 
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ir.factors import Axis, parse
 from nkern.infer.ir.local import Node, Site
-from nkern.infer.ir.op import Form, Op, Specs, register
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.op import Factored, Form, Specs
 from nkern.infer.primitives.tiled import Tiles
 
 _LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads or a divisor of it, keys, width)."
 
 
-def _form(config: OpConfig, inputs: Specs) -> Form:
-    if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in inputs[:3]):
-        raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
-    if inputs[3].ndim:
-        raise ShapeError(f"the scale has shape {inputs[3].shape}.", "Pass one number.")
-    q, k, v, scale, *mask = inputs
-    batch, heads, length, width = q.shape
-    groups, keys = k.shape[1:3]
-    if k.shape[:3] != v.shape[:3] or k.shape[0] not in (1, batch) or k.shape[3] != width:
-        raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.", _LAYOUT)
-    if groups != heads and (not groups or not heads or heads % groups):
-        raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
-    scores = (batch, heads, length, keys)
-    if mask and (mask[0].ndim != 4 or any(n not in (1, full) for n, full in zip(mask[0].shape, scores, strict=True))):
-        raise ShapeError(f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask.")
-    wide = dtypes.widened(q.dtype)
-    if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
-        raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
-    if mask and mask[0].dtype not in (dtypes.bool_, wide):
-        raise DTypeError(f"a mask must be bool or floating-point, not {mask[0].dtype}.", "Cast it with astype.")
-    shape = (batch, heads, length, v.shape[3])
-    terms = ["b h q _", "b g _ _", "b g _ w", "", "b h q _"][: len(inputs)]
-    factors = parse(f"{','.join(terms)} -> b h q w", [spec.shape for spec in inputs], shape)
-    # The query heads that share a key head stay with it. A single key head is simply broadcast.
-    shared = groups == 1 and heads != 1
-    renamed = {"h": Axis("h", 1 if shared or not groups else heads // groups), "g": None if shared else Axis("h")}
-    *operands, output = (
-        tuple(axis and renamed.get(axis.factor, axis) for axis in axes) for axes in (*factors.inputs, factors.output)
-    )
-    extents = {**factors.extents, "h": heads if shared else groups}
-    del extents["g"]
-    return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=output, extents=extents))
+@dataclass(frozen=True)
+class Attention(Factored):
+    """A query that sees no key gives zeros, or NaN if the op is `strict`."""
+
+    name = "attention"
+    arity = None
+    is_heavy = True
+
+    causal: bool
+    strict: bool = False
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in inputs[:3]):
+            raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
+        if inputs[3].ndim:
+            raise ShapeError(f"the scale has shape {inputs[3].shape}.", "Pass one number.")
+        q, k, v, scale, *mask = inputs
+        batch, heads, length, width = q.shape
+        groups, keys = k.shape[1:3]
+        if k.shape[:3] != v.shape[:3] or k.shape[0] not in (1, batch) or k.shape[3] != width:
+            raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.", _LAYOUT)
+        if groups != heads and (not groups or not heads or heads % groups):
+            raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
+        scores = (batch, heads, length, keys)
+        if mask and (
+            mask[0].ndim != 4 or any(n not in (1, full) for n, full in zip(mask[0].shape, scores, strict=True))
+        ):
+            raise ShapeError(
+                f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask."
+            )
+        wide = dtypes.widened(q.dtype)
+        if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
+            raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
+        if mask and mask[0].dtype not in (dtypes.bool_, wide):
+            raise DTypeError(f"a mask must be bool or floating-point, not {mask[0].dtype}.", "Cast it with astype.")
+        shape = (batch, heads, length, v.shape[3])
+        terms = ["b h q _", "b g _ _", "b g _ w", "", "b h q _"][: len(inputs)]
+        factors = parse(f"{','.join(terms)} -> b h q w", [spec.shape for spec in inputs], shape)
+        # The query heads that share a key head stay with it. A single key head is simply broadcast.
+        shared = groups == 1 and heads != 1
+        renamed = {"h": Axis("h", 1 if shared or not groups else heads // groups), "g": None if shared else Axis("h")}
+        *operands, result = (
+            tuple(axis and renamed.get(axis.factor, axis) for axis in axes)
+            for axes in (*factors.inputs, factors.output)
+        )
+        extents = {**factors.extents, "h": heads if shared else groups}
+        del extents["g"]
+        return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=result, extents=extents))
+
+    def lower(self, site: Site) -> Node:
+        graph, shape = site.graph, site.shard.shape
+        if site.inputs[1].shape[2] == 0 or 0 in shape:
+            return graph.constant(0, site.dtype, shape)
+        operands, reach = _apart(self.causal, site, len(site.inputs))
+        options = {"reach": reach, "is_strict": self.strict}
+        if graph.device == "cuda":
+            return graph.reshape(Tiles(graph, operands, reach, site.inputs[4:], self.strict).forward(), shape)
+        return graph.reshape(
+            graph.add("attention", operands, (*operands[0].shape[:-1], shape[3]), site.dtype, **options), shape
+        )
 
 
-def _gradient_form(config: OpConfig, inputs: Specs) -> Form:
-    *operands, g = inputs
-    forward, index = _form(config, operands), config["operand"]
-    if (g.shape, g.dtype) != (forward.shape, forward.dtype) or index not in (0, 1, 2):
-        raise ArgumentError("it needs an operand from 0 to 2, and a gradient like attention's result.")
-    # The weights' gradient sums over the values' width, so that is whole.
-    axes = tuple((*axes[:3], None) if at == 2 else axes for at, axes in enumerate(forward.factors.inputs))
-    factors = replace(forward.factors, inputs=(*axes, (*forward.factors.output[:3], None)), output=axes[index])
-    return Form(inputs[index].shape, dtypes.widened(g.dtype), factors)
+@dataclass(frozen=True)
+class AttentionGradient(Factored):
+    """The gradients of q, k and v."""
+
+    name = "attention_gradient"
+    arity = None
+    is_heavy = True
+    output_attribute = "operand"
+
+    causal: bool
+
+    @property
+    def result_count(self) -> int:
+        return 3
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        *operands, g = inputs
+        forward = Attention(self.causal).form(operands, 0)
+        if (g.shape, g.dtype) != (forward.shape, forward.dtype):
+            raise ArgumentError("it needs a gradient like attention's result.")
+        # The weights' gradient sums over the values' width, so that is whole.
+        axes = tuple((*axes[:3], None) if at == 2 else axes for at, axes in enumerate(forward.factors.inputs))
+        factors = replace(forward.factors, inputs=(*axes, (*forward.factors.output[:3], None)), output=axes[output])
+        return Form(inputs[output].shape, dtypes.widened(g.dtype), factors)
+
+    def lower(self, site: Site) -> Node:
+        """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
+        graph, shape, g, index = site.graph, site.shard.shape, site.inputs[-1], site.output
+        if site.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
+            return graph.constant(0, site.dtype, shape)
+        key = ("attention_gradient", self.causal, *site.inputs)
+        if key not in graph.shared:
+            operands, reach = _apart(self.causal, site, len(site.inputs) - 1)
+            g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
+            if graph.device == "cuda":
+                graph.shared[key] = Tiles(graph, operands, reach, site.inputs[4:-1], False).backward(g)
+            else:
+                shapes = [x.shape for x in operands[:3]]
+                *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
+                operands.insert(4, g)
+                joined = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
+                pairs = zip(starts, shapes, strict=True)
+                graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
+        summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
+        return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
 
 
-def _apart(config: OpConfig, site: Site, count: int) -> tuple[list[Node], int]:
+def _apart(causal: bool, site: Site, count: int) -> tuple[list[Node], int]:
     """Return the first `count` operands for the kernel, and its reach.
 
     Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting.
@@ -82,44 +145,5 @@ def _apart(config: OpConfig, site: Site, count: int) -> tuple[list[Node], int]:
         heads_apart = graph.reshape(x, (x.shape[0], *(lead[1:] if x.shape[1] == heads else (1, 1)), *x.shape[2:]))
         operands.append(graph.broadcast(heads_apart, (*lead, length, keys)))
     # This rank's query i sees the keys below i + reach. Causal attention aligns the last query with the last key.
-    reach = keys - site.input_specs[0].shape[2] + site.input_shards[0].offsets[2] + 1 if config["causal"] else keys
+    reach = keys - site.input_specs[0].shape[2] + site.input_shards[0].offsets[2] + 1 if causal else keys
     return operands, reach
-
-
-def _lower(config: OpConfig, site: Site) -> Node:
-    graph, shape = site.graph, site.shard.shape
-    if site.inputs[1].shape[2] == 0 or 0 in shape:
-        return graph.constant(0, site.dtype, shape)
-    operands, reach = _apart(config, site, len(site.inputs))
-    options = {"reach": reach, "is_strict": config.get("strict", False)}
-    if graph.device == "cuda":
-        return graph.reshape(Tiles(graph, operands, given=site.inputs[4:], **options).forward(), shape)
-    return graph.reshape(
-        graph.add("attention", operands, (*operands[0].shape[:-1], shape[3]), site.dtype, **options), shape
-    )
-
-
-def _lower_gradient(config: OpConfig, site: Site) -> Node:
-    """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
-    graph, shape, g, index = site.graph, site.shard.shape, site.inputs[-1], config["operand"]
-    if site.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
-        return graph.constant(0, site.dtype, shape)
-    key = ("attention_gradient", config["causal"], *site.inputs)
-    if key not in graph.shared:
-        operands, reach = _apart(config, site, len(site.inputs) - 1)
-        g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
-        if graph.device == "cuda":
-            graph.shared[key] = Tiles(graph, operands, reach, site.inputs[4:-1], False).backward(g)
-        else:
-            shapes = [x.shape for x in operands[:3]]
-            *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
-            operands.insert(4, g)
-            joined = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
-            pairs = zip(starts, shapes, strict=True)
-            graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
-    summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
-    return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
-
-
-register(Op("attention", _form, _lower, arity=None))
-register(Op("attention_gradient", _gradient_form, _lower_gradient, arity=None))

@@ -6,44 +6,52 @@ result is a pending sum.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
 from nkern.infer.ir.factors import numbered, parse
 from nkern.infer.ir.local import LocalGraph, Node, Site
-from nkern.infer.ir.op import Form, Op, Specs, register
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.op import Factored, Form, Specs
 
 _RUN = 4096
 
 
-def _form(config: OpConfig, inputs: Specs) -> Form:
-    data, index = inputs
-    axis = as_axis(config["axis"], data.ndim)
-    if index.dtype != dtypes.int64:
-        raise DTypeError(f"positions must be int64, not {index.dtype}.", "Cast them with astype.")
-    if index.ndim != data.ndim:
-        raise ShapeError(
-            f"the indices have {index.ndim} axes and the data {data.ndim}.", "Give both the same number of axes."
+@dataclass(frozen=True)
+class Gather(Factored):
+    """The elements of the first operand at the positions along `axis` that the second gives."""
+
+    name = "gather"
+    arity = 2
+
+    axis: int
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        data, index = inputs
+        axis = as_axis(self.axis, data.ndim)
+        if index.dtype != dtypes.int64:
+            raise DTypeError(f"positions must be int64, not {index.dtype}.", "Cast them with astype.")
+        if index.ndim != data.ndim:
+            raise ShapeError(
+                f"the indices have {index.ndim} axes and the data {data.ndim}.", "Give both the same number of axes."
+            )
+        shape = broadcast_shapes((*data.shape[:axis], 1, *data.shape[axis + 1 :]), index.shape)
+        plain = numbered(data.ndim)
+        factors = parse(f"{numbered(data.ndim, source=[axis])}, {plain} -> {plain}", [data.shape, index.shape], shape)
+        return Form(shape, data.dtype, factors, linear=(0,))
+
+    def lower(self, site: Site) -> Node:
+        graph, shape = site.graph, site.shard.shape
+        data, index = site.inputs
+        axis = self.axis % len(shape)
+        if data.shape[axis] == 0:
+            return graph.constant(dtypes.identity("sum", site.dtype), site.dtype, shape)
+        index = _in_shard(site, index, axis)
+        data = graph.broadcast(data, (*shape[:axis], data.shape[axis], *shape[axis + 1 :]))
+        return graph.cast(
+            graph.add("gather", [graph.broadcast(index, shape), data], shape, data.dtype, axis=axis), site.dtype
         )
-    shape = broadcast_shapes((*data.shape[:axis], 1, *data.shape[axis + 1 :]), index.shape)
-    plain = numbered(data.ndim)
-    factors = parse(f"{numbered(data.ndim, source=[axis])}, {plain} -> {plain}", [data.shape, index.shape], shape)
-    return Form(shape, data.dtype, factors, linear=(0,))
-
-
-def _lower(config: OpConfig, site: Site) -> Node:
-    graph, shape = site.graph, site.shard.shape
-    data, index = site.inputs
-    axis = config["axis"] % len(shape)
-    if data.shape[axis] == 0:
-        return graph.constant(dtypes.identity("sum", site.dtype), site.dtype, shape)
-    index = _in_shard(site, index, axis)
-    data = graph.broadcast(data, (*shape[:axis], data.shape[axis], *shape[axis + 1 :]))
-    return graph.cast(
-        graph.add("gather", [graph.broadcast(index, shape), data], shape, data.dtype, axis=axis), site.dtype
-    )
 
 
 def _in_shard(site: Site, index: Node, axis: int) -> Node:
@@ -55,38 +63,48 @@ def _in_shard(site: Site, index: Node, axis: int) -> Node:
     )
 
 
-def _scatter_form(config: OpConfig, inputs: Specs) -> Form:
-    """Adds each value to zeros, where `gather` would read it from. The first operand gives only their shape."""
-    layout, index, values = inputs
-    gathered = _form(config, [layout, index])
-    if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
-        raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
-    if not dtypes.is_float(layout.dtype) and layout.dtype not in (dtypes.int64, dtypes.uint64):
-        raise DTypeError(
-            f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", "Cast them with astype."
+@dataclass(frozen=True)
+class ScatterAdd(Factored):
+    """The transpose of `Gather`."""
+
+    name = "scatter_add"
+    arity = 3
+
+    axis: int
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        """Adds each value to zeros, where `gather` would read it from. The first operand gives only their shape."""
+        layout, index, values = inputs
+        gathered = Gather(self.axis).form([layout, index], 0)
+        if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
+            raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
+        if not dtypes.is_float(layout.dtype) and layout.dtype not in (dtypes.int64, dtypes.uint64):
+            raise DTypeError(
+                f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", "Cast them with astype."
+            )
+        whole, plain = numbered(layout.ndim, source=[as_axis(self.axis, layout.ndim)]), numbered(layout.ndim)
+        factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
+        return Form(layout.shape, layout.dtype, factors, linear=(2,))
+
+    def lower(self, site: Site) -> Node:
+        graph, shape, (_, index, values) = site.graph, site.shard.shape, site.inputs
+        axis = self.axis % len(shape)
+        if not values.size or 0 in shape:
+            return graph.constant(0, site.dtype, shape)
+        # Along the kernel's first axis each item has positions of its own. The second collides, and the third shares.
+        colliding = [a for a, extent in enumerate(shape) if a == axis or extent != values.shape[a]]
+        own, sharing = (
+            [a for a in range(len(shape)) if a not in colliding and (index.shape[a] == 1) == s] for s in (0, 1)
         )
-    whole, plain = numbered(layout.ndim, source=[as_axis(config["axis"], layout.ndim)]), numbered(layout.ndim)
-    factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
-    return Form(layout.shape, layout.dtype, factors, linear=(2,))
-
-
-def _lower_scatter(config: OpConfig, site: Site) -> Node:
-    graph, shape, (_, index, values) = site.graph, site.shard.shape, site.inputs
-    axis = config["axis"] % len(shape)
-    if not values.size or 0 in shape:
-        return graph.constant(0, site.dtype, shape)
-    # The kernel has three axes: one whose items have positions of their own, one that collides, and one that shares.
-    colliding = [a for a, extent in enumerate(shape) if a == axis or extent != values.shape[a]]
-    own, sharing = ([a for a in range(len(shape)) if a not in colliding and (index.shape[a] == 1) == s] for s in (0, 1))
-    batch, count, width = (math.prod(values.shape[a] for a in axes) for axes in (own, colliding, sharing))
-    order = [*own, *colliding, *sharing]
-    spread = tuple(1 if a in sharing else extent for a, extent in enumerate(values.shape))
-    operands = [
-        graph.reshape(graph.transpose(x, order), (batch, count, columns))
-        for x, columns in [(graph.broadcast(_in_shard(site, index, axis), spread), 1), (values, width)]
-    ]
-    sums = graph.reshape(_scattered(graph, operands, shape[axis]), tuple(shape[a] for a in order))
-    return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), site.dtype)
+        batch, count, width = (math.prod(values.shape[a] for a in axes) for axes in (own, colliding, sharing))
+        order = [*own, *colliding, *sharing]
+        spread = tuple(1 if a in sharing else extent for a, extent in enumerate(values.shape))
+        operands = [
+            graph.reshape(graph.transpose(x, order), (batch, count, columns))
+            for x, columns in [(graph.broadcast(_in_shard(site, index, axis), spread), 1), (values, width)]
+        ]
+        sums = graph.reshape(_scattered(graph, operands, shape[axis]), tuple(shape[a] for a in order))
+        return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), site.dtype)
 
 
 def _scattered(graph: LocalGraph, operands: Sequence[Node], rows: int) -> Node:
@@ -102,7 +120,3 @@ def _scattered(graph: LocalGraph, operands: Sequence[Node], rows: int) -> Node:
     sums = graph.reduce("sum", graph.add("scatter_add", stacks, (runs, rows, width), dtype), [0], dtype)
     rest = [graph.window(x, (0, runs * run, 0), (1, count % run, x.shape[2])) for x in operands]
     return graph.map("add", [sums, _scattered(graph, rest, rows)], dtype, sums.shape) if count % run else sums
-
-
-register(Op("gather", _form, _lower, arity=2))
-register(Op("scatter_add", _scatter_form, _lower_scatter, arity=3))

@@ -1,4 +1,4 @@
-"""Primitives that only move elements: reshape, transpose, broadcast, slice, update and concat.
+"""Primitives that only move elements: reshape, transpose, slice, update and concat.
 
 `slice` and `update` take a `window`: for each axis, `(start, step, extent, number)`. A `number` other than None
 is the index of a run-time number that is added to `start`.
@@ -6,14 +6,13 @@ is the index of a run-time number that is added to `start`.
 
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape, broadcast_shapes
+from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.ir.factors import Axis, Factors, numbered, parse
 from nkern.infer.ir.local import Node, Part, Site
-from nkern.infer.ir.op import Form, Op, Specs, register
-from nkern.infer.ir.signature import OpConfig
+from nkern.infer.ir.op import Factored, Form, Specs
 from nkern.infer.layout.spec import Shard
 
 Window = tuple[tuple[int, int, int, int | None], ...]
@@ -25,52 +24,55 @@ def _moved(inputs: Specs, shape: Shape, factors: Factors) -> Form:
     return Form(shape, inputs[0].dtype, factors, linear=tuple(range(len(inputs))), moves=True)
 
 
-def _reshape_form(config: OpConfig, inputs: Specs) -> Form:
-    """Two axes share a factor when the same number of blocks precedes each."""
-    old, new = inputs[0].shape, as_shape(config["shape"])
-    if math.prod(old) != math.prod(new):
-        raise ShapeError(f"cannot reshape {old} into {new}.", f"The new shape must hold {math.prod(old)} elements.")
-    source: list[Axis | None] = [None] * len(old)
-    target: list[Axis | None] = [None] * len(new)
-    extents: dict[str, int] = {}
-    for i, j in itertools.product(range(len(old)), range(len(new))):
-        if source[i] or target[j] or math.prod(old[:i]) != math.prod(new[:j]):
-            continue
-        shared = math.gcd(old[i], new[j])
-        if old[i] == new[j] or (shared > 1 and math.prod(old) > 0):
-            extents[str(i)] = shared
-            source[i], target[j] = (Axis(str(i), extent // shared if shared else 1) for extent in (old[i], new[j]))
-    return _moved(inputs, new, Factors((tuple(source),), tuple(target), extents))
+@dataclass(frozen=True)
+class Reshape(Factored):
+    """The same elements, in row-major order, in `shape`."""
+
+    name = "reshape"
+    is_view = True
+
+    shape: Shape
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        """Two axes share a factor when the same number of blocks precedes each."""
+        old, new = inputs[0].shape, as_shape(self.shape)
+        if math.prod(old) != math.prod(new):
+            raise ShapeError(f"cannot reshape {old} into {new}.", f"The new shape must hold {math.prod(old)} elements.")
+        source: list[Axis | None] = [None] * len(old)
+        target: list[Axis | None] = [None] * len(new)
+        extents: dict[str, int] = {}
+        for i, j in itertools.product(range(len(old)), range(len(new))):
+            if source[i] or target[j] or math.prod(old[:i]) != math.prod(new[:j]):
+                continue
+            shared = math.gcd(old[i], new[j])
+            if old[i] == new[j] or (shared > 1 and math.prod(old) > 0):
+                extents[str(i)] = shared
+                source[i], target[j] = (Axis(str(i), extent // shared if shared else 1) for extent in (old[i], new[j]))
+        return _moved(inputs, new, Factors((tuple(source),), tuple(target), extents))
+
+    def lower(self, site: Site) -> Node:
+        return site.graph.reshape(site.inputs[0], site.shard.shape)
 
 
-def _lower_reshape(config: OpConfig, site: Site) -> Node:
-    return site.graph.reshape(site.inputs[0], site.shard.shape)
+@dataclass(frozen=True)
+class Transpose(Factored):
+    """Axis i of the result is axis `axes[i]` of the operand."""
 
+    name = "transpose"
+    is_view = True
 
-def _transpose_form(config: OpConfig, inputs: Specs) -> Form:
-    old = inputs[0].shape
-    axes = as_axes(config["axes"], len(old))
-    if len(axes) != len(old) or axes != config["axes"]:
-        raise ShapeError(f"axes {config['axes']} are not a permutation of {len(old)} axes.", "List every axis once.")
-    new = tuple(old[axis] for axis in axes)
-    return _moved(inputs, new, parse(f"{numbered(len(old))} -> {' '.join(map(str, axes))}", [old], new))
+    axes: tuple[int, ...]
 
+    def form(self, inputs: Specs, output: int) -> Form:
+        old = inputs[0].shape
+        axes = as_axes(self.axes, len(old))
+        if len(axes) != len(old) or axes != self.axes:
+            raise ShapeError(f"axes {self.axes} are not a permutation of {len(old)} axes.", "List every axis once.")
+        new = tuple(old[axis] for axis in axes)
+        return _moved(inputs, new, parse(f"{numbered(len(old))} -> {' '.join(map(str, axes))}", [old], new))
 
-def _lower_transpose(config: OpConfig, site: Site) -> Node:
-    return site.graph.transpose(site.inputs[0], config["axes"])
-
-
-def _broadcast_form(config: OpConfig, inputs: Specs) -> Form:
-    old, new = inputs[0].shape, as_shape(config["shape"])
-    if broadcast_shapes(old, new) != new:
-        raise ShapeError(f"cannot broadcast {old} to {new}.", "Only axes of extent 1 can grow, and none can be lost.")
-    form = _moved(inputs, new, parse("... -> ...", [old], new))
-    # A pending operand is reduced while it is still small.
-    return replace(form, linear=()) if math.prod(new) > math.prod(old) else form
-
-
-def _lower_broadcast(config: OpConfig, site: Site) -> Node:
-    return site.graph.broadcast(site.inputs[0], site.shard.shape)
+    def lower(self, site: Site) -> Node:
+        return site.graph.transpose(site.inputs[0], self.axes)
 
 
 def _window_factors(shape: Shape, window: Window) -> Factors:
@@ -96,61 +98,79 @@ def _place(value: Node, window: Window, whole: Shard, part: Shard) -> Part:
     return Part(value, starts, tuple(entry[1] for entry in window), shifts)
 
 
-def _slice_form(config: OpConfig, inputs: Specs) -> Form:
-    window = config["window"]
-    return _moved(inputs, tuple(entry[2] for entry in window), _window_factors(inputs[0].shape, window))
+@dataclass(frozen=True)
+class Slice(Factored):
+    """The elements in a window."""
+
+    name = "slice"
+    is_view = True
+
+    window: Window
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        window = self.window
+        return _moved(inputs, tuple(entry[2] for entry in window), _window_factors(inputs[0].shape, window))
+
+    def lower(self, site: Site) -> Node:
+        x = site.inputs[0]
+        place = _place(x, self.window, site.input_shards[0], site.shard)
+        if place.shifts:
+            x = site.graph.add("shift", [x], x.shape, x.dtype, shifts=place.shifts)
+        return site.graph.reindex(x, list(zip(itertools.count(), place.starts, place.steps)), site.shard.shape)
 
 
-def _lower_slice(config: OpConfig, site: Site) -> Node:
-    x = site.inputs[0]
-    place = _place(x, config["window"], site.input_shards[0], site.shard)
-    if place.shifts:
-        x = site.graph.add("shift", [x], x.shape, x.dtype, shifts=place.shifts)
-    return site.graph.reindex(x, list(zip(itertools.count(), place.starts, place.steps)), site.shard.shape)
+@dataclass(frozen=True)
+class Update(Factored):
+    """The first operand, with the second in place of a window."""
+
+    name = "update"
+    arity = 2
+
+    window: Window
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        x, value = inputs
+        read = Slice(self.window).form([x], 0)
+        if value.shape != read.shape:
+            raise ShapeError(f"a value of shape {value.shape} does not fill a window of shape {read.shape}.")
+        (whole,) = read.factors.inputs
+        return _moved(inputs, x.shape, replace(read.factors, inputs=(whole, read.factors.output), output=whole))
+
+    def lower(self, site: Site) -> Node:
+        x, value = site.inputs
+        place = _place(value, self.window, site.shard, site.input_shards[1])
+        return site.graph.assemble([Part.at(x), place], x.shape, x.dtype) if value.size else x
 
 
-def _update_form(config: OpConfig, inputs: Specs) -> Form:
-    x, value = inputs
-    read = _slice_form(config, [x])
-    if value.shape != read.shape:
-        raise ShapeError(f"a value of shape {value.shape} does not fill a window of shape {read.shape}.")
-    (whole,) = read.factors.inputs
-    return _moved(inputs, x.shape, replace(read.factors, inputs=(whole, read.factors.output), output=whole))
+@dataclass(frozen=True)
+class Concat(Factored):
+    """The operands, joined along `axis`."""
 
+    name = "concat"
+    arity = None
 
-def _lower_update(config: OpConfig, site: Site) -> Node:
-    x, value = site.inputs
-    place = _place(value, config["window"], site.shard, site.input_shards[1])
-    return site.graph.assemble([Part.at(x), place], x.shape, x.dtype) if value.size else x
+    axis: int
 
-
-def _concat_form(config: OpConfig, inputs: Specs) -> Form:
-    shapes = [spec.shape for spec in inputs]
-    axis = as_axis(config["axis"], len(shapes[0]))
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) != 1:
-        raise ShapeError(
-            f"shapes {' and '.join(map(str, shapes))} cannot be joined on axis {axis}.",
-            "Every other axis must have the same extent in each operand.",
+    def form(self, inputs: Specs, output: int) -> Form:
+        shapes = [spec.shape for spec in inputs]
+        axis = as_axis(self.axis, len(shapes[0]))
+        if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) != 1:
+            raise ShapeError(
+                f"shapes {' and '.join(map(str, shapes))} cannot be joined on axis {axis}.",
+                "Every other axis must have the same extent in each operand.",
+            )
+        shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
+        # Along the axis, each operand is a window of the result.
+        starts, axes = itertools.accumulate((x[axis] for x in shapes), initial=0), list(map(str, range(len(shape))))
+        operands = [tuple(Axis(name, 1, start * (name == str(axis))) for name in axes) for start in starts][:-1]
+        return _moved(
+            inputs, shape, Factors(tuple(operands), tuple(map(Axis, axes)), dict(zip(axes, shape, strict=True)))
         )
-    shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-    # Along the axis, each operand is a window of the result.
-    starts, axes = itertools.accumulate((x[axis] for x in shapes), initial=0), list(map(str, range(len(shape))))
-    operands = [tuple(Axis(name, 1, start * (name == str(axis))) for name in axes) for start in starts][:-1]
-    return _moved(inputs, shape, Factors(tuple(operands), tuple(map(Axis, axes)), dict(zip(axes, shape, strict=True))))
 
-
-def _lower_concat(config: OpConfig, site: Site) -> Node:
-    starts = [0] * len(site.shard.shape)
-    parts = []
-    for x in site.inputs:
-        parts.append(Part.at(x, starts))
-        starts[config["axis"]] += x.shape[config["axis"]]
-    return site.graph.patchwork(parts, site.shard.shape, site.dtype)
-
-
-register(Op("reshape", _reshape_form, _lower_reshape))
-register(Op("transpose", _transpose_form, _lower_transpose))
-register(Op("broadcast", _broadcast_form, _lower_broadcast))
-register(Op("slice", _slice_form, _lower_slice))
-register(Op("update", _update_form, _lower_update, arity=2))
-register(Op("concat", _concat_form, _lower_concat, arity=None))
+    def lower(self, site: Site) -> Node:
+        starts = [0] * len(site.shard.shape)
+        parts = []
+        for x in site.inputs:
+            parts.append(Part.at(x, starts))
+            starts[self.axis] += x.shape[self.axis]
+        return site.graph.patchwork(parts, site.shard.shape, site.dtype)

@@ -14,7 +14,10 @@ from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
 from nkern.infer.functions.arithmetic import astype, widen
 from nkern.infer.functions.shapes import reshape
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.primitives.elementwise import scalar_op
+from nkern.infer.primitives.movement import Slice
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry
 from nkern.infer.transforms.row_sums import DIVISORS, Kind, RowSums
@@ -60,8 +63,8 @@ def share_counts(graph: Graph, first: int, parts: Sequence[Part]) -> bool:
 def _analysed(part: Part, first: int) -> RowSums:
     values, _ = ancestry(part.results, first, _inputs)
     # An array is sliced again on each placement that it meets.
-    slices = {(x.config, x.inputs[0].shape) for x in ancestry(part.cuts, first, _inputs)[0] if x.config.op == "slice"}
-    cuts = {x for x in values if x.inputs and (x.config, x.inputs[0].shape) in slices}
+    slices = {(x.op, x.inputs[0].shape) for x in ancestry(part.cuts, first, _inputs)[0] if isinstance(x.op, Slice)}
+    cuts = {x for x in values if x.inputs and (x.op, x.inputs[0].shape) in slices}
     analysis = RowSums(values, cuts, part.rows)
     if any(analysis.kind(x) in (Kind.LOST, Kind.SHARE) for x in part.results):
         culprit = next((x for x in values if analysis.kind(x) is Kind.LOST), None) or analysis.uses[0][0]
@@ -91,7 +94,7 @@ def _apart(total: Value, first: int) -> Value:
     """
     graph, copies = total.graph, dict[Value, Value]()
     inside, older = ancestry([total], first, gradients.parents)
-    if older or any(x.config.op == "input" for x in inside):
+    if older or any(isinstance(x.op, Input) for x in inside):
         return total
     generation = len(graph.values)
     for old in ancestry([total], first, _inputs)[0]:
@@ -120,7 +123,7 @@ def _replace_counts(analysis: RowSums, first: int, whole: dict[Value, Value], sh
         graph.begin(value.label, value.line)
         count = whole[value.inputs[index]]
         # The other use of a count is as the condition that guards a quotient.
-        if value.config["function"] == "divide":
+        if scalar_op(value.op) == "divide":
             count = astype(widen(count) * share, count.dtype)
         operands.append(graph.box(count, value.signature.inputs[index]))
         value.inputs = (*value.inputs[:index], operands[-1], *value.inputs[index + 1 :])

@@ -17,6 +17,10 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import B, P
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
+from nkern.infer.primitives.elementwise import Map
+from nkern.infer.primitives.indexed import Gather, ScatterAdd
+from nkern.infer.primitives.movement import Slice, Transpose, Update
+from nkern.infer.primitives.parts import Join, Part
 
 _exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
 
@@ -128,7 +132,7 @@ def _map(op: Value, index: int, g: Value, y: Value, *inputs: Value) -> Value | N
     name = op.config["function"]
     if name == "cast" and dtypes.widened(g.dtype) == dtypes.widened(inputs[0].dtype) == dtypes.float32:
         # The addends are float32 either way, so a master weight's gradient is reduced once, after any accumulation.
-        return g.graph.add("map", [g], function=name, dtype=inputs[0].dtype, rounds_late=True)
+        return g.graph.add(Map(name, dtype=inputs[0].dtype, rounds_late=True), [g])
     if (rule := _scalar_rule(name, index)) is None:
         return None
     return summed_to(broadcast_to(rule(g, y, *inputs), y.shape), inputs[index].shape)
@@ -164,18 +168,18 @@ def _matmul(op: Value, index: int, g: Value, y: Value, a: Value, b: Value) -> Va
     if math.prod(b.shape[:-2]) == 1 and all(entry.axis in (None, 0, x.ndim - 1) for x in (a, g) for entry in x.sbp):
         a, g = (reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, g))
         # A transposed weight's gradient is made transposed, so that the weight's own is row-major.
-        return reshape((g.mT @ a).mT if op.inputs[1].config.op == "transpose" else a.mT @ g, b.shape)
+        return reshape((g.mT @ a).mT if isinstance(op.inputs[1].op, Transpose) else a.mT @ g, b.shape)
     return summed_to(a.mT @ g, b.shape)
 
 
 def _slice(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
-    return g.graph.add("update", [zeros(op.signature.inputs[0], g), g], window=op.config["window"])
+    return g.graph.add(Update(op.config["window"]), [zeros(op.signature.inputs[0], g), g])
 
 
 def _update(op: Value, index: int, g: Value, y: Value, x: Value, part: Value) -> Value:
     if index == 0:
-        return g.graph.add("update", [g, zeros(op.signature.inputs[1], g)], window=op.config["window"])
-    return g.graph.add("slice", [g], window=op.config["window"])
+        return g.graph.add(Update(op.config["window"]), [g, zeros(op.signature.inputs[1], g)])
+    return g.graph.add(Slice(op.config["window"]), [g])
 
 
 def _concat(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
@@ -191,22 +195,22 @@ def _gather(op: Value, index: int, g: Value, y: Value, data: Value, positions: V
     # The first operand only says how the result is split: as the data was when it was read.
     layout = zeros(replace(used, batch_axis=None, dtype=dtypes.part(g.dtype)), g)
     parts = (real, imag)[: 1 + dtypes.is_complex(g.dtype)]
-    sums = [g.graph.add("scatter_add", [layout, positions, part(g)], axis=axis) for part in parts]
+    sums = [g.graph.add(ScatterAdd(axis), [layout, positions, part(g)]) for part in parts]
     return joined(*sums) if sums[1:] else sums[0]
 
 
 def _scatter_add(op: Value, index: int, g: Value, y: Value, layout: Value, positions: Value, x: Value) -> Value | None:
-    return broadcast_to(g.graph.add("gather", [g, positions], axis=op.config["axis"]), x.shape) if index == 2 else None
+    return broadcast_to(g.graph.add(Gather(op.config["axis"]), [g, positions]), x.shape) if index == 2 else None
 
 
 def _part(op: Value, index: int, g: Value, y: Value, x: Value) -> Value:
     """Each rank that holds a copy adds its own gradient."""
     whole = op.signature.inputs[0]
-    return g.graph.add("join", [g], spec=replace(whole, sbp=tuple(P if entry is B else entry for entry in whole.sbp)))
+    return g.graph.add(Join(replace(whole, sbp=tuple(P if entry is B else entry for entry in whole.sbp))), [g])
 
 
 def _join(op: Value, index: int, g: Value, y: Value, *parts: Value) -> Value:
-    return g.graph.add("part", [g.graph.box(g, op.spec.resolved())], rank=parts[index].placement.ranks[0])
+    return g.graph.add(Part(parts[index].placement.ranks[0]), [g.graph.box(g, op.spec.resolved())])
 
 
 # `rule(op, index, g, y, *operands)` gives the gradient of one operand, or None if it has none.
@@ -238,11 +242,10 @@ def rule_of(primitive: str) -> Callable[..., Any]:
 
 def accumulated(total: Value, part: Value) -> Value:
     """Return the sum of two gradients. That of a slice is added only where it lies, or many slices would cost dear."""
-    base = part.inputs[0] if part.config.op == "update" else None
-    if base is None or base.config.op != "constant" or base.config["value"] or not same_layout(total.spec, part.spec):
+    if not isinstance(part.op, Update) or part.inputs[0].constant != 0 or not same_layout(total.spec, part.spec):
         return total + part
-    graph, window = total.graph, part.config["window"]
-    return graph.add("update", [total, graph.add("slice", [total], window=window) + part.inputs[1]], window=window)
+    graph, window = total.graph, part.op.window
+    return graph.add(Update(window), [total, graph.add(Slice(window), [total]) + part.inputs[1]])
 
 
 def split_as(g: Value, x: Value) -> Value:

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 
 from nkern.infer import dtypes
 from nkern.infer.functions import attention, calls
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Call, Graph, Value
+from nkern.infer.primitives.attention import Attention, AttentionGradient
 from nkern.infer.transforms.backward import backward
 from nkern.infer.transforms.derivatives import accumulated, rule_of, split_as
 
@@ -37,7 +39,7 @@ def as_if(result: Value, function: Callable[..., Value], *inputs: Value) -> Valu
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
     """Have backward passes compute again the values from number `first` on, all but inputs and those `kept`."""
-    made = [x for x in graph.values[first:] if x.config.op != "input" and x.phase == graph.phase]
+    made = [x for x in graph.values[first:] if not isinstance(x.op, Input) and x.phase == graph.phase]
     values = tuple(x for x in made if not any(x is y for y in kept))
     for value in values:
         value.recomputed = values
@@ -58,13 +60,13 @@ class _Pass:
         self._call = value.call
         if value.derivative:
             parts = value.derivative.pull(g, y, *operands)
-        elif value.config.op == "attention" and not any(wanted[4:]):
-            parts = attention.fused_gradients(value, g, *operands)
-        elif value.config.op in ("attention", "attention_gradient"):
+        elif isinstance(value.op, Attention) and not any(wanted[4:]):
+            parts = attention.fused_gradients(value.op, g, *operands)
+        elif isinstance(value.op, Attention | AttentionGradient):
             operands = list(map(self._graph.alias, operands))
-            parts = gradients(attention.spelled_out(value, *operands), g, operands)
+            parts = gradients(attention.spelled_out(value.op, value.output, *operands), g, operands)
         else:
-            rule = rule_of(value.config.op)
+            rule = rule_of(value.op.name)
             parts = [
                 rule(value, index, g, y, *operands) if is_wanted else None for index, is_wanted in enumerate(wanted)
             ]

@@ -10,7 +10,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
+from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import Map, scalar_op
+from nkern.infer.primitives.indexed import ScatterAdd
+from nkern.infer.primitives.movement import Reshape, Transpose
+from nkern.infer.primitives.reduction import Matmul, Reduce
 
 # These are linear in all their operands, as are `add` and `subtract`.
 _MOVES = ("box", "reshape", "transpose", "broadcast", "slice", "concat", "update", "cast")
@@ -86,7 +91,7 @@ class RowSums:
         return self._known.get(value, _FIXED).kind
 
     def _is_drawn_for_rows(self, value: Value) -> bool:
-        return value.config.get("function") == "threefry" and value.ndim > 0 and value.shape[0] % self._rows == 0
+        return scalar_op(value.op) == "threefry" and value.ndim > 0 and value.shape[0] % self._rows == 0
 
     def _dependence(self, value: Value) -> Dependence:
         operands = [self._known.get(x, _FIXED) for x in value.inputs]
@@ -132,12 +137,12 @@ class RowSums:
 
     def _may_count_rows(self, term: Value) -> bool:
         """In `mask.size - sum(~mask)` the constant grows with the batch, and in `sum(mask) + 1e-6` it does not."""
-        number = term.config["value"] if term.config.op == "constant" else 0
+        number = term.constant or 0
         return not isinstance(number, complex) and number != 0 and number % self._rows == 0
 
     def _is_plain_factor(self, factor: Value) -> bool:
         """Return whether a factor is a whole number that is not the rows' doing, such as a count of channels."""
-        number = factor.config["value"] if factor.config.op == "constant" else 0.5
+        number = 0.5 if factor.constant is None else factor.constant
         is_whole = not isinstance(number, complex) and number % 1 == 0
         return number == 1 or (is_whole and not self._may_count_rows(factor))
 
@@ -163,9 +168,7 @@ class RowSums:
                 return Kind.LOST
             name, kinds, operands = "add", kinds[1:], operands[1:]
         divided = [kind for kind in kinds if kind in _DIVIDED]
-        others = {
-            kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and not _is_constant(x, 0)
-        }
+        others = {kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and x.constant != 0}
         if len(set(divided)) != 1 or divided[0] is Kind.LOST:
             return Kind.LOST
         is_term = name in (*_MOVES, "add", "subtract", "negative", "sum")
@@ -191,24 +194,20 @@ class RowSums:
 
 def _name(value: Value) -> str:
     """Return the name of a scalar op, of a reduction, or of any other primitive."""
-    op = value.config.op
-    return str(value.config["function"] if op == "map" else value.config["kind"] if op == "reduce" else op)
-
-
-def _is_constant(value: Value, number: int) -> bool:
-    return value.config.op == "constant" and value.config["value"] == number
+    op = value.op
+    return op.kind if isinstance(op, Reduce) else scalar_op(op) or op.name
 
 
 def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis]:
     """Return where the rows lie in a result, given where they lie in one of its operands."""
-    op, x, axis = value.config.op, value.inputs[index], old.axis
-    if op == "transpose":
-        return [old._replace(axis=value.config["axes"].index(axis))]
-    if op == "reshape":
+    op, x, axis = value.op, value.inputs[index], old.axis
+    if isinstance(op, Transpose):
+        return [old._replace(axis=op.axes.index(axis))]
+    if isinstance(op, Reshape):
         return _reshaped(old, rows, x.shape, value.shape)
     if axis in _summed_axes(value, index):
         return []
-    if op in ("map", "broadcast", "matmul") or x.ndim == value.ndim:
+    if isinstance(op, Map | Broadcast | Matmul) or x.ndim == value.ndim:
         return [old._replace(axis=axis + value.ndim - x.ndim)]
     # A routine's axes are told by their extents.
     alike = [old._replace(axis=at) for at, extent in enumerate(value.shape) if extent == x.shape[axis]]
@@ -217,12 +216,12 @@ def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis
 
 def _summed_axes(value: Value, index: int) -> Sequence[int]:
     """Return the axes of an operand that an op reduces."""
-    op, ndim = value.config.op, value.inputs[index].ndim
-    if op == "reduce":
-        return list(value.config["axes"])
-    if op == "scatter_add":
-        return [value.config["axis"] % ndim]
-    return [ndim - 1 - index] if op == "matmul" else []
+    op, ndim = value.op, value.inputs[index].ndim
+    if isinstance(op, Reduce):
+        return list(op.axes)
+    if isinstance(op, ScatterAdd):
+        return [op.axis % ndim]
+    return [ndim - 1 - index] if isinstance(op, Matmul) else []
 
 
 def _reshaped(old: RowAxis, rows: int, before: Shape, after: Shape) -> list[RowAxis]:

@@ -30,6 +30,7 @@ from nkern.infer.errors import (
     user_line,
 )
 from nkern.infer.functions.optimizers import as_step, check_rate
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
@@ -157,7 +158,7 @@ def launch(job: Job, feeds: Any, fetch: Any, rate: Any, train: bool) -> Future[A
     kept = {x for op in _variable_ops(job) for x in op.output._values}
     fed: dict[Value, Tensor] = {}
     for x in [*inputs, *(kept - set(inputs))]:
-        if isinstance(source := job._graph.sources[x.config["index"]], Leaf):
+        if isinstance(source := job._graph.sources[x.input_index], Leaf):
             name, default = job._names.arguments[source.position]
             if name in (feeds or ()) or (x not in kept and default is not None):
                 is_mirrored = name in job.ops and job.ops[name].output.is_mirrored
@@ -206,9 +207,9 @@ def _inputs(job: Job, wanted: Sequence[Value]) -> list[Value]:
     live = live_values(job._graph.values, wanted)
     for placement in {x.placement for x in live}:
         world.check_placement(placement)
-    if not job._graph.tape.entries and any(entry[3] is not None for x in live for entry in x.config.get("window", ())):
+    if not job._graph.tape.entries and any(entry[3] is not None for x in live for entry in getattr(x.op, "window", ())):
         raise JobError("a stored job cannot run a slice that moves with a run-time number.", kind="unsupported")
-    return [x for x in live if x.config.op == "input"]
+    return [x for x in live if isinstance(x.op, Input)]
 
 
 def _arguments(job: Job, feeds: Any, rate: Any) -> list[Any]:
@@ -263,9 +264,7 @@ def _fitted(x: Value, spec: TensorSpec) -> Value:
 def _variable(job: Job, x: Value) -> _Contents:
     variables, shard = job._state.variables, x.spec.shard(world.rank())
     if x not in variables:
-        initial = dtypes.scalar_array(
-            job._names.arguments[job._graph.sources[x.config["index"]].position].default, x.dtype
-        )
+        initial = dtypes.scalar_array(job._names.arguments[job._graph.sources[x.input_index].position].default, x.dtype)
         variables[x] = shard and copied(np.broadcast_to(initial, shard.shape), x.placement.device)
     if isinstance(variables[x], str):
         raise SpentError(variables[x], "Feed it again.")
@@ -304,11 +303,11 @@ def _run(
         if x in kept:
             state.variables[x], state.fingerprints[x] = tensor._shard, tensor._fingerprint
         else:
-            inputs[x.config["index"]] = tensor._shard
-            leaves[x.config["index"]] = Tensor._holding(x.spec, None, tensor._fingerprint)
+            inputs[x.input_index] = tensor._shard
+            leaves[x.input_index] = Tensor._holding(x.spec, None, tensor._fingerprint)
         del tensor
     for x in live:
-        index, source = x.config["index"], graph.sources[x.config["index"]]
+        index, source = x.input_index, graph.sources[x.input_index]
         if isinstance(source, Number):
             inputs[index] = source.reader(x.dtype)((), numbers)
         elif x in kept:
@@ -325,7 +324,7 @@ def _run(
         shards = executable.run(inputs, numbers, written, None, ledger)
     except BaseException:
         for x in live:
-            if x.config["index"] in written and inputs[x.config["index"]] is state.variables[x]:
+            if x.input_index in written and inputs[x.input_index] is state.variables[x]:
                 state.variables[x] = f"{job._names.of_values[x]} was half overwritten by a launch that failed."
         raise
     return list(zip(shards, ledger.outputs() if ledger else [0] * len(shards), strict=True))

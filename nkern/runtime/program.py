@@ -12,6 +12,7 @@ from nkern.backends.cuda import driver
 from nkern.backends.cuda.arrays import DeviceArray, public, to_host
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
+from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
@@ -96,7 +97,7 @@ class Program:
         self.captured: list[Tensor] = trace.leaves[count:]
         self._donated = [leaf for leaf in donated if isinstance(trace.leaves[leaf], Tensor | TensorSpec)]
         self.tape, self.is_solo, self._is_eager = graph.tape, solo, is_eager
-        inputs = sorted((x for x in graph.values if x.config.op == "input"), key=lambda x: x.config["index"])
+        inputs = sorted((x for x in graph.values if isinstance(x.op, Input)), key=lambda x: x.input_index)
         self.sources = [(source, x.dtype) for source, x in zip(graph.sources, inputs, strict=True)]
         self._readers = [_reader(source, dtype, trace.leaves) for source, dtype in self.sources]
         self.owned = given = {*self._donated, *(leaf for leaf, _ in self.assigned)}
@@ -393,7 +394,7 @@ def _reduced_arguments(
         x: leaf
         for leaf, x in enumerate(trace.initial)
         if x is not None
-        and x.config.op == "input"
+        and isinstance(x.op, Input)
         and x.resolved
         and x.twin is None
         and x is now[leaf]

@@ -19,13 +19,13 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, located
 from nkern.infer.ir.graph import Graph
 from nkern.infer.ir.inference import signature_under
-from nkern.infer.ir.op import Rule, rules
+from nkern.infer.ir.op import Factored, Rule, rules
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.halos import widened
-from nkern.infer.primitives import find_op
+from nkern.infer.primitives.calls import Call
 from nkern.kernels import fuse
 from nkern.runtime.tracing import plain_array
 
@@ -39,17 +39,15 @@ _ADVICE = (
 
 
 def signatures(
-    config: OpConfig, specs: Sequence[TensorSpec], rng: np.random.Generator, draws: int
+    op: Factored, output: int, specs: Sequence[TensorSpec], rng: np.random.Generator, draws: int
 ) -> Iterator[tuple[tuple[Rule, ...], OpSignature]]:
     """Give each choice of a rule for each mesh axis, several times, with cuts that are uneven and may be empty."""
-    form = find_op(config.op).form
-    assert form is not None
-    for choice in itertools.product(rules(form(config, specs)), repeat=specs[0].placement.ndim):
+    for choice in itertools.product(rules(op.form(specs, output)), repeat=specs[0].placement.ndim):
         if len({rule.output.pending for rule in choice} - {None}) > 1:
             continue
         for _ in range(draws):
             upstream = [_cut(x.moved(sbp=[rule.inputs[at] for rule in choice]), rng) for at, x in enumerate(specs)]
-            yield choice, signature_under(form(config, upstream), upstream, choice)
+            yield choice, signature_under(op.form(upstream, output), upstream, choice)
 
 
 def _cut(spec: TensorSpec, rng: np.random.Generator) -> TensorSpec:
@@ -98,9 +96,12 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
         inputs = [graph.input(TensorSpec.create(x.shape, x.dtype, placement, B), None) for x in arrays]
         op._added(*inputs, *numbers.values(), tuple(numbers), static)
         hosted = [*map(to_host, arrays), *map(np.asarray, numbers.values())]
-        for value in [x for x in graph.values if x.config.op == "call"]:
-            wanted = expected[value.config["output"]]
-            for choice, signature in signatures(value.config, value.signature.inputs, rng, 8 // placement.ndim**2):
+        for value in graph.values:
+            if not isinstance(value.op, Call):
+                continue
+            wanted = expected[value.output]
+            draws = 8 // placement.ndim**2
+            for choice, signature in signatures(value.op, value.output, value.signature.inputs, rng, draws):
                 pieces = _Pieces(op, value.config, signature, hosted, device)
                 # The terms of a sum may cancel, and it is they that were rounded.
                 scale = max(map(_largest, hosted)) if signature.output.pending == "sum" else 0
@@ -116,7 +117,7 @@ class _Pieces:
     def __init__(self, op: Op, config: OpConfig, signature: OpSignature, arrays: Sequence[Array], device: str) -> None:
         self._op, self._config, self._signature, self._arrays, self._device = op, config, signature, arrays, device
         operands, results = ([term.split() for term in side.split(",")] for side in config["notation"].split("->"))
-        self._operands, self._results, self._halos = operands, results, dict(config["halos"])
+        self._operands, self._results, self._halos = operands, results, dict(config.get("halos", ()))
 
     def shard(self, rank: int) -> Array:
         blocks, origins, extents = [], [], dict[str, int]()
@@ -128,7 +129,7 @@ class _Pieces:
             ]
             origins.append(tuple(start for start, _ in bounds))
             block = memory.block(self._arrays[at], origins[-1], [stop - start for start, stop in bounds])
-            blocks.append(public(copied(block, "cpu" if at in self._config["hosted"] else self._device)))
+            blocks.append(public(copied(block, "cpu" if at in self._config.get("hosted", ()) else self._device)))
             extents |= {name: n for name, n, total in zip(term, block.shape, spec.shape, strict=True) if n != total}
         shapes = [
             (tuple(map(extents.get, term, shape)), dtype)

@@ -15,8 +15,9 @@ import nkern as nk
 from nkern.backends.numpy.reference import REDUCERS
 from nkern.infer import OpConfig, TensorSpec, infer_op
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.op import OPS, Factored
 from nkern.infer.passes.plan import make_plan
-from nkern.infer.primitives import OPS
+from nkern.infer.primitives.configs import primitive
 from nkern.runtime.executable import Executable
 from nkern.tools.checking import MESHES, signatures, wholes
 
@@ -137,14 +138,15 @@ CASES = [
 
 
 def test_every_record_has_a_case():
-    assert {case[0] for case in CASES} == {name for name, op in OPS.items() if op.form}
+    assert {case[0] for case in CASES} == {name for name, op in OPS.items() if issubclass(op, Factored)}
 
 
 def run_by_pieces(config, signature, arrays, rng):
     """Return the whole output, after checking that ranks which should hold copies do."""
     graph, output = Graph(), signature.output
     inputs = tuple(graph.input(spec, None) for spec in signature.inputs)
-    graph.values.append(Value(graph, config, inputs, signature, output, "", ""))
+    op, index = primitive(config)
+    graph.values.append(Value(graph, op, inputs, signature, output, "", "", output=index))
     parts = [pieces(array, x.placement, x.sbp, rng, x.spec.cuts) for array, x in zip(arrays, inputs, strict=True)]
 
     def shard_of(rank):
@@ -165,7 +167,7 @@ def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setti
     arrays = [quarters(rng, shape, dtype) for shape, dtype in operands]
     specs = [TensorSpec.create(array.shape, array.dtype, placement) for array in arrays]
     expected, tolerance = whole(*arrays), 1e-6 if name == "attention_gradient" else 1e-12
-    for choice, signature in signatures(config, specs, rng, 4 // placement.ndim):
+    for choice, signature in signatures(*primitive(config), specs, rng, 4 // placement.ndim):
         found = run_by_pieces(config, signature, arrays, rng)
         np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=f"{choice}")
 

@@ -7,7 +7,7 @@ import pytest
 from layouts import assert_matches, every_sbp, placements, scattered
 
 import nkern as nk
-from nkern.infer.primitives import OPS
+from nkern.infer.primitives.configs import OPS
 from nkern.infer.primitives.scalar import SCALAR_OPS
 from nkern.infer.transforms import derivatives
 

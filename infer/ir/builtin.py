@@ -1,0 +1,115 @@
+"""The ops that a graph itself adds: inputs, constants, counters, boxing and broadcasting."""
+
+import math
+from dataclasses import dataclass, replace
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
+from nkern.infer.dtypes import Scalar
+from nkern.infer.errors import PlacementError, ShapeError
+from nkern.infer.ir.factors import parse
+from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.op import Factored, Form, Specs, Stated
+from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.spec import TensorSpec
+
+
+@dataclass(frozen=True)
+class Source(Stated):
+    """An op with no operands, whose result is `spec`."""
+
+    arity = 0
+
+    spec: TensorSpec
+
+    def signature(self, upstream: Specs, output: int) -> OpSignature:
+        return OpSignature((), self.spec)
+
+
+@dataclass(frozen=True)
+class Input(Source):
+    """The tensor that is supplied at position `index` of a run's inputs."""
+
+    name = "input"
+
+    index: int = 0
+
+    def lower(self, site: Site) -> Node:
+        return site.graph.add("input", (), site.shard.shape, site.dtype, index=self.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Source):
+    """A tensor that has one value everywhere."""
+
+    name = "constant"
+
+    value: Scalar
+
+    def __eq__(self, other: object) -> bool:
+        # Python calls 0.0 and -0.0 equal, and NaN unequal to itself.
+        return type(other) is Constant and other.spec is self.spec and repr(other.value) == repr(self.value)
+
+    def __hash__(self) -> int:
+        return hash((self.spec, repr(self.value)))
+
+    def lower(self, site: Site) -> Node:
+        return site.graph.constant(self.value, site.dtype, site.shard.shape)
+
+
+@dataclass(frozen=True)
+class Iota(Source):
+    """The tensor whose every element is its own position along `axis`."""
+
+    name = "iota"
+
+    axis: int
+
+    def lower(self, site: Site) -> Node:
+        graph, shape = site.graph, site.shard.shape
+        line = graph.add("iota", (), (shape[self.axis],), dtypes.int64, start=site.shard.offsets[self.axis])
+        return graph.cast(graph.reindex(line, [(self.axis, 0, 1)], shape), site.dtype)
+
+
+@dataclass(frozen=True)
+class Box(Stated):
+    """Its operand, laid out as `spec`. One that `is_stated` was asked for by the user, so `auto` keeps it."""
+
+    name = "box"
+    is_view = True
+
+    spec: TensorSpec
+    is_stated: bool = False
+
+    def signature(self, upstream: Specs, output: int) -> OpSignature:
+        (x,) = upstream
+        if x.shape != self.spec.shape or x.dtype != self.spec.dtype or x.mirrored:
+            raise PlacementError(f"{x} cannot be boxed to {self.spec}.", "Boxing changes only the layout.")
+        return OpSignature((self.spec,), self.spec)
+
+    def lower(self, site: Site) -> Node:
+        # The signature asks for the operand in the result's layout, so the planner has already moved it.
+        return site.inputs[0]
+
+
+@dataclass(frozen=True)
+class Broadcast(Factored):
+    """Its operand, broadcast to `shape` as NumPy would."""
+
+    name = "broadcast"
+    is_view = True
+
+    shape: Shape
+
+    def form(self, inputs: Specs, output: int) -> Form:
+        (x,) = inputs
+        shape = as_shape(self.shape)
+        if broadcast_shapes(x.shape, shape) != shape:
+            fix = "Only axes of extent 1 can grow, and none can be lost."
+            raise ShapeError(f"cannot broadcast {x.shape} to {shape}.", fix)
+        form = Form(shape, x.dtype, parse("... -> ...", [x.shape], shape), linear=(0,), moves=True)
+        # A pending operand is reduced while it is still small.
+        return replace(form, linear=()) if math.prod(shape) > x.size else form
+
+    def lower(self, site: Site) -> Node:
+        return site.graph.broadcast(site.inputs[0], site.shard.shape)

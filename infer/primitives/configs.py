@@ -1,0 +1,44 @@
+"""Reads an op's configuration, which is how users and stored jobs name a primitive."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from nkern.infer.errors import ArgumentError
+from nkern.infer.ir.inference import infer
+from nkern.infer.ir.op import OPS, Factored, Op, Rule, rules
+from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.spec import TensorSpec
+
+# Importing a primitive adds it to `OPS`.
+from nkern.infer.primitives import attention, calls, elementwise, indexed, movement, parts, reduction  # noqa: F401
+
+
+def primitive(config: OpConfig) -> tuple[Op, int]:
+    """Return the op that a configuration describes, and which of its results."""
+    kind = OPS.get(config.op)
+    if kind is None:
+        fix = f"The ops are {', '.join(sorted(OPS))}."
+        raise ArgumentError(f"there is no op {config.op!r}.", fix, "op_type_not_found")
+    attributes = {}
+    for field in dataclasses.fields(kind):
+        is_required = field.default is dataclasses.MISSING
+        attributes[field.name] = config[field.name] if is_required else config.get(field.name, field.default)
+    op = kind(**attributes)
+    output = 0 if kind.output_attribute is None else config[kind.output_attribute]
+    if output not in range(op.result_count):
+        raise ArgumentError(f"the op {config.op!r} has no result {output!r}.")
+    return op, output
+
+
+def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
+    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source."""
+    op, output = primitive(config)
+    return infer(op, tuple(upstream), output)
+
+
+def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec]) -> list[Rule]:
+    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product."""
+    op, output = primitive(config)
+    if not isinstance(op, Factored):
+        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
+    return rules(op.form(upstream, output))
