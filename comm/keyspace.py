@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import device_of
+from nkern.arrays.devices import device_of, gpu
 from nkern.comm import launcher, recording, timeline
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.handle import Handle
@@ -202,7 +201,7 @@ class KeySpace:
         if fingerprint is not NO_FINGERPRINT:
             instance.fingerprint = fingerprint
         if is_aware is not None:
-            instance.stream = driver.stream()
+            instance.stream = gpu().stream()
         instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
         if text:
             instance.listeners.append(lambda _: self._remember(word))

@@ -3,8 +3,8 @@
 import collections
 from typing import Any
 
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import to_host
+from nkern.arrays.devices import gpu
+from nkern.arrays.transfers import to_host
 from nkern.comm import launcher
 from nkern.comm.errors import CollectiveError, disagreement
 from nkern.comm.matching.engine import MAX_LETTERS
@@ -50,7 +50,7 @@ def posting(key: str) -> Gate:
 
     def post(instance: Instance) -> bool:
         letters = engine().letters.setdefault(key, collections.deque())
-        with driver.current(instance.stream):
+        with gpu().current(instance.stream):
             letters.append((to_host(instance.read()), instance.line))
         return True
 

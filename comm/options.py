@@ -9,8 +9,7 @@ from typing import Any, TypedDict, cast
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray, is_cupy_array
 from nkern.comm.handle import Handle
 from nkern.comm.operations import Operation
 from nkern.comm.transports.selection import HINTS, Algorithm
@@ -104,7 +103,7 @@ def as_source(x: Any) -> Array:
     """Return an array, without a copy if `x` already is one."""
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
-    if isinstance(x, DeviceArray) or driver.is_array(x := foreign.viewed(x)):
+    if isinstance(x, DeviceArray) or is_cupy_array(x := foreign.viewed(x)):
         return cast(Array, _viewed(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
@@ -126,7 +125,7 @@ def as_out(out: Any) -> Any:
 def _viewed(x: Any) -> Any:
     """Return a CuPy array or a foreign one as our own view of it, and anything else as it is."""
     x = foreign.viewed(x)
-    return DeviceArray.of(x) if driver.is_array(x) else x
+    return DeviceArray.of(x) if is_cupy_array(x) else x
 
 
 def check_out(out: Any, operation: Operation) -> None:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray, to_device
+from nkern.arrays.devices import DeviceArray, gpu, is_cupy_array
+from nkern.arrays.transfers import to_device
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
 from nkern.comm.matching.channel import Channel
 from nkern.comm.matching.instance import Instance
@@ -79,13 +79,13 @@ def _move_on_gpu(
     operation, out = instance.operation, cast(Any, instance.out)
     is_direct = operation.is_direct and len(channel.ranks) > 1
     carry = functools.partial(route.run, transfer=transfer, algorithm=operation.algorithm)
-    with driver.current(instance.stream):
+    with gpu().current(instance.stream):
         source: Any = instance.source
         source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)
         is_usable = out is not None and out.c_contiguous and not is_direct and not out.overlaps(source)
         target = out if is_usable else DeviceArray.empty(shape, operation.dtype)
-        driver.synchronise()
-        with driver.current(_side_stream(threading.get_ident())):
+        gpu().synchronise()
+        with gpu().current(_side_stream(threading.get_ident())):
             if is_direct:
                 device.run_direct(pattern, channel.group_rank, channel.ranks, source, target, transfer)
             else:
@@ -95,13 +95,13 @@ def _move_on_gpu(
             return target.exported()
         if out is not target:
             out[...] = target
-            driver.synchronise()
-        return out.base if driver.is_array(out.base) else out
+            gpu().synchronise()
+        return out.base if is_cupy_array(out.base) else out
 
 
 @functools.lru_cache(maxsize=16)
 def _side_stream(thread: int) -> Any:
-    return driver.new_stream()
+    return gpu().new_stream()
 
 
 @contextlib.contextmanager

@@ -10,8 +10,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray, gpu
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, span, spans
 from nkern.comm.transports.transfer import Segment, Transfer, scratch
 from nkern.infer import dtypes
@@ -85,10 +84,10 @@ def run_staged(
     def fetch(index: int) -> tuple[Pattern, Array, Callable[[], None], list[Block]]:
         chunk, reads, writes = _chunk(pattern, group_rank, index, count)
         cuts = cuts_of(x.nbytes for x in reads)
-        given = driver.pinned(cuts[-1])
+        given = gpu().pinned(cuts[-1])
         for block, at in zip(reads, cuts, strict=False):
-            driver.copy(given.ctypes.data + at, source.address + block.offset, block.nbytes)
-        return chunk, given, driver.mark(), writes
+            gpu().copy(given.ctypes.data + at, source.address + block.offset, block.nbytes)
+        return chunk, given, gpu().mark(), writes
 
     # The pool would hand out a buffer again while a copy still used it, so these are kept until theirs is done.
     upcoming, leaving = fetch(0), list[Array]()
@@ -98,12 +97,12 @@ def run_staged(
             upcoming = fetch(index + 1) if index + 1 < count else upcoming
             wait()
             cuts = cuts_of(x.nbytes for x in writes)
-            leaving.append(landed := driver.pinned(cuts[-1]))
+            leaving.append(landed := gpu().pinned(cuts[-1]))
             carry(chunk, given, landed)
             for block, at in zip(writes, cuts, strict=False):
-                driver.copy(target.address + block.offset, landed.ctypes.data + at, block.nbytes)
+                gpu().copy(target.address + block.offset, landed.ctypes.data + at, block.nbytes)
     finally:
-        driver.synchronise()
+        gpu().synchronise()
 
 
 def run_direct(
@@ -116,8 +115,6 @@ def run_direct(
 ) -> None:
     """Carry out a pattern by messages between GPUs. The target is not the caller's. Pieces merge in rank order."""
     if isinstance(pattern, Reduce):
-        from nkern.backends.cuda.direct import merge
-
         cuts = pattern.parts(len(ranks))
         nbytes = cuts[group_rank + 1] - cuts[group_rank]
         layers, places = DeviceArray.empty((len(ranks) * nbytes,), dtypes.uint8), spans(cuts_of([nbytes] * len(ranks)))
@@ -130,8 +127,8 @@ def run_direct(
             transfer,
         )
         mine = _within(target, span(0, nbytes) if pattern.cuts else spans(cuts)[group_rank], pattern.dtype)
-        merge(pattern.op, mine, [_within(layers, block, pattern.dtype) for block in places], pattern.divisor)
-        driver.synchronise()
+        gpu().merge(pattern.op, mine, [_within(layers, block, pattern.dtype) for block in places], pattern.divisor)
+        gpu().synchronise()
         if not pattern.cuts:
             run_direct(Gather(cuts), group_rank, ranks, mine, target, transfer)
         return
@@ -161,7 +158,7 @@ def run_direct(
     transfer.stream(
         -(-max((x.size for x in (*sends.values(), *receives.values())), default=0) // MESSAGE), begin, confirm
     )
-    driver.synchronise()
+    gpu().synchronise()
 
 
 def _within(array: DeviceArray, block: Block, dtype: dtypes.DType = dtypes.uint8) -> DeviceArray:

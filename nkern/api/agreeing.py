@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar, overload
 import numpy as np
 from numpy.lib import format as npy
 
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import public, to_device, to_host
+from nkern.arrays.devices import is_cupy_array, public
+from nkern.arrays.transfers import to_device, to_host
 from nkern.comm.errors import CollectiveError, ranks_text
 from nkern.comm.keyspace import KeySpace
 from nkern.comm.operations import EMPTY, AllReduce, BroadcastReceive, BroadcastSend
@@ -95,7 +95,7 @@ def _sendable(name: str, x: Any) -> Array:
         raise ArgumentTypeError(f"{name!r} is a tensor.", "Pass the array that it is made from, or x.local().")
     if hasattr(x, "mask"):
         raise ArgumentTypeError(f"{name!r} is a masked array, which would lose its mask.", "Pass x.filled(value).")
-    array = to_host(x) if driver.is_array(x) else np.asarray(x, order="C")
+    array = to_host(x) if is_cupy_array(x) else np.asarray(x, order="C")
     if array.dtype.hasobject:
         raise ArgumentTypeError(f"{name!r} is an array of Python objects.", "Pass x.tolist().")
     return array
@@ -103,7 +103,7 @@ def _sendable(name: str, x: Any) -> Array:
 
 def _description(array: Array, given: Any) -> list[Any]:
     dtype = "bfloat16" if dtypes.is_bfloat16(array.dtype) else npy.dtype_to_descr(array.dtype)
-    return [array.shape, dtype, driver.is_array(given)]
+    return [array.shape, dtype, is_cupy_array(given)]
 
 
 def _broadcast(keyspace: KeySpace, array: Array | None, shape: Sequence[int], descr: Any, is_on_gpu: bool) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from nkern.api.creation import asarray
 from nkern.api.elementwise import where
 from nkern.api.gradients import stop_gradient
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
@@ -112,7 +112,7 @@ def _same(x: Any) -> Any:
 
 
 def _is_array(x: Any) -> bool:
-    return isinstance(x, np.ndarray) or driver.is_array(x)
+    return isinstance(x, np.ndarray) or is_cupy_array(x)
 
 
 def _has_rows(x: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.backends.cuda.arrays import device_of
+from nkern.arrays.devices import device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int, as_shape
 from nkern.infer.errors import (

@@ -9,7 +9,7 @@ import numpy as np
 
 from nkern.api.creation import asarray, ones, zeros_like
 from nkern.arrays import foreign
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_ints
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
@@ -207,7 +207,7 @@ def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[An
 
 def _differentiable(x: Any) -> Tensor:
     x = foreign.viewed(x)
-    if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not driver.is_array(x):
+    if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not is_cupy_array(x):
         raise ArgumentTypeError(
             f"a {type(x).__name__} has no gradient.", "Pass it in an argument that is not in argnums."
         )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from nkern.arrays import foreign, memory
 from nkern.arrays.checksums import checksum
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import copied
+from nkern.arrays.devices import is_cupy_array
+from nkern.arrays.transfers import copied
 from nkern.comm.errors import Failure, ranks_text
 from nkern.comm.mailbox import Mailbox
 from nkern.comm.operations import Gathered
@@ -57,7 +57,7 @@ def from_local(
         # A piece that cannot be read is refused below, where the other ranks hear of it.
         piece = foreign.viewed(piece)
     if placement is None:
-        placement = Placement("cuda") if entered.get() is None and driver.is_array(piece) else current_scope().placement
+        placement = Placement("cuda") if entered.get() is None and is_cupy_array(piece) else current_scope().placement
     placement = as_placement(placement)
     world.check_placement(placement)
     (tensor,) = _joined_everywhere("from_local", placement, lambda: [(piece, sbp)], copy, [])

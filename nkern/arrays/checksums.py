@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import to_host
+from nkern.arrays.transfers import to_host
 from nkern.infer.dtypes import Array, DType
 
 # A block of this many bytes stays in the cache from its copy to its checksum.

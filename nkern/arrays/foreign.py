@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray, gpu, is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error
@@ -26,7 +25,7 @@ _capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def is_foreign(x: Any) -> bool:
     """Return whether `x` is another library's array, or a buffer. Tensors, NumPy's data and CuPy's are not."""
-    if isinstance(x, np.ndarray | np.generic | DeviceArray | type | list | tuple | int | float) or driver.is_array(x):
+    if isinstance(x, np.ndarray | np.generic | DeviceArray | type | list | tuple | int | float) or is_cupy_array(x):
         return False
     if hasattr(type(x), "__dlpack__") or hasattr(type(x), "__cuda_array_interface__"):
         return not hasattr(x, "sbp")
@@ -43,12 +42,12 @@ def viewed(x: Any) -> Any:
         return x
     try:
         if not hasattr(x, "__dlpack__"):
-            return driver.adopted(x) if hasattr(x, "__cuda_array_interface__") else np.asarray(memoryview(x))
+            return gpu().adopted(x) if hasattr(x, "__cuda_array_interface__") else np.asarray(memoryview(x))
         # PyTorch leaves a lazy negation out of what it exports.
         if getattr(x, "is_neg", bool)():
             raise BufferError("it is lazily negated; use tensor.resolve_neg()")
         if (device := int(x.__dlpack_device__()[0])) in _GPUS:
-            return driver.adopted(x)
+            return gpu().adopted(x)
         if device not in _HOSTS:
             raise BufferError(f"it is on DLPack's device {device}, which is neither the CPU nor CUDA's")
         array = np.from_dlpack(source := _Recoded(x, _BRAIN_FLOAT, _UNSIGNED))

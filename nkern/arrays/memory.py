@@ -10,10 +10,11 @@ import math
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from nkern.arrays.devices import AnyArray, ArrayT, Block, DeviceArray
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import OutOfMemoryError
@@ -111,6 +112,11 @@ def address(array: Array) -> int:
     return _word_at(id(array) + DATA_OFFSET).value
 
 
+def any_address(array: AnyArray) -> int:
+    """Return the address of an array's first element, on its own device."""
+    return array.address if isinstance(array, DeviceArray) else address(array)
+
+
 def empty(shape: Shape, dtype: DType) -> Array:
     """Return an uninitialised row-major array."""
     nbytes = math.prod(shape) * dtype.itemsize
@@ -122,33 +128,40 @@ def empty(shape: Shape, dtype: DType) -> Array:
     return np.ndarray(shape, dtype, root, -_word_at(id(root) + DATA_OFFSET).value % ALIGNMENT)
 
 
-def copy(array: Array, dtype: DType | None = None) -> Array:
+def empty_like(array: ArrayT, shape: Shape) -> ArrayT:
+    """Return an uninitialised row-major array of this shape, with another's dtype and device."""
+    allocate = DeviceArray.empty if isinstance(array, DeviceArray) else empty
+    return allocate(shape, array.dtype)  # type: ignore[return-value]
+
+
+def copy(array: ArrayT, dtype: DType | None = None) -> ArrayT:
     """Return a row-major copy, perhaps converted, on the array's own device."""
     if not isinstance(array, np.ndarray | np.generic):
-        return array.copy(dtype)
+        return array.copy(dtype)  # type: ignore[return-value]
     result = empty(array.shape, dtype or array.dtype)
     if result.dtype is array.dtype:
         result[...] = array
-        return result
-    with np.errstate(all="ignore"):
-        np.copyto(result, array, "unsafe")
-    return result
+    else:
+        with np.errstate(all="ignore"):
+            np.copyto(result, array, "unsafe")
+    return result  # type: ignore[return-value]
 
 
-def block(array: Array, starts: Sequence[int], shape: Sequence[int]) -> Array:
+def block(array: ArrayT, starts: Sequence[int], shape: Sequence[int]) -> ArrayT:
     """Return the view of this shape that begins at `starts`."""
-    index: Any = (*(slice(start, start + extent) for start, extent in zip(starts, shape, strict=True)), ...)
-    return cast(Array, array[index])
+    slices = (slice(start, start + extent) for start, extent in zip(starts, shape, strict=True))
+    index: Block = (*slices, ...)
+    return array[index]  # type: ignore[return-value]
 
 
-def read_only(array: Array) -> Array:
+def read_only(array: ArrayT) -> ArrayT:
     """Return a view that cannot be written through. While it lives, the memory is not overwritten either."""
     view = array.view()
     view.flags.writeable = False
-    return view
+    return view  # type: ignore[return-value]
 
 
-def seen_elsewhere(holder: list[Array], indices: Iterable[int], holders: int) -> list[int]:
+def seen_elsewhere(holder: Sequence[AnyArray], indices: Iterable[int], holders: int) -> list[int]:
     """Return the indices of the arrays whose memory more than `holders` references, the list's among them, can see."""
     count = sys.getrefcount
     return [

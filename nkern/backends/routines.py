@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.arrays import memory
+from nkern.arrays.devices import DeviceArray, public
 from nkern.backends import ordering
 from nkern.backends.cuda import complexes, driver
-from nkern.backends.cuda.arrays import DeviceArray, public
 from nkern.backends.ordering import along, flipped
 from nkern.backends.recurrences import recurrence
 from nkern.infer import dtypes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.backends.cuda.arrays import to_host
+from nkern.arrays.transfers import to_host
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, Error, ShapeError, located
 from nkern.infer.layout.placement import Placement

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import to_device
+from nkern.arrays.transfers import to_device
 from nkern.comm.matching.keys import digest
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape

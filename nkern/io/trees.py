@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.layout.spec import TensorSpec
 from nkern.io.errors import MissingNameError
@@ -94,7 +94,7 @@ class Encoded:
         if isinstance(x, PerRank) and self._verb == "saved":
             return self._encode(x.value, keys, True) if is_own else self._mark(x, keys)
         lines = [] if is_own else self.lines
-        if isinstance(x, Tensor | np.ndarray | np.number | np.bool_) or _is_half(x) or driver.is_array(x):
+        if isinstance(x, Tensor | np.ndarray | np.number | np.bool_) or _is_half(x) or is_cupy_array(x):
             name = self._add_array(x, keys, is_own)
             return {"tensor" if isinstance(x, Tensor) else "scalar" if isinstance(x, np.generic) else "array": name}
         if (branch := _branch(x)) is None:

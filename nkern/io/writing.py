@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays.checksums import checksum
-from nkern.backends.cuda.arrays import device_of, to_host
+from nkern.arrays.devices import device_of
+from nkern.arrays.transfers import to_host
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, UnsupportedError
 from nkern.infer.ir.views import row_major

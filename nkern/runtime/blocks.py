@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.backends.routines import Place
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentTypeError, DTypeError, ShapeError
@@ -76,10 +76,10 @@ class BlockFunction:
 
     def _checked(self, result: Any, out: Any, operands: Sequence[Any]) -> Any:
         result = np.asarray(result) if isinstance(result, int | float | complex | np.generic) else result
-        if not (isinstance(result, np.ndarray) or driver.is_array(result)):
+        if not (isinstance(result, np.ndarray) or is_cupy_array(result)):
             fix = "Return an array, or take a parameter out and fill that."
             raise ArgumentTypeError(f"{self._name} returned a {type(result).__name__}.", fix)
-        if result.ndim and driver.is_array(result) != driver.is_array(out):
+        if result.ndim and is_cupy_array(result) != is_cupy_array(out):
             fix = "Return CuPy's arrays for tensors on the GPU, or pass host=True for a function of NumPy's."
             raise ArgumentTypeError(f"{self._name} returned an array on another device than its operands'.", fix)
         if result.shape != out.shape:
@@ -94,4 +94,4 @@ class BlockFunction:
             raise DTypeError(
                 f"{self._name} returned {result.dtype}, but {out.dtype} was expected.", "Pass dtype= to op."
             )
-        return result if result.ndim or driver.is_array(result) else result.astype(out.dtype)[()]
+        return result if result.ndim or is_cupy_array(result) else result.astype(out.dtype)[()]

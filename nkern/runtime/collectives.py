@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray
 from nkern.comm.errors import ranks_text
 from nkern.comm.handle import Handle
 from nkern.comm.keyspace import KeySpace

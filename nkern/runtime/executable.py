@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nkern.arrays import memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray, to_device, to_host, transfer
+from nkern.arrays.devices import DeviceArray, gpu
+from nkern.arrays.transfers import to_device, to_host, transfer
 from nkern.backends.numpy.reference import NumpyKernel
 from nkern.backends.routines import Routine
 from nkern.comm import timeline
@@ -173,7 +173,7 @@ class Executable:
             return self._run_timed(inputs, numbers, written, out, ledger)
         homes, on_gpu = self._homes, self._on_gpu
         if on_gpu:
-            driver.activate()
+            gpu().activate()
         if out is not None and homes.gives_fresh:
             fresh = [make() if x is None else x for x, make in zip(out, self._makers, strict=True)]
         else:
@@ -229,7 +229,7 @@ class Executable:
         line = errors.user_line()
         if self._on_gpu:
             # What the caller has queued is no part of the first kernel.
-            driver.synchronise()
+            gpu().synchronise()
         start = timeline.now()
         try:
             return twin.run(inputs, numbers, written, out, ledger)

@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.backends.cuda.arrays import public
+from nkern.arrays.devices import public
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
 from nkern.infer.layout.sbp import sbp_text

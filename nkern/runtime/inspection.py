@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.backends.cuda.arrays import copied, device_of
+from nkern.arrays.devices import device_of
+from nkern.arrays.transfers import copied
 from nkern.infer.builder.job import Job
 from nkern.infer.builder.naming import Argument
 from nkern.infer.layout.spec import TensorSpec

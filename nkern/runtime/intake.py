@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import checksums, memory
-from nkern.backends.cuda.arrays import copied
-from nkern.infer.dtypes import Array
+from nkern.arrays.devices import AnyArray
+from nkern.arrays.transfers import copied
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import fingerprints
 
 
-def own_part(array: Any, spec: TensorSpec, rank: int, borrows: bool = False) -> tuple[Array | None, int]:
+def own_part(array: Any, spec: TensorSpec, rank: int, borrows: bool = False) -> tuple[AnyArray | None, int]:
     """Return a rank's shard of a new tensor, and its fingerprint."""
     if (shard := spec.shard(rank)) is None:
         return None, 0
@@ -19,8 +19,8 @@ def own_part(array: Any, spec: TensorSpec, rank: int, borrows: bool = False) -> 
     if spec.placement.size > 1:
         word = None if spec.is_broadcast else fingerprints.sampled_word(array)
         if word is None and isinstance(array, np.ndarray) and array.ndim and device == "cpu" and not borrows:
-            held, checksum = checksums.copy_with_checksum(array, shard.offsets, shard.shape, spec.dtype)
-            return held, fingerprints.of_new(spec, (checksum,))
+            copy, checksum = checksums.copy_with_checksum(array, shard.offsets, shard.shape, spec.dtype)
+            return copy, fingerprints.of_new(spec, (checksum,))
         word = word or fingerprints.array_word(array)
     part = memory.block(array, shard.offsets, shard.shape)
     held = memory.read_only(part) if borrows else copied(part, device, spec.dtype)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import copied
+from nkern.arrays.devices import gpu
+from nkern.arrays.transfers import copied
 from nkern.comm.service import service
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
@@ -100,12 +100,12 @@ def _submit(name: str, task: Callable[[], Any]) -> Future[Any]:
     global _pool
     future, line = _Future(), user_line()
     # What was fed, and what will be fetched, belongs to the caller's stream.
-    stream = driver.own_stream()
+    stream = gpu().own_stream()
 
     def run() -> None:
         launched_at.set(line)
         try:
-            with driver.current(stream):
+            with gpu().current(stream):
                 result = task()
         except BaseException as error:
             if isinstance(error, Error):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType

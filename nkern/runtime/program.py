@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray, public, to_host
+from nkern.arrays.devices import DeviceArray, is_cupy_array, public
+from nkern.arrays.transfers import to_host
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
 from nkern.infer.ir.builtin import Input
@@ -309,7 +309,7 @@ def _checked_out(out: Any, spec: TensorSpec) -> Any:
     if isinstance(out, np.ndarray):
         out = np.asarray(out)
     else:
-        out = DeviceArray.of(out) if driver.is_array(out := foreign.viewed(out)) else out
+        out = DeviceArray.of(out) if is_cupy_array(out := foreign.viewed(out)) else out
     library = "CuPy" if spec.placement.device == "cuda" else "NumPy"
     is_array = isinstance(out, DeviceArray if library == "CuPy" else np.ndarray)
     if not is_array or not out.flags.writeable:

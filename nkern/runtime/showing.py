@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nkern.backends.cuda.arrays import to_host
+from nkern.arrays.transfers import to_host
 from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
@@ -18,7 +18,7 @@ def values_at_hand(x: Tensor) -> Array | None:
         views.refresh(x)
     if x._shard is None or not x.spec.is_broadcast or type(x._fingerprint) is Failure:
         return None
-    shown = to_host(x._shard) if x._is_on_gpu else x._shard
+    shown = x._shard if isinstance(x._shard, np.ndarray) else to_host(x._shard)
     return shown.astype(np.float32) if dtypes.is_bfloat16(x.dtype) else shown
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.ir.numbers import is_wide
@@ -97,11 +97,11 @@ def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, do
                     continue
                 # An assignment must reach every name of a tensor or array that is passed twice.
                 position = (
-                    seen.setdefault(id(x), len(leaves)) if isinstance(x, MUTABLE) or driver.is_array(x) else len(leaves)
+                    seen.setdefault(id(x), len(leaves)) if isinstance(x, MUTABLE) or is_cupy_array(x) else len(leaves)
                 )
                 own.append(key if position == len(leaves) else position)
                 if position == len(leaves):
-                    leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or driver.is_array(x) else x)
+                    leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or is_cupy_array(x) else x)
                 if x is not given:
                     viewed[position] = given
                 places.append(position)
@@ -155,7 +155,7 @@ def _run_time_key(x: Any) -> object:
         if x._key is None:
             x._check_usable()
         return x._key
-    if isinstance(x, np.ndarray) or driver.is_array(x):
+    if isinstance(x, np.ndarray) or is_cupy_array(x):
         array = plain_array(x)
         return array.shape, array.strides, array.dtype, type(array)
     if type(x) in (int, float, complex) or isinstance(x, np.number):

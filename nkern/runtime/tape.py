@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray
+from nkern.arrays.devices import DeviceArray, is_cupy_array
 from nkern.infer import dtypes
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ def save(operands: Sequence[Any]) -> list[Any] | None:
 
 
 def _copied(x: Any) -> Any:
-    return x.copy() if isinstance(x, DeviceArray) or driver.is_array(x := foreign.viewed(x)) else np.array(x)
+    return x.copy() if isinstance(x, DeviceArray) or is_cupy_array(x := foreign.viewed(x)) else np.array(x)
 
 
 def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, cast
 
 from nkern.arrays import memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import public, to_host
+from nkern.arrays.devices import AnyArray, gpu, public
+from nkern.arrays.transfers import to_host
 from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
@@ -118,7 +118,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         raise ArgumentTypeError("a Tensor is not made directly.", "Use nk.asarray, nk.from_local or nk.zeros.")
 
     @classmethod
-    def _holding(cls, spec: TensorSpec, shard: Array | None, fingerprint: Any = 0) -> "Tensor":
+    def _holding(cls, spec: TensorSpec, shard: AnyArray | None, fingerprint: Any = 0) -> "Tensor":
         tensor = object.__new__(cls)
         tensor._view = tensor._views = None
         tensor._fingerprint = fingerprint
@@ -126,7 +126,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return tensor
 
     @classmethod
-    def _new(cls, spec: TensorSpec, shard: Array | None, fingerprint: Any) -> "Tensor":
+    def _new(cls, spec: TensorSpec, shard: AnyArray | None, fingerprint: Any) -> "Tensor":
         """`_holding` for data from outside, which is an array even if it is 0-d."""
         return views.as_array(cls._holding(spec, shard, fingerprint))
 
@@ -149,7 +149,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         tensor._value, tensor._key = value, None
         return tensor
 
-    def _hold(self, spec: TensorSpec, shard: Array | None, twin: "Tensor | None" = None) -> None:
+    def _hold(self, spec: TensorSpec, shard: AnyArray | None, twin: "Tensor | None" = None) -> None:
         """Set the contents. A pending tensor's `twin` is itself once reduced, which is then not done again."""
         # All that a plan assumes of the tensor. None for one that no plan may take.
         key: Any = spec
@@ -462,7 +462,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return exports.as_capsule(self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (2, driver.activate()) if self._is_on_gpu else (1, 0)
+        return (2, gpu().activate()) if self._is_on_gpu else (1, 0)
 
     def __copy__(self) -> "Tensor":
         return views.of_kind(dispatch.call("copy", arithmetic.UNARY["positive"], (self,)), self)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
+from nkern.arrays.devices import gpu
 from nkern.backends import cache
-from nkern.backends.cuda import driver
 from nkern.comm import timeline
 from nkern.comm.timeline import label, timelines
 from nkern.infer.ir.views import View
@@ -103,7 +103,7 @@ def synchronised(action: Action) -> Action:
 
     def run(argument: Any) -> Any:
         result = action(argument)
-        driver.synchronise()
+        gpu().synchronise()
         return result
 
     return run

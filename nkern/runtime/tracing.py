@@ -9,8 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray, device_of
+from nkern.arrays.devices import AnyArray, DeviceArray, device_of, is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
@@ -52,7 +51,7 @@ def plain_array(x: Any) -> Array:
     """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
         return x
-    if type(x) is DeviceArray or driver.is_array(x := foreign.viewed(x)):
+    if type(x) is DeviceArray or is_cupy_array(x := foreign.viewed(x)):
         return cast(Array, x if type(x) is DeviceArray else DeviceArray.of(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
@@ -76,7 +75,7 @@ def plain_array(x: Any) -> Array:
 
 def can_borrow(x: Any, spec: TensorSpec) -> bool:
     """Return whether `x` is an array that could be a tensor's shard as it is."""
-    is_there = driver.is_array(x) if spec.placement.device == "cuda" else isinstance(x, np.ndarray)
+    is_there = is_cupy_array(x) if spec.placement.device == "cuda" else isinstance(x, np.ndarray)
     return is_there and x.dtype == spec.storage_dtype
 
 
@@ -307,7 +306,7 @@ class Trace:
         self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 
-    def _input(self, spec: TensorSpec, source: Any, example: Array | None) -> Value:
+    def _input(self, spec: TensorSpec, source: Any, example: AnyArray | None) -> Value:
         if example is not None and not example.flags.c_contiguous:
             self.strides[len(self.graph.sources)] = example.strides
         return self.graph.input(spec, source)

@@ -2,7 +2,7 @@
 
 import functools
 
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import gpu
 from nkern.comm.environment import environment
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout.environment import Machines
@@ -20,7 +20,7 @@ def rank() -> int:
         # From now on this rank has to answer for itself, whether or not it ever communicates.
         service()
         limit_blas()
-        driver.prefer(next(ranks.index(here.rank) for ranks in here.machines if here.rank in ranks))
+        gpu().prefer(next(ranks.index(here.rank) for ranks in here.machines if here.rank in ranks))
     return here.rank
 
 
@@ -50,9 +50,9 @@ def check_placement(placement: Placement) -> None:
             f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
         )
     if placement.device == "cuda" and rank() in placement:
-        driver.architecture(driver.activate())
+        gpu().require()
 
 
 def has_gpu() -> bool:
     """Return whether this process can use "cuda"."""
-    return driver.device_count() > 0
+    return gpu().count() > 0

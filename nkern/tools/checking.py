@@ -11,7 +11,8 @@ import numpy as np
 from nkern.api.custom import Op
 from nkern.api.gradients import grad
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import DeviceArray, copied, public, to_host
+from nkern.arrays.devices import DeviceArray, public
+from nkern.arrays.transfers import copied, to_host
 from nkern.backends.numpy.reference import REDUCERS
 from nkern.backends.routines import Place
 from nkern.infer import dtypes

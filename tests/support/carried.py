@@ -5,7 +5,8 @@ import optree
 
 from nkern import kernels
 from nkern.arrays import memory
-from nkern.backends.cuda.arrays import DeviceArray, to_device, to_host
+from nkern.arrays.devices import DeviceArray
+from nkern.arrays.transfers import to_device, to_host
 from nkern.runtime import placing
 from nkern.runtime.fused import Fused
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nkern.arrays import memory
+from nkern.arrays.devices import DeviceArray, device_of
 from nkern.backends.cuda import driver
-from nkern.backends.cuda.arrays import DeviceArray, device_of
 from nkern.backends.cuda.launch import Queued
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
@@ -67,7 +67,7 @@ def _run(program: list[Instruction], arrays: Sequence[Any]) -> None:
         return
     program.append(Instruction("store", target.dtype, (len(program) - 1,), len(arrays) - 1))
     layouts = tuple((x.dtype, x.strides or (0,) * target.ndim, device_of(x)) for x in arrays)
-    addresses = [x.address if isinstance(x, DeviceArray) else memory.address(x) for x in arrays]
+    addresses = [memory.any_address(x) for x in arrays]
     driver.activate()
     _queued(tuple(program), target.shape, layouts)([*addresses, 0])
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from nkern.arrays.devices import CupyArray, DeviceArray
 from nkern.backends.cuda import installation
 from nkern.infer import dtypes
-from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import OutOfMemoryError, SetupError
 
@@ -271,27 +271,22 @@ def library() -> Iterator[Any]:
         yield cupy
 
 
-def adopted(x: Any) -> Any:
+def adopted(x: object) -> CupyArray:
     """Return a CuPy array that shares another library's memory, by DLPack or else CUDA's array interface."""
     return (_cupy().from_dlpack if hasattr(x, "__dlpack__") else _cupy().asarray)(x)
 
 
-def is_array(x: Any) -> bool:
-    """Return whether `x` is a CuPy array, without importing CuPy."""
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(x, cupy.ndarray)
-
-
-def described(x: Any) -> tuple[int, int]:
+def described(x: CupyArray) -> tuple[int, int]:
     """Return a CuPy array's address and GPU."""
     return x.data.ptr, x.device.id
 
 
-def wrapped(owner: Any, address: int, bounds: tuple[int, int], shape: Shape, strides: Shape, dtype: DType) -> Any:
-    """Return a CuPy array of memory that lies within `bounds`, and that `owner` keeps alive."""
+def exported(x: DeviceArray) -> CupyArray:
+    """Return a CuPy array that shares an array's memory, and keeps it alive."""
     cupy = _cupy()
     device = activate()
-    if 0 in shape:
-        return cupy.ndarray(shape, dtype)
-    memory = cupy.cuda.UnownedMemory(bounds[0], bounds[1] - bounds[0], owner, device)
-    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, address - bounds[0]), strides)
+    if 0 in x.shape:
+        return cupy.ndarray(x.shape, x.dtype)
+    low, high = x.bounds
+    memory = cupy.cuda.UnownedMemory(low, high - low, x.base, device)
+    return cupy.ndarray(x.shape, x.dtype, cupy.cuda.MemoryPointer(memory, x.address - low), x.strides)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number, is_wide
@@ -144,7 +144,7 @@ class CapturingTrace(Trace):
 
     def _operand(self, x: Any, placement: Placement | None) -> Value:
         source = self._sources.of(x)
-        if source is None or not ((type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED) or driver.is_array(x)):
+        if source is None or not ((type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED) or is_cupy_array(x)):
             return super()._operand(x, placement)
         source.operand_uses += 1
         array = plain_array(x)

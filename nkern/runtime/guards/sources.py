@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.infer.errors import user_line
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.libraries import is_logger, library_of
@@ -101,7 +101,7 @@ def host_array(x: Any) -> Any:
     """Return the values of any library's array as NumPy's, or None if `x` is no array."""
     if isinstance(x, np.ndarray | bytearray | memoryview) or type(x).__module__ == "array":
         return np.asarray(x)
-    if driver.is_array(x) and hasattr(x, "get"):
+    if is_cupy_array(x) and hasattr(x, "get"):
         return x.get()
     if library_of(type(x)) in ("torch", "pandas") and hasattr(x, "__array__"):
         with contextlib.suppress(TypeError, RuntimeError):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nkern.backends.cuda import driver
+from nkern.arrays.devices import is_cupy_array
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer, statics_of
@@ -43,7 +43,7 @@ class Version:
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
         self._count = len(inputs)
-        self._gpu_arrays = [at for at, x in enumerate(inputs) if driver.is_array(x.value)]
+        self._gpu_arrays = [at for at, x in enumerate(inputs) if is_cupy_array(x.value)]
         self._are_tensors = [type(x.value) is Tensor for x in inputs]
         self._others = [at for at, x in enumerate(inputs) if type(x.value) is not Tensor]
         self._key = self._inputs_key([x.value for x in inputs])

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.cuda
 def test_only_the_driver_touches_cupy():
     for path in [*(ROOT / "nkern").rglob("*.py"), *(ROOT / "comm").rglob("*.py"), *(ROOT / "infer").rglob("*.py")]:
         imports = [x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Import | ast.ImportFrom)]
-        assert not any("cupy" in ast.unparse(x) for x in imports) or path.samefile(Path(driver.__file__))
+        modules = [getattr(x, "module", None) or ast.unparse(x) for x in imports]
+        assert not any("cupy" in module for module in modules) or path.samefile(Path(driver.__file__))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from launch import ROOT, run
 from safetensors.numpy import load_file
 
 import nkern as nk
-from nkern.backends.cuda import driver
+from nkern.arrays import devices
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 
@@ -32,10 +32,10 @@ def output_of(monkeypatch, capsys, setting):
         if ranks > 1:
             return run([STARTER, example.__file__, *arguments], ranks, {"NKERN_TIMEOUT": 300}).stdout
         monkeypatch.setattr(sys, "argv", [example.__file__, *map(str, arguments)])
-        synchronise = driver.synchronise
+        synchronise = devices.gpu().synchronise
         waits = []
         with monkeypatch.context() as patch:
-            patch.setattr(driver, "synchronise", lambda: waits.append(synchronise()))
+            patch.setattr(devices.gpu(), "synchronise", lambda: waits.append(synchronise()))
             example.main()
         assert bool(waits) == ("cuda" in arguments), "it ran on the wrong device"
         return capsys.readouterr().out
