@@ -12,7 +12,7 @@ from nkern import infer
 
 RECORD = json.loads(gzip.decompress((ROOT / "tests/data/jobs_format_1.json.gz").read_bytes()))
 FEEDS = {name: np.array(x) for name, x in RECORD["feeds"].items()}
-DESCRIPTION = ("name", "shape", "dtype", "sbp", "batch_axis", "is_list", "is_mirrored")
+DESCRIPTION = ("name", "shape", "dtype", "split_axis", "batch_axis", "is_list", "is_mirrored")
 
 
 def loaded(text):
