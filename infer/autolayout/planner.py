@@ -12,9 +12,9 @@ from nkern.infer.errors import OutOfMemoryError
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.cluster import Speeds
+from nkern.infer.layout.drawing import bytes_text
 from nkern.infer.passes.plan import Plan, make_plan
 from nkern.infer.passes.schedule import Strides
-from nkern.infer.passes.table import bytes_text
 
 # The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads
 # to, so many times at most, until one fits and either takes most of the limit or is nearly the quickest.

@@ -49,3 +49,8 @@ class OpSignature(Symbol):
 
     inputs: tuple[TensorSpec, ...]
     output: TensorSpec
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """Every result. `output` is the first."""
+        return (self.output,)

@@ -4,20 +4,43 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from nkern.infer.layout.drawing import RULE, Markup, caption, element, figure, for_terminal, grid
-from nkern.infer.layout.sbp import B
-from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes.table import bytes_text
+from nkern.infer.dtypes import Array, DType
+from nkern.infer.layout.drawing import RULE, Markup, bytes_text, caption, element, figure, for_terminal, grid
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import SBP, B
 
 # The most rows or columns of blocks, and the characters that a terminal and a notebook have room for.
 _MOST, _TERMINAL, _NOTEBOOK = 8, 80, 110
 # The most ranks in a title, runs of ranks in a list, and copies of a pending block that are named.
 _LISTED, _RUNS, _COPIES = 8, 4, 2
 _REDUCTIONS = {"sum": "sum", "prod": "product", "max": "max", "min": "min"}
+
+
+class Spec(Protocol):
+    """What a drawing reads of a `TensorSpec`, which has the drawing as its `layout`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def placement(self) -> Placement: ...
+    @property
+    def sbp(self) -> tuple[SBP, ...]: ...
+    @property
+    def cuts(self) -> tuple[tuple[int, ...], ...]: ...
+    @property
+    def mirrored(self) -> bool: ...
+    @property
+    def pending(self) -> str | None: ...
+    @property
+    def shard_shape(self) -> tuple[int, ...]: ...
+    @property
+    def storage_dtype(self) -> DType: ...
+
+    def splitters(self, axis: int) -> tuple[int, ...]: ...
 
 
 class _Block(NamedTuple):
@@ -36,7 +59,7 @@ class Layout:
     `world_size` is that of the job, if there is one.
     """
 
-    spec: TensorSpec
+    spec: Spec
     world_size: int | None = None
 
     def __repr__(self) -> str:
@@ -63,7 +86,7 @@ class Layout:
         text, placement = repr(self.spec), self.spec.placement
         if placement.size <= _LISTED:
             return text
-        mesh = f"a {' x '.join(map(str, placement.shape))} mesh of " * (placement.ndim > 1)
+        mesh = f"a {' x '.join(map(str, placement.shape))} mesh of " if placement.ndim > 1 else ""
         return f'{text.removesuffix(repr(placement))}{mesh}"{placement.device}" {_ranks_text(placement.ranks)}'
 
     def _elements(self) -> list[Markup]:
@@ -86,11 +109,11 @@ class Layout:
         """
         spec = self.spec
         split = [axis for axis, cuts in enumerate(spec.cuts) if len(cuts) > 2]
-        across = split[-1:] if len(split) > 1 or split == [spec.ndim - 1] else []
+        across = split[-1:] if len(split) > 1 or split == [len(spec.shape) - 1] else []
         down = [axis for axis in split if axis not in across]
         height, width = (math.prod(len(spec.cuts[axis]) - 1 for axis in axes) for axes in (down, across))
         # By block, copy and addend.
-        order = [m for axis in range(spec.ndim) for m in spec.splitters(axis)]
+        order = [m for axis in range(len(spec.shape)) for m in spec.splitters(axis)]
         copies = [m for m, entry in enumerate(spec.sbp) if entry is B]
         addends = [m for m, entry in enumerate(spec.sbp) if entry.pending]
         holders = spec.placement._mesh.transpose([*order, *copies, *addends])
@@ -103,19 +126,21 @@ class Layout:
             parts = [(b - a) / max(extent, 1) for (a, b), extent in zip(bounds, spec.shape, strict=True)]
             share = math.prod(parts[axis] for axis in down), math.prod(parts[axis] for axis in across)
             is_empty = not all(parts)
-            return _Block([*self._holders(holders[number]), index + " empty" * is_empty], number, is_empty, share)
+            lines = [*self._holders(holders[number]), f"{index} empty" if is_empty else index]
+            return _Block(lines, number, is_empty, share)
 
         return [
             [None if row is None or x is None else block(row * width + x) for x in _shown(width, most_columns)]
             for row in _shown(height, _MOST)
         ]
 
-    def _holders(self, ranks: Any) -> list[str]:
+    def _holders(self, ranks: Array) -> list[str]:
         if ranks.shape[1] == 1:
             return [_ranks_text(ranks[:, 0])]
         lines = [f"{_REDUCTIONS[self.spec.pending or 'sum']} of {_ranks_text(each)}" for each in ranks[:_COPIES]]
-        rest = [f"or {len(ranks) - _COPIES:,} more like these"] * (len(ranks) > _COPIES)
-        return [lines[0], *(f"or {line}" for line in lines[1:]), *rest]
+        if len(ranks) > _COPIES:
+            lines.append(f"{len(ranks) - _COPIES:,} more like these")
+        return [lines[0], *(f"or {line}" for line in lines[1:])]
 
     def _notes(self) -> list[str]:
         spec, placement = self.spec, self.spec.placement
@@ -126,13 +151,17 @@ class Layout:
         ]
         blocks = math.prod(len(cuts) - 1 for cuts in spec.cuts)
         empty = blocks - math.prod(len(set(cuts)) - 1 for cuts in spec.cuts)
-        count = f"{blocks:,} block{'s' * (blocks > 1)}" + f", {empty:,} of them empty" * (0 < empty < blocks)
-        notes = [f"{count}. A shard is {'from ' * (len(sizes) > 1)}{', to '.join(sizes)}."]
+        count = f"{blocks:,} blocks" if blocks > 1 else "1 block"
+        if 0 < empty < blocks:
+            count += f", {empty:,} of them empty"
+        size = f"from {sizes[0]}, to {sizes[1]}" if len(sizes) > 1 else sizes[0]
+        notes = [f"{count}. A shard is {size}."]
         if spec.mirrored:
             notes.append("Each rank has values of its own.")
         if any(entry.pending and extent > 1 for entry, extent in zip(spec.sbp, placement.shape, strict=True)):
             notes.append(f"The {_REDUCTIONS[spec.pending or 'sum']} is pending: each rank holds one of its terms.")
-        if self.world_size is not None and len(outside := np.setdiff1d(range(self.world_size), placement.ranks)):
+        outside = np.setdiff1d(range(self.world_size or 0), placement.ranks)
+        if len(outside):
             notes.append(f"None of it is on {_ranks_text(outside)}.")
         elif max(placement.ranks) >= placement.size:
             notes.append(f"It is on {_ranks_text(placement.ranks)} only.")
@@ -143,17 +172,17 @@ def _shown(count: int, most: int) -> list[int | None]:
     return [*range(count)] if count <= most else [*range(most - 2), None, count - 1]
 
 
-def _ranks_text(ranks: Sequence[int] | Any) -> str:
+def _ranks_text(ranks: Sequence[int] | Array) -> str:
     """Return text such as "rank 3", "ranks 0-2, 5" or "ranks 0, 64, …, 4032"."""
     listed = np.sort(ranks)
     gaps = np.diff(listed)
     ends = np.flatnonzero(gaps != 1)
     firsts, lasts = listed[np.append(0, ends + 1)], listed[np.append(ends, -1)]
     kept = list(range(len(firsts))) if len(firsts) <= _RUNS else [0, 1, -1]
-    runs = [f"{firsts[at]}" + f"-{lasts[at]}" * bool(lasts[at] > firsts[at]) for at in kept]
+    runs = [f"{firsts[at]}-{lasts[at]}" if lasts[at] > firsts[at] else f"{firsts[at]}" for at in kept]
     if len(firsts) > _RUNS:
         runs.insert(2, "…" if np.ptp(gaps) == 0 else f"… ({len(listed):,} in all)")
-    return f"rank{'s' * (len(listed) > 1)} {', '.join(runs)}"
+    return f"{'ranks' if len(listed) > 1 else 'rank'} {', '.join(runs)}"
 
 
 def _cell(block: _Block | None) -> Markup:

@@ -19,6 +19,12 @@ def for_terminal(text: str) -> str:
     return text
 
 
+def bytes_text(nbytes: int) -> str:
+    """Return a size such as "3.0 KiB"."""
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
+
+
 class Markup(str):
     """HTML of our own. Any other text is escaped when it goes into an element."""
 

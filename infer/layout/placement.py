@@ -97,9 +97,9 @@ class Placement(Symbol):
             pairs = [divmod(rank, self.described_width) for rank in self.ranks]
         else:
             machines = environment.machines()
-            homes = {rank: (m, number) for m, ranks in enumerate(machines) for number, rank in enumerate(ranks)}
+            locations = {rank: (m, number) for m, ranks in enumerate(machines) for number, rank in enumerate(ranks)}
             # Ranks beyond this job are taken to be on more machines like the first.
-            pairs = [homes.get(rank) or divmod(rank, len(machines[0])) for rank in self.ranks]
+            pairs = [locations.get(rank) or divmod(rank, len(machines[0])) for rank in self.ranks]
         devices: dict[int, list[int]] = {}
         for machine, number in sorted(pairs):
             devices.setdefault(machine, []).append(number)

@@ -29,6 +29,8 @@ class Scope(Symbol):
 
 # None stands for the outermost scope, which cannot be made without knowing the job's size.
 entered: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
+# The innermost placement that a scope was given. One that only sets a prefix or an SBP moves no op of a job.
+stated_placement: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("placement", default=None)
 
 
 @functools.lru_cache(maxsize=4)
@@ -44,7 +46,7 @@ def current_scope() -> Scope:
 def scope_options() -> dict[str, str]:
     """Return the options that `scope` accepts, each with its meaning."""
     return {
-        "placement": 'The placement of new tensors. Outermost, it is every rank, on "cpu".',
+        "placement": 'The placement of new tensors, and of a job\'s new ops. Outermost, it is every rank, on "cpu".',
         "sbp": "The SBP of new tensors, where it fits their shape. Outermost, it is B.",
         "prefix": "Text to put before the names of a job's new ops, after that of the enclosing scope.",
     }
@@ -56,12 +58,15 @@ def scope(placement: Placement | None = None, sbp: SBPLike | None = None, prefix
     if not isinstance(prefix, str) or "/" in prefix:
         raise ArgumentError(f"the prefix {prefix!r} cannot begin an op's name.", 'Pass text without "/".', "bad_name")
     parent = entered.get()
-    placement = current_scope().placement if placement is None else as_placement(placement)
+    stated = stated_placement.get() if placement is None else as_placement(placement)
+    placement = stated or current_scope().placement
     if sbp is None:
         sbp = parent.sbp_for(placement) if parent else B
     inner = Scope(placement, per_mesh_axis(sbp, placement.ndim), parent, (parent.prefix if parent else "") + prefix)
     token = entered.set(inner)
+    placement_token = stated_placement.set(stated)
     try:
         yield inner
     finally:
+        stated_placement.reset(placement_token)
         entered.reset(token)

@@ -184,6 +184,7 @@ class TensorSpec(Symbol):
     @property
     def layout(self) -> "Layout":
         """What prints as a drawing of which ranks hold which block."""
+        # Few programs draw, so `import nkern` does not pay for it.
         from nkern.infer.layout.diagram import Layout
 
         return Layout(self)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nkern.infer.layout.cluster import Cluster
-from nkern.infer.layout.drawing import for_terminal
+from nkern.infer.layout.drawing import bytes_text, for_terminal
 from nkern.infer.layout.profile import H100
 from nkern.infer.passes.steps import COPIES, Collective, Kernel, Parallel
 
@@ -186,9 +186,3 @@ def time_text(seconds: float) -> str:
     """Return a time such as "3.0 ms"."""
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.1f} {unit}"
-
-
-def bytes_text(nbytes: int) -> str:
-    """Return a size such as "3.0 KiB"."""
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"

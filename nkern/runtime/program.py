@@ -16,6 +16,7 @@ from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
+from nkern.infer.layout.drawing import bytes_text
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.aliases import shareable_inputs
@@ -23,7 +24,6 @@ from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.plan import Plan, make_plan
 from nkern.infer.passes.schedule import Strides
 from nkern.infer.passes.simplify import live_values
-from nkern.infer.passes.table import bytes_text
 from nkern.runtime import interrupts, profiles, views, world
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ConstantReader, Reader, Recipes, reader_of
