@@ -9,7 +9,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, located
 from nkern.infer.functions import fourier
-from nkern.infer.functions.arithmetic import is_scalar
+from nkern.infer.primitives.elementwise import is_scalar
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 

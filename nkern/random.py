@@ -11,7 +11,6 @@ import numpy as np
 import optree
 
 from nkern.api.creation import How, ShapeLike, Where
-from nkern.backends.llvm.sampling import threefry_words
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
@@ -20,6 +19,7 @@ from nkern.infer.functions.arithmetic import moved, takes
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.sampling import threefry_words
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace

@@ -17,6 +17,7 @@ from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
 from nkern.infer.functions import arithmetic, arranging
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import elementwise
 from nkern.runtime import fingerprints
 from nkern.runtime.dispatch import call_many, is_tracing
 from nkern.runtime.tensor import Tensor
@@ -47,7 +48,7 @@ def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]
         raise TracingError("SciPy's compiled functions cannot be traced.", "Call it outside jit.")
     if len(operands) != ufunc.nin or options.keys() - {"dtype"}:
         raise ArgumentError(f"it takes {ufunc.nin} operands, and no option but dtype=.")
-    varied = [at for at, x in enumerate(operands) if not arithmetic.is_scalar(x)] or [0]
+    varied = [at for at, x in enumerate(operands) if not elementwise.is_scalar(x)] or [0]
     first, *hosted = call_many(ufunc.__name__, _on_host, [operands[at] for at in varied])
     shards = list(operands)
     for at, x in zip(varied, hosted, strict=True):
@@ -58,7 +59,7 @@ def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]
     except TypeError as error:
         raise DTypeError(str(error)) from None
     spec = replace(hosted[0].spec, dtype=dtypes.as_dtype(result.dtype))
-    scalars = [x for x in operands if arithmetic.is_scalar(x)]
+    scalars = [x for x in operands if elementwise.is_scalar(x)]
     fingerprint = fingerprints.of_call(f"{ufunc.__name__} {options}", [x._fingerprint for x in hosted], scalars)
     return Tensor._holding(spec, None if hosted[0]._shard is None else result, fingerprint).to(first.placement.device)
 

@@ -8,6 +8,7 @@ from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.inference import has_one_reduction, signature_under
 from nkern.infer.ir.op import Factored, Form, Op, Rule, rules
+from nkern.infer.ir.scalar import cast
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.sbp import SBP, B, S
 from nkern.infer.layout.spec import TensorSpec
@@ -102,7 +103,7 @@ class Node:
     def is_view(self) -> bool:
         """Whether it needs no memory of its own. A widening cast is made again by each kernel that reads it."""
         value = self.value
-        is_wider = scalar_op(value.op) == "cast" and value.dtype.itemsize > value.inputs[0].dtype.itemsize
+        is_wider = scalar_op(value.op) is cast and value.dtype.itemsize > value.inputs[0].dtype.itemsize
         return (is_wider or value.op.is_view) and not self.is_rest
 
 

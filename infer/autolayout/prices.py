@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 
-from nkern.infer.ir.builtin import Source
 from nkern.infer.ir.op import Op
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.cluster import Speeds
@@ -12,43 +11,15 @@ from nkern.infer.layout.placement import Placement, ranks_of
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_all_reduce, moving_axes, stage_bytes, stages
 from nkern.infer.passes import cost
-from nkern.infer.primitives.attention import Attention, AttentionGradient
-from nkern.infer.primitives.calls import Call, CallEach
-from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.indexed import Gather
-from nkern.infer.primitives.reduction import Matmul, Reduce
-
-# Most elementwise ops are fused, and then neither store their result nor load their operands.
-_STORED = 0.5
 
 
 def op_seconds(op: Op, signature: OpSignature, speeds: Speeds) -> float:
     """Return the time of an op."""
-    if op.is_view or isinstance(op, Source):
+    profile = speeds.on(signature.output.placement.device)
+    asked = op.cost(signature, profile)
+    if asked is None:
         return 0
-    inputs, output = signature.inputs, signature.output
-    profile, size = speeds.on(output.placement.device), max(x.shard_size for x in (*inputs, output))
-    nbytes, work = sum(x.shard_bytes for x in (*inputs, output)), size
-    if isinstance(op, Matmul):
-        (rows, depth), b = inputs[0].shard_shape[-2:], inputs[1]
-        work = output.shard_size * depth
-        seconds = cost.product_seconds(work, b.shard_size * (rows > 16), b.dtype, profile)
-    elif isinstance(op, Attention | AttentionGradient):
-        (*lead, width), keys = inputs[0].shard_shape, inputs[1].shape[2]
-        scores = math.prod(lead) * keys // (1 + op.causal)
-        # Each of the three gradients bears a third of the five products that give them all.
-        products, work = 2 if isinstance(op, Attention) else 5 / 3, scores * width
-        seconds = products * cost.scores_seconds(scores, width, inputs[1].shard_size, inputs[0].dtype, profile)
-    elif isinstance(op, Map | Reduce):
-        seconds = (
-            size * cost.weight(op.function if isinstance(op, Map) else op.kind, inputs[-1].dtype) / profile.arithmetic
-        )
-        nbytes = int(_STORED * (output if isinstance(op, Map) else inputs[0]).shard_bytes)
-    elif isinstance(op, Gather):
-        seconds, nbytes, work = 0, 2 * output.shard_bytes, output.shard_size
-    else:
-        seconds = size * 8 * size.bit_length() / profile.arithmetic if isinstance(op, Call | CallEach) else 0
-    return cost.alone(cost.Demand(seconds, nbytes, max(work // cost.LEAST_WORK, 1)), profile)
+    return cost.alone(cost.Demand(asked.seconds, asked.nbytes, max(asked.work // cost.LEAST_WORK, 1)), profile)
 
 
 def boxing_price(source: TensorSpec, target: TensorSpec, speeds: Speeds) -> tuple[float, int]:

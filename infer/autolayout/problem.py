@@ -23,8 +23,9 @@ from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, layout_of, traffic
 from nkern.infer.passes.gathers import Visits
-from nkern.infer.primitives.calls import Call, CallEach
+from nkern.infer.primitives.calls import Call
 from nkern.infer.primitives.indexed import ScatterAdd
+from nkern.infer.primitives.shards import CallEach
 
 Solution = tuple[Choice, ...]
 

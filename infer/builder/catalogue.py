@@ -33,6 +33,8 @@ from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.placement import as_placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.elementwise import astype, where
+from nkern.infer.primitives.movement import along
 
 # Stands for the default of an attribute that has none.
 _REQUIRED: Any = ...
@@ -97,7 +99,7 @@ def _split(x: Value, sizes: Any, axis: int) -> list[Value]:
     if min(sizes, default=-1) < 0 or sum(sizes) != x.shape[axis]:
         raise ShapeError(f"sizes {sizes} do not add up to the {x.shape[axis]} of axis {axis}.")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [shapes.along(x, axis, start, stop) for start, stop in bounds]
+    return [along(x, axis, start, stop) for start, stop in bounds]
 
 
 def _slice(x: Value, start: Any, stop: Any, step: Any, axis: int) -> Value:
@@ -134,9 +136,9 @@ for _name, _function in arithmetic.UNARY.items():
     _add(_name, "x", _function)
 for _name, _function in arithmetic.BINARY.items():
     _add(_name, "a b", _function)
-_add("where", "condition a b", arithmetic.where)
+_add("where", "condition a b", where)
 _add("clip", "x min? max?", arithmetic.clip)
-_add("astype", "x", arithmetic.astype, dtype=_REQUIRED)
+_add("astype", "x", astype, dtype=_REQUIRED)
 for _name in ("sum", "prod"):
     _add(_name, "x", _with_kind(reductions.accumulate, _name), axis=None, dtype=None, keepdims=False)
 for _name, _truth in (("max", "any"), ("min", "all")):

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.errors import JobError
-from nkern.infer.functions.arithmetic import widen
 from nkern.infer.functions.optimizers import Optimizer, updated
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import widen
+from nkern.infer.primitives.movement import zeros
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry
-from nkern.infer.transforms.derivatives import zeros
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job

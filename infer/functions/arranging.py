@@ -10,11 +10,14 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions import calls, shapes
-from nkern.infer.functions.arithmetic import as_value, own_dtype, takes, where
+from nkern.infer.functions import shapes
+from nkern.infer.functions.arithmetic import own_dtype, takes
 from nkern.infer.functions.indexing import elements_at, slices_at
-from nkern.infer.functions.shapes import along, broadcast_to, concat, expand_dims, lying_along, moveaxis, reshape
+from nkern.infer.functions.shapes import broadcast_to, concat, expand_dims, lying_along, moveaxis, reshape
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import shards
+from nkern.infer.primitives.elementwise import as_value, where
+from nkern.infer.primitives.movement import along
 
 PADDINGS = ("constant", "edge", "reflect", "symmetric", "wrap")
 
@@ -40,7 +43,7 @@ def roll(x: Value, shift: Any, axis: Axes) -> Value:
 
 
 def _cut_as(result: Value, x: Value) -> Value:
-    return calls.boxed(result, x.spec) if result.sbp == x.sbp else result
+    return shards.boxed(result, x.spec) if result.sbp == x.sbp else result
 
 
 def repeat(x: Value, count: int, axis: int) -> Value:
@@ -140,7 +143,7 @@ def diagonal(x: Value, offset: int, first: int = -2, second: int = -1) -> Value:
     if x.ndim < 2:
         raise ShapeError(f"shape {x.shape} holds no matrix.", "Pass at least two axes.")
     x, offset = moveaxis(x, (first, second), (-2, -1)), as_int(offset, "offset")
-    if not calls.is_split(x.spec, x.ndim - 2) and calls.is_split(x.spec, x.ndim - 1):
+    if not shards.is_split(x.spec, x.ndim - 2) and shards.is_split(x.spec, x.ndim - 1):
         x, offset = x.mT, -offset
     top, left = max(-offset, 0), max(offset, 0)
     count = max(min(x.shape[-2] - top, x.shape[-1] - left), 0)
@@ -190,4 +193,4 @@ def aligned(*xs: Value) -> tuple[Value, ...]:
     """Return the values broadcast against each other, in the layout that an op of them all would have."""
     grids = broadcast_arrays(*xs)
     common = functools.reduce(operator.and_, (grid != 0 for grid in grids)).spec
-    return tuple(calls.boxed(grid, replace(common, dtype=grid.dtype)) for grid in grids)
+    return tuple(shards.boxed(grid, replace(common, dtype=grid.dtype)) for grid in grids)

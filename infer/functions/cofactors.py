@@ -8,19 +8,18 @@ import math
 from collections.abc import Callable
 
 from nkern.infer import dtypes
-from nkern.infer.functions import factorising
-from nkern.infer.functions.arithmetic import UNARY, astype, where
+from nkern.infer.functions import arithmetic, factorising
 from nkern.infer.functions.arranging import diagonal, diagonal_matrix, identity_mask
-from nkern.infer.functions.calls import derived
-from nkern.infer.functions.complexes import conj
 from nkern.infer.functions.factorising import adjoint, lapack
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import expand_dims
-from nkern.infer.functions.singular import multiply_or_zero
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.calls import derived
+from nkern.infer.primitives.elementwise import astype, conj, multiply_or_zero, where
 from nkern.infer.transforms.gradients import gradients
 
-_exp, _log = UNARY["exp"], UNARY["log"]
+_exp, _log = scalar_ops.exp, scalar_ops.log
 
 Function = Callable[[Value], Value]
 
@@ -55,7 +54,7 @@ class _Factors:
     def __init__(self, a: Value) -> None:
         a = astype(a, dtypes.promote(a.dtype, dtypes.float64))
         # LAPACK would refuse a matrix that holds NaN, whose determinant it does give.
-        self._is_finite = reduce(UNARY["isfinite"](a), "min", (-2, -1))
+        self._is_finite = reduce(arithmetic.isfinite(a), "min", (-2, -1))
         a = where(self._is_finite, a, 0)
         self._rows = _largest(a, -1)
         self._columns = _largest(a / self._rows, -2)

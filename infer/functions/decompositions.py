@@ -7,17 +7,18 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, LinAlgError, ShapeError, UnsupportedError
 from nkern.infer.functions import factorising
-from nkern.infer.functions.arithmetic import as_value, astype, takes, where, widen
+from nkern.infer.functions.arithmetic import squared_size, takes
 from nkern.infer.functions.arranging import diagonal, diagonal_matrix, identity_mask, triangle
-from nkern.infer.functions.calls import derived
 from nkern.infer.functions.cofactors import cofactors
-from nkern.infer.functions.complexes import conj, real, squared_size
 from nkern.infer.functions.factorising import adjoint, lapack
-from nkern.infer.functions.reductions import inexact, reduce, summed_to
-from nkern.infer.functions.shapes import along, concat, expand_dims, squeeze
-from nkern.infer.functions.singular import divide_or_zero
+from nkern.infer.functions.reductions import inexact, reduce
+from nkern.infer.functions.shapes import concat, expand_dims, squeeze
 from nkern.infer.functions.spectra import Spectrum
+from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.calls import derived
+from nkern.infer.primitives.elementwise import as_value, astype, conj, divide_or_zero, real, where, widen
+from nkern.infer.primitives.movement import along
 
 
 class MatrixShapeError(ShapeError, LinAlgError):

@@ -8,12 +8,12 @@ import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nkern.infer.functions import calls
-from nkern.infer.functions.arithmetic import astype
 from nkern.infer.functions.arranging import diagonal
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import broadcast_to, reshape, transpose
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import shards
+from nkern.infer.primitives.elementwise import astype
 
 # A value, and a letter for each of its axes.
 Term = tuple[Value, str]
@@ -87,7 +87,7 @@ def _summed(term: Term, wanted: str) -> Term:
 def _product(first: Term, second: Term, wanted: str) -> Term:
     (a, left), (b, right) = terms = _summed(first, wanted + second[1]), _summed(second, wanted + first[1])
     extents = dict(zip(left + right, a.shape + b.shape, strict=True))
-    split = {letter for x, letters in terms for axis, letter in enumerate(letters) if calls.is_split(x.spec, axis)}
+    split = {letter for x, letters in terms for axis, letter in enumerate(letters) if shards.is_split(x.spec, axis)}
 
     def group(letters: str, is_shared: bool, is_wanted: bool) -> str:
         """Axes that are joined keep their split only if it leads."""

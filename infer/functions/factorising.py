@@ -6,11 +6,12 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, broadcast_shapes
 from nkern.infer.dtypes import DType
-from nkern.infer.functions import calls
-from nkern.infer.functions.complexes import conj
-from nkern.infer.functions.shapes import along, concat
+from nkern.infer.functions.shapes import concat
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import S
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import conj
+from nkern.infer.primitives.movement import along
 
 _FAN_IN = 8
 _FAILURES = {
@@ -36,8 +37,8 @@ def lapack(name: str, operands: list[Value], results: Sequence[tuple[Shape, DTyp
 
 def is_tall(a: Value) -> bool:
     """Return whether a matrix is split, and so tall that LAPACK too would begin by reducing it to a triangle."""
-    spec, (m, n) = calls.settled(a), a.shape[-2:]
-    return m >= 2 * n > 0 and a.size > 0 and any(calls.is_split(spec, axis) for axis in (a.ndim - 2, a.ndim - 1))
+    spec, (m, n) = shards.settled(a), a.shape[-2:]
+    return m >= 2 * n > 0 and a.size > 0 and any(shards.is_split(spec, axis) for axis in (a.ndim - 2, a.ndim - 1))
 
 
 def qr(a: Value, mode: str) -> list[Value]:
@@ -48,17 +49,17 @@ def qr(a: Value, mode: str) -> list[Value]:
         return lapack("qr", [a], [((m, k), a.dtype), ((k, n), a.dtype)][mode == "r" :], mode=mode)
     # Householder's reflections depend on the first n rows, and on the others only through their inner products. So with
     # those rows kept and each rank's others replaced by their triangle, R is LAPACK's for the whole, signs included.
-    spec = calls.settled(a)
-    if calls.is_split(spec, rows + 1):
+    spec = shards.settled(a)
+    if shards.is_split(spec, rows + 1):
         spec = spec.moved(sbp=[S(rows) if entry.axis == rows + 1 else entry for entry in spec.sbp])
-    a = calls.boxed(a, spec)
+    a = shards.boxed(a, spec)
     top, rest = along(a, rows, 0, n), along(a, rows, n, None)
     triangles, expanded = _condensed(rest, mode != "r")
-    *small, r = qr(concat([calls.boxed(top, calls.whole_along(top.spec, rows)), triangles], rows), mode)
+    *small, r = qr(concat([shards.boxed(top, shards.whole_along(top.spec, rows)), triangles], rows), mode)
     if not small:
         return [r]
     parts = [along(small[0], rows, 0, n), expanded(along(small[0], rows, n, None))]
-    return [calls.boxed(concat(parts, rows), spec), r]
+    return [shards.boxed(concat(parts, rows), spec), r]
 
 
 def _condensed(a: Value, has_bases: bool) -> tuple[Value, Callable[[Value], Value]]:
@@ -67,23 +68,23 @@ def _condensed(a: Value, has_bases: bool) -> tuple[Value, Callable[[Value], Valu
     Many ranks' triangles meet in a tree, so that no rank holds more than `_FAN_IN` of them.
     """
     rows = a.ndim - 2
-    heights = [min(extent, a.shape[-1]) for extent in calls.pieces(a.spec, rows)]
-    spec, busy = calls.with_pieces(a.spec, rows, heights), [at for at, height in enumerate(heights) if height]
-    *bases, found = calls.call_each("triangle", [a], [a.spec], [a.spec, spec][not has_bases :])
+    heights = [min(extent, a.shape[-1]) for extent in shards.pieces(a.spec, rows)]
+    spec, busy = shards.with_pieces(a.spec, rows, heights), [at for at, height in enumerate(heights) if height]
+    *bases, found = shards.call_each("triangle", [a], [a.spec], [a.spec, spec][not has_bases :])
     inner: Callable[[Value], Value] | None = None
     if len(busy) <= _FAN_IN:
-        few = calls.boxed(found, calls.whole_along(spec, rows))
+        few = shards.boxed(found, shards.whole_along(spec, rows))
     else:
         teams = {busy[at]: sum(heights[x] for x in busy[at : at + _FAN_IN]) for at in range(0, len(busy), _FAN_IN)}
-        grouped = calls.with_pieces(spec, rows, [teams.get(at, 0) for at in range(len(heights))])
-        few, inner = _condensed(calls.boxed(found, grouped), has_bases)
-    return few, lambda y: _each_product(bases[0], calls.boxed(inner(y) if inner else y, spec))
+        grouped = shards.with_pieces(spec, rows, [teams.get(at, 0) for at in range(len(heights))])
+        few, inner = _condensed(shards.boxed(found, grouped), has_bases)
+    return few, lambda y: _each_product(bases[0], shards.boxed(inner(y) if inner else y, spec))
 
 
 def _each_product(a: Value, b: Value) -> Value:
     if dtypes.is_complex(a.dtype):
-        return calls.call_each("matmul", [a, b], [a.spec, b.spec], [a.spec])[0]
-    return calls.each("matmul", [a, b], [a.spec, b.spec], a.spec)
+        return shards.call_each("matmul", [a, b], [a.spec, b.spec], [a.spec])[0]
+    return shards.each("matmul", [a, b], [a.spec, b.spec], a.spec)
 
 
 def svd(a: Value, full_matrices: bool) -> list[Value]:

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from nkern.infer import dtypes
-from nkern.infer.functions.arithmetic import astype, takes, where, widen
-from nkern.infer.functions.complexes import imag, joined, real
+from nkern.infer.functions.arithmetic import takes
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import astype, imag, joined, real, where, widen
 
 
 def rescaled(x: Value, factor: float) -> Value:

@@ -5,14 +5,15 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints
 from nkern.infer.errors import ArgumentError, DTypeError
-from nkern.infer.functions import calls
-from nkern.infer.functions.arithmetic import astype, where, widen
 from nkern.infer.functions.arranging import roll
-from nkern.infer.functions.complexes import conj, real
 from nkern.infer.functions.reductions import inexact
-from nkern.infer.functions.shapes import along, concat, filled, lying_along
+from nkern.infer.functions.shapes import concat, lying_along
 from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import astype, conj, real, where, widen
+from nkern.infer.primitives.movement import along
+from nkern.infer.primitives.shards import filled
 
 # The scaling under which the opposite transform is a transform's adjoint.
 _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -76,7 +77,7 @@ def transform_axes(x: Value, name: str, lengths: Any, axes: Axes, norm: str | No
     if halved and name == "rfft":
         x = transform(x, name, halved[1], halved[0], norm)
     while steps:
-        axis, n = step = min(reversed(steps), key=lambda step: calls.is_split(x.spec, step[0]))
+        axis, n = step = min(reversed(steps), key=lambda step: shards.is_split(x.spec, step[0]))
         steps.remove(step)
         x = transform(x, name.replace("r", ""), n, axis, norm)
     return transform(x, name, halved[1], halved[0], norm) if halved and name == "irfft" else x

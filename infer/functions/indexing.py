@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, IndexingError
-from nkern.infer.functions import calls, complexes
-from nkern.infer.functions.arithmetic import astype, checked, where, widen
 from nkern.infer.functions.shapes import broadcast_to, lying_along, moveaxis, reshape
 from nkern.infer.ir.factors import numbered
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec, even_cuts
+from nkern.infer.primitives import calls, elementwise, shards
+from nkern.infer.primitives.elementwise import astype, checked, where, widen
 from nkern.infer.primitives.indexed import Gather, ScatterAdd
 
 if TYPE_CHECKING:
@@ -92,10 +92,12 @@ def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Va
 def added_at(values: Value, index: Value, rows: int) -> Value:
     """Return so many rows, each the sum of the rows of `values` whose position names it."""
     if dtypes.is_complex(values.dtype):
-        return complexes.joined(*(added_at(part(values), index, rows) for part in (complexes.real, complexes.imag)))
+        return elementwise.joined(
+            *(added_at(part(values), index, rows) for part in (elementwise.real, elementwise.imag))
+        )
     graph, wide, shape = values.graph, widen(values), (rows, *values.shape[1:])
-    spec, nbytes = calls.settled(wide), math.prod(shape) * wide.dtype.itemsize
-    count = len(calls.pieces(spec, 0))
+    spec, nbytes = shards.settled(wide), math.prod(shape) * wide.dtype.itemsize
+    count = len(shards.pieces(spec, 0))
     if count > 1 and nbytes >= ROUTED and 2 * count * rows > values.shape[0]:
         result = _delivered(graph.full(_evenly(spec, 0, rows), 0), index, wide, 0, True)
     else:
@@ -107,8 +109,8 @@ def added_at(values: Value, index: Value, rows: int) -> Value:
 def put(x: Value, index: Value, values: Value, axis: int) -> Value:
     """Return `x` with `values` as its slices at a vector of positions. Of those that collide, the last wins."""
     values = broadcast_to(values, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
-    moving = [y for y, a in ((index, 0), (values, axis)) if calls.is_split(y.spec, a)]
-    if calls.is_split(calls.settled(x), axis) and any(y.nbytes >= ROUTED for y in moving):
+    moving = [y for y, a in ((index, 0), (values, axis)) if shards.is_split(y.spec, a)]
+    if shards.is_split(shards.settled(x), axis) and any(y.nbytes >= ROUTED for y in moving):
         result = _delivered(x, index, values, axis, False)
     else:
         notation = f"{numbered(x.ndim)}, _, {numbered(x.ndim, _=[axis])} -> {numbered(x.ndim)}"
@@ -116,7 +118,7 @@ def put(x: Value, index: Value, values: Value, axis: int) -> Value:
 
     def pull(g: Value, y: Value, x: Value, values: Value, index: Value) -> list[Value]:
         items = g.graph.iota(index.shape, 0, g.placement)
-        owners = put(g.graph.full(calls.line_of(calls.settled(x), axis, dtypes.int64), 0), index, items, 0)
+        owners = put(g.graph.full(shards.line_of(shards.settled(x), axis, dtypes.int64), 0), index, items, 0)
         wins = lying_along(slices_at(owners, index, 0) == items, axis, x.ndim)
         zero = g.graph.scalar(0, g.dtype, g.placement)
         return [put(g, index, zero, axis), where(wins, slices_at(g, index, axis), 0)]
@@ -126,10 +128,10 @@ def put(x: Value, index: Value, values: Value, axis: int) -> Value:
 
 def _is_routed(x: Value, axis: int, index: Value, size: int) -> bool:
     """Return whether a read of so many elements would otherwise gather much, or give each rank a large addend."""
-    count = len(calls.pieces(calls.settled(x), axis))
+    count = len(shards.pieces(shards.settled(x), axis))
     if count == 1 or x.nbytes < ROUTED:
         return False
-    is_spread = any(calls.is_split(index.spec, a) for a in range(index.ndim)) and 8 * index.size >= ROUTED
+    is_spread = any(shards.is_split(index.spec, a) for a in range(index.ndim)) and 8 * index.size >= ROUTED
     return is_spread or (size * x.dtype.itemsize >= ROUTED and 2 * count * size > x.size)
 
 
@@ -140,27 +142,29 @@ def _evenly(spec: TensorSpec, axis: int, extent: int) -> TensorSpec:
 
 def _items(spec: TensorSpec, index: Value, axis: int) -> tuple[TensorSpec, TensorSpec]:
     """Lay out the positions, and a slice for each, over the ranks that split an axis."""
-    own = calls.settled(index)
+    own = shards.settled(index)
     items = _evenly(spec, axis, index.size)
     if own.splitters(0) == spec.splitters(axis):
-        items = calls.with_pieces(spec, axis, calls.pieces(own, 0))
-    return calls.line_of(items, axis, dtypes.int64), items
+        items = shards.with_pieces(spec, axis, shards.pieces(own, 0))
+    return shards.line_of(items, axis, dtypes.int64), items
 
 
 def _fetched(x: Value, index: Value, axis: int) -> Value:
-    spec = calls.settled(x)
+    spec = shards.settled(x)
     line, items = _items(spec, index, axis)
     team, cuts = spec.splitters(axis), spec.cuts[axis]
-    (result,) = calls.call_each("fetch", [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size)
+    (result,) = shards.call_each(
+        "fetch", [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size
+    )
     return calls.derived(
         result, lambda g, y, x, index: [_delivered(g.graph.full(spec, 0), index, g, axis, True)], [x], index
     )
 
 
 def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> Value:
-    spec = calls.settled(x)
+    spec = shards.settled(x)
     needs, options = [spec, *_items(spec, index, axis)], {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
-    (result,) = calls.call_each(
+    (result,) = shards.call_each(
         "deliver", [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
     )
     return calls.derived(result, lambda g, y, x, values, index: [g, slices_at(g, index, axis)], [x, values], index)
@@ -177,24 +181,24 @@ def counts(x: Value, chosen: Value, axis: int) -> Value:
     """Return how many slices `selected` takes from each piece of an axis."""
     if chosen.dtype != dtypes.bool_:
         chosen = checked(chosen, chosen >= 0, "negative", "a slice cannot be repeated {} times.")
-    line = calls.line_of(_beside(x, chosen, axis), axis, dtypes.int64)
-    ones = calls.with_pieces(line, 0, [1] * len(calls.pieces(line, 0)))
-    return calls.each("sum", [astype(chosen, dtypes.int64)], [line], ones)
+    line = shards.line_of(_beside(x, chosen, axis), axis, dtypes.int64)
+    ones = shards.with_pieces(line, 0, [1] * len(shards.pieces(line, 0)))
+    return shards.each("sum", [astype(chosen, dtypes.int64)], [line], ones)
 
 
 def selected(x: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
     """Return each slice as many times as `chosen` says, on the rank that has it. `found` is what `counts` gave."""
     spec = _beside(x, chosen, axis)
-    needs = [spec, calls.line_of(spec, axis, chosen.dtype)]
-    (result,) = calls.call_each("select", [x, chosen], needs, [calls.with_pieces(spec, axis, found)], axis=axis)
+    needs = [spec, shards.line_of(spec, axis, chosen.dtype)]
+    (result,) = shards.call_each("select", [x, chosen], needs, [shards.with_pieces(spec, axis, found)], axis=axis)
     return calls.derived(result, lambda g, y, x, chosen: [restored(g, x, chosen, axis, found)], [x], chosen)
 
 
 def restored(values: Value, like: Value, chosen: Value, axis: int, found: Sequence[int]) -> Value:
     """Return zeros, with each of `values` added where `selected` would take it from."""
     spec = _beside(like, chosen, axis)
-    needs = [calls.with_pieces(spec, axis, found), calls.line_of(spec, axis, chosen.dtype)]
-    (result,) = calls.call_each("restore", [values, chosen], needs, [spec], axis=axis)
+    needs = [shards.with_pieces(spec, axis, found), shards.line_of(spec, axis, chosen.dtype)]
+    (result,) = shards.call_each("restore", [values, chosen], needs, [spec], axis=axis)
 
     def pull(g: Value, y: Value, values: Value, chosen: Value) -> list[Value]:
         return [selected(g.graph.box(g, spec), chosen, axis, found)]
@@ -205,8 +209,8 @@ def restored(values: Value, like: Value, chosen: Value, axis: int, found: Sequen
 def true_positions(mask: Value, found: Sequence[int]) -> Value:
     """Return where a vector is true."""
     spec = _beside(mask, mask, 0)
-    result = calls.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
-    return calls.call_each("nonzero", [mask], [spec], [result])[0]
+    result = shards.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
+    return shards.call_each("nonzero", [mask], [spec], [result])[0]
 
 
 class _NotIndicesError(DTypeError, IndexError):

@@ -12,18 +12,20 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, IndexingError, ShapeError, TracingError
-from nkern.infer.functions import calls, indexing
-from nkern.infer.functions.arithmetic import as_value, astype, checked, laid_out_as, may_share, takes, where
-from nkern.infer.functions.scans import scan
+from nkern.infer.functions import indexing
+from nkern.infer.functions.arithmetic import laid_out_as, may_share, takes
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
 from nkern.infer.ir.numbers import Number, constant_difference
+from nkern.infer.primitives import shards
+from nkern.infer.primitives.elementwise import as_value, astype, checked, where
 from nkern.infer.primitives.movement import Slice, Update, Window
+from nkern.infer.primitives.scans import scan
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
-    from nkern.infer.functions.arithmetic import Operand
     from nkern.infer.ir.graph import Value
+    from nkern.infer.primitives.elementwise import Operand
 
 # A template has one of these for each axis that an array indexes. A mask's also gives its extent there, and a 0-d mask
 # indexes an axis of its own.
@@ -217,7 +219,7 @@ def _flat(arrays: Sequence[Value], selection: Selection) -> Value:
 def _awkward(x: Value, window: Window) -> tuple[int, Window, Value | None] | None:
     """Find a split axis whose cuts a window cannot keep. Return it, the window that can, and perhaps its positions."""
     for axis, (start, step, extent, number) in enumerate(window):
-        if calls.is_split(calls.settled(x), axis) and (number is not None or step < 0):
+        if shards.is_split(shards.settled(x), axis) and (number is not None or step < 0):
             index = None
             if number is not None:
                 index = x.graph.iota((extent,), 0, x.placement) * step + Number(x.graph.tape, number, 0)

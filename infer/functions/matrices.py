@@ -8,15 +8,15 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions import calls, reductions
-from nkern.infer.functions.arithmetic import UNARY, astype, where, widen
+from nkern.infer.functions import arithmetic, reductions
+from nkern.infer.functions.arithmetic import root_of_squares, squared_size
 from nkern.infer.functions.arranging import diagonal, identity_mask
-from nkern.infer.functions.complexes import squared_size
 from nkern.infer.functions.decompositions import inv, matrices, svdvals
 from nkern.infer.functions.reductions import inexact, reduce
 from nkern.infer.functions.shapes import at_least, broadcast_to, expand_dims, moveaxis, reshape, stack
-from nkern.infer.functions.singular import divide_or_zero, multiply_or_zero, root_of_squares
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import astype, divide_or_zero, multiply_or_zero, where, widen
 
 # Within this factor of 1, a float64 norm has lost nothing in its squares. Beyond it, `_SCALE` brings the elements back.
 _SAFE_NORM, _SCALE = 2.0**450, 2.0**600
@@ -75,7 +75,7 @@ def _through_p_norm(axis: Axes, order: float, g: Value, norm: Value, x: Value) -
     powers = where(ratios == 0, 0, where(ratios == 0, 1, ratios) ** (order - 1))
     total = reduce(multiply_or_zero(powers, ratios), "sum", axis)
     factor = _kept(g, x, axis) * where(total == 0, 1, total) ** (1 / order - 1)
-    return [UNARY["sign"](x) * powers * factor]
+    return [arithmetic.sign(x) * powers * factor]
 
 
 def matrix_norm(x: Value, keepdims: bool, order: Any) -> Value:
@@ -109,7 +109,7 @@ def matrix_power(x: Value, n: int) -> Value:
     matrices(x, True)
     if (n := as_int(n, "n")) == 0:
         identity = broadcast_to(astype(identity_mask(x, x.shape[-1]), x.dtype), x.shape)
-        return x.graph.box(identity, calls.settled(x))
+        return x.graph.box(identity, shards.settled(x))
     result = base = inv(x) if n < 0 else x
     for bit in f"{abs(n):b}"[1:]:
         result = result @ result @ base if bit == "1" else result @ result

@@ -10,28 +10,18 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from nkern.infer.functions.arithmetic import (
-    BINARY,
-    UNARY,
-    apply,
-    as_value,
-    astype,
-    clip,
-    is_scalar,
-    logistic,
-    takes,
-    where,
-    widen,
-)
-from nkern.infer.functions.calls import derived
+from nkern.infer.functions.arithmetic import clip, logistic, takes
 from nkern.infer.functions.indexing import elements_at, positions, slices_at
-from nkern.infer.functions.reductions import mean, reduce, summed_to
+from nkern.infer.functions.reductions import mean, reduce
 from nkern.infer.functions.shapes import at_least, expand_dims, flip, reshape, squeeze
-from nkern.infer.functions.singular import divide_or_zero
+from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.attention import Attention
+from nkern.infer.primitives.calls import derived
+from nkern.infer.primitives.elementwise import as_value, astype, divide_or_zero, is_scalar, where, widen
 
-_exp, _log, _sqrt = UNARY["exp"], UNARY["log"], UNARY["sqrt"]
+_exp, _log, _sqrt = scalar_ops.exp, scalar_ops.log, scalar_ops.sqrt
 
 
 def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -131,7 +121,7 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
 def gelu(x: Value, approximate: str) -> Value:
     """The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel."""
     if approximate == "none":
-        return x * apply("ndtr", x.dtype, x)
+        return x * scalar_ops.ndtr.apply(x.dtype, x)
     if approximate != "tanh":
         raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
     slope = -2 * math.sqrt(2 / math.pi)
@@ -146,7 +136,7 @@ def gelu(x: Value, approximate: str) -> Value:
 
 def relu(x: Value) -> Value:
     """NaN stays NaN. The gradient at zero is zero."""
-    return x.graph.derive(BINARY["maximum"](x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
+    return x.graph.derive(scalar_ops.maximum(x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
 
 
 @_in_float
@@ -201,7 +191,7 @@ def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Valu
         raise ShapeError(f"the frequencies have shape {frequencies.shape}.", f"Pass one for each of the {half} pairs.")
     angles = astype(places, dtypes.float64)[..., None, None] * frequencies
     signs = graph.iota((2, 1), 0, x.placement) * 2 - 1
-    cos, sin = astype(UNARY["cos"](angles), x.dtype), astype(UNARY["sin"](angles) * signs, x.dtype)
+    cos, sin = astype(scalar_ops.cos(angles), x.dtype), astype(scalar_ops.sin(angles) * signs, x.dtype)
 
     def paired(x: Value) -> Value:
         return reshape(x, (*x.shape[:-1], 2, half))
@@ -213,9 +203,9 @@ def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Valu
     def pull(g: Value, _: Value, x: Value, cos: Value, sin: Value) -> list[Value]:
         for_cos = summed_to(paired(g) * paired(x), cos.shape)
         for_sin = summed_to(paired(g) * flip(paired(x), x.ndim - 1), sin.shape)
-        return [turned(BINARY["subtract"], g, cos, sin), for_cos, for_sin]
+        return [turned(scalar_ops.subtract, g, cos, sin), for_cos, for_sin]
 
-    return derived(turned(BINARY["add"], x, cos, sin), pull, [x, cos, sin])
+    return derived(turned(scalar_ops.add, x, cos, sin), pull, [x, cos, sin])
 
 
 def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:

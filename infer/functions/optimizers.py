@@ -9,14 +9,15 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions.arithmetic import BINARY, astype, laid_out_as, moved, widen
+from nkern.infer.functions.arithmetic import laid_out_as, moved, root_of_squares
 from nkern.infer.functions.reductions import reduce
-from nkern.infer.functions.singular import root_of_squares
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.phases import united
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.elementwise import astype, widen
 
 # A learning rate, or a schedule: a function from the count of steps so far to one.
 Rate = float | Callable[[int], float]
@@ -117,13 +118,13 @@ def clipped(grads: Sequence[Value], max_norm: Any) -> list[Value]:
     for spec, parts in alike.items():
         totals.setdefault(spec.placement, []).append(moved(_sum(parts), None, B))
     norm = root_of_squares(_sum([moved(_sum(parts), everywhere, B) for parts in totals.values()]))
-    scale = BINARY["minimum"](graph.tape.apply(_limit, max_norm) / (norm + 1e-6), 1)
+    scale = scalar_ops.minimum(graph.tape.apply(_limit, max_norm) / (norm + 1e-6), 1)
     scales = {place: moved(scale, place, B) for place in totals}
     return [norm, *(astype(widen(g) * scales[g.placement], g.dtype) for g in grads)]
 
 
 def _sum(values: Sequence[Value]) -> Value:
-    return functools.reduce(BINARY["add"], values)
+    return functools.reduce(scalar_ops.add, values)
 
 
 def _limit(max_norm: Any) -> float:

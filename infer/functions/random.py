@@ -15,17 +15,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType, float64, int64, uint64
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
-from nkern.infer.functions.arithmetic import (
-    BINARY,
-    apply,
-    as_value,
-    astype,
-    is_scalar,
-    laid_out_as,
-    takes,
-    where,
-    widen,
-)
+from nkern.infer.functions.arithmetic import laid_out_as, takes
 from nkern.infer.functions.indexing import take
 from nkern.infer.functions.reductions import position
 from nkern.infer.functions.shapes import broadcast_to, reshape
@@ -33,6 +23,8 @@ from nkern.infer.functions.sorting import argsort
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.elementwise import as_value, astype, is_scalar, where, widen
 
 # The streams besides that of a draw's first bits: its further bits, the keys of `split`, and that under `fold_in`.
 FURTHER, SPLIT, FOLD = (stream << 60 for stream in (1, 2, 3))
@@ -50,7 +42,9 @@ def block(key: Any, counter: Any) -> Value:
         if not is_scalar(x) and (x.shape or x.dtype not in dtypes.INTEGERS):
             raise DTypeError(f"it needs one integer, not a {x.dtype} tensor of shape {x.shape}.")
     beside = key if is_scalar(counter) else counter
-    return astype(apply("threefry", uint64, *(_word(beside.graph, x, beside.spec) for x in (key, counter))), int64)
+    return astype(
+        scalar_ops.threefry.apply(uint64, *(_word(beside.graph, x, beside.spec) for x in (key, counter))), int64
+    )
 
 
 def _word(graph: Graph, x: Any, spec: TensorSpec) -> Value:
@@ -72,7 +66,7 @@ def _draw(graph: Graph, key: Any, spec: TensorSpec, transform: Callable[[Bits], 
         along = graph.box(graph.iota(layout.shape, axis, spec.placement), replace(layout, dtype=int64))
         counter = counter * layout.shape[axis] + along if axis else _in_whole_batch(along)
     word, counter = _word(graph, key, spec), astype(counter, uint64)
-    result = transform(lambda stream: apply("threefry", uint64, word, counter | stream if stream else counter))
+    result = transform(lambda stream: scalar_ops.threefry.apply(uint64, word, counter | stream if stream else counter))
     return graph.box(reshape(astype(result, spec.dtype), shape), spec)
 
 
@@ -126,7 +120,7 @@ def uniform(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any) -> Va
         if is_plain:
             return unit
         last, start = graph.tape.apply(_last_float, low, high, spec.dtype), as_value(low, dtype, unit)
-        return apply("minimum", dtype, unit * (as_value(high, dtype, unit) - start) + start, last)
+        return scalar_ops.minimum.apply(dtype, unit * (as_value(high, dtype, unit) - start) + start, last)
 
     return _draw(graph, key, spec, transform)
 
@@ -137,7 +131,7 @@ def normal(graph: Graph, spec: TensorSpec, key: Any) -> Value:
 
     def transform(bits: Bits) -> Value:
         signed = astype(astype(bits(0), int64) | 1, dtype) * 2.0**-63
-        return BINARY["copysign"](apply("normal_tail", dtype, abs(signed)), signed)
+        return scalar_ops.copysign(scalar_ops.normal_tail.apply(dtype, abs(signed)), signed)
 
     return _draw(graph, key, spec, transform)
 
@@ -165,11 +159,11 @@ def integers(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any, is_n
 
     def transform(bits: Bits) -> Value:
         first = bits(0)
-        whole = apply("multiply_high", uint64, first, span)
+        whole = scalar_ops.multiply_high.apply(uint64, first, span)
         if spec.dtype.itemsize == 8 and not is_narrow:
-            further = apply("multiply_high", uint64, bits(FURTHER), where(span > 2**32, span, 0))
+            further = scalar_ops.multiply_high.apply(uint64, bits(FURTHER), where(span > 2**32, span, 0))
             whole = where(span == 0, first, whole + (first * span + further < further))
-        return apply("add", spec.dtype, whole, low)
+        return scalar_ops.add.apply(spec.dtype, whole, low)
 
     return _draw(graph, key, spec, transform)
 
@@ -206,7 +200,7 @@ def categorical(key: Any, logits: Value, axis: int, shape: Any) -> Value:
 
     def gumbel(bits: Bits) -> Value:
         unit = astype(_leading(bits(0), 53) | 1, float64) * 2.0**-53
-        return -apply("portable_log", float64, -apply("portable_log", float64, unit))
+        return -scalar_ops.portable_log.apply(float64, -scalar_ops.portable_log.apply(float64, unit))
 
     noise = _draw(logits.graph, key, replace(logits.spec.resolved(), dtype=float64), gumbel)
     return position(noise + logits, "max", axis, False)
@@ -239,4 +233,4 @@ def dropout(x: Value, p: Any, key: Any) -> Value:
         raise ArgumentTypeError("p must be a number.")
     graph, wide = x.graph, widen(x)
     kept = ~bernoulli(graph, replace(x.spec.resolved(), dtype=dtypes.bool_), key, p)
-    return astype(apply("multiply", wide.dtype, wide * kept, graph.tape.apply(_kept_scale, p)), x.dtype)
+    return astype(scalar_ops.multiply.apply(wide.dtype, wide * kept, graph.tape.apply(_kept_scale, p)), x.dtype)

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints
+from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
-from nkern.infer.functions import calls
-from nkern.infer.functions.arithmetic import UNARY, accumulator, astype, where, widen
-from nkern.infer.functions.complexes import conj, imag, joined, real, squared_size
+from nkern.infer.functions import arithmetic
+from nkern.infer.functions.arithmetic import accumulator, root_of_squares, squared_size
 from nkern.infer.functions.scans import cumulative
-from nkern.infer.functions.shapes import along, expand_dims, moveaxis, reshape, squeeze
-from nkern.infer.functions.singular import root_of_squares
+from nkern.infer.functions.shapes import expand_dims, moveaxis, reshape, squeeze
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.numbers import Number
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import astype, conj, imag, joined, real, where, widen
+from nkern.infer.primitives.movement import along
 from nkern.infer.primitives.reduction import Matmul, Reduce
 
 if TYPE_CHECKING:
@@ -34,12 +35,6 @@ def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
     axes = as_axes(axis, x.ndim)
     result = x.graph.add(Reduce(kind, tuple(sorted(axes))), [x]) if axes else x
     return result if keepdims else squeeze(result, axes)
-
-
-def summed_to(g: Value, shape: Shape) -> Value:
-    """Undo a broadcast."""
-    padded = (1,) * (g.ndim - len(shape)) + shape
-    return reshape(reduce(g, "sum", [axis for axis, extent in enumerate(padded) if extent != g.shape[axis]]), shape)
 
 
 def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:
@@ -58,7 +53,7 @@ def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> V
 def _float_product(x: Value, axis: Axes, keepdims: bool) -> Value:
     """A zero makes the product of finite numbers 0, even if another rank's or another lane's part of it overflows."""
     product = reduce(x, "prod", axis, keepdims)
-    least = reduce(where(UNARY["isfinite"](x), abs(x), -1), "min", axis, keepdims)
+    least = reduce(where(arithmetic.isfinite(x), abs(x), -1), "min", axis, keepdims)
     result = where((product != product) & (least == 0), 0, product)
     return calls.derived(result, lambda g, *_: [g], [product])
 
@@ -98,11 +93,11 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
     if _is_long_input(x, axes):
         # Two passes would read it from memory twice. NumPy makes one, and leaves a candidate from each piece.
         lines, last = reshape(x, (*x.shape[: axes[0]], -1)), axes[0]
-        few = calls.with_pieces(lines.spec, last, [min(extent, 1) for extent in calls.pieces(lines.spec, last)])
+        few = shards.with_pieces(lines.spec, last, [min(extent, 1) for extent in shards.pieces(lines.spec, last)])
         specs = [replace(few, dtype=dtypes.int64), few]
         flat, x = (
             expand_dims(y, axes[1:])
-            for y in calls.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
+            for y in shards.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
         )
     else:
         flat = _positions(x, axes)
@@ -125,7 +120,7 @@ def _is_long_input(x: Value, axes: Sequence[int]) -> bool:
     is_plain = (
         isinstance(x.op, Input) and x.placement.device == "cpu" and not x.spec.pending and not dtypes.is_half(x.dtype)
     )
-    is_whole = not any(calls.is_split(x.spec, index) for index in axes[1:])
+    is_whole = not any(shards.is_split(x.spec, index) for index in axes[1:])
     return is_plain and is_whole and x.size > 0 and _count(x, axes) >= _LONG and axes[-1] == x.ndim - 1
 
 

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints, as_shape
-from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import ShapeError
-from nkern.infer.functions import calls
-from nkern.infer.functions.arithmetic import astype
 from nkern.infer.ir.builtin import Broadcast
-from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import astype
+from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, along
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -32,7 +31,7 @@ def reshape(x: Value, shape: Any) -> Value:
         return x
     if x.size and math.prod(shape) == x.size and min(shape, default=1) > 0:
         for axis in range(x.ndim):
-            if calls.is_split(x.spec, axis) and (nearer := _regrouped(x, axis, shape)) is not None:
+            if shards.is_split(x.spec, axis) and (nearer := _regrouped(x, axis, shape)) is not None:
                 return reshape(nearer, shape)
     return x.graph.add(Reshape(shape), [x])
 
@@ -43,7 +42,7 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
     The axes that trade elements with it are made one, which keeps the cuts. Any axis can be cut from that.
     """
     ends = [[math.prod(each[:count]) for count in range(len(each) + 1)] for each in (x.shape, shape)]
-    common, count = set(ends[0]) & set(ends[1]), len(calls.pieces(x.spec, axis))
+    common, count = set(ends[0]) & set(ends[1]), len(shards.pieces(x.spec, axis))
     low, high = max(n for n in common if n <= ends[0][axis]), min(n for n in common if n >= ends[0][axis + 1])
     old, new = (
         [a for a, n in enumerate(each) if n > 1 and low <= e[a] < high]
@@ -51,7 +50,7 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
     )
     if len(old) < 2 or x.shape[axis] == 1:
         return None
-    if axis != old[0] and x.shape[old[0]] < count and not calls.is_split(x.spec, old[0]):
+    if axis != old[0] and x.shape[old[0]] < count and not shards.is_split(x.spec, old[0]):
         # The leading axis is too short to take the split, so each of its slices moves on its own.
         return concat([along(x, old[0], at, at + 1) for at in range(x.shape[old[0]])], old[1])
     shared = math.gcd(x.shape[old[0]], shape[new[0]])
@@ -60,19 +59,9 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
     return x.graph.add(Reshape((*x.shape[: old[0]], high // low, *x.shape[old[-1] + 1 :])), [x])
 
 
-def along(x: Value, axis: int, start: int, stop: int | None) -> Value:
-    """Return a slice of one axis."""
-    return x[(*[slice(None)] * axis, slice(start, stop))]
-
-
 def lying_along(line: Value, axis: int, ndim: int) -> Value:
     """Return a vector as one of so many axes."""
     return reshape(line, [line.size if a == axis else 1 for a in range(ndim)])
-
-
-def filled(x: Value, axis: int, extent: int, value: Scalar) -> Value:
-    """Return a constant like `x`, but for the extent of one axis, along which it is whole."""
-    return x.graph.full(calls.with_pieces(calls.whole_along(calls.settled(x), axis), axis, [extent]), value)
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -80,13 +69,13 @@ def flip(x: Value, axis: int) -> Value:
 
     Each piece of a split one is reversed where it lies. That is the result as a mirror image of the mesh would hold it.
     """
-    spec = calls.settled(x)
-    if not calls.is_split(spec, axis):
+    spec = shards.settled(x)
+    if not shards.is_split(spec, axis):
         window = tuple((n - 1, -1, n, None) if a == axis and n else (0, 1, n, None) for a, n in enumerate(x.shape))
         return calls.split_alike(x.graph.add(Slice(window), [x]), x)
-    mirrored = calls.with_pieces(spec, axis, calls.pieces(spec, axis)[::-1])
+    mirrored = shards.with_pieces(spec, axis, shards.pieces(spec, axis)[::-1])
     mirrored = replace(mirrored, placement=spec.placement._reversed(spec.splitters(axis)))
-    result = calls.boxed(calls.each("reverse", [x], [spec], mirrored, axis), spec)
+    result = shards.boxed(shards.each("reverse", [x], [spec], mirrored, axis), spec)
     return calls.derived(result, lambda g, *_: [flip(g, axis)], [x])
 
 

@@ -8,14 +8,18 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions import calls, indexing
-from nkern.infer.functions.arithmetic import as_value, astype, clamped, own_dtype, takes, type_of, where, widen
+from nkern.infer.functions import indexing
+from nkern.infer.functions.arithmetic import own_dtype, takes
 from nkern.infer.functions.indexing import elements_at, take
 from nkern.infer.functions.reductions import reduce
-from nkern.infer.functions.shapes import along, expand_dims, reshape
+from nkern.infer.functions.shapes import expand_dims, reshape
 from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import B
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import as_value, astype, type_of, where, widen
+from nkern.infer.primitives.movement import along
+from nkern.infer.primitives.promotion import clamped
 from nkern.infer.transforms import gradients
 
 # With this many lines for each rank, splitting the lines instead is balanced, and takes one exchange.
@@ -37,16 +41,16 @@ def argsort(x: Value, axis: int, descending: bool) -> Value:
 
 
 def _sorted(x: Value, axis: int, descending: bool, gives_positions: bool) -> Value:
-    spec, options = calls.settled(x), dict[str, Any](axis=axis, descending=descending)
+    spec, options = shards.settled(x), dict[str, Any](axis=axis, descending=descending)
     lines = max((extent for a, extent in enumerate(x.shape) if a != axis), default=0)
     routine, result = ("argsort", replace(spec, dtype=dtypes.int64)) if gives_positions else ("sort", spec)
-    if not calls.is_split(spec, axis) or lines >= _LINES * x.placement.size or not x.size:
+    if not shards.is_split(spec, axis) or lines >= _LINES * x.placement.size or not x.size:
         term = numbered(x.ndim, _=[axis])
         return calls.call(routine, f"{term} -> {term}", [x], [(x.shape, result.dtype)], **options)[0]
     specs = [result, spec][: 1 + gives_positions]
-    runs = calls.call_each(routine, [x], [spec], specs, **options)[::-1]
+    runs = shards.call_each(routine, [x], [spec], specs, **options)[::-1]
     team, cuts = spec.splitters(axis), spec.cuts[axis]
-    return calls.call_each("merge", runs, specs[::-1], [result], team, **options, cuts=cuts)[0]
+    return shards.call_each("merge", runs, specs[::-1], [result], team, **options, cuts=cuts)[0]
 
 
 def top_k(x: Value, k: int, axis: int, mode: str) -> tuple[Value, Value]:
@@ -58,15 +62,15 @@ def top_k(x: Value, k: int, axis: int, mode: str) -> tuple[Value, Value]:
         raise ShapeError(f"k is {k}, but the axis has {x.shape[axis]} elements.")
     dtypes.check_ordered(x.dtype)
     wide, options = widen(x), dict[str, Any](axis=axis, descending=mode == "largest")
-    spec, found = calls.settled(wide), None
-    if calls.is_split(spec, axis):
-        if 2 * k * len(calls.pieces(spec, axis)) > x.shape[axis] and x.nbytes >= indexing.ROUTED:
+    spec, found = shards.settled(wide), None
+    if shards.is_split(spec, axis):
+        if 2 * k * len(shards.pieces(spec, axis)) > x.shape[axis] and x.nbytes >= indexing.ROUTED:
             # The candidates would be most of the tensor.
             order = along(argsort(x, axis, mode == "largest"), axis, 0, k)
             return elements_at(x, order, axis), order
-        few = calls.with_pieces(spec, axis, [min(extent, k) for extent in calls.pieces(spec, axis)])
-        candidates = calls.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
-        wide, found = (calls.boxed(y, calls.whole_along(y.spec, axis)) for y in candidates)
+        few = shards.with_pieces(spec, axis, [min(extent, k) for extent in shards.pieces(spec, axis)])
+        candidates = shards.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
+        wide, found = (shards.boxed(y, shards.whole_along(y.spec, axis)) for y in candidates)
     term, shape = numbered(x.ndim, _=[axis]), (*x.shape[:axis], k, *x.shape[axis + 1 :])
     results = [(shape, wide.dtype), (shape, dtypes.int64)]
     values, order = calls.call("top_k", f"{term} -> {term},{term}", [wide], results, **options)
@@ -96,9 +100,9 @@ def searchsorted(line: Value, wanted: Any, sorter: Value | None, side: str) -> V
 def isin(x: Value, among: Value, invert: bool) -> Value:
     """Return where an element of `x` equals one of `among`."""
     if not among.size:
-        return x.graph.full(replace(calls.settled(x), dtype=dtypes.bool_), bool(invert))
+        return x.graph.full(replace(shards.settled(x), dtype=dtypes.bool_), bool(invert))
     if among.size <= _COMPARED:
-        among = calls.boxed(among, among.spec.moved(sbp=B))
+        among = shards.boxed(among, among.spec.moved(sbp=B))
         found = reduce(expand_dims(x, -1) == reshape(among, -1), "max", -1, False)
     elif {x.dtype, among.dtype} <= {*dtypes.INTEGERS} and dtypes.promote(x.dtype, among.dtype) == dtypes.float64:
         found = _isin_across_signs(x, among)

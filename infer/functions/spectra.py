@@ -12,15 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nkern.infer import dtypes
-from nkern.infer.functions.arithmetic import BINARY, astype, where
 from nkern.infer.functions.arranging import diagonal, identity_mask
-from nkern.infer.functions.calls import derived
-from nkern.infer.functions.complexes import real
 from nkern.infer.functions.factorising import adjoint
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import expand_dims
-from nkern.infer.functions.singular import divide_or_zero, multiply_or_zero
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.calls import derived
+from nkern.infer.primitives.elementwise import astype, divide_or_zero, multiply_or_zero, real, where
 from nkern.infer.transforms.gradients import gradients
 
 # Takes a sign, and gives each value's divided difference with each other value times that sign.
@@ -106,7 +105,7 @@ def _tolerance(values: Value, sign: int) -> Value:
     """Return the gap below which a divided difference has lost half its digits, or LAPACK's rounding makes it all."""
     mine, other = _pairs(values, sign)
     epsilon, largest = dtypes.epsilon(values.dtype), expand_dims(reduce(abs(values), "max", -1), -1)
-    larger: Value = BINARY["maximum"](abs(mine), abs(other))
+    larger: Value = scalar_ops.maximum(abs(mine), abs(other))
     return larger * math.sqrt(epsilon) + largest * (16 * epsilon)
 
 

@@ -6,15 +6,16 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions import calls, reductions
-from nkern.infer.functions.arithmetic import BINARY, UNARY, accumulator, as_value, astype, checked, takes, where, widen
-from nkern.infer.functions.complexes import squared_size
+from nkern.infer.functions import arithmetic, reductions
+from nkern.infer.functions.arithmetic import UNARY, accumulator, root_of_squares, squared_size, takes
 from nkern.infer.functions.indexing import added_at, elements_at, positions
 from nkern.infer.functions.reductions import inexact, reduce
-from nkern.infer.functions.shapes import along, broadcast_to, moveaxis, reshape
-from nkern.infer.functions.singular import root_of_squares
+from nkern.infer.functions.shapes import broadcast_to, moveaxis, reshape
 from nkern.infer.functions.sorting import sort
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import scalar_ops, shards
+from nkern.infer.primitives.elementwise import as_value, astype, checked, where, widen
+from nkern.infer.primitives.movement import along
 
 METHODS = ("linear", "lower", "higher", "nearest", "midpoint")
 
@@ -43,7 +44,7 @@ def bincount(x: Value, weights: Value | None, length: int, is_in_range: bool = F
         raise ShapeError("it takes a vector, and perhaps a weight for each element.")
     x = astype(x, dtypes.int64) if x.dtype == dtypes.bool_ else x
     if dtypes.kind(x.dtype) == "i" and not is_in_range:
-        x = BINARY["maximum"](checked(x, x >= 0, "negative", "it counts from 0 up, and so not {}."), 0)
+        x = scalar_ops.maximum(checked(x, x >= 0, "negative", "it counts from 0 up, and so not {}."), 0)
     if weights is None:
         return segment_sum(broadcast_to(as_value(1, dtypes.int64, x), x.shape), x, length, is_in_range)
     return segment_sum(astype(weights, dtypes.promote(weights.dtype, dtypes.float64)), x, length, is_in_range)
@@ -100,7 +101,7 @@ def quantile(x: Value, q: Any, axis: Axes, method: str, keepdims: bool, skips_na
     if method not in METHODS:
         raise ArgumentError(f"method is {method!r}.", f"Pass one of {', '.join(map(repr, METHODS))}.")
     dtypes.check_ordered(x.dtype)
-    axes = sorted(as_axes(axis, x.ndim), key=lambda a: (not calls.is_split(x.spec, a), a))
+    axes = sorted(as_axes(axis, x.ndim), key=lambda a: (not shards.is_split(x.spec, a), a))
     kept = tuple(extent for a, extent in enumerate(x.shape) if a not in axes)
     given, q = q, as_value(q, dtypes.float64, x)
     shape = q.shape + (tuple(1 if a in axes else n for a, n in enumerate(x.shape)) if keepdims else kept)
@@ -116,17 +117,17 @@ def quantile(x: Value, q: Any, axis: Axes, method: str, keepdims: bool, skips_na
     place = q * (count - 1)
     if method in ("lower", "higher", "nearest"):
         place = UNARY[{"lower": "floor", "higher": "ceil", "nearest": "round"}[method]](place)
-    low, high = (astype(UNARY[name](BINARY["maximum"](place, 0)), dtypes.int64) for name in ("floor", "ceil"))
+    low, high = (astype(UNARY[name](scalar_ops.maximum(place, 0)), dtypes.int64) for name in ("floor", "ceil"))
     if method == "linear":
         # Even a place that is exactly at an element lies on a line between two, whose slope is the gradient of q.
-        high = BINARY["maximum"](BINARY["minimum"](low + 1, count - 1), 0)
-        low = BINARY["maximum"](high - 1, 0)
+        high = scalar_ops.maximum(scalar_ops.minimum(low + 1, count - 1), 0)
+        low = scalar_ops.maximum(high - 1, 0)
     low = checked(low, (q >= 0) & (q <= 1), "quantile", "a quantile is not between 0 and 1.")
     result, above = (widen(astype(elements_at(lines, index, last), dtype)) for index in (low, high))
     if method in ("linear", "midpoint"):
         result = _between(result, above, astype(place - low if method == "linear" else (high - low) * 0.5, above.dtype))
     if not skips_nan and dtypes.is_float(x.dtype):
-        result = where(UNARY["isnan"](along(lines, last, -1, None)), math.nan, result)
+        result = where(arithmetic.isnan(along(lines, last, -1, None)), math.nan, result)
     return reshape(moveaxis(astype(result, dtype), -1, 0), shape)
 
 
@@ -135,12 +136,12 @@ def _between(a: Value, b: Value, share: Value) -> Value:
     gap = b - a
     stepped = where(share < 0.5, a + gap * share, b - gap * (1 - share))
     weighted = where(share == 0, a, where(share == 1, b, a * (1 - share) + b * share))
-    return where(UNARY["isfinite"](gap), stepped, weighted)
+    return where(arithmetic.isfinite(gap), stepped, weighted)
 
 
 @takes(scalars=(2, 3))
 def isclose(a: Value, b: Value, rtol: Any, atol: Any, equal_nan: bool) -> Value:
     """Return where `a` is within a tolerance of `b`."""
     b = widen(inexact(b))
-    close: Value = ((abs(a - b) <= atol + rtol * abs(b)) & UNARY["isfinite"](b)) | (a == b)
+    close: Value = ((abs(a - b) <= atol + rtol * abs(b)) & arithmetic.isfinite(b)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close

@@ -7,15 +7,16 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ShapeError
-from nkern.infer.functions.arithmetic import UNARY, astype, checked, clip, takes, where, widen
+from nkern.infer.functions.arithmetic import clip, takes
 from nkern.infer.functions.arranging import diagonal
-from nkern.infer.functions.complexes import conj, imag, joined, real
 from nkern.infer.functions.indexing import slices_at
 from nkern.infer.functions.reductions import extreme, inexact, mean, reduce
 from nkern.infer.functions.shapes import at_least, broadcast_to, concat, expand_dims, moveaxis, squeeze
 from nkern.infer.functions.sorting import searchsorted
 from nkern.infer.functions.statistics import segment_sum
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.elementwise import astype, checked, conj, imag, joined, real, where, widen
 from nkern.infer.transforms.gradients import as_if
 
 
@@ -62,7 +63,7 @@ def covariance(x: Value, y: Value | None, by_rows: bool, ddof: int) -> Value:
 def correlation(x: Value, y: Value | None, by_rows: bool) -> Value:
     """Return Pearson's coefficient for each pair of variables."""
     c = covariance(x, y, by_rows, 1)
-    scale = UNARY["sqrt"](real(diagonal(at_least(c, 2), 0)))
+    scale = scalar_ops.sqrt(real(diagonal(at_least(c, 2), 0)))
     result = squeeze(c / expand_dims(scale, 1) / scale, None)
     if dtypes.is_complex(c.dtype):
         return result

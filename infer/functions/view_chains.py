@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.functions import complexes, keys
-from nkern.infer.functions.arithmetic import as_value, gives_arrays, laid_out_as, may_share, takes, where
+from nkern.infer.functions import keys
+from nkern.infer.functions.arithmetic import gives_arrays, laid_out_as, may_share, takes
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose, appended
+from nkern.infer.primitives import elementwise
+from nkern.infer.primitives.elementwise import as_value, where
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable, Sequence
@@ -217,8 +219,8 @@ def carried(base: TensorSpec, new: Value, written: Sequence[Step], old: Value, o
     values, reached = as_other(new), as_other(ones)
     if not dtypes.is_complex(old.dtype):
         return laid_out_as(where(reached != 0, values, old), old)
-    parts = (where(part(reached) != 0, part(values), part(old)) for part in (complexes.real, complexes.imag))
-    return laid_out_as(complexes.joined(*parts), old)
+    parts = (where(part(reached) != 0, part(values), part(old)) for part in (elementwise.real, elementwise.imag))
+    return laid_out_as(elementwise.joined(*parts), old)
 
 
 @functools.cache

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions import arranging, complexes, keys, shapes
+from nkern.infer.functions import arranging, keys, shapes
+from nkern.infer.primitives import elementwise
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -99,12 +100,12 @@ class Part(Step):
     is_real: bool
 
     def read(self, x: Value, indices: Sequence[Value]) -> Value:
-        return complexes.real(x) if self.is_real else complexes.imag(x)
+        return elementwise.real(x) if self.is_real else elementwise.imag(x)
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
         if self.is_real:
-            return complexes.joined(new, complexes.imag(x))
-        return complexes.joined(complexes.real(x), new)
+            return elementwise.joined(new, elementwise.imag(x))
+        return elementwise.joined(elementwise.real(x), new)
 
 
 @dataclass(frozen=True)

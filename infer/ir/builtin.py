@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Protocol, Self, TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
@@ -9,9 +10,24 @@ from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import PlacementError, ShapeError
 from nkern.infer.ir.factors import parse
 from nkern.infer.ir.local import Node, Site
-from nkern.infer.ir.op import Factored, Form, Specs, Stated
+from nkern.infer.ir.op import Backward, Factored, Form, Specs, Stated
 from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.spec import TensorSpec
+
+
+class _Summable(Protocol):
+    """What these ops' gradients need of a graph's `Value`, which is defined in terms of them."""
+
+    @property
+    def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> dtypes.DType: ...
+    def sum(self, axis: tuple[int, ...], dtype: dtypes.DType, *, keepdims: bool) -> Self: ...
+    def reshape(self, shape: Shape, /) -> Self: ...
+
+
+_Value = TypeVar("_Value", bound=_Summable)
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,9 @@ class Source(Stated):
 
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         return OpSignature((), self.spec)
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -87,6 +106,9 @@ class Box(Stated):
             raise PlacementError(f"{x} cannot be boxed to {self.spec}.", "Boxing changes only the layout.")
         return OpSignature((self.spec,), self.spec)
 
+    def gradient(self, back: Backward[_Value], index: int) -> _Value:
+        return back.g
+
     def lower(self, site: Site) -> Node:
         # The signature asks for the operand in the result's layout, so the planner has already moved it.
         return site.inputs[0]
@@ -111,5 +133,17 @@ class Broadcast(Factored):
         # A pending operand is reduced while it is still small.
         return replace(form, linear=()) if math.prod(shape) > x.size else form
 
+    def gradient(self, back: Backward[_Value], index: int) -> _Value:
+        return summed_to(back.g, back.operands[0].shape)
+
     def lower(self, site: Site) -> Node:
         return site.graph.broadcast(site.inputs[0], site.shard.shape)
+
+
+def summed_to(g: _Value, shape: Shape) -> _Value:
+    """Undo a broadcast from `shape`, by summing."""
+    if g.shape == shape:
+        return g
+    padded = (1,) * (len(g.shape) - len(shape)) + shape
+    axes = tuple(axis for axis, extent in enumerate(padded) if extent != g.shape[axis])
+    return g.sum(axes, g.dtype, keepdims=True).reshape(shape)

@@ -1,18 +1,24 @@
 """What a primitive states about itself, and the layout rules that follow from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
+from nkern.infer.errors import UnsupportedError
+from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Axes, Factors
 from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.scalar import ScalarOp
 from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.sbp import REDUCTIONS, SBP, B, P, S
 from nkern.infer.layout.spec import TensorSpec
 
 Specs = Sequence[TensorSpec]
+# A graph's `Value`, which is defined in terms of ops.
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,32 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Backward(Generic[_Value]):
+    """What a gradient rule is given. Rules use whole-tensor ops, so they need no layout rules of their own.
+
+    Attributes:
+        g: the gradient of `result`, which is the op's result at position `output`.
+        wanted: whether each operand's gradient is needed.
+        signature: the layouts in which the op ran.
+        differentiate: returns the operands' gradients as if `result` were a given function of them.
+    """
+
+    g: _Value
+    result: _Value
+    operands: Sequence[_Value]
+    wanted: Sequence[bool]
+    output: int
+    signature: OpSignature
+    differentiate: Callable[[Callable[..., _Value]], Sequence[_Value | None]]
+
+
+def no_gradient(subject: str) -> UnsupportedError:
+    """Return the error for differentiating something that has no rule."""
+    fix = "Give the function that uses it a gradient with nk.custom_gradient, or wrap it in nk.stop_gradient."
+    return UnsupportedError(f"{subject} has no rule for its gradient.", fix)
+
+
+@dataclass(frozen=True)
 class Op:
     """A primitive. A subclass's fields are its attributes, and its methods are all that the passes ask of it.
 
@@ -73,17 +105,29 @@ class Op:
         """The number of its results."""
         return 1
 
+    def gradient(self, back: Backward[Any], index: int) -> Any:
+        """Return the gradient of the operand at `index`, or None if the op is constant in it."""
+        raise no_gradient(f"the primitive {self.name!r}")
+
+    def gradients(self, back: Backward[Any]) -> Sequence[Any]:
+        """Return a gradient or None for each operand. An op whose gradients share their work overrides this."""
+        return [self.gradient(back, index) if is_wanted else None for index, is_wanted in enumerate(back.wanted)]
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost | None:
+        """Return what it asks of its busiest rank before fusion, or None if it runs no kernel."""
+        return None if self.is_view else Cost.of_memory(signature)
+
     def lower(self, site: Site) -> Node:
         """Write one rank's part of the result that `site` names."""
         raise NotImplementedError
 
     def config(self, output: int = 0) -> OpConfig:
         """Return the public and stored form of one of its results. Attributes that have their default are left out."""
-        attributes = {} if self.output_attribute is None else {self.output_attribute: output}
+        attributes: dict[str, object] = {} if self.output_attribute is None else {self.output_attribute: output}
         for field in fields(self):
             value = getattr(self, field.name)
             if type(value) is not type(field.default) or value != field.default:
-                attributes[field.name] = value
+                attributes[field.name] = value.name if isinstance(value, ScalarOp) else value
         return OpConfig.of(self.name, **attributes)
 
 

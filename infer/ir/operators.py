@@ -13,6 +13,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBP
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives import elementwise, scalar_ops
 
 _MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
 _EXPORTS = ("__dlpack__", "__cuda_array_interface__")
@@ -146,16 +147,16 @@ class Operators(Described):
         return self._power(exponent)
 
     def __neg__(self) -> Self:
-        return self._unary("negative", arithmetic.UNARY["negative"])
+        return self._unary("negative", scalar_ops.negative)
 
     def __pos__(self) -> Self:
-        return self._unary("positive", arithmetic.UNARY["positive"])
+        return self._unary("positive", arithmetic.positive)
 
     def __abs__(self) -> Self:
-        return self._unary("abs", arithmetic.UNARY["abs"])
+        return self._unary("abs", scalar_ops.abs)
 
     def __invert__(self) -> Self:
-        return self._unary("bitwise_invert", arithmetic.UNARY["bitwise_invert"])
+        return self._unary("bitwise_invert", scalar_ops.bitwise_invert)
 
     def __getitem__(self, key: Any) -> Self:
         template, arrays = keys.separate(key)
@@ -166,7 +167,7 @@ class Operators(Described):
         """See `nk.astype`."""
         if not copy and self.dtype == as_dtype(dtype):
             return self
-        return self._unary("astype", arithmetic.astype, dtype)
+        return self._unary("astype", elementwise.astype, dtype)
 
     def reshape(self, *shape: Any) -> Self:
         """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""

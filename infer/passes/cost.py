@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.cost import REDUCTION_COSTS, product_seconds, routine_seconds, scores_seconds
+from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.profile import DeviceProfile
@@ -24,32 +25,12 @@ _WEIGHTS = {
     "product": 0.5,
     "counter": 2,
     "gather": 4,
-    "sum": 1.5,
-    "max": 3,
-    "min": 3,
-    "maximum": 3,
-    "minimum": 3,
-    "divide": 6,
-    "sqrt": 12,
-    "exp": 16,
-    "log": 20,
-    "tanh": 16,
-    "erf": 30,
-    "ndtr": 24,
-    **dict.fromkeys(("log2", "log10", "log1p", "expm1", "sinh", "cosh", "asin", "acos", "atan"), 22),
-    **dict.fromkeys(("sin", "cos", "tan", "atan2", "atanh", "hypot", "remainder", "portable_log"), 30),
-    **dict.fromkeys(("asinh", "acosh", "floor_divide", "threefry"), 45),
-    "pow": 55,
-    "normal_tail": 80,
-    "nextafter": 12,
-    "multiply_high": 12,
+    **REDUCTION_COSTS,
     # A load or store of elements that are not adjacent.
     "strided": 50,
 }
 # Keeping a column's running state in memory.
 _COLUMN = 5
-# Packing an element of a product's right operand, in the product's own operations.
-_PACKING = 30
 
 
 class Demand(NamedTuple):
@@ -83,7 +64,7 @@ def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
     elif kernel.call:
         # A sort or a transform passes over its operand a logarithmic number of times, and LAPACK a linear one.
         size, width = views[bool(kernel.call.failure)].size, min(views[bool(kernel.call.failure)].shape[-2:], default=1)
-        seconds = 8 * size * size.bit_length() / profile.arithmetic
+        seconds = routine_seconds(size, profile)
         seconds = product_seconds(4 * size * width, 0, views[0].dtype, profile) if kernel.call.failure else seconds
         most = 1
     elif kernel.kind == "scatter_add":
@@ -93,20 +74,10 @@ def demand(kernel: Kernel, profile: DeviceProfile) -> Demand:
     return Demand(seconds, nbytes, max(min(work // LEAST_WORK, most), 1))
 
 
-def product_seconds(multiplications: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
-    """Return one core's time for a product that first packs so many elements."""
-    rate = profile.product * (profile.half_gain if dtypes.is_half(dtype) else 4 / dtypes.widened(dtype).itemsize)
-    return (2 * multiplications + _PACKING * packed) / rate
-
-
-def scores_seconds(scores: int, width: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
-    """Return one core's time for one of attention's products, with its share of the softmax."""
-    return product_seconds(scores * width, packed, dtype, profile) + scores * 15 / profile.arithmetic
-
-
 def weight(op: str, dtype: DType) -> float:
     """Return the simple float32 operations that a scalar op is worth."""
-    return _WEIGHTS.get(op, 1) * max(dtype.itemsize / 4, 1)
+    additions = SCALAR_OPS[op].cost if op in SCALAR_OPS else _WEIGHTS.get(op, 1)
+    return additions * max(dtype.itemsize / 4, 1)
 
 
 def _footprint(view: View) -> int:

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.ir.views import Buffer, View, extent_in_bytes
 from nkern.infer.layout.sbp import REDUCTIONS
 from nkern.infer.passes import fusion
 from nkern.infer.passes.steps import Draft, Kernel, Step
-from nkern.infer.primitives.scalar import SCALAR_OPS
 
 # A kernel moves past at most so many steps, and grows to so many lines.
 _REACH, _LINES = 8, 96
@@ -55,7 +55,7 @@ def _as_epilogue(product: Step, step: Step, uses: Counter[Buffer]) -> Kernel | N
         return None
     # An epilogue has no memory in which to keep dear values from one pass to the next.
     if any(
-        line.op == "gather" or (line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear)
+        line.op == "gather" or (line.op in SCALAR_OPS and SCALAR_OPS[line.op].is_expensive)
         for line in product.program + step.program
     ):
         return None

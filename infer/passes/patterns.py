@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from nkern.infer import dtypes
 from nkern.infer.errors import Error
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.scalar import ScalarOp
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.primitives.attention import Attention
-from nkern.infer.primitives.elementwise import Map, scalar_op
+from nkern.infer.primitives.elementwise import Map, scalar_op, where
 from nkern.infer.primitives.movement import Reshape, Transpose
 from nkern.infer.primitives.reduction import Matmul
+from nkern.infer.primitives.scalar_ops import add, divide, multiply
 
 
 def find_attention(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, list[Value]]:
@@ -50,25 +52,25 @@ def _rewritten(product: Value) -> list[Value]:
 
 
 def _is_product(x: Value) -> bool:
-    return _unscaled(x)[0].config.op == "matmul"
+    return isinstance(_unscaled(x)[0].op, Matmul)
 
 
 def _unmasked(x: Value) -> tuple[Value, list[Value]]:
     function = scalar_op(x.op)
-    if function == "where" and x.inputs[2].constant == -math.inf:
+    if function is where and x.inputs[2].constant == -math.inf:
         return x.inputs[1], [x.inputs[0]]
-    if function == "add":
+    if function is add:
         scores, mask = x.inputs if _is_product(x.inputs[0]) else x.inputs[::-1]
         return scores, [mask]
     return x, []
 
 
-def _unscaled(x: Value) -> tuple[Value, str, Value | None]:
+def _unscaled(x: Value) -> tuple[Value, ScalarOp, Value | None]:
     function = scalar_op(x.op)
-    if function in ("multiply", "divide") and dtypes.is_float(x.dtype):
-        for scores, factor in [x.inputs, x.inputs[::-1]][: 1 + (function == "multiply")]:
+    if function and function in (multiply, divide) and dtypes.is_float(x.dtype):
+        for scores, factor in [x.inputs, x.inputs[::-1]][: 1 + (function is multiply)]:
             # A divisor is used by its reciprocal, which must not overflow.
-            is_safe = function == "multiply" or 1e-30 < abs(factor.constant or 0) < 1e30
+            is_safe = function is multiply or 1e-30 < abs(factor.constant or 0) < 1e30
             if is_safe and not factor.ndim and not factor.spec.pending:
                 return scores, function, factor
-    return x, "", None
+    return x, multiply, None

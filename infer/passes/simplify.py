@@ -18,6 +18,7 @@ from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.patterns import find_attention
 from nkern.infer.passes.recutting import recut_signatures
 from nkern.infer.primitives.elementwise import Map
+from nkern.infer.primitives.scalar_ops import divide, multiply
 
 
 def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
@@ -68,11 +69,11 @@ def _unchanged_operand(value: Value) -> Value | None:
     op = value.op
     if isinstance(op, Box) and value.inputs[0].spec is value.spec:
         return value.inputs[0]
-    if isinstance(op, Map) and op.function in ("multiply", "divide"):
+    if isinstance(op, Map) and op.function in (multiply, divide):
         a, b = value.inputs
         if b.constant == 1 and a.spec is value.spec:
             return a
-        if op.function == "multiply" and a.constant == 1 and b.spec is value.spec:
+        if op.function is multiply and a.constant == 1 and b.spec is value.spec:
             return b
     return None
 
@@ -86,8 +87,7 @@ def _folded(value: Value) -> Value:
         return _constant(value, value.spec, numbers[0])
     if not isinstance(value.op, Map):
         return value
-    name = value.op.function
-    function = getattr(np, "asarray" if name == "cast" else name, None)
+    function = value.op.function.reference
     if function is None:
         return value
     with np.errstate(all="ignore"):

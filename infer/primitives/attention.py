@@ -4,16 +4,30 @@ Its operands are q, k, v, a 0-d scale and perhaps a mask. `attention_gradient` t
 and gives those of q, k and v, leaving the first two to be multiplied by the scale.
 """
 
+from __future__ import annotations
+
+import functools
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.ir import cost
+from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Axis, parse
 from nkern.infer.ir.local import Node, Site
-from nkern.infer.ir.op import Factored, Form, Specs
+from nkern.infer.ir.op import Backward, Factored, Form, Specs
+from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.primitives import attention_fallback
+from nkern.infer.primitives.elementwise import astype, widen
 from nkern.infer.primitives.tiled import Tiles
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 _LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads or a divisor of it, keys, width)."
 
@@ -67,6 +81,19 @@ class Attention(Factored):
         del extents["g"]
         return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=result, extents=extents))
 
+    def gradients(self, back: Backward[Value]) -> Sequence[Value | None]:
+        if any(back.wanted[4:]):
+            # The kernel gives no gradient for a mask.
+            return back.differentiate(functools.partial(attention_fallback.attention, self.causal))
+        q, _, _, scale, *mask = back.operands
+        for_q, for_k, for_v = q.graph.add_all(AttentionGradient(self.causal), [*back.operands, back.g])
+        for_scale = (for_q * widen(q)).sum()
+        parts = [astype(part, q.dtype) for part in (for_q * scale, for_k * scale, for_v)]
+        return [*parts, for_scale, *[None] * len(mask)]
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        return _cost(2, self.causal, signature, profile)
+
     def lower(self, site: Site) -> Node:
         graph, shape = site.graph, site.shard.shape
         if site.inputs[1].shape[2] == 0 or 0 in shape:
@@ -105,6 +132,13 @@ class AttentionGradient(Factored):
         factors = replace(forward.factors, inputs=(*axes, (*forward.factors.output[:3], None)), output=axes[output])
         return Form(inputs[output].shape, dtypes.widened(g.dtype), factors)
 
+    def gradients(self, back: Backward[Value]) -> Sequence[Value | None]:
+        return back.differentiate(functools.partial(attention_fallback.gradient, self.causal, back.output))
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        # Each of the three results bears a third of the five matmuls that give them all.
+        return _cost(5 / 3, self.causal, signature, profile)
+
     def lower(self, site: Site) -> Node:
         """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
         graph, shape, g, index = site.graph, site.shard.shape, site.inputs[-1], site.output
@@ -125,6 +159,14 @@ class AttentionGradient(Factored):
                 graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
         summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
         return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
+
+
+def _cost(matmuls: float, causal: bool, signature: OpSignature, profile: DeviceProfile) -> Cost:
+    q, k = signature.inputs[:2]
+    *lead, width = q.shard_shape
+    scores = math.prod(lead) * k.shape[2] // (2 if causal else 1)
+    seconds = matmuls * cost.scores_seconds(scores, width, k.shard_size, q.dtype, profile)
+    return Cost(seconds, Cost.of_memory(signature).nbytes, scores * width)
 
 
 def _apart(causal: bool, site: Site, count: int) -> tuple[list[Node], int]:

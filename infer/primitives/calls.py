@@ -1,27 +1,37 @@
-"""Primitives that hand shards to a routine of NumPy's or CuPy's, and those that treat each shard on its own.
+"""The `call` primitive, which hands shards to a routine of NumPy's, CuPy's or a user's.
 
-What `CallEach` and `Each` give depends on the cuts. They are steps of composites, such as a scan, whose results do not.
+`nkern.backends.routines` has our own routines.
 """
+
+from __future__ import annotations
 
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nkern.infer.arguments import Shape, as_shape
+from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType
-from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.ir import cost
+from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Factors, parse
 from nkern.infer.ir.local import Call as LocalCall
 from nkern.infer.ir.local import LocalGraph, Node, Site
-from nkern.infer.ir.op import Factored, Form, Specs, Stated
+from nkern.infer.ir.op import Backward, Factored, Form, Specs, no_gradient
+from nkern.infer.ir.scalar import ScalarOp, find_scalar_op
 from nkern.infer.ir.signature import OpConfig, OpSignature
-from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.layout.traffic import refuse_transfer
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.primitives.elementwise import conj, for_operand, gradient_rule
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 Options = tuple[tuple[str, Any], ...]
+
+# The routine that applies a scalar op to complex numbers.
+_HOLOMORPHIC = "map"
 
 # A configuration holds only names. A plan holds the routine itself, and so keeps it alive.
 USERS_ROUTINES: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
@@ -78,6 +88,18 @@ class Call(Factored):
         shape, dtype = self.results[output]
         return Form(shape, dtype, self._factors(inputs, output))
 
+    def gradient(self, back: Backward[Value], index: int) -> Value | None:
+        """A holomorphic function's gradient is conjugate to its derivative. Any other routine's is its composite's."""
+        if self.routine != _HOLOMORPHIC:
+            raise no_gradient(f"the routine {self.routine!r}")
+        rule = gradient_rule(find_scalar_op(dict(self.options)["function"]), index)
+        if rule is None:
+            return None
+        return for_operand(conj(rule(conj(back.g), back.result, *back.operands)), back, index)
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        return routine_cost(signature, profile)
+
     def lower(self, site: Site) -> Node:
         """With halos, the routine runs on wider blocks, and the result is the part of its own that is this rank's."""
         graph, every = site.graph, [self._factors(site.input_specs, at) for at in range(len(self.results))]
@@ -95,7 +117,7 @@ class Call(Factored):
         ]
         function = USERS_ROUTINES.get(self.routine)
         call = LocalCall(self.routine, self.options, tuple(origins), (), self.failure, self.updates, function)
-        result = _called(call, site, results, inputs)
+        result = lower_call(call, site, results, inputs)
         halos = dict(self.halos)
         places = zip(every[site.output].output, site.shard.offsets, site.shard.shape, strict=True)
         starts = [
@@ -132,8 +154,8 @@ def _on_host(graph: LocalGraph, x: Node) -> Node:
     return graph.shared[x, "cpu"][0]
 
 
-def _called(call: LocalCall, site: Site, results: Sequence[tuple[Shape, DType]], inputs: Sequence[Node]) -> Node:
-    """The values that are the outputs of one call share it."""
+def lower_call(call: LocalCall, site: Site, results: Sequence[tuple[Shape, DType]], inputs: Sequence[Node]) -> Node:
+    """Return the result that `site` names. The values that are the outputs of one call share it."""
     graph, spec = site.graph, site.input_specs[0]
     key = (call, repr(call.options), *results, *inputs)
     if key not in graph.shared:
@@ -148,87 +170,47 @@ def _called(call: LocalCall, site: Site, results: Sequence[tuple[Shape, DType]],
     return graph.shared[key][site.output]
 
 
-@dataclass(frozen=True)
-class OnEachShard(Stated):
-    """An op that takes each shard as it lies, so it states its operands' layouts (`needs`) and its results'."""
-
-    arity = None
-    output_attribute = "output"
-
-    needs: tuple[TensorSpec, ...]
-    specs: tuple[TensorSpec, ...]
-
-    @property
-    def result_count(self) -> int:
-        return len(self.specs)
-
-    def signature(self, upstream: Specs, output: int) -> OpSignature:
-        needs = self.needs
-        if [(x.shape, x.dtype) for x in upstream] != [(x.shape, x.dtype) for x in needs]:
-            raise PlacementError(
-                f"{list(upstream)} cannot be boxed to {list(needs)}.", "Boxing changes only the layout."
-            )
-        if len({x.placement for x in (*upstream, *needs)}) > 1:
-            raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
-        for have, need in zip(upstream, needs, strict=True):
-            if have.boxing_disabled:
-                refuse_transfer(have, need)
-        return OpSignature(needs, self.specs[output])
+def routine_cost(signature: OpSignature, profile: DeviceProfile) -> Cost:
+    """Return the cost of a routine, which is taken to be that of a sort."""
+    memory = Cost.of_memory(signature)
+    return memory._replace(seconds=cost.routine_seconds(memory.work, profile))
 
 
-@dataclass(frozen=True)
-class CallEach(OnEachShard):
-    """Runs a `routine` on each shard. With `team`, the ranks along those mesh axes run it together."""
+def call(
+    routine: str,
+    notation: str,
+    inputs: Sequence[Value],
+    results: Sequence[tuple[Shape, DType]],
+    failure: str = "",
+    updates: bool = False,
+    attributes: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> list[Value]:
+    """Return the results of a routine. `failure` is what to say if LAPACK refuses the operands.
 
-    name = "call_each"
-
-    routine: str
-    options: Options = ()
-    team: tuple[int, ...] = ()
-
-    @functools.cached_property
-    def _spelled(self) -> OpConfig:
-        return self.config()
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is CallEach and other._spelled is self._spelled
-
-    def __hash__(self) -> int:
-        return hash(self._spelled)
-
-    def lower(self, site: Site) -> Node:
-        rank = site.shard.rank
-        results = [(shard.shape, spec.dtype) for spec in self.specs if (shard := spec.shard(rank))]
-        team = site.input_specs[0].placement._line(rank, self.team) if self.team else ()
-        origins = tuple(shard.offsets for shard in site.input_shards)
-        return _called(LocalCall(self.routine, self.options, origins, tuple(team)), site, results, site.inputs)
+    One that `updates` its first operand finds a copy of that in its result. `attributes` are more of the primitive's.
+    """
+    op = Call(routine, notation, tuple(results), tuple(options.items()), failure, updates, **(attributes or {}))
+    return [split_alike(inputs[0].graph.add(op, inputs, output), inputs[0]) for output in range(len(results))]
 
 
-@dataclass(frozen=True)
-class Each(OnEachShard):
-    """Applies to each shard an `action` that can fuse."""
-
-    name = "each"
-
-    action: str
-    axis: int = 0
-
-    def lower(self, site: Site) -> Node:
-        graph, action, shape, (x, *others) = site.graph, self.action, site.shard.shape, site.inputs
-        if action == "matmul" and x.shape[-1] >= (depth := others[0].shape[-2]) >= (x.size > 0):
-            # The left operand has columns to spare where the right has fewer rows.
-            x = graph.window(x, (0,) * len(shape), (*x.shape[:-1], depth))
-            result = graph.add("matmul", [x, *others], (*x.shape[:-1], others[0].shape[-1]), site.dtype)
-        elif action == "reverse":
-            index = [(a, n - 1, -1) if a == self.axis else (a, 0, 1) for a, n in enumerate(x.shape)]
-            result = graph.reindex(x, index, x.shape)
-        elif action in ("first", "last"):
-            starts = [n - m if action == "last" else 0 for n, m in zip(x.shape, shape, strict=True)]
-            result = graph.window(x, starts, shape)
-        elif action == "repeat":
-            result = graph.broadcast(x, shape)
-        else:
-            result = graph.reduce(action, x, [self.axis], site.dtype)
-        if result.shape != shape:
-            raise ArgumentError(f"{action!r} of a shard of shape {x.shape} does not give one of shape {shape}.")
+def split_alike(result: Value, x: Value) -> Value:
+    """On one rank a split costs nothing, so a result keeps its operand's, as it would on several."""
+    axes = [entry.axis for entry in x.sbp if entry.axis is not None]
+    if x.placement.size > 1 or result.ndim != x.ndim or not axes or any(result.shape[a] != x.shape[a] for a in axes):
         return result
+    return x.graph.box(result, result.spec.moved(sbp=x.spec.resolved().sbp))
+
+
+def holomorphic(function: ScalarOp, *operands: Value) -> Value:
+    """Return a scalar op of complex values, by a routine that has the right branch cuts and special values."""
+    shape = broadcast_shapes(*(x.shape for x in operands))
+    notation = f"{','.join(['...'] * len(operands))} -> ..."
+    return call(_HOLOMORPHIC, notation, operands, [(shape, operands[0].dtype)], function=function.name)[0]
+
+
+def derived(
+    result: Value, pull: Callable[..., Sequence[Value | None]], inputs: Sequence[Value], *saved: Value
+) -> Value:
+    """Return `result`, with this gradient in place of that of the steps that led to it."""
+    return result.graph.derive(result.graph.alias(result), pull, inputs, *saved)

@@ -6,11 +6,22 @@ from collections.abc import Sequence
 from nkern.infer.errors import ArgumentError
 from nkern.infer.ir.inference import infer
 from nkern.infer.ir.op import OPS, Factored, Op, Rule, rules
+from nkern.infer.ir.scalar import find_scalar_op
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.spec import TensorSpec
 
 # Importing a primitive adds it to `OPS`.
-from nkern.infer.primitives import attention, calls, elementwise, indexed, movement, parts, reduction  # noqa: F401
+from nkern.infer.primitives import (  # noqa: F401
+    attention,
+    calls,
+    elementwise,
+    indexed,
+    movement,
+    parts,
+    reduction,
+    scalar_ops,
+    shards,
+)
 
 
 def primitive(config: OpConfig) -> tuple[Op, int]:
@@ -23,6 +34,8 @@ def primitive(config: OpConfig) -> tuple[Op, int]:
     for field in dataclasses.fields(kind):
         is_required = field.default is dataclasses.MISSING
         attributes[field.name] = config[field.name] if is_required else config.get(field.name, field.default)
+    if kind is elementwise.Map:
+        attributes["function"] = find_scalar_op(attributes["function"])
     op = kind(**attributes)
     output = 0 if kind.output_attribute is None else config[kind.output_attribute]
     if output not in range(op.result_count):

@@ -4,16 +4,27 @@ That zero is what lets the gathered axis be split: each rank supplies the positi
 result is a pending sum.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
+from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
 from nkern.infer.ir.local import LocalGraph, Node, Site
-from nkern.infer.ir.op import Factored, Form, Specs
+from nkern.infer.ir.op import Backward, Factored, Form, Specs
+from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.primitives.elementwise import imag, joined, real, where
+from nkern.infer.primitives.movement import broadcast_to, zeros
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 _RUN = 4096
 
@@ -40,6 +51,22 @@ class Gather(Factored):
         plain = numbered(data.ndim)
         factors = parse(f"{numbered(data.ndim, source=[axis])}, {plain} -> {plain}", [data.shape, index.shape], shape)
         return Form(shape, data.dtype, factors, linear=(0,))
+
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        g, (data, positions) = back.g, back.operands
+        axis = self.axis % g.ndim
+        if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
+            return where(g.graph.iota(data.shape, axis, g.placement) == positions, g, 0)
+        # The first operand only says how the result is split: as the data was when it was read.
+        layout = zeros(replace(back.signature.inputs[0], batch_axis=None, dtype=dtypes.part(g.dtype)), g)
+
+        def scattered(values: Value) -> Value:
+            return g.graph.add(ScatterAdd(axis), [layout, positions, values])
+
+        return joined(scattered(real(g)), scattered(imag(g))) if dtypes.is_complex(g.dtype) else scattered(g)
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        return Cost(0, 2 * signature.output.shard_bytes, signature.output.shard_size)
 
     def lower(self, site: Site) -> Node:
         graph, shape = site.graph, site.shard.shape
@@ -85,6 +112,12 @@ class ScatterAdd(Factored):
         whole, plain = numbered(layout.ndim, source=[as_axis(self.axis, layout.ndim)]), numbered(layout.ndim)
         factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
         return Form(layout.shape, layout.dtype, factors, linear=(2,))
+
+    def gradient(self, back: Backward[Value], index: int) -> Value | None:
+        if index != 2:
+            return None
+        _, positions, values = back.operands
+        return broadcast_to(values.graph.add(Gather(self.axis), [back.g, positions]), values.shape)
 
     def lower(self, site: Site) -> Node:
         graph, shape, (_, index, values) = site.graph, site.shard.shape, site.inputs

@@ -4,16 +4,23 @@
 is the index of a run-time number that is added to `start`.
 """
 
+from __future__ import annotations
+
 import itertools
 import math
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
+from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.factors import Axis, Factors, numbered, parse
 from nkern.infer.ir.local import Node, Part, Site
-from nkern.infer.ir.op import Factored, Form, Specs
-from nkern.infer.layout.spec import Shard
+from nkern.infer.ir.op import Backward, Factored, Form, Specs
+from nkern.infer.layout.spec import Shard, TensorSpec
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 Window = tuple[tuple[int, int, int, int | None], ...]
 
@@ -50,6 +57,9 @@ class Reshape(Factored):
                 source[i], target[j] = (Axis(str(i), extent // shared if shared else 1) for extent in (old[i], new[j]))
         return _moved(inputs, new, Factors((tuple(source),), tuple(target), extents))
 
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        return back.g.reshape(back.operands[0].shape)
+
     def lower(self, site: Site) -> Node:
         return site.graph.reshape(site.inputs[0], site.shard.shape)
 
@@ -70,6 +80,9 @@ class Transpose(Factored):
             raise ShapeError(f"axes {self.axes} are not a permutation of {len(old)} axes.", "List every axis once.")
         new = tuple(old[axis] for axis in axes)
         return _moved(inputs, new, parse(f"{numbered(len(old))} -> {' '.join(map(str, axes))}", [old], new))
+
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        return back.g.transpose([self.axes.index(axis) for axis in range(len(self.axes))])
 
     def lower(self, site: Site) -> Node:
         return site.graph.transpose(site.inputs[0], self.axes)
@@ -111,6 +124,9 @@ class Slice(Factored):
         window = self.window
         return _moved(inputs, tuple(entry[2] for entry in window), _window_factors(inputs[0].shape, window))
 
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        return back.g.graph.add(Update(self.window), [zeros(back.signature.inputs[0], back.g), back.g])
+
     def lower(self, site: Site) -> Node:
         x = site.inputs[0]
         place = _place(x, self.window, site.input_shards[0], site.shard)
@@ -135,6 +151,12 @@ class Update(Factored):
             raise ShapeError(f"a value of shape {value.shape} does not fill a window of shape {read.shape}.")
         (whole,) = read.factors.inputs
         return _moved(inputs, x.shape, replace(read.factors, inputs=(whole, read.factors.output), output=whole))
+
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        g = back.g
+        if index == 0:
+            return g.graph.add(self, [g, zeros(back.signature.inputs[1], g)])
+        return g.graph.add(Slice(self.window), [g])
 
     def lower(self, site: Site) -> Node:
         x, value = site.inputs
@@ -167,6 +189,11 @@ class Concat(Factored):
             inputs, shape, Factors(tuple(operands), tuple(map(Axis, axes)), dict(zip(axes, shape, strict=True)))
         )
 
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        axis = self.axis % back.g.ndim
+        start = sum(x.shape[axis] for x in back.operands[:index])
+        return along(back.g, axis, start, start + back.operands[index].shape[axis])
+
     def lower(self, site: Site) -> Node:
         starts = [0] * len(site.shard.shape)
         parts = []
@@ -174,3 +201,18 @@ class Concat(Factored):
             parts.append(Part.at(x, starts))
             starts[self.axis] += x.shape[self.axis]
         return site.graph.patchwork(parts, site.shard.shape, site.dtype)
+
+
+def zeros(spec: TensorSpec, beside: Value) -> Value:
+    """Return zeros that are split as `spec` is, in the graph of `beside`."""
+    return beside.graph.full(spec.resolved(), 0)
+
+
+def broadcast_to(x: Value, shape: Shape) -> Value:
+    """Return `x` broadcast to `shape`."""
+    return x if shape == x.shape else x.graph.add(Broadcast(shape), [x])
+
+
+def along(x: Value, axis: int, start: int, stop: int | None) -> Value:
+    """Return a slice of one axis."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]

@@ -1,14 +1,20 @@
 """Between a global tensor and its ranks' shards, each taken as a tensor of that rank alone. Nothing is sent."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from nkern.infer.errors import PlacementError
 from nkern.infer.ir.local import Node, Site
-from nkern.infer.ir.op import Specs, Stated
+from nkern.infer.ir.op import Backward, Specs, Stated
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import B
+from nkern.infer.layout.sbp import B, P
 from nkern.infer.layout.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 
 def part_spec(whole: TensorSpec, rank: int) -> TensorSpec:
@@ -31,6 +37,12 @@ class Part(Stated):
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         return OpSignature((whole := upstream[0].resolved(),), part_spec(whole, self.rank))
 
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        """Each rank that holds a copy adds its own gradient."""
+        (whole,) = back.signature.inputs
+        sbp = tuple(P if entry is B else entry for entry in whole.sbp)
+        return back.g.graph.add(Join(replace(whole, sbp=sbp)), [back.g])
+
     def lower(self, site: Site) -> Node:
         return site.graph.cast(site.inputs[0], site.dtype)
 
@@ -52,6 +64,11 @@ class Join(Stated):
         ):
             raise PlacementError(f"the parts {list(upstream)} are not shards of {self.spec}.")
         return OpSignature(needs, self.spec)
+
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        graph = back.g.graph
+        whole = graph.box(back.g, self.spec.resolved())
+        return graph.add(Part(back.operands[index].placement.ranks[0]), [whole])
 
     def lower(self, site: Site) -> Node:
         graph = site.graph

@@ -1,14 +1,30 @@
 """Primitives that sum over a factor: `reduce` and `matmul`."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axes, broadcast_shapes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.ir import cost
+from nkern.infer.ir.builtin import summed_to
+from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
 from nkern.infer.ir.local import Node, Site
-from nkern.infer.ir.op import Factored, Form, Specs
+from nkern.infer.ir.op import Backward, Factored, Form, Specs
+from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.sbp import REDUCTIONS
+from nkern.infer.primitives import scans
+from nkern.infer.primitives.elementwise import astype, where, widen
+from nkern.infer.primitives.movement import Transpose, broadcast_to
+
+if TYPE_CHECKING:
+    from nkern.infer.ir.graph import Value
 
 
 @dataclass(frozen=True)
@@ -32,8 +48,46 @@ class Reduce(Factored):
         factors = parse(f"{numbered(x.ndim)} -> {numbered(x.ndim, _=axes)}", [x.shape], shape, kind)
         return Form(shape, x.dtype, factors, linear=(0,) if kind == "sum" else ())
 
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        g, (x,) = back.g, back.operands
+        if self.kind == "sum":
+            return broadcast_to(g, x.shape)
+        if self.kind == "prod":
+            return astype(g * _product_of_others(x, self.axes), x.dtype)
+        # Ties share it evenly. If there are NaNs, they are what the result came from.
+        hits = (x == back.result) | (x != x)
+        count = astype(hits, dtypes.widened(x.dtype)).sum(self.axes, keepdims=True)
+        return astype(where(hits, widen(g) / count, 0), x.dtype)
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        (x,) = signature.inputs
+        work = Cost.of_memory(signature).work
+        seconds = cost.elementwise_seconds(work, cost.REDUCTION_COSTS[self.kind], x.dtype, profile)
+        return Cost(seconds, int(cost.UNFUSED_SHARE * x.shard_bytes), work)
+
     def lower(self, site: Site) -> Node:
         return site.graph.reduce(self.kind, site.inputs[0], as_axes(self.axes, len(site.shard.shape)), site.dtype)
+
+
+def _product_of_others(x: Value, axes: Sequence[int]) -> Value:
+    """Return, for each element, the product of the others along some axes, in 64 bits.
+
+    Dividing the whole product by the element would fail at 0, and wherever that product overflows or underflows.
+    """
+    x = astype(x, scans.running_type(x.dtype))
+    others = _products_around(x, axes)
+    is_zero = astype(x == 0, dtypes.int64)
+    has_zero = x.graph.add(Reduce("sum", tuple(axes)), [is_zero]) > is_zero
+    # A zero among the others makes their product 0, even if the rest of it has overflowed.
+    return where(has_zero & (others != others), 0, others)
+
+
+def _products_around(x: Value, axes: Sequence[int]) -> Value:
+    *outer, axis = axes
+    others = scans.product_before(x, axis, False) * scans.product_before(x, axis, True)
+    if not outer:
+        return others
+    return others * _products_around(x.graph.add(Reduce("prod", (axis,)), [x]), outer)
 
 
 @dataclass(frozen=True)
@@ -55,6 +109,27 @@ class Matmul(Factored):
             )
         shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         return Form(shape, a.dtype, parse("... m k, ... k n -> ... m n", [a.shape, b.shape], shape))
+
+    def gradient(self, back: Backward[Value], index: int) -> Value:
+        g, (a, b) = back.g, back.operands
+        if index == 0:
+            return summed_to(g @ b.mT, a.shape)
+        can_join_rows = all(entry.axis in (None, 0, x.ndim - 1) for x in (a, g) for entry in x.sbp)
+        if math.prod(b.shape[:-2]) != 1 or not can_join_rows:
+            return summed_to(a.mT @ g, b.shape)
+        # A weight's gradient is one matmul over all the rows, where joining them moves no data.
+        a, g = (x.reshape((math.prod(x.shape[:-1]), x.shape[-1])) for x in (a, g))
+        # A transposed weight's gradient is made transposed, so that the weight's own is row-major.
+        product = (g.mT @ a).mT if isinstance(b.op, Transpose) else a.mT @ g
+        return product.reshape(b.shape)
+
+    def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
+        a, b = signature.inputs
+        rows, depth = a.shard_shape[-2:]
+        work = signature.output.shard_size * depth
+        # The kernel for a few rows packs nothing.
+        packed = b.shard_size if rows > 16 else 0
+        return Cost(cost.product_seconds(work, packed, b.dtype, profile), Cost.of_memory(signature).nbytes, work)
 
     def lower(self, site: Site) -> Node:
         graph, shape = site.graph, site.shard.shape

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
-from nkern.infer.functions.arithmetic import astype, widen
 from nkern.infer.functions.shapes import reshape
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
-from nkern.infer.primitives.elementwise import scalar_op
+from nkern.infer.primitives.elementwise import astype, scalar_op, widen
 from nkern.infer.primitives.movement import Slice
+from nkern.infer.primitives.scalar_ops import divide
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry
 from nkern.infer.transforms.row_sums import DIVISORS, Kind, RowSums
@@ -123,7 +123,7 @@ def _replace_counts(analysis: RowSums, first: int, whole: dict[Value, Value], sh
         graph.begin(value.label, value.line)
         count = whole[value.inputs[index]]
         # The other use of a count is as the condition that guards a quotient.
-        if scalar_op(value.op) == "divide":
+        if scalar_op(value.op) is divide:
             count = astype(widen(count) * share, count.dtype)
         operands.append(graph.box(count, value.signature.inputs[index]))
         value.inputs = (*value.inputs[:index], operands[-1], *value.inputs[index + 1 :])

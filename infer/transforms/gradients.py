@@ -1,14 +1,19 @@
 """Adds a backward pass to a job."""
 
+import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from nkern.infer import dtypes
-from nkern.infer.functions import attention, calls
+from nkern.infer.functions.arithmetic import disable_boxing
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Call, Graph, Value
-from nkern.infer.primitives.attention import Attention, AttentionGradient
+from nkern.infer.ir.op import Backward
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.traffic import same_layout
+from nkern.infer.primitives import calls
+from nkern.infer.primitives.movement import Slice, Update
 from nkern.infer.transforms.backward import backward
-from nkern.infer.transforms.derivatives import accumulated, rule_of, split_as
 
 
 def parents(value: Value) -> list[Value | None]:
@@ -29,12 +34,12 @@ def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Valu
 
 def as_if(result: Value, function: Callable[..., Value], *inputs: Value) -> Value:
     """Return `result` with the gradient of `function(*inputs)`, which equals it but for rounding and special values."""
+    return calls.derived(result, lambda g, _, *inputs: _differentiate(g, inputs, function), inputs)
 
-    def pull(g: Value, _: Value, *inputs: Value) -> list[Value | None]:
-        aliases = list(map(g.graph.alias, inputs))
-        return gradients(function(*aliases), g, aliases)
 
-    return calls.derived(result, pull, inputs)
+def _differentiate(g: Value, inputs: Sequence[Value], function: Callable[..., Value]) -> list[Value | None]:
+    aliases = [g.graph.alias(x) for x in inputs]
+    return gradients(function(*aliases), g, aliases)
 
 
 def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
@@ -60,16 +65,9 @@ class _Pass:
         self._call = value.call
         if value.derivative:
             parts = value.derivative.pull(g, y, *operands)
-        elif isinstance(value.op, Attention) and not any(wanted[4:]):
-            parts = attention.fused_gradients(value.op, g, *operands)
-        elif isinstance(value.op, Attention | AttentionGradient):
-            operands = list(map(self._graph.alias, operands))
-            parts = gradients(attention.spelled_out(value.op, value.output, *operands), g, operands)
         else:
-            rule = rule_of(value.op.name)
-            parts = [
-                rule(value, index, g, y, *operands) if is_wanted else None for index, is_wanted in enumerate(wanted)
-            ]
+            differentiate = functools.partial(_differentiate, g, operands)
+            parts = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
         return [
             split_as(part, x) if part is not None and is_wanted else None
             for part, x, is_wanted in zip(parts, inputs, wanted, strict=True)
@@ -85,3 +83,26 @@ class _Pass:
             self._call = old.call
             graph.again(old, copies).generation = generation
         return copies.get(value, value)
+
+
+def accumulated(total: Value, part: Value) -> Value:
+    """Return the sum of two gradients. That of a slice is added only where it lies, or many slices would be slow."""
+    if not isinstance(part.op, Update) or part.inputs[0].constant != 0 or not same_layout(total.spec, part.spec):
+        return total + part
+    graph, window = total.graph, part.op.window
+    return graph.add(Update(window), [total, graph.add(Slice(window), [total]) + part.inputs[1]])
+
+
+def split_as(g: Value, x: Value) -> Value:
+    """Split a gradient as its value is split. Where the value is whole, a pending or split gradient is left so.
+
+    Its boxing is disabled only if the value's is, or a weight's gradient could not be reduced.
+    """
+    if g.spec.boxing_disabled and not x.spec.boxing_disabled:
+        g = disable_boxing(g, False)
+    if g.placement is not x.placement:
+        return g.graph.box(g, x.spec.resolved())
+    if all(entry.axis is None for entry in x.sbp):
+        return g
+    sbp = tuple(a if a.axis is not None else b if b.pending else B for a, b in zip(x.sbp, g.sbp, strict=True))
+    return g if same_layout(g.spec, spec := replace(x.spec, sbp=sbp)) else g.graph.box(g, spec)

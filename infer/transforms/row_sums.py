@@ -16,6 +16,7 @@ from nkern.infer.primitives.elementwise import Map, scalar_op
 from nkern.infer.primitives.indexed import ScatterAdd
 from nkern.infer.primitives.movement import Reshape, Transpose
 from nkern.infer.primitives.reduction import Matmul, Reduce
+from nkern.infer.primitives.scalar_ops import threefry
 
 # These are linear in all their operands, as are `add` and `subtract`.
 _MOVES = ("box", "reshape", "transpose", "broadcast", "slice", "concat", "update", "cast")
@@ -91,7 +92,7 @@ class RowSums:
         return self._known.get(value, _FIXED).kind
 
     def _is_drawn_for_rows(self, value: Value) -> bool:
-        return scalar_op(value.op) == "threefry" and value.ndim > 0 and value.shape[0] % self._rows == 0
+        return scalar_op(value.op) is threefry and value.ndim > 0 and value.shape[0] % self._rows == 0
 
     def _dependence(self, value: Value) -> Dependence:
         operands = [self._known.get(x, _FIXED) for x in value.inputs]
@@ -195,7 +196,7 @@ class RowSums:
 def _name(value: Value) -> str:
     """Return the name of a scalar op, of a reduction, or of any other primitive."""
     op = value.op
-    return op.kind if isinstance(op, Reduce) else scalar_op(op) or op.name
+    return op.kind if isinstance(op, Reduce) else (scalar_op(op) or op).name
 
 
 def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis]:

@@ -30,6 +30,7 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
@@ -49,7 +50,7 @@ def _either(placement: Where, device: Where) -> Where:
 
 @gives_arrays
 def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
-    x = x if dtype is None else arithmetic.laid_out_as(arithmetic.astype(x, dtype), x)
+    x = x if dtype is None else arithmetic.laid_out_as(elementwise.astype(x, dtype), x)
     return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
@@ -137,7 +138,7 @@ def _data(obj: Any, dtype: Any) -> dtypes.Array:
 @gives_arrays
 def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
     spec = TensorSpec.create(
-        shape, dtypes.promote(arithmetic.type_of(value)) if dtype is None else dtype, placement, sbp
+        shape, dtypes.promote(elementwise.type_of(value)) if dtype is None else dtype, placement, sbp
     )
     return _filled(spec, value)
 
@@ -151,9 +152,9 @@ def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> 
 
 def _filled(spec: TensorSpec, value: Any) -> Value:
     graph = current_trace().graph
-    if arithmetic.is_scalar(value):
+    if elementwise.is_scalar(value):
         return graph.full(spec, value)
-    return graph.box(shapes.broadcast_to(arithmetic.astype(value, spec.dtype), spec.shape), spec)
+    return graph.box(shapes.broadcast_to(elementwise.astype(value, spec.dtype), spec.shape), spec)
 
 
 def full(
@@ -226,10 +227,10 @@ def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: 
     graph, spec = current_trace().graph, TensorSpec.create(count, dtype, placement, sbp)
     position = graph.iota((count,), 0, spec.placement)
     values = position * step + start
-    values = values if last is None else arithmetic.where(position == count - 1, last, values)
+    values = values if last is None else elementwise.where(position == count - 1, last, values)
     if spec.dtype in dtypes.INTEGERS and last is not None:
-        values = arithmetic.UNARY["floor"](values)
-    return graph.box(arithmetic.astype(values, spec.dtype), spec)
+        values = scalar_ops.floor(values)
+    return graph.box(elementwise.astype(values, spec.dtype), spec)
 
 
 def _plain(x: Any, what: str) -> Any:
@@ -260,7 +261,7 @@ def arange(
     if step == 0 or isinstance(span / step, complex) or not math.isfinite(span / step):
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
     count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
-    dtype = dtypes.promote(dtypes.int64, *map(arithmetic.type_of, (start, stop, step))) if dtype is None else dtype
+    dtype = dtypes.promote(dtypes.int64, *map(elementwise.type_of, (start, stop, step))) if dtype is None else dtype
     if (
         isinstance(start, int)
         and isinstance(step, int)
@@ -290,7 +291,7 @@ def linspace(
     start, stop, (num,) = _plain(start, "start") * 1.0, _plain(stop, "stop") * 1.0, as_shape(as_int(num, "num"))
     step = (stop - start) / max(num - bool(endpoint), 1)
     last = stop if endpoint and num > 1 else start + (num - 1) * step
-    dtype = dtypes.promote(arithmetic.type_of(step)) if dtype is None else dtype
+    dtype = dtypes.promote(elementwise.type_of(step)) if dtype is None else dtype
     return call("linspace", _steps, (start, step, last), num, dtype, _either(placement, device), sbp)
 
 
@@ -300,7 +301,7 @@ def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Va
         TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp),
     )
     rows, columns = (graph.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
-    return graph.box(arithmetic.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
+    return graph.box(elementwise.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 
 
 def eye(

@@ -13,15 +13,16 @@ from nkern.api.gradients import fitted_gradient
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
-from nkern.infer.functions import calls
-from nkern.infer.functions.arithmetic import is_scalar, moved, type_of
+from nkern.infer.functions.arithmetic import moved
 from nkern.infer.functions.notation import Fit, Notation
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.memory_types import HOST, infer_memory_types
 from nkern.infer.layout.sbp import REDUCTIONS
+from nkern.infer.primitives import calls
 from nkern.infer.primitives.calls import USERS_ROUTINES
-from nkern.infer.transforms.derivatives import zeros
+from nkern.infer.primitives.elementwise import is_scalar, type_of
+from nkern.infer.primitives.movement import zeros
 from nkern.runtime import tape
 from nkern.runtime.blocks import SUPPLIED, BlockFunction, signature_of
 from nkern.runtime.dispatch import call_many, eager_cache

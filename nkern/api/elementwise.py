@@ -6,6 +6,7 @@ from typing import Any, overload
 from nkern.api.creation import Where, asarray
 from nkern.infer.errors import ArgumentError
 from nkern.infer.functions import arithmetic
+from nkern.infer.primitives import elementwise
 from nkern.runtime import selecting, view_functions, views
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
@@ -22,7 +23,7 @@ def _unary(name: str, result: str) -> Callable[[Any], Tensor]:
 
 def _binary(name: str, result: str) -> Callable[[Any, Any], Tensor]:
     def function(x1: Any, x2: Any, /) -> Tensor:
-        if arithmetic.is_scalar(x1) and arithmetic.is_scalar(x2):
+        if elementwise.is_scalar(x1) and elementwise.is_scalar(x2):
             x1 = asarray(x1)
         return call(name, arithmetic.BINARY[name], (x1, x2))
 
@@ -122,7 +123,7 @@ def where(condition: Any, x1: Any = None, x2: Any = None, /) -> Any:
     """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`."""
     if x1 is None and x2 is None:
         return selecting.nonzero(condition)
-    return views.as_array(call("where", arithmetic.where, (condition, x1, x2)))
+    return views.as_array(call("where", elementwise.where, (condition, x1, x2)))
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
@@ -138,4 +139,4 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Where = None) ->
         return asarray(x, dtype, device=device)
     if not copy and isinstance(x, Tensor) and x.dtype == dtype:
         return x
-    return views.of_kind(call("astype", arithmetic.astype, (x,), dtype), x)
+    return views.of_kind(call("astype", elementwise.astype, (x,), dtype), x)

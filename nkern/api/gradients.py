@@ -13,12 +13,13 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_ints
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
-from nkern.infer.functions.arithmetic import astype, gives_arrays, may_share, moved
+from nkern.infer.functions.arithmetic import gives_arrays, may_share, moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.elementwise import astype
 from nkern.runtime import tape
 from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call

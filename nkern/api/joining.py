@@ -11,6 +11,7 @@ from nkern.infer.errors import ArgumentError, ShapeError, located
 from nkern.infer.functions import arithmetic, indexing, shapes
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import even_cuts
+from nkern.infer.primitives import movement
 from nkern.runtime import selecting, view_functions
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor
@@ -71,7 +72,7 @@ def _cuts(extent: int, sections: Any, are_equal: bool) -> Sequence[int]:
 @arithmetic.may_share
 def _parts(x: Value, sections: Any, axis: int, are_equal: bool) -> tuple[Value, ...]:
     cuts = _cuts(x.shape[axis := as_axis(axis, x.ndim)], sections, are_equal)
-    return tuple(shapes.along(x, axis, *bounds) for bounds in itertools.pairwise(cuts))
+    return tuple(movement.along(x, axis, *bounds) for bounds in itertools.pairwise(cuts))
 
 
 def _split(name: str, x: Any, sections: Any, axis: int, are_equal: bool) -> list[Tensor]:

@@ -9,8 +9,8 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_int
 from nkern.infer.errors import ArgumentError, located
 from nkern.infer.functions import keys, statistics
-from nkern.infer.functions.arithmetic import is_scalar
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import is_scalar
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, is_tracing
 from nkern.runtime.guards.inputs import note_values_read

@@ -6,8 +6,9 @@ from nkern.api.creation import asarray
 from nkern.infer.errors import ArgumentError, located
 from nkern.infer.functions import arranging, indexing, sorting
 from nkern.infer.functions.scans import cumulative
-from nkern.infer.functions.shapes import concat, filled, reshape
+from nkern.infer.functions.shapes import concat, reshape
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.shards import filled
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.tensor import Tensor

@@ -10,9 +10,9 @@ from typing import Any
 from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.functions import nn, optimizers, reductions
-from nkern.infer.functions.arithmetic import astype
 from nkern.infer.ir.graph import Value
-from nkern.infer.transforms.derivatives import zeros
+from nkern.infer.primitives.elementwise import astype
+from nkern.infer.primitives.movement import zeros
 from nkern.infer.transforms.gradients import gradients
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.fused import Fused

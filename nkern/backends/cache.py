@@ -22,10 +22,11 @@ import platformdirs
 from nkern.backends import eviction, notice
 from nkern.infer.errors import ArgumentError, SetupError
 from nkern.infer.paths import local_path
-from nkern.infer.primitives.scalar import SCALAR_OPS
 
 _FORMAT = b"nkern-kernel/1\n"
 _MAX_ENTRY = 2**26
+# The code generators read these declarations too.
+_SCALAR_OP_SOURCES = ("ir/scalar.py", "primitives/elementwise.py", "primitives/scalar_ops.py", "primitives/sampling.py")
 # A file's time says when it was last used, to within these seconds. A job's ranks should not all write it anew.
 _USED_WITHIN = 600
 
@@ -121,8 +122,10 @@ def seconds_since_compiling() -> float:
 @functools.cache
 def generator_digest(target: str) -> str:
     """Return a hash of the source that writes a target's code."""
-    digest, here = hashlib.sha256(repr(SCALAR_OPS).encode()), Path(__file__).parent
-    for path in sorted([here / "passes.py", *here.glob("llvm/*.py"), *here.glob(f"{target}/*.py")]):
+    digest = hashlib.sha256()
+    here = Path(__file__).parent
+    scalar_ops = [here.parent / "infer" / name for name in _SCALAR_OP_SOURCES]
+    for path in sorted([*scalar_ops, here / "passes.py", *here.glob("llvm/*.py"), *here.glob(f"{target}/*.py")]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

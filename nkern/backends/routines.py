@@ -17,8 +17,8 @@ from nkern.backends.ordering import along, flipped
 from nkern.backends.recurrences import recurrence
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, OutOfMemoryError
-from nkern.infer.functions.complexes import HOLOMORPHIC
 from nkern.infer.passes.steps import Kernel
+from nkern.infer.primitives.scalar_ops import holomorphic_names
 
 _LAPACK = ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd")
 
@@ -99,7 +99,7 @@ def _store(xp: Any, target: Any, values: Any) -> None:
 
 
 def _map(place: Place, *operands: Any, function: str) -> None:
-    function = named(HOLOMORPHIC, function)
+    function = named(holomorphic_names(), function)
     if place.xp is np:
         getattr(np, function)(*operands, out=place.out[0])
     else:

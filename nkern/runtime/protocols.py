@@ -20,7 +20,7 @@ from nkern.infer.errors import (
     user_line,
     warn,
 )
-from nkern.infer.functions import arithmetic
+from nkern.infer.primitives import elementwise
 from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
@@ -100,7 +100,7 @@ def _assigned_elementwise(
 
 
 def _selected(mask: Any, chosen: Any, other: Any) -> Tensor:
-    return call("where", arithmetic.where, (mask, chosen, other))
+    return call("where", elementwise.where, (mask, chosen, other))
 
 
 def _of_ufunc(function: np.ufunc, method: str) -> Callable[..., Any] | None:

@@ -9,9 +9,9 @@ from nkern.comm.mailbox import Mailbox
 from nkern.infer import dtypes
 from nkern.infer.errors import PlacementError, ShapeError, user_line
 from nkern.infer.functions import indexing, keys
-from nkern.infer.functions.arithmetic import astype
 from nkern.infer.functions.shapes import reshape
 from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import astype
 from nkern.runtime import dispatch, world
 from nkern.runtime.tensor import Tensor
 

@@ -8,10 +8,10 @@ call sees the gradient only as an operand. So the missing term is a step of its 
 import functools
 from collections.abc import Sequence
 
-from nkern.infer.functions.arithmetic import astype, widen
 from nkern.infer.functions.spectra import Spectrum
 from nkern.infer.ir.graph import Value
-from nkern.infer.transforms.derivatives import zeros
+from nkern.infer.primitives.elementwise import astype, widen
+from nkern.infer.primitives.movement import zeros
 from nkern.runtime import dispatch, tape
 from nkern.runtime.differentiation import Eager, Pull
 from nkern.runtime.tensor import Tensor

@@ -31,6 +31,7 @@ from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B, SBPLike
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.runtime import faults, interrupts, tape, world
 from nkern.runtime.methods import Methods
 
@@ -325,7 +326,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def copy(self) -> "Tensor":
         """Return a new tensor with the same values and layout, which is row-major."""
-        return views.of_kind(dispatch.call("Tensor.copy", arithmetic.UNARY["positive"], (self,)), self)
+        return views.of_kind(dispatch.call("Tensor.copy", arithmetic.positive, (self,)), self)
 
     def flatten(self) -> "Tensor":
         """Return a copy of the elements along one axis."""
@@ -338,7 +339,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
 
     def conj(self) -> "Tensor":
         """Return the complex conjugate. As in NumPy, a real tensor gives itself."""
-        return dispatch.call("conj", arithmetic.UNARY["conj"], (self,)) if dtypes.is_complex(self.dtype) else self
+        return dispatch.call("conj", elementwise.conj, (self,)) if dtypes.is_complex(self.dtype) else self
 
     conjugate = conj
 
@@ -416,10 +417,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return float(self._real("float"))
 
     def __floor__(self) -> int:
-        return int(self._unary("floor", arithmetic.UNARY["floor"]))
+        return int(self._unary("floor", scalar_ops.floor))
 
     def __ceil__(self) -> int:
-        return int(self._unary("ceil", arithmetic.UNARY["ceil"]))
+        return int(self._unary("ceil", scalar_ops.ceil))
 
     def _real(self, name: str) -> Any:
         if dtypes.is_complex(self.dtype):
@@ -465,7 +466,7 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return (2, gpu().activate()) if self._is_on_gpu else (1, 0)
 
     def __copy__(self) -> "Tensor":
-        return views.of_kind(dispatch.call("copy", arithmetic.UNARY["positive"], (self,)), self)
+        return views.of_kind(dispatch.call("copy", arithmetic.positive, (self,)), self)
 
     def __deepcopy__(self, memo: Any) -> "Tensor":
         return self.__copy__()

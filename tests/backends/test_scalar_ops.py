@@ -13,7 +13,7 @@ from scipy import special
 import nkern as nk
 from nkern import kernels
 from nkern.infer.functions import arithmetic
-from nkern.infer.primitives.scalar import SCALAR_OPS
+from nkern.infer.ir.scalar import SCALAR_OPS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

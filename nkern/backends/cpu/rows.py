@@ -15,8 +15,8 @@ from nkern.backends.llvm.flow import Variable
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import SAME, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
+from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.passes.steps import Program
-from nkern.infer.primitives.scalar import SCALAR_OPS
 
 # The processor's own prefetching stops at each page, so a row's only pass asks for what lies so many bytes on.
 AHEAD = 1024
@@ -62,7 +62,7 @@ class RowKernel:
             for lines in self.passes()
             for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
         ]
-        dear = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.dear}
+        dear = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.is_expensive}
         return sorted(index for index in dear if uses.count(index) > 1)
 
     def scratch(self, columns: int) -> int:
@@ -154,5 +154,7 @@ class Writer:
             for i in needs(self.program, inputs(self.program, lines), known.__contains__)
             if i not in known
         ]
-        is_short = len(work) <= 3 and not any(line.op in SCALAR_OPS and SCALAR_OPS[line.op].dear for line in work)
+        is_short = len(work) <= 3 and not any(
+            line.op in SCALAR_OPS and SCALAR_OPS[line.op].is_expensive for line in work
+        )
         return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2

@@ -196,7 +196,7 @@ _PARTS = {"complex64": "float", "complex128": "double"}
 
 
 def apply(cupy: Any, function: str, operands: Any, out: Any) -> None:
-    """Fill a CuPy array with one of the `HOLOMORPHIC` functions of others, which have its dtype."""
+    """Fill a CuPy array with one of the holomorphic functions of others, which have its dtype."""
     _kernel(cupy, function, len(operands), out.dtype.name)(*operands, out)
 
 

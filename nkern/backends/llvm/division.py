@@ -1,9 +1,9 @@
 """Division that rounds down, with a remainder of the divisor's sign. An integer over zero gives zeros."""
 
 from nkern.backends.llvm.flow import Flow
-from nkern.backends.llvm.sampling import multiply_high
 from nkern.backends.llvm.vectors import Vec, matched, select
 from nkern.infer import dtypes
+from nkern.infer.primitives.sampling import multiply_high
 
 
 def floored(flow: Flow, a: Vec, b: Vec) -> tuple[Vec, Vec]:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nkern.backends.llvm import division, sampling
+from nkern.backends.llvm import division
 from nkern.backends.llvm.flow import Flow, Variable
 from nkern.backends.llvm.vectors import Vec, matched, select
+from nkern.infer.primitives import sampling
 
 
 def apply(emitter: Flow, name: str, arguments: list[Vec]) -> Vec:
@@ -99,7 +100,7 @@ _OPS: dict[str, Callable[..., Vec]] = {
     "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
-    **sampling.OPS,
+    **{name: getattr(sampling, name) for name in ("threefry", "multiply_high", "portable_log", "normal_tail")},
     "cast": lambda x: x,
     "round": _intrinsic("rint"),
     "hypot": _hypot,

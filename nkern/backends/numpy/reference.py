@@ -2,33 +2,21 @@
 
 import contextvars
 import functools
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from nkern.backends.llvm import sampling
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array, DType
+from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.ir.views import View
 from nkern.infer.passes.steps import Instruction, Kernel
-from nkern.infer.primitives.scalar import SCALAR_OPS
 
 # Attention holds the scores of this many (query, key) pairs for each head at a time.
 _SCORES = 2**16
 
-_erf = np.frompyfunc(math.erf, 1, 1)
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in SCALAR_OPS if hasattr(np, name)},
-    **sampling.OPS,
-    "cast": np.asarray,
-    "erf": lambda x: np.asarray(_erf(x), np.float64),
-    "ndtr": lambda x: (1 + np.asarray(_erf(x.astype(np.float64) * math.sqrt(0.5)), np.float64)) / 2,
-    # A negative integer exponent has been reported by a check; NumPy would raise on this rank alone.
-    "pow": lambda x, y: np.power(x, np.maximum(y, 0) if y.dtype.kind == "i" else y),
-}
 REDUCERS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 # NumPy keeps its error state in the context, and entering a copy of this costs an eighth of what `errstate` does.
@@ -97,7 +85,8 @@ class NumpyKernel:
         if op in REDUCERS:
             return _reducer(op, kernel.program[line.arguments[0]].dtype, kernel.views[-1].shape[-1])
         read = kernel.views[:2] if op == "product" else [kernel.program[x] for x in line.arguments]
-        function = np.matmul if op == "product" else _FUNCTIONS[op]
+        function = np.matmul if op == "product" else SCALAR_OPS[op].reference
+        assert function is not None
         if op not in ("cast", "where") and any(dtypes.is_half(x.dtype) for x in read):
             return lambda *xs: function(*map(_wide, xs))
         return function

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import nkern as nk
-from nkern.infer.functions.complexes import HOLOMORPHIC
+from nkern.infer.primitives.scalar_ops import holomorphic_names
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-UNARY = sorted(HOLOMORPHIC - {"divide", "pow"})
+UNARY = sorted(holomorphic_names() - {"divide", "pow"})
 # Between them, these and the powers call every function of ours that corrects CuPy's.
 SHORT = ["log1p", "expm1", "log2", "asin", "sqrt", "cos", "acosh", "sin", "tan"]
 

@@ -10,7 +10,7 @@ from layouts import DEVICE, placements, scattered
 
 import nkern as nk
 from nkern import random
-from nkern.backends.llvm import sampling
+from nkern.infer.primitives import sampling
 
 KEY = random.key(7)
 COUNT = 2**17

@@ -7,9 +7,10 @@ import pytest
 from layouts import assert_matches, every_sbp, placements, scattered
 
 import nkern as nk
+from nkern.infer.ir.op import Op
+from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.primitives.configs import OPS
-from nkern.infer.primitives.scalar import SCALAR_OPS
-from nkern.infer.transforms import derivatives
+from nkern.infer.primitives.elementwise import ScalarFunction
 
 pytestmark = pytest.mark.ranks
 
@@ -71,17 +72,13 @@ CASES = {
 
 
 def test_every_primitive_has_a_rule():
-    assert {name for name, op in OPS.items() if op.arity != 0} == {
-        *derivatives.RULES,
-        "attention",
-        "attention_gradient",
-        # These are steps of composites, which bring their own.
-        "each",
-        "call_each",
-    }
-    floats = {name for name, op in SCALAR_OPS.items() if "f" in op.kinds and not op.predicate}
+    without = {name for name, op in OPS.items() if op.gradient is Op.gradient and op.gradients is Op.gradients}
+    # These are steps of composites, which bring their own.
+    assert {name for name in without if OPS[name].arity != 0} == {"each", "call_each"}
+    functions = [op for op in SCALAR_OPS.values() if isinstance(op, ScalarFunction) and "f" in op.kinds]
+    floats = [op for op in functions if op.result_type(nk.float32) != nk.bool]
     # These only ever see random bits.
-    assert floats - set(derivatives.SCALAR) == {"portable_log", "normal_tail"}
+    assert {op.name for op in floats if len(op.gradients) != op.arity} == {"portable_log", "normal_tail"}
 
 
 def slope(f, arrays, directions, step=1e-6):

@@ -9,24 +9,28 @@ from layouts import assert_matches
 
 import nkern as nk
 from nkern.infer.functions import decompositions
-from nkern.infer.transforms import derivatives
+from nkern.infer.ir.op import OPS
+from nkern.infer.ir.scalar import SCALAR_OPS
 
 V = np.array([3.0, 4.0])
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, nk.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
-    "table, name, f",
+    "name, f",
     [
-        (derivatives.SCALAR, "sinh", nk.sinh),
-        (derivatives.SCALAR, "floor", nk.floor),
-        (derivatives.SCALAR, "sinh", lambda x: nk.real(nk.sinh(x * 1j))),
-        (derivatives.RULES, "concat", lambda x: nk.concat([x, x])),
+        ("sinh", nk.sinh),
+        ("floor", nk.floor),
+        ("sinh", lambda x: nk.real(nk.sinh(x * 1j))),
+        ("concat", lambda x: nk.concat([x, x])),
     ],
 )
-def test_an_op_without_a_rule_is_refused(table, name, f, wrap, monkeypatch, setting):
+def test_an_op_without_a_rule_is_refused(name, f, wrap, monkeypatch, setting):
     setting("NKERN_TARGET", "numpy")
-    monkeypatch.delitem(table, name)
+    if name in SCALAR_OPS:
+        monkeypatch.setitem(vars(SCALAR_OPS[name]), "gradients", ())
+    else:
+        monkeypatch.delattr(OPS[name], "gradient")
     with pytest.raises(nk.UnsupportedError, match=f"'{name}' has no rule"):
         wrap(nk.grad(lambda x: nk.sum(f(x))))(V)
 

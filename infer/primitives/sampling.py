@@ -5,7 +5,7 @@ rounds exactly. Nothing is fused and no library is called. A change here changes
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,3 @@ def _to(x: Any, dtype: DType) -> Any:
 
 def _viewed(x: Any, dtype: DType) -> Any:
     return x.view(dtype) if _is_array(x) else x.viewed(dtype)
-
-
-OPS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (threefry, multiply_high, portable_log, normal_tail)}
