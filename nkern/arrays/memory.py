@@ -18,6 +18,7 @@ from nkern.arrays.devices import AnyArray, ArrayT, Block, DeviceArray
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import OutOfMemoryError
+from nkern.infer.ir.views import extent_in_bytes
 
 # Where an array object keeps the address of its data. `PyArray_DATA` reads it there, so NumPy's ABI fixes it.
 DATA_OFFSET = object.__basicsize__
@@ -159,6 +160,19 @@ def read_only(array: ArrayT) -> ArrayT:
     view = array.view()
     view.flags.writeable = False
     return view  # type: ignore[return-value]
+
+
+class _Span:
+    def __init__(self, owner: Array, start: int, nbytes: int) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"data": (start, True), "shape": (nbytes,), "typestr": "|u1", "version": 3}
+
+
+def span(array: Array) -> tuple[Array, int]:
+    """Return the bytes that a strided array lies among, read-only, and the offset of its first element."""
+    start = address(array)
+    low, high = extent_in_bytes(start, array.shape, array.strides, array.dtype)
+    return np.asarray(_Span(array, low, high - low)), start - low
 
 
 def seen_elsewhere(holder: Sequence[AnyArray], indices: Iterable[int], holders: int) -> list[int]:

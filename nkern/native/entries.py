@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.arrays import memory
+from nkern.backends.buffer_map import BufferMap
+from nkern.backends.cpu.argument_table import NULL_ARRAY, ArgumentTable
+from nkern.backends.cpu.backend import CpuBackend
 from nkern.backends.cpu.entries import BUCKETS, ENTRY, FRAME, STEPS, STORES, bucket_of
+from nkern.backends.cpu.kernel_batch import KernelBatch
+from nkern.backends.interface import Settings
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.functions.optimizers import check_step
@@ -16,12 +21,9 @@ from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number, Tape
 from nkern.infer.ir.views import extent_in_bytes
 from nkern.infer.passes.buffers import aligned
-from nkern.runtime.executable import has_code
 from nkern.runtime.fingerprints import NumberReader
-from nkern.runtime.native import Stretch
-from nkern.runtime.placing import Homes
 from nkern.runtime.program import Program
-from nkern.runtime.slots import NULL_ARRAY
+from nkern.runtime.timing import compiling
 
 _ZERO, _WORKSPACE = FRAME.index("zero"), FRAME.index("workspace")
 
@@ -98,16 +100,20 @@ class Table:
 
     def _native(self, call: Call, threads: int) -> tuple[dict[str, Sequence[Any]], dict[str, int]]:
         program, leaves, places, results, outs, is_in_place = call
-        plan, homes = program.plan, Homes(program.plan)
+        plan, buffers = program.plan, BufferMap(program.plan)
         assigned = [leaves[leaf] for leaf, _ in program.assigned if not is_in_place]
-        is_plain = is_in_place or (homes.gives_fresh and len(plan.outputs) == len(results) + len(assigned))
+        is_plain = is_in_place or (buffers.gives_fresh and len(plan.outputs) == len(results) + len(assigned))
         can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
-        if not (is_plain and can_write and plan.steps and all(map(has_code, plan.steps))):
+        if not (is_plain and can_write and plan.steps and all(map(CpuBackend.takes, plan.steps))):
             raise _NeedsPython
-        stretch = Stretch(plan.steps, homes.slots, threads)  # type: ignore[arg-type]
-        if homes.shifts:
+        arguments = ArgumentTable(buffers)
+        batch = KernelBatch(plan.steps, arguments, Settings(threads, compiling))  # type: ignore[arg-type]
+        if arguments.shifts:
             raise _NeedsPython
-        numbers, end = _Numbers(program.tape, leaves, places), aligned(homes.scratch["cpu"] + stretch.scratch)
+        numbers, end = (
+            _Numbers(program.tape, leaves, places),
+            aligned(buffers.devices["cpu"].scratch_start + batch.scratch),
+        )
         cells, spans = [], {}
         for index, (source, dtype) in enumerate(program.sources):
             if isinstance(source, Number):
@@ -127,7 +133,7 @@ class Table:
                 numbers.store(Number(program.tape, reader.index, None), dtypes.float64, end)
                 stamped.append(end)
                 end += 8
-        faults = {homes.slots(x)[2] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
+        faults = {buffers.place(x)[1] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
         if outs[1:]:
             # Each of these may overlap nothing but itself.
             spans |= {-1 - at: (base, 0, x.nbytes) for at, (base, x) in enumerate(zip(results, outs, strict=True))}
@@ -141,8 +147,8 @@ class Table:
                 targets.append((len(cells), base, view.buffer.nbytes, end := aligned(end), bool(faults), owns, bits))
                 end += view.buffer.nbytes
             cells.append((base, 0))
-        cells += [(_ZERO, memory.address(homes.constants["cpu"])), (_WORKSPACE, 0)]
-        self.kept += program, homes, stretch, (wake := stretch.team.wake)
+        cells += [(_ZERO, memory.address(buffers.devices["cpu"].constants)), (_WORKSPACE, 0)]
+        self.kept += program, buffers, batch, (wake := batch.pool.wake)
         lists: dict[str, Sequence[Any]] = {
             "faults": [*faults],
             "steps": numbers.steps,
@@ -151,13 +157,13 @@ class Table:
             "targets": targets,
         }
         return {**lists, "spans": [*spans.values()]}, {
-            "stretch": stretch.address,
-            "runner": stretch.team.address,
-            "team": stretch.team.state * (stretch.team.size > 1),
-            "alarms": id(stretch.team.alarms),
+            "stretch": batch.address,
+            "runner": batch.pool.address,
+            "team": batch.pool.state * (batch.pool.size > 1),
+            "alarms": id(batch.pool.alarms),
             "wake": id(wake),
             "bytes": end,
-            "scratch": homes.scratch["cpu"],
+            "scratch": buffers.devices["cpu"].scratch_start,
             "null": NULL_ARRAY,
         }
 

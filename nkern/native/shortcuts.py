@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
+from nkern.backends.buffer_map import allocator
 from nkern.backends.cpu import shortcut, stamping
 from nkern.backends.cpu.entries import FRAME
 from nkern.backends.cpu.objects import WRITABLE, as_built_in, new_array_address
@@ -25,7 +26,6 @@ from nkern.runtime.cores import thread_count
 from nkern.runtime.dispatch import IN_PLACE, MISSED, ProgramCache
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, native_history
-from nkern.runtime.placing import maker
 from nkern.runtime.program import Program
 from nkern.runtime.tensor import Tensor, key_with
 from nkern.runtime.tracing import active
@@ -126,7 +126,7 @@ def _result(table: Table, program: Program, at: int, places: Sequence[int], is_n
     plan, form = program.plan, program.forms.get(at)
     view, spec = plan.outputs[at], plan.output_specs[at]
     shape, dtype = (view.shape, view.dtype) if view else ((), dtypes.uint8)
-    make, key = maker(shape, dtype), key_with(spec, form and form.chain.form)
+    make, key = allocator(shape, dtype), key_with(spec, form and form.chain.form)
     terms = _terms(program.recipes, at, places) if program.recipes else []
     table.kept += make, key, dtype
     fields = {"key": id(key), "view": id(form), "terms": table.words(terms), "term_count": len(terms)}

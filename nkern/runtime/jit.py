@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.arrays.devices import DeviceArray
+from nkern.arrays.devices import stand_in
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
@@ -142,7 +142,6 @@ class Jitted:
                 machine code, or "ptx" for a GPU's. A kernel on plain arrays gives that for NumPy's too, with no GPU.
         """
         from nkern.backends.listings import FORMS, listing
-        from nkern.runtime.executable import has_code
         from nkern.runtime.program import Program
 
         if form not in FORMS:
@@ -150,14 +149,13 @@ class Jitted:
         signature = self._signature(args, kwargs)
         if form == "ptx" and self._solo:
             signature.leaves[:] = [
-                DeviceArray(None, 0, x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x
-                for x in signature.leaves
+                stand_in(x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x for x in signature.leaves
             ]
             trace, results, _ = self._trace(signature, args, kwargs)
             plan = Program(trace, len(trace.leaves), results, (), self._planner(signature, trace)).plan
         else:
             plan = self.explain(*args, **kwargs)
-        return listing([(x, has_code(x)) for step in plan.kernels for x in step.members], form)
+        return listing([x for step in plan.kernels for x in step.members], form)
 
     def layouts(self, *args: Any) -> tuple[Any, ...]:
         """Return the arguments, with each tensor or `TensorSpec` as the spec in which the plan takes it.

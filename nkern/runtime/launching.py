@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.arrays.devices import gpu
+from nkern.arrays.devices import AnyArray, gpu
 from nkern.arrays.transfers import copied
 from nkern.comm.service import service
 from nkern.infer import dtypes
 from nkern.infer.builder.entries import JobOp, JobTensor
 from nkern.infer.builder.job import Job, registry
 from nkern.infer.builder.training import RATE, STEP
-from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
     ArgumentTypeError,
     DTypeError,
@@ -48,7 +47,7 @@ from nkern.runtime.tracing import plain_array
 _THREAD, _PROGRAMS = "nkern-jobs", 16
 
 # A shard, and its tensor's fingerprint.
-_Contents = tuple[Array | None, Any]
+_Contents = tuple[AnyArray | None, Any]
 
 _log = logging.getLogger("nkern")
 _lock = threading.RLock()

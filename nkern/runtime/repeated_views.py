@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from nkern.arrays import memory
+from nkern.backends.buffer_map import ArrayRef, BufferMap, find_arrays
 from nkern.comm.timeline import timelines
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import dispatch, fingerprints, tape, views
-from nkern.runtime.placing import Homes, Placed, found
 from nkern.runtime.tensor import Tensor, View
 from nkern.runtime.tracing import active
 
@@ -23,7 +23,7 @@ class _Known(NamedTuple):
     spec: TensorSpec
     key: Hashable
     chain: Chain | None
-    placed: list[Placed]
+    refs: list[ArrayRef]
     digest: int | None
 
 
@@ -39,8 +39,8 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     if known is None or x._key is not key or (known.digest is not None and type(x._fingerprint) is not int):
         return None
     result = object.__new__(Tensor)
-    result.spec, result._key, chain, placed, digest = known
-    (result._shard,) = found(placed, (shard,), ())
+    result.spec, result._key, chain, refs, digest = known
+    (result._shard,) = find_arrays(refs, (shard,), ())  # type: ignore[arg-type]
     result._twin = result._value = result._spent = result._origin = result._views = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
     if chain is None:
@@ -62,7 +62,7 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
         return result
     recipe = recipes.outputs[0] if recipes else None
     chain = None if result._is_scalar else result._chain
-    known = _Known(result.spec, result._key, chain, Homes(plan).outputs, recipe and recipe.digest)  # type: ignore[arg-type]
+    known = _Known(result.spec, result._key, chain, BufferMap(plan).outputs, recipe and recipe.digest)  # type: ignore[arg-type]
     cache = dispatch.eager_cache
     if len(cache.views) >= cache.capacity:
         cache.views.clear()

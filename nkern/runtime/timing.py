@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from nkern.arrays.devices import gpu
 from nkern.backends import cache
+from nkern.backends.interface import Backend
 from nkern.comm import timeline
 from nkern.comm.timeline import label, timelines
 from nkern.infer.ir.views import View
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.passes.steps import COPIES, Collective, Kernel, Parallel, Step, Teamwork
+from nkern.runtime.bound_steps import RunFrame
 
-Action = Callable[..., Any]
+Action = Callable[[RunFrame], None]
 
 # The most ops in a name, and the most operands that are listed.
 _OPS, _OPERANDS = 4, 8
@@ -81,30 +82,21 @@ def _nbytes(view: View) -> int:
     return nbytes
 
 
-def timed(actions: Sequence[Action], labels: Sequence[str]) -> Action:
-    """Return what calls each action in turn, as an event, and gives the last one's result."""
+def timed(actions: Sequence[Action], labels: Sequence[str], backend: Backend | None) -> Action:
+    """Return what calls each action in turn, as an event."""
     pairs = list(zip(actions, labels, strict=True))
 
-    def run(*arguments: Any) -> Any:
+    def run(frame: RunFrame) -> None:
         for action, text in pairs:
             start = timeline.now()
             try:
-                result = action(*arguments)
+                action(frame)
+                # Queuing a kernel takes no time to speak of.
+                if backend is not None:
+                    backend.synchronise()
             finally:
-                for each in timelines:
-                    each.add(text, start)
-        return result
-
-    return run
-
-
-def synchronised(action: Action) -> Action:
-    """Return an action that also waits for what it has queued on the GPU. A launch alone takes no time to speak of."""
-
-    def run(argument: Any) -> Any:
-        result = action(argument)
-        gpu().synchronise()
-        return result
+                for events in timelines:
+                    events.add(text, start)
 
     return run
 

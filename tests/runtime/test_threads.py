@@ -51,21 +51,21 @@ def test_a_worker_that_went_idle_while_python_ran_joins_the_next_call():
         """
         import sys, threading, time
         from nkern.backends.cpu.runner import _ACTIVE
-        from nkern.runtime.threads import Team
-        team = Team(2)
+        from nkern.backends.cpu.thread_pool import ThreadPool
+        pool = ThreadPool(2)
         def call(_):
-            team._words[_ACTIVE // 8] = 1
+            pool._words[_ACTIVE // 8] = 1
             (worker,) = (x for x in threading.enumerate() if x.name == "nkern-1")
             clock, deadline = time.pthread_getcpuclockid(worker.ident), time.monotonic() + 20
             enough = time.clock_gettime(clock) + 0.02
             while time.clock_gettime(clock) < enough and time.monotonic() < deadline:
                 time.sleep(0.01)
-            team._words[_ACTIVE // 8] = 0
+            pool._words[_ACTIVE // 8] = 0
             print(time.monotonic() < deadline)
         sys.setswitchinterval(60)
-        team._lead(call, b"")
+        pool._lead(call, b"")
         sum(range(10**7))
-        team._lead(call, b"")
+        pool._lead(call, b"")
         """,
         timeout=120,
     )

@@ -7,7 +7,6 @@ from nkern import kernels
 from nkern.arrays import memory
 from nkern.arrays.devices import DeviceArray
 from nkern.arrays.transfers import to_device, to_host
-from nkern.runtime import placing
 from nkern.runtime.fused import Fused
 
 
@@ -15,7 +14,7 @@ def there(x):
     """Return a CuPy array with the same values and strides."""
     if not isinstance(x, np.ndarray):
         return x
-    raw, lead = placing._span(x)
+    raw, lead = memory.span(x)
     return to_device(memory.copy(raw)).at(lead, x.shape, x.strides, x.dtype).exported()
 
 

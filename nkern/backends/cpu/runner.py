@@ -2,8 +2,8 @@
 
 A launch is a record of int64: `HEADER`, then the batch extents; then for each operand its `PLACE` and its batch
 strides; then the kernel's parameters. Records never change, so any thread may run them. What differs from call to
-call is in a table of slots, whose first is the address of the scratch memory. An operand's `array` slot says where
-its address can be read, and its `shift` slot holds the bytes to add besides its `offset`.
+call is in the argument table, whose first slot is the address of the scratch memory. An operand's `array` slot says
+where its address can be read, and its `shift` slot holds the bytes to add besides its `offset`.
 
 A shared launch has no code, and each of its tiles is some blocks. After its header come the positions in it at which
 each tile's blocks begin; then the blocks, each the position of a record and a range of its tiles; then those records.
@@ -26,7 +26,7 @@ from nkern.backends.llvm.vectors import Vec
 HEADER = ("length", "code", "operands", "batch_axes", "rows", "columns", "row_step", "column_step", "tiles", "grain")
 PLACE = ("array", "shift", "offset")
 
-# The team's shared state begins with its size. What different threads write has cache lines of its own.
+# The pool's shared state begins with its size. What different threads write has cache lines of its own.
 _LINE = 128
 _DONE, _ACTIVE, _LAUNCH, _LEFT = (index * _LINE for index in range(1, 5))
 
@@ -44,16 +44,16 @@ def shared_record(records: Sequence[Sequence[int]], tiles: Sequence[Sequence[tup
     return [*(header.get(name, 0) for name in HEADER), *bounds, *table, *itertools.chain(*records)]
 
 
-def team_bytes(threads: int) -> int:
-    """Return the size of a team's shared state."""
+def pool_bytes(threads: int) -> int:
+    """Return the size of a pool's shared state."""
     return _LEFT + threads * _LINE
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Determines `run(team, stretch, slots)`. With a null team, or one that another caller has, it runs alone.
+    """Determines `run(pool, batch, arguments)`. With a null pool, or one that another caller has, it runs alone.
 
-    A stretch is the number of its records, the scratch bytes for each thread, and the records. Slots that locate
+    A batch is the number of its records, the scratch bytes for each thread, and the records. Slots that locate
     arrays hold the addresses of objects, in which `data_offset` is the offset of the address of the data.
     """
 
@@ -62,51 +62,51 @@ class Runner:
     def emit(self, target: Target) -> Any:
         """Return the module."""
         e = Emitter(target, "ppp")
-        team, stretch, slots = e.arguments
+        pool, batch, arguments = e.arguments
         was_taken, position = Variable(e.int(1)), Variable(e.int(2))
         run_tiles = _tile_runner(e, self.data_offset)
-        with e.when(team.as_int().differs(0)):
-            was_taken.value = (team + _ACTIVE).atomic("xchg", 1)
-        has_team = was_taken.value.equals(0)
-        with e.range(0, stretch[0]):
-            record = stretch + position.value * 8
+        with e.when(pool.as_int().differs(0)):
+            was_taken.value = (pool + _ACTIVE).atomic("xchg", 1)
+        has_pool = was_taken.value.equals(0)
+        with e.range(0, batch[0]):
+            record = batch + position.value * 8
             position.value += _field(record, "length")
             tiles, grain = _field(record, "tiles"), _field(record, "grain")
-            shared = has_team & (tiles > grain)
+            shared = has_pool & (tiles > grain)
             with e.when(~shared):
-                run_tiles(record, slots, slots.follow(0), 0, tiles)
+                run_tiles(record, arguments, arguments.follow(0), 0, tiles)
             with e.when(shared):
                 claims = (tiles + grain - 1) // grain
-                for index, x in enumerate([record.as_int(), slots.as_int(), stretch[1], claims]):
-                    (team + _LAUNCH + 8 * index).store(x)
-                (team + _DONE).atomic("xchg", 0)
-                with e.range(0, team[0]) as owner:
-                    _left(team, owner).atomic("xchg", _end(team, claims, owner) - _end(team, claims, owner - 1))
-                _take_claims(e, team, e.int(0), run_tiles)
-                with e.repeat(lambda: (team + _DONE).acquire() < claims):
-                    _wait(e, lambda: (team + _DONE).acquire() < claims)
-        with e.when(has_team):
-            (team + _ACTIVE).atomic("xchg", 0)
+                for index, x in enumerate([record.as_int(), arguments.as_int(), batch[1], claims]):
+                    (pool + _LAUNCH + 8 * index).store(x)
+                (pool + _DONE).atomic("xchg", 0)
+                with e.range(0, pool[0]) as owner:
+                    _left(pool, owner).atomic("xchg", _end(pool, claims, owner) - _end(pool, claims, owner - 1))
+                _take_claims(e, pool, e.int(0), run_tiles)
+                with e.repeat(lambda: (pool + _DONE).acquire() < claims):
+                    _wait(e, lambda: (pool + _DONE).acquire() < claims)
+        with e.when(has_pool):
+            (pool + _ACTIVE).atomic("xchg", 0)
         return e.finish()
 
 
 @dataclass(frozen=True)
 class Worker:
-    """Determines `work(team, thread)`, which returns once there has been nothing to do for about a millisecond."""
+    """Determines `work(pool, thread)`, which returns once there has been nothing to do for about a millisecond."""
 
     data_offset: int
 
     def emit(self, target: Target) -> Any:
         """Return the module."""
         e = Emitter(target, "pi")
-        team, thread = e.arguments
+        pool, thread = e.arguments
         idle = Variable(e.int(0))
         with e.repeat(lambda: idle.value < _YIELDS):
-            _wait(e, lambda: _left(team, thread).acquire() <= 0)
+            _wait(e, lambda: _left(pool, thread).acquire() <= 0)
             idle.value += 1
-            with e.when((_left(team, thread).acquire() > 0) | (team + _ACTIVE).acquire().differs(0)):
+            with e.when((_left(pool, thread).acquire() > 0) | (pool + _ACTIVE).acquire().differs(0)):
                 idle.value = e.int(0)
-                _take_claims(e, team, thread, _tile_runner(e, self.data_offset))
+                _take_claims(e, pool, thread, _tile_runner(e, self.data_offset))
         return e.finish()
 
 
@@ -114,13 +114,13 @@ def _field(record: Pointer, name: str) -> Vec:
     return record[HEADER.index(name)]
 
 
-def _left(team: Pointer, owner: Vec) -> Pointer:
-    return team + _LEFT + owner * _LINE
+def _left(pool: Pointer, owner: Vec) -> Pointer:
+    return pool + _LEFT + owner * _LINE
 
 
-def _end(team: Pointer, claims: Vec, owner: Vec) -> Vec:
+def _end(pool: Pointer, claims: Vec, owner: Vec) -> Vec:
     """Return where a thread's run of claims ends. Rounding up leaves the caller the first claim."""
-    return (claims * (owner + 1) + team[0] - 1) // team[0]
+    return (claims * (owner + 1) + pool[0] - 1) // pool[0]
 
 
 def _wait(e: Emitter, waiting: Callable[[], Vec]) -> None:
@@ -133,23 +133,23 @@ def _wait(e: Emitter, waiting: Callable[[], Vec]) -> None:
         e.external("sched_yield")
 
 
-def _take_claims(e: Emitter, team: Pointer, thread: Vec, run_tiles: Callable[..., None]) -> None:
-    with e.range(0, team[0]) as step:
-        owner = (thread + step) % team[0]
-        with e.repeat(lambda: _left(team, owner).acquire() > 0):
+def _take_claims(e: Emitter, pool: Pointer, thread: Vec, run_tiles: Callable[..., None]) -> None:
+    with e.range(0, pool[0]) as step:
+        owner = (thread + step) % pool[0]
+        with e.repeat(lambda: _left(pool, owner).acquire() > 0):
             # Threads that race past zero leave the count negative, which reads as none left.
-            left = _left(team, owner).atomic("sub", 1)
+            left = _left(pool, owner).atomic("sub", 1)
             with e.when(left > 0):
-                launch = team + _LAUNCH
-                record, slots, pitch, claims = launch.follow(0), launch.follow(1), launch[2], launch[3]
-                first = (_end(team, claims, owner) - left) * _field(record, "grain")
+                launch = pool + _LAUNCH
+                record, arguments, pitch, claims = launch.follow(0), launch.follow(1), launch[2], launch[3]
+                first = (_end(pool, claims, owner) - left) * _field(record, "grain")
                 last = (first + _field(record, "grain")).at_most(_field(record, "tiles"))
-                run_tiles(record, slots, slots.follow(0) + thread * pitch, first, last)
-                (team + _DONE).atomic("add", 1)
+                run_tiles(record, arguments, arguments.follow(0) + thread * pitch, first, last)
+                (pool + _DONE).atomic("add", 1)
 
 
 def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
-    def body(e: Emitter, record: Pointer, slots: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
+    def body(e: Emitter, record: Pointer, arguments: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
         operands, axes, rows, columns, row_step, column_step = (_field(record, name) for name in HEADER[2:8])
         extents, entry_size = record + 8 * len(HEADER), axes + len(PLACE)
         table = extents + axes * 8
@@ -159,8 +159,8 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
         with e.range(first, last) as tile:
             with e.range(0, operands) as operand:
                 entry = table + operand * entry_size * 8
-                data = (slots.follow(entry[0]) + data_offset)[0]
-                (addresses + operand * 8).store(data + slots[entry[1]] + entry[2])
+                data = (arguments.follow(entry[0]) + data_offset)[0]
+                (addresses + operand * 8).store(data + arguments[entry[1]] + entry[2])
             item = Variable(tile // (down * across))
             with e.range(0, axes) as back:
                 axis = axes - 1 - back
@@ -173,11 +173,11 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
             bounds = [row, (row + row_step).at_most(rows), column, (column + column_step).at_most(columns)]
             e.call_at(kernel, SIGNATURE, [addresses, table + operands * entry_size * 8, *bounds, scratch])
 
-    def either(e: Emitter, record: Pointer, slots: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
+    def either(e: Emitter, record: Pointer, arguments: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
         run, is_shared = e.helper("pppii", body), _field(record, "code").equals(0)
         with e.when(~is_shared):
-            run(record, slots, scratch, first, last)
+            run(record, arguments, scratch, first, last)
         with e.when(is_shared), e.range(record[first + len(HEADER)], record[last + len(HEADER)], 3) as at:
-            run(record + record[at] * 8, slots, scratch, record[at + 1], record[at + 2])
+            run(record + record[at] * 8, arguments, scratch, record[at + 1], record[at + 2])
 
     return emitter.helper("pppii", either)

@@ -1,7 +1,7 @@
-"""The team of threads that runs compiled kernels.
+"""The pool of threads that runs compiled kernels.
 
 Workers are ordinary Python threads that spend their time in native code, without the GIL. One caller at a time
-has the team; another that finds it busy works alone, and gets the same bits.
+has the pool; another that finds it busy works alone, and gets the same bits.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from nkern.infer import dtypes
 _WORD = ctypes.c_void_p
 
 
-class Team:
-    """Runs stretches of launches, on the calling thread and on `size - 1` workers.
+class ThreadPool:
+    """Runs batches of launches, on the calling thread and on `size - 1` workers.
 
     Attributes:
         address, state: where the runner is, and what it shares with the workers.
@@ -32,31 +32,31 @@ class Team:
         self.size, self.alarms = size, list[Callable[[], None]]()
         self._runner = load(runner.Runner(memory.DATA_OFFSET), host_target())
         self._worker = load(runner.Worker(memory.DATA_OFFSET), host_target())
-        self._words = memory.empty((runner.team_bytes(size) // 8,), dtypes.int64)
+        self._words = memory.empty((runner.pool_bytes(size) // 8,), dtypes.int64)
         # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         self.address, self.state = self._runner.address, memory.address(self._words)
         self._run = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.c_char_p)(self.address)
-        self._disband()
+        self._reset()
         # A forked child has none of its parent's workers.
-        os.register_at_fork(after_in_child=self._disband)
+        os.register_at_fork(after_in_child=self._reset)
 
-    def _disband(self) -> None:
+    def _reset(self) -> None:
         self._words[0], self._words[1:] = self.size, 0
         self.alarms[:] = [
             threading.Thread(target=self._work, args=(thread,), name=f"nkern-{thread}", daemon=True).start
             for thread in range(1, self.size)
         ]
 
-    def starter(self, stretch: int) -> Callable[[bytes], None]:
-        """Return what runs the records at an address, given a call's slots."""
-        run = functools.partial(self._run, _WORD(self.state if self.size > 1 else None), _WORD(stretch))
+    def starter(self, records: int) -> Callable[[bytes], None]:
+        """Return what runs the records at an address, given a run's argument table."""
+        run = functools.partial(self._run, _WORD(self.state if self.size > 1 else None), _WORD(records))
         return run if self.size == 1 else functools.partial(self._lead, run)
 
-    def _lead(self, run: Callable[[bytes], None], slots: bytes) -> None:
+    def _lead(self, run: Callable[[bytes], None], table: bytes) -> None:
         if self.alarms:
             self.wake()
-        run(slots)
+        run(table)
 
     def wake(self) -> None:
         """Put the workers to work. Another caller may be doing so too."""
@@ -77,6 +77,6 @@ class Team:
 
 
 @functools.cache
-def team(size: int) -> Team:
-    """Return the process's team of this size."""
-    return Team(size)
+def thread_pool(size: int) -> ThreadPool:
+    """Return the process's pool of this size."""
+    return ThreadPool(size)

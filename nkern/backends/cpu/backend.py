@@ -1,0 +1,59 @@
+"""The back end that runs kernels on the CPU as machine code. Only what needs llvmlite imports it."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, cast
+
+from nkern.arrays.devices import HOST
+from nkern.backends.buffer_map import BufferMap
+from nkern.backends.cpu.argument_table import ArgumentTable
+from nkern.backends.interface import Action, Backend, BoundStep, Settings
+from nkern.infer import dtypes
+from nkern.infer.passes.steps import Kernel, Step
+
+
+class CpuBackend(Backend):
+    """Runs each batch of consecutive kernels in one native call, on a pool of threads."""
+
+    name = "compiled"
+    device = HOST
+    forms: ClassVar = {"llvm": ";", "assembly": "#"}
+    takes_batches = True
+
+    def __init__(self, buffers: BufferMap, settings: Settings) -> None:
+        super().__init__(buffers, settings)
+        self._table = ArgumentTable(buffers)
+        self._is_used = False
+
+    @staticmethod
+    def takes(step: Step) -> bool:
+        """Multiplications of integer matrices, and every routine but a scan of real numbers, are left to NumPy."""
+        if not isinstance(step, Kernel) or step.device != HOST:
+            return False
+        if step.call is not None:
+            return step.call.routine == "scan" and not dtypes.is_complex(step.views[0].dtype)
+        return all(kernel.kind != "matmul" or dtypes.is_float(kernel.views[0].dtype) for kernel in step.members)
+
+    def bind(self, steps: Sequence[Step]) -> BoundStep:
+        from nkern.backends.cpu.kernel_batch import KernelBatch
+
+        batch = KernelBatch(cast(Sequence[Kernel], steps), self._table, self.settings)
+        self.scratch = max(self.scratch, batch.scratch)
+        self._is_used = True
+        return batch
+
+    def prologue(self) -> Action | None:
+        return self._table.filler() if self._is_used else None
+
+    @classmethod
+    def source(cls, kernel: Kernel, form: str) -> Iterator[str]:
+        if not cls.takes(kernel):
+            return
+        from nkern.backends.cpu.compiler import assembly
+        from nkern.backends.cpu.launch import prepare
+        from nkern.backends.cpu.target import host_target
+
+        target = host_target()
+        launches = prepare(kernel, target, 1)
+        for description in dict.fromkeys(each for launch in launches for each in launch.descriptions):
+            module = description.emit(target)
+            yield str(module) if form == "llvm" else assembly(module, target)

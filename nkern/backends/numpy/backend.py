@@ -1,0 +1,45 @@
+"""The back end that evaluates kernels and routines with NumPy. It takes whatever the CPU's has no code for."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from nkern.arrays.devices import HOST
+from nkern.backends.interface import ArrayStep, Backend, BoundStep
+from nkern.backends.numpy.reference import NumpyKernel
+from nkern.backends.routines import Routine
+from nkern.infer.passes.steps import Kernel, Parallel, Step
+
+
+class NumpyBackend(Backend):
+    """Runs one kernel at a time, so its source is the row program itself."""
+
+    name = "numpy"
+    device = HOST
+    forms: ClassVar = {"program": "#"}
+
+    @staticmethod
+    def takes(step: Step) -> bool:
+        return isinstance(step, Kernel) and not isinstance(step, Parallel) and step.device == HOST
+
+    def bind(self, steps: Sequence[Step]) -> BoundStep:
+        (step,) = steps
+        assert isinstance(step, Kernel)
+        if step.call is not None:
+            return ArrayStep(Routine(step), self.buffers.refs(step.views))
+        kernel = NumpyKernel(step)
+        return ArrayStep(kernel.run, self.buffers.refs(kernel.views))
+
+    @classmethod
+    def source(cls, kernel: Kernel, form: str) -> Iterator[str]:
+        if kernel.program:
+            yield "\n".join(_lines(kernel))
+
+
+def _lines(kernel: Kernel) -> Iterator[str]:
+    for number, line in enumerate(kernel.program):
+        arguments = [f"v{argument}" for argument in line.arguments]
+        view = kernel.view_of(line)
+        if view is not None:
+            is_constant = view.buffer.data is not None
+            arguments.append(str(view.buffer.data) if is_constant else f"{view.buffer.kind} strides={view.strides}")
+        yield f"v{number}: {line.dtype} = {line.op}({', '.join(arguments)})"
