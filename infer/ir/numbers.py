@@ -15,29 +15,37 @@ from nkern.infer.errors import TracingError
 
 _PLAIN = (bool, int, float, complex, np.bool_, np.number)
 
+# A sum of multiples of run-time numbers, by their indices. The constant is under None.
+_Terms = dict[int | None, int]
 
-def is_wide(x: Any) -> bool:
+
+def is_wide(x: object) -> bool:
     """Return whether `x` is a Python integer beyond int64, or a run-time number that was one when it was traced."""
     number = x.example if isinstance(x, Number) else x
     return type(number) is int and not -(2**63) <= number < 2**63
 
 
 class Tape:
-    """The arithmetic on a job's numbers. Entry i of a replay is the value of the number with index i."""
+    """The arithmetic on a job's numbers. Item i of a replay is the value of the number with index i.
+
+    Attributes:
+        entries: for each number, a function and its operands, or None and its position among a call's arguments.
+        open: whether its trace is still running.
+    """
 
     def __init__(self) -> None:
         self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         self.open = True
-        self._known: dict[tuple[Any, ...], Number] = {}
+        self._known: dict[tuple[object, ...], Number] = {}
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
-        self.lift: Callable[[Any], Any] | None = None
+        self.lift: Callable[[Array], object] | None = None
 
-    def argument(self, position: int, example: Any) -> "Number":
+    def argument(self, position: int, example: object) -> "Number":
         """Return the number that is passed at `position` among a call's arguments."""
         self.entries.append((None, (position,)))
         return Number(self, len(self.entries) - 1, example)
 
-    def apply(self, function: Callable[..., Any], *operands: Any) -> "Number":
+    def apply(self, function: Callable[..., object], *operands: object) -> "Number":
         """Return the number that `function` makes of numbers and plain values."""
         if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
@@ -48,7 +56,7 @@ class Tape:
             self._known[key] = Number(self, len(self.entries) - 1, example)
         return self._known[key]
 
-    def replay(self, arguments: Sequence[Any]) -> list[Any]:
+    def replay(self, arguments: Sequence[object]) -> list[Any]:
         """Return every number's value for one call."""
         values: list[Any] = []
         for function, operands in self.entries:
@@ -59,10 +67,10 @@ class Tape:
         return values
 
 
-def _method(name: str, reflected: bool = False) -> Callable[["Number", Any], Any]:
+def _method(name: str, reflected: bool = False) -> Callable[["Number", object], Any]:
     function = getattr(operator, f"__{name}__")
 
-    def method(self: "Number", other: Any) -> Any:
+    def method(self: "Number", other: object) -> Any:
         if isinstance(other, np.ndarray) and self.tape.lift is not None:
             other = self.tape.lift(other)
             return function(other, self) if reflected else function(self, other)
@@ -81,39 +89,47 @@ class Number:
 
     Attributes:
         example: its value in the call that is being traced. Only its type, and `is_wide`, may shape the job.
-        terms: itself as a sum of multiples of other numbers, by index, with the constant under None. It shows
-            that a slice such as `i:i + 4` has the same length in every call.
+        terms: itself as a sum of multiples of other numbers. It shows that a slice such as `i:i + 4` has the same
+            length in every call.
     """
 
     __array_ufunc__ = None
 
     def __init__(self, tape: Tape, index: int, example: Any) -> None:
-        self.tape, self.index, self.example = tape, index, example
-        self.terms: dict[int | None, int] = {index: 1}
+        self.tape = tape
+        self.index = index
+        self.example = example
+        self.terms: _Terms = {index: 1}
 
     @property
     def type(self) -> DType | type:
         """Its part in promotion: a Python type, which is weak, or a NumPy scalar's dtype."""
         return as_dtype(self.example.dtype) if isinstance(self.example, np.generic) else type(self.example)
 
-    def reader(self, dtype: DType) -> Callable[[Any, Sequence[Any]], Array]:
-        """Return what gives its value, among those of a replay, as the 0-d array that a kernel reads."""
-        last: tuple[Any, Any] = (None, None)
+    def reader(self, dtype: DType) -> Callable[[object, Sequence[object]], Array]:
+        """Return a function that picks its value from a replay's, as the 0-d array that a kernel reads."""
+        # The latest value and its array are one tuple, so that no thread sees one without the other.
+        latest: tuple[object, Array] | None = None
 
-        def read(_: Any, values: Sequence[Any]) -> Array:
-            nonlocal last
-            known, value = last, values[self.index]
-            if value is not known[0]:
-                if type(value) is not type(self.example):
-                    raise TracingError(
-                        f"a number that was {self.example!r} when it was traced is now {value!r}, of another type.",
-                        "Make its type the same in every call, as by writing 2.0 ** n for 2 ** n.",
-                    )
-                last = known = (value, scalar_array(value, dtype))
-                known[1].flags.writeable = False
-            return known[1]  # type: ignore[no-any-return]
+        def read(_: object, values: Sequence[object]) -> Array:
+            nonlocal latest
+            known = latest
+            value = values[self.index]
+            if known is None or value is not known[0]:
+                latest = known = (value, self._as_array(value, dtype))
+            return known[1]
 
         return read
+
+    def _as_array(self, value: object, dtype: DType) -> Array:
+        if type(value) is not type(self.example):
+            raise TracingError(
+                f"a number that was {self.example!r} when it was traced is now {value!r}, of another type.",
+                "Make its type the same in every call, as by writing 2.0 ** n for 2 ** n.",
+            )
+        array = scalar_array(value, dtype)
+        array.flags.writeable = False
+        return array
 
     __add__, __radd__ = _method("add"), _method("add", True)
     __sub__, __rsub__ = _method("sub"), _method("sub", True)
@@ -136,7 +152,7 @@ class Number:
     def __invert__(self) -> "Number":
         return self.tape.apply(operator.invert, self)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __pos__(self) -> "Number":
@@ -145,7 +161,7 @@ class Number:
     def __abs__(self) -> "Number":
         return self.tape.apply(abs, self)
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: object) -> NoReturn:
         raise TracingError(
             "this needs the value of a number that is passed to a jit function, and so is not known until run time.",
             "List that argument in jit(..., static=...), or compute with operators and nk functions such as nk.where.",
@@ -157,26 +173,28 @@ class Number:
         return f"<run-time {type(self.example).__name__}>"
 
 
-def _terms(x: Any) -> dict[int | None, int] | None:
-    if not isinstance(x.example if isinstance(x, Number) else x, int | np.integer):
-        return None
-    return x.terms if isinstance(x, Number) else {None: int(x)}
+def _terms(x: object) -> _Terms | None:
+    if isinstance(x, Number):
+        return x.terms if isinstance(x.example, int | np.integer) else None
+    return {None: int(x)} if isinstance(x, int | np.integer) else None
 
 
-def _combined(name: str, a: Any, b: Any) -> dict[int | None, int] | None:
+def _combined(name: str, a: object, b: object) -> _Terms | None:
+    """Return the terms of an operator's result, if it is a sum of multiples of integers."""
     left, right = _terms(a), _terms(b)
     if left is None or right is None:
         return None
     if name in ("add", "sub"):
         sign = 1 if name == "add" else -1
         return {key: left.get(key, 0) + sign * right.get(key, 0) for key in left.keys() | right.keys()}
-    if name == "mul" and {None} in (left.keys(), right.keys()):
-        factor, terms = (left[None], right) if left.keys() == {None} else (right[None], left)
-        return {key: factor * weight for key, weight in terms.items()}
+    if name == "mul":
+        for factor, terms in ((left, right), (right, left)):
+            if factor.keys() == {None}:
+                return {key: factor[None] * weight for key, weight in terms.items()}
     return None
 
 
-def constant_difference(a: Any, b: Any) -> int | None:
+def constant_difference(a: object, b: object) -> int | None:
     """Return `a - b` if it is the same in every call."""
     terms = _combined("sub", a, b)
     if terms is None or any(weight for key, weight in terms.items() if key is not None):
