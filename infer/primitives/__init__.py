@@ -1,1 +1,1 @@
-"""A class for each primitive, with its attributes, its factors and its lowering."""
+"""A class for each primitive, with its attributes, factors, gradient, cost and lowering."""

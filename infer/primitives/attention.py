@@ -17,11 +17,12 @@ from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
-from nkern.infer.ir.factors import Axis, parse
+from nkern.infer.ir.factors import Axes, Axis, Factors, parse
 from nkern.infer.ir.local import Node, Site
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import attention_fallback
 from nkern.infer.primitives.elementwise import astype, widen
 from nkern.infer.primitives.tiled import Tiles
@@ -44,42 +45,13 @@ class Attention(Factored):
     strict: bool = False
 
     def form(self, inputs: Specs, output: int) -> Form:
-        if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in inputs[:3]):
-            raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
-        if inputs[3].ndim:
-            raise ShapeError(f"the scale has shape {inputs[3].shape}.", "Pass one number.")
-        q, k, v, scale, *mask = inputs
-        batch, heads, length, width = q.shape
-        groups, keys = k.shape[1:3]
-        if k.shape[:3] != v.shape[:3] or k.shape[0] not in (1, batch) or k.shape[3] != width:
-            raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.", _LAYOUT)
-        if groups != heads and (not groups or not heads or heads % groups):
-            raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
-        scores = (batch, heads, length, keys)
-        if mask and (
-            mask[0].ndim != 4 or any(n not in (1, full) for n, full in zip(mask[0].shape, scores, strict=True))
-        ):
-            raise ShapeError(
-                f"the mask {mask[0].shape} does not broadcast to the scores {scores}.", "Reshape the mask."
-            )
-        wide = dtypes.widened(q.dtype)
-        if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
-            raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
-        if mask and mask[0].dtype not in (dtypes.bool_, wide):
-            raise DTypeError(f"a mask must be bool or floating-point, not {mask[0].dtype}.", "Cast it with astype.")
-        shape = (batch, heads, length, v.shape[3])
+        _check_shapes(inputs)
+        _check_dtypes(*inputs)
+        q, k, v = inputs[:3]
+        shape = (*q.shape[:3], v.shape[3])
         terms = ["b h q _", "b g _ _", "b g _ w", "", "b h q _"][: len(inputs)]
         factors = parse(f"{','.join(terms)} -> b h q w", [spec.shape for spec in inputs], shape)
-        # The query heads that share a key head stay with it. A single key head is simply broadcast.
-        shared = groups == 1 and heads != 1
-        renamed = {"h": Axis("h", 1 if shared or not groups else heads // groups), "g": None if shared else Axis("h")}
-        *operands, result = (
-            tuple(axis and renamed.get(axis.factor, axis) for axis in axes)
-            for axes in (*factors.inputs, factors.output)
-        )
-        extents = {**factors.extents, "h": heads if shared else groups}
-        del extents["g"]
-        return Form(shape, q.dtype, replace(factors, inputs=tuple(operands), output=result, extents=extents))
+        return Form(shape, q.dtype, _join_head_factors(factors, q.shape[1], k.shape[1]))
 
     def gradients(self, back: Backward[Value]) -> Sequence[Value | None]:
         if any(back.wanted[4:]):
@@ -128,8 +100,10 @@ class AttentionGradient(Factored):
         if (g.shape, g.dtype) != (forward.shape, forward.dtype):
             raise ArgumentError("it needs a gradient like attention's result.")
         # The weights' gradient sums over the values' width, so that is whole.
-        axes = tuple((*axes[:3], None) if at == 2 else axes for at, axes in enumerate(forward.factors.inputs))
-        factors = replace(forward.factors, inputs=(*axes, (*forward.factors.output[:3], None)), output=axes[output])
+        axes = list(forward.factors.inputs)
+        axes[2] = (*axes[2][:3], None)
+        axes.append((*forward.factors.output[:3], None))
+        factors = replace(forward.factors, inputs=tuple(axes), output=axes[output])
         return Form(inputs[output].shape, dtypes.widened(g.dtype), factors)
 
     def gradients(self, back: Backward[Value]) -> Sequence[Value | None]:
@@ -159,6 +133,52 @@ class AttentionGradient(Factored):
                 graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
         summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
         return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
+
+
+def _check_shapes(inputs: Specs) -> None:
+    if len(inputs) not in (4, 5) or any(spec.ndim != 4 for spec in inputs[:3]):
+        raise ShapeError("q, k and v must each have four axes.", _LAYOUT)
+    q, k, v, scale, *masks = inputs
+    if scale.ndim:
+        raise ShapeError(f"the scale has shape {scale.shape}.", "Pass one number.")
+    batch, heads, length, width = q.shape
+    groups, keys = k.shape[1:3]
+    if k.shape[:3] != v.shape[:3] or k.shape[0] not in (1, batch) or k.shape[3] != width:
+        raise ShapeError(f"q {q.shape}, k {k.shape} and v {v.shape} do not fit together.", _LAYOUT)
+    if groups != heads and (not groups or not heads or heads % groups):
+        raise ShapeError(f"{heads} query heads cannot share {groups} key heads evenly.", _LAYOUT)
+    scores = (batch, heads, length, keys)
+    for mask in masks:
+        if mask.ndim != 4 or any(extent not in (1, full) for extent, full in zip(mask.shape, scores, strict=True)):
+            raise ShapeError(f"the mask {mask.shape} does not broadcast to the scores {scores}.", "Reshape the mask.")
+
+
+def _check_dtypes(
+    q: TensorSpec, k: TensorSpec, v: TensorSpec, scale: TensorSpec, mask: TensorSpec | None = None
+) -> None:
+    wide = dtypes.widened(q.dtype)
+    if not dtypes.is_float(q.dtype) or (k.dtype, v.dtype, scale.dtype) != (q.dtype, q.dtype, wide):
+        raise DTypeError("q, k and v must share one floating-point dtype.", "Cast them with astype.")
+    if mask is not None and mask.dtype not in (dtypes.bool_, wide):
+        raise DTypeError(f"a mask must be bool or floating-point, not {mask.dtype}.", "Cast it with astype.")
+
+
+def _join_head_factors(factors: Factors, heads: int, groups: int) -> Factors:
+    """Make one factor of the query heads "h" and the key heads "g", so that queries stay with their key head."""
+    extents = {name: extent for name, extent in factors.extents.items() if name != "g"}
+    renamed: dict[str, Axis | None]
+    if groups == 1 and heads != 1:
+        # A single key head is simply broadcast.
+        renamed = {"h": Axis("h"), "g": None}
+        extents["h"] = heads
+    else:
+        renamed = {"h": Axis("h", heads // groups if groups else 1), "g": Axis("h")}
+        extents["h"] = groups
+
+    def rename(axes: Axes) -> Axes:
+        return tuple(axis and renamed.get(axis.factor, axis) for axis in axes)
+
+    return Factors(tuple(map(rename, factors.inputs)), rename(factors.output), extents)
 
 
 def _cost(matmuls: float, causal: bool, signature: OpSignature, profile: DeviceProfile) -> Cost:

@@ -53,7 +53,8 @@ class Gather(Factored):
         return Form(shape, data.dtype, factors, linear=(0,))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
-        g, (data, positions) = back.g, back.operands
+        g = back.g
+        data, positions = back.operands
         axis = self.axis % g.ndim
         if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
             return where(g.graph.iota(data.shape, axis, g.placement) == positions, g, 0)
@@ -92,7 +93,10 @@ def _in_shard(site: Site, index: Node, axis: int) -> Node:
 
 @dataclass(frozen=True)
 class ScatterAdd(Factored):
-    """The transpose of `Gather`."""
+    """Adds each value to zeros, at the place that `Gather` would read it from.
+
+    Its operands are a tensor that gives only the result's shape and layout, the positions and the values.
+    """
 
     name = "scatter_add"
     arity = 3
@@ -100,7 +104,6 @@ class ScatterAdd(Factored):
     axis: int
 
     def form(self, inputs: Specs, output: int) -> Form:
-        """Adds each value to zeros, where `gather` would read it from. The first operand gives only their shape."""
         layout, index, values = inputs
         gathered = Gather(self.axis).form([layout, index], 0)
         if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
@@ -109,7 +112,8 @@ class ScatterAdd(Factored):
             raise DTypeError(
                 f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", "Cast them with astype."
             )
-        whole, plain = numbered(layout.ndim, source=[as_axis(self.axis, layout.ndim)]), numbered(layout.ndim)
+        whole = numbered(layout.ndim, source=[as_axis(self.axis, layout.ndim)])
+        plain = numbered(layout.ndim)
         factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)
         return Form(layout.shape, layout.dtype, factors, linear=(2,))
 

@@ -1,8 +1,4 @@
-"""Primitives that only move elements: reshape, transpose, slice, update and concat.
-
-`slice` and `update` take a `window`: for each axis, `(start, step, extent, number)`. A `number` other than None
-is the index of a run-time number that is added to `start`.
-"""
+"""Primitives that only move elements: reshape, transpose, slice, update and concat."""
 
 from __future__ import annotations
 
@@ -22,6 +18,8 @@ from nkern.infer.layout.spec import Shard, TensorSpec
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
 
+# For each axis, `(start, step, extent, number)`. Unless `number` is None, the run-time number with that index is added
+# to `start`.
 Window = tuple[tuple[int, int, int, int | None], ...]
 
 
@@ -42,7 +40,8 @@ class Reshape(Factored):
 
     def form(self, inputs: Specs, output: int) -> Form:
         """Two axes share a factor when the same number of blocks precedes each."""
-        old, new = inputs[0].shape, as_shape(self.shape)
+        old = inputs[0].shape
+        new = as_shape(self.shape)
         if math.prod(old) != math.prod(new):
             raise ShapeError(f"cannot reshape {old} into {new}.", f"The new shape must hold {math.prod(old)} elements.")
         source: list[Axis | None] = [None] * len(old)
@@ -54,7 +53,8 @@ class Reshape(Factored):
             shared = math.gcd(old[i], new[j])
             if old[i] == new[j] or (shared > 1 and math.prod(old) > 0):
                 extents[str(i)] = shared
-                source[i], target[j] = (Axis(str(i), extent // shared if shared else 1) for extent in (old[i], new[j]))
+                source[i] = Axis(str(i), old[i] // shared if shared else 1)
+                target[j] = Axis(str(i), new[j] // shared if shared else 1)
         return _moved(inputs, new, Factors((tuple(source),), tuple(target), extents))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
@@ -92,13 +92,19 @@ def _window_factors(shape: Shape, window: Window) -> Factors:
     """A window keeps the cuts that it gets, unless it runs backwards or its position is not yet known."""
     whole: list[Axis | None] = []
     part: list[Axis | None] = []
+    extents = {}
     for axis, (bound, (start, step, extent, number)) in enumerate(zip(shape, window, strict=True)):
-        if number is None and extent and not (0 <= start < bound and 0 <= start + step * (extent - 1) < bound):
+        last = start + step * (extent - 1)
+        if number is None and extent and not (0 <= start < bound and 0 <= last < bound):
             raise IndexingError(f"the window {window} leaves the shape {shape}.")
-        divisible = number is None and step > 0
-        whole.append(Axis(str(axis)) if divisible else None)
-        part.append(Axis(str(axis), 1, start, step) if divisible else None)
-    return Factors((tuple(whole),), tuple(part), {axis.factor: shape[i] for i, axis in enumerate(whole) if axis})
+        if number is None and step > 0:
+            whole.append(Axis(str(axis)))
+            part.append(Axis(str(axis), start=start, step=step))
+            extents[str(axis)] = bound
+        else:
+            whole.append(None)
+            part.append(None)
+    return Factors((tuple(whole),), tuple(part), extents)
 
 
 def _place(value: Node, window: Window, whole: Shard, part: Shard) -> Part:
@@ -121,8 +127,8 @@ class Slice(Factored):
     window: Window
 
     def form(self, inputs: Specs, output: int) -> Form:
-        window = self.window
-        return _moved(inputs, tuple(entry[2] for entry in window), _window_factors(inputs[0].shape, window))
+        shape = tuple(extent for _, _, extent, _ in self.window)
+        return _moved(inputs, shape, _window_factors(inputs[0].shape, self.window))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
         return back.g.graph.add(Update(self.window), [zeros(back.signature.inputs[0], back.g), back.g])
@@ -181,13 +187,16 @@ class Concat(Factored):
                 f"shapes {' and '.join(map(str, shapes))} cannot be joined on axis {axis}.",
                 "Every other axis must have the same extent in each operand.",
             )
-        shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])
-        # Along the axis, each operand is a window of the result.
-        starts, axes = itertools.accumulate((x[axis] for x in shapes), initial=0), list(map(str, range(len(shape))))
-        operands = [tuple(Axis(name, 1, start * (name == str(axis))) for name in axes) for start in starts][:-1]
-        return _moved(
-            inputs, shape, Factors(tuple(operands), tuple(map(Axis, axes)), dict(zip(axes, shape, strict=True)))
-        )
+        axes = tuple(Axis(str(at)) for at in range(len(shapes[0])))
+        operands = []
+        extent = 0
+        for shape in shapes:
+            # Along the axis, each operand is a window of the result.
+            operands.append((*axes[:axis], Axis(str(axis), start=extent), *axes[axis + 1 :]))
+            extent += shape[axis]
+        joined = (*shapes[0][:axis], extent, *shapes[0][axis + 1 :])
+        extents = {str(at): extent for at, extent in enumerate(joined)}
+        return _moved(inputs, joined, Factors(tuple(operands), axes, extents))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
         axis = self.axis % back.g.ndim

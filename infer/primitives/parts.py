@@ -35,7 +35,8 @@ class Part(Stated):
     rank: int
 
     def signature(self, upstream: Specs, output: int) -> OpSignature:
-        return OpSignature((whole := upstream[0].resolved(),), part_spec(whole, self.rank))
+        whole = upstream[0].resolved()
+        return OpSignature((whole,), part_spec(whole, self.rank))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
         """Each rank that holds a copy adds its own gradient."""
@@ -58,11 +59,9 @@ class Join(Stated):
 
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         needs = tuple(part_spec(self.spec, spec.placement.ranks[0]) for spec in upstream)
-        if any(
-            (a.shape, a.dtype, a.placement) != (b.shape, b.dtype, b.placement)
-            for a, b in zip(upstream, needs, strict=True)
-        ):
-            raise PlacementError(f"the parts {list(upstream)} are not shards of {self.spec}.")
+        for have, need in zip(upstream, needs, strict=True):
+            if (have.shape, have.dtype, have.placement) != (need.shape, need.dtype, need.placement):
+                raise PlacementError(f"the parts {list(upstream)} are not shards of {self.spec}.")
         return OpSignature(needs, self.spec)
 
     def gradient(self, back: Backward[Value], index: int) -> Value:

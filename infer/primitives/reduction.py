@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reduce(Factored):
-    """The "sum", "prod", "max" or "min" over `axes`."""
+    """The "sum", "prod", "max" or "min" over `axes`, which stay, with extent 1."""
 
     name = "reduce"
 
@@ -37,8 +37,8 @@ class Reduce(Factored):
     axes: tuple[int, ...]
 
     def form(self, inputs: Specs, output: int) -> Form:
-        """The reduced axes stay, with extent 1."""
-        (x,), kind = inputs, self.kind
+        (x,) = inputs
+        kind = self.kind
         axes = as_axes(self.axes, x.ndim)
         if kind not in REDUCTIONS:
             raise ArgumentError(f"there is no reduction {kind!r}.", f"The reductions are {', '.join(REDUCTIONS)}.")
@@ -49,7 +49,8 @@ class Reduce(Factored):
         return Form(shape, x.dtype, factors, linear=(0,) if kind == "sum" else ())
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
-        g, (x,) = back.g, back.operands
+        g = back.g
+        (x,) = back.operands
         if self.kind == "sum":
             return broadcast_to(g, x.shape)
         if self.kind == "prod":
@@ -111,7 +112,8 @@ class Matmul(Factored):
         return Form(shape, a.dtype, parse("... m k, ... k n -> ... m n", [a.shape, b.shape], shape))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
-        g, (a, b) = back.g, back.operands
+        g = back.g
+        a, b = back.operands
         if index == 0:
             return summed_to(g @ b.mT, a.shape)
         can_join_rows = all(entry.axis in (None, 0, x.ndim - 1) for x in (a, g) for entry in x.sbp)

@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
+from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.factors import numbered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import calls, shards
@@ -29,8 +30,15 @@ def scan(x: Value, kind: str, axis: int, backwards: bool = False) -> Value:
     else:
         term = numbered(x.ndim, _=[axis])
         operands = [x, shards.filled(x, axis, 1, dtypes.identity(kind, x.dtype))]
-        options: dict[str, Any] = {"kind": kind, "axis": axis, "backwards": backwards}
-        (result,) = calls.call("scan", f"{term},{term} -> {term}", operands, [(x.shape, x.dtype)], **options)
+        (result,) = calls.call(
+            "scan",
+            f"{term},{term} -> {term}",
+            operands,
+            [(x.shape, x.dtype)],
+            kind=kind,
+            axis=axis,
+            backwards=backwards,
+        )
     pull = _through_product if kind == "prod" else _through_sum
     return calls.derived(result, functools.partial(pull, axis, backwards), [x])
 
@@ -42,8 +50,9 @@ def _split_scan(x: Value, kind: str, axis: int, backwards: bool) -> Value:
     can_overflow = dtypes.is_inexact(x.dtype) and (kind == "prod" or own.dtype == x.dtype)
     # A GPU's scan is a tree of partial totals on one rank too, so it has no such promise to keep.
     if can_overflow and x.placement.device == "cpu":
-        options: dict[str, Any] = {"kind": kind, "axis": axis, "backwards": backwards}
-        return shards.call_each("carry", [x, own], [spec, own.spec], [spec], spec.splitters(axis), **options)[0]
+        return shards.call_each(
+            "carry", [x, own], [spec, own.spec], [spec], spec.splitters(axis), kind=kind, axis=axis, backwards=backwards
+        )[0]
     running = scan(_ends(own, axis, backwards), kind, axis, backwards)
     before = _spread(_shifted(running, axis, backwards, dtypes.identity(kind, own.dtype)), own.spec, axis)
     return astype(before + own if kind == "sum" else before * own, x.dtype)
@@ -54,8 +63,9 @@ def _scan_pieces(x: Value, spec: TensorSpec, kind: str, axis: int, backwards: bo
     stacked = shards.with_pieces(spec, axis, [1] * len(shards.pieces(spec, axis)))
     identities = x.graph.full(stacked, dtypes.identity(kind, x.dtype))
     result = replace(spec, dtype=running_type(x.dtype))
-    options: dict[str, Any] = {"kind": kind, "axis": axis, "backwards": backwards}
-    return shards.call_each("scan", [x, identities], [spec, stacked], [result], **options)[0]
+    return shards.call_each(
+        "scan", [x, identities], [spec, stacked], [result], kind=kind, axis=axis, backwards=backwards
+    )[0]
 
 
 def running_type(dtype: dtypes.DType) -> dtypes.DType:
@@ -79,7 +89,7 @@ def _spread(slices: Value, spec: TensorSpec, axis: int) -> Value:
     return shards.each("repeat", [slices], [_one_for_each_piece(spec, axis)], spec, axis)
 
 
-def _shifted(x: Value, axis: int, backwards: bool, start: Any) -> Value:
+def _shifted(x: Value, axis: int, backwards: bool, start: Scalar) -> Value:
     """Return the element that a scan meets before each, or `start` for the first. It is cut as `x` is."""
     if not x.size:
         return x
@@ -109,15 +119,17 @@ def product_before(x: Value, axis: int, backwards: bool) -> Value:
 
 def _recurrence(a: Value, b: Value, axis: int, backwards: bool) -> Value:
     """Return the s for which `s[i] = a[i] * s[i - 1] + b[i]`, from 0."""
-    spec, options = shards.settled(a), dict[str, Any](axis=axis, backwards=backwards)
+    spec = shards.settled(a)
     if shards.is_split(spec, axis) and a.size:
-        (own,) = shards.call_each("recurrence", [a, b], [spec, spec], [spec], **options)
+        (own,) = shards.call_each("recurrence", [a, b], [spec, spec], [spec], axis=axis, backwards=backwards)
         factors = _scan_pieces(a, spec, "prod", axis, backwards)
         running = _recurrence(_ends(factors, axis, backwards), _ends(own, axis, backwards), axis, backwards)
         result = own + multiply_or_zero(factors, _spread(_shifted(running, axis, backwards, 0), spec, axis))
     else:
         term = numbered(a.ndim, _=[axis])
-        (result,) = calls.call("recurrence", f"{term},{term} -> {term}", [a, b], [(a.shape, a.dtype)], **options)
+        (result,) = calls.call(
+            "recurrence", f"{term},{term} -> {term}", [a, b], [(a.shape, a.dtype)], axis=axis, backwards=backwards
+        )
 
     def pull(g: Value, s: Value, a: Value, b: Value) -> list[Value]:
         for_b = _recurrence(_shifted(conj(a), axis, not backwards, 0), g, axis, not backwards)
