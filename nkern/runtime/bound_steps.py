@@ -12,8 +12,8 @@ from nkern.infer.dtypes import Array
 from nkern.infer.ir.views import Buffer, View
 from nkern.infer.passes.steps import Collective, Teamwork
 from nkern.runtime.collectives import Boxing
+from nkern.runtime.distributed_routines import TeamRoutine
 from nkern.runtime.ledger import Ledger
-from nkern.runtime.teamwork import TeamRoutine
 
 _ERRORS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}

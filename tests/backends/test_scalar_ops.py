@@ -45,7 +45,7 @@ def assert_same(found, expected, note, ulps=0):
 
 
 def together(function, *arguments):
-    """On a GPU, each compilation is dear, and the kernels of one job share one."""
+    """On a GPU, each compilation is expensive, and the kernels of one job share one."""
     return (nk.jit(function) if DEVICE == "cuda" else function)(*arguments)
 
 

@@ -49,7 +49,7 @@ class CpuBackend(Backend):
         if not cls.takes(kernel):
             return
         from nkern.backends.cpu.compiler import assembly
-        from nkern.backends.cpu.launch import prepare
+        from nkern.backends.cpu.fitting import prepare
         from nkern.backends.cpu.target import host_target
 
         target = host_target()

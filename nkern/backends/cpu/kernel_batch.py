@@ -10,8 +10,8 @@ from nkern.arrays import memory
 from nkern.backends.buffer_map import Location
 from nkern.backends.cpu import runner
 from nkern.backends.cpu.argument_table import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT, ArgumentTable
-from nkern.backends.cpu.launch import prepare
-from nkern.backends.cpu.launches import Launch
+from nkern.backends.cpu.fitting import prepare
+from nkern.backends.cpu.launch import Launch
 from nkern.backends.cpu.loader import Code, load
 from nkern.backends.cpu.target import host_target
 from nkern.backends.cpu.thread_pool import thread_pool

@@ -1,69 +1,123 @@
-"""Fits a plan's kernel to the CPU: which code it needs, how it is cut into tiles, and its scratch memory.
+"""A kernel made ready for the runner, and the arithmetic of cutting one into tiles."""
 
-The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
-"""
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from nkern.backends.cpu import columns, scan, scatter
-from nkern.backends.cpu.launches import (
-    Launch,
-    batch_of,
-    claims_of,
-    grained,
-    operand_of,
-    pieces_of,
-    step_of,
-)
-from nkern.backends.cpu.product_launches import of_attention, of_attention_gradient, of_product
-from nkern.backends.cpu.row_launches import of_rows
-from nkern.backends.cpu.target import Target
+from nkern.backends.cpu import tiles
+from nkern.backends.cpu.loader import Description
+from nkern.backends.cpu.reducers import KINDS
+from nkern.backends.cpu.runner import HEADER
+from nkern.infer.ir.views import View
+from nkern.infer.passes.buffers import aligned
+from nkern.infer.passes.cost import BLOCKS, LEAST_WORK
 from nkern.infer.passes.steps import Kernel
 
 
-def prepare(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
-    """Return the launches that carry out a kernel, in order."""
-    return _KINDS[kernel.kind](kernel, target, threads)
+@dataclass(frozen=True)
+class Launch:
+    """A kernel ready for the runner. Its views share their leading, batch axes; the last two are its own.
+
+    Attributes:
+        block: the rows and columns that the code covers in each batch item.
+        tile: the rows and columns that it covers in one call.
+        grain: the tiles that a thread claims at once.
+        extra: its parameters after the strides.
+        scratch: the bytes that each thread needs.
+        callee: other code that it calls. Its parameters then begin with that address and `extra`.
+    """
+
+    description: Description
+    views: Sequence[View]
+    block: tuple[int, int]
+    tile: tuple[int, int]
+    extra: tuple[int, ...] = ()
+    scratch: int = 0
+    grain: int = 1
+    callee: Description | None = None
+
+    @property
+    def descriptions(self) -> list[Description]:
+        """Its own code's, and any callee's."""
+        return [self.description, self.callee] if self.callee else [self.description]
+
+    @property
+    def tiles(self) -> int:
+        """The number of calls in all."""
+        return batch_of(self.views) * math.prod(map(pieces_of, self.block, self.tile))
+
+    def record(self, codes: Sequence[int], place: Callable[[View], tuple[int, int, int]]) -> list[int]:
+        """Return the runner's record, given each description's address and each view's `PLACE`."""
+        batch = self.views[-1].shape[:-2]
+        table = [number for view in self.views for number in (*place(view), *view.strides[:-2])]
+        strides = [stride for view in self.views for stride in view.strides[-2:]]
+        body = [*batch, *table, *([codes[1], *self.extra, *strides] if self.callee else [*strides, *self.extra])]
+        header = [codes[0], len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
+        return [len(HEADER) + len(body), *header, *body]
 
 
-def _scatter_add(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
-    _, values, result = kernel.views
-    (batch, count, width), claims = values.shape, claims_of(values.size + result.size, threads)
-    tile = (count, step_of(width, pieces_of(min(claims, threads), batch), 64))
-    launch = Launch(
-        scatter.ScatterKernel(operand_of(values), width < 4), kernel.views, (count, width), tile, result.shape[1:2]
-    )
-    return [grained(launch, claims)]
+def pieces_of(extent: int, step: int) -> int:
+    """Return how many steps cover an extent."""
+    return -(-extent // step)
 
 
-def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
-    assert kernel.call is not None
-    options, result = dict(kernel.call.options), kernel.views[-1]
-    axis, step = options["axis"], -1 if options["backwards"] else 1
-    others = [a for a, extent in enumerate(result.shape) if a != axis and extent > 1]
-    views, shape = (
-        [],
-        (*(result.shape[a] for a in others[:-1]), result.shape[axis], *(result.shape[a] for a in others[-1:])),
-    )
-    places = {a: (at, 0, 1) for at, a in enumerate([*others[:-1], axis, *others[-1:]])}
-    for view in kernel.views:
-        places[axis] = (places[axis][0], (view.shape[axis] - 1) * (step < 0), step)
-        views.append(
-            view.reindexed(
-                tuple(places.get(a, (-1, 0, 0)) for a in range(len(view.shape))),
-                (*shape, 1)[: len(shape) + (not others)],
-            )
-        )
-    (height, width), claims = views[-1].shape[-2:], claims_of(result.size, threads)
-    is_wide = width > 1 and views[-1].strides[-1] == result.dtype.itemsize
-    tile = (height, min(step_of(width, pieces_of(claims, batch_of(views)), 64 if is_wide else 1), columns.COLUMNS))
-    code = scan.ScanKernel(operand_of(views[0]), result.dtype, options["kind"], is_wide)
-    return [grained(Launch(code, views, (height, width), tile, scratch=columns.COLUMN_PITCH), claims)]
+def rounded(extent: int, unit: int) -> int:
+    """Round up to a multiple."""
+    return pieces_of(extent, unit) * unit
 
 
-_KINDS = {
-    "call": _scan,
-    "rows": of_rows,
-    "matmul": of_product,
-    "attention": of_attention,
-    "attention_gradient": of_attention_gradient,
-    "scatter_add": _scatter_add,
-}
+def step_of(extent: int, pieces: int, unit: int) -> int:
+    """Return the multiple of `unit` that cuts `extent` into at most `pieces`."""
+    return rounded(pieces_of(extent, pieces), unit)
+
+
+def batch_of(views: Sequence[View]) -> int:
+    """Return the items over the axes before the last two."""
+    return math.prod(views[-1].shape[:-2])
+
+
+def claims_of(work: int, threads: int) -> int:
+    """Return how many shares some work is worth."""
+    claims = min(work // LEAST_WORK, threads * BLOCKS if threads > 1 else 1)
+    return claims - claims % threads if claims > threads else max(claims, 1)
+
+
+def ordered(view: View, axes: Sequence[int]) -> View:
+    """Permute a view, and give it at least two axes."""
+    padding = max(2 - len(axes), 0)
+    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
+    return replace(view, shape=(1,) * padding + shape, strides=(0,) * padding + strides)
+
+
+def swapped(view: View) -> View:
+    """Transpose the last two axes."""
+    count = len(view.shape)
+    return ordered(view, [*range(count - 2), count - 1, count - 2])
+
+
+def has_reduction(kernel: Kernel) -> bool:
+    """Return whether its program reduces."""
+    return any(line.op in KINDS for line in kernel.program)
+
+
+def operand_of(view: View) -> tiles.Operand:
+    """Return what the code may assume of a matrix."""
+    unit = [stride == view.dtype.itemsize for stride in view.strides[-2:]]
+    if unit[1] and (view.shape[-1] > 1 or not unit[0]):
+        return tiles.Operand(view.dtype, tiles.BY_ROWS)
+    return tiles.Operand(view.dtype, tiles.BY_COLUMNS if unit[0] else tiles.STRIDED)
+
+
+def laid_out(*sizes: int) -> list[int]:
+    """Lay blocks end to end in scratch memory. Return where each after the first begins, and the total."""
+    return [sum(map(aligned, sizes[: count + 1])) for count in range(len(sizes))]
+
+
+def pitch_of(elements: int, size: int) -> int:
+    """Return the bytes for a scratch row: room for a last whole vector, and no power of two to alias in cache."""
+    return aligned(elements * size) + 64
+
+
+def grained(launch: Launch, claims: int) -> Launch:
+    """Let a thread claim several tiles at once where they are many and small."""
+    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * BLOCKS), 1))

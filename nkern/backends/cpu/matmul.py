@@ -6,7 +6,7 @@ run time so that no size needs new code.
 - `BLOCK` makes a block of the result. Its sums stay in scratch memory until the last pass over the depth, when each
   strip goes through the epilogue while it is still in L1. If the result is small and the depth great, it instead sums
   over one part of the depth, which its "row" names, so that threads do not all pack the same operand.
-- `THIN`, for a product of only a few rows, always sums over such a part. Threads then stream separate stretches of
+- `THIN`, for a product of only a few rows, always sums over such a part. Threads then stream separate runs of
   the right operand, which is a third faster than taking halves of every row.
 - `MERGE` adds up those parts, in order, and runs the epilogue.
 """

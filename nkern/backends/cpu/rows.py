@@ -55,15 +55,15 @@ class RowKernel:
         return [*levels[:-1], *(level + early for level in levels[-1:]), [x for x in stores if x not in early]]
 
     def stashed(self) -> list[int]:
-        """Return the dear lines that several passes over a row need, such as a softmax's exponentials."""
+        """Return the expensive lines that several passes over a row need, such as a softmax's exponentials."""
         moving = self.varying()
         uses = [
             line
             for lines in self.passes()
             for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
         ]
-        dear = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.is_expensive}
-        return sorted(index for index in dear if uses.count(index) > 1)
+        expensive = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.is_expensive}
+        return sorted(index for index in expensive if uses.count(index) > 1)
 
     def scratch(self, columns: int) -> int:
         """Return the bytes of scratch memory that rows of this length need."""

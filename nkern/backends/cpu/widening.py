@@ -7,7 +7,7 @@ that were joined, and a small kernel then merges those.
 
 from dataclasses import replace
 
-from nkern.backends.cpu.launches import has_reduction, pieces_of, rounded
+from nkern.backends.cpu.launch import has_reduction, pieces_of, rounded
 from nkern.backends.cutting import cut, flat, scratch
 from nkern.backends.passes import densest_axis
 from nkern.infer.ir.views import View

@@ -40,7 +40,7 @@ class CudaBackend(Backend):
             return ArrayStep(_copy, self.buffers.refs(step.views))
         if step.call is not None:
             return ArrayStep(Routine(step), self.buffers.refs(step.views))
-        from nkern.backends.cuda.launch import Queued
+        from nkern.backends.cuda.launches import Queued
 
         scratch_at = (self._memory.workspace, self._shifts[()], self._memory.scratch_start)
         with self.settings.compiling(step, ""):
@@ -72,7 +72,7 @@ class CudaBackend(Backend):
     @classmethod
     def source(cls, kernel: Kernel, form: str) -> Iterator[str]:
         from nkern.backends.cuda.bodies import Code, Scatter
-        from nkern.backends.cuda.launch import choose
+        from nkern.backends.cuda.launches import choose
         from nkern.backends.cuda.loader import compiled
         from nkern.backends.cuda.rewriting import Product, rewritten
 

@@ -24,7 +24,7 @@ class Rows:
     """A row program. Its last axis is the one that it reduces, if it does. The schedules are:
 
     - "flat": each thread takes `lanes` elements along the last axis.
-    - "row": a `team` of threads, a warp or the block, takes a row, and each thread `lanes` adjacent elements of it.
+    - "row": a thread `group`, a warp or the block, takes a row, and each thread `lanes` adjacent elements of it.
     - "column": a block takes 32 times `lanes` positions along the axis before the last, and its warps share the last.
 
     Attributes:
@@ -41,7 +41,7 @@ class Rows:
     access: tuple[str, ...]
     moving: tuple[int, ...] = ()
     lanes: int = 1
-    team: int = 1
+    group: int = 1
     depth: int = 1
     is_resident: bool = False
     full: int = 0
@@ -54,7 +54,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Scatter:
-    """A scatter-add. Its axes are the batch, the items, the columns, the result's rows and the teams among those."""
+    """A scatter-add. Its axes are the batch, the items, the columns, the result's rows and the groups among those."""
 
     dtype: DType
 

@@ -36,25 +36,25 @@ class CudaGpu:
         driver.architecture(driver.activate())
 
     def assign(self, target: DeviceArray, source: AnyArray | Scalar) -> None:
-        from nkern.backends.cuda import direct
+        from nkern.backends.cuda import array_kernels
 
         if not target.size:
             return
         if type(source) is int and source == 0 and target.c_contiguous:
             driver.clear(target.address, target.nbytes)
         elif isinstance(source, np.ndarray) and source.ndim:
-            direct.assign(target, to_device(source))
+            array_kernels.assign(target, to_device(source))
         elif not isinstance(source, DeviceArray):
-            direct.assign(target, dtypes.scalar_array(source, target.dtype))
+            array_kernels.assign(target, dtypes.scalar_array(source, target.dtype))
         elif target.c_contiguous and source.c_contiguous and target.dtype == source.dtype:
             driver.copy(target.address, source.address, target.nbytes)
         else:
-            direct.assign(target, source)
+            array_kernels.assign(target, source)
 
     def merge(self, op: str, target: DeviceArray, pieces: Sequence[DeviceArray], divisor: int) -> None:
-        from nkern.backends.cuda import direct
+        from nkern.backends.cuda import array_kernels
 
-        direct.merge(op, target, pieces, divisor)
+        array_kernels.merge(op, target, pieces, divisor)
 
     def viewed(self, x: CupyArray) -> DeviceArray:
         address, device = driver.described(x)

@@ -59,22 +59,22 @@ def fits(kernel: Kernel, is_aligned: bool) -> list[Fit]:
     moving = varying(program, body.moving)
     deep = 4 if len(moving) * lanes <= _UNROLLED else 1
     if schedule == "column":
-        options = [replace(body, team=THREADS // WARP, depth=depth, lanes=n) for depth, n in [(deep, lanes), (1, 1)]]
+        options = [replace(body, group=THREADS // WARP, depth=depth, lanes=n) for depth, n in [(deep, lanes), (1, 1)]]
         return [Fit(x, views, THREADS, rows * -(-shape[along] // (WARP * x.lanes))) for x in options]
     loads = [line for index, line in enumerate(program) if index in moving and line.op in ("load", "gather")]
     # An operand that every row shares is cached, and need not be kept.
     words = sum(max(x.dtype.itemsize // 4, 1) for x in loads if any(views[x.operand or 0].strides[:-1]) or rows == 1)
     most = max(min(_KEPT // max(words, 1), _UNROLLED * _KEPT // (2 * len(moving) + 1)) // lanes, 1)
     vectors = -(-shape[-1] // lanes)
-    team = next((n for n in (WARP, THREADS) if vectors <= n * min(most, 8)), _LARGE)
+    group = next((n for n in (WARP, THREADS) if vectors <= n * min(most, 8)), _LARGE)
     options = []
-    for size in (team, 2 * team) if team == _LARGE else (team,):
+    for size in (group, 2 * group) if group == _LARGE else (group,):
         depth = 1 << (-(-vectors // size) - 1).bit_length()
         full = depth if vectors == size * depth else depth // 2
-        kept = replace(body, team=size, depth=depth, is_resident=True, full=full)
+        kept = replace(body, group=size, depth=depth, is_resident=True, full=full)
         options += [kept] * (depth <= most * (1 + (size == _LARGE)))
-    options += [replace(body, team=team, depth=deep), replace(body, team=min(team, THREADS), lanes=1)]
-    return [Fit(x, views, max(x.team, THREADS), -(-rows // max(THREADS // x.team, 1))) for x in options]
+    options += [replace(body, group=group, depth=deep), replace(body, group=min(group, THREADS), lanes=1)]
+    return [Fit(x, views, max(x.group, THREADS), -(-rows // max(THREADS // x.group, 1))) for x in options]
 
 
 def _access(view: View, along: int) -> str:

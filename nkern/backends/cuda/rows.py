@@ -88,10 +88,10 @@ class Writer:
                     self._evaluate(stores, {}, _Place(self._moved(row, self.along, column), 1, true))
 
     def _rows(self) -> None:
-        e, team = self.e, self.body.team
-        teams, member = self.threads // team, e.thread & team - 1
-        first = self.block * teams + (e.thread >> team.bit_length() - 1 if teams > 1 else 0)
-        with e.range(first, self._count(), self.blocks * teams) as row:
+        e, group = self.e, self.body.group
+        groups, member = self.threads // group, e.thread & group - 1
+        first = self.block * groups + (e.thread >> group.bit_length() - 1 if groups > 1 else 0)
+        with e.range(first, self._count(), self.blocks * groups) as row:
             self._reduce(
                 _Place(self._row(row), self.body.lanes, e.constant(True, dtypes.bool_)), member, self.body.lanes
             )
@@ -106,7 +106,7 @@ class Writer:
             )
 
     def _reduce(self, row: _Place, member: Vec, span: int) -> None:
-        """Make the passes of one `member` of a team, which takes `span` positions of the last axis at a time."""
+        """Make the passes of one `member` of a group, which takes `span` positions of the last axis at a time."""
         e, body, program, length = self.e, self.body, self.program, self.extents[-1]
         moving, steady = varying(program, body.moving), Values()
         kept = [Values() for _ in range(body.depth)]
@@ -114,7 +114,7 @@ class Writer:
         def sweep(wanted: list[int], start: Int) -> list[tuple[Values, Vec]]:
             found = []
             for at, known in enumerate(kept):
-                position = (member + at * body.team) * span + start
+                position = (member + at * body.group) * span + start
                 inside = e.constant(True, dtypes.bool_) if at < body.full else position < length
                 values = known if body.is_resident else Values()
                 values.update(steady)
@@ -144,7 +144,7 @@ class Writer:
             }
             if not sums and moving.isdisjoint(lines):
                 return
-            for start in [0] if body.is_resident else _looped(e, length, body.team * body.depth * span):
+            for start in [0] if body.is_resident else _looped(e, length, body.group * body.depth * span):
                 found = sweep(wanted, start)
                 for index, running in sums.items():
                     pieces = [
@@ -165,7 +165,7 @@ class Writer:
             e.barrier()
             return x
         x = self._butterfly(x, running, WARP)
-        if self.body.team > WARP:
+        if self.body.group > WARP:
             with e.when(lane.equals(0)):
                 e.share(e.thread >> 5, x, WARP)
             e.barrier()

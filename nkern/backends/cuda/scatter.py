@@ -14,13 +14,13 @@ from nkern.infer import dtypes
 
 
 def write(e: Emitter, body: Scatter, parameters: Iterator[Vec]) -> None:
-    """Write the kernel. The result has been cleared, and the count of teams is a power of two."""
-    batch, count, width, extent, teams = (next(parameters) for _ in range(5))
+    """Write the kernel. The result has been cleared, and the count of groups is a power of two."""
+    batch, count, width, extent, groups = (next(parameters) for _ in range(5))
     operands = [[next(parameters) for _ in range(4)] for _ in range(3)]
     wide, lane, across = dtypes.widened(body.dtype), e.thread & WARP - 1, (width + (SCATTERED - 1)) // SCATTERED
     warps = THREADS // WARP
-    with e.range(e.block * warps + (e.thread >> 5), batch * teams * across, e.blocks * warps) as warp:
-        item, team, first = warp // (teams * across), warp // across % teams, warp % across * SCATTERED
+    with e.range(e.block * warps + (e.thread >> 5), batch * groups * across, e.blocks * warps) as warp:
+        item, group, first = warp // (groups * across), warp // across % groups, warp % across * SCATTERED
 
         def address(operand: int, row: Vec, column: Vec | int) -> Vec:
             origin, *strides = operands[operand]
@@ -30,7 +30,7 @@ def write(e: Emitter, body: Scatter, parameters: Iterator[Vec]) -> None:
             is_there = start + lane < count
             (position,) = e.load(address(0, select(is_there, start + lane, 0), 0), dtypes.int64)
             left = Variable(
-                e.ballot(is_there & (position >= 0) & (position < extent) & (position & teams - 1).equals(team))
+                e.ballot(is_there & (position >= 0) & (position < extent) & (position & groups - 1).equals(group))
             )
             with e.repeat(lambda: left.value.differs(0)):
                 owner = e.lowest_bit(left.value)

@@ -7,7 +7,7 @@ import pytest
 
 import nkern as nk
 from nkern import nn
-from nkern.backends.cuda import launch, loader, rewriting
+from nkern.backends.cuda import launches, loader, rewriting
 from nkern.backends.cuda.bodies import Code, Scatter
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
@@ -49,7 +49,7 @@ def fits(function, shapes, dtype, architecture=(9, 0)):
     kernels = [x for step in nk.jit(function).explain(*specs).kernels for x in step.members]
     parts = [part for kernel in kernels for part in rewriting.rewritten(kernel) if getattr(part, "kind", "") == "rows"]
     return [
-        launch.choose([part], True, architecture)[1][0]
+        launches.choose([part], True, architecture)[1][0]
         for part in sorted(parts, key=lambda x: (-x.views[0].size, -len(x.program)))
     ]
 
@@ -89,12 +89,12 @@ def test_scatters_and_shared_launches(architecture):
     assert "ld.global.v4" in assert_sound(Code(bodies, is_tabled=True), architecture)
 
 
-@pytest.mark.parametrize("length, team", [(128, 32), (1024, 32), (4096, 256), (32768, 512)])
-def test_a_row_that_fits_is_read_once(length, team):
+@pytest.mark.parametrize("length, group", [(128, 32), (1024, 32), (4096, 256), (32768, 512)])
+def test_a_row_that_fits_is_read_once(length, group):
     (fit,) = fits(nn.softmax, [(4096, length)], "float32")
     source = loader.compiled(Code((fit.body,), fit.threads), (9, 0)).ptx
-    assert (fit.body.team, source.count("ld.global") * 4 * team) == (team, length)
-    assert ("bar.sync" in source) == (team > 32)
+    assert (fit.body.group, source.count("ld.global") * 4 * group) == (group, length)
+    assert ("bar.sync" in source) == (group > 32)
 
 
 def test_the_checks_would_notice():

@@ -12,7 +12,7 @@ import reference
 from layouts import pieces, quarters
 
 import nkern as nk
-from nkern.backends.numpy.reference import REDUCERS
+from nkern.backends.numpy.kernels import REDUCERS
 from nkern.infer import OpConfig, TensorSpec, infer_op
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import OPS, Factored

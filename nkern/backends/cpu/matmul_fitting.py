@@ -6,7 +6,7 @@ from dataclasses import astuple, replace
 from nkern.backends.cpu import amx, attention, attention_gradient, matmul, tiles
 from nkern.backends.cpu.access import access_of
 from nkern.backends.cpu.evaluator import Operands
-from nkern.backends.cpu.launches import (
+from nkern.backends.cpu.launch import (
     Launch,
     batch_of,
     claims_of,
@@ -100,7 +100,7 @@ def _in_parts(
 
 def _thin(code: matmul.MatmulKernel, views: Sequence[View], threads: int) -> list[Launch]:
     (height, depth), width, batch = views[0].shape[-2:], views[1].shape[-1], batch_of(views)
-    # The parts depend on the shape alone. Dot products stream separate stretches without them.
+    # The parts depend on the shape alone. Dot products stream separate runs without them.
     wanted = 1 if code.b.order == tiles.BY_COLUMNS else min(pieces_of(_PARTS, batch), pieces_of(depth, _LEAST_PART))
     part_depth = step_of(depth, wanted, 16)
     parts = pieces_of(depth, part_depth)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nkern.backends.cpu import columns, short_rows, widening
 from nkern.backends.cpu.access import access_of, accesses
 from nkern.backends.cpu.evaluator import Operands
-from nkern.backends.cpu.launches import (
+from nkern.backends.cpu.launch import (
     Launch,
     batch_of,
     claims_of,

@@ -81,9 +81,9 @@ class _Scatter:
         self._views, self._places = kernel.views, list(map(place, kernel.views))
         (batch, _, width), rows = kernel.views[1].shape, kernel.views[2].shape[1]
         across = batch * -(-width // SCATTERED)
-        teams = 1 << max(min(_SCATTERERS // across, rows, kernel.views[1].shape[1]), 1).bit_length() - 1
-        self._extents = (*kernel.views[1].shape, rows, teams)
-        self._blocks = min(-(-across * teams * WARP // THREADS), _MOST_BLOCKS)
+        groups = 1 << max(min(_SCATTERERS // across, rows, kernel.views[1].shape[1]), 1).bit_length() - 1
+        self._extents = (*kernel.views[1].shape, rows, groups)
+        self._blocks = min(-(-across * groups * WARP // THREADS), _MOST_BLOCKS)
         self._function = loader.load(Code((Scatter(kernel.views[1].dtype),)))
 
     def __call__(self, addresses: Sequence[int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from nkern.arrays import memory
 from nkern.arrays.devices import DeviceArray, device_of
 from nkern.backends.cuda import driver
-from nkern.backends.cuda.launch import Queued
+from nkern.backends.cuda.launches import Queued
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.ir.views import Buffer, View
