@@ -9,6 +9,7 @@ import numpy as np
 from nkern.infer.errors import DTypeError, RangeError
 
 DType = np.dtype[Any]
+DTypeLike = DType | type | str
 Array = np.ndarray[Any, Any]
 Scalar = bool | int | float | complex
 

@@ -157,6 +157,7 @@ from .api.familiar import (
     transpose,
     true_divide,
 )
+from .api.functions import matmul
 from .api.gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
 from .api.inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
 from .api.joining import (
@@ -240,7 +241,6 @@ from .api.statistics import (
     cumulative_prod,
     cumulative_sum,
     einsum,
-    matmul,
     max,
     mean,
     min,

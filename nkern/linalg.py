@@ -6,8 +6,9 @@ rows lie. The other decompositions need each matrix whole.
 
 from typing import Any, NamedTuple
 
+from nkern.api.functions import matmul
 from nkern.api.manipulation import matrix_transpose
-from nkern.api.statistics import matmul, tensordot, vecdot
+from nkern.api.statistics import tensordot, vecdot
 from nkern.infer.arguments import Axes
 from nkern.infer.errors import ArgumentError, LinAlgError, located
 from nkern.infer.functions import decompositions, matrices

@@ -4,7 +4,7 @@ Using a key twice gives related numbers, so make a new one for each draw with `s
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from nkern.infer.arguments import as_axis, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
 from nkern.infer.functions import random as composites
 from nkern.infer.functions.arithmetic import moved, takes
+from nkern.infer.functions.random_keys import Key, as_number, bits_of
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
@@ -27,31 +28,8 @@ from nkern.runtime.tracing import current_trace
 __all__ = ["Key", "bernoulli", "categorical", "fold_in", "integers", "key", "normal", "permutation", "split", "uniform"]
 
 
-@dataclass(frozen=True)
-class Key:
-    """What determines a draw. Make one with `key`, `split` or `fold_in`.
-
-    Attributes:
-        bits: a signed 64-bit integer, and the key's one leaf in a tree. Being a Python number, it belongs to no
-            placement and is a run-time value under `jit`. It is a 0-d tensor only if a tensor went into the key.
-    """
-
-    bits: Any
-
-
 _register: Any = optree.register_pytree_node
 _register(Key, lambda x: ([x.bits], None), lambda _, leaves: Key(*leaves), namespace="nkern")
-
-
-def bits_of(key: Key) -> Any:
-    """Return a key as an operand, refusing what is not a key."""
-    if not isinstance(key, Key):
-        raise ArgumentTypeError(f"{key!r:.60} is not a key.", "Make one from a seed with nk.random.key(seed).")
-    return _number(key.bits)
-
-
-def _number(x: Any) -> Any:
-    return x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x
 
 
 def _signed(x: Any) -> int:
@@ -105,7 +83,7 @@ def _created(key: Any, a: Any, b: Any, draw: Callable[..., Value], count: int, l
 
 def _create(draw: Callable[..., Value], key: Key, parameters: Sequence[Any], layout: Any, *options: Any) -> Tensor:
     """Call a composite of up to two parameters, which makes a tensor of a shape, dtype, placement and SBP."""
-    operands = (bits_of(key), *map(_number, parameters), None, None)[:3]
+    operands = (bits_of(key), *map(as_number, parameters), None, None)[:3]
     return call(draw.__name__, _created, operands, draw, len(parameters), layout, *options)
 
 

@@ -70,6 +70,7 @@ _TYPES: dict[str, OpType] = {}
 
 
 def _add(name: str, inputs: str, function: Any, /, cpu_only: bool = False, **attributes: Any) -> None:
+    function = (getattr(function, "declaration", None) and function.declaration.apply) or function
     required = tuple(key for key, default in attributes.items() if default is _REQUIRED)
     defaults = MappingProxyType({key: default for key, default in attributes.items() if key not in required})
     _TYPES[name] = OpType(name, tuple(inputs.split()), required, defaults, cpu_only, function, tuple(attributes))

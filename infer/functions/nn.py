@@ -1,44 +1,62 @@
-"""The definitions of the neural-network functions, on a job's values. Half types are worked in float32."""
+"""The neural-network functions of `nk.nn`. Half types are worked in float32."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
-from nkern.infer.functions.arithmetic import clip, logistic, takes
-from nkern.infer.functions.indexing import elements_at, positions, slices_at
+from nkern.infer.functions import indexing
+from nkern.infer.functions.arithmetic import clip, logistic
+from nkern.infer.functions.indexing import elements_at, slices_at
 from nkern.infer.functions.reductions import mean, reduce
+from nkern.infer.functions.registry import RunTimeFloat, function
 from nkern.infer.functions.shapes import at_least, expand_dims, flip, reshape, squeeze
 from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.attention import Attention
 from nkern.infer.primitives.calls import derived
-from nkern.infer.primitives.elementwise import as_value, astype, divide_or_zero, is_scalar, where, widen
+from nkern.infer.primitives.elementwise import Operand, as_value, astype, divide_or_zero, where, widen
 
 _exp, _log, _sqrt = scalar_ops.exp, scalar_ops.log, scalar_ops.sqrt
 
 
-def _in_float(function: Callable[..., Value]) -> Callable[..., Value]:
+_Rest = ParamSpec("_Rest")
+_OfValue = Callable[Concatenate[Value, _Rest], Value]
+
+
+def _in_float(composite: _OfValue[_Rest]) -> _OfValue[_Rest]:
     """Require a float as the first operand, widen it, and round the result back once."""
 
-    @functools.wraps(function)
-    def wrapper(x: Value, *arguments: Any) -> Value:
+    @functools.wraps(composite)
+    def wrapper(x: Value, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Value:
         if not dtypes.is_float(x.dtype):
             raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
-        return astype(function(widen(x), *arguments), x.dtype)
+        return astype(composite(widen(x), *args, **kwargs), x.dtype)
 
     return wrapper
 
 
 @_in_float
-def softmax(x: Value, axis: Axes) -> Value:
-    """Subtracting the maximum keeps the exponentials from overflowing."""
+def softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """Return the gradient of `softmax`, which needs only the result `y`."""
+    return y * (g - reduce(g * y, "sum", axis))
+
+
+@function("nn", kernel=True, backward=softmax_gradient)
+@_in_float
+def softmax(x: Value, axis: Axes = -1) -> Value:
+    """Return `exp(x)` scaled to sum to 1 along an axis.
+
+    >>> nk.nn.softmax(nk.asarray([1.0, 1.0, -nk.inf])).tolist()
+    [0.5, 0.5, 0.0]
+    """
+    # Subtracting the maximum keeps the exponentials from overflowing.
     weights = _exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
     result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
@@ -46,28 +64,30 @@ def softmax(x: Value, axis: Axes) -> Value:
 
 
 @_in_float
-def softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
-    """It needs only the result."""
-    return y * (g - reduce(g * y, "sum", axis))
+def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+    """Return the gradient of `log_softmax`, which needs only the result `y`."""
+    return g - _exp(widen(y)) * reduce(g, "sum", axis)
 
 
+@function("nn", kernel=True, backward=log_softmax_gradient)
 @_in_float
-def log_softmax(x: Value, axis: Axes) -> Value:
-    """The maximum is subtracted first, or adding the logarithm to it would round the logarithm away."""
+def log_softmax(x: Value, axis: Axes = -1) -> Value:
+    """Return the logarithm of `softmax`, without underflow.
+
+    >>> nk.nn.log_softmax(nk.asarray([0.0, -1000.0])).tolist()
+    [0.0, -1000.0]
+    """
+    # The maximum is subtracted first, or adding the logarithm to it would round the logarithm away.
     shifted = x - reduce(x, "max", axis)
     result = shifted - _log(reduce(_exp(shifted), "sum", axis))
     return x.graph.derive(result, lambda g, y, _: [log_softmax_gradient(g, y, axis)], [x])
 
 
+@function("nn", kernel=True)
 @_in_float
-def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
-    """It too needs only the result."""
-    return g - _exp(widen(y)) * reduce(g, "sum", axis)
-
-
-@_in_float
-def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
-    """The largest float stands in for an infinite maximum, since subtracting that would give NaN."""
+def logsumexp(x: Value, axis: Axes = -1, keepdims: bool = False) -> Value:
+    """Return `log(sum(exp(x)))` along an axis, without overflow."""
+    # The largest float stands in for an infinite maximum, since subtracting that would give NaN.
     limit = float(dtypes.limits(x.dtype).max)
     top = x.graph.stopped(clip(reduce(x, "max", axis), -limit, limit))
     total = reduce(_exp(x - top), "sum", axis)
@@ -76,18 +96,23 @@ def logsumexp(x: Value, axis: Axes, keepdims: bool) -> Value:
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
 
-@takes(scalars=(3,), none=(1, 2))
+@function("nn", kernel=True)
 @_in_float
-def layer_norm(x: Value, weight: Value | None, bias: Value | None, eps: Any) -> Value:
-    """The variance is taken about the mean, so that a large mean cancels nothing."""
+def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None, eps: RunTimeFloat = 1e-5) -> Value:
+    """Return `(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis or those that `weight` has.
+
+    >>> nk.nn.layer_norm(nk.asarray([1.0, 5.0]), eps=0.0).tolist()
+    [-1.0, 1.0]
+    """
+    # The variance is taken about the mean, so that a large mean cancels nothing.
     result = _scaled(x, _normalised_axes(x, weight, bias), weight, eps, True)
     return result if bias is None else result + astype(bias, x.dtype)
 
 
-@takes(scalars=(2,), none=(1,))
+@function("nn", kernel=True)
 @_in_float
-def rms_norm(x: Value, weight: Value | None, eps: Any) -> Value:
-    """Layer norm without the centring."""
+def rms_norm(x: Value, weight: Value | None = None, eps: RunTimeFloat = 1e-6) -> Value:
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last axis or those that `weight` has."""
     return _scaled(x, _normalised_axes(x, weight), weight, eps, False)
 
 
@@ -117,9 +142,11 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
     return range(-len(shape), 0)
 
 
+@function("nn", kernel=True)
 @_in_float
-def gelu(x: Value, approximate: str) -> Value:
-    """The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel."""
+def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
+    """Return `x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    # The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel.
     if approximate == "none":
         return x * scalar_ops.ndtr.apply(x.dtype, x)
     if approximate != "tanh":
@@ -134,20 +161,32 @@ def gelu(x: Value, approximate: str) -> Value:
     return x.graph.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
 
 
+@function("nn", kernel=True)
 def relu(x: Value) -> Value:
-    """NaN stays NaN. The gradient at zero is zero."""
+    """Return `maximum(x, 0)`.
+
+    >>> nk.nn.relu(nk.asarray([-1.0, 2.0])).tolist()
+    [0.0, 2.0]
+    """
+    # NaN stays NaN. The gradient at zero is zero.
     return x.graph.derive(scalar_ops.maximum(x, 0), lambda g, y, _: [where(y <= 0, 0, g)], [x])
 
 
+@function("nn", kernel=True)
 @_in_float
 def sigmoid(x: Value) -> Value:
-    """It is `logistic`, for any float."""
+    """Return `1 / (1 + exp(-x))`."""
     return logistic(x)
 
 
+@function("nn", kernel=True)
 @_in_float
 def silu(x: Value) -> Value:
-    """`x` times its sigmoid, in one division."""
+    """Return `x * sigmoid(x)`.
+
+    >>> float(nk.nn.silu(nk.asarray(0.0)))
+    0.0
+    """
 
     def pull(g: Value, _: Value, x: Value) -> list[Value]:
         gate = sigmoid(x)
@@ -156,9 +195,21 @@ def silu(x: Value) -> Value:
     return x.graph.derive(x / (1 + _exp(-x)), pull, [x])
 
 
-@takes(scalars=(4,), none=(3, 4))
-def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, causal: bool) -> Value:
-    """Stands for `softmax(q @ k.mT * scale + mask) @ v`, which its own kernel computes without holding the scores."""
+@function("nn", kernel=True, gradients=("q", "k", "v"))
+def attention(
+    q: Value, k: Value, v: Value, causal: bool = False, mask: Value | None = None, scale: RunTimeFloat | None = None
+) -> Value:
+    """Return `softmax(q @ k.mT * scale) @ v`, for operands of shape (batch, heads, length, width).
+
+    `k` and `v` may have fewer heads, which consecutive query heads then share. A query that may see no key gives zeros.
+    Keys after the last that any query sees are ignored, whatever they hold; NaN in another hidden value may spread.
+
+    Args:
+        causal: hide later keys, aligning the last query with the last key.
+        mask: broadcasts to (batch, heads, queries, keys). True attends; a float mask is added to the scores.
+        scale: by default, one over the square root of the width.
+    """
+    # It is a primitive, so that its kernel need not hold the scores.
     if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):
         raise DTypeError("q, k and v must be floating-point.", "Cast them with astype(nk.float32).")
     if not isinstance(causal, int | np.bool_):
@@ -172,17 +223,27 @@ def attention(q: Value, k: Value, v: Value, mask: Value | None, scale: Any, caus
     return q.graph.add(Attention(causal=bool(causal)), operands)
 
 
-@takes(scalars=(1,), none=(2,))
+@function("nn", kernel=True, gradients=("x",))
 @_in_float
-def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Value:
-    """The angles are float64, in which a late position loses nothing. The gradient turns back by the same angles."""
+def rotary(x: Value, positions: Operand = 0, base: float = 10000.0, frequencies: Value | None = None) -> Value:
+    """Return rotary embeddings of (..., length, width). As in Llama, element i turns with element i + width / 2.
+
+    Args:
+        positions: that of the first token, or each token's, as (length,) or (batch, length). They have no gradient.
+        base: pair i turns by `base ** (-2 * i / width)` for each position.
+        frequencies: those angles, for a model that scales them. They have no gradient either.
+    """
+    # The angles are float64, in which a late position loses nothing. The gradient turns back by the same angles.
     if x.ndim < 2 or x.shape[-1] % 2:
         raise ShapeError(f"x has shape {x.shape}.", "Pass (..., length, width), with an even width.")
     graph, (length, half) = x.graph, (x.shape[-2], x.shape[-1] // 2)
-    places = graph.iota((length,), 0, x.placement) + start if is_scalar(start) or not start.ndim else start
-    places = expand_dims(places, 1) if (places.ndim, x.ndim) == (2, 4) else places
+    if isinstance(positions, Value) and positions.ndim:
+        given = positions
+    else:
+        given = graph.iota((length,), 0, x.placement) + positions
+    places = expand_dims(given, 1) if (given.ndim, x.ndim) == (2, 4) else given
     if broadcast_shapes(places.shape, x.shape[:-1]) != x.shape[:-1]:
-        raise ShapeError(f"positions of shape {start.shape} do not fit x, of shape {x.shape}.")
+        raise ShapeError(f"positions of shape {given.shape} do not fit x, of shape {x.shape}.")
     if frequencies is None:
         if not (isinstance(base, int | float | np.number) and 0 < base < math.inf):
             raise ArgumentError(f"base is {base!r}.", "Pass a positive number, and under jit a static one.")
@@ -208,13 +269,19 @@ def rotary(x: Value, start: Any, frequencies: Value | None, base: float) -> Valu
     return derived(turned(scalar_ops.add, x, cos, sin), pull, [x, cos, sin])
 
 
-def embedding(ids: Value, table: Value, padding_idx: int | None) -> Value:
-    """As in PyTorch, ids do not count from the end, and the padding row is read like any other but gets no gradient."""
+@function("nn", kernel=True, gradients=("table",))
+def embedding(ids: Value, table: Value, padding_idx: int | None = None) -> Value:
+    """Return the rows of `table` that `ids` name. `padding_idx` must be a row; as in PyTorch it changes no value.
+
+    >>> nk.nn.embedding([1, 1], nk.asarray([[0.0, 1.0], [2.0, 3.0]])).tolist()
+    [[2.0, 3.0], [2.0, 3.0]]
+    """
+    # As in PyTorch, ids do not count from the end, and the padding row is read like any other but gets no gradient.
     if table.ndim != 2:
         raise ShapeError(f"the table has shape {table.shape}.", "Pass the ids first, then a (rows, width) table.")
     if padding_idx is not None and not -table.shape[0] <= as_int(padding_idx, "padding_idx") < table.shape[0]:
         raise ArgumentError(f"padding_idx {padding_idx} is not one of the table's {table.shape[0]} rows.")
-    rows = slices_at(table, positions(ids, table.shape[0], wrap=False), 0, may_route=False)
+    rows = slices_at(table, indexing.positions(ids, table.shape[0], wrap=False), 0, may_route=False)
     if padding_idx is None:
         return rows
     padding = as_int(padding_idx, "padding_idx") % table.shape[0]
@@ -230,9 +297,17 @@ def _cross_entropy_gradient(
     return [where(counted, g * where(classes == targets, chances - 1, chances), 0)]
 
 
+@function("nn", kernel=True, gradients=("logits",))
 @_in_float
-def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: str) -> Value:
-    """The mean divides by the count of targets over all ranks, so that ignored ones weigh the same anywhere."""
+def cross_entropy(
+    logits: Value, targets: Value, ignore_index: int = -100, reduction: Literal["mean", "sum", "none"] = "mean"
+) -> Value:
+    """Return `-log_softmax(logits)` at the integer `targets`, reduced by "mean", "sum" or "none". Classes are last.
+
+    >>> round(float(nk.nn.cross_entropy(nk.zeros((4, 2)), [0, 1, 1, 0])), 4)
+    0.6931
+    """
+    # The mean divides by the count of targets over all ranks, so that ignored ones weigh the same anywhere.
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction is {reduction!r}.", 'Pass "mean", "sum" or "none".')
     if logits.ndim == 0 or targets.shape != logits.shape[:-1]:
@@ -244,7 +319,7 @@ def cross_entropy(logits: Value, targets: Value, ignore_index: int, reduction: s
         raise DTypeError(f"targets must be integers, not {targets.dtype}.", "Cast them with astype(nk.int64).")
     targets = expand_dims(astype(targets, dtypes.int64), -1)
     counted = targets != as_int(ignore_index, "ignore_index")
-    classes = positions(where(counted, targets, 0), logits.shape[-1], wrap=False)
+    classes = indexing.positions(where(counted, targets, 0), logits.shape[-1], wrap=False)
     picked = elements_at(logits, classes, logits.ndim - 1, may_route=False)
     top = logits.graph.stopped(reduce(logits, "max", -1))
     spread = _log(reduce(_exp(logits - top), "sum", -1))

@@ -18,6 +18,7 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Ran
 from nkern.infer.functions.arithmetic import laid_out_as, takes
 from nkern.infer.functions.indexing import take
 from nkern.infer.functions.reductions import position
+from nkern.infer.functions.registry import KeyBits, RunTimeFloat, function
 from nkern.infer.functions.shapes import broadcast_to, reshape
 from nkern.infer.functions.sorting import argsort
 from nkern.infer.ir.graph import Graph, Value
@@ -224,9 +225,10 @@ def _kept_scale(p: float) -> float:
     return 0.0 if p == 1 else 1 / (1 - float(p))
 
 
-@takes(scalars=(1, 2))
-def dropout(x: Value, p: Any, key: Any) -> Value:
-    """As in PyTorch it is a product, so NaN is not dropped. A backward pass keeps only the bools."""
+@function("nn")
+def dropout(x: Value, p: RunTimeFloat, key: KeyBits) -> Value:
+    """Return `x` with each element zeroed with probability `p`, and the rest divided by `1 - p`."""
+    # As in PyTorch it is a product, so NaN is not dropped. A backward pass keeps only the bools.
     if not dtypes.is_float(x.dtype):
         raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
     if not is_scalar(p):

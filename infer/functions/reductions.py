@@ -1,11 +1,9 @@
 """Reductions and products of values."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,18 +12,16 @@ from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
 from nkern.infer.errors import ArgumentTypeError, ShapeError
 from nkern.infer.functions import arithmetic
 from nkern.infer.functions.arithmetic import accumulator, root_of_squares, squared_size
+from nkern.infer.functions.registry import function
 from nkern.infer.functions.scans import cumulative
 from nkern.infer.functions.shapes import expand_dims, moveaxis, reshape, squeeze
 from nkern.infer.ir.builtin import Input
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import astype, conj, imag, joined, real, where, widen
 from nkern.infer.primitives.movement import along
 from nkern.infer.primitives.reduction import Matmul, Reduce
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-
 
 _LONG = 2**18
 
@@ -124,16 +120,21 @@ def _is_long_input(x: Value, axes: Sequence[int]) -> bool:
     return is_plain and is_whole and x.size > 0 and _count(x, axes) >= _LONG and axes[-1] == x.ndim - 1
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """Return the matrix product, with NumPy's rules for vectors and stacks."""
-    if 0 in (a.ndim, b.ndim):
+@function(aliases=["linalg.matmul"], kernel=True)
+def matmul(x1: Value, x2: Value, /) -> Value:
+    """Return `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices.
+
+    >>> nk.matmul(nk.eye(2), nk.asarray([3.0, 4.0])).tolist()
+    [3.0, 4.0]
+    """
+    if 0 in (x1.ndim, x2.ndim):
         raise ShapeError("a matrix product needs at least one axis in each operand.", "Use * to scale.")
-    dtype = dtypes.promote(a.dtype, b.dtype)
+    dtype = dtypes.promote(x1.dtype, x2.dtype)
     if dtypes.is_complex(dtype):
-        return _complex_product(a, b, dtype)
-    left = astype(expand_dims(a, 0) if a.ndim == 1 else a, dtype)
-    right = astype(expand_dims(b, 1) if b.ndim == 1 else b, dtype)
-    return squeeze(a.graph.add(Matmul(), [left, right]), [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1])
+        return _complex_product(x1, x2, dtype)
+    left = astype(expand_dims(x1, 0) if x1.ndim == 1 else x1, dtype)
+    right = astype(expand_dims(x2, 1) if x2.ndim == 1 else x2, dtype)
+    return squeeze(x1.graph.add(Matmul(), [left, right]), [axis for axis, x in ((-2, x1), (-1, x2)) if x.ndim == 1])
 
 
 def _complex_product(a: Value, b: Value, dtype: dtypes.DType) -> Value:

@@ -1,47 +1,27 @@
-"""The attributes, operators and methods that a job's values and users' tensors share."""
+"""The attributes, operators and methods that a graph's values and users' tensors share.
+
+The operators and methods are composites, which are themselves written with them. So this module only states their
+types, and `functions.methods` supplies them.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self, TypeVar, cast
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from nkern.infer.arguments import Axes, Shape
-from nkern.infer.dtypes import DType, as_dtype
-from nkern.infer.errors import ArgumentTypeError
-from nkern.infer.functions import arithmetic, keys, reductions, shapes
-from nkern.infer.ir.numbers import Number
+from nkern.infer.dtypes import DType, DTypeLike
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBP
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.primitives import elementwise, scalar_ops
 
-_MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
-_EXPORTS = ("__dlpack__", "__cuda_array_interface__")
+_Self = TypeVar("_Self")
 
 
-_Operand = TypeVar("_Operand")
+class _Unary(Protocol):
+    def __get__(self, instance: _Self, owner: object = None, /) -> Callable[[], _Self]: ...
 
 
-class _Method(Protocol):
-    def __get__(self, instance: _Operand, owner: Any = None, /) -> Callable[[Any], _Operand]: ...
-
-
-def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> _Method:
-    def method(self: "Operators", other: Any) -> Any:
-        if not (isinstance(other, (Operators, _MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
-            return NotImplemented
-        return self._call(name, function, (other, self) if reflected else (self, other))
-
-    return cast(_Method, method)
-
-
-def _pair(name: str) -> tuple[_Method, _Method]:
-    return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
-
-
-def no_out(name: str) -> ArgumentTypeError:
-    """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
-    return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
+class _Binary(Protocol):
+    def __get__(self, instance: _Self, owner: object = None, /) -> Callable[[Any], _Self]: ...
 
 
 class Described:
@@ -104,99 +84,55 @@ class Operators(Described):
     def _call(self, name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> Any:
         raise NotImplementedError
 
-    def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Self:
-        result: Self = self._call(name, function, (self,), *static)
-        return result
+    if TYPE_CHECKING:
+        __neg__: _Unary
+        __pos__: _Unary
+        __abs__: _Unary
+        __invert__: _Unary
+        __add__: _Binary
+        __radd__: _Binary
+        __sub__: _Binary
+        __rsub__: _Binary
+        __mul__: _Binary
+        __rmul__: _Binary
+        __truediv__: _Binary
+        __rtruediv__: _Binary
+        __floordiv__: _Binary
+        __rfloordiv__: _Binary
+        __mod__: _Binary
+        __rmod__: _Binary
+        __pow__: _Binary
+        __rpow__: _Binary
+        __matmul__: _Binary
+        __rmatmul__: _Binary
+        __and__: _Binary
+        __rand__: _Binary
+        __or__: _Binary
+        __ror__: _Binary
+        __xor__: _Binary
+        __rxor__: _Binary
+        __lshift__: _Binary
+        __rlshift__: _Binary
+        __rshift__: _Binary
+        __rrshift__: _Binary
+        __lt__: _Binary
+        __le__: _Binary
+        __gt__: _Binary
+        __ge__: _Binary
+        __getitem__: _Binary
+        __eq__: _Binary  # type: ignore[assignment]
+        __ne__: _Binary  # type: ignore[assignment]
 
-    def _reduced(self, name: str, out: None, function: Callable[..., Any], *static: Any) -> Self:
-        if out is not None:
-            raise no_out(name)
-        result: Self = self._call(name, function, (self,), *static)
-        return result
-
-    @property
-    def T(self) -> Self:
-        """The tensor with its axes reversed."""
-        return self._unary("T", shapes.transpose, None)
-
-    @property
-    def mT(self) -> Self:
-        """The tensor with its last two axes swapped."""
-        return self._unary("mT", shapes.swapaxes, -1, -2)
-
-    __add__, __radd__ = _pair("add")
-    __sub__, __rsub__ = _pair("subtract")
-    __mul__, __rmul__ = _pair("multiply")
-    __truediv__, __rtruediv__ = _pair("divide")
-    __floordiv__, __rfloordiv__ = _pair("floor_divide")
-    __mod__, __rmod__ = _pair("remainder")
-    __and__, __rand__ = _pair("bitwise_and")
-    __or__, __ror__ = _pair("bitwise_or")
-    __xor__, __rxor__ = _pair("bitwise_xor")
-    __lshift__, __rlshift__ = _pair("bitwise_left_shift")
-    __rshift__, __rrshift__ = _pair("bitwise_right_shift")
-    __lt__, __gt__ = _pair("less")[0], _pair("greater")[0]
-    __le__, __ge__ = _pair("less_equal")[0], _pair("greater_equal")[0]
-    __eq__, __ne__ = _pair("equal")[0], _pair("not_equal")[0]  # type: ignore[assignment]
-    __matmul__, __rmatmul__ = _binary("matmul", reductions.matmul), _binary("matmul", reductions.matmul, True)
-    _power, __rpow__ = _pair("pow")
-
-    def __pow__(self, exponent: Any) -> Self:
-        if type(exponent) in (int, float) and exponent in arithmetic.SIMPLE_POWERS:
-            return self._unary("pow", arithmetic.simple_power, exponent, type(exponent))
-        return self._power(exponent)
-
-    def __neg__(self) -> Self:
-        return self._unary("negative", scalar_ops.negative)
-
-    def __pos__(self) -> Self:
-        return self._unary("positive", arithmetic.positive)
-
-    def __abs__(self) -> Self:
-        return self._unary("abs", scalar_ops.abs)
-
-    def __invert__(self) -> Self:
-        return self._unary("bitwise_invert", scalar_ops.bitwise_invert)
-
-    def __getitem__(self, key: Any) -> Self:
-        template, arrays = keys.separate(key)
-        result: Self = self._call("index", keys.get, (self, *arrays), template, None)
-        return result
-
-    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
-        """See `nk.astype`."""
-        if not copy and self.dtype == as_dtype(dtype):
-            return self
-        return self._unary("astype", elementwise.astype, dtype)
-
-    def reshape(self, *shape: Any) -> Self:
-        """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
-        return self._unary("reshape", shapes.reshape, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Self:
-        """Return the tensor with its axes permuted, or reversed if none are given."""
-        return self._unary("transpose", shapes.transpose, axes[0] if len(axes) == 1 else axes or None)
-
-    def sum(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.sum`."""
-        return self._reduced("sum", out, reductions.accumulate, "sum", axis, dtype, keepdims)
-
-    def mean(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.mean`."""
-        return self._reduced("mean", out, reductions.mean, axis, keepdims, dtype)
-
-    def max(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.max`."""
-        return self._reduced("max", out, reductions.extreme, "max", axis, keepdims)
-
-    def min(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.min`."""
-        return self._reduced("min", out, reductions.extreme, "min", axis, keepdims)
-
-    def argmax(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.argmax`."""
-        return self._reduced("argmax", out, reductions.position, "max", axis, keepdims)
-
-    def argmin(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Self:
-        """See `nk.argmin`."""
-        return self._reduced("argmin", out, reductions.position, "min", axis, keepdims)
+        @property
+        def T(self) -> Self: ...
+        @property
+        def mT(self) -> Self: ...
+        def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Self: ...
+        def reshape(self, *shape: Any) -> Self: ...
+        def transpose(self, *axes: Any) -> Self: ...
+        def sum(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self: ...
+        def mean(self, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Self: ...
+        def max(self, axis: Axes = None, *, keepdims: bool = False) -> Self: ...
+        def min(self, axis: Axes = None, *, keepdims: bool = False) -> Self: ...
+        def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Self: ...
+        def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Self: ...

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TypeGuard
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from nkern.infer.ir import cost
 from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Factors, parse
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import Node, Site
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.op import Backward, Factored, Form, Op, Specs, no_gradient
@@ -28,11 +29,8 @@ from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.primitives.movement import broadcast_to, zeros
 
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-
-    Operand = Value | Number | Scalar
-    GradientRule = Callable[..., Value]
+Operand = Value | Number | Scalar
+GradientRule = Callable[..., Value]
 
 _KIND_NAMES = {"b": "bool", "i": "integer", "f": "real floating-point", "c": "complex"}
 

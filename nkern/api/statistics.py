@@ -102,11 +102,6 @@ def einsum(subscripts: str, /, *operands: Any, optimize: Any = True) -> Tensor:
     return view_functions.einsum(result, operands[0], subscripts) if len(operands) == 1 else result
 
 
-def matmul(x1: Any, x2: Any, /) -> Tensor:
-    """Return `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices."""
-    return call("matmul", reductions.matmul, (x1, x2))
-
-
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """Return the dot products along an axis."""
     return call("vecdot", reductions.vecdot, (x1, x2), axis)

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.ir.operators import no_out
+from nkern.infer.functions.methods import no_out
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 

@@ -417,10 +417,10 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return float(self._real("float"))
 
     def __floor__(self) -> int:
-        return int(self._unary("floor", scalar_ops.floor))
+        return int(self._call("floor", scalar_ops.floor, (self,)))
 
     def __ceil__(self) -> int:
-        return int(self._unary("ceil", scalar_ops.ceil))
+        return int(self._call("ceil", scalar_ops.ceil, (self,)))
 
     def _real(self, name: str) -> Any:
         if dtypes.is_complex(self.dtype):

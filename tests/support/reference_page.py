@@ -1,10 +1,14 @@
-"""Writes docs/reference.md from the docstrings, and the list of public names. Run it from the repository's root."""
+"""Writes docs/reference.md from the docstrings, the stubs, and the list of public names."""
 
 import functools
 import importlib
 import inspect
+import os
 import re
+import sys
+import textwrap
 
+import stubs
 from launch import ROOT
 
 import nkern as nk
@@ -84,6 +88,9 @@ def entries():
 
 
 def markdown(doc, indent):
+    doc, is_shown, example = doc.partition("\n\n>>> ")
+    if is_shown:
+        return markdown(doc, indent) + textwrap.indent(f"\n\n```pycon\n>>> {example}\n```", indent)
     doc = re.sub(r"^(Args|Attributes):\n", "", doc, flags=re.MULTILINE)
     doc = re.sub(r"^    ([\w, ]+): ", lambda m: f"- `{m[1]}`: ", doc, flags=re.MULTILINE)
     return re.sub(r"\n(?=.)", "\n" + indent, re.sub(r"\n {4,}", "\n  ", doc))
@@ -107,5 +114,8 @@ def names():
 
 
 if __name__ == "__main__":
+    # The stub of `nk` lists its names, so a new function is known only to the next process.
+    if stubs.write():
+        os.execv(sys.executable, [sys.executable, *sys.argv])
     PAGE.write_text(page())
     NAMES.write_text(names())

@@ -1,0 +1,143 @@
+"""Supplies the operators and methods of values and tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nkern.infer.arguments import Axes
+from nkern.infer.dtypes import as_dtype
+from nkern.infer.errors import ArgumentTypeError
+from nkern.infer.functions import arithmetic, keys, reductions, shapes
+from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.operators import Operators
+from nkern.infer.primitives import elementwise, scalar_ops
+
+_MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
+_EXPORTS = ("__dlpack__", "__cuda_array_interface__")
+
+
+def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Operators, other: Any) -> Any:
+        if not (isinstance(other, (Operators, _MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
+            return NotImplemented
+        return self._call(name, function, (other, self) if reflected else (self, other))
+
+    return method
+
+
+def _pair(name: str) -> tuple[Any, Any]:
+    return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
+
+
+def no_out(name: str) -> ArgumentTypeError:
+    """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
+    return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
+
+
+class _Supplied(Operators):
+    __slots__ = ()
+
+    def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Any:
+        result: Any = self._call(name, function, (self,), *static)
+        return result
+
+    def _reduced(self, name: str, out: None, function: Callable[..., Any], *static: Any) -> Any:
+        if out is not None:
+            raise no_out(name)
+        result: Any = self._call(name, function, (self,), *static)
+        return result
+
+    @property
+    def T(self) -> Any:
+        """The tensor with its axes reversed."""
+        return self._unary("T", shapes.transpose, None)
+
+    @property
+    def mT(self) -> Any:
+        """The tensor with its last two axes swapped."""
+        return self._unary("mT", shapes.swapaxes, -1, -2)
+
+    __add__, __radd__ = _pair("add")
+    __sub__, __rsub__ = _pair("subtract")
+    __mul__, __rmul__ = _pair("multiply")
+    __truediv__, __rtruediv__ = _pair("divide")
+    __floordiv__, __rfloordiv__ = _pair("floor_divide")
+    __mod__, __rmod__ = _pair("remainder")
+    __and__, __rand__ = _pair("bitwise_and")
+    __or__, __ror__ = _pair("bitwise_or")
+    __xor__, __rxor__ = _pair("bitwise_xor")
+    __lshift__, __rlshift__ = _pair("bitwise_left_shift")
+    __rshift__, __rrshift__ = _pair("bitwise_right_shift")
+    __lt__, __gt__ = _pair("less")[0], _pair("greater")[0]
+    __le__, __ge__ = _pair("less_equal")[0], _pair("greater_equal")[0]
+    __eq__, __ne__ = _pair("equal")[0], _pair("not_equal")[0]
+    __matmul__, __rmatmul__ = _binary("matmul", reductions.matmul), _binary("matmul", reductions.matmul, True)
+    _power, __rpow__ = _pair("pow")
+
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) in (int, float) and exponent in arithmetic.SIMPLE_POWERS:
+            return self._unary("pow", arithmetic.simple_power, exponent, type(exponent))
+        return self._power(exponent)
+
+    def __neg__(self) -> Any:
+        return self._unary("negative", scalar_ops.negative)
+
+    def __pos__(self) -> Any:
+        return self._unary("positive", arithmetic.positive)
+
+    def __abs__(self) -> Any:
+        return self._unary("abs", scalar_ops.abs)
+
+    def __invert__(self) -> Any:
+        return self._unary("bitwise_invert", scalar_ops.bitwise_invert)
+
+    def __getitem__(self, key: Any) -> Any:
+        template, arrays = keys.separate(key)
+        result: Any = self._call("index", keys.get, (self, *arrays), template, None)
+        return result
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        """See `nk.astype`."""
+        if not copy and self.dtype == as_dtype(dtype):
+            return self
+        return self._unary("astype", elementwise.astype, dtype)
+
+    def reshape(self, *shape: Any) -> Any:
+        """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
+        return self._unary("reshape", shapes.reshape, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        """Return the tensor with its axes permuted, or reversed if none are given."""
+        return self._unary("transpose", shapes.transpose, axes[0] if len(axes) == 1 else axes or None)
+
+    def sum(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.sum`."""
+        return self._reduced("sum", out, reductions.accumulate, "sum", axis, dtype, keepdims)
+
+    def mean(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.mean`."""
+        return self._reduced("mean", out, reductions.mean, axis, keepdims, dtype)
+
+    def max(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.max`."""
+        return self._reduced("max", out, reductions.extreme, "max", axis, keepdims)
+
+    def min(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.min`."""
+        return self._reduced("min", out, reductions.extreme, "min", axis, keepdims)
+
+    def argmax(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.argmax`."""
+        return self._reduced("argmax", out, reductions.position, "max", axis, keepdims)
+
+    def argmin(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Any:
+        """See `nk.argmin`."""
+        return self._reduced("argmin", out, reductions.position, "min", axis, keepdims)
+
+
+for _name, _method in vars(_Supplied).items():
+    if callable(_method) or isinstance(_method, property):
+        setattr(Operators, _name, _method)
+# As for NumPy's arrays, `==` compares the elements.
+Operators.__hash__ = None  # type: ignore[assignment, method-assign]
