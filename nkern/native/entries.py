@@ -101,7 +101,7 @@ class Table:
     def _native(self, call: Call, threads: int) -> tuple[dict[str, Sequence[Any]], dict[str, int]]:
         program, leaves, places, results, outs, is_in_place = call
         plan, buffers = program.plan, BufferMap(program.plan)
-        assigned = [leaves[leaf] for leaf, _ in program.assigned if not is_in_place]
+        assigned = [leaves[leaf] for leaf, _ in program.effects.assigned if not is_in_place]
         is_plain = is_in_place or (buffers.gives_fresh and len(plan.outputs) == len(results) + len(assigned))
         can_write = all(x.flags.c_contiguous and x.flags.writeable for x in (*assigned, *outs))
         if not (is_plain and can_write and plan.steps and all(map(CpuBackend.takes, plan.steps))):
@@ -111,11 +111,11 @@ class Table:
         if arguments.shifts:
             raise _NeedsPython
         numbers, end = (
-            _Numbers(program.tape, leaves, places),
+            _Numbers(program.inputs.tape, leaves, places),
             aligned(buffers.devices["cpu"].scratch_start + batch.scratch),
         )
         cells, spans = [], {}
-        for index, (source, dtype) in enumerate(program.sources):
+        for index, (source, dtype) in enumerate(program.inputs.sources):
             if isinstance(source, Number):
                 numbers.store(source, dtype, end)
                 cells.append((_WORKSPACE, end))
@@ -126,18 +126,18 @@ class Table:
                 cells.append((place, start))
                 spans[index] = (place, *extent_in_bytes(start, x.shape, x.strides, x.dtype))
             else:
-                cells.append((_ZERO, 0 if source is None else memory.address(source)))
+                cells.append((_ZERO, 0 if source is None else memory.any_address(source)))
         stamped = []
         for reader in program.recipes.readers if program.recipes else ():
             if isinstance(reader, NumberReader):
-                numbers.store(Number(program.tape, reader.index, None), dtypes.float64, end)
+                numbers.store(Number(program.inputs.tape, reader.index, None), dtypes.float64, end)
                 stamped.append(end)
                 end += 8
         faults = {buffers.place(x)[1] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
         if outs[1:]:
             # Each of these may overlap nothing but itself.
             spans |= {-1 - at: (base, 0, x.nbytes) for at, (base, x) in enumerate(zip(results, outs, strict=True))}
-        bases, targets = [*results, *(places[leaf] for leaf, _ in program.assigned)], []
+        bases, targets = [*results, *(places[leaf] for leaf, _ in program.effects.assigned)], []
         for at, (base, view) in enumerate([] if is_in_place else zip(bases, plan.outputs, strict=True)):
             if view and (outs or at >= len(results)):
                 bits = sum(

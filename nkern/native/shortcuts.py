@@ -64,18 +64,18 @@ def add(
 ) -> None:
     """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
     plan, places, is_in_place = program.plan, _places(operands, leaves), out is IN_PLACE
-    given, count = [*operands, None if is_in_place else out], len(plan.outputs) - len(program.assigned)
+    given, count = [*operands, None if is_in_place else out], len(plan.outputs) - len(program.effects.assigned)
     is_small = max(len(operands), len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
     is_plain = _works_in_place(program, operands[0]) if is_in_place else _only_gives_outputs(program)
-    is_plain &= not program.captured and (program.recipes is None or _can_stamp(program.recipes))
+    is_plain &= not program.inputs.captured and (program.recipes is None or _can_stamp(program.recipes))
     # The options of an update are ours: a template, or an operator's function.
     is_fixed = is_in_place or all(map(_is_unchanging, static))
     if places is None or not (is_small and is_plain and all(map(_is_told, given)) and is_fixed):
         return
     evaluate = None
     if not (program.executable.is_compiled or _is_exact(plan)):
-        takes_shards = program.is_direct and [*map(type, operands)] == [Tensor] * len(leaves)
-        if not (takes_shards and program.executable.is_small and count == 1 and not program.is_solo):
+        takes_shards = program.is_plain and [*map(type, operands)] == [Tensor] * len(leaves)
+        if not (takes_shards and program.executable.is_small and count == 1 and not program.is_local):
             return
         evaluate = _evaluator(program.executable)
     key = [id(entered.get()), id(function), len(operands)]
@@ -109,7 +109,11 @@ def add(
 
 def _only_gives_outputs(program: Program) -> bool:
     """A tensor that is spent or assigned into has to be changed itself, which an array does not."""
-    return program.gives_outputs and (program.is_solo or not (program.owned or program.kinds or program.copies))
+    return (
+        program.results.are_outputs
+        and not program.effects.reduced
+        and (program.is_local or not (program.owned or program.inputs.scalars or program.copies))
+    )
 
 
 def _works_in_place(program: Program, x: Tensor) -> bool:
@@ -123,7 +127,7 @@ def _works_in_place(program: Program, x: Tensor) -> bool:
 
 def _result(table: Table, program: Program, at: int, places: Sequence[int], is_new: bool, is_tuple: bool) -> list[int]:
     """Return the record of an output. One that is not new goes to `out`, or to the first operand."""
-    plan, form = program.plan, program.forms.get(at)
+    plan, form = program.plan, program.results.forms.get(at)
     view, spec = plan.outputs[at], plan.output_specs[at]
     shape, dtype = (view.shape, view.dtype) if view else ((), dtypes.uint8)
     make, key = allocator(shape, dtype), key_with(spec, form and form.chain.form)
@@ -132,7 +136,7 @@ def _result(table: Table, program: Program, at: int, places: Sequence[int], is_n
     fields = {"key": id(key), "view": id(form), "terms": table.words(terms), "term_count": len(terms)}
     if is_new:
         fields |= {"make": id(make.func), "arguments": id(make.args), "is_in_tuple": is_tuple}
-        fields["spec"] = 0 if program.is_solo else id(spec)
+        fields["spec"] = 0 if program.is_local else id(spec)
     if is_new and make.func is np.empty:
         fields |= {"dtype": id(dtype), "axes": len(shape), "extents": table.words(shape)}
     return [fields.get(name, 0) for name in shortcut.RESULT]

@@ -25,8 +25,11 @@ from nkern.infer.errors import ArgumentError, DTypeError, Error, IndexingError, 
 from nkern.native import njit
 from nkern.native.entries import Call, Table
 from nkern.native.njit import Kind
+from nkern.runtime import destinations
 from nkern.runtime.fused import Fused
 from nkern.runtime.guards.guard import Check
+from nkern.runtime.program import Program
+from nkern.runtime.results import Place
 from nkern.runtime.tensor import Tensor
 
 # The shapes for which one call in the user's code is kept ready.
@@ -225,9 +228,9 @@ class _Site:
         with _lock:
             version, leaves, *_ = self._kernel._find(args, kwargs)
             program, structure = version.program, version.structure
-            results = [_stand_in(program, *each) for each in program.results.described()[: structure.num_leaves]]
+            results = [_stand_in(program, x) for x in program.results.returned[: structure.num_leaves]]
             if out is not None:
-                program.check_outs(outs)
+                destinations.checked_outs(outs, program.result_specs)
             elif (found := _kind_of(structure.unflatten(results))) != self._result:
                 raise TracingError(
                     f"{self._kernel._name} gives {_text(found)} for these arguments, but Numba compiled this call "
@@ -277,9 +280,12 @@ def _is_unchanged(guard: Check, whereabouts: Hashable) -> bool:
     return captured is not None and _whereabouts(captured) == whereabouts
 
 
-def _stand_in(program: Any, index: int | None, other: Any) -> Any:
-    spec = None if index is None else program.plan.output_specs[index]
-    return other if spec is None else np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+def _stand_in(program: Program, returned: object) -> Any:
+    """Return an array of a result's shape and dtype, or the result itself if it is no array."""
+    if type(returned) is not Place:
+        return returned
+    spec = program.plan.output_specs[returned.position]
+    return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
 
 def _text(kind: Kind) -> str:

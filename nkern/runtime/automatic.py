@@ -20,7 +20,7 @@ from nkern.runtime.tracing import Trace
 
 if TYPE_CHECKING:
     from nkern.infer.passes.plan import Plan
-    from nkern.runtime.program import Planner
+    from nkern.runtime.compiling import Planner
 
 _PLANS = 16
 

@@ -215,8 +215,8 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
             return program
         if mode == "many":
             return program.run(leaves)
-        result = program.run(leaves)[0] if out is None else program.run_into(leaves, out)
-        for at, _ in program.assigned if mode == "solo" else ():
+        result = program.run(leaves)[0] if out is None else program.run(leaves, out)[0]
+        for at, _ in program.effects.assigned if mode == "solo" else ():
             foreign.mark_written(operands[at])
         if cache.is_due(program):
             from nkern.native import shortcuts
@@ -232,15 +232,14 @@ def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mo
 
 def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> "Program":
     # The planner is imported on first use, to keep `import nkern` quick.
-    from nkern.runtime.program import Program, plain_planner
+    from nkern.runtime.compiling import eager_program
 
     trace = Trace(leaves, solo=mode == "solo")
     with trace.running():
         entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
         result = entry(name, function, trace.stand_ins, *static)
     results = result if mode == "many" else [result]
-    options = {"is_eager": True, "is_asked": mode == "solo", "may_share": hasattr(function, "may_share")}
-    return Program(trace, len(leaves), results, (), plain_planner(), **options)
+    return eager_program(trace, len(leaves), results, hasattr(function, "may_share"))
 
 
 def _options_key(static: Any) -> Hashable:

@@ -17,7 +17,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes import check_fusion
-from nkern.runtime import interrupts, tape, world
+from nkern.runtime import destinations, interrupts, tape, world
 from nkern.runtime.dispatch import MISSED, ProgramCache
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
@@ -39,7 +39,8 @@ from nkern.runtime.tracing import Trace, active
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
     from nkern.infer.passes.plan import Plan
-    from nkern.runtime.program import Planner, Program
+    from nkern.runtime.compiling import Planner
+    from nkern.runtime.program import Program
 
 
 _PROGRAMS = 256
@@ -142,7 +143,7 @@ class Jitted:
                 machine code, or "ptx" for a GPU's. A kernel on plain arrays gives that for NumPy's too, with no GPU.
         """
         from nkern.backends.listings import FORMS, listing
-        from nkern.runtime.program import Program
+        from nkern.runtime.compiling import jit_program
 
         if form not in FORMS:
             raise ArgumentError(f"source: form is {form!r:.60}.", f"Pass one of {', '.join(FORMS)}.")
@@ -152,7 +153,7 @@ class Jitted:
                 stand_in(x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x for x in signature.leaves
             ]
             trace, results, _ = self._trace(signature, args, kwargs)
-            plan = Program(trace, len(trace.leaves), results, (), self._planner(signature, trace)).plan
+            plan = jit_program(trace, results, (), self._planner(signature, trace), True).plan
         else:
             plan = self.explain(*args, **kwargs)
         return listing([x for step in plan.kernels for x in step.members], form)
@@ -190,8 +191,11 @@ class Jitted:
                 raise ArgumentTypeError(
                     "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
                 )
-            if out is not None:
-                result = program.run_into(leaves, out) if not has_stores else _run_into(call, out, named(args, kwargs))
+            if out is not None and has_stores:
+                result = _run_into(call, out, named(args, kwargs))
+            elif out is not None:
+                program.run(leaves, out)
+                result = out
             elif has_stores:
                 result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), named(args, kwargs)))
             else:
@@ -205,7 +209,7 @@ class Jitted:
             if isinstance(error, Error):
                 error.locate(self._name)
             raise
-        for at, _ in program.assigned if signature.foreign else ():
+        for at, _ in program.effects.assigned if signature.foreign else ():
             foreign.mark_written(signature.foreign.get(at))
         if not has_stores and self._cache.is_due(program):
             self._add_shortcut(call, leaves[len(signature.leaves) :], self._flat(args, kwargs), out, result)
@@ -250,7 +254,7 @@ class Jitted:
     _prepare = _matched
 
     def _compile(self, signature: Signature, versions: Versions, arguments: dict[int | str, Any]) -> Call:
-        from nkern.runtime.program import Program
+        from nkern.runtime.compiling import jit_program
 
         observer, _, structure = self._observed(signature, versions.history, arguments)
         trace, outputs = observer.trace, observer.journal.outputs
@@ -258,7 +262,7 @@ class Jitted:
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
         try:
-            program = Program(trace, len(trace.leaves), outputs, signature.donated, planner, False, self._is_asked)
+            program = jit_program(trace, outputs, signature.donated, planner, self._is_asked)
         except Error as error:
             error.locate(self._name)
             raise
@@ -272,7 +276,7 @@ class Jitted:
         return call
 
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
-        from nkern.runtime.program import plain_planner
+        from nkern.runtime.compiling import plain_planner
 
         return plain_planner(self._fuse, self._cluster)
 
@@ -313,7 +317,7 @@ def _run_into(call: Call, out: Any, arguments: dict[int | str, Any]) -> Any:
     program, outs = call.version.program, out if type(out) is tuple else (out,)
     if program.results.count > call.version.structure.num_leaves:
         raise TracingError("out= cannot be used with a kernel that stores arrays.", "Use its result.")
-    targets, outputs = program.check_outs(outs), program.run(call.leaves)
+    targets, outputs = destinations.checked_outs(outs, program.result_specs), program.run(call.leaves)
     for target, output in zip(targets, outputs, strict=True):
         target[...] = output
     for x in outs:
@@ -325,7 +329,7 @@ def _run_into(call: Call, out: Any, arguments: dict[int | str, Any]) -> Any:
 def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:
     """Return whether a call fails in its arithmetic on numbers, which comes before any memory is touched."""
     try:
-        program.tape.replay(leaves)
+        program.inputs.tape.replay(leaves)
     except _ARITHMETIC:
         return True
     return False

@@ -4,7 +4,7 @@ Each tensor is an input of its own, so that a view at another position needs no 
 after an overlapping one was written to does the job carry that write across, and assume how the two lie.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from nkern.infer.errors import UnsupportedError
@@ -48,11 +48,16 @@ class Writes:
             found.append(write)
         return found
 
-    def forget_values(self) -> None:
-        """Keep only what `assumptions` needs."""
+    def close(self, leaves: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+        """End the trace. Return what tells whether other leaves overlap as these do, or None if that cannot matter."""
+        # The values would keep the whole graph alive.
         self._by_base.clear()
+        if not self.count:
+            return None
+        traced = self._assumptions(leaves)
+        return lambda others: self._assumptions(others) == traced
 
-    def assumptions(self, leaves: Sequence[Any]) -> list[Hashable]:
+    def _assumptions(self, leaves: Sequence[Any]) -> list[Hashable]:
         """Return what a job has to know of how these leaves overlap. It serves any that give the same."""
         bases = [id(x if x._view is None else x._base) for x in leaves if type(x) is Tensor]
         if len(set(bases)) == len(bases):

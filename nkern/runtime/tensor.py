@@ -132,15 +132,17 @@ class Tensor(Methods, Operators):  # type: ignore[misc]
         return views.as_array(cls._holding(spec, shard, fingerprint))
 
     @classmethod
-    def _holding_each(cls, specs: Sequence[TensorSpec], shards: Sequence[Array | None]) -> list["Tensor"]:
+    def _holding_each(
+        cls, specs: Sequence[TensorSpec], shards: Sequence[AnyArray | None], fingerprints: Sequence[object]
+    ) -> list["Tensor"]:
         """`_holding` for shards that are all row-major, without a call for each."""
         tensors: list[Tensor] = []
-        for spec in specs:
+        for at, spec in enumerate(specs):
             x = object.__new__(cls)
             x.spec = x._key = spec
-            x._shard = shards[len(tensors)]
+            x._shard = shards[at]
+            x._fingerprint = fingerprints[at]
             x._twin = x._value = x._spent = x._origin = x._view = x._views = None
-            x._fingerprint = 0
             tensors.append(x)
         return tensors
 

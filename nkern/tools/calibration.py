@@ -17,9 +17,9 @@ from nkern.infer.layout.profile import SIZES, DeviceProfile
 from nkern.infer.passes import cost
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import profiles, world
-from nkern.runtime.executable import Executable
 from nkern.runtime.fused import Fused
 from nkern.runtime.jit import Jitted
+from nkern.runtime.program import Program
 
 _ROUNDS, _ROUND = 7, 0.004
 _CHAIN = 64
@@ -90,11 +90,12 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
     """Return a function's plan, and the time of its kernels alone."""
     arrays = [memory.copy(np.broadcast_to(np.float32(0.5), shape)) for shape in shapes]
     plan = Fused(function, fuse=fuse).explain(*arrays)
-    executable = Executable(plan, threads)
-    idle = Executable(Fused(lambda x: -x).explain(tiny := np.ones(2, dtypes.float32)), 1)
-    out = executable.run(arrays, (), [])
-    overhead = _seconds(functools.partial(idle.run, [tiny], (), [], [np.empty_like(tiny)]))
-    whole = _seconds(functools.partial(executable.run, arrays, (), [], out))
+    program = Program.on_arrays(plan, threads)
+    tiny = np.ones(2, dtypes.float32)
+    idle = Program.on_arrays(Fused(lambda x: -x).explain(tiny), 1)
+    (out,) = program.run(arrays)
+    overhead = _seconds(functools.partial(idle.run, [tiny], np.empty_like(tiny)))
+    whole = _seconds(functools.partial(program.run, arrays, out))
     return plan, max(whole - overhead, whole / 10)
 
 

@@ -64,7 +64,7 @@ class Version:
         if values and self._inputs_key(values) != self._key:
             return None
         call = self.call(signature, values) if values else Call(self, signature.leaves, values)
-        return call if self.program.fits(call.leaves) else None
+        return call if self.program.inputs.fit(call.leaves) else None
 
     def _inputs_key(self, values: Sequence[Any]) -> Any:
         """Return all that the program assumes of its captured inputs: their layouts, and that no tensor is two."""

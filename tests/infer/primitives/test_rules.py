@@ -18,7 +18,7 @@ from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import OPS, Factored
 from nkern.infer.passes.plan import make_plan
 from nkern.infer.primitives.configs import primitive
-from nkern.runtime.executable import Executable
+from nkern.runtime.program import Program
 from nkern.tools.checking import MESHES, signatures, wholes
 
 F, I = np.float64, np.int64  # noqa: E741
@@ -152,7 +152,7 @@ def run_by_pieces(config, signature, arrays, rng):
     def shard_of(rank):
         plan = make_plan(graph, graph.values[-1:], rank)
         assert not plan.collectives
-        return Executable(plan).run([part[rank].copy() for part in parts], (), [])[0]
+        return Program.on_arrays(plan).run([part[rank].copy() for part in parts])[0]
 
     copies = wholes(output, shard_of)
     np.testing.assert_allclose(copies, [copies[0]] * len(copies), atol=1e-12)
