@@ -9,7 +9,7 @@ from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import PlacementError, ShapeError
 from nkern.infer.ir.factors import parse
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs, Stated
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
@@ -53,8 +53,8 @@ class Input(Source):
 
     index: int = 0
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.add("input", (), site.shard.shape, site.dtype, index=self.index)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.input(self.index, context.shard.shape, context.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +72,8 @@ class Constant(Source):
     def __hash__(self) -> int:
         return hash((self.spec, repr(self.value)))
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.constant(self.value, site.dtype, site.shard.shape)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.constant(self.value, context.dtype, context.shard.shape)
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,9 @@ class Iota(Source):
 
     axis: int
 
-    def lower(self, site: Site) -> Node:
-        graph, shape = site.graph, site.shard.shape
-        line = graph.add("iota", (), (shape[self.axis],), dtypes.int64, start=site.shard.offsets[self.axis])
-        return graph.cast(graph.reindex(line, [(self.axis, 0, 1)], shape), site.dtype)
+    def lower(self, context: LoweringContext) -> Node:
+        counter = context.graph.iota(context.shard.offsets[self.axis], self.axis, context.shard.shape)
+        return context.graph.cast(counter, context.dtype)
 
 
 @dataclass(frozen=True)
@@ -109,9 +108,9 @@ class Box(Stated):
     def gradient(self, back: Backward[_Value], index: int) -> _Value:
         return back.g
 
-    def lower(self, site: Site) -> Node:
+    def lower(self, context: LoweringContext) -> Node:
         # The signature asks for the operand in the result's layout, so the planner has already moved it.
-        return site.inputs[0]
+        return context.inputs[0]
 
 
 @dataclass(frozen=True)
@@ -136,8 +135,8 @@ class Broadcast(Factored):
     def gradient(self, back: Backward[_Value], index: int) -> _Value:
         return summed_to(back.g, back.operands[0].shape)
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.broadcast(site.inputs[0], site.shard.shape)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.broadcast(context.inputs[0], context.shard.shape)
 
 
 def summed_to(g: _Value, shape: Shape) -> _Value:

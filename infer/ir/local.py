@@ -1,69 +1,76 @@
-"""One rank's graph: ops on shards, which lowering writes and fusion reads."""
+"""One rank's graph, which lowering writes and fusion reads."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
+from nkern.infer.ir import local_ops as ops
+from nkern.infer.ir import scalar
+from nkern.infer.ir.local_ops import LocalOp, Place, RoutineCall
+from nkern.infer.ir.recipes import Subject
+from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.scalar import ScalarOp
+from nkern.infer.ir.views import FIRST, Fault, Index, Shifts
 from nkern.infer.layout.spec import Shard, TensorSpec
 
-# Position `start + step * i` of an operand's axis is read at position `i` of axis `axis` of the reader.
-# With `axis` -1, position `start` is read everywhere.
-Index = tuple[int, int, int]
-IndexMap = tuple[Index, ...]
+ArrayType = tuple[Shape, DType]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
-    """A value on this rank. The methods of `LocalGraph` say what each op and its attributes mean."""
+    """An op, and the array that it gives on this rank.
 
-    op: str
-    inputs: tuple["Node", ...]
-    shape: Shape
-    dtype: DType
-    attributes: dict[str, Any] = field(default_factory=dict)
-    label: str = ""
-    line: str = ""
-    device: str = "cpu"
-    subject: Any = None
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-
-class Call(NamedTuple):
-    """A routine, and what it is told besides its arrays.
+    The node of an op with several results is no array itself. It lists `results`, each of which is a node.
 
     Attributes:
-        origins: where each operand's block begins in its tensor.
-        team: the ranks that run it together, in the order of their pieces. It is empty if each works alone.
-        failure: what to report if LAPACK refuses the operands.
-        updates: whether its result starts as a copy of the first operand, which it is then not given.
-        function: the routine itself, if it is a user's.
+        label: the public call that it belongs to.
+        line: the user's `file:line`.
+        subject: what a collective's members compare the fingerprints of.
+        size: the number of elements.
     """
 
-    routine: str
-    options: tuple[tuple[str, Any], ...]
-    origins: tuple[Shape, ...]
-    team: tuple[int, ...] = ()
-    failure: str = ""
-    updates: bool = False
-    function: Callable[..., Any] | None = None
+    op: LocalOp
+    inputs: tuple["Node", ...] = field(repr=False)
+    shape: Shape
+    dtype: DType
+    label: str
+    line: str
+    device: str
+    subject: Subject | None
+    size: int
+    results: tuple["Node", ...] = field(default=(), repr=False)
+
+
+class Part(NamedTuple):
+    """A value, and where it goes in a larger one."""
+
+    value: Node
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    shifts: Shifts = ()
+
+    @classmethod
+    def at(cls, value: Node, starts: Sequence[int] = ()) -> "Part":
+        """Return the part that fills the block beginning at `starts`, or at the origin."""
+        ndim = len(value.shape)
+        return cls(value, tuple(starts) or (0,) * ndim, (1,) * ndim)
 
     @property
-    def offsets(self) -> Shape:
-        """The first operand's origin."""
-        return self.origins[0]
+    def place(self) -> Place:
+        """Where it goes."""
+        return Place(self.starts, self.steps, self.shifts)
 
 
 @dataclass(frozen=True)
-class Site:
-    """What a record's `lower` is told: the graph, its operands, and where each shard lies in its tensor."""
+class LoweringContext:
+    """What a primitive's `lower` is told: the graph, its operands, and where each shard lies in its tensor.
+
+    `shard` and `dtype` are those of the result that is wanted, which is number `output` among the primitive's.
+    """
 
     graph: "LocalGraph"
     inputs: Sequence[Node]
@@ -78,64 +85,96 @@ class LocalGraph:
     """Builds nodes in execution order. Each takes the label, line, device and subject that are current then.
 
     Attributes:
-        subject: what a collective's members compare the fingerprints of.
-        shared: nodes that serve several ops, under keys of those ops' choosing.
+        shared: nodes that serve several primitives, under keys of those primitives' choosing.
     """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.shared: dict[tuple[Any, ...], list[Node]] = {}
+        self.shared: dict[Hashable, list[Node]] = {}
         self.label = ""
         self.line = ""
         self.device = "cpu"
-        self.subject: Any = None
+        self.subject: Subject | None = None
 
-    def add(self, op: str, inputs: Sequence[Node], shape: Shape, dtype: DType, /, **attributes: Any) -> Node:
+    def add(self, op: LocalOp, inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
         """Append a node."""
-        node = Node(op, tuple(inputs), shape, dtype, attributes, self.label, self.line, self.device, self.subject)
+        node = Node(op, tuple(inputs), shape, dtype, self.label, self.line, self.device, self.subject, math.prod(shape))
         self.nodes.append(node)
         return node
 
+    def add_several(self, op: LocalOp, inputs: Sequence[Node], types: Sequence[ArrayType]) -> list[Node]:
+        """Append an op that has several results, and return those."""
+        node = self.add(op, inputs, (), dtypes.bool_)
+        results = [self.add(ops.Result(index), [node], shape, dtype) for index, (shape, dtype) in enumerate(types)]
+        node.results = tuple(results)
+        return results
+
+    def input(self, index: int, shape: Shape, dtype: DType) -> Node:
+        """Return this rank's shard of one of the plan's inputs."""
+        return self.add(ops.Input(index), (), shape, dtype)
+
     def constant(self, value: Scalar, dtype: DType, shape: Shape = ()) -> Node:
         """Return `value` everywhere in `shape`."""
-        return self.broadcast(self.add("constant", (), (), dtype, value=value), shape)
+        return self.broadcast(self.add(ops.Constant(value), (), (), dtype), shape)
+
+    def iota(self, start: int, axis: int, shape: Shape) -> Node:
+        """Return int64s that count from `start` along one axis of `shape`."""
+        counter = self.add(ops.Iota(start), (), (shape[axis],), dtypes.int64)
+        return self.reindex(counter, [(axis, 0, 1)], shape)
 
     def reindex(self, x: Node, index: Sequence[Index], shape: Shape) -> Node:
         """Return `x` transposed, sliced or broadcast: `index` has an entry for each axis of `x`."""
         if shape == x.shape and all(entry == (axis, 0, 1) for axis, entry in enumerate(index)):
             return x
-        index = [(-1, 0, 0) if extent == 1 else entry for entry, extent in zip(index, x.shape, strict=True)]
-        return self.add("reindex", [x], shape, x.dtype, index=tuple(index))
+        index = [FIRST if extent == 1 else entry for entry, extent in zip(index, x.shape, strict=True)]
+        return self.add(ops.Reindex(tuple(index)), [x], shape, x.dtype)
 
     def transpose(self, x: Node, axes: Sequence[int]) -> Node:
         """Return `x` with its axes permuted."""
-        return self.reindex(x, [(axes.index(a), 0, 1) for a in range(len(axes))], tuple(x.shape[a] for a in axes))
+        index = [(axes.index(axis), 0, 1) for axis in range(len(axes))]
+        return self.reindex(x, index, tuple([x.shape[axis] for axis in axes]))
 
     def broadcast(self, x: Node, shape: Shape) -> Node:
         """Return `x` broadcast as NumPy would."""
-        lead = len(shape) - len(x.shape)
-        return self.reindex(x, [(lead + axis, 0, 1) for axis in range(len(x.shape))], shape)
+        if shape == x.shape:
+            return x
+        first = len(shape) - len(x.shape)
+        return self.reindex(x, [(axis, 0, 1) for axis in range(first, len(shape))], shape)
 
     def window(self, x: Node, starts: Sequence[int], shape: Shape) -> Node:
         """Return the block of `x` with this shape that begins at `starts`."""
         return self.reindex(x, [(axis, start, 1) for axis, start in enumerate(starts)], shape)
 
+    def shift(self, x: Node, shifts: Shifts) -> Node:
+        """Return `x`, read further along some axes. `shifts` pairs each of those with a run-time number."""
+        return self.add(ops.Shift(shifts), [x], x.shape, x.dtype) if shifts else x
+
     def reshape(self, x: Node, shape: Shape) -> Node:
         """Return `x` with its elements, in row-major order, in `shape`."""
         if [extent for extent in x.shape if extent != 1] != [extent for extent in shape if extent != 1]:
-            return self.add("reshape", [x], shape, x.dtype)
+            return self.add(ops.Reshape(), [x], shape, x.dtype)
+        # Only axes of extent 1 come or go, which an index map can say. That can fuse.
         targets = (axis for axis, extent in enumerate(shape) if extent != 1)
-        return self.reindex(x, [(-1, 0, 0) if extent == 1 else (next(targets), 0, 1) for extent in x.shape], shape)
+        return self.reindex(x, [FIRST if extent == 1 else (next(targets), 0, 1) for extent in x.shape], shape)
 
-    def map(self, function: str, inputs: Sequence[Node], dtype: DType, shape: Shape, **attributes: Any) -> Node:
+    def map(self, function: ScalarOp, inputs: Sequence[Node], dtype: DType, shape: Shape) -> Node:
         """Return a scalar op of operands that broadcast to `shape`."""
-        return self.add(
-            "map", [self.broadcast(x, shape) for x in inputs], shape, dtype, function=function, **attributes
-        )
+        return self.add(ops.Map(function), [self.broadcast(x, shape) for x in inputs], shape, dtype)
 
     def cast(self, x: Node, dtype: DType) -> Node:
         """Return `x` as `dtype`."""
-        return x if x.dtype == dtype else self.map("cast", [x], dtype, x.shape)
+        return x if x.dtype == dtype else self.map(scalar.cast, [x], dtype, x.shape)
+
+    def copy(self, x: Node) -> Node:
+        """Return `x` as computed by a kernel, so that storing it takes memory of its own."""
+        return self.map(scalar.cast, [x], x.dtype, x.shape)
+
+    def check(
+        self, inputs: Sequence[Node], shape: Shape, error: tuple[str, str], is_common: bool, is_required: bool
+    ) -> Node:
+        """Return the second of two operands, reporting a kind of error and a message wherever the first is false."""
+        op = ops.Check(scalar.check, Fault(*error, self.label, is_common), is_required)
+        return self.add(op, [self.broadcast(x, shape) for x in inputs], shape, inputs[1].dtype)
 
     def reduce(self, kind: str, x: Node, axes: Sequence[int], dtype: DType) -> Node:
         """Return the reduction of `x` over `axes`, which stay, with extent 1."""
@@ -146,34 +185,106 @@ class LocalGraph:
             return self.constant(0 if kind == "sum" else dtypes.identity(kind, dtype), dtype, shape)
         if shape != x.shape:
             axes = tuple(axis for axis in sorted(axes) if x.shape[axis] != 1)
-            x = self.add("reduce", [x], shape, dtypes.widened(x.dtype), kind=kind, axes=axes)
+            x = self.add(ops.Reduce(kind, axes), [x], shape, dtypes.widened(x.dtype))
         return self.cast(x, dtype)
 
-    def assemble(self, parts: Sequence["Part"], shape: Shape, dtype: DType) -> Node:
+    def matmul(self, a: Node, b: Node, dtype: DType) -> Node:
+        """Return `a @ b`, for operands with the same leading axes."""
+        return self.add(ops.Matmul(), [a, b], (*a.shape[:-1], b.shape[-1]), dtype)
+
+    def gather(self, positions: Node, data: Node, axis: int) -> Node:
+        """Return the elements of `data` at positions along one axis. Along the others the two have the same extents."""
+        return self.add(ops.Gather(axis), [positions, data], positions.shape, data.dtype)
+
+    def scatter_add(self, positions: Node, values: Node, rows: int) -> Node:
+        """Return the sums (batch, rows, width) of values (batch, n, width) by their positions (batch, n, 1)."""
+        batch, _, width = values.shape
+        return self.add(ops.ScatterAdd(), [positions, values], (batch, rows, width), dtypes.widened(values.dtype))
+
+    def attention(self, operands: Sequence[Node], dtype: DType, reach: int, is_strict: bool) -> Node:
+        """Return the attention of q, k, v, the scale and perhaps a mask."""
+        q, _, v, *_ = operands
+        return self.add(ops.Attention(reach, is_strict), operands, (*q.shape[:-1], v.shape[-1]), dtype)
+
+    def attention_gradient(self, operands: Sequence[Node], dtype: DType, reach: int) -> list[Node]:
+        """Return the gradients of q, k and v, given those, the scale, the result's gradient and perhaps a mask."""
+        size = sum(x.size for x in operands[:3])
+        joined = self.add(ops.AttentionGradient(reach), operands, (size,), dtype)
+        return self.unpack(joined, [x.shape for x in operands[:3]])
+
+    def unpack(self, flat: Node, shapes: Sequence[Shape]) -> list[Node]:
+        """Return the arrays of these shapes that lie end to end in a node of one axis."""
+        arrays = []
+        start = 0
+        for shape in shapes:
+            size = math.prod(shape)
+            arrays.append(self.reshape(self.window(flat, [start], (size,)), shape))
+            start += size
+        return arrays
+
+    def assemble(self, parts: Sequence[Part], shape: Shape, dtype: DType, is_piecewise: bool = False) -> Node:
         """Return a block into which `parts` are written in order."""
         parts = [part for part in parts if part.value.size]
-        places = tuple((part.starts, part.steps, part.shifts) for part in parts)
-        return self.add("assemble", [part.value for part in parts], shape, dtype, places=places)
+        op = ops.Assemble(tuple([part.place for part in parts]), is_piecewise)
+        return self.add(op, [part.value for part in parts], shape, dtype)
 
-    def patchwork(self, parts: Sequence["Part"], shape: Shape, dtype: DType) -> Node:
+    def piecewise(self, parts: Sequence[Part], shape: Shape, dtype: DType) -> Node:
         """Return `assemble` of parts that cover the block and do not overlap."""
-        if whole := next((part.value for part in parts if part.value.shape == shape), None):
-            return whole
-        node = self.assemble(parts, shape, dtype)
-        node.attributes["is_tiled"] = True
-        return node
+        for part in parts:
+            if part.value.shape == shape:
+                return part.value
+        return self.assemble(parts, shape, dtype, is_piecewise=True)
+
+    def on_host(self, x: Node) -> Node:
+        """Return `x` in the host's memory, copying it there at most once."""
+        if x.device == "cpu":
+            return x
+        if isinstance(x.op, ops.DeviceCopy | ops.Map) and len(x.inputs) == 1:
+            (source,) = x.inputs
+            if (source.device, source.shape, source.dtype) == ("cpu", x.shape, x.dtype):
+                return source
+        key = (x, "cpu")
+        if key not in self.shared:
+            copy = self.add(ops.DeviceCopy(), [x], x.shape, x.dtype)
+            copy.device = "cpu"
+            self.shared[key] = [copy]
+        return self.shared[key][0]
+
+    def call(
+        self, call: RoutineCall, inputs: Sequence[Node], specs: Sequence[TensorSpec], types: Sequence[ArrayType]
+    ) -> list[Node]:
+        """Return a routine's results. `specs` are its operands' layouts. The same call is made only once."""
+        # Options that are equal may still differ, as 2 and 2.0 do.
+        key = (call, repr(call.options), *types, *inputs)
+        if key not in self.shared:
+            is_common = all(spec.is_broadcast for spec in specs)
+            fault = Fault("linalg", call.failure, self.label, is_common) if call.failure else None
+            op = ops.DistributedRoutine(call, fault, specs[0]) if call.team else ops.Routine(call, fault)
+            self.shared[key] = self.add_several(op, inputs, types)
+        return self.shared[key]
+
+    def exchange_edges(
+        self, x: Node, route: Route, leaving: Sequence[PeerBlock], arriving: Sequence[PeerBlock]
+    ) -> list[Part]:
+        """Send blocks of `x`, packed end to end, and return those that arrive, each with its place."""
+        sends, sent = _end_to_end(leaving)
+        receives, received = _end_to_end(arriving)
+        packed = []
+        for block, run in zip(leaving, sends, strict=True):
+            edge = self.window(x, block.starts, block.shape)
+            packed.append(Part.at(self.reshape(edge, run.shape), run.starts))
+        message = [self.piecewise(packed, (sent,), x.dtype)] if packed else []
+        flat = self.add(ops.Exchange(route, sends, receives), message, (received,), x.dtype)
+        edges = self.unpack(flat, [block.shape for block in arriving])
+        return [Part.at(edge, block.starts) for edge, block in zip(edges, arriving, strict=True)]
 
 
-@dataclass(frozen=True)
-class Part:
-    """A value and where it goes. `shifts` pairs an axis with the run-time number to add to its start."""
-
-    value: Node
-    starts: tuple[int, ...]
-    steps: tuple[int, ...]
-    shifts: tuple[tuple[int, int], ...] = ()
-
-    @classmethod
-    def at(cls, value: Node, starts: Sequence[int] = ()) -> "Part":
-        """Return the part that fills the block beginning at `starts`, or at the origin."""
-        return cls(value, tuple(starts) or (0,) * len(value.shape), (1,) * len(value.shape))
+def _end_to_end(blocks: Sequence[PeerBlock]) -> tuple[tuple[PeerBlock, ...], int]:
+    """Return where each block lies in one flat message, and the length of that."""
+    runs = []
+    length = 0
+    for block in blocks:
+        size = math.prod(block.shape)
+        runs.append(PeerBlock(block.peer, (length,), (size,)))
+        length += size
+    return tuple(runs), length

@@ -9,7 +9,7 @@ from nkern.infer.dtypes import DType
 from nkern.infer.errors import UnsupportedError
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Axes, Factors
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.scalar import ScalarOp
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.profile import DeviceProfile
@@ -117,8 +117,8 @@ class Op:
         """Return what it asks of its busiest rank before fusion, or None if it runs no kernel."""
         return None if self.is_view else Cost.of_memory(signature)
 
-    def lower(self, site: Site) -> Node:
-        """Write one rank's part of the result that `site` names."""
+    def lower(self, context: LoweringContext) -> Node:
+        """Write one rank's part of the result that `context` names."""
         raise NotImplementedError
 
     def config(self, output: int = 0) -> OpConfig:

@@ -4,10 +4,32 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType, Scalar, scalar_array
-from nkern.infer.ir.local import IndexMap
+
+# Position `start + step * i` of an operand's axis is read at position `i` of axis `axis` of the reader.
+# With `axis` -1, position `start` is read everywhere.
+Index = tuple[int, int, int]
+IndexMap = tuple[Index, ...]
+FIRST: Index = (-1, 0, 0)
+
+Shifts = tuple[tuple[int, int], ...]
+
+
+class Fault(NamedTuple):
+    """The error that a kernel reports if a check fails.
+
+    Attributes:
+        label: the public call that it belongs to.
+        is_common: whether every rank of the placement makes the same check.
+    """
+
+    kind: str
+    message: str
+    label: str
+    is_common: bool
 
 
 @dataclass(eq=False)
@@ -17,18 +39,18 @@ class Buffer:
     Attributes:
         kind: "input", "constant", "fault" (two int64: whether a check failed, and on what), "counter" (no memory:
             a load gives the offset itself), or "temporary". The buffer pass turns some temporaries into "output".
+            A back end may add "scratch", which lasts for one step.
         index: an input's position; a temporary's offset in the plan's arena.
         data: a constant's contents.
-        fault: the kind of error that a fault raises, its message, the call that it belongs to, and whether every
-            rank of the placement makes the same check.
+        fault: what a fault raises.
         device: "cpu" or "cuda". A GPU's kernel may also read one element of the host's, which it gets by value.
     """
 
-    kind: str
+    kind: Literal["input", "constant", "fault", "counter", "temporary", "output", "scratch"]
     nbytes: int = 0
     index: int = 0
     data: Array | None = None
-    fault: tuple[str, str, str, bool] | None = None
+    fault: Fault | None = None
     device: str = "cpu"
 
 
@@ -41,7 +63,7 @@ class View:
     shape: Shape
     strides: tuple[int, ...]
     offset: int = 0
-    shifts: tuple[tuple[int, int], ...] = ()
+    shifts: Shifts = ()
 
     @classmethod
     def fresh(cls, shape: Shape, dtype: DType, device: str) -> "View":
@@ -100,6 +122,12 @@ class View:
             strides.append(stride)
             left, stride = left // extent, stride * extent
         return self.strided(shape, tuple(reversed(strides)))
+
+
+@functools.lru_cache(maxsize=1024)
+def identity_map(shape: Shape) -> IndexMap:
+    """Return the index map that reads each element of an array at its own position."""
+    return tuple(FIRST if extent == 1 else (axis, 0, 1) for axis, extent in enumerate(shape))
 
 
 @functools.lru_cache(maxsize=1024)

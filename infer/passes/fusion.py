@@ -10,19 +10,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from nkern.infer.ir.local import IndexMap, Node
+from nkern.infer.ir.local import Node
+from nkern.infer.ir.local_ops import Assemble, Constant, Gather, Input, Iota, Map, Matmul, Reduce, Reindex
+from nkern.infer.ir.scalar import cast
+from nkern.infer.ir.views import FIRST, IndexMap, identity_map
 from nkern.infer.passes.spacing import Spacing
+from nkern.infer.primitives.elementwise import imag, real
+from nkern.infer.primitives.scalar_ops import add, multiply, negative, subtract
 
 # Bounds the time to compile one kernel.
 MAX_MEMBERS = 160
-_REPEATED = 2
 # Fewer elements than this may stay in the cache from one kernel to the next.
 LARGE = 2**18
+# A chain of up to so many of these ops is repeated rather than stored.
+_REPEATED = 2
+_SIMPLE = frozenset([add, subtract, multiply, negative])
 
-MOVES = ("reindex", "reshape", "shift")
-COLLECTIVES = ("all_reduce", "reduce_scatter", "exchange", "team")
-_FUSIBLE = ("map", "reindex", "constant", "iota", "gather", "reduce", "matmul")
-
+# A node, and the positions at which a kernel reads it.
 Use = tuple[Node, IndexMap]
 
 
@@ -34,6 +38,7 @@ class Group:
         position: where it runs, among the nodes.
         domain: the extents that the kernel iterates over: its result's, then any that it only reduces.
         inner: the axes of the domain that it reduces.
+        matmul: the matrix multiplication of which the other members are the epilogue.
         members: what it computes, from last to first. What else they read is loaded.
         stores: the members that it stores besides its root, or None if it can store none.
     """
@@ -42,7 +47,7 @@ class Group:
     position: int
     domain: list[int]
     inner: tuple[int, ...] = ()
-    product: Node | None = None
+    matmul: Node | None = None
     members: dict[Use, tuple[Use, ...]] = field(default_factory=dict)
     stores: list[Use] | None = None
 
@@ -51,173 +56,267 @@ class Group:
 class Fusion:
     """The kernels of which each node is the root, and the position at which each stored node is first needed."""
 
-    groups: dict[Node, list[Group]] = field(default_factory=dict)
-    needed: dict[Node, int] = field(default_factory=dict)
+    groups: dict[Node, list[Group]]
+    needed: dict[Node, int]
 
 
-def identity(node: Node) -> IndexMap:
-    """Return the positions at which a node's own kernel computes it."""
-    return tuple((-1, 0, 0) if extent == 1 else (axis, 0, 1) for axis, extent in enumerate(node.shape))
+# A kernel, and the positions at which it reads some node.
+_Reader = tuple[Group, IndexMap]
 
 
 def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) -> Fusion:
     """Group `nodes`, which are in execution order, into kernels. Unless it `merges`, each has one op."""
-    fusion = Fusion(needed=dict.fromkeys(outputs, len(nodes)))
-    readers: dict[Node, dict[tuple[Group, IndexMap], None]] = defaultdict(dict)
-    facts = _Facts(nodes)
+    fuser = _Fuser(nodes, outputs, merges)
+    for position in reversed(range(len(nodes))):
+        fuser.visit(nodes[position], position)
+    return Fusion(fuser.groups, fuser.needed)
 
-    def need(stored: Iterable[Node], position: int) -> None:
-        for node in stored:
-            fusion.needed[node] = min(fusion.needed.get(node, position), position)
 
-    def join(node: Node, group: Group, index: IndexMap) -> None:
-        group.members[node, index] = operands = _operands(node, group, index)
-        for operand, positions in operands:
-            readers[operand][group, positions] = None
-        need(node.inputs[len(operands) :], group.position)
+class _Fuser:
+    def __init__(self, nodes: Sequence[Node], outputs: Iterable[Node], merges: bool) -> None:
+        self.groups: dict[Node, list[Group]] = {}
+        self.needed = dict.fromkeys(outputs, len(nodes))
+        self._merges = merges
+        self._facts = _Facts(nodes)
+        # The inner dictionaries serve as ordered sets.
+        self._readers: dict[Node, dict[_Reader, None]] = defaultdict(dict)
 
-    for position, node in reversed(list(enumerate(nodes))):
-        uses = sorted(readers.pop(node, ()), key=lambda use: use[0].position)
-        if elsewhere := [group.position for group, _ in uses if group.root.device != node.device]:
-            need([node], elsewhere[0])
-            uses = [use for use in uses if use[0].root.device == node.device]
-        if node.op in COLLECTIVES or node.op == "input" or node.size == 0 or node.attributes.get("required"):
-            # Other ranks count on a collective or a check, whether or not this one needs the result.
-            need([node, *node.inputs] if node.op in COLLECTIVES else [node], position)
-        if (
-            uses
-            and node.size
-            and (_is_free(node) or (merges and len(uses) > 1 and node in facts.cheap and node not in fusion.needed))
-        ):
-            for group, index in uses:
-                join(node, group, index)
-        elif uses:
-            (group, index), *others = uses
-            later = [fusion.needed.get(node, math.inf), *(other.position for other, _ in others)]
-            is_stored = min(later) < math.inf
-            fits = merges and min(later) > group.position and facts.fits(node, position, group, index, is_stored)
-            if is_stored or not fits:
-                need([node], group.position)
-            if fits:
-                if is_stored and group.stores is not None:
-                    group.stores.append((node, index))
-                join(node, group, index)
-                continue
-        if node not in fusion.needed or node.size == 0:
-            continue
-        if node.op == "assemble":
-            fusion.groups[node] = [Group(part, position, list(part.shape)) for part in node.inputs]
-            for group in fusion.groups[node]:
-                readers[group.root][group, identity(group.root)] = None
-        elif node.op in _FUSIBLE and node.op not in MOVES:
-            fusion.groups[node] = [group := Group(node, position, list(node.shape), stores=[])]
-            join(node, group, identity(node))
+    def visit(self, node: Node, position: int) -> None:
+        """Place a node, all of whose readers have been placed."""
+        op = node.op
+        readers = self._readers_on_its_device(node)
+        if op.is_required or node.size == 0 or type(op) is Input:
+            self._need([node], position)
+        if op.communicates:
+            self._need(node.inputs, position)
+        if readers and node.size and self._is_repeated(node, len(readers)):
+            for group, index in readers:
+                self._join(node, group, index)
+        elif readers and self._joins_first_reader(node, position, readers):
+            return
+        if node.size and node in self.needed:
+            self._store(node, position)
+
+    def _readers_on_its_device(self, node: Node) -> list[_Reader]:
+        """Return those in the order in which they run. A kernel on another device needs the node stored."""
+        readers = []
+        for reader in self._readers.pop(node, ()):
+            group = reader[0]
+            if group.root.device == node.device:
+                readers.append(reader)
+            else:
+                self._need([node], group.position)
+        if len(readers) > 1:
+            readers.sort(key=lambda reader: reader[0].position)
+        return readers
+
+    def _is_repeated(self, node: Node, readers: int) -> bool:
+        if node in self._facts.free:
+            return True
+        return self._merges and readers > 1 and node in self._facts.cheap and node not in self.needed
+
+    def _joins_first_reader(self, node: Node, position: int, readers: Sequence[_Reader]) -> bool:
+        """Let that kernel compute the node if it can, and store it too if anything later needs it."""
+        group, index = readers[0]
+        next_use = self.needed.get(node, math.inf)
+        if len(readers) > 1:
+            next_use = min(next_use, readers[1][0].position)
+        is_stored = next_use < math.inf
+        fits = self._merges and next_use > group.position and self._facts.fits(node, position, group, index, is_stored)
+        if is_stored or not fits:
+            self._need([node], group.position)
+        if not fits:
+            return False
+        if is_stored and group.stores is not None:
+            group.stores.append((node, index))
+        self._join(node, group, index)
+        return True
+
+    def _store(self, node: Node, position: int) -> None:
+        """Give a node the kernels that store it. An op that cannot fuse needs its operands stored instead."""
+        op = node.op
+        if op.is_fusible and not op.is_view:
+            group = Group(node, position, list(node.shape), stores=[])
+            self.groups[node] = [group]
+            self._join(node, group, identity_map(node.shape))
+        elif isinstance(op, Assemble):
+            self.groups[node] = [Group(part, position, list(part.shape)) for part in node.inputs]
+            for group in self.groups[node]:
+                self._readers[group.root][group, identity_map(group.root.shape)] = None
         else:
-            need(node.inputs, position)
-    return fusion
+            self._need(node.inputs, position)
+
+    def _need(self, nodes: Iterable[Node], position: int) -> None:
+        for node in nodes:
+            if node not in self.needed or position < self.needed[node]:
+                self.needed[node] = position
+
+    def _join(self, node: Node, group: Group, index: IndexMap) -> None:
+        operands = _enter(node, group, index)
+        group.members[node, index] = operands
+        for operand, positions in operands:
+            self._readers[operand][group, positions] = None
+        self._need(node.inputs[len(operands) :], group.position)
 
 
 class _Facts:
     """What is known of each node from those before it.
 
     Attributes:
+        free: the nodes that cost nothing to repeat.
         cheap: nodes that are a few simple operations from one large operand, with how many. Repeating those costs
             less than storing the node beside that operand.
     """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        # The reductions and what is computed from them before they are broadcast again; and those broadcasts.
-        self._statistics, spread = set[Node](), set[Node]()
-        # The products, and what could be in their epilogues.
+        self.free = {node for node in nodes if node.op.is_fusible and _is_free(node)}
+        self.cheap: dict[Node, int] = {}
+        # The reductions, and what is computed from them before they are broadcast again.
+        self._statistics: set[Node] = set()
+        self._broadcast_statistics: set[Node] = set()
+        # The matmuls, and what could be in their epilogues.
         self._epilogues: set[Node] = set()
+        # The node that each view is a view of.
+        self._bases: dict[Node, Node] = {}
         # The elements of memory that a node keeps alive while it is wanted.
         self._sizes: dict[Node, int] = {}
-        self.cheap: dict[Node, int] = {}
-        bases: dict[Node, Node] = {}
-        self._spacing = Spacing(node.op in ("matmul", "attention", "attention_gradient") for node in nodes)
+        self._spacing = Spacing(node.op.is_heavy for node in nodes)
         for node in nodes:
-            same = [x for x in node.inputs if x.size == node.size] if node.op in ("map", "reindex") else []
-            if node.op == "reduce" or not self._statistics.isdisjoint(same):
+            self._note(node)
+
+    def _note(self, node: Node) -> None:
+        op = node.op
+        self._bases[node] = self._bases[node.inputs[0]] if op.is_view else node
+        if op.is_view or node in self.free or type(op) is Input:
+            self._sizes[node] = self._sizes[node.inputs[0]] if node.inputs else 0
+        else:
+            self._sizes[node] = node.size
+        match op:
+            case Map():
+                self._inherit(node)
+                if op.function in _SIMPLE:
+                    self._note_if_cheap(node)
+            case Reindex():
+                self._inherit(node)
+                if node not in self._statistics and node.inputs[0] in self._statistics:
+                    self._broadcast_statistics.add(node)
+            case Reduce():
                 self._statistics.add(node)
-            elif node.op == "reindex" and node.inputs[0] in self._statistics:
-                spread.add(node)
-            if (node.op, node.device) == ("matmul", "cpu") or (
-                not self._epilogues.isdisjoint(same) and spread.isdisjoint(same)
-            ):
+            case Matmul() if node.device == "cpu":
                 self._epilogues.add(node)
-            bases[node] = bases[node.inputs[0]] if node.op in MOVES else node
-            if node.attributes.get("function") in ("add", "subtract", "multiply", "negative"):
-                large = {bases[x] for x in node.inputs if bases[x].size >= node.size}
-                if len(large) == 1 and (depth := self.cheap.get(large.pop(), 0)) < _REPEATED:
-                    self.cheap[node] = depth + 1
-            is_view = node.op in MOVES or _is_free(node) or node.op == "input"
-            self._sizes[node] = sum(self._sizes[x] for x in node.inputs) if is_view else node.size
+
+    def _inherit(self, node: Node) -> None:
+        """An elementwise node is a statistic, or in an epilogue, if an operand of its own size is."""
+        operands = [x for x in node.inputs if x.size == node.size]
+        if not self._statistics.isdisjoint(operands):
+            self._statistics.add(node)
+        if not self._epilogues.isdisjoint(operands) and self._broadcast_statistics.isdisjoint(operands):
+            self._epilogues.add(node)
+
+    def _note_if_cheap(self, node: Node) -> None:
+        large = {self._bases[x] for x in node.inputs if self._bases[x].size >= node.size}
+        if len(large) == 1:
+            depth = self.cheap.get(large.pop(), 0) + 1
+            if depth <= _REPEATED:
+                self.cheap[node] = depth
 
     def fits(self, node: Node, position: int, group: Group, index: IndexMap, is_stored: bool) -> bool:
         """Return whether a kernel should compute a node that it reads at `index`, and perhaps store it too."""
-        if node.op not in _FUSIBLE or len(group.members) >= MAX_MEMBERS:
+        if not node.op.is_fusible or len(group.members) >= MAX_MEMBERS:
             return False
         # Joining a kernel puts a node off until that kernel runs, and it must not hold more memory for long.
         if self._spacing.is_far(position, group.position) and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
             return False
-        ends_product = not (group.inner or group.product) and node.shape == tuple(group.domain)
-        ends_product &= index == identity(node)
-        if is_stored and not (_can_store(node, group, index) and (ends_product or node not in self._epilogues)):
+        if is_stored and not _can_store(node, group, index):
             return False
-        if node.op == "matmul":
-            # cuBLAS has no epilogue but to round.
-            is_rounding = len(group.members) == 1 and group.root.attributes.get("function") == "cast" and not is_stored
-            return ends_product and (node.device == "cpu" or is_rounding)
-        if node.op == "reduce":
-            return not group.product and _inner_axes(node, group, index) is not None
+        if is_stored and node in self._epilogues and not _can_be_epilogue(group, node, index):
+            return False
+        match node.op:
+            case Matmul():
+                # cuBLAS has no epilogue but to round.
+                is_possible = node.device == "cpu" or (_only_casts(group) and not is_stored)
+                return is_possible and _can_be_epilogue(group, node, index)
+            case Reduce() as op:
+                return not group.matmul and _inner_axes(node, op, group, index) is not None
         # What is smaller than the domain would be computed many times over, unless it is once for each row.
         return node in self._statistics or node.size == 1 or node.size >= math.prod(group.domain)
 
 
+def _can_be_epilogue(group: Group, node: Node, index: IndexMap) -> bool:
+    """Return whether a kernel is elementwise, and visits a node's elements just as the node's own kernel would."""
+    if group.inner or group.matmul:
+        return False
+    return node.shape == tuple(group.domain) and index == identity_map(node.shape)
+
+
+def _only_casts(group: Group) -> bool:
+    op = group.root.op
+    return len(group.members) == 1 and isinstance(op, Map) and op.function is cast
+
+
 def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
-    """The kernel must visit every element. One that mainly reduces may have few threads, so it stores nothing large."""
-    runs = [(entry, extent) for entry, extent in zip(index, node.shape, strict=True) if extent != 1]
-    covers = all(axis >= 0 and (start, step, group.domain[axis]) == (0, 1, n) for (axis, start, step), n in runs)
+    # A kernel that mainly reduces may have few threads, so it stores nothing large.
+    if group.stores is None or node.size > group.root.size:
+        return False
     # One number that a large kernel stored would tie that kernel to its place, before the number's other readers.
-    is_tie = node.size == 1 and group.root.size >= LARGE
-    return covers and group.stores is not None and node.size <= group.root.size and not is_tie
+    if node.size == 1 and group.root.size >= LARGE:
+        return False
+    # The kernel must visit every element.
+    return all(
+        extent == 1 or (axis >= 0 and (start, step) == (0, 1) and group.domain[axis] == extent)
+        for (axis, start, step), extent in zip(index, node.shape, strict=True)
+    )
 
 
 def _is_free(node: Node) -> bool:
-    if node.op == "map":
-        x = node.inputs[0]
-        if node.attributes["function"] in ("real", "imag"):
+    match node.op:
+        case Map() as op:
+            if op.function is not cast:
+                return op.function in (real, imag)
+            (x,) = node.inputs
+            return node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
+        case Reindex() | Constant() | Iota():
             return True
-        return node.attributes["function"] == "cast" and (
-            node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
-        )
-    return node.op in ("reindex", "constant", "iota")
+    return False
 
 
-def _inner_axes(node: Node, group: Group, index: IndexMap) -> tuple[int, ...] | None:
+def _inner_axes(node: Node, op: Reduce, group: Group, index: IndexMap) -> tuple[int, ...] | None:
     """Return the axes of the domain along which a reduction would run; new ones if it needs them."""
-    extents = [node.inputs[0].shape[axis] for axis in node.attributes["axes"]]
+    extents = [node.inputs[0].shape[axis] for axis in op.axes]
     used = {axis for axis, _, _ in index}
     spare = tuple(axis for axis, extent in enumerate(group.domain) if extent != 1 and axis not in used)
     if not spare and not group.inner:
         return tuple(range(len(group.domain), len(group.domain) + len(extents)))
-    return spare if [group.domain[axis] for axis in spare] == extents and group.inner in ((), spare) else None
+    if [group.domain[axis] for axis in spare] == extents and group.inner in ((), spare):
+        return spare
+    return None
 
 
-def _operands(node: Node, group: Group, index: IndexMap) -> tuple[Use, ...]:
-    """Return the leading inputs of a node that its kernel reads element by element. The rest it needs stored."""
-    if node.op == "matmul":
-        group.product = node
-        return ()
-    if node.op == "reindex":
-        composed = []
-        for axis, start, step in node.attributes["index"]:
-            outer, first, stride = index[axis] if axis >= 0 else (-1, 0, 0)
-            composed.append((outer, start + step * first, step * stride))
-        return ((node.inputs[0], tuple(composed)),)
-    if node.op == "reduce":
-        group.inner = _inner_axes(node, group, index) or ()
-        along = dict(zip(node.attributes["axes"], group.inner, strict=True))
-        group.domain += [node.inputs[0].shape[axis] for axis, inner in along.items() if inner >= len(group.domain)]
-        return ((node.inputs[0], tuple((along[a], 0, 1) if a in along else entry for a, entry in enumerate(index))),)
-    return tuple((x, index) for x in node.inputs[: 1 if node.op == "gather" else None])
+def _enter(node: Node, group: Group, index: IndexMap) -> tuple[Use, ...]:
+    """Adapt a kernel to a new member, and return the member's leading inputs, which it reads element by element.
+
+    The rest it needs stored.
+    """
+    match node.op:
+        case Map():
+            return tuple([(x, index) for x in node.inputs])
+        case Reindex() as op:
+            composed = []
+            for axis, start, step in op.index:
+                outer, first, stride = index[axis] if axis >= 0 else FIRST
+                composed.append((outer, start + step * first, step * stride))
+            return ((node.inputs[0], tuple(composed)),)
+        case Reduce() as op:
+            (x,) = node.inputs
+            group.inner = _inner_axes(node, op, group, index) or ()
+            positions = list(index)
+            for axis, inner in zip(op.axes, group.inner, strict=True):
+                positions[axis] = (inner, 0, 1)
+                if inner >= len(group.domain):
+                    group.domain.append(x.shape[axis])
+            return ((x, tuple(positions)),)
+        case Gather():
+            return ((node.inputs[0], index),)
+        case Matmul():
+            group.matmul = node
+    return ()

@@ -8,44 +8,17 @@ import functools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.op import Op
+from nkern.infer.ir.recipes import Recipe, Source, Subject
 from nkern.infer.layout.placement import Placement
 from nkern.infer.primitives.calls import Call
 from nkern.infer.primitives.movement import Slice, Update
 
 # A recipe that would have more sources than this becomes a source itself, which keeps a run's work linear.
 MOST_SOURCES = 16
-
-
-class Recipe(NamedTuple):
-    """A digest of some ops, and the positions of the sources that they read, in order of first use."""
-
-    digest: int
-    sources: tuple[int, ...]
-
-
-class Source(NamedTuple):
-    """The "input" or the "number" with an index, a value that is "received", or one that is "derived" by a recipe."""
-
-    kind: str
-    number: int = 0
-    recipe: Recipe | None = None
-
-
-class Subject(NamedTuple):
-    """What a collective moves.
-
-    Attributes:
-        recipe: None for a rank that does not hold it.
-        received: if it goes to other ranks, the source that is then its senders' fingerprint.
-    """
-
-    recipe: Recipe | None
-    received: int | None = None
 
 
 class Lineage:

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.local import LocalGraph, Node, Site
+from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
+from nkern.infer.ir.recipes import Subject
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, same_layout, stages, traffic
 from nkern.infer.passes.boxing import all_reduce, box_stage
 from nkern.infer.passes.buckets import arrange
-from nkern.infer.passes.fusion import MOVES
 from nkern.infer.passes.gathers import Visits
-from nkern.infer.passes.lineage import Lineage, Subject
+from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.pipelining import interleave
 from nkern.infer.primitives.movement import Transpose
 
@@ -59,8 +59,10 @@ def lower(
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
         if shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]
-            site = Site(graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output)
-            node = value.op.lower(site)
+            context = LoweringContext(
+                graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output
+            )
+            node = value.op.lower(context)
         versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
         for bucket in buckets.get(value, ()) if node else ():
             # One that came with its twin is already reduced.
@@ -74,13 +76,13 @@ def lower(
     def result(value: Value) -> Node | None:
         node = versions[value][value.spec]
         base = node
-        while base is not None and base.op in MOVES:
+        while base is not None and base.op.is_view:
             base = base.inputs[0]
         if node is None or base is None or base.size == node.size or not isinstance(value.op, Box | Constant | Iota):
             return node
         # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
         graph.label, graph.line, graph.device = value.label, value.line, node.device
-        return graph.map("cast", [node], node.dtype, node.shape)
+        return graph.copy(node)
 
     results = [result(value) for value in outputs]
     return graph.nodes, results

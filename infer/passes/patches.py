@@ -1,7 +1,7 @@
-"""Computes on a patchwork one patch at a time, so that it is never copied together first.
+"""Computes on a piecewise array one patch at a time, so that it is never copied together first.
 
 A shard with its neighbours' edges, a padded array and a rolled one are each one large patch and some thin ones.
-An elementwise op of such nodes is a patchwork too. So a stencil reads its operand in place, and writes its result once.
+An elementwise op of such nodes is piecewise too. So a stencil reads its operand in place, and writes its result once.
 """
 
 import functools
@@ -9,22 +9,29 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from nkern.infer.arguments import Shape
 from nkern.infer.ir.local import LocalGraph, Node, Part
+from nkern.infer.ir.local_ops import Assemble, Check, Constant, Map, Reindex
+from nkern.infer.ir.views import FIRST, IndexMap, identity_map
 from nkern.infer.layout.spec import Region
 from nkern.infer.layout.traffic import intersection
-from nkern.infer.passes.fusion import COLLECTIVES, identity
 
-# A patchwork is worth more kernels if one patch has this many elements, and this share of them all.
-LEAST, _SHARE = 2**13, 0.75
+# A piecewise array is worth more kernels if one patch has this many elements, and this share of them all.
+LEAST = 2**13
+_SHARE = 0.75
 # The most patches of a node, and the most ops between it and what is stored.
-_PATCHES, _DEPTH = 27, 48
+_PATCHES = 27
+_DEPTH = 48
+# A node is computed patch by patch only if its readers then compute each element at most so many times on average.
+_REPEATS = 1.25
 
 
 def by_patches(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
     """Return the nodes, rewritten in place, and those that they then need. Fusion drops those that are dead."""
-    if not any(node.op == "assemble" and node.size >= LEAST for node in nodes):
+    assemblies = [node for node in nodes if node.size >= LEAST and isinstance(node.op, Assemble)]
+    if not assemblies:
         return nodes
-    patches = _Patches(nodes, outputs)
+    patches = _Patches(nodes, outputs, assemblies)
     for node in nodes:
         patches.visit(node)
         patches.graph.nodes.append(node)
@@ -35,8 +42,17 @@ def _whole(node: Node) -> Region:
     return tuple((0, extent) for extent in node.shape)
 
 
+def _corner(box: Region) -> Shape:
+    return tuple(low for low, _ in box)
+
+
 def _parts(node: Node) -> list[Part]:
-    return [Part(x, *place) for x, place in zip(node.inputs, node.attributes["places"], strict=True)]
+    assert isinstance(node.op, Assemble)
+    return [Part(x, *place) for x, place in zip(node.inputs, node.op.places, strict=True)]
+
+
+def _is_piecewise(node: Node) -> bool:
+    return isinstance(node.op, Assemble) and node.op.is_piecewise
 
 
 def _is_framed(node: Node, stored: set[Node]) -> bool:
@@ -44,35 +60,43 @@ def _is_framed(node: Node, stored: set[Node]) -> bool:
 
     In place, the new part would need memory of its own and a second copy. Copying the frame around it is cheaper.
     """
-    if node.attributes.get("is_tiled") or len(node.inputs) != 2:
+    if _is_piecewise(node) or len(node.inputs) != 2:
         return False
     base, part = _parts(node)
     if part.shifts or set(part.steps) != {1} or base.value.size != node.size or part.value.size < _SHARE * node.size:
         return False
     source = base.value
-    while source.op == "reindex":
+    while isinstance(source.op, Reindex):
         source = source.inputs[0]
-    waiting, seen = [(part.value, True)], set[Node]()
-    place = tuple((-1, 0, 0) if n == 1 else (axis, part.starts[axis], 1) for axis, n in enumerate(node.shape))
+    return isinstance(source.op, Constant) or source in _read_elsewhere(part, base.value, stored)
+
+
+def _read_elsewhere(part: Part, base: Node, stored: set[Node]) -> set[Node]:
+    """Return what a part is computed from, leaving out a base that is read just where the part is then written."""
+    place = tuple(FIRST if extent == 1 else (axis, part.starts[axis], 1) for axis, extent in enumerate(base.shape))
+    in_place = Reindex(place)
+    waiting = [(part.value, True)]
+    seen: set[Node] = set()
     while waiting and len(seen) < 4 * _DEPTH:
         x, is_aligned = waiting.pop()
-        # What is read just where it is written can be updated in place.
-        is_in_place = is_aligned and x.op == "reindex" and x.inputs[0] is base.value and x.attributes["index"] == place
-        if x not in seen and not is_in_place:
-            seen.add(x)
-            inputs = x.inputs if x.op in ("map", "reindex", "assemble") and x not in stored else ()
-            waiting += [(y, is_aligned and x.op == "map") for y in inputs]
-    return source.op == "constant" or source in seen
+        if x in seen or (is_aligned and x.op == in_place and x.inputs[0] is base):
+            continue
+        seen.add(x)
+        if isinstance(x.op, Map | Reindex | Assemble) and x not in stored:
+            stays_aligned = is_aligned and isinstance(x.op, Map)
+            waiting += [(operand, stays_aligned) for operand in x.inputs]
+    return seen
 
 
 def _frame(outer: Region, inner: Region) -> Iterator[Region]:
+    """Give boxes that together are what one box has beyond another."""
     for axis, ((low, high), (start, stop)) in enumerate(zip(outer, inner, strict=True)):
         for side in ((low, start), (stop, high)):
             if side[0] < side[1]:
                 yield (*inner[:axis], side, *outer[axis + 1 :])
 
 
-def _place(part: Part) -> Region:
+def _box(part: Part) -> Region:
     return tuple((start, start + extent) for start, extent in zip(part.starts, part.value.shape, strict=True))
 
 
@@ -80,21 +104,25 @@ def _moved(box: Region, starts: Sequence[int], sign: int) -> Region:
     return tuple((low + sign * start, high + sign * start) for (low, high), start in zip(box, starts, strict=True))
 
 
-def _source(node: Node, box: Region) -> Region:
-    """Return the part of a `reindex`'s operand that a box of it reads."""
-    ends = [
-        (start, start) if axis < 0 else (start + step * box[axis][0], start + step * (box[axis][1] - 1))
-        for axis, start, step in node.attributes["index"]
-    ]
-    return tuple((min(pair), max(pair) + 1) for pair in ends)
+def _source(index: IndexMap, box: Region) -> Region:
+    """Return the part of an operand that a box reads through an index map."""
+    bounds = []
+    for axis, start, step in index:
+        first = last = start
+        if axis >= 0:
+            low, high = box[axis]
+            first += step * low
+            last += step * (high - 1)
+        bounds.append((min(first, last), max(first, last) + 1))
+    return tuple(bounds)
 
 
-def _readers(node: Node, box: Region, source: Region) -> Region | None:
-    """Return the part of a box of a `reindex` that reads within `source`."""
+def _readers(index: IndexMap, box: Region, source: Region) -> Region | None:
+    """Return the part of a box that reads within `source` through an index map."""
     found = list(box)
-    for (axis, start, step), (low, high) in zip(node.attributes["index"], source, strict=True):
+    for (axis, start, step), (low, high) in zip(index, source, strict=True):
         if axis >= 0 and step:
-            first, last = (low, high - 1)[:: 1 if step > 0 else -1]
+            first, last = (low, high - 1) if step > 0 else (high - 1, low)
             found[axis] = (-((start - first) // step), (last - start) // step + 1)
     return intersection(tuple(found), box)
 
@@ -102,7 +130,7 @@ def _readers(node: Node, box: Region, source: Region) -> Region | None:
 class _Patches:
     """An open node is never stored: each reader makes the patches of it that it needs."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node | None]) -> None:
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node | None], assemblies: Sequence[Node]) -> None:
         self.graph = LocalGraph()
         # Each open node's depth, and those of them that compute nothing.
         self._open: dict[Node, int] = {}
@@ -110,60 +138,69 @@ class _Patches:
         # The depth of each op that has no patches and one reader, which can compute it by its own patches.
         self._plain: dict[Node, int] = {}
         self._stored = {node for node in outputs if node}
+        # How many of each node's elements are read, counting repeats.
         self._reads: Counter[Node] = Counter()
         for node in reversed(nodes):
-            if node.op in COLLECTIVES or node.attributes.get("required"):
+            if node.op.is_required:
                 self._stored.add(node)
             if node in self._stored or self._reads[node]:
                 self._note_reads(node)
-        assemblies = (node for node in nodes if node.op == "assemble" and node.size >= LEAST)
         self._framed = {node for node in assemblies if _is_framed(node, self._stored)}
-        self._cells, self._at = functools.cache(self._find_cells), functools.cache(self._make)
+        self._cells = functools.cache(self._find_cells)
+        self._at = functools.cache(self._make)
 
     def _note_reads(self, node: Node) -> None:
-        if node.op not in ("map", "reindex", "assemble") or node.attributes.get("fault"):
+        if type(node.op) is Reindex:
+            self._reads[node.inputs[0]] += self._reads[node] + (node.size if node in self._stored else 0)
+            return
+        if type(node.op) not in (Map, Assemble):
             self._stored.update(node.inputs)
         for x in set(node.inputs):
-            through = self._reads[node] + node.size * (node in self._stored)
-            self._reads[x] += through if node.op == "reindex" else x.size
+            self._reads[x] += x.size
 
     def visit(self, node: Node) -> None:
         """Leave a node open, or make it of its patches."""
-        graph = self.graph
         if not node.size or not (node in self._stored or self._reads[node]):
             return
-        graph.label, graph.line, graph.device = node.label, node.line, node.device
+        self.graph.label = node.label
+        self.graph.line = node.line
+        self.graph.device = node.device
         if node in self._framed:
-            self._tile(node)
-        depths = [self._open[x] for x in node.inputs if x in self._open]
-        is_tiled = node.attributes.get("is_tiled", False)
-        is_lopsided = is_tiled and max(x.size for x in node.inputs) >= max(LEAST, _SHARE * node.size)
-        if node.op == "map" and not depths and node not in self._stored and self._reads[node] <= node.size:
-            self._plain[node] = 1 + max(self._plain.get(x, 0) for x in node.inputs)
-        if (is_lopsided or (depths and node.op != "assemble")) and self._may_open(node, max(depths, default=0)):
-            return
-        if depths and node.op == "assemble":
-            self._become(node, [new for part in _parts(node) for new in self._cut(part)], is_tiled)
-        elif depths:
-            cells = self._find_cells(node, _whole(node), True)
-            self._become(node, [Part.at(self._make(node, box, True), [low for low, _ in box]) for box in cells], True)
+            self._add_frame(node)
+        depth = max([self._open.get(x, 0) for x in node.inputs], default=0)
+        match node.op:
+            case Assemble(is_piecewise=is_piecewise):
+                is_lopsided = is_piecewise and max(x.size for x in node.inputs) >= max(LEAST, _SHARE * node.size)
+                is_open = is_lopsided and self._leave_open(node, depth)
+                if depth and not is_open:
+                    self._become(node, [cut for part in _parts(node) for cut in self._cut(part)], is_piecewise)
+            case _ if depth:
+                if not self._leave_open(node, depth):
+                    cells = self._find_cells(node, _whole(node), True)
+                    self._become(node, [Part.at(self._make(node, box, True), _corner(box)) for box in cells], True)
+            case Map() if node not in self._stored and self._reads[node] <= node.size:
+                self._plain[node] = 1 + max(self._plain.get(x, 0) for x in node.inputs)
 
-    def _may_open(self, node: Node, depth: int) -> bool:
-        is_view = node.op != "map" and all(x in self._views or x not in self._open for x in node.inputs)
-        # What is computed is not computed twice.
-        if node in self._stored or depth >= _DEPTH or (not is_view and self._reads[node] > 1.25 * node.size):
+    def _leave_open(self, node: Node, depth: int) -> bool:
+        """Mark a node as open if it may be, and return whether it is."""
+        if node in self._stored or depth >= _DEPTH:
+            return False
+        is_view = not isinstance(node.op, Map) and all(x in self._views or x not in self._open for x in node.inputs)
+        if not is_view and self._reads[node] > _REPEATS * node.size:
             return False
         if len(self._find_cells(node, _whole(node), True)) > _PATCHES:
             return False
         self._open[node] = depth + 1
-        self._views.update([node] * is_view)
+        if is_view:
+            self._views.add(node)
         return True
 
-    def _tile(self, node: Node) -> None:
+    def _add_frame(self, node: Node) -> None:
+        """Make an update piecewise: its new part, and strips of its base around that."""
         base, part = _parts(node)
         strips = [
-            Part.at(self._at(base.value, cell), [low for low, _ in cell])
-            for box in _frame(_whole(node), _place(part))
+            Part.at(self._at(base.value, cell), _corner(cell))
+            for box in _frame(_whole(node), _box(part))
             for cell in self._cells(base.value, box)
         ]
         self._become(node, [part, *strips], True)
@@ -173,49 +210,54 @@ class _Patches:
             starts = (start + step * low for start, step, (low, _) in zip(part.starts, part.steps, box, strict=True))
             yield Part(self._at(part.value, box), tuple(starts), part.steps, part.shifts)
 
-    def _become(self, node: Node, parts: Sequence[Part], is_tiled: bool) -> None:
-        if is_tiled and len(parts) == 1:
+    def _become(self, node: Node, parts: Sequence[Part], is_piecewise: bool) -> None:
+        node.inputs = tuple(part.value for part in parts)
+        if is_piecewise and len(parts) == 1:
             # As a view it can still fuse with what reads it.
-            node.op, node.inputs, node.attributes = "reindex", (parts[0].value,), {"index": identity(node)}
-            return
-        places = tuple((part.starts, part.steps, part.shifts) for part in parts)
-        node.op, node.inputs = "assemble", tuple(part.value for part in parts)
-        node.attributes = {"places": places, "is_tiled": is_tiled}
+            node.op = Reindex(identity_map(node.shape))
+        else:
+            node.op = Assemble(tuple(part.place for part in parts), is_piecewise)
 
     def _find_cells(self, node: Node, box: Region, is_open: bool = False) -> list[Region]:
         """Cut a box where the node's patches meet."""
         if not is_open and node not in self._open:
             return [box]
-        if node.op == "reindex":
-            cells = self._cells(node.inputs[0], _source(node, box))
-            return [found for cell in cells if (found := _readers(node, box, cell))]
-        if node.op == "assemble":
-            pairs = [(part, found) for part in _parts(node) if (found := intersection(_place(part), box))]
-            inner = [(part, self._cells(part.value, _moved(found, part.starts, -1))) for part, found in pairs]
-            return [_moved(cell, part.starts, 1) for part, cells in inner for cell in cells]
-        cells = [box]
-        for x in node.inputs:
-            cells = [cell for coarse in cells for cell in self._cells(x, coarse)]
+        cells: list[Region] = []
+        match node.op:
+            case Reindex(index):
+                for source in self._cells(node.inputs[0], _source(index, box)):
+                    if cell := _readers(index, box, source):
+                        cells.append(cell)
+            case Assemble():
+                for part in _parts(node):
+                    if overlap := intersection(_box(part), box):
+                        inner = self._cells(part.value, _moved(overlap, part.starts, -1))
+                        cells += [_moved(cell, part.starts, 1) for cell in inner]
+            case _:
+                cells = [box]
+                for x in node.inputs:
+                    cells = [cell for coarse in cells for cell in self._cells(x, coarse)]
         return cells
 
     def _make(self, node: Node, box: Region, is_open: bool = False) -> Node:
         """Return a box of a node, which lies in one of its patches."""
-        graph, shape = self.graph, tuple(high - low for low, high in box)
-        is_remade = (
-            self._plain.get(node, math.inf) <= _DEPTH and shape != node.shape and not node.attributes.get("fault")
-        )
-        if not (is_open or is_remade or node in self._open):
-            return graph.window(node, [low for low, _ in box], shape)
-        if node.op == "assemble":
-            part = next(part for part in _parts(node) if intersection(_place(part), box))
-            return self._at(part.value, _moved(box, part.starts, -1))
-        if node.op == "reindex":
-            source = _source(node, box)
-            index = [
-                (axis, (start if axis < 0 else start + step * box[axis][0]) - low, step)
-                for (axis, start, step), (low, _) in zip(node.attributes["index"], source, strict=True)
-            ]
-            return graph.reindex(self._at(node.inputs[0], source), index, shape)
-        made = graph.add("map", [self._at(x, box) for x in node.inputs], shape, node.dtype, **node.attributes)
-        made.label, made.line, made.device = node.label, node.line, node.device
-        return made
+        shape = tuple(high - low for low, high in box)
+        is_plain = self._plain.get(node, math.inf) <= _DEPTH and not isinstance(node.op, Check)
+        if not (is_open or node in self._open or (is_plain and shape != node.shape)):
+            return self.graph.window(node, _corner(box), shape)
+        match node.op:
+            case Assemble():
+                part = next(part for part in _parts(node) if intersection(_box(part), box))
+                return self._at(part.value, _moved(box, part.starts, -1))
+            case Reindex(index):
+                source = _source(index, box)
+                moved = []
+                for (axis, start, step), low in zip(index, _corner(source), strict=True):
+                    first = start if axis < 0 else start + step * box[axis][0]
+                    moved.append((axis, first - low, step))
+                return self.graph.reindex(self._at(node.inputs[0], source), moved, shape)
+        patch = self.graph.add(node.op, [self._at(x, box) for x in node.inputs], shape, node.dtype)
+        patch.label = node.label
+        patch.line = node.line
+        patch.device = node.device
+        return patch

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
+from nkern.infer.ir import local_ops
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.recipes import Recipe, Source
 from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.placement import Placement
@@ -18,7 +20,7 @@ from nkern.infer.passes.buckets import work
 from nkern.infer.passes.buffers import allocate, work_in_place
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.passes.gathers import Gather, large_gathers
-from nkern.infer.passes.lineage import Lineage, Recipe, Source
+from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.lower import lower
 from nkern.infer.passes.merging import merge_passes
 from nkern.infer.passes.parallel import share_launches
@@ -157,8 +159,8 @@ def make_plan(
     arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
     inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
     for node in nodes:
-        if node.op == "input" and node.attributes["index"] not in strides:
-            inputs[node.attributes["index"]] = (node.shape, node.dtype)
+        if isinstance(node.op, local_ops.Input) and node.op.index not in strides:
+            inputs[node.op.index] = (node.shape, node.dtype)
     return Plan(
         rank,
         tuple(steps),

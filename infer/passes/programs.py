@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
-from nkern.infer.ir.local import IndexMap, Node
-from nkern.infer.ir.views import Buffer, View, merged_axes
-from nkern.infer.passes.fusion import Group, Use, identity
+from nkern.infer.ir import local_ops as ops
+from nkern.infer.ir.local import Node
+from nkern.infer.ir.views import FIRST, Buffer, IndexMap, View, identity_map, merged_axes
+from nkern.infer.passes.fusion import Group, Use
 from nkern.infer.passes.steps import Draft, Instruction, Kernel
 
 
@@ -17,16 +18,21 @@ def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> 
     for use in reversed(group.members):
         writer.compute(use)
     # The stores come last, so that one may overwrite an operand.
-    stores = [*((use, stored(use[0])) for use in group.stores or ()), ((group.root, identity(group.root)), result)]
+    stores = [
+        *((use, stored(use[0])) for use in group.stores or ()),
+        ((group.root, identity_map(group.root.shape)), result),
+    ]
     for use, view in stores:
         writer.emit("store", view.dtype, [writer.line(use)], writer.seen(view, use[1]))
     details = tuple(writer.program), len(stores), result.shape
-    nodes = [node for node, _ in reversed(group.members) if node.op not in ("reindex", "constant")] or [group.root]
-    ops = tuple(dict.fromkeys(node.label for node in nodes))
-    if group.product is not None:
-        return Kernel("matmul", tuple(_product_views(writer.views)), ops, group.product.line, *details)
+    nodes = [node for node, _ in reversed(group.members) if type(node.op) not in (ops.Reindex, ops.Constant)] or [
+        group.root
+    ]
+    labels = tuple(dict.fromkeys(node.label for node in nodes))
+    if group.matmul is not None:
+        return Kernel("matmul", tuple(_product_views(writer.views)), labels, group.matmul.line, *details)
     views = _row_views(writer.views, group)
-    return None if views is None else Kernel("rows", tuple(views), ops, nodes[-1].line, *details)
+    return None if views is None else Kernel("rows", tuple(views), labels, nodes[-1].line, *details)
 
 
 def copy_kernel(source: View, result: View, node: Node) -> Kernel:
@@ -39,7 +45,7 @@ def copy_kernel(source: View, result: View, node: Node) -> Kernel:
 
 class _Writer(Draft):
     def __init__(self, group: Group, stored: Callable[[Node], View]) -> None:
-        super().__init__([stored(x) for x in group.product.inputs] if group.product else [])
+        super().__init__([stored(x) for x in group.matmul.inputs] if group.matmul else [])
         self.group, self.stored = group, stored
         self.domain = tuple(group.domain)
         self.lines: dict[Use, int] = {}
@@ -58,31 +64,34 @@ class _Writer(Draft):
 
     def compute(self, use: Use) -> None:
         node, index = use
-        attributes = node.attributes
         arguments = [self.line(operand) for operand in self.group.members[use]]
-        if node.op == "reindex":
-            line = arguments[0]
-        elif node.op == "constant":
-            line = self.constant(attributes["value"], node.dtype)
-        elif node.op == "iota":
-            counter = View(Buffer("counter"), node.dtype, node.shape, (1,), attributes["start"])
-            line = self.emit("counter", node.dtype, view=self.seen(counter, index))
-        elif node.op == "gather":
-            data, axis = self.stored(node.inputs[1]), attributes["axis"]
-            arguments += [self.constant(value, dtypes.int64) for value in (data.shape[axis], data.strides[axis])]
-            line = self.emit(
-                "gather", node.dtype, arguments, self.seen(data, (*index[:axis], (-1, 0, 0), *index[axis + 1 :]))
-            )
-        elif node.op == "map" and attributes.get("fault"):
-            kind, message = attributes["fault"]
-            fault = Buffer("fault", 16, fault=(kind, message, node.label, attributes["common"]), device=node.device)
-            line = self.emit(
-                "check", node.dtype, arguments, View(fault, dtypes.int64, self.domain, (0,) * len(self.domain))
-            )
-        else:
-            op = "product" if node.op == "matmul" else attributes["kind" if node.op == "reduce" else "function"]
-            line = self.emit(op, node.dtype, arguments)
-        self.lines[use] = line
+        self.lines[use] = self._write(node, index, arguments)
+
+    def _write(self, node: Node, index: IndexMap, arguments: list[int]) -> int:
+        match node.op:
+            case ops.Reindex():
+                return arguments[0]
+            case ops.Check(fault=fault):
+                buffer = Buffer("fault", 16, fault=fault, device=node.device)
+                view = View(buffer, dtypes.int64, self.domain, (0,) * len(self.domain))
+                return self.emit("check", node.dtype, arguments, view)
+            case ops.Map(function):
+                return self.emit(function.name, node.dtype, arguments)
+            case ops.Constant(value):
+                return self.constant(value, node.dtype)
+            case ops.Reduce(kind):
+                return self.emit(kind, node.dtype, arguments)
+            case ops.Matmul():
+                return self.emit("product", node.dtype)
+            case ops.Iota(start):
+                counter = View(Buffer("counter"), node.dtype, node.shape, (1,), start)
+                return self.emit("counter", node.dtype, view=self.seen(counter, index))
+            case ops.Gather(axis):
+                data = self.stored(node.inputs[1])
+                arguments += [self.constant(value, dtypes.int64) for value in (data.shape[axis], data.strides[axis])]
+                first = self.seen(data, (*index[:axis], FIRST, *index[axis + 1 :]))
+                return self.emit("gather", node.dtype, arguments, first)
+        raise AssertionError(f"{node.op} cannot be part of a row program.")
 
 
 def merged_views(views: Sequence[View], axes: Sequence[int]) -> list[View]:

@@ -1,15 +1,16 @@
 """Walks a fused graph in order, giving each stored node a view and the steps that fill it."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
+from nkern.infer.ir.routes import Route
 from nkern.infer.ir.views import Buffer, View, is_row_major, row_major
-from nkern.infer.passes.boxing import Route
-from nkern.infer.passes.fusion import COLLECTIVES, MOVES, Fusion, Group, fuse
+from nkern.infer.passes.fusion import Fusion, Group, fuse
 from nkern.infer.passes.programs import copy_kernel, write_kernel
 from nkern.infer.passes.steps import COPIES, Collective, Kernel, Step, Teamwork
 
@@ -24,7 +25,7 @@ def schedule(
         scheduler = _Scheduler(fuse(nodes, [node for node in outputs if node], merges), strides, rank)
         for node in nodes:
             if node in scheduler.fusion.needed:
-                scheduler.views[node] = scheduler.store(node)
+                scheduler.visit(node)
         if not scheduler.unmerged:
             return _with_waits(scheduler.steps), [scheduler.views[node] if node else None for node in outputs]
         nodes = [link for node in nodes for link in (_chain(node) if node in scheduler.unmerged else [node])]
@@ -44,102 +45,133 @@ def _with_waits(steps: Sequence[Step]) -> list[Step]:
 
 def _chain(node: Node) -> list[Node]:
     """Rewrite a reduction over several axes as one for each axis, which strides cannot get in the way of."""
-    first, *others = node.attributes["axes"]
+    op = node.op
+    assert isinstance(op, ops.Reduce)
+    (x,) = node.inputs
+    first, *others = op.axes
     links: list[Node] = []
     for axis in reversed(others):
-        (x,) = node.inputs
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        links.append(replace(node, shape=shape, attributes={**node.attributes, "axes": (axis,)}))
-        node.inputs = (links[-1],)
-    node.attributes["axes"] = (first,)
+        x = replace(node, op=ops.Reduce(op.kind, (axis,)), inputs=(x,), shape=shape, size=math.prod(shape))
+        links.append(x)
+    node.op = ops.Reduce(op.kind, (first,))
+    node.inputs = (x,)
     return [*links, node]
 
 
 class _Scheduler:
+    """Writes the steps of the nodes that must be stored.
+
+    Attributes:
+        unmerged: the reductions whose axes turned out not to merge into one, so that no kernel was written.
+    """
+
     def __init__(self, fusion: Fusion, strides: Strides, rank: int) -> None:
-        self.fusion, self.strides, self.rank = fusion, strides, rank
+        self.fusion = fusion
+        self.strides = strides
+        self.rank = rank
         self.views: dict[Node, View] = {}
         self.steps: list[Step] = []
         self.unmerged: set[Node] = set()
-        self.results: dict[Node, list[View]] = {}
+
+    def visit(self, node: Node) -> None:
+        """Add the steps that compute a node, and note where its results then are."""
+        if node.results:
+            self.views.update(zip(node.results, self.store_several(node), strict=True))
+        elif node not in self.views:
+            self.views[node] = self.store(node)
+
+    def store_several(self, node: Node) -> list[View]:
+        results = [View.fresh(x.shape, x.dtype, x.device) for x in node.results]
+        assert isinstance(node.op, ops.Routine)
+        self.call(node, node.op, results)
+        return results
 
     def store(self, node: Node) -> View:
-        if node.op == "input":
-            index = node.attributes["index"]
-            buffer = Buffer("input", node.size * node.dtype.itemsize, index, device=node.device)
-            return View(buffer, node.dtype, node.shape, self.strides.get(index) or row_major(node.shape, node.dtype))
-        if node.op == "constant":
-            return View.constant(node.attributes["value"], node.dtype, (), node.device)
-        if node.op in ("call", "team"):
-            return self.call(node)
-        if node.op == "result" and node.inputs[0] in self.results:
-            return self.results[node.inputs[0]][node.attributes["index"]]  # type: ignore[no-any-return]
-        if node.op in MOVES and node.size:
+        op = node.op
+        if op.is_view and node.size:
             return self.move(node)
+        match op:
+            case ops.Input(index):
+                buffer = Buffer("input", node.size * node.dtype.itemsize, index, device=node.device)
+                strides = self.strides.get(index) or row_major(node.shape, node.dtype)
+                return View(buffer, node.dtype, node.shape, strides)
+            case ops.Constant(value):
+                return View.constant(value, node.dtype, (), node.device)
         result = View.fresh(node.shape, node.dtype, node.device)
-        if node.op in COLLECTIVES:
+        if op.communicates:
             self.communicate(node, result)
-        elif node.size and node.op in ("attention", "attention_gradient", "scatter_add"):
-            self.steps.append(self.whole(node, result))
-        elif node.size and node.op == "copy":
-            source = self.views[node.inputs[0]]
-            source = source if is_row_major(source.shape, source.strides, source.dtype) else self.packed(source, node)
-            self.steps.append(Step(COPIES[node.device == "cpu"], (source, result), (node.label,), node.line))
-        elif node.size and node.op == "assemble":
-            self.assemble(node, result)
-        elif node in self.fusion.groups:
-            self.steps += self.kernel(self.fusion.groups[node][0], result)
+        elif op.is_fusible:
+            # It has no kernel of its own if it is empty, or if its first reader stores it.
+            for group in self.fusion.groups.get(node, ()):
+                self.steps += self.kernel(group, result)
+        elif node.size:
+            self.compute(node, result)
         return result
 
-    def whole(self, node: Node, result: View) -> Kernel:
-        """Return a kernel that fuses with nothing. One with several results lays these `shapes` end to end."""
-        attributes, results = dict(node.attributes), [result]
-        if shapes := attributes.pop("shapes", None):
-            starts = itertools.accumulate((math.prod(shape) * node.dtype.itemsize for shape in shapes), initial=0)
-            pairs = zip(shapes, starts, strict=False)
-            results = [View(result.buffer, node.dtype, x, row_major(x, node.dtype), start) for x, start in pairs]
-        views = (*(self.views[x] for x in node.inputs), *results)
-        return Kernel(node.op, views, (node.label,), node.line, writes=len(results), **attributes)
+    def compute(self, node: Node, result: View) -> None:
+        """Add the steps of an op that fuses with nothing."""
+        if isinstance(node.op, ops.Assemble):
+            self.assemble(node, node.op, result)
+            return
+        operands = [self.views[x] for x in node.inputs]
+        about = (node.label,), node.line
+        match node.op:
+            case ops.Attention(reach, is_strict):
+                self.steps.append(Kernel("attention", (*operands, result), *about, reach=reach, is_strict=is_strict))
+            case ops.AttentionGradient(reach):
+                results = _end_to_end(result, [x.shape for x in operands[:3]])
+                self.steps.append(Kernel("attention_gradient", (*operands, *results), *about, writes=3, reach=reach))
+            case ops.ScatterAdd():
+                self.steps.append(Kernel("scatter_add", (*operands, result), *about))
+            case ops.DeviceCopy():
+                (source,) = operands
+                if not is_row_major(source.shape, source.strides, source.dtype):
+                    source = self.packed(source, node)
+                self.steps.append(Step(COPIES[node.device == "cpu"], (source, result), *about))
+            case _:
+                raise AssertionError(f"{node.op} has no steps.")
 
-    def call(self, node: Node) -> View:
+    def call(self, node: Node, op: ops.Routine, results: Sequence[View]) -> None:
         """An update's copy is dropped by the buffer pass if its source then dies, as in `assemble`."""
-        call, views = node.attributes["call"], [self.views[x] for x in node.inputs]
-        self.results[node] = results = [
-            View.fresh(shape, dtype, node.device) for shape, dtype in node.attributes["results"]
-        ]
+        call = op.call
+        views = [self.views[x] for x in node.inputs]
         about = (node.label,), node.line
         if call.updates:
             self.steps.append(copy_kernel(views.pop(0), results[0], node))
-        if call.failure:
-            fault = Buffer("fault", 16, fault=("linalg", call.failure, node.label, node.attributes["common"]))
-            views.insert(0, View(fault, dtypes.int64, (2,), (8,)))
-        if call.team:
-            spec, size = node.attributes["spec"], len(call.team)
-            route = Route(call.routine, tuple(sorted(call.team)), spec, spec)
-            moved = [*views[1:], *results] if call.routine == "fetch" else views[call.routine == "deliver" :]
-            nbytes = sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
-            if call.routine == "carry":
-                # Each member sends the others one slice.
-                own, axis = views[1], dict(call.options)["axis"]
-                nbytes = math.prod(own.shape[:axis] + own.shape[axis + 1 :]) * own.dtype.itemsize * (size - 1)
-            details = {"subject": node.subject, "call": call, "writes": len(results)}
-            self.steps.append(Teamwork(call.routine, (*views, *results), *about, route, nbytes, **details))
+        if op.fault:
+            views.insert(0, View(Buffer("fault", 16, fault=op.fault), dtypes.int64, (2,), (8,)))
+        if isinstance(op, ops.DistributedRoutine):
+            assert node.subject is not None
+            route = Route(call.routine, tuple(sorted(call.team)), op.spec, op.spec)
+            nbytes = _routine_traffic(call, views, results)
+            step = Teamwork(
+                call.routine,
+                (*views, *results),
+                *about,
+                route,
+                nbytes,
+                subject=node.subject,
+                call=call,
+                writes=len(results),
+            )
+            self.steps.append(step)
         else:
             self.steps.append(Kernel("call", (*views, *results), *about, writes=len(results), call=call))
-        return results[0]
 
     def kernel(self, group: Group, result: View) -> list[Kernel]:
         kernel = write_kernel(group, self.views.__getitem__, result)
         if kernel is None:
-            self.unmerged.update(node for node, _ in group.members if node.op == "reduce")
+            self.unmerged.update(node for node, _ in group.members if isinstance(node.op, ops.Reduce))
         return [kernel] if kernel else []
 
     def move(self, node: Node) -> View:
         source = self.views[node.inputs[0]]
-        if node.op == "reindex":
-            return source.reindexed(node.attributes["index"], node.shape)
-        if node.op == "shift":
-            return source.shifted(node.attributes["shifts"])
+        match node.op:
+            case ops.Reindex(index):
+                return source.reindexed(index, node.shape)
+            case ops.Shift(shifts):
+                return source.shifted(shifts)
         return source.reshaped(node.shape) or self.packed(source, node)
 
     def packed(self, source: View, node: Node) -> View:
@@ -148,10 +180,10 @@ class _Scheduler:
         self.steps.append(copy_kernel(source, view.strided(source.shape, row_major(source.shape, source.dtype)), node))
         return view
 
-    def assemble(self, node: Node, result: View) -> None:
+    def assemble(self, node: Node, op: ops.Assemble, result: View) -> None:
         """An update is a copy of the whole, then a store. The buffer pass drops the copy if its source then dies."""
         steps: list[Kernel] = []
-        for group, (starts, strides, shifts) in zip(self.fusion.groups[node], node.attributes["places"], strict=True):
+        for group, (starts, strides, shifts) in zip(self.fusion.groups[node], op.places, strict=True):
             place = result.shifted(shifts).window(starts, group.root.shape, strides)
             kernels = self.kernel(group, place)
             base = self.views.get(node.inputs[0])
@@ -168,27 +200,47 @@ class _Scheduler:
         self.steps += steps
 
     def communicate(self, node: Node, result: View) -> None:
-        attributes = node.attributes
-        route = attributes["route"]
-        sends, receives = tuple(attributes.get("sends", ())), tuple(attributes.get("receives", ()))
-        if node.op == "all_reduce":
-            count = 2 * node.size * (len(route.ranks) - 1) // len(route.ranks)
-        elif node.op == "reduce_scatter":
-            count = node.inputs[0].size - node.size
-        else:
-            count = sum(math.prod(shape) for peer, _, shape in sends if peer != self.rank)
-        views = (*(self.views[x] for x in node.inputs), result)
-        details = (
-            count * node.dtype.itemsize,
-            sends,
-            receives,
-            attributes.get("fill"),
-            attributes.get("overlaps", False),
-            attributes.get("cuts", ()),
-        )
-        self.steps.append(
-            Collective(route.kind, views, (node.label,), node.line, route, *details, subject=node.subject)
-        )
+        op = node.op
+        assert isinstance(op, ops.Collective)
+        assert node.subject is not None
+        route = op.route
+        head = route.kind, (*(self.views[x] for x in node.inputs), result), (node.label,), node.line, route
+        itemsize = node.dtype.itemsize
+        match op:
+            case ops.AllReduce(overlaps=overlaps):
+                count = 2 * node.size * (len(route.ranks) - 1) // len(route.ranks)
+                step = Collective(*head, count * itemsize, overlaps=overlaps, subject=node.subject)
+            case ops.ReduceScatter(cuts=cuts):
+                count = node.inputs[0].size - node.size
+                step = Collective(*head, count * itemsize, cuts=cuts, subject=node.subject)
+            case ops.Exchange(_, sends, receives, fill):
+                count = sum(math.prod(block.shape) for block in sends if block.peer != self.rank)
+                step = Collective(*head, count * itemsize, sends, receives, fill, subject=node.subject)
+        self.steps.append(step)
+
+
+def _routine_traffic(call: ops.RoutineCall, operands: Sequence[View], results: Sequence[View]) -> int:
+    """Return the bytes that a member of a distributed routine would send if the data were in random order."""
+    size = len(call.team)
+    if call.routine == "carry":
+        # Each member sends the others one slice.
+        own = operands[1]
+        axis = dict(call.options)["axis"]
+        return math.prod(n for at, n in enumerate(own.shape) if at != axis) * own.dtype.itemsize * (size - 1)
+    if call.routine == "fetch":
+        moved: Sequence[View] = [*operands[1:], *results]
+    else:
+        moved = operands[1:] if call.routine == "deliver" else operands
+    return sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
+
+
+def _end_to_end(flat: View, shapes: Sequence[Shape]) -> list[View]:
+    views = []
+    offset = 0
+    for shape in shapes:
+        views.append(View(flat.buffer, flat.dtype, shape, row_major(shape, flat.dtype), offset))
+        offset += math.prod(shape) * flat.dtype.itemsize
+    return views
 
 
 def _reading_copy(kernel: Kernel, base: View, copy: View) -> Kernel:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
-from nkern.infer.ir.local import Call
+from nkern.infer.ir.local_ops import RoutineCall
+from nkern.infer.ir.recipes import Subject
+from nkern.infer.ir.routes import PeerBlock, Route
 from nkern.infer.ir.views import View
-from nkern.infer.passes.boxing import Route, Transfer
-from nkern.infer.passes.lineage import Subject
 
 
 class Instruction(NamedTuple):
@@ -100,7 +100,7 @@ class Kernel(Step):
     shape: Shape | None = None
     reach: int = 0
     is_strict: bool = False
-    call: Call | None = None
+    call: RoutineCall | None = None
 
     @property
     def results(self) -> tuple[View, ...]:
@@ -170,8 +170,8 @@ class Collective(Step):
 
     route: Route
     nbytes: int
-    sends: tuple[Transfer, ...] = ()
-    receives: tuple[Transfer, ...] = ()
+    sends: tuple[PeerBlock, ...] = ()
+    receives: tuple[PeerBlock, ...] = ()
     fill: Scalar | None = None
     overlaps: bool = False
     cuts: tuple[int, ...] = ()
@@ -185,7 +185,7 @@ class Teamwork(Collective):
     It `writes` its last few views. `nbytes` is what this rank would send if the data were in random order.
     """
 
-    call: Call
+    call: RoutineCall
     writes: int
 
     @property

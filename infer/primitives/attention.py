@@ -7,7 +7,6 @@ and gives those of q, k and v, leaving the first two to be multiplied by the sca
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Axes, Axis, Factors, parse
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
@@ -66,17 +65,14 @@ class Attention(Factored):
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return _cost(2, self.causal, signature, profile)
 
-    def lower(self, site: Site) -> Node:
-        graph, shape = site.graph, site.shard.shape
-        if site.inputs[1].shape[2] == 0 or 0 in shape:
-            return graph.constant(0, site.dtype, shape)
-        operands, reach = _apart(self.causal, site, len(site.inputs))
-        options = {"reach": reach, "is_strict": self.strict}
+    def lower(self, context: LoweringContext) -> Node:
+        graph, shape = context.graph, context.shard.shape
+        if context.inputs[1].shape[2] == 0 or 0 in shape:
+            return graph.constant(0, context.dtype, shape)
+        operands, reach = _apart(self.causal, context, len(context.inputs))
         if graph.device == "cuda":
-            return graph.reshape(Tiles(graph, operands, reach, site.inputs[4:], self.strict).forward(), shape)
-        return graph.reshape(
-            graph.add("attention", operands, (*operands[0].shape[:-1], shape[3]), site.dtype, **options), shape
-        )
+            return graph.reshape(Tiles(graph, operands, reach, context.inputs[4:], self.strict).forward(), shape)
+        return graph.reshape(graph.attention(operands, context.dtype, reach, self.strict), shape)
 
 
 @dataclass(frozen=True)
@@ -113,26 +109,22 @@ class AttentionGradient(Factored):
         # Each of the three results bears a third of the five matmuls that give them all.
         return _cost(5 / 3, self.causal, signature, profile)
 
-    def lower(self, site: Site) -> Node:
+    def lower(self, context: LoweringContext) -> Node:
         """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
-        graph, shape, g, index = site.graph, site.shard.shape, site.inputs[-1], site.output
-        if site.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
-            return graph.constant(0, site.dtype, shape)
-        key = ("attention_gradient", self.causal, *site.inputs)
+        graph, shape, g, index = context.graph, context.shard.shape, context.inputs[-1], context.output
+        if context.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
+            return graph.constant(0, context.dtype, shape)
+        key = ("attention_gradient", self.causal, *context.inputs)
         if key not in graph.shared:
-            operands, reach = _apart(self.causal, site, len(site.inputs) - 1)
+            operands, reach = _apart(self.causal, context, len(context.inputs) - 1)
             g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
             if graph.device == "cuda":
-                graph.shared[key] = Tiles(graph, operands, reach, site.inputs[4:-1], False).backward(g)
+                graph.shared[key] = Tiles(graph, operands, reach, context.inputs[4:-1], False).backward(g)
             else:
-                shapes = [x.shape for x in operands[:3]]
-                *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
                 operands.insert(4, g)
-                joined = graph.add("attention_gradient", operands, (size,), site.dtype, reach=reach, shapes=shapes)
-                pairs = zip(starts, shapes, strict=True)
-                graph.shared[key] = [graph.reshape(graph.window(joined, [at], (math.prod(x),)), x) for at, x in pairs]
+                graph.shared[key] = graph.attention_gradient(operands, context.dtype, reach)
         summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
-        return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, site.dtype), shape)
+        return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, context.dtype), shape)
 
 
 def _check_shapes(inputs: Specs) -> None:
@@ -189,13 +181,13 @@ def _cost(matmuls: float, causal: bool, signature: OpSignature, profile: DeviceP
     return Cost(seconds, Cost.of_memory(signature).nbytes, scores * width)
 
 
-def _apart(causal: bool, site: Site, count: int) -> tuple[list[Node], int]:
+def _apart(causal: bool, context: LoweringContext, count: int) -> tuple[list[Node], int]:
     """Return the first `count` operands for the kernel, and its reach.
 
     Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting.
     """
-    graph = site.graph
-    q, k, v, scale, *mask = site.inputs[:count]
+    graph = context.graph
+    q, k, v, scale, *mask = context.inputs[:count]
     (batch, heads, length, _), (groups, keys) = q.shape, k.shape[1:3]
     lead = (batch, groups, heads // groups)
     operands = [
@@ -207,5 +199,5 @@ def _apart(causal: bool, site: Site, count: int) -> tuple[list[Node], int]:
         heads_apart = graph.reshape(x, (x.shape[0], *(lead[1:] if x.shape[1] == heads else (1, 1)), *x.shape[2:]))
         operands.append(graph.broadcast(heads_apart, (*lead, length, keys)))
     # This rank's query i sees the keys below i + reach. Causal attention aligns the last query with the last key.
-    reach = keys - site.input_specs[0].shape[2] + site.input_shards[0].offsets[2] + 1 if causal else keys
+    reach = keys - context.input_specs[0].shape[2] + context.input_shards[0].offsets[2] + 1 if causal else keys
     return operands, reach

@@ -17,13 +17,14 @@ from nkern.infer.dtypes import DType
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Factors, parse
-from nkern.infer.ir.local import Call as LocalCall
-from nkern.infer.ir.local import LocalGraph, Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
+from nkern.infer.ir.local_ops import RoutineCall
 from nkern.infer.ir.op import Backward, Factored, Form, Specs, no_gradient
 from nkern.infer.ir.scalar import ScalarOp, find_scalar_op
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.primitives.elementwise import conj, for_operand, gradient_rule
+from nkern.infer.primitives.halos import widened, with_halo
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -100,10 +101,10 @@ class Call(Factored):
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return routine_cost(signature, profile)
 
-    def lower(self, site: Site) -> Node:
+    def lower(self, context: LoweringContext) -> Node:
         """With halos, the routine runs on wider blocks, and the result is the part of its own that is this rank's."""
-        graph, every = site.graph, [self._factors(site.input_specs, at) for at in range(len(self.results))]
-        inputs, origins = self._blocks(site, every[0])
+        graph, every = context.graph, [self._factors(context.input_specs, at) for at in range(len(self.results))]
+        inputs, origins = self._blocks(context, every[0])
         pairs = zip(itertools.chain(*every[0].inputs), (n for x in inputs for n in x.shape), strict=True)
         extents = {axis.factor: extent for axis, extent in pairs if axis}
         results = [
@@ -116,21 +117,21 @@ class Call(Factored):
             for factors, (shape, dtype) in zip(every, self.results, strict=True)
         ]
         function = USERS_ROUTINES.get(self.routine)
-        call = LocalCall(self.routine, self.options, tuple(origins), (), self.failure, self.updates, function)
-        result = lower_call(call, site, results, inputs)
+        call = RoutineCall(self.routine, self.options, tuple(origins), (), self.failure, self.updates, function)
+        result = graph.call(call, inputs, context.input_specs, results)[context.output]
         halos = dict(self.halos)
-        places = zip(every[site.output].output, site.shard.offsets, site.shard.shape, strict=True)
+        places = zip(every[context.output].output, context.shard.offsets, context.shard.shape, strict=True)
         starts = [
             min(halos[axis.factor][0], at) if axis and axis.factor in halos and n else 0 for axis, at, n in places
         ]
-        return graph.cast(graph.window(result, starts, site.shard.shape), site.dtype)
+        return graph.cast(graph.window(result, starts, context.shard.shape), context.dtype)
 
-    def _blocks(self, site: Site, factors: Factors) -> tuple[list[Node], list[Shape]]:
+    def _blocks(self, context: LoweringContext, factors: Factors) -> tuple[list[Node], list[Shape]]:
         """Return what the routine takes of each operand, and where that begins in the tensor."""
-        from nkern.infer.passes.halos import widened, with_halo
-
-        graph, halos, blocks, origins = site.graph, dict(self.halos), [], []
-        for at, (x, spec, shard) in enumerate(zip(site.inputs, site.input_specs, site.input_shards, strict=True)):
+        graph, halos, blocks, origins = context.graph, dict(self.halos), [], []
+        for at, (x, spec, shard) in enumerate(
+            zip(context.inputs, context.input_specs, context.input_shards, strict=True)
+        ):
             origin = list(shard.offsets)
             for index, axis in enumerate(factors.inputs[at]):
                 if axis and (halo := halos.get(axis.factor)):
@@ -138,36 +139,9 @@ class Call(Factored):
                         graph.shared[key] = [with_halo(graph, x, spec, shard.rank, index, halo)]
                     (x,), start = graph.shared[key], origin[index]
                     origin[index] = widened(start, start + shard.shape[index], halo, spec.shape[index])[0]
-            blocks.append(_on_host(graph, x) if at in self.hosted else x)
+            blocks.append(graph.on_host(x) if at in self.hosted else x)
             origins.append(tuple(origin))
         return blocks, origins
-
-
-def _on_host(graph: LocalGraph, x: Node) -> Node:
-    if x.device == "cpu":
-        return x
-    if x.op in ("copy", "map") and [(y.device, y.shape, y.dtype) for y in x.inputs] == [("cpu", x.shape, x.dtype)]:
-        return x.inputs[0]
-    if (x, "cpu") not in graph.shared:
-        graph.shared[x, "cpu"] = [graph.add("copy", [x], x.shape, x.dtype)]
-        graph.nodes[-1].device = "cpu"
-    return graph.shared[x, "cpu"][0]
-
-
-def lower_call(call: LocalCall, site: Site, results: Sequence[tuple[Shape, DType]], inputs: Sequence[Node]) -> Node:
-    """Return the result that `site` names. The values that are the outputs of one call share it."""
-    graph, spec = site.graph, site.input_specs[0]
-    key = (call, repr(call.options), *results, *inputs)
-    if key not in graph.shared:
-        details = {
-            "call": call,
-            "results": results,
-            "spec": spec,
-            "common": all(x.is_broadcast for x in site.input_specs),
-        }
-        node = graph.add("team" if call.team else "call", inputs, (), site.dtype, **details)
-        graph.shared[key] = [graph.add("result", [node], *result, index=at) for at, result in enumerate(results)]
-    return graph.shared[key][site.output]
 
 
 def routine_cost(signature: OpSignature, profile: DeviceProfile) -> Cost:

@@ -21,7 +21,7 @@ from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import Factors, parse
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.op import Backward, Factored, Form, Op, Specs, no_gradient
 from nkern.infer.ir.scalar import ScalarOp, cast, check
@@ -81,18 +81,16 @@ class Map(Factored):
         seconds = cost.elementwise_seconds(work, self.function.cost, signature.inputs[-1].dtype, profile)
         return Cost(seconds, int(cost.UNFUSED_SHARE * signature.output.shard_bytes), work)
 
-    def lower(self, site: Site) -> Node:
-        name, inputs = self.function.name, site.inputs
+    def lower(self, context: LoweringContext) -> Node:
         if self.rounds_late:
-            return site.graph.cast(inputs[0], site.dtype)
+            return context.graph.cast(context.inputs[0], context.dtype)
         if self.function is not check:
-            return site.graph.map(name, inputs, site.dtype, site.shard.shape)
-        common = all(spec.is_broadcast for spec in site.input_specs)
+            return context.graph.map(self.function, context.inputs, context.dtype, context.shard.shape)
+        assert self.fault is not None
+        is_common = all(spec.is_broadcast for spec in context.input_specs)
         # Ranks can count on each other to make a check only if none drops it, or part of it, with what it feeds.
-        required = common and site.input_specs[0].placement.size > 1
-        return site.graph.map(
-            name, inputs, site.dtype, site.shard.shape, fault=self.fault, common=common, required=required
-        )
+        is_required = is_common and context.input_specs[0].placement.size > 1
+        return context.graph.check(context.inputs, context.shard.shape, self.fault, is_common, is_required)
 
 
 def scalar_op(op: Op) -> ScalarOp | None:

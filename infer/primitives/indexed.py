@@ -16,10 +16,11 @@ from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
-from nkern.infer.ir.local import LocalGraph, Node, Site
+from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.elementwise import imag, joined, real, where
 from nkern.infer.primitives.movement import broadcast_to, zeros
 
@@ -69,23 +70,21 @@ class Gather(Factored):
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return Cost(0, 2 * signature.output.shard_bytes, signature.output.shard_size)
 
-    def lower(self, site: Site) -> Node:
-        graph, shape = site.graph, site.shard.shape
-        data, index = site.inputs
+    def lower(self, context: LoweringContext) -> Node:
+        graph, shape = context.graph, context.shard.shape
+        data, index = context.inputs
         axis = self.axis % len(shape)
         if data.shape[axis] == 0:
-            return graph.constant(dtypes.identity("sum", site.dtype), site.dtype, shape)
-        index = _in_shard(site, index, axis)
+            return graph.constant(dtypes.identity("sum", context.dtype), context.dtype, shape)
+        index = _in_shard(context, index, axis)
         data = graph.broadcast(data, (*shape[:axis], data.shape[axis], *shape[axis + 1 :]))
-        return graph.cast(
-            graph.add("gather", [graph.broadcast(index, shape), data], shape, data.dtype, axis=axis), site.dtype
-        )
+        return graph.cast(graph.gather(graph.broadcast(index, shape), data, axis), context.dtype)
 
 
-def _in_shard(site: Site, index: Node, axis: int) -> Node:
-    offset, graph = site.input_shards[0].offsets[axis], site.graph
+def _in_shard(context: LoweringContext, index: Node, axis: int) -> Node:
+    offset, graph = context.input_shards[0].offsets[axis], context.graph
     return (
-        graph.map("subtract", [index, graph.constant(offset, dtypes.int64)], dtypes.int64, index.shape)
+        graph.map(scalar_ops.subtract, [index, graph.constant(offset, dtypes.int64)], dtypes.int64, index.shape)
         if offset
         else index
     )
@@ -123,11 +122,11 @@ class ScatterAdd(Factored):
         _, positions, values = back.operands
         return broadcast_to(values.graph.add(Gather(self.axis), [back.g, positions]), values.shape)
 
-    def lower(self, site: Site) -> Node:
-        graph, shape, (_, index, values) = site.graph, site.shard.shape, site.inputs
+    def lower(self, context: LoweringContext) -> Node:
+        graph, shape, (_, index, values) = context.graph, context.shard.shape, context.inputs
         axis = self.axis % len(shape)
         if not values.size or 0 in shape:
-            return graph.constant(0, site.dtype, shape)
+            return graph.constant(0, context.dtype, shape)
         # Along the kernel's first axis each item has positions of its own. The second collides, and the third shares.
         colliding = [a for a, extent in enumerate(shape) if a == axis or extent != values.shape[a]]
         own, sharing = (
@@ -138,22 +137,23 @@ class ScatterAdd(Factored):
         spread = tuple(1 if a in sharing else extent for a, extent in enumerate(values.shape))
         operands = [
             graph.reshape(graph.transpose(x, order), (batch, count, columns))
-            for x, columns in [(graph.broadcast(_in_shard(site, index, axis), spread), 1), (values, width)]
+            for x, columns in [(graph.broadcast(_in_shard(context, index, axis), spread), 1), (values, width)]
         ]
         sums = graph.reshape(_scattered(graph, operands, shape[axis]), tuple(shape[a] for a in order))
-        return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), site.dtype)
+        return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), context.dtype)
 
 
 def _scattered(graph: LocalGraph, operands: Sequence[Node], rows: int) -> Node:
     """Many items for few rows are added in runs, which threads can share, and in which a float32 sum cannot stall."""
-    (batch, count, width), dtype = operands[1].shape, dtypes.widened(operands[1].dtype)
+    batch, count, _ = operands[1].shape
+    dtype = dtypes.widened(operands[1].dtype)
     runs = count // (run := max(_RUN, 8 * rows))
     if runs < 2 or batch > 1:
-        return graph.add("scatter_add", operands, (batch, rows, width), dtype)
+        return graph.scatter_add(operands[0], operands[1], rows)
     stacks = [
         graph.reshape(graph.window(x, (0, 0, 0), (1, runs * run, x.shape[2])), (runs, run, x.shape[2]))
         for x in operands
     ]
-    sums = graph.reduce("sum", graph.add("scatter_add", stacks, (runs, rows, width), dtype), [0], dtype)
+    sums = graph.reduce("sum", graph.scatter_add(stacks[0], stacks[1], rows), [0], dtype)
     rest = [graph.window(x, (0, runs * run, 0), (1, count % run, x.shape[2])) for x in operands]
-    return graph.map("add", [sums, _scattered(graph, rest, rows)], dtype, sums.shape) if count % run else sums
+    return graph.map(scalar_ops.add, [sums, _scattered(graph, rest, rows)], dtype, sums.shape) if count % run else sums

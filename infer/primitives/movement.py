@@ -11,7 +11,7 @@ from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.factors import Axis, Factors, numbered, parse
-from nkern.infer.ir.local import Node, Part, Site
+from nkern.infer.ir.local import LoweringContext, Node, Part
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.layout.spec import Shard, TensorSpec
 
@@ -60,8 +60,8 @@ class Reshape(Factored):
     def gradient(self, back: Backward[Value], index: int) -> Value:
         return back.g.reshape(back.operands[0].shape)
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.reshape(site.inputs[0], site.shard.shape)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.reshape(context.inputs[0], context.shard.shape)
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Transpose(Factored):
     def gradient(self, back: Backward[Value], index: int) -> Value:
         return back.g.transpose([self.axes.index(axis) for axis in range(len(self.axes))])
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.transpose(site.inputs[0], self.axes)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.transpose(context.inputs[0], self.axes)
 
 
 def _window_factors(shape: Shape, window: Window) -> Factors:
@@ -133,12 +133,11 @@ class Slice(Factored):
     def gradient(self, back: Backward[Value], index: int) -> Value:
         return back.g.graph.add(Update(self.window), [zeros(back.signature.inputs[0], back.g), back.g])
 
-    def lower(self, site: Site) -> Node:
-        x = site.inputs[0]
-        place = _place(x, self.window, site.input_shards[0], site.shard)
-        if place.shifts:
-            x = site.graph.add("shift", [x], x.shape, x.dtype, shifts=place.shifts)
-        return site.graph.reindex(x, list(zip(itertools.count(), place.starts, place.steps)), site.shard.shape)
+    def lower(self, context: LoweringContext) -> Node:
+        x = context.inputs[0]
+        place = _place(x, self.window, context.input_shards[0], context.shard)
+        x = context.graph.shift(x, place.shifts)
+        return context.graph.reindex(x, list(zip(itertools.count(), place.starts, place.steps)), context.shard.shape)
 
 
 @dataclass(frozen=True)
@@ -164,10 +163,10 @@ class Update(Factored):
             return g.graph.add(self, [g, zeros(back.signature.inputs[1], g)])
         return g.graph.add(Slice(self.window), [g])
 
-    def lower(self, site: Site) -> Node:
-        x, value = site.inputs
-        place = _place(value, self.window, site.shard, site.input_shards[1])
-        return site.graph.assemble([Part.at(x), place], x.shape, x.dtype) if value.size else x
+    def lower(self, context: LoweringContext) -> Node:
+        x, value = context.inputs
+        place = _place(value, self.window, context.shard, context.input_shards[1])
+        return context.graph.assemble([Part.at(x), place], x.shape, x.dtype) if value.size else x
 
 
 @dataclass(frozen=True)
@@ -203,13 +202,13 @@ class Concat(Factored):
         start = sum(x.shape[axis] for x in back.operands[:index])
         return along(back.g, axis, start, start + back.operands[index].shape[axis])
 
-    def lower(self, site: Site) -> Node:
-        starts = [0] * len(site.shard.shape)
+    def lower(self, context: LoweringContext) -> Node:
+        starts = [0] * len(context.shard.shape)
         parts = []
-        for x in site.inputs:
+        for x in context.inputs:
             parts.append(Part.at(x, starts))
             starts[self.axis] += x.shape[self.axis]
-        return site.graph.patchwork(parts, site.shard.shape, site.dtype)
+        return context.graph.piecewise(parts, context.shard.shape, context.dtype)
 
 
 def zeros(spec: TensorSpec, beside: Value) -> Value:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from nkern.infer.errors import PlacementError
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Specs, Stated
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.placement import Placement
@@ -44,8 +44,8 @@ class Part(Stated):
         sbp = tuple(P if entry is B else entry for entry in whole.sbp)
         return back.g.graph.add(Join(replace(whole, sbp=sbp)), [back.g])
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.cast(site.inputs[0], site.dtype)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.cast(context.inputs[0], context.dtype)
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,10 @@ class Join(Stated):
         whole = graph.box(back.g, self.spec.resolved())
         return graph.add(Part(back.operands[index].placement.ranks[0]), [whole])
 
-    def lower(self, site: Site) -> Node:
-        graph = site.graph
+    def lower(self, context: LoweringContext) -> Node:
+        graph = context.graph
         return (
-            graph.cast(site.inputs[0], site.dtype) if site.inputs else graph.constant(0, site.dtype, site.shard.shape)
+            graph.cast(context.inputs[0], context.dtype)
+            if context.inputs
+            else graph.constant(0, context.dtype, context.shard.shape)
         )

@@ -14,12 +14,12 @@ from nkern.infer.ir import cost
 from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.sbp import REDUCTIONS
-from nkern.infer.primitives import scans
+from nkern.infer.primitives import scalar_ops, scans
 from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.primitives.movement import Transpose, broadcast_to
 
@@ -66,8 +66,10 @@ class Reduce(Factored):
         seconds = cost.elementwise_seconds(work, cost.REDUCTION_COSTS[self.kind], x.dtype, profile)
         return Cost(seconds, int(cost.UNFUSED_SHARE * x.shard_bytes), work)
 
-    def lower(self, site: Site) -> Node:
-        return site.graph.reduce(self.kind, site.inputs[0], as_axes(self.axes, len(site.shard.shape)), site.dtype)
+    def lower(self, context: LoweringContext) -> Node:
+        return context.graph.reduce(
+            self.kind, context.inputs[0], as_axes(self.axes, len(context.shard.shape)), context.dtype
+        )
 
 
 def _product_of_others(x: Value, axes: Sequence[int]) -> Value:
@@ -133,17 +135,17 @@ class Matmul(Factored):
         packed = b.shard_size if rows > 16 else 0
         return Cost(cost.product_seconds(work, packed, b.dtype, profile), Cost.of_memory(signature).nbytes, work)
 
-    def lower(self, site: Site) -> Node:
-        graph, shape = site.graph, site.shard.shape
-        if site.inputs[0].shape[-1] == 0:
-            return graph.constant(0, site.dtype, shape)
-        a, b = (graph.broadcast(x, shape[:-2] + x.shape[-2:]) for x in site.inputs)
+    def lower(self, context: LoweringContext) -> Node:
+        graph, shape = context.graph, context.shard.shape
+        if context.inputs[0].shape[-1] == 0:
+            return graph.constant(0, context.dtype, shape)
+        a, b = (graph.broadcast(x, shape[:-2] + x.shape[-2:]) for x in context.inputs)
         if graph.device == "cuda" and not dtypes.is_float(a.dtype):
             # cuBLAS has no such product, so it is a sum over one more axis.
             *lead, m, n, k = ((axis, 0, 1) for axis in range(len(shape) + 1))
             spread = (*shape, a.shape[-1])
             factors = [graph.reindex(a, [*lead, m, k], spread), graph.reindex(b, [*lead, k, n], spread)]
             return graph.reshape(
-                graph.reduce("sum", graph.map("multiply", factors, a.dtype, spread), k[:1], a.dtype), shape
+                graph.reduce("sum", graph.map(scalar_ops.multiply, factors, a.dtype, spread), k[:1], a.dtype), shape
             )
-        return graph.cast(graph.add("matmul", [a, b], shape, dtypes.widened(a.dtype)), site.dtype)
+        return graph.cast(graph.matmul(a, b, dtypes.widened(a.dtype)), context.dtype)

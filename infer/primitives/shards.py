@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, BoxingError, PlacementError
 from nkern.infer.ir.cost import Cost
-from nkern.infer.ir.local import Call as LocalCall
-from nkern.infer.ir.local import Node, Site
+from nkern.infer.ir.local import LoweringContext, Node
+from nkern.infer.ir.local_ops import RoutineCall
 from nkern.infer.ir.op import Specs, Stated
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import refuse_transfer
-from nkern.infer.primitives.calls import Options, lower_call, routine_cost
+from nkern.infer.primitives.calls import Options, routine_cost
 
 if TYPE_CHECKING:
     from nkern.infer.ir.graph import Value
@@ -80,12 +80,13 @@ class CallEach(OnEachShard):
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return routine_cost(signature, profile)
 
-    def lower(self, site: Site) -> Node:
-        rank = site.shard.rank
+    def lower(self, context: LoweringContext) -> Node:
+        rank = context.shard.rank
         results = [(shard.shape, spec.dtype) for spec in self.specs if (shard := spec.shard(rank))]
-        team = site.input_specs[0].placement._line(rank, self.team) if self.team else ()
-        origins = tuple(shard.offsets for shard in site.input_shards)
-        return lower_call(LocalCall(self.routine, self.options, origins, tuple(team)), site, results, site.inputs)
+        team = context.input_specs[0].placement._line(rank, self.team) if self.team else ()
+        origins = tuple(shard.offsets for shard in context.input_shards)
+        call = RoutineCall(self.routine, self.options, origins, tuple(team))
+        return context.graph.call(call, context.inputs, context.input_specs, results)[context.output]
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,12 @@ class Each(OnEachShard):
     action: str
     axis: int = 0
 
-    def lower(self, site: Site) -> Node:
-        graph, action, shape, (x, *others) = site.graph, self.action, site.shard.shape, site.inputs
+    def lower(self, context: LoweringContext) -> Node:
+        graph, action, shape, (x, *others) = context.graph, self.action, context.shard.shape, context.inputs
         if action == "matmul" and x.shape[-1] >= (depth := others[0].shape[-2]) >= (x.size > 0):
             # The left operand has columns to spare where the right has fewer rows.
             x = graph.window(x, (0,) * len(shape), (*x.shape[:-1], depth))
-            result = graph.add("matmul", [x, *others], (*x.shape[:-1], others[0].shape[-1]), site.dtype)
+            result = graph.matmul(x, others[0], context.dtype)
         elif action == "reverse":
             index = [(a, n - 1, -1) if a == self.axis else (a, 0, 1) for a, n in enumerate(x.shape)]
             result = graph.reindex(x, index, x.shape)
@@ -112,7 +113,7 @@ class Each(OnEachShard):
         elif action == "repeat":
             result = graph.broadcast(x, shape)
         else:
-            result = graph.reduce(action, x, [self.axis], site.dtype)
+            result = graph.reduce(action, x, [self.axis], context.dtype)
         if result.shape != shape:
             raise ArgumentError(f"{action!r} of a shard of shape {x.shape} does not give one of shape {shape}.")
         return result

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Sequence
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ir.local import LocalGraph, Node, Part
+from nkern.infer.ir.scalar import ScalarOp
+from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.elementwise import where
 
 # A tile has as many queries as give this many scores, within these bounds, and at most half of a long sequence.
 _SCORES, _FEWEST, _MOST = 2**26, 64, 1024
@@ -51,14 +54,16 @@ class Tiles:
         for first, rows, count, weights in self._tiles():
             q_tile, g_tile = (self._tile(x, first, rows) for x in (self.q, g))
             pulled = self._apart(self._product(g_tile, graph.transpose(self._first(self.v, count), (0, 2, 1))))
-            along = graph.reduce("sum", self._map("multiply", weights, pulled), [4], self.wide)
-            slopes = self._narrow(self._map("multiply", weights, self._map("subtract", pulled, along)))
+            along = graph.reduce("sum", self._map(scalar_ops.multiply, weights, pulled), [4], self.wide)
+            slopes = self._narrow(
+                self._map(scalar_ops.multiply, weights, self._map(scalar_ops.subtract, pulled, along))
+            )
             parts.append(
                 Part.at(self._apart(self._product(slopes, self._first(self.seen_k, count))), (0, 0, 0, first, 0))
             )
             for at, (left, right) in enumerate([(slopes, q_tile), (self._narrow(weights), g_tile)]):
                 total = self._map(
-                    "add", self._first(sums[at], count), self._product(graph.transpose(left, (0, 2, 1)), right)
+                    scalar_ops.add, self._first(sums[at], count), self._product(graph.transpose(left, (0, 2, 1)), right)
                 )
                 sums[at] = (
                     total
@@ -81,42 +86,40 @@ class Tiles:
 
     def _weights(self, first: int, rows: int, count: int) -> Node:
         graph, turned = self.graph, self.graph.transpose(self._first(self.k, count), (0, 2, 1))
-        scores = self._map("multiply", self._apart(self._product(self._tile(self.q, first, rows), turned)), self.scale)
+        scores = self._map(
+            scalar_ops.multiply, self._apart(self._product(self._tile(self.q, first, rows), turned)), self.scale
+        )
         for whole in self.mask:
             mask = graph.window(whole, (0, 0, 0, first, 0), scores.shape)
-            scores = scores if mask.dtype == dtypes.bool_ else self._map("add", scores, mask)
+            scores = scores if mask.dtype == dtypes.bool_ else self._map(scalar_ops.add, scores, mask)
             if mask.dtype == dtypes.bool_ or not self.is_strict:
                 scores = self._where(self._allowed(mask), scores, -math.inf)
         if self.reach + first < count:
-            limits, keys = (
-                graph.reindex(
-                    graph.add("iota", (), (scores.shape[axis],), dtypes.int64, start=start),
-                    [(axis, 0, 1)],
-                    scores.shape,
-                )
-                for axis, start in [(3, self.reach + first), (4, 0)]
-            )
-            scores = self._where(self._map("less", keys, limits, dtype=dtypes.bool_), scores, -math.inf)
+            limits = graph.iota(self.reach + first, 3, scores.shape)
+            keys = graph.iota(0, 4, scores.shape)
+            scores = self._where(self._map(scalar_ops.less, keys, limits, dtype=dtypes.bool_), scores, -math.inf)
         top = self._unless(graph.reduce("max", scores, [4], self.wide), -math.inf, 0)
-        weights = self._map("exp", self._map("subtract", scores, top))
+        weights = self._map(scalar_ops.exp, self._map(scalar_ops.subtract, scores, top))
         total = self._unless(graph.reduce("sum", weights, [4], self.wide), 0, 1)
-        return self._map("multiply", weights, self._map("divide", graph.constant(1, self.wide), total))
+        return self._map(
+            scalar_ops.multiply, weights, self._map(scalar_ops.divide, graph.constant(1, self.wide), total)
+        )
 
-    def _map(self, name: str, *xs: Node, dtype: DType | None = None) -> Node:
+    def _map(self, function: ScalarOp, *xs: Node, dtype: DType | None = None) -> Node:
         shape = max((x.shape for x in xs), key=lambda shape: (len(shape), math.prod(shape)))
-        return self.graph.map(name, xs, dtype or xs[-1].dtype, shape)
+        return self.graph.map(function, xs, dtype or xs[-1].dtype, shape)
 
     def _where(self, condition: Node, x: Node, other: Scalar) -> Node:
-        return self.graph.map("where", [condition, x, self.graph.constant(other, x.dtype)], x.dtype, x.shape)
+        return self.graph.map(where, [condition, x, self.graph.constant(other, x.dtype)], x.dtype, x.shape)
 
     def _allowed(self, mask: Node) -> Node:
         if mask.dtype == dtypes.bool_:
             return mask
-        return self._map("not_equal", mask, self.graph.constant(-math.inf, mask.dtype), dtype=dtypes.bool_)
+        return self._map(scalar_ops.not_equal, mask, self.graph.constant(-math.inf, mask.dtype), dtype=dtypes.bool_)
 
     def _unless(self, x: Node, blank: Scalar, other: Scalar) -> Node:
         """Replace the statistic of a row that sees no key, so that it gives zeros."""
-        differs = self._map("not_equal", x, self.graph.constant(blank, x.dtype), dtype=dtypes.bool_)
+        differs = self._map(scalar_ops.not_equal, x, self.graph.constant(blank, x.dtype), dtype=dtypes.bool_)
         return x if self.is_strict else self._where(differs, x, other)
 
     def _stacked(self, x: Node) -> Node:
@@ -137,11 +140,7 @@ class Tiles:
 
     def _product(self, a: Node, b: Node) -> Node:
         shape = (self.stack, a.shape[1], b.shape[2])
-        return (
-            self.graph.add("matmul", [a, b], shape, self.wide)
-            if a.size and b.size
-            else self.graph.constant(0, self.wide, shape)
-        )
+        return self.graph.matmul(a, b, self.wide) if a.size and b.size else self.graph.constant(0, self.wide, shape)
 
     def _joined(self, parts: list[Part], width: int, dtype: DType) -> Node:
         shape = (*self.q.shape[:4], width)

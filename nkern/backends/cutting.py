@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Final
 
 from nkern.backends.passes import early_stores, needs, passes, varying
 from nkern.infer.arguments import Shape
@@ -11,7 +12,7 @@ from nkern.infer.passes.programs import merged_views
 from nkern.infer.passes.steps import Instruction, Kernel
 
 # The kind of a buffer that lasts for one step of the plan, and that all threads see.
-SCRATCH = "scratch"
+SCRATCH: Final = "scratch"
 
 
 def scratch(shape: Shape, dtype: DType, device: str) -> View:

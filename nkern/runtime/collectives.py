@@ -20,9 +20,9 @@ from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, spa
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
+from nkern.infer.ir.routes import PeerBlock
 from nkern.infer.ir.views import View
 from nkern.infer.layout.traffic import traffic
-from nkern.infer.passes.boxing import Transfer
 from nkern.infer.passes.steps import Collective
 from nkern.runtime import world
 
@@ -65,7 +65,7 @@ class _Boxed(Operation):
 class _Side:
     """The blocks that an exchange reads or writes: where they lie in a row-major array, or else packed end to end."""
 
-    def __init__(self, transfers: Sequence[Transfer], view: View, ranks: Sequence[int], is_packed: bool) -> None:
+    def __init__(self, transfers: Sequence[PeerBlock], view: View, ranks: Sequence[int], is_packed: bool) -> None:
         self._regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
         found = [_block(view.shape, view.dtype, *region) for region in self._regions]
         is_packed |= view.buffer.device == "cuda" and not all(block and block.is_flat for block in found)

@@ -25,8 +25,8 @@ from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes.halos import widened
 from nkern.infer.primitives.calls import Call
+from nkern.infer.primitives.halos import widened
 from nkern.kernels import fuse
 from nkern.runtime.tracing import plain_array
 

@@ -1,0 +1,253 @@
+"""The ops of one rank's graph. They work on shards, and know nothing of layouts but what a collective must agree on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Scalar
+from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.scalar import ScalarOp
+from nkern.infer.ir.views import Fault, IndexMap, Shifts
+from nkern.infer.layout.spec import TensorSpec
+
+
+class LocalOp:
+    """What a node computes from its inputs. The passes ask these questions of every op.
+
+    Attributes:
+        is_view: whether its result is its one operand's memory, seen another way.
+        is_fusible: whether it can be part of a row program.
+        is_heavy: whether it takes as long as a matrix multiplication.
+        communicates: whether other ranks take part, so that its operands are needed even if its result is not.
+        is_required: whether other ranks count on it, so that it runs even if nothing reads its result.
+    """
+
+    __slots__ = ()
+
+    is_view: bool = False
+    is_fusible: bool = False
+    is_heavy: bool = False
+    communicates: bool = False
+    is_required: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Input(LocalOp):
+    """This rank's shard of one of the plan's inputs."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Constant(LocalOp):
+    """One number."""
+
+    value: Scalar
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Iota(LocalOp):
+    """The integers from `start`, along one axis."""
+
+    start: int
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Reindex(LocalOp):
+    """Its operand transposed, sliced or broadcast. `index` has an entry for each of the operand's axes."""
+
+    index: IndexMap
+    is_view = True
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Reshape(LocalOp):
+    """Its operand's elements in row-major order. They are copied if no strides can describe them."""
+
+    is_view = True
+
+
+@dataclass(frozen=True, slots=True)
+class Shift(LocalOp):
+    """Its operand, read further along some axes. `shifts` pairs each of those with a run-time number."""
+
+    shifts: Shifts
+    is_view = True
+
+
+@dataclass(frozen=True, slots=True)
+class Map(LocalOp):
+    """A scalar op of operands that have the result's shape."""
+
+    function: ScalarOp
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Check(Map):
+    """Gives its second operand, and reports that as a fault wherever its first is false."""
+
+    fault: Fault
+    is_required: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reduce(LocalOp):
+    """The "sum", "prod", "max" or "min" over `axes`, which stay, with extent 1."""
+
+    kind: str
+    axes: tuple[int, ...]
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Gather(LocalOp):
+    """`np.take_along_axis` of positions and then data, with zero for a position that is out of range."""
+
+    axis: int
+    is_fusible = True
+
+
+@dataclass(frozen=True, slots=True)
+class Matmul(LocalOp):
+    """Multiplies (..., m, k) by (..., k, n). The leading axes are the same."""
+
+    is_fusible = True
+    is_heavy = True
+
+
+@dataclass(frozen=True, slots=True)
+class ScatterAdd(LocalOp):
+    """Adds values (batch, n, width) to zeros (batch, rows, width). The first operand, (batch, n, 1), says where."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attention(LocalOp):
+    """Attention of q, k, v, the scale and perhaps a mask, which have the same leading axes.
+
+    Query i sees the keys below `i + reach`. One that sees none gives zeros, or NaN if the op `is_strict`.
+    """
+
+    reach: int
+    is_strict: bool
+    is_heavy = True
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionGradient(LocalOp):
+    """The gradients of q, k and v, laid end to end in one array. Those of q and k still lack the scale.
+
+    Its operands are q, k, v, the scale, the result's gradient and perhaps a mask.
+    """
+
+    reach: int
+    is_heavy = True
+
+
+class Place(NamedTuple):
+    """Where a block lies in a larger one. `shifts` pairs an axis with the run-time number to add to its start."""
+
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+    shifts: Shifts = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Assemble(LocalOp):
+    """A block into which the operands are written, in order.
+
+    It `is_piecewise` if they are known to cover it without overlapping.
+    """
+
+    places: tuple[Place, ...]
+    is_piecewise: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceCopy(LocalOp):
+    """Its operand, copied from the host to the GPU or back."""
+
+
+class RoutineCall(NamedTuple):
+    """A routine, and what it is told besides its arrays.
+
+    Attributes:
+        origins: where each operand's block begins in its tensor.
+        team: the ranks that run it together, in the order of their pieces. It is empty if each works alone.
+        failure: what to report if LAPACK refuses the operands.
+        updates: whether its result starts as a copy of the first operand, which it is then not given.
+        function: the routine itself, if it is a user's.
+    """
+
+    routine: str
+    options: tuple[tuple[str, Any], ...]
+    origins: tuple[Shape, ...]
+    team: tuple[int, ...] = ()
+    failure: str = ""
+    updates: bool = False
+    function: Callable[..., Any] | None = None
+
+    @property
+    def offsets(self) -> Shape:
+        """The first operand's origin."""
+        return self.origins[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Routine(LocalOp):
+    """A call of a routine, which has several results. `fault` is what it reports if it fails."""
+
+    call: RoutineCall
+    fault: Fault | None
+
+
+@dataclass(frozen=True, slots=True)
+class DistributedRoutine(Routine):
+    """A routine that several ranks run together. `spec` is its first operand's layout, which they compare."""
+
+    spec: TensorSpec
+    communicates = True
+    is_required = True
+
+
+@dataclass(frozen=True, slots=True)
+class Result(LocalOp):
+    """One of the results of its operand, which is the node of an op that has several."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Collective(LocalOp):
+    """Communication whose messages have fixed sizes."""
+
+    route: Route
+    communicates = True
+    is_required = True
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce(Collective):
+    """The members' operands, reduced. If it `overlaps`, it runs on beside other steps until its result is read."""
+
+    overlaps: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceScatter(Collective):
+    """This member's run of the members' flattened operands, reduced. `cuts` are the bounds of the runs."""
+
+    cuts: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange(Collective):
+    """Sends blocks of its operand, if it has one, and receives blocks of its result. `fill` goes where none lands."""
+
+    sends: tuple[PeerBlock, ...]
+    receives: tuple[PeerBlock, ...]
+    fill: Scalar | None = None
