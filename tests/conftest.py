@@ -14,6 +14,7 @@ from layouts import DEVICE, LONG, WIDTHS, forget_programs, limits
 
 import nkern as nk
 from nkern import comm
+from nkern.infer.ir import verifier
 from nkern.runtime import dispatch
 
 if "NKERN_CACHE_DIR" not in os.environ:
@@ -23,6 +24,7 @@ if "NKERN_CACHE_DIR" not in os.environ:
 # Searching the imported libraries and the collected tests for cycles would take a tenth of each process's time.
 gc.set_threshold(50_000)
 machines.arrange()
+verifier.is_on = True
 ON_GPU = DEVICE == "cuda"
 
 

@@ -48,12 +48,26 @@ class Derivative(NamedTuple):
     saved: tuple["Value", ...] = ()
 
 
+class Region(NamedTuple):
+    """A part of a graph that an op runs on its own terms, as a loop does its body.
+
+    Attributes:
+        parameters: what the op supplies. They are all that `values` read from outside.
+        values: in order.
+    """
+
+    parameters: tuple["Value", ...]
+    values: tuple["Value", ...]
+    results: tuple["Value", ...]
+
+
 @dataclass(eq=False, repr=False)
 class Value(Operators):
     """The result of one op in a job. It is immutable, and has NumPy's operators.
 
     Attributes:
         output: which of the op's results it is.
+        regions: the op's sub-graphs, if it has any.
         label: the public call that added the op.
         resolved: for a pending value, a layout to which some op has already had it reduced.
         twin: for a pending input, another input that holds it already reduced.
@@ -81,6 +95,7 @@ class Value(Operators):
     softmax_of: "Value | None" = None
     phase: Phase = _WHOLE
     output: int = 0
+    regions: tuple[Region, ...] = ()
 
     __hash__ = object.__hash__
 
@@ -226,6 +241,7 @@ class Graph:
             return [copies.get(x, x) for x in values]
 
         new = copies[old] = self.add(old.op, copied(old.inputs), old.output)
+        new.regions = old.regions
         if old.derivative:
             pull, inputs, saved = old.derivative
             self.derive(new, pull, copied(inputs), *copied(saved))

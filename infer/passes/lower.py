@@ -6,6 +6,7 @@ from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
 from nkern.infer.ir.recipes import Subject
+from nkern.infer.ir.verifier import verify
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, same_layout, stages, traffic
 from nkern.infer.passes.boxing import all_reduce, box_stage
@@ -21,6 +22,7 @@ def lower(
 ) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
     graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
+    verify(values, outputs, "ordering")
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
     visits = Visits(values)

@@ -10,6 +10,7 @@ from nkern.infer.ir import local_ops
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.recipes import Recipe, Source
+from nkern.infer.ir.verifier import verify
 from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.placement import Placement
@@ -148,6 +149,7 @@ def make_plan(
     """
     strides, profile, specs = strides or {}, profile or DeviceProfile(), tuple(x.spec for x in outputs)
     values, outputs = simplify(graph.values, outputs, fuse != "none")
+    verify(values, outputs, "simplifying")
     lineage = Lineage(values, rank)
     nodes, results = lower(values, outputs, rank, lineage)
     nodes = nodes if fuse == "none" else by_patches(nodes, results)

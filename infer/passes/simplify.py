@@ -13,6 +13,7 @@ from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.builtin import Box, Constant
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.signature import OpSignature
+from nkern.infer.ir.verifier import verify
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.patterns import find_attention
@@ -35,6 +36,7 @@ def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value
 def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> tuple[list[Value], list[Value]]:
     """Return the values that are left, and what stands for each output. The graph itself is not changed."""
     values = live_values(values, outputs)
+    verify(values, outputs, "tracing")
     rewritten = find_attention(values, outputs) if fuses else {}
     recut = recut_signatures(values, outputs)
     stand_ins: dict[Value, Value] = {}

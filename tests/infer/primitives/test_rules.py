@@ -14,6 +14,7 @@ from layouts import pieces, quarters
 import nkern as nk
 from nkern.backends.numpy.kernels import REDUCERS
 from nkern.infer import OpConfig, TensorSpec, infer_op
+from nkern.infer.ir import verifier
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import OPS, Factored
 from nkern.infer.passes.plan import make_plan
@@ -172,7 +173,8 @@ def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setti
         np.testing.assert_allclose(found, expected, atol=tolerance, err_msg=f"{choice}")
 
 
-def test_a_wrong_rule_would_be_caught(rng):
+def test_a_wrong_rule_would_be_caught(rng, monkeypatch):
+    monkeypatch.setattr(verifier, "is_on", False)
     placement, config = nk.Placement("cpu", range(3)), OpConfig.of("map", function="abs")
     pending = TensorSpec.create((9,), F, placement, nk.P)
     x = quarters(rng, 9, F)
