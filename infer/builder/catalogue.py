@@ -133,12 +133,12 @@ _add("list_item", "*", _item, index=_REQUIRED)
 _add("split", "x", _split, sizes=_REQUIRED, axis=0)
 _add("concat", "*", shapes.concat, axis=0)
 _add("stack", "*", shapes.stack, axis=0)
-for _name, _function in arithmetic.UNARY.items():
-    _add(_name, "x", _function)
-for _name, _function in arithmetic.BINARY.items():
-    _add(_name, "a b", _function)
+for _name, _declared in arithmetic.ELEMENTWISE.items():
+    if _name not in ("clip", "round"):
+        _add(_name, "x" if len(_declared.operands) == 1 else "a b", _declared.apply)
+_add("round", "x", lambda x: arithmetic.round_(x))
 _add("where", "condition a b", where)
-_add("clip", "x min? max?", arithmetic.clip)
+_add("clip", "x min? max?", arithmetic.takes((1, 2), (1, 2))(lambda x, low, high: arithmetic.clip(x, low, high)))
 _add("astype", "x", astype, dtype=_REQUIRED)
 for _name in ("sum", "prod"):
     _add(_name, "x", _with_kind(reductions.accumulate, _name), axis=None, dtype=None, keepdims=False)

@@ -1,23 +1,24 @@
-"""Elementwise functions of values, with NumPy's promotion. Python scalars and run-time numbers mix in."""
-
-from __future__ import annotations
+"""The public functions of each element, with NumPy's promotion. Python scalars and run-time numbers mix in."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType
-from nkern.infer.errors import DTypeError, ShapeError
-from nkern.infer.ir.builtin import Box, Broadcast
+from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.functions.registry import Composite, Declaration, RunTimeFloat, declaration_of, function
+from nkern.infer.ir.builtin import Box
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import is_wide
 from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.primitives import calls, promotion, scalar_ops, shards
 from nkern.infer.primitives.elementwise import (
+    Operand,
     ScalarFunction,
     as_value,
     astype,
@@ -31,12 +32,12 @@ from nkern.infer.primitives.elementwise import (
     where,
     widen,
 )
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.primitives.elementwise import Operand
+from nkern.infer.primitives.movement import broadcast_to
 
 SIMPLE_POWERS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
+# The declarations of the functions that act as NumPy's ufuncs do, by name.
+ELEMENTWISE: dict[str, Declaration] = {}
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -62,6 +63,35 @@ def gives_arrays(function: _Function) -> _Function:
     return function
 
 
+def _elementwise(*aliases: str) -> Callable[[_Function], _Function]:
+    """Declare a public function, as `function` does, and add it to `ELEMENTWISE`."""
+
+    def declare(body: _Function) -> _Function:
+        declaration = declaration_of(function(aliases=aliases)(body))
+        ELEMENTWISE[declaration.name] = declaration
+        return body
+
+    return declare
+
+
+def _declare_scalar_op(op: ScalarFunction) -> None:
+    def unary(x: Value, /) -> Value:
+        return op(x)
+
+    def binary(x1: Operand, x2: Operand, /) -> Value:
+        return op(x1, x2)
+
+    body: Composite = unary if op.arity == 1 else binary
+    body.__name__ = op.name
+    body.__doc__ = f"Return {op.summary}, for each element."
+    _elementwise(*op.aliases)(body)
+
+
+for _op in SCALAR_OPS.values():
+    if isinstance(_op, ScalarFunction) and _op.summary:
+        _declare_scalar_op(_op)
+
+
 def own_dtype(x: Operand) -> DType:
     """Return the dtype of the array that NumPy would make of an operand alone."""
     return dtypes.uint64 if is_wide(x) else dtypes.promote(type_of(x))
@@ -69,7 +99,27 @@ def own_dtype(x: Operand) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """Return the type of a sum or product: 64 bits for integers and bools."""
-    return dtype if dtypes.is_inexact(dtype) else dtypes.uint64 if dtypes.kind(dtype) == "u" else dtypes.int64
+    if dtypes.is_inexact(dtype):
+        return dtype
+    return dtypes.uint64 if dtypes.kind(dtype) == "u" else dtypes.int64
+
+
+@_elementwise()
+def positive(x: Value, /) -> Value:
+    """Return `+x`, for each element."""
+    return x
+
+
+@_elementwise()
+def square(x: Value, /) -> Value:
+    """Return `x * x`, for each element."""
+    return simple_power(x, 2, int)
+
+
+@_elementwise()
+def reciprocal(x: Value, /) -> Value:
+    """Return `1 / x`, for each element."""
+    return 1 / x
 
 
 def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
@@ -92,30 +142,198 @@ def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
     return astype(result, dtype)
 
 
-def rounded(x: Value, decimals: int) -> Value:
-    """Return the nearest number that has so many decimals. As in NumPy, it is scaled, rounded and scaled back."""
+def root_of_squares(squares: Value) -> Value:
+    """Return the square root of a sum of squares. Like `abs`, it has gradient 0 at 0."""
+    root = scalar_ops.sqrt(squares)
+    return squares.graph.derive(root, lambda g, y, _: [divide_or_zero(g, y + y)], [squares])
+
+
+def logistic(x: Value) -> Value:
+    """Return `1 / (1 + exp(-x))`."""
+    result = 1 / (1 + scalar_ops.exp(-x))
+    # An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN.
+    return x.graph.derive(result, lambda g, y, _: [g * (y * (1 - y))], [x])
+
+
+@_elementwise()
+def logaddexp(x1: Operand, x2: Operand, /) -> Value:
+    """Return `log(exp(x1) + exp(x2))`, without overflow, for each element."""
+    dtype = promotion.float_type(x1, x2)
+    a, b = (widen(as_value(x, dtype, first_value(x1, x2))) for x in (x1, x2))
+    # Equal infinities have no difference, so they count as any equal pair does.
+    gap = where(a == b, 0, a - b)
+    result = scalar_ops.maximum(a, b) + scalar_ops.log1p(scalar_ops.exp(-abs(gap)))
+
+    def pull(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
+        gap = where(isinf(a) & (a == b), 0, a - b)
+        return [g * logistic(x) for x in (gap, -gap)]
+
+    return astype(calls.derived(result, pull, [broadcast_to(x, result.shape) for x in (a, b)]), dtype)
+
+
+@_elementwise("around")
+def round_(x: Value, /, decimals: int = 0) -> Value:
+    """Return the nearest number that has so many decimals, ties to even, for each element."""
     decimals = max(min(as_int(decimals, "decimals"), 308), -308)
     if decimals == 0 or (decimals > 0 and not dtypes.is_inexact(x.dtype)):
         return scalar_ops.round(x)
-    scale, wide = 10.0 ** abs(decimals), widen(x)
-    return astype(
-        scalar_ops.round(wide * scale) / scale if decimals > 0 else scalar_ops.round(wide / scale) * scale, x.dtype
-    )
+    # As in NumPy, it is scaled, rounded and scaled back.
+    scale = 10.0 ** abs(decimals)
+    if decimals > 0:
+        return astype(scalar_ops.round(widen(x) * scale) / scale, x.dtype)
+    return astype(scalar_ops.round(widen(x) / scale) * scale, x.dtype)
 
 
-def positive(x: Value) -> Value:
-    """Return `+x`, for each element."""
+@_elementwise()
+def clip(
+    x: Value,
+    /,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    *,
+    a_min: Operand | None = None,
+    a_max: Operand | None = None,
+) -> Value:
+    """Return `x` held between two bounds, either of which may be None. NumPy also calls them `a_min` and `a_max`."""
+    if (min is not None and a_min is not None) or (max is not None and a_max is not None):
+        raise ArgumentError("it was given one bound twice.", "Pass min= and max=, or a_min= and a_max=.")
+    return _between(x, a_min if min is None else min, a_max if max is None else max)
+
+
+def _between(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = astype(x, promotion.common_type(x, *(bound for bound in (low, high) if bound is not None)))
+    for op, bound, limit in ((scalar_ops.maximum, low, max), (scalar_ops.minimum, high, min)):
+        if bound is None:
+            continue
+        if type_of(bound) is int and x.dtype in dtypes.INTEGERS:
+            # A bound beyond the dtype's range holds nothing back.
+            bound = x.graph.tape.apply(limit, bound, dtypes.identity(limit.__name__, x.dtype))
+        x = op(x, bound)
     return x
 
 
-def square(x: Value) -> Value:
-    """Return `x * x`, for each element."""
-    return simple_power(x, 2, int)
+@_elementwise()
+def sign(x: Value, /) -> Value:
+    """Return -1, 0 or 1, or NaN for NaN, for each element."""
+    if not dtypes.is_complex(x.dtype):
+        below = 0 if dtypes.kind(x.dtype) == "u" else -1
+        return where(x > 0, 1, where(x < 0, below, abs(x)))
+    # As in NumPy, a number that has one infinite part points along that part's axis.
+    parts = [real(x), imag(x)]
+    is_far = isinf(parts[0]) ^ isinf(parts[1])
+    axial = joined(*(where(isinf(part), sign(part), 0) for part in parts))
+    direction = where(x == 0, 0, x / where(x == 0, 1, abs(x)))
+    return where(is_far & (x == x), axial, direction)
 
 
-def reciprocal(x: Value) -> Value:
-    """Return `1 / x`, for each element."""
-    return 1 / x
+@_elementwise()
+def signbit(x: Value, /) -> Value:
+    """Return where the sign bit of `x` is set, for each element."""
+    return scalar_ops.copysign(1, x) < 0
+
+
+@_elementwise()
+def isnan(x: Value, /) -> Value:
+    """Return where `x` is NaN, for each element."""
+    return x != x
+
+
+@_elementwise()
+def isinf(x: Value, /) -> Value:
+    """Return where `x` is infinite, for each element."""
+    if dtypes.is_complex(x.dtype):
+        return isinf(real(x)) | isinf(imag(x))
+    return abs(astype(x, dtypes.floating(x.dtype))) == math.inf
+
+
+@_elementwise()
+def isfinite(x: Value, /) -> Value:
+    """Return where `x` is neither NaN nor infinite, for each element."""
+    if dtypes.is_complex(x.dtype):
+        return isfinite(real(x)) & isfinite(imag(x))
+    return abs(astype(x, dtypes.floating(x.dtype))) < math.inf
+
+
+@function
+def nan_to_num(
+    x: Value, /, *, nan: RunTimeFloat = 0.0, posinf: RunTimeFloat | None = None, neginf: RunTimeFloat | None = None
+) -> Value:
+    """Return `x` with numbers in place of NaN and the infinities, by default zero and the dtype's limits."""
+    if dtypes.is_complex(x.dtype):
+        return joined(*(nan_to_num(part(x), nan=nan, posinf=posinf, neginf=neginf) for part in (real, imag)))
+    if not dtypes.is_float(x.dtype):
+        return x
+    limit = float(dtypes.limits(x.dtype).max)
+    high = limit if posinf is None else posinf
+    low = -limit if neginf is None else neginf
+    return astype(where(x != x, nan, where(x == math.inf, high, where(x == -math.inf, low, x))), x.dtype)
+
+
+@_elementwise()
+def deg2rad(x: Value, /) -> Value:
+    """Return degrees as radians."""
+    return _rescaled(x, math.pi / 180)
+
+
+@_elementwise()
+def rad2deg(x: Value, /) -> Value:
+    """Return radians as degrees."""
+    return _rescaled(x, 180 / math.pi)
+
+
+def _rescaled(x: Value, factor: float) -> Value:
+    x = astype(x, dtypes.floating(x.dtype))
+    return astype(widen(x) * factor, x.dtype)
+
+
+@_elementwise()
+def logical_not(x: Value, /) -> Value:
+    """Return where `x` is false, for each element."""
+    return scalar_ops.bitwise_invert.apply(dtypes.bool_, x)
+
+
+@_elementwise()
+def logical_and(x1: Operand, x2: Operand, /) -> Value:
+    """Return where both are true, for each element."""
+    return scalar_ops.bitwise_and.apply(dtypes.bool_, x1, x2)
+
+
+@_elementwise()
+def logical_or(x1: Operand, x2: Operand, /) -> Value:
+    """Return where either is true, for each element."""
+    return scalar_ops.bitwise_or.apply(dtypes.bool_, x1, x2)
+
+
+@_elementwise()
+def logical_xor(x1: Operand, x2: Operand, /) -> Value:
+    """Return where exactly one is true, for each element."""
+    return scalar_ops.bitwise_xor.apply(dtypes.bool_, x1, x2)
+
+
+@_elementwise()
+def real_(x: Value, /) -> Value:
+    """Return the real parts, as a view."""
+    return real(x)
+
+
+@_elementwise()
+def imag_(x: Value, /) -> Value:
+    """Return the imaginary parts, as a view if `x` is complex."""
+    return imag(x)
+
+
+@_elementwise("conjugate")
+def conj_(x: Value, /) -> Value:
+    """Return the complex conjugate, for each element."""
+    return conj(x)
+
+
+@_elementwise()
+def angle(x: Value, /) -> Value:
+    """Return the angle from the positive real axis, for each element."""
+    result = scalar_ops.atan2(imag(x), real(x))
+    # That of a real number is 0 or pi, and has no gradient.
+    return result if dtypes.is_complex(x.dtype) else x.graph.stopped(result)
 
 
 def squared_size(z: Value) -> Value:
@@ -124,109 +342,6 @@ def squared_size(z: Value) -> Value:
         return z * z
     x, y = real(z), imag(z)
     return x * x + y * y
-
-
-def root_of_squares(squares: Value) -> Value:
-    """Return the square root of a sum of squares. Like `abs`, it has gradient 0 at 0."""
-    root = scalar_ops.sqrt(squares)
-    return squares.graph.derive(root, lambda g, y, _: [divide_or_zero(g, y + y)], [squares])
-
-
-def logical_not(x: Value) -> Value:
-    """Return where `x` is false, for each element."""
-    return scalar_ops.bitwise_invert.apply(dtypes.bool_, x)
-
-
-@takes(scalars=(0, 1))
-def logical_and(x1: Operand, x2: Operand) -> Value:
-    """Return where both are true, for each element."""
-    return scalar_ops.bitwise_and.apply(dtypes.bool_, x1, x2)
-
-
-@takes(scalars=(0, 1))
-def logical_or(x1: Operand, x2: Operand) -> Value:
-    """Return where either is true, for each element."""
-    return scalar_ops.bitwise_or.apply(dtypes.bool_, x1, x2)
-
-
-@takes(scalars=(0, 1))
-def logical_xor(x1: Operand, x2: Operand) -> Value:
-    """Return where exactly one is true, for each element."""
-    return scalar_ops.bitwise_xor.apply(dtypes.bool_, x1, x2)
-
-
-def isnan(x: Value) -> Value:
-    """Return where `x` is NaN, for each element."""
-    return x != x
-
-
-def isinf(x: Value) -> Value:
-    """Return where `x` is infinite, for each element."""
-    if dtypes.is_complex(x.dtype):
-        return isinf(real(x)) | isinf(imag(x))
-    return abs(astype(x, dtypes.floating(x.dtype))) == math.inf
-
-
-def isfinite(x: Value) -> Value:
-    """Return where `x` is neither NaN nor infinite, for each element."""
-    if dtypes.is_complex(x.dtype):
-        return isfinite(real(x)) & isfinite(imag(x))
-    return abs(astype(x, dtypes.floating(x.dtype))) < math.inf
-
-
-def signbit(x: Value) -> Value:
-    """Return where the sign bit of `x` is set, for each element."""
-    return scalar_ops.copysign(1, x) < 0
-
-
-def logistic(x: Value) -> Value:
-    """An exponential that overflows gives the right limit, zero, but would make the primitives' gradient NaN."""
-    return x.graph.derive(1 / (1 + scalar_ops.exp(-x)), lambda g, y, _: [g * (y * (1 - y))], [x])
-
-
-@takes(scalars=(0, 1))
-def logaddexp(a: Operand, b: Operand) -> Value:
-    """Equal infinities have no difference, so they count as any equal pair does."""
-    dtype, beside = promotion.float_type(a, b), first_value(a, b)
-    a, b = (widen(as_value(x, dtype, beside)) for x in (a, b))
-    gap = where(a == b, 0, a - b)
-    result = scalar_ops.maximum(a, b) + scalar_ops.log1p(scalar_ops.exp(-abs(gap)))
-
-    def pull(g: Value, y: Value, a: Value, b: Value) -> list[Value]:
-        gap = where(isinf(a) & (a == b), 0, a - b)
-        return [g * logistic(x) for x in (gap, -gap)]
-
-    wide = [x if x.shape == result.shape else x.graph.add(Broadcast(result.shape), [x]) for x in (a, b)]
-    return astype(calls.derived(result, pull, wide), dtype)
-
-
-def angle(x: Value) -> Value:
-    """That of a real number is 0 or pi, and has no gradient."""
-    result = scalar_ops.atan2(imag(x), real(x))
-    return result if dtypes.is_complex(x.dtype) else x.graph.stopped(result)
-
-
-def sign(x: Value) -> Value:
-    if dtypes.is_complex(x.dtype):
-        # As in NumPy, a number that has one infinite part points along that part's axis.
-        parts = [part(x) for part in (real, imag)]
-        is_far = isinf(parts[0]) ^ isinf(parts[1])
-        axial = joined(*(where(isinf(part), sign(part), 0) for part in parts))
-        direction = where(x == 0, 0, x / where(x == 0, 1, abs(x)))
-        return where(is_far & (x == x), axial, direction)
-    return where(x > 0, 1, where(x < 0, -1 if dtypes.kind(x.dtype) != "u" else 0, abs(x)))
-
-
-@takes(scalars=(1, 2), none=(1, 2))
-def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
-    """Return `x` held between two bounds, either of which may be None."""
-    x = astype(x, dtypes.promote(x.dtype, *(type_of(bound) for bound in (low, high) if bound is not None)))
-    for op, bound, limit in ((scalar_ops.maximum, low, max), (scalar_ops.minimum, high, min)):
-        if bound is not None and type_of(bound) is int and x.dtype in dtypes.INTEGERS:
-            # A bound beyond the dtype's range holds nothing back.
-            bound = x.graph.tape.apply(limit, bound, dtypes.identity(limit.__name__, x.dtype))
-        x = x if bound is None else op(x, bound)
-    return x
 
 
 @takes(scalars=(1,))
@@ -269,12 +384,3 @@ def left_pending(x: Value, placement: Placement | None, sbp: SBPLike | None) -> 
 def disable_boxing(x: Value, disabled: bool) -> Value:
     """Return `x`, with its boxing disabled or not."""
     return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))
-
-
-_PUBLIC = [op for op in SCALAR_OPS.values() if isinstance(op, ScalarFunction) and op.summary]
-_PUBLIC += [scalar_ops.round, real, imag]
-UNARY: dict[str, Callable[..., Value]] = {op.name: op for op in _PUBLIC if op.arity == 1}
-UNARY |= {f.__name__: f for f in (positive, square, reciprocal, sign, isnan, isinf, isfinite, signbit, angle)}
-UNARY |= {"conj": conj, "logical_not": logical_not}
-BINARY: dict[str, Callable[..., Value]] = {op.name: op for op in _PUBLIC if op.arity == 2}
-BINARY |= {f.__name__: f for f in (logaddexp, logical_and, logical_or, logical_xor)}

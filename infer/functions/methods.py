@@ -26,8 +26,8 @@ def _binary(name: str, function: Callable[..., Any], reflected: bool = False) ->
     return method
 
 
-def _pair(name: str) -> tuple[Any, Any]:
-    return _binary(name, arithmetic.BINARY[name]), _binary(name, arithmetic.BINARY[name], reflected=True)
+def _pair(op: elementwise.ScalarFunction) -> tuple[Any, Any]:
+    return _binary(op.name, op), _binary(op.name, op, reflected=True)
 
 
 def no_out(name: str) -> ArgumentTypeError:
@@ -58,22 +58,22 @@ class _Supplied(Operators):
         """The tensor with its last two axes swapped."""
         return self._unary("mT", shapes.swapaxes, -1, -2)
 
-    __add__, __radd__ = _pair("add")
-    __sub__, __rsub__ = _pair("subtract")
-    __mul__, __rmul__ = _pair("multiply")
-    __truediv__, __rtruediv__ = _pair("divide")
-    __floordiv__, __rfloordiv__ = _pair("floor_divide")
-    __mod__, __rmod__ = _pair("remainder")
-    __and__, __rand__ = _pair("bitwise_and")
-    __or__, __ror__ = _pair("bitwise_or")
-    __xor__, __rxor__ = _pair("bitwise_xor")
-    __lshift__, __rlshift__ = _pair("bitwise_left_shift")
-    __rshift__, __rrshift__ = _pair("bitwise_right_shift")
-    __lt__, __gt__ = _pair("less")[0], _pair("greater")[0]
-    __le__, __ge__ = _pair("less_equal")[0], _pair("greater_equal")[0]
-    __eq__, __ne__ = _pair("equal")[0], _pair("not_equal")[0]
+    __add__, __radd__ = _pair(scalar_ops.add)
+    __sub__, __rsub__ = _pair(scalar_ops.subtract)
+    __mul__, __rmul__ = _pair(scalar_ops.multiply)
+    __truediv__, __rtruediv__ = _pair(scalar_ops.divide)
+    __floordiv__, __rfloordiv__ = _pair(scalar_ops.floor_divide)
+    __mod__, __rmod__ = _pair(scalar_ops.remainder)
+    __and__, __rand__ = _pair(scalar_ops.bitwise_and)
+    __or__, __ror__ = _pair(scalar_ops.bitwise_or)
+    __xor__, __rxor__ = _pair(scalar_ops.bitwise_xor)
+    __lshift__, __rlshift__ = _pair(scalar_ops.bitwise_left_shift)
+    __rshift__, __rrshift__ = _pair(scalar_ops.bitwise_right_shift)
+    __lt__, __gt__ = _pair(scalar_ops.less)[0], _pair(scalar_ops.greater)[0]
+    __le__, __ge__ = _pair(scalar_ops.less_equal)[0], _pair(scalar_ops.greater_equal)[0]
+    __eq__, __ne__ = _pair(scalar_ops.equal)[0], _pair(scalar_ops.not_equal)[0]
     __matmul__, __rmatmul__ = _binary("matmul", reductions.matmul), _binary("matmul", reductions.matmul, True)
-    _power, __rpow__ = _pair("pow")
+    _power, __rpow__ = _pair(scalar_ops.pow)
 
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) in (int, float) and exponent in arithmetic.SIMPLE_POWERS:

@@ -16,7 +16,7 @@ from nkern.infer.functions import arithmetic, keys, view_chains
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.functions.view_steps import Reshape, Slice, Transpose
 
-_ELEMENTWISE = {*arithmetic.UNARY, *arithmetic.BINARY, "where", "clip", "isclose", "deg2rad", "rad2deg"}
+_ELEMENTWISE = {*arithmetic.ELEMENTWISE, "where", "isclose"}
 _LIKE_THE_FIRST = {"astype", "asarray", "copy", "sort", "roll", "nan_to_num", "cumulative_sum", "cumulative_prod"}
 _LIKE_THE_FIRST |= {"diff", "full_like", "zeros_like", "ones_like", "empty_like"}
 

@@ -7,7 +7,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_int
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import arithmetic, reductions
-from nkern.infer.functions.arithmetic import UNARY, accumulator, root_of_squares, squared_size, takes
+from nkern.infer.functions.arithmetic import accumulator, root_of_squares, squared_size, takes
 from nkern.infer.functions.indexing import added_at, elements_at, positions
 from nkern.infer.functions.reductions import inexact, reduce
 from nkern.infer.functions.shapes import broadcast_to, moveaxis, reshape
@@ -116,8 +116,8 @@ def quantile(x: Value, q: Any, axis: Axes, method: str, keepdims: bool, skips_na
     count = _present(lines, last) if skips_nan else extent
     place = q * (count - 1)
     if method in ("lower", "higher", "nearest"):
-        place = UNARY[{"lower": "floor", "higher": "ceil", "nearest": "round"}[method]](place)
-    low, high = (astype(UNARY[name](scalar_ops.maximum(place, 0)), dtypes.int64) for name in ("floor", "ceil"))
+        place = {"lower": scalar_ops.floor, "higher": scalar_ops.ceil, "nearest": scalar_ops.round}[method](place)
+    low, high = (astype(op(scalar_ops.maximum(place, 0)), dtypes.int64) for op in (scalar_ops.floor, scalar_ops.ceil))
     if method == "linear":
         # Even a place that is exactly at an element lies on a line between two, whose slope is the gradient of q.
         high = scalar_ops.maximum(scalar_ops.minimum(low + 1, count - 1), 0)

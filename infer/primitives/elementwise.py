@@ -32,6 +32,8 @@ from nkern.infer.primitives.movement import broadcast_to, zeros
 Operand = Value | Number | Scalar
 GradientRule = Callable[..., Value]
 
+SCALARS = (int, float, complex, Number)
+
 _KIND_NAMES = {"b": "bool", "i": "integer", "f": "real floating-point", "c": "complex"}
 
 
@@ -144,6 +146,7 @@ class ScalarFunction(ScalarOp):
 
     Attributes:
         summary: what its public function returns, as a phrase. An op without one has no public function of its own.
+        aliases: that function's other names.
         promotion: takes the op and a call's operands, and gives the result. By default the operands are not converted.
         gradients: for each operand, `rule(g, y, *operands)`, where `g` is the gradient of the result `y`. None says
             that the op is constant in that operand, wherever it has a derivative.
@@ -151,6 +154,7 @@ class ScalarFunction(ScalarOp):
     """
 
     summary: str = ""
+    aliases: Sequence[str] = ()
     promotion: Callable[..., Value] | None = None
     gradients: Sequence[GradientRule | None] = ()
     complex_form: Callable[..., Value] | None = None
@@ -176,7 +180,7 @@ class ScalarFunction(ScalarOp):
 
 def is_scalar(x: object) -> TypeGuard[Number | Scalar]:
     """Return whether `x` is a Python scalar or a run-time number."""
-    return isinstance(x, (int, float, complex, Number))
+    return isinstance(x, SCALARS)
 
 
 def type_of(x: Operand) -> DType | type:
@@ -188,7 +192,7 @@ def type_of(x: Operand) -> DType | type:
 
 def first_value(*operands: Operand) -> Value:
     """Return the first operand that is not a scalar."""
-    return next(x for x in operands if not isinstance(x, (int, float, complex, Number)))
+    return next(x for x in operands if not isinstance(x, SCALARS))
 
 
 def as_value(x: Operand, dtype: DType, beside: Value) -> Value:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,6 +89,7 @@ divide = ScalarFunction(
     "f",
     np.divide,
     summary="`x1 / x2`",
+    aliases=["true_divide"],
     promotion=promotion.quotient,
     gradients=[lambda g, y, a, b: g / b, lambda g, y, a, b: -(g * y) / b],
     complex_form=holomorphic,
@@ -118,6 +119,7 @@ remainder = ScalarFunction(
     "iuf",
     np.remainder,
     summary="`x1 % x2`",
+    aliases=["mod"],
     promotion=promotion.numeric,
     gradients=[lambda g, *_: g, _divisor_gradient],
     cost=30,
@@ -147,6 +149,7 @@ pow = ScalarFunction(
     "iuf",
     _numpy_power,
     summary="`x1 ** x2`",
+    aliases=["power"],
     promotion=promotion.power,
     gradients=[_base_gradient, _exponent_gradient],
     complex_form=holomorphic,
@@ -179,16 +182,26 @@ abs = ScalarFunction(
     "biuf",
     np.abs,
     summary="the absolute value",
+    aliases=["absolute"],
     gradients=[lambda g, y, x: g * _direction(x)],
     complex_form=lambda op, z: hypot(real(z), imag(z)),
     is_exact=True,
 )
 
 
-def _of_two_floats(name: str, summary: str, *gradients: GradientRule | None, cost: float = 1) -> ScalarFunction:
-    reference = getattr(np, name)
+def _of_two_floats(
+    name: str, summary: str, *gradients: GradientRule | None, cost: float = 1, aliases: Sequence[str] = ()
+) -> ScalarFunction:
     return ScalarFunction(
-        name, 2, "f", reference, summary=summary, promotion=promotion.floating, gradients=gradients, cost=cost
+        name,
+        2,
+        "f",
+        getattr(np, name),
+        summary=summary,
+        aliases=aliases,
+        promotion=promotion.floating,
+        gradients=gradients,
+        cost=cost,
     )
 
 
@@ -215,6 +228,7 @@ atan2 = _of_two_floats(
     lambda g, y, a, b: g * _over_square(b, a),
     lambda g, y, a, b: -g * _over_square(a, b),
     cost=30,
+    aliases=["arctan2"],
 )
 
 
@@ -302,12 +316,16 @@ def _elementary(
     complex_form: Callable[..., Value] | None = holomorphic,
 ) -> ScalarFunction:
     """Declare a function of one float. Unless it has another `reference`, NumPy has it by the same name."""
+    reference = reference or getattr(np, name)
+    # NumPy's older name, such as arcsin, is an alias.
+    is_renamed = isinstance(reference, np.ufunc) and reference.__name__ != name
     return ScalarFunction(
         name,
         1,
         "f",
-        reference or getattr(np, name),
+        reference,
         summary=summary,
+        aliases=[reference.__name__] if is_renamed else [],
         promotion=promotion.floating,
         gradients=[gradient],
         complex_form=complex_form,
@@ -416,16 +434,18 @@ def _bitwise(name: str, summary: str) -> ScalarFunction:
     return ScalarFunction(name, 2, "biu", getattr(np, name), summary=summary, promotion=promotion.common, is_exact=True)
 
 
-def _shift(name: str, summary: str) -> ScalarFunction:
-    return ScalarFunction(name, 2, "iu", getattr(np, name), summary=summary, promotion=promotion.numeric)
+def _shift(name: str, summary: str, alias: str) -> ScalarFunction:
+    return ScalarFunction(
+        name, 2, "iu", getattr(np, name), summary=summary, aliases=[alias], promotion=promotion.numeric
+    )
 
 
 bitwise_and = _bitwise("bitwise_and", "`x1 & x2`")
 bitwise_or = _bitwise("bitwise_or", "`x1 | x2`")
 bitwise_xor = _bitwise("bitwise_xor", "`x1 ^ x2`")
-bitwise_invert = ScalarFunction("bitwise_invert", 1, "biu", np.bitwise_invert, summary="`~x`")
-bitwise_left_shift = _shift("bitwise_left_shift", "`x1 << x2`")
-bitwise_right_shift = _shift("bitwise_right_shift", "`x1 >> x2`")
+bitwise_invert = ScalarFunction("bitwise_invert", 1, "biu", np.bitwise_invert, summary="`~x`", aliases=["invert"])
+bitwise_left_shift = _shift("bitwise_left_shift", "`x1 << x2`", "left_shift")
+bitwise_right_shift = _shift("bitwise_right_shift", "`x1 >> x2`", "right_shift")
 
 # Random numbers. These only ever see random bits, so they have no gradients. The first two take only uint64.
 

@@ -1,24 +1,18 @@
 """NumPy's names for functions that the array API standard names otherwise, and a few of its conveniences."""
 
-import math
 from typing import Any
 
 from nkern import linalg
-from nkern.api import elementwise, manipulation, statistics
+from nkern.api import functions, manipulation, statistics
 from nkern.api.creation import How, Where, asarray, eye
 from nkern.infer import dtypes
 from nkern.infer.errors import located
-from nkern.infer.functions import arranging, floats, matrices
+from nkern.infer.functions import arranging, matrices
 from nkern.infer.functions import statistics as composites
 from nkern.runtime import view_functions
 from nkern.runtime.dispatch import as_operand, call
 from nkern.runtime.tensor import Tensor
 
-absolute, power, mod, conjugate = elementwise.abs, elementwise.pow, elementwise.remainder, elementwise.conj
-arcsin, arccos, arctan, arctan2 = elementwise.asin, elementwise.acos, elementwise.atan, elementwise.atan2
-arcsinh, arccosh, arctanh = elementwise.asinh, elementwise.acosh, elementwise.atanh
-true_divide, around, invert = elementwise.divide, elementwise.round, elementwise.bitwise_invert
-left_shift, right_shift = elementwise.bitwise_left_shift, elementwise.bitwise_right_shift
 amax, amin, cross, ndarray, bool_ = statistics.max, statistics.min, linalg.cross, Tensor, dtypes.bool_
 concatenate, transpose = manipulation.concat, manipulation.permute_dims
 
@@ -34,21 +28,6 @@ def array(
 def identity(n: int, dtype: Any = None, *, placement: Where = None, sbp: How = None) -> Tensor:
     """Return the square `eye`."""
     return eye(n, dtype=dtype, placement=placement, sbp=sbp)
-
-
-def nan_to_num(x: Any, /, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
-    """Return `x` with numbers in place of NaN and the infinities, by default zero and the dtype's limits."""
-    return call("nan_to_num", floats.nan_to_num, (x, nan, posinf, neginf))
-
-
-def deg2rad(x: Any, /) -> Tensor:
-    """Return degrees as radians."""
-    return call("deg2rad", floats.rescaled, (x,), math.pi / 180)
-
-
-def rad2deg(x: Any, /) -> Tensor:
-    """Return radians as degrees."""
-    return call("rad2deg", floats.rescaled, (x,), 180 / math.pi)
 
 
 def copy(x: Any, /) -> Tensor:
@@ -125,4 +104,4 @@ def allclose(a: Any, b: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_na
 @located
 def array_equal(a: Any, b: Any, /) -> bool:
     """Return whether the shapes and the elements are equal. It reads a value, so every rank must call it."""
-    return as_operand(a).shape == as_operand(b).shape and bool(statistics.all(elementwise.equal(a, b)))
+    return as_operand(a).shape == as_operand(b).shape and bool(statistics.all(functions.equal(a, b)))

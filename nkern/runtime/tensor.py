@@ -64,7 +64,7 @@ def key_with(key: Hashable, form: Hashable) -> Hashable:
 
 def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[["Tensor", Any], "Tensor"]:
     def method(self: "Tensor", other: Any) -> "Tensor":
-        binary = function or arithmetic.BINARY[name]
+        binary = function or getattr(scalar_ops, name)
         if not self.spec.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         views.update(name, arithmetic.in_place, self, (other,), binary)
@@ -75,7 +75,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
 
 def _operator(name: str, method: Any, is_reflected: bool = False) -> Callable[["Tensor", Any], "Tensor"]:
     """Return an operator that tries the native call first. Going through `dispatch.call` would add a third."""
-    function = reductions.matmul if name == "matmul" else arithmetic.BINARY[name]
+    function = reductions.matmul if name == "matmul" else getattr(scalar_ops, name)
 
     def operator(self: "Tensor", other: Any) -> "Tensor":
         result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)

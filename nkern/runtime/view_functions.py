@@ -84,7 +84,7 @@ def part(name: str, x: Any) -> Tensor:
     is_array = isinstance(x, Tensor) and not x._is_scalar
     if is_array and name == "real" and not dtypes.is_complex(x.dtype):
         return x  # type: ignore[no-any-return]
-    result = dispatch.call(name, arithmetic.UNARY[name], (x,))
+    result = dispatch.call(name, arithmetic.ELEMENTWISE[name].apply, (x,))
     if is_array and dtypes.is_complex(x.dtype):
         return views.make_view(result, x, (Part(name == "real"),))
     return result

@@ -55,6 +55,10 @@ def applied(calls):
     return {name: x.numpy() for name, x in results.items()}
 
 
+def is_unary(name):
+    return len(arithmetic.ELEMENTWISE[name].operands) == 1
+
+
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot", "atan2", "logaddexp", "angle"}
 ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}", "a{}", "{}h", "a{}h")}
 
@@ -63,7 +67,7 @@ ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}
 def test_ops_match_numpy(dtype, target):
     values = edge_values(np.dtype(dtype))
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))
-    names = {**arithmetic.UNARY, **arithmetic.BINARY}.keys() - {"erf", "reciprocal"}
+    names = arithmetic.ELEMENTWISE.keys() - {"erf", "reciprocal", "clip"}
     if target == "compiled" and dtype != "float16":
         # These are a cast and then a float's code, which has its own test.
         names -= ROUNDED & SCALAR_OPS.keys() - {"exp", "atan2", "pow"}
@@ -72,7 +76,7 @@ def test_ops_match_numpy(dtype, target):
     calls, expected = {}, {}
     # NumPy's dtypes for these of a bool are accidents.
     for name in sorted(names - {"round", "angle", "conj"} if dtype == "bool" else names):
-        operands = [a] if name in arithmetic.UNARY else [a, abs(b) % 70 if name == "pow" and b.dtype.kind == "i" else b]
+        operands = [a] if is_unary(name) else [a, abs(b) % 70 if name == "pow" and b.dtype.kind == "i" else b]
         try:
             expected[name], calls[name] = getattr(np, name)(*operands), operands
         except TypeError:
@@ -125,7 +129,7 @@ def samples(name, dtype, count):
         np.round(2 ** rng.uniform(0, 42, count)) * (math.pi / 2),
     ]
     x = (np.concatenate(parts) * rng.choice([-1, 1], 8 * count)).astype(dtype)
-    if name not in arithmetic.BINARY:
+    if is_unary(name):
         return [x]
     near = rng.uniform(least, most, len(x)) / np.log(abs(x)) if name == "pow" else x * rng.normal(0, 9, len(x))
     return [x, np.choose(rng.integers(0, 3, len(x)), [rng.permutation(x), near, np.round(near)]).astype(dtype)]

@@ -7,8 +7,8 @@ import functools
 import re
 
 import nkern as nk
-from nkern.api import elementwise
 from nkern.infer import TensorSpec
+from nkern.infer.functions.arithmetic import ELEMENTWISE
 
 # The shape, in terms of m and n, and the dtype of each operand that a call can name.
 OPERANDS = {
@@ -24,9 +24,6 @@ OPERANDS = {
 # These are broadcast, whatever the layout of the others.
 SMALL = "w"
 
-_BINARY = "add atan2 copysign divide equal floor_divide greater greater_equal hypot less less_equal logaddexp"
-_BINARY += " logical_and logical_or logical_xor maximum minimum multiply nextafter not_equal pow remainder subtract"
-
 
 def assign(x, key, value):
     x = x.copy()
@@ -41,8 +38,10 @@ def stencil(u):
 
 def _elementwise(name):
     special = {"astype": "x, float64", "clip": "x, 0, 1", "where": "x > 0, x, y", "bitwise_invert": "k"}
-    usual = "k, k" if name.startswith("bitwise") else "x, y" if name in _BINARY.split() else "x"
-    return f"{name}({special.get(name, usual)})"
+    if name in special:
+        return f"{name}({special[name]})"
+    usual = "k, k" if name.startswith("bitwise") else "x, y" if len(ELEMENTWISE[name].operands) == 2 else "x"
+    return f"{name}({usual})"
 
 
 def _each(names, arguments, prefix=""):
@@ -51,11 +50,7 @@ def _each(names, arguments, prefix=""):
 
 CALLS = {
     "Elementwise": [
-        *(
-            _elementwise(name)
-            for name in sorted(nk.__all__)
-            if name.islower() and name in vars(elementwise) and name != "asarray"
-        ),
+        *(_elementwise(name) for name in sorted({*ELEMENTWISE, "astype", "where"} - {"deg2rad", "rad2deg"})),
         *("x * 2", "x + w", "z * z", "exp(z)", "isclose(x, y)", "tril(x)", "triu(x)", "zeros_like(x)"),
         *_each("copy deg2rad rad2deg nan_to_num", "x"),
         "unravel_index(k, (m, n))",
