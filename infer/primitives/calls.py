@@ -1,6 +1,6 @@
 """The `call` primitive, which hands shards to a routine of NumPy's, CuPy's or a user's.
 
-`nkern.backends.routines` has our own routines.
+`nkern.backends.routines.table` has our own routines.
 """
 
 from __future__ import annotations

@@ -103,7 +103,8 @@ def built(description: str, build: Callable[[], bytes]) -> bytes:
     with lock:
         code = read(key)
         if code is None:
-            start, _built_at = time.monotonic(), math.inf
+            start = time.monotonic()
+            _built_at = math.inf
             try:
                 with notice.compiling(lambda: eviction.bound() > 0 and obstacle() is None):
                     code = build()
@@ -117,6 +118,18 @@ def built(description: str, build: Callable[[], bytes]) -> bytes:
 def seconds_since_compiling() -> float:
     """Return how long ago this process last compiled, which is zero while it does."""
     return max(time.monotonic() - _built_at, 0)
+
+
+@functools.cache
+def toolchain(backend: str, packages: tuple[str, ...]) -> str:
+    """Name all that can change a back end's code: its own source, and the versions of the packages that compile it."""
+    from importlib import metadata
+
+    found = [generator_digest(backend)]
+    for name in packages:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    return " ".join(found)
 
 
 @functools.cache
@@ -139,7 +152,8 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, code: bytes) -> None:
     """Store `code`, if the cache can be written."""
-    entry, limit = _entry(key, code), eviction.bound()
+    entry = _entry(key, code)
+    limit = eviction.bound()
     if len(entry) <= limit and save(f"{key}.bin", entry):
         eviction.count(location(), len(entry), limit)
 

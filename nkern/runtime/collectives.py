@@ -1,15 +1,13 @@
 """Carries out a plan's collectives, in a key space that users' groups cannot reach."""
 
 import functools
+import itertools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from nkern.arrays import memory
-from nkern.arrays.devices import DeviceArray
+from nkern.arrays.devices import HOST, AnyArray
 from nkern.comm.errors import ranks_text
 from nkern.comm.handle import Handle
 from nkern.comm.keyspace import KeySpace
@@ -33,7 +31,9 @@ _LEAST_RUN = 32
 
 @functools.lru_cache(maxsize=256)
 def _keyspace(ranks: tuple[int, ...], thread: str) -> KeySpace:
-    name = f"of tensors on {ranks_text(ranks)}" + ("" if thread == "MainThread" else f" in thread {thread!r}")
+    name = f"of tensors on {ranks_text(ranks)}"
+    if thread != "MainThread":
+        name += f" in thread {thread!r}"
     return KeySpace(Membership(name, len(ranks), ranks), name, is_numbered=False)
 
 
@@ -50,12 +50,13 @@ class _Boxed(Operation):
     )
 
     def __init__(self, step: Collective, shape: Shape, pattern: Pattern) -> None:
-        self.name, self._pattern = step.kind, pattern
-        super().__init__(shape, step.views[-1].dtype, len(step.route.ranks))
-        source, target = step.route.source, step.route.target
+        route = step.route
+        self.name = step.kind
+        self._pattern = pattern
+        super().__init__(shape, step.views[-1].dtype, len(route.ranks))
         # The hash covers what the text leaves out, such as cuts. Those of tuples of integers agree across ranks.
-        layouts = hash(tuple((x.placement.id, x.cuts) for x in (source, target, *step.route.others)))
-        self.terms.update(tensor=str(step.route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
+        layouts = hash(tuple((spec.placement.id, spec.cuts) for spec in (route.source, route.target, *route.others)))
+        self.terms.update(tensor=str(route), layouts=f"{layouts & 0xFFFFFFFFFFFF:012x}")
         self.nbytes = step.views[0].size * self.dtype.itemsize
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
@@ -63,97 +64,136 @@ class _Boxed(Operation):
 
 
 class _Side:
-    """The blocks that an exchange reads or writes: where they lie in a row-major array, or else packed end to end."""
+    """The blocks that an exchange reads or writes: where they lie in a row-major array, or else packed end to end.
 
-    def __init__(self, transfers: Sequence[PeerBlock], view: View, ranks: Sequence[int], is_packed: bool) -> None:
+    Attributes:
+        shape: that of the array that is handed to the transport.
+        blocks: each peer's group rank, and its block of that array.
+    """
+
+    def __init__(self, transfers: Sequence[PeerBlock], view: View, ranks: Sequence[int], must_pack: bool) -> None:
+        # A region that goes to several peers is packed once.
         self._regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
-        found = [_block(view.shape, view.dtype, *region) for region in self._regions]
-        is_packed |= view.buffer.device == "cuda" and not all(block and block.is_flat for block in found)
-        self.is_packed, self.shape, size = is_packed or None in found, view.shape, view.dtype.itemsize
-        self._bounds = np.cumsum([0, *(math.prod(shape) for _, shape in self._regions)]).tolist()
+        sizes = (math.prod(shape) for _, shape in self._regions)
+        self._bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+
+        in_place = [_block(view.shape, view.dtype, starts, shape) for starts, shape in self._regions]
+        # A GPU's transports take only single runs.
+        blocks = [block for block in in_place if block is not None and (block.is_flat or view.buffer.device == HOST)]
+        self.is_packed = must_pack or len(blocks) < len(in_place)
+        self.shape = view.shape
         if self.is_packed:
-            found = [span(a * size, b * size) for a, b in zip(self._bounds, self._bounds[1:], strict=False)]
-            self.shape = (self._bounds[-1],)
-        blocks, group_ranks = (
-            dict(zip(self._regions, found, strict=True)),
-            {rank: group_rank for group_rank, rank in enumerate(ranks)},
-        )
-        self.blocks = [
-            (group_ranks[peer], block) for peer, *region in transfers if (block := blocks[region[0], region[1]])
-        ]
+            itemsize = view.dtype.itemsize
+            blocks = [span(start * itemsize, stop * itemsize) for start, stop in self._bounds]
+            self.shape = (self._bounds[-1][1] if self._bounds else 0,)
+
+        by_region = dict(zip(self._regions, blocks, strict=True))
+        group_ranks = {rank: group_rank for group_rank, rank in enumerate(ranks)}
+        self.blocks = [(group_ranks[peer], by_region[starts, shape]) for peer, starts, shape in transfers]
 
     def is_flat(self, group_rank: int) -> bool:
+        """Return whether a peer's blocks are single runs."""
         return all(block.is_flat for other, block in self.blocks if other == group_rank)
 
-    def pairs(self, array: Array, packed: Array) -> list[tuple[Array, Array]]:
+    def pairs(self, array: AnyArray, packed: AnyArray) -> list[tuple[AnyArray, AnyArray]]:
+        """Return each region of an array, and its place in the packed one, which is on the same device."""
         return [
-            (memory.block(array, starts, shape), packed[at : at + math.prod(shape)].reshape(shape))
-            for (starts, shape), at in zip(self._regions, self._bounds, strict=False)
+            (memory.block(array, starts, shape), packed[start:stop].reshape(shape))
+            for (starts, shape), (start, stop) in zip(self._regions, self._bounds, strict=True)
         ]
 
 
 def _block(whole: Shape, dtype: DType, starts: Shape, shape: Shape) -> Block | None:
     """Return a region of a row-major array as evenly spaced runs, if it is that and they are long enough."""
-    stride, offset, levels = dtype.itemsize, 0, [(dtype.itemsize, 1)]
+    # From the innermost, the count and the stride of each level of the region. Axes that adjoin are one level.
+    levels = [(dtype.itemsize, 1)]
+    stride = dtype.itemsize
+    offset = 0
     for extent, start, count in zip(whole[::-1], starts[::-1], shape[::-1], strict=True):
-        if math.prod(levels[-1]) == stride:
-            levels[-1] = (levels[-1][0] * count, levels[-1][1])
+        inner_count, inner_stride = levels[-1]
+        if inner_count * inner_stride == stride:
+            levels[-1] = (inner_count * count, inner_stride)
         elif count > 1:
             levels.append((count, stride))
-        offset, stride = offset + start * stride, stride * extent
-    run = levels[0][0]
+        offset += start * stride
+        stride *= extent
+    run, _ = levels[0]
     if len(levels) == 1:
         return span(offset, offset + run)
-    return Block(offset, run * levels[1][0], run, levels[1][1]) if len(levels) == 2 and run >= _LEAST_RUN else None
+    if len(levels) > 2 or run < _LEAST_RUN:
+        return None
+    runs, pitch = levels[1]
+    return Block(offset, run * runs, run, pitch)
 
 
-def _like(array: Any, shape: Shape) -> Any:
-    return (DeviceArray.empty if isinstance(array, DeviceArray) else memory.empty)(shape, array.dtype)
+def _reduction(step: Collective) -> Reduce:
+    source, target = step.views[0], step.views[-1]
+    itemsize = target.dtype.itemsize
+    op = MERGES[_MERGES[step.route.source.pending or "sum"]]
+    cuts = tuple(cut * itemsize for cut in step.cuts) or None
+    return Reduce(op, dtypes.part(target.dtype), 1, source.size * itemsize, cuts)
+
+
+def _sides(step: Collective) -> tuple[_Side, _Side]:
+    """Return what an exchange sends and what it receives."""
+    source, target, ranks = step.views[0], step.views[-1], step.route.ranks
+    received = _Side(step.receives, target, ranks, not target.is_whole and step.fill is not None)
+    sent = _Side(step.sends, source, ranks, False)
+    # What a rank copies to itself has to be a single run at one end.
+    own = ranks.index(world.rank())
+    if not sent.is_flat(own) and not received.is_flat(own):
+        sent = _Side(step.sends, source, ranks, True)
+    return sent, received
+
+
+def _exchanged_bytes(step: Collective) -> int:
+    """Return a measure of an exchange's size on which all its members agree."""
+    route = step.route
+    if step.kind == "edges":
+        return max(traffic(route.source, route.target), 1)
+    return math.prod(route.source.shape) * step.views[-1].dtype.itemsize
 
 
 class Boxing:
     """A collective step, called with an array for each of its views. If it is left running, it gives its handle."""
 
     def __init__(self, step: Collective) -> None:
-        self.step = step
-        route, source, target = step.route, step.views[0], step.views[-1]
-        self._sent = self._received = None
+        self._step = step
+        # Each side of an exchange, if it is packed.
+        self._packed_source: _Side | None = None
+        self._packed_target: _Side | None = None
         if step.kind == "all_reduce" or step.cuts:
-            op, size = MERGES[_MERGES[route.source.pending or "sum"]], target.dtype.itemsize
-            cuts = tuple(cut * size for cut in step.cuts) or None
-            pattern: Pattern = Reduce(op, dtypes.part(target.dtype), 1, source.size * size, cuts)
+            self._operation = _Boxed(step, step.views[-1].shape, _reduction(step))
         else:
-            group_rank = route.ranks.index(world.rank())
-            self._received = _Side(step.receives, target, route.ranks, not target.is_whole and step.fill is not None)
-            self._sent = _Side(step.sends, source, route.ranks, False)
-            if not self._sent.is_flat(group_rank) and not self._received.is_flat(group_rank):
-                self._sent = _Side(step.sends, source, route.ranks, True)
-            scale = math.prod(route.source.shape) * target.dtype.itemsize
-            scale = max(traffic(route.source, route.target), 1) if step.kind == "edges" else scale
-            pattern = Exchange(self._sent.blocks, self._received.blocks, scale)
-        self._operation = _Boxed(step, self._received.shape if self._received else target.shape, pattern)
-        # Between one machine's CPUs the cores do the moving, so nothing can overlap, and the fast path is quicker.
-        is_local = step.device == "cpu" and any(set(route.ranks) <= set(ranks) for ranks in world.machines())
+            sent, received = _sides(step)
+            pattern = Exchange(sent.blocks, received.blocks, _exchanged_bytes(step))
+            self._operation = _Boxed(step, received.shape, pattern)
+            self._packed_source = sent if sent.is_packed else None
+            self._packed_target = received if received.is_packed else None
+        # Between one machine's CPUs the cores do the moving, so nothing can overlap, and a blocking call is quicker.
+        members = set(step.route.ranks)
+        is_local = step.device == HOST and any(members <= set(ranks) for ranks in world.machines())
         self._is_async = step.overlaps and not is_local
 
     def _make(self, *_: object) -> Operation:
         return self._operation
 
-    def __call__(self, arrays: Sequence[Array], fingerprint: list[int]) -> Handle[Array] | None:
-        step, sent, received = self.step, self._sent, self._received
-        source, target = arrays[0] if len(arrays) > 1 else EMPTY, arrays[-1]
+    def __call__(self, arrays: Sequence[AnyArray], fingerprint: list[int]) -> Handle[Array] | None:
+        step = self._step
+        source = arrays[0] if len(arrays) > 1 else EMPTY
+        target = arrays[-1]
+        keyspace = keyspace_of(step.route.ranks)
         if self._is_async:
-            return keyspace_of(step.route.ranks).start(self._make, source, (), {"out": target}, fingerprint)
+            return keyspace.start(self._make, source, (), {"out": target}, fingerprint)
         if step.fill is not None:
             target[...] = step.fill
-        if sent and sent.is_packed:
-            source = _like(target, sent.shape)
-            for block, packed in sent.pairs(arrays[0], source):
+        if self._packed_source:
+            source = memory.empty_like(target, self._packed_source.shape)
+            for block, packed in self._packed_source.pairs(arrays[0], source):
                 packed[...] = block
-        is_unpacked = received is not None and received.is_packed
-        out = _like(target, received.shape) if received and is_unpacked else target
-        keyspace_of(step.route.ranks).call(self._make, source, (), {"out": out}, fingerprint)
-        if received and is_unpacked:
-            for block, packed in received.pairs(target, out):
+        out = memory.empty_like(target, self._packed_target.shape) if self._packed_target else target
+        keyspace.call(self._make, source, (), {"out": out}, fingerprint)
+        if self._packed_target:
+            for block, packed in self._packed_target.pairs(target, out):
                 block[...] = packed
         return None

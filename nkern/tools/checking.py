@@ -14,7 +14,7 @@ from nkern.arrays import memory
 from nkern.arrays.devices import DeviceArray, public
 from nkern.arrays.transfers import copied, to_host
 from nkern.backends.numpy.kernels import REDUCERS
-from nkern.backends.routines import Place
+from nkern.backends.routines.place import Place
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, located

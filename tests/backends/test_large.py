@@ -7,9 +7,9 @@ from layouts import assert_matches, at_each_width, quarters
 
 import nkern as nk
 from nkern import kernels
-from nkern.backends import ordering
 from nkern.backends.cpu import fitting, row_fitting
 from nkern.backends.cpu.target import host_target
+from nkern.backends.routines import ordering
 
 pytestmark = [pytest.mark.cpu, pytest.mark.usefixtures("compiled")]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nkern as nk
-from nkern.backends import ordering
+from nkern.backends.routines import ordering
 from nkern.infer.functions import indexing
 from nkern.infer.passes import patches
 from nkern.runtime import dispatch

@@ -1,7 +1,6 @@
 """Finds the machine code for a description: in this process, on disk, or by compiling it."""
 
 import functools
-import importlib.metadata
 import itertools
 from typing import Any, Protocol
 
@@ -43,8 +42,9 @@ def load(description: Description, target: Target) -> Code:
 
         return compile_module(description.emit(target), target)
 
+    key = f"{description!r} {target!r} {llvmlite.__version__} {cache.toolchain('cpu', ('numba',))}"
     with cache.lock:
-        return Code(cache.built(f"{description!r} {target!r} {_versions()}", build))
+        return Code(cache.built(key, build))
 
 
 @functools.cache
@@ -53,9 +53,3 @@ def _linker() -> Any:
     llvm.initialize_native_asmprinter()
     # The older linker maps each section apart, and aborts if a large array comes to lie between two of them.
     return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-@functools.cache
-def _versions() -> str:
-    """Name everything that can change the code: the compilers, and the generator's own source."""
-    return f"{importlib.metadata.version('numba')} {llvmlite.__version__} {cache.generator_digest('cpu')}"

@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from nkern.arrays import memory
-from nkern.arrays.devices import DeviceArray, device_of
+from nkern.arrays.devices import AnyArray, DeviceArray, device_of
+from nkern.backends.buffer_map import Location
 from nkern.backends.cuda import driver
-from nkern.backends.cuda.launches import Queued
+from nkern.backends.cuda.launches import Launches
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import DType
 from nkern.infer.ir.views import Buffer, View
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.passes.programs import merged_views
@@ -18,65 +19,85 @@ from nkern.infer.passes.steps import Instruction, Kernel, Program
 # So many pieces are merged by one kernel.
 _PIECES = 8
 
+# An operand's dtype, strides and device.
+_Layout = tuple[DType, Shape, str]
 
-def assign(target: DeviceArray, source: Any) -> None:
+
+class _Writer:
+    """A row program over some arrays, written line by line. Each method returns the number of its last line."""
+
+    def __init__(self) -> None:
+        self._program: list[Instruction] = []
+        self._arrays: list[AnyArray] = []
+
+    def emit(self, op: str, dtype: DType, *arguments: int, array: AnyArray | None = None) -> int:
+        operand = None
+        if array is not None:
+            operand = len(self._arrays)
+            self._arrays.append(array)
+        self._program.append(Instruction(op, dtype, arguments, operand))
+        return len(self._program) - 1
+
+    def load(self, array: AnyArray, dtype: DType) -> int:
+        return self.emit("cast", dtype, self.emit("load", array.dtype, array=array))
+
+    def number(self, value: int, dtype: DType) -> int:
+        return self.load(dtypes.scalar_array(value, dtype), dtype)
+
+    def run(self, line: int, target: DeviceArray) -> None:
+        """Store a line, which has the target's dtype, and queue the kernel."""
+        if not target.size:
+            return
+        self.emit("store", target.dtype, line, array=target)
+        layouts = tuple((x.dtype, x.strides or (0,) * target.ndim, device_of(x)) for x in self._arrays)
+        driver.activate()
+        launches = _launches(tuple(self._program), target.shape, layouts)
+        launches.queue([*map(memory.any_address, self._arrays), 0])
+
+
+def assign(target: DeviceArray, source: AnyArray) -> None:
     """Convert and copy an array of the same shape, or a 0-d one of the host's."""
-    program = [Instruction("load", source.dtype, (), 0), Instruction("cast", target.dtype, (0,))]
-    _run(program, [source, target])
+    writer = _Writer()
+    writer.run(writer.load(source, target.dtype), target)
 
 
 def merge(op: str, target: DeviceArray, pieces: Sequence[DeviceArray], divisor: int) -> None:
     """Combine pieces in order by a scalar op, and divide; for integers, towards zero. Half types add in float32."""
     wide = dtypes.widened(target.dtype)
     while len(pieces) > _PIECES:
-        merge(op, subtotal := DeviceArray.empty(target.shape, wide), pieces[:_PIECES], 1)
+        subtotal = DeviceArray.empty(target.shape, wide)
+        merge(op, subtotal, pieces[:_PIECES], 1)
         pieces = [subtotal, *pieces[_PIECES:]]
-    program, arrays = list[Instruction](), list[Any]()
-
-    def emit(name: str, *arguments: int, dtype: Any = wide, array: Any = None) -> int:
-        program.append(Instruction(name, dtype, arguments, None if array is None else len(arrays)))
-        arrays.extend([] if array is None else [array])
-        return len(program) - 1
-
-    def load(array: Any, dtype: Any = wide) -> int:
-        return emit("cast", emit("load", dtype=array.dtype, array=array), dtype=dtype)
-
-    total = functools.reduce(functools.partial(emit, op), map(load, pieces))
+    writer = _Writer()
+    total = writer.load(pieces[0], wide)
+    for piece in pieces[1:]:
+        total = writer.emit(op, wide, total, writer.load(piece, wide))
     if divisor > 1 and dtypes.is_float(wide):
-        total = emit("divide", total, load(dtypes.scalar_array(divisor, wide)))
+        total = writer.emit("divide", wide, total, writer.number(divisor, wide))
     elif divisor > 1:
-        long = dtypes.uint64 if wide == dtypes.uint64 else dtypes.int64
-        x, count, zero = (
-            emit("cast", total, dtype=long),
-            *(load(dtypes.scalar_array(n, long), long) for n in (divisor, 0)),
-        )
-        raised = emit("add", x, load(dtypes.scalar_array(divisor - 1, long), long), dtype=long)
-        total = emit(
-            "floor_divide",
-            emit("where", emit("less", x, zero, dtype=dtypes.bool_), raised, x, dtype=long),
-            count,
-            dtype=long,
-        )
-    emit("cast", total, dtype=target.dtype)
-    _run(program, [*arrays, target])
+        total = _truncated_quotient(writer, total, divisor, dtypes.uint64 if wide == dtypes.uint64 else dtypes.int64)
+    writer.run(writer.emit("cast", target.dtype, total), target)
 
 
-def _run(program: list[Instruction], arrays: Sequence[Any]) -> None:
-    target = arrays[-1]
-    if not target.size:
-        return
-    program.append(Instruction("store", target.dtype, (len(program) - 1,), len(arrays) - 1))
-    layouts = tuple((x.dtype, x.strides or (0,) * target.ndim, device_of(x)) for x in arrays)
-    addresses = [memory.any_address(x) for x in arrays]
-    driver.activate()
-    _queued(tuple(program), target.shape, layouts)([*addresses, 0])
+def _truncated_quotient(writer: _Writer, line: int, divisor: int, dtype: DType) -> int:
+    """Division rounds down, so a negative dividend is first raised by one less than the divisor."""
+    x = writer.emit("cast", dtype, line)
+    is_negative = writer.emit("less", dtypes.bool_, x, writer.number(0, dtype))
+    raised = writer.emit("add", dtype, x, writer.number(divisor - 1, dtype))
+    dividend = writer.emit("where", dtype, is_negative, raised, x)
+    return writer.emit("floor_divide", dtype, dividend, writer.number(divisor, dtype))
 
 
 @functools.lru_cache(maxsize=256)
-def _queued(program: Program, shape: Shape, layouts: Any) -> Queued:
+def _launches(program: Program, shape: Shape, layouts: tuple[_Layout, ...]) -> Launches:
+    """Its table holds each operand's address, and then a shift of zero."""
+
+    def locate(view: View) -> Location:
+        return view.buffer.index, len(layouts), view.offset
+
     views = [
         View(Buffer("input", 0, at, device=device), dtype, shape, strides)
         for at, (dtype, strides, device) in enumerate(layouts)
     ]
     kernel = Kernel("rows", tuple(merged_views(views, range(len(shape)))), (), "", program)
-    return Queued(in_parts(kernel), lambda view: (view.buffer.index, len(layouts), view.offset), (0, 0, 0))
+    return Launches(in_parts(kernel), locate, (0, 0, 0))

@@ -1,6 +1,6 @@
 """The back end that queues kernels, routines and copies on a GPU. Only what needs a compiler imports one."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from nkern.arrays import memory
@@ -8,8 +8,8 @@ from nkern.arrays.devices import AnyArray, DeviceArray, stand_in
 from nkern.arrays.transfers import to_device, transfer
 from nkern.backends.buffer_map import BufferMap, Location, Shifts, shifted_by
 from nkern.backends.cuda import driver
+from nkern.backends.cuda.routine import CupyRoutine
 from nkern.backends.interface import Action, ArrayStep, Backend, BoundStep, Frame, Settings
-from nkern.backends.routines import Routine
 from nkern.infer import dtypes
 from nkern.infer.ir.views import View
 from nkern.infer.passes.steps import COPIES, Kernel, Step
@@ -39,14 +39,14 @@ class CudaBackend(Backend):
         if not isinstance(step, Kernel):
             return ArrayStep(_copy, self.buffers.refs(step.views))
         if step.call is not None:
-            return ArrayStep(Routine(step), self.buffers.refs(step.views))
-        from nkern.backends.cuda.launches import Queued
+            return ArrayStep(CupyRoutine(step), self.buffers.refs(step.views))
+        from nkern.backends.cuda.launches import Launches
 
         scratch_at = (self._memory.workspace, self._shifts[()], self._memory.scratch_start)
         with self.settings.compiling(step, ""):
-            queued = Queued(step, self._locate, scratch_at)
-        self.scratch = max(self.scratch, queued.scratch)
-        return _KernelStep(queued)
+            launches = Launches(step, self._locate, scratch_at)
+        self.scratch = max(self.scratch, launches.scratch)
+        return launches
 
     def _locate(self, view: View) -> Location:
         array, offset = self.buffers.place(view)
@@ -77,7 +77,7 @@ class CudaBackend(Backend):
         from nkern.backends.cuda.rewriting import Product, rewritten
 
         driver.check_compilers()
-        architecture = driver.architecture(driver.activate()) if driver.device_count() else driver.OLDEST
+        architecture = driver.own_architecture() if driver.device_count() else driver.OLDEST
         if kernel.call is not None:
             return
         for part in rewritten(kernel):
@@ -88,14 +88,6 @@ class CudaBackend(Backend):
             else:
                 code, _ = choose([part], True, architecture)
                 yield compiled(code, architecture).ptx
-
-
-class _KernelStep(BoundStep):
-    def __init__(self, queue: Callable[[Sequence[int]], None]) -> None:
-        self._queue = queue
-
-    def run(self, frame: Frame) -> None:
-        self._queue(frame.device_table)
 
 
 def _copy(arrays: Sequence[AnyArray]) -> None:

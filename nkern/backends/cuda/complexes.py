@@ -6,7 +6,10 @@ NumPy calls the C library, CuPy's function is used, with glibc's special values.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+
+from nkern.arrays.devices import CupyArray
 
 _NUMBERS = r"""
 typedef complex<double> Z;
@@ -195,19 +198,20 @@ __device__ Z numpy_acos(Z z) { return acos(z); }
 _PARTS = {"complex64": "float", "complex128": "double"}
 
 
-def apply(cupy: Any, function: str, operands: Any, out: Any) -> None:
+def apply(cupy: ModuleType, function: str, operands: Sequence[CupyArray], out: CupyArray) -> None:
     """Fill a CuPy array with one of the holomorphic functions of others, which have its dtype."""
     _kernel(cupy, function, len(operands), out.dtype.name)(*operands, out)
 
 
 @functools.cache
-def _kernel(cupy: Any, function: str, arity: int, dtype: str) -> Any:
+def _kernel(cupy: ModuleType, function: str, arity: int, dtype: str) -> Callable[..., object]:
     names = "ab"[:arity]
     arguments = ", ".join(f"widened({name})" for name in names)
-    return cupy.ElementwiseKernel(
+    kernel: Callable[..., object] = cupy.ElementwiseKernel(
         ", ".join(f"{dtype} {name}" for name in names),
         f"{dtype} out",
         f"out = narrowed(numpy_{function}({arguments}))",
         f"nkern_{function}",
         preamble=f"typedef {_PARTS[dtype]} Part;\n{_NUMBERS}{_FUNCTIONS}",
     )
+    return kernel

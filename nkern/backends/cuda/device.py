@@ -33,7 +33,7 @@ class CudaGpu:
     exported = staticmethod(driver.exported)
 
     def require(self) -> None:
-        driver.architecture(driver.activate())
+        driver.own_architecture()
 
     def assign(self, target: DeviceArray, source: AnyArray | Scalar) -> None:
         from nkern.backends.cuda import array_kernels

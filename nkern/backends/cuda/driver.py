@@ -8,7 +8,8 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -28,6 +29,8 @@ _TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R
 _FULL = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "STATUS_ALLOC_FAILED", "STATUS_NOT_INITIALIZED")
 
 T = TypeVar("T")
+# CuPy has no type hints.
+CupyStream = Any
 
 # This process's GPU, from its first use of any, and its rank's number on its machine.
 _own: int | None = None
@@ -35,10 +38,11 @@ _local_rank = 0
 
 
 @functools.cache
-def _cupy() -> Any:
+def _cupy() -> ModuleType:
     if sys.modules.get("cupy") is None:
         installation.require_package("cupy")
-        if problem := installation.driver_problem():
+        problem = installation.driver_problem()
+        if problem:
             raise installation.no_gpu(problem)
     try:
         import cupy
@@ -53,7 +57,7 @@ def _cupy() -> Any:
         raise installation.no_gpu("no device")
     # CuPy compiles nearly all that it does.
     installation.require_library("nvrtc")
-    return cupy
+    return cast(ModuleType, cupy)
 
 
 def check_compilers() -> None:
@@ -83,7 +87,9 @@ def activate(first: int | None = None) -> int:
     global _own
     runtime = _cupy().cuda.runtime
     if _own is None:
-        chosen: int = first if first is not None else runtime.getDevice() or _local_rank % runtime.getDeviceCount()
+        chosen = first
+        if chosen is None:
+            chosen = int(runtime.getDevice() or _local_rank % runtime.getDeviceCount())
         _with_room(chosen, "a context", runtime.setDevice, chosen)
         _own = chosen
     runtime.setDevice(_own)
@@ -95,17 +101,18 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or any(status in str(error) for status in _FULL)
 
 
-def _with_room(device: int, what: str, action: Callable[..., T], *arguments: Any) -> T:
+def _with_room(device: int, what: str, action: Callable[..., T], *arguments: object) -> T:
     """Do what allocates outside CuPy's pool, which may be holding free memory."""
-    for is_last in (_own is None, True):
+    # Before this process has a GPU, the pool holds nothing.
+    attempts = 1 if _own is None else 2
+    for attempt in range(attempts):
+        if attempt:
+            _cupy().get_default_memory_pool().free_all_blocks()
         try:
             return action(*arguments)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-        if is_last:
-            break
-        _cupy().get_default_memory_pool().free_all_blocks()
     raise OutOfMemoryError(f"GPU {device} could not allocate {what}: free some memory, or use more ranks.")
 
 
@@ -118,7 +125,12 @@ def architecture(device: int) -> tuple[int, int]:
     return major, minor
 
 
-def allocate(nbytes: int) -> tuple[Any, int]:
+def own_architecture() -> tuple[int, int]:
+    """Return the compute capability of this process's GPU."""
+    return architecture(activate())
+
+
+def allocate(nbytes: int) -> tuple[object, int]:
     """Return what owns some device memory, and its address."""
     device = activate()
     try:
@@ -139,19 +151,19 @@ def pinned(nbytes: int) -> Array:
     return np.frombuffer(block, np.uint8, nbytes)
 
 
-def stream() -> Any:
+def stream() -> CupyStream:
     """Return the current stream of this process's GPU."""
     activate()
     return _cupy().cuda.get_current_stream()
 
 
-def own_stream() -> Any:
+def own_stream() -> CupyStream | None:
     """Return `stream()`, or None if this process has used no GPU."""
     return None if _own is None else stream()
 
 
 @contextlib.contextmanager
-def current(stream: Any) -> Iterator[None]:
+def current(stream: CupyStream) -> Iterator[None]:
     """Make a stream, and its GPU, current on this thread. None changes nothing."""
     if stream is not None:
         activate()
@@ -159,7 +171,7 @@ def current(stream: Any) -> Iterator[None]:
         yield
 
 
-def new_stream() -> Any:
+def new_stream() -> CupyStream:
     """Return a stream that waits for no other."""
     activate()
     return _cupy().cuda.Stream(non_blocking=True)
@@ -170,11 +182,11 @@ def synchronise() -> None:
     stream().synchronize()
 
 
-def mark() -> Any:
+def mark() -> Callable[[], None]:
     """Return what waits, when it is called, for the work that is now on the current stream."""
     event = _cupy().cuda.Event(disable_timing=True)
     event.record(stream())
-    return event.synchronize
+    return cast(Callable[[], None], event.synchronize)
 
 
 def copy(target: int, source: int, nbytes: int) -> None:
@@ -192,7 +204,11 @@ def clear(address: int, nbytes: int) -> None:
 def load(cubin: bytes, name: str) -> int:
     """Return a function of a cubin. It stays loaded, since a launch of it may be queued."""
     driver = _cupy().cuda.driver
-    return int(_with_room(activate(), "a kernel", lambda: driver.moduleGetFunction(driver.moduleLoadData(cubin), name)))
+
+    def loaded() -> int:
+        return int(driver.moduleGetFunction(driver.moduleLoadData(cubin), name))
+
+    return _with_room(activate(), "a kernel", loaded)
 
 
 class _Parameters(threading.local):
@@ -227,9 +243,9 @@ class Matrices(NamedTuple):
 
 
 @functools.cache
-def _cublas() -> Any:
+def _cublas() -> ModuleType:
     with installation.libraries_explained():
-        return _cupy().cuda.cublas
+        return cast(ModuleType, _cupy().cuda.cublas)
 
 
 def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, m: int, k: int, n: int) -> None:
@@ -244,26 +260,29 @@ def multiply(addresses: Sequence[int], layouts: Sequence[Matrices], batch: int, 
         (address, getattr(cuda.runtime, _TYPES[x.dtype.name]), x.pitch, x.step)
         for address, x in zip(addresses, layouts, strict=True)
     )
-    turns = [blas.CUBLAS_OP_T if x.by_columns else blas.CUBLAS_OP_N for x in (layouts[1], layouts[0])]
+    transposes = [blas.CUBLAS_OP_T if x.by_columns else blas.CUBLAS_OP_N for x in (layouts[1], layouts[0])]
     wide = dtypes.widened(layouts[0].dtype)
     factors = np.array([1, 0], wide)
-    one, zero = factors.ctypes.data, factors.ctypes.data + wide.itemsize
+    one = factors.ctypes.data
+    zero = one + wide.itemsize
     compute = blas.CUBLAS_COMPUTE_64F if wide == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
-    pointers, mathematics = blas.getPointerMode(handle), blas.getMathMode(handle)
+    # The handle is CuPy's, so its modes are put back.
+    pointer_mode = blas.getPointerMode(handle)
+    math_mode = blas.getMathMode(handle)
     blas.setStream(handle, stream().ptr)
     blas.setPointerMode(handle, blas.CUBLAS_POINTER_MODE_HOST)
     # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, which CuPy does not name. It leaves TF32 off too.
     blas.setMathMode(handle, 16)
     try:
-        arguments = (handle, *turns, n, m, k, one, *b, *a, zero, *c, batch, compute, blas.CUBLAS_GEMM_DEFAULT)
+        arguments = (handle, *transposes, n, m, k, one, *b, *a, zero, *c, batch, compute, blas.CUBLAS_GEMM_DEFAULT)
         _with_room(activate(), "cuBLAS's workspace", blas.gemmStridedBatchedEx, *arguments)
     finally:
-        blas.setPointerMode(handle, pointers)
-        blas.setMathMode(handle, mathematics)
+        blas.setPointerMode(handle, pointer_mode)
+        blas.setMathMode(handle, math_mode)
 
 
 @contextlib.contextmanager
-def library() -> Iterator[Any]:
+def library() -> Iterator[ModuleType]:
     """Give CuPy itself, for a routine. Within the block, cuSOLVER's failures raise as LAPACK's do."""
     activate()
     cupy = _cupy()
@@ -273,7 +292,8 @@ def library() -> Iterator[Any]:
 
 def adopted(x: object) -> CupyArray:
     """Return a CuPy array that shares another library's memory, by DLPack or else CUDA's array interface."""
-    return (_cupy().from_dlpack if hasattr(x, "__dlpack__") else _cupy().asarray)(x)
+    cupy = _cupy()
+    return cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
 
 
 def described(x: CupyArray) -> tuple[int, int]:

@@ -69,7 +69,8 @@ def libraries_explained() -> Iterator[None]:
     try:
         yield
     except (ImportError, RuntimeError) as error:
-        if (what := _absent(error)) is None:
+        what = _absent(error)
+        if what is None:
             raise
         raise missing(what) from None
 

@@ -5,92 +5,129 @@ import functools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from nkern.backends.buffer_map import Location
 from nkern.backends.cuda import driver, loader
 from nkern.backends.cuda.bodies import SCATTERED, THREADS, VALUE, WARP, WIDEST, Body, Code, Scatter
 from nkern.backends.cuda.fitting import Fit, fits
 from nkern.backends.cuda.rewriting import Product, rewritten
 from nkern.backends.cutting import SCRATCH
+from nkern.backends.interface import BoundStep, Frame
 from nkern.backends.passes import UNIT
 from nkern.infer.ir.views import Buffer, View
 from nkern.infer.passes.buffers import aligned
 from nkern.infer.passes.steps import Kernel, Parallel
 
-# A call gives a list of addresses. A view lies at the sum of two of them, and an offset.
-Place = Callable[[View], tuple[int, int, int]]
-Action = Callable[[Sequence[int]], None]
+# A run gives a table of addresses. A view lies at the sum of two of them, and an offset.
+Locate = Callable[[View], Location]
+Launch = Callable[[Sequence[int]], None]
 
 _MOST_BLOCKS = 2**20
-# The most different bodies in one kernel, which bounds the time to compile it; and the warps that a scatter aims at.
-_BODIES, _SCATTERERS = 6, 4096
+# The most different bodies in one kernel, which bounds the time to compile it.
+_BODIES = 6
+# The warps that a scatter aims at.
+_SCATTER_WARPS = 4096
 
 
-class Queued:
+class _Member(NamedTuple):
+    """A row program, and the most blocks of a launch that it may own."""
+
+    kernel: Kernel
+    blocks: int
+
+
+class Launches(BoundStep):
     """The launches of one step.
 
     Attributes:
-        scratch: the bytes that it needs at the address that `scratch_at` places.
+        scratch: the bytes that it needs at the location `scratch_at`.
     """
 
-    def __init__(self, step: Kernel, place: Place, scratch_at: tuple[int, int, int]) -> None:
+    def __init__(self, step: Kernel, locate: Locate, scratch_at: Location) -> None:
         self.scratch = 0
-        homes: dict[Buffer, int] = {}
+        self._locate_in_plan = locate
+        self._scratch_at = scratch_at
+        self._scratch_offsets: dict[Buffer, int] = {}
+        self._launches: list[Launch] = []
 
-        def located(view: View) -> tuple[int, int, int]:
-            if view.buffer.kind != SCRATCH:
-                return place(view)
-            if view.buffer not in homes:
-                homes[view.buffer], self.scratch = self.scratch, self.scratch + aligned(view.buffer.nbytes, "cuda")
-            return *scratch_at[:2], scratch_at[2] + homes[view.buffer] + view.offset
-
-        self._place, self._actions = located, list[Action]()
         blocks = step.estimate.blocks if isinstance(step, Parallel) else [_MOST_BLOCKS]
-        shared: dict[Body, list[tuple[Kernel, int]]] = {}
-        for member, count in zip(step.members, blocks, strict=True):
-            parts = rewritten(member)
-            if len(blocks) > 1 and len(parts) == 1 and (fit := fits(member, True)[0]).threads == THREADS:
-                shared.setdefault(fit.body, []).append((member, count))
+        sharing: dict[Body, list[_Member]] = {}
+        for kernel, count in zip(step.members, blocks, strict=True):
+            parts = rewritten(kernel)
+            fit = fits(kernel, True)[0] if len(blocks) > 1 and len(parts) == 1 else None
+            if fit is not None and fit.threads == THREADS:
+                sharing.setdefault(fit.body, []).append(_Member(kernel, count))
             else:
-                self._actions += map(self._alone, parts)
-        groups = list(shared.values())
-        for first in range(0, len(groups), _BODIES):
-            members = [member for group in groups[first : first + _BODIES] for member in group]
-            self._actions.append(_Rows(members, located) if members[1:] else self._alone(members[0][0]))
+                self._launches += map(self._alone, parts)
 
-    def _alone(self, part: Kernel | Product) -> Action:
+        by_body = list(sharing.values())
+        for first in range(0, len(by_body), _BODIES):
+            members = [member for alike in by_body[first : first + _BODIES] for member in alike]
+            launch = _Rows(members, self._locate) if len(members) > 1 else self._alone(members[0].kernel)
+            self._launches.append(launch)
+
+    def _locate(self, view: View) -> Location:
+        if view.buffer.kind != SCRATCH:
+            return self._locate_in_plan(view)
+        if view.buffer not in self._scratch_offsets:
+            self._scratch_offsets[view.buffer] = self.scratch
+            self.scratch += aligned(view.buffer.nbytes, "cuda")
+        array, shift, start = self._scratch_at
+        return array, shift, start + self._scratch_offsets[view.buffer] + view.offset
+
+    def _alone(self, part: Kernel | Product) -> Launch:
         if isinstance(part, Product):
-            return functools.partial(_multiply, part, list(map(self._place, part.views)))
+            return functools.partial(_multiply, part, list(map(self._locate, part.views)))
         if part.kind == "scatter_add":
-            return _Scatter(part, self._place)
-        return _Rows([(part, _MOST_BLOCKS)], self._place)
+            return _Scatter(part, self._locate)
+        return _Rows([_Member(part, _MOST_BLOCKS)], self._locate)
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        for action in self._actions:
-            action(addresses)
+    def run(self, frame: Frame) -> None:
+        for launch in self._launches:
+            launch(frame.device_table)
+
+    def queue(self, table: Sequence[int]) -> None:
+        """Queue the work outside any plan, given a table of addresses."""
+        for launch in self._launches:
+            launch(table)
 
 
-def _multiply(product: Product, places: Sequence[tuple[int, int, int]], addresses: Sequence[int]) -> None:
-    (*batch, m, k), n = product.views[0].shape, product.views[1].shape[-1]
-    found = [addresses[array] + addresses[shift] + offset for array, shift, offset in places]
-    driver.multiply(found, product.layouts, math.prod(batch), m, k, n)
+def _addresses(locations: Sequence[Location], table: Sequence[int]) -> list[int]:
+    return [table[array] + table[shift] + offset for array, shift, offset in locations]
+
+
+def _multiply(product: Product, locations: Sequence[Location], table: Sequence[int]) -> None:
+    *batch, m, k = product.views[0].shape
+    n = product.views[1].shape[-1]
+    driver.multiply(_addresses(locations, table), product.layouts, math.prod(batch), m, k, n)
 
 
 class _Scatter:
-    def __init__(self, kernel: Kernel, place: Place) -> None:
-        self._views, self._places = kernel.views, list(map(place, kernel.views))
-        (batch, _, width), rows = kernel.views[1].shape, kernel.views[2].shape[1]
-        across = batch * -(-width // SCATTERED)
-        groups = 1 << max(min(_SCATTERERS // across, rows, kernel.views[1].shape[1]), 1).bit_length() - 1
-        self._extents = (*kernel.views[1].shape, rows, groups)
-        self._blocks = min(-(-across * groups * WARP // THREADS), _MOST_BLOCKS)
-        self._function = loader.load(Code((Scatter(kernel.views[1].dtype),)))
+    """Each warp adds some columns of one batch item, into its group's share of the result's rows."""
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        found = [addresses[array] + addresses[shift] + offset for array, shift, offset in self._places]
-        driver.clear(found[2], self._views[2].size * self._views[2].dtype.itemsize)
-        operands = [number for at, view in zip(found, self._views, strict=True) for number in (at, *view.strides)]
-        driver.launch(self._function, self._blocks, THREADS, [*self._extents, *operands])
+    def __init__(self, kernel: Kernel, locate: Locate) -> None:
+        _, values, result = self._views = kernel.views
+        self._locations = list(map(locate, kernel.views))
+        self._result_bytes = result.size * result.dtype.itemsize
+        batch, items, width = values.shape
+        rows = result.shape[1]
+        warps_in_group = batch * -(-width // SCATTERED)
+        most_groups = max(min(_SCATTER_WARPS // warps_in_group, rows, items), 1)
+        # The kernel needs a power of two.
+        groups = 1 << (most_groups.bit_length() - 1)
+        self._extents = (batch, items, width, rows, groups)
+        self._blocks = min(-(-warps_in_group * groups * WARP // THREADS), _MOST_BLOCKS)
+        self._function = loader.load(Code((Scatter(values.dtype),)))
+
+    def __call__(self, table: Sequence[int]) -> None:
+        addresses = _addresses(self._locations, table)
+        driver.clear(addresses[-1], self._result_bytes)
+        parameters = list(self._extents)
+        for address, view in zip(addresses, self._views, strict=True):
+            parameters += address, *view.strides
+        driver.launch(self._function, self._blocks, THREADS, parameters)
 
 
 def choose(kernels: Sequence[Kernel], is_aligned: bool, architecture: tuple[int, int]) -> tuple[Code, list[Fit]]:
@@ -99,29 +136,38 @@ def choose(kernels: Sequence[Kernel], is_aligned: bool, architecture: tuple[int,
     for choice in range(max(map(len, options))):
         chosen = [each[min(choice, len(each) - 1)] for each in options]
         bodies = tuple(sorted({fit.body for fit in chosen}, key=repr))
-        code = Code(bodies, chosen[0].threads, len(chosen) > 1 or bodies[0].parameters > driver.MAX_PARAMETERS)
+        is_tabled = len(chosen) > 1 or bodies[0].parameters > driver.MAX_PARAMETERS
+        code = Code(bodies, chosen[0].threads, is_tabled)
         if not loader.spills(code, architecture):
             break
     return code, chosen
 
 
-class _Form(NamedTuple):
-    """A kernel's function and parameters, and for those that vary their position and place. A value also has a size."""
+@dataclass
+class _Form:
+    """A loaded kernel, and its parameters, of which a run fills in some.
+
+    Attributes:
+        pointers: the position among the parameters, and the location, of each operand in the GPU's memory.
+        values: the same, and its bytes, for each that is one number on the host.
+    """
 
     function: int
     code: Code
-    blocks: int
-    parameters: list[int]
-    pointers: list[tuple[int, int, int, int]]
-    values: list[tuple[int, int, int, int, int]]
+    blocks: int = 0
+    parameters: list[int] = field(default_factory=list)
+    pointers: list[tuple[int, int, int, int]] = field(default_factory=list)
+    values: list[tuple[int, int, int, int, int]] = field(default_factory=list)
 
 
 class _Rows:
-    """Row programs in one launch, each with at most so many blocks. Wide loads are used if the addresses allow."""
+    """Row programs in one launch. Wide loads are used if a run's addresses are aligned for them."""
 
-    def __init__(self, members: Sequence[tuple[Kernel, int]], place: Place) -> None:
-        self._members, self._place = members, place
-        self._wide_slots: set[int] = set()
+    def __init__(self, members: Sequence[_Member], locate: Locate) -> None:
+        self._members = members
+        self._locate = locate
+        # The entries of a run's table that the wide loads depend on.
+        self._wide_entries: set[int] = set()
         self._wide = self._form(True)
 
     @functools.cached_property
@@ -129,51 +175,52 @@ class _Rows:
         return self._form(False)
 
     def _form(self, is_aligned: bool) -> _Form:
-        kernels = [kernel for kernel, _ in self._members]
-        code, chosen = choose(kernels, is_aligned, driver.architecture(driver.activate()))
-        bodies, is_tabled = code.bodies, code.is_tabled
-        form = _Form(loader.load(code), code, 0, [0] * (4 * len(chosen) * is_tabled), [], [])
-        for index, (fit, (_, most)) in enumerate(zip(chosen, self._members, strict=True)):
-            blocks = min(fit.blocks, most)
-            if is_tabled:
-                form.parameters[4 * index : 4 * index + 4] = (
-                    form.blocks,
-                    blocks,
-                    bodies.index(fit.body),
-                    len(form.parameters),
-                )
-            self._append(form, fit)
-            form = form._replace(blocks=form.blocks + blocks)
+        kernels = [member.kernel for member in self._members]
+        code, chosen = choose(kernels, is_aligned, driver.own_architecture())
+        form = _Form(loader.load(code), code)
+        if code.is_tabled:
+            form.parameters += [0] * 4 * len(chosen)
+        for index, (fit, member) in enumerate(zip(chosen, self._members, strict=True)):
+            blocks = min(fit.blocks, member.blocks)
+            if code.is_tabled:
+                row = (form.blocks, blocks, code.bodies.index(fit.body), len(form.parameters))
+                form.parameters[4 * index : 4 * index + 4] = row
+            self._add_parameters(form, fit)
+            form.blocks += blocks
         return form
 
-    def _append(self, form: _Form, fit: Fit) -> None:
-        form.parameters.extend(fit.views[0].shape)
+    def _add_parameters(self, form: _Form, fit: Fit) -> None:
+        form.parameters += fit.views[0].shape
         for view, access in zip(fit.views, fit.body.access, strict=True):
-            at, data = len(form.parameters), view.buffer.data
-            if data is not None or view.buffer.kind == "counter":
-                form.parameters.append(view.offset if data is None else _bits(data.tobytes()))
+            at = len(form.parameters)
+            form.parameters.append(0)
+            if view.buffer.data is not None:
+                form.parameters[at] = _bits(view.buffer.data.tobytes())
+            elif view.buffer.kind == "counter":
+                form.parameters[at] = view.offset
             elif access == VALUE:
-                form.parameters.append(0)
-                form.values.append((at, *self._place(view), view.dtype.itemsize))
+                form.values.append((at, *self._locate(view), view.dtype.itemsize))
             else:
-                form.parameters.append(0)
-                form.pointers.append((at, *(place := self._place(view))))
-                self._wide_slots.update(place[:2] if access == UNIT and fit.body.lanes > 1 else ())
-            form.parameters.extend(view.strides if access != VALUE else ())
+                array, shift, offset = self._locate(view)
+                form.pointers.append((at, array, shift, offset))
+                if access == UNIT and fit.body.lanes > 1:
+                    self._wide_entries.update((array, shift))
+            if access != VALUE:
+                form.parameters += view.strides
 
-    def __call__(self, addresses: Sequence[int]) -> None:
-        form = self._narrow if any(addresses[slot] % WIDEST for slot in self._wide_slots) else self._wide
+    def __call__(self, table: Sequence[int]) -> None:
+        form = self._narrow if any(table[entry] % WIDEST for entry in self._wide_entries) else self._wide
         parameters = form.parameters.copy()
         for at, array, shift, offset in form.pointers:
-            parameters[at] = addresses[array] + addresses[shift] + offset
+            parameters[at] = table[array] + table[shift] + offset
         for at, array, shift, offset, size in form.values:
-            parameters[at] = _bits(ctypes.string_at(addresses[array] + addresses[shift] + offset, size))
+            parameters[at] = _bits(ctypes.string_at(table[array] + table[shift] + offset, size))
         if form.code.is_tabled:
             # A copy from pageable memory has been staged by the time that it returns, and the pool frees in order.
-            table: Any = ctypes.create_string_buffer(8 * len(parameters))
-            struct.pack_into(f"{len(parameters)}q", table, 0, *parameters)
-            _owner, address = driver.allocate(len(table))
-            driver.copy(address, ctypes.addressof(table), len(table))
+            staged = ctypes.create_string_buffer(8 * len(parameters))
+            struct.pack_into(f"{len(parameters)}q", staged, 0, *parameters)
+            _owner, address = driver.allocate(len(staged))
+            driver.copy(address, ctypes.addressof(staged), len(staged))
             parameters = [address, len(self._members)]
         driver.launch(form.function, form.blocks, form.code.threads, parameters)
 

@@ -1,8 +1,6 @@
 """Finds the cubin for a description: in this process, on disk, or by compiling it."""
 
-import contextlib
 import functools
-import importlib.metadata
 import json
 from typing import NamedTuple
 
@@ -30,7 +28,8 @@ def compiled(code: Code, architecture: tuple[int, int]) -> Compiled:
         ptx, cubin, spills = build(code, architecture)
         return json.dumps([ptx, spills]).encode() + b"\n" + cubin
 
-    header, _, cubin = cache.built(f"{code!r} {architecture} {_versions()}", build).partition(b"\n")
+    key = f"{code!r} {architecture} {cache.toolchain('cuda', _TOOLS)}"
+    header, _, cubin = cache.built(key, build).partition(b"\n")
     ptx, spills = json.loads(header)
     return Compiled(ptx, cubin, spills)
 
@@ -44,13 +43,4 @@ def spills(code: Code, architecture: tuple[int, int]) -> bool:
 @functools.cache
 def load(code: Code) -> int:
     """Return a kernel's function on this process's GPU, which never changes."""
-    return driver.load(compiled(code, driver.architecture(driver.activate())).cubin, ENTRY)
-
-
-@functools.cache
-def _versions() -> str:
-    found = [cache.generator_digest("cuda")]
-    for name in _TOOLS:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{name} {importlib.metadata.version(name)}")
-    return " ".join(found)
+    return driver.load(compiled(code, driver.own_architecture()).cubin, ENTRY)

@@ -6,7 +6,7 @@ from typing import ClassVar
 from nkern.arrays.devices import HOST
 from nkern.backends.interface import ArrayStep, Backend, BoundStep
 from nkern.backends.numpy.kernels import NumpyKernel
-from nkern.backends.routines import Routine
+from nkern.backends.routines.routine import Routine
 from nkern.infer.passes.steps import Kernel, Parallel, Step
 
 

@@ -1,12 +1,13 @@
 """Solves a first-order linear recurrence with NumPy or CuPy, neither of which has a function for it."""
 
 from collections.abc import Callable
-from typing import Any
 
-from nkern.backends.ordering import along, flipped
+from nkern.backends.routines.ordering import along, flipped
+from nkern.backends.routines.place import Place
+from nkern.infer.dtypes import Array
 
 
-def recurrence(place: Any, a: Any, b: Any, axis: int, backwards: bool) -> None:
+def recurrence(place: Place, a: Array, b: Array, axis: int, backwards: bool) -> None:
     """Fill the result with the s for which `s[i] = a[i] * s[i - 1] + b[i]` along an axis, from 0."""
     xp = place.xp
     a, b, out = (flipped(x, axis, backwards) for x in (a, b, place.out[0]))
@@ -16,7 +17,7 @@ def recurrence(place: Any, a: Any, b: Any, axis: int, backwards: bool) -> None:
         _solve(lambda x, y: xp.where((x == 0) | (y == 0), 0, x * y), a, b, out, axis)
 
 
-def _solve(times: Callable[[Any, Any], Any], a: Any, b: Any, out: Any, axis: int) -> None:
+def _solve(times: Callable[[Array, Array], Array], a: Array, b: Array, out: Array, axis: int) -> None:
     """Two steps in a row are one step of the same form. That gives the odd positions, and those give the even ones."""
     first = along(axis, slice(1))
     out[first] = b[first]

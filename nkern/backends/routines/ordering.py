@@ -1,6 +1,8 @@
 """Stable orders of one shard, with NaN last. `xp` is NumPy or CuPy."""
 
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import cast
 
 import numpy as np
 
@@ -9,18 +11,21 @@ from nkern.infer.dtypes import Array
 # Shorter lines than this are not worth the passes that pack their keys.
 _PACKED_FROM = 256
 
+# Gives a mask of an array.
+_Test = Callable[[Array], Array]
 
-def along(axis: int, key: Any) -> tuple[Any, ...]:
+
+def along(axis: int, key: slice | Array) -> tuple[slice | Array, ...]:
     """Return the index that applies `key` to one axis."""
     return (*[slice(None)] * axis, key)
 
 
-def flipped(x: Any, axis: int, is_flipped: bool = True) -> Any:
+def flipped(x: Array, axis: int, is_flipped: bool = True) -> Array:
     """Return a view that runs backwards along an axis."""
     return x[along(axis, slice(None, None, -1))] if is_flipped else x
 
 
-def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
+def sort(xp: ModuleType, x: Array, axis: int, descending: bool, out: Array) -> None:
     """Put each line in order, in `out`, which may be `x`. Equal elements keep their order, as their signs may show."""
     if x.dtype.kind == "c":
         out[...] = xp.take_along_axis(x, order(xp, x, axis, descending), axis)
@@ -37,9 +42,9 @@ def sort(xp: Any, x: Any, axis: int, descending: bool, out: Any) -> None:
         lines[find(lines)] = elements
 
 
-def _ties(xp: Any, lines: Any) -> list[tuple[Any, Any]]:
+def _ties(xp: ModuleType, lines: Array) -> list[tuple[_Test, Array]]:
     """Return the zeros, if any is negative, and the NaNs, if there are any, each after the test that finds them."""
-    tests: list[Any] = []
+    tests: list[_Test] = []
     # Read as a signed integer, -0.0 is the least.
     signed = np.dtype(f"i{lines.itemsize}")
     if lines.view(signed).min() == np.iinfo(signed).min:
@@ -49,26 +54,31 @@ def _ties(xp: Any, lines: Any) -> list[tuple[Any, Any]]:
     return [(find, lines[find(lines)]) for find in tests]
 
 
-def order(xp: Any, x: Any, axis: int, descending: bool = False) -> Any:
+def order(xp: ModuleType, x: Array, axis: int, descending: bool = False) -> Array:
     """Return the positions that sort each line. Equal elements keep their order, whichever way it runs."""
     if descending:
-        return x.shape[axis] - 1 - flipped(order(xp, flipped(x, axis), axis), axis)
+        backwards = flipped(order(xp, flipped(x, axis), axis), axis)
+        return cast(Array, x.shape[axis] - 1 - backwards)
     if xp is not np or x.shape[axis] < _PACKED_FROM or x.itemsize <= 2 or x.dtype.kind == "c" or not x.size:
-        return xp.argsort(x, axis=axis, kind="stable")
+        return cast(Array, xp.argsort(x, axis=axis, kind="stable"))
     return np.moveaxis(_by_packing(np.moveaxis(x, axis, -1)), -1, axis)
 
 
 def _by_packing(lines: Array) -> Array:
     """NumPy's stable argsort is not vectorised, but its sort is. So sort words that hold a key and its position."""
-    extent, words = lines.shape[-1], _keys(lines)
-    bits, lowest = (extent - 1).bit_length(), words.min()
+    extent = lines.shape[-1]
+    bits = (extent - 1).bit_length()
+    words = _keys(lines)
+    lowest = words.min()
+    # A key loses its last bits if it does not fit beside a position.
     dropped = max(int(words.max() - lowest).bit_length() + bits - 64, 0)
     words -= lowest
     words >>= np.uint64(dropped)
     words <<= np.uint64(bits)
     words |= np.arange(extent, dtype=np.uint64)
     words.sort()
-    flat, mask = words.reshape(-1), np.uint64(2**bits - 1)
+    flat = words.reshape(-1)
+    mask = np.uint64(2**bits - 1)
     ties = np.flatnonzero((flat[1:] ^ flat[:-1]) <= mask) if dropped else np.arange(0)
     words &= mask
     found = flat.view(np.int64)
@@ -76,8 +86,10 @@ def _by_packing(lines: Array) -> Array:
         # Neighbours whose keys were cut to the same bits are sorted again by the whole.
         is_tied = np.zeros(found.size, bool)
         is_tied[ties] = is_tied[ties + 1] = True
-        line = (places := np.flatnonzero(is_tied)) // extent
-        found[places] = found[places][np.lexsort((lines.reshape(-1, extent)[line, found[places]], line))]
+        places = np.flatnonzero(is_tied)
+        line = places // extent
+        keys = lines.reshape(-1, extent)[line, found[places]]
+        found[places] = found[places][np.lexsort((keys, line))]
     return found.reshape(lines.shape)
 
 
@@ -95,16 +107,21 @@ def _keys(x: Array) -> Array:
     return keys.view(unsigned).astype(np.uint64, copy=False)
 
 
-def first(xp: Any, x: Any, count: int, axis: int, descending: bool) -> Any:
+def first(xp: ModuleType, x: Array, count: int, axis: int, descending: bool) -> Array:
     """Return the first so many of `order`."""
     extent = x.shape[axis]
     if xp is not np or 8 * count > extent or not count or not x.size:
         return order(xp, x, axis, descending)[along(axis, slice(count))]
     moved = np.moveaxis(x, axis, -1)
-    lines, place = moved.reshape(-1, extent), extent - count if descending else count - 1
-    limits = np.partition(lines, place)[:, place, None]
-    line, column = np.divmod(np.flatnonzero(~(lines < limits if descending else lines > limits)), extent)
+    lines = moved.reshape(-1, extent)
+    last = extent - count if descending else count - 1
+    limits = np.partition(lines, last)[:, last, None]
+    # Only the elements that are not beyond their line's limit are sorted. Those include its ties, and any NaN.
+    is_beyond = lines < limits if descending else lines > limits
+    line, column = np.divmod(np.flatnonzero(~is_beyond), extent)
     step = -1 if descending else 1
-    ranked = column[::step][np.lexsort((lines[line, column][::step], step * line[::step]))[::step]]
+    by_line_and_value = np.lexsort((lines[line, column][::step], step * line[::step]))[::step]
+    ranked: Array = column[::step][by_line_and_value]
     starts = np.searchsorted(line, np.arange(len(lines)))
-    return np.moveaxis(ranked[starts[:, None] + np.arange(count)].reshape(*moved.shape[:-1], count), -1, axis)
+    chosen: Array = ranked[starts[:, None] + np.arange(count)]
+    return np.moveaxis(chosen.reshape(*moved.shape[:-1], count), -1, axis)
