@@ -278,3 +278,11 @@ def test_a_tiny_gpt_matches_the_cpu(plan, rng):
     for found, expected in zip(run("cuda"), run("cpu"), strict=True):
         assert found.placement.device == "cuda"
         assert_matches(found, expected.numpy(), 1e-4)
+
+
+@on_ranks
+def test_a_cupy_array_is_sent_from_one_rank(cupy):
+    x = np.arange(12.0).reshape(3, 4)
+    found = nk.from_rank({"x": cupy.asarray(x)[:, ::2]} if nk.rank() == 0 else None)["x"]
+    assert isinstance(found, cupy.ndarray)
+    np.testing.assert_array_equal(found.get(), x[:, ::2])
