@@ -4,30 +4,26 @@ Its operands are q, k, v, a 0-d scale and perhaps a mask. `attention_gradient` t
 and gives those of q, k and v, leaving the first two to be multiplied by the scale.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
+from nkern.infer.ir.devices import ABILITIES
 from nkern.infer.ir.factors import Axes, Axis, Factors, parse
-from nkern.infer.ir.local import LoweringContext, Node
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import attention_fallback
+from nkern.infer.primitives.attention_tiles import TiledAttention
 from nkern.infer.primitives.elementwise import astype, widen
-from nkern.infer.primitives.tiled import Tiles
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 _LAYOUT = "Pass q as (batch, heads, length, width), and k and v as (batch, heads or a divisor of it, keys, width)."
 
@@ -66,13 +62,18 @@ class Attention(Factored):
         return _cost(2, self.causal, signature, profile)
 
     def lower(self, context: LoweringContext) -> Node:
-        graph, shape = context.graph, context.shard.shape
-        if context.inputs[1].shape[2] == 0 or 0 in shape:
+        graph = context.graph
+        shape = context.shard.shape
+        _, k, _, _, *mask = context.inputs
+        if k.shape[2] == 0 or 0 in shape:
             return graph.constant(0, context.dtype, shape)
-        operands, reach = _apart(self.causal, context, len(context.inputs))
-        if graph.device == "cuda":
-            return graph.reshape(Tiles(graph, operands, reach, context.inputs[4:], self.strict).forward(), shape)
-        return graph.reshape(graph.attention(operands, context.dtype, reach, self.strict), shape)
+        operands = _split_heads(graph, context.inputs)
+        reach = _reach(self.causal, context)
+        if ABILITIES[graph.device].has_attention_kernel:
+            result = graph.attention(operands, context.dtype, reach, self.strict)
+        else:
+            result = TiledAttention(graph, operands, reach, mask, self.strict).forward()
+        return graph.reshape(result, shape)
 
 
 @dataclass(frozen=True)
@@ -111,20 +112,29 @@ class AttentionGradient(Factored):
 
     def lower(self, context: LoweringContext) -> Node:
         """One kernel gives all three gradients, for each query head. Those that share a key head are then added up."""
-        graph, shape, g, index = context.graph, context.shard.shape, context.inputs[-1], context.output
-        if context.inputs[1].shape[2] == 0 or 0 in shape or not g.size:
+        graph = context.graph
+        shape = context.shard.shape
+        _, k, *_, g = context.inputs
+        if k.shape[2] == 0 or 0 in shape or not g.size:
             return graph.constant(0, context.dtype, shape)
-        key = ("attention_gradient", self.causal, *context.inputs)
+        key = (self, *context.inputs)
         if key not in graph.shared:
-            operands, reach = _apart(self.causal, context, len(context.inputs) - 1)
-            g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
-            if graph.device == "cuda":
-                graph.shared[key] = Tiles(graph, operands, reach, context.inputs[4:-1], False).backward(g)
-            else:
-                operands.insert(4, g)
-                graph.shared[key] = graph.attention_gradient(operands, context.dtype, reach)
-        summed = [] if index == 0 else [0, 2] if shape[0] == 1 else [2]
-        return graph.reshape(graph.reduce("sum", graph.shared[key][index], summed, context.dtype), shape)
+            graph.shared[key] = self._lower_all(context)
+        gradient = graph.shared[key][context.output]
+        if context.output > 0:
+            # If k and v were broadcast along the batch, that is summed too.
+            gradient = graph.reduce("sum", gradient, [0, 2] if shape[0] == 1 else [2], context.dtype)
+        return graph.reshape(graph.cast(gradient, context.dtype), shape)
+
+    def _lower_all(self, context: LoweringContext) -> list[Node]:
+        graph = context.graph
+        *inputs, g = context.inputs
+        operands = _split_heads(graph, inputs)
+        reach = _reach(self.causal, context)
+        g = graph.reshape(g, operands[0].shape[:3] + g.shape[2:])
+        if ABILITIES[graph.device].has_attention_kernel:
+            return graph.attention_gradient([*operands[:4], g, *operands[4:]], context.dtype, reach)
+        return TiledAttention(graph, operands, reach, inputs[4:], is_strict=False).backward(g)
 
 
 def _check_shapes(inputs: Specs) -> None:
@@ -181,23 +191,31 @@ def _cost(matmuls: float, causal: bool, signature: OpSignature, profile: DeviceP
     return Cost(seconds, Cost.of_memory(signature).nbytes, scores * width)
 
 
-def _apart(causal: bool, context: LoweringContext, count: int) -> tuple[list[Node], int]:
-    """Return the first `count` operands for the kernel, and its reach.
-
-    Heads become (key heads, queries per key head), so that sharing a key head is plain broadcasting.
-    """
-    graph = context.graph
-    q, k, v, scale, *mask = context.inputs[:count]
-    (batch, heads, length, _), (groups, keys) = q.shape, k.shape[1:3]
+def _split_heads(graph: LocalGraph, inputs: Sequence[Node]) -> list[Node]:
+    """Make the heads two axes, the key heads and the queries for each, so that sharing a key head is broadcasting."""
+    q, k, v, scale, *masks = inputs
+    batch, heads, length, _ = q.shape
+    groups, keys = k.shape[1:3]
     lead = (batch, groups, heads // groups)
+    skipping_queries = [(axis, 0, 1) for axis in (0, 1, 3, 4)]
     operands = [
         graph.reshape(q, lead + q.shape[2:]),
-        *(graph.reindex(x, [(0, 0, 1), (1, 0, 1), (3, 0, 1), (4, 0, 1)], lead + x.shape[2:]) for x in (k, v)),
+        graph.reindex(k, skipping_queries, lead + k.shape[2:]),
+        graph.reindex(v, skipping_queries, lead + v.shape[2:]),
         graph.broadcast(scale, (*lead, 1, 1)),
     ]
-    for x in mask:
-        heads_apart = graph.reshape(x, (x.shape[0], *(lead[1:] if x.shape[1] == heads else (1, 1)), *x.shape[2:]))
-        operands.append(graph.broadcast(heads_apart, (*lead, length, keys)))
-    # This rank's query i sees the keys below i + reach. Causal attention aligns the last query with the last key.
-    reach = keys - context.input_specs[0].shape[2] + context.input_shards[0].offsets[2] + 1 if causal else keys
-    return operands, reach
+    for mask in masks:
+        mask_heads = lead[1:] if mask.shape[1] == heads else (1, 1)
+        split = graph.reshape(mask, (mask.shape[0], *mask_heads, *mask.shape[2:]))
+        operands.append(graph.broadcast(split, (*lead, length, keys)))
+    return operands
+
+
+def _reach(causal: bool, context: LoweringContext) -> int:
+    """Return how many keys this rank's first query sees. Each later query sees one more."""
+    keys = context.inputs[1].shape[2]
+    if not causal:
+        return keys
+    # Causal attention aligns the last query with the last key.
+    later_queries = context.input_specs[0].shape[2] - context.input_shards[0].offsets[2] - 1
+    return keys - later_queries

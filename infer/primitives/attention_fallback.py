@@ -1,20 +1,15 @@
 """Attention and its gradient as composites, which hold all the scores. They give what gradients the kernels do not."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.ir.builtin import summed_to
+from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.primitives.movement import broadcast_to
 from nkern.infer.primitives.reduction import Reduce
 from nkern.infer.primitives.scalar_ops import exp
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 
 def attention(causal: bool, q: Value, k: Value, v: Value, scale: Value, *mask: Value) -> Value:

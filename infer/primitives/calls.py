@@ -3,43 +3,53 @@
 `nkern.backends.routines.table` has our own routines.
 """
 
-from __future__ import annotations
-
 import functools
-import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
-from nkern.infer.ir.factors import Factors, parse
+from nkern.infer.ir.factors import Axes, Axis, Factors, parse
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.local_ops import RoutineCall
-from nkern.infer.ir.op import Backward, Factored, Form, Specs, no_gradient
+from nkern.infer.ir.op import Backward, Factored, Form, Op, Specs, no_gradient
 from nkern.infer.ir.scalar import ScalarOp, find_scalar_op
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.spec import Shard
 from nkern.infer.primitives.elementwise import conj, for_operand, gradient_rule
-from nkern.infer.primitives.halos import widened, with_halo
+from nkern.infer.primitives.halos import Halo, widened, with_halo
 
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-
-Options = tuple[tuple[str, Any], ...]
+Options = tuple[tuple[str, object], ...]
 
 # The routine that applies a scalar op to complex numbers.
 _HOLOMORPHIC = "map"
 
 # A configuration holds only names. A plan holds the routine itself, and so keeps it alive.
-USERS_ROUTINES: weakref.WeakValueDictionary[str, Callable[..., Any]] = weakref.WeakValueDictionary()
+USERS_ROUTINES: weakref.WeakValueDictionary[str, Callable[..., object]] = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class Call(Factored):
+class ComparedByConfig(Op):
+    """An op with options that Python may call equal though they differ, as 0, 0.0 and -0.0 do."""
+
+    @functools.cached_property
+    def _config(self) -> OpConfig:
+        return self.config()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ComparedByConfig) and other._config is self._config
+
+    def __hash__(self) -> int:
+        return hash(self._config)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(ComparedByConfig, Factored):
     """Runs a `routine` that is split as its `notation` says.
 
     Attributes:
@@ -61,23 +71,12 @@ class Call(Factored):
     failure: str = ""
     updates: bool = False
     reduction: str = "sum"
-    halos: tuple[tuple[str, tuple[int, int]], ...] = ()
+    halos: tuple[tuple[str, Halo], ...] = ()
     hosted: tuple[int, ...] = ()
 
     @property
     def result_count(self) -> int:
         return len(self.results)
-
-    @functools.cached_property
-    def _spelled(self) -> OpConfig:
-        return self.config()
-
-    def __eq__(self, other: object) -> bool:
-        # The configuration keeps apart the options that Python calls equal, such as 0, 0.0 and -0.0.
-        return type(other) is Call and other._spelled is self._spelled
-
-    def __hash__(self) -> int:
-        return hash(self._spelled)
 
     def _factors(self, inputs: Specs, output: int) -> Factors:
         operands, results = self.notation.split("->")
@@ -103,45 +102,60 @@ class Call(Factored):
 
     def lower(self, context: LoweringContext) -> Node:
         """With halos, the routine runs on wider blocks, and the result is the part of its own that is this rank's."""
-        graph, every = context.graph, [self._factors(context.input_specs, at) for at in range(len(self.results))]
-        inputs, origins = self._blocks(context, every[0])
-        pairs = zip(itertools.chain(*every[0].inputs), (n for x in inputs for n in x.shape), strict=True)
-        extents = {axis.factor: extent for axis, extent in pairs if axis}
+        graph = context.graph
+        factors = [self._factors(context.input_specs, output) for output in range(self.result_count)]
+        operand_axes = factors[0].inputs
+        blocks, origins = zip(*(self._block(context, at, axes) for at, axes in enumerate(operand_axes)), strict=True)
+        extents = {
+            axis.factor: extent
+            for axes, block in zip(operand_axes, blocks, strict=True)
+            for axis, extent in zip(axes, block.shape, strict=True)
+            if axis
+        }
         results = [
-            (
-                tuple(
-                    extents.get(axis.factor, n) if axis else n for axis, n in zip(factors.output, shape, strict=True)
-                ),
-                dtype,
-            )
-            for factors, (shape, dtype) in zip(every, self.results, strict=True)
+            (_block_shape(each.output, shape, extents), dtype)
+            for each, (shape, dtype) in zip(factors, self.results, strict=True)
         ]
         function = USERS_ROUTINES.get(self.routine)
-        call = RoutineCall(self.routine, self.options, tuple(origins), (), self.failure, self.updates, function)
-        result = graph.call(call, inputs, context.input_specs, results)[context.output]
-        halos = dict(self.halos)
-        places = zip(every[context.output].output, context.shard.offsets, context.shard.shape, strict=True)
-        starts = [
-            min(halos[axis.factor][0], at) if axis and axis.factor in halos and n else 0 for axis, at, n in places
-        ]
+        call = RoutineCall(self.routine, self.options, origins, (), self.failure, self.updates, function)
+        result = graph.call(call, blocks, context.input_specs, results)[context.output]
+        starts = self._starts_in_block(factors[context.output].output, context.shard)
         return graph.cast(graph.window(result, starts, context.shard.shape), context.dtype)
 
-    def _blocks(self, context: LoweringContext, factors: Factors) -> tuple[list[Node], list[Shape]]:
-        """Return what the routine takes of each operand, and where that begins in the tensor."""
-        graph, halos, blocks, origins = context.graph, dict(self.halos), [], []
-        for at, (x, spec, shard) in enumerate(
-            zip(context.inputs, context.input_specs, context.input_shards, strict=True)
-        ):
-            origin = list(shard.offsets)
-            for index, axis in enumerate(factors.inputs[at]):
-                if axis and (halo := halos.get(axis.factor)):
-                    if (key := (x, spec, index, halo)) not in graph.shared:
-                        graph.shared[key] = [with_halo(graph, x, spec, shard.rank, index, halo)]
-                    (x,), start = graph.shared[key], origin[index]
-                    origin[index] = widened(start, start + shard.shape[index], halo, spec.shape[index])[0]
-            blocks.append(graph.on_host(x) if at in self.hosted else x)
-            origins.append(tuple(origin))
-        return blocks, origins
+    def _halo(self, axis: Axis | None) -> Halo | None:
+        return dict(self.halos).get(axis.factor) if axis else None
+
+    def _block(self, context: LoweringContext, operand: int, axes: Axes) -> tuple[Node, Shape]:
+        """Return what the routine takes of an operand, and where that begins in the tensor."""
+        graph = context.graph
+        x = context.inputs[operand]
+        spec = context.input_specs[operand]
+        shard = context.input_shards[operand]
+        origin = list(shard.offsets)
+        for index, axis in enumerate(axes):
+            halo = self._halo(axis)
+            if halo is None:
+                continue
+            key = (x, spec, index, halo)
+            if key not in graph.shared:
+                graph.shared[key] = [with_halo(graph, x, spec, shard.rank, index, halo)]
+            (x,) = graph.shared[key]
+            start = shard.offsets[index]
+            origin[index], _ = widened(start, start + shard.shape[index], halo, spec.shape[index])
+        return graph.on_host(x) if operand in self.hosted else x, tuple(origin)
+
+    def _starts_in_block(self, axes: Axes, shard: Shard) -> list[int]:
+        """Return where this rank's shard of a result begins in what the routine gives."""
+        starts = []
+        for axis, offset, extent in zip(axes, shard.offsets, shard.shape, strict=True):
+            halo = self._halo(axis)
+            starts.append(min(halo[0], offset) if halo and extent else 0)
+        return starts
+
+
+def _block_shape(axes: Axes, shape: Shape, extents: Mapping[str, int]) -> Shape:
+    """Return a result's shape, given the extents that the operands' blocks have along each factor."""
+    return tuple(extents.get(axis.factor, whole) if axis else whole for axis, whole in zip(axes, shape, strict=True))
 
 
 def routine_cost(signature: OpSignature, profile: DeviceProfile) -> Cost:
@@ -158,7 +172,7 @@ def call(
     failure: str = "",
     updates: bool = False,
     attributes: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: object,
 ) -> list[Value]:
     """Return the results of a routine. `failure` is what to say if LAPACK refuses the operands.
 

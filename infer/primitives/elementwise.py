@@ -3,8 +3,6 @@
 The ops that promotion and the other gradients are written with are here too: `where`, and the parts of complex numbers.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -57,6 +55,12 @@ class Map(Factored):
 
     def form(self, inputs: Specs, output: int) -> Form:
         function = self.function
+        if function is cast and self.dtype is None:
+            raise ArgumentError("a cast needs the attribute 'dtype'.")
+        if function is check and self.fault is None:
+            raise ArgumentError("a check needs the attribute 'fault'.")
+        if self.rounds_late and function is not cast:
+            raise ArgumentError(f"only a cast can have the attribute 'rounds_late', and {function} cannot.")
         dtype = inputs[-1].dtype
         _check_operands(function, [spec.dtype for spec in inputs])
         shape, factors = _broadcast(*[spec.shape for spec in inputs])

@@ -4,18 +4,15 @@ That zero is what lets the gathered axis be split: each rank supplies the positi
 result is a pending sum.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, ShapeError
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
@@ -24,9 +21,7 @@ from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.elementwise import imag, joined, real, where
 from nkern.infer.primitives.movement import broadcast_to, zeros
 
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-
+# The fewest items that one run of a scatter adds.
 _RUN = 4096
 
 
@@ -71,7 +66,8 @@ class Gather(Factored):
         return Cost(0, 2 * signature.output.shard_bytes, signature.output.shard_size)
 
     def lower(self, context: LoweringContext) -> Node:
-        graph, shape = context.graph, context.shard.shape
+        graph = context.graph
+        shape = context.shard.shape
         data, index = context.inputs
         axis = self.axis % len(shape)
         if data.shape[axis] == 0:
@@ -82,12 +78,12 @@ class Gather(Factored):
 
 
 def _in_shard(context: LoweringContext, index: Node, axis: int) -> Node:
-    offset, graph = context.input_shards[0].offsets[axis], context.graph
-    return (
-        graph.map(scalar_ops.subtract, [index, graph.constant(offset, dtypes.int64)], dtypes.int64, index.shape)
-        if offset
-        else index
-    )
+    """Return the positions as counted from the start of this rank's shard."""
+    graph = context.graph
+    offset = context.input_shards[0].offsets[axis]
+    if not offset:
+        return index
+    return graph.map(scalar_ops.subtract, [index, graph.constant(offset, dtypes.int64)], dtypes.int64, index.shape)
 
 
 @dataclass(frozen=True)
@@ -123,37 +119,43 @@ class ScatterAdd(Factored):
         return broadcast_to(values.graph.add(Gather(self.axis), [back.g, positions]), values.shape)
 
     def lower(self, context: LoweringContext) -> Node:
-        graph, shape, (_, index, values) = context.graph, context.shard.shape, context.inputs
+        graph = context.graph
+        shape = context.shard.shape
+        _, index, values = context.inputs
         axis = self.axis % len(shape)
         if not values.size or 0 in shape:
             return graph.constant(0, context.dtype, shape)
-        # Along the kernel's first axis each item has positions of its own. The second collides, and the third shares.
-        colliding = [a for a, extent in enumerate(shape) if a == axis or extent != values.shape[a]]
-        own, sharing = (
-            [a for a in range(len(shape)) if a not in colliding and (index.shape[a] == 1) == s] for s in (0, 1)
-        )
-        batch, count, width = (math.prod(values.shape[a] for a in axes) for axes in (own, colliding, sharing))
+        # The kernel has three axes. Each item of the first has positions of its own, the values along the second may
+        # go to the same place, and those along the third share a position.
+        colliding = [at for at, extent in enumerate(shape) if at == axis or extent != values.shape[at]]
+        others = [at for at in range(len(shape)) if at not in colliding]
+        own = [at for at in others if index.shape[at] != 1]
+        sharing = [at for at in others if index.shape[at] == 1]
+        batch, count, width = (math.prod(values.shape[at] for at in axes) for axes in (own, colliding, sharing))
         order = [*own, *colliding, *sharing]
-        spread = tuple(1 if a in sharing else extent for a, extent in enumerate(values.shape))
-        operands = [
-            graph.reshape(graph.transpose(x, order), (batch, count, columns))
-            for x, columns in [(graph.broadcast(_in_shard(context, index, axis), spread), 1), (values, width)]
-        ]
-        sums = graph.reshape(_scattered(graph, operands, shape[axis]), tuple(shape[a] for a in order))
-        return graph.cast(graph.transpose(sums, [order.index(a) for a in range(len(shape))]), context.dtype)
+        index_shape = tuple(1 if at in sharing else extent for at, extent in enumerate(values.shape))
+        index = graph.broadcast(_in_shard(context, index, axis), index_shape)
+        index = graph.reshape(graph.transpose(index, order), (batch, count, 1))
+        values = graph.reshape(graph.transpose(values, order), (batch, count, width))
+        sums = graph.reshape(_scatter_in_runs(graph, index, values, shape[axis]), tuple(shape[at] for at in order))
+        return graph.cast(graph.transpose(sums, [order.index(at) for at in range(len(shape))]), context.dtype)
 
 
-def _scattered(graph: LocalGraph, operands: Sequence[Node], rows: int) -> Node:
+def _scatter_in_runs(graph: LocalGraph, index: Node, values: Node, rows: int) -> Node:
     """Many items for few rows are added in runs, which threads can share, and in which a float32 sum cannot stall."""
-    batch, count, _ = operands[1].shape
-    dtype = dtypes.widened(operands[1].dtype)
-    runs = count // (run := max(_RUN, 8 * rows))
+    batch, count, _ = values.shape
+    run = max(_RUN, 8 * rows)
+    runs, left_over = divmod(count, run)
     if runs < 2 or batch > 1:
-        return graph.scatter_add(operands[0], operands[1], rows)
-    stacks = [
-        graph.reshape(graph.window(x, (0, 0, 0), (1, runs * run, x.shape[2])), (runs, run, x.shape[2]))
-        for x in operands
-    ]
-    sums = graph.reduce("sum", graph.scatter_add(stacks[0], stacks[1], rows), [0], dtype)
-    rest = [graph.window(x, (0, runs * run, 0), (1, count % run, x.shape[2])) for x in operands]
-    return graph.map(scalar_ops.add, [sums, _scattered(graph, rest, rows)], dtype, sums.shape) if count % run else sums
+        return graph.scatter_add(index, values, rows)
+
+    def items(x: Node, start: int, length: int) -> Node:
+        return graph.window(x, (0, start, 0), (1, length, x.shape[2]))
+
+    index_runs, value_runs = (graph.reshape(items(x, 0, runs * run), (runs, run, x.shape[2])) for x in (index, values))
+    dtype = dtypes.widened(values.dtype)
+    sums = graph.reduce("sum", graph.scatter_add(index_runs, value_runs, rows), [0], dtype)
+    if not left_over:
+        return sums
+    rest = graph.scatter_add(items(index, runs * run, left_over), items(values, runs * run, left_over), rows)
+    return graph.map(scalar_ops.add, [sums, rest], dtype, sums.shape)

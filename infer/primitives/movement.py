@@ -1,22 +1,17 @@
 """Primitives that only move elements: reshape, transpose, slice, update and concat."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.factors import Axis, Factors, numbered, parse
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node, Part
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.layout.spec import Shard, TensorSpec
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 # For each axis, `(start, step, extent, number)`. Unless `number` is None, the run-time number with that index is added
 # to `start`.
@@ -113,8 +108,9 @@ def _place(value: Node, window: Window, whole: Shard, part: Shard) -> Part:
         start + step * inner - outer
         for (start, step, _, _), inner, outer in zip(window, part.offsets, whole.offsets, strict=True)
     )
-    shifts = tuple((axis, entry[3]) for axis, entry in enumerate(window) if entry[3] is not None)
-    return Part(value, starts, tuple(entry[1] for entry in window), shifts)
+    steps = tuple(step for _, step, _, _ in window)
+    shifts = tuple((axis, number) for axis, (_, _, _, number) in enumerate(window) if number is not None)
+    return Part(value, starts, steps, shifts)
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,15 @@
 """Between a global tensor and its ranks' shards, each taken as a tensor of that rank alone. Nothing is sent."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nkern.infer.errors import PlacementError
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Specs, Stated
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B, P
 from nkern.infer.layout.spec import TensorSpec
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 
 def part_spec(whole: TensorSpec, rank: int) -> TensorSpec:
@@ -70,9 +65,6 @@ class Join(Stated):
         return graph.add(Part(back.operands[index].placement.ranks[0]), [whole])
 
     def lower(self, context: LoweringContext) -> Node:
-        graph = context.graph
-        return (
-            graph.cast(context.inputs[0], context.dtype)
-            if context.inputs
-            else graph.constant(0, context.dtype, context.shard.shape)
-        )
+        if not context.inputs:
+            return context.graph.constant(0, context.dtype, context.shard.shape)
+        return context.graph.cast(context.inputs[0], context.dtype)

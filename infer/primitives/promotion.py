@@ -1,17 +1,17 @@
 """NumPy's rules for the dtype in which a scalar op is computed. Each takes the op and its operands, and applies it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
 from nkern.infer.errors import ArgumentError
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number, is_wide
 from nkern.infer.primitives.elementwise import (
+    Operand,
     ScalarFunction,
     as_value,
     astype,
@@ -23,10 +23,6 @@ from nkern.infer.primitives.elementwise import (
     type_of,
     where,
 )
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.primitives.elementwise import Operand
 
 _NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
 

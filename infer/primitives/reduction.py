@@ -1,20 +1,19 @@
 """Primitives that sum over a factor: `reduce` and `matmul`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axes, broadcast_shapes
+from nkern.infer.arguments import Shape, as_axes, broadcast_shapes
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
 from nkern.infer.ir import cost
 from nkern.infer.ir.builtin import summed_to
 from nkern.infer.ir.cost import Cost
+from nkern.infer.ir.devices import ABILITIES
 from nkern.infer.ir.factors import numbered, parse
-from nkern.infer.ir.local import LoweringContext, Node
+from nkern.infer.ir.graph import Value
+from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
@@ -22,9 +21,6 @@ from nkern.infer.layout.sbp import REDUCTIONS
 from nkern.infer.primitives import scalar_ops, scans
 from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.primitives.movement import Transpose, broadcast_to
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 
 @dataclass(frozen=True)
@@ -67,9 +63,8 @@ class Reduce(Factored):
         return Cost(seconds, int(cost.UNFUSED_SHARE * x.shard_bytes), work)
 
     def lower(self, context: LoweringContext) -> Node:
-        return context.graph.reduce(
-            self.kind, context.inputs[0], as_axes(self.axes, len(context.shard.shape)), context.dtype
-        )
+        (x,) = context.inputs
+        return context.graph.reduce(self.kind, x, as_axes(self.axes, len(x.shape)), context.dtype)
 
 
 def _product_of_others(x: Value, axes: Sequence[int]) -> Value:
@@ -136,16 +131,20 @@ class Matmul(Factored):
         return Cost(cost.product_seconds(work, packed, b.dtype, profile), Cost.of_memory(signature).nbytes, work)
 
     def lower(self, context: LoweringContext) -> Node:
-        graph, shape = context.graph, context.shard.shape
+        graph = context.graph
+        shape = context.shard.shape
         if context.inputs[0].shape[-1] == 0:
             return graph.constant(0, context.dtype, shape)
         a, b = (graph.broadcast(x, shape[:-2] + x.shape[-2:]) for x in context.inputs)
-        if graph.device == "cuda" and not dtypes.is_float(a.dtype):
-            # cuBLAS has no such product, so it is a sum over one more axis.
-            *lead, m, n, k = ((axis, 0, 1) for axis in range(len(shape) + 1))
-            spread = (*shape, a.shape[-1])
-            factors = [graph.reindex(a, [*lead, m, k], spread), graph.reindex(b, [*lead, k, n], spread)]
-            return graph.reshape(
-                graph.reduce("sum", graph.map(scalar_ops.multiply, factors, a.dtype, spread), k[:1], a.dtype), shape
-            )
+        if not (dtypes.is_float(a.dtype) or ABILITIES[graph.device].has_integer_matmul):
+            return _sum_of_products(graph, a, b, shape)
         return graph.cast(graph.matmul(a, b, dtypes.widened(a.dtype)), context.dtype)
+
+
+def _sum_of_products(graph: LocalGraph, a: Node, b: Node, shape: Shape) -> Node:
+    """Return a matmul as a reduction over one more axis."""
+    *lead, m, n, k = ((axis, 0, 1) for axis in range(len(shape) + 1))
+    domain = (*shape, a.shape[-1])
+    factors = [graph.reindex(a, [*lead, m, k], domain), graph.reindex(b, [*lead, k, n], domain)]
+    products = graph.map(scalar_ops.multiply, factors, a.dtype, domain)
+    return graph.reshape(graph.reduce("sum", products, [len(shape)], a.dtype), shape)

@@ -4,22 +4,23 @@ Its machine code is in `backends/llvm/scalar_ops.py`. In a gradient rule `g` is 
 operands follow.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.primitives import promotion, sampling
 from nkern.infer.primitives.calls import holomorphic
 from nkern.infer.primitives.elementwise import (
+    GradientRule,
+    Operand,
     ScalarFunction,
     as_value,
     astype,
@@ -32,10 +33,6 @@ from nkern.infer.primitives.elementwise import (
     where,
     widen,
 )
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.primitives.elementwise import GradientRule, Operand
 
 # Arithmetic
 

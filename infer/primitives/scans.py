@@ -5,22 +5,18 @@ result is thus the very number from which the next one starts. So, as on one ran
 a positive number never lowers it.
 """
 
-from __future__ import annotations
-
 import functools
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
+from nkern.infer.ir.devices import ABILITIES
 from nkern.infer.ir.factors import numbered
+from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import astype, conj, multiply_or_zero
 from nkern.infer.primitives.movement import Concat, along
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
 
 def scan(x: Value, kind: str, axis: int, backwards: bool = False) -> Value:
@@ -48,8 +44,8 @@ def _split_scan(x: Value, kind: str, axis: int, backwards: bool) -> Value:
     own = _scan_pieces(x, spec, kind, axis, backwards)
     # A piece's own total can overflow where the running value does not, unless it is a float32 sum, made in float64.
     can_overflow = dtypes.is_inexact(x.dtype) and (kind == "prod" or own.dtype == x.dtype)
-    # A GPU's scan is a tree of partial totals on one rank too, so it has no such promise to keep.
-    if can_overflow and x.placement.device == "cpu":
+    # A tree of partial totals can overflow on one rank too, so it has no such promise to keep.
+    if can_overflow and ABILITIES[x.placement.device].scans_in_order:
         return shards.call_each(
             "carry", [x, own], [spec, own.spec], [spec], spec.splitters(axis), kind=kind, axis=axis, backwards=backwards
         )[0]

@@ -4,29 +4,23 @@ What such an op gives depends on the cuts. It is a step of a composite, such as 
 brings the gradient.
 """
 
-from __future__ import annotations
-
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, BoxingError, PlacementError
 from nkern.infer.ir.cost import Cost
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.local_ops import RoutineCall
 from nkern.infer.ir.op import Specs, Stated
-from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
-from nkern.infer.layout.sbp import B, S
+from nkern.infer.layout.sbp import REDUCTIONS, B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import refuse_transfer
-from nkern.infer.primitives.calls import Options, routine_cost
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.calls import ComparedByConfig, Options, routine_cost
 
 
 @dataclass(frozen=True)
@@ -57,8 +51,8 @@ class OnEachShard(Stated):
         return OpSignature(needs, self.specs[output])
 
 
-@dataclass(frozen=True)
-class CallEach(OnEachShard):
+@dataclass(frozen=True, eq=False)
+class CallEach(ComparedByConfig, OnEachShard):
     """Runs a `routine` on each shard. With `team`, the ranks along those mesh axes run it together."""
 
     name = "call_each"
@@ -67,22 +61,13 @@ class CallEach(OnEachShard):
     options: Options = ()
     team: tuple[int, ...] = ()
 
-    @functools.cached_property
-    def _spelled(self) -> OpConfig:
-        return self.config()
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is CallEach and other._spelled is self._spelled
-
-    def __hash__(self) -> int:
-        return hash(self._spelled)
-
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return routine_cost(signature, profile)
 
     def lower(self, context: LoweringContext) -> Node:
         rank = context.shard.rank
-        results = [(shard.shape, spec.dtype) for spec in self.specs if (shard := spec.shard(rank))]
+        shards = [(spec.shard(rank), spec.dtype) for spec in self.specs]
+        results = [(shard.shape, dtype) for shard, dtype in shards if shard]
         team = context.input_specs[0].placement._line(rank, self.team) if self.team else ()
         origins = tuple(shard.offsets for shard in context.input_shards)
         call = RoutineCall(self.routine, self.options, origins, tuple(team))
@@ -91,7 +76,11 @@ class CallEach(OnEachShard):
 
 @dataclass(frozen=True)
 class Each(OnEachShard):
-    """Applies to each shard an `action` that can fuse."""
+    """Applies to each shard an `action` that can fuse.
+
+    That is the "matmul" of two operands' shards, or else something along one `axis`: a reduction, the shard's
+    "reverse", its "first" or "last" slice, or a "repeat" of its one slice.
+    """
 
     name = "each"
 
@@ -99,24 +88,35 @@ class Each(OnEachShard):
     axis: int = 0
 
     def lower(self, context: LoweringContext) -> Node:
-        graph, action, shape, (x, *others) = context.graph, self.action, context.shard.shape, context.inputs
-        if action == "matmul" and x.shape[-1] >= (depth := others[0].shape[-2]) >= (x.size > 0):
-            # The left operand has columns to spare where the right has fewer rows.
-            x = graph.window(x, (0,) * len(shape), (*x.shape[:-1], depth))
-            result = graph.matmul(x, others[0], context.dtype)
-        elif action == "reverse":
-            index = [(a, n - 1, -1) if a == self.axis else (a, 0, 1) for a, n in enumerate(x.shape)]
-            result = graph.reindex(x, index, x.shape)
-        elif action in ("first", "last"):
-            starts = [n - m if action == "last" else 0 for n, m in zip(x.shape, shape, strict=True)]
-            result = graph.window(x, starts, shape)
-        elif action == "repeat":
-            result = graph.broadcast(x, shape)
-        else:
-            result = graph.reduce(action, x, [self.axis], context.dtype)
-        if result.shape != shape:
-            raise ArgumentError(f"{action!r} of a shard of shape {x.shape} does not give one of shape {shape}.")
+        result = self._lower_action(context)
+        if result is None or result.shape != context.shard.shape:
+            given, wanted = context.inputs[0].shape, context.shard.shape
+            raise ArgumentError(f"{self.action!r} of a shard of shape {given} does not give one of shape {wanted}.")
         return result
+
+    def _lower_action(self, context: LoweringContext) -> Node | None:
+        graph = context.graph
+        shape = context.shard.shape
+        x = context.inputs[0]
+        origin = (0,) * len(shape)
+        match self.action:
+            case "matmul":
+                right = context.inputs[1]
+                depth = right.shape[-2]
+                if depth > x.shape[-1] or (x.size and not depth):
+                    return None
+                # The left operand has columns to spare where the right has fewer rows.
+                return graph.matmul(graph.window(x, origin, (*x.shape[:-1], depth)), right, context.dtype)
+            case "reverse":
+                index = [(axis, n - 1, -1) if axis == self.axis else (axis, 0, 1) for axis, n in enumerate(x.shape)]
+                return graph.reindex(x, index, x.shape)
+            case "first":
+                return graph.window(x, origin, shape)
+            case "last":
+                return graph.window(x, [have - kept for have, kept in zip(x.shape, shape, strict=True)], shape)
+            case "repeat":
+                return graph.broadcast(x, shape)
+        return graph.reduce(self.action, x, [self.axis], context.dtype) if self.action in REDUCTIONS else None
 
 
 def call_each(
@@ -128,21 +128,22 @@ def call_each(
     **options: object,
 ) -> list[Value]:
     """Return the results of a routine on each shard. A `team`, the ranks along some mesh axes, works on the host."""
-    graph, placement = inputs[0].graph, specs[0].placement
+    graph = inputs[0].graph
+    placement = specs[0].placement
     if team and any(x.spec.boxing_disabled for x in inputs):
         raise BoxingError("boxing is disabled, but this has to move elements between ranks.", "Enable it again.")
     if team and placement.device != "cpu":
-        hosted = [[replace(spec, placement=placement.on("cpu")) for spec in each] for each in (needs, specs)]
-        inputs = [graph.box(x, x.spec.moved(x.placement.on("cpu"))) for x in inputs]
-        return list(map(graph.box, call_each(routine, inputs, hosted[0], hosted[1], team, **options), specs))
+        host = placement.on("cpu")
+        host_inputs = [graph.box(x, x.spec.moved(x.placement.on("cpu"))) for x in inputs]
+        host_needs = [replace(spec, placement=host) for spec in needs]
+        host_specs = [replace(spec, placement=host) for spec in specs]
+        results = call_each(routine, host_inputs, host_needs, host_specs, team, **options)
+        return [graph.box(result, spec) for result, spec in zip(results, specs, strict=True)]
     return graph.add_all(CallEach(tuple(needs), tuple(specs), routine, tuple(options.items()), tuple(team)), inputs)
 
 
 def each(action: str, inputs: Sequence[Value], needs: Sequence[TensorSpec], spec: TensorSpec, axis: int = 0) -> Value:
-    """Return the shards' "matmul", or what an action makes of each shard along an axis.
-
-    That is a reduction, its "reverse", its "first" or "last" slice, or a "repeat" of its one slice.
-    """
+    """Return the result of an `Each`, which is laid out as `spec`."""
     return inputs[0].graph.add(Each(tuple(needs), (spec,), action, axis), inputs)
 
 

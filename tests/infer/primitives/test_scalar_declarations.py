@@ -29,6 +29,20 @@ def test_an_unknown_scalar_op_is_refused(name):
         infer.infer_op(infer.OpConfig.of("map", function=name), [spec])
 
 
+@pytest.mark.parametrize(
+    "attributes, cause",
+    [
+        ({"function": "cast"}, "needs the attribute 'dtype'"),
+        ({"function": "check"}, "needs the attribute 'fault'"),
+        ({"function": "exp", "rounds_late": True}, "only a cast"),
+    ],
+)
+def test_a_map_needs_the_attributes_of_its_scalar_op(attributes, cause):
+    spec = infer.TensorSpec.create((3,), "float32", ONE_RANK, nk.B)
+    with pytest.raises(nk.ArgumentError, match=cause):
+        infer.infer_op(infer.OpConfig.of("map", **attributes), [spec])
+
+
 def test_a_name_cannot_be_declared_twice():
     with pytest.raises(nk.ArgumentError, match="'exp' is declared twice"):
         ScalarOp("exp", 1, "f", np.exp)
