@@ -131,7 +131,7 @@ class Nodes:
                 is_free = isinstance(value.op, Input) and value.input_index in free
                 self._nodes[value] = self._add(value, value.inputs, *self._ways_of(value, is_free))
             if value in waiting and self._nodes[value].may_be_pending:
-                rest = replace(value, op=Reshape(value.shape), output=0, inputs=(value,), twin=None, softmax_of=None)
+                rest = replace(value, op=Reshape(value.shape), output=0, inputs=(value,), reduced=None, softmax_of=None)
                 self._nodes[value] = self._add(rest, [value], *self._ways_of(rest, False))
                 self._nodes[value].is_rest = True
         self.results = [self._result(x, carried.get(x)) for x in outputs]
@@ -187,9 +187,9 @@ class Nodes:
                 # An all-reduce is better left to be bucketed and overlapped.
                 made[node] = inputs[0]
                 continue
-            twin, softmax_of = (made.get(self._nodes.get(x or old, node)) for x in (old.twin, old.softmax_of))
+            reduced, softmax_of = (made.get(self._nodes.get(x or old, node)) for x in (old.reduced, old.softmax_of))
             changes = {"op": op, "inputs": inputs, "signature": signature, "spec": spec, "resolved": None}
-            made[node] = replace(old, **changes, twin=twin, softmax_of=softmax_of)  # type: ignore[arg-type]
+            made[node] = replace(old, **changes, reduced=reduced, softmax_of=softmax_of)  # type: ignore[arg-type]
         graph.values = list(dict.fromkeys(made.values()))
         return graph, [made[node] for node in self.results]
 

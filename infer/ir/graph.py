@@ -70,7 +70,7 @@ class Value(Operators):
         regions: the op's sub-graphs, if it has any.
         label: the public call that added the op.
         resolved: for a pending value, a layout to which some op has already had it reduced.
-        twin: for a pending input, another input that holds it already reduced.
+        reduced: for a pending input, another input that holds it already reduced.
         number: its position in the job.
         recomputed: the values that a backward pass computes again with it, rather than keep it.
         generation: which such second computation it belongs to, so that it is not taken for the first.
@@ -86,7 +86,7 @@ class Value(Operators):
     label: str
     line: str
     resolved: TensorSpec | None = None
-    twin: "Value | None" = None
+    reduced: "Value | None" = None
     number: int = 0
     derivative: Derivative | None = None
     recomputed: "tuple[Value, ...]" = ()
@@ -133,7 +133,7 @@ class Leaf:
     """The source of an input: a position among a call's arguments, followed by the tensors that it captured."""
 
     position: int
-    twin: bool = False
+    reduced: bool = False
 
 
 class Graph:

@@ -33,7 +33,7 @@ def lower(
         known = versions[value]
         if needed is value.spec:
             return known[needed]
-        # Ranks outside a placement cannot know of a twin, so a transfer must start from the value as produced.
+        # Ranks outside a placement cannot know of a reduced copy, so a transfer must start from the value as produced.
         source = value.spec
         if needed.placement is source.placement:
             nearby = [spec for spec in known if spec.placement is source.placement]
@@ -65,9 +65,9 @@ def lower(
                 graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output
             )
             node = value.op.lower(context)
-        versions[value] = {value.spec: node, **(versions[value.twin] if value.twin else {})}
+        versions[value] = {value.spec: node, **(versions[value.reduced] if value.reduced else {})}
         for bucket in buckets.get(value, ()) if node else ():
-            # One that came with its twin is already reduced.
+            # One that came with its reduced copy is already reduced.
             members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
             parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
             graph.label, graph.line = values[bucket.deadline].label, values[bucket.deadline].line

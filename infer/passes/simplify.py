@@ -28,8 +28,8 @@ def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value
     for value in reversed(values):
         if value in live:
             live.update(value.inputs)
-            if value.twin is not None:
-                live.add(value.twin)
+            if value.reduced is not None:
+                live.add(value.reduced)
     return [value for value in values if value in live]
 
 

@@ -135,7 +135,7 @@ def _bring_forward(graph: Graph, first: int, operands: Sequence[Value]) -> None:
 
     def needs(value: Value) -> list[Value | None]:
         for_gradient = (*value.derivative.inputs, *value.derivative.saved) if value.derivative else ()
-        return [*value.inputs, value.twin, *for_gradient]
+        return [*value.inputs, value.reduced, *for_gradient]
 
     early = set(ancestry(operands, first, needs)[0])
     graph.values[first:] = sorted(graph.values[first:], key=lambda value: value not in early)

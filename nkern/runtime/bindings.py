@@ -63,7 +63,7 @@ class Inputs:
     def shard_positions(self) -> dict[int, int]:
         """Return the position of the leaf, for each input that is a tensor's own shard."""
         tensors = [(index, leaf) for index, leaf in self._leaves() if leaf.position not in self.arrays]
-        return {index: leaf.position for index, leaf in tensors if not leaf.twin}
+        return {index: leaf.position for index, leaf in tensors if not leaf.reduced}
 
     def _leaves(self) -> list[tuple[int, Leaf]]:
         return [(index, source) for index, (source, _) in enumerate(self.sources) if isinstance(source, Leaf)]
@@ -86,7 +86,7 @@ class Inputs:
         position = source.position
         if position in self.arrays:
             return lambda leaves, numbers: leaves[position]
-        if source.twin:
+        if source.reduced:
             return lambda leaves, numbers: leaves[position]._twin._shard
         return position
 

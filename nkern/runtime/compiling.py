@@ -164,7 +164,7 @@ class _Outputs:
                 continue
             if value is not initial:
                 assigned.append((at, self._add(value)))
-            elif isinstance(value.op, Input) and value.resolved and value.twin is None and at not in donated:
+            elif isinstance(value.op, Input) and value.resolved and value.reduced is None and at not in donated:
                 pending[value] = at
         reduced = [(pending[x], self._add(x.graph.box(x, spec))) for x, spec in self._reduced_anyway(pending)]
         spent = [at for at in donated if isinstance(trace.leaves[at], Tensor | TensorSpec)]

@@ -43,10 +43,10 @@ def traced_job(
         if initial is not None and x._value is not initial:
             outputs.append((f"{label}.assigned", x._value))
     # A feed need not come with the reduced form that the traced tensor had.
-    twins = {x.twin for x in graph.values if x.twin}
+    twins = {x.reduced for x in graph.values if x.reduced}
     graph.values = [x for x in graph.values if x not in twins]
     for x in graph.values:
-        x.twin = None
+        x.reduced = None
     return Job._traced(name, graph, list(arguments.values()), outputs)
 
 

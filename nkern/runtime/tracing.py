@@ -278,9 +278,9 @@ class Trace:
             x._check_usable()
             value = self._input(x.spec, Leaf(position), x._shard)
             if x._twin is not None:
-                value.twin = self._input(x._twin.spec, Leaf(position, twin=True), x._twin._shard)
-                # Lowering needs the twin first.
-                self.graph.values[-2:] = value.twin, value
+                value.reduced = self._input(x._twin.spec, Leaf(position, reduced=True), x._twin._shard)
+                # Lowering needs the reduced copy first.
+                self.graph.values[-2:] = value.reduced, value
             stand_in = Tensor._tracing(value)
             stand_in._view = x._view and View(None, x._view.chain.as_base())
             return stand_in
