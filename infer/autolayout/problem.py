@@ -23,9 +23,6 @@ from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, layout_of, traffic
 from nkern.infer.passes.gathers import Visits
-from nkern.infer.primitives.calls import Call
-from nkern.infer.primitives.indexed import ScatterAdd
-from nkern.infer.primitives.shards import CallEach
 
 Solution = tuple[Choice, ...]
 
@@ -114,8 +111,7 @@ class Problem:
 
     def _held(self, nodes: Sequence[Node], spans: Sequence[tuple[Item, Node, int, int]]) -> Array:
         """What lives only between two products is mostly fused away, so the moments are at those, and at the end."""
-        ops = [node.value.op for node in nodes]
-        unfused = [at for at, op in enumerate(ops) if op.is_heavy or isinstance(op, ScatterAdd | Call | CallEach)]
+        unfused = [at for at, node in enumerate(nodes) if not node.value.op.is_fusible]
         moments = np.array([*unfused, len(nodes)])
         tables = []
         for rank in self.ranks:

@@ -15,6 +15,7 @@ from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import DTypeError, IndexingError
 from nkern.infer.functions.shapes import broadcast_to, lying_along, moveaxis, reshape
 from nkern.infer.ir.factors import numbered
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec, even_cuts
 from nkern.infer.primitives import calls, elementwise, shards
@@ -154,7 +155,7 @@ def _fetched(x: Value, index: Value, axis: int) -> Value:
     line, items = _items(spec, index, axis)
     team, cuts = spec.splitters(axis), spec.cuts[axis]
     (result,) = shards.call_each(
-        "fetch", [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size
+        SpecialRoutine.FETCH, [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size
     )
     return calls.derived(
         result, lambda g, y, x, index: [_delivered(g.graph.full(spec, 0), index, g, axis, True)], [x], index
@@ -165,7 +166,7 @@ def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> 
     spec = shards.settled(x)
     needs, options = [spec, *_items(spec, index, axis)], {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
     (result,) = shards.call_each(
-        "deliver", [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
+        SpecialRoutine.DELIVER, [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
     )
     return calls.derived(result, lambda g, y, x, values, index: [g, slices_at(g, index, axis)], [x, values], index)
 

@@ -53,6 +53,9 @@ class Input(Source):
 
     index: int = 0
 
+    def work(self, signature: OpSignature) -> int:
+        return 0
+
     def lower(self, context: LoweringContext) -> Node:
         return context.graph.input(self.index, context.shard.shape, context.dtype)
 
@@ -107,6 +110,9 @@ class Box(Stated):
 
     def gradient(self, back: Backward[_Value], index: int) -> _Value:
         return back.g
+
+    def work(self, signature: OpSignature) -> int:
+        return 0
 
     def lower(self, context: LoweringContext) -> Node:
         # The signature asks for the operand in the result's layout, so the planner has already moved it.

@@ -87,6 +87,7 @@ class Op:
         arity: the number of operands, if it is fixed.
         is_view: whether it only rearranges one operand.
         is_heavy: whether it takes as long as a matrix multiplication does.
+        is_fusible: whether it is normally part of another op's kernel, so that its result need not be stored.
         output_attribute: if it has several results, the attribute by which a configuration picks one.
     """
 
@@ -94,6 +95,7 @@ class Op:
     arity: ClassVar[int | None] = 1
     is_view: ClassVar[bool] = False
     is_heavy: ClassVar[bool] = False
+    is_fusible: ClassVar[bool] = True
     output_attribute: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -112,6 +114,10 @@ class Op:
     def gradients(self, back: Backward[Any]) -> Sequence[Any]:
         """Return a gradient or None for each operand. An op whose gradients share their work overrides this."""
         return [self.gradient(back, index) if is_wanted else None for index, is_wanted in enumerate(back.wanted)]
+
+    def work(self, signature: OpSignature) -> int:
+        """Return the elements that it touches on all ranks together."""
+        return max(spec.size for spec in (*signature.inputs, signature.output))
 
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost | None:
         """Return what it asks of its busiest rank before fusion, or None if it runs no kernel."""

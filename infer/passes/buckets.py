@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_all_reduce, moving_axes, reduced_axes, same_layout, stages
@@ -36,11 +35,6 @@ class Bucket:
     overlaps: bool = False
 
 
-def work(value: Value) -> int:
-    """Return the elements that an op touches on all ranks together."""
-    return 0 if isinstance(value.op, Input | Box) else max(x.size for x in (value, *value.inputs))
-
-
 def arrange(values: Sequence[Value]) -> tuple[list[Value], dict[Value, list[Bucket]]]:
     """Return the values in their new order, and the buckets to start after each."""
     reductions = _all_reduces(values)
@@ -65,7 +59,7 @@ def arrange(values: Sequence[Value]) -> tuple[list[Value], dict[Value, list[Buck
         bucket.members.append((x, target))
         bucket.start, bucket.deadline = position[x], min(bucket.deadline, position[reader])
         bucket.nbytes += nbytes
-    done = [0, *itertools.accumulate(map(work, values))]
+    done = [0, *itertools.accumulate(value.op.work(value.signature) for value in values)]
     starting: dict[Value, list[Bucket]] = {}
     for bucket in buckets:
         bucket.overlaps = done[bucket.deadline] - done[bucket.start + 1] >= _OVERLAPPED
@@ -94,7 +88,7 @@ def _put_off(values: Sequence[Value], readers: set[Value]) -> list[Value]:
             ordered.append(value)
             continue
         waiting[value] = None
-        held += work(value)
+        held += value.op.work(value.signature)
         if held > _HELD:
             ordered += waiting
             waiting, held = {}, 0

@@ -17,7 +17,6 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes import chart, cost, table
-from nkern.infer.passes.buckets import work
 from nkern.infer.passes.buffers import allocate, work_in_place
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.passes.gathers import Gather, large_gathers
@@ -169,7 +168,7 @@ def make_plan(
         tuple(inputs),
         tuple(views),
         arenas,
-        sum(map(work, values)),
+        sum(value.op.work(value.signature) for value in values),
         placements,
         profile,
         {value.input_index: value.spec for value in values if isinstance(value.op, Input)},

@@ -9,6 +9,7 @@ from nkern.infer.arguments import Shape
 from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import Route
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.ir.views import Buffer, View, is_row_major, row_major
 from nkern.infer.passes.fusion import Fusion, Group, fuse
 from nkern.infer.passes.programs import copy_kernel, write_kernel
@@ -222,15 +223,15 @@ class _Scheduler:
 def _routine_traffic(call: ops.RoutineCall, operands: Sequence[View], results: Sequence[View]) -> int:
     """Return the bytes that a member of a distributed routine would send if the data were in random order."""
     size = len(call.team)
-    if call.routine == "carry":
+    if call.routine == SpecialRoutine.CARRY:
         # Each member sends the others one slice.
         own = operands[1]
         axis = dict(call.options)["axis"]
         return math.prod(n for at, n in enumerate(own.shape) if at != axis) * own.dtype.itemsize * (size - 1)
-    if call.routine == "fetch":
+    if call.routine == SpecialRoutine.FETCH:
         moved: Sequence[View] = [*operands[1:], *results]
     else:
-        moved = operands[1:] if call.routine == "deliver" else operands
+        moved = operands[1:] if call.routine == SpecialRoutine.DELIVER else operands
     return sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
 
 

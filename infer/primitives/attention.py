@@ -35,6 +35,7 @@ class Attention(Factored):
     name = "attention"
     arity = None
     is_heavy = True
+    is_fusible = False
 
     causal: bool
     strict: bool = False
@@ -83,6 +84,7 @@ class AttentionGradient(Factored):
     name = "attention_gradient"
     arity = None
     is_heavy = True
+    is_fusible = False
     output_attribute = "operand"
 
     causal: bool

@@ -18,6 +18,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.local_ops import RoutineCall
 from nkern.infer.ir.op import Backward, Factored, Form, Op, Specs, no_gradient
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.ir.scalar import ScalarOp, find_scalar_op
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.profile import DeviceProfile
@@ -26,9 +27,6 @@ from nkern.infer.primitives.elementwise import conj, for_operand, gradient_rule
 from nkern.infer.primitives.halos import Halo, widened, with_halo
 
 Options = tuple[tuple[str, object], ...]
-
-# The routine that applies a scalar op to complex numbers.
-_HOLOMORPHIC = "map"
 
 # A configuration holds only names. A plan holds the routine itself, and so keeps it alive.
 USERS_ROUTINES: weakref.WeakValueDictionary[str, Callable[..., object]] = weakref.WeakValueDictionary()
@@ -62,6 +60,7 @@ class Call(ComparedByConfig, Factored):
 
     name = "call"
     arity = None
+    is_fusible = False
     output_attribute = "output"
 
     routine: str
@@ -90,7 +89,7 @@ class Call(ComparedByConfig, Factored):
 
     def gradient(self, back: Backward[Value], index: int) -> Value | None:
         """A holomorphic function's gradient is conjugate to its derivative. Any other routine's is its composite's."""
-        if self.routine != _HOLOMORPHIC:
+        if self.routine != SpecialRoutine.MAP:
             raise no_gradient(f"the routine {self.routine!r}")
         rule = gradient_rule(find_scalar_op(dict(self.options)["function"]), index)
         if rule is None:
@@ -194,7 +193,7 @@ def holomorphic(function: ScalarOp, *operands: Value) -> Value:
     """Return a scalar op of complex values, by a routine that has the right branch cuts and special values."""
     shape = broadcast_shapes(*(x.shape for x in operands))
     notation = f"{','.join(['...'] * len(operands))} -> ..."
-    return call(_HOLOMORPHIC, notation, operands, [(shape, operands[0].dtype)], function=function.name)[0]
+    return call(SpecialRoutine.MAP, notation, operands, [(shape, operands[0].dtype)], function=function.name)[0]
 
 
 def derived(

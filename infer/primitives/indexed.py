@@ -95,6 +95,7 @@ class ScatterAdd(Factored):
 
     name = "scatter_add"
     arity = 3
+    is_fusible = False
 
     axis: int
 

@@ -95,6 +95,7 @@ class Matmul(Factored):
     name = "matmul"
     arity = 2
     is_heavy = True
+    is_fusible = False
 
     def form(self, inputs: Specs, output: int) -> Form:
         a, b = inputs

@@ -13,6 +13,7 @@ from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.devices import ABILITIES
 from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import astype, conj, multiply_or_zero
@@ -27,7 +28,7 @@ def scan(x: Value, kind: str, axis: int, backwards: bool = False) -> Value:
         term = numbered(x.ndim, _=[axis])
         operands = [x, shards.filled(x, axis, 1, dtypes.identity(kind, x.dtype))]
         (result,) = calls.call(
-            "scan",
+            SpecialRoutine.SCAN,
             f"{term},{term} -> {term}",
             operands,
             [(x.shape, x.dtype)],
@@ -47,7 +48,14 @@ def _split_scan(x: Value, kind: str, axis: int, backwards: bool) -> Value:
     # A tree of partial totals can overflow on one rank too, so it has no such promise to keep.
     if can_overflow and ABILITIES[x.placement.device].scans_in_order:
         return shards.call_each(
-            "carry", [x, own], [spec, own.spec], [spec], spec.splitters(axis), kind=kind, axis=axis, backwards=backwards
+            SpecialRoutine.CARRY,
+            [x, own],
+            [spec, own.spec],
+            [spec],
+            spec.splitters(axis),
+            kind=kind,
+            axis=axis,
+            backwards=backwards,
         )[0]
     running = scan(_ends(own, axis, backwards), kind, axis, backwards)
     before = _spread(_shifted(running, axis, backwards, dtypes.identity(kind, own.dtype)), own.spec, axis)
@@ -60,7 +68,7 @@ def _scan_pieces(x: Value, spec: TensorSpec, kind: str, axis: int, backwards: bo
     identities = x.graph.full(stacked, dtypes.identity(kind, x.dtype))
     result = replace(spec, dtype=running_type(x.dtype))
     return shards.call_each(
-        "scan", [x, identities], [spec, stacked], [result], kind=kind, axis=axis, backwards=backwards
+        SpecialRoutine.SCAN, [x, identities], [spec, stacked], [result], kind=kind, axis=axis, backwards=backwards
     )[0]
 
 

@@ -56,6 +56,7 @@ class CallEach(ComparedByConfig, OnEachShard):
     """Runs a `routine` on each shard. With `team`, the ranks along those mesh axes run it together."""
 
     name = "call_each"
+    is_fusible = False
 
     routine: str
     options: Options = ()

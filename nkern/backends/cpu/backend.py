@@ -8,6 +8,7 @@ from nkern.backends.buffer_map import BufferMap
 from nkern.backends.cpu.argument_table import ArgumentTable
 from nkern.backends.interface import Action, Backend, BoundStep, Settings
 from nkern.infer import dtypes
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.passes.steps import Kernel, Step
 
 
@@ -30,7 +31,7 @@ class CpuBackend(Backend):
         if not isinstance(step, Kernel) or step.device != HOST:
             return False
         if step.call is not None:
-            return step.call.routine == "scan" and not dtypes.is_complex(step.views[0].dtype)
+            return step.call.routine == SpecialRoutine.SCAN and not dtypes.is_complex(step.views[0].dtype)
         return all(kernel.kind != "matmul" or dtypes.is_float(kernel.views[0].dtype) for kernel in step.members)
 
     def bind(self, steps: Sequence[Step]) -> BoundStep:
