@@ -22,7 +22,7 @@ from nkern.infer.layout.sbp import B, SBPLike, sbp_text
 from nkern.infer.layout.scopes import current_scope, entered
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.runtime import faults, fingerprints, world
-from nkern.runtime.blocks import signature_of
+from nkern.runtime.block_functions import signature_of
 from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor

@@ -1,12 +1,12 @@
 """A checksum of an array's elements, by which ranks find out that they were given different ones."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from nkern.arrays import memory
+from nkern.arrays.devices import AnyArray
 from nkern.arrays.transfers import to_host
 from nkern.infer.dtypes import Array, DType
 
@@ -14,7 +14,7 @@ from nkern.infer.dtypes import Array, DType
 _BLOCK = 2**20
 
 
-def checksum(array: Any) -> int:
+def checksum(array: AnyArray) -> int:
     """Return 63 bits that depend on the elements in row-major order, and not on where or how they lie in memory."""
     array = array if isinstance(array, np.ndarray) else to_host(array)
     if array.flags.c_contiguous and array.dtype.kind != "V":
@@ -32,8 +32,11 @@ def copy_with_checksum(
     part = memory.block(array, starts, shape)
     if array.nbytes <= _BLOCK or not array.flags.c_contiguous or array[0].nbytes > _BLOCK:
         return memory.copy(part, dtype), checksum(array)
-    result, state, rows = memory.empty(shape, dtype), xxhash.xxh3_64(), _BLOCK // array[0].nbytes
-    whole, row_bytes = _bytes_of(array), array[0].nbytes
+    result = memory.empty(shape, dtype)
+    state = xxhash.xxh3_64()
+    whole = _bytes_of(array)
+    row_bytes = array[0].nbytes
+    rows = _BLOCK // row_bytes
     with np.errstate(all="ignore"):
         for first in range(0, len(array), rows):
             own = slice(max(first - starts[0], 0), max(first + rows - starts[0], 0))

@@ -9,8 +9,7 @@ import ctypes
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -24,10 +23,14 @@ from nkern.infer.ir.views import extent_in_bytes
 DATA_OFFSET = object.__basicsize__
 ALIGNMENT = 64
 
-# Below the first size alignment is not worth its cost, and below the second the C allocator reuses memory itself.
-ALIGNED_FROM, POOLED_FROM = 2**15, 2**18
-# The most that the pool keeps idle, and what it first shrinks to when it has to ask for fresh memory.
-IDLE_BYTES, IDLE_WHILE_GROWING = 2**30, 2**28
+# Below this size, alignment is not worth its cost.
+ALIGNED_FROM = 2**15
+# Below this size, the C allocator reuses memory itself.
+POOLED_FROM = 2**18
+# The most that the pool keeps idle.
+IDLE_BYTES = 2**30
+# What it first shrinks to when it has to ask for fresh memory.
+IDLE_WHILE_GROWING = 2**28
 
 
 class _Pool:
@@ -38,12 +41,12 @@ class _Pool:
         self.idle_bytes = 0
         # The size of the latest large workspace. It may wait on top of the rest, or each step would get fresh pages.
         self.workspace_bytes = 0
-        self._leases: dict[int, tuple[Any, memoryview]] = {}
+        self._leases: dict[int, tuple[weakref.ref[Array], memoryview]] = {}
 
     def lease(self, nbytes: int) -> Array:
         """Return a root array, whose block comes back when it dies."""
         # Sixteen sizes for each power of two let similar shapes share blocks, and waste at most a sixteenth.
-        nbytes += -nbytes % (1 << nbytes.bit_length() - 5)
+        nbytes += -nbytes % (1 << (nbytes.bit_length() - 5))
         try:
             block = self.idle[nbytes].pop()
             self.idle_bytes -= nbytes
@@ -91,16 +94,18 @@ class _Pool:
     def _fresh(self, nbytes: int) -> memoryview:
         self.shrink(IDLE_WHILE_GROWING)
         raw = self.allocate(nbytes + ALIGNMENT)
-        return raw[-address(raw) % ALIGNMENT :][:nbytes].data
+        start = -address(raw) % ALIGNMENT
+        return raw[start : start + nbytes].data
 
-    def _give_back(self, watch: Any, is_finalizing: Any = sys.is_finalizing) -> None:
+    def _give_back(self, watch: weakref.ref[Array], is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # The function is a default because the module's globals may be gone while the interpreter shuts down.
         _, block = self._leases.pop(id(watch), (None, None))
         if block is None:
             return
         self.idle.setdefault(len(block), []).append(block)
         self.idle_bytes += len(block)
-        if not is_finalizing() and self.idle_bytes > (limit := IDLE_BYTES + self.workspace_bytes):
-            self.shrink(limit)
+        if not is_finalizing() and self.idle_bytes > IDLE_BYTES + self.workspace_bytes:
+            self.shrink(IDLE_BYTES + self.workspace_bytes)
 
 
 pool = _Pool()
@@ -177,6 +182,7 @@ def span(array: Array) -> tuple[Array, int]:
 
 def seen_elsewhere(holder: Sequence[AnyArray], indices: Iterable[int], holders: int) -> list[int]:
     """Return the indices of the arrays whose memory more than `holders` references, the list's among them, can see."""
+    # Each count includes the reference that is passed to `getrefcount`.
     count = sys.getrefcount
     return [
         at

@@ -68,8 +68,10 @@ def count(folder: Path, nbytes: int, limit: int) -> None:
         is_new = not (folder / _TALLY).exists()
         with open(folder / _TALLY, "ab", buffering=0, opener=_private) as tally:
             tally.write(bytes(_blocks(nbytes)))
-            after, part = tally.tell() * _BLOCK, limit // _PARTS
-            if is_new or after > limit or (after - _blocks(nbytes) * _BLOCK) // part != after // part:
+            after = tally.tell() * _BLOCK
+            before = after - _blocks(nbytes) * _BLOCK
+            part = limit // _PARTS
+            if is_new or after > limit or before // part != after // part:
                 # Emptied first, so that what others write during the sweep is not lost.
                 tally.truncate(0)
                 tally.write(bytes(_sweep(folder, limit - part) // _BLOCK))
@@ -92,7 +94,8 @@ def _sweep(folder: Path, target: int) -> int:
         if is_evicted or (file.kind == "partial" and time.time() - file.used > _ABANDONED):
             with contextlib.suppress(OSError):
                 os.unlink(file.path)
-            total -= file.nbytes * is_evicted
+        if is_evicted:
+            total -= file.nbytes
     return total
 
 

@@ -10,14 +10,17 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-# The seconds of compiling that are worth a word, and the pause after which the count starts again.
-LONG, PAUSE = 3.0, 5.0
+# The seconds of compiling that are worth a word.
+LONG = 3.0
+# After a pause of so many seconds, the count starts again.
+PAUSE = 5.0
 
 # False on every rank but the first, and once it has been said.
 is_due = True
 
 _log = logging.getLogger("nkern")
-_spent, _ended = 0.0, -math.inf
+_spent = 0.0
+_ended = -math.inf
 
 
 @contextlib.contextmanager
@@ -31,7 +34,8 @@ def compiling(is_kept: Callable[[], bool]) -> Iterator[None]:
     if start - _ended > PAUSE:
         _spent = 0.0
     timer = threading.Timer(LONG - _spent, _say, [is_kept])
-    timer.name, timer.daemon = "nkern-notice", True
+    timer.name = "nkern-notice"
+    timer.daemon = True
     # No thread can start while the interpreter shuts down.
     with contextlib.suppress(RuntimeError):
         timer.start()

@@ -1,24 +1,25 @@
 """Takes a rank's part of an array that every rank is taken to hold."""
 
-from typing import Any
-
 import numpy as np
 
 from nkern.arrays import checksums, memory
-from nkern.arrays.devices import AnyArray
+from nkern.arrays.devices import HOST, AnyArray
 from nkern.arrays.transfers import copied
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import fingerprints
 
 
-def own_part(array: Any, spec: TensorSpec, rank: int, borrows: bool = False) -> tuple[AnyArray | None, int]:
-    """Return a rank's shard of a new tensor, and its fingerprint."""
-    if (shard := spec.shard(rank)) is None:
+def own_part(array: AnyArray, spec: TensorSpec, rank: int, borrows: bool = False) -> tuple[AnyArray | None, int]:
+    """Return a rank's shard of a new tensor, and its fingerprint. If it `borrows`, the shard is a read-only view."""
+    shard = spec.shard(rank)
+    if shard is None:
         return None, 0
-    device, word = spec.placement.device, None
+    device = spec.placement.device
+    word = None
     if spec.placement.size > 1:
-        word = None if spec.is_broadcast else fingerprints.sampled_word(array)
-        if word is None and isinstance(array, np.ndarray) and array.ndim and device == "cpu" and not borrows:
+        if not spec.is_broadcast:
+            word = fingerprints.sampled_word(array)
+        if word is None and isinstance(array, np.ndarray) and array.ndim and device == HOST and not borrows:
             copy, checksum = checksums.copy_with_checksum(array, shard.offsets, shard.shape, spec.dtype)
             return copy, fingerprints.of_new(spec, (checksum,))
         word = word or fingerprints.array_word(array)

@@ -4,7 +4,6 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
-from typing import Any
 
 from nkern.backends import cache
 from nkern.backends.interface import Backend
@@ -17,8 +16,10 @@ from nkern.runtime.bound_steps import RunFrame
 
 Action = Callable[[RunFrame], None]
 
-# The most ops in a name, and the most operands that are listed.
-_OPS, _OPERANDS = 4, 8
+# The most ops in a name.
+_OPS = 4
+# The most operands that are listed.
+_OPERANDS = 8
 # Code that came in fewer nanoseconds than this was in the process already.
 _LEAST_LOAD = 100_000
 
@@ -29,7 +30,10 @@ def caller() -> tuple[str, bool]:
     The stack is asked, once for each plan, so that calls need not carry a name when no profile is on.
     """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith("nkern."):
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("nkern."):
+            break
         if module == "nkern.runtime.dispatch":
             return str(frame.f_locals.get("name", "call")), True
         if module == "nkern.runtime.jit":
@@ -40,7 +44,7 @@ def caller() -> tuple[str, bool]:
 
 def step_label(step: Step, target: str, is_eager: bool) -> str:
     """Return a step's label. An eager call's plan serves every line that makes it, so its steps name none."""
-    details: dict[str, Any] = {"kind": step.kind, "ops": ", ".join(step.ops), "line": "" if is_eager else step.line}
+    details: dict[str, object] = {"kind": step.kind, "ops": ", ".join(step.ops), "line": "" if is_eager else step.line}
     if isinstance(step, Collective):
         route = step.route
         layouts = f"{sbp_text(route.source.sbp)} -> {sbp_text(route.target.sbp)}"
@@ -106,7 +110,8 @@ def compiling(step: Step, name: str = "") -> Iterator[None]:
     """Make an event of compiling the code for a step, or of loading it from the cache."""
     start = timeline.now()
     yield
-    if timelines and (elapsed := timeline.now() - start) > _LEAST_LOAD:
+    elapsed = timeline.now() - start
+    if timelines and elapsed > _LEAST_LOAD:
         verb = "compile" if cache.seconds_since_compiling() * 1e9 < elapsed else "load"
-        for each in timelines:
-            each.add(label("compile", f"{verb} {name or _name(step)}"), start, step.line)
+        for events in timelines:
+            events.add(label("compile", f"{verb} {name or _name(step)}"), start, step.line)

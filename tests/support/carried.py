@@ -7,6 +7,7 @@ from nkern import kernels
 from nkern.arrays import memory
 from nkern.arrays.devices import DeviceArray
 from nkern.arrays.transfers import to_device, to_host
+from nkern.runtime.dispatch import call_on_arrays
 from nkern.runtime.fused import Fused
 
 
@@ -23,7 +24,7 @@ def back(x):
 
 
 def to_the_gpu(cupy, monkeypatch):
-    call, run = kernels.call_on_arrays, Fused._run
+    run = Fused._run
 
     def finished(result, out):
         if out is None:
@@ -32,10 +33,14 @@ def to_the_gpu(cupy, monkeypatch):
         return out
 
     def call_there(name, function, operands, out, *static):
-        return finished(call(name, function, list(map(there, operands)), there(out), *static), out)
+        return finished(call_on_arrays(name, function, list(map(there, operands)), there(out), *static), out)
 
     def run_there(self, args, kwargs, out):
         return finished(run(self, *optree.tree_map(there, (args, kwargs, out))), out)
 
-    monkeypatch.setattr(kernels, "call_on_arrays", call_there)
+    # Each generated kernel has its own globals.
+    for kernel in map(vars(kernels).get, kernels.__all__):
+        scope = getattr(kernel, "__globals__", {})
+        for name in [name for name, x in scope.items() if x is call_on_arrays]:
+            monkeypatch.setitem(scope, name, call_there)
     monkeypatch.setattr(Fused, "_run", run_there)

@@ -30,8 +30,9 @@ PLACE = ("array", "shift", "offset")
 _LINE = 128
 _DONE, _ACTIVE, _LAUNCH, _LEFT = (index * _LINE for index in range(1, 5))
 
-# A waiting thread yields its core after this many pauses. An idle worker sleeps after this many yields.
+# A waiting thread yields its core after this many pauses.
 _PAUSES = 256
+# An idle worker sleeps after this many yields.
 _YIELDS = 200
 
 
@@ -63,7 +64,9 @@ class Runner:
         """Return the module."""
         e = Emitter(target, "ppp")
         pool, batch, arguments = e.arguments
-        was_taken, position = Variable(e.int(1)), Variable(e.int(2))
+        was_taken = Variable(e.int(1))
+        # The first record follows the batch's two words.
+        position = Variable(e.int(2))
         run_tiles = _tile_runner(e, self.data_offset)
         with e.when(pool.as_int().differs(0)):
             was_taken.value = (pool + _ACTIVE).atomic("xchg", 1)
@@ -141,7 +144,8 @@ def _take_claims(e: Emitter, pool: Pointer, thread: Vec, run_tiles: Callable[...
             left = _left(pool, owner).atomic("sub", 1)
             with e.when(left > 0):
                 launch = pool + _LAUNCH
-                record, arguments, pitch, claims = launch.follow(0), launch.follow(1), launch[2], launch[3]
+                record, arguments = launch.follow(0), launch.follow(1)
+                pitch, claims = launch[2], launch[3]
                 first = (_end(pool, claims, owner) - left) * _field(record, "grain")
                 last = (first + _field(record, "grain")).at_most(_field(record, "tiles"))
                 run_tiles(record, arguments, arguments.follow(0) + thread * pitch, first, last)
@@ -151,10 +155,12 @@ def _take_claims(e: Emitter, pool: Pointer, thread: Vec, run_tiles: Callable[...
 def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
     def body(e: Emitter, record: Pointer, arguments: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
         operands, axes, rows, columns, row_step, column_step = (_field(record, name) for name in HEADER[2:8])
-        extents, entry_size = record + 8 * len(HEADER), axes + len(PLACE)
+        extents = record + 8 * len(HEADER)
+        entry_size = axes + len(PLACE)
         table = extents + axes * 8
         addresses = e.stack(operands * 8)
-        down, across = (rows + row_step - 1) // row_step, (columns + column_step - 1) // column_step
+        down = (rows + row_step - 1) // row_step
+        across = (columns + column_step - 1) // column_step
         kernel = record.follow(HEADER.index("code"))
         with e.range(first, last) as tile:
             with e.range(0, operands) as operand:
@@ -169,12 +175,14 @@ def _tile_runner(emitter: Emitter, data_offset: int) -> Callable[..., None]:
                 with e.range(0, operands) as operand:
                     stride = table[operand * entry_size + len(PLACE) + axis]
                     (addresses + operand * 8).store(addresses[operand] + position * stride)
-            row, column = tile // across % down * row_step, tile % across * column_step
+            row = tile // across % down * row_step
+            column = tile % across * column_step
             bounds = [row, (row + row_step).at_most(rows), column, (column + column_step).at_most(columns)]
             e.call_at(kernel, SIGNATURE, [addresses, table + operands * entry_size * 8, *bounds, scratch])
 
     def either(e: Emitter, record: Pointer, arguments: Pointer, scratch: Pointer, first: Vec, last: Vec) -> None:
-        run, is_shared = e.helper("pppii", body), _field(record, "code").equals(0)
+        run = e.helper("pppii", body)
+        is_shared = _field(record, "code").equals(0)
         with e.when(~is_shared):
             run(record, arguments, scratch, first, last)
         with e.when(is_shared), e.range(record[first + len(HEADER)], record[last + len(HEADER)], 3) as at:

@@ -29,20 +29,23 @@ class ThreadPool:
     """
 
     def __init__(self, size: int) -> None:
-        self.size, self.alarms = size, list[Callable[[], None]]()
+        self.size = size
+        self.alarms: list[Callable[[], None]] = []
         self._runner = load(runner.Runner(memory.DATA_OFFSET), host_target())
         self._worker = load(runner.Worker(memory.DATA_OFFSET), host_target())
         self._words = memory.empty((runner.pool_bytes(size) // 8,), dtypes.int64)
         # A worker may still be looking at it while the interpreter shuts down, so it is never freed.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
-        self.address, self.state = self._runner.address, memory.address(self._words)
+        self.address = self._runner.address
+        self.state = memory.address(self._words)
         self._run = ctypes.CFUNCTYPE(None, _WORD, _WORD, ctypes.c_char_p)(self.address)
         self._reset()
         # A forked child has none of its parent's workers.
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._words[0], self._words[1:] = self.size, 0
+        self._words[0] = self.size
+        self._words[1:] = 0
         self.alarms[:] = [
             threading.Thread(target=self._work, args=(thread,), name=f"nkern-{thread}", daemon=True).start
             for thread in range(1, self.size)

@@ -10,10 +10,13 @@ from nkern.arrays import foreign, memory
 from nkern.arrays.devices import is_cupy_array
 from nkern.backends.routines.place import Place
 from nkern.infer import dtypes
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import ArgumentTypeError, DTypeError, ShapeError
 
 # The parameters that nkern fills in, if a function has them.
 SUPPLIED = ("out", "offset", "global_shape")
+# Each kind of dtype holds the values of the lower ones.
+_KINDS = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
@@ -27,10 +30,16 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
 
 
 class BlockFunction:
-    """A routine. Its arrays are the operands' blocks, and then the run-time numbers."""
+    """A routine. Its arrays are the operands' blocks, and then the run-time numbers. On a GPU the blocks are CuPy's.
+
+    With `casts`, a result may be of a lower kind than is expected, or of a wider integer dtype.
+    """
 
     def __init__(self, function: Callable[..., Any], name: str, reduction: str | None, casts: bool) -> None:
-        self._function, self._name, self._reduction, self._casts = function, name, reduction, casts
+        self._function = function
+        self._name = name
+        self._reduction = reduction
+        self._casts = casts
         signature = signature_of(function)
         self._supplied = [name for name in SUPPLIED if signature and name in signature.parameters]
         # Numba's declared signatures refuse read-only arrays.
@@ -39,47 +48,63 @@ class BlockFunction:
     def __call__(
         self,
         place: Place,
-        *arrays: Any,
+        *arrays: Array,
         numbers: Sequence[str],
-        static: Sequence[tuple[str, Any]],
+        static: Sequence[tuple[str, object]],
         axes: Sequence[tuple[int, int, int, bool]],
     ) -> None:
         """`axes` has, for each factor, an operand and axis that show it, its extent, and whether it is reduced."""
-        count, several = len(arrays) - len(numbers), len(place.out) > 1
-        if any(is_reduced and extent and not arrays[at].shape[axis] for at, axis, extent, is_reduced in axes):
+        count = len(arrays) - len(numbers)
+        operands = arrays[:count]
+        has_several = len(place.out) > 1
+        if any(is_reduced and extent and not operands[at].shape[axis] for at, axis, extent, is_reduced in axes):
             # Many functions refuse to reduce nothing.
             for out in place.out:
                 out[...] = dtypes.identity(self._reduction or "sum", out.dtype)
             return
+
         supplied = {
-            "out": tuple(place.out) if several else place.out[0],
+            "out": tuple(place.out) if has_several else place.out[0],
             "offset": tuple(place.origins[at][axis] for at, axis, _, _ in axes),
             "global_shape": tuple(extent for _, _, extent, _ in axes),
         }
         options = {name: x.item() for name, x in zip(numbers, arrays[count:], strict=True)}
-        options |= {**dict(static), **{name: supplied[name] for name in self._supplied}}
-        for out in place.out if "out" in options else ():
-            out[...] = 0 if self._reduction in (None, "sum") else dtypes.identity(self._reduction or "", out.dtype)
-        returned = self._function(*map(self._prepared, arrays[:count]), **options)
+        options.update(static)
+        options.update({name: supplied[name] for name in self._supplied})
+        if "out" in options:
+            self._clear(place.out)
+        returned = self._function(*map(self._prepared, operands), **options)
         if "out" in options and returned is None:
             return
-        if several and not (isinstance(returned, tuple | list) and len(returned) == len(place.out)):
+
+        if has_several and not (isinstance(returned, tuple | list) and len(returned) == len(place.out)):
             raise ArgumentTypeError(f"{self._name} must return {len(place.out)} arrays, as its signature says.")
-        for out, result in zip(place.out, returned if several else [returned], strict=True):
+        for out, result in zip(place.out, returned if has_several else [returned], strict=True):
             if result is not out:
-                out[...] = self._checked(foreign.viewed(result), out, arrays[:count])
+                out[...] = self._checked(foreign.viewed(result), out, operands)
 
-    def _prepared(self, x: Any) -> Any:
+    def _clear(self, results: Sequence[Array]) -> None:
+        """A function that fills `out` finds there what its reduction starts from. For a sum that is 0, not -0.0."""
+        reduction = self._reduction or "sum"
+        for out in results:
+            out[...] = 0 if reduction == "sum" else dtypes.identity(reduction, out.dtype)
+
+    def _prepared(self, x: Array) -> Array:
         """Every layout gives the function the same kind of array, so Numba compiles it once."""
-        x = x if x.flags.c_contiguous and not self._needs_copies else x.copy()
-        return memory.read_only(x) if isinstance(x, np.ndarray) and not self._needs_copies else x
+        if self._needs_copies:
+            return x.copy()
+        if not x.flags.c_contiguous:
+            x = x.copy()
+        return memory.read_only(x) if isinstance(x, np.ndarray) else x
 
-    def _checked(self, result: Any, out: Any, operands: Sequence[Any]) -> Any:
-        result = np.asarray(result) if isinstance(result, int | float | complex | np.generic) else result
-        if not (isinstance(result, np.ndarray) or is_cupy_array(result)):
+    def _checked(self, result: Any, out: Array, operands: Sequence[Array]) -> Any:
+        if isinstance(result, int | float | complex | np.generic):
+            result = np.asarray(result)
+        is_on_gpu = is_cupy_array(result)
+        if not (is_on_gpu or isinstance(result, np.ndarray)):
             fix = "Return an array, or take a parameter out and fill that."
             raise ArgumentTypeError(f"{self._name} returned a {type(result).__name__}.", fix)
-        if result.ndim and is_cupy_array(result) != is_cupy_array(out):
+        if result.ndim and is_on_gpu != is_cupy_array(out):
             fix = "Return CuPy's arrays for tensors on the GPU, or pass host=True for a function of NumPy's."
             raise ArgumentTypeError(f"{self._name} returned an array on another device than its operands'.", fix)
         if result.shape != out.shape:
@@ -88,10 +113,16 @@ class BlockFunction:
                 f"but its signature says {out.shape}.",
                 "Take extents from the arrays that it is given, which are this rank's blocks.",
             )
-        kinds = ["bifc".index(dtypes.kind(dtypes.as_dtype(x.dtype)).replace("u", "i")) for x in (result, out)]
-        would_wrap = out.dtype in dtypes.INTEGERS and not np.can_cast(result.dtype, out.dtype)
-        if kinds[0] > kinds[1] or (not self._casts and (kinds[0] < kinds[1] or would_wrap)):
+        if not self._can_store(result.dtype, out.dtype):
             raise DTypeError(
                 f"{self._name} returned {result.dtype}, but {out.dtype} was expected.", "Pass dtype= to op."
             )
-        return result if result.ndim or is_cupy_array(result) else result.astype(out.dtype)[()]
+        # A scalar of the host's can be stored on any device.
+        return result if result.ndim or is_on_gpu else result.astype(out.dtype)[()]
+
+    def _can_store(self, given: DType, expected: DType) -> bool:
+        given_kind, expected_kind = (_KINDS[dtypes.kind(dtypes.as_dtype(dtype))] for dtype in (given, expected))
+        if self._casts:
+            return given_kind <= expected_kind
+        would_wrap = expected in dtypes.INTEGERS and not np.can_cast(given, expected)
+        return given_kind == expected_kind and not would_wrap
