@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nkern.arrays import foreign, memory
 from nkern.arrays.checksums import checksum
-from nkern.arrays.devices import is_cupy_array
+from nkern.arrays.devices import gpu, is_cupy_array
 from nkern.arrays.transfers import copied
 from nkern.comm.errors import Failure, ranks_text
 from nkern.comm.mailbox import Mailbox
@@ -57,7 +57,8 @@ def from_local(
         # A piece that cannot be read is refused below, where the other ranks hear of it.
         piece = foreign.viewed(piece)
     if placement is None:
-        placement = Placement("cuda") if entered.get() is None and is_cupy_array(piece) else current_scope().placement
+        is_on_gpu = entered.get() is None and is_cupy_array(piece)
+        placement = Placement(gpu().name) if is_on_gpu else current_scope().placement
     placement = as_placement(placement)
     world.check_placement(placement)
     (tensor,) = _joined_everywhere("from_local", placement, lambda: [(piece, sbp)], copy, [])

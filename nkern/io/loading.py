@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nkern.arrays import memory
+from nkern.arrays.devices import HOST
 from nkern.arrays.transfers import to_device
 from nkern.comm.matching.keys import digest
 from nkern.infer import dtypes
@@ -105,7 +106,7 @@ def tensor_of(spec: TensorSpec, read: Callable[[Shape, Shape], Array], origin: s
         held: Any = np.full(shard.shape, dtypes.identity(spec.pending, spec.dtype), spec.storage_dtype)
     else:
         held = read(shard.offsets, shard.shape).astype(spec.storage_dtype, copy=False)
-    held = to_device(held) if spec.placement.device == "cuda" else held
+    held = held if spec.placement.device == HOST else to_device(held)
     return Tensor._new(spec, held, fingerprints.of_new(spec, (digest(origin),)))
 
 

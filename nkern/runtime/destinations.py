@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.arrays.devices import ARRAY_TYPES, AnyArray, DeviceArray, is_cupy_array
+from nkern.arrays.devices import ARRAY_TYPES, HOST, AnyArray, DeviceArray, is_cupy_array
 from nkern.arrays.transfers import to_host
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
@@ -39,7 +39,7 @@ def _checked_out(out: object, spec: TensorSpec) -> AnyArray:
         out = np.asarray(out)
     elif is_cupy_array(out):
         out = DeviceArray.of(out)
-    is_on_gpu = spec.placement.device == "cuda"
+    is_on_gpu = spec.placement.device != HOST
     if not isinstance(out, ARRAY_TYPES) or (type(out) is DeviceArray) != is_on_gpu:
         raise _OutError(f"out is not a {'CuPy' if is_on_gpu else 'NumPy'} array.", "Pass a writable array.")
     if not out.flags.writeable:

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.arrays.devices import AnyArray, DeviceArray, device_of, is_cupy_array
+from nkern.arrays.devices import HOST, AnyArray, DeviceArray, device_of, gpu, is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
@@ -75,7 +75,7 @@ def plain_array(x: Any) -> Array:
 
 def can_borrow(x: Any, spec: TensorSpec) -> bool:
     """Return whether `x` is an array that could be a tensor's shard as it is."""
-    is_there = is_cupy_array(x) if spec.placement.device == "cuda" else isinstance(x, np.ndarray)
+    is_there = isinstance(x, np.ndarray) if spec.placement.device == HOST else is_cupy_array(x)
     return is_there and x.dtype == spec.storage_dtype
 
 
@@ -97,7 +97,7 @@ class Trace:
         self.graph, self.solo = Graph(), solo
         self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
-        self._solo_placement = SOLO.on("cuda") if DeviceArray in map(type, leaves) else SOLO
+        self._solo_placement = SOLO.on(gpu().name) if DeviceArray in map(type, leaves) else SOLO
         self.strides: dict[int, tuple[int, ...]] = {}
         self.fingerprints: dict[int, Any] = {}
         self.kinds: set[int] = set()
@@ -141,7 +141,7 @@ class Trace:
                 given, placed = self._brought_together(given, placed, run.meeting_place(placed, has_batch))
             elif place := _common_mesh(placed):
                 given, placed = self._brought_together(given, placed, place)
-            values.sort(key=lambda x: x.placement.device != "cuda")
+            values.sort(key=lambda x: x.placement.device == HOST)
             results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
@@ -297,12 +297,10 @@ class Trace:
     def _host(self, source: Any, array: Any, placement: Placement | None) -> Value:
         """An array is an input where it lies. NumPy's is copied to a GPU that needs it, but CuPy's never leaves one."""
         home = (placement or self._default_placement()).on(device_of(array))
-        if placement is not None and (home.device, placement.device) == ("cuda", "cpu"):
+        if placement is not None and home.device != HOST and placement.device == HOST:
             raise PlacementError("a CuPy array cannot meet a tensor on the CPU.", 'Move the tensor with .to("cuda").')
         value = self._input(TensorSpec.create(array.shape, array.dtype, home, B), source, array)
-        value = arithmetic.moved(
-            value, placement or (self._default_placement() if home.device == "cpu" else home), None
-        )
+        value = arithmetic.moved(value, placement or (self._default_placement() if home.device == HOST else home), None)
         self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from nkern.arrays.devices import gpu
+from nkern.arrays.devices import HOST, gpu
 from nkern.comm.environment import environment
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout.environment import Machines
@@ -49,7 +49,7 @@ def check_placement(placement: Placement) -> None:
             f"{placement} names rank {max(placement.ranks)}, but the job has {world_size()}.",
             f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
         )
-    if placement.device == "cuda" and rank() in placement:
+    if placement.device != HOST and rank() in placement:
         gpu().require()
 
 

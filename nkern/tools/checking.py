@@ -11,7 +11,7 @@ import numpy as np
 from nkern.api.custom import Op
 from nkern.api.gradients import grad
 from nkern.arrays import memory
-from nkern.arrays.devices import DeviceArray, public
+from nkern.arrays.devices import HOST, DeviceArray, device_of, gpu, public
 from nkern.arrays.transfers import copied, to_host
 from nkern.backends.numpy.kernels import REDUCERS
 from nkern.backends.routines.place import Place
@@ -91,7 +91,7 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
     options = {**numbers, **{name: x for name, x, _ in static}}
     whole = fuse(lambda *xs: op(*xs, **options))
     expected = _listed(whole(*map(public, arrays)))
-    device = "cuda" if DeviceArray in map(type, arrays) and not op._is_hosted else "cpu"
+    device = gpu().name if DeviceArray in map(type, arrays) and not op._is_hosted else HOST
     for mesh in MESHES:
         placement, graph = Placement("cpu", mesh), Graph()
         inputs = [graph.input(TensorSpec.create(x.shape, x.dtype, placement, B), None) for x in arrays]
@@ -224,10 +224,7 @@ def _check_gradient(
         for _ in range(4):
             direction = drawn(x) * step * sizes
             ends = [(start + side * direction).astype(x.dtype) for side in (1, -1)]
-            moved = [
-                [*arrays[:at], copied(end, "cuda" if type(x) is DeviceArray else "cpu"), *arrays[at + 1 :]]
-                for end in ends
-            ]
+            moved = [[*arrays[:at], copied(end, device_of(x)), *arrays[at + 1 :]] for end in ends]
             high, low = (total(_listed(whole(*map(public, each)))) for each in moved)
             found.append((gradient.conj() * (ends[0].astype(direction.dtype) - ends[1])).real.sum() / step / 2)
             expected.append((high - low) / step / 2)
