@@ -61,11 +61,21 @@ class RankLeftError(CollectiveError):
     kind = "rank_left"
 
 
-_SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__(), DeadlockError]
-_SENT += [FingerprintError, DivergenceError]
-# These are the faults that kernels find.
-_SENT += [ArgumentError, IndexingError, LinAlgError]
+# The errors that can be sent to other ranks. The last three are the faults that kernels find.
+_SENT: list[type[Error]] = [
+    CollectiveError,
+    *CollectiveError.__subclasses__(),
+    DeadlockError,
+    FingerprintError,
+    DivergenceError,
+    ArgumentError,
+    IndexingError,
+    LinAlgError,
+]
 _KINDS = {kind.__name__: kind for kind in _SENT}
+
+# A rank, what it says about some subject, and the line at which it does.
+View = tuple[int, str, str]
 
 
 class Failure(NamedTuple):
@@ -85,12 +95,12 @@ class Failure(NamedTuple):
         return _KINDS[self.kind](self.cause, self.fix)
 
 
-def disagreement(name: str, subject: str, views: Iterable[tuple[int, str, str]], fix: str) -> Failure:
-    """Describe members that disagree on a subject, given each one's rank, view and line."""
-    gathered: dict[tuple[str, str], list[int]] = {}
+def disagreement(name: str, subject: str, views: Iterable[View], fix: str) -> Failure:
+    """Describe members that disagree on a subject."""
+    ranks_by_view: dict[tuple[str, str], list[int]] = {}
     for rank, view, line in sorted(views):
-        gathered.setdefault((view, line), []).append(rank)
-    lines = [f"  {ranks_text(ranks)}: {view}   {line}" for (view, line), ranks in gathered.items()]
+        ranks_by_view.setdefault((view, line), []).append(rank)
+    lines = [f"  {ranks_text(ranks)}: {view}   {line}" for (view, line), ranks in ranks_by_view.items()]
     return Failure.of(MismatchError, "\n".join([f"{name}: the members disagree on {subject}.", *lines]), fix)
 
 

@@ -3,14 +3,16 @@
 import functools
 import operator
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import SupportsIndex, Unpack
 
-from nkern.comm import launcher
-from nkern.comm import mailbox as letters
+from nkern.comm.endpoint import world_ranks
 from nkern.comm.errors import CollectiveArgumentError, ranks_text
 from nkern.comm.handle import Handle
 from nkern.comm.keyspace import KeySpace
+from nkern.comm.loopback import Loopback
+from nkern.comm.matching import progress
 from nkern.comm.matching.instance import Instance
+from nkern.comm.matching.keys import Key, key_text
 from nkern.comm.matching.membership import Membership
 from nkern.comm.operations import (
     EMPTY,
@@ -25,10 +27,37 @@ from nkern.comm.operations import (
     ReduceScatter,
     Send,
 )
-from nkern.comm.options import Key, Options, Receiving, RingOptions, Timing, as_timeout, key_text
+from nkern.comm.options import Options, Receiving, RingOptions, Timing, as_timeout
 from nkern.comm.service import engine
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import user_line
+
+
+class _KeySpaces:
+    """Those of one group: one for its collectives, and one for each direction between this member and another."""
+
+    def __init__(self, members: Membership, rank: int) -> None:
+        self.members = members
+        self.whole = KeySpace(members, f"in {members.name}")
+        # By the other member's group rank, and whether this one sends.
+        self.pairs: dict[tuple[int, bool], KeySpace] = {}
+        self._rank = rank
+        self._loopback = Loopback(rank)
+
+    def new_pair(self, other: int, sends: bool) -> KeySpace:
+        """Return a key space for the messages to or from a world rank."""
+        ends = (self._rank, other) if sends else (other, self._rank)
+        name = f"from rank {ends[0]} to rank {ends[1]} in {self.members.name}"
+        if other != self._rank:
+            return KeySpace(Membership(name, 2, ends), name, parent=self.whole)
+        alone = Membership(name, 1, (other,))
+        if sends:
+            return KeySpace(alone, name, parent=self.whole, last_dependency=self._loopback.sending)
+        return KeySpace(alone, f"to itself {name}", parent=self.whole, last_dependency=self._loopback.receiving)
+
+
+# By a group's name. A group that is made again goes on counting where it was.
+_key_spaces: dict[str, _KeySpaces] = {}
 
 
 class Group:
@@ -41,33 +70,38 @@ class Group:
     """
 
     def __init__(self, key: Key, size: int | None = None, *, ranks: Sequence[int] | None = None) -> None:
-        here = engine()
+        rank, world_size = engine().rank, engine().endpoint.size
         try:
             name = f"group {key_text(key)}"
             listed = None if ranks is None else tuple(sorted(map(operator.index, ranks)))
-            size = len(listed) if size is None and listed is not None else operator.index(size)  # type: ignore[arg-type]
+            if size is None and listed is not None:
+                size = len(listed)
+            size = operator.index(size)  # type: ignore[arg-type]
         except (TypeError, ValueError) as error:
             fix = "Pass an int or str key, and an int size or a list of ranks."
             raise CollectiveArgumentError(f"a group cannot be made at {user_line()}: {error}", fix) from None
         if listed is not None:
-            distinct = {rank for rank in listed if 0 <= rank < here.wire.size}
-            if len(distinct) != len(listed) or len(listed) != size or here.rank not in distinct:
+            distinct = {member for member in listed if 0 <= member < world_size}
+            if len(distinct) != len(listed) or len(listed) != size or rank not in distinct:
                 raise CollectiveArgumentError(
-                    f"rank {here.rank} of {here.wire.size} cannot make {name} of size {size} and ranks {list(listed)}.",
+                    f"rank {rank} of {world_size} cannot make {name} of size {size} and ranks {list(listed)}.",
                     "List distinct ranks of this job, and make the group only on its members.",
                 )
         elif size < 1:
             raise CollectiveArgumentError(f"{name} cannot have size {size}.", "Pass the number of its members.")
-        self._bind(key, name, size, (here.rank,) if size == 1 else listed)
+        self._bind(key, name, size, (rank,) if size == 1 else listed)
 
     @classmethod
-    def from_mpi(cls, communicator: Any, key: Key = 0) -> "Group":
+    def from_mpi(cls, communicator: object, key: Key = 0) -> "Group":
         """Return the group of an mpi4py communicator's ranks, in its order. Nothing is ever sent on it.
 
         Communicators of the same ranks give the same group, unless their keys differ.
         """
+        # This starts MPI, if the user has not.
+        engine()
         try:
-            ranks, name = engine().wire.world_ranks(communicator), key_text(key)
+            ranks = world_ranks(communicator)
+            name = key_text(key)
         except (TypeError, ValueError) as error:
             raise CollectiveArgumentError(f"a group cannot be made at {user_line()}: {error}") from None
         order = ranks_text(ranks) if ranks == tuple(sorted(ranks)) else f"ranks {list(ranks)}"
@@ -78,10 +112,14 @@ class Group:
         here.check_open()
         with here.lock:
             here.poll()
-            self._members = members = here.registry.bind(name, size, ranks, user_line())
-            if None not in members.keyspace:
-                members.keyspace[None] = KeySpace(members, f"in {name}")
-        self._key, self._call, self._start = key, members.keyspace[None].call, members.keyspace[None].start
+            members = here.registry.bind(name, size, ranks, user_line())
+            if name not in _key_spaces or _key_spaces[name].members is not members:
+                _key_spaces[name] = _KeySpaces(members, here.rank)
+            self._spaces = _key_spaces[name]
+        self._key = key
+        self._members = members
+        self._call = self._spaces.whole.call
+        self._start = self._spaces.whole.start
         return self
 
     @property
@@ -104,113 +142,108 @@ class Group:
         """This process's position in `ranks`."""
         return self.ranks.index(engine().rank)
 
-    def all_reduce(self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]) -> Array:
+    def all_reduce(self, x: object, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]) -> Array:
         """Return every member's `x` merged by "add", "mul", "min" or "max". "div" then divides by the group's size."""
-        return self._call(AllReduce, x, (merge, final), options)  # type: ignore[no-any-return]
+        return self._call(AllReduce, x, (merge, final), options)
 
-    def reduce_scatter(self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[Options]) -> Array:
+    def reduce_scatter(self, x: object, merge: str = "add", final: str = "id", **options: Unpack[Options]) -> Array:
         """Return this member's part of `all_reduce`, cut along axis 0 as `np.array_split` cuts."""
-        return self._call(ReduceScatter, x, (merge, final), options)  # type: ignore[no-any-return]
+        return self._call(ReduceScatter, x, (merge, final), options)
 
-    def all_gather(self, x: Any, **options: Unpack[Options]) -> Array:
+    def all_gather(self, x: object, **options: Unpack[Options]) -> Array:
         """Return the members' arrays joined on axis 0, along which they may differ."""
-        return self._call(AllGather, x, (), options)  # type: ignore[no-any-return]
+        return self._call(AllGather, x, (), options)
 
-    def all_to_all(self, x: Any, **options: Unpack[Options]) -> Array:
+    def all_to_all(self, x: object, **options: Unpack[Options]) -> Array:
         """Send member i part i of `np.split(x, size)`, and return the parts that arrive, joined on axis 0."""
-        return self._call(AllToAll, x, (), options)  # type: ignore[no-any-return]
+        return self._call(AllToAll, x, (), options)
 
-    def broadcast_send(self, x: Any, **options: Unpack[Options]) -> Array:
+    def broadcast_send(self, x: object, **options: Unpack[Options]) -> Array:
         """Send `x` to the other members, which call `broadcast_recv`, and return a copy. `out=x` saves the copy."""
-        return self._call(BroadcastSend, x, (), options)  # type: ignore[no-any-return]
+        return self._call(BroadcastSend, x, (), options)
 
-    def broadcast_recv(self, shape: Any, dtype: Any, **options: Unpack[Options]) -> Array:
+    def broadcast_recv(self, shape: object, dtype: object, **options: Unpack[Options]) -> Array:
         """Return what the one member that calls `broadcast_send` sends."""
-        return self._call(BroadcastReceive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
+        return self._call(BroadcastReceive, EMPTY, (shape, dtype), options)
 
-    def send(self, x: Any, to: int, **options: Unpack[Timing]) -> None:
+    def send(self, x: object, to: int, **options: Unpack[Timing]) -> None:
         """Send `x` to the member at position `to`, and wait for its `recv`. Each direction has its own keys."""
         self._pair(to, True, options).call(Send, x, (), options)
 
-    def recv(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Array:
+    def recv(self, shape: object, dtype: object, source: int, **options: Unpack[Receiving]) -> Array:
         """Return what the member at position `source` sends."""
-        return self._pair(source, False, options).call(Receive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
+        return self._pair(source, False, options).call(Receive, EMPTY, (shape, dtype), options)
 
     def barrier(self, **options: Unpack[Timing]) -> None:
         """Wait until every member has arrived."""
         self._call(Barrier, EMPTY, (), options)
 
     def all_reduce_async(
-        self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]
+        self, x: object, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]
     ) -> Handle[Array]:
         """Start `all_reduce`."""
-        return self._start(AllReduce, x, (merge, final), options)  # type: ignore[no-any-return]
+        return self._start(AllReduce, x, (merge, final), options)
 
     def reduce_scatter_async(
-        self, x: Any, merge: str = "add", final: str = "id", **options: Unpack[Options]
+        self, x: object, merge: str = "add", final: str = "id", **options: Unpack[Options]
     ) -> Handle[Array]:
         """Start `reduce_scatter`."""
-        return self._start(ReduceScatter, x, (merge, final), options)  # type: ignore[no-any-return]
+        return self._start(ReduceScatter, x, (merge, final), options)
 
-    def all_gather_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+    def all_gather_async(self, x: object, **options: Unpack[Options]) -> Handle[Array]:
         """Start `all_gather`."""
-        return self._start(AllGather, x, (), options)  # type: ignore[no-any-return]
+        return self._start(AllGather, x, (), options)
 
-    def all_to_all_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+    def all_to_all_async(self, x: object, **options: Unpack[Options]) -> Handle[Array]:
         """Start `all_to_all`."""
-        return self._start(AllToAll, x, (), options)  # type: ignore[no-any-return]
+        return self._start(AllToAll, x, (), options)
 
-    def broadcast_send_async(self, x: Any, **options: Unpack[Options]) -> Handle[Array]:
+    def broadcast_send_async(self, x: object, **options: Unpack[Options]) -> Handle[Array]:
         """Start `broadcast_send`."""
-        return self._start(BroadcastSend, x, (), options)  # type: ignore[no-any-return]
+        return self._start(BroadcastSend, x, (), options)
 
-    def broadcast_recv_async(self, shape: Any, dtype: Any, **options: Unpack[Options]) -> Handle[Array]:
+    def broadcast_recv_async(self, shape: object, dtype: object, **options: Unpack[Options]) -> Handle[Array]:
         """Start `broadcast_recv`."""
-        return self._start(BroadcastReceive, EMPTY, (shape, dtype), options)  # type: ignore[no-any-return]
+        return self._start(BroadcastReceive, EMPTY, (shape, dtype), options)
 
-    def send_async(self, x: Any, to: int, **options: Unpack[Timing]) -> Handle[None]:
+    def send_async(self, x: object, to: int, **options: Unpack[Timing]) -> Handle[None]:
         """Start `send`, once the group has formed."""
         return self._pair(to, True, options).start(Send, x, (), options)
 
-    def recv_async(self, shape: Any, dtype: Any, source: int, **options: Unpack[Receiving]) -> Handle[Array]:
+    def recv_async(self, shape: object, dtype: object, source: int, **options: Unpack[Receiving]) -> Handle[Array]:
         """Start `recv`, once the group has formed."""
         return self._pair(source, False, options).start(Receive, EMPTY, (shape, dtype), options)
 
     def barrier_async(self, **options: Unpack[Timing]) -> Handle[None]:
         """Start `barrier`."""
-        return self._start(Barrier, EMPTY, (), options)  # type: ignore[no-any-return]
+        return self._start(Barrier, EMPTY, (), options)
 
     def _formed(self, timeout: float | None) -> tuple[int, ...]:
-        members, here = self._members, engine()
+        members = self._members
         if members.ranks is None or members.failure:
-            operation, patience = AllGatherObject("the forming", {}), timeout or launcher.default_timeout()
-            instance = Instance(members, f"of {members.name}", 0, operation, EMPTY, None, user_line(), patience, False)
+            forming = AllGatherObject("the forming", {})
+            instance = Instance.without_arrays(members, f"of {members.name}", 0, forming, timeout)
             instance.is_local = True
-            here.run(instance)
+            progress.run(engine(), instance)
         return members.ranks or ()
 
-    def _pair(self, position: int, sends: bool, options: Timing) -> KeySpace:
-        """Return the keyspace of the messages to or from one member."""
-        members, me = self._members, engine().rank
+    def _pair(self, position: SupportsIndex, sends: bool, options: Timing) -> KeySpace:
+        """Return the key space of the messages to or from one member."""
+        members = self._members
         try:
-            position, timeout = operator.index(position), as_timeout(options.get("timeout"))
+            position = operator.index(position)
+            timeout = as_timeout(options.get("timeout"))
             if not 0 <= position < members.size:
                 raise ValueError(f"a member's position is from 0 to {members.size - 1}, not {position}.")
         except (TypeError, ValueError) as error:
             name = f"{'send' if sends else 'recv'} in {members.name} at {user_line()}"
             raise CollectiveArgumentError(f"{name}: {error}") from None
-        if (position, sends) not in members.keyspace:
+        pairs = self._spaces.pairs
+        if (position, sends) not in pairs:
             other = self._formed(timeout)[position]
-            ends = (me, other) if sends else (other, me)
-            name = f"from rank {ends[0]} to rank {ends[1]} in {members.name}"
-            if other == me:
-                keyspace = KeySpace(Membership(name, 1, (me,)), name if sends else f"to itself {name}")
-                keyspace.last_gate = lambda key: (letters.posting if sends else letters.collecting)(key + name)
-            else:
-                keyspace = KeySpace(Membership(name, 2, ends), name)
-            keyspace.parent = members.keyspace[None]
-            members.keyspace.setdefault((position, sends), keyspace)
-        return members.keyspace[position, sends]  # type: ignore[no-any-return]
+            # Another thread may have made it meanwhile.
+            pairs.setdefault((position, sends), self._spaces.new_pair(other, sends))
+        return pairs[position, sends]
 
     def __repr__(self) -> str:
         return f"<{self._members.name}: {self._members}>"
@@ -219,5 +252,5 @@ class Group:
 @functools.cache
 def world() -> Group:
     """Return the group of every rank. Its keys are apart from those of any group that a user makes."""
-    size = engine().wire.size
+    size = engine().endpoint.size
     return Group.__new__(Group)._bind("world", "the world", size, tuple(range(size)))

@@ -7,15 +7,19 @@ import numbers
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
-from nkern.comm.matching.engine import PATIENCE, in_callback
+from nkern.comm.matching import progress
+from nkern.comm.matching.engine import in_callback
 from nkern.comm.matching.instance import Instance, Stage
 from nkern.comm.service import service
 from nkern.infer.errors import user_line
 
-_Result = TypeVar("_Result")
+_Result = TypeVar("_Result", covariant=True)
+
+# The seconds of a wait that only lets this rank make progress.
+_MOMENT = 0.001
 
 _log = logging.getLogger("nkern")
 
@@ -24,9 +28,12 @@ class Handle(Generic[_Result]):
     """A running collective. It goes on whether or not the handle is kept. Leave its arrays alone until it is done."""
 
     def __init__(self, instance: Instance) -> None:
-        self._instance, self._engine = instance, service().engine
+        self._instance = instance
+        self._engine = service().engine
         self._callbacks: list[Callable[[Handle[_Result]], object]] = []
-        self._calling, self._depth = threading.RLock(), 0
+        # Held while the callbacks run. One of them may wait for this handle, which `_depth` counts.
+        self._calling = threading.RLock()
+        self._depth = 0
         instance.listeners.append(_note_failure)
 
     def wait(self, timeout: float | None = None) -> _Result:
@@ -44,19 +51,20 @@ class Handle(Generic[_Result]):
 
     def test(self) -> bool:
         """Return whether it has ended, with a result or an error. `wait` would then return at once."""
-        return self._wait(0 if self._engine.wire.is_threaded else 0.001)
+        # Without THREAD_MULTIPLE our threads run only while the user's waits.
+        return self._wait(0 if self._engine.endpoint.is_threaded else _MOMENT)
 
     def cancel(self) -> bool:
         """Make it raise `CancelledError` on every member, and return True, unless all have already started it."""
         instance, engine = self._instance, self._engine
         failure = Failure.of(CancelledError, f"{instance.located}: rank {engine.rank} cancelled it at {user_line()}.")
-        with engine.wire.opened():
+        with engine.endpoint.waiting():
             with engine.lock:
                 if instance.stage is not Stage.AGREED and not instance.is_done:
                     engine.check_open()
                     engine.give_up(instance, failure)
             while instance.stage is not Stage.AGREED and not instance.is_done:
-                engine.wait(instance, PATIENCE / 1000)
+                progress.wait(engine, instance, _MOMENT)
         is_cancelled = instance.is_done and instance.failure is not None and instance.failure.kind == failure.kind
         instance.is_seen |= is_cancelled
         return is_cancelled
@@ -69,14 +77,14 @@ class Handle(Generic[_Result]):
             self._callbacks.append(callback)
             if not self._instance.is_done:
                 self._engine.callbacks.add(self._instance)
-                self._instance.listeners.append(lambda _: _caller().put(self))
+                self._instance.listeners.append(lambda _: _callback_queue().put(self))
                 return
         self._call_back(None)
 
     def _wait(self, seconds: float | None) -> bool:
         if not self._instance.is_done:
             self._engine.check_open()
-            if not self._engine.wait(self._instance, seconds):
+            if not progress.wait(self._engine, self._instance, seconds):
                 return False
         return self._call_back(seconds)
 
@@ -84,7 +92,8 @@ class Handle(Generic[_Result]):
         """Run the callbacks, or wait for the thread that is running them. Return whether they have all run."""
         if not self._calling.acquire(timeout=-1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)):
             return False
-        token, self._depth = in_callback.set(True), self._depth + 1
+        token = in_callback.set(True)
+        self._depth += 1
         try:
             while self._callbacks:
                 try:
@@ -101,8 +110,8 @@ class Handle(Generic[_Result]):
 
     def __repr__(self) -> str:
         instance = self._instance
-        state = "running" if not instance.is_done else instance.failure.kind if instance.failure else "done"
-        return f"<Handle of {instance.name}: {state}>"
+        outcome = instance.failure.kind if instance.failure else "done"
+        return f"<Handle of {instance.name}: {outcome if instance.is_done else 'running'}>"
 
 
 def _note_failure(instance: Instance) -> None:
@@ -111,14 +120,14 @@ def _note_failure(instance: Instance) -> None:
 
 
 @functools.cache
-def _caller() -> "queue.SimpleQueue[Handle[Any]]":
+def _callback_queue() -> "queue.SimpleQueue[Handle[object]]":
     """Start the thread for callbacks, which may be slow or make collectives of their own, and return its queue."""
-    handles: queue.SimpleQueue[Handle[Any]] = queue.SimpleQueue()
+    handles: queue.SimpleQueue[Handle[object]] = queue.SimpleQueue()
 
     def run() -> None:
         while True:
             handle = handles.get()
-            # There is no program here for `sys.exit` to end.
+            # A callback's `sys.exit` has no program to end here, so the next callback runs.
             while True:
                 with contextlib.suppress(SystemExit):
                     handle._wait(None)

@@ -1,333 +1,359 @@
 """A space of instance keys among some members, and the way from a call to an instance."""
 
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from nkern.arrays.devices import device_of, gpu
+from nkern.arrays.devices import AnyArray, DeviceArray, gpu
 from nkern.comm import launcher, recording, timeline
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveTimeoutError, Failure
 from nkern.comm.handle import Handle
-from nkern.comm.matching.instance import NO_FINGERPRINT, Gate, Instance
-from nkern.comm.matching.keys import digest
+from nkern.comm.matching import progress
+from nkern.comm.matching.instance import NO_FINGERPRINT, Dependency, Instance
+from nkern.comm.matching.keys import Key, RecentKeys, first_id, full_key, named_key
 from nkern.comm.matching.membership import Membership
 from nkern.comm.operations import EMPTY, AllGatherObject, Gathered, Operation
-from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out, key_text
+from nkern.comm.options import as_algorithm, as_out, as_source, as_timeout, check_out
 from nkern.comm.recording import active
 from nkern.comm.service import engine
-from nkern.comm.timeline import Meeting, timelines
-from nkern.comm.transports import device
-from nkern.comm.transports.selection import Algorithm
+from nkern.comm.timeline import CollectiveEvent, timelines
+from nkern.comm.transports.device import DeviceMemory, is_aware
+from nkern.comm.transports.selection import DEFAULT_ALGORITHM, Algorithm
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import Error, user_line
 
 if TYPE_CHECKING:
-    from nkern.comm.fast_path import Express
+    from nkern.comm.fast_path import FastPath
 
 # Called with the source's shape and dtype, the group's size, and the call's other arguments.
 Maker = Callable[..., Operation]
+Arguments = tuple[object, ...]
+# A dict of the user's keywords, as yet unchecked. Each is taken out when it has been read.
+Keywords: TypeAlias = Any
 
-# How many kinds of call a keyspace keeps ready, and at least how many ended keys `wait_for` can refer to.
-_KEPT_CALLS, REMEMBERED_KEYS = 256, 4096
-_WORDS = 2**28
+# How many kinds of call a key space keeps prepared.
+_KEPT_CALLS = 256
+# The exceptions that mean that a call was given something that it cannot use.
+_BAD_ARGUMENT = (Error, TypeError, ValueError, OverflowError, MemoryError)
 
 
 @dataclass(slots=True)
-class _Ready:
+class _Prepared:
     operation: Operation
-    express: "Express | None" = None
+    fast_path: "FastPath | None" = None
 
 
 class KeySpace:
-    """Collectives whose keys end with `name`, such as "in group 7". Nothing of an ended one is kept but its word.
+    """Collectives whose keys end with `name`, such as "in group 7". Of an ended one, only its key's id is kept.
 
-    If it is not numbered, the calls that name no instance all have one key.
+    Calls that name no instance are numbered, or else all have one key. Within this class, a `text` that is empty
+    stands for such a key, which is spelled out only when it is needed.
 
-    Attributes:
-        parent: the keyspace of the whole group, whose keys `wait_for` may name too.
-        last_gate: gives a gate for each instance, from the start of its key.
+    Args:
+        parent: the key space of the whole group, whose keys `wait_for` may name too.
+        last_dependency: gives a dependency for each instance, from its key.
     """
 
-    def __init__(self, members: Membership, name: str, is_numbered: bool = True) -> None:
-        self._members, self._name, self._engine, self._is_numbered = members, name, engine(), is_numbered
-        # Starting apart keeps the keyspace of one channel from marking each other's words.
-        self._first = digest(name) % _WORDS
-        self._numbers: Iterator[int] = (itertools.count if is_numbered else itertools.repeat)(self._first)
-        self._ready: dict[tuple[Any, ...], _Ready] = {}
-        self._ended: set[int] = set()
-        self._ended_before: set[int] = set()
-        self.parent: KeySpace | None = None
-        self.last_gate: Callable[[str], Gate] | None = None
+    def __init__(
+        self,
+        members: Membership,
+        name: str,
+        is_numbered: bool = True,
+        parent: "KeySpace | None" = None,
+        last_dependency: Callable[[str], Dependency] | None = None,
+    ) -> None:
+        self._members = members
+        self._name = name
+        self._is_numbered = is_numbered
+        self._parent = parent
+        self._last_dependency = last_dependency
+        self._engine = engine()
+        self._first_id = first_id(name)
+        self._ids: Iterator[int] = itertools.count(self._first_id) if is_numbered else itertools.repeat(self._first_id)
+        self._prepared: dict[Hashable, _Prepared] = {}
+        self._ended = RecentKeys()
 
     def call(
-        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, fingerprint: list[int] = NO_FINGERPRINT
-    ) -> Any:
-        """Run a collective and return its result. The commonest calls end in the first few lines.
+        self, make: Maker, x: Any, arguments: Arguments, options: Keywords, fingerprint: list[int] = NO_FINGERPRINT
+    ) -> Array:
+        """Run a collective and return its result. `fingerprint` is as `Instance` has it.
 
-        `fingerprint` is as `Instance` has it. Members that have one must have the same.
+        A repeat of a call, with no option but its key, `out` and a timeout, first tries the fast path with no check in
+        Python. That takes about a microsecond, so the lines up to its `return` make no call that they can avoid.
         """
         out = options.pop("out", None)
         if options:
-            text, word = self._key(options)
+            text, key_id = self._take_key(options)
             timeout = options.get("timeout")
             is_plain = not options or (len(options) == 1 and type(timeout) in (int, float) and timeout > 0)
         else:
-            text, word, is_plain = "", next(self._numbers), True
+            text = ""
+            key_id = next(self._ids)
+            is_plain = True
         try:
-            express = (ready := self._ready[make, x.shape, x.dtype, arguments]).express
+            fast = self._prepared[make, x.shape, x.dtype, arguments].fast_path
         except (AttributeError, KeyError, TypeError):
-            express = None
+            fast = None
         statuses: list[int] = []
         target = None
         try:
-            if express is not None and is_plain and not active:
-                target = express.allocate() if out is None else out
-                if not express.transfer(express.program, x, target, word, express.mode, statuses, fingerprint):
+            began = timeline.now() if active else 0
+            # A record needs an instance, but a profile should time the path that the call would take without it.
+            if fast is not None and is_plain and (not began or active == timelines):
+                target = fast.allocate() if out is None else out
+                if not fast.transfer(fast.program, x, target, key_id, fast.mode, statuses, fingerprint):
                     if text:
-                        self._remember(word)
+                        self._ended.add(key_id)
+                    if began:
+                        self._add_to_timelines(fast, self._key_text(text, key_id), began)
                     return target
-            began = timeline.now()
-            # A profile alone times the same short way.
-            if timelines and express is not None and is_plain and not statuses and active == timelines:
-                target = express.allocate() if out is None else out
-                if not express.transfer(express.program, x, target, word, express.mode, statuses, fingerprint):
-                    self._note(ready.operation, text, word, began)
-                    return target
-            instance, ready = self._instance(make, x, arguments, options, out, text, word, fingerprint)
+            instance, prepared = self._instance(make, x, arguments, options, out, text, key_id, fingerprint)
             for events in timelines:
-                events.follow(instance, began)
-            # This also replaces one whose lane has been retired.
-            current = self._express(instance, ready)
-            if (express := express if statuses else current) is not None and instance.stream is None:
-                express.complete(self._engine, instance, statuses, target)
+                events.follow(instance, began or timeline.now())
+            renewed = self._fast_path(instance, prepared)
+            # An attempt that has begun must end on the shared memory that it began on.
+            if not statuses:
+                fast = renewed
+            if fast is not None and instance.stream is None:
+                fast.complete(self._engine, instance, statuses, target)
         except BaseException as error:
-            self._explain(
-                make, error, text, word, lambda x: bool(express and express.abandon(self._engine, statuses, x))
-            )
+            self._abandon(make, error, text, key_id, fast, statuses)
             raise
-        return instance.outcome() if instance.is_done else self._engine.run(instance)
-
-    def _note(self, operation: Operation, text: str, word: int, began: int) -> None:
-        ended = timeline.now()
-        if text:
-            self._remember(word)
-        for events in timelines:
-            meeting = Meeting(operation, self._members, self._full(text, word), False, "shared memory", ended)
-            events.add(meeting, began, user_line())
+        return instance.outcome() if instance.is_done else progress.run(self._engine, instance)
 
     def start(
-        self, make: Maker, x: Any, arguments: tuple[Any, ...], options: Any, fingerprint: list[int] = NO_FINGERPRINT
+        self, make: Maker, x: object, arguments: Arguments, options: Keywords, fingerprint: list[int] = NO_FINGERPRINT
     ) -> Handle[Any]:
         """Start a collective and return its handle."""
         out = options.pop("out", None)
-        text, word = self._key(options)
+        text, key_id = self._take_key(options)
         try:
-            instance, _ = self._instance(make, x, arguments, options, out, text, word, fingerprint)
+            instance, _ = self._instance(make, x, arguments, options, out, text, key_id, fingerprint)
         except BaseException as error:
-            self._explain(make, error, text, word, lambda _: False)
+            self._abandon(make, error, text, key_id)
             raise
-        handle = recording.TimedHandle(instance, on[0]) if (on := timelines[:]) else Handle[Any](instance)
+        handle = recording.handle_of(instance)
         self._engine.submit(instance)
-        self._engine.start_workers()
+        progress.start_workers(self._engine)
         self._engine.wake.set()
         return handle
 
-    def all_gather_object(self, name: str, terms: dict[str, str], mine: Any) -> Gathered:
-        """Return one plain value from each member."""
-        operation, word = AllGatherObject(name, terms, mine), next(self._numbers)
-        place = (user_line(), launcher.default_timeout(), True)
-        instance = Instance(self._members, self._full("", word), word, operation, EMPTY, None, *place)
-        for events in timelines:
-            events.follow(instance, timeline.now())
-        return self._engine.run(instance)  # type: ignore[no-any-return]
+    def all_gather_object(
+        self, name: str, terms: dict[str, str], own: int | str | Sequence[object] | Mapping[str, object]
+    ) -> Gathered:
+        """Return one small value from each member, as JSON would give it back. The members' `terms` must be equal."""
+        instance = self._without_arrays(AllGatherObject(name, terms, own), "", next(self._ids))
+        progress.run(self._engine, instance)
+        assert instance.gathered is not None
+        return instance.gathered
 
     def refuse(self, name: str, error: Exception) -> None:
         """Fail the next collective on the other members, because this one cannot make it."""
-        word = next(self._numbers)
-        self._tell(self._failure(name, error, "", word), "", word)
+        key_id = next(self._ids)
+        self._submit_failure(name, self._failure(CollectiveArgumentError, name, error, "", key_id), "", key_id)
 
     def fail(self, name: str, failure: Failure) -> None:
         """Have the other members raise an error of this one's in place of the next collective."""
-        self._tell(failure, "", next(self._numbers), name)
+        self._submit_failure(name, failure, "", next(self._ids))
 
-    def _key(self, options: dict[str, Any]) -> tuple[str, int]:
-        """Take the key out of the options. Return its text, which is empty for a plain number, and its word."""
-        instance, frame, iteration = options.pop("instance", None), options.pop("frame", 0), options.pop("iteration", 0)
+    def _take_key(self, options: Keywords) -> tuple[str, int]:
+        """Take the key out of the options, and return its text and id."""
+        instance = options.pop("instance", None)
+        frame = options.pop("frame", 0)
+        iteration = options.pop("iteration", 0)
         if "wait_for" in options:
             options["wait_for"] = (options["wait_for"], frame, iteration)
         try:
             if instance is not None:
-                return _named(self._name, instance, frame, iteration)
-            word = next(self._numbers)
+                return named_key(self._name, instance, frame, iteration)
+            key_id = next(self._ids)
             if not (operator.index(frame) or operator.index(iteration)):
-                return "", word
-            return _spelled(self._name, f"number {word - self._first}", frame, iteration)
+                return "", key_id
+            return full_key(self._name, f"number {key_id - self._first_id}", frame, iteration)
         except (TypeError, ValueError) as error:
             cause = f"an instance is an int or a str, and its frame and iteration are ints: {error}"
             raise CollectiveArgumentError(f"a collective {self._name} at {user_line()}: {cause}") from None
 
+    def _key_text(self, text: str, key_id: int) -> str:
+        if text:
+            return text
+        return f"number {key_id - self._first_id} {self._name}" if self._is_numbered else self._name
+
     def _instance(
         self,
         make: Maker,
-        x: Any,
-        arguments: tuple[Any, ...],
-        options: Any,
-        out: Any,
+        x: object,
+        arguments: Arguments,
+        options: Keywords,
+        out: object,
         text: str,
-        word: int,
+        key_id: int,
         fingerprint: list[int],
-    ) -> tuple[Instance, _Ready]:
-        source, out = as_source(x), as_out(out)
-        places = {device_of(array) for array in (source, out) if array is not None and array is not EMPTY}
-        if len(places) > 1:
-            raise TypeError("the array and out must both be on the host, or both on the GPU.")
-        is_aware = device.is_aware(self._engine.wire.mpi) if "cuda" in places else None
-        ready = self._prepared(make, source, arguments, options, is_aware)
-        if out is not None:
-            check_out(out, ready.operation)
+    ) -> tuple[Instance, _Prepared]:
+        """Check a call's arguments, and return its instance."""
+        source = as_source(x)
+        out = as_out(out)
+        device = self._device_memory(source, out)
+        prepared = self._prepare(make, source, arguments, self._take_algorithm(make, options, device))
+        target = None if out is None else check_out(out, prepared.operation)
         timeout = as_timeout(options.pop("timeout", None))
-        gates = self._gates(*options.pop("wait_for")) if "wait_for" in options else []
+        dependencies = self._dependencies(*options.pop("wait_for")) if "wait_for" in options else []
         if options:
             raise TypeError(f"it has no option {min(options)!r}.")
-        patience = timeout or launcher.default_timeout()
-        key = self._full(text, word)
-        instance = Instance(self._members, key, word, ready.operation, source, out, user_line(), patience, not timeout)
+
+        key = self._key_text(text, key_id)
+        if self._last_dependency:
+            dependencies.append(self._last_dependency(key.removesuffix(self._name)))
+        seconds = timeout or launcher.default_timeout()
+        operation = prepared.operation
+        instance = Instance(
+            self._members, key, key_id, operation, source, target, user_line(), seconds, not timeout, dependencies
+        )
         if fingerprint is not NO_FINGERPRINT:
             instance.fingerprint = fingerprint
-        if is_aware is not None:
+        if device is not None:
             instance.stream = gpu().stream()
-        instance.gates = gates + ([self.last_gate(key.removesuffix(self._name))] if self.last_gate else [])
         if text:
-            instance.listeners.append(lambda _: self._remember(word))
+            instance.listeners.append(lambda _: self._ended.add(key_id))
         elif not self._is_numbered:
             instance.listeners.append(self._realign)
         if active:
             recording.watch(instance)
-        return instance, ready
+        return instance, prepared
 
-    def _full(self, text: str, word: int) -> str:
-        return text or (f"number {word - self._first} {self._name}" if self._is_numbered else self._name)
+    def _device_memory(self, source: AnyArray, out: object) -> DeviceMemory | None:
+        """Return None if a call's arrays are on the host."""
+        is_on_device = isinstance(out if source is EMPTY else source, DeviceArray)
+        if out is not None and isinstance(out, DeviceArray) != is_on_device:
+            raise TypeError("the array and out must both be on the host, or both on the GPU.")
+        return DeviceMemory(is_aware(self._engine.endpoint.mpi)) if is_on_device else None
 
-    def _explain(
-        self, make: Maker, error: BaseException, text: str, word: int, was_seen: Callable[[Failure], bool]
-    ) -> None:
-        """Tell the other members why a call was not made, or this rank's next would be taken for it."""
-        is_bad = isinstance(error, Error | TypeError | ValueError | OverflowError | MemoryError)
-        failure = self._failure(getattr(make, "name", "collective"), error if is_bad else repr(error), text, word)
-        failure = failure if is_bad else failure._replace(kind=CancelledError.__name__)
-        if not was_seen(failure):
-            self._tell(failure, text, word)
-        if is_bad:
-            raise failure.error() from error.__cause__
+    def _take_algorithm(self, make: Maker, options: Keywords, device: DeviceMemory | None) -> Algorithm:
+        algorithm = DEFAULT_ALGORITHM
+        if names := options.keys() & getattr(make, "choices", ()):
+            chosen = {name: options.pop(name) for name in names}
+            algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), self._members.size)
+        return algorithm if device is None else algorithm._replace(device=device)
 
-    def _failure(self, name: str, cause: object, text: str, word: int) -> Failure:
-        place = f"on rank {self._engine.rank}, at {user_line()}"
-        return Failure.of(CollectiveArgumentError, f"{name} {self._full(text, word)}: {place}: {cause}")
-
-    def _tell(self, failure: Failure, text: str, word: int, name: str = "") -> None:
-        key, operation = self._full(text, word), AllGatherObject(name or failure.cause.partition(" ")[0], {})
-        instance = Instance(self._members, key, word, operation, EMPTY, None, user_line(), 1, False)
-        for events in timelines:
-            events.follow(instance, timeline.now())
-        instance.finish(failure=failure)
-        self._engine.submit(instance)
-        if text:
-            self._remember(word)
-
-    def _realign(self, instance: Instance) -> None:
-        """After a call that some member may never make, go on only with those that failed at the same line."""
-        if instance.failure and isinstance(instance.failure.error(), CollectiveTimeoutError | CancelledError):
-            self._name = f"{self._members.name} since the failure at {instance.line}"
-            self._numbers = itertools.repeat(digest(self._name) % _WORDS)
-            self._ready.clear()
-
-    def _prepared(
-        self, make: Maker, source: Array, arguments: tuple[Any, ...], options: Any, is_aware: bool | None
-    ) -> _Ready:
-        algorithm, size = Algorithm(), self._members.size
-        if chosen := {name: options.pop(name) for name in options.keys() & getattr(make, "choices", ())}:
-            algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), size)
+    def _prepare(self, make: Maker, source: AnyArray, arguments: Arguments, algorithm: Algorithm) -> _Prepared:
+        """Return the operation of a call, from the cache if it is there."""
         dtype = dtypes.as_dtype(source.dtype)
-        name = (
-            make,
-            source.shape,
-            dtype,
-            arguments,
-            *([algorithm, is_aware] if algorithm.hint != "auto" or is_aware is not None else []),
-        )
+        signature: Hashable = (make, source.shape, dtype, arguments)
+        # `call` looks a signature up without the algorithm, and so finds only the default one.
+        if algorithm != DEFAULT_ALGORITHM:
+            signature = (signature, algorithm)
         try:
-            return self._ready[name]
+            return self._prepared[signature]
         except (KeyError, TypeError) as error:
             is_hashable = isinstance(error, KeyError)
-        ready = _Ready(make(source.shape, dtype, size, *arguments))
-        ready.operation.use(algorithm, is_aware)
+        prepared = _Prepared(make(source.shape, dtype, self._members.size, *arguments))
+        prepared.operation.use(algorithm)
         if is_hashable:
-            if len(self._ready) >= _KEPT_CALLS:
-                self._ready.clear()
-            self._ready[name] = ready
-        return ready
+            if len(self._prepared) >= _KEPT_CALLS:
+                self._prepared.clear()
+            self._prepared[signature] = prepared
+        return prepared
 
-    def _express(self, instance: Instance, ready: _Ready) -> "Express | None":
-        """Return the express for an instance, if it has one and may take it."""
-        operation, members = ready.operation, self._members
-        if not members.ranks or members.failure or instance.gates:
+    def _fast_path(self, instance: Instance, prepared: _Prepared) -> "FastPath | None":
+        """Return the fast path of an instance, if it may take one. One whose epoch has ended is replaced."""
+        members = self._members
+        if not members.ranks or members.failure or instance.dependencies:
             return None
         channel = self._engine.channel(members.ranks)
-        lane = channel.express_lane
-        if lane is None or not (ready.express or operation.likeness):
-            ready.express = None
-        elif ready.express is None or ready.express.lane is not lane:
-            from nkern.comm.fast_path import Express
+        shm_channel = channel.shm_channel
+        if shm_channel is None or not (prepared.fast_path or prepared.operation.fast_path_terms):
+            prepared.fast_path = None
+        elif prepared.fast_path is None or prepared.fast_path.shm_channel is not shm_channel:
+            # This import loads the compiler.
+            from nkern.comm.fast_path import FastPath
 
-            ready.express = Express(channel, lane, self._name, operation, instance.source.nbytes)
-        return ready.express
+            prepared.fast_path = FastPath(channel, shm_channel, self._name, prepared.operation, instance.source.nbytes)
+        return prepared.fast_path
 
-    def _gates(self, wanted: Any, frame: int, iteration: int) -> list[Gate]:
-        listed = () if wanted is None else [wanted] if isinstance(wanted, str) or not np.iterable(wanted) else wanted
-        return [self._gate(each, frame, iteration) for each in listed]
+    def _add_to_timelines(self, fast: "FastPath", key: str, began: int) -> None:
+        ended = timeline.now()
+        for events in timelines:
+            event = CollectiveEvent(fast.operation, self._members, key, False, fast.transport, ended)
+            events.add(event, began, user_line())
 
-    def _gate(self, awaited: Any, frame: int, iteration: int) -> Gate:
+    def _dependencies(self, wait_for: Any, frame: int, iteration: int) -> list[Dependency]:
+        if wait_for is None:
+            return []
+        if isinstance(wait_for, str) or not np.iterable(wait_for):
+            wait_for = [wait_for]
+        return [self._dependency(awaited, frame, iteration) for awaited in wait_for]
+
+    def _dependency(self, awaited: Handle[object] | Key, frame: int, iteration: int) -> Dependency:
         if isinstance(awaited, Handle):
-            return Gate(lambda _: awaited._instance.is_done, awaited._instance.located)
-        keys = {
-            keyspace: _named(keyspace._name, awaited, frame, iteration) for keyspace in (self, self.parent) if keyspace
-        }
-        texts = [text for text, _ in keys.values()]
+            return Dependency(lambda _: awaited._instance.is_done, awaited._instance.located)
+        spaces = [self, self._parent] if self._parent else [self]
+        keys = [named_key(space._name, awaited, frame, iteration) for space in spaces]
+        texts = [text for text, _ in keys]
         with self._engine.lock:
             running = [other for other in self._engine.live.values() if other.key in texts and not other.is_done]
         if running:
-            return Gate(lambda _: all(other.is_done for other in running), running[-1].located)
+            return Dependency(lambda _: all(other.is_done for other in running), running[-1].located)
 
-        def has_ended(_: object = None) -> bool:
-            return any(
-                word in keyspace._ended or word in keyspace._ended_before for keyspace, (_, word) in keys.items()
-            )
+        def has_ended() -> bool:
+            return any(key_id in space._ended for space, (_, key_id) in zip(spaces, keys, strict=True))
 
-        waiting = f"its wait_for, {texts[-1]}, which this rank has not finished"
-        return Gate((lambda _: True) if has_ended() else has_ended, waiting)
+        # The key may be forgotten by the time that the engine asks.
+        had_ended = has_ended()
+        text = f"its wait_for, {texts[-1]}, which this rank has not finished"
+        return Dependency(lambda _: had_ended or has_ended(), text)
 
-    def _remember(self, word: int) -> None:
-        self._ended.add(word)
-        if len(self._ended) > REMEMBERED_KEYS:
-            self._ended, self._ended_before = set(), self._ended
+    def _abandon(
+        self,
+        make: Maker,
+        error: BaseException,
+        text: str,
+        key_id: int,
+        fast: "FastPath | None" = None,
+        statuses: Sequence[int] = (),
+    ) -> None:
+        """Tell the other members why a call was not made, or this rank's next would be taken for it.
 
+        A bad argument is then raised as the same error that they get.
+        """
+        name = getattr(make, "name", "collective")
+        is_bad_argument = isinstance(error, _BAD_ARGUMENT)
+        if is_bad_argument:
+            failure = self._failure(CollectiveArgumentError, name, error, text, key_id)
+        else:
+            failure = self._failure(CancelledError, name, repr(error), text, key_id)
+        was_seen = fast is not None and fast.abandon(self._engine, statuses, failure)
+        if not was_seen:
+            self._submit_failure(name, failure, text, key_id)
+        if is_bad_argument:
+            raise failure.error() from error.__cause__
 
-@functools.lru_cache(maxsize=4096, typed=True)
-def _named(keyspace: str, instance: Any, frame: Any, iteration: Any) -> tuple[str, int]:
-    return _spelled(keyspace, key_text(instance), frame, iteration)
+    def _failure(self, kind: type[Error], name: str, cause: object, text: str, key_id: int) -> Failure:
+        place = f"on rank {self._engine.rank}, at {user_line()}"
+        return Failure.of(kind, f"{name} {self._key_text(text, key_id)}: {place}: {cause}")
 
+    def _submit_failure(self, name: str, failure: Failure, text: str, key_id: int) -> None:
+        """Take a key's turn with an instance that has already failed."""
+        # Nothing waits for it, so any timeout will do, and the default might be what was wrong with the call.
+        instance = self._without_arrays(AllGatherObject(name, {}), text, key_id, timeout=1)
+        instance.finish(failure=failure)
+        self._engine.submit(instance)
+        if text:
+            self._ended.add(key_id)
 
-def _spelled(keyspace: str, instance: str, frame: Any, iteration: Any) -> tuple[str, int]:
-    frame, iteration = operator.index(frame), operator.index(iteration)
-    text = (
-        f"{instance} (frame {frame}, iteration {iteration}) {keyspace}"
-        if frame or iteration
-        else f"{instance} {keyspace}"
-    )
-    return text, digest(text)
+    def _without_arrays(self, operation: Operation, text: str, key_id: int, timeout: float | None = None) -> Instance:
+        instance = Instance.without_arrays(self._members, self._key_text(text, key_id), key_id, operation, timeout)
+        for events in timelines:
+            events.follow(instance, timeline.now())
+        return instance
+
+    def _realign(self, instance: Instance) -> None:
+        """After a call that some member may never make, go on only with the members that failed at the same line."""
+        if instance.failure and isinstance(instance.failure.error(), CollectiveTimeoutError | CancelledError):
+            self._name = f"{self._members.name} since the failure at {instance.line}"
+            self._ids = itertools.repeat(first_id(self._name))
+            self._prepared.clear()

@@ -54,7 +54,8 @@ def is_child() -> bool:
     if launch is None:
         return False
     process, _, claimed = os.environ.get(CLAIM, "").partition(" ")
-    return _is_worker() or (process not in ("", str(os.getpid())) and launch in (claimed, ""))
+    is_claimed_by_another = process not in ("", str(os.getpid())) and launch in (claimed, "")
+    return _is_worker() or is_claimed_by_another
 
 
 def _is_worker() -> bool:
@@ -170,7 +171,8 @@ def guard_exceptions() -> None:
     global _guarded
     if _guarded:
         return
-    _guarded, report = True, sys.excepthook
+    _guarded = True
+    report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
         if os.getpid() != _owner:

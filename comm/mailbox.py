@@ -1,82 +1,75 @@
-"""Things that are left for a rank without waiting for it: news that it may never ask for, and arrays sent to itself."""
+"""Texts that one rank leaves for others without waiting, and that they may never ask for."""
 
 import collections
-from typing import Any
+import time
+from collections.abc import Iterable, Sequence
 
-from nkern.arrays.devices import gpu
-from nkern.arrays.transfers import to_host
-from nkern.comm import launcher
-from nkern.comm.errors import CollectiveError, disagreement
-from nkern.comm.matching.engine import MAX_LETTERS
-from nkern.comm.matching.instance import Gate, Instance
+from nkern.comm.endpoint import pause
+from nkern.comm.errors import CollectiveError
+from nkern.comm.matching import progress
+from nkern.comm.matching.engine import MAX_MAIL
+from nkern.comm.matching.instance import Dependency, Instance
 from nkern.comm.matching.membership import Membership
-from nkern.comm.operations import EMPTY, AllGatherObject
+from nkern.comm.matching.messages import Mail
+from nkern.comm.operations import AllGatherObject
 from nkern.comm.service import engine
-from nkern.infer.errors import user_line
 
-_issues: collections.Counter[str] = collections.Counter()
+# By key, how many texts this rank has posted or read.
+_counts = collections.Counter[str]()
 
 
 class Mailbox:
-    """A keyspace of texts under one key. A reader reads every one, in order, or none."""
+    """One author's texts under one key. A reader reads every one, in order, or none."""
 
     def __init__(self, key: str, author: int) -> None:
-        self.key, self.author = key, author
+        self.key = key
+        self.author = author
 
-    def post(self, readers: list[int], text: str | None) -> None:
+    def post(self, readers: Iterable[int], text: str | None) -> None:
         """Send the next text."""
         here = engine()
         here.check_open()
-        _issues[self.key] += 1
+        _counts[self.key] += 1
         with here.lock:
-            here.wire.post(readers, ["letter", self.key, [_issues[self.key], text]])
+            here.messenger.send(readers, Mail(self.key, _counts[self.key], text))
 
     def read(self) -> str | None:
-        """Wait for the next text."""
-        here, found = engine(), list[Any]()
-        _issues[self.key] += 1
-        alone, operation = Membership(self.key, 1, (here.rank,)), AllGatherObject("the result of", {})
-        instance = Instance(alone, self.key, 0, operation, EMPTY, None, user_line(), launcher.default_timeout(), True)
-        instance.gates = [Gate(lambda _: _collect(self.key, found), f"rank {self.author}", (self.author,))]
-        here.run(instance)
-        issue, text = found[0]
-        if issue != _issues[self.key]:
-            raise CollectiveError(f"{self.key}: this rank has fallen more than {MAX_LETTERS} calls behind.")
-        return text  # type: ignore[no-any-return]
+        """Wait for the next text. The wait is a collective of this rank alone, so the watchdog looks after it."""
+        here = engine()
+        _counts[self.key] += 1
+        taken: list[Mail] = []
+
+        def take(_: Instance) -> bool:
+            if waiting := here.mail.get(self.key):
+                taken.append(waiting.popleft())
+                if not waiting:
+                    del here.mail[self.key]
+            return bool(taken)
+
+        alone = Membership(self.key, 1, (here.rank,))
+        instance = Instance.without_arrays(alone, self.key, 0, AllGatherObject("the result of", {}))
+        instance.dependencies.append(Dependency(take, f"rank {self.author}", (self.author,)))
+        progress.run(here, instance)
+        if taken[0].number != _counts[self.key]:
+            raise CollectiveError(f"{self.key}: this rank has fallen more than {MAX_MAIL} calls behind.")
+        return taken[0].text
 
 
-def posting(key: str) -> Gate:
-    """Return the gate at which a send to this very rank leaves a copy of its array."""
-
-    def post(instance: Instance) -> bool:
-        letters = engine().letters.setdefault(key, collections.deque())
-        with gpu().current(instance.stream):
-            letters.append((to_host(instance.read()), instance.line))
-        return True
-
-    return Gate(post, "")
-
-
-def collecting(key: str) -> Gate:
-    """Return the gate at which a receive from this very rank waits for its array."""
-
-    def collect(instance: Instance) -> bool:
-        found, operation, rank = list[Any](), instance.operation, engine().rank
-        if _collect(key, found):
-            instance.source, line = found[0]
-            sent, wanted = (f"{x.shape} {x.dtype}" for x in (instance.source, operation))
-            if sent != wanted:
-                views = [(rank, f"sends {sent}", line), (rank, f"receives {wanted}", instance.line)]
-                instance.finish(failure=disagreement(instance.name, "shape or dtype", views, ""))
-        return bool(found)
-
-    return Gate(collect, "its own send")
+def ready_within(mailboxes: Sequence[Mailbox], seconds: float) -> list[Mailbox]:
+    """Return the mailboxes that can be read without waiting, once all can or the time is up."""
+    start = time.monotonic()
+    while True:
+        ready = [mailbox for mailbox in mailboxes if mailbox.key in engine().mail]
+        waited = time.monotonic() - start
+        if len(ready) == len(mailboxes) or waited >= seconds:
+            return ready
+        engine().poll()
+        pause(waited)
 
 
-def _collect(key: str, found: list[Any]) -> bool:
-    letters = engine().letters
-    if key in letters:
-        found.append(letters[key].popleft())
-        if not letters[key]:
-            del letters[key]
-    return bool(found)
+def discard(prefix: str) -> None:
+    """Drop the unread texts of the mailboxes whose keys start with `prefix`."""
+    here = engine()
+    with here.lock:
+        for key in [key for key in here.mail if key.startswith(prefix)]:
+            del here.mail[key]

@@ -3,6 +3,7 @@
 An operation holds no arrays, so one serves every call with the same arguments. Making it checks those arguments.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,9 +20,10 @@ from nkern.comm.transports.patterns import (
     Reduce,
     cuts_of,
     even_cuts,
+    span,
     spans,
 )
-from nkern.comm.transports.selection import Algorithm
+from nkern.comm.transports.selection import DEFAULT_ALGORITHM, Algorithm
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
 from nkern.infer.dtypes import Array, DType
@@ -34,7 +36,7 @@ EMPTY: Array = np.empty(0, np.uint8)
 
 
 class Gathered(NamedTuple):
-    """What each member said about itself when they agreed, in order of group_rank."""
+    """Each member's detail and line at their agreement, in order of group rank. Details are as JSON gives them."""
 
     name: str
     ranks: Sequence[int]
@@ -50,42 +52,39 @@ class Operation:
     """One member's part in a collective.
 
     Attributes:
-        terms: what must be the same on every member.
-        shape: that of the result, if it is known before the group has formed and agreed.
+        advice: the fix for a member that has ended without making this call.
         choices: the options by which its algorithm can be chosen.
-        moves: whether a transfer follows the agreement.
-        is_direct: whether MPI is handed a GPU's memory.
+        moves_data: whether a transfer follows the agreement.
+        shape: that of the result, if it is known before the group has formed and agreed.
+        terms: what must be the same on every member, as an error would show it.
     """
 
     name: str
     advice = "Every member must make this call."
-    algorithm = Algorithm()
+    algorithm = DEFAULT_ALGORITHM
     choices: tuple[str, ...] = ()
-    moves, gives_result = True, True
-    is_direct = False
+    moves_data = True
+    gives_result = True
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
-        self.source_shape, self.dtype, self.size = shape, dtype, size
+        self.source_shape = shape
+        self.dtype = dtype
+        self.size = size
         self.nbytes = math.prod(shape) * dtype.itemsize
         self.shape: Shape | None = shape
         self.terms = {"operation": self.name}
 
     @property
-    def likeness(self) -> str:
-        """What is equal on every member if `plan` is right without gathered. It is empty if `plan` needs them."""
-        return str(self.terms) if self.moves and self.algorithm.hint == "auto" and "memory" not in self.terms else ""
+    def fast_path_terms(self) -> str:
+        """What must be equal on every member for `plan` to be right without details, or "" if it has no fast path."""
+        return str(self.terms) if self.moves_data and self.algorithm == DEFAULT_ALGORITHM else ""
 
-    def use(self, algorithm: Algorithm, is_aware: bool | None) -> None:
-        """Choose the algorithm, which is then one of the terms. `is_aware` is None unless the arrays are on a GPU."""
-        self.algorithm, self.is_direct = algorithm, bool(is_aware) and algorithm.hint != "ring"
-        if is_aware is not None:
-            self.terms.update(memory="cuda, with a CUDA-aware MPI" if is_aware else "cuda")
-        if algorithm.hint != "auto":
-            self.terms.update(hint=algorithm.hint)
-        if algorithm.offsets:
-            self.terms.update(subdiv_offsets=str(list(algorithm.offsets)))
+    def use(self, algorithm: Algorithm) -> None:
+        """Choose the algorithm, which is then among the terms."""
+        self.algorithm = algorithm
+        self.terms.update(algorithm.terms())
 
-    def detail(self, out: Shape | None) -> Any:
+    def detail(self, out: Shape | None) -> object:
         """Return what the other members need to know about this one, given the shape of its `out`."""
         return None
 
@@ -93,14 +92,15 @@ class Operation:
         """Return the result's shape and the transfer. Without `gathered`, suppose that the others' arrays are alike."""
         return self.source_shape, NOTHING
 
-    def _fix_array(self) -> None:
+    def _require_same_array(self) -> None:
         self.terms.update(shape=str(self.source_shape), dtype=str(self.dtype))
 
 
 class Barrier(Operation):
     """Every member waits for the others."""
 
-    name, gives_result = "barrier", False
+    name = "barrier"
+    gives_result = False
 
 
 class AllReduce(Operation):
@@ -119,7 +119,7 @@ class AllReduce(Operation):
             raise TypeError("bools cannot be divided.")
         if merge != "add" and dtypes.is_complex(dtype):
             raise TypeError("complex numbers can only be added.")
-        self._fix_array()
+        self._require_same_array()
         self.terms.update(merge=merge, final=final)
         self._pattern = Reduce(MERGES[merge], dtypes.part(dtype), size if final == "div" else 1, self.nbytes)
 
@@ -130,7 +130,8 @@ class AllReduce(Operation):
 class ReduceScatter(AllReduce):
     """Every member gets some rows of the merged arrays."""
 
-    name, choices = "reduce_scatter", ("hint",)
+    name = "reduce_scatter"
+    choices = ("hint",)
 
     def __init__(self, shape: Shape, dtype: DType, size: int, merge: str, final: str) -> None:
         super().__init__(shape, dtype, size, merge, final)
@@ -141,12 +142,13 @@ class ReduceScatter(AllReduce):
         else:
             self.shape = (shape[0] // size, *shape[1:])
 
-    def detail(self, out: Shape | None) -> Any:
+    def detail(self, out: Shape | None) -> object:
         return None if self.shape else out
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         count, *row = self.source_shape
-        shapes = [(part.nbytes, *row) for part in spans(even_cuts(count, self.size, 1))]
+        row_cuts = even_cuts(count, self.size, 1)
+        shapes = [(stop - start, *row) for start, stop in itertools.pairwise(row_cuts)]
         if gathered:
             _check_outs(gathered, gathered.details, shapes)
         cuts = even_cuts(count, self.size, math.prod(row) * self.dtype.itemsize)
@@ -156,7 +158,8 @@ class ReduceScatter(AllReduce):
 class AllGather(Operation):
     """Every member gets the arrays, joined on axis 0."""
 
-    name, choices = "all_gather", ("hint",)
+    name = "all_gather"
+    choices = ("hint",)
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         super().__init__(shape, dtype, size)
@@ -164,10 +167,11 @@ class AllGather(Operation):
         self.terms.update(dtype=str(dtype))
 
     @property
-    def likeness(self) -> str:
-        return f"{super().likeness} {self.source_shape}" if super().likeness and self.source_shape else ""
+    def fast_path_terms(self) -> str:
+        common = super().fast_path_terms
+        return f"{common} {self.source_shape}" if common and self.source_shape else ""
 
-    def detail(self, out: Shape | None) -> Any:
+    def detail(self, out: Shape | None) -> object:
         return [self.source_shape, out]
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
@@ -185,30 +189,32 @@ class AllGather(Operation):
 class AllToAll(Operation):
     """Part i of every member's array goes to member i."""
 
-    name, choices = "all_to_all", ("hint",)
+    name = "all_to_all"
+    choices = ("hint",)
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         super().__init__(shape, dtype, size)
         if not shape or shape[0] % size:
             raise ValueError(f"axis 0 of shape {shape} cannot be cut into {size} equal parts.")
-        self._fix_array()
+        self._require_same_array()
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         parts = list(enumerate(spans(even_cuts(self.nbytes, self.size, 1))))
-        return self.source_shape, Exchange(parts, parts, self.nbytes // self.size, True)
+        return self.source_shape, Exchange(parts, parts, self.nbytes // self.size, is_plain=True)
 
 
 class BroadcastSend(Operation):
     """Every member gets this one's array."""
 
-    name, sends = "broadcast", True
+    name = "broadcast"
+    sends = True
     choices: tuple[str, ...] = ("hint",)
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         super().__init__(shape, dtype, size)
-        self._fix_array()
+        self._require_same_array()
 
-    def detail(self, out: Shape | None) -> Any:
+    def detail(self, out: Shape | None) -> object:
         return self.sends
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
@@ -225,53 +231,61 @@ class BroadcastReceive(BroadcastSend):
 
     sends = False
 
-    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: Any, dtype: Any) -> None:
+    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: object, dtype: object) -> None:
         super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
 
 
 class Send(BroadcastSend):
     """The first of two members gives the second an array, and gets no result."""
 
-    name, choices, gives_result = "send", (), False
+    name = "send"
+    choices = ()
+    gives_result = False
 
     def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
         super().__init__(shape, dtype, size)
         self.terms.update(operation="send")
 
-    def detail(self, out: Shape | None) -> Any:
+    def detail(self, out: Shape | None) -> object:
         return None
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
-        whole, last = spans((0, self.nbytes))[0], self.size - 1
+        whole = span(0, self.nbytes)
+        is_alone = self.size == 1
         if self.sends:
-            return (0,), Exchange([(last, whole)] * last, [], self.nbytes, True)
-        return self.source_shape, Exchange([(0, whole)] * (1 - last), [(0, whole)], self.nbytes, True)
+            return (0,), Exchange([] if is_alone else [(1, whole)], [], self.nbytes, is_plain=True)
+        return self.source_shape, Exchange([(0, whole)] if is_alone else [], [(0, whole)], self.nbytes, is_plain=True)
 
 
 class Receive(Send):
     """The second of two members gets the array. A member that is alone gets it from its own source."""
 
-    name, sends, gives_result = "recv", False, True
+    name = "recv"
+    sends = False
+    gives_result = True
 
-    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: Any, dtype: Any) -> None:
+    def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: object, dtype: object) -> None:
         super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
 
 
 class AllGatherObject(Operation):
-    """The members only tell each other one thing each."""
+    """Every member gets one small value from each. It travels with their agreement, so no transfer follows."""
 
-    moves = False
+    moves_data = False
 
-    def __init__(self, name: str, terms: dict[str, str], mine: Any = None) -> None:
-        self.name, self._mine = name, mine
+    def __init__(self, name: str, terms: dict[str, str], own: object = None) -> None:
+        self.name = name
+        self._own = own
         super().__init__((0,), dtypes.uint8, 0)
         self.terms.update(terms)
 
-    def detail(self, out: Shape | None) -> Any:
-        return self._mine
+    def detail(self, out: Shape | None) -> object:
+        return self._own
 
 
-def _check_outs(gathered: Gathered, outs: Sequence[Any], shapes: Sequence[Shape]) -> None:
-    if any(out is not None and tuple(out) != shape for out, shape in zip(outs, shapes, strict=False)):
-        views = [f"out of shape {out and tuple(out)} for {shape}" for out, shape in zip(outs, shapes, strict=True)]
+def _check_outs(gathered: Gathered, outs: Sequence[Sequence[int] | None], shapes: Sequence[Shape]) -> None:
+    """Refuse on every member if any has an `out` that is not of its result's shape."""
+    pairs = [(None if out is None else tuple(out), shape) for out, shape in zip(outs, shapes, strict=True)]
+    if any(out not in (None, shape) for out, shape in pairs):
+        views = [f"out of shape {out} for {shape}" for out, shape in pairs]
         raise gathered.mismatch("the result's shape", views, "Pass an out of the result's shape, or none.")

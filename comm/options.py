@@ -1,24 +1,20 @@
 """The keywords that collectives take, and the checks of their arguments."""
 
-import json
 import numbers
-import operator
 from collections.abc import Sequence
-from typing import Any, TypedDict, cast
+from typing import TypedDict
 
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.arrays.devices import DeviceArray, is_cupy_array
+from nkern.arrays.devices import AnyArray, DeviceArray, is_cupy_array
 from nkern.comm.handle import Handle
+from nkern.comm.matching.keys import Key
 from nkern.comm.operations import Operation
 from nkern.comm.transports.selection import HINTS, Algorithm
 from nkern.infer.arguments import as_ints
 from nkern.infer.dtypes import Array
 
-Key = int | str
-
-MAX_KEY = 4096
 MAX_RINGS = 64
 
 
@@ -35,7 +31,7 @@ class Timing(TypedDict, total=False):
     frame: int
     iteration: int
     timeout: float | None
-    wait_for: Sequence[Key | Handle[Any]] | Key | Handle[Any] | None
+    wait_for: Sequence[Key | Handle[object]] | Key | Handle[object] | None
 
 
 class Receiving(Timing, total=False):
@@ -68,23 +64,16 @@ class RingOptions(Options, total=False):
     subdiv_offsets: Sequence[int] | None
 
 
-def key_text(key: Key) -> str:
-    """Return a key as messages show it. No two keys have the same text, so text is all that is compared."""
-    if not isinstance(key, str):
-        return str(operator.index(key))
-    if len(key) > MAX_KEY:
-        raise ValueError(f"a key has at most {MAX_KEY} characters, not {len(key)}.")
-    return json.dumps(key, ensure_ascii=not key.isprintable())
-
-
-def as_timeout(timeout: Any) -> float | None:
+def as_timeout(timeout: object) -> float | None:
     """Return positive seconds, or None for the default."""
-    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+    if timeout is None:
+        return None
+    if not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise ValueError(f"the timeout must be a positive number of seconds, not {timeout!r}.")
-    return None if timeout is None else float(timeout)
+    return float(timeout)
 
 
-def as_algorithm(hint: Any, offsets: Any, size: int) -> Algorithm:
+def as_algorithm(hint: str, offsets: Sequence[int] | None, size: int) -> Algorithm:
     """Return the algorithm that `hint=` and `subdiv_offsets=` ask for."""
     if hint not in HINTS:
         raise ValueError(f"hint is one of {', '.join(HINTS)}, not {hint!r}.")
@@ -99,12 +88,13 @@ def as_algorithm(hint: Any, offsets: Any, size: int) -> Algorithm:
     return Algorithm("ring", offsets)
 
 
-def as_source(x: Any) -> Array:
+def as_source(x: object) -> AnyArray:
     """Return an array, without a copy if `x` already is one."""
     if hasattr(x, "sbp"):
         raise TypeError("collectives take arrays, not tensors. Pass x.local(), or use x.to().")
-    if isinstance(x, DeviceArray) or is_cupy_array(x := foreign.viewed(x)):
-        return cast(Array, _viewed(x))
+    x = _viewed(x)
+    if isinstance(x, DeviceArray):
+        return x
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise TypeError("a masked array would lose its mask. Pass x.filled(value).")
     try:
@@ -113,7 +103,7 @@ def as_source(x: Any) -> Array:
         raise TypeError(f"a {type(x).__name__} could not be made an array: {error}") from error
 
 
-def as_out(out: Any) -> Any:
+def as_out(out: object) -> object:
     """Return our view of the array that a collective is about to write to, if it is given one."""
     if out is None:
         return None
@@ -122,14 +112,14 @@ def as_out(out: Any) -> Any:
     return view
 
 
-def _viewed(x: Any) -> Any:
+def _viewed(x: object) -> object:
     """Return a CuPy array or a foreign one as our own view of it, and anything else as it is."""
     x = foreign.viewed(x)
     return DeviceArray.of(x) if is_cupy_array(x) else x
 
 
-def check_out(out: Any, operation: Operation) -> None:
-    """Refuse an `out` that cannot hold the result, as far as that is known."""
+def check_out(out: object, operation: Operation) -> AnyArray:
+    """Return an `out` that can hold the result, as far as that is known, or else refuse it."""
     shape, dtype = operation.shape, operation.dtype
     if not operation.gives_result:
         raise TypeError("it has no option 'out'.")
@@ -140,7 +130,6 @@ def check_out(out: Any, operation: Operation) -> None:
     elif out.dtype != dtype or shape not in (None, out.shape):
         found = f"{out.dtype} and shape {out.shape}"
     else:
-        return
-    raise ValueError(
-        f"out must be a writable array of {dtype}{'' if shape is None else f' and shape {shape}'}, not {found}."
-    )
+        return out
+    wanted = f"{dtype}" if shape is None else f"{dtype} and shape {shape}"
+    raise ValueError(f"out must be a writable array of {wanted}, not {found}.")

@@ -5,7 +5,6 @@ import time
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from nkern.comm import timeline
 from nkern.comm.handle import Handle
@@ -57,7 +56,8 @@ class Record(list[Call]):
             sizes = (f"{call.nbytes:,}", f"{call.seconds * 1e3:.3f}")
             rows.append((call.op, call.key, *sizes, call.transport, call.line, call.error or ""))
         rows.append(("total", f"{len(self)} call(s)", f"{self.nbytes:,}", f"{self.seconds * 1e3:.3f}", "", "", ""))
-        formats = [f"{'<<>><<<'[index]}{max(map(len, cells))}" for index, cells in enumerate(zip(*rows, strict=True))]
+        widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+        formats = [f"{alignment}{width}" for alignment, width in zip("<<>><<<", widths, strict=True)]
         return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
@@ -89,20 +89,28 @@ def timed(limit: int) -> Iterator[Timeline]:
         timelines.clear()
 
 
-class TimedHandle(Handle[Any]):
+class _TimedHandle(Handle[object]):
     """The handle of a collective that is on a timeline, where the waits for it go too."""
 
     def __init__(self, instance: Instance, events: Timeline) -> None:
         super().__init__(instance)
-        self._meeting, self._owner = events.follow(instance, timeline.now(), True), weakref.ref(events)
+        self._event = events.follow(instance, timeline.now(), is_async=True)
+        self._timeline = weakref.ref(events)
 
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self, timeout: float | None = None) -> object:
         start = timeline.now()
         try:
             return super().wait(timeout)
         finally:
-            if events := self._owner():
-                events.add(self._meeting, start, user_line())
+            if events := self._timeline():
+                events.add(self._event, start, user_line())
+
+
+def handle_of(instance: Instance) -> Handle[object]:
+    """Return the handle of an instance that is about to start."""
+    for events in timelines:
+        return _TimedHandle(instance, events)
+    return Handle(instance)
 
 
 def watch(instance: Instance) -> None:
@@ -110,7 +118,8 @@ def watch(instance: Instance) -> None:
     records = [calls for calls in active if isinstance(calls, Record)]
 
     def note(instance: Instance) -> None:
-        operation, seconds = instance.operation, time.monotonic() - instance.started
+        operation = instance.operation
+        seconds = time.monotonic() - instance.started
         error = instance.failure.kind if instance.failure else None
         call = Call(operation.name, instance.key, operation.nbytes, seconds, instance.transports, instance.line, error)
         for calls in records:

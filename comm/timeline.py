@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from threading import Thread, current_thread
 from time import monotonic_ns
-from typing import Any
+from typing import Any, TypedDict, TypeVar
 
 from nkern.backends import cache
 from nkern.comm.errors import ranks_text
@@ -15,15 +15,17 @@ from nkern.comm.operations import Operation
 
 now = monotonic_ns
 
+_Item = TypeVar("_Item")
 
-def label(category: str, name: str, **details: Any) -> str:
-    """Return all that repeats of an event share. As text, it is hashable and costs the collector nothing."""
+
+def label(category: str, name: str, **details: object) -> str:
+    """Return what every repeat of an event has in common. As text, it is hashable and costs the collector nothing."""
     return json.dumps([category, name, details])
 
 
 @dataclass(slots=True, eq=False)
-class Meeting:
-    """This rank's part in a collective. Its `end` is 0 while it runs, and so is its row's."""
+class CollectiveEvent:
+    """This rank's part in a collective. Its `end` is 0 while it runs."""
 
     operation: Operation
     members: Membership
@@ -41,84 +43,108 @@ class Meeting:
         details = {
             "tensor": operation.terms.get("tensor", array),
             "bytes": operation.nbytes,
-            "members": ranks and ranks_text(ranks),
+            "members": ranks_text(ranks) if ranks else "",
             "transport": self.transport,
             "error": self.error,
-            "includes": "a compile" * self.has_compiled,
+            "includes": "a compile" if self.has_compiled else "",
         }
-        return label("collective", operation.name, **{name: x for name, x in details.items() if x or x == 0})
+        return label("collective", operation.name, **{name: x for name, x in details.items() if x != ""})
+
+
+class Exported(TypedDict):
+    """A timeline as what JSON can hold.
+
+    Attributes:
+        dropped: how many events found it full, from the time `full_at` on.
+        table: each label, line, key and list of ranks, once. A row refers to them by position.
+        rows: a label, a start, an end, a thread and a line. A collective's goes on with its key, its ranks and whether
+            it is async, and its end is 0 if it was still running. A wait's goes on with its collective's row.
+    """
+
+    start: int
+    end: int
+    dropped: int
+    full_at: int
+    threads: list[str]
+    table: list[Any]
+    rows: list[list[int]]
 
 
 class Timeline:
     """At most `limit` events, from any threads. Times are nanoseconds on this machine's monotonic clock.
 
-    An event is a label or a meeting, its start and end, its thread, and the user's line if the label has none. A wait
-    for an async collective is that meeting again.
+    An event is a label or a collective, its start and end, its thread, and the user's line if the label has none. A
+    wait for an async collective is that collective again.
     """
 
     def __init__(self, limit: int) -> None:
-        self._events: list[tuple[str | Meeting, int, int, Thread, str]] = []
+        self._events: list[tuple[str | CollectiveEvent, int, int, Thread, str]] = []
         self._owner = current_thread()
-        self._limit, self._dropped, self._full_at, self._start = limit, 0, 0, now()
+        self._limit = limit
+        self._dropped = 0
+        self._full_at = 0
+        self._start = now()
 
-    def add(self, what: str | Meeting, start: int, line: str = "") -> None:
+    def add(self, what: str | CollectiveEvent, start: int, line: str = "") -> None:
         """Keep an event that ends now."""
         if len(self._events) < self._limit:
             self._events.append((what, start, now(), current_thread(), line))
         else:
-            self._dropped, self._full_at = self._dropped + 1, self._full_at or start
+            self._dropped += 1
+            self._full_at = self._full_at or start
 
-    def follow(self, instance: Instance, start: int, is_async: bool = False) -> Meeting:
+    def follow(self, instance: Instance, start: int, is_async: bool = False) -> CollectiveEvent:
         """Keep a collective that has yet to end."""
-        meeting = Meeting(instance.operation, instance.members, instance.key, is_async)
+        event = CollectiveEvent(instance.operation, instance.members, instance.key, is_async)
 
         def note(instance: Instance) -> None:
-            meeting.transport, meeting.error = instance.transports, instance.failure.kind if instance.failure else ""
-            meeting.has_compiled, meeting.end = cache.seconds_since_compiling() * 1e9 < now() - start, now()
+            event.transport = instance.transports
+            event.error = instance.failure.kind if instance.failure else ""
+            event.has_compiled = cache.seconds_since_compiling() * 1e9 < now() - start
+            event.end = now()
 
         instance.listeners.append(note)
-        self.add(meeting, start, instance.line)
-        return meeting
+        self.add(event, start, instance.line)
+        return event
 
-    def exported(self) -> dict[str, Any]:
-        """Return it as what JSON can hold. Each label, line, key and list of ranks is a position in "table".
-
-        A row is a label, a start, an end, a thread and a line. A meeting's also has its key, its ranks and whether it
-        is async. A wait's has the position of its meeting's row.
-        """
-        end, table, threads = now(), _Numbers(), _Numbers({self._owner: 0})
+    def exported(self) -> Exported:
+        """Return it as it is now."""
+        end = now()
+        table = _Numbering[Hashable]()
+        threads = _Numbering[Thread]({self._owner: 0})
         rows: list[list[int]] = []
-        places: dict[Meeting, int] = {}
+        row_of: dict[CollectiveEvent, int] = {}
+        # Making a label is slow, and most collectives repeat.
         labels: dict[Hashable, int] = {}
         for what, start, stop, thread, line in self._events[:]:
             where = [threads[thread], table[line]]
             if isinstance(what, str):
                 rows.append([table[what], start, min(stop, end), *where])
                 continue
-            if (kind := (what.operation, what.members, what.transport, what.error, what.has_compiled)) not in labels:
+            kind = (what.operation, what.members, what.transport, what.error, what.has_compiled)
+            if kind not in labels:
                 labels[kind] = table[what.label()]
-            if what in places:
-                rows.append([labels[kind], start, min(stop, end), *where, places[what]])
-            else:
-                places[what], stop = len(rows), what.end if what.end <= end else 0
-                rows.append(
-                    [labels[kind], start, stop, *where, table[what.key], table[what.members.ranks], what.is_async]
-                )
-        return {
-            "start": self._start,
-            "end": end,
-            "dropped": self._dropped,
-            "full_at": self._full_at,
-            "threads": [thread.name for thread in threads],
-            "table": list(table),
-            "rows": rows,
-        }
+            if what in row_of:
+                rows.append([labels[kind], start, min(stop, end), *where, row_of[what]])
+                continue
+            row_of[what] = len(rows)
+            stop = what.end if what.end <= end else 0
+            rows.append([labels[kind], start, stop, *where, table[what.key], table[what.members.ranks], what.is_async])
+        return Exported(
+            start=self._start,
+            end=end,
+            dropped=self._dropped,
+            full_at=self._full_at,
+            threads=[thread.name for thread in threads],
+            table=list(table),
+            rows=rows,
+        )
 
 
-class _Numbers(dict[Any, int]):
+class _Numbering(dict[_Item, int]):
     """Numbers its keys in the order in which they are first asked for."""
 
-    def __missing__(self, key: Any) -> int:
+    def __missing__(self, key: _Item) -> int:
         return self.setdefault(key, len(self))
 
 

@@ -1,16 +1,14 @@
-"""What all the collectives of one list of ranks have in common: their order, and their transports."""
+"""What all the collectives of one list of ranks have in common: a leader, and their transports."""
 
-import collections
-import threading
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from nkern.comm.errors import Failure
 from nkern.comm.matching.keys import digest
-from nkern.comm.transports.selection import Route
+from nkern.comm.transports.selection import Transports
 
 if TYPE_CHECKING:
-    from nkern.comm.matching.instance import Instance
     from nkern.comm.transports.shared_memory import ShmChannel
 
 
@@ -21,47 +19,52 @@ class Channel:
     that were ordered in that epoch fail, and the next ones set up new transports.
 
     Attributes:
-        announced: for each key, the instances that await the leader's verdict, oldest first.
-        queue: the agreed instances, in the order in which every member moves them.
-        mover: held by the one thread that is working through the queue.
         failure: what ended the last epoch.
         moved_at: when a transfer last advanced.
+        shm_channel: the members' shared memory, while calls may take the fast path through it.
     """
 
-    def __init__(self, ranks: tuple[int, ...], rank: int, machine_of: list[int]) -> None:
-        self.ranks, self.group_rank, self.id = ranks, ranks.index(rank), digest(str(ranks))
-        self.announced: dict[str, collections.deque[Instance]] = {}
-        self.queue: collections.deque[Instance] = collections.deque()
-        self.mover, self.has_worker = threading.Lock(), False
-        self.epoch, self.moved_at = 0, time.monotonic()
+    def __init__(self, ranks: tuple[int, ...], rank: int, machine_of: Sequence[int]) -> None:
+        self.ranks = ranks
+        self.leader = ranks[0]
+        self.group_rank = ranks.index(rank)
+        self.id = digest(str(ranks))
+        self.epoch = 0
         self.failure: Failure | None = None
-        self._machine_of, self._marks = machine_of, dict[int, int]()
-        self.route = Route(ranks, self.group_rank, machine_of)
-        self.express_lane: ShmChannel | None = None
+        self.moved_at = time.monotonic()
+        self.transports = Transports(ranks, self.group_rank, machine_of)
+        self.shm_channel: ShmChannel | None = None
+        self._machine_of = machine_of
+        self._pending: dict[int, int] = {}
 
-    def mark(self, word: int, change: int) -> None:
-        """Count an unsettled instance in or out. While one is in, no member sends its key by the express."""
-        if count := self._marks.pop(word, 0) + change:
-            self._marks[word] = count
-        if lane := self.express_lane:
-            lane.marks[word % len(lane.marks)] += change
+    def count_pending(self, key_id: int, change: int) -> None:
+        """Count an unsettled instance in or out. While one is in, no member takes the fast path for its key."""
+        count = self._pending.pop(key_id, 0) + change
+        if count:
+            self._pending[key_id] = count
+        if shm_channel := self.shm_channel:
+            shm_channel.count_pending(key_id, change)
 
-    def open_express(self) -> None:
-        """Let calls go straight to the route's lane, if it has one."""
-        if not self.express_lane and (lane := self.route.lane):
-            for word, count in self._marks.items():
-                lane.marks[word % len(lane.marks)] += count
-            self.express_lane = lane
+    def open_fast_path(self) -> None:
+        """Let calls go straight to the members' shared memory, if they have some."""
+        if self.shm_channel:
+            return
+        if shm_channel := self.transports.shm_channel:
+            for key_id, count in self._pending.items():
+                shm_channel.count_pending(key_id, count)
+            self.shm_channel = shm_channel
+
+    def close_fast_path(self) -> None:
+        """Make the shared memory decline every call, even one that already holds its program."""
+        self.shm_channel = None
+        if shm_channel := self.transports.shm_channel:
+            shm_channel.close()
 
     def end_epoch(self, epoch: int, failure: Failure) -> None:
         """Retire the transports of an epoch, unless that has been done."""
         if epoch >= self.epoch:
-            self.close_express()
-            self.failure, self.epoch = failure, epoch + 1
-            self.route = Route(self.ranks, self.group_rank, self._machine_of)
-
-    def close_express(self) -> None:
-        """Make every program of the lane decline."""
-        self.express_lane = None
-        if lane := self.route.lane:
-            lane.close()
+            self.close_fast_path()
+            # A thread that is moving data reads these without the lock, so their order matters.
+            self.failure = failure
+            self.epoch = epoch + 1
+            self.transports = Transports(self.ranks, self.group_rank, self._machine_of)

@@ -6,102 +6,123 @@ after it and fails none.
 
 import collections
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
 
-from nkern.comm.endpoint import Wire
+from nkern.comm.endpoint import Endpoint
 from nkern.comm.errors import Failure, FingerprintError, disagreement
+from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.messages import Arrival, Failed, Messenger, Verdict, Withdrawal
 
 _SAME_CALL = "Make the same call on every member. Collectives that name no instance match in order."
 
 
-class _Arrival(NamedTuple):
-    rank: int
-    ticket: int
-    terms: dict[str, str]
-    detail: Any
-    line: str
-    fingerprint: int
-
-
-@dataclass
 class _Round:
-    size: int
-    arrivals: dict[int, _Arrival] = field(default_factory=dict)
-    failure: Failure | None = None
+    """One instance of a key. `arrivals` has each member's world rank and arrival so far, by group rank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.arrivals: dict[int, tuple[int, Arrival]] = {}
+        self.failure: Failure | None = None
 
 
-class Arbiter:
-    """The open rounds of the channels that this rank leads. `epoch_of` gives a channel's epoch by its id.
+class Leader:
+    """The open rounds of the channels whose first member is this rank.
 
     A round that has failed stays open until its last member arrives. Otherwise that member's call would be matched
     with the others' next one.
     """
 
-    def __init__(self, wire: Wire, epoch_of: Callable[[int], int]) -> None:
-        self._wire, self._epoch_of = wire, epoch_of
-        self._rounds: dict[tuple[int, str], collections.deque[_Round]] = {}
-        self._tickets: dict[int, dict[int, _Round]] = collections.defaultdict(dict)
+    def __init__(self, endpoint: Endpoint, messenger: Messenger, channels: Mapping[int, Channel]) -> None:
+        self._messenger = messenger
+        self._channels = channels
+        self._by_key: dict[tuple[int, str], collections.deque[_Round]] = {}
+        self._by_ticket: dict[tuple[int, int], _Round] = {}
         # No two leaders give the same number.
-        self._orders = itertools.count(wire.rank, wire.size)
-
-    def hear_arrival(
-        self, rank: int, channel: int, key: str, group_rank: int, size: int, failure: Any, *fields: Any
-    ) -> None:
-        """Put a member in the oldest round of a key that lacks it."""
-        rounds = self._rounds.setdefault((channel, key), collections.deque())
-        current = next((found for found in rounds if group_rank not in found.arrivals), None)
-        if current is None:
-            rounds.append(current := _Round(size))
-        arrival = current.arrivals[group_rank] = _Arrival(rank, *fields)
-        self._tickets[rank][arrival.ticket] = current
-        if current.failure:
-            self._wire.post([rank], ["failed", arrival.ticket, current.failure])
-        elif failure:
-            self.hear_quit(rank, arrival.ticket, failure)
-        if len(current.arrivals) == size:
-            rounds.popleft()
-            if not rounds:
-                del self._rounds[channel, key]
-            self._close(channel, key, current)
-
-    def hear_quit(self, rank: int, ticket: int, failure: Any) -> None:
-        """Fail a member's round, unless it has had its verdict."""
-        current = self._tickets[rank].get(ticket)
-        if current and not current.failure:
-            current.failure = Failure(*failure)
-            for arrival in current.arrivals.values():
-                self._wire.post([arrival.rank], ["failed", arrival.ticket, failure])
+        self._orders = itertools.count(endpoint.rank, endpoint.size)
+        messenger.subscribe(Arrival, self._on_arrival)
+        messenger.subscribe(Withdrawal, self._on_withdrawal)
 
     def absent(self, rank: int, ticket: int) -> list[int]:
-        """Return the group_ranks that a member's round is waiting for."""
-        current = self._tickets[rank].get(ticket)
-        return (
-            [group_rank for group_rank in range(current.size) if group_rank not in current.arrivals] if current else []
+        """Return the group ranks that a member's round is waiting for."""
+        current = self._by_ticket.get((rank, ticket))
+        return [member for member in range(current.size) if member not in current.arrivals] if current else []
+
+    def _on_arrival(self, sender: int, arrival: Arrival) -> None:
+        """Put a member in the oldest round of its key that lacks it."""
+        place = (arrival.channel, arrival.key)
+        rounds = self._by_key.setdefault(place, collections.deque())
+        for current in rounds:
+            if arrival.group_rank not in current.arrivals:
+                break
+        else:
+            current = _Round(arrival.size)
+            rounds.append(current)
+        current.arrivals[arrival.group_rank] = (sender, arrival)
+        self._by_ticket[sender, arrival.ticket] = current
+        if current.failure:
+            self._messenger.send([sender], Failed(arrival.ticket, current.failure))
+        elif arrival.failure:
+            self._fail(current, arrival.failure)
+        if len(current.arrivals) == arrival.size:
+            rounds.popleft()
+            if not rounds:
+                del self._by_key[place]
+            self._decide(current)
+
+    def _on_withdrawal(self, sender: int, withdrawal: Withdrawal) -> None:
+        current = self._by_ticket.get((sender, withdrawal.ticket))
+        if current and not current.failure:
+            self._fail(current, withdrawal.failure)
+
+    def _fail(self, current: _Round, failure: Failure) -> None:
+        current.failure = failure
+        for rank, arrival in current.arrivals.values():
+            self._messenger.send([rank], Failed(arrival.ticket, failure))
+
+    def _decide(self, current: _Round) -> None:
+        ranks, arrivals = zip(*[current.arrivals[member] for member in range(current.size)], strict=True)
+        first = arrivals[0]
+        fingerprints = {arrival.fingerprint for arrival in arrivals} - {0}
+        failure = current.failure or _disagreement(ranks, arrivals, fingerprints)
+        details = [arrival.detail for arrival in arrivals]
+        has_details = details.count(None) < len(details)
+        verdict = Verdict(
+            first.channel,
+            first.key,
+            self._channels[first.channel].epoch,
+            next(self._orders),
+            details if has_details else (),
+            [arrival.line for arrival in arrivals] if has_details else (),
+            min(fingerprints, default=0),
+            failure,
         )
-
-    def _close(self, channel: int, key: str, current: _Round) -> None:
-        arrivals = [current.arrivals[group_rank] for group_rank in range(current.size)]
-        ranks, tickets, terms, details, lines, fingerprints = zip(*arrivals, strict=True)
-        failure, known = current.failure, set(fingerprints) - {0}
-        if not failure and terms.count(terms[0]) < len(terms):
-            failure = _mismatch(key, arrivals)
-            if len(known) > 1 and 0 not in fingerprints:
-                failure = Failure.of(FingerprintError, failure.cause)
-        elif not failure and len(known) > 1:
-            failure = Failure.of(FingerprintError, "")
-        gathered = [details, lines] if details.count(None) < len(details) else None
-        agreed = [self._epoch_of(channel), next(self._orders), gathered, min(known, default=0)]
-        self._wire.post(ranks, ["verdict", channel, key, failure, *agreed])
-        for rank, ticket in zip(ranks, tickets, strict=True):
-            del self._tickets[rank][ticket]
+        self._messenger.send(ranks, verdict)
+        for rank, arrival in current.arrivals.values():
+            del self._by_ticket[rank, arrival.ticket]
 
 
-def _mismatch(key: str, arrivals: list[_Arrival]) -> Failure:
-    first = arrivals[0].terms
+def _disagreement(ranks: Sequence[int], arrivals: Sequence[Arrival], fingerprints: set[int]) -> Failure | None:
+    """Return how the members differ, if they do. `fingerprints` has those that are not 0."""
+    terms = [arrival.terms for arrival in arrivals]
+    if terms.count(terms[0]) == len(terms):
+        return Failure.of(FingerprintError, "") if len(fingerprints) > 1 else None
+    mismatch = _mismatch(ranks, arrivals)
+    # Only members that all have fingerprints can trace where they parted.
+    if len(fingerprints) > 1 and all(arrival.fingerprint for arrival in arrivals):
+        return Failure.of(FingerprintError, mismatch.cause)
+    return mismatch
+
+
+def _mismatch(ranks: Sequence[int], arrivals: Sequence[Arrival]) -> Failure:
+    key, first = arrivals[0].key, arrivals[0].terms
     labels = dict.fromkeys(label for arrival in arrivals for label in arrival.terms)
-    subjects = [label for label in labels if any(x.terms.get(label) != first.get(label) for x in arrivals)]
-    name, subjects = (key, ["operation"]) if "operation" in subjects else (f"{first['operation']} {key}", subjects)
-    views = [(x.rank, " ".join(f"{k}={v}" for k, v in x.terms.items()).partition("=")[2], x.line) for x in arrivals]
-    return disagreement(name, " and ".join(subjects), views, _SAME_CALL)
+    differing = [label for label in labels if any(x.terms.get(label) != first.get(label) for x in arrivals)]
+    views = [(rank, _terms_text(x.terms), x.line) for rank, x in zip(ranks, arrivals, strict=True)]
+    if "operation" in differing:
+        return disagreement(key, "operation", views, _SAME_CALL)
+    return disagreement(f"{first['operation']} {key}", " and ".join(differing), views, _SAME_CALL)
+
+
+def _terms_text(terms: Mapping[str, str]) -> str:
+    """Return text such as "all_reduce shape=(3,) dtype=float32"."""
+    return " ".join(value if label == "operation" else f"{label}={value}" for label, value in terms.items())

@@ -5,14 +5,14 @@ and a group forms whatever its non-members are doing.
 """
 
 import collections
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from nkern.comm.endpoint import Wire
-from nkern.comm.errors import CollectiveArgumentError, Failure, MismatchError, disagreement, ranks_text
+from nkern.comm.endpoint import Endpoint
+from nkern.comm.errors import CollectiveArgumentError, Failure, MismatchError, View, disagreement, ranks_text
+from nkern.comm.matching.messages import Claim, Messenger
 
-BOUND = "A group's key stays bound to its first members. Give each group a key of its own."
+KEY_IS_BOUND = "A group's key stays bound to its first members. Give each group a key of its own."
 
 
 @dataclass(eq=False)
@@ -23,7 +23,6 @@ class Membership:
         ranks: None until the group has formed.
         attempt: how many claims to this key have failed on this rank before, or None if the ranks were listed.
         has_met: whether a collective has shown that all the members found the same ranks. Then no claim matters.
-        keyspace: the key spaces of its collectives.
     """
 
     name: str
@@ -34,36 +33,41 @@ class Membership:
     has_claimed: bool = False
     has_met: bool = False
     failure: Failure | None = None
-    keyspace: dict[Any, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"size {self.size}" + (f", {ranks_text(self.ranks)}" if self.ranks else "")
+        return f"size {self.size}, {ranks_text(self.ranks)}" if self.ranks else f"size {self.size}"
 
 
 class Registry:
     """The groups that this rank has named, and the claims that it has heard. `on_failure` hears of a failed group."""
 
-    def __init__(self, wire: Wire, on_failure: Callable[[Membership], None]) -> None:
+    def __init__(self, endpoint: Endpoint, messenger: Messenger, on_failure: Callable[[Membership], None]) -> None:
         self.bound: dict[str, Membership] = {}
-        self._wire, self._on_failure = wire, on_failure
-        self._claims: dict[tuple[str, int | None], dict[int, tuple[int, str]]] = collections.defaultdict(dict)
+        self._rank = endpoint.rank
+        self._world_size = endpoint.size
+        self._messenger = messenger
+        self._on_failure = on_failure
+        # By a group's name and attempt, each rank's claim.
+        self._claims: dict[tuple[str, int | None], dict[int, Claim]] = collections.defaultdict(dict)
         self._attempts = collections.Counter[str]()
+        messenger.subscribe(Claim, self._on_claim)
 
     def bind(self, name: str, size: int, ranks: tuple[int, ...] | None, line: str) -> Membership:
         """Return the group of this name, which must be as it was before unless it has failed."""
-        wanted, known = Membership(name, size, ranks, line), self.bound.get(name)
+        wanted = Membership(name, size, ranks, line)
+        known = self.bound.get(name)
         if known and not known.failure:
             if known.size == size and ranks in (None, known.ranks):
                 return known
-            views = [(self._wire.rank, str(members), members.line) for members in (known, wanted)]
-            raise disagreement(name, "its size or ranks", views, BOUND).error()
+            views = [(self._rank, str(members), members.line) for members in (known, wanted)]
+            raise disagreement(name, "its size or ranks", views, KEY_IS_BOUND).error()
         if ranks is None:
             wanted.attempt = self._attempts[name]
         self.bound[name] = wanted
-        if size > self._wire.size:
-            # The others may have named a size that is possible, and should not wait for this rank.
-            cause = f"{name} at {line}: its size is {size}, but the job has {self._wire.size} rank(s)."
+        if size > self._world_size:
+            cause = f"{name} at {line}: its size is {size}, but the job has {self._world_size} rank(s)."
             wanted.failure = Failure.of(CollectiveArgumentError, cause, f"Launch with mpiexec -n {size}.")
+            # The others may have named a size that is possible, and should not wait for this rank.
             self.claim(wanted)
             raise wanted.failure.error()
         return wanted
@@ -73,33 +77,37 @@ class Registry:
         return sorted(self._claims[members.name, members.attempt])
 
     def claim(self, members: Membership) -> None:
-        """Join a group that was given no ranks. The notes that have arrived must have been read."""
+        """Join a group that was given no ranks. The messages that have arrived must have been read."""
         members.has_claimed = True
         others = self._claims[members.name, members.attempt]
-        if others and all(size == len(others) for size, _ in others.values()):
-            late = (self._wire.rank, f"size {members.size}, after it was full", members.line)
-            views = [*((rank, f"size {size}", line) for rank, (size, line) in others.items()), late]
-            members.failure = members.failure or disagreement(members.name, "who is in it", views, BOUND)
+        is_full = bool(others) and all(claim.size == len(others) for claim in others.values())
+        if is_full:
+            views = [*_views(others), (self._rank, f"size {members.size}, after it was full", members.line)]
+            members.failure = members.failure or disagreement(members.name, "who is in it", views, KEY_IS_BOUND)
             return
-        note = ["claim", members.name, members.attempt, members.size, members.line]
         self._attempts[members.name] += 1
-        self._wire.post(range(self._wire.size), note)
+        self._messenger.send(range(self._world_size), Claim(members.name, members.attempt, members.size, members.line))
 
-    def hear_claim(self, rank: int, name: str, attempt: int, size: int, line: str) -> None:
+    def _on_claim(self, sender: int, claim: Claim) -> None:
         """Take in a claim, and form or fail this rank's group if it settles that."""
-        claims, members = self._claims[name, attempt], self.bound.get(name)
-        claims[rank] = (size, line)
-        if not members or members.attempt != attempt or members.failure or members.has_met:
+        name = claim.group
+        claims = self._claims[name, claim.attempt]
+        claims[sender] = claim
+        members = self.bound.get(name)
+        if not members or members.attempt != claim.attempt or members.failure or members.has_met:
             return
-        if self._wire.rank not in claims:
+        if self._rank not in claims:
             return
-        views = [(rank, f"size {size}", line) for rank, (size, line) in claims.items()]
-        if any(size != members.size for size, _ in claims.values()):
-            members.failure = disagreement(name, "group size", views, "Pass the same size on every member.")
-        elif len(claims) > size:
-            cause = f"{name} at {members.line}: {ranks_text(claims)} all joined, but its size is {size}."
-            members.failure = Failure.of(MismatchError, cause, BOUND)
-        elif len(claims) == size:
+        if any(other.size != members.size for other in claims.values()):
+            members.failure = disagreement(name, "group size", _views(claims), "Pass the same size on every member.")
+        elif len(claims) > members.size:
+            cause = f"{name} at {members.line}: {ranks_text(claims)} all joined, but its size is {members.size}."
+            members.failure = Failure.of(MismatchError, cause, KEY_IS_BOUND)
+        elif len(claims) == members.size:
             members.ranks = tuple(sorted(claims))
         if members.failure:
             self._on_failure(members)
+
+
+def _views(claims: Mapping[int, Claim]) -> list[View]:
+    return [(rank, f"size {claim.size}", claim.line) for rank, claim in claims.items()]

@@ -1,96 +1,154 @@
-"""Moves the data of agreed instances, one at a time for each channel and in the order of their verdicts."""
+"""Waits for instances, and moves the data of agreed ones: one at a time for each channel, in their verdicts' order.
+
+Whichever thread is waiting does the work. A channel that nobody is waiting for gets a background thread.
+"""
 
 import contextlib
 import functools
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.arrays.devices import DeviceArray, gpu, is_cupy_array
+from nkern.arrays.devices import CupyArray, DeviceArray, Stream, gpu, is_cupy_array
 from nkern.arrays.transfers import to_device
+from nkern.comm.endpoint import pause
 from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
 from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.engine import Blocked, Engine, TransferQueue
 from nkern.comm.matching.instance import Instance
-from nkern.comm.transports import device
 from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
-from nkern.comm.transports.selection import Route
-from nkern.comm.transports.transfer import Transfer
+from nkern.comm.transports.transfer import MPI_NAME, Transfer, Transport
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
-
-if TYPE_CHECKING:
-    from nkern.comm.matching.engine import Engine
-
 
 # In bytes per second. MPI does not say how far a message has come, so it is allowed this long to arrive.
 _SLOWEST_NETWORK = 2**25
 
 
 class _EpochEndedError(Exception):
-    pass
+    """Stops a transfer whose channel has been aborted."""
 
 
-def work(engine: "Engine", channel: Channel, until: Instance | None = None) -> None:
-    """Empty a channel's queue, or go as far as one instance. Return at once if another thread is doing it."""
+def run(engine: Engine, instance: Instance) -> Array:
+    """Start an instance and return its result. If the wait is interrupted, the instance is given up."""
     try:
-        if channel.mover.acquire(False):
+        engine.submit(instance)
+        wait(engine, instance)
+    except BaseException as error:
+        if instance.ticket in engine.live and not instance.is_done:
+            cause = f"{instance.located}: rank {engine.rank} was interrupted by {type(error).__name__}."
+            engine.give_up(instance, Failure.of(CancelledError, cause), at_once=True)
+            instance.is_seen = wait(engine, instance)
+        raise
+    return instance.outcome()
+
+
+def wait(engine: Engine, instance: Instance, seconds: float | None = None) -> bool:
+    """Work until an instance is done, or for about `seconds`. Return whether it is."""
+    thread = threading.get_ident()
+    start = time.monotonic()
+    with engine.endpoint.waiting():
+        try:
+            if seconds is None:
+                engine.blocked[thread] = Blocked(instance, start)
+            while not instance.is_done:
+                engine.poll()
+                # A transfer may take any time, so a wait that has a limit leaves it to a background thread.
+                if instance.channel and seconds is None:
+                    queue = engine.queues[instance.channel]
+                    if queue.instances:
+                        _work(engine, queue, instance)
+                if instance.is_done:
+                    break
+                start_workers(engine)
+                waited = time.monotonic() - start
+                if seconds is not None and waited > seconds:
+                    break
+                pause(waited)
+        finally:
+            engine.blocked.pop(thread, None)
+    return instance.is_done
+
+
+def start_workers(engine: Engine) -> None:
+    """Give a thread to each channel whose transfers nobody is moving. One of them may be holding up another."""
+    if not engine.busy_queues:
+        return
+    with engine.lock:
+        engine.busy_queues = {queue for queue in engine.busy_queues if queue.instances}
+        awaited = {blocked.instance.channel for blocked in list(engine.blocked.values())}
+        idle = [queue for queue in engine.busy_queues if queue.channel not in awaited and not queue.has_worker]
+        for queue in idle:
+            queue.has_worker = True
+    for queue in idle:
+        threading.Thread(target=_work, args=(engine, queue), name="nkern-progress", daemon=True).start()
+
+
+def _work(engine: Engine, queue: TransferQueue, until: Instance | None = None) -> None:
+    """Empty a queue in the background, or go as far as one instance. Return at once if another thread is doing it."""
+    try:
+        if queue.lock.acquire(blocking=False):
             try:
-                while channel.queue and not (until and until.is_done):
-                    _move(engine, channel, channel.queue.popleft(), in_background=until is None)
+                while queue.instances and not (until and until.is_done):
+                    _move(engine, queue.channel, queue.instances.popleft(), in_background=until is None)
             finally:
-                channel.mover.release()
+                queue.lock.release()
     finally:
         if until is None:
-            channel.has_worker = False
+            queue.has_worker = False
 
 
-def _move(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> None:
-    # The route is read first. If the epoch then turns out to be the instance's, so is the route.
-    route, operation, out = channel.route, instance.operation, instance.out
-    with carrying(engine, channel, instance, in_background) as transfer:
+def _move(engine: Engine, channel: Channel, instance: Instance, in_background: bool) -> None:
+    # The transports are read before the epoch is checked. If that is still the instance's, so are they.
+    transports = channel.transports
+    operation = instance.operation
+    with transferring(engine, channel, instance, in_background) as transfer:
+        # Every member plans from the same details, so all refuse alike and no transfer needs to be aborted.
         try:
             shape, pattern = operation.plan(channel.group_rank, instance.gathered)
         except ValueError as error:
-            # Every member has the same gathered, and so refuses alike.
-            known = isinstance(error, CollectiveError)
-            refusal = error if known else CollectiveArgumentError(f"{instance.located}: {error}")
-            assert isinstance(refusal, CollectiveError)
-            instance.failure = Failure.of(type(refusal), refusal.cause, refusal.fix)
+            instance.failure = _refusal(instance, error)
             return
         transfer.report(True)
         if instance.stream is not None:
-            instance.result = _move_on_gpu(channel, route, instance, shape, pattern, transfer)
+            transport = transports.for_device(operation.algorithm)
+            instance.result = _move_on_device(transport, instance, shape, pattern, transfer)
             return
-        source = instance.read()
-        transfer.is_borrowed = out is not None and is_usable(out, source, pattern)
-        target = out if out is not None and transfer.is_borrowed else memory.empty(shape, operation.dtype)
-        route.run(pattern, bytes_of(source), bytes_of(target), transfer, operation.algorithm)
+        source, out = instance.host_arrays()
+        if out is not None and can_write_to(out, source, pattern):
+            target = out
+            transfer.is_borrowed = True
+        else:
+            target = memory.empty(shape, operation.dtype)
+        transports.for_host(operation.algorithm).run(pattern, bytes_of(source), bytes_of(target), transfer)
         instance.result = delivered(target, out)
 
 
-def _move_on_gpu(
-    channel: Channel, route: Route, instance: Instance, shape: Shape, pattern: Pattern, transfer: Transfer
-) -> Any:
+def _refusal(instance: Instance, error: ValueError) -> Failure:
+    if isinstance(error, CollectiveError):
+        return Failure.of(type(error), error.cause, error.fix)
+    return Failure.of(CollectiveArgumentError, f"{instance.located}: {error}")
+
+
+def _move_on_device(
+    transport: Transport[DeviceArray], instance: Instance, shape: Shape, pattern: Pattern, transfer: Transfer
+) -> CupyArray:
     """Memory is taken and given back on the caller's stream, which is idle whenever MPI or another stream uses it."""
-    operation, out = instance.operation, cast(Any, instance.out)
-    is_direct = operation.is_direct and len(channel.ranks) > 1
-    carry = functools.partial(route.run, transfer=transfer, algorithm=operation.algorithm)
+    source, out = instance.source, instance.out
+    assert out is None or isinstance(out, DeviceArray)
     with gpu().current(instance.stream):
-        source: Any = instance.source
-        source = source if isinstance(source, DeviceArray) and source.c_contiguous else to_device(source)
-        is_usable = out is not None and out.c_contiguous and not is_direct and not out.overlaps(source)
-        target = out if is_usable else DeviceArray.empty(shape, operation.dtype)
+        if not (isinstance(source, DeviceArray) and source.c_contiguous):
+            source = to_device(source)
+        if out is not None and out.c_contiguous and not transport.needs_own_target and not out.overlaps(source):
+            target = out
+        else:
+            target = DeviceArray.empty(shape, instance.operation.dtype)
         gpu().synchronise()
         with gpu().current(_side_stream(threading.get_ident())):
-            if is_direct:
-                device.run_direct(pattern, channel.group_rank, channel.ranks, source, target, transfer)
-            else:
-                device.run_staged(pattern, channel.group_rank, source, target, carry)
-        transfer.transports.add("cuda-aware" if is_direct else "staging")
+            transport.run(pattern, source, target, transfer)
         if out is None:
             return target.exported()
         if out is not target:
@@ -100,51 +158,57 @@ def _move_on_gpu(
 
 
 @functools.lru_cache(maxsize=16)
-def _side_stream(thread: int) -> Any:
+def _side_stream(thread: int) -> Stream:
     return gpu().new_stream()
 
 
 @contextlib.contextmanager
-def carrying(engine: "Engine", channel: Channel, instance: Instance, in_background: bool) -> Iterator[Transfer]:
-    """Give the transfer for an instance's transfer, and finish the instance however that ends."""
-    # `report` must not refer to the transfer: that cycle would keep the result alive until a garbage collection.
+def transferring(engine: Engine, channel: Channel, instance: Instance, in_background: bool) -> Iterator[Transfer]:
+    """Give the transfer of an agreed instance, and finish the instance however that ends."""
     transports = set[str]()
 
+    # This must not refer to the transfer: that cycle would keep the result alive until a garbage collection.
     def report(has_advanced: bool) -> None:
         if channel.epoch > instance.epoch:
             raise _EpochEndedError
         if has_advanced:
-            allowance = instance.operation.nbytes / _SLOWEST_NETWORK if "mpi" in transports else 0
+            allowance = instance.operation.nbytes / _SLOWEST_NETWORK if MPI_NAME in transports else 0
             channel.moved_at = time.monotonic() + allowance
 
-    wire = engine.wire
-    transfer = Transfer(
-        wire, instance.order, 1 + instance.order % wire.last_tag, False, in_background, report, transports
-    )
+    tag = 1 + instance.order % engine.endpoint.last_tag
+    transfer = Transfer(engine.endpoint, instance.order, tag, False, in_background, report, transports)
     try:
         yield transfer
     except BaseException as error:
+        is_interrupt = not isinstance(error, Exception)
         if not isinstance(error, _EpochEndedError):
-            kind = CollectiveError if isinstance(error, Exception) else CancelledError
             cause = f"{instance.located}: on rank {engine.rank} the transfer was stopped by {error!r}."
-            engine.abort(channel, instance.epoch, Failure.of(kind, cause))
-        assert channel.failure
-        _, cause, fix = channel.failure
-        if not cause.startswith(instance.name):
-            cause = f"{instance.located}: it was lost with another transfer among its members.\n{cause}"
-        instance.failure = Failure(channel.failure.kind, cause, fix)
-        if not isinstance(error, Exception):
+            engine.abort(
+                channel, instance.epoch, Failure.of(CancelledError if is_interrupt else CollectiveError, cause)
+            )
+        instance.failure = _failure_in_epoch(channel, instance)
+        if is_interrupt:
             instance.is_seen = True
             raise
     finally:
-        instance.transports = " and ".join(sorted(transfer.transports))
+        instance.transports = " and ".join(sorted(transports))
         with engine.lock:
-            channel.open_express()
+            channel.open_fast_path()
             del engine.live[instance.ticket]
             instance.finish(instance.result, instance.failure)
 
 
-def is_usable(out: Array, source: Array, pattern: Pattern) -> bool:
+def _failure_in_epoch(channel: Channel, instance: Instance) -> Failure:
+    """Return what ended a channel's epoch, as the failure of one of that epoch's instances."""
+    failure = channel.failure
+    assert failure is not None
+    if failure.cause.startswith(instance.name):
+        return failure
+    cause = f"{instance.located}: it was lost with another transfer among its members.\n{failure.cause}"
+    return failure._replace(cause=cause)
+
+
+def can_write_to(out: Array, source: Array, pattern: Pattern) -> bool:
     """Return whether a transfer can write straight to `out`. All but an exchange can work in place."""
     if not out.flags.c_contiguous:
         return False

@@ -7,47 +7,18 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
-from typing import Any, TypedDict
 
 from nkern.backends import cache
 from nkern.comm.endpoint import is_ours
 from nkern.comm.matching.engine import Engine
 from nkern.comm.matching.instance import Stage
+from nkern.comm.matching.membership import Membership
+from nkern.comm.matching.messages import GroupView, Report, Stuck
 
+# The most collectives that a report lists.
 _LISTED = 3
+# Stands for a time that is infinitely long ago, in seconds.
 _NEVER = 1e9
-
-
-class Stuck(TypedDict):
-    """The wait of a rank that can start nothing until it ends. `age` is that of the list of missing ranks."""
-
-    ticket: int
-    located: str
-    missing: list[int]
-    blocked_for: float
-    age: float
-
-
-class Report(TypedDict):
-    """A rank's state.
-
-    Attributes:
-        compiled: the seconds since it last compiled.
-        line: where its main thread is.
-        waits: some of its unsettled collectives, in words.
-        held: the keys of those that it has yet to announce, once it has ended.
-        absent: as a leader, the group_ranks that each of the asker's tickets is waiting for.
-        groups: its own idea of each of the asker's groups.
-    """
-
-    ended: bool
-    compiled: float
-    line: str
-    waits: list[str]
-    held: list[str]
-    stuck: Any
-    absent: dict[str, list[int]]
-    groups: dict[str, Any]
 
 
 def report_on(engine: Engine, asker: int, tickets: Sequence[int] = (), groups: Sequence[str] = ()) -> Report:
@@ -63,26 +34,28 @@ def report_on(engine: Engine, asker: int, tickets: Sequence[int] = (), groups: S
 def _report(
     engine: Engine, asker: int, tickets: Sequence[int], groups: Sequence[str], stacks: dict[int, list[FrameType]]
 ) -> Report:
-    blocked = [instance for instance, _ in list(engine.blocked.values())]
+    blocked = [wait.instance for wait in list(engine.blocked.values())]
     others = (instance for instance in reversed(engine.live.values()) if instance not in blocked)
     waits = [f"is waiting in {instance.located}" for instance in blocked]
     for instance in itertools.islice(others, _LISTED):
         waits.append(f"{'gave up on' if instance.failure else 'has started'} {instance.located}")
-    known = [members for name in groups if (members := engine.registry.bound.get(name))]
+    absent = {str(ticket): engine.leader.absent(asker, ticket) for ticket in tickets}
+    bound = engine.registry.bound
     return Report(
-        ended=engine.has_ended,
-        compiled=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
+        has_ended=engine.has_ended,
+        since_compiling=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
         line=_own_line(_working_stack(stacks)),
         waits=waits[:_LISTED],
         held=[instance.key for instance in engine.held] if engine.has_ended else [],
         stuck=_stuck(engine, stacks),
-        absent={
-            str(ticket): group_ranks for ticket in tickets if (group_ranks := engine.arbiter.absent(asker, ticket))
-        },
-        groups={
-            members.name: [str(members), members.ranks, members.attempt is None, members.line] for members in known
-        },
+        absent={ticket: members for ticket, members in absent.items() if members},
+        groups={name: _group_view(bound[name]) for name in groups if name in bound},
     )
+
+
+def _group_view(members: Membership) -> GroupView:
+    was_listed = members.attempt is None
+    return GroupView(text=str(members), ranks=members.ranks or (), was_listed=was_listed, line=members.line)
 
 
 def describe(rank: int, report: Report | None) -> str:
@@ -90,10 +63,11 @@ def describe(rank: int, report: Report | None) -> str:
     if report is None:
         return f"  rank {rank} does not answer: it is stopped, or in a long call that holds the GIL"
     states = list(report["waits"])
-    if report["ended"]:
+    if report["has_ended"]:
         states.insert(0, "has ended")
     elif not any(state.startswith("is waiting") for state in states):
-        states.insert(0, f"is {'running' if report['compiled'] else 'compiling at'} {report['line']}")
+        activity = "running" if report["since_compiling"] else "compiling at"
+        states.insert(0, f"is {activity} {report['line']}")
     return f"  rank {rank} {', and '.join(states)}"
 
 
@@ -133,7 +107,10 @@ def _seconds_since_compiling(frames: Sequence[FrameType]) -> float:
 
 
 def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
-    """Any other thread, callback or held instance might yet start what the others wait for, as might a timeout."""
+    """Return this rank's one wait, if nothing here can start a collective until that ends.
+
+    Another thread, a callback or a held instance could, and so could a program that set a timeout and expects it.
+    """
     ours = {thread.ident for thread in threading.enumerate() if is_ours(thread)}
     blocked = dict(engine.blocked)
     if len(blocked) != 1 or stacks.keys() - ours != blocked.keys():
@@ -141,7 +118,8 @@ def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
     if engine.callbacks or not all(instance.is_done for instance in engine.held):
         return None
     ((instance, since),) = blocked.values()
-    if instance.is_done or instance.stage is not Stage.ANNOUNCED or not instance.is_patient or not instance.missing:
+    awaits_members = not instance.is_done and instance.stage is Stage.ANNOUNCED and instance.missing
+    if not awaits_members or not instance.has_default_timeout:
         return None
     now = time.monotonic()
     return Stuck(
@@ -149,5 +127,5 @@ def _stuck(engine: Engine, stacks: dict[int, list[FrameType]]) -> Stuck | None:
         located=instance.located,
         missing=instance.missing,
         blocked_for=now - since,
-        age=now - instance.looked,
+        age=now - instance.looked_at,
     )

@@ -1,1 +1,1 @@
-"""The ways in which agreed data moves, and the choice among them."""
+"""The ways in which agreed data moves. Each is a `transfer.Transport`, and `selection` chooses among them."""

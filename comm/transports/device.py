@@ -1,165 +1,217 @@
-"""Transfers of arrays that are on GPUs: straight through a CUDA-aware MPI, or else staged through the host.
-
-Staging cuts every block into the same number of chunks. While the host's transports carry one, the next is copied from
-the GPU and the last is copied to it.
-"""
+"""Transfers of arrays that are on GPUs: straight through a CUDA-aware MPI, or else staged through the host."""
 
 import ctypes
 import functools
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 from nkern.arrays.devices import DeviceArray, gpu
+from nkern.comm.endpoint import Addressed, Request
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, span, spans
-from nkern.comm.transports.transfer import Segment, Transfer, scratch
+from nkern.comm.transports.transfer import Segment, Transfer, Transport, scratch, segment_count
 from nkern.infer import dtypes
-from nkern.infer.dtypes import Array
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import SetupError
 
-# The bytes of a block in one chunk, unless that would make too many; and of one message, since MPI counts in 32 bits.
-CHUNK, MESSAGE = 2**22, 2**30
+# The bytes of a block in one chunk, unless that would make too many chunks.
+CHUNK = 2**22
 _MOST_CHUNKS = 64
+# Blocks are cut at multiples of the largest element's size.
+_ALIGNMENT = 16
+# The most bytes in one message, since MPI counts in 32 bits.
+MESSAGE = 2**30
 
 
-def is_aware(mpi: Any) -> bool:
+class DeviceMemory(NamedTuple):
+    """Says that a collective's arrays are on a GPU. Its text is one of the terms that the members compare."""
+
+    is_readable_by_mpi: bool
+
+    def __str__(self) -> str:
+        return "cuda, with a CUDA-aware MPI" if self.is_readable_by_mpi else "cuda"
+
+
+def is_aware(mpi: ModuleType | None) -> bool:
     """Return whether MPI reads a GPU's memory: as `NKERN_CUDA_AWARE_MPI` says, or else as the library does."""
     forced = os.environ.get("NKERN_CUDA_AWARE_MPI", "")
     if forced not in ("", "0", "1"):
         raise SetupError(f"NKERN_CUDA_AWARE_MPI is {forced!r}.", "Unset it, or set it to 0 or 1.")
-    return mpi is not None and (forced == "1" if forced else _says_so(mpi.__file__))
+    if mpi is None:
+        return False
+    return forced == "1" if forced else _supports_cuda(mpi.__file__)
 
 
 @functools.cache
-def _says_so(library: str) -> bool:
+def _supports_cuda(library: str) -> bool:
     query = getattr(ctypes.CDLL(library), "MPIX_Query_cuda_support", None)
     return query is not None and query() == 1
 
 
-def _blocks(pattern: Pattern, group_rank: int) -> tuple[list[Block], list[Block]]:
-    """Return the blocks, all flat, that a pattern reads and writes on this member."""
-    if isinstance(pattern, Exchange):
-        return list(dict.fromkeys(x for _, x in pattern.sends)), [x for _, x in pattern.receives]
-    if isinstance(pattern, Broadcast):
-        return [span(0, pattern.nbytes)] * (pattern.root == group_rank), [span(0, pattern.nbytes)]
-    parts = spans(pattern.cuts) if pattern.cuts else [span(0, pattern.nbytes)]
-    mine = [span(0, parts[group_rank if pattern.cuts else 0].nbytes)]
-    return (mine, parts) if isinstance(pattern, Gather) else (parts, mine)
+class _Chunk(NamedTuple):
+    """One piece of each block that a pattern reads and writes, and the pattern for arrays that hold them end to end."""
+
+    pattern: Pattern
+    reads: list[Block]
+    writes: list[Block]
 
 
-def _chunk(pattern: Pattern, group_rank: int, index: int, count: int) -> tuple[Pattern, list[Block], list[Block]]:
-    """Return one chunk as a pattern of its own, whose arrays hold these pieces of the blocks end to end."""
+class _Fetch(NamedTuple):
+    """A chunk whose source is on its way to the host, and what waits for that."""
 
-    def piece(block: Block) -> Block:
-        step = -(-block.nbytes // (16 * count)) * 16
-        return span(*(block.offset + min(at * step, block.nbytes) for at in (index, index + 1)))
-
-    whole_reads, whole_writes = _blocks(pattern, group_rank)
-    reads, writes = list(map(piece, whole_reads)), list(map(piece, whole_writes))
-    read_cuts, write_cuts = (cuts_of(x.nbytes for x in blocks) for blocks in (reads, writes))
-    if isinstance(pattern, Exchange):
-        homes = dict(zip(whole_reads, spans(read_cuts), strict=True))
-        receives = list(zip((peer for peer, _ in pattern.receives), spans(write_cuts), strict=True))
-        pattern = Exchange(
-            [(peer, homes[x]) for peer, x in pattern.sends], receives, pattern.scale // count, pattern.is_plain
-        )
-    elif isinstance(pattern, Reduce):
-        pattern = pattern._replace(nbytes=read_cuts[-1], cuts=pattern.cuts and read_cuts)
-    else:
-        pattern = Gather(write_cuts) if isinstance(pattern, Gather) else pattern._replace(nbytes=write_cuts[-1])
-    return pattern, reads, writes
+    chunk: _Chunk
+    source: Array
+    wait: Callable[[], None]
 
 
-def run_staged(
-    pattern: Pattern,
-    group_rank: int,
-    source: DeviceArray,
-    target: DeviceArray,
-    carry: Callable[[Pattern, Array, Array], None],
-) -> None:
-    """Carry out a pattern by `carry`, which takes bytes on the host. The current stream is for the copies alone."""
-    scale = pattern.scale if isinstance(pattern, Exchange) else pattern.nbytes
-    count = min(max(-(-scale // CHUNK), 1), _MOST_CHUNKS)
+class Staged(Transport[DeviceArray]):
+    """Carries any pattern by one of the host's transports. The current stream must be for its copies alone.
 
-    def fetch(index: int) -> tuple[Pattern, Array, Callable[[], None], list[Block]]:
-        chunk, reads, writes = _chunk(pattern, group_rank, index, count)
-        cuts = cuts_of(x.nbytes for x in reads)
-        given = gpu().pinned(cuts[-1])
-        for block, at in zip(reads, cuts, strict=False):
-            gpu().copy(given.ctypes.data + at, source.address + block.offset, block.nbytes)
-        return chunk, given, gpu().mark(), writes
+    Every block is cut into the same number of chunks. While the host carries one, the next is copied from the GPU and
+    the last is copied to it.
+    """
 
-    # The pool would hand out a buffer again while a copy still used it, so these are kept until theirs is done.
-    upcoming, leaving = fetch(0), list[Array]()
-    try:
-        for index in range(count):
-            (chunk, given, wait, writes), leaving = upcoming, leaving[-2:]
-            upcoming = fetch(index + 1) if index + 1 < count else upcoming
-            wait()
-            cuts = cuts_of(x.nbytes for x in writes)
-            leaving.append(landed := gpu().pinned(cuts[-1]))
-            carry(chunk, given, landed)
-            for block, at in zip(writes, cuts, strict=False):
-                gpu().copy(target.address + block.offset, landed.ctypes.data + at, block.nbytes)
-    finally:
-        gpu().synchronise()
+    def __init__(self, host: Transport[Array], group_rank: int) -> None:
+        self._host = host
+        self._group_rank = group_rank
+
+    def run(self, pattern: Pattern, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
+        scale = pattern.scale if isinstance(pattern, Exchange) else pattern.nbytes
+        count = min(max(segment_count(scale, CHUNK), 1), _MOST_CHUNKS)
+        upcoming = self._fetch(pattern, source, 0, count)
+        # The pool would hand out a buffer again while a copy still read it, so the latest are kept.
+        results: list[Array] = []
+        try:
+            for index in range(count):
+                current = upcoming
+                del results[:-2]
+                if index + 1 < count:
+                    upcoming = self._fetch(pattern, source, index + 1, count)
+                current.wait()
+                writes = current.chunk.writes
+                cuts = cuts_of(block.nbytes for block in writes)
+                result = gpu().pinned(cuts[-1])
+                results.append(result)
+                self._host.run(current.chunk.pattern, current.source, result, transfer)
+                for block, offset in zip(writes, cuts, strict=False):
+                    gpu().copy(target.address + block.offset, result.ctypes.data + offset, block.nbytes)
+        finally:
+            gpu().synchronise()
+        transfer.transports.add("staging")
+
+    def _fetch(self, pattern: Pattern, source: DeviceArray, index: int, count: int) -> _Fetch:
+        chunk = self._chunk(pattern, index, count)
+        cuts = cuts_of(block.nbytes for block in chunk.reads)
+        staged = gpu().pinned(cuts[-1])
+        for block, offset in zip(chunk.reads, cuts, strict=False):
+            gpu().copy(staged.ctypes.data + offset, source.address + block.offset, block.nbytes)
+        return _Fetch(chunk, staged, gpu().mark())
+
+    def _chunk(self, pattern: Pattern, index: int, count: int) -> _Chunk:
+        whole_reads, whole_writes = self._blocks(pattern)
+        reads = [_piece(block, index, count) for block in whole_reads]
+        writes = [_piece(block, index, count) for block in whole_writes]
+        read_cuts = cuts_of(block.nbytes for block in reads)
+        write_cuts = cuts_of(block.nbytes for block in writes)
+        match pattern:
+            case Exchange():
+                staged = dict(zip(whole_reads, spans(read_cuts), strict=True))
+                senders = [peer for peer, _ in pattern.receives]
+                pattern = pattern._replace(
+                    sends=[(peer, staged[block]) for peer, block in pattern.sends],
+                    receives=list(zip(senders, spans(write_cuts), strict=True)),
+                    scale=pattern.scale // count,
+                )
+            case Reduce():
+                pattern = pattern._replace(nbytes=read_cuts[-1], cuts=read_cuts if pattern.cuts else None)
+            case Gather():
+                pattern = Gather(write_cuts)
+            case Broadcast():
+                pattern = pattern._replace(nbytes=write_cuts[-1])
+        return _Chunk(pattern, reads, writes)
+
+    def _blocks(self, pattern: Pattern) -> tuple[list[Block], list[Block]]:
+        """Return the blocks, all flat, that a pattern reads and writes on this member."""
+        if isinstance(pattern, Exchange):
+            distinct_sends = dict.fromkeys(block for _, block in pattern.sends)
+            return list(distinct_sends), [block for _, block in pattern.receives]
+        whole = [span(0, pattern.nbytes)]
+        if isinstance(pattern, Broadcast):
+            return (whole if pattern.root == self._group_rank else []), whole
+        if not pattern.cuts:
+            return whole, whole
+        parts = spans(pattern.cuts)
+        own = [span(0, parts[self._group_rank].nbytes)]
+        return (own, parts) if isinstance(pattern, Gather) else (parts, own)
 
 
-def run_direct(
-    pattern: Pattern,
-    group_rank: int,
-    ranks: Sequence[int],
-    source: DeviceArray,
-    target: DeviceArray,
-    transfer: Transfer,
-) -> None:
-    """Carry out a pattern by messages between GPUs. The target is not the caller's. Pieces merge in rank order."""
-    if isinstance(pattern, Reduce):
-        cuts = pattern.parts(len(ranks))
-        nbytes = cuts[group_rank + 1] - cuts[group_rank]
-        layers, places = DeviceArray.empty((len(ranks) * nbytes,), dtypes.uint8), spans(cuts_of([nbytes] * len(ranks)))
-        run_direct(
-            Exchange(list(enumerate(spans(cuts))), list(enumerate(places)), nbytes),
-            group_rank,
-            ranks,
-            source,
-            layers,
-            transfer,
-        )
-        mine = _within(target, span(0, nbytes) if pattern.cuts else spans(cuts)[group_rank], pattern.dtype)
-        gpu().merge(pattern.op, mine, [_within(layers, block, pattern.dtype) for block in places], pattern.divisor)
+def _piece(block: Block, index: int, count: int) -> Block:
+    length = segment_count(block.nbytes, _ALIGNMENT * count) * _ALIGNMENT
+    start = min(index * length, block.nbytes)
+    stop = min(start + length, block.nbytes)
+    return span(block.offset + start, block.offset + stop)
+
+
+class CudaAware(Transport[DeviceArray]):
+    """Carries any pattern by MPI messages between GPUs. Pieces are merged in order of group rank."""
+
+    needs_own_target = True
+
+    def __init__(self, ranks: Sequence[int], group_rank: int) -> None:
+        self._ranks = ranks
+        self._group_rank = group_rank
+
+    def run(self, pattern: Pattern, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
+        if isinstance(pattern, Reduce):
+            self._reduce(pattern, source, target, transfer)
+        else:
+            self._exchange(pattern.as_exchange(self._group_rank, len(self._ranks)), source, target, transfer)
+        transfer.transports.add("cuda-aware")
+
+    def _reduce(self, pattern: Reduce, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
+        size = len(self._ranks)
+        cuts = pattern.parts(size)
+        parts = spans(cuts)
+        nbytes = parts[self._group_rank].nbytes
+        received = DeviceArray.empty((size * nbytes,), dtypes.uint8)
+        places = spans(cuts_of([nbytes] * size))
+        self._exchange(Exchange(list(enumerate(parts)), list(enumerate(places)), nbytes), source, received, transfer)
+
+        own = _view(target, span(0, nbytes) if pattern.cuts else parts[self._group_rank], pattern.dtype)
+        pieces = [_view(received, block, pattern.dtype) for block in places]
+        gpu().merge(pattern.op, own, pieces, pattern.divisor)
         gpu().synchronise()
         if not pattern.cuts:
-            run_direct(Gather(cuts), group_rank, ranks, mine, target, transfer)
-        return
-    if not isinstance(pattern, Exchange):
-        pattern = pattern.as_exchange(group_rank, len(ranks))
-    sends, receives = (
-        {peer: _within(array, x) for peer, x in blocks}
-        for array, blocks in [(source, pattern.sends), (target, pattern.receives)]
-    )
-    kept, home = sends.pop(group_rank, None), receives.pop(group_rank, None)
-    if kept is not None and home is not None and kept.address != home.address:
-        home[...] = kept
+            self._exchange(Gather(cuts).as_exchange(self._group_rank, size), own, target, transfer)
 
-    def post(start: int, stop: int) -> list[Any]:
-        parcels: Any = (
-            [(ranks[peer], x[start:stop]) for peer, x in side.items() if x.size > start] for side in (sends, receives)
-        )
-        return transfer.wire.start(next(parcels), next(parcels), transfer.tag)
+    def _exchange(self, pattern: Exchange, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
+        sends = {self._ranks[peer]: _view(source, block) for peer, block in pattern.sends}
+        receives = {self._ranks[peer]: _view(target, block) for peer, block in pattern.receives}
+        own_source = sends.pop(self._ranks[self._group_rank], None)
+        own_target = receives.pop(self._ranks[self._group_rank], None)
+        if own_source is not None and own_target is not None and own_source.address != own_target.address:
+            own_target[...] = own_source
 
-    def begin(index: int) -> Segment:
-        return post(index * MESSAGE, (index + 1) * MESSAGE), lambda: None
+        def start(index: int) -> Segment:
+            return Segment(transfer.endpoint.start(_messages(sends, index), _messages(receives, index), transfer.tag))
 
-    def confirm() -> list[Any]:
-        parcels = ([(ranks[peer], scratch(0)) for peer, x in side.items() if x.size] for side in (sends, receives))
-        return transfer.wire.start(next(parcels), next(parcels), transfer.tag)
+        def confirm() -> list[Request]:
+            return transfer.endpoint.start(_confirmations(sends), _confirmations(receives), transfer.tag)
 
-    transfer.stream(
-        -(-max((x.size for x in (*sends.values(), *receives.values())), default=0) // MESSAGE), begin, confirm
-    )
-    gpu().synchronise()
+        longest = max((data.size for data in (*sends.values(), *receives.values())), default=0)
+        transfer.pipeline(segment_count(longest, MESSAGE), start, confirm)
+        gpu().synchronise()
 
 
-def _within(array: DeviceArray, block: Block, dtype: dtypes.DType = dtypes.uint8) -> DeviceArray:
+def _messages(by_rank: dict[int, DeviceArray], index: int) -> list[Addressed]:
+    start = index * MESSAGE
+    return [(rank, data[start : start + MESSAGE]) for rank, data in by_rank.items() if data.size > start]
+
+
+def _confirmations(by_rank: dict[int, DeviceArray]) -> list[Addressed]:
+    return [(rank, scratch(0)) for rank, data in by_rank.items() if data.size]
+
+
+def _view(array: DeviceArray, block: Block, dtype: DType = dtypes.uint8) -> DeviceArray:
     return array.at(block.offset, (block.nbytes // dtype.itemsize,), (dtype.itemsize,), dtype)

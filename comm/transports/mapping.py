@@ -10,7 +10,7 @@ import secrets
 import weakref
 
 from nkern.comm import launcher
-from nkern.comm.transports.mpi_messages import Messages
+from nkern.comm.transports.mpi_messages import MpiMessages
 from nkern.comm.transports.transfer import Transfer
 
 _CLOSE_ON_EXEC = 1
@@ -18,15 +18,16 @@ _CLOSE_ON_EXEC = 1
 _mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 
 
-def share_memory(messages: Messages, nbytes: int, transfer: Transfer) -> mmap.mmap | None:
+def share_memory(messages: MpiMessages, nbytes: int, transfer: Transfer) -> mmap.mmap | None:
     """Return zeroed memory that all the members of one machine see, or None on all if any cannot have it."""
     has_room = sum(_mapped.values()) + nbytes <= launcher.shared_memory_limit()
     nonce = secrets.randbits(63)
-    descriptor = _create(nonce, nbytes) if has_room and messages.group_rank == 0 else -1
+    is_maker = has_room and messages.group_rank == 0
+    descriptor = _create(nonce, nbytes) if is_maker else -1
     try:
-        offer = messages.share([os.getpid(), descriptor, nonce], transfer)[0]
-        mapping = _attach(*offer, nbytes=nbytes) if has_room else None
-        if not all(answer for (answer,) in messages.share([mapping is not None], transfer)):
+        offers = messages.all_gather_numbers([os.getpid(), descriptor, nonce], transfer)
+        mapping = _attach(*offers[0], nbytes=nbytes) if has_room else None
+        if not messages.all_agree(mapping is not None, transfer):
             return None
     finally:
         if descriptor >= 0:
@@ -36,16 +37,25 @@ def share_memory(messages: Messages, nbytes: int, transfer: Transfer) -> mmap.mm
     return mapping
 
 
-def can_pull(messages: Messages, transfer: Transfer) -> bool:
+def can_pull(messages: MpiMessages, transfer: Transfer) -> bool:
     """Return whether every member may read the others' memory. A hardened kernel or container forbids it."""
-    nonce, found = ctypes.c_int64(secrets.randbits(63)), ctypes.c_int64()
-    pull, ranges = getattr(ctypes.CDLL(None), "process_vm_readv", None), ctypes.c_size_t * 2
-    one, works = ctypes.c_ulong(1), pull is not None
-    for process, address, expected in messages.share([os.getpid(), ctypes.addressof(nonce), nonce.value], transfer):
-        if works and pull:
-            pull(process, ranges(ctypes.addressof(found), 8), one, ranges(address, 8), one, ctypes.c_ulong(0))
-            works = found.value == expected
-    return all(answer for (answer,) in messages.share([works], transfer))
+    nonce = ctypes.c_int64(secrets.randbits(63))
+    offers = messages.all_gather_numbers([os.getpid(), ctypes.addressof(nonce), nonce.value], transfer)
+    works = all(_pulled_word(process, address) == expected for process, address, expected in offers)
+    return messages.all_agree(works, transfer)
+
+
+def _pulled_word(process: int, address: int) -> int | None:
+    """Return the int64 at an address in another process, or None if it cannot be read."""
+    pull = getattr(ctypes.CDLL(None), "process_vm_readv", None)
+    if pull is None:
+        return None
+    word = ctypes.c_int64()
+    nbytes = ctypes.sizeof(word)
+    iovec = ctypes.c_size_t * 2
+    one = ctypes.c_ulong(1)
+    pulled = pull(process, iovec(ctypes.addressof(word), nbytes), one, iovec(address, nbytes), one, ctypes.c_ulong(0))
+    return word.value if pulled == nbytes else None
 
 
 def _create(nonce: int, nbytes: int) -> int:

@@ -1,12 +1,23 @@
 """Transfers as MPI messages straight between members."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from nkern.comm.endpoint import Request
 from nkern.comm.transports import merging
 from nkern.comm.transports.patterns import Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
-from nkern.comm.transports.transfer import COPIED, Segment, Transfer, deliver, outgoing, scratch
+from nkern.comm.transports.transfer import (
+    COPIED_UP_TO,
+    Segment,
+    Transfer,
+    Transport,
+    deliver,
+    scratch,
+    segment_count,
+    segment_of,
+    send_buffer,
+)
 from nkern.infer.dtypes import Array
 
 # MPI counts in 32 bits. Shorter messages would be slower: over TCP each one's handshake queues behind the others' data.
@@ -16,101 +27,117 @@ MERGED_SEGMENT = 2**23
 # Up to this many bytes in all, every member merges the whole, which saves a round.
 _ONE_ROUND = 2**16
 
-Parcels = Sequence[tuple[int, Array]]
+# Arrays of bytes, each with the group rank that it goes to or comes from.
+Buffers = Sequence[tuple[int, Array]]
 
 
-class Messages:
-    """Carries any pattern among `ranks`. Pieces are merged in order of group_rank."""
+class MpiMessages(Transport[Array]):
+    """Carries any pattern among `ranks`. Pieces are merged in order of group rank."""
 
     def __init__(self, ranks: Sequence[int], group_rank: int) -> None:
-        self.ranks, self.group_rank, self.size = ranks, group_rank, len(ranks)
+        self.ranks = ranks
+        self.group_rank = group_rank
+        self.size = len(ranks)
 
     def run(self, pattern: Pattern, source: Array, target: Array, transfer: Transfer) -> None:
-        """Carry out a pattern on arrays of bytes."""
         if isinstance(pattern, Reduce):
             self._reduce(pattern, source, target, transfer)
-        elif isinstance(pattern, Exchange):
-            self._exchange(pattern, source, target, transfer)
         else:
             self._exchange(pattern.as_exchange(self.group_rank, self.size), source, target, transfer)
 
-    def share(self, numbers: Sequence[int], transfer: Transfer) -> list[list[int]]:
+    def all_gather_numbers(self, numbers: Sequence[int], transfer: Transfer) -> list[list[int]]:
         """Return every member's few numbers."""
         table = np.empty((self.size, len(numbers)), np.int64)
         pattern = Gather(even_cuts(self.size, self.size, table[0].nbytes))
         self.run(pattern, bytes_of(np.array(numbers, np.int64)), bytes_of(table), transfer)
         return table.tolist()
 
-    def swap(self, sends: Parcels, receives: Parcels, transfer: Transfer) -> None:
-        """Send and receive arrays of bytes. Those between two group_ranks pair up in order."""
-        sends = [(group_rank, outgoing(data)) for group_rank, data in sends]
+    def all_agree(self, answer: bool, transfer: Transfer) -> bool:
+        """Return whether every member's answer is yes."""
+        return all(each for (each,) in self.all_gather_numbers([answer], transfer))
+
+    def send_receive(self, sends: Buffers, receives: Buffers, transfer: Transfer) -> None:
+        """Send and receive arrays of bytes. Those between two members pair up in order."""
+        sends = [(peer, send_buffer(data)) for peer, data in sends]
 
         def start(index: int) -> Segment:
             wanted = _segments(receives, index, SEGMENT)
-            landings = [(group_rank, transfer.landing(part)) for group_rank, part in wanted]
+            buffers = [(peer, transfer.receive_buffer(part)) for peer, part in wanted]
 
             def finish() -> None:
-                for (_, landed), (_, part) in zip(landings, wanted, strict=True):
-                    deliver(landed, part)
+                for (_, buffer), (_, part) in zip(buffers, wanted, strict=True):
+                    deliver(buffer, part)
 
-            return self._post(_segments(sends, index, SEGMENT), landings, transfer), finish
+            return Segment(self._start(_segments(sends, index, SEGMENT), buffers, transfer), finish)
 
-        transfer.stream(_count([*sends, *receives], SEGMENT), start, self._confirmation(sends, receives, transfer))
+        count = _longest_count((data for _, data in (*sends, *receives)), SEGMENT)
+        transfer.pipeline(count, start, self._confirmation(sends, receives, transfer))
 
-    def _confirmation(self, sends: Parcels, receives: Parcels, transfer: Transfer) -> Callable[[], list[object]] | None:
-        to, of = (
-            [(group_rank, scratch(0)) for group_rank, data in parcels if data.size > COPIED]
-            for parcels in (sends, receives)
-        )
-        return (lambda: self._post(to, of, transfer)) if to or of else None
+    def _confirmation(
+        self, sends: Buffers, receives: Buffers, transfer: Transfer
+    ) -> Callable[[], list[Request]] | None:
+        """Return what follows each message that was not sent from a copy with an empty one."""
+        told = [(peer, scratch(0)) for peer, data in sends if data.size > COPIED_UP_TO]
+        heard = [(peer, scratch(0)) for peer, data in receives if data.size > COPIED_UP_TO]
+        if not told and not heard:
+            return None
+        return lambda: self._start(told, heard, transfer)
 
-    def _post(self, sends: Parcels, receives: Parcels, transfer: Transfer) -> list[object]:
-        ranks = self.ranks
-        return transfer.wire.start(
-            [(ranks[s], x) for s, x in sends], [(ranks[s], x) for s, x in receives], transfer.tag
-        )
+    def _start(self, sends: Buffers, receives: Buffers, transfer: Transfer) -> list[Request]:
+        outgoing = [(self.ranks[peer], data) for peer, data in sends]
+        incoming = [(self.ranks[peer], data) for peer, data in receives]
+        return transfer.endpoint.start(outgoing, incoming, transfer.tag)
 
     def _exchange(self, pattern: Exchange, source: Array, target: Array, transfer: Transfer) -> None:
-        sends = {group_rank: block.within(source) for group_rank, block in pattern.sends}
-        receives = {group_rank: block.within(target) for group_rank, block in pattern.receives}
-        kept, home = sends.pop(self.group_rank, None), receives.pop(self.group_rank, None)
-        packed = {group_rank: part if part.ndim == 1 else scratch(part.size) for group_rank, part in receives.items()}
-        self.swap([(group_rank, part.ravel()) for group_rank, part in sends.items()], list(packed.items()), transfer)
-        for group_rank, part in receives.items():
-            deliver(packed[group_rank], part)
-        if kept is not None and home is not None:
-            deliver(kept, home)
+        sends = {peer: block.within(source) for peer, block in pattern.sends}
+        receives = {peer: block.within(target) for peer, block in pattern.receives}
+        own_source = sends.pop(self.group_rank, None)
+        own_target = receives.pop(self.group_rank, None)
+        # A block in rows is packed for the journey.
+        outgoing = [(peer, part.ravel()) for peer, part in sends.items()]
+        incoming = [(peer, part if part.ndim == 1 else scratch(part.size)) for peer, part in receives.items()]
+        self.send_receive(outgoing, incoming, transfer)
+        for peer, packed in incoming:
+            deliver(packed, receives[peer])
+        if own_source is not None and own_target is not None:
+            deliver(own_source, own_target)
 
     def _reduce(self, pattern: Reduce, source: Array, target: Array, transfer: Transfer) -> None:
         if pattern.cuts is None and (self.size == 2 or pattern.nbytes * self.size <= _ONE_ROUND):
-            self._merge(pattern, [source] * self.size, target, transfer)
+            self._reduce_scatter(pattern, [source] * self.size, target, transfer)
             return
         cuts = pattern.parts(self.size)
-        mine = target if pattern.cuts else target[cuts[self.group_rank] : cuts[self.group_rank + 1]]
-        self._merge(pattern, [part.within(source) for part in spans(cuts)], mine, transfer)
-        if pattern.cuts is None:
-            self.run(Gather(cuts), mine, target, transfer)
+        parts = [block.within(source) for block in spans(cuts)]
+        if pattern.cuts:
+            self._reduce_scatter(pattern, parts, target, transfer)
+            return
+        own = target[cuts[self.group_rank] : cuts[self.group_rank + 1]]
+        self._reduce_scatter(pattern, parts, own, transfer)
+        self.run(Gather(cuts), own, target, transfer)
 
-    def _merge(self, pattern: Reduce, parts: Sequence[Array], target: Array, transfer: Transfer) -> None:
-        """Send each group_rank its part, and merge those that arrive."""
-        sends = [(group_rank, outgoing(part)) for group_rank, part in enumerate(parts) if group_rank != self.group_rank]
-        length = max(MERGED_SEGMENT >> (self.size - 2).bit_length(), MERGED_SEGMENT // 128)
+    def _reduce_scatter(self, pattern: Reduce, parts: Sequence[Array], target: Array, transfer: Transfer) -> None:
+        """Send each member its part, and merge those that arrive."""
+        peers = [peer for peer in range(self.size) if peer != self.group_rank]
+        sends = [(peer, send_buffer(parts[peer])) for peer in peers]
+        # The peers share the memory, in lengths that are powers of two and so hold whole elements.
+        length = max(MERGED_SEGMENT >> (len(peers) - 1).bit_length(), MERGED_SEGMENT // 128)
 
         def start(index: int) -> Segment:
-            own, out = (array[index * length :][:length] for array in (parts[self.group_rank], target))
-            pieces = [own if group_rank == self.group_rank else scratch(own.size) for group_rank in range(self.size)]
-            receives = [(group_rank, pieces[group_rank]) for group_rank, _ in sends if own.size]
-            requests = self._post(_segments(sends, index, length), receives, transfer)
-            return requests, lambda: merging.merge(pattern, out, pieces)
+            own = segment_of(parts[self.group_rank], index, length)
+            out = segment_of(target, index, length)
+            pieces = [own if member == self.group_rank else scratch(own.size) for member in range(self.size)]
+            receives = [(peer, pieces[peer]) for peer in peers] if own.size else []
+            requests = self._start(_segments(sends, index, length), receives, transfer)
+            return Segment(requests, lambda: merging.merge(pattern, out, pieces))
 
-        confirm = self._confirmation(sends, [(group_rank, target) for group_rank, _ in sends], transfer)
-        transfer.stream(_count(list(enumerate(parts)), length), start, confirm)
-
-
-def _count(parcels: Parcels, length: int) -> int:
-    return -(-max((array.size for _, array in parcels), default=0) // length)
+        confirm = self._confirmation(sends, [(peer, target) for peer in peers], transfer)
+        transfer.pipeline(_longest_count(parts, length), start, confirm)
 
 
-def _segments(parcels: Parcels, index: int, length: int) -> Parcels:
+def _longest_count(arrays: Iterable[Array], length: int) -> int:
+    return segment_count(max((data.size for data in arrays), default=0), length)
+
+
+def _segments(buffers: Buffers, index: int, length: int) -> Buffers:
     start = index * length
-    return [(group_rank, array[start : start + length]) for group_rank, array in parcels if array.size > start]
+    return [(peer, data[start : start + length]) for peer, data in buffers if data.size > start]

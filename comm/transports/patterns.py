@@ -1,6 +1,6 @@
 """What a transfer does to the bytes of each member's source and target arrays, whatever carries it.
 
-Members are named by their group_rank, which is their position in the group.
+Members are named by their group rank, which is their position in the group.
 """
 
 import itertools
@@ -51,7 +51,8 @@ def cuts_of(sizes: Iterable[int]) -> Cuts:
 
 def even_cuts(count: int, parts: int, unit: int) -> Cuts:
     """Cut `count` units of `unit` bytes as `np.array_split` does."""
-    return cuts_of((count // parts + (part < count % parts)) * unit for part in range(parts))
+    least, longer_parts = divmod(count, parts)
+    return cuts_of([(least + 1) * unit] * longer_parts + [least * unit] * (parts - longer_parts))
 
 
 def bytes_of(array: Array) -> Array:
@@ -60,9 +61,9 @@ def bytes_of(array: Array) -> Array:
 
 
 class Exchange(NamedTuple):
-    """Blocks go from this member's source to some group_ranks, and come from some group_ranks to its target.
+    """Blocks go from this member's source to some members, and come from some members to its target.
 
-    There is at most one block each way for each group_rank. Of those to and from itself, at least one is flat.
+    There is at most one block each way for each member. Of those to and from itself, at least one is flat.
 
     Attributes:
         scale: the size of a typical block, on which all the members agree.
@@ -73,6 +74,10 @@ class Exchange(NamedTuple):
     receives: Sequence[tuple[int, Block]]
     scale: int
     is_plain: bool = False
+
+    def as_exchange(self, group_rank: int, size: int) -> "Exchange":
+        """Return itself."""
+        return self
 
 
 class Gather(NamedTuple):
@@ -103,7 +108,7 @@ class Broadcast(NamedTuple):
         """Return the same thing as blocks."""
         assert self.root is not None
         whole = span(0, self.nbytes)
-        sends = [(peer, whole) for peer in range(size) if group_rank == self.root]
+        sends = [(peer, whole) for peer in range(size)] if group_rank == self.root else []
         return Exchange(sends, [(self.root, whole)], self.nbytes, True)
 
 

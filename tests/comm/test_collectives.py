@@ -7,7 +7,7 @@ from layouts import assert_matches, quarters
 
 import nkern as nk
 from nkern import comm
-from nkern.comm.transports import mpi_messages as messages
+from nkern.comm.transports import mpi_messages
 
 pytestmark = pytest.mark.comm
 
@@ -33,10 +33,10 @@ def broadcast(group, root, x, **options):
 @pytest.mark.parametrize("hint", HINTS)
 @pytest.mark.parametrize("shape", [(), (0, 2), (2, 0), (1,), (60, 3), (7, 3), (60, 2501)])
 def test_every_collective(group, shape, hint, rng, monkeypatch):
-    monkeypatch.setattr(messages, "SEGMENT", 2**17)
-    monkeypatch.setattr(messages, "MERGED_SEGMENT", 2**17)
+    monkeypatch.setattr(mpi_messages, "SEGMENT", 2**17)
+    monkeypatch.setattr(mpi_messages, "MERGED_SEGMENT", 2**17)
     everyone = np.stack([quarters(rng, shape, "float32") for _ in group.ranks])
-    # The second call of each may take the express, and the third is strided.
+    # The second call of each may take the fast path, and the third is strided.
     for mine in (everyone[group.rank, ...], everyone[group.rank, ...], np.array(everyone[group.rank], order="F")):
         assert_matches(group.all_reduce(mine, final="div", hint=hint), merged(everyone, divisor=group.size))
         for root in (0, group.size - 1):

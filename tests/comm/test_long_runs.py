@@ -27,7 +27,7 @@ def test_memory_stays_flat(env):
             gc.collect()
             return sys.getallocatedblocks(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-        nk.comm.keyspace.REMEMBERED_KEYS = 64
+        nk.comm.matching.keys.REMEMBERED_KEYS = 64
         before, after = run(range(-9000, 0)), run(range({count}))
         assert after[0] - before[0] < 1000 and after[1] - before[1] < 4096, (before, after)
     """

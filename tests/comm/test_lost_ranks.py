@@ -105,7 +105,7 @@ def test_a_rank_frozen_mid_transfer_fails_it_and_writes_nothing_late(env):
         other = int(g.all_gather([os.getpid()])[1])
         g.all_gather(x, out=out)
         if g.rank == 0:
-            # Its first element shows that the express has begun, and a number in the order that the engine has.
+            # Its first element shows that the fast path has begun, and a number in the order that the engine has.
             out[2**24] = 0
             def freeze():
                 while not (out[2**24] or [c for c in comm.service.engine().live.values() if c.order]):
@@ -134,10 +134,10 @@ def test_what_a_sender_changes_after_giving_up_is_not_taken_for_its_message():
     source = """
         from nkern.comm.service import engine
 
-        x, other, start = np.ones(10**5), int(g.all_gather([os.getpid()])[1]), engine().wire.start
+        x, other, start = np.ones(10**5), int(g.all_gather([os.getpid()])[1]), engine().endpoint.start
 
         def freeze(*arguments):
-            engine().wire.start, requests = start, start(*arguments)
+            engine().endpoint.start, requests = start, start(*arguments)
             os.kill(os.getpid(), signal.SIGSTOP)
             return requests
 
@@ -147,7 +147,7 @@ def test_what_a_sender_changes_after_giving_up_is_not_taken_for_its_message():
                 time.sleep(0.01)
             return start(*arguments)
 
-        engine().wire.start = freeze if g.rank else once_frozen
+        engine().endpoint.start = freeze if g.rank else once_frozen
         try:
             if g.rank:
                 g.broadcast_recv(x.shape, x.dtype)

@@ -38,8 +38,9 @@ class Merge:
         def merged(at: Vec, lanes: int, mask: Vec | None) -> Vec:
             def piece(index: Vec | int) -> Vec:
                 start: Pointer = sources.follow(index) + at * size
-                for line in range(0, lanes * size * (mask is None), LINE):
-                    (start + _AHEAD + line).prefetch()
+                if mask is None:
+                    for line in range(0, lanes * size, LINE):
+                        (start + _AHEAD + line).prefetch()
                 return start.load(dtype, lanes, mask)
 
             total = Variable(piece(0))
@@ -48,10 +49,12 @@ class Merge:
             return _divided(total.value, divisor) if self.divides else total.value
 
         # Whole lines of the result come between two short ends.
-        lanes, wide = e.lanes(dtype), 2 * LINE // size
-        head = ((-out.as_int() & LINE - 1) // size).at_most(nbytes // size)
-        tail = nbytes // size - (nbytes // size - head & wide - 1)
-        can_stream = streams.differs(0) & (out.as_int() & size - 1).equals(0)
+        lanes = e.lanes(dtype)
+        wide = 2 * LINE // size
+        length = nbytes // size
+        head = ((-out.as_int() & (LINE - 1)) // size).at_most(length)
+        tail = length - ((length - head) & (wide - 1))
+        can_stream = streams.differs(0) & (out.as_int() & (size - 1)).equals(0)
         with e.range(head, tail, wide) as at:
             total = merged(at, wide, None)
             with e.when(can_stream):
@@ -59,7 +62,8 @@ class Merge:
             with e.when(~can_stream):
                 (out + at * size).store(total, dtype)
         with e.range(0, 2) as end:
-            first, last = select(end.equals(0), 0, tail), select(end.equals(0), head, nbytes // size)
+            first = select(end.equals(0), 0, tail)
+            last = select(end.equals(0), head, length)
             with e.range(first, last, lanes) as at:
                 mask = e.first(last - at, lanes)
                 (out + at * size).store(merged(at, lanes, mask), dtype, mask)

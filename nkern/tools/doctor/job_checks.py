@@ -150,7 +150,7 @@ def cuda() -> Iterator[Finding]:
     else:
         is_usable = True
         yield Finding(OK, "CUDA", f"{counted(driver.device_count(), 'GPU')} in sight, sm_{major}{minor}")
-    if mpi := environment().wire.mpi:
+    if mpi := environment().endpoint.mpi:
         source = "NKERN_CUDA_AWARE_MPI" if os.environ.get("NKERN_CUDA_AWARE_MPI") else "the library"
         if is_aware(mpi):
             yield Finding(OK, "CUDA-aware MPI", f"yes, says {source}")

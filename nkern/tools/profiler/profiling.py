@@ -5,14 +5,11 @@ import json
 import logging
 import os
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
-from nkern.comm import recording, timeline
-from nkern.comm.endpoint import pause
+from nkern.comm import mailbox, recording, timeline
 from nkern.comm.mailbox import Mailbox
-from nkern.comm.service import engine
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, Error, TracingError, user_line
 from nkern.infer.layout.placement import Placement
@@ -73,7 +70,7 @@ class _Session:
                     raise ArgumentError(f"max_events is {most}.", "Allow at least one event for each rank.")
                 step.facts = [f"max_events={most}"]
                 if len(team.ranks) > 1:
-                    _discard_letters()
+                    mailbox.discard(_PREFIX)
                 if team.is_leader:
                     # The block may change the working directory.
                     self._target, step.mine = destination(self._path), os.urandom(6).hex()
@@ -87,20 +84,20 @@ class _Session:
         self._token, self._rounds = step.everyones[0], []
         for _ in range(_ROUNDS if len(world.machines()) > 1 else 0):
             start = timeline.now()
-            keyspace_of(team.ranks).all_gather_object("profile", {}, None)
+            keyspace_of(team.ranks).all_gather_object("profile", {}, 0)
             self._rounds.append((start, timeline.now()))
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:
         """Hand in this rank's events. Return once the file is there, or sooner if this rank is raising `error`."""
         if os.getpid() != self._process:
             return
-        part = events.exported() | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
+        part = {**events.exported()} | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
         if world.rank() == 0:
             self._lead(part, error is None)
             return
         self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
         # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
-        if error is None or _soon_come([self._letter("start")], 2 * _GRACE):
+        if error is None or mailbox.ready_within([self._letter("start")], 2 * _GRACE):
             self._letter("start").read()
             if failure := json.loads(self._letter("outcome").read() or ""):
                 raise unpacked(failure)
@@ -116,7 +113,7 @@ class _Session:
         failure, letters = None, [self._letter("events", rank) for rank in self._others]
         try:
             try:
-                texts = {x.author: x.read() for x in (letters if is_patient else _soon_come(letters, _GRACE))}
+                texts = {x.author: x.read() for x in (letters if is_patient else mailbox.ready_within(letters, _GRACE))}
             finally:
                 self._tell("start")
             self._write({0: own} | {rank: json.loads(texts.pop(rank) or "") for rank in list(texts)})
@@ -151,19 +148,3 @@ class _Session:
                 os.unlink(self._partial)
             raise
         print(costs.text(self._path, ranks, times, absent, self.limit), flush=True)
-
-
-def _soon_come(letters: list[Mailbox], seconds: float) -> list[Mailbox]:
-    """Return those that can be read, once all can or the time is up."""
-    keys, start = {x.key for x in letters}, time.monotonic()
-    while keys and not keys <= engine().letters.keys() and (waited := time.monotonic() - start) < seconds:
-        engine().poll()
-        pause(waited)
-    return [x for x in letters if x.key in engine().letters]
-
-
-def _discard_letters() -> None:
-    """Those that came too late for the last profile are still there."""
-    with engine().lock:
-        for key in [key for key in engine().letters if key.startswith(_PREFIX)]:
-            del engine().letters[key]
