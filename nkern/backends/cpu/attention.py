@@ -8,13 +8,15 @@ causal product costs half, and a mostly empty cache costs little.
 import math
 import operator
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Generic
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu import halves, tiles
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
 from nkern.backends.cpu.target import Target
 from nkern.backends.cpu.tiles import Matrix, Operand
-from nkern.backends.llvm.flow import Variable
+from nkern.backends.llvm.flow import Variable, Word
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
@@ -24,25 +26,25 @@ STATE = 24
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Generic[Word]):
     """The kernel's parameters after the strides: its sizes, and the offsets and pitches in its scratch."""
 
-    width: int
-    keys: int
-    reach: int
-    key_step: int
-    thin: int
-    strict: int
-    q_pitch: int
-    k_panels: int
-    k_pitch: int
-    v_panels: int
-    v_pitch: int
-    scores: int
-    scores_pitch: int
-    sums: int
-    sums_pitch: int
-    states: int
+    width: Word
+    keys: Word
+    reach: Word
+    key_step: Word
+    thin: Word
+    strict: Word
+    q_pitch: Word
+    k_panels: Word
+    k_pitch: Word
+    v_panels: Word
+    v_pitch: Word
+    scores: Word
+    scores_pitch: Word
+    sums: Word
+    sums_pitch: Word
+    states: Word
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class AttentionKernel:
         """The dtype of the scores."""
         return dtypes.widened(self.q.dtype)
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, _, columns, scratch = e.arguments
@@ -71,7 +73,7 @@ class AttentionKernel:
             operands[4].at(first_row, 0),
             operands[-1].at(first_row, 0),
         )
-        at: Any = Layout(*(parameters[2 * count + index] for index in range(len(fields(Layout)))))
+        at: Layout[Vec] = Layout(*(parameters[2 * count + index] for index in range(len(fields(Layout)))))
         size, height, rows = self.dtype.itemsize, target.blocks.rows, last_row - first_row
         scores, sums = (
             Matrix(scratch + at.scores, at.scores_pitch, size),

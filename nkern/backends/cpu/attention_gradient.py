@@ -7,16 +7,18 @@ gain D' Q and P' G. As in the forward kernel, keys past the last that a query ma
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Generic
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu import attention, tiles
 from nkern.backends.cpu.attention import STATE, clear
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter, kept
+from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
 from nkern.backends.cpu.target import Target
 from nkern.backends.cpu.tiles import Matrix, Operand
-from nkern.backends.llvm.flow import Variable
+from nkern.backends.llvm.flow import Int, Variable, Word
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
@@ -25,16 +27,19 @@ from nkern.infer.dtypes import DType
 AREAS = ("q_rows", "g_rows", "q", "g", "k", "k_turned", "v_turned", "weights", "slopes", "for_q", "for_k", "for_v")
 _KEYS = 256
 
+# Writes the function that packs such an operand, and returns what calls it.
+Packer = Callable[[Emitter, Operand], Callable[..., None]]
+
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(Generic[Word]):
     """The kernel's parameters after the strides. Those of its `AREAS` follow."""
 
-    width: int
-    keys: int
-    reach: int
-    queries: int
-    states: int
+    width: Word
+    keys: Word
+    reach: Word
+    queries: Word
+    states: Word
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class GradientKernel:
         """The dtype of the scores and of the gradients."""
         return dtypes.widened(self.q.dtype)
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         _Writer(e, self).write()
@@ -68,22 +73,23 @@ class _Writer:
         self.q, self.k, self.v, scale, self.g, self.mask = operands[:6]
         self.results, self.scale = operands[-3:], scale.origin.load(self.dtype)
         numbers = (parameters[2 * count + index] for index in range(len(fields(Layout)) + 2 * len(AREAS)))
-        self.at: Any = Layout(*(next(numbers) for _ in fields(Layout)))
+        self.at: Layout[Vec] = Layout(*(next(numbers) for _ in fields(Layout)))
         self.areas = {
             name: Matrix(scratch + offset, pitch, self.dtype.itemsize)
             for name, pitch, offset in zip(AREAS, numbers, numbers, strict=True)
         }
         self.states = scratch + self.at.states
         self.multiply, self.multiply_turned = (tiles.strip_multiplier(e, self.dtype, turns) for turns in (False, True))
-        self.packers: dict[tuple[Any, Operand], Any] = {}
+        self.packers: dict[tuple[Packer, Operand], Callable[..., None]] = {}
 
-    def pack(self, packer: Any, operand: Operand, source: Matrix, rows: Vec, columns: Vec, area: str) -> None:
+    def pack(self, packer: Packer, operand: Operand, source: Matrix, rows: Vec, columns: Vec, area: str) -> None:
         if (packer, operand) not in self.packers:
             self.packers[packer, operand] = packer(self.e, operand)
         self.packers[packer, operand](*source.parts, rows, columns, *self.place(area))
 
-    def place(self, area: str, row: Vec | int = 0, column: Vec | int = 0) -> tuple[Any, Any]:
-        return self.areas[area].at(row, column).parts[:2]
+    def place(self, area: str, row: Vec | int = 0, column: Vec | int = 0) -> tuple[Pointer, Int]:
+        origin, pitch, _ = self.areas[area].at(row, column).parts
+        return origin, pitch
 
     def write(self) -> None:
         e, at, kernel = self.e, self.at, self.kernel
@@ -122,8 +128,8 @@ class _Writer:
                 ("q_rows", "k_turned", at.width, "weights"),
                 ("g_rows", "v_turned", self.columns, "slopes"),
             ]:
-                panels = self.place(right, key // width)
-                self.multiply(*self.place(left, top), rows, *panels, depth, seen, *self.place(result, top, key), 0)
+                turned = self.place(right, key // width)
+                self.multiply(*self.place(left, top), rows, *turned, depth, seen, *self.place(result, top, key), 0)
         with e.range(0, count) as row:
             self.differentiate(row, self.mask.at(first + row, 0), furthest.value)
         with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when((seen > 0) | key.equals(0)):

@@ -1,16 +1,18 @@
 """How the CPU computes the mathematical functions: by our vector code, or LLVM's intrinsics."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Value
 
 from nkern.backends.cpu import logarithms, polynomials, powers, remainders, trigonometry
 from nkern.backends.cpu.machine import Machine
 from nkern.backends.llvm.vectors import Vec, declared, type_suffix
 
 
-def _from(module: Any, names: str) -> dict[str, Callable[..., Vec]]:
+def _from(module: ModuleType, names: str) -> dict[str, Callable[..., Vec]]:
     return {name: getattr(module, name) for name in names.split()}
 
 
@@ -41,7 +43,7 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """Return one of ours."""
         return _PLAIN[name](*operands) if name in _PLAIN else _FITTED[name](Machine(emitter, emitter.target), *operands)
 
-    def frozen(self, value: Any) -> Any:
+    def frozen(self, value: Value) -> Value:
         """Return some fixed value in place of poison."""
         instruction = ir.Instruction(self.block, value.type, "freeze", [value])
         self._insert(instruction)

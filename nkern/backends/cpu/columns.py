@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.evaluator import Evaluator, Operands
@@ -32,7 +33,7 @@ class ColumnKernel:
         """The bytes that it needs."""
         return COLUMN_PITCH * (len(self.program) + 2 * sum(line.op in KINDS for line in self.program))
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, *bounds = e.arguments

@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 import llvmlite.binding as llvm
-from numba.core.codegen import AOTCPUCodegen
+from llvmlite.ir import Module
+from numba.core.codegen import AOTCodeLibrary, AOTCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from nkern.backends.cpu.target import Target
@@ -18,7 +19,7 @@ class _Codegen(AOTCPUCodegen):  # type: ignore[misc]
     def _customize_tm_features(self) -> str:
         return self._features
 
-    def _pass_builder(self, **options: Any) -> Any:
+    def _pass_builder(self, **options: Any) -> llvm.PassBuilder:
         # The vectors are explicit and the loops unrolled by hand, so more would only take longer.
         tuning = llvm.create_pipeline_tuning_options(speed_level=min(options.get("opt", 1), 1))
         tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
@@ -28,20 +29,21 @@ class _Codegen(AOTCPUCodegen):  # type: ignore[misc]
 _codegen = functools.cache(_Codegen)
 
 
-def compile_module(module: Any, target: Target) -> bytes:
+def compile_module(module: Module, target: Target) -> bytes:
     """Return the object file for an `llvmlite.ir.Module`."""
     with global_compiler_lock:
         return bytes(_library(module, target).emit_native_object())
 
 
-def assembly(module: Any, target: Target) -> str:
+def assembly(module: Module, target: Target) -> str:
     """Return the text of that object file's code."""
     with global_compiler_lock:
-        (library := _library(module, target)).finalize()
+        library = _library(module, target)
+        library.finalize()
         return str(library.get_asm_str())
 
 
-def _library(module: Any, target: Target) -> Any:
+def _library(module: Module, target: Target) -> AOTCodeLibrary:
     library = _codegen(target).create_library(module.name)
     library.add_ir_module(module)
     return library

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llvmlite import ir
+from llvmlite.ir import Module, Type, Value
 
 from nkern.backends.cpu import halves
 from nkern.backends.cpu.builder import Builder
@@ -27,7 +28,7 @@ class Pointer:
     """An address, or one for each lane. Adding to it counts bytes."""
 
     emitter: "Emitter"
-    ir: Any
+    ir: Value
     lanes: int = 1
 
     def __add__(self, offset: Int) -> "Pointer":
@@ -104,7 +105,7 @@ class Pointer:
     def _masked(self, action: str, x: Vec) -> str:
         return f"llvm.masked.{action}.{type_suffix(x.dtype, x.lanes)}.{f'v{self.lanes}' if self.lanes > 1 else ''}p0"
 
-    def _mask(self, mask: Vec | None, lanes: int) -> Any:
+    def _mask(self, mask: Vec | None, lanes: int) -> Value:
         return (constant(self.emitter.builder, True, dtypes.bool_, lanes) if mask is None else mask).ir
 
 
@@ -132,12 +133,15 @@ class Record:
 
 
 def _stored(dtype: DType) -> DType:
-    return dtypes.uint16 if dtypes.is_half(dtype) else dtypes.uint8 if dtype == dtypes.bool_ else dtype
+    if dtypes.is_half(dtype):
+        return dtypes.uint16
+    return dtypes.uint8 if dtype == dtypes.bool_ else dtype
 
 
-def function_type(signature: str) -> Any:
+def function_type(signature: str) -> Type:
     """Return a function's type. Each letter is an argument, "p" a pointer or "i" an int64; "pi>p" has a result too."""
-    types, (arguments, _, result) = {"p": POINTER, "i": _I64, "": ir.VoidType()}, signature.partition(">")
+    types = {"p": POINTER, "i": _I64, "": ir.VoidType()}
+    arguments, _, result = signature.partition(">")
     return ir.FunctionType(types[result], [types[letter] for letter in arguments])
 
 
@@ -146,7 +150,7 @@ class Emitter(Flow):
 
     def __init__(self, target: Target, signature: str, parent: "Emitter | None" = None) -> None:
         self.target = target
-        self.module: Any = parent.module if parent else ir.Module("kernel")
+        self.module: Module = parent.module if parent else ir.Module("kernel")
         self.module.triple = target.triple
         name = self.module.get_unique_name("helper") if parent else ENTRY
         self.function = ir.Function(self.module, function_type(signature), name)
@@ -159,10 +163,10 @@ class Emitter(Flow):
         self.builder = Builder(body)
         self.arguments: list[Any] = [self._wrapped(x) for x in self.function.args]
 
-    def _wrapped(self, x: Any) -> Any:
+    def _wrapped(self, x: Value) -> Any:
         return Vec(self.builder, x, dtypes.int64) if x.type == _I64 else Pointer(self, x)
 
-    def finish(self, result: Pointer | Vec | None = None) -> Any:
+    def finish(self, result: Pointer | Vec | None = None) -> Module:
         """End the function, and return its module."""
         if result is None:
             self.builder.ret_void()
@@ -177,7 +181,7 @@ class Emitter(Flow):
         inner.finish()
         return lambda *arguments: self.call(inner.function, arguments)
 
-    def call(self, function: Any, arguments: Sequence["Pointer | Int"]) -> Any:
+    def call(self, function: Value, arguments: Sequence["Pointer | Int"]) -> Value:
         """Call an LLVM function, and return LLVM's value for what it gives."""
         return self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
 

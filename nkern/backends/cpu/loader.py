@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from typing import Any, Protocol
+from typing import Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.ir import Module
 
 from nkern.backends import cache
 from nkern.backends.cpu.target import Target
@@ -18,8 +19,8 @@ _names = itertools.count()
 class Description(Protocol):
     """A frozen dataclass that determines one function. Its `repr` is its key in the cache."""
 
-    def emit(self, target: Target) -> Any:
-        """Return an `llvmlite.ir.Module` that defines `ENTRY`."""
+    def emit(self, target: Target) -> Module:
+        """Return a module that defines `ENTRY`."""
 
     def __hash__(self) -> int: ...
 
@@ -48,7 +49,7 @@ def load(description: Description, target: Target) -> Code:
 
 
 @functools.cache
-def _linker() -> Any:
+def _linker() -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     # The older linker maps each section apart, and aborts if a large array comes to lie between two of them.

@@ -16,6 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from llvmlite.ir import Module
+
 from nkern.backends.cpu import amx, tiles
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.evaluator import Evaluator
@@ -59,7 +61,7 @@ class Epilogue:
 
     rows: RowKernel
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         assert not self.rows.stashed(), "an epilogue has no scratch memory of its own"
         e = Emitter(target, _FINISH)
@@ -97,7 +99,7 @@ class MatmulKernel:
         """Return how many rows of `a` are taken at a time. Transposing works on squares of up to 16."""
         return math.lcm(target.blocks.rows, 16 if self.a.order == tiles.BY_COLUMNS else 1)
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(self.fitted(target), SIGNATURE)
         writer = _Writer(e, self)

@@ -5,7 +5,8 @@ A row is read once for each level of reduction, while it is in cache.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import LINE, SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.evaluator import Evaluator, Operands
@@ -29,7 +30,7 @@ class RowKernel:
     program: Program
     operands: Operands
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, first_column, last_column, scratch = e.arguments

@@ -16,7 +16,8 @@ that number owns a claim, and only then reads which launch it is of. So the call
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.target import Target
@@ -60,7 +61,7 @@ class Runner:
 
     data_offset: int
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, "ppp")
         pool, batch, arguments = e.arguments
@@ -99,7 +100,7 @@ class Worker:
 
     data_offset: int
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, "pi")
         pool, thread = e.arguments

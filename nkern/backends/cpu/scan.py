@@ -2,7 +2,8 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu import tiles
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter
@@ -25,7 +26,7 @@ class ScanKernel:
     kind: str
     is_wide: bool
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, _, height, start, stop, scratch = e.arguments

@@ -1,7 +1,8 @@
 """Adds rows into the rows that their positions name. Threads take different columns, so the order is fixed."""
 
 from dataclasses import dataclass
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu import tiles
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter
@@ -22,7 +23,7 @@ class ScatterKernel:
     values: Operand
     is_narrow: bool = False
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, _, count, start, stop, _ = e.arguments

@@ -7,7 +7,8 @@ the same along a row is worked out on such vectors.
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+
+from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
 from nkern.backends.cpu.evaluator import Evaluator, Operands
@@ -47,7 +48,7 @@ class ShortRows:
         """Those of one line."""
         return (1 + GROUP * self.vectors) * _VECTOR + _VECTOR
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, SIGNATURE)
         addresses, parameters, first_row, last_row, _, length, scratch = e.arguments

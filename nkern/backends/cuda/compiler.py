@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from llvmlite.ir import IRBuilder, Value
 
 from nkern.backends.cuda import installation, rows, scatter
 from nkern.backends.cuda.bodies import ENTRY, Body, Code, Scatter
@@ -39,7 +40,7 @@ def _ptx(code: Code, architecture: tuple[int, int]) -> str:
         from numba import cuda, types
         from numba.cuda.extending import intrinsic
 
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: IRBuilder, signature: object, arguments: Sequence[Value]) -> Value:
             e = Emitter(builder.module, code.parameters)
             _write(e, code)
             e.builder.ret_void()
@@ -48,7 +49,7 @@ def _ptx(code: Code, architecture: tuple[int, int]) -> str:
 
         body = intrinsic(lambda typing, parameters: (types.void(parameters), generate))
 
-        def kernel(parameters: Any) -> None:
+        def kernel(parameters: tuple[int, ...]) -> None:
             body(parameters)
 
         # A tuple is passed as that many separate parameters.

@@ -4,10 +4,10 @@ NVVM reads the IR of LLVM 7, which has typed pointers and neither `fneg` nor `fr
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import Module, Value
 
 from nkern.backends.cuda.bodies import WARP, WIDEST
 from nkern.backends.llvm.flow import Flow, Int
@@ -32,18 +32,18 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """libdevice has them all."""
         return self.mathematics(name, *operands)
 
-    def frozen(self, value: Any) -> Any:
+    def frozen(self, value: Value) -> Value:
         """A GPU's conversions saturate, and give no poison."""
         return value
 
-    def fneg(self, x: Any) -> Any:
+    def fneg(self, x: Value) -> Value:
         return self.fsub(x.type(-0.0), x)
 
-    def fmul(self, a: Any, b: Any) -> Any:
+    def fmul(self, a: Value, b: Value) -> Value:
         """This product is never fused with a sum. If it were in only one of two passes, they could disagree."""
         return declared(self, "__nv_fmul_rn" if a.type == ir.FloatType() else "__nv_dmul_rn", a.type, [a, b])
 
-    def _libdevice(self, name: str, *arguments: Any) -> Any:
+    def _libdevice(self, name: str, *arguments: Value) -> Value:
         kind = arguments[0].type
         return declared(self, f"__nv_{name}{'f' if kind == ir.FloatType() else ''}", kind, arguments)
 
@@ -55,7 +55,7 @@ class Emitter(Flow):
         parameters: the kernel's, all int64.
     """
 
-    def __init__(self, module: Any, parameters: int) -> None:
+    def __init__(self, module: Module, parameters: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * parameters), "body")
         self.function.linkage = "internal"
         self.function.attributes.add("alwaysinline")
@@ -90,7 +90,7 @@ class Emitter(Flow):
                 x = self.builder.insert_element(x, joined[at + lane].ir, _I32(lane))
             self.builder.store(x, self._pointer(address + at * word.itemsize, word, words), align=word.itemsize * words)
 
-    def _pointer(self, address: Vec, word: DType, words: int) -> Any:
+    def _pointer(self, address: Vec, word: DType, words: int) -> Value:
         return self.builder.inttoptr(address.ir, ir_type(word, words).as_pointer(_GLOBAL))
 
     def decoded(self, bits: Vec, dtype: DType) -> Vec:
@@ -158,7 +158,7 @@ class Emitter(Flow):
         word = _unsigned(dtype)
         return self.decoded(Vec(self.builder, self.builder.load(self._slot(index, word, slots)), word), dtype)
 
-    def _slot(self, index: Int, word: DType, slots: int) -> Any:
+    def _slot(self, index: Int, word: DType, slots: int) -> Value:
         module, name = self.function.module, f"shared_{word.itemsize}_{slots}"
         if name not in module.globals:
             array = ir.GlobalVariable(module, ir.ArrayType(ir_type(word), slots), name, _SHARED)

@@ -2,13 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
+
+from llvmlite.ir import Function, IRBuilder
 
 from nkern.backends.llvm.vectors import Vec, constant
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 
 Int = Vec | int
+# A kernel's parameter: an integer where it is launched, and a value in a register inside it.
+Word = TypeVar("Word", int, Vec)
 
 
 class Variable:
@@ -34,8 +38,8 @@ class Variable:
 class Flow:
     """A function being written. A subclass supplies it, with an entry block of its own, and its builder."""
 
-    function: Any
-    builder: Any
+    function: Function
+    builder: IRBuilder
 
     def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
         """Return `value` in every lane."""
@@ -62,7 +66,7 @@ class Flow:
             yield index
             counter.value = index.like(self.builder.add(index.ir, self.int(step).ir, flags=["nsw"]))
 
-    def when(self, condition: Vec) -> contextlib.AbstractContextManager[Any]:
+    def when(self, condition: Vec) -> contextlib.AbstractContextManager[object]:
         """Write a branch that is taken if a scalar condition holds."""
         return self.builder.if_then(condition.ir)  # type: ignore[no-any-return]
 

@@ -7,10 +7,10 @@ NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder, Type, Value
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
@@ -18,7 +18,7 @@ from nkern.infer.dtypes import DType, Scalar
 _FLOATS = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
 
 
-def ir_type(dtype: DType, lanes: int = 1) -> Any:
+def ir_type(dtype: DType, lanes: int = 1) -> Type:
     """Return the type of a register."""
     bits = 1 if dtype == dtypes.bool_ else 8 * dtype.itemsize
     element = _FLOATS[dtype.itemsize] if dtype.kind == "f" else ir.IntType(bits)
@@ -30,7 +30,7 @@ def type_suffix(dtype: DType, lanes: int) -> str:
     return (f"v{lanes}" if lanes > 1 else "") + ir_type(dtype).intrinsic_name  # type: ignore[no-any-return]
 
 
-def declared(builder: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+def declared(builder: IRBuilder, name: str, result: Type, arguments: Sequence[Value]) -> Value:
     """Call an intrinsic or a function of the C library."""
     module = builder.module
     function = module.globals.get(name) or ir.Function(
@@ -62,8 +62,8 @@ def _comparison(symbol: str) -> Callable[..., "Vec"]:
 class Vec:
     """A value in registers. `//` and `%` are for integers, and truncate as the machine's do."""
 
-    builder: Any
-    ir: Any
+    builder: IRBuilder
+    ir: Value
     dtype: DType
     lanes: int = 1
 
@@ -89,7 +89,7 @@ class Vec:
     def __bool__(self) -> bool:
         raise TypeError("a Vec has no value while code is being generated")
 
-    def like(self, value: Any, dtype: DType | None = None) -> "Vec":
+    def like(self, value: Value, dtype: DType | None = None) -> "Vec":
         """Wrap an IR value with as many lanes as this one."""
         return Vec(self.builder, value, dtype or self.dtype, self.lanes)
 
@@ -164,7 +164,7 @@ class Vec:
         return self.like(getattr(builder, name)(self.ir, result), new)
 
 
-def constant(builder: Any, value: Scalar | Sequence[int], dtype: DType, lanes: int = 1) -> Vec:
+def constant(builder: IRBuilder, value: Scalar | Sequence[int], dtype: DType, lanes: int = 1) -> Vec:
     """Return one value in every lane, or a value for each."""
     if isinstance(value, Sequence):
         return Vec(builder, ir_type(dtype, lanes)(list(value)), dtype, lanes)
