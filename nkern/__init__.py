@@ -5,6 +5,7 @@ Importing it starts neither MPI nor Numba; first use does. The public names are 
 
 import lazy_loader as _lazy_loader
 
+from nkern.native import plugin as _plugin
 from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"
@@ -12,4 +13,4 @@ __array_api_version__ = "2024.12"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
-_startup.connect()
+_startup.connect(_plugin)

@@ -159,6 +159,7 @@ from .api.functions import (
 )
 from .api.gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
 from .api.inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
+from .api.jit import jit
 from .api.joining import (
     append,
     argwhere,
@@ -282,7 +283,6 @@ from .io.errors import FileError
 from .io.npy import load_npy, save_npy
 from .io.per_rank import per_rank
 from .io.safetensors import load_safetensors, save_safetensors
-from .runtime.jit import jit
 from .runtime.tensor import Tensor
 from .runtime.world import rank, world_size
 from .tools.calibration import calibrate

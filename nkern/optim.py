@@ -166,7 +166,7 @@ def _for_every_tree(function: Any, name: str, **options: Any) -> Jitted:
     """It stands for an eager call, so many traces are no mistake, and nobody has asked for machine code."""
     function.__name__ = name
     (jitted := Jitted(function, **options))._watch.silence()
-    jitted._is_asked = False
+    jitted._wants_code = False
     return jitted
 
 

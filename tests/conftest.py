@@ -15,7 +15,7 @@ from layouts import DEVICE, LONG, WIDTHS, forget_programs, limits
 import nkern as nk
 from nkern import comm
 from nkern.infer.ir import verifier
-from nkern.runtime import dispatch
+from nkern.runtime import caching
 
 if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
@@ -112,8 +112,8 @@ def compiled(setting):
 @pytest.fixture
 def soon_native(monkeypatch):
     """Make a repeated call native from its third time on, rather than after 32 or 256."""
-    monkeypatch.setattr(dispatch, "_HOT", 2)
-    monkeypatch.setattr(dispatch, "_HOT_IN_NUMPY", 2)
+    monkeypatch.setattr(caching, "_HOT", 2)
+    monkeypatch.setattr(caching, "_HOT_IN_NUMPY", 2)
 
 
 @pytest.fixture(params=WIDTHS)

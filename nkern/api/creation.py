@@ -34,7 +34,8 @@ from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
-from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import View
 from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
 
 ShapeLike = int | Sequence[int]
@@ -94,7 +95,7 @@ def asarray(
     if copy is False and not borrowable:
         raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
     trace = active.get()
-    rank = 0 if trace is not None and trace.solo else world.rank()
+    rank = 0 if trace is not None and trace.is_local else world.rank()
     if trace is None:
         world.check_placement(spec.placement)
     elif spec.placement.device == "cuda" and device_of(array) == "cpu":

@@ -25,7 +25,8 @@ from nkern.io.errors import MissingNameError
 from nkern.io.file_group import Team
 from nkern.io.reading import Stored
 from nkern.runtime import fingerprints, views, world
-from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import View
 
 # One SBP for all tensors, or one for each name or pattern of names.
 Layouts = SBPLike | Mapping[str, SBPLike] | None

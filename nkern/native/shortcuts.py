@@ -23,11 +23,11 @@ from nkern.infer.passes.plan import Plan
 from nkern.native.entries import Call, Table
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
-from nkern.runtime.dispatch import IN_PLACE, MISSED, ProgramCache
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, native_history
+from nkern.runtime.native_hook import IN_PLACE, MISSED, HotCall, Shortcut
 from nkern.runtime.program import Program
-from nkern.runtime.tensor import Tensor, key_with
+from nkern.runtime.tensor_data import Tensor, key_with
 from nkern.runtime.tracing import active
 
 # Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
@@ -52,17 +52,9 @@ _EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", 
 _EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
-def add(
-    cache: ProgramCache,
-    program: Program,
-    function: Any,
-    operands: Sequence[Any],
-    static: tuple[Any, ...],
-    out: Any,
-    leaves: Sequence[Any],
-    is_tuple: bool,
-) -> None:
-    """Add the entry for a call that has just been made, if it can have one. `leaves` are some of `operands`."""
+def extended(before: Shortcut, hot: HotCall, capacity: int) -> Shortcut | None:
+    """Return a shortcut that also makes a call, or None if it cannot or already does."""
+    function, operands, static, out, program, leaves, is_tuple = hot
     plan, places, is_in_place = program.plan, _places(operands, leaves), out is IN_PLACE
     given, count = [*operands, None if is_in_place else out], len(plan.outputs) - len(program.effects.assigned)
     is_small = max(len(operands), len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
@@ -71,22 +63,22 @@ def add(
     # The options of an update are ours: a template, or an operator's function.
     is_fixed = is_in_place or all(map(_is_unchanging, static))
     if places is None or not (is_small and is_plain and all(map(_is_told, given)) and is_fixed):
-        return
+        return None
     evaluate = None
     if not (program.executable.is_compiled or _is_exact(plan)):
         takes_shards = program.is_plain and [*map(type, operands)] == [Tensor] * len(leaves)
         if not (takes_shards and program.executable.is_small and count == 1 and not program.is_local):
-            return
+            return None
         evaluate = _evaluator(program.executable)
     key = [id(entered.get()), id(function), len(operands)]
     for x in operands:
         key += _words(x) + [[*map(id, operands)].index(id(x))] * (type(x) in _HOLDERS)
     key += *_words(out), *map(id, static)
-    table = cache.table
-    if table is None or len(table.addresses) >= cache.capacity:
-        table = cache.table = Table()
+    table: Table | None = getattr(before, "table", None)
+    if table is None or len(table.addresses) >= capacity:
+        table = Table()
     if tuple(key) in table.addresses:
-        return
+        return None
     results = [_result(table, program, at, places, out is None, is_tuple) for at in range(count + is_in_place)]
     first = shortcut.RESULTS_AT - (out is not None)
     call = Call(
@@ -104,7 +96,7 @@ def add(
     # Whoever is running an entry holds this, and so the table.
     call_natively = functools.partial(_built_in(), table.buckets)
     call_natively.__dict__["table"] = table
-    cache.shortcut = call_natively
+    return call_natively
 
 
 def _only_gives_outputs(program: Program) -> bool:

@@ -25,7 +25,7 @@ from nkern.infer.errors import ArgumentError, DTypeError, Error, IndexingError, 
 from nkern.native import njit
 from nkern.native.entries import Call, Table
 from nkern.native.njit import Kind
-from nkern.runtime import destinations
+from nkern.runtime import destinations, native_hook
 from nkern.runtime.fused import Fused
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.program import Program
@@ -115,7 +115,8 @@ def result_kind(reference: str, positional: list[Kind], named: dict[str, Kind]) 
             break
         tried.add(choice)
         example = functools.partial(_example, iter(choice))
-        args, kwargs = [_built(x, example) for x in positional], {name: _built(x, example) for name, x in named.items()}
+        args = tuple(_built(x, example) for x in positional)
+        kwargs = {name: _built(x, example) for name, x in named.items()}
         try:
             _, results, structure = kernel._trace(kernel._signature(args, kwargs), args, kwargs)
             return _kind_of(structure.unflatten(results))
@@ -190,7 +191,7 @@ class _Site:
         }
         self.words = np.array([fields[name] for name in calling.SITE], np.int64)
 
-    def _arguments(self, frame: Any) -> tuple[list[Any], dict[str, Any], list[tuple[Any, int]]]:
+    def _arguments(self, frame: Any) -> tuple[tuple[Any, ...], dict[str, Any], list[tuple[Any, int]]]:
         """Return a call's arguments, and each that is not in the key with its place in the frame."""
         key, places = iter(frame[len(FRAME) :]), itertools.count(len(FRAME) + self._key_words)
         placed = []
@@ -207,7 +208,7 @@ class _Site:
             placed.append((x, at))
             return x
 
-        args = [_built(kind, leaf) for kind in self._positional]
+        args = tuple(_built(kind, leaf) for kind in self._positional)
         return args, {name: _built(kind, leaf) for name, kind in self._named.items()}, placed
 
     def _check(self, _: int) -> int:
@@ -244,7 +245,7 @@ class _Site:
             # An entry keeps its captured arrays alive, so once anything has changed Python finds them at each call.
             captured = leaves[len(places) :]
             is_fixed = all(type(x) is np.ndarray and not self._retired for x in captured)
-            needs_python = not is_fixed or version.effects.stores or version.unseen
+            needs_python = not native_hook.is_on() or not is_fixed or version.effects.stores or version.unseen
             has_room = len(self._table.addresses) < MOST_SHAPES and len(self._retired) < _MOST_TABLES
             if has_room and not needs_python and key not in self._table.addresses:
                 if version.guard.reads_data or captured:

@@ -1,6 +1,6 @@
 """`jit(auto=True)`: which arguments are left open, and how they come to be laid out as their plan wants."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from typing import TYPE_CHECKING, Any
 
 from nkern.comm.environment import environment
@@ -11,10 +11,10 @@ from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import world
-from nkern.runtime.dispatch import ProgramCache
+from nkern.runtime.caching import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
-from nkern.runtime.jit import Jitted, named
-from nkern.runtime.signatures import Parameters, Signature
+from nkern.runtime.jit import Args, Jitted, Kwargs
+from nkern.runtime.signatures import Name, Parameters, Signature, named
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
@@ -42,23 +42,26 @@ class Automatic(Jitted):
         memory_limit: int | None = None,
     ) -> None:
         super().__init__(function, donate, static, fuse, cluster)
-        self._memory_limit, self._plans = memory_limit, ProgramCache(_PLANS)
-        # The arguments that a run has laid out, which a batch of another size keeps so, and the plans that have run.
-        self._settled, self._agreed = set[Hashable](), set[int]()
+        self._memory_limit = memory_limit
+        self._plans: ProgramCache[Versions] = ProgramCache(_PLANS)
+        # The arguments that a run has laid out. A batch of another size keeps them so.
+        self._settled: set[Hashable] = set()
+        # The choices that the ranks have compared.
+        self._agreed: set[int] = set()
 
     def _like(self, function: Callable[..., Any]) -> Jitted:
         return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def _find(self, args: Args, kwargs: Kwargs) -> Call:
         signature = self._signature(args, kwargs)
         return (self._known(signature) or self._planned(signature, args, kwargs))[0]
 
-    def _prepare(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
+    def _prepare(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
         if found := self._known(signature):
             return found
         call, versions = self._planned(signature, args, kwargs)
         program, leaves = call.version.program, list(call.leaves)
-        if TensorSpec in map(type, leaves):
+        if call.version.takes_specs:
             return call, versions
         self._agree(program.plan)
         for at, spec in program.layouts().items():
@@ -70,14 +73,14 @@ class Automatic(Jitted):
                 else:
                     leaves[at] = moved
         signature = self._signature(*signature.arguments(leaves))
-        settled: Versions = self._cache.programs.get(signature.key) or Versions(versions.history)
+        settled = self._cache.programs.get(signature.key) or Versions(versions.history)
         settled.add(call.version)
         self._cache.add(signature.key, settled)
-        self._settled.update(_layouts(signature))
+        self._settled.update(_layouts(signature).values())
         return call._replace(leaves=leaves), versions
 
     def _known(self, signature: Signature) -> tuple[Call, Versions] | None:
-        versions: Versions | None = self._cache.programs.get(signature.key)
+        versions = self._cache.programs.get(signature.key)
         call = versions and versions.match(signature)
         return (call, versions) if versions and call else None
 
@@ -97,12 +100,10 @@ class Automatic(Jitted):
                 raise gathered.mismatch("the automatic plan", gathered.details, fix)
         self._agreed.add(plan.choice)
 
-    def _planned(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
-        key = (signature.key, tuple(x in self._settled for x in _layouts(signature)))
-        settled: Versions | None = self._cache.programs.get(signature.key)
-        versions: Versions = self._plans.programs.get(key) or Versions(
-            settled.history if settled else self._new_history()
-        )
+    def _planned(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
+        key = (signature.key, tuple(x in self._settled for x in _layouts(signature).values()))
+        settled = self._cache.programs.get(signature.key)
+        versions = self._plans.programs.get(key) or Versions(settled.history if settled else self._new_history())
         call = versions.match(signature)
         if call is None:
             call = self._compile(signature, versions, named(args, kwargs))
@@ -112,24 +113,23 @@ class Automatic(Jitted):
     def _planner(self, signature: Signature, trace: Trace) -> "Planner":
         from nkern.infer.autolayout.planner import AutomaticPlanner
 
-        parts = zip(signature.shapes.values(), _layouts(signature), strict=True)
-        settled = {at for (_, places), key in parts if key in self._settled for at in places if type(at) is int}
+        names = [name for name, layout in _layouts(signature).items() if layout in self._settled]
+        settled = set(signature.positions(names))
         inputs = {
             index: source.position
             for index, source in enumerate(trace.graph.sources)
             if isinstance(source, Leaf) and _is_open(trace, source.position, len(signature.leaves), settled)
         }
-        spent = {*signature.donated, *(at for at, x in enumerate(signature.leaves) if isinstance(x, TensorSpec))}
+        spent = set(signature.positions(self._donate))
+        spent.update(at for at, x in enumerate(signature.leaves) if isinstance(x, TensorSpec))
         free = {index for index, at in inputs.items() if at in spent}
         return AutomaticPlanner(self._cluster or _common_speeds(), self._fuse, self._memory_limit, free, set(inputs))
 
 
-def _layouts(signature: Signature) -> list[Hashable]:
+def _layouts(signature: Signature) -> dict[Name, Hashable]:
     """Return each argument's name and specs. Unlike its key, which has strides too, that is the same on every rank."""
-    return [
-        (name, *(getattr(signature.leaves[at], "spec", None) for at in places if type(at) is int))
-        for name, (_, places) in signature.shapes.items()
-    ]
+    specs = [getattr(x, "spec", None) for x in signature.leaves]
+    return {name: (name, *(specs[at] for at in signature.positions([name]))) for name in signature.argument_keys()}
 
 
 def _is_open(trace: Trace, at: int, arguments: int, settled: Collection[int]) -> bool:

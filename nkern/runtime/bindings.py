@@ -15,10 +15,10 @@ from nkern.infer.ir.numbers import Number, Tape
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.schedule import Strides
 from nkern.runtime.fingerprints import ConstantReader, Reader, Recipes, reader_of
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 # The position of a leaf says which kind it is, so a list of them has no one type.
-Leaves = list[Any]
+Leaves = Sequence[Any]
 # What an input reads: a leaf, a run-time number, a constant, or nothing.
 Source = Leaf | Number | AnyArray | None
 
@@ -87,7 +87,7 @@ class Inputs:
         if position in self.arrays:
             return lambda leaves, numbers: leaves[position]
         if source.reduced:
-            return lambda leaves, numbers: leaves[position]._twin._shard
+            return lambda leaves, numbers: leaves[position]._reduced_copy._shard
         return position
 
     def recipes(self, plan: Plan) -> Recipes:

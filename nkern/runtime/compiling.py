@@ -18,7 +18,7 @@ from nkern.runtime import profiles, world
 from nkern.runtime.bindings import Effects, Inputs, sources_of
 from nkern.runtime.program import Program
 from nkern.runtime.results import Attachment, Place, Results
-from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.tensor_data import Tensor, View
 from nkern.runtime.tracing import Trace
 
 # Takes the graph, the outputs, the rank, the inputs' strides, and the indices of those that may be overwritten.
@@ -35,7 +35,7 @@ def jit_program(
 ) -> Program:
     """Return the program of a `jit` function, whose calls pass all of the trace's leaves."""
     plan, inputs, effects, results = _planned(trace, returned, donated, planner)
-    return Program(plan, inputs, effects, results, is_local=trace.solo, wants_code=wants_code)
+    return Program(plan, inputs, effects, results, is_local=trace.is_local, wants_code=wants_code)
 
 
 def eager_program(trace: Trace, operands: int, returned: Sequence[object], may_share: bool) -> Program:
@@ -49,7 +49,7 @@ def eager_program(trace: Trace, operands: int, returned: Sequence[object], may_s
         # A scalar would keep the tensor that it was taken from alive, and from being changed in place.
         arrays = {at for at, spec in enumerate(plan.output_specs) if spec.shape}
         results = replace(results, borrowing={*results.borrowing, *arrays})
-    return Program(plan, inputs, effects, results, is_local=trace.solo, is_eager=True, wants_code=trace.solo)
+    return Program(plan, inputs, effects, results, is_local=trace.is_local, is_eager=True, wants_code=trace.is_local)
 
 
 def _planned(
@@ -59,7 +59,7 @@ def _planned(
     results = outputs.add_results(returned, donated)
     effects = outputs.add_effects(donated)
     inputs = _inputs(trace)
-    rank = 0 if trace.solo else world.rank()
+    rank = 0 if trace.is_local else world.rank()
     plan = planner(trace.graph, outputs.values, rank, trace.strides, effects.overwritable(inputs))
     return plan, inputs, effects, results
 
@@ -108,7 +108,7 @@ class _Outputs:
             if isinstance(x, Number):
                 trace.graph.check_number(x)
         places = [Place(False, self._add_tensor(x)) for x in tensors]
-        if not trace.solo:
+        if not trace.is_local:
             places = self._shared_places(tensors, donated)
         stand_for_others = {at for at, place in enumerate(places) if place != Place(False, at)}
         borrowing = stand_for_others | {attachment.output for attachment in self._attachments}

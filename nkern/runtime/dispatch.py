@@ -1,24 +1,24 @@
 """The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
 
 import functools
-import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from nkern.arrays import foreign
-from nkern.infer import dtypes
 from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.functions import shapes
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.numbers import Number, is_wide
-from nkern.infer.layout.scopes import entered
+from nkern.infer.ir.numbers import Number
 from nkern.runtime import interrupts, tape
+from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.equality import exact_key
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.keys import call_key
+from nkern.runtime.native_hook import IN_PLACE, MISSED, HotCall
+from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
 
 if TYPE_CHECKING:
@@ -26,61 +26,14 @@ if TYPE_CHECKING:
 
 Function = Callable[..., Value]
 
+# The kinds of call: one that gives a tensor, one that gives several, one that changes its first operand, and a kernel
+# on plain arrays.
+_ONE, _MANY, _UPDATE, _LOCAL = "one", "many", "update", "local"
+# Operands of these types need no conversion.
+_READY = frozenset([Tensor, float, int, bool, complex, type(None)])
 
-# A program gets an entry at this many calls, or at a later power of two. One that is not compiled yet waits longer.
-_HOT, _HOT_IN_NUMPY = 32, 256
-# With more work than this, Python's part of a call no longer shows.
-_SMALL = 2**23
-
-
-# What a shortcut returns for a call that Python has to make.
-MISSED = NotImplemented
-# In place of `out`, this asks for a call's program.
-_UNRUN = object()
-# In place of `out`, this tells a shortcut to change the first operand.
-IN_PLACE = object()
-
-
-def _no_shortcut(function: Any, operands: Any, static: Any, out: Any) -> Any:
-    return MISSED
-
-
-class ProgramCache:
-    """Programs by signature. When it is full, the oldest goes.
-
-    Attributes:
-        views: what `repeated_views` has noted.
-        shortcut: makes a call natively and returns its result, if it has an entry in `table`.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self.programs: dict[Hashable, Any] = {}
-        self.clear()
-
-    def clear(self) -> None:
-        """Forget every program."""
-        self.programs.clear()
-        self.views: dict[Hashable, Any] = {}
-        self.table: Any = None
-        self.shortcut: Callable[[Any, Any, Any, Any], Any] = _no_shortcut
-
-    def add(self, key: Hashable, program: Any) -> None:
-        """Keep a program."""
-        self.programs[key] = program
-        if len(self.programs) > self.capacity:
-            for old in list(self.programs)[: -self.capacity]:
-                self.programs.pop(old, None)
-
-    def is_due(self, program: "Program") -> bool:
-        """Count a call that has been made, and return whether to give it a shortcut."""
-        program.calls = calls = program.calls + 1
-        if calls & calls - 1 or calls < _HOT or program.plan.work > _SMALL:
-            return False
-        return program.executable.is_compiled or (calls >= _HOT_IN_NUMPY and not os.environ.get("NKERN_TARGET"))
-
-
-eager_cache, kernel_cache = ProgramCache(1024), ProgramCache(1024)
+eager_cache: ProgramCache["Program"] = ProgramCache(1024)
+kernel_cache: ProgramCache["Program"] = ProgramCache(1024)
 
 
 def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
@@ -94,14 +47,10 @@ def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -
     if trace is not None:
         return trace.call(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
-    result = _run(name, function, operands, static, "call")
+    result = _run(name, function, operands, static, _ONE)[0]
     if saved:
         tape.record(result, name, function, saved, _frozen(static))
     return result  # type: ignore[no-any-return]
-
-
-# A method that only passed its arguments on would add a sixth to the time of a small `x + y`.
-Tensor._call = staticmethod(call)  # type: ignore[assignment]
 
 
 def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:
@@ -112,7 +61,7 @@ def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], 
     if trace is not None:
         return trace.call_many(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
-    results = tuple(_run(name, function, operands, static, "many"))
+    results = tuple(_run(name, function, operands, static, _MANY))
     for index, result in enumerate(results if saved else ()):
         tape.record(result, name, _picker(function, index), list(saved or ()), _frozen(static))
     return results
@@ -132,7 +81,7 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
         operands = list(map(_up_to_date, operands))
     if trace is None:
         saved = tape.save(operands) if tape.sessions else None
-        _run(name, function, operands, static, "update")
+        _run(name, function, operands, static, _UPDATE)
         if saved:
             tape.record(operands[0], name, function, saved, _frozen(static))
         return
@@ -145,7 +94,7 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     if result is not MISSED:
         return result
     if active.get() is None:
-        return cast(Array, _run(name, function, operands, static, "solo", out))
+        return _run(name, function, operands, static, _LOCAL, out)[0]  # type: ignore[no-any-return]
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
@@ -153,7 +102,11 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
 
 def program_of(name: str, function: Function, operands: Sequence[Any], *static: Any) -> "Program":
     """Return the program that an eager `call` would run."""
-    return _run(name, function, operands, static, "call", _UNRUN)  # type: ignore[no-any-return]
+    try:
+        return _program(name, function, list(map(_as_leaf, operands)), static, _ONE)
+    except Error as error:
+        error.locate(name)
+        raise
 
 
 def _up_to_date(x: Any) -> Any:
@@ -173,7 +126,8 @@ def _stack(*items: Value) -> Value:
 
 def as_operand(x: Any) -> Any:
     """Return array-like data as a tensor if it holds any, and otherwise as a plain array."""
-    return x if isinstance(x := stacked(x), Tensor) else plain_array(x)
+    x = stacked(x)
+    return x if isinstance(x, Tensor) else plain_array(x)
 
 
 def is_tracing() -> bool:
@@ -181,68 +135,67 @@ def is_tracing() -> bool:
     return active.get() is not None
 
 
-def _run(name: str, function: Function, operands: Sequence[Any], static: Any, mode: str, out: Any = None) -> Any:
+def _run(
+    name: str, function: Function, operands: Sequence[Any], static: tuple[Any, ...], kind: str, out: object = None
+) -> list[Any]:
+    cache = kernel_cache if kind is _LOCAL else eager_cache
     try:
-        leaves = []
-        keys: list[Any] = [name, function, _options_key(static) if static else (), mode, entered.get()]
-        for x in operands:
-            kind = type(x)
-            if kind is Tensor:
-                if x._key is None:
-                    x._check_usable()
-                keys.append(x._key)
-            elif kind is np.ndarray and x.dtype in dtypes.SUPPORTED:
-                keys += x.shape, x.strides, x.dtype
-            elif x is None:
-                keys.append(False)
-            elif kind is float or kind is int or kind is bool or kind is complex:
-                keys.append("wide" if kind is int and is_wide(x) else kind)
-            elif kind is Number:
-                raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
-            elif holds_tensors(x):
-                x = stacked(x)
-                keys.append(x._key)
-            else:
-                x = plain_array(x)
-                keys += x.shape, x.strides, x.dtype, type(x)
-            leaves.append(x)
-        cache = kernel_cache if mode == "solo" else eager_cache
-        program = cache.programs.get(key := tuple(keys))
+        leaves = operands
+        callee = (function, name, kind)
+        options = _options_key(static) if static else ()
+        program = cache.programs.get(call_key(callee, options, leaves))
         if program is None:
-            program = _program(name, function, leaves, _frozen(static), mode)
-            cache.add(key, program)
-        if out is _UNRUN:
-            return program
-        if mode == "many":
-            return program.run(leaves)
-        result = program.run(leaves)[0] if out is None else program.run(leaves, out)[0]
-        for at, _ in program.effects.assigned if mode == "solo" else ():
-            foreign.mark_written(operands[at])
-        if cache.is_due(program):
-            from nkern.native import shortcuts
-
-            shortcuts.add(
-                cache, program, function, operands, static, IN_PLACE if mode == "update" else out, leaves, False
-            )
-        return result
+            leaves = list(map(_as_leaf, operands))
+            program = cache.programs.get(call_key(callee, options, leaves))
+            program = program or _program(name, function, leaves, static, kind)
+        results = program.run(leaves, out)
+        if program.owned and kind is _LOCAL:
+            for at in program.owned:
+                foreign.mark_written(operands[at])
+        program.calls += 1
+        if program.calls >= program.next_review and is_hot(program) and kind is not _MANY:
+            out = IN_PLACE if kind is _UPDATE else out
+            cache.add_shortcut(HotCall(function, operands, static, out, program, leaves))
+        return results
     except Error as error:
         error.locate(name)
         raise
 
 
-def _program(name: str, function: Function, leaves: Sequence[Any], static: Sequence[Any], mode: str) -> "Program":
-    # The planner is imported on first use, to keep `import nkern` quick.
+def _as_leaf(x: object) -> object:
+    if type(x) in _READY:
+        return x
+    if type(x) is Number:
+        raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+    return stacked(x) if isinstance(x, list | tuple) and holds_tensors(x) else plain_array(x)
+
+
+def _program(name: str, function: Function, leaves: Sequence[Any], static: tuple[Any, ...], kind: str) -> "Program":
+    """Return the program for some leaves, having traced and kept it if it is new."""
+    cache = kernel_cache if kind is _LOCAL else eager_cache
+    key = call_key((function, name, kind), _options_key(static), leaves)
+    program = cache.programs.get(key)
+    if program is not None:
+        return program
+    # The planner is imported on first use, so that making a tensor does not wait for it.
     from nkern.runtime.compiling import eager_program
 
-    trace = Trace(leaves, solo=mode == "solo")
+    trace = Trace(leaves, is_local=kind is _LOCAL)
     with trace.running():
-        entry: Callable[..., Any] = {"update": update, "many": call_many}.get(mode, call)
-        result = entry(name, function, trace.stand_ins, *static)
-    results = result if mode == "many" else [result]
-    return eager_program(trace, len(leaves), results, hasattr(function, "may_share"))
+        options = _frozen(static)
+        results: Sequence[Tensor] = ()
+        if kind is _UPDATE:
+            update(name, function, trace.stand_ins, *options)
+        elif kind is _MANY:
+            results = call_many(name, function, trace.stand_ins, *options)
+        else:
+            results = [call(name, function, trace.stand_ins, *options)]
+    program = eager_program(trace, len(leaves), results, hasattr(function, "may_share"))
+    cache.add(key, program)
+    return program
 
 
-def _options_key(static: Any) -> Hashable:
+def _options_key(static: tuple[Any, ...]) -> Hashable:
     try:
         return exact_key(static)
     except TypeError:

@@ -5,7 +5,6 @@ Such are 2, 2.0 and True; 0.0 and -0.0; and tuples, dataclasses and trees that h
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import numbers
 from collections.abc import Hashable, Mapping, Set
@@ -70,19 +69,3 @@ def _types_in(x: Any, depth: int) -> Hashable:
     with contextlib.suppress(TypeError):
         return kind, _types_in(object.__getstate__(x), depth - 1)
     return (kind,)
-
-
-def tree_key(structure: Any) -> Hashable:
-    """Return a key for a tree's structure, whose own equality takes the dict keys 1 and 1.0 for one."""
-    return structure if structure.is_leaf() or _has_only_text(structure) else (structure, repr(structure))
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_only_text(structure: Any) -> bool:
-    """Return whether all that the nodes hold besides their children is text."""
-    return structure.walk([True] * structure.num_leaves, _is_text_node)  # type: ignore[no-any-return]
-
-
-def _is_text_node(kind: type, data: Any, children: tuple[bool, ...]) -> bool:
-    is_text = data is None or isinstance(data, type) or (type(data) is list and all(type(x) is str for x in data))
-    return is_text and all(children)

@@ -1,40 +1,24 @@
 """Hands a tensor's values to other libraries."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from nkern.arrays import foreign, memory
-from nkern.arrays.devices import HOST, AnyArray, CupyArray, DeviceArray
+from nkern.arrays.devices import HOST, CupyArray, DeviceArray
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec
-
-
-class _Tensor(Protocol):
-    """The part of a tensor that is used here, which lets `Tensor` import this module."""
-
-    @property
-    def spec(self) -> TensorSpec: ...
-
-    @property
-    def _shard(self) -> AnyArray | None: ...
-
-    @property
-    def _is_scalar(self) -> bool: ...
-
-    def local(self) -> Array | CupyArray: ...
-
-    def numpy(self) -> Array: ...
+from nkern.runtime.tensor_data import Tensor
 
 
 class _ExportError(ArgumentError, BufferError):
     """DLPack asks for a BufferError."""
 
 
-def as_array(x: _Tensor, dtype: DTypeLike | None, copy: bool | None) -> Array:
+def as_array(x: Tensor, dtype: DTypeLike | None, copy: bool | None) -> Array:
     """Return what `np.asarray` and `np.array` give."""
     if copy is not False:
         array = np.asarray(x.numpy(), dtype)
@@ -48,7 +32,7 @@ def as_array(x: _Tensor, dtype: DTypeLike | None, copy: bool | None) -> Array:
     return np.asarray(x.local(), dtype, copy=False)
 
 
-def as_capsule(x: _Tensor, **options: Any) -> object:
+def as_capsule(x: Tensor, **options: Any) -> object:
     """Return a DLPack capsule."""
     if not _is_whole(x.spec):
         raise _ExportError(

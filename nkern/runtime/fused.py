@@ -7,10 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
-from nkern.infer.errors import TracingError
-from nkern.runtime.dispatch import MISSED
+from nkern.runtime import native_hook
 from nkern.runtime.jit import Jitted
-from nkern.runtime.tracing import active
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -21,41 +19,24 @@ _made: collections.Counter[str] = collections.Counter()
 class Fused(Jitted):
     """What `kernels.fuse` returns: a `jit` function on plain arrays, which also takes `out=`."""
 
-    _solo = True
+    _is_local = True
     living: ClassVar[weakref.WeakSet["Fused"]] = weakref.WeakSet()
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
         super().__init__(function, **options)
         self.living.add(self)
-        _made[name := f"{self.__module__}.{getattr(function, '__qualname__', '')}"] += 1
+        name = f"{self.__module__}.{getattr(function, '__qualname__', '')}"
+        _made[name] += 1
+        # Another process that runs the same code gives it the same.
         self._birth = f"{name} #{_made[name]}"
-
-    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        operands, check = args, self._check
-        static: tuple[Any, ...] = ()
-        if kwargs or len(args) > self._varying:
-            operands, static = self._flat(args, kwargs)
-        if (captured := check()) is not None:
-            result = self._cache.shortcut(check, operands + captured if captured else operands, static, out)
-            if result is not MISSED:
-                return result
-        if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, out)) is not MISSED:
-            return result
-        if active.get() is None:
-            return self._run(args, kwargs, out)
-        if out is not None:
-            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
-        return self._function(*args, **kwargs)
 
     def _like(self, function: Callable[..., Any]) -> "Fused":
         return Fused(function, static=tuple(self._static), fuse=self._fuse)
 
     @functools.cached_property
-    def _numba_type_(self) -> Any:
+    def _numba_type_(self) -> object:
         """Numba asks for this, so it learns of nkern only when it meets a kernel."""
-        from nkern.native.sites import numba_type
-
-        return numba_type(self)
+        return native_hook.plugin.numba_type(self)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self._name, None) is self:

@@ -27,11 +27,8 @@ def traced_job(
         )
     except ValueError:
         positional = {}
-    for key, (structure, places) in signature.shapes.items():
-        stem = key if isinstance(key, str) else positional.get(key, f"argument_{key}")
-        for path, place in zip(structure.paths(), places, strict=True):
-            if isinstance(place, int):
-                names.setdefault(place, _joined(stem, path))
+    for place, (key, *path) in signature.paths().items():
+        names[place] = _joined(key if isinstance(key, str) else positional.get(key, f"argument_{key}"), path)
     pairs = zip(tree.paths(), results, strict=True)
     outputs = [(_joined("result", path), trace.value(x)) for path, x in pairs if isinstance(x, Tensor)]
     arguments: dict[str, Argument] = {}

@@ -1,12 +1,11 @@
-"""`jit`: a function of tensors, traced once for each signature and then run as one plan."""
+"""What `jit` returns: a function of tensors, traced once for each key and then run as one plan."""
 
 import functools
 import gc
-import numbers
 import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,23 +14,24 @@ from nkern.arrays.devices import stand_in
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
-from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes import check_fusion
 from nkern.runtime import destinations, interrupts, tape, world
-from nkern.runtime.dispatch import MISSED, ProgramCache
+from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
+from nkern.runtime.native_hook import MISSED, HotCall
 from nkern.runtime.retracing import RetraceWatch
 from nkern.runtime.signatures import (
     CONSTANTS,
     MUTABLE,
     TREES,
+    Name,
     Parameters,
     Signature,
+    named,
     parameters_of,
-    taken_apart,
 )
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
@@ -42,6 +42,9 @@ if TYPE_CHECKING:
     from nkern.runtime.compiling import Planner
     from nkern.runtime.program import Program
 
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _PROGRAMS = 256
 # How many different guards a function's shortcuts may have.
@@ -57,7 +60,10 @@ def _never() -> None:
 class Jitted:
     """What `jit` returns. Call it as the function, or ask it to `explain` itself."""
 
-    _solo, _is_asked = False, True
+    # Whether it takes and gives plain arrays, and so `out=`.
+    _is_local = False
+    # Whether even its small plans are compiled.
+    _wants_code = True
 
     def __init__(
         self,
@@ -70,59 +76,80 @@ class Jitted:
         if not callable(function):
             raise ArgumentTypeError(f"{function!r} is not a function.", "Pass options by keyword: jit(f, static=(1,)).")
         functools.update_wrapper(self, function, updated=())
-        self._function, self._name = function, getattr(function, "__name__", "jit")
-        self._donate, self._static = parameters_of(function, donate), parameters_of(function, static)
+        self._function = function
+        self._name: str = getattr(function, "__name__", "jit")
+        self._donate = parameters_of(function, donate)
+        self._static = parameters_of(function, static)
         if self._donate & self._static:
             raise ArgumentError("an argument cannot be both donated and static.")
-        self._cache, self._fuse, self._watch = ProgramCache(_PROGRAMS), check_fusion(fuse), RetraceWatch(function)
+        self._fuse = check_fusion(fuse)
         self._cluster = cluster
+        self._cache: ProgramCache[Versions] = ProgramCache(_PROGRAMS)
+        self._watch = RetraceWatch(function)
         # The guards of the versions that have shortcuts, and the one that last passed.
         self._checks: dict[Hashable, Check] = {}
         self._check: Check = _never
         # So many arguments come before the first that is static.
         self._varying = min((x for x in self._static if isinstance(x, int)), default=sys.maxsize)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        operands, check = args, self._check
-        static: tuple[Any, ...] = ()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        operands = args
+        options: tuple[object, ...] = ()
+        out = None
+        check = self._check
         if kwargs or len(args) > self._varying:
-            operands, static = self._flat(args, kwargs)
-        if (captured := check()) is not None:
-            result = self._cache.shortcut(check, operands + captured if captured else operands, static, None)
+            if self._is_local:
+                out = kwargs.pop("out", None)
+            # Nothing needs flattening until there is a shortcut to try.
+            if check is not _never and (kwargs or len(args) > self._varying):
+                operands, options = self._flat(args, kwargs)
+        captured = check()
+        if captured is not None:
+            result = self._cache.shortcut(check, operands + captured, options, out)
             if result is not MISSED:
                 return result
-        if len(self._checks) > 1 and (result := self._other_shortcut(operands, static, None)) is not MISSED:
-            return result
-        # An eager gradient has to see each call, those on tensors that the function captures too.
-        if active.get() is not None or (tape.sessions and (tape.is_taking.get() or self._is_watched(args, kwargs))):
-            return self._function(*args, **kwargs)
-        return self._run(args, kwargs, None)
+        if check is not _never and len(self._checks) > 1:
+            result = self._other_shortcut(operands, options, out)
+            if result is not MISSED:
+                return result
+        if active.get() is None and not (tape.sessions and self._is_differentiated(args, kwargs)):
+            return self._run(args, kwargs, out)
+        if out is not None:
+            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
+        return self._function(*args, **kwargs)
 
-    def _other_shortcut(self, operands: tuple[Any, ...], static: tuple[Any, ...], out: Any) -> Any:
+    def _other_shortcut(self, operands: tuple[object, ...], options: tuple[object, ...], out: object) -> Any:
         """Try the shortcuts of the other versions. A shortcut is found by its guard, and takes that guard's inputs."""
         for check in list(self._checks.values()):
-            if check is not self._check and (captured := check()) is not None:
-                result = self._cache.shortcut(check, operands + captured, static, out)
-                if result is not MISSED:
-                    self._check = check
-                    return result
+            captured = None if check is self._check else check()
+            if captured is None:
+                continue
+            result = self._cache.shortcut(check, operands + captured, options, out)
+            if result is not MISSED:
+                self._check = check
+                return result
         return MISSED
 
-    def _flat(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def _flat(self, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], tuple[object, ...]]:
         """Return a call as a shortcut takes it: the operands, and what tells its keywords and static arguments."""
         operands = [*args, *kwargs.values()]
         if not kwargs and len(args) <= self._varying:
             return tuple(operands), ()
-        static: list[Any] = [len(args), *kwargs]
+        options = [len(args), *kwargs]
         for at, name in enumerate([*range(len(args)), *kwargs]):
             if name in self._static:
-                static.append(operands[at])
+                options.append(operands[at])
                 operands[at] = None
-        return tuple(operands), tuple(static)
+        return tuple(operands), tuple(options)
 
-    def _is_watched(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Return whether a call reads a tensor whose gradient another thread is taking."""
-        return any(map(tape.origin_of, self._find(args, kwargs).leaves))
+    def _is_differentiated(self, args: Args, kwargs: Kwargs) -> bool:
+        """Return whether an eager gradient has to see each of the function's calls.
+
+        This thread's always has to, since the function may capture its tensors. Another thread's has to if it does.
+        """
+        if self._is_local:
+            return False
+        return tape.is_taking.get() or any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -148,8 +175,8 @@ class Jitted:
         if form not in FORMS:
             raise ArgumentError(f"source: form is {form!r:.60}.", f"Pass one of {', '.join(FORMS)}.")
         signature = self._signature(args, kwargs)
-        if form == "ptx" and self._solo:
-            signature.leaves[:] = [
+        if form == "ptx" and self._is_local:
+            signature.leaves = [
                 stand_in(x.shape, x.strides, x.dtype) if isinstance(x, np.ndarray) else x for x in signature.leaves
             ]
             trace, results, _ = self._trace(signature, args, kwargs)
@@ -178,28 +205,23 @@ class Jitted:
         signature = self._signature(args, kwargs)
         return traced_job(self._name, self._function, signature, *self._trace(signature, args, kwargs))
 
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], out: Any) -> Any:
-        signature = self._signature(args, kwargs)
+    def _run(self, args: Args, kwargs: Kwargs, out: object) -> Any:
+        signature = Signature(args, kwargs, self._static)
         call, versions = self._prepare(signature, args, kwargs)
         version, leaves = call.version, call.leaves
-        program, has_stores = version.program, bool(version.effects.stores)
+        program, has_stores = version.program, version.effects.stores
         self._watch.calls += 1
         if not version.has_run:
             versions.note_run(version)
         try:
-            if TensorSpec in map(type, leaves):
-                raise ArgumentTypeError(
-                    "a TensorSpec has no values to run on.", "Pass it to explain(), or pass a tensor."
-                )
-            if out is not None and has_stores:
-                result = _run_into(call, out, named(args, kwargs))
-            elif out is not None:
-                program.run(leaves, out)
-                result = out
-            elif has_stores:
-                result = interrupts.uninterrupted(lambda: call.result(program.run(leaves), named(args, kwargs)))
+            if version.takes_specs:
+                fix = "Pass it to explain(), or pass a tensor."
+                raise ArgumentTypeError("a TensorSpec has no values to run on.", fix)
+            if has_stores:
+                result = _run_and_store(call, named(args, kwargs), out)
             else:
-                result = version.structure.unflatten(program.run(leaves))
+                results = program.run(leaves, out)
+                result = version.structure.unflatten(results) if out is None else out
         except _ARITHMETIC as error:
             # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis,
             # and the function cannot catch a division by zero.
@@ -209,38 +231,37 @@ class Jitted:
             if isinstance(error, Error):
                 error.locate(self._name)
             raise
-        for at, _ in program.effects.assigned if signature.foreign else ():
-            foreign.mark_written(signature.foreign.get(at))
-        if not has_stores and self._cache.is_due(program):
-            self._add_shortcut(call, leaves[len(signature.leaves) :], self._flat(args, kwargs), out, result)
+        if signature.foreign:
+            for at in program.owned:
+                foreign.mark_written(signature.foreign.get(at))
+        program.calls += 1
+        if program.calls >= program.next_review and is_hot(program) and not has_stores:
+            self._add_shortcut(call, len(signature.leaves), args, kwargs, out, result)
         return result
 
-    def _add_shortcut(
-        self, call: Call, captured: Sequence[Any], flat: tuple[tuple[Any, ...], tuple[Any, ...]], out: Any, result: Any
-    ) -> None:
-        from nkern.native import shortcuts
-
+    def _add_shortcut(self, call: Call, passed: int, args: Args, kwargs: Kwargs, out: object, result: object) -> None:
+        """Have the call go native, if it can. So many of its leaves were `passed`, and the others are captured."""
         # The calls that take the shortcut are not counted.
         self._watch.silence()
-        version, (operands, static), is_tuple = call.version, flat, type(result) is tuple
-        items = result if is_tuple and result else [] if result is None else [result]
-        if type(out) is tuple or not all(type(x) in MUTABLE for x in items):
+        guard = call.version.guard
+        has_room = len(self._checks) < _CHECKS or guard.key in self._checks
+        if type(out) is tuple or not has_room or not _is_flat(result):
             return
-        check = self._checks.get(version.guard.key, version.guard.check)
-        if len(self._checks) < _CHECKS or version.guard.key in self._checks:
-            before, given = self._cache.shortcut, [*operands, *captured]
-            shortcuts.add(self._cache, version.program, check, given, static, out, call.leaves, is_tuple)
-            # A guard with no shortcut would only slow the calls down.
-            if self._cache.shortcut is not before:
-                self._check = self._checks[version.guard.key] = check
+        check = self._checks.get(guard.key, guard.check)
+        operands, options = self._flat(args, kwargs)
+        operands += tuple(call.leaves[passed:])
+        hot = HotCall(check, operands, options, out, call.version.program, call.leaves, type(result) is tuple)
+        # A guard with no shortcut would only slow the calls down.
+        if self._cache.add_shortcut(hot):
+            self._check = self._checks[guard.key] = check
 
-    def _find(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    def _find(self, args: Args, kwargs: Kwargs) -> Call:
         """Return the call for these arguments and the state that the function captures now."""
         return self._matched(self._signature(args, kwargs), args, kwargs)[0]
 
-    def _matched(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, Versions]:
+    def _matched(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
         """Return the call and the versions that it is from, having traced the function if none of them fitted."""
-        versions: Versions = self._cache.programs.get(signature.key) or Versions(self._new_history())
+        versions = self._cache.programs.get(signature.key) or Versions(self._new_history())
         call = versions.match(signature)
         if call is None:
             call = self._compile(signature, versions, named(args, kwargs))
@@ -248,29 +269,29 @@ class Jitted:
         return call, versions
 
     def _new_history(self) -> History:
-        return History(is_shared=not self._solo and world.world_size() > 1)
+        return History(is_shared=not self._is_local and world.world_size() > 1)
 
     # What `_matched` gives, with the leaves ready to be run on.
     _prepare = _matched
 
-    def _compile(self, signature: Signature, versions: Versions, arguments: dict[int | str, Any]) -> Call:
+    def _compile(self, signature: Signature, versions: Versions, arguments: dict[Name, Any]) -> Call:
         from nkern.runtime.compiling import jit_program
 
         observer, _, structure = self._observed(signature, versions.history, arguments)
         trace, outputs = observer.trace, observer.journal.outputs
-        planner, was_collecting = self._planner(signature, trace), gc.isenabled()
+        planner = self._planner(signature, trace)
+        was_collecting = gc.isenabled()
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
         try:
-            program = jit_program(trace, outputs, signature.donated, planner, self._is_asked)
+            program = jit_program(trace, outputs, signature.positions(self._donate), planner, self._wants_code)
         except Error as error:
             error.locate(self._name)
             raise
         finally:
             if was_collecting:
                 gc.enable()
-        keys = dict(zip(signature.shapes, signature.key[1:], strict=True))
-        self._watch.traced(self._name, keys, versions.why_missed)
+        self._watch.traced(self._name, signature.argument_keys(), versions.why_missed)
         call = first_call(program, structure, observer, signature)
         versions.add(call.version)
         return call
@@ -280,19 +301,19 @@ class Jitted:
 
         return plain_planner(self._fuse, self._cluster)
 
-    def _signature(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Signature:
-        return taken_apart(args, kwargs, self._static, self._donate)
+    def _signature(self, args: Args, kwargs: Kwargs) -> Signature:
+        return Signature(args, kwargs, self._static)
 
-    def _trace(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Trace, list[Any], Any]:
+    def _trace(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Trace, list[Any], Any]:
         """Return a trace of its own, and the leaves and the tree of what the function returned."""
         observer, results, structure = self._observed(signature, History(), named(args, kwargs))
         return observer.trace, results, structure
 
     def _observed(
-        self, signature: Signature, history: History, arguments: dict[int | str, Any]
+        self, signature: Signature, history: History, arguments: dict[Name, Any]
     ) -> tuple[Observer, list[Any], Any]:
         while True:
-            observer = Observer(self._name, signature, self._solo, history)
+            observer = Observer(self._name, signature, self._is_local, history)
             try:
                 results, structure = observer.run(self._function, arguments)
                 break
@@ -307,22 +328,27 @@ class Jitted:
         return observer, results, structure
 
 
-def named(args: Sequence[Any], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    """Return a call's arguments by their positions and names."""
-    return dict([*enumerate(args), *kwargs.items()])
+def _is_flat(result: object) -> bool:
+    """Return whether a result is None, a tensor or an array, or a tuple of one or more of those."""
+    if type(result) is tuple and result:
+        return all(type(x) in MUTABLE for x in result)
+    return result is None or type(result) in MUTABLE
 
 
-def _run_into(call: Call, out: Any, arguments: dict[int | str, Any]) -> Any:
-    """Run a kernel that stores things. It may store its results, which must not then be the caller's `out`."""
-    program, outs = call.version.program, out if type(out) is tuple else (out,)
+def _run_and_store(call: Call, arguments: dict[Name, Any], out: object) -> object:
+    """Run a function that stores things. It may store its results, which must not then be the caller's `out`."""
+    program = call.version.program
+    if out is None:
+        return interrupts.uninterrupted(lambda: call.result(program.run(call.leaves), arguments))
     if program.results.count > call.version.structure.num_leaves:
         raise TracingError("out= cannot be used with a kernel that stores arrays.", "Use its result.")
-    targets, outputs = destinations.checked_outs(outs, program.result_specs), program.run(call.leaves)
-    for target, output in zip(targets, outputs, strict=True):
-        target[...] = output
-    for x in outs:
-        foreign.mark_written(x)
-    call.result(outputs, arguments)
+    given = out if type(out) is tuple else (out,)
+    targets = destinations.checked_outs(given, program.result_specs)
+    results = program.run(call.leaves)
+    for target, result, array in zip(targets, results, given, strict=True):
+        target[...] = result
+        foreign.mark_written(array)
+    call.result(results, arguments)
     return out
 
 
@@ -333,60 +359,3 @@ def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:
     except _ARITHMETIC:
         return True
     return False
-
-
-class _Options(TypedDict, total=False):
-    donate: Parameters
-    static: Parameters
-    fuse: str
-    auto: bool
-    memory_limit: float | None
-    cluster: Cluster | None
-
-
-@overload
-def jit(f: Callable[..., Any], **options: Unpack[_Options]) -> Jitted: ...
-@overload
-def jit(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Jitted]: ...
-def jit(
-    f: Callable[..., Any] | None = None,
-    *,
-    donate: Parameters = (),
-    static: Parameters = (),
-    fuse: str = "parallel",
-    auto: bool = False,
-    memory_limit: float | None = None,
-    cluster: Cluster | None = None,
-) -> Any:
-    """Return `f` as a function that is traced once for each signature, and run as fused kernels and collectives.
-
-    Arguments and results may be nested dicts, lists and tuples. Integers and floats are run-time values.
-
-    Args:
-        donate: the positions or names of arguments whose memory the results may reuse. They are then spent.
-        static: the positions or names of arguments whose values shape the plan.
-        fuse: "none" gives each op a kernel, "producers" fuses ops with those that read them, and "parallel" also
-            lets independent kernels share a launch.
-        auto: choose the layouts of all the ops together, and of the broadcast arguments that the results replace.
-        memory_limit: with `auto`, the most bytes that a rank's tensors may take.
-        cluster: the machines to plan for and predict the times of, in place of this job's.
-    """
-    if not isinstance(cluster, Cluster | None):
-        raise ArgumentTypeError(f"jit: cluster is {cluster!r:.60}.", "Pass an nk.infer.Cluster.")
-    options: dict[str, Any] = {"donate": donate, "static": static, "fuse": fuse, "cluster": cluster}
-    make: Callable[..., Jitted] = functools.partial(Jitted, **options)
-    if auto:
-        from nkern.runtime.automatic import Automatic
-
-        make = functools.partial(Automatic, **options, memory_limit=_as_limit(memory_limit))
-    elif memory_limit is not None:
-        raise ArgumentError("jit: memory_limit guides the automatic choice of layouts.", "Pass auto=True too.")
-    return make if f is None else make(f)
-
-
-def _as_limit(limit: Any) -> int | None:
-    if limit is None:
-        return None
-    if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 1:
-        raise ArgumentError(f"jit: memory_limit is {limit!r:.60}.", "Pass a number of bytes, such as 8 * 2**30.")
-    return int(min(float(limit), 2**62))

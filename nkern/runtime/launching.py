@@ -37,6 +37,7 @@ from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.simplify import live_values
 from nkern.runtime import dispatch, tape, world
+from nkern.runtime.caching import ProgramCache
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import Reader, Recipes, reader_of
 from nkern.runtime.intake import own_part
@@ -86,8 +87,8 @@ class _State:
     variables: dict[Value, Any] = field(default_factory=dict)
     fingerprints: dict[Value, Any] = field(default_factory=dict)
     steps: int = 0
-    inputs: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
-    executables: dispatch.ProgramCache = field(default_factory=functools.partial(dispatch.ProgramCache, _PROGRAMS))
+    inputs: ProgramCache[Any] = field(default_factory=functools.partial(ProgramCache, _PROGRAMS))
+    executables: ProgramCache[Any] = field(default_factory=functools.partial(ProgramCache, _PROGRAMS))
 
 
 def _refuse_waiting() -> None:

@@ -1,4 +1,4 @@
-"""The methods of NumPy's arrays that only call a function of the namespace, and the ways from NumPy to those."""
+"""The methods of NumPy's arrays that only call a function of the namespace."""
 
 import sys
 from collections.abc import Callable
@@ -32,16 +32,6 @@ class Methods:
                 f"nkern does not follow version {api_version!r} of the array API.", f"Ask for {_VERSIONS[-1]}."
             )
         return sys.modules["nkern"]
-
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: Any, **options: Any) -> Any:
-        from nkern.runtime import protocols
-
-        return protocols.ufunc(ufunc, method, operands, options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any, /) -> Any:
-        from nkern.runtime import protocols
-
-        return protocols.function(function, args, kwargs)
 
     all, any, prod, std, var = map(_method, ("all", "any", "prod", "std", "var"))
     cumsum, cumprod, argsort, nonzero = map(_method, ("cumsum", "cumprod", "argsort", "nonzero"))

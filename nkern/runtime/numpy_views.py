@@ -13,7 +13,7 @@ from nkern.infer.arguments import as_axes, as_axis
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
 from nkern.infer.functions import shapes
 from nkern.runtime import view_functions, views
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 

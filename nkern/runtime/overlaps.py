@@ -10,7 +10,7 @@ from typing import Any
 from nkern.infer.errors import UnsupportedError
 from nkern.infer.functions import view_chains
 from nkern.infer.ir.graph import Value
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 
 class Writes:

@@ -20,7 +20,7 @@ from nkern.runtime.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
 from nkern.runtime.executable import Executable
 from nkern.runtime.ledger import Ledger
 from nkern.runtime.results import Results, arrays_to_copy, shards_to_copy
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 # For each output, the caller's array that the kernels write it to, or None.
 _Targets = list[AnyArray | None]
@@ -32,7 +32,7 @@ class Program:
     """A plan, tied to the arguments and results of the calls that have one key.
 
     Attributes:
-        calls: how many times Python has run it, as its cache counts them.
+        calls, next_review: how often its cache has seen Python run it, and when it next asks if that is often enough.
         owned: the positions of the leaves that it spends or assigns into.
         copies: the outputs that are copied after the run, since something else can see their memory.
         recipes: how its fingerprints are made, unless this rank is alone.
@@ -68,6 +68,7 @@ class Program:
         self._wants_code = wants_code
         self._threads = threads
         self.calls = 0
+        self.next_review = 2
 
         self.owned = effects.owned
         self._overwritable = effects.overwritable(inputs)
@@ -272,7 +273,7 @@ class Program:
                 x._hold(specs[output], shard)
                 x._fingerprint = fingerprints[output]
             else:
-                views.assign(x, (), Tensor._holding(specs[output], shard, fingerprints[output]))
+                x._write_to_base(Tensor._holding(specs[output], shard, fingerprints[output]))
         if effects.donated:
             Tensor._spend(map(leaves.__getitem__, effects.donated), "donated to a jit call")
 

@@ -25,7 +25,7 @@ from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
 from nkern.runtime.signatures import flattener
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 _SPACES = {"numpy": "nkern", "numpy.linalg": "nkern.linalg", "numpy.fft": "nkern.fft"}
 # nkern's function of this name does something else.

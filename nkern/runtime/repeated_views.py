@@ -13,7 +13,8 @@ from nkern.comm.timeline import timelines
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import dispatch, fingerprints, tape, views
-from nkern.runtime.tensor import Tensor, View
+from nkern.runtime.keys import call_key
+from nkern.runtime.tensor_data import Tensor, View
 from nkern.runtime.tracing import active
 
 
@@ -32,8 +33,10 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     if type(x) is not Tensor or active.get() is not None or tape.sessions or timelines:
         return None
     view, key, shard = x._view, x._key, x._shard
+    if key is None:
+        return None
     try:
-        known = dispatch.eager_cache.views.get((function, key, view and view.chain, options))
+        known = dispatch.eager_cache.views.get(call_key(function, (view and view.chain, options), (x,)))
     except TypeError:
         return None
     if known is None or x._key is not key or (known.digest is not None and type(x._fingerprint) is not int):
@@ -41,7 +44,7 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     result = object.__new__(Tensor)
     result.spec, result._key, chain, refs, digest = known
     (result._shard,) = find_arrays(refs, (shard,), ())  # type: ignore[arg-type]
-    result._twin = result._value = result._spent = result._origin = result._views = None
+    result._reduced_copy = result._value = result._spent = result._origin = result._views = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
     if chain is None:
         result._view, result._shard = None, memory.copy(result._shard)
@@ -68,5 +71,5 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
         cache.views.clear()
     # Options such as a list cannot be a key.
     with contextlib.suppress(TypeError):
-        cache.views[function, x._key, x._view and x._view.chain, options] = known
+        cache.views[call_key(function, (x._view and x._view.chain, options), (x,))] = known
     return result

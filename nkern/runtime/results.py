@@ -11,7 +11,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.views import Buffer, extent_in_bytes
 from nkern.infer.ir.views import View as BufferView
 from nkern.runtime import views
-from nkern.runtime.tensor import View
+from nkern.runtime.tensor_data import View
 
 
 class Place(NamedTuple):

@@ -13,7 +13,7 @@ from nkern.infer.functions.shapes import reshape
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import astype
 from nkern.runtime import dispatch, world
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 
 def read_counts(name: str, function: Any, operands: tuple[Any, ...], *static: Any) -> tuple[int, ...]:

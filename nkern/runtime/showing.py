@@ -7,15 +7,15 @@ from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.layout.sbp import sbp_text
-from nkern.runtime import views
-from nkern.runtime.tensor import Tensor
+from nkern.runtime import writes
+from nkern.runtime.tensor_data import Tensor
 
 
 def values_at_hand(x: Tensor) -> Array | None:
     """Return the whole, if this rank has it without communicating."""
     has_values = x._view is not None and x._base._key is not None
-    if x._is_out_of_date and has_values and not views.refresh_sends(x):
-        views.refresh(x)
+    if x._is_out_of_date and has_values and not writes.refresh_sends(x):
+        writes.refresh(x)
     if x._shard is None or not x.spec.is_broadcast or type(x._fingerprint) is Failure:
         return None
     shown = x._shard if isinstance(x._shard, np.ndarray) else to_host(x._shard)

@@ -1,4 +1,4 @@
-"""Takes the arguments of a `jit` call apart, into what its program assumes and what varies from call to call."""
+"""Takes the arguments of a `jit` call apart, into what its program assumes and the leaves that vary between calls."""
 
 import atexit
 import contextlib
@@ -6,110 +6,173 @@ import enum
 import functools
 import inspect
 import itertools
+import operator
 import types
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nkern.arrays import foreign, memory
 from nkern.arrays.devices import is_cupy_array
-from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
-from nkern.infer.ir.numbers import is_wide
-from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.symbols import Symbol
-from nkern.runtime.equality import exact_key, tree_key
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.equality import exact_key
+from nkern.runtime.keys import FIRST_PART, Key, call_key
+from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import plain_array
 
-Parameters = int | str | Sequence[int | str]
-Listed = set[int | str]
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
+# An argument's position, or its keyword.
+Name = int | str
+Parameters = Name | Sequence[Name]
 
 TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
 # What cannot change behind the cache's back, and so is static without being listed.
 CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
 MUTABLE = (Tensor, np.ndarray)
-_OWN = {*MUTABLE, int, float}
+# These are leaves just as they are.
+_READY = frozenset([Tensor, int, float])
+_NUMBERS = frozenset([int, float, complex])
+_NOTHING: Mapping[int, Any] = types.MappingProxyType({})
 
 
-class Signature(NamedTuple):
-    """A call's arguments, taken apart.
+class _Outline(NamedTuple):
+    """What calls that have one tree have in common.
 
     Attributes:
-        key: all that a program assumes: the scope, and then an entry for each argument.
-        shapes: each argument's tree, and the position of each leaf in `leaves`, or the leaf in a list if it is static.
-        leaves: the distinct leaves that vary from call to call.
-        donated: the positions of those that are spent.
+        names: the argument that each item is in.
+        listed: the items of the arguments that are listed as static.
+        is_text: whether all that the nodes hold besides their children is text, so that the tree's equality is exact.
+    """
+
+    names: tuple[Name, ...]
+    listed: tuple[int, ...]
+    is_text: bool
+
+
+class Signature:
+    """A call's arguments, taken apart. Its *items* are all that its tree holds: leaves, repeats, and static objects.
+
+    Attributes:
+        key: all that a program assumes.
+        leaves: the distinct items that vary from call to call.
         foreign: by position, the other libraries' arrays of which leaves are views.
     """
 
-    key: tuple[object, ...]
-    shapes: dict[int | str, tuple[Any, list[Any]]]
-    leaves: list[Any]
-    donated: list[int]
-    foreign: dict[int, Any]
+    __slots__ = ("_fixed", "_outline", "_tree", "foreign", "items", "key", "leaves")
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> None:
+        items, tree = flattener()((args, kwargs))
+        self._outline = outline = _outline_of(tree, static)
+        self._tree = tree
+        self.items = self.leaves = items
+        self.foreign: Mapping[int, Any] = _NOTHING
+        # For each item that is no leaf: its key if it is static, or the index of the earlier item that it repeats.
+        self._fixed: Mapping[int, Hashable] = _NOTHING
+        # A tree's own equality takes the dict keys 1 and 1.0 for one.
+        options: Hashable = tree if outline.is_text else (tree, repr(tree))
+        if outline.listed or not _READY.issuperset(map(type, items)) or len(set(map(id, items))) < len(items):
+            self._find_leaves()
+            if self._fixed:
+                options = (options, *self._fixed.items())
+        self.key: Key = call_key(None, options, self.leaves)
+
+    def _find_leaves(self) -> None:
+        items, (names, listed, _) = self.items, self._outline
+        leaves = list(items)
+        fixed: dict[int, Hashable] = {}
+        viewed: list[int] = []
+        for at in listed:
+            fixed[at] = _static_key(items[at], names[at])
+        for at in _unready(items):
+            if at in fixed:
+                continue
+            x = items[at]
+            if type(x) is not np.ndarray and not isinstance(x, CONSTANTS):
+                x = foreign.viewed(x)
+            if isinstance(x, np.ndarray) or is_cupy_array(x):
+                leaves[at] = _array_leaf(x)
+                if x is not items[at]:
+                    viewed.append(at)
+            elif not (type(x) is complex or isinstance(x, np.number | TensorSpec)):
+                _check_constant(x, names[at])
+                fixed[at] = _static_key(x, names[at])
+        if len(set(map(id, items))) < len(items):
+            fixed |= _repeats(items, fixed)
+        if fixed:
+            self._fixed = fixed
+            for at in sorted(fixed, reverse=True):
+                del leaves[at]
+        self.leaves = leaves
+        if viewed:
+            places = self._places()
+            self.foreign = {places[at]: items[at] for at in viewed}
+
+    def _places(self) -> dict[int, int]:
+        """Return the position among the leaves, for each item that is not static."""
+        places: dict[int, int] = {}
+        positions = itertools.count()
+        for at in range(len(self.items)):
+            if at not in self._fixed:
+                places[at] = next(positions)
+            elif type(repeat := self._fixed[at]) is _Repeat:
+                places[at] = places[repeat.item]
+        return places
+
+    def statics(self) -> dict[int, Name]:
+        """Return the argument of each static item, by the item's index."""
+        places = self._places()
+        return {at: name for at, name in enumerate(self._outline.names) if at not in places}
+
+    def positions(self, names: Collection[Name]) -> list[int]:
+        """Return the positions of the leaves of some arguments."""
+        return [place for at, place in self._places().items() if self._outline.names[at] in names]
+
+    def paths(self) -> dict[int, tuple[Any, ...]]:
+        """Return the way to each leaf, by its position: the name of an argument, and then the keys within that."""
+        ways = self._tree.paths()
+        return {place: ways[at][1:] for at, place in reversed(self._places().items())}
+
+    def argument_keys(self) -> dict[Name, Hashable]:
+        """Return what each argument adds to the key."""
+        found: dict[Name, list[Hashable]] = {name: [tree] for name, tree in _subtrees(self._tree).items()}
+        parts = iter(self.key[FIRST_PART:])
+        for at, name in enumerate(self._outline.names):
+            found[name].append(self._fixed[at] if at in self._fixed else next(parts))
+        return {name: tuple(own) for name, own in found.items()}
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the positional and the keyword arguments, with other leaves."""
-        found = {
-            name: structure.unflatten([place[0] if isinstance(place, list) else leaves[place] for place in places])
-            for name, (structure, places) in self.shapes.items()
-        }
-        keywords = {name: x for name, x in found.items() if isinstance(name, str)}
-        return [x for name, x in found.items() if isinstance(name, int)], keywords
+        places = self._places()
+        items = [leaves[places[at]] if at in places else x for at, x in enumerate(self.items)]
+        arguments: Any = self._tree.unflatten(items)
+        return arguments[0], arguments[1]
 
 
-def taken_apart(args: Sequence[Any], kwargs: dict[str, Any], statics: Listed, donates: Listed) -> Signature:
-    """Take a call's arguments apart."""
-    flatten = flattener()
-    leaves: list[Any] = []
-    donated: list[int] = []
-    seen: dict[int, int] = {}
-    viewed: dict[int, Any] = {}
-    keys: list[object] = [entered.get()]
-    shapes: dict[int | str, tuple[Any, list[Any]]] = {}
-    named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    for name, argument in named:
-        static = name in statics
-        items, structure = flatten(argument)
-        places: list[Any] = []
-        own: list[object] = [name, tree_key(structure)]
-        for kind, run in itertools.groupby(items, type):
-            alike = list(run)
-            if kind is Tensor and len(alike) > 1 and not static:
-                # Many distinct tensors, as a model has, are taken without a loop in Python.
-                found, positions = [x._key for x in alike], range(len(leaves), len(leaves) + len(alike))
-                fresh = dict(zip(map(id, alike), positions, strict=True))
-                if all(found) and len(fresh) == len(alike) and seen.keys().isdisjoint(fresh):
-                    seen |= fresh
-                    leaves += alike
-                    places += positions
-                    own += found
-                    continue
-            for given in alike:
-                x = given if static or kind in _OWN or isinstance(given, CONSTANTS) else foreign.viewed(given)
-                key = None if static else _run_time_key(x)
-                if key is None:
-                    own.append(_static_key(x, name, static))
-                    places.append([x])
-                    continue
-                # An assignment must reach every name of a tensor or array that is passed twice.
-                position = (
-                    seen.setdefault(id(x), len(leaves)) if isinstance(x, MUTABLE) or is_cupy_array(x) else len(leaves)
-                )
-                own.append(key if position == len(leaves) else position)
-                if position == len(leaves):
-                    leaves.append(_array_leaf(x) if isinstance(x, np.ndarray) or is_cupy_array(x) else x)
-                if x is not given:
-                    viewed[position] = given
-                places.append(position)
-        if name in donates:
-            donated += [place for place in places if type(place) is int]
-        keys.append(tuple(own))
-        shapes[name] = (structure, places)
-    return Signature(tuple(keys), shapes, leaves, donated, viewed)
+class _Repeat(NamedTuple):
+    """Stands in a key for a tensor or an array that is passed again. An assignment must reach each of its names."""
+
+    item: int
+
+
+def _repeats(items: Sequence[object], static: Collection[int]) -> dict[int, _Repeat]:
+    firsts: dict[int, int] = {}
+    repeats = {}
+    for at, x in enumerate(items):
+        first = at if at in static else firsts.setdefault(id(x), at)
+        if first != at and type(x) not in _NUMBERS and not isinstance(x, np.number | TensorSpec):
+            repeats[at] = _Repeat(first)
+    return repeats
+
+
+def _unready(items: Sequence[object]) -> Iterator[int]:
+    """Return the indices of the items that need a closer look. A model has many tensors, so it has no Python loop."""
+    are_ready = map(_READY.__contains__, map(type, items))
+    return itertools.compress(itertools.count(), map(operator.not_, are_ready))
 
 
 @functools.cache
@@ -123,53 +186,68 @@ def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
     return functools.partial(optree.tree_flatten, namespace="nkern")
 
 
-def _array_leaf(x: Array) -> Array:
+def _subtrees(tree: "PyTreeSpec") -> dict[Name, "PyTreeSpec"]:
+    """Return the tree of each argument, given that of `(args, kwargs)`."""
+    args, kwargs = tree.children()
+    return dict(zip([*args.entries(), *kwargs.entries()], [*args.children(), *kwargs.children()], strict=True))
+
+
+@functools.lru_cache(maxsize=1024)
+def _outline_of(tree: "PyTreeSpec", static: frozenset[Name]) -> _Outline:
+    names = tuple(name for name, child in _subtrees(tree).items() for _ in range(child.num_leaves))
+    listed = tuple(at for at, name in enumerate(names) if name in static)
+    walked: Any = tree
+    return _Outline(names, listed, walked.walk([True] * tree.num_leaves, _is_text_node))
+
+
+def _is_text_node(kind: type, data: object, children: tuple[bool, ...]) -> bool:
+    is_text = data is None or isinstance(data, type) or (type(data) is list and all(type(x) is str for x in data))
+    return is_text and all(children)
+
+
+def _array_leaf(x: Any) -> Any:
     """An array that had to be converted is a copy, so assigning into it must fail rather than be lost."""
     array = plain_array(x)
     return array if array.dtype == x.dtype else memory.read_only(array)
 
 
-def parameters_of(function: Callable[..., Any], listed: Parameters) -> set[int | str]:
+def _check_constant(x: object, name: Name) -> None:
+    if not isinstance(x, (*CONSTANTS, np.bool_)):
+        raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{TREES} Or list it in static=.")
+
+
+def _static_key(x: object, name: Name) -> Hashable:
+    try:
+        key = exact_key(x)
+        hash(key)
+    except TypeError:
+        cause = f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."
+        raise ArgumentTypeError(cause) from None
+    return key
+
+
+def named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Name, Any]:
+    """Return a call's arguments by their positions and names."""
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+def parameters_of(function: Callable[..., object], listed: Parameters) -> frozenset[Name]:
     """Return each listed parameter by position and by name, so that it is found however it is passed."""
     wanted = list(listed) if isinstance(listed, tuple | list | set | range) else [listed]
     if not wanted:
-        return set()
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    kinds = {p.kind for p in parameters}
-    found: set[int | str] = set()
+        return frozenset()
+    parameters = inspect.signature(function).parameters
+    kinds = {p.kind for p in parameters.values()}
+    positional = [p.name for p in parameters.values() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    found: set[Name] = set()
     for item in wanted:
-        if type(item) is int and item >= 0 and (item < len(names) or inspect.Parameter.VAR_POSITIONAL in kinds):
-            found.update([item, *names[item : item + 1]])
-        elif isinstance(item, str) and (
-            any(p.name == item for p in parameters) or inspect.Parameter.VAR_KEYWORD in kinds
-        ):
-            found.update([item, names.index(item)] if item in names else [item])
-        else:
-            raise ArgumentError(f"the function has no parameter {item!r}.", f"Its parameters are {names}.")
-    return found
-
-
-def _run_time_key(x: Any) -> object:
-    if isinstance(x, Tensor):
-        if x._key is None:
-            x._check_usable()
-        return x._key
-    if isinstance(x, np.ndarray) or is_cupy_array(x):
-        array = plain_array(x)
-        return array.shape, array.strides, array.dtype, type(array)
-    if type(x) in (int, float, complex) or isinstance(x, np.number):
-        return "wide" if type(x) is int and is_wide(x) else type(x)
-    return ("spec", x) if isinstance(x, TensorSpec) else None
-
-
-def _static_key(x: Any, name: int | str, listed: bool) -> object:
-    if not listed and not isinstance(x, (*CONSTANTS, np.bool_)):
-        raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{TREES} Or list it in static=.")
-    try:
-        hash(key := exact_key(x))
-        return key
-    except TypeError:
-        raise ArgumentTypeError(
-            f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."
-        ) from None
+        if type(item) is int and 0 <= item < len(positional):
+            found.add(positional[item])
+        elif isinstance(item, str) and item in positional:
+            found.add(positional.index(item))
+        elif type(item) is int and item >= 0 and inspect.Parameter.VAR_POSITIONAL in kinds:
+            pass
+        elif not (isinstance(item, str) and (item in parameters or inspect.Parameter.VAR_KEYWORD in kinds)):
+            raise ArgumentError(f"the function has no parameter {item!r}.", f"Its parameters are {positional}.")
+        found.add(item)
+    return frozenset(found)

@@ -6,15 +6,16 @@ import importlib
 from nkern.backends import notice
 from nkern.comm import launcher
 from nkern.infer.layout import environment
-from nkern.runtime import interrupts
+from nkern.runtime import interrupts, native_hook
 
 
-def connect() -> None:
+def connect(native: native_hook.Plugin) -> None:
     """Tell inference whom to ask about the job, and under a launcher, make an uncaught exception end the job."""
     for name in ("world", "launching", "profiles"):
         environment.providers[name] = functools.cache(
             functools.partial(importlib.import_module, f"nkern.runtime.{name}")
         )
+    native_hook.plugin = native
     interrupts.guard_finalisers()
     launcher.claim()
     notice.is_due = launcher.rank() == 0 and not launcher.is_child()

@@ -14,8 +14,8 @@ from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error
 from nkern.infer.functions import keys, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
-from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world
-from nkern.runtime.tensor import Tensor
+from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world, writes
+from nkern.runtime.tensor_data import Tensor
 
 
 def get(x: Tensor, key: Any) -> Tensor:
@@ -44,10 +44,10 @@ def assign(x: Tensor, key: Any, value: Any) -> None:
         steps = _located_steps(x, template)
         if is_view and type(key) is int:
             _refuse_shuffling(x, steps, value)
-        views.assign(x, steps, value)
+        writes.assign(x, steps, value)
     else:
         value, found = _with_counts(x, mask, template, value)
-        views.update("assign", keys.assign, x, (value, *arrays), template, found)
+        writes.update("assign", keys.assign, x, (value, *arrays), template, found)
 
 
 class Flat:
@@ -70,7 +70,7 @@ class Flat:
         x = self._tensor
         template, arrays, mask = _taken_apart(x, key)
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
-        views.update_flat(keys.assign, x, (value, *arrays), template, found)
+        writes.update_flat(keys.assign, x, (value, *arrays), template, found)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return view_functions.flattened(self._tensor).__array__(dtype, copy)

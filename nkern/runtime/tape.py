@@ -5,16 +5,14 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nkern.arrays import foreign
 from nkern.arrays.devices import DeviceArray, is_cupy_array
 from nkern.infer import dtypes
-
-if TYPE_CHECKING:
-    from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 # One token for each eager gradient that is being taken, on any thread.
 sessions: set[object] = set()
@@ -57,11 +55,11 @@ def origin_of(x: Any) -> Origin | None:
     return origin if origin is not None and origin.is_live else None
 
 
-def snapshot(x: "Tensor") -> "Tensor":
+def snapshot(x: Tensor) -> Tensor:
     """Return a tensor that stays as `x` is now. It shares the shard, which is therefore not overwritten."""
     x._check_usable()
     copy = x._holding(x.spec, x._shard, x._fingerprint)
-    copy._hold(x.spec, x._shard, x._twin)
+    copy._hold(x.spec, x._shard, x._reduced_copy)
     copy._origin = x._origin
     return copy
 
@@ -70,16 +68,20 @@ def save(operands: Sequence[Any]) -> list[Any] | None:
     """Return the operands of a call that is about to be made, if any has a gradient."""
     if not any(map(origin_of, operands)):
         return None
-    return [
-        snapshot(x) if hasattr(x, "_origin") else x if x is None or np.isscalar(x) else _copied(x) for x in operands
-    ]
+    return list(map(_as_it_is_now, operands))
 
 
-def _copied(x: Any) -> Any:
-    return x.copy() if isinstance(x, DeviceArray) or is_cupy_array(x := foreign.viewed(x)) else np.array(x)
+def _as_it_is_now(x: Any) -> object:
+    if isinstance(x, Tensor):
+        return snapshot(x)
+    if x is None or np.isscalar(x):
+        return x
+    if not isinstance(x, DeviceArray):
+        x = foreign.viewed(x)
+    return x.copy() if isinstance(x, DeviceArray) or is_cupy_array(x) else np.array(x)
 
 
-def record(result: "Tensor", name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
+def record(result: Tensor, name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
     """Note how a tensor was made. Only a float or a complex number keeps the note."""
     parents = list(map(origin_of, operands))
     depends = frozenset[object]().union(*(parent.sessions for parent in parents if parent))

@@ -29,10 +29,10 @@ from nkern.infer.layout.sbp import B
 from nkern.infer.layout.scopes import current_scope, scope
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.overlaps import Writes
-from nkern.runtime.tensor import ARRAY_0D, Tensor, View
+from nkern.runtime.tensor_data import ARRAY_0D, Tensor, View
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
-SOLO = Placement("cpu", [0])
+LOCAL = Placement("cpu", [0])
 
 ARRAYS = (np.ndarray, DeviceArray)
 
@@ -86,18 +86,18 @@ class Trace:
         leaves: the arguments, then the tensors that the function took from elsewhere.
         stand_ins: for each leaf, what the function handles in its place.
         initial: each leaf's value on entry, if it is a tensor or an array.
-        solo: whether the function takes and gives plain arrays, and knows nothing of other ranks.
+        is_local: whether the function takes and gives plain arrays, and knows nothing of other ranks.
         strides: the inputs that are not row-major.
         fingerprints: those of the inputs that are constant tensors.
         writes: those to its leaves.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
     """
 
-    def __init__(self, leaves: Sequence[Any], solo: bool) -> None:
-        self.graph, self.solo = Graph(), solo
+    def __init__(self, leaves: Sequence[Any], is_local: bool) -> None:
+        self.graph, self.is_local = Graph(), is_local
         self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
-        self._solo_placement = SOLO.on(gpu().name) if DeviceArray in map(type, leaves) else SOLO
+        self._local_placement = LOCAL.on(gpu().name) if DeviceArray in map(type, leaves) else LOCAL
         self.strides: dict[int, tuple[int, ...]] = {}
         self.fingerprints: dict[int, Any] = {}
         self.kinds: set[int] = set()
@@ -115,7 +115,7 @@ class Trace:
         """Send this thread's calls to the job."""
         token = active.set(self)
         try:
-            with scope(self._solo_placement, B) if self.solo else contextlib.nullcontext():
+            with scope(self._local_placement, B) if self.is_local else contextlib.nullcontext():
                 yield
         finally:
             active.reset(token)
@@ -196,7 +196,7 @@ class Trace:
         return self._host(array, array, placement)
 
     def _default_placement(self) -> Placement:
-        return self._solo_placement if self.solo else current_scope().placement
+        return self._local_placement if self.is_local else current_scope().placement
 
     def value(self, x: Tensor) -> Value:
         """Return the value that a tensor has at this point of the function."""
@@ -271,14 +271,14 @@ class Trace:
 
     def _stand_in(self, x: Any, position: int) -> Any:
         if isinstance(x, Tensor):
-            if self.solo:
+            if self.is_local:
                 raise ArgumentTypeError(
                     "kernels take plain arrays, not tensors.", "Use nk.nn and nk.jit, or pass x.local()."
                 )
             x._check_usable()
             value = self._input(x.spec, Leaf(position), x._shard)
-            if x._twin is not None:
-                value.reduced = self._input(x._twin.spec, Leaf(position, reduced=True), x._twin._shard)
+            if x._reduced_copy is not None:
+                value.reduced = self._input(x._reduced_copy.spec, Leaf(position, reduced=True), x._reduced_copy._shard)
                 # Lowering needs the reduced copy first.
                 self.graph.values[-2:] = value.reduced, value
             stand_in = Tensor._tracing(value)

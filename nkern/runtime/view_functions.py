@@ -11,7 +11,7 @@ from nkern.infer.functions.einsum import parsed
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Reshape, Slice, Step, Transpose
 from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch, repeated_views, views
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.tensor_data import Tensor
 
 
 @functools.cache

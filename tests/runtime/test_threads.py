@@ -164,10 +164,10 @@ def test_a_tensor_that_changes_after_its_plan_was_chosen_is_refused(change, erro
     x, run = nk.ones(4000)[::1000], Program.run
     changes = {"assign": lambda: x.__iadd__(nk.ones(4)), "donate": lambda: nk.jit(nk.negative, donate=0)(x)}
 
-    def overtaken(program, leaves):
+    def overtaken(program, *arguments):
         monkeypatch.setattr(Program, "run", run)
         changes[change]()
-        return run(program, leaves)
+        return run(program, *arguments)
 
     double = nk.jit(lambda x: x * 2)
     double(x)

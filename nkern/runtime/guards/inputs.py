@@ -68,13 +68,13 @@ class CapturingTrace(Trace):
         conditions: run-time numbers whose values the function needed after all, with True; or only their types.
     """
 
-    def __init__(self, leaves: Sequence[Any], solo: bool, sources: Sources, history: History) -> None:
+    def __init__(self, leaves: Sequence[Any], is_local: bool, sources: Sources, history: History) -> None:
         self._sources, self._history = sources, history
         self._positions: dict[Source, int] = {}
         # For each entry of the tape, the captured numbers that it is made of, with None for an argument.
         self._origins: list[frozenset[Source | None]] = []
         self.conditions: list[tuple[Number, bool]] = []
-        super().__init__(leaves, solo)
+        super().__init__(leaves, is_local)
 
     def call_many(
         self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]

@@ -18,17 +18,12 @@ from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
 from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_record
 from nkern.runtime.guards.texts import Texts
-from nkern.runtime.signatures import Signature, flattener
+from nkern.runtime.signatures import Name, Signature, flattener, named
 
 
-def statics_of(signature: Signature) -> list[tuple[int | str, Any]]:
-    """Return each static object among a call's arguments, with the argument's position or name."""
-    return [
-        (name, place[0])
-        for name, (_, places) in signature.shapes.items()
-        for place in places
-        if isinstance(place, list) and not isinstance(place[0], SCALARS)
-    ]
+def statics_of(signature: Signature) -> dict[int, Name]:
+    """Return the argument of each static object that may have attributes, by its index among the items."""
+    return {at: name for at, name in signature.statics().items() if not isinstance(signature.items[at], SCALARS)}
 
 
 class Observer:
@@ -40,12 +35,12 @@ class Observer:
         last_operands: what the function last gave to nkern.
     """
 
-    def __init__(self, name: str, signature: Signature, solo: bool, history: History) -> None:
+    def __init__(self, name: str, signature: Signature, is_local: bool, history: History) -> None:
         self.sources = Sources()
         self.journal, self.refusals = Journal(self.sources), Refusals(name, self.sources)
         self.accesses = Accesses(self.sources, self.journal, self.refusals)
         self.calls = Calls(self.sources, self.journal, self.refusals, self.accesses)
-        self.trace = CapturingTrace(signature.leaves, solo, self.sources, history)
+        self.trace = CapturingTrace(signature.leaves, is_local, self.sources, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
         self.texts, self.unseen = Texts(), ""
         self.statics: list[Source] = []
@@ -57,14 +52,14 @@ class Observer:
         self._made: dict[int, Any] = {}
         self._entered: set[types.FunctionType] = set()
 
-    def run(self, function: Callable[..., Any], arguments: Mapping[int | str, Any]) -> tuple[list[Any], Any]:
+    def run(self, function: Callable[..., Any], arguments: Mapping[Name, Any]) -> tuple[list[Any], Any]:
         """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may."""
         args, kwargs = self._signature.arguments(self.trace.stand_ins)
         self.sources.root(function, getattr(function, "__name__", "self"))
-        named: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        for name, given in named:
+        for name, given in named(args, kwargs).items():
             self.journal.give(given, arguments[name], (name,))
-        for name, x in statics_of(self._signature):
+        for at, name in statics_of(self._signature).items():
+            x = self._signature.items[at]
             source = self.sources.root(x, f"argument {name!r}")
             source.is_static = is_record(x) and source.parent is None
             self.statics.append(source)

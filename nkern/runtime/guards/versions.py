@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from nkern.arrays.devices import is_cupy_array
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer, statics_of
 from nkern.runtime.guards.sources import Source
-from nkern.runtime.signatures import Signature, taken_apart
-from nkern.runtime.tensor import Tensor
+from nkern.runtime.keys import call_key
+from nkern.runtime.signatures import Signature
 from nkern.runtime.tracing import plain_array
 
 if TYPE_CHECKING:
@@ -29,53 +30,60 @@ class Version:
     Attributes:
         structure: the tree of the function's results.
         unseen: why it can serve only the call that traced it, or "".
+        takes_specs: whether a `TensorSpec` stands for one of its tensors, so that it can only be explained.
         nbytes: the size of the copies of arrays that it keeps, to compare or to store.
         numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
     """
 
-    def __init__(self, program: "Program", structure: Any, observer: Observer, inputs: Sequence[Source]) -> None:
-        self.program, self.structure, self.effects = program, structure, observer.journal.effects
-        sources = observer.sources.all
-        self.guard = Guard(sources, [*inputs, *observer.journal.captured], observer.statics, observer.trace.conditions)
-        self.unseen, self.has_run, self.is_rejected = observer.unseen, False, False
-        made = observer.journal.made.values()
-        self.nbytes = self.guard.nbytes + sum(x.nbytes for x in made if isinstance(x, np.ndarray))
+    def __init__(
+        self, program: "Program", structure: Any, observer: Observer, signature: Signature, inputs: Sequence[Source]
+    ) -> None:
+        sources, journal = observer.sources.all, observer.journal
+        self.program = program
+        self.structure = structure
+        self.effects = journal.effects
+        self.guard = Guard(sources, [*inputs, *journal.captured], observer.statics, observer.trace.conditions)
+        self.unseen = observer.unseen
+        self.has_run = False
+        self.is_rejected = False
+        self.takes_specs = TensorSpec in map(type, signature.leaves)
+        self.nbytes = self.guard.nbytes + sum(x.nbytes for x in journal.made.values() if isinstance(x, np.ndarray))
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
-        self._count = len(inputs)
-        self._gpu_arrays = [at for at, x in enumerate(inputs) if is_cupy_array(x.value)]
-        self._are_tensors = [type(x.value) is Tensor for x in inputs]
-        self._others = [at for at, x in enumerate(inputs) if type(x.value) is not Tensor]
-        self._key = self._inputs_key([x.value for x in inputs])
+        # The signature's items that the guard is given.
+        statics = list(statics_of(signature))
+        self._statics = [statics[at] for at in self.guard.statics]
+        values = [x.value for x in inputs]
+        self._count = len(values)
+        self._gpu_arrays = [at for at, x in enumerate(values) if is_cupy_array(x)]
+        self._have_memory = [not is_number(x) for x in values]
+        self._distinct = len(set(map(id, itertools.compress(values, self._have_memory))))
+        self._key = call_key(None, (), self.inputs(values))
 
-    def call(self, signature: Signature, values: Sequence[Any]) -> "Call":
-        """Return the call that these captured values make."""
+    def inputs(self, values: Sequence[Any]) -> list[Any]:
+        """Return the program's captured leaves, given the values that the guard found."""
         inputs = list(values[: self._count])
         for at in self._gpu_arrays:
             inputs[at] = plain_array(inputs[at])
-        return Call(self, signature.leaves + inputs, values[self._count :])
+        return inputs
 
     def match(self, signature: Signature) -> "Call | None":
         """Return the call, if this version can make it."""
-        statics = statics_of(signature) if self.guard.statics else []
-        values = self.guard.check(*[statics[at][1] for at in self.guard.statics]) if statics else self.guard.check()
+        if self._statics:
+            values = self.guard.check(*map(signature.items.__getitem__, self._statics))
+        else:
+            values = self.guard.check()
         if values is None or self.is_rejected:
             return None
-        if values and self._inputs_key(values) != self._key:
-            return None
-        call = self.call(signature, values) if values else Call(self, signature.leaves, values)
-        return call if self.program.inputs.fit(call.leaves) else None
-
-    def _inputs_key(self, values: Sequence[Any]) -> Any:
-        """Return all that the program assumes of its captured inputs: their layouts, and that no tensor is two."""
-        tensors = list(itertools.compress(values, self._are_tensors))
-        keys = [x._key for x in tensors]
-        if not all(keys):
-            for x in tensors:
-                x._check_usable()
-            keys = [x._key for x in tensors]
-        others = taken_apart([values[at] for at in self._others], {}, set(), set()).key if self._others else None
-        return keys, len(set(map(id, tensors))), others
+        leaves = signature.leaves
+        if self._count:
+            inputs = self.inputs(values)
+            # Two that have become one would no longer see each other's changes.
+            distinct = len(set(map(id, itertools.compress(values, self._have_memory))))
+            if call_key(None, (), inputs) != self._key or distinct != self._distinct:
+                return None
+            leaves = leaves + inputs
+        return Call(self, leaves, values[self._count :]) if self.program.inputs.fit(leaves) else None
 
 
 class Call(NamedTuple):
@@ -96,10 +104,10 @@ class Call(NamedTuple):
 def first_call(program: "Program", structure: Any, observer: Observer, signature: Signature) -> Call:
     """Return the call that a function has just been traced for."""
     inputs = observer.trace.input_sources(len(signature.leaves))
-    version = Version(program, structure, observer, inputs)
+    version = Version(program, structure, observer, signature, inputs)
     observer.sources.release()
-    call = version.call(signature, [source.value for source in (*inputs, *observer.journal.captured)])
-    return call._replace(made=observer.journal.made)
+    leaves = signature.leaves + version.inputs([source.value for source in inputs])
+    return Call(version, leaves, [source.value for source in observer.journal.captured], observer.journal.made)
 
 
 class Versions:

@@ -17,6 +17,7 @@ import nkern as nk
 from nkern.backends import cache, eviction
 from nkern.comm import environment, launcher
 from nkern.infer.errors import SetupError
+from nkern.runtime import native_hook
 from nkern.tools.doctor.findings import NOTE, OK, PROBLEM, WARNING, Finding, counted
 
 # MPI's own shared memory fails in a /dev/shm of 1 MiB, and works in a container's usual 64.
@@ -53,6 +54,7 @@ def readers() -> dict[str, Callable[[], object]]:
         "NKERN_SHARED_MEMORY": launcher.shared_memory_limit,
         "NKERN_CUDA_AWARE_MPI": aware,
         "NKERN_NUM_THREADS": threads,
+        "NKERN_NATIVE_CALLS": native_hook.is_on,
         "NKERN_VECTOR": vector,
         "NKERN_TARGET": target,
     }

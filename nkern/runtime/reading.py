@@ -1,0 +1,180 @@
+"""The methods that take values out of a tensor: as arrays, as Python's numbers, and as text."""
+
+import math
+import operator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from nkern.arrays import memory
+from nkern.arrays.devices import gpu, public
+from nkern.arrays.transfers import to_host
+from nkern.comm.errors import Failure
+from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    PlacementError,
+    RangeError,
+    ShapeError,
+    TracingError,
+)
+from nkern.infer.functions import arithmetic
+from nkern.infer.layout.sbp import B
+from nkern.infer.primitives import scalar_ops
+from nkern.runtime import dispatch, exports, faults, showing, tape, world, writes
+from nkern.runtime.tensor_data import Tensor
+
+if TYPE_CHECKING:
+    from nkern.infer.layout.diagram import Layout
+
+
+class _NotScalarError(ShapeError, TypeError):
+    """NumPy raises a ValueError for `bool` of many elements, and a TypeError for `float`."""
+
+
+class Reading(Tensor):
+    """Part of `Tensor`."""
+
+    __slots__ = ()
+
+    def tolist(self) -> Any:
+        """Return `numpy()` as nested lists."""
+        return self.numpy().tolist()
+
+    def local(self) -> Array:
+        """Return this rank's shard, or for a pending tensor its addend, read-only and not copied.
+
+        On "cuda" it is a CuPy array. CuPy has no read-only ones, so take care not to write to it.
+        """
+        if self._is_out_of_date and not dispatch.is_tracing():
+            writes.refresh_alone(self)
+        self._check_readable()
+        self._check_constant()
+        self._check_sound()
+        assert self._shard is not None
+        return cast(Array, public(memory.read_only(self._shard)))
+
+    def numpy(self) -> Array:
+        """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
+        self._check_constant()
+        return self._whole()
+
+    def _whole(self) -> Array:
+        self._check_readable()
+        whole: Tensor = self
+        if any(entry is not B for entry in self.sbp):
+            whole = dispatch.call("numpy", arithmetic.moved, (self,), None, B)
+        whole._check_sound()
+        holder: list[Any] = [whole._shard]
+        del whole
+        if self._is_on_gpu or memory.seen_elsewhere(holder, [0], 1):
+            return to_host(holder[0])
+        return cast(Array, holder.pop())
+
+    def item(self) -> Any:
+        """Return the one element as a Python number, the same on every rank of the placement.
+
+        It is a constant to any gradient that is being taken.
+        """
+        if self.size != 1:
+            raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
+        return self._whole().item()
+
+    def _check_constant(self, result: str = "an array") -> None:
+        self._bring_up_to_date()
+        origin = self._origin
+        if origin is not None and origin.is_live and origin.number < tape.customised_from.get():
+            raise TracingError(
+                f"this tensor's gradient is being taken, and {result} would not carry it.",
+                "Compute with the tensor, as by nk.sqrt(x). For a constant, use x.item() or nk.stop_gradient(x).",
+            )
+
+    def _check_sound(self) -> None:
+        if type(self._fingerprint) is Failure:
+            raise faults.raised(self._fingerprint)
+
+    def _check_readable(self) -> None:
+        if dispatch.is_tracing():
+            raise TracingError(
+                "a tensor has no values while a jit function is being traced.",
+                "Compute with the tensor itself, as by nk.where, or read it outside.",
+            )
+        self._check_usable()
+        if self._shard is None:
+            raise PlacementError(
+                f"rank {world.rank()} holds no part of this tensor, which is on {self.placement}.",
+                "Bring it to this rank with .to(placement=...), called on the ranks of both placements.",
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        number = self._real("int")
+        if not math.isfinite(number):
+            error = ArgumentError if math.isnan(number) else RangeError
+            raise error(f"{number} cannot be made an integer.")
+        return int(number)
+
+    def __float__(self) -> float:
+        self._check_constant("a Python float")
+        return float(self._real("float"))
+
+    def __floor__(self) -> int:
+        return int(self._call("floor", scalar_ops.floor, (self,)))
+
+    def __ceil__(self) -> int:
+        return int(self._call("ceil", scalar_ops.ceil, (self,)))
+
+    def _real(self, name: str) -> Any:
+        if dtypes.is_complex(self.dtype):
+            raise DTypeError(f"{name}() of a complex number would lose the imaginary part.", "Take nk.real first.")
+        return self.item()
+
+    def __complex__(self) -> complex:
+        self._check_constant("a Python complex")
+        return complex(self.item())
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return int(self.round()) if ndigits is None else self.round(ndigits)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __index__(self) -> int:
+        if self.dtype not in dtypes.INTEGERS or self.ndim:
+            raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer.")
+        return operator.index(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return exports.as_array(self, dtype, copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return exports.as_capsule(self, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (2, gpu().activate()) if self._is_on_gpu else (1, 0)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
+    def __str__(self) -> str:
+        shown = None if self.spec.shape else showing.values_at_hand(self)
+        return repr(self) if shown is None else str(shown[()])
+
+    @property
+    def layout(self) -> "Layout":
+        """What prints as a drawing of which ranks hold which block. It never communicates."""
+        # A traced tensor may be one of `kernels`, which starts no MPI.
+        return replace(self.spec.layout, world_size=None if self._value is not None else world.world_size())
+
+    def _repr_html_(self) -> str:
+        return self.layout._html_below(repr(self))
+
+    def __repr__(self) -> str:
+        return showing.described(self)

@@ -1,0 +1,117 @@
+"""Writes to tensors and through their views, eagerly and under `jit` alike.
+
+Only a base is ever written to. That puts its views out of date: they drop their contents, and are read from it again
+when next used. Both happen in program order, so the ranks agree on when data has to move.
+"""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nkern.arrays import memory
+from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.functions import view_chains
+from nkern.infer.functions.view_chains import Chain
+from nkern.infer.functions.view_steps import Reshape, Slice, Step, whole_window
+from nkern.infer.ir.graph import Value
+from nkern.runtime import dispatch
+from nkern.runtime.tensor_data import Tensor
+from nkern.runtime.tracing import active
+from nkern.runtime.views import own, watch
+
+
+def refresh(x: Tensor) -> None:
+    """Read a view that is out of date from its base again."""
+    base = x._base
+    if base._value is None and active.get() is not None:
+        # A view that the function captures is an input, and has to hold its values when the plan runs.
+        context = contextvars.copy_context()
+        context.run(active.set, None)
+        context.run(refresh, x)
+        return
+    assert x._view is not None
+    fresh = dispatch.call("view", view_chains.read, (base, *x._view.indices), x._view.chain.steps, x.spec)
+    if fresh._value is None:
+        x._hold(fresh.spec, fresh._shard)
+    x._value, x._origin, x._fingerprint = fresh._value, fresh._origin, fresh._fingerprint
+    watch(x)
+
+
+def refresh_sends(x: Tensor) -> bool:
+    """Return whether bringing a view up to date would take a collective."""
+    assert x._view is not None
+    operands = (x._base, *x._view.indices)
+    return bool(dispatch.program_of("view", view_chains.read, operands, x._view.chain.steps, x.spec).plan.collectives)
+
+
+def refresh_alone(x: Tensor) -> None:
+    """Bring a view up to date for a call that this rank may be making alone."""
+    if refresh_sends(x):
+        raise PlacementError(
+            "this view's base has changed, and other ranks hold its new values.",
+            "Take the view again, or call x.copy(), on every rank first.",
+        )
+    refresh(x)
+
+
+def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+    """Make a tensor `change(x, *operands, *options)`. If it is a view, that changes its base."""
+    if x._view is None and x._views is None:
+        dispatch.update(name, change, (x, *operands), *options)
+        return
+    x = own(x)
+    base, chain = x._base, _writable_chain(name, x)
+    operands = _apart(operands, base)
+    if chain.steps:
+        indices = x._indices
+        dispatch.update(name, view_chains.through(change), (base, *operands, *indices), chain.steps, options)
+    else:
+        dispatch.update(name, change, (base, *operands), *options)
+
+
+def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
+    """Assign to all that some steps lead to from `x`, whether or not that would be a view."""
+    x = own(x)
+    base, chain = x._base, _writable_chain("assign", x)
+    indices = x._indices
+    steps, shape = view_chains.followed(chain, steps)
+    # Python ends `x[i] += 1` by assigning the view to itself.
+    if isinstance(value, Tensor) and value._base is base and value._chain.steps == steps and not indices:
+        return
+    steps = steps or (Slice(whole_window(shape)),)
+    dispatch.update("assign", view_chains.assign, (base, *_apart([value], base), *indices), steps, shape)
+
+
+def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+    """`update` the elements of `x` as one axis, whether or not that would be a view."""
+    x = own(x)
+    base, indices = x._base, x._indices
+    steps, _ = view_chains.followed(_writable_chain("assign", x), (Reshape((x.size,)),))
+    operands = _apart(operands, base)
+    dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
+
+
+def _writable_chain(name: str, x: Tensor) -> Chain:
+    if x._spent:
+        x._check_usable()
+    if not (chain := x._chain).is_writable:
+        error = ArgumentError("this view is read-only, as NumPy's is.", "Write to its base, or to a copy.")
+        error.locate(name)
+        raise error
+    return chain
+
+
+def _apart(operands: Sequence[Any], base: Tensor) -> list[Any]:
+    """Let go of all that shares the memory of a base which is about to change, so that it can do so in place."""
+    if base._shard is None:
+        return list(operands)
+    found = [_copied(x) if isinstance(x, Tensor) and x is not base and x._base is base else x for x in operands]
+    base._expire_views()
+    return found
+
+
+def _copied(x: Tensor) -> Tensor:
+    x._check_usable()
+    copy = Tensor._holding(x.spec, None if x._shard is None else memory.copy(x._shard), x._fingerprint)
+    copy._origin = x._origin
+    return copy
