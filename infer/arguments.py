@@ -3,13 +3,14 @@
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from nkern.infer.errors import ArgumentTypeError, AxisError, Error, ShapeError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, AxisError, Error, ShapeError
 
 Shape = tuple[int, ...]
+ShapeLike = int | Sequence[int]
 Axes = int | Sequence[int] | None
 
 MAX_AXES = 32
@@ -81,3 +82,9 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             )
         result.append(distinct.pop() if distinct else 1)
     return tuple(result)
+
+
+def check_choice(name: str, value: object, choices: object) -> None:
+    """Refuse a value that is not among those of a `Literal`."""
+    if value not in get_args(choices):
+        raise ArgumentError(f"{name} is {value!r}.", f"Pass one of {', '.join(map(repr, get_args(choices)))}.")

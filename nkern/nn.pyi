@@ -3,8 +3,8 @@ from typing import Literal
 
 from nkern.api.public import TensorLike
 from nkern.infer.arguments import Axes
-from nkern.random import Key
-from nkern.runtime.tensor import Tensor
+from nkern.infer.functions.random_keys import Key
+from nkern.runtime.tensor_data import Tensor
 
 def attention(
     q: TensorLike,

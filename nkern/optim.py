@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from nkern.api.creation import asarray, zeros_like
+from nkern.api.creation import asarray
+from nkern.api.functions import zeros_like
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
 from nkern.infer.functions import optimizers

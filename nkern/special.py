@@ -15,7 +15,7 @@ import numpy as np
 from nkern.arrays import memory
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
-from nkern.infer.functions import arithmetic, arranging
+from nkern.infer.functions import arithmetic, tiling
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import elementwise
 from nkern.runtime import fingerprints
@@ -67,6 +67,6 @@ def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]
 @arithmetic.may_share
 def _on_host(*operands: Value) -> tuple[Value, ...]:
     """Return a number on the operands' placement, then the operands in one layout on the host."""
-    aligned = arranging.aligned(*operands)
+    aligned = tiling.aligned(*operands)
     marker = aligned[0].graph.scalar(0, dtypes.bool_, aligned[0].placement)
     return marker, *(arithmetic.moved(x, x.placement.on("cpu"), None) for x in aligned)

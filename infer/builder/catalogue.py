@@ -1,7 +1,6 @@
 """The types of op that a job takes, with their inputs and the defaults of their attributes."""
 
 import difflib
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,21 +12,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, ShapeError, located
-from nkern.infer.functions import (
-    arithmetic,
-    arranging,
-    decompositions,
-    einsum,
-    fourier,
-    indexing,
-    matrices,
-    nn,
-    reductions,
-    scans,
-    shapes,
-    sorting,
-    statistics,
-)
+from nkern.infer.functions import arithmetic, histograms, nn, registry, shapes
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.placement import as_placement
@@ -76,19 +61,6 @@ def _add(name: str, inputs: str, function: Any, /, cpu_only: bool = False, **att
     _TYPES[name] = OpType(name, tuple(inputs.split()), required, defaults, cpu_only, function, tuple(attributes))
 
 
-def _with_kind(function: Callable[..., Value], kind: str) -> Callable[..., Value]:
-    return lambda x, *attributes: function(x, kind, *attributes)
-
-
-def _one_of(function: Callable[..., tuple[Value, ...]]) -> Callable[..., Value]:
-    """An op has one output, which its last attribute picks. Ops that differ only in that share their work."""
-    return lambda *arguments: _item(list(function(*arguments[:-1])), arguments[-1])
-
-
-def _pad(x: Value, widths: Any, mode: str, value: float) -> Value:
-    return arranging.pad(x, value, widths, mode)
-
-
 def _item(items: list[Value], index: int) -> Value:
     if not -len(items) <= (index := as_int(index, "index")) < len(items):
         raise ArgumentError(f"a list of {len(items)} has no item {index}.")
@@ -105,10 +77,6 @@ def _split(x: Value, sizes: Any, axis: int) -> list[Value]:
 
 def _slice(x: Value, start: Any, stop: Any, step: Any, axis: int) -> Value:
     return x[(*[slice(None)] * as_axis(axis, x.ndim), slice(start, stop, step))]
-
-
-def _variance(root: bool, x: Value, axis: Any, correction: float, keepdims: bool) -> Value:
-    return reductions.variance(x, axis, correction, keepdims, root)
 
 
 _SOURCE: dict[str, Any] = {
@@ -131,8 +99,8 @@ _add("stop_gradient", "x", lambda x: x.graph.stopped(x))
 _add("make_list", "*", list)
 _add("list_item", "*", _item, index=_REQUIRED)
 _add("split", "x", _split, sizes=_REQUIRED, axis=0)
-_add("concat", "*", shapes.concat, axis=0)
-_add("stack", "*", shapes.stack, axis=0)
+_add("concat", "*", lambda x, axis: shapes.concat(x, axis), axis=0)
+_add("stack", "*", lambda x, axis: shapes.stack(x, axis), axis=0)
 for _name, _declared in arithmetic.ELEMENTWISE.items():
     if _name not in ("clip", "round"):
         _add(_name, "x" if len(_declared.operands) == 1 else "a b", _declared.apply)
@@ -140,56 +108,77 @@ _add("round", "x", lambda x: arithmetic.round_(x))
 _add("where", "condition a b", where)
 _add("clip", "x min? max?", arithmetic.takes((1, 2), (1, 2))(lambda x, low, high: arithmetic.clip(x, low, high)))
 _add("astype", "x", astype, dtype=_REQUIRED)
+
+
+def _add_declared(name: str, inputs: str, **attributes: Any) -> None:
+    found = registry.find(name) or registry.find(f"linalg.{name}") or registry.find(f"fft.{name}")
+    assert found is not None
+    declaration = registry.find("linalg.diagonal") if name == "diagonal" else found
+    assert declaration is not None
+
+    def function(*arguments: Any) -> Any:
+        count = len(arguments) - len(attributes)
+        given = dict(zip(attributes, arguments[count:], strict=True))
+        operands = arguments[0] if inputs == "*" else arguments[:count]
+        operands = (*operands, given["value"]) if name == "pad" else operands
+        results = declaration.apply(*operands, *(given.get(x.name, x.default) for x in declaration.options))
+        return _item(list(results), given["output"]) if "output" in given else results
+
+    vars(function).update(vars(declaration.apply))
+    del vars(function)["declaration"]
+    _add(name, inputs, function, **attributes)
+
+
 for _name in ("sum", "prod"):
-    _add(_name, "x", _with_kind(reductions.accumulate, _name), axis=None, dtype=None, keepdims=False)
+    _add_declared(_name, "x", axis=None, dtype=None, keepdims=False)
 for _name, _truth in (("max", "any"), ("min", "all")):
-    _add(_name, "x", _with_kind(reductions.extreme, _name), axis=None, keepdims=False)
-    _add(f"arg{_name}", "x", _with_kind(reductions.position, _name), axis=None, keepdims=False)
-    _add(_truth, "x", _with_kind(reductions.truth, _name), axis=None, keepdims=False)
+    _add_declared(_name, "x", axis=None, keepdims=False)
+    _add_declared(f"arg{_name}", "x", axis=None, keepdims=False)
+    _add_declared(_truth, "x", axis=None, keepdims=False)
 for _name in ("var", "std"):
-    _add(_name, "x", functools.partial(_variance, _name == "std"), axis=None, correction=0.0, keepdims=False)
-_add("mean", "x", reductions.mean, axis=None, keepdims=False)
-_add("matmul", "a b", reductions.matmul)
-_add("vecdot", "a b", reductions.vecdot, axis=-1)
-_add("tensordot", "a b", reductions.tensordot, axes=2)
-_add("reshape", "x", shapes.reshape, shape=_REQUIRED)
-_add("transpose", "x", shapes.transpose, axes=None)
-_add("broadcast_to", "x", shapes.broadcast_to, shape=_REQUIRED)
-_add("expand_dims", "x", shapes.expand_dims, axis=0)
-_add("squeeze", "x", shapes.squeeze, axis=None)
+    _add_declared(_name, "x", axis=None, correction=0.0, keepdims=False)
+_add_declared("mean", "x", axis=None, keepdims=False)
+_add_declared("matmul", "a b")
+_add_declared("vecdot", "a b", axis=-1)
+_add_declared("tensordot", "a b", axes=2)
+_add_declared("reshape", "x", shape=_REQUIRED)
+_add_declared("transpose", "x", axes=None)
+_add_declared("broadcast_to", "x", shape=_REQUIRED)
+_add_declared("expand_dims", "x", axis=0)
+_add_declared("squeeze", "x", axis=None)
 _add("slice", "x", _slice, start=None, stop=None, step=None, axis=0)
-_add("take", "x indices", indexing.take, axis=None)
-_add("take_along_axis", "x indices", indexing.take_along_axis, axis=-1)
-_add("flip", "x", arranging.flip, axis=None)
-_add("roll", "x", arranging.roll, shift=_REQUIRED, axis=None)
-_add("tile", "x", arranging.tile, reps=_REQUIRED)
-_add("pad", "x", _pad, pad_width=_REQUIRED, mode="constant", value=0)
-_add("diff", "x prepend? append?", arranging.diff, axis=-1, n=1)
-_add("tril", "x", lambda x, k: arranging.triangle(x, k, True), k=0)
-_add("triu", "x", lambda x, k: arranging.triangle(x, k, False), k=0)
-_add("diagonal", "x", arranging.diagonal, offset=0)
+_add_declared("take", "x indices", axis=None)
+_add_declared("take_along_axis", "x indices", axis=-1)
+_add_declared("flip", "x", axis=None)
+_add_declared("roll", "x", shift=_REQUIRED, axis=None)
+_add_declared("tile", "x", reps=_REQUIRED)
+_add_declared("pad", "x", pad_width=_REQUIRED, mode="constant", value=0)
+_add_declared("diff", "x prepend? append?", axis=-1, n=1)
+_add_declared("tril", "x", k=0)
+_add_declared("triu", "x", k=0)
+_add_declared("diagonal", "x", offset=0)
 for _name in ("sum", "prod"):
-    _add(f"cumulative_{_name}", "x", _with_kind(scans.cumulative, _name), axis=None, dtype=None, include_initial=False)
+    _add_declared(f"cumulative_{_name}", "x", axis=None, dtype=None, include_initial=False)
 for _name in ("sort", "argsort"):
-    _add(_name, "x", getattr(sorting, _name), axis=-1, descending=False)
-_add("top_k", "x", _one_of(sorting.top_k), k=_REQUIRED, axis=-1, mode="largest", output=0)
-_add("searchsorted", "line x sorter?", sorting.searchsorted, side="left")
-_add("count_nonzero", "x", statistics.count_nonzero, axis=None, keepdims=False)
-_add("segment_sum", "data ids", statistics.segment_sum, num_segments=_REQUIRED)
-_add("bincount", "x weights?", statistics.bincount, length=_REQUIRED)
-_add("quantile", "x q", statistics.quantile, axis=None, method="linear", keepdims=False, skip_nan=False)
-_add("einsum", "*", lambda operands, subscripts: einsum.einsum(*operands, subscripts, True), subscripts=_REQUIRED)
-_add("vector_norm", "x", matrices.vector_norm, axis=None, keepdims=False, ord=2)
-_add("solve", "a b", decompositions.solve)
-_add("cholesky", "x", decompositions.cholesky, upper=False)
+    _add_declared(_name, "x", axis=-1, descending=False)
+_add_declared("top_k", "x", k=_REQUIRED, axis=-1, mode="largest", output=0)
+_add_declared("searchsorted", "line x sorter?", side="left")
+_add_declared("count_nonzero", "x", axis=None, keepdims=False)
+_add("segment_sum", "data ids", histograms.segment_sum, num_segments=_REQUIRED)
+_add("bincount", "x weights?", histograms.bincount, length=_REQUIRED)
+_add_declared("quantile", "x q", axis=None, method="linear", keepdims=False)
+_add_declared("einsum", "*", subscripts=_REQUIRED)
+_add_declared("vector_norm", "x", axis=None, keepdims=False, ord=2)
+_add_declared("solve", "a b")
+_add_declared("cholesky", "x", upper=False)
 for _name in ("inv", "det", "eigvalsh", "svdvals"):
-    _add(_name, "x", getattr(decompositions, _name))
+    _add_declared(_name, "x")
 for _name in ("eigh", "slogdet"):
-    _add(_name, "x", _one_of(getattr(decompositions, _name)), output=0)
-_add("qr", "x", _one_of(decompositions.qr), mode="reduced", output=0)
-_add("svd", "x", _one_of(decompositions.svd), full_matrices=True, output=0)
+    _add_declared(_name, "x", output=0)
+_add_declared("qr", "x", mode="reduced", output=0)
+_add_declared("svd", "x", full_matrices=True, output=0)
 for _name in ("fft", "ifft", "rfft", "irfft"):
-    _add(_name, "x", _with_kind(fourier.transform, _name), n=None, axis=-1, norm="backward")
+    _add_declared(_name, "x", n=None, axis=-1, norm="backward")
 for _name in ("relu", "sigmoid", "silu"):
     _add(_name, "x", getattr(nn, _name))
 for _name in ("softmax", "log_softmax"):

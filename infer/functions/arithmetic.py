@@ -286,6 +286,16 @@ def _rescaled(x: Value, factor: float) -> Value:
     return astype(widen(x) * factor, x.dtype)
 
 
+@function
+def isclose(
+    a: Value, b: Value, /, rtol: RunTimeFloat = 1e-5, atol: RunTimeFloat = 1e-8, equal_nan: bool = False
+) -> Value:
+    """Return where `abs(a - b) <= atol + rtol * abs(b)`."""
+    b = widen(b if dtypes.is_inexact(b.dtype) else astype(b, dtypes.float64))
+    close: Value = ((abs(a - b) <= atol + rtol * abs(b)) & isfinite(b)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
 @_elementwise()
 def logical_not(x: Value, /) -> Value:
     """Return where `x` is false, for each element."""
@@ -381,6 +391,10 @@ def left_pending(x: Value, placement: Placement | None, sbp: SBPLike | None) -> 
     return moved_by_user(x, placement, sbp)
 
 
-def disable_boxing(x: Value, disabled: bool) -> Value:
-    """Return `x`, with its boxing disabled or not."""
+@function
+def disable_boxing(x: Value, /, disabled: bool = True) -> Value:
+    """Return `x`, marked so that an op on it, or on what is computed from it, raises rather than move data.
+
+    `.to` and reading a value still move it.
+    """
     return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from nkern.infer import dtypes
 from nkern.infer.functions import arithmetic, factorising
-from nkern.infer.functions.arranging import diagonal, diagonal_matrix, identity_mask
+from nkern.infer.functions.diagonals import diagonal_matrix, identity_mask, matrix_diagonal
 from nkern.infer.functions.factorising import adjoint, lapack
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import expand_dims
@@ -75,7 +75,7 @@ class _Factors:
         logs = expand_dims(reduce(self._logs, "sum", -1), -1) - _pair_sums(self._logs)
         products, log_scale = _normalised(where(has_zero | identity_mask(logs, logs.shape[-1]), -math.inf, logs))
         turned = adjoint(self._u) @ self._scaled(direction) @ adjoint(self._vh)
-        on_diagonal = reduce(products * expand_dims(diagonal(turned, 0), -2), "sum", -1, False)
+        on_diagonal = reduce(products * expand_dims(matrix_diagonal(turned), -2), "sum", -1, False)
         return self._restored(conj(self._u) @ (diagonal_matrix(on_diagonal) - products * turned.mT), log_scale)
 
     def _scaled(self, x: Value) -> Value:

@@ -2,14 +2,15 @@
 
 import math
 import string
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError
-from nkern.infer.functions.arranging import diagonal
+from nkern.infer.functions.diagonals import diagonal
 from nkern.infer.functions.reductions import reduce
+from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import broadcast_to, reshape, transpose
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import shards
@@ -19,18 +20,26 @@ from nkern.infer.primitives.elementwise import astype
 Term = tuple[Value, str]
 
 
-def einsum(*arguments: Any) -> Value:
-    """Return the sum that some subscripts describe, from the operands, those, and whether to search for an order."""
-    *operands, subscripts, searches = arguments
+@function
+def einsum(subscripts: str, /, *operands: Value, optimize: bool | str = True) -> Value:
+    """Return the sum of products that subscripts such as "ij,jk->ik" describe.
+
+    With `optimize=False` the operands are multiplied from left to right, and otherwise in an order that is cheap.
+
+    >>> nk.einsum("ij,j->i", nk.asarray([[1, 2], [3, 4]]), [1, 10]).tolist()
+    [21, 43]
+    """
     labels, output = parsed(subscripts, [x.ndim for x in operands])
-    dtype, extents = dtypes.promote(*(x.dtype for x in operands)), dict[str, int]()
+    dtype = dtypes.promote(*(x.dtype for x in operands))
+    extents: dict[str, int] = {}
     for x, letters in zip(operands, labels, strict=True):
         for letter, extent in zip(letters, x.shape, strict=True):
             if extents.setdefault(letter, extent) not in (1, extent) and extent != 1:
                 raise ShapeError(f"in {subscripts!r}, one label has the extents {extents[letter]} and {extent}.")
             extents[letter] = extents[letter] if extent == 1 else extent
     terms = [_distinct(astype(x, dtype), letters, extents) for x, letters in zip(operands, labels, strict=True)]
-    for step in _path(terms, output) if searches and terms[2:] else [range(len(terms))]:
+    searches = optimize is not False and len(terms) > 2
+    for step in _path(terms, output) if searches else [range(len(terms))]:
         *others, first = (terms.pop(at) for at in sorted(step, reverse=True))
         while others:
             second = others.pop()
@@ -40,7 +49,7 @@ def einsum(*arguments: Any) -> Value:
     return transpose(x, [letters.index(letter) for letter in output])
 
 
-def parsed(subscripts: Any, ndims: list[int]) -> tuple[list[str], str]:
+def parsed(subscripts: object, ndims: list[int]) -> tuple[list[str], str]:
     """Return each operand's labels and the result's, with letters in place of the ellipses."""
     if not isinstance(subscripts, str):
         raise ArgumentTypeError("the first argument must be the subscripts.", 'Pass text such as "ij,jk->ik".')
@@ -66,10 +75,23 @@ def parsed(subscripts: Any, ndims: list[int]) -> tuple[list[str], str]:
 def _distinct(x: Value, letters: str, extents: dict[str, int]) -> Term:
     """Broadcast each axis to its label's extent, and take the diagonal of those that share a label."""
     x = broadcast_to(x, [extents[letter] for letter in letters])
-    while letter := next((letter for letter in letters if letters.count(letter) > 1), ""):
-        first = letters.index(letter)
-        x, letters = diagonal(x, 0, first, letters.index(letter, first + 1)), letters.replace(letter, "", 2) + letter
+    for first, second in diagonals_of(letters):
+        x = diagonal(x, 0, first, second)
+        letters = after_diagonal(letters, first)
     return x, letters
+
+
+def diagonals_of(letters: str) -> Iterator[tuple[int, int]]:
+    """Give the two axes of each diagonal that has to be taken, in turn, until no label is repeated."""
+    while len(set(letters)) < len(letters):
+        first = next(axis for axis, letter in enumerate(letters) if letters.count(letter) > 1)
+        yield first, letters.index(letters[first], first + 1)
+        letters = after_diagonal(letters, first)
+
+
+def after_diagonal(letters: str, axis: int) -> str:
+    """Return the labels once an axis and the next with its label have become a diagonal, which comes last."""
+    return letters.replace(letters[axis], "", 2) + letters[axis]
 
 
 def _path(terms: list[Term], output: str) -> list[tuple[int, ...]]:

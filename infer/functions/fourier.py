@@ -1,12 +1,14 @@
 """Discrete Fourier transforms, one axis at a time. A split axis waits until last, and then hands its split on."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints
 from nkern.infer.errors import ArgumentError, DTypeError
-from nkern.infer.functions.arranging import roll
+from nkern.infer.functions.padding import roll
 from nkern.infer.functions.reductions import inexact
+from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import concat, lying_along
 from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
@@ -15,13 +17,16 @@ from nkern.infer.primitives.elementwise import astype, conj, real, where, widen
 from nkern.infer.primitives.movement import along
 from nkern.infer.primitives.shards import filled
 
+Norm = Literal["backward", "ortho", "forward"]
+
 # The scaling under which the opposite transform is a transform's adjoint.
 _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
 
 def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -> Value:
     """Return one of NumPy's six transforms along an axis."""
-    norm, axis = "backward" if norm is None else norm, as_axis(axis, x.ndim)
+    norm = "backward" if norm is None else norm
+    axis = as_axis(axis, x.ndim)
     if norm not in tuple(_OPPOSITE):
         raise ArgumentError(f"norm is {norm!r}.", 'Pass "backward", "ortho" or "forward".')
     if name == "hfft":
@@ -46,10 +51,8 @@ def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -
             back = where((index == 0) | (2 * index == n), back, 2 * back)
         return [real(back) if name == "rfft" else back]
 
-    term, shape = (
-        numbered(x.ndim, _=[axis]),
-        (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :]),
-    )
+    term = numbered(x.ndim, _=[axis])
+    shape = (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :])
     result = shape, dtypes.part(dtype) if name == "irfft" else dtype
     (y,) = calls.call("fft", f"{term} -> {term}", [x], [result], function=name, n=n, axis=axis, norm=norm)
     return calls.derived(y, pull, [x])
@@ -61,7 +64,7 @@ def _resized(x: Value, axis: int, extent: int) -> Value:
     return concat([x, filled(x, axis, extent - x.shape[axis], 0)], axis)
 
 
-def transform_axes(x: Value, name: str, lengths: Any, axes: Axes, norm: str | None) -> Value:
+def transform_axes(x: Value, name: str, lengths: Sequence[int] | None, axes: Axes, norm: str | None) -> Value:
     """Return a transform over several axes. The real one is along the last that is listed."""
     sizes = None if lengths is None else as_ints(lengths, "each of s")
     chosen = range(-len(sizes), 0) if axes is None and sizes is not None else axes
@@ -83,7 +86,44 @@ def transform_axes(x: Value, name: str, lengths: Any, axes: Axes, norm: str | No
     return transform(x, name, halved[1], halved[0], norm) if halved and name == "irfft" else x
 
 
-def shifted(x: Value, axes: Axes, sign: int) -> Value:
-    """Return `x` with the zero frequency moved to the middle, or back."""
+def _declare_along_one_axis(name: str, result: str) -> None:
+    def body(x: Value, /, n: int | None = None, axis: int = -1, norm: Norm | None = "backward") -> Value:
+        return transform(x, name, n, axis, norm)
+
+    body.__doc__ = f"Return {result}, of `n` points along an axis."
+    function("fft", name=name)(body)
+
+
+def _declare_over_axes(name: str, suffix: str, default: Axes) -> None:
+    def body(
+        x: Value, /, s: Sequence[int] | None = None, axes: Axes = default, norm: Norm | None = "backward"
+    ) -> Value:
+        return transform_axes(x, name, s, axes, norm)
+
+    body.__doc__ = f"Return `{name}` over several axes, with the lengths `s`."
+    function("fft", name=name + suffix)(body)
+
+
+_declare_along_one_axis("fft", "the discrete Fourier transform")
+_declare_along_one_axis("ifft", "the inverse transform")
+_declare_along_one_axis("rfft", "a real signal's frequencies that are not negative")
+_declare_along_one_axis("irfft", "the real signal that `rfft` came from")
+_declare_along_one_axis("hfft", "the real transform of a Hermitian signal")
+_declare_along_one_axis("ihfft", "the Hermitian signal that `hfft` came from")
+for _name in ("fft", "ifft", "rfft", "irfft"):
+    _declare_over_axes(_name, "n", None)
+    _declare_over_axes(_name, "2", (-2, -1))
+
+
+@function("fft")
+def fftshift(x: Value, /, axes: Axes = None) -> Value:
+    """Return `x` with the zero frequency in the middle."""
     chosen = as_axes(axes, x.ndim)
-    return roll(x, [sign * (x.shape[axis] // 2) for axis in chosen], chosen)
+    return roll(x, [x.shape[axis] // 2 for axis in chosen], chosen)
+
+
+@function("fft")
+def ifftshift(x: Value, /, axes: Axes = None) -> Value:
+    """Undo `fftshift`."""
+    chosen = as_axes(axes, x.ndim)
+    return roll(x, [-(x.shape[axis] // 2) for axis in chosen], chosen)

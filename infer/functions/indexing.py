@@ -4,28 +4,23 @@ Where the axis is split and much moves, each element goes straight between the t
 every rank sees all the positions and serves its own, which takes no message whose size depends on the data.
 """
 
-from __future__ import annotations
-
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, broadcast_shapes
+from nkern.infer.arguments import ShapeLike, as_shape, broadcast_shapes
 from nkern.infer.errors import DTypeError, IndexingError
-from nkern.infer.functions.shapes import broadcast_to, lying_along, moveaxis, reshape
+from nkern.infer.functions.registry import function
+from nkern.infer.functions.shapes import broadcast_to, flattened_if_none, lying_along, moveaxis, reshape
 from nkern.infer.ir.factors import numbered
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec, even_cuts
 from nkern.infer.primitives import calls, elementwise, shards
 from nkern.infer.primitives.elementwise import astype, checked, where, widen
 from nkern.infer.primitives.indexed import Gather, ScatterAdd
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from nkern.infer.ir.graph import Value
 
 # The least bytes that are worth sending straight.
 ROUTED = 2**18
@@ -38,7 +33,8 @@ def positions(indices: Value, extent: int, wrap: bool = True) -> Value:
     if extent == 0 and indices.size:
         raise IndexingError("the axis is empty, so no index is in range.")
     wrap = wrap and dtypes.kind(indices.dtype) == "i"
-    indices, lowest = astype(indices, dtypes.int64), -extent if wrap else 0
+    indices = astype(indices, dtypes.int64)
+    lowest = -extent if wrap else 0
     message = f"index {{}} is out of range for an axis of extent {extent}."
     indices = checked(indices, (indices >= lowest) & (indices < extent), "index", message)
     return where(indices < 0, indices + extent, indices) if wrap else indices
@@ -49,13 +45,26 @@ def unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
     later: list[Value] = []
     for extent in shape[:0:-1]:
         above = flat // max(extent, 1)
-        flat, later = above, [flat - above * extent, *later]
+        later.insert(0, flat - above * extent)
+        flat = above
     return (flat, *later)[: len(shape)]
 
 
-def take(x: Value, indices: Value, axis: int | None) -> Value:
-    """Return the slices of `x` at `indices`, whose axes take the place of `axis`."""
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+@function
+def unravel_index(indices: Value, /, shape: ShapeLike) -> tuple[Value, ...]:
+    """Return positions in a flattened tensor as positions along each of its axes."""
+    shape = as_shape(shape)
+    return unravelled(positions(indices, math.prod(shape), wrap=False), shape)
+
+
+@function
+def take(x: Value, /, indices: Value, axis: int | None = None) -> Value:
+    """Return the slices of `x` at `indices` along an axis, or the elements of the flattened `x` for None.
+
+    >>> nk.take(nk.asarray([10, 20, 30]), [2, 0]).tolist()
+    [30, 10]
+    """
+    x, axis = flattened_if_none(x, axis)
     return slices_at(x, positions(indices, x.shape[axis]), axis)
 
 
@@ -70,9 +79,10 @@ def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Valu
     return reshape(x.graph.add(Gather(axis + count - 1), [data, spread]), before + index.shape + after)
 
 
-def take_along_axis(x: Value, indices: Value, axis: int | None) -> Value:
-    """Return the elements at `indices` along an axis, or in the flattened `x` for None."""
-    x, axis = (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+@function
+def take_along_axis(x: Value, /, indices: Value, axis: int | None = -1) -> Value:
+    """Return the element that `indices` names in each line along an axis."""
+    x, axis = flattened_if_none(x, axis)
     return elements_at(x, positions(indices, x.shape[axis]), axis)
 
 

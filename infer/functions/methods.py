@@ -1,14 +1,15 @@
 """Supplies the operators and methods of values and tensors."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from nkern.infer.arguments import Axes
 from nkern.infer.dtypes import as_dtype
 from nkern.infer.errors import ArgumentTypeError
-from nkern.infer.functions import arithmetic, keys, reductions, shapes
+from nkern.infer.functions import arithmetic, keys, products, reductions, shapes, wrappers
+from nkern.infer.functions.registry import Composite, declaration_of
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.operators import Operators
 from nkern.infer.primitives import elementwise, scalar_ops
@@ -35,16 +36,31 @@ def no_out(name: str) -> ArgumentTypeError:
     return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
 
 
+def _method(body: Composite) -> Callable[..., Any]:
+    """Return a declared function of one operand as a method."""
+    declaration = declaration_of(body)
+    name = declaration.name
+    _, *options = declaration.signature.parameters.values()
+    parameters = [
+        inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD),
+        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=None),
+        *options,
+    ]
+    signature = inspect.Signature(sorted(parameters, key=lambda x: x.kind))
+    statements = [
+        "if out is not None:",
+        f"    raise _no_out({name!r})",
+        f"return self._call({name!r}, _apply, (self,), {wrappers.names_source(declaration.options)})",
+    ]
+    method = wrappers.wrapper(name, signature, statements, {"_apply": declaration.apply, "_no_out": no_out})
+    method.__doc__ = f"See `nk.{name}`."
+    return method
+
+
 class _Supplied(Operators):
     __slots__ = ()
 
     def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Any:
-        result: Any = self._call(name, function, (self,), *static)
-        return result
-
-    def _reduced(self, name: str, out: None, function: Callable[..., Any], *static: Any) -> Any:
-        if out is not None:
-            raise no_out(name)
         result: Any = self._call(name, function, (self,), *static)
         return result
 
@@ -72,7 +88,7 @@ class _Supplied(Operators):
     __lt__, __gt__ = _pair(scalar_ops.less)[0], _pair(scalar_ops.greater)[0]
     __le__, __ge__ = _pair(scalar_ops.less_equal)[0], _pair(scalar_ops.greater_equal)[0]
     __eq__, __ne__ = _pair(scalar_ops.equal)[0], _pair(scalar_ops.not_equal)[0]
-    __matmul__, __rmatmul__ = _binary("matmul", reductions.matmul), _binary("matmul", reductions.matmul, True)
+    __matmul__, __rmatmul__ = _binary("matmul", products.matmul), _binary("matmul", products.matmul, True)
     _power, __rpow__ = _pair(scalar_ops.pow)
 
     def __pow__(self, exponent: Any) -> Any:
@@ -111,33 +127,16 @@ class _Supplied(Operators):
         """Return the tensor with its axes permuted, or reversed if none are given."""
         return self._unary("transpose", shapes.transpose, axes[0] if len(axes) == 1 else axes or None)
 
-    def sum(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.sum`."""
-        return self._reduced("sum", out, reductions.accumulate, "sum", axis, dtype, keepdims)
-
-    def mean(self, axis: Axes = None, dtype: Any = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.mean`."""
-        return self._reduced("mean", out, reductions.mean, axis, keepdims, dtype)
-
-    def max(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.max`."""
-        return self._reduced("max", out, reductions.extreme, "max", axis, keepdims)
-
-    def min(self, axis: Axes = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.min`."""
-        return self._reduced("min", out, reductions.extreme, "min", axis, keepdims)
-
-    def argmax(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.argmax`."""
-        return self._reduced("argmax", out, reductions.position, "max", axis, keepdims)
-
-    def argmin(self, axis: int | None = None, *, out: None = None, keepdims: bool = False) -> Any:
-        """See `nk.argmin`."""
-        return self._reduced("argmin", out, reductions.position, "min", axis, keepdims)
+    sum = _method(reductions.sum_)
+    mean = _method(reductions.mean)
+    max = _method(reductions.max_)
+    min = _method(reductions.min_)
+    argmax = _method(reductions.argmax)
+    argmin = _method(reductions.argmin)
 
 
-for _name, _method in vars(_Supplied).items():
-    if callable(_method) or isinstance(_method, property):
-        setattr(Operators, _name, _method)
+for _name, _member in vars(_Supplied).items():
+    if callable(_member) or isinstance(_member, property):
+        setattr(Operators, _name, _member)
 # As for NumPy's arrays, `==` compares the elements.
 Operators.__hash__ = None  # type: ignore[assignment, method-assign]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Concatenate, Literal, ParamSpec
+from typing import Concatenate, Literal, ParamSpec
 
 import numpy as np
 
@@ -22,9 +22,7 @@ from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.attention import Attention
 from nkern.infer.primitives.calls import derived
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, divide_or_zero, where, widen
-
-_exp, _log, _sqrt = scalar_ops.exp, scalar_ops.log, scalar_ops.sqrt
-
+from nkern.infer.primitives.scalar_ops import exp, log, sqrt
 
 _Rest = ParamSpec("_Rest")
 _OfValue = Callable[Concatenate[Value, _Rest], Value]
@@ -57,7 +55,7 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
     [0.5, 0.5, 0.0]
     """
     # Subtracting the maximum keeps the exponentials from overflowing.
-    weights = _exp(x - reduce(x, "max", axis))
+    weights = exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
     result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
     return x.graph.derive(result, lambda g, y, _: [softmax_gradient(g, y, axis)], [x])
@@ -66,7 +64,7 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
 @_in_float
 def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
     """Return the gradient of `log_softmax`, which needs only the result `y`."""
-    return g - _exp(widen(y)) * reduce(g, "sum", axis)
+    return g - exp(widen(y)) * reduce(g, "sum", axis)
 
 
 @function("nn", kernel=True, backward=log_softmax_gradient)
@@ -79,7 +77,7 @@ def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """
     # The maximum is subtracted first, or adding the logarithm to it would round the logarithm away.
     shifted = x - reduce(x, "max", axis)
-    result = shifted - _log(reduce(_exp(shifted), "sum", axis))
+    result = shifted - log(reduce(exp(shifted), "sum", axis))
     return x.graph.derive(result, lambda g, y, _: [log_softmax_gradient(g, y, axis)], [x])
 
 
@@ -90,9 +88,9 @@ def logsumexp(x: Value, axis: Axes = -1, keepdims: bool = False) -> Value:
     # The largest float stands in for an infinite maximum, since subtracting that would give NaN.
     limit = float(dtypes.limits(x.dtype).max)
     top = x.graph.stopped(clip(reduce(x, "max", axis), -limit, limit))
-    total = reduce(_exp(x - top), "sum", axis)
+    total = reduce(exp(x - top), "sum", axis)
     # A line that is all -inf has gradient 0, as a wholly masked row of attention does.
-    result = x.graph.derive(_log(total), lambda g, _, total: [divide_or_zero(g, total)], [total]) + top
+    result = x.graph.derive(log(total), lambda g, _, total: [divide_or_zero(g, total)], [total]) + top
     return result if keepdims else squeeze(result, range(x.ndim) if axis is None else axis)
 
 
@@ -116,16 +114,17 @@ def rms_norm(x: Value, weight: Value | None = None, eps: RunTimeFloat = 1e-6) ->
     return _scaled(x, _normalised_axes(x, weight), weight, eps, False)
 
 
-def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Any, is_centred: bool) -> Value:
+def _scaled(x: Value, axes: Axes, weight: Value | None, eps: Operand, is_centred: bool) -> Value:
     """The gradient's two means depend on nothing but its operands, so one pass makes both."""
 
     def pull(g: Value, y: Value, _: Value, eps: Value, factor: Value) -> list[Value]:
-        along = mean(g * y, axes) * factor
-        for_x = (g - mean(g, axes) if is_centred else g) * factor - y * along
+        along = mean(g * y, axes, keepdims=True) * factor
+        for_x = (g - mean(g, axes, keepdims=True) if is_centred else g) * factor - y * along
         return [for_x, summed_to(along * factor * (-0.5 * y.size / max(factor.size, 1)), eps.shape)]
 
-    eps, centred = as_value(eps, x.dtype, x), x - mean(x, axes) if is_centred else x
-    factor = 1 / _sqrt(mean(centred * centred, axes) + eps)
+    eps = as_value(eps, x.dtype, x)
+    centred = x - mean(x, axes, keepdims=True) if is_centred else x
+    factor = 1 / sqrt(mean(centred * centred, axes, keepdims=True) + eps)
     result = x.graph.derive(centred * factor, pull, [x, eps], factor)
     return result if weight is None else result * astype(weight, x.dtype)
 
@@ -158,7 +157,7 @@ def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
         spread = gate * (1 - gate)
         return [g * (gate + where(spread == 0, 0, spread * x * (x * x * (-3 * 0.044715 * slope) - slope)))]
 
-    return x.graph.derive(x / (1 + _exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
+    return x.graph.derive(x / (1 + exp(x * (x * x * (0.044715 * slope) + slope))), pull, [x])
 
 
 @function("nn", kernel=True)
@@ -192,7 +191,7 @@ def silu(x: Value) -> Value:
         gate = sigmoid(x)
         return [g * (gate * (1 + x * (1 - gate)))]
 
-    return x.graph.derive(x / (1 + _exp(-x)), pull, [x])
+    return x.graph.derive(x / (1 + exp(-x)), pull, [x])
 
 
 @function("nn", kernel=True, gradients=("q", "k", "v"))
@@ -247,7 +246,7 @@ def rotary(x: Value, positions: Operand = 0, base: float = 10000.0, frequencies:
     if frequencies is None:
         if not (isinstance(base, int | float | np.number) and 0 < base < math.inf):
             raise ArgumentError(f"base is {base!r}.", "Pass a positive number, and under jit a static one.")
-        frequencies = _exp(graph.iota((half,), 0, x.placement) * (-math.log(base) / max(half, 1)))
+        frequencies = exp(graph.iota((half,), 0, x.placement) * (-math.log(base) / max(half, 1)))
     if frequencies.shape != (half,):
         raise ShapeError(f"the frequencies have shape {frequencies.shape}.", f"Pass one for each of the {half} pairs.")
     angles = astype(places, dtypes.float64)[..., None, None] * frequencies
@@ -293,7 +292,7 @@ def _cross_entropy_gradient(
 ) -> list[Value]:
     """Each rank needs only its own classes and a few numbers for each row."""
     classes = g.graph.iota(logits.shape[-1:], 0, g.placement)
-    chances = _exp(logits - top - spread)
+    chances = exp(logits - top - spread)
     return [where(counted, g * where(classes == targets, chances - 1, chances), 0)]
 
 
@@ -322,7 +321,7 @@ def cross_entropy(
     classes = indexing.positions(where(counted, targets, 0), logits.shape[-1], wrap=False)
     picked = elements_at(logits, classes, logits.ndim - 1, may_route=False)
     top = logits.graph.stopped(reduce(logits, "max", -1))
-    spread = _log(reduce(_exp(logits - top), "sum", -1))
+    spread = log(reduce(exp(logits - top), "sum", -1))
     losses = where(counted, spread - (picked - top), 0)
     logits.graph.derive(losses, _cross_entropy_gradient, [logits], targets, counted, top, spread)
     if reduction == "none":

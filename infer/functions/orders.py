@@ -18,7 +18,7 @@ from nkern.infer.functions.view_steps import Reshape, Slice, Transpose
 
 _ELEMENTWISE = {*arithmetic.ELEMENTWISE, "where", "isclose"}
 _LIKE_THE_FIRST = {"astype", "asarray", "copy", "sort", "roll", "nan_to_num", "cumulative_sum", "cumulative_prod"}
-_LIKE_THE_FIRST |= {"diff", "full_like", "zeros_like", "ones_like", "empty_like"}
+_LIKE_THE_FIRST |= {"cumsum", "cumprod", "diff", "full_like", "zeros_like", "ones_like", "empty_like"}
 
 
 def of_result(name: str, operands: Sequence[Chain], options: Sequence[Any], shape: Shape) -> Chain | None:

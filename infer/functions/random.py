@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, as_shape, broadcast_shapes
+from nkern.infer.arguments import ShapeLike, as_axis, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType, float64, int64, uint64
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
 from nkern.infer.functions.arithmetic import laid_out_as, takes
@@ -186,9 +186,13 @@ def bernoulli(graph: Graph, spec: TensorSpec, key: Any, p: Any) -> Value:
     return graph.box(unit < graph.box(p, p.spec.moved(spec.placement, None)), spec)
 
 
-@takes(scalars=(0,))
-def categorical(key: Any, logits: Value, axis: int, shape: Any) -> Value:
-    """The winner has the largest sum of its logit and Gumbel noise, which float64 keeps true for rare classes."""
+@function("random")
+def categorical(key: KeyBits, logits: Value, axis: int = -1, shape: ShapeLike | None = None) -> Value:
+    """Return int64 positions along an axis, each with the probability that `softmax(logits, axis)` gives it.
+
+    There is one for each row of logits, or there are as many as `shape` says, to which the other axes must broadcast.
+    """
+    # The winner has the largest sum of its logit and Gumbel noise, which float64 keeps true for rare classes.
     if not dtypes.is_float(logits.dtype):
         raise DTypeError(f"logits must be floats, not {logits.dtype}.", "Cast them with astype(nk.float32).")
     axis = as_axis(axis, logits.ndim)
@@ -210,7 +214,7 @@ def categorical(key: Any, logits: Value, axis: int, shape: Any) -> Value:
 def permutation(graph: Graph, spec: TensorSpec, key: Any) -> Value:
     """Return the positions that sort 64 random bits each. The sort is stable, so no layout changes a tie."""
     bits = _draw(graph, key, spec.resolved(), lambda bits: bits(0))
-    return graph.box(argsort(bits, 0, False), spec)
+    return graph.box(argsort(bits), spec)
 
 
 @takes(scalars=(0,))

@@ -1,28 +1,29 @@
-"""Reductions and products of values."""
+"""Sums, products, extremes, means and variances. Over a split axis they exchange only partial results."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_axis, as_ints
-from nkern.infer.errors import ArgumentTypeError, ShapeError
+from nkern.infer.arguments import Axes, as_axes, as_axis
+from nkern.infer.dtypes import DTypeLike
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError
 from nkern.infer.functions import arithmetic
 from nkern.infer.functions.arithmetic import accumulator, root_of_squares, squared_size
 from nkern.infer.functions.registry import function
-from nkern.infer.functions.scans import cumulative
-from nkern.infer.functions.shapes import expand_dims, moveaxis, reshape, squeeze
+from nkern.infer.functions.scans import cumulative_prod
+from nkern.infer.functions.shapes import expand_dims, reshape, squeeze
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives import calls, shards
-from nkern.infer.primitives.elementwise import astype, conj, imag, joined, real, where, widen
+from nkern.infer.primitives.elementwise import Operand, astype, where, widen
 from nkern.infer.primitives.movement import along
-from nkern.infer.primitives.reduction import Matmul, Reduce
+from nkern.infer.primitives.reduction import Reduce
 
+# From this many elements, a line no longer fits the cache.
 _LONG = 2**18
 
 
@@ -33,16 +34,27 @@ def reduce(x: Value, kind: str, axis: Axes, keepdims: bool = True) -> Value:
     return result if keepdims else squeeze(result, axes)
 
 
-def accumulate(x: Value, kind: str, axis: Axes, dtype: Any, keepdims: bool) -> Value:
-    """Return the sum or product. Integers and bools accumulate in 64 bits unless `dtype` says otherwise."""
+@function
+def sum_(x: Value, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Value:
+    """Return the sum, accurate at any length. Integers and bools accumulate in 64 bits unless `dtype` is given.
+
+    >>> nk.sum(nk.asarray([[1, 2], [3, 4]]), axis=0).tolist()
+    [4, 6]
+    """
+    return reduce(astype(x, accumulator(x.dtype) if dtype is None else dtype), "sum", axis, keepdims)
+
+
+@function
+def prod(x: Value, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Value:
+    """Return the product. Integers and bools accumulate in 64 bits unless `dtype` is given."""
     x = astype(x, accumulator(x.dtype) if dtype is None else dtype)
-    if kind == "prod" and dtypes.is_float(x.dtype) and x.size and not x.spec.boxing_disabled:
+    if dtypes.is_float(x.dtype) and x.size and not x.spec.boxing_disabled:
         return _float_product(x, axis, keepdims)
-    if kind == "sum" or not dtypes.is_complex(x.dtype):
-        return reduce(x, kind, axis, keepdims)
+    if not dtypes.is_complex(x.dtype):
+        return reduce(x, "prod", axis, keepdims)
     # A complex product does not act on each part alone, so it is the last of the running ones.
     for index in as_axes(axis, x.ndim):
-        x = along(cumulative(x, "prod", index, None, True), index, -1, None)
+        x = along(cumulative_prod(x, axis=index, include_initial=True), index, -1, None)
     return x if keepdims else squeeze(x, as_axes(axis, x.ndim))
 
 
@@ -61,25 +73,126 @@ def extreme(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
     return reduce(x, kind, axis, keepdims)
 
 
-def truth(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
-    """Return whether any element is true, for "max", or all are, for "min"."""
-    return reduce(astype(x, dtypes.bool_), kind, axis, keepdims)
+@function(aliases=["amax"])
+def max_(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return the maximum, or NaN if any element is.
+
+    >>> nk.max(nk.asarray([[1, 2], [3, 4]]), axis=1).tolist()
+    [2, 4]
+    """
+    return extreme(x, "max", axis, keepdims)
 
 
-def mean(x: Value, axis: Axes, keepdims: bool = True, dtype: Any = None) -> Value:
-    """Return the mean. A half type's sum and quotient are made in float32."""
+@function(aliases=["amin"])
+def min_(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return the minimum, or NaN if any element is."""
+    return extreme(x, "min", axis, keepdims)
+
+
+@function
+def ptp(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return the maximum less the minimum."""
+    return extreme(x, "max", axis, keepdims) - extreme(x, "min", axis, keepdims)
+
+
+@function
+def any_(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return whether some element is true."""
+    return reduce(astype(x, dtypes.bool_), "max", axis, keepdims)
+
+
+@function
+def all_(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return whether every element is true."""
+    return reduce(astype(x, dtypes.bool_), "min", axis, keepdims)
+
+
+@function
+def count_nonzero(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+    """Return how many elements are true."""
+    return sum_(astype(x, dtypes.bool_), axis, keepdims=keepdims)
+
+
+@function
+def mean(x: Value, /, axis: Axes = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Value:
+    """Return the mean.
+
+    >>> float(nk.mean(nk.asarray([[1, 2], [3, 4]])))
+    2.5
+    """
+    # A half type's sum and quotient are made in float32.
     x = inexact(x) if dtype is None else astype(x, dtype)
     return astype(reduce(widen(inexact(x)), "sum", axis, keepdims) / _count(x, axis), x.dtype)
 
 
-def variance(x: Value, axis: Axes, correction: float, keepdims: bool, root: bool, dtype: Any = None) -> Value:
-    """Return the variance or its root, from deviations about the mean, so that a large mean cancels nothing."""
+@function
+def var(
+    x: Value,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Value:
+    """Return the variance, dividing by the count less `correction`, which NumPy calls `ddof`.
+
+    >>> float(nk.var(nk.asarray([1.0, 3.0]), ddof=1))
+    2.0
+    """
+    x = inexact(x if dtype is None else astype(x, dtype))
+    return astype(_variance(x, axis, correction_or_ddof(correction, ddof), keepdims), dtypes.part(x.dtype))
+
+
+@function
+def std(
+    x: Value,
+    /,
+    axis: Axes = None,
+    dtype: DTypeLike | None = None,
+    *,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Value:
+    """Return the standard deviation, the square root of `var`."""
+    x = inexact(x if dtype is None else astype(x, dtype))
+    variance = _variance(x, axis, correction_or_ddof(correction, ddof), keepdims)
+    return astype(root_of_squares(variance), dtypes.part(x.dtype))
+
+
+def correction_or_ddof(correction: float, ddof: float) -> float:
+    """Return whichever was given: the standard calls it `correction`, and NumPy `ddof`."""
+    given = [x for x in (correction, ddof) if not isinstance(x, int | float) or x]
+    if len(given) > 1:
+        raise ArgumentError("correction= and ddof= name the same thing.", "Pass only one.")
+    return given[0] if given else 0.0
+
+
+def _variance(x: Value, axis: Axes, correction: float, keepdims: bool) -> Value:
+    """It is made from deviations about the mean, so that a large mean cancels nothing."""
     if not isinstance(correction, int | float | np.number | Number):
         raise ArgumentTypeError(f"correction must be a number, not {correction!r}.")
-    x = inexact(x if dtype is None else astype(x, dtype))
-    deviation = widen(x) - mean(widen(x), axis)
-    result = reduce(squared_size(deviation), "sum", axis, keepdims) / max(_count(x, axis) - float(correction), 0)
-    return astype(root_of_squares(result) if root else result, dtypes.part(x.dtype))
+    deviation = widen(x) - mean(widen(x), axis, keepdims=True)
+    freedom = max(_count(x, axis) - float(correction), 0)
+    return reduce(squared_size(deviation), "sum", axis, keepdims) / freedom
+
+
+@function
+def argmax(x: Value, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """Return the first position of the maximum, or of NaN, along an axis or in the flattened tensor.
+
+    >>> int(nk.argmax(nk.asarray([3, 9, 9])))
+    1
+    """
+    return position(x, "max", axis, keepdims)
+
+
+@function
+def argmin(x: Value, /, axis: int | None = None, *, keepdims: bool = False) -> Value:
+    """Return the first position of the minimum, or of NaN, along an axis or in the flattened tensor."""
+    return position(x, "min", axis, keepdims)
 
 
 def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
@@ -88,23 +201,23 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
     size = x.size
     if _is_long_input(x, axes):
         # Two passes would read it from memory twice. NumPy makes one, and leaves a candidate from each piece.
-        lines, last = reshape(x, (*x.shape[: axes[0]], -1)), axes[0]
+        last = axes[0]
+        lines = reshape(x, (*x.shape[:last], -1))
         few = shards.with_pieces(lines.spec, last, [min(extent, 1) for extent in shards.pieces(lines.spec, last)])
         specs = [replace(few, dtype=dtypes.int64), few]
-        flat, x = (
-            expand_dims(y, axes[1:])
-            for y in shards.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
-        )
+        places, candidates = shards.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
+        flat: Operand = expand_dims(places, axes[1:])
+        x = expand_dims(candidates, axes[1:])
     else:
-        flat = _positions(x, axes)
+        flat = _flat_positions(x, axes)
     found = x == extreme(x, kind, axes, True)
     if dtypes.is_float(x.dtype):
         found = found | (x != x)
     return reduce(where(found, flat, size), "min", axes, keepdims)
 
 
-def _positions(x: Value, axes: Sequence[int]) -> Any:
-    flat: Any = 0
+def _flat_positions(x: Value, axes: Sequence[int]) -> Operand:
+    flat: Operand = 0
     for index in axes:
         count = x.graph.iota(x.shape, index, x.placement)
         flat = count if index == axes[0] else flat * x.shape[index] + count
@@ -118,59 +231,6 @@ def _is_long_input(x: Value, axes: Sequence[int]) -> bool:
     )
     is_whole = not any(shards.is_split(x.spec, index) for index in axes[1:])
     return is_plain and is_whole and x.size > 0 and _count(x, axes) >= _LONG and axes[-1] == x.ndim - 1
-
-
-@function(aliases=["linalg.matmul"], kernel=True)
-def matmul(x1: Value, x2: Value, /) -> Value:
-    """Return `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices.
-
-    >>> nk.matmul(nk.eye(2), nk.asarray([3.0, 4.0])).tolist()
-    [3.0, 4.0]
-    """
-    if 0 in (x1.ndim, x2.ndim):
-        raise ShapeError("a matrix product needs at least one axis in each operand.", "Use * to scale.")
-    dtype = dtypes.promote(x1.dtype, x2.dtype)
-    if dtypes.is_complex(dtype):
-        return _complex_product(x1, x2, dtype)
-    left = astype(expand_dims(x1, 0) if x1.ndim == 1 else x1, dtype)
-    right = astype(expand_dims(x2, 1) if x2.ndim == 1 else x2, dtype)
-    return squeeze(x1.graph.add(Matmul(), [left, right]), [axis for axis, x in ((-2, x1), (-1, x2)) if x.ndim == 1])
-
-
-def _complex_product(a: Value, b: Value, dtype: dtypes.DType) -> Value:
-    """Two real products, or four."""
-    (x, *y), (u, *v) = (
-        [astype(part(z), dtypes.part(dtype)) for part in (real, imag)[: 1 + dtypes.is_complex(z.dtype)]] for z in (a, b)
-    )
-    if y and v:
-        return joined(x @ u - y[0] @ v[0], x @ v[0] + y[0] @ u)
-    return joined(x @ u, y[0] @ u if y else x @ v[0])
-
-
-def vecdot(a: Value, b: Value, axis: int) -> Value:
-    """Return the dot products along an axis, with `a` conjugated."""
-    a, b = moveaxis(a, axis, -1), moveaxis(b, axis, -1)
-    if a.shape[-1] != b.shape[-1]:
-        raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "They must be equal.")
-    return astype(reduce(conj(widen(a)) * widen(b), "sum", -1, False), dtypes.promote(a.dtype, b.dtype))
-
-
-def tensordot(a: Value, b: Value, axes: Any) -> Value:
-    """Return the product summed over the last `axes` axes of `a` and the first of `b`, or over two lists of axes."""
-    if not isinstance(axes, tuple):
-        (count,) = as_ints(axes, "axes")
-        if not 0 <= count <= min(a.ndim, b.ndim):
-            raise ShapeError(f"cannot sum over {count} axes.")
-        axes = (range(-count, 0), range(count))
-    if len(axes) != 2:
-        raise ShapeError(f"axes must be a count or two lists of axes, not {axes}.")
-    left, right = as_axes(axes[0], a.ndim), as_axes(axes[1], b.ndim)
-    summed = [a.shape[axis] for axis in left]
-    if summed != [b.shape[axis] for axis in right]:
-        raise ShapeError(f"axes {left} and {right} have different extents.", "Sum over axes of equal extent.")
-    a, b = moveaxis(a, left, range(-len(left), 0)), moveaxis(b, right, range(len(right)))
-    rows, columns, inner = a.shape[: a.ndim - len(left)], b.shape[len(right) :], math.prod(summed)
-    return reshape(matmul(reshape(a, (*rows, inner)), reshape(b, (inner, math.prod(columns)))), rows + columns)
 
 
 def _count(x: Value, axis: Axes) -> int:

@@ -1,23 +1,51 @@
 """Running sums and products, with NumPy's dtypes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
-
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis
+from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import AxisError
 from nkern.infer.functions.arithmetic import accumulator
+from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import concat, reshape
+from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import astype, widen
 from nkern.infer.primitives.scans import scan
 from nkern.infer.primitives.shards import filled
 
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
+
+@function
+def cumulative_sum(
+    x: Value, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Value:
+    """Return the running sum along an axis, which a vector need not name. With `include_initial`, it begins with 0."""
+    return _cumulative(x, "sum", axis, dtype, include_initial)
 
 
-def cumulative(x: Value, kind: str, axis: int | None, dtype: Any, include_initial: bool) -> Value:
+@function
+def cumulative_prod(
+    x: Value, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Value:
+    """Return the running product, as `cumulative_sum` does the sum."""
+    return _cumulative(x, "prod", axis, dtype, include_initial)
+
+
+@function
+def cumsum(x: Value, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Return `cumulative_sum`, of the flattened tensor if there is no axis.
+
+    >>> nk.cumsum(nk.asarray([1, 2, 3])).tolist()
+    [1, 3, 6]
+    """
+    return cumulative_sum(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
+
+
+@function
+def cumprod(x: Value, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Return `cumulative_prod`, of the flattened tensor if there is no axis."""
+    return cumulative_prod(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
+
+
+def _cumulative(x: Value, kind: str, axis: int | None, dtype: DTypeLike | None, include_initial: bool) -> Value:
     """Return the running "sum" or "prod"."""
     if axis is None and x.ndim > 1:
         raise AxisError(f"it needs an axis for {x.ndim} dimensions.", "Pass axis=, or flatten the tensor first.")

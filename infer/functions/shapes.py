@@ -1,26 +1,33 @@
-"""Functions that rearrange a value's elements."""
-
-from __future__ import annotations
+"""Reshapes, transposes, broadcasts and joins. Those that NumPy gives as views are made so by `nkern.api.handlers`."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, Shape, as_axes, as_axis, as_ints, as_shape
-from nkern.infer.errors import ShapeError
+from nkern.infer.arguments import Axes, Shape, ShapeLike, as_axes, as_axis, as_ints, as_shape
+from nkern.infer.errors import ArgumentError, ShapeError
+from nkern.infer.functions.arithmetic import disable_boxing
+from nkern.infer.functions.registry import function
 from nkern.infer.ir.builtin import Broadcast
+from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import astype
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, along
 
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
 
+@function
+def reshape(x: Value, /, shape: ShapeLike, *, copy: bool | None = None) -> Value:
+    """Return the same elements, in row-major order, in another shape. One extent may be -1.
 
-def reshape(x: Value, shape: Any) -> Value:
-    """Return `x` in another shape, of which one extent may be -1."""
+    It is a view where NumPy's would be, unless `copy` is True. With False, it raises if NumPy would have to copy, or if
+    data would have to move between ranks.
+
+    >>> nk.reshape(nk.arange(6), (2, -1)).tolist()
+    [[0, 1, 2], [3, 4, 5]]
+    """
+    if copy is False:
+        return disable_boxing(reshape(disable_boxing(x, True), shape), x.spec.boxing_disabled)
     shape = as_ints(shape, "each extent of a shape")
     if -1 in shape:
         known = -math.prod(shape)
@@ -31,7 +38,8 @@ def reshape(x: Value, shape: Any) -> Value:
         return x
     if x.size and math.prod(shape) == x.size and min(shape, default=1) > 0:
         for axis in range(x.ndim):
-            if shards.is_split(x.spec, axis) and (nearer := _regrouped(x, axis, shape)) is not None:
+            nearer = _regrouped(x, axis, shape) if shards.is_split(x.spec, axis) else None
+            if nearer is not None:
                 return reshape(nearer, shape)
     return x.graph.add(Reshape(shape), [x])
 
@@ -41,13 +49,14 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
 
     The axes that trade elements with it are made one, which keeps the cuts. Any axis can be cut from that.
     """
-    ends = [[math.prod(each[:count]) for count in range(len(each) + 1)] for each in (x.shape, shape)]
-    common, count = set(ends[0]) & set(ends[1]), len(shards.pieces(x.spec, axis))
-    low, high = max(n for n in common if n <= ends[0][axis]), min(n for n in common if n >= ends[0][axis + 1])
-    old, new = (
-        [a for a, n in enumerate(each) if n > 1 and low <= e[a] < high]
-        for each, e in zip((x.shape, shape), ends, strict=True)
-    )
+    old_sizes, new_sizes = _leading_sizes(x.shape), _leading_sizes(shape)
+    # No element crosses a place where both shapes begin an axis. The nearest two enclose the group.
+    common = set(old_sizes) & set(new_sizes)
+    low = max(size for size in common if size <= old_sizes[axis])
+    high = min(size for size in common if size >= old_sizes[axis + 1])
+    old = [a for a, extent in enumerate(x.shape) if extent > 1 and low <= old_sizes[a] < high]
+    new = [a for a, extent in enumerate(shape) if extent > 1 and low <= new_sizes[a] < high]
+    count = len(shards.pieces(x.spec, axis))
     if len(old) < 2 or x.shape[axis] == 1:
         return None
     if axis != old[0] and x.shape[old[0]] < count and not shards.is_split(x.spec, old[0]):
@@ -59,12 +68,70 @@ def _regrouped(x: Value, axis: int, shape: Shape) -> Value | None:
     return x.graph.add(Reshape((*x.shape[: old[0]], high // low, *x.shape[old[-1] + 1 :])), [x])
 
 
+def _leading_sizes(shape: Shape) -> list[int]:
+    return [math.prod(shape[:count]) for count in range(len(shape) + 1)]
+
+
+@function
+def ravel(x: Value, /) -> Value:
+    """Return the elements along one axis, as a view if they have no gaps."""
+    return reshape(x, -1)
+
+
+def flattened_if_none(x: Value, axis: int | None) -> tuple[Value, int]:
+    """Return `x` and a valid axis of it. As in NumPy, None stands for the one axis of the flattened `x`."""
+    return (reshape(x, -1), 0) if axis is None else (x, as_axis(axis, x.ndim))
+
+
 def lying_along(line: Value, axis: int, ndim: int) -> Value:
     """Return a vector as one of so many axes."""
     return reshape(line, [line.size if a == axis else 1 for a in range(ndim)])
 
 
-def flip(x: Value, axis: int) -> Value:
+@function
+def expand_dims(x: Value, /, axis: int | Sequence[int] = 0) -> Value:
+    """Return `x` with new axes of extent 1, at these positions in the result."""
+    ndim = x.ndim + len(as_ints(axis, "an axis"))
+    new = as_axes(axis, ndim)
+    old = iter(x.shape)
+    return reshape(x, [1 if index in new else next(old) for index in range(ndim)])
+
+
+@function
+def squeeze(x: Value, /, axis: Axes = None) -> Value:
+    """Return `x` without these axes of extent 1, or without all of them for None."""
+    axes = [index for index, extent in enumerate(x.shape) if extent == 1] if axis is None else as_axes(axis, x.ndim)
+    if any(x.shape[index] != 1 for index in axes):
+        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be squeezed.", "Only an axis of extent 1 can.")
+    return reshape(x, [extent for index, extent in enumerate(x.shape) if index not in axes])
+
+
+def at_least(x: Value, ndim: int) -> Value:
+    """Return `x` with as many leading axes of extent 1 as it needs to have `ndim`."""
+    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
+
+
+@function
+def atleast_1d(x: Value, /) -> Value:
+    """Return a number as a vector, and anything else as it is."""
+    return at_least(x, 1)
+
+
+@function
+def atleast_2d(x: Value, /) -> Value:
+    """Return a number or a vector as a row, and anything else as it is."""
+    return at_least(x, 2)
+
+
+@function
+def flip(x: Value, /, axis: Axes = None) -> Value:
+    """Return `x` reversed along some axes, or along all."""
+    for index in as_axes(axis, x.ndim):
+        x = _flip_one(x, index)
+    return x
+
+
+def _flip_one(x: Value, axis: int) -> Value:
     """Return `x` reversed along an axis.
 
     Each piece of a split one is reversed where it lies. That is the result as a mirror image of the mesh would hold it.
@@ -76,12 +143,12 @@ def flip(x: Value, axis: int) -> Value:
     mirrored = shards.with_pieces(spec, axis, shards.pieces(spec, axis)[::-1])
     mirrored = replace(mirrored, placement=spec.placement._reversed(spec.splitters(axis)))
     result = shards.boxed(shards.each("reverse", [x], [spec], mirrored, axis), spec)
-    return calls.derived(result, lambda g, *_: [flip(g, axis)], [x])
+    return calls.derived(result, lambda g, *_: [_flip_one(g, axis)], [x])
 
 
 def permuted_order(ndim: int, axes: Axes) -> tuple[int, ...]:
     """Return the order of the axes after `transpose`."""
-    return as_axes(axes, ndim)[:: -1 if axes is None else 1]
+    return tuple(reversed(range(ndim))) if axes is None else as_axes(axes, ndim)
 
 
 def swapped_order(ndim: int, first: int, second: int) -> tuple[int, ...]:
@@ -100,52 +167,53 @@ def moved_order(ndim: int, source: Axes, destination: Axes) -> tuple[int, ...]:
     return tuple(moved[axis] if axis in moved else next(others) for axis in range(ndim))
 
 
-def transpose(x: Value, axes: Axes) -> Value:
-    """Return `x` with its axes permuted, or reversed for None."""
+@function(name="permute_dims", aliases=["transpose"])
+def transpose(x: Value, /, axes: Sequence[int] | None = None) -> Value:
+    """Return `x` with its axes in this order, or reversed for None.
+
+    >>> nk.transpose(nk.asarray([[1, 2], [3, 4]])).tolist()
+    [[1, 3], [2, 4]]
+    """
     order = permuted_order(x.ndim, axes)
     return x if order == tuple(range(x.ndim)) else x.graph.add(Transpose(order), [x])
 
 
-def swapaxes(x: Value, first: int, second: int) -> Value:
+@function(aliases=["linalg.matrix_transpose"])
+def matrix_transpose(x: Value, /) -> Value:
+    """Return `x` with its last two axes swapped."""
+    return swapaxes(x, -1, -2)
+
+
+@function
+def swapaxes(x: Value, /, axis1: int, axis2: int) -> Value:
     """Return `x` with two axes swapped."""
-    return transpose(x, swapped_order(x.ndim, first, second))
+    return transpose(x, swapped_order(x.ndim, axis1, axis2))
 
 
-def moveaxis(x: Value, source: Axes, destination: Axes) -> Value:
+@function
+def moveaxis(x: Value, /, source: int | Sequence[int], destination: int | Sequence[int]) -> Value:
     """Return `x` with some axes moved, and the others in their order."""
     return transpose(x, moved_order(x.ndim, source, destination))
 
 
-def broadcast_to(x: Value, shape: Any) -> Value:
-    """Return `x` broadcast to `shape`."""
+@function
+def broadcast_to(x: Value, /, shape: ShapeLike) -> Value:
+    """Return `x` broadcast to `shape`, as a read-only view."""
     shape = as_shape(shape)
     return x if shape == x.shape else x.graph.add(Broadcast(shape), [x])
 
 
-def expand_dims(x: Value, axis: int | Sequence[int]) -> Value:
-    """Return `x` with new axes of extent 1, at these positions in the result."""
-    ndim = x.ndim + len(as_ints(axis, "an axis"))
-    new, old = as_axes(axis, ndim), iter(x.shape)
-    return reshape(x, [1 if index in new else next(old) for index in range(ndim)])
+@function(aliases=["concatenate"])
+def concat(arrays: Sequence[Value], /, axis: int | None = 0) -> Value:
+    """Return the tensors joined along an axis, or flattened and joined for None.
 
-
-def at_least(x: Value, ndim: int) -> Value:
-    """Return `x` with as many leading axes of extent 1 as it needs to have `ndim`."""
-    return reshape(x, (1,) * (ndim - x.ndim) + x.shape)
-
-
-def squeeze(x: Value, axis: Axes) -> Value:
-    """Return `x` without these axes of extent 1, or without all such axes for None."""
-    axes = [index for index, extent in enumerate(x.shape) if extent == 1] if axis is None else as_axes(axis, x.ndim)
-    if any(x.shape[index] != 1 for index in axes):
-        raise ShapeError(f"axis {axis} of shape {x.shape} cannot be squeezed.", "Only an axis of extent 1 can.")
-    return reshape(x, [extent for index, extent in enumerate(x.shape) if index not in axes])
-
-
-def concat(values: Sequence[Value], axis: int | None) -> Value:
-    """Return the values joined along an axis, or flattened and joined for None."""
-    dtype = dtypes.promote(*(x.dtype for x in values))
-    values = [astype(reshape(x, -1) if axis is None else x, dtype) for x in values]
+    >>> nk.concat([nk.arange(2), [7]]).tolist()
+    [0, 1, 7]
+    """
+    if not arrays:
+        raise ArgumentError("there is nothing to join.", "Pass at least one tensor.")
+    dtype = dtypes.promote(*(x.dtype for x in arrays))
+    values = [astype(reshape(x, -1) if axis is None else x, dtype) for x in arrays]
     if len({x.ndim for x in values}) > 1:
         raise ShapeError(
             f"shapes {' and '.join(str(x.shape) for x in values)} cannot be joined.",
@@ -154,8 +222,13 @@ def concat(values: Sequence[Value], axis: int | None) -> Value:
     return values[0].graph.add(Concat(as_axis(axis or 0, values[0].ndim)), values)
 
 
-def stack(values: Sequence[Value], axis: int) -> Value:
-    """Return the values joined along a new axis."""
-    if len({x.shape for x in values}) > 1:
+@function
+def stack(arrays: Sequence[Value], /, axis: int = 0) -> Value:
+    """Return the tensors joined along a new axis.
+
+    >>> nk.stack([nk.arange(2), [7, 8]]).tolist()
+    [[0, 1], [7, 8]]
+    """
+    if len({x.shape for x in arrays}) > 1:
         raise ShapeError("the operands have different shapes.", "Give them all one shape, or use concat.")
-    return concat([expand_dims(x, axis) for x in values], axis)
+    return concat([expand_dims(x, axis) for x in arrays], axis)

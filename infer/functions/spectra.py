@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from nkern.infer import dtypes
-from nkern.infer.functions.arranging import diagonal, identity_mask
+from nkern.infer.functions.diagonals import identity_mask, matrix_diagonal
 from nkern.infer.functions.factorising import adjoint
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import expand_dims
@@ -77,7 +77,7 @@ class Spectrum:
 
     def _on_diagonal(self, a: Value, x: Value) -> Value:
         u, vh = self.vectors(a)
-        return real(diagonal(adjoint(u) @ x @ adjoint(vh), 0))
+        return real(matrix_diagonal(adjoint(u) @ x @ adjoint(vh)))
 
     def _weighted(self, a: Value, direction: Value, weights: _Weights) -> Value:
         u, vh = self.vectors(a)

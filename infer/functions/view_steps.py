@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions import arranging, keys, shapes
+from nkern.infer.functions import diagonals, keys, shapes
 from nkern.infer.primitives import elementwise
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ class Diagonal(Step):
         return (*shape[:-2], max(min(shape[-2] - top, shape[-1] - left), 0))
 
     def read(self, x: Value, indices: Sequence[Value]) -> Value:
-        return arranging.diagonal(x, self.offset)
+        return diagonals.matrix_diagonal(x, offset=self.offset)
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
         along = x.graph.iota(new.shape[-1:], 0, x.placement)

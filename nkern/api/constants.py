@@ -23,6 +23,7 @@ from nkern.infer.dtypes import (
 __all__ = [
     "bfloat16",
     "bool",
+    "bool_",
     "complex64",
     "complex128",
     "e",
@@ -43,6 +44,7 @@ __all__ = [
     "uint64",
 ]
 
+bool_ = bool
 newaxis = None
 bfloat16: dtypes.DType
 

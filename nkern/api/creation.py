@@ -4,16 +4,16 @@
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from nkern.api.public import TensorLike, public, source
 from nkern.arrays import foreign
 from nkern.arrays.devices import device_of
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_int, as_shape
+from nkern.infer.arguments import ShapeLike, as_int, as_shape
+from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -22,8 +22,9 @@ from nkern.infer.errors import (
     TracingError,
     located,
 )
-from nkern.infer.functions import arithmetic, orders, shapes
+from nkern.infer.functions import arithmetic, orders
 from nkern.infer.functions.arithmetic import gives_arrays, takes
+from nkern.infer.functions.filling import filled_with, placement_or_device
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number, constant_difference
 from nkern.infer.layout.placement import Placement
@@ -31,6 +32,7 @@ from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise, scalar_ops
+from nkern.infer.primitives.elementwise import is_scalar
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
@@ -38,28 +40,23 @@ from nkern.runtime.tensor import Tensor
 from nkern.runtime.tensor_data import View
 from nkern.runtime.tracing import active, can_borrow, current_trace, holds_tensors, plain_array
 
-ShapeLike = int | Sequence[int]
+# NumPy's name for the class.
+ndarray = Tensor
 Where = Placement | None
 How = SBPLike | None
 
 
-def _either(placement: Where, device: Where) -> Where:
-    if placement is not None and device is not None and placement is not device:
-        raise ArgumentError("placement= and device= name the same thing, and differ.", "Pass only one.")
-    return device if placement is None else placement
-
-
 @gives_arrays
-def _converted(x: Value, dtype: Any, placement: Where, sbp: How) -> Value:
+def _converted(x: Value, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
     x = x if dtype is None else arithmetic.laid_out_as(elementwise.astype(x, dtype), x)
     return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
-@located
+@public
 def asarray(
-    obj: Any,
+    obj: TensorLike,
     /,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     device: Where = None,
     copy: bool | None = None,
@@ -71,7 +68,7 @@ def asarray(
     The data is copied unless `copy=False`; a borrowed array is never written to. A tensor is returned itself, unless
     it is given another dtype, a `placement`, an `sbp` or `copy=True`.
     """
-    has_layout, placement = placement is not None or sbp is not None, _either(placement, device)
+    has_layout, placement = placement is not None or sbp is not None, placement_or_device(placement, device)
     if isinstance(obj, Number):
         return full((), obj, dtype, placement=placement, sbp=sbp)
     if isinstance(obj, Tensor):
@@ -120,7 +117,7 @@ class _NoDLPackError(ArgumentTypeError, AttributeError):
     """The standard asks for an AttributeError."""
 
 
-def _data(obj: Any, dtype: Any) -> dtypes.Array:
+def _data(obj: object, dtype: DTypeLike | None) -> dtypes.Array:
     """Python numbers go straight to `dtype`, so that one that does not fit is refused and none is rounded twice."""
     if dtype is None or not isinstance(obj, list | tuple | int | float | complex) or isinstance(obj, np.generic):
         return plain_array(obj)
@@ -137,31 +134,18 @@ def _data(obj: Any, dtype: Any) -> dtypes.Array:
 
 @takes(scalars=(0,))
 @gives_arrays
-def _full(value: Any, shape: ShapeLike, dtype: Any, placement: Where, sbp: How) -> Value:
+def _full(value: Any, shape: ShapeLike, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
     spec = TensorSpec.create(
         shape, dtypes.promote(elementwise.type_of(value)) if dtype is None else dtype, placement, sbp
     )
-    return _filled(spec, value)
+    return filled_with(current_trace().graph, spec, value)
 
 
-@takes(scalars=(1,))
-@gives_arrays
-def _full_like(x: Value, value: Any, dtype: Any, placement: Where, sbp: How) -> Value:
-    spec = x.spec.moved(placement, sbp)
-    return _filled(replace(spec, dtype=x.dtype if dtype is None else dtypes.as_dtype(dtype)), value)
-
-
-def _filled(spec: TensorSpec, value: Any) -> Value:
-    graph = current_trace().graph
-    if elementwise.is_scalar(value):
-        return graph.full(spec, value)
-    return graph.box(shapes.broadcast_to(elementwise.astype(value, spec.dtype), spec.shape), spec)
-
-
+@public
 def full(
     shape: ShapeLike,
-    fill_value: Any,
-    dtype: Any = None,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
     *,
     device: Where = None,
     placement: Where = None,
@@ -170,61 +154,35 @@ def full(
     """Return a tensor filled with one value."""
     if isinstance(fill_value, np.generic):
         fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
-    return call("full", _full, (fill_value,), shape, dtype, _either(placement, device), sbp)
+    return call("full", _full, (fill_value,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
+@source
 def zeros(
-    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
     """Return a tensor of zeros, float64 by default."""
-    return call("zeros", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
+    return call("zeros", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
+@source
 def ones(
-    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
     """Return a tensor of ones, float64 by default."""
-    return call("ones", _full, (1.0,), shape, dtype, _either(placement, device), sbp)
+    return call("ones", _full, (1.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
+@source
 def empty(
-    shape: ShapeLike, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
     """Return a tensor whose values are unspecified, but the same on every rank that holds a copy."""
-    return call("empty", _full, (0.0,), shape, dtype, _either(placement, device), sbp)
-
-
-def full_like(
-    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
-) -> Tensor:
-    """Return `full` with the shape, dtype and layout of `x`, unless it is given others. Nothing is sent."""
-    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
-    return call("full_like", _full_like, (x, value), dtype, _either(placement, device), sbp)
-
-
-def zeros_like(
-    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
-) -> Tensor:
-    """Return `zeros` with the shape, dtype and layout of `x`, unless it is given others."""
-    return call("zeros_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
-
-
-def ones_like(
-    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
-) -> Tensor:
-    """Return `ones` with the shape, dtype and layout of `x`, unless it is given others."""
-    return call("ones_like", _full_like, (x, 1), dtype, _either(placement, device), sbp)
-
-
-def empty_like(
-    x: Any, /, dtype: Any = None, *, device: Where = None, placement: Where = None, sbp: How = None
-) -> Tensor:
-    """Return `empty` with the shape, dtype and layout of `x`, unless it is given others."""
-    return call("empty_like", _full_like, (x, 0), dtype, _either(placement, device), sbp)
+    return call("empty", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
 @takes(scalars=(0, 1, 2), none=(2,))
-def _steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: Where, sbp: How) -> Value:
+def _steps(start: Any, step: Any, last: Any, count: int, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
     graph, spec = current_trace().graph, TensorSpec.create(count, dtype, placement, sbp)
     position = graph.iota((count,), 0, spec.placement)
     values = position * step + start
@@ -241,12 +199,12 @@ def _plain(x: Any, what: str) -> Any:
     return x
 
 
-@located
+@public
 def arange(
     start: Any,
     stop: Any = None,
     step: Any = 1,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     device: Where = None,
     placement: Where = None,
@@ -273,17 +231,17 @@ def arange(
         if not is_exact and dtypes.as_dtype(dtype) in dtypes.INTEGERS:
             raise RangeError(f"the range from {start} to {stop} does not fit {dtype}.", "Pass another dtype.")
         start, step = ((x + 2**63) % 2**64 - 2**63 if is_exact else float(x) for x in (start, step))
-    return call("arange", _steps, (start, step, None), count, dtype, _either(placement, device), sbp)
+    return call("arange", _steps, (start, step, None), count, dtype, placement_or_device(placement, device), sbp)
 
 
-@located
+@public
 def linspace(
     start: Any,
     stop: Any,
     num: int = 50,
     endpoint: bool = True,
     *,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     device: Where = None,
     placement: Where = None,
     sbp: How = None,
@@ -293,10 +251,10 @@ def linspace(
     step = (stop - start) / max(num - bool(endpoint), 1)
     last = stop if endpoint and num > 1 else start + (num - 1) * step
     dtype = dtypes.promote(elementwise.type_of(step)) if dtype is None else dtype
-    return call("linspace", _steps, (start, step, last), num, dtype, _either(placement, device), sbp)
+    return call("linspace", _steps, (start, step, last), num, dtype, placement_or_device(placement, device), sbp)
 
 
-def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Value:
+def _eye(shape: ShapeLike, k: int, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
     graph, spec = (
         current_trace().graph,
         TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp),
@@ -305,12 +263,13 @@ def _eye(shape: ShapeLike, k: int, dtype: Any, placement: Where, sbp: How) -> Va
     return graph.box(elementwise.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 
 
+@source
 def eye(
     n_rows: int,
     n_cols: int | None = None,
     /,
     k: int = 0,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     device: Where = None,
     placement: Where = None,
@@ -318,5 +277,80 @@ def eye(
 ) -> Tensor:
     """Return a matrix with ones on the diagonal `k`, and zeros elsewhere."""
     return call(
-        "eye", _eye, (), (n_rows, n_rows if n_cols is None else n_cols), k, dtype, _either(placement, device), sbp
+        "eye",
+        _eye,
+        (),
+        (n_rows, n_rows if n_cols is None else n_cols),
+        k,
+        dtype,
+        placement_or_device(placement, device),
+        sbp,
     )
+
+
+@public
+def array(
+    obj: TensorLike,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    copy: bool | None = True,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return `asarray`, by default as a new tensor."""
+    return asarray(obj, dtype, copy=copy, placement=placement, sbp=sbp)
+
+
+@source
+def identity(n: int, dtype: DTypeLike | None = None, *, placement: Where = None, sbp: How = None) -> Tensor:
+    """Return the square `eye`."""
+    return eye(n, dtype=dtype, placement=placement, sbp=sbp)
+
+
+@public
+def copy(x: TensorLike, /) -> Tensor:
+    """Return a new tensor with the same values and layout."""
+    return x.__copy__() if isinstance(x, Tensor) else asarray(x)
+
+
+@public
+def fftfreq(
+    n: int,
+    /,
+    d: float = 1.0,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return the frequency of each of `fft`'s results, for samples `d` apart."""
+    index = arange(n, device=device, placement=placement, sbp=sbp)
+    return _frequencies(call("where", elementwise.where, (2 * index < n, index, index - n)), n, d, dtype)
+
+
+@public
+def rfftfreq(
+    n: int,
+    /,
+    d: float = 1.0,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Where = None,
+    placement: Where = None,
+    sbp: How = None,
+) -> Tensor:
+    """Return the frequency of each of `rfft`'s results."""
+    return _frequencies(arange(as_int(n, "n") // 2 + 1, device=device, placement=placement, sbp=sbp), n, d, dtype)
+
+
+def _frequencies(index: Tensor, n: int, d: float, dtype: DTypeLike | None) -> Tensor:
+    if not is_scalar(d) and getattr(d, "shape", None) != ():
+        raise ArgumentTypeError(f"d must be a number, not {d!r:.60}.")
+    if as_int(n, "n") < 1 or (isinstance(d, int | float) and d == 0):
+        raise ArgumentError(f"{n} points that are {d} apart have no frequencies.")
+    dtype = dtypes.as_dtype(dtype)
+    if not dtypes.is_float(dtype):
+        raise DTypeError(f"frequencies cannot be {dtype}.", "Pass a real floating-point dtype.")
+    return (index * (1.0 / (n * d))).astype(dtype)

@@ -12,4 +12,5 @@ def __getattr__(name: str) -> Callable[..., object]:
     declaration = None if name.startswith("_") else registry.find(name)
     if declaration is None:
         raise AttributeError(f"no function {name!r} is declared")
-    return from_declaration(declaration)
+    globals()[name] = function = from_declaration(declaration)
+    return function

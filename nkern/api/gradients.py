@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nkern.api.creation import asarray, ones, zeros_like
+from nkern.api.creation import asarray, ones
+from nkern.api.functions import zeros_like
 from nkern.arrays import foreign
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes

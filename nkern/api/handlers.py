@@ -1,12 +1,240 @@
-"""Makes the calls of the declared functions that need something of the runtime besides a plan."""
+"""Makes the calls of the declared functions that need more than a plan. Most give views, where NumPy's do."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from nkern.api.public import handles
-from nkern.infer.functions import random
-from nkern.infer.functions.registry import Declaration
-from nkern.runtime.dispatch import call
+from nkern.infer.arguments import Axes, ShapeLike, as_axis, as_int
+from nkern.infer.errors import ArgumentError
+from nkern.infer.functions import (
+    arithmetic,
+    decompositions,
+    diagonals,
+    einsum,
+    filling,
+    least_squares,
+    nan_reductions,
+    padding,
+    random,
+    reductions,
+    shapes,
+    solvers,
+    stacking,
+    tiling,
+)
+from nkern.infer.functions.registry import Composite, Declaration, declaration_of
+from nkern.infer.functions.view_steps import Broadcast, Diagonal, Reshape, Slice, Step, Transpose
+from nkern.runtime import view_functions, views
+from nkern.runtime.dispatch import call, call_many
+from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
+
+_ORDERS: dict[Composite, Callable[..., tuple[int, ...]]] = {
+    shapes.transpose: shapes.permuted_order,
+    shapes.swapaxes: shapes.swapped_order,
+    shapes.moveaxis: shapes.moved_order,
+}
+
+
+@handles(shapes.reshape)
+def _reshape(declared: Declaration, x: object, shape: ShapeLike, copy: bool | None) -> Tensor:
+    if copy:
+        return views.as_array(call("reshape", shapes.reshape, (x,), shape))
+    if copy is not False:
+        return view_functions.reshaped("reshape", shapes.reshape, x, shape)
+    result = view_functions.reshaped("reshape", declared.apply, x, shape, copy)
+    if isinstance(x, Tensor) and x.ndim and result._view is None:
+        raise ArgumentError(f"a view with these strides cannot take the shape {result.shape}.", "Leave out copy=False.")
+    return result
+
+
+@handles(shapes.expand_dims, shapes.squeeze, shapes.atleast_1d, shapes.atleast_2d)
+def _reshaped(declared: Declaration, x: object, *options: object) -> Tensor:
+    return view_functions.reshaped(declared.name, declared.body, x, *options)
+
+
+@handles(shapes.ravel)
+def _ravel(declared: Declaration, x: object) -> Tensor:
+    """Unlike a reshape, it is a view only if the elements have no gaps."""
+    if isinstance(x, Tensor) and not views.own(x)._chain.is_contiguous:
+        return view_functions.flattened(x)
+    return view_functions.reshaped("ravel", shapes.reshape, x, -1)
+
+
+@handles(*_ORDERS)
+def _permuted(declared: Declaration, x: object, *options: object) -> Tensor:
+    return view_functions.permuted(declared.name, x, _ORDERS[declared.body], *options)
+
+
+@handles(shapes.matrix_transpose)
+def _matrix_transpose(declared: Declaration, x: object) -> Tensor:
+    return view_functions.permuted(declared.name, x, shapes.swapped_order, -1, -2)
+
+
+@handles(shapes.flip)
+def _flip(declared: Declaration, x: object, axis: Axes) -> Tensor:
+    return view_functions.flipped(x, axis)
+
+
+@handles(shapes.broadcast_to)
+def _broadcast_to(declared: Declaration, x: object, shape: ShapeLike) -> Tensor:
+    return _as_broadcast(call(declared.name, view_functions.sharing(declared.apply), (x,), shape), x)
+
+
+@handles(tiling.broadcast_arrays)
+def _broadcast_arrays(declared: Declaration, arrays: Sequence[object]) -> list[Tensor]:
+    if not arrays:
+        return []
+    results = call_many(declared.name, view_functions.sharing(declared.apply), arrays)
+    return [
+        x if isinstance(x, Tensor) and x.spec is result.spec else _as_broadcast(result, x)
+        for x, result in zip(arrays, results, strict=True)
+    ]
+
+
+def _as_broadcast(result: Tensor, x: object) -> Tensor:
+    return views.make_view(result, x, (Broadcast(result.shape),))
+
+
+@handles(tiling.meshgrid)
+def _meshgrid(declared: Declaration, arrays: Sequence[object], indexing: str) -> list[Tensor]:
+    return list(call_many(declared.name, declared.apply, arrays, indexing)) if arrays else []
+
+
+@handles(stacking.unstack)
+def _unstack(declared: Declaration, x: object, axis: int) -> tuple[Tensor, ...]:
+    parts = call_many(declared.name, declared.apply, (x,), axis)
+    return tuple(_as_sections(parts, x, axis, range(len(parts)))) if isinstance(x, Tensor) else parts
+
+
+@handles(stacking.split, stacking.array_split)
+def _split(declared: Declaration, x: object, sections: Any, axis: int) -> list[Tensor]:
+    sections = sections.tolist() if hasattr(sections, "tolist") else sections
+    parts = call_many(declared.name, declared.apply, (x,), sections, axis)
+    if not isinstance(x, Tensor):
+        return list(parts)
+    extent = x.shape[axis]
+    starts = [range(extent)[cut:].start for cut in stacking.cuts_of(extent, sections)[:-1]]
+    return _as_sections(parts, x, axis, starts)
+
+
+def _as_sections(parts: Sequence[Tensor], x: Tensor, axis: int, starts: Sequence[int]) -> list[Tensor]:
+    """Return some slices of `x` along an axis as views. They keep that axis, or have all lost it."""
+    axis = as_axis(axis, x.ndim)
+    found = []
+    for result, start in zip(parts, starts, strict=True):
+        extent = result.shape[axis] if result.ndim == x.ndim else 1
+        window = [(0, 1, n, None) for n in x.shape]
+        window[axis] = (start if extent else 0, 1, extent, None)
+        steps = (Slice(tuple(window)), Reshape(result.shape))
+        found.append(views.make_view(result, x, steps) if result.ndim else result)
+    return found
+
+
+@handles(diagonals.diagonal)
+def _diagonal(declared: Declaration, x: object, offset: int, axis1: int, axis2: int) -> Tensor:
+    result = call(declared.name, diagonals.diagonal, (x,), offset, axis1, axis2)
+    return views.make_view(result, x, _diagonal_steps(result.ndim + 1, offset, axis1, axis2), is_writable=False)
+
+
+@handles(diagonals.matrix_diagonal)
+def _matrix_diagonal(declared: Declaration, x: object, offset: int) -> Tensor:
+    return _diagonal(declared, x, offset, -2, -1)
+
+
+@handles(diagonals.diag)
+def _diag(declared: Declaration, x: object, k: int) -> Tensor:
+    if isinstance(x, Tensor) and x.ndim == 2:
+        return _diagonal(declared, x, k, 0, 1)
+    return call(declared.name, declared.apply, (x,), k)
+
+
+def _diagonal_steps(ndim: int, offset: int, first: int, second: int) -> tuple[Step, ...]:
+    """Return the steps to a diagonal of the matrices that two axes form."""
+    return Transpose(shapes.moved_order(ndim, (first, second), (-2, -1))), Diagonal(as_int(offset, "offset"))
+
+
+@handles(einsum.einsum)
+def _einsum(declared: Declaration, subscripts: str, operands: Sequence[object], optimize: object) -> Tensor:
+    """That of one operand is a view if it sums over nothing."""
+    result = call(declared.name, declared.apply, operands, subscripts, optimize is not False)
+    x = operands[0]
+    if len(operands) > 1 or not isinstance(x, Tensor) or not result.ndim:
+        return result
+    (letters,), output = einsum.parsed(subscripts, [x.ndim])
+    extents = set(zip(letters, x.shape, strict=True))
+    if set(letters) != set(output) or len(extents) != len(output):
+        return result
+    steps: list[Step] = []
+    for first, second in einsum.diagonals_of(letters):
+        steps += _diagonal_steps(len(letters), 0, first, second)
+        letters = einsum.after_diagonal(letters, first)
+    return views.make_view(result, x, (*steps, Transpose(tuple(map(letters.index, output)))))
+
+
+@handles(arithmetic.disable_boxing)
+def _disable_boxing(declared: Declaration, x: object, disabled: bool) -> Tensor:
+    return views.of_kind(call(declared.name, view_functions.sharing(declared.apply), (x,), disabled), x)
+
+
+@handles(padding.diff)
+def _diff(declared: Declaration, x: object, n: int, axis: int, prepend: object, append: object) -> Tensor:
+    """As in NumPy, no differences give the operand itself."""
+    result = call(declared.name, declared.apply, (x, prepend, append), n, axis)
+    return x if isinstance(x, Tensor) and not n else result
+
+
+@handles(solvers.matrix_power)
+def _matrix_power(declared: Declaration, x: object, n: int) -> Tensor:
+    """As in NumPy, the first power is the operand itself."""
+    result = call(declared.name, declared.apply, (x,), n)
+    return x if n == 1 and isinstance(x, Tensor) else result
+
+
+@handles(decompositions.eigh)
+def _eigh(declared: Declaration, x: object, triangle: str) -> decompositions.EighResult[Tensor]:
+    values, vectors = call_many(declared.name, declared.apply, (x,), triangle)
+    return decompositions.EighResult(with_curvature(values, x, decompositions.EIGENVALUES), vectors)
+
+
+@handles(decompositions.eigvalsh)
+def _eigvalsh(declared: Declaration, x: object, triangle: str) -> Tensor:
+    return with_curvature(call(declared.name, declared.apply, (x,), triangle), x, decompositions.EIGENVALUES)
+
+
+@handles(decompositions.svd)
+def _svd(declared: Declaration, x: object, full_matrices: bool, compute_uv: bool) -> object:
+    if not compute_uv:
+        return _svdvals(declaration_of(decompositions.svdvals), x)
+    u, values, vh = call_many(declared.name, declared.apply, (x,), full_matrices, True)
+    return decompositions.SVDResult(u, with_curvature(values, x, decompositions.SINGULAR_VALUES), vh)
+
+
+@handles(decompositions.svdvals)
+def _svdvals(declared: Declaration, x: object) -> Tensor:
+    return with_curvature(call(declared.name, declared.apply, (x,)), x, decompositions.SINGULAR_VALUES)
+
+
+@handles(least_squares.lstsq)
+def _lstsq(declared: Declaration, a: object, b: object, rcond: object) -> tuple[Tensor, ...]:
+    x, residuals, rank, values = call_many(declared.name, declared.apply, (a, b, rcond))
+    return x, residuals, rank, with_curvature(values, a, decompositions.SINGULAR_VALUES)
+
+
+@handles(nan_reductions.nanvar, nan_reductions.nanstd)
+def _nan_variance(
+    declared: Declaration, x: object, axis: Axes, correction: float, ddof: float, keepdims: bool
+) -> Tensor:
+    """Once they are run-time numbers, the composite cannot tell whether both were given."""
+    return call(declared.name, declared.apply, (x, reductions.correction_or_ddof(correction, ddof), 0), axis, keepdims)
+
+
+@handles(filling.full_like)
+def _full_like(declared: Declaration, x: object, value: object, *options: object) -> Tensor:
+    """NumPy's scalar counts as a number, so that one which does not fit the dtype is refused."""
+    return call(declared.name, declared.apply, (x, value.item() if isinstance(value, np.generic) else value), *options)
 
 
 @handles(random.dropout)

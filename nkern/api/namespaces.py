@@ -22,11 +22,11 @@ def declared_in(namespace: str) -> dict[str, Callable[..., object]]:
     return found
 
 
-def fill(module: dict[str, object], *written: str) -> list[str]:
-    """Add its declared functions to a module's globals, and return its `__all__`: those, and the `written` names."""
+def fill(module: dict[str, object], *written: Callable[..., object]) -> list[str]:
+    """Add its declared functions to a module's globals, and return its `__all__`: those, and the `written` ones."""
     functions = declared_in(str(module["__name__"]).removeprefix("nkern."))
     module.update(functions)
-    return sorted([*functions, *written])
+    return sorted([*functions, *(x.__name__ for x in written)])
 
 
 def public_functions() -> dict[str, Callable[..., object]]:

@@ -5,7 +5,6 @@ Their annotations tell the job builder which parameters take tensors: `TensorLik
 
 import functools
 import inspect
-import operator
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -63,6 +62,12 @@ def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
 
     vars(wrapper)["is_op"] = True
     return wrapper
+
+
+def source(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Mark a public function that takes no tensor, and so needs no wrapper, as one that can be an op of a job."""
+    vars(function)["is_op"] = True
+    return function
 
 
 @functools.cache
@@ -143,5 +148,6 @@ def _with_tensors(annotation: Any) -> Any:
     arguments = tuple(map(_with_tensors, typing.get_args(annotation)))
     origin = typing.get_origin(annotation)
     if origin in (types.UnionType, typing.Union):
-        return functools.reduce(operator.or_, arguments)
+        # An option decides which it is, and a union would make every caller test that again.
+        return Any
     return origin[arguments] if arguments else annotation

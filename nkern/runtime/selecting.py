@@ -6,12 +6,8 @@ from typing import Any
 
 from nkern.comm.errors import ranks_text
 from nkern.comm.mailbox import Mailbox
-from nkern.infer import dtypes
-from nkern.infer.errors import PlacementError, ShapeError, user_line
-from nkern.infer.functions import indexing, keys
-from nkern.infer.functions.shapes import reshape
-from nkern.infer.ir.graph import Value
-from nkern.infer.primitives.elementwise import astype
+from nkern.infer.errors import PlacementError, user_line
+from nkern.infer.functions import keys, sets
 from nkern.runtime import dispatch, world
 from nkern.runtime.tensor_data import Tensor
 
@@ -47,18 +43,4 @@ def told_to_all(name: str, x: Tensor, read: Callable[[], Any]) -> Any:
 
 def nonzero(x: Any) -> tuple[Tensor, ...]:
     """Return the positions of the true elements, along each axis."""
-    return dispatch.call_many("nonzero", _nonzero, (x,), read_counts("nonzero", _count_nonzero, (x,)))
-
-
-def _truth(x: Value) -> Value:
-    if not x.ndim:
-        raise ShapeError("a 0-d tensor has no positions.", "Reshape it to one axis.")
-    return reshape(astype(x, dtypes.bool_), -1)
-
-
-def _count_nonzero(x: Value) -> Value:
-    return indexing.counts(mask := _truth(x), mask, 0)
-
-
-def _nonzero(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
-    return indexing.unravelled(indexing.true_positions(_truth(x), found), x.shape)
+    return dispatch.call_many("nonzero", sets.true_positions, (x,), read_counts("nonzero", sets.count_true, (x,)))

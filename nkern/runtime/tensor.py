@@ -10,7 +10,7 @@ from nkern.infer.errors import (
     ArgumentTypeError,
     DTypeError,
 )
-from nkern.infer.functions import arithmetic, reductions, shapes
+from nkern.infer.functions import arithmetic, products, shapes
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
@@ -37,7 +37,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
 
 def _operator(name: str, method: Any, is_reflected: bool = False) -> Any:
     """Return an operator that tries the native call first. Going through `dispatch.call` would add a third."""
-    function = reductions.matmul if name == "matmul" else getattr(scalar_ops, name)
+    function = products.matmul if name == "matmul" else getattr(scalar_ops, name)
 
     def operator(self: Tensor, other: object) -> object:
         result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)
@@ -171,7 +171,7 @@ class _Computing(Tensor):
     __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
-    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul", reductions.matmul)
+    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul", products.matmul)
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other

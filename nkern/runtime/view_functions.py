@@ -1,14 +1,13 @@
 """The calls that give views where NumPy's do. Each finds the steps that its function of values takes."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axes, as_axis, as_int
-from nkern.infer.functions import arithmetic, arranging, shapes
-from nkern.infer.functions.einsum import parsed
-from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Reshape, Slice, Step, Transpose
+from nkern.infer.arguments import as_axes
+from nkern.infer.functions import arithmetic, shapes
+from nkern.infer.functions.view_steps import Part, Reshape, Slice, Transpose
 from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch, repeated_views, views
 from nkern.runtime.tensor_data import Tensor
@@ -27,13 +26,6 @@ def reshaped(name: str, function: Callable[..., Value], x: Any, *options: Any) -
         return result
     result = dispatch.call(name, function, (x,), *options)
     return repeated_views.keep(name, function, x, options, views.make_view(result, x, (Reshape(result.spec.shape),)))
-
-
-def raveled(x: Any) -> Tensor:
-    """Return the elements along one axis. Unlike a reshape, that is a view only if they have no gaps."""
-    if isinstance(x, Tensor) and not views.own(x)._chain.is_contiguous:
-        return flattened(x)
-    return reshaped("ravel", shapes.reshape, x, -1)
 
 
 def flattened(x: Any) -> Tensor:
@@ -57,26 +49,10 @@ def _permuted(x: Value, order: Callable[..., tuple[int, ...]], *options: Any) ->
 
 def flipped(x: Any, axis: Any) -> Tensor:
     """Return `x` reversed along some axes."""
-    result = dispatch.call("flip", sharing(arranging.flip), (x,), axis)
+    result = dispatch.call("flip", sharing(shapes.flip), (x,), axis)
     axes = as_axes(axis, result.ndim)
     window = tuple((n - 1, -1, n, None) if a in axes and n > 1 else (0, 1, n, None) for a, n in enumerate(result.shape))
     return views.make_view(result, x, (Slice(window),)) if result.ndim else result
-
-
-def broadcast(result: Tensor, x: Any) -> Tensor:
-    """Return a result that is `x` broadcast, as a read-only view."""
-    return views.make_view(result, x, (Broadcast(result.shape),))
-
-
-def diagonal_steps(ndim: int, offset: int, first: int, second: int) -> tuple[Step, ...]:
-    """Return the steps to a diagonal of the matrices that two axes form."""
-    return Transpose(shapes.moved_order(ndim, (first, second), (-2, -1))), Diagonal(as_int(offset, "offset"))
-
-
-def diagonal(name: str, x: Any, offset: int, first: int, second: int) -> Tensor:
-    """Return a diagonal, which is read-only."""
-    result = dispatch.call(name, arranging.diagonal, (x,), offset, first, second)
-    return views.make_view(result, x, diagonal_steps(result.ndim + 1, offset, first, second), is_writable=False)
 
 
 def part(name: str, x: Any) -> Tensor:
@@ -88,33 +64,3 @@ def part(name: str, x: Any) -> Tensor:
     if is_array and dtypes.is_complex(x.dtype):
         return views.make_view(result, x, (Part(name == "real"),))
     return result
-
-
-def einsum(result: Tensor, x: Any, subscripts: str) -> Tensor:
-    """Return the result of an `einsum` of one operand, as a view if it sums over nothing."""
-    if not isinstance(x, Tensor) or not result.ndim:
-        return result
-    (letters,), output = parsed(subscripts, [x.ndim])
-    extents = set(zip(letters, x.shape, strict=True))
-    if set(letters) != set(output) or len(extents) != len(output):
-        return result
-    steps: list[Step] = []
-    while letter := next((letter for letter in letters if letters.count(letter) > 1), ""):
-        first = letters.index(letter)
-        steps += diagonal_steps(len(letters), 0, first, letters.index(letter, first + 1))
-        letters = letters.replace(letter, "", 2) + letter
-    return views.make_view(result, x, (*steps, Transpose(tuple(map(letters.index, output)))))
-
-
-def sections(parts: tuple[Tensor, ...], x: Any, axis: int, starts: Sequence[int]) -> list[Tensor]:
-    """Return some slices of `x` along an axis as views. They keep that axis, or have all lost it."""
-    if not isinstance(x, Tensor):
-        return list(parts)
-    axis, found = as_axis(axis, x.ndim), []
-    for result, start in zip(parts, starts, strict=True):
-        extent = result.shape[axis] if result.ndim == x.ndim else 1
-        window = [(0, 1, n, None) for n in x.shape]
-        window[axis] = (start if extent else 0, 1, extent, None)
-        steps = (Slice(tuple(window)), Reshape(result.shape))
-        found.append(views.make_view(result, x, steps) if result.ndim else result)
-    return found

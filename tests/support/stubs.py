@@ -13,16 +13,29 @@ from launch import ROOT
 import nkern as nk
 from nkern.api import namespaces
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes
+from nkern.infer.arguments import Axes, ShapeLike
+from nkern.infer.functions.random_keys import Key
+from nkern.infer.layout.sbp import SBPLike
 
 HEAD = "# `python tests/support/reference_page.py` writes this file from the declarations in infer/functions/.\n"
 ALIASES = {
     "Axes": (Axes, "nkern.infer.arguments"),
+    "ShapeLike": (ShapeLike, "nkern.infer.arguments"),
+    "SBPLike | None": (SBPLike | None, "nkern.infer.layout.sbp"),
     "Array": (dtypes.Array, "nkern.infer.dtypes"),
     "DTypeLike": (dtypes.DTypeLike, "nkern.infer.dtypes"),
     "DTypeLike | None": (dtypes.DTypeLike | None, "nkern.infer.dtypes"),
 }
-HOMES = {Sequence: "collections.abc", typing.Literal: "typing", typing.Any: "typing"}
+HOMES = {
+    Sequence: "collections.abc",
+    typing.Literal: "typing",
+    typing.Any: "typing",
+    Key: "nkern.infer.functions.random_keys",
+}
+
+
+def home(x):
+    return HOMES.get(x, x.__module__)
 
 
 class Source(str):
@@ -46,7 +59,7 @@ def type_source(annotation, imports):
     if annotation in (None, type(None), ...):
         return "..." if annotation is ... else "None"
     if annotation.__module__ != "builtins":
-        imports.add(f"from {HOMES.get(annotation, annotation.__module__)} import {annotation.__name__}")
+        imports.add(f"from {home(annotation)} import {annotation.__name__}")
     return annotation.__name__
 
 
@@ -69,7 +82,7 @@ def stub(members, module):
             imports.add("from nkern.runtime.fused import kernel")
             definitions.append("@kernel()\n" + definition(member, imports))
         elif not hasattr(member, "declaration"):
-            imports.add(f"from {member.__module__} import {member.__name__} as {name}")
+            imports.add(f"from {home(member)} import {member.__name__} as {name}")
         elif member.__module__ != module:
             imports.add(f"import {member.__module__}")
             aliases.append(f"{name} = {member.__module__}.{member.__name__}\n")
@@ -77,6 +90,7 @@ def stub(members, module):
             aliases.append(f"{name} = {member.__name__}\n")
         else:
             definitions.append(definition(member, imports))
+    imports = {x for x in imports if f"{x} as {x.split()[-1]}" not in imports}
     return HEAD + "".join(f"{x}\n" for x in sorted(imports)) + "".join(definitions + aliases)
 
 
@@ -104,7 +118,7 @@ def stubs():
         "nkern/__init__.pyi": package_stub(),
         "nkern/api/functions.pyi": stub(namespaces.declared_in(""), "nkern"),
     }
-    for module in (nk.nn, nk.kernels):
+    for module in (nk.nn, nk.linalg, nk.fft, nk.random, nk.kernels):
         members = {name: getattr(module, name) for name in module.__all__}
         found[f"{module.__name__.replace('.', '/')}.pyi"] = stub(members, module.__name__)
     return {path: formatted(path, text) for path, text in found.items()}

@@ -8,7 +8,7 @@ import pytest
 from layouts import assert_matches
 
 import nkern as nk
-from nkern.infer.functions import decompositions
+from nkern.infer.functions import solvers
 from nkern.infer.ir.op import OPS
 from nkern.infer.ir.scalar import SCALAR_OPS
 
@@ -37,7 +37,7 @@ def test_an_op_without_a_rule_is_refused(name, f, wrap, monkeypatch, setting):
 
 def test_a_routine_without_a_rule_is_refused(monkeypatch, setting):
     setting("NKERN_TARGET", "numpy")
-    monkeypatch.setattr(decompositions, "derived", lambda result, *_: result)
+    monkeypatch.setattr(solvers, "derived", lambda result, *_: result)
     with pytest.raises(nk.UnsupportedError, match="'lapack' has no rule"):
         nk.grad(nk.linalg.det)(np.eye(2))
 

@@ -1,0 +1,50 @@
+"""The steps of `unique` and `nonzero`. Their shapes depend on the data, so the public functions are in `nkern.api`."""
+
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.errors import ShapeError
+from nkern.infer.functions import indexing
+from nkern.infer.functions.padding import diff
+from nkern.infer.functions.scans import cumulative_sum
+from nkern.infer.functions.shapes import concat, reshape
+from nkern.infer.functions.sorting import argsort, sort
+from nkern.infer.ir.graph import Value
+from nkern.infer.primitives.elementwise import astype
+from nkern.infer.primitives.shards import filled
+
+
+def sorted_runs(x: Value, is_ordered: bool, equal_nan: bool) -> tuple[Value, ...]:
+    """Return the sorted elements, where each run of equal ones begins, and perhaps their positions."""
+    flat = reshape(x, -1)
+    order = [argsort(flat)] if is_ordered else []
+    line = indexing.slices_at(flat, order[0], 0) if order else sort(flat)
+    differs = line[1:] != line[:-1]
+    differs = differs & (line[:-1] == line[:-1]) if equal_nan else differs
+    return line, concat([filled(differs, 0, min(x.size, 1), True), differs], 0), *order
+
+
+def inverse_indices(begins: Value, order: Value, shape: Shape) -> Value:
+    """Return the number of the run that each element is in."""
+    return reshape(indexing.put(order, order, cumulative_sum(begins) - 1, 0), shape)
+
+
+def run_lengths(starts: Value, size: int) -> Value:
+    """Return the length of each run."""
+    return diff(starts, append=size)
+
+
+def _truth(x: Value) -> Value:
+    if not x.ndim:
+        raise ShapeError("a 0-d tensor has no positions.", "Reshape it to one axis.")
+    return reshape(astype(x, dtypes.bool_), -1)
+
+
+def count_true(x: Value) -> Value:
+    """Return how many true elements each piece has."""
+    mask = _truth(x)
+    return indexing.counts(mask, mask, 0)
+
+
+def true_positions(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
+    """Return the positions of the true elements along each axis. `found` is what `count_true` gave."""
+    return indexing.unravelled(indexing.true_positions(_truth(x), found), x.shape)
