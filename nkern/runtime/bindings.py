@@ -21,6 +21,8 @@ from nkern.runtime.tensor_data import Tensor
 Leaves = Sequence[Any]
 # What an input reads: a leaf, a run-time number, a constant, or nothing.
 Source = Leaf | Number | AnyArray | None
+# Takes a call's leaves and numbers.
+ArrayFinder = Callable[[Leaves, Sequence[Any]], AnyArray | None]
 
 
 @dataclass(frozen=True)
@@ -74,21 +76,20 @@ class Inputs:
         is_one_each = self.count == len(self.sources) and positions == list(range(self.count))
         return is_one_each and not self.captured and not self.tape.entries
 
-    def readers(self) -> list[Reader]:
-        """Return what finds each input's array among a call's leaves and numbers, or the position of its tensor."""
-        return [self._reader(source, dtype) for source, dtype in self.sources]
+    def other_readers(self) -> list[tuple[int, ArrayFinder]]:
+        """Return each input that is no tensor's own shard, and what finds its array in a call."""
+        shards = self.shard_positions()
+        return [(index, self._reader(*source)) for index, source in enumerate(self.sources) if index not in shards]
 
-    def _reader(self, source: Source, dtype: DType) -> Reader:
+    def _reader(self, source: Source, dtype: DType) -> ArrayFinder:
         if isinstance(source, Number):
             return source.reader(dtype)
         if not isinstance(source, Leaf):
             return lambda leaves, numbers: source
         position = source.position
-        if position in self.arrays:
-            return lambda leaves, numbers: leaves[position]
         if source.reduced:
             return lambda leaves, numbers: leaves[position]._reduced_copy._shard
-        return position
+        return lambda leaves, numbers: leaves[position]
 
     def recipes(self, plan: Plan) -> Recipes:
         """Return how the fingerprints of a plan's values are made from those of these inputs."""

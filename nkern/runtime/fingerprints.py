@@ -8,6 +8,7 @@ of integers is the same in every process. A world of one computes none of this.
 import collections
 import itertools
 import mmap
+import operator
 import os
 import struct
 import sys
@@ -24,6 +25,7 @@ from nkern.comm.matching.keys import digest
 from nkern.infer.errors import launched_at
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.recipes import Recipe
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.plan import Plan
 
@@ -50,7 +52,8 @@ def user_place(depth: int = 1) -> Place:
 
     Each frame that is looked at has to be made an object, so the search starts at a `depth` that it cannot be above.
     """
-    if line := launched_at.get():
+    line = launched_at.get()
+    if line:
         return line, 0
     try:
         frame = sys._getframe(depth)
@@ -94,7 +97,9 @@ def number_word(number: Any) -> tuple[int, ...]:
 
 def array_word(array: Any) -> tuple[int, ...]:
     """Return the word of an array that every rank is taken to hold. NumPy's scalar has that of Python's number."""
-    return number_word(array.item()) if type(array) is np.ndarray and not array.ndim else (checksum(array),)
+    if type(array) is np.ndarray and not array.ndim:
+        return number_word(array.item())
+    return (checksum(array),)
 
 
 def sampled_word(array: Any) -> tuple[int, ...] | None:
@@ -118,8 +123,9 @@ def of_new(spec: TensorSpec, *words: Any) -> int:
 
 def of_call(name: str, operands: Sequence[Any], numbers: Sequence[Any]) -> Any:
     """Return the fingerprint of what a function that has no plan makes of tensors' fingerprints and of numbers."""
-    if fault := next((word for word in operands if type(word) is Failure), None):
-        return fault
+    for word in operands:
+        if type(word) is Failure:
+            return word
     return noted((digest(name), *operands, *map(number_word, numbers)), 1)
 
 
@@ -131,19 +137,22 @@ def of_own() -> int:
 class Recipes:
     """How one rank finds the fingerprints of a plan's values.
 
+    A run keeps a list of words: one for each of the plan's sources, and then the recipes' digests. So a record is just
+    some items of that list.
+
     Attributes:
         readers: for each source, how a call finds its word. One that this rank does not need, or not yet, gives None.
+        words: that list, with what is the same in every run.
+        tensors: each source that is a tensor's fingerprint, and the tensor's position.
+        computed: each other source that varies, and its reader.
         derived: the recipe of each source that has one, in order.
-        receives: whether some source is known only once a collective has brought it.
         outputs: each output's recipe, or None where this rank holds none of it.
+        derived_records, output_records: for each of those, what picks its record from the words.
+        receives: whether some source is known only once a collective has brought it.
         ranks: how many take part in the plan.
     """
 
     def __init__(self, plan: Plan, input_reader: Callable[[int], Reader]) -> None:
-        self.outputs = plan.output_recipes
-        self.derived = {at: source.recipe for at, source in enumerate(plan.sources) if source.recipe}
-        self.receives = any(source.kind == "received" for source in plan.sources)
-        self.ranks = len({rank for placement in plan.placements for rank in placement.ranks})
         self.readers: list[Reader] = []
         for kind, number, _ in plan.sources:
             if kind == "input" and plan.rank in plan.input_specs[number].placement:
@@ -152,6 +161,22 @@ class Recipes:
                 self.readers.append(NumberReader(number))
             else:
                 self.readers.append(ConstantReader(None if kind == "derived" else 0))
+        self.words = [reader.word if isinstance(reader, ConstantReader) else None for reader in self.readers]
+        varying = [(at, reader) for at, reader in enumerate(self.readers) if not isinstance(reader, ConstantReader)]
+        self.tensors = [(at, reader) for at, reader in varying if isinstance(reader, int)]
+        self.computed = [(at, reader) for at, reader in varying if not isinstance(reader, int)]
+        self.derived = {at: source.recipe for at, source in enumerate(plan.sources) if source.recipe}
+        self.outputs = plan.output_recipes
+        self.derived_records = [(at, self._picker(recipe)) for at, recipe in self.derived.items()]
+        self.output_records = [self._picker(recipe) if recipe else None for recipe in self.outputs]
+        self.receives = any(source.kind == "received" for source in plan.sources)
+        self.ranks = len({rank for placement in plan.placements for rank in placement.ranks})
+
+    def _picker(self, recipe: Recipe) -> Callable[[Sequence[object]], Record]:
+        if not recipe.sources:
+            return lambda words: (recipe.digest,)
+        self.words.append(recipe.digest)
+        return operator.itemgetter(len(self.words) - 1, *recipe.sources)
 
 
 class NumberReader:

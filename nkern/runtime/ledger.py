@@ -9,7 +9,7 @@ from nkern.infer.ir.recipes import Recipe
 from nkern.infer.passes.steps import Collective
 from nkern.runtime import divergence, faults, world
 from nkern.runtime.collectives import keyspace_of
-from nkern.runtime.fingerprints import Place, Recipes, Record, history, user_place
+from nkern.runtime.fingerprints import Recipes, Record, history, user_place
 
 # What a collective raises when another member has a fault.
 _FAULTS = (ArgumentError, IndexingError, LinAlgError, DivergenceError)
@@ -27,28 +27,43 @@ class Ledger:
     __slots__ = ("_place", "_recipes", "_words", "fault")
 
     def __init__(self, recipes: Recipes, leaves: Sequence[Any], numbers: Sequence[Any]) -> None:
-        words = [leaves[at]._fingerprint if type(at) is int else at(leaves, numbers) for at in recipes.readers]  # type: ignore[operator]
-        self._recipes, self._words = recipes, words
-        self._place: Place = user_place(_OWN_FRAMES)
+        self._recipes = recipes
+        self._words = words = recipes.words.copy()
+        self._place = place = user_place(_OWN_FRAMES)
         self.fault: Failure | None = None
+        for source, at in recipes.tensors:
+            words[source] = leaves[at]._fingerprint
+        for source, read in recipes.computed:
+            words[source] = read(leaves, numbers)
         if Failure in map(type, words):
             self.fault = next(word for word in words if type(word) is Failure)
         elif not recipes.receives:
-            for source, recipe in recipes.derived.items():
-                words[source] = self._noted(recipe)
+            for source, pick in recipes.derived_records:
+                record = pick(words)
+                history.append((record, *place))
+                words[source] = hash(record)
 
     def hold(self, error: Error) -> None:
         """Keep an error that a kernel of this rank found."""
         self.fault = faults.kept(error, world.rank())
 
-    def outputs(self) -> list[Any]:
+    def outputs(self) -> Sequence[int | Failure]:
         """Return the fingerprint of each output, once the run is over."""
+        recipes = self._recipes
         if self.fault:
-            return [self.fault] * len(self._recipes.outputs)
-        found = []
-        for recipe in self._recipes.outputs:
-            found.append(self._noted(recipe) if recipe else 0)
-        return found
+            return [self.fault] * len(recipes.outputs)
+        if recipes.receives:
+            self._derive([source for recipe in recipes.outputs if recipe for source in recipe.sources])
+        code, offset = self._place
+        fingerprints = []
+        for pick in recipes.output_records:
+            if pick is None:
+                fingerprints.append(0)
+            else:
+                record = pick(self._words)
+                history.append((record, code, offset))
+                fingerprints.append(hash(record))
+        return fingerprints
 
     def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
@@ -87,10 +102,6 @@ class Ledger:
         if len(step.route.ranks) == self._recipes.ranks:
             raise faults.raised(fault) from None
 
-    def _noted(self, recipe: Recipe) -> int:
-        history.append((record := self._record(recipe), *self._place))
-        return hash(record)
-
     def _record(self, recipe: Recipe) -> Record:
         if self._recipes.receives:
             self._derive(recipe.sources)
@@ -104,5 +115,9 @@ class Ledger:
             missing = [source for source in derived[waiting[-1]].sources if words[source] is None]
             if missing:
                 waiting += missing
-            elif words[source := waiting.pop()] is None:
-                words[source] = self._noted(derived[source])
+                continue
+            source = waiting.pop()
+            if words[source] is None:
+                record = self._record(derived[source])
+                history.append((record, *self._place))
+                words[source] = hash(record)

@@ -1,6 +1,7 @@
 """The one way to run a plan. Eager calls, `jit`, kernels and launched jobs all end in `Program.run`."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from nkern.runtime.tensor_data import Tensor
 # For each output, the caller's array that the kernels write it to, or None.
 _Targets = list[AnyArray | None]
 
+_shard_of, _key_of = operator.attrgetter("_shard"), operator.attrgetter("_key")
 _warned: set[tuple[str, str]] = set()
 
 
@@ -73,9 +75,9 @@ class Program:
         self.owned = effects.owned
         self._overwritable = effects.overwritable(inputs)
         self._arrays = inputs.array_positions()
-        self._readers = inputs.readers()
-        self._shards = {index: at for index, at in inputs.shard_positions().items() if index in plan.input_specs}
+        self._shards = inputs.shard_positions()
         self._tensor_positions = list(self._shards.values())
+        self._other_readers = inputs.other_readers()
         self._checked_keys: list[object] | None = None
         self.recipes = None if is_local or world.world_size() == 1 else inputs.recipes(plan)
         self.copies = self._outputs_to_copy()
@@ -123,7 +125,8 @@ class Program:
 
     def layouts(self) -> dict[int, TensorSpec]:
         """Return the layout in which it takes each tensor that it reads, by its position among the leaves."""
-        return {at: self.plan.input_specs[index] for index, at in self._shards.items()}
+        specs = self.plan.input_specs
+        return {at: specs[index] for index, at in self._shards.items() if index in specs}
 
     def run(self, leaves: Leaves, out: object = None) -> list[Any]:
         """Return the results, having assigned into and spent the arguments that the function does.
@@ -164,9 +167,12 @@ class Program:
             for x in inputs.captured:
                 x._bring_up_to_date()
         numbers = inputs.tape.replay(leaves) if inputs.tape.entries else ()
-        arrays = [leaves[at]._shard if type(at) is int else at(leaves, numbers) for at in self._readers]  # type: ignore[operator]
+        tensors = [*map(leaves.__getitem__, self._tensor_positions)]
+        arrays = [*map(_shard_of, tensors)]
+        for index, read in self._other_readers:
+            arrays.insert(index, read(leaves, numbers))
         # The keys are read after the shards, so that a change between the two is noticed.
-        keys = [leaves[at]._key for at in self._tensor_positions]
+        keys = [*map(_key_of, tensors)]
         if keys != self._checked_keys:
             self._check_unchanged(leaves, arrays)
             self._checked_keys = keys
@@ -186,7 +192,7 @@ class Program:
             self._apply_effects(leaves, outputs, fingerprints)
         if self.is_local:
             if self._gives_cupy:
-                outputs = [x if any(x is target for target in targets or ()) else public(x) for x in outputs]
+                outputs = _as_cupy(outputs, targets or ())
         elif self._gives_wholes:
             outputs = Tensor._holding_each(self.plan.output_specs, outputs, fingerprints)
         else:
@@ -204,6 +210,8 @@ class Program:
     def _check_unchanged(self, leaves: Leaves, arrays: Sequence[AnyArray | None]) -> None:
         """Refuse a tensor that is no longer as it was when this program was chosen, or kernels would read past it."""
         for index, at in self._shards.items():
+            if index not in self.plan.input_specs:
+                continue
             leaves[at]._check_usable()
             shard, spec = arrays[index], self.plan.input_specs[index]
             if shard is None:
@@ -276,6 +284,11 @@ class Program:
                 x._write_to_base(Tensor._holding(specs[output], shard, fingerprints[output]))
         if effects.donated:
             Tensor._spend(map(leaves.__getitem__, effects.donated), "donated to a jit call")
+
+
+def _as_cupy(outputs: Sequence[AnyArray], targets: Sequence[object]) -> list[object]:
+    """Return the outputs as the caller is to have them. Those that were written to its own arrays stay as they are."""
+    return [x if any(x is target for target in targets) else public(x) for x in outputs]
 
 
 def _warn_of(gathers: Sequence[Gather], line: str) -> None:

@@ -47,10 +47,13 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     result._reduced_copy = result._value = result._spent = result._origin = result._views = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
     if chain is None:
-        result._view, result._shard = None, memory.copy(result._shard)
-    else:
-        result._view = View(x, chain) if view is None else View(x._base, chain, view.indices)
-        views.watch(result)
+        result._view = None
+        result._shard = memory.copy(result._shard)
+        return result
+    base = x if view is None or view.base is None else view.base
+    # A named tuple's own constructor is a Python function, which would add a tenth to the call.
+    result._view = tuple.__new__(View, (base, chain, view.indices if view else ()))
+    views.watch(result, base)
     return result
 
 
@@ -65,7 +68,8 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
         return result
     recipe = recipes.outputs[0] if recipes else None
     chain = None if result._is_scalar else result._chain
-    known = _Known(result.spec, result._key, chain, BufferMap(plan).outputs, recipe and recipe.digest)  # type: ignore[arg-type]
+    refs = [ref for ref in BufferMap(plan).outputs if ref]
+    known = _Known(result.spec, result._key, chain, refs, recipe.digest if recipe else None)
     cache = dispatch.eager_cache
     if len(cache.views) >= cache.capacity:
         cache.views.clear()

@@ -51,8 +51,13 @@ def plain_array(x: Any) -> Array:
     """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
         return x
-    if type(x) is DeviceArray or is_cupy_array(x := foreign.viewed(x)):
-        return cast(Array, x if type(x) is DeviceArray else DeviceArray.of(x))
+    if isinstance(x, np.generic) and x.dtype in dtypes.SUPPORTED:
+        return np.asarray(x)
+    if type(x) is DeviceArray:
+        return cast(Array, x)
+    x = foreign.viewed(x)
+    if is_cupy_array(x):
+        return cast(Array, DeviceArray.of(x))
     if isinstance(x, np.ndarray) and hasattr(x, "mask"):
         raise ArgumentTypeError("a masked array's mask would be lost.", "Pass x.filled(value).")
     if holds_tensors(x):

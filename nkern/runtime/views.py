@@ -23,7 +23,8 @@ def of_kind(result: Tensor, x: Any) -> Tensor:
     """Return a conversion of `x`, which is a scalar only if `x` is one."""
     if not isinstance(x, Tensor):
         return as_array(result)
-    if not x.spec.shape and (trace := active.get()) is not None:
+    trace = None if x.spec.shape else active.get()
+    if trace is not None:
         trace.pass_kind(result, x)
     return result if x._is_scalar else as_array(result)
 
@@ -36,7 +37,8 @@ def own(x: Tensor) -> Tensor:
 
 def is_rebound(x: Tensor) -> bool:
     """Return whether `x += y` gives a new tensor, as it does for a scalar."""
-    if (trace := active.get()) is not None:
+    trace = active.get()
+    if trace is not None:
         trace.note_kind(x)
     return x._is_scalar
 
@@ -48,9 +50,9 @@ def make_view(
     if not isinstance(x, Tensor) or x._is_scalar:
         return of_kind(result, x)
     x = own(x)
-    if (chain := view_chains.extended(x._chain, steps, is_writable)) is None:
-        return result
-    attach(result, View(x._base, chain, (*x._indices, *indices)))
+    chain = view_chains.extended(x._chain, steps, is_writable)
+    if chain is not None:
+        attach(result, View(x._base, chain, (*x._indices, *indices)))
     return result
 
 
@@ -63,18 +65,18 @@ def attach(x: Tensor, view: View) -> None:
         x._hold(x.spec, x._shard)
         x._origin = origin
     if view.base is not None:
-        watch(x)
+        watch(x, view.base)
 
 
-def watch(x: Tensor) -> None:
+def watch(x: Tensor, base: Tensor) -> None:
     """Have a view put out of date by the next write to its base."""
-    base = x._base
-    if base._views is None:
-        base._views = []
-    base._views.append(weakref.ref(x))
-    count = len(base._views)
+    watched = base._views
+    if watched is None:
+        watched = base._views = []
+    watched.append(weakref.ref(x))
+    count = len(watched)
     # Dead ones are looked for at each doubling, and dropped if they are most.
     if count >= _SWEPT_FROM and count.bit_count() == 1:
-        alive = [each for each in base._views if each() is not None]
+        alive = [each for each in watched if each() is not None]
         if 2 * len(alive) < count:
             base._views = alive

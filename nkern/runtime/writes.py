@@ -34,7 +34,7 @@ def refresh(x: Tensor) -> None:
     if fresh._value is None:
         x._hold(fresh.spec, fresh._shard)
     x._value, x._origin, x._fingerprint = fresh._value, fresh._origin, fresh._fingerprint
-    watch(x)
+    watch(x, base)
 
 
 def refresh_sends(x: Tensor) -> bool:
@@ -94,7 +94,8 @@ def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any]
 def _writable_chain(name: str, x: Tensor) -> Chain:
     if x._spent:
         x._check_usable()
-    if not (chain := x._chain).is_writable:
+    chain = x._chain
+    if not chain.is_writable:
         error = ArgumentError("this view is read-only, as NumPy's is.", "Write to its base, or to a copy.")
         error.locate(name)
         raise error
