@@ -1,6 +1,8 @@
-from .builder.catalogue import OpType, complete_config, op_types
-from .builder.entries import JobOp, JobTensor
+from .builder.inference import complete_config, infer_op, layout_rules
 from .builder.job import Job, find_job, jobs
+from .builder.op_types import OpType, op_types
+from .builder.ops import JobOp
+from .builder.tensors import JobTensor
 from .builder.training import TrainConfig
 from .errors import Error, JobError
 from .ir.signature import OpConfig, OpSignature
@@ -15,7 +17,6 @@ from .layout.spec import Shard, TensorSpec
 from .layout.symbols import Symbol, symbol_count
 from .mindspore.estimate import estimate_calculation_amount, estimate_ops
 from .passes.plan import Plan
-from .primitives.configs import infer_op, layout_rules
 
 __all__ = [
     "SBP",

@@ -13,4 +13,4 @@ __array_api_version__ = "2024.12"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
-_startup.connect(_plugin)
+_startup.connect(_plugin, job_functions="nkern.api.job_functions")

@@ -1,6 +1,7 @@
 """SciPy's special functions, which each rank applies to its own shard.
 
-`scipy.special` looks here first, and would otherwise gather. They run on the host, outside `jit` and `grad`.
+`scipy.special` looks here first, and would otherwise gather. They run on the host, outside `jit` and `grad`,
+and can be ops of a job.
 """
 
 import functools
@@ -12,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from nkern.api.public import public
 from nkern.arrays import memory
 from nkern.infer import dtypes
-from nkern.infer.errors import ArgumentError, DTypeError, TracingError, located
+from nkern.infer.errors import ArgumentError, DTypeError, TracingError
 from nkern.infer.functions import arithmetic, tiling
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import elementwise
@@ -40,7 +42,7 @@ def __getattr__(name: str) -> Callable[..., Tensor]:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"Return `scipy.special.{name}`, for each element."
-    return located(function)
+    return public(function)
 
 
 def _applied(ufunc: np.ufunc, operands: tuple[Any, ...], options: dict[str, Any]) -> Tensor:

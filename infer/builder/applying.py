@@ -1,115 +1,238 @@
 """Turns one op into primitives: once for each rank if it is mirrored, and once for each item of a list."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from nkern.infer import dtypes
-from nkern.infer.builder.catalogue import OpType
-from nkern.infer.builder.entries import Content, JobTensor, Reference
-from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, PlacementError, ShapeError
-from nkern.infer.functions.arithmetic import moved
-from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.builder import memory, sources
+from nkern.infer.builder.attributes import ArrayLiteral
+from nkern.infer.builder.op_types import Called, OpType, functions, tensor_count, with_attributes
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, PlacementError, ShapeError
+from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.memory_types import MemoryTypes
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import B, per_mesh_axis
+from nkern.infer.layout.sbp import B, SBPLike, per_mesh_axis
+from nkern.infer.layout.scopes import current_scope, scope, stated_placement
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.infer.layout.traffic import refuse_transfer
-from nkern.infer.primitives.parts import Join, Part, part_spec
+from nkern.infer.primitives.parts import Join, Part
 
-# Each rank's content, and the placement on which they are mirrored, if they are.
-Made = tuple[list[Content], Placement | None]
+# The types whose results are the items of one list, rather than several outputs.
+_GIVE_LISTS = ("make_list", "split")
+
+_Input = TypeVar("_Input")
 
 
-def operands(kind: OpType, inputs: Sequence[Any], find: Callable[[Reference], JobTensor]) -> list[Any]:
-    """Return a tensor, a number or None for each of an op's inputs."""
-    slots = ("x",) * max(len(inputs), 1) if kind.inputs == ("*",) else kind.inputs
-    if not sum(not slot.endswith("?") for slot in slots) <= len(inputs) <= len(slots):
+class Applied(NamedTuple):
+    """An op whose primitives have been added.
+
+    Attributes:
+        config: with the layout that a source took from the scope.
+        placement: where it runs.
+        called: what its function returned for the first part and item.
+    """
+
+    config: OpConfig
+    outputs: list[JobValue]
+    placement: Placement
+    memory_types: MemoryTypes
+    called: Called | None = None
+
+
+def padded(kind: OpType, config: OpConfig, inputs: Sequence[_Input | None]) -> list[_Input | None]:
+    """Return an op's inputs with None for those that were left out, having checked their number."""
+    slots = kind._slots(config)
+    count = len(inputs) - tensor_count(config)
+    if slots == ["*"]:
+        slots = ["x"] * max(count, 1)
+    if not sum(not slot.endswith("?") for slot in slots) <= count <= len(slots):
         wanted = ", ".join(kind.inputs).replace("*", "one or more") or "none"
-        raise JobError(f"{kind.name} was given {len(inputs)} inputs.", f"Its inputs are: {wanted}.", "input_count")
-    scalars = getattr(kind._function, "scalar_positions", ())
-    found: list[Any] = []
-    for at, slot in enumerate(slots):
-        x: Any = inputs[at] if at < len(inputs) else None
-        x = x.item() if isinstance(x, np.generic) else x
-        is_plain = (x is None and slot.endswith("?")) or (at in scalars and isinstance(x, int | float))
-        if not is_plain and not isinstance(x, Reference):
-            fix = "Pass a tensor of this job, or its name. An array is fed to an input op."
-            raise ArgumentTypeError(f"the input {slot.rstrip('?')} is a {type(x).__name__}.", fix)
-        found.append(x if is_plain else find(x))
-    if slots and not any(isinstance(x, JobTensor) for x in found):
-        raise ArgumentTypeError("at least one input must be a tensor.")
-    return found
+        raise JobError(f"{kind.name} was given {count} inputs.", f"Its inputs are: {wanted}.", "input_count")
+    found = [*inputs[:count], *[None] * (len(slots) - count)]
+    for slot, x in zip(slots, found, strict=True):
+        if x is None and not slot.endswith("?"):
+            raise ArgumentTypeError(f"the input {slot} is None.", "Pass a tensor of this job, or its name.")
+    return [*found, *inputs[count:]]
 
 
-def source(graph: Graph, config: OpConfig, position: int) -> Made:
-    """Add a constant, or an input or a variable that is the argument at `position`."""
-    spec = TensorSpec.create(*(config[name] for name in ("shape", "dtype", "placement", "sbp")))
-    spec = replace(spec, batch_axis=config.get("batch_axis"))
-    if config.op == "variable":
-        dtypes.scalar_array(config["initial"], spec.dtype)
-        if spec.pending:
-            raise PlacementError("a variable cannot be pending.")
-        if config["trainable"] and not dtypes.is_float(spec.dtype):
-            raise DTypeError(f"a variable of {spec.dtype} has no gradient.", "Pass trainable=False.")
-    if 0 in config.get("host_outputs", ()):
-        spec = replace(spec, placement=spec.placement.on("cpu"))
-    specs = [part_spec(spec, rank) for rank in spec.placement.ranks] if config["mirrored"] else [spec]
-    is_constant = config.op == "constant"
-    made: list[Content] = [
-        graph.full(x, config["value"]) if is_constant else graph.input(x, Leaf(position)) for x in specs
-    ]
-    return made, spec.placement if config["mirrored"] else None
+def in_scope(kind: OpType, config: OpConfig, operands: Sequence[object]) -> OpConfig:
+    """Return a configuration with the scope's placement, if that is another than its operands'.
+
+    As in OneFlow, an op stays with an operand whose boxing is disabled. So it does with parts that cannot be moved.
+    """
+    placement, tensors = stated_placement.get(), _tensors(operands)
+    if placement is None or config.get("placement") is not None or kind.cpu_only:
+        return config
+    if tensors and all(x.placement is placement for x in tensors):
+        return config
+    has_own = "placement" in kind.defaults
+    for x in tensors:
+        if x.spec.boxing_disabled or (x.mirrored_on and (has_own or x.mirrored_on.size != placement.size)):
+            return config
+    return with_attributes(config, placement=placement)
 
 
-def apply(kind: OpType, config: OpConfig, operands: Sequence[Any]) -> Made:
-    """Add an op of tensors, numbers and None."""
-    tensors = [x for x in operands if isinstance(x, JobTensor)]
-    if len({x.is_mirrored for x in tensors}) > 1:
+def apply(graph: Graph, kind: OpType, config: OpConfig, operands: Sequence[object]) -> Applied:
+    """Add an op that is no input, variable or constant. Its operands are tensors, arrays, numbers and None."""
+    tensors = _tensors(operands)
+    count = len(operands) - tensor_count(config)
+    placement = config.get("placement")
+    if placement is not None:
+        # A function that has a placement of its own moves its input itself, in one step with any change of SBP.
+        moving = range(count if "placement" in kind.defaults else 0, len(operands))
+        operands = [_moved(x, placement) if at in moving else x for at, x in enumerate(operands)]
+    elif tensors:
+        placement = tensors[0].placement
+    else:
+        placement = current_scope().placement
+        config = with_attributes(config, placement=placement)
+    if kind.cpu_only:
+        if not tensors:
+            raise ArgumentTypeError("only a tensor can be watched.")
+        return Applied(config, [], placement.on("cpu"), memory.memory_types(kind, config, operands, []))
+    ready = memory.brought(kind, config, operands)
+    if not tensors:
+        ready = [_constant(graph, x, placement) for x in ready]
+    outputs, called = _results(kind, config, ready)
+    if "sbp" in kind.defaults and not _tensors(operands[:count]) and not outputs[0].mirrored_on:
+        config = with_attributes(config, placement=placement, sbp=outputs[0].first.sbp)
+    if config.get("output") is not None and "output" not in kind._parameters:
+        outputs = [outputs[_checked_index(config["output"], len(outputs), "an op with {} outputs has no output {}.")]]
+    return settled(kind, config, operands, outputs, placement)._replace(called=called)
+
+
+def settled(
+    kind: OpType, config: OpConfig, operands: Sequence[object], outputs: Sequence[JobValue], placement: Placement
+) -> Applied:
+    """Return an op that belongs to a placement, with its outputs moved to their own memory."""
+    types = memory.memory_types(kind, config, operands, outputs)
+    kept = memory.settled(outputs, types.outputs) if placement.device == "cuda" else list(outputs)
+    return Applied(config, kept, outputs[0].placement if outputs else placement, types)
+
+
+def _tensors(operands: Sequence[object]) -> list[JobValue]:
+    return [x for x in operands if isinstance(x, JobValue)]
+
+
+def _constant(graph: Graph, x: object, placement: Placement) -> object:
+    """With no tensor beside it, a function would keep only this rank's shard of an array, which no job can store."""
+    if not isinstance(x, ArrayLiteral):
+        return x
+    value = sources.literal(graph, x, placement)
+    return JobValue.of(graph.box(value, value.spec.moved(placement)))
+
+
+def _moved(x: object, placement: Placement) -> object:
+    """Return an operand on another placement. The parts of a mirrored one go to its ranks in order."""
+    if not isinstance(x, JobValue) or x.placement is placement:
+        return x
+    is_pinned = x.is_pinned and placement.device == "cuda"
+    target = placement.on("cpu") if is_pinned else placement
+    if x.mirrored_on is None:
+        return JobValue((_boxed(x.rows[0], target),), x.is_list, None, is_pinned)
+    if x.mirrored_on.size != placement.size:
+        raise PlacementError(f"{x.mirrored_on.size} mirrored parts cannot move to {placement.size} ranks.")
+    pairs = zip(x.rows, target.ranks, strict=True)
+    rows = tuple(_boxed(row, Placement(target.device, [rank])) for row, rank in pairs)
+    return JobValue(rows, x.is_list, target, is_pinned)
+
+
+def _boxed(values: Sequence[Value], placement: Placement) -> tuple[Value, ...]:
+    specs = [x.spec.resolved().moved(placement) for x in values]
+    for x, spec in zip(values, specs, strict=True):
+        if x.spec.boxing_disabled:
+            refuse_transfer(x.spec, spec)
+    return tuple(x.graph.box(x, spec) for x, spec in zip(values, specs, strict=True))
+
+
+def _results(kind: OpType, config: OpConfig, operands: Sequence[object]) -> tuple[list[JobValue], Called | None]:
+    tensors = _tensors(operands)
+    mirrored_on = tensors[0].mirrored_on if tensors else None
+    if len({x.mirrored_on is None for x in tensors}) > 1:
         fix = "Convert some with a to_mirrored or to_global op."
         raise JobError("mirrored and global tensors cannot be mixed.", fix, "mirrored_and_global")
-    mirrored_on = tensors[0]._mirrored_on
-    if any(x._mirrored_on is not mirrored_on for x in tensors):
+    if any(x.mirrored_on is not mirrored_on for x in tensors):
         raise PlacementError("the operands are mirrored on different placements.")
-    if kind.name in ("to_mirrored", "to") and mirrored_on:
-        raise JobError(f"{tensors[0].name} is mirrored.", "Convert it with a to_global op first.", "not_global")
-    if kind.name == "to_mirrored":
-        placement = tensors[0]._values[0].placement
-        return [_each(_part, [tensors[0]._contents[0], rank]) for rank in placement.ranks], placement
+    if kind.name in ("to_mirrored", "to_global", "make_list", "list_item") and len(tensors) < len(operands):
+        raise ArgumentTypeError(f"the inputs of {kind.name} must be tensors.", "Add a constant op.")
     if kind.name == "to_global":
-        parts = [part._contents[0] for part in tensors[0].parts]
-        return [_each(_joined, [mirrored_on, config["sbp"], *parts])], None
-    assert kind._function is not None
-    attributes, contents = [config[name] for name in kind._order], []
-    for at in range(len(tensors[0]._contents)):
-        own = [x._contents[at] if isinstance(x, JobTensor) else x for x in operands]
-        if kind.inputs == ("*",):
-            items = [item for x in own for item in (x if isinstance(x, list) else [x])]
-            contents.append(_checked(kind._function(items, *attributes)))
-        else:
-            contents.append(_each(kind._function, [*own, *attributes]))
-    return contents, mirrored_on
+        return [_checked(_to_global(tensors[0], config["sbp"]))], None
+    states_layout = "sbp" in kind.defaults and (config.get("sbp") or config.get("placement")) is not None
+    if mirrored_on and (kind.name in ("to_mirrored", "to") or states_layout):
+        raise JobError("the input is mirrored.", "Convert it with a to_global op first.", "not_global")
+    if kind.name == "to_mirrored":
+        return [_checked(_to_mirrored(tensors[0]))], None
+    parts = [
+        _calls(kind, config, [x.part(at) if isinstance(x, JobValue) else x for x in operands])
+        for at in range(mirrored_on.size if mirrored_on else 1)
+    ]
+    if len({len(called.values) for calls in parts for called in calls}) > 1:
+        raise ShapeError(f"{kind.name} gives different numbers of results for the parts or items of its input.")
+    first = parts[0][0]
+    is_mapped = kind.inputs != ("*",) and any(x.is_list for x in tensors)
+    if kind.name in _GIVE_LISTS:
+        if is_mapped:
+            raise ArgumentTypeError("a list cannot hold lists.", "Take one item first, with a list_item op.")
+        outputs = [JobValue(tuple(tuple(calls[0].values) for calls in parts), True, mirrored_on)]
+    else:
+        outputs = [
+            JobValue(tuple(tuple(called.values[at] for called in calls) for calls in parts), is_mapped, mirrored_on)
+            for at in range(len(first.values))
+        ]
+    return list(map(_checked, outputs)), first
 
 
-def _each(function: Callable[..., Any], arguments: Sequence[Any]) -> Content:
-    lengths = {len(x) for x in arguments if isinstance(x, list)}
+def _calls(kind: OpType, config: OpConfig, operands: Sequence[object]) -> list[Called]:
+    """Apply an op to global tensors: once to all the items if it takes any number, and otherwise once for each item."""
+    if kind.inputs == ("*",):
+        items = [item for x in operands for item in (x.rows[0] if isinstance(x, JobValue) else [x])]
+        return [_call(kind, config, items)]
+    lengths = {len(x.rows[0]) for x in _tensors(operands) if x.is_list}
     if len(lengths) > 1:
         raise ShapeError(f"the lists have different lengths: {sorted(lengths)}.")
-    if not lengths:
-        return _checked(function(*arguments))
-    return _checked([function(*(x[at] if isinstance(x, list) else x for x in arguments)) for at in range(min(lengths))])
+    return [
+        _call(kind, config, [x.rows[0][at if x.is_list else 0] if isinstance(x, JobValue) else x for x in operands])
+        for at in range(min(lengths, default=1))
+    ]
 
 
-def _checked(made: Any) -> Content:
-    if isinstance(made, list):
-        if any(isinstance(x, list) for x in made):
-            raise ArgumentTypeError("a list cannot hold lists.", "Take one item first, with a list_item op.")
-        if len({(x.ndim, x.dtype, x.placement) for x in made}) > 1:
-            raise ShapeError("a list's tensors must have one number of axes, one dtype and one placement.")
+def _call(kind: OpType, config: OpConfig, operands: Sequence[object]) -> Called:
+    values = [x for x in operands if isinstance(x, Value)]
+    if kind.name == "make_list":
+        return Called(values, list)
+    if kind.name == "list_item":
+        return Called([values[_checked_index(config["index"], len(values), "a list of {} has no item {}.")]], list)
+    bound = kind._bound(config, operands)
+    placement = values[0].placement if values else config["placement"]
+    # Only what a source leaves open comes from the user's scope, and that is then written into its configuration.
+    has_input = any(isinstance(x, Value) for x in operands[: len(operands) - tensor_count(config)])
+    with scope(placement, None if "sbp" in kind.defaults and not has_input else B):
+        return functions().call(kind._function, bound.args, bound.kwargs)
+
+
+def _checked_index(index: int, count: int, message: str) -> int:
+    if not -count <= index < count:
+        raise ArgumentError(message.format(count, index))
+    return index
+
+
+def _checked(x: JobValue) -> JobValue:
+    if not x.rows[0]:
+        raise ShapeError("a list must hold at least one tensor.")
+    if any(len({(item.ndim, item.dtype, item.placement) for item in row}) > 1 for row in x.rows):
+        raise ShapeError("a list's tensors must have one number of axes, one dtype and one placement.")
+    if len({item.ndim for item in x.values}) > 1:
+        raise ShapeError("the parts of a mirrored tensor must have one number of axes.")
     # An op that changes nothing still gives a tensor of its own, which has its own gradient.
-    return [x.graph.alias(x) for x in made] if isinstance(made, list) else made.graph.alias(made)
+    return x.mapped(x.first.graph.alias)
+
+
+def _to_mirrored(x: JobValue) -> JobValue:
+    placement = x.first.placement
+    rows = tuple(tuple(_part(item, rank) for item in x.rows[0]) for rank in placement.ranks)
+    return JobValue(rows, x.is_list, placement)
 
 
 def _part(x: Value, rank: int) -> Value:
@@ -119,16 +242,22 @@ def _part(x: Value, rank: int) -> Value:
     return x.graph.add(Part(rank), [x.graph.box(x, x.spec.resolved())])
 
 
-def _joined(placement: Placement, sbp: Any, *parts: Value) -> Value:
+def _to_global(x: JobValue, sbp: SBPLike) -> JobValue:
+    if x.mirrored_on is None:
+        raise JobError("the input is global, so it has no parts.", "Add a to_mirrored op.", "not_mirrored")
+    return JobValue((tuple(_joined(x.mirrored_on, sbp, parts) for parts in zip(*x.rows, strict=True)),), x.is_list)
+
+
+def _joined(placement: Placement, sbp: SBPLike, parts: Sequence[Value]) -> Value:
     """Under B it is the first rank's part, so that the result is one value even if the parts differ."""
     first, entries = parts[0], per_mesh_axis(sbp, placement.ndim)
     if all(entry is B for entry in entries):
-        return moved(first, placement, B)
+        return first.graph.box(first, first.spec.moved(placement, B))
     if B in entries:
         raise PlacementError(f"parts cannot be joined as {entries}.", "Use B on every mesh axis or on none.")
     spec = TensorSpec.create(first.shape, first.dtype, placement, entries)
     cuts = joined_cuts(spec, dict(zip(placement.ranks, (x.shape for x in parts), strict=True)))
     if None in cuts:
         raise ShapeError(f"parts of shapes {[x.shape for x in parts]} cannot be joined as {entries}.")
-    flags = {"batch_axis": first.spec.batch_axis, "boxing_disabled": first.spec.boxing_disabled}
-    return first.graph.add(Join(replace(spec.cut_at(cuts), **flags)), parts)  # type: ignore[arg-type]
+    joined = replace(spec.cut_at(cuts), batch_axis=first.spec.batch_axis, boxing_disabled=first.spec.boxing_disabled)
+    return first.graph.add(Join(joined), parts)

@@ -5,32 +5,46 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple, Self
 
-from nkern.infer import dtypes
-from nkern.infer.arguments import as_int
-from nkern.infer.builder import applying, homes, structure, training
-from nkern.infer.builder.catalogue import OpType, complete_config, find_type
-from nkern.infer.builder.entries import JobOp, JobTensor, Reference
-from nkern.infer.builder.naming import Argument, Names
-from nkern.infer.builder.training import TrainConfig
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
+import numpy as np
+
+from nkern.infer import dtypes, overrides
+from nkern.infer.arguments import Shape, as_int
+from nkern.infer.builder import adding, memory, structure, training
+from nkern.infer.builder.naming import Argument, NamedGraph, Variable
+from nkern.infer.builder.op_types import SOURCES, WATCHERS, Function, find_type
+from nkern.infer.builder.ops import JobOp, Reference
+from nkern.infer.builder.tensors import JobTensor
+from nkern.infer.builder.training import TrainConfig, Training
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located
 from nkern.infer.functions.optimizers import Optimizer, check_rate
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout import environment
 from nkern.infer.layout.cluster import Cluster
-from nkern.infer.layout.memory_types import MemoryTypes
-from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.scopes import entered
 from nkern.infer.passes import check_fusion
-
-if TYPE_CHECKING:
-    from nkern.infer.passes.plan import Plan
-
+from nkern.infer.passes.plan import Plan, make_plan
+from nkern.infer.stored import read_json
 
 registry: dict[str, "Job"] = {}
+
+
+class Wanted(NamedTuple):
+    """What a launch gives, what its watchers get, and the new values of the variables that it updates."""
+
+    fetched: list[JobTensor]
+    watched: list[tuple[JobOp, JobValue]]
+    updates: Mapping[Value, Value]
+
+    @property
+    def results(self) -> list[Value]:
+        """The values of the first two."""
+        tensors = [*(x._value for x in self.fetched), *(x for _, x in self.watched)]
+        return [x for tensor in tensors for x in tensor.values]
 
 
 class Job:
@@ -51,32 +65,58 @@ class Job:
             raise JobError(f"a job named {name!r} exists.", "Choose another name, or discard() it.", "job_name_exists")
         self._start(name, Graph())
         registry[name] = self
+        overrides.active.add(self)
 
     def _start(self, name: str, graph: Graph) -> None:
-        self.name, self._graph, self.is_complete = name, graph, False
+        self.name = name
+        self.is_complete = False
         self.train_config: TrainConfig | None = None
-        self._names = Names(self, graph)
+        self._graph = graph
+        self._names = NamedGraph(self, graph)
         self._outputs: tuple[str, ...] = ()
         self._callbacks: dict[str, Callable[[Any], object]] = {}
-        self._watched: list[tuple[JobOp, JobTensor]] = []
-        self._gradients: dict[str, JobTensor] = {}
-        self._updates: dict[Value, Value] = {}
+        self._watched: list[tuple[JobOp, JobValue]] = []
+        self._training = Training()
         # What the runtime keeps from one launch to the next.
         self._state: Any = None
+
+    @classmethod
+    def _unlisted(cls, name: str, graph: Graph) -> Self:
+        """Return a job that is not one of `jobs()`."""
+        job = object.__new__(cls)
+        job._start(name, graph)
+        return job
 
     @classmethod
     def _traced(
         cls, name: str, graph: Graph, arguments: Sequence[Argument], outputs: Sequence[tuple[str, Value]]
     ) -> Self:
-        """Return the complete job of a graph that `jit` has filled. It is not one of `jobs()`."""
-        job = object.__new__(cls)
-        job._start(name, graph)
+        """Return the complete job of a graph that `jit` has filled."""
+        job = cls._unlisted(name, graph)
         job._names.arguments = list(arguments)
         job._names.adopt("traced", [value for _, value in outputs])
         for label, value in outputs:
             graph.begin("output", value.line)
-            job._outputs += (job._names.derive(label, JobTensor(job, "", [graph.alias(value)]), origin="traced").name,)
+            job._outputs += (job._names.derive(label, JobValue.of(graph.alias(value)), origin="traced").name,)
         job.is_complete = True
+        return job
+
+    def _resized(self, shapes: Mapping[str, Mapping[int, Shape]], fetch: Sequence[str], train: bool) -> "Job":
+        """Return the job whose mirrored inputs have parts of these shapes, by rank.
+
+        It has only the ops that a launch needs, since the others may read inputs that were not fed.
+        """
+        roots = [*fetch, *self._names.variables, *(op.name for op, _ in self._watched if train)]
+        config = self.train_config
+        if config and (train or any(self.ops[x].origin == "derived" for x in self._names.ancestors(fetch))):
+            roots += [config.loss, *(op.name for op, _ in self._watched if op.type == "watch_gradient")]
+        else:
+            config = None
+        job = self._unlisted(self.name, Graph())
+        job._names.part_shapes = shapes
+        structure.copy_ops(self._names, job._names, self._names.ancestors(roots))
+        job.train_config = config
+        job.complete([])
         return job
 
     def __enter__(self) -> Self:
@@ -91,7 +131,8 @@ class Job:
                 self.discard()
 
     def discard(self) -> None:
-        """Take it out of `jobs()`, which frees its name."""
+        """Take it out of `jobs()`, which frees its name. Later jobs no longer share its variables."""
+        overrides.active.discard(self)
         if registry.get(self.name) is self:
             del registry[self.name]
 
@@ -115,69 +156,54 @@ class Job:
     @located
     def tensor(self, name: Reference) -> JobTensor:
         """Return the tensor "op/output". "op/output@2" is rank 2's part, and "op/output#0" a list's first item."""
-        if isinstance(name, JobTensor | JobOp):
-            tensor = name.output if isinstance(name, JobOp) else name
-            if tensor._job is not self:
-                raise JobError(f"{tensor.name} belongs to the job {tensor._job.name!r}.", kind="tensor_not_found")
-            return tensor
         return self._names.find(name)
 
-    def add_op(self, op: str | OpConfig, inputs: Any = (), /, name: str | None = None, **attributes: Any) -> JobOp:
+    def add_op(
+        self, op: str | OpConfig | Function, inputs: object = (), /, name: str | None = None, **attributes: Any
+    ) -> JobOp:
         """Add an op of one of `op_types()`, and infer it. If that raises, the job is as it was.
 
         Args:
-            inputs: tensors or their names, and where the op takes them, numbers or None.
+            op: its type's name, its configuration, or the public function or `nk.op` that it applies.
+            inputs: tensors or their names, arrays, numbers, or None for one that is left out.
             name: by default, its type and a number. The scope's prefix goes before it.
+            attributes: as `complete_config` takes them. A tensor may be given wherever the function takes one.
         """
-        kind, scope = op.op if isinstance(op, OpConfig) else op, entered.get()
-        prefix, inputs = scope.prefix if scope else "", inputs if isinstance(inputs, list | tuple) else [inputs]
-        if name is None or isinstance(name, str):
-            name = self._names.free_name(f"{prefix}{kind}") if name is None else name and prefix + name
-        return self._add(op, inputs, name, attributes, "added")
-
-    def _add(
-        self, op: Any, inputs: Sequence[Any], name: str, attributes: dict[str, Any], origin: str, line: str = ""
-    ) -> JobOp:
-        graph, operands = self._graph, list[Any]()
-        before = len(graph.values), len(graph.sources)
-        resolved: dict[Value, Any] = {}
+        scope = entered.get()
+        if scope and name and isinstance(name, str):
+            name = scope.prefix + name
         try:
             self._check_open()
-            self._names.check_name(name)
-            config = complete_config.__wrapped__(op, **attributes)  # type: ignore[attr-defined]
-            operands += applying.operands(kind := find_type(config.op), inputs, self.tensor)
-            resolved = {x: x.resolved for y in operands if isinstance(y, JobTensor) for x in y._values}
-            graph.begin(name, line or user_line())
-            outputs, placement, types = self._made(kind, config, operands)
-        except BaseException as error:
-            del graph.values[before[0] :], graph.sources[before[1] :]
-            for x, spec in resolved.items():
-                x.resolved = spec
-            if isinstance(error, Error):
-                error.op = None
-                error.locate(str(name)[:80], [repr(x) for x in operands if x is not None])
+            kind = find_type(op)
+        except Error as error:
+            error.locate(str(name or "add_op")[:80])
             raise
-        if kind.name in ("input", "variable"):
-            self._names.add_argument(name, config.get("initial"))
-        names = tuple(x.name if isinstance(x, JobTensor) else x for x in operands)
-        place = (placement, graph.call.line, origin, graph.values[before[0] :])
-        return self._names.enter(JobOp(name, config, names, tuple(outputs), *place, types))
+        if isinstance(op, OpConfig):
+            attributes = {**dict(op.attributes), **attributes}
+        listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        plain = [x.item() if isinstance(x, np.generic) else x for x in listed]
+        request = adding.Request(kind, plain, attributes, name, is_checked=True, is_scoped=True)
+        return adding.add(self._names, request)[0]
 
-    def _made(
-        self, kind: OpType, config: OpConfig, operands: Sequence[Any]
-    ) -> tuple[list[JobTensor], Placement, MemoryTypes]:
-        """Add an op's primitives, and return its outputs, where it runs, and its memory types."""
-        types = homes.memory_types(kind, config, operands, [])
-        if kind.cpu_only:
-            self._names.check_unwatched(kind.name, operands[0].name)
-            return [], operands[0].placement.on("cpu"), types
-        if operands:
-            output = JobTensor(self, "", *applying.apply(kind, config, homes.brought(operands, types.inputs)))
-        else:
-            output = JobTensor(self, "", *applying.source(self._graph, config, len(self._names.arguments)))
-        placement, types = output.placement, homes.memory_types(kind, config, operands, [output])
-        home = config.get("placement") or next(x for x in operands if isinstance(x, JobTensor)).placement
-        return [homes.settled(output, types.outputs, home.device == "cuda")], placement, types
+    def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        try:
+            self._check_open()
+            kind = find_type(function)
+            inputs, attributes = kind._separated(args, kwargs)
+        except Error as error:
+            error.locate(str(getattr(function, "__name__", function)))
+            raise
+        op, called = adding.add(self._names, adding.Request(kind, inputs, attributes, is_scoped=True))
+        assert called is not None
+        return called.pack(op.output.items if kind.name == "split" else op.outputs)
+
+    def _release(self, tensor: JobTensor) -> None:
+        self._names.release(tensor)
+
+    def _shared_variable(self, name: str) -> Variable | None:
+        """Return the variable that another of `jobs()` shares under a name."""
+        others = registry.values() if registry.get(self.name) is self else ()
+        return next((job._names.shared[name] for job in others if name in job._names.shared), None)
 
     def _check_open(self) -> None:
         if self.is_complete:
@@ -207,7 +233,8 @@ class Job:
         if callable(optimizer.lr):
             fix = "Give the optimizer a number, and pass each launch its learning_rate."
             raise JobError("a job cannot store a schedule.", fix, "bad_optimizer")
-        check_rate("learning_rate", rate := optimizer.lr if learning_rate is None else learning_rate)
+        rate = optimizer.lr if learning_rate is None else learning_rate
+        check_rate("learning_rate", rate)
         if not (isinstance(loss_scale, numbers.Real) and 0 < dtypes.scalar_array(loss_scale, tensor.dtype) < math.inf):
             raise ArgumentError(f"loss_scale is {loss_scale!r}.", f"Pass a positive number that {tensor.dtype} holds.")
         self.train_config = TrainConfig(tensor.name, optimizer, float(rate), float(loss_scale))
@@ -220,12 +247,9 @@ class Job:
         """
         if not callable(callback):
             raise ArgumentTypeError(f"{callback!r:.60} is not a function.")
-        kind, name = "watch_gradient" if gradient else "watch", self.tensor(tensor).name
-        found = (
-            [op for op in self._names.ops.values() if (op.type, op.inputs) == (kind, (name,))]
-            if self.is_complete
-            else []
-        )
+        kind = "watch_gradient" if gradient else "watch"
+        name = self.tensor(tensor).name
+        found = [op for op, _ in self._watched if (op.type, op.inputs) == (kind, (name,))]
         op = found[0] if found else self.add_op(kind, [name])
         self._callbacks[op.name] = callback
         return op
@@ -235,7 +259,7 @@ class Job:
         """Raise if it could not be completed: if it is empty, or if a gradient that it needs does not exist."""
         if not self._names.ops:
             raise JobError(f"the job {self.name!r} has no ops.", kind="job_empty")
-        training.targets(self)
+        training.targets(self._names, self.train_config)
 
     @located
     def complete(self, outputs: Sequence[Reference] | None = None) -> None:
@@ -244,47 +268,46 @@ class Job:
             return
         self._check_open()
         self.check()
-        if outputs is None:
-            ops = [op for op in self._names.ops.values() if op.inputs and op.outputs]
-            read = {x.partition("/")[0] for op in ops for x in op.inputs if isinstance(x, str)}
-            loss = self.train_config and self.train_config.loss
-            outputs = [op.output for op in ops if op.name not in read or op.output.name == loss]
-        names = tuple(x.name for x in self._listed(outputs))
-        if self.train_config is not None:
-            self._add_training(self.train_config)
-        for op in [op for op in self._names.ops.values() if op.memory_types and not op.outputs]:
-            self._graph.begin(op.name, op.line)
-            seen = (self.tensor if op.type == "watch" else self.gradient)(str(op.inputs[0]))
-            self._watched.append((op, homes.brought([seen], op.memory_types.inputs)[0]))  # type: ignore[union-attr]
-        self._outputs, self.is_complete = names, True
+        names = tuple(x.name for x in self._listed(self._unread() if outputs is None else outputs))
+        with self._names.transaction():
+            added = Training() if self.train_config is None else training.add_training(self._names, self.train_config)
+            watchers = [op for op in self.ops.values() if op._type and op.type in WATCHERS]
+            self._watched = [(op, self._seen_by(op, added)) for op in watchers]
+        self._training = added
+        self._outputs = names
+        self.is_complete = True
+        overrides.active.discard(self)
 
-    def _add_training(self, config: TrainConfig) -> None:
-        before, names = (len(self._graph.values), len(self._graph.sources)), self._names.copy()
-        try:
-            training.add_training(self, config)
-        except BaseException:
-            del self._graph.values[before[0] :], self._graph.sources[before[1] :]
-            self._names, self._gradients, self._updates = names, {}, {}
-            raise
+    def _unread(self) -> list[JobTensor]:
+        """Return the loss, and the outputs of the ops that nothing but a watcher reads, other than sources."""
+        ops = [op for op in self.ops.values() if op.outputs]
+        read = {x.partition("/")[0] for op in ops for x in op.inputs if isinstance(x, str)}
+        loss = self.train_config and self.train_config.loss
+        results = [(op, x) for op in ops if op.type not in SOURCES for x in op.outputs]
+        return [x for op, x in results if op.name not in read or x.name == loss]
 
-    def _listed(self, tensors: Any) -> list[JobTensor]:
-        return [self.tensor(x) for x in (tensors if isinstance(tensors, list | tuple) else [tensors])]
+    def _seen_by(self, watcher: JobOp, added: Training) -> JobValue:
+        """Return what a watcher's callback gets, which is on the host."""
+        self._graph.begin(watcher.name, watcher.line)
+        tensor = self._names.find(watcher.inputs[0])
+        return memory.on_host((tensor if watcher.type == "watch" else added.gradients[tensor.name])._value)
+
+    def _listed(self, tensors: object) -> list[JobTensor]:
+        return [self._names.find(x) for x in (tensors if isinstance(tensors, list | tuple) else [tensors])]
 
     @located
     def gradient(self, tensor: Reference) -> JobTensor:
         """Return the gradient of a complete job's variable or watched tensor. It is float32 for a half type."""
-        if (name := self.tensor(tensor).name) not in self._gradients:
+        name = self.tensor(tensor).name
+        if name not in self._training.gradients:
             fix = "Watch its gradient, and complete the job."
             raise JobError(f"the job has no gradient for {name}.", fix, "gradient_not_found")
-        return self._gradients[name]
+        return self._training.gradients[name]
 
-    def _wanted(self, fetch: Any, train: bool) -> tuple[list[JobTensor], list[tuple[JobOp, JobTensor]], list[Value]]:
-        """Return what a launch gives, what its watchers get, and every value that it must compute."""
+    def _wanted(self, fetch: object, train: bool) -> Wanted:
         self.complete()
-        given = self._listed(self._outputs if fetch is None else fetch)
-        watchers = self._watched if train else []
-        values = [x for tensor in (*given, *(tensor for _, tensor in watchers)) for x in tensor._values]
-        return given, watchers, [*values, *(self._updates.values() if train else ())]
+        fetched = self._listed(self._outputs if fetch is None else fetch)
+        return Wanted(fetched, self._watched, self._training.updates) if train else Wanted(fetched, [], {})
 
     @located
     def plan(
@@ -296,22 +319,21 @@ class Job:
         memory_limit: int | None = None,
         fuse: str = "parallel",
         train: bool = True,
-    ) -> "Plan":
+    ) -> Plan:
         """Complete it, and return any rank's plan, by default this one's. See `jit` and `launch` for the rest.
 
         Args:
             memory_limit: the bytes beyond which the plan's peak raises `OutOfMemoryError`.
         """
-        from nkern.infer.passes.plan import make_plan
-
-        *_, values = self._wanted(fetch, train)
+        wanted = self._wanted(fetch, train)
         rank = environment.current_environment().rank if rank is None else as_int(rank, "rank")
         profile = environment.providers["profiles"]().device_profile() if profile is None else profile
         if rank < 0:
             raise ArgumentError(f"rank {rank} is negative.")
         if not isinstance(profile, DeviceProfile | Cluster):
             raise ArgumentError(f"{profile!r:.60} is not a DeviceProfile or a Cluster.")
-        donated = [x.input_index for x in self._updates if train]
+        values = [*wanted.results, *wanted.updates.values()]
+        donated = [x.input_index for x in wanted.updates]
         plan = make_plan(self._graph, values, rank, None, donated, profile, check_fusion(fuse))
         if memory_limit is not None and plan.peak_memory > as_int(memory_limit, "memory_limit"):
             cause = f"rank {rank} needs {plan.peak_memory} bytes for {self.name!r}, and the limit is {memory_limit}."
@@ -354,11 +376,20 @@ class Job:
     @located
     def from_json(cls, text: str | bytes, name: str | None = None) -> "Job":
         """Open the job that `to_json` described, under its own name or another."""
-        return structure.from_json(cls, text, name)
+        stored = read_json(text, structure.FORMAT)
+        job = cls(stored.get("name", "") if name is None else name)
+        try:
+            structure.load(job, stored)
+        except BaseException:
+            job.discard()
+            raise
+        if job.is_complete:
+            overrides.active.discard(job)
+        return job
 
     def to_dot(self) -> str:
         """Return its structure as Graphviz source."""
-        return structure.to_dot(self)
+        return structure.to_dot(self._names)
 
     def __repr__(self) -> str:
         return f"Job({self.name!r}: {len(self._names.ops)} ops, {'complete' if self.is_complete else 'open'})"

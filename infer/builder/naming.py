@@ -1,15 +1,21 @@
-"""The names of a job's ops and tensors. What calls added, rather than `add_op`, is an op for each call."""
+"""A graph whose ops and tensors have names. What calls added, rather than `add_op`, is an op for each call."""
 
 import collections
-import copy
+import contextlib
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from nkern.infer.builder.entries import JobOp, JobTensor
+from nkern.infer.arguments import Shape
+from nkern.infer.builder import memory
+from nkern.infer.builder.op_types import functions
+from nkern.infer.builder.ops import JobOp
+from nkern.infer.builder.tensors import JobTensor, Owner
+from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import JobError
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
@@ -17,58 +23,104 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.symbols import Symbol
 
-if TYPE_CHECKING:
-    from nkern.infer.builder.job import Job
-
 _NAME = re.compile(r"([^/]+/[^/@#]+)(?:@([0-9]{1,9}))?(?:#([0-9]{1,9}))?")
 _PLAIN = (type(None), bool, int, float, str)
 
 
 class Argument(NamedTuple):
-    """What a launch can feed by name, and what it has if it is not fed."""
+    """What a launch can feed by name, and what it has if it is not fed. One with no name is never fed."""
 
     name: str
-    default: Any = None
+    default: object = None
 
 
-class Names:
-    """One job's names.
+@dataclass(eq=False)
+class Variable:
+    """The storage of a variable, which jobs may share.
 
     Attributes:
-        of_values: for each value so far, the name of its tensor, or else of its op's first.
-        arguments: what a launch can feed, by position. The first two are the step and the learning rate.
+        initial: the values that it starts with, in the `graph` of a job that has it.
+        has_initialiser: whether that job stated them.
+        tensors: what it holds now, for each part. The runtime sets it.
     """
 
-    def __init__(self, job: "Job", graph: Graph) -> None:
-        self._job, self._graph, self._counts = job, graph, collections.Counter[str]()
+    graph: "NamedGraph"
+    initial: JobValue
+    has_initialiser: bool
+    tensors: list[Any] | None = None
+
+
+class Sharer(Owner, Protocol):
+    """What a named graph asks of its job."""
+
+    def _shared_variable(self, name: str) -> Variable | None: ...
+
+
+class NamedGraph:
+    """One job's graph and names.
+
+    Attributes:
+        value_names: for each value so far, the name of its tensor, or else of its op's first.
+        arguments: what a launch can feed, by position. The first two are the step and the learning rate.
+        variables, shared: the variables by the names of their ops, and by those under which they are shared.
+        part_shapes: for a mirrored input whose parts are smaller than its bound, their shapes by rank.
+        fingerprints: those of the inputs that are constant tensors, by their index.
+    """
+
+    def __init__(self, job: Sharer, graph: Graph) -> None:
+        self.job = job
+        self.graph = graph
         self.ops: dict[str, JobOp] = {}
-        self._tensors: dict[str, JobTensor] = {}
-        self.of_values: dict[Value, str] = {}
+        self.value_names: dict[Value, str] = {}
         self.arguments = [Argument(""), Argument("")]
+        self.variables: dict[str, Variable] = {}
+        self.shared: dict[str, Variable] = {}
+        self.part_shapes: Mapping[str, Mapping[int, Shape]] = {}
+        self.fingerprints: Mapping[int, object] = {}
+        self._tensors: dict[str, JobTensor] = {}
+        self._counts = collections.Counter[str]()
 
-    def copy(self) -> "Names":
-        """Return the names as they are now."""
-        other = copy.copy(self)
-        vars(other).update({name: x.copy() for name, x in vars(self).items() if isinstance(x, dict | list)})
-        return other
+    @contextlib.contextmanager
+    def transaction(self, read: Iterable[Value] = ()) -> Iterator[None]:
+        """Undo what a block adds if it raises. It may have had the pending values that it `read` reduced."""
+        lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments]
+        tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared, self._tensors]
+        list_sizes, table_sizes = list(map(len, lists)), list(map(len, tables))
+        counts = self._counts.copy()
+        resolved = {x: x.resolved for x in read}
+        try:
+            yield
+        except BaseException:
+            for items, size in zip(lists, list_sizes, strict=True):
+                del items[size:]
+            for table, size in zip(tables, table_sizes, strict=True):
+                while len(table) > size:
+                    table.popitem()
+            for x, spec in resolved.items():
+                x.resolved = spec
+            self._counts = counts
+            raise
 
-    def check_name(self, name: Any) -> None:
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Send a block's calls on tensors to the graph. A tensor that they take from elsewhere becomes an argument."""
+        return functions().tracing(self.graph, lambda x: self.add_argument("", x))
+
+    @property
+    def unnamed(self) -> list[Value]:
+        """The values that were added since the last op."""
+        return self.graph.values[len(self.value_names) :]
+
+    def check_name(self, name: object) -> None:
         """Refuse what cannot name a new op."""
         if not isinstance(name, str) or not name or "/" in name:
             raise JobError(f"{name!r:.80} cannot name an op.", 'Pass some text without "/".', "bad_name")
         if name in self.ops:
             raise JobError(f"the op at {self.ops[name].line} has this name.", "Choose another.", "op_name_exists")
 
-    def add_argument(self, name: str, default: Any = None) -> int:
+    def add_argument(self, name: str, default: object = None) -> int:
         """Let launches feed a name, and return its position."""
         self.arguments.append(Argument(name, default))
         return len(self.arguments) - 1
-
-    def check_unwatched(self, kind: str, tensor: str) -> None:
-        """Refuse a second watcher of one kind for a tensor."""
-        if self._counts[key := f"/{kind} {tensor}"]:
-            raise JobError(f"{tensor} already has a {kind} op.", "Call both functions from one.", "watcher_exists")
-        self._counts[key] += 1
 
     def free_name(self, stem: str, is_numbered: bool = True) -> str:
         """Return a name that no op has."""
@@ -78,57 +130,86 @@ class Names:
             self._counts[stem] += 1
         return name
 
+    def outputs(self, name: str, values: Sequence[JobValue]) -> list[JobTensor]:
+        """Return the tensors of an op that is about to be entered."""
+        return [JobTensor(self.job, f"{name}/out{index or ''}", x) for index, x in enumerate(values)]
+
     def enter(self, op: JobOp) -> JobOp:
-        """Add an op, and name its outputs."""
+        """Add an op."""
         self.ops[op.name] = op
-        self.of_values.update(dict.fromkeys(op._values, f"{op.name}/out"))
-        for index, tensor in enumerate(op.outputs):
-            tensor.name = f"{op.name}/out{index or ''}"
+        self.value_names.update(dict.fromkeys(op._values, f"{op.name}/out"))
+        for tensor in op.outputs:
             self._tensors[tensor.name] = tensor
-            self.of_values.update(dict.fromkeys(tensor._values, tensor.name))
+            self.value_names.update(dict.fromkeys(tensor._value.values, tensor.name))
         return op
+
+    def ancestors(self, names: Iterable[str]) -> set[str]:
+        """Return the names of the ops that some ops or tensors depend on, with their own."""
+        found = {name.partition("/")[0] for name in names}
+        for op in reversed(self.ops.values()):
+            if op.name in found:
+                found.update(x.partition("/")[0] for x in op.inputs if isinstance(x, str))
+        return found
+
+    def release(self, tensor: JobTensor) -> None:
+        """Give a tensor's name to a copy of it."""
+        if self._tensors.get(tensor.name) is tensor:
+            copy = self._tensors[tensor.name] = JobTensor(self.job, tensor.name, tensor._value)
+            outputs = self.ops[tensor.name.partition("/")[0]]._outputs
+            outputs[:] = [copy if x is tensor else x for x in outputs]
 
     def adopt(self, origin: str, wanted: Iterable[Value]) -> None:
         """Make an op of each call that has added values since the last op."""
-        for values, outputs in _calls(self._graph.values[len(self.of_values) :], set(wanted)):
-            first, name = values[0], ""
-            source = self._graph.sources[first.input_index] if isinstance(first.op, Input) else None
-            if isinstance(source, Number) and (entry := self._graph.tape.entries[source.index])[0] is None:
-                source = Leaf(entry[1][0])
-            if isinstance(source, Leaf):
-                name = self.arguments[source.position].name
-            config = OpConfig.of("input") if isinstance(first.op, Input) else _config_of(first)
-            name = self.free_name(name or f"{first.call.prefix if first.call else ''}{config.op}", not name)
-            self.wrap(name, config, values, [JobTensor(self._job, "", [x]) for x in outputs], origin)
+        for values, outputs in _calls(self.unnamed, set(wanted)):
+            first = values[0]
+            is_input = isinstance(first.op, Input)
+            config = OpConfig.of("input") if is_input else _config_of(first)
+            argument = self._argument_name(first) if is_input else ""
+            prefix = first.call.prefix if first.call else ""
+            name = self.free_name(argument, False) if argument else self.free_name(prefix + config.op)
+            self.wrap(name, config, values, list(map(JobValue.of, outputs)), origin)
 
-    def derive(self, name: str, *outputs: JobTensor, origin: str = "derived") -> JobTensor:
-        """Make one op of the values that were added since the last."""
-        values = self._graph.values[len(self.of_values) :]
-        return self.wrap(
-            self.free_name(name, False), OpConfig.of(self._graph.call.label), values, outputs, origin
-        ).output
+    def _argument_name(self, x: Value) -> str:
+        """Return the name of the argument that an input is, or "" if it is a constant or a computed number."""
+        source = self.graph.sources[x.input_index]
+        if isinstance(source, Number):
+            function, operands = self.graph.tape.entries[source.index]
+            return self.arguments[operands[0]].name if function is None else ""
+        return self.arguments[source.position].name if isinstance(source, Leaf) else ""
+
+    def derive(self, name: str, *outputs: JobValue, origin: str = "derived") -> JobTensor:
+        """Make one op of the values that were added since the last, and return its first output."""
+        config = OpConfig.of(self.graph.call.label)
+        return self.wrap(self.free_name(name, False), config, self.unnamed, outputs, origin).output
 
     def wrap(
-        self, name: str, config: OpConfig, values: Sequence[Value], outputs: Sequence[JobTensor], origin: str
+        self, name: str, config: OpConfig, values: Sequence[Value], outputs: Sequence[JobValue], origin: str
     ) -> JobOp:
         """Make an op of some values."""
-        inputs = tuple(
-            dict.fromkeys(self.of_values[x] for value in values for x in value.inputs if x in self.of_values)
+        inputs = {self.value_names[x]: x for value in values for x in value.inputs if x in self.value_names}
+        types = memory.traced_memory_types(values, list(inputs.values()), [x.first for x in outputs])
+        tensors = self.outputs(name, outputs)
+        line = values[-1].line
+        return self.enter(
+            JobOp(name, config, tuple(inputs), outputs[0].placement, line, origin, types, tensors, values)
         )
-        place = (outputs[0].placement, values[-1].line, origin, values)
-        return self.enter(JobOp(name, config, inputs, tuple(outputs), *place))
 
-    def find(self, name: Any) -> JobTensor:
-        """Return a tensor, a part of one or an item of one."""
+    def find(self, name: object) -> JobTensor:
+        """Return a tensor, a part of one or an item of one. An op stands for its first output."""
+        if isinstance(name, JobTensor | JobOp):
+            tensor = name.output if isinstance(name, JobOp) else name
+            if tensor._job is not self.job:
+                raise JobError(f"{tensor.name} belongs to the job {tensor._job.name!r}.", kind="tensor_not_found")
+            return tensor
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
         if match is None:
             raise JobError(f"{name!r:.80} does not name a tensor.", 'Write "op/output", as in "x/out".', "bad_name")
         found = self._tensors.get(match[1])
         for group, among in ((2, "parts"), (3, "items")):
             if found is not None and match[group]:
-                found = next((x for x in getattr(found, among) if x.name == name[: match.end(group)]), None)
+                found = next((x for x in getattr(found, among) if x.name == match.string[: match.end(group)]), None)
         if found is None:
-            raise JobError(f"the job {self._job.name!r} has no tensor {name!r:.80}.", kind="tensor_not_found")
+            raise JobError(f"the job {self.job.name!r} has no tensor {name!r:.80}.", kind="tensor_not_found")
         return found
 
 
@@ -147,9 +228,10 @@ def _calls(values: Sequence[Value], wanted: Collection[Value]) -> Iterator[tuple
             groups.append(open_group)
             open_group = []
         open_group.append(value)
-    groups += [open_group] if open_group else []
-    homes = {value: index for index, group in enumerate(groups) for value in group}
-    exposed = {*wanted, *(x for value in values for x in value.inputs if homes.get(x) != homes[value])}
+    if open_group:
+        groups.append(open_group)
+    group_of = {value: index for index, group in enumerate(groups) for value in group}
+    exposed = {*wanted, *(x for value in values for x in value.inputs if group_of.get(x) != group_of[value])}
     for group in groups:
         yield group, [group[-1], *(x for x in group[:-1] if x in exposed)]
 
@@ -161,5 +243,5 @@ def _config_of(value: Value) -> OpConfig:
     return OpConfig.of(value.label, **{name: x for name, x in attributes.items() if _is_plain(x)})
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: object) -> bool:
     return all(map(_is_plain, x)) if type(x) is tuple else type(x) in _PLAIN or isinstance(x, Symbol | np.dtype)

@@ -7,150 +7,232 @@ The derived ops and each output's description are there for viewers.
 import dataclasses
 import json
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.builder.entries import JobOp, JobTensor
-from nkern.infer.errors import Error, FormatError
+from nkern.infer.builder import adding
+from nkern.infer.builder.naming import NamedGraph
+from nkern.infer.builder.op_types import find_type
+from nkern.infer.builder.ops import JobOp
+from nkern.infer.builder.tensors import JobTensor
+from nkern.infer.builder.training import TrainConfig
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import Error, FormatError, JobError
 from nkern.infer.functions import optimizers
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.primitives import configs
-from nkern.infer.stored import read_json
-
-if TYPE_CHECKING:
-    from nkern.infer.builder.job import Job
 
 FORMAT = "nkern-job/1"
 
 _OPTIMIZERS = {"SGD": optimizers.SGD, "AdamW": optimizers.AdamW}
+# What damaged JSON can make the loader raise.
+_DAMAGE = (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
+
+Json = dict[str, Any]
 
 
-def to_json(job: "Job") -> str:
-    """Return the JSON. Each symbol is written once, in a table."""
-    symbols: dict[Symbol, int] = {}
+class Stored(Protocol):
+    """What storing and loading need of a job."""
 
-    def encoded(x: Any) -> Any:
+    name: str
+    is_complete: bool
+    train_config: TrainConfig | None
+    _names: NamedGraph
+
+    @property
+    def outputs(self) -> tuple[str, ...]: ...
+    def train(self, loss: str, optimizer: optimizers.Optimizer, learning_rate: float, loss_scale: float) -> None: ...
+    def complete(self, outputs: Sequence[str]) -> None: ...
+
+
+class _Trace(NamedTuple):
+    """A traced op's primitives. Each reads tensors by name, and the op's earlier primitives by position."""
+
+    primitives: list[tuple[OpConfig, list[str | int]]]
+    results: list[int]
+
+
+def _trace_of(names: NamedGraph, op: JobOp) -> _Trace:
+    own = {x: index for index, x in enumerate(op._values)}
+    primitives = [(x.config, [own.get(y, names.value_names[y]) for y in x.inputs]) for x in op._values]
+    return _Trace(primitives, [own[x._value.first] for x in op.outputs])
+
+
+def _retrace(names: NamedGraph, name: str, config: OpConfig, line: str, trace: _Trace) -> None:
+    graph, values = names.graph, list[Value]()
+    names.check_name(name)
+    graph.begin(config.op, line)
+    for primitive, operands in trace.primitives:
+        inputs = [names.find(x)._value.first if isinstance(x, str) else values[x] for x in operands]
+        if primitive.op == "input":
+            values.append(graph.input(primitive["spec"], Leaf(names.add_argument(name))))
+        else:
+            op, output = configs.primitive(primitive)
+            values.append(graph.add(op, inputs, output))
+    names.wrap(name, config, values, [JobValue.of(values[at]) for at in trace.results], "traced")
+
+
+def copy_ops(source: NamedGraph, target: NamedGraph, chosen: Collection[str]) -> None:
+    """Add some of a job's ops to another job, which infers them again. Derived ops are left out."""
+    for op in source.ops.values():
+        if op.name in chosen and op.origin == "traced":
+            _retrace(target, op.name, op.config, op.line, _trace_of(source, op))
+        elif op.name in chosen and op.origin == "added" and op._type:
+            adding.add(target, adding.Request(op._type, op.inputs, op.attributes, op.name, line=op.line))
+
+
+class _Writer:
+    """Turns ops into JSON. Each symbol is written once, in a table."""
+
+    def __init__(self, names: NamedGraph) -> None:
+        self._names = names
+        self.symbols: dict[Symbol, int] = {}
+
+    def plain(self, x: object) -> object:
         if isinstance(x, Symbol):
-            return {"symbol": symbols.setdefault(x, len(symbols)), "text": repr(x)}
+            return {"symbol": self.symbols.setdefault(x, len(self.symbols)), "text": repr(x)}
         if isinstance(x, np.dtype):
             return {"dtype": x.name}
         if isinstance(x, complex):
-            return {"complex": encoded((x.real, x.imag))}
+            return {"complex": self.plain((x.real, x.imag))}
         if isinstance(x, tuple):
-            return list(map(encoded, x))
+            return list(map(self.plain, x))
         return {"float": repr(x)} if isinstance(x, float) and not math.isfinite(x) else x
 
-    def described(op: JobOp) -> dict[str, Any]:
-        entry = {"name": op.name, "type": op.type, "origin": op.origin, "line": op.line, "inputs": encoded(op.inputs)}
-        entry["attributes"] = {key: encoded(x) for key, x in op.config.attributes}
-        entry["placement"], entry["outputs"] = encoded(op.placement), list(map(_tensor, op.outputs))
+    def attributes(self, config: OpConfig) -> Json:
+        return {key: self.plain(x) for key, x in config.attributes}
+
+    def op(self, op: JobOp) -> Json:
+        entry = {
+            "name": op.name,
+            "type": op.type,
+            "origin": op.origin,
+            "line": op.line,
+            "inputs": self.plain(op.inputs),
+            "attributes": self.attributes(op.config),
+            "placement": self.plain(op.placement),
+            "outputs": list(map(_tensor, op.outputs)),
+        }
         if op.origin == "traced":
-            own = {x: index for index, x in enumerate(op._values)}
-            entry["results"] = [own[x._values[0]] for x in op.outputs]
+            trace = _trace_of(self._names, op)
+            entry["results"] = trace.results
             entry["primitives"] = [
-                {
-                    "op": x.config.op,
-                    "attributes": {key: encoded(item) for key, item in x.config.attributes},
-                    "inputs": [own.get(y, job._names.of_values[y]) for y in x.inputs],
-                }
-                for x in op._values
+                {"op": config.op, "attributes": self.attributes(config), "inputs": inputs}
+                for config, inputs in trace.primitives
             ]
         return entry
 
-    stored: dict[str, Any] = {"format": FORMAT, "name": job.name, "complete": job.is_complete, "train": None}
-    if config := job.train_config:
-        kind = next(name for name, kind in _OPTIMIZERS.items() if isinstance(config.optimizer, kind))
-        settings = {key: np.asarray(x).tolist() for key, x in dataclasses.asdict(config.optimizer).items()}
-        stored["train"] = {**vars(config), "optimizer": {"type": kind, **settings}}
-    stored.update(outputs=job.outputs, ops=list(map(described, job.ops.values())))
-    return json.dumps({**stored, "symbols": [x.to_bytes().decode() for x in symbols]}, indent=1)
 
-
-def _tensor(x: JobTensor) -> dict[str, Any]:
+def _tensor(x: JobTensor) -> Json:
     fields = ("name", "shape", "batch_axis", "split_axis", "is_list", "is_mirrored", "boxing_disabled")
     return {**{name: getattr(x, name) for name in fields}, "dtype": x.dtype.name, "sbp": list(map(repr, x.sbp))}
 
 
-def from_json(cls: type["Job"], text: str | bytes, name: str | None) -> "Job":
-    """Return a new job. If the text is bad, none is left behind."""
-    stored = read_json(text, FORMAT)
-    job, where = cls(stored.get("name", "") if name is None else name), "symbols"
+def to_json(job: Stored) -> str:
+    """Return the JSON."""
+    ops = job._names.ops.values()
+    _check_types(ops)
+    stored: Json = {"format": FORMAT, "name": job.name, "complete": job.is_complete, "train": None}
+    config = job.train_config
+    if config is not None:
+        kind = next(name for name, kind in _OPTIMIZERS.items() if isinstance(config.optimizer, kind))
+        settings = {key: np.asarray(x).tolist() for key, x in dataclasses.asdict(config.optimizer).items()}
+        stored["train"] = {**vars(config), "optimizer": {"type": kind, **settings}}
+    writer = _Writer(job._names)
+    stored["outputs"] = job.outputs
+    stored["ops"] = list(map(writer.op, ops))
+    stored["symbols"] = [x.to_bytes().decode() for x in writer.symbols]
+    return json.dumps(stored, indent=1)
+
+
+def _check_types(ops: Collection[JobOp]) -> None:
+    """Only its name is stored of a user's op, so two of one name would load as the same."""
+    functions: dict[str, object] = {}
+    for op in ops:
+        if op._type and functions.setdefault(op.type, op._type._function) is not op._type._function:
+            cause = f"the job has two different ops that are both named {op.type!r}."
+            raise JobError(cause, "Give their functions names of their own.", "op_name_exists")
+
+
+class _Reader:
+    """Adds the ops that a `_Writer` described."""
+
+    def __init__(self, names: NamedGraph, symbols: Sequence[str]) -> None:
+        self._names = names
+        self._symbols = [Symbol.from_bytes(x.encode()) for x in symbols]
+
+    def plain(self, x: Any) -> Any:
+        if isinstance(x, dict) and "symbol" in x:
+            return self._symbols[_among(x["symbol"], range(len(self._symbols)), "a symbol's number")]
+        if isinstance(x, dict) and "complex" in x:
+            return complex(*self.plain(x["complex"]))
+        if isinstance(x, dict):
+            return dtypes.as_dtype(x["dtype"]) if "dtype" in x else float(x["float"])
+        return tuple(map(self.plain, x)) if isinstance(x, list) else x
+
+    def attributes(self, entry: Json) -> Json:
+        return {key: self.plain(x) for key, x in entry["attributes"].items()}
+
+    def op(self, entry: Json) -> None:
+        origin = _among(entry["origin"], ("added", "traced", "derived"), "origin")
+        attributes, line = self.attributes(entry), str(entry["line"])
+        if origin == "added":
+            self._names.check_name(entry["name"])
+            inputs = self.plain(list.copy(entry["inputs"]))
+            request = adding.Request(find_type(entry["type"]), inputs, attributes, entry["name"], line=line)
+            adding.add(self._names, request)
+        elif origin == "traced":
+            primitives = [(OpConfig.of(x["op"], **self.attributes(x)), x["inputs"]) for x in entry["primitives"]]
+            config = OpConfig.of(str(entry["type"]), **attributes)
+            _retrace(self._names, entry["name"], config, line, _Trace(primitives, entry["results"]))
+
+
+def load(job: Stored, stored: Json) -> None:
+    """Fill a new job from what `to_json` wrote."""
+    where = "symbols"
     try:
-        symbols = [Symbol.from_bytes(x.encode()) for x in stored["symbols"]]
-
-        def decoded(x: Any) -> Any:
-            if isinstance(x, dict) and "symbol" in x:
-                return symbols[_among(x["symbol"], range(len(symbols)), "a symbol's number")]
-            if isinstance(x, dict) and "complex" in x:
-                return complex(*decoded(x["complex"]))
-            if isinstance(x, dict):
-                return dtypes.as_dtype(x["dtype"]) if "dtype" in x else float(x["float"])
-            return tuple(map(decoded, x)) if isinstance(x, list) else x
-
+        reader = _Reader(job._names, stored["symbols"])
         where = "ops"
-        for index, op in enumerate(list.copy(stored["ops"])):
+        for index, entry in enumerate(list.copy(stored["ops"])):
             where = f"ops[{index}]"
-            attributes = {key: decoded(x) for key, x in op["attributes"].items()}
-            if _among(op["origin"], ("added", "traced", "derived"), "origin") == "added":
-                job._add(op["type"], decoded(list.copy(op["inputs"])), op["name"], attributes, "added", str(op["line"]))
-            elif op["origin"] == "traced":
-                _retrace(job, op, attributes, decoded)
+            reader.op(entry)
         where = "train"
-        if (train := stored["train"]) is not None:
+        train = stored["train"]
+        if train is not None:
             settings = dict(train["optimizer"])
             optimizer = _OPTIMIZERS[settings.pop("type")](**settings)
             job.train(train["loss"], optimizer, train["learning_rate"], train["loss_scale"])
         where = "outputs"
-        if _among(stored["complete"], (False, True), "complete") and job.ops:
+        if _among(stored["complete"], (False, True), "complete") and job._names.ops:
             job.complete(list.copy(stored["outputs"]))
         job.is_complete = stored["complete"]
-    except (Error, LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
-        job.discard()
+    except _DAMAGE as error:
         cause = f"it lacks {error}." if type(error) is KeyError else getattr(error, "cause", f"{error}.")
-        raise FormatError(f"the job's {where} cannot be loaded: {cause:.300}") from error
-    return job
+        is_unknown = getattr(error, "kind", "") == "op_type_not_found"
+        fix = "If that is an op of yours, define it with nk.op before loading." if is_unknown else ""
+        raise FormatError(f"the job's {where} cannot be loaded: {cause:.300}", fix) from error
 
 
-def _among(x: Any, options: Any, field: str) -> Any:
+def _among(x: Any, options: Sequence[object], field: str) -> Any:
     if x not in options or type(x) is not type(options[0]):
         raise FormatError(f"{field} cannot be {x!r:.60}.")
     return x
 
 
-def _retrace(job: "Job", op: dict[str, Any], attributes: dict[str, Any], decoded: Any) -> None:
-    graph, values = job._graph, list[Value]()
-    job._names.check_name(op["name"])
-    graph.begin(str(op["type"]), str(op["line"]))
-    for primitive in op["primitives"]:
-        inputs = [job.tensor(x)._values[0] if isinstance(x, str) else values[x] for x in primitive["inputs"]]
-        own = {key: decoded(x) for key, x in primitive["attributes"].items()}
-        if primitive["op"] == "input":
-            values.append(graph.input(own["spec"], Leaf(job._names.add_argument(op["name"]))))
-        else:
-            kind, output = configs.primitive(OpConfig.of(primitive["op"], **own))
-            values.append(graph.add(kind, inputs, output))
-    job._names.wrap(
-        op["name"],
-        OpConfig.of(graph.call.label, **attributes),
-        values,
-        [JobTensor(job, "", [values[at]]) for at in op["results"]],
-        "traced",
-    )
-
-
-def to_dot(job: "Job") -> str:
+def to_dot(names: NamedGraph) -> str:
     """Return Graphviz source, in which an edge shows its tensor's shape and layout."""
-    numbers = {name: index for index, name in enumerate(job.ops)}
-    lines = [f"digraph {_quoted(job.name)} {{", "  node [shape=box];"]
-    for index, op in enumerate(job.ops.values()):
+    numbers = {name: index for index, name in enumerate(names.ops)}
+    lines = [f"digraph {_quoted(names.job.name)} {{", "  node [shape=box];"]
+    for index, op in enumerate(names.ops.values()):
         style = ", style=dashed" if op.origin == "derived" else ", style=rounded" if not op.inputs else ""
         lines.append(f"  op{index} [label={_quoted(op.name, op.type)}{style}];")
-        for x in (job.tensor(name) for name in op.inputs if isinstance(name, str)):
+        for x in (names.find(name) for name in op.inputs if isinstance(name, str)):
             label = _quoted(f"{x.shape} {x.dtype}", "mirrored" if x.is_mirrored else sbp_text(x.sbp))
             lines.append(f"  op{numbers[x.name.partition('/')[0]]} -> op{index} [label={label}];")
     return "\n".join([*lines, "}\n"])

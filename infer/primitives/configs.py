@@ -1,14 +1,11 @@
 """Reads an op's configuration, which is how users and stored jobs name a primitive."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.ir.inference import infer
-from nkern.infer.ir.op import OPS, Factored, Op, Rule, rules
+from nkern.infer.ir.op import OPS, Op
 from nkern.infer.ir.scalar import find_scalar_op
-from nkern.infer.ir.signature import OpConfig, OpSignature
-from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.ir.signature import OpConfig
 
 # Importing a primitive adds it to `OPS`.
 from nkern.infer.primitives import (  # noqa: F401
@@ -41,17 +38,3 @@ def primitive(config: OpConfig) -> tuple[Op, int]:
     if output not in range(op.result_count):
         raise ArgumentError(f"the op {config.op!r} has no result {output!r}.")
     return op, output
-
-
-def infer_op(config: OpConfig, upstream: Sequence[TensorSpec] = ()) -> OpSignature:
-    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source."""
-    op, output = primitive(config)
-    return infer(op, tuple(upstream), output)
-
-
-def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec]) -> list[Rule]:
-    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product."""
-    op, output = primitive(config)
-    if not isinstance(op, Factored):
-        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
-    return rules(op.form(upstream, output))

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from nkern.api.gradients import fitted_gradient
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
 from nkern.infer.functions.arithmetic import moved
@@ -31,6 +31,9 @@ from nkern.runtime.tracing import current_trace
 
 Function = Callable[..., Any]
 Names = str | Sequence[str]
+
+# The ops that are alive, in the order in which they were made, by the names of their routines.
+OPS: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
 
 _made: collections.Counter[str] = collections.Counter()
 # An eager gradient makes a call again, perhaps after the user has let go of its op.
@@ -106,6 +109,7 @@ class Op:
         named = () if isinstance(host, bool) else _listed(host)
         places = infer_memory_types([(name, "float32") for name in self._operands], [], named).inputs
         self._hosted = tuple(at for at, place in enumerate(places) if place == HOST)
+        self._host_arguments = (*self._operands, "out") if host is True else tuple(named)
         # These decide shapes, so their values cannot wait for run time.
         self._shaping = {name for term in notation.results for name in term}
         self._shaping |= {name for x in halos.values() if callable(x) for name in inspect.signature(x).parameters}
@@ -113,6 +117,7 @@ class Op:
         self._constants: set[int] = set()
         _made[self.__name__] += 1
         self._name = f"{self.__name__} #{_made[self.__name__]}"
+        OPS[self._name] = self
         USERS_ROUTINES[self._name] = self._routine = BlockFunction(
             function, self.__name__, reduction, dtype is not None
         )
@@ -122,6 +127,8 @@ class Op:
         weakref.finalize(self, _forget_programs, self._name).atexit = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if overrides.active and (override := overrides.find(args, kwargs)):
+            return override(self, args, kwargs)
         try:
             operands, numbers, static = self._separated(args, kwargs)
         except Error as error:

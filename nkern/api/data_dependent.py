@@ -8,7 +8,6 @@ from nkern.api import functions
 from nkern.api.creation import asarray
 from nkern.api.public import TensorLike, public
 from nkern.infer.arguments import as_int
-from nkern.infer.errors import located
 from nkern.infer.functions import sets, shapes, tiling
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, call_many
@@ -117,13 +116,13 @@ def unique(
     return tuple(found) if found[1:] else found[0]
 
 
-@located
+@public
 def allclose(a: TensorLike, b: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
     """Return whether `isclose` holds everywhere. It reads a value, so every rank must call it."""
     return bool(functions.all(functions.isclose(a, b, rtol, atol, equal_nan)))
 
 
-@located
+@public
 def array_equal(a: TensorLike, b: TensorLike, /) -> bool:
     """Return whether the shapes and the elements are equal. It reads a value, so every rank must call it."""
     return as_operand(a).shape == as_operand(b).shape and bool(functions.all(functions.equal(a, b)))

@@ -20,6 +20,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.overrides import Overriding
 from nkern.infer.primitives.elementwise import astype
 from nkern.runtime import tape
 from nkern.runtime.differentiation import differentiator
@@ -59,7 +60,13 @@ def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bo
 def stop_gradient(tree: Any) -> Any:
     """Return the same tensors, through which no gradient passes."""
     leaves, structure = flattener()(tree)
-    return structure.unflatten([differentiator().stopped(x) if isinstance(x, Tensor) else x for x in leaves])
+    return structure.unflatten(list(map(_stopped, leaves)))
+
+
+def _stopped(x: object) -> object:
+    if isinstance(x, Overriding):
+        return x._override(stop_gradient, (x,), {})
+    return differentiator().stopped(x) if isinstance(x, Tensor) else x
 
 
 def custom_gradient(f: Function) -> Function:

@@ -12,7 +12,7 @@ from nkern.api.public import TensorLike, public
 from nkern.infer import dtypes
 from nkern.infer.arguments import ShapeLike, as_axis, as_int
 from nkern.infer.dtypes import DTypeLike
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError
 from nkern.infer.functions import random as composites
 from nkern.infer.functions.arithmetic import moved, takes
 from nkern.infer.functions.random_keys import Key, as_number, bits_of
@@ -51,13 +51,13 @@ def _block(name: str, key: Any, counter: Any) -> Any:
     return traced[0].tape.apply(_plain_block, key, counter) if traced else _plain_block(key, counter)
 
 
-@located
+@public
 def key(seed: Any) -> Key:
     """Return the key of an integer of up to 64 bits. Every rank must pass the same."""
     return Key(_block("key", 0, seed))
 
 
-@located
+@public
 def split(key: Key, num: int = 2) -> tuple[Key, ...]:
     """Return `num` keys that are independent of each other and of `key`."""
     bits = bits_of(key)
@@ -66,7 +66,7 @@ def split(key: Key, num: int = 2) -> tuple[Key, ...]:
     return tuple(Key(_block("split", bits, composites.SPLIT + index)) for index in range(num))
 
 
-@located
+@public
 def fold_in(key: Key, data: Any) -> Key:
     """Return an independent key for each integer `data`, such as a step's number. It may be a 0-d tensor."""
     return Key(_block("fold_in", _block("fold_in", bits_of(key), composites.FOLD), data))

@@ -44,7 +44,9 @@ def traced_job(
     graph.values = [x for x in graph.values if x not in twins]
     for x in graph.values:
         x.reduced = None
-    return Job._traced(name, graph, list(arguments.values()), outputs)
+    job = Job._traced(name, graph, list(arguments.values()), outputs)
+    job._names.fingerprints = trace.fingerprints
+    return job
 
 
 def _joined(stem: str, path: Sequence[Any]) -> str:

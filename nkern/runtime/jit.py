@@ -11,6 +11,7 @@ import numpy as np
 
 from nkern.arrays import foreign
 from nkern.arrays.devices import stand_in
+from nkern.infer import overrides
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
@@ -112,7 +113,9 @@ class Jitted:
             result = self._other_shortcut(operands, options, out)
             if result is not MISSED:
                 return result
-        if active.get() is None and not (tape.sessions and self._is_differentiated(args, kwargs)):
+        # A job's tensors take the function's calls one by one, as another trace does.
+        is_inlined = active.get() is not None or (overrides.active and overrides.find(args, kwargs))
+        if not is_inlined and not (tape.sessions and self._is_differentiated(args, kwargs)):
             return self._run(args, kwargs, out)
         if out is not None:
             raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")

@@ -9,12 +9,11 @@ from nkern.infer.layout import environment
 from nkern.runtime import interrupts, native_hook
 
 
-def connect(native: native_hook.Plugin) -> None:
+def connect(native: native_hook.Plugin, job_functions: str) -> None:
     """Tell inference whom to ask about the job, and under a launcher, make an uncaught exception end the job."""
-    for name in ("world", "launching", "profiles"):
-        environment.providers[name] = functools.cache(
-            functools.partial(importlib.import_module, f"nkern.runtime.{name}")
-        )
+    modules = {name: f"nkern.runtime.{name}" for name in ("world", "launching", "profiles")}
+    for name, module in {**modules, "functions": job_functions}.items():
+        environment.providers[name] = functools.cache(functools.partial(importlib.import_module, module))
     native_hook.plugin = native
     interrupts.guard_finalisers()
     launcher.claim()

@@ -1,0 +1,206 @@
+"""Adds one op to a job: reads its inputs and attributes, has its primitives made, and names the results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkern.infer import dtypes
+from nkern.infer.builder import applying, attributes, op_types, sources
+from nkern.infer.builder.applying import Applied
+from nkern.infer.builder.attributes import ArrayLiteral
+from nkern.infer.builder.naming import NamedGraph, Variable
+from nkern.infer.builder.op_types import SOURCES, Called, OpType
+from nkern.infer.builder.ops import Input, JobOp, Reference
+from nkern.infer.builder.tensors import JobTensor
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import ArgumentTypeError, Error, JobError, user_line
+from nkern.infer.ir import builtin
+from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.signature import OpConfig
+from nkern.infer.layout.scopes import entered, scope
+from nkern.infer.overrides import Overriding
+from nkern.infer.passes.simplify import live_values
+
+
+@dataclass
+class Request:
+    """An op that is to be added.
+
+    Attributes:
+        name: None for its type and a number, after the scope's prefix.
+        is_checked: whether to hold the attributes to their annotations.
+        is_scoped: whether the scope's placement applies, as it does not to an op that is loaded or derived.
+    """
+
+    kind: OpType
+    inputs: Sequence[object]
+    attributes: Mapping[str, Any]
+    name: str | None = None
+    origin: str = "added"
+    line: str = ""
+    is_checked: bool = False
+    is_scoped: bool = False
+
+
+def add(names: NamedGraph, request: Request) -> tuple[JobOp, Called | None]:
+    """Add an op, and return it with what its function returned. If that raises, the job is as it was."""
+    name, operands = request.name, list[JobTensor | Input]()
+    try:
+        with names.transaction():
+            if name is None:
+                current = entered.get()
+                name = names.free_name(f"{current.prefix if current else ''}{request.kind.name}")
+            names.check_name(name)
+            line = request.line or user_line()
+            config, operands = _read(names, request, name, line)
+            with names.transaction([x for y in operands if isinstance(y, JobTensor) for x in y._value.values]):
+                return _add(names, request, name, line, config, operands)
+    except Error as error:
+        error.op = None
+        error.locate(str(name)[:80], [repr(x) for x in operands if x is not None])
+        raise
+
+
+def _read(names: NamedGraph, request: Request, name: str, line: str) -> tuple[OpConfig, list[JobTensor | Input]]:
+    """Return an op's configuration, and its inputs followed by the tensors in its attributes."""
+    kind, given, inputs = request.kind, dict(request.attributes), list(request.inputs)
+    for key, x in given.items():
+        if isinstance(x, JobOp) or (isinstance(x, str) and "/" in x and op_types.takes_tensor(kind, key)):
+            given[key] = names.find(x)
+    initial = given.get("initial") if kind.name == "variable" else None
+    if callable(initial) or isinstance(initial, OpConfig):
+        plain = op_types.completed(kind, {**given, "initial": 0}, [], request.is_checked)
+        given["initial"] = _initial(names, initial, plain, names.free_name(f"{name}.initial", False), line)
+    # A configuration that was completed before already refers to the last of the inputs.
+    count = max(len(inputs) - attributes.tensor_count(tuple(given.values())), 0)
+    tensors: list[Overriding] = list(map(names.find, inputs[count:]))
+    config = op_types.completed(kind, given, tensors, request.is_checked)
+    operands = [*(_operand(names, x) for x in inputs[:count]), *map(names.find, tensors)]
+    return config, applying.padded(kind, config, operands)
+
+
+def _operand(names: NamedGraph, x: object) -> JobTensor | Input:
+    if isinstance(x, Reference):
+        return names.find(x)
+    if isinstance(x, np.generic):
+        return ArrayLiteral.of(x)
+    if x is None or isinstance(x, int | float | complex | ArrayLiteral):
+        return x
+    if attributes.holds_tensors(x) or not (isinstance(x, list | tuple | range) or hasattr(x, "__array__")):
+        fix = "Pass a tensor of this job or its name, an array or a number."
+        raise ArgumentTypeError(f"an input is a {type(x).__name__}.", fix)
+    return ArrayLiteral.of(x)
+
+
+def _add(
+    names: NamedGraph, request: Request, name: str, line: str, config: OpConfig, inputs: Sequence[JobTensor | Input]
+) -> tuple[JobOp, Called | None]:
+    kind, graph = request.kind, names.graph
+    operands = [x._value if isinstance(x, JobTensor) else x for x in inputs]
+    input_names = tuple(x.name if isinstance(x, JobTensor) else x for x in inputs)
+    if kind.cpu_only and any((op.type, op.inputs) == (kind.name, input_names) for op in names.ops.values()):
+        fix = "Call both functions from one."
+        raise JobError(f"{input_names[0]} already has a {kind.name} op.", fix, "watcher_exists")
+    graph.begin(name, line)
+    call = graph.call
+    if kind.name in SOURCES:
+        applied = _source(names, request, name, config, operands)
+    else:
+        config = applying.in_scope(kind, config, operands) if request.is_scoped else config
+        with names.tracing():
+            applied = applying.apply(graph, kind, config, operands)
+    values = names.unnamed
+    # A plan names the op, rather than the calls that its function made.
+    for x in values:
+        x.label, x.line, x.call = name, line, call
+    outputs = names.outputs(name, applied.outputs)
+    for tensor in outputs:
+        tensor._is_view = applied.called is not None and applied.called.is_view
+    described = name, applied.config, input_names, applied.placement, line, request.origin, applied.memory_types
+    return names.enter(JobOp(*described, outputs, values, kind)), applied.called
+
+
+def _source(names: NamedGraph, request: Request, name: str, config: OpConfig, tensors: Sequence[object]) -> Applied:
+    if config.op == "constant":
+        output = sources.filled(names.graph, config, "value", tensors)
+    else:
+        output = sources.fed(names.graph, config, names.add_argument(name), names.part_shapes.get(name))
+    applied = applying.settled(request.kind, config, tensors, [output], config["placement"])
+    if config.op == "variable":
+        initial = sources.filled(names.graph, config, "initial", tensors)
+        _check_initial(names, initial)
+        variable = Variable(names, initial, has_initialiser=config["initial"] != 0)
+        key = name if config["shared"] is True else config["shared"]
+        names.variables[name] = _shared(names, key, variable, names.job._shared_variable(key)) if key else variable
+    return applied
+
+
+def _check_initial(names: NamedGraph, initial: JobValue) -> None:
+    if not initial.first.inputs:
+        return
+    for x in live_values(names.graph.values, initial.values):
+        source = names.graph.sources[x.input_index] if isinstance(x.op, builtin.Input) else None
+        if isinstance(source, Leaf):
+            name, default = names.arguments[source.position]
+            if default is None and name not in names.variables:
+                fix = "Feed the variable instead."
+                raise JobError(f"the initial value depends on the input {name!r}.", fix, "bad_initialiser")
+
+
+def _shared(names: NamedGraph, key: str, variable: Variable, found: Variable | None) -> Variable:
+    """Return the variable that is shared under a name. It starts as the first job that has an initialiser says."""
+    if key in names.shared:
+        raise JobError(f"the job already has the shared variable {key!r}.", "Use that op.", "op_name_exists")
+    if found is not None:
+        theirs, ours = found.initial, variable.initial
+        is_alike = (theirs.spec.shape, theirs.spec.dtype) == (ours.spec.shape, ours.spec.dtype)
+        if not is_alike or theirs.mirrored_on is not ours.mirrored_on:
+            cause = f"the variable {key!r} is {theirs.spec} in the job {found.graph.job.name!r}, not {ours.spec}."
+            raise JobError(cause, "Only the layouts of global variables may differ.", "variable_mismatch")
+        if variable.has_initialiser and not found.has_initialiser:
+            found.graph, found.initial, found.has_initialiser = names, ours, True
+    names.shared[key] = found or variable
+    return names.shared[key]
+
+
+def _initial(
+    names: NamedGraph, initialiser: OpConfig | Callable[..., object], variable: OpConfig, name: str, line: str
+) -> object:
+    """Return the tensor, array or number that an initialiser gives, having added any op that it needs."""
+    spec = sources.spec_of(variable)
+    if isinstance(initialiser, OpConfig):
+        kind, given = op_types.find_type(initialiser), dict(initialiser.attributes)
+        fitted = {"shape": spec.shape, "placement": spec.placement, "sbp": spec.sbp}
+        if not dtypes.is_inexact(spec.dtype) or dtypes.is_inexact(given.get("dtype") or spec.dtype):
+            fitted["dtype"] = spec.dtype
+        if "shape" not in kind._parameters:
+            fitted = {}
+        given.update({key: x for key, x in fitted.items() if key in kind._parameters})
+        return add(names, Request(kind, (), given, name, line=line))[0].output
+    try:
+        with names.transaction(), scope(spec.placement, spec.sbp):
+            with names.tracing():
+                called = op_types.functions().call(sources.call_initialiser, (initialiser, spec), {})
+            return _traced_initial(names, called, name, line)
+    except _ReadsData:
+        with scope(spec.placement, spec.sbp):
+            return sources.call_initialiser(initialiser, spec)
+
+
+class _ReadsData(Exception):
+    """An initialiser read arrays or tensors. A stored trace would lack those, so its result is kept instead."""
+
+
+def _traced_initial(names: NamedGraph, called: Called, name: str, line: str) -> object:
+    values: list[Value] = names.unnamed
+    if any(isinstance(x.op, builtin.Input) for x in values) or (values and not called.values):
+        raise _ReadsData
+    if not called.values:
+        return called.pack([])
+    names.graph.begin("initialiser", line)
+    result = JobValue.of(names.graph.alias(called.values[0]))
+    for x in names.unnamed:
+        x.label, x.line = "initialiser", line
+    return names.derive(name, result, origin="traced")

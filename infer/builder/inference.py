@@ -1,0 +1,202 @@
+"""Completes and infers one op, outside any job."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from nkern.infer.builder import applying, sources
+from nkern.infer.builder.op_types import (
+    SOURCES,
+    Function,
+    OpType,
+    completed,
+    find_type,
+    functions,
+    op_types,
+    tensor_count,
+)
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
+from nkern.infer.ir.builtin import Box, Input
+from nkern.infer.ir.graph import Graph, Leaf, Value
+from nkern.infer.ir.inference import infer
+from nkern.infer.ir.op import OPS, Factored, Rule, rules
+from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import SBP, B, P, S
+from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.traffic import same_layout
+from nkern.infer.overrides import Overriding
+from nkern.infer.passes.plan import make_plan
+from nkern.infer.primitives.configs import primitive
+from nkern.infer.primitives.parts import part_spec
+
+# The most combinations of inputs' SBPs that `layout_rules` tries.
+_TRIED = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class ResultsSignature(OpSignature):
+    """The signature of an op that has several results, or none. A watcher's `output` is its input."""
+
+    results: tuple[TensorSpec, ...]
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """Every result."""
+        return self.results
+
+
+@located
+def complete_config(op: str | OpConfig | Function, /, **attributes: Any) -> OpConfig:
+    """Return an op's configuration, with its defaults and its values checked. A source's layout comes from the scope.
+
+    Any op also takes a `placement` to run on; `host_inputs` and `host_outputs`, the positions of tensors to keep in the
+    host's memory; and `output`, the position of the one result to keep. An input that is a number or an array may be
+    given by its name.
+    """
+    kind = find_type(op)
+    config = _completed(kind, {**dict(op.attributes), **attributes} if isinstance(op, OpConfig) else attributes)
+    is_source = all(slot.endswith("?") for slot in kind._slots(config)) and not tensor_count(config)
+    return _applied(kind, config, [])[1].config if is_source else config
+
+
+def _completed(kind: OpType, attributes: dict[str, Any]) -> OpConfig:
+    tensors: list[Overriding] = []
+    config = completed(kind, attributes, tensors)
+    if tensors:
+        raise ArgumentTypeError("a configuration cannot hold a job's tensor.", "Pass it to add_op.")
+    return config
+
+
+@located
+def infer_op(config: OpConfig, upstream: Sequence[TensorSpec | None] = ()) -> OpSignature:
+    """Return the signature of an op whose inputs were produced as `upstream`, which is empty for a source.
+
+    The op is one of `op_types()` or a primitive. None stands for an optional input that is left out.
+    """
+    specs = _specs(config, upstream)
+    if _is_primitive(config):
+        op, output = primitive(config)
+        return infer(op, tuple(specs), output)
+    kind = find_type(config)
+    inputs, applied = _applied(kind, _completed(kind, dict(config.attributes)), upstream)
+    needs = tuple(spec if spec.mirrored else _needed(x.first) for spec, x in zip(specs, inputs, strict=True))
+    tensors = [x.item(at) for x in applied.outputs for at in range(len(x.rows[0]))]
+    results = tuple(x.spec for x in tensors)
+    if len(results) == 1:
+        return OpSignature(needs, results[0])
+    return ResultsSignature(needs, (*results, *needs)[0], results)
+
+
+def _specs(config: object, upstream: object) -> list[TensorSpec]:
+    if not isinstance(config, OpConfig):
+        raise ArgumentTypeError(f"{config!r:.60} is not an op's configuration.", "Make one with complete_config.")
+    if not isinstance(upstream, list | tuple) or not all(isinstance(x, TensorSpec | None) for x in upstream):
+        raise ArgumentTypeError(f"upstream is {upstream!r:.60}.", "Pass a list with a TensorSpec for each input.")
+    return [x for x in upstream if x is not None]
+
+
+def _is_primitive(config: OpConfig) -> bool:
+    """A few names, such as "matmul" and "slice", are both. The attributes then tell which is meant."""
+    if config.op not in OPS:
+        return False
+    kind = op_types().get(config.op)
+    return kind is None or any(
+        name not in kind._parameters and _is_field(config.op, name) for name, _ in config.attributes
+    )
+
+
+def _is_field(op: str, name: str) -> bool:
+    return name == OPS[op].output_attribute or any(field.name == name for field in fields(OPS[op]))
+
+
+def _applied(
+    kind: OpType, config: OpConfig, upstream: Sequence[TensorSpec | None]
+) -> tuple[list[JobValue], applying.Applied]:
+    """Add an op to a graph of its own, and return its input tensors and itself."""
+    graph = Graph()
+    graph.begin(kind.name)
+    given = [None if spec is None else _input(graph, spec) for spec in upstream]
+    operands = applying.padded(kind, config, given)
+    inputs = [x for x in given if x is not None]
+    if kind.name not in SOURCES:
+        with functions().tracing(graph, lambda _: 0):
+            return inputs, applying.apply(graph, kind, config, operands)
+    if kind.name == "constant":
+        output = sources.filled(graph, config, "value", operands)
+    else:
+        output = sources.fed(graph, config, 0)
+    if kind.name == "variable":
+        sources.filled(graph, config, "initial", operands)
+    return inputs, applying.settled(kind, config, operands, [output], config["placement"])
+
+
+def _input(graph: Graph, spec: TensorSpec) -> JobValue:
+    if not spec.mirrored:
+        return JobValue.of(graph.input(spec, Leaf(0)))
+    whole = replace(spec, mirrored=False)
+    rows = tuple((graph.input(part_spec(whole, rank), Leaf(0)),) for rank in spec.placement.ranks)
+    return JobValue(rows, mirrored_on=spec.placement)
+
+
+def _needed(x: Value) -> TensorSpec:
+    """Return the first other layout in which a primitive takes an input, or else its own."""
+    for value in x.graph.values:
+        for operand, need in zip(value.inputs, value.signature.inputs, strict=True):
+            if operand is x and not same_layout(need, x.spec):
+                return need
+    return x.spec
+
+
+@located
+def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec | None]) -> list[Rule]:
+    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product.
+
+    Those of an op type that is not a primitive are the SBPs of its inputs with which it sends nothing.
+    """
+    specs = _specs(config, upstream)
+    if _is_primitive(config):
+        op, output = primitive(config)
+        if not isinstance(op, Factored):
+            raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
+        return rules(op.form(specs, output))
+    kind = find_type(config)
+    config = _completed(kind, dict(config.attributes))
+    if not specs or kind.name in ("to", "to_mirrored", "to_global") or kind.cpu_only:
+        raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
+    pair = Placement("cpu", range(2))
+    inputs, _ = _applied(kind, config, _laid_out(upstream, pair, [B] * len(specs)))
+    values = [x.first for x in inputs]
+    work = [x for x in values[0].graph.values if not isinstance(x.op, Input | Box)]
+    if len(work) == 1 and isinstance(work[0].op, Factored) and list(map(id, work[0].inputs)) == list(map(id, values)):
+        return rules(work[0].op.form(specs, work[0].output))
+    options = [[B, *map(S, range(spec.ndim)), P] for spec in specs]
+    if math.prod(map(len, options)) > _TRIED:
+        raise UnsupportedError(f"{kind.name} has too many inputs for its rules to be listed.", "Ask infer_op.")
+    found = (_tried(kind, config, _laid_out(upstream, pair, sbps)) for sbps in itertools.product(*options))
+    return [rule for rule in found if rule is not None]
+
+
+def _laid_out(
+    upstream: Sequence[TensorSpec | None], placement: Placement, sbps: Sequence[SBP]
+) -> list[TensorSpec | None]:
+    remaining = iter(sbps)
+    return [x and TensorSpec.create(x.shape, x.dtype, placement, next(remaining)) for x in upstream]
+
+
+def _tried(kind: OpType, config: OpConfig, upstream: Sequence[TensorSpec | None]) -> Rule | None:
+    """Return the rule of an op on two ranks, if it takes its inputs as they are and sends nothing."""
+    try:
+        inputs, applied = _applied(kind, config, upstream)
+    except Error:
+        return None
+    values = [x.first for x in inputs]
+    if any(_needed(x) is not x.spec for x in values):
+        return None
+    outputs = [x for output in applied.outputs for x in output.values]
+    if make_plan(values[0].graph, outputs, 0).collectives:
+        return None
+    return Rule(tuple(x.sbp[0] for x in values), outputs[0].sbp[0])

@@ -1,0 +1,304 @@
+"""Runs a job as a `Program`, and keeps its variables from one launch to the next."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nkern import comm
+from nkern.arrays import memory
+from nkern.infer.arguments import Shape
+from nkern.infer.builder.job import Job, Wanted
+from nkern.infer.builder.naming import Argument, NamedGraph, Variable
+from nkern.infer.builder.ops import JobOp
+from nkern.infer.builder.training import RATE, STEP
+from nkern.infer.builder.values import JobValue
+from nkern.infer.errors import JobError, SpentError
+from nkern.infer.functions.optimizers import as_step, check_rate
+from nkern.infer.ir.builtin import Input
+from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.placement import Placement
+from nkern.infer.passes.simplify import live_values
+from nkern.runtime import feeds, tape, views, world
+from nkern.runtime.bindings import Effects, Inputs, Source
+from nkern.runtime.compiling import plain_planner
+from nkern.runtime.program import Program
+from nkern.runtime.tensor import Tensor
+
+Results = dict[str, Any]
+# An argument has a tensor for each placement on which the graph reads it, as a mirrored one has for each part.
+_Slot = tuple[str, Placement]
+# For each mirrored input that is fed less than its bound, its name and each rank's shape.
+_PartShapes = tuple[tuple[str, tuple[tuple[int, Shape], ...]], ...]
+
+_PROGRAMS = 64
+
+
+def _arguments_read(names: NamedGraph, outputs: Sequence[Value]) -> dict[Value, Argument]:
+    """Return the inputs that some values depend on and that are arguments, having checked that they can run here."""
+    graph = names.graph
+    live = live_values(graph.values, outputs)
+    for placement in {x.placement for x in live}:
+        world.check_placement(placement)
+    if not graph.tape.entries and any(entry[3] is not None for x in live for entry in getattr(x.op, "window", ())):
+        raise JobError("a stored job cannot run a slice that moves with a run-time number.", kind="unsupported")
+    sources = {x: graph.sources[x.input_index] for x in live if isinstance(x.op, Input)}
+    return {x: names.arguments[source.position] for x, source in sources.items() if isinstance(source, Leaf)}
+
+
+class _JobProgram:
+    """The program of some of a job's values. Its leaves are the job's arguments, and then a tensor for each of `reads`.
+
+    Attributes:
+        reads: the inputs that are tensors, each with its argument.
+        updated: those that it assigns into.
+    """
+
+    def __init__(self, names: NamedGraph, results: Sequence[Value], updates: Mapping[Value, Value]) -> None:
+        graph, outputs = names.graph, [*results, *updates.values()]
+        self.names = names
+        self.results = results
+        self.updated = set(updates)
+        self.reads = _arguments_read(names, outputs)
+        positions = {x: len(names.arguments) + at for at, x in enumerate(self.reads)}
+        sources: dict[int, tuple[Source, np.dtype[Any]]] = {}
+        for x in graph.values:
+            if isinstance(x.op, Input):
+                source = Leaf(positions[x]) if x in positions else _constant(graph.sources[x.input_index])
+                sources[x.input_index] = source, x.dtype
+        listed = [sources.get(index, (None, np.dtype(bool))) for index in range(len(graph.sources))]
+        inputs = Inputs(listed, graph.tape, fingerprints=names.fingerprints)
+        effects = Effects([(positions[x], len(results) + at) for at, x in enumerate(updates)])
+        plan = plain_planner()(graph, outputs, world.rank(), {}, effects.overwritable(inputs))
+        self.program = Program(plan, inputs, effects)
+
+    def run(
+        self, arguments: Sequence[object], fed: dict[_Slot, Tensor], variables: Mapping[str, Variable]
+    ) -> dict[Value, Tensor]:
+        """Return the results, having updated the variables."""
+        _initialise(variables[name] for name, _ in self.reads.values() if name in variables)
+        tensors = []
+        for x, (name, default) in self.reads.items():
+            if name in variables:
+                tensors.append(self._variable(x, name, variables[name]))
+            elif not name:
+                tensors.append(feeds.fitted(feeds.held(name, default, x.spec), x.spec))
+            elif world.rank() in x.placement or not _is_mirrored(self.names, name):
+                tensors.append(feeds.fitted(fed[name, x.placement], x.spec))
+            else:
+                tensors.append(Tensor._holding(x.spec, None))
+        fed.clear()
+        return dict(zip(self.results, self.program.run([*arguments, *tensors]), strict=True))
+
+    def _variable(self, x: Value, name: str, variable: Variable) -> Tensor:
+        """A job that updates a shared variable leaves it in its own layout. One that only reads it takes a copy."""
+        part = _part_index(self.names, name, x)
+        tensor = feeds.fitted(_current(name, variable)[part], x.spec)
+        if x in self.updated:
+            _current(name, variable)[part] = tensor
+        return tensor
+
+
+def _part_index(names: NamedGraph, name: str, x: Value) -> int:
+    output = names.ops[name].output
+    return output.placement.ranks.index(x.placement.ranks[0]) if output.is_mirrored else 0
+
+
+def _is_mirrored(names: NamedGraph, name: str) -> bool:
+    return name in names.ops and names.ops[name].output.is_mirrored
+
+
+def _constant(source: Source) -> Source:
+    """Return a source that is no tensor as a program reads it. A tensor that comes here is not read."""
+    if source is None or isinstance(source, Leaf | Number):
+        return source if isinstance(source, Number) else None
+    return source if source.flags.c_contiguous else memory.copy(source)
+
+
+def _current(name: str, variable: Variable) -> list[Tensor]:
+    """Return a variable's tensors, which it has once it has been initialised or fed."""
+    assert variable.tensors is not None
+    if any(x._spent for x in variable.tensors):
+        raise SpentError(f"{name}/out was half overwritten by a launch that failed.", "Feed it again.")
+    return variable.tensors
+
+
+def _initialise(variables: Iterable[Variable]) -> None:
+    """Give their initial values to the variables that have none yet, with one program for those of each job."""
+    missing = [x for x in dict.fromkeys(variables) if x.tensors is None]
+    for names in dict.fromkeys(x.graph for x in missing):
+        own = [x for x in missing if x.graph is names]
+        program = _JobProgram(names, [value for x in own for value in x.initial.values], {})
+        # The step and the learning rate are any that the job's tape can take.
+        found = program.run([1, 1.0, *[None] * (len(names.arguments) - 2)], {}, names.variables)
+        for x in own:
+            x.tensors = x.tensors or [feeds.fitted(found[value], value.spec) for value in x.initial.values]
+
+
+@dataclass
+class Launch:
+    """A launch that has been checked.
+
+    Attributes:
+        arguments: by position, of which the run reads the numbers.
+        fed: the tensors that were fed, or that stand for an argument's default.
+    """
+
+    fetch: tuple[str, ...]
+    train: bool
+    arguments: list[Any]
+    fed: dict[_Slot, Tensor]
+
+
+class Runner:
+    """What the runtime keeps for a complete job. `prepare` runs on the caller's thread, and the rest on the jobs'."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._names = job._names
+        self._steps = 0
+        self._mirrored_inputs = [op for op in job.ops.values() if op.type == "input" and op.output.is_mirrored]
+        self._joins_parts = any(map(self._is_join, job.ops.values()))
+        self._reads = functools.lru_cache(_PROGRAMS)(self._find_reads)
+        self._program = functools.lru_cache(_PROGRAMS)(self._make_program)
+
+    def _is_join(self, op: JobOp) -> bool:
+        inputs = [name for name in op.inputs if isinstance(name, str)]
+        return op.type == "to_global" or any("@" in name.partition("/")[2] for name in inputs)
+
+    def _find_reads(self, fetch: tuple[str, ...], train: bool) -> dict[Value, Argument]:
+        wanted = self._job._wanted(fetch, train)
+        return _arguments_read(self._names, [*wanted.results, *wanted.updates.values()])
+
+    def _make_program(self, fetch: tuple[str, ...], train: bool, shapes: _PartShapes) -> tuple[Wanted, _JobProgram]:
+        by_name = {name: dict(parts) for name, parts in shapes}
+        job = self._job._resized(by_name, fetch, train) if shapes else self._job
+        wanted = job._wanted(fetch, train)
+        return wanted, _JobProgram(job._names, wanted.results, wanted.updates)
+
+    def prepare(self, given: object, fetch: object, rate: float | None, train: bool) -> Launch:
+        """Check and copy what is fed."""
+        names = self._names
+        fetched = tuple(x.name for x in self._job._wanted(fetch, train).fetched)
+        reads = dict(self._reads(fetched, train))
+        given = feeds.checked_feeds(names, given)
+        # A variable is set, and a mirrored input's shape counts, even if the run does not read it.
+        for name in [*names.variables, *(op.name for op in self._mirrored_inputs)]:
+            if name in given:
+                reads.update(dict.fromkeys(names.ops[name].output._value.values, Argument(name)))
+        fed = {}
+        for x, (name, default) in sorted(reads.items(), key=lambda pair: pair[0].number):
+            is_variable = name in names.variables
+            if not name or (is_variable and name not in given):
+                continue
+            feed = given.get(name, default)
+            if name not in given and default is None:
+                raise JobError(f"the input {name!r} was not fed.", f"Pass feeds={{{name!r}: array}}.", "input_not_fed")
+            if _is_mirrored(names, name):
+                fed[name, x.placement] = feeds.held_part(name, feed, x.spec, may_be_smaller=not is_variable)
+            else:
+                fed[name, x.placement] = feeds.held(name, feed, x.spec)
+        arguments = [given.get(name, default) for name, default in names.arguments]
+        return Launch(fetched, train, self._with_numbers(arguments, rate), fed)
+
+    def _with_numbers(self, arguments: list[Any], rate: float | None) -> list[Any]:
+        config = self._job.train_config
+        if config is not None:
+            rate = config.learning_rate if rate is None else rate
+            check_rate("learning_rate", rate)
+            arguments[RATE] = float(rate)
+            arguments[STEP] = None if arguments[STEP] is None else as_step(arguments[STEP])
+        elif rate is not None:
+            raise JobError("the job does not train, so it has no learning rate.", kind="loss_not_set")
+        return arguments
+
+    def run(self, launch: Launch) -> Results:
+        """Run the job once, call its watchers, and return what is fetched."""
+        wanted, program = self._program(launch.fetch, launch.train, self._part_shapes(launch.fed))
+        self._set_variables(launch.fed)
+        # A copy of a job for other shapes has only some of its arguments, but the step and the rate come first in both.
+        arguments = launch.arguments[: len(program.names.arguments)]
+        if self._job.train_config:
+            self._steps = self._steps if arguments[STEP] is None else arguments[STEP]
+            arguments[STEP] = self._steps + 1
+        found = program.run(arguments, launch.fed, self._names.variables)
+        if launch.train:
+            self._steps += 1
+        for op, value in wanted.watched:
+            self._job._callbacks.get(op.name, functools.partial(_show, op))(_result(value, found))
+        return {x.name: _result(x._value, found) for x in wanted.fetched}
+
+    def _set_variables(self, fed: dict[_Slot, Tensor]) -> None:
+        for name, variable in self._names.variables.items():
+            values = self._names.ops[name].output._value.values
+            if (name, values[0].placement) in fed:
+                variable.tensors = [feeds.fitted(fed.pop((name, x.placement)), x.spec) for x in values]
+        # One that starts as a function of others must see them before they are first updated.
+        _initialise(variable for name, variable in self._names.variables.items() if self._names.ops[name].inputs)
+
+    def _part_shapes(self, fed: Mapping[_Slot, Tensor]) -> _PartShapes:
+        """Return the shapes of the parts that are fed. The ranks tell each other theirs only if parts are joined."""
+        own = {}
+        for op in self._mirrored_inputs:
+            parts = [fed.get((op.name, x.placement)) for x in op.output._value.values if world.rank() in x.placement]
+            own[op.name] = parts[0].shape if parts and parts[0] is not None else op.output.shape
+        extents = [extent for shape in own.values() for extent in shape]
+        if extents and self._joins_parts and world.world_size() > 1:
+            rows = comm.world().all_gather(np.array([extents], np.int64)).tolist()
+        else:
+            rows = [extents] * world.world_size()
+        found = []
+        start = 0
+        for op in self._mirrored_inputs:
+            bound, ranks = op.output.shape, op.output.placement.ranks
+            parts_of = tuple(
+                (rank, tuple(rows[rank][start : start + len(bound)])) for rank in ranks if rank < len(rows)
+            )
+            start += len(bound)
+            if any(shape != bound for _, shape in parts_of):
+                found.append((op.name, parts_of))
+        return tuple(found)
+
+    def variables(self) -> Results:
+        """Return each variable's tensor, and the count of steps if the job trains."""
+        _initialise(self._names.variables.values())
+        found: Results = {}
+        for name, variable in self._names.variables.items():
+            value = self._names.ops[name].output._value
+            pairs = zip(value.values, _current(name, variable), strict=True)
+            found[name] = _result(value, {x: feeds.fitted(tensor, x.spec) for x, tensor in pairs})
+        if self._job.train_config:
+            found[self._names.arguments[STEP].name] = self._steps
+        return found
+
+
+def runner_of(job: Job) -> Runner:
+    """Complete a job, and return its runner."""
+    job.complete()
+    if job._state is None:
+        job._state = Runner(job)
+    runner: Runner = job._state
+    return runner
+
+
+def _result(value: JobValue, tensors: Mapping[Value, Tensor]) -> Tensor | list[Tensor] | None:
+    """A mirrored tensor is this rank's part, or None outside its placement."""
+    row = value.rows[0]
+    if value.mirrored_on is not None:
+        if world.rank() not in value.mirrored_on:
+            return None
+        row = value.rows[value.mirrored_on.ranks.index(world.rank())]
+    items = [views.as_array(tape.snapshot(tensors[x])) for x in row]
+    return items if value.is_list else items[0]
+
+
+def _show(op: JobOp, result: Tensor | list[Tensor] | None) -> None:
+    """A watcher with no callback prints, on the first rank that holds the value."""
+    for x in result if isinstance(result, list) else [result]:
+        if x is not None and world.rank() in x.placement:
+            whole = x.numpy()
+            if world.rank() == x.placement.ranks[0]:
+                print(f"{op.type} {op.inputs[0]}: {whole}", flush=True)
