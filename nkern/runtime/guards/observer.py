@@ -1,24 +1,24 @@
 """Runs a function that is being traced, and finds all the state that it reads and changes on the way."""
 
 import types
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
-from nkern.runtime.guards import events
-from nkern.runtime.guards.accesses import Accesses
-from nkern.runtime.guards.calls import Calls
-from nkern.runtime.guards.effects import Journal, parts_of
+from nkern.runtime.guards import call_instructions, events, load_instructions, operator_instructions
+from nkern.runtime.guards.effects import parts_of
+from nkern.runtime.guards.findings import Findings
 from nkern.runtime.guards.follower import Follower
 from nkern.runtime.guards.frames import Bytecode
 from nkern.runtime.guards.guard import has_values
-from nkern.runtime.guards.inputs import CapturingTrace, History
+from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
-from nkern.runtime.guards.refusals import Refusals
-from nkern.runtime.guards.sources import SCALARS, Access, Source, Sources, is_record
+from nkern.runtime.guards.sources import SCALARS, Access, Source, is_record
 from nkern.runtime.guards.texts import Texts
 from nkern.runtime.signatures import Name, Signature, flattener, named
+
+_HANDLERS = load_instructions.handlers | operator_instructions.handlers | call_instructions.handlers
 
 
 def statics_of(signature: Signature) -> dict[int, Name]:
@@ -26,30 +26,21 @@ def statics_of(signature: Signature) -> dict[int, Name]:
     return {at: name for at, name in signature.statics().items() if not isinstance(signature.items[at], SCALARS)}
 
 
-class Observer:
-    """One trace of a function.
+class Observer(Findings):
+    """Traces a function once, and follows the frames of the user's code that it runs.
 
     Attributes:
-        unseen: why the trace can serve only the call that made it, or "" if it can be kept.
+        steps: what is told of each instruction of a frame that is followed.
         statics: the source of each of `statics_of` its signature.
-        last_operands: what the function last gave to nkern.
     """
 
     def __init__(self, name: str, signature: Signature, is_local: bool, history: History) -> None:
-        self.sources = Sources()
-        self.journal, self.refusals = Journal(self.sources), Refusals(name, self.sources)
-        self.accesses = Accesses(self.sources, self.journal, self.refusals)
-        self.calls = Calls(self.sources, self.journal, self.refusals, self.accesses)
-        self.trace = CapturingTrace(signature.leaves, is_local, self.sources, history)
+        super().__init__(name, signature.leaves, is_local, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
-        self.texts, self.unseen = Texts(), ""
         self.statics: list[Source] = []
-        self.last_operands: Sequence[Any] = ()
         self._signature = signature
         self._followers: dict[types.FrameType, Follower] = {}
         self._bytecodes: dict[int, Bytecode] = {}
-        # The cells and functions that the function made, which are kept so that no other object takes their ids.
-        self._made: dict[int, Any] = {}
         self._entered: set[types.FunctionType] = set()
 
     def run(self, function: Callable[..., Any], arguments: Mapping[Name, Any]) -> tuple[list[Any], Any]:
@@ -93,7 +84,8 @@ class Observer:
 
     def suspects(self) -> set[Hashable]:
         """Return the paths of the captured numbers whose being run-time inputs may have made the trace fail."""
-        waiting, found = list(self.last_operands), set[Hashable]()
+        waiting = list(self.last_operands)
+        found: set[Hashable] = set()
         for x in waiting:
             found.update(source.path for source in self.trace.origins(x) if source is not None)
             if self.sources.of(x) is None and isinstance(x, list | tuple | slice):
@@ -111,7 +103,7 @@ class Observer:
             self._bytecodes[id(code)] = Bytecode(code)
             self.made(code)
         bytecode = self._bytecodes[id(code)]
-        self._followers[frame] = follower = Follower(self, frame, bytecode)
+        self._followers[frame] = follower = Follower(self, frame, bytecode, _HANDLERS)
         self.steps[frame] = follower.step
         for name in code.co_cellvars:
             self.made(follower.slots.variable(bytecode.variables.index(name)))
@@ -122,12 +114,12 @@ class Observer:
                 self._read_method(function, follower.slots.variable(0))
             self._read_function(function)
 
-    def caller_of(self, frame: types.FrameType) -> Follower | None:
-        """Return the follower of the nearest frame that led to another."""
+    def library_above(self, frame: types.FrameType) -> str | None:
+        """Return the library that the nearest followed frame above another is calling, if it is calling one."""
         caller = frame.f_back
         while caller is not None and caller not in self._followers and caller.f_code is not Observer.run.__code__:
             caller = caller.f_back
-        return None if caller is None else self._followers.get(caller)
+        return self._followers[caller].callee if caller in self._followers else None
 
     def _is_apart(self, frame: types.FrameType) -> bool:
         caller = frame.f_back
@@ -138,14 +130,6 @@ class Observer:
                 return True
             caller = caller.f_back
         return False
-
-    def made(self, x: Any) -> None:
-        """Note an object that does not outlast the call."""
-        self._made[id(x)] = x
-
-    def cell(self, cell: types.CellType, name: str) -> Source | None:
-        """Return the source of a closure's cell, unless it is a variable of this very call."""
-        return None if id(cell) in self._made else self.sources.root(cell, name)
 
     def _read_function(self, function: types.FunctionType) -> None:
         source = self.sources.root(function, function.__name__)
