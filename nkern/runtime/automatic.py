@@ -1,7 +1,7 @@
 """`jit(auto=True)`: which arguments are left open, and how they come to be laid out as their plan wants."""
 
 from collections.abc import Callable, Collection, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from nkern.comm.environment import environment
 from nkern.infer.ir.graph import Leaf
@@ -34,7 +34,7 @@ class Automatic(Jitted):
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         donate: Parameters = (),
         static: Parameters = (),
         fuse: str = "parallel",
@@ -49,7 +49,7 @@ class Automatic(Jitted):
         # The choices that the ranks have compared.
         self._agreed: set[int] = set()
 
-    def _like(self, function: Callable[..., Any]) -> Jitted:
+    def _like(self, function: Callable[..., object]) -> Jitted:
         return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
 
     def _find(self, args: Args, kwargs: Kwargs) -> Call:
@@ -57,10 +57,12 @@ class Automatic(Jitted):
         return (self._known(signature) or self._planned(signature, args, kwargs))[0]
 
     def _prepare(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
-        if found := self._known(signature):
+        found = self._known(signature)
+        if found:
             return found
         call, versions = self._planned(signature, args, kwargs)
-        program, leaves = call.version.program, list(call.leaves)
+        program = call.version.program
+        leaves = list(call.leaves)
         if call.version.takes_specs:
             return call, versions
         self._agree(program.plan)
@@ -142,5 +144,6 @@ def _is_open(trace: Trace, at: int, arguments: int, settled: Collection[int]) ->
 
 def _common_speeds() -> Speeds:
     """A calibrated profile can differ from rank to rank, so this is the default, for the job's machines and cores."""
-    machines, profile = world.machines(), DeviceProfile(cores=max(int(environment().fewest_cores + 1e-6), 1))
+    machines = world.machines()
+    profile = DeviceProfile(cores=max(int(environment().fewest_cores + 1e-6), 1))
     return profile if len(machines) == 1 else Cluster(len(machines[0]), cpu=profile)

@@ -36,7 +36,7 @@ eager_cache: ProgramCache["Program"] = ProgramCache(1024)
 kernel_cache: ProgramCache["Program"] = ProgramCache(1024)
 
 
-def call(name: str, function: Function, operands: Sequence[Any], *static: Any) -> Tensor:
+def call(name: str, function: Function, operands: Sequence[object], *static: Any) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
     result: Tensor = eager_cache.shortcut(function, operands, static, None)
     if result is not MISSED:
@@ -88,7 +88,7 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
     trace.assign(operands[0], trace.value(trace.call(name, function, operands, static)))
 
 
-def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: Any, *static: Any) -> Array:
+def call_on_arrays(name: str, function: Function, operands: Sequence[object], out: object, *static: Any) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
     result: Array = kernel_cache.shortcut(function, operands, static, out)
     if result is not MISSED:
@@ -100,7 +100,7 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[Any], out: 
     return cast(Array, call(name, function, operands, *static))
 
 
-def program_of(name: str, function: Function, operands: Sequence[Any], *static: Any) -> "Program":
+def program_of(name: str, function: Function, operands: Sequence[object], *static: Any) -> "Program":
     """Return the program that an eager `call` would run."""
     try:
         return _program(name, function, list(map(_as_leaf, operands)), static, _ONE)
@@ -109,7 +109,7 @@ def program_of(name: str, function: Function, operands: Sequence[Any], *static: 
         raise
 
 
-def _up_to_date(x: Any) -> Any:
+def _up_to_date(x: object) -> Any:
     if type(x) is Tensor:
         x._bring_up_to_date()
     return stacked(x)
@@ -124,7 +124,7 @@ def _stack(*items: Value) -> Value:
     return shapes.stack(items, 0)
 
 
-def as_operand(x: Any) -> Any:
+def as_operand(x: object) -> Any:
     """Return array-like data as a tensor if it holds any, and otherwise as a plain array."""
     x = stacked(x)
     return x if isinstance(x, Tensor) else plain_array(x)
@@ -136,7 +136,7 @@ def is_tracing() -> bool:
 
 
 def _run(
-    name: str, function: Function, operands: Sequence[Any], static: tuple[Any, ...], kind: str, out: object = None
+    name: str, function: Function, operands: Sequence[object], static: tuple[Any, ...], kind: str, out: object = None
 ) -> list[Any]:
     cache = kernel_cache if kind is _LOCAL else eager_cache
     try:
@@ -170,7 +170,7 @@ def _as_leaf(x: object) -> object:
     return stacked(x) if isinstance(x, list | tuple) and holds_tensors(x) else plain_array(x)
 
 
-def _program(name: str, function: Function, leaves: Sequence[Any], static: tuple[Any, ...], kind: str) -> "Program":
+def _program(name: str, function: Function, leaves: Sequence[object], static: tuple[Any, ...], kind: str) -> "Program":
     """Return the program for some leaves, having traced and kept it if it is new."""
     cache = kernel_cache if kind is _LOCAL else eager_cache
     key = call_key((function, name, kind), _options_key(static), leaves)
@@ -202,7 +202,7 @@ def _options_key(static: tuple[Any, ...]) -> Hashable:
         return exact_key(_frozen(static))
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> Any:
     """Return an option in a form that can be a key."""
     if isinstance(value, list | tuple):
         return tuple(map(_frozen, value))

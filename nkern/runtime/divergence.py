@@ -92,8 +92,10 @@ def _parting(entry: Entry, entries: Sequence[Entry], shared: set[int]) -> _Parti
 
 
 def _error(collective: str, partings: dict[int, _Parting], terms: str) -> DivergenceError:
-    each, lines = list(partings.values()), _by_rank({rank: x.line for rank, x in partings.items()})
-    place, (cause, fix) = f"at {lines}", _DATA
+    each = list(partings.values())
+    lines = _by_rank({rank: x.line for rank, x in partings.items()})
+    place = f"at {lines}"
+    (cause, fix) = _DATA
     if not all(x.is_first for x in each):
         likely = [line for line in each[0].origins if all(line in x.origins for x in each)][:_SHOWN_ORIGINS]
         place = f"most likely at {' or '.join(likely)}" if likely else f"at or before {lines}"

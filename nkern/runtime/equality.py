@@ -43,7 +43,7 @@ def exact_key(x: Any) -> Hashable:
     return kind, hash(x), x, _types_in(x, _DEPTH)
 
 
-def _field_key(field: Any) -> Hashable:
+def _field_key(field: object) -> Hashable:
     """What cannot be hashed, such as an array that the dataclass does not compare, is told by its identity."""
     try:
         return exact_key(field)
@@ -51,7 +51,7 @@ def _field_key(field: Any) -> Hashable:
         return id(field)
 
 
-def _types_in(x: Any, depth: int) -> Hashable:
+def _types_in(x: object, depth: int) -> Hashable:
     """Return the types that an object holds, and the signs of its zeros. Its own equality answers for the values.
 
     So a counter or a growing list that it does not compare gives it no new key.

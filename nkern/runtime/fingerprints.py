@@ -84,7 +84,7 @@ def line_at(code: CodeType | str, offset: int) -> str:
     return f"{os.path.basename(code.co_filename)}:{line}"
 
 
-def number_word(number: Any) -> tuple[int, ...]:
+def number_word(number: object) -> tuple[int, ...]:
     """Return the word of a Python or NumPy number. Those that are equal have the same."""
     if type(number) is float:
         return _as_bits(_as_float(number))
@@ -121,7 +121,7 @@ def of_new(spec: TensorSpec, *words: Any) -> int:
     return hash(record)
 
 
-def of_call(name: str, operands: Sequence[Any], numbers: Sequence[Any]) -> Any:
+def of_call(name: str, operands: Sequence[object], numbers: Sequence[object]) -> Any:
     """Return the fingerprint of what a function that has no plan makes of tensors' fingerprints and of numbers."""
     for word in operands:
         if type(word) is Failure:
@@ -185,7 +185,7 @@ class NumberReader:
     def __init__(self, index: int) -> None:
         self.index = index
 
-    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
         return number_word(numbers[self.index])
 
 
@@ -195,21 +195,21 @@ class ArrayReader:
     def __init__(self, position: int) -> None:
         self.position = position
 
-    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
         return array_word(leaves[self.position])
 
 
 class ConstantReader:
     """Gives a word that is the same in every call."""
 
-    def __init__(self, word: Any) -> None:
+    def __init__(self, word: object) -> None:
         self.word = word
 
-    def __call__(self, leaves: Sequence[Any], numbers: Sequence[Any]) -> Any:
+    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
         return self.word
 
 
-def reader_of(source: Any, spec: TensorSpec, is_array: bool) -> Reader:
+def reader_of(source: object, spec: TensorSpec, is_array: bool) -> Reader:
     """Return the reader of a job's input. A rank's own array is compared with no other, and so needs no checksum."""
     if isinstance(source, Number):
         return NumberReader(source.index)

@@ -22,7 +22,7 @@ class Fused(Jitted):
     _is_local = True
     living: ClassVar[weakref.WeakSet["Fused"]] = weakref.WeakSet()
 
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+    def __init__(self, function: Callable[..., object], **options: Any) -> None:
         super().__init__(function, **options)
         self.living.add(self)
         name = f"{self.__module__}.{getattr(function, '__qualname__', '')}"
@@ -30,7 +30,7 @@ class Fused(Jitted):
         # Another process that runs the same code gives it the same.
         self._birth = f"{name} #{_made[name]}"
 
-    def _like(self, function: Callable[..., Any]) -> "Fused":
+    def _like(self, function: Callable[..., object]) -> "Fused":
         return Fused(function, static=tuple(self._static), fuse=self._fuse)
 
     @functools.cached_property

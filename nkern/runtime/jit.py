@@ -68,7 +68,7 @@ class Jitted:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         donate: Parameters = (),
         static: Parameters = (),
         fuse: str = "parallel",
@@ -154,10 +154,10 @@ class Jitted:
             return False
         return tape.is_taking.get() or any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def _like(self, function: Callable[..., Any]) -> "Jitted":
+    def _like(self, function: Callable[..., object]) -> "Jitted":
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
         return type(self)(function, static=tuple(self._static), fuse=self._fuse, cluster=self._cluster)
 
@@ -355,7 +355,7 @@ def _run_and_store(call: Call, arguments: dict[Name, Any], out: object) -> objec
     return out
 
 
-def _fails_on_numbers(program: "Program", leaves: Sequence[Any]) -> bool:
+def _fails_on_numbers(program: "Program", leaves: Sequence[object]) -> bool:
     """Return whether a call fails in its arithmetic on numbers, which comes before any memory is touched."""
     try:
         program.inputs.tape.replay(leaves)

@@ -32,9 +32,11 @@ class Writes:
 
     def applied(self, leaves: Sequence[Any], at: int, value: Value) -> Value:
         """Return a leaf's value, with what has been written to the others since it was last used."""
-        if not isinstance(x := leaves[at], Tensor):
+        x = leaves[at]
+        if not isinstance(x, Tensor):
             return value
-        since, self._last_use[at] = self._last_use.get(at, 0), self.count
+        since = self._last_use.get(at, 0)
+        self._last_use[at] = self.count
         for _, other, new in reversed(self._since(x, since)):
             if other != at and x._overlaps(leaves[other]):
                 value = _carried(new, leaves[other], value, x)
@@ -48,7 +50,7 @@ class Writes:
             found.append(write)
         return found
 
-    def close(self, leaves: Sequence[Any]) -> Callable[[Sequence[Any]], bool] | None:
+    def close(self, leaves: Sequence[object]) -> Callable[[Sequence[Any]], bool] | None:
         """End the trace. Return what tells whether other leaves overlap as these do, or None if that cannot matter."""
         # The values would keep the whole graph alive.
         self._by_base.clear()

@@ -21,7 +21,8 @@ def device_profile() -> DeviceProfile:
     """Return the profile that new plans are made for, with this rank's count of threads."""
     global _current
     _current = _current or _stored()
-    if _current.cores != (cores := thread_count()):
+    cores = thread_count()
+    if _current.cores != cores:
         _current = replace(_current, cores=cores)
     return _current
 

@@ -140,7 +140,7 @@ class Reading(Tensor):
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(self.round()) if ndigits is None else self.round(ndigits)
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool((self == value).any())
 
     def __index__(self) -> int:

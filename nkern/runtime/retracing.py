@@ -4,7 +4,6 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import CodeType
-from typing import Any
 
 from nkern.infer.errors import RetraceWarning, warn
 
@@ -12,6 +11,7 @@ from nkern.infer.errors import RetraceWarning, warn
 TRACES = 12
 
 # For each function's code, how many of its latest wrappers were called only once, all with the signature of this hash.
+# The count is negative once the warning has been given.
 _used_once: "weakref.WeakKeyDictionary[CodeType, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
@@ -22,18 +22,21 @@ class RetraceWatch:
         calls: how many times it has been run.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.calls, self._traces = 0, 0
+    def __init__(self, function: Callable[..., object]) -> None:
+        self.calls = 0
+        self._traces = 0
         self._code: CodeType | None = getattr(getattr(function, "__wrapped__", function), "__code__", None)
         self._last: dict[int | str, object] = {}
 
     def traced(self, name: str, arguments: Mapping[int | str, object], why: Callable[[], str]) -> None:
         """Note a trace, given what each argument added to its signature. `why` tells of what the function captures."""
         changed = [repr(key) for key, found in arguments.items() if self._last.get(key, found) != found]
-        self._last, self._traces = dict(arguments), self._traces + 1
+        self._last = dict(arguments)
+        self._traces = self._traces + 1
         if self._traces >= TRACES and 2 * self._traces > self.calls >= self._traces - 1:
             self.silence()
-            if cause := why():
+            cause = why()
+            if cause:
                 fix = "Use a changing number or array only as an operand of tensors, or pass it as an argument."
             else:
                 cause = f"argument {' and '.join(changed)} keeps changing" if changed else "the scope keeps changing"
@@ -51,11 +54,13 @@ class RetraceWatch:
         self._traces = -sys.maxsize
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing():
+        if is_finalizing() or self._code is None or not self.calls:
             return
-        if self._code is not None and self.calls and (last := _used_once.get(self._code, (0, 0)))[0] >= 0:
+        count, last_signature = _used_once.get(self._code, (0, 0))
+        if count >= 0:
             signature = hash(tuple(self._last.values()))
-            _used_once[self._code] = (last[0] + 1 if self.calls == 1 and signature == last[1] else 0, signature)
+            is_another = self.calls == 1 and signature == last_signature
+            _used_once[self._code] = (count + 1 if is_another else 0, signature)
 
 
 def _warn(message: str) -> None:

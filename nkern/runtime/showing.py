@@ -25,7 +25,8 @@ def values_at_hand(x: Tensor) -> Array | None:
 def described(x: Tensor) -> str:
     """Return its `repr`."""
     about = f"shape={x.shape}, dtype={x.dtype}, sbp={sbp_text(x.sbp)}, placement={x.placement}"
-    if (shown := values_at_hand(x)) is not None:
+    shown = values_at_hand(x)
+    if shown is not None:
         return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
     base = x._base
     if x._spent or (x._is_out_of_date and base._spent):

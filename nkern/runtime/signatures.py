@@ -145,7 +145,7 @@ class Signature:
             found[name].append(self._fixed[at] if at in self._fixed else next(parts))
         return {name: tuple(own) for name, own in found.items()}
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, leaves: Sequence[object]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the positional and the keyword arguments, with other leaves."""
         places = self._places()
         items = [leaves[places[at]] if at in places else x for at, x in enumerate(self.items)]
@@ -226,7 +226,7 @@ def _static_key(x: object, name: Name) -> Hashable:
     return key
 
 
-def named(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Name, Any]:
+def named(args: Sequence[object], kwargs: Mapping[str, Any]) -> dict[Name, Any]:
     """Return a call's arguments by their positions and names."""
     return dict([*enumerate(args), *kwargs.items()])
 

@@ -21,11 +21,14 @@ _NAME = "grad of tied values"
 
 def with_curvature(values: Tensor, matrix: object, spectrum: Spectrum) -> Tensor:
     """Return the values of a matrix, ready for a second derivative if two eager gradients of it are being taken."""
-    origin = tape.origin_of(matrix := dispatch.stacked(matrix) if tape.sessions else matrix)
+    if tape.sessions:
+        matrix = dispatch.stacked(matrix)
+    origin = tape.origin_of(matrix)
     if origin is None or len(origin.sessions & tape.sessions) < 2:
         return values
     assert isinstance(matrix, Tensor)
-    a, kept = tape.snapshot(matrix), tape.snapshot(values)
+    a = tape.snapshot(matrix)
+    kept = tape.snapshot(values)
 
     def pull(g: Tensor) -> list[Tensor | None]:
         if tape.origin_of(g) is None:
@@ -38,7 +41,8 @@ def with_curvature(values: Tensor, matrix: object, spectrum: Spectrum) -> Tensor
 
 def _with_pull(result: Tensor, inputs: Sequence[Tensor], pull: Pull) -> Tensor:
     origin = tape.record(result, _NAME, None, list(inputs))
-    origin.operands, origin.pull = [], pull
+    origin.operands = []
+    origin.pull = pull
     return result
 
 

@@ -49,7 +49,7 @@ class Origin:
         return not self.sessions.isdisjoint(sessions)
 
 
-def origin_of(x: Any) -> Origin | None:
+def origin_of(x: object) -> Origin | None:
     """Return the origin of anything, if it is a tensor whose gradient is being taken."""
     origin: Origin | None = getattr(x, "_origin", None)
     return origin if origin is not None and origin.is_live else None
@@ -64,14 +64,14 @@ def snapshot(x: Tensor) -> Tensor:
     return copy
 
 
-def save(operands: Sequence[Any]) -> list[Any] | None:
+def save(operands: Sequence[object]) -> list[Any] | None:
     """Return the operands of a call that is about to be made, if any has a gradient."""
     if not any(map(origin_of, operands)):
         return None
     return list(map(_as_it_is_now, operands))
 
 
-def _as_it_is_now(x: Any) -> object:
+def _as_it_is_now(x: object) -> object:
     if isinstance(x, Tensor):
         return snapshot(x)
     if x is None or np.isscalar(x):
@@ -81,7 +81,7 @@ def _as_it_is_now(x: Any) -> object:
     return x.copy() if isinstance(x, DeviceArray) or is_cupy_array(x) else np.array(x)
 
 
-def record(result: Tensor, name: str, function: Any, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
+def record(result: Tensor, name: str, function: object, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
     """Note how a tensor was made. Only a float or a complex number keeps the note."""
     parents = list(map(origin_of, operands))
     depends = frozenset[object]().union(*(parent.sessions for parent in parents if parent))

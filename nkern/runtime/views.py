@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 from nkern.infer.functions import view_chains
 from nkern.infer.functions.view_steps import Step
@@ -19,7 +18,7 @@ def as_array(x: Tensor) -> Tensor:
     return x
 
 
-def of_kind(result: Tensor, x: Any) -> Tensor:
+def of_kind(result: Tensor, x: object) -> Tensor:
     """Return a conversion of `x`, which is a scalar only if `x` is one."""
     if not isinstance(x, Tensor):
         return as_array(result)
@@ -44,7 +43,7 @@ def is_rebound(x: Tensor) -> bool:
 
 
 def make_view(
-    result: Tensor, x: Any, steps: tuple[Step, ...], indices: Sequence[Tensor] = (), is_writable: bool = True
+    result: Tensor, x: object, steps: tuple[Step, ...], indices: Sequence[Tensor] = (), is_writable: bool = True
 ) -> Tensor:
     """Return `result`, which some steps have just read from `x`, having made it a view if NumPy's would be one."""
     if not isinstance(x, Tensor) or x._is_scalar:

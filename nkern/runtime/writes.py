@@ -33,7 +33,9 @@ def refresh(x: Tensor) -> None:
     fresh = dispatch.call("view", view_chains.read, (base, *x._view.indices), x._view.chain.steps, x.spec)
     if fresh._value is None:
         x._hold(fresh.spec, fresh._shard)
-    x._value, x._origin, x._fingerprint = fresh._value, fresh._origin, fresh._fingerprint
+    x._value = fresh._value
+    x._origin = fresh._origin
+    x._fingerprint = fresh._fingerprint
     watch(x, base)
 
 
@@ -54,13 +56,14 @@ def refresh_alone(x: Tensor) -> None:
     refresh(x)
 
 
-def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: Any) -> None:
     """Make a tensor `change(x, *operands, *options)`. If it is a view, that changes its base."""
     if x._view is None and x._views is None:
         dispatch.update(name, change, (x, *operands), *options)
         return
     x = own(x)
-    base, chain = x._base, _writable_chain(name, x)
+    base = x._base
+    chain = _writable_chain(name, x)
     operands = _apart(operands, base)
     if chain.steps:
         indices = x._indices
@@ -69,10 +72,11 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
         dispatch.update(name, change, (base, *operands), *options)
 
 
-def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
+def assign(x: Tensor, steps: tuple[Step, ...], value: object) -> None:
     """Assign to all that some steps lead to from `x`, whether or not that would be a view."""
     x = own(x)
-    base, chain = x._base, _writable_chain("assign", x)
+    base = x._base
+    chain = _writable_chain("assign", x)
     indices = x._indices
     steps, shape = view_chains.followed(chain, steps)
     # Python ends `x[i] += 1` by assigning the view to itself.
@@ -82,7 +86,7 @@ def assign(x: Tensor, steps: tuple[Step, ...], value: Any) -> None:
     dispatch.update("assign", view_chains.assign, (base, *_apart([value], base), *indices), steps, shape)
 
 
-def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[Any], *options: Any) -> None:
+def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: Any) -> None:
     """`update` the elements of `x` as one axis, whether or not that would be a view."""
     x = own(x)
     base, indices = x._base, x._indices
@@ -102,7 +106,7 @@ def _writable_chain(name: str, x: Tensor) -> Chain:
     return chain
 
 
-def _apart(operands: Sequence[Any], base: Tensor) -> list[Any]:
+def _apart(operands: Sequence[object], base: Tensor) -> list[Any]:
     """Let go of all that shares the memory of a base which is about to change, so that it can do so in place."""
     if base._shard is None:
         return list(operands)

@@ -5,7 +5,6 @@ import collections
 import contextvars
 import copy
 import dataclasses
-import dis
 import enum
 import functools
 import itertools
@@ -14,19 +13,13 @@ import math
 import operator
 import os
 import random
-import sys
 import threading
 import types
-import warnings
-import weakref
 
 import numpy as np
-import pytest
 
 import nkern as nk
-from nkern import comm, kernels
-from nkern.runtime.guards import frames
-from nkern.runtime.guards.texts import Texts
+from nkern import comm
 
 HEADER = """
 A = np.array([1.0, 2.0, 3.0])

@@ -41,9 +41,11 @@ class Accesses:
     """
 
     def __init__(self, sources: Sources, journal: Journal, refusals: Refusals) -> None:
-        self._sources, self._journal, self._refusals = sources, journal, refusals
+        self._sources = sources
+        self._journal = journal
+        self._refusals = refusals
 
-    def holder(self, x: Any) -> Source | None:
+    def holder(self, x: object) -> Source | None:
         """Return the source of an object. Modules and classes outlive any call, however they were come by."""
         if isinstance(x, types.ModuleType | type):
             return self._sources.root(x, x.__name__)
@@ -53,7 +55,7 @@ class Accesses:
         """Return the source of a module's globals, which are its attributes too."""
         return self._sources.root(namespace, "globals()")
 
-    def load(self, holder: Source, access: Access, key: Any, name: str = "") -> Source | None:
+    def load(self, holder: Source, access: Access, key: object, name: str = "") -> Source | None:
         """Note a load of any kind."""
         write = self._journal.written(holder, access, key)
         if write is None:
@@ -65,7 +67,7 @@ class Accesses:
         """Return whether the function has stored another value in a source's place."""
         return source.parent is not None and self._journal.written(source.parent, source.access, source.key) is not None
 
-    def load_attribute(self, x: Any, name: str) -> Source | None:
+    def load_attribute(self, x: object, name: str) -> Source | None:
         """Note `x.name`. The code of a property is followed when it runs."""
         if isinstance(x, SCALARS) or type(x) is Tensor:
             return None
@@ -92,7 +94,8 @@ class Accesses:
         is_descriptor = owner is not None and vars(owner)[name] is found and hasattr(type(found), "__get__")
         if isinstance(x, type) and hasattr(type(found), "__get__") and not isinstance(found, _METHODS):
             return None
-        if found is MISSING and isinstance(provider := getattr(type(x), "__getattr__", None), types.FunctionType):
+        provider = getattr(type(x), "__getattr__", None)
+        if found is MISSING and isinstance(provider, types.FunctionType):
             self._load_missing(holder, name)
             return None if library_of(provider) is None else self._load_computed(holder, Access.ATTRIBUTE, name)
         if not is_descriptor or isinstance(found, _SLOTS) or name == "__dict__":
@@ -106,12 +109,13 @@ class Accesses:
             return self._load_computed(holder, Access.ATTRIBUTE, name)
         return None
 
-    def _load_computed(self, holder: Source, access: Access, key: Any) -> Source | None:
+    def _load_computed(self, holder: Source, access: Access, key: object) -> Source | None:
         """A library works this value out, as it does for a flag or an option, so the check asks it again."""
         x = holder.value
         if library_of(type(x)) == "nkern":
             return None
-        first, second = fetch(x, access, key), fetch(x, access, key)
+        first = fetch(x, access, key)
+        second = fetch(x, access, key)
         if first is second or (isinstance(first, SCALARS) and first == second):
             return self.load(holder, access, key)
         self._sources.read_values(holder)
@@ -126,7 +130,7 @@ class Accesses:
             if not is_cached and not hasattr(type(found), "__set__"):
                 self._sources.child(holder, Access.OWN, name).use()
 
-    def _load_from_class(self, x: Any, name: str) -> None:
+    def _load_from_class(self, x: object, name: str) -> None:
         owner = _owner(type(x), name)
         if owner is not None and is_users(owner):
             self._sources.child(self._sources.root(owner, owner.__name__), Access.OWN, name).use()
@@ -167,11 +171,11 @@ class Accesses:
             self._sources.read_values(holder)
         return None
 
-    def holder_of_attributes(self, x: Any) -> Source | None:
+    def holder_of_attributes(self, x: object) -> Source | None:
         """Return the source whose children an object's attributes are."""
         return self.globals(vars(x)) if isinstance(x, types.ModuleType) else self.holder(x)
 
-    def store_attribute(self, x: Any, name: str, value: Any, counts: bool = False, is_raw: bool = False) -> None:
+    def store_attribute(self, x: object, name: str, value: object, counts: bool = False, is_raw: bool = False) -> None:
         """Note `x.name = value`. The user's own `__setattr__` or property is followed, unless it `is_raw`."""
         holder = self.holder_of_attributes(x)
         if holder is None or (has_users_method(x, "__delattr__" if value is MISSING else "__setattr__") and not is_raw):
@@ -183,7 +187,7 @@ class Accesses:
         elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
             self._journal.write(holder, Access.ATTRIBUTE, name, counts)
 
-    def store_item(self, x: Any, key: Any, value: Any, counts: bool = False) -> None:
+    def store_item(self, x: object, key: object, value: object, counts: bool = False) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""
         holder = self._sources.of(x)
         if holder is None or type(x) is Tensor:
@@ -205,7 +209,7 @@ class Accesses:
                 f"stores into {holder.name}", "Return the value, or keep it in a dict or a list."
             )
 
-    def set_default(self, holder: Source, key: Any) -> Source | None:
+    def set_default(self, holder: Source, key: object) -> Source | None:
         """Note a load from a dict that stores an item if there is none."""
         source = self.load(holder, Access.ITEM, key)
         if key in holder.value:
@@ -216,7 +220,7 @@ class Accesses:
         return None
 
 
-def has_users_method(x: Any, name: str) -> bool:
+def has_users_method(x: object, name: str) -> bool:
     """Return whether a special method is code that will be followed when it runs."""
     method = getattr(type(x), name, None)
     return isinstance(method, types.FunctionType) and library_of(method) is None
@@ -226,12 +230,12 @@ def _owner(kind: type, name: str) -> type | None:
     return next((base for base in kind.__mro__ if name in vars(base)), None)
 
 
-def _is_code(x: Any) -> bool:
+def _is_code(x: object) -> bool:
     """A library's functions are taken never to change. Those that it loads lazily are not there yet."""
     return x is MISSING or callable(x) or isinstance(x, (types.ModuleType, *_METHODS))
 
 
-def _is_hashable(key: Any) -> bool:
+def _is_hashable(key: object) -> bool:
     try:
         hash(key)
     except TypeError:
@@ -239,7 +243,7 @@ def _is_hashable(key: Any) -> bool:
     return True
 
 
-def _is_basic_index(key: Any) -> bool:
+def _is_basic_index(key: object) -> bool:
     if type(key) is tuple:
         return all(map(_is_basic_index, key))
     if type(key) is slice:

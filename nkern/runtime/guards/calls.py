@@ -53,11 +53,12 @@ class Call(NamedTuple):
     keywords: tuple[str, ...]
 
 
-def taken_apart(function: Any, arguments: Sequence[Any], keywords: tuple[str, ...]) -> Call:
+def taken_apart(function: object, arguments: Sequence[object], keywords: tuple[str, ...]) -> Call:
     """Return the call that a callable will end up making."""
     if isinstance(function, types.MethodType):
         return taken_apart(function.__func__, [function.__self__, *arguments], keywords)
-    if library_of(type(function)) == "nkern" and callable(inner := getattr(function, "_function", None)):
+    inner = getattr(function, "_function", None) if library_of(type(function)) == "nkern" else None
+    if callable(inner):
         # Inside a trace, a `jit` function is the plain one.
         return taken_apart(inner, arguments, keywords)
     if isinstance(function, functools.partial):
@@ -81,7 +82,7 @@ def taken_apart(function: Any, arguments: Sequence[Any], keywords: tuple[str, ..
     return Call(function, name, library, list(arguments), keywords)
 
 
-def is_arithmetic(function: Any) -> bool:
+def is_arithmetic(function: object) -> bool:
     """Return whether a function gives one number that depends only on the numbers that it is given."""
     if isinstance(function, np.ufunc):
         return function.nout == 1
@@ -124,22 +125,26 @@ class Calls:
     """Notes the calls of one trace. Those that amount to a load return the source of their result."""
 
     def __init__(self, sources: Sources, journal: Journal, refusals: Refusals, accesses: Accesses) -> None:
-        self._sources, self._journal, self._refusals, self._accesses = sources, journal, refusals, accesses
+        self._sources = sources
+        self._journal = journal
+        self._refusals = refusals
+        self._accesses = accesses
 
-    def read_whole(self, values: Sequence[Any]) -> None:
+    def read_whole(self, values: Sequence[object]) -> None:
         """Note that code which is not followed may have used all of some values."""
         for source in self._sources.within(values, set()):
             self._refusals.check_not_iterator(source)
             self._sources.read_values(source)
 
-    def read_formatted(self, x: Any) -> None:
+    def read_formatted(self, x: object) -> None:
         """Note that text is made of a value. A format can name its attributes."""
-        if (source := self._sources.of(x)) is not None and is_record(x):
+        source = self._sources.of(x)
+        if source is not None and is_record(x):
             self._sources.read_attributes(source)
         elif not isinstance(x, Iterator):
             self.read_whole([x])
 
-    def iterate(self, x: Any) -> None:
+    def iterate(self, x: object) -> None:
         """Note that the items of a value are about to be taken."""
         if isinstance(x, CONTAINERS):
             self._sources.read_items(x)
@@ -148,7 +153,7 @@ class Calls:
             if isinstance(x, MappingView):
                 self._sources.child(source, Access.CALL, list).use()
 
-    def size(self, x: Any, measure: Callable[[Any], Any]) -> Source | None:
+    def size(self, x: object, measure: Callable[[Any], Any]) -> Source | None:
         """Note `len(x)` or `bool(x)`."""
         source = self._sources.of(x)
         if source is None or (measure is len and isinstance(x, np.ndarray)):
@@ -161,7 +166,7 @@ class Calls:
             self._sources.read_items(x)
         return None
 
-    def membership(self, key: Any, container: Any) -> None:
+    def membership(self, key: object, container: object) -> None:
         """Note `key in container`."""
         self.read_whole([key])
         holder = self._sources.of(container)
@@ -176,7 +181,7 @@ class Calls:
         elif holder.before is None or key not in container or key in holder.before:
             self._sources.child(holder, Access.MEMBER, key).use()
 
-    def operands(self, values: Sequence[Any]) -> list[tuple[Source, int]]:
+    def operands(self, values: Sequence[object]) -> list[tuple[Source, int]]:
         """Note that nkern is given some values. Return each array, and how often it has been an operand so far."""
         arrays = []
         for source in self._sources.within(values, set()):
@@ -187,7 +192,9 @@ class Calls:
 
     def library_call(self, call: Call) -> Source | None:
         """Note a call to anything but the user's code or nkern's."""
-        name, arguments, has_keywords = call.name, call.arguments, bool(call.keywords)
+        name = call.name
+        arguments = call.arguments
+        has_keywords = bool(call.keywords)
         first = arguments[0] if arguments else None
         is_built_in = call.library in ("builtins", "itertools") or call.function is functools.partial
         if is_built_in and name in _BLIND:
@@ -229,7 +236,7 @@ class Calls:
         self.read_whole(arguments)
         return None
 
-    def _outlasts_trace(self, x: Any) -> bool:
+    def _outlasts_trace(self, x: object) -> bool:
         """Return whether a value can be passed again by a check, as the key of a cache."""
         if type(x) is tuple:
             return all(map(self._outlasts_trace, x))
@@ -238,14 +245,15 @@ class Calls:
         is_value = isinstance(x, (*SCALARS, type, np.dtype)) or library_of(type(x)) == "nkern"
         return is_value or self._sources.of(x) is not None
 
-    def _read_by_getters(self, values: Sequence[Any]) -> None:
+    def _read_by_getters(self, values: Sequence[object]) -> None:
         """Note what any `attrgetter` among a call's values would find in the others, as it does for `sorted`."""
         paths = [path for x in values if isinstance(x, operator.attrgetter) for path in x.__reduce__()[1]]
         for source in list(self._sources.within(values, set())) if paths else ():
             for path in paths if is_record(source.value) else ():
                 x = source.value
                 for name in path.split("."):
-                    if (found := self._accesses.load_attribute(x, name)) is None:
+                    found = self._accesses.load_attribute(x, name)
+                    if found is None:
                         break
                     found.use()
                     x = found.value
@@ -256,10 +264,11 @@ class Calls:
         if call.name in ("sort", "partition") and not _is_method(call):
             return
         target = next((x for x in call.arguments if not isinstance(x, np.ufunc)), None)
-        if isinstance(target, np.ndarray) and (holder := self._sources.of(target)) is not None:
+        holder = self._sources.of(target) if isinstance(target, np.ndarray) else None
+        if holder is not None:
             raise self._refusals.array_write(holder)
 
-    def _attribute_call(self, name: str, x: Any, attribute: str, value: Any = MISSING, *_: Any) -> Source | None:
+    def _attribute_call(self, name: str, x: object, attribute: str, value: object = MISSING, *_: Any) -> Source | None:
         if name == "getattr":
             return self._accesses.load_attribute(x, attribute)
         if name == "hasattr":
@@ -272,8 +281,9 @@ class Calls:
             self._accesses.store_attribute(x, attribute, value, is_raw=name.startswith("__"))
         return None
 
-    def _container_call(self, name: str, x: Any, arguments: list[Any], has_keywords: bool) -> Source | None:
-        holder, key = self._sources.of(x), arguments[0] if arguments else None
+    def _container_call(self, name: str, x: object, arguments: list[Any], has_keywords: bool) -> Source | None:
+        holder = self._sources.of(x)
+        key = arguments[0] if arguments else None
         if name in ("extend", "update", "extendleft"):
             self.iterate(key)
         elif name in ("index", "count", "remove", "sort") or isinstance(x, set):
@@ -295,7 +305,8 @@ class Calls:
         elif name == "extend" and isinstance(key, list | tuple):
             self._journal.append(holder, key)
         elif name == "add":
-            if (member := holder.children.get((Access.MEMBER, key))) is not None and holder.before is None:
+            member = holder.children.get((Access.MEMBER, key))
+            if member is not None and holder.before is None:
                 self._journal.append(holder, [] if member.value else arguments)
             elif holder.children or holder.contents is not None:
                 self._journal.rearrange(holder)
@@ -331,7 +342,7 @@ class _Cached(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: tuple[str, ...]
 
-    def __call__(self, function: Callable[..., Any]) -> Any:
+    def __call__(self, function: Callable[..., object]) -> Any:
         count = len(self.arguments) - len(self.keywords)
         token = active.set(None)
         try:
@@ -345,7 +356,7 @@ class _Has(NamedTuple):
 
     name: str
 
-    def __call__(self, x: Any) -> bool:
+    def __call__(self, x: object) -> bool:
         return hasattr(x, self.name)
 
 
@@ -355,11 +366,11 @@ class _Method(NamedTuple):
     name: str
     arguments: tuple[Any, ...]
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: object) -> Any:
         return getattr(x, self.name)(*self.arguments)
 
 
-def _are_plain(values: Sequence[Any]) -> bool:
+def _are_plain(values: Sequence[object]) -> bool:
     return all(_are_plain(x) if type(x) is tuple else isinstance(x, SCALARS) for x in values)
 
 

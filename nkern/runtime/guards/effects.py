@@ -61,10 +61,11 @@ class Write:
     only_counts: bool = True
 
 
-def store(holder: Any, access: Access, key: Any, value: Any) -> None:
+def store(holder: object, access: Access, key: object, value: object) -> None:
     """Set an attribute, item or cell, or delete it if the value is MISSING, and run none of the user's code."""
     if access is Access.CELL:
-        access, key = Access.ATTRIBUTE, "cell_contents"
+        access = Access.ATTRIBUTE
+        key = "cell_contents"
     name = ("__del" if value is MISSING else "__set") + ("item__" if access is Access.ITEM else "attr__")
     methods = (vars(kind).get(name) for kind in type(holder).__mro__)
     method = next(x for x in methods if isinstance(x, types.WrapperDescriptorType))
@@ -97,7 +98,7 @@ def _copy(container: Any) -> Any:
     return dict(container.items()) if isinstance(container, dict) else list(container)
 
 
-def parts_of(x: Any) -> dict[tuple[Access, Any], Any]:
+def parts_of(x: object) -> dict[tuple[Access, Any], Any]:
     """Return what a container or a plain instance holds, by the access that finds it."""
     if isinstance(x, dict):
         return {(Access.ITEM, key): value for key, value in dict.items(x)}
@@ -116,7 +117,11 @@ class Effects:
         self.stores: list[tuple[Callable[..., None], list[Builder]]] = []
 
     def apply(
-        self, outputs: Sequence[Any], captured: Sequence[Any], arguments: Mapping[Any, Any], made: Mapping[int, Any]
+        self,
+        outputs: Sequence[object],
+        captured: Sequence[object],
+        arguments: Mapping[Any, Any],
+        made: Mapping[int, Any],
     ) -> None:
         """Make the stores of a call that has run. It builds those new objects that have not been `made`."""
         values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], dict(made))
@@ -142,7 +147,8 @@ class Journal:
     """
 
     def __init__(self, sources: Sources) -> None:
-        self._sources, self.effects = sources, Effects()
+        self._sources = sources
+        self.effects = Effects()
         self.outputs: list[Any] = []
         self.captured: list[Source] = []
         self.made: dict[int, Any] = {}
@@ -156,7 +162,7 @@ class Journal:
         self._given: list[tuple[Any, dict[tuple[Access, Any], Any]]] = []
         self._undo: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
 
-    def give(self, x: Any, original: Any, path: Path) -> None:
+    def give(self, x: object, original: object, path: Path) -> None:
         """Note what the function is given in place of an argument, or of a part of one."""
         if x is original:
             return
@@ -166,7 +172,7 @@ class Journal:
         for step, part in parts.items():
             self.give(part, fetch(original, *step), (*path, step))
 
-    def written(self, holder: Source, access: Access, key: Any) -> Write | None:
+    def written(self, holder: Source, access: Access, key: object) -> Write | None:
         """Return the stores so far into a place."""
         return self._writes.get((holder, place(access, key)))
 
@@ -174,22 +180,24 @@ class Journal:
         """Return whether a container has been changed other than by storing into its items."""
         return holder in self._changed
 
-    def write(self, holder: Source, access: Access, key: Any, counts: bool) -> Write:
+    def write(self, holder: Source, access: Access, key: object, counts: bool) -> Write:
         """Note a store that is about to be made."""
         if access is Access.ITEM:
             self._keep_contents(holder)
-        if (write := self.written(holder, access, key)) is None:
+        write = self.written(holder, access, key)
+        if write is None:
             write = Write(holder, access, key, _held(holder.value, access, key))
             self._writes[holder, place(access, key)] = write
         write.only_counts &= counts
         return write
 
-    def append(self, holder: Source, items: Sequence[Any]) -> None:
+    def append(self, holder: Source, items: Sequence[object]) -> None:
         """Note that items are about to be added to a set, or to the end of a list or deque."""
         if holder.before is not None and holder not in self._changed:
             self.rearrange(holder)
         self._keep_contents(holder)
-        if (added := self._changed.setdefault(holder, [])) is not None:
+        added = self._changed.setdefault(holder, [])
+        if added is not None:
             added += items
 
     def rearrange(self, holder: Source) -> None:
@@ -202,11 +210,11 @@ class Journal:
         if holder.before is None:
             holder.before = set(holder.value) if isinstance(holder.value, set) else _copy(holder.value)
 
-    def holds_traced(self, x: Any) -> bool:
+    def holds_traced(self, x: object) -> bool:
         """Return whether a value is, or holds, one that exists only at run time."""
         return any(is_traced(y) or id(y) in self._paths for y in self._made_parts(x, set()))
 
-    def _made_parts(self, x: Any, seen: set[int]) -> Iterator[Any]:
+    def _made_parts(self, x: object, seen: set[int]) -> Iterator[Any]:
         yield x
         if not isinstance(x, SCALARS) and id(x) not in seen and self._sources.of(x) is None:
             seen.add(id(x))
@@ -240,7 +248,7 @@ class Journal:
             if is_tied:
                 self._cannot_copy(x)
 
-    def _cannot_copy(self, x: Any) -> None:
+    def _cannot_copy(self, x: object) -> None:
         self.unrepeatable = f"it stores a new {type(x).__name__}"
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
@@ -264,7 +272,7 @@ class Journal:
                 found[id(source.value)].append(source)
         return found
 
-    def _is_read_otherwise(self, write: Write, new: Any) -> bool:
+    def _is_read_otherwise(self, write: Write, new: object) -> bool:
         """Return whether a count was read by another way, as a class's attribute is through an instance."""
         readers = self._readers.get(id(new), ())
         store(write.holder.value, write.access, write.key, write.old)
@@ -274,7 +282,8 @@ class Journal:
 
     def _close_write(self, write: Write) -> None:
         holder, access, key = write.holder.value, write.access, write.key
-        read, new = write.holder.children.get(place(access, key)), _held(holder, access, key)
+        read = write.holder.children.get(place(access, key))
+        new = _held(holder, access, key)
         if write.only_counts and read is not None and read.number is None:
             if isinstance(new, SCALARS) and not read.uses and not self._is_read_otherwise(write, new):
                 return
@@ -284,7 +293,7 @@ class Journal:
         self._undo.append((store, (holder, access, key, write.old)))
         self._add(store, holder, access, key, new)
 
-    def _close_argument(self, x: Any, before: dict[tuple[Access, Any], Any]) -> None:
+    def _close_argument(self, x: object, before: dict[tuple[Access, Any], Any]) -> None:
         after = parts_of(x)
         if isinstance(x, CONTAINERS) and list(after) != list(before):
             self._add(_refill, x, _copy(x))
@@ -296,23 +305,25 @@ class Journal:
     def _add(self, function: Callable[..., None], *arguments: Any) -> None:
         self.effects.stores.append((function, list(map(self._builder, arguments))))
 
-    def _builder(self, x: Any) -> Builder:
+    def _builder(self, x: object) -> Builder:
         """Return what gives the counterpart of `x` in a later call."""
         if isinstance(x, SCALARS) or x is MISSING:
             return lambda _: x
         if id(x) not in self._builders:
             self._builders[id(x)] = x, None
             self._builders[id(x)] = x, self._new_builder(x)
-        if (builder := self._builders[id(x)][1]) is None:
+        builder = self._builders[id(x)][1]
+        if builder is None:
             # It holds itself.
             self._cannot_copy(x)
         return builder or (lambda _: x)
 
-    def _new_builder(self, x: Any) -> Builder:
+    def _new_builder(self, x: object) -> Builder:
         if id(x) in self._paths:
             at = _position(self.effects.arguments, self._paths[id(x)])
             return lambda values: values.arguments[at]
-        if (source := self._sources.of(x)) is not None:
+        source = self._sources.of(x)
+        if source is not None:
             self.captured.append(source)
             at = len(self.captured) - 1
             return lambda values: values.captured[at]
@@ -346,19 +357,19 @@ def _once(key: int, build: Builder) -> Builder:
     return shared
 
 
-def _can_be_remade(x: Any) -> bool:
+def _can_be_remade(x: object) -> bool:
     """Return whether `x` is a plain instance that nothing tells from a copy."""
     return is_record(x) and not any(hasattr(type(x), name) for name in ("__del__", "__getattr__", "__copy__"))
 
 
-def _closed_over(x: Any) -> list[Any]:
+def _closed_over(x: object) -> list[Any]:
     """Return the instance of a method, or what a function's cells hold."""
     if isinstance(x, types.MethodType):
         return [x.__self__]
     return list(map(cell_value, x.__closure__ or ())) if isinstance(x, types.FunctionType) else []
 
 
-def _position(items: list[Any], x: Any) -> int:
+def _position(items: list[Any], x: object) -> int:
     """Return where an object is in a list, having added it if it was not."""
     for at, y in enumerate(items):
         if y is x:

@@ -38,7 +38,8 @@ _thread = _Thread()
 @contextlib.contextmanager
 def reporting(listener: Listener) -> Iterator[None]:
     """Report to a listener within the block."""
-    outer, _thread.listener = _thread.listener, listener
+    outer = _thread.listener
+    _thread.listener = listener
     try:
         if not frames.IS_SUPPORTED:
             listener.unseen = "nkern cannot follow this version of Python"
@@ -54,7 +55,8 @@ def reporting(listener: Listener) -> Iterator[None]:
 
 def unreported(function: Callable[..., _Result], *arguments: Any) -> _Result:
     """Make a call whose code is no part of the traced function. Python 3.11 then runs it at its full speed."""
-    listener, hook = _thread.listener, sys.gettrace()
+    listener = _thread.listener
+    hook = sys.gettrace()
     ours = getattr(hook, "__self__", None)
     is_paused = isinstance(ours, _TraceHook) and ours.other is None
     _thread.listener = None
@@ -72,7 +74,8 @@ class _TraceHook:
     """Python 3.11 has one hook for each thread, so this passes every event on to the `other` that it replaces."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self.open_frames = listener, 0
+        self._listener = listener
+        self.open_frames = 0
         self.other: Any = sys.gettrace()
 
     def __enter__(self) -> None:
@@ -93,12 +96,14 @@ class _TraceHook:
             sys.settrace(self.on_call)
         return result
 
-    def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         other = None if self.other is None else self.pass_on(self.other, frame, event, argument)
-        if not is_followed(frame.f_globals) or (listener := _thread.listener) is None:
+        listener = _thread.listener if is_followed(frame.f_globals) else None
+        if listener is None:
             return other
         listener.enter(frame)
-        if (step := listener.steps.get(frame)) is None:
+        step = listener.steps.get(frame)
+        if step is None:
             return other
         self.open_frames += 1
         frame.f_trace_opcodes = True
@@ -109,7 +114,9 @@ class _FrameHook:
     """Takes one frame's events in Python 3.11."""
 
     def __init__(self, hook: _TraceHook, step: Callable[[int], None], other: Any) -> None:
-        self._hook, self._step, self._other = hook, step, other
+        self._hook = hook
+        self._step = step
+        self._other = other
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "opcode":
@@ -121,7 +128,8 @@ class _FrameHook:
             return self.on_event
         # A generator may be resumed after the trace.
         self._hook.open_frames -= 1
-        frame.f_trace, frame.f_trace_opcodes = self._other, False
+        frame.f_trace = self._other
+        frame.f_trace_opcodes = False
         return None
 
 
@@ -133,7 +141,8 @@ class _Monitor:
 
     def __init__(self) -> None:
         self._api: Any = getattr(sys, "monitoring", None)
-        self._lock, self._users = threading.RLock(), 0
+        self._lock = threading.RLock()
+        self._users = 0
         self._tool: int | None = None
         self._codes: dict[int, CodeType] = {}
 
@@ -173,7 +182,8 @@ class _Monitor:
         frame = sys._getframe(1)
         if not is_followed(frame.f_globals):
             return self._api.DISABLE
-        if (listener := _thread.listener) is not None:
+        listener = _thread.listener
+        if listener is not None:
             listener.enter(frame)
             if frame in listener.steps and id(code) not in self._codes:
                 self._api.set_local_events(self._tool, code, self._api.events.INSTRUCTION)
@@ -181,7 +191,9 @@ class _Monitor:
         return None
 
     def _on_instruction(self, _: CodeType, offset: int) -> None:
-        if (listener := _thread.listener) is not None and (step := listener.steps.get(sys._getframe(1))):
+        listener = _thread.listener
+        step = None if listener is None else listener.steps.get(sys._getframe(1))
+        if step is not None:
             step(offset)
 
 

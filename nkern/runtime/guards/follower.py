@@ -82,7 +82,8 @@ class Follower:
         handler = self._handlers.get(instruction.name)
         if handler is None and not self.afterwards and not self.texts:
             return
-        afterwards, self.afterwards = self.afterwards, []
+        afterwards = self.afterwards
+        self.afterwards = []
         # After an exception the result is not there.
         if instruction.position == self._last + 1:
             for finish in afterwards:
@@ -160,7 +161,7 @@ class Follower:
         self.fix(x)
         return x.example
 
-    def counts_up(self, instruction: Instruction, holder: Source | None, key: Any) -> bool:
+    def counts_up(self, instruction: Instruction, holder: Source | None, key: object) -> bool:
         """Return whether a store only adds to what was loaded from the same place, which is then no use of it."""
         source = self._counts.pop(instruction.position, None)
         if source is None or source.parent is not holder or not (source.key is key or source.key == key):
@@ -168,7 +169,7 @@ class Follower:
         source.uses -= 1
         return True
 
-    def give_numbers_within(self, stack: Stack, start: int, read: Sequence[Any]) -> None:
+    def give_numbers_within(self, stack: Stack, start: int, read: Sequence[object]) -> None:
         """Make run-time numbers of those in a container that is only read, such as an optimizer's count of steps."""
         for at in range(start, len(stack)):
             x = stack[at]
@@ -189,7 +190,7 @@ class Follower:
             return tuple(map(self._example, x))
         return x.example if self.trace.is_captured_number(x) else x
 
-    def give_to_nkern(self, values: Sequence[Any]) -> None:
+    def give_to_nkern(self, values: Sequence[object]) -> None:
         """Note the operands of one of our own calls."""
         self.callee = "nkern"
         self.findings.last_operands = values

@@ -53,7 +53,8 @@ class Bytecode:
         self.variables += code.co_freevars
         self.instructions: list[Instruction] = []
         self.at: dict[int, Instruction] = {}
-        depths, prefix = stack_depths(code), None
+        depths = stack_depths(code)
+        prefix = None
         for x in dis.get_instructions(code):
             if x.opname == "EXTENDED_ARG":
                 prefix = x.offset if prefix is None else prefix
@@ -96,7 +97,8 @@ class Slots:
     """The variables and the stack of a frame, which must be stopped at an event of the interpreter."""
 
     def __init__(self, frame: FrameType, bytecode: Bytecode) -> None:
-        self._base, start = len(bytecode.variables), _data_of(frame)
+        self._base = len(bytecode.variables)
+        start = _data_of(frame)
         function_at, variables_at = _layout()
         count = self._base + frame.f_code.co_stacksize
         self._words = (ctypes.c_size_t * count).from_address(start + _WORD * variables_at)
@@ -110,9 +112,10 @@ class Slots:
         """Return the stack, from its bottom."""
         return list(map(_object, self._words[self._base : self._base + depth]))
 
-    def replace(self, index: int, value: Any) -> None:
+    def replace(self, index: int, value: object) -> None:
         """Put another object on the stack, at an index from its bottom."""
-        old, new = self._words[self._base + index], id(value)
+        old = self._words[self._base + index]
+        new = id(value)
         if VERSION >= (3, 14) and sys.getrefcount(value) >= _IMMORTAL:
             new |= _UNCOUNTED
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -35,7 +35,7 @@ _CODE = (types.FunctionType, types.BuiltinFunctionType, types.CodeType, types.Mo
 _SMALL_BYTES = 2**14
 
 
-def is_equal(x: Any, old: Any) -> bool:
+def is_equal(x: object, old: object) -> bool:
     """Return whether no function could tell a value from an earlier one."""
     try:
         return type(x) is type(old) and bool(exact_key(x) == exact_key(old))
@@ -78,7 +78,8 @@ class Guard:
         statics: Sequence[Source],
         conditions: Sequence[tuple[Number, bool]],
     ) -> None:
-        writer, inputs = _Writer(sources), set(wanted)
+        writer = _Writer(sources)
+        inputs = set(wanted)
         self.statics = [at for at, x in enumerate(statics) if x.is_static and x.children and x not in statics[:at]]
         # A parameter hides the constant that is its default.
         parameters = ", ".join("{0}={0}".format(writer.constant(statics[at].value)) for at in self.statics)
@@ -88,7 +89,8 @@ class Guard:
         for number, is_value in conditions:
             writer.condition(number, is_value)
         found = "".join(f"{writer.variable(source)}, " for source in wanted)
-        self._lines, self._constants = writer.lines, writer.constants
+        self._lines = writer.lines
+        self._constants = writer.constants
         body = "".join(f"        {line}\n" for line, _ in writer.lines)
         # A value that is gone, or of another kind, makes a line raise.
         text = f"def check({parameters}):\n    try:\n{body}        return ({found})\n"
@@ -123,7 +125,7 @@ class _Writer:
         self._numbers = {x.number.index: (x, x.name) for x in sources if x.number is not None}
         self._computed: dict[int, tuple[str, str]] = {}
 
-    def constant(self, x: Any) -> str:
+    def constant(self, x: object) -> str:
         name = self._names.setdefault(id(x), f"c{len(self._names)}")
         self.constants[name] = x
         return name
@@ -142,13 +144,15 @@ class _Writer:
         return self._variables[source]
 
     def _expression(self, source: Source, parent: Source) -> str:
-        holder, access = self.variable(parent), source.access
+        holder = self.variable(parent)
+        access = source.access
         # Where a value is expected, Python's own syntax is several times quicker than a call.
         if source.value is not MISSING:
             is_method = access is Access.OWN and type(source.value) in (types.FunctionType, property)
             if (access is Access.ATTRIBUTE or is_method) and _is_name(source.key):
                 return f"{holder}.{source.key}"
-            if access is Access.ITEM and (module := _module_of(parent)) is not None and _is_name(source.key):
+            module = _module_of(parent) if access is Access.ITEM else None
+            if module is not None and _is_name(source.key):
                 return f"{self.constant(module)}.{source.key}"
             if access is Access.ITEM and type(parent.value) in (dict, list, tuple, np.ndarray):
                 return f"{holder}[{self.constant(source.key)}]"
@@ -184,7 +188,8 @@ class _Writer:
                 self.require(f"len(set(map(id, ({variables})))) == {len(found)}", name)
 
     def _identity_test(self, source: Source) -> str:
-        x, variable = source.value, self.variable(source)
+        x = source.value
+        variable = self.variable(source)
         if source.first is not None:
             return f"{variable} is {self.variable(source.first)}"
         is_replaceable = (
@@ -237,7 +242,8 @@ class _Writer:
         if number.index not in self._computed:
             function, operands = number.tape.entries[number.index]
             parts = [self._number(x) if type(x) is Number else (self.constant(x), "") for x in operands]
-            variable, name = f"n{number.index}", next(name for _, name in parts if name)
+            variable = f"n{number.index}"
+            name = next(name for _, name in parts if name)
             self.lines.append((f"{variable} = {self.constant(function)}({', '.join(x for x, _ in parts)})", name))
             self._computed[number.index] = variable, name
         return self._computed[number.index]
@@ -265,7 +271,7 @@ def _are_defaults(source: Source) -> bool:
     return source.access is Access.ATTRIBUTE and source.key in ("__defaults__", "__kwdefaults__")
 
 
-def _is_name(key: Any) -> bool:
+def _is_name(key: object) -> bool:
     return type(key) is str and key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
 
 

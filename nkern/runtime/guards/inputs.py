@@ -55,7 +55,7 @@ class History:
             self.varying |= varying
 
 
-def is_number(x: Any) -> bool:
+def is_number(x: object) -> bool:
     """Return whether `x` could be a run-time number."""
     is_numpys = isinstance(x, np.integer | np.floating) and x.dtype in dtypes.SUPPORTED
     return is_numpys or (type(x) in (int, float) and not is_wide(x))
@@ -68,8 +68,9 @@ class CapturingTrace(Trace):
         conditions: run-time numbers whose values the function needed after all, with True; or only their types.
     """
 
-    def __init__(self, leaves: Sequence[Any], is_local: bool, sources: Sources, history: History) -> None:
-        self._sources, self._history = sources, history
+    def __init__(self, leaves: Sequence[object], is_local: bool, sources: Sources, history: History) -> None:
+        self._sources = sources
+        self._history = history
         self._positions: dict[Source, int] = {}
         # For each entry of the tape, the captured numbers that it is made of, with None for an argument.
         self._origins: list[frozenset[Source | None]] = []
@@ -77,7 +78,7 @@ class CapturingTrace(Trace):
         super().__init__(leaves, is_local)
 
     def call_many(
-        self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]
+        self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
     ) -> tuple[Tensor, ...]:
         """Any code of the user's that an op runs, as `map_shards` does, is run again at each call."""
         return events.unreported(super().call_many, name, function, operands, static)
@@ -92,7 +93,8 @@ class CapturingTrace(Trace):
         x = source.value
         if is_key(x):
             bits = self._sources.child(source, Access.ATTRIBUTE, "bits")
-            return x if (number := self.loaded(bits)) is bits.value else dataclasses.replace(x, bits=number)
+            number = self.loaded(bits)
+            return x if number is bits.value else dataclasses.replace(x, bits=number)
         if source.number is None and self._history.has_changed(source):
             source.number = self.graph.tape.argument(self._add_leaf(source, x), x)
             if self._history.is_shared:
@@ -119,7 +121,7 @@ class CapturingTrace(Trace):
                 child.use()
         return dict(zip(x, items, strict=True)) if type(x) is dict else type(x)(items)
 
-    def origins(self, x: Any) -> frozenset[Source | None]:
+    def origins(self, x: object) -> frozenset[Source | None]:
         """Return what a run-time number is made of: the sources of captured numbers, and None for any argument."""
         if type(x) is not Number or x.tape is not self.graph.tape or not self._positions:
             return frozenset()
@@ -129,12 +131,12 @@ class CapturingTrace(Trace):
             self._origins.append(frozenset([added.get(operands[0])]) if function is None else frozenset().union(*parts))
         return self._origins[x.index]
 
-    def is_captured_number(self, x: Any) -> bool:
+    def is_captured_number(self, x: object) -> bool:
         """Return whether `x` is a run-time number where the plain function would have a known one."""
         origins = self.origins(x)
         return bool(origins) and None not in origins
 
-    def _add_leaf(self, source: Source, x: Any) -> int:
+    def _add_leaf(self, source: Source, x: object) -> int:
         if source not in self._positions:
             self._positions[source] = len(self.leaves)
             self.leaves.append(x)
@@ -142,7 +144,7 @@ class CapturingTrace(Trace):
             self.initial.append(None)
         return self._positions[source]
 
-    def _operand(self, x: Any, placement: Placement | None) -> Value:
+    def _operand(self, x: object, placement: Placement | None) -> Value:
         source = self._sources.of(x)
         if source is None or not ((type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED) or is_cupy_array(x)):
             return super()._operand(x, placement)
@@ -151,8 +153,11 @@ class CapturingTrace(Trace):
         return self._host(Leaf(self._add_leaf(source, array)), array, placement)
 
 
-def note_values_read(x: Any) -> None:
+def note_values_read(x: object) -> None:
     """Note that an array's values shape the plan. One that is also an operand would be taken for no more than that."""
     trace = active.get()
-    if isinstance(trace, CapturingTrace) and (source := trace._sources.of(x)) is not None:
+    if not isinstance(trace, CapturingTrace):
+        return
+    source = trace._sources.of(x)
+    if source is not None:
         trace._sources.read_values(source)

@@ -36,13 +36,13 @@ _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _read_positions: "weakref.WeakKeyDictionary[Any, Sequence[int]]" = weakref.WeakKeyDictionary()
 
 
-def passes_on(wrapper: Any, *, reads: Sequence[int] = ()) -> None:
+def passes_on(wrapper: object, *, reads: Sequence[int] = ()) -> None:
     """Declare that a wrapper of the user's function looks into no arguments but those at some positions."""
     if all(at >= 0 for at in reads):
         _read_positions[wrapper] = reads
 
 
-def arguments_read(function: Any, arguments: Sequence[Any]) -> Sequence[Any]:
+def arguments_read(function: object, arguments: Sequence[object]) -> Sequence[Any]:
     """Return those of its arguments that a function of nkern may look into."""
     if not isinstance(function, types.FunctionType) or function not in _read_positions:
         return arguments
@@ -64,7 +64,7 @@ def is_apart(namespace: Mapping[str, Any]) -> bool:
     return _library(namespace.get("__name__")) in _APART
 
 
-def library_of(x: Any) -> str | None:
+def library_of(x: object) -> str | None:
     """Return the library that a function, class or module belongs to, or None if it is the user's."""
     if isinstance(x, types.FunctionType):
         return _library(x.__globals__.get("__name__"))
@@ -78,13 +78,13 @@ def library_of(x: Any) -> str | None:
     return _library(module) or str(module).partition(".")[0]
 
 
-def is_users(x: Any) -> bool:
+def is_users(x: object) -> bool:
     """Return whether a class or module is the user's own, and so may be changed."""
     name = x.__name__ if isinstance(x, types.ModuleType) else x.__module__
     return library_of(x) is None and not is_standard({"__name__": name})
 
 
-def is_logger(x: Any) -> bool:
+def is_logger(x: object) -> bool:
     """Return whether `x` is a function whose arguments end in a log, and nowhere else."""
     if isinstance(x, types.MethodType):
         x = x.__func__

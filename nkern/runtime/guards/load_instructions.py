@@ -57,7 +57,8 @@ def _load_inherited(follower: Follower, instruction: Instruction, stack: Stack) 
 
 @handlers.of("STORE_ATTR", "DELETE_ATTR")
 def _store_attribute(follower: Follower, instruction: Instruction, stack: Stack) -> None:
-    x, name = stack[-1], instruction.value
+    x = stack[-1]
+    name = instruction.value
     # The user's own `__setattr__` may do anything with the sum.
     holder = None if has_users_method(x, "__setattr__") else follower.accesses.holder_of_attributes(x)
     counts = follower.counts_up(instruction, holder, name)
@@ -114,7 +115,7 @@ def _make_cell(follower: Follower, instruction: Instruction, stack: Stack) -> No
     follower.afterwards.append(lambda _: follower.findings.made(follower.slots.variable(instruction.arg)))
 
 
-def _store(follower: Follower, instruction: Instruction, holder: Source, access: Access, key: Any) -> None:
+def _store(follower: Follower, instruction: Instruction, holder: Source, access: Access, key: object) -> None:
     follower.findings.journal.write(holder, access, key, follower.counts_up(instruction, holder, key))
 
 

@@ -43,7 +43,7 @@ class Observer(Findings):
         self._bytecodes: dict[int, Bytecode] = {}
         self._entered: set[types.FunctionType] = set()
 
-    def run(self, function: Callable[..., Any], arguments: Mapping[Name, Any]) -> tuple[list[Any], Any]:
+    def run(self, function: Callable[..., object], arguments: Mapping[Name, Any]) -> tuple[list[Any], Any]:
         """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may."""
         args, kwargs = self._signature.arguments(self.trace.stand_ins)
         self.sources.root(function, getattr(function, "__name__", "self"))
@@ -143,7 +143,7 @@ class Observer(Findings):
         if function.__kwdefaults__:
             self.sources.read_items(self.sources.child(source, Access.ATTRIBUTE, "__kwdefaults__", name).value)
 
-    def _read_method(self, function: types.FunctionType, first: Any) -> None:
+    def _read_method(self, function: types.FunctionType, first: object) -> None:
         """Operators and `super` find a method with no instruction that names it."""
         instance = first.cell_contents if isinstance(first, types.CellType) else first
         for owner in type(instance).__mro__ if is_record(instance) else ():

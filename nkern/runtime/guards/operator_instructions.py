@@ -127,7 +127,8 @@ def _operate_on_one(follower: Follower, instruction: Instruction, stack: Stack) 
 def format_text(follower: Follower, instruction: Instruction, stack: Stack) -> None:
     """Note the making of a text. Its values count as used only if the text is."""
     start = follower.bytecode.instructions[instruction.position + 1].depth - 1
-    uses, follower.formatted = follower.formatted, []
+    uses = follower.formatted
+    follower.formatted = []
     # The right side of `%` may be a tuple of values.
     parts = [y for x in stack[start:] for y in (x if type(x) is tuple and not follower.sources.of(x) else [x])]
     for x in parts:

@@ -1,7 +1,6 @@
 """Recognises the idioms whose reads are no part of a function's result: counting and logging."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from nkern.runtime.guards.frames import NULL, VERSION, Bytecode, Instruction
 from nkern.runtime.guards.libraries import is_logger
@@ -38,7 +37,7 @@ def _only_moves(x: Instruction, depth: int) -> bool:
     return x.name == "SWAP" or _pushes(x) or (x.name == "LOAD_ATTR" and x.depth > depth)
 
 
-def is_logging(stack: Sequence[Any]) -> bool:
+def is_logging(stack: Sequence[object]) -> bool:
     """Return whether a frame is working out the arguments of a call that only logs them."""
     for at, x in enumerate(stack):
         if callable(x) and is_logger(x):
@@ -49,5 +48,5 @@ def is_logging(stack: Sequence[Any]) -> bool:
     return False
 
 
-def _is_method_of(function: Any, following: Sequence[Any]) -> bool:
+def _is_method_of(function: object, following: Sequence[object]) -> bool:
     return any(getattr(type(x), getattr(function, "__name__", ""), None) is function for x in following)

@@ -31,14 +31,16 @@ class Refusals:
     """
 
     def __init__(self, name: str, sources: Sources) -> None:
-        self._name, self._sources = name, sources
+        self._name = name
+        self._sources = sources
         self._seeded: set[int | str] = set()
         self.error: TracingError | None = None
 
     def refuse(self, deed: str, fix: str, line: str = "") -> TracingError:
         """Return the error to raise."""
         self.error = TracingError(f"it {deed}, which would happen only when it is traced, not at each call.", fix)
-        self.error.op, self.error.line = self._name, line or user_line()
+        self.error.op = self._name
+        self.error.line = line or user_line()
         return self.error
 
     def array_write(self, source: Source, line: str = "") -> TracingError:
@@ -46,7 +48,7 @@ class Refusals:
         fix = "Pass the array as an argument, or keep that state in a tensor."
         return self.refuse(f"writes into the captured array {source.name}", fix, line)
 
-    def check_call(self, library: str | None, name: str, arguments: Sequence[Any]) -> None:
+    def check_call(self, library: str | None, name: str, arguments: Sequence[object]) -> None:
         """Refuse a draw or a collective. A method's arguments start with its instance."""
         first = arguments[0] if arguments else None
         if name in _SEEDERS and library in ("numpy", "random", "_random", "torch"):
@@ -65,7 +67,8 @@ class Refusals:
                 self._check_draw(x)
         if _communicates(first, name):
             raise self.refuse(f"calls {name} on plain values", _COLLECTIVE_FIX)
-        if isinstance(first, io.IOBase) and name in _FILE_READERS and (source := self._sources.of(first)):
+        source = self._sources.of(first) if isinstance(first, io.IOBase) and name in _FILE_READERS else None
+        if source is not None:
             raise self.refuse(f"reads on in the file {source.name}", "Read it outside, and pass the values in.")
         if library in ("queue", "_queue", "multiprocessing") and name in ("get", "get_nowait", "recv"):
             raise self.refuse("takes from a queue", "Take the item outside, and pass it in.")
@@ -83,13 +86,14 @@ class Refusals:
             if before.get(library, state) != state and library not in self._seeded:
                 raise self.refuse(f"draws from the global generator of {library}", _DRAW_FIX)
 
-    def _identity(self, generator: Any) -> int | str:
+    def _identity(self, generator: object) -> int | str:
         if generator is getattr(np.random.random, "__self__", None):
             return "numpy"
         return "random" if generator is getattr(random.random, "__self__", None) else id(generator)
 
-    def _check_draw(self, generator: Any) -> None:
-        identity, source = self._identity(generator), self._sources.of(generator)
+    def _check_draw(self, generator: object) -> None:
+        identity = self._identity(generator)
+        source = self._sources.of(generator)
         if identity in self._seeded:
             return
         if isinstance(identity, str):
@@ -102,12 +106,13 @@ def global_states() -> dict[str, Any]:
     """Return the state of each library's global generator."""
     _, words, *rest = np.random.get_state()
     states: dict[str, Any] = {"numpy": (np.asarray(words).tobytes(), rest)}
-    if (torch := sys.modules.get("torch")) is not None:
+    torch = sys.modules.get("torch")
+    if torch is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
     return states
 
 
-def is_generator(x: Any) -> bool:
+def is_generator(x: object) -> bool:
     """Return whether `x` is a generator of random numbers, which a draw changes."""
     if isinstance(x, random.Random):
         return True
@@ -117,7 +122,7 @@ def is_generator(x: Any) -> bool:
     return kind.__name__ == "Generator" and library_of(kind) == "torch"
 
 
-def _communicates(x: Any, method: str) -> bool:
+def _communicates(x: object, method: str) -> bool:
     kind = type(x)
     if kind.__module__ == "nkern.comm.group":
         return not method.startswith("_") and hasattr(kind, method)

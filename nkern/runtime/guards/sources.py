@@ -77,12 +77,12 @@ def fetch(parent: Any, access: Access, key: Any) -> Any:
     return key in parent
 
 
-def is_traced(x: Any) -> bool:
+def is_traced(x: object) -> bool:
     """Return whether `x` stands for a value that exists only at run time."""
     return type(x) is Number or (type(x) is Tensor and x._value is not None)
 
 
-def is_record(x: Any) -> bool:
+def is_record(x: object) -> bool:
     """Return whether `x` is an instance whose attributes no library reads, so that any other of its class would do."""
     kind = type(x)
     if kind is types.SimpleNamespace:
@@ -92,12 +92,12 @@ def is_record(x: Any) -> bool:
     return is_users and not isinstance(x, SCALARS) and all(library_of(base) in _PLAIN_BASES for base in kind.__mro__)
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: object) -> bool:
     """Return whether `x` is a key of `nk.random`, whose module imports this one."""
     return type(x).__module__ == "nkern.random"
 
 
-def host_array(x: Any) -> Any:
+def host_array(x: object) -> Any:
     """Return the values of any library's array as NumPy's, or None if `x` is no array."""
     if isinstance(x, np.ndarray | bytearray | memoryview) or type(x).__module__ == "array":
         return np.asarray(x)
@@ -155,7 +155,7 @@ class Source:
                 child.use()
 
 
-def place(access: Access, key: Any) -> Hashable:
+def place(access: Access, key: object) -> Hashable:
     """Return what tells one of a parent's children from the others. An array's index may not be hashable."""
     is_index = type(key) is slice or (type(key) is tuple and slice in map(type, key))
     return access, repr(key) if is_index else key
@@ -168,7 +168,7 @@ class Sources:
         self.all: list[Source] = []
         self._known: dict[int, Source] = {}
 
-    def of(self, x: Any) -> Source | None:
+    def of(self, x: object) -> Source | None:
         """Return the source of an object, unless the function made it. Scalars are shared, so they have none."""
         return self._known.get(id(x))
 
@@ -177,14 +177,15 @@ class Sources:
         for source in self.all:
             source.children.clear()
 
-    def root(self, x: Any, name: str) -> Source:
+    def root(self, x: object, name: str) -> Source:
         """Return the source of an object, which is itself if no other way to it is known."""
         return self.of(x) or self._add(Source(None, Access.ROOT, x, x, name, id(x)))
 
-    def child(self, parent: Source, access: Access, key: Any, name: str = "") -> Source:
+    def child(self, parent: Source, access: Access, key: object, name: str = "") -> Source:
         """Return the source of what an access gave when the function was called."""
         where = place(access, key)
-        if (known := parent.children.get(where)) is not None:
+        known = parent.children.get(where)
+        if known is not None:
             return known
         is_changed = parent.before is not None and access in (Access.ITEM, Access.MEMBER)
         value = fetch(parent.before if is_changed else parent.value, access, key)
@@ -197,7 +198,8 @@ class Sources:
         self.all.append(source)
         if x is MISSING or isinstance(x, SCALARS) or is_traced(x):
             return source
-        if (first := self._known.setdefault(id(x), source)) is not source:
+        first = self._known.setdefault(id(x), source)
+        if first is not source:
             source.first = first
         elif isinstance(x, types.MethodType):
             self.child(source, Access.ATTRIBUTE, "__func__", source.name)
@@ -215,9 +217,10 @@ class Sources:
                 self.root(inner, getattr(inner, "__name__", source.name))
         return source
 
-    def read_items(self, x: Any) -> list[Any]:
+    def read_items(self, x: object) -> list[Any]:
         """Note that a container was iterated over, and return those of its items that may hold more."""
-        if (source := self.of(x)) is not None:
+        source = self.of(x)
+        if source is not None:
             for child in self.item_sources(source):
                 child.use()
         return [y for y in _values(x) if not isinstance(y, SCALARS)]
@@ -226,7 +229,8 @@ class Sources:
         """Note a container's keys or length, and return its items' sources. One that is compared whole has none."""
         x = source.value
         if source.keys is None and source.contents is None:
-            entry, is_set = x if source.before is None else source.before, isinstance(x, set | frozenset)
+            entry = x if source.before is None else source.before
+            is_set = isinstance(x, set | frozenset)
             # The check of a set or of keys is one of identity, so these need no way to find them.
             for key in keys_of(entry) if isinstance(x, dict) else entry if is_set else ():
                 if not isinstance(key, SCALARS):
@@ -237,7 +241,7 @@ class Sources:
                 source.keys = keys_of(entry) if isinstance(x, dict) else range(len(entry))
         return [self.child(source, Access.ITEM, key) for key in source.keys or ()]
 
-    def within(self, x: Any, seen: set[int]) -> Iterator[Source]:
+    def within(self, x: object, seen: set[int]) -> Iterator[Source]:
         """Note that a library was given `x`, and yield the source of each object in it that is no container."""
         if isinstance(x, SCALARS) or type(x) in (Tensor, Number) or id(x) in seen:
             return
@@ -259,14 +263,16 @@ class Sources:
         source.line = user_line()
         if source.contents is not None:
             return
-        if (array := host_array(source.value)) is not None:
+        array = host_array(source.value)
+        if array is not None:
             source.contents = array.copy()
         else:
             source.is_pinned = True
 
     def read_attributes(self, source: Source) -> None:
         """Note that a library may have read any attribute of an instance, and of the instances that it holds."""
-        waiting, seen = [source], {id(source.value)}
+        waiting = [source]
+        seen = {id(source.value)}
         for holder in waiting:
             for name in attributes_of(holder.value):
                 child = self.child(holder, Access.ATTRIBUTE, name)
@@ -277,7 +283,7 @@ class Sources:
                         waiting.append(inner)
 
 
-def attributes_of(x: Any) -> dict[str, Any]:
+def attributes_of(x: object) -> dict[str, Any]:
     """Return what an instance holds in its dict and its slots."""
     try:
         state: Any = object.__getstate__(x)
@@ -287,7 +293,7 @@ def attributes_of(x: Any) -> dict[str, Any]:
     return {name: value for part in parts if part for name, value in part.items()}
 
 
-def flat(container: Any) -> Any:
+def flat(container: object) -> Any:
     """Return a copy of a container's contents that can be compared with a later one."""
     if isinstance(container, set | frozenset):
         return set(container)
@@ -307,7 +313,7 @@ def _values(container: Any) -> list[Any]:
     return [item(container, key) for key in keys_of(container)] if isinstance(container, dict) else list(container)
 
 
-def _wrapped_by(x: Any) -> list[Any]:
+def _wrapped_by(x: object) -> list[Any]:
     """Return what a library's wrapper, such as the result of `nk.grad`, may pass to the user's code."""
     if not isinstance(x, types.FunctionType):
         found = [inspect.getattr_static(x, "__wrapped__", None)]
@@ -318,7 +324,7 @@ def _wrapped_by(x: Any) -> list[Any]:
     return [y for y in found if callable(y) and not isinstance(y, type)]
 
 
-def _name(parent: Source, access: Access, key: Any) -> str:
+def _name(parent: Source, access: Access, key: object) -> str:
     if access is Access.ITEM:
         return f"{parent.name}[{key!r:.40}]"
     if access is Access.CALL:

@@ -25,7 +25,7 @@ class Texts:
     def __bool__(self) -> bool:
         return bool(self._uses)
 
-    def made(self, text: str, parts: Sequence[Any], uses: Iterable[Use] = ()) -> None:
+    def made(self, text: str, parts: Sequence[object], uses: Iterable[Use] = ()) -> None:
         """Note a string that was made of some parts, and of values that would have these uses."""
         found = [*uses, *(use for x in (text, *parts) if id(x) in self._uses for use in self._uses[id(x)][1])]
         if found:
@@ -42,7 +42,8 @@ class Texts:
 
 def operand_count(bytecode: Bytecode, instruction: Instruction) -> int:
     """Return how many values at the top of the stack an instruction may look at, without following them."""
-    name, following = instruction.name, bytecode.instructions[instruction.position + 1 : instruction.position + 2]
+    name = instruction.name
+    following = bytecode.instructions[instruction.position + 1 : instruction.position + 2]
     if name in _CARRYING or (name.startswith("LOAD_") and name not in ("LOAD_ATTR", "LOAD_METHOD")):
         return 0
     depth = following[0].depth if following else 0

@@ -17,6 +17,8 @@ from nkern.runtime.signatures import Signature
 from nkern.runtime.tracing import plain_array
 
 if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
     from nkern.runtime.program import Program
 
 _MOST_VERSIONS = 32
@@ -36,7 +38,12 @@ class Version:
     """
 
     def __init__(
-        self, program: "Program", structure: Any, observer: Observer, signature: Signature, inputs: Sequence[Source]
+        self,
+        program: "Program",
+        structure: "PyTreeSpec",
+        observer: Observer,
+        signature: Signature,
+        inputs: Sequence[Source],
     ) -> None:
         sources, journal = observer.sources.all, observer.journal
         self.program = program
@@ -60,7 +67,7 @@ class Version:
         self._distinct = len(set(map(id, itertools.compress(values, self._have_memory))))
         self._key = call_key(None, (), self.inputs(values))
 
-    def inputs(self, values: Sequence[Any]) -> list[Any]:
+    def inputs(self, values: Sequence[object]) -> list[Any]:
         """Return the program's captured leaves, given the values that the guard found."""
         inputs = list(values[: self._count])
         for at in self._gpu_arrays:
@@ -101,7 +108,7 @@ class Call(NamedTuple):
         return version.structure.unflatten(outputs[:count])
 
 
-def first_call(program: "Program", structure: Any, observer: Observer, signature: Signature) -> Call:
+def first_call(program: "Program", structure: "PyTreeSpec", observer: Observer, signature: Signature) -> Call:
     """Return the call that a function has just been traced for."""
     inputs = observer.trace.input_sources(len(signature.leaves))
     version = Version(program, structure, observer, signature, inputs)
@@ -124,7 +131,8 @@ class Versions:
     def match(self, signature: Signature) -> Call | None:
         """Return the call, if a version can make it."""
         for version in self._kept:
-            if (call := version.match(signature)) is not None:
+            call = version.match(signature)
+            if call is not None:
                 return call
         return None
 

@@ -1,33 +1,13 @@
 """Captured state is followed for every kind of caller: static arguments, shortcuts, transforms, ranks and Numba."""
 
-import argparse
-import collections
-import contextvars
-import copy
-import dataclasses
-import dis
-import enum
-import functools
-import itertools
-import logging
-import math
-import operator
-import os
-import random
-import sys
-import threading
-import types
-import warnings
 import weakref
 
 import numpy as np
 import pytest
-from captured import HEADER, NAMES, Script
+from captured import Script
 
 import nkern as nk
-from nkern import comm, kernels
-from nkern.runtime.guards import frames
-from nkern.runtime.guards.texts import Texts
+from nkern import kernels
 
 
 def test_a_static_argument_may_be_mutable():

@@ -1,34 +1,7 @@
 """`jit` gives what the plain function would, after what it captures has changed."""
 
-import argparse
-import collections
-import contextvars
-import copy
-import dataclasses
-import dis
-import enum
-import functools
-import itertools
-import logging
-import math
-import operator
-import os
-import random
-import sys
-import threading
-import types
-import warnings
-import weakref
-
-import numpy as np
 import pytest
-from captured import HEADER, NAMES, Script
-
-import nkern as nk
-from nkern import comm, kernels
-from nkern.runtime.guards import frames
-from nkern.runtime.guards.texts import Texts
-
+from captured import Script
 
 # A program, and then statements that each change its result.
 CHANGES = {

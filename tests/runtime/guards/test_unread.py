@@ -1,34 +1,7 @@
 """A change to what a function did not read has it traced no more often."""
 
-import argparse
-import collections
-import contextvars
-import copy
-import dataclasses
-import dis
-import enum
-import functools
-import itertools
-import logging
-import math
-import operator
-import os
-import random
-import sys
-import threading
-import types
-import warnings
-import weakref
-
-import numpy as np
 import pytest
-from captured import HEADER, NAMES, Script
-
-import nkern as nk
-from nkern import comm, kernels
-from nkern.runtime.guards import frames
-from nkern.runtime.guards.texts import Texts
-
+from captured import Script
 
 # A program, what is done between its calls, and how many traces it may take.
 UNREAD = {
