@@ -244,7 +244,7 @@ from .api.gradients import custom_gradient, grad, mixed_precision, recompute, st
 from .api.histograms import bincount, histogram, segment_sum
 from .api.inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
 from .api.jit import jit
-from .api.pieces import from_local, map_shards
+from .api.local_shards import from_local, map_shards
 from .api.stopping import should_stop
 from .infer.errors import (
     ArgumentError,

@@ -1,22 +1,20 @@
 """The public functions of each element, with NumPy's promotion. Python scalars and run-time numbers mix in."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.dtypes import DType
 from nkern.infer.errors import ArgumentError, DTypeError, ShapeError
+from nkern.infer.functions.marks import takes
 from nkern.infer.functions.registry import Composite, Declaration, RunTimeFloat, declaration_of, function
-from nkern.infer.ir.builtin import Box
+from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import is_wide
 from nkern.infer.ir.scalar import SCALAR_OPS
-from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import SBPLike
-from nkern.infer.primitives import calls, promotion, scalar_ops, shards
+from nkern.infer.primitives import calls, promotion, scalar_ops
 from nkern.infer.primitives.elementwise import (
     Operand,
     ScalarFunction,
@@ -39,28 +37,6 @@ SIMPLE_POWERS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
 ELEMENTWISE: dict[str, Declaration] = {}
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def takes(scalars: Sequence[int] = (), none: Sequence[int] = ()) -> Callable[[_Function], _Function]:
-    """Mark the positions at which a function takes weak scalars, and None. Any other operand is made a value."""
-
-    def mark(function: _Function) -> _Function:
-        function.__dict__.update(scalar_positions=scalars, none_positions=none)
-        return function
-
-    return mark
-
-
-def may_share(function: _Function) -> _Function:
-    """Mark a function whose results need no memory of their own: they are views, or no user gets them."""
-    function.__dict__.update(may_share=True)
-    return function
-
-
-def gives_arrays(function: _Function) -> _Function:
-    """Mark a function whose 0-d results are arrays rather than scalars. They can change, and may stay pending."""
-    function.__dict__.update(gives_arrays=True)
-    return function
 
 
 def _elementwise(*aliases: str) -> Callable[[_Function], _Function]:
@@ -364,37 +340,3 @@ def in_place(x: Value, other: Operand, function: Callable[[Value, Any], Value]) 
     if order[dtypes.kind(result.dtype)] > order[dtypes.kind(x.dtype)]:
         raise DTypeError(f"the result, of {result.dtype}, does not fit the left operand.", "Write x = x + y.")
     return laid_out_as(astype(result, x.dtype), x)
-
-
-def laid_out_as(result: Value, x: Value) -> Value:
-    """Return `result` with the splits of `x`. It stays pending only where both are."""
-    resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
-    spec = replace(x.spec.resolved(resolve), dtype=result.dtype, boxing_disabled=result.spec.boxing_disabled)
-    return shards.boxed(result, spec)
-
-
-@may_share
-def moved(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
-    """Return `x` on another placement or SBP."""
-    return x.graph.box(x, x.spec.moved(placement, sbp))
-
-
-def moved_by_user(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
-    """Return `moved`, with an SBP that an automatic choice of layouts will keep."""
-    spec = x.spec.moved(placement, sbp)
-    return x.graph.box(x, spec) if sbp is None else x.graph.add(Box(spec, is_stated=True), [x])
-
-
-@gives_arrays
-def left_pending(x: Value, placement: Placement | None, sbp: SBPLike | None) -> Value:
-    """Return `moved_by_user` of a 0-d value that is to be pending, as no scalar is."""
-    return moved_by_user(x, placement, sbp)
-
-
-@function
-def disable_boxing(x: Value, /, disabled: bool = True) -> Value:
-    """Return `x`, marked so that an op on it, or on what is computed from it, raises rather than move data.
-
-    `.to` and reading a value still move it.
-    """
-    return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))

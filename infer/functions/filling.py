@@ -5,7 +5,7 @@ from dataclasses import replace
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions.arithmetic import gives_arrays
+from nkern.infer.functions.marks import gives_arrays
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import broadcast_to
 from nkern.infer.ir.graph import Graph, Value

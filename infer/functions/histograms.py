@@ -5,8 +5,9 @@ import functools
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions.arithmetic import accumulator, takes
+from nkern.infer.functions.arithmetic import accumulator
 from nkern.infer.functions.indexing import added_at, positions
+from nkern.infer.functions.marks import takes
 from nkern.infer.functions.reductions import min_, ptp
 from nkern.infer.functions.shapes import broadcast_to, reshape
 from nkern.infer.functions.sorting import searchsorted

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import ShapeLike, as_shape, broadcast_shapes
-from nkern.infer.errors import DTypeError, IndexingError
+from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import broadcast_to, flattened_if_none, lying_along, moveaxis, reshape
 from nkern.infer.ir.factors import numbered
@@ -222,6 +222,23 @@ def true_positions(mask: Value, found: Sequence[int]) -> Value:
     spec = _beside(mask, mask, 0)
     result = shards.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
     return shards.call_each("nonzero", [mask], [spec], [result])[0]
+
+
+def _truth(x: Value) -> Value:
+    if not x.ndim:
+        raise ShapeError("a 0-d tensor has no positions.", "Reshape it to one axis.")
+    return reshape(astype(x, dtypes.bool_), -1)
+
+
+def count_true(x: Value) -> Value:
+    """Return how many true elements each piece has."""
+    mask = _truth(x)
+    return counts(mask, mask, 0)
+
+
+def nonzero(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
+    """Return the positions of the true elements along each axis. `found` is what `count_true` gave."""
+    return unravelled(true_positions(_truth(x), found), x.shape)
 
 
 class _NotIndicesError(DTypeError, IndexError):

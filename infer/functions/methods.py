@@ -1,34 +1,81 @@
 """Supplies the operators and methods of values and tensors."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from nkern.infer.dtypes import as_dtype
+from nkern.infer.dtypes import DTypeLike, as_dtype
 from nkern.infer.errors import ArgumentTypeError
-from nkern.infer.functions import arithmetic, keys, products, reductions, shapes, wrappers
+from nkern.infer.functions import arithmetic, products, reductions, shapes, subscripts, wrappers
 from nkern.infer.functions.registry import Composite, declaration_of
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.operators import Operators
 from nkern.infer.primitives import elementwise, scalar_ops
 
-_MIXES = (bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
+_Method = Callable[..., object]
+
+# An operator leaves any other operand to that operand's own method.
+_MIXES = (Operators, bool, int, float, complex, Number, np.ndarray, np.generic, list, tuple)
 _EXPORTS = ("__dlpack__", "__cuda_array_interface__")
 
+# The declared function that each operator stands for.
+_UNARY = {"neg": "negative", "pos": "positive", "abs": "abs", "invert": "bitwise_invert"}
+_COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+_REFLECTABLE = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "pow": "pow",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
+    "matmul": "matmul",
+}
+_REDUCTIONS = (reductions.sum_, reductions.mean, reductions.max_, reductions.min_, reductions.argmax, reductions.argmin)
 
-def _binary(name: str, function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Operators, other: Any) -> Any:
-        if not (isinstance(other, (Operators, _MIXES)) or any(hasattr(type(other), name) for name in _EXPORTS)):
-            return NotImplemented
-        return self._call(name, function, (other, self) if reflected else (self, other))
+
+def operator_function(name: str) -> Composite:
+    """Return the function of values that an operator applies, from its public name."""
+    if name == "matmul":
+        return products.matmul
+    if name == "positive":
+        return arithmetic.positive
+    function: Composite = getattr(scalar_ops, name)
+    return function
+
+
+def _unary(name: str) -> _Method:
+    function = operator_function(name)
+
+    def method(self: Operators) -> object:
+        return self._call(name, function, (self,))
 
     return method
 
 
-def _pair(op: elementwise.ScalarFunction) -> tuple[Any, Any]:
-    return _binary(op.name, op), _binary(op.name, op, reflected=True)
+def _binary(name: str, is_reflected: bool = False) -> _Method:
+    function = operator_function(name)
+
+    def method(self: Operators, other: object) -> object:
+        if not (isinstance(other, _MIXES) or any(hasattr(type(other), export) for export in _EXPORTS)):
+            return NotImplemented
+        return self._call(name, function, (other, self) if is_reflected else (self, other))
+
+    return method
 
 
 def no_out(name: str) -> ArgumentTypeError:
@@ -36,7 +83,7 @@ def no_out(name: str) -> ArgumentTypeError:
     return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
 
 
-def _method(body: Composite) -> Callable[..., Any]:
+def _reduction(body: Composite) -> _Method:
     """Return a declared function of one operand as a method."""
     declaration = declaration_of(body)
     name = declaration.name
@@ -57,86 +104,63 @@ def _method(body: Composite) -> Callable[..., Any]:
     return method
 
 
-class _Supplied(Operators):
-    __slots__ = ()
+_power = _binary("pow")
 
-    def _unary(self, name: str, function: Callable[..., Any], *static: Any) -> Any:
-        result: Any = self._call(name, function, (self,), *static)
-        return result
+
+class _Written(Operators):
+    """The methods that are more than a call of a declared function."""
+
+    __slots__ = ()
 
     @property
     def T(self) -> Any:
         """The tensor with its axes reversed."""
-        return self._unary("T", shapes.transpose, None)
+        return self._call("T", shapes.transpose, (self,))
 
     @property
     def mT(self) -> Any:
         """The tensor with its last two axes swapped."""
-        return self._unary("mT", shapes.swapaxes, -1, -2)
+        return self._call("mT", shapes.matrix_transpose, (self,))
 
-    __add__, __radd__ = _pair(scalar_ops.add)
-    __sub__, __rsub__ = _pair(scalar_ops.subtract)
-    __mul__, __rmul__ = _pair(scalar_ops.multiply)
-    __truediv__, __rtruediv__ = _pair(scalar_ops.divide)
-    __floordiv__, __rfloordiv__ = _pair(scalar_ops.floor_divide)
-    __mod__, __rmod__ = _pair(scalar_ops.remainder)
-    __and__, __rand__ = _pair(scalar_ops.bitwise_and)
-    __or__, __ror__ = _pair(scalar_ops.bitwise_or)
-    __xor__, __rxor__ = _pair(scalar_ops.bitwise_xor)
-    __lshift__, __rlshift__ = _pair(scalar_ops.bitwise_left_shift)
-    __rshift__, __rrshift__ = _pair(scalar_ops.bitwise_right_shift)
-    __lt__, __gt__ = _pair(scalar_ops.less)[0], _pair(scalar_ops.greater)[0]
-    __le__, __ge__ = _pair(scalar_ops.less_equal)[0], _pair(scalar_ops.greater_equal)[0]
-    __eq__, __ne__ = _pair(scalar_ops.equal)[0], _pair(scalar_ops.not_equal)[0]
-    __matmul__, __rmatmul__ = _binary("matmul", products.matmul), _binary("matmul", products.matmul, True)
-    _power, __rpow__ = _pair(scalar_ops.pow)
-
-    def __pow__(self, exponent: Any) -> Any:
+    def __pow__(self, exponent: object) -> Any:
         if type(exponent) in (int, float) and exponent in arithmetic.SIMPLE_POWERS:
-            return self._unary("pow", arithmetic.simple_power, exponent, type(exponent))
-        return self._power(exponent)
+            return self._call("pow", arithmetic.simple_power, (self,), exponent, type(exponent))
+        return _power(self, exponent)
 
-    def __neg__(self) -> Any:
-        return self._unary("negative", scalar_ops.negative)
+    def __getitem__(self, key: object) -> Any:
+        template, arrays = subscripts.separate(key)
+        return self._call("index", subscripts.get, (self, *arrays), template, None)
 
-    def __pos__(self) -> Any:
-        return self._unary("positive", arithmetic.positive)
-
-    def __abs__(self) -> Any:
-        return self._unary("abs", scalar_ops.abs)
-
-    def __invert__(self) -> Any:
-        return self._unary("bitwise_invert", scalar_ops.bitwise_invert)
-
-    def __getitem__(self, key: Any) -> Any:
-        template, arrays = keys.separate(key)
-        result: Any = self._call("index", keys.get, (self, *arrays), template, None)
-        return result
-
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Any:
         """See `nk.astype`."""
         if not copy and self.dtype == as_dtype(dtype):
             return self
-        return self._unary("astype", elementwise.astype, dtype)
+        return self._call("astype", elementwise.astype, (self,), dtype)
 
-    def reshape(self, *shape: Any) -> Any:
+    def reshape(self, *shape: object) -> Any:
         """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
-        return self._unary("reshape", shapes.reshape, shape[0] if len(shape) == 1 else shape)
+        return self._call("reshape", shapes.reshape, (self,), shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> Any:
+    def transpose(self, *axes: object) -> Any:
         """Return the tensor with its axes permuted, or reversed if none are given."""
-        return self._unary("transpose", shapes.transpose, axes[0] if len(axes) == 1 else axes or None)
-
-    sum = _method(reductions.sum_)
-    mean = _method(reductions.mean)
-    max = _method(reductions.max_)
-    min = _method(reductions.min_)
-    argmax = _method(reductions.argmax)
-    argmin = _method(reductions.argmin)
+        return self._call("transpose", shapes.transpose, (self,), axes[0] if len(axes) == 1 else axes or None)
 
 
-for _name, _member in vars(_Supplied).items():
-    if callable(_member) or isinstance(_member, property):
-        setattr(Operators, _name, _member)
-# As for NumPy's arrays, `==` compares the elements.
-Operators.__hash__ = None  # type: ignore[assignment, method-assign]
+def _members() -> Iterator[tuple[str, object]]:
+    for operator, name in _UNARY.items():
+        yield f"__{operator}__", _unary(name)
+    for operator, name in (_COMPARISONS | _REFLECTABLE).items():
+        yield f"__{operator}__", _binary(name)
+    for operator, name in _REFLECTABLE.items():
+        yield f"__r{operator}__", _binary(name, is_reflected=True)
+    for body in _REDUCTIONS:
+        yield declaration_of(body).name, _reduction(body)
+    for name, member in vars(_Written).items():
+        if callable(member) or isinstance(member, property):
+            yield name, member
+    # As for NumPy's arrays, `==` compares the elements.
+    yield "__hash__", None
+
+
+for _name, _member in _members():
+    setattr(Operators, _name, _member)

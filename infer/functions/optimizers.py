@@ -9,8 +9,9 @@ from typing import Any
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions.arithmetic import laid_out_as, moved, root_of_squares
+from nkern.infer.functions.arithmetic import root_of_squares
 from nkern.infer.functions.reductions import reduce
+from nkern.infer.functions.relayout import laid_out_as, moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.phases import united
 from nkern.infer.layout.placement import Placement

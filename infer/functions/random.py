@@ -15,10 +15,11 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import ShapeLike, as_axis, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType, float64, int64, uint64
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, ShapeError
-from nkern.infer.functions.arithmetic import laid_out_as, takes
 from nkern.infer.functions.indexing import take
+from nkern.infer.functions.marks import takes
 from nkern.infer.functions.reductions import position
 from nkern.infer.functions.registry import KeyBits, RunTimeFloat, function
+from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.shapes import broadcast_to, reshape
 from nkern.infer.functions.sorting import argsort
 from nkern.infer.ir.graph import Graph, Value

@@ -1,15 +1,12 @@
-"""The steps of `unique` and `nonzero`. Their shapes depend on the data, so the public functions are in `nkern.api`."""
+"""The steps of `unique`. Its shapes depend on the data, so the public functions are in `nkern.api`."""
 
-from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
-from nkern.infer.errors import ShapeError
 from nkern.infer.functions import indexing
 from nkern.infer.functions.padding import diff
 from nkern.infer.functions.scans import cumulative_sum
 from nkern.infer.functions.shapes import concat, reshape
 from nkern.infer.functions.sorting import argsort, sort
 from nkern.infer.ir.graph import Value
-from nkern.infer.primitives.elementwise import astype
 from nkern.infer.primitives.shards import filled
 
 
@@ -31,20 +28,3 @@ def inverse_indices(begins: Value, order: Value, shape: Shape) -> Value:
 def run_lengths(starts: Value, size: int) -> Value:
     """Return the length of each run."""
     return diff(starts, append=size)
-
-
-def _truth(x: Value) -> Value:
-    if not x.ndim:
-        raise ShapeError("a 0-d tensor has no positions.", "Reshape it to one axis.")
-    return reshape(astype(x, dtypes.bool_), -1)
-
-
-def count_true(x: Value) -> Value:
-    """Return how many true elements each piece has."""
-    mask = _truth(x)
-    return indexing.counts(mask, mask, 0)
-
-
-def true_positions(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
-    """Return the positions of the true elements along each axis. `found` is what `count_true` gave."""
-    return indexing.unravelled(indexing.true_positions(_truth(x), found), x.shape)

@@ -7,8 +7,8 @@ from dataclasses import replace
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, ShapeLike, as_axes, as_axis, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions.arithmetic import disable_boxing
 from nkern.infer.functions.registry import function
+from nkern.infer.functions.relayout import disable_boxing
 from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import calls, shards
@@ -157,6 +157,11 @@ def swapped_order(ndim: int, first: int, second: int) -> tuple[int, ...]:
     return tuple({first: second, second: first}.get(axis, axis) for axis in range(ndim))
 
 
+def last_two_swapped(ndim: int) -> tuple[int, ...]:
+    """Return the order of the axes after `matrix_transpose`."""
+    return swapped_order(ndim, -1, -2)
+
+
 def moved_order(ndim: int, source: Axes, destination: Axes) -> tuple[int, ...]:
     """Return the order of the axes after `moveaxis`."""
     sources, destinations = as_axes(source, ndim), as_axes(destination, ndim)
@@ -181,7 +186,7 @@ def transpose(x: Value, /, axes: Sequence[int] | None = None) -> Value:
 @function(aliases=["linalg.matrix_transpose"])
 def matrix_transpose(x: Value, /) -> Value:
     """Return `x` with its last two axes swapped."""
-    return swapaxes(x, -1, -2)
+    return transpose(x, last_two_swapped(x.ndim))
 
 
 @function

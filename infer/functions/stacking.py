@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nkern.infer.arguments import as_axis, as_int, as_ints
 from nkern.infer.errors import ArgumentError, ShapeError
-from nkern.infer.functions.arithmetic import may_share
+from nkern.infer.functions.marks import may_share
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import at_least, concat, moveaxis
 from nkern.infer.ir.graph import Value

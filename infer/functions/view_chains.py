@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.functions import keys
-from nkern.infer.functions.arithmetic import gives_arrays, laid_out_as, may_share, takes
+from nkern.infer.functions import subscripts
+from nkern.infer.functions.marks import gives_arrays, may_share, takes
+from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose, appended
 from nkern.infer.primitives import elementwise
 from nkern.infer.primitives.elementwise import as_value, where
@@ -200,7 +201,7 @@ def assign(base: Value, operand: Any, *arguments: Any) -> Value:
     """Return what a base becomes when the whole of a view is assigned, from the view's indices, steps and shape."""
     *indices, steps, shape = arguments
     dtype = dtypes.part(base.dtype) if any(isinstance(step, Part) for step in steps) else base.dtype
-    new = keys.fitted(as_value(operand, dtype, base), shape)
+    new = subscripts.fitted(as_value(operand, dtype, base), shape)
     return _written_back(_each_read(base, steps[:-1], indices), steps, indices, new)
 
 

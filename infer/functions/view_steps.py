@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions import diagonals, keys, shapes
+from nkern.infer.functions import diagonals, shapes, subscripts
 from nkern.infer.primitives import elementwise
 
 if TYPE_CHECKING:
@@ -50,10 +50,10 @@ class Slice(Step):
         return tuple(extent for _, _, extent, _ in self.window)
 
     def read(self, x: Value, indices: Sequence[Value]) -> Value:
-        return keys.read(x, self.window)
+        return subscripts.read(x, self.window)
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
-        return keys.written(x, new, self.window)
+        return subscripts.written(x, new, self.window)
 
 
 @dataclass(frozen=True)
@@ -119,10 +119,10 @@ class Pick(Step):
         return tuple(extent for axis, extent in enumerate(shape) if axis not in self.axes)
 
     def read(self, x: Value, indices: Sequence[Value]) -> Value:
-        return keys.get(x, *indices[self.first :][: len(self.axes)], keys.picking(self.axes), None)
+        return subscripts.get(x, *indices[self.first :][: len(self.axes)], subscripts.picking(self.axes), None)
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
-        return keys.assign(x, new, *indices[self.first :][: len(self.axes)], keys.picking(self.axes), None)
+        return subscripts.assign(x, new, *indices[self.first :][: len(self.axes)], subscripts.picking(self.axes), None)
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Diagonal(Step):
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
         along = x.graph.iota(new.shape[-1:], 0, x.placement)
         rows, columns = (along + start for start in self.corner)
-        return keys.assign(x, new, rows, columns, keys.picking((x.ndim - 2, x.ndim - 1)), None)
+        return subscripts.assign(x, new, rows, columns, subscripts.picking((x.ndim - 2, x.ndim - 1)), None)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from nkern.infer import dtypes
-from nkern.infer.functions.arithmetic import disable_boxing
+from nkern.infer.functions.relayout import disable_boxing
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Call, Graph, Value
 from nkern.infer.ir.op import Backward

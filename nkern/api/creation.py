@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.api.public import TensorLike, public, source
+from nkern.api.public import TensorLike, public, unwrapped_public
 from nkern.arrays import foreign
 from nkern.arrays.devices import device_of
 from nkern.infer import dtypes
@@ -22,9 +22,9 @@ from nkern.infer.errors import (
     TracingError,
     located,
 )
-from nkern.infer.functions import arithmetic, orders
-from nkern.infer.functions.arithmetic import gives_arrays, takes
+from nkern.infer.functions import memory_order, relayout
 from nkern.infer.functions.filling import filled_with, placement_or_device
+from nkern.infer.functions.marks import gives_arrays, takes
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number, constant_difference
 from nkern.infer.layout.placement import Placement
@@ -48,7 +48,7 @@ How = SBPLike | None
 
 @gives_arrays
 def _converted(x: Value, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
-    x = x if dtype is None else arithmetic.laid_out_as(elementwise.astype(x, dtype), x)
+    x = x if dtype is None else relayout.laid_out_as(elementwise.astype(x, dtype), x)
     return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
@@ -99,7 +99,7 @@ def asarray(
         # Planning needs no GPU, so the constant stays on the host.
         return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
     tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))
-    if order := orders.of_copy(array):
+    if order := memory_order.of_copy(array):
         views.attach(tensor, View(None, order))
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
@@ -157,7 +157,7 @@ def full(
     return call("full", _full, (fill_value,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
-@source
+@unwrapped_public
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
@@ -165,7 +165,7 @@ def zeros(
     return call("zeros", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
-@source
+@unwrapped_public
 def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
@@ -173,7 +173,7 @@ def ones(
     return call("ones", _full, (1.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
-@source
+@unwrapped_public
 def empty(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
@@ -263,7 +263,7 @@ def _eye(shape: ShapeLike, k: int, dtype: DTypeLike | None, placement: Where, sb
     return graph.box(elementwise.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 
 
-@source
+@unwrapped_public
 def eye(
     n_rows: int,
     n_cols: int | None = None,
@@ -302,7 +302,7 @@ def array(
     return asarray(obj, dtype, copy=copy, placement=placement, sbp=sbp)
 
 
-@source
+@unwrapped_public
 def identity(n: int, dtype: DTypeLike | None = None, *, placement: Where = None, sbp: How = None) -> Tensor:
     """Return the square `eye`."""
     return eye(n, dtype=dtype, placement=placement, sbp=sbp)

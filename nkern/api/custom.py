@@ -13,8 +13,8 @@ from nkern.api.gradients import fitted_gradient
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
-from nkern.infer.functions.arithmetic import moved
 from nkern.infer.functions.notation import Fit, Notation
+from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.memory_types import HOST, infer_memory_types

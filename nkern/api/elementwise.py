@@ -1,15 +1,16 @@
-"""What the functions of each element need of the runtime: views, default placements and shapes that depend on data."""
+"""The functions of each element that need the runtime: for 0-d arrays, default placements or shapes from data."""
 
-from typing import overload
+from typing import cast, overload
 
 from nkern.api.creation import Where, asarray
-from nkern.api.public import TensorLike, handles, public
+from nkern.api.public import TensorLike, handles, public, unwrapped_public
+from nkern.infer import overrides
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.functions import arithmetic
 from nkern.infer.functions.registry import Declaration
 from nkern.infer.primitives import elementwise
 from nkern.infer.primitives.elementwise import SCALARS
-from nkern.runtime import selecting, view_functions, views
+from nkern.runtime import selecting, views
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -24,20 +25,21 @@ def _binary(declared: Declaration, x1: object, x2: object) -> Tensor:
     return call(declared.name, declared.apply, (x1, x2))
 
 
-@handles(arithmetic.real_, arithmetic.imag_)
-def _part(declared: Declaration, x: object) -> Tensor:
-    return view_functions.part(declared.name, x)
-
-
 @overload
 def where(condition: TensorLike, /) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor: ...
-@public
+@unwrapped_public
 def where(
     condition: TensorLike, x1: TensorLike | None = None, x2: TensorLike | None = None, /
 ) -> Tensor | tuple[Tensor, ...]:
     """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`."""
+    # A wrapper would add a quarter to a small call.
+    if overrides.active:
+        arguments = (condition, x1, x2)
+        override = overrides.find(arguments, {})
+        if override is not None:
+            return cast(Tensor, override(where, arguments, {}))
     if x1 is None and x2 is None:
         return selecting.nonzero(condition)
     return views.as_array(call("where", elementwise.where, (condition, x1, x2)))

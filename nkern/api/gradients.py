@@ -14,7 +14,8 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_ints
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
-from nkern.infer.functions.arithmetic import gives_arrays, may_share, moved
+from nkern.infer.functions.marks import gives_arrays, may_share
+from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement

@@ -1,11 +1,11 @@
 """Makes the calls of the declared functions that need more than a plan. Most give views, where NumPy's do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nkern.api.public import handles
+from nkern.api.public import delegate, handles
 from nkern.infer.arguments import Axes, ShapeLike, as_axis, as_int
 from nkern.infer.errors import ArgumentError
 from nkern.infer.functions import (
@@ -19,23 +19,28 @@ from nkern.infer.functions import (
     padding,
     random,
     reductions,
+    relayout,
     shapes,
     solvers,
     stacking,
     tiling,
 )
-from nkern.infer.functions.registry import Composite, Declaration, declaration_of
+from nkern.infer.functions.registry import Declaration, declaration_of
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Reshape, Slice, Step, Transpose
 from nkern.runtime import view_functions, views
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
 
-_ORDERS: dict[Composite, Callable[..., tuple[int, ...]]] = {
-    shapes.transpose: shapes.permuted_order,
-    shapes.swapaxes: shapes.swapped_order,
-    shapes.moveaxis: shapes.moved_order,
-}
+for _body in (shapes.expand_dims, shapes.squeeze, shapes.atleast_1d, shapes.atleast_2d):
+    delegate(_body, view_functions.reshaped, _body.__name__, _body)
+delegate(shapes.transpose, view_functions.permuted, "permute_dims", shapes.permuted_order)
+delegate(shapes.swapaxes, view_functions.permuted, "swapaxes", shapes.swapped_order)
+delegate(shapes.moveaxis, view_functions.permuted, "moveaxis", shapes.moved_order)
+delegate(shapes.matrix_transpose, view_functions.permuted, "matrix_transpose", shapes.last_two_swapped)
+delegate(shapes.flip, view_functions.flipped, "flip")
+delegate(arithmetic.real_, view_functions.part, "real")
+delegate(arithmetic.imag_, view_functions.part, "imag")
 
 
 @handles(shapes.reshape)
@@ -50,32 +55,12 @@ def _reshape(declared: Declaration, x: object, shape: ShapeLike, copy: bool | No
     return result
 
 
-@handles(shapes.expand_dims, shapes.squeeze, shapes.atleast_1d, shapes.atleast_2d)
-def _reshaped(declared: Declaration, x: object, *options: object) -> Tensor:
-    return view_functions.reshaped(declared.name, declared.body, x, *options)
-
-
 @handles(shapes.ravel)
 def _ravel(declared: Declaration, x: object) -> Tensor:
     """Unlike a reshape, it is a view only if the elements have no gaps."""
     if isinstance(x, Tensor) and not views.own(x)._chain.is_contiguous:
         return view_functions.flattened(x)
     return view_functions.reshaped("ravel", shapes.reshape, x, -1)
-
-
-@handles(*_ORDERS)
-def _permuted(declared: Declaration, x: object, *options: object) -> Tensor:
-    return view_functions.permuted(declared.name, x, _ORDERS[declared.body], *options)
-
-
-@handles(shapes.matrix_transpose)
-def _matrix_transpose(declared: Declaration, x: object) -> Tensor:
-    return view_functions.permuted(declared.name, x, shapes.swapped_order, -1, -2)
-
-
-@handles(shapes.flip)
-def _flip(declared: Declaration, x: object, axis: Axes) -> Tensor:
-    return view_functions.flipped(x, axis)
 
 
 @handles(shapes.broadcast_to)
@@ -174,7 +159,7 @@ def _einsum(declared: Declaration, subscripts: str, operands: Sequence[object], 
     return views.make_view(result, x, (*steps, Transpose(tuple(map(letters.index, output)))))
 
 
-@handles(arithmetic.disable_boxing)
+@handles(relayout.disable_boxing)
 def _disable_boxing(declared: Declaration, x: object, disabled: bool) -> Tensor:
     return views.of_kind(call(declared.name, view_functions.sharing(declared.apply), (x,), disabled), x)
 

@@ -10,7 +10,7 @@ from nkern.api.public import TensorLike, public
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
-from nkern.infer.functions import histograms, keys
+from nkern.infer.functions import histograms, subscripts
 from nkern.infer.ir.graph import Value
 from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, call_many, is_tracing
@@ -36,7 +36,7 @@ def histogram(
     ends = []
     if range is None and not given.ndim and data.size:
         if is_tracing():
-            raise keys.shape_from_data("leaving out range=")
+            raise subscripts.shape_from_data("leaving out range=")
         ends = [functions.min(data).item(), functions.max(data).item()]
     try:
         sample = np.array(ends, {"b": np.uint8, "V": np.float32}.get(data.dtype.kind, data.dtype))
@@ -72,7 +72,7 @@ def segment_sum(data: TensorLike, /, segment_ids: TensorLike, num_segments: int 
 def _needed(ids: Any, name: str) -> tuple[int, bool]:
     """Return one more than the largest id, and whether they are known to be in range, which saves a pass."""
     if isinstance(ids, Tensor) and is_tracing():
-        raise keys.shape_from_data(f"leaving out {name}=")
+        raise subscripts.shape_from_data(f"leaving out {name}=")
     ids = as_operand(ids)
     if not ids.size or dtypes.is_inexact(ids.dtype):
         return min(ids.size, 1), False

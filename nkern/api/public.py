@@ -28,20 +28,28 @@ class TensorLike(Protocol):
     """A tensor, or anything that `nk.asarray` takes: an array of NumPy or another library, nested lists or a number."""
 
 
-# It is called with the declaration and then each of the call's arguments, in the order of the signature.
 Handler: TypeAlias = Callable[..., object]
 _Handler = TypeVar("_Handler", bound=Handler)
 
-_handlers: dict[Declaration, Handler] = {}
+# Each handler, followed by the arguments that it gets before the call's own.
+_handlers: dict[Declaration, tuple[object, ...]] = {}
 _OVERRIDE_SCOPE = {"_active": overrides.active, "_find_override": overrides.find}
 
 
+def delegate(body: Composite, handler: Handler, *leading: object) -> None:
+    """Have a handler make the calls of a declared function that needs more than a plan, as a view does.
+
+    It gets `leading`, and then each argument of the call, by position and in the order of the signature.
+    """
+    _handlers[declaration_of(body)] = (handler, *leading)
+
+
 def handles(*bodies: Composite) -> Callable[[_Handler], _Handler]:
-    """Have a handler make the calls of some declared functions, which need more than a plan, as a view does."""
+    """Return the decorator that delegates some functions to a handler, which first gets the declaration."""
 
     def register(handler: _Handler) -> _Handler:
         for body in bodies:
-            _handlers[declaration_of(body)] = handler
+            delegate(body, handler, declaration_of(body))
         return handler
 
     return register
@@ -64,8 +72,8 @@ def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
     return wrapper
 
 
-def source(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Mark a public function that takes no tensor, and so needs no wrapper, as one that can be an op of a job."""
+def unwrapped_public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Make a hand-written function public, with no wrapper. If it takes tensors, it looks for an override itself."""
     vars(function)["is_op"] = True
     return function
 
@@ -77,7 +85,7 @@ def from_declaration(declaration: Declaration) -> types.FunctionType:
         **_OVERRIDE_SCOPE,
         "_declaration": declaration,
         "_apply": declaration.apply,
-        "_handler": _handlers.get(declaration),
+        **{f"_{at}": x for at, x in enumerate(_handlers.get(declaration, ()))},
         "_call": dispatch.call,
         "_call_many": dispatch.call_many,
         "_as_list": as_list,
@@ -118,7 +126,8 @@ def _conversions_source(declaration: Declaration) -> list[str]:
 
 def _call_source(declaration: Declaration) -> str:
     if declaration in _handlers:
-        return f"return _handler(_declaration, {wrappers.names_source(declaration.parameters)})"
+        handler, *leading = (f"_{at}" for at in range(len(_handlers[declaration])))
+        return f"return {handler}({', '.join(leading)}, {wrappers.names_source(declaration.parameters)})"
     operands, options = wrappers.operands_source(declaration), wrappers.names_source(declaration.options)
     arguments = f"{declaration.name!r}, _apply, {operands}, {options}"
     if declaration.results_type is None:

@@ -14,8 +14,9 @@ from nkern.infer.arguments import ShapeLike, as_axis, as_int
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError
 from nkern.infer.functions import random as composites
-from nkern.infer.functions.arithmetic import moved, takes
+from nkern.infer.functions.marks import takes
 from nkern.infer.functions.random_keys import Key, as_number, bits_of
+from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec

@@ -15,7 +15,7 @@ from nkern.comm.matching.keys import digest
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
-from nkern.infer.functions import orders
+from nkern.infer.functions import memory_order
 from nkern.infer.layout.placement import Placement, as_placement
 from nkern.infer.layout.sbp import B, SBPLike, per_mesh_axis
 from nkern.infer.layout.scopes import current_scope
@@ -51,7 +51,7 @@ class Wanted:
     def tensor(self, origin: str) -> Tensor:
         """Return the tensor, whose axes have the order that they would have in NumPy's array."""
         tensor, axes = tensor_of(self.spec, self.read, origin), range(self.spec.ndim)
-        if self.is_transposed and (order := orders.in_order(tensor.shape, axes[::-1])):
+        if self.is_transposed and (order := memory_order.in_order(tensor.shape, axes[::-1])):
             views.attach(tensor, View(None, order))
         return tensor
 

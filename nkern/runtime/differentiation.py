@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from nkern.infer import dtypes
 from nkern.infer.errors import TracingError
-from nkern.infer.functions.arithmetic import gives_arrays, may_share
+from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.ir.graph import Value
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry, backward

@@ -12,12 +12,13 @@ _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: "Methods", *args: Any, out: None = None, **kwargs: Any) -> Any:
+    def method(self: "Methods", *args: object, out: None = None, **kwargs: object) -> object:
         if out is not None:
             raise no_out(name)
         return getattr(self.__array_namespace__(), name)(self, *args, **kwargs)
 
-    method.__name__, method.__doc__ = name, f"See `nk.{name}`."
+    method.__name__ = name
+    method.__doc__ = f"See `nk.{name}`."
     return method
 
 
@@ -33,8 +34,23 @@ class Methods:
             )
         return sys.modules["nkern"]
 
-    all, any, prod, std, var = map(_method, ("all", "any", "prod", "std", "var"))
-    cumsum, cumprod, argsort, nonzero = map(_method, ("cumsum", "cumprod", "argsort", "nonzero"))
-    clip, round, dot, ravel = map(_method, ("clip", "round", "dot", "ravel"))
-    squeeze, swapaxes, take, repeat = map(_method, ("squeeze", "swapaxes", "take", "repeat"))
-    diagonal, trace, searchsorted = map(_method, ("diagonal", "trace", "searchsorted"))
+    all = _method("all")
+    any = _method("any")
+    argsort = _method("argsort")
+    clip = _method("clip")
+    cumprod = _method("cumprod")
+    cumsum = _method("cumsum")
+    diagonal = _method("diagonal")
+    dot = _method("dot")
+    nonzero = _method("nonzero")
+    prod = _method("prod")
+    ravel = _method("ravel")
+    repeat = _method("repeat")
+    round = _method("round")
+    searchsorted = _method("searchsorted")
+    squeeze = _method("squeeze")
+    std = _method("std")
+    swapaxes = _method("swapaxes")
+    take = _method("take")
+    trace = _method("trace")
+    var = _method("var")

@@ -26,13 +26,13 @@ def _for_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
 @_for_numpy
 def flipud(m: Tensor) -> Tensor:
     """Reverse the rows."""
-    return view_functions.flipped(m, 0)
+    return view_functions.flipped("flip", m, 0)
 
 
 @_for_numpy
 def fliplr(m: Tensor) -> Tensor:
     """Reverse the columns."""
-    return view_functions.flipped(m, 1)
+    return view_functions.flipped("flip", m, 1)
 
 
 @_for_numpy
@@ -40,15 +40,15 @@ def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     """Turn by quarters, from the first of two axes towards the second."""
     if len(axes := as_axes(axes, m.ndim)) != 2:
         raise ArgumentError(f"axes is {axes}.", "Pass two.")
-    turned = view_functions.flipped(m, [(), axes[1], axes, axes[0]][k % 4])
-    return view_functions.permuted("rot90", turned, shapes.swapped_order, *axes) if k % 2 else turned
+    turned = view_functions.flipped("flip", m, [(), axes[1], axes, axes[0]][k % 4])
+    return view_functions.permuted("rot90", shapes.swapped_order, turned, *axes) if k % 2 else turned
 
 
 @_for_numpy
 def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
     """Move an axis to lie before another."""
     axis, start = as_axis(axis, a.ndim), start if start == a.ndim else as_axis(start, a.ndim)
-    return view_functions.permuted("rollaxis", a, shapes.moved_order, axis, start - 1 if axis < start else start)
+    return view_functions.permuted("rollaxis", shapes.moved_order, a, axis, start - 1 if axis < start else start)
 
 
 @_for_numpy

@@ -20,7 +20,7 @@ from nkern.infer.errors import (
     ShapeError,
     TracingError,
 )
-from nkern.infer.functions import arithmetic
+from nkern.infer.functions import relayout
 from nkern.infer.layout.sbp import B
 from nkern.infer.primitives import scalar_ops
 from nkern.runtime import dispatch, exports, faults, showing, tape, world, writes
@@ -65,7 +65,7 @@ class Reading(Tensor):
         self._check_readable()
         whole: Tensor = self
         if any(entry is not B for entry in self.sbp):
-            whole = dispatch.call("numpy", arithmetic.moved, (self,), None, B)
+            whole = dispatch.call("numpy", relayout.moved, (self,), None, B)
         whole._check_sound()
         holder: list[Any] = [whole._shard]
         del whole

@@ -12,7 +12,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error
-from nkern.infer.functions import keys, view_chains
+from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world, writes
 from nkern.runtime.tensor_data import Tensor
@@ -21,17 +21,17 @@ from nkern.runtime.tensor_data import Tensor
 def get(x: Tensor, key: Any) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
     template, arrays, mask = _taken_apart(x, key)
-    if not arrays and (result := repeated_views.find(keys.get, x, (template, None))) is not None:
+    if not arrays and (result := repeated_views.find(subscripts.get, x, (template, None))) is not None:
         return result
     found = None if mask is None else _counted(x, mask, template)
-    result = dispatch.call("index", keys.get, (x, *arrays), template, found)
+    result = dispatch.call("index", subscripts.get, (x, *arrays), template, found)
     is_scalar = not result.spec.shape and ... not in template
     if not arrays:
         result = result if is_scalar else views.make_view(result, x, _basic_steps(x, template))
-        return repeated_views.keep("index", keys.get, x, (template, None), result)
+        return repeated_views.keep("index", subscripts.get, x, (template, None), result)
     if is_scalar or not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
         return result
-    selection = keys.select(x.shape, template)
+    selection = subscripts.select(x.shape, template)
     pick = Pick(selection.axes, len(views.own(x)._indices))
     return views.make_view(result, x, (Slice(selection.window), Reshape(selection.shape), pick), arrays)
 
@@ -47,7 +47,7 @@ def assign(x: Tensor, key: Any, value: Any) -> None:
         writes.assign(x, steps, value)
     else:
         value, found = _with_counts(x, mask, template, value)
-        writes.update("assign", keys.assign, x, (value, *arrays), template, found)
+        writes.update("assign", subscripts.assign, x, (value, *arrays), template, found)
 
 
 class Flat:
@@ -70,28 +70,28 @@ class Flat:
         x = self._tensor
         template, arrays, mask = _taken_apart(x, key)
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
-        writes.update_flat(keys.assign, x, (value, *arrays), template, found)
+        writes.update_flat(subscripts.assign, x, (value, *arrays), template, found)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         return view_functions.flattened(self._tensor).__array__(dtype, copy)
 
 
-def _with_counts(x: Tensor, mask: Any, template: keys.Template, value: Any) -> tuple[Any, tuple[int, ...] | None]:
+def _with_counts(x: Tensor, mask: Any, template: subscripts.Template, value: Any) -> tuple[Any, tuple[int, ...] | None]:
     """One number needs no counts, and nor does a rank that holds nothing."""
     if mask is None:
         return value, None
     value = dispatch.as_operand(value) if isinstance(value, list | tuple) else value
     if dispatch.is_tracing() or world.rank() not in x.placement or math.prod(getattr(value, "shape", ())) == 1:
         return value, None
-    return value, tuple(dispatch.call("index", keys.counted, (x, mask), template).numpy().tolist())
+    return value, tuple(dispatch.call("index", subscripts.counted, (x, mask), template).numpy().tolist())
 
 
-def _basic_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+def _basic_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
     """A run-time number cannot be hashed."""
     return (_steps_to.__wrapped__ if dispatch.is_tracing() else _steps_to)(x.spec.shape, template)
 
 
-def _located_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
+def _located_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
     try:
         return _basic_steps(x, template)
     except Error as error:
@@ -100,8 +100,8 @@ def _located_steps(x: Tensor, template: keys.Template) -> tuple[Step, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps_to(shape: Shape, template: keys.Template) -> tuple[Step, ...]:
-    selection = keys.select(shape, template)
+def _steps_to(shape: Shape, template: subscripts.Template) -> tuple[Step, ...]:
+    selection = subscripts.select(shape, template)
     return Slice(selection.window), Reshape(selection.shape)
 
 
@@ -124,11 +124,11 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
         raise error
 
 
-def _taken_apart(tensor: Tensor, key: Any) -> tuple[keys.Template, list[Any], Any]:
+def _taken_apart(tensor: Tensor, key: Any) -> tuple[subscripts.Template, list[Any], Any]:
     """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
-    if (template := keys.plain_template(key)) is not None:
+    if (template := subscripts.plain_template(key)) is not None:
         return template, [], None
-    template, arrays = keys.separate(key, dispatch.as_operand)
+    template, arrays = subscripts.separate(key, dispatch.as_operand)
     masks = [x for x in arrays if x.dtype == dtypes.bool_]
     # A NumPy mask gives a shape that a trace, or a rank outside the placement, can know without any counts.
     if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or _all_can_count(tensor))):
@@ -144,5 +144,5 @@ def _all_can_count(x: Tensor) -> bool:
     return not dispatch.is_tracing() and x.placement.size == world.world_size()
 
 
-def _counted(x: Tensor, mask: Any, template: keys.Template) -> tuple[int, ...] | None:
-    return None if dispatch.is_tracing() else selecting.read_counts("index", keys.counted, (x, mask), template)
+def _counted(x: Tensor, mask: Any, template: subscripts.Template) -> tuple[int, ...] | None:
+    return None if dispatch.is_tracing() else selecting.read_counts("index", subscripts.counted, (x, mask), template)

@@ -10,12 +10,12 @@ from nkern.infer.errors import (
     ArgumentTypeError,
     DTypeError,
 )
-from nkern.infer.functions import arithmetic, products, shapes
-from nkern.infer.ir.graph import Value
+from nkern.infer.functions import arithmetic, relayout, shapes
+from nkern.infer.functions.methods import operator_function
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
-from nkern.infer.primitives import elementwise, scalar_ops
+from nkern.infer.primitives import elementwise
 from nkern.runtime import dispatch, subscripts, view_functions, views, writes
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.reading import Reading
@@ -24,9 +24,10 @@ from nkern.runtime.tensor_data import Tensor, supply
 __all__ = ["Tensor"]
 
 
-def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callable[[Tensor, Any], Tensor]:
+def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
+    binary = operator_function(name)
+
     def method(self: Tensor, other: Any) -> Tensor:
-        binary = function or getattr(scalar_ops, name)
         if not self.spec.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         writes.update(name, arithmetic.in_place, self, (other,), binary)
@@ -37,7 +38,7 @@ def _in_place(name: str, function: Callable[..., Value] | None = None) -> Callab
 
 def _operator(name: str, method: Any, is_reflected: bool = False) -> Any:
     """Return an operator that tries the native call first. Going through `dispatch.call` would add a third."""
-    function = products.matmul if name == "matmul" else getattr(scalar_ops, name)
+    function = operator_function(name)
 
     def operator(self: Tensor, other: object) -> object:
         result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)
@@ -72,8 +73,8 @@ class _Computing(Tensor):
         """
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
         if not self.spec.shape and sbp is not None and self.spec.moved(placement, sbp).pending:
-            return dispatch.call("to", arithmetic.left_pending, (self,), placement, sbp)
-        return views.of_kind(dispatch.call("to", arithmetic.moved_by_user, (self,), placement, sbp), self)
+            return dispatch.call("to", relayout.left_pending, (self,), placement, sbp)
+        return views.of_kind(dispatch.call("to", relayout.moved_by_user, (self,), placement, sbp), self)
 
     def to_device(self, device: Placement, /, stream: None = None) -> Tensor:
         """The array API standard's name for `to(placement=device)`."""
@@ -119,17 +120,17 @@ class _Computing(Tensor):
     def transpose(self, *axes: Any) -> Self:
         """Return a view with its axes permuted, or reversed if none are given."""
         order = axes[0] if len(axes) == 1 else axes or None
-        return view_functions.permuted("transpose", self, shapes.permuted_order, order)  # type: ignore[return-value]
+        return view_functions.permuted("transpose", shapes.permuted_order, self, order)  # type: ignore[return-value]
 
     @property
     def T(self) -> Self:
         """The view with its axes reversed."""
-        return view_functions.permuted("T", self, shapes.permuted_order, None)  # type: ignore[return-value]
+        return view_functions.permuted("T", shapes.permuted_order, self, None)  # type: ignore[return-value]
 
     @property
     def mT(self) -> Self:
         """The view with its last two axes swapped."""
-        return view_functions.permuted("mT", self, shapes.swapped_order, -1, -2)  # type: ignore[return-value]
+        return view_functions.permuted("mT", shapes.swapped_order, self, -1, -2)  # type: ignore[return-value]
 
     @property
     def real(self) -> Tensor:
@@ -171,7 +172,7 @@ class _Computing(Tensor):
     __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
     __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
     __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
-    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul", products.matmul)
+    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul")
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other

@@ -21,7 +21,7 @@ from nkern.infer.errors import (
     ShapeError,
     TracingError,
 )
-from nkern.infer.functions import arithmetic, orders, view_chains
+from nkern.infer.functions import arithmetic, memory_order, relayout, view_chains
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
@@ -161,7 +161,7 @@ class Trace:
         tensors = tuple(map(Tensor._tracing, results))
         chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAYS))]
         for x in tensors:
-            if order := orders.of_result(name, chains, static, x.shape):
+            if order := memory_order.of_result(name, chains, static, x.shape):
                 x._view = View(None, order)
             elif not x.ndim and hasattr(function, "gives_arrays"):
                 x._view = ARRAY_0D
@@ -305,7 +305,7 @@ class Trace:
         if placement is not None and home.device != HOST and placement.device == HOST:
             raise PlacementError("a CuPy array cannot meet a tensor on the CPU.", 'Move the tensor with .to("cuda").')
         value = self._input(TensorSpec.create(array.shape, array.dtype, home, B), source, array)
-        value = arithmetic.moved(value, placement or (self._default_placement() if home.device == HOST else home), None)
+        value = relayout.moved(value, placement or (self._default_placement() if home.device == HOST else home), None)
         self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 

@@ -13,7 +13,8 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_int, broadcast_shapes
 from nkern.infer.errors import ArgumentError, IndexingError, ShapeError, TracingError
 from nkern.infer.functions import indexing
-from nkern.infer.functions.arithmetic import laid_out_as, may_share, takes
+from nkern.infer.functions.marks import may_share, takes
+from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
 from nkern.infer.ir.numbers import Number, constant_difference
 from nkern.infer.primitives import shards

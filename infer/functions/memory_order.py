@@ -12,7 +12,7 @@ import numpy as np
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
-from nkern.infer.functions import arithmetic, keys, view_chains
+from nkern.infer.functions import arithmetic, subscripts, view_chains
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.functions.view_steps import Reshape, Slice, Transpose
 
@@ -51,8 +51,8 @@ def _small(x: Chain) -> Array:
     return replace(x, shape=tuple(min(extent, 2) for extent in x.shape)).stand_in()
 
 
-def _indexed_order(x: Chain, template: keys.Template, ndim: int) -> list[int]:
-    selection = keys.select(x.shape, template)
+def _indexed_order(x: Chain, template: subscripts.Template, ndim: int) -> list[int]:
+    selection = subscripts.select(x.shape, template)
     sliced = view_chains.extended(x, (Slice(selection.window), Reshape(selection.shape)))
     assert sliced is not None
     strides = [abs(stride) for axis, stride in enumerate(sliced.strides) if axis not in selection.axes]

@@ -15,7 +15,7 @@ from nkern.comm.operations import Gathered
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, PlacementError, TracingError, located, user_line
-from nkern.infer.functions.arithmetic import gives_arrays, may_share
+from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.placement import Placement, as_placement
 from nkern.infer.layout.sbp import B, SBPLike, sbp_text

@@ -1,0 +1,172 @@
+"""Applies the optimizers to trees of tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nkern.api.creation import asarray
+from nkern.api.functions import zeros_like
+from nkern.infer import dtypes
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
+from nkern.infer.functions import optimizers
+from nkern.infer.functions.schedules import rate_at
+from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import TensorSpec
+from nkern.runtime import tape
+from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.guards.events import unreported
+from nkern.runtime.jit import Jitted
+from nkern.runtime.signatures import flattener
+from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import current_trace
+
+_MASKS = ("decay", "frozen")
+
+
+class _OnTrees(optimizers.Optimizer):
+    @located
+    def init(self, params: Any, *, decay: Any = None, frozen: Any = None) -> dict[str, Any]:
+        """Return the state for a tree of tensors: the count of steps, and moments that are laid out as they are.
+
+        Each mask is a function from a parameter to a bool, or a tree of bools in which one may stand for a subtree.
+        For a tree of `TensorSpec`s the moments are such specs too.
+
+        Args:
+            decay: the parameters to which weight decay applies, by default all.
+            frozen: those that no update changes. They have no moments.
+        """
+        leaves, structure = _parameters(params, (Tensor, TensorSpec))
+        given = {name: mask for name, mask in zip(_MASKS, (decay, frozen), strict=True) if mask is not None}
+        masks = {name: _mask(name, mask, leaves, structure) for name, mask in given.items()}
+        pairs = list(zip(leaves, masks.get("frozen", [False] * len(leaves)), strict=True))
+        moments = {name: [None if is_frozen else _zeros(p) for p, is_frozen in pairs] for name in self._moments}
+        return {"step": 0, **{name: structure.unflatten(items) for name, items in (moments | masks).items()}}
+
+    @located
+    def update(
+        self, grads: Any, state: dict[str, Any], params: Any, lr: Any = None, *, max_norm: Any = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the new parameters and state. A gradient of None leaves its parameter be.
+
+        Args:
+            lr: overrides the rate: a number, a 0-d tensor or a schedule.
+            max_norm: first clips the gradients of the parameters that are not frozen, as `clip_by_global_norm` does.
+        """
+        if not isinstance(state, dict) or state.keys() - set(_MASKS) != {"step", *self._moments}:
+            raise ArgumentTypeError("the state is not this optimizer's.", "Call update(grads, state, params).")
+        step, lr = state["step"], self.lr if lr is None else lr
+        if isinstance(step, Tensor) and is_tracing():
+            raise TracingError("the count of steps is a tensor.", 'Pass int(state["step"]) to the jit function.')
+        state = state if isinstance(step, Number) else {**state, "step": optimizers.as_step(step)}
+        if callable(lr):
+            lr = step.tape.apply(rate_at, lr, step) if isinstance(step, Number) else rate_at(lr, state["step"])
+        if not isinstance(lr, Tensor | Number):
+            optimizers.check_rate("lr", lr)
+        return _applied(_update, replace(self, lr=0.0), grads, state, params, lr, max_norm)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class SGD(optimizers.SGD, _OnTrees):
+    """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient."""
+
+
+@dataclass(frozen=True)
+class AdamW(optimizers.AdamW, _OnTrees):
+    """Adam, with weight decay that is apart from the gradient."""
+
+
+@located
+def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, Tensor]:
+    """Return a tree of gradients scaled down so that their joint norm is at most `max_norm`, and the norm that it was.
+
+    They may have any layouts and placements, and each element counts once. The norm is on all of their ranks.
+    """
+    return _applied(_clip, grads, max_norm)  # type: ignore[no-any-return]
+
+
+def _applied(function: Jitted, *arguments: Any) -> Any:
+    if tape.sessions and any(map(tape.origin_of, flattener()(arguments)[0])):
+        raise UnsupportedError("an eager gradient cannot pass through an update.", "Take it under nk.jit.")
+    return function._function(*arguments) if is_tracing() else function._run(arguments, {}, None)
+
+
+def _parameters(params: Any, kinds: tuple[type, ...] = (Tensor,)) -> tuple[list[Any], Any]:
+    leaves, structure = flattener()(params)
+    for p in leaves:
+        if not isinstance(p, kinds) or not dtypes.is_float(p.dtype):  # type: ignore[attr-defined]
+            raise ArgumentTypeError(f"a leaf is {p!r:.60}.", "Pass a tree of floating-point tensors.")
+    return leaves, structure
+
+
+def _zeros(p: Tensor | TensorSpec) -> Tensor | TensorSpec:
+    wide = dtypes.widened(p.dtype)
+    return replace(p, dtype=wide) if isinstance(p, TensorSpec) else zeros_like(p, dtype=wide)
+
+
+def _mask(name: str, mask: Any, leaves: Sequence[Any], structure: Any) -> list[bool]:
+    """Return a mask's entry for each parameter."""
+    if callable(mask):
+        entries = list(map(mask, leaves))
+    else:
+        marks, prefix = flattener()(mask)
+        try:
+            subtrees = prefix.flatten_up_to(structure.unflatten(range(len(leaves))))
+        except ValueError as error:
+            raise ArgumentError(f"{name} must have the parameters' tree, or the top of it: {error}") from None
+        found = {at: mark for mark, subtree in zip(marks, subtrees, strict=True) for at in flattener()(subtree)[0]}
+        entries = [found.get(at) for at in range(len(leaves))]
+    for entry in entries:
+        if not isinstance(entry, bool | dtypes.bool_.type):
+            raise ArgumentTypeError(f"{name} gives {entry!r:.60} for a parameter.", "Give True or False for each.")
+    return list(map(bool, entries))
+
+
+def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
+    (leaves, structure), trace = _parameters(grads), current_trace()
+    if not leaves:
+        raise ArgumentError("there are no gradients to clip.")
+    values = list(map(trace.value, leaves))
+    trace.graph.begin("clip_by_global_norm")
+    norm, *scaled = map(Tensor._tracing, unreported(optimizers.clipped, values, max_norm))
+    return structure.unflatten(scaled), norm
+
+
+def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, max_norm: Any) -> Any:
+    (leaves, structure), step, names = _parameters(params), state["step"] + 1, optimizer._moments
+    try:
+        grads, *others = (structure.flatten_up_to(tree) for tree in (grads, *(state[name] for name in names)))
+    except ValueError as error:
+        raise ArgumentError(f"the gradients and the state must have the parameters' tree: {error}") from None
+    decay, frozen = (_mask(name, state.get(name, name == "decay"), leaves, structure) for name in _MASKS)
+    grads = [
+        None if g is None or is_frozen else g if isinstance(g, Tensor) else asarray(g, placement=p.placement)
+        for p, g, is_frozen in zip(leaves, grads, frozen, strict=True)
+    ]
+    if max_norm is not None and any(g is not None for g in grads):
+        grads, _ = _clipped(grads, max_norm)
+    rows, trace = [], current_trace()
+    rules = replace(optimizer, weight_decay=0.0), optimizer  # type: ignore[call-arg]
+    for p, g, decays, *moments in zip(leaves, grads, decay, *others, strict=True):
+        if g is None:
+            rows.append([p, *moments])
+            continue
+        if any(getattr(x, "shape", None) != p.shape for x in (g, *moments)):
+            raise ShapeError(f"a parameter of shape {p.shape} has a gradient or a state of another shape.")
+        value, gradient, *kept = map(trace.value, (p, g, *moments))
+        rate = trace.value(lr.to(placement=p.placement)) if isinstance(lr, Tensor) else lr
+        trace.graph.begin(type(optimizer).__name__)
+        values = unreported(optimizers.updated, rules[decays], rate, step, value, gradient, kept)
+        rows.append(list(map(Tensor._tracing, values)))
+    trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
+    return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}
+
+
+def _for_every_tree(function: Any, name: str, **options: Any) -> Jitted:
+    """It stands for an eager call, so many traces are no mistake, and nobody has asked for machine code."""
+    function.__name__ = name
+    (jitted := Jitted(function, **options))._watch.silence()
+    jitted._wants_code = False
+    return jitted
+
+
+_update, _clip = _for_every_tree(_updated, "update", static=0), _for_every_tree(_clipped, "clip_by_global_norm")
