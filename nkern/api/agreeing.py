@@ -67,7 +67,7 @@ def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) 
         return copies[name][()] if kind == "scalar" else copies[name]
 
     is_alike = all(each["containers"] == source["containers"] for each in everyones)
-    return trees.decoded_like(json.loads(source["tree"]), value if is_alike else None, leaf, True)
+    return trees.Decoder(leaf).decode(json.loads(source["tree"]), value if is_alike else None)
 
 
 def _callers(placement: Placement | None) -> tuple[int, ...]:

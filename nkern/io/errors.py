@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from nkern.infer.errors import ArgumentError, Error, FormatError, OutOfMemoryError
@@ -55,7 +55,9 @@ _BY_NUMBER: dict[int, type[FileError]] = {
 def file_error(number: int, path: str, cause: str = "", fix: str = "") -> FileError:
     """Return the error of an `errno`, which is also the built-in that Python raises for it."""
     error = _BY_NUMBER.get(number, FileError)(f"{path}: {cause or os.strerror(number)}.", fix)
-    error.errno, error.strerror, error.filename = number, os.strerror(number), path
+    error.errno = number
+    error.strerror = os.strerror(number)
+    error.filename = path
     return error
 
 
@@ -80,16 +82,17 @@ def as_ours(error: Exception, path: str) -> Error:
     return Error(f"{path}: {error!r}")
 
 
-def packed(error: Error) -> list[Any]:
+def packed(error: Error) -> list[object]:
     """Return an error as what JSON can hold."""
     details = {name: getattr(error, name) for name in ("errno", "strerror", "filename") if hasattr(error, name)}
     return [_label(type(error)), error.cause, error.fix, error.kind, details]
 
 
-def unpacked(data: list[Any]) -> Error:
+def unpacked(data: Sequence[Any]) -> Error:
     """Return a new exception from the result of `packed`."""
     label, cause, fix, kind, details = data
-    error = next((each for each in _family(Error) if _label(each) == label), Error)(cause, fix, kind)
+    error_class = next((each for each in _family(Error) if _label(each) == label), Error)
+    error = error_class(cause, fix, kind)
     for name, value in details.items():
         setattr(error, name, value)
     return error

@@ -29,20 +29,20 @@ class Step:
 
     Attributes:
         facts: lines that must be the same on every rank.
-        mine: a plain value of this rank's.
-        everyones: once the step is over, each rank's `mine`, in order of rank.
+        own: a value of this rank's that JSON can hold.
+        by_member: once the step is over, each rank's `own`, in order of rank.
     """
 
     facts: list[str] = field(default_factory=list)
-    mine: Any = None
-    everyones: list[Any] = field(default_factory=list)
+    own: Any = None
+    by_member: list[Any] = field(default_factory=list)
 
 
-class Team:
-    """The ranks of some placements, or with none, those of the scope's.
+class FileGroup:
+    """The ranks of some placements, or with none, those of the scope's. The lowest is the leader.
 
     Attributes:
-        news: the plain value that the leader sends to the ranks outside, if all goes well.
+        result: what the leader sends as JSON to the ranks outside, if all goes well.
     """
 
     def __init__(self, name: str, placements: Iterable[Placement]) -> None:
@@ -52,23 +52,24 @@ class Team:
         for placement in distinct:
             world.check_placement(placement.on("cpu"))
         self.ranks = tuple(sorted({rank for placement in distinct for rank in placement.ranks}))
-        self.is_member, self.is_leader = world.rank() in self.ranks, world.rank() == self.ranks[0]
+        self.is_member = world.rank() in self.ranks
+        self.is_leader = world.rank() == self.ranks[0]
         self.shares_a_machine = any(set(self.ranks) <= set(ranks) for ranks in world.machines())
         self.path = ""
-        self.news: Any = None
+        self.result: object = None
         self._name = name
         # Outsiders are told the outcome without being waited for, since they need not call at all.
-        self._bulletin = Mailbox(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.ranks[0])
+        self._mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.ranks[0])
 
     def outcome(self) -> Any:
-        """On a rank outside, wait for the members to finish. Return their news, or raise their error."""
-        failure, news = json.loads(self._bulletin.read() or "")
+        """On a rank outside, wait for the members to finish. Return their result, or raise their error."""
+        failure, result = json.loads(self._mailbox.read() or "")
         if failure:
             raise unpacked(failure)
-        return news
+        return result
 
     @contextlib.contextmanager
-    def working(self, path: PathLike) -> Iterator[str]:
+    def working_on(self, path: PathLike) -> Iterator[str]:
         """Enclose a member's steps, and give the path as text.
 
         The members meet first, so that each finds whatever another has written before the call.
@@ -86,7 +87,7 @@ class Team:
         finally:
             if self.is_leader and len(self.ranks) < world.world_size():
                 outsiders = sorted(set(range(world.world_size())) - set(self.ranks))
-                self._bulletin.post(outsiders, json.dumps([failure, self.news]))
+                self._mailbox.post(outsiders, json.dumps([failure, self.result]))
 
     @contextlib.contextmanager
     def step(self, fix: str = "") -> Iterator[Step]:
@@ -96,13 +97,13 @@ class Team:
             yield step
         except Exception as error:
             failure = self._as_ours(error)
-            self._meet(step, failure, fix)
+            self._end_step(step, failure, fix)
             raise failure from (None if failure is error else error)
         except BaseException as error:
             if len(self.ranks) > 1:
                 keyspace_of(self.ranks).refuse(self._name, self._as_ours(error))
             raise
-        self._meet(step, None, fix)
+        self._end_step(step, None, fix)
 
     def compare(self, tensors: Sequence[Tensor]) -> None:
         """Raise on every member if a tensor has a fault, or if the ranks that hold it did not make it alike."""
@@ -113,15 +114,17 @@ class Team:
                 raise faults.raised(fault)
             return
         # A digest for each placement is all that has to be sent, unless they differ.
-        held: dict[int, list[Any]] = {x.placement.id: [] for x in tensors}
+        held: dict[int, list[object]] = {x.placement.id: [] for x in tensors}
         for x, fingerprint in zip(tensors, own, strict=True):
-            held[x.placement.id] += [fingerprint] if fingerprint and not fault else []
-        told = self._census([fault, [hash(tuple(each)) if each else 0 for each in held.values()]]).details
-        if first := next((fault for fault, _ in told if fault), None):
-            raise faults.raised(Failure(*first))
-        if _first_difference([digests for _, digests in told]) is None:
+            if fingerprint and not fault:
+                held[x.placement.id].append(fingerprint)
+        own_digests = [hash(tuple(each)) if each else 0 for each in held.values()]
+        all_faults, digests = zip(*self._gather([fault, own_digests]).details, strict=True)
+        if first_fault := next(filter(None, all_faults), None):
+            raise faults.raised(Failure(*first_fault))
+        if _first_difference(digests) is None:
             return
-        at = _first_difference(self._census(own).details) or 0
+        at = _first_difference(self._gather(own).details) or 0
         entry = ((0, own[at]), *fingerprints.user_place()) if own[at] else None
         raise divergence.explained(keyspace_of(self.ranks), self._name, entry)
 
@@ -130,30 +133,32 @@ class Team:
             return as_ours(error, self.path)
         return CancelledError(f"{self.path}: rank {world.rank()} was interrupted by {error!r}.")
 
-    def _meet(self, step: Step, failure: Error | None, fix: str) -> None:
+    def _end_step(self, step: Step, failure: Error | None, fix: str) -> None:
         """Raise if another rank has failed. If this one has, leave that to the caller, which has the traceback."""
         if len(self.ranks) == 1:
-            step.everyones = [step.mine]
+            step.by_member = [step.own]
             return
         digest = hashlib.sha256(json.dumps(step.facts).encode()).hexdigest()[:16]
-        told = self._census([failure and packed(failure), digest, step.mine])
-        failures, digests, everyones = zip(*told.details, strict=True)
-        step.everyones = list(everyones)
-        if first := (packed(failure) if failure else next(filter(None, failures), None)):
-            error = failure or unpacked(first)
-            alike = tuple(rank for rank, each in zip(self.ranks, failures, strict=True) if each == first)
+        own_failure = packed(failure) if failure else None
+        failures, digests, values = zip(*self._gather([own_failure, digest, step.own]).details, strict=True)
+        step.by_member = list(values)
+        shown = own_failure or next(filter(None, failures), None)
+        if shown:
+            error = failure or unpacked(shown)
+            alike = tuple(rank for rank, each in zip(self.ranks, failures, strict=True) if each == shown)
             if alike != self.ranks:
                 error.cause = f"on {ranks_text(alike)}: {error.cause}"
             if not failure:
                 raise error
         elif len(set(digests)) > 1:
-            gathered = self._census(step.facts)
+            gathered = self._gather(step.facts)
             rows = itertools.zip_longest(*gathered.details, fillvalue="nothing more")
-            views = [f"{view:.300}" for view in next(row for row in rows if len(set(row)) > 1)]
+            differing = next(row for row in rows if len(set(row)) > 1)
+            views = [f"{fact:.300}" for fact in differing]
             raise gathered._replace(name=self.path).mismatch("what is read or written", views, fix)
 
-    def _census(self, mine: Any) -> Gathered:
-        return keyspace_of(self.ranks).all_gather_object(self._name, {}, mine)
+    def _gather(self, own: Sequence[object]) -> Gathered:
+        return keyspace_of(self.ranks).all_gather_object(self._name, {}, own)
 
 
 def _first_difference(rows: Sequence[Sequence[int]]) -> int | None:

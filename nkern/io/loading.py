@@ -4,12 +4,11 @@ import fnmatch
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from nkern.arrays import memory
-from nkern.arrays.devices import HOST
+from nkern.arrays.devices import HOST, AnyArray
 from nkern.arrays.transfers import to_device
 from nkern.comm.matching.keys import digest
 from nkern.infer import dtypes
@@ -22,8 +21,8 @@ from nkern.infer.layout.scopes import current_scope
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io.errors import MissingNameError
-from nkern.io.file_group import Team
-from nkern.io.reading import Stored
+from nkern.io.file_group import FileGroup
+from nkern.io.reading import StoredArray
 from nkern.runtime import fingerprints, views, world
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tensor_data import View
@@ -35,22 +34,24 @@ SAME_FILE = "Every rank must see the same file, and pass the same arguments."
 
 
 @dataclass(frozen=True)
-class Wanted:
+class PlannedLoad:
     """A stored array, and the tensor that it is to become. With `is_transposed`, its axes are stored in reverse."""
 
-    stored: Stored
+    stored: StoredArray
     spec: TensorSpec
     is_transposed: bool = False
 
     def read(self, starts: Shape, shape: Shape) -> Array:
         """Return a block of the tensor."""
         order = -1 if self.is_transposed else 1
-        self.stored.read(starts[::order], out := memory.empty(shape[::order], self.spec.dtype))
+        out = memory.empty(shape[::order], self.spec.dtype)
+        self.stored.read(starts[::order], out)
         return out.T if self.is_transposed else out
 
     def tensor(self, origin: str) -> Tensor:
         """Return the tensor, whose axes have the order that they would have in NumPy's array."""
-        tensor, axes = tensor_of(self.spec, self.read, origin), range(self.spec.ndim)
+        tensor = tensor_of(self.spec, self.read, origin)
+        axes = range(self.spec.ndim)
         if self.is_transposed and (order := memory_order.in_order(tensor.shape, axes[::-1])):
             views.attach(tensor, View(None, order))
         return tensor
@@ -72,18 +73,21 @@ def sbp_for(layouts: Layouts, name: str, ndim: int, placement: Placement) -> SBP
     return next((sbp for pattern, sbp in layouts.items() if _matches(name, pattern)), None)
 
 
-def matching(path: str, patterns: Iterable[Any], names: Collection[str]) -> list[str]:
+def matching(path: str, patterns: Iterable[object], names: Collection[str]) -> list[str]:
     """Return the names that are listed or that fit a pattern. A pattern that finds none is taken for a mistake."""
     found: list[str] = []
     for pattern in patterns:
-        is_name = isinstance(pattern, str) and pattern in names
-        if not (more := [pattern] if is_name else [name for name in names if _matches(name, pattern)]):
-            raise missing(path, pattern, names)
-        found += more
+        if isinstance(pattern, str) and pattern in names:
+            found.append(pattern)
+            continue
+        matches = [name for name in names if _matches(name, pattern)]
+        if not matches:
+            raise _missing(path, pattern, names)
+        found += matches
     return list(dict.fromkeys(found))
 
 
-def missing(path: str, name: Any, names: Collection[str]) -> MissingNameError:
+def _missing(path: str, name: object, names: Collection[str]) -> MissingNameError:
     """Return the error for a name that is not among those of a file."""
     import difflib
 
@@ -92,19 +96,21 @@ def missing(path: str, name: Any, names: Collection[str]) -> MissingNameError:
     return MissingNameError(f"{path} has nothing named {name!r}.", fix)
 
 
-def _matches(name: str, pattern: Any) -> bool:
+def _matches(name: str, pattern: object) -> bool:
     # Only `*` is special, since names have brackets of their own.
     return isinstance(pattern, str) and fnmatch.fnmatchcase(name, pattern.replace("[", "[[]").replace("?", "[?]"))
 
 
 def tensor_of(spec: TensorSpec, read: Callable[[Shape, Shape], Array], origin: str) -> Tensor:
-    """Return a tensor, given what reads the block that has some starts and a shape, and what tells it from others."""
-    shard, position = spec.shard(world.rank()), spec.placement.coordinates(world.rank())
+    """Return a tensor whose shard is `read(starts, shape)`. `origin` tells it from tensors of other files."""
+    shard = spec.shard(world.rank())
+    position = spec.placement.coordinates(world.rank())
     if shard is None or position is None:
         return Tensor._new(spec, None, 0)
     world.check_placement(spec.placement)
+    # Of the ranks whose values are yet to be reduced, only the first reads. The rest hold the identity.
     if spec.pending and any(at and entry.pending for at, entry in zip(position, spec.sbp, strict=True)):
-        held: Any = np.full(shard.shape, dtypes.identity(spec.pending, spec.dtype), spec.storage_dtype)
+        held: AnyArray = np.full(shard.shape, dtypes.identity(spec.pending, spec.dtype), spec.storage_dtype)
     else:
         held = read(shard.offsets, shard.shape).astype(spec.storage_dtype, copy=False)
     held = held if spec.placement.device == HOST else to_device(held)
@@ -112,21 +118,21 @@ def tensor_of(spec: TensorSpec, read: Callable[[Shape, Shape], Array], origin: s
 
 
 def load_all(
-    name: str, path: PathLike, placement: Placement, choose: Callable[[str], dict[str, Wanted]]
+    name: str, path: PathLike, placement: Placement, choose: Callable[[str], dict[str, PlannedLoad]]
 ) -> dict[str, Tensor]:
     """Load the arrays that `choose` finds at a path, on the ranks of a placement."""
-    team = Team(name, [placement])
-    if not team.is_member:
-        return {key: Tensor._new(TensorSpec.from_bytes(text.encode()), None, 0) for key, text in team.outcome()}
-    with team.working(path) as path:
-        with team.step(SAME_FILE) as step:
+    group = FileGroup(name, [placement])
+    if not group.is_member:
+        return {key: Tensor._new(TensorSpec.from_bytes(text.encode()), None, 0) for key, text in group.outcome()}
+    with group.working_on(path) as path:
+        with group.step(SAME_FILE) as step:
             chosen = choose(path)
             step.facts = [f"{key} {each.spec}" for key, each in chosen.items()]
-            for source in dict.fromkeys(each.stored.source for each in chosen.values()):
+            for file in dict.fromkeys(each.stored.file for each in chosen.values()):
                 # Each machine may have a copy of its own.
-                step.facts.append(f"{source.path}: {source.version if team.shares_a_machine else source.size}")
-        with team.step():
+                step.facts.append(f"{file.path}: {file.version if group.shares_a_machine else file.size}")
+        with group.step():
             tensors = {key: each.tensor(f"{os.path.basename(path)} {key}") for key, each in chosen.items()}
-        if len(team.ranks) < world.world_size():
-            team.news = [(key, x.spec.to_bytes().decode()) for key, x in tensors.items()]
+        if len(group.ranks) < world.world_size():
+            group.result = [(key, x.spec.to_bytes().decode()) for key, x in tensors.items()]
     return tensors

@@ -2,7 +2,6 @@
 
 import io
 import tokenize
-from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,9 +15,9 @@ from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.paths import PathLike
 from nkern.io.errors import about
-from nkern.io.file_group import Team
-from nkern.io.loading import Wanted, load_all, placement_or_default
-from nkern.io.reading import Source, Stored
+from nkern.io.file_group import FileGroup
+from nkern.io.loading import PlannedLoad, load_all, placement_or_default
+from nkern.io.reading import InputFile, StoredArray
 from nkern.io.writing import SAME_TENSORS, savable, write_file
 from nkern.runtime.tensor import Tensor
 
@@ -33,55 +32,56 @@ def load_npy(path: PathLike, *, placement: Placement | None = None, sbp: SBPLike
     """Return the array in a .npy file as a tensor. Each rank of the placement reads its own part."""
     where = placement_or_default(placement)
 
-    def choose(path: str) -> dict[str, Wanted]:
-        source = Source(path)
-        offset, shape, is_fortran, dtype = _read_header(source)
+    def choose(path: str) -> dict[str, PlannedLoad]:
+        file = InputFile(path)
+        offset, shape, is_fortran, dtype = _read_header(file)
         with about(path):
             spec = TensorSpec.create(shape, dtype, where, sbp)
-        stored = Stored(source, offset, spec.shape[:: -1 if is_fortran else 1], dtype)
-        source.require(offset + stored.nbytes)
-        return {"array": Wanted(stored, spec, is_fortran)}
+        stored = StoredArray(file, offset, spec.shape[::-1] if is_fortran else spec.shape, dtype)
+        file.require(offset + stored.nbytes)
+        return {"array": PlannedLoad(stored, spec, is_fortran)}
 
     return load_all("load_npy", path, where, choose)["array"]
 
 
 @located
-def save_npy(path: PathLike, x: Any) -> None:
+def save_npy(path: PathLike, x: object) -> None:
     """Write a tensor as a .npy file. Each of its ranks writes its own part, and a failure leaves any old file whole."""
-    team = Team("save_npy", [x.placement] if isinstance(x, Tensor) else [])
-    if not team.is_member:
-        team.outcome()
+    group = FileGroup("save_npy", [x.placement] if isinstance(x, Tensor) else [])
+    if not group.is_member:
+        group.outcome()
         return
-    with team.working(path):
-        with team.step(SAME_TENSORS) as step:
-            tensor, fact = savable("the tensor" if isinstance(x, Tensor) else "the array", x, team)
+    with group.working_on(path):
+        with group.step(SAME_TENSORS) as step:
+            tensor, fact = savable("the tensor" if isinstance(x, Tensor) else "the array", x, group)
             step.facts = [fact]
-            if isinstance(shard := tensor._shard, np.ndarray):
-                step.mine = [shard.flags.c_contiguous, shard.flags.f_contiguous]
+            shard = tensor._shard
+            if isinstance(shard, np.ndarray):
+                step.own = {"C": shard.flags.c_contiguous, "F": shard.flags.f_contiguous}
         # As NumPy does, write in Fortran order what lies so in memory, since transposing takes longer than writing.
-        orders = [each for each in step.everyones if each]
-        is_fortran = all(f for _, f in orders) and not all(c for c, _ in orders)
+        orders = [order for order in step.by_member if order]
+        is_fortran = all(order["F"] for order in orders) and not all(order["C"] for order in orders)
         header = io.BytesIO()
-        npy.write_array_header_1_0(
-            header, {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}
-        )
-        write_file(team, header.getvalue(), [tensor.transpose() if is_fortran else tensor])
+        fields = {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}
+        npy.write_array_header_1_0(header, fields)
+        write_file(group, header.getvalue(), [tensor.transpose() if is_fortran else tensor])
 
 
-def _read_header(source: Source) -> tuple[int, Shape, bool, DType]:
-    start = source.read(0, _HEADER_BYTES)
+def _read_header(file: InputFile) -> tuple[int, Shape, bool, DType]:
+    start = file.read(0, _HEADER_BYTES)
     if not npy.MAGIC_PREFIX.startswith(start[: len(npy.MAGIC_PREFIX)]):
-        raise source.foreign("a .npy file")
-    source.require(npy.MAGIC_LEN + 2)
-    file = io.BytesIO(start)
-    if (version := npy.read_magic(file)) not in _READERS:
-        raise FormatError(f"{source.path} has version {version} of the .npy format, and 1 to 3 can be read.")
+        raise file.wrong_kind("a .npy file")
+    file.require(npy.MAGIC_LEN + 2)
+    stream = io.BytesIO(start)
+    version = npy.read_magic(stream)
+    if version not in _READERS:
+        raise FormatError(f"{file.path} has version {version} of the .npy format, and 1 to 3 can be read.")
     try:
-        shape, is_fortran, dtype = _READERS[version](file)
+        shape, is_fortran, dtype = _READERS[version](stream)
     except (ValueError, TypeError, LookupError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        if str(error).startswith("EOF") and source.size < _HEADER_BYTES:
-            source.require(source.size + 1)
-        raise FormatError(f"{source.path} has a header that cannot be read: {error!s:.200}") from None
+        if str(error).startswith("EOF") and file.size < _HEADER_BYTES:
+            file.require(file.size + 1)
+        raise FormatError(f"{file.path} has a header that cannot be read: {error!s:.200}") from None
     # The format has no name for bfloat16, so NumPy writes it as two plain bytes.
     is_bfloat16 = dtype.str == "|V2" and dtype.names is None and dtype.subdtype is None
-    return file.tell(), shape, is_fortran, dtypes.bfloat16() if is_bfloat16 else dtype
+    return stream.tell(), shape, is_fortran, dtypes.bfloat16() if is_bfloat16 else dtype

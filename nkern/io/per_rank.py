@@ -1,7 +1,7 @@
 """State that each rank has its own of, such as a generator's, in a checkpoint."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from nkern.comm.errors import ranks_text
 from nkern.infer.errors import ArgumentError
@@ -10,19 +10,26 @@ from nkern.runtime import world
 Choice = Literal["own", "all"]
 
 
+class PerRankEntry(TypedDict):
+    """What a checkpoint's index holds for one marked value. `values` has each rank and the JSON of its value."""
+
+    world_size: int
+    values: list[tuple[int, object]]
+
+
 class PerRank:
     """What `per_rank` returns."""
 
     __slots__ = ("value",)
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __repr__(self) -> str:
         return f"per_rank({self.value!r})"
 
 
-def per_rank(value: Any) -> PerRank:
+def per_rank(value: object) -> PerRank:
     """Mark a part of a tree for `save` as each rank's own. `load` gives each rank its value back, without the mark.
 
     It may be an array, a plain value or a tree of them, such as a generator's `bit_generator.state`, and its shapes
@@ -31,12 +38,12 @@ def per_rank(value: Any) -> PerRank:
     return PerRank(value)
 
 
-def stored(ranks: Sequence[int], nodes: Sequence[Any]) -> dict[str, Any]:
+def per_rank_entry(ranks: Sequence[int], nodes: Sequence[object]) -> PerRankEntry:
     """Return what the index holds for one marked value, given the JSON of each rank's."""
-    return {"world_size": world.world_size(), "values": [list(pair) for pair in zip(ranks, nodes, strict=True)]}
+    return PerRankEntry(world_size=world.world_size(), values=list(zip(ranks, nodes, strict=True)))
 
 
-def own_node(entry: dict[str, Any], name: str, is_member: bool) -> Any:
+def own_node(entry: PerRankEntry, name: str, is_member: bool) -> object:
     """Return the JSON of this rank's value. A rank that neither saved one nor takes part in the load gets None."""
     nodes = dict(entry["values"])
     fix = 'Pass per_rank="all" to get a dict of every saved rank\'s value, or leave it out of `like` with strict=False.'

@@ -23,14 +23,16 @@ from nkern.io.errors import TruncatedError, as_ours, file_error
 
 # The bytes that one checksum covers. It is part of the checkpoint format.
 CHECKED_BYTES = 2**20
+CHECKSUM_DIGITS = 8
 # The most that passes through a buffer at once, and the gap that is quicker to read than to skip.
-_BUFFER_BYTES, _GAP_BYTES = 2**19, 2**15
+_BUFFER_BYTES = 2**19
+_GAP_BYTES = 2**15
 
 # Fills an array of bytes from an offset.
 Fetch = Callable[[int, Array], None]
 
 
-class Source:
+class InputFile:
     """A regular file. It is open only while it is read, since a checkpoint can have thousands.
 
     Attributes:
@@ -45,7 +47,8 @@ class Source:
             raise file_error(errno.EISDIR, path)
         if not stat.S_ISREG(status.st_mode):
             raise file_error(errno.ESPIPE, path, "it is not a regular file", "Copy its contents to one.")
-        self.size, self.version = status.st_size, _version(status)
+        self.size = status.st_size
+        self.version = _version(status)
 
     def require(self, size: int) -> None:
         """Refuse a file that has fewer bytes than this."""
@@ -60,7 +63,7 @@ class Source:
             fetch(offset, data)
         return data.tobytes()
 
-    def foreign(self, expected: str) -> FormatError:
+    def wrong_kind(self, expected: str) -> FormatError:
         """Return the error for a file of another kind, saying which if that is plain."""
         start = self.read(0, 64)
         hints = {
@@ -79,7 +82,8 @@ class Source:
             def fetch(offset: int, data: Array) -> None:
                 done = 0
                 while done < len(data):
-                    if not (count := os.preadv(file.fileno(), [data[done:].data], offset + done)):
+                    count = os.preadv(file.fileno(), [data[done:].data], offset + done)
+                    if not count:
                         raise TruncatedError(f"{self.path} was truncated while it was being read.")
                     done += count
 
@@ -100,7 +104,7 @@ def _version(status: os.stat_result) -> str:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     """A row-major array in a file.
 
     Attributes:
@@ -108,7 +112,7 @@ class Stored:
         checksums: if it has them, the CRC-32 of each `CHECKED_BYTES` of it, as eight hexadecimal digits.
     """
 
-    source: Source
+    file: InputFile
     offset: int
     shape: Shape
     dtype: DType
@@ -125,9 +129,15 @@ class Stored:
         if not out.size:
             return
         strides = row_major(self.shape, self.dtype)
-        offset = self.offset + sum(start * stride for start, stride in zip(starts, strides, strict=True))
-        with self.source.opened() as fetch, np.errstate(all="ignore"):
-            _fill(fetch if self.checksums is None else _Checked(self, fetch), offset, strides, self.dtype, out)
+        offset = self.offset + offset_of(starts, strides)
+        with self.file.opened() as fetch, np.errstate(all="ignore"):
+            checked = fetch if self.checksums is None else _CheckedFetch(self, self.checksums, fetch)
+            _fill(checked, offset, strides, self.dtype, out)
+
+
+def offset_of(index: Sequence[int], strides: Sequence[int]) -> int:
+    """Return the bytes from an array's start to an index of its leading axes."""
+    return sum(at * stride for at, stride in zip(index, strides, strict=False))
 
 
 def as_bytes(array: Array) -> Array:
@@ -141,7 +151,8 @@ def checksum(data: Array | bytes) -> str:
 
 
 def _fill(fetch: Fetch, offset: int, strides: Shape, dtype: DType, out: Array) -> None:
-    span = dtype.itemsize + sum((extent - 1) * stride for extent, stride in zip(out.shape, strides, strict=True))
+    """Read a block: straight into `out` if it lies as that does, or else in parts that fit a buffer."""
+    span = offset_of([extent - 1 for extent in out.shape], strides) + dtype.itemsize
     # Kernels take a bool for 0 or 1, but a file may hold any byte there.
     dtype = dtypes.uint8 if dtype == dtypes.bool_ else dtype
     if span == out.nbytes and out.dtype == dtype and out.flags.c_contiguous:
@@ -150,40 +161,49 @@ def _fill(fetch: Fetch, offset: int, strides: Shape, dtype: DType, out: Array) -
     axis = next((axis for axis, extent in enumerate(out.shape) if extent > 1), None)
     is_sparse = axis is not None and out.shape[axis] * strides[axis] - span > _GAP_BYTES
     if axis is None or (span <= _BUFFER_BYTES and not is_sparse):
-        fetch(offset, buffer := np.empty(span, np.uint8))
+        buffer = np.empty(span, np.uint8)
+        fetch(offset, buffer)
         np.copyto(out, np.ndarray(out.shape, dtype, buffer, 0, strides), "unsafe")
         return
     step = 1 if is_sparse else max(_BUFFER_BYTES // strides[axis], 1)
+    leading = (slice(None),) * axis
     for at in range(0, out.shape[axis], step):
-        _fill(fetch, offset + at * strides[axis], strides, dtype, out[(*[slice(None)] * axis, slice(at, at + step))])
+        _fill(fetch, offset + at * strides[axis], strides, dtype, out[*leading, at : at + step])
 
 
-class _Checked:
+class _CheckedFetch:
     """Fetches by whole checked blocks. Reads move forwards, so keeping the last block reads each only once."""
 
-    def __init__(self, stored: Stored, fetch: Fetch) -> None:
-        self._stored, self._fetch = stored, fetch
-        self._number, self._block = -1, np.empty(0, np.uint8)
+    def __init__(self, stored: StoredArray, checksums: str, fetch: Fetch) -> None:
+        self._stored = stored
+        self._checksums = checksums
+        self._fetch = fetch
+        self._kept_number = -1
+        self._kept = np.empty(0, np.uint8)
 
     def __call__(self, offset: int, data: Array) -> None:
-        first, nbytes = offset - self._stored.offset, self._stored.nbytes
-        for number in range(first // CHECKED_BYTES, (first + len(data) - 1) // CHECKED_BYTES + 1):
+        first = offset - self._stored.offset
+        last = first + len(data) - 1
+        for number in range(first // CHECKED_BYTES, last // CHECKED_BYTES + 1):
             start = number * CHECKED_BYTES
-            size = min(CHECKED_BYTES, nbytes - start)
+            size = min(CHECKED_BYTES, self._stored.nbytes - start)
             wanted = data[max(start - first, 0) : start + size - first]
             if len(wanted) == size:
                 self._read(number, wanted)
                 continue
-            if number != self._number:
-                self._number, self._block = number, np.empty(size, np.uint8)
-                self._read(number, self._block)
-            wanted[:] = self._block[max(first - start, 0) :][: len(wanted)]
+            if number != self._kept_number:
+                self._kept_number = number
+                self._kept = np.empty(size, np.uint8)
+                self._read(number, self._kept)
+            skipped = max(first - start, 0)
+            wanted[:] = self._kept[skipped : skipped + len(wanted)]
 
     def _read(self, number: int, block: Array) -> None:
         stored = self._stored
-        self._fetch(start := stored.offset + number * CHECKED_BYTES, block)
-        if checksum(block) != (stored.checksums or "")[8 * number : 8 * number + 8]:
-            raise damaged(stored.source.path, f"{stored.name!r}, in bytes {start} to {start + len(block)},")
+        start = stored.offset + number * CHECKED_BYTES
+        self._fetch(start, block)
+        if checksum(block) != self._checksums[CHECKSUM_DIGITS * number : CHECKSUM_DIGITS * (number + 1)]:
+            raise damaged(stored.file.path, f"{stored.name!r}, in bytes {start} to {start + len(block)},")
 
 
 def damaged(path: str, part: str) -> FormatError:

@@ -80,7 +80,7 @@ def test_any_block_is_read_through_any_buffer(buffer, gap, tmp_path, monkeypatch
         (array := rng.normal(size=shape)).tofile(tmp_path / "x")
         bounds = [sorted(rng.integers(0, n + 1, 2).tolist()) if rng.random() < 0.6 else [0, n] for n in shape]
         expected = array[tuple(slice(*pair) for pair in bounds)]
-        stored = reading.Stored(reading.Source(str(tmp_path / "x")), 0, shape, array.dtype)
+        stored = reading.StoredArray(reading.InputFile(str(tmp_path / "x")), 0, shape, array.dtype)
         stored.read([low for low, _ in bounds], out := np.empty_like(expected))
         assert_matches(out, expected, 0)
 

@@ -15,8 +15,8 @@ from nkern.infer.errors import ArgumentError, Error, TracingError, user_line
 from nkern.infer.layout.placement import Placement
 from nkern.infer.paths import PathLike
 from nkern.io.errors import as_ours, packed, unpacked
-from nkern.io.file_group import Team
-from nkern.io.writing import _begin, destination, hidden_beside
+from nkern.io.file_group import FileGroup
+from nkern.io.files import create_partial, destination, hidden_beside
 from nkern.runtime import world
 from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
@@ -63,28 +63,28 @@ class _Session:
     """The ranks meet to begin one. They end it by letters, so that a rank that is raising never waits long."""
 
     def __init__(self, path: PathLike, max_events: int) -> None:
-        team, self._process = Team("profile", [Placement("cpu")]), os.getpid()
+        group, self._process = FileGroup("profile", [Placement("cpu")]), os.getpid()
         try:
-            with team.working(path) as self._path, team.step("Pass the same max_events on every rank.") as step:
-                if (most := as_int(max_events, "max_events")) < len(team.ranks):
+            with group.working_on(path) as self._path, group.step("Pass the same max_events on every rank.") as step:
+                if (most := as_int(max_events, "max_events")) < len(group.ranks):
                     raise ArgumentError(f"max_events is {most}.", "Allow at least one event for each rank.")
                 step.facts = [f"max_events={most}"]
-                if len(team.ranks) > 1:
+                if len(group.ranks) > 1:
                     mailbox.discard(_PREFIX)
-                if team.is_leader:
+                if group.is_leader:
                     # The block may change the working directory.
-                    self._target, step.mine = destination(self._path), os.urandom(6).hex()
-                    self._partial = hidden_beside(self._target, f".{step.mine}")
-                    _begin(self._path, self._partial, b"", 0)
+                    self._target, step.own = destination(self._path), os.urandom(6).hex()
+                    self._partial = hidden_beside(self._target, f".{step.own}")
+                    create_partial(self._path, self._partial)
                     os.unlink(self._partial)
         except Error as error:
             error.locate("profile")
             raise
-        self.limit, self._others = most // len(team.ranks), list(team.ranks[1:])
-        self._token, self._rounds = step.everyones[0], []
+        self.limit, self._others = most // len(group.ranks), list(group.ranks[1:])
+        self._token, self._rounds = step.by_member[0], []
         for _ in range(_ROUNDS if len(world.machines()) > 1 else 0):
             start = timeline.now()
-            keyspace_of(team.ranks).all_gather_object("profile", {}, 0)
+            keyspace_of(group.ranks).all_gather_object("profile", {}, 0)
             self._rounds.append((start, timeline.now()))
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:
@@ -139,7 +139,7 @@ class _Session:
             "absent_ranks": absent,
         }
         try:
-            _begin(self._target, self._partial, b"", 0)
+            create_partial(self._target, self._partial)
             with open(self._partial, "w", encoding="ascii") as file:
                 traces.write(file, ranks, about)
             os.replace(self._partial, self._target)

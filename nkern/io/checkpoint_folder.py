@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 
 from nkern.infer.errors import Error
+from nkern.io.checkpoint_index import INDEX, OWN_FILE, read_index
 from nkern.io.errors import file_error
-from nkern.io.index import INDEX, OWN_FILE, read_index
-from nkern.io.writing import destination, hidden_beside, opened, put
+from nkern.io.files import NEW_FILE, destination, hidden_beside, opened, write_at
 
 
 @contextlib.contextmanager
@@ -44,9 +44,10 @@ def claimed(path: str) -> Iterator[str]:
 
 def commit(path: str, folder: str, token: str, index: bytes) -> None:
     """Make an index the checkpoint's, once the files that it names are on the disk."""
-    partial, target = os.path.join(folder, f"{token}.json"), destination(path)
-    with opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-        put(descriptor, 0, index)
+    partial = os.path.join(folder, f"{token}.json")
+    target = destination(path)
+    with opened(partial, NEW_FILE) as descriptor:
+        write_at(descriptor, 0, index)
         os.fsync(descriptor)
     _sync(folder)
     os.replace(partial, os.path.join(folder, INDEX))
@@ -71,7 +72,10 @@ def _sync(folder: str) -> None:
 
 
 def _sweep(folder: str) -> None:
-    """It goes by the index on the disk, so it is safe wherever a save has stopped. With a damaged one, all is kept."""
+    """Delete the files of ours that the index does not name. If the index is damaged, all are kept.
+
+    It goes by the index on the disk, so it is safe wherever a save has stopped.
+    """
     with contextlib.suppress(Error, OSError):
         listed = os.listdir(folder)
         kept = read_index(folder)["files"] if INDEX in listed else {}
