@@ -7,7 +7,7 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType
@@ -163,6 +163,14 @@ def routine_cost(signature: OpSignature, profile: DeviceProfile) -> Cost:
     return memory._replace(seconds=cost.routine_seconds(memory.work, profile))
 
 
+class UserAttributes(TypedDict, total=False):
+    """The attributes of a `Call` that only a user's op states."""
+
+    reduction: str
+    halos: tuple[tuple[str, Halo], ...]
+    hosted: tuple[int, ...]
+
+
 def call(
     routine: str,
     notation: str,
@@ -170,12 +178,12 @@ def call(
     results: Sequence[tuple[Shape, DType]],
     failure: str = "",
     updates: bool = False,
-    attributes: Mapping[str, Any] | None = None,
+    attributes: UserAttributes | None = None,
     **options: object,
 ) -> list[Value]:
     """Return the results of a routine. `failure` is what to say if LAPACK refuses the operands.
 
-    One that `updates` its first operand finds a copy of that in its result. `attributes` are more of the primitive's.
+    One that `updates` its first operand finds a copy of that in its result.
     """
     op = Call(routine, notation, tuple(results), tuple(options.items()), failure, updates, **(attributes or {}))
     return [split_alike(inputs[0].graph.add(op, inputs, output), inputs[0]) for output in range(len(results))]

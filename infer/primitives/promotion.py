@@ -24,6 +24,9 @@ from nkern.infer.primitives.elementwise import (
     where,
 )
 
+# One of Python's operators, such as `operator.lt`.
+Comparison = Callable[[Any, Any], Operand]
+
 _NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
 
 
@@ -110,7 +113,7 @@ def non_negative(exponent: Operand, dtype: DType) -> Operand:
     return checked(value, value >= 0, "value", _NEGATIVE_POWER)
 
 
-def comparison(compare: Callable[[Any, Any], Any], op: ScalarFunction, a: Operand, b: Operand) -> Value:
+def comparison(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) -> Value:
     """Compare integers exactly, even where no dtype holds both. `compare` is the op on Python's numbers."""
     types = [type_of(a), type_of(b)]
     dtype = dtypes.promote(*types)
@@ -124,7 +127,7 @@ def comparison(compare: Callable[[Any, Any], Any], op: ScalarFunction, a: Operan
     return op.apply(dtypes.int64 if is_weak else dtype, a, b)
 
 
-def _compare_unsigned(compare: Callable[[Any, Any], Any], op: ScalarFunction, a: Operand, b: Operand) -> Value:
+def _compare_unsigned(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) -> Value:
     """One side is uint64 and the other may be negative, which settles the comparison."""
     left_type = type_of(a)
     is_left_signed = isinstance(left_type, type) or left_type != dtypes.uint64
@@ -136,7 +139,7 @@ def _compare_unsigned(compare: Callable[[Any, Any], Any], op: ScalarFunction, a:
     return where(is_negative, compare(0, -1), op.apply(dtypes.uint64, a, unsigned))
 
 
-def _compare_wide(compare: Callable[[Any, Any], Any], op: ScalarFunction, a: Operand, b: Operand) -> Value:
+def _compare_wide(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) -> Value:
     """A number that the dtype does not hold compares with every element as it does with zero."""
     dtype = common_type(a, b)
     value = first_value(a, b)

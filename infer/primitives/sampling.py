@@ -1,4 +1,4 @@
-"""The scalar ops behind `nk.random`, written once for NumPy's arrays and for `Vec`.
+"""The scalar ops behind `nk.random`, written once for NumPy's arrays and for the code generators' `Vec`.
 
 Every target must give the same bits, so these use only integer arithmetic and the float operations that IEEE 754
 rounds exactly. Nothing is fused and no library is called. A change here changes what every key draws.
@@ -6,12 +6,15 @@ rounds exactly. Nothing is fused and no library is called. A change here changes
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+
+# An array or a `Vec`, which this layer cannot name. The two have the same operators.
+Elements: TypeAlias = Any
 
 _WORD = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -54,37 +57,43 @@ _QUANTILE = {
 }
 
 
-def threefry_words(k0: Any, k1: Any, x0: Any, x1: Any) -> tuple[Any, Any]:
+def threefry_words(k0: Elements, k1: Elements, x0: Elements, x1: Elements) -> tuple[Elements, Elements]:
     """Return Threefry-2x32 with 20 rounds (Salmon et al., 2011). The masks let the words be Python's integers too."""
     keys = (k0, k1, k0 ^ k1 ^ _PARITY)
-    x0, x1 = x0 + k0 & _WORD, x1 + k1 & _WORD
+    x0 = (x0 + k0) & _WORD
+    x1 = (x1 + k1) & _WORD
     for turn in range(1, 6):
         for places in _ROTATIONS[1 - turn % 2]:
-            x0 = x0 + x1 & _WORD
-            x1 = (x1 << places & _WORD | x1 >> 32 - places) ^ x0
-        x0, x1 = x0 + keys[turn % 3] & _WORD, x1 + (keys[(turn + 1) % 3] + turn) & _WORD
+            x0 = (x0 + x1) & _WORD
+            rotated = ((x1 << places) & _WORD) | (x1 >> (32 - places))
+            x1 = rotated ^ x0
+        x0 = (x0 + keys[turn % 3]) & _WORD
+        x1 = (x1 + (keys[(turn + 1) % 3] + turn)) & _WORD
     return x0, x1
 
 
-def threefry(key: Any, counter: Any) -> Any:
+def threefry(key: Elements, counter: Elements) -> Elements:
     """Return the block of a uint64 key and counter. In each, the first word is the low one."""
-    low, high = threefry_words(*(_to(word, dtypes.uint32) for x in (key, counter) for word in (x, x >> 32)))
-    return _to(low, dtypes.uint64) | _to(high, dtypes.uint64) << 32
+    words = [_to(word, dtypes.uint32) for x in (key, counter) for word in (x, x >> 32)]
+    low, high = threefry_words(*words)
+    return _to(low, dtypes.uint64) | (_to(high, dtypes.uint64) << 32)
 
 
-def multiply_high(a: Any, b: Any) -> Any:
+def multiply_high(a: Elements, b: Elements) -> Elements:
     """Return the upper half of the 128-bit product of two uint64."""
-    (a0, a1), (b0, b1) = ((x & _WORD, x >> 32) for x in (a, b))
-    middle = a1 * b0 + (a0 * b0 >> 32)
-    return a1 * b1 + (middle >> 32) + (a0 * b1 + (middle & _WORD) >> 32)
+    a0, a1 = a & _WORD, a >> 32
+    b0, b1 = b & _WORD, b >> 32
+    middle = a1 * b0 + ((a0 * b0) >> 32)
+    return a1 * b1 + (middle >> 32) + ((a0 * b1 + (middle & _WORD)) >> 32)
 
 
-def portable_log(x: Any) -> Any:
+def portable_log(x: Elements) -> Elements:
     """Return the logarithm of a positive normal number."""
-    integer, places = np.dtype(f"i{x.dtype.itemsize}"), np.finfo(x.dtype).nmant
+    integer = np.dtype(f"i{x.dtype.itemsize}")
+    places = np.finfo(x.dtype).nmant
     bits = _viewed(x, integer)
     # x = 2**k * (1 + f), with 1 + f between the square roots of a half and of two.
-    k = bits - int(np.array(math.sqrt(0.5), x.dtype).view(integer)) >> places
+    k = (bits - int(np.array(math.sqrt(0.5), x.dtype).view(integer))) >> places
     f = _viewed(bits - (k << places), x.dtype) - 1
     # log(1 + f) = 2 atanh(s), by Taylor's series.
     s = f / (f + 2)
@@ -93,7 +102,7 @@ def portable_log(x: Any) -> Any:
     return _to(_to(k, dtypes.int32), x.dtype) * math.log(2) + (f + s * (z * series - f))
 
 
-def normal_tail(chance: Any) -> Any:
+def normal_tail(chance: Elements) -> Elements:
     """Return the size that a standard normal variable exceeds with a chance from 2**-63 to 1.
 
     With w = -log(chance) it goes as w near zero and as sqrt(2w) far out. So it is w times a smooth function of
@@ -105,20 +114,20 @@ def normal_tail(chance: Any) -> Any:
     return w * _polynomial(v, above) / _polynomial(v, below)
 
 
-def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
-    result: Any = coefficients[-1]
+def _polynomial(x: Elements, coefficients: Sequence[float]) -> Elements:
+    result: Elements = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         result = x * result + coefficient
     return result
 
 
-def _is_array(x: Any) -> bool:
+def _is_array(x: object) -> bool:
     return isinstance(x, np.ndarray | np.generic)
 
 
-def _to(x: Any, dtype: DType) -> Any:
+def _to(x: Elements, dtype: DType) -> Elements:
     return x.astype(dtype) if _is_array(x) else x.to(dtype)
 
 
-def _viewed(x: Any, dtype: DType) -> Any:
+def _viewed(x: Elements, dtype: DType) -> Elements:
     return x.view(dtype) if _is_array(x) else x.viewed(dtype)

@@ -8,7 +8,6 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -400,7 +399,7 @@ ndtr = ScalarFunction(
 
 
 def _comparison(
-    name: str, summary: str, compare: Callable[[Any, Any], Any], complex_form: Callable[..., Value] | None = None
+    name: str, summary: str, compare: promotion.Comparison, complex_form: Callable[..., Value] | None = None
 ) -> ScalarFunction:
     return ScalarFunction(
         name,

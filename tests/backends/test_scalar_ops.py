@@ -60,6 +60,7 @@ def is_unary(name):
 
 
 ROUNDED = {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "hypot", "atan2", "logaddexp", "angle"}
+ROUNDED |= {"deg2rad", "rad2deg"}
 ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}", "a{}", "{}h", "a{}h")}
 
 
