@@ -10,7 +10,7 @@ import numpy as np
 
 from nkern.api.public import TensorLike, public, unwrapped_public
 from nkern.arrays import foreign
-from nkern.arrays.devices import device_of
+from nkern.arrays.devices import HOST, device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import ShapeLike, as_int, as_shape
 from nkern.infer.dtypes import DTypeLike
@@ -81,8 +81,8 @@ def asarray(
     if copy is not False and holds_tensors(obj):
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     array = _data(obj := foreign.viewed(obj), dtype)
-    if placement is None and entered.get() is None and device_of(array) == "cuda":
-        placement = Placement("cuda")
+    if placement is None and entered.get() is None and device_of(array) != HOST:
+        placement = Placement(device_of(array))
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
     if dtypes.is_complex(array.dtype) and dtypes.kind(spec.dtype) not in "bc":
         raise DTypeError(
@@ -95,7 +95,7 @@ def asarray(
     rank = 0 if trace is not None and trace.is_local else world.rank()
     if trace is None:
         world.check_placement(spec.placement)
-    elif spec.placement.device == "cuda" and device_of(array) == "cpu":
+    elif spec.placement.device != HOST and device_of(array) == HOST:
         # Planning needs no GPU, so the constant stays on the host.
         return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
     tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))

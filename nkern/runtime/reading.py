@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from nkern.arrays import memory
 from nkern.arrays.devices import gpu, public
+from nkern.arrays.foreign import DLPACK_GPU, DLPACK_HOST
 from nkern.arrays.transfers import to_host
 from nkern.comm.errors import Failure
 from nkern.infer import dtypes
@@ -155,7 +156,7 @@ class Reading(Tensor):
         return exports.as_capsule(self, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (2, gpu().activate()) if self._is_on_gpu else (1, 0)
+        return (DLPACK_GPU, gpu().activate()) if self._is_on_gpu else (DLPACK_HOST, 0)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from nkern.arrays.devices import AnyArray
+from nkern.arrays.devices import HOST, AnyArray
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
     ArgumentTypeError,
@@ -210,7 +210,7 @@ class Tensor(Methods, Operators):
 
     @property
     def _is_on_gpu(self) -> bool:
-        return self.placement.device == "cuda"
+        return self.placement.device != HOST
 
     if TYPE_CHECKING:
         flat: Any
