@@ -4,13 +4,13 @@ import functools
 import itertools
 import math
 
+from nkern.infer.ir.launch_cost import LEAST_WORK, Demand, alone
 from nkern.infer.ir.op import Op
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.placement import Placement, ranks_of
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_all_reduce, moving_axes, stage_bytes, stages
-from nkern.infer.passes import cost
 
 
 def op_seconds(op: Op, signature: OpSignature, speeds: Speeds) -> float:
@@ -19,7 +19,7 @@ def op_seconds(op: Op, signature: OpSignature, speeds: Speeds) -> float:
     asked = op.cost(signature, profile)
     if asked is None:
         return 0
-    return cost.alone(cost.Demand(asked.seconds, asked.nbytes, max(asked.work // cost.LEAST_WORK, 1)), profile)
+    return alone(Demand(asked.seconds, asked.nbytes, max(asked.work // LEAST_WORK, 1)), profile)
 
 
 def boxing_price(source: TensorSpec, target: TensorSpec, speeds: Speeds) -> tuple[float, int]:

@@ -13,6 +13,7 @@ from nkern.infer.ir import scalar
 from nkern.infer.ir.local_ops import LocalOp, Place, RoutineCall
 from nkern.infer.ir.recipes import Subject
 from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.row_programs import REDUCTIONS
 from nkern.infer.ir.scalar import ScalarOp
 from nkern.infer.ir.views import FIRST, Fault, Index, Shifts
 from nkern.infer.layout.spec import Shard, TensorSpec
@@ -185,7 +186,7 @@ class LocalGraph:
             return self.constant(0 if kind == "sum" else dtypes.identity(kind, dtype), dtype, shape)
         if shape != x.shape:
             axes = tuple(axis for axis in sorted(axes) if x.shape[axis] != 1)
-            x = self.add(ops.Reduce(kind, axes), [x], shape, dtypes.widened(x.dtype))
+            x = self.add(ops.Reduce(REDUCTIONS[kind], axes), [x], shape, dtypes.widened(x.dtype))
         return self.cast(x, dtype)
 
     def matmul(self, a: Node, b: Node, dtype: DType) -> Node:

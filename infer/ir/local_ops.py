@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.row_programs import Reduction
 from nkern.infer.ir.scalar import ScalarOp
 from nkern.infer.ir.views import Fault, IndexMap, Shifts
 from nkern.infer.layout.spec import TensorSpec
@@ -97,9 +98,9 @@ class Check(Map):
 
 @dataclass(frozen=True, slots=True)
 class Reduce(LocalOp):
-    """The "sum", "prod", "max" or "min" over `axes`, which stay, with extent 1."""
+    """A reduction over `axes`, which stay, with extent 1."""
 
-    kind: str
+    reduction: Reduction
     axes: tuple[int, ...]
     is_fusible = True
 

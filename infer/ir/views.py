@@ -17,6 +17,9 @@ FIRST: Index = (-1, 0, 0)
 
 Shifts = tuple[tuple[int, int], ...]
 
+# A cache line, and what cuBLAS likes best.
+ALIGNMENTS = {"cpu": 64, "cuda": 256}
+
 
 class Fault(NamedTuple):
     """The error that a kernel reports if a check fails.
@@ -53,6 +56,11 @@ class Buffer:
     fault: Fault | None = None
     device: str = "cpu"
 
+    @classmethod
+    def for_fault(cls, fault: Fault, device: str) -> "Buffer":
+        """Return the memory in which a kernel reports a fault."""
+        return cls("fault", 16, fault=fault, device=device)
+
 
 @dataclass(frozen=True)
 class View:
@@ -85,17 +93,37 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether the view covers its buffer exactly, in row-major order."""
-        ordered = is_row_major(self.shape, self.strides, self.dtype)
-        return ordered and not self.offset and not self.shifts and self.size * self.dtype.itemsize == self.buffer.nbytes
+        if self.offset or self.shifts or math.prod(self.shape) * self.dtype.itemsize != self.buffer.nbytes:
+            return False
+        return is_row_major(self.shape, self.strides, self.dtype)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The bytes of its buffer among which it lies, wherever run-time numbers move it."""
+        if self.shifts:
+            return 0, self.buffer.nbytes
+        return extent_in_bytes(self.offset, self.shape, self.strides, self.dtype)
+
+    def may_overlap(self, other: "View") -> bool:
+        """Return whether the bounds of two views of one buffer meet."""
+        low, high = self.bounds
+        start, stop = other.bounds
+        return low < stop and start < high
 
     def reindexed(self, index: IndexMap, shape: Shape) -> "View":
         """Return the view as a reader of this shape sees it through `index`."""
-        strides, offset = [0] * len(shape), self.offset
+        strides = [0] * len(shape)
+        offset = self.offset
         for stride, (axis, start, step) in zip(self.strides, index, strict=True):
             offset += start * stride
             if axis >= 0:
                 strides[axis] += step * stride
         return View(self.buffer, self.dtype, shape, tuple(strides), offset, self.shifts)
+
+    def along(self, axes: Sequence[int], shape: Shape) -> "View":
+        """Return the view of this shape that steps as this one does along some of its axes."""
+        strides = tuple([self.strides[axis] for axis in axes])
+        return View(self.buffer, self.dtype, shape, strides, self.offset, self.shifts)
 
     def window(self, starts: Sequence[int], shape: Shape, steps: Sequence[int]) -> "View":
         """Return the block of this shape that begins at `starts` and goes by `steps`."""
@@ -113,14 +141,18 @@ class View:
         """Return the same elements in `shape`, or None if that needs a copy."""
         extents, (run_strides,) = collapse(self.shape, [self.strides])
         runs = list(zip(extents, run_strides, strict=True))
-        left, stride, strides = 1, self.dtype.itemsize, []
+        # What is left of the run that the next axis comes from, and its stride there.
+        left = 1
+        stride = self.dtype.itemsize
+        strides = []
         for extent in reversed(shape):
             if left == 1 and extent != 1:
                 left, stride = runs.pop()
             if left % extent:
                 return None
             strides.append(stride)
-            left, stride = left // extent, stride * extent
+            left //= extent
+            stride *= extent
         return self.strided(shape, tuple(reversed(strides)))
 
 
@@ -148,9 +180,26 @@ def is_row_major(shape: Shape, strides: Sequence[int], dtype: DType) -> bool:
 
 def extent_in_bytes(start: int, shape: Shape, strides: Sequence[int], dtype: DType) -> tuple[int, int]:
     """Return the bounds of the bytes among which an array lies, given where its first element is."""
-    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
-    low = start + sum(reach for reach in reaches if reach < 0)
-    return (start, start) if 0 in shape else (low, low + sum(map(abs, reaches)) + dtype.itemsize)
+    if 0 in shape:
+        return start, start
+    low = high = start
+    for extent, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (extent - 1) * stride
+        else:
+            high += (extent - 1) * stride
+    return low, high + dtype.itemsize
+
+
+def aligned(nbytes: int, device: str = "cpu") -> int:
+    """Round up to a device's alignment."""
+    return nbytes + -nbytes % ALIGNMENTS[device]
+
+
+def merged_views(views: Sequence[View], axes: Iterable[int]) -> list[View]:
+    """Return views of one shape over `axes` alone, with as few axes as they allow."""
+    shape, kept = merged_axes(views[0].shape, [view.strides for view in views], axes)
+    return [view.along(kept, shape) for view in views]
 
 
 def collapse(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[Shape, list[tuple[int, ...]]]:
@@ -164,7 +213,8 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]], axes: It
     extents: list[int] = []
     kept: list[int] = []
     for axis in axes:
-        if (extent := shape[axis]) == 1:
+        extent = shape[axis]
+        if extent == 1:
             continue
         if kept and all(given[kept[-1]] == given[axis] * extent for given in strides):
             extent *= extents.pop()

@@ -25,6 +25,13 @@ def bytes_text(nbytes: int) -> str:
     return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
 
 
+def time_text(seconds: float) -> str:
+    """Return a time such as "3.0 ms"."""
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
+
+
 class Markup(str):
     """HTML of our own. Any other text is escaped when it goes into an element."""
 

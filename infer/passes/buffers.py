@@ -2,19 +2,11 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes.steps import Kernel, Step
-
-# A cache line, and what cuBLAS likes best.
-ALIGNMENTS = {"cpu": 64, "cuda": 256}
-
-
-def aligned(nbytes: int, device: str = "cpu") -> int:
-    """Round up to a device's alignment."""
-    return nbytes + -nbytes % ALIGNMENTS[device]
+from nkern.infer.ir.steps import AllReduceStep, RowStep, Step, WaitStep
+from nkern.infer.ir.views import Buffer, View, aligned
 
 
 def work_in_place(
@@ -24,100 +16,124 @@ def work_in_place(
 
     A result that cannot do that takes the memory of a donated input of its size that is no longer needed.
     """
-    last_use = last_read = _last_uses(enumerate(steps))
-    if any(step.kind == "wait" for step in steps):
-        last_read = _last_uses((index, step) for index, step in enumerate(steps) if step.kind != "wait")
-    lasting = {view.buffer for view in outputs if view}
-    merged: dict[Buffer, Buffer] = {}
-    written: set[Buffer] = set()
-    spare: dict[tuple[int, str], list[Buffer]] = defaultdict(list)
-
-    def renamed(view: View) -> View:
-        home = merged.get(view.buffer)
-        return View(home, view.dtype, view.shape, view.strides, view.offset, view.shifts) if home else view
-
-    def is_donated(buffer: Buffer) -> bool:
-        home = merged.get(buffer, buffer)
-        return home.kind == "input" and home.index in donated
-
+    reuse = _Reuse(steps, outputs, donated)
     kept: list[Step] = []
     for index, step in enumerate(steps):
-        # An all-reduce that is left running keeps its source until its wait, but may itself write over it.
-        last = last_read if step.kind == "all_reduce" else last_use
-        dying = {view.buffer: None for view in step.views if last[view.buffer] == index}
-        dying = {b: None for b in dying if b not in lasting and (is_donated(b) or b.kind == "temporary")}
-        is_idle = False
-        for result in [view for view in step.results if view.buffer not in written]:
-            # A result that outlives the plan would rather have an input's memory than keep a temporary's.
-            free = sorted((b for b in overwritable(step, result) if b in dying), key=lambda b: not is_donated(b))
-            if free:
-                del dying[free[0]]
-                merged[result.buffer] = merged.get(free[0], free[0])
-                is_idle = isinstance(step, Kernel) and [line.op for line in step.program] == ["load", "store"]
-            elif result.buffer in lasting and result.is_whole and (fitting := spare[result.buffer.nbytes, step.device]):
-                merged[result.buffer] = fitting.pop()
-        written.update(view.buffer for view in step.results)
-        for buffer in filter(is_donated, dying):
-            spare[buffer.nbytes, buffer.device].append(merged.get(buffer, buffer))
-        if not is_idle:
-            is_renamed = any(view.buffer in merged for view in step.views)
-            kept.append(replace(step, views=tuple(map(renamed, step.views))) if is_renamed else step)
-    results = [renamed(view) if view else None for view in outputs]
+        overwrites = reuse.visit(step, index)
+        if overwrites and isinstance(step, RowStep) and step.is_copy:
+            continue
+        is_renamed = not reuse.homes.keys().isdisjoint([view.buffer for view in step.views])
+        kept.append(replace(step, views=tuple(map(reuse.renamed, step.views))) if is_renamed else step)
+    results = [reuse.renamed(view) if view else None for view in outputs]
     for view in results:
         if view and view.buffer.kind == "temporary":
             view.buffer.kind = "output"
     return kept, results
 
 
-def _last_uses(steps: Iterable[tuple[int, Step]]) -> dict[Buffer, int]:
-    return {view.buffer: index for index, step in steps for view in step.views}
+class _Reuse:
+    """Finds memory for each step's results, in order.
+
+    Attributes:
+        homes: for a buffer that needs no memory of its own, the one whose memory it takes.
+    """
+
+    def __init__(self, steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]) -> None:
+        self.homes: dict[Buffer, Buffer] = {}
+        self._donated = donated
+        self._lasting = {view.buffer for view in outputs if view}
+        self._last_uses = _last_uses(steps)
+        self._last_reads = {
+            view.buffer: index for index, step in enumerate(steps) if type(step) is not WaitStep for view in step.views
+        }
+        self._written: set[Buffer] = set()
+        # The donated inputs that are no longer needed, by size and device.
+        self._spare: dict[tuple[int, str], list[Buffer]] = defaultdict(list)
+
+    def visit(self, step: Step, index: int) -> bool:
+        """Place a step's results, and return whether it writes over an operand."""
+        # An all-reduce that is left running keeps its source until its wait, but may itself write over it.
+        last = self._last_reads if type(step) is AllReduceStep else self._last_uses
+        ending = dict.fromkeys([view.buffer for view in step.views if last[view.buffer] == index])
+        dying = [x for x in ending if x not in self._lasting and (x.kind == "temporary" or self._is_donated(x))]
+        overwrites = False
+        results = step.results
+        for result in results:
+            buffer = result.buffer
+            if buffer in self._written:
+                continue
+            free = [x for x in step.overwritable(result) if x in dying] if dying and dying != [buffer] else []
+            if free:
+                # A result that outlives the plan would rather have an input's memory than keep a temporary's.
+                source = next(filter(self._is_donated, free), free[0])
+                dying.remove(source)
+                self.homes[buffer] = self.homes.get(source, source)
+                overwrites = True
+            elif buffer in self._lasting and self._spare[buffer.nbytes, buffer.device] and result.is_whole:
+                self.homes[buffer] = self._spare[buffer.nbytes, buffer.device].pop()
+        self._written.update([view.buffer for view in results])
+        for buffer in filter(self._is_donated, dying) if self._donated else ():
+            self._spare[buffer.nbytes, buffer.device].append(self.homes.get(buffer, buffer))
+        return overwrites
+
+    def renamed(self, view: View) -> View:
+        """Return a view in its buffer's home."""
+        if view.buffer not in self.homes:
+            return view
+        return View(self.homes[view.buffer], view.dtype, view.shape, view.strides, view.offset, view.shifts)
+
+    def _is_donated(self, buffer: Buffer) -> bool:
+        home = self.homes.get(buffer, buffer)
+        return home.kind == "input" and home.index in self._donated
 
 
-def overwritable(step: Step, result: View) -> list[Buffer]:
-    """Return the buffers that a step reads only at the position that it is about to write in `result`."""
-    if step.kind == "all_reduce" and step.device == "cpu":
-        source = step.views[0]
-        is_own = source.buffer.kind == "temporary" and source.is_whole and source.strides == result.strides
-        return [source.buffer] if is_own else []
-    if not isinstance(step, Kernel) or not step.program or not result.is_whole:
-        return []
-    loaded = {line.operand for line in step.program if line.op == "load"}
-    safe: dict[Buffer, bool] = {}
-    for index, view in enumerate(step.views):
-        same = index in loaded and view.strides == result.strides and view.buffer.nbytes == result.buffer.nbytes
-        safe[view.buffer] = safe.get(view.buffer, True) and same and view.is_whole
-    return [buffer for buffer, is_safe in safe.items() if is_safe and buffer.device == step.device]
+def _last_uses(steps: Sequence[Step]) -> dict[Buffer, int]:
+    return {view.buffer: index for index, step in enumerate(steps) for view in step.views}
 
 
 def allocate(steps: Sequence[Step], device: str) -> int:
     """Place a device's temporaries in an arena, and return its size."""
+    last_uses = _last_uses(steps)
     dying: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer, index in _last_uses(enumerate(steps)).items():
-        dying[index].append(buffer)
     placed: set[Buffer] = set()
-    holes = [(0, 2**127)]
-    size = 0
+    arena = _Arena()
     for index, step in enumerate(steps):
-        for buffer in (view.buffer for view in step.views):
-            if (buffer.kind, buffer.device) == ("temporary", device) and buffer.nbytes and buffer not in placed:
+        for view in step.views:
+            buffer = view.buffer
+            if buffer.kind == "temporary" and buffer.device == device and buffer.nbytes and buffer not in placed:
                 placed.add(buffer)
-                needed = aligned(buffer.nbytes, device)
-                at = next(at for at, (start, stop) in enumerate(holes) if stop - start >= needed)
-                buffer.index, stop = holes[at]
-                holes[at : at + 1] = [(buffer.index + needed, stop)] if buffer.index + needed < stop else []
-                size = max(size, buffer.index + needed)
+                dying[last_uses[buffer]].append(buffer)
+                buffer.index = arena.take(aligned(buffer.nbytes, device))
         for buffer in dying[index]:
-            if buffer in placed:
-                _release(holes, buffer.index, buffer.index + aligned(buffer.nbytes, device))
-    return size
+            arena.release(buffer.index, buffer.index + aligned(buffer.nbytes, device))
+    return arena.size
 
 
-def _release(holes: list[tuple[int, int]], start: int, stop: int) -> None:
-    first = last = bisect.bisect(holes, (start, stop))
-    if first and holes[first - 1][1] == start:
-        first -= 1
-        start = holes[first][0]
-    if last < len(holes) and holes[last][0] == stop:
-        stop = holes[last][1]
-        last += 1
-    holes[first:last] = [(start, stop)]
+class _Arena:
+    """Gives out the first free range that is large enough."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        # The free ranges, in order. None of them touches the next.
+        self._holes = [(0, 2**127)]
+
+    def take(self, nbytes: int) -> int:
+        at = next(at for at, (start, stop) in enumerate(self._holes) if stop - start >= nbytes)
+        start, stop = self._holes[at]
+        if start + nbytes < stop:
+            self._holes[at] = (start + nbytes, stop)
+        else:
+            del self._holes[at]
+        self.size = max(self.size, start + nbytes)
+        return start
+
+    def release(self, start: int, stop: int) -> None:
+        holes = self._holes
+        first = last = bisect.bisect(holes, (start, stop))
+        if first and holes[first - 1][1] == start:
+            first -= 1
+            start = holes[first][0]
+        if last < len(holes) and holes[last][0] == stop:
+            stop = holes[last][1]
+            last += 1
+        holes[first:last] = [(start, stop)]

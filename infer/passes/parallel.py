@@ -6,100 +6,126 @@ depends on. Collectives, checks and other kernels stay where they are, and nothi
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from nkern.infer.ir.views import Buffer, View, extent_in_bytes
+from nkern.infer.ir.launch_cost import Demand, alone, estimate
+from nkern.infer.ir.steps import Kernel, ParallelStep, RoutineStep, RowStep, Step
+from nkern.infer.ir.views import Buffer, View
 from nkern.infer.layout.cluster import Speeds
-from nkern.infer.passes import cost
-from nkern.infer.passes.steps import Kernel, Parallel, Step
+from nkern.infer.layout.profile import DeviceProfile
 
 # Beyond this many seconds, a kernel that uses every core has nothing to gain.
 _BRIEF = 1e-4
 # Moving up makes temporaries live longer. So a kernel passes only so many launches, each with so many bytes of them.
-_REACH, _TEMPORARIES = 8, 2**22
+_REACH = 8
+_TEMPORARIES = 2**22
+
+
+def share_launches(steps: Sequence[Step], speeds: Speeds) -> list[Step]:
+    """Return the steps, with some of the kernels joined in `ParallelStep`s."""
+    if len(steps) < 2:
+        return list(steps)
+    done: list[Step] = []
+    run = None
+    for step in steps:
+        device = step.device
+        demand = _demand_if_movable(step, speeds.on(device)) if isinstance(step, Kernel) else None
+        if run and (demand is None or device != run.device):
+            done += run.steps(speeds.on(run.device))
+            run = None
+        if demand and isinstance(step, Kernel):
+            run = run or _Run(device)
+            run.add(step, demand)
+        else:
+            done.append(step)
+    if run:
+        done += run.steps(speeds.on(run.device))
+    return done
+
+
+def _demand_if_movable(kernel: Kernel, profile: DeviceProfile) -> Demand | None:
+    if isinstance(kernel, RoutineStep) or "fault" in [view.buffer.kind for view in kernel.views]:
+        return None
+    if not isinstance(kernel, RowStep) and kernel.device == "cuda":
+        return None
+    demand = kernel.demand(profile)
+    return demand if demand.blocks < profile.cores or alone(demand, profile) < _BRIEF else None
 
 
 @dataclass
 class _Launch:
     kernels: list[Kernel] = field(default_factory=list)
-    demands: list[cost.Demand] = field(default_factory=list)
+    demands: list[Demand] = field(default_factory=list)
     temporaries: int = 0
 
 
-class _Hazards:
-    """The last launch that touches each buffer."""
+class _Writes(NamedTuple):
+    """The launches that write a buffer. Pieces that are written in turn, each beyond the last, are independent.
 
-    def __init__(self) -> None:
-        self._read: dict[Buffer, int] = {}
-        # Pieces that are written one after another, each beyond the last, are independent. So beside the last
-        # launch to write, this keeps the last before the present run of pieces, and where that run has come to.
-        self._written: dict[Buffer, tuple[int, int, int]] = {}
+    Attributes:
+        before_pieces: the last launch before the present series of pieces.
+        end: the byte that the series has come to.
+    """
 
-    def after(self, kernel: Kernel) -> int:
-        """Return the last launch that a kernel must follow."""
-        found = [self._written.get(view.buffer, (-1,))[0] for view in kernel.views[: -kernel.writes]]
-        found += [max(self._read.get(view.buffer, -1), self._before(view)) for view in kernel.results]
-        return max(found)
+    last: int = -1
+    before_pieces: int = -1
+    end: int = 0
 
-    def _before(self, view: View) -> int:
-        last, earlier, end = self._written.get(view.buffer, (-1, -1, 0))
-        return earlier if _extent(view)[0] >= end else last
-
-    def note(self, kernel: Kernel, launch: int) -> None:
-        """Record that a kernel is in a launch."""
-        for view in kernel.views[: -kernel.writes]:
-            self._read[view.buffer] = max(self._read.get(view.buffer, -1), launch)
-        for view in kernel.results:
-            last = self._written.get(view.buffer, (-1,))[0]
-            self._written[view.buffer] = (max(last, launch), self._before(view), _extent(view)[1])
+    def before(self, view: View) -> int:
+        """Return the last of them that a write to `view` must follow."""
+        return self.before_pieces if self.last < 0 or view.bounds[0] >= self.end else self.last
 
 
-def _extent(view: View) -> tuple[int, int]:
-    return (
-        (0, view.buffer.nbytes) if view.shifts else extent_in_bytes(view.offset, view.shape, view.strides, view.dtype)
-    )
+_UNWRITTEN = _Writes()
 
 
-def share_launches(steps: Sequence[Step], profile: Speeds) -> list[Step]:
-    """Return the steps, with some of the kernels joined in `Parallel` ones."""
-    if len(steps) < 2:
-        return list(steps)
-    done: list[Step] = []
-    launches: list[_Launch] = []
-    hazards = _Hazards()
-    for step in steps:
-        demand = _movable(step, profile)
-        if launches and (demand is None or step.device != launches[0].kernels[0].device):
-            done += [x for launch in launches for x in _joined(launch, profile)]
-            launches, hazards = [], _Hazards()
-        if demand is None or not isinstance(step, Kernel):
-            done.append(step)
-            continue
-        nbytes = sum(view.size * view.dtype.itemsize for view in step.results if view.buffer.kind == "temporary")
-        nbytes = min(nbytes, sum(view.buffer.nbytes for view in step.results))
-        reachable = range(max(hazards.after(step) + 1, len(launches) - _REACH), len(launches))
-        at = next((at for at in reachable if launches[at].temporaries + nbytes <= _TEMPORARIES), len(launches))
-        if at == len(launches):
-            launches.append(_Launch())
-        launches[at].kernels.append(step)
-        launches[at].demands.append(demand)
-        launches[at].temporaries += nbytes
-        hazards.note(step, at)
-    return [*done, *(x for launch in launches for x in _joined(launch, profile))]
+class _Run:
+    """The launches of consecutive kernels that may all move, with the last launch that touches each buffer."""
 
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self._launches: list[_Launch] = []
+        self._reads: dict[Buffer, int] = {}
+        self._writes: dict[Buffer, _Writes] = {}
 
-def _movable(step: Step, profile: Speeds) -> cost.Demand | None:
-    if not isinstance(step, Kernel) or any(view.buffer.kind == "fault" for view in step.views):
-        return None
-    if step.kind == "call" or (step.device == "cuda" and step.kind != "rows"):
-        return None
-    demand = cost.demand(step, device := profile.on(step.device))
-    return demand if demand.blocks < device.cores or cost.alone(demand, device) < _BRIEF else None
+    def add(self, kernel: Kernel, demand: Demand) -> None:
+        """Put a kernel in the first launch that can take it."""
+        operands = kernel.operands
+        results = kernel.results
+        temporaries = sum([view.size * view.dtype.itemsize for view in results if view.buffer.kind == "temporary"])
+        temporaries = min(temporaries, sum([view.buffer.nbytes for view in results]))
+        at = max(self._last_needed(operands, results) + 1, len(self._launches) - _REACH)
+        while at < len(self._launches) and self._launches[at].temporaries + temporaries > _TEMPORARIES:
+            at += 1
+        if at == len(self._launches):
+            self._launches.append(_Launch())
+        launch = self._launches[at]
+        launch.kernels.append(kernel)
+        launch.demands.append(demand)
+        launch.temporaries += temporaries
+        for view in operands:
+            self._reads[view.buffer] = max(self._reads.get(view.buffer, -1), at)
+        for view in results:
+            writes = self._writes.get(view.buffer, _UNWRITTEN)
+            self._writes[view.buffer] = _Writes(max(writes.last, at), writes.before(view), view.bounds[1])
 
+    def _last_needed(self, operands: Sequence[View], results: Sequence[View]) -> int:
+        launches = [self._writes.get(view.buffer, _UNWRITTEN).last for view in operands]
+        for view in results:
+            launches.append(self._reads.get(view.buffer, -1))
+            launches.append(self._writes.get(view.buffer, _UNWRITTEN).before(view))
+        return max(launches)
 
-def _joined(launch: _Launch, profile: Speeds) -> Sequence[Kernel]:
-    kernels = tuple(launch.kernels)
-    if len(kernels) == 1 or not (estimate := cost.estimate(launch.demands, profile.on(kernels[0].device))).gain:
-        return kernels
-    views = tuple(view for kernel in kernels for view in kernel.views)
-    ops = tuple(dict.fromkeys(op for kernel in kernels for op in kernel.ops))
-    return [Parallel("parallel", views, ops, kernels[0].line, kernels=kernels, estimate=estimate)]
+    def steps(self, profile: DeviceProfile) -> list[Kernel]:
+        """Return one step for each launch that gains by being shared, and the kernels of the others."""
+        steps: list[Kernel] = []
+        for launch in self._launches:
+            kernels = tuple(launch.kernels)
+            shared = estimate(launch.demands, profile) if len(kernels) > 1 else None
+            if shared and shared.gain:
+                views = tuple(view for kernel in kernels for view in kernel.views)
+                ops = tuple(dict.fromkeys(op for kernel in kernels for op in kernel.ops))
+                steps.append(ParallelStep(views, ops, kernels[0].line, kernels, shared))
+            else:
+                steps += kernels
+        return steps

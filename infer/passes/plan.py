@@ -10,13 +10,15 @@ from nkern.infer.ir import local_ops
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.recipes import Recipe, Source
+from nkern.infer.ir.steps import Collective, CopyStep, Kernel, Step
 from nkern.infer.ir.verifier import verify
 from nkern.infer.ir.views import View
-from nkern.infer.layout.cluster import Speeds
+from nkern.infer.layout.cluster import Cluster, Speeds
+from nkern.infer.layout.drawing import bytes_text, for_terminal, time_text
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.layout.profile import H100, DeviceProfile
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes import chart, cost, table
+from nkern.infer.passes import chart
 from nkern.infer.passes.buffers import allocate, work_in_place
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.passes.gathers import Gather, large_gathers
@@ -27,7 +29,7 @@ from nkern.infer.passes.parallel import share_launches
 from nkern.infer.passes.patches import by_patches
 from nkern.infer.passes.schedule import Strides, schedule
 from nkern.infer.passes.simplify import simplify
-from nkern.infer.passes.steps import COPIES, Collective, Kernel, Step
+from nkern.infer.passes.table import StepTable, counted
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,9 +76,9 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Collective)]
 
     @property
-    def copies(self) -> list[Step]:
+    def copies(self) -> list[CopyStep]:
         """The steps of the kinds "to_device" and "to_host"."""
-        return [step for step in self.steps if step.kind in COPIES]
+        return [step for step in self.steps if isinstance(step, CopyStep)]
 
     @property
     def traffic(self) -> int:
@@ -109,7 +111,7 @@ class Plan:
     @functools.cached_property
     def step_seconds(self) -> tuple[float, ...]:
         """The predicted time of each step."""
-        return tuple(cost.step_seconds(step, self.profile) for step in self.steps)
+        return tuple(step.seconds(self.profile) for step in self.steps)
 
     @property
     def seconds(self) -> float:
@@ -120,17 +122,45 @@ class Plan:
 
     def summary(self) -> str:
         """Return what printing it would, without the table of steps."""
-        return table.text(self, with_steps=False)
+        return self._text([])
 
     def table(self) -> str:
         """Return what printing it would, but with every step of a long plan."""
-        return table.text(self, is_whole=True)
+        return self._text(self._table.lines(is_whole=True))
 
     def __repr__(self) -> str:
-        return table.text(self)
+        return self._text(self._table.lines(is_whole=False))
 
     def _repr_html_(self) -> str:
-        return chart.html(self)
+        return chart.html(self._heading(), self._table, self._totals())
+
+    @property
+    def _table(self) -> StepTable:
+        return StepTable(self.steps, self.step_seconds)
+
+    def _text(self, steps: Sequence[str]) -> str:
+        return for_terminal("\n".join([self._heading(), *steps, *self._totals()]))
+
+    def _heading(self) -> str:
+        counts = f"{counted(len(self.kernels), 'kernel')}, {counted(len(self.collectives), 'collective')}"
+        return f"Plan for rank {self.rank}: {counts}"
+
+    def _totals(self) -> list[str]:
+        memory = ", ".join(f"{bytes_text(nbytes)} of {name}" for name, nbytes in self.memory.items())
+        cores = counted(self.profile.on("cpu").cores, "core")
+        if "cuda" in self.arenas:
+            memory += f"; {bytes_text(sum(self.memory_on('cuda').values()))} on the GPU"
+            cores += " and an H100, by its data sheet" if self.profile.on("cuda") == H100 else " and the described GPU"
+        lines = [f"Peak memory on this rank: {bytes_text(self.peak_memory)} ({memory})"]
+        if self.collectives:
+            sending = time_text(self._table.sending)
+            lines.append(f"Sent by this rank: {bytes_text(self.traffic)}, in a predicted {sending}")
+        lines.append(f"Predicted time on {cores}: {time_text(self.seconds)}")
+        if isinstance(self.profile, Cluster):
+            width = self.profile.ranks_per_machine
+            machines = counted(len({rank // width for x in self.placements for rank in x.ranks}), "machine")
+            lines.append(f"This is a prediction for {machines} of {width} ranks as described, not a measurement.")
+        return lines
 
 
 def make_plan(

@@ -1,125 +1,115 @@
 """Writes a fused group as a kernel: a row program and the views that it runs over."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
-from nkern.infer.ir.views import FIRST, Buffer, IndexMap, View, identity_map, merged_axes
+from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, MATMUL, STORE, Draft
+from nkern.infer.ir.steps import FusedKernel, MatmulStep, RowStep
+from nkern.infer.ir.views import FIRST, Buffer, IndexMap, View, identity_map, merged_axes, merged_views
 from nkern.infer.passes.fusion import Group, Use
-from nkern.infer.passes.steps import Draft, Instruction, Kernel
 
 
-def write_kernel(group: Group, stored: Callable[[Node], View], result: View) -> Kernel | None:
+def write_kernel(group: Group, stored: Mapping[Node, View], result: View) -> FusedKernel | None:
     """Return the kernel that stores a group's root in `result`, or None if its inner axes do not merge into one."""
     writer = _Writer(group, stored)
     for use in reversed(group.members):
         writer.compute(use)
     # The stores come last, so that one may overwrite an operand.
-    stores = [
-        *((use, stored(use[0])) for use in group.stores or ()),
-        ((group.root, identity_map(group.root.shape)), result),
-    ]
-    for use, view in stores:
-        writer.emit("store", view.dtype, [writer.line(use)], writer.seen(view, use[1]))
-    details = tuple(writer.program), len(stores), result.shape
-    nodes = [node for node, _ in reversed(group.members) if type(node.op) not in (ops.Reindex, ops.Constant)] or [
-        group.root
-    ]
-    labels = tuple(dict.fromkeys(node.label for node in nodes))
+    others = group.stores or ()
+    for node, index in others:
+        writer.store((node, index), stored[node])
+    writer.store((group.root, identity_map(group.root.shape)), result)
+    program = tuple(writer.program)
+    writes = len(others) + 1
+
+    computed = [node for node, _ in reversed(group.members) if type(node.op) not in (ops.Reindex, ops.Constant)]
+    computed = computed or [group.root]
+    labels = tuple(dict.fromkeys([node.label for node in computed]))
     if group.matmul is not None:
-        return Kernel("matmul", tuple(_product_views(writer.views)), labels, group.matmul.line, *details)
+        return MatmulStep(_matmul_views(writer.views), labels, group.matmul.line, program, writes, result.shape)
     views = _row_views(writer.views, group)
-    return None if views is None else Kernel("rows", tuple(views), labels, nodes[-1].line, *details)
-
-
-def copy_kernel(source: View, result: View, node: Node) -> Kernel:
-    """Return the kernel that copies one view to another of the same shape."""
-    program = (Instruction("load", source.dtype, (), 0), Instruction("store", source.dtype, (0,), 1))
-    return Kernel(
-        "rows", tuple(merged_views([source, result], range(len(source.shape)))), (node.label,), node.line, program
-    )
+    return None if views is None else RowStep(views, labels, computed[-1].line, program, writes, result.shape)
 
 
 class _Writer(Draft):
-    def __init__(self, group: Group, stored: Callable[[Node], View]) -> None:
-        super().__init__([stored(x) for x in group.matmul.inputs] if group.matmul else [])
-        self.group, self.stored = group, stored
-        self.domain = tuple(group.domain)
-        self.lines: dict[Use, int] = {}
-
-    def seen(self, view: View, index: IndexMap) -> View:
-        return view.reindexed(index, self.domain)
-
-    def constant(self, value: Scalar, dtype: DType) -> int:
-        return self.emit("load", dtype, view=View.constant(value, dtype, self.domain))
-
-    def line(self, use: Use) -> int:
-        """Return the instruction that gives a node, loading the node if the group does not compute it."""
-        if use not in self.lines:
-            self.lines[use] = self.emit("load", use[0].dtype, view=self.seen(self.stored(use[0]), use[1]))
-        return self.lines[use]
+    def __init__(self, group: Group, stored: Mapping[Node, View]) -> None:
+        super().__init__([stored[x] for x in group.matmul.inputs] if group.matmul else [])
+        self._group = group
+        self._stored = stored
+        self._domain = tuple(group.domain)
+        self._lines: dict[Use, int] = {}
 
     def compute(self, use: Use) -> None:
         node, index = use
-        arguments = [self.line(operand) for operand in self.group.members[use]]
-        self.lines[use] = self._write(node, index, arguments)
+        arguments = [self._line(operand) for operand in self._group.members[use]]
+        self._lines[use] = self._write(node, index, arguments)
+
+    def store(self, use: Use, view: View) -> None:
+        self.emit(STORE, view.dtype, [self._line(use)], view.reindexed(use[1], self._domain))
+
+    def _line(self, use: Use) -> int:
+        """Return the instruction that gives a node, loading the node if the group does not compute it."""
+        if use not in self._lines:
+            node, index = use
+            self._lines[use] = self.emit(LOAD, node.dtype, view=self._stored[node].reindexed(index, self._domain))
+        return self._lines[use]
+
+    def _constant(self, value: Scalar, dtype: DType) -> int:
+        return self.emit(LOAD, dtype, view=View.constant(value, dtype, self._domain))
 
     def _write(self, node: Node, index: IndexMap, arguments: list[int]) -> int:
         match node.op:
             case ops.Reindex():
                 return arguments[0]
-            case ops.Check(fault=fault):
-                buffer = Buffer("fault", 16, fault=fault, device=node.device)
-                view = View(buffer, dtypes.int64, self.domain, (0,) * len(self.domain))
-                return self.emit("check", node.dtype, arguments, view)
-            case ops.Map(function):
-                return self.emit(function.name, node.dtype, arguments)
+            case ops.Check() as op:
+                buffer = Buffer.for_fault(op.fault, node.device)
+                fault = View(buffer, dtypes.int64, self._domain, (0,) * len(self._domain))
+                return self.emit(op.function, node.dtype, arguments, fault)
+            case ops.Map() as op:
+                return self.emit(op.function, node.dtype, arguments)
             case ops.Constant(value):
-                return self.constant(value, node.dtype)
-            case ops.Reduce(kind):
-                return self.emit(kind, node.dtype, arguments)
+                return self._constant(value, node.dtype)
+            case ops.Reduce(reduction):
+                return self.emit(reduction, node.dtype, arguments)
             case ops.Matmul():
-                return self.emit("product", node.dtype)
+                return self.emit(MATMUL, node.dtype)
             case ops.Iota(start):
                 counter = View(Buffer("counter"), node.dtype, node.shape, (1,), start)
-                return self.emit("counter", node.dtype, view=self.seen(counter, index))
+                return self.emit(COUNTER, node.dtype, view=counter.reindexed(index, self._domain))
             case ops.Gather(axis):
-                data = self.stored(node.inputs[1])
-                arguments += [self.constant(value, dtypes.int64) for value in (data.shape[axis], data.strides[axis])]
-                first = self.seen(data, (*index[:axis], FIRST, *index[axis + 1 :]))
-                return self.emit("gather", node.dtype, arguments, first)
+                data = self._stored[node.inputs[1]]
+                arguments += [self._constant(value, dtypes.int64) for value in (data.shape[axis], data.strides[axis])]
+                first = data.reindexed((*index[:axis], FIRST, *index[axis + 1 :]), self._domain)
+                return self.emit(GATHER, node.dtype, arguments, first)
         raise AssertionError(f"{node.op} cannot be part of a row program.")
 
 
-def merged_views(views: Sequence[View], axes: Sequence[int]) -> list[View]:
-    """Return views of one shape over `axes` alone, with as few axes as they allow."""
-    return _over(views, *merged_axes(views[0].shape, [view.strides for view in views], axes))
+def _row_views(views: Sequence[View], group: Group) -> tuple[View, ...] | None:
+    """Merge the outer axes as far as they go, and the inner ones into the last."""
+    strides = [view.strides for view in views]
+    outer = [axis for axis in range(len(group.domain)) if axis not in group.inner]
+    outer_shape, outer_axes = merged_axes(group.domain, strides, outer)
+    inner_shape, inner_axes = merged_axes(group.domain, strides, group.inner)
+    if len(inner_shape) > 1:
+        return None
+    return tuple([view.along(outer_axes + inner_axes, outer_shape + inner_shape) for view in views])
 
 
-def _over(views: Sequence[View], shape: Shape, axes: Sequence[int]) -> list[View]:
-    return [view.strided(shape, tuple([view.strides[axis] for axis in axes])) for view in views]
-
-
-def _row_views(views: Sequence[View], group: Group) -> list[View] | None:
-    shape, strides = group.domain, [view.strides for view in views]
-    rows, outer = merged_axes(shape, strides, [axis for axis in range(len(shape)) if axis not in group.inner])
-    row, inner = merged_axes(shape, strides, group.inner)
-    return None if len(row) > 1 else _over(views, rows + row, outer + inner)
-
-
-def _product_views(views: Sequence[View]) -> list[View]:
-    """Merge the batch axes, into the rows where the right operand is shared: one large product beats many."""
-    a, b, *rest = views
-    rows = len(a.shape) - 2
+def _matmul_views(views: Sequence[View]) -> tuple[View, ...]:
+    """Merge the batch axes, into the rows where the right operand is shared: one large matmul beats many."""
+    a, b, *results = views
+    # Seen as (..., m, n), the right operand stands still from row to row. So rows merge only where it is shared.
     shared = b.strided((*a.shape[:-1], b.shape[-1]), (*b.strides[:-2], 0, b.strides[-1]))
-    merged = merged_views([a, shared, *rest], range(rows + 1))
-    if not merged[0].shape or merged[1].strides[-1]:
-        merged = [view.strided((*view.shape, 1), (*view.strides, 0)) for view in merged]
-    a, _, *rest = (
+    leading = merged_views([a, shared, *results], range(len(a.shape) - 1))
+    if not leading[0].shape or leading[1].strides[-1]:
+        # There is one row, and its axis has been dropped.
+        leading = [view.strided((*view.shape, 1), (*view.strides, 0)) for view in leading]
+    merged = [
         view.strided((*view.shape, whole.shape[-1]), (*view.strides, whole.strides[-1]))
-        for view, whole in zip(merged, views, strict=True)
-    )
-    return [a, b.strided(a.shape[:-2] + b.shape[-2:], merged[1].strides[:-1] + b.strides[-2:]), *rest]
+        for view, whole in zip(leading, views, strict=True)
+    ]
+    merged[1] = b.strided(leading[1].shape[:-1] + b.shape[-2:], leading[1].strides[:-1] + b.strides[-2:])
+    return tuple(merged)

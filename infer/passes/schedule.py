@@ -9,11 +9,26 @@ from nkern.infer.arguments import Shape
 from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import Route
-from nkern.infer.ir.routines import SpecialRoutine
+from nkern.infer.ir.row_programs import LOAD
+from nkern.infer.ir.steps import (
+    AllReduceStep,
+    AttentionGradientStep,
+    AttentionStep,
+    Collective,
+    CopyStep,
+    DistributedRoutineStep,
+    ExchangeStep,
+    FusedKernel,
+    ReduceScatterStep,
+    RoutineStep,
+    RowStep,
+    ScatterStep,
+    Step,
+    WaitStep,
+)
 from nkern.infer.ir.views import Buffer, View, is_row_major, row_major
 from nkern.infer.passes.fusion import Fusion, Group, fuse
-from nkern.infer.passes.programs import copy_kernel, write_kernel
-from nkern.infer.passes.steps import COPIES, Collective, Kernel, Step, Teamwork
+from nkern.infer.passes.programs import write_kernel
 
 Strides = Mapping[int, tuple[int, ...]]
 
@@ -23,9 +38,10 @@ def schedule(
 ) -> tuple[list[Step], list[View | None]]:
     """Return the steps and each output's view. `strides` lists the inputs that are not row-major."""
     while True:
-        scheduler = _Scheduler(fuse(nodes, [node for node in outputs if node], merges), strides, rank)
+        fusion = fuse(nodes, [node for node in outputs if node], merges)
+        scheduler = _Scheduler(fusion, strides, rank)
         for node in nodes:
-            if node in scheduler.fusion.needed:
+            if node in fusion.needed:
                 scheduler.visit(node)
         if not scheduler.unmerged:
             return _with_waits(scheduler.steps), [scheduler.views[node] if node else None for node in outputs]
@@ -37,10 +53,11 @@ def _with_waits(steps: Sequence[Step]) -> list[Step]:
     running: dict[Buffer, Step] = {}
     ordered: list[Step] = []
     for step in steps:
-        ordered += [running.pop(view.buffer) for view in step.views if view.buffer in running]
+        if running:
+            ordered += [running.pop(view.buffer) for view in step.views if view.buffer in running]
         ordered.append(step)
         if isinstance(step, Collective) and step.overlaps:
-            running[step.views[-1].buffer] = Step("wait", step.views, step.ops, step.line)
+            running[step.views[-1].buffer] = WaitStep(step.views, step.ops, step.line)
     return [*ordered, *running.values()]
 
 
@@ -53,9 +70,9 @@ def _chain(node: Node) -> list[Node]:
     links: list[Node] = []
     for axis in reversed(others):
         shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-        x = replace(node, op=ops.Reduce(op.kind, (axis,)), inputs=(x,), shape=shape, size=math.prod(shape))
+        x = replace(node, op=ops.Reduce(op.reduction, (axis,)), inputs=(x,), shape=shape, size=math.prod(shape))
         links.append(x)
-    node.op = ops.Reduce(op.kind, (first,))
+    node.op = ops.Reduce(op.reduction, (first,))
     node.inputs = (x,)
     return [*links, node]
 
@@ -100,71 +117,17 @@ class _Scheduler:
             case ops.Constant(value):
                 return View.constant(value, node.dtype, (), node.device)
         result = View.fresh(node.shape, node.dtype, node.device)
-        if op.communicates:
-            self.communicate(node, result)
-        elif op.is_fusible:
+        if op.is_fusible:
             # It has no kernel of its own if it is empty, or if its first reader stores it.
             for group in self.fusion.groups.get(node, ()):
                 self.steps += self.kernel(group, result)
+        elif isinstance(op, ops.Collective):
+            self.steps.append(self.collective(node, op, result))
+        elif node.size and isinstance(op, ops.Assemble):
+            self.assemble(node, op, result)
         elif node.size:
-            self.compute(node, result)
+            self.steps.append(self.unfused(node, result))
         return result
-
-    def compute(self, node: Node, result: View) -> None:
-        """Add the steps of an op that fuses with nothing."""
-        if isinstance(node.op, ops.Assemble):
-            self.assemble(node, node.op, result)
-            return
-        operands = [self.views[x] for x in node.inputs]
-        about = (node.label,), node.line
-        match node.op:
-            case ops.Attention(reach, is_strict):
-                self.steps.append(Kernel("attention", (*operands, result), *about, reach=reach, is_strict=is_strict))
-            case ops.AttentionGradient(reach):
-                results = _end_to_end(result, [x.shape for x in operands[:3]])
-                self.steps.append(Kernel("attention_gradient", (*operands, *results), *about, writes=3, reach=reach))
-            case ops.ScatterAdd():
-                self.steps.append(Kernel("scatter_add", (*operands, result), *about))
-            case ops.DeviceCopy():
-                (source,) = operands
-                if not is_row_major(source.shape, source.strides, source.dtype):
-                    source = self.packed(source, node)
-                self.steps.append(Step(COPIES[node.device == "cpu"], (source, result), *about))
-            case _:
-                raise AssertionError(f"{node.op} has no steps.")
-
-    def call(self, node: Node, op: ops.Routine, results: Sequence[View]) -> None:
-        """An update's copy is dropped by the buffer pass if its source then dies, as in `assemble`."""
-        call = op.call
-        views = [self.views[x] for x in node.inputs]
-        about = (node.label,), node.line
-        if call.updates:
-            self.steps.append(copy_kernel(views.pop(0), results[0], node))
-        if op.fault:
-            views.insert(0, View(Buffer("fault", 16, fault=op.fault), dtypes.int64, (2,), (8,)))
-        if isinstance(op, ops.DistributedRoutine):
-            assert node.subject is not None
-            route = Route(call.routine, tuple(sorted(call.team)), op.spec, op.spec)
-            nbytes = _routine_traffic(call, views, results)
-            step = Teamwork(
-                call.routine,
-                (*views, *results),
-                *about,
-                route,
-                nbytes,
-                subject=node.subject,
-                call=call,
-                writes=len(results),
-            )
-            self.steps.append(step)
-        else:
-            self.steps.append(Kernel("call", (*views, *results), *about, writes=len(results), call=call))
-
-    def kernel(self, group: Group, result: View) -> list[Kernel]:
-        kernel = write_kernel(group, self.views.__getitem__, result)
-        if kernel is None:
-            self.unmerged.update(node for node, _ in group.members if isinstance(node.op, ops.Reduce))
-        return [kernel] if kernel else []
 
     def move(self, node: Node) -> View:
         source = self.views[node.inputs[0]]
@@ -178,61 +141,86 @@ class _Scheduler:
     def packed(self, source: View, node: Node) -> View:
         """Return a row-major copy, in the node's shape."""
         view = View.fresh(node.shape, node.dtype, source.buffer.device)
-        self.steps.append(copy_kernel(source, view.strided(source.shape, row_major(source.shape, source.dtype)), node))
+        self.steps.append(_copy(source, view.strided(source.shape, row_major(source.shape, source.dtype)), node))
         return view
+
+    def kernel(self, group: Group, result: View) -> list[FusedKernel]:
+        kernel = write_kernel(group, self.views, result)
+        if kernel is None:
+            self.unmerged.update(node for node, _ in group.members if isinstance(node.op, ops.Reduce))
+        return [kernel] if kernel else []
+
+    def unfused(self, node: Node, result: View) -> Step:
+        operands = [self.views[x] for x in node.inputs]
+        labels = (node.label,)
+        match node.op:
+            case ops.Attention(reach, is_strict):
+                return AttentionStep((*operands, result), labels, node.line, reach, is_strict)
+            case ops.AttentionGradient(reach):
+                results = _end_to_end(result, [x.shape for x in operands[:3]])
+                return AttentionGradientStep((*operands, *results), labels, node.line, reach)
+            case ops.ScatterAdd():
+                return ScatterStep((*operands, result), labels, node.line)
+            case ops.DeviceCopy():
+                (source,) = operands
+                if not is_row_major(source.shape, source.strides, source.dtype):
+                    source = self.packed(source, node)
+                return CopyStep((source, result), labels, node.line)
+        raise AssertionError(f"{node.op} has no step.")
+
+    def collective(self, node: Node, op: ops.Collective, result: View) -> Collective:
+        assert node.subject is not None
+        views = (*(self.views[x] for x in node.inputs), result)
+        common = (views, (node.label,), node.line, op.route, node.subject)
+        match op:
+            case ops.AllReduce():
+                return AllReduceStep(*common, op.overlaps)
+            case ops.ReduceScatter():
+                return ReduceScatterStep(*common, op.cuts)
+            case ops.Exchange():
+                return ExchangeStep(*common, self.rank, op.sends, op.receives, op.fill)
+        raise AssertionError(f"{op} has no step.")
+
+    def call(self, node: Node, op: ops.Routine, results: Sequence[View]) -> None:
+        """An update's copy is dropped by the buffer pass if its source then dies, as in `assemble`."""
+        call = op.call
+        operands = [self.views[x] for x in node.inputs]
+        if call.updates:
+            self.steps.append(_copy(operands.pop(0), results[0], node))
+        if op.fault:
+            operands.insert(0, View(Buffer.for_fault(op.fault, "cpu"), dtypes.int64, (2,), (8,)))
+        common = ((*operands, *results), (node.label,), node.line)
+        if isinstance(op, ops.DistributedRoutine):
+            assert node.subject is not None
+            route = Route(call.routine, tuple(sorted(call.team)), op.spec, op.spec)
+            self.steps.append(DistributedRoutineStep(*common, route, node.subject, call, len(results)))
+        else:
+            self.steps.append(RoutineStep(*common, call, len(results)))
 
     def assemble(self, node: Node, op: ops.Assemble, result: View) -> None:
         """An update is a copy of the whole, then a store. The buffer pass drops the copy if its source then dies."""
-        steps: list[Kernel] = []
+        base = self.views.get(node.inputs[0])
+        if base and base.size != result.size:
+            base = None
+        steps: list[FusedKernel] = []
         for group, (starts, strides, shifts) in zip(self.fusion.groups[node], op.places, strict=True):
             place = result.shifted(shifts).window(starts, group.root.shape, strides)
             kernels = self.kernel(group, place)
-            base = self.views.get(node.inputs[0])
-            if len(steps) == 1 and base and base.is_whole and base.size == result.size:
+            if len(steps) == 1 and base and base.is_whole:
                 kernels = [_reading_copy(kernel, base, result) for kernel in kernels]
-            if steps and base and base.size == result.size and _reads(kernels, base.buffer):
+            if steps and base and any(view.buffer is base.buffer for kernel in kernels for view in kernel.views):
                 # Work out the new part first, or reading the old whole would keep it alive.
                 part = View.fresh(place.shape, place.dtype, node.device)
                 self.steps += self.kernel(group, part)
-                kernels = [copy_kernel(part, place, node)]
-            steps += [
-                replace(k, ops=tuple(dict.fromkeys((*(k.ops if group.members else ()), node.label)))) for k in kernels
-            ]
+                kernels = [_copy(part, place, node)]
+            for kernel in kernels:
+                labels = (*kernel.ops, node.label) if group.members else (node.label,)
+                steps.append(replace(kernel, ops=tuple(dict.fromkeys(labels))))
         self.steps += steps
 
-    def communicate(self, node: Node, result: View) -> None:
-        op = node.op
-        assert isinstance(op, ops.Collective)
-        assert node.subject is not None
-        route = op.route
-        head = route.kind, (*(self.views[x] for x in node.inputs), result), (node.label,), node.line, route
-        itemsize = node.dtype.itemsize
-        match op:
-            case ops.AllReduce(overlaps=overlaps):
-                count = 2 * node.size * (len(route.ranks) - 1) // len(route.ranks)
-                step = Collective(*head, count * itemsize, overlaps=overlaps, subject=node.subject)
-            case ops.ReduceScatter(cuts=cuts):
-                count = node.inputs[0].size - node.size
-                step = Collective(*head, count * itemsize, cuts=cuts, subject=node.subject)
-            case ops.Exchange(_, sends, receives, fill):
-                count = sum(math.prod(block.shape) for block in sends if block.peer != self.rank)
-                step = Collective(*head, count * itemsize, sends, receives, fill, subject=node.subject)
-        self.steps.append(step)
 
-
-def _routine_traffic(call: ops.RoutineCall, operands: Sequence[View], results: Sequence[View]) -> int:
-    """Return the bytes that a member of a distributed routine would send if the data were in random order."""
-    size = len(call.team)
-    if call.routine == SpecialRoutine.CARRY:
-        # Each member sends the others one slice.
-        own = operands[1]
-        axis = dict(call.options)["axis"]
-        return math.prod(n for at, n in enumerate(own.shape) if at != axis) * own.dtype.itemsize * (size - 1)
-    if call.routine == SpecialRoutine.FETCH:
-        moved: Sequence[View] = [*operands[1:], *results]
-    else:
-        moved = operands[1:] if call.routine == SpecialRoutine.DELIVER else operands
-    return sum(x.size * x.dtype.itemsize for x in moved) * (size - 1) // size
+def _copy(source: View, result: View, node: Node) -> RowStep:
+    return RowStep.copy(source, result, (node.label,), node.line)
 
 
 def _end_to_end(flat: View, shapes: Sequence[Shape]) -> list[View]:
@@ -244,14 +232,12 @@ def _end_to_end(flat: View, shapes: Sequence[Shape]) -> list[View]:
     return views
 
 
-def _reading_copy(kernel: Kernel, base: View, copy: View) -> Kernel:
+def _reading_copy(kernel: FusedKernel, base: View, copy: View) -> FusedKernel:
     """Where a kernel loads from an array just what it then stores over in that array's copy, let it load the copy."""
     place = kernel.views[-1]
-    if kernel.kind != "rows" or base.shape != copy.shape or not all(place.strides):
+    if not isinstance(kernel, RowStep) or base.shape != copy.shape or not all(place.strides):
         return kernel
-    loaded, same = {line.operand for line in kernel.program if line.op == "load"}, replace(place, buffer=base.buffer)
-    return replace(kernel, views=tuple(place if x == same and at in loaded else x for at, x in enumerate(kernel.views)))
-
-
-def _reads(kernels: Sequence[Kernel], buffer: Buffer) -> bool:
-    return any(view.buffer is buffer for kernel in kernels for view in kernel.views)
+    loaded = {line.operand for line in kernel.program if line.op is LOAD}
+    in_base = replace(place, buffer=base.buffer)
+    views = (place if view == in_base and at in loaded else view for at, view in enumerate(kernel.views))
+    return replace(kernel, views=tuple(views))

@@ -17,6 +17,7 @@ from nkern.infer.functions.notation import Fit, Notation
 from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.steps import RoutineStep
 from nkern.infer.layout.memory_types import HOST, infer_memory_types
 from nkern.infer.layout.sbp import REDUCTIONS
 from nkern.infer.primitives import calls
@@ -245,7 +246,7 @@ class Op:
 def _forget_programs(routine: str) -> None:
     """Drop the eager programs that call a routine whose op is gone."""
     for key, program in list(eager_cache.programs.items()):
-        if any(step.call and step.call.routine == routine for step in program.plan.kernels):
+        if any(isinstance(step, RoutineStep) and step.call.routine == routine for step in program.plan.kernels):
             eager_cache.programs.pop(key, None)
 
 

@@ -17,8 +17,7 @@ from nkern.arrays.devices import HOST, AnyArray, DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes.buffers import aligned
+from nkern.infer.ir.views import Buffer, View, aligned
 from nkern.infer.passes.plan import Plan
 
 # The index of an array, and perhaps a shape to give it, or else a view that counts from its first element.

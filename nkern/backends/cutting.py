@@ -7,9 +7,9 @@ from typing import Final
 from nkern.backends.passes import early_stores, needs, passes, varying
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
-from nkern.infer.ir.views import View
-from nkern.infer.passes.programs import merged_views
-from nkern.infer.passes.steps import Instruction, Kernel
+from nkern.infer.ir.row_programs import LOAD, STORE, Draft, Instruction
+from nkern.infer.ir.steps import FusedKernel, RowStep
+from nkern.infer.ir.views import View, merged_views
 
 # The kind of a buffer that lasts for one step of the plan, and that all threads see.
 SCRATCH: Final = "scratch"
@@ -22,29 +22,31 @@ def scratch(shape: Shape, dtype: DType, device: str) -> View:
     return view
 
 
-def flat(kernel: Kernel) -> Kernel:
+def flat(kernel: RowStep) -> RowStep:
     """Return a kernel that does not reduce, over as few axes as it can have."""
-    return replace(kernel, kind="rows", views=tuple(merged_views(kernel.views, range(len(kernel.views[0].shape)))))
+    return replace(kernel, views=tuple(merged_views(kernel.views, range(len(kernel.views[0].shape)))))
 
 
-def pruned(kernel: Kernel, program: Sequence[Instruction], views: Sequence[View], stores: Sequence[int]) -> Kernel:
+def pruned(
+    kernel: FusedKernel, program: Sequence[Instruction], views: Sequence[View], stores: Sequence[int]
+) -> RowStep:
     """Return the kernel of some of a program's stores, without the lines and views that they do not need."""
-    lines = {old: new for new, old in enumerate(needs(tuple(program), stores, lambda _: False))}
-    used = [operand for old in lines if (operand := program[old].operand) is not None]
-    kept = tuple(
-        Instruction(op, dtype, tuple(map(lines.get, arguments)), None if operand is None else used.index(operand))  # type: ignore[arg-type]
-        for op, dtype, arguments, operand in map(program.__getitem__, lines)
-    )
-    return replace(kernel, views=tuple(views[operand] for operand in used), program=kept, writes=len(stores))
+    draft = Draft()
+    lines: dict[int, int] = {}
+    for index in needs(tuple(program), stores, lambda _: False):
+        op, dtype, arguments, operand = program[index]
+        view = None if operand is None else views[operand]
+        lines[index] = draft.emit(op, dtype, [lines[argument] for argument in arguments], view)
+    return RowStep(tuple(draft.views), kernel.ops, kernel.line, tuple(draft.program), len(stores))
 
 
-def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool, in_turn: bool = False) -> list[Kernel]:
+def cut(kernel: RowStep, given: Sequence[View], step: int, by_columns: bool, in_turn: bool = False) -> list[RowStep]:
     """Each level of reduction becomes a kernel over parts of the rows, `step` long, and one over their results.
 
     If it goes `by_columns`, the axis of the views before the last is their densest. Parts that go `in_turn` take
     one element each at a time, rather than one run.
     """
-    views, program, steps = list(given), list(kernel.program), list[Kernel]()
+    views, program, steps = list(given), list(kernel.program), list[RowStep]()
     *outer, length = shape = views[0].shape
     parts, rest = divmod(length, step)
     *levels, stores = passes(kernel.program)
@@ -53,10 +55,8 @@ def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool, in_t
 
     def storing(
         lines: Sequence[Instruction], views: Sequence[View], results: Mapping[int, View], also: Sequence[int] = ()
-    ) -> Kernel:
-        added = [
-            Instruction("store", x.dtype, (line,), len(views) + at) for at, (line, x) in enumerate(results.items())
-        ]
+    ) -> RowStep:
+        added = [Instruction(STORE, x.dtype, (line,), len(views) + at) for at, (line, x) in enumerate(results.items())]
         return pruned(
             kernel, [*lines, *added], [*views, *results.values()], [*also, *range(len(lines), len(lines) + len(added))]
         )
@@ -80,11 +80,11 @@ def cut(kernel: Kernel, given: Sequence[View], step: int, by_columns: bool, in_t
             steps.append(storing(program, some, results, early if level is levels[-1] else ()))
         for line, x in partial.items():
             total, turned = scratch(tuple(outer), x.dtype, kernel.device), (*outer, x.shape[0])
-            merge = [Instruction("load", x.dtype, (), 0), program[line]._replace(arguments=(0,))]
+            merge = [Instruction(LOAD, x.dtype, (), 0), program[line]._replace(arguments=(0,))]
             steps.append(
                 storing(merge, [x.reindexed(((len(outer), 0, 1), *axes), turned)], {1: total.reindexed(axes, turned)})
             )
-            program[line] = Instruction("load", x.dtype, (), len(views))
+            program[line] = Instruction(LOAD, x.dtype, (), len(views))
             views.append(total.reindexed(axes, shape))
     stores = [line for line in stores if line not in early]
     if varying(tuple(program), _moving(views)).isdisjoint(stores):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from nkern.arrays.devices import AnyArray
 from nkern.backends.buffer_map import ArrayRef, BufferMap, Numbers, find_arrays
-from nkern.infer.passes.steps import Kernel, Step
+from nkern.infer.ir.steps import Kernel, Step
 
 
 class Frame:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nkern.backends.registry import BACKENDS
 from nkern.infer.errors import ArgumentError
-from nkern.infer.passes.steps import Kernel
+from nkern.infer.ir.steps import Kernel
 
 FORMS = {form: backend for backend in reversed(BACKENDS) for form in backend.forms}
 

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Program, Reduction, reductions_in
 from nkern.infer.ir.views import View
-from nkern.infer.layout.sbp import REDUCTIONS
-from nkern.infer.passes.steps import Program
 
 # How an operand runs along an axis: adjacent elements, one element for them all, or any other stride.
 UNIT, SAME, STRIDED = "unit", "same", "strided"
@@ -15,9 +14,9 @@ def varying(program: Program, operands: Collection[int]) -> set[int]:
     """Return the lines whose values change along an axis, given the operands that do."""
     found: set[int] = set()
     for index, line in enumerate(program):
-        if line.op == "product" or (
-            line.op not in REDUCTIONS and (line.operand in operands or found & {*line.arguments})
-        ):
+        if isinstance(line.op, Reduction):
+            continue
+        if line.op is MATMUL or line.operand in operands or not found.isdisjoint(line.arguments):
             found.add(index)
     return found
 
@@ -26,10 +25,10 @@ def passes(program: Program) -> list[list[int]]:
     """Return the lines that each pass is for: the reductions, level by level, and last the stores."""
     levels: list[int] = []
     for line in program:
-        levels.append(max((levels[index] for index in line.arguments), default=0) + (line.op in REDUCTIONS))
-    reductions = [index for index, line in enumerate(program) if line.op in REDUCTIONS]
+        levels.append(max((levels[index] for index in line.arguments), default=0) + (isinstance(line.op, Reduction)))
+    reductions = reductions_in(program)
     found = [[index for index in reductions if levels[index] == level] for level in range(1, max(levels) + 1)]
-    return [*found, [index for index, line in enumerate(program) if line.op == "store"]]
+    return [*found, [index for index, line in enumerate(program) if line.op is STORE]]
 
 
 def early_stores(program: Program, moving: Collection[int]) -> list[int]:
@@ -53,12 +52,12 @@ def needs(program: Program, lines: Iterable[int], known: Callable[[int], bool]) 
 
 def inputs(program: Program, lines: Sequence[int]) -> list[int]:
     """Return what a pass must evaluate at each position."""
-    return [program[index].arguments[0] if program[index].op in REDUCTIONS else index for index in lines]
+    return [program[index].arguments[0] if isinstance(program[index].op, Reduction) else index for index in lines]
 
 
 def densest_axis(views: Sequence[View], program: Program) -> int:
     """Return the axis along which the largest operand that is read steps least, preferring later ones."""
-    loads = [views[line.operand] for line in program if line.op == "load" and line.operand is not None]
+    loads = [views[line.operand] for line in program if line.op is LOAD and line.operand is not None]
     main = max(
         loads or views, key=lambda v: math.prod(n for n, stride in zip(v.shape, v.strides, strict=True) if stride)
     )

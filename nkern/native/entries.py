@@ -19,8 +19,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.functions.optimizers import check_step
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number, Tape
-from nkern.infer.ir.views import extent_in_bytes
-from nkern.infer.passes.buffers import aligned
+from nkern.infer.ir.views import aligned, extent_in_bytes
 from nkern.runtime.fingerprints import NumberReader
 from nkern.runtime.program import Program
 from nkern.runtime.timing import compiling

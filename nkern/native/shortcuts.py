@@ -17,6 +17,7 @@ from nkern.backends.cpu.entries import FRAME
 from nkern.backends.cpu.objects import WRITABLE, as_built_in, new_array_address
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes
+from nkern.infer.ir.steps import RowStep
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.passes.plan import Plan
@@ -47,9 +48,6 @@ _READ = (*_HOLDERS, int, float, type(None))
 _UNCHANGING = (type(None), bool, int, float, str, type, np.dtype, Symbol, types.FunctionType, types.EllipsisType)
 # The native code takes its workspace from the C allocator, which reuses small blocks only.
 _MOST_TEMPORARIES = 2**21
-# NumPy and our machine code give the same bits for these, so a program of them can change from one to the other.
-_EXACT = {"load", "store", "add", "subtract", "multiply", "divide", "negative", "abs", "sqrt", "where", "bitwise_and"}
-_EXACT |= {"bitwise_or", "bitwise_xor", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 
 
 def extended(before: Shortcut, hot: HotCall, capacity: int) -> Shortcut | None:
@@ -160,7 +158,8 @@ def _terms(recipes: Recipes, output: int, positions: Sequence[int]) -> list[tupl
 
 def _is_exact(plan: Plan) -> bool:
     return all(
-        kernel.kind == "rows" and all(line.op in _EXACT and not dtypes.is_half(line.dtype) for line in kernel.program)
+        isinstance(kernel, RowStep)
+        and all(line.op.is_exact and not dtypes.is_half(line.dtype) for line in kernel.program)
         for step in plan.kernels
         for kernel in step.members
     )

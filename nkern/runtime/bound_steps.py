@@ -9,8 +9,8 @@ from nkern.backends.interface import Frame
 from nkern.comm.handle import Handle
 from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
+from nkern.infer.ir.steps import Collective, DistributedRoutineStep
 from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes.steps import Collective, Teamwork
 from nkern.runtime.collectives import Boxing
 from nkern.runtime.distributed_routines import BoundRoutine
 from nkern.runtime.ledger import Ledger
@@ -38,7 +38,7 @@ class BoundCollective:
 
     def __init__(self, step: Collective, buffers: BufferMap) -> None:
         self._step = step
-        self._communicate = BoundRoutine(step) if isinstance(step, Teamwork) else Boxing(step)
+        self._communicate = BoundRoutine(step) if isinstance(step, DistributedRoutineStep) else Boxing(step)
         self._refs = buffers.refs(step.views)
 
     def run(self, frame: RunFrame) -> None:

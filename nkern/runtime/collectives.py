@@ -17,11 +17,11 @@ from nkern.comm.operations import EMPTY, MERGES, Gathered, Operation
 from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
-from nkern.infer.dtypes import Array, DType
+from nkern.infer.dtypes import Array, DType, Scalar
 from nkern.infer.ir.routes import PeerBlock
+from nkern.infer.ir.steps import Collective, ExchangeStep, ReduceScatterStep
 from nkern.infer.ir.views import View
 from nkern.infer.layout.traffic import traffic
-from nkern.infer.passes.steps import Collective
 from nkern.runtime import world
 
 _MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
@@ -130,11 +130,11 @@ def _reduction(step: Collective) -> Reduce:
     source, target = step.views[0], step.views[-1]
     itemsize = target.dtype.itemsize
     op = MERGES[_MERGES[step.route.source.pending or "sum"]]
-    cuts = tuple(cut * itemsize for cut in step.cuts) or None
+    cuts = tuple(cut * itemsize for cut in step.cuts) if isinstance(step, ReduceScatterStep) else None
     return Reduce(op, dtypes.part(target.dtype), 1, source.size * itemsize, cuts)
 
 
-def _sides(step: Collective) -> tuple[_Side, _Side]:
+def _sides(step: ExchangeStep) -> tuple[_Side, _Side]:
     """Return what an exchange sends and what it receives."""
     source, target, ranks = step.views[0], step.views[-1], step.route.ranks
     received = _Side(step.receives, target, ranks, not target.is_whole and step.fill is not None)
@@ -146,7 +146,7 @@ def _sides(step: Collective) -> tuple[_Side, _Side]:
     return sent, received
 
 
-def _exchanged_bytes(step: Collective) -> int:
+def _exchanged_bytes(step: ExchangeStep) -> int:
     """Return a measure of an exchange's size on which all its members agree."""
     route = step.route
     if step.kind == "edges":
@@ -162,14 +162,16 @@ class Boxing:
         # Each side of an exchange, if it is packed.
         self._packed_source: _Side | None = None
         self._packed_target: _Side | None = None
-        if step.kind == "all_reduce" or step.cuts:
-            self._operation = _Boxed(step, step.views[-1].shape, _reduction(step))
-        else:
+        self._fill: Scalar | None = None
+        if isinstance(step, ExchangeStep):
+            self._fill = step.fill
             sent, received = _sides(step)
             pattern = Exchange(sent.blocks, received.blocks, _exchanged_bytes(step))
             self._operation = _Boxed(step, received.shape, pattern)
             self._packed_source = sent if sent.is_packed else None
             self._packed_target = received if received.is_packed else None
+        else:
+            self._operation = _Boxed(step, step.views[-1].shape, _reduction(step))
         # Between one machine's CPUs the cores do the moving, so nothing can overlap, and a blocking call is quicker.
         members = set(step.route.ranks)
         is_local = step.device == HOST and any(members <= set(ranks) for ranks in world.machines())
@@ -185,8 +187,8 @@ class Boxing:
         keyspace = keyspace_of(step.route.ranks)
         if self._is_async:
             return keyspace.start(self._make, source, (), {"out": target}, fingerprint)
-        if step.fill is not None:
-            target[...] = step.fill
+        if self._fill is not None:
+            target[...] = self._fill
         if self._packed_source:
             source = memory.empty_like(target, self._packed_source.shape)
             for block, packed in self._packed_source.pairs(arrays[0], source):

@@ -16,7 +16,7 @@ from nkern.comm.transports.patterns import Block, Exchange, Pattern, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.passes.steps import Teamwork
+from nkern.infer.ir.steps import DistributedRoutineStep
 from nkern.runtime import world
 from nkern.runtime.collectives import keyspace_of
 
@@ -97,7 +97,7 @@ def _bounds(counts: Counts) -> Rows:
 class BoundRoutine:
     """A distributed routine, which is called with an array for each of its step's views."""
 
-    def __init__(self, step: Teamwork) -> None:
+    def __init__(self, step: DistributedRoutineStep) -> None:
         spec = step.route.source
         self._ranks = step.call.team
         self._function = _ROUTINES[known(step.kind, _ROUTINES)]

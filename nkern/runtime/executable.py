@@ -14,9 +14,9 @@ from nkern.backends.registry import backends_for
 from nkern.comm import timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import errors
+from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, RoutineStep, Step, WaitStep
 from nkern.infer.ir.views import Buffer
 from nkern.infer.passes.plan import Plan
-from nkern.infer.passes.steps import Collective, Kernel, Parallel, Step
 from nkern.runtime import timing
 from nkern.runtime.bound_steps import BoundCollective, Faults, RunFrame
 from nkern.runtime.cores import thread_count
@@ -113,7 +113,7 @@ class Executable:
             if step.overlaps:
                 self._started[result] = collective
             return _Task(collective.run, [step], is_unconditional=True)
-        assert step.kind == "wait"
+        assert isinstance(step, WaitStep)
         # A handle times its own wait.
         return _Task(self._started.pop(result).wait, is_unconditional=True)
 
@@ -132,7 +132,7 @@ class Executable:
     def _assigned(self, steps: Sequence[Step]) -> Iterator[tuple[Backend | None, Step]]:
         for step in steps:
             backend = next((backend for backend in self._backends if backend.takes(step)), None)
-            if backend is None and isinstance(step, Parallel):
+            if backend is None and isinstance(step, ParallelStep):
                 yield from self._assigned(step.members)
             else:
                 yield backend, step
@@ -155,7 +155,7 @@ class Executable:
         if len(self._tasks) != 1 or not self._buffers.gives_fresh or self._workspace_bytes or self.overwritten:
             return None
         (task,) = self._tasks
-        is_kernel = all(isinstance(step, Kernel) and step.call is None for step in task.steps)
+        is_kernel = all(isinstance(step, Kernel) and not isinstance(step, RoutineStep) for step in task.steps)
         return task.bound if is_kernel and isinstance(task.bound, ArrayStep) else None
 
     def own(self, inputs: list[Shard]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from nkern.comm.errors import DivergenceError, Failure, FingerprintError
 from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
 from nkern.infer.ir.recipes import Recipe
-from nkern.infer.passes.steps import Collective
+from nkern.infer.ir.steps import Collective
 from nkern.runtime import divergence, faults, world
 from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.fingerprints import Recipes, Record, history, user_place

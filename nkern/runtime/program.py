@@ -10,6 +10,7 @@ from nkern.arrays.devices import AnyArray, DeviceArray, public
 from nkern.infer.dtypes import DType, uint8
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
 from nkern.infer.ir.graph import Leaf
+from nkern.infer.ir.steps import RoutineStep
 from nkern.infer.layout.drawing import bytes_text
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec
@@ -86,7 +87,7 @@ class Program:
         self._has_effects = bool(self.copies or self.owned or effects.reduced)
         self._gives_wholes = all(view is None or view.is_whole for view in plan.outputs)
         self._gives_cupy = is_local and "cuda" in plan.arenas
-        self._runs_python = any(step.call and step.call.function for step in plan.kernels)
+        self._runs_python = any(isinstance(step, RoutineStep) and step.call.function for step in plan.kernels)
         self._needs_only_kernels = is_local and self.is_plain and not self._gives_cupy
 
     @classmethod

@@ -9,9 +9,17 @@ from nkern.backends import cache
 from nkern.backends.interface import Backend
 from nkern.comm import timeline
 from nkern.comm.timeline import label, timelines
+from nkern.infer.ir.steps import (
+    Collective,
+    CopyStep,
+    DistributedRoutineStep,
+    FusedKernel,
+    ParallelStep,
+    RoutineStep,
+    Step,
+)
 from nkern.infer.ir.views import View
 from nkern.infer.layout.sbp import sbp_text
-from nkern.infer.passes.steps import COPIES, Collective, Kernel, Parallel, Step, Teamwork
 from nkern.runtime.bound_steps import RunFrame
 
 Action = Callable[[RunFrame], None]
@@ -48,11 +56,11 @@ def step_label(step: Step, target: str, is_eager: bool) -> str:
     if isinstance(step, Collective):
         route = step.route
         layouts = f"{sbp_text(route.source.sbp)} -> {sbp_text(route.target.sbp)}"
-        category, name = ("routine", _name(step)) if isinstance(step, Teamwork) else ("boxing", layouts)
+        category, name = ("routine", _name(step)) if isinstance(step, DistributedRoutineStep) else ("boxing", layouts)
         return label(category, name, **details, tensor=str(route), bytes=step.nbytes)
     operands = [view for view in step.views if view.buffer.kind not in ("constant", "counter", "fault")]
     results = [_array_text(view) for view in step.results]
-    if isinstance(step, Kernel) and step.shape is not None:
+    if isinstance(step, FusedKernel) and step.shape is not None:
         # A kernel's own views have their axes merged.
         results[-1] = f"{step.shape} {step.views[-1].dtype}"
     details |= {
@@ -60,10 +68,10 @@ def step_label(step: Step, target: str, is_eager: bool) -> str:
         "writes": _listed(results, _OPERANDS),
         "bytes": sum(map(_nbytes, operands)),
     }
-    if step.kind in COPIES:
+    if isinstance(step, CopyStep):
         return label("copy", step.kind, **details)
-    details |= {"kernels": len(step.kernels)} if isinstance(step, Parallel) else {}
-    return label("routine" if step.kind == "call" else "kernel", _name(step), **details, target=target)
+    details |= {"kernels": len(step.kernels)} if isinstance(step, ParallelStep) else {}
+    return label("routine" if isinstance(step, RoutineStep) else "kernel", _name(step), **details, target=target)
 
 
 def _name(step: Step) -> str:

@@ -13,8 +13,8 @@ from nkern.api.creation import ones
 from nkern.arrays import memory
 from nkern.infer import dtypes
 from nkern.infer.errors import located
+from nkern.infer.ir.launch_cost import LEAST_WORK
 from nkern.infer.layout.profile import SIZES, DeviceProfile
-from nkern.infer.passes import cost
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import profiles, world
 from nkern.runtime.fused import Fused
@@ -39,12 +39,12 @@ def calibrate(save: bool = True) -> DeviceProfile:
 
     def rate(function: Callable[..., Any], *shapes: tuple[int, ...]) -> float:
         plan, seconds = _run(function, shapes, 1)
-        return cost.demand(plan.kernels[0], unit).arithmetic / seconds
+        return plan.kernels[0].demand(unit).arithmetic / seconds
 
     arithmetic, product = rate(_polynomial, (2**16,)), rate(lambda a, b: a @ b, (512, 512), (512, 512))
     row = _run(lambda x: x.sum(1), [(2**13, 16)], 1)[1] / 2**13 / 1.25
     launch = _run(_chain, [(16,)], 1, "none")[1] / _CHAIN
-    apart, shared = (_run(_chain, [(2 * cost.LEAST_WORK * cores,)], n, "none")[1] / _CHAIN for n in (1, cores))
+    apart, shared = (_run(_chain, [(2 * LEAST_WORK * cores,)], n, "none")[1] / _CHAIN for n in (1, cores))
     one, together = (
         tuple(size / _run(lambda a, b: a + b, [(size // 12,)] * 2, n)[1] for size in SIZES) for n in (1, cores)
     )
@@ -102,7 +102,7 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
 def _call(count: int) -> float:
     """Return the time of a compiled call that takes and gives so many small tensors."""
     function = Jitted(lambda xs: [-x for x in xs])
-    tensors = [ones(cost.LEAST_WORK // count + 1, dtypes.int8) for _ in range(count)]
+    tensors = [ones(LEAST_WORK // count + 1, dtypes.int8) for _ in range(count)]
     return _seconds(lambda: function(tensors))
 
 

@@ -8,8 +8,9 @@ from nkern.backends.cpu.emitter import Pointer
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import SAME, STRIDED, UNIT
 from nkern.infer import dtypes
+from nkern.infer.ir.row_programs import LOAD, STORE, Instruction
+from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
-from nkern.infer.passes.steps import Instruction, Kernel
 
 # How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
 # as the parts of complex numbers do.
@@ -33,11 +34,11 @@ def access_of(view: View) -> str:
     }.get(view.strides[-1], STRIDED)
 
 
-def accesses(kernel: Kernel, views: Sequence[View]) -> tuple[str, ...]:
+def accesses(kernel: RowStep, views: Sequence[View]) -> tuple[str, ...]:
     """Return each view's. Neighbouring lines may load, or store, the two halves of each pair of elements."""
     found = list(map(access_of, views))
     for a, b in itertools.pairwise(kernel.program):
-        if a.op == b.op in ("load", "store") and (at := a.operand) is not None and b.operand == at + 1:
+        if a.op is b.op and a.op in (LOAD, STORE) and (at := a.operand) is not None and b.operand == at + 1:
             beside = replace(views[at], offset=views[at].offset + a.dtype.itemsize)
             if found[at] == PAIRED and views[at + 1] == beside:
                 found[at : at + 2] = FIRST, SECOND
@@ -54,7 +55,7 @@ def paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], l
     if access == PAIRED:
         is_even = (at.emitter.counting(2 * lanes, dtypes.int32) & 1).equals(0)
         wanted = is_even if wanted is None else is_even & wanted
-    if line.op == "load":
+    if line.op is LOAD:
         return at.load(line.dtype, 2 * lanes, wanted).shuffle(range(access == SECOND, 2 * lanes, 2))
     if access != FIRST:
         picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]

@@ -9,7 +9,7 @@ from nkern.backends.cpu.argument_table import ArgumentTable
 from nkern.backends.interface import Action, Backend, BoundStep, Settings
 from nkern.infer import dtypes
 from nkern.infer.ir.routines import SpecialRoutine
-from nkern.infer.passes.steps import Kernel, Step
+from nkern.infer.ir.steps import Kernel, MatmulStep, RoutineStep, Step
 
 
 class CpuBackend(Backend):
@@ -30,9 +30,11 @@ class CpuBackend(Backend):
         """Multiplications of integer matrices, and every routine but a scan of real numbers, are left to NumPy."""
         if not isinstance(step, Kernel) or step.device != HOST:
             return False
-        if step.call is not None:
+        if isinstance(step, RoutineStep):
             return step.call.routine == SpecialRoutine.SCAN and not dtypes.is_complex(step.views[0].dtype)
-        return all(kernel.kind != "matmul" or dtypes.is_float(kernel.views[0].dtype) for kernel in step.members)
+        return all(
+            not isinstance(kernel, MatmulStep) or dtypes.is_float(kernel.views[0].dtype) for kernel in step.members
+        )
 
     def bind(self, steps: Sequence[Step]) -> BoundStep:
         from nkern.backends.cpu.kernel_batch import KernelBatch

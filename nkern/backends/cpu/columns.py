@@ -8,11 +8,11 @@ from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.evaluator import Evaluator, Operands
-from nkern.backends.cpu.reducers import KINDS, Reducer
+from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import SAME, inputs, needs, passes, varying
-from nkern.infer.passes.steps import Program
+from nkern.infer.ir.row_programs import LOAD, STORE, Program, reductions_in
 
 # The most columns in one block, and the scratch bytes that each value kept for them takes.
 COLUMNS = 4096
@@ -31,7 +31,7 @@ class ColumnKernel:
     @property
     def scratch(self) -> int:
         """The bytes that it needs."""
-        return COLUMN_PITCH * (len(self.program) + 2 * sum(line.op in KINDS for line in self.program))
+        return COLUMN_PITCH * (len(self.program) + 2 * len(reductions_in(self.program)))
 
     def emit(self, target: Target) -> Module:
         """Return the module."""
@@ -53,7 +53,7 @@ class _Writer:
         self.top, self.bottom, self.start, self.stop, self.scratch = top, bottom, start, stop, scratch
         self.lanes = min(self.emitter.lanes(line.dtype) for line in self.program)
         self.varying = varying(self.program, set(range(len(kernel.operands.access))) - set(kernel.fixed))
-        self.reductions = [index for index, line in enumerate(self.program) if line.op in KINDS]
+        self.reductions = reductions_in(self.program)
         self.kept: dict[int, Vec] = {}
         across = set(self.reductions)
         for at, line in enumerate(self.program):
@@ -94,7 +94,7 @@ class _Writer:
         # Loading and storing the state would cost more than a short pass's work, so that takes several rows.
         height = _ROWS_AT_ONCE if self.lines.reducers(lines) and work - len(of_rows) <= _SHORT_PASS else 1
         middle = self.bottom - (self.bottom - self.top & height - 1)
-        upcoming = self.lines.dense((index for index in needed if index not in self.kept), "load", "store")
+        upcoming = self.lines.dense((index for index in needed if index not in self.kept), LOAD, STORE)
         for first, last, count in [(self.top, middle, height), (middle, self.bottom, 1)][: 1 + (height > 1)]:
             with self.emitter.range(first, last, count) as row:
                 own: list[dict[int, Vec]] = [{} for _ in range(count)]

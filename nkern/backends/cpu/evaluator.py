@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from nkern.backends.cpu import halves
 from nkern.backends.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
 from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, kept
-from nkern.backends.cpu.reducers import KINDS, Reducer
+from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.llvm import scalar_ops
 from nkern.backends.llvm.flow import Int
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.backends.passes import SAME, UNIT, needs
 from nkern.infer import dtypes
-from nkern.infer.passes.steps import Program
+from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, STORE, Program, Reduction, RowOp
+from nkern.infer.ir.scalar import check
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class Evaluator:
 
     def reducers(self, lines: Iterable[int]) -> dict[int, Reducer]:
         """Return the reductions among these lines."""
-        return {i: Reducer(self.program[i].op, self.program[i].dtype) for i in lines if self.program[i].op in KINDS}
+        chosen = ((index, self.program[index]) for index in lines)
+        return {index: Reducer(line.op.name, line.dtype) for index, line in chosen if isinstance(line.op, Reduction)}
 
-    def dense(self, lines: Iterable[int], *ops: str) -> list[int]:
+    def dense(self, lines: Iterable[int], *ops: RowOp) -> list[int]:
         """Return those of the lines that are one of `ops` on adjacent elements."""
         chosen = ((index, self.program[index].operand) for index in lines if self.program[index].op in ops)
         return [index for index, operand in chosen if operand is not None and self.operands.access[operand] == UNIT]
@@ -98,7 +100,7 @@ class Evaluator:
                 continue
             line = self.program[index]
             if line.operand is None:
-                result = scalar_ops.apply(self.emitter, line.op, [values[argument] for argument in line.arguments])
+                result = scalar_ops.apply(self.emitter, line.op.name, [values[argument] for argument in line.arguments])
                 values[index] = halves.rounded(result, line.dtype, self.emitter.target)
             else:
                 values[index] = self._access(index, line.operand, values, row, column, lanes, mask)
@@ -108,28 +110,28 @@ class Evaluator:
     ) -> Vec:
         line, emitter, access = self.program[index], self.emitter, self.operands.access[operand]
         arguments = [values[argument] for argument in line.arguments]
-        if line.op == "check":
+        if line.op is check:
             return self._check(self.origins[operand], arguments[0], arguments[1], mask)
         row_stride, column_stride = self.strides[operand]
         stride = line.dtype.itemsize * (1 + (access in PAIRS)) if access in (UNIT, *PAIRS) else column_stride
         at = self.origins[operand] + row * row_stride
         at = at if access == SAME else at + column * stride
         width = 1 if access == SAME else lanes
-        scattered = line.op == "counter" or (line.op == "gather" and any(x.lanes > 1 for x in arguments))
-        if width > 1 and access in PAIRS and line.op in ("load", "store"):
+        scattered = line.op is COUNTER or (line.op is GATHER and any(x.lanes > 1 for x in arguments))
+        if width > 1 and access in PAIRS and line.op in (LOAD, STORE):
             if access == SECOND:
                 at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
             pair = self.program[index - (access == SECOND) : index + 1]
-            return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op == "store"], lanes, mask)
-        if width > 1 and access == REVERSED and line.op == "load":
+            return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op is STORE], lanes, mask)
+        if width > 1 and access == REVERSED and line.op is LOAD:
             return backwards(at, line.dtype, lanes, mask)
         if width > 1 and (access != UNIT or scattered):
             at += emitter.counting(lanes) * stride
-        if line.op == "counter":
+        if line.op is COUNTER:
             return at.as_int()
-        if line.op == "load":
+        if line.op is LOAD:
             return at.load(line.dtype, width, mask)
-        if line.op == "store":
+        if line.op is STORE:
             x = arguments[0]
             x = x.shuffle([0]) if x.lanes > width else x.splat(width)
             if self.is_streamed(index) and access == UNIT and width * line.dtype.itemsize >= LINE:
@@ -150,7 +152,7 @@ class Evaluator:
     def _is_unread(self, operand: int) -> Vec:
         """A caller may put a result where an operand is. Its lines are then in cache, and streaming loses a fifth."""
         own = self.origins[operand].as_int()
-        read = [self.origins[x.operand].as_int() for x in self.program if x.op == "load" and x.operand is not None]
+        read = [self.origins[x.operand].as_int() for x in self.program if x.op is LOAD and x.operand is not None]
         return functools.reduce(operator.and_, map(own.differs, read), own.differs(0))
 
     def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:

@@ -16,15 +16,36 @@ from nkern.backends.cpu.launch import (
 from nkern.backends.cpu.matmul_fitting import of_attention, of_attention_gradient, of_product
 from nkern.backends.cpu.row_fitting import of_rows
 from nkern.backends.cpu.target import Target
-from nkern.infer.passes.steps import Kernel
+from nkern.infer.ir.steps import (
+    AttentionGradientStep,
+    AttentionStep,
+    Kernel,
+    MatmulStep,
+    RoutineStep,
+    RowStep,
+    ScatterStep,
+)
 
 
 def prepare(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     """Return the launches that carry out a kernel, in order."""
-    return _KINDS[kernel.kind](kernel, target, threads)
+    match kernel:
+        case RowStep():
+            return of_rows(kernel, target, threads)
+        case MatmulStep():
+            return of_product(kernel, target, threads)
+        case AttentionStep():
+            return of_attention(kernel, target, threads)
+        case AttentionGradientStep():
+            return of_attention_gradient(kernel, target, threads)
+        case ScatterStep():
+            return _scatter_add(kernel, threads)
+        case RoutineStep():
+            return _scan(kernel, threads)
+    raise AssertionError(f"the CPU has no code for a step of the kind {kernel.kind!r}.")
 
 
-def _scatter_add(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+def _scatter_add(kernel: ScatterStep, threads: int) -> list[Launch]:
     _, values, result = kernel.views
     (batch, count, width), claims = values.shape, claims_of(values.size + result.size, threads)
     tile = (count, step_of(width, pieces_of(min(claims, threads), batch), 64))
@@ -34,8 +55,7 @@ def _scatter_add(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     return [grained(launch, claims)]
 
 
-def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
-    assert kernel.call is not None
+def _scan(kernel: RoutineStep, threads: int) -> list[Launch]:
     options, result = dict(kernel.call.options), kernel.views[-1]
     axis, step = options["axis"], -1 if options["backwards"] else 1
     others = [a for a, extent in enumerate(result.shape) if a != axis and extent > 1]
@@ -57,13 +77,3 @@ def _scan(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     tile = (height, min(step_of(width, pieces_of(claims, batch_of(views)), 64 if is_wide else 1), columns.COLUMNS))
     code = scan.ScanKernel(operand_of(views[0]), result.dtype, options["kind"], is_wide)
     return [grained(Launch(code, views, (height, width), tile, scratch=columns.COLUMN_PITCH), claims)]
-
-
-_KINDS = {
-    "call": _scan,
-    "rows": of_rows,
-    "matmul": of_product,
-    "attention": of_attention,
-    "attention_gradient": of_attention_gradient,
-    "scatter_add": _scatter_add,
-}

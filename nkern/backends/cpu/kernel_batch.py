@@ -18,10 +18,9 @@ from nkern.backends.cpu.thread_pool import thread_pool
 from nkern.backends.cutting import SCRATCH
 from nkern.backends.interface import Action, BoundStep, Frame, Settings
 from nkern.infer.dtypes import Array
-from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes.buffers import aligned
-from nkern.infer.passes.cost import BLOCKS
-from nkern.infer.passes.steps import Estimate, Kernel, Parallel
+from nkern.infer.ir.launch_cost import BLOCKS, Estimate
+from nkern.infer.ir.steps import Kernel, ParallelStep
+from nkern.infer.ir.views import Buffer, View, aligned
 
 Record = list[int]
 # For each kernel that shares a step, its launches in order.
@@ -85,7 +84,7 @@ class KernelBatch(BoundStep):
         return memory.address(array)
 
     def _prepared(self, kernel: Kernel) -> Members:
-        blocks = kernel.estimate.blocks if isinstance(kernel, Parallel) else [self._threads]
+        blocks = kernel.estimate.blocks if isinstance(kernel, ParallelStep) else [self._threads]
         pairs = zip(kernel.members, blocks, strict=True)
         return [prepare(member, self._target, min(count, self._threads)) for member, count in pairs]
 
@@ -96,7 +95,7 @@ class KernelBatch(BoundStep):
         for phase in range(max(map(len, members))):
             launches = {index: member[phase] for index, member in enumerate(members) if phase < len(member)}
             own = [self._record(launch, locate) for launch in launches.values()]
-            if isinstance(kernel, Parallel):
+            if isinstance(kernel, ParallelStep):
                 own = [runner.shared_record(own, _tiles(launches, kernel.estimate, self._threads))]
             records += own
         return records

@@ -6,12 +6,9 @@ from dataclasses import dataclass, replace
 
 from nkern.backends.cpu import tiles
 from nkern.backends.cpu.loader import Description
-from nkern.backends.cpu.reducers import KINDS
 from nkern.backends.cpu.runner import HEADER
-from nkern.infer.ir.views import View
-from nkern.infer.passes.buffers import aligned
-from nkern.infer.passes.cost import BLOCKS, LEAST_WORK
-from nkern.infer.passes.steps import Kernel
+from nkern.infer.ir.launch_cost import BLOCKS, LEAST_WORK
+from nkern.infer.ir.views import View, aligned
 
 
 @dataclass(frozen=True)
@@ -93,11 +90,6 @@ def swapped(view: View) -> View:
     """Transpose the last two axes."""
     count = len(view.shape)
     return ordered(view, [*range(count - 2), count - 1, count - 2])
-
-
-def has_reduction(kernel: Kernel) -> bool:
-    """Return whether its program reduces."""
-    return any(line.op in KINDS for line in kernel.program)
 
 
 def operand_of(view: View) -> tiles.Operand:

@@ -27,6 +27,7 @@ from nkern.backends.cpu.tiles import Matrix, Operand
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.row_programs import MATMUL
 
 BLOCK, THIN, MERGE = range(3)
 _FINISH = SIGNATURE + "i"
@@ -67,7 +68,7 @@ class Epilogue:
         e = Emitter(target, _FINISH)
         addresses, parameters, first_row, last_row, first_column, last_column, sums, pitch = e.arguments
         writer = Writer(self.rows, Evaluator.of(e, self.rows.program, self.rows.operands, addresses, parameters))
-        (size,) = {line.dtype.itemsize for line in self.rows.program if line.op == "product"}
+        (size,) = {line.dtype.itemsize for line in self.rows.program if line.op is MATMUL}
         with e.range(first_row, last_row) as row:
             writer.row(row, first_column, last_column, sums, sums + ((row - first_row) * pitch - first_column * size))
         return e.finish()

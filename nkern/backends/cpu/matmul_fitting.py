@@ -11,7 +11,6 @@ from nkern.backends.cpu.launch import (
     batch_of,
     claims_of,
     grained,
-    has_reduction,
     laid_out,
     operand_of,
     pieces_of,
@@ -25,8 +24,8 @@ from nkern.backends.cpu.target import Target
 from nkern.backends.cutting import scratch
 from nkern.backends.passes import SAME
 from nkern.infer.dtypes import DType, is_bfloat16
+from nkern.infer.ir.steps import AttentionGradientStep, AttentionStep, MatmulStep
 from nkern.infer.ir.views import View
-from nkern.infer.passes.steps import Kernel
 
 # A thin product: the depth of one pass, the most bytes of sums in a tile, and its parts and their least depth.
 _THIN_DEPTH, _THIN_SUMS, _PARTS, _LEAST_PART = 4096, 2**15, 8, 128
@@ -44,9 +43,9 @@ _FEW = 4
 _PRODUCT_ROWS, _QUERIES, _KEYS = 1536, 384, 256
 
 
-def of_product(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+def of_product(kernel: MatmulStep, target: Target, threads: int) -> list[Launch]:
     """Return a product's launches."""
-    views, reduces = list(kernel.views), has_reduction(kernel)
+    views, reduces = list(kernel.views), kernel.reduces
     is_dense = all(operand_of(view).order != tiles.STRIDED for view in views[:2])
     has_pairs = is_bfloat16(views[0].dtype) and is_dense
     uses_amx = has_pairs and min(views[0].shape[-2], views[1].shape[-1]) > _FEW and target.has_amx and amx.is_granted()
@@ -153,7 +152,7 @@ def _blocked(
     return [Launch(code, _with_parts(views, 0, code.dtype), (height, width), tile, astuple(layout), total)]
 
 
-def of_attention(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+def of_attention(kernel: AttentionStep, target: Target, threads: int) -> list[Launch]:
     """Return attention's launch."""
     q, k, v, scale, *mask, out = kernel.views
     views = [q, swapped(k), v, scale, *mask, out]
@@ -179,7 +178,7 @@ def of_attention(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
     return [grained(Launch(code, views, (length, columns), (queries, columns), astuple(layout), total), claims)]
 
 
-def of_attention_gradient(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+def of_attention_gradient(kernel: AttentionGradientStep, target: Target, threads: int) -> list[Launch]:
     """Return the launch of attention's gradient."""
     q, k, v, _, g, *mask = kernel.views[:-3]
     code = attention_gradient.GradientKernel(*map(operand_of, (q, k, v, g)), operand_of(mask[0]) if mask else None)  # type: ignore[call-arg]

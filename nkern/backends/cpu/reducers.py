@@ -16,7 +16,6 @@ _PLAIN: dict[str, Callable[[Vec, Vec], Vec]] = {
     "max": Vec.at_least,
     "min": Vec.at_most,
 }
-KINDS = tuple(_PLAIN)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from nkern.backends.cpu.launch import (
     batch_of,
     claims_of,
     grained,
-    has_reduction,
     ordered,
     pieces_of,
     rounded,
@@ -23,9 +22,9 @@ from nkern.backends.cpu.rows import RowKernel
 from nkern.backends.cpu.target import Target
 from nkern.backends.cutting import cut
 from nkern.backends.passes import densest_axis
+from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
 from nkern.infer.passes.fusion import LARGE
-from nkern.infer.passes.steps import Kernel
 
 # A reduction with fewer rows than the first is cut, if it is long enough, into parts of about the second's elements.
 _FEW_ROWS, _PART = 16, 2**15
@@ -37,14 +36,14 @@ _FETCHED_FROM = 3 * 2**19
 _TALL, _WIDE = 256, 128
 
 
-def of_rows(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+def of_rows(kernel: RowStep, target: Target, threads: int) -> list[Launch]:
     """Return a row program's launches."""
     return [_row_launch(part, target, threads) for wide in widening.widened(kernel) for part in _shareable(wide)]
 
 
-def _shareable(kernel: Kernel) -> list[Kernel]:
+def _shareable(kernel: RowStep) -> list[RowStep]:
     """Cut reductions whose results are too few for threads to share."""
-    if kernel.views[-1].size < 4 * _PART or not has_reduction(kernel):
+    if kernel.views[-1].size < 4 * _PART or not kernel.reduces:
         return [kernel]
     *outer, length = kernel.views[-1].shape
     densest = densest_axis(kernel.views, kernel.program)
@@ -57,7 +56,7 @@ def _shareable(kernel: Kernel) -> list[Kernel]:
     return cut(kernel, views, step, breadth > 1)
 
 
-def _streamed(kernel: Kernel) -> tuple[int, ...]:
+def _streamed(kernel: RowStep) -> tuple[int, ...]:
     """Return the results that are stored past the caches, which saves reading their old lines first."""
     read = {view.buffer for view in kernel.views[: -kernel.writes]}
     return tuple(
@@ -76,8 +75,8 @@ def _short_rows(code: RowKernel, views: Sequence[View], target: Target) -> short
     return short_rows.ShortRows(code, tuple(access_of(swapped(view)) for view in views), vectors)
 
 
-def _row_launch(kernel: Kernel, target: Target, threads: int) -> Launch:
-    axes, reduces = list(range(len(kernel.views[-1].shape))), has_reduction(kernel)
+def _row_launch(kernel: RowStep, target: Target, threads: int) -> Launch:
+    axes, reduces = list(range(len(kernel.views[-1].shape))), kernel.reduces
     densest = densest_axis(kernel.views, kernel.program) if axes else 0
     by_columns = reduces and densest != axes[-1]
     views = [ordered(view, sorted(axes, key=lambda axis: by_columns and axis == densest)) for view in kernel.views]

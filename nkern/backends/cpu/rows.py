@@ -10,14 +10,12 @@ from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import LINE, SIGNATURE, Emitter, Pointer
 from nkern.backends.cpu.evaluator import Evaluator, Operands
-from nkern.backends.cpu.reducers import KINDS
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Variable
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import SAME, early_stores, inputs, needs, passes, varying
 from nkern.infer import dtypes
-from nkern.infer.ir.scalar import SCALAR_OPS
-from nkern.infer.passes.steps import Program
+from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Program, Reduction
 
 # The processor's own prefetching stops at each page, so a row's only pass asks for what lies so many bytes on.
 AHEAD = 1024
@@ -63,7 +61,7 @@ class RowKernel:
             for lines in self.passes()
             for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
         ]
-        expensive = {index for index in moving if (op := SCALAR_OPS.get(self.program[index].op)) and op.is_expensive}
+        expensive = {index for index in moving if self.program[index].op.is_expensive}
         return sorted(index for index in expensive if uses.count(index) > 1)
 
     def scratch(self, columns: int) -> int:
@@ -86,11 +84,11 @@ class Writer:
         for index in self.kernel.stashed():
             stashes[index] = scratch
             scratch += (stop + 63 & -64) * dtypes.widened(self.program[index].dtype).itemsize
-        saved = {i: product for i, line in enumerate(self.program) if product and line.op == "product"}
+        saved = {i: product for i, line in enumerate(self.program) if product and line.op is MATMUL}
         for lines in self.kernel.passes():
             needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
             self.lines.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
-            if not self.varying.isdisjoint(lines) or self.program[lines[0]].op in KINDS:
+            if not self.varying.isdisjoint(lines) or isinstance(self.program[lines[0]].op, Reduction):
                 fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
                 reused = {index: saved[index] for index in needed if index in saved}
                 uniform.update(self._pass(lines, uniform, reused, fresh, row, start, stop))
@@ -111,13 +109,11 @@ class Writer:
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
         touched = [*needs(self.program, inputs(self.program, every[0]), lambda _: False), *every[-1]]
         # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
-        is_epilogue = any(line.op == "product" for line in self.program)
+        is_epilogue = any(line.op is MATMUL for line in self.program)
         ahead = self.emitter.target.blocks.rows if is_epilogue else 1
-        upcoming = (
-            self.lines.dense(dict.fromkeys(touched), "load", "store") if is_epilogue or every[1:2] == [lines] else []
-        )
+        upcoming = self.lines.dense(dict.fromkeys(touched), LOAD, STORE) if is_epilogue or every[1:2] == [lines] else []
         sweeps = [x for x in every if not self.varying.isdisjoint(inputs(self.program, x))]
-        streams = self.lines.dense(touched, "load", "store") if sweeps == [lines] and not is_epilogue else []
+        streams = self.lines.dense(touched, LOAD, STORE) if sweeps == [lines] and not is_epilogue else []
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
@@ -143,7 +139,7 @@ class Writer:
 
     def _head(self, lines: Sequence[int], row: Vec, start: Vec, stop: Vec) -> Vec | None:
         """Return the elements before the result's first whole cache line, since only those can be streamed."""
-        for index in filter(self.lines.is_streamed, self.lines.dense(lines, "store")):
+        for index in filter(self.lines.is_streamed, self.lines.dense(lines, STORE)):
             gap = (-self.lines.address(index, row, start).as_int() & LINE - 1) // self.program[index].dtype.itemsize
             return gap.at_most(stop - start)
         return None
@@ -155,7 +151,5 @@ class Writer:
             for i in needs(self.program, inputs(self.program, lines), known.__contains__)
             if i not in known
         ]
-        is_short = len(work) <= 3 and not any(
-            line.op in SCALAR_OPS and SCALAR_OPS[line.op].is_expensive for line in work
-        )
-        return 8 if is_short and self.program[lines[0]].op in KINDS else 4 if len(work) <= 24 else 2
+        is_short = len(work) <= 3 and not any(line.op.is_expensive for line in work)
+        return 8 if is_short and isinstance(self.program[lines[0]].op, Reduction) else 4 if len(work) <= 24 else 2

@@ -18,6 +18,7 @@ from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import inputs, needs
 from nkern.infer import dtypes
+from nkern.infer.ir.row_programs import LOAD, STORE
 
 # The most vectors in a row, and the most rows in a group.
 LONGEST, GROUP = 8, 16
@@ -94,7 +95,7 @@ class _Writer:
         vectors, lanes, reducers = self.kernel.vectors, self.lanes, self.along.reducers(lines)
         parts: dict[int, list[Vec]] = {index: [] for index in reducers}
         every = self.kernel.rows.passes()
-        upcoming = self.along.dense(range(len(self.program)), "load", "store") if lines == every[:2][-1] else []
+        upcoming = self.along.dense(range(len(self.program)), LOAD, STORE) if lines == every[:2][-1] else []
         for vector in range(vectors):
             column, mask = self.emitter.int(vector * lanes), self.tail if vector == vectors - 1 else None
             self.along.prefetch(upcoming, top + at + lanes, column, lanes)

@@ -7,20 +7,21 @@ that were joined, and a small kernel then merges those.
 
 from dataclasses import replace
 
-from nkern.backends.cpu.launch import has_reduction, pieces_of, rounded
-from nkern.backends.cutting import cut, flat, scratch
+from nkern.backends.cpu.launch import pieces_of, rounded
+from nkern.backends.cutting import cut, scratch
 from nkern.backends.passes import densest_axis
+from nkern.infer.ir.row_programs import LOAD, STORE
+from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
 from nkern.infer.passes.fusion import LARGE
-from nkern.infer.passes.steps import Instruction, Kernel
 
 # Rows shorter than the first are joined until they have about the second's elements.
 _NARROW, _WIDE = 128, 1024
 
 
-def widened(kernel: Kernel) -> list[Kernel]:
+def widened(kernel: RowStep) -> list[RowStep]:
     """Return kernels that do the work of this one."""
-    shape, reduces = kernel.views[-1].shape, has_reduction(kernel)
+    shape, reduces = kernel.views[-1].shape, kernel.reduces
     if len(shape) != 2 or kernel.views[-1].size < LARGE:
         return [kernel]
     down, across = (1, 0) if reduces else (0, 1)
@@ -30,7 +31,7 @@ def widened(kernel: Kernel) -> list[Kernel]:
     for line in kernel.program:
         if line.operand is not None:
             strides = kernel.views[line.operand].strides
-            is_fixed = not strides[down] and (line.op == "load" or (line.op == "store" and reduces))
+            is_fixed = not strides[down] and (line.op is LOAD or (line.op is STORE and reduces))
             if strides[down] != width * strides[across] and not is_fixed:
                 return [kernel]
     count = rounded(pieces_of(_WIDE, width), 16)
@@ -43,15 +44,14 @@ def widened(kernel: Kernel) -> list[Kernel]:
     return _joined(replace(kernel, views=most), 1) + [replace(kernel, views=last)] * (rest > 0)
 
 
-def _joined(kernel: Kernel, axis: int) -> list[Kernel]:
+def _joined(kernel: RowStep, axis: int) -> list[RowStep]:
     """Make one of an axis and the next."""
-    steps, views = list[Kernel](), list[View]()
+    steps, views = list[RowStep](), list[View]()
     for view in kernel.views:
         (count, width), (down, across) = view.shape[axis : axis + 2], view.strides[axis : axis + 2]
         if down != width * across and count > 1:
             source, copy = view.strided((count, width), (down, across)), scratch((count, width), view.dtype, "cpu")
-            program = (Instruction("load", view.dtype, (), 0), Instruction("store", view.dtype, (0,), 1))
-            steps.append(flat(replace(kernel, views=(source, copy), program=program, writes=1)))
+            steps.append(RowStep.copy(source, copy, kernel.ops, kernel.line))
             view = copy.reindexed(((axis, 0, 1), (axis + 1, 0, 1)), view.shape)
         shape = (*view.shape[:axis], count * width, *view.shape[axis + 2 :])
         views.append(view.strided(shape, view.strides[:axis] + view.strides[axis + 1 :]))

@@ -11,10 +11,13 @@ from nkern.backends.cuda.launches import Launches
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
-from nkern.infer.ir.views import Buffer, View
+from nkern.infer.ir.row_programs import LOAD, STORE, Instruction, Program, RowOp
+from nkern.infer.ir.scalar import SCALAR_OPS, ScalarOp, cast
+from nkern.infer.ir.steps import RowStep
+from nkern.infer.ir.views import Buffer, View, merged_views
 from nkern.infer.passes.complexes import in_parts
-from nkern.infer.passes.programs import merged_views
-from nkern.infer.passes.steps import Instruction, Kernel, Program
+from nkern.infer.primitives.elementwise import where
+from nkern.infer.primitives.scalar_ops import add, divide, floor_divide, less
 
 # So many pieces are merged by one kernel.
 _PIECES = 8
@@ -30,7 +33,7 @@ class _Writer:
         self._program: list[Instruction] = []
         self._arrays: list[AnyArray] = []
 
-    def emit(self, op: str, dtype: DType, *arguments: int, array: AnyArray | None = None) -> int:
+    def emit(self, op: ScalarOp | RowOp, dtype: DType, *arguments: int, array: AnyArray | None = None) -> int:
         operand = None
         if array is not None:
             operand = len(self._arrays)
@@ -39,7 +42,7 @@ class _Writer:
         return len(self._program) - 1
 
     def load(self, array: AnyArray, dtype: DType) -> int:
-        return self.emit("cast", dtype, self.emit("load", array.dtype, array=array))
+        return self.emit(cast, dtype, self.emit(LOAD, array.dtype, array=array))
 
     def number(self, value: int, dtype: DType) -> int:
         return self.load(dtypes.scalar_array(value, dtype), dtype)
@@ -48,7 +51,7 @@ class _Writer:
         """Store a line, which has the target's dtype, and queue the kernel."""
         if not target.size:
             return
-        self.emit("store", target.dtype, line, array=target)
+        self.emit(STORE, target.dtype, line, array=target)
         layouts = tuple((x.dtype, x.strides or (0,) * target.ndim, device_of(x)) for x in self._arrays)
         driver.activate()
         launches = _launches(tuple(self._program), target.shape, layouts)
@@ -71,21 +74,21 @@ def merge(op: str, target: DeviceArray, pieces: Sequence[DeviceArray], divisor: 
     writer = _Writer()
     total = writer.load(pieces[0], wide)
     for piece in pieces[1:]:
-        total = writer.emit(op, wide, total, writer.load(piece, wide))
+        total = writer.emit(SCALAR_OPS[op], wide, total, writer.load(piece, wide))
     if divisor > 1 and dtypes.is_float(wide):
-        total = writer.emit("divide", wide, total, writer.number(divisor, wide))
+        total = writer.emit(divide, wide, total, writer.number(divisor, wide))
     elif divisor > 1:
         total = _truncated_quotient(writer, total, divisor, dtypes.uint64 if wide == dtypes.uint64 else dtypes.int64)
-    writer.run(writer.emit("cast", target.dtype, total), target)
+    writer.run(writer.emit(cast, target.dtype, total), target)
 
 
 def _truncated_quotient(writer: _Writer, line: int, divisor: int, dtype: DType) -> int:
     """Division rounds down, so a negative dividend is first raised by one less than the divisor."""
-    x = writer.emit("cast", dtype, line)
-    is_negative = writer.emit("less", dtypes.bool_, x, writer.number(0, dtype))
-    raised = writer.emit("add", dtype, x, writer.number(divisor - 1, dtype))
-    dividend = writer.emit("where", dtype, is_negative, raised, x)
-    return writer.emit("floor_divide", dtype, dividend, writer.number(divisor, dtype))
+    x = writer.emit(cast, dtype, line)
+    is_negative = writer.emit(less, dtypes.bool_, x, writer.number(0, dtype))
+    raised = writer.emit(add, dtype, x, writer.number(divisor - 1, dtype))
+    dividend = writer.emit(where, dtype, is_negative, raised, x)
+    return writer.emit(floor_divide, dtype, dividend, writer.number(divisor, dtype))
 
 
 @functools.lru_cache(maxsize=256)
@@ -99,5 +102,5 @@ def _launches(program: Program, shape: Shape, layouts: tuple[_Layout, ...]) -> L
         View(Buffer("input", 0, at, device=device), dtype, shape, strides)
         for at, (dtype, strides, device) in enumerate(layouts)
     ]
-    kernel = Kernel("rows", tuple(merged_views(views, range(len(shape)))), (), "", program)
+    kernel = RowStep(tuple(merged_views(views, range(len(shape)))), (), "", program)
     return Launches(in_parts(kernel), locate, (0, 0, 0))

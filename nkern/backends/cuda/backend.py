@@ -11,8 +11,8 @@ from nkern.backends.cuda import driver
 from nkern.backends.cuda.routine import CupyRoutine
 from nkern.backends.interface import Action, ArrayStep, Backend, BoundStep, Frame, Settings
 from nkern.infer import dtypes
+from nkern.infer.ir.steps import CopyStep, Kernel, RoutineStep, RowStep, Step
 from nkern.infer.ir.views import View
-from nkern.infer.passes.steps import COPIES, Kernel, Step
 
 _NO_WORKSPACE = stand_in()
 
@@ -32,13 +32,13 @@ class CudaBackend(Backend):
 
     @staticmethod
     def takes(step: Step) -> bool:
-        return step.kind in COPIES or (isinstance(step, Kernel) and step.device == CudaBackend.device)
+        return isinstance(step, CopyStep) or (isinstance(step, Kernel) and step.device == CudaBackend.device)
 
     def bind(self, steps: Sequence[Step]) -> BoundStep:
         (step,) = steps
         if not isinstance(step, Kernel):
             return ArrayStep(_copy, self.buffers.refs(step.views))
-        if step.call is not None:
+        if isinstance(step, RoutineStep):
             return ArrayStep(CupyRoutine(step), self.buffers.refs(step.views))
         from nkern.backends.cuda.launches import Launches
 
@@ -78,16 +78,16 @@ class CudaBackend(Backend):
 
         driver.check_compilers()
         architecture = driver.own_architecture() if driver.device_count() else driver.OLDEST
-        if kernel.call is not None:
+        if isinstance(kernel, RoutineStep):
             return
         for part in rewritten(kernel):
             if isinstance(part, Product):
                 yield "// A product, by cuBLAS."
-            elif part.kind == "scatter_add":
-                yield compiled(Code((Scatter(part.views[1].dtype),)), architecture).ptx
-            else:
+            elif isinstance(part, RowStep):
                 code, _ = choose([part], True, architecture)
                 yield compiled(code, architecture).ptx
+            else:
+                yield compiled(Code((Scatter(part.views[1].dtype),)), architecture).ptx
 
 
 def _copy(arrays: Sequence[AnyArray]) -> None:

@@ -7,7 +7,7 @@ each axis, or else just its value. Any number of blocks can run it, since each s
 from dataclasses import dataclass
 
 from nkern.infer.dtypes import DType
-from nkern.infer.passes.steps import Program
+from nkern.infer.ir.row_programs import Program
 
 # The access of an operand that is one number on the host, besides those of `passes`.
 VALUE = "value"

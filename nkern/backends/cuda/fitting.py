@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from nkern.backends.cuda.bodies import THREADS, VALUE, WARP, WIDEST, Rows
 from nkern.backends.passes import SAME, STRIDED, UNIT, densest_axis, passes, varying
+from nkern.infer.ir.row_programs import GATHER, LOAD
+from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
-from nkern.infer.passes.steps import Kernel
 
 _LARGE = 512
 # The words of a row that one thread keeps in registers, or twice as many in a block of `_LARGE` threads.
@@ -26,7 +27,7 @@ class Fit(NamedTuple):
     blocks: int
 
 
-def schedule_of(kernel: Kernel) -> tuple[str, list[View]]:
+def schedule_of(kernel: RowStep) -> tuple[str, list[View]]:
     """Return a kernel's schedule, and its views with the axis of the lanes where that schedule wants it."""
     views = [x if x.shape else replace(x, shape=(1,), strides=(0,)) for x in kernel.views]
     last = len(views[0].shape) - 1
@@ -40,7 +41,7 @@ def schedule_of(kernel: Kernel) -> tuple[str, list[View]]:
     ]
 
 
-def fits(kernel: Kernel, is_aligned: bool) -> list[Fit]:
+def fits(kernel: RowStep, is_aligned: bool) -> list[Fit]:
     """Return the ways to run a kernel, best first. Each needs fewer registers than the one before.
 
     Unless its buffers' addresses are aligned for the widest loads, it takes one element at a time.
@@ -61,7 +62,7 @@ def fits(kernel: Kernel, is_aligned: bool) -> list[Fit]:
     if schedule == "column":
         options = [replace(body, group=THREADS // WARP, depth=depth, lanes=n) for depth, n in [(deep, lanes), (1, 1)]]
         return [Fit(x, views, THREADS, rows * -(-shape[along] // (WARP * x.lanes))) for x in options]
-    loads = [line for index, line in enumerate(program) if index in moving and line.op in ("load", "gather")]
+    loads = [line for index, line in enumerate(program) if index in moving and line.op in (LOAD, GATHER)]
     # An operand that every row shares is cached, and need not be kept.
     words = sum(max(x.dtype.itemsize // 4, 1) for x in loads if any(views[x.operand or 0].strides[:-1]) or rows == 1)
     most = max(min(_KEPT // max(words, 1), _UNROLLED * _KEPT // (2 * len(moving) + 1)) // lanes, 1)
@@ -84,9 +85,9 @@ def _access(view: View, along: int) -> str:
     return SAME if not stride else UNIT if stride == view.dtype.itemsize and kind != "counter" else STRIDED
 
 
-def _lanes(kernel: Kernel, views: Sequence[View], access: Sequence[str], along: int, has_no_tail: bool) -> int:
+def _lanes(kernel: RowStep, views: Sequence[View], access: Sequence[str], along: int, has_no_tail: bool) -> int:
     """Return the most elements, up to a widest load of the narrowest operand, that every load can be aligned for."""
-    steps = {line.operand: kernel.program[line.arguments[2]].operand for line in kernel.program if line.op == "gather"}
+    steps = {line.operand: kernel.program[line.arguments[2]].operand for line in kernel.program if line.op is GATHER}
     sizes = [view.dtype.itemsize for view, how in zip(views, access, strict=True) if how == UNIT]
     lanes = WIDEST // max(min(sizes), 2) if sizes and len(kernel.program) <= 4 * _UNROLLED else 1
     lanes = math.gcd(lanes, views[0].shape[along]) if has_no_tail else lanes

@@ -16,9 +16,8 @@ from nkern.backends.cuda.rewriting import Product, rewritten
 from nkern.backends.cutting import SCRATCH
 from nkern.backends.interface import BoundStep, Frame
 from nkern.backends.passes import UNIT
-from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes.buffers import aligned
-from nkern.infer.passes.steps import Kernel, Parallel
+from nkern.infer.ir.steps import Kernel, ParallelStep, RowStep, ScatterStep
+from nkern.infer.ir.views import Buffer, View, aligned
 
 # A run gives a table of addresses. A view lies at the sum of two of them, and an offset.
 Locate = Callable[[View], Location]
@@ -34,7 +33,7 @@ _SCATTER_WARPS = 4096
 class _Member(NamedTuple):
     """A row program, and the most blocks of a launch that it may own."""
 
-    kernel: Kernel
+    kernel: RowStep
     blocks: int
 
 
@@ -52,15 +51,16 @@ class Launches(BoundStep):
         self._scratch_offsets: dict[Buffer, int] = {}
         self._launches: list[Launch] = []
 
-        blocks = step.estimate.blocks if isinstance(step, Parallel) else [_MOST_BLOCKS]
+        blocks = step.estimate.blocks if isinstance(step, ParallelStep) else [_MOST_BLOCKS]
         sharing: dict[Body, list[_Member]] = {}
         for kernel, count in zip(step.members, blocks, strict=True):
             parts = rewritten(kernel)
-            fit = fits(kernel, True)[0] if len(blocks) > 1 and len(parts) == 1 else None
-            if fit is not None and fit.threads == THREADS:
-                sharing.setdefault(fit.body, []).append(_Member(kernel, count))
-            else:
-                self._launches += map(self._alone, parts)
+            if len(blocks) > 1 and len(parts) == 1 and isinstance(kernel, RowStep):
+                fit = fits(kernel, True)[0]
+                if fit.threads == THREADS:
+                    sharing.setdefault(fit.body, []).append(_Member(kernel, count))
+                    continue
+            self._launches += map(self._alone, parts)
 
         by_body = list(sharing.values())
         for first in range(0, len(by_body), _BODIES):
@@ -80,8 +80,9 @@ class Launches(BoundStep):
     def _alone(self, part: Kernel | Product) -> Launch:
         if isinstance(part, Product):
             return functools.partial(_multiply, part, list(map(self._locate, part.views)))
-        if part.kind == "scatter_add":
+        if isinstance(part, ScatterStep):
             return _Scatter(part, self._locate)
+        assert isinstance(part, RowStep)
         return _Rows([_Member(part, _MOST_BLOCKS)], self._locate)
 
     def run(self, frame: Frame) -> None:
@@ -107,7 +108,7 @@ def _multiply(product: Product, locations: Sequence[Location], table: Sequence[i
 class _Scatter:
     """Each warp adds some columns of one batch item, into its group's share of the result's rows."""
 
-    def __init__(self, kernel: Kernel, locate: Locate) -> None:
+    def __init__(self, kernel: ScatterStep, locate: Locate) -> None:
         _, values, result = self._views = kernel.views
         self._locations = list(map(locate, kernel.views))
         self._result_bytes = result.size * result.dtype.itemsize
@@ -130,7 +131,7 @@ class _Scatter:
         driver.launch(self._function, self._blocks, THREADS, parameters)
 
 
-def choose(kernels: Sequence[Kernel], is_aligned: bool, architecture: tuple[int, int]) -> tuple[Code, list[Fit]]:
+def choose(kernels: Sequence[RowStep], is_aligned: bool, architecture: tuple[int, int]) -> tuple[Code, list[Fit]]:
     """Return the best code for some row programs in one launch that spills no registers, and how it runs each."""
     options = [fits(kernel, is_aligned) for kernel in kernels]
     for choice in range(max(map(len, options))):

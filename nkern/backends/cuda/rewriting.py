@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from nkern.backends.cuda.driver import Matrices
 from nkern.backends.cuda.fitting import schedule_of
@@ -10,8 +10,10 @@ from nkern.backends.cutting import cut, flat, pruned, scratch
 from nkern.backends.passes import passes
 from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
+from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Instruction
+from nkern.infer.ir.scalar import cast
+from nkern.infer.ir.steps import Kernel, MatmulStep, RowStep
 from nkern.infer.ir.views import View, collapse
-from nkern.infer.passes.steps import Instruction, Kernel
 
 # A reduction is cut if it has fewer blocks than this, into parts with at least this many elements for each block.
 _BLOCKS, _LEAST = 256, 2**14
@@ -28,10 +30,12 @@ class Product:
 
 def rewritten(kernel: Kernel) -> Sequence[Kernel | Product]:
     """Return what carries out a kernel, in order."""
-    return _product(kernel) if kernel.kind == "matmul" else _reduction(kernel) if kernel.kind == "rows" else [kernel]
+    if isinstance(kernel, MatmulStep):
+        return _product(kernel)
+    return _reduction(kernel) if isinstance(kernel, RowStep) else [kernel]
 
 
-def _product(kernel: Kernel) -> list[Kernel | Product]:
+def _product(kernel: MatmulStep) -> list[Kernel | Product]:
     """An operand that cuBLAS cannot read is packed first. An epilogue that is more than a rounding comes after."""
     operands, result, steps = list(kernel.views[:2]), kernel.views[-1], list[Kernel | Product]()
     if max(math.prod(result.shape[:-2]), *result.shape[-2:], operands[0].shape[-1]) > _MOST_EXTENT:
@@ -39,15 +43,14 @@ def _product(kernel: Kernel) -> list[Kernel | Product]:
     for index, view in enumerate(operands):
         if _layout(view) is None:
             operands[index] = scratch(view.shape, view.dtype, "cuda")
-            copy = (Instruction("load", view.dtype, (), 0), Instruction("store", view.dtype, (0,), 1))
-            steps.append(flat(replace(kernel, views=(view, operands[index]), program=copy, writes=1)))
+            steps.append(RowStep.copy(view, operands[index], kernel.ops, kernel.line))
     wide, layout = dtypes.widened(operands[0].dtype), _layout(result)
-    is_plain = [line.op for line in kernel.program] in (["product", "store"], ["product", "cast", "store"])
+    is_plain = [line.op for line in kernel.program] in ([MATMUL, STORE], [MATMUL, cast, STORE])
     is_direct = is_plain and result.dtype in (wide, operands[0].dtype) and layout is not None and not layout.by_columns
     sums = result if is_direct else scratch(result.shape, wide, "cuda")
     steps.append(Product(views := (*operands, sums), tuple(filter(None, map(_layout, views)))))
     if not is_direct:
-        program = [Instruction("load", wide, (), 1) if line.op == "product" else line for line in kernel.program]
+        program = [Instruction(LOAD, wide, (), 1) if line.op is MATMUL else line for line in kernel.program]
         steps.append(flat(pruned(kernel, program, (sums, sums, *kernel.views[2:]), passes(kernel.program)[-1])))
     return steps
 
@@ -67,7 +70,7 @@ def _layout(view: View) -> Matrices | None:
     return None
 
 
-def _reduction(kernel: Kernel) -> list[Kernel]:
+def _reduction(kernel: RowStep) -> list[RowStep]:
     schedule, views = schedule_of(kernel)
     *outer, length = views[0].shape
     breadth = min(outer[-1], 128) if schedule == "column" else 1

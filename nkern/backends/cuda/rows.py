@@ -12,8 +12,8 @@ from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.backends.passes import SAME, UNIT, inputs, needs, passes, varying
 from nkern.infer import dtypes
-from nkern.infer.layout.sbp import REDUCTIONS
-from nkern.infer.passes.steps import Instruction
+from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, STORE, SUM, Instruction, Reduction
+from nkern.infer.ir.scalar import check
 
 Values = dict[int, list[Vec]]
 
@@ -122,9 +122,7 @@ class Writer:
                 found.append((values, inside, _Place(addresses, row.lanes, row.active & inside)))
             # Every load comes before any store, so that they can be in flight together, unless registers are short.
             before = [
-                index
-                for line in wanted
-                for index in (program[line].arguments if program[line].op == "store" else [line])
+                index for line in wanted for index in (program[line].arguments if program[line].op is STORE else [line])
             ]
             for lines in (before, wanted)[body.depth * span > WARP :]:
                 for values, _, place in found:
@@ -140,7 +138,7 @@ class Writer:
             sums = {
                 index: _Running(e, program[index], row.lanes // span)
                 for index in lines
-                if program[index].op in REDUCTIONS
+                if isinstance(program[index].op, Reduction)
             }
             if not sums and moving.isdisjoint(lines):
                 return
@@ -185,7 +183,7 @@ class Writer:
             line = self.program[index]
             arguments = [values[argument] for argument in line.arguments]
             if line.operand is None:
-                results = (scalar_ops.apply(self.e, line.op, list(each)) for each in _by_lane(arguments))
+                results = (scalar_ops.apply(self.e, line.op.name, list(each)) for each in _by_lane(arguments))
                 values[index] = [self.e.rounded(x, line.dtype) for x in results]
             else:
                 values[index] = self._access(line, line.operand, arguments, place)
@@ -203,16 +201,16 @@ class Writer:
                 return e.load(address + offsets[0], line.dtype, place.lanes)
             return [e.load(at + offset, line.dtype)[0] for at, offset in _by_lane([each, offsets])]  # type: ignore[list-item]
 
-        if line.op in ("counter", "load"):
-            return each if line.op == "counter" else load([0])
-        if line.op == "gather":
+        if line.op in (COUNTER, LOAD):
+            return each if line.op is COUNTER else load([0])
+        if line.op is GATHER:
             positions, (extent,), (step,) = arguments
             inside = [(x >= 0) & (x < extent) for x in positions]
             found = load([select(is_inside, x, 0) * step for x, is_inside in zip(positions, inside, strict=True)])
             return [
                 select(is_inside, x, dtypes.identity("sum", line.dtype)) for is_inside, x in _by_lane([inside, found])
             ]
-        if line.op == "check":
+        if line.op is check:
             for valid, x in _by_lane(arguments):
                 with e.when(place.active & ~valid):
                     e.store(address, [e.int(1)], dtypes.int64)
@@ -229,8 +227,9 @@ class _Running:
     """One thread's part of a reduction, in `count` lanes. A long float sum keeps what each addition lost."""
 
     def __init__(self, e: Emitter, line: Instruction, count: int) -> None:
-        self.combine, self._is_float_sum = _COMBINE[line.op], line.op == "sum" and line.dtype.kind == "f"
-        self._empty = e.constant(0 if line.op == "sum" else dtypes.identity(line.op, line.dtype), line.dtype)
+        self.combine = _COMBINE[line.op.name]
+        self._is_float_sum = line.op is SUM and line.dtype.kind == "f"
+        self._empty = e.constant(0 if line.op is SUM else dtypes.identity(line.op.name, line.dtype), line.dtype)
         self._totals, self._lost = ([Variable(self._empty) for _ in range(count)] for _ in range(2))
 
     def take(self, pieces: Sequence[tuple[list[Vec], Vec]], is_long: bool) -> None:

@@ -5,9 +5,10 @@ from typing import ClassVar
 
 from nkern.arrays.devices import HOST
 from nkern.backends.interface import ArrayStep, Backend, BoundStep
+from nkern.backends.numpy import unfused
 from nkern.backends.numpy.kernels import NumpyKernel
 from nkern.backends.routines.routine import Routine
-from nkern.infer.passes.steps import Kernel, Parallel, Step
+from nkern.infer.ir.steps import FusedKernel, Kernel, ParallelStep, RoutineStep, Step
 
 
 class NumpyBackend(Backend):
@@ -19,23 +20,25 @@ class NumpyBackend(Backend):
 
     @staticmethod
     def takes(step: Step) -> bool:
-        return isinstance(step, Kernel) and not isinstance(step, Parallel) and step.device == HOST
+        return isinstance(step, Kernel) and not isinstance(step, ParallelStep) and step.device == HOST
 
     def bind(self, steps: Sequence[Step]) -> BoundStep:
         (step,) = steps
         assert isinstance(step, Kernel)
-        if step.call is not None:
+        if isinstance(step, RoutineStep):
             return ArrayStep(Routine(step), self.buffers.refs(step.views))
+        if not isinstance(step, FusedKernel):
+            return ArrayStep(unfused.bound(step), self.buffers.refs(step.views))
         kernel = NumpyKernel(step)
         return ArrayStep(kernel.run, self.buffers.refs(kernel.views))
 
     @classmethod
     def source(cls, kernel: Kernel, form: str) -> Iterator[str]:
-        if kernel.program:
+        if isinstance(kernel, FusedKernel):
             yield "\n".join(_lines(kernel))
 
 
-def _lines(kernel: Kernel) -> Iterator[str]:
+def _lines(kernel: FusedKernel) -> Iterator[str]:
     for number, line in enumerate(kernel.program):
         arguments = [f"v{argument}" for argument in line.arguments]
         view = kernel.view_of(line)

@@ -11,21 +11,20 @@ from nkern.arrays.devices import AnyArray, public
 from nkern.backends.routines.place import Place, known
 from nkern.backends.routines.table import ROUTINES
 from nkern.infer.errors import OutOfMemoryError
-from nkern.infer.passes.steps import Kernel
+from nkern.infer.ir.steps import RoutineStep
 
 _NUMPY = contextlib.nullcontext(np)
 
 
 class Routine:
-    """A step of the kind "call", which is called with an array for each of its views.
+    """A `RoutineStep`, which is called with an array for each of its views.
 
     This runs it with NumPy. A GPU's back end overrides `routines` and the public methods.
     """
 
     routines = ROUTINES
 
-    def __init__(self, kernel: Kernel) -> None:
-        assert kernel.call is not None
+    def __init__(self, kernel: RoutineStep) -> None:
         self._call = kernel.call
         self._writes = kernel.writes
         self._function = kernel.call.function or self.routines[known(kernel.call.routine, self.routines)]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nkern.comm.errors import ranks_text
-from nkern.infer.passes.table import columns, printable, share_text, time_text
+from nkern.infer.layout.drawing import time_text
+from nkern.infer.passes.table import columns, printable, share_text
 from nkern.tools.profiler.timelines import Rank, Slice
 
 # The most costs and the most ranks that are listed, and the most characters of a name.

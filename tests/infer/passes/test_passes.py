@@ -21,7 +21,7 @@ def planned(function, *specs, cores=4, fuse="parallel"):
 
 
 def instructions(plan):
-    return [line.op for step in plan.kernels for kernel in step.members for line in kernel.program]
+    return [line.op.name for step in plan.kernels for kernel in step.members for line in kernel.program]
 
 
 def test_dead_code_common_subexpressions_and_constants():
@@ -32,7 +32,7 @@ def test_dead_code_common_subexpressions_and_constants():
 
     plan = planned(f, spec((8, 64), S(1)), spec((64, 8), S(0)))
     assert [step.kind for step in plan.steps] == ["matmul", "all_reduce", "rows"]
-    assert [op for op in instructions(plan) if op not in ("load", "store")] == ["product", "sin", "multiply", "add"]
+    assert [op for op in instructions(plan) if op not in ("load", "store")] == ["matmul", "sin", "multiply", "add"]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
