@@ -37,16 +37,19 @@ def lapack(name: str, operands: list[Value], results: Sequence[tuple[Shape, DTyp
 
 def is_tall(a: Value) -> bool:
     """Return whether a matrix is split, and so tall that LAPACK too would begin by reducing it to a triangle."""
-    spec, (m, n) = shards.settled(a), a.shape[-2:]
+    m, n = a.shape[-2:]
+    spec = shards.settled(a)
     return m >= 2 * n > 0 and a.size > 0 and any(shards.is_split(spec, axis) for axis in (a.ndim - 2, a.ndim - 1))
 
 
 def qr(a: Value, mode: str) -> list[Value]:
     """Return Q and R, or for the mode "r" only R."""
-    (m, n), rows = a.shape[-2:], a.ndim - 2
+    m, n = a.shape[-2:]
+    rows = a.ndim - 2
     if mode == "complete" or not is_tall(a):
         k = m if mode == "complete" else min(m, n)
-        return lapack("qr", [a], [((m, k), a.dtype), ((k, n), a.dtype)][mode == "r" :], mode=mode)
+        shapes = [(k, n)] if mode == "r" else [(m, k), (k, n)]
+        return lapack("qr", [a], [(shape, a.dtype) for shape in shapes], mode=mode)
     # Householder's reflections depend on the first n rows, and on the others only through their inner products. So with
     # those rows kept and each rank's others replaced by their triangle, R is LAPACK's for the whole, signs included.
     spec = shards.settled(a)
@@ -69,19 +72,21 @@ def _condensed(a: Value, has_bases: bool) -> tuple[Value, Callable[[Value], Valu
     """
     rows = a.ndim - 2
     heights = [min(extent, a.shape[-1]) for extent in shards.pieces(a.spec, rows)]
-    spec, busy = shards.with_pieces(a.spec, rows, heights), [at for at, height in enumerate(heights) if height]
-    *bases, found = shards.call_each("triangle", [a], [a.spec], [a.spec, spec][not has_bases :])
+    spec = shards.with_pieces(a.spec, rows, heights)
+    busy = [at for at, height in enumerate(heights) if height]
+    *bases, found = shards.call_each("triangle", [a], [a.spec], [a.spec, spec] if has_bases else [spec])
     inner: Callable[[Value], Value] | None = None
     if len(busy) <= _FAN_IN:
         few = shards.boxed(found, shards.whole_along(spec, rows))
     else:
-        teams = {busy[at]: sum(heights[x] for x in busy[at : at + _FAN_IN]) for at in range(0, len(busy), _FAN_IN)}
-        grouped = shards.with_pieces(spec, rows, [teams.get(at, 0) for at in range(len(heights))])
+        # The first rank of each group takes the group's triangles.
+        taken = {busy[at]: sum(heights[x] for x in busy[at : at + _FAN_IN]) for at in range(0, len(busy), _FAN_IN)}
+        grouped = shards.with_pieces(spec, rows, [taken.get(at, 0) for at in range(len(heights))])
         few, inner = _condensed(shards.boxed(found, grouped), has_bases)
-    return few, lambda y: _each_product(bases[0], shards.boxed(inner(y) if inner else y, spec))
+    return few, lambda y: _matmul_each(bases[0], shards.boxed(inner(y) if inner else y, spec))
 
 
-def _each_product(a: Value, b: Value) -> Value:
+def _matmul_each(a: Value, b: Value) -> Value:
     if dtypes.is_complex(a.dtype):
         return shards.call_each("matmul", [a, b], [a.spec, b.spec], [a.spec])[0]
     return shards.each("matmul", [a, b], [a.spec, b.spec], a.spec)
@@ -89,7 +94,8 @@ def _each_product(a: Value, b: Value) -> Value:
 
 def svd(a: Value, full_matrices: bool) -> list[Value]:
     """Return U, S and Vh."""
-    (m, n), k = a.shape[-2:], min(a.shape[-2:])
+    m, n = a.shape[-2:]
+    k = min(m, n)
     if not full_matrices and is_tall(a):
         q, r = qr(a, "reduced")
         u, s, vh = svd(r, False)

@@ -73,13 +73,13 @@ def transform_axes(x: Value, name: str, lengths: Sequence[int] | None, axes: Axe
         raise ArgumentError(f"s has {len(sizes)} lengths for {len(order)} axes.")
     if not order and name.endswith("rfft"):
         raise ArgumentError("a real transform needs an axis.")
-    steps = [
-        (axis, x.shape[axis] if n == -1 else n) for axis, n in zip(order, sizes or [None] * len(order), strict=True)
-    ]
+    counts: Sequence[int | None] = sizes or [None] * len(order)
+    steps = [(axis, x.shape[axis] if n == -1 else n) for axis, n in zip(order, counts, strict=True)]
     halved = steps.pop() if name.endswith("rfft") else None
     if halved and name == "rfft":
         x = transform(x, name, halved[1], halved[0], norm)
     while steps:
+        # An axis that is not split goes first, and among those the last.
         axis, n = step = min(reversed(steps), key=lambda step: shards.is_split(x.spec, step[0]))
         steps.remove(step)
         x = transform(x, name.replace("r", ""), n, axis, norm)

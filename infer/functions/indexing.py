@@ -94,9 +94,9 @@ def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Va
         return x.graph.add(Gather(axis), [x, index])
     x, flat = moveaxis(x, axis, 0), moveaxis(index, axis, 0)
     for other in range(1, x.ndim):
-        flat = flat * x.shape[other] + lying_along(
-            x.graph.iota(x.shape[other : other + 1], 0, x.placement), other, x.ndim
-        )
+        scaled = flat * x.shape[other]
+        line = x.graph.iota(x.shape[other : other + 1], 0, x.placement)
+        flat = scaled + lying_along(line, other, x.ndim)
     return moveaxis(reshape(_fetched(reshape(x, -1), reshape(flat, -1), 0), flat.shape), 0, axis)
 
 
@@ -106,8 +106,11 @@ def added_at(values: Value, index: Value, rows: int) -> Value:
         return elementwise.joined(
             *(added_at(part(values), index, rows) for part in (elementwise.real, elementwise.imag))
         )
-    graph, wide, shape = values.graph, widen(values), (rows, *values.shape[1:])
-    spec, nbytes = shards.settled(wide), math.prod(shape) * wide.dtype.itemsize
+    graph = values.graph
+    wide = widen(values)
+    shape = (rows, *values.shape[1:])
+    spec = shards.settled(wide)
+    nbytes = math.prod(shape) * wide.dtype.itemsize
     count = len(shards.pieces(spec, 0))
     if count > 1 and nbytes >= ROUTED and 2 * count * rows > values.shape[0]:
         result = _delivered(graph.full(_evenly(spec, 0, rows), 0), index, wide, 0, True)
@@ -163,9 +166,10 @@ def _items(spec: TensorSpec, index: Value, axis: int) -> tuple[TensorSpec, Tenso
 def _fetched(x: Value, index: Value, axis: int) -> Value:
     spec = shards.settled(x)
     line, items = _items(spec, index, axis)
-    team, cuts = spec.splitters(axis), spec.cuts[axis]
+    mesh_axes = spec.splitters(axis)
+    cuts = spec.cuts[axis]
     (result,) = shards.call_each(
-        SpecialRoutine.FETCH, [x, index], [spec, line], [items], team, axis=axis, cuts=cuts, size=items.size
+        SpecialRoutine.FETCH, [x, index], [spec, line], [items], mesh_axes, axis=axis, cuts=cuts, size=items.size
     )
     return calls.derived(
         result, lambda g, y, x, index: [_delivered(g.graph.full(spec, 0), index, g, axis, True)], [x], index
@@ -174,7 +178,8 @@ def _fetched(x: Value, index: Value, axis: int) -> Value:
 
 def _delivered(x: Value, index: Value, values: Value, axis: int, adds: bool) -> Value:
     spec = shards.settled(x)
-    needs, options = [spec, *_items(spec, index, axis)], {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
+    needs = [spec, *_items(spec, index, axis)]
+    options = {"axis": axis, "cuts": spec.cuts[axis], "size": values.size}
     (result,) = shards.call_each(
         SpecialRoutine.DELIVER, [x, index, values], needs, [spec], spec.splitters(axis), **options, adds=adds
     )

@@ -39,7 +39,7 @@ def of_result(name: str, operands: Sequence[Chain], options: Sequence[Any], shap
     return None
 
 
-def of_copy(array: Any) -> Chain | None:
+def of_copy(array: Array) -> Chain | None:
     """Return the chain with no steps of a copy of an array, unless that is row-major."""
     if array.flags.c_contiguous:
         return None

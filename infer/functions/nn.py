@@ -235,7 +235,9 @@ def rotary(x: Value, positions: Operand = 0, base: float = 10000.0, frequencies:
     # The angles are float64, in which a late position loses nothing. The gradient turns back by the same angles.
     if x.ndim < 2 or x.shape[-1] % 2:
         raise ShapeError(f"x has shape {x.shape}.", "Pass (..., length, width), with an even width.")
-    graph, (length, half) = x.graph, (x.shape[-2], x.shape[-1] // 2)
+    graph = x.graph
+    length = x.shape[-2]
+    half = x.shape[-1] // 2
     if isinstance(positions, Value) and positions.ndim:
         given = positions
     else:

@@ -1,10 +1,10 @@
 """The optimizers' settings and arithmetic, which is PyTorch's. Half types are worked in float32."""
 
 import functools
+import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
@@ -13,6 +13,7 @@ from nkern.infer.functions.arithmetic import root_of_squares
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.relayout import laid_out_as, moved
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.phases import united
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
@@ -22,6 +23,9 @@ from nkern.infer.primitives.elementwise import astype, widen
 
 # A learning rate, or a schedule: a function from the count of steps so far to one.
 Rate = float | Callable[[int], float]
+# Under `jit`, the rate and the count of steps are run-time numbers. The rate may be a 0-d tensor too.
+_RateNow = float | Number | Value
+_Count = int | Number
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,13 @@ class Optimizer:
     def _moments(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+    def _step(self, lr: _RateNow, step: _Count, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
         raise NotImplementedError
 
 
-def updated(optimizer: Optimizer, lr: Any, step: Any, p: Value, g: Value, moments: Sequence[Value]) -> list[Value]:
+def updated(
+    optimizer: Optimizer, lr: _RateNow, step: _Count, p: Value, g: Value, moments: Sequence[Value]
+) -> list[Value]:
     """Return a parameter and its moments after a step, counted from 1, laid out as they were."""
     wide = widen(p)
     news = optimizer._step(lr, step, wide, laid_out_as(astype(g, wide.dtype), wide), *moments)
@@ -68,13 +74,14 @@ class SGD(Optimizer):
     def _moments(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+    def _step(self, lr: _RateNow, step: _Count, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
         g = g + p * float(self.weight_decay) if self.weight_decay else g
         if not moments:
             return (p - g * lr,)
         # The first step is not dampened.
         velocity = moments[0] * float(self.momentum) + g * (1 - float(self.dampening) * (step > 1))
-        return p - (g + velocity * float(self.momentum) if self.nesterov else velocity) * lr, velocity
+        direction = g + velocity * float(self.momentum) if self.nesterov else velocity
+        return p - direction * lr, velocity
 
 
 @dataclass(frozen=True)
@@ -98,16 +105,18 @@ class AdamW(Optimizer):
     def _moments(self) -> tuple[str, ...]:
         return ("mean", "square")
 
-    def _step(self, lr: Any, step: Any, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
+    def _step(self, lr: _RateNow, step: _Count, p: Value, g: Value, *moments: Value) -> tuple[Value, ...]:
         first, second = map(float, self.betas)
-        mean, square = moments[0] * first + g * (1 - first), moments[1] * second + g * g * (1 - second)
+        mean = moments[0] * first + g * (1 - first)
+        square = moments[1] * second + g * g * (1 - second)
         spread = root_of_squares(square) * (1 - second**step) ** -0.5 + float(self.eps)
         return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
 
 
-def clipped(grads: Sequence[Value], max_norm: Any) -> list[Value]:
+def clipped(grads: Sequence[Value], max_norm: object) -> list[Value]:
     """Return the gradients' joint norm, and then each of them scaled as PyTorch's `clip_grad_norm_` does."""
-    graph, dtype = grads[0].graph, dtypes.promote(*(dtypes.widened(g.dtype) for g in grads))
+    graph = grads[0].graph
+    dtype = dtypes.promote(*(dtypes.widened(g.dtype) for g in grads))
     everywhere = united([g.placement for g in grads])
     # Sums that are pending alike are added up where they lie, so there is one reduction for each kind of layout.
     alike: dict[TensorSpec, list[Value]] = {}
@@ -128,26 +137,28 @@ def _sum(values: Sequence[Value]) -> Value:
     return functools.reduce(scalar_ops.add, values)
 
 
-def _limit(max_norm: Any) -> float:
+def _limit(max_norm: object) -> float:
     if not (isinstance(max_norm, numbers.Real) and float(max_norm) > 0):
         raise ArgumentError(f"max_norm is {max_norm!r:.60}.", "Pass a number above 0.")
     return float(max_norm)
 
 
-def as_step(step: Any) -> int:
+def as_step(step: object) -> int:
     """Return a count of steps."""
-    if (count := as_int(step, "the count of steps")) < 0:
+    count = as_int(step, "the count of steps")
+    if count < 0:
         raise ArgumentError(f"the count of steps is {count}.")
     return count
 
 
-def check_step(lr: Any, step: Any) -> None:
+def check_step(lr: object, step: object) -> None:
     """Refuse a learning rate, or the number of a step, that no update can use."""
     check_rate("lr", lr)
     if as_int(step, "step") < 1:
         raise ArgumentError(f"step is {step}.", "Count the steps from 1.")
 
 
-def check_rate(name: str, value: Any, below: float = float("inf")) -> None:
+def check_rate(name: str, value: object, below: float = math.inf) -> None:
+    """Refuse a setting that is not a number from 0 up to `below`."""
     if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
         raise ArgumentError(f"{name} is {value!r}.", f"Pass a number that is at least 0 and below {below}.")

@@ -26,38 +26,43 @@ from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
-from nkern.infer.primitives.elementwise import as_value, astype, is_scalar, where, widen
+from nkern.infer.primitives.elementwise import Operand, as_value, astype, is_scalar, where, widen
 
 # The streams besides that of a draw's first bits: its further bits, the keys of `split`, and that under `fold_in`.
 FURTHER, SPLIT, FOLD = (stream << 60 for stream in (1, 2, 3))
 
-# A kernel is slow on rows shorter than this, once there are many of them.
-_SHORT_ROW, _MANY = 64, 4096
+# A kernel is slow on rows shorter than this, once the tensor has `_MANY` elements.
+_SHORT_ROW = 64
+_MANY = 4096
 
 Bits = Callable[[int], Value]
 
 
 @takes(scalars=(0, 1))
-def block(key: Any, counter: Any) -> Value:
+def block(key: Operand, counter: Operand) -> Value:
     """Return the Threefry block of two integers, of which at least one is a value, as a key."""
-    for x in (key, counter):
-        if not is_scalar(x) and (x.shape or x.dtype not in dtypes.INTEGERS):
+    tensors = [x for x in (key, counter) if isinstance(x, Value)]
+    for x in tensors:
+        if x.shape or x.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"it needs one integer, not a {x.dtype} tensor of shape {x.shape}.")
-    beside = key if is_scalar(counter) else counter
+    beside = tensors[-1]
     return astype(
         scalar_ops.threefry.apply(uint64, *(_word(beside.graph, x, beside.spec) for x in (key, counter))), int64
     )
 
 
-def _word(graph: Graph, x: Any, spec: TensorSpec) -> Value:
+def _word(graph: Graph, x: Operand, spec: TensorSpec) -> Value:
     """Return an int64 as a uint64 that every rank of a tensor holds."""
-    x = graph.scalar(x, int64, spec.placement) if is_scalar(x) else graph.box(x, x.spec.moved(spec.placement, B))
-    return astype(x, uint64)
+    if isinstance(x, Value):
+        return astype(graph.box(x, x.spec.moved(spec.placement, B)), uint64)
+    return astype(graph.scalar(x, int64, spec.placement), uint64)
 
 
-def _draw(graph: Graph, key: Any, spec: TensorSpec, transform: Callable[[Bits], Value]) -> Value:
+def _draw(graph: Graph, key: Operand, spec: TensorSpec, transform: Callable[[Bits], Value]) -> Value:
     """Return `transform(bits)` laid out as `spec`, where `bits(stream)` gives each element's uint64."""
-    layout, shape, axis = spec.resolved(), spec.shape, spec.ndim - 1
+    layout = spec.resolved()
+    shape = spec.shape
+    axis = spec.ndim - 1
     # Short rows are drawn as longer ones. That costs the fusion with consumers, which a reshape stops.
     while spec.size >= _MANY and axis > 0 and math.prod(shape[axis:]) < _SHORT_ROW and not spec.splitters(axis):
         axis -= 1
@@ -67,7 +72,8 @@ def _draw(graph: Graph, key: Any, spec: TensorSpec, transform: Callable[[Bits], 
         # The counters are split first, so that each rank works out only its own shard.
         along = graph.box(graph.iota(layout.shape, axis, spec.placement), replace(layout, dtype=int64))
         counter = counter * layout.shape[axis] + along if axis else _in_whole_batch(along)
-    word, counter = _word(graph, key, spec), astype(counter, uint64)
+    word = _word(graph, key, spec)
+    counter = astype(counter, uint64)
     result = transform(lambda stream: scalar_ops.threefry.apply(uint64, word, counter | stream if stream else counter))
     return graph.box(reshape(astype(result, spec.dtype), shape), spec)
 
@@ -96,7 +102,7 @@ def _working_float(dtype: DType) -> DType:
     return dtypes.widened(dtype)
 
 
-def _check_numbers(*bounds: Any) -> None:
+def _check_numbers(*bounds: object) -> None:
     if not all(map(is_scalar, bounds)):
         raise ArgumentTypeError("low and high must be numbers.", "For bounds that vary, scale and shift the result.")
 
@@ -109,7 +115,7 @@ def _last_float(low: float, high: float, dtype: DType) -> float:
     return float(np.nextafter(end, first))
 
 
-def uniform(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any) -> Value:
+def uniform(graph: Graph, spec: TensorSpec, key: Operand, low: Any, high: Any) -> Value:
     """Without bounds, it is from 0 to 1. What would round to the upper bound becomes the float below it."""
     dtype = _working_float(spec.dtype)
     places = np.finfo(dtype).nmant + 1
@@ -121,13 +127,14 @@ def uniform(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any) -> Va
         unit = astype(_leading(bits(0), places), dtype) * 2.0**-places
         if is_plain:
             return unit
-        last, start = graph.tape.apply(_last_float, low, high, spec.dtype), as_value(low, dtype, unit)
+        last = graph.tape.apply(_last_float, low, high, spec.dtype)
+        start = as_value(low, dtype, unit)
         return scalar_ops.minimum.apply(dtype, unit * (as_value(high, dtype, unit) - start) + start, last)
 
     return _draw(graph, key, spec, transform)
 
 
-def normal(graph: Graph, spec: TensorSpec, key: Any) -> Value:
+def normal(graph: Graph, spec: TensorSpec, key: Operand) -> Value:
     """The distribution function is inverted. Floats are densest near zero, so that is where the tails are put."""
     dtype = _working_float(spec.dtype)
 
@@ -149,7 +156,7 @@ def _span(low: int, high: int, dtype: DType) -> int:
     return (int(high) - int(low)) % 2**64
 
 
-def integers(graph: Graph, spec: TensorSpec, key: Any, low: Any, high: Any, is_narrow: bool) -> Value:
+def integers(graph: Graph, spec: TensorSpec, key: Operand, low: Any, high: Any, is_narrow: bool) -> Value:
     """It is the whole part of the span times a random fraction: of 64 bits, or of 128 for a span beyond 2**32.
 
     `is_narrow` promises that the span is within that, which saves work and changes no value.
@@ -176,9 +183,9 @@ def _threshold(p: float) -> int:
     return math.ceil(float(p) * 2**53)
 
 
-def bernoulli(graph: Graph, spec: TensorSpec, key: Any, p: Any) -> Value:
+def bernoulli(graph: Graph, spec: TensorSpec, key: Operand, p: Operand) -> Value:
     """It is whether a uniform float64 is below `p`. For one number, that is asked of the integers."""
-    if is_scalar(p):
+    if not isinstance(p, Value):
         limit = graph.scalar(graph.tape.apply(_threshold, p), int64, spec.placement)
         return _draw(graph, key, spec, lambda bits: _leading(bits(0), 53) < limit)
     if broadcast_shapes(p.shape, spec.shape) != spec.shape:
@@ -212,14 +219,14 @@ def categorical(key: KeyBits, logits: Value, axis: int = -1, shape: ShapeLike | 
     return position(noise + logits, "max", axis, False)
 
 
-def permutation(graph: Graph, spec: TensorSpec, key: Any) -> Value:
+def permutation(graph: Graph, spec: TensorSpec, key: Operand) -> Value:
     """Return the positions that sort 64 random bits each. The sort is stable, so no layout changes a tie."""
     bits = _draw(graph, key, spec.resolved(), lambda bits: bits(0))
     return graph.box(argsort(bits), spec)
 
 
 @takes(scalars=(0,))
-def shuffled(key: Any, x: Value, axis: int) -> Value:
+def shuffled(key: Operand, x: Value, axis: int) -> Value:
     """Return `x` in a random order along an axis, laid out as it was."""
     axis = as_axis(axis, x.ndim)
     spec = TensorSpec.create(x.shape[axis], int64, x.placement, [S(0) if entry.axis == axis else B for entry in x.sbp])
@@ -238,6 +245,7 @@ def dropout(x: Value, p: RunTimeFloat, key: KeyBits) -> Value:
         raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")
     if not is_scalar(p):
         raise ArgumentTypeError("p must be a number.")
-    graph, wide = x.graph, widen(x)
+    graph = x.graph
+    wide = widen(x)
     kept = ~bernoulli(graph, replace(x.spec.resolved(), dtype=dtypes.bool_), key, p)
     return astype(scalar_ops.multiply.apply(wide.dtype, wide * kept, graph.tape.apply(_kept_scale, p)), x.dtype)

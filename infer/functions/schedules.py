@@ -28,7 +28,8 @@ class _Schedule:
         """Return the rate of the update that follows `step` others."""
         if isinstance(step, Number):
             return step.tape.apply(self, step)
-        if (step := as_int(step, "the step")) < self.warmup:
+        step = as_int(step, "the step")
+        if step < self.warmup:
             return self.peak * (step + 1) / self.warmup
         done = (step - self.warmup) / (self.steps - self.warmup) if step < self.steps else 1.0
         return self.final + (self.peak - self.final) * self._left(done)
@@ -53,7 +54,8 @@ class CosineSchedule(_Schedule):
         return (1 + math.cos(math.pi * done)) / 2
 
 
-def rate_at(schedule: Callable[[int], Any], step: int) -> float:
+def rate_at(schedule: Callable[[int], float], step: int) -> float:
     """Return what any function of the step gives, having checked it."""
-    check_rate(f"the learning rate after {step} steps", rate := schedule(step))
+    rate = schedule(step)
+    check_rate(f"the learning rate after {step} steps", rate)
     return float(rate)

@@ -79,8 +79,9 @@ def _sorted(x: Value, axis: int, descending: bool, gives_positions: bool) -> Val
         return calls.call(routine, f"{term} -> {term}", [x], [(x.shape, result.dtype)], **options)[0]
     specs = [result, spec] if gives_positions else [result]
     runs = shards.call_each(routine, [x], [spec], specs, **options)[::-1]
-    team, cuts = spec.splitters(axis), spec.cuts[axis]
-    return shards.call_each("merge", runs, specs[::-1], [result], team, **options, cuts=cuts)[0]
+    return shards.call_each(
+        "merge", runs, specs[::-1], [result], spec.splitters(axis), **options, cuts=spec.cuts[axis]
+    )[0]
 
 
 @function

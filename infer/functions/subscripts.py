@@ -1,11 +1,10 @@
 """Reading and assigning by a key: integers, slices, None, the ellipsis, integer arrays and masks."""
 
-from __future__ import annotations
-
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,25 +15,24 @@ from nkern.infer.functions import indexing
 from nkern.infer.functions.marks import may_share, takes
 from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
+from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number, constant_difference
 from nkern.infer.primitives import shards
-from nkern.infer.primitives.elementwise import as_value, astype, checked, where
+from nkern.infer.primitives.elementwise import Operand, as_value, astype, checked, where
 from nkern.infer.primitives.movement import Slice, Update, Window
 from nkern.infer.primitives.scans import scan
 
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.primitives.elementwise import Operand
-
-# A template has one of these for each axis that an array indexes. A mask's also gives its extent there, and a 0-d mask
-# indexes an axis of its own.
-_ARRAY, _MASK, _NEW = "array", "mask ", "new"
+# A template has one of these for each axis that an array indexes. `_MASK` is followed by the mask's extent there.
+_ARRAY = "array"
+_MASK = "mask "
+# A 0-d mask indexes a new axis of its own.
+_NEW = "new"
 _ALL = (None, None, None)
 _BOUNDS = {int, type(None)}
 
+# A key without its arrays. It can be hashed, since each slice is a triple.
 Template = tuple[Any, ...]
+_Bound = int | Number | None
 
 
 @dataclass(frozen=True)
@@ -53,11 +51,13 @@ class Selection:
 
     @property
     def around(self) -> tuple[Shape, Shape]:
+        """The result's extents before the arrays' axes, and after them."""
         rest = tuple(extent for axis, extent in enumerate(self.shape) if axis not in self.axes)
         return rest[: self.place], rest[self.place :]
 
     @property
     def extents(self) -> Shape:
+        """The extents of the axes that the arrays index."""
         return tuple(self.shape[axis] for axis in self.axes)
 
     def merged(self, x: Value) -> Value:
@@ -70,7 +70,7 @@ class Selection:
         return moveaxis(x, range(self.place, self.place + len(self.axes)), self.axes)
 
 
-def plain_template(key: Any) -> Template | None:
+def plain_template(key: object) -> Template | None:
     """Return the template of a key that has nothing but Python's integers, slices of them, None and the ellipsis.
 
     Equal ones are the same object, which is how a native call tells its options.
@@ -92,7 +92,7 @@ def _interned(template: Template) -> Template:
     return template
 
 
-def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Template, list[Any]]:
+def separate(key: object, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Template, list[Any]]:
     """Return a key as a hashable template, in which slices are triples, and the arrays that it holds."""
     template: list[Any] = []
     arrays = []
@@ -103,19 +103,33 @@ def separate(key: Any, as_array: Callable[[Any], Any] = np.asarray) -> tuple[Tem
             template.append(item)
         elif _is_position(item.example if isinstance(item, Number) else item):
             template.append(_bound(item))
-        elif isinstance(item, list | tuple | range | bool | np.bool_) or (
-            hasattr(item, "shape") and hasattr(item, "dtype")
-        ):
-            array = item if hasattr(item, "shape") and not isinstance(item, np.generic) else as_array(item)
-            array = array.astype(np.int64) if array is not item and not array.size else array
-            is_mask = array.dtype == dtypes.bool_
-            template += [f"{_MASK}{extent}" for extent in array.shape] or [_NEW] if is_mask else [_ARRAY]
-            arrays.append(array.reshape(1) if is_mask and not array.ndim else array)
+        elif isinstance(item, list | tuple | range | bool | np.bool_) or _is_array(item):
+            array = _index_array(item, as_array)
+            if array.dtype != dtypes.bool_:
+                template.append(_ARRAY)
+            elif array.ndim:
+                template += [f"{_MASK}{extent}" for extent in array.shape]
+            else:
+                template.append(_NEW)
+                array = array.reshape(1)
+            arrays.append(array)
         else:
             raise IndexingError(
                 f"{item!r} is not an index.", "Use integers, slices, None, ..., integer arrays or masks."
             )
     return tuple(template), arrays
+
+
+def _is_array(item: object) -> bool:
+    return hasattr(item, "shape") and hasattr(item, "dtype")
+
+
+def _index_array(item: object, as_array: Callable[[object], Any]) -> Any:
+    if hasattr(item, "shape") and not isinstance(item, np.generic):
+        return item
+    array = as_array(item)
+    # NumPy makes floats of an empty list.
+    return array if array.size else array.astype(np.int64)
 
 
 @may_share
@@ -156,14 +170,17 @@ def shape_from_data(cause: str) -> TracingError:
 def assign(x: Value, operand: Operand, *arguments: Any) -> Value:
     """Return what `x` becomes under `x[key] = operand`. The other arguments are as for `get`."""
     *arrays, template, found = arguments
-    value, selection = as_value(operand, x.dtype, x), select(x.shape, template)
+    value = as_value(operand, x.dtype, x)
+    selection = select(x.shape, template)
     before, after = selection.around
-    given = ((1,) * (len(after) + 1) + value.shape)[-len(after) - 1]
+    # For a mask, this is how many slices the value brings.
+    given = value.shape[-len(after) - 1] if value.ndim > len(after) else 1
     if not arrays:
         part = fitted(value, selection.shape)
     elif arrays[0].dtype == dtypes.bool_ and given == 1:
         # Every chosen slice gets the same, so the mask's axes need not be merged, which could move them.
-        (mask,), ones = arrays, (1,) * len(selection.axes)
+        (mask,) = arrays
+        ones = (1,) * len(selection.axes)
         value = reshape(fitted(value, (*before, 1, *after)), before + ones + after)
         mask = reshape(mask, (1,) * len(before) + mask.shape + (1,) * len(after))
         old = reshape(read(x, selection.window), selection.shape)
@@ -188,8 +205,10 @@ def _masked(old: Value, mask: Value, value: Value, axis: int, found: Sequence[in
     if found is not None:
         value = indexing.restored(value, old, mask, axis, found)
     elif mask.size:
-        count, total = value.shape[axis], mask.sum()
+        count = value.shape[axis]
+        total = mask.sum()
         check = checked(total, total == count, "count", f"the mask selects {{}} slices, but {count} were given.")
+        # Adding this zero makes the result depend on the check, which would otherwise be dropped.
         running = scan(astype(mask, dtypes.int64), "sum", 0) + (check - total)
         value = indexing.slices_at(value, where(running > count, count, running) - (running > 0), axis)
     return where(lying_along(mask, axis, old.ndim), value if mask.size else old, old)
@@ -231,7 +250,8 @@ def _awkward(x: Value, window: Window) -> tuple[int, Window, Value | None] | Non
 
 def read(x: Value, window: Window) -> Value:
     """Return what lies in a window."""
-    if awkward := _awkward(x, window):
+    awkward = _awkward(x, window)
+    if awkward:
         axis, window, index = awkward
         return flip(read(x, window), axis) if index is None else read(indexing.slices_at(x, index, axis), window)
     return x if _is_whole(x, window) else x.graph.add(Slice(window), [x])
@@ -243,7 +263,8 @@ def _is_whole(x: Value, window: Window) -> bool:
 
 def written(x: Value, part: Value, window: Window) -> Value:
     """Return `x` with `part` in a window."""
-    if awkward := _awkward(x, window):
+    awkward = _awkward(x, window)
+    if awkward:
         axis, window, index = awkward
         if index is None:
             return written(x, flip(part, axis), window)
@@ -251,11 +272,11 @@ def written(x: Value, part: Value, window: Window) -> Value:
     return x.graph.add(Update(window), [x, part])
 
 
-def _is_position(item: Any) -> bool:
+def _is_position(item: object) -> bool:
     return isinstance(item, int | np.integer) and not isinstance(item, bool)
 
 
-def _bound(x: Any) -> Any:
+def _bound(x: object) -> _Bound:
     return x if x is None or isinstance(x, Number) else as_int(x, "the bound of a slice")
 
 
@@ -271,7 +292,8 @@ def select(extents: Shape, template: Template) -> Selection:
     axes: list[int] = []
     for item in (*template[:at], *[_ALL] * (len(extents) - consumed), *template[at + 1 :]):
         axis = len(window)
-        axes += [len(shape)] * isinstance(item, str)
+        if isinstance(item, str):
+            axes.append(len(shape))
         if item is None or _is_new(item):
             shape.append(1)
         elif isinstance(item, tuple | str):
@@ -290,7 +312,7 @@ def select(extents: Shape, template: Template) -> Selection:
     return Selection(tuple(window), tuple(shape), tuple(axes), axes[0] if is_adjacent else 0)
 
 
-def _is_new(item: Any) -> bool:
+def _is_new(item: object) -> bool:
     return isinstance(item, str) and item == _NEW
 
 
@@ -300,7 +322,7 @@ def _position(index: int, axis: int, extent: int) -> int:
     return int(index) % extent
 
 
-def _sliced(extent: int, start: Any, stop: Any, step: Any) -> tuple[int, int, int, int | None]:
+def _sliced(extent: int, start: Any, stop: Any, step: _Bound) -> tuple[int, int, int, int | None]:
     step = 1 if step is None else as_int(step, "the step of a slice")
     if step == 0:
         raise ArgumentError("the step of a slice cannot be zero.")
@@ -313,7 +335,8 @@ def _sliced(extent: int, start: Any, stop: Any, step: Any) -> tuple[int, int, in
             "the length of this slice depends on a run-time number, and so would the result's shape.",
             "Write it as i:i + n with n fixed, use a mask, or list the number in jit(..., static=...).",
         )
-    count, tape = len(range(0, span, step)), (start if isinstance(start, Number) else stop).tape
+    count = len(range(0, span, step))
+    tape = (start if isinstance(start, Number) else stop).tape
     return (0, step, count, tape.apply(_first, start, stop, step, count, extent).index)
 
 

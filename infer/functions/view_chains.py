@@ -4,29 +4,24 @@ The strides describe no memory of ours. They say what they would in NumPy, whate
 view, and whether two views overlap.
 """
 
-from __future__ import annotations
-
 import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array
 from nkern.infer.functions import subscripts
 from nkern.infer.functions.marks import gives_arrays, may_share, takes
 from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose, appended
+from nkern.infer.ir.graph import Value
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise
-from nkern.infer.primitives.elementwise import as_value, where
-
-if TYPE_CHECKING:
-    from collections.abc import Callable, Hashable, Sequence
-
-    from nkern.infer.arguments import Shape
-    from nkern.infer.dtypes import Array
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.elementwise import Operand, as_value, where
 
 # The search for a shared element can take exponential time. Past this effort, two views are taken to overlap.
 _OVERLAP_EFFORT = 2**12
@@ -49,7 +44,7 @@ class Chain:
     offset: int | None = 0
     is_part: bool = False
     is_writable: bool = True
-    shorter: Chain | None = None
+    shorter: "Chain | None" = None
 
     @functools.cached_property
     def is_contiguous(self) -> bool:
@@ -64,11 +59,11 @@ class Chain:
         strides = tuple(stride for stride, extent in zip(self.strides, self.shape, strict=True) if extent > 1)
         return strides, self.is_part, self.is_writable
 
-    def as_base(self) -> Chain:
+    def as_base(self) -> "Chain":
         """Return the chain with no steps of a base that has this view's shape and strides."""
         return replace(self, base_shape=self.shape, steps=(), offset=0, shorter=None)
 
-    def overlaps(self, other: Chain) -> bool:
+    def overlaps(self, other: "Chain") -> bool:
         """Return whether two views of one base may share an element."""
         if self.offset is None or other.offset is None:
             return True
@@ -81,7 +76,7 @@ class Chain:
         """Return an array of bytes that has its shape and strides, and must never be read."""
         return np.asarray(_Nowhere(self.shape, self.strides, self.offset or 0))
 
-    def _shortened(self) -> Chain:
+    def _shortened(self) -> "Chain":
         """Return it with the steps of an earlier chain, if one has the same elements in the same places."""
         earlier = self.shorter
         while earlier is not None and self.offset is not None:
@@ -97,7 +92,8 @@ class Chain:
     def _placed(self, step: Step) -> tuple[tuple[int, ...], int | None] | None:
         """Return the strides and the offset after a step, or None if NumPy would make a copy."""
         strides, offset = self.strides, self.offset
-        if 0 in (shape := step.shape_after(self.shape)):
+        shape = step.shape_after(self.shape)
+        if 0 in shape:
             return whole(shape).strides, 0
         match step:
             case Slice(window):
@@ -149,9 +145,11 @@ def strided(shape: Shape, strides: Sequence[int], itemsize: int) -> Chain:
 def extended(chain: Chain, steps: tuple[Step, ...], is_writable: bool = True) -> Chain | None:
     """Return a chain with more steps, or None if NumPy would make a copy at one of them."""
     for step in steps:
-        if (placed := chain._placed(step)) is None:
+        placed = chain._placed(step)
+        if placed is None:
             return None
-        merged, shorter = appended(chain.base_shape, chain.steps, step), chain
+        merged = appended(chain.base_shape, chain.steps, step)
+        shorter = chain
         while shorter.shorter is not None and len(shorter.steps) >= len(merged):
             shorter = shorter.shorter
         chain = Chain(
@@ -171,7 +169,8 @@ def followed(chain: Chain, steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], S
     """Return a chain's steps with some more, and the shape that they lead to, whether or not that is a view."""
     found, shape = chain.steps, chain.shape
     for step in steps:
-        found, shape = appended(chain.base_shape, found, step), step.shape_after(shape)
+        found = appended(chain.base_shape, found, step)
+        shape = step.shape_after(shape)
     return found, shape
 
 
@@ -197,7 +196,7 @@ def read(base: Value, *arguments: Any) -> Value:
 
 
 @takes(scalars=(1,))
-def assign(base: Value, operand: Any, *arguments: Any) -> Value:
+def assign(base: Value, operand: Operand, *arguments: Any) -> Value:
     """Return what a base becomes when the whole of a view is assigned, from the view's indices, steps and shape."""
     *indices, steps, shape = arguments
     dtype = dtypes.part(base.dtype) if any(isinstance(step, Part) for step in steps) else base.dtype

@@ -1,21 +1,15 @@
 """The steps that lead from a tensor to a view of it. Each can read the view, and put a new one back in its place."""
 
-from __future__ import annotations
-
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentError
 from nkern.infer.functions import diagonals, shapes, subscripts
+from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import elementwise
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from nkern.infer.arguments import Shape
-    from nkern.infer.ir.graph import Value
-    from nkern.infer.primitives.movement import Window
+from nkern.infer.primitives.movement import Window
 
 
 @dataclass(frozen=True)
@@ -175,24 +169,32 @@ def appended(shape: Shape, steps: tuple[Step, ...], step: Step) -> tuple[Step, .
         before.append(each.shape_after(before[-1]))
     if step in (Reshape(before[-1]), Transpose(tuple(range(len(before[-1])))), Slice(whole_window(before[-1]))):
         return steps
-    if isinstance(step, Transpose) and (moved := [axis for axis in step.axes if before[-1][axis] != 1]) == sorted(
-        moved
-    ):
+    if isinstance(step, Transpose) and _moves_only_ones(step, before[-1]):
         return appended(shape, steps, Reshape(step.shape_after(before[-1])))
     match steps[-1] if steps else None, step:
         case Reshape(), Reshape():
             return appended(shape, steps[:-1], step)
         case Transpose(first), Transpose(second):
             return appended(shape, steps[:-1], Transpose(tuple(first[axis] for axis in second)))
-        case Slice(first), Slice(second) if window := _within(first, second):
-            return appended(shape, steps[:-1], Slice(window))
+        case Slice(first), Slice(second):
+            window = _within(first, second)
+            if window:
+                return appended(shape, steps[:-1], Slice(window))
         case Transpose() as last, Slice(second):
             sliced = appended(shape, steps[:-1], Slice(tuple(second[axis] for axis in last.inverse)))
             return appended(shape, sliced, last)
-        case Reshape(), Slice(second) if window := _before_reshape(before[-2], before[-1], second):
-            sliced = appended(shape, steps[:-1], Slice(window))
-            return appended(shape, sliced, Reshape(step.shape_after(before[-1])))
+        case Reshape(), Slice(second):
+            window = _before_reshape(before[-2], before[-1], second)
+            if window:
+                sliced = appended(shape, steps[:-1], Slice(window))
+                return appended(shape, sliced, Reshape(step.shape_after(before[-1])))
     return (*steps, step)
+
+
+def _moves_only_ones(step: Transpose, shape: Shape) -> bool:
+    """Return whether the axes that are longer than 1 keep their order, which makes a transpose a reshape."""
+    longer = [axis for axis in step.axes if shape[axis] != 1]
+    return longer == sorted(longer)
 
 
 def whole_window(shape: Shape) -> Window:
@@ -204,13 +206,15 @@ def _within(outer: Window, inner: Window) -> Window | None:
     """Return one window that takes what `inner` takes of `outer`, unless a run-time number stands in the way."""
     window = []
     for (start, step, extent, number), entry in zip(outer, inner, strict=True):
+        inner_start, inner_step, count, inner_number = entry
         if entry == (0, 1, extent, None):
             window.append((start, step, extent, number))
-        elif number is not None or (entry[3] is not None and (start, step) != (0, 1)):
+        elif number is not None or (inner_number is not None and (start, step) != (0, 1)):
             return None
         else:
-            count = entry[2]
-            window.append((start + step * entry[0] if count else 0, step * entry[1] if count > 1 else 1, *entry[2:]))
+            first = start + step * inner_start if count else 0
+            stride = step * inner_step if count > 1 else 1
+            window.append((first, stride, count, inner_number))
     return tuple(window)
 
 

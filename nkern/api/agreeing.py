@@ -43,9 +43,12 @@ def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) 
         placement: the ranks that call it, by default all the job's.
     """
     ranks = _callers(placement)
-    keyspace, arrays, told = keyspace_of(ranks), dict[str, Array](), {"containers": _containers(value)}
+    keyspace = keyspace_of(ranks)
+    arrays: dict[str, Array] = {}
+    told: dict[str, object] = {"containers": _containers(value)}
     try:
-        if (rank := as_int(rank, "rank")) not in ranks:
+        rank = as_int(rank, "rank")
+        if rank not in ranks:
             raise ArgumentError(f"rank is {rank}, but it is called on {ranks_text(ranks)}.", "Name one of those.")
         if rank == world.rank():
             encoded = trees.Encoded(value, "sent")
@@ -82,7 +85,7 @@ def _callers(placement: Placement | None) -> tuple[int, ...]:
     return tuple(sorted(placement.ranks))
 
 
-def _containers(value: Any) -> Any:
+def _containers(value: object) -> str | None:
     """Return a digest of a tree's containers and keys, or None if it cannot take another rank's leaves."""
     with contextlib.suppress(RecursionError):
         if next(trees.specs_in(value), None) is None:
@@ -90,7 +93,7 @@ def _containers(value: Any) -> Any:
     return None
 
 
-def _sendable(name: str, x: Any) -> Array:
+def _sendable(name: str, x: object) -> Array:
     if isinstance(x, Tensor):
         raise ArgumentTypeError(f"{name!r} is a tensor.", "Pass the array that it is made from, or x.local().")
     if hasattr(x, "mask"):
@@ -101,7 +104,7 @@ def _sendable(name: str, x: Any) -> Array:
     return array
 
 
-def _description(array: Array, given: Any) -> list[Any]:
+def _description(array: Array, given: object) -> list[object]:
     dtype = "bfloat16" if dtypes.is_bfloat16(array.dtype) else npy.dtype_to_descr(array.dtype)
     return [array.shape, dtype, is_cupy_array(given)]
 
@@ -162,13 +165,16 @@ def _drawn(iterable: Iterable[_Item]) -> Iterator[_Item]:
 
 def _stepped(items: Iterator[Any], longest: bool, fill: Any, ranks: tuple[int, ...]) -> Iterator[Any]:
     while True:
-        item, failure = fill, None
+        item = fill
+        failure = None
         try:
-            item, own = next(items), _YIELDED
+            item = next(items)
+            own = _YIELDED
         except StopIteration:
             own = _ENDED
         except Exception as error:
-            own, failure = _RAISED, error
+            own = _RAISED
+            failure = error
         anyones = own if len(ranks) == 1 else keyspace_of(ranks).call(_InStep, own, (longest,), {})
         has_yielded, has_ended, has_raised = anyones.tolist()
         if has_raised:
@@ -184,7 +190,8 @@ def _shared_failure(ranks: tuple[int, ...], failure: Exception | None) -> Error:
     if failure is not None:
         mine = [f"{type(failure).__name__}: {failure}", *(kind.__name__ for kind in type(failure).__mro__)]
     everyones = keyspace_of(ranks).all_gather_object("in_step", {}, mine).details
-    text, *kinds = first = next(filter(None, everyones))
+    first = next(filter(None, everyones))
+    text, *kinds = first
     failed = [rank for rank, each in zip(ranks, everyones, strict=True) if each == first]
     error = _also_built_in(f"the loader of {ranks_text(failed)} raised {text}", kinds)
     error.locate("in_step")

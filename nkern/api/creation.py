@@ -32,7 +32,7 @@ from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise, scalar_ops
-from nkern.infer.primitives.elementwise import is_scalar
+from nkern.infer.primitives.elementwise import Operand, is_scalar
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
@@ -68,7 +68,8 @@ def asarray(
     The data is copied unless `copy=False`; a borrowed array is never written to. A tensor is returned itself, unless
     it is given another dtype, a `placement`, an `sbp` or `copy=True`.
     """
-    has_layout, placement = placement is not None or sbp is not None, placement_or_device(placement, device)
+    has_layout = placement is not None or sbp is not None
+    placement = placement_or_device(placement, device)
     if isinstance(obj, Number):
         return full((), obj, dtype, placement=placement, sbp=sbp)
     if isinstance(obj, Tensor):
@@ -80,7 +81,8 @@ def asarray(
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     if copy is not False and holds_tensors(obj):
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
-    array = _data(obj := foreign.viewed(obj), dtype)
+    obj = foreign.viewed(obj)
+    array = _data(obj, dtype)
     if placement is None and entered.get() is None and device_of(array) != HOST:
         placement = Placement(device_of(array))
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
@@ -99,14 +101,15 @@ def asarray(
         # Planning needs no GPU, so the constant stays on the host.
         return asarray(array, spec.dtype, placement=spec.placement.on("cpu"), sbp=spec.sbp).to(spec.placement)
     tensor = Tensor._new(spec.resolved() if spec.pending else spec, *own_part(array, spec, rank, copy is False))
-    if order := memory_order.of_copy(array):
+    order = memory_order.of_copy(array)
+    if order:
         views.attach(tensor, View(None, order))
     tensor = tensor if trace is None else trace.constant(tensor)
     return tensor.to(sbp=spec.sbp) if spec.pending else tensor
 
 
 @located
-def from_dlpack(x: Any, /, *, device: Where = None, copy: bool | None = None) -> Tensor:
+def from_dlpack(x: object, /, *, device: Where = None, copy: bool | None = None) -> Tensor:
     """Return `asarray` of another library's array, by DLPack. Only with `copy=False` is its memory borrowed."""
     if not hasattr(x, "__dlpack__"):
         raise _NoDLPackError(f"a {type(x).__name__} does not offer DLPack.", "Use nk.asarray.")
@@ -134,7 +137,7 @@ def _data(obj: object, dtype: DTypeLike | None) -> dtypes.Array:
 
 @takes(scalars=(0,))
 @gives_arrays
-def _full(value: Any, shape: ShapeLike, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
+def _full(value: Operand, shape: ShapeLike, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
     spec = TensorSpec.create(
         shape, dtypes.promote(elementwise.type_of(value)) if dtype is None else dtype, placement, sbp
     )
@@ -153,7 +156,8 @@ def full(
 ) -> Tensor:
     """Return a tensor filled with one value."""
     if isinstance(fill_value, np.generic):
-        fill_value, dtype = fill_value.item(), fill_value.dtype if dtype is None else dtype
+        dtype = fill_value.dtype if dtype is None else dtype
+        fill_value = fill_value.item()
     return call("full", _full, (fill_value,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
@@ -182,8 +186,11 @@ def empty(
 
 
 @takes(scalars=(0, 1, 2), none=(2,))
-def _steps(start: Any, step: Any, last: Any, count: int, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
-    graph, spec = current_trace().graph, TensorSpec.create(count, dtype, placement, sbp)
+def _steps(
+    start: Operand, step: Operand, last: Operand | None, count: int, dtype: DTypeLike | None, placement: Where, sbp: How
+) -> Value:
+    graph = current_trace().graph
+    spec = TensorSpec.create(count, dtype, placement, sbp)
     position = graph.iota((count,), 0, spec.placement)
     values = position * step + start
     values = values if last is None else elementwise.where(position == count - 1, last, values)
@@ -219,7 +226,9 @@ def arange(
         raise TracingError("the length depends on a run-time number.", "List that number in jit(..., static=...).")
     if step == 0 or isinstance(span / step, complex) or not math.isfinite(span / step):
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")
-    count = max(-(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step), 0)
+    # Integers are divided exactly, since a float would round a long span.
+    count = -(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step)
+    count = max(count, 0)
     dtype = dtypes.promote(dtypes.int64, *map(elementwise.type_of, (start, stop, step))) if dtype is None else dtype
     if (
         isinstance(start, int)
@@ -247,7 +256,9 @@ def linspace(
     sbp: How = None,
 ) -> Tensor:
     """Return `num` evenly spaced values from `start` to `stop`."""
-    start, stop, (num,) = _plain(start, "start") * 1.0, _plain(stop, "stop") * 1.0, as_shape(as_int(num, "num"))
+    start = _plain(start, "start") * 1.0
+    stop = _plain(stop, "stop") * 1.0
+    (num,) = as_shape(as_int(num, "num"))
     step = (stop - start) / max(num - bool(endpoint), 1)
     last = stop if endpoint and num > 1 else start + (num - 1) * step
     dtype = dtypes.promote(elementwise.type_of(step)) if dtype is None else dtype
@@ -255,10 +266,8 @@ def linspace(
 
 
 def _eye(shape: ShapeLike, k: int, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
-    graph, spec = (
-        current_trace().graph,
-        TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp),
-    )
+    graph = current_trace().graph
+    spec = TensorSpec.create(shape, dtypes.float64 if dtype is None else dtype, placement, sbp)
     rows, columns = (graph.iota(spec.shape, axis, spec.placement) for axis in (0, 1))
     return graph.box(elementwise.astype(rows + as_int(k, "k") == columns, spec.dtype), spec)
 

@@ -72,7 +72,8 @@ def op(
     """
     if reduction not in (None, *REDUCTIONS):
         raise ArgumentError(f"reduction is {reduction!r:.60}.", f"Pass one of {', '.join(REDUCTIONS)}.")
-    if not isinstance(halo := halo or {}, Mapping):
+    halo = halo or {}
+    if not isinstance(halo, Mapping):
         raise ArgumentTypeError(f"halo is {halo!r:.60}.", 'Give it for each factor, as in halo={"n": 1}.')
     if gradient is not None and not callable(gradient):
         raise ArgumentTypeError(f"gradient is {gradient!r:.60}.", "Pass a function.")
@@ -99,13 +100,15 @@ class Op:
     ) -> None:
         if not callable(function):
             raise ArgumentTypeError(f"{function!r:.60} is not a function.")
-        self.function, self.__doc__, self.__name__ = (
-            function,
-            function.__doc__,
-            str(getattr(function, "__name__", "op")),
-        )
-        self._notation, self._reduction, self._halos = notation, reduction, halos
-        self._dtype, self._gradient, self._is_hosted = dtype, gradient, host is True
+        self.function = function
+        self.__doc__ = function.__doc__
+        self.__name__ = str(getattr(function, "__name__", "op"))
+        self._notation = notation
+        self._reduction = reduction
+        self._halos = halos
+        self._dtype = dtype
+        self._gradient = gradient
+        self._is_hosted = host is True
         self.__signature__, self._operands = _public_signature(function, self.__name__, len(notation.operands))
         named = () if isinstance(host, bool) else _listed(host)
         places = infer_memory_types([(name, "float32") for name in self._operands], [], named).inputs
@@ -119,9 +122,8 @@ class Op:
         _made[self.__name__] += 1
         self._name = f"{self.__name__} #{_made[self.__name__]}"
         OPS[self._name] = self
-        USERS_ROUTINES[self._name] = self._routine = BlockFunction(
-            function, self.__name__, reduction, dtype is not None
-        )
+        self._routine = BlockFunction(function, self.__name__, reduction, dtype is not None)
+        USERS_ROUTINES[self._name] = self._routine
         # The caches of programs outlive the op, and must not keep alive the arrays that its functions capture.
         self._composite = functools.partial(Op._added, cast(Op, weakref.proxy(self)))
         self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
@@ -146,13 +148,17 @@ class Op:
     def _separated(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any], Any]:
         """Return the operands, the options that are run-time numbers, and the others with their types' names."""
         try:
-            (bound := self.__signature__.bind(*args, **kwargs)).apply_defaults()
+            bound = self.__signature__.bind(*args, **kwargs)
         except TypeError as error:
             raise ArgumentTypeError(f"{error}.", f"Its parameters are {self.__signature__}.") from None
-        given, numbers, static = dict(bound.arguments), {}, []
+        bound.apply_defaults()
+        given = dict(bound.arguments)
         operands = [given.pop(name) for name in self._operands]
-        if given and self.__signature__.parameters[last := [*given][-1]].kind is inspect.Parameter.VAR_KEYWORD:
+        last = next(reversed(given), None)
+        if last is not None and self.__signature__.parameters[last].kind is inspect.Parameter.VAR_KEYWORD:
             given |= given.pop(last)
+        numbers = {}
+        static = []
         for name, x in given.items():
             x = x.item() if isinstance(x, np.generic) else x
             if is_scalar(x) and not isinstance(x, bool) and name not in self._shaping:
@@ -164,7 +170,9 @@ class Op:
     def _added(self, *arguments: Any) -> tuple[Value, ...]:
         *given, names, static = arguments
         operands, numbers = given[: len(self._operands)], given[len(self._operands) :]
-        options, graph, home = {name: x for name, x, _ in static}, operands[0].graph, operands[0].placement
+        options = {name: x for name, x, _ in static}
+        graph = operands[0].graph
+        home = operands[0].placement
         inputs = [*operands, *(graph.scalar(x, dtypes.promote(type_of(x)), home) for x in numbers)]
         inputs = [moved(x, x.placement.on("cpu"), None) for x in inputs] if self._is_hosted else inputs
         fit = self._notation.fitted([x.shape for x in operands], options)
@@ -188,6 +196,7 @@ class Op:
         return tuple(calls.derived(x, pull, operands, *results) for x, pull in zip(results, pulls, strict=True))
 
     def _axes(self, fit: Fit, shapes: Sequence[Sequence[int]]) -> tuple[tuple[int, int, int, bool], ...]:
+        """Return for each factor an operand and an axis that have it, its extent, and whether it is reduced."""
         shown = {
             name: (at, axis)
             for at, term in enumerate(fit.operands)
@@ -198,7 +207,8 @@ class Op:
         return tuple((*shown[name], extent, name not in kept) for name, extent in fit.extents.items() if name in shown)
 
     def _dtypes(self, given: Sequence[dtypes.DType]) -> list[dtypes.DType]:
-        stated, count = self._dtype, len(self._notation.results)
+        stated = self._dtype
+        count = len(self._notation.results)
         if stated is None:
             stated = dtypes.promote(*([x for x in given if dtypes.is_inexact(x)] or given))
         elif callable(stated) and not isinstance(stated, type):
@@ -210,10 +220,13 @@ class Op:
 
     def _reaches(self, fit: Fit, options: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
         """Return how far each halo reaches, before and after."""
-        found, known = {}, {**options, **fit.extents}
+        found = {}
+        known = {**options, **fit.extents}
         for name, halo in self._halos.items():
             if callable(halo):
-                if unknown := (wanted := inspect.signature(halo).parameters).keys() - known.keys():
+                wanted = inspect.signature(halo).parameters
+                unknown = wanted.keys() - known.keys()
+                if unknown:
                     raise ArgumentError(f"the halo of {name!r} takes {min(unknown)!r}, which is no factor or option.")
                 halo = halo(**{each: known[each] for each in wanted})
             sides = [as_int(x, "a halo") for x in (halo if isinstance(halo, tuple | list) else (halo, halo))]
@@ -226,7 +239,8 @@ class Op:
         if self._gradient is None:
             fix = "Pass gradient= to nk.op, or wrap its operands in nk.stop_gradient."
             raise UnsupportedError(f"the op {self.__name__} has no gradient.", fix)
-        count, trace = len(self._operands), current_trace()
+        count = len(self._operands)
+        trace = current_trace()
         operands, results = (tuple(map(Tensor._tracing, each)) for each in (values[:count], values[count:]))
         seeds = tuple(Tensor._tracing(g if i == at else zeros(x.spec, g)) for i, x in enumerate(values[count:]))
         signature = signature_of(self._gradient)
@@ -254,7 +268,7 @@ def _listed(names: Names) -> list[str]:
     return names.replace(",", " ").split() if isinstance(names, str) else list(names)
 
 
-def _plain(name: str, x: Any) -> Any:
+def _plain(name: str, x: object) -> object:
     """Return an option as a plan can hold it."""
     if isinstance(x, tuple | list):
         return tuple(_plain(name, each) for each in x)
@@ -270,14 +284,14 @@ def _plain(name: str, x: Any) -> Any:
 
 def _public_signature(function: Function, name: str, count: int) -> tuple[inspect.Signature, list[str]]:
     """Return the parameters that callers pass, and the names of the first `count`, which are the operands."""
-    kind, signature = inspect.Parameter, signature_of(function)
-    parameters = list(signature.parameters.values()) if signature else []
-    if signature is None or any(x.kind is kind.VAR_POSITIONAL for x in parameters[:count]):
-        rest = (
-            [x for x in parameters if x.kind > kind.VAR_POSITIONAL]
-            if signature
-            else [kind("options", kind.VAR_KEYWORD)]
-        )
+    kind = inspect.Parameter
+    signature = signature_of(function)
+    if signature is None:
+        parameters = [kind("operands", kind.VAR_POSITIONAL), kind("options", kind.VAR_KEYWORD)]
+    else:
+        parameters = list(signature.parameters.values())
+    if any(x.kind is kind.VAR_POSITIONAL for x in parameters[:count]):
+        rest = [x for x in parameters if x.kind > kind.VAR_POSITIONAL]
         parameters = [*(kind(f"x{at}", kind.POSITIONAL_ONLY) for at in range(count)), *rest]
     operands = [x.name for x in parameters[:count] if x.kind <= kind.POSITIONAL_OR_KEYWORD and x.name not in SUPPLIED]
     if len(operands) < count:

@@ -41,7 +41,7 @@ class _Told(NamedTuple):
 
 @located
 def from_local(
-    piece: Any, /, placement: Placement | None = None, sbp: SBPLike | None = None, *, copy: bool | None = None
+    piece: object, /, placement: Placement | None = None, sbp: SBPLike | None = None, *, copy: bool | None = None
 ) -> Tensor:
     """Return the tensor of which each rank passes its own piece, of any length along a split axis.
 
@@ -66,7 +66,7 @@ def from_local(
 
 
 @located
-def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike] | None = None) -> Any:
+def map_shards(f: Callable[..., Any], /, *args: object, sbp: SBPLike | list[SBPLike] | None = None) -> Any:
     """Call `f` on each rank, with its shards in place of the tensors, and return `from_local` of what that gives.
 
     `f` may do anything, such as use `comm` or give a piece of any length. It returns an array or a tuple of them. The
@@ -80,36 +80,42 @@ def map_shards(f: Callable[..., Any], /, *args: Any, sbp: SBPLike | list[SBPLike
     """
     if active.get() is not None:
         raise TracingError("it cannot be traced, since the shapes depend on other ranks.", "Make f an op with nk.op.")
-    if not callable(f) or not (tensors := [x for x in args if isinstance(x, Tensor)]):
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    if not callable(f) or not tensors:
         raise ArgumentTypeError("it needs a function, and then at least one tensor.")
     if len({x.placement for x in tensors}) > 1:
         raise PlacementError("the tensors are on different placements.", "Move one with .to(placement=...).")
-    first, is_tuple = tensors[0].spec.resolved(), False
+    first = tensors[0].spec.resolved()
+    is_tuple = False
     given = [call("map_shards", _cut_like, (x,), first) if isinstance(x, Tensor) else x for x in args]
 
     operands = [x._fingerprint for x in given if isinstance(x, Tensor)]
 
-    def pieces() -> list[tuple[Any, SBPLike | None]]:
+    def pieces() -> list[tuple[object, SBPLike | None]]:
         nonlocal is_tuple
-        shard, signature = first.shard(world.rank()), signature_of(f)
+        shard = first.shard(world.rank())
+        signature = signature_of(f)
         options = {"offset": shard.offsets} if shard and signature and "offset" in signature.parameters else {}
         results = f(*(x.local() if isinstance(x, Tensor) else x for x in given), **options)
-        results = results if (is_tuple := isinstance(results, tuple)) else (results,)
-        if sbp is None and any(
-            first.splitters(axis) for x in results for axis in range(plain_array(x).ndim, first.ndim)
-        ):
-            raise ArgumentError(
-                "a result lacks the split axis.", "Say how it lies, as with sbp=nk.P for terms of a sum."
-            )
-        layouts: list[Any] = (
-            sbp if isinstance(sbp, list) and is_tuple else [first.sbp if sbp is None else sbp] * len(results)
-        )
+        is_tuple = isinstance(results, tuple)
+        if not is_tuple:
+            results = (results,)
+        if sbp is None and any(_lacks_split_axis(x, first) for x in results):
+            fix = "Say how it lies, as with sbp=nk.P for terms of a sum."
+            raise ArgumentError("a result lacks the split axis.", fix)
+        layouts: list[Any] = [first.sbp if sbp is None else sbp] * len(results)
+        if isinstance(sbp, list) and is_tuple:
+            layouts = sbp
         if len(layouts) != len(results) or not results:
             raise ArgumentError(f"the function gave {len(results)} results, and sbp lists {len(layouts)}.")
         return list(zip(results, layouts, strict=True))
 
     results = _joined_everywhere("map_shards", first.placement, pieces, None, operands)
     return tuple(results) if is_tuple or results[1:] else results[0]
+
+
+def _lacks_split_axis(result: object, first: TensorSpec) -> bool:
+    return any(first.splitters(axis) for axis in range(plain_array(result).ndim, first.ndim))
 
 
 @may_share
@@ -126,7 +132,7 @@ def _cut_like(x: Value, first: TensorSpec) -> Value:
 def _joined_everywhere(
     name: str,
     placement: Placement,
-    pieces: Callable[[], list[tuple[Any, SBPLike | None]]],
+    pieces: Callable[[], list[tuple[object, SBPLike | None]]],
     copy: bool | None,
     operands: Sequence[Any],
 ) -> list[Tensor]:
@@ -140,9 +146,11 @@ def _joined_everywhere(
         if text is None:
             raise PlacementError(f"it failed on {placement}, so there is no tensor.")
         return [Tensor._new(TensorSpec.from_bytes(line.encode()), None, 0) for line in text.splitlines()]
-    keyspace, text = keyspace_of(tuple(sorted(placement.ranks))), None
+    keyspace = keyspace_of(tuple(sorted(placement.ranks)))
+    text = None
     try:
-        if fault := next((each for each in operands if type(each) is Failure), None):
+        fault = next((each for each in operands if type(each) is Failure), None)
+        if fault:
             keyspace.fail(name, fault)
             raise faults.raised(fault)
         try:
@@ -193,7 +201,7 @@ def _check_copies(spec: TensorSpec, gathered: Gathered, checksums: Sequence[int]
             raise gathered.mismatch("the values", [f"checksum {each:016x}" for each in checksums], fix)
 
 
-def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
+def _checked(piece: object, placement: Placement, sbp: SBPLike | None, copy: bool | None) -> tuple[Array, TensorSpec]:
     array = plain_array(piece)
     spec = TensorSpec.create(array.shape, array.dtype, placement, sbp)
     if copy is False and not can_borrow(piece, spec):
@@ -204,7 +212,8 @@ def _checked(piece: Any, placement: Placement, sbp: SBPLike | None, copy: bool |
 def _joined(spec: TensorSpec, gathered: Gathered, told: Sequence[Shape]) -> TensorSpec:
     """Return the spec whose shards have the shapes that the members told each other."""
     shapes = dict(zip(gathered.ranks, map(tuple, told), strict=True))
-    if None in (cuts := joined_cuts(spec, shapes)):
+    cuts = joined_cuts(spec, shapes)
+    if None in cuts:
         axis = cuts.index(None)
         fix = f"Ranks that hold the same part of axis {axis} must pass the same extent. Is sbp={spec.sbp} right?"
         raise gathered.mismatch("shape", [str(shape) for shape in shapes.values()], fix)

@@ -54,7 +54,8 @@ class _OnTrees(optimizers.Optimizer):
         """
         if not isinstance(state, dict) or state.keys() - set(_MASKS) != {"step", *self._moments}:
             raise ArgumentTypeError("the state is not this optimizer's.", "Call update(grads, state, params).")
-        step, lr = state["step"], self.lr if lr is None else lr
+        step = state["step"]
+        lr = self.lr if lr is None else lr
         if isinstance(step, Tensor) and is_tracing():
             raise TracingError("the count of steps is a tensor.", 'Pass int(state["step"]) to the jit function.')
         state = state if isinstance(step, Number) else {**state, "step": optimizers.as_step(step)}
@@ -122,7 +123,8 @@ def _mask(name: str, mask: Any, leaves: Sequence[Any], structure: Any) -> list[b
 
 
 def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
-    (leaves, structure), trace = _parameters(grads), current_trace()
+    leaves, structure = _parameters(grads)
+    trace = current_trace()
     if not leaves:
         raise ArgumentError("there are no gradients to clip.")
     values = list(map(trace.value, leaves))
@@ -132,20 +134,21 @@ def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
 
 
 def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, max_norm: Any) -> Any:
-    (leaves, structure), step, names = _parameters(params), state["step"] + 1, optimizer._moments
+    leaves, structure = _parameters(params)
+    step = state["step"] + 1
+    names = optimizer._moments
     try:
         grads, *others = (structure.flatten_up_to(tree) for tree in (grads, *(state[name] for name in names)))
     except ValueError as error:
         raise ArgumentError(f"the gradients and the state must have the parameters' tree: {error}") from None
-    decay, frozen = (_mask(name, state.get(name, name == "decay"), leaves, structure) for name in _MASKS)
-    grads = [
-        None if g is None or is_frozen else g if isinstance(g, Tensor) else asarray(g, placement=p.placement)
-        for p, g, is_frozen in zip(leaves, grads, frozen, strict=True)
-    ]
+    decay = _mask("decay", state.get("decay", True), leaves, structure)
+    frozen = _mask("frozen", state.get("frozen", False), leaves, structure)
+    grads = [None if is_frozen else _as_gradient(g, p) for p, g, is_frozen in zip(leaves, grads, frozen, strict=True)]
     if max_norm is not None and any(g is not None for g in grads):
         grads, _ = _clipped(grads, max_norm)
-    rows, trace = [], current_trace()
-    rules = replace(optimizer, weight_decay=0.0), optimizer  # type: ignore[call-arg]
+    rows = []
+    trace = current_trace()
+    without_decay = replace(optimizer, weight_decay=0.0)  # type: ignore[call-arg]
     for p, g, decays, *moments in zip(leaves, grads, decay, *others, strict=True):
         if g is None:
             rows.append([p, *moments])
@@ -155,18 +158,26 @@ def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, 
         value, gradient, *kept = map(trace.value, (p, g, *moments))
         rate = trace.value(lr.to(placement=p.placement)) if isinstance(lr, Tensor) else lr
         trace.graph.begin(type(optimizer).__name__)
-        values = unreported(optimizers.updated, rules[decays], rate, step, value, gradient, kept)
+        values = unreported(
+            optimizers.updated, optimizer if decays else without_decay, rate, step, value, gradient, kept
+        )
         rows.append(list(map(Tensor._tracing, values)))
     trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
     return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}
 
 
+def _as_gradient(g: object, p: Tensor) -> Tensor | None:
+    return g if g is None or isinstance(g, Tensor) else asarray(g, placement=p.placement)
+
+
 def _for_every_tree(function: Any, name: str, **options: Any) -> Jitted:
     """It stands for an eager call, so many traces are no mistake, and nobody has asked for machine code."""
     function.__name__ = name
-    (jitted := Jitted(function, **options))._watch.silence()
+    jitted = Jitted(function, **options)
+    jitted._watch.silence()
     jitted._wants_code = False
     return jitted
 
 
-_update, _clip = _for_every_tree(_updated, "update", static=0), _for_every_tree(_clipped, "clip_by_global_norm")
+_update = _for_every_tree(_updated, "update", static=0)
+_clip = _for_every_tree(_clipped, "clip_by_global_norm")

@@ -1,6 +1,6 @@
 """Keys, and the draws that make a tensor from nothing but a key and a layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -16,10 +16,12 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, RangeError
 from nkern.infer.functions import random as composites
 from nkern.infer.functions.marks import takes
 from nkern.infer.functions.random_keys import Key, as_number, bits_of
+from nkern.infer.functions.registry import Composite
 from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.primitives.elementwise import Operand
 from nkern.infer.primitives.sampling import threefry_words
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
@@ -29,19 +31,19 @@ _register: Any = optree.register_pytree_node
 _register(Key, lambda x: ([x.bits], None), lambda _, leaves: Key(*leaves), namespace="nkern")
 
 
-def _signed(x: Any) -> int:
-    x = as_int(x, "a seed, or what is folded into a key,")
+def _signed(given: object) -> int:
+    x = as_int(given, "a seed, or what is folded into a key,")
     if not -(2**63) <= x < 2**64:
         raise RangeError(f"the number {x} does not fit 64 bits.")
-    return (x + 2**63) % 2**64 - 2**63  # type: ignore[no-any-return]
+    return (x + 2**63) % 2**64 - 2**63
 
 
-def _plain_block(key: int, counter: Any) -> int:
+def _plain_block(key: int, counter: object) -> int:
     low, high = threefry_words(*(x >> at & 2**32 - 1 for x in (int(key), _signed(counter)) for at in (0, 32)))
     return _signed(low | high << 32)
 
 
-def _block(name: str, key: Any, counter: Any) -> Any:
+def _block(name: str, key: object, counter: object) -> object:
     """Python works out the keys of numbers, so they cost no launch and every rank has them."""
     if isinstance(counter, Tensor):
         return call(name, composites.block, (key, counter))
@@ -49,11 +51,11 @@ def _block(name: str, key: Any, counter: Any) -> Any:
         signed = counter.tape.apply(_signed, counter) if isinstance(counter, Number) else _signed(counter)
         return call(name, composites.block, (key, signed))
     traced = [x for x in (key, counter) if isinstance(x, Number)]
-    return traced[0].tape.apply(_plain_block, key, counter) if traced else _plain_block(key, counter)
+    return traced[0].tape.apply(_plain_block, key, counter) if traced else _plain_block(cast(int, key), counter)
 
 
 @public
-def key(seed: Any) -> Key:
+def key(seed: TensorLike) -> Key:
     """Return the key of an integer of up to 64 bits. Every rank must pass the same."""
     return Key(_block("key", 0, seed))
 
@@ -68,17 +70,23 @@ def split(key: Key, num: int = 2) -> tuple[Key, ...]:
 
 
 @public
-def fold_in(key: Key, data: Any) -> Key:
+def fold_in(key: Key, data: TensorLike) -> Key:
     """Return an independent key for each integer `data`, such as a step's number. It may be a 0-d tensor."""
     return Key(_block("fold_in", _block("fold_in", bits_of(key), composites.FOLD), data))
 
 
+_Layout = tuple[ShapeLike, DTypeLike, Where, How]
+
+
 @takes(scalars=(0, 1, 2), none=(1, 2))
-def _created(key: Any, a: Any, b: Any, draw: Callable[..., Value], count: int, layout: Any, *options: Any) -> Value:
-    return draw(current_trace().graph, TensorSpec.create(*layout), key, *(a, b)[:count], *options)
+def _created(
+    key: Operand, a: Operand | None, b: Operand | None, draw: Composite, count: int, layout: _Layout, *options: object
+) -> Value:
+    result: Value = draw(current_trace().graph, TensorSpec.create(*layout), key, *(a, b)[:count], *options)
+    return result
 
 
-def _create(draw: Callable[..., Value], key: Key, parameters: Sequence[Any], layout: Any, *options: Any) -> Tensor:
+def _create(draw: Composite, key: Key, parameters: Sequence[object], layout: _Layout, *options: object) -> Tensor:
     """Call a composite of up to two parameters, which makes a tensor of a shape, dtype, placement and SBP."""
     operands = (bits_of(key), *map(as_number, parameters), None, None)[:3]
     return call(draw.__name__, _created, operands, draw, len(parameters), layout, *options)
@@ -126,7 +134,7 @@ def integers(
 
 
 @takes(scalars=(0,))
-def _bernoulli_like(key: Any, p: Value, placement: Where, sbp: How) -> Value:
+def _bernoulli_like(key: Operand, p: Value, placement: Where, sbp: How) -> Value:
     return composites.bernoulli(p.graph, replace(p.spec.resolved().moved(placement, sbp), dtype=dtypes.bool_), key, p)
 
 
@@ -139,13 +147,15 @@ def bernoulli(
         raise ArgumentTypeError("p must be a number or a tensor.")
     if shape is None and isinstance(p, Tensor):
         return call("bernoulli", _bernoulli_like, (bits_of(key), p), placement, sbp)
-    shape = (() if isinstance(p, Number) else np.shape(cast(Any, p))) if shape is None else shape
-    placement = p.placement if placement is None and isinstance(p, Tensor) else placement
+    if shape is None:
+        shape = () if isinstance(p, Number) else np.shape(cast(Any, p))
+    if placement is None and isinstance(p, Tensor):
+        placement = p.placement
     return _create(composites.bernoulli, key, (p,), (shape, dtypes.bool_, placement, sbp))
 
 
 @takes(scalars=(0,))
-def _permuted(key: Any, x: Value, axis: int, placement: Where, sbp: How) -> Value:
+def _permuted(key: Operand, x: Value, axis: int, placement: Where, sbp: How) -> Value:
     return composites.shuffled(key, moved(x, placement, sbp), axis)
 
 

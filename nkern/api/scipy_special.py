@@ -34,10 +34,11 @@ def special_function(name: str) -> Callable[..., Tensor]:
     if not isinstance(ufunc, np.ufunc) or ufunc.nout != 1 or ufunc.signature or name in _COMPOSITES:
         raise AttributeError(f"{name!r} is not one of the elementwise functions that nkern takes from SciPy")
 
-    def function(*operands: Any, **options: Any) -> Tensor:
+    def function(*operands: object, **options: object) -> Tensor:
         return _applied(ufunc, operands, options)
 
     function.__name__ = function.__qualname__ = name
+    function.__module__ = "nkern.special"
     function.__doc__ = f"Return `scipy.special.{name}`, for each element."
     return public(function)
 

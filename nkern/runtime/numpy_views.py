@@ -4,12 +4,12 @@ Left to NumPy, they would work on a gathered copy. Each gives `NotImplemented` f
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from nkern.infer.arguments import as_axes, as_axis
+from nkern.infer.arguments import Axes, as_axes, as_axis
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
 from nkern.infer.functions import shapes
 from nkern.runtime import view_functions, views
@@ -36,18 +36,21 @@ def fliplr(m: Tensor) -> Tensor:
 
 
 @_for_numpy
-def rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
     """Turn by quarters, from the first of two axes towards the second."""
-    if len(axes := as_axes(axes, m.ndim)) != 2:
+    axes = as_axes(axes, m.ndim)
+    if len(axes) != 2:
         raise ArgumentError(f"axes is {axes}.", "Pass two.")
-    turned = view_functions.flipped("flip", m, [(), axes[1], axes, axes[0]][k % 4])
+    reversed_by_turns: list[Axes] = [(), axes[1], axes, axes[0]]
+    turned = view_functions.flipped("flip", m, reversed_by_turns[k % 4])
     return view_functions.permuted("rot90", shapes.swapped_order, turned, *axes) if k % 2 else turned
 
 
 @_for_numpy
 def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
     """Move an axis to lie before another."""
-    axis, start = as_axis(axis, a.ndim), start if start == a.ndim else as_axis(start, a.ndim)
+    axis = as_axis(axis, a.ndim)
+    start = start if start == a.ndim else as_axis(start, a.ndim)
     return view_functions.permuted("rollaxis", shapes.moved_order, a, axis, start - 1 if axis < start else start)
 
 
@@ -75,19 +78,19 @@ FUNCTIONS |= {theirs: functools.partial(_several, theirs) for theirs in (np.atle
 
 
 @_for_numpy
-def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+def hsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
     """Split into columns."""
     return np.split(ary, indices_or_sections, 1 if np.ndim(ary) > 1 else 0)
 
 
 @_for_numpy
-def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+def vsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
     """Split into rows."""
     return np.split(ary, indices_or_sections, as_axis(1, np.ndim(ary)) - 1)
 
 
 @_for_numpy
-def dsplit(ary: Any, indices_or_sections: Any) -> Any:
+def dsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
     """Split along the third axis."""
     return np.split(ary, indices_or_sections, 2)
 
@@ -110,7 +113,7 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 
 @_for_numpy
-def fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> Any:
+def fill_diagonal(a: Tensor, val: object, wrap: bool = False) -> object:
     """Assign a number, or one for each element, to the main diagonal."""
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ShapeError(f"shape {a.shape} has no main diagonal.")
@@ -133,12 +136,12 @@ def nan_to_num(x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neg
 
 
 @_for_numpy
-def shares_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+def shares_memory(a: object, b: object, /, max_work: object = None) -> bool:
     """Return whether a write to one could change the other."""
     return isinstance(a, Tensor) and isinstance(b, Tensor) and views.own(a)._overlaps(views.own(b))
 
 
 @_for_numpy
-def may_share_memory(a: Any, b: Any, /, max_work: Any = None) -> bool:
+def may_share_memory(a: object, b: object, /, max_work: object = None) -> bool:
     """A read-only array may be what `np.asarray` gave, so a caller that means to write should copy it."""
     return shares_memory(a, b) or any(isinstance(x, np.ndarray) and not x.flags.writeable for x in (a, b))

@@ -27,6 +27,8 @@ from nkern.runtime.equality import exact_key
 from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor_data import Tensor
 
+_Function = Callable[..., Any]
+
 _SPACES = {"numpy": "nkern", "numpy.linalg": "nkern.linalg", "numpy.fft": "nkern.fft"}
 # nkern's function of this name does something else.
 _UNLIKE = ("save",)
@@ -49,13 +51,15 @@ _ACCUMULATING = {
 _ABOUT = (np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj)
 
 
-def ufunc(function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any]) -> Any:
+def ufunc(function: np.ufunc, method: str, operands: Sequence[object], options: dict[str, Any]) -> Any:
     """Return a ufunc's result as a tensor, which has also been assigned to any `out`."""
-    name, outs = function.__name__, options.pop("out", ())
+    name = function.__name__
+    outs = options.pop("out", ())
     out = next((x for x in outs if x is not None), None)
     if method == "at" or (out is not None and (function.nout > 1 or not isinstance(out, Tensor))):
+        called = f"numpy.{name}.at" if method == "at" else f"numpy.{name}"
         raise ArgumentTypeError(
-            f"numpy.{name}{'.at' * (method == 'at')} at {user_line()} cannot work in place, since it has a tensor.",
+            f"{called} at {user_line()} cannot work in place, since it has a tensor.",
             "Use its result, as in a = a + x; or take an array from the tensor with x.numpy().",
         )
     if out is None:
@@ -80,10 +84,11 @@ def _applied(function: np.ufunc, method: str, operands: Sequence[Any], options: 
 
 
 def _assigned_elementwise(
-    function: np.ufunc, method: str, operands: Sequence[Any], options: dict[str, Any], out: Tensor
+    function: np.ufunc, method: str, operands: Sequence[object], options: dict[str, Any], out: Tensor
 ) -> Tensor:
     """Where the option `where` is false, `out` keeps its values."""
-    mask, casting = options.pop("where", True), options.get("casting", "same_kind")
+    mask = options.pop("where", True)
+    casting = options.get("casting", "same_kind")
     if mask is not True:
         mask = mask if isinstance(mask, Tensor | np.ndarray) else np.asarray(mask, bool)
         if mask.dtype != dtypes.bool_:
@@ -99,32 +104,41 @@ def _assigned_elementwise(
     return out
 
 
-def _selected(mask: Any, chosen: Any, other: Any) -> Tensor:
+def _selected(mask: object, chosen: object, other: object) -> Tensor:
     return call("where", elementwise.where, (mask, chosen, other))
 
 
-def _of_ufunc(function: np.ufunc, method: str) -> Callable[..., Any] | None:
-    name, space = function.__name__, importlib.import_module("nkern")
+def _of_ufunc(function: np.ufunc, method: str) -> _Function | None:
+    name = function.__name__
+    space = importlib.import_module("nkern")
     if getattr(np, name, None) is not function:
         return None
     if method == "__call__":
         return _divmod if name == "divmod" else getattr(space, _UFUNCS.get(name, name), None)
-    if method == "outer" and (pairwise := _of_ufunc(function, "__call__")):
-        return lambda a, b: pairwise(np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
+    if method == "outer":
+        pairwise = _of_ufunc(function, "__call__")
+        return None if pairwise is None else functools.partial(_outer, pairwise)
     return getattr(space, _FOLDS.get(method, {}).get(name, ""), None)
+
+
+def _outer(pairwise: Callable[..., object], a: Any, b: Any) -> object:
+    return pairwise(np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
 
 
 def _divmod(a: Any, b: Any) -> tuple[Tensor, Tensor]:
     return np.floor_divide(a, b), np.remainder(a, b)
 
 
-def function(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def function(theirs: _Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Return the result of one of NumPy's functions: nkern's if it has the function and the options."""
     if theirs in _ABOUT:
         return theirs(*_replaced(args, lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape)), **kwargs)
-    if (viewer := numpy_views.FUNCTIONS.get(theirs)) and (result := viewer(*args, **kwargs)) is not NotImplemented:
-        return result
-    name, ours = f"{theirs.__module__}.{theirs.__name__}", _of_function(theirs)
+    if theirs in numpy_views.FUNCTIONS:
+        result = numpy_views.FUNCTIONS[theirs](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    name = f"{theirs.__module__}.{theirs.__name__}"
+    ours = _of_function(theirs)
     given, options = _as_ours(theirs, args, kwargs)
     out = options.pop("out", None)
     if theirs is np.linalg.pinv and not options.keys() & {"rcond", "rtol"}:
@@ -142,12 +156,13 @@ def function(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any
     return _assigned(name, out, copy)
 
 
-def _with_names(theirs: Any, args: Sequence[Any]) -> Iterable[tuple[Any, str | None]]:
-    names = signature.parameters if (signature := _signature(theirs)) else ()
+def _with_names(theirs: _Function, args: Sequence[object]) -> Iterable[tuple[Any, str | None]]:
+    signature = _signature(theirs)
+    names = signature.parameters if signature else ()
     return zip(args, itertools.chain(names, itertools.repeat(None)), strict=False)
 
 
-def _with_dtype_of(out: Tensor, operands: Sequence[Any], options: dict[str, Any]) -> dict[str, Any]:
+def _with_dtype_of(out: Tensor, operands: Sequence[object], options: dict[str, Any]) -> dict[str, Any]:
     """NumPy accumulates in the dtype of `out`, if that is the wider."""
     given = [x.dtype for x in operands if hasattr(x, "dtype")]
     dtype = dtypes.promote(*given) if given else out.dtype
@@ -156,7 +171,7 @@ def _with_dtype_of(out: Tensor, operands: Sequence[Any], options: dict[str, Any]
 
 
 @functools.cache
-def _of_function(theirs: Any) -> Callable[..., Any] | None:
+def _of_function(theirs: _Function) -> _Function | None:
     if theirs.__module__ not in _SPACES or theirs.__name__ in _UNLIKE:
         return None
     space = importlib.import_module(_SPACES[theirs.__module__])
@@ -166,18 +181,22 @@ def _of_function(theirs: Any) -> Callable[..., Any] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+def _signature(function: _Function) -> inspect.Signature | None:
     try:
         return inspect.signature(function)
     except ValueError:
         return None
 
 
-def _as_ours(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def _as_ours(
+    theirs: _Function, args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[list[Any], dict[str, Any]]:
     """Pass what NumPy requires by position and the rest by name, leaving out whatever only repeats a default."""
-    if (signature := _signature(theirs)) is None:
+    signature = _signature(theirs)
+    if signature is None:
         return list(args), dict(kwargs)
-    given, options = list[Any](), dict[str, Any]()
+    given: list[object] = []
+    options: dict[str, object] = {}
     for name, value in signature.bind(*args, **kwargs).arguments.items():
         parameter = signature.parameters[name]
         if parameter.kind is parameter.VAR_POSITIONAL:
@@ -191,10 +210,11 @@ def _as_ours(theirs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tup
     return given, options
 
 
-def _fits(ours: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+def _fits(ours: _Function, args: Sequence[object], options: Mapping[str, object]) -> bool:
     if not options and len(args) < 2:
         return True
-    if (signature := _signature(inspect.unwrap(ours))) is None:
+    signature = _signature(inspect.unwrap(ours))
+    if signature is None:
         return not options
     try:
         signature.bind(*args, **options)
@@ -203,7 +223,7 @@ def _fits(ours: Callable[..., Any], args: Sequence[Any], options: Mapping[str, A
     return True
 
 
-def _assigned(name: str, out: Tensor, result: Any) -> Tensor:
+def _assigned(name: str, out: Tensor, result: Tensor | Array) -> Tensor:
     if result.shape != out.shape:
         raise ShapeError(f"the result of {name} has shape {result.shape}, but out has {out.shape}.")
     _check_cast(name, result, out, "same_kind")
@@ -211,7 +231,7 @@ def _assigned(name: str, out: Tensor, result: Any) -> Tensor:
     return out
 
 
-def _check_cast(name: str, result: Any, out: Tensor, casting: Any) -> None:
+def _check_cast(name: str, result: Tensor | Array, out: Tensor, casting: Any) -> None:
     if not np.can_cast(result.dtype, out.dtype, casting):
         raise ArgumentTypeError(f"the {result.dtype} result of {name} does not fit out, which is {out.dtype}.")
 
@@ -221,12 +241,13 @@ def _replaced(tree: Any, change: Callable[[Tensor], Any]) -> Any:
     return structure.unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves])
 
 
-def _gathered(name: str, theirs: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _gathered(name: str, theirs: _Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Leave a call to NumPy. Its arrays are read-only, since a write to one would never reach the tensor."""
     found = []
 
     def read_only(x: Tensor) -> Array:
-        found.append(array := _whole(name, x))
+        array = _whole(name, x)
+        found.append(array)
         array.flags.writeable = False
         return array
 

@@ -4,7 +4,7 @@ import dis
 import functools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,13 @@ from nkern.runtime import dispatch, repeated_views, selecting, view_functions, v
 from nkern.runtime.tensor_data import Tensor
 
 
-def get(x: Tensor, key: Any) -> Tensor:
+def get(x: Tensor, key: object) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
     template, arrays, mask = _taken_apart(x, key)
-    if not arrays and (result := repeated_views.find(subscripts.get, x, (template, None))) is not None:
-        return result
+    if not arrays:
+        known = repeated_views.find(subscripts.get, x, (template, None))
+        if known is not None:
+            return known
     found = None if mask is None else _counted(x, mask, template)
     result = dispatch.call("index", subscripts.get, (x, *arrays), template, found)
     is_scalar = not result.spec.shape and ... not in template
@@ -36,13 +38,14 @@ def get(x: Tensor, key: Any) -> Tensor:
     return views.make_view(result, x, (Slice(selection.window), Reshape(selection.shape), pick), arrays)
 
 
-def assign(x: Tensor, key: Any, value: Any) -> None:
+def assign(x: Tensor, key: object, value: object) -> None:
     """Carry out `x[key] = value`."""
     template, arrays, mask = _taken_apart(x, key)
     is_view = isinstance(value, Tensor) and value._view is not None
     if not arrays and (is_view or x._view is not None):
         steps = _located_steps(x, template)
         if is_view and type(key) is int:
+            assert isinstance(value, Tensor)
             _refuse_shuffling(x, steps, value)
         writes.assign(x, steps, value)
     else:
@@ -62,11 +65,11 @@ class Flat:
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
-    def __getitem__(self, key: Any) -> Tensor:
+    def __getitem__(self, key: object) -> Tensor:
         found = get(self._tensor.reshape(-1), key)
         return found if found._view is None else found.copy()
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         x = self._tensor
         template, arrays, mask = _taken_apart(x, key)
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
@@ -76,7 +79,9 @@ class Flat:
         return view_functions.flattened(self._tensor).__array__(dtype, copy)
 
 
-def _with_counts(x: Tensor, mask: Any, template: subscripts.Template, value: Any) -> tuple[Any, tuple[int, ...] | None]:
+def _with_counts(
+    x: Tensor, mask: object, template: subscripts.Template, value: object
+) -> tuple[object, tuple[int, ...] | None]:
     """One number needs no counts, and nor does a rank that holds nothing."""
     if mask is None:
         return value, None
@@ -111,7 +116,8 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
     In Python that line means the same as it does on an array. So it is refused only where compiled code runs it: the
     caller is then not at an assignment, and holds a view of the row that is about to be overwritten.
     """
-    base, caller = x._base, sys._getframe(3)
+    base = x._base
+    caller = sys._getframe(3)
     if value._base is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
         return
     row, _ = view_chains.followed(x._chain, steps)
@@ -124,25 +130,28 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
         raise error
 
 
-def _taken_apart(tensor: Tensor, key: Any) -> tuple[subscripts.Template, list[Any], Any]:
+def _taken_apart(tensor: Tensor, key: object) -> tuple[subscripts.Template, list[Any], Any]:
     """Return a key's template, its arrays, and its mask if it has nothing else. Other masks become positions."""
-    if (template := subscripts.plain_template(key)) is not None:
+    template = subscripts.plain_template(key)
+    if template is not None:
         return template, [], None
     template, arrays = subscripts.separate(key, dispatch.as_operand)
     masks = [x for x in arrays if x.dtype == dtypes.bool_]
     # A NumPy mask gives a shape that a trace, or a rank outside the placement, can know without any counts.
     if not masks or (len(arrays) == 1 and (isinstance(masks[0], Tensor) or _all_can_count(tensor))):
         return template, arrays, masks[0] if masks else None
-    spread = [
-        [x] if x.dtype != dtypes.bool_ else np.nonzero(x) if isinstance(x, np.ndarray) else selecting.nonzero(x)
-        for x in arrays
-    ]
-    return template, [x for each in spread for x in each], None
+    return template, [each for x in arrays for each in _as_positions(x)], None
+
+
+def _as_positions(index: Any) -> Sequence[object]:
+    if index.dtype != dtypes.bool_:
+        return [index]
+    return np.nonzero(index) if isinstance(index, np.ndarray) else selecting.nonzero(index)
 
 
 def _all_can_count(x: Tensor) -> bool:
     return not dispatch.is_tracing() and x.placement.size == world.world_size()
 
 
-def _counted(x: Tensor, mask: Any, template: subscripts.Template) -> tuple[int, ...] | None:
+def _counted(x: Tensor, mask: object, template: subscripts.Template) -> tuple[int, ...] | None:
     return None if dispatch.is_tracing() else selecting.read_counts("index", subscripts.counted, (x, mask), template)
