@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.infer import dtypes
 from nkern.infer.builder import applying, attributes, op_types, sources
-from nkern.infer.builder.applying import Applied
 from nkern.infer.builder.attributes import ArrayLiteral
 from nkern.infer.builder.naming import NamedGraph, Variable
 from nkern.infer.builder.op_types import SOURCES, Called, OpType
@@ -70,7 +68,7 @@ def _read(names: NamedGraph, request: Request, name: str, line: str) -> tuple[Op
         if isinstance(x, JobOp) or (isinstance(x, str) and "/" in x and op_types.takes_tensor(kind, key)):
             given[key] = names.find(x)
     initial = given.get("initial") if kind.name == "variable" else None
-    if callable(initial) or isinstance(initial, OpConfig):
+    if callable(initial):
         plain = op_types.completed(kind, {**given, "initial": 0}, [], request.is_checked)
         given["initial"] = _initial(names, initial, plain, names.free_name(f"{name}.initial", False), line)
     # A configuration that was completed before already refers to the last of the inputs.
@@ -105,12 +103,16 @@ def _add(
         raise JobError(f"{input_names[0]} already has a {kind.name} op.", fix, "watcher_exists")
     graph.begin(name, line)
     call = graph.call
-    if kind.name in SOURCES:
-        applied = _source(names, request, name, config, operands)
-    else:
-        config = applying.in_scope(kind, config, operands) if request.is_scoped else config
-        with names.tracing():
+    position = names.add_argument(name) if kind.name in ("input", "variable") else 0
+    initial = None
+    with names.tracing():
+        if kind.name in SOURCES:
+            applied, initial = applying.source(graph, kind, config, operands, position, names.part_shapes.get(name))
+        else:
+            config = applying.in_scope(kind, config, operands) if request.is_scoped else config
             applied = applying.apply(graph, kind, config, operands)
+    if initial is not None:
+        _add_variable(names, name, config, initial)
     values = names.unnamed
     # A plan names the op, rather than the calls that its function made.
     for x in values:
@@ -122,24 +124,15 @@ def _add(
     return names.enter(JobOp(*described, outputs, values, kind)), applied.called
 
 
-def _source(names: NamedGraph, request: Request, name: str, config: OpConfig, tensors: Sequence[object]) -> Applied:
-    if config.op == "constant":
-        output = sources.filled(names.graph, config, "value", tensors)
-    else:
-        output = sources.fed(names.graph, config, names.add_argument(name), names.part_shapes.get(name))
-    applied = applying.settled(request.kind, config, tensors, [output], config["placement"])
-    if config.op == "variable":
-        initial = sources.filled(names.graph, config, "initial", tensors)
+def _add_variable(names: NamedGraph, name: str, config: OpConfig, initial: JobValue) -> None:
+    if op_types.tensor_count(config):
         _check_initial(names, initial)
-        variable = Variable(names, initial, has_initialiser=config["initial"] != 0)
-        key = name if config["shared"] is True else config["shared"]
-        names.variables[name] = _shared(names, key, variable, names.job._shared_variable(key)) if key else variable
-    return applied
+    variable = Variable(names, initial, has_initialiser=config["initial"] != 0)
+    key = name if config["shared"] is True else config["shared"]
+    names.variables[name] = _shared(names, key, variable) if key else variable
 
 
 def _check_initial(names: NamedGraph, initial: JobValue) -> None:
-    if not initial.first.inputs:
-        return
     for x in live_values(names.graph.values, initial.values):
         source = names.graph.sources[x.input_index] if isinstance(x.op, builtin.Input) else None
         if isinstance(source, Leaf):
@@ -149,10 +142,11 @@ def _check_initial(names: NamedGraph, initial: JobValue) -> None:
                 raise JobError(f"the initial value depends on the input {name!r}.", fix, "bad_initialiser")
 
 
-def _shared(names: NamedGraph, key: str, variable: Variable, found: Variable | None) -> Variable:
+def _shared(names: NamedGraph, key: str, variable: Variable) -> Variable:
     """Return the variable that is shared under a name. It starts as the first job that has an initialiser says."""
     if key in names.shared:
         raise JobError(f"the job already has the shared variable {key!r}.", "Use that op.", "op_name_exists")
+    found = names.job._shared_variable(key)
     if found is not None:
         theirs, ours = found.initial, variable.initial
         is_alike = (theirs.spec.shape, theirs.spec.dtype) == (ours.spec.shape, ours.spec.dtype)
@@ -160,25 +154,16 @@ def _shared(names: NamedGraph, key: str, variable: Variable, found: Variable | N
             cause = f"the variable {key!r} is {theirs.spec} in the job {found.graph.job.name!r}, not {ours.spec}."
             raise JobError(cause, "Only the layouts of global variables may differ.", "variable_mismatch")
         if variable.has_initialiser and not found.has_initialiser:
-            found.graph, found.initial, found.has_initialiser = names, ours, True
+            found.graph = names
+            found.initial = ours
+            found.has_initialiser = True
     names.shared[key] = found or variable
     return names.shared[key]
 
 
-def _initial(
-    names: NamedGraph, initialiser: OpConfig | Callable[..., object], variable: OpConfig, name: str, line: str
-) -> object:
-    """Return the tensor, array or number that an initialiser gives, having added any op that it needs."""
+def _initial(names: NamedGraph, initialiser: Callable[..., object], variable: OpConfig, name: str, line: str) -> object:
+    """Return the tensor, array or number that a function gives, having added the op that it traces to."""
     spec = sources.spec_of(variable)
-    if isinstance(initialiser, OpConfig):
-        kind, given = op_types.find_type(initialiser), dict(initialiser.attributes)
-        fitted = {"shape": spec.shape, "placement": spec.placement, "sbp": spec.sbp}
-        if not dtypes.is_inexact(spec.dtype) or dtypes.is_inexact(given.get("dtype") or spec.dtype):
-            fitted["dtype"] = spec.dtype
-        if "shape" not in kind._parameters:
-            fitted = {}
-        given.update({key: x for key, x in fitted.items() if key in kind._parameters})
-        return add(names, Request(kind, (), given, name, line=line))[0].output
     try:
         with names.transaction(), scope(spec.placement, spec.sbp):
             with names.tracing():

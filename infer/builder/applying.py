@@ -1,12 +1,23 @@
 """Turns one op into primitives: once for each rank if it is mirrored, and once for each item of a list."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
 from nkern.infer.builder import memory, sources
-from nkern.infer.builder.attributes import ArrayLiteral
-from nkern.infer.builder.op_types import Called, OpType, functions, tensor_count, with_attributes
+from nkern.infer.builder.attributes import ArrayLiteral, TensorAttribute
+from nkern.infer.builder.op_types import (
+    STRUCTURAL,
+    Called,
+    OpType,
+    completed,
+    find_type,
+    functions,
+    tensor_count,
+    with_attributes,
+)
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, PlacementError, ShapeError
 from nkern.infer.ir.graph import Graph, Value
@@ -100,10 +111,50 @@ def apply(graph: Graph, kind: OpType, config: OpConfig, operands: Sequence[objec
         config = with_attributes(config, placement=placement, sbp=outputs[0].first.sbp)
     if config.get("output") is not None and "output" not in kind._parameters:
         outputs = [outputs[_checked_index(config["output"], len(outputs), "an op with {} outputs has no output {}.")]]
-    return settled(kind, config, operands, outputs, placement)._replace(called=called)
+    return _settled(kind, config, operands, outputs, placement)._replace(called=called)
 
 
-def settled(
+def source(
+    graph: Graph,
+    kind: OpType,
+    config: OpConfig,
+    tensors: Sequence[object],
+    position: int,
+    shapes: Mapping[int, Shape] | None = None,
+) -> tuple[Applied, JobValue | None]:
+    """Add a constant, or an input or a variable that is the argument at `position`. Return it, and a variable's start.
+
+    `shapes` are those of a mirrored input's parts, by rank, where they are not its bound.
+    """
+    initial = None
+    if config.op == "constant":
+        output = sources.filled(graph, config, "value", config["value"])
+    else:
+        output = sources.fed(graph, config, position, shapes)
+    if config.op == "variable":
+        content = config["initial"]
+        if isinstance(content, OpConfig):
+            content = _initialised(graph, content, sources.spec_of(config))
+        elif isinstance(content, TensorAttribute):
+            content = tensors[content.index]
+        initial = sources.filled(graph, config, "initial", content)
+    return _settled(kind, config, tensors, [output], config["placement"]), initial
+
+
+def _initialised(graph: Graph, initialiser: OpConfig, spec: TensorSpec) -> JobValue:
+    """Add a source that has a variable's shape and layout, and its dtype unless the source is of integers."""
+    kind = find_type(initialiser)
+    if kind.name in STRUCTURAL:
+        raise ArgumentError(f"a {kind.name} op cannot be an initialiser.", "Pass a number, an array or a tensor.")
+    fitted: dict[str, object] = {"shape": spec.shape, "placement": spec.placement, "sbp": spec.sbp}
+    if not dtypes.is_inexact(spec.dtype) or dtypes.is_inexact(initialiser.get("dtype") or spec.dtype):
+        fitted["dtype"] = spec.dtype
+    changed = {key: x for key, x in fitted.items() if key in kind._parameters and "shape" in kind._parameters}
+    config = completed(kind, {**dict(initialiser.attributes), **changed}, [])
+    return apply(graph, kind, config, padded(kind, config, [])).outputs[0]
+
+
+def _settled(
     kind: OpType, config: OpConfig, operands: Sequence[object], outputs: Sequence[JobValue], placement: Placement
 ) -> Applied:
     """Return an op that belongs to a placement, with its outputs moved to their own memory."""

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from nkern.infer.builder import applying, sources
+from nkern.infer.arguments import Shape
+from nkern.infer.builder import applying
 from nkern.infer.builder.op_types import (
     SOURCES,
+    STRUCTURAL,
     Function,
     OpType,
     completed,
@@ -18,7 +20,15 @@ from nkern.infer.builder.op_types import (
     tensor_count,
 )
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError, located
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    Error,
+    TracingError,
+    UnsupportedError,
+    located,
+)
 from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.inference import infer
@@ -35,6 +45,9 @@ from nkern.infer.primitives.parts import part_spec
 
 # The most combinations of inputs' SBPs that `layout_rules` tries.
 _TRIED = 4096
+# The most axes of an input on which `complete_config` tries an op, and the dtypes of the first input and the others.
+_TRIAL_AXES = 16
+_TRIAL_DTYPES = (("float32", "float32"), ("float32", "int64"), ("int64", "float32"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +72,45 @@ def complete_config(op: str | OpConfig | Function, /, **attributes: Any) -> OpCo
     """
     kind = find_type(op)
     config = _completed(kind, {**dict(op.attributes), **attributes} if isinstance(op, OpConfig) else attributes)
-    is_source = all(slot.endswith("?") for slot in kind._slots(config)) and not tensor_count(config)
-    return _applied(kind, config, [])[1].config if is_source else config
+    if not kind._slots(config) and not tensor_count(config):
+        return _applied(kind, config, [])[1].config
+    _check_by_trial(kind, config)
+    return config
+
+
+def _check_by_trial(kind: OpType, config: OpConfig) -> None:
+    """Raise the error that an op's own checks find in its attributes, whatever its inputs are.
+
+    The op is tried on inputs of several shapes. An error is the attributes' if every shape gives it, or if it is about
+    an argument's value and several shapes give it. Any other may be the fault of the trial, and waits for real inputs.
+    """
+    if kind.inputs == ("*",) or kind.name in STRUCTURAL or tensor_count(config):
+        return
+    own = {name: x for name, x in config.attributes if name in kind._parameters}
+    if own.get("placement") or own.get("sbp") or all(x == kind.defaults.get(name, ...) for name, x in own.items()):
+        return
+    config = OpConfig.of(kind.name, **own)
+    count = sum(not slot.endswith("?") for slot in kind._slots(config))
+    # An attribute may name, count or list more axes than most inputs have.
+    lengths = [len(x) if isinstance(x, tuple) else abs(x) + 1 for x in own.values() if isinstance(x, tuple | int)]
+    shapes = [
+        (extent,) * ndim for ndim in sorted({1, 2, 3, 4, *lengths}) if 0 < ndim <= _TRIAL_AXES for extent in (3, 4)
+    ]
+    errors: dict[str, dict[Shape, Error]] = {}
+    for shape, (first, rest) in itertools.product(shapes, _TRIAL_DTYPES):
+        specs = [TensorSpec.create(shape, rest if at else first, Placement("cpu", [0]), B) for at in range(count)]
+        try:
+            _applied(kind, config, specs)
+        except (DTypeError, TracingError):
+            continue
+        except Error as error:
+            errors.setdefault(error.cause, {})[shape] = error
+        else:
+            return
+    for by_shape in errors.values():
+        found = next(iter(by_shape.values()))
+        if len(by_shape) == len(shapes) or (len(by_shape) > 1 and type(found) is ArgumentError):
+            raise found
 
 
 def _completed(kind: OpType, attributes: dict[str, Any]) -> OpConfig:
@@ -122,16 +172,10 @@ def _applied(
     given = [None if spec is None else _input(graph, spec) for spec in upstream]
     operands = applying.padded(kind, config, given)
     inputs = [x for x in given if x is not None]
-    if kind.name not in SOURCES:
-        with functions().tracing(graph, lambda _: 0):
-            return inputs, applying.apply(graph, kind, config, operands)
-    if kind.name == "constant":
-        output = sources.filled(graph, config, "value", operands)
-    else:
-        output = sources.fed(graph, config, 0)
-    if kind.name == "variable":
-        sources.filled(graph, config, "initial", operands)
-    return inputs, applying.settled(kind, config, operands, [output], config["placement"])
+    with functions().tracing(graph, lambda _: 0):
+        if kind.name in SOURCES:
+            return inputs, applying.source(graph, kind, config, operands, 0)[0]
+        return inputs, applying.apply(graph, kind, config, operands)
 
 
 def _input(graph: Graph, spec: TensorSpec) -> JobValue:

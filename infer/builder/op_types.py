@@ -354,6 +354,8 @@ def _frozen(kind: OpType, name: str, parameter: inspect.Parameter, x: object, te
         return KeyLiteral(attributes.frozen(x, tensors))
     if name not in kind._data:
         return attributes.frozen(x, tensors)
+    if callable(x):
+        raise ArgumentTypeError(f"{name} is a function, which no configuration can hold.", "Pass it to add_op.")
     if x is None or isinstance(x, str | np.dtype):
         raise ArgumentTypeError(f"{name} is {x!r:.60}.", "It must be a number, an array or a tensor.")
     return attributes.frozen_data(x, tensors)

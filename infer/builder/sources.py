@@ -1,12 +1,12 @@
 """The ops that read no tensor: inputs, variables and constants."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, broadcast_shapes
-from nkern.infer.builder.attributes import ArrayLiteral, TensorAttribute
+from nkern.infer.builder.attributes import ArrayLiteral
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, PlacementError, ShapeError
 from nkern.infer.functions.shapes import broadcast_to
@@ -50,22 +50,20 @@ def fed(graph: Graph, config: OpConfig, position: int, shapes: Mapping[int, Shap
     return _made(config, lambda spec: graph.input(spec, Leaf(position)), shapes)
 
 
-def filled(graph: Graph, config: OpConfig, name: str, tensors: Sequence[object]) -> JobValue:
-    """Add a source's values, from the attribute `name`: a number, an array, or one of `tensors`."""
-    content = config[name]
+def filled(graph: Graph, config: OpConfig, name: str, content: object) -> JobValue:
+    """Add a source's values, from what its attribute `name` holds: a number, an array or a tensor."""
     if isinstance(content, int | float | complex):
         return _made(config, lambda spec: graph.full(spec, content))
     if isinstance(content, ArrayLiteral):
         return _made(config, lambda spec: _fitted(name, literal(graph, content, spec.placement), spec))
-    tensor = tensors[content.index] if isinstance(content, TensorAttribute) else None
-    if not isinstance(tensor, JobValue) or tensor.is_list or config.op == "constant":
+    if not isinstance(content, JobValue) or content.is_list:
         wanted = "a number or an array" if config.op == "constant" else "a number, an array, a tensor or a function"
         raise ArgumentTypeError(f"{name} is {content!r:.60}.", f"It must be {wanted}.")
-    if tensor.mirrored_on is None:
-        return _made(config, lambda spec: _fitted(name, tensor.first, spec))
-    if not config["mirrored"] or tensor.mirrored_on.ranks != config["placement"].ranks:
+    if content.mirrored_on is None:
+        return _made(config, lambda spec: _fitted(name, content.first, spec))
+    if not config["mirrored"] or content.mirrored_on.ranks != config["placement"].ranks:
         raise JobError(f"{name} is mirrored otherwise than the variable.", kind="mirrored_and_global")
-    parts = iter(tensor.values)
+    parts = iter(content.values)
     return _made(config, lambda spec: _fitted(name, next(parts), spec))
 
 

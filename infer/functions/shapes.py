@@ -31,7 +31,9 @@ def reshape(x: Value, /, shape: ShapeLike, *, copy: bool | None = None) -> Value
     shape = as_ints(shape, "each extent of a shape")
     if -1 in shape:
         known = -math.prod(shape)
-        if shape.count(-1) > 1 or known <= 0 or x.size % known:
+        if shape.count(-1) > 1:
+            raise ShapeError(f"cannot reshape into {shape}.", "Only one extent may be -1.")
+        if known <= 0 or x.size % known:
             raise ShapeError(f"cannot reshape {x.shape} into {shape}.", f"The new shape must hold {x.size} elements.")
         shape = tuple(x.size // known if extent == -1 else extent for extent in shape)
     if shape == x.shape:

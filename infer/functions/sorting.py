@@ -97,7 +97,9 @@ def top_k(
     k = as_int(k, "k")
     if mode not in ("largest", "smallest"):
         raise ArgumentError(f"mode is {mode!r}.", 'Pass "largest" or "smallest".')
-    if not 0 <= k <= x.shape[axis]:
+    if k < 0:
+        raise ShapeError(f"k is {k}, which is negative.")
+    if k > x.shape[axis]:
         raise ShapeError(f"k is {k}, but the axis has {x.shape[axis]} elements.")
     dtypes.check_ordered(x.dtype)
     wide = widen(x)

@@ -20,6 +20,7 @@ import nkern as nk
 from nkern.api import custom
 from nkern.api.namespaces import NAMESPACES, public_functions
 from nkern.api.public import TensorLike
+from nkern.api.scipy_special import special_function
 from nkern.infer.arguments import Axes, as_axis, as_ints
 from nkern.infer.builder.attributes import Subscript
 from nkern.infer.builder.op_types import STRUCTURAL, Called, Function, OpType, make_type
@@ -245,8 +246,10 @@ def _special(name: str) -> OpType | None:
         tensors = [x for x in operands if not isinstance(x, int | float | complex)]
         # As in NumPy, a Python number takes the type of the arrays.
         arrays = [x if any(x is y for y in tensors) else np.array(x, nk.result_type(*tensors, x)) for x in operands]
+        if dtype is not None:
+            arrays = [nk.astype(x, dtype) for x in arrays]
         result: Tensor = applied(*nk.broadcast_arrays(*arrays))
-        return result if dtype is None else result.astype(dtype)
+        return result
 
     names = ["x"] if ufunc.nin == 1 else list("abcdefgh"[: ufunc.nin])
     parameters = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in names]
@@ -277,7 +280,7 @@ def type_of(function: Function) -> OpType | None:
     if isinstance(function, custom.Op):
         return _users_type(function)
     name = getattr(function, "__name__", "")
-    if getattr(function, "__module__", "") == "nkern.special":
+    if getattr(function, "__module__", "") == special_function.__module__:
         return _special(name)
     if name in _written and function is getattr(nk, name, None):
         return _built_in(name)

@@ -15,7 +15,7 @@ LINE = nk.Placement("cpu", range(3))
 
 
 @pytest.fixture
-def job():
+def job(no_jobs_left):
     """An open job with a split batch and a broadcast weight."""
     with nk.scope(LINE):
         job = infer.Job("test")
@@ -23,8 +23,6 @@ def job():
         job.add_op("variable", name="w", shape=(4, 5), initial=0.5)
         job.add_op("matmul", ["x/out", "w/out"], name="y")
         yield job
-    for each in infer.jobs().values():
-        each.discard()
 
 
 def test_an_op_is_completed_and_inferred_at_once(job):

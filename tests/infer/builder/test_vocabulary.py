@@ -69,10 +69,8 @@ def public_functions():
 
 
 @pytest.fixture
-def job():
-    yield infer.Job("vocabulary")
-    for each in infer.jobs().values():
-        each.discard()
+def job(no_jobs_left):
+    return infer.Job("vocabulary")
 
 
 def test_every_public_function_is_an_op_type_or_says_why_not(job):
@@ -113,6 +111,7 @@ def assert_same(found, expected):
 
 def assert_inferred_alone(job):
     for op in job.ops.values():
+        assert infer.complete_config(op.config) is op.config
         if all(isinstance(x, str | None) for x in op.inputs):
             signature = infer.infer_op(op.config, [x and job.tensor(x).spec for x in op.inputs])
             outputs = [item for x in op.outputs for item in (x.items if x.is_list else [x])]

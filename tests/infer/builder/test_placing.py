@@ -1,0 +1,138 @@
+"""Where a job's ops run: the scope's placement, mirrored parts of any shape, and memory types."""
+
+import numpy as np
+import pytest
+from layouts import assert_matches
+
+import nkern as nk
+from nkern import B, S, infer
+
+pytestmark = pytest.mark.usefixtures("no_jobs_left")
+
+X, W = np.sin(np.arange(28.0)).reshape(7, 4), np.cos(np.arange(8.0)).reshape(4, 2)
+GPUS = nk.Placement("cuda", range(2))
+
+
+@pytest.mark.ranks
+def test_a_scope_places_every_op():
+    first, last = nk.Placement("cpu", [0]), nk.Placement("cpu", range(nk.world_size() // 2, nk.world_size()))
+    job = infer.Job("stages")
+    x = job.add_op("input", name="x", shape=X.shape, dtype=float, sbp=S(0)).output
+    with nk.scope(first):
+        w = job.add_op("variable", name="w", shape=W.shape, dtype=float, initial=W).output
+        hidden = nk.tanh(x) @ w
+    with nk.scope(last), nk.scope(prefix="last."):
+        ops = [job.add_op("square", hidden), job.add_op("zeros_like", hidden), job.add_op("to", x, sbp=B)]
+        loss = (ops[0].output + ops[1].output).sum()
+        assert job.add_op("exp", x, placement=first).placement is first
+    assert hidden.placement is first and {op.placement for op in ops} == {loss.placement} == {last}
+    with nk.scope(prefix="anywhere."):
+        assert (-loss).placement is last
+    job.train(loss, nk.optim.SGD(0.5))
+    with nk.scope(first):
+        loaded = infer.Job.from_json(job.to_json(), "loaded")
+    assert loaded.to_json().replace("loaded", "stages") == job.to_json()
+    found = loaded.launch({"x": X}, [loss.name, "w.gradient/out"]).result()
+    y = np.tanh(X) @ W
+    assert_matches(found[loss.name].to(nk.Placement("cpu")), (y**2).sum())
+    assert_matches(found["w.gradient/out"].to(nk.Placement("cpu")), 2 * np.tanh(X).T @ y)
+
+
+def test_a_scope_moves_parts_to_as_many_ranks_and_never_a_marked_tensor():
+    job, here, there = infer.Job("parts"), nk.Placement("cpu", [0, 1]), nk.Placement("cpu", [2, 3])
+    own = job.add_op("input", shape=3, placement=here, mirrored=True).output
+    marked = nk.disable_boxing(job.add_op("input", shape=3, placement=here).output)
+    with nk.scope(there):
+        assert [x.placement.ranks for x in nk.exp(own).parts] == [(2,), (3,)]
+        assert nk.exp(marked).placement is here
+    with nk.scope(nk.Placement("cpu", range(3))):
+        assert nk.exp(own).placement is here
+    with pytest.raises(nk.BoxingError):
+        job.add_op("exp", marked, placement=there)
+
+
+@pytest.mark.ranks
+def test_a_mirrored_input_takes_any_shape_within_its_bound():
+    size, seen = nk.world_size(), []
+    job = infer.Job("ragged")
+    x = job.add_op("input", name="x", shape=(7, 4), dtype=float, mirrored=True).output
+    target = job.add_op("input", name="target", shape=(7, 2), dtype=float, mirrored=True).output
+    w = job.add_op("variable", name="w", shape=W.shape, dtype=float, initial=W).output
+    y = job.add_op("matmul", [x, job.add_op("to_mirrored", w)], name="y").output
+    loss = job.add_op("mean", job.add_op("to_global", (y - target) ** 2, sbp=S(0)), name="loss")
+    job.train(loss, nk.optim.SGD(0.5, 0.5))
+    job.watch(y, lambda g: seen.append(g.shape), gradient=True)
+    weights, velocity = W, 0
+    for rows in ([7] * size, [(3 + 2 * rank) % 7 for rank in range(size)], [1, *[0] * (size - 1)], [7] * size):
+        own, joined = X[: rows[nk.rank()]], np.concatenate([X[:count] for count in rows])
+        found = job.launch({"x": own, "target": own[:, :2]}, [loss, y]).result()
+        error = joined @ weights - joined[:, :2]
+        assert_matches(found["loss/out"], (error**2).mean())
+        assert_matches(found["y/out"], own @ weights)
+        assert seen.pop() == (len(own), 2)
+        velocity = velocity / 2 + 2 * joined.T @ error / error.size
+        weights = weights - velocity / 2
+    assert_matches(job.launch({"x": X[:2]}, y, train=False).result()["y/out"], X[:2] @ weights)
+    assert job.variables()["train.step"] == 4 and y.shape == (7, 2)
+    for too_large in (np.ones((8, 4)), np.ones(4)):
+        with pytest.raises(nk.ShapeError, match="bound"):
+            job.launch({"x": too_large, "target": X[:, :2]})
+    # Every rank learns that the last one's parts do not fit each other.
+    last_rows = 2 if nk.rank() == size - 1 else 3
+    with pytest.raises(nk.ShapeError, match="broadcast"):
+        job.launch({"x": X[:3], "target": X[:last_rows, :2]}).result()
+
+
+@pytest.mark.ranks
+def test_parts_that_are_never_joined_need_no_word_between_the_ranks(monkeypatch):
+    with infer.Job("apart") as job:
+        x = job.add_op("input", name="x", shape=(9, 9), dtype=float, mirrored=True).output
+        job.add_op("mean", x[1:], name="y", axis=0)
+    monkeypatch.delattr(nk.comm.Group, "all_gather")
+    own = X[: 2 + nk.rank(), : 1 + nk.rank() % 4]
+    assert_matches(job.launch({"x": own}).result()["y/out"], own[1:].mean(0))
+
+
+def copies(job, fetch):
+    return [step.kind for step in job.plan(fetch, rank=0, train=False).copies]
+
+
+def test_some_inputs_and_outputs_may_be_pinned_to_the_host():
+    job = infer.Job("pinned")
+    with nk.scope(GPUS):
+        x, y = (job.add_op("input", shape=(4, 4), sbp=S(0)).output for _ in range(2))
+        kept = job.add_op("input", shape=(4, 4), sbp=S(0), host_outputs=[0]).output
+        some = job.add_op("add", [x, kept], host_inputs=[1])
+        staged = job.add_op("add", [x, y], host_inputs=[1])
+        every = job.add_op("add", [kept, kept], host_inputs=[0, 1], host_outputs=[0])
+        best = job.add_op("top_k", x, k=1, host_outputs=[1])
+        joined = job.add_op("concat", job.add_op("make_list", [x, y]), host_inputs=[0])
+    assert some.memory_types == staged.memory_types == (("device", "host"), ("device",))
+    assert joined.memory_types.inputs == ("host", "device")
+    assert [op.placement.device for op in (some, staged, every)] == ["cuda", "cuda", "cpu"]
+    assert [(z.placement, z.memory_type) for z in best.outputs] == [(GPUS, "device"), (GPUS, "host")]
+    assert [copies(job, op) for op in (some, staged, every)] == [["to_device"], ["to_host", "to_device"], []]
+
+
+@nk.op("n, k -> n", whole="k", host="table")
+def looked_up(x, table):
+    return x * table[0]
+
+
+def test_every_op_has_memory_types():
+    def f(x, table):
+        return nk.exp(looked_up(x, table) * np.ones(4)).to("cpu")
+
+    specs = [infer.TensorSpec.create(4, "float32", GPUS)] * 2
+    traced = nk.jit(f).job(*specs)
+    assert traced.op("looked_up_0").memory_types == (("device", "host"), ("device",))
+    assert traced.op("exp_0").memory_types == (("device",), ("device",))
+    assert traced.op("multiply_0").memory_types == (("host", "device"), ("device",))
+    assert traced.op("to_0").memory_types == (("device",), ("host",))
+    with nk.scope(GPUS), infer.Job("built") as job:
+        w = job.add_op("variable", shape=4, sbp=S(0)).output
+        assert job.add_op(looked_up, [w, w]).memory_types == traced.op("looked_up_0").memory_types
+        job.train(job.add_op("sum", w), nk.optim.AdamW())
+    for op in (*traced.ops.values(), *job.ops.values()):
+        names = [x for x in op.inputs if isinstance(x, str)]
+        assert list(map(len, op.memory_types)) == [len(names), len(op.outputs)]
