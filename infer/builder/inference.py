@@ -93,9 +93,8 @@ def _check_by_trial(kind: OpType, config: OpConfig) -> None:
     count = sum(not slot.endswith("?") for slot in kind._slots(config))
     # An attribute may name, count or list more axes than most inputs have.
     lengths = [len(x) if isinstance(x, tuple) else abs(x) + 1 for x in own.values() if isinstance(x, tuple | int)]
-    shapes = [
-        (extent,) * ndim for ndim in sorted({1, 2, 3, 4, *lengths}) if 0 < ndim <= _TRIAL_AXES for extent in (3, 4)
-    ]
+    ndims = [ndim for ndim in sorted({1, 2, 3, 4, *lengths}) if 0 < ndim <= _TRIAL_AXES]
+    shapes = [(extent,) * ndim for ndim in ndims for extent in (3, 4)]
     errors: dict[str, dict[Shape, Error]] = {}
     for shape, (first, rest) in itertools.product(shapes, _TRIAL_DTYPES):
         specs = [TensorSpec.create(shape, rest if at else first, Placement("cpu", [0]), B) for at in range(count)]

@@ -47,8 +47,8 @@ def test_sources_and_mirrored_tensors():
         ]
         variable = complete_config("variable", shape=(7, 4), initial=complete_config("normal", key=KEY))
         own = infer_op(complete_config("input", shape=(2, 4), mirrored=True)).output
-    assert [infer_op(config) for config in configs] == [infer.OpSignature((), spec((7, 4), S(0)))] * 3
-    assert (infer_op(variable).output.shape, infer_op(variable).output.sbp) == ((7, 4), (S(0),))
+    for signature in map(infer_op, [*configs, variable]):
+        assert (signature.inputs, repr(signature.output)) == ((), repr(spec((7, 4), S(0))))
     assert own is spec((2, 4), mirrored=True) is infer_op(complete_config("relu"), [own]).output
     assert infer_op(complete_config("to_global", sbp=S(0)), [own]).output is spec((6, 4), S(0))
     assert infer_op(complete_config("to_mirrored"), [spec((7, 4), S(0))]).output is spec((3, 4), mirrored=True)
