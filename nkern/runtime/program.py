@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nkern.arrays import foreign, memory
-from nkern.arrays.devices import AnyArray, DeviceArray, public
+from nkern.arrays.devices import AnyArray, DeviceArray, gpu, public
 from nkern.infer.dtypes import DType, uint8
 from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
 from nkern.infer.ir.graph import Leaf
@@ -86,7 +86,7 @@ class Program:
         # What a run would otherwise work out each time.
         self._has_effects = bool(self.copies or self.owned or effects.reduced)
         self._gives_wholes = all(view is None or view.is_whole for view in plan.outputs)
-        self._gives_cupy = is_local and "cuda" in plan.arenas
+        self._gives_cupy = is_local and gpu().name in plan.arenas
         self._runs_python = any(isinstance(step, RoutineStep) and step.call.function for step in plan.kernels)
         self._needs_only_kernels = is_local and self.is_plain and not self._gives_cupy
 

@@ -1,9 +1,11 @@
 """A kernel made ready for the runner, and the arithmetic of cutting one into tiles."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from nkern.backends.buffer_map import Location
 from nkern.backends.cpu import tiles
 from nkern.backends.cpu.loader import Description
 from nkern.backends.cpu.runner import HEADER
@@ -43,12 +45,17 @@ class Launch:
         """The number of calls in all."""
         return batch_of(self.views) * math.prod(map(pieces_of, self.block, self.tile))
 
-    def record(self, codes: Sequence[int], place: Callable[[View], tuple[int, int, int]]) -> list[int]:
-        """Return the runner's record, given each description's address and each view's `PLACE`."""
+    def record(self, codes: Sequence[int], locate: Callable[[View], Location]) -> list[int]:
+        """Return the runner's record, given each description's address and what locates a view."""
         batch = self.views[-1].shape[:-2]
-        table = [number for view in self.views for number in (*place(view), *view.strides[:-2])]
+        body = list(batch)
+        for view in self.views:
+            body += *locate(view), *view.strides[:-2]
         strides = [stride for view in self.views for stride in view.strides[-2:]]
-        body = [*batch, *table, *([codes[1], *self.extra, *strides] if self.callee else [*strides, *self.extra])]
+        if self.callee:
+            body += codes[1], *self.extra, *strides
+        else:
+            body += *strides, *self.extra
         header = [codes[0], len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
         return [len(HEADER) + len(body), *header, *body]
 
@@ -75,14 +82,19 @@ def batch_of(views: Sequence[View]) -> int:
 
 def claims_of(work: int, threads: int) -> int:
     """Return how many shares some work is worth."""
-    claims = min(work // LEAST_WORK, threads * BLOCKS if threads > 1 else 1)
-    return claims - claims % threads if claims > threads else max(claims, 1)
+    most = threads * BLOCKS if threads > 1 else 1
+    claims = min(work // LEAST_WORK, most)
+    if claims > threads:
+        # Each thread gets as many as the others.
+        return claims - claims % threads
+    return max(claims, 1)
 
 
 def ordered(view: View, axes: Sequence[int]) -> View:
     """Permute a view, and give it at least two axes."""
     padding = max(2 - len(axes), 0)
-    shape, strides = (tuple(values[axis] for axis in axes) for values in (view.shape, view.strides))
+    shape = tuple(view.shape[axis] for axis in axes)
+    strides = tuple(view.strides[axis] for axis in axes)
     return replace(view, shape=(1,) * padding + shape, strides=(0,) * padding + strides)
 
 
@@ -94,15 +106,15 @@ def swapped(view: View) -> View:
 
 def operand_of(view: View) -> tiles.Operand:
     """Return what the code may assume of a matrix."""
-    unit = [stride == view.dtype.itemsize for stride in view.strides[-2:]]
-    if unit[1] and (view.shape[-1] > 1 or not unit[0]):
+    is_dense_down, is_dense_across = (stride == view.dtype.itemsize for stride in view.strides[-2:])
+    if is_dense_across and (view.shape[-1] > 1 or not is_dense_down):
         return tiles.Operand(view.dtype, tiles.BY_ROWS)
-    return tiles.Operand(view.dtype, tiles.BY_COLUMNS if unit[0] else tiles.STRIDED)
+    return tiles.Operand(view.dtype, tiles.BY_COLUMNS if is_dense_down else tiles.STRIDED)
 
 
 def laid_out(*sizes: int) -> list[int]:
     """Lay blocks end to end in scratch memory. Return where each after the first begins, and the total."""
-    return [sum(map(aligned, sizes[: count + 1])) for count in range(len(sizes))]
+    return list(itertools.accumulate(map(aligned, sizes)))
 
 
 def pitch_of(elements: int, size: int) -> int:
@@ -112,4 +124,5 @@ def pitch_of(elements: int, size: int) -> int:
 
 def grained(launch: Launch, claims: int) -> Launch:
     """Let a thread claim several tiles at once where they are many and small."""
-    return replace(launch, grain=launch.tiles if claims == 1 else max(launch.tiles // (claims * BLOCKS), 1))
+    grain = launch.tiles if claims == 1 else max(launch.tiles // (claims * BLOCKS), 1)
+    return replace(launch, grain=grain)

@@ -26,14 +26,18 @@ from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
 from nkern.infer.passes.fusion import LARGE
 
-# A reduction with fewer rows than the first is cut, if it is long enough, into parts of about the second's elements.
-_FEW_ROWS, _PART = 16, 2**15
+# A reduction with fewer rows than this is cut into parts, if it is long enough.
+_FEW_ROWS = 16
+# About the elements in such a part.
+_PART = 2**15
 # A result of this many bytes would have left the caches before anything read it.
 _STREAMED_FROM = 2**25
 # Prefetching gains up to a half once a thread's share of the operands is larger than this. In L2 it loses a tenth.
 _FETCHED_FROM = 3 * 2**19
-# A block of columns with more rows than the first leaves L2. One narrower than the second needs no prefetching.
-_TALL, _WIDE = 256, 128
+# A block of columns with more rows than this leaves L2.
+_TALL = 256
+# One that is narrower than this needs no prefetching.
+_WIDE = 128
 
 
 def of_rows(kernel: RowStep, target: Target, threads: int) -> list[Launch]:
@@ -51,9 +55,14 @@ def _shareable(kernel: RowStep) -> list[RowStep]:
     step = rounded(_PART // breadth, 64)
     if math.prod(outer) >= _FEW_ROWS * breadth or length < 4 * step:
         return [kernel]
-    axes = [*sorted(range(len(outer)), key=lambda axis: axis == densest), len(outer)]
+    axes = [*_with_last(len(outer), densest), len(outer)]
     views = [ordered(view, axes) for view in kernel.views] if outer else kernel.views
     return cut(kernel, views, step, breadth > 1)
+
+
+def _with_last(count: int, last: int) -> list[int]:
+    """Return so many axes in order, but for one that is moved to the end."""
+    return sorted(range(count), key=lambda axis: axis == last)
 
 
 def _streamed(kernel: RowStep) -> tuple[int, ...]:
@@ -76,28 +85,44 @@ def _short_rows(code: RowKernel, views: Sequence[View], target: Target) -> short
 
 
 def _row_launch(kernel: RowStep, target: Target, threads: int) -> Launch:
-    axes, reduces = list(range(len(kernel.views[-1].shape))), kernel.reduces
-    densest = densest_axis(kernel.views, kernel.program) if axes else 0
-    by_columns = reduces and densest != axes[-1]
-    views = [ordered(view, sorted(axes, key=lambda axis: by_columns and axis == densest)) for view in kernel.views]
-    (height, width), claims = views[-1].shape[-2:], claims_of(views[-1].size, threads)
-    is_far = sum(buffer.nbytes for buffer in {view.buffer for view in views}) > _FETCHED_FROM * threads
-    operands = Operands(accesses(kernel, views), is_far and (width >= _WIDE or not by_columns), _streamed(kernel))
-    pieces, code = pieces_of(claims, batch_of(views)), RowKernel(kernel.program, operands)
-    if reduces and not by_columns and (short := _short_rows(code, views, target)):
+    ndim = len(kernel.views[-1].shape)
+    densest = densest_axis(kernel.views, kernel.program) if ndim else 0
+    by_columns = kernel.reduces and densest != ndim - 1
+    axes = _with_last(ndim, densest) if by_columns else range(ndim)
+    views = [ordered(view, axes) for view in kernel.views]
+    height, width = views[-1].shape[-2:]
+    claims = claims_of(views[-1].size, threads)
+    # Each batch item is cut into so many tiles.
+    pieces = pieces_of(claims, batch_of(views))
+
+    nbytes = sum(buffer.nbytes for buffer in {view.buffer for view in views})
+    is_far = nbytes > _FETCHED_FROM * threads and (width >= _WIDE or not by_columns)
+    operands = Operands(accesses(kernel, views), is_far, _streamed(kernel))
+    if by_columns:
+        launch = _column_launch(kernel, operands, views, min(pieces, threads))
+        return replace(launch, grain=pieces_of(launch.tiles, claims))
+
+    code = RowKernel(kernel.program, operands)
+    short = _short_rows(code, views, target) if kernel.reduces else None
+    if short:
         tile = (step_of(height, pieces, short_rows.GROUP), width)
         return grained(Launch(short, views, (height, width), tile, scratch=short.scratch), claims)
-    if by_columns:
-        fixed = tuple(index for index, view in enumerate(views) if not view.strides[-2])
-        down = columns.ColumnKernel(kernel.program, operands, fixed)
-        # A narrower block stays in L2 from one pass to the next, unless it is tall.
-        widest = columns.COLUMNS if height > _TALL else columns.COLUMNS // 4
-        tile = (height, min(step_of(width, min(pieces, threads), 64), widest))
-        launch = Launch(down, views, (height, width), tile, scratch=down.scratch)
+    if kernel.reduces:
+        tile = (step_of(height, pieces, 1), width)
+    elif densest == ndim - 2:
+        # A transposed operand: narrow tiles use the whole of each cache line while it is there.
+        tile = (min(height, 256), min(width, 64))
     else:
-        tile = (step_of(height, pieces, 1), width if reduces else step_of(width, pieces_of(pieces, height), 64))
-        if not reduces and densest == len(axes) - 2:
-            # A transposed operand: narrow tiles use the whole of each cache line while it is there.
-            tile = (min(height, 256), min(width, 64))
-        launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
+        tile = (step_of(height, pieces, 1), step_of(width, pieces_of(pieces, height), 64))
+    launch = Launch(code, views, (height, width), tile, scratch=code.scratch(width))
     return replace(launch, grain=pieces_of(launch.tiles, claims))
+
+
+def _column_launch(kernel: RowStep, operands: Operands, views: Sequence[View], pieces: int) -> Launch:
+    height, width = views[-1].shape[-2:]
+    fixed = tuple(index for index, view in enumerate(views) if not view.strides[-2])
+    code = columns.ColumnKernel(kernel.program, operands, fixed)
+    # A narrower block stays in L2 from one pass to the next, unless it is tall.
+    widest = columns.COLUMNS if height > _TALL else columns.COLUMNS // 4
+    tile = (height, min(step_of(width, pieces, 64), widest))
+    return Launch(code, views, (height, width), tile, scratch=code.scratch)
