@@ -14,6 +14,6 @@ def extended(shortcut: Shortcut, call: HotCall, capacity: int) -> Shortcut | Non
 
 def numba_type(kernel: Any) -> object:
     """Return the type by which Numba's compiled code calls a kernel."""
-    from nkern.native import sites
+    from nkern.native.numba_lowering import KernelType
 
-    return sites.numba_type(kernel)
+    return KernelType(kernel)

@@ -1,4 +1,4 @@
-"""Gives a small program that is called often an entry, so that `codegen.cpu.shortcut` makes its calls from then on."""
+"""Makes a native call of a small program that is called often, so that `code.shortcut` makes it from then on."""
 
 import ctypes
 import functools
@@ -12,8 +12,6 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.buffer_map import allocator
-from nkern.backends.cpu import shortcut, stamping
-from nkern.backends.cpu.entries import FRAME
 from nkern.backends.cpu.objects import WRITABLE, as_built_in, new_array_address
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes
@@ -21,11 +19,14 @@ from nkern.infer.ir.steps import RowStep
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.passes.plan import Plan
-from nkern.native.entries import Call, Table
+from nkern.native.code import shortcut, stamping
+from nkern.native.code.calls import FRAME
+from nkern.native.table import NativeCall, Table
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
 from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, native_history
+from nkern.runtime.keys import call_key
 from nkern.runtime.native_hook import IN_PLACE, MISSED, HotCall, Shortcut
 from nkern.runtime.program import Program
 from nkern.runtime.tensor_data import Tensor, key_with
@@ -34,7 +35,7 @@ from nkern.runtime.tracing import active
 # Native code reads a tensor's fields together, and only the GIL keeps another thread from changing them meanwhile.
 READS_TENSORS = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
-_FOR_STAMPS = (sys._getframe, "__name__", "nkern.", array_word)
+_FOR_STAMPS = {"get_frame": sys._getframe, "name_key": "__name__", "own_prefix": "nkern.", "array_word": array_word}
 # At least so many of our frames lie between the user's and a call that changes a tensor.
 _IN_PLACE_DEPTH = 4
 native_history += (
@@ -52,80 +53,127 @@ _MOST_TEMPORARIES = 2**21
 
 def extended(before: Shortcut, hot: HotCall, capacity: int) -> Shortcut | None:
     """Return a shortcut that also makes a call, or None if it cannot or already does."""
-    function, operands, static, out, program, leaves, is_tuple = hot
-    plan, places, is_in_place = program.plan, _places(operands, leaves), out is IN_PLACE
-    given, count = [*operands, None if is_in_place else out], len(plan.outputs) - len(program.effects.assigned)
-    is_small = max(len(operands), len(static), count) <= shortcut.MOST_OPERANDS and plan.arena <= _MOST_TEMPORARIES
-    is_plain = _works_in_place(program, operands[0]) if is_in_place else _only_gives_outputs(program)
-    is_plain &= not program.inputs.captured and (program.recipes is None or _can_stamp(program.recipes))
-    # The options of an update are ours: a template, or an operator's function.
-    is_fixed = is_in_place or all(map(_is_unchanging, static))
-    if places is None or not (is_small and is_plain and all(map(_is_told, given)) and is_fixed):
+    program = hot.program
+    places = _places(hot.operands, hot.leaves)
+    if places is None or not (_is_small(hot) and _is_plain(hot) and _is_told_by_key(hot)):
         return None
-    evaluate = None
-    if not (program.executable.is_compiled or _is_exact(plan)):
-        takes_shards = program.is_plain and [*map(type, operands)] == [Tensor] * len(leaves)
-        if not (takes_shards and program.executable.is_small and count == 1 and not program.is_local):
-            return None
-        evaluate = _evaluator(program.executable)
-    key = [id(entered.get()), id(function), len(operands)]
-    for x in operands:
-        key += _words(x) + [[*map(id, operands)].index(id(x))] * (type(x) in _HOLDERS)
-    key += *_words(out), *map(id, static)
+    keeps_bits = program.executable.is_compiled or _is_exact(program.plan)
+    if not (keeps_bits or _can_stay_on_numpy(hot)):
+        return None
     table: Table | None = getattr(before, "table", None)
     if table is None or len(table.addresses) >= capacity:
         table = Table()
-    if tuple(key) in table.addresses:
+    key = call_key(hot.callee, hot.options, [*hot.operands, hot.out])
+    words = encoded(key, hot.operands, hot.out)
+    if tuple(words) in table.addresses:
         return None
-    results = [_result(table, program, at, places, out is None, is_tuple) for at in range(count + is_in_place)]
-    first = shortcut.RESULTS_AT - (out is not None)
-    call = Call(
+    # No other object may come to have an address that is among the words.
+    table.keep(key, *(x for x in hot.operands if type(x) not in _HOLDERS))
+    is_in_place = hot.out is IN_PLACE
+    has_out = hot.out is not None
+    count = 1 if is_in_place else program.results.count
+    # The place of `out` is just before those of the results.
+    first = shortcut.RESULTS_AT - 1 if has_out else shortcut.RESULTS_AT
+    call = NativeCall(
         program,
-        [x._shard if type(x) is Tensor else x for x in leaves],
-        [len(FRAME) + at for at in places],
-        range(first, first + count),
-        [] if out is None or is_in_place else [out],
-        is_in_place,
+        leaves=[x._shard if type(x) is Tensor else x for x in hot.leaves],
+        places=[len(FRAME) + at for at in places],
+        results=range(first, first + program.results.count),
+        outs=[hot.out] if has_out and not is_in_place else [],
+        is_in_place=is_in_place,
+        evaluate=None if keeps_bits else _evaluator(program.executable),
+        depth=_IN_PLACE_DEPTH if is_in_place else 1,
     )
-    named = [x._key if type(x) is Tensor else x.dtype if type(x) is np.ndarray else x for x in given]
-    table.kept += entered.get(), function, static, named, evaluate, program.recipes
-    depth = _IN_PLACE_DEPTH if is_in_place else 1
-    table.add(key, call, thread_count(), evaluate, depth, results=results)
-    # Whoever is running an entry holds this, and so the table.
+    table.add(words, call, thread_count(), [_result(table, hot, at, places) for at in range(count)])
     call_natively = functools.partial(_built_in(), table.buckets)
+    # Whoever is making a call holds this, and so the table.
     call_natively.__dict__["table"] = table
     return call_natively
 
 
-def _only_gives_outputs(program: Program) -> bool:
-    """A tensor that is spent or assigned into has to be changed itself, which an array does not."""
-    return (
-        program.results.are_outputs
-        and not program.effects.reduced
-        and (program.is_local or not (program.owned or program.inputs.scalars or program.copies))
-    )
+def encoded(key: tuple[Any, ...], operands: Sequence[object], out: object) -> list[int]:
+    """Return a call's key as the words that native code reads from its objects. Its last part is that of `out`.
+
+    Python looks at each call for operands that are one object, or read-only. Here the words have to say that too.
+    """
+    callee, scope, options, *parts = key
+    words = [id(scope), id(callee), len(operands)]
+    identities = list(map(id, operands))
+    for x, part in zip(operands, parts, strict=False):
+        words += _words(x, part)
+        if type(x) in _HOLDERS:
+            words.append(identities.index(id(x)))
+    return [*words, *_words(out, parts[-1]), *map(id, options)]
+
+
+def _words(x: object, part: Any) -> list[int]:
+    """Objects are aligned, so what is added to an address tells the kinds apart."""
+    if type(x) is np.ndarray:
+        shape, strides, dtype = part
+        return [id(dtype), len(shape), WRITABLE if x.flags.writeable else 0, *shape, *strides]
+    if type(x) is Tensor:
+        return [id(part) + 1]
+    return [id(part) + 2] if type(x) in (int, float) else [id(x) + 3]
+
+
+def _is_small(hot: HotCall) -> bool:
+    counts = (len(hot.operands), len(hot.options), hot.program.results.count)
+    return max(counts) <= shortcut.MOST_OPERANDS and hot.program.plan.arena <= _MOST_TEMPORARIES
+
+
+def _is_plain(hot: HotCall) -> bool:
+    """Return whether all that a call does is to run its kernels, and to give their outputs with fingerprints."""
+    program = hot.program
+    if program.inputs.captured or (program.recipes is not None and not _can_stamp(program.recipes)):
+        return False
+    if hot.out is IN_PLACE:
+        return _works_in_place(program, hot.operands[0])
+    if not program.results.are_outputs or program.effects.reduced:
+        return False
+    # A tensor that is spent or assigned into has to be changed itself, which an array does not.
+    return program.is_local or not (program.owned or program.inputs.scalars or program.copies)
+
+
+def _is_told_by_key(hot: HotCall) -> bool:
+    if hot.out is IN_PLACE:
+        # The options of an update are ours: a template, or an operator's function.
+        return all(map(_is_told, hot.operands))
+    return all(map(_is_told, [*hot.operands, hot.out])) and all(map(_is_unchanging, hot.options))
+
+
+def _can_stay_on_numpy(hot: HotCall) -> bool:
+    """Return whether a call is one kernel of NumPy's, which takes just the operands' shards and gives one result's."""
+    program = hot.program
+    takes_shards = program.is_plain and [*map(type, hot.operands)] == [Tensor] * len(hot.leaves)
+    return takes_shards and program.executable.is_small and program.results.count == 1 and not program.is_local
 
 
 def _works_in_place(program: Program, x: Tensor) -> bool:
     """Return whether an update leaves its first operand as it was but for the values, and cannot fail halfway."""
-    if len(program.plan.outputs) != 1 or (view := program.plan.outputs[0]) is None:
+    view = program.plan.outputs[0] if len(program.plan.outputs) == 1 else None
+    if view is None:
         return False
     is_same = view.buffer.kind == "input" and view.buffer.index == 0 and view.is_whole
     keeps_layout = program.plan.output_specs[0] is program.plan.input_specs.get(0) is x.spec
     return is_same and keeps_layout and not program.executable.can_fault
 
 
-def _result(table: Table, program: Program, at: int, places: Sequence[int], is_new: bool, is_tuple: bool) -> list[int]:
+def _result(table: Table, hot: HotCall, at: int, places: Sequence[int]) -> list[int]:
     """Return the record of an output. One that is not new goes to `out`, or to the first operand."""
-    plan, form = program.plan, program.results.forms.get(at)
-    view, spec = plan.outputs[at], plan.output_specs[at]
+    program = hot.program
+    is_new = hot.out is None
+    plan = program.plan
+    form = program.results.forms.get(at)
+    view = plan.outputs[at]
+    spec = plan.output_specs[at]
     shape, dtype = (view.shape, view.dtype) if view else ((), dtypes.uint8)
-    make, key = allocator(shape, dtype), key_with(spec, form and form.chain.form)
+    make = allocator(shape, dtype)
+    key = key_with(spec, form and form.chain.form)
     terms = _terms(program.recipes, at, places) if program.recipes else []
-    table.kept += make, key, dtype
+    table.keep(make, key, dtype)
     fields = {"key": id(key), "view": id(form), "terms": table.words(terms), "term_count": len(terms)}
     if is_new:
-        fields |= {"make": id(make.func), "arguments": id(make.args), "is_in_tuple": is_tuple}
+        fields |= {"make": id(make.func), "arguments": id(make.args), "is_in_tuple": hot.gives_tuple}
         fields["spec"] = 0 if program.is_local else id(spec)
     if is_new and make.func is np.empty:
         fields |= {"dtype": id(dtype), "axes": len(shape), "extents": table.words(shape)}
@@ -144,7 +192,8 @@ def _terms(recipes: Recipes, output: int, positions: Sequence[int]) -> list[tupl
     numbers = [reader for reader in recipes.readers if isinstance(reader, NumberReader)]
     terms = [(stamping.OBJECT, id(recipe.digest))]
     for source in recipe.sources:
-        match reader := recipes.readers[source]:
+        reader = recipes.readers[source]
+        match reader:
             case int():
                 terms.append((stamping.TENSOR, positions[reader]))
             case ArrayReader():
@@ -190,29 +239,41 @@ def _is_told(x: Any) -> bool:
         return READS_TENSORS and type(x._shard) is np.ndarray and x._shard.flags.c_contiguous and not x.spec.pending
     if type(x) is np.ndarray:
         return x.dtype in dtypes.SUPPORTED
-    return abs(x) < 2**63 if type(x) is int else type(x) is not tuple and _is_unchanging(x)
-
-
-def _words(x: Any) -> list[int]:
-    """Objects are aligned, so what is added to an address tells the kinds apart."""
-    if type(x) is np.ndarray:
-        return [id(x.dtype), x.ndim, WRITABLE * x.flags.writeable, *x.shape, *x.strides]
-    return [id(x._key) + 1 if type(x) is Tensor else id(type(x)) + 2 if type(x) in (int, float) else id(x) + 3]
+    if type(x) is int:
+        return abs(x) < 2**63
+    return type(x) is not tuple and _is_unchanging(x)
 
 
 @functools.cache
 def _built_in() -> Callable[..., Any]:
-    objects = (MISSED, None, np.ndarray, Tensor, float, int, active, entered, tape.sessions, timelines, IN_PLACE)
-    records, codes, offsets_in_code = native_history
-    addresses = [*map(id, objects), new_array_address(), *map(id, (*_FOR_STAMPS, records, codes))]
-    addresses.append(memory.address(offsets_in_code))
-    names = ("_key", "spec", "_shard", "_fingerprint", "_view", "_views")
-    names += tuple(sorted(set(Tensor.__slots__) - {*names, "__weakref__"}))  # type: ignore[assignment]
-    # Each slot is found by what has been put in it.
-    probe, marks = object.__new__(Tensor), [object() for _ in names]
-    for name, mark in zip(names, marks, strict=True):
+    records, codes, offsets = native_history
+    objects = {
+        "missed": MISSED,
+        "none": None,
+        "array": np.ndarray,
+        "tensor": Tensor,
+        "float": float,
+        "int": int,
+        "trace": active,
+        "scope": entered,
+        "tapes": tape.sessions,
+        "profiles": timelines,
+        "in_place": IN_PLACE,
+        "records": records,
+        "codes": codes,
+        **_FOR_STAMPS,
+    }
+    addresses = {name: id(x) for name, x in objects.items()}
+    addresses |= {"new_array": new_array_address(), "offsets": memory.address(offsets)}
+    description = shortcut.Shortcut(memory.DATA_OFFSET, _tensor_offsets(), READS_TENSORS)
+    return as_built_in("shortcut", description, np.array([addresses[name] for name in shortcut.BOUND], np.int64))
+
+
+def _tensor_offsets() -> tuple[tuple[str, int], ...]:
+    """Return where a tensor keeps each of its slots, which is found by what has been put in it."""
+    probe = object.__new__(Tensor)
+    marks = {name: object() for name in Tensor.__slots__ if name != "__weakref__"}
+    for name, mark in marks.items():
         setattr(probe, name, mark)
     words = list((ctypes.c_size_t * (Tensor.__basicsize__ // 8)).from_address(id(probe)))
-    offsets = tuple(8 * words.index(id(mark)) for mark in marks)
-    description = shortcut.Shortcut(memory.DATA_OFFSET, offsets, READS_TENSORS)
-    return as_built_in("shortcut", description, np.array(addresses, np.int64))
+    return tuple((name, 8 * words.index(id(mark))) for name, mark in marks.items())

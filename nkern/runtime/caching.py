@@ -56,6 +56,6 @@ class ProgramCache(Generic[_Kept]):
 def is_hot(program: "Program") -> bool:
     """Return whether a program whose `calls` have reached its `next_review` should get a shortcut."""
     program.next_review = 2 * program.calls
-    if program.calls < _HOT or program.plan.work > _SMALL or not native_hook.is_on():
+    if not native_hook.is_on() or program.calls < _HOT or program.plan.work > _SMALL:
         return False
     return program.executable.is_compiled or (program.calls >= _HOT_IN_NUMPY and not os.environ.get("NKERN_TARGET"))

@@ -71,7 +71,7 @@ class Program:
         self._wants_code = wants_code
         self._threads = threads
         self.calls = 0
-        self.next_review = 2
+        self.next_review = 1
 
         self.owned = effects.owned
         self._overwritable = effects.overwritable(inputs)

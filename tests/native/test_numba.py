@@ -10,7 +10,7 @@ from launch import run
 
 import nkern as nk
 from nkern import kernels
-from nkern.native import sites
+from nkern.native import numba_bridge
 
 WEIGHTS = np.linspace(-1, 1, 35).reshape(7, 5)
 
@@ -42,7 +42,7 @@ def test_in_a_parallel_loop_python_is_needed_only_for_new_shapes(rng, monkeypatc
         out, totals = rows(x, lengths, shares)
         np.testing.assert_allclose(out, expected, atol=1e-12)
         np.testing.assert_allclose(totals, mixed.sum(1))
-        monkeypatch.setattr(sites._Site, "_arguments", None)
+        monkeypatch.setattr(numba_bridge._Bridge, "_arguments", None)
 
 
 @numba.njit
@@ -55,7 +55,7 @@ def everything(x, ids, axis, mean, square):
     return dx, dw, picked, kernels.logsumexp(x, (0, 1), True), kernels.cross_entropy(picked, ids, reduction="sum")
 
 
-@pytest.mark.parametrize("shape", [(3, 4), (700, 800)], ids=["small", "on the team"])
+@pytest.mark.parametrize("shape", [(3, 4), (700, 800)], ids=["small", "on the thread pool"])
 def test_compiled_code_gets_what_python_does(shape, rng, compiled):
     x, ids = rng.normal(size=shape).astype(np.float32), np.array([1, 3, 0])
     for axis in (0, 1):

@@ -4,12 +4,15 @@ import functools
 import gc
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nkern as nk
 from nkern import kernels
+from nkern.native.code import description
+from nkern.native.code.bridge import Measure
 from nkern.native.shortcuts import READS_TENSORS
 from nkern.runtime.executable import Executable
 from nkern.runtime.program import Program
@@ -37,7 +40,7 @@ def test_kernels(shape, rng, compiled, monkeypatch):
         assert np.array_equal(*heated(call, monkeypatch))
     heated(lambda: both(x, 0.5, "rows"), monkeypatch)
     heated(lambda: kernels.relu(out, out=out), monkeypatch)
-    # Each of these differs from a call that has an entry in one thing alone.
+    # Each of these differs from a call that has gone native in one thing alone.
     for by, mode, each in [(0.25, "rows", x), (2, "rows", x), (0.5, "columns", x), (0.5, "rows", x[::-1])]:
         scaled, total = both(each, by, mode)
         assert (scaled == each * (1 - by)).all() and np.allclose(total, each.sum(int(mode == "rows")))
@@ -154,3 +157,10 @@ def test_updates_in_place(monkeypatch):
     borrowed = nk.asarray(array := np.zeros((7, 3)), sbp=nk.S(0), copy=False)
     step(borrowed)
     assert not array.any()
+
+
+def test_a_change_to_a_generator_misses_the_cache(monkeypatch):
+    before, read = description.source_digest(), Path.read_bytes
+    assert before in repr(Measure())
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * (path.name == "calls.py"))
+    assert description.source_digest.__wrapped__() != before

@@ -1,10 +1,10 @@
 """Native code that gives a call's results their fingerprints, from the records that Python would have made."""
 
-from nkern.backends.cpu import entries
 from nkern.backends.cpu.emitter import Emitter, Pointer, Record
 from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
+from nkern.native.code import calls
 
 # The objects that it needs: `sys._getframe`, two strings, and what gives an array's word. Then the history,
 # which is a ring: a list of records, one of code objects, and int64 offsets in those, followed by the next position.
@@ -24,41 +24,46 @@ class Stamper:
     """
 
     def __init__(self, e: Emitter, bound: Record, fingerprint_offset: int, most_operands: int) -> None:
-        self._e, self._bound, self._offset = e, bound, fingerprint_offset
-        self.operands, self._numbers = e.stack(8 * most_operands), e.stack(8 * MOST_NUMBERS)
+        self._e = e
+        self._bound = bound
+        self._offset = fingerprint_offset
+        self.operands = e.stack(8 * most_operands)
+        self._numbers = e.stack(8 * MOST_NUMBERS)
         self._cell = e.stack(8)
 
-    def keep_numbers(self, entry: Record, workspace: Pointer) -> None:
+    def keep_numbers(self, call: Record, workspace: Pointer) -> None:
         """Copy the bits of the call's numbers, which do not outlast its workspace."""
-        with self._e.range(0, entry["number_count"]) as at:
-            (self._numbers + at * 8).store((workspace + entry.follow("numbers")[at])[0])
+        with self._e.range(0, call["number_count"]) as at:
+            (self._numbers + at * 8).store((workspace + call.follow("numbers")[at])[0])
 
-    def stamp(self, entry: Record, result: Record, tensor: Pointer) -> Vec:
+    def stamp(self, call: Record, result: Record, tensor: Pointer) -> Vec:
         """Give a result its fingerprint, and add its record to the history. Return False if an exception is set."""
-        e, is_done = self._e, Variable(self._e.constant(False, dtypes.bool_))
-        record = self._call("PyTuple_New", result["term_count"])
+        e = self._e
+        is_done = Variable(self._e.constant(False, dtypes.bool_))
+        record = self._python("PyTuple_New", result["term_count"])
         with e.when(_exists(record)):
             is_done.value = self._fill(record, result)
             with e.when(is_done.value):
-                fingerprint = self._call("PyLong_FromSsize_t", e.external("PyObject_Hash", record, result="i"))
+                fingerprint = self._python("PyLong_FromSsize_t", e.external("PyObject_Hash", record, result="i"))
                 is_done.value = _exists(fingerprint)
                 with e.when(is_done.value):
                     e.external("Py_DecRef", (tensor + self._offset).follow(0))
                     (tensor + self._offset).store(fingerprint.as_int())
-                    self._remember(record, entry)
+                    self._remember(record, call)
             e.external("Py_DecRef", record)
         return is_done.value
 
-    def _call(self, name: str, *arguments: Pointer | Int) -> Pointer:
+    def _python(self, name: str, *arguments: Pointer | Int) -> Pointer:
         return self._e.external(name, *arguments, result="p")  # type: ignore[no-any-return]
 
     def _set(self, items: Pointer, at: Int, item: Pointer) -> None:
         self._e.external("PyTuple_SetItem", items, at, item.as_int(), result="i")
 
     def _fill(self, record: Pointer, result: Record) -> Vec:
-        e, is_done = self._e, Variable(self._e.constant(True, dtypes.bool_))
+        e = self._e
+        is_done = Variable(self._e.constant(True, dtypes.bool_))
         with e.range(0, result["term_count"]) as at, e.when(is_done.value):
-            term = entries.item(result, "terms", TERM, at)
+            term = calls.item(result, "terms", TERM, at)
             with e.when(term["kind"].equals(OBJECT)):
                 self._cell.store(term["place"])
                 e.external("Py_IncRef", self._cell.follow(0))
@@ -67,12 +72,10 @@ class Stamper:
                 e.external("Py_IncRef", self._cell.follow(0))
             with e.when(term["kind"].equals(ARRAY)):
                 array = self.operands.follow(term["place"])
-                self._cell.store(self._call("PyObject_CallOneArg", self._bound.follow("array_word"), array).as_int())
+                self._cell.store(self._python("PyObject_CallOneArg", self._bound.follow("array_word"), array).as_int())
             with e.when(term["kind"].equals(NUMBER)):
-                bits, word = (
-                    self._call("PyLong_FromLongLong", self._numbers[term["place"]]),
-                    self._call("PyTuple_New", 1),
-                )
+                bits = self._python("PyLong_FromLongLong", self._numbers[term["place"]])
+                word = self._python("PyTuple_New", 1)
                 self._cell.store(e.int(0))
                 with e.when(_exists(bits) & _exists(word)):
                     self._set(word, 0, bits)
@@ -82,9 +85,10 @@ class Stamper:
                 self._set(record, at, self._cell.follow(0))
         return is_done.value
 
-    def _remember(self, record: Pointer, entry: Record) -> None:
+    def _remember(self, record: Pointer, call: Record) -> None:
         """A call that no Python code made has no place, and is left out."""
-        e, frame = self._e, self._users_frame(entry)
+        e = self._e
+        frame = self._users_frame(call)
         with e.when(~_exists(frame)):
             e.external("PyErr_Clear")
         with e.when(_exists(frame)):
@@ -97,24 +101,25 @@ class Stamper:
             e.external("Py_IncRef", record)
             e.external("PyList_SetItem", self._bound.follow("records"), at, record, result="i")
             e.external(
-                "PyList_SetItem", self._bound.follow("codes"), at, self._call("PyFrame_GetCode", frame), result="i"
+                "PyList_SetItem", self._bound.follow("codes"), at, self._python("PyFrame_GetCode", frame), result="i"
             )
             e.external("Py_DecRef", frame)
 
-    def _users_frame(self, entry: Record) -> Pointer:
+    def _users_frame(self, call: Record) -> Pointer:
         """Start where the user's frame usually is, since each frame that is looked at has to be made an object."""
         e, bound, cell = self._e, self._bound, self._cell
-        cell.store(self._call("PyObject_CallOneArg", bound.follow("get_frame"), entry.follow("depth")).as_int())
+        cell.store(self._python("PyObject_CallOneArg", bound.follow("get_frame"), call.follow("depth")).as_int())
         is_ours = Variable(cell[0].differs(0))
         with e.repeat(lambda: is_ours.value):
-            names = self._call("PyFrame_GetGlobals", frame := cell.follow(0))
-            is_ours.value = names.as_int().differs(entry["caller"])
+            frame = cell.follow(0)
+            names = self._python("PyFrame_GetGlobals", frame)
+            is_ours.value = names.as_int().differs(call["caller"])
             with e.when(is_ours.value):
                 is_ours.value = self._is_ours(names)
-                entry["caller"] = select(is_ours.value, entry["caller"], names.as_int())
+                call["caller"] = select(is_ours.value, call["caller"], names.as_int())
             e.external("Py_DecRef", names)
             with e.when(is_ours.value):
-                cell.store(self._call("PyFrame_GetBack", frame).as_int())
+                cell.store(self._python("PyFrame_GetBack", frame).as_int())
                 e.external("Py_DecRef", frame)
                 is_ours.value = cell[0].differs(0)
         return cell.follow(0)
@@ -122,7 +127,7 @@ class Stamper:
     def _is_ours(self, names: Pointer) -> Vec:
         e = self._e
         is_ours = Variable(e.constant(False, dtypes.bool_))
-        name = self._call("PyDict_GetItem", names, self._bound.follow("name_key"))
+        name = self._python("PyDict_GetItem", names, self._bound.follow("name_key"))
         with e.when(_exists(name)):
             matches: Vec = e.external(
                 "PyUnicode_Tailmatch", name, self._bound.follow("own_prefix"), 0, 2**30, -1, result="i"

@@ -1,30 +1,33 @@
 """The built-in that makes a small call which has been made before, from its key to its result, with no Python.
 
-`shortcut(buckets, function, operands, static, out)` returns the result, or `missed` if Python has to make the call. The
-key is the scope, `function`, the count of operands, and then for each operand, and for `out`:
+`shortcut(buckets, function, operands, static, out)` returns the result, or `missed` if Python has to make the call.
+It reads the call's key from the objects, as the words that `shortcuts.encoded` makes of `call_key`: the scope,
+`function`, the count of operands, a part for each operand and for `out`, and each of `static`. Objects are told by
+their addresses, and a part is:
 
 - an array's dtype, axes, whether it is writable, extents and strides;
-- a tensor's `_key`; the type of a float, or of an int that fits 64 bits;
-- after an array or a tensor, the position of the first operand that is the same object;
-- or else the object itself, as for each of `static`. Objects are told by their addresses.
+- a tensor's `_key`; the type of a float, or of an int that fits 64 bits; or else the object itself;
+- and after an operand that is an array or a tensor, the position of the first that is the same object.
 
 With `in_place` for `out`, the result is the first operand, which is overwritten if nothing else sees its memory.
 
-An entry with a runner but no stretch stays on NumPy's arithmetic. That runner is a Python function, which takes the
+A call with a runner but no batch stays on NumPy's arithmetic. That runner is a Python function, which takes the
 tensors' shards and gives the one result's.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
-from nkern.backends.cpu import entries, stamping
+from llvmlite.ir import Module
+
 from nkern.backends.cpu.emitter import Emitter, Pointer, Record
-from nkern.backends.cpu.entries import ENTRY, FRAME
 from nkern.backends.cpu.objects import AXES, BASE, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, declared, ir_type, select
 from nkern.infer import dtypes
+from nkern.native.code import calls, stamping
+from nkern.native.code.calls import CALL, FRAME
+from nkern.native.code.description import NativeCode
 
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
 BOUND: tuple[str, ...] = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
@@ -44,18 +47,20 @@ _HOLDS_GIL = 2**12
 
 
 @dataclass(frozen=True)
-class Shortcut:
-    """Determines the built-in. A tensor has its key, spec, shard, fingerprint, view and views at the first offsets.
+class Shortcut(NativeCode):
+    """Determines the built-in.
 
-    A new one has None at the others. Unless it `reads_tensors`, a tensor is told by its address like any other
-    object, and so is in no key.
+    Attributes:
+        data_offset: where an array keeps its data's address.
+        tensor_offsets: where a tensor keeps each of its slots, by name.
+        reads_tensors: if not, a tensor is told by its address like any other object, and so is in no key.
     """
 
     data_offset: int
-    tensor_offsets: tuple[int, ...]
+    tensor_offsets: tuple[tuple[str, int], ...]
     reads_tensors: bool
 
-    def emit(self, target: Target) -> Any:
+    def emit(self, target: Target) -> Module:
         """Return the module."""
         e = Emitter(target, "ppi>p")
         return e.finish(_Writer(e, self).write())
@@ -63,16 +68,22 @@ class Shortcut:
 
 class _Writer:
     def __init__(self, e: Emitter, shortcut: Shortcut) -> None:
-        self.e, self.offset, self.slots = e, shortcut.data_offset, shortcut.tensor_offsets
+        self.e = e
+        self.offset = shortcut.data_offset
+        self.slots = dict(shortcut.tensor_offsets)
         self.reads_tensors = shortcut.reads_tensors
         self.bound = Record(self.data(e.arguments[0]), BOUND)
         self.buckets, self.function, self.operands, self.static, self.out = map(e.arguments[1].follow, range(5))
-        self.key, self.words = e.stack(8 * _KEY_WORDS), Variable(e.int(0))
-        self.frame, self.made = Record(e.stack(8 * (RESULTS_AT + MOST_RESULTS)), FRAME), e.stack(8 * MOST_RESULTS)
-        self.cell, self.result = e.stack(8), e.stack(8)
+        self.key = e.stack(8 * _KEY_WORDS)
+        self.words = Variable(e.int(0))
+        self.frame = Record(e.stack(8 * (RESULTS_AT + MOST_RESULTS)), FRAME)
+        self.made = e.stack(8 * MOST_RESULTS)
+        self.cell = e.stack(8)
+        self.result = e.stack(8)
         # Another thread could give a tensor a new shard while a kernel reads the old.
-        self.shards, self.held = e.stack(8 * (MOST_OPERANDS + 1)), Variable(e.int(0))
-        self.stamper = stamping.Stamper(e, self.bound, self.slots[3], MOST_OPERANDS + 1)
+        self.shards = e.stack(8 * (MOST_OPERANDS + 1))
+        self.held = Variable(e.int(0))
+        self.stamper = stamping.Stamper(e, self.bound, self.slots["_fingerprint"], MOST_OPERANDS + 1)
 
     def data(self, array: Pointer) -> Pointer:
         return (array + self.offset).follow(DATA)
@@ -80,7 +91,7 @@ class _Writer:
     def is_a(self, x: Pointer, name: str) -> Vec:
         return (x + self.offset)[TYPE].equals(self.bound[name])
 
-    def call(self, name: str, *arguments: Pointer | Int) -> Pointer:
+    def python(self, name: str, *arguments: Pointer | Int) -> Pointer:
         return self.e.external(name, *arguments, result="p")  # type: ignore[no-any-return]
 
     def size(self, name: str, x: Pointer) -> Vec:
@@ -104,29 +115,31 @@ class _Writer:
     def write(self) -> Pointer:
         e, bound = self.e, self.bound
         self.result.store(bound["missed"])
-        operands = self.call("PySequence_Tuple", self.operands)
-        count, options = self.size("PyTuple_Size", operands), self.size("PyTuple_Size", self.static)
+        operands = self.python("PySequence_Tuple", self.operands)
+        count = self.size("PyTuple_Size", operands)
+        options = self.size("PyTuple_Size", self.static)
         watchers = self.size("PySet_Size", bound.follow("tapes")) | self.size("PyList_Size", bound.follow("profiles"))
         is_plain = self.variable("trace").equals(bound["none"]) & watchers.equals(0)
         with e.when(is_plain & (count.at_least(options) <= MOST_OPERANDS)):
             self.note(self.variable("scope"), self.function.as_int(), count)
             with e.range(0, count) as at:
-                self.describe(x := self.call("PyTuple_GetItem", operands, at), at)
+                x = self.python("PyTuple_GetItem", operands, at)
+                self.describe(x, at)
                 with e.when(self.is_a(x, "array") | self.is_a(x, "tensor")):
                     first = Variable(e.int(0))
                     with e.repeat(
-                        lambda: self.call("PyTuple_GetItem", operands, first.value).as_int().differs(x.as_int())
+                        lambda: self.python("PyTuple_GetItem", operands, first.value).as_int().differs(x.as_int())
                     ):
                         first.value += 1
                     self.note(first.value)
             self.describe(self.out, e.int(MOST_OPERANDS))
             with e.range(0, options) as at:
-                self.note(self.call("PyTuple_GetItem", self.static, at).as_int())
-            entries.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
-            with e.when(self.frame["entry"].differs(0)):
-                entry = Record(self.frame.follow("entry"), ENTRY)
-                with e.when(entry["runner"].differs(0) & self.may_run()):
-                    self.make(entry)
+                self.note(self.python("PyTuple_GetItem", self.static, at).as_int())
+            calls.find(e, self.data(self.buckets), self.key, self.words.value, self.frame)
+            with e.when(self.frame["call"].differs(0)):
+                call = Record(self.frame.follow("call"), CALL)
+                with e.when(call["runner"].differs(0) & self.may_run()):
+                    self.make(call)
         e.external("Py_DecRef", operands)
         with e.range(0, self.held.value) as at:
             e.external("Py_DecRef", self.shards.follow(at))
@@ -139,10 +152,12 @@ class _Writer:
 
     def may_run(self) -> Vec:
         """As `memory.seen_elsewhere` has it. The references to the shard are its tensor's and this call's."""
-        e, is_free = self.e, Variable(self.e.constant(True, dtypes.bool_))
+        e = self.e
+        is_free = Variable(self.e.constant(True, dtypes.bool_))
         with e.when(self.is_in_place()):
-            tensor, shard = self.stamper.operands.follow(0), self.shards.follow(0)
-            has_no_views = (tensor + self.slots[5])[0].equals(self.bound["none"])
+            tensor = self.stamper.operands.follow(0)
+            shard = self.shards.follow(0)
+            has_no_views = (tensor + self.slots["_views"])[0].equals(self.bound["none"])
             is_writable = (c_int(shard + self.offset, FLAGS) & WRITABLE).differs(0)
             is_free.value = has_no_views & is_writable & c_int(shard, 0).equals(2)
             with e.when((shard + self.offset)[BASE].differs(0)):
@@ -151,7 +166,9 @@ class _Writer:
 
     def describe(self, x: Pointer, index: Vec) -> None:
         """Add an operand to the key, and its data to the frame."""
-        e, place, words = self.e, self.frame.rest + index * 8, x + self.offset
+        e = self.e
+        place = self.frame.rest + index * 8
+        words = x + self.offset
         is_array, is_tensor, is_float, is_int = (self.is_a(x, name) for name in ("array", "tensor", "float", "int"))
         is_tensor &= e.constant(self.reads_tensors, dtypes.bool_)
         (self.stamper.operands + index * 8).store(x.as_int())
@@ -162,8 +179,9 @@ class _Writer:
                     self.note(words.follow(field)[axis])
             place.store(words[DATA])
         with e.when(is_tensor):
-            key, shard = (x + self.slots[0])[0], (x + self.slots[2]).follow(0)
-            fingerprint = (x + self.slots[3]).follow(0)
+            key = (x + self.slots["_key"])[0]
+            shard = (x + self.slots["_shard"]).follow(0)
+            fingerprint = (x + self.slots["_fingerprint"]).follow(0)
             is_sound = self.is_a(fingerprint, "int") | fingerprint.as_int().equals(self.bound["none"])
             self.note(select(self.is_a(shard, "array") & is_sound, key + 1, 0))
             with e.when(self.is_a(shard, "array")):
@@ -180,12 +198,33 @@ class _Writer:
         with e.when(~(is_array | is_tensor | is_float | is_int)):
             self.note(x.as_int() + 3)
 
-    def make(self, entry: Record) -> None:
+    def make(self, call: Record) -> None:
         """Allocate, run, and set the result: null for an error, or still `missed` if Python must make the call."""
-        e, count, is_made = self.e, entry["result_count"], Variable(self.e.constant(True, dtypes.bool_))
-        is_native = entry["stretch"].differs(0)
+        e = self.e
+        count = call["result_count"]
+        is_made = Variable(e.constant(True, dtypes.bool_))
+        self.allocate(call, is_made)
+        with e.when(is_made.value & call["batch"].differs(0)):
+            is_made.value = calls.run(e, self.frame, self.offset, self.launch)
         with e.range(0, count) as at:
-            result, place = entries.item(entry, "results", RESULT, at), self.made + at * 8
+            result = calls.item(call, "results", RESULT, at)
+            with e.when(is_made.value & result["term_count"].differs(0)):
+                is_made.value = self.stamper.stamp(call, result, self.made.follow(at))
+        with e.when(is_made.value):
+            self.give(call)
+        with e.range(0, count) as at:
+            e.external("Py_DecRef", self.made.follow(at))
+        with e.when(~is_made.value), e.when(self.python("PyErr_Occurred").as_int().differs(0)):
+            self.result.store(e.int(0))
+
+    def allocate(self, call: Record, is_made: Variable) -> None:
+        """Put each result in `made`, or null once one has failed. On the NumPy target that also computes it."""
+        e = self.e
+        count = call["result_count"]
+        is_native = call["batch"].differs(0)
+        with e.range(0, count) as at:
+            result = calls.item(call, "results", RESULT, at)
+            place = self.made + at * 8
             place.store(e.int(0))
             with e.when(is_made.value & result["make"].equals(0)):
                 operand = self.stamper.operands[0]
@@ -195,10 +234,10 @@ class _Writer:
                 with e.when(is_native & result["dtype"].differs(0)):
                     place.store(self.new_array(result).as_int())
                 with e.when(is_native & result["dtype"].equals(0)):
-                    array = self.call("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
+                    array = self.python("PyObject_CallObject", result.follow("make"), result.follow("arguments"))
                     place.store(array.as_int())
                 with e.when(~is_native):
-                    array = self.call("PyObject_Vectorcall", entry.follow("runner"), self.shards, self.held.value, 0)
+                    array = self.python("PyObject_Vectorcall", call.follow("runner"), self.shards, self.held.value, 0)
                     place.store(array.as_int())
                 array = place.follow(0)
                 is_made.value = array.as_int().differs(0)
@@ -207,55 +246,53 @@ class _Writer:
                     with e.when(result["spec"].differs(0)):
                         place.store(self.tensor(array, result))
                         is_made.value = place[0].differs(0)
-        with e.when(is_made.value & is_native):
-            is_made.value = entries.run(e, self.frame, self.offset, self.launch)
-        with e.range(0, count) as at:
-            result = entries.item(entry, "results", RESULT, at)
-            with e.when(is_made.value & result["term_count"].differs(0)):
-                is_made.value = self.stamper.stamp(entry, result, self.made.follow(at))
-        with e.when(is_made.value & count.equals(0)):
+
+    def give(self, call: Record) -> None:
+        """Set the result: None, the one that was made, or a tuple of them."""
+        e = self.e
+        count = call["result_count"]
+        with e.when(count.equals(0)):
             self.result.store(self.owned(self.bound.follow("none")))
-        with e.when(is_made.value & count.differs(0)):
-            is_tuple = entries.item(entry, "results", RESULT, 0)["is_in_tuple"].differs(0)
+        with e.when(count.differs(0)):
+            is_tuple = calls.item(call, "results", RESULT, 0)["is_in_tuple"].differs(0)
             with e.when(~is_tuple):
                 self.result.store(self.owned(self.made.follow(0)))
             with e.when(is_tuple):
-                self.result.store((results := self.call("PyTuple_New", count)).as_int())
+                results = self.python("PyTuple_New", count)
+                self.result.store(results.as_int())
                 with e.when(results.as_int().differs(0)), e.range(0, count) as at:
                     e.external("PyTuple_SetItem", results, at, self.owned(self.made.follow(at)), result="i")
-        with e.range(0, count) as at:
-            e.external("Py_DecRef", self.made.follow(at))
-        with e.when(~is_made.value), e.when(self.call("PyErr_Occurred").as_int().differs(0)):
-            self.result.store(e.int(0))
 
     def new_array(self, result: Record) -> Pointer:
         # It takes over a reference to the dtype.
-        dtype, bound = self.owned(result.follow("dtype")), self.bound
+        dtype = self.owned(result.follow("dtype"))
+        bound = self.bound
         arguments: list[Int] = [bound["array"], dtype, result["axes"], result["extents"], 0, 0, 0, 0]
         return self.e.call_at(bound.follow("new_array"), "iiiiiiii>p", arguments)  # type: ignore[no-any-return]
 
     def tensor(self, shard: Pointer, result: Record) -> Vec:
-        tensor = self.call("PyType_GenericAlloc", self.bound.follow("tensor"), 0)
+        tensor = self.python("PyType_GenericAlloc", self.bound.follow("tensor"), 0)
         with self.e.when(tensor.as_int().differs(0)):
             none = self.bound.follow("none")
-            contents = [result.follow("key"), result.follow("spec"), shard, none, result.follow("view")]
-            contents += [none] * (len(self.slots) - len(contents))
-            for offset, x in zip(self.slots, contents, strict=True):
-                (tensor + offset).store(self.owned(x))
+            contents = {"_key": result.follow("key"), "spec": result.follow("spec"), "_view": result.follow("view")}
+            contents["_shard"] = shard
+            for name, offset in self.slots.items():
+                (tensor + offset).store(self.owned(contents.get(name, none)))
         self.e.external("Py_DecRef", shard)
         return tensor.as_int()
 
-    def launch(self, entry: Record, slots: Pointer) -> Vec:
-        e, is_done = self.e, Variable(self.e.constant(True, dtypes.bool_))
-        self.stamper.keep_numbers(entry, self.frame.follow("workspace"))
-        with e.when(entry["team"].differs(0)), e.when(self.size("PyList_Size", entry.follow("alarms")) > 0):
-            returned = self.call("PyObject_CallNoArgs", entry.follow("wake"))
+    def launch(self, call: Record, slots: Pointer) -> Vec:
+        e = self.e
+        is_done = Variable(self.e.constant(True, dtypes.bool_))
+        self.stamper.keep_numbers(call, self.frame.follow("workspace"))
+        with e.when(call["pool"].differs(0)), e.when(self.size("PyList_Size", call.follow("alarms")) > 0):
+            returned = self.python("PyObject_CallNoArgs", call.follow("wake"))
             is_done.value = returned.as_int().differs(0)
             e.external("Py_DecRef", returned)
-        with e.when(is_done.value & (entry["work"] < _HOLDS_GIL)):
-            entries.started(e, entry, slots)
-        with e.when(is_done.value & (entry["work"] >= _HOLDS_GIL)):
-            thread = self.call("PyEval_SaveThread")
-            entries.started(e, entry, slots)
+        with e.when(is_done.value & (call["work"] < _HOLDS_GIL)):
+            calls.started(e, call, slots)
+        with e.when(is_done.value & (call["work"] >= _HOLDS_GIL)):
+            thread = self.python("PyEval_SaveThread")
+            calls.started(e, call, slots)
             e.external("PyEval_RestoreThread", thread)
         return is_done.value
