@@ -80,7 +80,9 @@ def _binary(name: str, is_reflected: bool = False) -> _Method:
 
 def no_out(name: str) -> ArgumentTypeError:
     """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
-    return ArgumentTypeError(f"{name} cannot take out=.", "Assign its result, as in out[...] = result.")
+    error = ArgumentTypeError("it cannot take out=.", "Assign its result, as in out[...] = result.")
+    error.locate(name)
+    return error
 
 
 def _reduction(body: Composite) -> _Method:

@@ -180,9 +180,10 @@ def _program(name: str, function: Function, leaves: Sequence[object], static: tu
     # The planner is imported on first use, so that making a tensor does not wait for it.
     from nkern.runtime.compiling import eager_program
 
+    # A tensor that is given as an option has to be read before tracing begins.
+    options = _frozen(static)
     trace = Trace(leaves, is_local=kind is _LOCAL)
     with trace.running():
-        options = _frozen(static)
         results: Sequence[Tensor] = ()
         if kind is _UPDATE:
             update(name, function, trace.stand_ins, *options)

@@ -110,6 +110,14 @@ def test_a_wrong_call_is_refused_by_python_itself():
         nk.concat(3)
 
 
+def test_a_small_tensor_may_be_an_option():
+    x = np.arange(6.0).reshape(2, 3)
+    for axis in (0, 1):
+        assert nk.sum(x, nk.asarray(axis)).tolist() == x.sum(axis).tolist()
+        assert float(nk.var(x, ddof=nk.asarray(axis))) == pytest.approx(x.var(ddof=axis))
+    assert nk.reshape(x, nk.asarray([3, 2])).shape == (3, 2)
+
+
 def test_the_stubs_are_current():
     pytest.importorskip("ruff")
     stale = [path for path, text in stubs.stubs().items() if not stubs.is_current(path, text)]
