@@ -1,4 +1,4 @@
-"""The one way in for every public call. Under `jit` it adds to the job; otherwise it is a cached job of its own."""
+"""The one way in for every public call. Under `jit` it adds to the graph; otherwise it runs a cached program."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -131,7 +131,7 @@ def as_operand(x: object) -> Any:
 
 
 def is_tracing() -> bool:
-    """Return whether this thread's calls go to a job, rather than run."""
+    """Return whether this thread's calls go to a graph, rather than run."""
     return active.get() is not None
 
 

@@ -95,7 +95,7 @@ def _error(collective: str, partings: dict[int, _Parting], terms: str) -> Diverg
     each = list(partings.values())
     lines = _by_rank({rank: x.line for rank, x in partings.items()})
     place = f"at {lines}"
-    (cause, fix) = _DATA
+    cause, fix = _DATA
     if not all(x.is_first for x in each):
         likely = [line for line in each[0].origins if all(line in x.origins for x in each)][:_SHOWN_ORIGINS]
         place = f"most likely at {' or '.join(likely)}" if likely else f"at or before {lines}"

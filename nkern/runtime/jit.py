@@ -24,16 +24,7 @@ from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
 from nkern.runtime.native_hook import MISSED, HotCall
 from nkern.runtime.retracing import RetraceWatch
-from nkern.runtime.signatures import (
-    CONSTANTS,
-    MUTABLE,
-    TREES,
-    Name,
-    Parameters,
-    Signature,
-    named,
-    parameters_of,
-)
+from nkern.runtime.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
 
@@ -322,7 +313,8 @@ class Jitted:
                 break
             except Exception:
                 # The function may need the value of a captured number, where it was given a run-time one.
-                if observer.refusals.error is not None or not (suspects := observer.suspects()):
+                suspects = observer.suspects() if observer.refusals.error is None else None
+                if not suspects:
                     raise
                 history.fixed |= suspects
         for x in results:

@@ -1,7 +1,7 @@
 """Lets a traced function's write to one tensor reach the others that it was given, where those overlap.
 
 Each tensor is an input of its own, so that a view at another position needs no other plan. Only where one is used
-after an overlapping one was written to does the job carry that write across, and assume how the two lie.
+after an overlapping one was written to does the plan carry that write across, and assume how the two lie.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -60,7 +60,7 @@ class Writes:
         return lambda others: self._assumptions(others) == traced
 
     def _assumptions(self, leaves: Sequence[Any]) -> list[Hashable]:
-        """Return what a job has to know of how these leaves overlap. It serves any that give the same."""
+        """Return what a plan has to know of how these leaves overlap. It serves any that give the same."""
         bases = [id(x if x._view is None else x._base) for x in leaves if type(x) is Tensor]
         if len(set(bases)) == len(bases):
             return []

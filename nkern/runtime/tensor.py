@@ -5,11 +5,7 @@ from typing import Any, Self
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
-from nkern.infer.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DTypeError,
-)
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
 from nkern.infer.ir.operators import Operators
@@ -164,15 +160,26 @@ class _Computing(Tensor):
     def __getitem__(self, key: Any) -> Self:
         return subscripts.get(self, key)  # type: ignore[return-value]
 
-    __add__, __radd__ = _operator("add", Operators.__add__), _operator("add", Operators.__radd__, True)
-    __sub__, __rsub__ = _operator("subtract", Operators.__sub__), _operator("subtract", Operators.__rsub__, True)
-    __mul__, __rmul__ = _operator("multiply", Operators.__mul__), _operator("multiply", Operators.__rmul__, True)
+    __add__ = _operator("add", Operators.__add__)
+    __radd__ = _operator("add", Operators.__radd__, is_reflected=True)
+    __sub__ = _operator("subtract", Operators.__sub__)
+    __rsub__ = _operator("subtract", Operators.__rsub__, is_reflected=True)
+    __mul__ = _operator("multiply", Operators.__mul__)
+    __rmul__ = _operator("multiply", Operators.__rmul__, is_reflected=True)
     __truediv__ = _operator("divide", Operators.__truediv__)
-    __iadd__, __isub__, __imul__ = _in_place("add"), _in_place("subtract"), _in_place("multiply")
-    __itruediv__, __ifloordiv__, __imod__ = _in_place("divide"), _in_place("floor_divide"), _in_place("remainder")
-    __iand__, __ior__, __ixor__ = _in_place("bitwise_and"), _in_place("bitwise_or"), _in_place("bitwise_xor")
-    __ilshift__, __irshift__ = _in_place("bitwise_left_shift"), _in_place("bitwise_right_shift")
-    __ipow__, __imatmul__ = _in_place("pow"), _in_place("matmul")
+    __iadd__ = _in_place("add")
+    __isub__ = _in_place("subtract")
+    __imul__ = _in_place("multiply")
+    __itruediv__ = _in_place("divide")
+    __ifloordiv__ = _in_place("floor_divide")
+    __imod__ = _in_place("remainder")
+    __ipow__ = _in_place("pow")
+    __imatmul__ = _in_place("matmul")
+    __iand__ = _in_place("bitwise_and")
+    __ior__ = _in_place("bitwise_or")
+    __ixor__ = _in_place("bitwise_xor")
+    __ilshift__ = _in_place("bitwise_left_shift")
+    __irshift__ = _in_place("bitwise_right_shift")
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
