@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nkern.infer.errors import located
-from nkern.infer.mindspore.document import parse
 from nkern.infer.mindspore.errors import MissingEntryError, NoBlocksError, NoEstimateError, describe
 from nkern.infer.mindspore.graphs import Graph, read_graph, read_set
+from nkern.infer.mindspore.json_fields import parse
 
 _log = logging.getLogger("nkern")
 
@@ -96,7 +96,8 @@ def estimate(graphs: Sequence[Graph]) -> Estimate:
         return Estimate([1] * len(graphs), _AICORE_COST, "block_fusion", _AICORE_COST)
     costs = [_cost(graph) for graph in graphs]
     _warn_of_unknown_names(graphs)
-    blocks, weights = [count for count, _ in costs], [weight for _, weight in costs]
+    blocks = [count for count, _ in costs]
+    weights = [weight for _, weight in costs]
     if sum(blocks) > _LAUNCH_BLOCKS:
         return Estimate([0] * len(graphs), 0, "none", sum(weights))
     # Dynamic extents can make every weight negative.

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from nkern.infer.mindspore.document import MAX_DIGITS, TOO_LARGE, Field
 from nkern.infer.mindspore.errors import GraphError, MissingEntryError, NoEstimateError, describe
+from nkern.infer.mindspore.json_fields import MAX_DIGITS, TOO_LARGE, Field
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -72,7 +72,8 @@ def read_graph(field: Field) -> Graph:
     listing = field.member("op_desc")
     for entry in listing.entries():
         name = entry.member("name").read(str)
-        attributes, slots = entry.member("attr"), entry.member("input_desc")
+        attributes = entry.member("attr")
+        slots = entry.member("input_desc")
         operands = _operands(slots, tensors)
         result = entry.member("output_desc").first()
         result_name = _name(result)

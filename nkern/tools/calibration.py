@@ -3,15 +3,18 @@
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from nkern import comm
 from nkern.api.creation import ones
 from nkern.arrays import memory
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array
 from nkern.infer.errors import located
 from nkern.infer.ir.launch_cost import LEAST_WORK
 from nkern.infer.layout.profile import SIZES, DeviceProfile
@@ -20,9 +23,26 @@ from nkern.runtime import profiles, world
 from nkern.runtime.fused import Fused
 from nkern.runtime.jit import Jitted
 from nkern.runtime.program import Program
+from nkern.runtime.tensor import Tensor
 
-_ROUNDS, _ROUND = 7, 0.004
+# A call is timed in so many rounds of about so many seconds, after some that warm it up.
+_ROUNDS = 7
+_ROUND = 0.004
+_WARM_ROUNDS = 2
+# The kernels in a chain that is not fused.
 _CHAIN = 64
+# Up to this size, threads work in caches of their own, or the work is not shared out at all. Nothing then limits
+# their joint bandwidth.
+_PRIVATE_BYTES = 2**22
+_UNLIMITED = 1e14
+_ALL_REDUCES = 20
+
+
+class _Timed(NamedTuple):
+    """A function's plan, and the time of its kernels alone."""
+
+    plan: Plan
+    seconds: float
 
 
 @located
@@ -35,59 +55,77 @@ def calibrate(save: bool = True) -> DeviceProfile:
         save: also keep it in the cache folder, for later processes on this kind of processor.
     """
     cores = profiles.device_profile().cores
-    unit = DeviceProfile(arithmetic=1.0, product=1.0, row=1e-29)
-
-    def rate(function: Callable[..., Any], *shapes: tuple[int, ...]) -> float:
-        plan, seconds = _run(function, shapes, 1)
-        return plan.kernels[0].demand(unit).arithmetic / seconds
-
-    arithmetic, product = rate(_polynomial, (2**16,)), rate(lambda a, b: a @ b, (512, 512), (512, 512))
-    row = _run(lambda x: x.sum(1), [(2**13, 16)], 1)[1] / 2**13 / 1.25
-    launch = _run(_chain, [(16,)], 1, "none")[1] / _CHAIN
-    apart, shared = (_run(_chain, [(2 * LEAST_WORK * cores,)], n, "none")[1] / _CHAIN for n in (1, cores))
-    one, together = (
-        tuple(size / _run(lambda a, b: a + b, [(size // 12,)] * 2, n)[1] for size in SIZES) for n in (1, cores)
-    )
-    # Threads have caches of their own, and what is small is not shared out at all.
-    together = tuple(speed if size > 2**22 and cores > 1 else 1e14 for size, speed in zip(SIZES, together, strict=True))
-    few, many = (_call(count) for count in (1, 17))
+    arithmetic = _operations_per_second(_polynomial, [(2**16,)])
+    product = _operations_per_second(lambda a, b: a @ b, [(512, 512), (512, 512)])
+    rows = 2**13
+    # The cost model charges a row that has one reduction 1.25 times `row`.
+    row = _run(lambda x: x.sum(1), [(rows, 16)]).seconds / rows / 1.25
+    launch = _launch_seconds(16, threads=1)
+    shared_size = 2 * LEAST_WORK * cores
+    alone = _launch_seconds(shared_size, threads=1)
+    together = _launch_seconds(shared_size, threads=cores)
+    core_bandwidth = tuple(_bandwidth(size, threads=1) for size in SIZES)
+    bandwidth = tuple(_bandwidth(size, cores) if size > _PRIVATE_BYTES and cores > 1 else _UNLIMITED for size in SIZES)
+    few = _call_seconds(1)
+    many = _call_seconds(17)
+    # Each of the 16 more tensors goes in and comes out.
     argument = max(many - few, 0.01 * few) / 32
-    sync = max(shared - apart / cores, 4 * launch)
     profile = DeviceProfile(
-        cores, max(few - 2 * argument, argument), argument, launch, sync, row, arithmetic, product, one, together
+        cores=cores,
+        call=max(few - 2 * argument, argument),
+        argument=argument,
+        launch=launch,
+        sync=max(together - alone / cores, 4 * launch),
+        row=row,
+        arithmetic=arithmetic,
+        product=product,
+        core_bandwidth=core_bandwidth,
+        bandwidth=bandwidth,
     )
-    profile = replace(profile, **_link())
+    if world.world_size() > 1:
+        profile = _with_link(profile)
     profiles.adopt(profile, save)
     return profile
 
 
-def _polynomial(x: Any) -> Any:
+def _polynomial(x: Tensor) -> Tensor:
     y = x
     for _ in range(24):
         y = y * x + x
     return y
 
 
-def _chain(x: Any) -> Any:
+def _chain(x: Tensor) -> Tensor:
     for _ in range(_CHAIN // 2):
         x = abs(-x)
     return x
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    """Return the median time of a call."""
-    times, repeats = [], 1
-    for _ in range(_ROUNDS + 2):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        times.append((time.perf_counter() - start) / repeats)
-        repeats = math.ceil(_ROUND / times[-1])
-    return float(np.median(times[2:]))
+def _operations_per_second(function: Callable[..., object], shapes: Sequence[Shape]) -> float:
+    plan, seconds = _run(function, shapes)
+    # With these speeds, a kernel's time for arithmetic is its count of operations.
+    counting = DeviceProfile(arithmetic=1.0, product=1.0, row=1e-29)
+    return plan.kernels[0].demand(counting).arithmetic / seconds
 
 
-def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "producers") -> tuple[Plan, float]:
-    """Return a function's plan, and the time of its kernels alone."""
+def _launch_seconds(size: int, threads: int) -> float:
+    return _run(_chain, [(size,)], threads, fuse="none").seconds / _CHAIN
+
+
+def _bandwidth(nbytes: int, threads: int) -> float:
+    """Return the bytes per second of a sum whose two float32 operands and result take `nbytes` in all."""
+    shape = (nbytes // (3 * dtypes.float32.itemsize),)
+    return nbytes / _run(lambda a, b: a + b, [shape, shape], threads).seconds
+
+
+def _call_seconds(count: int) -> float:
+    """Return the time of a compiled call that takes and gives so many small tensors."""
+    function = Jitted(lambda xs: [-x for x in xs])
+    tensors = [ones(LEAST_WORK // count + 1, dtypes.int8) for _ in range(count)]
+    return _seconds(lambda: function(tensors))
+
+
+def _run(function: Callable[..., object], shapes: Sequence[Shape], threads: int = 1, fuse: str = "producers") -> _Timed:
     arrays = [memory.copy(np.broadcast_to(np.float32(0.5), shape)) for shape in shapes]
     plan = Fused(function, fuse=fuse).explain(*arrays)
     program = Program.on_arrays(plan, threads)
@@ -96,27 +134,39 @@ def _run(function: Callable[..., Any], shapes: Any, threads: int, fuse: str = "p
     (out,) = program.run(arrays)
     overhead = _seconds(functools.partial(idle.run, [tiny], np.empty_like(tiny)))
     whole = _seconds(functools.partial(program.run, arrays, out))
-    return plan, max(whole - overhead, whole / 10)
+    return _Timed(plan, max(whole - overhead, whole / 10))
 
 
-def _call(count: int) -> float:
-    """Return the time of a compiled call that takes and gives so many small tensors."""
-    function = Jitted(lambda xs: [-x for x in xs])
-    tensors = [ones(LEAST_WORK // count + 1, dtypes.int8) for _ in range(count)]
-    return _seconds(lambda: function(tensors))
+def _seconds(call: Callable[[], object]) -> float:
+    """Return the median time of a call."""
+    times = []
+    repeats = 1
+    for _ in range(_WARM_ROUNDS + _ROUNDS):
+        times.append(_mean_seconds(call, repeats))
+        repeats = math.ceil(_ROUND / times[-1])
+    return float(np.median(times[_WARM_ROUNDS:]))
 
 
-def _link() -> dict[str, Any]:
-    if world.world_size() == 1:
-        return {}
-    from nkern import comm
+def _mean_seconds(call: Callable[[], object], repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
 
-    group, times = comm.world(), []
-    for array in (np.zeros(1, np.float32), np.zeros(2**20, np.float32)):
-        for _ in range(2):
-            start = time.perf_counter()
-            for _ in range(20):
-                group.all_reduce(array, instance="nkern.calibrate", out=array)
-        times.append((time.perf_counter() - start) / 20)
-    sent = 2 * 2**22 * (group.size - 1) / group.size
-    return {"latency": times[0], "link": sent / max(times[1] - times[0], times[1] / 2)}
+
+def _with_link(profile: DeviceProfile) -> DeviceProfile:
+    """Return a profile with the latency and the speed of the link between the ranks."""
+    size = world.world_size()
+    large = np.zeros(2**20, np.float32)
+    latency = _all_reduce_seconds(np.zeros(1, np.float32))
+    whole = _all_reduce_seconds(large)
+    # A rank sends all but its own part twice: to be merged, and once merged.
+    sent = 2 * large.nbytes * (size - 1) / size
+    return replace(profile, latency=latency, link=sent / max(whole - latency, whole / 2))
+
+
+def _all_reduce_seconds(array: Array) -> float:
+    """Every rank must make as many calls, so their number cannot depend on the time. The first round warms up."""
+    call = functools.partial(comm.world().all_reduce, array, instance="nkern.calibrate", out=array)
+    _mean_seconds(call, _ALL_REDUCES)
+    return _mean_seconds(call, _ALL_REDUCES)

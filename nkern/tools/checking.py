@@ -11,17 +11,18 @@ import numpy as np
 from nkern.api.custom import Op
 from nkern.api.gradients import grad
 from nkern.arrays import memory
-from nkern.arrays.devices import HOST, DeviceArray, device_of, gpu, public
+from nkern.arrays.devices import HOST, AnyArray, DeviceArray, device_of, gpu, public
 from nkern.arrays.transfers import copied, to_host
 from nkern.backends.numpy.kernels import REDUCERS
 from nkern.backends.routines.place import Place
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, located
 from nkern.infer.ir.graph import Graph
 from nkern.infer.ir.inference import signature_under
 from nkern.infer.ir.op import Factored, Rule, rules
-from nkern.infer.ir.signature import OpConfig, OpSignature
+from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
@@ -31,7 +32,10 @@ from nkern.kernels import fuse
 from nkern.runtime.tracing import plain_array
 
 # A line, and a mesh, on which the rules meet in pairs.
-MESHES: tuple[Any, ...] = ([0, 1, 2], [[0, 1], [2, 3]])
+MESHES: tuple[list[int] | list[list[int]], ...] = ([0, 1, 2], [[0, 1], [2, 3]])
+# How many random directions a gradient is tried along.
+_DIRECTIONS = 4
+_NO_HALO = (0, 0)
 
 _ADVICE = (
     "If a position reads its neighbours, give that factor a halo. If it reads the whole axis, list the factor in "
@@ -58,19 +62,23 @@ def _cut(spec: TensorSpec, rng: np.random.Generator) -> TensorSpec:
 
 def wholes(spec: TensorSpec, shard_of: Callable[[int], Array]) -> list[Array]:
     """Return what each rank's shard makes up: one array for each copy that the layout keeps."""
-    layers: dict[tuple[int, ...], dict[tuple[int, ...], Array]] = {}
+    # By position on the broadcast mesh axes, and then on the pending ones.
+    copies: dict[tuple[int, ...], dict[tuple[int, ...], Array]] = {}
     for rank in spec.placement.ranks:
-        shard, place = shard_of(rank), spec.shard(rank)
+        shard = shard_of(rank)
+        place = spec.shard(rank)
         assert place is not None and shard.shape == place.shape
         position = list(zip(spec.sbp, spec.placement.coordinates(rank) or (), strict=True))
-        copy, addend = (tuple(at for x, at in position if test(x)) for test in (lambda x: x is B, lambda x: x.pending))
-        layers.setdefault(copy, {}).setdefault(addend, np.zeros(spec.shape, spec.storage_dtype))[place.slices] = shard
+        copy = tuple(at for sbp, at in position if sbp is B)
+        term = tuple(at for sbp, at in position if sbp.pending)
+        whole = copies.setdefault(copy, {}).setdefault(term, np.zeros(spec.shape, spec.storage_dtype))
+        whole[place.slices] = shard
     reducer = REDUCERS[spec.pending or "sum"]
-    return [reducer.reduce(np.stack([*x.values()]), 0, spec.storage_dtype) for x in layers.values()]
+    return [reducer.reduce(np.stack([*terms.values()]), 0, spec.storage_dtype) for terms in copies.values()]
 
 
 @located
-def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 0, **kwargs: Any) -> None:
+def check_op(op: Op, /, *args: object, tolerance: float | None = None, seed: int = 0, **kwargs: object) -> None:
     """Raise an AssertionError unless an op gives the same results under every layout, and its gradient is right.
 
     Pass what the op takes, with NumPy's or CuPy's arrays as the operands, several times longer than any halo. It needs
@@ -85,65 +93,86 @@ def check_op(op: Op, /, *args: Any, tolerance: float | None = None, seed: int = 
     operands, numbers, static = op._separated(args, kwargs)
     if any(hasattr(x, "sbp") for x in operands):
         raise ArgumentTypeError("it takes arrays, not tensors.", "Pass x.numpy().")
-    arrays, rng = list(map(plain_array, operands)), np.random.default_rng(seed)
+    arrays = [plain_array(x) for x in operands]
+    rng = np.random.default_rng(seed)
     if not all(x.size for x in arrays):
         raise ArgumentError("an operand is empty, which would check nothing.")
     options = {**numbers, **{name: x for name, x, _ in static}}
     whole = fuse(lambda *xs: op(*xs, **options))
     expected = _listed(whole(*map(public, arrays)))
     device = gpu().name if DeviceArray in map(type, arrays) and not op._is_hosted else HOST
+    hosted = [*map(to_host, arrays), *map(np.asarray, numbers.values())]
     for mesh in MESHES:
-        placement, graph = Placement("cpu", mesh), Graph()
+        placement = Placement(HOST, mesh)
+        graph = Graph()
         inputs = [graph.input(TensorSpec.create(x.shape, x.dtype, placement, B), None) for x in arrays]
         op._added(*inputs, *numbers.values(), tuple(numbers), static)
-        hosted = [*map(to_host, arrays), *map(np.asarray, numbers.values())]
         for value in graph.values:
             if not isinstance(value.op, Call):
                 continue
             wanted = expected[value.output]
             draws = 8 // placement.ndim**2
             for choice, signature in signatures(value.op, value.output, value.signature.inputs, rng, draws):
-                pieces = _Pieces(op, value.config, signature, hosted, device)
+                split = _SplitCall(op, value.op, value.output, signature, hosted, device)
                 # The terms of a sum may cancel, and it is they that were rounded.
                 scale = max(map(_largest, hosted)) if signature.output.pending == "sum" else 0
-                for found in wholes(signature.output, pieces.shard):
-                    _compare(found, wanted, tolerance or _tolerance([wanted], 2 / 3), pieces.complaint(choice), scale)
+                for found in wholes(signature.output, split.shard):
+                    _compare(found, wanted, tolerance or _tolerance([wanted], 2 / 3), split.complaint(choice), scale)
     if op._gradient is not None:
         _check_gradient(op, arrays, options, whole, rng, tolerance)
 
 
-class _Pieces:
-    """One call of an op, as each rank of a layout would make it."""
+class _SplitCall:
+    """One call of an op, as each rank of a layout would make it for one of its results."""
 
-    def __init__(self, op: Op, config: OpConfig, signature: OpSignature, arrays: Sequence[Array], device: str) -> None:
-        self._op, self._config, self._signature, self._arrays, self._device = op, config, signature, arrays, device
-        operands, results = ([term.split() for term in side.split(",")] for side in config["notation"].split("->"))
-        self._operands, self._results, self._halos = operands, results, dict(config.get("halos", ()))
+    def __init__(
+        self, op: Op, call: Call, output: int, signature: OpSignature, arrays: Sequence[Array], device: str
+    ) -> None:
+        self._op = op
+        self._call = call
+        self._output = output
+        self._signature = signature
+        self._arrays = arrays
+        self._device = device
+        self._halos = dict(call.halos)
+        # The factors of each operand's axes, and of each result's.
+        operands, results = call.notation.split("->")
+        self._operands = [term.split() for term in operands.split(",")]
+        self._results = [term.split() for term in results.split(",")]
 
     def shard(self, rank: int) -> Array:
-        blocks, origins, extents = [], [], dict[str, int]()
-        for at, (spec, term) in enumerate(zip(self._signature.inputs, self._operands, strict=True)):
-            region = spec.region(spec.placement.coordinates(rank) or ())
-            bounds = [
-                widened(*x, self._halos.get(name, (0, 0)), n)
-                for x, name, n in zip(region, term, spec.shape, strict=True)
-            ]
-            origins.append(tuple(start for start, _ in bounds))
-            block = memory.block(self._arrays[at], origins[-1], [stop - start for start, stop in bounds])
-            blocks.append(public(copied(block, "cpu" if at in self._config.get("hosted", ()) else self._device)))
-            extents |= {name: n for name, n, total in zip(term, block.shape, spec.shape, strict=True) if n != total}
-        shapes = [
-            (tuple(map(extents.get, term, shape)), dtype)
-            for term, (shape, dtype) in zip(self._results, self._config["results"], strict=True)
-        ]
-        out = [copied(np.empty(*kind), self._device) for kind in shapes]
-        if any(x.size for x in out):
-            self._op._routine(Place(np, list(map(public, out)), origins), *blocks, **dict(self._config["options"]))
-        own, index = self._signature.output.shard(rank), self._config["output"]
+        blocks = []
+        origins = []
+        # Those of the factors that are split, halos included.
+        extents: dict[str, int] = {}
+        for at, (spec, factors) in enumerate(zip(self._signature.inputs, self._operands, strict=True)):
+            origin, shape = self._block_of(spec, factors, rank)
+            block = memory.block(self._arrays[at], origin, shape)
+            blocks.append(public(copied(block, HOST if at in self._call.hosted else self._device)))
+            origins.append(origin)
+            extents |= {name: n for name, n, total in zip(factors, shape, spec.shape, strict=True) if n != total}
+        outs = []
+        for factors, (whole, dtype) in zip(self._results, self._call.results, strict=True):
+            shape = tuple(extents.get(name, n) for name, n in zip(factors, whole, strict=True))
+            outs.append(copied(np.empty(shape, dtype), self._device))
+        if any(out.size for out in outs):
+            options: dict[str, Any] = dict(self._call.options)
+            self._op._routine(Place(np, [public(out) for out in outs], origins), *blocks, **options)
+        # The result has the halos too, which are cut off.
+        own = self._signature.output.shard(rank)
         assert own is not None
-        places = zip(self._results[index], own.offsets, own.shape, strict=True)
-        starts = [min(self._halos.get(name, (0,))[0], at) if n else 0 for name, at, n in places]
-        return memory.block(to_host(out[index]), starts, own.shape)
+        axes = zip(self._results[self._output], own.offsets, own.shape, strict=True)
+        starts = [min(self._halos.get(name, _NO_HALO)[0], offset) if extent else 0 for name, offset, extent in axes]
+        return memory.block(to_host(outs[self._output]), starts, own.shape)
+
+    def _block_of(self, spec: TensorSpec, factors: Sequence[str], rank: int) -> tuple[Shape, Shape]:
+        """Return the start and the shape of what a rank reads of an operand: its shard, and the halos."""
+        region = spec.region(spec.placement.coordinates(rank) or ())
+        bounds = [
+            widened(start, stop, self._halos.get(name, _NO_HALO), extent)
+            for (start, stop), name, extent in zip(region, factors, spec.shape, strict=True)
+        ]
+        return tuple(start for start, _ in bounds), tuple(stop - start for start, stop in bounds)
 
     def complaint(self, choice: Sequence[Rule]) -> str:
         cuts = {
@@ -158,11 +187,12 @@ class _Pieces:
         return f"{self._op.__name__} gives another result when {listed}, by the rule {choice[-1]}. {_ADVICE}"
 
 
-def _listed(results: Any) -> list[Array]:
+def _listed(results: object) -> list[Array]:
     return [to_host(plain_array(x)) for x in (results if isinstance(results, tuple) else [results])]
 
 
-def _tolerance(arrays: Sequence[Any], power: float) -> float:
+def _tolerance(arrays: Sequence[AnyArray], power: float) -> float:
+    """Return a power of the precision of the coarsest of these arrays."""
     return float(max((dtypes.epsilon(x.dtype) ** power for x in arrays if dtypes.is_inexact(x.dtype)), default=0))
 
 
@@ -183,50 +213,64 @@ def _compare(found: Array, expected: Array, tolerance: float, complaint: str, sc
 
 def _check_gradient(
     op: Op,
-    arrays: Sequence[Any],
-    options: dict[str, Any],
-    whole: Callable[..., Any],
+    arrays: Sequence[AnyArray],
+    options: dict[str, object],
+    whole: Callable[..., object],
     rng: np.random.Generator,
     tolerance: float | None,
 ) -> None:
     """Compare the slope of a random sum of the results, along a few random directions."""
-    wide = [
-        memory.copy(x, dtypes.promote(x.dtype, dtypes.float64)) if dtypes.is_inexact(x.dtype) else x for x in arrays
-    ]
+
+    def results_of(operands: Sequence[AnyArray]) -> list[Array]:
+        return _listed(whole(*map(public, operands)))
+
+    def random_like(x: AnyArray) -> Array:
+        real, imaginary = rng.normal(size=(2, *x.shape))
+        return np.asarray(real + 1j * imaginary if dtypes.is_complex(x.dtype) else real)
+
     # A function may have been compiled for one dtype.
     with contextlib.suppress(TypeError):
-        whole(*map(public, wide))
+        wide = [_widened(x) for x in arrays]
+        results_of(wide)
         arrays = wide
-    results = _listed(whole(*map(public, arrays)))
+    results = results_of(arrays)
+    weights = {at: random_like(y) for at, y in enumerate(results) if dtypes.is_inexact(y.dtype)}
 
-    def drawn(like: Any) -> Array:
-        real, imaginary = rng.normal(size=(2, *like.shape))
-        return np.asarray(real + 1j * imaginary if dtypes.is_complex(like.dtype) else real)
-
-    weights = {at: drawn(y) for at, y in enumerate(results) if dtypes.is_inexact(y.dtype)}
-
+    # It takes arrays, and traced tensors too.
     def total(ys: Sequence[Any]) -> Any:
         return sum((ys[at] * weight).real.sum() for at, weight in weights.items())
 
-    def traced(*xs: Any) -> Any:
+    def traced(*xs: object) -> object:
         ys = op(*xs, **options)
         return total(ys if isinstance(ys, tuple) else [ys])
+
+    def total_with(at: int, operand: Array) -> float:
+        changed = [*arrays[:at], copied(operand, device_of(arrays[at])), *arrays[at + 1 :]]
+        return float(total(results_of(changed)))
 
     for at, x in enumerate(arrays):
         if not weights or not dtypes.is_inexact(x.dtype):
             continue
-        (gradient,), start = _listed(fuse(grad(traced, at))(*map(public, arrays))), to_host(x)
+        (gradient,) = _listed(fuse(grad(traced, at))(*map(public, arrays)))
         if at in op._constants:
             continue
+        start = to_host(x)
+        step = _tolerance([x, *results], 1 / 3)
         # Each element moves by a share of itself, so none crosses zero.
-        step, sizes = _tolerance([x, *results], 1 / 3), np.abs(start) if start.any() else 1
-        found, expected = [], []
-        for _ in range(4):
-            direction = drawn(x) * step * sizes
-            ends = [(start + side * direction).astype(x.dtype) for side in (1, -1)]
-            moved = [[*arrays[:at], copied(end, device_of(x)), *arrays[at + 1 :]] for end in ends]
-            high, low = (total(_listed(whole(*map(public, each)))) for each in moved)
-            found.append((gradient.conj() * (ends[0].astype(direction.dtype) - ends[1])).real.sum() / step / 2)
-            expected.append((high - low) / step / 2)
+        sizes = np.abs(start) if start.any() else 1
+        found = []
+        expected = []
+        for _ in range(_DIRECTIONS):
+            direction = random_like(x) * step * sizes
+            high = (start + direction).astype(x.dtype)
+            low = (start - direction).astype(x.dtype)
+            # Rounding has changed the direction a little.
+            moved = high.astype(direction.dtype) - low
+            found.append((gradient.conj() * moved).real.sum() / step / 2)
+            expected.append((total_with(at, high) - total_with(at, low)) / step / 2)
         complaint = f"The gradient of {op.__name__} for operand {at} differs from finite differences."
-        _compare(np.array(found), np.array(expected), tolerance or _tolerance([x, *results], 1 / 3) * 4, complaint)
+        _compare(np.array(found), np.array(expected), tolerance or 4 * step, complaint)
+
+
+def _widened(x: AnyArray) -> AnyArray:
+    return memory.copy(x, dtypes.promote(x.dtype, dtypes.float64)) if dtypes.is_inexact(x.dtype) else x

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from nkern import __version__
 from nkern.infer.errors import ArgumentError, Error, SetupError
-from nkern.infer.mindspore.document import MAX_BYTES, parse
 from nkern.infer.mindspore.estimate import estimate
 from nkern.infer.mindspore.graphs import read_graph, read_set
+from nkern.infer.mindspore.json_fields import MAX_BYTES, parse
 from nkern.infer.paths import local_path
-from nkern.tools.doctor.findings import counted
+from nkern.tools.doctor.findings import CACHE_FIX, counted
 
 _PATH_SHOWN = 200
 
@@ -95,23 +95,28 @@ def _doctor(options: argparse.Namespace) -> int:
 def _cache(options: argparse.Namespace) -> int:
     from nkern.backends import cache, eviction
 
-    path, limit, obstacle = cache.location(), eviction.bound(), cache.obstacle()
-    shown, fix = _label(str(path.absolute())), "Set NKERN_CACHE_DIR to a folder that you, and only you, can write to."
+    path = cache.location()
+    limit = eviction.bound()
+    obstacle = cache.obstacle()
+    shown = _label(str(path.absolute()))
     # A full or read-only folder can still be listed, and a full one cleared.
     if obstacle and not cache.is_trusted():
-        raise SetupError(f"{shown} cannot be used: {obstacle}.", fix)
+        raise SetupError(f"{shown} cannot be used: {obstacle}.", CACHE_FIX)
     try:
         files = eviction.clear(path) if options.action else eviction.files(path)
     except OSError as error:
-        raise SetupError(f"{shown}: {error.strerror}.", fix) from None
+        raise SetupError(f"{shown}: {error.strerror}.", CACHE_FIX) from None
     sizes = [file.nbytes for file in files if file.kind == "kernel"]
-    kernels, size = counted(len(sizes), "kernel"), f"{sum(sizes) / 2**20:.1f} MiB"
+    kernels = counted(len(sizes), "kernel")
+    size = f"{sum(sizes) / 2**20:.1f} MiB"
     if options.action:
         _write(f"Removed {kernels}, {size}, from {shown}")
         return 0
-    _write(f"folder   {shown}" + f" (cannot be written: {obstacle})" * bool(obstacle))
-    _write(f"entries  {kernels}, {counted(sum(file.kind == 'profile' for file in files), 'device profile')}")
-    _write(f"size     {size}\nbound    {limit >> 20} MiB (NKERN_CACHE_SIZE)")
+    profiles = counted(sum(file.kind == "profile" for file in files), "device profile")
+    _write(f"folder   {shown} (cannot be written: {obstacle})" if obstacle else f"folder   {shown}")
+    _write(f"entries  {kernels}, {profiles}")
+    _write(f"size     {size}")
+    _write(f"bound    {limit >> 20} MiB (NKERN_CACHE_SIZE)")
     return 0
 
 

@@ -7,7 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from nkern.tools.relaunching import PERMISSIVE
+from nkern.tools.on_ranks import PERMISSIVE
 
 ROOT = Path(__file__).parents[2]
 

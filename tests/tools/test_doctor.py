@@ -12,7 +12,7 @@ from nkern import kernels
 from nkern.comm import launcher
 from nkern.tools.doctor import local_checks
 from nkern.tools.doctor import report as doctor
-from nkern.tools.doctor.job_checks import Seat, judged
+from nkern.tools.doctor.job_checks import Resources, judged
 
 DOCTOR = ["-m", "nkern", "doctor"]
 SOURCE = "\n".join(path.read_text() for top in ("nkern", "comm", "infer") for path in (ROOT / top).rglob("*.py"))
@@ -77,7 +77,7 @@ def test_a_launcher_that_fails_is_a_problem(body, timeout, expected, tmp_path, m
     ],
 )
 def test_crowded_and_idle_cores_are_noticed(cores, threads, started_by, level, words):
-    ranks, finding = judged([Seat(host, list(own), threads, 8) for host in "ab" for own in cores], started_by)
+    ranks, finding = judged([Resources(host, list(own), threads, 8) for host in "ab" for own in cores], started_by)
     assert "on 2 hosts" in ranks.text and finding.level == level and words in finding.text + finding.fix
 
 

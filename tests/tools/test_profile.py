@@ -139,7 +139,9 @@ def test_events_past_the_limit_are_counted(folder, group, capsys):
 
 def test_a_failed_write_keeps_the_old_file_and_the_blocks_own_error(tmp_path, monkeypatch):
     (path := tmp_path / "t.json").write_text("old")
-    monkeypatch.setattr("nkern.tools.profiler.traces.write", lambda file, *_: file.write("{") and os.write(-1, b""))
+    monkeypatch.setattr(
+        "nkern.tools.profiler.chrome_trace.write", lambda file, *_: file.write("{") and os.write(-1, b"")
+    )
     with pytest.raises(nk.FileError, match=r"t\.json"), nk.profile(path):
         pass
     with pytest.raises(ZeroDivisionError), nk.profile(path):

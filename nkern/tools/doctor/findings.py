@@ -3,21 +3,30 @@
 import contextlib
 import json
 import textwrap
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
-OK, NOTE, WARNING, PROBLEM = "ok", "note", "warning", "problem"
-# These are not printed. A step is about to be taken, so a crash or a hang can be put down to it; or all are done.
-STEP, DONE = "step", "done"
+Level = Literal["ok", "note", "warning", "problem", "step", "done"]
+
+OK: Final = "ok"
+NOTE: Final = "note"
+WARNING: Final = "warning"
+PROBLEM: Final = "problem"
+# These two are not printed. The first comes before each check, so that a crash or a hang can be put down to that.
+STEP: Final = "step"
+DONE: Final = "done"
+
+CACHE_FIX = "Set NKERN_CACHE_DIR to a folder that you, and only you, can write to."
 
 _MARK = "nkern-finding/1 "
-_WIDTH, _MARGIN = 120, 24
+_WIDTH = 120
+_MARGIN = " " * 24
 _LONGEST = 1200
 
 
 class Finding(NamedTuple):
     """One entry of the report. Only a `PROBLEM` makes the command fail."""
 
-    level: str
+    level: Level
     topic: str
     text: str = ""
     fix: str = ""
@@ -34,18 +43,22 @@ class Finding(NamedTuple):
         return None
 
     def __str__(self) -> str:
-        head = f"{self.level:<9}{self.topic}".ljust(_MARGIN)
-        return _wrapped(head, self.text) + ("\n" + _wrapped(" " * _MARGIN, f"Fix: {self.fix}") if self.fix else "")
+        entry = _wrapped(f"{self.level:<9}{self.topic}".ljust(len(_MARGIN)), self.text)
+        if not self.fix:
+            return entry
+        return entry + "\n" + _wrapped(_MARGIN, f"Fix: {self.fix}")
 
 
 def _wrapped(head: str, text: str) -> str:
     # Paths, settings and other programs' messages must not drive the terminal.
     plain = "".join(x if x.isprintable() else ascii(x)[1:-1] for x in " ".join(text.split()))
-    plain = plain if len(plain) <= _LONGEST else f"{plain[:_LONGEST]}..."
-    indents = {"initial_indent": head, "subsequent_indent": " " * _MARGIN}
-    return textwrap.fill(plain, _WIDTH, break_long_words=False, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+    if len(plain) > _LONGEST:
+        plain = f"{plain[:_LONGEST]}..."
+    return textwrap.fill(
+        plain, _WIDTH, initial_indent=head, subsequent_indent=_MARGIN, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def counted(number: int, noun: str) -> str:
     """Return "1 rank" or "2 ranks"."""
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -11,6 +11,7 @@ import numpy as np
 
 import nkern as nk
 from nkern import comm
+from nkern.arrays.devices import HOST, gpu
 from nkern.backends.cuda import driver
 from nkern.comm import launcher
 from nkern.comm.environment import environment, own_cores
@@ -24,7 +25,7 @@ from nkern.tools.doctor.local_checks import compared
 _HOSTS_SHOWN = 8
 
 
-class Seat(NamedTuple):
+class Resources(NamedTuple):
     """A rank's host, the cores that it may run on, its threads, and how many cores the job could have there."""
 
     host: str
@@ -33,7 +34,7 @@ class Seat(NamedTuple):
     available: int
 
 
-def gathered(value: Any) -> list[Any]:
+def _gathered(value: object) -> list[Any]:
     """Return every rank's value, by plain messages, so that it does not depend on what is being tested."""
     line = np.frombuffer(json.dumps(value).encode() + b"\n", np.uint8)
     return [json.loads(part) for part in comm.world().all_gather(line, hint="direct").tobytes().splitlines()]
@@ -48,10 +49,10 @@ def start() -> Iterator[Finding]:
         yield Finding(NOTE, "launcher", f"{launcher.name()} started one rank. It takes two to show that it matches.")
 
 
-def seats() -> Iterator[Finding]:
+def ranks() -> Iterator[Finding]:
     """Describe the ranks, hosts, cores and threads."""
-    own = Seat(socket.gethostname(), own_cores(), thread_count(), _available())
-    yield from judged([Seat(*seat) for seat in gathered(own)], launcher.name())
+    own = Resources(socket.gethostname(), own_cores(), thread_count(), _available())
+    yield from judged([Resources(*each) for each in _gathered(own)], launcher.name())
 
 
 def _available() -> int:
@@ -66,34 +67,43 @@ def _available() -> int:
     return min(count, int(allotted)) if allotted.isdecimal() else count
 
 
-def judged(all_seats: Sequence[Seat], started_by: str) -> Iterator[Finding]:
+def judged(by_rank: Sequence[Resources], started_by: str) -> Iterator[Finding]:
     """Say where the ranks are, and whether they crowd their cores or leave some idle."""
-    hosts: dict[str, list[Seat]] = {}
-    for seat in all_seats:
-        hosts.setdefault(seat.host, []).append(seat)
+    hosts: dict[str, list[Resources]] = {}
+    for resources in by_rank:
+        hosts.setdefault(resources.host, []).append(resources)
     listed = [f"{len(here)} on {host}" for host, here in hosts.items()]
-    where = ", ".join(listed[:_HOSTS_SHOWN]) + ", ..." * (len(listed) > _HOSTS_SHOWN)
-    yield Finding(OK, "ranks", f"{counted(len(all_seats), 'rank')} on {counted(len(hosts), 'host')}: {where}")
+    if len(listed) > _HOSTS_SHOWN:
+        listed[_HOSTS_SHOWN:] = ["..."]
+    yield Finding(OK, "ranks", f"{counted(len(by_rank), 'rank')} on {counted(len(hosts), 'host')}: {', '.join(listed)}")
+
     alike: dict[Finding, list[str]] = {}
     for host, here in hosts.items():
         alike.setdefault(_threads(here, started_by), []).append(host)
-    for finding, names in alike.items():
-        others = f" and {counted(len(names) - 1, 'other host')}" * (len(names) > 1)
-        yield finding._replace(text=f"{names[0]}{others}: {finding.text}") if len(alike) > 1 else finding
+    if len(alike) == 1:
+        yield from alike
+        return
+    for finding, (first, *others) in alike.items():
+        names = f"{first} and {counted(len(others), 'other host')}" if others else first
+        yield finding._replace(text=f"{names}: {finding.text}")
 
 
-def _threads(here: Sequence[Seat], started_by: str) -> Finding:
-    cores, counts = len({core for seat in here for core in seat.cores}), [seat.threads for seat in here]
-    available = max(seat.available for seat in here)
+def _threads(here: Sequence[Resources], started_by: str) -> Finding:
+    cores = len({core for resources in here for core in resources.cores})
+    counts = [resources.threads for resources in here]
+    available = max(resources.available for resources in here)
     each = counted(max(counts), "thread")
-    each = each if min(counts) == max(counts) else f"{min(counts)} to {each}"
+    if min(counts) < max(counts):
+        each = f"{min(counts)} to {each}"
     text = f"{counted(len(here), 'rank')} of {each}, on {counted(cores, 'core')}"
     if cores < available and started_by == launcher.OPEN_MPI:
         text += f". Open MPI has bound the ranks, and leaves {available - cores} of {available} cores idle."
         return Finding(WARNING, "threads", text, "Launch with `mpiexec --bind-to none`.")
     if sum(counts) > cores:
-        fix = f"Start at most {counted(cores, 'rank')} on this host, or ask for more cores."
-        fix = fix if len(here) > cores else f"Unset NKERN_NUM_THREADS, or set it to {cores // len(here)}."
+        if len(here) > cores:
+            fix = f"Start at most {counted(cores, 'rank')} on this host, or ask for more cores."
+        else:
+            fix = f"Unset NKERN_NUM_THREADS, or set it to {cores // len(here)}."
         return Finding(WARNING, "threads", f"{text}. The cores are oversubscribed, which is slow.", fix)
     if cores - sum(counts) >= len(here):
         reason = "NKERN_NUM_THREADS, OMP_NUM_THREADS or a container's quota"
@@ -106,19 +116,20 @@ def collectives() -> Iterator[Finding]:
     world = comm.world()
     if world.size == 1:
         return
-    # Whole numbers, so that every order of summing is exact. It is long enough to take the ways of large arrays.
-    base = np.arange(max(2**16 // world.size, 1) * world.size, dtype=np.float64)
-    ranks, step = np.arange(world.size), base.size // world.size
+    # Whole numbers make every order of summing exact. There are enough for the algorithms of large arrays.
+    part = max(2**16 // world.size, 1)
+    base = np.arange(part * world.size, dtype=np.float64)
+    members = np.arange(world.size)
     with comm.record() as calls:
         total = world.all_reduce(base + world.rank)
-    parts = base[world.rank * step :][:step] + ranks[:, None]
+    own_parts = base.reshape(world.size, part)[world.rank] + members[:, None]
     agreements = {
-        "all_reduce": np.array_equal(total, base * world.size + ranks.sum()),
-        "all_gather": np.array_equal(world.all_gather(ranks[world.rank :][:1]), ranks),
-        "all_to_all": np.array_equal(world.all_to_all(base + world.rank), parts.ravel()),
+        "all_reduce": np.array_equal(total, base * world.size + members.sum()),
+        "all_gather": np.array_equal(world.all_gather(members[[world.rank]]), members),
+        "all_to_all": np.array_equal(world.all_to_all(base + world.rank), own_parts.ravel()),
     }
     limit = launcher.shared_memory_limit() >> 20
-    if any(ranks == (world.rank,) for ranks in environment().machines):
+    if (world.rank,) in environment().machines:
         yield Finding(OK, "shared memory", "not needed by a rank that has a host to itself")
     elif "shared memory" in calls[0].transport:
         yield Finding(OK, "shared memory", f"in use between the ranks of a host, up to {limit} MiB for each")
@@ -130,43 +141,45 @@ def collectives() -> Iterator[Finding]:
     yield compared(f"collectives on {world.size} ranks", agreements)
 
 
-def computation(device: str = "cpu") -> Iterator[Finding]:
-    """Compare a product over a split axis, and a reduction of it, with NumPy."""
-    rng, placement = np.random.default_rng(0), nk.Placement(device)
-    a, b = rng.normal(size=(13, 101)), rng.normal(size=(101, 7))
+def computation(device: str = HOST) -> Iterator[Finding]:
+    """Compare a matmul over a split axis, and a reduction of it, with NumPy."""
+    placement = nk.Placement(device)
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(13, 101))
+    b = rng.normal(size=(101, 7))
     product = nk.asarray(a, placement=placement, sbp=nk.S(1)) @ nk.asarray(b, placement=placement, sbp=nk.S(0))
     found = nk.max(product.to(sbp=nk.S(0)), axis=0).numpy()
     what = f'a split computation on {counted(nk.world_size(), "rank")} of "{device}"'
     yield compared(what, {"a product's maxima": np.allclose(found, (a @ b).max(axis=0), 1e-10, 1e-10)})
 
 
-def cuda() -> Iterator[Finding]:
+def gpus() -> Iterator[Finding]:
     """Describe the GPUs and MPI's way with them, and repeat the computation there if every rank has one."""
     try:
-        major, minor = driver.architecture(driver.activate())
+        major, minor = driver.own_architecture()
     except SetupError as error:
         is_usable = False
         yield Finding(NOTE, "CUDA", error.cause, error.fix)
     else:
         is_usable = True
-        yield Finding(OK, "CUDA", f"{counted(driver.device_count(), 'GPU')} in sight, sm_{major}{minor}")
+        yield Finding(OK, "CUDA", f"{counted(gpu().count(), 'GPU')} in sight, sm_{major}{minor}")
     if mpi := environment().endpoint.mpi:
         source = "NKERN_CUDA_AWARE_MPI" if os.environ.get("NKERN_CUDA_AWARE_MPI") else "the library"
         if is_aware(mpi):
             yield Finding(OK, "CUDA-aware MPI", f"yes, says {source}")
         else:
             yield Finding(NOTE, "CUDA-aware MPI", f"no, says {source}. Data on GPUs travels through the host.")
-    if all(gathered(is_usable)):
-        yield from computation("cuda")
+    if all(_gathered(is_usable)):
+        yield from computation(gpu().name)
 
 
 def merged(own: Sequence[Finding], shown: Sequence[Finding] = ()) -> Iterator[Finding]:
     """Return every rank's findings but those `shown`, each once, naming its ranks unless all have it."""
     holders: dict[Finding, list[int]] = {}
-    for rank, findings in enumerate(gathered(own)):
+    for rank, findings in enumerate(_gathered(own)):
         for finding in findings:
             holders.setdefault(Finding(*finding), []).append(rank)
-    for finding, ranks in holders.items():
+    for finding, found_on in holders.items():
         if finding not in shown:
-            is_common = len(ranks) == nk.world_size()
-            yield finding if is_common else finding._replace(text=f"{ranks_text(ranks)}: {finding.text}")
+            is_common = len(found_on) == nk.world_size()
+            yield finding if is_common else finding._replace(text=f"{ranks_text(found_on)}: {finding.text}")

@@ -16,35 +16,25 @@ import numpy as np
 import nkern as nk
 from nkern.backends import cache, eviction
 from nkern.comm import environment, launcher
+from nkern.comm.transports.device import is_aware
 from nkern.infer.errors import SetupError
 from nkern.runtime import native_hook
-from nkern.tools.doctor.findings import NOTE, OK, PROBLEM, WARNING, Finding, counted
+from nkern.runtime.cores import thread_count
+from nkern.tools.doctor.findings import CACHE_FIX, NOTE, OK, PROBLEM, WARNING, Finding, counted
 
 # MPI's own shared memory fails in a /dev/shm of 1 MiB, and works in a container's usual 64.
 _LEAST_SHM = 32 << 20
 
 
+def _read_vector() -> None:
+    # This import loads the compiler, whose failure to load is one of the findings.
+    from nkern.backends.cpu.target import host_target
+
+    host_target()
+
+
 def readers() -> dict[str, Callable[[], object]]:
     """Return each setting, and the function that refuses a bad value of it."""
-
-    def vector() -> None:
-        from nkern.backends.cpu.target import host_target
-
-        host_target()
-
-    def target() -> None:
-        nk.kernels.relu(np.ones(1))
-
-    def threads() -> None:
-        from nkern.runtime.cores import thread_count
-
-        thread_count()
-
-    def aware() -> None:
-        from nkern.comm.transports.device import is_aware
-
-        is_aware(None)
-
     # Running a kernel reads other settings too, so it comes last.
     return {
         "NKERN_CACHE_DIR": cache.location,
@@ -52,11 +42,11 @@ def readers() -> dict[str, Callable[[], object]]:
         "NKERN_TIMEOUT": launcher.default_timeout,
         "NKERN_WARN_AFTER": lambda: launcher.warn_after(1),
         "NKERN_SHARED_MEMORY": launcher.shared_memory_limit,
-        "NKERN_CUDA_AWARE_MPI": aware,
-        "NKERN_NUM_THREADS": threads,
+        "NKERN_CUDA_AWARE_MPI": lambda: is_aware(None),
+        "NKERN_NUM_THREADS": thread_count,
         "NKERN_NATIVE_CALLS": native_hook.is_on,
-        "NKERN_VECTOR": vector,
-        "NKERN_TARGET": target,
+        "NKERN_VECTOR": _read_vector,
+        "NKERN_TARGET": lambda: nk.kernels.relu(np.ones(1)),
     }
 
 
@@ -69,7 +59,8 @@ def versions() -> Iterator[Finding]:
 
 def settings() -> Iterator[Finding]:
     """Check each setting. A bad one is then unset, so that the other checks can go on."""
-    known, good = readers(), []
+    known = readers()
+    good = []
     for name in filter(os.environ.get, known):
         try:
             known[name]()
@@ -85,7 +76,7 @@ def settings() -> Iterator[Finding]:
     yield Finding(OK, "settings", " ".join(good) or "the defaults")
 
 
-def library() -> Iterator[Finding]:
+def mpi_library() -> Iterator[Finding]:
     """Name the MPI library and its file."""
     if not launcher.was_launched():
         # Plain `python` starts no MPI, but would if it found the library loaded.
@@ -98,7 +89,8 @@ def library() -> Iterator[Finding]:
     vendor, version = mpi.get_vendor()
     text = f"{vendor} {'.'.join(map(str, version))}"
     with contextlib.suppress(OSError):
-        if path := re.search(r"/.*/libmpi(ch|_abi|_cray)?\.so.*", Path("/proc/self/maps").read_text(errors="replace")):
+        mapped = Path("/proc/self/maps").read_text(errors="replace")
+        if path := re.search(r"/.*/libmpi(ch|_abi|_cray)?\.so.*", mapped):
             text += f", from {path[0]}"
     yield Finding(OK, "MPI library", text)
 
@@ -113,19 +105,23 @@ def vectors() -> Iterator[Finding]:
     yield Finding(OK, "vectors", f"{name}, {target.blocks.vector * 8} bits, for {target.cpu}{how}")
 
 
-def room() -> Iterator[Finding]:
+def shm_room() -> Iterator[Finding]:
     """Check that MPI has room for its own shared memory."""
-    if os.path.isdir("/dev/shm") and (free := shutil.disk_usage("/dev/shm").free) < _LEAST_SHM:
+    if not os.path.isdir("/dev/shm"):
+        return
+    free = shutil.disk_usage("/dev/shm").free
+    if free < _LEAST_SHM:
         text = f"/dev/shm has {free >> 20} MiB free, and MPI may crash for want of more."
         yield Finding(WARNING, "shared memory", text, "Empty it, or give the container --shm-size=1g.")
 
 
-def folder() -> Iterator[Finding]:
+def cache_folder() -> Iterator[Finding]:
     """Check that the cache can be written."""
-    path, limit = cache.location(), eviction.bound()
+    path = cache.location()
+    limit = eviction.bound()
     if reason := cache.obstacle():
         text = f"{path} cannot be written ({reason}), so what it lacks is compiled at every run."
-        yield Finding(PROBLEM, "cache", text, "Set NKERN_CACHE_DIR to a folder that you, and only you, can write to.")
+        yield Finding(PROBLEM, "cache", text, CACHE_FIX)
     elif not limit:
         yield Finding(NOTE, "cache", "NKERN_CACHE_SIZE is 0, so no kernel is stored.")
     else:

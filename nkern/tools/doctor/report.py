@@ -22,6 +22,8 @@ from nkern.tools.doctor.findings import DONE, NOTE, OK, PROBLEM, STEP, WARNING, 
 
 # The seconds for which a rank that has failed lets rank 0 speak first, and for which a process may take to end.
 _GRACE = 3
+# The most characters that are kept of what a check prints besides its findings.
+_MOST_QUOTED = 2000
 
 _NETWORK = (
     "Check that `nkern doctor` passes alone on each host, and that the hosts reach each other. On a busy machine, "
@@ -68,9 +70,10 @@ def examine(timeout: int, write: Callable[[str], None]) -> int:
                 write(str(finding))
 
     report(_findings(_checker(timeout, "all"), timeout))
-    if not launcher.was_launched() and any(finding[:2] == (OK, "MPI library") for finding in found):
+    if not launcher.was_launched() and any(x.level == OK and x.topic == "MPI library" for x in found):
         report(_trial(timeout, list(found), write))
-    problems, warnings = (sum(finding.level == level for finding in found) for level in (PROBLEM, WARNING))
+    problems = sum(finding.level == PROBLEM for finding in found)
+    warnings = sum(finding.level == WARNING for finding in found)
     write(f"\n{counted(problems, 'problem')}, {counted(warnings, 'warning')}.")
     return int(problems > 0)
 
@@ -81,8 +84,9 @@ def _follow(timeout: int, write: Callable[[str], None]) -> int:
     if found[-1].level == DONE:
         return 0
     time.sleep(_GRACE)
-    # Rank 0 could not be told. What keeps a rank from starting MPI mostly holds for its whole host. Had
-    # rank 0 failed too, Open MPI would have ended the job by now.
+    # Rank 0 could not be told, so this rank may have to speak. What keeps a rank from starting MPI mostly holds for
+    # its whole host, so before that one rank speaks for each. Under Open MPI any does: had rank 0 failed too, the job
+    # would have ended by now.
     if launcher.local_rank() == 0 or Finding(STEP, "ranks") in found or launcher.name() == launcher.OPEN_MPI:
         write(str(found[-1]._replace(text=f"rank {launcher.rank()} on {os.uname().nodename}: {found[-1].text}")))
         return 1
@@ -128,16 +132,19 @@ def _findings(command: list[str], timeout: int, is_launch: bool = False) -> Iter
         return
     lines = queue.SimpleQueue[bytes]()
     threading.Thread(target=_read, args=(child, lines), daemon=True).start()
-    last, said, deadline = Finding(STEP, step), "", time.monotonic() + timeout
+    last = Finding(STEP, step)
+    said = ""
+    deadline = time.monotonic() + timeout
     try:
         while line := lines.get(timeout=max(deadline - time.monotonic(), 0)):
             if finding := Finding.decoded(line.decode(errors="replace")):
-                last, deadline = finding, time.monotonic() + timeout
+                last = finding
+                deadline = time.monotonic() + timeout
                 step = finding.topic if finding.level == STEP else step
                 yield finding
             elif time.monotonic() > deadline:
                 raise queue.Empty
-            elif len(said) < 2000 and line.strip(b"-=* \r\n"):
+            elif len(said) < _MOST_QUOTED and line.strip(b"-=* \r\n"):
                 said += line.decode(errors="replace")
         status = child.wait(timeout)
         if last.level == PROBLEM or (last.level == DONE and not status):
@@ -147,13 +154,16 @@ def _findings(command: list[str], timeout: int, is_launch: bool = False) -> Iter
         outcome = f"gave no answer in {timeout} s"
     finally:
         _end(child)
-    if refusal := next((found for sign, found in _REFUSALS.items() if is_launch and sign in said), None):
-        yield refusal
-        return
+    for sign, refusal in _REFUSALS.items():
+        if is_launch and sign in said:
+            yield refusal
+            return
     doing = "starting MPI" if step == "launcher" else "this check"
-    step, doing = ("launcher", "ending MPI") if last.level == DONE else (step, doing)
-    fix = _FIXES.get(step, _NETWORK if is_launch else _LOCAL)
-    yield Finding(PROBLEM, step, f"{doing} {outcome}." + f" It said: {said}" * bool(said), fix)
+    if last.level == DONE:
+        step = "launcher"
+        doing = "ending MPI"
+    text = f"{doing} {outcome}. It said: {said}" if said else f"{doing} {outcome}."
+    yield Finding(PROBLEM, step, text, _FIXES.get(step, _NETWORK if is_launch else _LOCAL))
 
 
 def _read(child: "subprocess.Popen[bytes]", lines: "queue.SimpleQueue[bytes]") -> None:

@@ -5,8 +5,7 @@ import json
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from nkern.comm import mailbox, recording, timeline
 from nkern.comm.mailbox import Mailbox
@@ -16,14 +15,15 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.paths import PathLike
 from nkern.io.errors import as_ours, packed, unpacked
 from nkern.io.file_group import FileGroup
-from nkern.io.files import create_partial, destination, hidden_beside
+from nkern.io.files import create_partial, destination, hidden_beside, removed_on_failure
 from nkern.runtime import world
 from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
-from nkern.tools.profiler import costs, timelines, traces
+from nkern.tools.profiler import chrome_trace, merging, summary
+from nkern.tools.profiler.merging import Recorded
 
 # The barriers by which machines' clocks are compared.
-_ROUNDS = 24
+_BARRIERS = 24
 # After an exception, rank 0 waits this many seconds for the others' events. They may be waiting for it.
 _GRACE = 0.5
 _PREFIX = "nk.profile "
@@ -60,62 +60,75 @@ def profile(path: PathLike, *, max_events: int = 500_000) -> Iterator[None]:
 
 
 class _Session:
-    """The ranks meet to begin one. They end it by letters, so that a rank that is raising never waits long."""
+    """One profile. It begins with collectives, but ends by mail, so that a rank that is raising never waits long.
+
+    Each rank mails its events to rank 0, which answers with "start" once it has them and "outcome" once it has written.
+    """
 
     def __init__(self, path: PathLike, max_events: int) -> None:
-        group, self._process = FileGroup("profile", [Placement("cpu")]), os.getpid()
+        group = FileGroup("profile", [Placement("cpu")])
+        self._process = os.getpid()
+        self._others = list(group.ranks[1:])
         try:
             with group.working_on(path) as self._path, group.step("Pass the same max_events on every rank.") as step:
-                if (most := as_int(max_events, "max_events")) < len(group.ranks):
+                most = as_int(max_events, "max_events")
+                if most < len(group.ranks):
                     raise ArgumentError(f"max_events is {most}.", "Allow at least one event for each rank.")
                 step.facts = [f"max_events={most}"]
-                if len(group.ranks) > 1:
+                if self._others:
+                    # Mail that came too late for the last profile is still there.
                     mailbox.discard(_PREFIX)
                 if group.is_leader:
-                    # The block may change the working directory.
-                    self._target, step.own = destination(self._path), os.urandom(6).hex()
-                    self._partial = hidden_beside(self._target, f".{step.own}")
-                    create_partial(self._path, self._partial)
-                    os.unlink(self._partial)
+                    step.own = os.urandom(6).hex()
+                    self._choose_files(step.own)
         except Error as error:
             error.locate("profile")
             raise
-        self.limit, self._others = most // len(group.ranks), list(group.ranks[1:])
-        self._token, self._rounds = step.by_member[0], []
-        for _ in range(_ROUNDS if len(world.machines()) > 1 else 0):
-            start = timeline.now()
-            keyspace_of(group.ranks).all_gather_object("profile", {}, 0)
-            self._rounds.append((start, timeline.now()))
+        self.limit = most // len(group.ranks)
+        self._token = step.by_member[0]
+        self._barriers = _timed_barriers(group.ranks) if len(world.machines()) > 1 else []
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:
         """Hand in this rank's events. Return once the file is there, or sooner if this rank is raising `error`."""
         if os.getpid() != self._process:
             return
-        part = {**events.exported()} | {"error": type(error).__name__ if error else "", "rounds": self._rounds}
+        error_name = type(error).__name__ if error else ""
+        recorded = Recorded(timeline=events.exported(), error=error_name, barriers=self._barriers)
         if world.rank() == 0:
-            self._lead(part, error is None)
+            self._lead(recorded, waits_for_all=error is None)
             return
-        self._letter("events", world.rank()).post([0], json.dumps(part, separators=(",", ":")))
-        # An uncaught exception ends the job, so it gives rank 0 the time to write, if that has begun to.
-        if error is None or mailbox.ready_within([self._letter("start")], 2 * _GRACE):
-            self._letter("start").read()
-            if failure := json.loads(self._letter("outcome").read() or ""):
+        self._mailbox("events", world.rank()).post([0], json.dumps(recorded, separators=(",", ":")))
+        # An uncaught exception ends the job. So if rank 0 has begun to write, a rank that is raising lets it finish.
+        if error is None or mailbox.ready_within([self._mailbox("start")], 2 * _GRACE):
+            self._mailbox("start").read()
+            if failure := json.loads(self._mailbox("outcome").read() or ""):
                 raise unpacked(failure)
 
-    def _letter(self, subject: str, author: int = 0) -> Mailbox:
+    def _choose_files(self, token: str) -> None:
+        """Fix the paths, since the block may change the working directory, and make sure that they can be written."""
+        self._target = destination(self._path)
+        self._partial = hidden_beside(self._target, f".{token}")
+        create_partial(self._path, self._partial)
+        os.unlink(self._partial)
+
+    def _mailbox(self, subject: str, author: int = 0) -> Mailbox:
         return Mailbox(f"{_PREFIX}{self._token}: the {subject} of rank {author}", author)
 
-    def _tell(self, subject: str, news: Any = None) -> None:
+    def _tell(self, subject: str, value: object = None) -> None:
         if self._others:
-            self._letter(subject).post(self._others, json.dumps(news))
+            self._mailbox(subject).post(self._others, json.dumps(value))
 
-    def _lead(self, own: dict[str, Any], is_patient: bool) -> None:
-        failure, letters = None, [self._letter("events", rank) for rank in self._others]
+    def _lead(self, own: Recorded, waits_for_all: bool) -> None:
+        failure = None
+        mailboxes = [self._mailbox("events", rank) for rank in self._others]
         try:
             try:
-                texts = {x.author: x.read() for x in (letters if is_patient else mailbox.ready_within(letters, _GRACE))}
+                if not waits_for_all:
+                    mailboxes = mailbox.ready_within(mailboxes, _GRACE)
+                texts = {each.author: each.read() for each in mailboxes}
             finally:
                 self._tell("start")
+            # The texts are large, so each is dropped once it is parsed.
             self._write({0: own} | {rank: json.loads(texts.pop(rank) or "") for rank in list(texts)})
         except BaseException as error:
             failure = as_ours(error if isinstance(error, Exception) else RuntimeError(repr(error)), self._path)
@@ -123,14 +136,15 @@ class _Session:
                 raise failure from error
             raise
         finally:
-            self._tell("outcome", failure and packed(failure))
+            self._tell("outcome", packed(failure) if failure else None)
 
-    def _write(self, parts: dict[int, Any]) -> None:
+    def _write(self, by_rank: Mapping[int, Recorded]) -> None:
         machines = world.machines()
-        clocks = timelines.clocks(machines, {rank: part["rounds"] for rank, part in parts.items()})
-        ranks = timelines.joined(parts, machines, clocks)
-        until, absent = costs.horizon(ranks), [rank for rank in self._others if rank not in parts]
-        times = {rank.rank: costs.spent(rank, until) for rank in ranks}
+        clocks = merging.clocks(machines, {rank: recorded["barriers"] for rank, recorded in by_rank.items()})
+        ranks = merging.merged(by_rank, machines, clocks)
+        until = summary.horizon(ranks)
+        absent = [rank for rank in self._others if rank not in by_rank]
+        times = {rank.rank: summary.spent(rank, until) for rank in ranks}
         about = {
             "slowest_rank": max(times, key=lambda rank: times[rank].outside),
             "seconds": {rank: {name: x / 1e9 for name, x in own._asdict().items()} for rank, own in times.items()},
@@ -138,13 +152,19 @@ class _Session:
             "dropped_events": sum(rank.dropped for rank in ranks),
             "absent_ranks": absent,
         }
-        try:
+        with removed_on_failure(self._partial):
             create_partial(self._target, self._partial)
             with open(self._partial, "w", encoding="ascii") as file:
-                traces.write(file, ranks, about)
+                chrome_trace.write(file, ranks, about)
             os.replace(self._partial, self._target)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(self._partial)
-            raise
-        print(costs.text(self._path, ranks, times, absent, self.limit), flush=True)
+        print(summary.text(self._path, ranks, times, absent, self.limit), flush=True)
+
+
+def _timed_barriers(ranks: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Return when this rank entered and left each of some barriers."""
+    times = []
+    for _ in range(_BARRIERS):
+        entered = timeline.now()
+        keyspace_of(ranks).all_gather_object("profile", {}, 0)
+        times.append((entered, timeline.now()))
+    return times

@@ -12,7 +12,7 @@ from launch import ROOT, script
 
 import nkern as nk
 from nkern.infer import Error, estimate_calculation_amount, estimate_ops
-from nkern.infer.mindspore.document import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_VALUES
+from nkern.infer.mindspore.json_fields import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_VALUES
 from nkern.tools import command
 
 RECORDS = json.loads((ROOT / "tests/data/mindspore_estimates.json").read_text())["cases"]

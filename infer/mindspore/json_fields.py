@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -32,7 +32,7 @@ _DEPTH_STEP = np.array([(code in b"[{") - (code in b"]}") for code in range(256)
 class Field(NamedTuple):
     """A JSON value, and the way to it from the top level."""
 
-    value: Any
+    value: object
     path: str = ""
 
     def read(self, kind: type[_Kind]) -> _Kind:
@@ -50,7 +50,7 @@ class Field(NamedTuple):
         path = f"{self.path}.{key}" if self.path else key
         if not self.has(key):
             raise MissingFieldError(f"{path} is missing.")
-        return Field(self.value[key], path)
+        return Field(self.read(dict)[key], path)
 
     def require(self, *keys: str) -> None:
         """Check that this object has the keys, whatever they hold."""
@@ -65,9 +65,10 @@ class Field(NamedTuple):
 
     def first(self) -> "Field":
         """Return the entry with which this list must begin."""
-        if not self.read(list):
+        values = self.read(list)
+        if not values:
             raise MissingEntryError(f"{self.path} is empty.", "It needs one entry.")
-        return Field(self.value[0], f"{self.path}[0]")
+        return Field(values[0], f"{self.path}[0]")
 
 
 def parse(json_text: str | bytes) -> Field:
@@ -95,15 +96,19 @@ def parse(json_text: str | bytes) -> Field:
 
 
 def _integer(digits: str) -> int:
-    # Conversion is quadratic. A stand-in lets the field that uses the number be named, and others be ignored.
+    # Conversion takes quadratic time. With a stand-in, the error can name the field, and an unused field is no error.
     return int(digits) if len(digits.lstrip("-")) <= MAX_DIGITS else TOO_LARGE
 
 
 def _check_structure(text: str) -> None:
-    # The parser recurses on the C stack, and spends 25 bytes on each byte of "[],", so this has to come first.
+    """Refuse a text that is too deep or has too many values, without parsing it.
+
+    The parser recurses on the C stack, and takes 25 bytes of memory for each bracket or comma.
+    """
     unescaped = text.encode("ascii", "replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    is_in_string = np.logical_xor.accumulate(marks == ord('"'))
+    marks = marks[~is_in_string]
     steps = _DEPTH_STEP[marks]
     # One byte is enough: only the first depth out of range counts, since the parser stops at a negative one.
     depths = np.cumsum(steps, dtype=np.int8)

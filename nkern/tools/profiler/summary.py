@@ -8,10 +8,13 @@ from typing import NamedTuple
 from nkern.comm.errors import ranks_text
 from nkern.infer.layout.drawing import time_text
 from nkern.infer.passes.table import columns, printable, share_text
-from nkern.tools.profiler.timelines import Rank, Slice
+from nkern.tools.profiler.merging import Interval, Rank, Slice
 
 # The most costs and the most ranks that are listed, and the most characters of a name.
-_COSTS, _RANKS, _WIDTH = 10, 8, 44
+_COSTS = 10
+_RANKS = 8
+_WIDTH = 44
+# The categories of the events in which a thread is blocked.
 _BLOCKED = ("collective", "wait")
 
 
@@ -32,6 +35,8 @@ class Spent(NamedTuple):
 
 @dataclass
 class _Cost:
+    """The events of one kind, name and line. `times` has each rank's total."""
+
     times: collections.Counter[int] = field(default_factory=collections.Counter)
     calls: int = 0
     waiting: int = 0
@@ -44,19 +49,31 @@ def horizon(ranks: Sequence[Rank]) -> int:
 
 def spent(rank: Rank, until: int) -> Spent:
     """Return where a rank's time went."""
-    slices = [x for _, own in rank.threads for x in own if x.category != "call"]
-    layers = [
-        [(x.start, x.met) for x in slices if x.category in _BLOCKED],
-        [(x.start, x.end) for x in slices if x.category in _BLOCKED],
-        [(x.start, x.end) for x in slices if x.category in (*_BLOCKED, "compile")],
-        [(x.start, x.end) for x in slices],
-        [(rank.start, rank.end)],
-    ]
-    totals = [0, *(_covered(layer, until) for layer in layers)]
-    return Spent(*(totals[at] - totals[at - 1] for at in range(len(layers), 0, -1)))
+    slices = _work(rank)
+    blocked = [x for x in slices if x.category in _BLOCKED]
+    compiles = [x for x in slices if x.category == "compile"]
+    # Each of these times includes the one before it.
+    waiting = _covered([(x.start, x.waited_until) for x in blocked], until)
+    in_collectives = _covered([(x.start, x.end) for x in blocked], until)
+    with_compiles = _covered([(x.start, x.end) for x in (*blocked, *compiles)], until)
+    with_kernels = _covered([(x.start, x.end) for x in slices], until)
+    whole = _covered([(rank.start, rank.end)], until)
+    return Spent(
+        python=whole - with_kernels,
+        kernels=with_kernels - with_compiles,
+        compiling=with_compiles - in_collectives,
+        moving=in_collectives - waiting,
+        waiting=waiting,
+    )
 
 
-def _covered(spans: Iterable[tuple[int, int]], until: int) -> int:
+def _work(rank: Rank) -> list[Slice]:
+    """Return the slices of a rank's threads, less the calls, which only enclose others."""
+    return [x for _, own in rank.threads for x in own if x.category != "call"]
+
+
+def _covered(spans: Iterable[Interval], until: int) -> int:
+    """Return the time before `until` that lies in any of the spans."""
     total = reached = 0
     for start, end in sorted(spans):
         total += max(min(end, until) - max(start, reached), 0)
@@ -66,18 +83,22 @@ def _covered(spans: Iterable[tuple[int, int]], until: int) -> int:
 
 def text(path: str, ranks: Sequence[Rank], times: dict[int, Spent], absent: Sequence[int], limit: int) -> str:
     """Return the report."""
-    until, size = horizon(ranks), len(ranks)
+    until = horizon(ranks)
+    size = len(ranks)
     order = sorted(times, key=lambda rank: -times[rank].outside)
     rows: list[tuple[str, ...]] = [("rank", "kernels", "compiling", "Python", "moving data", "waiting")]
-    for rank in sorted(order if size <= _RANKS else [*order[: _RANKS - 1], order[-1]]):
+    listed = order if size <= _RANKS else [*order[: _RANKS - 1], order[-1]]
+    for rank in sorted(listed):
         x = times[rank]
         rows.append((str(rank), *map(_time, (x.kernels, x.compiling, x.python, x.moving, x.waiting))))
-    title = f"Profile of {size} rank{'s' * (size > 1)} over {_time(until)}, written to {printable(path, 4096)}"
+    title = (
+        f"Profile of {size} {'ranks' if size > 1 else 'rank'} over {_time(until)}, written to {printable(path, 4096)}"
+    )
     lines = [title, *_cost_lines(ranks, until), "", *columns(rows, ">>>>>>")]
     if size > _RANKS:
         lines.append(f"These are the {_RANKS - 1} slowest ranks and the quickest.")
     if size > 1:
-        slowest, others = times[order[0]], [times[rank] for rank in order[1:]]
+        slowest, *others = (times[rank] for rank in order)
         lines.append(
             f"Slowest: rank {order[0]}, with {_time(slowest.outside)} outside collectives. The others averaged "
             f"{_time(sum(x.outside for x in others) / len(others))}, "
@@ -99,27 +120,34 @@ def text(path: str, ranks: Sequence[Rank], times: dict[int, Spent], absent: Sequ
 def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
     costs = collections.defaultdict[tuple[str, str, str], _Cost](_Cost)
     for rank in ranks:
-        for x in (x for _, own in rank.threads for x in own if x.category != "call" and x.start < until):
-            cost, own = (
-                costs[x.category, _name(x), (x.awaited or x).line],
-                max(min(x.end, until) - x.start - x.inside, 0),
-            )
-            cost.times[rank.rank] += own
+        for x in _work(rank):
+            if x.start >= until:
+                continue
+            own_time = max(min(x.end, until) - x.start - x.inside, 0)
+            cost = costs[x.category, _name(x), x.subject.line]
+            cost.times[rank.rank] += own_time
             cost.calls += 1
-            cost.waiting += min(x.met - x.start, own)
+            cost.waiting += min(x.waited_until - x.start, own_time)
+    if not costs:
+        return []
     rows = [("mean", "share", "most", "on rank", "calls", "waiting", "kind", "what", "line")]
     whole = sum(max(min(rank.end, until) - rank.start, 0) for rank in ranks) or 1
-    for (category, name, line), cost in sorted(costs.items(), key=lambda item: -item[1].times.total())[:_COSTS]:
-        total, ((worst, most),) = cost.times.total(), cost.times.most_common(1)
-        times = (_time(total / len(ranks)), share_text(total, whole), _time(most), str(worst))
+    largest_first = sorted(costs.items(), key=lambda item: -item[1].times.total())
+    for (category, name, line), cost in largest_first[:_COSTS]:
+        total = cost.times.total()
+        worst_rank, most = cost.times.most_common(1)[0]
+        mean = _time(total / len(ranks))
+        calls = f"{round(cost.calls / len(cost.times)):,}"
         waiting = _time(cost.waiting / len(ranks)) if category in _BLOCKED else ""
-        rows.append((*times, f"{round(cost.calls / len(cost.times)):,}", waiting, category, name, line))
-    return ["", *columns(rows, ">>>>>><<<")] if costs else []
+        rows.append(
+            (mean, share_text(total, whole), _time(most), str(worst_rank), calls, waiting, category, name, line)
+        )
+    return ["", *columns(rows, ">>>>>><<<")]
 
 
 def _name(x: Slice) -> str:
-    ops = (x.awaited or x).details.get("ops") if x.category in _BLOCKED else ""
-    return printable((x.awaited or x).name + (f", for {ops}" if ops else ""), _WIDTH)
+    ops = x.subject.details.get("ops") if x.category in _BLOCKED else ""
+    return printable(f"{x.subject.name}, for {ops}" if ops else x.subject.name, _WIDTH)
 
 
 def _time(nanoseconds: float) -> str:
