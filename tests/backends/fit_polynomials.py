@@ -1,4 +1,4 @@
-"""Fits the coefficients of the functions in nkern/codegen. Run it to print them."""
+"""Fits the coefficients of the functions in nkern/backends/cpu. Run it to print them."""
 
 import mpmath as mp
 

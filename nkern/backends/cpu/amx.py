@@ -21,10 +21,14 @@ SIDE, _FETCHED = 16, 4
 # Up to this many columns, packing a strip costs more than it gains.
 NARROW = 128
 # The register for each quarter of the sums, and the first of each operand's two.
-_SUMS, _LEFT, _RIGHT = {(0, 0): 0, (0, 1): 1, (1, 0): 2, (1, 1): 3}, 4, 6
+_SUMS = {(0, 0): 0, (0, 1): 1, (1, 0): 2, (1, 1): 3}
+_LEFT = 4
+_RIGHT = 6
 # For `ldtilecfg`: palette 1, then each register's bytes in a row, as uint16, and then its rows.
 _CONFIGURATION = [1, *[0] * 15, *[LINE, 0] * 8, *[0] * 16, *[SIDE] * 8, *[0] * 8]
-_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
+_ARCH_PRCTL = 158
+_REQUEST_PERMISSION = 0x1023
+_TILE_DATA = 18
 
 
 @functools.cache
@@ -43,7 +47,8 @@ def instruction(e: Emitter, name: str, registers: tuple[int, ...], *memory: Poin
 @contextlib.contextmanager
 def configured(e: Emitter) -> Iterator[None]:
     """Write code that uses the registers. Other libraries shape them differently, so nothing is kept between uses."""
-    (configuration := e.stack(LINE)).store(constant(e.builder, _CONFIGURATION, dtypes.uint8, LINE))
+    configuration = e.stack(LINE)
+    configuration.store(constant(e.builder, _CONFIGURATION, dtypes.uint8, LINE))
     instruction(e, "ldtilecfg", (), configuration)
     yield
     instruction(e, "tilerelease", ())

@@ -67,14 +67,16 @@ class AttentionKernel:
         addresses, parameters, first_row, last_row, _, columns, scratch = e.arguments
         count = 6 if self.mask else 5
         operands = [Matrix.operand(addresses, parameters, index) for index in range(count)]
-        q, k, v = operands[0].at(first_row, 0), operands[1], operands[2]
-        scale, mask, out = (
-            operands[3].origin.load(self.dtype),
-            operands[4].at(first_row, 0),
-            operands[-1].at(first_row, 0),
-        )
+        q = operands[0].at(first_row, 0)
+        k = operands[1]
+        v = operands[2]
+        scale = operands[3].origin.load(self.dtype)
+        mask = operands[4].at(first_row, 0)
+        out = operands[-1].at(first_row, 0)
         at: Layout[Vec] = Layout(*(parameters[2 * count + index] for index in range(len(fields(Layout)))))
-        size, height, rows = self.dtype.itemsize, target.blocks.rows, last_row - first_row
+        size = self.dtype.itemsize
+        height = target.blocks.rows
+        rows = last_row - first_row
         scores, sums = (
             Matrix(scratch + at.scores, at.scores_pitch, size),
             Matrix(scratch + at.sums, at.sums_pitch, size),
@@ -96,7 +98,8 @@ class AttentionKernel:
                 tiles.panel_packer(e, self.k)(*k.at(0, key).parts, at.width, keys, scratch + at.k_panels, at.k_pitch)
                 tiles.panel_packer(e, self.v)(*v.at(key, 0).parts, keys, columns, scratch + at.v_panels, at.v_pitch)
             with e.range(0, rows, height) as top:
-                bottom, needed = (top + height).at_most(rows), Variable(e.int(0))
+                bottom = (top + height).at_most(rows)
+                needed = Variable(e.int(0))
                 with e.range(top, bottom) as row:
                     needed.value = needed.value.at_least(((states + row * STATE)[0] - key).at_most(keys))
                 seen = needed.value
@@ -110,7 +113,8 @@ class AttentionKernel:
                     with e.when(at.thin.differs(0)):
                         tiles.thin_multiplier(e, self.k)(*queries, *k.at(0, key).parts, *to_scores)
                     with e.range(top, bottom) as row:
-                        state, line = states + row * STATE, scores.at(row - top, 0)
+                        state = states + row * STATE
+                        line = scores.at(row - top, 0)
                         own = (state[0] - key).at_most(seen).at_least(0)
                         shrink = weigh(e, line, self.mask, mask.at(row, key), scale, own, state)
                         clear(e, self.dtype, line, own, seen)
@@ -163,8 +167,10 @@ def weigh(
 ) -> Vec:
     """Turn a query's scores into weights. Return the factor for what it has gathered from earlier blocks."""
     dtype = scale.dtype
-    native, before = e.lanes(dtype), (state + 8).load(dtype)
-    highest, total = Variable(before.splat(native)), Variable(e.constant(0, dtype, native))
+    native = e.lanes(dtype)
+    before = (state + 8).load(dtype)
+    highest = Variable(before.splat(native))
+    total = Variable(e.constant(0, dtype, native))
 
     def measure(key: Vec, lanes: int, tail: Vec | None) -> None:
         place = scores.at(0, key).origin

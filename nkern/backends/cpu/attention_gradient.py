@@ -66,12 +66,15 @@ class GradientKernel:
 
 class _Writer:
     def __init__(self, e: Emitter, kernel: GradientKernel) -> None:
-        self.e, self.kernel, self.dtype = e, kernel, kernel.dtype
+        self.e = e
+        self.kernel = kernel
+        self.dtype = kernel.dtype
         addresses, parameters, _, self.length, _, self.columns, scratch = e.arguments
         count = 9 if kernel.mask else 8
         operands = [Matrix.operand(addresses, parameters, index) for index in range(count)]
         self.q, self.k, self.v, scale, self.g, self.mask = operands[:6]
-        self.results, self.scale = operands[-3:], scale.origin.load(self.dtype)
+        self.results = operands[-3:]
+        self.scale = scale.origin.load(self.dtype)
         numbers = (parameters[2 * count + index] for index in range(len(fields(Layout)) + 2 * len(AREAS)))
         self.at: Layout[Vec] = Layout(*(next(numbers) for _ in fields(Layout)))
         self.areas = {
@@ -110,7 +113,10 @@ class _Writer:
             self.copy(self.areas[area], result, at.keys, columns)
 
     def block(self, first: Vec, count: Vec) -> None:
-        e, at, kernel, height = self.e, self.at, self.kernel, self.e.target.blocks.rows
+        e = self.e
+        at = self.at
+        kernel = self.kernel
+        height = self.e.target.blocks.rows
         for name, operand, x, columns in [("q", kernel.q, self.q, at.width), ("g", kernel.g, self.g, self.columns)]:
             self.pack(tiles.row_packer, operand, x.at(first, 0), count, columns, f"{name}_rows")
             self.pack(tiles.panel_packer, operand, x.at(first, 0), count, columns, name)
@@ -122,7 +128,8 @@ class _Writer:
             attention.begin(e, self.dtype, self.states + row * STATE, limit)
         # The keys' sums gain whole strips, so the block is padded with zeros to one.
         furthest.value = (furthest.value + (height - 1)) // height * height
-        width, size = tiles.tile_width(e.target, self.dtype), self.dtype.itemsize
+        width = tiles.tile_width(e.target, self.dtype)
+        size = self.dtype.itemsize
         with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when(seen > 0):
             for left, right, depth, result in [
                 ("q_rows", "k_turned", at.width, "weights"),
@@ -134,7 +141,8 @@ class _Writer:
             self.differentiate(row, self.mask.at(first + row, 0), furthest.value)
         with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when((seen > 0) | key.equals(0)):
             panels, pitch = self.place("k")
-            slopes, sums = self.place("slopes", top, key), self.place("for_q", top)
+            slopes = self.place("slopes", top, key)
+            sums = self.place("for_q", top)
             self.multiply(*slopes, rows, panels + key * (width * size), pitch, seen.at_least(0), at.width, *sums, key)
         self.copy(self.areas["for_q"], self.results[0].at(first, 0), count, at.width)
         for left, right, columns, result in [
@@ -151,20 +159,28 @@ class _Writer:
 
         Give its first row and how many it has, and the first key and how many of them it sees.
         """
-        e, height = self.e, self.e.target.blocks.rows
+        e = self.e
+        height = self.e.target.blocks.rows
         with e.range(0, furthest.at_least(1), _KEYS) as key, e.range(0, count, height) as top:
-            rows, seen = (count - top).at_most(height), Variable(e.int(0))
+            rows = (count - top).at_most(height)
+            seen = Variable(e.int(0))
             with e.range(top, top + rows) as row:
                 seen.value = seen.value.at_least((self.states + row * STATE)[0])
             yield top, rows, key, (seen.value - key).at_most(_KEYS)
 
     def differentiate(self, row: Vec, mask: Matrix, furthest: Vec) -> None:
         """Turn a query's scores into P, and its G V' into D. Both are zero past the keys that it sees."""
-        e, dtype, state = self.e, self.dtype, self.states + row * STATE
-        weights, slopes, own = self.areas["weights"].at(row, 0), self.areas["slopes"].at(row, 0), state[0]
+        e = self.e
+        dtype = self.dtype
+        state = self.states + row * STATE
+        weights = self.areas["weights"].at(row, 0)
+        slopes = self.areas["slopes"].at(row, 0)
+        own = state[0]
         attention.weigh(e, weights, self.kernel.mask, mask, self.scale, own, state)
-        total, native = (state + 16).load(dtype), e.lanes(dtype)
-        factor, along = select(total.equals(0), 0, 1 / total), Variable(e.constant(0, dtype, native))
+        total = (state + 16).load(dtype)
+        native = e.lanes(dtype)
+        factor = select(total.equals(0), 0, 1 / total)
+        along = Variable(e.constant(0, dtype, native))
 
         def gather(key: Vec, lanes: int, tail: Vec | None) -> None:
             weight, slope = (x.at(0, key).origin.load(dtype, lanes) for x in (weights, slopes))
@@ -174,7 +190,8 @@ class _Writer:
         mean = along.value.folded(operator.add) * factor
         with e.range(0, own, native) as key:
             weight, slope = (x.at(0, key).origin for x in (weights, slopes))
-            weight.store(share := weight.load(dtype, native) * factor)
+            share = weight.load(dtype, native) * factor
+            weight.store(share)
             slope.store(share * (slope.load(dtype, native) - mean))
         for x in (weights, slopes):
             clear(e, dtype, x, own, furthest)

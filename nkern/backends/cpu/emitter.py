@@ -32,7 +32,8 @@ class Pointer:
     lanes: int = 1
 
     def __add__(self, offset: Int) -> "Pointer":
-        offset, builder = self.emitter.int(offset), self.emitter.builder
+        offset = self.emitter.int(offset)
+        builder = self.emitter.builder
         lanes = max(self.lanes, offset.lanes)
         address = builder.gep(self.ir, [offset.ir], source_etype=_BYTE)
         address.type = POINTER if lanes == 1 else ir.VectorType(POINTER, lanes)
@@ -53,7 +54,9 @@ class Pointer:
 
     def load(self, dtype: DType, lanes: int = 1, mask: Vec | None = None) -> Vec:
         """Load adjacent elements, or one from each lane's address. Lanes that `mask` leaves out are zero."""
-        builder, stored, lanes = self.emitter.builder, _stored(dtype), max(lanes, self.lanes)
+        builder = self.emitter.builder
+        stored = _stored(dtype)
+        lanes = max(lanes, self.lanes)
         zero = constant(builder, 0, stored, lanes)
         if self.lanes == 1 and (mask is None or lanes == 1):
             x = zero.like(builder.load(self.ir, typ=zero.ir.type, align=1))
@@ -64,7 +67,8 @@ class Pointer:
 
     def store(self, x: Vec, dtype: DType | None = None, mask: Vec | None = None) -> None:
         """Store a register as `dtype`, by default its own, in the lanes that `mask` keeps."""
-        builder, x = self.emitter.builder, self._encoded(x, dtype or x.dtype)
+        builder = self.emitter.builder
+        x = self._encoded(x, dtype or x.dtype)
         if self.lanes == 1 and (mask is None or x.lanes == 1):
             builder.store(x.ir, self.ir, align=1)
         else:
@@ -73,7 +77,8 @@ class Pointer:
 
     def stream(self, x: Vec, dtype: DType | None = None) -> None:
         """Store whole, aligned cache lines past the caches. Other threads see them only after a `fence`."""
-        builder, x = self.emitter.builder, self._encoded(x, dtype or x.dtype)
+        builder = self.emitter.builder
+        x = self._encoded(x, dtype or x.dtype)
         # LLVM would join this with a plain store in another branch, and drop the hint. It moves nothing past assembly.
         builder.asm(function_type(""), "", "", [], side_effect=True)
         store = builder.store(x.ir, self.ir, align=LINE)
@@ -239,7 +244,8 @@ class Emitter(Flow):
         The unrolled body is one wide vector, which LLVM splits, interleaving the chains of dependent instructions.
         The first `head` elements are left to the masked ones too.
         """
-        wide, first = lanes * unroll, self.int(start) if head is None else head + start
+        wide = lanes * unroll
+        first = self.int(start) if head is None else head + start
         middle = stop - (stop - first & wide - 1)
         with self.range(first, middle, wide) as at:
             body(at, wide, None)

@@ -43,7 +43,9 @@ class Machine:
         # Dekker's method: products of halves are exact, but for the smallest.
         mask = -1 << precision(a).fraction_bits // 2 + 1
         a1, b1 = ((x.bits & mask).viewed(x.dtype) for x in (a, b))
-        a2, b2, rounded = a - a1, b - b1, a * b
+        a2 = a - a1
+        b2 = b - b1
+        rounded = a * b
         return rounded + c + (a1 * b1 - rounded + a1 * b2 + a2 * b1 + a2 * b2)
 
     def split(self, x: Vec) -> tuple[Vec, Vec]:
@@ -64,14 +66,17 @@ class Machine:
 
     def unless(self, rare: Vec, usual: Vec, otherwise: Callable[[], Vec]) -> Vec:
         """Return `usual`, but `otherwise()` in the `rare` lanes. That is computed only if there are any."""
-        builder, result, mask = self.flow.builder, Variable(usual), ir.IntType(rare.lanes)
+        builder = self.flow.builder
+        result = Variable(usual)
+        mask = ir.IntType(rare.lanes)
         with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(rare.ir, mask), mask(0)), likely=False):
             result.value = select(rare, otherwise(), usual)
         return result.value
 
     def library(self, name: str, x: Vec, *others: Vec) -> Vec:
         """Call the C library's function on each lane. A loop keeps the code small."""
-        builder, name = x.builder, name + "f" * (x.dtype.itemsize == 4)
+        builder = x.builder
+        name = f"{name}f" if x.dtype.itemsize == 4 else name
         element = x.ir.type if x.lanes == 1 else x.ir.type.element
         with builder.goto_entry_block():
             slots = [builder.alloca(x.ir.type) for _ in (x, *others)]

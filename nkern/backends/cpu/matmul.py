@@ -113,12 +113,14 @@ class MatmulKernel:
 
 class _Writer:
     def __init__(self, e: Emitter, kernel: MatmulKernel) -> None:
-        self.e, self.kernel = e, kernel
+        self.e = e
+        self.kernel = kernel
         addresses, parameters, self.first_row, self.last_row, self.first_column, last_column, self.scratch = e.arguments
         self.at: Any = Layout(*(parameters[1 + index] for index in range(len(fields(Layout)))))
         strides = parameters + 8 * (1 + len(fields(Layout)))
         self.a, b, parts = (Matrix.operand(addresses, strides, index) for index in (0, 1, self.at.parts))
-        self.b, self.parts = b.at(0, self.first_column), parts.at(0, self.first_column)
+        self.b = b.at(0, self.first_column)
+        self.parts = parts.at(0, self.first_column)
         self.columns = last_column - self.first_column
         self.pack_a = None if kernel.reads_in_place else tiles.row_packer(e, kernel.a)
         self.finish: Callable[..., None] = lambda *bounds_and_sums: e.call_at(
@@ -127,14 +129,16 @@ class _Writer:
 
     def block(self) -> None:
         e, at, scratch = self.e, self.at, self.scratch
-        group, height = self.kernel.packed_rows(e.target), e.target.blocks.rows
+        group = self.kernel.packed_rows(e.target)
+        height = e.target.blocks.rows
         in_pairs = self.kernel.a.pairs is not None
         if self.kernel.uses_amx:
             multiply = amx.strip_multiplier(e)
         else:
             multiply = tiles.strip_multiplier(e, self.kernel.dtype, in_pairs=in_pairs)
         is_part = at.part_depth > 0
-        first_row, last_row = select(is_part, 0, self.first_row), select(is_part, at.height, self.last_row)
+        first_row = select(is_part, 0, self.first_row)
+        last_row = select(is_part, at.height, self.last_row)
         first = self.first_row * at.part_depth
         last = select(is_part, (first + at.part_depth).at_most(at.depth), at.depth)
         origin = _either(is_part, self.parts.at(self.first_row * at.part_rows, 0).origin, scratch + at.sums)
@@ -142,17 +146,20 @@ class _Writer:
         are_kept = (is_part | (at.depth > at.depth_step)).to(dtypes.int64)
         all_sums = Matrix(origin, are_kept * at.sums_pitch, are_kept * self.kernel.dtype.itemsize)
         with e.range(first, last, at.depth_step) as k:
-            depth, panels = (last - k).at_most(at.depth_step), (scratch + at.panels, at.panel_pitch)
+            depth = (last - k).at_most(at.depth_step)
+            panels = (scratch + at.panels, at.panel_pitch)
             tiles.panel_packer(e, self.kernel.b)(*self.b.at(k, 0).parts, depth, self.columns, *panels)
             with e.range(first_row, last_row, group) as top:
                 bottom = (top + group).at_most(last_row)
                 left = self._left(top, bottom - top, k, depth)
                 upcoming = self.a.at(bottom, k).parts if self.kernel.uses_amx else ()
                 with e.range(top, bottom, height) as row, e.range(0, self.columns, at.run) as column:
-                    rows, steps = (bottom - row).at_most(height), depth + 1 >> 1 if in_pairs else depth
+                    rows = (bottom - row).at_most(height)
+                    steps = (depth + 1) >> 1 if in_pairs else depth
                     strip = (left.at(row - top, 0).origin, left.row_stride, rows)
                     sums = all_sums.at(row - first_row, column).origin, at.sums_pitch
-                    start, columns = self.first_column + column, (self.columns - column).at_most(at.run)
+                    start = self.first_column + column
+                    columns = (self.columns - column).at_most(at.run)
                     panel = panels[0] + column // tiles.tile_width(e.target, self.kernel.dtype) * at.panel_pitch
                     multiply(*strip, panel, at.panel_pitch, steps, columns, *sums, k - first, *upcoming)
                     with e.when(~is_part & (k + depth).equals(last)):
@@ -161,7 +168,8 @@ class _Writer:
     def thin(self) -> None:
         e, at = self.e, self.at
         first = self.first_row * at.part_depth
-        last, sums = (first + at.part_depth).at_most(at.depth), self.parts.at(self.first_row * at.part_rows, 0)
+        last = (first + at.part_depth).at_most(at.depth)
+        sums = self.parts.at(self.first_row * at.part_rows, 0)
         with e.range(first, last, at.depth_step) as k:
             depth = (last - k).at_most(at.depth_step)
             left = self._left(e.int(0), at.height, k, depth)
@@ -169,16 +177,21 @@ class _Writer:
             tiles.thin_multiplier(e, self.kernel.b)(*operands, depth, self.columns, *sums.parts[:2], k - first)
 
     def merge(self) -> None:
-        e, at, dtype = self.e, self.at, self.kernel.dtype
-        parts, lanes = (at.depth + at.part_depth - 1) // at.part_depth, e.lanes(dtype)
+        e = self.e
+        at = self.at
+        dtype = self.kernel.dtype
+        parts = (at.depth + at.part_depth - 1) // at.part_depth
+        lanes = e.lanes(dtype)
         with e.range(1, parts) as part, e.range(0, at.height) as row, e.range(0, self.columns, lanes) as column:
-            total, addend = self.parts.at(row, column).origin, self.parts.at(part * at.part_rows + row, column).origin
+            total = self.parts.at(row, column).origin
+            addend = self.parts.at(part * at.part_rows + row, column).origin
             total.store(total.load(dtype, lanes) + addend.load(dtype, lanes))
         self.finish(0, at.height, self.first_column, self.first_column + self.columns, *self.parts.parts[:2])
 
     def _left(self, top: Vec, rows: Vec, k: Vec, depth: Vec) -> Matrix:
         """Return a block of `a` as rows of the sums' dtype."""
-        block, packs = self.a.at(top, k), self.e.constant(True, dtypes.bool_)
+        block = self.a.at(top, k)
+        packs = self.e.constant(True, dtypes.bool_)
         if self.pack_a is None:
             return block
         if self.kernel.uses_amx and self.kernel.a.order == tiles.BY_ROWS:

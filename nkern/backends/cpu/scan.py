@@ -31,7 +31,8 @@ class ScanKernel:
         e = Emitter(target, SIGNATURE)
         addresses, parameters, _, height, start, stop, scratch = e.arguments
         values, before, result = (Matrix.operand(addresses, parameters, index) for index in range(3))
-        dtype, combine = self.values.dtype, operator.add if self.kind == "sum" else operator.mul
+        dtype = self.values.dtype
+        combine = operator.add if self.kind == "sum" else operator.mul
         wide = dtypes.float64 if dtypes.is_float(dtype) else dtype
 
         with e.range(start, stop) as column:
@@ -49,7 +50,8 @@ class ScanKernel:
                 def step(column: Vec, lanes: int, mask: Vec | None) -> None:
                     place = scratch + (column - start) * wide.itemsize
                     x = tiles.load_along_row(e, self.values, values.at(row, column), lanes, mask)
-                    place.store(total := combine(place.load(wide, lanes), x.to(wide)))
+                    total = combine(place.load(wide, lanes), x.to(wide))
+                    place.store(total)
                     result.at(row, column).origin.store(total, self.result_dtype, mask)
 
                 e.sweep(start, stop, e.lanes(wide), 4, step)

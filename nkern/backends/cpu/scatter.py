@@ -28,7 +28,8 @@ class ScatterKernel:
         e = Emitter(target, SIGNATURE)
         addresses, parameters, _, count, start, stop, _ = e.arguments
         positions, values, result = (Matrix.operand(addresses, parameters, index) for index in range(3))
-        dtype, extent = dtypes.widened(self.values.dtype), parameters[6]
+        dtype = dtypes.widened(self.values.dtype)
+        extent = parameters[6]
         result = Matrix(result.origin, result.row_stride, dtype.itemsize)
         with e.range(0, extent) as row:
 

@@ -84,7 +84,8 @@ def _host_target(forced: str) -> Target:
     except RuntimeError:
         features = {}
     if forced == "portable" and triple.startswith("x86_64"):
-        cpu, features = "x86-64", {}
+        cpu = "x86-64"
+        features = {}
     elif forced == "avx2":
         features = {name: on and not name.startswith(("avx512", "avx10", "amx")) for name, on in features.items()}
     # A width beyond the host's still runs: LLVM makes each vector of several.

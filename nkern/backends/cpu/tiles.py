@@ -107,14 +107,16 @@ def _pack(
     e: Emitter, operand: Operand, source: Matrix, rows: Vec, columns: Vec, place: Callable[[Vec, Vec], Pointer]
 ) -> None:
     """Read the source by lines, which are its rows unless its columns lie better."""
-    lanes, is_turned = e.lanes(operand.dtype), operand.order == BY_COLUMNS
+    lanes = e.lanes(operand.dtype)
+    is_turned = operand.order == BY_COLUMNS
     lines = Matrix(source.origin, source.column_stride, source.row_stride) if is_turned else source
     if operand.order != STRIDED:
         lines = Matrix(lines.origin, lines.row_stride, operand.dtype.itemsize)
     count, length = (columns, rows) if is_turned else (rows, columns)
     across, along = (1 + (operand.pairs == axis ^ is_turned) for axis in (0, 1))
     # Pairs are padded with zeros to a multiple of 16, which is what AMX takes at a time.
-    units, stop = (count + 31 >> 5) * 16 if across == 2 else count, (length + (along - 1)) // along
+    units = ((count + 31) >> 5) * 16 if across == 2 else count
+    stop = (length + (along - 1)) // along
 
     def load(line: Vec, at: Vec, width: int, mask: Vec | None, ahead: int) -> Vec:
         start = lines.at(line * across, at * along)
@@ -177,8 +179,11 @@ def strip_multiplier(
     It sets a strip of `c` to a strip of `a` times the packed panels, or adds to it if `adds` is not zero. If it
     `transposes`, the strip is some columns of `a`. If both are packed `in_pairs`, the depth counts those.
     """
-    blocks, lanes, size = emitter.target.blocks, emitter.lanes(dtype), dtype.itemsize
-    width, multiply_add = lanes * blocks.vectors, _dot_pairs if in_pairs else Vec.fma
+    blocks = emitter.target.blocks
+    lanes = emitter.lanes(dtype)
+    size = dtype.itemsize
+    width = lanes * blocks.vectors
+    multiply_add = _dot_pairs if in_pairs else Vec.fma
 
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, panels, panel_pitch, depth, columns, c, c_pitch, adds = e.arguments
@@ -220,9 +225,13 @@ def strip_multiplier(
 
         # Narrower tiles take the last vectors. The rest of that panel was never packed, and whatever lies there may
         # be subnormal, which on Intel's processors is thirty times slower.
-        start, stop, vectors = e.int(0), columns + (lanes - 1), blocks.vectors
+        start = e.int(0)
+        stop = columns + (lanes - 1)
+        vectors = blocks.vectors
         while vectors:
-            with e.range(start, start := stop & -vectors * lanes, vectors * lanes) as column:
+            first = start
+            start = stop & (-vectors * lanes)
+            with e.range(first, start, vectors * lanes) as column:
                 multiply(column, vectors)
             vectors //= 2
 
@@ -244,11 +253,9 @@ def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
     def body(e: Emitter, *arguments: Vec) -> None:
         a, a_pitch, rows, origin, down, across, depth, columns, c, c_pitch, adds = e.arguments
         wide = dtypes.widened(operand.dtype)
-        left, right, out = (
-            Matrix(a, a_pitch, wide.itemsize),
-            Matrix(origin, down, across),
-            Matrix(c, c_pitch, wide.itemsize),
-        )
+        left = Matrix(a, a_pitch, wide.itemsize)
+        right = Matrix(origin, down, across)
+        out = Matrix(c, c_pitch, wide.itemsize)
         with e.when(adds.equals(0)), e.range(0, rows) as row, e.range(0, columns, e.lanes(wide)) as column:
             out.at(row, column).origin.store(e.constant(0, wide, e.lanes(wide)))
         (_dots if operand.order == BY_COLUMNS else _scaled_rows)(e, operand, left, right, out, rows, depth, columns)
@@ -297,8 +304,10 @@ def _scaled_rows(
 
 def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: Vec, depth: Vec, columns: Vec) -> None:
     """Take the dot products of some rows of `a` with some columns of `b`, all of which stay in registers."""
-    wide, size = dtypes.widened(operand.dtype), operand.dtype.itemsize
-    lanes, length = e.lanes(wide), (columns + (_STREAMS - 1)) // _STREAMS
+    wide = dtypes.widened(operand.dtype)
+    size = operand.dtype.itemsize
+    lanes = e.lanes(wide)
+    length = (columns + (_STREAMS - 1)) // _STREAMS
 
     def block(first: Vec, top: Vec, height: int, ahead: Callable[[Vec], Vec]) -> None:
         chosen = [first + stream * length for stream in range(_STREAMS)]

@@ -73,7 +73,7 @@ def _write(e: Emitter, code: Code) -> None:
 
     low, high = Variable(e.int(0)), Variable(count)
     with e.repeat(lambda: low.value + 1 < high.value):
-        middle = low.value + high.value >> 1
+        middle = (low.value + high.value) >> 1
         is_later = entry(middle * 4) <= e.block
         low.value, high.value = select(is_later, middle, low.value), select(is_later, high.value, middle)
     first, blocks, which, start = (entry(low.value * 4 + field) for field in range(4))

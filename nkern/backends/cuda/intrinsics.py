@@ -151,7 +151,8 @@ class Emitter(Flow):
 
     def share(self, index: Int, x: Vec, slots: int) -> None:
         """Write to the block's shared array of so many elements of this size."""
-        self.builder.store((bits := self._encoded(x, x.dtype)).ir, self._slot(index, bits.dtype, slots))
+        bits = self._encoded(x, x.dtype)
+        self.builder.store(bits.ir, self._slot(index, bits.dtype, slots))
 
     def shared(self, index: Int, dtype: DType, slots: int) -> Vec:
         """Read what `share` wrote."""
@@ -159,10 +160,13 @@ class Emitter(Flow):
         return self.decoded(Vec(self.builder, self.builder.load(self._slot(index, word, slots)), word), dtype)
 
     def _slot(self, index: Int, word: DType, slots: int) -> Value:
-        module, name = self.function.module, f"shared_{word.itemsize}_{slots}"
+        module = self.function.module
+        name = f"shared_{word.itemsize}_{slots}"
         if name not in module.globals:
             array = ir.GlobalVariable(module, ir.ArrayType(ir_type(word), slots), name, _SHARED)
-            array.linkage, array.align, array.initializer = "internal", 8, array.value_type(ir.Undefined)
+            array.linkage = "internal"
+            array.align = 8
+            array.initializer = array.value_type(ir.Undefined)
         return self.builder.gep(module.globals[name], [_I32(0), self.int(index).to(dtypes.int32).ir], inbounds=True)
 
 

@@ -17,10 +17,14 @@ def write(e: Emitter, body: Scatter, parameters: Iterator[Vec]) -> None:
     """Write the kernel. The result has been cleared, and the count of groups is a power of two."""
     batch, count, width, extent, groups = (next(parameters) for _ in range(5))
     operands = [[next(parameters) for _ in range(4)] for _ in range(3)]
-    wide, lane, across = dtypes.widened(body.dtype), e.thread & WARP - 1, (width + (SCATTERED - 1)) // SCATTERED
+    wide = dtypes.widened(body.dtype)
+    lane = e.thread & (WARP - 1)
+    across = (width + (SCATTERED - 1)) // SCATTERED
     warps = THREADS // WARP
     with e.range(e.block * warps + (e.thread >> 5), batch * groups * across, e.blocks * warps) as warp:
-        item, group, first = warp // (groups * across), warp // across % groups, warp % across * SCATTERED
+        item = warp // (groups * across)
+        group = warp // across % groups
+        first = warp % across * SCATTERED
 
         def address(operand: int, row: Vec, column: Vec | int) -> Vec:
             origin, *strides = operands[operand]
@@ -30,12 +34,13 @@ def write(e: Emitter, body: Scatter, parameters: Iterator[Vec]) -> None:
             is_there = start + lane < count
             (position,) = e.load(address(0, select(is_there, start + lane, 0), 0), dtypes.int64)
             left = Variable(
-                e.ballot(is_there & (position >= 0) & (position < extent) & (position & groups - 1).equals(group))
+                e.ballot(is_there & (position >= 0) & (position < extent) & (position & (groups - 1)).equals(group))
             )
             with e.repeat(lambda: left.value.differs(0)):
                 owner = e.lowest_bit(left.value)
                 left.value &= left.value - 1
                 row = e.of_lane(position, owner)
                 with e.range(first + lane, (first + SCATTERED).at_most(width), WARP) as column:
-                    (x,), place = e.load(address(1, start + owner, column), body.dtype), address(2, row, column)
+                    (x,) = e.load(address(1, start + owner, column), body.dtype)
+                    place = address(2, row, column)
                     e.store(place, [e.load(place, wide)[0] + x], wide)

@@ -42,7 +42,8 @@ def _through_floats(a: Vec, b: Vec) -> Vec:
 
 def _by_one_divisor(a: Vec, b: Vec) -> Vec:
     """The product with a 64-bit reciprocal is at most one short. Below zero, floor(-n / d) is ~((n - 1) // d)."""
-    size, divisor = abs(a).viewed(dtypes.uint64), abs(b).viewed(dtypes.uint64).at_least(1)
+    size = abs(a).viewed(dtypes.uint64)
+    divisor = abs(b).viewed(dtypes.uint64).at_least(1)
     flip = select(((a ^ b) < 0) & a.differs(0), size.constant(2**64 - 1), 0)
     size += flip
     quotient: Vec = multiply_high(size, divisor.constant(2**64 - 1) // divisor)

@@ -69,11 +69,14 @@ class Vec:
 
     __add__ = __radd__ = _arithmetic("add", real="fadd")
     __mul__ = __rmul__ = _arithmetic("mul", real="fmul")
-    __sub__, __rsub__ = _arithmetic("sub", real="fsub"), _arithmetic("sub", real="fsub", reflected=True)
-    __truediv__, __rtruediv__ = _arithmetic("fdiv"), _arithmetic("fdiv", reflected=True)
+    __sub__ = _arithmetic("sub", real="fsub")
+    __rsub__ = _arithmetic("sub", real="fsub", reflected=True)
+    __truediv__ = _arithmetic("fdiv")
+    __rtruediv__ = _arithmetic("fdiv", reflected=True)
     __floordiv__, __mod__ = _arithmetic("sdiv", "udiv"), _arithmetic("srem", "urem")
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("ashr", "lshr")
+    __lshift__ = _arithmetic("shl")
+    __rshift__ = _arithmetic("ashr", "lshr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
 
@@ -147,7 +150,10 @@ class Vec:
 
     def to(self, dtype: DType) -> "Vec":
         """Convert as C does, but to some value rather than to poison where a float is out of range."""
-        old, new, builder, result = self.dtype, dtype, self.builder, ir_type(dtype, self.lanes)
+        old = self.dtype
+        new = dtype
+        builder = self.builder
+        result = ir_type(dtype, self.lanes)
         if old == new or new.kind == "b":
             return self if old == new else self.differs(0)
         if old.kind == "f" and new.kind != "f":
@@ -175,7 +181,8 @@ def constant(builder: IRBuilder, value: Scalar | Sequence[int], dtype: DType, la
 def matched(*operands: "Vec | Scalar", lanes: int = 1) -> list[Vec]:
     """Give operands the dtype of the first that is a `Vec`, and the most lanes among them."""
     vectors = [x for x in operands if isinstance(x, Vec)]
-    first, lanes = vectors[0], max(lanes, *(x.lanes for x in vectors))
+    first = vectors[0]
+    lanes = max(lanes, *(x.lanes for x in vectors))
     return [x.splat(lanes) if isinstance(x, Vec) else constant(first.builder, x, first.dtype, lanes) for x in operands]
 
 
