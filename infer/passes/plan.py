@@ -9,7 +9,9 @@ from nkern.infer.dtypes import DType
 from nkern.infer.ir import local_ops
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.local_verifier import verify_nodes
 from nkern.infer.ir.recipes import Recipe, Source
+from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
 from nkern.infer.ir.steps import Collective, CopyStep, Kernel, Step
 from nkern.infer.ir.verifier import verify
 from nkern.infer.ir.views import View
@@ -181,13 +183,21 @@ def make_plan(
     verify(values, outputs, "simplifying")
     lineage = Lineage(values, rank)
     nodes, results = lower(values, outputs, rank, lineage)
-    nodes = nodes if fuse == "none" else by_patches(nodes, results)
+    verify_nodes(nodes, results, "lowering")
+    if fuse != "none":
+        nodes = by_patches(nodes, results)
+        verify_nodes(nodes, results, "cutting into patches")
     steps, views = schedule(nodes, results, strides, rank, fuse != "none")
+    verify_steps(steps, views, "scheduling", strides)
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    verify_steps(steps, views, "sharing buffers", strides, donated)
     steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
-    steps = share_launches(steps, profile) if fuse == "parallel" else steps
+    if fuse == "parallel":
+        steps = share_launches(steps, profile)
+    verify_steps(steps, views, "merging kernels", strides, donated)
     placements = frozenset(value.placement for value in values)
     arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
+    verify_arenas(steps, arenas)
     inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
     for node in nodes:
         if isinstance(node.op, local_ops.Input) and node.op.index not in strides:
