@@ -35,8 +35,6 @@ KeyBits: TypeAlias = Annotated[Operand, Key]
 # A function of values: it takes the operands and then the options, all by position.
 Composite: TypeAlias = Callable[..., Any]
 
-REQUIRED = inspect.Parameter.empty
-
 _Body = TypeVar("_Body", bound=Composite)
 
 
@@ -45,7 +43,6 @@ class Parameter:
     """One parameter of a declared function.
 
     Attributes:
-        default: `REQUIRED` if it has none.
         is_operand: whether it is run-time data, rather than an option.
         is_variadic: whether it stands for any number of operands.
         public_type: for an operand, the type that users know it by, if that is not a tensor's.
@@ -54,7 +51,6 @@ class Parameter:
     name: str
     kind: inspect._ParameterKind
     annotation: object
-    default: object
     is_operand: bool = False
     is_optional: bool = False
     is_weak: bool = False
@@ -119,6 +115,9 @@ class Declaration:
     @functools.cached_property
     def differentiated(self) -> tuple[Parameter, ...]:
         """The operands whose gradients the backward kernel gives."""
+        unknown = set(self.gradients) - {x.name for x in self.operands}
+        if unknown:
+            raise TypeError(f"{self.qualified_name} has no operand {min(unknown)!r} to give a gradient")
         if self.gradients:
             return tuple(x for x in self.operands if x.name in self.gradients)
         return tuple(x for x in self.operands if not x.is_weak)
@@ -178,7 +177,7 @@ def _alternatives(annotation: object) -> tuple[Any, ...]:
 def _classified(parameter: inspect.Parameter) -> Parameter:
     annotation = parameter.annotation
     alternatives = _alternatives(annotation)
-    common = (parameter.name, parameter.kind, annotation, parameter.default)
+    common = (parameter.name, parameter.kind, annotation)
     is_optional = type(None) in alternatives
     if typing.get_origin(alternatives[0]) is Annotated:
         _, public_type = typing.get_args(alternatives[0])

@@ -2,7 +2,7 @@
 
 The limit at a tie depends on how the values' gradient was made from them. A traced job holds all of that, but an eager
 call sees the gradient only as an operand. So the missing term is a step of its own on the tape, whose value is zero.
-`infer.job.spectra` has the mathematics.
+`infer.functions.spectra` has the mathematics.
 """
 
 import functools

@@ -87,6 +87,13 @@ def test_a_mistaken_declaration_is_refused(declare):
     with pytest.raises(TypeError, match="only the last operand of ambiguous may be variadic"):
         public.from_declaration(registry.find("ambiguous"))
 
+    @declare(kernel=True, gradients=["y"])
+    def misspelt(x: Value) -> Value:
+        return x
+
+    with pytest.raises(TypeError, match="misspelt has no operand 'y'"):
+        kernels.declared_kernels()
+
 
 def test_every_declaration_is_public_under_each_of_its_names():
     for name, declaration in registry.declarations().items():
