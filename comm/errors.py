@@ -25,7 +25,7 @@ class MismatchError(CollectiveError, ValueError):
 
 
 class FingerprintError(MismatchError):
-    """The members' tensors were not made alike. Its cause says what else differs, if anything does.
+    """The members' fingerprints differ. Its cause says what else differs, if anything does.
 
     Whoever catches it finds out why, and raises a `DivergenceError`.
     """

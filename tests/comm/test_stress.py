@@ -48,11 +48,11 @@ def test_random_calls(group, seed):
         if group.rank not in ranks:
             continue
         members = comm.Group(f"stress {ranks}", ranks=ranks)
-        group_rank, is_async = members.rank, key < 12 or own.random() < 0.2
+        group_rank = members.rank
+        is_async = key < 12 or own.random() < 0.2
         name = f"broadcast_{'send' if group_rank == root else 'recv'}" if op == "broadcast" else op
-        arguments = {"barrier": (), "broadcast_recv": (arrays[group_rank].shape, int)}.get(
-            name, (arrays[group_rank].copy(),)
-        )
+        x = arrays[group_rank].copy()
+        arguments = {"barrier": (), "broadcast_recv": (x.shape, int)}.get(name, (x,))
         wanted = expected(op, arrays, group_rank, root)
         if op != "barrier" and own.random() < 0.5:
             in_place = len(arguments) == 1 and arguments[0].shape == wanted.shape

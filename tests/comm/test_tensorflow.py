@@ -27,9 +27,14 @@ BETTER = {
 }
 
 
+def own_entry(record, field, group_rank, default=None):
+    """Return one member's entry of a list that a record may lack."""
+    return record[field][group_rank] if field in record else default
+
+
 def start(case, step, group_rank):
     """Start one member's part of a step."""
-    member = step.get("members", [{}] * (group_rank + 1))[group_rank]
+    member = own_entry(step, "members", group_rank, {})
     attrs = {**step, **step["attrs"], **member}
     time.sleep(member.get("delay", 0) / 4)
     group = comm.Group(f"{case['name']} {attrs['group_key']}", attrs["group_size"])
@@ -51,9 +56,7 @@ def start(case, step, group_rank):
 def run(case, steps, group_rank):
     """Return the outcome of each of some steps that run side by side."""
     pending = []
-    for step in sorted(
-        steps, key=lambda step: step.get("members", [{}] * (group_rank + 1))[group_rank].get("delay", 0)
-    ):
+    for step in sorted(steps, key=lambda step: own_entry(step, "members", group_rank, {}).get("delay", 0)):
         try:
             handle = start(case, step, group_rank)
             if case.get("blocking") and not pending:
@@ -72,13 +75,11 @@ def run(case, steps, group_rank):
 
 def check(step, group_rank, outcome):
     expect = step["expect"]
-    own = expect.get("per_rank", [None] * (group_rank + 1))[group_rank]
+    own = own_entry(expect, "per_rank", group_rank)
     if step.get("name") in BETTER:
         wanted = BETTER[step["name"]] and BETTER[step["name"]][group_rank]
     else:
-        wanted = (
-            own["output"] if isinstance(own, dict) else expect.get("outputs", [None] * (group_rank + 1))[group_rank]
-        )
+        wanted = own["output"] if isinstance(own, dict) else own_entry(expect, "outputs", group_rank)
     if wanted is None:
         assert isinstance(outcome, comm.CollectiveError)
         assert isinstance(outcome, TimeoutError) == (expect.get("error") == "DeadlineExceeded"), outcome

@@ -6,7 +6,8 @@ from launch import ROOT, find, passes
 
 
 def marked(*names):
-    return ["-m", "comm", *(ROOT / f"tests/comm/test_{name}.py" for name in names)]
+    paths = {path.stem.removeprefix("test_"): path for path in (ROOT / "tests/comm").rglob("test_*.py")}
+    return ["-m", "comm", *(paths[name] for name in names)]
 
 
 def long_case(*case):

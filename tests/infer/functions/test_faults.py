@@ -3,7 +3,7 @@
 Those of other kinds are in the tests of their own parts:
 
 - a broadcast of over 2 GiB: comm/test_long_runs.py
-- disagreement on shapes or keys: comm/test_failures.py
+- disagreement on shapes or keys: comm/matching/test_failures.py
 - lost ranks: comm/test_launch.py
 - a checkpoint between numbers of ranks: io/test_checkpoints.py
 - eight ranks that fill one cache: backends/test_cache.py
