@@ -25,6 +25,7 @@ from .api.constants import (
     uint32,
     uint64,
 )
+from .api.control_flow import scan
 from .api.creation import (
     arange,
     array,
@@ -535,6 +536,7 @@ __all__ = [
     "save",
     "save_npy",
     "save_safetensors",
+    "scan",
     "scope",
     "searchsorted",
     "segment_sum",

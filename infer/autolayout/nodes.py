@@ -8,14 +8,13 @@ from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.inference import has_one_reduction, signature_under
 from nkern.infer.ir.op import Factored, Form, Op, Rule, rules
+from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.scalar import cast
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.sbp import SBP, B, S
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.layout.traffic import same_layout
-from nkern.infer.passes.buckets import SMALL
+from nkern.infer.layout.traffic import SMALL, same_layout
 from nkern.infer.passes.pipelining import interleave
-from nkern.infer.passes.simplify import live_values
 from nkern.infer.passes.spacing import Spacing
 from nkern.infer.primitives.elementwise import Map, scalar_op
 from nkern.infer.primitives.movement import Reshape

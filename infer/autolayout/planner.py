@@ -13,7 +13,8 @@ from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.drawing import bytes_text
-from nkern.infer.passes.plan import Plan, make_plan
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.planner import make_plan
 from nkern.infer.passes.schedule import Strides
 
 # The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads

@@ -16,10 +16,10 @@ from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, user_line
 from nkern.infer.ir import builtin
 from nkern.infer.ir.graph import Leaf, Value
+from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.scopes import entered, scope
 from nkern.infer.overrides import Overriding
-from nkern.infer.passes.simplify import live_values
 
 
 @dataclass

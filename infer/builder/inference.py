@@ -39,7 +39,7 @@ from nkern.infer.layout.sbp import SBP, B, P, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.overrides import Overriding
-from nkern.infer.passes.plan import make_plan
+from nkern.infer.passes.planner import make_plan
 from nkern.infer.primitives.configs import primitive
 from nkern.infer.primitives.parts import part_spec
 

@@ -27,7 +27,8 @@ from nkern.infer.layout.cluster import Cluster
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.scopes import entered
 from nkern.infer.passes import check_fusion
-from nkern.infer.passes.plan import Plan, make_plan
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.planner import make_plan
 from nkern.infer.stored import read_json
 
 registry: dict[str, "Job"] = {}

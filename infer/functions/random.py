@@ -26,6 +26,7 @@ from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
+from nkern.infer.primitives.batches import in_whole_batch
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, is_scalar, where, widen
 
 # The streams besides that of a draw's first bits: its further bits, the keys of `split`, and that under `fold_in`.
@@ -71,25 +72,11 @@ def _draw(graph: Graph, key: Operand, spec: TensorSpec, transform: Callable[[Bit
     for axis in range(layout.ndim):
         # The counters are split first, so that each rank works out only its own shard.
         along = graph.box(graph.iota(layout.shape, axis, spec.placement), replace(layout, dtype=int64))
-        counter = counter * layout.shape[axis] + along if axis else _in_whole_batch(along)
+        counter = counter * layout.shape[axis] + along if axis else in_whole_batch(along)
     word = _word(graph, key, spec)
     counter = astype(counter, uint64)
     result = transform(lambda stream: scalar_ops.threefry.apply(uint64, word, counter | stream if stream else counter))
     return graph.box(reshape(astype(result, spec.dtype), shape), spec)
-
-
-def _in_whole_batch(positions: Value) -> Value:
-    """Return where positions along a micro-batch's first axis would be in the whole batch's tensor.
-
-    An axis that is no multiple of the rows is not the batch's, and then each micro-batch simply gets its own positions.
-    """
-    run, part, _ = positions.graph.phase
-    if run is None or run.count == 1 or not positions.size:
-        return positions
-    each, left = divmod(positions.shape[0], len(range(part, run.rows, run.count)))
-    if left:
-        return positions + part * positions.shape[0]
-    return positions + (positions if each == 1 else positions // each * each) * (run.count - 1) + part * each
 
 
 def _leading(bits: Value, count: int) -> Value:

@@ -13,7 +13,7 @@ from nkern.infer.ir.inference import infer
 from nkern.infer.ir.numbers import Number, Tape
 from nkern.infer.ir.op import Op
 from nkern.infer.ir.operators import Operators
-from nkern.infer.ir.phases import Phase
+from nkern.infer.ir.phases import MicroBatches, Phase
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
@@ -49,10 +49,10 @@ class Derivative(NamedTuple):
 
 
 class Region(NamedTuple):
-    """A part of a graph that an op runs on its own terms, as a loop does its body.
+    """A part of a graph that is treated as a whole: a loop's body, or what a gradient computes again.
 
     Attributes:
-        parameters: what the op supplies. They are all that `values` read from outside.
+        parameters: all that `values` read from outside.
         values: in order.
     """
 
@@ -72,7 +72,7 @@ class Value(Operators):
         resolved: for a pending value, a layout to which some op has already had it reduced.
         reduced: for a pending input, another input that holds it already reduced.
         number: its position in the job.
-        recomputed: the values that a backward pass computes again with it, rather than keep it.
+        recomputed: the region that a backward pass computes again, rather than keep this value.
         generation: which such second computation it belongs to, so that it is not taken for the first.
         softmax_of: the value of which it is the softmax along the last axis, if it is one.
         phase: the pass and the micro-batch that it belongs to.
@@ -89,7 +89,7 @@ class Value(Operators):
     reduced: "Value | None" = None
     number: int = 0
     derivative: Derivative | None = None
-    recomputed: "tuple[Value, ...]" = ()
+    recomputed: Region | None = None
     call: Call | None = None
     generation: int = 0
     softmax_of: "Value | None" = None
@@ -160,7 +160,7 @@ class Graph:
 
     def add(self, op: Op, inputs: Sequence[Value] = (), output: int = 0) -> Value:
         """Add a primitive, and return its result. Of several, only the one at position `output` is added."""
-        run = self.phase.run
+        run: MicroBatches[Value] | None = self.phase.run
         if run is None or type(op) is Input:
             return self._added(op, inputs, output, _WHOLE if run else self.phase)
         if not self.phase.is_backward and run.can_share(op, inputs):

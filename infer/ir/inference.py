@@ -28,7 +28,8 @@ _PRICED = 128
 @functools.lru_cache(maxsize=4096)
 def infer(op: Op, upstream: tuple[TensorSpec, ...], output: int) -> OpSignature:
     """Return the signature of one result of an op whose inputs were produced as `upstream`."""
-    if len(upstream) != op.arity and (op.arity is not None or not upstream):
+    takes_any = op.arity is None and (upstream or not op.needs_operands)
+    if len(upstream) != op.arity and not takes_any:
         raise ArgumentError(f"the op {op.name!r} cannot take {len(upstream)} operands.")
     if len({spec.mirrored for spec in upstream}) > 1:
         raise PlacementError("mirrored and global tensors cannot be mixed.", "Make every operand one or the other.")

@@ -85,6 +85,7 @@ class Op:
     Attributes:
         name: what configurations and stored jobs call it.
         arity: the number of operands, if it is fixed.
+        needs_operands: if it is not, whether there must be at least one.
         is_view: whether it only rearranges one operand.
         is_heavy: whether it takes as long as a matrix multiplication does.
         is_fusible: whether it is normally part of another op's kernel, so that its result need not be stored.
@@ -93,6 +94,7 @@ class Op:
 
     name: ClassVar[str]
     arity: ClassVar[int | None] = 1
+    needs_operands: ClassVar[bool] = True
     is_view: ClassVar[bool] = False
     is_heavy: ClassVar[bool] = False
     is_fusible: ClassVar[bool] = True
@@ -106,6 +108,11 @@ class Op:
     def result_count(self) -> int:
         """The number of its results."""
         return 1
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether it is elementwise, and better computed again than kept."""
+        return False
 
     def gradient(self, back: Backward[Any], index: int) -> Any:
         """Return the gradient of the operand at `index`, or None if the op is constant in it."""

@@ -1,41 +1,72 @@
-"""Which pass, and which micro-batch, a job's op belongs to; and where the operands of a pipeline's stages meet."""
-
-from __future__ import annotations
+"""Which pass, and which micro-batches, an op belongs to; and where the operands of a pipeline's stages meet."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from nkern.infer.ir.builtin import Box, Broadcast
 from nkern.infer.ir.op import Op
 from nkern.infer.layout.placement import Placement, ranks_of
-
-if TYPE_CHECKING:
-    from nkern.infer.ir.graph import Value
+from nkern.infer.layout.symbols import Symbol
 
 
-class MicroBatches:
-    """One call of a function that runs on `count` micro-batches. Micro-batch i has every `count`-th row from row i.
+@dataclass(frozen=True, eq=False)
+class Parts(Symbol):
+    """Micro-batches `start` to `stop` of `count`. Their shapes and cuts are alike, so one trace stands for them all.
+
+    Part i has every `count`-th row from row i. `loop` tells one call of `micro_batched` from the others in its graph.
+    """
+
+    _is_plain = True
+
+    loop: int
+    count: int
+    start: int
+    stop: int
+
+    def rows(self, whole: int) -> int:
+        """Return how many rows each of them has, of a batch of `whole`."""
+        return len(range(self.start, whole, self.count))
+
+
+class _Placed(Protocol):
+    """What this module needs of a graph's `Value`, which is defined in terms of phases."""
+
+    @property
+    def placement(self) -> Placement: ...
+    @property
+    def phase(self) -> "Phase": ...
+
+
+_Value = TypeVar("_Value", bound=_Placed)
+
+
+class MicroBatches(Generic[_Value]):
+    """One call of a function that runs on micro-batches.
 
     Attributes:
         rows: those of the whole batch.
         varying: the values that derive from the batch.
-        visited: the placements on which those have met other tensors, in order.
+        counters: those that hold a part's own number.
+        visited: the placements on which the batch has met other tensors, in order.
         shared: the views and moves of other tensors, which serve every micro-batch. So a weight that two stages use
             travels once, and so does its gradient.
     """
 
     def __init__(self, count: int, rows: int) -> None:
-        self.count, self.rows = count, rows
-        self.varying: set[Value] = set()
+        self.count = count
+        self.rows = rows
+        self.varying: set[_Value] = set()
+        self.counters: set[_Value] = set()
         self.visited: list[Placement] = []
-        self.shared: dict[tuple[Op, Value], Value] = {}
+        self.shared: dict[tuple[Op, _Value], _Value] = {}
 
     @property
     def stages(self) -> list[Placement]:
         """The visited placements that hold no other."""
         return [x for x in self.visited if not any(_is_within(other, x) for other in self.visited)]
 
-    def can_share(self, op: Op, inputs: Sequence[Value]) -> bool:
+    def can_share(self, op: Op, inputs: Sequence[_Value]) -> bool:
         """Return whether an op belongs in `shared`."""
         if isinstance(op, Box):
             is_shared = op.spec.placement is not inputs[0].placement
@@ -43,10 +74,10 @@ class MicroBatches:
             is_shared = op.is_view and not isinstance(op, Broadcast)
         return is_shared and inputs[0].phase.run is not self and inputs[0] not in self.varying
 
-    def meeting_place(self, operands: Sequence[Value], has_batch: bool) -> Placement:
+    def meeting_place(self, operands: Sequence[_Value], has_batch: bool) -> Placement:
         """Return where a call should run: on the later stage, or on the smaller of placements that nest."""
 
-        def order(x: Value) -> int:
+        def order(x: _Value) -> int:
             if x.placement in self.visited:
                 return self.visited.index(x.placement)
             return -1 if x in self.varying else len(self.visited)
@@ -59,10 +90,10 @@ class MicroBatches:
 
 
 class Phase(NamedTuple):
-    """A pass over one of a run's micro-batches, or with no `run`, over the whole batch."""
+    """A pass over some of a run's micro-batches, or with no `run`, over the whole batch."""
 
-    run: MicroBatches | None = None
-    part: int = 0
+    run: MicroBatches[Any] | None = None
+    parts: Parts | None = None
     is_backward: bool = False
 
 

@@ -68,8 +68,16 @@ class Step:
         """Return the buffers that it reads only at the position that it is about to write in one of its results."""
         return []
 
+    def nested(self) -> Sequence[tuple["Step", int]]:
+        """Return the steps that it runs in turn, as a loop does, and how many times it runs each."""
+        return ()
+
+    def held_bytes(self, device: str) -> int:
+        """Return the memory that it takes besides its views."""
+        return 0
+
     def seconds(self, speeds: Speeds) -> float:
-        """Return the time that it is predicted to take."""
+        """Return the time that it is predicted to take, apart from that of any nested steps."""
         raise NotImplementedError
 
     def describe(self) -> Description:

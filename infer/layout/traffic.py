@@ -12,6 +12,8 @@ from nkern.infer.layout.spec import Region, TensorSpec
 
 # The bytes from which an operand is too large to gather without need, or without a warning.
 LARGE = 2**22
+# Up to so many bytes, a message costs more than copying them into a bucket, or than keeping them.
+SMALL = 2**18
 
 
 def same_layout(a: TensorSpec, b: TensorSpec) -> bool:

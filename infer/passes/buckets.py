@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.layout.traffic import is_all_reduce, moving_axes, reduced_axes, same_layout, stages
+from nkern.infer.layout.traffic import SMALL, is_all_reduce, moving_axes, reduced_axes, same_layout, stages
 
-# In bytes on one rank. Copying more than the first into a bucket costs more than a message of its own.
-SMALL, BUCKET = 2**18, 2**20
+# The most bytes of a bucket on one rank.
+BUCKET = 2**20
 # The most elements that the ops which are put off may hold, and the least work that is worth overlapping.
 _HELD, _OVERLAPPED = 2**20, 2**21
 

@@ -7,8 +7,7 @@ from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.layout.traffic import LARGE, is_gather
-from nkern.infer.passes.buckets import SMALL
+from nkern.infer.layout.traffic import LARGE, SMALL, is_gather
 from nkern.infer.passes.spacing import Spacing
 from nkern.infer.primitives import indexed
 from nkern.infer.primitives.elementwise import Map

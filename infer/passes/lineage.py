@@ -15,6 +15,7 @@ from nkern.infer.ir.op import Op
 from nkern.infer.ir.recipes import Recipe, Source, Subject
 from nkern.infer.layout.placement import Placement
 from nkern.infer.primitives.calls import Call
+from nkern.infer.primitives.loops import Loop, Result
 from nkern.infer.primitives.movement import Slice, Update
 
 # A recipe that would have more sources than this becomes a source itself, which keeps a run's work linear.
@@ -32,6 +33,7 @@ class Lineage:
         self.sources: list[Source] = []
         self._rank, self._recipes = rank, dict[Value, Recipe]()
         self._numbers, self._received = dict[int, int](), dict[tuple[Value, Placement], int]()
+        self._results: dict[Value, list[int]] = {}
         for value in values:
             self._recipes[value] = self._made(value)
 
@@ -47,10 +49,19 @@ class Lineage:
         """Return the subject of a collective that reduces several values."""
         return Subject(_joined(0, [self._recipes[x] for x in values]))
 
+    def result_sources(self, loop: Value) -> list[int]:
+        """Return the source of each result of a loop, which the loop itself fills in as it runs."""
+        return self._results[loop]
+
     def _made(self, value: Value) -> Recipe:
         op = value.op
         if isinstance(op, Input):
             return Recipe(value.spec.id, (self._added(Source("input", op.index)),))
+        if isinstance(op, Loop):
+            self._results[value] = [self._added(Source("received")) for _ in op.results]
+            return Recipe(0, ())
+        if isinstance(op, Result):
+            return Recipe(0, (self._results[value.inputs[0]][op.index],))
         operands = [
             self._operand(x, spec.placement, value)
             for x, spec in zip(value.inputs, value.signature.inputs, strict=True)

@@ -1,6 +1,6 @@
 """Turns a job into one rank's graph: shard shapes, global offsets, and boxing where layouts differ."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Value
@@ -13,18 +13,21 @@ from nkern.infer.passes.boxing import all_reduce, box_stage
 from nkern.infer.passes.buckets import arrange
 from nkern.infer.passes.gathers import Visits
 from nkern.infer.passes.lineage import Lineage
+from nkern.infer.passes.loops import PlannedLoop, lower_loop
 from nkern.infer.passes.pipelining import interleave
+from nkern.infer.primitives.loops import Result
 from nkern.infer.primitives.movement import Transpose
 
 
 def lower(
-    values: Sequence[Value], outputs: Sequence[Value], rank: int, lineage: Lineage
+    values: Sequence[Value], outputs: Sequence[Value], rank: int, lineage: Lineage, loops: Mapping[Value, PlannedLoop]
 ) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
     graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
     verify(values, outputs, "ordering")
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+    loop_results: dict[Value, list[Node | None]] = {}
     visits = Visits(values)
 
     def fetch(value: Value, needed: TensorSpec, position: int) -> Node | None:
@@ -59,7 +62,11 @@ def lower(
             operands.append(fetch(x, spec, position))
         graph.subject = Subject(lineage.recipe(value))
         shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
-        if shard is not None:
+        if value in loops:
+            loop_results[value] = lower_loop(graph, loops[value], operands) if shard else []
+        elif shard is not None and isinstance(value.op, Result):
+            node = loop_results[value.inputs[0]][value.op.index]
+        elif shard is not None:
             shards = [part for spec in needs if (part := spec.shard(rank))]
             context = LoweringContext(
                 graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output

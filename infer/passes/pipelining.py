@@ -1,61 +1,84 @@
-"""Orders the micro-batches' ops so that each stage, once the pipeline is full, alternates forward and backward passes.
+"""Orders a pipeline's passes so that each stage, once the pipeline is full, alternates forward and backward ones.
 
 Every rank follows this one order, so the blocking transfers between stages cannot deadlock. Each transfer comes at the
-start of the pass that needs it, which is when the sender is between two passes too. With one stage, this is gradient
-accumulation.
+start of the pass that needs it, which is when the sender is between two passes too.
 """
 
-import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.phases import MicroBatches
-
-# The run that an op is in or after, its time in that run, and whether it is anything but a transfer.
-_Turn = tuple[int, float, bool]
+from nkern.infer.layout.placement import Placement
 
 
-def start_time(stages: int, stage: int, part: int, is_backward: bool) -> int:
-    """Return when a pass starts, if a forward one takes 1 and a backward one 2. Stage s holds `stages - s` at most."""
-    if is_backward:
-        return 3 * stages - 2 * stage - 2 + 3 * part
-    return stage + (part if part < stages - stage else 3 * part)
+class Turn(NamedTuple):
+    """When an op runs for the first micro-batch. A forward pass takes 1 and a backward pass 2.
+
+    Attributes:
+        run: the call of `micro_batched` that it is in, or comes after.
+        computes: False for a transfer, which comes before the rest of its pass.
+    """
+
+    run: int
+    time: float
+    computes: bool
+
+    def of_part(self, part: int, stages: int) -> "Turn":
+        """Return the turn of the same op for another micro-batch. Stage s holds `stages - s` parts at most."""
+        if self.time < 0:
+            return self
+        is_filling = self.time + part < stages
+        return self._replace(time=self.time + (part if is_filling else 3 * part))
+
+
+FIRST = Turn(-1, 0, True)
 
 
 def interleave(values: Sequence[Value]) -> list[Value]:
-    """Return the values in their new order."""
-    runs = {run: at for at, run in enumerate(dict.fromkeys(x.phase.run for x in values if x.phase.run))}
+    """Order by their stages the ops of functions that run on one micro-batch, and so are in no loop."""
+    runs = [run for run in dict.fromkeys(x.phase.run for x in values) if run and run.count == 1]
     if not runs:
         return list(values)
-    stages_of = functools.cache(lambda run: {place: at for at, place in enumerate(run.stages)})
-    turns: dict[Value, _Turn] = {}
-    latest: MicroBatches | None = None
+    return sorted(values, key=turns(values, {run: run.stages for run in runs}).__getitem__)
+
+
+def turns(values: Sequence[Value], runs: Mapping[MicroBatches[Value], Sequence[Placement]]) -> dict[Value, Turn]:
+    """Return each value's turn, given the stages of some runs. It is no earlier than those of its operands."""
+    numbers = {run: at for at, run in enumerate(runs)}
+    found: dict[Value, Turn] = {}
+    latest = -1
     for value in values:
-        run, part, is_backward = value.phase
-        latest = run if run and (latest is None or runs[run] > runs[latest]) else latest
-        if latest is None or not value.inputs:
-            turns[value] = (-1, 0, True)
-            continue
-        stages, time = stages_of(run) if run else {}, math.inf
-        is_staged = value.placement in stages or not stages
-        if run and (_is_transfer(value) or not is_staged) and _are_ready(value.inputs, turns, runs[run]):
-            # Handing out the batch involves every stage, so it cannot wait until they are busy.
-            time = -1
-        elif run and is_staged:
-            time = start_time(len(stages) or 1, stages.get(value.placement, 0), part, is_backward)
-        turns[value] = (runs[run or latest], time, not _is_transfer(value))
-    # Whatever an op reads comes no later than it does, so the order is valid for any graph.
+        run = value.phase.run
+        if run in numbers:
+            assert run is not None
+            latest = max(latest, numbers[run])
+        if not value.inputs or latest < 0:
+            found[value] = FIRST
+        elif run is None or run not in numbers:
+            found[value] = Turn(latest, math.inf, not _is_transfer(value))
+        else:
+            is_ready = all(found.get(x, FIRST)[:2] <= (numbers[run], -1) for x in value.inputs)
+            found[value] = Turn(numbers[run], _time(value, runs[run], is_ready), not _is_transfer(value))
     for value in reversed(values):
-        for x in value.inputs:
-            turns[x] = min(turns[x], (*turns[value][:2], turns[value][2] and not _is_transfer(x)))
-    return sorted(values, key=turns.__getitem__)
+        run_number, time, computes = found[value]
+        for x in found.keys() & value.inputs:
+            found[x] = min(found[x], Turn(run_number, time, computes and not _is_transfer(x)))
+    return found
+
+
+def _time(value: Value, stages: Sequence[Placement], is_ready: bool) -> float:
+    is_staged = value.placement in stages or not stages
+    if is_ready and (_is_transfer(value) or not is_staged):
+        # Handing out the batch involves every stage, so it cannot wait until they are busy.
+        return -1
+    if not is_staged:
+        return math.inf
+    stage = stages.index(value.placement) if stages else 0
+    return 3 * max(len(stages), 1) - 2 * stage - 2 if value.phase.is_backward else stage
 
 
 def _is_transfer(value: Value) -> bool:
     return isinstance(value.op, Box) and value.placement is not value.inputs[0].placement
-
-
-def _are_ready(inputs: Sequence[Value], turns: dict[Value, _Turn], run: int) -> bool:
-    return all(turns[x][:2] <= (run, -1) for x in inputs)

@@ -1,36 +1,21 @@
-"""One rank's plan for a job, and the passes that make it."""
+"""One rank's plan for a job."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
-from nkern.infer.ir import local_ops
-from nkern.infer.ir.builtin import Input
-from nkern.infer.ir.graph import Graph, Value
-from nkern.infer.ir.local_verifier import verify_nodes
 from nkern.infer.ir.recipes import Recipe, Source
-from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
 from nkern.infer.ir.steps import Collective, CopyStep, Kernel, Step
-from nkern.infer.ir.verifier import verify
 from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Cluster, Speeds
 from nkern.infer.layout.drawing import bytes_text, for_terminal, time_text
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.profile import H100, DeviceProfile
+from nkern.infer.layout.profile import H100
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes import chart
-from nkern.infer.passes.buffers import allocate, work_in_place
-from nkern.infer.passes.complexes import in_parts
-from nkern.infer.passes.gathers import Gather, large_gathers
-from nkern.infer.passes.lineage import Lineage
-from nkern.infer.passes.lower import lower
-from nkern.infer.passes.merging import merge_passes
-from nkern.infer.passes.parallel import share_launches
-from nkern.infer.passes.patches import by_patches
-from nkern.infer.passes.schedule import Strides, schedule
-from nkern.infer.passes.simplify import simplify
+from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.table import StepTable, counted
 
 
@@ -39,7 +24,7 @@ class Plan:
     """What one rank will do. Making it needs no MPI and no compiler, and it prints as a table.
 
     Attributes:
-        steps: kernels and collectives, in order.
+        steps: kernels, collectives and loops, in order.
         inputs: the shape and dtype of this rank's shard of each input that is row-major, and None for the others.
         outputs: where each result ends up, or None if this rank holds none of it.
         arenas: the bytes that the temporaries need on "cpu" and, if the job uses it, on "cuda".
@@ -49,6 +34,7 @@ class Plan:
         input_specs, output_specs: the layouts of the inputs that it reads, by index, and of the results.
         sources, output_recipes: what the fingerprints of its values and its results are made from.
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
+        arena_inputs: for the body of a loop, the input that it is lent as its arena on each device.
         choice: for a plan whose layouts were chosen automatically, a hash of them.
     """
 
@@ -66,26 +52,32 @@ class Plan:
     output_recipes: tuple[Recipe | None, ...]
     gathers: tuple[Gather, ...] = ()
     choice: int = 0
+    arena_inputs: Mapping[str, int] = field(default_factory=dict)
+
+    @functools.cached_property
+    def listed(self) -> list[tuple[Step, int]]:
+        """Each step, followed by those of its body if it is a loop, and how many times each runs."""
+        return list(_listed((step, 1) for step in self.steps))
 
     @property
     def kernels(self) -> list[Kernel]:
-        """The launches. Each has a `kind`, the `ops` that it fused and a `line`."""
-        return [step for step in self.steps if isinstance(step, Kernel)]
+        """The launches. Each has a `kind`, the `ops` that it fused and a `line`. A loop's are listed once."""
+        return [step for step, _ in self.listed if isinstance(step, Kernel)]
 
     @property
     def collectives(self) -> list[Collective]:
         """The steps that communicate. Each has a `kind`, the `nbytes` that this rank sends and a `line`."""
-        return [step for step in self.steps if isinstance(step, Collective)]
+        return [step for step, _ in self.listed if isinstance(step, Collective)]
 
     @property
     def copies(self) -> list[CopyStep]:
         """The steps of the kinds "to_device" and "to_host"."""
-        return [step for step in self.steps if isinstance(step, CopyStep)]
+        return [step for step, _ in self.listed if isinstance(step, CopyStep)]
 
     @property
     def traffic(self) -> int:
         """The bytes that this rank sends to others."""
-        return sum(step.nbytes for step in self.collectives)
+        return sum(step.nbytes * times for step, times in self.listed if isinstance(step, Collective))
 
     @property
     def arena(self) -> int:
@@ -103,7 +95,8 @@ class Plan:
         inputs, results = (
             sum(x.nbytes for x in buffers if x.kind == kind and x.device in devices) for kind in ("input", "output")
         )
-        return {"inputs": inputs, "results": results, "temporaries": sum(self.arenas.get(x, 0) for x in devices)}
+        held = max((sum(map(step.held_bytes, devices)) for step in self.steps), default=0)
+        return {"inputs": inputs, "results": results, "temporaries": held + sum(self.arenas.get(x, 0) for x in devices)}
 
     @property
     def peak_memory(self) -> int:
@@ -112,8 +105,11 @@ class Plan:
 
     @functools.cached_property
     def step_seconds(self) -> tuple[float, ...]:
-        """The predicted time of each step."""
-        return tuple(step.seconds(self.profile) for step in self.steps)
+        """The predicted time of each step. A loop's includes its body's."""
+        return tuple(sum(self._seconds(_listed([(step, 1)]))) for step in self.steps)
+
+    def _seconds(self, listed: Iterable[tuple[Step, int]]) -> list[float]:
+        return [step.seconds(self.profile) * times for step, times in listed]
 
     @property
     def seconds(self) -> float:
@@ -138,7 +134,7 @@ class Plan:
 
     @property
     def _table(self) -> StepTable:
-        return StepTable(self.steps, self.step_seconds)
+        return StepTable([step for step, _ in self.listed], self._seconds(self.listed))
 
     def _text(self, steps: Sequence[str]) -> str:
         return for_terminal("\n".join([self._heading(), *steps, *self._totals()]))
@@ -165,55 +161,8 @@ class Plan:
         return lines
 
 
-def make_plan(
-    graph: Graph,
-    outputs: Sequence[Value],
-    rank: int,
-    strides: Strides | None = None,
-    donated: Collection[int] = (),
-    profile: Speeds | None = None,
-    fuse: str = "parallel",
-) -> Plan:
-    """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
-
-    The ranks' profiles may differ, so no choice that another rank can see depends on it.
-    """
-    strides, profile, specs = strides or {}, profile or DeviceProfile(), tuple(x.spec for x in outputs)
-    values, outputs = simplify(graph.values, outputs, fuse != "none")
-    verify(values, outputs, "simplifying")
-    lineage = Lineage(values, rank)
-    nodes, results = lower(values, outputs, rank, lineage)
-    verify_nodes(nodes, results, "lowering")
-    if fuse != "none":
-        nodes = by_patches(nodes, results)
-        verify_nodes(nodes, results, "cutting into patches")
-    steps, views = schedule(nodes, results, strides, rank, fuse != "none")
-    verify_steps(steps, views, "scheduling", strides)
-    steps, views = work_in_place(steps, views, set(donated) - set(strides))
-    verify_steps(steps, views, "sharing buffers", strides, donated)
-    steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
-    if fuse == "parallel":
-        steps = share_launches(steps, profile)
-    verify_steps(steps, views, "merging kernels", strides, donated)
-    placements = frozenset(value.placement for value in values)
-    arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
-    verify_arenas(steps, arenas)
-    inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
-    for node in nodes:
-        if isinstance(node.op, local_ops.Input) and node.op.index not in strides:
-            inputs[node.op.index] = (node.shape, node.dtype)
-    return Plan(
-        rank,
-        tuple(steps),
-        tuple(inputs),
-        tuple(views),
-        arenas,
-        sum(value.op.work(value.signature) for value in values),
-        placements,
-        profile,
-        {value.input_index: value.spec for value in values if isinstance(value.op, Input)},
-        specs,
-        tuple(lineage.sources),
-        tuple(map(lineage.recipe, outputs)),
-        large_gathers(values),
-    )
+def _listed(steps: Iterable[tuple[Step, int]]) -> Iterator[tuple[Step, int]]:
+    for step, times in steps:
+        yield step, times
+        if inner := step.nested():
+            yield from _listed((x, times * own) for x, own in inner)

@@ -28,6 +28,7 @@ from nkern.infer.ir.steps import (
 )
 from nkern.infer.ir.views import Buffer, View, is_row_major, row_major
 from nkern.infer.passes.fusion import Fusion, Group, fuse
+from nkern.infer.passes.loops import LocalLoop, LoopStep
 from nkern.infer.passes.programs import write_kernel
 
 Strides = Mapping[int, tuple[int, ...]]
@@ -101,9 +102,23 @@ class _Scheduler:
 
     def store_several(self, node: Node) -> list[View]:
         results = [View.fresh(x.shape, x.dtype, x.device) for x in node.results]
-        assert isinstance(node.op, ops.Routine)
-        self.call(node, node.op, results)
+        if isinstance(node.op, LocalLoop):
+            self.loop(node, node.op, results)
+        else:
+            assert isinstance(node.op, ops.Routine)
+            self.call(node, node.op, results)
         return results
+
+    def loop(self, node: Node, op: LocalLoop, results: Sequence[View]) -> None:
+        """A carry's copy is dropped by the buffer pass if its first value then dies."""
+        operands = []
+        for x in node.inputs[op.carries :]:
+            view = self.views[x]
+            operands.append(view if is_row_major(view.shape, view.strides, view.dtype) else self.packed(view, x))
+        for x, carry in zip(node.inputs[: op.carries], results, strict=False):
+            if carry.size:
+                self.steps.append(_copy(self.views[x], carry, node))
+        self.steps.append(LoopStep((*operands, *results), (node.label,), node.line, op.loop, len(results)))
 
     def store(self, node: Node) -> View:
         op = node.op

@@ -12,25 +12,16 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.builtin import Box, Constant
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.ir.verifier import verify
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.passes.patterns import find_attention
+from nkern.infer.passes.pruning import pruned_loops
 from nkern.infer.passes.recutting import recut_signatures
 from nkern.infer.primitives.elementwise import Map
 from nkern.infer.primitives.scalar_ops import divide, multiply
-
-
-def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
-    """Return, in order, the values on which `outputs` depend."""
-    live = set(outputs)
-    for value in reversed(values):
-        if value in live:
-            live.update(value.inputs)
-            if value.reduced is not None:
-                live.add(value.reduced)
-    return [value for value in values if value in live]
 
 
 def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> tuple[list[Value], list[Value]]:
@@ -38,12 +29,14 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
     values = live_values(values, outputs)
     verify(values, outputs, "tracing")
     rewritten = find_attention(values, outputs) if fuses else {}
+    rewritten |= pruned_loops(values, outputs)
     recut = recut_signatures(values, outputs)
     stand_ins: dict[Value, Value] = {}
     known: dict[Hashable, Value] = {}
 
     def kept(value: Value) -> Value:
-        return known.setdefault((value.op, value.output, value.signature, value.inputs, value.generation), value)
+        key = (value.op, value.output, value.signature, value.inputs, value.generation, value.regions)
+        return known.setdefault(key, value)
 
     def operand(x: Value, needed: TensorSpec) -> Value:
         x = stand_ins[x]

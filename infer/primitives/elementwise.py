@@ -53,6 +53,10 @@ class Map(Factored):
     rounds_late: bool = False
     fault: tuple[str, str] | None = None
 
+    @property
+    def is_cheap(self) -> bool:
+        return not self.function.is_expensive and self.function is not check
+
     def form(self, inputs: Specs, output: int) -> Form:
         function = self.function
         if function is cast and self.dtype is None:

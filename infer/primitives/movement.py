@@ -12,6 +12,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node, Part
 from nkern.infer.ir.op import Backward, Factored, Form, Specs
 from nkern.infer.layout.spec import Shard, TensorSpec
+from nkern.infer.layout.traffic import same_layout
 
 # For each axis, `(start, step, extent, number)`. Unless `number` is None, the run-time number with that index is added
 # to `start`.
@@ -220,3 +221,11 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
 def along(x: Value, axis: int, start: int, stop: int | None) -> Value:
     """Return a slice of one axis."""
     return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def accumulated(total: Value, part: Value) -> Value:
+    """Return the sum of two gradients. That of a slice is added only where it lies, or many slices would be slow."""
+    if not isinstance(part.op, Update) or part.inputs[0].constant != 0 or not same_layout(total.spec, part.spec):
+        return total + part
+    graph, window = total.graph, part.op.window
+    return graph.add(Update(window), [total, graph.add(Slice(window), [total]) + part.inputs[1]])

@@ -1,8 +1,7 @@
 """The walk that carries a gradient from a result back to its targets, over any graph of numbered nodes."""
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 
 class Numbered(Protocol):
@@ -12,6 +11,7 @@ class Numbered(Protocol):
 
 
 _Node = TypeVar("_Node", bound=Numbered)
+_Gradient = TypeVar("_Gradient")
 Parents = Callable[[_Node], Sequence[_Node | None]]
 
 
@@ -32,23 +32,22 @@ def ancestry(
 
 
 def backward(
-    result: _Node,
-    seed: Any,
+    seeds: Mapping[_Node, _Gradient],
     targets: Sequence[_Node],
     parents: Parents[_Node],
-    pull: Callable[[_Node, Any, list[bool]], Sequence[Any]],
-    add: Callable[[Any, Any], Any] = operator.add,
-) -> list[Any]:
-    """Return each target's gradient, or None where `result` does not depend on it.
+    pull: Callable[[_Node, _Gradient, list[bool]], Sequence[_Gradient | None]],
+    add: Callable[[_Gradient, _Gradient], _Gradient],
+) -> list[_Gradient | None]:
+    """Return each target's gradient, given those of some results, or None where they do not depend on it.
 
     `pull(node, gradient, wanted)` returns a gradient or None for each parent; those that are not wanted are ignored.
     """
-    nodes, _ = ancestry([result], min((target.number for target in targets), default=0), parents)
+    nodes, _ = ancestry(seeds, min((target.number for target in targets), default=0), parents)
     kept, active = set(targets), set(targets)
     for node in nodes:
         if not active.isdisjoint(parents(node)):
             active.add(node)
-    gradients = {result: seed}
+    gradients = dict(seeds)
     for node in reversed(nodes):
         if node in gradients and any(wanted := [parent in active for parent in parents(node)]):
             g = gradients[node] if node in kept else gradients.pop(node)

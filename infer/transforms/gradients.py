@@ -1,19 +1,39 @@
 """Adds a backward pass to a job."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.functions.relayout import disable_boxing
+from nkern.infer.ir import regions
 from nkern.infer.ir.builtin import Input
-from nkern.infer.ir.graph import Call, Graph, Value
+from nkern.infer.ir.graph import Call, Graph, Region, Value
 from nkern.infer.ir.op import Backward
+from nkern.infer.ir.phases import Parts
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.traffic import same_layout
 from nkern.infer.primitives import calls
-from nkern.infer.primitives.movement import Slice, Update
-from nkern.infer.transforms.backward import backward
+from nkern.infer.primitives.batches import TakePart, parts_left, summed, varying
+from nkern.infer.primitives.loops import Result
+from nkern.infer.primitives.movement import accumulated
+from nkern.infer.transforms.backward import Parents, ancestry, backward
+from nkern.infer.transforms.loops import scan_gradients
+
+_Key = TypeVar("_Key")
+_Item = TypeVar("_Item")
+
+
+class _OfResults(dict[int, Value]):
+    """The gradient of a loop: those of its results, by position."""
+
+
+class _OfParts(dict[Parts | None, "_Gradient"]):
+    """A gradient with a term in each of some micro-batches, and under None any other term."""
+
+
+_Gradient = Value | _OfResults | _OfParts
 
 
 def parents(value: Value) -> list[Value | None]:
@@ -24,12 +44,12 @@ def parents(value: Value) -> list[Value | None]:
 
 def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Value | None]:
     """Return the gradient of `sum(result * seed)` for each target, or None where it does not depend on one."""
-    graph = result.graph
-    call, phase = graph.call, graph.phase
-    try:
-        return backward(result, seed, targets, parents, _Pass(graph).pull, accumulated)
-    finally:
-        graph.call, graph.phase = call, phase
+    return joint_gradients(result.graph, {result: seed}, targets)
+
+
+def joint_gradients(graph: Graph, seeds: Mapping[Value, Value], targets: Sequence[Value]) -> list[Value | None]:
+    """Return `gradients` of several results together."""
+    return _Pass(graph).run(seeds, targets, parents)
 
 
 def as_if(result: Value, function: Callable[..., Value], *inputs: Value) -> Value:
@@ -42,55 +62,128 @@ def _differentiate(g: Value, inputs: Sequence[Value], function: Callable[..., Va
     return gradients(function(*aliases), g, aliases)
 
 
-def recompute(graph: Graph, first: int, kept: Sequence[Value]) -> None:
-    """Have backward passes compute again the values from number `first` on, all but inputs and those `kept`."""
-    made = [x for x in graph.values[first:] if not isinstance(x.op, Input) and x.phase == graph.phase]
-    values = tuple(x for x in made if not any(x is y for y in kept))
+def recompute(graph: Graph, first: int, results: Sequence[Value]) -> None:
+    """Have backward passes compute again the values from number `first` on that lead to `results`."""
+    made, _ = ancestry(results, first, regions.operands_and_saved)
+    kept = set(results)
+    values = [x for x in made if not isinstance(x.op, Input) and x.phase == graph.phase and x not in kept]
+    read = {x for value in values for x in value.inputs}.difference(values)
+    region = Region(tuple(read), tuple(values), ())
     for value in values:
-        value.recomputed = values
+        value.recomputed = region
 
 
 class _Pass:
+    """One backward pass."""
+
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._copies = graph, dict[Value, Value]()
+        self._graph = graph
+        self._copies: dict[Value, Value] = {}
         self._call: Call | None = None
 
-    def pull(self, value: Value, g: Value, wanted: list[bool]) -> list[Value | None]:
+    def run(
+        self, seeds: Mapping[Value, Value], targets: Sequence[Value], parents: Parents[Value]
+    ) -> list[Value | None]:
+        """Return the targets' gradients, given those of some results."""
+        graph = self._graph
+        call, phase = graph.call, graph.phase
+        try:
+            found = backward(dict[Value, _Gradient](seeds), targets, parents, self._pull, _added)
+            graph.phase = phase._replace(is_backward=True)
+            return [None if g is None else _whole(g) for g in found]
+        finally:
+            graph.call, graph.phase = call, phase
+
+    def _pull(self, value: Value, g: _Gradient, wanted: list[bool]) -> Sequence[_Gradient | None]:
+        self._graph.phase = value.phase._replace(is_backward=True)
+        if not isinstance(g, _OfParts):
+            return self._pull_whole(value, g, wanted)
+        if value.phase.run is None and value not in self._varying:
+            return self._pull_whole(value, _whole(g), wanted)
+        totals: list[_Gradient | None] = [None] * len(wanted)
+        for parts, own in g.items():
+            for at, found in enumerate(self._pull_whole(value, own, wanted)):
+                if found is None:
+                    continue
+                if parts is not None and not isinstance(value.op, TakePart):
+                    found = _OfParts({parts: found})
+                total = totals[at]
+                totals[at] = found if total is None else _added(total, found)
+        return totals
+
+    @functools.cached_property
+    def _varying(self) -> set[Value]:
+        """A stored job has no phases to say which values belong to micro-batches."""
+        return varying(self._graph.values)
+
+    def _pull_whole(self, value: Value, g: _Gradient, wanted: list[bool]) -> Sequence[_Gradient | None]:
+        if isinstance(value.op, Result):
+            return [_OfResults({value.op.index: _whole(g)})]
         inputs = value.derivative.inputs if value.derivative else value.inputs
         saved = value.derivative.saved if value.derivative else ()
-        self._graph.phase = value.phase._replace(is_backward=True)
         y, *operands = map(self._at_hand, (value, *inputs, *saved))
         if not self._graph.call.label.startswith("grad of") or value.call is not self._call:
             self._graph.begin(f"grad of {value.label.removeprefix('grad of ')}", value.line)
         self._call = value.call
-        if value.derivative:
-            parts = value.derivative.pull(g, y, *operands)
+        found: Sequence[Value | None]
+        if isinstance(g, _OfResults):
+            found = scan_gradients(y, g, wanted, parents, self.run)
+        elif value.derivative:
+            found = value.derivative.pull(_whole(g), y, *operands)
         else:
+            g = _whole(g)
             differentiate = functools.partial(_differentiate, g, operands)
-            parts = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
-        return [
+            found = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
+        split = [
             split_as(part, x) if part is not None and is_wanted else None
-            for part, x, is_wanted in zip(parts, inputs, wanted, strict=True)
+            for part, x, is_wanted in zip(found, inputs, wanted, strict=True)
         ]
+        left = parts_left(value)
+        if not left:
+            return split
+        return [None if part is None else _OfParts({parts: part}) for part, parts in zip(split, left, strict=True)]
 
     def _at_hand(self, value: Value) -> Value:
         """Return a value, or its second computation. Of that, only what the gradients read is ever run."""
         graph, copies = self._graph, self._copies
-        generation = len(graph.values)
-        for old in () if value in copies else value.recomputed:
-            if old.call is not self._call:
-                graph.begin(f"{old.label} again", old.line)
-            self._call = old.call
-            graph.again(old, copies).generation = generation
+        if value.recomputed is not None and value not in copies:
+            generation = len(graph.values)
+            for old in value.recomputed.values:
+                if old.call is not self._call:
+                    graph.begin(f"{old.label} again", old.line)
+                self._call = old.call
+                graph.again(old, copies).generation = generation
         return copies.get(value, value)
 
 
-def accumulated(total: Value, part: Value) -> Value:
-    """Return the sum of two gradients. That of a slice is added only where it lies, or many slices would be slow."""
-    if not isinstance(part.op, Update) or part.inputs[0].constant != 0 or not same_layout(total.spec, part.spec):
-        return total + part
-    graph, window = total.graph, part.op.window
-    return graph.add(Update(window), [total, graph.add(Slice(window), [total]) + part.inputs[1]])
+def _added(total: _Gradient, part: _Gradient) -> _Gradient:
+    if isinstance(total, Value) and isinstance(part, Value):
+        return accumulated(total, part)
+    if isinstance(total, _OfResults) and isinstance(part, _OfResults):
+        return _OfResults(_merged(total, part, accumulated))
+    total, part = (g if isinstance(g, _OfParts) else _OfParts({None: g}) for g in (total, part))
+    return _OfParts(_merged(total, part, _added))
+
+
+def _merged(
+    a: Mapping[_Key, _Item], b: Mapping[_Key, _Item], add: Callable[[_Item, _Item], _Item]
+) -> dict[_Key, _Item]:
+    return {**a, **{key: add(a[key], item) if key in a else item for key, item in b.items()}}
+
+
+def _whole(g: _Gradient) -> Value:
+    """Return a tensor's gradient, adding up any that it has in micro-batches."""
+    if isinstance(g, Value):
+        return g
+    assert isinstance(g, _OfParts)
+    by_loop: dict[int, dict[Parts, Value]] = {}
+    for parts, own in g.items():
+        if parts is not None:
+            by_loop.setdefault(parts.loop, {})[parts] = _whole(own)
+    sums = [summed(terms) for terms in by_loop.values()]
+    if None in g:
+        sums.append(_whole(g[None]))
+    return functools.reduce(accumulated, sums)
 
 
 def split_as(g: Value, x: Value) -> Value:

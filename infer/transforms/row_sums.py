@@ -14,6 +14,7 @@ from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import Map, scalar_op
 from nkern.infer.primitives.indexed import ScatterAdd
+from nkern.infer.primitives.loops import Loop, Result
 from nkern.infer.primitives.movement import Reshape, Transpose
 from nkern.infer.primitives.reduction import Matmul, Reduce
 from nkern.infer.primitives.scalar_ops import threefry
@@ -80,12 +81,47 @@ class RowSums:
     def __init__(self, values: Sequence[Value], cuts: Collection[Value], rows: int) -> None:
         self.sums: set[Value] = set()
         self.uses: list[tuple[Value, int]] = []
-        self._rows, self._known = rows, dict[Value, Dependence]()
+        self._rows = rows
+        self._cuts = cuts
+        self._known: dict[Value, Dependence] = {}
+        self._loops: dict[Value, list[Dependence]] = {}
+        self._analyse(values)
+
+    def _analyse(self, values: Sequence[Value]) -> None:
         for value in values:
-            is_source = value in cuts or self._is_drawn_for_rows(value)
-            self._known[value] = (
-                Dependence(Kind.ROWS, frozenset([RowAxis(0)])) if is_source else self._dependence(value)
-            )
+            if value in self._cuts or self._is_drawn_for_rows(value):
+                self._known[value] = Dependence(Kind.ROWS, frozenset([RowAxis(0)]))
+            elif isinstance(value.op, Loop):
+                self._loops[value] = self._loop_results(value, value.op)
+            elif isinstance(value.op, Result):
+                results = self._loops.get(value.inputs[0])
+                self._known[value] = results[value.op.index] if results else _FIXED
+                if self.kind(value) in DIVISORS:
+                    self.sums.add(value)
+            else:
+                self._known[value] = self._dependence(value)
+
+    def _loop_results(self, loop: Value, op: Loop) -> list[Dependence]:
+        """Follow the rows through a scan's body, until what is known of its carries settles."""
+        (body,) = loop.regions
+        given = [self._known.get(x, _FIXED) for x in loop.inputs]
+        for at in range(op.carries, op.carries + op.sequences):
+            given[at] = _along(given[at], -1)
+        for _ in range(op.carries + 2):
+            inner = RowSums((), (), self._rows)
+            inner._known.update(zip(body.parameters, given, strict=True))
+            inner._analyse(body.values)
+            results = [inner._known.get(x, _FIXED) for x in body.results]
+            if results[: op.carries] == given[: op.carries]:
+                break
+            for at in range(op.carries):
+                # Zero is a sum over no rows, so that sums which are added to it are one.
+                is_sum = given[at] == _FIXED and loop.inputs[at].constant == 0 and results[at].kind is Kind.COUNT
+                given[at] = Dependence(Kind.SUM) if is_sum else results[at]
+        else:
+            return [Dependence(Kind.LOST)] * len(results)
+        stacks = [_along(x, 1) for x in results[op.carries :]]
+        return [_after_loop(x) for x in (*results[: op.carries], *stacks)]
 
     def kind(self, value: Value) -> Kind:
         """Return the kind of any value. Those that are older than the micro-batch are fixed."""
@@ -191,6 +227,21 @@ class RowSums:
         if kind in DIVISORS and value not in self.sums and not read <= {Kind.FIXED, *DIVISORS}:
             return Kind.OTHER
         return kind
+
+
+def _along(dependence: Dependence, shift: int) -> Dependence:
+    """Return a dependence once a first axis has been added, or taken away. A scan along the rows mixes them."""
+    axes = frozenset(x._replace(axis=x.axis + shift) for x in dependence.axes)
+    if any(x.axis < 0 for x in axes):
+        return Dependence(Kind.OTHER)
+    return dependence._replace(axes=axes)
+
+
+def _after_loop(dependence: Dependence) -> Dependence:
+    """The whole batch's counts cannot be put into a body, nor be made again from a body's sums."""
+    if dependence.kind in _DIVIDED:
+        return Dependence(Kind.LOST)
+    return dependence._replace(kind=Kind.UNSURE) if dependence.kind is Kind.COUNT else dependence
 
 
 def _name(value: Value) -> str:

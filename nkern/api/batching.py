@@ -1,15 +1,15 @@
 """`micro_batched`: one construct for gradient accumulation and for pipelines."""
 
+import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from nkern.api.creation import asarray
-from nkern.api.elementwise import where
 from nkern.api.gradients import stop_gradient
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
@@ -17,10 +17,11 @@ from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
-from nkern.infer.ir.phases import MicroBatches, Phase, united
+from nkern.infer.ir.phases import MicroBatches, Parts, Phase, united
 from nkern.infer.layout.sbp import B
-from nkern.infer.transforms.batch_means import Part, share_counts
-from nkern.runtime.differentiation import differentiator
+from nkern.infer.primitives.batches import JoinParts, TakePart, alike_parts, summed
+from nkern.infer.primitives.elementwise import astype, where, widen
+from nkern.infer.transforms.batch_means import share_counts
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit import Jitted
 from nkern.runtime.signatures import Parameters, flattener, parameters_of
@@ -28,9 +29,6 @@ from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 
 Function = Callable[..., Any]
-
-# Each micro-batch is traced and planned on its own.
-MAX_MICRO_BATCHES = 1024
 
 
 @located
@@ -51,8 +49,9 @@ def micro_batched(
     """
     if not callable(f) or not (weight is None or callable(weight)):
         raise ArgumentTypeError("f and weight must be functions.", "Pass the functions, not their results.")
-    if not 1 <= (count := as_int(count, "count")) <= MAX_MICRO_BATCHES:
-        raise ArgumentError(f"count is {count}.", f"Pass a number of micro-batches from 1 to {MAX_MICRO_BATCHES}.")
+    count = as_int(count, "count")
+    if count < 1:
+        raise ArgumentError(f"count is {count}.", "Pass a positive number of micro-batches.")
     inner = f._function if isinstance(f, Jitted) else f
     listed = parameters_of(inner, 0 if batch is None else batch)
 
@@ -83,28 +82,25 @@ class _Batch:
             raise ShapeError(cause, "Name the arguments to cut in batch=, and give their tensors one first extent.")
         self.rows: int = extents[0]
 
-    def rows_of(self, part: int, count: int) -> int:
-        """Return how many rows a part has."""
-        return len(range(part, self.rows, count))
-
-    def cut(self, part: int, count: int) -> list[Any]:
+    def cut(self, parts: Parts) -> list[Any]:
         """Every `count`-th row leaves each rank its own share of a split batch, where a run of rows would not."""
-        return [x[part::count] if _has_rows(x) else x for x in self._leaves]
+        if parts.count == 1:
+            return [x[:] if _has_rows(x) else x for x in self._leaves]
+        return [current_trace().call("getitem", _part, [x], (parts,)) if _has_rows(x) else x for x in self._leaves]
 
     def call(self, function: Function, leaves: Sequence[Any]) -> Any:
         """Return a function's result on what `cut` gave."""
-        cut = self._structure.unflatten(leaves)
-        arguments = {**self._arguments, **cut}
+        arguments = {**self._arguments, **self._structure.unflatten(leaves)}
+        positional = [x for name, x in arguments.items() if isinstance(name, int)]
         keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
-        trace, known = current_trace(), len(current_trace().stand_ins)
-        outer = [x for x in (*flattener()(arguments)[0], *trace.stand_ins) if isinstance(x, Tensor)]
-        before = [x._value for x in outer]
-        result = function(*(x for name, x in arguments.items() if isinstance(name, int)), **keywords)
-        captured = list(zip(trace.stand_ins, trace.initial, strict=True))[known:]
-        if any(getattr(x, "_value", None) is not old for x, old in (*zip(outer, before, strict=True), *captured)):
-            fix = "Write x = x + y for x += y, and return what is to be kept: it is averaged."
-            raise UnsupportedError("micro-batches have no order, so they cannot assign into their arguments.", fix)
-        return result
+        cause = "micro-batches have no order, so they cannot assign into their arguments or into captured tensors."
+        fix = "Write x = x + y for x += y, and return what is to be kept: it is averaged."
+        with current_trace().repeating(UnsupportedError(cause, fix)):
+            return function(*positional, **keywords)
+
+
+def _part(x: Value, parts: Parts) -> Value:
+    return x.graph.add(TakePart(parts), [x])
 
 
 def _same(x: Any) -> Any:
@@ -120,40 +116,48 @@ def _has_rows(x: Any) -> bool:
 
 
 def _mean(f: Function, weight: Function | None, batch: _Batch, count: int) -> Any:
-    trace, count = current_trace(), max(min(count, batch.rows), 1)
-    graph, run = trace.graph, MicroBatches(count, batch.rows)
-    shares = _shares(weight, batch, count)
-    run.varying.update(map(trace.value, batch.tensors))
-    outer, first = graph.phase, len(graph.values)
-    cuts, results, structures = dict[int, list[Any]](), dict[int, list[Any]](), []
-    try:
-        # The backward pass goes from the last op to the first, and so adds up the gradients from part 0 on.
-        for part in reversed(range(count)):
-            graph.phase = Phase(run, part)
-            cuts[part] = batch.cut(part, count)
-            results[part], structure = flattener()(batch.call(f, cuts[part]))
-            structures.append(structure)
-    finally:
-        graph.phase = outer
+    graph = current_trace().graph
+    run = MicroBatches[Value](max(min(count, batch.rows), 1), batch.rows)
+    kinds = alike_parts(len(graph.values), run.count, [x.spec for x in batch.tensors])
+    shares = None if weight is None else _shares(weight, batch, kinds)
+    run.varying.update(_values(batch.tensors))
+    first = len(graph.values)
+    results: dict[Parts, list[Any]] = {}
+    structures = []
+    for parts in kinds:
+        with _phase(Phase(run, parts)):
+            results[parts], structure = flattener()(batch.call(f, batch.cut(parts)))
+        structures.append(structure)
     if any(other != structure for other in structures):
         raise ArgumentError("the function returned different trees for different micro-batches.")
-    columns = list(zip(*(results[part] for part in range(count)), strict=True))
-    for column in columns:
+    for column in zip(*results.values(), strict=True):
         _check_alike(column)
-    if weight is None and count > 1:
-        parts = [
-            Part(_values(filter(_has_rows, cuts[part])), _values(results[part]), batch.rows_of(part, count))
-            for part in range(count)
-        ]
-        if share_counts(graph, first, parts):
-            # What is made of arrays alone could be traced again on another placement, with each part's own counts.
-            columns = [tuple(map(differentiator().alias, column)) for column in columns]
+    traced = {parts: _values(own) for parts, own in results.items()}
+    if weight is None and run.count > 1:
+        share_counts(graph, first, run, traced)
+    graph.begin("micro_batched")
     means = []
-    for column in columns:
-        total = functools.reduce(operator.add, map(_weighted, column, shares)).astype(column[0].dtype)
+    for column in zip(*traced.values(), strict=True):
+        terms = {}
+        for parts, x in zip(kinds, column, strict=True):
+            with _phase(Phase(run, parts)):
+                terms[parts] = _weighted(x, shares, parts, batch.rows)
+        total = Tensor._tracing(astype(summed(terms) if run.count > 1 else terms[kinds[0]], column[0].dtype))
         everywhere = united([*run.stages, total.placement])
         means.append(total if everywhere is total.placement else total.to(everywhere, B))
+        graph.begin("micro_batched")
     return structure.unflatten(means)
+
+
+@contextlib.contextmanager
+def _phase(phase: Phase) -> Iterator[None]:
+    graph = current_trace().graph
+    outer = graph.phase
+    graph.phase = phase
+    try:
+        yield
+    finally:
+        graph.phase = outer
 
 
 def _values(tensors: Iterable[Tensor]) -> list[Value]:
@@ -168,23 +172,26 @@ def _check_alike(column: Sequence[Any]) -> None:
         raise ShapeError("a result's shape depends on the micro-batch.", "Return a mean over its rows.")
 
 
-def _shares(weight: Function | None, batch: _Batch, count: int) -> list[Any]:
-    """They are worked out first, so that no backward pass has to wait for a later forward one."""
-    if weight is None:
-        return [batch.rows_of(part, count) / batch.rows if batch.rows else 1.0 for part in range(count)]
-    weights = [stop_gradient(batch.call(weight, batch.cut(part, count))) for part in range(count)]
-    for x in weights:
+def _shares(weight: Function, batch: _Batch, kinds: Sequence[Parts]) -> Value:
+    """Return each part's share. They are worked out first, so that no backward pass waits for a later forward one."""
+    trace = current_trace()
+    joined = []
+    for parts in kinds:
+        x = stop_gradient(batch.call(weight, batch.cut(parts)))
         if not isinstance(x, Tensor | Number | numbers.Real) or _has_rows(x):
             raise ShapeError(f"weight returned {x!r:.60}.", "Return one number, such as a count of tokens.")
-    weights = [asarray(x).astype(dtypes.float64) for x in weights]
-    total = sum(weights)
-    return [x / total for x in weights]
+        row = trace.value(asarray(x).astype(dtypes.float64).reshape(1))
+        joined.append(trace.graph.add(JoinParts(parts, parts.count), [row]) if parts.count > 1 else row)
+    trace.graph.begin("micro_batched")
+    weights = functools.reduce(operator.add, joined)
+    return weights / weights.sum()
 
 
-def _weighted(x: Tensor, share: Any) -> Tensor:
+def _weighted(x: Value, shares: Value | None, parts: Parts, rows: int) -> Value:
     """A part that counts for nothing may have a mean of NaN."""
-    x = x.astype(dtypes.widened(x.dtype))
-    if not isinstance(share, Tensor):
-        return x * float(share)
-    share = share.to(x.placement, B).astype(x.dtype)
+    x = widen(x)
+    if shares is None:
+        return x * (parts.rows(rows) / rows if rows else 1.0)
+    shares = astype(x.graph.box(shares, shares.spec.moved(x.placement, B)), x.dtype)
+    share = (_part(shares, parts) if parts.count > 1 else shares).reshape(())
     return where(share == 0, 0, x * share)

@@ -4,6 +4,7 @@ On the host an array is NumPy's. On a GPU it is a `DeviceArray`, which users see
 """
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -180,7 +181,8 @@ class DeviceArray:
         ranges = [range(extent)[item] for extent, item in zip(self.shape, slices, strict=False)]
         offset = sum(kept.start * stride for kept, stride in zip(ranges, self.strides, strict=False))
         shape = (*map(len, ranges), *self.shape[len(ranges) :])
-        return self.at(offset, shape, self.strides, self.dtype)
+        steps = [*(kept.step for kept in ranges), *[1] * (self.ndim - len(ranges))]
+        return self.at(offset, shape, tuple(map(operator.mul, self.strides, steps)), self.dtype)
 
     def __setitem__(self, key: Block, value: "AnyArray | Scalar") -> None:
         _gpu.assign(self[key], value)

@@ -1,7 +1,7 @@
 """Finds a plan's buffers among the arrays of one run.
 
 Those are the inputs, the new outputs, and then for each device, the host first, its constants and its workspace.
-A workspace holds the arena, then the faults, then the kernels' scratch memory.
+A workspace holds the arena, unless a loop lends one, then the faults, then the kernels' scratch memory.
 """
 
 import functools
@@ -74,7 +74,7 @@ class BufferMap:
         self.devices: dict[str, DeviceMemory] = {}
         for device in dict.fromkeys([HOST, *(buffer.device for buffer in buffers)]):
             own = [buffer for buffer in buffers if buffer.device == device]
-            self.devices[device] = self._add_device(device, own, plan.arenas.get(device, 0))
+            self.devices[device] = self._add_device(device, own, plan)
         self.outputs = [self.ref(view) if view else None for view in plan.outputs]
 
     def _add_output(self, buffer: Buffer, whole: View | None) -> Callable[[], AnyArray]:
@@ -84,11 +84,12 @@ class BufferMap:
         self.count += 1
         return allocator(shape, dtype, buffer.device)
 
-    def _add_device(self, device: str, buffers: Sequence[Buffer], arena: int) -> DeviceMemory:
+    def _add_device(self, device: str, buffers: Sequence[Buffer], plan: Plan) -> DeviceMemory:
         constants, workspace = self.count, self.count + 1
         self.count += 2
         cells: list[bytes] = []
-        end = arena
+        arena = plan.arena_inputs.get(device, workspace)
+        end = plan.arenas.get(device, 0) if arena == workspace else 0
         for buffer in buffers:
             if buffer.data is not None:
                 self._places[buffer] = (constants, _CELL * len(cells))
@@ -97,7 +98,7 @@ class BufferMap:
                 self._places[buffer] = (workspace, end)
                 end += _CELL
             elif buffer.kind == "temporary":
-                self._places[buffer] = (workspace, buffer.index)
+                self._places[buffer] = (arena, buffer.index)
         return DeviceMemory(np.frombuffer(b"".join(cells), np.uint8), workspace, aligned(end, device))
 
     def place(self, view: View) -> tuple[int, int]:

@@ -9,11 +9,12 @@ from nkern.arrays.devices import ARRAY_TYPES
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.cluster import Cluster
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes.plan import Plan, make_plan
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.planner import make_plan
 from nkern.infer.passes.schedule import Strides
-from nkern.infer.passes.simplify import live_values
 from nkern.runtime import profiles, world
 from nkern.runtime.bindings import Effects, Inputs, sources_of
 from nkern.runtime.program import Program

@@ -7,6 +7,7 @@ same rules, and either can be differentiated again.
 import contextlib
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -108,7 +109,7 @@ class Eager:
         if result._origin is None:
             return [None] * len(self._targets)
         self._again: dict[Origin, Tensor] = {}
-        return backward(result._origin, seed, self._targets, _parents, self._pull)
+        return backward({result._origin: seed}, self._targets, _parents, self._pull, operator.add)
 
     def gradient_for(self, x: Tensor, result: Tensor, seed: Tensor) -> Tensor | None:
         """Return the gradient of a tensor that is on the tape, whether or not it was watched."""

@@ -16,11 +16,13 @@ from nkern.comm.timeline import timelines
 from nkern.infer import errors
 from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, RoutineStep, Step, WaitStep
 from nkern.infer.ir.views import Buffer
+from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import timing
 from nkern.runtime.bound_steps import BoundCollective, Faults, RunFrame
 from nkern.runtime.cores import thread_count
 from nkern.runtime.ledger import Ledger
+from nkern.runtime.loops import BoundLoop
 
 # An eager call that touches fewer elements than this is over before a compiler could have been imported.
 COMPILED_FROM = 2**14
@@ -68,6 +70,7 @@ class Executable:
     """
 
     def __init__(self, plan: Plan, threads: int | None = None, is_asked: bool = False) -> None:
+        self._plan = plan
         self.is_compiled = threads is not None or compiles(plan, is_asked)
         self.overwritten = _overwritten(plan.steps)
         self._buffers = buffers = BufferMap(plan)
@@ -77,10 +80,12 @@ class Executable:
 
         if threads is None:
             threads = thread_count() if self.is_compiled else 1
+        self._threads = threads
+        self.can_fault = False
         self._backends = backends_for(buffers, Settings(threads, timing.compiling), self.is_compiled)
         tasks = list(self._bind(plan.steps))
         faults = _faults(plan.steps)
-        self.can_fault = bool(faults)
+        self.can_fault |= bool(faults)
         self._use([*self._prologues(faults), *tasks])
 
         host = buffers.devices[HOST]
@@ -107,6 +112,10 @@ class Executable:
 
     def _bind_own(self, step: Step) -> _Task:
         """Bind a step that no back end takes."""
+        if isinstance(step, LoopStep):
+            loop = BoundLoop(step, self._buffers, self._plan, self._bind_body)
+            self.can_fault |= loop.can_fault
+            return _Task(loop.run, [step], is_unconditional=True)
         result = step.views[-1].buffer
         if isinstance(step, Collective):
             collective = BoundCollective(step, self._buffers)
@@ -116,6 +125,9 @@ class Executable:
         assert isinstance(step, WaitStep)
         # A handle times its own wait.
         return _Task(self._started.pop(result).wait, is_unconditional=True)
+
+    def _bind_body(self, plan: Plan) -> "Executable":
+        return Executable(plan, self._threads if self.is_compiled else None)
 
     def _batches(self, steps: Sequence[Step]) -> list[tuple[Backend | None, list[Step]]]:
         """Give each step to a back end, along with its neighbours if that takes batches."""
@@ -222,6 +234,9 @@ class Executable:
         if self._timed is None:
             self._timed = self._timed_copy()
         timed, label = self._timed
+        if self._plan.arena_inputs:
+            # The body of a loop is part of the call that runs it.
+            return timed.run(inputs, numbers, written, out, ledger)
         line = errors.user_line()
         # What the caller has queued is no part of the first kernel.
         for backend in self._backends:
@@ -239,11 +254,13 @@ class Executable:
         timed = copy.copy(self)
         timed._is_timed_copy = True
         timed._small = None
-        timed._use([_timed_task(task, is_eager) if task.steps else task for task in self._tasks])
+        timed._use([_timed_task(task, is_eager) for task in self._tasks])
         return timed, timeline.label("call", name)
 
 
 def _timed_task(task: _Task, is_eager: bool) -> _Task:
+    if not task.steps or isinstance(task.steps[0], LoopStep):
+        return task
     backend = task.backend
     actions = task.bound.parts() if task.bound else [task.run]
     labels = [timing.step_label(step, backend.name if backend else "", is_eager) for step in task.steps]

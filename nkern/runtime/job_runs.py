@@ -20,8 +20,8 @@ from nkern.infer.functions.optimizers import as_step, check_rate
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.placement import Placement
-from nkern.infer.passes.simplify import live_values
 from nkern.runtime import feeds, tape, views, world
 from nkern.runtime.bindings import Effects, Inputs, Source
 from nkern.runtime.compiling import plain_planner

@@ -47,6 +47,14 @@ class Ledger:
         """Keep an error that a kernel of this rank found."""
         self.fault = faults.kept(error, world.rank())
 
+    def fingerprint(self, recipe: Recipe) -> int:
+        """Return the fingerprint of a value of the plan."""
+        return 0 if self.fault else hash(self._record(recipe))
+
+    def receive(self, source: int, fingerprint: int | Failure) -> None:
+        """Take the fingerprint of a result of a loop."""
+        self._words[source] = fingerprint
+
     def outputs(self) -> Sequence[int | Failure]:
         """Return the fingerprint of each output, once the run is over."""
         recipes = self._recipes

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -84,6 +84,23 @@ def can_borrow(x: Any, spec: TensorSpec) -> bool:
     return is_there and x.dtype == spec.storage_dtype
 
 
+class _Body(NamedTuple):
+    """The body of a loop that is being traced.
+
+    Attributes:
+        first: the number of its first value.
+        made: the tensors that its calls gave, by id. A copy holds the very value that it was made from.
+    """
+
+    first: int
+    refusal: Error
+    made: dict[int, Tensor]
+
+    def is_older(self, x: Tensor) -> bool:
+        """Return whether a tensor was there before the body."""
+        return x._value is not None and x._value.number < self.first and id(x) not in self.made
+
+
 class Trace:
     """A job being filled.
 
@@ -109,6 +126,7 @@ class Trace:
         self._kind_sources: dict[int, int] = {}
         self.writes = Writes()
         self._captured: dict[int, Tensor] = {}
+        self._body: _Body | None = None
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
@@ -126,6 +144,16 @@ class Trace:
             active.reset(token)
             self.graph.tape.open, self.graph.tape.lift = False, None
             self._remakes.clear()
+
+    @contextlib.contextmanager
+    def repeating(self, refusal: Error) -> Iterator[None]:
+        """Trace the body of a loop. It is traced once and runs many times, so a write to an older tensor is refused."""
+        outer = self._body
+        self._body = _Body(len(self.graph.values), refusal, {})
+        try:
+            yield
+        finally:
+            self._body = outer
 
     def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
@@ -159,6 +187,8 @@ class Trace:
             for index, result in enumerate(results):
                 self._remakes.setdefault(result, functools.partial(_item, remade, index))
         tensors = tuple(map(Tensor._tracing, results))
+        if self._body:
+            self._body.made.update({id(x): x for x in tensors})
         chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAYS))]
         for x in tensors:
             if order := memory_order.of_result(name, chains, static, x.shape):
@@ -235,6 +265,8 @@ class Trace:
     def assign(self, x: Tensor, value: Value) -> None:
         """Give a tensor that is no view a new value."""
         x = self.stand_in(x)
+        if self._body and (id(x) in self._leaf_of or self._body.is_older(x)):
+            raise self._body.refusal
         if value.placement is not x.placement:
             value = self.graph.box(value, x.spec.resolved())
         x._expire_views()

@@ -142,3 +142,19 @@ def each_seed(count):
         # pytest shows this if the test fails.
         print("seed", seed)
         yield np.random.default_rng(seed)
+
+
+def as_run(plan):
+    """Give a plan's steps in the order in which they run, with each loop's again for every iteration."""
+    for step in plan.steps:
+        if step.kind == "loop":
+            for _, body, segment in step.loop.order():
+                yield from as_run(step.loop.bodies[body][segment].plan)
+        else:
+            yield step
+
+
+def passes_of(plan):
+    """Return "F" for each matrix multiplication of a forward pass, and "B" for each of a backward one."""
+    kernels = [x for step in as_run(plan) for x in getattr(step, "members", ()) if x.kind == "matmul"]
+    return "".join("B" if "grad of matmul" in x.ops else "F" for x in kernels)

@@ -21,7 +21,8 @@ NOT_OPS = {
     "through an input op": "from_dlpack load load_npy load_safetensors",
     "through a launch's results": "save save_npy save_safetensors",
     "does not compute tensors": "S broadcast_shapes calibrate can_cast custom_gradient finfo from_rank iinfo in_step "
-    "isdtype jit micro_batched mixed_precision op per_rank profile recompute result_type scope should_stop world_size",
+    "isdtype jit micro_batched mixed_precision op per_rank profile recompute result_type scan scope should_stop"
+    " world_size",
 }
 
 # What the planner's catalogue lacks, and then a tensor's own methods, operators and indices.

@@ -17,7 +17,7 @@ from nkern.infer import OpConfig, TensorSpec, infer_op
 from nkern.infer.ir import verifier
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import OPS, Factored
-from nkern.infer.passes.plan import make_plan
+from nkern.infer.passes.planner import make_plan
 from nkern.infer.primitives.configs import primitive
 from nkern.runtime.program import Program
 from nkern.tools.checking import MESHES, signatures, wholes

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import assert_matches
+from layouts import as_run, assert_matches, passes_of
 
 import nkern as nk
 from nkern import B, S
@@ -105,13 +105,10 @@ def pipeline(stages, count, rank):
 @pytest.mark.parametrize("rank", range(4))
 def test_each_stage_alternates_forward_and_backward(rank):
     plan = pipeline(4, 6, rank)
-    passes = [
-        "B" if "grad of matmul" in x.ops else "F" for step in plan.kernels for x in step.members if x.kind == "matmul"
-    ]
     forward, backward, warm = "F", "B" * [1, 2, 2, 4][rank], 4 - rank
-    assert "".join(passes) == forward * warm + (backward + forward) * (6 - warm) + backward * warm
+    assert passes_of(plan) == forward * warm + (backward + forward) * (6 - warm) + backward * warm
     # The tied weight and its gradient travel once, and the batch, which every rank has, not at all.
-    shapes = [step.route.source.shape for step in plan.collectives]
+    shapes = [step.route.source.shape for step in as_run(plan) if step in plan.collectives]
     assert shapes.count((256, 256)) == 2 * (rank in (0, 3))
     assert shapes.count((1024, 256)) == 12 * (1 + (rank in (1, 2))) and len(shapes) <= 24
 
@@ -120,6 +117,48 @@ def test_each_stage_alternates_forward_and_backward(rank):
 def test_memory_does_not_grow_with_the_count(stages):
     few, many = (pipeline(stages, count, 0).memory["temporaries"] for count in (4, 16))
     assert many < 1.3 * few
+
+
+def data_parallel(rows, count):
+    line = nk.Placement("cpu", range(3))
+    ws = [TensorSpec.create((512, 512), nk.float32, line)] * 2
+    x, counted = TensorSpec.create((rows, 512), nk.float32, line, S(0)), TensorSpec.create(rows, nk.bool, line, S(0))
+    return nk.value_and_grad(nk.micro_batched(loss, count)).explain(ws, x, counted)
+
+
+@pytest.mark.parametrize("spare", [0, 5])
+def test_the_plan_does_not_grow_with_the_count(spare):
+    few, many = (data_parallel(count * 192 + spare, count) for count in (8, 4096))
+    assert len(many.listed) < 1.1 * len(few.listed) and many.traffic < 1.02 * few.traffic
+    assert passes_of(few) == "FFFBBBBB" * 8
+
+
+@pytest.mark.ranks(3, 2)
+@pytest.mark.parametrize("rows, count", [(2, 2), (12, 2), (13, 4), (7, 7), (23, 5)])
+def test_large_gradients_are_reduced_after_the_last_part(rows, count, rng):
+    ws, x, counted = list(rng.normal(size=(2, 200, 200)) / 14), rng.normal(size=(rows, 200)), rng.random(rows) < 0.7
+    counted[0] = True
+    tensors = list(map(nk.asarray, ws)), nk.asarray(x, sbp=S(0)), nk.asarray(counted, sbp=S(0))
+    value, grads = nk.value_and_grad(nk.micro_batched(loss, count))(*tensors)
+    expected, for_ws, _ = by_hand(ws, x, counted)
+    for found, wanted in zip([value, *grads], [expected, *for_ws], strict=True):
+        assert_matches(found, wanted)
+
+
+@pytest.mark.ranks(3)
+def test_a_batch_whose_boxing_is_disabled_stays_where_it_is(rng):
+    w, x = rng.normal(size=4), rng.normal(size=(11, 4))
+    mean = nk.micro_batched(lambda w, x: nk.sum(nk.disable_boxing(nk.sin(x * w), False)) / x.shape[0], 3)
+    gradient, batch = nk.grad(mean, (0, 1)), nk.disable_boxing(nk.asarray(x, sbp=S(0)))
+    for found, wanted in zip(gradient(w, batch), [np.mean(np.cos(x * w) * x, 0), np.cos(x * w) * w / 11], strict=True):
+        assert_matches(nk.disable_boxing(found, False), wanted)
+    assert {step.kind for step in nk.grad(mean).explain(w, batch).collectives} <= {"all_reduce"}
+
+
+def leaking(x):
+    kept = []
+    nk.micro_batched(lambda x: kept.append(nk.sum(x)) or kept[-1], 2, batch=0)(x)
+    return kept[0]
 
 
 X = np.ones((4, 2))
@@ -139,6 +178,7 @@ X = np.ones((4, 2))
         (lambda: nk.micro_batched(nk.micro_batched(lambda w, x: nk.sum(x), 2), 2)(X, X), "cannot be nested"),
         (lambda: nk.micro_batched(lambda w, x: nk.sum(x.__imul__(2)), 2)(X, X), "cannot assign"),
         (lambda: nk.micro_batched(lambda _, x, c=nk.ones(()): c.__iadd__(nk.sum(x)), 2)(X, X), "cannot assign"),  # noqa: B008
+        (lambda: nk.jit(leaking)(X), "used outside it"),
         (lambda: nk.grad(lambda x: nk.micro_batched(lambda w, x: nk.sum(x), 2)(x, x))(X), "under nk.jit"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import LONG, assert_matches
+from layouts import LONG, assert_matches, passes_of
 
 import nkern as nk
 from nkern.infer import TensorSpec
@@ -158,10 +158,8 @@ def plan_of(homes, batch, count, rank, head="cross_entropy"):
 @pytest.mark.parametrize("rank", range(3))
 def test_each_stage_still_alternates_forward_and_backward(rank):
     plan = plan_of([nk.Placement("cpu", [stage]) for stage in range(3)], [nk.Placement("cpu", range(3))], 6, rank)
-    products = [x for step in plan.kernels for x in step.members if x.kind == "matmul"]
-    passes = "".join("B" if "grad of matmul" in x.ops else "F" for x in products)
     backward, warm = "B" * (1 + (rank > 0)), 3 - rank
-    assert passes == "F" * warm + (backward + "F") * (6 - warm) + backward * warm
+    assert passes_of(plan) == "F" * warm + (backward + "F") * (6 - warm) + backward * warm
 
 
 @pytest.mark.parametrize("head", ["cross_entropy", "nanmean"])
@@ -169,4 +167,4 @@ def test_neither_memory_nor_traffic_grows_with_the_count(head):
     line = nk.Placement("cpu", range(4))
     few, many = (plan_of([line] * 3, [line, nk.S(0)], count, 0, head) for count in (3, 12))
     assert many.memory["temporaries"] < 1.3 * few.memory["temporaries"]
-    assert sum(step.nbytes for step in many.collectives) == sum(step.nbytes for step in few.collectives)
+    assert many.traffic == few.traffic

@@ -1,0 +1,95 @@
+"""Makes one rank's plan of a graph, by running the passes in order."""
+
+from collections.abc import Collection, Sequence
+
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import DType
+from nkern.infer.ir import local_ops
+from nkern.infer.ir.builtin import Input
+from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.local_verifier import verify_nodes
+from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
+from nkern.infer.ir.verifier import verify
+from nkern.infer.layout.cluster import Speeds
+from nkern.infer.layout.profile import DeviceProfile
+from nkern.infer.passes.buffers import allocate, work_in_place
+from nkern.infer.passes.complexes import in_parts
+from nkern.infer.passes.gathers import large_gathers
+from nkern.infer.passes.lineage import Lineage
+from nkern.infer.passes.loops import plan_loop
+from nkern.infer.passes.lower import lower
+from nkern.infer.passes.merging import merge_passes
+from nkern.infer.passes.outlining import outline
+from nkern.infer.passes.parallel import share_launches
+from nkern.infer.passes.patches import by_patches
+from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.schedule import Strides, schedule
+from nkern.infer.passes.simplify import simplify
+from nkern.infer.primitives.loops import Loop
+
+
+def make_plan(
+    graph: Graph,
+    outputs: Sequence[Value],
+    rank: int,
+    strides: Strides | None = None,
+    donated: Collection[int] = (),
+    profile: Speeds | None = None,
+    fuse: str = "parallel",
+) -> Plan:
+    """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
+
+    The ranks' profiles may differ, so no choice that another rank can see depends on it.
+    """
+    strides = strides or {}
+    speeds = profile or DeviceProfile()
+    specs = tuple(x.spec for x in outputs)
+
+    values, outputs = simplify(graph.values, outputs, fuse != "none")
+    verify(values, outputs, "simplifying")
+    values, outputs = outline(values, outputs)
+    verify(values, outputs, "outlining")
+
+    def plan_body(body: Graph, results: Sequence[Value], carries: Collection[int]) -> Plan:
+        return make_plan(body, results, rank, None, carries, speeds, fuse)
+
+    lineage = Lineage(values, rank)
+    loops = {x: plan_loop(x, rank, lineage, plan_body) for x in values if isinstance(x.op, Loop)}
+    bodies = [pair for loop in loops.values() for pair in loop.plans]
+    nodes, results = lower(values, outputs, rank, lineage, loops)
+    verify_nodes(nodes, results, "lowering")
+    if fuse != "none":
+        nodes = by_patches(nodes, results)
+        verify_nodes(nodes, results, "cutting into patches")
+
+    steps, views = schedule(nodes, results, strides, rank, fuse != "none")
+    verify_steps(steps, views, "scheduling", strides)
+    steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    verify_steps(steps, views, "sharing buffers", strides, donated)
+    steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
+    if fuse == "parallel":
+        steps = share_launches(steps, speeds)
+    verify_steps(steps, views, "merging kernels", strides, donated)
+
+    placements = frozenset(x.placement for x in values).union(*(body.placements for body, _ in bodies))
+    arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
+    verify_arenas(steps, arenas)
+    inputs: list[tuple[Shape, DType] | None] = [None] * len(graph.sources)
+    for node in nodes:
+        if isinstance(node.op, local_ops.Input) and node.op.index not in strides:
+            inputs[node.op.index] = (node.shape, node.dtype)
+    return Plan(
+        rank,
+        tuple(steps),
+        tuple(inputs),
+        tuple(views),
+        arenas,
+        sum(value.op.work(value.signature) for value in values) + sum(body.work * times for body, times in bodies),
+        placements,
+        speeds,
+        {value.input_index: value.spec for value in values if isinstance(value.op, Input)},
+        specs,
+        tuple(lineage.sources),
+        tuple(map(lineage.recipe, outputs)),
+        large_gathers(values) + tuple(gather for body, _ in bodies for gather in body.gathers),
+    )
