@@ -49,6 +49,9 @@ class Gpu(Protocol):
     def require(self) -> None:
         """Take the GPU, or raise a SetupError that says why kernels cannot run on it."""
 
+    def architecture(self) -> str:
+        """Take the GPU as `require` does, and return the name of its instruction set."""
+
     def allocate(self, nbytes: int) -> tuple[object, int]:
         """Return the owner of some new memory, and its address."""
 

@@ -12,7 +12,7 @@ from nkern import kernels
 from nkern.comm import launcher
 from nkern.tools.doctor import local_checks
 from nkern.tools.doctor import report as doctor
-from nkern.tools.doctor.job_checks import Resources, judged
+from nkern.tools.doctor.job_checks import Resources, gpus, judged
 
 DOCTOR = ["-m", "nkern", "doctor"]
 SOURCE = "\n".join(path.read_text() for top in ("nkern", "comm", "infer") for path in (ROOT / top).rglob("*.py"))
@@ -103,3 +103,10 @@ def test_every_setting_is_in_the_table_and_known_to_the_doctor():
 def test_all_logging_goes_through_one_logger():
     assert set(re.findall(r"getLogger\((.*?)\)", SOURCE)) == {'"nkern"'}
     assert not re.search(r"logging\.(debug|info|warning|error|exception|critical|log)\(", SOURCE)
+
+
+@pytest.mark.cuda
+def test_a_gpu_is_named_and_computes(cupy):
+    described, *_, computed = gpus()
+    assert re.fullmatch(r"\d+ GPUs? in sight, sm_\d+", described.text)
+    assert computed.level == "ok" and '"cuda": the same as NumPy' in computed.text

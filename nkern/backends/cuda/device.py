@@ -35,6 +35,10 @@ class CudaGpu:
     def require(self) -> None:
         driver.own_architecture()
 
+    def architecture(self) -> str:
+        major, minor = driver.own_architecture()
+        return f"sm_{major}{minor}"
+
     def assign(self, target: DeviceArray, source: AnyArray | Scalar) -> None:
         from nkern.backends.cuda import array_kernels
 

@@ -12,7 +12,6 @@ import numpy as np
 import nkern as nk
 from nkern import comm
 from nkern.arrays.devices import HOST, gpu
-from nkern.backends.cuda import driver
 from nkern.comm import launcher
 from nkern.comm.environment import environment, own_cores
 from nkern.comm.errors import ranks_text
@@ -156,13 +155,13 @@ def computation(device: str = HOST) -> Iterator[Finding]:
 def gpus() -> Iterator[Finding]:
     """Describe the GPUs and MPI's way with them, and repeat the computation there if every rank has one."""
     try:
-        major, minor = driver.own_architecture()
+        architecture = gpu().architecture()
     except SetupError as error:
         is_usable = False
         yield Finding(NOTE, "CUDA", error.cause, error.fix)
     else:
         is_usable = True
-        yield Finding(OK, "CUDA", f"{counted(gpu().count(), 'GPU')} in sight, sm_{major}{minor}")
+        yield Finding(OK, "CUDA", f"{counted(gpu().count(), 'GPU')} in sight, {architecture}")
     if mpi := environment().endpoint.mpi:
         source = "NKERN_CUDA_AWARE_MPI" if os.environ.get("NKERN_CUDA_AWARE_MPI") else "the library"
         if is_aware(mpi):
