@@ -16,7 +16,6 @@ from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, user_line
 from nkern.infer.ir import builtin
 from nkern.infer.ir.graph import Leaf, Value
-from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.scopes import entered, scope
 from nkern.infer.overrides import Overriding
@@ -65,7 +64,7 @@ def _read(names: NamedGraph, request: Request, name: str, line: str) -> tuple[Op
     """Return an op's configuration, and its inputs followed by the tensors in its attributes."""
     kind, given, inputs = request.kind, dict(request.attributes), list(request.inputs)
     for key, x in given.items():
-        if isinstance(x, JobOp) or (isinstance(x, str) and "/" in x and op_types.takes_tensor(kind, key)):
+        if isinstance(x, str) and "/" in x and op_types.takes_tensor(kind, key):
             given[key] = names.find(x)
     initial = given.get("initial") if kind.name == "variable" else None
     if callable(initial):
@@ -133,7 +132,11 @@ def _add_variable(names: NamedGraph, name: str, config: OpConfig, initial: JobVa
 
 
 def _check_initial(names: NamedGraph, initial: JobValue) -> None:
-    for x in live_values(names.graph.values, initial.values):
+    unvisited, seen = initial.values, set[Value]()
+    while unvisited:
+        x = unvisited.pop()
+        unvisited += [operand for operand in x.inputs if operand not in seen]
+        seen.update(x.inputs)
         source = names.graph.sources[x.input_index] if isinstance(x.op, builtin.Input) else None
         if isinstance(source, Leaf):
             name, default = names.arguments[source.position]

@@ -182,6 +182,8 @@ class Job:
         if isinstance(op, OpConfig):
             attributes = {**dict(op.attributes), **attributes}
         listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+        if kind.inputs == ("*",) and len(listed) == 1 and isinstance(listed[0], list | tuple):
+            listed = listed[0]
         plain = [x.item() if isinstance(x, np.generic) else x for x in listed]
         request = adding.Request(kind, plain, attributes, name, is_checked=True, is_scoped=True)
         return adding.add(self._names, request)[0]

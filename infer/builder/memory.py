@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from nkern.infer.builder.op_types import OpType, functions
 from nkern.infer.builder.values import JobValue
+from nkern.infer.dtypes import DType
 from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.signature import OpConfig
@@ -29,7 +30,7 @@ def memory_types(
     return infer_memory_types(inputs, results, hosted, host_inputs=host_inputs, host_outputs=host_outputs)
 
 
-def _dtypes(x: JobValue) -> list[object]:
+def _dtypes(x: JobValue) -> list[DType]:
     return [item.dtype for item in x.rows[0]]
 
 

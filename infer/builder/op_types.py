@@ -97,7 +97,8 @@ class OpType:
         for name in (entry.rstrip("?") for entry in self.inputs):
             if name == "*":
                 items = given.pop(name)
-                inputs += [items] if getattr(items, "is_list", False) else items
+                items = getattr(items, "output", items)
+                inputs.extend([items] if getattr(items, "is_list", False) else items)
             elif not (isinstance(given[name], list | tuple) and attributes.holds_tensors(given[name])):
                 inputs.append(given.pop(name))
         return inputs, given

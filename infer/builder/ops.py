@@ -1,7 +1,7 @@
 """A job's ops."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,14 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.memory_types import MemoryTypes
 from nkern.infer.layout.placement import Placement
+from nkern.infer.overrides import Overriding
 
 Input = str | bool | int | float | complex | ArrayLiteral | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class JobOp:
-    """An op in a job.
+class JobOp(Overriding):
+    """An op in a job. Where a tensor is expected, it stands for its first output.
 
     Attributes:
         config: its type and its completed attributes, as a symbol.
@@ -67,6 +68,9 @@ class JobOp:
     def primitives(self) -> list[tuple[OpConfig, OpSignature]]:
         """The primitives that it is made of, each with the layouts in which it runs."""
         return [(x.config, x.signature) for x in self._values]
+
+    def _override(self, function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+        return self.output._override(function, args, kwargs)
 
     def __repr__(self) -> str:
         arguments = itertools.chain(map(repr, self.inputs), (f"{key}={x!r}" for key, x in self.config.attributes))

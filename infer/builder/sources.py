@@ -90,7 +90,13 @@ def is_wider_kind(given: dtypes.DType, held: dtypes.DType) -> bool:
 def call_initialiser(initialiser: Callable[..., object], spec: TensorSpec) -> object:
     """Return what a function makes of a variable's shape, and of its dtype if the function has that parameter."""
     try:
-        takes_dtype = "dtype" in inspect.signature(initialiser).parameters
+        signature = inspect.signature(initialiser)
     except ValueError:
-        takes_dtype = False
-    return initialiser(spec.shape, dtype=spec.dtype) if takes_dtype else initialiser(spec.shape)
+        return initialiser(spec.shape)
+    options = {"dtype": spec.dtype} if "dtype" in signature.parameters else {}
+    try:
+        signature.bind(spec.shape, **options)
+    except TypeError as error:
+        fix = "It must take the variable's shape, and may have a parameter dtype."
+        raise ArgumentTypeError(f"the initialiser cannot be called: {error}.", fix) from None
+    return initialiser(spec.shape, **options)

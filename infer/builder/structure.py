@@ -15,7 +15,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.builder import adding
 from nkern.infer.builder.naming import NamedGraph
-from nkern.infer.builder.op_types import find_type
+from nkern.infer.builder.op_types import OpType, find_type
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig
@@ -185,12 +185,20 @@ class _Reader:
         if origin == "added":
             self._names.check_name(entry["name"])
             inputs = self.plain(list.copy(entry["inputs"]))
-            request = adding.Request(find_type(entry["type"]), inputs, attributes, entry["name"], line=line)
+            request = adding.Request(_type_named(entry["type"]), inputs, attributes, entry["name"], line=line)
             adding.add(self._names, request)
         elif origin == "traced":
             primitives = [(OpConfig.of(x["op"], **self.attributes(x)), x["inputs"]) for x in entry["primitives"]]
             config = OpConfig.of(str(entry["type"]), **attributes)
             _retrace(self._names, entry["name"], config, line, _Trace(primitives, entry["results"]))
+
+
+def _type_named(name: str) -> OpType:
+    """Only the very name will do, or a user's op that is not defined could load as SciPy's function of that name."""
+    kind = find_type(name)
+    if kind.name != name:
+        raise JobError(f"there is no op type {name!r:.60}.", kind="op_type_not_found")
+    return kind
 
 
 def load(job: Stored, stored: Json) -> None:

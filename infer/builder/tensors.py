@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import ArgumentTypeError, JobError, TracingError, UnsupportedError, located
+from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError
 from nkern.infer.ir.operators import Described
 from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
@@ -22,6 +22,7 @@ class Owner(Protocol):
     """What a tensor asks of its job."""
 
     name: str
+    is_complete: bool
 
     def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         """Add the op of a call of a public function, or of the op type with a name, and return its results."""
@@ -236,6 +237,9 @@ class JobTensor(Described, Overriding):
     def __rdivmod__(self, other: object) -> tuple["JobTensor", "JobTensor"]:
         return self.__rfloordiv__(other), self.__rmod__(other)
 
+    def __round__(self, ndigits: int = 0) -> "JobTensor":
+        return self._apply("round", ndigits)
+
     def __len__(self) -> int:
         if self.is_list or not self.ndim:
             fix = "Use its items." if self.is_list else ""
@@ -253,18 +257,27 @@ class JobTensor(Described, Overriding):
 
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object], /) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
+            return getattr(self, name)
         return self._job._call(name, args, kwargs)
 
-    @located
     def numpy(self, *_: object, **__: object) -> NoReturn:
         """Raise, as whatever else needs its values does. Fetch it from a launch."""
-        raise TracingError(
-            f"{self.name} has no value until its job is launched.",
-            "While its job is open, compute with nk's functions of tensors, such as nk.where. Then fetch it.",
-        )
+        fix = "Compute with nk's functions of tensors, such as nk.where, and fetch it from a launch."
+        self._raise(TracingError(f"{self.name} has no value until its job is launched.", fix))
 
-    item = tolist = local = __array__ = __bool__ = __int__ = __float__ = __complex__ = __index__ = numpy
-    __contains__ = numpy
+    item = tolist = local = __bool__ = __int__ = __float__ = __complex__ = __index__ = __contains__ = numpy
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        # While no job is open, public functions do not look for a job's tensors, and take this one for an array.
+        if self._job.is_complete:
+            cause = f"the job {self._job.name!r} is complete, so no op can be added, and {self.name} is not an array."
+            self._raise(JobError(cause, "Fetch it from a launch.", "job_complete"))
+        self.numpy()
+
+    def _raise(self, error: Error) -> NoReturn:
+        error.locate(self.name.partition("/")[0])
+        raise error
 
     def __repr__(self) -> str:
         return f"JobTensor({self.name!r}: {'list within ' if self.is_list else ''}{self.spec})"

@@ -1,10 +1,11 @@
 """Whether each input and output of an op is in the host's memory or the device's. The rules are TensorFlow's."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
 
 HOST, DEVICE = "host", "device"
@@ -13,7 +14,7 @@ HOST, DEVICE = "host", "device"
 _ALWAYS_HOST = ("string", "resource")
 
 # Each argument's name, and its dtype or, for a list, one for each of its tensors.
-Arguments = Sequence[tuple[str, Any]]
+Arguments = Sequence[tuple[str, DTypeLike | Sequence[DTypeLike]]]
 
 
 class MemoryTypes(NamedTuple):
@@ -40,35 +41,33 @@ def infer_memory_types(
         is_call: whether it calls a function. Then, as with no kernel, only the dtypes count.
         host_inputs, host_outputs: more tensors to keep on the host, by position. What is no position is ignored.
     """
-    sides = [[(name, _name(x)) for name, given in side for x in _listed(given)] for side in (inputs, outputs)]
     if host_arguments is None or is_call:
-        return MemoryTypes(
-            *(tuple(HOST if x in (*_ALWAYS_HOST, "int32") else DEVICE for _, x in side) for side in sides)
-        )
+        by_dtype = (*_ALWAYS_HOST, "int32")
+        return MemoryTypes(_types(inputs, (), (), by_dtype), _types(outputs, (), (), by_dtype))
     if isinstance(host_arguments, str):
         raise ArgumentTypeError("host_arguments is one name.", "Pass a list of them.")
-    left = set(host_arguments) - {name for name, _ in inputs}
-    if unknown := left - {name for name, _ in outputs}:
-        names = [name for name, _ in (*inputs, *outputs)]
-        raise ArgumentError(
-            f"the host argument {min(unknown)!r} is not the op's.", f"Its arguments are {names}.", "argument_not_found"
-        )
-    return MemoryTypes(
-        *(
-            tuple(
-                HOST if name in named or x in _ALWAYS_HOST or at in list(pinned) else DEVICE
-                for at, (name, x) in enumerate(side)
-            )
-            for side, named, pinned in zip(sides, (host_arguments, left), (host_inputs, host_outputs), strict=True)
-        )
-    )
+    output_names = set(host_arguments) - {name for name, _ in inputs}
+    unknown = output_names - {name for name, _ in outputs}
+    if unknown:
+        fix = f"Its arguments are {[name for name, _ in (*inputs, *outputs)]}."
+        raise ArgumentError(f"the host argument {min(unknown)!r} is not the op's.", fix, "argument_not_found")
+    input_types = _types(inputs, host_arguments, list(host_inputs), _ALWAYS_HOST)
+    return MemoryTypes(input_types, _types(outputs, output_names, list(host_outputs), _ALWAYS_HOST))
 
 
-def _listed(dtypes: Any) -> Sequence[Any]:
-    return dtypes if isinstance(dtypes, list | tuple) else [dtypes]
+def _types(
+    arguments: Arguments, names: Collection[str], positions: Collection[int], dtypes: Collection[str]
+) -> tuple[str, ...]:
+    """Return where each tensor is: on the host if it has one of these names, positions or dtypes."""
+    found: list[str] = []
+    for name, given in arguments:
+        for dtype in [given] if isinstance(given, str) or not isinstance(given, Sequence) else given:
+            is_on_host = name in names or len(found) in positions or _name(dtype) in dtypes
+            found.append(HOST if is_on_host else DEVICE)
+    return tuple(found)
 
 
-def _name(dtype: Any) -> str:
+def _name(dtype: DTypeLike) -> str:
     if isinstance(dtype, str):
         return dtype
     return "string" if np.dtype(dtype).kind in "SUT" else np.dtype(dtype).name

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.infer.dtypes import Array
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout import environment
 from nkern.infer.layout.symbols import Symbol
@@ -144,7 +145,7 @@ class Placement(Symbol):
         return self._from_fields(self.device, self.shape, ranks, self.described_width)
 
     @functools.cached_property
-    def _mesh(self) -> np.ndarray[Any, Any]:
+    def _mesh(self) -> Array:
         return np.array(self.ranks).reshape(self.shape)
 
     def __contains__(self, rank: int) -> bool:
@@ -155,7 +156,7 @@ class Placement(Symbol):
         return f'Placement("{self.device}", {" ".join(mesh.split())})'
 
 
-def as_placement(value: Any) -> Placement:
+def as_placement(value: object) -> Placement:
     """Return `value` if it is a placement. A device name stands for every rank."""
     if isinstance(value, str):
         return Placement(value)

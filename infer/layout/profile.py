@@ -3,7 +3,6 @@
 import json
 import math
 from dataclasses import asdict, dataclass, fields
-from typing import Any
 
 from nkern.infer.errors import ArgumentError
 from nkern.infer.stored import read_json
@@ -24,11 +23,11 @@ class DeviceProfile:
         sync: handing a launch to the other threads, and waiting for them.
         row: finishing one reduction of one row.
         arithmetic: simple float32 operations, on one core.
-        product: the float32 operations of a large matrix product, on one core.
+        product: the float32 operations of a large matrix multiplication, on one core.
         core_bandwidth, bandwidth: the bytes that one core moves, and that all do, in working sets of 64 KiB, 256 KiB,
             and so on to 256 MiB.
         latency, link: the time of an empty collective, and the bytes that a rank sends.
-        half_gain: how many times faster a product of half types is.
+        half_gain: how many times faster a matmul of half types is.
     """
 
     cores: int = 1
@@ -76,11 +75,11 @@ class DeviceProfile:
     @classmethod
     def from_json(cls, text: str | bytes) -> "DeviceProfile":
         """Return the profile that `to_json` described."""
-        stored: dict[str, Any] = read_json(text, FORMAT)
-        if odd := stored.keys() ^ {"format", *(field.name for field in fields(cls))}:
-            raise ArgumentError(
-                f"the profile {'has an unknown' if min(odd) in stored else 'lacks the'} field {min(odd)!r:.60}."
-            )
+        stored = read_json(text, FORMAT)
+        odd = stored.keys() ^ {"format", *(field.name for field in fields(cls))}
+        if odd:
+            fault = "has an unknown" if min(odd) in stored else "lacks the"
+            raise ArgumentError(f"the profile {fault} field {min(odd)!r:.60}.")
         return cls(**{field.name: stored[field.name] for field in fields(cls)})
 
 

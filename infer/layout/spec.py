@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
@@ -80,7 +80,7 @@ class TensorSpec(Symbol):
     def create(
         cls,
         shape: int | Sequence[int],
-        dtype: Any,
+        dtype: dtypes.DTypeLike | None,
         placement: Placement | None = None,
         sbp: SBPLike | None = None,
         mirrored: bool = False,

@@ -92,7 +92,8 @@ def stages(source: TensorSpec, target: TensorSpec) -> tuple[TensorSpec, ...]:
     if source.placement.device != target.placement.device:
         # Each rank copies its own shard, and what has to move between ranks does so on the host.
         if source.placement.device == "cuda":
-            return (near := replace(source, placement=source.placement.on("cpu")), *stages(near, target))
+            on_host = replace(source, placement=source.placement.on("cpu"))
+            return (on_host, *stages(on_host, target))
         return (*stages(source, replace(target, placement=target.placement.on("cpu"))), target)
     axes = reduced_axes(source, target)
     if not axes or is_all_reduce(source, target):
@@ -119,7 +120,9 @@ def traffic(source: TensorSpec, target: TensorSpec) -> int:
 def refuse_transfer(have: TensorSpec, need: TensorSpec) -> None:
     """Raise if a boxing would move data between ranks."""
     if traffic(have, need):
-        change = f"from {sbp_text(have.sbp)} to {sbp_text(need.sbp)}{', cut elsewhere' * (have.sbp == need.sbp)}"
+        change = f"from {sbp_text(have.sbp)} to {sbp_text(need.sbp)}"
+        if have.sbp == need.sbp:
+            change += ", cut elsewhere"
         raise BoxingError(
             f"boxing is disabled, but a {have.shape} {have.dtype} tensor would have to move {change}.",
             "Move it yourself with .to(sbp=...), or choose layouts that fit each other.",

@@ -6,30 +6,20 @@ function's signature, so a new public function is an op type with nothing added 
 
 import contextlib
 import functools
-import importlib
 import inspect
-import itertools
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
-
-import numpy as np
+from typing import Any
 
 import nkern as nk
 from nkern.api import custom
+from nkern.api.job_ops import WRITTEN, special_type
 from nkern.api.namespaces import NAMESPACES, public_functions
 from nkern.api.public import TensorLike
-from nkern.api.scipy_special import special_function
-from nkern.infer.arguments import Axes, as_axis, as_ints
-from nkern.infer.builder.attributes import Subscript
 from nkern.infer.builder.op_types import STRUCTURAL, Called, Function, OpType, make_type
-from nkern.infer.dtypes import DTypeLike
-from nkern.infer.errors import ArgumentError, DTypeError, JobError, ShapeError
 from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Graph, Leaf, Value
-from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import SBPLike
 from nkern.runtime import tape
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, current_trace
@@ -62,94 +52,6 @@ _KEPT_INPUTS = {
 }
 _KEPT_NAMES = {"pad": {"constant_values": "value"}}
 _KEPT_DEFAULTS = {"diagonal": {"axis1": -2, "axis2": -1}}
-
-# The types that stand for a tensor's methods, or that take more than the public function of the same name does.
-_written: dict[str, Function] = {}
-
-
-def _op_type(function: Function) -> Function:
-    _written[function.__name__.removeprefix("_")] = function
-    return function
-
-
-@_op_type
-def _to(x: TensorLike, placement: Placement | None = None, sbp: SBPLike | None = None) -> Tensor:
-    return nk.asarray(x).to(placement, sbp)
-
-
-@_op_type
-def _flatten(x: TensorLike) -> Tensor:
-    return nk.asarray(x).flatten()
-
-
-@_op_type
-def _index(x: TensorLike, key: Subscript) -> Tensor:
-    return nk.asarray(x)[key]
-
-
-@_op_type
-def _assign(x: TensorLike, value: TensorLike, key: Subscript) -> Tensor:
-    result = nk.asarray(x).copy()
-    result[key] = value
-    return result
-
-
-@_op_type
-def _slice(
-    x: TensorLike, start: int | None = None, stop: int | None = None, step: int | None = None, axis: int = 0
-) -> Tensor:
-    tensor = nk.asarray(x)
-    return tensor[(*[slice(None)] * as_axis(axis, tensor.ndim), slice(start, stop, step))]
-
-
-@_op_type
-def _split(
-    x: TensorLike,
-    indices_or_sections: int | Sequence[int] | None = None,
-    axis: int = 0,
-    *,
-    sizes: int | Sequence[int] | None = None,
-) -> list[Tensor]:
-    if indices_or_sections is not None:
-        if sizes is not None:
-            raise ArgumentError("sizes and indices_or_sections say the same thing.", "Pass only one.")
-        return nk.split(x, indices_or_sections, axis)
-    if sizes is None:
-        raise JobError("split needs the attribute 'sizes' or 'indices_or_sections'.", kind="attribute_missing")
-    shape, sizes = nk.asarray(x).shape, as_ints(sizes, "each of sizes")
-    extent = shape[as_axis(axis, len(shape))]
-    if min(sizes, default=-1) < 0 or sum(sizes) != extent:
-        raise ShapeError(f"sizes {sizes} do not add up to the {extent} of axis {axis}.")
-    return nk.split(x, list(itertools.accumulate(sizes[:-1])), axis)
-
-
-@_op_type
-def _quantile(
-    x: TensorLike,
-    q: TensorLike,
-    axis: Axes = None,
-    *,
-    method: Literal["linear", "lower", "higher", "nearest", "midpoint"] = "linear",
-    keepdims: bool = False,
-    skip_nan: bool = False,
-) -> Tensor:
-    return (nk.nanquantile if skip_nan else nk.quantile)(x, q, axis, method=method, keepdims=keepdims)
-
-
-@_op_type
-def _stop_gradient(x: TensorLike) -> Tensor:
-    stopped: Tensor = nk.stop_gradient(x)
-    return stopped
-
-
-@_op_type
-def _allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    return nk.all(nk.isclose(a, b, rtol, atol, equal_nan))
-
-
-@_op_type
-def _array_equal(a: TensorLike, b: TensorLike) -> Tensor:
-    return nk.all(nk.equal(a, b)) if nk.asarray(a).shape == nk.asarray(b).shape else nk.full((), False)
 
 
 @functools.cache
@@ -188,7 +90,7 @@ def _role(parameter: inspect.Parameter) -> str:
 
 @functools.cache
 def _built_in(name: str) -> OpType:
-    function = _written.get(name) or _functions()[name]
+    function = WRITTEN.get(name) or _functions()[name]
     operands = [x for x in inspect.signature(function, eval_str=True).parameters.values() if _role(x)]
     positional = [x for x in operands if x.kind is not x.KEYWORD_ONLY]
     entries = _KEPT_INPUTS.get(name) or tuple(map(_input_entry, positional))
@@ -211,7 +113,7 @@ def _input_entry(parameter: inspect.Parameter) -> str:
 
 
 def _is_taken(name: str) -> bool:
-    return name in _written or name in _functions() or name in STRUCTURAL
+    return name in WRITTEN or name in _functions() or name in STRUCTURAL
 
 
 def _users_name(op: custom.Op) -> str:
@@ -223,56 +125,21 @@ def _users_type(op: custom.Op) -> OpType:
     return make_type(_users_name(op), op, inputs, host_arguments=op._host_arguments)
 
 
-@functools.cache
-def _special(name: str) -> OpType | None:
-    """Return the type of one of `nk.special`'s functions, which is an op on the host, as a user might write it."""
-    if name.startswith("_") or not hasattr(importlib.import_module("nkern.special"), name):
-        return None
-    ufunc = inspect.unwrap(getattr(importlib.import_module("scipy.special"), name))
-
-    def result_dtype(*given: np.dtype[Any]) -> np.dtype[Any]:
-        try:
-            return np.asarray(ufunc(*(np.empty(0, x) for x in given))).dtype
-        except TypeError as error:
-            raise DTypeError(str(error)) from None
-
-    def blocks(*operands: object) -> object:
-        return ufunc(*operands)
-
-    blocks.__name__ = f"special.{name}"
-    applied = nk.op(f"{', '.join(['...'] * ufunc.nin)} -> ...", dtype=result_dtype, host=True)(blocks)
-
-    def function(*operands: Any, dtype: DTypeLike | None = None) -> Tensor:
-        tensors = [x for x in operands if not isinstance(x, int | float | complex)]
-        # As in NumPy, a Python number takes the type of the arrays.
-        arrays = [x if any(x is y for y in tensors) else np.array(x, nk.result_type(*tensors, x)) for x in operands]
-        if dtype is not None:
-            arrays = [nk.astype(x, dtype) for x in arrays]
-        result: Tensor = applied(*nk.broadcast_arrays(*arrays))
-        return result
-
-    names = ["x"] if ufunc.nin == 1 else list("abcdefgh"[: ufunc.nin])
-    parameters = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in names]
-    parameters.append(inspect.Parameter("dtype", inspect.Parameter.KEYWORD_ONLY, default=None))
-    vars(function)["__signature__"] = inspect.Signature(parameters)
-    return make_type(f"special.{name}", function, {x: x for x in names}, host_arguments=(*names, "out"))
-
-
 def type_names() -> list[str]:
     """Return the names of the types, with those of the user's ops. SciPy's functions are found but not listed."""
     users = [_users_name(op) for op in custom.OPS.values() if not op.__name__.startswith("special.")]
-    return list(dict.fromkeys([*_functions(), *_written, *users]))
+    return list(dict.fromkeys([*_functions(), *WRITTEN, *users]))
 
 
 def type_named(name: str) -> OpType | None:
     """Return a type. Of a user's ops that have one name, it is the latest."""
     name = _names().get(name, name)
-    if name in _written or name in _functions():
+    if name in WRITTEN or name in _functions():
         return _built_in(name)
     for routine, op in reversed(list(custom.OPS.items())):
         if name in (routine, _users_name(op), f"op.{op.__name__}") and not name.startswith("special."):
             return _users_type(op)
-    return _special(name.removeprefix("special."))
+    return special_type(name.removeprefix("special."))
 
 
 def type_of(function: Function) -> OpType | None:
@@ -280,11 +147,12 @@ def type_of(function: Function) -> OpType | None:
     if isinstance(function, custom.Op):
         return _users_type(function)
     name = getattr(function, "__name__", "")
-    if getattr(function, "__module__", "") == special_function.__module__:
-        return _special(name)
-    if name in _written and function is getattr(nk, name, None):
+    if name in WRITTEN and function is getattr(nk, name, None):
         return _built_in(name)
-    return _built_in(_names()[function]) if function in _names() else None
+    if function in _names():
+        return _built_in(_names()[function])
+    is_special = name.isidentifier() and function is getattr(nk.special, name, None)
+    return special_type(name) if is_special else None
 
 
 def why_no_type(name: str) -> str | None:

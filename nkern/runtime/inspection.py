@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nkern.arrays.devices import device_of
 from nkern.arrays.transfers import copied
@@ -14,46 +14,62 @@ from nkern.runtime.signatures import Signature
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import ARRAYS, Trace
 
+if TYPE_CHECKING:
+    from optree import PyTreeSpec
+
 
 def traced_job(
-    name: str, function: Callable[..., Any], signature: Signature, trace: Trace, results: Sequence[Any], tree: Any
+    name: str,
+    function: Callable[..., object],
+    signature: Signature,
+    trace: Trace,
+    results: Sequence[object],
+    tree: "PyTreeSpec",
 ) -> Job:
     """Return the job. What was passed is fed by default, and a leaf of a tree is named as "weights.up.0"."""
-    graph, names = trace.graph, dict[int, str]()
-    try:
-        parameters = inspect.signature(function).parameters.values()
-        positional = dict(
-            enumerate(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
-        )
-    except ValueError:
-        positional = {}
-    for place, (key, *path) in signature.paths().items():
-        names[place] = _joined(key if isinstance(key, str) else positional.get(key, f"argument_{key}"), path)
+    names = _leaf_names(function, signature, len(trace.leaves))
     pairs = zip(tree.paths(), results, strict=True)
     outputs = [(_joined("result", path), trace.value(x)) for path, x in pairs if isinstance(x, Tensor)]
-    arguments: dict[str, Argument] = {}
-    for at, x in enumerate(trace.leaves):
-        label = names.get(at, f"captured_{at - len(signature.leaves)}")
-        label += f"_{at}" * (label in arguments)
-        arguments[label] = Argument(label, _kept(x))
-    for label, x, initial in zip(arguments, trace.stand_ins, trace.initial, strict=True):
+    for label, x, initial in zip(names, trace.stand_ins, trace.initial, strict=True):
         if initial is not None and x._value is not initial:
             outputs.append((f"{label}.assigned", x._value))
-    # A feed need not come with the reduced form that the traced tensor had.
-    twins = {x.reduced for x in graph.values if x.reduced}
-    graph.values = [x for x in graph.values if x not in twins]
+    # A feed need not come with the reduced copy that the traced tensor had.
+    graph = trace.graph
+    copies = {x.reduced for x in graph.values if x.reduced}
+    graph.values = [x for x in graph.values if x not in copies]
     for x in graph.values:
         x.reduced = None
-    job = Job._traced(name, graph, list(arguments.values()), outputs)
+    job = Job._traced(name, graph, list(map(Argument, names, map(_kept, trace.leaves))), outputs)
     job._names.fingerprints = trace.fingerprints
     return job
 
 
-def _joined(stem: str, path: Sequence[Any]) -> str:
+def _leaf_names(function: Callable[..., object], signature: Signature, count: int) -> list[str]:
+    """Return a name of its own for each leaf. Those beyond the signature's were captured."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:
+        parameters = []
+    positional = {at: x.name for at, x in enumerate(parameters) if x.kind <= x.POSITIONAL_OR_KEYWORD}
+    passed = {}
+    for position, (key, *path) in signature.paths().items():
+        stem = key if isinstance(key, str) else positional.get(key, f"argument_{key}")
+        passed[position] = _joined(stem, path)
+    names: dict[str, None] = {}
+    for position in range(count):
+        name = passed.get(position, f"captured_{position - len(signature.leaves)}")
+        names[f"{name}_{position}" if name in names else name] = None
+    return list(names)
+
+
+def _joined(stem: str, path: Sequence[object]) -> str:
     return ".".join([stem, *map(str, path)]).replace("/", ".")
 
 
-def _kept(x: Any) -> Any:
+def _kept(x: object) -> object:
+    """Return a leaf as it is now, or None for a spec, which has to be fed."""
     if isinstance(x, Tensor):
         return tape.snapshot(x)
-    return None if isinstance(x, TensorSpec) else copied(x, device_of(x)) if isinstance(x, ARRAYS) else x
+    if isinstance(x, ARRAYS):
+        return copied(x, device_of(x))
+    return None if isinstance(x, TensorSpec) else x

@@ -1,6 +1,7 @@
 """Runs a job as a `Program`, and keeps its variables from one launch to the next."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,16 +96,27 @@ class _JobProgram:
 
     def _variable(self, x: Value, name: str, variable: Variable) -> Tensor:
         """A job that updates a shared variable leaves it in its own layout. One that only reads it takes a copy."""
-        part = _part_index(self.names, name, x)
-        tensor = feeds.fitted(_current(name, variable)[part], x.spec)
+        mirrored_on = variable.initial.mirrored_on
+        part = 0 if mirrored_on is None else mirrored_on.ranks.index(x.placement.ranks[0])
+        parts = _current(name, variable)
+        tensor = feeds.fitted(parts[part], x.spec)
         if x in self.updated:
-            _current(name, variable)[part] = tensor
+            parts[part] = tensor
         return tensor
 
 
-def _part_index(names: NamedGraph, name: str, x: Value) -> int:
-    output = names.ops[name].output
-    return output.placement.ranks.index(x.placement.ranks[0]) if output.is_mirrored else 0
+def _own_shape(op: JobOp, fed: Mapping[_Slot, Tensor]) -> Shape:
+    """Return the shape that this rank feeds a mirrored input, or the bound if it feeds none."""
+    for x in op.output._value.values:
+        if world.rank() in x.placement and (op.name, x.placement) in fed:
+            return fed[op.name, x.placement].shape
+    return op.output.shape
+
+
+def _joins_parts(op: JobOp) -> bool:
+    """Return whether an op makes a global tensor of a mirrored one, or of one of its parts."""
+    inputs = [name for name in op.inputs if isinstance(name, str)]
+    return op.type == "to_global" or any("@" in name.partition("/")[2] for name in inputs)
 
 
 def _is_mirrored(names: NamedGraph, name: str) -> bool:
@@ -161,13 +173,10 @@ class Runner:
         self._names = job._names
         self._steps = 0
         self._mirrored_inputs = [op for op in job.ops.values() if op.type == "input" and op.output.is_mirrored]
-        self._joins_parts = any(map(self._is_join, job.ops.values()))
+        self._computed_variables = [x for name, x in self._names.variables.items() if job.ops[name].inputs]
+        self._joins_parts = any(map(_joins_parts, job.ops.values()))
         self._reads = functools.lru_cache(_PROGRAMS)(self._find_reads)
         self._program = functools.lru_cache(_PROGRAMS)(self._make_program)
-
-    def _is_join(self, op: JobOp) -> bool:
-        inputs = [name for name in op.inputs if isinstance(name, str)]
-        return op.type == "to_global" or any("@" in name.partition("/")[2] for name in inputs)
 
     def _find_reads(self, fetch: tuple[str, ...], train: bool) -> dict[Value, Argument]:
         wanted = self._job._wanted(fetch, train)
@@ -232,34 +241,27 @@ class Runner:
         return {x.name: _result(x._value, found) for x in wanted.fetched}
 
     def _set_variables(self, fed: dict[_Slot, Tensor]) -> None:
-        for name, variable in self._names.variables.items():
+        variables = self._names.variables
+        for name in dict.fromkeys(name for name, _ in fed if name in variables):
             values = self._names.ops[name].output._value.values
-            if (name, values[0].placement) in fed:
-                variable.tensors = [feeds.fitted(fed.pop((name, x.placement)), x.spec) for x in values]
+            variables[name].tensors = [feeds.fitted(fed.pop((name, x.placement)), x.spec) for x in values]
         # One that starts as a function of others must see them before they are first updated.
-        _initialise(variable for name, variable in self._names.variables.items() if self._names.ops[name].inputs)
+        _initialise(self._computed_variables)
 
     def _part_shapes(self, fed: Mapping[_Slot, Tensor]) -> _PartShapes:
         """Return the shapes of the parts that are fed. The ranks tell each other theirs only if parts are joined."""
-        own = {}
-        for op in self._mirrored_inputs:
-            parts = [fed.get((op.name, x.placement)) for x in op.output._value.values if world.rank() in x.placement]
-            own[op.name] = parts[0].shape if parts and parts[0] is not None else op.output.shape
-        extents = [extent for shape in own.values() for extent in shape]
-        if extents and self._joins_parts and world.world_size() > 1:
+        own = [_own_shape(op, fed) for op in self._mirrored_inputs]
+        extents = [extent for shape in own for extent in shape]
+        # Where no op joins the parts, those of the other ranks may as well be like this rank's.
+        rows = [extents] * world.world_size()
+        if extents and self._joins_parts and len(rows) > 1:
             rows = comm.world().all_gather(np.array([extents], np.int64)).tolist()
-        else:
-            rows = [extents] * world.world_size()
         found = []
-        start = 0
-        for op in self._mirrored_inputs:
-            bound, ranks = op.output.shape, op.output.placement.ranks
-            parts_of = tuple(
-                (rank, tuple(rows[rank][start : start + len(bound)])) for rank in ranks if rank < len(rows)
-            )
-            start += len(bound)
-            if any(shape != bound for _, shape in parts_of):
-                found.append((op.name, parts_of))
+        bounds = itertools.pairwise(itertools.accumulate(map(len, own), initial=0))
+        for op, (start, stop) in zip(self._mirrored_inputs, bounds, strict=True):
+            shapes = {rank: tuple(row[start:stop]) for rank, row in enumerate(rows) if rank in op.output.placement}
+            if set(shapes.values()) != {op.output.shape}:
+                found.append((op.name, tuple(shapes.items())))
         return tuple(found)
 
     def variables(self) -> Results:

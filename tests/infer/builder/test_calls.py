@@ -56,8 +56,8 @@ def test_a_users_op_is_stored_by_its_name(job):
 
     relu(x)
     assert (job.op("op.relu_0").type, job.add_op("relu", x).type) == ("op.relu", "relu")
-    with pytest.raises(nk.FormatError, match=r"(?s)no op type 'op\.unknown'.*define it"):
-        infer.Job.from_json(job.to_json().replace('"op.relu"', '"op.unknown"'), "loaded")
+    with pytest.raises(nk.FormatError, match=r"(?s)no op type 'expit'.*define it"):
+        infer.Job.from_json(job.to_json().replace('"op.relu"', '"expit"'), "loaded")
     scaling(1)(x), scaling(2)(x)
     with pytest.raises(nk.JobError, match="both named 'scaled'"):
         job.to_json()
@@ -65,7 +65,7 @@ def test_a_users_op_is_stored_by_its_name(job):
 
 def test_a_call_is_one_op_with_the_functions_attributes(job):
     x = job.tensor("x/out")
-    best = nk.top_k(nk.cumsum(x), 2)
+    best = nk.top_k(nk.cumsum(job.op("x")), 2)
     assert [(op.type, op.inputs) for op in job.ops.values()][1:] == [
         ("cumsum", ("x/out",)),
         ("top_k", ("cumsum_0/out",)),
@@ -79,8 +79,9 @@ def test_a_call_is_one_op_with_the_functions_attributes(job):
         x + infer.Job("other").add_op("input", shape=4).output
     job.complete()
     assert job.outputs == ("top_k_0/out", "top_k_0/out1")
+    infer.find_job("other").discard()
     for call in (nk.exp, abs):
-        with pytest.raises(nk.Error, match=r"complete|has no value"):
+        with pytest.raises(nk.JobError, match="is complete"):
             call(x)
 
 

@@ -71,6 +71,7 @@ def test_a_bad_initialiser_changes_nothing():
         (x, "depends on the input 'x'"),
         (lambda shape: nk.zeros(4), "broadcast"),
         (lambda shape: "text", "must be a number"),
+        (lambda: 0, "must take the variable's shape"),
         (np.ones(3) * 1j, "Cast it"),
         (infer.complete_config("exp"), "0 inputs"),
     ]:

@@ -39,7 +39,15 @@ MORE = [
     *("x.astype(float64)", "x.clip(0, 1)", "x.round(1)", "x.copy()", "x.dot(w)", "x.take(i, 0)", "x.repeat(2, 1)"),
     *("s.diagonal()", "a.trace()", "x.to(sbp=B)", "x.swapaxes(0, 1)", "x[None].squeeze()", "x.flat[3]", "list(a)"),
     *("x[..., None, -1]", "x[1:5:2, ::-1]", "x[i, 1:3]", "x[i, k[:, 0]]", "x[i[0]]", "x[[0, 2], [1, 3]]", "x[()]"),
-    *("pad(x, 1, constant_values=2)", "special.gammaln(x)", "special.betainc(0.5, w * w, 0.25)"),
+    *(
+        "pad(x, 1, constant_values=2)",
+        "special.gammaln(x)",
+        "special.erf(x)",
+        "concat(s)",
+        "x.__round__(1)",
+        "x * np.ndim(x)",
+        "special.betainc(0.5, w * w, 0.25)",
+    ),
     *("x[np.array([[1], [0]])]", "x[[]]", "assign(x, (slice(1, 3), 0), v[:2])", "jit(lambda q: q * 2 + 1)(x)"),
 ]
 SOURCES = {
