@@ -6,7 +6,7 @@ from nkern.api.kernels import fuse as fuse
 from nkern.api.public import TensorLike
 from nkern.infer.arguments import Axes
 from nkern.infer.dtypes import Array
-from nkern.runtime.fused import kernel
+from nkern.runtime.jit.fused import kernel
 
 @kernel()
 def attention(

@@ -25,8 +25,8 @@ from nkern.infer.primitives.calls import USERS_ROUTINES
 from nkern.infer.primitives.elementwise import is_scalar, type_of
 from nkern.infer.primitives.movement import zeros
 from nkern.runtime import tape
-from nkern.runtime.block_functions import SUPPLIED, BlockFunction, signature_of
 from nkern.runtime.dispatch import call_many, eager_cache
+from nkern.runtime.running.block_functions import SUPPLIED, BlockFunction, signature_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

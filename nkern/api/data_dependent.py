@@ -9,8 +9,8 @@ from nkern.api.creation import asarray
 from nkern.api.public import TensorLike, public
 from nkern.infer.arguments import as_int
 from nkern.infer.functions import sets, shapes, tiling
-from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, call_many
+from nkern.runtime.methods import selecting
 from nkern.runtime.tensor import Tensor
 
 

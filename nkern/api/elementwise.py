@@ -10,8 +10,9 @@ from nkern.infer.functions import arithmetic
 from nkern.infer.functions.registry import Declaration
 from nkern.infer.primitives import elementwise
 from nkern.infer.primitives.elementwise import SCALARS
-from nkern.runtime import selecting, views
+from nkern.runtime import views
 from nkern.runtime.dispatch import call
+from nkern.runtime.methods import selecting
 from nkern.runtime.tensor import Tensor
 
 _BINARY = [declared.body for declared in arithmetic.ELEMENTWISE.values() if "x2" in declared.body.__annotations__]

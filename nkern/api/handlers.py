@@ -27,8 +27,9 @@ from nkern.infer.functions import (
 )
 from nkern.infer.functions.registry import Declaration, declaration_of
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Reshape, Slice, Step, Transpose
-from nkern.runtime import view_functions, views
+from nkern.runtime import views
 from nkern.runtime.dispatch import call, call_many
+from nkern.runtime.methods import view_functions
 from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
 

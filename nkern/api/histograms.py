@@ -12,9 +12,9 @@ from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, OutOfMemoryError
 from nkern.infer.functions import histograms, subscripts
 from nkern.infer.ir.graph import Value
-from nkern.runtime import selecting
 from nkern.runtime.dispatch import as_operand, call, call_many, is_tracing
 from nkern.runtime.guards.inputs import note_values_read
+from nkern.runtime.methods import selecting
 from nkern.runtime.tensor import Tensor
 
 

@@ -16,8 +16,8 @@ from nkern.infer.primitives.elementwise import astype
 from nkern.infer.primitives.movement import zeros
 from nkern.infer.transforms.gradients import gradients
 from nkern.runtime.dispatch import call, call_many, call_on_arrays
-from nkern.runtime.fused import Fused, kernel
-from nkern.runtime.signatures import Parameters
+from nkern.runtime.jit.fused import Fused, kernel
+from nkern.runtime.jit.signatures import Parameters
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

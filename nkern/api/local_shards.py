@@ -22,9 +22,9 @@ from nkern.infer.layout.sbp import B, SBPLike, sbp_text
 from nkern.infer.layout.scopes import current_scope, entered
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.runtime import faults, fingerprints, world
-from nkern.runtime.block_functions import signature_of
-from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import call
+from nkern.runtime.running.block_functions import signature_of
+from nkern.runtime.running.collectives import keyspace_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active, can_borrow, plain_array
 

@@ -15,8 +15,8 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.guards.events import unreported
-from nkern.runtime.jit import Jitted
-from nkern.runtime.signatures import flattener
+from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.jit.signatures import flattener
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

@@ -11,8 +11,8 @@ import numpy as np
 from nkern.comm.operations import AllReduce
 from nkern.infer.errors import SetupError, TracingError, located
 from nkern.runtime import interrupts, world
-from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.running.collectives import keyspace_of
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _NO, _YES = np.zeros(1, np.uint8), np.ones(1, np.uint8)

@@ -18,8 +18,8 @@ from nkern.infer.layout.scopes import current_scope
 from nkern.infer.paths import PathLike, local_path
 from nkern.io.errors import as_ours, packed, unpacked
 from nkern.runtime import divergence, faults, fingerprints, world
-from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.running.collectives import keyspace_of
 from nkern.runtime.tensor import Tensor
 
 

@@ -27,12 +27,13 @@ from nkern.native.code.calls import FRAME
 from nkern.native.numba_kinds import STALE, ArrayKind, CallKind, Kind, LeafKind, leaves
 from nkern.native.numba_typing import kernel_of, kind_of, number_of
 from nkern.native.table import NativeCall, Table
-from nkern.runtime import destinations, native_hook
-from nkern.runtime.fused import Fused
+from nkern.runtime import native_hook
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.versions import Call
-from nkern.runtime.program import Program
-from nkern.runtime.results import Place
+from nkern.runtime.jit.fused import Fused
+from nkern.runtime.running import destinations
+from nkern.runtime.running.program import Program
+from nkern.runtime.running.results import Place
 
 # The shapes for which one call in the user's code is kept ready.
 _MOST_SHAPES = 4096

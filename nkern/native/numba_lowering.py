@@ -22,7 +22,7 @@ from nkern.native import numba_bridge, numba_typing
 from nkern.native.code.bridge import BRIDGE
 from nkern.native.code.calls import FRAME
 from nkern.native.numba_kinds import ArrayKind, CallKind, ConstantKind, Kind, LeafKind, NumberKind, TupleKind
-from nkern.runtime.fused import Fused
+from nkern.runtime.jit.fused import Fused
 
 _WORD = ir.IntType(64)
 

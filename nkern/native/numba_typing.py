@@ -25,7 +25,7 @@ from nkern.native.numba_kinds import (
     TupleKind,
     leaves,
 )
-from nkern.runtime.fused import Fused
+from nkern.runtime.jit.fused import Fused
 from nkern.runtime.tensor import Tensor
 
 # How many sets of shapes are tried in finding the type of a result, and how many extents they are made from.

@@ -24,11 +24,11 @@ from nkern.native.code.calls import FRAME
 from nkern.native.table import NativeCall, Table
 from nkern.runtime import tape
 from nkern.runtime.cores import thread_count
-from nkern.runtime.executable import Executable
 from nkern.runtime.fingerprints import ArrayReader, ConstantReader, NumberReader, Recipes, array_word, native_history
 from nkern.runtime.keys import call_key
 from nkern.runtime.native_hook import IN_PLACE, MISSED, HotCall, Shortcut
-from nkern.runtime.program import Program
+from nkern.runtime.running.executable import Executable
+from nkern.runtime.running.program import Program
 from nkern.runtime.tensor_data import Tensor, key_with
 from nkern.runtime.tracing import active
 

@@ -19,8 +19,8 @@ from nkern.infer.ir.views import aligned, extent_in_bytes
 from nkern.native.arithmetic import Arithmetic, NeedsPython
 from nkern.native.code.calls import BUCKETS, CALL, FRAME, bucket_of
 from nkern.runtime.fingerprints import NumberReader
-from nkern.runtime.program import Program
-from nkern.runtime.timing import compiling
+from nkern.runtime.running.program import Program
+from nkern.runtime.running.timing import compiling
 
 _ZERO, _WORKSPACE = FRAME.index("zero"), FRAME.index("workspace")
 # A target has one bit for each span that it may share.

@@ -8,7 +8,7 @@ from nkern.runtime import native_hook
 from nkern.runtime.native_hook import HotCall, Shortcut
 
 if TYPE_CHECKING:
-    from nkern.runtime.program import Program
+    from nkern.runtime.running.program import Program
 
 _Kept = TypeVar("_Kept")
 

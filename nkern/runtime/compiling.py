@@ -16,9 +16,9 @@ from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.planner import make_plan
 from nkern.infer.passes.schedule import Strides
 from nkern.runtime import profiles, world
-from nkern.runtime.bindings import Effects, Inputs, sources_of
-from nkern.runtime.program import Program
-from nkern.runtime.results import Attachment, Place, Results
+from nkern.runtime.running.bindings import Effects, Inputs, sources_of
+from nkern.runtime.running.program import Program
+from nkern.runtime.running.results import Attachment, Place, Results
 from nkern.runtime.tensor_data import Tensor, View
 from nkern.runtime.tracing import Trace
 

@@ -22,7 +22,7 @@ from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
 
 if TYPE_CHECKING:
-    from nkern.runtime.program import Program
+    from nkern.runtime.running.program import Program
 
 Function = Callable[..., Value]
 

@@ -24,9 +24,9 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.placement import Placement
 from nkern.runtime import feeds, tape, views, world
-from nkern.runtime.bindings import Effects, Inputs, Source
 from nkern.runtime.compiling import plain_planner
-from nkern.runtime.program import Program
+from nkern.runtime.running.bindings import Effects, Inputs, Source
+from nkern.runtime.running.program import Program
 from nkern.runtime.tensor import Tensor
 
 Results = dict[str, Any]

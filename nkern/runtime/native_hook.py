@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from nkern.infer.errors import SetupError
 
 if TYPE_CHECKING:
-    from nkern.runtime.program import Program
+    from nkern.runtime.running.program import Program
 
 # `shortcut(callee, operands, options, out)` makes a call that it knows, and returns `MISSED` for any other.
 Shortcut = Callable[[object, Sequence[object], tuple[object, ...], object], Any]

@@ -12,9 +12,10 @@ from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.primitives import elementwise
-from nkern.runtime import dispatch, subscripts, view_functions, views, writes
+from nkern.runtime import dispatch, views
+from nkern.runtime.methods import subscripts, view_functions, writes
+from nkern.runtime.methods.reading import Reading
 from nkern.runtime.native_hook import MISSED
-from nkern.runtime.reading import Reading
 from nkern.runtime.tensor_data import Tensor, supply
 
 __all__ = ["Tensor"]
@@ -202,12 +203,12 @@ class _Computing(Tensor):
         return self.__copy__()
 
     def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
-        from nkern.runtime import protocols
+        from nkern.runtime.methods import protocols
 
         return protocols.ufunc(ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any, /) -> Any:
-        from nkern.runtime import protocols
+        from nkern.runtime.methods import protocols
 
         return protocols.function(function, args, kwargs)
 

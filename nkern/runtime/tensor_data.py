@@ -24,7 +24,7 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import interrupts
-from nkern.runtime.methods import Methods
+from nkern.runtime.namespace_methods import Methods
 
 if TYPE_CHECKING:
     import weakref

@@ -20,9 +20,9 @@ from nkern.infer.ir.launch_cost import LEAST_WORK
 from nkern.infer.layout.profile import SIZES, DeviceProfile
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import profiles, world
-from nkern.runtime.fused import Fused
-from nkern.runtime.jit import Jitted
-from nkern.runtime.program import Program
+from nkern.runtime.jit.fused import Fused
+from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.running.program import Program
 from nkern.runtime.tensor import Tensor
 
 # A call is timed in so many rounds of about so many seconds, after some that warm it up.

@@ -14,8 +14,8 @@ from nkern import kernels
 from nkern.native.code import description
 from nkern.native.code.bridge import Measure
 from nkern.native.shortcuts import READS_TENSORS
-from nkern.runtime.executable import Executable
-from nkern.runtime.program import Program
+from nkern.runtime.running.executable import Executable
+from nkern.runtime.running.program import Program
 
 pytestmark = [pytest.mark.ranks, pytest.mark.cpu]
 

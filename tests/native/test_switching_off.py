@@ -7,7 +7,7 @@ from launch import script
 
 import nkern as nk
 from nkern import kernels
-from nkern.runtime.program import Program
+from nkern.runtime.running.program import Program
 
 pytestmark = pytest.mark.cpu
 

@@ -9,7 +9,7 @@ from launch import script
 import nkern as nk
 from nkern import kernels
 from nkern.arrays import memory
-from nkern.runtime.program import Program
+from nkern.runtime.running.program import Program
 
 
 def work(x):

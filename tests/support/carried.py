@@ -8,7 +8,7 @@ from nkern.arrays import memory
 from nkern.arrays.devices import DeviceArray
 from nkern.arrays.transfers import to_device, to_host
 from nkern.runtime.dispatch import call_on_arrays
-from nkern.runtime.fused import Fused
+from nkern.runtime.jit.fused import Fused
 
 
 def there(x):

@@ -13,8 +13,8 @@ from launch import ROOT
 
 import nkern as nk
 from nkern.api.custom import Op
-from nkern.runtime.fused import Fused
-from nkern.runtime.jit import Jitted
+from nkern.runtime.jit.fused import Fused
+from nkern.runtime.jit.jitted import Jitted
 
 PAGE, NAMES = ROOT / "docs/reference.md", ROOT / "tests/data/public_names.txt"
 MODULES = ["", ".nn", ".optim", ".random", ".linalg", ".fft", ".kernels", ".comm", ".testing", ".infer"]

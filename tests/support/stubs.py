@@ -79,7 +79,7 @@ def stub(members, module):
     for name, member in sorted(members.items()):
         is_kernel = module == "nkern.kernels" and member.__module__ == module
         if is_kernel:
-            imports.add("from nkern.runtime.fused import kernel")
+            imports.add("from nkern.runtime.jit.fused import kernel")
             definitions.append("@kernel()\n" + definition(member, imports))
         elif not hasattr(member, "declaration"):
             imports.add(f"from {home(member)} import {member.__name__} as {name}")

@@ -12,14 +12,14 @@ from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer, statics_of
 from nkern.runtime.guards.sources import Source
+from nkern.runtime.jit.signatures import Signature
 from nkern.runtime.keys import call_key
-from nkern.runtime.signatures import Signature
 from nkern.runtime.tracing import plain_array
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
 
-    from nkern.runtime.program import Program
+    from nkern.runtime.running.program import Program
 
 _MOST_VERSIONS = 32
 # A version that holds larger copies of arrays than this is not kept in case its state comes back.

@@ -17,8 +17,8 @@ from nkern.io.errors import as_ours, packed, unpacked
 from nkern.io.file_group import FileGroup
 from nkern.io.files import create_partial, destination, hidden_beside, removed_on_failure
 from nkern.runtime import world
-from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.dispatch import is_tracing
+from nkern.runtime.running.collectives import keyspace_of
 from nkern.tools.profiler import chrome_trace, merging, summary
 from nkern.tools.profiler.merging import Recorded
 

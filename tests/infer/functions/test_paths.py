@@ -10,7 +10,7 @@ from vocabulary import CASES, FIXED_SHAPES, operands, results
 import nkern as nk
 from nkern import kernels
 from nkern.native import shortcuts
-from nkern.runtime.program import Program
+from nkern.runtime.running.program import Program
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 PATHS = ["eager", "compiled", "jit", "fuse"]

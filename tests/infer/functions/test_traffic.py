@@ -17,7 +17,8 @@ from nkern.arrays import memory
 from nkern.comm.keyspace import KeySpace
 from nkern.comm.transports.patterns import Exchange
 from nkern.infer import TensorSpec
-from nkern.runtime import dispatch, program
+from nkern.runtime import dispatch
+from nkern.runtime.running import program
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("error::nkern.GatherWarning")]
 

@@ -19,7 +19,7 @@ from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import OPS, Factored
 from nkern.infer.passes.planner import make_plan
 from nkern.infer.primitives.configs import primitive
-from nkern.runtime.program import Program
+from nkern.runtime.running.program import Program
 from nkern.tools.checking import MESHES, signatures, wholes
 
 F, I = np.float64, np.int64  # noqa: E741

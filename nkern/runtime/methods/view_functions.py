@@ -9,7 +9,8 @@ from nkern.infer.functions import arithmetic, marks, shapes
 from nkern.infer.functions.registry import Composite
 from nkern.infer.functions.view_steps import Part, Reshape, Slice, Transpose, whole_window
 from nkern.infer.ir.graph import Value
-from nkern.runtime import dispatch, repeated_views, views
+from nkern.runtime import dispatch, views
+from nkern.runtime.methods import repeated_views
 from nkern.runtime.tensor_data import Tensor
 
 # From the number of axes and a call's options, it gives the order of the axes afterwards.

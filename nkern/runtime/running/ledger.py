@@ -8,8 +8,8 @@ from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
 from nkern.infer.ir.recipes import Recipe
 from nkern.infer.ir.steps import Collective
 from nkern.runtime import divergence, faults, world
-from nkern.runtime.collectives import keyspace_of
 from nkern.runtime.fingerprints import Recipes, Record, history, user_place
+from nkern.runtime.running.collectives import keyspace_of
 
 # What a collective raises when another member has a fault.
 _FAULTS = (ArgumentError, IndexingError, LinAlgError, DivergenceError)

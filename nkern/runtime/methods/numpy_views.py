@@ -12,7 +12,8 @@ import numpy as np
 from nkern.infer.arguments import Axes, as_axes, as_axis
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
 from nkern.infer.functions import shapes
-from nkern.runtime import view_functions, views
+from nkern.runtime import views
+from nkern.runtime.methods import view_functions
 from nkern.runtime.tensor_data import Tensor
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}

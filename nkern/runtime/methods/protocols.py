@@ -21,10 +21,10 @@ from nkern.infer.errors import (
     warn,
 )
 from nkern.infer.primitives import elementwise
-from nkern.runtime import numpy_views
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
-from nkern.runtime.signatures import flattener
+from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.methods import numpy_views
 from nkern.runtime.tensor_data import Tensor
 
 _Function = Callable[..., Any]

@@ -18,7 +18,7 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.ir.steps import DistributedRoutineStep
 from nkern.runtime import world
-from nkern.runtime.collectives import keyspace_of
+from nkern.runtime.running.collectives import keyspace_of
 
 # For each member, the bounds of some rows.
 Rows = tuple[tuple[int, int], ...]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
 from nkern.runtime import native_hook
-from nkern.runtime.jit import Jitted
+from nkern.runtime.jit.jitted import Jitted
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -13,8 +13,8 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import world
 from nkern.runtime.caching import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
-from nkern.runtime.jit import Args, Jitted, Kwargs
-from nkern.runtime.signatures import Name, Parameters, Signature, named
+from nkern.runtime.jit.jitted import Args, Jitted, Kwargs
+from nkern.runtime.jit.signatures import Name, Parameters, Signature, named
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
@@ -88,7 +88,7 @@ class Automatic(Jitted):
 
     def _agree(self, plan: "Plan") -> None:
         """Ranks that were given other options would otherwise fail in some collective, with no hint of why."""
-        from nkern.runtime.collectives import keyspace_of
+        from nkern.runtime.running.collectives import keyspace_of
 
         ranks = ranks_of(plan.placements)
         if plan.choice not in self._agreed and len(ranks) > 1 and world.rank() in ranks:

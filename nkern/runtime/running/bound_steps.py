@@ -11,9 +11,9 @@ from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.steps import Collective, DistributedRoutineStep
 from nkern.infer.ir.views import Buffer, View
-from nkern.runtime.collectives import Boxing
-from nkern.runtime.distributed_routines import BoundRoutine
-from nkern.runtime.ledger import Ledger
+from nkern.runtime.running.collectives import Boxing
+from nkern.runtime.running.distributed_routines import BoundRoutine
+from nkern.runtime.running.ledger import Ledger
 
 _ERRORS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}

@@ -11,9 +11,9 @@ from nkern.comm.errors import Failure
 from nkern.infer.ir.views import View
 from nkern.infer.passes.loops import LoopStep, PlannedLoop, PlannedSegment
 from nkern.infer.passes.plan import Plan
-from nkern.runtime.bound_steps import RunFrame
 from nkern.runtime.fingerprints import Reader, Recipes
-from nkern.runtime.ledger import Ledger
+from nkern.runtime.running.bound_steps import RunFrame
+from nkern.runtime.running.ledger import Ledger
 
 
 class _Arrays(NamedTuple):

@@ -16,15 +16,16 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingE
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
 from nkern.infer.passes import check_fusion
-from nkern.runtime import destinations, interrupts, tape, world
+from nkern.runtime import interrupts, tape, world
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
+from nkern.runtime.jit.retracing import RetraceWatch
+from nkern.runtime.jit.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.native_hook import MISSED, HotCall
-from nkern.runtime.retracing import RetraceWatch
-from nkern.runtime.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
+from nkern.runtime.running import destinations
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
 
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
     from nkern.infer.passes.plan import Plan
     from nkern.runtime.compiling import Planner
-    from nkern.runtime.program import Program
+    from nkern.runtime.running.program import Program
 
 
 Args = tuple[Any, ...]

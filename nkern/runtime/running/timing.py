@@ -20,7 +20,7 @@ from nkern.infer.ir.steps import (
 )
 from nkern.infer.ir.views import View
 from nkern.infer.layout.sbp import sbp_text
-from nkern.runtime.bound_steps import RunFrame
+from nkern.runtime.running.bound_steps import RunFrame
 
 Action = Callable[[RunFrame], None]
 
@@ -44,7 +44,7 @@ def caller() -> tuple[str, bool]:
             break
         if module == "nkern.runtime.dispatch":
             return str(frame.f_locals.get("name", "call")), True
-        if module == "nkern.runtime.jit":
+        if module == "nkern.runtime.jit.jitted":
             return str(getattr(frame.f_locals.get("self"), "__name__", "jit")), False
         frame = frame.f_back
     return "job", False

@@ -7,7 +7,7 @@ from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.layout.sbp import sbp_text
-from nkern.runtime import writes
+from nkern.runtime.methods import writes
 from nkern.runtime.tensor_data import Tensor
 
 

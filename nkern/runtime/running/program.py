@@ -17,11 +17,12 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.aliases import shareable_inputs
 from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.plan import Plan
-from nkern.runtime import destinations, interrupts, views, world
-from nkern.runtime.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
-from nkern.runtime.executable import Executable
-from nkern.runtime.ledger import Ledger
-from nkern.runtime.results import Results, arrays_to_copy, shards_to_copy
+from nkern.runtime import interrupts, views, world
+from nkern.runtime.running import destinations
+from nkern.runtime.running.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
+from nkern.runtime.running.executable import Executable
+from nkern.runtime.running.ledger import Ledger
+from nkern.runtime.running.results import Results, arrays_to_copy, shards_to_copy
 from nkern.runtime.tensor_data import Tensor
 
 # For each output, the caller's array that the kernels write it to, or None.

@@ -18,11 +18,11 @@ from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, RoutineStep, 
 from nkern.infer.ir.views import Buffer
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
-from nkern.runtime import timing
-from nkern.runtime.bound_steps import BoundCollective, Faults, RunFrame
 from nkern.runtime.cores import thread_count
-from nkern.runtime.ledger import Ledger
-from nkern.runtime.loops import BoundLoop
+from nkern.runtime.running import timing
+from nkern.runtime.running.bound_steps import BoundCollective, Faults, RunFrame
+from nkern.runtime.running.ledger import Ledger
+from nkern.runtime.running.loops import BoundLoop
 
 # An eager call that touches fewer elements than this is over before a compiler could have been imported.
 COMPILED_FROM = 2**14

@@ -14,7 +14,8 @@ from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error
 from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
-from nkern.runtime import dispatch, repeated_views, selecting, view_functions, views, world, writes
+from nkern.runtime import dispatch, views, world
+from nkern.runtime.methods import repeated_views, selecting, view_functions, writes
 from nkern.runtime.tensor_data import Tensor
 
 

@@ -24,7 +24,8 @@ from nkern.infer.errors import (
 from nkern.infer.functions import relayout
 from nkern.infer.layout.sbp import B
 from nkern.infer.primitives import scalar_ops
-from nkern.runtime import dispatch, exports, faults, showing, tape, world, writes
+from nkern.runtime import dispatch, faults, tape, world
+from nkern.runtime.methods import exports, showing, writes
 from nkern.runtime.tensor_data import Tensor
 
 if TYPE_CHECKING:
