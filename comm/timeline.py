@@ -5,13 +5,16 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from threading import Thread, current_thread
 from time import monotonic_ns
-from typing import Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from nkern.backends import cache
 from nkern.comm.errors import ranks_text
-from nkern.comm.matching.instance import Instance
-from nkern.comm.matching.membership import Membership
-from nkern.comm.operations import Operation
+
+# Every program imports this module, and most never start a collective.
+if TYPE_CHECKING:
+    from nkern.comm.matching.instance import Instance
+    from nkern.comm.matching.membership import Membership
+    from nkern.comm.operations import Operation
 
 now = monotonic_ns
 
@@ -27,8 +30,8 @@ def label(category: str, name: str, **details: object) -> str:
 class CollectiveEvent:
     """This rank's part in a collective. Its `end` is 0 while it runs."""
 
-    operation: Operation
-    members: Membership
+    operation: "Operation"
+    members: "Membership"
     key: str
     is_async: bool
     transport: str = ""
@@ -93,11 +96,11 @@ class Timeline:
             self._dropped += 1
             self._full_at = self._full_at or start
 
-    def follow(self, instance: Instance, start: int, is_async: bool = False) -> CollectiveEvent:
+    def follow(self, instance: "Instance", start: int, is_async: bool = False) -> CollectiveEvent:
         """Keep a collective that has yet to end."""
         event = CollectiveEvent(instance.operation, instance.members, instance.key, is_async)
 
-        def note(instance: Instance) -> None:
+        def note(instance: "Instance") -> None:
             event.transport = instance.transports
             event.error = instance.failure.kind if instance.failure else ""
             event.has_compiled = cache.seconds_since_compiling() * 1e9 < now() - start
