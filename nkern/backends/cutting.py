@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from nkern.backends.passes import early_stores, needs, passes, varying
 from nkern.infer.arguments import Shape
@@ -13,6 +13,14 @@ from nkern.infer.ir.views import View, merged_views
 
 # The kind of a buffer that lasts for one step of the plan, and that all threads see.
 SCRATCH: Final = "scratch"
+
+
+class _Span(NamedTuple):
+    """Consecutive parts of a row that have one length."""
+
+    first: int
+    parts: int
+    length: int
 
 
 def scratch(shape: Shape, dtype: DType, device: str) -> View:
@@ -33,7 +41,7 @@ def pruned(
     """Return the kernel of some of a program's stores, without the lines and views that they do not need."""
     draft = Draft()
     lines: dict[int, int] = {}
-    for index in needs(tuple(program), stores, lambda _: False):
+    for index in needs(tuple(program), stores):
         op, dtype, arguments, operand = program[index]
         view = None if operand is None else views[operand]
         lines[index] = draft.emit(op, dtype, [lines[argument] for argument in arguments], view)
@@ -46,53 +54,81 @@ def cut(kernel: RowStep, given: Sequence[View], step: int, by_columns: bool, in_
     If it goes `by_columns`, the axis of the views before the last is their densest. Parts that go `in_turn` take
     one element each at a time, rather than one run.
     """
-    views, program, steps = list(given), list(kernel.program), list[RowStep]()
-    *outer, length = shape = views[0].shape
-    parts, rest = divmod(length, step)
+    views = list(given)
+    program = list(kernel.program)
+    *outer, length = views[0].shape
+    whole_parts, rest = divmod(length, step)
+    spans = [_Span(0, whole_parts, step)]
+    if rest:
+        spans.append(_Span(whole_parts, 1, rest))
+    parts = sum(span.parts for span in spans)
     *levels, stores = passes(kernel.program)
-    axes = tuple((axis, 0, 1) for axis in range(len(outer)))
     early = early_stores(kernel.program, varying(kernel.program, _moving(views)))
 
-    def storing(
-        lines: Sequence[Instruction], views: Sequence[View], results: Mapping[int, View], also: Sequence[int] = ()
-    ) -> RowStep:
-        added = [Instruction(STORE, x.dtype, (line,), len(views) + at) for at, (line, x) in enumerate(results.items())]
-        return pruned(
-            kernel, [*lines, *added], [*views, *results.values()], [*also, *range(len(lines), len(lines) + len(added))]
-        )
-
+    steps = []
     for level in levels:
         # The parts come first in memory, so that a column's results stay adjacent.
-        partial = {line: scratch((parts + bool(rest), *outer), program[line].dtype, kernel.device) for line in level}
-        for first, count, extent in [(0, parts, step), (parts, 1, rest)][: 1 + bool(rest)]:
-            apart, along = (1, count) if in_turn else (step, 1)
-            some = [
-                replace(
-                    x,
-                    shape=(count, *outer, extent),
-                    strides=(apart * x.strides[-1], *x.strides[:-1], along * x.strides[-1]),
-                    offset=x.offset + first * step * x.strides[-1],
-                )
-                for x in views
-            ]
-            places = tuple((axis, 0 if axis else first, 1) for axis in range(len(shape)))
-            results = {line: x.reindexed(places, some[0].shape) for line, x in partial.items()}
-            steps.append(storing(program, some, results, early if level is levels[-1] else ()))
-        for line, x in partial.items():
-            total, turned = scratch(tuple(outer), x.dtype, kernel.device), (*outer, x.shape[0])
-            merge = [Instruction(LOAD, x.dtype, (), 0), program[line]._replace(arguments=(0,))]
-            steps.append(
-                storing(merge, [x.reindexed(((len(outer), 0, 1), *axes), turned)], {1: total.reindexed(axes, turned)})
-            )
-            program[line] = Instruction(LOAD, x.dtype, (), len(views))
-            views.append(total.reindexed(axes, shape))
+        partials = {line: scratch((parts, *outer), program[line].dtype, kernel.device) for line in level}
+        for span in spans:
+            operands = [_in_parts(view, span, step, in_turn) for view in views]
+            index = ((0, span.first, 1), *((axis + 1, 0, 1) for axis in range(len(outer))))
+            results = {line: partial.reindexed(index, operands[0].shape) for line, partial in partials.items()}
+            steps.append(_storing(kernel, program, operands, results, early if level is levels[-1] else ()))
+        for line, partial in partials.items():
+            total = scratch(tuple(outer), partial.dtype, kernel.device)
+            steps.append(_merging(kernel, program[line], partial, total))
+            # From here on the reduction is an operand.
+            program[line] = Instruction(LOAD, total.dtype, (), len(views))
+            views.append(_along_rows(total, length))
+
     stores = [line for line in stores if line not in early]
     if varying(tuple(program), _moving(views)).isdisjoint(stores):
-        views = [replace(x, shape=(*outer, 1)) for x in views]
+        views = [replace(view, shape=(*outer, 1)) for view in views]
     if by_columns:
-        order = (*axes[:-1], (len(outer), 0, 1), (len(outer) - 1, 0, 1))
-        views = [x.reindexed(order, (*outer[:-1], x.shape[-1], outer[-1])) for x in views]
+        order = [*range(len(outer) - 1), len(outer), len(outer) - 1]
+        views = [view.along(order, tuple(view.shape[axis] for axis in order)) for view in views]
     return [*steps, flat(pruned(kernel, program, views, stores))]
+
+
+def _in_parts(view: View, span: _Span, step: int, in_turn: bool) -> View:
+    """Return some parts of a view's rows, with a new first axis that goes from part to part."""
+    *outer_strides, stride = view.strides
+    between, within = (1, span.parts) if in_turn else (step, 1)
+    return replace(
+        view,
+        shape=(span.parts, *view.shape[:-1], span.length),
+        strides=(between * stride, *outer_strides, within * stride),
+        offset=view.offset + span.first * step * stride,
+    )
+
+
+def _along_rows(view: View, length: int) -> View:
+    """Return a view broadcast along a new last axis."""
+    return view.strided((*view.shape, length), (*view.strides, 0))
+
+
+def _storing(
+    kernel: RowStep,
+    program: Sequence[Instruction],
+    views: Sequence[View],
+    results: Mapping[int, View],
+    stores: Sequence[int],
+) -> RowStep:
+    """Return the kernel that makes some of a program's `stores`, and stores some more lines in `results`."""
+    draft = Draft(views)
+    draft.program += program
+    added = [draft.emit(STORE, view.dtype, [line], view) for line, view in results.items()]
+    return pruned(kernel, draft.program, draft.views, [*stores, *added])
+
+
+def _merging(kernel: RowStep, reduction: Instruction, partial: View, total: View) -> RowStep:
+    """Return the kernel that reduces the parts' results, which lie along the first axis of `partial`."""
+    parts, *outer = partial.shape
+    draft = Draft()
+    loaded = draft.emit(LOAD, partial.dtype, view=partial.along([*range(1, len(partial.shape)), 0], (*outer, parts)))
+    merged = draft.emit(reduction.op, reduction.dtype, [loaded])
+    draft.emit(STORE, total.dtype, [merged], _along_rows(total, parts))
+    return RowStep(tuple(draft.views), kernel.ops, kernel.line, tuple(draft.program))
 
 
 def _moving(views: Sequence[View]) -> list[int]:

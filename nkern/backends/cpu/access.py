@@ -14,7 +14,10 @@ from nkern.infer.ir.views import View
 
 # How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
 # as the parts of complex numbers do.
-PAIRS = PAIRED, FIRST, SECOND = "paired", "first", "second"
+PAIRED = "paired"
+FIRST = "first"
+SECOND = "second"
+PAIRS = (PAIRED, FIRST, SECOND)
 # Or backwards over adjacent ones.
 REVERSED = "reversed"
 
@@ -25,23 +28,22 @@ def access_of(view: View) -> str:
         return STRIDED if view.strides[-1] or view.shape[-1] == 1 else SAME
     if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
         return UNIT
-    paired = PAIRED if view.dtype.itemsize >= 4 else STRIDED
-    return {
-        view.dtype.itemsize: UNIT,
-        2 * view.dtype.itemsize: paired,
-        -view.dtype.itemsize: REVERSED,
-        0: SAME,
-    }.get(view.strides[-1], STRIDED)
+    size = view.dtype.itemsize
+    if view.strides[-1] == 2 * size and size >= 4:
+        return PAIRED
+    return {size: UNIT, -size: REVERSED, 0: SAME}.get(view.strides[-1], STRIDED)
 
 
 def accesses(kernel: RowStep, views: Sequence[View]) -> tuple[str, ...]:
     """Return each view's. Neighbouring lines may load, or store, the two halves of each pair of elements."""
     found = list(map(access_of, views))
     for a, b in itertools.pairwise(kernel.program):
-        if a.op is b.op and a.op in (LOAD, STORE) and (at := a.operand) is not None and b.operand == at + 1:
-            beside = replace(views[at], offset=views[at].offset + a.dtype.itemsize)
-            if found[at] == PAIRED and views[at + 1] == beside:
-                found[at : at + 2] = FIRST, SECOND
+        at = a.operand
+        if at is None or a.op is not b.op or a.op not in (LOAD, STORE) or b.operand != at + 1:
+            continue
+        beside = replace(views[at], offset=views[at].offset + a.dtype.itemsize)
+        if found[at] == PAIRED and views[at + 1] == beside:
+            found[at : at + 2] = FIRST, SECOND
     return tuple(found)
 
 
@@ -56,7 +58,8 @@ def paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], l
         is_even = (at.emitter.counting(2 * lanes, dtypes.int32) & 1).equals(0)
         wanted = is_even if wanted is None else is_even & wanted
     if line.op is LOAD:
-        return at.load(line.dtype, 2 * lanes, wanted).shuffle(range(access == SECOND, 2 * lanes, 2))
+        first = 1 if access == SECOND else 0
+        return at.load(line.dtype, 2 * lanes, wanted).shuffle(range(first, 2 * lanes, 2))
     if access != FIRST:
         picks = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
         at.store(stored[0].splat(lanes).shuffle(picks, stored[-1].splat(lanes)), line.dtype, wanted)

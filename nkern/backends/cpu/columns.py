@@ -11,13 +11,15 @@ from nkern.backends.cpu.evaluator import Evaluator, Operands
 from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec
-from nkern.backends.passes import SAME, inputs, needs, passes, varying
+from nkern.backends.passes import SAME, inputs, pass_needs, passes, steady, varying
 from nkern.infer.ir.row_programs import LOAD, STORE, Program, reductions_in
 
 # The most columns in one block, and the scratch bytes that each value kept for them takes.
 COLUMNS = 4096
 COLUMN_PITCH = COLUMNS * 8 + 64
-_ROWS_AT_ONCE, _SHORT_PASS = 4, 12
+# A reducing pass of up to so many lines takes so many rows at a time.
+_SHORT_PASS = 12
+_ROWS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -49,18 +51,23 @@ class _Writer:
     def __init__(
         self, kernel: ColumnKernel, lines: Evaluator, top: Vec, bottom: Vec, start: Vec, stop: Vec, scratch: Pointer
     ) -> None:
-        self.lines, self.program, self.emitter = lines, kernel.program, lines.emitter
-        self.top, self.bottom, self.start, self.stop, self.scratch = top, bottom, start, stop, scratch
+        self.lines = lines
+        self.program = kernel.program
+        self.emitter = lines.emitter
+        self.top, self.bottom = top, bottom
+        self.start, self.stop = start, stop
+        self.scratch = scratch
         self.lanes = min(self.emitter.lanes(line.dtype) for line in self.program)
         self.varying = varying(self.program, set(range(len(kernel.operands.access))) - set(kernel.fixed))
         self.reductions = reductions_in(self.program)
         self.kept: dict[int, Vec] = {}
         across = set(self.reductions)
-        for at, line in enumerate(self.program):
+        for index, line in enumerate(self.program):
             is_moving = line.operand is not None and kernel.operands.access[line.operand] != SAME
-            across |= {at} if is_moving or across & {*line.arguments} else set()
+            if is_moving or not across.isdisjoint(line.arguments):
+                across.add(index)
         # What is the same all along a row, such as a norm's factor, is worked out once for it.
-        self.level = self.varying - across
+        self.of_rows = self.varying - across
 
     def write(self) -> None:
         finished: dict[int, Reducer] = {}
@@ -74,28 +81,31 @@ class _Writer:
     def _between(self, finished: dict[int, Reducer], lines: list[int]) -> None:
         """Finish the last pass's reductions, keep what the next needs, and start its own."""
         e, lanes = self.emitter, self.lanes
-        needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying)
-        steady = [index for index in needed if index not in self.varying]
+        fixed = steady(self.program, self.varying)
+        wanted = [index for index in pass_needs(self.program, lines, fixed) if index in fixed]
         with e.range(self.start, self.stop, lanes) as column:
             values = self._recalled(column, lanes)
             for index, reducer in finished.items():
                 values[index] = reducer.finish(self._state(index, reducer, column, lanes), lanes)
-            self.lines.evaluate(steady, values, self.top, column, lanes, e.first(self.stop - column, lanes))
-            for index in sorted({*steady, *finished} - set(self.kept)):
+            self.lines.evaluate(wanted, values, self.top, column, lanes, e.first(self.stop - column, lanes))
+            for index in sorted({*wanted, *finished} - set(self.kept)):
                 self.kept[index] = values[index].splat(lanes)
                 self._place(index, column, self.kept[index]).store(self.kept[index])
             for index, reducer in self.lines.reducers(lines).items():
                 self._set_state(index, reducer.start(e, lanes), column)
 
     def _pass(self, lines: list[int]) -> None:
-        needed = needs(self.program, inputs(self.program, lines), self.kept.__contains__)
-        of_rows = [index for index in needed if index in self.level]
-        work = len(needs(self.program, inputs(self.program, lines), lambda i: i in self.kept or i in self.level))
+        needed = pass_needs(self.program, lines, self.kept)
+        of_rows = [index for index in needed if index in self.of_rows]
+        work = len(pass_needs(self.program, lines, self.of_rows.union(self.kept))) - len(of_rows)
         # Loading and storing the state would cost more than a short pass's work, so that takes several rows.
-        height = _ROWS_AT_ONCE if self.lines.reducers(lines) and work - len(of_rows) <= _SHORT_PASS else 1
-        middle = self.bottom - (self.bottom - self.top & height - 1)
+        height = _ROWS_AT_ONCE if self.lines.reducers(lines) and work <= _SHORT_PASS else 1
+        middle = self.bottom - ((self.bottom - self.top) & (height - 1))
+        loops = [(self.top, middle, height)]
+        if height > 1:
+            loops.append((middle, self.bottom, 1))
         upcoming = self.lines.dense((index for index in needed if index not in self.kept), LOAD, STORE)
-        for first, last, count in [(self.top, middle, height), (middle, self.bottom, 1)][: 1 + (height > 1)]:
+        for first, last, count in loops:
             with self.emitter.range(first, last, count) as row:
                 own: list[dict[int, Vec]] = [{} for _ in range(count)]
                 for offset, values in enumerate(own):

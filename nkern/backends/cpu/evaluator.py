@@ -15,7 +15,7 @@ from nkern.backends.llvm.vectors import Vec, select
 from nkern.backends.passes import SAME, UNIT, needs
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, STORE, Program, Reduction, RowOp
-from nkern.infer.ir.scalar import check
+from nkern.infer.ir.scalar import ScalarOp, check
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Evaluator:
         """Return where a dense line loads or stores."""
         line = self.program[index]
         assert line.operand is not None
-        return self.origins[line.operand] + row * self.strides[line.operand][0] + column * line.dtype.itemsize
+        return self._row_start(line.operand, row) + column * line.dtype.itemsize
 
     def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int, ahead: int = 0) -> None:
         """Fetch what some dense lines will touch into L2, or what lies some bytes `ahead` of that into L1."""
@@ -95,59 +95,83 @@ class Evaluator:
         mask: Vec | None = None,
     ) -> None:
         """Add `lines`, and what they need, to `values`."""
-        for index in needs(self.program, lines, values.__contains__):
+        for index in needs(self.program, lines, values):
             if index in values:
                 continue
             line = self.program[index]
-            if line.operand is None:
-                result = scalar_ops.apply(self.emitter, line.op.name, [values[argument] for argument in line.arguments])
+            if isinstance(line.op, ScalarOp) and line.operand is None:
+                result = scalar_ops.apply(self.emitter, line.op, [values[argument] for argument in line.arguments])
                 values[index] = halves.rounded(result, line.dtype, self.emitter.target)
             else:
-                values[index] = self._access(index, line.operand, values, row, column, lanes, mask)
+                values[index] = self._access(index, values, row, column, lanes, mask)
 
     def _access(
-        self, index: int, operand: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
+        self, index: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
     ) -> Vec:
-        line, emitter, access = self.program[index], self.emitter, self.operands.access[operand]
+        """Write a line that has an operand."""
+        line = self.program[index]
+        operand = line.operand
+        assert operand is not None
         arguments = [values[argument] for argument in line.arguments]
         if line.op is check:
             return self._check(self.origins[operand], arguments[0], arguments[1], mask)
-        row_stride, column_stride = self.strides[operand]
-        stride = line.dtype.itemsize * (1 + (access in PAIRS)) if access in (UNIT, *PAIRS) else column_stride
-        at = self.origins[operand] + row * row_stride
-        at = at if access == SAME else at + column * stride
+
+        access = self.operands.access[operand]
+        stride = self._column_stride(operand, line.dtype)
+        at = self._row_start(operand, row)
+        if access != SAME:
+            at += column * stride
         width = 1 if access == SAME else lanes
-        scattered = line.op is COUNTER or (line.op is GATHER and any(x.lanes > 1 for x in arguments))
         if width > 1 and access in PAIRS and line.op in (LOAD, STORE):
+            pair = [line]
             if access == SECOND:
-                at = self.origins[operand - 1] + row * self.strides[operand - 1][0] + column * stride
-            pair = self.program[index - (access == SECOND) : index + 1]
+                at = self._row_start(operand - 1, row) + column * stride
+                pair.insert(0, self.program[index - 1])
             return paired(at, access, line, [values[x.arguments[0]] for x in pair if x.op is STORE], lanes, mask)
         if width > 1 and access == REVERSED and line.op is LOAD:
             return backwards(at, line.dtype, lanes, mask)
-        if width > 1 and (access != UNIT or scattered):
-            at += emitter.counting(lanes) * stride
+        is_scattered = line.op is COUNTER or (line.op is GATHER and any(x.lanes > 1 for x in arguments))
+        if width > 1 and (access != UNIT or is_scattered):
+            # Each lane needs an address of its own.
+            at += self.emitter.counting(lanes) * stride
+
         if line.op is COUNTER:
             return at.as_int()
         if line.op is LOAD:
             return at.load(line.dtype, width, mask)
         if line.op is STORE:
-            x = arguments[0]
-            x = x.shuffle([0]) if x.lanes > width else x.splat(width)
+            (x,) = arguments
+            stored = x.shuffle([0]) if x.lanes > width else x.splat(width)
             if self.is_streamed(index) and access == UNIT and width * line.dtype.itemsize >= LINE:
-                is_whole = (at.as_int() & LINE - 1).equals(0) & self._is_unread(operand)
-                # A mask keeps the first few lanes, so its last says whether it keeps them all.
-                with emitter.when(is_whole := is_whole if mask is None else is_whole & mask.shuffle([lanes - 1])):
-                    at.stream(x, line.dtype)
-                with emitter.when(~is_whole):
-                    at.store(x, line.dtype, mask)
+                self._stream(operand, at, stored, line.dtype, mask)
             else:
-                at.store(x, line.dtype, mask)
-            return arguments[0]
+                at.store(stored, line.dtype, mask)
+            return x
         position, extent, step = arguments
         inside = (position >= 0) & (position < extent)
         found = (at + select(inside, position, 0) * step).load(line.dtype, width, mask)
         return select(inside, found, dtypes.identity("sum", line.dtype))
+
+    def _row_start(self, operand: int, row: Int) -> Pointer:
+        return self.origins[operand] + row * self.strides[operand][0]
+
+    def _column_stride(self, operand: int, dtype: dtypes.DType) -> Int:
+        """Return it as a constant if the operand's access fixes it."""
+        access = self.operands.access[operand]
+        if access == UNIT:
+            return dtype.itemsize
+        return 2 * dtype.itemsize if access in PAIRS else self.strides[operand][1]
+
+    def _stream(self, operand: int, at: Pointer, x: Vec, dtype: dtypes.DType, mask: Vec | None) -> None:
+        """Store past the caches, if the vector turns out to fill whole cache lines."""
+        is_whole = (at.as_int() & (LINE - 1)).equals(0) & self._is_unread(operand)
+        if mask is not None:
+            # A mask keeps the first few lanes, so its last says whether it keeps them all.
+            is_whole &= mask.shuffle([x.lanes - 1])
+        with self.emitter.when(is_whole):
+            at.stream(x, dtype)
+        with self.emitter.when(~is_whole):
+            at.store(x, dtype, mask)
 
     def _is_unread(self, operand: int) -> Vec:
         """A caller may put a result where an operand is. Its lines are then in cache, and streaming loses a fifth."""

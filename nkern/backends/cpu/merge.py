@@ -10,6 +10,7 @@ from nkern.backends.llvm.flow import Variable
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.scalar import SCALAR_OPS
 
 SIGNATURE = "ppiiii"
 
@@ -45,7 +46,7 @@ class Merge:
 
             total = Variable(piece(0))
             with e.range(1, count) as index:
-                total.value = scalar_ops.apply(e, self.op, [total.value, piece(index)])
+                total.value = scalar_ops.apply(e, SCALAR_OPS[self.op], [total.value, piece(index)])
             return _divided(total.value, divisor) if self.divides else total.value
 
         # Whole lines of the result come between two short ends.

@@ -13,7 +13,7 @@ from nkern.backends.cpu.evaluator import Evaluator, Operands
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Variable
 from nkern.backends.llvm.vectors import Vec
-from nkern.backends.passes import SAME, early_stores, inputs, needs, passes, varying
+from nkern.backends.passes import SAME, early_stores, inputs, pass_needs, passes, steady, varying
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Program, Reduction
 
@@ -51,18 +51,16 @@ class RowKernel:
         """Return the lines that each pass along a row is for."""
         *levels, stores = passes(self.program)
         early = early_stores(self.program, self.varying())
-        return [*levels[:-1], *(level + early for level in levels[-1:]), [x for x in stores if x not in early]]
+        if early:
+            levels[-1] += early
+        return [*levels, [index for index in stores if index not in early]]
 
     def stashed(self) -> list[int]:
         """Return the expensive lines that several passes over a row need, such as a softmax's exponentials."""
         moving = self.varying()
-        uses = [
-            line
-            for lines in self.passes()
-            for line in needs(self.program, inputs(self.program, lines), lambda i: i not in moving)
-        ]
-        expensive = {index for index in moving if self.program[index].op.is_expensive}
-        return sorted(index for index in expensive if uses.count(index) > 1)
+        fixed = steady(self.program, moving)
+        uses = [index for lines in self.passes() for index in pass_needs(self.program, lines, fixed)]
+        return sorted(index for index in moving if self.program[index].op.is_expensive and uses.count(index) > 1)
 
     def scratch(self, columns: int) -> int:
         """Return the bytes of scratch memory that rows of this length need."""
@@ -73,22 +71,30 @@ class Writer:
     """Writes a row's loops into a function."""
 
     def __init__(self, kernel: RowKernel, lines: Evaluator) -> None:
-        self.kernel, self.lines, self.program, self.emitter = kernel, lines, kernel.program, lines.emitter
+        self.kernel = kernel
+        self.lines = lines
+        self.program = kernel.program
+        self.emitter = lines.emitter
         self.varying = kernel.varying()
+        self.steady = steady(self.program, self.varying)
+        self.passes = kernel.passes()
         self.lanes = kernel.lanes(self.emitter.target)
+        self.is_epilogue = any(line.op is MATMUL for line in self.program)
 
-    def row(self, row: Vec, start: Vec, stop: Vec, scratch: Pointer, product: Pointer | None = None) -> None:
-        """Write the passes of one row. `product` is where a matrix product's row begins."""
+    def row(self, row: Vec, start: Vec, stop: Vec, scratch: Pointer, sums: Pointer | None = None) -> None:
+        """Write the passes of one row. In an epilogue, `sums` is where the matmul's row begins."""
+        # The values that are the same all along the row.
         uniform: dict[int, Vec] = {}
         stashes: dict[int, Pointer] = {}
         for index in self.kernel.stashed():
             stashes[index] = scratch
-            scratch += (stop + 63 & -64) * dtypes.widened(self.program[index].dtype).itemsize
-        saved = {i: product for i, line in enumerate(self.program) if product and line.op is MATMUL}
-        for lines in self.kernel.passes():
-            needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
-            self.lines.evaluate([index for index in needed if index not in self.varying], uniform, row, start)
-            if not self.varying.isdisjoint(lines) or isinstance(self.program[lines[0]].op, Reduction):
+            scratch += ((stop + 63) & -64) * dtypes.widened(self.program[index].dtype).itemsize
+        # The lines whose values for the whole row are in memory.
+        saved = {index: sums for index, line in enumerate(self.program) if sums and line.op is MATMUL}
+        for lines in self.passes:
+            needed = pass_needs(self.program, lines, self.steady.union(saved))
+            self.lines.evaluate([index for index in needed if index in self.steady], uniform, row, start)
+            if self._reduces(lines) or not self.varying.isdisjoint(lines):
                 fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
                 reused = {index: saved[index] for index in needed if index in saved}
                 uniform.update(self._pass(lines, uniform, reused, fresh, row, start, stop))
@@ -105,15 +111,10 @@ class Writer:
         stop: Vec,
     ) -> dict[int, Vec]:
         """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
-        reducers, every = self.lines.reducers(lines), self.kernel.passes()
-        # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
-        touched = [*needs(self.program, inputs(self.program, every[0]), lambda _: False), *every[-1]]
+        reducers = self.lines.reducers(lines)
+        upcoming, streams = self._prefetched(lines)
         # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
-        is_epilogue = any(line.op is MATMUL for line in self.program)
-        ahead = self.emitter.target.blocks.rows if is_epilogue else 1
-        upcoming = self.lines.dense(dict.fromkeys(touched), LOAD, STORE) if is_epilogue or every[1:2] == [lines] else []
-        sweeps = [x for x in every if not self.varying.isdisjoint(inputs(self.program, x))]
-        streams = self.lines.dense(touched, LOAD, STORE) if sweeps == [lines] and not is_epilogue else []
+        ahead = self.emitter.target.blocks.rows if self.is_epilogue else 1
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
         def body(column: Vec, lanes: int, mask: Vec | None) -> None:
@@ -128,28 +129,37 @@ class Writer:
                 (place + column * values[index].dtype.itemsize).store(values[index])
             for index, reducer in reducers.items():
                 x = values[self.program[index].arguments[0]].splat(lanes)
-                for variable, new in zip(
-                    states[index], reducer.fold([v.value for v in states[index]], x, mask), strict=True
-                ):
+                folded = reducer.fold([variable.value for variable in states[index]], x, mask)
+                for variable, new in zip(states[index], folded, strict=True):
                     variable.value = new
 
         head = None if reducers else self._head(lines, row, start, stop)
         self.emitter.sweep(start, stop, self.lanes, self._unroll(lines, uniform), body, head)
         return {index: reducer.finish([v.value for v in states[index]], 1) for index, reducer in reducers.items()}
 
+    def _reduces(self, lines: Sequence[int]) -> bool:
+        return isinstance(self.program[lines[0]].op, Reduction)
+
+    def _prefetched(self, lines: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Return the loads and stores whose memory a pass fetches: for a later row, and further along this one."""
+        touched = self.lines.dense([*pass_needs(self.program, self.passes[0]), *self.passes[-1]], LOAD, STORE)
+        if self.is_epilogue:
+            return list(dict.fromkeys(touched)), []
+        # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
+        is_second = self.passes[1:2] == [lines]
+        sweeps = [x for x in self.passes if not self.varying.isdisjoint(inputs(self.program, x))]
+        return list(dict.fromkeys(touched)) if is_second else [], touched if sweeps == [lines] else []
+
     def _head(self, lines: Sequence[int], row: Vec, start: Vec, stop: Vec) -> Vec | None:
         """Return the elements before the result's first whole cache line, since only those can be streamed."""
         for index in filter(self.lines.is_streamed, self.lines.dense(lines, STORE)):
-            gap = (-self.lines.address(index, row, start).as_int() & LINE - 1) // self.program[index].dtype.itemsize
-            return gap.at_most(stop - start)
+            gap = -self.lines.address(index, row, start).as_int() & (LINE - 1)
+            return (gap // self.program[index].dtype.itemsize).at_most(stop - start)
         return None
 
     def _unroll(self, lines: Sequence[int], known: Mapping[int, Vec]) -> int:
         """A short reduction spreads the cost of its state over more vectors. A long pass would run out of registers."""
-        work = [
-            self.program[i]
-            for i in needs(self.program, inputs(self.program, lines), known.__contains__)
-            if i not in known
-        ]
-        is_short = len(work) <= 3 and not any(line.op.is_expensive for line in work)
-        return 8 if is_short and isinstance(self.program[lines[0]].op, Reduction) else 4 if len(work) <= 24 else 2
+        work = [self.program[index] for index in pass_needs(self.program, lines, known) if index not in known]
+        if self._reduces(lines) and len(work) <= 3 and not any(line.op.is_expensive for line in work):
+            return 8
+        return 4 if len(work) <= 24 else 2

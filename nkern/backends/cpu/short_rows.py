@@ -16,12 +16,14 @@ from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.cpu.rows import RowKernel
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec
-from nkern.backends.passes import inputs, needs
+from nkern.backends.passes import inputs, pass_needs, steady
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import LOAD, STORE
 
-# The most vectors in a row, and the most rows in a group.
-LONGEST, GROUP = 8, 16
+# The most vectors in a row.
+LONGEST = 8
+# The most rows in a group.
+GROUP = 16
 # The most bytes in a vector.
 _VECTOR = 64
 
@@ -63,28 +65,35 @@ class ShortRows:
 
 class _Writer:
     def __init__(self, kernel: ShortRows, along: Evaluator, length: Vec, scratch: Pointer) -> None:
-        self.kernel, self.along, self.scratch = kernel, along, scratch
-        self.program, self.emitter, self.varying = along.program, along.emitter, kernel.rows.varying()
+        self.kernel = kernel
+        self.along = along
+        self.scratch = scratch
+        self.program = along.program
+        self.emitter = along.emitter
+        self.steady = steady(self.program, kernel.rows.varying())
         self.down = replace(along, operands=Operands(kernel.down), strides=[(b, a) for a, b in along.strides])
         self.lanes = kernel.rows.lanes(self.emitter.target)
         self.tail = self.emitter.first(length - (kernel.vectors - 1) * self.lanes, self.lanes)
 
     def group(self, top: Vec, count: Vec) -> None:
-        e, lanes, mask = self.emitter, self.lanes, self.emitter.first(count, self.lanes)
+        e, lanes = self.emitter, self.lanes
+        mask = e.first(count, lanes)
         uniform: dict[int, Vec] = {}
         saved: set[int] = set()
         for lines in self.kernel.rows.passes():
-            needed = needs(self.program, inputs(self.program, lines), lambda i: i not in self.varying or i in saved)
-            steady, reducers = [index for index in needed if index not in self.varying], self.along.reducers(lines)
-            self.down.evaluate(steady, uniform, 0, top, lanes, mask)
-            if not reducers and self.varying.isdisjoint(lines):
+            needed = pass_needs(self.program, lines, self.steady | saved)
+            fixed = [index for index in needed if index in self.steady]
+            self.down.evaluate(fixed, uniform, 0, top, lanes, mask)
+            reducers = self.along.reducers(lines)
+            if not reducers and self.steady.issuperset(lines):
                 continue
-            own = [index for index in steady if uniform[index].lanes > 1]
+            # These differ from row to row, so each row reads its own lane back from memory.
+            own = [index for index in fixed if uniform[index].lanes > 1]
             for index in own:
                 self._lane(index, e.int(0)).store(uniform[index])
             with e.range(0, count) as at:
                 known = uniform | {index: self._lane(index, at).load(uniform[index].dtype) for index in own}
-                self._row(lines, {index: known[index] for index in steady}, saved.intersection(needed), top, at)
+                self._row(lines, {index: known[index] for index in fixed}, saved.intersection(needed), top, at)
             saved.update(set(needed).intersection(self.kernel.rows.stashed()))
             for index, reducer in reducers.items():
                 dtype = dtypes.widened(reducer.dtype)
@@ -92,18 +101,20 @@ class _Writer:
 
     def _row(self, lines: list[int], known: dict[int, Vec], reused: set[int], top: Vec, at: Vec) -> None:
         """Write one row's pass, and leave a vector of it for each reduction."""
-        vectors, lanes, reducers = self.kernel.vectors, self.lanes, self.along.reducers(lines)
+        vectors, lanes = self.kernel.vectors, self.lanes
+        reducers = self.along.reducers(lines)
         parts: dict[int, list[Vec]] = {index: [] for index in reducers}
-        every = self.kernel.rows.passes()
-        upcoming = self.along.dense(range(len(self.program)), LOAD, STORE) if lines == every[:2][-1] else []
+        # The next group's rows are fetched in the second pass, or in the only one.
+        fetches = lines == self.kernel.rows.passes()[:2][-1]
+        upcoming = self.along.dense(range(len(self.program)), LOAD, STORE) if fetches else []
         for vector in range(vectors):
-            column, mask = self.emitter.int(vector * lanes), self.tail if vector == vectors - 1 else None
+            column = self.emitter.int(vector * lanes)
+            mask = self.tail if vector == vectors - 1 else None
             self.along.prefetch(upcoming, top + at + lanes, column, lanes)
             values = dict(known)
             for index in sorted(reused):
-                values[index] = self._vector(index, at * vectors + vector).load(
-                    dtypes.widened(self.program[index].dtype), lanes
-                )
+                dtype = dtypes.widened(self.program[index].dtype)
+                values[index] = self._vector(index, at * vectors + vector).load(dtype, lanes)
             self.along.evaluate(inputs(self.program, lines), values, top + at, column, lanes, mask)
             for index in self.kernel.rows.stashed():
                 if index in values and index not in reused:
@@ -123,8 +134,9 @@ class _Writer:
 
 def _totals(reducer: Reducer, vectors: list[Vec]) -> Vec:
     """Return a vector with each one's reduction in a lane. Each step halves the vectors, and each one's lanes."""
-    lanes = size = len(vectors)
-    while size := size // 2:
+    lanes = len(vectors)
+    while len(vectors) > 1:
+        size = len(vectors) // 2
         low = [lanes + lane - size if lane & size else lane for lane in range(lanes)]
         high = [pick + size for pick in low]
         pairs = zip(vectors[:size], vectors[size:], strict=True)

@@ -12,47 +12,61 @@ from nkern.backends.cutting import cut, scratch
 from nkern.backends.passes import densest_axis
 from nkern.infer.ir.row_programs import LOAD, STORE
 from nkern.infer.ir.steps import RowStep
-from nkern.infer.ir.views import View
 from nkern.infer.passes.fusion import LARGE
 
 # Rows shorter than the first are joined until they have about the second's elements.
-_NARROW, _WIDE = 128, 1024
+_NARROW = 128
+_WIDE = 1024
 
 
 def widened(kernel: RowStep) -> list[RowStep]:
     """Return kernels that do the work of this one."""
-    shape, reduces = kernel.views[-1].shape, kernel.reduces
+    shape = kernel.views[-1].shape
     if len(shape) != 2 or kernel.views[-1].size < LARGE:
         return [kernel]
-    down, across = (1, 0) if reduces else (0, 1)
+    # A reduction runs along the last axis, so its rows are the second.
+    down, across = (1, 0) if kernel.reduces else (0, 1)
     height, width = shape[down], shape[across]
-    if width >= _NARROW or densest_axis(kernel.views, kernel.program) != across:
+    if width >= _NARROW or densest_axis(kernel.views, kernel.program) != across or not _can_join(kernel, down, across):
         return [kernel]
-    for line in kernel.program:
-        if line.operand is not None:
-            strides = kernel.views[line.operand].strides
-            is_fixed = not strides[down] and (line.op is LOAD or (line.op is STORE and reduces))
-            if strides[down] != width * strides[across] and not is_fixed:
-                return [kernel]
     count = rounded(pieces_of(_WIDE, width), 16)
-    if reduces:
-        parts = cut(kernel, kernel.views, height // count, by_columns=True, in_turn=True)
-        return [x for part in parts for x in (_joined(part, 0) if len(part.views[-1].shape) == 3 else widened(part))]
+    steps = []
+    if kernel.reduces:
+        for part in cut(kernel, kernel.views, height // count, by_columns=True, in_turn=True):
+            steps += _joined(part, 0) if len(part.views[-1].shape) == 3 else widened(part)
+        return steps
     rows, rest = divmod(height, count)
     most = tuple(x.strided((rows, count, width), (count * x.strides[0], *x.strides)) for x in kernel.views)
-    last = tuple(x.window((height - rest, 0), (rest, width), (1, 1)) for x in kernel.views)
-    return _joined(replace(kernel, views=most), 1) + [replace(kernel, views=last)] * (rest > 0)
+    steps += _joined(replace(kernel, views=most), 1)
+    if rest:
+        last = tuple(x.window((height - rest, 0), (rest, width), (1, 1)) for x in kernel.views)
+        steps.append(replace(kernel, views=last))
+    return steps
+
+
+def _can_join(kernel: RowStep, down: int, across: int) -> bool:
+    """Return whether each operand's rows lie end to end, or are all one row that can be repeated or merged."""
+    for line in kernel.program:
+        view = kernel.view_of(line)
+        if view is None or view.strides[down] == view.shape[across] * view.strides[across]:
+            continue
+        if view.strides[down] or not (line.op is LOAD or (line.op is STORE and kernel.reduces)):
+            return False
+    return True
 
 
 def _joined(kernel: RowStep, axis: int) -> list[RowStep]:
     """Make one of an axis and the next."""
-    steps, views = list[RowStep](), list[View]()
+    copies = []
+    views = []
     for view in kernel.views:
-        (count, width), (down, across) = view.shape[axis : axis + 2], view.strides[axis : axis + 2]
+        count, width = view.shape[axis : axis + 2]
+        down, across = view.strides[axis : axis + 2]
         if down != width * across and count > 1:
-            source, copy = view.strided((count, width), (down, across)), scratch((count, width), view.dtype, "cpu")
-            steps.append(RowStep.copy(source, copy, kernel.ops, kernel.line))
-            view = copy.reindexed(((axis, 0, 1), (axis + 1, 0, 1)), view.shape)
+            repeated = scratch((count, width), view.dtype, "cpu")
+            source = view.strided((count, width), (down, across))
+            copies.append(RowStep.copy(source, repeated, kernel.ops, kernel.line))
+            view = repeated.reindexed(((axis, 0, 1), (axis + 1, 0, 1)), view.shape)
         shape = (*view.shape[:axis], count * width, *view.shape[axis + 2 :])
         views.append(view.strided(shape, view.strides[:axis] + view.strides[axis + 1 :]))
-    return [*steps, replace(kernel, views=tuple(views))]
+    return [*copies, replace(kernel, views=tuple(views))]

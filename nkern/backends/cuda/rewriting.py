@@ -1,4 +1,4 @@
-"""Rewrites a plan's kernel as what a GPU runs well: products for cuBLAS, and long reductions cut among many blocks."""
+"""Rewrites a plan's kernel as what a GPU runs well: matmuls for cuBLAS, and long reductions cut among many blocks."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from nkern.infer.ir.steps import Kernel, MatmulStep, RowStep
 from nkern.infer.ir.views import View, collapse
 
 # A reduction is cut if it has fewer blocks than this, into parts with at least this many elements for each block.
-_BLOCKS, _LEAST = 256, 2**14
+_BLOCKS = 256
+_LEAST = 2**14
 _MOST_EXTENT = 2**31 - 1
 
 
@@ -31,42 +32,47 @@ class Product:
 def rewritten(kernel: Kernel) -> Sequence[Kernel | Product]:
     """Return what carries out a kernel, in order."""
     if isinstance(kernel, MatmulStep):
-        return _product(kernel)
+        return _matmul(kernel)
     return _reduction(kernel) if isinstance(kernel, RowStep) else [kernel]
 
 
-def _product(kernel: MatmulStep) -> list[Kernel | Product]:
+def _matmul(kernel: MatmulStep) -> list[Kernel | Product]:
     """An operand that cuBLAS cannot read is packed first. An epilogue that is more than a rounding comes after."""
-    operands, result, steps = list(kernel.views[:2]), kernel.views[-1], list[Kernel | Product]()
-    if max(math.prod(result.shape[:-2]), *result.shape[-2:], operands[0].shape[-1]) > _MOST_EXTENT:
+    a, b, *epilogue = kernel.views
+    result = epilogue[-1]
+    if max(math.prod(result.shape[:-2]), *result.shape[-2:], a.shape[-1]) > _MOST_EXTENT:
         raise UnsupportedError(f"cuBLAS takes extents of up to {_MOST_EXTENT}.", "Split the product over more ranks.")
+    steps: list[Kernel | Product] = []
+    operands = [a, b]
     for index, view in enumerate(operands):
         if _layout(view) is None:
             operands[index] = scratch(view.shape, view.dtype, "cuda")
             steps.append(RowStep.copy(view, operands[index], kernel.ops, kernel.line))
-    wide, layout = dtypes.widened(operands[0].dtype), _layout(result)
-    is_plain = [line.op for line in kernel.program] in ([MATMUL, STORE], [MATMUL, cast, STORE])
-    is_direct = is_plain and result.dtype in (wide, operands[0].dtype) and layout is not None and not layout.by_columns
+    wide = dtypes.widened(a.dtype)
+    layout = _layout(result)
+    only_rounds = [line.op for line in kernel.program] in ([MATMUL, STORE], [MATMUL, cast, STORE])
+    is_direct = only_rounds and result.dtype in (wide, a.dtype) and layout is not None and not layout.by_columns
     sums = result if is_direct else scratch(result.shape, wide, "cuda")
-    steps.append(Product(views := (*operands, sums), tuple(filter(None, map(_layout, views)))))
+    views = (*operands, sums)
+    steps.append(Product(views, tuple(filter(None, map(_layout, views)))))
     if not is_direct:
-        program = [Instruction(LOAD, wide, (), 1) if line.op is MATMUL else line for line in kernel.program]
-        steps.append(flat(pruned(kernel, program, (sums, sums, *kernel.views[2:]), passes(kernel.program)[-1])))
+        loaded = Instruction(LOAD, wide, (), len(kernel.views))
+        program = [loaded if line.op is MATMUL else line for line in kernel.program]
+        steps.append(flat(pruned(kernel, program, (*kernel.views, sums), passes(kernel.program)[-1])))
     return steps
 
 
 def _layout(view: View) -> Matrices | None:
-    size, (rows, columns), (down, across) = view.dtype.itemsize, view.shape[-2:], view.strides[-2:]
-    _, (steps,) = collapse(view.shape[:-2], [view.strides[:-2]])
-    if len(steps) > 1 or min(steps, default=0) < 0:
+    """Return how cuBLAS would see a view, if it can."""
+    _, (batch_strides,) = collapse(view.shape[:-2], [view.strides[:-2]])
+    if len(batch_strides) > 1 or min(batch_strides, default=0) < 0:
         return None
-    for by_columns, lines, length, pitch, unit in [
-        (False, rows, columns, down, across),
-        (True, columns, rows, across, down),
-    ]:
-        pitch = pitch // size if lines > 1 else length
-        if (unit == size or length == 1) and length <= pitch <= _MOST_EXTENT:
-            return Matrices(view.dtype, by_columns, pitch, sum(steps) // size)
+    size = view.dtype.itemsize
+    for by_columns, outer, inner in [(False, -2, -1), (True, -1, -2)]:
+        length = view.shape[inner]
+        pitch = view.strides[outer] // size if view.shape[outer] > 1 else length
+        if (view.strides[inner] == size or length == 1) and length <= pitch <= _MOST_EXTENT:
+            return Matrices(view.dtype, by_columns, pitch, sum(batch_strides) // size)
     return None
 
 
@@ -77,4 +83,5 @@ def _reduction(kernel: RowStep) -> list[RowStep]:
     parts = min(4 * _BLOCKS * breadth // math.prod(outer), length * breadth // _LEAST, length // 64)
     if schedule == "flat" or math.prod(outer) >= _BLOCKS * breadth or parts < 4:
         return [kernel]
-    return cut(kernel, views, -(-length // (64 * parts)) * 64, schedule == "column")
+    step = -(-length // (64 * parts)) * 64
+    return cut(kernel, views, step, schedule == "column")

@@ -10,22 +10,26 @@ import numpy as np
 from nkern.backends.llvm import division
 from nkern.backends.llvm.flow import Flow, Variable
 from nkern.backends.llvm.vectors import Vec, matched, select
+from nkern.infer.ir.scalar import ScalarOp, cast
 from nkern.infer.primitives import sampling
+from nkern.infer.primitives import scalar_ops as ops
+from nkern.infer.primitives.elementwise import where
 
 
-def apply(emitter: Flow, name: str, arguments: list[Vec]) -> Vec:
+def apply(emitter: Flow, op: ScalarOp, arguments: list[Vec]) -> Vec:
     """Return a scalar op's result, before any rounding to a half type."""
-    if name == "where":
+    if op is where:
         return select(*arguments)
-    if name in ("floor_divide", "remainder"):
-        return division.floored(emitter, *arguments)[name == "remainder"]
+    if op in (ops.floor_divide, ops.remainder):
+        quotient, remainder = division.floored(emitter, *arguments)
+        return quotient if op is ops.floor_divide else remainder
     arguments = matched(*arguments)
     kind = arguments[0].dtype.kind
-    if name == "pow" and kind != "f":
+    if op is ops.pow and kind != "f":
         return _integer_power(emitter, *arguments)
-    if name not in _OPS:
-        return emitter.elementary(name, *arguments)
-    return _OPS[_LOGICAL.get(name, name) if kind == "b" else name](*arguments)
+    if kind == "b":
+        op = _LOGICAL.get(op, op)
+    return _OPS[op](*arguments) if op in _OPS else emitter.elementary(op.name, *arguments)
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
@@ -40,8 +44,10 @@ def minimum(a: Vec, b: Vec) -> Vec:
 
 def _hypot(x: Vec, y: Vec) -> Vec:
     """Scaling by a power of two keeps the squares in range."""
-    top, larger = np.finfo(x.dtype).maxexp, abs(x).at_least(abs(y))
-    limit, factor = 2.0 ** (top * 2 // 5), 2.0 ** (top * 3 // 4)
+    larger = abs(x).at_least(abs(y))
+    top = np.finfo(x.dtype).maxexp
+    limit = 2.0 ** (top * 2 // 5)
+    factor = 2.0 ** (top * 3 // 4)
 
     def scale(by: float) -> Vec:
         return select(larger > limit, 1 / by, select(larger < 1 / limit, x.constant(by), 1))
@@ -78,32 +84,35 @@ def _intrinsic(name: str) -> Callable[..., Vec]:
     return lambda x, *others: x.intrinsic(name, *others)
 
 
-_LOGICAL = {"add": "bitwise_or", "multiply": "bitwise_and"}
-_OPS: dict[str, Callable[..., Vec]] = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
-    "abs": abs,
-    "maximum": maximum,
-    "minimum": minimum,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
-    "bitwise_xor": operator.xor,
-    "bitwise_invert": operator.invert,
-    "bitwise_left_shift": functools.partial(_shift, operator.lshift),
-    "bitwise_right_shift": functools.partial(_shift, operator.rshift),
-    "equal": Vec.equals,
-    "not_equal": Vec.differs,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    **{name: getattr(sampling, name) for name in ("threefry", "multiply_high", "portable_log", "normal_tail")},
-    "cast": lambda x: x,
-    "round": _intrinsic("rint"),
-    "hypot": _hypot,
-    "nextafter": _nextafter,
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "trunc", "copysign")},
+_LOGICAL: dict[ScalarOp, ScalarOp] = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+_OPS: dict[ScalarOp, Callable[..., Vec]] = {
+    ops.add: operator.add,
+    ops.subtract: operator.sub,
+    ops.multiply: operator.mul,
+    ops.divide: operator.truediv,
+    ops.negative: operator.neg,
+    ops.abs: abs,
+    ops.maximum: maximum,
+    ops.minimum: minimum,
+    ops.bitwise_and: operator.and_,
+    ops.bitwise_or: operator.or_,
+    ops.bitwise_xor: operator.xor,
+    ops.bitwise_invert: operator.invert,
+    ops.bitwise_left_shift: functools.partial(_shift, operator.lshift),
+    ops.bitwise_right_shift: functools.partial(_shift, operator.rshift),
+    ops.equal: Vec.equals,
+    ops.not_equal: Vec.differs,
+    ops.less: operator.lt,
+    ops.less_equal: operator.le,
+    ops.greater: operator.gt,
+    ops.greater_equal: operator.ge,
+    ops.threefry: sampling.threefry,
+    ops.multiply_high: sampling.multiply_high,
+    ops.portable_log: sampling.portable_log,
+    ops.normal_tail: sampling.normal_tail,
+    cast: lambda x: x,
+    ops.round: _intrinsic("rint"),
+    ops.hypot: _hypot,
+    ops.nextafter: _nextafter,
+    **{op: _intrinsic(op.name) for op in (ops.sqrt, ops.floor, ops.ceil, ops.trunc, ops.copysign)},
 }
