@@ -260,7 +260,7 @@ class LocalGraph:
         if key not in self.shared:
             is_common = all(spec.is_broadcast for spec in specs)
             fault = Fault("linalg", call.failure, self.label, is_common) if call.failure else None
-            op = ops.DistributedRoutine(call, fault, specs[0]) if call.team else ops.Routine(call, fault)
+            op = ops.DistributedRoutine(call, fault, specs[0]) if call.ranks else ops.Routine(call, fault)
             self.shared[key] = self.add_several(op, inputs, types)
         return self.shared[key]
 

@@ -178,7 +178,7 @@ class RoutineCall(NamedTuple):
 
     Attributes:
         origins: where each operand's block begins in its tensor.
-        team: the ranks that run it together, in the order of their pieces. It is empty if each works alone.
+        ranks: those that run it together, in the order of their pieces. It is empty if each works alone.
         failure: what to report if LAPACK refuses the operands.
         updates: whether its result starts as a copy of the first operand, which it is then not given.
         function: the routine itself, if it is a user's.
@@ -187,7 +187,7 @@ class RoutineCall(NamedTuple):
     routine: str
     options: tuple[tuple[str, Any], ...]
     origins: tuple[Shape, ...]
-    team: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()
     failure: str = ""
     updates: bool = False
     function: Callable[..., Any] | None = None

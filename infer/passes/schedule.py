@@ -207,7 +207,7 @@ class _Scheduler:
         common = ((*operands, *results), (node.label,), node.line)
         if isinstance(op, ops.DistributedRoutine):
             assert node.subject is not None
-            route = Route(call.routine, tuple(sorted(call.team)), op.spec, op.spec)
+            route = Route(call.routine, tuple(sorted(call.ranks)), op.spec, op.spec)
             self.steps.append(DistributedRoutineStep(*common, route, node.subject, call, len(results)))
         else:
             self.steps.append(RoutineStep(*common, call, len(results)))

@@ -99,7 +99,7 @@ class BoundRoutine:
 
     def __init__(self, step: DistributedRoutineStep) -> None:
         spec = step.route.source
-        self._ranks = step.call.team
+        self._ranks = step.call.ranks
         self._function = _ROUTINES[known(step.kind, _ROUTINES)]
         self._options = dict(step.call.options)
         self._what = f"{step.kind} of {spec.shape} {spec.dtype}"
