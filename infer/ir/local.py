@@ -66,8 +66,7 @@ class Part(NamedTuple):
         return Place(self.starts, self.steps, self.shifts)
 
 
-@dataclass(frozen=True)
-class LoweringContext:
+class LoweringContext(NamedTuple):
     """What a primitive's `lower` is told: the graph, its operands, and where each shard lies in its tensor.
 
     `shard` and `dtype` are those of the result that is wanted, which is number `output` among the primitive's.

@@ -24,23 +24,25 @@ class LocalOp:
         is_required: whether other ranks count on it, so that it runs even if nothing reads its result.
     """
 
-    __slots__ = ()
-
     is_view: bool = False
     is_fusible: bool = False
     is_heavy: bool = False
     communicates: bool = False
     is_required: bool = False
 
+    def __repr__(self) -> str:
+        # One method serves every op, since each that `dataclass` writes adds to the time of a program's first call.
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(eq=False, repr=False)
 class Input(LocalOp):
     """This rank's shard of one of the plan's inputs."""
 
     index: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Constant(LocalOp):
     """One number."""
 
@@ -48,7 +50,7 @@ class Constant(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Iota(LocalOp):
     """The integers from `start`, along one axis."""
 
@@ -56,7 +58,7 @@ class Iota(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Reindex(LocalOp):
     """Its operand transposed, sliced or broadcast. `index` has an entry for each of the operand's axes."""
 
@@ -65,14 +67,13 @@ class Reindex(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
 class Reshape(LocalOp):
     """Its operand's elements in row-major order. They are copied if no strides can describe them."""
 
     is_view = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Shift(LocalOp):
     """Its operand, read further along some axes. `shifts` pairs each of those with a run-time number."""
 
@@ -80,7 +81,7 @@ class Shift(LocalOp):
     is_view = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Map(LocalOp):
     """A scalar op of operands that have the result's shape."""
 
@@ -88,15 +89,15 @@ class Map(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Check(Map):
     """Gives its second operand, and reports that as a fault wherever its first is false."""
 
     fault: Fault
-    is_required: bool
+    is_required: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Reduce(LocalOp):
     """A reduction over `axes`, which stay, with extent 1."""
 
@@ -105,7 +106,7 @@ class Reduce(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Gather(LocalOp):
     """`np.take_along_axis` of positions and then data, with zero for a position that is out of range."""
 
@@ -113,7 +114,6 @@ class Gather(LocalOp):
     is_fusible = True
 
 
-@dataclass(frozen=True, slots=True)
 class Matmul(LocalOp):
     """Multiplies (..., m, k) by (..., k, n). The leading axes are the same."""
 
@@ -121,12 +121,11 @@ class Matmul(LocalOp):
     is_heavy = True
 
 
-@dataclass(frozen=True, slots=True)
 class ScatterAdd(LocalOp):
     """Adds values (batch, n, width) to zeros (batch, rows, width). The first operand, (batch, n, 1), says where."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Attention(LocalOp):
     """Attention of q, k, v, the scale and perhaps a mask, which have the same leading axes.
 
@@ -138,7 +137,7 @@ class Attention(LocalOp):
     is_heavy = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class AttentionGradient(LocalOp):
     """The gradients of q, k and v, laid end to end in one array. Those of q and k still lack the scale.
 
@@ -157,7 +156,7 @@ class Place(NamedTuple):
     shifts: Shifts = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Assemble(LocalOp):
     """A block into which the operands are written, in order.
 
@@ -168,7 +167,6 @@ class Assemble(LocalOp):
     is_piecewise: bool = False
 
 
-@dataclass(frozen=True, slots=True)
 class DeviceCopy(LocalOp):
     """Its operand, copied from the host to the GPU or back."""
 
@@ -198,7 +196,7 @@ class RoutineCall(NamedTuple):
         return self.origins[0]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Routine(LocalOp):
     """A call of a routine, which has several results. `fault` is what it reports if it fails."""
 
@@ -206,7 +204,7 @@ class Routine(LocalOp):
     fault: Fault | None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class DistributedRoutine(Routine):
     """A routine that several ranks run together. `spec` is its first operand's layout, which they compare."""
 
@@ -215,14 +213,14 @@ class DistributedRoutine(Routine):
     is_required = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Result(LocalOp):
     """One of the results of its operand, which is the node of an op that has several."""
 
     index: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Collective(LocalOp):
     """Communication whose messages have fixed sizes."""
 
@@ -231,21 +229,21 @@ class Collective(LocalOp):
     is_required = True
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class AllReduce(Collective):
     """The members' operands, reduced. If it `overlaps`, it runs on beside other steps until its result is read."""
 
     overlaps: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class ReduceScatter(Collective):
     """This member's run of the members' flattened operands, reduced. `cuts` are the bounds of the runs."""
 
     cuts: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Exchange(Collective):
     """Sends blocks of its operand, if it has one, and receives blocks of its result. `fill` goes where none lands."""
 

@@ -11,7 +11,7 @@ from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import PeerBlock
 from nkern.infer.ir.scalar import ScalarOp, cast
 from nkern.infer.ir.verifier import VerificationError
-from nkern.infer.ir.views import IndexMap
+from nkern.infer.ir.views import FIRST, IndexMap
 
 
 def verify_nodes(nodes: Sequence[Node], outputs: Iterable[Node | None], after: str) -> None:
@@ -63,7 +63,11 @@ def _check(node: Node) -> None:
             require(all(x.shape == node.shape for x in inputs), "has an operand of another shape")
             _gives(node, node.shape, dtype or node.dtype)
         case ops.Reindex(index):
-            require(_reads_inside(index, node.shape, inputs[0].shape), "reads outside its operand")
+            (x,) = inputs
+            # Only a run can tell where a shifted axis is read.
+            shifted = dict(x.op.shifts) if isinstance(x.op, ops.Shift) else {}
+            known = tuple(FIRST if axis in shifted else entry for axis, entry in enumerate(index))
+            require(_reads_inside(known, node.shape, x.shape), "reads outside its operand")
             _gives(node, node.shape, inputs[0].dtype)
         case ops.Reshape():
             require(node.size == inputs[0].size, "changes the number of elements")

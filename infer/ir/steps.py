@@ -28,9 +28,9 @@ class Description(NamedTuple):
     result: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Step:
-    """One thing that a rank does.
+    """One thing that a rank does. A pass makes a new step rather than change one.
 
     Attributes:
         views: its operands, and then its results.
@@ -84,8 +84,10 @@ class Step:
         """Return what a printed plan says of it."""
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        return f"<{self.kind} for {', '.join(self.ops)} at {self.line}>"
 
-@dataclass(frozen=True)
+
 class CopyStep(Step):
     """Copies one row-major view to another, between the host and the GPU."""
 
@@ -102,7 +104,6 @@ class CopyStep(Step):
         return Description(f"{bytes_text(result.buffer.nbytes)}, for {self.ops[0]}", f"{source.shape} {source.dtype}")
 
 
-@dataclass(frozen=True)
 class Kernel(Step):
     """Local work, in one launch."""
 
@@ -131,7 +132,7 @@ class Kernel(Step):
         return Description(", ".join(self.ops), result)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class FusedKernel(Kernel):
     """A kernel that runs a row program. `shape` is its last result's before axes were merged, if that is known."""
 
@@ -169,7 +170,6 @@ class FusedKernel(Kernel):
         return [buffer for buffer in is_safe if is_safe[buffer]]
 
 
-@dataclass(frozen=True)
 class RowStep(FusedKernel):
     """A row program over views of one shape."""
 
@@ -194,7 +194,6 @@ class RowStep(FusedKernel):
         return Demand.of(program_seconds(self.program, self.views, profile), self.views, size, pieces)
 
 
-@dataclass(frozen=True)
 class MatmulStep(FusedKernel):
     """Multiplies its first two views, (..., m, k) and (..., k, n). Its program, the epilogue, is over (..., m, n)."""
 
@@ -214,7 +213,7 @@ class MatmulStep(FusedKernel):
         return Demand.of(seconds, self.views, work, work)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class AttentionStep(Kernel):
     """Its views are q, k, v, the scale, perhaps a mask, and the result, with the same leading axes.
 
@@ -230,7 +229,7 @@ class AttentionStep(Kernel):
         return _attention_demand(self.views, self.reach, 2, queries, profile)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class AttentionGradientStep(Kernel):
     """Its operands are q, k, v, the scale, the result's gradient and perhaps a mask.
 
@@ -258,7 +257,6 @@ def _attention_demand(views: Sequence[View], reach: int, matmuls: int, pieces: i
     return Demand.of(seconds, views, scores * width // 3, pieces)
 
 
-@dataclass(frozen=True)
 class ScatterStep(Kernel):
     """Its views are positions (batch, n, 1), values (batch, n, width), and their sums (batch, rows, width)."""
 
@@ -269,7 +267,7 @@ class ScatterStep(Kernel):
         return Demand.of(positions.size * profile.row, self.views, sums.size + values.size, sums.size)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class RoutineStep(Kernel):
     """Calls a routine. Its views are a fault if the routine can fail, and then its operands and its results."""
 
@@ -288,7 +286,7 @@ class RoutineStep(Kernel):
         return Demand.of(seconds, self.views, 0, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ParallelStep(Kernel):
     """Independent `kernels` in one launch. Its views are all of theirs."""
 
@@ -316,7 +314,7 @@ class ParallelStep(Kernel):
         return Description(f"{len(self.kernels)} kernels in {blocks} blocks, saving {time_text(self.estimate.gain)}")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Collective(Step):
     """Communication. Its members first compare their fingerprints of its `subject`.
 
@@ -343,7 +341,7 @@ class Collective(Step):
         return Description(f"{self.route}, for {self.ops[0]}")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class AllReduceStep(Collective):
     """Reduces the members' first views into the second."""
 
@@ -361,7 +359,7 @@ class AllReduceStep(Collective):
         return [source.buffer] if is_own and self.device == "cpu" else []
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ReduceScatterStep(Collective):
     """Gives each member one run of the reduced first views. `cuts` are the bounds of the runs, in elements."""
 
@@ -373,7 +371,7 @@ class ReduceScatterStep(Collective):
         return (source.size - result.size) * result.dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class ExchangeStep(Collective):
     """Sends blocks of its first view, and receives blocks of its last. `fill` goes where nothing lands.
 
@@ -391,7 +389,7 @@ class ExchangeStep(Collective):
         return elements * self.views[-1].dtype.itemsize
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class DistributedRoutineStep(Collective):
     """A routine that several ranks run together, whose messages depend on the data."""
 
@@ -417,7 +415,6 @@ class DistributedRoutineStep(Collective):
         return sum(view.size * view.dtype.itemsize for view in moved) * (members - 1) // members
 
 
-@dataclass(frozen=True)
 class WaitStep(Step):
     """The end of the collective that overlaps and has the same views."""
 

@@ -94,7 +94,7 @@ class PlannedLoop:
         return [(0, body, 0) for body in range(len(self.bodies))]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class LoopStep(Step):
     """Runs a loop. Its views are those of the loop's tensors that this rank holds, and all are row-major.
 
@@ -123,7 +123,7 @@ class LoopStep(Step):
         return Description(f"{self.ops[0]}: {', then '.join(runs)} steps")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class LocalLoop(LocalOp):
     """A loop. Its first `carries` results start as copies of its first operands."""
 

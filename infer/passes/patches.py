@@ -74,12 +74,12 @@ def _is_framed(node: Node, stored: set[Node]) -> bool:
 def _read_elsewhere(part: Part, base: Node, stored: set[Node]) -> set[Node]:
     """Return what a part is computed from, leaving out a base that is read just where the part is then written."""
     place = tuple(FIRST if extent == 1 else (axis, part.starts[axis], 1) for axis, extent in enumerate(base.shape))
-    in_place = Reindex(place)
     waiting = [(part.value, True)]
     seen: set[Node] = set()
     while waiting and len(seen) < 4 * _DEPTH:
         x, is_aligned = waiting.pop()
-        if x in seen or (is_aligned and x.op == in_place and x.inputs[0] is base):
+        is_in_place = is_aligned and isinstance(x.op, Reindex) and x.op.index == place and x.inputs[0] is base
+        if x in seen or is_in_place:
             continue
         seen.add(x)
         if isinstance(x.op, Map | Reindex | Assemble) and x not in stored:

@@ -52,6 +52,7 @@ BROKEN = [
     ("another shape", lambda g, x: g.add(ops.Map(add), [x, g.transpose(x, (1, 0))], x.shape, F32)),
     ("reads outside", lambda g, x: g.window(x, (1, 0), (3, 4))),
     ("reads outside", lambda g, x: g.reindex(x, [(0, 1, -1), (1, 0, 1)], (3, 4))),
+    ("reads outside", lambda g, x: g.reindex(g.shift(x, ((0, 0),)), [(0, 0, -1), (1, 1, 1)], (3, 4))),
     ("number of elements", lambda g, x: g.reshape(x, (13,))),
     (r"should give \(3, 1\)", lambda g, x: g.add(ops.Reduce(SUM, (1,)), [x], (1, 4), F32)),
     ("cannot be multiplied", lambda g, x: g.matmul(x, x, F32)),
