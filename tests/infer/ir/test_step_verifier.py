@@ -13,7 +13,7 @@ from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
 from nkern.infer.ir.steps import AllReduceStep, CopyStep, ExchangeStep, MatmulStep, ParallelStep, RowStep, WaitStep
 from nkern.infer.ir.verifier import VerificationError
 from nkern.infer.ir.views import Buffer, View
-from nkern.infer.passes import plan
+from nkern.infer.passes import planner
 from nkern.infer.passes.buffers import allocate
 from nkern.infer.primitives.scalar_ops import exp
 
@@ -125,6 +125,6 @@ def test_a_misplaced_temporary_is_refused(offset, message):
     ],
 )
 def test_planning_catches_a_broken_pass(name, broken, message, monkeypatch):
-    monkeypatch.setattr(plan, name, broken)
+    monkeypatch.setattr(planner, name, broken)
     with pytest.raises(VerificationError, match=message):
         nk.jit(lambda x: x @ x @ x @ x).explain(TensorSpec.create((4, 4), F32))
