@@ -7,7 +7,6 @@ import json
 import logging
 import os
 import re
-import socket
 import sys
 import threading
 import time
@@ -200,6 +199,9 @@ def _watched() -> Iterator[None]:
 
 
 def _gather_homes(communicator: Communicator) -> list[_Home]:
+    # A world of one never gets here, and so does not wait for this import.
+    import socket
+
     text = json.dumps(_Home(socket.gethostname(), own_cores()))
     own = np.frombuffer(text.encode(), np.uint8)
     sizes = np.empty(communicator.size, np.int64)

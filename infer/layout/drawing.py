@@ -1,6 +1,5 @@
 """What the drawings of layouts and plans share, in a terminal and in a notebook."""
 
-import html
 import sys
 
 _ASCII = str.maketrans("┌┬┐├┼┤└┴┘─│█░…", "+++++++++-|#~:")
@@ -40,13 +39,20 @@ class Markup(str):
 
 def element(tag: str, style: str, *children: str, **attributes: object) -> Markup:
     """Return an element. Its style is inline, so that nothing leaks into the page."""
-    listed = "".join(f' {name}="{html.escape(str(x))}"' for name, x in {"style": style, **attributes}.items() if x)
+    listed = "".join(f' {name}="{_quoted(str(x))}"' for name, x in {"style": style, **attributes}.items() if x)
     return Markup(f"<{tag}{listed}>{''.join(x if isinstance(x, Markup) else _escaped(x) for x in children)}</{tag}>")
+
+
+def _quoted(text: str) -> str:
+    # Every plan imports this module, and few are shown in a notebook.
+    import html
+
+    return html.escape(text)
 
 
 def _escaped(text: str) -> str:
     # A notebook reads what lies between dollar signs as mathematics, unless they are in different elements.
-    return html.escape(text).replace("$", "<span>$</span>")
+    return _quoted(text).replace("$", "<span>$</span>")
 
 
 def figure(*children: str) -> Markup:

@@ -14,7 +14,6 @@ from nkern.infer.layout.drawing import bytes_text, for_terminal, time_text
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.profile import H100
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes import chart
 from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.table import StepTable, counted
 
@@ -130,6 +129,8 @@ class Plan:
         return self._text(self._table.lines(is_whole=False))
 
     def _repr_html_(self) -> str:
+        from nkern.infer.passes import chart
+
         return chart.html(self._heading(), self._table, self._totals())
 
     @property

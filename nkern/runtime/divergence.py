@@ -5,12 +5,14 @@ record, through the operands that those two do not share, to the first call that
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nkern.comm.errors import DivergenceError, ranks_text
-from nkern.comm.keyspace import KeySpace
 from nkern.runtime import world
 from nkern.runtime.fingerprints import Entry, Record, line_at, origins, remembered
+
+if TYPE_CHECKING:
+    from nkern.comm.keyspace import KeySpace
 
 _DATA = (
     "they were given different numbers or arrays",
@@ -51,7 +53,7 @@ class _Parting(NamedTuple):
     origins: list[str]
 
 
-def explained(keyspace: KeySpace, name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
+def explained(keyspace: "KeySpace", name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
     """Return the error for a collective whose members' records differ. All call it, with None for no record.
 
     `terms` says what else the members disagree on.

@@ -8,7 +8,6 @@ from nkern.arrays.devices import AnyArray, DeviceArray, stand_in
 from nkern.arrays.transfers import to_device, transfer
 from nkern.backends.buffer_map import BufferMap, Location, Shifts, shifted_by
 from nkern.backends.cuda import driver
-from nkern.backends.cuda.routine import CupyRoutine
 from nkern.backends.interface import Action, ArrayStep, Backend, BoundStep, Frame, Settings
 from nkern.infer import dtypes
 from nkern.infer.ir.steps import CopyStep, Kernel, RoutineStep, RowStep, Step
@@ -39,6 +38,8 @@ class CudaBackend(Backend):
         if not isinstance(step, Kernel):
             return ArrayStep(_copy, self.buffers.refs(step.views))
         if isinstance(step, RoutineStep):
+            from nkern.backends.cuda.routine import CupyRoutine
+
             return ArrayStep(CupyRoutine(step), self.buffers.refs(step.views))
         from nkern.backends.cuda.launches import Launches
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from nkern.arrays import foreign, memory
 from nkern.arrays.devices import HOST, CupyArray, DeviceArray
-from nkern.infer.dtypes import Array
+from nkern.infer.dtypes import Array, DTypeLike
 from nkern.infer.errors import ArgumentError
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
 from nkern.comm.errors import ranks_text
-from nkern.comm.mailbox import Mailbox
 from nkern.infer.errors import PlacementError, user_line
 from nkern.infer.functions import indexing, subscripts
 from nkern.infer.functions.registry import Composite
@@ -30,6 +29,8 @@ def told_to_all(name: str, x: Tensor, read: Callable[[], _Plain]) -> _Plain:
     placement = x.placement
     if placement.size == world.world_size():
         return read()
+    from nkern.comm.mailbox import Mailbox
+
     mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(placement.ranks)}", min(placement.ranks))
     if world.rank() not in placement:
         text = mailbox.read()

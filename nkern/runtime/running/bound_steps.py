@@ -1,19 +1,20 @@
 """The steps that the runtime runs itself, because they need the ledger: collectives, and reporting kernels' faults."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from nkern.arrays.devices import DeviceArray
 from nkern.arrays.transfers import to_host
 from nkern.backends.buffer_map import BufferMap, find_arrays
 from nkern.backends.interface import Frame
-from nkern.comm.handle import Handle
 from nkern.infer import dtypes, errors
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.steps import Collective, DistributedRoutineStep
 from nkern.infer.ir.views import Buffer, View
-from nkern.runtime.running.collectives import Boxing
-from nkern.runtime.running.distributed_routines import BoundRoutine
 from nkern.runtime.running.ledger import Ledger
+
+if TYPE_CHECKING:
+    from nkern.comm.handle import Handle
 
 _ERRORS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
@@ -30,13 +31,17 @@ class RunFrame(Frame):
     __slots__ = ("handles", "ledger")
 
     ledger: Ledger | None
-    handles: dict["BoundCollective", Handle[Array]]
+    handles: "dict[BoundCollective, Handle[Array]]"
 
 
 class BoundCollective:
     """A collective. It runs even after a fault, which the ledger then passes on to the other members."""
 
     def __init__(self, step: Collective, buffers: BufferMap) -> None:
+        # A rank that is alone never needs these, nor most of `comm`.
+        from nkern.runtime.running.collectives import Boxing
+        from nkern.runtime.running.distributed_routines import BoundRoutine
+
         self._step = step
         self._communicate = BoundRoutine(step) if isinstance(step, DistributedRoutineStep) else Boxing(step)
         self._refs = buffers.refs(step.views)

@@ -1,7 +1,7 @@
 """One call's fingerprints, which its collectives compare, and the fault that takes their place if it meets one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nkern.comm.errors import DivergenceError, Failure, FingerprintError
 from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
@@ -9,7 +9,9 @@ from nkern.infer.ir.recipes import Recipe
 from nkern.infer.ir.steps import Collective
 from nkern.runtime import divergence, faults, world
 from nkern.runtime.fingerprints import Recipes, Record, history, user_place
-from nkern.runtime.running.collectives import keyspace_of
+
+if TYPE_CHECKING:
+    from nkern.comm.keyspace import KeySpace
 
 # What a collective raises when another member has a fault.
 _FAULTS = (ArgumentError, IndexingError, LinAlgError, DivergenceError)
@@ -76,7 +78,7 @@ class Ledger:
     def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
         if self.fault:
-            keyspace_of(step.route.ranks).fail(step.kind, self.fault)
+            _keyspace(step).fail(step.kind, self.fault)
             self._stop_if_all_know(step, self.fault)
             return None
         recipe, received = step.subject
@@ -100,7 +102,7 @@ class Ledger:
     def _fail(self, step: Collective, error: Error) -> None:
         if isinstance(error, FingerprintError):
             entry = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
-            error = divergence.explained(keyspace_of(step.route.ranks), step.kind, entry, error.cause)
+            error = divergence.explained(_keyspace(step), step.kind, entry, error.cause)
         fault = faults.kept(error)
         self.fault = self.fault or fault
         self._stop_if_all_know(step, fault)
@@ -129,3 +131,10 @@ class Ledger:
                 record = self._record(derived[source])
                 history.append((record, *self._place))
                 words[source] = hash(record)
+
+
+def _keyspace(step: Collective) -> "KeySpace":
+    """Binding the collective has imported this by now. A program that has none does not wait for it."""
+    from nkern.runtime.running.collectives import keyspace_of
+
+    return keyspace_of(step.route.ranks)
