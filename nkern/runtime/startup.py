@@ -11,8 +11,13 @@ from nkern.runtime import interrupts, native_hook
 
 def connect(native: native_hook.Plugin, job_functions: str) -> None:
     """Tell inference whom to ask about the job, and under a launcher, make an uncaught exception end the job."""
-    modules = {name: f"nkern.runtime.{name}" for name in ("world", "launching", "profiles")}
-    for name, module in {**modules, "functions": job_functions}.items():
+    modules = {
+        "world": "nkern.runtime.world",
+        "launching": "nkern.runtime.jobs.launching",
+        "profiles": "nkern.runtime.profiles",
+        "functions": job_functions,
+    }
+    for name, module in modules.items():
         environment.providers[name] = functools.cache(functools.partial(importlib.import_module, module))
     native_hook.plugin = native
     interrupts.guard_finalisers()

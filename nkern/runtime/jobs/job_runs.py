@@ -23,8 +23,9 @@ from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.placement import Placement
-from nkern.runtime import feeds, tape, views, world
+from nkern.runtime import tape, views, world
 from nkern.runtime.compiling import plain_planner
+from nkern.runtime.jobs import feeds
 from nkern.runtime.running.bindings import Effects, Inputs, Source
 from nkern.runtime.running.program import Program
 from nkern.runtime.tensor import Tensor

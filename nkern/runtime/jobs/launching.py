@@ -12,7 +12,7 @@ from nkern.comm.service import service
 from nkern.infer.builder.job import Job, registry
 from nkern.infer.errors import Error, JobError, launched_at, user_line
 from nkern.runtime import dispatch
-from nkern.runtime.job_runs import Results, runner_of
+from nkern.runtime.jobs.job_runs import Results, runner_of
 
 _THREAD = "nkern-jobs"
 

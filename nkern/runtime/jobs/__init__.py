@@ -1,0 +1,1 @@
+"""Launches the builder's jobs, and makes a job of a `jit` function."""
