@@ -1,4 +1,4 @@
-"""Runs a function on stand-ins for its arguments, so that its calls fill a job."""
+"""Runs a function on stand-ins for its arguments, so that its calls fill a graph."""
 
 import contextlib
 import contextvars
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from nkern.arrays import foreign, memory
-from nkern.arrays.devices import HOST, AnyArray, DeviceArray, device_of, gpu, is_cupy_array
+from nkern.arrays.devices import ARRAY_TYPES, HOST, AnyArray, DeviceArray, device_of, gpu, is_cupy_array
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
@@ -34,12 +34,10 @@ from nkern.runtime.tensor_data import ARRAY_0D, Tensor, View
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 LOCAL = Placement("cpu", [0])
 
-ARRAYS = (np.ndarray, DeviceArray)
-
 active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 
 
-def holds_tensors(x: Any) -> bool:
+def holds_tensors(x: object) -> bool:
     """Return whether `x` is a list or tuple that has a tensor in it, at any depth."""
     if not isinstance(x, list | tuple):
         return False
@@ -47,7 +45,7 @@ def holds_tensors(x: Any) -> bool:
     return Tensor in kinds or (not kinds.isdisjoint((list, tuple)) and any(map(holds_tensors, x)))
 
 
-def plain_array(x: Any) -> Array:
+def plain_array(x: object) -> Array:
     """Return array-like data as a plain array of a supported dtype, without a copy if it is one. CuPy's stays put."""
     if type(x) is np.ndarray and x.dtype in dtypes.SUPPORTED:
         return x
@@ -102,7 +100,7 @@ class _Body(NamedTuple):
 
 
 class Trace:
-    """A job being filled.
+    """A graph being filled.
 
     Attributes:
         leaves: the arguments, then the tensors that the function took from elsewhere.
@@ -116,7 +114,8 @@ class Trace:
     """
 
     def __init__(self, leaves: Sequence[Any], is_local: bool) -> None:
-        self.graph, self.is_local = Graph(), is_local
+        self.graph = Graph()
+        self.is_local = is_local
         self.graph.tape.lift = lambda array: Tensor._tracing(self._operand(array, None))
         self.leaves = list(leaves)
         self._local_placement = LOCAL.on(gpu().name) if DeviceArray in map(type, leaves) else LOCAL
@@ -135,14 +134,15 @@ class Trace:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """Send this thread's calls to the job."""
+        """Send this thread's calls to the graph."""
         token = active.set(self)
         try:
             with scope(self._local_placement, B) if self.is_local else contextlib.nullcontext():
                 yield
         finally:
             active.reset(token)
-            self.graph.tape.open, self.graph.tape.lift = False, None
+            self.graph.tape.open = False
+            self.graph.tape.lift = None
             self._remakes.clear()
 
     @contextlib.contextmanager
@@ -155,7 +155,9 @@ class Trace:
         finally:
             self._body = outer
 
-    def call(self, name: str, function: Callable[..., Value], operands: Sequence[Any], static: Sequence[Any]) -> Tensor:
+    def call(
+        self, name: str, function: Callable[..., Value], operands: Sequence[object], static: Sequence[object]
+    ) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
         return self.call_many(name, function, operands, static)[0]
 
@@ -168,7 +170,8 @@ class Trace:
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
             self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
             values = [x for x in given if isinstance(x, Value)]
-            placed, run = [x for x in values if x not in self._remakes], self.graph.phase.run
+            placed = [x for x in values if x not in self._remakes]
+            run = self.graph.phase.run
             has_batch = run is not None and not run.varying.isdisjoint(values)
             if run and len({x.placement.device for x in placed}) == 1:
                 given, placed = self._brought_together(given, placed, run.meeting_place(placed, has_batch))
@@ -189,16 +192,17 @@ class Trace:
         tensors = tuple(map(Tensor._tracing, results))
         if self._body:
             self._body.made.update({id(x): x for x in tensors})
-        chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAYS))]
+        chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAY_TYPES))]
         for x in tensors:
-            if order := memory_order.of_result(name, chains, static, x.shape):
+            order = memory_order.of_result(name, chains, static, x.shape)
+            if order:
                 x._view = View(None, order)
             elif not x.ndim and hasattr(function, "gives_arrays"):
                 x._view = ARRAY_0D
         return tensors
 
     def _brought_together(
-        self, operands: Sequence[Any], placed: Sequence[Value], place: Placement
+        self, operands: Sequence[object], placed: Sequence[Value], place: Placement
     ) -> tuple[list[Any], list[Value]]:
         """Return the operands, and those of them that have a placement, with these moved to one place."""
         moved = {x: x if x.placement is place else self.graph.box(x, x.spec.resolved().moved(place)) for x in placed}
@@ -207,11 +211,12 @@ class Trace:
     def _apply(
         self,
         function: Callable[..., Value],
-        operands: Sequence[Any],
-        static: Sequence[Any],
+        operands: Sequence[object],
+        static: Sequence[object],
         placement: Placement | None,
     ) -> tuple[Value, ...]:
-        weak, optional = getattr(function, "scalar_positions", ()), getattr(function, "none_positions", ())
+        weak = getattr(function, "scalar_positions", ())
+        optional = getattr(function, "none_positions", ())
         values = [
             x if (x is None and index in optional) or (index in weak and _is_weak(x)) else self._operand(x, placement)
             for index, x in enumerate(operands)
@@ -219,7 +224,7 @@ class Trace:
         result = function(*values, *static)
         return result if isinstance(result, tuple) else (result,)
 
-    def _operand(self, x: Any, placement: Placement | None) -> Value:
+    def _operand(self, x: object, placement: Placement | None) -> Value:
         """Return anything that can be an operand as a value. What has no placement takes the one given."""
         if isinstance(x, Value):
             return (
@@ -250,12 +255,14 @@ class Trace:
 
     def note_kind(self, x: Tensor) -> None:
         """Note that the function asked whether a 0-d tensor is a scalar."""
-        if (at := self._kind_source(x)) is not None:
+        at = self._kind_source(x)
+        if at is not None:
             self.kinds.add(at)
 
     def pass_kind(self, result: Tensor, x: Tensor) -> None:
         """Note that what a write to `result` does depends on whether the 0-d tensor `x` is a scalar."""
-        if (at := self._kind_source(x)) is not None:
+        at = self._kind_source(x)
+        if at is not None:
             self._kind_sources[id(result)] = at
 
     def _kind_source(self, x: Tensor) -> int | None:
@@ -270,20 +277,25 @@ class Trace:
         if value.placement is not x.placement:
             value = self.graph.box(value, x.spec.resolved())
         x._expire_views()
-        x._value, x.spec = value, value.spec
-        if (at := self._leaf_of.get(id(x))) is not None:
+        x._value = value
+        x.spec = value.spec
+        at = self._leaf_of.get(id(x))
+        if at is not None:
             self.writes.note(self.leaves, at, value)
         self.note_kind(x)
 
     def _catch_up(self, x: Tensor) -> None:
         """Let a leaf see what has been written to those that overlap it."""
-        if (at := self._leaf_of.get(id(x))) is None or x._value is None:
+        at = self._leaf_of.get(id(x))
+        if at is None or x._value is None:
             return
-        if (value := self.writes.applied(self.leaves, at, x._value)) is not x._value:
+        value = self.writes.applied(self.leaves, at, x._value)
+        if value is not x._value:
             if x._value is self.initial[at]:
                 self.initial[at] = value
             x._expire_views()
-            x._value, x.spec = value, value.spec
+            x._value = value
+            x.spec = value.spec
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
@@ -306,7 +318,7 @@ class Trace:
         constant._view = x._view
         return constant
 
-    def _stand_in(self, x: Any, position: int) -> Any:
+    def _stand_in(self, x: object, position: int) -> Any:
         if isinstance(x, Tensor):
             if self.is_local:
                 raise ArgumentTypeError(
@@ -323,7 +335,7 @@ class Trace:
             return stand_in
         if isinstance(x, TensorSpec):
             return Tensor._tracing(self._input(x, Leaf(position), None))
-        if isinstance(x, ARRAYS):
+        if isinstance(x, ARRAY_TYPES):
             stand_in = Tensor._tracing(self._host(Leaf(position), x, None))
             stand_in._view = View(None, _chain_of(x))
             return stand_in
@@ -341,7 +353,7 @@ class Trace:
         self._remakes[value] = functools.cache(functools.partial(self._host, source, array))
         return value
 
-    def _input(self, spec: TensorSpec, source: Any, example: AnyArray | None) -> Value:
+    def _input(self, spec: TensorSpec, source: object, example: AnyArray | None) -> Value:
         if example is not None and not example.flags.c_contiguous:
             self.strides[len(self.graph.sources)] = example.strides
         return self.graph.input(spec, source)
@@ -372,13 +384,13 @@ def _item(remade: Callable[[Placement], tuple[Value, ...]], index: int, placemen
     return remade(placement)[index]
 
 
-def _is_weak(x: Any) -> bool:
+def _is_weak(x: object) -> bool:
     return type(x) in (bool, int, float, complex, Number)
 
 
-def _described(x: Any) -> str:
+def _described(x: object) -> str:
     if isinstance(x, Tensor):
         return repr(x.spec)
     if isinstance(x, Number):
         return f"the number {x.example}"
-    return f"{x.shape} {x.dtype} array" if isinstance(x, ARRAYS) else f"{x!r:.60}"
+    return f"{x.shape} {x.dtype} array" if isinstance(x, ARRAY_TYPES) else f"{x!r:.60}"

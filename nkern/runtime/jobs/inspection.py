@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from nkern.arrays.devices import device_of
+from nkern.arrays.devices import ARRAY_TYPES, device_of
 from nkern.arrays.transfers import copied
 from nkern.infer.builder.job import Job
 from nkern.infer.builder.naming import Argument
@@ -12,7 +12,7 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.jit.signatures import Signature
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import ARRAYS, Trace
+from nkern.runtime.tracing import Trace
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
@@ -70,6 +70,6 @@ def _kept(x: object) -> object:
     """Return a leaf as it is now, or None for a spec, which has to be fed."""
     if isinstance(x, Tensor):
         return tape.snapshot(x)
-    if isinstance(x, ARRAYS):
+    if isinstance(x, ARRAY_TYPES):
         return copied(x, device_of(x))
     return None if isinstance(x, TensorSpec) else x
