@@ -21,7 +21,9 @@ class _Sets:
 
     def root(self, node: Node) -> Node:
         while (parent := self._parents.get(node, node)) is not node:
-            self._parents[node] = node = self._parents.get(parent, parent)
+            grandparent = self._parents.get(parent, parent)
+            self._parents[node] = grandparent
+            node = grandparent
         return node
 
     def join(self, a: Node, b: Node) -> None:
@@ -41,7 +43,8 @@ class _Sets:
 
 def families(nodes: Sequence[Node]) -> list[list[Node]]:
     """Return the families, in the order of their first members."""
-    sets, open_nodes = _Sets(), [x for x in nodes if _has_choice(x)]
+    sets = _Sets()
+    open_nodes = [x for x in nodes if _has_choice(x)]
     # One kernel gives all of these results, if they are laid out alike.
     sets.join_alike(
         ((x.value.op.name, getattr(x.value.op, "notation", None), x.inputs), x)
@@ -66,7 +69,7 @@ def _has_choice(node: Node) -> bool:
 def _fuses(x: Node, reader: Node) -> bool:
     a, b = x.value, reader.value
     is_same = isinstance(a.op, Map) and isinstance(b.op, Map) and a.call is b.call and a.shape == b.shape
-    return is_same and not x.may_be_pending and _has_choice(x)
+    return is_same and not x.ways.may_be_pending and _has_choice(x)
 
 
 def _roles(nodes: Sequence[Node], groups: Sequence[Sequence[Node]]) -> list[int]:
@@ -84,7 +87,8 @@ def _roles(nodes: Sequence[Node], groups: Sequence[Sequence[Node]]) -> list[int]
     # The last op that joined tensors on the way to each node: itself alone, and with those before it.
     joins: dict[Node, tuple[int, int] | None] = {}
     for node in nodes:
-        value, read = node.value, [x for x in node.inputs if x.value.size > 1]
+        value = node.value
+        read = [x for x in node.inputs if x.value.size > 1]
         # An input's line is that of the call, and its index is all that tells it from another.
         plain = number(node.ways, value.label, value.line)
         if len(read) > 1:
@@ -92,8 +96,11 @@ def _roles(nodes: Sequence[Node], groups: Sequence[Sequence[Node]]) -> list[int]
             own[node] = number(plain, *(far for _, far in before))
             joins[node] = (plain, number(plain, *(near for near, _ in before)))
         else:
-            own[node], joins[node] = number(plain, *(own[x] for x in read)), joins[read[0]] if read else None
-    roles = {node: role for group in groups if (role := number(*(own[x] for x in group))) >= 0 for node in group}
+            own[node] = number(plain, *(own[x] for x in read))
+            joins[node] = joins[read[0]] if read else None
+    roles: dict[Node, int] = {}
+    for group in groups:
+        roles.update(dict.fromkeys(group, number(*(own[x] for x in group))))
     for group in reversed(groups):
         readers = [reader for x in group for reader, _ in x.readers if reader not in group]
         if readers and not any(joins[x] for x in group):

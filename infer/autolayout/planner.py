@@ -77,13 +77,17 @@ def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> So
             return predicted(solution) > budget
         return peak(solution) >= _MOST * limit or problem.seconds(solution) <= _NEARLY * problem.seconds(quickest)
 
-    tried, budget, quickest = list[Solution](), float(limit), solve(problem, math.inf)
+    quickest = solve(problem, math.inf)
+    tried: list[Solution] = []
+    budget = float(limit)
     if len(problem.family_of) < _LONG or predicted(quickest) < _HOPELESS * limit:
         if peak(quickest) <= limit:
             return quickest
-        tried, budget = [quickest], predicted(quickest) * limit / peak(quickest)
+        tried.append(quickest)
+        budget = predicted(quickest) * limit / peak(quickest)
     for attempt in range(_ROUNDS):
-        if (solution := solve(problem, budget, quickest)) in tried:
+        solution = solve(problem, budget, quickest)
+        if solution in tried:
             break
         tried.append(solution)
         if is_final(solution):
@@ -92,7 +96,9 @@ def _within(problem: Problem, limit: int, peak: Callable[[Solution], int]) -> So
         budget = max(corrected, budget / _MOST) if peak(solution) < limit else corrected * (0.995 - 0.02 * attempt)
     if fitting := [solution for solution in tried if peak(solution) <= limit]:
         return min(fitting, key=problem.seconds)
-    if (needed := peak(smallest := min(quickest, solve(problem, 0, quickest), key=peak))) > limit:
+    smallest = min(quickest, solve(problem, 0, quickest), key=peak)
+    needed = peak(smallest)
+    if needed > limit:
         raise OutOfMemoryError(
             f"no layout fits memory_limit, which is {bytes_text(limit)}. The smallest that was found needs "
             f"{bytes_text(needed)} ({needed} bytes) on a rank.",

@@ -8,20 +8,21 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nkern.infer.autolayout import prices
 from nkern.infer.autolayout.families import families
-from nkern.infer.autolayout.nodes import Choice, Node, Ways
+from nkern.infer.autolayout.nodes import Node
+from nkern.infer.autolayout.ways import Choice, Ways
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.builtin import Box, Constant, Input
 from nkern.infer.ir.op import Op
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.layout.traffic import is_gather, layout_of, traffic
+from nkern.infer.layout.traffic import SMALL, is_gather, layout_of, traffic
 from nkern.infer.passes.gathers import Visits
 
 Solution = tuple[Choice, ...]
@@ -70,13 +71,15 @@ class Problem:
     def __init__(
         self, nodes: Sequence[Node], results: Collection[Node], donated: Collection[int], speeds: Speeds
     ) -> None:
-        self.families, self._speeds = families(nodes), speeds
+        self.families = families(nodes)
+        self._speeds = speeds
         self.family_of = {node: at for at, family in enumerate(self.families) for node in family}
         self._ways = [list(dict.fromkeys(node.ways for node in family)) for family in self.families]
         self.ranks = sorted({node.value.placement.ranks[0] for node in nodes})
         self.boxing_price = functools.cache(self._boxing_price)
         self.op_seconds = functools.cache(self._op_seconds)
-        self.ops, self.boxings = collections.Counter[OpTerm](), collections.Counter[BoxingTerm]()
+        self.ops = collections.Counter[OpTerm]()
+        self.boxings = collections.Counter[BoxingTerm]()
         spans = list(self._terms(nodes, set(results), donated))
         self.items = {item: at for at, item in enumerate(dict.fromkeys(item for item, *_ in spans))}
         self.held = self._held(nodes, spans)
@@ -85,32 +88,41 @@ class Problem:
         self, nodes: Sequence[Node], results: Collection[Node], donated: Collection[int]
     ) -> Iterator[tuple[Item, Node, int, int]]:
         """Count the terms. Give each item, the node whose ranks hold it, and the first and last op that it lives at."""
-        visit_of, position = _visits(nodes), {node: at for at, node in enumerate(nodes)}
+        visit_of = _visits(nodes)
+        position = {node: at for at, node in enumerate(nodes)}
         ends: dict[Node, int] = {}
+
+        def last_use(readers: Iterable[Node], default: int) -> int:
+            return max((ends[x] if x.is_view else position[x] for x in readers), default=default)
+
         for node in reversed(nodes):
-            # An update of a donated input is made in place.
-            lasts = node in results and not (node.follows and node.follows.value.input_index in donated)
-            readers = (ends[x] if x.is_view else position[x] for x, _ in node.readers)
-            ends[node] = len(nodes) if lasts else max(readers, default=-1 if node in results else position[node])
+            if node not in results:
+                ends[node] = last_use((x for x, _ in node.readers), position[node])
+            elif node.follows and node.follows.value.input_index in donated:
+                # An update of a donated input is made in place, so it takes no memory of its own.
+                ends[node] = -1
+            else:
+                ends[node] = len(nodes)
         for node in nodes:
             value = node.value
             if isinstance(value.op, Constant):
                 continue
             timed = value.op if node.inputs and not isinstance(value.op, Box) else None
-            self.ops[op := OpTerm(self.family_of[node], node.ways, timed)] += 1
+            op = OpTerm(self.family_of[node], node.ways, timed)
+            self.ops[op] += node.repeats
             if isinstance(value.op, Input):
                 yield op, node, 0, len(nodes)
             elif node.inputs and not node.is_view:
                 yield op, node, position[node], ends[node]
             reads = {(x, at): Read(self.family_of[x], x.ways, at, visit_of[x, at]) for x, at in node.readers}
-            self.boxings[term := BoxingTerm(op.family, node.ways, tuple(dict.fromkeys(reads.values())))] += 1
+            boxing = BoxingTerm(op.family, node.ways, tuple(dict.fromkeys(reads.values())))
+            self.boxings[boxing] += _times_boxed(node)
             for visit, group in itertools.groupby(reads, visit_of.__getitem__):
                 visitors = [x for x, _ in group]
-                last = max(ends[x] if x.is_view else position[x] for x in visitors)
-                yield (term, visit), visitors[0], position[visitors[0]], last
+                yield (boxing, visit), visitors[0], position[visitors[0]], last_use(visitors, 0)
 
     def _held(self, nodes: Sequence[Node], spans: Sequence[tuple[Item, Node, int, int]]) -> Array:
-        """What lives only between two products is mostly fused away, so the moments are at those, and at the end."""
+        """What lives only between two matrix multiplications is mostly fused away, so the moments are at those."""
         unfused = [at for at, node in enumerate(nodes) if not node.value.op.is_fusible]
         moments = np.array([*unfused, len(nodes)])
         tables = []
@@ -148,7 +160,8 @@ class Problem:
 
     def _made(self, term: BoxingTerm, solution: Solution) -> dict[Hashable, tuple[int, float, int]]:
         """Return each boxing's visit, seconds and bytes."""
-        source, made = term.ways[solution[term.family]].output, dict[Hashable, tuple[int, float, int]]()
+        source = term.ways[solution[term.family]].output
+        made: dict[Hashable, tuple[int, float, int]] = {}
         for read in term.reads:
             target = read.ways[solution[read.family]].inputs[read.position]
             visit = visit_for(read, source, target)
@@ -177,8 +190,17 @@ def visit_for(read: Read, source: TensorSpec, target: TensorSpec) -> int:
     return read.visit if read.visit and is_gather(source, target) else 0
 
 
+def _times_boxed(node: Node) -> int:
+    """A large value that micro-batches read is gathered for each of them, and a small one only once."""
+    if node.value.nbytes <= SMALL:
+        return node.repeats
+    return max(x.repeats for x in (node, *(reader for reader, _ in node.readers)))
+
+
 def _visits(nodes: Sequence[Node]) -> dict[tuple[Node, int], int]:
-    visits, counts, found = Visits([node.value for node in nodes]), collections.Counter[Node](), {}
+    visits = Visits([node.value for node in nodes])
+    counts = collections.Counter[Node]()
+    found = {}
     for position, node in enumerate(nodes):
         for at, x in enumerate(node.inputs):
             counts[x] += visits.is_new(x.value, position)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 import numpy as np
 
 from nkern.infer.autolayout.linear import Row, minimum
-from nkern.infer.autolayout.nodes import Choice
 from nkern.infer.autolayout.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, visit_for
+from nkern.infer.autolayout.ways import Choice
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import layout_of
 
@@ -20,16 +20,17 @@ from nkern.infer.layout.traffic import layout_of
 _EXACT = {False: 12_000, True: 1500}
 # Beyond that one axis is chosen at a time, in so many sweeps at most, until none gains this share.
 _SWEEPS, _GAIN = 3, 2e-3
-# One axis alone may be unable to meet a budget, and would ruin the time by trying. So going over is first only fined,
-# by ever more: by so many times the whole time for twice the budget.
-_FINES = (0.03, 0.3, 3.0, 100.0)
+# One axis alone may be unable to meet a budget, and would ruin the time by trying. So going over is first only
+# penalised, by ever more: by so many times the whole time for twice the budget.
+_PENALTIES = (0.03, 0.3, 3.0, 100.0)
 # Times and bytes are scaled to about this, far above HiGHS's tolerances.
 _SCALE = 1e6
 
 
 def solve(problem: Problem, budget: float, start: Solution | None = None) -> Solution:
     """Return the quickest solution within so many bytes, or else the smallest. A search begins at `start`."""
-    solution, moments = start or problem.first(), set[int]()
+    solution = start or problem.first()
+    moments: set[int] = set()
     counts = [len(problem.options(family, choice, None)) for family, choice in enumerate(solution)]
     pairs = sum(counts[term.family] * counts[read.family] for term in problem.boxings for read in term.reads)
     if pairs <= _EXACT[budget < math.inf]:
@@ -38,22 +39,25 @@ def solve(problem: Problem, budget: float, start: Solution | None = None) -> Sol
     mesh = max((family[0].value.placement.shape for family in problem.families), key=lambda x: (len(x), math.prod(x)))
     # The longest axis has the most to give.
     axes = sorted(range(len(mesh)), key=lambda m: -mesh[m])
-    for fine in _FINES:
-        solution = _descend(problem, solution, axes, budget, fine, moments)
+    for penalty in _PENALTIES:
+        solution = _descend(problem, solution, axes, budget, penalty, moments)
         if problem.memory(solution).max() <= budget:
             break
     return solution
 
 
 def _descend(
-    problem: Problem, solution: Solution, axes: Sequence[int], budget: float, fine: float, moments: set[int]
+    problem: Problem, solution: Solution, axes: Sequence[int], budget: float, penalty: float, moments: set[int]
 ) -> Solution:
     settled = 0
     for m in [*axes] * _SWEEPS:
         program = _Program(problem, solution, [m])
-        found = program.solve(budget, fine, moments) or solution
-        old, new = (program.worth(x, budget, fine) for x in (solution, found))
-        solution, settled = found if new < old else solution, 1 if new < old * (1 - _GAIN) else settled + 1
+        found = program.solve(budget, penalty, moments) or solution
+        old = program.objective(solution, budget, penalty)
+        new = program.objective(found, budget, penalty)
+        if new < old:
+            solution = found
+        settled = 1 if new < old * (1 - _GAIN) else settled + 1
         if settled == len(axes):
             break
     return solution
@@ -61,7 +65,8 @@ def _descend(
 
 class _Program:
     def __init__(self, problem: Problem, near: Solution, axes: Collection[int] | None) -> None:
-        self._problem, self._is_exact = problem, axes is None
+        self._problem = problem
+        self._is_exact = axes is None
         self._seconds: list[float] = []
         self._rows: list[Row] = []
         self._bytes: dict[Item, dict[int, int]] = defaultdict(dict)
@@ -123,10 +128,8 @@ class _Program:
                     wanted[visit_for(read, a, b), a, layout_of(b)][read] += variables
                     targets[layout_of(b)] = b if b.boxing_disabled else targets.get(layout_of(b), b)
         for (visit, source, layout), readers in wanted.items():
-            (seconds, nbytes), (variables, *others) = (
-                self._problem.boxing_price(source, targets[layout]),
-                readers.values(),
-            )
+            seconds, nbytes = self._problem.boxing_price(source, targets[layout])
+            variables, *others = readers.values()
             if others:
                 variables = [self._variable()]
                 self._rows += [({variables[0]: 1} | dict.fromkeys(x, -1), 0, math.inf) for x in readers.values()]
@@ -134,14 +137,14 @@ class _Program:
                 self._seconds[variable] += count * seconds
                 self._bytes[term, visit][variable] = self._bytes[term, visit].get(variable, 0) + nbytes
 
-    def worth(self, solution: Solution, budget: float, fine: float) -> float:
-        """Return what `solve` makes least."""
+    def objective(self, solution: Solution, budget: float, penalty: float) -> float:
+        """Return what `solve` minimises."""
         over = max(float(self._problem.memory(solution).max()) - budget, 0)
-        return self._problem.seconds(solution) / self._time + fine * over / (budget or self._size)
+        return self._problem.seconds(solution) / self._time + penalty * over / (budget or self._size)
 
-    def solve(self, budget: float, fine: float, moments: set[int]) -> Solution | None:
+    def solve(self, budget: float, penalty: float, moments: set[int]) -> Solution | None:
         """Only the moments at which some solution has held too much are constrained. They are added to `moments`."""
-        while found := self._run(budget, fine, sorted(moments)):
+        while found := self._run(budget, penalty, sorted(moments)):
             memory = self._problem.memory(found)
             if (worst := int(memory.argmax())) in moments or memory[worst] <= budget:
                 break
@@ -155,9 +158,10 @@ class _Program:
                 row[variable] += count * nbytes
         return row
 
-    def _run(self, budget: float, fine: float, moments: Iterable[int]) -> Solution | None:
+    def _run(self, budget: float, penalty: float, moments: Iterable[int]) -> Solution | None:
         """The last variable is the memory beyond the budget."""
-        seconds, over = np.array([*self._seconds, 0.0]), len(self._seconds)
+        seconds = np.array([*self._seconds, 0.0])
+        over = len(self._seconds)
         unit = (budget if 0 < budget < math.inf else self._size) / _SCALE
         limits = [
             ({x: n / unit for x, n in self._memory_row(at).items()} | {over: -1}, -math.inf, budget / unit)
@@ -166,10 +170,11 @@ class _Program:
         # Rounding hides the last bits, in which mathematical libraries differ.
         costs = (np.where(seconds < math.inf, seconds, 0) * _SCALE / self._time).round(4)
         upper = (seconds < math.inf).astype(float)
-        costs[over], upper[over] = (fine, math.inf) if fine < math.inf else (0, 0)
+        upper[over] = 0
+        if penalty < math.inf:
+            costs[over] = penalty
+            upper[over] = math.inf
         values = minimum(costs, upper, self._integers, [*self._rows, *limits], self._is_exact)
         if values is None:
             return None
-        return tuple(
-            max((values[x], -at, choice) for at, (choice, x) in enumerate(y.items()))[2] for y in self._choices
-        )
+        return tuple(max(choices, key=lambda choice: values[choices[choice]]) for choices in self._choices)

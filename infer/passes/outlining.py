@@ -81,7 +81,7 @@ class _Outliner:
         last = self._kinds[-1]
         others = [x for x in self._values if any(parts.loop == last.loop for parts in parts_left(x))]
         is_last_loop = len(others) == len(self._sums)
-        is_pending = any(x.spec.pending and x.nbytes > SMALL for x in self._sums)
+        is_pending = any(x.spec.pending and x.placement.size > 1 and x.nbytes > SMALL for x in self._sums)
         return is_last_loop and is_pending and not self._stages and last.stop - self._kinds[0].start > 1
 
     def applied(self, outputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
