@@ -8,7 +8,6 @@ pass still needs only its own forward pass.
 from collections.abc import Mapping, Sequence
 
 from nkern.infer.errors import UnsupportedError
-from nkern.infer.functions.shapes import reshape
 from nkern.infer.ir import regions
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.phases import MicroBatches, Parts
@@ -38,7 +37,7 @@ def share_counts(graph: Graph, first: int, run: MicroBatches[Value], results: Ma
         totals = [_total(dict(zip(sums, terms, strict=True))) for terms in zip(*sums.values(), strict=True)]
         operands = []
         for parts, analysis in analyses.items():
-            whole = {x: reshape(total, x.shape) for x, total in zip(sums[parts], totals, strict=True)}
+            whole = {x: total.reshape(x.shape) for x, total in zip(sums[parts], totals, strict=True)}
             operands += _replace_counts(analysis, first, whole, parts.rows(run.rows) / run.rows)
     finally:
         graph.call = call
@@ -69,7 +68,7 @@ def _steps(analysis: RowSums, first: int) -> list[Value]:
 def _total(terms: Mapping[Parts, Value]) -> Value:
     """A part of one row may hold its sum with other axes of extent 1."""
     first = next(iter(terms.values()))
-    alike = {parts: reshape(widen(x), first.shape) for parts, x in terms.items()}
+    alike = {parts: widen(x).reshape(first.shape) for parts, x in terms.items()}
     return astype(summed(alike), first.dtype)
 
 

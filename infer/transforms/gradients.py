@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from nkern.infer import dtypes
-from nkern.infer.functions.relayout import disable_boxing
 from nkern.infer.ir import regions
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Call, Graph, Region, Value
@@ -192,7 +191,7 @@ def split_as(g: Value, x: Value) -> Value:
     Its boxing is disabled only if the value's is, or a weight's gradient could not be reduced.
     """
     if g.spec.boxing_disabled and not x.spec.boxing_disabled:
-        g = disable_boxing(g, False)
+        g = g.graph.box(g, replace(g.spec, boxing_disabled=False))
     if g.placement is not x.placement:
         return g.graph.box(g, x.spec.resolved())
     if all(entry.axis is None for entry in x.sbp):

@@ -115,6 +115,7 @@ def unplanned():
         "nkern.api.inspection",
         "nkern.api.gradients",
         "nkern.api.batching",
+        "nkern.api.control_flow",
         "nkern.api.custom",
         "nkern.tools.calibration",
         "nkern.tools.profiler.profiling",

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import as_run, assert_matches, passes_of
+from layouts import EAGER_TO_SPLIT, as_run, assert_matches, passes_of
 
 import nkern as nk
 from nkern import B, S
@@ -153,6 +153,22 @@ def test_a_batch_whose_boxing_is_disabled_stays_where_it_is(rng):
     for found, wanted in zip(gradient(w, batch), [np.mean(np.cos(x * w) * x, 0), np.cos(x * w) * w / 11], strict=True):
         assert_matches(nk.disable_boxing(found, False), wanted)
     assert {step.kind for step in nk.grad(mean).explain(w, batch).collectives} <= {"all_reduce"}
+
+
+@pytest.mark.ranks(3, 2, 4)
+@pytest.mark.parametrize("rows, count", [(12, 2), (13, 4), (7, 7)])
+@pytest.mark.parametrize("sbp", [B, S(0), S(1), nk.P, "auto"])
+def test_every_layout_of_the_batch_gives_every_gradient(sbp, rows, count, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+    ws, x, counted = list(rng.normal(size=(2, 5, 5))), rng.normal(size=(rows, 5)), np.arange(rows) % 3 != 1
+    options = {"auto": True, "cluster": EAGER_TO_SPLIT} if sbp == "auto" else {}
+    batch = x if options else nk.asarray(x).to(sbp=sbp)
+    value, (grads, for_x) = nk.jit(nk.value_and_grad(nk.micro_batched(loss, count), (0, 1)), **options)(
+        ws, batch, counted
+    )
+    expected = by_hand(ws, x, counted)
+    for found, wanted in zip([value, *grads, for_x], [expected[0], *expected[1], expected[2]], strict=True):
+        assert_matches(found, wanted)
 
 
 def leaking(x):
