@@ -9,6 +9,8 @@ A job's tensors do so: `nk.exp(x)` then adds an op to the job of `x`. A public f
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from nkern.infer.errors import UnsupportedError
+
 Override = Callable[[Callable[..., Any], Sequence[object], Mapping[str, object]], Any]
 
 # The open jobs. While there is none, a call pays only for the test of this set.
@@ -29,6 +31,13 @@ class Overriding:
 def find(args: Sequence[object], kwargs: Mapping[str, object]) -> Override | None:
     """Return what makes the call, if an argument takes it over. That may be inside a container or a random key."""
     return _among(args) or _among(kwargs.values())
+
+
+def refuse(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+    """Raise if a call of a transformed function has a job's tensor, whose ops the transform would not see."""
+    if active and find(args, kwargs):
+        fix = "Transform a function of ordinary tensors, and make its job with nk.jit(f).job(...)."
+        raise UnsupportedError(f"{name} cannot be applied to a job's tensors.", fix)
 
 
 def _among(items: Iterable[object]) -> Override | None:

@@ -192,6 +192,21 @@ def test_a_job_keeps_tensors_where_their_memory_types_say(rng):
 
 
 @on_ranks
+def test_a_job_pins_some_of_an_ops_tensors_to_the_host(rng):
+    x = rng.normal(size=(5, 3))
+    with nk.scope(nk.Placement("cuda")), infer.Job("some") as job:
+        given = job.add_op("input", name="x", shape=x.shape, dtype=float, sbp=S(0), host_outputs=[0]).output
+        w = job.add_op("variable", name="w", shape=3, dtype=float, initial=x[0]).output
+        job.add_op("multiply", [w, given], name="y", host_inputs=[1])
+        job.add_op("subtract", [w, given], name="z", host_inputs=[0], host_outputs=[0])
+    job.discard()
+    found = job.launch({"x": x}).result()
+    assert [found[name].placement.device for name in ("y/out", "z/out")] == ["cuda", "cpu"]
+    assert_matches(found["y/out"], x[0] * x)
+    assert_matches(found["z/out"], x[0] - x)
+
+
+@on_ranks
 @pytest.mark.parametrize("is_aware", ["0", "1"])
 def test_collectives_of_cupy_arrays(is_aware, cupy, setting, monkeypatch, group):
     if is_aware == "1" and not gpu.is_interpreted() and not device_transport.is_aware(sys.modules.get("mpi4py.MPI")):

@@ -146,3 +146,9 @@ def test_closing(ranks):
         nk.infer.current_environment().close()
     """
     assert script(source, ranks, timeout=60).stdout == "watch sum_0/out: 14.0\n"
+
+
+@pytest.mark.ranks
+def test_a_traced_job_may_hold_a_split_constant():
+    job = nk.jit(lambda x: nk.sum(x * nk.asarray(X, sbp=S(0)), axis=0).to(sbp=B)).job(nk.asarray(X, sbp=S(0)))
+    assert_matches(job.launch().result()["result/out"], (X * X).sum(0))

@@ -136,3 +136,18 @@ def test_every_op_has_memory_types():
     for op in (*traced.ops.values(), *job.ops.values()):
         names = [x for x in op.inputs if isinstance(x, str)]
         assert list(map(len, op.memory_types)) == [len(names), len(op.outputs)]
+
+
+@pytest.mark.ranks
+def test_a_mesh():
+    size = nk.world_size()
+    mesh = nk.Placement("cpu", np.arange(size).reshape(-1, 2 if size % 2 == 0 else 1))
+    key = nk.random.key(0)
+    with nk.scope(mesh), infer.Job("mesh") as job:
+        own = job.add_op("input", name="own", shape=(7, 4), dtype=float, mirrored=True)
+        initial = infer.complete_config("normal", key=key)
+        w = job.add_op("variable", name="w", shape=(4, 3), dtype=float, sbp=(B, S(1)), initial=initial).output
+        y = job.add_op("to_global", own, sbp=(S(0), S(0))).output @ w
+    joined = np.concatenate([X[: 1 + rank] for rank in range(size)])
+    found = job.launch({"own": X[: 1 + nk.rank()]}).result()[y.name]
+    assert_matches(found, joined @ nk.random.normal(key, (4, 3), float).numpy())
