@@ -37,7 +37,9 @@ def refuse(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> N
     """Raise if a call of a transformed function has a job's tensor, whose ops the transform would not see."""
     if active and find(args, kwargs):
         fix = "Transform a function of ordinary tensors, and make its job with nk.jit(f).job(...)."
-        raise UnsupportedError(f"{name} cannot be applied to a job's tensors.", fix)
+        error = UnsupportedError("it cannot be applied to a job's tensors.", fix)
+        error.locate(name)
+        raise error
 
 
 def _among(items: Iterable[object]) -> Override | None:

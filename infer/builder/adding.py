@@ -19,6 +19,7 @@ from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.scopes import entered, scope
 from nkern.infer.overrides import Overriding
+from nkern.infer.primitives.loops import Parameter
 
 
 @dataclass
@@ -137,6 +138,8 @@ def _check_initial(names: NamedGraph, initial: JobValue) -> None:
         x = unvisited.pop()
         unvisited += [operand for operand in x.inputs if operand not in seen]
         seen.update(x.inputs)
+        if isinstance(x.op, Parameter):
+            raise JobError("the initial value depends on a step of a scan.", kind="bad_initialiser")
         source = names.graph.sources[x.input_index] if isinstance(x.op, builtin.Input) else None
         if isinstance(source, Leaf):
             name, default = names.arguments[source.position]

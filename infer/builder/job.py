@@ -21,6 +21,7 @@ from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located
 from nkern.infer.functions.optimizers import Optimizer, check_rate
 from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.regions import dependents
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout import environment
 from nkern.infer.layout.cluster import Cluster
@@ -29,6 +30,7 @@ from nkern.infer.layout.scopes import entered
 from nkern.infer.passes import check_fusion
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.planner import make_plan
+from nkern.infer.primitives.loops import Parameter
 from nkern.infer.stored import read_json
 
 registry: dict[str, "Job"] = {}
@@ -78,6 +80,8 @@ class Job:
         self._callbacks: dict[str, Callable[[Any], object]] = {}
         self._watched: list[tuple[JobOp, JobValue]] = []
         self._training = Training()
+        # The values that differ from one step of a scan to the next.
+        self._in_loops: set[Value] = set()
         # What the runtime keeps from one launch to the next.
         self._state: Any = None
 
@@ -99,6 +103,7 @@ class Job:
         for label, value in outputs:
             graph.begin("output", value.line)
             job._outputs += (job._names.derive(label, JobValue.of(graph.alias(value)), origin="traced").name,)
+        job._in_loops = _in_loops(graph)
         job.is_complete = True
         return job
 
@@ -200,6 +205,10 @@ class Job:
         assert called is not None
         return called.pack(op.output.items if kind.name == "split" else op.outputs)
 
+    def _add_unmoved(self, op: str, inputs: Sequence[object], **attributes: object) -> JobOp:
+        """Add an op that takes its inputs where they are, whatever the scope's placement."""
+        return adding.add(self._names, adding.Request(find_type(op), inputs, attributes))[0]
+
     def _release(self, tensor: JobTensor) -> None:
         self._names.release(tensor)
 
@@ -271,7 +280,10 @@ class Job:
             return
         self._check_open()
         self.check()
-        names = tuple(x.name for x in self._listed(self._unread() if outputs is None else outputs))
+        self._in_loops = _in_loops(self._graph)
+        names = tuple(x.name for x in self._fetched(self._unread() if outputs is None else outputs))
+        self._fetched([op.inputs[0] for op in self.ops.values() if op._type and op.type in WATCHERS])
+        self._fetched([self.train_config.loss] if self.train_config else [])
         with self._names.transaction():
             added = Training() if self.train_config is None else training.add_training(self._names, self.train_config)
             watchers = [op for op in self.ops.values() if op._type and op.type in WATCHERS]
@@ -287,6 +299,7 @@ class Job:
         read = {x.partition("/")[0] for op in ops for x in op.inputs if isinstance(x, str)}
         loss = self.train_config and self.train_config.loss
         results = [(op, x) for op in ops if op.type not in SOURCES for x in op.outputs]
+        results = [(op, x) for op, x in results if x._value.first not in self._in_loops]
         return [x for op, x in results if op.name not in read or x.name == loss]
 
     def _seen_by(self, watcher: JobOp, added: Training) -> JobValue:
@@ -295,8 +308,14 @@ class Job:
         tensor = self._names.find(watcher.inputs[0])
         return memory.on_host((tensor if watcher.type == "watch" else added.gradients[tensor.name])._value)
 
-    def _listed(self, tensors: object) -> list[JobTensor]:
-        return [self._names.find(x) for x in (tensors if isinstance(tensors, list | tuple) else [tensors])]
+    def _fetched(self, tensors: object) -> list[JobTensor]:
+        """Return the tensors that a launch is to compute, given one or several."""
+        found = [self._names.find(x) for x in (tensors if isinstance(tensors, list | tuple) else [tensors])]
+        for x in found:
+            if x._value.first in self._in_loops:
+                fix = "Return it from the scan's function, as part of y."
+                raise JobError(f"{x.name} has a value only inside a step of a scan.", fix, "inside_loop")
+        return found
 
     @located
     def gradient(self, tensor: Reference) -> JobTensor:
@@ -309,7 +328,7 @@ class Job:
 
     def _wanted(self, fetch: object, train: bool) -> Wanted:
         self.complete()
-        fetched = self._listed(self._outputs if fetch is None else fetch)
+        fetched = self._fetched(self._outputs if fetch is None else fetch)
         return Wanted(fetched, self._watched, self._training.updates) if train else Wanted(fetched, [], {})
 
     @located
@@ -396,6 +415,10 @@ class Job:
 
     def __repr__(self) -> str:
         return f"Job({self.name!r}: {len(self._names.ops)} ops, {'complete' if self.is_complete else 'open'})"
+
+
+def _in_loops(graph: Graph) -> set[Value]:
+    return dependents(graph.values, [x for x in graph.values if isinstance(x.op, Parameter)])
 
 
 def jobs() -> dict[str, Job]:

@@ -200,6 +200,8 @@ class NamedGraph:
             tensor = name.output if isinstance(name, JobOp) else name
             if tensor._job is not self.job:
                 raise JobError(f"{tensor.name} belongs to the job {tensor._job.name!r}.", kind="tensor_not_found")
+            if tensor._value.first not in self.value_names:
+                raise JobError(f"the op of {tensor.name} was undone.", kind="tensor_not_found")
             return tensor
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
         if match is None:

@@ -8,25 +8,22 @@ import dataclasses
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.builder import adding
+from nkern.infer.builder import adding, traces
 from nkern.infer.builder.naming import NamedGraph
 from nkern.infer.builder.op_types import OpType, find_type
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig
-from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import Error, FormatError, JobError
 from nkern.infer.functions import optimizers
-from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.symbols import Symbol
-from nkern.infer.primitives import configs
 
 FORMAT = "nkern-job/1"
 
@@ -51,38 +48,11 @@ class Stored(Protocol):
     def complete(self, outputs: Sequence[str]) -> None: ...
 
 
-class _Trace(NamedTuple):
-    """A traced op's primitives. Each reads tensors by name, and the op's earlier primitives by position."""
-
-    primitives: list[tuple[OpConfig, list[str | int]]]
-    results: list[int]
-
-
-def _trace_of(names: NamedGraph, op: JobOp) -> _Trace:
-    own = {x: index for index, x in enumerate(op._values)}
-    primitives = [(x.config, [own.get(y, names.value_names[y]) for y in x.inputs]) for x in op._values]
-    return _Trace(primitives, [own[x._value.first] for x in op.outputs])
-
-
-def _retrace(names: NamedGraph, name: str, config: OpConfig, line: str, trace: _Trace) -> None:
-    graph, values = names.graph, list[Value]()
-    names.check_name(name)
-    graph.begin(config.op, line)
-    for primitive, operands in trace.primitives:
-        inputs = [names.find(x)._value.first if isinstance(x, str) else values[x] for x in operands]
-        if primitive.op == "input":
-            values.append(graph.input(primitive["spec"], Leaf(names.add_argument(name))))
-        else:
-            op, output = configs.primitive(primitive)
-            values.append(graph.add(op, inputs, output))
-    names.wrap(name, config, values, [JobValue.of(values[at]) for at in trace.results], "traced")
-
-
 def copy_ops(source: NamedGraph, target: NamedGraph, chosen: Collection[str]) -> None:
     """Add some of a job's ops to another job, which infers them again. Derived ops are left out."""
     for op in source.ops.values():
         if op.name in chosen and op.origin == "traced":
-            _retrace(target, op.name, op.config, op.line, _trace_of(source, op))
+            traces.add_traced(target, op.name, op.config, op.line, traces.trace_of(source, op))
         elif op.name in chosen and op.origin == "added" and op._type:
             adding.add(target, adding.Request(op._type, op.inputs, op.attributes, op.name, line=op.line))
 
@@ -120,13 +90,14 @@ class _Writer:
             "outputs": list(map(_tensor, op.outputs)),
         }
         if op.origin == "traced":
-            trace = _trace_of(self._names, op)
+            trace = traces.trace_of(self._names, op)
             entry["results"] = trace.results
-            entry["primitives"] = [
-                {"op": config.op, "attributes": self.attributes(config), "inputs": inputs}
-                for config, inputs in trace.primitives
-            ]
+            entry["primitives"] = list(map(self.primitive, trace.primitives))
         return entry
+
+    def primitive(self, x: traces.Primitive) -> Json:
+        entry = {"op": x.config.op, "attributes": self.attributes(x.config), "inputs": x.inputs}
+        return {**entry, "regions": x.regions} if x.regions else entry
 
 
 def _tensor(x: JobTensor) -> Json:
@@ -188,9 +159,12 @@ class _Reader:
             request = adding.Request(_type_named(entry["type"]), inputs, attributes, entry["name"], line=line)
             adding.add(self._names, request)
         elif origin == "traced":
-            primitives = [(OpConfig.of(x["op"], **self.attributes(x)), x["inputs"]) for x in entry["primitives"]]
-            config = OpConfig.of(str(entry["type"]), **attributes)
-            _retrace(self._names, entry["name"], config, line, _Trace(primitives, entry["results"]))
+            trace = traces.Trace(list(map(self.primitive, entry["primitives"])), entry["results"])
+            traces.add_traced(self._names, entry["name"], OpConfig.of(str(entry["type"]), **attributes), line, trace)
+
+    def primitive(self, entry: Json) -> traces.Primitive:
+        config = OpConfig.of(entry["op"], **self.attributes(entry))
+        return traces.Primitive(config, entry["inputs"], entry.get("regions", ()))
 
 
 def _type_named(name: str) -> OpType:

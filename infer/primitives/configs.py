@@ -10,9 +10,11 @@ from nkern.infer.ir.signature import OpConfig
 # Importing a primitive adds it to `OPS`.
 from nkern.infer.primitives import (  # noqa: F401
     attention,
+    batches,
     calls,
     elementwise,
     indexed,
+    loops,
     movement,
     parts,
     reduction,

@@ -12,7 +12,7 @@ import numpy as np
 from nkern.api.creation import asarray
 from nkern.api.gradients import stop_gradient
 from nkern.arrays.devices import is_cupy_array
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, UnsupportedError, located
 from nkern.infer.ir.graph import Value
@@ -57,6 +57,7 @@ def micro_batched(
 
     @functools.wraps(inner)
     def mean(*args: Any, **kwargs: Any) -> Any:
+        overrides.refuse("micro_batched", args, kwargs)
         if not is_tracing():
             raise UnsupportedError("an eager gradient cannot pass through micro-batches.", "Take it under nk.jit.")
         if current_trace().graph.phase.run:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError, located
 from nkern.infer.ir.graph import Value
@@ -47,6 +47,13 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
     if length is not None:
         length = as_int(length, "length")
 
+    if overrides.active and overrides.find((init, xs), {}):
+        # Few programs build jobs, so the rest do not import the builder.
+        from nkern.api.job_loops import JobScan
+
+        carry_tree = flattener()(init)[1]
+        return JobScan(lambda *step: _returned(f(*step), carry_tree), init, xs).results(length, bool(reverse))
+
     def scan(init: Any, xs: Any) -> tuple[Any, Any]:
         return _Scan(f, init, xs, length).results(bool(reverse))
 
@@ -66,7 +73,7 @@ class _Scan:
         rows, self._row_tree = flattener()(xs)
         values = self._values([*self._given, *rows])
         self._initial = values[: len(self._given)]
-        self._length = _length(values[len(self._given) :], length)
+        self._length = scan_length(values[len(self._given) :], length)
         self._sequences = [scanned(x) for x in values[len(self._given) :]]
 
     def results(self, reverse: bool) -> tuple[Any, Any]:
@@ -113,28 +120,14 @@ class _Scan:
             following, y = self._step(carry)
             outputs, output_tree = flattener()(y)
             outputs = self._values(outputs, following)
-        for x, new in zip(parameters, following, strict=True):
-            if new.shape != x.shape:
-                cause = f"a carry of shape {x.shape} comes back with shape {new.shape}."
-                raise ShapeError(cause, "Give init the shape that every step keeps.")
-            if new.dtype != x.dtype:
-                cause = f"a carry of {x.dtype} comes back as {new.dtype}."
-                raise DTypeError(cause, "Cast init, or what the function returns, with astype.")
+        check_carries(parameters, following)
         return parameters, following, outputs, output_tree
 
     def _step(self, carry: Sequence[Any]) -> tuple[list[Value], Any]:
         rows = [Tensor._tracing(x.parameter) for x in self._sequences]
         returned = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(rows))
-        if not isinstance(returned, tuple | list) or len(returned) != 2:
-            fix = "Return (carry, y), or (carry, None) if there is nothing to stack."
-            raise ArgumentTypeError(f"the function returned {returned!r:.60}, which is not a pair.", fix)
-        try:
-            following = self._carry_tree.flatten_up_to(returned[0])
-        except ValueError as error:
-            raise ArgumentError(f"the carry does not come back with the tree of init: {error}") from None
-        if any(x is None or flattener()(x)[1].num_nodes > 1 for x in following):
-            raise ArgumentError("the carry does not come back with the tree of init: a tensor has become a tree.")
-        return self._values(following, self._initial), returned[1]
+        following, y = _returned(returned, self._carry_tree)
+        return self._values(following, self._initial), y
 
     def _parameter(self, spec: TensorSpec) -> Tensor:
         self._trace.graph.begin("scan")
@@ -147,6 +140,31 @@ class _Scan:
         operands = [*leaves, *map(Tensor._tracing, beside[:1])]
         tensors = self._trace.call_many("scan", _same, operands, ())
         return [self._trace.value(x) for x in tensors[: len(leaves)]]
+
+
+def _returned(returned: object, carry_tree: Any) -> tuple[list[Any], Any]:
+    """Return the leaves of the carry that a scan's function returned, and its `y`."""
+    if not isinstance(returned, tuple | list) or len(returned) != 2:
+        fix = "Return (carry, y), or (carry, None) if there is nothing to stack."
+        raise ArgumentTypeError(f"the function returned {returned!r:.60}, which is not a pair.", fix)
+    try:
+        following = carry_tree.flatten_up_to(returned[0])
+    except ValueError as error:
+        raise ArgumentError(f"the carry does not come back with the tree of init: {error}") from None
+    if any(x is None or flattener()(x)[1].num_nodes > 1 for x in following):
+        raise ArgumentError("the carry does not come back with the tree of init: a tensor has become a tree.")
+    return following, returned[1]
+
+
+def check_carries(parameters: Sequence[Value], following: Sequence[Value]) -> None:
+    """Refuse a step that changes the shape or the dtype of a carry."""
+    for x, new in zip(parameters, following, strict=True):
+        if new.shape != x.shape:
+            cause = f"a carry of shape {x.shape} comes back with shape {new.shape}."
+            raise ShapeError(cause, "Give init the shape that every step keeps.")
+        if new.dtype != x.dtype:
+            cause = f"a carry of {x.dtype} comes back as {new.dtype}."
+            raise DTypeError(cause, "Cast init, or what the function returns, with astype.")
 
 
 def _same(*values: Value) -> tuple[Value, ...]:
@@ -172,7 +190,8 @@ def _moved(x: Value, spec: TensorSpec) -> Value:
     return x if x.placement is spec.placement else x.graph.box(x, spec.resolved())
 
 
-def _length(sequences: Sequence[Value], length: int | None) -> int:
+def scan_length(sequences: Sequence[Value], length: int | None) -> int:
+    """Return the number of steps, on which the sequences and any `length` must agree."""
     if any(not x.ndim for x in sequences):
         raise ShapeError("xs has a 0-d tensor or a number, which has no rows.", "Capture it in the function instead.")
     lengths = {x.shape[0] for x in sequences} | ({length} if length is not None else set())

@@ -11,7 +11,7 @@ from nkern.api.creation import asarray, ones
 from nkern.api.functions import zeros_like
 from nkern.arrays import foreign
 from nkern.arrays.devices import is_cupy_array
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_ints
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
 from nkern.infer.functions.marks import gives_arrays, may_share
@@ -81,6 +81,7 @@ def custom_gradient(f: Function) -> Function:
     @located
     @functools.wraps(f)
     def customised(*args: Any, **kwargs: Any) -> Tensor:
+        overrides.refuse("custom_gradient", args, kwargs)
         way, (leaves, structure) = differentiator(), flattener()(args)
         first = way.now()
         leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
@@ -119,6 +120,7 @@ def recompute(f: Function) -> Function:
 
     @functools.wraps(f)
     def forgetful(*args: Any, **kwargs: Any) -> Any:
+        overrides.refuse("recompute", args, kwargs)
         way = differentiator()
         first, returned = way.now(), f(*args, **kwargs)
         way.recompute([x for x in flattener()(returned)[0] if isinstance(x, Tensor)], first)
@@ -144,6 +146,7 @@ def mixed_precision(f: Function, dtype: Any = "bfloat16") -> Function:
 
     @functools.wraps(f)
     def halved(*args: Any, **kwargs: Any) -> Any:
+        overrides.refuse("mixed_precision", args, kwargs)
         args, kwargs = cast((args, kwargs), dtypes.float32, half)
         return cast(f(*args, **kwargs), half, dtypes.float32)
 
@@ -162,6 +165,7 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
 
     @located
     def grad(*args: Any, **kwargs: Any) -> Any:
+        overrides.refuse("grad", args, kwargs)
         if not all(-len(args) <= at < len(args) for at in positions) or len({at % len(args) for at in positions}) < len(
             positions
         ):

@@ -1,7 +1,7 @@
 """The op types that are not simply a public function.
 
 They stand for a tensor's methods, take more attributes than the function of the same name, give a tensor where that
-gives a Python bool, or are SciPy's, which `nk.special` cannot trace.
+gives a Python bool, make up a scan, or are SciPy's, which `nk.special` cannot trace.
 """
 
 import functools
@@ -16,16 +16,22 @@ import numpy as np
 
 import nkern as nk
 from nkern.api import custom
+from nkern.api.control_flow import check_carries, scan_length
 from nkern.api.public import TensorLike
 from nkern.infer.arguments import Axes, as_axis, as_ints
 from nkern.infer.builder.attributes import Subscript
 from nkern.infer.builder.op_types import Function, OpType, make_type
 from nkern.infer.dtypes import DType, DTypeLike
 from nkern.infer.errors import ArgumentError, DTypeError, JobError, ShapeError
+from nkern.infer.ir.builtin import Box
+from nkern.infer.ir.graph import Value
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import SBPLike
+from nkern.infer.layout.sbp import SBPLike, per_mesh_axis
 from nkern.infer.primitives.elementwise import is_scalar
+from nkern.infer.primitives.loops import Parameter, element_spec
+from nkern.infer.transforms.loops import Carry, Scanned, add_scan, scanned
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.tracing import current_trace
 
 WRITTEN: dict[str, Function] = {}
 
@@ -113,6 +119,64 @@ def _allclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e
 @_op_type
 def _array_equal(a: TensorLike, b: TensorLike) -> Tensor:
     return nk.all(nk.equal(a, b)) if nk.asarray(a).shape == nk.asarray(b).shape else nk.full((), False)
+
+
+@_op_type
+def _scan_carry(
+    x: TensorLike, beside: TensorLike, dtype: DTypeLike | None = None, layout: SBPLike | None = None
+) -> tuple[Tensor, Tensor]:
+    """Give the carry that a step of a scan takes, and its first value."""
+    initial = _value(x, beside)
+    initial = initial if dtype is None else initial.astype(dtype)
+    spec = initial.resolved or initial.spec
+    if layout is not None and per_mesh_axis(layout, spec.placement.ndim) != spec.sbp:
+        spec = spec.moved(sbp=layout)
+    return Tensor._tracing(initial.graph.add(Parameter(spec))), Tensor._tracing(initial)
+
+
+@_op_type
+def _scan_row(x: TensorLike, beside: TensorLike) -> tuple[Tensor, Tensor]:
+    """Give the row that a step of a scan takes, and the whole tensor in the layout in which it is scanned."""
+    whole = _value(x, beside)
+    scan_length([whole], None)
+    sequence = scanned(whole)
+    return Tensor._tracing(sequence.parameter), Tensor._tracing(whole.graph.box(whole, sequence.layout))
+
+
+@_op_type
+def _scan(
+    *operands: TensorLike, carries: int, sequences: int, length: int | None = None, reverse: bool = False
+) -> list[Tensor]:
+    """Take the second outputs of the carries' and the rows' ops, then their first, the next carries, and each `y`."""
+    count = carries + sequences
+    if min(carries, sequences) < 0 or not 0 < 2 * count + carries <= len(operands):
+        raise ArgumentError(f"{len(operands)} inputs do not fit {carries} carries and {sequences} sequences.")
+    values = [_value(x, operands[0]) for x in operands]
+    parameters = list(map(_parameter, values[count : 2 * count]))
+    following, outputs = values[2 * count : 2 * count + carries], values[2 * count + carries :]
+    check_carries(parameters[:carries], values[:carries])
+    check_carries(parameters[:carries], following)
+    steps = scan_length(values[carries:count], length)
+    rows = [Scanned(x, x.spec, row) for x, row in zip(values[carries:count], parameters[carries:], strict=True)]
+    if any(x.parameter.spec is not element_spec(x.layout) for x in rows):
+        raise ArgumentError("a row is not that of its sequence.", "Call nk.scan on the job's tensors.")
+    handed_on = list(map(Carry, values, parameters, following))
+    last, stacked = add_scan(values[0].graph, steps, reverse, handed_on, rows, outputs)
+    return list(map(Tensor._tracing, (*last, *stacked)))
+
+
+def _value(x: TensorLike, beside: TensorLike) -> Value:
+    """Return an operand's value. An array or a number takes the placement of another operand."""
+    trace = current_trace()
+    return trace.value(x if isinstance(x, Tensor) else trace.call("scan", lambda x, _: x, (x, beside), ()))
+
+
+def _parameter(x: Value) -> Value:
+    while isinstance(x.op, Box):
+        x = x.inputs[0]
+    if not isinstance(x.op, Parameter):
+        raise ArgumentError("an input is no scan_carry or scan_row op's.", "Call nk.scan on the job's tensors.")
+    return x
 
 
 @functools.cache

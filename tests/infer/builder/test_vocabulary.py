@@ -21,7 +21,7 @@ NOT_OPS = {
     "through an input op": "from_dlpack load load_npy load_safetensors",
     "through a launch's results": "save save_npy save_safetensors",
     "does not compute tensors": "S broadcast_shapes calibrate can_cast custom_gradient finfo from_rank iinfo in_step "
-    "isdtype jit micro_batched mixed_precision op per_rank profile recompute result_type scan scope should_stop"
+    "isdtype jit micro_batched mixed_precision op per_rank profile recompute result_type scope should_stop"
     " world_size",
 }
 
@@ -92,13 +92,17 @@ def test_every_public_function_is_an_op_type_or_says_why_not(job):
     for call in (nk.nonzero, nk.unique, lambda x: x.nonzero()):
         with pytest.raises(nk.JobError, match="depends on the data"):
             call(x)
+    for transform in (nk.grad, nk.custom_gradient, nk.recompute, nk.mixed_precision, lambda f: nk.micro_batched(f, 2)):
+        with pytest.raises(nk.UnsupportedError, match="cannot be applied to a job's tensors"):
+            transform(nk.sum)(x)
     for call in (nk.from_local, float, bool, np.asarray, lambda x: x[x > 0], lambda x: x.item()):
         with pytest.raises(nk.TracingError):
             call(x)
 
 
 def test_the_calls_below_cover_them():
-    words = {word for call in [*EVERY_CALL, *SOURCES] for word in re.findall(r"[\w.]+", call)}
+    """`scan` has a file of its own."""
+    words = {word for call in [*EVERY_CALL, *SOURCES, "scan"] for word in re.findall(r"[\w.]+", call)}
     functions = public_functions()
     called = {functions[word] for word in words & functions.keys()}
     assert [name for name, x in functions.items() if name in infer.op_types() and x not in called] == []
