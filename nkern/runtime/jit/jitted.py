@@ -195,7 +195,7 @@ class Jitted:
 
         Its inputs have the names of their parameters, and its outputs are "result" and each argument that changes.
         """
-        from nkern.runtime.jobs.inspection import traced_job
+        from nkern.runtime.jit.inspection import traced_job
 
         signature = self._signature(args, kwargs)
         return traced_job(self._name, self._function, signature, *self._trace(signature, args, kwargs))
