@@ -25,8 +25,8 @@ from nkern.io.errors import as_ours, packed, unpacked
 from nkern.io.reading import as_bytes
 from nkern.runtime import world
 from nkern.runtime.dispatch import is_tracing
-from nkern.runtime.jit.signatures import flattener
 from nkern.runtime.running.collectives import keyspace_of
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 _Item = TypeVar("_Item")

@@ -24,7 +24,7 @@ from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.transforms.batch_means import share_counts
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.jit.signatures import Parameters, flattener, parameters_of
+from nkern.runtime.signatures import Parameters, flattener, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

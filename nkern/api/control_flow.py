@@ -16,7 +16,7 @@ from nkern.infer.transforms.loops import Carry, add_scan, scanned
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace

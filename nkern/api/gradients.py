@@ -28,7 +28,7 @@ from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.guards.libraries import passes_on
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 Function = Callable[..., Any]

@@ -9,7 +9,7 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.layout.cluster import Cluster
 from nkern.runtime.jit.automatic import Automatic
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.jit.signatures import Parameters
+from nkern.runtime.signatures import Parameters
 
 
 class _Options(TypedDict, total=False):

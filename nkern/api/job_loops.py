@@ -14,7 +14,7 @@ from nkern.infer.builder.job import Job
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.sources import is_wider_kind
 from nkern.infer.builder.tensors import JobTensor
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 
 
 class _Step(NamedTuple):

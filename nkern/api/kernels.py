@@ -17,7 +17,7 @@ from nkern.infer.primitives.movement import zeros
 from nkern.infer.transforms.gradients import gradients
 from nkern.runtime.dispatch import call, call_many, call_on_arrays
 from nkern.runtime.jit.fused import Fused, kernel
-from nkern.runtime.jit.signatures import Parameters
+from nkern.runtime.signatures import Parameters
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

@@ -16,7 +16,7 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 

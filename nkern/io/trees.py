@@ -17,7 +17,7 @@ from nkern.io.errors import MissingNameError
 from nkern.io.per_rank import PerRank, PerRankEntry
 from nkern.io.safetensors_header import METADATA
 from nkern.runtime import world
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
 
 # The keys that lead from the top of a tree to a part of it.

@@ -11,7 +11,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.transforms.gradients import joint_gradients
 from nkern.runtime import tape
 from nkern.runtime.compiling import jit_program, plain_planner
-from nkern.runtime.jit.signatures import flattener
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tape import Origin
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace

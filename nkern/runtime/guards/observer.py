@@ -16,7 +16,7 @@ from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
 from nkern.runtime.guards.sources import SCALARS, Access, Source, is_record
 from nkern.runtime.guards.texts import Texts
-from nkern.runtime.jit.signatures import Name, Signature, flattener, named
+from nkern.runtime.signatures import Name, Signature, flattener, named
 
 _HANDLERS = load_instructions.handlers | operator_instructions.handlers | call_instructions.handlers
 

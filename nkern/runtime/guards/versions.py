@@ -12,8 +12,8 @@ from nkern.runtime.guards.guard import Guard
 from nkern.runtime.guards.inputs import History, is_number
 from nkern.runtime.guards.observer import Observer, statics_of
 from nkern.runtime.guards.sources import Source
-from nkern.runtime.jit.signatures import Signature
 from nkern.runtime.keys import call_key
+from nkern.runtime.signatures import Signature
 from nkern.runtime.tracing import plain_array
 
 if TYPE_CHECKING:

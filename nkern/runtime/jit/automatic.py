@@ -14,7 +14,7 @@ from nkern.runtime import world
 from nkern.runtime.caching import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
 from nkern.runtime.jit.jitted import Args, Jitted, Kwargs
-from nkern.runtime.jit.signatures import Name, Parameters, Signature, named
+from nkern.runtime.signatures import Name, Parameters, Signature, named
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 

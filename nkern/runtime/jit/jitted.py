@@ -23,9 +23,9 @@ from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
 from nkern.runtime.jit.retracing import RetraceWatch
-from nkern.runtime.jit.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.native_hook import MISSED, HotCall
 from nkern.runtime.running import destinations
+from nkern.runtime.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
 

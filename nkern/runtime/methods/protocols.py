@@ -23,8 +23,8 @@ from nkern.infer.errors import (
 from nkern.infer.primitives import elementwise
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
-from nkern.runtime.jit.signatures import flattener
 from nkern.runtime.methods import numpy_views
+from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor_data import Tensor
 
 _Function = Callable[..., Any]
