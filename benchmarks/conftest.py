@@ -82,6 +82,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--quick", action="store_true", help="run a few cases of each kind, for a few rounds")
     add("--tenfold", action="store_true", help="run the cases of ten times the usual size, in place of the others")
     add("--avx2", action="store_true", help="hold nkern and its peers to AVX2")
+    add("--released", action="store_true", help="time nkern beside its released commit, in place of the peers")
     add("--check", action="store_true", help="check results and fill the compilers' caches, but time nothing")
     add("--compare", type=Path, help="a saved run, with whose ratios these are compared")
     add("--results", type=Path, default=report.FOLDER, help="the folder for the saved run and its report")
@@ -135,6 +136,7 @@ def contest(benchmark: Any, request: pytest.FixtureRequest, workers: dict[str, W
         run.limits,
         run.options.quick,
         run.options.check,
+        run.options.released,
     )
 
 

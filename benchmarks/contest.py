@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 from limits import Work
 from results import Row
-from workers import Worker, WorkerError, is_missing
+from workers import RELEASED, Worker, WorkerError, is_missing
 
 # The seconds of a contender's turn, and of a trial that picks its best form.
 TURN, TRIAL = 0.04, 0.008
 # A peer that is this many times slower than both nkern and the best peer sits out after two rounds.
 HOPELESS = 4
 QUICK_ROUNDS = 3
+# The least ratio that a noisy host gives two contenders of one speed.
+WITHIN_NOISE = 1 / 1.1
 # A heap takes several calls to stop growing, and its fresh pages are slow. A turn in which it grows by so many bytes is
 # taken again, until such turns have cost a contender so many seconds.
 GROWTH, PATIENCE = 2**20, 6
@@ -39,7 +41,10 @@ def shown(value: Any) -> str | None:
 
 @dataclass
 class Contest:
-    """One test's contenders, of which the first is always ours. `record` takes the fields of a `Row`."""
+    """One test's contenders, of which the first is always ours. `record` takes the fields of a `Row`.
+
+    If it `is_beside_release`, the released commit takes the place of the peers.
+    """
 
     benchmark: Any
     name: str
@@ -48,6 +53,7 @@ class Contest:
     limits: Callable[[], dict[str, Any]]
     is_quick: bool
     only_checks: bool
+    is_beside_release: bool
     seconds: dict[str, list[float]] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)
 
@@ -69,6 +75,8 @@ class Contest:
             slow: more peers, which a quick run leaves out.
         """
         (function, *arguments), ours, timers, expected = case, contenders[0], {}, None
+        if self.is_beside_release:
+            contenders, slow = [ours, f"{ours} at {RELEASED}"], ()
         self.absent |= dict.fromkeys(slow if self.is_quick else (), "left out")
         self.require(ours)
         present = self.present(*contenders, *(peer for peer in slow if peer not in self.absent))
@@ -80,9 +88,9 @@ class Contest:
         built = {}
         for contender in present:
             try:
-                built[contender] = self.workers[contender].ask(
-                    "build", function.__module__, function.__name__, contender, *arguments
-                )
+                name = contender.removesuffix(f" at {RELEASED}")
+                worker = self.workers[contender]
+                built[contender] = worker.ask("build", function.__module__, function.__name__, name, *arguments)
             except WorkerError as error:
                 if contender == ours or self.only_checks:
                     raise
@@ -107,8 +115,9 @@ class Contest:
 
     def race(self, timers: dict[str, Callable[[], float]], rounds: int) -> None:
         """Let contenders take turns, so that a noisy host slows them all. Each timer gives the seconds of a call."""
-        self._leave_if_checking()
+        self._leave_if(self.only_checks, "not timed")
         (ours, *peers), seconds = timers, self.seconds
+        self._leave_if(self.is_beside_release and peers != [f"{ours} at {RELEASED}"], "it has no form for the release")
         seconds |= {contender: [] for contender in timers}
 
         def peers_first() -> None:
@@ -123,18 +132,21 @@ class Contest:
 
     def once(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Return a measurement that is not a race."""
-        self._leave_if_checking()
+        self._leave_if(self.only_checks, "not timed")
+        self._leave_if(self.is_beside_release, "it is not a race")
         return self.benchmark.pedantic(function, arguments, options)
 
-    def _leave_if_checking(self) -> None:
-        if self.only_checks:
+    def _leave_if(self, condition: bool, reason: str) -> None:
+        if condition:
             self.benchmark.pedantic(int)
-            pytest.skip("not timed")
+            pytest.skip(reason)
 
     def judge(
         self, target: float | None, work: Work | None = None, *, beside: Sequence[str] = (), **fields: Any
     ) -> Row:
         """Record the race: beside the fastest of all peers, or of those named."""
+        if self.is_beside_release:
+            target, work, beside = WITHIN_NOISE, None, ()
         ours, fields = next(iter(self.seconds)), {"name": " ".join([self.name, *beside[:1]]), **fields}
         floor, bound = work.floor(self.limits()) if work else (None, "")
         seconds = {key: times for key, times in self.seconds.items() if key == ours or key in beside or not beside}

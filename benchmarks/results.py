@@ -46,6 +46,7 @@ GROUPS = {
     "scaling": Group("Two threads or ranks beside one", headline=False),
     "plans": Group("nkern's choices beside its other plans", headline=False),
     "checks": Group("The cost of the checks, beside the released commit", headline=False),
+    "loops": Group("Starting, planning and loops", headline=False),
     "import": Group("Importing, beside NumPy", headline=False),
     "tenfold": Group("At ten times the size", headline=False),
     "memory": Group("Memory", headline=False),
