@@ -5,7 +5,6 @@ Importing it starts neither MPI nor Numba; first use does. The public names are 
 
 import lazy_loader as _lazy_loader
 
-from nkern.native import plugin as _plugin
 from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"
@@ -13,4 +12,13 @@ __array_api_version__ = "2024.12"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
-_startup.connect(_plugin, job_functions="nkern.api.job_functions")
+_startup.connect(
+    gpu="nkern.backends.cuda.device",
+    world="nkern.runtime.world",
+    profiles="nkern.runtime.profiles",
+    launching="nkern.runtime.jobs.launching",
+    shortcuts="nkern.native.shortcuts",
+    numba_bridge="nkern.native.numba_bridge",
+    numba_lowering="nkern.native.numba_lowering",
+    functions="nkern.api.job_functions",
+)

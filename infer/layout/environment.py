@@ -10,7 +10,7 @@ from typing import Any
 
 Machines = tuple[tuple[int, ...], ...]
 
-# Each gives a module of the runtime, importing it on first use.
+# Each gives a module of a higher layer, importing it on first use.
 providers: dict[str, Callable[[], Any]] = {}
 
 

@@ -3,6 +3,7 @@
 On the host an array is NumPy's. On a GPU it is a `DeviceArray`, which users see as CuPy's.
 """
 
+import functools
 import math
 import operator
 import sys
@@ -17,6 +18,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType, Scalar
 from nkern.infer.ir.views import extent_in_bytes, is_row_major, row_major
+from nkern.infer.layout.environment import providers
 
 HOST = "cpu"
 
@@ -95,18 +97,11 @@ class Gpu(Protocol):
         """Return CuPy's view of one of our arrays."""
 
 
-_gpu: Gpu
-
-
-def register(device: Gpu) -> None:
-    """Name the implementation of `gpu()`. Importing `nkern.backends` does so."""
-    global _gpu
-    _gpu = device
-
-
+@functools.cache
 def gpu() -> Gpu:
     """Return this process's GPU. Nothing is loaded until one of its methods needs that, so there may be none."""
-    return _gpu
+    device: Gpu = providers["gpu"]().CudaGpu()
+    return device
 
 
 class DeviceArray:
@@ -133,13 +128,13 @@ class DeviceArray:
     @classmethod
     def empty(cls, shape: Shape, dtype: DType) -> "DeviceArray":
         """Return an uninitialised row-major array."""
-        owner, address = _gpu.allocate(math.prod(shape) * dtype.itemsize)
+        owner, address = gpu().allocate(math.prod(shape) * dtype.itemsize)
         return cls(owner, address, shape, row_major(shape, dtype), dtype)
 
     @staticmethod
     def of(x: CupyArray) -> "DeviceArray":
         """Return a view of a CuPy array, which is then its `base`."""
-        return _gpu.viewed(x)
+        return gpu().viewed(x)
 
     @property
     def flags(self) -> "DeviceArray":
@@ -188,12 +183,12 @@ class DeviceArray:
         return self.at(offset, shape, tuple(map(operator.mul, self.strides, steps)), self.dtype)
 
     def __setitem__(self, key: Block, value: "AnyArray | Scalar") -> None:
-        _gpu.assign(self[key], value)
+        gpu().assign(self[key], value)
 
     def copy(self, dtype: DType | None = None) -> "DeviceArray":
         """Return a row-major copy, perhaps converted."""
         result = DeviceArray.empty(self.shape, dtype or self.dtype)
-        _gpu.assign(result, self)
+        gpu().assign(result, self)
         return result
 
     def overlaps(self, other: object) -> bool:
@@ -206,7 +201,7 @@ class DeviceArray:
 
     def exported(self) -> CupyArray:
         """Return it as a CuPy array, without a copy."""
-        return _gpu.exported(self)
+        return gpu().exported(self)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
@@ -226,7 +221,7 @@ ARRAY_TYPES = (np.ndarray, DeviceArray)
 
 def device_of(array: object) -> str:
     """Return the device that holds an array, as a placement names it."""
-    return _gpu.name if isinstance(array, DeviceArray) else HOST
+    return gpu().name if isinstance(array, DeviceArray) else HOST
 
 
 def stand_in(shape: Shape = (0,), strides: Shape = (1,), dtype: DType = dtypes.uint8) -> DeviceArray:
@@ -242,4 +237,4 @@ def is_cupy_array(x: object) -> bool:
 
 def public(array: AnyArray) -> Array | CupyArray:
     """Return an array as users get it: NumPy's, or CuPy's."""
-    return _gpu.exported(array) if type(array) is DeviceArray else array
+    return gpu().exported(array) if type(array) is DeviceArray else array

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from nkern.infer.errors import SetupError
 
-_FORMAT = "nkern-bridge/1"
+# Caches outlive an upgrade, so whatever follows this format has to go on reading it.
+_FORMAT = "nkern-site/1"
 STALE = "Save the file of the compiled function again, or delete its __pycache__."
 
 
@@ -45,6 +46,7 @@ class TupleKind(NamedTuple):
 
 LeafKind = ArrayKind | NumberKind
 Kind = LeafKind | ConstantKind | TupleKind
+_TAGS: dict[str, Callable[..., Kind]] = {"array": ArrayKind, "number": NumberKind, "constant": ConstantKind}
 
 
 class CallKind(NamedTuple):
@@ -107,13 +109,11 @@ def _built(kind: Kind, leaf: Callable[[LeafKind], object]) -> object:
 
 
 def _tagged(kind: Kind) -> list[object]:
-    fields = map(_tagged, kind.items) if isinstance(kind, TupleKind) else kind
-    return [type(kind).__name__, *fields]
+    if isinstance(kind, TupleKind):
+        return ["tuple", list(map(_tagged, kind.items))]
+    return [next(tag for tag in _TAGS if _TAGS[tag] is type(kind)), *kind]
 
 
 def _untagged(tagged: list[Any]) -> Kind:
     tag, *fields = tagged
-    if tag == TupleKind.__name__:
-        return TupleKind(tuple(map(_untagged, fields)))
-    classes: dict[str, Callable[..., Kind]] = {kind.__name__: kind for kind in (ArrayKind, NumberKind, ConstantKind)}
-    return classes[tag](*fields)
+    return TupleKind(tuple(map(_untagged, fields[0]))) if tag == "tuple" else _TAGS[tag](*fields)

@@ -18,22 +18,33 @@ from numba.np.arrayobj import _empty_nd_impl
 from numba.np.numpy_support import as_dtype, from_dtype
 
 from nkern.infer.errors import ArgumentTypeError, Error
-from nkern.native import numba_bridge, numba_typing
+from nkern.native import numba_typing
 from nkern.native.code.bridge import BRIDGE
 from nkern.native.code.calls import FRAME
 from nkern.native.numba_kinds import ArrayKind, CallKind, ConstantKind, Kind, LeafKind, NumberKind, TupleKind
+from nkern.runtime import sites
 from nkern.runtime.jit.fused import Fused
 
 _WORD = ir.IntType(64)
 
 
+def type_of(kernel: Fused) -> "KernelType":
+    """Return the type by which compiled code calls a kernel."""
+    reference, is_portable = numba_typing.reference_to(kernel)
+    return KernelType(reference, kernel._static, is_portable)
+
+
 class KernelType(types.Callable, types.Dummy):  # type: ignore[misc]
     """The type of one kernel. Numba stores it in its cache, so it holds only plain data."""
 
-    def __init__(self, kernel: Fused) -> None:
-        self.reference, self.is_portable = numba_typing.reference_to(kernel)
-        self.static = kernel._static
-        super().__init__(f"nkern.kernel({self.reference})")
+    def __init__(self, reference: str, static: frozenset[int | str], is_portable: bool) -> None:
+        self.reference = reference
+        self.static = static
+        self.is_portable = is_portable
+        super().__init__(f"nkern.kernel({reference})")
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return sites.kernel_type, (self.reference, self.static, self.is_portable)
 
     def get_call_type(self, context: Any, args: Sequence[Any], kws: Any) -> Any:
         """Return the signature of a call. Its Python signature carries the bridge's text to `_lower`."""
@@ -183,7 +194,7 @@ def _bridge(context: Any, builder: Any, text: str) -> Any:
     with builder.if_then(cgutils.is_null(builder, builder.load_atomic(kept, "acquire", 8)), likely=False):
         python = context.get_python_api(builder)
         state = python.gil_ensure()
-        module = python.import_module(context.insert_const_string(builder.module, numba_bridge.__name__))
+        module = python.import_module(context.insert_const_string(builder.module, sites.__name__))
         with builder.if_then(cgutils.is_not_null(builder, module)):
             argument = python.string_from_string(context.insert_const_string(builder.module, text))
             address = python.call_method(module, "bind", [argument])

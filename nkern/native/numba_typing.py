@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import importlib
 import itertools
 import json
 import re
@@ -73,14 +74,23 @@ def kernel_of(reference: str) -> Fused:
 
 
 def _found(birth: str, home: list[str] | None, digest: str | None) -> Fused:
+    # One of our own is found by its public name, since where it is defined may change from one release to the next.
+    if home and home[0].startswith("nkern."):
+        own: Fused = getattr(importlib.import_module("nkern.kernels"), home[1])
+        return own
     named = getattr(sys.modules.get(home[0]), home[1], None) if home else None
     # A name may have been bound again, so it counts only if its kernel was also made at the same point.
-    if isinstance(named, Fused) and named._birth == birth:
+    if isinstance(named, Fused) and _lasting(named._birth) == _lasting(birth):
         return named
     for kernel in list(Fused.living) if digest else ():
         if _digest(kernel) == digest:
             return kernel
     raise SetupError(f"Numba's cache has code that calls the kernel {birth}, which is gone.", STALE)
+
+
+def _lasting(birth: str) -> str:
+    """Return what no release changes of where a kernel was made. It may be a user's kernel of a function of ours."""
+    return birth.rpartition(".")[2] if birth.startswith("nkern.") else birth
 
 
 def kind_of(result: object) -> Kind:

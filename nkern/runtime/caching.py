@@ -4,6 +4,7 @@ import os
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from nkern.infer.layout.environment import providers
 from nkern.runtime import native_hook
 from nkern.runtime.native_hook import HotCall, Shortcut
 
@@ -47,7 +48,7 @@ class ProgramCache(Generic[_Kept]):
 
     def add_shortcut(self, call: HotCall) -> bool:
         """Have the shortcut make a call from now on, if it can. Return whether it has learnt the call."""
-        shortcut = native_hook.plugin.extended(self.shortcut, call, self.capacity)
+        shortcut = providers["shortcuts"]().extended(self.shortcut, call, self.capacity)
         if shortcut is not None:
             self.shortcut = shortcut
         return shortcut is not None

@@ -23,8 +23,6 @@ from time import monotonic
 from types import FrameType
 from typing import Any, TypeVar
 
-from nkern.arrays import memory
-
 _Result = TypeVar("_Result")
 
 # The seconds between attempts to raise a deferred interrupt.
@@ -35,7 +33,7 @@ _GRACE = 0.05
 _PATIENCE = 2.0
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class _Deferred:
     """An interrupt that has yet to be raised.
 
@@ -49,7 +47,7 @@ class _Deferred:
     collective: tuple[FrameType | None, float] = (None, math.inf)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, repr=False)
 class _State:
     """What the handler knows of the main thread, which is the only one that Python interrupts.
 
@@ -73,6 +71,8 @@ _state = _State(threading.main_thread().ident)
 # `signal.getsignal` takes twenty times as long, since it tries to make an enum of the result.
 handler_of = _signal.getsignal
 _SIGINT = int(signal.SIGINT)
+# Each finishes the work of finalisers that an interrupt has cut short.
+repairs: list[Callable[[], None]] = []
 
 
 def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
@@ -97,7 +97,8 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
 def note_spent(tensors: Iterable[Any]) -> None:
     """Defer interrupts for a while, if the caller still holds any of these tensors."""
     if get_ident() == _state.thread:
-        _state.spent, _state.spent_at = [*map(weakref.ref, tensors)], monotonic()
+        _state.spent = [*map(weakref.ref, tensors)]
+        _state.spent_at = monotonic()
 
 
 def is_default(handler: object) -> bool:
@@ -115,13 +116,15 @@ def _handle_unraisable(report: Callable[[Any], object], unraisable: "sys.Unraisa
     if not is_interrupt or not is_default(handler_of(_SIGINT)) or sys.is_finalizing():
         report(unraisable)
         return
-    memory.pool.reclaim()
+    for repair in repairs:
+        repair()
     _install()
     _defer(_Deferred())
 
 
 def _install() -> None:
-    _state.deferred, _state.is_retry = None, False
+    _state.deferred = None
+    _state.is_retry = False
     signal.signal(signal.SIGINT, _handle)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nkern.infer.errors import SetupError
 
@@ -33,20 +33,6 @@ class HotCall(NamedTuple):
     program: "Program"
     leaves: Sequence[Any]
     gives_tuple: bool = False
-
-
-class Plugin(Protocol):
-    """What makes calls with no Python."""
-
-    def extended(self, shortcut: Shortcut, call: HotCall, capacity: int) -> Shortcut | None:
-        """Return a shortcut that also makes this call, or None if it cannot or already does."""
-
-    def numba_type(self, kernel: Any) -> object:
-        """Return the type by which Numba's compiled code calls a kernel."""
-
-
-# Importing nkern sets it.
-plugin: Plugin
 
 
 def is_on() -> bool:

@@ -6,20 +6,13 @@ import importlib
 from nkern.backends import notice
 from nkern.comm import launcher
 from nkern.infer.layout import environment
-from nkern.runtime import interrupts, native_hook
+from nkern.runtime import interrupts
 
 
-def connect(native: native_hook.Plugin, job_functions: str) -> None:
-    """Tell inference whom to ask about the job, and under a launcher, make an uncaught exception end the job."""
-    modules = {
-        "world": "nkern.runtime.world",
-        "launching": "nkern.runtime.jobs.launching",
-        "profiles": "nkern.runtime.profiles",
-        "functions": job_functions,
-    }
-    for name, module in modules.items():
+def connect(**providers: str) -> None:
+    """Name the modules that lower layers ask for. Under a launcher, make an uncaught exception end the job."""
+    for name, module in providers.items():
         environment.providers[name] = functools.cache(functools.partial(importlib.import_module, module))
-    native_hook.plugin = native
     interrupts.guard_finalisers()
     launcher.claim()
     notice.is_due = launcher.rank() == 0 and not launcher.is_child()

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from nkern.arrays import memory
 from nkern.arrays.devices import HOST, AnyArray
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
@@ -45,6 +46,8 @@ class View(NamedTuple):
 
 
 ARRAY_0D = View(None, view_chains.whole(()))
+
+interrupts.repairs.append(memory.pool.reclaim)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,10 @@
 """Kernels inside users' compiled code, the backward kernels, and the text of a kernel."""
 
 import contextlib
+import ctypes
+import importlib
+import json
+import re
 
 import numba
 import numpy as np
@@ -11,6 +15,7 @@ from launch import run
 import nkern as nk
 from nkern import kernels
 from nkern.native import numba_bridge
+from nkern.native.numba_kinds import CallKind
 
 WEIGHTS = np.linspace(-1, 1, 35).reshape(7, 5)
 
@@ -125,6 +130,46 @@ def test_numbas_cache_works(tmp_path):
     (path := tmp_path / "user.py").write_text(CACHED)
     outputs = [run(["-W", "error", path, order]).stdout for order in (1, -1)]
     assert outputs == ["24.0 [4.0, 8.0] [0, 0, 0, 0]\n", "24.0 [4.0, 8.0] [1, 1, 1, 1]\n"]
+    cached = b"".join(file.read_bytes() for file in tmp_path.rglob("*.nb[ic]"))
+    # The names of kernels are in quotes, and those of modules to import are not.
+    imported = set(re.findall(rb'(?<!")nkern\.(?:api|backends|native|runtime)\.[a-z_]+', cached))
+    assert imported and all(name.startswith(b"nkern.runtime.sites") for name in imported)
+
+
+def released_call(kernel, *kinds):
+    """Return the text by which code that version 0.1.0 compiled asks for a call."""
+    return json.dumps(["nkern-site/1", json.dumps([*kernel, "a digest that is out of date"]), *kinds])
+
+
+exponential = kernels.fuse(nk.exp)
+ROW = ["array", "float64", 1, True]
+
+
+@pytest.mark.parametrize(
+    "kernel, options, expected",
+    [
+        (["nkern.kernels.softmax #1", ["nkern.kernels", "softmax"]], [], reference.softmax),
+        (["nkern.elementwise.exp #1", [__name__, "exponential"]], [], np.exp),
+        (["nkern.training_kernels.relu_backward #1", ["nkern.training_kernels", "relu_backward"]], [ROW], np.positive),
+    ],
+)
+def test_code_that_an_earlier_release_cached_still_runs(kernel, options, expected):
+    """It does here what that machine code does: imports a module, binds a text, fills a frame and makes two calls."""
+    x, out = np.arange(1.0, 4.0), np.zeros(3)
+    text = released_call(kernel, [ROW, *options], {}, ROW)
+    bridge = importlib.import_module("nkern.runtime.sites").bind(text)
+    count = 1 + len(options)
+    frame = np.array([0, 0, 0, *[3, 8] * count, *[x.ctypes.data] * count, 0, out.ctypes.data])
+    for function in (ctypes.c_int64 * 2).from_address(bridge):
+        assert not ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(function)(bridge, frame.ctypes.data)
+    assert frame[-2] == 3
+    np.testing.assert_allclose(out, expected(x))
+
+
+def test_the_text_of_a_call_keeps_its_format():
+    betas = ["tuple", [["number", "float", True, 0.5], ["constant", "tanh"]]]
+    text = released_call(["a.f #1", None], [ROW], {"betas": betas}, ["constant", None])
+    assert CallKind.from_text(text).to_text() == text
 
 
 IDS = np.array([2, 0, 2])

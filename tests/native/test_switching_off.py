@@ -79,7 +79,7 @@ def test_no_native_call_is_even_imported():
             x += 1.0
         print(x.tolist(), sorted(name for name in sys.modules if name.startswith("nkern.native.")))
     """
-    assert script(source).stdout == "[600.0, 600.0, 600.0] ['nkern.native.plugin']\n"
+    assert script(source).stdout == "[600.0, 600.0, 600.0] []\n"
 
 
 def test_a_bad_value_is_refused(setting):

@@ -20,6 +20,7 @@ from nkern.native.code.description import NativeCode
 
 # `plan`, `interpret` and `check` are Python's callables. Each takes a frame's address, and gives an integer.
 # `check` empties the table if what its calls captured has changed. It is null if they captured no data.
+# Code in Numba's cache knows where `measure` and `run` are, and the layout of its frame, so those may not change.
 BRIDGE = ("measure", "run", "plan", "interpret", "table", "key_words", "extents_at", "check")
 # From this much work, a caller that has no threads of its own gains more from ours than Python costs it.
 _SHARED_FROM = 2**19

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
-from nkern.runtime import native_hook
+from nkern.infer.layout.environment import providers
 from nkern.runtime.jit.jitted import Jitted
 
 _Arguments = ParamSpec("_Arguments")
@@ -36,7 +36,7 @@ class Fused(Jitted):
     @functools.cached_property
     def _numba_type_(self) -> object:
         """Numba asks for this, so it learns of nkern only when it meets a kernel."""
-        return native_hook.plugin.numba_type(self)
+        return providers["numba_lowering"]().type_of(self)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self._name, None) is self:
