@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import NamedTuple
 
 import numpy as np
 
@@ -43,13 +42,6 @@ class Environment:
     cores: float
     fewest_cores: float
     endpoint: Endpoint
-
-
-class _Home(NamedTuple):
-    """Where a rank runs."""
-
-    host: str
-    cores: list[int]
 
 
 _current: Environment | None = None
@@ -97,12 +89,12 @@ def _start() -> Environment:
         homes = _gather_homes(communicator)
         endpoint = Endpoint(mpi, communicator)
     ranks_by_host: dict[str, list[int]] = {}
-    for rank, home in enumerate(homes):
-        ranks_by_host.setdefault(home.host, []).append(rank)
+    for rank, (host, _) in enumerate(homes):
+        ranks_by_host.setdefault(host, []).append(rank)
     machines = tuple(tuple(ranks) for ranks in ranks_by_host.values())
     # Each core is shared equally among the ranks that may run on it.
-    users = collections.Counter((home.host, core) for home in homes for core in home.cores)
-    shares = [sum(1 / users[home.host, core] for core in home.cores) for home in homes]
+    users = collections.Counter((host, core) for host, cores in homes for core in cores)
+    shares = [sum(1 / users[host, core] for core in cores) for host, cores in homes]
     return Environment(endpoint.rank, endpoint.size, machines, shares[endpoint.rank], min(shares), endpoint)
 
 
@@ -198,14 +190,14 @@ def _watched() -> Iterator[None]:
         started.set()
 
 
-def _gather_homes(communicator: Communicator) -> list[_Home]:
+def _gather_homes(communicator: Communicator) -> list[tuple[str, list[int]]]:
+    """Return each rank's host, and the cores that it may run on."""
     # A world of one never gets here, and so does not wait for this import.
     import socket
 
-    text = json.dumps(_Home(socket.gethostname(), own_cores()))
-    own = np.frombuffer(text.encode(), np.uint8)
+    own = np.frombuffer(json.dumps([socket.gethostname(), own_cores()]).encode(), np.uint8)
     sizes = np.empty(communicator.size, np.int64)
     communicator.Allgather(np.array(own.size, np.int64), sizes)
     joined = np.empty(sizes.sum(), np.uint8)
     communicator.Allgatherv(own, [joined, sizes.tolist()])
-    return [_Home(*json.loads(part.tobytes())) for part in np.split(joined, sizes.cumsum()[:-1])]
+    return [json.loads(part.tobytes()) for part in np.split(joined, sizes.cumsum()[:-1])]

@@ -61,17 +61,9 @@ class RankLeftError(CollectiveError):
     kind = "rank_left"
 
 
-# The errors that can be sent to other ranks. The last three are the faults that kernels find.
-_SENT: list[type[Error]] = [
-    CollectiveError,
-    *CollectiveError.__subclasses__(),
-    DeadlockError,
-    FingerprintError,
-    DivergenceError,
-    ArgumentError,
-    IndexingError,
-    LinAlgError,
-]
+# The errors that can be sent to other ranks: those above, and the faults that kernels find.
+_SENT: list[type[Error]] = [CollectiveError, *CollectiveError.__subclasses__()]
+_SENT += [DeadlockError, FingerprintError, DivergenceError, ArgumentError, IndexingError, LinAlgError]
 _KINDS = {kind.__name__: kind for kind in _SENT}
 
 # A rank, what it says about some subject, and the line at which it does.

@@ -7,7 +7,6 @@ engine, which alone waits long and explains. So the fast path changes nothing bu
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from nkern.arrays import memory
 from nkern.backends.cpu import lockstep
 from nkern.comm.errors import Failure
 from nkern.comm.matching import progress
-from nkern.comm.matching.channel import Channel
 from nkern.comm.matching.engine import Engine
-from nkern.comm.matching.instance import Instance, Stage
+from nkern.comm.matching.instance import Channel, Instance, Stage
 from nkern.comm.matching.keys import digest
 from nkern.comm.operations import Operation
 from nkern.comm.transports import shared_memory
@@ -63,9 +61,9 @@ class FastPath:
         is_small = math.prod(self._shape) * operation.dtype.itemsize < memory.POOLED_FROM
         self.allocate = functools.partial(np.empty if is_small else memory.empty, self._shape, operation.dtype)
 
-    def abandon(self, engine: Engine, statuses: Sequence[int], failure: Failure) -> bool:
+    def abandon(self, engine: Engine, statuses: list[int], failure: Failure) -> bool:
         """Clear up after a call was interrupted. Return whether the other members have seen it."""
-        status = _latest(statuses)
+        status = statuses[-1] if statuses else lockstep.DECLINED
         if status == lockstep.PAUSED:
             engine.abort(self._channel, self._epoch, failure)
         return status not in (lockstep.DECLINED, lockstep.UNFIT)
@@ -80,7 +78,7 @@ class FastPath:
             self.transfer(self.program, source, target, instance.key_id, mode, statuses, instance.fingerprint)
         if target is None:
             return
-        status = _latest(statuses)
+        status = statuses[-1] if statuses else lockstep.DECLINED
         if status == lockstep.DONE:
             instance.transports = self.transport
             instance.finish(progress.delivered(target, out))
@@ -95,7 +93,3 @@ class FastPath:
                     transfer.order = instance.key_id
                     self.shm_channel.drive(self.program, source, target, transfer, status)
                     instance.result = progress.delivered(target, out)
-
-
-def _latest(statuses: Sequence[int]) -> int:
-    return statuses[-1] if statuses else lockstep.DECLINED

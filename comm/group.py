@@ -5,11 +5,11 @@ import operator
 from collections.abc import Sequence
 from typing import SupportsIndex, Unpack
 
+from nkern.comm import loopback
 from nkern.comm.endpoint import world_ranks
 from nkern.comm.errors import CollectiveArgumentError, ranks_text
 from nkern.comm.handle import Handle
 from nkern.comm.keyspace import KeySpace
-from nkern.comm.loopback import Loopback
 from nkern.comm.matching import progress
 from nkern.comm.matching.instance import Instance
 from nkern.comm.matching.keys import Key, key_text
@@ -32,32 +32,8 @@ from nkern.comm.service import engine
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import user_line
 
-
-class _KeySpaces:
-    """Those of one group: one for its collectives, and one for each direction between this member and another."""
-
-    def __init__(self, members: Membership, rank: int) -> None:
-        self.members = members
-        self.whole = KeySpace(members, f"in {members.name}")
-        # By the other member's group rank, and whether this one sends.
-        self.pairs: dict[tuple[int, bool], KeySpace] = {}
-        self._rank = rank
-        self._loopback = Loopback(rank)
-
-    def new_pair(self, other: int, sends: bool) -> KeySpace:
-        """Return a key space for the messages to or from a world rank."""
-        ends = (self._rank, other) if sends else (other, self._rank)
-        name = f"from rank {ends[0]} to rank {ends[1]} in {self.members.name}"
-        if other != self._rank:
-            return KeySpace(Membership(name, 2, ends), name, parent=self.whole)
-        alone = Membership(name, 1, (other,))
-        if sends:
-            return KeySpace(alone, name, parent=self.whole, last_dependency=self._loopback.sending)
-        return KeySpace(alone, f"to itself {name}", parent=self.whole, last_dependency=self._loopback.receiving)
-
-
 # By a group's name. A group that is made again goes on counting where it was.
-_key_spaces: dict[str, _KeySpaces] = {}
+_key_spaces: dict[str, KeySpace] = {}
 
 
 class Group:
@@ -114,12 +90,12 @@ class Group:
             here.poll()
             members = here.registry.bind(name, size, ranks, user_line())
             if name not in _key_spaces or _key_spaces[name].members is not members:
-                _key_spaces[name] = _KeySpaces(members, here.rank)
-            self._spaces = _key_spaces[name]
+                _key_spaces[name] = KeySpace(members, f"in {name}")
+            self._whole = _key_spaces[name]
         self._key = key
         self._members = members
-        self._call = self._spaces.whole.call
-        self._start = self._spaces.whole.start
+        self._call = self._whole.call
+        self._start = self._whole.start
         return self
 
     @property
@@ -238,11 +214,17 @@ class Group:
         except (TypeError, ValueError) as error:
             name = f"{'send' if sends else 'recv'} in {members.name} at {user_line()}"
             raise CollectiveArgumentError(f"{name}: {error}") from None
-        pairs = self._spaces.pairs
+        pairs = self._whole.pairs
         if (position, sends) not in pairs:
-            other = self._formed(timeout)[position]
+            rank, other = engine().rank, self._formed(timeout)[position]
+            ends = (rank, other) if sends else (other, rank)
+            name = f"from rank {ends[0]} to rank {ends[1]} in {members.name}"
+            if other == rank:
+                space = loopback.key_space(Membership(name, 1, (rank,)), sends, self._whole)
+            else:
+                space = KeySpace(Membership(name, 2, ends), name, parent=self._whole)
             # Another thread may have made it meanwhile.
-            pairs.setdefault((position, sends), self._spaces.new_pair(other, sends))
+            pairs.setdefault((position, sends), space)
         return pairs[position, sends]
 
     def __repr__(self) -> str:

@@ -56,7 +56,7 @@ class KeySpace:
 
     Args:
         parent: the key space of the whole group, whose keys `wait_for` may name too.
-        last_dependency: gives a dependency for each instance, from its key.
+        last_dependency: one that every instance gets, after those of its `wait_for`.
     """
 
     def __init__(
@@ -65,9 +65,9 @@ class KeySpace:
         name: str,
         is_numbered: bool = True,
         parent: "KeySpace | None" = None,
-        last_dependency: Callable[[str], Dependency] | None = None,
+        last_dependency: Dependency | None = None,
     ) -> None:
-        self._members = members
+        self.members = members
         self._name = name
         self._is_numbered = is_numbered
         self._parent = parent
@@ -77,6 +77,8 @@ class KeySpace:
         self._ids: Iterator[int] = itertools.count(self._first_id) if is_numbered else itertools.repeat(self._first_id)
         self._prepared: dict[Hashable, _Prepared] = {}
         self._ended = RecentKeys()
+        # A group's key spaces for messages, by the other member's group rank and whether this one sends.
+        self.pairs: dict[tuple[int, bool], KeySpace] = {}
 
     def call(
         self, make: Maker, x: Any, arguments: Arguments, options: Keywords, fingerprint: list[int] = NO_FINGERPRINT
@@ -84,7 +86,7 @@ class KeySpace:
         """Run a collective and return its result. `fingerprint` is as `Instance` has it.
 
         A repeat of a call, with no option but its key, `out` and a timeout, first tries the fast path with no check in
-        Python. That takes about a microsecond, so the lines up to its `return` make no call that they can avoid.
+        Python. That takes about a microsecond, so the lines up to the first `return` make no call that they can avoid.
         """
         out = options.pop("out", None)
         if options:
@@ -102,19 +104,22 @@ class KeySpace:
         statuses: list[int] = []
         target = None
         try:
-            began = timeline.now() if active else 0
-            # A record needs an instance, but a profile should time the path that the call would take without it.
-            if fast is not None and is_plain and (not began or active == timelines):
+            if fast is not None and is_plain and not active:
                 target = fast.allocate() if out is None else out
                 if not fast.transfer(fast.program, x, target, key_id, fast.mode, statuses, fingerprint):
                     if text:
                         self._ended.add(key_id)
-                    if began:
-                        self._add_to_timelines(fast, self._key_text(text, key_id), began)
+                    return target
+            began = timeline.now()
+            # A record needs an instance, but a profile should time the path that the call would take without it.
+            if timelines and fast is not None and is_plain and not statuses and active == timelines:
+                target = fast.allocate() if out is None else out
+                if not fast.transfer(fast.program, x, target, key_id, fast.mode, statuses, fingerprint):
+                    self._end_timed(fast, text, key_id, began)
                     return target
             instance, prepared = self._instance(make, x, arguments, options, out, text, key_id, fingerprint)
             for events in timelines:
-                events.follow(instance, began or timeline.now())
+                events.follow(instance, began)
             renewed = self._fast_path(instance, prepared)
             # An attempt that has begun must end on the shared memory that it began on.
             if not statuses:
@@ -135,7 +140,7 @@ class KeySpace:
         try:
             instance, _ = self._instance(make, x, arguments, options, out, text, key_id, fingerprint)
         except BaseException as error:
-            self._abandon(make, error, text, key_id)
+            self._abandon(make, error, text, key_id, None, [])
             raise
         handle = recording.handle_of(instance)
         self._engine.submit(instance)
@@ -198,8 +203,16 @@ class KeySpace:
         """Check a call's arguments, and return its instance."""
         source = as_source(x)
         out = as_out(out)
-        device = self._device_memory(source, out)
-        prepared = self._prepare(make, source, arguments, self._take_algorithm(make, options, device))
+        is_on_device = isinstance(out if source is EMPTY else source, DeviceArray)
+        if out is not None and isinstance(out, DeviceArray) != is_on_device:
+            raise TypeError("the array and out must both be on the host, or both on the GPU.")
+        device = DeviceMemory(is_aware(self._engine.endpoint.mpi)) if is_on_device else None
+        algorithm = DEFAULT_ALGORITHM
+        if options and (names := options.keys() & getattr(make, "choices", ())):
+            algorithm = as_algorithm(self.members.size, **{name: options.pop(name) for name in names})
+        if is_on_device:
+            algorithm = algorithm._replace(device=device)
+        prepared = self._prepare(make, source, arguments, algorithm)
         target = None if out is None else check_out(out, prepared.operation)
         timeout = as_timeout(options.pop("timeout", None))
         dependencies = self._dependencies(*options.pop("wait_for")) if "wait_for" in options else []
@@ -208,15 +221,15 @@ class KeySpace:
 
         key = self._key_text(text, key_id)
         if self._last_dependency:
-            dependencies.append(self._last_dependency(key.removesuffix(self._name)))
+            dependencies.append(self._last_dependency)
         seconds = timeout or launcher.default_timeout()
         operation = prepared.operation
         instance = Instance(
-            self._members, key, key_id, operation, source, target, user_line(), seconds, not timeout, dependencies
+            self.members, key, key_id, operation, source, target, user_line(), seconds, not timeout, dependencies
         )
         if fingerprint is not NO_FINGERPRINT:
             instance.fingerprint = fingerprint
-        if device is not None:
+        if is_on_device:
             instance.stream = gpu().stream()
         if text:
             instance.listeners.append(lambda _: self._ended.add(key_id))
@@ -225,20 +238,6 @@ class KeySpace:
         if active:
             recording.watch(instance)
         return instance, prepared
-
-    def _device_memory(self, source: AnyArray, out: object) -> DeviceMemory | None:
-        """Return None if a call's arrays are on the host."""
-        is_on_device = isinstance(out if source is EMPTY else source, DeviceArray)
-        if out is not None and isinstance(out, DeviceArray) != is_on_device:
-            raise TypeError("the array and out must both be on the host, or both on the GPU.")
-        return DeviceMemory(is_aware(self._engine.endpoint.mpi)) if is_on_device else None
-
-    def _take_algorithm(self, make: Maker, options: Keywords, device: DeviceMemory | None) -> Algorithm:
-        algorithm = DEFAULT_ALGORITHM
-        if names := options.keys() & getattr(make, "choices", ()):
-            chosen = {name: options.pop(name) for name in names}
-            algorithm = as_algorithm(chosen.get("hint", "auto"), chosen.get("subdiv_offsets"), self._members.size)
-        return algorithm if device is None else algorithm._replace(device=device)
 
     def _prepare(self, make: Maker, source: AnyArray, arguments: Arguments, algorithm: Algorithm) -> _Prepared:
         """Return the operation of a call, from the cache if it is there."""
@@ -251,7 +250,7 @@ class KeySpace:
             return self._prepared[signature]
         except (KeyError, TypeError) as error:
             is_hashable = isinstance(error, KeyError)
-        prepared = _Prepared(make(source.shape, dtype, self._members.size, *arguments))
+        prepared = _Prepared(make(source.shape, dtype, self.members.size, *arguments))
         prepared.operation.use(algorithm)
         if is_hashable:
             if len(self._prepared) >= _KEPT_CALLS:
@@ -261,7 +260,7 @@ class KeySpace:
 
     def _fast_path(self, instance: Instance, prepared: _Prepared) -> "FastPath | None":
         """Return the fast path of an instance, if it may take one. One whose epoch has ended is replaced."""
-        members = self._members
+        members = self.members
         if not members.ranks or members.failure or instance.dependencies:
             return None
         channel = self._engine.channel(members.ranks)
@@ -275,10 +274,13 @@ class KeySpace:
             prepared.fast_path = FastPath(channel, shm_channel, self._name, prepared.operation, instance.source.nbytes)
         return prepared.fast_path
 
-    def _add_to_timelines(self, fast: "FastPath", key: str, began: int) -> None:
+    def _end_timed(self, fast: "FastPath", text: str, key_id: int, began: int) -> None:
         ended = timeline.now()
+        if text:
+            self._ended.add(key_id)
+        key = self._key_text(text, key_id)
         for events in timelines:
-            event = CollectiveEvent(fast.operation, self._members, key, False, fast.transport, ended)
+            event = CollectiveEvent(fast.operation, self.members, key, False, fast.transport, ended)
             events.add(event, began, user_line())
 
     def _dependencies(self, wait_for: Any, frame: int, iteration: int) -> list[Dependency]:
@@ -308,13 +310,7 @@ class KeySpace:
         return Dependency(lambda _: had_ended or has_ended(), text)
 
     def _abandon(
-        self,
-        make: Maker,
-        error: BaseException,
-        text: str,
-        key_id: int,
-        fast: "FastPath | None" = None,
-        statuses: Sequence[int] = (),
+        self, make: Maker, error: BaseException, text: str, key_id: int, fast: "FastPath | None", statuses: list[int]
     ) -> None:
         """Tell the other members why a call was not made, or this rank's next would be taken for it.
 
@@ -326,8 +322,7 @@ class KeySpace:
             failure = self._failure(CollectiveArgumentError, name, error, text, key_id)
         else:
             failure = self._failure(CancelledError, name, repr(error), text, key_id)
-        was_seen = fast is not None and fast.abandon(self._engine, statuses, failure)
-        if not was_seen:
+        if fast is None or not fast.abandon(self._engine, statuses, failure):
             self._submit_failure(name, failure, text, key_id)
         if is_bad_argument:
             raise failure.error() from error.__cause__
@@ -346,7 +341,7 @@ class KeySpace:
             self._ended.add(key_id)
 
     def _without_arrays(self, operation: Operation, text: str, key_id: int, timeout: float | None = None) -> Instance:
-        instance = Instance.without_arrays(self._members, self._key_text(text, key_id), key_id, operation, timeout)
+        instance = Instance.without_arrays(self.members, self._key_text(text, key_id), key_id, operation, timeout)
         for events in timelines:
             events.follow(instance, timeline.now())
         return instance
@@ -354,6 +349,6 @@ class KeySpace:
     def _realign(self, instance: Instance) -> None:
         """After a call that some member may never make, go on only with the members that failed at the same line."""
         if instance.failure and isinstance(instance.failure.error(), CollectiveTimeoutError | CancelledError):
-            self._name = f"{self._members.name} since the failure at {instance.line}"
+            self._name = f"{self.members.name} since the failure at {instance.line}"
             self._ids = itertools.repeat(first_id(self._name))
             self._prepared.clear()

@@ -4,55 +4,48 @@ Each of the two is a collective of one member, and does its work in its last dep
 """
 
 import collections
-from typing import NamedTuple
 
 from nkern.arrays.devices import gpu
 from nkern.arrays.transfers import to_host
 from nkern.comm.errors import disagreement
+from nkern.comm.keyspace import KeySpace
 from nkern.comm.matching.instance import Dependency, Instance
+from nkern.comm.matching.membership import Membership
+from nkern.comm.service import engine
 from nkern.infer.dtypes import Array
 
+# Keeps the receives' keys apart from the sends', since the calls of one key start in order.
+_RECEIVING = "to itself "
 
-class _Sent(NamedTuple):
-    array: Array
-    line: str
+# By the send's key, each array that has yet to be received, and the line that sent it.
+_sent: dict[str, collections.deque[tuple[Array, str]]] = {}
 
 
-class Loopback:
-    """The arrays that a rank has sent to itself in one group, and has yet to receive."""
+def key_space(alone: Membership, sends: bool, parent: KeySpace) -> KeySpace:
+    """Return that of the sends, or of the receives, in the group of `parent`."""
+    if sends:
+        return KeySpace(alone, alone.name, parent=parent, last_dependency=Dependency(_leave, ""))
+    return KeySpace(alone, _RECEIVING + alone.name, parent=parent, last_dependency=Dependency(_take, "its own send"))
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._sent: dict[str, collections.deque[_Sent]] = {}
 
-    def sending(self, key: str) -> Dependency:
-        """Return the dependency at which a send leaves a copy of its array."""
+def _leave(instance: Instance) -> bool:
+    source = instance.host_arrays()[0] if instance.stream is None else instance.source
+    with gpu().current(instance.stream):
+        array = to_host(source)
+    _sent.setdefault(instance.key, collections.deque()).append((array, instance.line))
+    return True
 
-        def leave(instance: Instance) -> bool:
-            source = instance.host_arrays()[0] if instance.stream is None else instance.source
-            with gpu().current(instance.stream):
-                sent = _Sent(to_host(source), instance.line)
-            self._sent.setdefault(key, collections.deque()).append(sent)
-            return True
 
-        return Dependency(leave, "")
-
-    def receiving(self, key: str) -> Dependency:
-        """Return the dependency at which a receive waits for an array, which becomes its source."""
-
-        def take(instance: Instance) -> bool:
-            waiting = self._sent.get(key)
-            if not waiting:
-                return False
-            array, line = waiting.popleft()
-            if not waiting:
-                del self._sent[key]
-            instance.source = array
-            sent = f"{array.shape} {array.dtype}"
-            wanted = f"{instance.operation.shape} {instance.operation.dtype}"
-            if sent != wanted:
-                views = [(self._rank, f"sends {sent}", line), (self._rank, f"receives {wanted}", instance.line)]
-                instance.finish(failure=disagreement(instance.name, "shape or dtype", views, ""))
-            return True
-
-        return Dependency(take, "its own send")
+def _take(instance: Instance) -> bool:
+    name = instance.members.name
+    key = instance.key.removesuffix(_RECEIVING + name) + name
+    if key not in _sent:
+        return False
+    instance.source, line = _sent[key].popleft()
+    if not _sent[key]:
+        del _sent[key]
+    sent, wanted = (f"{x.shape} {x.dtype}" for x in (instance.source, instance.operation))
+    if sent != wanted:
+        views = [(engine().rank, f"sends {sent}", line), (engine().rank, f"receives {wanted}", instance.line)]
+        instance.finish(failure=disagreement(instance.name, "shape or dtype", views, ""))
+    return True

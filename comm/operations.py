@@ -11,18 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.comm.errors import disagreement
-from nkern.comm.transports.patterns import (
-    NOTHING,
-    Broadcast,
-    Exchange,
-    Gather,
-    Pattern,
-    Reduce,
-    cuts_of,
-    even_cuts,
-    span,
-    spans,
-)
+from nkern.comm.transports.patterns import Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, even_cuts, span, spans
 from nkern.comm.transports.selection import DEFAULT_ALGORITHM, Algorithm
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
@@ -33,6 +22,7 @@ FINALS = ("id", "div")
 
 # The source of a call that has none, and the target of one that has no result.
 EMPTY: Array = np.empty(0, np.uint8)
+_NOTHING = Exchange((), (), 0)
 
 
 class Gathered(NamedTuple):
@@ -90,7 +80,7 @@ class Operation:
 
     def plan(self, group_rank: int, gathered: Gathered | None) -> tuple[Shape, Pattern]:
         """Return the result's shape and the transfer. Without `gathered`, suppose that the others' arrays are alike."""
-        return self.source_shape, NOTHING
+        return self.source_shape, _NOTHING
 
     def _require_same_array(self) -> None:
         self.terms.update(shape=str(self.source_shape), dtype=str(self.dtype))
@@ -137,10 +127,7 @@ class ReduceScatter(AllReduce):
         super().__init__(shape, dtype, size, merge, final)
         if not shape:
             raise ValueError("a scalar cannot be cut into parts.")
-        if shape[0] % size:
-            self.shape = None
-        else:
-            self.shape = (shape[0] // size, *shape[1:])
+        self.shape = None if shape[0] % size else (shape[0] // size, *shape[1:])
 
     def detail(self, out: Shape | None) -> object:
         return None if self.shape else out
@@ -242,10 +229,6 @@ class Send(BroadcastSend):
     choices = ()
     gives_result = False
 
-    def __init__(self, shape: Shape, dtype: DType, size: int) -> None:
-        super().__init__(shape, dtype, size)
-        self.terms.update(operation="send")
-
     def detail(self, out: Shape | None) -> object:
         return None
 
@@ -266,6 +249,7 @@ class Receive(Send):
 
     def __init__(self, _shape: Shape, _dtype: DType, size: int, shape: object, dtype: object) -> None:
         super().__init__(as_shape(shape), dtypes.as_dtype(dtype), size)
+        self.terms.update(operation=Send.name)
 
 
 class AllGatherObject(Operation):
@@ -285,6 +269,8 @@ class AllGatherObject(Operation):
 
 def _check_outs(gathered: Gathered, outs: Sequence[Sequence[int] | None], shapes: Sequence[Shape]) -> None:
     """Refuse on every member if any has an `out` that is not of its result's shape."""
+    if outs.count(None) == len(outs):
+        return
     pairs = [(None if out is None else tuple(out), shape) for out, shape in zip(outs, shapes, strict=True)]
     if any(out not in (None, shape) for out, shape in pairs):
         views = [f"out of shape {out} for {shape}" for out, shape in pairs]

@@ -73,13 +73,13 @@ def as_timeout(timeout: object) -> float | None:
     return float(timeout)
 
 
-def as_algorithm(hint: str, offsets: Sequence[int] | None, size: int) -> Algorithm:
+def as_algorithm(size: int, hint: str = "auto", subdiv_offsets: Sequence[int] | None = None) -> Algorithm:
     """Return the algorithm that `hint=` and `subdiv_offsets=` ask for."""
     if hint not in HINTS:
         raise ValueError(f"hint is one of {', '.join(HINTS)}, not {hint!r}.")
-    if offsets is None:
+    if subdiv_offsets is None:
         return Algorithm(hint)
-    offsets = as_ints(offsets, "each of subdiv_offsets")
+    offsets = as_ints(subdiv_offsets, "each of subdiv_offsets")
     if len(offsets) > MAX_RINGS or any(not -size <= offset < size for offset in offsets):
         raise ValueError(f"subdiv_offsets holds up to {MAX_RINGS} numbers from {-size} to {size - 1}, not {offsets}.")
     # With "nccl", TensorFlow's programs pass the offsets of the ring that it falls back on.

@@ -1,11 +1,13 @@
 """What this rank does while a profile is on, kept in the form that is cheapest to add to."""
 
+import collections
+import itertools
 import json
 from collections.abc import Hashable
 from dataclasses import dataclass
 from threading import Thread, current_thread
 from time import monotonic_ns
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from nkern.backends import cache
 from nkern.comm.errors import ranks_text
@@ -17,8 +19,6 @@ if TYPE_CHECKING:
     from nkern.comm.operations import Operation
 
 now = monotonic_ns
-
-_Item = TypeVar("_Item")
 
 
 def label(category: str, name: str, **details: object) -> str:
@@ -113,8 +113,9 @@ class Timeline:
     def exported(self) -> Exported:
         """Return it as it is now."""
         end = now()
-        table = _Numbering[Hashable]()
-        threads = _Numbering[Thread]({self._owner: 0})
+        # These number their keys in the order in which they are first asked for.
+        table = collections.defaultdict[Hashable, int](itertools.count().__next__)
+        threads = collections.defaultdict(itertools.count(1).__next__, {self._owner: 0})
         rows: list[list[int]] = []
         row_of: dict[CollectiveEvent, int] = {}
         # Making a label is slow, and most collectives repeat.
@@ -142,13 +143,6 @@ class Timeline:
             table=list(table),
             rows=rows,
         )
-
-
-class _Numbering(dict[_Item, int]):
-    """Numbers its keys in the order in which they are first asked for."""
-
-    def __missing__(self, key: _Item) -> int:
-        return self.setdefault(key, len(self))
 
 
 # At most one. It is a list so that its readers can test it without a call.

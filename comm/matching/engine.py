@@ -1,7 +1,7 @@
 """Takes each instance from its start to an agreement, by messages to and from its leader. No data moves until then.
 
 An instance is held until its group has formed and its dependencies are met. It is then announced to the leader, whose
-verdict either fails it or puts it in its channel's queue. Nothing here waits: `progress` does.
+verdict either fails it or queues it in its channel. Nothing here waits: `progress` does.
 """
 
 import collections
@@ -9,27 +9,13 @@ import contextvars
 import itertools
 import threading
 import time
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from nkern.comm.environment import Environment
 from nkern.comm.errors import CollectiveError, Failure
-from nkern.comm.matching.channel import Channel
-from nkern.comm.matching.instance import Instance, Stage, Withdrawing
+from nkern.comm.matching import messages
+from nkern.comm.matching.instance import Channel, Instance, Stage
 from nkern.comm.matching.leader import Leader
 from nkern.comm.matching.membership import Membership, Registry
-from nkern.comm.matching.messages import (
-    THOROUGH_PROBES,
-    Abort,
-    Arrival,
-    Deadlocked,
-    Failed,
-    FailedBeforeForming,
-    Mail,
-    Messenger,
-    Verdict,
-    Withdrawal,
-)
 from nkern.comm.operations import Gathered
 
 # The seconds for which a rank waits for another to answer before it acts alone.
@@ -42,36 +28,14 @@ ENDED = "MPI has been finalised, the environment has been closed, or the program
 in_callback = contextvars.ContextVar("in_callback", default=False)
 
 
-@dataclass(eq=False)
-class TransferQueue:
-    """The agreed instances of a channel, in the order in which every member moves them.
-
-    Attributes:
-        lock: held by the one thread that is working through them.
-        has_worker: whether a background thread has been started for that.
-    """
-
-    channel: Channel
-    instances: collections.deque[Instance] = field(default_factory=collections.deque)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    has_worker: bool = False
-
-
-class Blocked(NamedTuple):
-    """The instance that a thread is waiting for, and since when."""
-
-    instance: Instance
-    since: float
-
-
 class Engine:
     """This rank's running collectives. `lock` guards everything but the moving of data.
 
     Attributes:
         live: by ticket, the instances that are unfinished, or that have failed before every member arrived.
         held: those that have not been announced to their leader, oldest first.
-        busy_queues: the queues that may have instances.
-        blocked: by thread, its wait.
+        busy_channels: those that may have agreed instances.
+        blocked: by thread, the instance that it is waiting for, and since when.
         mail: by mailbox, what has been left for this rank.
         wake: set to rouse the service thread.
         callbacks: the instances whose callbacks have yet to finish.
@@ -86,10 +50,9 @@ class Engine:
         self.wake = threading.Event()
         self.live: dict[int, Instance] = {}
         self.held: list[Instance] = []
-        self.queues: dict[Channel, TransferQueue] = {}
-        self.busy_queues: set[TransferQueue] = set()
-        self.blocked: dict[int, Blocked] = {}
-        self.mail: dict[str, collections.deque[Mail]] = {}
+        self.busy_channels: set[Channel] = set()
+        self.blocked: dict[int, tuple[Instance, float]] = {}
+        self.mail: dict[str, collections.deque[messages.Mail]] = {}
         self.callbacks: set[Instance] = set()
         self.has_ended = False
         self.refusal = ""
@@ -97,20 +60,17 @@ class Engine:
         self._tickets = itertools.count()
         self._channels_by_id: dict[int, Channel] = {}
         self._channels_by_ranks: dict[tuple[int, ...], Channel] = {}
-        # By channel and key, the instances that await the leader's verdict, oldest first.
-        self._announced: dict[tuple[int, str], collections.deque[Instance]] = {}
-        machine_of = {rank: machine for machine, ranks in enumerate(here.machines) for rank in ranks}
-        self._machine_of = [machine_of[rank] for rank in range(here.size)]
+        self._machine_of = {rank: machine for machine, ranks in enumerate(here.machines) for rank in ranks}
 
-        self.messenger = Messenger(self.endpoint)
+        self.messenger = messages.Messenger(self.endpoint)
         self.registry = Registry(self.endpoint, self.messenger, self._fail_group)
         self.leader = Leader(self.endpoint, self.messenger, self._channels_by_id)
-        self.messenger.subscribe(Failed, self._on_failed)
-        self.messenger.subscribe(FailedBeforeForming, self._on_failed_before_forming)
-        self.messenger.subscribe(Verdict, self._on_verdict)
-        self.messenger.subscribe(Abort, self._on_abort)
-        self.messenger.subscribe(Deadlocked, self._on_deadlocked)
-        self.messenger.subscribe(Mail, self._on_mail)
+        self.messenger.subscribe(messages.Failed, self._on_failed)
+        self.messenger.subscribe(messages.FailedBeforeForming, self._on_failed_before_forming)
+        self.messenger.subscribe(messages.Verdict, self._on_verdict)
+        self.messenger.subscribe(messages.Abort, self._on_abort)
+        self.messenger.subscribe(messages.Deadlocked, self._on_deadlocked)
+        self.messenger.subscribe(messages.Mail, self._on_mail)
 
     def channel(self, ranks: tuple[int, ...]) -> Channel:
         """Return the channel of these ranks."""
@@ -118,7 +78,6 @@ class Engine:
             with self.lock:
                 if ranks not in self._channels_by_ranks:
                     channel = Channel(ranks, self.rank, self._machine_of)
-                    self.queues[channel] = TransferQueue(channel)
                     self._channels_by_id[channel.id] = channel
                     self._channels_by_ranks[ranks] = channel
         return self._channels_by_ranks[ranks]
@@ -151,7 +110,7 @@ class Engine:
         with self.lock:
             # A claim should know of the claims before it.
             if instance.members.ranks is None:
-                self.messenger.read(THOROUGH_PROBES)
+                self.messenger.read(messages.THOROUGH_PROBES)
             self.enter(instance)
             self.held.append(instance)
             self.poll()
@@ -174,13 +133,14 @@ class Engine:
                 instance.finish(failure=failure)
                 if members.ranks is None and members.has_claimed:
                     turn = [other for other in self.held if other.key == instance.key].index(instance)
-                    message = FailedBeforeForming(members.name, instance.key, turn, failure)
+                    message = messages.FailedBeforeForming(members.name, instance.key, turn, failure)
                     self.messenger.send(self.registry.claimants(members), message)
             elif channel and instance.stage is Stage.AGREED:
                 self.abort(channel, instance.epoch, failure)
             elif channel:
-                self.messenger.send([channel.leader], Withdrawal(instance.ticket, failure))
-                instance.withdrawing = Withdrawing(failure, time.monotonic())
+                self.messenger.send([channel.leader], messages.Withdrawal(instance.ticket, failure))
+                instance.withdrawn_at = time.monotonic()
+                instance.withdrawal = failure
                 if at_once:
                     instance.finish(failure=failure)
             self.poll()
@@ -190,7 +150,7 @@ class Engine:
         with self.lock:
             if epoch >= channel.epoch:
                 channel.end_epoch(epoch, failure)
-                self.messenger.send(channel.ranks, Abort(channel.id, epoch, failure))
+                self.messenger.send(channel.ranks, messages.Abort(channel.id, epoch, failure))
 
     def _fail_group(self, members: Membership) -> None:
         """Fail the announced instances of a group that has just failed."""
@@ -216,7 +176,9 @@ class Engine:
                 if members.ranks:
                     instance.channel = self.channel(members.ranks)
                     instance.channel.count_pending(instance.key_id, 1)
-            if instance.channel and instance.key not in held_keys and instance.is_ready():
+            is_next = instance.key not in held_keys
+            dependencies = instance.dependencies
+            if instance.channel and is_next and (not dependencies or all(x.is_met(instance) for x in dependencies)):
                 self._announce(instance, instance.channel)
             else:
                 self.held.append(instance)
@@ -225,7 +187,7 @@ class Engine:
     def _announce(self, instance: Instance, channel: Channel) -> None:
         operation = instance.operation
         detail = operation.detail(None if instance.out is None else instance.out.shape)
-        arrival = Arrival(
+        arrival = messages.Arrival(
             channel.id,
             instance.key,
             channel.group_rank,
@@ -238,30 +200,30 @@ class Engine:
             instance.failure,
         )
         self.messenger.send([channel.leader], arrival)
-        self._announced.setdefault((channel.id, instance.key), collections.deque()).append(instance)
+        channel.announced.setdefault(instance.key, collections.deque()).append(instance)
         instance.stage = Stage.ANNOUNCED
 
-    def _on_failed(self, sender: int, message: Failed) -> None:
+    def _on_failed(self, sender: int, message: messages.Failed) -> None:
         instance = self.live[message.ticket]
-        instance.finish(failure=instance.withdrawing.failure if instance.withdrawing else message.failure)
+        instance.finish(failure=instance.withdrawal or message.failure)
 
-    def _on_failed_before_forming(self, sender: int, message: FailedBeforeForming) -> None:
+    def _on_failed_before_forming(self, sender: int, message: messages.FailedBeforeForming) -> None:
         calls = [x for x in self.held if x.key == message.key and x.members.name == message.group]
         if message.turn < len(calls) and calls[message.turn].members.ranks is None:
             calls[message.turn].finish(failure=message.failure)
 
-    def _on_verdict(self, sender: int, verdict: Verdict) -> None:
+    def _on_verdict(self, sender: int, verdict: messages.Verdict) -> None:
         channel = self._channels_by_id[verdict.channel]
-        announced = self._announced[verdict.channel, verdict.key]
+        announced = channel.announced[verdict.key]
         instance = announced.popleft()
         if not announced:
-            del self._announced[verdict.channel, verdict.key]
+            del channel.announced[verdict.key]
         channel.count_pending(instance.key_id, -1)
         instance.members.has_met = True
         instance.stage = Stage.AGREED
         instance.epoch = verdict.epoch
         instance.order = verdict.order
-        instance.withdrawing = None
+        instance.withdrawal = None
         instance.fingerprint[0] = verdict.fingerprint
         if verdict.details:
             instance.gathered = Gathered(instance.name, channel.ranks, verdict.details, verdict.lines)
@@ -274,19 +236,18 @@ class Engine:
             instance.finish()
         else:
             instance.since = time.monotonic()
-            queue = self.queues[channel]
-            queue.instances.append(instance)
-            self.busy_queues.add(queue)
+            channel.agreed.append(instance)
+            self.busy_channels.add(channel)
             return
         del self.live[instance.ticket]
 
-    def _on_abort(self, sender: int, message: Abort) -> None:
+    def _on_abort(self, sender: int, message: messages.Abort) -> None:
         self._channels_by_id[message.channel].end_epoch(message.epoch, message.failure)
 
-    def _on_deadlocked(self, sender: int, message: Deadlocked) -> None:
+    def _on_deadlocked(self, sender: int, message: messages.Deadlocked) -> None:
         instance = self.live.get(message.ticket)
         if instance and instance.channel and instance.stage is Stage.ANNOUNCED:
-            self.messenger.send([instance.channel.leader], Withdrawal(message.ticket, message.failure))
+            self.messenger.send([instance.channel.leader], messages.Withdrawal(message.ticket, message.failure))
 
-    def _on_mail(self, sender: int, mail: Mail) -> None:
+    def _on_mail(self, sender: int, mail: messages.Mail) -> None:
         self.mail.setdefault(mail.key, collections.deque(maxlen=MAX_MAIL)).append(mail)

@@ -6,14 +6,16 @@ after it and fails none.
 
 import collections
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 
 from nkern.comm.endpoint import Endpoint
 from nkern.comm.errors import Failure, FingerprintError, disagreement
-from nkern.comm.matching.channel import Channel
+from nkern.comm.matching.instance import Channel
 from nkern.comm.matching.messages import Arrival, Failed, Messenger, Verdict, Withdrawal
 
 _SAME_CALL = "Make the same call on every member. Collectives that name no instance match in order."
+_COMPARED = operator.attrgetter("terms", "detail", "line", "fingerprint")
 
 
 class _Round:
@@ -67,7 +69,7 @@ class Leader:
             rounds.popleft()
             if not rounds:
                 del self._by_key[place]
-            self._decide(current)
+            self._decide(*place, current)
 
     def _on_withdrawal(self, sender: int, withdrawal: Withdrawal) -> None:
         current = self._by_ticket.get((sender, withdrawal.ticket))
@@ -79,42 +81,29 @@ class Leader:
         for rank, arrival in current.arrivals.values():
             self._messenger.send([rank], Failed(arrival.ticket, failure))
 
-    def _decide(self, current: _Round) -> None:
+    def _decide(self, channel: int, key: str, current: _Round) -> None:
         ranks, arrivals = zip(*[current.arrivals[member] for member in range(current.size)], strict=True)
-        first = arrivals[0]
-        fingerprints = {arrival.fingerprint for arrival in arrivals} - {0}
-        failure = current.failure or _disagreement(ranks, arrivals, fingerprints)
-        details = [arrival.detail for arrival in arrivals]
-        has_details = details.count(None) < len(details)
-        verdict = Verdict(
-            first.channel,
-            first.key,
-            self._channels[first.channel].epoch,
-            next(self._orders),
-            details if has_details else (),
-            [arrival.line for arrival in arrivals] if has_details else (),
-            min(fingerprints, default=0),
-            failure,
-        )
+        terms, details, lines, fingerprints = zip(*map(_COMPARED, arrivals), strict=True)
+        known = set(fingerprints) - {0}
+        failure = current.failure
+        if not failure and terms.count(terms[0]) < len(terms):
+            failure = _mismatch(key, ranks, arrivals)
+            # Only members that all have fingerprints can trace where they parted.
+            if len(known) > 1 and all(fingerprints):
+                failure = Failure.of(FingerprintError, failure.cause)
+        elif not failure and len(known) > 1:
+            failure = Failure.of(FingerprintError, "")
+        if details.count(None) == len(details):
+            details = lines = ()
+        epoch = self._channels[channel].epoch
+        verdict = Verdict(channel, key, epoch, next(self._orders), details, lines, min(known, default=0), failure)
         self._messenger.send(ranks, verdict)
         for rank, arrival in current.arrivals.values():
             del self._by_ticket[rank, arrival.ticket]
 
 
-def _disagreement(ranks: Sequence[int], arrivals: Sequence[Arrival], fingerprints: set[int]) -> Failure | None:
-    """Return how the members differ, if they do. `fingerprints` has those that are not 0."""
-    terms = [arrival.terms for arrival in arrivals]
-    if terms.count(terms[0]) == len(terms):
-        return Failure.of(FingerprintError, "") if len(fingerprints) > 1 else None
-    mismatch = _mismatch(ranks, arrivals)
-    # Only members that all have fingerprints can trace where they parted.
-    if len(fingerprints) > 1 and all(arrival.fingerprint for arrival in arrivals):
-        return Failure.of(FingerprintError, mismatch.cause)
-    return mismatch
-
-
-def _mismatch(ranks: Sequence[int], arrivals: Sequence[Arrival]) -> Failure:
-    key, first = arrivals[0].key, arrivals[0].terms
+def _mismatch(key: str, ranks: Sequence[int], arrivals: Sequence[Arrival]) -> Failure:
+    first = arrivals[0].terms
     labels = dict.fromkeys(label for arrival in arrivals for label in arrival.terms)
     differing = [label for label in labels if any(x.terms.get(label) != first.get(label) for x in arrivals)]
     views = [(rank, _terms_text(x.terms), x.line) for rank, x in zip(ranks, arrivals, strict=True)]

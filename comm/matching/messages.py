@@ -1,13 +1,13 @@
 """The control messages by which ranks form groups, agree on collectives and ask about each other. They travel as JSON.
 
-A ticket is the number that a rank gives to one of its own instances.
+A ticket is the number that a rank gives to one of its own instances. A message that has a failure has it last.
 """
 
 import collections
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypedDict, TypeVar, get_args
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import numpy as np
 
@@ -139,11 +139,11 @@ class Stuck(TypedDict):
 
 
 class GroupView(TypedDict):
-    """One rank's idea of a group. `was_listed` says whether it was given its ranks, and not only its size."""
+    """One rank's `Membership` of a group."""
 
     text: str
     ranks: Sequence[int]
-    was_listed: bool
+    attempt: int | None
     line: str
 
 
@@ -176,29 +176,7 @@ class Answer(NamedTuple):
     report: Report
 
 
-# A message that has a failure has it last.
-Message = (
-    Claim
-    | Arrival
-    | Withdrawal
-    | Failed
-    | FailedBeforeForming
-    | Verdict
-    | Abort
-    | Deadlocked
-    | Mail
-    | Question
-    | Answer
-)
-_Kind = TypeVar("_Kind", bound=Message)
-
-_KINDS = {kind.__name__: kind for kind in get_args(Message)}
-
-
-class _Incoming(NamedTuple):
-    sender: int
-    request: Request
-    data: bytearray
+_Message = TypeVar("_Message", bound=NamedTuple)
 
 
 class Messenger:
@@ -210,26 +188,29 @@ class Messenger:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._handlers: dict[type, Callable[[int, Any], None]] = {}
-        self._own = collections.deque[Message]()
+        self._kinds: dict[str, Any] = {}
+        self._own = collections.deque[tuple[int, NamedTuple]]()
         self._sending = collections.deque[Request]()
-        self._receiving = collections.deque[_Incoming]()
+        # Each with its sender and its buffer.
+        self._receiving = collections.deque[tuple[int, Request, bytearray]]()
         self._sent_to = [0] * endpoint.size
         self._received = 0
         self._read_at = 0.0
         if endpoint.mpi:
             self._status = endpoint.mpi.Status()
 
-    def subscribe(self, kind: type[_Kind], handler: Callable[[int, _Kind], None]) -> None:
+    def subscribe(self, kind: type[_Message], handler: Callable[[int, _Message], None]) -> None:
         """Have each message of a kind given to `handler`, after its sender."""
         self._handlers[kind] = handler
+        self._kinds[kind.__name__] = kind
 
-    def send(self, ranks: Iterable[int], message: Message) -> None:
+    def send(self, ranks: Iterable[int], message: NamedTuple) -> None:
         """Send a message, without waiting."""
         endpoint = self._endpoint
         data = b""
         for rank in ranks:
             if rank == endpoint.rank:
-                self._own.append(message)
+                self._own.append((rank, message))
                 continue
             data = data or _encode([type(message).__name__, message]).encode()
             self._sending.append(endpoint.communicator.Isend(data, rank, _TAG))
@@ -259,26 +240,26 @@ class Messenger:
         _wait(lambda: endpoint.test(requests) and self._received == expected[0], self._next)
         endpoint.release_abandoned()
 
-    def _next(self) -> tuple[int, Message] | None:
+    def _next(self) -> tuple[int, NamedTuple] | None:
         """Return the next message and its sender, if one has arrived."""
-        endpoint = self._endpoint
         if self._own:
-            return endpoint.rank, self._own.popleft()
+            return self._own.popleft()
+        endpoint = self._endpoint
         if endpoint.mpi is None:
             return None
         if probed := endpoint.communicator.Improbe(endpoint.mpi.ANY_SOURCE, _TAG, self._status):
             data = bytearray(self._status.count)
-            self._receiving.append(_Incoming(self._status.source, probed.Irecv(data), data))
+            self._receiving.append((self._status.source, probed.Irecv(data), data))
         elif self._sending and self._sending[0].Test():
             self._sending.popleft()
-        if not (self._receiving and self._receiving[0].request.Test()):
+        if not (self._receiving and self._receiving[0][1].Test()):
             return None
         sender, _, data = self._receiving.popleft()
         self._received += 1
         while len(self._sending) > _UNTESTED_SENDS and self._sending[0].Test():
             self._sending.popleft()
         (name, fields), _ = _decode(data.decode())
-        kind = _KINDS[name]
+        kind = self._kinds[name]
         if fields[-1] and kind._fields[-1] == "failure":
             fields[-1] = Failure(*fields[-1])
         return sender, kind(*fields)

@@ -15,10 +15,9 @@ from nkern.arrays import memory
 from nkern.arrays.devices import CupyArray, DeviceArray, Stream, gpu, is_cupy_array
 from nkern.arrays.transfers import to_device
 from nkern.comm.endpoint import pause
-from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure
-from nkern.comm.matching.channel import Channel
-from nkern.comm.matching.engine import Blocked, Engine, TransferQueue
-from nkern.comm.matching.instance import Instance
+from nkern.comm.errors import CancelledError, CollectiveArgumentError, CollectiveError, Failure, MismatchError
+from nkern.comm.matching.engine import Engine
+from nkern.comm.matching.instance import Channel, Instance
 from nkern.comm.transports.patterns import Exchange, Pattern, bytes_of
 from nkern.comm.transports.transfer import MPI_NAME, Transfer, Transport
 from nkern.infer.arguments import Shape
@@ -53,14 +52,12 @@ def wait(engine: Engine, instance: Instance, seconds: float | None = None) -> bo
     with engine.endpoint.waiting():
         try:
             if seconds is None:
-                engine.blocked[thread] = Blocked(instance, start)
+                engine.blocked[thread] = (instance, start)
             while not instance.is_done:
                 engine.poll()
                 # A transfer may take any time, so a wait that has a limit leaves it to a background thread.
-                if instance.channel and seconds is None:
-                    queue = engine.queues[instance.channel]
-                    if queue.instances:
-                        _work(engine, queue, instance)
+                if instance.channel and instance.channel.agreed and seconds is None:
+                    _work(engine, instance.channel, instance)
                 if instance.is_done:
                     break
                 start_workers(engine)
@@ -75,30 +72,30 @@ def wait(engine: Engine, instance: Instance, seconds: float | None = None) -> bo
 
 def start_workers(engine: Engine) -> None:
     """Give a thread to each channel whose transfers nobody is moving. One of them may be holding up another."""
-    if not engine.busy_queues:
+    if not engine.busy_channels:
         return
     with engine.lock:
-        engine.busy_queues = {queue for queue in engine.busy_queues if queue.instances}
-        awaited = {blocked.instance.channel for blocked in list(engine.blocked.values())}
-        idle = [queue for queue in engine.busy_queues if queue.channel not in awaited and not queue.has_worker]
-        for queue in idle:
-            queue.has_worker = True
-    for queue in idle:
-        threading.Thread(target=_work, args=(engine, queue), name="nkern-progress", daemon=True).start()
+        engine.busy_channels = {channel for channel in engine.busy_channels if channel.agreed}
+        awaited = {instance.channel for instance, _ in list(engine.blocked.values())}
+        idle = [channel for channel in engine.busy_channels - awaited if not channel.has_worker]
+        for channel in idle:
+            channel.has_worker = True
+    for channel in idle:
+        threading.Thread(target=_work, args=(engine, channel), name="nkern-progress", daemon=True).start()
 
 
-def _work(engine: Engine, queue: TransferQueue, until: Instance | None = None) -> None:
-    """Empty a queue in the background, or go as far as one instance. Return at once if another thread is doing it."""
+def _work(engine: Engine, channel: Channel, until: Instance | None = None) -> None:
+    """Move all that is agreed in the background, or as far as one instance. Return at once if another thread does."""
     try:
-        if queue.lock.acquire(blocking=False):
+        if channel.moving.acquire(blocking=False):
             try:
-                while queue.instances and not (until and until.is_done):
-                    _move(engine, queue.channel, queue.instances.popleft(), in_background=until is None)
+                while channel.agreed and not (until and until.is_done):
+                    _move(engine, channel, channel.agreed.popleft(), in_background=until is None)
             finally:
-                queue.lock.release()
+                channel.moving.release()
     finally:
         if until is None:
-            queue.has_worker = False
+            channel.has_worker = False
 
 
 def _move(engine: Engine, channel: Channel, instance: Instance, in_background: bool) -> None:
@@ -109,8 +106,11 @@ def _move(engine: Engine, channel: Channel, instance: Instance, in_background: b
         # Every member plans from the same details, so all refuse alike and no transfer needs to be aborted.
         try:
             shape, pattern = operation.plan(channel.group_rank, instance.gathered)
+        except MismatchError as error:
+            instance.failure = Failure.of(type(error), error.cause, error.fix)
+            return
         except ValueError as error:
-            instance.failure = _refusal(instance, error)
+            instance.failure = Failure.of(CollectiveArgumentError, f"{instance.located}: {error}")
             return
         transfer.report(True)
         if instance.stream is not None:
@@ -125,12 +125,6 @@ def _move(engine: Engine, channel: Channel, instance: Instance, in_background: b
             target = memory.empty(shape, operation.dtype)
         transports.for_host(operation.algorithm).run(pattern, bytes_of(source), bytes_of(target), transfer)
         instance.result = delivered(target, out)
-
-
-def _refusal(instance: Instance, error: ValueError) -> Failure:
-    if isinstance(error, CollectiveError):
-        return Failure.of(type(error), error.cause, error.fix)
-    return Failure.of(CollectiveArgumentError, f"{instance.located}: {error}")
 
 
 def _move_on_device(
@@ -183,10 +177,14 @@ def transferring(engine: Engine, channel: Channel, instance: Instance, in_backgr
         is_interrupt = not isinstance(error, Exception)
         if not isinstance(error, _EpochEndedError):
             cause = f"{instance.located}: on rank {engine.rank} the transfer was stopped by {error!r}."
-            engine.abort(
-                channel, instance.epoch, Failure.of(CancelledError if is_interrupt else CollectiveError, cause)
-            )
-        instance.failure = _failure_in_epoch(channel, instance)
+            kind = CancelledError if is_interrupt else CollectiveError
+            engine.abort(channel, instance.epoch, Failure.of(kind, cause))
+        failure = channel.failure
+        assert failure is not None
+        if not failure.cause.startswith(instance.name):
+            cause = f"{instance.located}: it was lost with another transfer among its members.\n{failure.cause}"
+            failure = failure._replace(cause=cause)
+        instance.failure = failure
         if is_interrupt:
             instance.is_seen = True
             raise
@@ -196,16 +194,6 @@ def transferring(engine: Engine, channel: Channel, instance: Instance, in_backgr
             channel.open_fast_path()
             del engine.live[instance.ticket]
             instance.finish(instance.result, instance.failure)
-
-
-def _failure_in_epoch(channel: Channel, instance: Instance) -> Failure:
-    """Return what ended a channel's epoch, as the failure of one of that epoch's instances."""
-    failure = channel.failure
-    assert failure is not None
-    if failure.cause.startswith(instance.name):
-        return failure
-    cause = f"{instance.located}: it was lost with another transfer among its members.\n{failure.cause}"
-    return failure._replace(cause=cause)
 
 
 def can_write_to(out: Array, source: Array, pattern: Pattern) -> bool:

@@ -12,7 +12,6 @@ from nkern.backends import cache
 from nkern.comm.endpoint import is_ours
 from nkern.comm.matching.engine import Engine
 from nkern.comm.matching.instance import Stage
-from nkern.comm.matching.membership import Membership
 from nkern.comm.matching.messages import GroupView, Report, Stuck
 
 # The most collectives that a report lists.
@@ -34,13 +33,13 @@ def report_on(engine: Engine, asker: int, tickets: Sequence[int] = (), groups: S
 def _report(
     engine: Engine, asker: int, tickets: Sequence[int], groups: Sequence[str], stacks: dict[int, list[FrameType]]
 ) -> Report:
-    blocked = [wait.instance for wait in list(engine.blocked.values())]
+    blocked = [instance for instance, _ in list(engine.blocked.values())]
     others = (instance for instance in reversed(engine.live.values()) if instance not in blocked)
     waits = [f"is waiting in {instance.located}" for instance in blocked]
     for instance in itertools.islice(others, _LISTED):
         waits.append(f"{'gave up on' if instance.failure else 'has started'} {instance.located}")
     absent = {str(ticket): engine.leader.absent(asker, ticket) for ticket in tickets}
-    bound = engine.registry.bound
+    known = [engine.registry.bound[name] for name in groups if name in engine.registry.bound]
     return Report(
         has_ended=engine.has_ended,
         since_compiling=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
@@ -49,13 +48,8 @@ def _report(
         held=[instance.key for instance in engine.held] if engine.has_ended else [],
         stuck=_stuck(engine, stacks),
         absent={ticket: members for ticket, members in absent.items() if members},
-        groups={name: _group_view(bound[name]) for name in groups if name in bound},
+        groups={x.name: GroupView(text=str(x), ranks=x.ranks or (), attempt=x.attempt, line=x.line) for x in known},
     )
-
-
-def _group_view(members: Membership) -> GroupView:
-    was_listed = members.attempt is None
-    return GroupView(text=str(members), ranks=members.ranks or (), was_listed=was_listed, line=members.line)
 
 
 def describe(rank: int, report: Report | None) -> str:

@@ -57,9 +57,9 @@ class Watchdog:
         with self._engine.lock:
             waits = [instance for instance in self._engine.live.values() if not instance.is_done]
             for instance in waits:
-                if instance.withdrawing and now > instance.withdrawing.since + ANSWER_TIMEOUT:
-                    instance.finish(failure=instance.withdrawing.failure)
-        due = [instance for instance in waits if not instance.withdrawing and _is_due(instance, now)]
+                if instance.withdrawal and now > instance.withdrawn_at + ANSWER_TIMEOUT:
+                    instance.finish(failure=instance.withdrawal)
+        due = [instance for instance in waits if not instance.withdrawal and _is_due(instance, now)]
         if due:
             self._examine(due, now)
 
@@ -82,8 +82,9 @@ class Watchdog:
         for instance in due:
             instance.missing = self._missing(instance, reports)
             instance.looked_at = now
-        missing = {rank for instance in due for rank in _to_ask(instance)}
+        missing = {rank for x in due for rank in (x.missing if x.stage is Stage.AGREED else x.missing[:_MOST_ASKED])}
         reports |= self._ask(missing - reports.keys(), due)
+        silent = {rank for rank, report in reports.items() if report is None}
 
         warnings = 0
         for instance, stage in zip(due, stages, strict=True):
@@ -94,7 +95,8 @@ class Watchdog:
             if failure:
                 with self._engine.lock:
                     if instance.stage is stage:
-                        self._engine.give_up(instance, failure, at_once=_is_leader_silent(instance, reports))
+                        is_leader_silent = instance.channel is not None and instance.channel.leader in silent
+                        self._engine.give_up(instance, failure, at_once=is_leader_silent)
             elif time.monotonic() - instance.started > launcher.warn_after(instance.timeout) * 2**instance.warnings:
                 instance.warnings += 1
                 warnings += 1
@@ -148,7 +150,7 @@ class Watchdog:
             return None
         is_overlapping = rank in theirs["ranks"] or other in (members.ranks or ())
         # A group that is found by its size may have formed on one rank a moment before another.
-        is_settled = theirs["was_listed"] or members.attempt is None or (theirs["ranks"] and members.ranks)
+        is_settled = None in (theirs["attempt"], members.attempt) or (theirs["ranks"] and members.ranks)
         if not (is_overlapping and is_settled):
             return None
         views = [(rank, str(members), members.line), (other, theirs["text"], theirs["line"])]
@@ -312,12 +314,3 @@ def _clock_start(instance: Instance) -> float:
     if instance.channel and instance.stage is Stage.AGREED:
         return max(instance.since, instance.channel.moved_at)
     return instance.since
-
-
-def _to_ask(instance: Instance) -> list[int]:
-    return instance.missing if instance.stage is Stage.AGREED else instance.missing[:_MOST_ASKED]
-
-
-def _is_leader_silent(instance: Instance, reports: Reports) -> bool:
-    channel = instance.channel
-    return channel is not None and channel.leader in reports and reports[channel.leader] is None

@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 from nkern.arrays.devices import DeviceArray, gpu
-from nkern.comm.endpoint import Addressed, Request
+from nkern.comm.endpoint import Request
+from nkern.comm.transports.mpi_messages import MpiMessages, longest_count, segments
 from nkern.comm.transports.patterns import Block, Broadcast, Exchange, Gather, Pattern, Reduce, cuts_of, span, spans
 from nkern.comm.transports.transfer import Segment, Transfer, Transport, scratch, segment_count
 from nkern.infer import dtypes
@@ -50,17 +51,15 @@ def _supports_cuda(library: str) -> bool:
 
 
 class _Chunk(NamedTuple):
-    """One piece of each block that a pattern reads and writes, and the pattern for arrays that hold them end to end."""
+    """One piece of each block that a pattern reads and writes.
+
+    Attributes:
+        pattern: that for arrays which hold the pieces end to end.
+        source: those that are read, which are on the host once `wait` has returned.
+    """
 
     pattern: Pattern
-    reads: list[Block]
     writes: list[Block]
-
-
-class _Fetch(NamedTuple):
-    """A chunk whose source is on its way to the host, and what waits for that."""
-
-    chunk: _Chunk
     source: Array
     wait: Callable[[], None]
 
@@ -89,26 +88,17 @@ class Staged(Transport[DeviceArray]):
                 if index + 1 < count:
                     upcoming = self._fetch(pattern, source, index + 1, count)
                 current.wait()
-                writes = current.chunk.writes
-                cuts = cuts_of(block.nbytes for block in writes)
+                cuts = cuts_of(block.nbytes for block in current.writes)
                 result = gpu().pinned(cuts[-1])
                 results.append(result)
-                self._host.run(current.chunk.pattern, current.source, result, transfer)
-                for block, offset in zip(writes, cuts, strict=False):
+                self._host.run(current.pattern, current.source, result, transfer)
+                for block, offset in zip(current.writes, cuts, strict=False):
                     gpu().copy(target.address + block.offset, result.ctypes.data + offset, block.nbytes)
         finally:
             gpu().synchronise()
         transfer.transports.add("staging")
 
-    def _fetch(self, pattern: Pattern, source: DeviceArray, index: int, count: int) -> _Fetch:
-        chunk = self._chunk(pattern, index, count)
-        cuts = cuts_of(block.nbytes for block in chunk.reads)
-        staged = gpu().pinned(cuts[-1])
-        for block, offset in zip(chunk.reads, cuts, strict=False):
-            gpu().copy(staged.ctypes.data + offset, source.address + block.offset, block.nbytes)
-        return _Fetch(chunk, staged, gpu().mark())
-
-    def _chunk(self, pattern: Pattern, index: int, count: int) -> _Chunk:
+    def _fetch(self, pattern: Pattern, source: DeviceArray, index: int, count: int) -> _Chunk:
         whole_reads, whole_writes = self._blocks(pattern)
         reads = [_piece(block, index, count) for block in whole_reads]
         writes = [_piece(block, index, count) for block in whole_writes]
@@ -129,7 +119,10 @@ class Staged(Transport[DeviceArray]):
                 pattern = Gather(write_cuts)
             case Broadcast():
                 pattern = pattern._replace(nbytes=write_cuts[-1])
-        return _Chunk(pattern, reads, writes)
+        on_host = gpu().pinned(read_cuts[-1])
+        for block, offset in zip(reads, read_cuts, strict=False):
+            gpu().copy(on_host.ctypes.data + offset, source.address + block.offset, block.nbytes)
+        return _Chunk(pattern, writes, on_host, gpu().mark())
 
     def _blocks(self, pattern: Pattern) -> tuple[list[Block], list[Block]]:
         """Return the blocks, all flat, that a pattern reads and writes on this member."""
@@ -158,19 +151,19 @@ class CudaAware(Transport[DeviceArray]):
 
     needs_own_target = True
 
-    def __init__(self, ranks: Sequence[int], group_rank: int) -> None:
-        self._ranks = ranks
-        self._group_rank = group_rank
+    def __init__(self, messages: MpiMessages) -> None:
+        self._messages = messages
+        self._group_rank = messages.group_rank
 
     def run(self, pattern: Pattern, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
         if isinstance(pattern, Reduce):
             self._reduce(pattern, source, target, transfer)
         else:
-            self._exchange(pattern.as_exchange(self._group_rank, len(self._ranks)), source, target, transfer)
+            self._exchange(pattern.as_exchange(self._group_rank, self._messages.size), source, target, transfer)
         transfer.transports.add("cuda-aware")
 
     def _reduce(self, pattern: Reduce, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
-        size = len(self._ranks)
+        size = self._messages.size
         cuts = pattern.parts(size)
         parts = spans(cuts)
         nbytes = parts[self._group_rank].nbytes
@@ -186,31 +179,23 @@ class CudaAware(Transport[DeviceArray]):
             self._exchange(Gather(cuts).as_exchange(self._group_rank, size), own, target, transfer)
 
     def _exchange(self, pattern: Exchange, source: DeviceArray, target: DeviceArray, transfer: Transfer) -> None:
-        sends = {self._ranks[peer]: _view(source, block) for peer, block in pattern.sends}
-        receives = {self._ranks[peer]: _view(target, block) for peer, block in pattern.receives}
-        own_source = sends.pop(self._ranks[self._group_rank], None)
-        own_target = receives.pop(self._ranks[self._group_rank], None)
+        sends = {peer: _view(source, block) for peer, block in pattern.sends}
+        receives = {peer: _view(target, block) for peer, block in pattern.receives}
+        own_source = sends.pop(self._group_rank, None)
+        own_target = receives.pop(self._group_rank, None)
         if own_source is not None and own_target is not None and own_source.address != own_target.address:
             own_target[...] = own_source
 
         def start(index: int) -> Segment:
-            return Segment(transfer.endpoint.start(_messages(sends, index), _messages(receives, index), transfer.tag))
+            outgoing, incoming = (segments(side.items(), index, MESSAGE) for side in (sends, receives))
+            return Segment(self._messages.start(outgoing, incoming, transfer))
 
         def confirm() -> list[Request]:
-            return transfer.endpoint.start(_confirmations(sends), _confirmations(receives), transfer.tag)
+            told, heard = ([(peer, scratch(0)) for peer in side if side[peer].size] for side in (sends, receives))
+            return self._messages.start(told, heard, transfer)
 
-        longest = max((data.size for data in (*sends.values(), *receives.values())), default=0)
-        transfer.pipeline(segment_count(longest, MESSAGE), start, confirm)
+        transfer.pipeline(longest_count([*sends.values(), *receives.values()], MESSAGE), start, confirm)
         gpu().synchronise()
-
-
-def _messages(by_rank: dict[int, DeviceArray], index: int) -> list[Addressed]:
-    start = index * MESSAGE
-    return [(rank, data[start : start + MESSAGE]) for rank, data in by_rank.items() if data.size > start]
-
-
-def _confirmations(by_rank: dict[int, DeviceArray]) -> list[Addressed]:
-    return [(rank, scratch(0)) for rank, data in by_rank.items() if data.size]
 
 
 def _view(array: DeviceArray, block: Block, dtype: DType = dtypes.uint8) -> DeviceArray:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from nkern.arrays import memory
 from nkern.comm.transports.patterns import Reduce
@@ -13,30 +12,23 @@ from nkern.infer.dtypes import Array, DType
 _PROTOTYPE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, *[ctypes.c_int64] * 4)
 
 
-class _Loop(NamedTuple):
-    """A compiled loop, and the code that it must keep loaded."""
-
-    call: Callable[[int, bytes, int, int, int, bool], None]
-    address: int
-    code: object
-
-
 @functools.cache
-def _loop(op: str, dtype: DType, divides: bool) -> _Loop:
+def _loop(op: str, dtype: DType, divides: bool) -> tuple[Callable[..., None], int, object]:
+    """Return a loop, its address, and the code that must be kept for it to stay loaded."""
     # These imports load the compiler.
     from nkern.backends.cpu import loader, merge, target
 
     code = loader.load(merge.Merge(op, dtype, divides), target.host_target())
-    return _Loop(_PROTOTYPE(code.address), code.address, code)
+    return _PROTOTYPE(code.address), code.address, code
 
 
 def address(pattern: Reduce) -> int:
     """Return the address of the loop for a reduction."""
-    return _loop(pattern.op, pattern.dtype, pattern.divisor > 1).address
+    return _loop(pattern.op, pattern.dtype, pattern.divisor > 1)[1]
 
 
 def merge(pattern: Reduce, out: Array, pieces: Sequence[Array]) -> None:
     """Merge contiguous pieces into `out`, which may be one of them, and divide."""
     sources = struct.pack(f"{len(pieces)}q", *map(memory.address, pieces))
-    loop = _loop(pattern.op, pattern.dtype, pattern.divisor > 1)
-    loop.call(memory.address(out), sources, len(pieces), out.nbytes, pattern.divisor, False)
+    loop, _, _ = _loop(pattern.op, pattern.dtype, pattern.divisor > 1)
+    loop(memory.address(out), sources, len(pieces), out.nbytes, pattern.divisor, False)

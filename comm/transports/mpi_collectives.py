@@ -8,19 +8,9 @@ import numpy as np
 
 from nkern.comm.endpoint import Request
 from nkern.comm.transports import merging, mpi_messages
-from nkern.comm.transports.mpi_messages import MpiMessages
+from nkern.comm.transports.mpi_messages import COPIED_UP_TO, MpiMessages, segment_of, send_buffer
 from nkern.comm.transports.patterns import Broadcast, Gather, Pattern, Reduce, cuts_of, spans
-from nkern.comm.transports.transfer import (
-    COPIED_UP_TO,
-    Segment,
-    Transfer,
-    Transport,
-    deliver,
-    scratch,
-    segment_count,
-    segment_of,
-    send_buffer,
-)
+from nkern.comm.transports.transfer import Segment, Transfer, Transport, deliver, scratch, segment_count
 from nkern.infer.dtypes import Array
 
 # MPICH has about 2,000 communicators in all, and most are left for the user.

@@ -4,26 +4,19 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from nkern.comm.endpoint import Request
+from nkern.arrays.devices import AnyArray
+from nkern.comm.endpoint import Addressed, Request
 from nkern.comm.transports import merging
 from nkern.comm.transports.patterns import Exchange, Gather, Pattern, Reduce, bytes_of, even_cuts, spans
-from nkern.comm.transports.transfer import (
-    COPIED_UP_TO,
-    Segment,
-    Transfer,
-    Transport,
-    deliver,
-    scratch,
-    segment_count,
-    segment_of,
-    send_buffer,
-)
+from nkern.comm.transports.transfer import Buffer, Segment, Transfer, Transport, deliver, scratch, segment_count
 from nkern.infer.dtypes import Array
 
 # MPI counts in 32 bits. Shorter messages would be slower: over TCP each one's handshake queues behind the others' data.
 SEGMENT = 2**30
 # Pieces that wait to be merged take about this much memory in all.
 MERGED_SEGMENT = 2**23
+# An array of up to this many bytes is sent from a copy, which costs less than confirming it.
+COPIED_UP_TO = 2**16
 # Up to this many bytes in all, every member merges the whole, which saves a round.
 _ONE_ROUND = 2**16
 
@@ -61,16 +54,16 @@ class MpiMessages(Transport[Array]):
         sends = [(peer, send_buffer(data)) for peer, data in sends]
 
         def start(index: int) -> Segment:
-            wanted = _segments(receives, index, SEGMENT)
+            wanted = segments(receives, index, SEGMENT)
             buffers = [(peer, transfer.receive_buffer(part)) for peer, part in wanted]
 
             def finish() -> None:
                 for (_, buffer), (_, part) in zip(buffers, wanted, strict=True):
                     deliver(buffer, part)
 
-            return Segment(self._start(_segments(sends, index, SEGMENT), buffers, transfer), finish)
+            return Segment(self.start(segments(sends, index, SEGMENT), buffers, transfer), finish)
 
-        count = _longest_count((data for _, data in (*sends, *receives)), SEGMENT)
+        count = longest_count((data for _, data in (*sends, *receives)), SEGMENT)
         transfer.pipeline(count, start, self._confirmation(sends, receives, transfer))
 
     def _confirmation(
@@ -81,9 +74,10 @@ class MpiMessages(Transport[Array]):
         heard = [(peer, scratch(0)) for peer, data in receives if data.size > COPIED_UP_TO]
         if not told and not heard:
             return None
-        return lambda: self._start(told, heard, transfer)
+        return lambda: self.start(told, heard, transfer)
 
-    def _start(self, sends: Buffers, receives: Buffers, transfer: Transfer) -> list[Request]:
+    def start(self, sends: Iterable[Addressed], receives: Iterable[Addressed], transfer: Transfer) -> list[Request]:
+        """Start sending to and receiving from group ranks."""
         outgoing = [(self.ranks[peer], data) for peer, data in sends]
         incoming = [(self.ranks[peer], data) for peer, data in receives]
         return transfer.endpoint.start(outgoing, incoming, transfer.tag)
@@ -127,17 +121,29 @@ class MpiMessages(Transport[Array]):
             out = segment_of(target, index, length)
             pieces = [own if member == self.group_rank else scratch(own.size) for member in range(self.size)]
             receives = [(peer, pieces[peer]) for peer in peers] if own.size else []
-            requests = self._start(_segments(sends, index, length), receives, transfer)
+            requests = self.start(segments(sends, index, length), receives, transfer)
             return Segment(requests, lambda: merging.merge(pattern, out, pieces))
 
         confirm = self._confirmation(sends, [(peer, target) for peer in peers], transfer)
-        transfer.pipeline(_longest_count(parts, length), start, confirm)
+        transfer.pipeline(longest_count(parts, length), start, confirm)
 
 
-def _longest_count(arrays: Iterable[Array], length: int) -> int:
+def send_buffer(data: Array) -> Array:
+    """Return what to hand to MPI in order to send some bytes."""
+    return data.copy() if data.size <= COPIED_UP_TO else data
+
+
+def segment_of(data: Array, index: int, length: int) -> Array:
+    """Return one segment of some bytes, which is empty past their end."""
+    return data[index * length : (index + 1) * length]
+
+
+def longest_count(arrays: Iterable[AnyArray], length: int) -> int:
+    """Return how many segments the longest of some arrays of bytes has."""
     return segment_count(max((data.size for data in arrays), default=0), length)
 
 
-def _segments(buffers: Buffers, index: int, length: int) -> Buffers:
+def segments(buffers: Iterable[tuple[int, Buffer]], index: int, length: int) -> list[tuple[int, Buffer]]:
+    """Return one segment of each buffer that reaches so far."""
     start = index * length
     return [(peer, data[start : start + length]) for peer, data in buffers if data.size > start]

@@ -127,5 +127,3 @@ class Reduce(NamedTuple):
 
 
 Pattern = Exchange | Gather | Broadcast | Reduce
-
-NOTHING = Exchange((), (), 0)

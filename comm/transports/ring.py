@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +16,8 @@ from nkern.infer.dtypes import Array
 # One ring each way.
 _DEFAULT_OFFSETS = (0, -1)
 
-
-class _Circuit(NamedTuple):
-    """The group ranks in order around one ring, and the bytes that belong to each position."""
-
-    members: list[int]
-    parts: list[Array]
+# The group ranks in order around one ring, and the bytes that belong to each position.
+_Circuit = tuple[list[int], list[Array]]
 
 
 class Ring(Transport[Array]):
@@ -52,7 +47,7 @@ class Ring(Transport[Array]):
     def _circuit(self, offset: int, parts: Iterable[Array]) -> _Circuit:
         direction = 1 if offset >= 0 else -1
         members = [(offset + direction * position) % self._size for position in range(self._size)]
-        return _Circuit(members, [bytes_of(part) for part in parts])
+        return members, [bytes_of(part) for part in parts]
 
     def _exchange(self, pattern: Exchange, source: Array, target: Array, transfer: Transfer) -> None:
         for distance in range(self._size):

@@ -1,18 +1,17 @@
 """Chooses the transport for each transfer. A new transport is added here, and nowhere else."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nkern.arrays.devices import DeviceArray
 from nkern.comm.transports.device import CudaAware, DeviceMemory, Staged
 from nkern.comm.transports.hierarchical import Hierarchical
-from nkern.comm.transports.local import Local
 from nkern.comm.transports.mpi_collectives import MpiCollectives
 from nkern.comm.transports.mpi_messages import MpiMessages
-from nkern.comm.transports.patterns import Pattern
+from nkern.comm.transports.patterns import Exchange, Pattern
 from nkern.comm.transports.ring import Ring
-from nkern.comm.transports.transfer import Transfer, Transport
+from nkern.comm.transports.transfer import Transfer, Transport, deliver
 from nkern.infer.dtypes import Array
 
 if TYPE_CHECKING:
@@ -53,7 +52,7 @@ DEFAULT_ALGORITHM = Algorithm()
 class Transports:
     """The transports of some members. Each is set up by the first transfer that needs it."""
 
-    def __init__(self, ranks: Sequence[int], group_rank: int, machine_of: Sequence[int]) -> None:
+    def __init__(self, ranks: Sequence[int], group_rank: int, machine_of: Mapping[int, int]) -> None:
         self._messages = MpiMessages(ranks, group_rank)
         self._collectives = MpiCollectives(ranks, group_rank)
         by_machine: dict[int, list[int]] = {}
@@ -65,7 +64,7 @@ class Transports:
     @property
     def shm_channel(self) -> "ShmChannel | None":
         """The shared memory of all the members, once they have some."""
-        return self._default.shm_channel if isinstance(self._default, _SharedMemoryIfPossible) else None
+        return self._default.shm_channel if type(self._default) is _SharedMemoryIfPossible else None
 
     def for_host(self, algorithm: Algorithm) -> Transport[Array]:
         """Return the transport for bytes in the host's memory."""
@@ -82,7 +81,7 @@ class Transports:
         messages = self._messages
         is_readable = algorithm.device is not None and algorithm.device.is_readable_by_mpi
         if is_readable and algorithm.hint != "ring" and messages.size > 1:
-            return CudaAware(messages.ranks, messages.group_rank)
+            return CudaAware(messages)
         return Staged(self.for_host(algorithm), messages.group_rank)
 
     def _default_for(self, machines: list[list[int]], neighbours: list[int]) -> Transport[Array]:
@@ -102,6 +101,17 @@ class Transports:
         machine = machines.index(neighbours)
         between = MpiMessages(leaders, machine) if is_pair else MpiCollectives(leaders, machine)
         return Hierarchical(machines, group_rank, within, between, self._messages)
+
+
+class Local(Transport[Array]):
+    """That of a group that has one member. It copies the source to the target."""
+
+    def run(self, pattern: Pattern, source: Array, target: Array, transfer: Transfer) -> None:
+        if not isinstance(pattern, Exchange):
+            deliver(source, target)
+            return
+        for (_, sent), (_, received) in zip(pattern.sends, pattern.receives, strict=True):
+            deliver(sent.within(source), received.within(target))
 
 
 class _SharedMemoryIfPossible(Transport[Array]):

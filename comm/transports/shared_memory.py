@@ -1,10 +1,10 @@
 """Transfers through shared memory among the members on one machine: patterns as programs of the lockstep loop."""
 
+import itertools
 import math
 import mmap
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -40,13 +40,8 @@ _PULLED_CHUNK = 2**24
 _CLOSED = lockstep.State._fields.index("closed")
 _ROUNDS = lockstep.State._fields.index("rounds")
 
-
-class _Moves(NamedTuple):
-    """What a member does before each barrier and after it, and the size of a typical block."""
-
-    puts: list[Move]
-    takes: list[Move]
-    scale: int
+# What a member does before each barrier, what it does after it, and the size of a typical block.
+_Moves = tuple[list[Move], list[Move], int]
 
 
 class ShmChannel(Transport[Array]):
@@ -84,9 +79,7 @@ class ShmChannel(Transport[Array]):
         """Return the channel of these members, or None on all of them if shared memory is short."""
         size = messages.size
         mapping = share_memory(messages, _first_slot(size) + 2 * size * _slot_bytes(size), transfer)
-        if mapping is None:
-            return None
-        return cls(mapping, messages.group_rank, size, can_pull(messages, transfer))
+        return None if mapping is None else cls(mapping, messages.group_rank, size, can_pull(messages, transfer))
 
     def count_pending(self, key_id: int, change: int) -> None:
         """Change this member's count of a key's unsettled instances. While it has any, the fast path declines."""
@@ -161,8 +154,7 @@ class ShmChannel(Transport[Array]):
             target_dtype=id(dtype),
             target_axes=len(shape),
         )
-        move_words = [word for move in moves for word in move]
-        return np.array([*header, *move_words, *shape], np.int64)
+        return np.array([*header, *itertools.chain(*moves), *shape], np.int64)
 
     def _chunk(self, scale: int, is_broadcast: bool) -> int:
         wanted = max(scale // _BROADCAST_STEPS, _LEAST_BROADCAST_CHUNK) if is_broadcast else max(scale, _LEAST_CHUNK)
@@ -184,13 +176,13 @@ class ShmChannel(Transport[Array]):
                 takes.insert(0, _move(TAKE, TARGET, own_target, LOCAL, own_source.offset))
             else:
                 takes.insert(0, _move(PUT, SOURCE, own_source, LOCAL, own_target.offset))
-        return _Moves(puts, takes, pattern.scale)
+        return puts, takes, pattern.scale
 
     def _reduction(self, pattern: Reduce) -> _Moves:
         own = self._group_rank
         if pattern.cuts is None and (self._size == 2 or pattern.nbytes * self._size <= _ONE_ROUND):
             whole = span(0, pattern.nbytes)
-            return _Moves([_move(PUT, SOURCE, whole, own, 0)], [_move(MERGE, TARGET, whole, LOCAL, 0)], pattern.nbytes)
+            return [_move(PUT, SOURCE, whole, own, 0)], [_move(MERGE, TARGET, whole, LOCAL, 0)], pattern.nbytes
         parts = spans(pattern.parts(self._size))
         others = [(peer, part) for peer, part in enumerate(parts) if peer != own]
         merged = span(0, parts[own].nbytes) if pattern.cuts else parts[own]
@@ -200,11 +192,11 @@ class ShmChannel(Transport[Array]):
             # What is merged in one step is handed round in the next.
             puts.append(_move(PUT, TARGET, merged, own, own, lag=1))
             takes += [_move(TAKE, TARGET, part, peer, peer, lag=1) for peer, part in others]
-        return _Moves(puts, takes, max(part.nbytes for part in parts))
+        return puts, takes, max(part.nbytes for part in parts)
 
 
 def _move(kind: int, array: int, block: Block, peer: int, part: int, lag: int = 0) -> Move:
-    return Move(kind, lag, array, block.offset, block.nbytes, block.run, block.pitch, peer, part)
+    return Move(kind, lag, array, *block, peer, part)
 
 
 def _rounded_up(nbytes: int, unit: int) -> int:

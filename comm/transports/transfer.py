@@ -19,9 +19,6 @@ Buffer = TypeVar("Buffer", Array, DeviceArray)
 # What records and profiles call any transport that calls MPI.
 MPI_NAME = "mpi"
 
-# An array of up to this many bytes is sent from a copy, which costs less than confirming it.
-COPIED_UP_TO = 2**16
-
 # How many segments are in flight at once, and how many times a poll tests them.
 _WINDOW = 2
 _TRIES = 24
@@ -119,11 +116,6 @@ class Transport(abc.ABC, Generic[Buffer]):
         """Carry out this member's part of a pattern, and return once its target is complete."""
 
 
-def send_buffer(data: Array) -> Array:
-    """Return what to hand to MPI in order to send some bytes."""
-    return data.copy() if data.size <= COPIED_UP_TO else data
-
-
 def scratch(nbytes: int) -> Array:
     """Return uninitialised bytes."""
     return memory.empty((nbytes,), dtypes.uint8)
@@ -140,8 +132,3 @@ def deliver(data: Array, target: Array) -> None:
 def segment_count(nbytes: int, length: int) -> int:
     """Return how many segments of `length` it takes to cover some bytes."""
     return (nbytes + length - 1) // length
-
-
-def segment_of(data: Array, index: int, length: int) -> Array:
-    """Return one segment of some bytes, which is empty past their end."""
-    return data[index * length : (index + 1) * length]

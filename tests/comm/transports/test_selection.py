@@ -4,16 +4,15 @@ import pytest
 
 from nkern.comm.transports.device import CudaAware, DeviceMemory, Staged
 from nkern.comm.transports.hierarchical import Hierarchical
-from nkern.comm.transports.local import Local
 from nkern.comm.transports.mpi_collectives import MpiCollectives
 from nkern.comm.transports.mpi_messages import MpiMessages
 from nkern.comm.transports.ring import Ring
-from nkern.comm.transports.selection import Algorithm, Transports, _SharedMemoryIfPossible
+from nkern.comm.transports.selection import Algorithm, Local, Transports, _SharedMemoryIfPossible
 
 
 def of_each_member(hosts):
     """Return each member's transports. With the hosts "aab", rank 2 is on a machine of its own."""
-    machine_of = [ord(host) for host in hosts]
+    machine_of = dict(enumerate(map(ord, hosts)))
     return [Transports(range(len(hosts)), rank, machine_of) for rank in range(len(hosts))]
 
 
