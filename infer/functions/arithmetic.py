@@ -14,29 +14,15 @@ from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import is_wide
 from nkern.infer.ir.scalar import SCALAR_OPS
-from nkern.infer.primitives import calls, promotion, scalar_ops
-from nkern.infer.primitives.elementwise import (
-    Operand,
-    ScalarFunction,
-    as_value,
-    astype,
-    conj,
-    divide_or_zero,
-    first_value,
-    imag,
-    joined,
-    real,
-    type_of,
-    where,
-    widen,
-)
+from nkern.infer.primitives import calls, elementwise, promotion, scalar_ops
+from nkern.infer.primitives.elementwise import Operand, astype, imag, joined, real, type_of, where, widen
 from nkern.infer.primitives.movement import broadcast_to
 
 SIMPLE_POWERS = (-2, -1, -0.5, 0.5, 1, 2, 3, 4)
 # The declarations of the functions that act as NumPy's ufuncs do, by name.
 ELEMENTWISE: dict[str, Declaration] = {}
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Composite)
 
 
 def _elementwise(*aliases: str) -> Callable[[_Function], _Function]:
@@ -50,7 +36,7 @@ def _elementwise(*aliases: str) -> Callable[[_Function], _Function]:
     return declare
 
 
-def _declare_scalar_op(op: ScalarFunction) -> None:
+def _declare_scalar_op(op: elementwise.ScalarFunction) -> None:
     def unary(x: Value, /) -> Value:
         return op(x)
 
@@ -64,7 +50,7 @@ def _declare_scalar_op(op: ScalarFunction) -> None:
 
 
 for _op in SCALAR_OPS.values():
-    if isinstance(_op, ScalarFunction) and _op.summary:
+    if isinstance(_op, elementwise.ScalarFunction) and _op.summary:
         _declare_scalar_op(_op)
 
 
@@ -121,7 +107,7 @@ def simple_power(x: Value, exponent: float, exponent_type: type) -> Value:
 def root_of_squares(squares: Value) -> Value:
     """Return the square root of a sum of squares. Like `abs`, it has gradient 0 at 0."""
     root = scalar_ops.sqrt(squares)
-    return squares.graph.derive(root, lambda g, y, _: [divide_or_zero(g, y + y)], [squares])
+    return squares.graph.derive(root, lambda g, y, _: [elementwise.divide_or_zero(g, y + y)], [squares])
 
 
 def logistic(x: Value) -> Value:
@@ -135,7 +121,7 @@ def logistic(x: Value) -> Value:
 def logaddexp(x1: Operand, x2: Operand, /) -> Value:
     """Return `log(exp(x1) + exp(x2))`, without overflow, for each element."""
     dtype = promotion.float_type(x1, x2)
-    a, b = (widen(as_value(x, dtype, first_value(x1, x2))) for x in (x1, x2))
+    a, b = map(widen, elementwise.as_values(dtype, x1, x2))
     # Equal infinities have no difference, so they count as any equal pair does.
     gap = where(a == b, 0, a - b)
     result = scalar_ops.maximum(a, b) + scalar_ops.log1p(scalar_ops.exp(-abs(gap)))
@@ -311,7 +297,7 @@ def imag_(x: Value, /) -> Value:
 @_elementwise("conjugate")
 def conj_(x: Value, /) -> Value:
     """Return the complex conjugate, for each element."""
-    return conj(x)
+    return elementwise.conj(x)
 
 
 @_elementwise()

@@ -10,7 +10,6 @@ from nkern.infer.functions.padding import roll
 from nkern.infer.functions.reductions import inexact
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import concat, lying_along
-from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import astype, conj, real, where, widen
@@ -51,10 +50,9 @@ def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -
             back = where((index == 0) | (2 * index == n), back, 2 * back)
         return [real(back) if name == "rfft" else back]
 
-    term = numbered(x.ndim, _=[axis])
     shape = (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :])
     result = shape, dtypes.part(dtype) if name == "irfft" else dtype
-    (y,) = calls.call("fft", f"{term} -> {term}", [x], [result], function=name, n=n, axis=axis, norm=norm)
+    (y,) = calls.call_along("fft", [x], [result], axis, function=name, n=n, norm=norm)
     return calls.derived(y, pull, [x])
 
 

@@ -12,7 +12,6 @@ from nkern.infer.functions.indexing import elements_at, take
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import expand_dims, flattened_if_none, reshape
-from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.sbp import B
 from nkern.infer.primitives import calls, shards
@@ -48,7 +47,7 @@ def sort(
     >>> nk.sort(nk.asarray([3, 1, 2]), descending=True).tolist()
     [3, 2, 1]
     """
-    _check_algorithm(kind)
+    check_choice("kind", kind, Literal[None, Algorithm])
     x, index = flattened_if_none(x, axis)
     result = astype(_sorted(widen(x), index, bool(descending), False), x.dtype)
     return gradients.as_if(result, lambda x: elements_at(x, argsort(x, index, descending=descending), index), x)
@@ -59,14 +58,9 @@ def argsort(
     x: Value, /, axis: int | None = -1, kind: Algorithm | None = None, *, descending: bool = False, stable: bool = True
 ) -> Value:
     """Return the positions that `sort` takes its elements from."""
-    _check_algorithm(kind)
+    check_choice("kind", kind, Literal[None, Algorithm])
     x, axis = flattened_if_none(x, axis)
     return _sorted(widen(x), axis, bool(descending), True)
-
-
-def _check_algorithm(kind: Algorithm | None) -> None:
-    if kind is not None:
-        check_choice("kind", kind, Algorithm)
 
 
 def _sorted(x: Value, axis: int, descending: bool, gives_positions: bool) -> Value:
@@ -75,8 +69,7 @@ def _sorted(x: Value, axis: int, descending: bool, gives_positions: bool) -> Val
     lines = max((extent for a, extent in enumerate(x.shape) if a != axis), default=0)
     routine, result = ("argsort", replace(spec, dtype=dtypes.int64)) if gives_positions else ("sort", spec)
     if not shards.is_split(spec, axis) or lines >= _LINES * x.placement.size or not x.size:
-        term = numbered(x.ndim, _=[axis])
-        return calls.call(routine, f"{term} -> {term}", [x], [(x.shape, result.dtype)], **options)[0]
+        return calls.call_along(routine, [x], [(x.shape, result.dtype)], **options)[0]
     specs = [result, spec] if gives_positions else [result]
     runs = shards.call_each(routine, [x], [spec], specs, **options)[::-1]
     return shards.call_each(
@@ -115,10 +108,9 @@ def top_k(
         few = shards.with_pieces(spec, axis, [min(extent, k) for extent in shards.pieces(spec, axis)])
         candidates = shards.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
         wide, found = (shards.boxed(y, shards.whole_along(y.spec, axis)) for y in candidates)
-    term = numbered(x.ndim, _=[axis])
     shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
     results = [(shape, wide.dtype), (shape, dtypes.int64)]
-    values, order = calls.call("top_k", f"{term} -> {term},{term}", [wide], results, **options)
+    values, order = calls.call_along("top_k", [wide], results, **options)
     order = order if found is None else elements_at(found, order, axis)
     values = gradients.as_if(astype(values, x.dtype), lambda x: elements_at(x, order, axis), x)
     return TopKResult(values, order)

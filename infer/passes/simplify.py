@@ -21,7 +21,7 @@ from nkern.infer.passes.patterns import find_attention
 from nkern.infer.passes.pruning import pruned_loops
 from nkern.infer.passes.recutting import recut_signatures
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.scalar_ops import divide, multiply
+from nkern.infer.primitives.scalar_ops import divide, erf, multiply, ndtr
 
 
 def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> tuple[list[Value], list[Value]]:
@@ -83,7 +83,8 @@ def _folded(value: Value) -> Value:
     if not isinstance(value.op, Map):
         return value
     function = value.op.function.reference
-    if function is None:
+    # NumPy lacks these two. Our stand-ins differ from the kernels, for `ndtr` by far more than rounding in its tail.
+    if function is None or value.op.function in (erf, ndtr):
         return value
     with np.errstate(all="ignore"):
         operands = [np.array(number, dtypes.widened(x.dtype)) for number, x in zip(numbers, value.inputs, strict=True)]

@@ -7,13 +7,13 @@ import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import DType
 from nkern.infer.ir import cost
 from nkern.infer.ir.cost import Cost
-from nkern.infer.ir.factors import Axes, Axis, Factors, parse
+from nkern.infer.ir.factors import Axes, Axis, Factors, numbered, parse
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.local_ops import RoutineCall
@@ -187,6 +187,15 @@ def call(
     """
     op = Call(routine, notation, tuple(results), tuple(options.items()), failure, updates, **(attributes or {}))
     return [split_alike(inputs[0].graph.add(op, inputs, output), inputs[0]) for output in range(len(results))]
+
+
+def call_along(
+    routine: str, inputs: Sequence[Value], results: Sequence[tuple[Shape, DType]], axis: int, **options: Any
+) -> list[Value]:
+    """Return the results of a routine that takes whole lines along an axis."""
+    term = numbered(inputs[0].ndim, _=[axis])
+    notation = f"{','.join([term] * len(inputs))} -> {','.join([term] * len(results))}"
+    return call(routine, notation, inputs, results, axis=axis, **options)
 
 
 def split_alike(result: Value, x: Value) -> Value:

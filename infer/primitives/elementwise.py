@@ -5,7 +5,7 @@ The ops that promotion and the other gradients are written with are here too: `w
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TypeGuard
 
 import numpy as np
@@ -148,23 +148,24 @@ def for_operand(g: Value, back: Backward[Value], index: int) -> Value:
     return summed_to(broadcast_to(g, back.result.shape), back.operands[index].shape)
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class ScalarFunction(ScalarOp):
     """A scalar op that is also a function of values. Calling it promotes the operands and adds it to their graph.
 
     Attributes:
         summary: what its public function returns, as a phrase. An op without one has no public function of its own.
-        aliases: that function's other names.
         promotion: takes the op and a call's operands, and gives the result. By default the operands are not converted.
         gradients: for each operand, `rule(g, y, *operands)`, where `g` is the gradient of the result `y`. None says
             that the op is constant in that operand, wherever it has a derivative.
+        aliases: its public function's other names.
         complex_form: takes the op and complex values, if the op does not act on their two parts separately.
     """
 
     summary: str = ""
-    aliases: Sequence[str] = ()
     promotion: Callable[..., Value] | None = None
     gradients: Sequence[GradientRule | None] = ()
+    _: KW_ONLY
+    aliases: Sequence[str] = ()
     complex_form: Callable[..., Value] | None = None
 
     @property
@@ -179,15 +180,13 @@ class ScalarFunction(ScalarOp):
 
     def apply(self, dtype: DType, *operands: Operand) -> Value:
         """Return the op of operands converted to `dtype`."""
-        beside = first_value(*operands)
-        values = [as_value(x, dtype, beside) for x in operands]
+        values = as_values(dtype, *operands)
         if self.complex_form is not None and dtypes.is_complex(dtype):
             return self.complex_form(self, *values)
-        return beside.graph.add(Map(self), values)
+        return values[0].graph.add(Map(self), values)
 
 
 def is_scalar(x: object) -> TypeGuard[Number | Scalar]:
-    """Return whether `x` is a Python scalar or a run-time number."""
     return isinstance(x, SCALARS)
 
 
@@ -199,7 +198,6 @@ def type_of(x: Operand) -> DType | type:
 
 
 def first_value(*operands: Operand) -> Value:
-    """Return the first operand that is not a scalar."""
     return next(x for x in operands if not isinstance(x, SCALARS))
 
 
@@ -210,8 +208,13 @@ def as_value(x: Operand, dtype: DType, beside: Value) -> Value:
     return astype(x, dtype)
 
 
+def as_values(dtype: DType, *operands: Operand) -> list[Value]:
+    """Return operands, of which at least one is a value, as values of `dtype`."""
+    beside = first_value(*operands)
+    return [as_value(x, dtype, beside) for x in operands]
+
+
 def astype(x: Value, dtype: object) -> Value:
-    """Return `x` converted to `dtype`."""
     target = dtypes.as_dtype(dtype)
     if dtypes.is_complex(x.dtype) and target == dtypes.bool_:
         return x != 0
@@ -238,15 +241,9 @@ def _select(op: ScalarFunction, condition: Operand, a: Operand, b: Operand) -> V
     return beside.graph.add(Map(op), operands)
 
 
+_THROUGH_WHERE = (None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g))
 where: ScalarFunction = ScalarFunction(
-    "where",
-    3,
-    "biufc",
-    np.where,
-    promotion=_select,
-    gradients=[None, lambda g, y, c, a, b: where(c, g, 0), lambda g, y, c, a, b: where(c, 0, g)],
-    has_condition=True,
-    is_exact=True,
+    "where", 3, "biufc", np.where, promotion=_select, gradients=_THROUGH_WHERE, has_condition=True, is_exact=True
 )
 
 
@@ -261,27 +258,18 @@ def _join_parts(x: Array, y: Array) -> Array:
     return np.stack(np.broadcast_arrays(x, y), -1).view(_complex_type(x.dtype))[..., 0]
 
 
+def _part(name: str, of_real: Callable[[Value], Value], gradient: GradientRule) -> ScalarFunction:
+    def promotion(op: ScalarFunction, z: Value) -> Value:
+        return op.apply(z.dtype, z) if dtypes.is_complex(z.dtype) else of_real(z)
+
+    return ScalarFunction(
+        name, 1, "c", getattr(np, name), "", promotion, [gradient], result_type=dtypes.part, is_linear=True
+    )
+
+
 # A complex value's gradient is that of its real part, plus i times that of its imaginary part.
-real = ScalarFunction(
-    "real",
-    1,
-    "c",
-    np.real,
-    promotion=lambda op, z: op.apply(z.dtype, z) if dtypes.is_complex(z.dtype) else z,
-    gradients=[lambda g, y, z: astype(g, z.dtype)],
-    result_type=dtypes.part,
-    is_linear=True,
-)
-imag: ScalarFunction = ScalarFunction(
-    "imag",
-    1,
-    "c",
-    np.imag,
-    promotion=lambda op, z: op.apply(z.dtype, z) if dtypes.is_complex(z.dtype) else zeros(z.spec, z),
-    gradients=[lambda g, y, z: joined(zeros(g.spec, g), g)],
-    result_type=dtypes.part,
-    is_linear=True,
-)
+real = _part("real", lambda x: x, lambda g, y, z: astype(g, z.dtype))
+imag: ScalarFunction = _part("imag", lambda x: zeros(x.spec, x), lambda g, y, z: joined(zeros(g.spec, g), g))
 joined: ScalarFunction = ScalarFunction(
     "complex",
     2,
@@ -295,7 +283,6 @@ joined: ScalarFunction = ScalarFunction(
 
 
 def conj(z: Value) -> Value:
-    """Return the complex conjugate."""
     return joined(real(z), -imag(z)) if dtypes.is_complex(z.dtype) else z
 
 

@@ -10,19 +10,8 @@ from nkern.infer.dtypes import DType
 from nkern.infer.errors import ArgumentError
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number, is_wide
-from nkern.infer.primitives.elementwise import (
-    Operand,
-    ScalarFunction,
-    as_value,
-    astype,
-    checked,
-    first_value,
-    imag,
-    joined,
-    real,
-    type_of,
-    where,
-)
+from nkern.infer.primitives import elementwise
+from nkern.infer.primitives.elementwise import Operand, ScalarFunction, as_value, first_value, type_of, where
 
 # One of Python's operators, such as `operator.lt`.
 Comparison = Callable[[Any, Any], Operand]
@@ -31,7 +20,6 @@ _NEGATIVE_POWER = "integers cannot be raised to a negative power, such as {}."
 
 
 def common_type(*operands: Operand) -> DType:
-    """Return the dtype that the operands promote to."""
     return dtypes.promote(*map(type_of, operands))
 
 
@@ -45,7 +33,6 @@ def float_type(*operands: Operand) -> DType:
 
 
 def common(op: ScalarFunction, *operands: Operand) -> Value:
-    """Work in the operands' common type."""
     return op.apply(common_type(*operands), *operands)
 
 
@@ -56,7 +43,6 @@ def numeric(op: ScalarFunction, *operands: Operand) -> Value:
 
 
 def floating(op: ScalarFunction, *operands: Operand) -> Value:
-    """Work in the smallest float that holds the operands."""
     return op.apply(float_type(*operands), *operands)
 
 
@@ -88,7 +74,7 @@ def _is_complex(x: Operand) -> bool:
 def _scale_parts(op: ScalarFunction, z: Operand, factor: Operand) -> Value:
     """A real factor scales each part, so an infinite part leaves the other alone."""
     value = as_value(z, common_type(z, factor), first_value(z, factor))
-    return joined(op(real(value), factor), op(imag(value), factor))
+    return elementwise.joined(op(elementwise.real(value), factor), op(elementwise.imag(value), factor))
 
 
 def power(op: ScalarFunction, base: Operand, exponent: Operand) -> Value:
@@ -109,8 +95,8 @@ def non_negative(exponent: Operand, dtype: DType) -> Operand:
         if exponent.real < 0:
             raise ArgumentError(_NEGATIVE_POWER.format(exponent), "Cast the base to a float.")
         return exponent
-    value = astype(exponent, dtype)
-    return checked(value, value >= 0, "value", _NEGATIVE_POWER)
+    value = elementwise.astype(exponent, dtype)
+    return elementwise.checked(value, value >= 0, "value", _NEGATIVE_POWER)
 
 
 def comparison(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) -> Value:

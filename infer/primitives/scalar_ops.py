@@ -1,13 +1,14 @@
 """The scalar ops. From each declaration come its public function, its operator, its gradient and its NumPy form.
 
-Its machine code is in `backends/llvm/scalar_ops.py`. In a gradient rule `g` is the gradient of the result `y`, and the
-operands follow.
+Its machine code is in `backends/llvm/scalar_ops.py`. A declaration gives the op's name, arity, kinds of dtype, NumPy
+form, summary, promotion and gradient rules. In a rule, `g` is the gradient of the result `y`, and the operands follow.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,51 +16,23 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.scalar import SCALAR_OPS
-from nkern.infer.primitives import promotion, sampling
+from nkern.infer.primitives import elementwise, promotion, sampling
 from nkern.infer.primitives.calls import holomorphic
-from nkern.infer.primitives.elementwise import (
-    GradientRule,
-    Operand,
-    ScalarFunction,
-    as_value,
-    astype,
-    conj,
-    divide_or_zero,
-    first_value,
-    imag,
-    joined,
-    real,
-    where,
-    widen,
-)
+from nkern.infer.primitives.elementwise import GradientRule, Operand, ScalarFunction, astype, imag, joined, real, where
+from nkern.infer.primitives.promotion import common, floating, numeric
 
 # Arithmetic
 
-add = ScalarFunction(
-    "add",
-    2,
-    "biufc",
-    np.add,
-    summary="`x1 + x2`",
-    promotion=promotion.common,
-    gradients=[lambda g, *_: g, lambda g, *_: g],
-    is_linear=True,
-    is_exact=True,
-)
-subtract = ScalarFunction(
-    "subtract",
-    2,
-    "iufc",
-    np.subtract,
-    summary="`x1 - x2`",
-    promotion=promotion.common,
-    gradients=[lambda g, *_: g, lambda g, *_: -g],
-    is_linear=True,
-    is_exact=True,
-)
-negative = ScalarFunction(
-    "negative", 1, "iufc", np.negative, summary="`-x`", gradients=[lambda g, *_: -g], is_linear=True, is_exact=True
-)
+
+def _linear(name: str, kinds: str, summary: str, *gradients: GradientRule) -> ScalarFunction:
+    return ScalarFunction(
+        name, len(gradients), kinds, getattr(np, name), summary, common, gradients, is_linear=True, is_exact=True
+    )
+
+
+add = _linear("add", "biufc", "`x1 + x2`", lambda g, *_: g, lambda g, *_: g)
+subtract = _linear("subtract", "iufc", "`x1 - x2`", lambda g, *_: g, lambda g, *_: -g)
+negative = _linear("negative", "iufc", "`-x`", lambda g, *_: -g)
 
 
 def _complex_product(op: ScalarFunction, a: Value, b: Value) -> Value:
@@ -93,32 +66,10 @@ divide = ScalarFunction(
     is_exact=True,
     cost=6,
 )
-floor_divide = ScalarFunction(
-    "floor_divide",
-    2,
-    "iuf",
-    np.floor_divide,
-    summary="`x1 // x2`",
-    promotion=promotion.numeric,
-    gradients=[None, None],
-    cost=45,
-)
-
-
-def _divisor_gradient(g: Value, y: Value, a: Value, b: Value) -> Value:
-    return -g * floor_divide(a, b)
-
-
+floor_divide = ScalarFunction("floor_divide", 2, "iuf", np.floor_divide, "`x1 // x2`", numeric, [None, None], cost=45)
+_THROUGH_REMAINDER = (lambda g, *_: g, lambda g, y, a, b: -g * floor_divide(a, b))
 remainder = ScalarFunction(
-    "remainder",
-    2,
-    "iuf",
-    np.remainder,
-    summary="`x1 % x2`",
-    aliases=["mod"],
-    promotion=promotion.numeric,
-    gradients=[lambda g, *_: g, _divisor_gradient],
-    cost=30,
+    "remainder", 2, "iuf", np.remainder, "`x1 % x2`", numeric, _THROUGH_REMAINDER, aliases=["mod"], cost=30
 )
 
 
@@ -151,18 +102,6 @@ pow = ScalarFunction(
     complex_form=holomorphic,
     cost=55,
 )
-sqrt = ScalarFunction(
-    "sqrt",
-    1,
-    "f",
-    np.sqrt,
-    summary="the square root",
-    promotion=promotion.floating,
-    gradients=[lambda g, y, x: g / (y + y)],
-    complex_form=holomorphic,
-    is_exact=True,
-    cost=12,
-)
 
 # Signs and sizes
 
@@ -188,23 +127,13 @@ abs = ScalarFunction(
 def _of_two_floats(
     name: str, summary: str, *gradients: GradientRule | None, cost: float = 1, aliases: Sequence[str] = ()
 ) -> ScalarFunction:
-    return ScalarFunction(
-        name,
-        2,
-        "f",
-        getattr(np, name),
-        summary=summary,
-        aliases=aliases,
-        promotion=promotion.floating,
-        gradients=gradients,
-        cost=cost,
-    )
+    return ScalarFunction(name, 2, "f", getattr(np, name), summary, floating, gradients, aliases=aliases, cost=cost)
 
 
 def _over_square(a: Value, b: Value) -> Value:
     """Return `a / (a**2 + b**2)`, without overflow. As in PyTorch it is 0 at the origin."""
     size = hypot(a, b)
-    return divide_or_zero(divide_or_zero(a, size), size)
+    return elementwise.divide_or_zero(elementwise.divide_or_zero(a, size), size)
 
 
 copysign = _of_two_floats(
@@ -214,8 +143,8 @@ copysign = _of_two_floats(
 hypot: ScalarFunction = _of_two_floats(
     "hypot",
     "`sqrt(x1**2 + x2**2)`, without overflow",
-    lambda g, y, a, b: g * divide_or_zero(a, y),
-    lambda g, y, a, b: g * divide_or_zero(b, y),
+    lambda g, y, a, b: g * elementwise.divide_or_zero(a, y),
+    lambda g, y, a, b: g * elementwise.divide_or_zero(b, y),
     cost=30,
 )
 atan2 = _of_two_floats(
@@ -233,7 +162,7 @@ def _next_after(op: ScalarFunction, a: Operand, b: Operand) -> Value:
     dtype = promotion.float_type(a, b)
     if not dtypes.is_half(dtype):
         return op.apply(dtype, a, b)
-    x, y = (widen(as_value(each, dtype, first_value(a, b))) for each in (a, b))
+    x, y = map(elementwise.widen, elementwise.as_values(dtype, a, b))
     limits = dtypes.limits(dtype)
     step = maximum(abs(x) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
     moved = where(abs(x) == math.inf, float(limits.max), x + where(x < y, step, -step))
@@ -241,15 +170,9 @@ def _next_after(op: ScalarFunction, a: Operand, b: Operand) -> Value:
     return astype(where((x == y) | (y != y), y, signed), dtype)
 
 
+_NEXT_FLOAT = "the next float after `x1` in the direction of `x2`"
 nextafter = ScalarFunction(
-    "nextafter",
-    2,
-    "f",
-    np.nextafter,
-    summary="the next float after `x1` in the direction of `x2`",
-    promotion=_next_after,
-    gradients=[lambda g, *_: g, None],
-    cost=12,
+    "nextafter", 2, "f", np.nextafter, _NEXT_FLOAT, _next_after, [lambda g, *_: g, None], cost=12
 )
 
 
@@ -258,41 +181,20 @@ def _share(g: Value, larger: Value, smaller: Value) -> Value:
     return where(larger == smaller, g * 0.5, where(larger < smaller, 0, g))
 
 
-maximum = ScalarFunction(
-    "maximum",
-    2,
-    "biuf",
-    np.maximum,
-    summary="the larger, or NaN if either is",
-    promotion=promotion.common,
-    gradients=[lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a)],
-    cost=3,
-)
-minimum = ScalarFunction(
-    "minimum",
-    2,
-    "biuf",
-    np.minimum,
-    summary="the smaller, or NaN if either is",
-    promotion=promotion.common,
-    gradients=[lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b)],
-    cost=3,
-)
+def _extreme(name: str, which: str, *gradients: GradientRule) -> ScalarFunction:
+    summary = f"the {which}, or NaN if either is"
+    return ScalarFunction(name, 2, "biuf", getattr(np, name), summary, common, gradients, cost=3)
+
+
+maximum = _extreme("maximum", "larger", lambda g, y, a, b: _share(g, a, b), lambda g, y, a, b: _share(g, b, a))
+minimum = _extreme("minimum", "smaller", lambda g, y, a, b: _share(g, b, a), lambda g, y, a, b: _share(g, a, b))
 
 # Rounding
 
 
 def _rounding(name: str, summary: str = "", complex_form: Callable[..., Value] | None = None) -> ScalarFunction:
-    return ScalarFunction(
-        name,
-        1,
-        "f",
-        getattr(np, name),
-        summary=summary,
-        promotion=promotion.rounding,
-        gradients=[None],
-        complex_form=complex_form,
-    )
+    reference = getattr(np, name)
+    return ScalarFunction(name, 1, "f", reference, summary, promotion.rounding, [None], complex_form=complex_form)
 
 
 floor = _rounding("floor", "`x` rounded down")
@@ -300,33 +202,15 @@ ceil = _rounding("ceil", "`x` rounded up")
 trunc = _rounding("trunc", "`x` rounded toward zero")
 round = _rounding("round", complex_form=lambda op, z: joined(op(real(z)), op(imag(z))))
 
-# Transcendental functions
+# Roots and transcendental functions
 
 
-def _elementary(
-    name: str,
-    summary: str,
-    gradient: GradientRule,
-    cost: float,
-    reference: Callable[..., Array] | None = None,
-    complex_form: Callable[..., Value] | None = holomorphic,
-) -> ScalarFunction:
-    """Declare a function of one float. Unless it has another `reference`, NumPy has it by the same name."""
-    reference = reference or getattr(np, name)
+def _elementary(name: str, summary: str, gradient: GradientRule, cost: float, **traits: Any) -> ScalarFunction:
+    ufunc = getattr(np, name)
+    traits.setdefault("complex_form", holomorphic)
     # NumPy's older name, such as arcsin, is an alias.
-    is_renamed = isinstance(reference, np.ufunc) and reference.__name__ != name
-    return ScalarFunction(
-        name,
-        1,
-        "f",
-        reference,
-        summary=summary,
-        aliases=[reference.__name__] if is_renamed else [],
-        promotion=promotion.floating,
-        gradients=[gradient],
-        complex_form=complex_form,
-        cost=cost,
-    )
+    aliases = [] if ufunc.__name__ == name else [ufunc.__name__]
+    return ScalarFunction(name, 1, "f", ufunc, summary, floating, [gradient], aliases=aliases, cost=cost, **traits)
 
 
 def _complex_expm1(op: ScalarFunction, z: Value) -> Value:
@@ -338,15 +222,16 @@ def _complex_expm1(op: ScalarFunction, z: Value) -> Value:
 
 def _one_less_square(x: Value) -> Value:
     """The factors do not cancel near 1. But there the product rule would multiply an infinite gradient by 0."""
-    return x.graph.derive((1 - x) * (1 + x), lambda g, _, x: [g * conj(-2 * x)], [x])
+    return x.graph.derive((1 - x) * (1 + x), lambda g, _, x: [g * elementwise.conj(-2 * x)], [x])
 
 
 def _root_of_square_less_one(x: Value) -> Value:
     """Two roots do not overflow, and have the complex `acosh`'s branch cut. For a real number it is even."""
     base = x if dtypes.is_complex(x.dtype) else abs(x)
-    return x.graph.derive(sqrt(base - 1) * sqrt(base + 1), lambda g, y, x: [g * conj(x / y)], [x])
+    return x.graph.derive(sqrt(base - 1) * sqrt(base + 1), lambda g, y, x: [g * elementwise.conj(x / y)], [x])
 
 
+sqrt = _elementary("sqrt", "the square root", lambda g, y, x: g / (y + y), 12, is_exact=True)
 exp = _elementary("exp", "e to the power `x`", lambda g, y, x: g * y, 16)
 expm1 = _elementary(
     "expm1", "`exp(x) - 1`, accurately near 0", lambda g, y, x: g * exp(x), 22, complex_form=_complex_expm1
@@ -369,11 +254,12 @@ acosh = _elementary("acosh", "the inverse hyperbolic cosine", lambda g, y, x: g 
 atanh = _elementary("atanh", "the inverse hyperbolic tangent", lambda g, y, x: g / _one_less_square(x), 30)
 
 
-_python_erf = np.frompyfunc(math.erf, 1, 1)
-
-
 def _numpy_erf(x: Array) -> Array:
-    return np.asarray(_python_erf(x), np.float64)
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+
+
+def _numpy_ndtr(x: Array) -> Array:
+    return np.asarray((1 + _numpy_erf(x.astype(np.float64) * math.sqrt(0.5))) / 2)
 
 
 def _erf_gradient(g: Value, y: Value, x: Value) -> Value:
@@ -384,16 +270,9 @@ def _ndtr_gradient(g: Value, y: Value, x: Value) -> Value:
     return g * (exp(x * x * -0.5) / math.sqrt(2 * math.pi))
 
 
-erf = _elementary("erf", "the error function", _erf_gradient, 30, reference=_numpy_erf, complex_form=None)
+erf = ScalarFunction("erf", 1, "f", _numpy_erf, "the error function", floating, [_erf_gradient], cost=30)
 # The normal distribution function.
-ndtr = ScalarFunction(
-    "ndtr",
-    1,
-    "f",
-    lambda x: (1 + _numpy_erf(x.astype(np.float64) * math.sqrt(0.5))) / 2,
-    gradients=[_ndtr_gradient],
-    cost=24,
-)
+ndtr = ScalarFunction("ndtr", 1, "f", _numpy_ndtr, gradients=[_ndtr_gradient], cost=24)
 
 # Comparisons
 
@@ -401,13 +280,14 @@ ndtr = ScalarFunction(
 def _comparison(
     name: str, summary: str, compare: promotion.Comparison, complex_form: Callable[..., Value] | None = None
 ) -> ScalarFunction:
+    promoted = functools.partial(promotion.comparison, compare)
     return ScalarFunction(
         name,
         2,
         "biuf",
         getattr(np, name),
-        summary=summary,
-        promotion=functools.partial(promotion.comparison, compare),
+        summary,
+        promoted,
         complex_form=complex_form,
         result_type=lambda _: dtypes.bool_,
         is_exact=True,
@@ -427,13 +307,11 @@ greater_equal = _comparison("greater_equal", "`x1 >= x2`", operator.ge)
 
 
 def _bitwise(name: str, summary: str) -> ScalarFunction:
-    return ScalarFunction(name, 2, "biu", getattr(np, name), summary=summary, promotion=promotion.common, is_exact=True)
+    return ScalarFunction(name, 2, "biu", getattr(np, name), summary, common, is_exact=True)
 
 
 def _shift(name: str, summary: str, alias: str) -> ScalarFunction:
-    return ScalarFunction(
-        name, 2, "iu", getattr(np, name), summary=summary, aliases=[alias], promotion=promotion.numeric
-    )
+    return ScalarFunction(name, 2, "iu", getattr(np, name), summary, numeric, aliases=[alias])
 
 
 bitwise_and = _bitwise("bitwise_and", "`x1 & x2`")

@@ -11,7 +11,6 @@ from dataclasses import replace
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.devices import ABILITIES
-from nkern.infer.ir.factors import numbered
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.layout.spec import TensorSpec
@@ -25,17 +24,9 @@ def scan(x: Value, kind: str, axis: int, backwards: bool = False) -> Value:
     if shards.is_split(shards.settled(x), axis) and x.size:
         result = _split_scan(x, kind, axis, backwards)
     else:
-        term = numbered(x.ndim, _=[axis])
         operands = [x, shards.filled(x, axis, 1, dtypes.identity(kind, x.dtype))]
-        (result,) = calls.call(
-            SpecialRoutine.SCAN,
-            f"{term},{term} -> {term}",
-            operands,
-            [(x.shape, x.dtype)],
-            kind=kind,
-            axis=axis,
-            backwards=backwards,
-        )
+        results = [(x.shape, x.dtype)]
+        (result,) = calls.call_along(SpecialRoutine.SCAN, operands, results, axis, kind=kind, backwards=backwards)
     pull = _through_product if kind == "prod" else _through_sum
     return calls.derived(result, functools.partial(pull, axis, backwards), [x])
 
@@ -47,15 +38,10 @@ def _split_scan(x: Value, kind: str, axis: int, backwards: bool) -> Value:
     can_overflow = dtypes.is_inexact(x.dtype) and (kind == "prod" or own.dtype == x.dtype)
     # A tree of partial totals can overflow on one rank too, so it has no such promise to keep.
     if can_overflow and ABILITIES[x.placement.device].scans_in_order:
+        needs = [spec, own.spec]
+        mesh_axes = spec.splitters(axis)
         return shards.call_each(
-            SpecialRoutine.CARRY,
-            [x, own],
-            [spec, own.spec],
-            [spec],
-            spec.splitters(axis),
-            kind=kind,
-            axis=axis,
-            backwards=backwards,
+            SpecialRoutine.CARRY, [x, own], needs, [spec], mesh_axes, kind=kind, axis=axis, backwards=backwards
         )[0]
     running = scan(_ends(own, axis, backwards), kind, axis, backwards)
     before = _spread(_shifted(running, axis, backwards, dtypes.identity(kind, own.dtype)), own.spec, axis)
@@ -130,10 +116,7 @@ def _recurrence(a: Value, b: Value, axis: int, backwards: bool) -> Value:
         running = _recurrence(_ends(factors, axis, backwards), _ends(own, axis, backwards), axis, backwards)
         result = own + multiply_or_zero(factors, _spread(_shifted(running, axis, backwards, 0), spec, axis))
     else:
-        term = numbered(a.ndim, _=[axis])
-        (result,) = calls.call(
-            "recurrence", f"{term},{term} -> {term}", [a, b], [(a.shape, a.dtype)], axis=axis, backwards=backwards
-        )
+        (result,) = calls.call_along("recurrence", [a, b], [(a.shape, a.dtype)], axis, backwards=backwards)
 
     def pull(g: Value, s: Value, a: Value, b: Value) -> list[Value]:
         for_b = _recurrence(_shifted(conj(a), axis, not backwards, 0), g, axis, not backwards)

@@ -53,8 +53,6 @@ def test_a_name_cannot_be_declared_twice():
     "op, numbers, expected",
     [
         (scalar_ops.atanh, [0.5], math.atanh(0.5)),
-        (scalar_ops.erf, [0.5], math.erf(0.5)),
-        (scalar_ops.ndtr, [0.5], math.erfc(-0.5 / math.sqrt(2)) / 2),
         (scalar_ops.pow, [2.0, -3.0], 0.125),
         (scalar_ops.multiply_high, [2**63, 6], 3),
         (elementwise.joined, [1.0, math.inf], complex(1, math.inf)),
@@ -66,6 +64,28 @@ def test_an_op_of_constants_is_folded(op, numbers, expected):
     result = op(*(graph.scalar(number, dtype, ONE_RANK) for number in numbers))
     _, (folded,) = simplify(graph.values, [result], fuses=True)
     assert folded.constant == expected or math.isclose(folded.constant, expected, rel_tol=1e-15)
+
+
+@pytest.mark.parametrize("function", [nk.erf, nk.nn.gelu])
+@pytest.mark.parametrize("dtype", [nk.float32, nk.float64])
+def test_the_error_function_of_a_constant_has_the_bits_of_any_other(function, dtype, target):
+    for number in (0.3, -1.7, -5.5):
+        of_constant = nk.jit(lambda number=number: function(nk.full(3, number, dtype)))()
+        assert of_constant.tolist() == nk.jit(function)(nk.full(3, number, dtype)).tolist()
+
+
+@pytest.mark.parametrize("dtype", [nk.float16, nk.float32, nk.float64])
+def test_a_draw_from_a_constant_key_has_the_bits_of_any_other(dtype, target):
+    def draws(key):
+        return (
+            nk.random.normal(key, (), dtype),
+            nk.random.uniform(key, (), dtype),
+            nk.random.integers(key, (), 0, 2**40),
+        )
+
+    for seed in (-1, 0, 7):
+        folded = nk.jit(lambda seed=seed: draws(nk.random.key(nk.full((), seed))))()
+        assert [x.item() for x in folded] == [x.item() for x in draws(nk.random.key(seed))]
 
 
 def test_a_check_of_constants_still_runs():
