@@ -32,7 +32,7 @@ from nkern.infer.errors import (
 from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.inference import infer
-from nkern.infer.ir.op import OPS, Factored, Rule, rules
+from nkern.infer.ir.op import OPS, Factored, Rule, rules, stored_name
 from nkern.infer.ir.signature import OpConfig, OpSignature
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBP, B, P, S
@@ -159,7 +159,7 @@ def _is_primitive(config: OpConfig) -> bool:
 
 
 def _is_field(op: str, name: str) -> bool:
-    return name == OPS[op].output_attribute or any(field.name == name for field in fields(OPS[op]))
+    return name == OPS[op].output_attribute or any(stored_name(field) == name for field in fields(OPS[op]))
 
 
 def _applied(

@@ -39,7 +39,7 @@ def routine_seconds(size: int, profile: DeviceProfile) -> float:
     return 8 * size * size.bit_length() / profile.arithmetic
 
 
-def product_seconds(multiplications: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
+def matmul_seconds(multiplications: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
     """Return one core's time for a matmul that first packs so many elements."""
     gain = profile.half_gain if dtypes.is_half(dtype) else 4 / dtypes.widened(dtype).itemsize
     return (2 * multiplications + _PACKING * packed) / (profile.product * gain)
@@ -47,4 +47,4 @@ def product_seconds(multiplications: int, packed: int, dtype: DType, profile: De
 
 def scores_seconds(scores: int, width: int, packed: int, dtype: DType, profile: DeviceProfile) -> float:
     """Return one core's time for one of attention's matmuls, with its share of the softmax."""
-    return product_seconds(scores * width, packed, dtype, profile) + scores * 15 / profile.arithmetic
+    return matmul_seconds(scores * width, packed, dtype, profile) + scores * 15 / profile.arithmetic

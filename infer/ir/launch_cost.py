@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nkern.infer.ir.row_programs import COUNTER, MATMUL, Program, reductions_in
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.layout.profile import DeviceProfile
 
 # Below this many elements, or multiply-adds per lane, work is not worth handing to another thread.
@@ -117,7 +117,7 @@ def _launch_seconds(demand: Demand, threads: int, speed: float, profile: DeviceP
 
 
 def _footprint(view: View) -> int:
-    if view.buffer.kind in ("counter", "constant"):
+    if view.buffer.kind in (BufferKind.COUNTER, BufferKind.CONSTANT):
         return 0
     nbytes = view.dtype.itemsize
     for extent, stride in zip(view.shape, view.strides, strict=True):

@@ -1,7 +1,7 @@
 """What a primitive states about itself, and the layout rules that follow from it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import Field, dataclass, fields
 from typing import Any, ClassVar, Generic, TypeVar
 
 from nkern.infer.arguments import Shape
@@ -140,8 +140,13 @@ class Op:
         for field in fields(self):
             value = getattr(self, field.name)
             if type(value) is not type(field.default) or value != field.default:
-                attributes[field.name] = value.name if isinstance(value, ScalarOp) else value
+                attributes[stored_name(field)] = value.name if isinstance(value, ScalarOp) else value
         return OpConfig.of(self.name, **attributes)
+
+
+def stored_name(field: Field[Any]) -> str:
+    """Return what configurations call an op's attribute. One that is renamed keeps its old name there."""
+    return str(field.metadata.get("stored_as", field.name))
 
 
 class Factored(Op):

@@ -1,5 +1,6 @@
 """How a plan says what its values were made from, so that a run can give each a fingerprint."""
 
+import enum
 from typing import NamedTuple
 
 
@@ -10,10 +11,19 @@ class Recipe(NamedTuple):
     sources: tuple[int, ...]
 
 
-class Source(NamedTuple):
-    """The "input" or the "number" with an index, a value that is "received", or one that is "derived" by a recipe."""
+class SourceKind(enum.Enum):
+    """Where a run finds a fingerprint that its recipes read."""
 
-    kind: str
+    INPUT = enum.auto()
+    NUMBER = enum.auto()
+    RECEIVED = enum.auto()
+    DERIVED = enum.auto()
+
+
+class Source(NamedTuple):
+    """An input and a run-time number have an index, which is `number`. What is derived has a `recipe`."""
+
+    kind: SourceKind
     number: int = 0
     recipe: Recipe | None = None
 

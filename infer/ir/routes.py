@@ -1,5 +1,6 @@
 """What the members of a collective agree on, and the blocks that they send each other."""
 
+import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,17 +17,27 @@ class PeerBlock(NamedTuple):
     shape: Shape
 
 
+class RouteKind(enum.Enum):
+    """Each value is the `kind` of the step. A distributed routine's step has the routine's name instead."""
+
+    ALL_REDUCE = "all_reduce"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_GATHER = "all_gather"
+    ALL_TO_ALL = "all_to_all"
+    EDGES = "edges"
+    TRANSFER = "transfer"
+    ROUTINE = "routine"
+
+
 @dataclass(frozen=True)
 class Route:
     """The ranks that take a tensor from one layout to another.
 
     Attributes:
-        kind: "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "edges", "transfer", or the name of a
-            distributed routine.
         others: the source and the target of each further tensor in a bucket.
     """
 
-    kind: str
+    kind: RouteKind
     ranks: tuple[int, ...]
     source: TensorSpec
     target: TensorSpec

@@ -21,7 +21,10 @@ from nkern.infer.ir.steps import (
     WaitStep,
 )
 from nkern.infer.ir.verifier import VerificationError
-from nkern.infer.ir.views import ALIGNMENTS, Buffer, View, extent_in_bytes
+from nkern.infer.ir.views import ALIGNMENTS, Buffer, BufferKind, View, extent_in_bytes
+
+# What a plan fills itself.
+_OWN = (BufferKind.TEMPORARY, BufferKind.OUTPUT)
 
 
 def verify_steps(
@@ -62,7 +65,7 @@ def verify_arenas(steps: Sequence[Step], arenas: Mapping[str, int]) -> None:
         live = [buffer for buffer in live if last_uses[buffer] >= number]
         about = f"after allocating, a temporary of step {number}, {step.kind} at {step.line},"
         for buffer in dict.fromkeys(view.buffer for view in step.views):
-            if buffer.kind != "temporary" or not buffer.nbytes or buffer in live:
+            if buffer.kind is not BufferKind.TEMPORARY or not buffer.nbytes or buffer in live:
                 continue
             start, stop = buffer.index, buffer.index + buffer.nbytes
             require(start >= 0 and stop <= arenas.get(buffer.device, 0), f"{about} lies outside its arena")
@@ -108,7 +111,7 @@ class _Memory:
         buffer = view.buffer
         require(buffer not in self.running, "reads the result of a collective that is still running")
         self._check_bounds(view)
-        if buffer.kind not in ("temporary", "output") or 0 in view.shape:
+        if buffer.kind not in _OWN or 0 in view.shape:
             return
         # Bounds say nothing of the bytes between a view's elements, so only its first and last are followed.
         low, high = view.bounds
@@ -118,8 +121,8 @@ class _Memory:
 
     def _write(self, view: View) -> None:
         buffer = view.buffer
-        is_donated = buffer.kind == "input" and buffer.index in self._donated
-        require(buffer.kind in ("temporary", "output") or is_donated, f"may not write to its {buffer.kind}")
+        is_donated = buffer.kind is BufferKind.INPUT and buffer.index in self._donated
+        require(buffer.kind in _OWN or is_donated, f"may not write to its {buffer.kind}")
         is_in_use = any(x.buffer is buffer for collective in self.running.values() for x in collective.views)
         require(not is_in_use, "writes memory that a running collective uses")
         self._check_bounds(view)
@@ -128,7 +131,8 @@ class _Memory:
     def _check_bounds(self, view: View) -> None:
         buffer = view.buffer
         require(len(view.shape) == len(view.strides), "has a view without a stride for each axis")
-        if buffer.kind == "counter" or 0 in view.shape or (buffer.kind == "input" and buffer.index in self._strided):
+        is_strided = buffer.kind is BufferKind.INPUT and buffer.index in self._strided
+        if buffer.kind is BufferKind.COUNTER or 0 in view.shape or is_strided:
             return
         low, high = extent_in_bytes(view.offset, view.shape, view.strides, view.dtype)
         # Only a run can tell where a shifted view is.

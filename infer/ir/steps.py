@@ -15,7 +15,7 @@ from nkern.infer.ir.recipes import Subject
 from nkern.infer.ir.routes import PeerBlock, Route
 from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.ir.row_programs import LOAD, STORE, Draft, Instruction, Program, reductions_in
-from nkern.infer.ir.views import Buffer, View, merged_views
+from nkern.infer.ir.views import Buffer, BufferKind, View, merged_views
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.drawing import bytes_text, time_text
 from nkern.infer.layout.profile import DeviceProfile
@@ -208,7 +208,7 @@ class MatmulStep(FusedKernel):
         # A thin matmul packs nothing.
         packed = b.size if result.shape[-2] > 16 else 0
         seconds = program_seconds(self.program, self.views, profile)
-        seconds += cost.product_seconds(result.size * depth, packed, a.dtype, profile)
+        seconds += cost.matmul_seconds(result.size * depth, packed, a.dtype, profile)
         work = max(result.size // 6, b.size // max(depth, 1)) * depth
         return Demand.of(seconds, self.views, work, work)
 
@@ -280,7 +280,7 @@ class RoutineStep(Kernel):
             # Only LAPACK's can fail. They take as long as a few matmuls, and NumPy runs them in float64.
             matrix = self.views[1]
             width = min(matrix.shape[-2:], default=1)
-            seconds = cost.product_seconds(4 * matrix.size * width, 0, dtypes.float64, profile)
+            seconds = cost.matmul_seconds(4 * matrix.size * width, 0, dtypes.float64, profile)
         else:
             seconds = cost.routine_seconds(self.views[0].size, profile)
         return Demand.of(seconds, self.views, 0, 1)
@@ -327,7 +327,7 @@ class Collective(Step):
 
     @property
     def kind(self) -> str:
-        return self.route.kind
+        return self.route.kind.value
 
     @property
     def nbytes(self) -> int:
@@ -355,7 +355,7 @@ class AllReduceStep(Collective):
 
     def overwritable(self, result: View) -> list[Buffer]:
         source = self.views[0]
-        is_own = source.buffer.kind == "temporary" and source.is_whole and source.strides == result.strides
+        is_own = source.buffer.kind is BufferKind.TEMPORARY and source.is_whole and source.strides == result.strides
         return [source.buffer] if is_own and self.device == "cpu" else []
 
 
@@ -395,6 +395,10 @@ class DistributedRoutineStep(Collective):
 
     call: RoutineCall
     writes: int
+
+    @property
+    def kind(self) -> str:
+        return str(self.call.routine)
 
     @property
     def nbytes(self) -> int:

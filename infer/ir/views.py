@@ -1,10 +1,11 @@
 """Buffers, and strided views of them. Offsets and strides are in bytes."""
 
+import enum
 import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType, Scalar, scalar_array
@@ -35,21 +36,32 @@ class Fault(NamedTuple):
     is_common: bool
 
 
+class BufferKind(enum.StrEnum):
+    """What a buffer holds. The buffer pass turns some temporaries into outputs."""
+
+    INPUT = "input"
+    CONSTANT = "constant"
+    TEMPORARY = "temporary"
+    OUTPUT = "output"
+    # Two int64: whether a check failed, and on what.
+    FAULT = "fault"
+    # It has no memory: a load gives the offset itself.
+    COUNTER = "counter"
+    # A back end's own. It lasts for one step, and all threads see it.
+    SCRATCH = "scratch"
+
+
 @dataclass(eq=False)
 class Buffer:
     """A block of memory that a plan uses.
 
     Attributes:
-        kind: "input", "constant", "fault" (two int64: whether a check failed, and on what), "counter" (no memory:
-            a load gives the offset itself), or "temporary". The buffer pass turns some temporaries into "output".
-            A back end may add "scratch", which lasts for one step.
         index: an input's position; a temporary's offset in the plan's arena.
         data: a constant's contents.
-        fault: what a fault raises.
         device: "cpu" or "cuda". A GPU's kernel may also read one element of the host's, which it gets by value.
     """
 
-    kind: Literal["input", "constant", "fault", "counter", "temporary", "output", "scratch"]
+    kind: BufferKind
     nbytes: int = 0
     index: int = 0
     data: Array | None = None
@@ -59,7 +71,7 @@ class Buffer:
     @classmethod
     def for_fault(cls, fault: Fault, device: str) -> "Buffer":
         """Return the memory in which a kernel reports a fault."""
-        return cls("fault", 16, fault=fault, device=device)
+        return cls(BufferKind.FAULT, 16, fault=fault, device=device)
 
 
 @dataclass(frozen=True)
@@ -76,13 +88,13 @@ class View:
     @classmethod
     def fresh(cls, shape: Shape, dtype: DType, device: str) -> "View":
         """Return the whole of a new, row-major temporary."""
-        buffer = Buffer("temporary", math.prod(shape) * dtype.itemsize, device=device)
+        buffer = Buffer(BufferKind.TEMPORARY, math.prod(shape) * dtype.itemsize, device=device)
         return cls(buffer, dtype, shape, row_major(shape, dtype))
 
     @classmethod
     def constant(cls, value: Scalar, dtype: DType, shape: Shape, device: str = "cpu") -> "View":
         """Return one value everywhere. It is data rather than code, so that a new value compiles nothing."""
-        buffer = Buffer("constant", dtype.itemsize, data=scalar_array(value, dtype), device=device)
+        buffer = Buffer(BufferKind.CONSTANT, dtype.itemsize, data=scalar_array(value, dtype), device=device)
         return cls(buffer, dtype, shape, (0,) * len(shape))
 
     @property

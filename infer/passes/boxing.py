@@ -15,7 +15,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.ir.local import LocalGraph, Node, Part
 from nkern.infer.ir.local_ops import AllReduce, DeviceCopy, Exchange, ReduceScatter
-from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.routes import PeerBlock, Route, RouteKind
 from nkern.infer.layout.placement import Coordinates, ranks_of
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import Region, Shard, TensorSpec
@@ -39,11 +39,11 @@ def box_stage(graph: LocalGraph, x: Node | None, source: TensorSpec, target: Ten
         if rank not in target.placement:
             return None
         result = _rearrange(graph, x, source, target, rank)
-    elif route.kind == "all_reduce":
+    elif route.kind is RouteKind.ALL_REDUCE:
         (result,) = all_reduce(graph, [(x, source, target)], rank)
-    elif route.kind == "reduce_scatter" and _runs(route):
+    elif route.kind is RouteKind.REDUCE_SCATTER and _runs(route):
         result = graph.add(ReduceScatter(route, _runs(route)), [x], _shard(target, rank).shape, x.dtype)
-    elif route.kind == "edges":
+    elif route.kind is RouteKind.EDGES:
         result = _edges(graph, x, route, rank)
     else:
         result = _exchange(graph, x, route, rank)
@@ -75,16 +75,16 @@ def all_reduce(
 def _route(source: TensorSpec, target: TensorSpec, rank: int) -> Route:
     if source.placement is not target.placement:
         ranks = (rank,) if is_at_hand(source, target) else ranks_of([source.placement, target.placement])
-        return Route("transfer", ranks, source, target)
+        return Route(RouteKind.TRANSFER, ranks, source, target)
     moving = moving_axes(source, target)
     if is_all_reduce(source, target):
-        kind = "all_reduce"
+        kind = RouteKind.ALL_REDUCE
     elif is_recut(source, target):
-        kind = "edges"
+        kind = RouteKind.EDGES
     elif reduced_axes(source, target):
-        kind = "reduce_scatter"
+        kind = RouteKind.REDUCE_SCATTER
     else:
-        kind = "all_gather" if all(target.sbp[m] is B for m in moving) else "all_to_all"
+        kind = RouteKind.ALL_GATHER if all(target.sbp[m] is B for m in moving) else RouteKind.ALL_TO_ALL
     return Route(kind, source.placement.neighbours(rank, moving), source, target)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from nkern.infer.ir.steps import AllReduceStep, RowStep, Step, WaitStep
-from nkern.infer.ir.views import Buffer, View, aligned
+from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 
 
 def work_in_place(
@@ -26,8 +26,8 @@ def work_in_place(
         kept.append(replace(step, views=tuple(map(reuse.renamed, step.views))) if is_renamed else step)
     results = [reuse.renamed(view) if view else None for view in outputs]
     for view in results:
-        if view and view.buffer.kind == "temporary":
-            view.buffer.kind = "output"
+        if view and view.buffer.kind is BufferKind.TEMPORARY:
+            view.buffer.kind = BufferKind.OUTPUT
     return kept, results
 
 
@@ -55,7 +55,8 @@ class _Reuse:
         # An all-reduce that is left running keeps its source until its wait, but may itself write over it.
         last = self._last_reads if type(step) is AllReduceStep else self._last_uses
         ending = dict.fromkeys([view.buffer for view in step.views if last[view.buffer] == index])
-        dying = [x for x in ending if x not in self._lasting and (x.kind == "temporary" or self._is_donated(x))]
+        unwanted = [x for x in ending if x not in self._lasting]
+        dying = [x for x in unwanted if x.kind is BufferKind.TEMPORARY or self._is_donated(x)]
         overwrites = False
         results = step.results
         for result in results:
@@ -84,7 +85,7 @@ class _Reuse:
 
     def _is_donated(self, buffer: Buffer) -> bool:
         home = self.homes.get(buffer, buffer)
-        return home.kind == "input" and home.index in self._donated
+        return home.kind is BufferKind.INPUT and home.index in self._donated
 
 
 def _last_uses(steps: Sequence[Step]) -> dict[Buffer, int]:
@@ -95,13 +96,13 @@ def allocate(steps: Sequence[Step], device: str) -> int:
     """Place a device's temporaries in an arena, and return its size."""
     last_uses = _last_uses(steps)
     dying: dict[int, list[Buffer]] = defaultdict(list)
-    placed: set[Buffer] = set()
+    unplaced = {x for x in last_uses if x.kind is BufferKind.TEMPORARY and x.device == device and x.nbytes}
     arena = _Arena()
     for index, step in enumerate(steps):
         for view in step.views:
             buffer = view.buffer
-            if buffer.kind == "temporary" and buffer.device == device and buffer.nbytes and buffer not in placed:
-                placed.add(buffer)
+            if buffer in unplaced:
+                unplaced.remove(buffer)
                 dying[last_uses[buffer]].append(buffer)
                 buffer.index = arena.take(aligned(buffer.nbytes, device))
         for buffer in dying[index]:
@@ -137,3 +138,25 @@ class _Arena:
             stop = holes[last][1]
             last += 1
         holes[first:last] = [(start, stop)]
+
+
+def shareable_inputs(steps: Sequence[Step], outputs: Sequence[View | None]) -> list[set[int]]:
+    """Return, for each output, the inputs whose very memory it could be given in place of its own."""
+    first_writes: dict[Buffer, int] = {}
+    last_reads: dict[Buffer, int] = {}
+    for at, step in enumerate(steps):
+        for view in step.views:
+            if view.buffer.kind is BufferKind.OUTPUT:
+                first_writes.setdefault(view.buffer, at)
+            elif view.buffer.kind is BufferKind.INPUT:
+                last_reads[view.buffer] = at
+
+    def shareable(output: View | None) -> set[int]:
+        if output is None or output.buffer not in first_writes:
+            return set()
+        at = first_writes[output.buffer]
+        written = [view for view in steps[at].results if view.buffer is output.buffer]
+        safe = steps[at].overwritable(written[0]) if len(written) == 1 else []
+        return {buffer.index for buffer, read in last_reads.items() if read < at or (read == at and buffer in safe)}
+
+    return [shareable(output) for output in outputs]

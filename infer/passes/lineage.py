@@ -12,7 +12,7 @@ from dataclasses import replace
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.op import Op
-from nkern.infer.ir.recipes import Recipe, Source, Subject
+from nkern.infer.ir.recipes import Recipe, Source, SourceKind, Subject
 from nkern.infer.layout.placement import Placement
 from nkern.infer.primitives.calls import Call
 from nkern.infer.primitives.loops import Loop, Result
@@ -56,9 +56,9 @@ class Lineage:
     def _made(self, value: Value) -> Recipe:
         op = value.op
         if isinstance(op, Input):
-            return Recipe(value.spec.id, (self._added(Source("input", op.index)),))
+            return Recipe(value.spec.id, (self._added(Source(SourceKind.INPUT, op.index)),))
         if isinstance(op, Loop):
-            self._results[value] = [self._added(Source("received")) for _ in op.results]
+            self._results[value] = [self._added(Source(SourceKind.RECEIVED)) for _ in op.results]
             return Recipe(0, ())
         if isinstance(op, Result):
             return Recipe(0, (self._results[value.inputs[0]][op.index],))
@@ -72,18 +72,18 @@ class Lineage:
         for *_, number in op.window if isinstance(op, Slice | Update) else ():
             if number is not None:
                 if number not in self._numbers:
-                    self._numbers[number] = self._added(Source("number", number))
+                    self._numbers[number] = self._added(Source(SourceKind.NUMBER, number))
                 operands.append(Recipe(0, (self._numbers[number],)))
         recipe = _joined(_digest(op, value.output), operands)
         if len(recipe.sources) <= MOST_SOURCES:
             return recipe
-        return Recipe(0, (self._added(Source("derived", recipe=recipe)),))
+        return Recipe(0, (self._added(Source(SourceKind.DERIVED, recipe=recipe)),))
 
     def _operand(self, x: Value, needed: Placement, reader: Value) -> Recipe:
         if reader.placement is x.placement or all(rank in x.placement for rank in reader.placement.ranks):
             return self._recipes[x]
         if (x, needed) not in self._received:
-            self._received[x, needed] = self._added(Source("received"))
+            self._received[x, needed] = self._added(Source(SourceKind.RECEIVED))
         return Recipe(x.spec.id, (self._received[x, needed],))
 
     def _added(self, source: Source) -> int:

@@ -13,7 +13,7 @@ from typing import TypeGuard, TypeVar
 from nkern.infer.ir.row_programs import GATHER, LOAD, STORE
 from nkern.infer.ir.scalar import check
 from nkern.infer.ir.steps import FusedKernel, MatmulStep, RowStep, Step
-from nkern.infer.ir.views import Buffer, View
+from nkern.infer.ir.views import Buffer, BufferKind, View
 from nkern.infer.passes import fusion
 
 # A kernel moves past at most so many steps, and grows to so many lines.
@@ -57,7 +57,7 @@ def _can_be_epilogue(matmul: MatmulStep, step: RowStep) -> bool:
 def _with_epilogue(matmul: MatmulStep, step: RowStep, uses: Counter[Buffer]) -> MatmulStep:
     """Store nothing that only the reduction reads."""
     result = matmul.views[-1]
-    is_dead = result.buffer.kind == "temporary" and uses[result.buffer] == 2 and result not in step.results
+    is_dead = result.buffer.kind is BufferKind.TEMPORARY and uses[result.buffer] == 2 and result not in step.results
     return _joined(matmul, step, result if is_dead else None)
 
 
@@ -131,7 +131,7 @@ def _first_row(first: RowStep, second: RowStep) -> int | None:
 
 def _is_swept(view: View) -> bool:
     """Return whether a kernel visits each element of a view once, and goes through its memory in runs."""
-    return view.buffer.kind != "counter" and all(view.strides) and view.dtype.itemsize in view.strides[-2:]
+    return view.buffer.kind is not BufferKind.COUNTER and all(view.strides) and view.dtype.itemsize in view.strides[-2:]
 
 
 def _rows(kernel: RowStep, start: int, stop: int) -> RowStep:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nkern.infer.ir.launch_cost import Demand, alone, estimate
 from nkern.infer.ir.steps import Kernel, ParallelStep, RoutineStep, RowStep, Step
-from nkern.infer.ir.views import Buffer, View
+from nkern.infer.ir.views import Buffer, BufferKind, View
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.profile import DeviceProfile
 
@@ -44,7 +44,7 @@ def share_launches(steps: Sequence[Step], speeds: Speeds) -> list[Step]:
 
 
 def _demand_if_movable(kernel: Kernel, profile: DeviceProfile) -> Demand | None:
-    if isinstance(kernel, RoutineStep) or "fault" in [view.buffer.kind for view in kernel.views]:
+    if isinstance(kernel, RoutineStep) or BufferKind.FAULT in [view.buffer.kind for view in kernel.views]:
         return None
     if not isinstance(kernel, RowStep) and kernel.device == "cuda":
         return None
@@ -92,7 +92,8 @@ class _Run:
         """Put a kernel in the first launch that can take it."""
         operands = kernel.operands
         results = kernel.results
-        temporaries = sum([view.size * view.dtype.itemsize for view in results if view.buffer.kind == "temporary"])
+        fresh = [view for view in results if view.buffer.kind is BufferKind.TEMPORARY]
+        temporaries = sum([view.size * view.dtype.itemsize for view in fresh])
         temporaries = min(temporaries, sum([view.buffer.nbytes for view in results]))
         at = max(self._last_needed(operands, results) + 1, len(self._launches) - _REACH)
         while at < len(self._launches) and self._launches[at].temporaries + temporaries > _TEMPORARIES:

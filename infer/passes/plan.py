@@ -8,7 +8,7 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
 from nkern.infer.ir.recipes import Recipe, Source
 from nkern.infer.ir.steps import Collective, CopyStep, Kernel, Step
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.layout.cluster import Cluster, Speeds
 from nkern.infer.layout.drawing import bytes_text, for_terminal, time_text
 from nkern.infer.layout.placement import Placement
@@ -90,10 +90,10 @@ class Plan:
 
     def memory_on(self, *devices: str) -> dict[str, int]:
         """Return the part of `memory` that is on "cpu", or on "cuda"."""
-        buffers = {view.buffer for view in (*(x for step in self.steps for x in step.views), *self.outputs) if view}
-        inputs, results = (
-            sum(x.nbytes for x in buffers if x.kind == kind and x.device in devices) for kind in ("input", "output")
-        )
+        views = [view for step in self.steps for view in step.views]
+        buffers = {view.buffer for view in (*views, *self.outputs) if view and view.buffer.device in devices}
+        inputs = sum(x.nbytes for x in buffers if x.kind is BufferKind.INPUT)
+        results = sum(x.nbytes for x in buffers if x.kind is BufferKind.OUTPUT)
         held = max((sum(map(step.held_bytes, devices)) for step in self.steps), default=0)
         return {"inputs": inputs, "results": results, "temporaries": held + sum(self.arenas.get(x, 0) for x in devices)}
 
@@ -113,7 +113,7 @@ class Plan:
     @property
     def seconds(self) -> float:
         """The predicted time of a call, if no rank waits for another and nothing overlaps."""
-        tensors = len({x.buffer for step in self.steps for x in step.views if x.buffer.kind == "input"})
+        tensors = len({x.buffer for step in self.steps for x in step.views if x.buffer.kind is BufferKind.INPUT})
         host = self.profile.on("cpu")
         return host.call + (tensors + len(self.outputs)) * host.argument + sum(self.step_seconds)
 

@@ -8,7 +8,7 @@ from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
 from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, MATMUL, STORE, Draft
 from nkern.infer.ir.steps import FusedKernel, MatmulStep, RowStep
-from nkern.infer.ir.views import FIRST, Buffer, IndexMap, View, identity_map, merged_axes, merged_views
+from nkern.infer.ir.views import FIRST, Buffer, BufferKind, IndexMap, View, identity_map, merged_axes, merged_views
 from nkern.infer.passes.fusion import Group, Use
 
 
@@ -77,7 +77,7 @@ class _Writer(Draft):
             case ops.Matmul():
                 return self.emit(MATMUL, node.dtype)
             case ops.Iota(start):
-                counter = View(Buffer("counter"), node.dtype, node.shape, (1,), start)
+                counter = View(Buffer(BufferKind.COUNTER), node.dtype, node.shape, (1,), start)
                 return self.emit(COUNTER, node.dtype, view=counter.reindexed(index, self._domain))
             case ops.Gather(axis):
                 data = self._stored[node.inputs[1]]

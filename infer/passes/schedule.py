@@ -8,7 +8,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir.local import Node
-from nkern.infer.ir.routes import Route
+from nkern.infer.ir.routes import Route, RouteKind
 from nkern.infer.ir.row_programs import LOAD
 from nkern.infer.ir.steps import (
     AllReduceStep,
@@ -26,7 +26,7 @@ from nkern.infer.ir.steps import (
     Step,
     WaitStep,
 )
-from nkern.infer.ir.views import Buffer, View, is_row_major, row_major
+from nkern.infer.ir.views import Buffer, BufferKind, View, is_row_major, row_major
 from nkern.infer.passes.fusion import Fusion, Group, fuse
 from nkern.infer.passes.loops import LocalLoop, LoopStep
 from nkern.infer.passes.programs import write_kernel
@@ -126,7 +126,7 @@ class _Scheduler:
             return self.move(node)
         match op:
             case ops.Input(index):
-                buffer = Buffer("input", node.size * node.dtype.itemsize, index, device=node.device)
+                buffer = Buffer(BufferKind.INPUT, node.size * node.dtype.itemsize, index, device=node.device)
                 strides = self.strides.get(index) or row_major(node.shape, node.dtype)
                 return View(buffer, node.dtype, node.shape, strides)
             case ops.Constant(value):
@@ -207,7 +207,7 @@ class _Scheduler:
         common = ((*operands, *results), (node.label,), node.line)
         if isinstance(op, ops.DistributedRoutine):
             assert node.subject is not None
-            route = Route(call.routine, tuple(sorted(call.ranks)), op.spec, op.spec)
+            route = Route(RouteKind.ROUTINE, tuple(sorted(call.ranks)), op.spec, op.spec)
             self.steps.append(DistributedRoutineStep(*common, route, node.subject, call, len(results)))
         else:
             self.steps.append(RoutineStep(*common, call, len(results)))

@@ -3,7 +3,7 @@
 import dataclasses
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.ir.op import OPS, Op
+from nkern.infer.ir.op import OPS, Op, stored_name
 from nkern.infer.ir.scalar import find_scalar_op
 from nkern.infer.ir.signature import OpConfig
 
@@ -31,8 +31,9 @@ def primitive(config: OpConfig) -> tuple[Op, int]:
         raise ArgumentError(f"there is no op {config.op!r}.", fix, "op_type_not_found")
     attributes = {}
     for field in dataclasses.fields(kind):
+        name = stored_name(field)
         is_required = field.default is dataclasses.MISSING
-        attributes[field.name] = config[field.name] if is_required else config.get(field.name, field.default)
+        attributes[field.name] = config[name] if is_required else config.get(name, field.default)
     if kind is elementwise.Map:
         attributes["function"] = find_scalar_op(attributes["function"])
     op = kind(**attributes)

@@ -3,7 +3,7 @@
 import itertools
 
 from nkern.infer.ir.local import LocalGraph, Node, Part
-from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.routes import PeerBlock, Route, RouteKind
 from nkern.infer.layout.spec import TensorSpec
 
 # The positions that are needed before a piece, and after it.
@@ -48,7 +48,7 @@ def _route(spec: TensorSpec, ranks: tuple[int, ...], axis: int, halo: Halo) -> R
     """The members compare routes, and size the transfer by one. A shift of the cuts moves as much as the halos do."""
     cuts = list(spec.cuts)
     cuts[axis] = (0, *(min(cut + sum(halo), spec.shape[axis]) for cut in cuts[axis][1:]))
-    return Route("edges", ranks, spec, spec.cut_at(cuts))
+    return Route(RouteKind.EDGES, ranks, spec, spec.cut_at(cuts))
 
 
 def _replaced(items: tuple[int, ...], axis: int, item: int) -> tuple[int, ...]:

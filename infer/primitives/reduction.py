@@ -129,7 +129,7 @@ class Matmul(Factored):
         work = signature.output.shard_size * depth
         # The kernel for a few rows packs nothing.
         packed = b.shard_size if rows > 16 else 0
-        return Cost(cost.product_seconds(work, packed, b.dtype, profile), Cost.of_memory(signature).nbytes, work)
+        return Cost(cost.matmul_seconds(work, packed, b.dtype, profile), Cost.of_memory(signature).nbytes, work)
 
     def lower(self, context: LoweringContext) -> Node:
         graph = context.graph

@@ -6,7 +6,7 @@ brings the gradient.
 
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import ArgumentError, BoxingError, PlacementError
@@ -53,14 +53,14 @@ class OnEachShard(Stated):
 
 @dataclass(frozen=True, eq=False)
 class CallEach(ComparedByConfig, OnEachShard):
-    """Runs a `routine` on each shard. With `team`, the ranks along those mesh axes run it together."""
+    """Runs a `routine` on each shard. The ranks along any `mesh_axes` run it together."""
 
     name = "call_each"
     is_fusible = False
 
     routine: str
     options: Options = ()
-    team: tuple[int, ...] = ()
+    mesh_axes: tuple[int, ...] = field(default=(), metadata={"stored_as": "team"})
 
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost:
         return routine_cost(signature, profile)
@@ -69,9 +69,9 @@ class CallEach(ComparedByConfig, OnEachShard):
         rank = context.shard.rank
         shards = [(spec.shard(rank), spec.dtype) for spec in self.specs]
         results = [(shard.shape, dtype) for shard, dtype in shards if shard]
-        team = context.input_specs[0].placement._line(rank, self.team) if self.team else ()
+        ranks = context.input_specs[0].placement._line(rank, self.mesh_axes) if self.mesh_axes else ()
         origins = tuple(shard.offsets for shard in context.input_shards)
-        call = RoutineCall(self.routine, self.options, origins, tuple(team))
+        call = RoutineCall(self.routine, self.options, origins, tuple(ranks))
         return context.graph.call(call, context.inputs, context.input_specs, results)[context.output]
 
 
@@ -125,22 +125,23 @@ def call_each(
     inputs: Sequence[Value],
     needs: Sequence[TensorSpec],
     specs: Sequence[TensorSpec],
-    team: Sequence[int] = (),
+    mesh_axes: Sequence[int] = (),
     **options: object,
 ) -> list[Value]:
-    """Return the results of a routine on each shard. A `team`, the ranks along some mesh axes, works on the host."""
+    """Return the results of a routine on each shard. The ranks along any `mesh_axes` share it, on the host."""
     graph = inputs[0].graph
     placement = specs[0].placement
-    if team and any(x.spec.boxing_disabled for x in inputs):
+    if mesh_axes and any(x.spec.boxing_disabled for x in inputs):
         raise BoxingError("boxing is disabled, but this has to move elements between ranks.", "Enable it again.")
-    if team and placement.device != "cpu":
+    if mesh_axes and placement.device != "cpu":
         host = placement.on("cpu")
         host_inputs = [graph.box(x, x.spec.moved(x.placement.on("cpu"))) for x in inputs]
         host_needs = [replace(spec, placement=host) for spec in needs]
         host_specs = [replace(spec, placement=host) for spec in specs]
-        results = call_each(routine, host_inputs, host_needs, host_specs, team, **options)
+        results = call_each(routine, host_inputs, host_needs, host_specs, mesh_axes, **options)
         return [graph.box(result, spec) for result, spec in zip(results, specs, strict=True)]
-    return graph.add_all(CallEach(tuple(needs), tuple(specs), routine, tuple(options.items()), tuple(team)), inputs)
+    op = CallEach(tuple(needs), tuple(specs), routine, tuple(options.items()), tuple(mesh_axes))
+    return graph.add_all(op, inputs)
 
 
 def each(action: str, inputs: Sequence[Value], needs: Sequence[TensorSpec], spec: TensorSpec, axis: int = 0) -> Value:

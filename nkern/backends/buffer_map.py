@@ -17,7 +17,7 @@ from nkern.arrays.devices import HOST, AnyArray, DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.ir.views import Buffer, View, aligned
+from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 from nkern.infer.passes.plan import Plan
 
 # The index of an array, and perhaps a shape to give it, or else a view that counts from its first element.
@@ -62,11 +62,11 @@ class BufferMap:
         outputs = [view for view in plan.outputs if view]
         views = [view for step in plan.steps for view in step.views]
         buffers = list(dict.fromkeys(view.buffer for view in views + outputs))
-        self._places = {buffer: (buffer.index, 0) for buffer in buffers if buffer.kind == "input"}
+        self._places = {buffer: (buffer.index, 0) for buffer in buffers if buffer.kind is BufferKind.INPUT}
         self._row_major = dict(enumerate(plan.inputs))
         self.count = len(plan.inputs)
 
-        fresh = dict.fromkeys(view.buffer for view in outputs if view.buffer.kind == "output")
+        fresh = dict.fromkeys(view.buffer for view in outputs if view.buffer.kind is BufferKind.OUTPUT)
         wholes = {view.buffer: view for view in outputs if view.is_whole}
         self.allocators = [self._add_output(buffer, wholes.get(buffer)) for buffer in fresh]
         self.gives_fresh = list(plan.outputs) == [wholes.get(buffer, False) for buffer in fresh]
@@ -94,10 +94,10 @@ class BufferMap:
             if buffer.data is not None:
                 self._places[buffer] = (constants, _CELL * len(cells))
                 cells.append(buffer.data.tobytes().ljust(_CELL, b"\0"))
-            elif buffer.kind == "fault":
+            elif buffer.kind is BufferKind.FAULT:
                 self._places[buffer] = (workspace, end)
                 end += _CELL
-            elif buffer.kind == "temporary":
+            elif buffer.kind is BufferKind.TEMPORARY:
                 self._places[buffer] = (arena, buffer.index)
         return DeviceMemory(np.frombuffer(b"".join(cells), np.uint8), workspace, aligned(end, device))
 

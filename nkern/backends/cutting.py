@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from nkern.backends.passes import early_stores, needs, passes, varying
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
 from nkern.infer.ir.row_programs import LOAD, STORE, Draft, Instruction
 from nkern.infer.ir.steps import FusedKernel, RowStep
-from nkern.infer.ir.views import View, merged_views
-
-# The kind of a buffer that lasts for one step of the plan, and that all threads see.
-SCRATCH: Final = "scratch"
+from nkern.infer.ir.views import BufferKind, View, merged_views
 
 
 class _Span(NamedTuple):
@@ -24,9 +21,9 @@ class _Span(NamedTuple):
 
 
 def scratch(shape: Shape, dtype: DType, device: str) -> View:
-    """Return the whole of a new buffer of that kind."""
+    """Return the whole of a new buffer that lasts for one step of the plan."""
     view = View.fresh(shape, dtype, device)
-    view.buffer.kind = SCRATCH
+    view.buffer.kind = BufferKind.SCRATCH
     return view
 
 

@@ -16,6 +16,7 @@ from nkern.backends.cpu.objects import WRITABLE, as_built_in, new_array_address
 from nkern.comm.timeline import timelines
 from nkern.infer import dtypes
 from nkern.infer.ir.steps import RowStep
+from nkern.infer.ir.views import BufferKind
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.passes.plan import Plan
@@ -153,7 +154,7 @@ def _works_in_place(program: Program, x: Tensor) -> bool:
     view = program.plan.outputs[0] if len(program.plan.outputs) == 1 else None
     if view is None:
         return False
-    is_same = view.buffer.kind == "input" and view.buffer.index == 0 and view.is_whole
+    is_same = view.buffer.kind is BufferKind.INPUT and view.buffer.index == 0 and view.is_whole
     keeps_layout = program.plan.output_specs[0] is program.plan.input_specs.get(0) is x.spec
     return is_same and keeps_layout and not program.executable.can_fault
 

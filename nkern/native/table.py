@@ -15,7 +15,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number
-from nkern.infer.ir.views import aligned, extent_in_bytes
+from nkern.infer.ir.views import BufferKind, aligned, extent_in_bytes
 from nkern.native.arithmetic import Arithmetic, NeedsPython
 from nkern.native.code.calls import BUCKETS, CALL, FRAME, bucket_of
 from nkern.runtime.fingerprints import NumberReader
@@ -121,7 +121,7 @@ class _Writer:
         arithmetic = Arithmetic(self._program.inputs.tape, call.leaves, call.places)
         self._add_inputs(arithmetic)
         numbers = self._numbers_to_stamp(arithmetic)
-        faults = {buffers.place(x)[1] for step in plan.steps for x in step.views if x.buffer.kind == "fault"}
+        faults = {buffers.place(x)[1] for step in plan.steps for x in step.views if x.buffer.kind is BufferKind.FAULT}
         targets = [] if call.is_in_place else self._add_outputs(can_fault=bool(faults))
         self._cells += [(_ZERO, memory.address(host.constants)), (_WORKSPACE, 0)]
         # Each look-up of a method makes a new object.

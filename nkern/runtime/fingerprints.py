@@ -25,7 +25,7 @@ from nkern.comm.matching.keys import digest
 from nkern.infer.errors import launched_at
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number
-from nkern.infer.ir.recipes import Recipe
+from nkern.infer.ir.recipes import Recipe, SourceKind
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.plan import Plan
 
@@ -155,12 +155,12 @@ class Recipes:
     def __init__(self, plan: Plan, input_reader: Callable[[int], Reader]) -> None:
         self.readers: list[Reader] = []
         for kind, number, _ in plan.sources:
-            if kind == "input" and plan.rank in plan.input_specs[number].placement:
+            if kind is SourceKind.INPUT and plan.rank in plan.input_specs[number].placement:
                 self.readers.append(input_reader(number))
-            elif kind == "number":
+            elif kind is SourceKind.NUMBER:
                 self.readers.append(NumberReader(number))
             else:
-                self.readers.append(ConstantReader(None if kind == "derived" else 0))
+                self.readers.append(ConstantReader(None if kind is SourceKind.DERIVED else 0))
         self.words = [reader.word if isinstance(reader, ConstantReader) else None for reader in self.readers]
         varying = [(at, reader) for at, reader in enumerate(self.readers) if not isinstance(reader, ConstantReader)]
         self.tensors = [(at, reader) for at, reader in varying if isinstance(reader, int)]
@@ -169,7 +169,7 @@ class Recipes:
         self.outputs = plan.output_recipes
         self.derived_records = [(at, self._picker(recipe)) for at, recipe in self.derived.items()]
         self.output_records = [self._picker(recipe) if recipe else None for recipe in self.outputs]
-        self.receives = any(source.kind == "received" for source in plan.sources)
+        self.receives = any(source.kind is SourceKind.RECEIVED for source in plan.sources)
         self.ranks = len({rank for placement in plan.placements for rank in placement.ranks})
 
     def _picker(self, recipe: Recipe) -> Callable[[Sequence[object]], Record]:

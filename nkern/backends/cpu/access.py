@@ -10,7 +10,7 @@ from nkern.backends.passes import SAME, STRIDED, UNIT
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import LOAD, STORE, Instruction
 from nkern.infer.ir.steps import RowStep
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 
 # How an operand runs besides the ways of `passes`: over every other element, perhaps with the next operand in between,
 # as the parts of complex numbers do.
@@ -24,9 +24,9 @@ REVERSED = "reversed"
 
 def access_of(view: View) -> str:
     """Return how a view runs along its last axis."""
-    if view.buffer.kind == "counter":
+    if view.buffer.kind is BufferKind.COUNTER:
         return STRIDED if view.strides[-1] or view.shape[-1] == 1 else SAME
-    if view.shape[-1] == 1 and view.buffer.kind not in ("constant", "fault"):
+    if view.shape[-1] == 1 and view.buffer.kind not in (BufferKind.CONSTANT, BufferKind.FAULT):
         return UNIT
     size = view.dtype.itemsize
     if view.strides[-1] == 2 * size and size >= 4:

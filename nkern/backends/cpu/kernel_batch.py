@@ -15,12 +15,11 @@ from nkern.backends.cpu.launch import Launch
 from nkern.backends.cpu.loader import Code, load
 from nkern.backends.cpu.target import host_target
 from nkern.backends.cpu.thread_pool import thread_pool
-from nkern.backends.cutting import SCRATCH
 from nkern.backends.interface import Action, BoundStep, Frame, Settings
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.launch_cost import BLOCKS, Estimate
 from nkern.infer.ir.steps import Kernel, ParallelStep
-from nkern.infer.ir.views import Buffer, View, aligned
+from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 
 Record = list[int]
 # For each kernel that shares a step, its launches in order.
@@ -106,16 +105,16 @@ class KernelBatch(BoundStep):
         end = self._pitch * self._threads
         for launch in itertools.chain(*members):
             for view in launch.views:
-                if view.buffer.kind == SCRATCH and view.buffer not in offsets:
+                if view.buffer.kind is BufferKind.SCRATCH and view.buffer not in offsets:
                     offsets[view.buffer] = end
                     end += aligned(view.buffer.nbytes)
         self.scratch = max(self.scratch, end)
         return offsets
 
     def _locate(self, scratch: dict[Buffer, int], view: View) -> Location:
-        if view.buffer.kind == SCRATCH:
+        if view.buffer.kind is BufferKind.SCRATCH:
             return NULL_SLOT, SCRATCH_SLOT, scratch[view.buffer] + view.offset
-        if view.buffer.kind == "counter":
+        if view.buffer.kind is BufferKind.COUNTER:
             return NULL_SLOT, ZERO_SLOT, view.offset
         return self._table.locate(view)
 

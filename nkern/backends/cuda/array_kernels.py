@@ -14,7 +14,7 @@ from nkern.infer.dtypes import DType
 from nkern.infer.ir.row_programs import LOAD, STORE, Instruction, Program, RowOp
 from nkern.infer.ir.scalar import SCALAR_OPS, ScalarOp, cast
 from nkern.infer.ir.steps import RowStep
-from nkern.infer.ir.views import Buffer, View, merged_views
+from nkern.infer.ir.views import Buffer, BufferKind, View, merged_views
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.primitives.elementwise import where
 from nkern.infer.primitives.scalar_ops import add, divide, floor_divide, less
@@ -99,7 +99,7 @@ def _launches(program: Program, shape: Shape, layouts: tuple[_Layout, ...]) -> L
         return view.buffer.index, len(layouts), view.offset
 
     views = [
-        View(Buffer("input", 0, at, device=device), dtype, shape, strides)
+        View(Buffer(BufferKind.INPUT, 0, at, device=device), dtype, shape, strides)
         for at, (dtype, strides, device) in enumerate(layouts)
     ]
     kernel = RowStep(tuple(merged_views(views, range(len(shape)))), (), "", program)

@@ -9,7 +9,7 @@ from nkern.backends.cuda.bodies import THREADS, VALUE, WARP, WIDEST, Rows
 from nkern.backends.passes import SAME, STRIDED, UNIT, densest_axis, passes, varying
 from nkern.infer.ir.row_programs import GATHER, LOAD
 from nkern.infer.ir.steps import RowStep
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 
 # The threads of a block that takes one long row.
 _LARGE = 512
@@ -110,8 +110,8 @@ def _resident(body: Rows, group: int, vectors: int, most: int) -> Iterator[Rows]
 
 
 def _access(view: View, along: int) -> str:
-    is_counter = view.buffer.kind == "counter"
-    if view.buffer.kind == "constant" or (view.buffer.device == "cpu" and not is_counter):
+    is_counter = view.buffer.kind is BufferKind.COUNTER
+    if view.buffer.kind is BufferKind.CONSTANT or (view.buffer.device == "cpu" and not is_counter):
         return VALUE
     stride = view.strides[along]
     if not stride:

@@ -13,11 +13,10 @@ from nkern.backends.cuda import driver, loader
 from nkern.backends.cuda.bodies import SCATTERED, THREADS, VALUE, WARP, WIDEST, Body, Code, Scatter
 from nkern.backends.cuda.fitting import Fit, fits
 from nkern.backends.cuda.rewriting import Product, rewritten
-from nkern.backends.cutting import SCRATCH
 from nkern.backends.interface import BoundStep, Frame
 from nkern.backends.passes import UNIT
 from nkern.infer.ir.steps import Kernel, ParallelStep, RowStep, ScatterStep
-from nkern.infer.ir.views import Buffer, View, aligned
+from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 
 # A run gives a table of addresses. A view lies at the sum of two of them, and an offset.
 Locate = Callable[[View], Location]
@@ -69,7 +68,7 @@ class Launches(BoundStep):
             self._launches.append(launch)
 
     def _locate(self, view: View) -> Location:
-        if view.buffer.kind != SCRATCH:
+        if view.buffer.kind is not BufferKind.SCRATCH:
             return self._locate_in_plan(view)
         if view.buffer not in self._scratch_offsets:
             self._scratch_offsets[view.buffer] = self.scratch
@@ -197,7 +196,7 @@ class _Rows:
             form.parameters.append(0)
             if view.buffer.data is not None:
                 form.parameters[at] = _bits(view.buffer.data.tobytes())
-            elif view.buffer.kind == "counter":
+            elif view.buffer.kind is BufferKind.COUNTER:
                 form.parameters[at] = view.offset
             elif access == VALUE:
                 form.values.append((at, *self._locate(view), view.dtype.itemsize))

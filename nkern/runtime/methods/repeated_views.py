@@ -11,6 +11,7 @@ from nkern.arrays import memory
 from nkern.backends.buffer_map import ArrayRef, BufferMap, find_arrays
 from nkern.comm.timeline import timelines
 from nkern.infer.functions.view_chains import Chain
+from nkern.infer.ir.views import BufferKind
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import dispatch, fingerprints, tape, views
 from nkern.runtime.keys import call_key
@@ -64,7 +65,8 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
         return result
     program = dispatch.program_of(name, function, (x,), *options)
     plan, recipes = program.plan, program.recipes
-    if plan.steps or len(plan.inputs) > 1 or any(view is None or view.buffer.kind != "input" for view in plan.outputs):
+    are_views = all(view and view.buffer.kind is BufferKind.INPUT for view in plan.outputs)
+    if plan.steps or len(plan.inputs) > 1 or not are_views:
         return result
     recipe = recipes.outputs[0] if recipes else None
     chain = None if result._is_scalar else result._chain

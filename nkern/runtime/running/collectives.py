@@ -18,7 +18,7 @@ from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, spa
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType, Scalar
-from nkern.infer.ir.routes import PeerBlock
+from nkern.infer.ir.routes import PeerBlock, RouteKind
 from nkern.infer.ir.steps import Collective, ExchangeStep, ReduceScatterStep
 from nkern.infer.ir.views import View
 from nkern.infer.layout.traffic import traffic
@@ -149,7 +149,7 @@ def _sides(step: ExchangeStep) -> tuple[_Side, _Side]:
 def _exchanged_bytes(step: ExchangeStep) -> int:
     """Return a measure of an exchange's size on which all its members agree."""
     route = step.route
-    if step.kind == "edges":
+    if route.kind is RouteKind.EDGES:
         return max(traffic(route.source, route.target), 1)
     return math.prod(route.source.shape) * step.views[-1].dtype.itemsize
 

@@ -15,7 +15,7 @@ from nkern.comm import timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import errors
 from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, RoutineStep, Step, WaitStep
-from nkern.infer.ir.views import Buffer
+from nkern.infer.ir.views import Buffer, BufferKind
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.runtime.cores import thread_count
@@ -268,8 +268,8 @@ def _timed_task(task: _Task, is_eager: bool) -> _Task:
 
 
 def _overwritten(steps: Sequence[Step]) -> list[int]:
-    return sorted({view.buffer.index for step in steps for view in step.results if view.buffer.kind == "input"})
+    return sorted({x.buffer.index for step in steps for x in step.results if x.buffer.kind is BufferKind.INPUT})
 
 
 def _faults(steps: Sequence[Step]) -> list[Buffer]:
-    return list(dict.fromkeys(view.buffer for step in steps for view in step.views if view.buffer.kind == "fault"))
+    return list(dict.fromkeys(x.buffer for step in steps for x in step.views if x.buffer.kind is BufferKind.FAULT))

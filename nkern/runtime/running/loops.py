@@ -8,7 +8,7 @@ from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray
 from nkern.backends.buffer_map import BufferMap, Numbers, find_arrays
 from nkern.comm.errors import Failure
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.passes.loops import LoopStep, PlannedLoop, PlannedSegment
 from nkern.infer.passes.plan import Plan
 from nkern.runtime.fingerprints import Reader, Recipes
@@ -66,8 +66,8 @@ class _Segment:
         if len(loop.op.needs) <= slot < len(loop.op.needs) + loop.op.stacks:
             return False
         buffer = view.buffer
-        source = self.reads[buffer.index] if buffer.kind == "input" else None
-        if not view.is_whole or buffer.kind == "constant":
+        source = self.reads[buffer.index] if buffer.kind is BufferKind.INPUT else None
+        if not view.is_whole or buffer.kind is BufferKind.CONSTANT:
             return True
         if slot >= carries:
             return source is not None and source < carries

@@ -14,7 +14,7 @@ from nkern.infer.ir.steps import RoutineStep
 from nkern.infer.layout.drawing import bytes_text
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.passes.aliases import shareable_inputs
+from nkern.infer.passes.buffers import shareable_inputs
 from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import interrupts, views, world

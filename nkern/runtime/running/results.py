@@ -8,7 +8,7 @@ import numpy as np
 
 from nkern.infer.functions.view_steps import Slice, Step
 from nkern.infer.ir.numbers import Number
-from nkern.infer.ir.views import Buffer, extent_in_bytes
+from nkern.infer.ir.views import Buffer, BufferKind, extent_in_bytes
 from nkern.infer.ir.views import View as BufferView
 from nkern.runtime import views
 from nkern.runtime.tensor_data import View
@@ -93,7 +93,7 @@ def arrays_to_copy(outputs: Sequence[BufferView | None]) -> list[int]:
         if view is None:
             continue
         is_broadcast = any(extent > 1 and not stride for extent, stride in zip(view.shape, view.strides, strict=True))
-        if is_broadcast or view.buffer.kind in ("constant", "input") or view.buffer in seen:
+        if is_broadcast or view.buffer.kind in (BufferKind.CONSTANT, BufferKind.INPUT) or view.buffer in seen:
             copied.append(at)
         seen.add(view.buffer)
     return copied
@@ -115,12 +115,12 @@ def shards_to_copy(
         if view is None:
             continue
         buffer = view.buffer
-        if buffer.kind == "constant" or (buffer.kind == "input" and buffer.index in foreign):
+        if buffer.kind is BufferKind.CONSTANT or (buffer.kind is BufferKind.INPUT and buffer.index in foreign):
             copied.append(at)
         elif at not in borrowing:
             low, high = extent_in_bytes(view.offset, view.shape, view.strides, view.dtype)
             others = kept.setdefault(buffer, [])
-            is_lent = buffer.kind == "input" and buffer.index not in owned
+            is_lent = buffer.kind is BufferKind.INPUT and buffer.index not in owned
             if is_lent or any(start < high and low < stop for start, stop in others):
                 copied.append(at)
             else:

@@ -18,7 +18,7 @@ from nkern.infer.ir.steps import (
     RoutineStep,
     Step,
 )
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.layout.sbp import sbp_text
 from nkern.runtime.running.bound_steps import RunFrame
 
@@ -58,7 +58,8 @@ def step_label(step: Step, target: str, is_eager: bool) -> str:
         layouts = f"{sbp_text(route.source.sbp)} -> {sbp_text(route.target.sbp)}"
         category, name = ("routine", _name(step)) if isinstance(step, DistributedRoutineStep) else ("boxing", layouts)
         return label(category, name, **details, tensor=str(route), bytes=step.nbytes)
-    operands = [view for view in step.views if view.buffer.kind not in ("constant", "counter", "fault")]
+    unshown = (BufferKind.CONSTANT, BufferKind.COUNTER, BufferKind.FAULT)
+    operands = [view for view in step.views if view.buffer.kind not in unshown]
     results = [_array_text(view) for view in step.results]
     if isinstance(step, FusedKernel) and step.shape is not None:
         # A kernel's own views have their axes merged.

@@ -9,6 +9,8 @@ from launch import ROOT
 
 import nkern as nk
 from nkern import infer
+from nkern.infer.primitives.configs import primitive
+from nkern.infer.primitives.shards import CallEach
 
 RECORD = json.loads(gzip.decompress((ROOT / "tests/data/jobs_format_1.json.gz").read_bytes()))
 FEEDS = {name: np.array(x) for name, x in RECORD["feeds"].items()}
@@ -69,3 +71,8 @@ def test_their_op_types_keep_their_inputs_and_attributes():
         assert set(kind.required) <= set(old["required"]) <= {*kind.required, *defaults}, name
         # With no `output`, an op now has all its results, of which the first is still "name/out".
         assert {key: x for key, x in old["defaults"].items() if key != "output"}.items() <= defaults.items(), name
+
+
+def test_a_renamed_attribute_keeps_its_stored_name():
+    config = CallEach((), (infer.TensorSpec.create((3,), nk.float32),), "merge", mesh_axes=(0,)).config()
+    assert config["team"] == primitive(config)[0].mesh_axes == (0,)

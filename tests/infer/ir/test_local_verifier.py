@@ -11,7 +11,7 @@ from nkern.infer.ir import verifier
 from nkern.infer.ir.local import LocalGraph, Part
 from nkern.infer.ir.local_verifier import verify_nodes
 from nkern.infer.ir.recipes import Subject
-from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.routes import PeerBlock, Route, RouteKind
 from nkern.infer.ir.row_programs import SUM
 from nkern.infer.ir.verifier import VerificationError
 from nkern.infer.primitives import elementwise
@@ -19,7 +19,7 @@ from nkern.infer.primitives.scalar_ops import add, less
 
 F32, F64 = dtypes.float32, dtypes.float64
 SPEC = TensorSpec.create((6, 4), F32, nk.Placement("cpu", range(2)), nk.S(0))
-ROUTE = Route("all_gather", (0, 1), SPEC, SPEC)
+ROUTE = Route(RouteKind.ALL_GATHER, (0, 1), SPEC, SPEC)
 
 
 def started():

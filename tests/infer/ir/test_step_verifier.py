@@ -7,19 +7,19 @@ import pytest
 import nkern as nk
 from nkern.infer import TensorSpec, dtypes
 from nkern.infer.ir.recipes import Subject
-from nkern.infer.ir.routes import PeerBlock, Route
+from nkern.infer.ir.routes import PeerBlock, Route, RouteKind
 from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, SUM, Instruction
 from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
 from nkern.infer.ir.steps import AllReduceStep, CopyStep, ExchangeStep, MatmulStep, ParallelStep, RowStep, WaitStep
 from nkern.infer.ir.verifier import VerificationError
-from nkern.infer.ir.views import Buffer, View
+from nkern.infer.ir.views import Buffer, BufferKind, View
 from nkern.infer.passes import planner
 from nkern.infer.passes.buffers import allocate
 from nkern.infer.primitives.scalar_ops import exp
 
 F32, F64 = dtypes.float32, dtypes.float64
 SPEC = TensorSpec.create((6, 4), F32, nk.Placement("cpu", range(2)), nk.S(0))
-ROUTE = Route("all_reduce", (0, 1), SPEC, SPEC)
+ROUTE = Route(RouteKind.ALL_REDUCE, (0, 1), SPEC, SPEC)
 ABOUT = (("op",), "file.py:1")
 LOADED = Instruction(LOAD, F32, (), 0)
 STORED = Instruction(STORE, F32, (0,), 1)
@@ -27,7 +27,7 @@ STORED = Instruction(STORE, F32, (0,), 1)
 
 def arrays():
     """Return an input and two temporaries."""
-    return View(Buffer("input", 48), F32, (3, 4), (16, 4)), *(View.fresh((3, 4), F32, "cpu") for _ in range(2))
+    return View(Buffer(BufferKind.INPUT, 48), F32, (3, 4), (16, 4)), *(View.fresh((3, 4), F32, "cpu") for _ in range(2))
 
 
 def copy(source, result):
