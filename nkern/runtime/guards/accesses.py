@@ -1,29 +1,18 @@
-"""What it means to load or store an attribute or an item, in terms of sources."""
+"""What it means to load or store an attribute or an item, or to look into a container, in terms of sources."""
 
 import collections
 import inspect
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, MappingView, Sequence
 from typing import Any
 
 import numpy as np
 
 from nkern.runtime.guards.effects import Journal
 from nkern.runtime.guards.libraries import is_users, library_of
+from nkern.runtime.guards.objects import CONTAINERS, MISSING, SCALARS, SEQUENCES, host_array, is_record, is_traced
 from nkern.runtime.guards.refusals import Refusals
-from nkern.runtime.guards.sources import (
-    MISSING,
-    SCALARS,
-    SEQUENCES,
-    Access,
-    Source,
-    Sources,
-    fetch,
-    host_array,
-    is_record,
-    is_traced,
-    place,
-)
+from nkern.runtime.guards.sources import Access, Source, Sources, fetch, place
 from nkern.runtime.tensor import Tensor
 
 _METHODS = (types.FunctionType, staticmethod, classmethod)
@@ -40,39 +29,38 @@ class Accesses:
     Each method that loads returns the source of the value, or None if that is not state from before the call.
     """
 
-    def __init__(self, sources: Sources, journal: Journal, refusals: Refusals) -> None:
-        self._sources = sources
-        self._journal = journal
-        self._refusals = refusals
+    def __init__(self, name: str) -> None:
+        self.sources = Sources()
+        self.journal = Journal(self.sources)
+        self.refusals = Refusals(name, self.sources)
 
     def holder(self, x: object) -> Source | None:
         """Return the source of an object. Modules and classes outlive any call, however they were come by."""
         if isinstance(x, types.ModuleType | type):
-            return self._sources.root(x, x.__name__)
-        return self._sources.of(x)
+            return self.sources.root(x, x.__name__)
+        return self.sources.of(x)
 
     def globals(self, namespace: dict[str, Any]) -> Source:
         """Return the source of a module's globals, which are its attributes too."""
-        return self._sources.root(namespace, "globals()")
+        return self.sources.root(namespace, "globals()")
 
     def load(self, holder: Source, access: Access, key: object, name: str = "") -> Source | None:
-        """Note a load of any kind."""
-        write = self._journal.written(holder, access, key)
+        write = self.journal.written(holder, access, key)
         if write is None:
-            return self._sources.child(holder, access, key, name)
+            return self.sources.child(holder, access, key, name)
         # What the function has stored is its own, unless it counted up from what was there.
         return holder.children.get(place(access, key)) if write.only_counts else None
 
     def is_overwritten(self, source: Source) -> bool:
         """Return whether the function has stored another value in a source's place."""
-        return source.parent is not None and self._journal.written(source.parent, source.access, source.key) is not None
+        return source.parent is not None and self.journal.written(source.parent, source.access, source.key) is not None
 
     def load_attribute(self, x: object, name: str) -> Source | None:
         """Note `x.name`. The code of a property is followed when it runs."""
         if isinstance(x, SCALARS) or type(x) is Tensor:
             return None
         if isinstance(x, super):
-            self._load_inherited(x, name)
+            self._load_from_class(_later_bases(x), name)
             return None
         if isinstance(x, types.ModuleType) and (name in vars(x) or is_users(x)) and name != "__dict__":
             if library_of(x) in _UNCHANGING or (not is_users(x) and _is_code(vars(x)[name])):
@@ -85,12 +73,12 @@ class Accesses:
         if isinstance(x, types.ModuleType | type) and not is_users(x) and _is_code(found):
             return None
         if holder is None:
-            self._load_from_class(x, name)
+            self._load_from_class(type(x).__mro__, name)
             return None
-        own = self._sources.of(vars(x)) if is_record(x) and type(x).__dictoffset__ else None
-        if own is not None and self._journal.written(own, Access.ITEM, name):
+        own = self.sources.of(vars(x)) if is_record(x) and type(x).__dictoffset__ else None
+        if own is not None and self.journal.written(own, Access.ITEM, name):
             return self.load(own, Access.ITEM, name)
-        owner = _owner(type(x), name)
+        owner = _owner(type(x).__mro__, name)
         is_descriptor = owner is not None and vars(owner)[name] is found and hasattr(type(found), "__get__")
         if isinstance(x, type) and hasattr(type(found), "__get__") and not isinstance(found, _METHODS):
             return None
@@ -98,11 +86,10 @@ class Accesses:
         if found is MISSING and isinstance(provider, types.FunctionType):
             self._load_missing(holder, name)
             return None if library_of(provider) is None else self._load_computed(holder, Access.ATTRIBUTE, name)
-        if not is_descriptor or isinstance(found, _SLOTS) or name == "__dict__":
+        is_stored = not is_descriptor or isinstance(found, _SLOTS) or name == "__dict__"
+        if is_stored or (is_users(owner) and isinstance(found, _METHODS)):
             return self.load(holder, Access.ATTRIBUTE, name)
-        if is_users(owner) and isinstance(found, _METHODS):
-            return self.load(holder, Access.ATTRIBUTE, name)
-        self._load_from_class(x, name)
+        self._load_from_class(type(x).__mro__, name)
         if is_users(owner):
             self._load_missing(holder, name)
         elif inspect.isdatadescriptor(found) and library_of(owner) is not None:
@@ -118,7 +105,7 @@ class Accesses:
         second = fetch(x, access, key)
         if first is second or (isinstance(first, SCALARS) and first == second):
             return self.load(holder, access, key)
-        self._sources.read_values(holder)
+        self.sources.read_values(holder)
         return None
 
     def _load_missing(self, holder: Source, name: str) -> None:
@@ -128,29 +115,23 @@ class Accesses:
             found = inspect.getattr_static(type(x), name, None)
             is_cached = type(found).__name__ == "cached_property"
             if not is_cached and not hasattr(type(found), "__set__"):
-                self._sources.child(holder, Access.OWN, name).use()
+                self.sources.child(holder, Access.OWN, name).use()
 
-    def _load_from_class(self, x: object, name: str) -> None:
-        owner = _owner(type(x), name)
+    def _load_from_class(self, bases: Sequence[type], name: str) -> None:
+        owner = _owner(bases, name)
         if owner is not None and is_users(owner):
-            self._sources.child(self._sources.root(owner, owner.__name__), Access.OWN, name).use()
-
-    def _load_inherited(self, x: Any, name: str) -> None:
-        order = x.__self_class__.__mro__
-        owner = next((base for base in order[order.index(x.__thisclass__) + 1 :] if name in vars(base)), None)
-        if owner is not None and is_users(owner):
-            self._sources.child(self._sources.root(owner, owner.__name__), Access.OWN, name).use()
+            self.sources.child(self.sources.root(owner, owner.__name__), Access.OWN, name).use()
 
     def _load_array_attribute(self, holder: Source, name: str) -> Source | None:
         if name in _ARRAY_VIEWS and type(holder.value) is np.ndarray:
-            return self._sources.child(holder, Access.ATTRIBUTE, name)
+            return self.sources.child(holder, Access.ATTRIBUTE, name)
         if name not in _ARRAY_LAYOUT and name not in VIEW_METHODS:
-            self._sources.read_values(holder)
+            self.sources.read_values(holder)
         return None
 
     def load_item(self, x: Any, key: Any) -> Source | None:
         """Note `x[key]`, where the method for that is not the user's."""
-        holder = self._sources.of(x)
+        holder = self.sources.of(x)
         if holder is None or is_traced(key):
             return None
         if isinstance(x, dict) and _is_hashable(key):
@@ -158,17 +139,17 @@ class Accesses:
                 return self.set_default(holder, key)
             return self.load(holder, Access.ITEM, key)
         is_position = isinstance(key, int | np.integer)
-        if isinstance(x, SEQUENCES) and is_position and not self._journal.is_rearranged(holder):
+        if isinstance(x, SEQUENCES) and is_position and not self.journal.is_rearranged(holder):
             if key >= 0 or holder.before is None:
                 return self.load(holder, Access.ITEM, key)
         elif type(x) is np.ndarray and _is_basic_index(key):
-            return self._sources.child(holder, Access.ITEM, key)
+            return self.sources.child(holder, Access.ITEM, key)
         if isinstance(x, SEQUENCES):
-            self._sources.read_items(x)
+            self.sources.read_items(x)
         elif isinstance(x, Mapping) or (isinstance(key, str) and not isinstance(x, np.ndarray | type)):
             return self._load_computed(holder, Access.ITEM, key)
         elif not isinstance(x, type):
-            self._sources.read_values(holder)
+            self.sources.read_values(holder)
         return None
 
     def holder_of_attributes(self, x: object) -> Source | None:
@@ -183,41 +164,96 @@ class Accesses:
         descriptor = inspect.getattr_static(type(x), name, None)
         is_item = getattr(type(x).__setattr__, "__name__", "") == "__setitem__" and not is_raw
         if is_item or isinstance(x, types.ModuleType):
-            self._journal.write(holder, Access.ITEM, name, counts)
+            self.journal.write(holder, Access.ITEM, name, counts)
         elif not hasattr(type(descriptor), "__set__") or isinstance(descriptor, types.MemberDescriptorType):
-            self._journal.write(holder, Access.ATTRIBUTE, name, counts)
+            self.journal.write(holder, Access.ATTRIBUTE, name, counts)
 
     def store_item(self, x: object, key: object, value: object, counts: bool = False) -> None:
         """Note `x[key] = value`, where the method for that is not the user's."""
-        holder = self._sources.of(x)
+        holder = self.sources.of(x)
         if holder is None or type(x) is Tensor:
             return
         if isinstance(x, dict):
             if _is_hashable(key):
-                self._journal.write(holder, Access.ITEM, key, counts)
+                self.journal.write(holder, Access.ITEM, key, counts)
         elif isinstance(x, list) and isinstance(key, int | np.integer) and value is not MISSING:
-            if self._journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
-                self._journal.rearrange(holder)
+            if self.journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
+                self.journal.rearrange(holder)
             elif -len(x) <= key < len(x):
-                self._journal.write(holder, Access.ITEM, key, counts)
+                self.journal.write(holder, Access.ITEM, key, counts)
         elif isinstance(x, SEQUENCES):
-            self._journal.rearrange(holder)
+            self.journal.rearrange(holder)
         elif host_array(x) is not None:
-            raise self._refusals.array_write(holder)
-        elif self._journal.holds_traced(value):
-            raise self._refusals.refuse(
+            raise self.refusals.array_write(holder)
+        elif self.journal.holds_traced(value):
+            raise self.refusals.refuse(
                 f"stores into {holder.name}", "Return the value, or keep it in a dict or a list."
             )
 
     def set_default(self, holder: Source, key: object) -> Source | None:
         """Note a load from a dict that stores an item if there is none."""
-        source = self.load(holder, Access.ITEM, key)
         if key in holder.value:
-            return source
+            return self.load(holder, Access.ITEM, key)
+        self.exchange(holder, key)
+        return None
+
+    def exchange(self, holder: Source, key: object) -> None:
+        """Note a store into a dict, or a deletion, whose result depends on what was there."""
+        source = self.load(holder, Access.ITEM, key)
         if source is not None:
             source.use()
-        self._journal.write(holder, Access.ITEM, key, False)
+        self.journal.write(holder, Access.ITEM, key)
+
+    def read_whole(self, values: Sequence[object]) -> None:
+        """Note that code which is not followed may have used all of some values."""
+        for source in self.sources.within(values):
+            self.refusals.check_not_iterator(source)
+            self.sources.read_values(source)
+
+    def read_formatted(self, x: object) -> None:
+        """Note that text is made of a value. A format can name its attributes."""
+        source = self.sources.of(x)
+        if source is not None and is_record(x):
+            self.sources.read_attributes(source)
+        elif not isinstance(x, Iterator):
+            self.read_whole([x])
+
+    def iterate(self, x: object) -> None:
+        """Note that the items of a value are about to be taken."""
+        if isinstance(x, CONTAINERS):
+            self.sources.read_items(x)
+        elif (source := self.sources.of(x)) is not None and not is_record(x):
+            self.read_whole([x])
+            if isinstance(x, MappingView):
+                self.sources.child(source, Access.CALL, list).use()
+
+    def size(self, x: object, measure: Callable[[Any], Any]) -> Source | None:
+        """Note `len(x)` or `bool(x)`."""
+        source = self.sources.of(x)
+        if source is None or (measure is len and isinstance(x, np.ndarray)):
+            return None
+        if isinstance(x, np.ndarray):
+            self.sources.read_values(source)
+        elif isinstance(x, CONTAINERS):
+            if source.before is None:
+                return self.sources.child(source, Access.CALL, measure)
+            self.sources.read_items(x)
         return None
+
+    def membership(self, key: object, container: object) -> None:
+        """Note `key in container`."""
+        self.read_whole([key])
+        holder = self.sources.of(container)
+        if holder is None or not isinstance(container, dict | set):
+            self.read_whole([] if is_record(container) else [container])
+        elif isinstance(container, dict):
+            source = self.load(holder, Access.ITEM, key)
+            if source is not None and source.value is MISSING:
+                source.use()
+            elif source is not None and not self.is_overwritten(source):
+                self.sources.child(holder, Access.MEMBER, key).use()
+        elif holder.before is None or key not in container or key in holder.before:
+            self.sources.child(holder, Access.MEMBER, key).use()
 
 
 def has_users_method(x: object, name: str) -> bool:
@@ -226,8 +262,14 @@ def has_users_method(x: object, name: str) -> bool:
     return isinstance(method, types.FunctionType) and library_of(method) is None
 
 
-def _owner(kind: type, name: str) -> type | None:
-    return next((base for base in kind.__mro__ if name in vars(base)), None)
+def _owner(bases: Sequence[type], name: str) -> type | None:
+    return next((base for base in bases if name in vars(base)), None)
+
+
+def _later_bases(proxy: Any) -> Sequence[type]:
+    """Return the classes in which the result of `super()` looks."""
+    bases: Sequence[type] = proxy.__self_class__.__mro__
+    return bases[bases.index(proxy.__thisclass__) + 1 :]
 
 
 def _is_code(x: object) -> bool:

@@ -11,23 +11,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.runtime.guards.refusals import is_generator
-from nkern.runtime.guards.sources import (
+from nkern.infer.functions.random_keys import Key
+from nkern.runtime.guards.objects import (
     CONTAINERS,
     MISSING,
     SCALARS,
     SEQUENCES,
-    Access,
-    Source,
-    Sources,
     attributes_of,
     cell_value,
-    fetch,
-    is_key,
+    is_generator,
     is_record,
     is_traced,
-    place,
 )
+from nkern.runtime.guards.sources import Access, Source, Sources, fetch, place
 from nkern.runtime.tensor import Tensor
 
 
@@ -41,6 +37,9 @@ class Values(NamedTuple):
 
 
 Builder = Callable[[Values], Any]
+Arguments = Mapping[int | str, object]
+# The new objects that a call stores, by the ids of those in the trace.
+Made = Mapping[int, object]
 # An argument's position or name, and then the accesses that lead into it.
 Path = tuple[Any, ...]
 
@@ -56,8 +55,8 @@ class Write:
 
     holder: Source
     access: Access
-    key: Any
-    old: Any
+    key: object
+    old: object
     only_counts: bool = True
 
 
@@ -77,12 +76,10 @@ def store(holder: object, access: Access, key: object, value: object) -> None:
 
 def _held(holder: Any, access: Access, key: Any) -> Any:
     """Return what `store` would replace, which is never what an instance gets from its class."""
-    if access is not Access.ATTRIBUTE:
-        return fetch(holder, access, key)
-    found = inspect.getattr_static(type(holder), key, None)
-    if isinstance(found, types.MemberDescriptorType) or not hasattr(holder, "__dict__"):
-        return fetch(holder, access, key)
-    return fetch(holder, Access.OWN, key)
+    if access is Access.ATTRIBUTE and hasattr(holder, "__dict__"):
+        is_slot = isinstance(inspect.getattr_static(type(holder), key, None), types.MemberDescriptorType)
+        access = Access.ATTRIBUTE if is_slot else Access.OWN
+    return fetch(holder, access, key)
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -104,32 +101,25 @@ def parts_of(x: object) -> dict[tuple[Access, Any], Any]:
         return {(Access.ITEM, key): value for key, value in dict.items(x)}
     if isinstance(x, SEQUENCES):
         return {(Access.ITEM, at): value for at, value in enumerate(x)}
-    if is_record(x) or is_key(x):
+    if is_record(x) or type(x) is Key:
         return {(Access.ATTRIBUTE, name): value for name, value in attributes_of(x).items()}
     return {}
 
 
-class Effects:
-    """The stores that one version of a function makes at each call."""
+class Effects(NamedTuple):
+    """The stores that one version of a function makes at each call, and the parts of its arguments that they move."""
 
-    def __init__(self) -> None:
-        self.arguments: list[Path] = []
-        self.stores: list[tuple[Callable[..., None], list[Builder]]] = []
+    arguments: list[Path]
+    stores: list[tuple[Callable[..., None], list[Builder]]]
 
-    def apply(
-        self,
-        outputs: Sequence[object],
-        captured: Sequence[object],
-        arguments: Mapping[Any, Any],
-        made: Mapping[int, Any],
-    ) -> None:
+    def apply(self, outputs: Sequence[object], captured: Sequence[object], arguments: Arguments, made: Made) -> None:
         """Make the stores of a call that has run. It builds those new objects that have not been `made`."""
         values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], dict(made))
         for function, builders in self.stores:
             function(*[build(values) for build in builders])
 
 
-def _follow(arguments: Mapping[Any, Any], path: Path) -> Any:
+def _follow(arguments: Arguments, path: Path) -> Any:
     x = arguments[path[0]]
     for access, key in path[1:]:
         x = fetch(x, access, key)
@@ -148,7 +138,7 @@ class Journal:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self.effects = Effects()
+        self.effects = Effects([], [])
         self.outputs: list[Any] = []
         self.captured: list[Source] = []
         self.made: dict[int, Any] = {}
@@ -160,7 +150,7 @@ class Journal:
         self._changed: dict[Source, list[Any] | None] = {}
         self._paths: dict[int, Path] = {}
         self._given: list[tuple[Any, dict[tuple[Access, Any], Any]]] = []
-        self._undo: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self._undo: list[Callable[[], None]] = []
 
     def give(self, x: object, original: object, path: Path) -> None:
         """Note what the function is given in place of an argument, or of a part of one."""
@@ -173,23 +163,20 @@ class Journal:
             self.give(part, fetch(original, *step), (*path, step))
 
     def written(self, holder: Source, access: Access, key: object) -> Write | None:
-        """Return the stores so far into a place."""
         return self._writes.get((holder, place(access, key)))
 
     def is_rearranged(self, holder: Source) -> bool:
         """Return whether a container has been changed other than by storing into its items."""
         return holder in self._changed
 
-    def write(self, holder: Source, access: Access, key: object, counts: bool) -> Write:
+    def write(self, holder: Source, access: Access, key: object, counts: bool = False) -> None:
         """Note a store that is about to be made."""
         if access is Access.ITEM:
             self._keep_contents(holder)
-        write = self.written(holder, access, key)
-        if write is None:
-            write = Write(holder, access, key, _held(holder.value, access, key))
-            self._writes[holder, place(access, key)] = write
-        write.only_counts &= counts
-        return write
+        where = (holder, place(access, key))
+        if where not in self._writes:
+            self._writes[where] = Write(holder, access, key, _held(holder.value, access, key))
+        self._writes[where].only_counts &= counts
 
     def append(self, holder: Source, items: Sequence[object]) -> None:
         """Note that items are about to be added to a set, or to the end of a list or deque."""
@@ -229,8 +216,8 @@ class Journal:
                 self._close_write(write)
         for x, before in self._given:
             self._close_argument(x, before)
-        for function, arguments in self._undo:
-            function(*arguments)
+        for undo in self._undo:
+            undo()
         self._check_copies()
         self._builders.clear()
 
@@ -256,7 +243,7 @@ class Journal:
         is_read = holder.keys is not None or holder.contents is not None or bool(holder.children)
         if added is not None and not is_read and not self.holds_traced(added):
             return False
-        self._undo.append((_refill, (container, holder.before)))
+        self._undo.append(functools.partial(_refill, container, holder.before))
         if added is not None:
             self._add(_extend, container, added)
         else:
@@ -281,17 +268,17 @@ class Journal:
         return found
 
     def _close_write(self, write: Write) -> None:
-        holder, access, key = write.holder.value, write.access, write.key
-        read = write.holder.children.get(place(access, key))
-        new = _held(holder, access, key)
+        holder = write.holder.value
+        read = write.holder.children.get(place(write.access, write.key))
+        new = _held(holder, write.access, write.key)
         if write.only_counts and read is not None and read.number is None:
             if isinstance(new, SCALARS) and not read.uses and not self._is_read_otherwise(write, new):
                 return
             read.use()
         if new is write.old and read is not None and (read.uses or not isinstance(new, SCALARS)):
             return
-        self._undo.append((store, (holder, access, key, write.old)))
-        self._add(store, holder, access, key, new)
+        self._undo.append(functools.partial(store, holder, write.access, write.key, write.old))
+        self._add(store, holder, write.access, write.key, new)
 
     def _close_argument(self, x: object, before: dict[tuple[Access, Any], Any]) -> None:
         after = parts_of(x)
@@ -302,7 +289,7 @@ class Journal:
             if after.get(step, MISSING) is not before.get(step, MISSING):
                 self._add(store, x, *step, after.get(step, MISSING))
 
-    def _add(self, function: Callable[..., None], *arguments: Any) -> None:
+    def _add(self, function: Callable[..., None], *arguments: object) -> None:
         self.effects.stores.append((function, list(map(self._builder, arguments))))
 
     def _builder(self, x: object) -> Builder:
@@ -324,8 +311,8 @@ class Journal:
             return lambda values: values.arguments[at]
         source = self._sources.of(x)
         if source is not None:
+            at = len(self.captured)
             self.captured.append(source)
-            at = len(self.captured) - 1
             return lambda values: values.captured[at]
         if is_traced(x) or type(x) is Tensor:
             at = _position(self.outputs, x)
@@ -384,8 +371,7 @@ def _maker(x: Any, steps: Sequence[tuple[Access, Any]]) -> Callable[[list[Any]],
     if isinstance(x, tuple):
         return lambda parts: tuple.__new__(kind, parts)
     if isinstance(x, collections.deque):
-        longest = x.maxlen
-        return lambda parts: collections.deque(parts, longest)
+        return functools.partial(collections.deque, maxlen=x.maxlen)
     blank = copy.copy(x)
     for step in steps:
         store(blank, *step, None)

@@ -37,14 +37,12 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def reporting(listener: Listener) -> Iterator[None]:
-    """Report to a listener within the block."""
     outer = _thread.listener
     _thread.listener = listener
     try:
         if not frames.IS_SUPPORTED:
             listener.unseen = "nkern cannot follow this version of Python"
-            yield
-        elif outer is not None:
+        if outer is not None or not frames.IS_SUPPORTED:
             yield
         else:
             with _TraceHook(listener) if frames.VERSION == (3, 11) else _monitor.running(listener):
@@ -53,7 +51,7 @@ def reporting(listener: Listener) -> Iterator[None]:
         _thread.listener = outer
 
 
-def unreported(function: Callable[..., _Result], *arguments: Any) -> _Result:
+def unreported(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Make a call whose code is no part of the traced function. Python 3.11 then runs it at its full speed."""
     listener = _thread.listener
     hook = sys.gettrace()
@@ -81,14 +79,14 @@ class _TraceHook:
     def __enter__(self) -> None:
         sys.settrace(self.on_call)
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         current = sys.gettrace()
         if current is None or current == self.on_call:
             sys.settrace(self.other)
         if current != self.on_call or self.open_frames:
             self._listener.unseen = "a debugger took over while it was traced"
 
-    def pass_on(self, other: Any, frame: FrameType, event: str, argument: Any) -> Any:
+    def pass_on(self, other: Any, frame: FrameType, event: str, argument: object) -> Any:
         result = other(frame, event, argument)
         # Coverage installs itself again when it is called, and a debugger removes itself to continue.
         if sys.gettrace() != self.on_call:
@@ -118,7 +116,7 @@ class _FrameHook:
         self._step = step
         self._other = other
 
-    def on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def on_event(self, frame: FrameType, event: str, argument: object) -> Any:
         if event == "opcode":
             self._step(frame.f_lasti)
             return None
@@ -163,13 +161,13 @@ class _Monitor:
                     self._unregister()
 
     def _register(self) -> None:
-        api, events = self._api, self._api.events
+        api = self._api
         self._tool = next((tool for tool in self._TOOLS if api.get_tool(tool) is None), None)
         if self._tool is not None:
             api.use_tool_id(self._tool, "nkern")
-            api.register_callback(self._tool, events.PY_START, self._on_start)
-            api.register_callback(self._tool, events.INSTRUCTION, self._on_instruction)
-            api.set_events(self._tool, events.PY_START)
+            api.register_callback(self._tool, api.events.PY_START, self._on_start)
+            api.register_callback(self._tool, api.events.INSTRUCTION, self._on_instruction)
+            api.set_events(self._tool, api.events.PY_START)
 
     def _unregister(self) -> None:
         self._api.set_events(self._tool, 0)

@@ -9,27 +9,40 @@ import numpy as np
 
 from nkern.infer.errors import Error, user_line
 from nkern.infer.ir.numbers import Number
-from nkern.runtime.guards import patterns, texts
-from nkern.runtime.guards.findings import Findings
-from nkern.runtime.guards.frames import Bytecode, Instruction, Slots
-from nkern.runtime.guards.sources import MISSING, SCALARS, Source
+from nkern.runtime.guards import idioms
+from nkern.runtime.guards.accesses import Accesses
+from nkern.runtime.guards.frames import Bytecode, Instruction, Slots, Stack
+from nkern.runtime.guards.inputs import CapturingTrace, History
+from nkern.runtime.guards.objects import MISSING, SCALARS, is_record
+from nkern.runtime.guards.sources import Source
 
-Stack = list[Any]
 # It is given the stack before the instruction runs.
 Handler = Callable[["Follower", Instruction, Stack], None]
 
 
-class Handlers(dict[str, Handler]):
-    """What notes each instruction that can reach state, by the instruction's name."""
+class Findings:
+    """What the frames of one trace share: the state that the function has read and changed so far.
 
-    def of(self, *names: str) -> Callable[[Handler], Handler]:
-        """Return the decorator that makes a function the handler of some instructions."""
+    Attributes:
+        made: the cells and functions that do not outlast the call, by their ids, which no other object can then take.
+        unseen: why the trace can serve only the call that made it, or "" if it can be kept.
+        last_operands: what the function last gave to nkern.
+    """
 
-        def register(handler: Handler) -> Handler:
-            self.update(dict.fromkeys(names, handler))
-            return handler
+    def __init__(self, name: str, leaves: Sequence[object], is_local: bool, history: History) -> None:
+        self.accesses = Accesses(name)
+        self.sources = self.accesses.sources
+        self.journal = self.accesses.journal
+        self.refusals = self.accesses.refusals
+        self.trace = CapturingTrace(leaves, is_local, self.sources, history)
+        self.texts = idioms.Texts()
+        self.followers: dict[types.FrameType, Follower] = {}
+        self.made: dict[int, object] = {}
+        self.unseen = ""
+        self.last_operands: Sequence[object] = ()
 
-        return register
+    def note_made(self, x: object) -> None:
+        self.made[id(x)] = x
 
 
 class Follower:
@@ -38,7 +51,7 @@ class Follower:
     Attributes:
         callee: the library that the frame is now calling, if it is calling one.
         is_logging: whether the instruction serves only a call of a logger.
-        afterwards: what is to be done once the instruction has run. Each is given the position of the stack's top.
+        afterwards: what is to be done once the instruction has run. Each is given the stack as it is then.
         formatted: the uses of the value that is about to be formatted.
     """
 
@@ -48,7 +61,6 @@ class Follower:
         self.findings = findings
         self.sources = findings.sources
         self.accesses = findings.accesses
-        self.calls = findings.calls
         self.trace = findings.trace
         self.texts = findings.texts
         self.frame = frame
@@ -56,8 +68,8 @@ class Follower:
         self.slots = Slots(frame, bytecode)
         self.callee: str | None = None
         self.is_logging = False
-        self.afterwards: list[Callable[[int], None]] = []
-        self.formatted: list[texts.Use] = []
+        self.afterwards: list[Callable[[Stack], None]] = []
+        self.formatted: list[idioms.Use] = []
         self._handlers = handlers
         # The position of the last instruction that was looked at.
         self._last = -1
@@ -67,99 +79,74 @@ class Follower:
     def step(self, offset: int) -> None:
         """Finish with the last instruction, and note the one at an offset."""
         try:
-            self._step(offset)
+            if offset in self.bytecode.at:
+                self._step(self.bytecode.at[offset])
         except Error:
             raise
         except Exception as error:
             # The user's code is not at fault, and tracing it at each call still gives the right result.
             self.findings.unseen = f"nkern could not follow {user_line()} ({error!r})"
 
-    def _step(self, offset: int) -> None:
-        instruction = self.bytecode.at.get(offset)
-        if instruction is None:
-            return
+    def _step(self, instruction: Instruction) -> None:
         self.callee = None
         handler = self._handlers.get(instruction.name)
         if handler is None and not self.afterwards and not self.texts:
             return
+        stack = Stack(self.slots, instruction.depth)
         afterwards = self.afterwards
         self.afterwards = []
         # After an exception the result is not there.
         if instruction.position == self._last + 1:
             for finish in afterwards:
-                finish(instruction.depth - 1)
+                finish(stack)
         if handler is None and not self.texts:
             return
         self._last = instruction.position
-        stack = self.slots.stack(instruction.depth)
-        self.is_logging = patterns.is_logging(stack)
+        self.is_logging = idioms.is_logging(stack)
         if self.is_logging:
             self.callee = "logging"
         elif self.texts:
-            count = texts.operand_count(self.bytecode, instruction)
-            if count:
-                self.texts.use(stack[-count:])
+            self.texts.use(stack[len(stack) - idioms.operand_count(self.bytecode, instruction) :])
         if handler is not None and (not self.is_logging or instruction.name.startswith(("STORE_", "CALL"))):
             handler(self, instruction, stack)
+
+    def library_above(self) -> str | None:
+        """Return the library that the nearest followed frame above this one is calling, if it is calling one."""
+        followers = self.findings.followers
+        caller = self.frame.f_back
+        while caller is not None and caller not in followers:
+            caller = caller.f_back
+        return None if caller is None else followers[caller].callee
 
     def loaded(self, instruction: Instruction, source: Source | None) -> None:
         """Note the value that an instruction is about to put on the stack."""
         if source is None:
             return
-        if isinstance(source.value, SCALARS) and texts.is_formatted(self.bytecode, instruction):
+        if isinstance(source.value, SCALARS) and idioms.is_formatted(self.bytecode, instruction):
             self.formatted = [source.use]
             return
-        if self.accesses.is_overwritten(source):
-            value = source.value
-            is_used = source.number is None
-            if is_used:
-                source.uses += 1
-        else:
-            uses = source.uses
+        uses = source.uses
+        value = source.value
+        if not self.accesses.is_overwritten(source):
             value = self.trace.loaded(source)
-            is_used = source.uses > uses
+        elif source.number is None:
+            source.uses += 1
         if isinstance(value, np.ndarray) and source.parent is not None and isinstance(source.parent.value, np.ndarray):
             # Each load makes a new view, and only the source's own can be told again.
-            self.afterwards.append(lambda top: self.slots.replace(top, value))
+            self.afterwards.append(lambda stack: stack.replace(-1, value))
         elif value is not source.value:
             self.afterwards.append(functools.partial(self._substitute, source.value, value))
-        elif is_used and (source.value is MISSING or isinstance(source.value, int | float | np.number)):
-            store = patterns.counting_store(self.bytecode, instruction)
+        elif source.uses > uses and (value is MISSING or isinstance(value, int | float | np.number)):
+            store = idioms.counting_store(self.bytecode, instruction)
             if store is not None:
                 self._counts[store.position] = source
 
-    def _substitute(self, old: Any, new: Any, top: int) -> None:
+    def _substitute(self, old: object, new: Any, stack: Stack) -> None:
         # A scalar of an array is made anew for each load.
-        found = self.slots.stack(top + 1)[-1]
-        if found is old or (type(found) is type(old) and isinstance(old, np.generic | int)):
-            self.slots.replace(top, new)
+        if stack[-1] is old or (type(stack[-1]) is type(old) and isinstance(old, np.generic | int)):
+            stack.replace(-1, new)
         else:
-            self.fix(new if type(new) is Number else new.bits)
-
-    def fix(self, number: Number) -> None:
-        """Have the guard require the value that a run-time number has now."""
-        self.trace.conditions.append((number, True))
-
-    def make_known(self, stack: Stack, count: int) -> None:
-        """Give the instruction the values of the captured numbers among its operands, and check those from now on."""
-        for at in range(len(stack) - count, len(stack)):
-            known = self.known(stack[at])
-            if known is not stack[at]:
-                stack[at] = known
-                self.slots.replace(at, known)
-
-    def known(self, x: Any) -> Any:
-        """Return an operand with the values of its captured numbers, which the guard then requires."""
-        if type(x) is slice:
-            bounds = (x.start, x.stop, x.step)
-            return slice(*map(self.known, bounds)) if Number in map(type, bounds) else x
-        if type(x) is tuple and any(type(y) in (Number, slice) for y in x):
-            items = tuple(map(self.known, x))
-            return x if all(a is b for a, b in zip(items, x, strict=True)) else items
-        if not self.trace.is_captured_number(x):
-            return x
-        self.fix(x)
-        return x.example
+            self.trace.fix(new if type(new) is Number else new.bits)
 
     def counts_up(self, instruction: Instruction, holder: Source | None, key: object) -> bool:
         """Return whether a store only adds to what was loaded from the same place, which is then no use of it."""
@@ -169,35 +156,18 @@ class Follower:
         source.uses -= 1
         return True
 
-    def give_numbers_within(self, stack: Stack, start: int, read: Sequence[object]) -> None:
-        """Make run-time numbers of those in a container that is only read, such as an optimizer's count of steps."""
-        for at in range(start, len(stack)):
-            x = stack[at]
-            copy = self.trace.with_numbers(x) if any(x is y for y in read) else x
-            if copy is not x:
-                stack[at] = copy
-                self.slots.replace(at, copy)
-
-    def give_examples(self, stack: Stack, start: int) -> None:
-        """Give a call this trace's values of the captured numbers, where they make no difference to the program."""
-        for at in range(start, len(stack)):
-            example = self._example(stack[at])
-            if example is not stack[at]:
-                self.slots.replace(at, example)
-
-    def _example(self, x: Any) -> Any:
-        if type(x) is tuple and any(map(self.trace.is_captured_number, x)):
-            return tuple(map(self._example, x))
-        return x.example if self.trace.is_captured_number(x) else x
-
     def give_to_nkern(self, values: Sequence[object]) -> None:
         """Note the operands of one of our own calls."""
         self.callee = "nkern"
         self.findings.last_operands = values
-        arrays = self.calls.operands(values)
+        arrays = {}
+        for source in self.sources.within(values):
+            self.findings.refusals.check_not_iterator(source)
+            if not is_record(source.value) and not callable(source.value):
+                arrays[source] = source.operand_uses
 
-        def finish(_: int) -> None:
-            for source, uses in arrays:
+        def finish(_: Stack) -> None:
+            for source, uses in arrays.items():
                 # An array that did not become an operand was read there and then, as an option or a mask is.
                 if source.operand_uses == uses:
                     self.sources.read_values(source)

@@ -9,6 +9,7 @@ import ctypes
 import dis
 import functools
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -36,8 +37,13 @@ class Instruction(NamedTuple):
     text: str
     position: int
     depth: int
-    offset: int
     is_jump: bool
+
+    @property
+    def only_pushes(self) -> bool:
+        """Whether it puts something on the stack, and looks at nothing there."""
+        is_load = self.name.startswith("LOAD_") and self.name not in ("LOAD_ATTR", "LOAD_METHOD")
+        return is_load or self.name == "PUSH_NULL"
 
 
 class Bytecode:
@@ -51,7 +57,6 @@ class Bytecode:
     def __init__(self, code: CodeType) -> None:
         self.variables = [*code.co_varnames, *(x for x in code.co_cellvars if x not in code.co_varnames)]
         self.variables += code.co_freevars
-        self.instructions: list[Instruction] = []
         self.at: dict[int, Instruction] = {}
         depths = stack_depths(code)
         prefix = None
@@ -65,9 +70,13 @@ class Bytecode:
             if x.offset not in depths or (x.opname == "CALL" and VERSION == (3, 11)):
                 continue
             name = "CALL" if x.opname == "PRECALL" else x.opname
-            place = (len(self.at), depths[x.offset], x.offset)
+            place = (len(self.at), depths[x.offset])
             self.at[offset] = Instruction(name, x.arg or 0, x.argval, x.argrepr, *place, x.opcode in _JUMPS)
-            self.instructions.append(self.at[offset])
+        # The end lets every instruction have a next one.
+        self.instructions = [*self.at.values(), Instruction("END", 0, None, "", len(self.at), 0, False)]
+
+    def after(self, instruction: Instruction) -> Instruction:
+        return self.instructions[instruction.position + 1]
 
 
 def stack_depths(code: CodeType) -> dict[int, int]:
@@ -97,29 +106,42 @@ class Slots:
     """The variables and the stack of a frame, which must be stopped at an event of the interpreter."""
 
     def __init__(self, frame: FrameType, bytecode: Bytecode) -> None:
-        self._base = len(bytecode.variables)
         start = _data_of(frame)
         function_at, variables_at = _layout()
-        count = self._base + frame.f_code.co_stacksize
-        self._words = (ctypes.c_size_t * count).from_address(start + _WORD * variables_at)
+        stack_at = variables_at + len(bytecode.variables)
+        self._variables = (ctypes.c_size_t * len(bytecode.variables)).from_address(start + _WORD * variables_at)
+        self.stack = (ctypes.c_size_t * frame.f_code.co_stacksize).from_address(start + _WORD * stack_at)
         self.function: FunctionType = _object(ctypes.c_size_t.from_address(start + _WORD * function_at).value)
 
     def variable(self, index: int) -> Any:
         """Return a variable's value, or its cell if it has one."""
-        return _object(self._words[index])
+        return _object(self._variables[index])
 
-    def stack(self, depth: int) -> list[Any]:
-        """Return the stack, from its bottom."""
-        return list(map(_object, self._words[self._base : self._base + depth]))
 
-    def replace(self, index: int, value: object) -> None:
-        """Put another object on the stack, at an index from its bottom."""
-        old = self._words[self._base + index]
+class Stack(list[Any]):
+    """A frame's operands, from the bottom of its stack."""
+
+    def __init__(self, slots: Slots, depth: int) -> None:
+        super().__init__(map(_object, slots.stack[:depth]))
+        self._words = slots.stack
+
+    def change(self, count: int, function: Callable[[Any], object]) -> None:
+        """Replace each of the top operands by a function of it."""
+        for at in range(len(self) - count, len(self)):
+            self.replace(at, function(self[at]))
+
+    def replace(self, at: int, value: object) -> None:
+        """Put another object in an operand's place, in the frame too."""
+        if value is self[at]:
+            return
+        at %= len(self)
+        self[at] = value
+        old = self._words[at]
         new = id(value)
         if VERSION >= (3, 14) and sys.getrefcount(value) >= _IMMORTAL:
             new |= _UNCOUNTED
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-        self._words[self._base + index] = new
+        self._words[at] = new
         if not old & _UNCOUNTED:
             ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(old))
 

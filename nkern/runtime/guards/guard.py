@@ -4,27 +4,17 @@ import functools
 import keyword
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.equality import exact_key
-from nkern.runtime.guards.sources import (
-    CONTAINERS,
-    MISSING,
-    SCALARS,
-    Access,
-    Source,
-    cell_value,
-    flat,
-    host_array,
-    is_key,
-    is_record,
-    item,
-    keys_of,
-)
+from nkern.runtime.guards import objects
+from nkern.runtime.guards.objects import CONTAINERS, MISSING, SCALARS, host_array, is_record
+from nkern.runtime.guards.sources import Access, Source
 from nkern.runtime.tensor import Tensor
 
 # Returns the objects that were asked for, or None if something has changed.
@@ -53,11 +43,9 @@ def has_values(x: Any, old: Any) -> bool:
     return bool((array.view(f"u{old.itemsize}") == old.view(f"u{old.itemsize}")).all())
 
 
-_HELPERS = {
-    "__name__": __name__,
-    "MISSING": MISSING,
-    **{function.__name__: function for function in (item, cell_value, flat, keys_of, is_equal, has_values)},
-}
+# The names that a guard's lines may use.
+_HELPERS: dict[str, object] = {name: getattr(objects, name) for name in ("item", "cell_value", "flat", "keys_of")}
+_HELPERS |= {"__name__": __name__, "MISSING": MISSING, "is_equal": is_equal, "has_values": has_values}
 
 
 class Guard:
@@ -65,7 +53,7 @@ class Guard:
 
     Attributes:
         check: returns the current value of each of the sources that were `wanted`, or None.
-        statics: the positions of the static arguments that `check` may be given, in place of those traced.
+        statics: the static arguments that `check` may be given in place of those traced, as the signature's items.
         key: is equal for two guards that check the same.
         reads_data: whether it depends on more than which functions and modules the names refer to.
         nbytes: the size of the copies of arrays that it keeps.
@@ -75,14 +63,13 @@ class Guard:
         self,
         sources: Sequence[Source],
         wanted: Sequence[Source],
-        statics: Sequence[Source],
+        statics: Mapping[int, Source],
         conditions: Sequence[tuple[Number, bool]],
     ) -> None:
         writer = _Writer(sources)
         inputs = set(wanted)
-        self.statics = [at for at, x in enumerate(statics) if x.is_static and x.children and x not in statics[:at]]
-        # A parameter hides the constant that is its default.
-        parameters = ", ".join("{0}={0}".format(writer.constant(statics[at].value)) for at in self.statics)
+        self.statics = [at for at, x in statics.items() if x.is_static and x.children]
+        parameters = writer.parameters([statics[at] for at in self.statics])
         for source in sources:
             writer.check(source, source in inputs)
         writer.keep_apart(sources, wanted)
@@ -90,21 +77,20 @@ class Guard:
             writer.condition(number, is_value)
         found = "".join(f"{writer.variable(source)}, " for source in wanted)
         self._lines = writer.lines
-        self._constants = writer.constants
+        self._namespace: dict[str, Any] = {**_HELPERS, **writer.constants}
         body = "".join(f"        {line}\n" for line, _ in writer.lines)
         # A value that is gone, or of another kind, makes a line raise.
         text = f"def check({parameters}):\n    try:\n{body}        return ({found})\n"
         text += "    except Exception:\n        return None\n"
-        namespace: dict[str, Any] = {**_HELPERS, **writer.constants}
-        exec(compile(text, "<guard>", "exec"), namespace)
-        self.check: Check = namespace.pop("check")
+        exec(compile(text, "<guard>", "exec"), self._namespace)
+        self.check: Check = self._namespace.pop("check")
         self.key: Hashable = (text, *map(id, writer.constants.values()))
         self.reads_data = writer.reads_data
         self.nbytes = sum(x.contents.nbytes for x in sources if isinstance(x.contents, np.ndarray))
 
     def changed(self) -> str:
         """Return the name of the first thing that has changed, or "" if none has."""
-        namespace = {**_HELPERS, **self._constants}
+        namespace = dict(self._namespace)
         for line, name in self._lines:
             try:
                 exec(line.replace("return None", "raise LookupError"), namespace)
@@ -122,13 +108,25 @@ class _Writer:
         self.reads_data = False
         self._names: dict[int, str] = {}
         self._variables: dict[Source, str] = {}
-        self._numbers = {x.number.index: (x, x.name) for x in sources if x.number is not None}
+        self._numbers = {x.number.index: x for x in sources if x.number is not None}
         self._computed: dict[int, tuple[str, str]] = {}
 
     def constant(self, x: object) -> str:
         name = self._names.setdefault(id(x), f"c{len(self._names)}")
         self.constants[name] = x
         return name
+
+    def parameters(self, statics: Sequence[Source]) -> str:
+        """Each hides the constant that is its default. Two arguments that were one object must be so again."""
+        names: list[str] = []
+        for source in statics:
+            name = first = self.constant(source.value)
+            if first in names:
+                name = f"{first}_{len(names)}"
+                self.constants[name] = source.value
+                self.require(f"{name} is {first}", source.name)
+            names.append(name)
+        return ", ".join(f"{name}={name}" for name in names)
 
     def require(self, test: str, name: str) -> None:
         self.lines.append((f"if not ({test}): return None", name))
@@ -183,7 +181,7 @@ class _Writer:
         kinds = {type(x.value): x.name for x in wanted if isinstance(x.value, CONTAINERS) or is_record(x.value)}
         for kind, name in kinds.items():
             found = [x for x in sources if type(x.value) is kind and x.first is None]
-            if kind is not tuple and len(found) > 1 and not all(map(_is_constant, found)):
+            if kind is not tuple and len(found) > 1 and any(x.is_static or not _is_constant(x) for x in found):
                 variables = ", ".join(map(self.variable, found))
                 self.require(f"len(set(map(id, ({variables})))) == {len(found)}", name)
 
@@ -196,7 +194,7 @@ class _Writer:
             isinstance(x, (*CONTAINERS, np.ndarray, Tensor, types.MethodType, functools.partial))
             or is_record(x)
             or (not isinstance(x, _CODE) and bool(source.operand_uses or source.contents is not None))
-            or is_key(x)
+            or type(x) is Key
         )
         if (is_replaceable and not source.is_pinned) or (source.number is not None and not source.uses):
             return f"type({variable}) is {self.constant(type(x))}"
@@ -237,8 +235,8 @@ class _Writer:
     def _number(self, number: Number) -> tuple[str, str]:
         """Return a variable that holds a run-time number, and the name of a captured one that it is made of."""
         if number.index in self._numbers:
-            source, name = self._numbers[number.index]
-            return self.variable(source), name
+            source = self._numbers[number.index]
+            return self.variable(source), source.name
         if number.index not in self._computed:
             function, operands = number.tape.entries[number.index]
             parts = [self._number(x) if type(x) is Number else (self.constant(x), "") for x in operands]

@@ -8,11 +8,13 @@ import numpy as np
 
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
+from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Leaf, Value
-from nkern.infer.ir.numbers import Number, is_wide
+from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.runtime.guards import events
-from nkern.runtime.guards.sources import Access, Source, Sources, is_key
+from nkern.runtime.guards.objects import is_number
+from nkern.runtime.guards.sources import Access, Source, Sources
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, plain_array
 
@@ -37,7 +39,6 @@ class History:
     fixed: set[Hashable] = dataclasses.field(default_factory=set)
 
     def first_value(self, source: Source) -> Any:
-        """Return the value that a number had in the first call, or None."""
         return self.values.get((source.path, type(source.value)))
 
     def has_changed(self, source: Source) -> bool:
@@ -53,12 +54,6 @@ class History:
             self.values.setdefault((path, type(x)), x)
         if not self.is_shared:
             self.varying |= varying
-
-
-def is_number(x: object) -> bool:
-    """Return whether `x` could be a run-time number."""
-    is_numpys = isinstance(x, np.integer | np.floating) and x.dtype in dtypes.SUPPORTED
-    return is_numpys or (type(x) in (int, float) and not is_wide(x))
 
 
 class CapturingTrace(Trace):
@@ -91,7 +86,7 @@ class CapturingTrace(Trace):
     def loaded(self, source: Source) -> Any:
         """Return what the function is to have in place of a value that it has just loaded."""
         x = source.value
-        if is_key(x):
+        if type(x) is Key:
             bits = self._sources.child(source, Access.ATTRIBUTE, "bits")
             number = self.loaded(bits)
             return x if number is bits.value else dataclasses.replace(x, bits=number)
@@ -136,6 +131,29 @@ class CapturingTrace(Trace):
         origins = self.origins(x)
         return bool(origins) and None not in origins
 
+    def fix(self, number: Number) -> None:
+        """Have the guard require the value that a run-time number has now."""
+        self.conditions.append((number, True))
+
+    def known(self, x: Any) -> Any:
+        """Return an operand with the values of its captured numbers, which the guard then requires."""
+        if type(x) is slice:
+            bounds = (x.start, x.stop, x.step)
+            return slice(*map(self.known, bounds)) if Number in map(type, bounds) else x
+        if type(x) is tuple and any(type(y) in (Number, slice) for y in x):
+            items = tuple(map(self.known, x))
+            return x if all(a is b for a, b in zip(items, x, strict=True)) else items
+        if not self.is_captured_number(x):
+            return x
+        self.fix(x)
+        return x.example
+
+    def example(self, x: Any) -> Any:
+        """Return an operand with this trace's values of its captured numbers, for where they make no difference."""
+        if type(x) is tuple and any(map(self.is_captured_number, x)):
+            return tuple(map(self.example, x))
+        return x.example if self.is_captured_number(x) else x
+
     def _add_leaf(self, source: Source, x: object) -> int:
         if source not in self._positions:
             self._positions[source] = len(self.leaves)
@@ -156,8 +174,6 @@ class CapturingTrace(Trace):
 def note_values_read(x: object) -> None:
     """Note that an array's values shape the plan. One that is also an operand would be taken for no more than that."""
     trace = active.get()
-    if not isinstance(trace, CapturingTrace):
-        return
-    source = trace._sources.of(x)
-    if source is not None:
-        trace._sources.read_values(source)
+    if isinstance(trace, CapturingTrace):
+        for source in trace._sources.within(x):
+            trace._sources.read_values(source)

@@ -20,17 +20,8 @@ _LOGGERS |= {"absl", "wandb", "mlflow", "tensorboard", "tensorboardX"}
 _LOGGING = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log", "print", "pprint", "pp"}
 _LOGGING |= {"write", "writelines", "add_scalar", "log_metric", "log_metrics", "set_postfix", "set_description"}
 # Nothing that these run, even of the user's code, is part of the traced function.
-_APART = {
-    "logging",
-    "warnings",
-    "importlib",
-    "_frozen_importlib",
-    "_frozen_importlib_external",
-    "weakref",
-    "bdb",
-    "pdb",
-}
-_APART |= {"_pytest", "pluggy", "coverage", "debugpy", "pydevd", "_pydevd_bundle", "IPython", "ipykernel"}
+_APART = {"logging", "warnings", "importlib", "_frozen_importlib", "_frozen_importlib_external", "weakref"}
+_APART |= {"bdb", "pdb", "_pytest", "pluggy", "coverage", "debugpy", "pydevd", "_pydevd_bundle", "IPython", "ipykernel"}
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 _read_positions: "weakref.WeakKeyDictionary[Any, Sequence[int]]" = weakref.WeakKeyDictionary()

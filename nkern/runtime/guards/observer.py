@@ -6,40 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from nkern.runtime.guards import call_instructions, events, load_instructions, operator_instructions
+from nkern.runtime.guards import events
 from nkern.runtime.guards.effects import parts_of
-from nkern.runtime.guards.findings import Findings
-from nkern.runtime.guards.follower import Follower
+from nkern.runtime.guards.follower import Findings, Follower
 from nkern.runtime.guards.frames import Bytecode
 from nkern.runtime.guards.guard import has_values
+from nkern.runtime.guards.idioms import Texts
 from nkern.runtime.guards.inputs import History
+from nkern.runtime.guards.instructions import HANDLERS
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
-from nkern.runtime.guards.sources import SCALARS, Access, Source, is_record
-from nkern.runtime.guards.texts import Texts
+from nkern.runtime.guards.objects import SCALARS, is_record
+from nkern.runtime.guards.sources import Access, Source
 from nkern.runtime.signatures import Name, Signature, flattener, named
-
-_HANDLERS = load_instructions.handlers | operator_instructions.handlers | call_instructions.handlers
-
-
-def statics_of(signature: Signature) -> dict[int, Name]:
-    """Return the argument of each static object that may have attributes, by its index among the items."""
-    return {at: name for at, name in signature.statics().items() if not isinstance(signature.items[at], SCALARS)}
 
 
 class Observer(Findings):
     """Traces a function once, and follows the frames of the user's code that it runs.
 
     Attributes:
-        steps: what is told of each instruction of a frame that is followed.
-        statics: the source of each of `statics_of` its signature.
+        statics: the source of each static object that may have attributes, by its index among the signature's items.
     """
 
     def __init__(self, name: str, signature: Signature, is_local: bool, history: History) -> None:
         super().__init__(name, signature.leaves, is_local, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
-        self.statics: list[Source] = []
+        self.statics: dict[int, Source] = {}
         self._signature = signature
-        self._followers: dict[types.FrameType, Follower] = {}
         self._bytecodes: dict[int, Bytecode] = {}
         self._entered: set[types.FunctionType] = set()
 
@@ -49,21 +41,21 @@ class Observer(Findings):
         self.sources.root(function, getattr(function, "__name__", "self"))
         for name, given in named(args, kwargs).items():
             self.journal.give(given, arguments[name], (name,))
-        for at, name in statics_of(self._signature).items():
+        for at, name in self._signature.statics().items():
             x = self._signature.items[at]
-            source = self.sources.root(x, f"argument {name!r}")
-            source.is_static = is_record(x) and source.parent is None
-            self.statics.append(source)
+            if not isinstance(x, SCALARS):
+                self.statics[at] = source = self.sources.root(x, f"argument {name!r}")
+                source.is_static = is_record(x) and source.parent is None
         try:
             with self.trace.running(), events.reporting(self):
                 returned = function(*args, **kwargs)
-            for source in list(self.sources.within(returned, set())):
+            for source in self.sources.within(returned):
                 self.sources.read_values(source)
             results, structure = flattener()(returned)
             self.journal.outputs += results
         finally:
-            self._followers.clear()
-            self._made.clear()
+            self.followers.clear()
+            self.made.clear()
             self.texts = Texts()
             self.steps.clear()
             self.journal.close()
@@ -97,35 +89,28 @@ class Observer(Findings):
         code = frame.f_code
         if frame in self.steps or code.co_name == "__del__" or self._is_apart(frame):
             return
-        if is_standard(frame.f_globals) and frame.f_back not in self._followers:
+        if is_standard(frame.f_globals) and frame.f_back not in self.followers:
             return
         if id(code) not in self._bytecodes:
             self._bytecodes[id(code)] = Bytecode(code)
-            self.made(code)
+            self.note_made(code)
         bytecode = self._bytecodes[id(code)]
-        self._followers[frame] = follower = Follower(self, frame, bytecode, _HANDLERS)
+        self.followers[frame] = follower = Follower(self, frame, bytecode, HANDLERS)
         self.steps[frame] = follower.step
         for name in code.co_cellvars:
-            self.made(follower.slots.variable(bytecode.variables.index(name)))
+            self.note_made(follower.slots.variable(bytecode.variables.index(name)))
         function = follower.slots.function
-        if id(function) not in self._made and function not in self._entered and not is_standard(frame.f_globals):
+        if id(function) not in self.made and function not in self._entered and not is_standard(frame.f_globals):
             self._entered.add(function)
             if code.co_argcount and self.sources.of(function) is None:
                 self._read_method(function, follower.slots.variable(0))
             self._read_function(function)
 
-    def library_above(self, frame: types.FrameType) -> str | None:
-        """Return the library that the nearest followed frame above another is calling, if it is calling one."""
-        caller = frame.f_back
-        while caller is not None and caller not in self._followers and caller.f_code is not Observer.run.__code__:
-            caller = caller.f_back
-        return self._followers[caller].callee if caller in self._followers else None
-
     def _is_apart(self, frame: types.FrameType) -> bool:
         caller = frame.f_back
         while caller is not None and caller.f_code is not Observer.run.__code__:
-            if caller in self._followers:
-                return self._followers[caller].callee == "logging"
+            if caller in self.followers:
+                return self.followers[caller].callee == "logging"
             if is_apart(caller.f_globals) or caller.f_globals.get("__package__") == __package__:
                 return True
             caller = caller.f_back
@@ -135,13 +120,13 @@ class Observer(Findings):
         source = self.sources.root(function, function.__name__)
         # Reloading a module in a notebook gives each function new code.
         self.sources.child(source, Access.ATTRIBUTE, "__code__", source.name)
-        name = f"the defaults of {source.name}"
-        if function.__defaults__ and all(isinstance(x, SCALARS) for x in function.__defaults__):
-            self.sources.child(source, Access.ATTRIBUTE, "__defaults__", name).is_pinned = True
-        elif function.__defaults__:
-            self.sources.read_items(self.sources.child(source, Access.ATTRIBUTE, "__defaults__", name).value)
-        if function.__kwdefaults__:
-            self.sources.read_items(self.sources.child(source, Access.ATTRIBUTE, "__kwdefaults__", name).value)
+        for attribute in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, attribute):
+                defaults = self.sources.child(source, Access.ATTRIBUTE, attribute, f"the defaults of {source.name}")
+                if type(defaults.value) is tuple and all(isinstance(x, SCALARS) for x in defaults.value):
+                    defaults.is_pinned = True
+                else:
+                    self.sources.read_items(defaults.value)
 
     def _read_method(self, function: types.FunctionType, first: object) -> None:
         """Operators and `super` find a method with no instruction that names it."""

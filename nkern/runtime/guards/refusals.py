@@ -10,6 +10,7 @@ import numpy as np
 
 from nkern.infer.errors import TracingError, user_line
 from nkern.runtime.guards.libraries import library_of
+from nkern.runtime.guards.objects import is_generator
 from nkern.runtime.guards.sources import Source, Sources
 
 _DRAW_FIX = "Draw outside and pass the numbers in, or draw with nk.random from a key that is passed in."
@@ -37,14 +38,12 @@ class Refusals:
         self.error: TracingError | None = None
 
     def refuse(self, deed: str, fix: str, line: str = "") -> TracingError:
-        """Return the error to raise."""
         self.error = TracingError(f"it {deed}, which would happen only when it is traced, not at each call.", fix)
         self.error.op = self._name
         self.error.line = line or user_line()
         return self.error
 
     def array_write(self, source: Source, line: str = "") -> TracingError:
-        """Return the error for a write into a captured array."""
         fix = "Pass the array as an argument, or keep that state in a tensor."
         return self.refuse(f"writes into the captured array {source.name}", fix, line)
 
@@ -103,23 +102,12 @@ class Refusals:
 
 
 def global_states() -> dict[str, Any]:
-    """Return the state of each library's global generator."""
     _, words, *rest = np.random.get_state()
     states: dict[str, Any] = {"numpy": (np.asarray(words).tobytes(), rest)}
     torch = sys.modules.get("torch")
     if torch is not None:
         states["torch"] = torch.get_rng_state().numpy().tobytes()
     return states
-
-
-def is_generator(x: object) -> bool:
-    """Return whether `x` is a generator of random numbers, which a draw changes."""
-    if isinstance(x, random.Random):
-        return True
-    kind = type(x)
-    if library_of(kind) == "numpy" and kind.__module__.startswith("numpy.random"):
-        return kind.__name__ != "SeedSequence"
-    return kind.__name__ == "Generator" and library_of(kind) == "torch"
 
 
 def _communicates(x: object, method: str) -> bool:

@@ -1,7 +1,5 @@
 """The state outside a traced function's arguments that it reads, each part with the way to find it again."""
 
-import collections
-import contextlib
 import enum
 import functools
 import gc
@@ -13,22 +11,29 @@ from typing import Any
 
 import numpy as np
 
-from nkern.arrays.devices import is_cupy_array
 from nkern.infer.errors import user_line
+from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.libraries import is_logger, library_of
+from nkern.runtime.guards.objects import (
+    CONTAINERS,
+    MISSING,
+    SCALARS,
+    attributes_of,
+    cell_value,
+    flat,
+    host_array,
+    is_record,
+    is_traced,
+    item,
+    keys_of,
+    values_of,
+)
 from nkern.runtime.tensor import Tensor
 
-MISSING: Any = object()
-SEQUENCES = (list, tuple, collections.deque)
-CONTAINERS = (dict, set, frozenset, *SEQUENCES)
-SCALARS = (type(None), bool, int, float, complex, str, bytes, np.number, np.bool_)
 # A container of more scalars than this is compared as a whole.
 _FEW = 32
-# The flag of a class that is written in C.
-_IMMUTABLE_TYPE = 1 << 8
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType)
-_PLAIN_BASES = ("builtins", "abc", "typing", "types", None)
 
 
 class Access(enum.Enum):
@@ -41,24 +46,6 @@ class Access(enum.Enum):
     CELL = "cell_value({parent})"
     CALL = "{key}({parent})"
     MEMBER = "{key} in {parent}"
-
-
-def item(container: Any, key: Any) -> Any:
-    """Return an item, or MISSING, and run none of the user's code."""
-    if isinstance(container, dict):
-        return dict.get(container, key, MISSING)
-    try:
-        return container[key]
-    except LookupError:
-        return MISSING
-
-
-def cell_value(cell: types.CellType) -> Any:
-    """Return what a closure's cell holds, or MISSING."""
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
 
 
 def fetch(parent: Any, access: Access, key: Any) -> Any:
@@ -75,38 +62,6 @@ def fetch(parent: Any, access: Access, key: Any) -> Any:
         case Access.CALL:
             return key(parent)
     return key in parent
-
-
-def is_traced(x: object) -> bool:
-    """Return whether `x` stands for a value that exists only at run time."""
-    return type(x) is Number or (type(x) is Tensor and x._value is not None)
-
-
-def is_record(x: object) -> bool:
-    """Return whether `x` is an instance whose attributes no library reads, so that any other of its class would do."""
-    kind = type(x)
-    if kind is types.SimpleNamespace:
-        return True
-    is_users = library_of(kind) is None and not isinstance(x, type | types.ModuleType)
-    is_users &= not kind.__flags__ & _IMMUTABLE_TYPE
-    return is_users and not isinstance(x, SCALARS) and all(library_of(base) in _PLAIN_BASES for base in kind.__mro__)
-
-
-def is_key(x: object) -> bool:
-    """Return whether `x` is a key of `nk.random`, whose module imports this one."""
-    return type(x).__module__ == "nkern.random"
-
-
-def host_array(x: object) -> Any:
-    """Return the values of any library's array as NumPy's, or None if `x` is no array."""
-    if isinstance(x, np.ndarray | bytearray | memoryview) or type(x).__module__ == "array":
-        return np.asarray(x)
-    if is_cupy_array(x) and hasattr(x, "get"):
-        return x.get()
-    if library_of(type(x)) in ("torch", "pandas") and hasattr(x, "__array__"):
-        with contextlib.suppress(TypeError, RuntimeError):
-            return np.asarray(x.detach().cpu() if hasattr(x, "detach") else x)
-    return None
 
 
 @dataclass(eq=False)
@@ -150,7 +105,7 @@ class Source:
     def use(self) -> None:
         """Note that the trace depends on this value, if it is a scalar or a key."""
         self.uses += 1
-        if is_key(self.value):
+        if type(self.value) is Key:
             for child in self.children.values():
                 child.use()
 
@@ -184,9 +139,8 @@ class Sources:
     def child(self, parent: Source, access: Access, key: object, name: str = "") -> Source:
         """Return the source of what an access gave when the function was called."""
         where = place(access, key)
-        known = parent.children.get(where)
-        if known is not None:
-            return known
+        if where in parent.children:
+            return parent.children[where]
         is_changed = parent.before is not None and access in (Access.ITEM, Access.MEMBER)
         value = fetch(parent.before if is_changed else parent.value, access, key)
         source = Source(parent, access, key, value, name or _name(parent, access, key), (parent.path, where))
@@ -206,7 +160,7 @@ class Sources:
             self.child(source, Access.ATTRIBUTE, "__self__", source.name.rpartition(".")[0])
         elif isinstance(x, _BOUND) and not isinstance(x.__self__, types.ModuleType | None):
             self.root(x.__self__, source.name)
-        elif is_key(x):
+        elif type(x) is Key:
             self.child(source, Access.ATTRIBUTE, "bits")
         elif isinstance(x, functools.partial):
             self.child(source, Access.ATTRIBUTE, "func")
@@ -223,7 +177,7 @@ class Sources:
         if source is not None:
             for child in self.item_sources(source):
                 child.use()
-        return [y for y in _values(x) if not isinstance(y, SCALARS)]
+        return [y for y in values_of(x) if not isinstance(y, SCALARS)]
 
     def item_sources(self, source: Source) -> list[Source]:
         """Note a container's keys or length, and return its items' sources. One that is compared whole has none."""
@@ -235,28 +189,31 @@ class Sources:
             for key in keys_of(entry) if isinstance(x, dict) else entry if is_set else ():
                 if not isinstance(key, SCALARS):
                     self.root(key, f"a key of {source.name}")
-            if is_set or (len(entry) > _FEW and all(isinstance(y, SCALARS) for y in _values(entry))):
+            if is_set or (len(entry) > _FEW and all(isinstance(y, SCALARS) for y in values_of(entry))):
                 source.contents = flat(entry)
             else:
                 source.keys = keys_of(entry) if isinstance(x, dict) else range(len(entry))
         return [self.child(source, Access.ITEM, key) for key in source.keys or ()]
 
-    def within(self, x: object, seen: set[int]) -> Iterator[Source]:
-        """Note that a library was given `x`, and yield the source of each object in it that is no container."""
+    def within(self, x: object) -> list[Source]:
+        """Note that a library was given `x`, and return the source of each object in it that is no container."""
+        return list(self._within(x, set()))
+
+    def _within(self, x: object, seen: set[int]) -> Iterator[Source]:
         if isinstance(x, SCALARS) or type(x) in (Tensor, Number) or id(x) in seen:
             return
         seen.add(id(x))
         if isinstance(x, CONTAINERS):
             for y in self.read_items(x):
-                yield from self.within(y, seen)
+                yield from self._within(y, seen)
         elif isinstance(x, _BOUND) and isinstance(x.__self__, (*CONTAINERS, np.ndarray)):
-            yield from self.within(x.__self__, seen)
+            yield from self._within(x.__self__, seen)
         elif (source := self.of(x)) is not None:
             yield source
         elif isinstance(x, Iterator | MappingView | types.MappingProxyType) and not inspect.isgenerator(x):
             # What `zip`, `map` or `dict.values` will give is in the objects that they refer to.
             for y in gc.get_referents(x):
-                yield from self.within(y, seen)
+                yield from self._within(y, seen)
 
     def read_values(self, source: Source) -> None:
         """Note that the trace depends on an object's identity, or on all the values of an array."""
@@ -277,40 +234,10 @@ class Sources:
             for name in attributes_of(holder.value):
                 child = self.child(holder, Access.ATTRIBUTE, name)
                 child.use()
-                for inner in self.within(child.value, seen):
+                for inner in self._within(child.value, seen):
                     self.read_values(inner)
                     if is_record(inner.value):
                         waiting.append(inner)
-
-
-def attributes_of(x: object) -> dict[str, Any]:
-    """Return what an instance holds in its dict and its slots."""
-    try:
-        state: Any = object.__getstate__(x)
-    except TypeError:
-        state = getattr(x, "__dict__", None)
-    parts = state if isinstance(state, tuple) else (state,)
-    return {name: value for part in parts if part for name, value in part.items()}
-
-
-def flat(container: object) -> Any:
-    """Return a copy of a container's contents that can be compared with a later one."""
-    if isinstance(container, set | frozenset):
-        return set(container)
-    values = _values(container)
-    keys = keys_of(container) if isinstance(container, dict) else None
-    return keys, list(map(type, values)), values
-
-
-def keys_of(mapping: dict[Any, Any]) -> list[Any]:
-    """Return a dict's keys in order, and run none of the user's code."""
-    return list(
-        collections.OrderedDict.keys(mapping) if isinstance(mapping, collections.OrderedDict) else dict.keys(mapping)
-    )
-
-
-def _values(container: Any) -> list[Any]:
-    return [item(container, key) for key in keys_of(container)] if isinstance(container, dict) else list(container)
 
 
 def _wrapped_by(x: object) -> list[Any]:

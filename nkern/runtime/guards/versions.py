@@ -8,9 +8,11 @@ import numpy as np
 
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer.layout.spec import TensorSpec
+from nkern.runtime.guards.effects import Arguments
 from nkern.runtime.guards.guard import Guard
-from nkern.runtime.guards.inputs import History, is_number
-from nkern.runtime.guards.observer import Observer, statics_of
+from nkern.runtime.guards.inputs import History
+from nkern.runtime.guards.objects import is_number
+from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.sources import Source
 from nkern.runtime.keys import call_key
 from nkern.runtime.signatures import Signature
@@ -38,16 +40,12 @@ class Version:
     """
 
     def __init__(
-        self,
-        program: "Program",
-        structure: "PyTreeSpec",
-        observer: Observer,
-        signature: Signature,
-        inputs: Sequence[Source],
+        self, program: "Program", tree: "PyTreeSpec", observer: Observer, signature: Signature, inputs: list[Source]
     ) -> None:
-        sources, journal = observer.sources.all, observer.journal
+        sources = observer.sources.all
+        journal = observer.journal
         self.program = program
-        self.structure = structure
+        self.structure = tree
         self.effects = journal.effects
         self.guard = Guard(sources, [*inputs, *journal.captured], observer.statics, observer.trace.conditions)
         self.unseen = observer.unseen
@@ -57,9 +55,6 @@ class Version:
         self.nbytes = self.guard.nbytes + sum(x.nbytes for x in journal.made.values() if isinstance(x, np.ndarray))
         self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
         self.varying = {x.path for x in sources if x.number is not None}
-        # The signature's items that the guard is given.
-        statics = list(statics_of(signature))
-        self._statics = [statics[at] for at in self.guard.statics]
         values = [x.value for x in inputs]
         self._count = len(values)
         self._gpu_arrays = [at for at, x in enumerate(values) if is_cupy_array(x)]
@@ -76,10 +71,8 @@ class Version:
 
     def match(self, signature: Signature) -> "Call | None":
         """Return the call, if this version can make it."""
-        if self._statics:
-            values = self.guard.check(*map(signature.items.__getitem__, self._statics))
-        else:
-            values = self.guard.check()
+        guard = self.guard
+        values = guard.check(*map(signature.items.__getitem__, guard.statics)) if guard.statics else guard.check()
         if values is None or self.is_rejected:
             return None
         leaves = signature.leaves
@@ -99,13 +92,13 @@ class Call(NamedTuple):
     version: Version
     leaves: list[Any]
     captured: Sequence[Any]
-    made: Mapping[int, Any] = {}
+    made: Mapping[int, object] = {}
 
-    def result(self, outputs: list[Any], arguments: Mapping[Any, Any]) -> Any:
+    def result(self, outputs: list[Any], arguments: Arguments) -> Any:
         """Make the function's stores, and return its result."""
-        version, count = self.version, self.version.structure.num_leaves
-        version.effects.apply(outputs, self.captured, arguments, self.made)
-        return version.structure.unflatten(outputs[:count])
+        structure = self.version.structure
+        self.version.effects.apply(outputs, self.captured, arguments, self.made)
+        return structure.unflatten(outputs[: structure.num_leaves])
 
 
 def first_call(program: "Program", structure: "PyTreeSpec", observer: Observer, signature: Signature) -> Call:

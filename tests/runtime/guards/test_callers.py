@@ -26,17 +26,35 @@ def test_a_static_argument_may_be_mutable():
         assert second.forward(x).tolist() == [1, 1]
 
 
+class Named:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def __hash__(self):
+        return 0
+
+    def __eq__(self, other):
+        return True
+
+
+def test_static_arguments_that_were_one_object_may_part():
+    f = nk.jit(lambda x, a, b: x * a.scale * b.scale, static=(1, 2))
+    two = Named(2.0)
+    assert [f(nk.ones(1), two, other).item() for other in (two, Named(3.0), two)] == [4, 6, 4]
+
+
+def test_static_arguments_that_were_apart_may_be_one_object():
+    @nk.jit(static=(1, 2))
+    def f(x, a, b):
+        a.scale = a.scale * x
+        return x * b.scale
+
+    x, shared = nk.full((), 5.0), Named(2.0)
+    assert f(x, Named(2.0), Named(2.0)).item() == 10
+    assert f(x, shared, shared).item() == 50
+
+
 def test_an_equal_static_argument_is_read_itself():
-    class Named:
-        def __init__(self, scale):
-            self.scale = scale
-
-        def __hash__(self):
-            return 0
-
-        def __eq__(self, other):
-            return True
-
     f = nk.jit(lambda x, named: x * named.scale, static=1)
     assert [f(nk.ones(1), Named(scale)).item() for scale in (1.0, 2.0, 3.0)] == [1, 2, 3]
 

@@ -17,7 +17,7 @@ from captured import Script
 import nkern as nk
 from nkern import kernels
 from nkern.runtime.guards import frames
-from nkern.runtime.guards.texts import Texts
+from nkern.runtime.guards.idioms import Texts
 
 
 def test_a_large_dict_is_not_searched_for_texts():
