@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nkern.infer.errors import located
@@ -47,8 +46,7 @@ class OpsEstimate(NamedTuple):
     type_info: None = None
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """All that the model says about a set of graphs."""
 
     blocks: list[int]

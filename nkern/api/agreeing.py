@@ -15,6 +15,7 @@ from nkern.arrays.transfers import to_device, to_host
 from nkern.comm.errors import CollectiveError, ranks_text
 from nkern.comm.keyspace import KeySpace
 from nkern.comm.operations import EMPTY, AllReduce, BroadcastReceive, BroadcastSend
+from nkern.comm.transports.patterns import bytes_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_int
 from nkern.infer.dtypes import Array, DType
@@ -22,7 +23,6 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, Placemen
 from nkern.infer.layout.placement import Placement, as_placement
 from nkern.io import trees
 from nkern.io.errors import as_ours, packed, unpacked
-from nkern.io.reading import as_bytes
 from nkern.runtime import world
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.running.collectives import keyspace_of
@@ -113,9 +113,9 @@ def _broadcast(keyspace: KeySpace, array: Array | None, shape: Sequence[int], de
     """Send an array as bytes, so that text, dates and records travel too."""
     copy = np.empty(shape, dtypes.bfloat16() if descr == "bfloat16" else npy.descr_to_dtype(descr))
     if copy.nbytes and array is None:
-        keyspace.call(BroadcastReceive, EMPTY, (copy.nbytes, np.uint8), {"out": as_bytes(copy)})
+        keyspace.call(BroadcastReceive, EMPTY, (copy.nbytes, np.uint8), {"out": bytes_of(copy)})
     elif copy.nbytes and array is not None:
-        keyspace.call(BroadcastSend, as_bytes(array), (), {"out": as_bytes(copy)})
+        keyspace.call(BroadcastSend, bytes_of(array), (), {"out": bytes_of(copy)})
     return public(to_device(copy)) if is_on_gpu else copy
 
 

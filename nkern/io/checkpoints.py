@@ -23,7 +23,7 @@ from nkern.io.checkpoint_shards import ShardReader, share_out, tensor_entry, wri
 from nkern.io.errors import about, file_error
 from nkern.io.file_group import FileGroup
 from nkern.io.loading import SAME_FILE, Layouts, matching, placement_or_default, sbp_for, tensor_of
-from nkern.io.per_rank import Choice, PerRank, PerRankEntry, own_node, per_rank_entry
+from nkern.io.per_rank import Choice, PerRank, PerRankEntry, own_node
 from nkern.io.writing import SAME_TENSORS, SHARED_FOLDER, all_savable, reduced
 from nkern.runtime import world
 from nkern.runtime.tensor import Tensor
@@ -57,7 +57,7 @@ def save(path: PathLike, tree: object) -> None:
         with group.step() as step:
             if group.is_leader:
                 step.own = claim.enter_context(checkpoint_folder.claimed(path)), new_token()
-        folder, token = step.by_member[0]
+        folder, token = step.by_rank[group.leader]
         with group.step() as step:
             writers = share_out(tensors)
             rank = world.rank()
@@ -66,8 +66,8 @@ def save(path: PathLike, tree: object) -> None:
                 try:
                     step.own = write_shards(os.path.join(folder, file_name(token, rank)), tensors, own)
                 except FileNotFoundError:
-                    raise _unshared(group, group.ranks[0]) from None
-        checksums = {rank: each for rank, each in zip(group.ranks, step.by_member, strict=True) if each}
+                    raise _unshared(group, group.leader) from None
+        checksums = {rank: each for rank, each in step.by_rank.items() if each}
         with group.step():
             if group.is_leader:
                 for rank in checksums:
@@ -91,9 +91,10 @@ def _gather_marked(group: FileGroup, encoded: trees.Encoded) -> dict[str, Tensor
         types = {name: (x.shape, x.dtype.name) for name, x in arrays.items()}
         step.own = {"nodes": [node for _, node in encoded.marked], "types": types}
     for at, (place, _) in enumerate(encoded.marked):
-        place["per_rank"] = per_rank_entry(group.ranks, [each["nodes"][at] for each in step.by_member])
+        values = [(rank, each["nodes"][at]) for rank, each in step.by_rank.items()]
+        place["per_rank"] = PerRankEntry(world_size=world.world_size(), values=values)
     tensors = {}
-    for rank, each in zip(group.ranks, step.by_member, strict=True):
+    for rank, each in step.by_rank.items():
         for name, (shape, dtype) in each["types"].items():
             spec = TensorSpec.create(tuple(shape), dtypes.as_dtype(dtype), Placement("cpu", [rank]), B)
             tensors[name] = Tensor._holding(spec, arrays.get(name))
@@ -134,7 +135,11 @@ def load(
 
         def read_array(kind: str, name: str, model: TensorSpec | None) -> object:
             if kind != "tensor":
-                return _read_array(shards, name, kind == "scalar") if layouts is None else None
+                if layouts is not None:
+                    return None
+                shape, _ = shards.type_of(name)
+                array = shards.read(name, (0,) * len(shape), shape)
+                return array[()] if kind == "scalar" else array
             spec = _spec(shards, name, model, where, sbp)
             if layouts is None:
                 return tensor_of(spec, functools.partial(shards.read, name), shards.origin(name))
@@ -185,9 +190,3 @@ def _spec(
         raise DTypeError(f"{name!r} was saved as {dtype}, but `like` has {model.dtype}.", "Convert it after loading.")
     with about(repr(name)):
         return model.moved(where, sbp_for(sbp, name, len(shape), where or model.placement))
-
-
-def _read_array(shards: ShardReader, name: str, is_scalar: bool) -> object:
-    shape, _ = shards.type_of(name)
-    array = shards.read(name, (0,) * len(shape), shape)
-    return array[()] if is_scalar else array

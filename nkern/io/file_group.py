@@ -30,12 +30,12 @@ class Step:
     Attributes:
         facts: lines that must be the same on every rank.
         own: a value of this rank's that JSON can hold.
-        by_member: once the step is over, each rank's `own`, in order of rank.
+        by_rank: once the step is over, each member's `own`.
     """
 
     facts: list[str] = field(default_factory=list)
     own: Any = None
-    by_member: list[Any] = field(default_factory=list)
+    by_rank: dict[int, Any] = field(default_factory=dict)
 
 
 class FileGroup:
@@ -53,13 +53,14 @@ class FileGroup:
             world.check_placement(placement.on("cpu"))
         self.ranks = tuple(sorted({rank for placement in distinct for rank in placement.ranks}))
         self.is_member = world.rank() in self.ranks
-        self.is_leader = world.rank() == self.ranks[0]
+        self.leader = self.ranks[0]
+        self.is_leader = world.rank() == self.leader
         self.shares_a_machine = any(set(self.ranks) <= set(ranks) for ranks in world.machines())
         self.path = ""
         self.result: object = None
         self._name = name
         # Outsiders are told the outcome without being waited for, since they need not call at all.
-        self._mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.ranks[0])
+        self._mailbox = Mailbox(f"{name} at {user_line()} on {ranks_text(self.ranks)}", self.leader)
 
     def outcome(self) -> Any:
         """On a rank outside, wait for the members to finish. Return their result, or raise their error."""
@@ -136,12 +137,12 @@ class FileGroup:
     def _end_step(self, step: Step, failure: Error | None, fix: str) -> None:
         """Raise if another rank has failed. If this one has, leave that to the caller, which has the traceback."""
         if len(self.ranks) == 1:
-            step.by_member = [step.own]
+            step.by_rank = {self.leader: step.own}
             return
         digest = hashlib.sha256(json.dumps(step.facts).encode()).hexdigest()[:16]
         own_failure = packed(failure) if failure else None
         failures, digests, values = zip(*self._gather([own_failure, digest, step.own]).details, strict=True)
-        step.by_member = list(values)
+        step.by_rank = dict(zip(self.ranks, values, strict=True))
         shown = own_failure or next(filter(None, failures), None)
         if shown:
             error = failure or unpacked(shown)

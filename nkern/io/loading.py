@@ -82,18 +82,13 @@ def matching(path: str, patterns: Iterable[object], names: Collection[str]) -> l
             continue
         matches = [name for name in names if _matches(name, pattern)]
         if not matches:
-            raise _missing(path, pattern, names)
+            import difflib
+
+            near = difflib.get_close_matches(str(pattern), names, cutoff=0)
+            fix = f"The nearest names are {', '.join(map(repr, near))}." if near else ""
+            raise MissingNameError(f"{path} has nothing named {pattern!r}.", fix)
         found += matches
     return list(dict.fromkeys(found))
-
-
-def _missing(path: str, name: object, names: Collection[str]) -> MissingNameError:
-    """Return the error for a name that is not among those of a file."""
-    import difflib
-
-    near = difflib.get_close_matches(str(name), names, cutoff=0)
-    fix = f"The nearest names are {', '.join(map(repr, near))}." if near else ""
-    return MissingNameError(f"{path} has nothing named {name!r}.", fix)
 
 
 def _matches(name: str, pattern: object) -> bool:

@@ -59,7 +59,7 @@ def save_npy(path: PathLike, x: object) -> None:
             if isinstance(shard, np.ndarray):
                 step.own = {"C": shard.flags.c_contiguous, "F": shard.flags.f_contiguous}
         # As NumPy does, write in Fortran order what lies so in memory, since transposing takes longer than writing.
-        orders = [order for order in step.by_member if order]
+        orders = [order for order in step.by_rank.values() if order]
         is_fortran = all(order["F"] for order in orders) and not all(order["C"] for order in orders)
         header = io.BytesIO()
         fields = {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}

@@ -1,6 +1,5 @@
 """State that each rank has its own of, such as a generator's, in a checkpoint."""
 
-from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from nkern.comm.errors import ranks_text
@@ -36,11 +35,6 @@ def per_rank(value: object) -> PerRank:
     and keys may differ between the ranks.
     """
     return PerRank(value)
-
-
-def per_rank_entry(ranks: Sequence[int], nodes: Sequence[object]) -> PerRankEntry:
-    """Return what the index holds for one marked value, given the JSON of each rank's."""
-    return PerRankEntry(world_size=world.world_size(), values=list(zip(ranks, nodes, strict=True)))
 
 
 def own_node(entry: PerRankEntry, name: str, is_member: bool) -> object:

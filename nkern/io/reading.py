@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nkern.comm.transports.patterns import bytes_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
@@ -131,18 +132,13 @@ class StoredArray:
         strides = row_major(self.shape, self.dtype)
         offset = self.offset + offset_of(starts, strides)
         with self.file.opened() as fetch, np.errstate(all="ignore"):
-            checked = fetch if self.checksums is None else _CheckedFetch(self, self.checksums, fetch)
+            checked = fetch if self.checksums is None else _checked(self, self.checksums, fetch)
             _fill(checked, offset, strides, self.dtype, out)
 
 
 def offset_of(index: Sequence[int], strides: Sequence[int]) -> int:
     """Return the bytes from an array's start to an index of its leading axes."""
     return sum(at * stride for at, stride in zip(index, strides, strict=False))
-
-
-def as_bytes(array: Array) -> Array:
-    """Return the bytes of a row-major array, without a copy."""
-    return array.reshape(-1).view(np.uint8)
 
 
 def checksum(data: Array | bytes) -> str:
@@ -156,7 +152,7 @@ def _fill(fetch: Fetch, offset: int, strides: Shape, dtype: DType, out: Array) -
     # Kernels take a bool for 0 or 1, but a file may hold any byte there.
     dtype = dtypes.uint8 if dtype == dtypes.bool_ else dtype
     if span == out.nbytes and out.dtype == dtype and out.flags.c_contiguous:
-        fetch(offset, as_bytes(out))
+        fetch(offset, bytes_of(out))
         return
     axis = next((axis for axis, extent in enumerate(out.shape) if extent > 1), None)
     is_sparse = axis is not None and out.shape[axis] * strides[axis] - span > _GAP_BYTES
@@ -171,39 +167,33 @@ def _fill(fetch: Fetch, offset: int, strides: Shape, dtype: DType, out: Array) -
         _fill(fetch, offset + at * strides[axis], strides, dtype, out[*leading, at : at + step])
 
 
-class _CheckedFetch:
-    """Fetches by whole checked blocks. Reads move forwards, so keeping the last block reads each only once."""
+def _checked(stored: StoredArray, checksums: str, fetch: Fetch) -> Fetch:
+    """Return what fetches by whole checked blocks. Reads move forwards, so keeping the last block reads each once."""
+    kept: dict[int, Array] = {}
 
-    def __init__(self, stored: StoredArray, checksums: str, fetch: Fetch) -> None:
-        self._stored = stored
-        self._checksums = checksums
-        self._fetch = fetch
-        self._kept_number = -1
-        self._kept = np.empty(0, np.uint8)
+    def read_block(number: int, block: Array) -> Array:
+        start = stored.offset + number * CHECKED_BYTES
+        fetch(start, block)
+        if checksum(block) != checksums[CHECKSUM_DIGITS * number : CHECKSUM_DIGITS * (number + 1)]:
+            raise damaged(stored.file.path, f"{stored.name!r}, in bytes {start} to {start + len(block)},")
+        return block
 
-    def __call__(self, offset: int, data: Array) -> None:
-        first = offset - self._stored.offset
+    def fetch_checked(offset: int, data: Array) -> None:
+        first = offset - stored.offset
         last = first + len(data) - 1
         for number in range(first // CHECKED_BYTES, last // CHECKED_BYTES + 1):
             start = number * CHECKED_BYTES
-            size = min(CHECKED_BYTES, self._stored.nbytes - start)
+            size = min(CHECKED_BYTES, stored.nbytes - start)
             wanted = data[max(start - first, 0) : start + size - first]
             if len(wanted) == size:
-                self._read(number, wanted)
+                read_block(number, wanted)
                 continue
-            if number != self._kept_number:
-                self._kept_number = number
-                self._kept = np.empty(size, np.uint8)
-                self._read(number, self._kept)
-            skipped = max(first - start, 0)
-            wanted[:] = self._kept[skipped : skipped + len(wanted)]
+            if number not in kept:
+                kept.clear()
+                kept[number] = read_block(number, np.empty(size, np.uint8))
+            wanted[:] = kept[number][max(first - start, 0) :][: len(wanted)]
 
-    def _read(self, number: int, block: Array) -> None:
-        stored = self._stored
-        start = stored.offset + number * CHECKED_BYTES
-        self._fetch(start, block)
-        if checksum(block) != self._checksums[CHECKSUM_DIGITS * number : CHECKSUM_DIGITS * (number + 1)]:
-            raise damaged(stored.file.path, f"{stored.name!r}, in bytes {start} to {start + len(block)},")
+    return fetch_checked
 
 
 def damaged(path: str, part: str) -> FormatError:

@@ -32,7 +32,6 @@ _DTYPES = {
 }
 _CODES = {name: code for code, name in _DTYPES.items()}
 
-
 # A tensor's shape and dtype.
 ArrayType = tuple[Shape, DType]
 
@@ -60,9 +59,8 @@ class Header:
         entry = self.entries[name]
         subject = f"{self.file.path}: {name!r}"
         if entry["dtype"] not in _DTYPES:
-            raise DTypeError(
-                f"{subject} has dtype {entry['dtype']}, which is not supported.", "Leave it out of names=."
-            )
+            fix = "Leave it out of names=."
+            raise DTypeError(f"{subject} has dtype {entry['dtype']}, which is not supported.", fix)
         with about(subject):
             shape = as_shape(entry["shape"])
             dtype = dtypes.as_dtype(_DTYPES[entry["dtype"]])

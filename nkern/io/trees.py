@@ -6,6 +6,7 @@ None, bools, ints, finite floats, strings and lists stand for themselves. Anythi
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -162,12 +163,12 @@ def _plain(x: object, keys: Keys, verb: str) -> Node:
     raise ArgumentTypeError(f"{_text(keys)!r} is a {type(x).__name__}, which cannot be {verb}.", fix)
 
 
+@dataclass(frozen=True)
 class Decoder:
     """Makes trees from their JSON. It needs `read_marked` only if they were saved with values for each rank."""
 
-    def __init__(self, read_array: ReadArray, read_marked: ReadMarked | None = None) -> None:
-        self._read_array = read_array
-        self._read_marked = read_marked
+    read_array: ReadArray
+    read_marked: ReadMarked | None = None
 
     def decode(self, node: Node, like: object, strict: bool = True, keys: Keys = ()) -> Any:
         """Return a tree in the containers of `like`. A part of that with no tensors is replaced by what was saved."""
@@ -179,7 +180,7 @@ class Decoder:
         if isinstance(like, Tensor | TensorSpec):
             if kind not in _ARRAY_KINDS:
                 raise ArgumentError(f"{_text(keys)!r} was saved as {kind!r}, but `like` has a tensor there.")
-            return self._read_array("tensor", value, like.spec if isinstance(like, Tensor) else like)
+            return self.read_array("tensor", value, like.spec if isinstance(like, Tensor) else like)
         branch = _branch(like)
         if branch is None or kind not in ("dict", "list", "tuple"):
             if has_tensors:
@@ -204,16 +205,15 @@ class Decoder:
         return branch.rebuild([self.decode(children[key], child, strict, (*keys, key)) for key, child in pairs])
 
     def _as_saved(self, node: Node, keys: Keys) -> object:
-        if isinstance(node, list):
-            return self._items(node, keys)
-        if not isinstance(node, dict):
+        if not isinstance(node, dict | list):
             return node
         kind, value = _kind_and_value(node)
         match kind:
+            case "list" | "tuple":
+                items = [self._as_saved(child, (*keys, at)) for at, child in enumerate(value)]
+                return items if kind == "list" else tuple(items)
             case "dict":
                 return {key: self._as_saved(child, (*keys, key)) for key, child in value}
-            case "tuple":
-                return tuple(self._items(value, keys))
             case "per_rank":
                 return self._marked(keys, value, None)
             case "complex":
@@ -222,18 +222,12 @@ class Decoder:
                 return float(value)
             case "bytes":
                 return bytes.fromhex(value)
-        return self._read_array(kind, value, None)
-
-    def _items(self, nodes: list[Node], keys: Keys) -> list[object]:
-        return [self._as_saved(node, (*keys, at)) for at, node in enumerate(nodes)]
+        return self.read_array(kind, value, None)
 
     def _marked(self, keys: Keys, entry: PerRankEntry, like: object) -> object:
-        assert self._read_marked is not None
-        return self._read_marked(_text(keys), entry, like)
+        assert self.read_marked is not None
+        return self.read_marked(_text(keys), entry, like)
 
 
 def _kind_and_value(node: Node) -> tuple[str, Node]:
-    if not isinstance(node, dict):
-        return type(node).__name__, node
-    ((kind, value),) = node.items()
-    return kind, value
+    return next(iter(node.items())) if isinstance(node, dict) else (type(node).__name__, node)

@@ -11,6 +11,7 @@ import numpy as np
 from nkern.arrays.checksums import checksum
 from nkern.arrays.devices import device_of
 from nkern.arrays.transfers import to_host
+from nkern.comm.transports.patterns import bytes_of
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, UnsupportedError
 from nkern.infer.ir.views import row_major
@@ -21,7 +22,7 @@ from nkern.io import files
 from nkern.io.errors import about, file_error
 from nkern.io.file_group import FileGroup
 from nkern.io.per_rank import PerRank
-from nkern.io.reading import as_bytes, offset_of
+from nkern.io.reading import offset_of
 from nkern.runtime import world
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import plain_array
@@ -74,7 +75,7 @@ def reduced(x: Tensor) -> Tensor:
 def shard_bytes(x: Tensor) -> Array:
     """Return this rank's shard as row-major bytes on the host."""
     shard = x._shard
-    return as_bytes(shard if isinstance(shard, np.ndarray) and shard.flags.c_contiguous else to_host(shard))
+    return bytes_of(shard if isinstance(shard, np.ndarray) and shard.flags.c_contiguous else to_host(shard))
 
 
 def write_file(group: FileGroup, header: bytes, tensors: Sequence[Tensor]) -> None:
@@ -89,7 +90,7 @@ def write_file(group: FileGroup, header: bytes, tensors: Sequence[Tensor]) -> No
                 step.own = files.hidden_beside(target, f".{os.urandom(6).hex()}")
                 cleanup.enter_context(files.removed_on_failure(step.own))
                 files.create_partial(group.path, step.own, header, offsets[-1])
-        partial = step.by_member[0]
+        partial = step.by_rank[group.leader]
         if not group.is_leader:
             cleanup.enter_context(files.removed_on_failure(partial))
         with group.step():
@@ -127,15 +128,13 @@ def _write(group: FileGroup, partial: str, tensors: Sequence[tuple[int, Tensor]]
             for offset, x in own:
                 _write_shard(descriptor, offset, x)
     except FileNotFoundError:
-        cause = f"the file that rank {group.ranks[0]} has begun is not to be found"
+        cause = f"the file that rank {group.leader} has begun is not to be found"
         raise file_error(errno.ENOENT, group.path, cause, SHARED_FOLDER) from None
 
 
 def _is_first_holder(spec: TensorSpec) -> bool:
     position = spec.placement.coordinates(world.rank())
-    if position is None:
-        return False
-    return all(at == 0 for at, entry in zip(position, spec.sbp, strict=True) if entry is B)
+    return position is not None and all(at == 0 for at, entry in zip(position, spec.sbp, strict=True) if entry is B)
 
 
 def _write_shard(descriptor: int, offset: int, x: Tensor) -> None:

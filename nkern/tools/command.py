@@ -2,12 +2,11 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import logging
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nkern import __version__
 from nkern.infer.errors import ArgumentError, Error, SetupError
@@ -18,6 +17,13 @@ from nkern.infer.paths import local_path
 from nkern.tools.doctor.findings import CACHE_FIX, counted
 
 _PATH_SHOWN = 200
+_DESCRIPTIONS = {
+    "doctor": "Check MPI, its launcher, cores, shared memory, the cache and GPUs, and run a self-test. Alone, it also "
+    "tries a launch of 2 ranks. Under a launcher, it checks that job. The status is 1 if something is broken.",
+    "cache": "Show the cache's folder, entries, size and bound.",
+    "estimate": "Print the blocks, gain, fusion type and bottleneck of MindSpore composite graphs as JSON.",
+    "calibrate": "Measure this machine, keep the profile in the cache folder, and print it. Run it as jobs are run.",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,13 +32,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     prefix = f"nkern {options.command}:"
     logging.basicConfig(format=f"{prefix} %(message)s")
     try:
-        status: int = options.run(options)
+        return int(options.run(options))
     except Error as error:
         print(f"{prefix} {error.cause} {error.fix}".rstrip(), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    return status
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,43 +45,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"nkern {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    command = commands.add_parser(
-        "doctor",
-        help="check the installation, and give the fix for each problem",
-        description="Check MPI, its launcher, cores, shared memory, the cache and GPUs, and run a self-test. Alone, it "
-        "also tries a launch of 2 ranks. Under a launcher, it checks that job. The status is 1 if something is broken.",
-    )
-    command.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=60,
-        metavar="SECONDS",
-        help="how long one check may take (default: %(default)s)",
-    )
-    command.set_defaults(run=_doctor)
+    def add(name: str, run: Callable[[argparse.Namespace], int], summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=_DESCRIPTIONS[name])
+        command.set_defaults(run=run)
+        return command
 
-    command = commands.add_parser(
-        "cache",
-        help="show or clear the cache of compiled kernels",
-        description="Show the cache's folder, entries, size and bound.",
-    )
-    command.add_argument("action", nargs="?", choices=["clear"], help="remove the kernels; device profiles stay")
-    command.set_defaults(run=_cache)
-
-    command = commands.add_parser(
-        "estimate",
-        help="give MindSpore's parallel-fusion estimate for composite graphs",
-        description="Print the blocks, gain, fusion type and bottleneck of MindSpore composite graphs as JSON.",
-    )
-    command.add_argument("file", metavar="FILE", help='one graph, or {"graph_desc": [...]}; - reads standard input')
-    command.set_defaults(run=_estimate)
-
-    command = commands.add_parser(
-        "calibrate",
-        help="measure this machine for the cost model",
-        description="Measure this machine, keep the profile in the cache folder, and print it. Run it as jobs are run.",
-    )
-    command.set_defaults(run=_calibrate)
+    doctor = add("doctor", _doctor, "check the installation, and give the fix for each problem")
+    limit = "how long one check may take (default: %(default)s)"
+    doctor.add_argument("--timeout", type=_seconds, default=60, metavar="SECONDS", help=limit)
+    cache = add("cache", _cache, "show or clear the cache of compiled kernels")
+    cache.add_argument("action", nargs="?", choices=["clear"], help="remove the kernels; device profiles stay")
+    estimate = add("estimate", _estimate, "give MindSpore's parallel-fusion estimate for composite graphs")
+    estimate.add_argument("file", metavar="FILE", help='one graph, or {"graph_desc": [...]}; - reads standard input')
+    add("calibrate", _calibrate, "measure this machine for the cost model")
     return parser
 
 
@@ -135,7 +116,7 @@ def _estimate(options: argparse.Namespace) -> int:
         result = estimate(read_set(top) if top.has("graph_desc") else [read_graph(top)])
     except Error as error:
         raise ArgumentError(f"{_label(options.file)}: {error.cause}", error.fix) from None
-    _write(json.dumps(dataclasses.asdict(result)))
+    _write(json.dumps(result._asdict()))
     return 0
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,10 +157,9 @@ def gpus() -> Iterator[Finding]:
     try:
         architecture = gpu().architecture()
     except SetupError as error:
-        is_usable = False
+        architecture = None
         yield Finding(NOTE, "CUDA", error.cause, error.fix)
     else:
-        is_usable = True
         yield Finding(OK, "CUDA", f"{counted(gpu().count(), 'GPU')} in sight, {architecture}")
     if mpi := environment().endpoint.mpi:
         source = "NKERN_CUDA_AWARE_MPI" if os.environ.get("NKERN_CUDA_AWARE_MPI") else "the library"
@@ -168,14 +167,14 @@ def gpus() -> Iterator[Finding]:
             yield Finding(OK, "CUDA-aware MPI", f"yes, says {source}")
         else:
             yield Finding(NOTE, "CUDA-aware MPI", f"no, says {source}. Data on GPUs travels through the host.")
-    if all(_gathered(is_usable)):
+    if all(_gathered(architecture is not None)):
         yield from computation(gpu().name)
 
 
-def merged(own: Sequence[Finding], shown: Sequence[Finding] = ()) -> Iterator[Finding]:
+def merged(own: Iterable[Finding], shown: Sequence[Finding] = ()) -> Iterator[Finding]:
     """Return every rank's findings but those `shown`, each once, naming its ranks unless all have it."""
     holders: dict[Finding, list[int]] = {}
-    for rank, findings in enumerate(_gathered(own)):
+    for rank, findings in enumerate(_gathered(list(own))):
         for finding in findings:
             holders.setdefault(Finding(*finding), []).append(rank)
     for finding, found_on in holders.items():

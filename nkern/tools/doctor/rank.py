@@ -10,6 +10,7 @@ from nkern.comm import launcher
 from nkern.infer.errors import Error
 from nkern.tools.doctor import job_checks, local_checks
 from nkern.tools.doctor.findings import DONE, OK, PROBLEM, STEP, WARNING, Finding
+from nkern.tools.doctor.job_checks import merged
 
 _REINSTALL = "Install nkern in a new virtual environment. If this stays, report it as a bug."
 _ALIKE = "Use one environment on every host, and export its settings to all: Open MPI's mpiexec needs -x NAME for each."
@@ -55,14 +56,19 @@ def main(timeout: int, speaks: bool) -> None:
 
     # The findings say whatever nkern would log.
     logging.getLogger("nkern").disabled = True
-    local: list[Finding] = []
-    for topic, check in _LOCAL.items():
-        found, _ = run(topic, check)
-        local += found
+    local = [finding for topic, check in _LOCAL.items() for finding in run(topic, check)[0]]
     # The doctor ends a long wait itself, since it can say which check stalled.
     os.environ["NKERN_TIMEOUT"] = "inf"
     os.environ.pop("NKERN_TARGET", None)
-    for topic, check in _job_checks(local):
+    together: list[tuple[str, Check]] = [
+        ("launcher", lambda: merged(job_checks.start())),
+        ("ranks", lambda: _differences(local)),
+        ("ranks", lambda: merged(job_checks.ranks())),
+        ("collectives", lambda: merged(job_checks.collectives())),
+        ("self-test", lambda: merged(job_checks.computation())),
+        ("CUDA", lambda: merged(job_checks.gpus())),
+    ]
+    for topic, check in together:
         _, has_finished = run(topic, check)
         if not has_finished:
             # Finalising MPI would wait for ranks that may be waiting for this one.
@@ -70,25 +76,11 @@ def main(timeout: int, speaks: bool) -> None:
     say(Finding(DONE, ""))
 
 
-def _job_checks(local: list[Finding]) -> list[tuple[str, Check]]:
-    def on_all_ranks(check: Check) -> Check:
-        return lambda: job_checks.merged(list(check()))
-
-    return [
-        ("launcher", on_all_ranks(job_checks.start)),
-        ("ranks", lambda: _differences(local)),
-        ("ranks", on_all_ranks(job_checks.ranks)),
-        ("collectives", on_all_ranks(job_checks.collectives)),
-        ("self-test", on_all_ranks(job_checks.computation)),
-        ("CUDA", on_all_ranks(job_checks.gpus)),
-    ]
-
-
 def _differences(local: list[Finding]) -> Iterator[Finding]:
     """Return what other ranks found by themselves and this one did not."""
     # Only rank 0 counts the cache, and each host may have its own.
     compared = [finding for finding in local if (finding.level, finding.topic) != (OK, "cache")]
-    for finding in job_checks.merged(compared, local):
+    for finding in merged(compared, local):
         if finding.level == OK and finding.topic in ("versions", "settings", "MPI library"):
             yield finding._replace(level=WARNING, text=f"{finding.text}, unlike rank 0.", fix=_ALIKE)
         else:

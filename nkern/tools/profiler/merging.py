@@ -102,13 +102,6 @@ class Rank:
     async_tracks: list[list[Slice]]
 
 
-class _Label(NamedTuple):
-    category: str
-    name: str
-    details: dict[str, object]
-    line: str
-
-
 # By a collective's ranks and key, each member's events.
 _Collectives = dict[tuple[tuple[int, ...], str], dict[int, list[Slice]]]
 
@@ -195,11 +188,12 @@ def _rank(number: int, machine: int, recorded: Recorded, shift: int, collectives
     return Rank(number, machine, start, end, timeline["dropped"], full_at, error, threads, _tracks(unawaited))
 
 
-def _label(text: str) -> _Label:
+def _label(text: str) -> tuple[str, str, dict[str, object], str]:
+    """Return a category, a name, details and a line."""
     category, name, details = json.loads(text)
     line = _plain(details.pop("line", ""))
     shown = {key: _plain(x) if isinstance(x, str) else x for key, x in details.items() if x != ""}
-    return _Label(category, _plain(name), shown, line)
+    return category, _plain(name), shown, line
 
 
 def _nested(slices: list[Slice], unawaited: set[Slice]) -> list[Slice]:

@@ -85,7 +85,7 @@ class _Session:
             error.locate("profile")
             raise
         self.limit = most // len(group.ranks)
-        self._token = step.by_member[0]
+        self._token = step.by_rank[group.leader]
         self._barriers = _timed_barriers(group.ranks) if len(world.machines()) > 1 else []
 
     def end(self, events: timeline.Timeline, error: BaseException | None) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nkern.comm.errors import ranks_text
 from nkern.infer.layout.drawing import time_text
-from nkern.infer.passes.table import columns, printable, share_text
+from nkern.infer.passes.table import columns, counted, printable, share_text
 from nkern.tools.profiler.merging import Interval, Rank, Slice
 
 # The most costs and the most ranks that are listed, and the most characters of a name.
@@ -91,9 +91,7 @@ def text(path: str, ranks: Sequence[Rank], times: dict[int, Spent], absent: Sequ
     for rank in sorted(listed):
         x = times[rank]
         rows.append((str(rank), *map(_time, (x.kernels, x.compiling, x.python, x.moving, x.waiting))))
-    title = (
-        f"Profile of {size} {'ranks' if size > 1 else 'rank'} over {_time(until)}, written to {printable(path, 4096)}"
-    )
+    title = f"Profile of {counted(size, 'rank')} over {_time(until)}, written to {printable(path, 4096)}"
     lines = [title, *_cost_lines(ranks, until), "", *columns(rows, ">>>>>>")]
     if size > _RANKS:
         lines.append(f"These are the {_RANKS - 1} slowest ranks and the quickest.")
@@ -139,9 +137,8 @@ def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
         mean = _time(total / len(ranks))
         calls = f"{round(cost.calls / len(cost.times)):,}"
         waiting = _time(cost.waiting / len(ranks)) if category in _BLOCKED else ""
-        rows.append(
-            (mean, share_text(total, whole), _time(most), str(worst_rank), calls, waiting, category, name, line)
-        )
+        share = share_text(total, whole)
+        rows.append((mean, share, _time(most), str(worst_rank), calls, waiting, category, name, line))
     return ["", *columns(rows, ">>>>>><<<")]
 
 
