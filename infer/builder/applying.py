@@ -14,7 +14,6 @@ from nkern.infer.builder.op_types import (
     OpType,
     completed,
     find_type,
-    functions,
     tensor_count,
     with_attributes,
 )
@@ -255,12 +254,11 @@ def _call(kind: OpType, config: OpConfig, operands: Sequence[object]) -> Called:
         return Called(values, list)
     if kind.name == "list_item":
         return Called([values[_checked_index(config["index"], len(values), "a list of {} has no item {}.")]], list)
-    bound = kind._bound(config, operands)
     placement = values[0].placement if values else config["placement"]
     # Only what a source leaves open comes from the user's scope, and that is then written into its configuration.
     has_input = any(isinstance(x, Value) for x in operands[: len(operands) - tensor_count(config)])
     with scope(placement, None if "sbp" in kind.defaults and not has_input else B):
-        return functions().call(kind._function, bound.args, bound.kwargs)
+        return kind._apply(config, operands)
 
 
 def _checked_index(index: int, count: int, message: str) -> int:

@@ -2,12 +2,11 @@
 
 import base64
 import collections.abc
-import inspect
 import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 
@@ -16,7 +15,10 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
 from nkern.infer.functions.random_keys import Key
-from nkern.infer.layout.sbp import SBP
+from nkern.infer.functions.registry import alternatives
+from nkern.infer.ir.operators import Described
+from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.sbp import SBP, B
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.overrides import Overriding
 
@@ -40,15 +42,16 @@ class ArrayLiteral(Symbol):
     @classmethod
     def of(cls, x: object) -> "ArrayLiteral":
         """Return the literal of an array, nested lists of numbers, or a tensor that has values."""
-        numpy = getattr(x, "numpy", None)
+        if isinstance(x, Described):
+            # Every rank has the whole job, whichever ranks hold the tensor.
+            x = cast(Any, x).to(Placement("cpu"), B).numpy()
         try:
-            array = np.asarray(numpy() if callable(numpy) else x)
+            array = np.asarray(x)
         except ValueError as error:
             raise ShapeError(f"this is not an array: {error}") from None
         if array.dtype.kind in "OSU" or hasattr(x, "mask"):
-            raise DTypeError(
-                f"a {type(x).__name__} is not an array of numbers.", "Pass a tensor, an array or a number."
-            )
+            fix = "Pass a tensor, an array or a number."
+            raise DTypeError(f"a {type(x).__name__} is not an array of numbers.", fix)
         dtype = dtypes.as_dtype(array.dtype)
         return cls(array.shape, dtype, base64.b64encode(array.astype(dtype, copy=False).tobytes()).decode())
 
@@ -173,15 +176,10 @@ def check(name: str, x: object, annotation: object) -> None:
     """Refuse a frozen attribute that its parameter's annotation rules out."""
     if _fits(x, annotation):
         return
-    choices = [x for option in _alternatives(annotation) if _is_choice(option) for x in typing.get_args(option)]
+    choices = [x for option in alternatives(annotation) if _is_choice(option) for x in typing.get_args(option)]
     if choices and isinstance(x, str):
         raise ArgumentError(f"{name} is {x!r:.60}.", f"Pass one of {', '.join(map(repr, choices))}.")
     raise ArgumentTypeError(f"{name} is {x!r:.60}.", f"It must be {_described(annotation)}.")
-
-
-def _alternatives(annotation: object) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    return typing.get_args(annotation) if is_union else (annotation,)
 
 
 def _is_choice(annotation: object) -> bool:
@@ -194,7 +192,6 @@ def _is_sequence(annotation: object) -> bool:
 
 # The classes that an annotation can name, what each accepts, and its description.
 _CLASSES: dict[object, tuple[Callable[[object], bool], str]] = {
-    None: (lambda x: x is None, "None"),
     type(None): (lambda x: x is None, "None"),
     bool: (lambda x: isinstance(x, bool), "a bool"),
     int: (lambda x: isinstance(x, int | TensorAttribute) and not isinstance(x, bool), "an integer"),
@@ -208,9 +205,9 @@ _CLASSES: dict[object, tuple[Callable[[object], bool], str]] = {
 
 def _fits(x: object, annotation: object) -> bool:
     """What is not understood of an annotation accepts anything, and is left to the function's own checks."""
-    alternatives = _alternatives(annotation)
-    if len(alternatives) > 1:
-        return any(_fits(x, option) for option in alternatives)
+    options = alternatives(annotation)
+    if len(options) > 1:
+        return any(_fits(x, option) for option in options)
     if _is_choice(annotation):
         return x in typing.get_args(annotation)
     if _is_sequence(annotation):
@@ -220,9 +217,7 @@ def _fits(x: object, annotation: object) -> bool:
         if len(kinds) > 1:
             return len(x) == len(kinds) and all(map(_fits, x, kinds))
         return all(_fits(item, kind) for item in x for kind in kinds)
-    if inspect.isclass(annotation) or annotation is None:
-        return annotation not in _CLASSES or _CLASSES[annotation][0](x)
-    return True
+    return not isinstance(annotation, type) or annotation not in _CLASSES or _CLASSES[annotation][0](x)
 
 
 def _described(annotation: object) -> str:
@@ -233,4 +228,4 @@ def _described(annotation: object) -> str:
             return f"a sequence, each of which is {_described(typing.get_args(option)[0])}"
         return _CLASSES[option][1]
 
-    return ", or ".join(dict.fromkeys(map(one, _alternatives(annotation))))
+    return ", or ".join(dict.fromkeys(map(one, alternatives(annotation))))

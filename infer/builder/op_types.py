@@ -7,15 +7,16 @@ import contextlib
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import Parameter
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, as_int, as_ints, as_shape
+from nkern.infer.arguments import ShapeLike, as_axis, as_int, as_ints, as_shape
 from nkern.infer.builder import attributes
 from nkern.infer.builder.attributes import KeyLiteral, Subscript
 from nkern.infer.errors import ArgumentTypeError, JobError
@@ -51,6 +52,7 @@ class OpType:
         required: the attributes that must be given.
         defaults: the others.
         cpu_only: whether it runs on the host, wherever its input is.
+        host_arguments: the inputs that its kernel reads from the host's memory, and "out" if it writes there.
     """
 
     name: str
@@ -58,29 +60,25 @@ class OpType:
     required: tuple[str, ...]
     defaults: Mapping[str, Any]
     cpu_only: bool
-    _host_arguments: tuple[str, ...] = field(repr=False)
-    _function: Function = field(repr=False)
-    _signature: inspect.Signature = field(repr=False)
-    # The function's parameter for each input and attribute, and those of them that take arrays.
-    _parameters: Mapping[str, inspect.Parameter] = field(repr=False)
+    host_arguments: tuple[str, ...] = field(repr=False)
+    # The builder itself makes an op that has no function.
+    _function: Function | None = field(repr=False)
+    # The function's parameter for each input and attribute, in order, and the names of those that take arrays.
+    # The name of `**options` is "**".
+    _parameters: Mapping[str, Parameter] = field(repr=False)
     _data: frozenset[str] = field(repr=False)
 
-    @property
-    def host_arguments(self) -> tuple[str, ...]:
-        """The inputs that its kernel reads from the host's memory, and "out" if it writes there."""
-        return self._host_arguments
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.Signature(list(self._parameters.values()))
 
     def _slots(self, config: OpConfig) -> list[str]:
         """Return the entries of `inputs` that are not given by name in a configuration."""
-        named = dict(config.attributes)
-        return [entry for entry in self.inputs if entry.rstrip("?") not in named]
+        return [entry for entry in self.inputs if entry.rstrip("?") not in config._by_name]
 
-    def _parameter(self, name: str) -> inspect.Parameter | None:
+    def _parameter(self, name: str) -> Parameter | None:
         """Return the parameter that takes an attribute. For a name that it lacks, that may be its `**options`."""
-        found = self._parameters.get(name)
-        if found is None and name not in _COMMON:
-            return next((x for x in self._parameters.values() if x.kind is x.VAR_KEYWORD), None)
-        return found
+        return self._parameters.get(name) or (None if name in _COMMON else self._parameters.get("**"))
 
     def _separated(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[list[object], dict[str, Any]]:
         """Return the arguments of a call of its function as an op's inputs and attributes."""
@@ -90,9 +88,7 @@ class OpType:
             raise ArgumentTypeError(f"{error}.") from None
         bound.apply_defaults()
         given = {name: bound.arguments[x.name] for name, x in self._parameters.items()}
-        for name, x in self._parameters.items():
-            if x.kind is x.VAR_KEYWORD:
-                given.update(given.pop(name))
+        given.update(given.pop("**", {}))
         inputs: list[object] = []
         for name in (entry.rstrip("?") for entry in self.inputs):
             if name == "*":
@@ -103,37 +99,33 @@ class OpType:
                 inputs.append(given.pop(name))
         return inputs, given
 
-    def _bound(self, config: OpConfig, operands: Sequence[object]) -> inspect.BoundArguments:
-        """Return the arguments for its function. The operands are the inputs and then the attributes' tensors."""
+    def _apply(self, config: OpConfig, operands: Sequence[object]) -> "Called":
+        """Call its function. The operands are the inputs and then the attributes' tensors."""
+        assert self._function is not None
         count = len(operands) - tensor_count(config)
         slots = self._slots(config)
         inputs = [attributes.thawed(x, ()) for x in operands[:count]]
-        given: dict[str, Any] = {}
+        given = {name: attributes.thawed(x, operands[count:]) for name, x in config.attributes if self._parameter(name)}
         if slots == ["*"]:
-            given[self._parameters["*"].name] = inputs
+            given["*"] = inputs
         else:
-            pairs = zip(slots, inputs, strict=True)
-            given.update({self._parameters[slot.rstrip("?")].name: x for slot, x in pairs if x is not None})
-        for name, x in config.attributes:
-            parameter = self._parameter(name)
-            if parameter is not None and parameter.kind is parameter.VAR_KEYWORD:
-                given.setdefault(parameter.name, {})[name] = attributes.thawed(x, operands[count:])
-            elif parameter is not None:
-                given[parameter.name] = attributes.thawed(x, operands[count:])
-        bound = inspect.BoundArguments(self._signature, given)
+            given.update((slot.rstrip("?"), x) for slot, x in zip(slots, inputs, strict=True) if x is not None)
+        named = {x.name: given.pop(name) for name, x in self._parameters.items() if name in given}
+        bound = inspect.BoundArguments(self._signature, named)
         bound.apply_defaults()
-        return bound
+        return functions().call(self._function, bound.args, bound.kwargs | given)
 
 
 def make_type(
     name: str,
-    function: Function,
+    function: Function | None,
+    parameters: Iterable[Parameter],
     inputs: Mapping[str, str],
     *,
     data: Collection[str] = (),
     renamed: Mapping[str, str] = MappingProxyType({}),
     defaults: Mapping[str, object] = MappingProxyType({}),
-    host_arguments: Sequence[str] = (),
+    hosted: Sequence[str] = (),
 ) -> OpType:
     """Return the type that applies a function.
 
@@ -142,14 +134,14 @@ def make_type(
         data: the attributes that take arrays.
         renamed, defaults: where an attribute's name or default is not its parameter's.
     """
-    signature = inspect.signature(function, eval_str=inspect.isfunction(function))
-    parameters = {inputs.get(key, renamed.get(key, key)).rstrip("?"): x for key, x in signature.parameters.items()}
-    own = {key: x for key, x in parameters.items() if x.name not in inputs and x.kind is not x.VAR_KEYWORD}
+    keys = {**renamed, **{key: entry.rstrip("?") for key, entry in inputs.items()}}
+    by_key = {"**" if x.kind is x.VAR_KEYWORD else keys.get(x.name, x.name): x for x in parameters}
+    own = {key: x for key, x in by_key.items() if x.name not in inputs and key != "**"}
     required = tuple(key for key, x in own.items() if x.default is x.empty)
-    optional = {key: defaults.get(key, x.default) for key, x in own.items() if key not in required}
-    arrays = frozenset([*data, *(entry.rstrip("?") for entry in inputs.values())])
-    described = name, tuple(inputs.values()), required, MappingProxyType(optional), name in WATCHERS
-    return OpType(*described, tuple(host_arguments), function, signature, parameters, arrays)
+    optional = MappingProxyType({key: defaults.get(key, x.default) for key, x in own.items() if key not in required})
+    arrays = frozenset([*data, *map(keys.__getitem__, inputs)])
+    entries = tuple(inputs.values())
+    return OpType(name, entries, required, optional, name in WATCHERS, tuple(hosted), function, by_key, arrays)
 
 
 class Called(NamedTuple):
@@ -182,86 +174,59 @@ def functions() -> Functions:
     return found
 
 
-Shape = int | Sequence[int]
-Layout = SBPLike | None
+def _attribute(name: str, annotation: object, default: object = Parameter.empty) -> Parameter:
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-class _Structural:
-    """The signatures of the types that the builder makes itself. A parameter `x` or `items` is the input."""
-
-    @staticmethod
-    def input(
-        shape: Shape,
-        dtype: object = dtypes.float32,
-        placement: Placement | None = None,
-        sbp: Layout = None,
-        mirrored: bool = False,
-        batch_axis: int | None = 0,
-    ) -> None: ...
-
-    @staticmethod
-    def variable(
-        shape: Shape,
-        dtype: object = dtypes.float32,
-        placement: Placement | None = None,
-        sbp: Layout = None,
-        mirrored: bool = False,
-        initial: object = 0.0,
-        trainable: bool = True,
-        shared: bool | str = False,
-    ) -> None: ...
-
-    @staticmethod
-    def constant(
-        shape: Shape,
-        value: object,
-        dtype: object = dtypes.float32,
-        placement: Placement | None = None,
-        sbp: Layout = None,
-        mirrored: bool = False,
-    ) -> None: ...
-
-    @staticmethod
-    def to_mirrored(x: object) -> None: ...
-    @staticmethod
-    def to_global(x: object, sbp: SBPLike) -> None: ...
-    @staticmethod
-    def watch(x: object) -> None: ...
-    @staticmethod
-    def watch_gradient(x: object) -> None: ...
-    @staticmethod
-    def make_list(items: object) -> None: ...
-    @staticmethod
-    def list_item(items: object, index: int) -> None: ...
+def _structural(name: str, entry: str, *own: Parameter) -> OpType:
+    """Return a type that the builder makes itself. `entry` is that of its input, if it has one."""
+    inputs = {"x": entry} if entry else {}
+    parameters = [*(_attribute(x, object) for x in inputs), *own]
+    return make_type(
+        name, None, parameters, inputs, data=("initial", "value"), hosted=["x"] if name in WATCHERS else []
+    )
 
 
-STRUCTURAL = tuple(name for name in vars(_Structural) if not name.startswith("_"))
-
-
-@functools.cache
-def _structural() -> dict[str, OpType]:
-    found = {}
-    for name in STRUCTURAL:
-        function = getattr(_Structural, name)
-        parameters = inspect.signature(function).parameters
-        inputs = {key: entry for key, entry in (("x", "x"), ("items", "*")) if key in parameters}
-        hosted = ("x",) if name in WATCHERS else ()
-        found[name] = make_type(name, function, inputs, data=("initial", "value"), host_arguments=hosted)
-    return found
+_SOURCE = (
+    _attribute("shape", ShapeLike),
+    _attribute("dtype", object, dtypes.float32),
+    _attribute("placement", Placement | None, None),
+    _attribute("sbp", SBPLike | None, None),
+    _attribute("mirrored", bool, False),
+)
+_VARIABLE = (
+    _attribute("initial", object, 0.0),
+    _attribute("trainable", bool, True),
+    _attribute("shared", bool | str, False),
+)
+STRUCTURAL = {
+    kind.name: kind
+    for kind in (
+        _structural("input", "", *_SOURCE, _attribute("batch_axis", int | None, 0)),
+        _structural("variable", "", *_SOURCE, *_VARIABLE),
+        _structural("constant", "", *_SOURCE, _attribute("value", object)),
+        _structural("to_mirrored", "x"),
+        _structural("to_global", "x", _attribute("sbp", SBPLike)),
+        _structural("watch", "x"),
+        _structural("watch_gradient", "x"),
+        _structural("make_list", "*"),
+        _structural("list_item", "*", _attribute("index", int)),
+    )
+}
 
 
 class _OpTypes(Mapping[str, OpType]):
     def __getitem__(self, name: str) -> OpType:
-        found = (_structural().get(name) or functions().type_named(name)) if isinstance(name, str) else None
+        found = (STRUCTURAL.get(name) or functions().type_named(name)) if isinstance(name, str) else None
         if found is None:
             raise KeyError(name)
         return found
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*_structural(), *functions().type_names()])
+        return iter([*STRUCTURAL, *functions().type_names()])
 
     def __len__(self) -> int:
-        return len(_structural()) + len(functions().type_names())
+        return len(STRUCTURAL) + len(functions().type_names())
 
     def __repr__(self) -> str:
         return f"<{len(self)} op types: {', '.join(self)}>"
@@ -274,8 +239,6 @@ def op_types() -> Mapping[str, OpType]:
 
 def find_type(op: object) -> OpType:
     """Return the type that a name, a configuration or a public function stands for."""
-    if isinstance(op, OpType):
-        return op
     op = op.op if isinstance(op, OpConfig) else op
     found = functions().type_of(op) if callable(op) else op_types().get(op)  # type: ignore[call-overload]
     if isinstance(found, OpType):
@@ -289,6 +252,7 @@ def find_type(op: object) -> OpType:
     raise JobError(f"there is no op type {name!r:.60}.", fix, "op_type_not_found")
 
 
+@functools.lru_cache(maxsize=64)
 def tensor_count(config: OpConfig) -> int:
     """Return how many of an op's inputs, at their end, are tensors that were given in its attributes."""
     return attributes.tensor_count(config.attributes)
@@ -296,13 +260,12 @@ def tensor_count(config: OpConfig) -> int:
 
 def with_attributes(config: OpConfig, **changed: object) -> OpConfig:
     """Return a configuration with some attributes added or changed."""
-    return OpConfig.of(config.op, **{**dict(config.attributes), **changed})
+    return OpConfig.of(config.op, **config._by_name | changed)
 
 
 def takes_tensor(kind: OpType, name: str) -> bool:
     """Return whether text in an attribute is the name of a tensor."""
-    parameter = kind._parameter(name)
-    return name in kind._data or (parameter is not None and parameter.annotation is Key)
+    return name in kind._data or getattr(kind._parameter(name), "annotation", None) is Key
 
 
 def completed(kind: OpType, given: Mapping[str, Any], tensors: list[Overriding], is_checked: bool = True) -> OpConfig:
@@ -313,7 +276,9 @@ def completed(kind: OpType, given: Mapping[str, Any], tensors: list[Overriding],
     """
     given = _with_usual_names(kind, given)
     listed = f"Its attributes are: {', '.join([*kind.required, *kind.defaults]) or 'none'}."
-    unknown = [name for name in given if name == "*" or (name not in _COMMON and kind._parameter(name) is None)]
+    unknown = [
+        name for name in given if name.startswith("*") or (name not in _COMMON and kind._parameter(name) is None)
+    ]
     if unknown:
         raise JobError(f"{kind.name} has no attribute {min(unknown)!r:.60}.", listed, "attribute_not_found")
     missing = set(kind.required) - given.keys()
@@ -335,14 +300,14 @@ def completed(kind: OpType, given: Mapping[str, Any], tensors: list[Overriding],
 
 def _with_usual_names(kind: OpType, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the attributes under the type's names, where some were given under the function's."""
-    usual = {x.name: name for name, x in kind._parameters.items() if name != "*" and x.name not in kind._parameters}
+    usual = {x.name: name for name, x in kind._parameters.items() if name[0] != "*" and x.name not in kind._parameters}
     found = {usual.get(name, name): x for name, x in given.items()}
     if "placement" in kind.defaults and found.get("device") is not None and found.get("placement") is None:
         found["placement"], found["device"] = found["device"], None
     return found
 
 
-def _frozen(kind: OpType, name: str, parameter: inspect.Parameter, x: object, tensors: list[Overriding]) -> object:
+def _frozen(kind: OpType, name: str, parameter: Parameter, x: object, tensors: list[Overriding]) -> object:
     if x is None and parameter.default is None:
         return None
     if name == "dtype" and parameter.kind is not parameter.VAR_KEYWORD:

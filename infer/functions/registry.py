@@ -125,7 +125,7 @@ class Declaration:
     @functools.cached_property
     def results_type(self) -> type | None:
         """What holds its results, if it can give several: `tuple`, `list` or a named tuple's class."""
-        several = [x for x in _alternatives(self.signature.return_annotation) if x is not Value]
+        several = [x for x in alternatives(self.signature.return_annotation) if x is not Value]
         return (typing.get_origin(several[0]) or several[0]) if several else None
 
     @functools.cached_property
@@ -153,7 +153,7 @@ class Declaration:
         """Return the results of `apply`, or tensors that stand for them, in the form that the signature promises."""
         kind = self.results_type
         assert kind is not None
-        if len(results) == 1 and Value in _alternatives(self.signature.return_annotation):
+        if len(results) == 1 and Value in alternatives(self.signature.return_annotation):
             return results[0]
         return kind(results) if kind in (tuple, list) else kind(*results)
 
@@ -169,24 +169,25 @@ class Declaration:
         return (result,) if isinstance(result, Value) else tuple(result)
 
 
-def _alternatives(annotation: object) -> tuple[Any, ...]:
+def alternatives(annotation: object) -> tuple[Any, ...]:
+    """Return the members of a union, or else the annotation alone."""
     is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
     return typing.get_args(annotation) if is_union else (annotation,)
 
 
 def _classified(parameter: inspect.Parameter) -> Parameter:
     annotation = parameter.annotation
-    alternatives = _alternatives(annotation)
+    members = alternatives(annotation)
     common = (parameter.name, parameter.kind, annotation)
-    is_optional = type(None) in alternatives
-    if typing.get_origin(alternatives[0]) is Annotated:
-        _, public_type = typing.get_args(alternatives[0])
+    is_optional = type(None) in members
+    if typing.get_origin(members[0]) is Annotated:
+        _, public_type = typing.get_args(members[0])
         return Parameter(*common, is_operand=True, is_optional=is_optional, is_weak=True, public_type=public_type)
     if annotation == Sequence[Value] or parameter.kind is parameter.VAR_POSITIONAL:
         return Parameter(*common, is_operand=True, is_variadic=True)
-    if Value not in alternatives:
+    if Value not in members:
         return Parameter(*common)
-    return Parameter(*common, is_operand=True, is_optional=is_optional, is_weak=Number in alternatives)
+    return Parameter(*common, is_operand=True, is_optional=is_optional, is_weak=Number in members)
 
 
 _declared: dict[str, Declaration] = {}

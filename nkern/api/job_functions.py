@@ -7,33 +7,26 @@ function's signature, so a new public function is an op type with nothing added 
 import contextlib
 import functools
 import inspect
-import types
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import nkern as nk
 from nkern.api import custom
 from nkern.api.job_ops import WRITTEN, special_type
-from nkern.api.namespaces import NAMESPACES, public_functions
+from nkern.api.namespaces import NAMESPACES, is_op, public_functions
 from nkern.api.public import TensorLike
 from nkern.infer.builder.op_types import STRUCTURAL, Called, Function, OpType, make_type
 from nkern.infer.functions.random_keys import Key
+from nkern.infer.functions.registry import alternatives
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.runtime import tape
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, current_trace
 
-_DATA_DEPENDENT = [
-    "nonzero",
-    "flatnonzero",
-    "argwhere",
-    "unique",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-]
+_DATA_DEPENDENT = (
+    *("nonzero", "flatnonzero", "argwhere"),
+    *("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+)
 # Why a public function is not an op type. Any other that is not takes or gives something other than tensors.
 _REASONS = {
     **dict.fromkeys(_DATA_DEPENDENT, "its result's shape depends on the data. Compute with a mask instead."),
@@ -54,90 +47,76 @@ _KEPT_NAMES = {"pad": {"constant_values": "value"}}
 _KEPT_DEFAULTS = {"diagonal": {"axis1": -2, "axis2": -1}}
 
 
-@functools.cache
-def _functions() -> dict[str, Function]:
-    """Return the function of each type. A type has its namespace in its name only if an earlier one has the name."""
-    public = public_functions()
-    found: dict[str, Function] = {}
-    for qualified_name in sorted(public, key=lambda name: NAMESPACES.index(name.rpartition(".")[0])):
-        name, function = qualified_name.rpartition(".")[2], public[qualified_name]
-        found[name if found.get(name, function) is function else qualified_name] = function
-    return {name: function for name, function in found.items() if name not in _DATA_DEPENDENT}
+def _public(name: str) -> Function | None:
+    """Return the function of a name. A bare one is that of the first namespace that has it."""
+    namespace, _, name = name.rpartition(".")
+    modules = (getattr(nk, x) if x else nk for x in NAMESPACES if namespace in ("", x))
+    found = (getattr(module, name) for module in modules if name in module.__all__ and name not in _DATA_DEPENDENT)
+    return next(filter(is_op, found), None)
 
 
-@functools.cache
-def _names() -> dict[object, str]:
-    """Return the name of the type for each function and each qualified name. A function's own name comes first."""
-    found: dict[object, str] = {}
-    for name, function in _functions().items():
-        if function not in found or name == function.__name__:
-            found[function] = name
-    for qualified_name, function in public_functions().items():
-        name = qualified_name.rpartition(".")[2]
-        if function in found:
-            found[qualified_name] = name if _functions().get(name) is function else qualified_name
-    return found
-
-
-def _role(parameter: inspect.Parameter) -> str:
-    """Return "one" or "many" if a parameter takes tensors, and otherwise ""."""
-    annotation = parameter.annotation
-    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    if annotation == Sequence[TensorLike] or parameter.kind is parameter.VAR_POSITIONAL:
-        return "many"
-    return "one" if TensorLike in (typing.get_args(annotation) if is_union else (annotation,)) else ""
-
-
-@functools.cache
-def _built_in(name: str) -> OpType:
-    function = WRITTEN.get(name) or _functions()[name]
-    operands = [x for x in inspect.signature(function, eval_str=True).parameters.values() if _role(x)]
-    positional = [x for x in operands if x.kind is not x.KEYWORD_ONLY]
-    entries = _KEPT_INPUTS.get(name) or tuple(map(_input_entry, positional))
-    renamed = _KEPT_NAMES.get(name, {})
-    return make_type(
-        name,
-        function,
-        {x.name: entry for x, entry in zip(positional, entries, strict=True)},
-        data=[renamed.get(x.name, x.name) for x in operands if x not in positional],
-        renamed=renamed,
-        defaults=_KEPT_DEFAULTS.get(name, {}),
-    )
+def _shortest(name: str) -> str:
+    """Return a type's own name, which has the namespace only if the bare name is another function's."""
+    bare = name.rpartition(".")[2]
+    return bare if _public(bare) is _public(name) else name
 
 
 def _input_entry(parameter: inspect.Parameter) -> str:
-    if _role(parameter) == "many":
+    """Return a parameter's entry in `OpType.inputs`, or "" if it takes no tensor."""
+    if parameter.annotation == Sequence[TensorLike] or parameter.kind is parameter.VAR_POSITIONAL:
         return "*"
+    if TensorLike not in alternatives(parameter.annotation):
+        return ""
     name = {"x1": "a", "x2": "b"}.get(parameter.name, parameter.name)
     return name if parameter.default is parameter.empty else f"{name}?"
 
 
-def _is_taken(name: str) -> bool:
-    return name in WRITTEN or name in _functions() or name in STRUCTURAL
+@functools.lru_cache(maxsize=1024)
+def _built_in(name: str) -> OpType | None:
+    function = WRITTEN.get(name) or _public(name)
+    if function is None:
+        return None
+    if name != _shortest(name):
+        return _built_in(_shortest(name))
+    parameters = inspect.signature(function, eval_str=True).parameters.values()
+    operands = list(filter(_input_entry, parameters))
+    positional = [x for x in operands if x.kind is not x.KEYWORD_ONLY]
+    entries = _KEPT_INPUTS.get(name) or map(_input_entry, positional)
+    inputs = {x.name: entry for x, entry in zip(positional, entries, strict=True)}
+    renamed = _KEPT_NAMES.get(name, {})
+    data = [renamed.get(x.name, x.name) for x in operands if x not in positional]
+    defaults = _KEPT_DEFAULTS.get(name, {})
+    return make_type(name, function, parameters, inputs, data=data, renamed=renamed, defaults=defaults)
 
 
 def _users_name(op: custom.Op) -> str:
-    return f"op.{op.__name__}" if _is_taken(op.__name__) else op.__name__
+    name = op.__name__
+    return f"op.{name}" if name in WRITTEN or name in STRUCTURAL or _public(name) else name
 
 
 def _users_type(op: custom.Op) -> OpType:
     inputs = {name: name for name in op._operands}
-    return make_type(_users_name(op), op, inputs, host_arguments=op._host_arguments)
+    return make_type(_users_name(op), op, op.__signature__.parameters.values(), inputs, hosted=op._host_arguments)
+
+
+def _users_ops() -> dict[str, custom.Op]:
+    """Return the user's ops by the names of their routines, the latest first."""
+    return {name: op for name, op in reversed(list(custom.OPS.items())) if not name.startswith("special.")}
 
 
 def type_names() -> list[str]:
     """Return the names of the types, with those of the user's ops. SciPy's functions are found but not listed."""
-    users = [_users_name(op) for op in custom.OPS.values() if not op.__name__.startswith("special.")]
-    return list(dict.fromkeys([*_functions(), *WRITTEN, *users]))
+    public = [_shortest(name) for name in public_functions() if name not in _DATA_DEPENDENT]
+    return list(dict.fromkeys([*public, *WRITTEN, *map(_users_name, _users_ops().values())]))
 
 
 def type_named(name: str) -> OpType | None:
     """Return a type. Of a user's ops that have one name, it is the latest."""
-    name = _names().get(name, name)
-    if name in WRITTEN or name in _functions():
-        return _built_in(name)
-    for routine, op in reversed(list(custom.OPS.items())):
-        if name in (routine, _users_name(op), f"op.{op.__name__}") and not name.startswith("special."):
+    found = _built_in(name)
+    if found is not None:
+        return found
+    for routine, op in _users_ops().items():
+        if name in (routine, op.__name__, f"op.{op.__name__}"):
             return _users_type(op)
     return special_type(name.removeprefix("special."))
 
@@ -149,8 +128,9 @@ def type_of(function: Function) -> OpType | None:
     name = getattr(function, "__name__", "")
     if name in WRITTEN and function is getattr(nk, name, None):
         return _built_in(name)
-    if function in _names():
-        return _built_in(_names()[function])
+    for namespace in NAMESPACES:
+        if function is _public(f"{namespace}.{name}"):
+            return _built_in(f"{namespace}.{name}")
     is_special = name.isidentifier() and function is getattr(nk.special, name, None)
     return special_type(name) if is_special else None
 
@@ -198,7 +178,7 @@ def _with_tensors(x: object) -> object:
         return Key(_with_tensors(x.bits))
     if isinstance(x, slice):
         return slice(*map(_with_tensors, (x.start, x.stop, x.step)))
-    return type(x)(map(_with_tensors, x)) if type(x) in (tuple, list) and isinstance(x, tuple | list) else x
+    return type(x)(map(_with_tensors, x)) if type(x) is tuple or type(x) is list else x
 
 
 def _packed(container: Any, are_keys: bool, outputs: Sequence[object]) -> object:

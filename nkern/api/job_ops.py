@@ -87,7 +87,9 @@ def _split(
         raise JobError("split needs the attribute 'sizes' or 'indices_or_sections'.", kind="attribute_missing")
     shape, sizes = nk.asarray(x).shape, as_ints(sizes, "each of sizes")
     extent = shape[as_axis(axis, len(shape))]
-    if min(sizes, default=-1) < 0 or sum(sizes) != extent:
+    if min(sizes, default=-1) < 0:
+        raise ShapeError(f"sizes is {sizes}.", "Pass at least one, and none that is negative.")
+    if sum(sizes) != extent:
         raise ShapeError(f"sizes {sizes} do not add up to the {extent} of axis {axis}.")
     return nk.split(x, list(itertools.accumulate(sizes[:-1])), axis)
 
@@ -199,8 +201,7 @@ def special_type(name: str) -> OpType | None:
     names = ["x"] if ufunc.nin == 1 else list(string.ascii_lowercase[: ufunc.nin])
     parameters = [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in names]
     parameters.append(inspect.Parameter("dtype", inspect.Parameter.KEYWORD_ONLY, default=None))
-    vars(function)["__signature__"] = inspect.Signature(parameters)
-    return make_type(applied.__name__, function, {x: x for x in names}, host_arguments=(*names, "out"))
+    return make_type(applied.__name__, function, parameters, {x: x for x in names}, hosted=(*names, "out"))
 
 
 def _hosted(name: str, ufunc: np.ufunc) -> custom.Op:

@@ -29,6 +29,12 @@ def fill(module: dict[str, object], *written: Callable[..., object]) -> list[str
     return sorted([*functions, *(x.__name__ for x in written)])
 
 
+def is_op(x: object) -> bool:
+    """Return whether a member of a namespace is a function that can be an op of a job."""
+    # Asking `nk.special` for an attribute would import SciPy.
+    return callable(x) and hasattr(x, "is_op")
+
+
 def public_functions() -> dict[str, Callable[..., object]]:
     """Return each public function that can be an op of a job, under its name below `nk`, such as "linalg.qr"."""
     found = {}
@@ -36,6 +42,6 @@ def public_functions() -> dict[str, Callable[..., object]]:
         module = importlib.import_module(f"nkern.{namespace}".removesuffix("."))
         for name in module.__all__:
             candidate = getattr(module, name)
-            if hasattr(candidate, "is_op"):
+            if is_op(candidate):
                 found[f"{namespace}.{name}".removeprefix(".")] = candidate
     return found
