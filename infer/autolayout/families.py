@@ -20,14 +20,17 @@ class _Sets:
         self._parents: dict[Node, Node] = {}
 
     def root(self, node: Node) -> Node:
-        while (parent := self._parents.get(node, node)) is not node:
-            grandparent = self._parents.get(parent, parent)
-            self._parents[node] = grandparent
-            node = grandparent
+        while node in self._parents:
+            parent = self._parents[node]
+            # Skipping every other ancestor keeps the paths short.
+            self._parents[node] = self._parents.get(parent, parent)
+            node = self._parents[node]
         return node
 
     def join(self, a: Node, b: Node) -> None:
-        self._parents[self.root(b)] = self.root(a)
+        a, b = self.root(a), self.root(b)
+        if a is not b:
+            self._parents[b] = a
 
     def join_alike(self, keyed: Iterable[tuple[Hashable, Node]]) -> None:
         firsts: dict[Hashable, Node] = {}
@@ -52,8 +55,10 @@ def families(nodes: Sequence[Node]) -> list[list[Node]]:
         if isinstance(x.value.op, AttentionGradient | Call)
     )
     if len(open_nodes) > SMALL_JOB:
-        for x, reader in ((x, node) for node in open_nodes for x in node.inputs if _fuses(x, node)):
-            sets.join(x, reader)
+        for reader in open_nodes:
+            for x in reader.inputs:
+                if _fuses(x, reader):
+                    sets.join(x, reader)
         groups = sets.members(nodes)
         sets.join_alike((role, group[0]) for role, group in zip(_roles(nodes, groups), groups, strict=True))
     for node in nodes:

@@ -11,9 +11,6 @@ from nkern.infer.dtypes import Array
 # A weight for some variables, and the least and the most that their weighted sum may be.
 Row = tuple[Mapping[int, float], float, float]
 
-# For a search that is exact and one that is not: how near the optimum it must come, and the most nodes that it visits.
-_SEARCHES = {True: (0.0, 1000), False: (1e-3, 20)}
-
 
 def minimum(costs: Array, upper: Array, integers: int, rows: Sequence[Row], is_exact: bool) -> list[float] | None:
     """Return the cheapest variables from 0 to `upper`, of which the first are integers, or None if there are none.
@@ -21,9 +18,12 @@ def minimum(costs: Array, upper: Array, integers: int, rows: Sequence[Row], is_e
     Unless it `is_exact`, an integer that is 0 in the best real solution stays so. Few are not, so that is quick.
     """
     highs: Any = highspy.Highs()  # type: ignore[no-untyped-call]
-    for name, value in zip(("output_flag", "mip_rel_gap", "mip_max_nodes"), (False, *_SEARCHES[is_exact]), strict=True):
-        highs.setOptionValue(name, value)
-    none, first = np.zeros(0, np.int32), np.arange(integers, dtype=np.int32)
+    highs.setOptionValue("output_flag", False)
+    # How near the optimum the search must come, and the most nodes that it visits.
+    highs.setOptionValue("mip_rel_gap", 0.0 if is_exact else 1e-3)
+    highs.setOptionValue("mip_max_nodes", 1000 if is_exact else 20)
+    none = np.zeros(0, np.int32)
+    first = np.arange(integers, dtype=np.int32)
     highs.addCols(len(costs), costs, np.zeros(len(costs)), upper, 0, none, none, np.zeros(0))
     starts = np.cumsum([0, *(len(row) for row, _, _ in rows)], dtype=np.int32)
     indices = np.array([variable for row, _, _ in rows for variable in row], np.int32)
@@ -31,7 +31,8 @@ def minimum(costs: Array, upper: Array, integers: int, rows: Sequence[Row], is_e
     least, most = (np.array([row[side] for row in rows], float) for side in (1, 2))
     highs.addRows(len(rows), least, most, len(indices), starts[:-1], indices, weights)
     if not is_exact:
-        if (relaxed := _run(highs)) is None:
+        relaxed = _run(highs)
+        if relaxed is None:
             return None
         used = np.array(relaxed[:integers])
         if np.allclose(used, used.round(), 0, 1e-6):

@@ -1,10 +1,11 @@
 """A job with the layouts that its tracing chose taken out."""
 
 import collections
+import functools
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from nkern.infer.autolayout.ways import AnyLayout, AnyRule, Choice, OneWay, Ways
+from nkern.infer.autolayout.ways import Choice, Ways, any_layout, any_rule, one_way
 from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.op import Factored, Op
@@ -48,17 +49,16 @@ class Node:
 
 
 class Nodes:
-    """The nodes of a job, in the order in which they will run.
-
-    Attributes:
-        results: those that give the outputs.
-    """
+    """`all` the nodes of a job, in the order in which they will run. The `results` give the outputs."""
 
     def __init__(
         self, graph: Graph, outputs: Sequence[Value], free: Collection[int], free_if_carried: Collection[int]
     ) -> None:
         """The inputs with the `free` indices may be laid out anew, and the others if a result takes their place."""
         self._graph = graph
+        # Nodes that are alike share their `Ways`, by which families and terms know them.
+        self._one_way = functools.cache(one_way)
+        self._any_layout = functools.cache(any_layout)
         self._ways: dict[Hashable, Ways] = {}
         self._nodes: dict[Value, Node] = {}
         self.all: list[Node] = []
@@ -107,18 +107,8 @@ class Nodes:
         if key not in self._ways:
             upstream = [TensorSpec.create(shape, dtype, value.placement, B) for shape, dtype in types]
             form = op.form(upstream, value.output)
-            self._ways[key] = AnyRule(form, upstream, any(pending[at] for at in form.linear))
+            self._ways[key] = any_rule(form, upstream, any(pending[at] for at in form.linear))
         return self._ways[key]
-
-    def _one_way(self, signature: OpSignature) -> Ways:
-        if signature not in self._ways:
-            self._ways[signature] = OneWay(signature)
-        return self._ways[signature]
-
-    def _any_layout(self, spec: TensorSpec, operands: int) -> Ways:
-        if (spec, operands) not in self._ways:
-            self._ways[spec, operands] = AnyLayout(spec, operands)
-        return self._ways[spec, operands]
 
     def _result(self, x: Value, replaced: Value | None) -> Node:
         """A result that carries no argument on is laid out as it would be by any `jit`."""
@@ -139,7 +129,7 @@ class Nodes:
 
         for node in self.all:
             old = node.value
-            new = old.rewired(tuple(made[x] for x in node.inputs), node.ways[choices[node]])
+            new = old.rewired(tuple(made[x] for x in node.inputs), node.ways.signature(choices[node]))
             if node.is_rest and new.spec.shard_bytes >= new.inputs[0].spec.shard_bytes:
                 # An all-reduce is better left to be bucketed and overlapped.
                 made[node] = new.inputs[0]

@@ -19,23 +19,22 @@ from nkern.infer.passes.schedule import Strides
 
 # The solver's idea of memory comes before fusion, and is rough. So its budget is corrected by the plans that it leads
 # to, so many times at most, until one fits and either takes most of the limit or is nearly the quickest.
-_ROUNDS, _MOST, _NEARLY = 5, 0.85, 1.02
+_ROUNDS = 5
+_MOST = 0.85
+_NEARLY = 1.02
 # A plan of so many ops takes too long to make for a solution that is this far over the limit.
-_LONG, _HOPELESS = 10_000, 1.3
+_LONG = 10_000
+_HOPELESS = 1.3
 
 
 @dataclass(frozen=True)
 class AutomaticPlanner:
-    """Called as `make_plan` is. Nothing that it decides depends on the rank.
-
-    Attributes:
-        free: the indices of the inputs that may be laid out anew.
-        free_if_carried: those that may if a result takes their place.
-    """
+    """Called as `make_plan` is. Nothing that it decides depends on the rank."""
 
     speeds: Speeds
     fuse: str
     memory_limit: int | None
+    # The indices of the inputs that may be laid out anew, and of those that may if a result takes their place.
     free: Collection[int]
     free_if_carried: Collection[int]
 
@@ -61,7 +60,8 @@ class AutomaticPlanner:
         # An input that is laid out anew is copied, and is then row-major.
         before = {x.input_index: x.spec for x in graph.values if isinstance(x.op, Input)}
         after = {x.input_index: x.spec for x in laid_out(solution)[0].values if isinstance(x.op, Input)}
-        if strides := {at: x for at, x in strides.items() if after.get(at) is before[at]}:
+        strides = {at: x for at, x in strides.items() if after.get(at) is before[at]}
+        if strides:
             plan = make_plan(*laid_out(solution), rank, strides, donated, self.speeds, self.fuse)
         else:
             plan = plan_for(solution, rank)

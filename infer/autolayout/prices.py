@@ -14,7 +14,6 @@ from nkern.infer.layout.traffic import is_all_reduce, moving_axes, stage_bytes, 
 
 
 def op_seconds(op: Op, signature: OpSignature, speeds: Speeds) -> float:
-    """Return the time of an op."""
     profile = speeds.on(signature.output.placement.device)
     asked = op.cost(signature, profile)
     if asked is None:
@@ -24,15 +23,16 @@ def op_seconds(op: Op, signature: OpSignature, speeds: Speeds) -> float:
 
 def boxing_price(source: TensorSpec, target: TensorSpec, speeds: Speeds) -> tuple[float, int]:
     """Return the time of a boxing, and the bytes that its result takes beside its source."""
-    seconds, held = 0.0, 0
+    seconds = 0.0
+    held = 0
     for a, b in itertools.pairwise((source, *stages(source, target))):
-        sent, device = stage_bytes(a, b), b.placement.device
+        sent = stage_bytes(a, b)
+        device = b.placement.device
         is_padded = any(new.pending and new is not old for old, new in zip(a.sbp, b.sbp, strict=False))
         if sent:
             axes = moving_axes(a, b) if a.placement is b.placement else None
-            seconds += speeds.sending(
-                sent / b.placement.size * max(_skew(a), _skew(b)), _ranks(a.placement, b.placement, axes), device
-            )
+            busiest = sent / b.placement.size * max(_skew(a), _skew(b))
+            seconds += speeds.sending(busiest, _ranks(a.placement, b.placement, axes), device)
         if sent or is_padded:
             held = b.shard_bytes
             # An exchange also copies what the rank keeps.

@@ -44,6 +44,9 @@ class Read(NamedTuple):
     position: int
     visit: int
 
+    def target(self, choice: Choice) -> TensorSpec:
+        return self.ways.signature(choice).inputs[self.position]
+
 
 class BoxingTerm(NamedTuple):
     """A value of a family, and its readers."""
@@ -51,6 +54,9 @@ class BoxingTerm(NamedTuple):
     family: int
     ways: Ways
     reads: tuple[Read, ...]
+
+    def source(self, choice: Choice) -> TensorSpec:
+        return self.ways.signature(choice).output
 
 
 # Something that takes memory: an op's result, or what a value is boxed to for one visit.
@@ -61,10 +67,8 @@ class Problem:
     """A job's terms, which give the time and the memory of any solution: a choice for each family.
 
     Attributes:
-        families: the nodes of each.
         ops, boxings: the terms, and how many of each there are.
         ranks: the first of each placement. Their shards are the largest, so theirs is the memory that counts.
-        items: what takes memory.
         held: for each of some moments on each of those ranks, how many of each item there are.
     """
 
@@ -151,7 +155,7 @@ class Problem:
         return [choice for choice in itertools.product(*keys) if all(x.allows(choice) for x in ways)]
 
     def _op_seconds(self, term: OpTerm, choice: Choice) -> float:
-        return prices.op_seconds(term.op, term.ways[choice], self._speeds) if term.op else 0
+        return prices.op_seconds(term.op, term.ways.signature(choice), self._speeds) if term.op else 0
 
     def _boxing_price(self, source: TensorSpec, target: TensorSpec) -> tuple[float, int]:
         if (target.boxing_disabled and not source.boxing_disabled) or source is target:
@@ -160,10 +164,10 @@ class Problem:
 
     def _made(self, term: BoxingTerm, solution: Solution) -> dict[Hashable, tuple[int, float, int]]:
         """Return each boxing's visit, seconds and bytes."""
-        source = term.ways[solution[term.family]].output
+        source = term.source(solution[term.family])
         made: dict[Hashable, tuple[int, float, int]] = {}
         for read in term.reads:
-            target = read.ways[solution[read.family]].inputs[read.position]
+            target = read.target(solution[read.family])
             visit = visit_for(read, source, target)
             made[visit, layout_of(target)] = (visit, *self.boxing_price(source, target))
         return made
@@ -177,7 +181,7 @@ class Problem:
     def memory(self, solution: Solution) -> Array:
         """Return the bytes that a solution is predicted to hold at each moment."""
         sizes = [
-            item.ways[solution[item.family]].output.shard_bytes
+            item.ways.signature(solution[item.family]).output.shard_bytes
             if isinstance(item, OpTerm)
             else sum(nbytes for visit, _, nbytes in self._made(item[0], solution).values() if visit == item[1])
             for item in self.items

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 import numpy as np
 
 from nkern.infer.autolayout.linear import Row, minimum
-from nkern.infer.autolayout.problem import BoxingTerm, Item, OpTerm, Problem, Read, Solution, visit_for
+from nkern.infer.autolayout.problem import BoxingTerm, Item, Problem, Read, Solution, visit_for
 from nkern.infer.autolayout.ways import Choice
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import layout_of
@@ -19,7 +19,8 @@ from nkern.infer.layout.traffic import layout_of
 # Up to so many pairs of choices, without a budget and with one, all mesh axes are chosen together and exactly.
 _EXACT = {False: 12_000, True: 1500}
 # Beyond that one axis is chosen at a time, in so many sweeps at most, until none gains this share.
-_SWEEPS, _GAIN = 3, 2e-3
+_SWEEPS = 3
+_GAIN = 2e-3
 # One axis alone may be unable to meet a budget, and would ruin the time by trying. So going over is first only
 # penalised, by ever more: by so many times the whole time for twice the budget.
 _PENALTIES = (0.03, 0.3, 3.0, 100.0)
@@ -77,7 +78,9 @@ class _Program:
         self._integers = len(self._seconds)
         self._rows += [(dict.fromkeys(choices.values(), 1), 1, 1) for choices in self._choices]
         for op, count in problem.ops.items():
-            self._add_op(op, count)
+            for choice, variable in self._choices[op.family].items():
+                self._seconds[variable] += count * problem.op_seconds(op, choice)
+                self._bytes[op][variable] = op.ways.signature(choice).output.shard_bytes
         for boxing, count in problem.boxings.items():
             self._add_boxing(boxing, count)
         # What count as one unit of time and of memory.
@@ -89,11 +92,6 @@ class _Program:
         self._seconds.append(0)
         return len(self._seconds) - 1
 
-    def _add_op(self, term: OpTerm, count: int) -> None:
-        for choice, variable in self._choices[term.family].items():
-            self._seconds[variable] += count * self._problem.op_seconds(term, choice)
-            self._bytes[term][variable] = term.ways[choice].output.shard_bytes
-
     def _by_spec(self, family: int, spec_of: Callable[[Choice], TensorSpec]) -> dict[TensorSpec, list[int]]:
         found = defaultdict(list)
         for choice, variable in self._choices[family].items():
@@ -103,10 +101,9 @@ class _Program:
     def _pairs(self, term: BoxingTerm, read: Read) -> list[tuple[TensorSpec, TensorSpec, Sequence[int]]]:
         """Return each source and target that can occur, with the variables whose sum says that they do."""
         if read.family == term.family:
-            choices = self._choices[term.family].items()
-            return [(term.ways[x].output, read.ways[x].inputs[read.position], [variable]) for x, variable in choices]
-        sources = self._by_spec(term.family, lambda x: term.ways[x].output)
-        targets = self._by_spec(read.family, lambda x: read.ways[x].inputs[read.position])
+            return [(term.source(x), read.target(x), [variable]) for x, variable in self._choices[term.family].items()]
+        sources = self._by_spec(term.family, term.source)
+        targets = self._by_spec(read.family, read.target)
         if 1 in (len(sources), len(targets)):
             return [(a, b, y if len(sources) == 1 else x) for a, x in sources.items() for b, y in targets.items()]
         if not any(self._problem.boxing_price(a, b)[0] for a in sources for b in targets):
@@ -146,7 +143,8 @@ class _Program:
         """Only the moments at which some solution has held too much are constrained. They are added to `moments`."""
         while found := self._run(budget, penalty, sorted(moments)):
             memory = self._problem.memory(found)
-            if (worst := int(memory.argmax())) in moments or memory[worst] <= budget:
+            worst = int(memory.argmax())
+            if worst in moments or memory[worst] <= budget:
                 break
             moments.add(worst)
         return found

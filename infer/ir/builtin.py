@@ -2,32 +2,21 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Protocol, Self, TypeVar
+from typing import TypeVar
 
-from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import PlacementError, ShapeError
 from nkern.infer.ir.factors import parse
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs, Stated
+from nkern.infer.ir.operators import Operators
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.layout.spec import TensorSpec
 
-
-class _Summable(Protocol):
-    """What these ops' gradients need of a graph's `Value`, which is defined in terms of them."""
-
-    @property
-    def shape(self) -> Shape: ...
-    @property
-    def dtype(self) -> dtypes.DType: ...
-    def sum(self, axis: tuple[int, ...], dtype: dtypes.DType, *, keepdims: bool) -> Self: ...
-    def reshape(self, shape: Shape, /) -> Self: ...
-
-
-_Value = TypeVar("_Value", bound=_Summable)
+# A graph's `Value`, which is defined in terms of these ops.
+_Value = TypeVar("_Value", bound=Operators)
 
 
 @dataclass(frozen=True)

@@ -25,15 +25,12 @@ _WHOLE = Phase()
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A public call, which may add several values. With no `line`, each value has its caller's.
-
-    Attributes:
-        applied: its function, and then each argument that is not a tensor.
-    """
+    """A public call, which may add several values. With no `line`, each value has its caller's."""
 
     label: str = ""
     line: str = ""
     prefix: str = ""
+    # Its function, and then each argument that is not a tensor.
     applied: tuple[Any, ...] = ()
 
 
@@ -51,9 +48,7 @@ class Derivative(NamedTuple):
 class Region(NamedTuple):
     """A part of a graph that is treated as a whole: a loop's body, or what a gradient computes again.
 
-    Attributes:
-        parameters: all that `values` read from outside.
-        values: in order.
+    Its `values` are in order, and its `parameters` are all that those read from outside.
     """
 
     parameters: tuple["Value", ...]
@@ -117,7 +112,6 @@ class Value(Operators):
 
     @property
     def input_index(self) -> int:
-        """The position of an input among the graph's."""
         assert isinstance(self.op, Input)
         return self.op.index
 
@@ -150,11 +144,11 @@ class Graph:
         self.values: list[Value] = []
         self.sources: list[Any] = []
         self.tape = Tape()
-        self.call, self.phase = Call(), _WHOLE
+        self.call = Call()
+        self.phase = _WHOLE
         self._numbers: dict[tuple[int, TensorSpec], Value] = {}
 
     def begin(self, label: str, line: str = "", applied: tuple[Any, ...] = ()) -> None:
-        """Start a call."""
         scope = entered.get()
         self.call = Call(label, line, scope.prefix if scope else "", applied)
 
@@ -173,7 +167,6 @@ class Graph:
         return value
 
     def add_all(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
-        """Add a primitive, and return all its results."""
         return [self.add(op, inputs, output) for output in range(op.result_count)]
 
     def _added(self, op: Op, inputs: Sequence[Value], output: int, phase: Phase) -> Value:
@@ -182,33 +175,34 @@ class Graph:
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
-        label, line = self.call.label or op.name, self.call.line or user_line()
-        value = Value(self, op, tuple(inputs), signature, signature.output, label, line, output=output)
-        value.number, value.call, value.phase = len(self.values), self.call, phase
+        label = self.call.label or op.name
+        value = Value(self, op, tuple(inputs), signature, signature.output, label, self.call.line or user_line())
+        value.output = output
+        value.number = len(self.values)
+        value.call = self.call
+        value.phase = phase
         self.values.append(value)
         return value
 
     def input(self, spec: TensorSpec, source: Any) -> Value:
-        """Add a tensor that is supplied at run time."""
         self.sources.append(source)
         return self.add(Input(spec, len(self.sources) - 1))
 
     def full(self, spec: TensorSpec, value: "Scalar | Number") -> Value:
         """Add a tensor that has one value everywhere."""
-        if isinstance(value, Number):
-            self.check_number(value)
-            key = (value.index, _scalar_spec(spec.dtype, spec.placement))
-            if key not in self._numbers:
-                # A number stays on the host, and a GPU's kernel gets it by value.
-                self._numbers[key] = self.box(
-                    self.input(replace(key[1], placement=spec.placement.on("cpu")), value), key[1]
-                )
-            scalar = self._numbers[key]
-            if not spec.shape:
-                return self.box(scalar, spec)
-            return self.add(Box(spec), [self.add(Broadcast(spec.shape), [scalar])])
-        plain = dtypes.scalar_array(value, spec.dtype).item()
-        return self.box(self.add(Constant(spec.resolved() if spec.pending else spec, plain)), spec)
+        if not isinstance(value, Number):
+            plain = dtypes.scalar_array(value, spec.dtype).item()
+            return self.box(self.add(Constant(spec.resolved() if spec.pending else spec, plain)), spec)
+        self.check_number(value)
+        scalar_spec = _scalar_spec(spec.dtype, spec.placement)
+        if (value.index, scalar_spec) not in self._numbers:
+            # A number stays on the host, and a GPU's kernel gets it by value.
+            on_host = self.input(replace(scalar_spec, placement=spec.placement.on("cpu")), value)
+            self._numbers[value.index, scalar_spec] = self.box(on_host, scalar_spec)
+        scalar = self._numbers[value.index, scalar_spec]
+        if not spec.shape:
+            return self.box(scalar, spec)
+        return self.add(Box(spec), [self.add(Broadcast(spec.shape), [scalar])])
 
     def scalar(self, value: "Scalar | Number", dtype: DType, placement: Placement) -> Value:
         """Add a 0-d tensor that every rank of `placement` holds."""
@@ -252,7 +246,6 @@ class Graph:
         return self.derive(self.alias(x), lambda *_: (), ())
 
     def check_number(self, number: Number) -> None:
-        """Refuse a number from another trace."""
         if number.tape is not self.tape:
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
 

@@ -73,20 +73,29 @@ def _least(form: Form, upstream: Sequence[TensorSpec], candidates: Sequence[tupl
     fewest = min(moved)
     finalists = [choice for choice, count in zip(candidates, moved, strict=True) if count == fewest]
     finalists.sort(key=lambda choice: _changes(upstream, choice))
+    if len(finalists) == 1:
+        return finalists[0]
     prices = []
-    for choice in finalists if len(finalists) > 1 else ():
+    for choice in finalists:
         prices.append(_traffic(form, upstream, choice))
         if not prices[-1]:
             break
-    return finalists[prices.index(min(prices)) if prices else 0]
+    return finalists[prices.index(min(prices))]
 
 
 def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> OpSignature:
     """Return the signature that one rule for each mesh axis gives."""
-    cuts, first = _factor_cuts(form, upstream, choice), upstream[0]
-    layout = tuple([rule.output for rule in choice]), _along(form.factors.output, form.shape, cuts)
-    flags = first.mirrored, any(spec.boxing_disabled for spec in upstream)
-    output = TensorSpec(form.shape, form.dtype, first.placement, *layout, _batch_axis(form, upstream), *flags)
+    cuts = _factor_cuts(form, upstream, choice)
+    output = TensorSpec(
+        form.shape,
+        form.dtype,
+        upstream[0].placement,
+        tuple([rule.output for rule in choice]),
+        _along(form.factors.output, form.shape, cuts),
+        _batch_axis(form, upstream),
+        upstream[0].mirrored,
+        any(spec.boxing_disabled for spec in upstream),
+    )
     return OpSignature(_needed(form, upstream, choice, cuts), output)
 
 
@@ -126,7 +135,8 @@ def _options(form: Form, valid: Sequence[Rule], upstream: Sequence[TensorSpec], 
         entry.axis is not None and axes[entry.axis] is None and spec.size * spec.dtype.itemsize >= LARGE
         for entry, spec, axes in zip(given, upstream, form.factors.inputs, strict=True)
     )
-    least = min(upstream[0].placement.shape[m], 2) if is_stuck else upstream[0].placement.shape[m]
+    ranks = upstream[0].placement.shape[m]
+    least = min(ranks, 2) if is_stuck else ranks
 
     def sensible(rule: Rule) -> bool:
         if rule.factor is None:
@@ -163,11 +173,9 @@ def _cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule], fa
 
 
 def _batch_factors(form: Form, upstream: Sequence[TensorSpec]) -> list[str | None]:
-    axes = [
-        None if spec.batch_axis is None else axes[spec.batch_axis]
-        for spec, axes in zip(upstream, form.factors.inputs, strict=True)
-    ]
-    return [axis.factor if axis else None for axis in axes]
+    pairs = zip(upstream, form.factors.inputs, strict=True)
+    batches = [None if spec.batch_axis is None else axes[spec.batch_axis] for spec, axes in pairs]
+    return [axis.factor if axis else None for axis in batches]
 
 
 def _batch_axis(form: Form, upstream: Sequence[TensorSpec]) -> int | None:
@@ -195,19 +203,20 @@ def _kept_batches(form: Form, upstream: Sequence[TensorSpec]) -> list[tuple[int,
 
 def _unprompted(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> list[int]:
     """Return the mesh axes on which a factor is split although no operand was."""
-    return [
-        m for m, rule in enumerate(choice) if rule.factor and not _already_split([x.sbp[m] for x in upstream], rule)
-    ]
+    splits = [m for m, rule in enumerate(choice) if rule.factor]
+    return [m for m in splits if not _already_split([spec.sbp[m] for spec in upstream], choice[m])]
 
 
 def _changes(upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
-    pairs = ((spec.sbp[m], need) for m, x in enumerate(choice) for spec, need in zip(upstream, x.inputs, strict=True))
-    return sum(have is not need for have, need in pairs) + len(_unprompted(upstream, choice))
+    changed = [spec.sbp[m] is not rule.inputs[at] for m, rule in enumerate(choice) for at, spec in enumerate(upstream)]
+    return sum(changed) + len(_unprompted(upstream, choice))
 
 
 def _traffic(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> int:
-    unprompted, moved = _unprompted(upstream, choice), 0
-    for have, need in zip(upstream, _needed(form, upstream, choice, _factor_cuts(form, upstream, choice)), strict=True):
+    unprompted = _unprompted(upstream, choice)
+    needs = _needed(form, upstream, choice, _factor_cuts(form, upstream, choice))
+    moved = 0
+    for have, need in zip(upstream, needs, strict=True):
         if have is not need:
             gathered = have.resolved([m for m in unprompted if need.sbp[m].axis is not None]) if have.pending else have
             moved += traffic(have, gathered) + traffic(gathered, need)

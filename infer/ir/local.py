@@ -31,7 +31,6 @@ class Node:
         label: the public call that it belongs to.
         line: the user's `file:line`.
         subject: what a collective's members compare the fingerprints of.
-        size: the number of elements.
     """
 
     op: LocalOp
@@ -62,7 +61,6 @@ class Part(NamedTuple):
 
     @property
     def place(self) -> Place:
-        """Where it goes."""
         return Place(self.starts, self.steps, self.shifts)
 
 
@@ -84,6 +82,8 @@ class LoweringContext(NamedTuple):
 class LocalGraph:
     """Builds nodes in execution order. Each takes the label, line, device and subject that are current then.
 
+    A method that is named for one of `local_ops` takes that op's operands, and works out the result's shape.
+
     Attributes:
         shared: nodes that serve several primitives, under keys of those primitives' choosing.
     """
@@ -91,13 +91,11 @@ class LocalGraph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.shared: dict[Hashable, list[Node]] = {}
-        self.label = ""
-        self.line = ""
+        self.label = self.line = ""
         self.device = "cpu"
         self.subject: Subject | None = None
 
     def add(self, op: LocalOp, inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
-        """Append a node."""
         node = Node(op, tuple(inputs), shape, dtype, self.label, self.line, self.device, self.subject, math.prod(shape))
         self.nodes.append(node)
         return node
@@ -110,11 +108,9 @@ class LocalGraph:
         return results
 
     def input(self, index: int, shape: Shape, dtype: DType) -> Node:
-        """Return this rank's shard of one of the plan's inputs."""
         return self.add(ops.Input(index), (), shape, dtype)
 
     def constant(self, value: Scalar, dtype: DType, shape: Shape = ()) -> Node:
-        """Return `value` everywhere in `shape`."""
         return self.broadcast(self.add(ops.Constant(value), (), (), dtype), shape)
 
     def iota(self, start: int, axis: int, shape: Shape) -> Node:
@@ -130,12 +126,10 @@ class LocalGraph:
         return self.add(ops.Reindex(tuple(index)), [x], shape, x.dtype)
 
     def transpose(self, x: Node, axes: Sequence[int]) -> Node:
-        """Return `x` with its axes permuted."""
         index = [(axes.index(axis), 0, 1) for axis in range(len(axes))]
         return self.reindex(x, index, tuple([x.shape[axis] for axis in axes]))
 
     def broadcast(self, x: Node, shape: Shape) -> Node:
-        """Return `x` broadcast as NumPy would."""
         if shape == x.shape:
             return x
         first = len(shape) - len(x.shape)
@@ -146,11 +140,9 @@ class LocalGraph:
         return self.reindex(x, [(axis, start, 1) for axis, start in enumerate(starts)], shape)
 
     def shift(self, x: Node, shifts: Shifts) -> Node:
-        """Return `x`, read further along some axes. `shifts` pairs each of those with a run-time number."""
         return self.add(ops.Shift(shifts), [x], x.shape, x.dtype) if shifts else x
 
     def reshape(self, x: Node, shape: Shape) -> Node:
-        """Return `x` with its elements, in row-major order, in `shape`."""
         if [extent for extent in x.shape if extent != 1] != [extent for extent in shape if extent != 1]:
             return self.add(ops.Reshape(), [x], shape, x.dtype)
         # Only axes of extent 1 come or go, which an index map can say. That can fuse.
@@ -162,7 +154,6 @@ class LocalGraph:
         return self.add(ops.Map(function), [self.broadcast(x, shape) for x in inputs], shape, dtype)
 
     def cast(self, x: Node, dtype: DType) -> Node:
-        """Return `x` as `dtype`."""
         return x if x.dtype == dtype else self.map(scalar.cast, [x], dtype, x.shape)
 
     def copy(self, x: Node) -> Node:
@@ -189,20 +180,16 @@ class LocalGraph:
         return self.cast(x, dtype)
 
     def matmul(self, a: Node, b: Node, dtype: DType) -> Node:
-        """Return `a @ b`, for operands with the same leading axes."""
         return self.add(ops.Matmul(), [a, b], (*a.shape[:-1], b.shape[-1]), dtype)
 
     def gather(self, positions: Node, data: Node, axis: int) -> Node:
-        """Return the elements of `data` at positions along one axis. Along the others the two have the same extents."""
         return self.add(ops.Gather(axis), [positions, data], positions.shape, data.dtype)
 
     def scatter_add(self, positions: Node, values: Node, rows: int) -> Node:
-        """Return the sums (batch, rows, width) of values (batch, n, width) by their positions (batch, n, 1)."""
         batch, _, width = values.shape
         return self.add(ops.ScatterAdd(), [positions, values], (batch, rows, width), dtypes.widened(values.dtype))
 
     def attention(self, operands: Sequence[Node], dtype: DType, reach: int, is_strict: bool) -> Node:
-        """Return the attention of q, k, v, the scale and perhaps a mask."""
         q, _, v, *_ = operands
         return self.add(ops.Attention(reach, is_strict), operands, (*q.shape[:-1], v.shape[-1]), dtype)
 
@@ -223,7 +210,6 @@ class LocalGraph:
         return arrays
 
     def assemble(self, parts: Sequence[Part], shape: Shape, dtype: DType, is_piecewise: bool = False) -> Node:
-        """Return a block into which `parts` are written in order."""
         parts = [part for part in parts if part.value.size]
         op = ops.Assemble(tuple([part.place for part in parts]), is_piecewise)
         return self.add(op, [part.value for part in parts], shape, dtype)

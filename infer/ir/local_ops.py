@@ -190,11 +190,6 @@ class RoutineCall(NamedTuple):
     updates: bool = False
     function: Callable[..., Any] | None = None
 
-    @property
-    def offsets(self) -> Shape:
-        """The first operand's origin."""
-        return self.origins[0]
-
 
 @dataclass(eq=False, repr=False)
 class Routine(LocalOp):

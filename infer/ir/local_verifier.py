@@ -10,7 +10,7 @@ from nkern.infer.ir import verifier
 from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import PeerBlock
 from nkern.infer.ir.scalar import ScalarOp, cast
-from nkern.infer.ir.verifier import VerificationError
+from nkern.infer.ir.verifier import VerificationError, require
 from nkern.infer.ir.views import FIRST, IndexMap
 
 
@@ -28,12 +28,6 @@ def verify_nodes(nodes: Sequence[Node], outputs: Iterable[Node | None], after: s
             raise VerificationError(f"after {after}, {node.op} of {node.label} at {node.line} {error}") from None
         defined.add(node)
     require(defined.issuperset(filter(None, outputs)), f"after {after}, an output is not defined")
-
-
-def require(condition: bool, fault: str) -> None:
-    """Raise unless a condition holds."""
-    if not condition:
-        raise VerificationError(fault)
 
 
 def scalar_result_type(function: ScalarOp, given: Sequence[dtypes.DType]) -> dtypes.DType | None:
@@ -88,7 +82,8 @@ def _check(node: Node) -> None:
         case ops.Gather(axis):
             positions, data = inputs
             require(positions.dtype == dtypes.int64, "has positions that are not int64")
-            require(_without(data.shape, axis) == _without(positions.shape, axis), "has an operand of another shape")
+            gathered = (*data.shape[:axis], positions.shape[axis], *data.shape[axis + 1 :])
+            require(positions.shape == gathered, "has an operand of another shape")
             _gives(node, positions.shape, data.dtype)
         case ops.ScatterAdd():
             positions, values = inputs
@@ -149,7 +144,3 @@ def _reads_inside(index: IndexMap, shape: Shape, whole: Shape) -> bool:
         if not (0 <= start < extent and 0 <= last < extent):
             return False
     return True
-
-
-def _without(shape: Shape, axis: int) -> Shape:
-    return shape[:axis] + shape[axis + 1 :]

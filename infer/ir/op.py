@@ -106,7 +106,6 @@ class Op:
 
     @property
     def result_count(self) -> int:
-        """The number of its results."""
         return 1
 
     @property

@@ -5,7 +5,7 @@ types, and `functions.methods` supplies them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from nkern.infer.arguments import Axes, Shape
 from nkern.infer.dtypes import DType, DTypeLike
@@ -85,43 +85,14 @@ class Operators(Described):
         raise NotImplementedError
 
     if TYPE_CHECKING:
-        __neg__: _Unary
-        __pos__: _Unary
-        __abs__: _Unary
-        __invert__: _Unary
-        __add__: _Binary
-        __radd__: _Binary
-        __sub__: _Binary
-        __rsub__: _Binary
-        __mul__: _Binary
-        __rmul__: _Binary
-        __truediv__: _Binary
-        __rtruediv__: _Binary
-        __floordiv__: _Binary
-        __rfloordiv__: _Binary
-        __mod__: _Binary
-        __rmod__: _Binary
-        __pow__: _Binary
-        __rpow__: _Binary
-        __matmul__: _Binary
-        __rmatmul__: _Binary
-        __and__: _Binary
-        __rand__: _Binary
-        __or__: _Binary
-        __ror__: _Binary
-        __xor__: _Binary
-        __rxor__: _Binary
-        __lshift__: _Binary
-        __rlshift__: _Binary
-        __rshift__: _Binary
-        __rrshift__: _Binary
-        __lt__: _Binary
-        __le__: _Binary
-        __gt__: _Binary
-        __ge__: _Binary
-        __getitem__: _Binary
-        __eq__: _Binary  # type: ignore[assignment]
-        __ne__: _Binary  # type: ignore[assignment]
+        _binary = cast(_Binary, ...)
+        __neg__ = __pos__ = __abs__ = __invert__ = cast(_Unary, ...)
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _binary
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _binary
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _binary
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _binary
+        __lt__ = __le__ = __gt__ = __ge__ = __getitem__ = _binary
+        __eq__ = __ne__ = _binary  # type: ignore[assignment]
 
         @property
         def T(self) -> Self: ...

@@ -5,22 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from nkern.infer import dtypes
+from nkern.infer.ir import steps as ir
 from nkern.infer.ir import verifier
-from nkern.infer.ir.local_verifier import check_blocks, require, scalar_result_type
+from nkern.infer.ir.local_verifier import check_blocks, scalar_result_type
 from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, MATMUL, STORE, Instruction, Reduction
 from nkern.infer.ir.scalar import ScalarOp, check
-from nkern.infer.ir.steps import (
-    AllReduceStep,
-    Collective,
-    CopyStep,
-    ExchangeStep,
-    FusedKernel,
-    MatmulStep,
-    ParallelStep,
-    Step,
-    WaitStep,
-)
-from nkern.infer.ir.verifier import VerificationError
+from nkern.infer.ir.steps import Collective, FusedKernel, MatmulStep, ParallelStep, Step, WaitStep
+from nkern.infer.ir.verifier import VerificationError, require
 from nkern.infer.ir.views import ALIGNMENTS, Buffer, BufferKind, View, extent_in_bytes
 
 # What a plan fills itself.
@@ -76,13 +67,10 @@ def verify_arenas(steps: Sequence[Step], arenas: Mapping[str, int]) -> None:
 
 
 class _Memory:
-    """Follows what the steps do to their buffers.
-
-    Attributes:
-        running: the collectives that have been started and not waited for, by the buffer of their results.
-    """
+    """Follows what the steps do to their buffers."""
 
     def __init__(self, strided: Collection[int], donated: Collection[int]) -> None:
+        # The collectives that have not been waited for, by the buffer of their results.
         self.running: dict[Buffer, Collective] = {}
         self._strided = strided
         self._donated = donated
@@ -157,10 +145,10 @@ def _check_step(step: Step) -> None:
     match step:
         case FusedKernel():
             _check_kernel(step)
-        case CopyStep() | AllReduceStep():
+        case ir.CopyStep() | ir.AllReduceStep():
             source, result = step.views
             require((source.shape, source.dtype) == (result.shape, result.dtype), "changes its operand's type")
-        case ExchangeStep():
+        case ir.ExchangeStep():
             check_blocks(step.sends, step.views[0].shape, step.route.ranks)
             check_blocks(step.receives, step.views[-1].shape, step.route.ranks)
 

@@ -61,7 +61,6 @@ class Step:
 
     @property
     def results(self) -> tuple[View, ...]:
-        """The views that it writes."""
         return self.views[len(self.views) - self.writes :]
 
     def overwritable(self, result: View) -> list[Buffer]:
@@ -81,7 +80,6 @@ class Step:
         raise NotImplementedError
 
     def describe(self) -> Description:
-        """Return what a printed plan says of it."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -105,20 +103,16 @@ class CopyStep(Step):
 
 
 class Kernel(Step):
-    """Local work, in one launch."""
+    """Local work, in one launch. `shape` is its last result's before axes were merged, if that is known."""
+
+    shape: Shape | None = None
 
     @property
     def members(self) -> tuple["Kernel", ...]:
         """The kernels that its launch runs."""
         return (self,)
 
-    @property
-    def result_shape(self) -> Shape:
-        """The shape of its last result, as the user knows it."""
-        return self.views[-1].shape
-
     def demand(self, profile: DeviceProfile) -> Demand:
-        """Return what it asks of a device."""
         raise NotImplementedError
 
     def seconds(self, speeds: Speeds) -> float:
@@ -126,7 +120,8 @@ class Kernel(Step):
         return alone(self.demand(profile), profile)
 
     def describe(self) -> Description:
-        result = f"{self.result_shape} {self.views[-1].dtype}"
+        last = self.views[-1]
+        result = f"{last.shape if self.shape is None else self.shape} {last.dtype}"
         if self.writes > 1:
             result += f" and {self.writes - 1} more"
         return Description(", ".join(self.ops), result)
@@ -134,15 +129,11 @@ class Kernel(Step):
 
 @dataclass(eq=False, repr=False)
 class FusedKernel(Kernel):
-    """A kernel that runs a row program. `shape` is its last result's before axes were merged, if that is known."""
+    """A kernel that runs a row program."""
 
     program: Program
     writes: int = 1
     shape: Shape | None = None
-
-    @property
-    def result_shape(self) -> Shape:
-        return self.views[-1].shape if self.shape is None else self.shape
 
     @property
     def reduces(self) -> bool:
@@ -150,7 +141,6 @@ class FusedKernel(Kernel):
         return bool(reductions_in(self.program))
 
     def view_of(self, line: Instruction) -> View | None:
-        """Return the operand of one of its lines, if that has one."""
         return None if line.operand is None else self.views[line.operand]
 
     def draft(self) -> Draft:
@@ -177,13 +167,11 @@ class RowStep(FusedKernel):
 
     @classmethod
     def copy(cls, source: View, result: View, ops: tuple[str, ...], line: str) -> "RowStep":
-        """Return the kernel that copies one view to another of the same shape."""
         program = (Instruction(LOAD, source.dtype, (), 0), Instruction(STORE, source.dtype, (0,), 1))
         return cls(tuple(merged_views([source, result], range(len(source.shape)))), ops, line, program)
 
     @property
     def is_copy(self) -> bool:
-        """Whether it only stores what it loads."""
         return len(self.program) == 2 and self.program[0].op is LOAD
 
     def demand(self, profile: DeviceProfile) -> Demand:

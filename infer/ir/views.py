@@ -70,7 +70,6 @@ class Buffer:
 
     @classmethod
     def for_fault(cls, fault: Fault, device: str) -> "Buffer":
-        """Return the memory in which a kernel reports a fault."""
         return cls(BufferKind.FAULT, 16, fault=fault, device=device)
 
 
@@ -99,7 +98,6 @@ class View:
 
     @property
     def size(self) -> int:
-        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -176,12 +174,10 @@ def identity_map(shape: Shape) -> IndexMap:
 
 @functools.lru_cache(maxsize=1024)
 def row_major(shape: Shape, dtype: DType) -> tuple[int, ...]:
-    """Return the strides of a contiguous array."""
     return tuple(math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
 
 
 def is_row_major(shape: Shape, strides: Sequence[int], dtype: DType) -> bool:
-    """Return whether an array is contiguous."""
     dense = dtype.itemsize
     for extent, stride in zip(shape[::-1], strides[::-1], strict=True):
         if extent != 1 and stride != dense:

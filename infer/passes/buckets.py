@@ -15,23 +15,22 @@ from nkern.infer.layout.traffic import SMALL, is_all_reduce, moving_axes, reduce
 
 # The most bytes of a bucket on one rank.
 BUCKET = 2**20
-# The most elements that the ops which are put off may hold, and the least work that is worth overlapping.
-_HELD, _OVERLAPPED = 2**20, 2**21
+# The most elements that the ops which are put off may hold.
+_HELD = 2**20
+# The least work that is worth overlapping.
+_OVERLAPPED = 2**21
 
 
 @dataclass
 class Bucket:
-    """Values to reduce in one message, each with the layout that it then has.
-
-    Attributes:
-        start, deadline: the positions of the last of them, and of the first value that needs one.
-        overlaps: whether there is enough work between the two to hide it.
-    """
+    """Values to reduce in one message, each with the layout that it then has."""
 
     members: list[tuple[Value, TensorSpec]]
-    start: int
+    # The positions of the first value that needs one of them, and of the last of them.
     deadline: int
-    nbytes: int
+    start: int = 0
+    nbytes: int = 0
+    # Whether there is enough work between the two to hide it.
     overlaps: bool = False
 
 
@@ -49,15 +48,15 @@ def arrange(values: Sequence[Value]) -> tuple[list[Value], dict[Value, list[Buck
     for x in sorted(reductions, key=position.__getitem__):
         reader, target = reductions[x]
         nbytes = x.spec.shard_bytes
-        key = (
-            (x.placement, reduced_axes(x.spec, target), x.spec.pending, x.spec.storage_dtype) if nbytes <= SMALL else x
-        )
+        likeness = (x.placement, reduced_axes(x.spec, target), x.spec.pending, x.spec.storage_dtype)
+        key = likeness if nbytes <= SMALL else x
         bucket = filling.get(key)
         if bucket is None or position[x] >= bucket.deadline or bucket.nbytes + nbytes > BUCKET:
-            buckets.append(bucket := Bucket([], 0, len(values), 0))
-            filling[key] = bucket
+            bucket = filling[key] = Bucket([], len(values))
+            buckets.append(bucket)
         bucket.members.append((x, target))
-        bucket.start, bucket.deadline = position[x], min(bucket.deadline, position[reader])
+        bucket.start = position[x]
+        bucket.deadline = min(bucket.deadline, position[reader])
         bucket.nbytes += nbytes
     done = [0, *itertools.accumulate(value.op.work(value.signature) for value in values)]
     starting: dict[Value, list[Bucket]] = {}
@@ -74,9 +73,8 @@ def _all_reduces(values: Sequence[Value]) -> dict[Value, tuple[Value, TensorSpec
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True):
             if x.spec.pending and not same_layout(x.spec, needed):
                 firsts.setdefault(x, (value, stages(x.spec, needed)[0]))
-    return {
-        x: first for x, first in firsts.items() if is_all_reduce(x.spec, first[1]) and moving_axes(x.spec, first[1])
-    }
+    reductions = {x: (reader, stage) for x, (reader, stage) in firsts.items() if is_all_reduce(x.spec, stage)}
+    return {x: (reader, stage) for x, (reader, stage) in reductions.items() if moving_axes(x.spec, stage)}
 
 
 def _put_off(values: Sequence[Value], readers: set[Value]) -> list[Value]:
@@ -91,5 +89,6 @@ def _put_off(values: Sequence[Value], readers: set[Value]) -> list[Value]:
         held += value.op.work(value.signature)
         if held > _HELD:
             ordered += waiting
-            waiting, held = {}, 0
+            waiting.clear()
+            held = 0
     return [*ordered, *waiting]

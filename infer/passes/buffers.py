@@ -32,13 +32,10 @@ def work_in_place(
 
 
 class _Reuse:
-    """Finds memory for each step's results, in order.
-
-    Attributes:
-        homes: for a buffer that needs no memory of its own, the one whose memory it takes.
-    """
+    """Finds memory for each step's results, in order."""
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]) -> None:
+        # For a buffer that needs no memory of its own, the one whose memory it takes.
         self.homes: dict[Buffer, Buffer] = {}
         self._donated = donated
         self._lasting = {view.buffer for view in outputs if view}
@@ -73,12 +70,12 @@ class _Reuse:
             elif buffer in self._lasting and self._spare[buffer.nbytes, buffer.device] and result.is_whole:
                 self.homes[buffer] = self._spare[buffer.nbytes, buffer.device].pop()
         self._written.update([view.buffer for view in results])
-        for buffer in filter(self._is_donated, dying) if self._donated else ():
-            self._spare[buffer.nbytes, buffer.device].append(self.homes.get(buffer, buffer))
+        for buffer in dying:
+            if self._donated and self._is_donated(buffer):
+                self._spare[buffer.nbytes, buffer.device].append(self.homes.get(buffer, buffer))
         return overwrites
 
     def renamed(self, view: View) -> View:
-        """Return a view in its buffer's home."""
         if view.buffer not in self.homes:
             return view
         return View(self.homes[view.buffer], view.dtype, view.shape, view.strides, view.offset, view.shifts)

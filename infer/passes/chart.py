@@ -16,7 +16,6 @@ _CELL = "padding:2px 6px;white-space:pre;max-width:none;border:none"
 
 
 def html(heading: str, table: StepTable, totals: Sequence[str]) -> str:
-    """Return the drawing."""
     parts = [caption(heading, True)]
     if table.total:
         parts += _strip(table)

@@ -52,36 +52,25 @@ class Group:
     stores: list[Use] | None = None
 
 
-@dataclass
-class Fusion:
-    """The kernels of which each node is the root, and the position at which each stored node is first needed."""
-
-    groups: dict[Node, list[Group]]
-    needed: dict[Node, int]
-
-
 # A kernel, and the positions at which it reads some node.
 _Reader = tuple[Group, IndexMap]
 
 
-def fuse(nodes: Sequence[Node], outputs: Iterable[Node], merges: bool = True) -> Fusion:
-    """Group `nodes`, which are in execution order, into kernels. Unless it `merges`, each has one op."""
-    fuser = _Fuser(nodes, outputs, merges)
-    for position in reversed(range(len(nodes))):
-        fuser.visit(nodes[position], position)
-    return Fusion(fuser.groups, fuser.needed)
+class Fusion:
+    """Groups `nodes`, which are in execution order, into kernels. Unless it `merges`, each has one op."""
 
-
-class _Fuser:
     def __init__(self, nodes: Sequence[Node], outputs: Iterable[Node], merges: bool) -> None:
+        # The kernels of which each node is the root, and the position at which each stored node is first needed.
         self.groups: dict[Node, list[Group]] = {}
         self.needed = dict.fromkeys(outputs, len(nodes))
         self._merges = merges
         self._facts = _Facts(nodes)
         # The inner dictionaries serve as ordered sets.
         self._readers: dict[Node, dict[_Reader, None]] = defaultdict(dict)
+        for position in reversed(range(len(nodes))):
+            self._visit(nodes[position], position)
 
-    def visit(self, node: Node, position: int) -> None:
+    def _visit(self, node: Node, position: int) -> None:
         """Place a node, all of whose readers have been placed."""
         op = node.op
         readers = self._readers_on_its_device(node)
@@ -89,7 +78,8 @@ class _Fuser:
             self._need([node], position)
         if op.communicates:
             self._need(node.inputs, position)
-        if readers and node.size and self._is_repeated(node, len(readers)):
+        is_cheap = len(readers) > 1 and self._merges and node in self._facts.cheap and node not in self.needed
+        if node.size and (is_cheap or node in self._facts.free):
             for group, index in readers:
                 self._join(node, group, index)
         elif readers and self._joins_first_reader(node, position, readers):
@@ -109,11 +99,6 @@ class _Fuser:
         if len(readers) > 1:
             readers.sort(key=lambda reader: reader[0].position)
         return readers
-
-    def _is_repeated(self, node: Node, readers: int) -> bool:
-        if node in self._facts.free:
-            return True
-        return self._merges and readers > 1 and node in self._facts.cheap and node not in self.needed
 
     def _joins_first_reader(self, node: Node, position: int, readers: Sequence[_Reader]) -> bool:
         """Let that kernel compute the node if it can, and store it too if anything later needs it."""
@@ -160,16 +145,13 @@ class _Fuser:
 
 
 class _Facts:
-    """What is known of each node from those before it.
-
-    Attributes:
-        free: the nodes that cost nothing to repeat.
-        cheap: nodes that are a few simple operations from one large operand, with how many. Repeating those costs
-            less than storing the node beside that operand.
-    """
+    """What is known of each node from those before it."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
+        # The nodes that cost nothing to repeat.
         self.free = {node for node in nodes if node.op.is_fusible and _is_free(node)}
+        # Those that are a few simple operations from one large operand, with how many. Repeating them costs less than
+        # storing them beside that operand.
         self.cheap: dict[Node, int] = {}
         # The reductions, and what is computed from them before they are broadcast again.
         self._statistics: set[Node] = set()
@@ -234,7 +216,9 @@ class _Facts:
         match node.op:
             case Matmul():
                 # cuBLAS has no epilogue but to round.
-                is_possible = node.device == "cpu" or (_only_casts(group) and not is_stored)
+                root = group.root.op
+                only_rounds = len(group.members) == 1 and isinstance(root, Map) and root.function is cast
+                is_possible = node.device == "cpu" or (only_rounds and not is_stored)
                 return is_possible and _can_be_epilogue(group, node, index)
             case Reduce() as op:
                 return not group.matmul and _inner_axes(node, op, group, index) is not None
@@ -247,11 +231,6 @@ def _can_be_epilogue(group: Group, node: Node, index: IndexMap) -> bool:
     if group.inner or group.matmul:
         return False
     return node.shape == tuple(group.domain) and index == identity_map(node.shape)
-
-
-def _only_casts(group: Group) -> bool:
-    op = group.root.op
-    return len(group.members) == 1 and isinstance(op, Map) and op.function is cast
 
 
 def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
@@ -269,15 +248,12 @@ def _can_store(node: Node, group: Group, index: IndexMap) -> bool:
 
 
 def _is_free(node: Node) -> bool:
-    match node.op:
-        case Map() as op:
-            if op.function is not cast:
-                return op.function in (real, imag)
-            (x,) = node.inputs
-            return node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
-        case Reindex() | Constant() | Iota():
-            return True
-    return False
+    if not isinstance(node.op, Map):
+        return isinstance(node.op, (Reindex, Constant, Iota))
+    if node.op.function is not cast:
+        return node.op.function in (real, imag)
+    (x,) = node.inputs
+    return node.dtype.itemsize > x.dtype.itemsize or node.device != x.device
 
 
 def _inner_axes(node: Node, op: Reduce, group: Group, index: IndexMap) -> tuple[int, ...] | None:

@@ -51,11 +51,13 @@ class Visits:
     """
 
     def __init__(self, values: Sequence[Value]) -> None:
-        self._values, self._spacing = values, Spacing(value.op.is_heavy for value in values)
+        self._values = values
+        self._spacing = Spacing(value.op.is_heavy for value in values)
         self._last: dict[Value, int] = {}
 
     def is_new(self, x: Value, at: int) -> bool:
         """Note that the op at a position reads a value, and return whether what was gathered of it has been let go."""
-        before, self._last[x] = self._last.get(x, at), at
+        before = self._last.get(x, at)
+        self._last[x] = at
         is_apart = self._spacing.is_far(before, at) and self._values[before].phase != self._values[at].phase
         return is_apart and x.nbytes > SMALL

@@ -23,16 +23,14 @@ MOST_SOURCES = 16
 
 
 class Lineage:
-    """The recipes of some values, which are in order.
-
-    Attributes:
-        sources: all that they read.
-    """
+    """The recipes of some values, which are in order, and all the `sources` that those read."""
 
     def __init__(self, values: Sequence[Value], rank: int) -> None:
         self.sources: list[Source] = []
-        self._rank, self._recipes = rank, dict[Value, Recipe]()
-        self._numbers, self._received = dict[int, int](), dict[tuple[Value, Placement], int]()
+        self._rank = rank
+        self._recipes: dict[Value, Recipe] = {}
+        self._numbers: dict[int, int] = {}
+        self._received: dict[tuple[Value, Placement], int] = {}
         self._results: dict[Value, list[int]] = {}
         for value in values:
             self._recipes[value] = self._made(value)
@@ -62,10 +60,8 @@ class Lineage:
             return Recipe(0, ())
         if isinstance(op, Result):
             return Recipe(0, (self._results[value.inputs[0]][op.index],))
-        operands = [
-            self._operand(x, spec.placement, value)
-            for x, spec in zip(value.inputs, value.signature.inputs, strict=True)
-        ]
+        needs = zip(value.inputs, value.signature.inputs, strict=True)
+        operands = [self._operand(x, spec.placement, value) for x, spec in needs]
         if isinstance(op, Update) and value.inputs[1].size == value.size:
             # Nothing is left of what was there.
             del operands[0]

@@ -13,7 +13,7 @@ from typing import TypeGuard, TypeVar
 from nkern.infer.ir.row_programs import GATHER, LOAD, STORE
 from nkern.infer.ir.scalar import check
 from nkern.infer.ir.steps import FusedKernel, MatmulStep, RowStep, Step
-from nkern.infer.ir.views import Buffer, BufferKind, View
+from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.passes import fusion
 
 # A kernel moves past at most so many steps, and grows to so many lines.
@@ -32,7 +32,10 @@ def merge_passes(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         last = done[-1] if done else None
         if isinstance(last, MatmulStep) and isinstance(step, RowStep) and _can_be_epilogue(last, step):
-            done[-1] = _with_epilogue(last, step, uses)
+            # Nothing is stored that only the reduction reads.
+            result = last.views[-1]
+            is_own = result.buffer.kind is BufferKind.TEMPORARY and uses[result.buffer] == 2
+            done[-1] = _joined(last, step, result if is_own and result not in step.results else None)
         elif not (_is_candidate(step) and _merge_into(done, step)):
             done.append(step)
     return done
@@ -52,13 +55,6 @@ def _can_be_epilogue(matmul: MatmulStep, step: RowStep) -> bool:
     if any(line.op is GATHER or line.op.is_expensive for line in matmul.program + step.program):
         return False
     return not any(x.buffer is y.buffer for x in matmul.views[:2] for y in step.results)
-
-
-def _with_epilogue(matmul: MatmulStep, step: RowStep, uses: Counter[Buffer]) -> MatmulStep:
-    """Store nothing that only the reduction reads."""
-    result = matmul.views[-1]
-    is_dead = result.buffer.kind is BufferKind.TEMPORARY and uses[result.buffer] == 2 and result not in step.results
-    return _joined(matmul, step, result if is_dead else None)
 
 
 def _is_candidate(step: Step) -> TypeGuard[RowStep]:

@@ -60,14 +60,10 @@ class _Launch:
 
 
 class _Writes(NamedTuple):
-    """The launches that write a buffer. Pieces that are written in turn, each beyond the last, are independent.
-
-    Attributes:
-        before_pieces: the last launch before the present series of pieces.
-        end: the byte that the series has come to.
-    """
+    """The launches that write a buffer. Pieces that are written in turn, each beyond the last, are independent."""
 
     last: int = -1
+    # The last launch before the present series of pieces, and the byte that the series has come to.
     before_pieces: int = -1
     end: int = 0
 
@@ -95,7 +91,10 @@ class _Run:
         fresh = [view for view in results if view.buffer.kind is BufferKind.TEMPORARY]
         temporaries = sum([view.size * view.dtype.itemsize for view in fresh])
         temporaries = min(temporaries, sum([view.buffer.nbytes for view in results]))
-        at = max(self._last_needed(operands, results) + 1, len(self._launches) - _REACH)
+        needed = [self._writes.get(view.buffer, _UNWRITTEN).last for view in operands]
+        for view in results:
+            needed += [self._reads.get(view.buffer, -1), self._writes.get(view.buffer, _UNWRITTEN).before(view)]
+        at = max(max(needed) + 1, len(self._launches) - _REACH)
         while at < len(self._launches) and self._launches[at].temporaries + temporaries > _TEMPORARIES:
             at += 1
         if at == len(self._launches):
@@ -109,13 +108,6 @@ class _Run:
         for view in results:
             writes = self._writes.get(view.buffer, _UNWRITTEN)
             self._writes[view.buffer] = _Writes(max(writes.last, at), writes.before(view), view.bounds[1])
-
-    def _last_needed(self, operands: Sequence[View], results: Sequence[View]) -> int:
-        launches = [self._writes.get(view.buffer, _UNWRITTEN).last for view in operands]
-        for view in results:
-            launches.append(self._reads.get(view.buffer, -1))
-            launches.append(self._writes.get(view.buffer, _UNWRITTEN).before(view))
-        return max(launches)
 
     def steps(self, profile: DeviceProfile) -> list[Kernel]:
         """Return one step for each launch that gains by being shared, and the kernels of the others."""

@@ -51,16 +51,13 @@ def _parts(node: Node) -> list[Part]:
     return [Part(x, *place) for x, place in zip(node.inputs, node.op.places, strict=True)]
 
 
-def _is_piecewise(node: Node) -> bool:
-    return isinstance(node.op, Assemble) and node.op.is_piecewise
-
-
 def _is_framed(node: Node, stored: set[Node]) -> bool:
     """Return whether a node replaces most of a base with what it computes from that base, or the base is constant.
 
     In place, the new part would need memory of its own and a second copy. Copying the frame around it is cheaper.
     """
-    if _is_piecewise(node) or len(node.inputs) != 2:
+    assert isinstance(node.op, Assemble)
+    if node.op.is_piecewise or len(node.inputs) != 2:
         return False
     base, part = _parts(node)
     if part.shifts or set(part.steps) != {1} or base.value.size != node.size or part.value.size < _SHARE * node.size:

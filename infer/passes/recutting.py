@@ -2,7 +2,7 @@
 
 The terms of a stencil are slices whose cuts differ by a row or two. Each op has to choose cuts before it knows what
 reads it, and would otherwise move edges at every step. Likewise a rank computes only its own part of a broadcast
-product that is read split.
+matmul that is read split.
 """
 
 from collections import defaultdict
@@ -22,7 +22,8 @@ from nkern.infer.primitives.reduction import Matmul
 
 # A cut moves for its operands' sake only by this share of the axis, or by a few positions. Beyond that, moving one
 # result is cheaper than moving each operand.
-_SHARE, _FEW = 1 / 32, 4
+_SHARE = 1 / 32
+_FEW = 4
 
 
 def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, OpSignature]:
@@ -32,7 +33,8 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
         wanted[value][None] = value.spec
     changed = {}
     for value in reversed(values):
-        signature, (needed, *others) = value.signature, wanted.pop(value, {}).values() or [value.spec]
+        signature = value.signature
+        needed, *others = wanted.pop(value, {}).values() or [value.spec]
         if needed is not value.spec and not others and is_recut(value.spec, needed) and _gains(value, needed):
             changed[value] = signature = _cut_as(value, needed)
         for x, spec in zip(value.inputs, signature.inputs, strict=True):
@@ -48,21 +50,23 @@ def _is_sliced(value: Value, needed: TensorSpec) -> bool:
     spec = value.spec
     if needed.placement is not spec.placement or needed.sbp == spec.sbp:
         return False
-    return all(
-        all(x.sbp[m] is B for x in (value, *value.inputs)) and new.axis is not None and not spec.splitters(new.axis)
-        for m, (old, new) in enumerate(zip(spec.sbp, needed.sbp, strict=True))
-        if old is not new
-    ) and all(needed.cuts[axis] == spec.cuts[axis] for axis in range(spec.ndim) if spec.splitters(axis))
+    for m, (old, new) in enumerate(zip(spec.sbp, needed.sbp, strict=True)):
+        is_broadcast = all(x.sbp[m] is B for x in (value, *value.inputs))
+        if old is not new and (not is_broadcast or new.axis is None or spec.splitters(new.axis)):
+            return False
+    return all(needed.cuts[axis] == spec.cuts[axis] for axis in range(spec.ndim) if spec.splitters(axis))
 
 
 def _split_as(value: Value, needed: TensorSpec) -> OpSignature:
-    factors, inputs = _factors(value), []
+    factors = _factors(value)
+    inputs = []
     for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True):
         sbp, cuts = list(spec.sbp), list(spec.cuts)
         for m, entry in enumerate(needed.sbp):
             if entry is not value.sbp[m] and entry.axis is not None and factors.output[entry.axis] in axes:
                 axis = axes.index(factors.output[entry.axis])
-                sbp[m], cuts[axis] = S(axis), needed.cuts[entry.axis]
+                sbp[m] = S(axis)
+                cuts[axis] = needed.cuts[entry.axis]
         inputs.append(replace(spec, sbp=tuple(sbp), cuts=tuple(cuts)))
     return OpSignature(tuple(inputs), replace(value.spec, sbp=needed.sbp, cuts=needed.cuts))
 
@@ -82,10 +86,8 @@ def _gains(value: Value, needed: TensorSpec) -> bool:
 def _cut_as(value: Value, needed: TensorSpec) -> OpSignature:
     factors = _factors(value)
     cuts = {axis.factor: bounds for axis, bounds in zip(factors.output, needed.cuts, strict=True) if axis}
-    inputs = (
-        spec.cut_at(
-            [axis.cuts(cuts[axis.factor], n) if axis else None for axis, n in zip(axes, spec.shape, strict=True)]
-        )
-        for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True)
-    )
+    inputs = []
+    for spec, axes in zip(value.signature.inputs, factors.inputs, strict=True):
+        own = [axis.cuts(cuts[axis.factor], n) if axis else None for axis, n in zip(axes, spec.shape, strict=True)]
+        inputs.append(spec.cut_at(own))
     return OpSignature(tuple(inputs), replace(value.spec, cuts=needed.cuts))

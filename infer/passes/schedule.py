@@ -7,27 +7,13 @@ from dataclasses import replace
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.ir import local_ops as ops
+from nkern.infer.ir import steps as ir
 from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import Route, RouteKind
 from nkern.infer.ir.row_programs import LOAD
-from nkern.infer.ir.steps import (
-    AllReduceStep,
-    AttentionGradientStep,
-    AttentionStep,
-    Collective,
-    CopyStep,
-    DistributedRoutineStep,
-    ExchangeStep,
-    FusedKernel,
-    ReduceScatterStep,
-    RoutineStep,
-    RowStep,
-    ScatterStep,
-    Step,
-    WaitStep,
-)
+from nkern.infer.ir.steps import Collective, FusedKernel, RowStep, Step
 from nkern.infer.ir.views import Buffer, BufferKind, View, is_row_major, row_major
-from nkern.infer.passes.fusion import Fusion, Group, fuse
+from nkern.infer.passes.fusion import Fusion, Group
 from nkern.infer.passes.loops import LocalLoop, LoopStep
 from nkern.infer.passes.programs import write_kernel
 
@@ -39,7 +25,7 @@ def schedule(
 ) -> tuple[list[Step], list[View | None]]:
     """Return the steps and each output's view. `strides` lists the inputs that are not row-major."""
     while True:
-        fusion = fuse(nodes, [node for node in outputs if node], merges)
+        fusion = Fusion(nodes, [node for node in outputs if node], merges)
         scheduler = _Scheduler(fusion, strides, rank)
         for node in nodes:
             if node in fusion.needed:
@@ -58,7 +44,7 @@ def _with_waits(steps: Sequence[Step]) -> list[Step]:
             ordered += [running.pop(view.buffer) for view in step.views if view.buffer in running]
         ordered.append(step)
         if isinstance(step, Collective) and step.overlaps:
-            running[step.views[-1].buffer] = WaitStep(step.views, step.ops, step.line)
+            running[step.views[-1].buffer] = ir.WaitStep(step.views, step.ops, step.line)
     return [*ordered, *running.values()]
 
 
@@ -79,11 +65,7 @@ def _chain(node: Node) -> list[Node]:
 
 
 class _Scheduler:
-    """Writes the steps of the nodes that must be stored.
-
-    Attributes:
-        unmerged: the reductions whose axes turned out not to merge into one, so that no kernel was written.
-    """
+    """Writes the steps of the nodes that must be stored."""
 
     def __init__(self, fusion: Fusion, strides: Strides, rank: int) -> None:
         self.fusion = fusion
@@ -91,30 +73,25 @@ class _Scheduler:
         self.rank = rank
         self.views: dict[Node, View] = {}
         self.steps: list[Step] = []
+        # The reductions whose axes turned out not to merge into one, so that no kernel was written.
         self.unmerged: set[Node] = set()
 
     def visit(self, node: Node) -> None:
         """Add the steps that compute a node, and note where its results then are."""
         if node.results:
-            self.views.update(zip(node.results, self.store_several(node), strict=True))
+            results = [View.fresh(x.shape, x.dtype, x.device) for x in node.results]
+            self.views.update(zip(node.results, results, strict=True))
+            if isinstance(node.op, LocalLoop):
+                self.loop(node, node.op, results)
+            else:
+                assert isinstance(node.op, ops.Routine)
+                self.call(node, node.op, results)
         elif node not in self.views:
             self.views[node] = self.store(node)
 
-    def store_several(self, node: Node) -> list[View]:
-        results = [View.fresh(x.shape, x.dtype, x.device) for x in node.results]
-        if isinstance(node.op, LocalLoop):
-            self.loop(node, node.op, results)
-        else:
-            assert isinstance(node.op, ops.Routine)
-            self.call(node, node.op, results)
-        return results
-
     def loop(self, node: Node, op: LocalLoop, results: Sequence[View]) -> None:
         """A carry's copy is dropped by the buffer pass if its first value then dies."""
-        operands = []
-        for x in node.inputs[op.carries :]:
-            view = self.views[x]
-            operands.append(view if is_row_major(view.shape, view.strides, view.dtype) else self.packed(view, x))
+        operands = [self.dense(x, x) for x in node.inputs[op.carries :]]
         for x, carry in zip(node.inputs[: op.carries], results, strict=False):
             if carry.size:
                 self.steps.append(_copy(self.views[x], carry, node))
@@ -153,6 +130,11 @@ class _Scheduler:
                 return source.shifted(shifts)
         return source.reshaped(node.shape) or self.packed(source, node)
 
+    def dense(self, x: Node, reader: Node) -> View:
+        """Return a stored node in row-major order, which may take a copy."""
+        view = self.views[x]
+        return view if is_row_major(view.shape, view.strides, view.dtype) else self.packed(view, reader)
+
     def packed(self, source: View, node: Node) -> View:
         """Return a row-major copy, in the node's shape."""
         view = View.fresh(node.shape, node.dtype, source.buffer.device)
@@ -170,17 +152,14 @@ class _Scheduler:
         labels = (node.label,)
         match node.op:
             case ops.Attention(reach, is_strict):
-                return AttentionStep((*operands, result), labels, node.line, reach, is_strict)
+                return ir.AttentionStep((*operands, result), labels, node.line, reach, is_strict)
             case ops.AttentionGradient(reach):
                 results = _end_to_end(result, [x.shape for x in operands[:3]])
-                return AttentionGradientStep((*operands, *results), labels, node.line, reach)
+                return ir.AttentionGradientStep((*operands, *results), labels, node.line, reach)
             case ops.ScatterAdd():
-                return ScatterStep((*operands, result), labels, node.line)
+                return ir.ScatterStep((*operands, result), labels, node.line)
             case ops.DeviceCopy():
-                (source,) = operands
-                if not is_row_major(source.shape, source.strides, source.dtype):
-                    source = self.packed(source, node)
-                return CopyStep((source, result), labels, node.line)
+                return ir.CopyStep((self.dense(node.inputs[0], node), result), labels, node.line)
         raise AssertionError(f"{node.op} has no step.")
 
     def collective(self, node: Node, op: ops.Collective, result: View) -> Collective:
@@ -189,11 +168,11 @@ class _Scheduler:
         common = (views, (node.label,), node.line, op.route, node.subject)
         match op:
             case ops.AllReduce():
-                return AllReduceStep(*common, op.overlaps)
+                return ir.AllReduceStep(*common, op.overlaps)
             case ops.ReduceScatter():
-                return ReduceScatterStep(*common, op.cuts)
+                return ir.ReduceScatterStep(*common, op.cuts)
             case ops.Exchange():
-                return ExchangeStep(*common, self.rank, op.sends, op.receives, op.fill)
+                return ir.ExchangeStep(*common, self.rank, op.sends, op.receives, op.fill)
         raise AssertionError(f"{op} has no step.")
 
     def call(self, node: Node, op: ops.Routine, results: Sequence[View]) -> None:
@@ -208,9 +187,9 @@ class _Scheduler:
         if isinstance(op, ops.DistributedRoutine):
             assert node.subject is not None
             route = Route(RouteKind.ROUTINE, tuple(sorted(call.ranks)), op.spec, op.spec)
-            self.steps.append(DistributedRoutineStep(*common, route, node.subject, call, len(results)))
+            self.steps.append(ir.DistributedRoutineStep(*common, route, node.subject, call, len(results)))
         else:
-            self.steps.append(RoutineStep(*common, call, len(results)))
+            self.steps.append(ir.RoutineStep(*common, call, len(results)))
 
     def assemble(self, node: Node, op: ops.Assemble, result: View) -> None:
         """An update is a copy of the whole, then a store. The buffer pass drops the copy if its source then dies."""

@@ -21,7 +21,7 @@ from nkern.infer.passes.patterns import find_attention
 from nkern.infer.passes.pruning import pruned_loops
 from nkern.infer.passes.recutting import recut_signatures
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.scalar_ops import divide, erf, multiply, ndtr
+from nkern.infer.primitives.scalar_ops import divide, multiply
 
 
 def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> tuple[list[Value], list[Value]]:
@@ -80,11 +80,8 @@ def _folded(value: Value) -> Value:
         return value
     if value.op.is_view:
         return _constant(value, value.spec, numbers[0])
-    if not isinstance(value.op, Map):
-        return value
-    function = value.op.function.reference
-    # NumPy lacks these two. Our stand-ins differ from the kernels, for `ndtr` by far more than rounding in its tail.
-    if function is None or value.op.function in (erf, ndtr):
+    function = value.op.function.reference if isinstance(value.op, Map) else None
+    if function is None:
         return value
     with np.errstate(all="ignore"):
         operands = [np.array(number, dtypes.widened(x.dtype)) for number, x in zip(numbers, value.inputs, strict=True)]

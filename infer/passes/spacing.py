@@ -1,9 +1,9 @@
-"""How far apart two of a job's ops are. Products take most of the time, so they are the measure."""
+"""How far apart two of a job's ops are. Matmuls take most of the time, so they are the measure."""
 
 import itertools
 from collections.abc import Iterable
 
-# Across this many products it is cheaper to keep a value than to save its memory.
+# Across this many matmuls it is cheaper to keep a value than to save its memory.
 _NEAR = 2
 
 
@@ -11,8 +11,8 @@ class Spacing:
     """The distances among ops, given whether each is heavy, in the order in which they run."""
 
     def __init__(self, are_heavy: Iterable[bool]) -> None:
-        self._products = list(itertools.accumulate(are_heavy))
+        self._matmuls = list(itertools.accumulate(are_heavy))
 
     def is_far(self, earlier: int, later: int) -> bool:
         """Return whether it matters what memory is held from one position to another."""
-        return self._products[later] - self._products[earlier] > _NEAR
+        return self._matmuls[later] - self._matmuls[earlier] > _NEAR

@@ -50,12 +50,7 @@ _HEAD = Row(Cells("", "step", "what", "local result", "sends", "time", "line"))
 
 
 class StepTable:
-    """A plan's steps, each with its predicted time.
-
-    Attributes:
-        total: the time of them all.
-        sending: the time of those that communicate.
-    """
+    """A plan's steps, each with its predicted time. `sending` is the part of the `total` that collectives take."""
 
     def __init__(self, steps: Sequence[Step], seconds: Sequence[float]) -> None:
         self._steps = steps
