@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 
 from nkern.arrays.devices import ARRAY_TYPES
 from nkern.infer.ir.builtin import Input
@@ -17,6 +16,7 @@ from nkern.infer.passes.planner import make_plan
 from nkern.infer.passes.schedule import Strides
 from nkern.runtime import profiles, world
 from nkern.runtime.running.bindings import Effects, Inputs, sources_of
+from nkern.runtime.running.executable import Caller
 from nkern.runtime.running.program import Program
 from nkern.runtime.running.results import Attachment, Place, Results
 from nkern.runtime.tensor_data import Tensor, View
@@ -32,25 +32,29 @@ def plain_planner(fuse: str = "parallel", cluster: Cluster | None = None) -> Pla
 
 
 def jit_program(
-    trace: Trace, returned: Sequence[object], donated: Sequence[int], planner: Planner, wants_code: bool
+    trace: Trace,
+    returned: Sequence[object],
+    donated: Sequence[int],
+    planner: Planner,
+    wants_code: bool,
+    name: str = "jit",
 ) -> Program:
     """Return the program of a `jit` function, whose calls pass all of the trace's leaves."""
     plan, inputs, effects, results = _planned(trace, returned, donated, planner)
-    return Program(plan, inputs, effects, results, is_local=trace.is_local, wants_code=wants_code)
+    return Program(plan, inputs, effects, results, Caller(name, wants_code), trace.is_local)
 
 
-def eager_program(trace: Trace, operands: int, returned: Sequence[object], may_share: bool) -> Program:
+def eager_program(name: str, trace: Trace, operands: int, returned: Sequence[object], may_share: bool) -> Program:
     """Return the program of an eager call, whose operands are the first of the trace's leaves.
 
     Unless its results `may_share` the memory of those, only the ones that are views do.
     """
     plan, inputs, effects, results = _planned(trace, returned, (), plain_planner())
-    inputs = replace(inputs, captured=trace.leaves[operands:])
+    inputs.captured = trace.leaves[operands:]
     if may_share:
         # A scalar would keep the tensor that it was taken from alive, and from being changed in place.
-        arrays = {at for at, spec in enumerate(plan.output_specs) if spec.shape}
-        results = replace(results, borrowing={*results.borrowing, *arrays})
-    return Program(plan, inputs, effects, results, is_local=trace.is_local, is_eager=True, wants_code=trace.is_local)
+        results.borrowing = {*results.borrowing, *(at for at, spec in enumerate(plan.output_specs) if spec.shape)}
+    return Program(plan, inputs, effects, results, Caller(name, trace.is_local, is_eager=True), trace.is_local)
 
 
 def _planned(
@@ -59,15 +63,8 @@ def _planned(
     outputs = _Outputs(trace)
     results = outputs.add_results(returned, donated)
     effects = outputs.add_effects(donated)
-    inputs = _inputs(trace)
-    rank = 0 if trace.is_local else world.rank()
-    plan = planner(trace.graph, outputs.values, rank, trace.strides, effects.overwritable(inputs))
-    return plan, inputs, effects, results
-
-
-def _inputs(trace: Trace) -> Inputs:
     leaves = trace.leaves
-    return Inputs(
+    inputs = Inputs(
         sources_of(trace.graph),
         trace.graph.tape,
         count=len(leaves),
@@ -77,6 +74,9 @@ def _inputs(trace: Trace) -> Inputs:
         scalars={at: leaves[at]._is_scalar for at in trace.kinds if isinstance(leaves[at], Tensor)},
         overlap_as_traced=trace.writes.close(leaves),
     )
+    rank = 0 if trace.is_local else world.rank()
+    plan = planner(trace.graph, outputs.values, rank, trace.strides, effects.overwritable(inputs))
+    return plan, inputs, effects, results
 
 
 class _Outputs:

@@ -191,7 +191,7 @@ def _program(name: str, function: Function, leaves: Sequence[object], static: tu
             results = call_many(name, function, trace.stand_ins, *options)
         else:
             results = [call(name, function, trace.stand_ins, *options)]
-    program = eager_program(trace, len(leaves), results, hasattr(function, "may_share"))
+    program = eager_program(name, trace, len(leaves), results, hasattr(function, "may_share"))
     cache.add(key, program)
     return program
 

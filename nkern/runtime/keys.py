@@ -1,4 +1,4 @@
-"""What a call's key is. Calls that have equal keys are served by one program, or one repeated view.
+"""What a call's key is. Calls that have equal keys are served by one program.
 
 A key is `(callee, scope, options, *parts)`, with a part for each leaf that says all that a plan may assume of it:
 

@@ -230,3 +230,15 @@ def test_a_result_keeps_its_operands_order_once_its_call_is_native(wrap, soon_na
             y.reshape(-1)[0] = -1
             y.T.reshape(-1)[1] = -2
         assert_matches(x, expected)
+
+
+def test_a_repeated_view_still_refuses_options_that_are_only_equal():
+    x = nk.ones((2, 3))
+    for view, good, bad in [
+        (x.reshape, (3, 2), (3.0, 2)),
+        (x.transpose, (1, 0), (1.0, 0)),
+        (x.swapaxes, (0, 1), (0, 1.0)),
+    ]:
+        assert view(*good).shape == view(*good).shape == (3, 2)
+        with pytest.raises(TypeError):
+            view(*bad)

@@ -7,8 +7,12 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
+from nkern.infer import overrides
+from nkern.infer.errors import TracingError
 from nkern.infer.layout.environment import providers
-from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.jit.jitted import Args, Jitted
+from nkern.runtime.native_hook import MISSED
+from nkern.runtime.tracing import active
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -29,6 +33,28 @@ class Fused(Jitted):
         _made[name] += 1
         # Another process that runs the same code gives it the same.
         self._birth = f"{name} #{_made[name]}"
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        # This repeats the way to the shortcut, since taking `out` from `kwargs` there would slow it by a third.
+        operands = args
+        options: Args = ()
+        check = self._check
+        if kwargs or len(args) > self._varying:
+            operands, options = self._flat(args, kwargs)
+        captured = check()
+        if captured is not None:
+            result = self._cache.shortcut(check, operands + captured if captured else operands, options, out)
+            if result is not MISSED:
+                return result
+        if len(self._checks) > 1:
+            result = self._other_shortcut(operands, options, out)
+            if result is not MISSED:
+                return result
+        if active.get() is None and not (overrides.active and overrides.find(args, kwargs)):
+            return self._run(args, kwargs, out)
+        if out is not None:
+            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
+        return self._function(*args, **kwargs)
 
     def _like(self, function: Callable[..., object]) -> "Fused":
         return Fused(function, static=tuple(self._static), fuse=self._fuse)

@@ -87,33 +87,27 @@ class Jitted:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         operands = args
-        options: tuple[object, ...] = ()
-        out = None
+        options: Args = ()
         check = self._check
-        if kwargs or len(args) > self._varying:
-            if self._is_local:
-                out = kwargs.pop("out", None)
-            # Nothing needs flattening until there is a shortcut to try.
-            if check is not _never and (kwargs or len(args) > self._varying):
-                operands, options = self._flat(args, kwargs)
+        # Nothing needs flattening until there is a shortcut to try.
+        if (kwargs or len(args) > self._varying) and check is not _never:
+            operands, options = self._flat(args, kwargs)
         captured = check()
         if captured is not None:
-            result = self._cache.shortcut(check, operands + captured, options, out)
+            result = self._cache.shortcut(check, operands + captured if captured else operands, options, None)
             if result is not MISSED:
                 return result
-        if check is not _never and len(self._checks) > 1:
-            result = self._other_shortcut(operands, options, out)
+        if len(self._checks) > 1:
+            result = self._other_shortcut(operands, options, None)
             if result is not MISSED:
                 return result
         # A job's tensors take the function's calls one by one, as another trace does.
         is_inlined = active.get() is not None or (overrides.active and overrides.find(args, kwargs))
-        if not is_inlined and not (tape.sessions and self._is_differentiated(args, kwargs)):
-            return self._run(args, kwargs, out)
-        if out is not None:
-            raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
-        return self._function(*args, **kwargs)
+        if is_inlined or (tape.sessions and self._is_differentiated(args, kwargs)):
+            return self._function(*args, **kwargs)
+        return self._run(args, kwargs, None)
 
-    def _other_shortcut(self, operands: tuple[object, ...], options: tuple[object, ...], out: object) -> Any:
+    def _other_shortcut(self, operands: Args, options: Args, out: object) -> Any:
         """Try the shortcuts of the other versions. A shortcut is found by its guard, and takes that guard's inputs."""
         for check in list(self._checks.values()):
             captured = None if check is self._check else check()
@@ -125,11 +119,11 @@ class Jitted:
                 return result
         return MISSED
 
-    def _flat(self, args: Args, kwargs: Kwargs) -> tuple[tuple[object, ...], tuple[object, ...]]:
+    def _flat(self, args: Args, kwargs: Kwargs) -> tuple[Args, Args]:
         """Return a call as a shortcut takes it: the operands, and what tells its keywords and static arguments."""
-        operands = [*args, *kwargs.values()]
         if not kwargs and len(args) <= self._varying:
-            return tuple(operands), ()
+            return args, ()
+        operands = [*args, *kwargs.values()]
         options = [len(args), *kwargs]
         for at, name in enumerate([*range(len(args)), *kwargs]):
             if name in self._static:
@@ -142,8 +136,6 @@ class Jitted:
 
         This thread's always has to, since the function may capture its tensors. Another thread's has to if it does.
         """
-        if self._is_local:
-            return False
         return tape.is_taking.get() or any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -203,8 +195,8 @@ class Jitted:
     def _run(self, args: Args, kwargs: Kwargs, out: object) -> Any:
         signature = Signature(args, kwargs, self._static)
         call, versions = self._prepare(signature, args, kwargs)
-        version, leaves = call.version, call.leaves
-        program, has_stores = version.program, version.effects.stores
+        version = call.version
+        program = version.program
         self._watch.calls += 1
         if not version.has_run:
             versions.note_run(version)
@@ -212,15 +204,15 @@ class Jitted:
             if version.takes_specs:
                 fix = "Pass it to explain(), or pass a tensor."
                 raise ArgumentTypeError("a TensorSpec has no values to run on.", fix)
-            if has_stores:
+            if version.effects.stores:
                 result = _run_and_store(call, named(args, kwargs), out)
             else:
-                results = program.run(leaves, out)
+                results = program.run(call.leaves, out)
                 result = version.structure.unflatten(results) if out is None else out
         except _ARITHMETIC as error:
             # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis,
             # and the function cannot catch a division by zero.
-            if version.varying and _fails_on_numbers(program, leaves):
+            if version.varying and _fails_on_numbers(program, call.leaves):
                 versions.reject(version)
                 return self._run(args, kwargs, out)
             if isinstance(error, Error):
@@ -230,7 +222,7 @@ class Jitted:
             for at in program.owned:
                 foreign.mark_written(signature.foreign.get(at))
         program.calls += 1
-        if program.calls >= program.next_review and is_hot(program) and not has_stores:
+        if program.calls >= program.next_review and is_hot(program) and not version.effects.stores:
             self._add_shortcut(call, len(signature.leaves), args, kwargs, out, result)
         return result
 
@@ -273,13 +265,15 @@ class Jitted:
         from nkern.runtime.compiling import jit_program
 
         observer, _, structure = self._observed(signature, versions.history, arguments)
-        trace, outputs = observer.trace, observer.journal.outputs
-        planner = self._planner(signature, trace)
+        planner = self._planner(signature, observer.trace)
+        donated = signature.positions(self._donate)
         was_collecting = gc.isenabled()
         # Planning makes many objects and few cycles, and the collector would take a third of its time.
         gc.disable()
         try:
-            program = jit_program(trace, outputs, signature.positions(self._donate), planner, self._wants_code)
+            program = jit_program(
+                observer.trace, observer.journal.outputs, donated, planner, self._wants_code, self._name
+            )
         except Error as error:
             error.locate(self._name)
             raise

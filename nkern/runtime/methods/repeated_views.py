@@ -10,23 +10,28 @@ from typing import Any, NamedTuple
 from nkern.arrays import memory
 from nkern.backends.buffer_map import ArrayRef, BufferMap, find_arrays
 from nkern.comm.timeline import timelines
+from nkern.infer.functions import subscripts
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.ir.views import BufferKind
+from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import dispatch, fingerprints, tape, views
-from nkern.runtime.keys import call_key
 from nkern.runtime.tensor_data import Tensor, View
 from nkern.runtime.tracing import active
 
 
 class _Known(NamedTuple):
-    """A result. With no `chain` it is a scalar, and with no `digest` this rank is alone."""
+    """A result. With no `chain` it is a scalar, and with no `digest` this rank is alone.
+
+    `spelling` is the text of the call's options, which tells 2 from 2.0 and True. An index has been checked for those.
+    """
 
     spec: TensorSpec
     key: Hashable
     chain: Chain | None
     refs: list[ArrayRef]
     digest: int | None
+    spelling: str | None
 
 
 def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tensor | None:
@@ -37,13 +42,15 @@ def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tens
     if key is None:
         return None
     try:
-        known = dispatch.eager_cache.views.get(call_key(function, (view and view.chain, options), (x,)))
+        known = dispatch.eager_cache.views.get((function, entered.get(), options, key, view and view.chain))
     except TypeError:
         return None
-    if known is None or x._key is not key or (known.digest is not None and type(x._fingerprint) is not int):
+    if known is None or x._key is not key:
         return None
     result = object.__new__(Tensor)
-    result.spec, result._key, chain, refs, digest = known
+    result.spec, result._key, chain, refs, digest, spelling = known
+    if (spelling and spelling != repr(options)) or (digest is not None and type(x._fingerprint) is not int):
+        return None
     (result._shard,) = find_arrays(refs, (shard,), ())  # type: ignore[arg-type]
     result._reduced_copy = result._value = result._spent = result._origin = result._views = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
@@ -71,11 +78,12 @@ def keep(name: str, function: Callable[..., Any], x: Any, options: tuple[Any, ..
     recipe = recipes.outputs[0] if recipes else None
     chain = None if result._is_scalar else result._chain
     refs = [ref for ref in BufferMap(plan).outputs if ref]
-    known = _Known(result.spec, result._key, chain, refs, recipe.digest if recipe else None)
+    spelling = None if function is subscripts.get else repr(options)
+    known = _Known(result.spec, result._key, chain, refs, recipe.digest if recipe else None, spelling)
     cache = dispatch.eager_cache
     if len(cache.views) >= cache.capacity:
         cache.views.clear()
     # Options such as a list cannot be a key.
     with contextlib.suppress(TypeError):
-        cache.views[call_key(function, (x._view and x._view.chain, options), (x,))] = known
+        cache.views[function, entered.get(), options, x._key, x._view and x._view.chain] = known
     return result

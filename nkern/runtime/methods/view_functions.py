@@ -41,17 +41,18 @@ def flattened(x: object) -> Tensor:
 
 def permuted(name: str, order: Order, x: object, *options: object) -> Tensor:
     """Return `x` with its axes in the order `order(x.ndim, *options)`."""
-    result = repeated_views.find(_permuted, x, (order, *options))
+    function = _permuting(order)
+    result = repeated_views.find(function, x, options)
     if result is not None:
         return result
-    result = dispatch.call(name, _permuted, (x,), order, *options)
+    result = dispatch.call(name, function, (x,), *options)
     result = views.make_view(result, x, (Transpose(order(result.ndim, *options)),))
-    return repeated_views.keep(name, _permuted, x, (order, *options), result)
+    return repeated_views.keep(name, function, x, options, result)
 
 
-@marks.may_share
-def _permuted(x: Value, order: Order, *options: object) -> Value:
-    return shapes.transpose(x, order(x.ndim, *options))
+@functools.cache
+def _permuting(order: Order) -> Composite:
+    return marks.may_share(lambda x, *options: shapes.transpose(x, order(x.ndim, *options)))
 
 
 def flipped(name: str, x: object, axis: Axes) -> Tensor:
@@ -70,8 +71,9 @@ def flipped(name: str, x: object, axis: Axes) -> Tensor:
 def part(name: str, x: object) -> Tensor:
     """Return the part "real" or "imag"."""
     function = arithmetic.ELEMENTWISE[name].apply
-    if not isinstance(x, Tensor) or x._is_scalar:
-        return dispatch.call(name, function, (x,))
-    if dtypes.is_complex(x.dtype):
-        return views.make_view(dispatch.call(name, function, (x,)), x, (Part(name == "real"),))
-    return x if name == "real" else dispatch.call(name, function, (x,))
+    if isinstance(x, Tensor) and not x._is_scalar:
+        if dtypes.is_complex(x.dtype):
+            return views.make_view(dispatch.call(name, function, (x,)), x, (Part(name == "real"),))
+        if name == "real":
+            return x
+    return dispatch.call(name, function, (x,))

@@ -25,7 +25,7 @@ Source = Leaf | Number | AnyArray | None
 ArrayFinder = Callable[[Leaves, Sequence[Any]], AnyArray | None]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Inputs:
     """Where a plan's inputs come from.
 
@@ -110,7 +110,7 @@ def sources_of(graph: Graph) -> list[tuple[Source, DType]]:
     return [(source, types[index]) for index, source in enumerate(graph.sources)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Effects:
     """What a run does to its leaves. The outputs that it takes for this come after the results.
 

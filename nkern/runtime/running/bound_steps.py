@@ -1,9 +1,10 @@
 """The steps that the runtime runs itself, because they need the ledger: collectives, and reporting kernels' faults."""
 
+import struct
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from nkern.arrays.devices import DeviceArray
+from nkern.arrays.devices import HOST
 from nkern.arrays.transfers import to_host
 from nkern.backends.buffer_map import BufferMap, find_arrays
 from nkern.backends.interface import Frame
@@ -16,6 +17,7 @@ from nkern.runtime.running.ledger import Ledger
 if TYPE_CHECKING:
     from nkern.comm.handle import Handle
 
+_WORDS = struct.Struct("2q")
 _ERRORS = {"index": errors.IndexingError, "linalg": errors.LinAlgError}
 _FIXES = {"index": "Keep every index below the extent of its axis.", "value": "Cast the base to a float."}
 
@@ -69,21 +71,31 @@ class Faults:
     """
 
     def __init__(self, faults: Sequence[Buffer], buffers: BufferMap, has_one_placement: bool) -> None:
-        self._faults = faults
-        self._refs = buffers.refs([View(buffer, dtypes.int64, (2,), (8,)) for buffer in faults])
+        views = {buffer: View(buffer, dtypes.int64, (2,), (8,)) for buffer in faults}
+        # Making an array of two words would cost more than a small kernel, so the host's are read in place.
+        self._on_host = [(x, *buffers.place(views[x])) for x in faults if x.device == HOST]
+        self._on_gpu = [(x, buffers.refs([views[x]])) for x in faults if x.device != HOST]
         self._has_one_placement = has_one_placement
 
     def clear(self, frame: Frame) -> None:
         """Say that none has failed."""
-        for words in find_arrays(self._refs, frame.arrays, ()):
-            words[...] = 0
+        arrays: Sequence[Any] = frame.arrays
+        for _, index, offset in self._on_host:
+            _WORDS.pack_into(arrays[index], offset, 0, 0)
+        for _, refs in self._on_gpu:
+            find_arrays(refs, arrays, ())[0][...] = 0
 
     def report(self, frame: RunFrame) -> None:
         """Raise the error of a check that failed, or give it to the ledger."""
-        for at, words in enumerate(find_arrays(self._refs, frame.arrays, ())):
-            has_failed, value = to_host(words) if isinstance(words, DeviceArray) else words
+        arrays: Sequence[Any] = frame.arrays
+        for buffer, index, offset in self._on_host:
+            has_failed, value = _WORDS.unpack_from(arrays[index], offset)
             if has_failed:
-                self._fail(self._faults[at], int(value), frame.ledger)
+                self._fail(buffer, value, frame.ledger)
+        for buffer, refs in self._on_gpu:
+            has_failed, value = to_host(find_arrays(refs, arrays, ())[0])
+            if has_failed:
+                self._fail(buffer, int(value), frame.ledger)
 
     def _fail(self, buffer: Buffer, value: int, ledger: Ledger | None) -> None:
         if buffer.fault is None:

@@ -1,6 +1,7 @@
 """A plan made ready to run: each step is bound, by a back end or by the runtime, to a function of a run's frame."""
 
 import copy
+import functools
 import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -43,6 +44,22 @@ def compiles(plan: Plan, is_asked: bool) -> bool:
     return plan.work >= (ASKED_FROM if is_asked else COMPILED_FROM)
 
 
+class Caller(NamedTuple):
+    """Whom a plan is run for.
+
+    Attributes:
+        name: what a profile calls its runs.
+        wants_code: whether it is compiled however small it is.
+        is_eager: whether it serves every line that makes its call, and not only those that were traced.
+        threads: if given, it is compiled for so many, whatever its size and `NKERN_TARGET`.
+    """
+
+    name: str = "job"
+    wants_code: bool = False
+    is_eager: bool = False
+    threads: int | None = None
+
+
 class _Task(NamedTuple):
     """One thing that a run does.
 
@@ -60,7 +77,7 @@ class _Task(NamedTuple):
 
 
 class Executable:
-    """Runs one plan, from any number of threads at once. With `threads`, it is compiled for so many whatever its size.
+    """Runs one plan, from any number of threads at once.
 
     Attributes:
         overwritten: the inputs that it writes to.
@@ -69,23 +86,21 @@ class Executable:
         is_small: whether it is one kernel that NumPy evaluates into new arrays, which needs no workspace.
     """
 
-    def __init__(self, plan: Plan, threads: int | None = None, is_asked: bool = False) -> None:
+    def __init__(self, plan: Plan, caller: Caller) -> None:
         self._plan = plan
-        self.is_compiled = threads is not None or compiles(plan, is_asked)
+        self._caller = caller
+        self.is_compiled = caller.threads is not None or compiles(plan, caller.wants_code)
         self.overwritten = _overwritten(plan.steps)
         self._buffers = buffers = BufferMap(plan)
         self._has_one_placement = len({frozenset(placement.ranks) for placement in plan.placements}) == 1
         # The collectives that a later step waits for, by the buffer of their result.
         self._started: dict[Buffer, BoundCollective] = {}
 
-        if threads is None:
-            threads = thread_count() if self.is_compiled else 1
-        self._threads = threads
-        self.can_fault = False
-        self._backends = backends_for(buffers, Settings(threads, timing.compiling), self.is_compiled)
-        tasks = list(self._bind(plan.steps))
+        self._threads = caller.threads or (thread_count() if self.is_compiled else 1)
         faults = _faults(plan.steps)
-        self.can_fault |= bool(faults)
+        self.can_fault = bool(faults)
+        self._backends = backends_for(buffers, Settings(self._threads, timing.compiling), self.is_compiled)
+        tasks = list(self._bind(plan.steps))
         self._use([*self._prologues(faults), *tasks])
 
         host = buffers.devices[HOST]
@@ -95,8 +110,6 @@ class Executable:
         self._give_back = workspaces.returner(self._workspace_bytes)
         self._small = self._lone_kernel()
         self.is_small = self._small is not None
-        # For a profile: a copy whose tasks are timed, and the label of its runs.
-        self._timed: tuple[Executable, str] | None = None
         self._is_timed_copy = False
 
     def _bind(self, steps: Sequence[Step]) -> Iterator[_Task]:
@@ -127,7 +140,7 @@ class Executable:
         return _Task(self._started.pop(result).wait, is_unconditional=True)
 
     def _bind_body(self, plan: Plan) -> "Executable":
-        return Executable(plan, self._threads if self.is_compiled else None)
+        return Executable(plan, self._caller._replace(threads=self._threads if self.is_compiled else None))
 
     def _batches(self, steps: Sequence[Step]) -> list[tuple[Backend | None, list[Step]]]:
         """Give each step to a back end, along with its neighbours if that takes batches."""
@@ -231,8 +244,6 @@ class Executable:
         out: Sequence[AnyArray | None] | None,
         ledger: Ledger | None,
     ) -> list[Shard]:
-        if self._timed is None:
-            self._timed = self._timed_copy()
         timed, label = self._timed
         if self._plan.arena_inputs:
             # The body of a loop is part of the call that runs it.
@@ -248,14 +259,14 @@ class Executable:
             for events in timelines:
                 events.add(label, start, line)
 
-    def _timed_copy(self) -> tuple["Executable", str]:
+    @functools.cached_property
+    def _timed(self) -> tuple["Executable", str]:
         """Return a copy whose steps are events, so that `run` itself has nothing to time, and the label of its runs."""
-        name, is_eager = timing.caller()
         timed = copy.copy(self)
         timed._is_timed_copy = True
         timed._small = None
-        timed._use([_timed_task(task, is_eager) for task in self._tasks])
-        return timed, timeline.label("call", name)
+        timed._use([_timed_task(task, self._caller.is_eager) for task in self._tasks])
+        return timed, timeline.label("call", self._caller.name)
 
 
 def _timed_task(task: _Task, is_eager: bool) -> _Task:

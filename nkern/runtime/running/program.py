@@ -20,7 +20,7 @@ from nkern.infer.passes.plan import Plan
 from nkern.runtime import interrupts, views, world
 from nkern.runtime.running import destinations
 from nkern.runtime.running.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
-from nkern.runtime.running.executable import Executable
+from nkern.runtime.running.executable import Caller, Executable
 from nkern.runtime.running.ledger import Ledger
 from nkern.runtime.running.results import Results, arrays_to_copy, shards_to_copy
 from nkern.runtime.tensor_data import Tensor
@@ -28,7 +28,9 @@ from nkern.runtime.tensor_data import Tensor
 # For each output, the caller's array that the kernels write it to, or None.
 _Targets = list[AnyArray | None]
 
-_shard_of, _key_of = operator.attrgetter("_shard"), operator.attrgetter("_key")
+_JOB = Caller()
+_shard_of = operator.attrgetter("_shard")
+_key_of = operator.attrgetter("_key")
 _warned: set[tuple[str, str]] = set()
 
 
@@ -36,8 +38,11 @@ class Program:
     """A plan, tied to the arguments and results of the calls that have one key.
 
     Attributes:
+        results: what is made of the outputs. By default, each that has no effect is returned as it is.
+        is_local: whether it takes and gives plain arrays, and knows nothing of other ranks.
         calls, next_review: how often its cache has seen Python run it, and when it next asks if that is often enough.
         owned: the positions of the leaves that it spends or assigns into.
+        result_specs: the spec of each result, if they are just the outputs.
         copies: the outputs that are copied after the run, since something else can see their memory.
         recipes: how its fingerprints are made, unless this rank is alone.
     """
@@ -48,33 +53,20 @@ class Program:
         inputs: Inputs,
         effects: Effects = NO_EFFECTS,
         results: Results | None = None,
-        *,
+        caller: Caller = _JOB,
         is_local: bool = False,
-        is_eager: bool = False,
-        wants_code: bool = False,
-        threads: int | None = None,
     ) -> None:
-        """Tie a plan to its calls.
-
-        Args:
-            results: what is made of the outputs. By default, each that has no effect is returned as it is.
-            is_local: whether it takes and gives plain arrays, and knows nothing of other ranks.
-            is_eager: whether it serves every line that makes its call, and not only those that were traced.
-            wants_code: whether it is compiled however small it is.
-            threads: how many threads it is compiled for, in place of this rank's.
-        """
         self.plan = plan
         self.inputs = inputs
         self.effects = effects
         self.results = results or Results.of_outputs(len(plan.outputs) - len(effects.assigned) - len(effects.reduced))
         self.is_local = is_local
-        self._is_eager = is_eager
-        self._wants_code = wants_code
-        self._threads = threads
+        self._caller = caller
         self.calls = 0
         self.next_review = 1
 
         self.owned = effects.owned
+        self.result_specs = plan.output_specs[: self.results.count] if self.results.are_outputs else None
         self._overwritable = effects.overwritable(inputs)
         self._arrays = inputs.array_positions()
         self._shards = inputs.shard_positions()
@@ -82,9 +74,14 @@ class Program:
         self._other_readers = inputs.other_readers()
         self._checked_keys: list[object] | None = None
         self.recipes = None if is_local or world.world_size() == 1 else inputs.recipes(plan)
-        self.copies = self._outputs_to_copy()
+        if is_local:
+            self.copies = arrays_to_copy(plan.outputs)
+        else:
+            borrowing = {*self.results.borrowing, *(output for _, output in effects.reduced)}
+            self.copies = shards_to_copy(plan.outputs, borrowing, self._arrays, self._overwritable)
 
         # What a run would otherwise work out each time.
+        self._no_fingerprints = (0,) * len(plan.outputs)
         self._has_effects = bool(self.copies or self.owned or effects.reduced)
         self._gives_wholes = all(view is None or view.is_whole for view in plan.outputs)
         self._gives_cupy = is_local and gpu().name in plan.arenas
@@ -98,13 +95,7 @@ class Program:
         for index, spec in plan.input_specs.items():
             sources[index] = (Leaf(index), spec.dtype)
         inputs = Inputs(sources, count=len(sources), arrays=range(len(sources)))
-        return cls(plan, inputs, is_local=True, threads=threads)
-
-    def _outputs_to_copy(self) -> list[int]:
-        if self.is_local:
-            return arrays_to_copy(self.plan.outputs)
-        borrowing = {*self.results.borrowing, *(output for _, output in self.effects.reduced)}
-        return shards_to_copy(self.plan.outputs, borrowing, self._arrays, self._overwritable)
+        return cls(plan, inputs, caller=Caller(threads=threads), is_local=True)
 
     @property
     def is_plain(self) -> bool:
@@ -117,7 +108,7 @@ class Program:
         if not self.is_local:
             for placement in self.plan.placements:
                 world.check_placement(placement)
-        return Executable(self.plan, self._threads, self._wants_code)
+        return Executable(self.plan, self._caller)
 
     @functools.cached_property
     def shareable(self) -> list[set[int]]:
@@ -155,15 +146,10 @@ class Program:
             foreign.mark_written(array)
         return list(given)
 
-    @functools.cached_property
-    def result_specs(self) -> Sequence[TensorSpec] | None:
-        """The spec of each result, if they are just the outputs."""
-        return self.plan.output_specs[: self.results.count] if self.results.are_outputs else None
-
     def _run_steps(self, executable: Executable, leaves: Leaves, targets: _Targets | None) -> list[Any]:
         inputs, results = self.inputs, self.results
         if self.plan.gathers:
-            _warn_of(self.plan.gathers, user_line() if self._is_eager else "")
+            _warn_of(self.plan.gathers, user_line() if self._caller.is_eager else "")
         if inputs.captured:
             leaves = [*leaves, *inputs.captured]
             for x in inputs.captured:
@@ -204,10 +190,6 @@ class Program:
         if results.are_outputs:
             return outputs[: results.count] if self._has_effects else outputs
         return results.gathered(leaves, outputs, numbers)
-
-    @functools.cached_property
-    def _no_fingerprints(self) -> Sequence[object]:
-        return (0,) * len(self.plan.outputs)
 
     def _check_unchanged(self, leaves: Leaves, arrays: Sequence[AnyArray | None]) -> None:
         """Refuse a tensor that is no longer as it was when this program was chosen, or kernels would read past it."""
@@ -296,10 +278,11 @@ def _as_cupy(outputs: Sequence[AnyArray], targets: Sequence[object]) -> list[obj
 def _warn_of(gathers: Sequence[Gather], line: str) -> None:
     """Warn once for each op and line. An eager call's program serves every line that makes it."""
     for op, traced_at, operand, nbytes in gathers:
-        if (op, line or traced_at) not in _warned:
-            _warned.add((op, line or traced_at))
+        place = line or traced_at
+        if (op, place) not in _warned:
+            _warned.add((op, place))
             warn(
-                f"{op} at {line or traced_at} has to gather a {operand.shape} {operand.dtype} tensor that is "
+                f"{op} at {place} has to gather a {operand.shape} {operand.dtype} tensor that is "
                 f"{sbp_text(operand.sbp)}, so each rank holds {bytes_text(nbytes)} ({nbytes} bytes) of it. "
                 "Split it along an axis that the op can keep, or gather it yourself with .to(sbp=nk.B).",
                 GatherWarning,

@@ -31,7 +31,7 @@ class Attachment(NamedTuple):
     is_writable: bool
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Results:
     """What a function returns.
 

@@ -1,9 +1,7 @@
 """A plan's steps as events of a profile: what each is called, and the wrappers that time it."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 
 from nkern.backends import cache
 from nkern.backends.interface import Backend
@@ -30,24 +28,6 @@ _OPS = 4
 _OPERANDS = 8
 # Code that came in fewer nanoseconds than this was in the process already.
 _LEAST_LOAD = 100_000
-
-
-def caller() -> tuple[str, bool]:
-    """Return the name of the call that is running a plan, and whether it is eager.
-
-    The stack is asked, once for each plan, so that calls need not carry a name when no profile is on.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith("nkern."):
-            break
-        if module == "nkern.runtime.dispatch":
-            return str(frame.f_locals.get("name", "call")), True
-        if module == "nkern.runtime.jit.jitted":
-            return str(getattr(frame.f_locals.get("self"), "__name__", "jit")), False
-        frame = frame.f_back
-    return "job", False
 
 
 def step_label(step: Step, target: str, is_eager: bool) -> str:
