@@ -1,593 +1,308 @@
 # The public names. `__init__.py` reads this file, and imports each name on its first use.
-from . import comm, fft, infer, kernels, linalg, nn, optim, random, special, testing
-from .api.agreeing import from_rank, in_step
-from .api.batching import micro_batched
-from .api.constants import (
-    bfloat16,
-    bool,
-    bool_,
-    complex64,
-    complex128,
-    e,
-    float16,
-    float32,
-    float64,
-    inf,
-    int8,
-    int16,
-    int32,
-    int64,
-    nan,
-    newaxis,
-    pi,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from .api.control_flow import scan
-from .api.creation import (
-    arange,
-    array,
-    asarray,
-    copy,
-    empty,
-    eye,
-    from_dlpack,
-    full,
-    identity,
-    linspace,
-    ndarray,
-    ones,
-    zeros,
-)
-from .api.custom import op
-from .api.data_dependent import (
-    allclose,
-    argwhere,
-    array_equal,
-    flatnonzero,
-    nonzero,
-    repeat,
-    unique,
-    unique_all,
-    unique_counts,
-    unique_inverse,
-    unique_values,
-)
-from .api.elementwise import astype, where
-from .api.functions import (
-    abs,
-    absolute,
-    acos,
-    acosh,
-    add,
-    all,
-    amax,
-    amin,
-    angle,
-    any,
-    append,
-    arccos,
-    arccosh,
-    arcsin,
-    arcsinh,
-    arctan,
-    arctan2,
-    arctanh,
-    argmax,
-    argmin,
-    argsort,
-    around,
-    array_split,
-    asin,
-    asinh,
-    atan,
-    atan2,
-    atanh,
-    atleast_1d,
-    atleast_2d,
-    average,
-    bitwise_and,
-    bitwise_invert,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    broadcast_arrays,
-    broadcast_to,
-    ceil,
-    clip,
-    column_stack,
-    concat,
-    concatenate,
-    conj,
-    conjugate,
-    copysign,
-    corrcoef,
-    cos,
-    cosh,
-    count_nonzero,
-    cov,
-    cross,
-    cumprod,
-    cumsum,
-    cumulative_prod,
-    cumulative_sum,
-    deg2rad,
-    diag,
-    diagonal,
-    diff,
-    disable_boxing,
-    divide,
-    dot,
-    einsum,
-    empty_like,
-    equal,
-    erf,
-    exp,
-    expand_dims,
-    expm1,
-    flip,
-    floor,
-    floor_divide,
-    full_like,
-    greater,
-    greater_equal,
-    hstack,
-    hypot,
-    imag,
-    inner,
-    interp,
-    invert,
-    isclose,
-    isfinite,
-    isin,
-    isinf,
-    isnan,
-    kron,
-    left_shift,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    log10,
-    logaddexp,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    matmul,
-    matrix_transpose,
-    max,
-    maximum,
-    mean,
-    median,
-    meshgrid,
-    min,
-    minimum,
-    mod,
-    moveaxis,
-    multiply,
-    nan_to_num,
-    nanargmax,
-    nanargmin,
-    nanmax,
-    nanmean,
-    nanmedian,
-    nanmin,
-    nanpercentile,
-    nanprod,
-    nanquantile,
-    nanstd,
-    nansum,
-    nanvar,
-    negative,
-    nextafter,
-    not_equal,
-    ones_like,
-    outer,
-    pad,
-    percentile,
-    permute_dims,
-    positive,
-    pow,
-    power,
-    prod,
-    ptp,
-    quantile,
-    rad2deg,
-    ravel,
-    real,
-    reciprocal,
-    remainder,
-    reshape,
-    right_shift,
-    roll,
-    round,
-    searchsorted,
-    sign,
-    signbit,
-    sin,
-    sinh,
-    sort,
-    split,
-    sqrt,
-    square,
-    squeeze,
-    stack,
-    std,
-    subtract,
-    sum,
-    swapaxes,
-    take,
-    take_along_axis,
-    tan,
-    tanh,
-    tensordot,
-    tile,
-    top_k,
-    trace,
-    transpose,
-    tril,
-    triu,
-    true_divide,
-    trunc,
-    unravel_index,
-    unstack,
-    var,
-    vecdot,
-    vstack,
-    zeros_like,
-)
-from .api.gradients import custom_gradient, grad, mixed_precision, recompute, stop_gradient, value_and_grad
-from .api.histograms import bincount, histogram, segment_sum
-from .api.inspection import __array_namespace_info__, broadcast_shapes, can_cast, finfo, iinfo, isdtype, result_type
-from .api.jit import jit
-from .api.local_shards import from_local, map_shards
-from .api.stopping import should_stop
-from .infer.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    AxisError,
-    BoxingError,
-    DTypeError,
-    Error,
-    FormatError,
-    GatherWarning,
-    IndexingError,
-    JobError,
-    LinAlgError,
-    OutOfMemoryError,
-    PlacementError,
-    RangeError,
-    RetraceWarning,
-    SetupError,
-    ShapeError,
-    SpentError,
-    TracingError,
-    UnsupportedError,
-)
-from .infer.layout.placement import Placement
-from .infer.layout.sbp import SBP, B, P, S
-from .infer.layout.scopes import scope
-from .io.checkpoints import load, save
-from .io.errors import FileError
-from .io.npy import load_npy, save_npy
-from .io.per_rank import per_rank
-from .io.safetensors import load_safetensors, save_safetensors
-from .runtime.tensor import Tensor
-from .runtime.world import rank, world_size
-from .tools.calibration import calibrate
-from .tools.profiler.profiling import profile
+from . import comm as comm
+from . import fft as fft
+from . import infer as infer
+from . import kernels as kernels
+from . import linalg as linalg
+from . import nn as nn
+from . import optim as optim
+from . import random as random
+from . import special as special
+from . import testing as testing
+from .api.agreeing import from_rank as from_rank
+from .api.agreeing import in_step as in_step
+from .api.batching import micro_batched as micro_batched
+from .api.constants import bfloat16 as bfloat16
+from .api.constants import bool as bool
+from .api.constants import e as e
+from .api.constants import inf as inf
+from .api.constants import nan as nan
+from .api.constants import newaxis as newaxis
+from .api.constants import pi as pi
+from .api.control_flow import scan as scan
+from .api.creation import arange as arange
+from .api.creation import array as array
+from .api.creation import asarray as asarray
+from .api.creation import copy as copy
+from .api.creation import empty as empty
+from .api.creation import eye as eye
+from .api.creation import from_dlpack as from_dlpack
+from .api.creation import full as full
+from .api.creation import identity as identity
+from .api.creation import linspace as linspace
+from .api.creation import ndarray as ndarray
+from .api.creation import ones as ones
+from .api.creation import zeros as zeros
+from .api.custom import op as op
+from .api.data_dependent import allclose as allclose
+from .api.data_dependent import argwhere as argwhere
+from .api.data_dependent import array_equal as array_equal
+from .api.data_dependent import flatnonzero as flatnonzero
+from .api.data_dependent import nonzero as nonzero
+from .api.data_dependent import repeat as repeat
+from .api.data_dependent import unique as unique
+from .api.data_dependent import unique_all as unique_all
+from .api.data_dependent import unique_counts as unique_counts
+from .api.data_dependent import unique_inverse as unique_inverse
+from .api.data_dependent import unique_values as unique_values
+from .api.elementwise import astype as astype
+from .api.elementwise import where as where
+from .api.functions import abs as abs
+from .api.functions import absolute as absolute
+from .api.functions import acos as acos
+from .api.functions import acosh as acosh
+from .api.functions import add as add
+from .api.functions import all as all
+from .api.functions import amax as amax
+from .api.functions import amin as amin
+from .api.functions import angle as angle
+from .api.functions import any as any
+from .api.functions import append as append
+from .api.functions import arccos as arccos
+from .api.functions import arccosh as arccosh
+from .api.functions import arcsin as arcsin
+from .api.functions import arcsinh as arcsinh
+from .api.functions import arctan as arctan
+from .api.functions import arctan2 as arctan2
+from .api.functions import arctanh as arctanh
+from .api.functions import argmax as argmax
+from .api.functions import argmin as argmin
+from .api.functions import argsort as argsort
+from .api.functions import around as around
+from .api.functions import array_split as array_split
+from .api.functions import asin as asin
+from .api.functions import asinh as asinh
+from .api.functions import atan as atan
+from .api.functions import atan2 as atan2
+from .api.functions import atanh as atanh
+from .api.functions import atleast_1d as atleast_1d
+from .api.functions import atleast_2d as atleast_2d
+from .api.functions import average as average
+from .api.functions import bitwise_and as bitwise_and
+from .api.functions import bitwise_invert as bitwise_invert
+from .api.functions import bitwise_left_shift as bitwise_left_shift
+from .api.functions import bitwise_or as bitwise_or
+from .api.functions import bitwise_right_shift as bitwise_right_shift
+from .api.functions import bitwise_xor as bitwise_xor
+from .api.functions import broadcast_arrays as broadcast_arrays
+from .api.functions import broadcast_to as broadcast_to
+from .api.functions import ceil as ceil
+from .api.functions import clip as clip
+from .api.functions import column_stack as column_stack
+from .api.functions import concat as concat
+from .api.functions import concatenate as concatenate
+from .api.functions import conj as conj
+from .api.functions import conjugate as conjugate
+from .api.functions import copysign as copysign
+from .api.functions import corrcoef as corrcoef
+from .api.functions import cos as cos
+from .api.functions import cosh as cosh
+from .api.functions import count_nonzero as count_nonzero
+from .api.functions import cov as cov
+from .api.functions import cross as cross
+from .api.functions import cumprod as cumprod
+from .api.functions import cumsum as cumsum
+from .api.functions import cumulative_prod as cumulative_prod
+from .api.functions import cumulative_sum as cumulative_sum
+from .api.functions import deg2rad as deg2rad
+from .api.functions import diag as diag
+from .api.functions import diagonal as diagonal
+from .api.functions import diff as diff
+from .api.functions import disable_boxing as disable_boxing
+from .api.functions import divide as divide
+from .api.functions import dot as dot
+from .api.functions import einsum as einsum
+from .api.functions import empty_like as empty_like
+from .api.functions import equal as equal
+from .api.functions import erf as erf
+from .api.functions import exp as exp
+from .api.functions import expand_dims as expand_dims
+from .api.functions import expm1 as expm1
+from .api.functions import flip as flip
+from .api.functions import floor as floor
+from .api.functions import floor_divide as floor_divide
+from .api.functions import full_like as full_like
+from .api.functions import greater as greater
+from .api.functions import greater_equal as greater_equal
+from .api.functions import hstack as hstack
+from .api.functions import hypot as hypot
+from .api.functions import imag as imag
+from .api.functions import inner as inner
+from .api.functions import interp as interp
+from .api.functions import invert as invert
+from .api.functions import isclose as isclose
+from .api.functions import isfinite as isfinite
+from .api.functions import isin as isin
+from .api.functions import isinf as isinf
+from .api.functions import isnan as isnan
+from .api.functions import kron as kron
+from .api.functions import left_shift as left_shift
+from .api.functions import less as less
+from .api.functions import less_equal as less_equal
+from .api.functions import log as log
+from .api.functions import log1p as log1p
+from .api.functions import log2 as log2
+from .api.functions import log10 as log10
+from .api.functions import logaddexp as logaddexp
+from .api.functions import logical_and as logical_and
+from .api.functions import logical_not as logical_not
+from .api.functions import logical_or as logical_or
+from .api.functions import logical_xor as logical_xor
+from .api.functions import matmul as matmul
+from .api.functions import matrix_transpose as matrix_transpose
+from .api.functions import max as max
+from .api.functions import maximum as maximum
+from .api.functions import mean as mean
+from .api.functions import median as median
+from .api.functions import meshgrid as meshgrid
+from .api.functions import min as min
+from .api.functions import minimum as minimum
+from .api.functions import mod as mod
+from .api.functions import moveaxis as moveaxis
+from .api.functions import multiply as multiply
+from .api.functions import nan_to_num as nan_to_num
+from .api.functions import nanargmax as nanargmax
+from .api.functions import nanargmin as nanargmin
+from .api.functions import nanmax as nanmax
+from .api.functions import nanmean as nanmean
+from .api.functions import nanmedian as nanmedian
+from .api.functions import nanmin as nanmin
+from .api.functions import nanpercentile as nanpercentile
+from .api.functions import nanprod as nanprod
+from .api.functions import nanquantile as nanquantile
+from .api.functions import nanstd as nanstd
+from .api.functions import nansum as nansum
+from .api.functions import nanvar as nanvar
+from .api.functions import negative as negative
+from .api.functions import nextafter as nextafter
+from .api.functions import not_equal as not_equal
+from .api.functions import ones_like as ones_like
+from .api.functions import outer as outer
+from .api.functions import pad as pad
+from .api.functions import percentile as percentile
+from .api.functions import permute_dims as permute_dims
+from .api.functions import positive as positive
+from .api.functions import pow as pow
+from .api.functions import power as power
+from .api.functions import prod as prod
+from .api.functions import ptp as ptp
+from .api.functions import quantile as quantile
+from .api.functions import rad2deg as rad2deg
+from .api.functions import ravel as ravel
+from .api.functions import real as real
+from .api.functions import reciprocal as reciprocal
+from .api.functions import remainder as remainder
+from .api.functions import reshape as reshape
+from .api.functions import right_shift as right_shift
+from .api.functions import roll as roll
+from .api.functions import round as round
+from .api.functions import searchsorted as searchsorted
+from .api.functions import sign as sign
+from .api.functions import signbit as signbit
+from .api.functions import sin as sin
+from .api.functions import sinh as sinh
+from .api.functions import sort as sort
+from .api.functions import split as split
+from .api.functions import sqrt as sqrt
+from .api.functions import square as square
+from .api.functions import squeeze as squeeze
+from .api.functions import stack as stack
+from .api.functions import std as std
+from .api.functions import subtract as subtract
+from .api.functions import sum as sum
+from .api.functions import swapaxes as swapaxes
+from .api.functions import take as take
+from .api.functions import take_along_axis as take_along_axis
+from .api.functions import tan as tan
+from .api.functions import tanh as tanh
+from .api.functions import tensordot as tensordot
+from .api.functions import tile as tile
+from .api.functions import top_k as top_k
+from .api.functions import trace as trace
+from .api.functions import transpose as transpose
+from .api.functions import tril as tril
+from .api.functions import triu as triu
+from .api.functions import true_divide as true_divide
+from .api.functions import trunc as trunc
+from .api.functions import unravel_index as unravel_index
+from .api.functions import unstack as unstack
+from .api.functions import var as var
+from .api.functions import vecdot as vecdot
+from .api.functions import vstack as vstack
+from .api.functions import zeros_like as zeros_like
+from .api.gradients import custom_gradient as custom_gradient
+from .api.gradients import grad as grad
+from .api.gradients import mixed_precision as mixed_precision
+from .api.gradients import recompute as recompute
+from .api.gradients import stop_gradient as stop_gradient
+from .api.gradients import value_and_grad as value_and_grad
+from .api.histograms import bincount as bincount
+from .api.histograms import histogram as histogram
+from .api.histograms import segment_sum as segment_sum
+from .api.inspection import __array_namespace_info__ as __array_namespace_info__
+from .api.inspection import broadcast_shapes as broadcast_shapes
+from .api.inspection import can_cast as can_cast
+from .api.inspection import finfo as finfo
+from .api.inspection import iinfo as iinfo
+from .api.inspection import isdtype as isdtype
+from .api.inspection import result_type as result_type
+from .api.jit import jit as jit
+from .api.local_shards import from_local as from_local
+from .api.local_shards import map_shards as map_shards
+from .api.stopping import should_stop as should_stop
+from .infer.dtypes import bool_ as bool_
+from .infer.dtypes import complex64 as complex64
+from .infer.dtypes import complex128 as complex128
+from .infer.dtypes import float16 as float16
+from .infer.dtypes import float32 as float32
+from .infer.dtypes import float64 as float64
+from .infer.dtypes import int8 as int8
+from .infer.dtypes import int16 as int16
+from .infer.dtypes import int32 as int32
+from .infer.dtypes import int64 as int64
+from .infer.dtypes import uint8 as uint8
+from .infer.dtypes import uint16 as uint16
+from .infer.dtypes import uint32 as uint32
+from .infer.dtypes import uint64 as uint64
+from .infer.errors import ArgumentError as ArgumentError
+from .infer.errors import ArgumentTypeError as ArgumentTypeError
+from .infer.errors import AxisError as AxisError
+from .infer.errors import BoxingError as BoxingError
+from .infer.errors import DTypeError as DTypeError
+from .infer.errors import Error as Error
+from .infer.errors import FormatError as FormatError
+from .infer.errors import GatherWarning as GatherWarning
+from .infer.errors import IndexingError as IndexingError
+from .infer.errors import JobError as JobError
+from .infer.errors import LinAlgError as LinAlgError
+from .infer.errors import OutOfMemoryError as OutOfMemoryError
+from .infer.errors import PlacementError as PlacementError
+from .infer.errors import RangeError as RangeError
+from .infer.errors import RetraceWarning as RetraceWarning
+from .infer.errors import SetupError as SetupError
+from .infer.errors import ShapeError as ShapeError
+from .infer.errors import SpentError as SpentError
+from .infer.errors import TracingError as TracingError
+from .infer.errors import UnsupportedError as UnsupportedError
+from .infer.layout.placement import Placement as Placement
+from .infer.layout.sbp import SBP as SBP
+from .infer.layout.sbp import B as B
+from .infer.layout.sbp import P as P
+from .infer.layout.sbp import S as S
+from .infer.layout.scopes import scope as scope
+from .io.checkpoints import load as load
+from .io.checkpoints import save as save
+from .io.errors import FileError as FileError
+from .io.npy import load_npy as load_npy
+from .io.npy import save_npy as save_npy
+from .io.per_rank import per_rank as per_rank
+from .io.safetensors import load_safetensors as load_safetensors
+from .io.safetensors import save_safetensors as save_safetensors
+from .runtime.tensor import Tensor as Tensor
+from .runtime.world import rank as rank
+from .runtime.world import world_size as world_size
+from .tools.calibration import calibrate as calibrate
+from .tools.profiler.profiling import profile as profile
 
 __version__: str
 __array_api_version__: str
-
-__all__ = [
-    "SBP",
-    "ArgumentError",
-    "ArgumentTypeError",
-    "AxisError",
-    "B",
-    "BoxingError",
-    "DTypeError",
-    "Error",
-    "FileError",
-    "FormatError",
-    "GatherWarning",
-    "IndexingError",
-    "JobError",
-    "LinAlgError",
-    "OutOfMemoryError",
-    "P",
-    "Placement",
-    "PlacementError",
-    "RangeError",
-    "RetraceWarning",
-    "S",
-    "SetupError",
-    "ShapeError",
-    "SpentError",
-    "Tensor",
-    "TracingError",
-    "UnsupportedError",
-    "__array_namespace_info__",
-    "abs",
-    "absolute",
-    "acos",
-    "acosh",
-    "add",
-    "all",
-    "allclose",
-    "amax",
-    "amin",
-    "angle",
-    "any",
-    "append",
-    "arange",
-    "arccos",
-    "arccosh",
-    "arcsin",
-    "arcsinh",
-    "arctan",
-    "arctan2",
-    "arctanh",
-    "argmax",
-    "argmin",
-    "argsort",
-    "argwhere",
-    "around",
-    "array",
-    "array_equal",
-    "array_split",
-    "asarray",
-    "asin",
-    "asinh",
-    "astype",
-    "atan",
-    "atan2",
-    "atanh",
-    "atleast_1d",
-    "atleast_2d",
-    "average",
-    "bfloat16",
-    "bincount",
-    "bitwise_and",
-    "bitwise_invert",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "bool",
-    "bool_",
-    "broadcast_arrays",
-    "broadcast_shapes",
-    "broadcast_to",
-    "calibrate",
-    "can_cast",
-    "ceil",
-    "clip",
-    "column_stack",
-    "comm",
-    "complex64",
-    "complex128",
-    "concat",
-    "concatenate",
-    "conj",
-    "conjugate",
-    "copy",
-    "copysign",
-    "corrcoef",
-    "cos",
-    "cosh",
-    "count_nonzero",
-    "cov",
-    "cross",
-    "cumprod",
-    "cumsum",
-    "cumulative_prod",
-    "cumulative_sum",
-    "custom_gradient",
-    "deg2rad",
-    "diag",
-    "diagonal",
-    "diff",
-    "disable_boxing",
-    "divide",
-    "dot",
-    "e",
-    "einsum",
-    "empty",
-    "empty_like",
-    "equal",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "fft",
-    "finfo",
-    "flatnonzero",
-    "flip",
-    "float16",
-    "float32",
-    "float64",
-    "floor",
-    "floor_divide",
-    "from_dlpack",
-    "from_local",
-    "from_rank",
-    "full",
-    "full_like",
-    "grad",
-    "greater",
-    "greater_equal",
-    "histogram",
-    "hstack",
-    "hypot",
-    "identity",
-    "iinfo",
-    "imag",
-    "in_step",
-    "inf",
-    "infer",
-    "inner",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "interp",
-    "invert",
-    "isclose",
-    "isdtype",
-    "isfinite",
-    "isin",
-    "isinf",
-    "isnan",
-    "jit",
-    "kernels",
-    "kron",
-    "left_shift",
-    "less",
-    "less_equal",
-    "linalg",
-    "linspace",
-    "load",
-    "load_npy",
-    "load_safetensors",
-    "log",
-    "log1p",
-    "log2",
-    "log10",
-    "logaddexp",
-    "logical_and",
-    "logical_not",
-    "logical_or",
-    "logical_xor",
-    "map_shards",
-    "matmul",
-    "matrix_transpose",
-    "max",
-    "maximum",
-    "mean",
-    "median",
-    "meshgrid",
-    "micro_batched",
-    "min",
-    "minimum",
-    "mixed_precision",
-    "mod",
-    "moveaxis",
-    "multiply",
-    "nan",
-    "nan_to_num",
-    "nanargmax",
-    "nanargmin",
-    "nanmax",
-    "nanmean",
-    "nanmedian",
-    "nanmin",
-    "nanpercentile",
-    "nanprod",
-    "nanquantile",
-    "nanstd",
-    "nansum",
-    "nanvar",
-    "ndarray",
-    "negative",
-    "newaxis",
-    "nextafter",
-    "nn",
-    "nonzero",
-    "not_equal",
-    "ones",
-    "ones_like",
-    "op",
-    "optim",
-    "outer",
-    "pad",
-    "per_rank",
-    "percentile",
-    "permute_dims",
-    "pi",
-    "positive",
-    "pow",
-    "power",
-    "prod",
-    "profile",
-    "ptp",
-    "quantile",
-    "rad2deg",
-    "random",
-    "rank",
-    "ravel",
-    "real",
-    "reciprocal",
-    "recompute",
-    "remainder",
-    "repeat",
-    "reshape",
-    "result_type",
-    "right_shift",
-    "roll",
-    "round",
-    "save",
-    "save_npy",
-    "save_safetensors",
-    "scan",
-    "scope",
-    "searchsorted",
-    "segment_sum",
-    "should_stop",
-    "sign",
-    "signbit",
-    "sin",
-    "sinh",
-    "sort",
-    "special",
-    "split",
-    "sqrt",
-    "square",
-    "squeeze",
-    "stack",
-    "std",
-    "stop_gradient",
-    "subtract",
-    "sum",
-    "swapaxes",
-    "take",
-    "take_along_axis",
-    "tan",
-    "tanh",
-    "tensordot",
-    "testing",
-    "tile",
-    "top_k",
-    "trace",
-    "transpose",
-    "tril",
-    "triu",
-    "true_divide",
-    "trunc",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "unique",
-    "unique_all",
-    "unique_counts",
-    "unique_inverse",
-    "unique_values",
-    "unravel_index",
-    "unstack",
-    "value_and_grad",
-    "var",
-    "vecdot",
-    "vstack",
-    "where",
-    "world_size",
-    "zeros",
-    "zeros_like",
-]

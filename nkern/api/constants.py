@@ -1,51 +1,15 @@
-"""The dtypes and constants of the public namespace."""
+"""The constants of the public namespace, and the dtypes that `nkern.infer.dtypes` does not hold under their names."""
 
-from math import e, inf, nan, pi
+import math
 
 from nkern.infer import dtypes
-from nkern.infer.dtypes import bool_ as bool
-from nkern.infer.dtypes import (
-    complex64,
-    complex128,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
 
-__all__ = [
-    "bfloat16",
-    "bool",
-    "bool_",
-    "complex64",
-    "complex128",
-    "e",
-    "float16",
-    "float32",
-    "float64",
-    "inf",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "nan",
-    "newaxis",
-    "pi",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-]
-
-bool_ = bool
+e = math.e
+inf = math.inf
+nan = math.nan
+pi = math.pi
 newaxis = None
+bool = dtypes.bool_
 bfloat16: dtypes.DType
 
 

@@ -1,29 +1,16 @@
-"""The functions of each element that need the runtime: for 0-d arrays, default placements or shapes from data."""
+"""The functions of each element that need the runtime: for 0-d arrays, devices or shapes from data."""
 
 from typing import cast, overload
 
 from nkern.api.creation import Where, asarray
-from nkern.api.public import TensorLike, handles, public, unwrapped_public
+from nkern.api.public import TensorLike, public, unwrapped_public
 from nkern.infer import overrides
 from nkern.infer.dtypes import DTypeLike
-from nkern.infer.functions import arithmetic
-from nkern.infer.functions.registry import Declaration
 from nkern.infer.primitives import elementwise
-from nkern.infer.primitives.elementwise import SCALARS
 from nkern.runtime import views
 from nkern.runtime.dispatch import call
 from nkern.runtime.methods import selecting
 from nkern.runtime.tensor import Tensor
-
-_BINARY = [declared.body for declared in arithmetic.ELEMENTWISE.values() if "x2" in declared.body.__annotations__]
-
-
-@handles(*_BINARY)
-def _binary(declared: Declaration, x1: object, x2: object) -> Tensor:
-    """Two weak scalars would have no dtype and no placement, so the first becomes a tensor."""
-    if isinstance(x2, SCALARS) and isinstance(x1, SCALARS):
-        x1 = asarray(x1)
-    return call(declared.name, declared.apply, (x1, x2))
 
 
 @overload

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from nkern.api import elementwise as elementwise
 from nkern.api import handlers as handlers
 from nkern.api.public import from_declaration
 from nkern.infer.functions import registry

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nkern.api.creation import asarray
 from nkern.api.public import delegate, handles
 from nkern.infer.arguments import Axes, ShapeLike, as_axis, as_int
 from nkern.infer.errors import ArgumentError
@@ -27,11 +28,14 @@ from nkern.infer.functions import (
 )
 from nkern.infer.functions.registry import Declaration, declaration_of
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Reshape, Slice, Step, Transpose
+from nkern.infer.primitives.elementwise import SCALARS
 from nkern.runtime import views
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.methods import view_functions
 from nkern.runtime.spectra import with_curvature
 from nkern.runtime.tensor import Tensor
+
+_BINARY = [declared.body for declared in arithmetic.ELEMENTWISE.values() if "x2" in declared.body.__annotations__]
 
 for _body in (shapes.expand_dims, shapes.squeeze, shapes.atleast_1d, shapes.atleast_2d):
     delegate(_body, view_functions.reshaped, _body.__name__, _body)
@@ -42,6 +46,14 @@ delegate(shapes.matrix_transpose, view_functions.permuted, "matrix_transpose", s
 delegate(shapes.flip, view_functions.flipped, "flip")
 delegate(arithmetic.real_, view_functions.part, "real")
 delegate(arithmetic.imag_, view_functions.part, "imag")
+
+
+@handles(*_BINARY)
+def _binary(declared: Declaration, x1: object, x2: object) -> Tensor:
+    """Two weak scalars would have no dtype and no placement, so the first becomes a tensor."""
+    if isinstance(x2, SCALARS) and isinstance(x1, SCALARS):
+        x1 = asarray(x1)
+    return call(declared.name, declared.apply, (x1, x2))
 
 
 @handles(shapes.reshape)

@@ -137,7 +137,7 @@ def type_of(function: Function) -> OpType | None:
 
 def why_no_type(name: str) -> str | None:
     """Return why a public function is not an op type, or None if there is no such function."""
-    is_public = name in nk.__all__ and inspect.isfunction(getattr(nk, name))
+    is_public = name in dir(nk) and inspect.isfunction(getattr(nk, name))
     return _REASONS.get(name, "it does not compute tensors from tensors.") if is_public else None
 
 

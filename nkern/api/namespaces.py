@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Callable
 
-from nkern.api import elementwise as elementwise
 from nkern.api import handlers as handlers
 from nkern.api.public import from_declaration
 from nkern.infer.functions import registry

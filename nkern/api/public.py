@@ -33,7 +33,6 @@ _Handler = TypeVar("_Handler", bound=Handler)
 
 # Each handler, followed by the arguments that it gets before the call's own.
 _handlers: dict[Declaration, tuple[object, ...]] = {}
-_OVERRIDE_SCOPE = {"_active": overrides.active, "_find_override": overrides.find}
 
 
 def delegate(body: Composite, handler: Handler, *leading: object) -> None:
@@ -68,8 +67,7 @@ def public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Res
             error.locate(function.__name__)
             raise
 
-    vars(wrapper)["is_op"] = True
-    return wrapper
+    return unwrapped_public(wrapper)
 
 
 def unwrapped_public(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -82,7 +80,8 @@ def unwrapped_public(function: Callable[_Arguments, _Result]) -> Callable[_Argum
 def from_declaration(declaration: Declaration) -> types.FunctionType:
     """Return the public function of a declaration."""
     scope = {
-        **_OVERRIDE_SCOPE,
+        "_active": overrides.active,
+        "_find_override": overrides.find,
         "_declaration": declaration,
         "_apply": declaration.apply,
         **{f"_{at}": x for at, x in enumerate(_handlers.get(declaration, ()))},
@@ -128,8 +127,8 @@ def _call_source(declaration: Declaration) -> str:
     if declaration in _handlers:
         handler, *leading = (f"_{at}" for at in range(len(_handlers[declaration])))
         return f"return {handler}({', '.join(leading)}, {wrappers.names_source(declaration.parameters)})"
-    operands, options = wrappers.operands_source(declaration), wrappers.names_source(declaration.options)
-    arguments = f"{declaration.name!r}, _apply, {operands}, {options}"
+    operands = wrappers.operands_source(declaration)
+    arguments = f"{declaration.name!r}, _apply, {operands}, {wrappers.names_source(declaration.options)}"
     if declaration.results_type is None:
         return f"return _call({arguments})"
     return f"return _declaration.packed(_call_many({arguments}))"

@@ -1,7 +1,7 @@
 """Writes the stubs through which editors and mypy see the declared functions. `reference_page.py` runs it."""
 
+import ast
 import inspect
-import re
 import subprocess
 import sys
 import types
@@ -95,18 +95,19 @@ def stub(members, module):
 
 
 def package_stub():
-    """Return `nkern/__init__.pyi`, which is written by hand but for the declared functions' names and `__all__`."""
+    """Return `nkern/__init__.pyi`, which is written by hand but for the declared functions. `as` exports a name."""
     text = (ROOT / "nkern/__init__.pyi").read_text()
-    declared = ", ".join(namespaces.declared_in(""))
-    text = re.sub(r"(from \.api\.functions import )(\([^)]*\)|.*)", rf"\1({declared})", text)
-    listed = re.findall(r"^from \S+ import (\([^)]*\)|.*)", text, re.MULTILINE)
-    names = sorted(re.findall(r"\w+", " ".join(listed)))
-    return re.sub(r"__all__ = \[[^]]*\]", f"__all__ = {names}", text)
+    imports = [x for x in ast.parse(text).body if isinstance(x, ast.ImportFrom)]
+    names = [(x.module or "", alias.name) for x in imports if x.module != "api.functions" for alias in x.names]
+    names += [("api.functions", name) for name in namespaces.declared_in("")]
+    lines = text.splitlines(keepends=True)
+    lines[imports[0].lineno - 1 : imports[-1].end_lineno] = [f"from .{home} import {x} as {x}\n" for home, x in names]
+    return "".join(lines)
 
 
 def formatted(path, text):
     ruff = [sys.executable, "-m", "ruff"]
-    for command in (["check", "--quiet", "--fix", "--select", "I,RUF022"], ["format"]):
+    for command in (["check", "--quiet", "--fix", "--select", "I"], ["format"]):
         command = [*ruff, *command, "--stdin-filename", path]
         text = subprocess.run(command, input=text, capture_output=True, text=True, check=True, cwd=ROOT).stdout
     return text
