@@ -18,7 +18,6 @@ MAX_SIZE = 2**59
 
 
 def as_int(value: Any, what: str) -> int:
-    """Return `value` as a Python integer."""
     try:
         return operator.index(value)
     except Error:
@@ -41,7 +40,6 @@ def as_list(arrays: Any) -> list[Any]:
 
 
 def as_shape(value: Any) -> Shape:
-    """Return a valid shape."""
     shape = as_ints(value, "each extent of a shape")
     if any(extent < 0 for extent in shape):
         raise ShapeError(f"shape {shape} has a negative extent.")
@@ -70,18 +68,20 @@ def as_axes(value: Axes, ndim: int) -> tuple[int, ...]:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """Return the shape to which all of `shapes` broadcast."""
     ndim = max(map(len, shapes))
     result = []
     for extents in zip(*((1,) * (ndim - len(shape)) + shape for shape in shapes), strict=True):
         distinct = set(extents) - {1}
         if len(distinct) > 1:
-            raise ShapeError(
-                f"shapes {' and '.join(map(str, shapes))} do not broadcast.",
-                "Counted from the last axis, extents must be equal or 1: reshape or transpose an operand.",
-            )
+            fix = "Counted from the last axis, extents must be equal or 1: reshape or transpose an operand."
+            raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast.", fix)
         result.append(distinct.pop() if distinct else 1)
     return tuple(result)
+
+
+def with_extent(shape: Shape, axis: int, extent: int) -> Shape:
+    """Return a shape with another extent along one axis. The axis must not be negative."""
+    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def check_choice(name: str, value: object, choices: object) -> None:

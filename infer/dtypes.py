@@ -30,6 +30,7 @@ complex128: DType = np.dtype("complex128")
 
 INTEGERS = (int8, int16, int32, int64, uint8, uint16, uint32, uint64)
 SUPPORTED = {dtype: dtype for dtype in (bool_, *INTEGERS, float16, float32, float64, complex64, complex128)}
+_PARTS = {complex64: float32, complex128: float64}
 
 
 @functools.cache
@@ -67,12 +68,10 @@ def kind(dtype: DType) -> str:
 
 
 def is_float(dtype: DType) -> bool:
-    """Return whether `dtype` is one of the four floats."""
     return kind(dtype) == "f"
 
 
 def is_complex(dtype: DType) -> bool:
-    """Return whether `dtype` is complex64 or complex128."""
     return dtype.kind == "c"
 
 
@@ -83,7 +82,7 @@ def is_inexact(dtype: DType) -> bool:
 
 def part(dtype: DType) -> DType:
     """Return the type of a complex number's two parts, and any other as it is."""
-    return dtype if not is_complex(dtype) else float32 if dtype == complex64 else float64
+    return _PARTS[dtype] if is_complex(dtype) else dtype
 
 
 def is_half(dtype: DType) -> bool:
@@ -111,13 +110,9 @@ def floating(dtype: DType) -> DType:
     return promote(dtype, float16) if not is_inexact(dtype) else dtype
 
 
+@functools.lru_cache(maxsize=1024, typed=True)
 def promote(*operands: DType | type) -> DType:
     """Promote as NumPy 2 does. The types `bool`, `int`, `float` and `complex` stand for Python's weak scalars."""
-    return _promoted(*operands)
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _promoted(*operands: DType | type) -> DType:
     strong = {operand for operand in operands if isinstance(operand, np.dtype)}
     weak = [operand(0) for operand in operands if isinstance(operand, type)]
     if not any(map(is_bfloat16, strong)):
@@ -129,10 +124,10 @@ def _promoted(*operands: DType | type) -> DType:
 
 def identity(op: str, dtype: DType) -> Scalar:
     """Return the value that leaves every other unchanged under a reduction; for a float sum that is -0.0."""
-    if op == "sum" and is_complex(dtype):
-        return complex(-0.0, -0.0)
-    if op in ("sum", "prod"):
-        return 1 if op == "prod" else -0.0 if kind(dtype) == "f" else 0
+    if op == "prod":
+        return 1
+    if op == "sum":
+        return {"c": complex(-0.0, -0.0), "f": -0.0}.get(kind(dtype), 0)
     if dtype == bool_:
         return op == "min"
     if kind(dtype) == "f":
@@ -154,6 +149,5 @@ def scalar_array(value: Any, dtype: DType) -> Array:
 
 
 def check_ordered(*given: DType, fix: str = "Compare their abs, or their real parts.") -> None:
-    """Refuse complex dtypes."""
     if any(map(is_complex, given)):
         raise DTypeError("complex numbers have no order.", fix)

@@ -14,12 +14,10 @@ from nkern.infer.functions.factorising import adjoint, lapack
 from nkern.infer.functions.reductions import reduce
 from nkern.infer.functions.shapes import expand_dims
 from nkern.infer.ir.graph import Value
-from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.calls import derived
 from nkern.infer.primitives.elementwise import astype, conj, multiply_or_zero, where
+from nkern.infer.primitives.scalar_ops import exp, log
 from nkern.infer.transforms.gradients import gradients
-
-_exp, _log = scalar_ops.exp, scalar_ops.log
 
 Function = Callable[[Value], Value]
 
@@ -60,10 +58,9 @@ class _Factors:
         self._columns = _largest(a / self._rows, -2)
         self._u, s, self._vh = factorising.svd(self._scaled(a), False)
         self._is_zero = astype(s == 0, dtypes.int64)
-        self._logs = _log(where(s == 0, 1, s))
+        self._logs = log(where(s == 0, 1, s))
 
     def cofactors(self) -> Value:
-        """Return the matrix's cofactors."""
         has_zero = reduce(self._is_zero, "sum", -1) > self._is_zero
         logs = where(has_zero, -math.inf, reduce(self._logs, "sum", -1) - self._logs)
         products, log_scale = _normalised(expand_dims(logs, -2))
@@ -84,9 +81,9 @@ class _Factors:
     def _restored(self, left: Value, log_scale: Value) -> Value:
         """Finish the turn that `left` begins, and undo the scalings."""
         phase = lapack("det", [self._u @ self._vh], [((), left.dtype)])[0]
-        rows, columns = _log(self._rows), _log(self._columns)
+        rows, columns = log(self._rows), log(self._columns)
         log_scale = log_scale + (reduce(rows, "sum", -2) - rows) + (reduce(columns, "sum", -1) - columns)
-        result = multiply_or_zero(expand_dims(phase, (-2, -1)) * (left @ conj(self._vh)), _exp(log_scale))
+        result = multiply_or_zero(expand_dims(phase, (-2, -1)) * (left @ conj(self._vh)), exp(log_scale))
         return where(self._is_finite, result, math.nan)
 
 
@@ -103,4 +100,4 @@ def _normalised(logs: Value) -> tuple[Value, Value]:
     """Return the exponentials of each matrix over its largest, and the logarithm of that."""
     top = reduce(logs, "max", (-2, -1))
     top = where(top == -math.inf, 0, top)
-    return _exp(logs - top), top
+    return exp(logs - top), top

@@ -54,7 +54,8 @@ def parsed(subscripts: object, ndims: list[int]) -> tuple[list[str], str]:
     if not isinstance(subscripts, str):
         raise ArgumentTypeError("the first argument must be the subscripts.", 'Pass text such as "ij,jk->ik".')
     left, arrow, right = subscripts.replace(" ", "").partition("->")
-    terms, spare = left.split(","), [letter for letter in string.ascii_letters if letter not in subscripts]
+    terms = left.split(",")
+    spare = [letter for letter in string.ascii_letters if letter not in subscripts]
     if any(set(term.replace("...", "", 1)) - set(string.ascii_letters) for term in (*terms, right)):
         raise ArgumentError(f"{subscripts!r} is not subscripts.", 'Use letters, "...", "," and one "->".')
     if len(terms) != len(ndims):
@@ -107,7 +108,8 @@ def _summed(term: Term, wanted: str) -> Term:
 
 
 def _product(first: Term, second: Term, wanted: str) -> Term:
-    (a, left), (b, right) = terms = _summed(first, wanted + second[1]), _summed(second, wanted + first[1])
+    terms = [_summed(first, wanted + second[1]), _summed(second, wanted + first[1])]
+    (a, left), (b, right) = terms
     extents = dict(zip(left + right, a.shape + b.shape, strict=True))
     split = {letter for x, letters in terms for axis, letter in enumerate(letters) if shards.is_split(x.spec, axis)}
 
@@ -120,12 +122,10 @@ def _product(first: Term, second: Term, wanted: str) -> Term:
         ordered = transpose(x, [letters.index(letter) for letter in "".join(groups) if letter in letters])
         return reshape(ordered, [math.prod(extents[y] for y in each if y in letters) for each in groups])
 
-    batch, inner, rows, columns = (
-        group(left, True, True),
-        group(left, True, False),
-        group(left, False, True),
-        group(right, False, True),
-    )
+    batch = group(left, is_shared=True, is_wanted=True)
+    inner = group(left, is_shared=True, is_wanted=False)
+    rows = group(left, is_shared=False, is_wanted=True)
+    columns = group(right, is_shared=False, is_wanted=True)
     kept = batch + rows + columns
     if not inner or not (rows or columns):
         product = arranged(a, left, list(kept + inner)) * arranged(b, right, list(kept + inner))

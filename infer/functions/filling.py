@@ -48,46 +48,22 @@ def full_like(
     return filled_with(x.graph, spec, fill_value)
 
 
-@function
-@gives_arrays
-def zeros_like(
-    x: Value,
-    /,
-    dtype: DTypeLike | None = None,
-    *,
-    device: Placement | None = None,
-    placement: Placement | None = None,
-    sbp: SBPLike | None = None,
-) -> Value:
-    """Return `zeros` with the shape, dtype and layout of `x`, unless it is given others."""
-    return full_like(x, 0, dtype, device=device, placement=placement, sbp=sbp)
+def _declare_like(name: str, fill_value: int) -> None:
+    def body(
+        x: Value,
+        /,
+        dtype: DTypeLike | None = None,
+        *,
+        device: Placement | None = None,
+        placement: Placement | None = None,
+        sbp: SBPLike | None = None,
+    ) -> Value:
+        return full_like(x, fill_value, dtype, device=device, placement=placement, sbp=sbp)
+
+    body.__doc__ = f"Return `{name}` with the shape, dtype and layout of `x`, unless it is given others."
+    function(name=f"{name}_like")(gives_arrays(body))
 
 
-@function
-@gives_arrays
-def ones_like(
-    x: Value,
-    /,
-    dtype: DTypeLike | None = None,
-    *,
-    device: Placement | None = None,
-    placement: Placement | None = None,
-    sbp: SBPLike | None = None,
-) -> Value:
-    """Return `ones` with the shape, dtype and layout of `x`, unless it is given others."""
-    return full_like(x, 1, dtype, device=device, placement=placement, sbp=sbp)
-
-
-@function
-@gives_arrays
-def empty_like(
-    x: Value,
-    /,
-    dtype: DTypeLike | None = None,
-    *,
-    device: Placement | None = None,
-    placement: Placement | None = None,
-    sbp: SBPLike | None = None,
-) -> Value:
-    """Return `empty` with the shape, dtype and layout of `x`, unless it is given others."""
-    return full_like(x, 0, dtype, device=device, placement=placement, sbp=sbp)
+_declare_like("zeros", 0)
+_declare_like("ones", 1)
+_declare_like("empty", 0)

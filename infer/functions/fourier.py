@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints
+from nkern.infer.arguments import Axes, as_axes, as_axis, as_int, as_ints, with_extent
 from nkern.infer.errors import ArgumentError, DTypeError
 from nkern.infer.functions.padding import roll
 from nkern.infer.functions.reductions import inexact
@@ -50,7 +50,7 @@ def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -
             back = where((index == 0) | (2 * index == n), back, 2 * back)
         return [real(back) if name == "rfft" else back]
 
-    shape = (*x.shape[:axis], n // 2 + 1 if name == "rfft" else n, *x.shape[axis + 1 :])
+    shape = with_extent(x.shape, axis, n // 2 + 1 if name == "rfft" else n)
     result = shape, dtypes.part(dtype) if name == "irfft" else dtype
     (y,) = calls.call_along("fft", [x], [result], axis, function=name, n=n, norm=norm)
     return calls.derived(y, pull, [x])

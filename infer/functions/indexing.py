@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import ShapeLike, as_shape, broadcast_shapes
+from nkern.infer.arguments import ShapeLike, as_shape, broadcast_shapes, with_extent
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.functions.registry import function
 from nkern.infer.functions.shapes import broadcast_to, flattened_if_none, lying_along, moveaxis, reshape
@@ -18,8 +18,8 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec, even_cuts
-from nkern.infer.primitives import calls, elementwise, shards
-from nkern.infer.primitives.elementwise import astype, checked, where, widen
+from nkern.infer.primitives import calls, shards
+from nkern.infer.primitives.elementwise import astype, checked, imag, joined, real, where, widen
 from nkern.infer.primitives.indexed import Gather, ScatterAdd
 
 # The least bytes that are worth sending straight.
@@ -40,7 +40,7 @@ def positions(indices: Value, extent: int, wrap: bool = True) -> Value:
     return where(indices < 0, indices + extent, indices) if wrap else indices
 
 
-def unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
+def _unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
     """Return positions in a flattened tensor as positions along each of its axes."""
     later: list[Value] = []
     for extent in shape[:0:-1]:
@@ -54,7 +54,7 @@ def unravelled(flat: Value, shape: Sequence[int]) -> tuple[Value, ...]:
 def unravel_index(indices: Value, /, shape: ShapeLike) -> tuple[Value, ...]:
     """Return positions in a flattened tensor as positions along each of its axes."""
     shape = as_shape(shape)
-    return unravelled(positions(indices, math.prod(shape), wrap=False), shape)
+    return _unravelled(positions(indices, math.prod(shape), wrap=False), shape)
 
 
 @function
@@ -88,7 +88,7 @@ def take_along_axis(x: Value, /, indices: Value, axis: int | None = -1) -> Value
 
 def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Value:
     """Return `take_along_axis` of positions that are known to be in range."""
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    shape = with_extent(x.shape, axis, 1)
     size = math.prod(broadcast_shapes(shape, index.shape)) if index.ndim == x.ndim else 0
     if not (may_route and _is_routed(x, axis, index, size)):
         return x.graph.add(Gather(axis), [x, index])
@@ -103,9 +103,7 @@ def elements_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Va
 def added_at(values: Value, index: Value, rows: int) -> Value:
     """Return so many rows, each the sum of the rows of `values` whose position names it."""
     if dtypes.is_complex(values.dtype):
-        return elementwise.joined(
-            *(added_at(part(values), index, rows) for part in (elementwise.real, elementwise.imag))
-        )
+        return joined(*(added_at(part(values), index, rows) for part in (real, imag)))
     graph = values.graph
     wide = widen(values)
     shape = (rows, *values.shape[1:])
@@ -122,7 +120,7 @@ def added_at(values: Value, index: Value, rows: int) -> Value:
 
 def put(x: Value, index: Value, values: Value, axis: int) -> Value:
     """Return `x` with `values` as its slices at a vector of positions. Of those that collide, the last wins."""
-    values = broadcast_to(values, (*x.shape[:axis], index.size, *x.shape[axis + 1 :]))
+    values = broadcast_to(values, with_extent(x.shape, axis, index.size))
     moving = [y for y, a in ((index, 0), (values, axis)) if shards.is_split(y.spec, a)]
     if shards.is_split(shards.settled(x), axis) and any(y.nbytes >= ROUTED for y in moving):
         result = _delivered(x, index, values, axis, False)
@@ -222,13 +220,6 @@ def restored(values: Value, like: Value, chosen: Value, axis: int, found: Sequen
     return calls.derived(result, pull, [values], chosen)
 
 
-def true_positions(mask: Value, found: Sequence[int]) -> Value:
-    """Return where a vector is true."""
-    spec = _beside(mask, mask, 0)
-    result = shards.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
-    return shards.call_each("nonzero", [mask], [spec], [result])[0]
-
-
 def _truth(x: Value) -> Value:
     if not x.ndim:
         raise ShapeError("a 0-d tensor has no positions.", "Reshape it to one axis.")
@@ -243,7 +234,10 @@ def count_true(x: Value) -> Value:
 
 def nonzero(x: Value, found: tuple[int, ...]) -> tuple[Value, ...]:
     """Return the positions of the true elements along each axis. `found` is what `count_true` gave."""
-    return unravelled(true_positions(_truth(x), found), x.shape)
+    mask = _truth(x)
+    spec = _beside(mask, mask, 0)
+    result = shards.with_pieces(replace(spec, dtype=dtypes.int64), 0, found)
+    return _unravelled(shards.call_each("nonzero", [mask], [spec], [result])[0], x.shape)
 
 
 class _NotIndicesError(DTypeError, IndexError):

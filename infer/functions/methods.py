@@ -1,7 +1,7 @@
 """Supplies the operators and methods of values and tensors."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,8 @@ _REDUCTIONS = (reductions.sum_, reductions.mean, reductions.max_, reductions.min
 
 def operator_function(name: str) -> Composite:
     """Return the function of values that an operator applies, from its public name."""
-    if name == "matmul":
-        return products.matmul
-    if name == "positive":
-        return arithmetic.positive
-    function: Composite = getattr(scalar_ops, name)
-    return function
+    composites: dict[str, Composite] = {"matmul": products.matmul, "positive": arithmetic.positive}
+    return composites.get(name) or getattr(scalar_ops, name)
 
 
 def _unary(name: str) -> _Method:
@@ -148,21 +144,14 @@ class _Written(Operators):
         return self._call("transpose", shapes.transpose, (self,), axes[0] if len(axes) == 1 else axes or None)
 
 
-def _members() -> Iterator[tuple[str, object]]:
-    for operator, name in _UNARY.items():
-        yield f"__{operator}__", _unary(name)
-    for operator, name in (_COMPARISONS | _REFLECTABLE).items():
-        yield f"__{operator}__", _binary(name)
-    for operator, name in _REFLECTABLE.items():
-        yield f"__r{operator}__", _binary(name, is_reflected=True)
-    for body in _REDUCTIONS:
-        yield declaration_of(body).name, _reduction(body)
-    for name, member in vars(_Written).items():
-        if callable(member) or isinstance(member, property):
-            yield name, member
+_members = {
+    **{f"__{operator}__": _unary(name) for operator, name in _UNARY.items()},
+    **{f"__{operator}__": _binary(name) for operator, name in (_COMPARISONS | _REFLECTABLE).items()},
+    **{f"__r{operator}__": _binary(name, is_reflected=True) for operator, name in _REFLECTABLE.items()},
+    **{declaration_of(body).name: _reduction(body) for body in _REDUCTIONS},
+    **{name: member for name, member in vars(_Written).items() if callable(member) or isinstance(member, property)},
     # As for NumPy's arrays, `==` compares the elements.
-    yield "__hash__", None
-
-
-for _name, _member in _members():
+    "__hash__": None,
+}
+for _name, _member in _members.items():
     setattr(Operators, _name, _member)

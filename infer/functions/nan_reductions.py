@@ -6,15 +6,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.functions.arithmetic import root_of_squares, squared_size
-from nkern.infer.functions.reductions import (
-    count_nonzero,
-    extreme,
-    inexact,
-    position,
-    prod,
-    reduce,
-    sum_,
-)
+from nkern.infer.functions.reductions import count_nonzero, extreme, inexact, position, prod, reduce, sum_
 from nkern.infer.functions.registry import RunTimeFloat, function
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import Operand, astype, checked, where, widen

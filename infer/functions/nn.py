@@ -41,12 +41,12 @@ def _in_float(composite: _OfValue[_Rest]) -> _OfValue[_Rest]:
 
 
 @_in_float
-def softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+def _softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
     """Return the gradient of `softmax`, which needs only the result `y`."""
     return y * (g - reduce(g * y, "sum", axis))
 
 
-@function("nn", kernel=True, backward=softmax_gradient)
+@function("nn", kernel=True, backward=_softmax_gradient)
 @_in_float
 def softmax(x: Value, axis: Axes = -1) -> Value:
     """Return `exp(x)` scaled to sum to 1 along an axis.
@@ -58,16 +58,16 @@ def softmax(x: Value, axis: Axes = -1) -> Value:
     weights = exp(x - reduce(x, "max", axis))
     result = weights * (1 / reduce(weights, "sum", axis))
     result.softmax_of = x if as_axes(axis, x.ndim) == (x.ndim - 1,) else None
-    return x.graph.derive(result, lambda g, y, _: [softmax_gradient(g, y, axis)], [x])
+    return x.graph.derive(result, lambda g, y, _: [_softmax_gradient(g, y, axis)], [x])
 
 
 @_in_float
-def log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
+def _log_softmax_gradient(g: Value, y: Value, axis: Axes) -> Value:
     """Return the gradient of `log_softmax`, which needs only the result `y`."""
     return g - exp(widen(y)) * reduce(g, "sum", axis)
 
 
-@function("nn", kernel=True, backward=log_softmax_gradient)
+@function("nn", kernel=True, backward=_log_softmax_gradient)
 @_in_float
 def log_softmax(x: Value, axis: Axes = -1) -> Value:
     """Return the logarithm of `softmax`, without underflow.
@@ -78,7 +78,7 @@ def log_softmax(x: Value, axis: Axes = -1) -> Value:
     # The maximum is subtracted first, or adding the logarithm to it would round the logarithm away.
     shifted = x - reduce(x, "max", axis)
     result = shifted - log(reduce(exp(shifted), "sum", axis))
-    return x.graph.derive(result, lambda g, y, _: [log_softmax_gradient(g, y, axis)], [x])
+    return x.graph.derive(result, lambda g, y, _: [_log_softmax_gradient(g, y, axis)], [x])
 
 
 @function("nn", kernel=True)
@@ -134,10 +134,8 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
     shapes = {p.shape for p in parameters if p is not None} or {x.shape[-1:]}
     shape = min(shapes)
     if len(shapes) > 1 or not shape or x.shape[-len(shape) :] != shape:
-        raise ShapeError(
-            f"shape {x.shape} does not end in the shape of the weight and bias.",
-            "Give them the shape of the trailing axes to normalise, usually (x.shape[-1],).",
-        )
+        fix = "Give them the shape of the trailing axes to normalise, usually (x.shape[-1],)."
+        raise ShapeError(f"shape {x.shape} does not end in the shape of the weight and bias.", fix)
     return range(-len(shape), 0)
 
 
@@ -147,7 +145,7 @@ def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
     """Return `x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
     # The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel.
     if approximate == "none":
-        return x * scalar_ops.ndtr.apply(x.dtype, x)
+        return x * scalar_ops.ndtr(x)
     if approximate != "tanh":
         raise ArgumentError(f"approximate is {approximate!r}.", 'Pass "none" or "tanh".')
     slope = -2 * math.sqrt(2 / math.pi)
@@ -312,10 +310,8 @@ def cross_entropy(
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f"reduction is {reduction!r}.", 'Pass "mean", "sum" or "none".')
     if logits.ndim == 0 or targets.shape != logits.shape[:-1]:
-        raise ShapeError(
-            f"targets of shape {targets.shape} do not match logits of shape {logits.shape}.",
-            "Put the classes on the logits' last axis, and give one integer target for each row.",
-        )
+        fix = "Put the classes on the logits' last axis, and give one integer target for each row."
+        raise ShapeError(f"targets of shape {targets.shape} do not match logits of shape {logits.shape}.", fix)
     if targets.dtype not in dtypes.INTEGERS:
         raise DTypeError(f"targets must be integers, not {targets.dtype}.", "Cast them with astype(nk.int64).")
     targets = expand_dims(astype(targets, dtypes.int64), -1)

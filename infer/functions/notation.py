@@ -34,7 +34,6 @@ class Fit(NamedTuple):
         return "->".join(",".join(" ".join("_" if x in self.whole else x for x in t) for t in side) for side in sides)
 
     def shape(self, term: Term) -> Shape:
-        """Return the shape of a result."""
         return tuple(self.extents[name] for name in term)
 
 
@@ -58,9 +57,8 @@ class Notation:
         if unknown:
             raise ArgumentError(f"no operand has the factor {min(map(repr, unknown))}.", f"They have {sorted(named)}.")
         if any("_" in term for term in results):
-            raise ArgumentError(
-                "a result's axis cannot be '_', which has no extent.", "Name it, and list it in whole=."
-            )
+            fix = "Name it, and list it in whole=."
+            raise ArgumentError("a result's axis cannot be '_', which has no extent.", fix)
         if any("..." in term for term in results) and not any("..." in term for term in operands):
             raise ArgumentError("a result has '...', but no operand does.")
         for name in halos:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes, check_choice
+from nkern.infer.arguments import Axes, as_axis, as_int, as_ints, as_shape, broadcast_shapes, check_choice, with_extent
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions.arithmetic import own_dtype
 from nkern.infer.functions.indexing import slices_at
@@ -45,13 +45,13 @@ def pad(
         before, after = as_ints(pair, "a width")
         if min(before, after) < 0:
             raise ArgumentError(f"a width cannot be negative, as in {pair}.", "Take a slice instead.")
-        as_shape((*x.shape[:axis], before + x.shape[axis] + after, *x.shape[axis + 1 :]))
-        sides = [
-            broadcast_to(values[axis, side], (*x.shape[:axis], width, *x.shape[axis + 1 :]))
-            if mode == "constant" or not width
-            else _beyond(x, axis, first, width, mode)
-            for side, first, width in [(0, -before, before), (1, x.shape[axis], after)]
-        ]
+        as_shape(with_extent(x.shape, axis, before + x.shape[axis] + after))
+        sides = []
+        for side, first, width in [(0, -before, before), (1, x.shape[axis], after)]:
+            if mode == "constant" or not width:
+                sides.append(broadcast_to(values[axis, side], with_extent(x.shape, axis, width)))
+            else:
+                sides.append(_beyond(x, axis, first, width, mode))
         x = concat([sides[0], x, sides[1]], axis) if before or after else x
     return x
 
@@ -64,7 +64,7 @@ def _beyond(x: Value, axis: int, first: int, width: int, mode: str) -> Value:
         raise ShapeError(f"axis {axis} is empty, so it can only be padded with a constant.")
     if mode == "edge" or extent == 1:
         edge = along(x, axis, 0, 1) if first < 0 else along(x, axis, extent - 1, None)
-        return broadcast_to(edge, (*x.shape[:axis], width, *x.shape[axis + 1 :]))
+        return broadcast_to(edge, with_extent(x.shape, axis, width))
     period = {"wrap": extent, "symmetric": 2 * extent, "reflect": 2 * extent - 2}[mode]
     index = index % period
     mirror = period - 1 if mode == "symmetric" else period
@@ -118,4 +118,4 @@ def _end(y: Operand, x: Value, axis: int) -> Value:
     """NumPy makes an array of a Python number here, so 0 widens uint8."""
     if not isinstance(y, Value):
         y = as_value(y, own_dtype(y), x)
-    return y if y.ndim else broadcast_to(y, (*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return y if y.ndim else broadcast_to(y, with_extent(x.shape, axis, 1))

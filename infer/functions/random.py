@@ -47,9 +47,8 @@ def block(key: Operand, counter: Operand) -> Value:
         if x.shape or x.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"it needs one integer, not a {x.dtype} tensor of shape {x.shape}.")
     beside = tensors[-1]
-    return astype(
-        scalar_ops.threefry.apply(uint64, *(_word(beside.graph, x, beside.spec) for x in (key, counter))), int64
-    )
+    words = [_word(beside.graph, x, beside.spec) for x in (key, counter)]
+    return astype(scalar_ops.threefry(*words), int64)
 
 
 def _word(graph: Graph, x: Operand, spec: TensorSpec) -> Value:
@@ -75,7 +74,7 @@ def _draw(graph: Graph, key: Operand, spec: TensorSpec, transform: Callable[[Bit
         counter = counter * layout.shape[axis] + along if axis else in_whole_batch(along)
     word = _word(graph, key, spec)
     counter = astype(counter, uint64)
-    result = transform(lambda stream: scalar_ops.threefry.apply(uint64, word, counter | stream if stream else counter))
+    result = transform(lambda stream: scalar_ops.threefry(word, counter | stream if stream else counter))
     return graph.box(reshape(astype(result, spec.dtype), shape), spec)
 
 
@@ -127,7 +126,7 @@ def normal(graph: Graph, spec: TensorSpec, key: Operand) -> Value:
 
     def transform(bits: Bits) -> Value:
         signed = astype(astype(bits(0), int64) | 1, dtype) * 2.0**-63
-        return scalar_ops.copysign(scalar_ops.normal_tail.apply(dtype, abs(signed)), signed)
+        return scalar_ops.copysign(scalar_ops.normal_tail(abs(signed)), signed)
 
     return _draw(graph, key, spec, transform)
 
@@ -155,9 +154,9 @@ def integers(graph: Graph, spec: TensorSpec, key: Operand, low: Any, high: Any, 
 
     def transform(bits: Bits) -> Value:
         first = bits(0)
-        whole = scalar_ops.multiply_high.apply(uint64, first, span)
+        whole = scalar_ops.multiply_high(first, span)
         if spec.dtype.itemsize == 8 and not is_narrow:
-            further = scalar_ops.multiply_high.apply(uint64, bits(FURTHER), where(span > 2**32, span, 0))
+            further = scalar_ops.multiply_high(bits(FURTHER), where(span > 2**32, span, 0))
             whole = where(span == 0, first, whole + (first * span + further < further))
         return scalar_ops.add.apply(spec.dtype, whole, low)
 
@@ -200,7 +199,7 @@ def categorical(key: KeyBits, logits: Value, axis: int = -1, shape: ShapeLike | 
 
     def gumbel(bits: Bits) -> Value:
         unit = astype(_leading(bits(0), 53) | 1, float64) * 2.0**-53
-        return -scalar_ops.portable_log.apply(float64, -scalar_ops.portable_log.apply(float64, unit))
+        return -scalar_ops.portable_log(-scalar_ops.portable_log(unit))
 
     noise = _draw(logits.graph, key, replace(logits.spec.resolved(), dtype=float64), gumbel)
     return position(noise + logits, "max", axis, False)

@@ -1,4 +1,4 @@
-"""Sums, products, extremes, means and variances. Over a split axis they exchange only partial results."""
+"""Sums and products, running ones too, and extremes, means and variances. Ranks exchange only partial results."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,11 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, as_axis
 from nkern.infer.dtypes import DTypeLike
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, AxisError, ShapeError
 from nkern.infer.functions import arithmetic
 from nkern.infer.functions.arithmetic import accumulator, root_of_squares, squared_size
 from nkern.infer.functions.registry import function
-from nkern.infer.functions.scans import cumulative_prod
-from nkern.infer.functions.shapes import expand_dims, reshape, squeeze
+from nkern.infer.functions.shapes import concat, expand_dims, reshape, squeeze
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
@@ -22,6 +21,7 @@ from nkern.infer.primitives import calls, shards
 from nkern.infer.primitives.elementwise import Operand, astype, where, widen
 from nkern.infer.primitives.movement import along
 from nkern.infer.primitives.reduction import Reduce
+from nkern.infer.primitives.scans import scan
 
 # From this many elements, a line no longer fits the cache.
 _LONG = 2**18
@@ -67,7 +67,6 @@ def _float_product(x: Value, axis: Axes, keepdims: bool) -> Value:
 
 
 def extreme(x: Value, kind: str, axis: Axes, keepdims: bool) -> Value:
-    """Return the maximum or minimum."""
     if _count(x, axis) == 0:
         raise ShapeError(f"an empty axis has no {kind}imum.", "Reduce over axes that hold at least one element.")
     return reduce(x, kind, axis, keepdims)
@@ -240,3 +239,44 @@ def _count(x: Value, axis: Axes) -> int:
 def inexact(x: Value) -> Value:
     """Return integers and bools as float64."""
     return x if dtypes.is_inexact(x.dtype) else astype(x, dtypes.float64)
+
+
+@function
+def cumulative_sum(
+    x: Value, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Value:
+    """Return the running sum along an axis, which a vector need not name. With `include_initial`, it begins with 0."""
+    return _cumulative(x, "sum", axis, dtype, include_initial)
+
+
+@function
+def cumulative_prod(
+    x: Value, /, *, axis: int | None = None, dtype: DTypeLike | None = None, include_initial: bool = False
+) -> Value:
+    """Return the running product, as `cumulative_sum` does the sum."""
+    return _cumulative(x, "prod", axis, dtype, include_initial)
+
+
+@function
+def cumsum(x: Value, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Return `cumulative_sum`, of the flattened tensor if there is no axis.
+
+    >>> nk.cumsum(nk.asarray([1, 2, 3])).tolist()
+    [1, 3, 6]
+    """
+    return cumulative_sum(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
+
+
+@function
+def cumprod(x: Value, /, axis: int | None = None, dtype: DTypeLike | None = None) -> Value:
+    """Return `cumulative_prod`, of the flattened tensor if there is no axis."""
+    return cumulative_prod(reshape(x, -1) if axis is None else x, axis=axis, dtype=dtype)
+
+
+def _cumulative(x: Value, kind: str, axis: int | None, dtype: DTypeLike | None, include_initial: bool) -> Value:
+    if axis is None and x.ndim > 1:
+        raise AxisError(f"it needs an axis for {x.ndim} dimensions.", "Pass axis=, or flatten the tensor first.")
+    x = astype(x if x.ndim else reshape(x, 1), accumulator(x.dtype) if dtype is None else dtype)
+    axis = as_axis(axis or 0, x.ndim)
+    result = astype(scan(astype(x, dtypes.int64) if x.dtype == dtypes.bool_ else widen(x), kind, axis), x.dtype)
+    return concat([shards.filled(x, axis, 1, int(kind == "prod")), result], axis) if include_initial else result

@@ -22,7 +22,7 @@ import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias, TypeVar, overload
+from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Value
@@ -59,7 +59,6 @@ class Parameter:
 
     @property
     def is_key(self) -> bool:
-        """Whether the caller gives it as a random key."""
         return self.public_type is Key
 
 
@@ -69,8 +68,6 @@ class Declaration:
 
     Attributes:
         namespace: "" for `nk` itself, or a name such as "nn".
-        body: the function as it was written.
-        aliases: its other qualified names.
         kernel: whether `nkern.kernels` offers it on plain arrays, with a backward kernel.
         gradients: the operands whose gradients that gives. By default they are all that are not weak.
         backward: a function `(g, result, *options)`, if the backward kernel takes the result in place of the operands.
@@ -79,9 +76,8 @@ class Declaration:
     name: str
     namespace: str
     body: Composite
-    aliases: tuple[str, ...] = ()
     kernel: bool = False
-    gradients: tuple[str, ...] = ()
+    gradients: Sequence[str] = ()
     backward: Composite | None = None
 
     @property
@@ -91,12 +87,10 @@ class Declaration:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        """The body's signature, with its annotations evaluated."""
         return inspect.signature(self.body, eval_str=True)
 
     @functools.cached_property
     def parameters(self) -> tuple[Parameter, ...]:
-        """All the parameters, in the order of the signature."""
         return tuple(map(_classified, self.signature.parameters.values()))
 
     @functools.cached_property
@@ -109,7 +103,6 @@ class Declaration:
 
     @functools.cached_property
     def options(self) -> tuple[Parameter, ...]:
-        """The parameters that are static."""
         return tuple(x for x in self.parameters if not x.is_operand)
 
     @functools.cached_property
@@ -193,39 +186,31 @@ def _classified(parameter: inspect.Parameter) -> Parameter:
 _declared: dict[str, Declaration] = {}
 
 
+class _Options(TypedDict, total=False):
+    kernel: bool
+    gradients: Sequence[str]
+    backward: Composite
+
+
 @overload
 def function(body: _Body, /) -> _Body: ...
 @overload
 def function(
-    namespace: str = "",
-    /,
-    *,
-    name: str = "",
-    aliases: Sequence[str] = (),
-    kernel: bool = False,
-    gradients: Sequence[str] = (),
-    backward: Composite | None = None,
+    namespace: str = "", /, *, name: str = "", aliases: Sequence[str] = (), **options: Unpack[_Options]
 ) -> Callable[[_Body], _Body]: ...
 def function(
-    namespace: str | Composite = "",
-    /,
-    *,
-    name: str = "",
-    aliases: Sequence[str] = (),
-    kernel: bool = False,
-    gradients: Sequence[str] = (),
-    backward: Composite | None = None,
+    namespace: str | Composite = "", /, *, name: str = "", aliases: Sequence[str] = (), **options: Unpack[_Options]
 ) -> Composite:
     """Declare a public function, and leave it as it is, for other composites to call. See `Declaration`.
 
     Its name is by default the body's, less a trailing underscore, so that `sum_` need not hide the built-in.
+    `aliases` are its other qualified names.
     """
     if not isinstance(namespace, str):
         return function()(namespace)
 
     def declare(body: _Body) -> _Body:
-        public_name = name or body.__name__.removesuffix("_")
-        declaration = Declaration(public_name, namespace, body, tuple(aliases), kernel, tuple(gradients), backward)
+        declaration = Declaration(name or body.__name__.removesuffix("_"), namespace, body, **options)
         for qualified_name in (declaration.qualified_name, *aliases):
             if _declared.setdefault(qualified_name, declaration) is not declaration:
                 raise TypeError(f"{qualified_name} is declared twice")
@@ -261,5 +246,4 @@ def declarations() -> Mapping[str, Declaration]:
 
 def _modules() -> Iterator[str]:
     package = importlib.import_module(__package__)
-    for module in pkgutil.iter_modules(package.__path__):
-        yield f"{__package__}.{module.name}"
+    return (module.name for module in pkgutil.iter_modules(package.__path__, f"{__package__}."))

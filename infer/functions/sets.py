@@ -3,7 +3,7 @@
 from nkern.infer.arguments import Shape
 from nkern.infer.functions import indexing
 from nkern.infer.functions.padding import diff
-from nkern.infer.functions.scans import cumulative_sum
+from nkern.infer.functions.reductions import cumulative_sum
 from nkern.infer.functions.shapes import concat, reshape
 from nkern.infer.functions.sorting import argsort, sort
 from nkern.infer.ir.graph import Value
@@ -26,5 +26,4 @@ def inverse_indices(begins: Value, order: Value, shape: Shape) -> Value:
 
 
 def run_lengths(starts: Value, size: int) -> Value:
-    """Return the length of each run."""
     return diff(starts, append=size)

@@ -222,10 +222,8 @@ def concat(arrays: Sequence[Value], /, axis: int | None = 0) -> Value:
     dtype = dtypes.promote(*(x.dtype for x in arrays))
     values = [astype(reshape(x, -1) if axis is None else x, dtype) for x in arrays]
     if len({x.ndim for x in values}) > 1:
-        raise ShapeError(
-            f"shapes {' and '.join(str(x.shape) for x in values)} cannot be joined.",
-            "Give them the same number of axes.",
-        )
+        fix = "Give them the same number of axes."
+        raise ShapeError(f"shapes {' and '.join(str(x.shape) for x in values)} cannot be joined.", fix)
     return values[0].graph.add(Concat(as_axis(axis or 0, values[0].ndim)), values)
 
 

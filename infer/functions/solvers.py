@@ -108,13 +108,10 @@ def cholesky(x: Value, /, *, upper: bool = False) -> Value:
         # As in PyTorch, the gradient is Hermitian.
         inner = tril(adjoint(lower) @ g)
         inner = where(identity_mask(a, a.shape[-1]), real(inner) * 0.5, inner)
-        return [_hermitian(solve(adjoint(lower), adjoint(solve(adjoint(lower), inner))))]
+        whole = solve(adjoint(lower), adjoint(solve(adjoint(lower), inner)))
+        return [(whole + adjoint(whole)) * 0.5]
 
     return derived(lapack("cholesky", [a], [(a.shape[-2:], a.dtype)])[0], pull, [a])
-
-
-def _hermitian(a: Value) -> Value:
-    return (a + adjoint(a)) * 0.5
 
 
 @function("linalg")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, as_int, check_choice
+from nkern.infer.arguments import as_axis, as_int, check_choice, with_extent
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import indexing
 from nkern.infer.functions.arithmetic import own_dtype
@@ -108,7 +108,7 @@ def top_k(
         few = shards.with_pieces(spec, axis, [min(extent, k) for extent in shards.pieces(spec, axis)])
         candidates = shards.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
         wide, found = (shards.boxed(y, shards.whole_along(y.spec, axis)) for y in candidates)
-    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+    shape = with_extent(x.shape, axis, k)
     results = [(shape, wide.dtype), (shape, dtypes.int64)]
     values, order = calls.call_along("top_k", [wide], results, **options)
     order = order if found is None else elements_at(found, order, axis)

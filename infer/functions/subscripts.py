@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,8 +34,7 @@ Template = tuple[Any, ...]
 _Bound = int | Number | None
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """A key applied to a shape.
 
     Attributes:
@@ -114,9 +112,8 @@ def separate(key: object, as_array: Callable[[Any], Any] = np.asarray) -> tuple[
                 array = array.reshape(1)
             arrays.append(array)
         else:
-            raise IndexingError(
-                f"{item!r} is not an index.", "Use integers, slices, None, ..., integer arrays or masks."
-            )
+            fix = "Use integers, slices, None, ..., integer arrays or masks."
+            raise IndexingError(f"{item!r} is not an index.", fix)
     return tuple(template), arrays
 
 

@@ -17,11 +17,9 @@ class Step:
     """What every step can do. `indices` are the 0-d values that the `Pick` steps of its chain take."""
 
     def shape_after(self, shape: Shape) -> Shape:
-        """Return the view's shape."""
         return shape
 
     def read(self, x: Value, indices: Sequence[Value]) -> Value:
-        """Return the view."""
         raise NotImplementedError
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
@@ -198,7 +196,6 @@ def _moves_only_ones(step: Transpose, shape: Shape) -> bool:
 
 
 def whole_window(shape: Shape) -> Window:
-    """Return the window that takes everything."""
     return tuple((0, 1, extent, None) for extent in shape)
 
 

@@ -59,7 +59,6 @@ class TiledAttention:
         self._v = self._stack(v)
 
     def forward(self) -> Node:
-        """Return the result."""
         results = {}
         for tile in self._tiles():
             weights = self._narrow(self._weights(tile))

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import as_axis, broadcast_shapes
+from nkern.infer.arguments import as_axis, broadcast_shapes, with_extent
 from nkern.infer.errors import DTypeError, ShapeError
 from nkern.infer.ir.cost import Cost
 from nkern.infer.ir.factors import numbered, parse
@@ -40,10 +40,9 @@ class Gather(Factored):
         if index.dtype != dtypes.int64:
             raise DTypeError(f"positions must be int64, not {index.dtype}.", "Cast them with astype.")
         if index.ndim != data.ndim:
-            raise ShapeError(
-                f"the indices have {index.ndim} axes and the data {data.ndim}.", "Give both the same number of axes."
-            )
-        shape = broadcast_shapes((*data.shape[:axis], 1, *data.shape[axis + 1 :]), index.shape)
+            fix = "Give both the same number of axes."
+            raise ShapeError(f"the indices have {index.ndim} axes and the data {data.ndim}.", fix)
+        shape = broadcast_shapes(with_extent(data.shape, axis, 1), index.shape)
         plain = numbered(data.ndim)
         factors = parse(f"{numbered(data.ndim, source=[axis])}, {plain} -> {plain}", [data.shape, index.shape], shape)
         return Form(shape, data.dtype, factors, linear=(0,))
@@ -52,7 +51,7 @@ class Gather(Factored):
         g = back.g
         data, positions = back.operands
         axis = self.axis % g.ndim
-        if g.shape == (*data.shape[:axis], 1, *data.shape[axis + 1 :]):
+        if g.shape == with_extent(data.shape, axis, 1):
             return where(g.graph.iota(data.shape, axis, g.placement) == positions, g, 0)
         # The first operand only says how the result is split: as the data was when it was read.
         layout = zeros(replace(back.signature.inputs[0], batch_axis=None, dtype=dtypes.part(g.dtype)), g)
@@ -73,7 +72,7 @@ class Gather(Factored):
         if data.shape[axis] == 0:
             return graph.constant(dtypes.identity("sum", context.dtype), context.dtype, shape)
         index = _in_shard(context, index, axis)
-        data = graph.broadcast(data, (*shape[:axis], data.shape[axis], *shape[axis + 1 :]))
+        data = graph.broadcast(data, with_extent(shape, axis, data.shape[axis]))
         return graph.cast(graph.gather(graph.broadcast(index, shape), data, axis), context.dtype)
 
 
@@ -105,9 +104,8 @@ class ScatterAdd(Factored):
         if (values.shape, values.dtype) != (gathered.shape, gathered.dtype):
             raise ShapeError(f"the values must be {gathered.shape} {gathered.dtype}, as if they had been gathered.")
         if not dtypes.is_float(layout.dtype) and layout.dtype not in (dtypes.int64, dtypes.uint64):
-            raise DTypeError(
-                f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", "Cast them with astype."
-            )
+            fix = "Cast them with astype."
+            raise DTypeError(f"only floats and 64-bit integers can be scattered, not {layout.dtype}.", fix)
         whole = numbered(layout.ndim, source=[as_axis(self.axis, layout.ndim)])
         plain = numbered(layout.ndim)
         factors = parse(f"{whole}, {plain}, {plain} -> {whole}", [spec.shape for spec in inputs], layout.shape)

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape
+from nkern.infer.arguments import Shape, as_axes, as_axis, as_shape, with_extent
 from nkern.infer.errors import DTypeError, IndexingError, ShapeError
 from nkern.infer.ir.builtin import Broadcast
 from nkern.infer.ir.factors import Axis, Factors, numbered, parse
@@ -179,10 +179,8 @@ class Concat(Factored):
         shapes = [spec.shape for spec in inputs]
         axis = as_axis(self.axis, len(shapes[0]))
         if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) != 1:
-            raise ShapeError(
-                f"shapes {' and '.join(map(str, shapes))} cannot be joined on axis {axis}.",
-                "Every other axis must have the same extent in each operand.",
-            )
+            fix = "Every other axis must have the same extent in each operand."
+            raise ShapeError(f"shapes {' and '.join(map(str, shapes))} cannot be joined on axis {axis}.", fix)
         axes = tuple(Axis(str(at)) for at in range(len(shapes[0])))
         operands = []
         extent = 0
@@ -190,7 +188,7 @@ class Concat(Factored):
             # Along the axis, each operand is a window of the result.
             operands.append((*axes[:axis], Axis(str(axis), start=extent), *axes[axis + 1 :]))
             extent += shape[axis]
-        joined = (*shapes[0][:axis], extent, *shapes[0][axis + 1 :])
+        joined = with_extent(shapes[0], axis, extent)
         extents = {str(at): extent for at, extent in enumerate(joined)}
         return _moved(inputs, joined, Factors(tuple(operands), axes, extents))
 
@@ -214,7 +212,6 @@ def zeros(spec: TensorSpec, beside: Value) -> Value:
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    """Return `x` broadcast to `shape`."""
     return x if shape == x.shape else x.graph.add(Broadcast(shape), [x])
 
 

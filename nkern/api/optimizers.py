@@ -9,7 +9,7 @@ from nkern.api.functions import zeros_like
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
 from nkern.infer.functions import optimizers
-from nkern.infer.functions.schedules import rate_at
+from nkern.infer.functions.optimizers import rate_at
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
