@@ -33,7 +33,7 @@ _Item = TypeVar("_Item")
 
 
 @located
-def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) -> Any:
+def from_rank(value: object, rank: int = 0, *, placement: Placement | None = None) -> Any:
     """Return, on every rank, a copy of the array, plain value or tree of them that one rank passes.
 
     Every rank must call it. The others may pass anything, such as None. Nothing is pickled, so containers come as
@@ -66,7 +66,7 @@ def from_rank(value: Any, rank: int = 0, *, placement: Placement | None = None) 
     source = everyones[ranks.index(rank)]
     copies = {name: _broadcast(keyspace, arrays.get(name), *about) for name, about in source["arrays"].items()}
 
-    def leaf(kind: str, name: str, _: Any) -> Any:
+    def leaf(kind: str, name: str, _: object) -> object:
         return copies[name][()] if kind == "scalar" else copies[name]
 
     is_alike = all(each["containers"] == source["containers"] for each in everyones)
@@ -138,11 +138,11 @@ def in_step(
 ) -> Iterator[_Item]: ...
 @overload
 def in_step(
-    iterable: Iterable[Any], *, longest: bool, fill: Any = None, placement: Placement | None = None
+    iterable: Iterable[object], *, longest: bool, fill: object = None, placement: Placement | None = None
 ) -> Iterator[Any]: ...
 @located
 def in_step(
-    iterable: Iterable[Any], *, longest: bool = False, fill: Any = None, placement: Placement | None = None
+    iterable: Iterable[object], *, longest: bool = False, fill: object = None, placement: Placement | None = None
 ) -> Iterator[Any]:
     """Yield this rank's items, and end on every rank as soon as any has no more.
 
@@ -163,7 +163,7 @@ def _drawn(iterable: Iterable[_Item]) -> Iterator[_Item]:
     yield from iterable
 
 
-def _stepped(items: Iterator[Any], longest: bool, fill: Any, ranks: tuple[int, ...]) -> Iterator[Any]:
+def _stepped(items: Iterator[object], longest: bool, fill: object, ranks: tuple[int, ...]) -> Iterator[object]:
     while True:
         item = fill
         failure = None

@@ -14,14 +14,7 @@ from nkern.arrays.devices import HOST, device_of
 from nkern.infer import dtypes
 from nkern.infer.arguments import ShapeLike, as_int, as_shape
 from nkern.infer.dtypes import DTypeLike
-from nkern.infer.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    DTypeError,
-    RangeError,
-    TracingError,
-    located,
-)
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, RangeError, TracingError, located
 from nkern.infer.functions import memory_order, relayout
 from nkern.infer.functions.filling import filled_with, placement_or_device
 from nkern.infer.functions.marks import gives_arrays, takes
@@ -87,11 +80,9 @@ def asarray(
         placement = Placement(device_of(array))
     spec = TensorSpec.create(array.shape, array.dtype if dtype is None else dtype, placement, sbp)
     if dtypes.is_complex(array.dtype) and dtypes.kind(spec.dtype) not in "bc":
-        raise DTypeError(
-            f"converting {array.dtype} to {spec.dtype} would lose the imaginary part.", "Take the real part."
-        )
-    borrowable = can_borrow(obj, spec) and not spec.pending
-    if copy is False and not borrowable:
+        fix = "Take the real part."
+        raise DTypeError(f"converting {array.dtype} to {spec.dtype} would lose the imaginary part.", fix)
+    if copy is False and (spec.pending or not can_borrow(obj, spec)):
         raise ArgumentError("this conversion needs a copy.", "Leave out copy=False.")
     trace = active.get()
     rank = 0 if trace is not None and trace.is_local else world.rank()
@@ -138,10 +129,8 @@ def _data(obj: object, dtype: DTypeLike | None) -> dtypes.Array:
 @takes(scalars=(0,))
 @gives_arrays
 def _full(value: Operand, shape: ShapeLike, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
-    spec = TensorSpec.create(
-        shape, dtypes.promote(elementwise.type_of(value)) if dtype is None else dtype, placement, sbp
-    )
-    return filled_with(current_trace().graph, spec, value)
+    dtype = dtypes.promote(elementwise.type_of(value)) if dtype is None else dtype
+    return filled_with(current_trace().graph, TensorSpec.create(shape, dtype, placement, sbp), value)
 
 
 @public
@@ -199,7 +188,7 @@ def _steps(
     return graph.box(elementwise.astype(values, spec.dtype), spec)
 
 
-def _plain(x: Any, what: str) -> Any:
+def _plain(x: object, what: str) -> Any:
     x = np.asarray(x).item() if isinstance(x, np.generic | np.ndarray | Tensor) and x.size == 1 else x
     if not isinstance(x, int | float | complex | Number):
         raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
@@ -230,11 +219,8 @@ def arange(
     count = -(-span // step) if isinstance(span, int) and isinstance(step, int) else math.ceil(span / step)
     count = max(count, 0)
     dtype = dtypes.promote(dtypes.int64, *map(elementwise.type_of, (start, stop, step))) if dtype is None else dtype
-    if (
-        isinstance(start, int)
-        and isinstance(step, int)
-        and not all(-(2**63) <= x < 2**63 for x in (start, step, start + max(count - 1, 0) * step))
-    ):
+    are_integers = isinstance(start, int) and isinstance(step, int)
+    if are_integers and not all(-(2**63) <= x < 2**63 for x in (start, step, start + max(count - 1, 0) * step)):
         # The arithmetic is in int64, where a uint64's wraps around to the right bits.
         is_exact = dtypes.as_dtype(dtype) == dtypes.uint64 and 0 <= start < 2**64
         if not is_exact and dtypes.as_dtype(dtype) in dtypes.INTEGERS:
@@ -285,16 +271,8 @@ def eye(
     sbp: How = None,
 ) -> Tensor:
     """Return a matrix with ones on the diagonal `k`, and zeros elsewhere."""
-    return call(
-        "eye",
-        _eye,
-        (),
-        (n_rows, n_rows if n_cols is None else n_cols),
-        k,
-        dtype,
-        placement_or_device(placement, device),
-        sbp,
-    )
+    shape = (n_rows, n_rows if n_cols is None else n_cols)
+    return call("eye", _eye, (), shape, k, dtype, placement_or_device(placement, device), sbp)
 
 
 @public

@@ -5,6 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -32,6 +33,7 @@ from nkern.runtime.tracing import current_trace
 
 Function = Callable[..., Any]
 Names = str | Sequence[str]
+Halo = int | Sequence[int] | Callable[..., int | Sequence[int]]
 
 # The ops that are alive, in the order in which they were made, by the names of their routines.
 OPS: "weakref.WeakValueDictionary[str, Op]" = weakref.WeakValueDictionary()
@@ -47,7 +49,7 @@ def op(
     *,
     whole: Names = (),
     reduction: str | None = None,
-    halo: Mapping[str, Any] | None = None,
+    halo: Mapping[str, Halo] | None = None,
     dtype: Any = None,
     gradient: Function | None = None,
     host: bool | Names = (),
@@ -81,6 +83,7 @@ def op(
     return located(lambda function: Op(function, notation, reduction, dict(halo), dtype, gradient, host))
 
 
+@dataclass(eq=False)
 class Op:
     """What `op` makes of a function. Call it on tensors, arrays and numbers.
 
@@ -88,48 +91,42 @@ class Op:
         function: the function of blocks, unchanged.
     """
 
-    def __init__(
-        self,
-        function: Function,
-        notation: Notation,
-        reduction: str | None,
-        halos: dict[str, Any],
-        dtype: Any,
-        gradient: Function | None,
-        host: bool | Names,
-    ) -> None:
+    function: Function
+    _notation: Notation
+    _reduction: str | None
+    _halos: Mapping[str, Halo]
+    _dtype: Any
+    _gradient: Function | None
+    host: InitVar[bool | Names]
+
+    def __post_init__(self, host: bool | Names) -> None:
+        function = self.function
         if not callable(function):
             raise ArgumentTypeError(f"{function!r:.60} is not a function.")
-        self.function = function
         self.__doc__ = function.__doc__
         self.__name__ = str(getattr(function, "__name__", "op"))
-        self._notation = notation
-        self._reduction = reduction
-        self._halos = halos
-        self._dtype = dtype
-        self._gradient = gradient
         self._is_hosted = host is True
-        self.__signature__, self._operands = _public_signature(function, self.__name__, len(notation.operands))
+        self.__signature__, self._operands = _public_signature(function, self.__name__, len(self._notation.operands))
         named = () if isinstance(host, bool) else _listed(host)
         places = infer_memory_types([(name, "float32") for name in self._operands], [], named).inputs
         self._hosted = tuple(at for at, place in enumerate(places) if place == HOST)
         self._host_arguments = (*self._operands, "out") if host is True else tuple(named)
         # These decide shapes, so their values cannot wait for run time.
-        self._shaping = {name for term in notation.results for name in term}
-        self._shaping |= {name for x in halos.values() if callable(x) for name in inspect.signature(x).parameters}
+        self._shaping = {name for term in self._notation.results for name in term}
+        self._shaping.update(*(inspect.signature(x).parameters for x in self._halos.values() if callable(x)))
         # The operands for which the gradient last gave None.
         self._constants: set[int] = set()
         _made[self.__name__] += 1
         self._name = f"{self.__name__} #{_made[self.__name__]}"
         OPS[self._name] = self
-        self._routine = BlockFunction(function, self.__name__, reduction, dtype is not None)
+        self._routine = BlockFunction(function, self.__name__, self._reduction, self._dtype is not None)
         USERS_ROUTINES[self._name] = self._routine
         # The caches of programs outlive the op, and must not keep alive the arrays that its functions capture.
         self._composite = functools.partial(Op._added, cast(Op, weakref.proxy(self)))
         self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
         weakref.finalize(self, _forget_programs, self._name).atexit = False
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if overrides.active and (override := overrides.find(args, kwargs)):
             return override(self, args, kwargs)
         try:
@@ -169,7 +166,8 @@ class Op:
 
     def _added(self, *arguments: Any) -> tuple[Value, ...]:
         *given, names, static = arguments
-        operands, numbers = given[: len(self._operands)], given[len(self._operands) :]
+        operands = given[: len(self._operands)]
+        numbers = given[len(self._operands) :]
         options = {name: x for name, x, _ in static}
         graph = operands[0].graph
         home = operands[0].placement
@@ -218,7 +216,7 @@ class Op:
             raise ArgumentError(f"there are {len(listed)} dtypes for {count} results.")
         return list(map(dtypes.as_dtype, listed))
 
-    def _reaches(self, fit: Fit, options: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    def _reaches(self, fit: Fit, options: Mapping[str, object]) -> dict[str, tuple[int, int]]:
         """Return how far each halo reaches, before and after."""
         found = {}
         known = {**options, **fit.extents}
@@ -235,7 +233,7 @@ class Op:
             found[name] = (sides[0], sides[1])
         return found
 
-    def _pull(self, at: int, options: Mapping[str, Any], g: Value, _: Value, *values: Value) -> list[Value | None]:
+    def _pull(self, at: int, options: Mapping[str, object], g: Value, _: Value, *values: Value) -> list[Value | None]:
         if self._gradient is None:
             fix = "Pass gradient= to nk.op, or wrap its operands in nk.stop_gradient."
             raise UnsupportedError(f"the op {self.__name__} has no gradient.", fix)
@@ -251,10 +249,8 @@ class Op:
         if len(parts) != count:
             raise ArgumentError(f"the gradient of {self.__name__} must return {count}, one for each operand.")
         self._constants = {index for index, part in enumerate(parts) if part is None}
-        return [
-            None if part is None else trace.value(fitted_gradient(self.__name__, part, x))
-            for part, x in zip(parts, operands, strict=True)
-        ]
+        fitted = (fitted_gradient(self.__name__, part, x) for part, x in zip(parts, operands, strict=True))
+        return [None if part is None else trace.value(part) for part in fitted]
 
 
 def _forget_programs(routine: str) -> None:

@@ -70,7 +70,7 @@ def _unique(
 ) -> list[Tensor]:
     """Return the distinct elements, and then those of the other results that are asked for."""
     tensor = asarray(x)
-    line, begins, *order = call_many("unique", sets.sorted_runs, (tensor,), index or inverse, equal_nan)
+    line, begins, *order = call_many("unique", sets.sorted_runs, (tensor,), bool(index or inverse), equal_nan)
     found = [line[begins]]
     if index:
         found.append(order[0][begins])
@@ -110,9 +110,7 @@ def unique(
     x: TensorLike, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     """Return what `np.unique` does for a flattened array. Here all NaNs are one."""
-    found = _unique(
-        x, index=bool(return_index), inverse=bool(return_inverse), counts=bool(return_counts), equal_nan=True
-    )
+    found = _unique(x, index=return_index, inverse=return_inverse, counts=return_counts, equal_nan=True)
     return tuple(found) if found[1:] else found[0]
 
 

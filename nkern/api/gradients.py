@@ -13,6 +13,7 @@ from nkern.arrays import foreign
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_ints
+from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
 from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.functions.relayout import moved
@@ -39,11 +40,7 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 
     With `has_aux`, it gives `(gradient, aux)`.
     """
-
-    def choose(value: Any, gradient: Any) -> Any:
-        return (gradient, value[1]) if has_aux else gradient
-
-    return _differentiated(f, argnums, has_aux, choose)
+    return _differentiated(f, argnums, has_aux, lambda value, gradient: (gradient, value[1]) if has_aux else gradient)
 
 
 def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Function:
@@ -58,7 +55,7 @@ def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bo
     return _differentiated(f, argnums, has_aux, lambda value, gradient: (value, gradient))
 
 
-def stop_gradient(tree: Any) -> Any:
+def stop_gradient(tree: object) -> Any:
     """Return the same tensors, through which no gradient passes."""
     leaves, structure = flattener()(tree)
     return structure.unflatten(list(map(_stopped, leaves)))
@@ -80,9 +77,10 @@ def custom_gradient(f: Function) -> Function:
 
     @located
     @functools.wraps(f)
-    def customised(*args: Any, **kwargs: Any) -> Tensor:
+    def customised(*args: object, **kwargs: object) -> Tensor:
         overrides.refuse("custom_gradient", args, kwargs)
-        way, (leaves, structure) = differentiator(), flattener()(args)
+        way = differentiator()
+        leaves, structure = flattener()(args)
         first = way.now()
         leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
         inputs = [x for x in leaves if isinstance(x, Tensor)]
@@ -93,21 +91,13 @@ def custom_gradient(f: Function) -> Function:
             returned = f(*structure.unflatten(own), **kwargs)
         finally:
             tape.customised_from.reset(token)
-        if not (
-            isinstance(returned, tuple)
-            and len(returned) == 2
-            and isinstance(returned[0], Tensor)
-            and callable(returned[1])
-        ):
+        is_pair = isinstance(returned, tuple) and len(returned) == 2
+        if not (is_pair and isinstance(returned[0], Tensor) and callable(returned[1])):
             raise ArgumentTypeError(f"{name} must return a tensor and the function that gives its gradients.")
 
         def pull(g: Tensor) -> list[Tensor | None]:
-            parts = _for_each_leaf(name, returned[1](g), args)
-            tensors = [part for part, x in zip(parts, leaves, strict=True) if isinstance(x, Tensor)]
-            return [
-                None if part is None else fitted_gradient(name, part, x)
-                for part, x in zip(tensors, inputs, strict=True)
-            ]
+            parts = zip(_for_each_leaf(name, returned[1](g), args), leaves, strict=True)
+            return [fitted_gradient(name, part, x) for part, x in parts if isinstance(x, Tensor)]
 
         return way.customised(name, returned[0], inputs, pull, first)
 
@@ -119,33 +109,35 @@ def recompute(f: Function) -> Function:
     _name(f)
 
     @functools.wraps(f)
-    def forgetful(*args: Any, **kwargs: Any) -> Any:
+    def forgetful(*args: object, **kwargs: object) -> object:
         overrides.refuse("recompute", args, kwargs)
         way = differentiator()
-        first, returned = way.now(), f(*args, **kwargs)
-        way.recompute([x for x in flattener()(returned)[0] if isinstance(x, Tensor)], first)
+        first = way.now()
+        returned = f(*args, **kwargs)
+        way.recompute(_tensors_in(returned), first)
         return returned
 
     passes_on(forgetful)
     return forgetful
 
 
-def mixed_precision(f: Function, dtype: Any = "bfloat16") -> Function:
+def mixed_precision(f: Function, dtype: DTypeLike = "bfloat16") -> Function:
     """Return `f`, made to compute in a half type on float32 arguments, which are then master weights.
 
     The arguments' float32 tensors are cast to `dtype`, and the results that have it are cast back. So are gradients.
     """
     _name(f)
-    if not dtypes.is_half(half := dtypes.as_dtype(dtype)):
+    half = dtypes.as_dtype(dtype)
+    if not dtypes.is_half(half):
         raise DTypeError(f"mixed_precision: {half} is not a half type.", "Pass nk.bfloat16 or nk.float16.")
 
-    def cast(tree: Any, old: dtypes.DType, new: dtypes.DType) -> Any:
+    def cast(tree: object, old: dtypes.DType, new: dtypes.DType) -> Any:
         leaves, structure = flattener()(tree)
         kinds = (Tensor, np.ndarray)
         return structure.unflatten([x.astype(new) if isinstance(x, kinds) and x.dtype == old else x for x in leaves])
 
     @functools.wraps(f)
-    def halved(*args: Any, **kwargs: Any) -> Any:
+    def halved(*args: object, **kwargs: object) -> object:
         overrides.refuse("mixed_precision", args, kwargs)
         args, kwargs = cast((args, kwargs), dtypes.float32, half)
         return cast(f(*args, **kwargs), half, dtypes.float32)
@@ -153,26 +145,27 @@ def mixed_precision(f: Function, dtype: Any = "bfloat16") -> Function:
     return f._like(halved) if isinstance(f, Jitted) else halved
 
 
-def _name(f: Any) -> str:
+def _name(f: object) -> str:
     if not callable(f):
         raise ArgumentTypeError(f"{f!r:.60} is not a function.", "Pass the function, not its result.")
     return str(getattr(f, "__name__", "the function"))
 
 
-def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[Any, Any], Any]) -> Function:
-    name, positions = _name(f), as_ints(argnums, "each of argnums")
+def _differentiated(f: Function, argnums: object, has_aux: bool, choose: Function) -> Function:
+    name = _name(f)
+    positions = as_ints(argnums, "each of argnums")
     inner = f._function if isinstance(f, Jitted) else f
 
     @located
-    def grad(*args: Any, **kwargs: Any) -> Any:
+    def grad(*args: object, **kwargs: object) -> object:
         overrides.refuse("grad", args, kwargs)
-        if not all(-len(args) <= at < len(args) for at in positions) or len({at % len(args) for at in positions}) < len(
-            positions
-        ):
+        if len({at % len(args) for at in positions if -len(args) <= at < len(args)}) < len(positions):
             fix = "Pass each argument to differentiate by position, and name it once."
             raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
-        way, (leaves, structure) = differentiator(), flattener()(tuple(args[at] for at in positions))
-        given, arguments = [_differentiable(x) for x in leaves], list(args)
+        way = differentiator()
+        leaves, structure = flattener()(tuple(args[at] for at in positions))
+        given = [_differentiable(x) for x in leaves]
+        arguments = list(args)
         specs = [x.spec.resolved() for x in given]
         with way.watching(given) as watched:
             for at, tree in zip(positions, structure.unflatten(watched), strict=True):
@@ -180,25 +173,21 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
             before = list(map(_contents, watched))
             value = inner(*arguments, **kwargs)
             # A view that is read only now still has to be on the way back.
-            for x in flattener()(value)[0]:
-                if isinstance(x, Tensor):
-                    x._bring_up_to_date()
+            for x in _tensors_in(value):
+                x._bring_up_to_date()
         changed = [x for x, copy, old in zip(given, watched, before, strict=True) if _contents(copy) is not old]
         if changed:
-            _refuse_overlap(name, changed, flattener()((args, kwargs))[0])
+            _refuse_overlap(name, changed, _tensors_in((args, kwargs)))
         result = _scalar(name, value, has_aux)
         found = way.gradients(result, ones(result.shape, result.dtype, placement=result.placement, sbp=B))
-        parts = [
-            call(
-                "grad",
-                _laid_out,
-                (zeros_like(way.stopped(x), sbp=B if x.spec.pending else None) if part is None else part,),
-                spec,
-            )
-            for part, x, spec in zip(found, given, specs, strict=True)
-        ]
+        parts = []
+        for part, x, spec in zip(found, given, specs, strict=True):
+            if part is None:
+                part = zeros_like(way.stopped(x), sbp=B if x.spec.pending else None)
+            parts.append(call("grad", _laid_out, (part,), spec))
         gradients = structure.unflatten(parts)
-        return choose(_released(value), gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
+        _release(value)
+        return choose(value, gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
 
     wrapped = functools.wraps(inner)(grad)
     passes_on(wrapped, reads=positions)
@@ -206,25 +195,24 @@ def _differentiated(f: Function, argnums: Any, has_aux: bool, choose: Callable[[
     return f._like(wrapped) if isinstance(f, Jitted) else wrapped
 
 
-def _contents(x: Tensor) -> Any:
+def _contents(x: Tensor) -> object:
     """Return what a write to a watched tensor replaces."""
     return x._origin if x._value is None else x._value
 
 
-def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Any]) -> None:
+def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Tensor]) -> None:
     """The function gets a copy of each tensor that is differentiated, so a write to one reaches no other."""
     for x in changed:
-        if sum(isinstance(other, Tensor) and x._overlaps(other) for other in arguments) > 1:
+        if sum(map(x._overlaps, arguments)) > 1:
             fix = "Pass their base, and take the views inside the function."
             raise ArgumentError(f"{name} writes to an argument that is differentiated and overlaps another.", fix)
 
 
-def _differentiable(x: Any) -> Tensor:
+def _differentiable(x: object) -> Tensor:
     x = foreign.viewed(x)
     if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not is_cupy_array(x):
-        raise ArgumentTypeError(
-            f"a {type(x).__name__} has no gradient.", "Pass it in an argument that is not in argnums."
-        )
+        fix = "Pass it in an argument that is not in argnums."
+        raise ArgumentTypeError(f"a {type(x).__name__} has no gradient.", fix)
     tensor = x if isinstance(x, Tensor) else asarray(x)
     if not dtypes.is_inexact(tensor.dtype):
         fix = "Cast it to a float, or pass it in an argument that is not in argnums."
@@ -246,24 +234,27 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
     return result
 
 
-def _released(tree: Any) -> Any:
+def _release(tree: object) -> None:
     """Cut a result loose from the eager calls that made it, unless an outer gradient needs them."""
-    for x in flattener()(tree)[0]:
-        for each in (x, x._base) if isinstance(x, Tensor) else ():
+    for x in _tensors_in(tree):
+        for each in (x, x._base):
             if each._origin is not None and not each._origin.is_live:
                 each._origin = None
-    return tree
+
+
+def _tensors_in(tree: object) -> list[Tensor]:
+    return [x for x in flattener()(tree)[0] if isinstance(x, Tensor)]
 
 
 def _laid_out(g: Value, spec: TensorSpec) -> Value:
     return g.graph.box(astype(g, spec.dtype), spec)
 
 
-def _for_each_leaf(name: str, parts: Any, args: Sequence[Any]) -> list[Any]:
+def _for_each_leaf(name: str, parts: object, args: Sequence[object]) -> list[object]:
     parts = (parts,) if len(args) == 1 and not isinstance(parts, tuple) else parts
     if not isinstance(parts, tuple | list) or len(parts) != len(args):
         raise ArgumentError(f"the gradient of {name} must return a tuple of {len(args)}, one for each argument.")
-    found: list[Any] = []
+    found: list[object] = []
     for part, argument in zip(parts, args, strict=True):
         leaves, structure = flattener()(argument)
         try:
@@ -273,8 +264,10 @@ def _for_each_leaf(name: str, parts: Any, args: Sequence[Any]) -> list[Any]:
     return found
 
 
-def fitted_gradient(name: str, part: Any, x: Tensor) -> Tensor:
+def fitted_gradient(name: str, part: object, x: Tensor) -> Tensor | None:
     """Return what a user's function gave as the gradient of `x`, in the dtype and placement of `x`."""
+    if part is None:
+        return None
     if not isinstance(part, Tensor) or part.shape != x.shape:
         found = f"shape {part.shape}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
         raise ShapeError(f"the gradient of {name} gave {found} for an argument of shape {x.shape}.")

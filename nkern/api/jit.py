@@ -22,11 +22,11 @@ class _Options(TypedDict, total=False):
 
 
 @overload
-def jit(f: Callable[..., Any], **options: Unpack[_Options]) -> Jitted: ...
+def jit(f: Callable[..., object], **options: Unpack[_Options]) -> Jitted: ...
 @overload
-def jit(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(**options: Unpack[_Options]) -> Callable[[Callable[..., object]], Jitted]: ...
 def jit(
-    f: Callable[..., Any] | None = None,
+    f: Callable[..., object] | None = None,
     *,
     donate: Parameters = (),
     static: Parameters = (),
@@ -59,7 +59,7 @@ def jit(
     return make if f is None else make(f)
 
 
-def _as_limit(limit: Any) -> int | None:
+def _as_limit(limit: object) -> int | None:
     if limit is None:
         return None
     if isinstance(limit, bool) or not isinstance(limit, numbers.Real) or not float(limit) >= 1:

@@ -85,7 +85,8 @@ def _split(
         return nk.split(x, indices_or_sections, axis)
     if sizes is None:
         raise JobError("split needs the attribute 'sizes' or 'indices_or_sections'.", kind="attribute_missing")
-    shape, sizes = nk.asarray(x).shape, as_ints(sizes, "each of sizes")
+    shape = nk.asarray(x).shape
+    sizes = as_ints(sizes, "each of sizes")
     extent = shape[as_axis(axis, len(shape))]
     if min(sizes, default=-1) < 0:
         raise ShapeError(f"sizes is {sizes}.", "Pass at least one, and none that is negative.")

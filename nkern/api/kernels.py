@@ -24,7 +24,7 @@ from nkern.runtime.tracing import current_trace
 _MODULE = "nkern.kernels"
 
 
-def fuse(f: Callable[..., Any], *, static: Parameters = ()) -> Fused:
+def fuse(f: Callable[..., object], *, static: Parameters = ()) -> Fused:
     """Return `f`, written with operators and `nk` functions, as fused kernels on plain arrays. It takes `out=` too.
 
     As under `nk.jit`, integers and floats are run-time values unless `static` lists their positions or names.
@@ -43,8 +43,8 @@ def declared_kernels() -> dict[str, Fused]:
     return found
 
 
-def _fused(*static: str) -> Callable[[Callable[..., Any]], Fused]:
-    def decorate(function: Callable[..., Any]) -> Fused:
+def _fused(*static: str) -> Callable[[Callable[..., object]], Fused]:
+    def decorate(function: Callable[..., object]) -> Fused:
         fused = Fused(function, static=static)
         # Its shapes are the caller's business, so many traces are no mistake.
         fused._watch.silence()
@@ -62,7 +62,8 @@ def _named_parameters(declaration: Declaration) -> list[inspect.Parameter]:
 def _forward(declaration: Declaration) -> types.FunctionType:
     signature = inspect.Signature(_named_parameters(declaration), return_annotation=Array)
     signature = wrappers.with_keyword(signature, "out", TensorLike | None)
-    operands, options = wrappers.operands_source(declaration), wrappers.names_source(declaration.options)
+    operands = wrappers.operands_source(declaration)
+    options = wrappers.names_source(declaration.options)
     statement = f"return _call({declaration.name!r}, _apply, {operands}, out, {options})"
     scope = {"_call": call_on_arrays, "_apply": declaration.apply}
     function = wrappers.wrapper(declaration.name, signature, [statement], scope)
@@ -74,15 +75,14 @@ def _forward(declaration: Declaration) -> types.FunctionType:
 def _backward(declaration: Declaration) -> types.FunctionType:
     """Return `f_backward(g, ...)`, which takes the gradient of the result and then the arguments of `f`."""
     parameters = _named_parameters(declaration)
-    if declaration.backward is None:
-        implementation, operands = _pulled_back, wrappers.operands_source(declaration)
-    else:
-        implementation, operands = _from_result, "(y,)"
+    operands = wrappers.operands_source(declaration)
+    if declaration.backward is not None:
+        operands = "(y,)"
         parameters[0] = parameters[0].replace(name="y")
     gradient = inspect.Parameter("g", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=TensorLike)
     signature = inspect.Signature([gradient, *parameters], return_annotation=_backward_type(declaration))
     statement = f"return _backward(_declaration, g, {operands}, {wrappers.names_source(declaration.options)})"
-    scope = {"_backward": implementation, "_declaration": declaration}
+    scope = {"_backward": _from_result if declaration.backward else _pulled_back, "_declaration": declaration}
     function = wrappers.wrapper(f"{declaration.name}_backward", signature, [statement], scope)
     function.__module__ = _MODULE
     function.__doc__ = _backward_doc(declaration)

@@ -22,11 +22,11 @@ from nkern.infer.layout.sbp import B, SBPLike, sbp_text
 from nkern.infer.layout.scopes import current_scope, entered
 from nkern.infer.layout.spec import TensorSpec, joined_cuts
 from nkern.runtime import faults, fingerprints, world
-from nkern.runtime.dispatch import call
+from nkern.runtime.dispatch import call, is_tracing
 from nkern.runtime.running.block_functions import signature_of
 from nkern.runtime.running.collectives import keyspace_of
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import active, can_borrow, plain_array
+from nkern.runtime.tracing import can_borrow, plain_array
 
 _calls = itertools.count()
 
@@ -51,7 +51,7 @@ def from_local(
 
     A rank outside the placement may run the same line, with anything as its piece. It then waits for the shape.
     """
-    if active.get() is not None:
+    if is_tracing():
         raise TracingError("it cannot be traced, since the shape depends on other ranks.", "Call it outside jit.")
     with contextlib.suppress(Error):
         # A piece that cannot be read is refused below, where the other ranks hear of it.
@@ -78,7 +78,7 @@ def map_shards(f: Callable[..., Any], /, *args: object, sbp: SBPLike | list[SBPL
     Args:
         sbp: how the results lie, or a list with an entry for each. By default they lie as the first tensor does.
     """
-    if active.get() is not None:
+    if is_tracing():
         raise TracingError("it cannot be traced, since the shapes depend on other ranks.", "Make f an op with nk.op.")
     tensors = [x for x in args if isinstance(x, Tensor)]
     if not callable(f) or not tensors:
@@ -88,7 +88,6 @@ def map_shards(f: Callable[..., Any], /, *args: object, sbp: SBPLike | list[SBPL
     first = tensors[0].spec.resolved()
     is_tuple = False
     given = [call("map_shards", _cut_like, (x,), first) if isinstance(x, Tensor) else x for x in args]
-
     operands = [x._fingerprint for x in given if isinstance(x, Tensor)]
 
     def pieces() -> list[tuple[object, SBPLike | None]]:
@@ -124,9 +123,8 @@ def _cut_like(x: Value, first: TensorSpec) -> Value:
     spec = x.spec.resolved()
     cuts = {first.splitters(axis): bounds for axis, bounds in enumerate(first.cuts) if first.splitters(axis)}
     wanted = [cuts.get(spec.splitters(axis), (0, -1)) for axis in range(x.ndim)]
-    return x.graph.box(
-        x, spec.cut_at([each if each[-1] == n else None for each, n in zip(wanted, x.shape, strict=True)])
-    )
+    fitting = [each if each[-1] == n else None for each, n in zip(wanted, x.shape, strict=True)]
+    return x.graph.box(x, spec.cut_at(fitting))
 
 
 def _joined_everywhere(
@@ -176,9 +174,8 @@ def _joined_everywhere(
     tensors = []
     for at, ((x, _), spec) in enumerate(zip(checked, specs, strict=True)):
         shard = memory.read_only(x) if copy is False else copied(x, placement.device, spec.storage_dtype)
-        tensors.append(
-            Tensor._new(spec, shard, fingerprints.of_new(spec, (told[0].call, at), *(each or 0 for each in operands)))
-        )
+        fingerprint = fingerprints.of_new(spec, (told[0].call, at), *(each or 0 for each in operands))
+        tensors.append(Tensor._new(spec, shard, fingerprint))
     return tensors
 
 

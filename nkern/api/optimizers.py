@@ -1,8 +1,10 @@
 """Applies the optimizers to trees of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+from optree import PyTreeSpec
 
 from nkern.api.creation import asarray
 from nkern.api.functions import zeros_like
@@ -25,7 +27,7 @@ _MASKS = ("decay", "frozen")
 
 class _OnTrees(optimizers.Optimizer):
     @located
-    def init(self, params: Any, *, decay: Any = None, frozen: Any = None) -> dict[str, Any]:
+    def init(self, params: object, *, decay: object = None, frozen: object = None) -> dict[str, Any]:
         """Return the state for a tree of tensors: the count of steps, and moments that are laid out as they are.
 
         Each mask is a function from a parameter to a bool, or a tree of bools in which one may stand for a subtree.
@@ -44,7 +46,7 @@ class _OnTrees(optimizers.Optimizer):
 
     @located
     def update(
-        self, grads: Any, state: dict[str, Any], params: Any, lr: Any = None, *, max_norm: Any = None
+        self, grads: object, state: dict[str, Any], params: object, lr: Any = None, *, max_norm: Any = None
     ) -> tuple[Any, dict[str, Any]]:
         """Return the new parameters and state. A gradient of None leaves its parameter be.
 
@@ -77,7 +79,7 @@ class AdamW(optimizers.AdamW, _OnTrees):
 
 
 @located
-def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, Tensor]:
+def clip_by_global_norm(grads: object, max_norm: float) -> tuple[Any, Tensor]:
     """Return a tree of gradients scaled down so that their joint norm is at most `max_norm`, and the norm that it was.
 
     They may have any layouts and placements, and each element counts once. The norm is on all of their ranks.
@@ -85,13 +87,13 @@ def clip_by_global_norm(grads: Any, max_norm: float) -> tuple[Any, Tensor]:
     return _applied(_clip, grads, max_norm)  # type: ignore[no-any-return]
 
 
-def _applied(function: Jitted, *arguments: Any) -> Any:
+def _applied(function: Jitted, *arguments: object) -> Any:
     if tape.sessions and any(map(tape.origin_of, flattener()(arguments)[0])):
         raise UnsupportedError("an eager gradient cannot pass through an update.", "Take it under nk.jit.")
     return function._function(*arguments) if is_tracing() else function._run(arguments, {}, None)
 
 
-def _parameters(params: Any, kinds: tuple[type, ...] = (Tensor,)) -> tuple[list[Any], Any]:
+def _parameters(params: object, kinds: tuple[type, ...] = (Tensor,)) -> tuple[list[Any], PyTreeSpec]:
     leaves, structure = flattener()(params)
     for p in leaves:
         if not isinstance(p, kinds) or not dtypes.is_float(p.dtype):  # type: ignore[attr-defined]
@@ -104,7 +106,7 @@ def _zeros(p: Tensor | TensorSpec) -> Tensor | TensorSpec:
     return replace(p, dtype=wide) if isinstance(p, TensorSpec) else zeros_like(p, dtype=wide)
 
 
-def _mask(name: str, mask: Any, leaves: Sequence[Any], structure: Any) -> list[bool]:
+def _mask(name: str, mask: object, leaves: Sequence[object], structure: PyTreeSpec) -> list[bool]:
     """Return a mask's entry for each parameter."""
     if callable(mask):
         entries = list(map(mask, leaves))
@@ -122,7 +124,7 @@ def _mask(name: str, mask: Any, leaves: Sequence[Any], structure: Any) -> list[b
     return list(map(bool, entries))
 
 
-def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
+def _clipped(grads: object, max_norm: Any) -> tuple[Any, Tensor]:
     leaves, structure = _parameters(grads)
     trace = current_trace()
     if not leaves:
@@ -133,7 +135,7 @@ def _clipped(grads: Any, max_norm: Any) -> tuple[Any, Tensor]:
     return structure.unflatten(scaled), norm
 
 
-def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, max_norm: Any) -> Any:
+def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: object, lr: Any, max_norm: Any) -> Any:
     leaves, structure = _parameters(params)
     step = state["step"] + 1
     names = optimizer._moments
@@ -158,9 +160,8 @@ def _updated(optimizer: _OnTrees, grads: Any, state: Any, params: Any, lr: Any, 
         value, gradient, *kept = map(trace.value, (p, g, *moments))
         rate = trace.value(lr.to(placement=p.placement)) if isinstance(lr, Tensor) else lr
         trace.graph.begin(type(optimizer).__name__)
-        values = unreported(
-            optimizers.updated, optimizer if decays else without_decay, rate, step, value, gradient, kept
-        )
+        settings = optimizer if decays else without_decay
+        values = unreported(optimizers.updated, settings, rate, step, value, gradient, kept)
         rows.append(list(map(Tensor._tracing, values)))
     trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
     return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}
@@ -170,7 +171,7 @@ def _as_gradient(g: object, p: Tensor) -> Tensor | None:
     return g if g is None or isinstance(g, Tensor) else asarray(g, placement=p.placement)
 
 
-def _for_every_tree(function: Any, name: str, **options: Any) -> Jitted:
+def _for_every_tree(function: Callable[..., object], name: str, **options: Any) -> Jitted:
     """It stands for an eager call, so many traces are no mistake, and nobody has asked for machine code."""
     function.__name__ = name
     jitted = Jitted(function, **options)

@@ -25,7 +25,7 @@ from nkern.runtime.tracing import Trace, active
 Pull = Callable[[Tensor], Sequence[Tensor | None]]
 
 
-def _refuse_captured(name: str, *_: Any) -> NoReturn:
+def _refuse_captured(name: str, *_: object) -> NoReturn:
     raise TracingError(
         f"{name} has a custom gradient, but reads a tensor that is being differentiated and is not its argument.",
         "Pass that tensor as an argument, or wrap it in nk.stop_gradient.",
@@ -36,7 +36,8 @@ class Traced:
     """Differentiates within a trace."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._graph = trace, trace.graph
+        self._trace = trace
+        self._graph = trace.graph
 
     def now(self) -> int:
         """Return a number that is above those of all the tensors so far."""
@@ -64,12 +65,11 @@ class Traced:
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         """Return `result` with the gradient `pull`. What was made from number `first` on is its function's own."""
-        value, given = self._trace.value(result), list(map(self._trace.value, inputs))
+        value, *given = map(self._trace.value, (result, *inputs))
         _, captured = ancestry([value], first, gradients.parents, given)
         # These stand between the result and what it captured, so that a gradient which goes there is noticed.
-        guards = [
-            self._graph.derive(self._graph.alias(x), functools.partial(_refuse_captured, name), [x]) for x in captured
-        ]
+        refuse = functools.partial(_refuse_captured, name)
+        guards = [self._graph.derive(self._graph.alias(x), refuse, [x]) for x in captured]
 
         def pull_values(g: Value, *_: Value) -> list[Value | None]:
             parts = [None if part is None else self._trace.value(part) for part in pull(Tensor._tracing(g))]
@@ -97,7 +97,8 @@ class Eager:
             x._origin.sessions |= {self}
             self._targets.append(x._origin)
         tape.sessions.add(self)
-        token, inner = tape.is_taking.set(True), tape.customised_from.set(math.inf)
+        token = tape.is_taking.set(True)
+        inner = tape.customised_from.set(math.inf)
         try:
             yield watched
         finally:
@@ -129,13 +130,14 @@ class Eager:
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         result._bring_up_to_date()
-        given = [origin for x in inputs if (origin := tape.origin_of(x))]
+        given = list(filter(None, map(tape.origin_of, inputs)))
         _, captured = ancestry(filter(None, [tape.origin_of(result)]), first, _parents, given)
         guards = [Origin(x.sessions, parents=[x], pull=functools.partial(_refuse_captured, name)) for x in captured]
         result = self.stopped(result)
         if given or guards:
             origin = tape.record(result, name, None, list(inputs))
-            origin.operands, origin.pull = [], lambda g: [*pull(g), *[g] * len(guards)]
+            origin.operands = []
+            origin.pull = lambda g: [*pull(g), *[g] * len(guards)]
             origin.parents += guards
             origin.sessions = origin.sessions.union(*(guard.sessions for guard in guards))
         return result
@@ -145,7 +147,7 @@ class Eager:
             x._bring_up_to_date()
         inside, _ = ancestry(filter(None, map(tape.origin_of, results)), first, _parents)
         for origin in inside:
-            for index, (_, parent) in enumerate(zip(origin.operands, origin.parents, strict=False)):
+            for index, parent in enumerate(origin.parents[: len(origin.operands)]):
                 if parent and parent.number >= first and parent.function:
                     origin.operands[index] = parent
 
@@ -153,7 +155,8 @@ class Eager:
         self._again.pop(origin, None)
         if origin.pull:
             return origin.pull(g)
-        operands, name = [*self._operands(origin), g], f"grad of {origin.name.removeprefix('grad of ')}"
+        operands = [*self._operands(origin), g]
+        name = f"grad of {origin.name.removeprefix('grad of ')}"
 
         def gradient(index: int) -> Tensor | None:
             part = dispatch.call(name, _pullback(origin.function, index, len(wanted)), operands, *origin.static)
@@ -198,7 +201,8 @@ def _pullback(function: Callable[..., Value], index: int, count: int) -> Callabl
     """
 
     def pullback(*arguments: Any) -> Value:
-        operands, (g, *static) = list(arguments[:count]), arguments[count:]
+        operands = list(arguments[:count])
+        g, *static = arguments[count:]
         x = operands[index] = g.graph.alias(operands[index])
         (found,) = gradients.gradients(function(*operands, *static), g, [x])
         return g.graph.scalar(False, dtypes.bool_, g.placement) if found is None else found
