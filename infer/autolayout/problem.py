@@ -175,8 +175,8 @@ class Problem:
     def seconds(self, solution: Solution) -> float:
         """Return the time that a solution is predicted to take."""
         computing = sum(count * self.op_seconds(term, solution[term.family]) for term, count in self.ops.items())
-        moving = (count * x for term, count in self.boxings.items() for _, x, _ in self._made(term, solution).values())
-        return computing + sum(moving)
+        made = [(count, self._made(term, solution).values()) for term, count in self.boxings.items()]
+        return computing + sum(count * seconds for count, boxings in made for _, seconds, _ in boxings)
 
     def memory(self, solution: Solution) -> Array:
         """Return the bytes that a solution is predicted to hold at each moment."""

@@ -4,16 +4,11 @@ from typing import NamedTuple
 
 
 class Abilities(NamedTuple):
-    """What a device's back end offers.
-
-    Attributes:
-        has_attention_kernel: whether attention is one kernel. Otherwise it is lowered to tiles of matmuls.
-        has_integer_matmul: whether its matmul takes integers and bools. Otherwise they are multiplied and summed.
-        scans_in_order: whether a scan takes one element after another, rather than as a tree of partial totals.
-    """
-
+    # Otherwise attention is lowered to tiles of matmuls.
     has_attention_kernel: bool
+    # Otherwise integers and bools are multiplied and summed.
     has_integer_matmul: bool
+    # Otherwise a scan is a tree of partial totals.
     scans_in_order: bool
 
 

@@ -1,5 +1,6 @@
 """One rank's graph, which lowering writes and fusion reads."""
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -201,13 +202,9 @@ class LocalGraph:
 
     def unpack(self, flat: Node, shapes: Sequence[Shape]) -> list[Node]:
         """Return the arrays of these shapes that lie end to end in a node of one axis."""
-        arrays = []
-        start = 0
-        for shape in shapes:
-            size = math.prod(shape)
-            arrays.append(self.reshape(self.window(flat, [start], (size,)), shape))
-            start += size
-        return arrays
+        sizes = [math.prod(shape) for shape in shapes]
+        runs = zip(itertools.accumulate(sizes, initial=0), sizes, shapes, strict=False)
+        return [self.reshape(self.window(flat, [start], (size,)), shape) for start, size, shape in runs]
 
     def assemble(self, parts: Sequence[Part], shape: Shape, dtype: DType, is_piecewise: bool = False) -> Node:
         parts = [part for part in parts if part.value.size]
@@ -267,10 +264,6 @@ class LocalGraph:
 
 def _end_to_end(blocks: Sequence[PeerBlock]) -> tuple[tuple[PeerBlock, ...], int]:
     """Return where each block lies in one flat message, and the length of that."""
-    runs = []
-    length = 0
-    for block in blocks:
-        size = math.prod(block.shape)
-        runs.append(PeerBlock(block.peer, (length,), (size,)))
-        length += size
-    return tuple(runs), length
+    sizes = [math.prod(block.shape) for block in blocks]
+    runs = zip(blocks, itertools.accumulate(sizes, initial=0), sizes, strict=False)
+    return tuple(PeerBlock(block.peer, (start,), (size,)) for block, start, size in runs), sum(sizes)

@@ -29,12 +29,8 @@ class Source(NamedTuple):
 
 
 class Subject(NamedTuple):
-    """What a collective moves.
-
-    Attributes:
-        recipe: None for a rank that does not hold it.
-        received: if it goes to other ranks, the source that is then its senders' fingerprint.
-    """
+    """What a collective moves. A rank that does not hold it has no `recipe`."""
 
     recipe: Recipe | None
+    # If it goes to other ranks, the source that is then its senders' fingerprint.
     received: int | None = None

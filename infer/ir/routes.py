@@ -31,16 +31,13 @@ class RouteKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Route:
-    """The ranks that take a tensor from one layout to another.
-
-    Attributes:
-        others: the source and the target of each further tensor in a bucket.
-    """
+    """The ranks that take a tensor from one layout to another."""
 
     kind: RouteKind
     ranks: tuple[int, ...]
     source: TensorSpec
     target: TensorSpec
+    # The source and the target of each further tensor in a bucket.
     others: tuple[TensorSpec, ...] = ()
 
     def __str__(self) -> str:

@@ -23,16 +23,12 @@ ALIGNMENTS = {"cpu": 64, "cuda": 256}
 
 
 class Fault(NamedTuple):
-    """The error that a kernel reports if a check fails.
-
-    Attributes:
-        label: the public call that it belongs to.
-        is_common: whether every rank of the placement makes the same check.
-    """
+    """The error that a kernel reports if a check fails, and the `label` of the public call that it belongs to."""
 
     kind: str
     message: str
     label: str
+    # Whether every rank of the placement makes the same check.
     is_common: bool
 
 

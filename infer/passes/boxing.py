@@ -61,11 +61,8 @@ def all_reduce(
     op = AllReduce(route, overlaps)
     if not others:
         return [graph.cast(graph.add(op, [first], first.shape, first.dtype), target.storage_dtype)]
-    flat = []
-    size = 0
-    for x, _, _ in parts:
-        flat.append(Part.at(graph.reshape(x, (x.size,)), [size]))
-        size += x.size
+    *starts, size = itertools.accumulate([x.size for x, _, _ in parts], initial=0)
+    flat = [Part.at(graph.reshape(x, (x.size,)), [start]) for (x, _, _), start in zip(parts, starts, strict=True)]
     reduced = graph.add(op, [graph.assemble(flat, (size,), first.dtype)], (size,), first.dtype)
     results = graph.unpack(reduced, [x.shape for x, _, _ in parts])
     return [graph.cast(result, target.storage_dtype) for result, (_, _, target) in zip(results, parts, strict=True)]
@@ -100,9 +97,8 @@ def _runs(route: Route) -> tuple[int, ...]:
     if axis is None or 0 in extents:
         return ()
     changes = [(old, new) for old, new in zip(source.sbp, target.sbp, strict=True) if old is not new]
-    if not all(old.pending and new.axis == axis for old, new in changes):
-        return ()
-    if not all(source.sbp[m].pending for m in moving_axes(source, target)):
+    is_scatter = all(old.pending and new.axis == axis for old, new in changes)
+    if not is_scatter or not all(source.sbp[m].pending for m in moving_axes(source, target)):
         return ()
     bounds = [addend[axis][0], *(shard[axis][1] for shard in shards)]
     runs = [(*addend[:axis], pair, *addend[axis + 1 :]) for pair in itertools.pairwise(bounds)]

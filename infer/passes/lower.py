@@ -10,7 +10,7 @@ from nkern.infer.ir.verifier import verify
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_gather, same_layout, stages, traffic
 from nkern.infer.passes.boxing import all_reduce, box_stage
-from nkern.infer.passes.buckets import arrange
+from nkern.infer.passes.buckets import Bucket, arrange
 from nkern.infer.passes.gathers import Visits
 from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.loops import PlannedLoop, lower_loop
@@ -23,7 +23,8 @@ def lower(
     values: Sequence[Value], outputs: Sequence[Value], rank: int, lineage: Lineage, loops: Mapping[Value, PlannedLoop]
 ) -> tuple[list[Node], list[Node | None]]:
     """Return the rank's nodes, and the node of each output, or None where the rank holds none of it."""
-    graph, (values, buckets) = LocalGraph(), arrange(interleave(values))
+    graph = LocalGraph()
+    values, buckets = arrange(interleave(values))
     verify(values, outputs, "ordering")
     # Each layout in which a value has been made, so that no boxing is done twice.
     versions: dict[Value, dict[TensorSpec, Node | None]] = {}
@@ -53,45 +54,56 @@ def lower(
             source = stage
         return known[source]
 
+    def start(bucket: Bucket) -> None:
+        # One that came with its reduced copy is already reduced.
+        members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
+        parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
+        reader = values[bucket.deadline]
+        graph.label, graph.line = reader.label, reader.line
+        graph.subject = lineage.together([x for x, _ in members])
+        for (x, target), reduced in zip(members, all_reduce(graph, parts, rank, bucket.overlaps), strict=True):
+            versions[x][target] = reduced
+
+    def computed(value: Value, operands: Sequence[Node | None]) -> Node | None:
+        shard = value.spec.shard(rank)
+        if shard is None:
+            return None
+        if value in loops:
+            loop_results[value] = lower_loop(graph, loops[value], operands)
+            return None
+        if isinstance(value.op, Result):
+            return loop_results[value.inputs[0]][value.op.index]
+        needs = value.signature.inputs
+        inputs = list(filter(None, operands))
+        shards = list(filter(None, [spec.shard(rank) for spec in needs]))
+        dtype = value.spec.storage_dtype
+        return value.op.lower(LoweringContext(graph, inputs, needs, shards, shard, dtype, value.output))
+
     for position, value in enumerate(values):
         graph.label, graph.line = value.label, value.line
-        needs = value.signature.inputs
         operands = []
-        for x, spec in zip(value.inputs, needs, strict=True):
+        for x, spec in zip(value.inputs, value.signature.inputs, strict=True):
             graph.subject = None if spec is x.spec else lineage.moved(x, spec.placement)
             operands.append(fetch(x, spec, position))
         graph.subject = Subject(lineage.recipe(value))
-        shard, node, graph.device = value.spec.shard(rank), None, value.placement.device
-        if value in loops:
-            loop_results[value] = lower_loop(graph, loops[value], operands) if shard else []
-        elif shard is not None and isinstance(value.op, Result):
-            node = loop_results[value.inputs[0]][value.op.index]
-        elif shard is not None:
-            shards = [part for spec in needs if (part := spec.shard(rank))]
-            context = LoweringContext(
-                graph, [x for x in operands if x], needs, shards, shard, value.spec.storage_dtype, value.output
-            )
-            node = value.op.lower(context)
-        versions[value] = {value.spec: node, **(versions[value.reduced] if value.reduced else {})}
-        for bucket in buckets.get(value, ()) if node else ():
-            # One that came with its reduced copy is already reduced.
-            members = [(x, target) for x, target in bucket.members if len(versions[x]) == 1]
-            parts = [(own, x.spec, target) for x, target in members if (own := versions[x][x.spec])]
-            graph.label, graph.line = values[bucket.deadline].label, values[bucket.deadline].line
-            graph.subject = lineage.together([x for x, _ in members])
-            for (x, target), reduced in zip(members, all_reduce(graph, parts, rank, bucket.overlaps), strict=True):
-                versions[x][target] = reduced
+        graph.device = value.placement.device
+        node = computed(value, operands)
+        versions[value] = {value.spec: node}
+        if value.reduced:
+            versions[value] |= versions[value.reduced]
+        if node and value in buckets:
+            for bucket in buckets[value]:
+                start(bucket)
+    return graph.nodes, [_output(graph, value, versions[value][value.spec]) for value in outputs]
 
-    def result(value: Value) -> Node | None:
-        node = versions[value][value.spec]
-        base = node
-        while base is not None and base.op.is_view:
-            base = base.inputs[0]
-        if node is None or base is None or base.size == node.size or not isinstance(value.op, Box | Constant | Iota):
-            return node
-        # A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive.
-        graph.label, graph.line, graph.device = value.label, value.line, node.device
-        return graph.copy(node)
 
-    results = [result(value) for value in outputs]
-    return graph.nodes, results
+def _output(graph: LocalGraph, value: Value, node: Node | None) -> Node | None:
+    """A new tensor gets memory of its own, and a shard does not keep the whole that it was cut from alive."""
+    if node is None or not isinstance(value.op, Box | Constant | Iota):
+        return node
+    base = node
+    while base.op.is_view:
+        base = base.inputs[0]
+    graph.label, graph.line = value.label, value.line
+    graph.device = node.device
+    return node if base.size == node.size else graph.copy(node)

@@ -43,9 +43,10 @@ def make_plan(
     """
     strides = strides or {}
     speeds = profile or DeviceProfile()
+    fuses = fuse != "none"
     specs = tuple(x.spec for x in outputs)
 
-    values, outputs = simplify(graph.values, outputs, fuse != "none")
+    values, outputs = simplify(graph.values, outputs, fuses)
     verify(values, outputs, "simplifying")
     values, outputs = outline(values, outputs)
     verify(values, outputs, "outlining")
@@ -58,15 +59,15 @@ def make_plan(
     bodies = [pair for loop in loops.values() for pair in loop.plans]
     nodes, results = lower(values, outputs, rank, lineage, loops)
     verify_nodes(nodes, results, "lowering")
-    if fuse != "none":
+    if fuses:
         nodes = by_patches(nodes, results)
         verify_nodes(nodes, results, "cutting into patches")
 
-    steps, views = schedule(nodes, results, strides, rank, fuse != "none")
+    steps, views = schedule(nodes, results, strides, rank, fuses)
     verify_steps(steps, views, "scheduling", strides)
     steps, views = work_in_place(steps, views, set(donated) - set(strides))
     verify_steps(steps, views, "sharing buffers", strides, donated)
-    steps = list(map(in_parts, steps if fuse == "none" else merge_passes(steps)))
+    steps = list(map(in_parts, merge_passes(steps) if fuses else steps))
     if fuse == "parallel":
         steps = share_launches(steps, speeds)
     verify_steps(steps, views, "merging kernels", strides, donated)

@@ -1,11 +1,11 @@
 """Walks a fused graph in order, giving each stored node a view and the steps that fill it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from nkern.infer import dtypes
-from nkern.infer.arguments import Shape
 from nkern.infer.ir import local_ops as ops
 from nkern.infer.ir import steps as ir
 from nkern.infer.ir.local import Node
@@ -154,7 +154,11 @@ class _Scheduler:
             case ops.Attention(reach, is_strict):
                 return ir.AttentionStep((*operands, result), labels, node.line, reach, is_strict)
             case ops.AttentionGradient(reach):
-                results = _end_to_end(result, [x.shape for x in operands[:3]])
+                starts = itertools.accumulate([x.size * result.dtype.itemsize for x in operands[:2]], initial=0)
+                results = [
+                    View(result.buffer, result.dtype, x.shape, row_major(x.shape, result.dtype), start)
+                    for x, start in zip(operands, starts, strict=False)
+                ]
                 return ir.AttentionGradientStep((*operands, *results), labels, node.line, reach)
             case ops.ScatterAdd():
                 return ir.ScatterStep((*operands, result), labels, node.line)
@@ -215,15 +219,6 @@ class _Scheduler:
 
 def _copy(source: View, result: View, node: Node) -> RowStep:
     return RowStep.copy(source, result, (node.label,), node.line)
-
-
-def _end_to_end(flat: View, shapes: Sequence[Shape]) -> list[View]:
-    views = []
-    offset = 0
-    for shape in shapes:
-        views.append(View(flat.buffer, flat.dtype, shape, row_major(shape, flat.dtype), offset))
-        offset += math.prod(shape) * flat.dtype.itemsize
-    return views
 
 
 def _reading_copy(kernel: FusedKernel, base: View, copy: View) -> FusedKernel:
