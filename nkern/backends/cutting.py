@@ -1,4 +1,4 @@
-"""Cuts a few long reductions into parts that many threads can share. The parts depend on the shape alone."""
+"""Cuts kernels into parts that many threads can share. A reduction's parts depend on its shape alone."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +18,33 @@ class _Span(NamedTuple):
     first: int
     parts: int
     length: int
+
+
+def pieces_of(extent: int, step: int) -> int:
+    """Return how many steps cover an extent."""
+    return -(-extent // step)
+
+
+def rounded(extent: int, unit: int) -> int:
+    """Round up to a multiple."""
+    return pieces_of(extent, unit) * unit
+
+
+def step_of(extent: int, pieces: int, unit: int) -> int:
+    """Return the multiple of `unit` that cuts `extent` into at most `pieces`."""
+    return rounded(pieces_of(extent, pieces), unit)
+
+
+def moved(view: View, axis: int, to: int) -> View:
+    """Move one axis, as `np.moveaxis` does."""
+    order = list(range(len(view.shape)))
+    order.insert(to % len(view.shape), order.pop(axis))
+    return view.along(order, tuple(view.shape[each] for each in order))
+
+
+def swapped(view: View) -> View:
+    """Transpose the last two axes."""
+    return moved(view, -1, -2)
 
 
 def scratch(shape: Shape, dtype: DType, device: str) -> View:
@@ -82,8 +109,7 @@ def cut(kernel: RowStep, given: Sequence[View], step: int, by_columns: bool, in_
     if varying(tuple(program), _moving(views)).isdisjoint(stores):
         views = [replace(view, shape=(*outer, 1)) for view in views]
     if by_columns:
-        order = [*range(len(outer) - 1), len(outer), len(outer) - 1]
-        views = [view.along(order, tuple(view.shape[axis] for axis in order)) for view in views]
+        views = list(map(swapped, views))
     return [*steps, flat(pruned(kernel, program, views, stores))]
 
 
@@ -120,11 +146,10 @@ def _storing(
 
 def _merging(kernel: RowStep, reduction: Instruction, partial: View, total: View) -> RowStep:
     """Return the kernel that reduces the parts' results, which lie along the first axis of `partial`."""
-    parts, *outer = partial.shape
     draft = Draft()
-    loaded = draft.emit(LOAD, partial.dtype, view=partial.along([*range(1, len(partial.shape)), 0], (*outer, parts)))
+    loaded = draft.emit(LOAD, partial.dtype, view=moved(partial, 0, -1))
     merged = draft.emit(reduction.op, reduction.dtype, [loaded])
-    draft.emit(STORE, total.dtype, [merged], _along_rows(total, parts))
+    draft.emit(STORE, total.dtype, [merged], _along_rows(total, partial.shape[0]))
     return RowStep(tuple(draft.views), kernel.ops, kernel.line, tuple(draft.program))
 
 

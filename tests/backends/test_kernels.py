@@ -12,7 +12,7 @@ from layouts import assert_matches, at_each_width
 import nkern as nk
 from nkern import kernels
 from nkern.arrays import memory
-from nkern.backends.cpu import fitting
+from nkern.backends.cpu import kernel_batch
 from nkern.backends.cpu.compiler import assembly, compile_module
 from nkern.backends.cpu.matmul import MatmulKernel
 from nkern.backends.cpu.target import BLOCKS, Target
@@ -216,7 +216,7 @@ def test_kernels_compile_for_other_processors(triple, cpu, name, evidence):
     target, x = Target(triple, cpu, "", BLOCKS[name]), np.ones((1, 2, 32, 32), np.float16)
     steps = kernels.fuse(lambda x: nk.nn.softmax(nk.nn.gelu(nk.nn.attention(x, x, x) @ x), 2)).explain(x).steps
     machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
-    for description in (x for step in steps for x in fitting.prepare(step, target, 1)[0].descriptions):
+    for description in (x for step in steps for x in kernel_batch.prepare(step, target, 1)[0].descriptions):
         module = description.emit(target)
         assert evidence in machine.emit_assembly(llvm.parse_assembly(str(module)))
         assert triple != llvm.get_process_triple() or compile_module(module, target)

@@ -7,7 +7,7 @@ from layouts import assert_matches, at_each_width, quarters
 
 import nkern as nk
 from nkern import kernels
-from nkern.backends.cpu import fitting, row_fitting
+from nkern.backends.cpu import kernel_batch, row_fitting
 from nkern.backends.cpu.target import host_target
 from nkern.backends.routines import ordering
 
@@ -36,7 +36,7 @@ def test_long_reductions_give_the_same_bits_on_any_threads(shape, axis, setting,
 def test_many_short_rows(length, dtype, rng):
     x, w = rng.normal(size=(2, 2**17 // length + 5, length + 1)).astype(dtype)[..., 1:], rng.normal(size=length)
     x[0, 7, 1], x[1, -1, -1], w = np.nan, np.nan, w.astype(dtype)
-    assert "ShortRows" in repr(fitting.prepare(*kernels.layer_norm.explain(x, w).kernels, host_target(), 1))
+    assert "ShortRows" in repr(kernel_batch.prepare(*kernels.layer_norm.explain(x, w).kernels, host_target(), 1))
     assert_matches(kernels.layer_norm(x, w), reference.layer_norm(x.astype(float), w, 0).astype(dtype))
     assert_matches(kernels.softmax(x), reference.softmax(x.astype(float)).astype(dtype))
 
@@ -68,7 +68,7 @@ def test_a_narrow_matrix_is_taken_as_a_wide_one(columns, dtype, step, rng):
         assert_matches(result, expected)
     assert_matches(kernels.softmax(x, 0), reference.softmax(x.T.astype(float)).T.astype(dtype))
     (kernel,) = kernels.fuse(lambda x, w: x + w).explain(x, w).kernels
-    assert max(each.block[1] for each in fitting.prepare(kernel, host_target(), 1)) >= 1024
+    assert max(each.block[1] for each in kernel_batch.prepare(kernel, host_target(), 1)) >= 1024
 
 
 @pytest.mark.parametrize("shape", [(67, 1001), (5, 3), (8200, 32)])

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.backends.cpu.emitter import Pointer
+from nkern.backends.cpu.emitter import Mask, Pointer
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import SAME, STRIDED, UNIT
 from nkern.infer import dtypes
@@ -47,7 +47,7 @@ def accesses(kernel: RowStep, views: Sequence[View]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], lanes: int, mask: Vec | None) -> Vec:
+def paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], lanes: int, mask: Mask) -> Vec:
     """Load or store every other element as a vector of twice the lanes.
 
     The second of a pair is given the first's address, and stores them both.
@@ -66,7 +66,7 @@ def paired(at: Pointer, access: str, line: Instruction, stored: Sequence[Vec], l
     return stored[-1]
 
 
-def backwards(at: Pointer, dtype: dtypes.DType, lanes: int, mask: Vec | None) -> Vec:
+def backwards(at: Pointer, dtype: dtypes.DType, lanes: int, mask: Mask) -> Vec:
     """Load the element at an address and those before it."""
     turned = range(lanes - 1, -1, -1)
     wanted = None if mask is None else mask.shuffle(turned)

@@ -1,4 +1,4 @@
-"""The register tile of a bfloat16 product, on Intel's matrix unit.
+"""The register tile of a bfloat16 matmul, on Intel's matrix unit.
 
 AMX has eight registers of 16 rows by 64 bytes. Four hold a 32 x 32 tile of sums, two the left operand and two the
 right. Both operands are packed in pairs, as for `vdpbf16ps`, and padded with zeros to a multiple of 16 of those.

@@ -8,43 +8,34 @@ gain D' Q and P' G. As in the forward kernel, keys past the last that a query ma
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
-from typing import Generic
-
-from llvmlite.ir import Module
+from dataclasses import dataclass
 
 from nkern.backends.cpu import attention, tiles
-from nkern.backends.cpu.attention import STATE, clear
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
+from nkern.backends.cpu.attention import KEYS, STATE, clear
+from nkern.backends.cpu.emitter import Emitter, FunctionCode, Mask, Pointer, kept
+from nkern.backends.cpu.launch import Launch, laid_out, pitch_of
 from nkern.backends.cpu.target import Target
 from nkern.backends.cpu.tiles import Matrix, Operand
-from nkern.backends.llvm.flow import Int, Variable, Word
+from nkern.backends.cutting import pieces_of, rounded
+from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.steps import AttentionGradientStep
 
 # The blocks of scratch memory. Each is a row's or a panel's pitch, and an offset.
 AREAS = ("q_rows", "g_rows", "q", "g", "k", "k_turned", "v_turned", "weights", "slopes", "for_q", "for_k", "for_v")
-_KEYS = 256
 
 # Writes the function that packs such an operand, and returns what calls it.
 Packer = Callable[[Emitter, Operand], Callable[..., None]]
 
 
 @dataclass(frozen=True)
-class Layout(Generic[Word]):
-    """The kernel's parameters after the strides. Those of its `AREAS` follow."""
+class GradientKernel(FunctionCode):
+    """Its operands are q, k, v, the scale, G, any mask, and the three row-major gradients.
 
-    width: Word
-    keys: Word
-    reach: Word
-    queries: Word
-    states: Word
-
-
-@dataclass(frozen=True)
-class GradientKernel:
-    """Determines the code. Its operands are q, k, v, the scale, G, any mask, and the three row-major gradients."""
+    After their strides, its parameters are four sizes, the offset of the queries' states, and then its `AREAS`.
+    """
 
     q: Operand
     k: Operand
@@ -57,11 +48,8 @@ class GradientKernel:
         """The dtype of the scores and of the gradients."""
         return dtypes.widened(self.q.dtype)
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, SIGNATURE)
+    def write(self, e: Emitter) -> None:
         _Writer(e, self).write()
-        return e.finish()
 
 
 class _Writer:
@@ -69,60 +57,55 @@ class _Writer:
         self.e = e
         self.kernel = kernel
         self.dtype = kernel.dtype
-        addresses, parameters, _, self.length, _, self.columns, scratch = e.arguments
+        _, parameters, _, self.length, _, self.columns, scratch = e.arguments
         count = 9 if kernel.mask else 8
-        operands = [Matrix.operand(addresses, parameters, index) for index in range(count)]
+        operands = tiles.operands(e, count)
         self.q, self.k, self.v, scale, self.g, self.mask = operands[:6]
         self.results = operands[-3:]
         self.scale = scale.origin.load(self.dtype)
-        numbers = (parameters[2 * count + index] for index in range(len(fields(Layout)) + 2 * len(AREAS)))
-        self.at: Layout[Vec] = Layout(*(next(numbers) for _ in fields(Layout)))
+        self.width, self.keys, self.reach, self.queries, states = parameters.words(5, 2 * count)
+        numbers = (parameters[2 * count + 5 + index] for index in range(2 * len(AREAS)))
         self.areas = {
             name: Matrix(scratch + offset, pitch, self.dtype.itemsize)
             for name, pitch, offset in zip(AREAS, numbers, numbers, strict=True)
         }
-        self.states = scratch + self.at.states
+        self.states = scratch + states
         self.multiply, self.multiply_turned = (tiles.strip_multiplier(e, self.dtype, turns) for turns in (False, True))
         self.packers: dict[tuple[Packer, Operand], Callable[..., None]] = {}
 
     def pack(self, packer: Packer, operand: Operand, source: Matrix, rows: Vec, columns: Vec, area: str) -> None:
         if (packer, operand) not in self.packers:
             self.packers[packer, operand] = packer(self.e, operand)
-        self.packers[packer, operand](*source.parts, rows, columns, *self.place(area))
+        self.packers[packer, operand](*source, rows, columns, *self.place(area))
 
     def place(self, area: str, row: Vec | int = 0, column: Vec | int = 0) -> tuple[Pointer, Int]:
-        origin, pitch, _ = self.areas[area].at(row, column).parts
-        return origin, pitch
+        return self.areas[area].at(row, column)[:2]
 
     def write(self) -> None:
-        e, at, kernel = self.e, self.at, self.kernel
-        self.pack(tiles.panel_packer, kernel.k, self.k, at.keys, at.width, "k")
-        for operand, x, depth, area in [
-            (kernel.k, self.k, at.width, "k_turned"),
-            (kernel.v, self.v, self.columns, "v_turned"),
-        ]:
-            turned = Matrix(x.origin, x.column_stride, x.row_stride)
-            self.pack(tiles.panel_packer, operand.transposed, turned, depth, at.keys, area)
-        sums = [("for_k", self.results[1], at.width), ("for_v", self.results[2], self.columns)]
-        with e.range(0, at.keys) as key:
+        e = self.e
+        kernel = self.kernel
+        self.pack(tiles.panel_packer, kernel.k, self.k, self.keys, self.width, "k")
+        self.pack(tiles.panel_packer, kernel.k.transposed, self.k.transposed, self.width, self.keys, "k_turned")
+        self.pack(tiles.panel_packer, kernel.v.transposed, self.v.transposed, self.columns, self.keys, "v_turned")
+        sums = [("for_k", self.results[1], self.width), ("for_v", self.results[2], self.columns)]
+        with e.range(0, self.keys) as key:
             for area, _, columns in sums:
-                clear(e, self.dtype, self.areas[area].at(key, 0), e.int(0), columns)
-        with e.range(0, self.length, at.queries) as first:
-            self.block(first, (self.length - first).at_most(at.queries))
+                clear(e, self.dtype, self.areas[area].at(key, 0), 0, columns)
+        with e.range(0, self.length, self.queries) as first:
+            self.block(first, (self.length - first).at_most(self.queries))
         for area, result, columns in sums:
-            self.copy(self.areas[area], result, at.keys, columns)
+            self.copy(self.areas[area], result, self.keys, columns)
 
     def block(self, first: Vec, count: Vec) -> None:
         e = self.e
-        at = self.at
         kernel = self.kernel
-        height = self.e.target.blocks.rows
-        for name, operand, x, columns in [("q", kernel.q, self.q, at.width), ("g", kernel.g, self.g, self.columns)]:
+        height = e.target.blocks.rows
+        for name, operand, x, columns in [("q", kernel.q, self.q, self.width), ("g", kernel.g, self.g, self.columns)]:
             self.pack(tiles.row_packer, operand, x.at(first, 0), count, columns, f"{name}_rows")
             self.pack(tiles.panel_packer, operand, x.at(first, 0), count, columns, name)
         furthest = Variable(e.int(0))
         with e.range(0, count) as row:
-            reach = (first + row + at.reach).at_most(at.keys)
+            reach = (first + row + self.reach).at_most(self.keys)
             limit = attention.last_seen(e, kernel.mask, self.mask.at(first + row, 0), reach)
             furthest.value = furthest.value.at_least(limit)
             attention.begin(e, self.dtype, self.states + row * STATE, limit)
@@ -132,7 +115,7 @@ class _Writer:
         size = self.dtype.itemsize
         with self.by_keys(count, furthest.value) as (top, rows, key, seen), e.when(seen > 0):
             for left, right, depth, result in [
-                ("q_rows", "k_turned", at.width, "weights"),
+                ("q_rows", "k_turned", self.width, "weights"),
                 ("g_rows", "v_turned", self.columns, "slopes"),
             ]:
                 turned = self.place(right, key // width)
@@ -143,10 +126,10 @@ class _Writer:
             panels, pitch = self.place("k")
             slopes = self.place("slopes", top, key)
             sums = self.place("for_q", top)
-            self.multiply(*slopes, rows, panels + key * (width * size), pitch, seen.at_least(0), at.width, *sums, key)
-        self.copy(self.areas["for_q"], self.results[0].at(first, 0), count, at.width)
+            self.multiply(*slopes, rows, panels + key * (width * size), pitch, seen.at_least(0), self.width, *sums, key)
+        self.copy(self.areas["for_q"], self.results[0].at(first, 0), count, self.width)
         for left, right, columns, result in [
-            ("slopes", "q", at.width, "for_k"),
+            ("slopes", "q", self.width, "for_k"),
             ("weights", "g", self.columns, "for_v"),
         ]:
             with e.range(0, furthest.value, height) as key:
@@ -160,13 +143,13 @@ class _Writer:
         Give its first row and how many it has, and the first key and how many of them it sees.
         """
         e = self.e
-        height = self.e.target.blocks.rows
-        with e.range(0, furthest.at_least(1), _KEYS) as key, e.range(0, count, height) as top:
+        height = e.target.blocks.rows
+        with e.range(0, furthest.at_least(1), KEYS) as key, e.range(0, count, height) as top:
             rows = (count - top).at_most(height)
             seen = Variable(e.int(0))
             with e.range(top, top + rows) as row:
                 seen.value = seen.value.at_least((self.states + row * STATE)[0])
-            yield top, rows, key, (seen.value - key).at_most(_KEYS)
+            yield top, rows, key, (seen.value - key).at_most(KEYS)
 
     def differentiate(self, row: Vec, mask: Matrix, furthest: Vec) -> None:
         """Turn a query's scores into P, and its G V' into D. Both are zero past the keys that it sees."""
@@ -182,7 +165,7 @@ class _Writer:
         factor = select(total.equals(0), 0, 1 / total)
         along = Variable(e.constant(0, dtype, native))
 
-        def gather(key: Vec, lanes: int, tail: Vec | None) -> None:
+        def gather(key: Vec, lanes: int, tail: Mask) -> None:
             weight, slope = (x.at(0, key).origin.load(dtype, lanes) for x in (weights, slopes))
             along.value += kept(tail, weight * slope, 0).folded(operator.add, native)
 
@@ -199,8 +182,51 @@ class _Writer:
     def copy(self, source: Matrix, result: Matrix, rows: Vec, columns: Vec) -> None:
         with self.e.range(0, rows) as row:
 
-            def body(column: Vec, lanes: int, tail: Vec | None) -> None:
+            def body(column: Vec, lanes: int, tail: Mask) -> None:
                 x = source.at(row, column).origin.load(self.dtype, lanes)
                 (result.at(row, 0).origin + column * self.dtype.itemsize).store(x, mask=tail)
 
             self.e.sweep(0, columns, self.e.lanes(self.dtype), 1, body)
+
+
+def launches(kernel: AttentionGradientStep, target: Target, threads: int) -> list[Launch]:
+    q, k, v, _, g, *mask = kernel.views[:-3]
+    mask_operand = Operand.of(*mask) if mask else None
+    code = GradientKernel(Operand.of(q), Operand.of(k), Operand.of(v), Operand.of(g), mask_operand)
+    length, width = q.shape[-2:]
+    keys, columns = v.shape[-2:]
+    size = code.dtype.itemsize
+    tile_width = tiles.tile_width(target, code.dtype)
+    # A short block wastes less beside a causal diagonal, and a long one reads the keys' sums less often.
+    queries = 48 if length <= 512 else 96
+    # The keys' sums gain whole strips.
+    padded_keys = keys + target.blocks.rows
+
+    def rows_of(count: int, extent: int) -> tuple[int, int]:
+        return pitch_of(rounded(extent, tile_width), size), count
+
+    def panels_of(depth: int, extent: int) -> tuple[int, int]:
+        return rounded(depth, 16) * tile_width * size, pieces_of(extent, tile_width)
+
+    # The pitch of each area's rows or panels, and their number.
+    by_name = {
+        "q_rows": rows_of(queries, width),
+        "g_rows": rows_of(queries, columns),
+        "q": panels_of(queries, width),
+        "g": panels_of(queries, columns),
+        "k": panels_of(keys, width),
+        "k_turned": panels_of(width, keys),
+        "v_turned": panels_of(columns, keys),
+        "weights": rows_of(queries, padded_keys),
+        "slopes": rows_of(queries, padded_keys),
+        "for_q": rows_of(queries, width),
+        "for_k": rows_of(padded_keys, width),
+        "for_v": rows_of(padded_keys, columns),
+    }
+    areas = [by_name[name] for name in AREAS]
+    *offsets, total = laid_out(queries * STATE, *(pitch * count for pitch, count in areas))
+    extra: tuple[int, ...] = (width, keys, kernel.reach, queries, 0)
+    for (pitch, _), offset in zip(areas, offsets, strict=True):
+        extra += (pitch, offset)
+    launch = Launch(code, kernel.views, (length, columns), (length, columns), extra, total)
+    return [launch.grained(attention.claims_for(q, v, target, threads))]

@@ -52,7 +52,7 @@ class CpuBackend(Backend):
         if not cls.takes(kernel):
             return
         from nkern.backends.cpu.compiler import assembly
-        from nkern.backends.cpu.fitting import prepare
+        from nkern.backends.cpu.kernel_batch import prepare
         from nkern.backends.cpu.target import host_target
 
         target = host_target()

@@ -2,13 +2,11 @@
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 from llvmlite import ir
-from llvmlite.ir import Value
 
 from nkern.backends.cpu import logarithms, polynomials, powers, remainders, trigonometry
-from nkern.backends.cpu.machine import Machine
+from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec, declared, type_suffix
 
 
@@ -16,34 +14,29 @@ def _from(module: ModuleType, names: str) -> dict[str, Callable[..., Vec]]:
     return {name: getattr(module, name) for name in names.split()}
 
 
-# These are the same code on every processor.
-_PLAIN = {
-    **_from(polynomials, "expm1 sinh cosh tanh erf ndtr"),
-    **_from(trigonometry, "asin acos atan atan2"),
-}
-# These take a `Machine` first.
-_FITTED: dict[str, Callable[..., Vec]] = {
+_OURS = {
+    **_from(polynomials, "exp expm1 sinh cosh tanh erf ndtr"),
     **_from(logarithms, "log log2 log10 log1p asinh acosh atanh"),
-    **_from(trigonometry, "sin cos tan"),
-    "exp": polynomials.exp,
+    **_from(trigonometry, "sin cos tan asin acos atan atan2"),
     "fmod": remainders.fmod,
     "pow": powers.power,
 }
 
 
 class Builder(ir.IRBuilder):  # type: ignore[misc]
-    """llvmlite's, with what `Vec` and `Flow` ask of a target."""
+    """llvmlite's, with what `Vec` asks of a target."""
+
+    def __init__(self, block: ir.Block, target: Target) -> None:
+        super().__init__(block)
+        self.target = target
 
     def mathematics(self, name: str, x: Vec, *others: Vec) -> Vec:
-        """Return one of LLVM's functions of operands of one type."""
+        if name in _OURS:
+            return _OURS[name](x, *others)
         full_name = f"llvm.{name}.{type_suffix(x.dtype, x.lanes)}"
         return x.like(declared(self, full_name, x.ir.type, [y.ir for y in (x, *others)]))
 
-    def elementary(self, emitter: Any, name: str, *operands: Vec) -> Vec:
-        """Return one of ours."""
-        return _PLAIN[name](*operands) if name in _PLAIN else _FITTED[name](Machine(emitter, emitter.target), *operands)
-
-    def frozen(self, value: Value) -> Value:
+    def frozen(self, value: ir.Value) -> ir.Value:
         """Return some fixed value in place of poison."""
         instruction = ir.Instruction(self.block, value.type, "freeze", [value])
         self._insert(instruction)

@@ -201,5 +201,4 @@ BY_SIZE = {
 
 
 def precision(x: Vec) -> Precision:
-    """Return the constants for a float."""
     return BY_SIZE[x.dtype.itemsize]

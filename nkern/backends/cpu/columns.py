@@ -4,13 +4,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llvmlite.ir import Module
-
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
-from nkern.backends.cpu.evaluator import Evaluator, Operands
+from nkern.backends.cpu.emitter import Emitter, FunctionCode, Mask, Pointer
+from nkern.backends.cpu.evaluator import Evaluator, Operands, Values
 from nkern.backends.cpu.reducers import Reducer
-from nkern.backends.cpu.target import Target
-from nkern.backends.llvm.vectors import Vec
+from nkern.backends.llvm.vectors import Vec, concatenated
 from nkern.backends.passes import SAME, inputs, pass_needs, passes, steady, varying
 from nkern.infer.ir.row_programs import LOAD, STORE, Program, reductions_in
 
@@ -23,8 +20,8 @@ _ROWS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class ColumnKernel:
-    """Determines the code. The `fixed` operands are the same in every row."""
+class ColumnKernel(FunctionCode):
+    """The `fixed` operands are the same in every row."""
 
     program: Program
     operands: Operands
@@ -35,32 +32,24 @@ class ColumnKernel:
         """The bytes that it needs."""
         return COLUMN_PITCH * (len(self.program) + 2 * len(reductions_in(self.program)))
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, SIGNATURE)
-        addresses, parameters, *bounds = e.arguments
-        lines = Evaluator.of(e, self.program, self.operands, addresses, parameters)
-        _Writer(self, lines, *bounds).write()
-        lines.fence()
-        return e.finish()
+    def write(self, e: Emitter) -> None:
+        _Writer(e, self).write()
 
 
 class _Writer:
     """What is the same in every row is worked out between passes, and `kept`."""
 
-    def __init__(
-        self, kernel: ColumnKernel, lines: Evaluator, top: Vec, bottom: Vec, start: Vec, stop: Vec, scratch: Pointer
-    ) -> None:
-        self.lines = lines
+    def __init__(self, e: Emitter, kernel: ColumnKernel) -> None:
+        self.emitter = e
         self.program = kernel.program
-        self.emitter = lines.emitter
-        self.top, self.bottom = top, bottom
-        self.start, self.stop = start, stop
-        self.scratch = scratch
+        self.lines = Evaluator.of(e, kernel.program, kernel.operands)
+        bounds: list[Vec] = e.arguments[2:6]
+        self.top, self.bottom, self.start, self.stop = bounds
+        self.scratch: Pointer = e.arguments[6]
         self.lanes = min(self.emitter.lanes(line.dtype) for line in self.program)
         self.varying = varying(self.program, set(range(len(kernel.operands.access))) - set(kernel.fixed))
         self.reductions = reductions_in(self.program)
-        self.kept: dict[int, Vec] = {}
+        self.kept: Values = {}
         across = set(self.reductions)
         for index, line in enumerate(self.program):
             is_moving = line.operand is not None and kernel.operands.access[line.operand] != SAME
@@ -77,6 +66,7 @@ class _Writer:
             if reducers or not self.varying.isdisjoint(lines):
                 self._pass(lines)
             finished = reducers
+        self.lines.fence()
 
     def _between(self, finished: dict[int, Reducer], lines: list[int]) -> None:
         """Finish the last pass's reductions, keep what the next needs, and start its own."""
@@ -107,21 +97,14 @@ class _Writer:
         upcoming = self.lines.dense((index for index in needed if index not in self.kept), LOAD, STORE)
         for first, last, count in loops:
             with self.emitter.range(first, last, count) as row:
-                own: list[dict[int, Vec]] = [{} for _ in range(count)]
+                own: list[Values] = [{} for _ in range(count)]
                 for offset, values in enumerate(own):
                     self.lines.evaluate(of_rows, values, row + offset, self.start)
                 body = functools.partial(self._take, lines, upcoming, row, own)
                 self.emitter.sweep(self.start, self.stop, self.lanes, 4 // count, body)
 
     def _take(
-        self,
-        lines: list[int],
-        upcoming: list[int],
-        row: Vec,
-        own: list[dict[int, Vec]],
-        column: Vec,
-        lanes: int,
-        mask: Vec | None,
+        self, lines: list[int], upcoming: list[int], row: Vec, own: list[Values], column: Vec, lanes: int, mask: Mask
     ) -> None:
         rows = [self._recalled(column, lanes) | values for values in own]
         for offset, values in enumerate(rows):
@@ -129,16 +112,14 @@ class _Writer:
             self.lines.prefetch(upcoming, row + (offset + len(rows)), column, lanes)
             self.lines.evaluate(inputs(self.program, lines), values, row + offset, column, lanes, mask)
         for index, reducer in self.lines.reducers(lines).items():
-            xs = [values[self.program[index].arguments[0]].splat(lanes) for values in rows]
-            while len(xs) > 1:
-                xs = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
+            x = concatenated([values[self.program[index].arguments[0]].splat(lanes) for values in rows])
             # Lanes past the last column have states of their own, which nothing reads.
-            self._set_state(index, reducer.fold(self._state(index, reducer, column, lanes), xs[0], None), column)
+            self._set_state(index, reducer.fold(self._state(index, reducer, column, lanes), x, None), column)
 
     def _place(self, slot: int, column: Vec, like: Vec) -> Pointer:
         return self.scratch + slot * COLUMN_PITCH + (column - self.start) * like.dtype.itemsize
 
-    def _recalled(self, column: Vec, lanes: int) -> dict[int, Vec]:
+    def _recalled(self, column: Vec, lanes: int) -> Values:
         return {index: self._place(index, column, x).load(x.dtype, lanes) for index, x in self.kept.items()}
 
     def _state_places(self, index: int, state: Sequence[Vec], column: Vec) -> list[tuple[Pointer, Vec]]:

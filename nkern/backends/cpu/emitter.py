@@ -11,7 +11,7 @@ from nkern.backends.cpu import halves
 from nkern.backends.cpu.builder import Builder
 from nkern.backends.cpu.loader import ENTRY
 from nkern.backends.cpu.target import Target
-from nkern.backends.llvm.flow import Flow, Int, Variable
+from nkern.backends.llvm.flow import Flow, Int, Variable, first_block
 from nkern.backends.llvm.vectors import Vec, constant, declared, ir_type, select, type_suffix
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
@@ -21,6 +21,11 @@ LINE = 64
 SIGNATURE = "ppiiiip"
 POINTER = ir.PointerType()
 _BYTE, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+# The lanes that are in range, or None if all are.
+Mask = Vec | None
+# Writes a loop's body, given a position, a number of lanes and their mask.
+Body = Callable[[Vec, int, Mask], None]
 
 
 @dataclass(frozen=True)
@@ -43,16 +48,19 @@ class Pointer:
         """Load from an array of int64."""
         return (self + index * 8).load(dtypes.int64)
 
+    def words(self, count: int, first: int = 0) -> list[Vec]:
+        """Load consecutive elements of such an array."""
+        return [self[first + index] for index in range(count)]
+
     def follow(self, index: Int) -> "Pointer":
         """Load from an array of addresses."""
         return Pointer(self.emitter, self.emitter.builder.load((self + index * 8).ir, typ=POINTER))
 
     def as_int(self) -> Vec:
-        """Return the address as int64."""
         builder = self.emitter.builder
         return Vec(builder, builder.ptrtoint(self.ir, ir_type(dtypes.int64, self.lanes)), dtypes.int64, self.lanes)
 
-    def load(self, dtype: DType, lanes: int = 1, mask: Vec | None = None) -> Vec:
+    def load(self, dtype: DType, lanes: int = 1, mask: Mask = None) -> Vec:
         """Load adjacent elements, or one from each lane's address. Lanes that `mask` leaves out are zero."""
         builder = self.emitter.builder
         stored = _stored(dtype)
@@ -65,7 +73,7 @@ class Pointer:
             x = zero.like(declared(builder, name, zero.ir.type, [self.ir, _I32(1), self._mask(mask, lanes), zero.ir]))
         return halves.decode(x, dtype, self.emitter.target) if dtypes.is_half(dtype) else x.to(dtype)
 
-    def store(self, x: Vec, dtype: DType | None = None, mask: Vec | None = None) -> None:
+    def store(self, x: Vec, dtype: DType | None = None, mask: Mask = None) -> None:
         """Store a register as `dtype`, by default its own, in the lanes that `mask` keeps."""
         builder = self.emitter.builder
         x = self._encoded(x, dtype or x.dtype)
@@ -110,7 +118,7 @@ class Pointer:
     def _masked(self, action: str, x: Vec) -> str:
         return f"llvm.masked.{action}.{type_suffix(x.dtype, x.lanes)}.{f'v{self.lanes}' if self.lanes > 1 else ''}p0"
 
-    def _mask(self, mask: Vec | None, lanes: int) -> Value:
+    def _mask(self, mask: Mask, lanes: int) -> Value:
         return (constant(self.emitter.builder, True, dtypes.bool_, lanes) if mask is None else mask).ir
 
 
@@ -163,9 +171,7 @@ class Emitter(Flow):
         if parent:
             self.function.linkage = "internal"
             self.function.attributes.add("noinline")
-        entry, body = self.function.append_basic_block(), self.function.append_basic_block()
-        ir.IRBuilder(entry).branch(body)
-        self.builder = Builder(body)
+        super().__init__(Builder(first_block(self.function), target))
         self.arguments: list[Any] = [self._wrapped(x) for x in self.function.args]
 
     def _wrapped(self, x: Value) -> Any:
@@ -227,19 +233,10 @@ class Emitter(Flow):
         return self.counting(lanes, dtypes.int32) < count.at_most(lanes).to(dtypes.int32)
 
     def lanes(self, dtype: DType) -> int:
-        """Return how many elements fill a vector."""
         return self.target.lanes(dtype)
 
-    def sweep(
-        self,
-        start: Int,
-        stop: Vec,
-        lanes: int,
-        unroll: int,
-        body: Callable[[Vec, int, Vec | None], None],
-        head: Vec | None = None,
-    ) -> None:
-        """Cover a range by `body(position, lanes, mask)`: `unroll` vectors at once, then masked single ones.
+    def sweep(self, start: Int, stop: Vec, lanes: int, unroll: int, body: Body, head: Vec | None = None) -> None:
+        """Cover a range with `unroll` vectors at once, then masked single ones.
 
         The unrolled body is one wide vector, which LLVM splits, interleaving the chains of dependent instructions.
         The first `head` elements are left to the masked ones too.
@@ -261,6 +258,20 @@ class Emitter(Flow):
             position.value = select((at < first) & (at + lanes >= first), middle, at + lanes)
 
 
-def kept(mask: Vec | None, x: Vec, other: Scalar) -> Vec:
+class FunctionCode:
+    """The base of a `Description` whose function gives no result."""
+
+    signature = SIGNATURE
+
+    def emit(self, target: Target) -> Module:
+        e = Emitter(target, self.signature)
+        self.write(e)
+        return e.finish()
+
+    def write(self, e: Emitter) -> None:
+        raise NotImplementedError
+
+
+def kept(mask: Mask, x: Vec, other: Scalar) -> Vec:
     """Return `x`, with `other` in the lanes that a tail's mask leaves out."""
     return x if mask is None else select(mask, x, other)

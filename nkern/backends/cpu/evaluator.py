@@ -2,12 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from nkern.backends.cpu import halves
 from nkern.backends.cpu.access import PAIRS, REVERSED, SECOND, backwards, paired
-from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, kept
+from nkern.backends.cpu.emitter import LINE, Emitter, Mask, Pointer, kept
 from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.llvm import scalar_ops
 from nkern.backends.llvm.flow import Int
@@ -16,6 +16,9 @@ from nkern.backends.passes import SAME, UNIT, needs
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import COUNTER, GATHER, LOAD, STORE, Program, Reduction, RowOp
 from nkern.infer.ir.scalar import ScalarOp, check
+
+# The value of each line that has been evaluated.
+Values = dict[int, Vec]
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,9 @@ class Evaluator:
     strides: Sequence[tuple[Vec, Vec]]
 
     @classmethod
-    def of(cls, e: Emitter, program: Program, operands: Operands, addresses: Pointer, strides: Pointer) -> "Evaluator":
+    def of(cls, e: Emitter, program: Program, operands: Operands) -> "Evaluator":
         """Read a kernel's arguments."""
+        addresses, strides, *_ = e.arguments
         every = range(len(operands.access))
         origins = [addresses.follow(x) for x in every]
         return cls(e, program, operands, origins, [(strides[2 * x], strides[2 * x + 1]) for x in every])
@@ -86,13 +90,7 @@ class Evaluator:
             self.emitter.fence()
 
     def evaluate(
-        self,
-        lines: Iterable[int],
-        values: dict[int, Vec],
-        row: Int,
-        column: Vec,
-        lanes: int = 1,
-        mask: Vec | None = None,
+        self, lines: Iterable[int], values: Values, row: Int, column: Vec, lanes: int = 1, mask: Mask = None
     ) -> None:
         """Add `lines`, and what they need, to `values`."""
         for index in needs(self.program, lines, values):
@@ -105,9 +103,7 @@ class Evaluator:
             else:
                 values[index] = self._access(index, values, row, column, lanes, mask)
 
-    def _access(
-        self, index: int, values: Mapping[int, Vec], row: Int, column: Vec, lanes: int, mask: Vec | None
-    ) -> Vec:
+    def _access(self, index: int, values: Values, row: Int, column: Vec, lanes: int, mask: Mask) -> Vec:
         """Write a line that has an operand."""
         line = self.program[index]
         operand = line.operand
@@ -162,7 +158,7 @@ class Evaluator:
             return dtype.itemsize
         return 2 * dtype.itemsize if access in PAIRS else self.strides[operand][1]
 
-    def _stream(self, operand: int, at: Pointer, x: Vec, dtype: dtypes.DType, mask: Vec | None) -> None:
+    def _stream(self, operand: int, at: Pointer, x: Vec, dtype: dtypes.DType, mask: Mask) -> None:
         """Store past the caches, if the vector turns out to fill whole cache lines."""
         is_whole = (at.as_int() & (LINE - 1)).equals(0) & self._is_unread(operand)
         if mask is not None:
@@ -179,7 +175,7 @@ class Evaluator:
         read = [self.origins[x.operand].as_int() for x in self.program if x.op is LOAD and x.operand is not None]
         return functools.reduce(operator.and_, map(own.differs, read), own.differs(0))
 
-    def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Vec | None) -> Vec:
+    def _check(self, fault: Pointer, valid: Vec, x: Vec, mask: Mask) -> Vec:
         failed = ~valid if valid.lanes == 1 else kept(mask, ~valid, False)
         with self.emitter.when(failed.folded(operator.or_)):
             fault.store(self.emitter.int(1))

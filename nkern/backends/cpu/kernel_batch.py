@@ -8,15 +8,15 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.buffer_map import Location
-from nkern.backends.cpu import runner
+from nkern.backends.cpu import attention, attention_gradient, matmul, row_fitting, runner, scan, scatter
 from nkern.backends.cpu.argument_table import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT, ArgumentTable
-from nkern.backends.cpu.fitting import prepare
 from nkern.backends.cpu.launch import Launch
 from nkern.backends.cpu.loader import Code, load
-from nkern.backends.cpu.target import host_target
+from nkern.backends.cpu.target import Target, host_target
 from nkern.backends.cpu.thread_pool import thread_pool
 from nkern.backends.interface import Action, BoundStep, Frame, Settings
 from nkern.infer.dtypes import Array
+from nkern.infer.ir import steps
 from nkern.infer.ir.launch_cost import BLOCKS, Estimate
 from nkern.infer.ir.steps import Kernel, ParallelStep
 from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
@@ -27,6 +27,21 @@ Members = Sequence[Sequence[Launch]]
 
 _TILES = runner.HEADER.index("tiles")
 _GRAIN = runner.HEADER.index("grain")
+
+# Each chooses the code for a kind of kernel, cuts it into tiles, and lays out its scratch memory.
+_FITTERS: dict[type[Kernel], Callable[..., list[Launch]]] = {
+    steps.RowStep: row_fitting.launches,
+    steps.MatmulStep: matmul.launches,
+    steps.AttentionStep: attention.launches,
+    steps.AttentionGradientStep: attention_gradient.launches,
+    steps.ScatterStep: scatter.launches,
+    steps.RoutineStep: scan.launches,
+}
+
+
+def prepare(kernel: Kernel, target: Target, threads: int) -> list[Launch]:
+    """Return the launches that carry out a kernel, in order."""
+    return _FITTERS[type(kernel)](kernel, target, threads)
 
 
 class KernelBatch(BoundStep):

@@ -1,4 +1,7 @@
-"""A kernel made ready for the runner, and the arithmetic of cutting one into tiles."""
+"""A kernel made ready for the runner, and the arithmetic of cutting one into tiles.
+
+The thread count decides only how the result is cut into tiles. No sum crosses a tile, so it never changes a bit.
+"""
 
 import itertools
 import math
@@ -6,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from nkern.backends.buffer_map import Location
-from nkern.backends.cpu import tiles
 from nkern.backends.cpu.loader import Description
 from nkern.backends.cpu.runner import HEADER
+from nkern.backends.cutting import pieces_of
 from nkern.infer.ir.launch_cost import BLOCKS, LEAST_WORK
 from nkern.infer.ir.views import View, aligned
 
@@ -37,13 +40,16 @@ class Launch:
 
     @property
     def descriptions(self) -> list[Description]:
-        """Its own code's, and any callee's."""
         return [self.description, self.callee] if self.callee else [self.description]
 
     @property
     def tiles(self) -> int:
         """The number of calls in all."""
         return batch_of(self.views) * math.prod(map(pieces_of, self.block, self.tile))
+
+    def grained(self, claims: int) -> "Launch":
+        """Let a thread claim several tiles at once where they are many and small."""
+        return replace(self, grain=self.tiles if claims == 1 else max(self.tiles // (claims * BLOCKS), 1))
 
     def record(self, codes: Sequence[int], locate: Callable[[View], Location]) -> list[int]:
         """Return the runner's record, given each description's address and what locates a view."""
@@ -58,21 +64,6 @@ class Launch:
             body += *strides, *self.extra
         header = [codes[0], len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
         return [len(HEADER) + len(body), *header, *body]
-
-
-def pieces_of(extent: int, step: int) -> int:
-    """Return how many steps cover an extent."""
-    return -(-extent // step)
-
-
-def rounded(extent: int, unit: int) -> int:
-    """Round up to a multiple."""
-    return pieces_of(extent, unit) * unit
-
-
-def step_of(extent: int, pieces: int, unit: int) -> int:
-    """Return the multiple of `unit` that cuts `extent` into at most `pieces`."""
-    return rounded(pieces_of(extent, pieces), unit)
 
 
 def batch_of(views: Sequence[View]) -> int:
@@ -90,28 +81,6 @@ def claims_of(work: int, threads: int) -> int:
     return max(claims, 1)
 
 
-def ordered(view: View, axes: Sequence[int]) -> View:
-    """Permute a view, and give it at least two axes."""
-    padding = max(2 - len(axes), 0)
-    shape = tuple(view.shape[axis] for axis in axes)
-    strides = tuple(view.strides[axis] for axis in axes)
-    return replace(view, shape=(1,) * padding + shape, strides=(0,) * padding + strides)
-
-
-def swapped(view: View) -> View:
-    """Transpose the last two axes."""
-    count = len(view.shape)
-    return ordered(view, [*range(count - 2), count - 1, count - 2])
-
-
-def operand_of(view: View) -> tiles.Operand:
-    """Return what the code may assume of a matrix."""
-    is_dense_down, is_dense_across = (stride == view.dtype.itemsize for stride in view.strides[-2:])
-    if is_dense_across and (view.shape[-1] > 1 or not is_dense_down):
-        return tiles.Operand(view.dtype, tiles.BY_ROWS)
-    return tiles.Operand(view.dtype, tiles.BY_COLUMNS if is_dense_down else tiles.STRIDED)
-
-
 def laid_out(*sizes: int) -> list[int]:
     """Lay blocks end to end in scratch memory. Return where each after the first begins, and the total."""
     return list(itertools.accumulate(map(aligned, sizes)))
@@ -120,9 +89,3 @@ def laid_out(*sizes: int) -> list[int]:
 def pitch_of(elements: int, size: int) -> int:
     """Return the bytes for a scratch row: room for a last whole vector, and no power of two to alias in cache."""
     return aligned(elements * size) + 64
-
-
-def grained(launch: Launch, claims: int) -> Launch:
-    """Let a thread claim several tiles at once where they are many and small."""
-    grain = launch.tiles if claims == 1 else max(launch.tiles // (claims * BLOCKS), 1)
-    return replace(launch, grain=grain)

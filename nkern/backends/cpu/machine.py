@@ -1,7 +1,6 @@
 """The steps of the elementary functions that depend on the processor, and their way out for rare operands."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from llvmlite import ir
 
@@ -16,78 +15,77 @@ _I32 = ir.IntType(32)
 _AROUND_ONE, _CURRENT = 0b1111, 4
 
 
-@dataclass(frozen=True)
-class Machine:
-    """A function that is being written, and the processor that it is for."""
+def fuses(x: Vec) -> bool:
+    """Return whether `x.fma` rounds only once."""
+    target: Target = x.builder.target
+    return "+fma" in target.features.split(",") or target.triple.startswith(("aarch64", "arm64"))
 
-    flow: Flow
-    target: Target
 
-    @property
-    def fuses(self) -> bool:
-        """Whether `Vec.fma` rounds only once."""
-        return "+fma" in self.target.features.split(",") or self.target.triple.startswith(("aarch64", "arm64"))
+def has_avx512(x: Vec) -> bool:
+    """Return whether a vector fills registers of AVX-512, whose instructions it can then use."""
+    return "+avx512f" in x.builder.target.features.split(",") and x.lanes * x.dtype.itemsize >= 64
 
-    def has_avx512(self, x: Vec) -> bool:
-        """Return whether a vector fills registers of AVX-512, whose instructions it can then use."""
-        return "+avx512f" in self.target.features.split(",") and x.lanes * x.dtype.itemsize >= 64
 
-    def scaled(self, x: Vec, n: Vec, is_zero: Vec) -> Vec:
-        """With AVX-512, return `x * 2**n` for a whole float `n`, or zero where the mask says."""
-        return select(is_zero, 0, _avx512("scalef", [x, n]))
+def scaled(x: Vec, n: Vec, is_zero: Vec) -> Vec:
+    """With AVX-512, return `x * 2**n` for a whole float `n`, or zero where the mask says."""
+    return select(is_zero, 0, _avx512("scalef", [x, n]))
 
-    def cancelled(self, a: Vec, b: Vec, c: Vec) -> Vec:
-        """Return `a * b + c`, where those nearly cancel, without rounding the product."""
-        if self.fuses:
-            return a.fma(b, c)
-        # Dekker's method: products of halves are exact, but for the smallest.
-        mask = -1 << precision(a).fraction_bits // 2 + 1
-        a1, b1 = ((x.bits & mask).viewed(x.dtype) for x in (a, b))
-        a2 = a - a1
-        b2 = b - b1
-        rounded = a * b
-        return rounded + c + (a1 * b1 - rounded + a1 * b2 + a2 * b1 + a2 * b2)
 
-    def split(self, x: Vec) -> tuple[Vec, Vec]:
-        """Return floats k and m, from 3/4 to 3/2, for which x = 2**k * m.
+def cancelled(a: Vec, b: Vec, c: Vec) -> Vec:
+    """Return `a * b + c`, where those nearly cancel, without rounding the product."""
+    if fuses(a):
+        return a.fma(b, c)
+    # Dekker's method: products of halves are exact, but for the smallest.
+    mask = -1 << precision(a).fraction_bits // 2 + 1
+    a1, b1 = ((x.bits & mask).viewed(x.dtype) for x in (a, b))
+    a2 = a - a1
+    b2 = b - b1
+    rounded = a * b
+    return rounded + c + (a1 * b1 - rounded + a1 * b2 + a2 * b1 + a2 * b2)
 
-        Where the logarithm of `x` is infinite, k is that. Where it is NaN, k is too.
-        """
-        if self.has_avx512(x):
-            m = _avx512("getmant", [x], _I32(_AROUND_ONE))
-            return _avx512("getexp", [x]) - _avx512("getexp", [m]), m
-        p = precision(x)
-        subnormal = x < 2.0 ** (1 - p.bias)
-        bits = select(subnormal, x * 2.0**p.fraction_bits, x).bits
-        k = bits - x.constant(0.75).bits >> p.fraction_bits
-        power = k.to(dtypes.int32).to(x.dtype) - select(subnormal, x.constant(p.fraction_bits), 0)
-        special = select(x.equals(0), float("-inf"), select(x < 0, float("nan"), x))
-        return select((x > 0) & (x < float("inf")), power, special), (bits - (k << p.fraction_bits)).viewed(x.dtype)
 
-    def unless(self, rare: Vec, usual: Vec, otherwise: Callable[[], Vec]) -> Vec:
-        """Return `usual`, but `otherwise()` in the `rare` lanes. That is computed only if there are any."""
-        builder = self.flow.builder
-        result = Variable(usual)
-        mask = ir.IntType(rare.lanes)
-        with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(rare.ir, mask), mask(0)), likely=False):
-            result.value = select(rare, otherwise(), usual)
-        return result.value
+def split(x: Vec) -> tuple[Vec, Vec]:
+    """Return floats k and m, from 3/4 to 3/2, for which x = 2**k * m.
 
-    def library(self, name: str, x: Vec, *others: Vec) -> Vec:
-        """Call the C library's function on each lane. A loop keeps the code small."""
-        builder = x.builder
-        name = f"{name}f" if x.dtype.itemsize == 4 else name
-        element = x.ir.type if x.lanes == 1 else x.ir.type.element
-        with builder.goto_entry_block():
-            slots = [builder.alloca(x.ir.type) for _ in (x, *others)]
-        for slot, y in zip(slots, (x, *others), strict=True):
-            builder.store(y.ir, slot)
-        with self.flow.range(0, x.lanes) as lane:
-            places = [builder.gep(slot, [lane.ir], source_etype=element) for slot in slots]
-            for at in places:
-                at.type = ir.PointerType()
-            builder.store(declared(builder, name, element, [builder.load(at, typ=element) for at in places]), places[0])
-        return x.like(builder.load(slots[0], typ=x.ir.type))
+    Where the logarithm of `x` is infinite, k is that. Where it is NaN, k is too.
+    """
+    if has_avx512(x):
+        m = _avx512("getmant", [x], _I32(_AROUND_ONE))
+        return _avx512("getexp", [x]) - _avx512("getexp", [m]), m
+    p = precision(x)
+    subnormal = x < 2.0 ** (1 - p.bias)
+    bits = select(subnormal, x * 2.0**p.fraction_bits, x).bits
+    k = bits - x.constant(0.75).bits >> p.fraction_bits
+    power = k.to(dtypes.int32).to(x.dtype) - select(subnormal, x.constant(p.fraction_bits), 0)
+    special = select(x.equals(0), float("-inf"), select(x < 0, float("nan"), x))
+    return select((x > 0) & (x < float("inf")), power, special), (bits - (k << p.fraction_bits)).viewed(x.dtype)
+
+
+def unless(rare: Vec, usual: Vec, otherwise: Callable[[], Vec]) -> Vec:
+    """Return `usual`, but `otherwise()` in the `rare` lanes. That is computed only if there are any."""
+    builder = rare.builder
+    result = Variable(usual)
+    mask = ir.IntType(rare.lanes)
+    with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(rare.ir, mask), mask(0)), likely=False):
+        result.value = select(rare, otherwise(), usual)
+    return result.value
+
+
+def library(name: str, x: Vec, *others: Vec) -> Vec:
+    """Call the C library's function on each lane. A loop keeps the code small."""
+    builder = x.builder
+    name = f"{name}f" if x.dtype.itemsize == 4 else name
+    element = x.ir.type if x.lanes == 1 else x.ir.type.element
+    with builder.goto_entry_block():
+        slots = [builder.alloca(x.ir.type) for _ in (x, *others)]
+    for slot, y in zip(slots, (x, *others), strict=True):
+        builder.store(y.ir, slot)
+    with Flow(builder).range(0, x.lanes) as lane:
+        places = [builder.gep(slot, [lane.ir], source_etype=element) for slot in slots]
+        for at in places:
+            at.type = ir.PointerType()
+        builder.store(declared(builder, name, element, [builder.load(at, typ=element) for at in places]), places[0])
+    return x.like(builder.load(slots[0], typ=x.ir.type))
 
 
 def _avx512(name: str, operands: list[Vec], *options: object) -> Vec:

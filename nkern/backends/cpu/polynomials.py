@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from nkern.backends.cpu import machine
 from nkern.backends.cpu.coefficients import precision
-from nkern.backends.cpu.machine import Machine
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 
@@ -25,12 +25,9 @@ _TAIL = (
 _EXP2 = (0.6931469775556355, 0.24022242057325385, 0.05550733805731592, 0.009671513926006146, 0.0013264708407097797)
 
 
-def exp(machine: Machine, x: Vec) -> Vec:
-    """Return e to the power `x`."""
-    (least, most), (head, rest) = precision(x).exp_range, precision(x).ln2
-    bounded = x.at_most(most)
-    n, whole = nearest(bounded, 1 / math.log(2))
-    r = whole.fma(-rest, whole.fma(-head, bounded))
+def exp(x: Vec) -> Vec:
+    least, most = precision(x).exp_range
+    n, whole, r = _reduced(x.at_most(most))
     near_one = horner(r, precision(x).exp).fma(r, 1).fma(r, 1)
     if machine.has_avx512(x):
         return machine.scaled(near_one, whole, x < least)
@@ -40,27 +37,24 @@ def exp(machine: Machine, x: Vec) -> Vec:
 
 
 def expm1(x: Vec) -> Vec:
-    """Return exp(x) - 1."""
-    n, r = _reduced(x.at_most(precision(x).exp_range[1]).at_least(-40))
+    n, _, r = _reduced(x.at_most(precision(x).exp_range[1]).at_least(-40))
     first = n.at_most(_LARGE)
     scale = power_of_two(first, x)
     return (scale.fma(_fraction(r), scale - 1) * power_of_two(n - first, x)).intrinsic("copysign", x)
 
 
 def sinh(x: Vec) -> Vec:
-    """Return the hyperbolic sine."""
     return _hyperbolic(x, -1).intrinsic("copysign", x)
 
 
 def cosh(x: Vec) -> Vec:
-    """Return the hyperbolic cosine."""
     return _hyperbolic(x, 1)
 
 
 def _hyperbolic(x: Vec, sign: int) -> Vec:
     """Return (exp(|x|) + sign * exp(-|x|)) / 2, by the addition formula for n ln(2) + r."""
     p = precision(x)
-    n, r = _reduced(abs(x).at_most(p.exp_range[1] + 1))
+    n, _, r = _reduced(abs(x).at_most(p.exp_range[1] + 1))
     first, z = n.at_most(_LARGE), r * r
     up, down = power_of_two(first - 1, x), power_of_two(~first, x)
     own, other = (up + down, up - down)[::sign]
@@ -124,10 +118,11 @@ def nearest(x: Vec, factor: float) -> tuple[Vec, Vec]:
     return shifted.bits - magic.bits, shifted - magic
 
 
-def _reduced(x: Vec) -> tuple[Vec, Vec]:
-    """Return the integer n and the small r for which x = n ln(2) + r."""
-    (n, whole), (head, rest) = nearest(x, 1 / math.log(2)), precision(x).ln2
-    return n, whole.fma(-rest, whole.fma(-head, x))
+def _reduced(x: Vec) -> tuple[Vec, Vec, Vec]:
+    """Return n, as an integer and as a float, and the small r for which x = n ln(2) + r."""
+    n, whole = nearest(x, 1 / math.log(2))
+    head, rest = precision(x).ln2
+    return n, whole, whole.fma(-rest, whole.fma(-head, x))
 
 
 def _fraction(r: Vec) -> Vec:
@@ -136,6 +131,6 @@ def _fraction(r: Vec) -> Vec:
 
 def _expm1(x: Vec) -> Vec:
     """Return exp(x) - 1, for an `x` at which exp is a normal number."""
-    n, r = _reduced(x)
+    n, _, r = _reduced(x)
     scale = power_of_two(n, x)
     return scale.fma(_fraction(r), scale - 1)

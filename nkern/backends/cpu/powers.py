@@ -7,17 +7,16 @@ A power that the type holds, such as 10**3, then comes out exactly.
 import math
 from fractions import Fraction
 
+from nkern.backends.cpu import machine
 from nkern.backends.cpu.coefficients import precision
-from nkern.backends.cpu.machine import Machine
 from nkern.backends.cpu.polynomials import horner, nearest, power_of_two
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 
 
-def power(machine: Machine, x: Vec, y: Vec) -> Vec:
-    """Return `x` to the power `y`."""
+def power(x: Vec, y: Vec) -> Vec:
     p = precision(x)
-    logarithm, logarithm_rest = _logarithm(machine, abs(x))
+    logarithm, logarithm_rest = _logarithm(abs(x))
     exponent = y * logarithm
     n, whole = nearest(exponent, 1 / math.log(2))
     # The result is 2**n * m, for m = exp(head + rest). Only the last of its roundings is not small.
@@ -40,7 +39,7 @@ def power(machine: Machine, x: Vec, y: Vec) -> Vec:
     return machine.unless(~is_usual, (m.bits + (n << p.fraction_bits)).viewed(x.dtype), with_care)
 
 
-def _logarithm(machine: Machine, x: Vec) -> tuple[Vec, Vec]:
+def _logarithm(x: Vec) -> tuple[Vec, Vec]:
     """Return log(x) = k ln(2) + t (1 + w), for t = 2 (m - 1) / (m + 1) and w = t**2 / 12 + ..., and the rest."""
     p = precision(x)
     k, m = machine.split(x)
@@ -54,17 +53,17 @@ def _logarithm(machine: Machine, x: Vec) -> tuple[Vec, Vec]:
     if x.dtype == dtypes.float32:
         w = z.fma(twelfth, z * horner(z, higher))
     else:
-        factor, factor_rest = _added(machine, z.constant(twelfth), z, horner(z, higher[1:]))
+        factor, factor_rest = _added(z.constant(twelfth), z, horner(z, higher[1:]))
         w = z * factor
         w_rest = machine.cancelled(t, t, -z).fma(factor, machine.cancelled(z, factor, -w))
         rest = t.fma(z.fma(factor_rest + higher[0], w_rest), rest)
     first = k.fma(p.ln2[0], t)
     rest += k.fma(p.ln2[0], -first) + t
-    total, total_rest = _added(machine, first, t, w)
+    total, total_rest = _added(first, t, w)
     return total, k.fma(p.ln2[1], rest + total_rest)
 
 
-def _added(machine: Machine, large: Vec, a: Vec, b: Vec) -> tuple[Vec, Vec]:
+def _added(large: Vec, a: Vec, b: Vec) -> tuple[Vec, Vec]:
     """Return `large + a * b`, and what the rounding left out."""
     total = a.fma(b, large)
     return total, machine.cancelled(a, b, large - total)

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nkern.backends.cpu.emitter import Emitter, kept
+from nkern.backends.cpu.emitter import Emitter, Mask, kept
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
@@ -36,7 +36,7 @@ class Reducer:
             return [first]
         return [first.to(dtypes.float64)] * (1 if self.dtype == dtypes.float32 else 2)
 
-    def fold(self, state: Sequence[Vec], x: Vec, mask: Vec | None) -> list[Vec]:
+    def fold(self, state: Sequence[Vec], x: Vec, mask: Mask) -> list[Vec]:
         """Return the state once it has taken in `x`, which may be several times as wide."""
         part = self.folded(kept(mask, x, dtypes.identity(self.kind, self.dtype)), state[0].lanes).to(state[0].dtype)
         total = self.combine(state[0], part)

@@ -1,14 +1,14 @@
 """The exact remainder of floats, at any width and with C's special values."""
 
+from nkern.backends.cpu import machine
 from nkern.backends.cpu.coefficients import precision
-from nkern.backends.cpu.machine import Machine
 from nkern.backends.cpu.polynomials import nearest
 from nkern.backends.llvm.vectors import Vec, select
 
 
-def fmod(machine: Machine, x: Vec, y: Vec) -> Vec:
+def fmod(x: Vec, y: Vec) -> Vec:
     """Return the remainder with the sign of `x`. A fused product finds it exactly, if a float holds the quotient."""
-    if not machine.fuses:
+    if not machine.fuses(x):
         return machine.library("fmod", x, y)
     a, b = abs(x), abs(y)
     ratio = a / b

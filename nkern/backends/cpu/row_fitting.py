@@ -7,20 +7,10 @@ from dataclasses import replace
 from nkern.backends.cpu import columns, short_rows, widening
 from nkern.backends.cpu.access import access_of, accesses
 from nkern.backends.cpu.evaluator import Operands
-from nkern.backends.cpu.launch import (
-    Launch,
-    batch_of,
-    claims_of,
-    grained,
-    ordered,
-    pieces_of,
-    rounded,
-    step_of,
-    swapped,
-)
+from nkern.backends.cpu.launch import Launch, batch_of, claims_of
 from nkern.backends.cpu.rows import RowKernel
 from nkern.backends.cpu.target import Target
-from nkern.backends.cutting import cut
+from nkern.backends.cutting import cut, moved, pieces_of, rounded, step_of, swapped
 from nkern.backends.passes import densest_axis
 from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import View
@@ -40,8 +30,7 @@ _TALL = 256
 _WIDE = 128
 
 
-def of_rows(kernel: RowStep, target: Target, threads: int) -> list[Launch]:
-    """Return a row program's launches."""
+def launches(kernel: RowStep, target: Target, threads: int) -> list[Launch]:
     return [_row_launch(part, target, threads) for wide in widening.widened(kernel) for part in _shareable(wide)]
 
 
@@ -55,14 +44,14 @@ def _shareable(kernel: RowStep) -> list[RowStep]:
     step = rounded(_PART // breadth, 64)
     if math.prod(outer) >= _FEW_ROWS * breadth or length < 4 * step:
         return [kernel]
-    axes = [*_with_last(len(outer), densest), len(outer)]
-    views = [ordered(view, axes) for view in kernel.views] if outer else kernel.views
+    views = kernel.views if densest == len(outer) else [moved(view, densest, -2) for view in kernel.views]
     return cut(kernel, views, step, breadth > 1)
 
 
-def _with_last(count: int, last: int) -> list[int]:
-    """Return so many axes in order, but for one that is moved to the end."""
-    return sorted(range(count), key=lambda axis: axis == last)
+def _as_matrices(view: View) -> View:
+    """Give a view at least two axes."""
+    padding = max(2 - len(view.shape), 0)
+    return view.strided((1,) * padding + view.shape, (0,) * padding + view.strides)
 
 
 def _streamed(kernel: RowStep) -> tuple[int, ...]:
@@ -88,8 +77,7 @@ def _row_launch(kernel: RowStep, target: Target, threads: int) -> Launch:
     ndim = len(kernel.views[-1].shape)
     densest = densest_axis(kernel.views, kernel.program) if ndim else 0
     by_columns = kernel.reduces and densest != ndim - 1
-    axes = _with_last(ndim, densest) if by_columns else range(ndim)
-    views = [ordered(view, axes) for view in kernel.views]
+    views = [moved(view, densest, -1) if by_columns else _as_matrices(view) for view in kernel.views]
     height, width = views[-1].shape[-2:]
     claims = claims_of(views[-1].size, threads)
     # Each batch item is cut into so many tiles.
@@ -106,7 +94,7 @@ def _row_launch(kernel: RowStep, target: Target, threads: int) -> Launch:
     short = _short_rows(code, views, target) if kernel.reduces else None
     if short:
         tile = (step_of(height, pieces, short_rows.GROUP), width)
-        return grained(Launch(short, views, (height, width), tile, scratch=short.scratch), claims)
+        return Launch(short, views, (height, width), tile, scratch=short.scratch).grained(claims)
     if kernel.reduces:
         tile = (step_of(height, pieces, 1), width)
     elif densest == ndim - 2:

@@ -6,9 +6,7 @@ A row is read once for each level of reduction, while it is in cache.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from llvmlite.ir import Module
-
-from nkern.backends.cpu.emitter import LINE, SIGNATURE, Emitter, Pointer
+from nkern.backends.cpu.emitter import LINE, Emitter, FunctionCode, Mask, Pointer
 from nkern.backends.cpu.evaluator import Evaluator, Operands
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Variable
@@ -22,21 +20,16 @@ AHEAD = 1024
 
 
 @dataclass(frozen=True)
-class RowKernel:
-    """Determines the code."""
-
+class RowKernel(FunctionCode):
     program: Program
     operands: Operands
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, SIGNATURE)
-        addresses, parameters, first_row, last_row, first_column, last_column, scratch = e.arguments
-        writer = Writer(self, Evaluator.of(e, self.program, self.operands, addresses, parameters))
+    def write(self, e: Emitter) -> None:
+        _, _, first_row, last_row, first_column, last_column, scratch = e.arguments
+        lines = Evaluator.of(e, self.program, self.operands)
         with e.range(first_row, last_row) as row:
-            writer.row(row, first_column, last_column, scratch)
-        writer.lines.fence()
-        return e.finish()
+            Writer(self, lines, row, first_column, last_column).write(scratch)
+        lines.fence()
 
     def varying(self) -> set[int]:
         """Return the lines whose values change along the columns."""
@@ -68,11 +61,15 @@ class RowKernel:
 
 
 class Writer:
-    """Writes a row's loops into a function."""
+    """Writes the passes over the columns from `start` to `stop` of one row."""
 
-    def __init__(self, kernel: RowKernel, lines: Evaluator) -> None:
+    def __init__(self, kernel: RowKernel, lines: Evaluator, row: Vec, start: Vec, stop: Vec) -> None:
         self.kernel = kernel
         self.lines = lines
+        self.row = row
+        self.start, self.stop = start, stop
+        # The values that are the same all along the row.
+        self.uniform: dict[int, Vec] = {}
         self.program = kernel.program
         self.emitter = lines.emitter
         self.varying = kernel.varying()
@@ -81,50 +78,39 @@ class Writer:
         self.lanes = kernel.lanes(self.emitter.target)
         self.is_epilogue = any(line.op is MATMUL for line in self.program)
 
-    def row(self, row: Vec, start: Vec, stop: Vec, scratch: Pointer, sums: Pointer | None = None) -> None:
-        """Write the passes of one row. In an epilogue, `sums` is where the matmul's row begins."""
-        # The values that are the same all along the row.
-        uniform: dict[int, Vec] = {}
+    def write(self, scratch: Pointer, sums: Pointer | None = None) -> None:
+        """In an epilogue, `sums` is where the matmul's row begins."""
         stashes: dict[int, Pointer] = {}
         for index in self.kernel.stashed():
             stashes[index] = scratch
-            scratch += ((stop + 63) & -64) * dtypes.widened(self.program[index].dtype).itemsize
+            scratch += ((self.stop + 63) & -64) * dtypes.widened(self.program[index].dtype).itemsize
         # The lines whose values for the whole row are in memory.
         saved = {index: sums for index, line in enumerate(self.program) if sums and line.op is MATMUL}
         for lines in self.passes:
             needed = pass_needs(self.program, lines, self.steady.union(saved))
-            self.lines.evaluate([index for index in needed if index in self.steady], uniform, row, start)
+            self.lines.evaluate([index for index in needed if index in self.steady], self.uniform, self.row, self.start)
             if self._reduces(lines) or not self.varying.isdisjoint(lines):
                 fresh = {index: stashes[index] for index in needed if index in stashes and index not in saved}
                 reused = {index: saved[index] for index in needed if index in saved}
-                uniform.update(self._pass(lines, uniform, reused, fresh, row, start, stop))
+                self._pass(lines, reused, fresh)
                 saved.update(fresh)
 
-    def _pass(
-        self,
-        lines: Sequence[int],
-        uniform: Mapping[int, Vec],
-        reused: Mapping[int, Pointer],
-        fresh: Mapping[int, Pointer],
-        row: Vec,
-        start: Vec,
-        stop: Vec,
-    ) -> dict[int, Vec]:
-        """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones. Return the reductions."""
+    def _pass(self, lines: Sequence[int], reused: Mapping[int, Pointer], fresh: Mapping[int, Pointer]) -> None:
+        """Sweep a row once, reading `reused` lines from scratch and writing `fresh` ones."""
         reducers = self.lines.reducers(lines)
         upcoming, streams = self._prefetched(lines)
         # An epilogue fetches what the next strip's will touch, which then arrives while that strip is multiplied.
         ahead = self.emitter.target.blocks.rows if self.is_epilogue else 1
         states = {i: [Variable(x) for x in reducer.start(self.emitter, self.lanes)] for i, reducer in reducers.items()}
 
-        def body(column: Vec, lanes: int, mask: Vec | None) -> None:
-            self.lines.prefetch(upcoming, row + ahead, column, lanes)
-            self.lines.prefetch(streams, row, column, lanes, AHEAD)
-            values = dict(uniform)
+        def body(column: Vec, lanes: int, mask: Mask) -> None:
+            self.lines.prefetch(upcoming, self.row + ahead, column, lanes)
+            self.lines.prefetch(streams, self.row, column, lanes, AHEAD)
+            values = dict(self.uniform)
             for index, place in reused.items():
                 dtype = dtypes.widened(self.program[index].dtype)
                 values[index] = (place + column * dtype.itemsize).load(dtype, lanes)
-            self.lines.evaluate(inputs(self.program, lines), values, row, column, lanes, mask)
+            self.lines.evaluate(inputs(self.program, lines), values, self.row, column, lanes, mask)
             for index, place in fresh.items():
                 (place + column * values[index].dtype.itemsize).store(values[index])
             for index, reducer in reducers.items():
@@ -133,9 +119,9 @@ class Writer:
                 for variable, new in zip(states[index], folded, strict=True):
                     variable.value = new
 
-        head = None if reducers else self._head(lines, row, start, stop)
-        self.emitter.sweep(start, stop, self.lanes, self._unroll(lines, uniform), body, head)
-        return {index: reducer.finish([v.value for v in states[index]], 1) for index, reducer in reducers.items()}
+        head = None if reducers else self._head(lines)
+        self.emitter.sweep(self.start, self.stop, self.lanes, self._unroll(lines), body, head)
+        self.uniform |= {i: reducer.finish([x.value for x in states[i]], 1) for i, reducer in reducers.items()}
 
     def _reduces(self, lines: Sequence[int]) -> bool:
         return isinstance(self.program[lines[0]].op, Reduction)
@@ -143,23 +129,23 @@ class Writer:
     def _prefetched(self, lines: Sequence[int]) -> tuple[list[int], list[int]]:
         """Return the loads and stores whose memory a pass fetches: for a later row, and further along this one."""
         touched = self.lines.dense([*pass_needs(self.program, self.passes[0]), *self.passes[-1]], LOAD, STORE)
-        if self.is_epilogue:
-            return list(dict.fromkeys(touched)), []
         # The second pass finds its row in cache, so it fetches what the next row's first pass and store will touch.
-        is_second = self.passes[1:2] == [lines]
+        fetches_next = self.is_epilogue or self.passes[1:2] == [lines]
         sweeps = [x for x in self.passes if not self.varying.isdisjoint(inputs(self.program, x))]
-        return list(dict.fromkeys(touched)) if is_second else [], touched if sweeps == [lines] else []
+        is_only = sweeps == [lines] and not self.is_epilogue
+        return list(dict.fromkeys(touched)) if fetches_next else [], touched if is_only else []
 
-    def _head(self, lines: Sequence[int], row: Vec, start: Vec, stop: Vec) -> Vec | None:
+    def _head(self, lines: Sequence[int]) -> Vec | None:
         """Return the elements before the result's first whole cache line, since only those can be streamed."""
         for index in filter(self.lines.is_streamed, self.lines.dense(lines, STORE)):
-            gap = -self.lines.address(index, row, start).as_int() & (LINE - 1)
-            return (gap // self.program[index].dtype.itemsize).at_most(stop - start)
+            gap = -self.lines.address(index, self.row, self.start).as_int() & (LINE - 1)
+            return (gap // self.program[index].dtype.itemsize).at_most(self.stop - self.start)
         return None
 
-    def _unroll(self, lines: Sequence[int], known: Mapping[int, Vec]) -> int:
+    def _unroll(self, lines: Sequence[int]) -> int:
         """A short reduction spreads the cost of its state over more vectors. A long pass would run out of registers."""
-        work = [self.program[index] for index in pass_needs(self.program, lines, known) if index not in known]
+        needed = pass_needs(self.program, lines, self.uniform)
+        work = [self.program[index] for index in needed if index not in self.uniform]
         if self._reduces(lines) and len(work) <= 3 and not any(line.op.is_expensive for line in work):
             return 8
         return 4 if len(work) <= 24 else 2

@@ -17,10 +17,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from llvmlite.ir import Module
-
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer
-from nkern.backends.cpu.target import Target
+from nkern.backends.cpu.emitter import SIGNATURE, Emitter, FunctionCode, Pointer
 from nkern.backends.llvm.flow import Variable
 from nkern.backends.llvm.vectors import Vec
 
@@ -52,7 +49,7 @@ def pool_bytes(threads: int) -> int:
 
 
 @dataclass(frozen=True)
-class Runner:
+class Runner(FunctionCode):
     """Determines `run(pool, batch, arguments)`. With a null pool, or one that another caller has, it runs alone.
 
     A batch is the number of its records, the scratch bytes for each thread, and the records. Slots that locate
@@ -60,10 +57,9 @@ class Runner:
     """
 
     data_offset: int
+    signature = "ppp"
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, "ppp")
+    def write(self, e: Emitter) -> None:
         pool, batch, arguments = e.arguments
         was_taken = Variable(e.int(1))
         # The first record follows the batch's two words.
@@ -91,18 +87,16 @@ class Runner:
                     _wait(e, lambda: (pool + _DONE).acquire() < claims)
         with e.when(has_pool):
             (pool + _ACTIVE).atomic("xchg", 0)
-        return e.finish()
 
 
 @dataclass(frozen=True)
-class Worker:
+class Worker(FunctionCode):
     """Determines `work(pool, thread)`, which returns once there has been nothing to do for about a millisecond."""
 
     data_offset: int
+    signature = "pi"
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, "pi")
+    def write(self, e: Emitter) -> None:
         pool, thread = e.arguments
         idle = Variable(e.int(0))
         with e.repeat(lambda: idle.value < _YIELDS):
@@ -111,7 +105,6 @@ class Worker:
             with e.when((_left(pool, thread).acquire() > 0) | (pool + _ACTIVE).acquire().differs(0)):
                 idle.value = e.int(0)
                 _take_claims(e, pool, thread, _tile_runner(e, self.data_offset))
-        return e.finish()
 
 
 def _field(record: Pointer, name: str) -> Vec:

@@ -2,54 +2,51 @@
 
 from dataclasses import dataclass
 
-from llvmlite.ir import Module
-
 from nkern.backends.cpu import tiles
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter
+from nkern.backends.cpu.emitter import Emitter, FunctionCode, Mask
+from nkern.backends.cpu.launch import Launch, claims_of
 from nkern.backends.cpu.rows import AHEAD
 from nkern.backends.cpu.target import Target
 from nkern.backends.cpu.tiles import Matrix, Operand
+from nkern.backends.cutting import pieces_of, step_of
 from nkern.backends.llvm.vectors import Vec
 from nkern.infer import dtypes
+from nkern.infer.ir.steps import ScatterStep
 
 
 @dataclass(frozen=True)
-class ScatterKernel:
+class ScatterKernel(FunctionCode):
     """Determines the code. Its operands are positions, values and the result, whose rows are its last parameter.
 
     One that `is_narrow` takes an element at a time, since a masked store cannot be forwarded to the next load.
     """
 
     values: Operand
-    is_narrow: bool = False
+    is_narrow: bool
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, SIGNATURE)
-        addresses, parameters, _, count, start, stop, _ = e.arguments
-        positions, values, result = (Matrix.operand(addresses, parameters, index) for index in range(3))
+    def write(self, e: Emitter) -> None:
+        _, parameters, _, count, start, stop, _ = e.arguments
+        positions, values, result = tiles.operands(e, 3)
         dtype = dtypes.widened(self.values.dtype)
         extent = parameters[6]
         result = Matrix(result.origin, result.row_stride, dtype.itemsize)
         with e.range(0, extent) as row:
 
-            def clear(column: Vec, lanes: int, mask: Vec | None) -> None:
+            def clear(column: Vec, lanes: int, mask: Mask) -> None:
                 result.at(row, column).origin.store(e.constant(0, dtype, lanes), mask=mask)
 
             e.sweep(start, stop, e.lanes(dtype), 4, clear)
         with e.range(0, count) as item:
             position = positions.at(item, 0).origin.load(dtypes.int64)
 
-            def add(column: Vec, lanes: int, mask: Vec | None) -> None:
+            def add(column: Vec, lanes: int, mask: Mask) -> None:
                 place = result.at(position, column).origin
                 at = values.at(item, column)
-                if lanes > 1:
+                if lanes == 1:
+                    x = at.origin.load(self.values.dtype)
+                else:
                     (at.origin + AHEAD).prefetch()
-                x = (
-                    at.origin.load(self.values.dtype)
-                    if lanes == 1
-                    else tiles.load_along_row(e, self.values, at, lanes, mask)
-                )
+                    x = tiles.load_along_row(e, self.values, at, lanes, mask)
                 place.store(place.load(dtype, lanes, mask) + x, mask=mask)
 
             with e.when(position.viewed(dtypes.uint64) < extent.viewed(dtypes.uint64)):
@@ -62,4 +59,13 @@ class ScatterKernel:
                         add(column, e.lanes(dtype), None)
                     with e.when(middle < stop):
                         add(middle, e.lanes(dtype), e.first(stop - middle, e.lanes(dtype)))
-        return e.finish()
+
+
+def launches(kernel: ScatterStep, target: Target, threads: int) -> list[Launch]:
+    _, values, result = kernel.views
+    batch, count, width = values.shape
+    claims = claims_of(values.size + result.size, threads)
+    columns_in_tile = step_of(width, pieces_of(min(claims, threads), batch), 64)
+    code = ScatterKernel(Operand.of(values), width < 4)
+    launch = Launch(code, kernel.views, (count, width), (count, columns_in_tile), result.shape[1:2])
+    return [launch.grained(claims)]

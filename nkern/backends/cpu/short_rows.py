@@ -8,13 +8,10 @@ the same along a row is worked out on such vectors.
 import functools
 from dataclasses import dataclass, replace
 
-from llvmlite.ir import Module
-
-from nkern.backends.cpu.emitter import SIGNATURE, Emitter, Pointer, kept
+from nkern.backends.cpu.emitter import Emitter, FunctionCode, Pointer, kept
 from nkern.backends.cpu.evaluator import Evaluator, Operands
 from nkern.backends.cpu.reducers import Reducer
 from nkern.backends.cpu.rows import RowKernel
-from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.vectors import Vec
 from nkern.backends.passes import inputs, pass_needs, steady
 from nkern.infer import dtypes
@@ -29,13 +26,8 @@ _VECTOR = 64
 
 
 @dataclass(frozen=True)
-class ShortRows:
-    """Determines the code.
-
-    Attributes:
-        down: how each operand runs from row to row.
-        vectors: how many cover a row.
-    """
+class ShortRows(FunctionCode):
+    """`down` is how each operand runs from row to row, and so many `vectors` cover a row."""
 
     rows: RowKernel
     down: tuple[str, ...]
@@ -51,16 +43,13 @@ class ShortRows:
         """Those of one line."""
         return (1 + GROUP * self.vectors) * _VECTOR + _VECTOR
 
-    def emit(self, target: Target) -> Module:
-        """Return the module."""
-        e = Emitter(target, SIGNATURE)
-        addresses, parameters, first_row, last_row, _, length, scratch = e.arguments
-        along = Evaluator.of(e, self.rows.program, self.rows.operands, addresses, parameters)
+    def write(self, e: Emitter) -> None:
+        _, _, first_row, last_row, _, length, scratch = e.arguments
+        along = Evaluator.of(e, self.rows.program, self.rows.operands)
         writer = _Writer(self, along, length, scratch)
         with e.range(first_row, last_row, writer.lanes) as top:
             writer.group(top, (last_row - top).at_most(writer.lanes))
         along.fence()
-        return e.finish()
 
 
 class _Writer:

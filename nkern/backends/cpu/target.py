@@ -16,8 +16,8 @@ class Blocks:
 
     Attributes:
         vector: the bytes in a vector.
-        rows, vectors: the tile of a product that stays in registers.
-        dots: the rows of a thin product whose dot products with four columns stay in registers.
+        rows, vectors: the tile of a matmul that stays in registers.
+        dots: the rows of a thin matmul whose dot products with four columns stay in registers.
         depth: the bytes of each row of the left operand in one pass over a tile. `rows` of them stay in L1.
         panel: the bytes of the packed right operand, which stays in L2.
     """
@@ -35,8 +35,8 @@ BLOCKS = {
     "avx2": Blocks(vector=32, rows=6, vectors=2, dots=3, depth=1536, panel=288 << 10),
     "portable": Blocks(vector=16, rows=6, vectors=2, dots=3, depth=1024, panel=256 << 10),
 }
-# For bfloat16 products on Intel's matrix unit. Storing sums between passes costs it more than a strip outside L1 does.
-# Processors that have it have 2 MiB of L2, so their other products take this panel too.
+# For bfloat16 matmuls on Intel's matrix unit. Storing sums between passes costs it more than a strip outside L1 does.
+# Processors that have it have 2 MiB of L2, so their other matmuls take this panel too.
 AMX_BLOCKS = Blocks(vector=64, rows=32, vectors=2, dots=4, depth=4096, panel=1 << 20)
 
 
@@ -60,7 +60,7 @@ class Target:
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Whether bfloat16 products gain from the instruction for pairs. Only AMD's is known to beat an FMA."""
+        """Whether bfloat16 matmuls gain from the instruction for pairs. Only AMD's is known to beat an FMA."""
         return "+avx512bf16" in self.features and self.cpu.startswith("znver") and self.blocks.vector == 64
 
     @property

@@ -1,4 +1,4 @@
-"""The pieces that matrix products and attention share: packing, the register tile, and the thin product.
+"""The pieces that matmuls and attention share: packing, the register tile, and the thin matmul.
 
 The right operand is packed into panels one tile wide, which stay in L2. A strip of the left operand, one tile
 high, stays in L1 while it meets every panel. Results go to scratch rows that are padded to whole tiles, so the
@@ -6,22 +6,22 @@ tile needs no masks.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from nkern.backends.cpu.emitter import LINE, Emitter, Pointer
+from nkern.backends.cpu.emitter import LINE, Emitter, Mask, Pointer
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Int, Variable
-from nkern.backends.llvm.vectors import Vec, declared, ir_type, select
+from nkern.backends.llvm.vectors import Vec, concatenated, declared, ir_type, select
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
+from nkern.infer.ir.views import View
 
 # Which way a matrix's elements are adjacent in memory, if either.
 BY_ROWS, BY_COLUMNS, STRIDED = "rows", "columns", "strided"
 
-# The most rows in a thin product.
+# The most rows in a thin matmul.
 THIN_ROWS = 16
-# How many rows or columns of the right operand a thin product streams at once. They are taken far apart, so that each
+# How many rows or columns of the right operand a thin matmul streams at once. They are taken far apart, so that each
 # stream runs on through memory; that reads a quarter faster than neighbouring rows do.
 _STREAMS = 4
 _UNROLL = 4
@@ -36,14 +36,19 @@ class Operand(NamedTuple):
     order: str
     pairs: int | None = None
 
+    @classmethod
+    def of(cls, view: View) -> "Operand":
+        is_dense_down, is_dense_across = (stride == view.dtype.itemsize for stride in view.strides[-2:])
+        if is_dense_across and (view.shape[-1] > 1 or not is_dense_down):
+            return cls(view.dtype, BY_ROWS)
+        return cls(view.dtype, BY_COLUMNS if is_dense_down else STRIDED)
+
     @property
     def transposed(self) -> "Operand":
-        """What then holds of its transpose."""
         return Operand(self.dtype, {BY_ROWS: BY_COLUMNS, BY_COLUMNS: BY_ROWS}.get(self.order, STRIDED))
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """An address, and the bytes from one row and from one column to the next."""
 
     origin: Pointer
@@ -57,12 +62,16 @@ class Matrix:
 
     def at(self, row: Int, column: Int) -> "Matrix":
         """Return the matrix that begins at an element of this one."""
-        return Matrix(self.origin + row * self.row_stride + column * self.column_stride, *self.parts[1:])
+        return Matrix(self.origin + row * self.row_stride + column * self.column_stride, *self[1:])
 
     @property
-    def parts(self) -> tuple[Pointer, Int, Int]:
-        """The matrix as a helper's arguments."""
-        return self.origin, self.row_stride, self.column_stride
+    def transposed(self) -> "Matrix":
+        return Matrix(self.origin, self.column_stride, self.row_stride)
+
+
+def operands(e: Emitter, count: int) -> list[Matrix]:
+    """Return a kernel's first operands."""
+    return [Matrix.operand(e.arguments[0], e.arguments[1], index) for index in range(count)]
 
 
 def tile_width(target: Target, dtype: DType) -> int:
@@ -71,54 +80,45 @@ def tile_width(target: Target, dtype: DType) -> int:
 
 
 def row_packer(emitter: Emitter, operand: Operand) -> Callable[..., None]:
-    """Return `pack(*matrix.parts, rows, columns, destination, pitch)`, which makes rows of the accumulator's dtype.
+    """Return `pack(*matrix, rows, columns, destination, pitch)`, which makes rows of the accumulator's dtype.
 
     It may write a vector past the last row and column.
     """
     size = dtypes.widened(operand.dtype).itemsize
 
-    def body(
-        e: Emitter, origin: Pointer, down: Vec, across: Vec, rows: Vec, columns: Vec, to: Pointer, pitch: Vec
-    ) -> None:
-        _pack(e, operand, Matrix(origin, down, across), rows, columns, lambda r, c: to + r * pitch + c * size)
+    def place(to: Pointer, pitch: Vec, row: Vec, column: Vec) -> Pointer:
+        return to + row * pitch + column * size
 
-    return emitter.helper("piiiipi", body)
+    return emitter.helper("piiiipi", lambda e, *_: _pack(e, operand, place))
 
 
 def panel_packer(emitter: Emitter, operand: Operand) -> Callable[..., None]:
-    """Return `pack(*matrix.parts, rows, columns, destination, pitch)`, which makes panels `pitch` bytes apart."""
+    """Return `pack(*matrix, rows, columns, destination, pitch)`, which makes panels `pitch` bytes apart."""
     wide = dtypes.widened(operand.dtype)
     width = tile_width(emitter.target, wide)
 
-    def body(
-        e: Emitter, origin: Pointer, down: Vec, across: Vec, rows: Vec, columns: Vec, to: Pointer, pitch: Vec
-    ) -> None:
-        def place(row: Vec, column: Vec) -> Pointer:
-            return (
-                to + (column >> width.bit_length() - 1) * pitch + (row * width + (column & width - 1)) * wide.itemsize
-            )
+    def place(to: Pointer, pitch: Vec, row: Vec, column: Vec) -> Pointer:
+        panel = to + (column >> width.bit_length() - 1) * pitch
+        return panel + (row * width + (column & width - 1)) * wide.itemsize
 
-        _pack(e, operand, Matrix(origin, down, across), rows, columns, place)
-
-    return emitter.helper("piiiipi", body)
+    return emitter.helper("piiiipi", lambda e, *_: _pack(e, operand, place))
 
 
-def _pack(
-    e: Emitter, operand: Operand, source: Matrix, rows: Vec, columns: Vec, place: Callable[[Vec, Vec], Pointer]
-) -> None:
+def _pack(e: Emitter, operand: Operand, place: Callable[[Pointer, Vec, Vec, Vec], Pointer]) -> None:
     """Read the source by lines, which are its rows unless its columns lie better."""
+    *source, rows, columns, to, pitch = e.arguments
     lanes = e.lanes(operand.dtype)
     is_turned = operand.order == BY_COLUMNS
-    lines = Matrix(source.origin, source.column_stride, source.row_stride) if is_turned else source
+    lines = Matrix(*source).transposed if is_turned else Matrix(*source)
     if operand.order != STRIDED:
         lines = Matrix(lines.origin, lines.row_stride, operand.dtype.itemsize)
     count, length = (columns, rows) if is_turned else (rows, columns)
-    across, along = (1 + (operand.pairs == axis ^ is_turned) for axis in (0, 1))
+    across, along = (2 if operand.pairs == axis ^ is_turned else 1 for axis in (0, 1))
     # Pairs are padded with zeros to a multiple of 16, which is what AMX takes at a time.
     units = ((count + 31) >> 5) * 16 if across == 2 else count
     stop = (length + (along - 1)) // along
 
-    def load(line: Vec, at: Vec, width: int, mask: Vec | None, ahead: int) -> Vec:
+    def load(line: Vec, at: Vec, width: int, mask: Mask, ahead: int) -> Vec:
         start = lines.at(line * across, at * along)
         for extra in range(across):
             start.at(ahead * across + extra, 0).origin.prefetch(2)
@@ -137,22 +137,22 @@ def _pack(
     if not is_turned:
         with e.range(0, units) as line:
 
-            def copy(at: Vec, width: int, mask: Vec | None) -> None:
-                place(line, at).store(load(line, at, width, mask, _STREAMS))
+            def copy(at: Vec, width: int, mask: Mask) -> None:
+                place(to, pitch, line, at).store(load(line, at, width, mask, _STREAMS))
 
             e.sweep(0, stop, lanes, e.target.blocks.vectors, copy)
         return
     with e.range(0, units, lanes) as first:
         chosen = [(first + lane).at_most(units - 1) for lane in range(lanes)]
 
-        def turn(at: Vec, width: int, mask: Vec | None) -> None:
+        def turn(at: Vec, width: int, mask: Mask) -> None:
             for lane, x in enumerate(transposed([load(line, at, width, mask, lanes) for line in chosen])):
-                place(at + lane, first).store(x)
+                place(to, pitch, at + lane, first).store(x)
 
         e.sweep(0, stop, lanes, 1, turn)
 
 
-def load_along_row(e: Emitter, operand: Operand, at: Matrix, lanes: int, mask: Vec | None) -> Vec:
+def load_along_row(e: Emitter, operand: Operand, at: Matrix, lanes: int, mask: Mask) -> Vec:
     """Load the first elements of a matrix's first row."""
     origin = at.origin if operand.order == BY_ROWS else at.origin + e.counting(lanes) * at.column_stride
     return origin.load(operand.dtype, lanes, mask)
@@ -245,7 +245,7 @@ def _dot_pairs(a: Vec, b: Vec, total: Vec) -> Vec:
 
 
 def thin_multiplier(emitter: Emitter, operand: Operand) -> Callable[..., None]:
-    """Return `multiply(a, a_pitch, rows, *b.parts, depth, columns, c, c_pitch, adds)` for at most `THIN_ROWS`.
+    """Return `multiply(a, a_pitch, rows, *b, depth, columns, c, c_pitch, adds)` for at most `THIN_ROWS`.
 
     So few rows cannot repay packing: the time goes in reading `b`, so it is read once, where it lies.
     """
@@ -279,7 +279,7 @@ def _scaled_rows(
             for stream, k in enumerate(ks):
                 factors.at(row, stream).origin.store(a.at(row, k).origin.load(wide))
 
-        def body(column: Vec, lanes: int, mask: Vec | None) -> None:
+        def body(column: Vec, lanes: int, mask: Mask) -> None:
             for k in ks:
                 (b.at(k, column).origin + ahead).prefetch()
             lines = [load_along_row(e, operand, b.at(k, column), lanes, mask) for k in ks]
@@ -315,7 +315,7 @@ def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: V
         lefts = [a.at((top + row).at_most(rows - 1), 0).origin for row in range(height)]
         sums = [[Variable(e.constant(0, wide, lanes)) for _ in starts] for _ in lefts]
 
-        def body(k: Vec, lanes: int, mask: Vec | None) -> None:
+        def body(k: Vec, lanes: int, mask: Mask) -> None:
             xs = [(left + k * wide.itemsize).load(wide, lanes, mask) for left in lefts]
             for stream, start in enumerate(starts):
                 (start + ahead(k * size)).prefetch(2)
@@ -343,10 +343,7 @@ def _dots(e: Emitter, operand: Operand, a: Matrix, b: Matrix, c: Matrix, rows: V
 
 def _totals(vectors: list[Vec]) -> list[Vec]:
     """Return the sum of each vector's lanes. Folding them together takes a third of the steps."""
-    count = len(vectors)
-    while len(vectors) > 1:
-        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-    (joined,) = vectors
-    while joined.lanes > count:
+    joined = concatenated(vectors)
+    while joined.lanes > len(vectors):
         joined = joined.shuffle(range(0, joined.lanes, 2)) + joined.shuffle(range(1, joined.lanes, 2))
-    return [joined.shuffle([at]) for at in range(count)]
+    return [joined.shuffle([at]) for at in range(len(vectors))]

@@ -1,11 +1,12 @@
 """The circular functions and their inverses, at any width, within 4 ulp and with NumPy's special values."""
 
+import functools
 import math
 from collections.abc import Sequence
 from fractions import Fraction
 
+from nkern.backends.cpu import machine
 from nkern.backends.cpu.coefficients import precision
-from nkern.backends.cpu.machine import Machine
 from nkern.backends.cpu.polynomials import horner, nearest
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
@@ -20,26 +21,13 @@ _REDUCTIONS = {
 }
 
 
-def sin(machine: Machine, x: Vec) -> Vec:
-    """Return the sine."""
-    return _circular(machine, "sin", x)
-
-
-def cos(machine: Machine, x: Vec) -> Vec:
-    """Return the cosine."""
-    return _circular(machine, "cos", x)
-
-
-def tan(machine: Machine, x: Vec) -> Vec:
-    """Return the tangent."""
-    return _circular(machine, "tan", x)
-
-
-def _circular(machine: Machine, name: str, x: Vec) -> Vec:
+def _circular(name: str, x: Vec) -> Vec:
     """|x| is n quarter turns and a small r. Each quarter turn swaps the sine and the cosine, and negates one."""
-    if (x.dtype.itemsize, machine.fuses) not in _REDUCTIONS:
-        return _circular(machine, name, x.to(dtypes.float64)).to(x.dtype)
-    p, (places, limit), top = precision(x), _REDUCTIONS[x.dtype.itemsize, machine.fuses], 8 * x.dtype.itemsize - 1
+    if (x.dtype.itemsize, machine.fuses(x)) not in _REDUCTIONS:
+        return _circular(name, x.to(dtypes.float64)).to(x.dtype)
+    p = precision(x)
+    places, limit = _REDUCTIONS[x.dtype.itemsize, machine.fuses(x)]
+    top = 8 * x.dtype.itemsize - 1
     r = size = abs(x)
     n, whole = nearest(size, 2 / math.pi)
     for piece in _pieces(places):
@@ -57,6 +45,11 @@ def _circular(machine: Machine, name: str, x: Vec) -> Vec:
     return machine.unless(size > limit, result, lambda: machine.library(name, x))
 
 
+sin = functools.partial(_circular, "sin")
+cos = functools.partial(_circular, "cos")
+tan = functools.partial(_circular, "tan")
+
+
 def _pieces(places: Sequence[int]) -> list[float]:
     pieces: list[Fraction] = []
     for place in places:
@@ -65,13 +58,11 @@ def _pieces(places: Sequence[int]) -> list[float]:
 
 
 def asin(x: Vec) -> Vec:
-    """Return the inverse sine."""
     is_large, angle = _half_angle(x)
     return select(is_large, angle.fma(-2, math.pi / 2), angle).intrinsic("copysign", x)
 
 
 def acos(x: Vec) -> Vec:
-    """Return the inverse cosine."""
     is_large, angle = _half_angle(x)
     signed = angle.intrinsic("copysign", x)
     return select(is_large, signed.fma(2, select(x < 0, x.constant(math.pi), 0)), math.pi / 2 - signed)
@@ -86,13 +77,11 @@ def _half_angle(x: Vec) -> tuple[Vec, Vec]:
 
 
 def atan(x: Vec) -> Vec:
-    """Return the inverse tangent."""
     size = abs(x)
     return _angle(select(size > 1, 1 / size, size), size > 1).intrinsic("copysign", x)
 
 
 def atan2(y: Vec, x: Vec) -> Vec:
-    """Return the angle of the point (x, y)."""
     rise, run = abs(y), abs(x)
     is_steep = rise > run
     ratio = select(is_steep, run, rise) / select(is_steep, rise, run)

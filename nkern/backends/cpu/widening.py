@@ -7,8 +7,7 @@ that were joined, and a small kernel then merges those.
 
 from dataclasses import replace
 
-from nkern.backends.cpu.launch import pieces_of, rounded
-from nkern.backends.cutting import cut, scratch
+from nkern.backends.cutting import cut, pieces_of, rounded, scratch
 from nkern.backends.passes import densest_axis
 from nkern.infer.ir.row_programs import LOAD, STORE
 from nkern.infer.ir.steps import RowStep

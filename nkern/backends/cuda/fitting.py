@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nkern.backends.cuda.bodies import THREADS, VALUE, WARP, WIDEST, Rows
+from nkern.backends.cutting import moved, pieces_of
 from nkern.backends.passes import SAME, STRIDED, UNIT, densest_axis, passes, varying
 from nkern.infer.ir.row_programs import GATHER, LOAD
 from nkern.infer.ir.steps import RowStep
@@ -37,16 +38,7 @@ def schedule_of(kernel: RowStep) -> tuple[str, list[View]]:
     densest = densest_axis(views, kernel.program)
     if densest == last:
         return "row", views
-    order = [*(axis for axis in range(last) if axis != densest), densest, last]
-    return "column", [_permuted(view, order) for view in views]
-
-
-def _permuted(view: View, order: Sequence[int]) -> View:
-    return view.strided(tuple(view.shape[axis] for axis in order), tuple(view.strides[axis] for axis in order))
-
-
-def _ceiling(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    return "column", [moved(view, densest, -2) for view in views]
 
 
 def fits(kernel: RowStep, is_aligned: bool) -> list[Fit]:
@@ -64,7 +56,7 @@ def fits(kernel: RowStep, is_aligned: bool) -> list[Fit]:
     body = Rows(kernel.program, schedule, len(shape), access, lanes=lanes)
     if schedule == "flat":
         options = [body, replace(body, lanes=1)]
-        return [Fit(x, views, THREADS, _ceiling(rows * _ceiling(shape[-1], x.lanes), THREADS)) for x in options]
+        return [Fit(x, views, THREADS, pieces_of(rows * pieces_of(shape[-1], x.lanes), THREADS)) for x in options]
 
     body = replace(body, moving=tuple(index for index, view in enumerate(views) if view.strides[-1]))
     moving = varying(kernel.program, body.moving)
@@ -72,9 +64,9 @@ def fits(kernel: RowStep, is_aligned: bool) -> list[Fit]:
     if schedule == "column":
         body = replace(body, group=THREADS // WARP)
         options = [replace(body, depth=depth), replace(body, lanes=1)]
-        return [Fit(x, views, THREADS, rows * _ceiling(shape[along], WARP * x.lanes)) for x in options]
+        return [Fit(x, views, THREADS, rows * pieces_of(shape[along], WARP * x.lanes)) for x in options]
 
-    vectors = _ceiling(shape[-1], lanes)
+    vectors = pieces_of(shape[-1], lanes)
     most = _most_kept(kernel, views, moving, lanes, rows)
     group = next((size for size in (WARP, THREADS) if vectors <= size * min(most, 8)), _LARGE)
     options = [
@@ -82,7 +74,7 @@ def fits(kernel: RowStep, is_aligned: bool) -> list[Fit]:
         replace(body, group=group, depth=depth),
         replace(body, group=min(group, THREADS), lanes=1),
     ]
-    return [Fit(x, views, max(x.group, THREADS), _ceiling(rows, max(THREADS // x.group, 1))) for x in options]
+    return [Fit(x, views, max(x.group, THREADS), pieces_of(rows, max(THREADS // x.group, 1))) for x in options]
 
 
 def _most_kept(kernel: RowStep, views: Sequence[View], moving: Collection[int], lanes: int, rows: int) -> int:
@@ -103,7 +95,7 @@ def _resident(body: Rows, group: int, vectors: int, most: int) -> Iterator[Rows]
     sizes = (_LARGE, 2 * _LARGE) if group == _LARGE else (group,)
     for size in sizes:
         # The least power of two that covers the row.
-        depth = 1 << (_ceiling(vectors, size) - 1).bit_length()
+        depth = 1 << (pieces_of(vectors, size) - 1).bit_length()
         if depth <= (2 * most if size == _LARGE else most):
             full = depth if vectors == size * depth else depth // 2
             yield replace(body, group=size, depth=depth, is_resident=True, full=full)

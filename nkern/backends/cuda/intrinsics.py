@@ -10,7 +10,7 @@ from llvmlite import ir
 from llvmlite.ir import Module, Value
 
 from nkern.backends.cuda.bodies import WARP, WIDEST
-from nkern.backends.llvm.flow import Flow, Int
+from nkern.backends.llvm.flow import Flow, Int, first_block
 from nkern.backends.llvm.vectors import Vec, declared, ir_type
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType
@@ -25,12 +25,8 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
     """llvmlite's, with what `Vec` asks of a target."""
 
     def mathematics(self, name: str, x: Vec, *others: Vec) -> Vec:
-        """Return a function of operands of one type."""
-        return x.like(self._libdevice(_LIBDEVICE.get(name, name), *(y.ir for y in (x, *others))))
-
-    def elementary(self, flow: Flow, name: str, *operands: Vec) -> Vec:
-        """libdevice has them all."""
-        return self.mathematics(name, *operands)
+        full_name = f"__nv_{_LIBDEVICE.get(name, name)}{'f' if x.dtype == dtypes.float32 else ''}"
+        return x.like(declared(self, full_name, x.ir.type, [y.ir for y in (x, *others)]))
 
     def frozen(self, value: Value) -> Value:
         """A GPU's conversions saturate, and give no poison."""
@@ -43,25 +39,15 @@ class Builder(ir.IRBuilder):  # type: ignore[misc]
         """This product is never fused with a sum. If it were in only one of two passes, they could disagree."""
         return declared(self, "__nv_fmul_rn" if a.type == ir.FloatType() else "__nv_dmul_rn", a.type, [a, b])
 
-    def _libdevice(self, name: str, *arguments: Value) -> Value:
-        kind = arguments[0].type
-        return declared(self, f"__nv_{name}{'f' if kind == ir.FloatType() else ''}", kind, arguments)
-
 
 class Emitter(Flow):
-    """Writes what one thread does. Addresses are int64, and every `Vec` has one lane.
-
-    Attributes:
-        parameters: the kernel's, all int64.
-    """
+    """Writes what one thread does. Addresses are int64, and every `Vec` has one lane."""
 
     def __init__(self, module: Module, parameters: int) -> None:
         self.function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * parameters), "body")
         self.function.linkage = "internal"
         self.function.attributes.add("alwaysinline")
-        entry, body = self.function.append_basic_block(), self.function.append_basic_block()
-        ir.IRBuilder(entry).branch(body)
-        self.builder = Builder(body)
+        super().__init__(Builder(first_block(self.function)))
         self.parameters = [Vec(self.builder, x, dtypes.int64) for x in self.function.args]
         self.thread, self.block, self.blocks = map(self._register, ("tid", "ctaid", "nctaid"))
 
@@ -74,8 +60,9 @@ class Emitter(Flow):
         word, words, each = _words(dtype, count)
         found: list[Vec] = []
         for start in range(0, count * dtype.itemsize, WIDEST):
-            x = self.builder.load(self._pointer(address + start, word, words), align=word.itemsize * words)
-            for whole in _lanes(Vec(self.builder, x, word, words)):
+            loaded = self.builder.load(self._pointer(address + start, word, words), align=word.itemsize * words)
+            x = Vec(self.builder, loaded, word, words)
+            for whole in [x] if words == 1 else [x.shuffle([lane]) for lane in range(words)]:
                 found += [self.decoded(whole >> 8 * dtype.itemsize * at, dtype) for at in range(each)]
         return found
 
@@ -85,9 +72,11 @@ class Emitter(Flow):
         parts = [self._encoded(x, dtype).to(word) << 8 * dtype.itemsize * (at % each) for at, x in enumerate(values)]
         joined = [sum(parts[at + 1 : at + each], parts[at]) for at in range(0, len(parts), each)]
         for at in range(0, len(joined), words):
-            x = joined[at].ir if words == 1 else ir_type(word, words)(ir.Undefined)
-            for lane in range(words * (words > 1)):
-                x = self.builder.insert_element(x, joined[at + lane].ir, _I32(lane))
+            x = joined[at].ir
+            if words > 1:
+                x = ir_type(word, words)(ir.Undefined)
+                for lane in range(words):
+                    x = self.builder.insert_element(x, joined[at + lane].ir, _I32(lane))
             self.builder.store(x, self._pointer(address + at * word.itemsize, word, words), align=word.itemsize * words)
 
     def _pointer(self, address: Vec, word: DType, words: int) -> Value:
@@ -178,7 +167,3 @@ def _words(dtype: DType, count: int) -> tuple[DType, int, int]:
     """Return the word in which elements are moved, the words in one access, and the elements in a word."""
     size = max(dtype.itemsize, min(count * dtype.itemsize, 4))
     return np.dtype(f"u{size}"), min(count * dtype.itemsize, WIDEST) // size, size // dtype.itemsize
-
-
-def _lanes(x: Vec) -> list[Vec]:
-    return [x] if x.lanes == 1 else [x.shuffle([lane]) for lane in range(x.lanes)]

@@ -13,6 +13,7 @@ from nkern.backends.cuda import driver, loader
 from nkern.backends.cuda.bodies import SCATTERED, THREADS, VALUE, WARP, WIDEST, Body, Code, Scatter
 from nkern.backends.cuda.fitting import Fit, fits
 from nkern.backends.cuda.rewriting import Product, rewritten
+from nkern.backends.cutting import pieces_of
 from nkern.backends.interface import BoundStep, Frame
 from nkern.backends.passes import UNIT
 from nkern.infer.ir.steps import Kernel, ParallelStep, RowStep, ScatterStep
@@ -113,12 +114,12 @@ class _Scatter:
         self._result_bytes = result.size * result.dtype.itemsize
         batch, items, width = values.shape
         rows = result.shape[1]
-        warps_in_group = batch * -(-width // SCATTERED)
+        warps_in_group = batch * pieces_of(width, SCATTERED)
         most_groups = max(min(_SCATTER_WARPS // warps_in_group, rows, items), 1)
         # The kernel needs a power of two.
         groups = 1 << (most_groups.bit_length() - 1)
         self._extents = (batch, items, width, rows, groups)
-        self._blocks = min(-(-warps_in_group * groups * WARP // THREADS), _MOST_BLOCKS)
+        self._blocks = min(pieces_of(warps_in_group * groups * WARP, THREADS), _MOST_BLOCKS)
         self._function = loader.load(Code((Scatter(values.dtype),)))
 
     def __call__(self, table: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from nkern.backends.cuda.driver import Matrices
 from nkern.backends.cuda.fitting import schedule_of
-from nkern.backends.cutting import cut, flat, pruned, scratch
+from nkern.backends.cutting import cut, flat, pruned, scratch, step_of
 from nkern.backends.passes import passes
 from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
@@ -83,5 +83,4 @@ def _reduction(kernel: RowStep) -> list[RowStep]:
     parts = min(4 * _BLOCKS * breadth // math.prod(outer), length * breadth // _LEAST, length // 64)
     if schedule == "flat" or math.prod(outer) >= _BLOCKS * breadth or parts < 4:
         return [kernel]
-    step = -(-length // (64 * parts)) * 64
-    return cut(kernel, views, step, schedule == "column")
+    return cut(kernel, views, step_of(length, parts, 64), schedule == "column")

@@ -1,15 +1,14 @@
 """Division that rounds down, with a remainder of the divisor's sign. An integer over zero gives zeros."""
 
-from nkern.backends.llvm.flow import Flow
 from nkern.backends.llvm.vectors import Vec, matched, select
 from nkern.infer import dtypes
 from nkern.infer.primitives.sampling import multiply_high
 
 
-def floored(flow: Flow, a: Vec, b: Vec) -> tuple[Vec, Vec]:
+def floored(a: Vec, b: Vec) -> tuple[Vec, Vec]:
     """Return the quotient and the remainder."""
     if a.dtype.kind == "f":
-        return _of_floats(flow, *matched(a, b))
+        return _of_floats(*matched(a, b))
     # No processor divides vectors of integers.
     if a.dtype.itemsize < 8 and max(a.lanes, b.lanes) > 1:
         quotient = _through_floats(a, b)
@@ -20,8 +19,8 @@ def floored(flow: Flow, a: Vec, b: Vec) -> tuple[Vec, Vec]:
     return quotient, select(b.equals(0), 0, a - quotient * b)
 
 
-def _of_floats(flow: Flow, a: Vec, b: Vec) -> tuple[Vec, Vec]:
-    rest = flow.elementary("fmod", a, b)
+def _of_floats(a: Vec, b: Vec) -> tuple[Vec, Vec]:
+    rest = a.intrinsic("fmod", b)
     crosses = rest.differs(0) & (rest < 0).differs(b < 0)
     exact = (a - rest) / b - crosses.to(a.dtype)
     quotient = exact.intrinsic("floor")

@@ -2,17 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
-from llvmlite.ir import Function, IRBuilder
+from llvmlite.ir import Block, Function, IRBuilder
 
 from nkern.backends.llvm.vectors import Vec, constant
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 
 Int = Vec | int
-# A kernel's parameter: an integer where it is launched, and a value in a register inside it.
-Word = TypeVar("Word", int, Vec)
 
 
 class Variable:
@@ -27,7 +24,6 @@ class Variable:
 
     @property
     def value(self) -> Vec:
-        """What was last assigned."""
         return self._initial.like(self._initial.builder.load(self._slot, typ=self._initial.ir.type))
 
     @value.setter
@@ -36,10 +32,10 @@ class Variable:
 
 
 class Flow:
-    """A function being written. A subclass supplies it, with an entry block of its own, and its builder."""
+    """A function being written."""
 
-    function: Function
-    builder: IRBuilder
+    def __init__(self, builder: IRBuilder) -> None:
+        self.builder = builder
 
     def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
         """Return `value` in every lane."""
@@ -48,7 +44,7 @@ class Flow:
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], Vec]) -> Iterator[None]:
         """Write a while loop."""
-        test, body, after = (self.function.append_basic_block() for _ in range(3))
+        test, body, after = (self.builder.append_basic_block() for _ in range(3))
         self.builder.branch(test)
         self.builder.position_at_end(test)
         self.builder.cbranch(condition().ir, body, after)
@@ -70,11 +66,13 @@ class Flow:
         """Write a branch that is taken if a scalar condition holds."""
         return self.builder.if_then(condition.ir)  # type: ignore[no-any-return]
 
-    def elementary(self, name: str, *operands: Vec) -> Vec:
-        """Return a function such as "sin" of floats of one type. The builder says how, and may branch."""
-        result: Vec = self.builder.elementary(self, name, *operands)
-        return result
-
     def int(self, value: Int) -> Vec:
         """Return a Python integer as int64, and a `Vec` as it is."""
         return value if isinstance(value, Vec) else self.constant(value, dtypes.int64)
+
+
+def first_block(function: Function) -> Block:
+    """Return where a new function's code begins. An entry block before it is left for the variables."""
+    entry, body = function.append_basic_block(), function.append_basic_block()
+    IRBuilder(entry).branch(body)
+    return body

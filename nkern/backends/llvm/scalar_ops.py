@@ -21,7 +21,7 @@ def apply(emitter: Flow, op: ScalarOp, arguments: list[Vec]) -> Vec:
     if op is where:
         return select(*arguments)
     if op in (ops.floor_divide, ops.remainder):
-        quotient, remainder = division.floored(emitter, *arguments)
+        quotient, remainder = division.floored(*arguments)
         return quotient if op is ops.floor_divide else remainder
     arguments = matched(*arguments)
     kind = arguments[0].dtype.kind
@@ -29,7 +29,7 @@ def apply(emitter: Flow, op: ScalarOp, arguments: list[Vec]) -> Vec:
         return _integer_power(emitter, *arguments)
     if kind == "b":
         op = _LOGICAL.get(op, op)
-    return _OPS[op](*arguments) if op in _OPS else emitter.elementary(op.name, *arguments)
+    return _OPS[op](*arguments) if op in _OPS else arguments[0].intrinsic(op.name, *arguments[1:])
 
 
 def maximum(a: Vec, b: Vec) -> Vec:
@@ -80,11 +80,8 @@ def _shift(shift: Callable[[Vec, Vec | int], Vec], x: Vec, places: Vec) -> Vec:
     return select((places >= 0) & (places <= last), shift(x, places & last), shift(shift(x, last), 1))
 
 
-def _intrinsic(name: str) -> Callable[..., Vec]:
-    return lambda x, *others: x.intrinsic(name, *others)
-
-
 _LOGICAL: dict[ScalarOp, ScalarOp] = {ops.add: ops.bitwise_or, ops.multiply: ops.bitwise_and}
+# Any other op is the target's function of the same name.
 _OPS: dict[ScalarOp, Callable[..., Vec]] = {
     ops.add: operator.add,
     ops.subtract: operator.sub,
@@ -111,8 +108,7 @@ _OPS: dict[ScalarOp, Callable[..., Vec]] = {
     ops.portable_log: sampling.portable_log,
     ops.normal_tail: sampling.normal_tail,
     cast: lambda x: x,
-    ops.round: _intrinsic("rint"),
+    ops.round: lambda x: x.intrinsic("rint"),
     ops.hypot: _hypot,
     ops.nextafter: _nextafter,
-    **{op: _intrinsic(op.name) for op in (ops.sqrt, ops.floor, ops.ceil, ops.trunc, ops.copysign)},
 }

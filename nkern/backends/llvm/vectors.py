@@ -1,8 +1,8 @@
 """Typed LLVM values with operators, so that arithmetic is written once for any number of lanes.
 
 A value of one lane is a scalar, and is broadcast when it meets a vector. Nothing here sets a fast-math flag, so
-NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder adds `mathematics`, `elementary` and
-`frozen` to llvmlite's.
+NaN, infinities and signed zeros behave as IEEE 754 says. Each target's builder adds `mathematics` and `frozen` to
+llvmlite's.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,10 +32,8 @@ def type_suffix(dtype: DType, lanes: int) -> str:
 
 def declared(builder: IRBuilder, name: str, result: Type, arguments: Sequence[Value]) -> Value:
     """Call an intrinsic or a function of the C library."""
-    module = builder.module
-    function = module.globals.get(name) or ir.Function(
-        module, ir.FunctionType(result, [x.type for x in arguments]), name
-    )
+    kind = ir.FunctionType(result, [x.type for x in arguments])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, kind, name)
     return builder.call(function, arguments)
 
 
@@ -123,7 +121,7 @@ class Vec:
         return x
 
     def intrinsic(self, name: str, *others: "Vec | Scalar") -> "Vec":
-        """Apply a function whose operands and result share a type, such as "sqrt". The builder says how."""
+        """Apply a function whose operands and result share a type, such as "sin". The builder may branch."""
         result: Vec = self.builder.mathematics(name, *matched(self, *others))
         return result
 
@@ -148,12 +146,11 @@ class Vec:
         """The same bits as a signed integer."""
         return self.viewed(np.dtype(f"i{self.dtype.itemsize}"))
 
-    def to(self, dtype: DType) -> "Vec":
+    def to(self, new: DType) -> "Vec":
         """Convert as C does, but to some value rather than to poison where a float is out of range."""
         old = self.dtype
-        new = dtype
         builder = self.builder
-        result = ir_type(dtype, self.lanes)
+        result = ir_type(new, self.lanes)
         if old == new or new.kind == "b":
             return self if old == new else self.differs(0)
         if old.kind == "f" and new.kind != "f":
@@ -184,6 +181,13 @@ def matched(*operands: "Vec | Scalar", lanes: int = 1) -> list[Vec]:
     first = vectors[0]
     lanes = max(lanes, *(x.lanes for x in vectors))
     return [x.splat(lanes) if isinstance(x, Vec) else constant(first.builder, x, first.dtype, lanes) for x in operands]
+
+
+def concatenated(vectors: Sequence[Vec]) -> Vec:
+    """Return one vector with the lanes of them all. Their number is a power of two."""
+    while len(vectors) > 1:
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
 
 
 def select(condition: Vec, a: "Vec | Scalar", b: "Vec | Scalar") -> Vec:
