@@ -5,7 +5,6 @@ On the host an array is NumPy's. On a GPU it is a `DeviceArray`, which users see
 
 import functools
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,17 +25,14 @@ HOST = "cpu"
 CupyArray: TypeAlias = Any
 # A queue of work on a GPU. Only its back end looks inside.
 Stream: TypeAlias = object
-# Slices with no step. Any ellipsis comes last.
+# Slices. Any ellipsis comes last.
 Block: TypeAlias = slice | EllipsisType | tuple[slice | EllipsisType, ...]
 
 
 class Gpu(Protocol):
-    """This process's GPU. Work is queued on the current stream, unless a method says that it waits.
+    """This process's GPU. Work is queued on the current stream, unless a method says that it waits."""
 
-    Attributes:
-        name: the device, as a placement names it.
-    """
-
+    # The device, as a placement names it.
     name: str
 
     def count(self) -> int:
@@ -48,11 +44,8 @@ class Gpu(Protocol):
     def activate(self) -> int:
         """Make the GPU current on this thread, and return its number."""
 
-    def require(self) -> None:
-        """Take the GPU, or raise a SetupError that says why kernels cannot run on it."""
-
     def architecture(self) -> str:
-        """Take the GPU as `require` does, and return the name of its instruction set."""
+        """Take the GPU and return the name of its instruction set, or raise a SetupError if kernels cannot run."""
 
     def allocate(self, nbytes: int) -> tuple[object, int]:
         """Return the owner of some new memory, and its address."""
@@ -107,9 +100,8 @@ def gpu() -> Gpu:
 class DeviceArray:
     """A strided view of a GPU's memory, with as much of a NumPy array's interface as the runtime uses.
 
-    Attributes:
-        base: what keeps the memory alive. Every view and export refers to it, so its count of references says
-            whether anything else can see the memory.
+    `base` keeps the memory alive. Every view and export refers to it, so its count of references says whether
+    anything else can see the memory.
     """
 
     __slots__ = ("address", "base", "c_contiguous", "dtype", "shape", "strides", "writeable")
@@ -143,17 +135,14 @@ class DeviceArray:
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
-        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of the elements."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -166,7 +155,6 @@ class DeviceArray:
         return DeviceArray(self.base, self.address + offset, shape, strides, dtype, self.writeable)
 
     def view(self) -> "DeviceArray":
-        """Return the same view again."""
         return self.at(0, self.shape, self.strides, self.dtype)
 
     def reshape(self, shape: Shape) -> "DeviceArray":
@@ -174,13 +162,12 @@ class DeviceArray:
         return self.at(0, shape, row_major(shape, self.dtype), self.dtype)
 
     def __getitem__(self, key: Block) -> "DeviceArray":
-        items = key if isinstance(key, tuple) else (key,)
-        slices = [item for item in items if isinstance(item, slice)]
-        ranges = [range(extent)[item] for extent, item in zip(self.shape, slices, strict=False)]
-        offset = sum(kept.start * stride for kept, stride in zip(ranges, self.strides, strict=False))
-        shape = (*map(len, ranges), *self.shape[len(ranges) :])
-        steps = [*(kept.step for kept in ranges), *[1] * (self.ndim - len(ranges))]
-        return self.at(offset, shape, tuple(map(operator.mul, self.strides, steps)), self.dtype)
+        slices = [item for item in (key if isinstance(key, tuple) else [key]) if isinstance(item, slice)]
+        slices += [slice(None)] * (self.ndim - len(slices))
+        ranges = [range(extent)[item] for extent, item in zip(self.shape, slices, strict=True)]
+        offset = sum(kept.start * stride for kept, stride in zip(ranges, self.strides, strict=True))
+        strides = tuple(kept.step * stride for kept, stride in zip(ranges, self.strides, strict=True))
+        return self.at(offset, tuple(map(len, ranges)), strides, self.dtype)
 
     def __setitem__(self, key: Block, value: "AnyArray | Scalar") -> None:
         gpu().assign(self[key], value)

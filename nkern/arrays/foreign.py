@@ -23,7 +23,7 @@ _BRAIN_FLOAT = 4
 _CODE_AT = {b"dltensor": 20, b"dltensor_versioned": 52}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+capsule_address = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -91,7 +91,7 @@ class _Recoded:
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self._array.__dlpack__(**options)
         name = _capsule_name(capsule)
-        kind = (ctypes.c_uint8 * 2).from_address(_capsule_address(capsule, name) + _CODE_AT[name])
+        kind = (ctypes.c_uint8 * 2).from_address(capsule_address(capsule, name) + _CODE_AT[name])
         if kind[:] == [self._old, 16]:
             kind[0] = self._new
             self.was_recoded = True

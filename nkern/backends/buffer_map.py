@@ -17,15 +17,13 @@ from nkern.arrays.devices import HOST, AnyArray, DeviceArray
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array, DType
-from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
+from nkern.infer.ir.views import Buffer, BufferKind, Shifts, View, aligned
 from nkern.infer.passes.plan import Plan
 
 # The index of an array, and perhaps a shape to give it, or else a view that counts from its first element.
 ArrayRef = tuple[int, Shape, View | None]
 # Where compiled code finds a view: the positions in its table of an array and of a shift, and an offset in bytes.
 Location = tuple[int, int, int]
-# Pairs of the index of a run-time number and the bytes that each unit of it adds.
-Shifts = tuple[tuple[int, int], ...]
 # A run's numbers. Those that shift a view are integers.
 Numbers = Sequence[object]
 
@@ -34,13 +32,7 @@ _CELL = 16
 
 
 class DeviceMemory(NamedTuple):
-    """What a plan keeps on one device.
-
-    Attributes:
-        constants: their bytes, on the host.
-        workspace: its index among a run's arrays.
-        scratch_start: where in the workspace the scratch memory begins.
-    """
+    """A device's constants as bytes on the host, its workspace's index in a run, and where scratch begins in that."""
 
     constants: Array
     workspace: int
@@ -123,7 +115,6 @@ class BufferMap:
         return array, (), replace(view, offset=offset)
 
     def refs(self, views: Sequence[View | None]) -> list[ArrayRef]:
-        """Return `ref` of each view."""
         return [self.ref(view) for view in views]
 
 

@@ -161,16 +161,13 @@ def write(key: str, code: bytes) -> None:
 def load(name: str) -> bytes | None:
     """Return the contents of a file in the cache, or None if it cannot be read."""
     path = folder()
-    if path is None:
-        return None
-    try:
-        with open(path / name, "rb") as file:
+    if path is not None:
+        with contextlib.suppress(OSError), open(path / name, "rb") as file:
             with contextlib.suppress(OSError):
                 if time.time() - os.fstat(file.fileno()).st_mtime > _USED_WITHIN:
                     os.utime(file.fileno())
             return file.read(_MAX_ENTRY)
-    except OSError:
-        return None
+    return None
 
 
 def save(name: str, contents: bytes) -> bool:

@@ -50,7 +50,7 @@ def check_placement(placement: Placement) -> None:
             f"Launch with mpiexec -n {max(placement.ranks) + 1}, or name fewer ranks.",
         )
     if placement.device != HOST and rank() in placement:
-        gpu().require()
+        gpu().architecture()
 
 
 def has_gpu() -> bool:

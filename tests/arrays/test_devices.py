@@ -12,7 +12,10 @@ def alike(x):
     return DeviceArray(None, memory.address(x), x.shape, x.strides, x.dtype)
 
 
-@pytest.mark.parametrize("key", [np.s_[...], np.s_[1:3], np.s_[:, 2:], np.s_[1:, :2, ...], np.s_[-2:, 1:9, 2:3]])
+@pytest.mark.parametrize(
+    "key",
+    [np.s_[...], np.s_[1:3], np.s_[:, 2:], np.s_[1:, :2, ...], np.s_[-2:, 1:9, 2:3], np.s_[1::2, ::-2]],
+)
 @pytest.mark.parametrize("x", [np.zeros((4, 5, 6), "f4"), np.zeros((6, 10, 4), "i2").T[::-1, ::2]])
 def test_a_block_lies_where_numpys_does(x, key):
     found, expected = alike(x)[key], x[key]

@@ -40,8 +40,7 @@ def is_granted() -> bool:
 
 def instruction(e: Emitter, name: str, registers: tuple[int, ...], *memory: Pointer | Int) -> None:
     """Write one, given its registers' numbers and any address and stride."""
-    operands = [*map(ir.IntType(8), registers), *((x if isinstance(x, Pointer) else e.int(x)).ir for x in memory)]
-    declared(e.builder, f"llvm.x86.{name}", ir.VoidType(), operands)
+    declared(e.builder, f"llvm.x86.{name}", ir.VoidType(), [*map(ir.IntType(8), registers), *e.values(memory)])
 
 
 @contextlib.contextmanager

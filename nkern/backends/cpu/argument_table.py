@@ -9,9 +9,9 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.devices import HOST
-from nkern.backends.buffer_map import BufferMap, Location, Shifts, shifted_by
+from nkern.backends.buffer_map import BufferMap, Location, shifted_by
 from nkern.backends.interface import Action, Frame
-from nkern.infer.ir.views import View
+from nkern.infer.ir.views import Shifts, View
 
 SCRATCH_SLOT, ZERO_SLOT, NULL_SLOT, FIRST_ARRAY_SLOT = range(4)
 
@@ -21,11 +21,7 @@ NULL_ARRAY = memory.address(_ZEROS)
 
 
 class ArgumentTable:
-    """The slots of one plan.
-
-    Attributes:
-        shifts: the slot of each run-time shift that has been located.
-    """
+    """The slots of one plan. `shifts` has that of each run-time shift that has been located."""
 
     def __init__(self, buffers: BufferMap) -> None:
         self._buffers = buffers

@@ -44,7 +44,6 @@ class AttentionKernel(FunctionCode):
 
     @property
     def dtype(self) -> DType:
-        """The dtype of the scores."""
         return dtypes.widened(self.q.dtype)
 
     def write(self, e: Emitter) -> None:

@@ -30,7 +30,6 @@ _codegen = functools.cache(_Codegen)
 
 
 def compile_module(module: Module, target: Target) -> bytes:
-    """Return the object file for an `llvmlite.ir.Module`."""
     with global_compiler_lock:
         return bytes(_library(module, target).emit_native_object())
 

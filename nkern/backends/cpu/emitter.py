@@ -192,20 +192,22 @@ class Emitter(Flow):
         inner.finish()
         return lambda *arguments: self.call(inner.function, arguments)
 
-    def call(self, function: Value, arguments: Sequence["Pointer | Int"]) -> Value:
-        """Call an LLVM function, and return LLVM's value for what it gives."""
-        return self.builder.call(function, [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments])
+    def values(self, arguments: Sequence[Pointer | Int]) -> list[Value]:
+        return [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments]
 
-    def call_at(self, address: Pointer, signature: str, arguments: Sequence["Pointer | Int"]) -> Any:
+    def call(self, function: Value, arguments: Sequence[Pointer | Int]) -> Value:
+        """Call an LLVM function, and return LLVM's value for what it gives."""
+        return self.builder.call(function, self.values(arguments))
+
+    def call_at(self, address: Pointer, signature: str, arguments: Sequence[Pointer | Int]) -> Any:
         """Call the function at an address that was loaded for this call alone."""
         address.ir.type = function_type(signature).as_pointer()
         called = self.call(address.ir, arguments)
         return self._wrapped(called) if ">" in signature else None
 
-    def external(self, name: str, *arguments: "Pointer | Int", result: str = "") -> Any:
+    def external(self, name: str, *arguments: Pointer | Int, result: str = "") -> Any:
         """Call a function of this process, such as the C library's. `result` is a letter of a signature."""
-        values = [(x if isinstance(x, Pointer) else self.int(x)).ir for x in arguments]
-        called = declared(self.builder, name, function_type(f">{result}").return_type, values)
+        called = declared(self.builder, name, function_type(f">{result}").return_type, self.values(arguments))
         return self._wrapped(called) if result else None
 
     def pause(self) -> None:

@@ -58,7 +58,6 @@ class Evaluator:
         return cls(e, program, operands, origins, [(strides[2 * x], strides[2 * x + 1]) for x in every])
 
     def reducers(self, lines: Iterable[int]) -> dict[int, Reducer]:
-        """Return the reductions among these lines."""
         chosen = ((index, self.program[index]) for index in lines)
         return {index: Reducer(line.op.name, line.dtype) for index, line in chosen if isinstance(line.op, Reduction)}
 
@@ -81,11 +80,10 @@ class Evaluator:
                     (self.address(index, row, column) + offset).prefetch(1 if ahead else 2)
 
     def is_streamed(self, index: int) -> bool:
-        """Return whether a line stores past the caches."""
         return self.program[index].operand in self.operands.streamed
 
     def fence(self) -> None:
-        """Finish any such stores."""
+        """Finish any streaming stores."""
         if self.operands.streamed:
             self.emitter.fence()
 

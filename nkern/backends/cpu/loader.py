@@ -36,7 +36,6 @@ class Code:
 
 @functools.lru_cache(maxsize=2048)
 def load(description: Description, target: Target) -> Code:
-    """Return the function that `description` determines."""
 
     def build() -> bytes:
         from nkern.backends.cpu.compiler import compile_module

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from nkern.arrays.foreign import capsule_address
 from nkern.backends.cpu.emitter import Pointer
 from nkern.backends.cpu.loader import Description, load
 from nkern.backends.cpu.target import host_target
@@ -29,7 +30,7 @@ class _Definition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def as_built_in(name: str, description: Description, bound: Any = None) -> Callable[..., Any]:
+def as_built_in(name: str, description: Description, bound: object = None) -> Callable[..., Any]:
     """Return the function `(bound, arguments, count)` as a built-in, which is far quicker to call than ctypes."""
     code = load(description, host_target())
     definition = _Definition(name.encode(), code.address, _FASTCALL, None)
@@ -41,8 +42,5 @@ def as_built_in(name: str, description: Description, bound: Any = None) -> Calla
 
 def new_array_address() -> int:
     """Return the address of `PyArray_NewFromDescr`, which takes a third of the time of `np.empty`."""
-    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    table = get(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    table = capsule_address(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
     return ctypes.c_size_t.from_address(table + 8 * _NEW_FROM_DESCR).value

@@ -54,7 +54,6 @@ class Reducer:
         return self.folded(result, lanes).to(self.dtype)
 
     def combine(self, a: Vec, b: Vec) -> Vec:
-        """Return the reduction of two values."""
         result = _PLAIN[self.kind](a, b)
         return select(b.differs(b), b, result) if self._skips_nan else result
 

@@ -44,7 +44,6 @@ def shared_record(records: Sequence[Sequence[int]], tiles: Sequence[Sequence[tup
 
 
 def pool_bytes(threads: int) -> int:
-    """Return the size of a pool's shared state."""
     return _LEFT + threads * _LINE
 
 

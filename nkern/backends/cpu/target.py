@@ -65,7 +65,6 @@ class Target:
 
     @property
     def has_amx(self) -> bool:
-        """Whether the processor has Intel's matrix unit for bfloat16."""
         return "+amx-bf16" in self.features and self.blocks.vector == 64
 
 

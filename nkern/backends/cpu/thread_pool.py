@@ -81,5 +81,4 @@ class ThreadPool:
 
 @functools.cache
 def thread_pool(size: int) -> ThreadPool:
-    """Return the process's pool of this size."""
     return ThreadPool(size)

@@ -57,7 +57,6 @@ class Matrix(NamedTuple):
 
     @classmethod
     def operand(cls, addresses: Pointer, parameters: Pointer, index: Int) -> "Matrix":
-        """Return one of a kernel's operands."""
         return cls(addresses.follow(index), parameters[index * 2], parameters[index * 2 + 1])
 
     def at(self, row: Int, column: Int) -> "Matrix":

@@ -6,12 +6,12 @@ from typing import ClassVar
 from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray, DeviceArray, stand_in
 from nkern.arrays.transfers import to_device, transfer
-from nkern.backends.buffer_map import BufferMap, Location, Shifts, shifted_by
-from nkern.backends.cuda import driver
+from nkern.backends.buffer_map import BufferMap, Location, shifted_by
+from nkern.backends.cuda import driver, installation
 from nkern.backends.interface import Action, ArrayStep, Backend, BoundStep, Frame, Settings
 from nkern.infer import dtypes
-from nkern.infer.ir.steps import CopyStep, Kernel, RoutineStep, RowStep, Step
-from nkern.infer.ir.views import View
+from nkern.infer.ir.steps import CopyStep, Kernel, RoutineStep, Step
+from nkern.infer.ir.views import Shifts, View
 
 _NO_WORKSPACE = stand_in()
 
@@ -72,23 +72,11 @@ class CudaBackend(Backend):
 
     @classmethod
     def source(cls, kernel: Kernel, form: str) -> Iterator[str]:
-        from nkern.backends.cuda.bodies import Code, Scatter
-        from nkern.backends.cuda.launches import choose
-        from nkern.backends.cuda.loader import compiled
-        from nkern.backends.cuda.rewriting import Product, rewritten
+        from nkern.backends.cuda.launches import listing
 
-        driver.check_compilers()
-        architecture = driver.own_architecture() if driver.device_count() else driver.OLDEST
-        if isinstance(kernel, RoutineStep):
-            return
-        for part in rewritten(kernel):
-            if isinstance(part, Product):
-                yield "// A product, by cuBLAS."
-            elif isinstance(part, RowStep):
-                code, _ = choose([part], True, architecture)
-                yield compiled(code, architecture).ptx
-            else:
-                yield compiled(Code((Scatter(part.views[1].dtype),)), architecture).ptx
+        installation.require_package("numba_cuda")
+        if not isinstance(kernel, RoutineStep):
+            yield from listing(kernel, driver.own_architecture() if driver.device_count() else driver.OLDEST)
 
 
 def _copy(arrays: Sequence[AnyArray]) -> None:

@@ -48,7 +48,6 @@ class Rows:
 
     @property
     def parameters(self) -> int:
-        """How many it has."""
         return self.axes + sum(1 if access == VALUE else 1 + self.axes for access in self.access)
 
 
@@ -78,5 +77,4 @@ class Code:
 
     @property
     def parameters(self) -> int:
-        """How many it has."""
         return 2 if self.is_tabled else self.bodies[0].parameters

@@ -6,10 +6,12 @@ NumPy calls the C library, CuPy's function is used, with glibc's special values.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 
-from nkern.arrays.devices import CupyArray
+from nkern.backends.routines.place import Place, known
+from nkern.infer.dtypes import Array
+from nkern.infer.primitives.scalar_ops import holomorphic_names
 
 _NUMBERS = r"""
 typedef complex<double> Z;
@@ -198,9 +200,10 @@ __device__ Z numpy_acos(Z z) { return acos(z); }
 _PARTS = {"complex64": "float", "complex128": "double"}
 
 
-def apply(cupy: ModuleType, function: str, operands: Sequence[CupyArray], out: CupyArray) -> None:
-    """Fill a CuPy array with one of the holomorphic functions of others, which have its dtype."""
-    _kernel(cupy, function, len(operands), out.dtype.name)(*operands, out)
+def apply(place: Place, *operands: Array, function: str) -> None:
+    """The routine "map". The operands have the result's dtype."""
+    (out,) = place.out
+    _kernel(place.xp, known(function, holomorphic_names()), len(operands), out.dtype.name)(*operands, out)
 
 
 @functools.cache

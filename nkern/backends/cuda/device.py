@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nkern.arrays.devices import AnyArray, CupyArray, DeviceArray
+from nkern.arrays.devices import AnyArray, CupyArray, DeviceArray, Gpu
 from nkern.arrays.transfers import to_device
 from nkern.backends.cuda import driver
 from nkern.infer import dtypes
@@ -12,9 +12,7 @@ from nkern.infer.dtypes import Scalar
 from nkern.infer.errors import ArgumentError, PlacementError
 
 
-class CudaGpu:
-    """Implements `arrays.devices.Gpu`, whose methods say what these do."""
-
+class CudaGpu(Gpu):
     name = "cuda"
 
     count = staticmethod(driver.device_count)
@@ -31,9 +29,6 @@ class CudaGpu:
     mark = staticmethod(driver.mark)
     adopted = staticmethod(driver.adopted)
     exported = staticmethod(driver.exported)
-
-    def require(self) -> None:
-        driver.own_architecture()
 
     def architecture(self) -> str:
         major, minor = driver.own_architecture()
@@ -61,7 +56,7 @@ class CudaGpu:
         array_kernels.merge(op, target, pieces, divisor)
 
     def viewed(self, x: CupyArray) -> DeviceArray:
-        address, device = driver.described(x)
+        address, device = x.data.ptr, x.device.id
         dtype = dtypes.as_dtype(x.dtype)
         own = driver.activate(device)
         if device != own and x.size:

@@ -1,4 +1,7 @@
-"""Every call that nkern makes to CuPy. Work goes on CuPy's current stream, and memory comes from its pools."""
+"""Every call that nkern makes to CuPy. Work goes on CuPy's current stream, and memory comes from its pools.
+
+`arrays.devices.Gpu` describes the functions that implement its methods.
+"""
 
 import contextlib
 import ctypes
@@ -48,7 +51,7 @@ def _cupy() -> ModuleType:
         import cupy
     except ImportError as error:
         raise installation.unloadable("CuPy", error) from None
-    check_compilers()
+    installation.require_package("numba_cuda")
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
@@ -60,13 +63,7 @@ def _cupy() -> ModuleType:
     return cast(ModuleType, cupy)
 
 
-def check_compilers() -> None:
-    """Refuse to go on without what compiles for a GPU."""
-    installation.require_package("numba_cuda")
-
-
 def device_count() -> int:
-    """Return how many GPUs this process can see, or 0 if it cannot use any."""
     try:
         return int(_cupy().cuda.runtime.getDeviceCount())
     except SetupError:
@@ -87,11 +84,10 @@ def activate(first: int | None = None) -> int:
     global _own
     runtime = _cupy().cuda.runtime
     if _own is None:
-        chosen = first
-        if chosen is None:
-            chosen = int(runtime.getDevice() or _local_rank % runtime.getDeviceCount())
-        _with_room(chosen, "a context", runtime.setDevice, chosen)
-        _own = chosen
+        if first is None:
+            first = int(runtime.getDevice() or _local_rank % runtime.getDeviceCount())
+        _with_room(first, "a context", runtime.setDevice, first)
+        _own = first
     runtime.setDevice(_own)
     return _own
 
@@ -126,45 +122,37 @@ def architecture(device: int) -> tuple[int, int]:
 
 
 def own_architecture() -> tuple[int, int]:
-    """Return the compute capability of this process's GPU."""
     return architecture(activate())
 
 
 def allocate(nbytes: int) -> tuple[object, int]:
-    """Return what owns some device memory, and its address."""
     device = activate()
     try:
         block = _cupy().cuda.alloc(nbytes)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise OutOfMemoryError(
-            f"GPU {device} could not allocate {nbytes / 2**30:.2f} GiB: split the tensor over more ranks with "
-            "sbp=nk.S(axis), or free others."
-        ) from None
+        fix = "split the tensor over more ranks with sbp=nk.S(axis), or free others."
+        raise OutOfMemoryError(f"GPU {device} could not allocate {nbytes / 2**30:.2f} GiB: {fix}") from None
     return block, block.ptr
 
 
 def pinned(nbytes: int) -> Array:
-    """Return host bytes that the GPU can copy to and from while the host goes on."""
     block = _with_room(activate(), "pinned host memory", _cupy().cuda.alloc_pinned_memory, max(nbytes, 1))
     return np.frombuffer(block, np.uint8, nbytes)
 
 
 def stream() -> CupyStream:
-    """Return the current stream of this process's GPU."""
     activate()
     return _cupy().cuda.get_current_stream()
 
 
 def own_stream() -> CupyStream | None:
-    """Return `stream()`, or None if this process has used no GPU."""
     return None if _own is None else stream()
 
 
 @contextlib.contextmanager
 def current(stream: CupyStream) -> Iterator[None]:
-    """Make a stream, and its GPU, current on this thread. None changes nothing."""
     if stream is not None:
         activate()
     with stream or contextlib.nullcontext():
@@ -172,25 +160,21 @@ def current(stream: CupyStream) -> Iterator[None]:
 
 
 def new_stream() -> CupyStream:
-    """Return a stream that waits for no other."""
     activate()
     return _cupy().cuda.Stream(non_blocking=True)
 
 
 def synchronise() -> None:
-    """Wait for the current stream."""
     stream().synchronize()
 
 
 def mark() -> Callable[[], None]:
-    """Return what waits, when it is called, for the work that is now on the current stream."""
     event = _cupy().cuda.Event(disable_timing=True)
     event.record(stream())
     return cast(Callable[[], None], event.synchronize)
 
 
 def copy(target: int, source: int, nbytes: int) -> None:
-    """Queue a copy between any two addresses."""
     if nbytes:
         runtime = _cupy().cuda.runtime
         runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream().ptr)
@@ -291,18 +275,11 @@ def library() -> Iterator[ModuleType]:
 
 
 def adopted(x: object) -> CupyArray:
-    """Return a CuPy array that shares another library's memory, by DLPack or else CUDA's array interface."""
     cupy = _cupy()
     return cupy.from_dlpack(x) if hasattr(x, "__dlpack__") else cupy.asarray(x)
 
 
-def described(x: CupyArray) -> tuple[int, int]:
-    """Return a CuPy array's address and GPU."""
-    return x.data.ptr, x.device.id
-
-
 def exported(x: DeviceArray) -> CupyArray:
-    """Return a CuPy array that shares an array's memory, and keeps it alive."""
     cupy = _cupy()
     device = activate()
     if 0 in x.shape:

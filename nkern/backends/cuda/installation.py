@@ -25,7 +25,6 @@ _LIBRARIES = {
 
 
 def missing(what: str) -> SetupError:
-    """Return the error for something that the extras would install."""
     return SetupError(f'"cuda" needs {what}, which cannot be found: {INSTALL}.')
 
 
@@ -38,7 +37,6 @@ def unloadable(what: str, error: Exception) -> SetupError:
 
 
 def no_gpu(reason: str) -> SetupError:
-    """Return the error for a machine on which no GPU can be used."""
     return SetupError(
         f'"cuda" cannot be used, because no GPU answers ({reason}): install an NVIDIA driver '
         'that is as new as CuPy\'s CUDA, check CUDA_VISIBLE_DEVICES, or use "cpu".'

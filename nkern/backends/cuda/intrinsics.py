@@ -135,7 +135,6 @@ class Emitter(Flow):
         return bits.like(declared(self.builder, "__nv_ffs", _I32, [bits.ir])).to(dtypes.int64) - 1
 
     def barrier(self) -> None:
-        """Wait for the whole block."""
         declared(self.builder, "llvm.nvvm.barrier0", ir.VoidType(), [])
 
     def share(self, index: Int, x: Vec, slots: int) -> None:

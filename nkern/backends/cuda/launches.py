@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from nkern.backends.buffer_map import Location
 from nkern.backends.cuda import driver, loader
 from nkern.backends.cuda.bodies import SCATTERED, THREADS, VALUE, WARP, WIDEST, Body, Code, Scatter
 from nkern.backends.cuda.fitting import Fit, fits
-from nkern.backends.cuda.rewriting import Product, rewritten
+from nkern.backends.cuda.rewriting import Gemm, rewritten
 from nkern.backends.cutting import pieces_of
 from nkern.backends.interface import BoundStep, Frame
 from nkern.backends.passes import UNIT
@@ -38,11 +38,7 @@ class _Member(NamedTuple):
 
 
 class Launches(BoundStep):
-    """The launches of one step.
-
-    Attributes:
-        scratch: the bytes that it needs at the location `scratch_at`.
-    """
+    """The launches of one step. They need `scratch` bytes at the location `scratch_at`."""
 
     def __init__(self, step: Kernel, locate: Locate, scratch_at: Location) -> None:
         self.scratch = 0
@@ -77,11 +73,11 @@ class Launches(BoundStep):
         array, shift, start = self._scratch_at
         return array, shift, start + self._scratch_offsets[view.buffer] + view.offset
 
-    def _alone(self, part: Kernel | Product) -> Launch:
-        if isinstance(part, Product):
+    def _alone(self, part: Kernel | Gemm) -> Launch:
+        if isinstance(part, Gemm):
             return functools.partial(_multiply, part, list(map(self._locate, part.views)))
         if isinstance(part, ScatterStep):
-            return _Scatter(part, self._locate)
+            return _scatter(part, self._locate)
         assert isinstance(part, RowStep)
         return _Rows([_Member(part, _MOST_BLOCKS)], self._locate)
 
@@ -99,36 +95,35 @@ def _addresses(locations: Sequence[Location], table: Sequence[int]) -> list[int]
     return [table[array] + table[shift] + offset for array, shift, offset in locations]
 
 
-def _multiply(product: Product, locations: Sequence[Location], table: Sequence[int]) -> None:
-    *batch, m, k = product.views[0].shape
-    n = product.views[1].shape[-1]
-    driver.multiply(_addresses(locations, table), product.layouts, math.prod(batch), m, k, n)
+def _multiply(gemm: Gemm, locations: Sequence[Location], table: Sequence[int]) -> None:
+    *batch, m, k = gemm.views[0].shape
+    n = gemm.views[1].shape[-1]
+    driver.multiply(_addresses(locations, table), gemm.layouts, math.prod(batch), m, k, n)
 
 
-class _Scatter:
+def _scatter(kernel: ScatterStep, locate: Locate) -> Launch:
     """Each warp adds some columns of one batch item, into its group's share of the result's rows."""
+    _, values, result = kernel.views
+    locations = list(map(locate, kernel.views))
+    result_bytes = result.size * result.dtype.itemsize
+    batch, items, width = values.shape
+    rows = result.shape[1]
+    warps_in_group = batch * pieces_of(width, SCATTERED)
+    most_groups = max(min(_SCATTER_WARPS // warps_in_group, rows, items), 1)
+    # The kernel needs a power of two.
+    groups = 1 << (most_groups.bit_length() - 1)
+    blocks = min(pieces_of(warps_in_group * groups * WARP, THREADS), _MOST_BLOCKS)
+    function = loader.load(Code((Scatter(values.dtype),)))
 
-    def __init__(self, kernel: ScatterStep, locate: Locate) -> None:
-        _, values, result = self._views = kernel.views
-        self._locations = list(map(locate, kernel.views))
-        self._result_bytes = result.size * result.dtype.itemsize
-        batch, items, width = values.shape
-        rows = result.shape[1]
-        warps_in_group = batch * pieces_of(width, SCATTERED)
-        most_groups = max(min(_SCATTER_WARPS // warps_in_group, rows, items), 1)
-        # The kernel needs a power of two.
-        groups = 1 << (most_groups.bit_length() - 1)
-        self._extents = (batch, items, width, rows, groups)
-        self._blocks = min(pieces_of(warps_in_group * groups * WARP, THREADS), _MOST_BLOCKS)
-        self._function = loader.load(Code((Scatter(values.dtype),)))
-
-    def __call__(self, table: Sequence[int]) -> None:
-        addresses = _addresses(self._locations, table)
-        driver.clear(addresses[-1], self._result_bytes)
-        parameters = list(self._extents)
-        for address, view in zip(addresses, self._views, strict=True):
+    def launch(table: Sequence[int]) -> None:
+        addresses = _addresses(locations, table)
+        driver.clear(addresses[-1], result_bytes)
+        parameters = [batch, items, width, rows, groups]
+        for address, view in zip(addresses, kernel.views, strict=True):
             parameters += address, *view.strides
-        driver.launch(self._function, self._blocks, THREADS, parameters)
+        driver.launch(function, blocks, THREADS, parameters)
+
+    return launch
 
 
 def choose(kernels: Sequence[RowStep], is_aligned: bool, architecture: tuple[int, int]) -> tuple[Code, list[Fit]]:
@@ -142,6 +137,18 @@ def choose(kernels: Sequence[RowStep], is_aligned: bool, architecture: tuple[int
         if not loader.spills(code, architecture):
             break
     return code, chosen
+
+
+def listing(kernel: Kernel, architecture: tuple[int, int]) -> Iterator[str]:
+    """Yield the PTX of each of a kernel's launches."""
+    for part in rewritten(kernel):
+        if isinstance(part, Gemm):
+            yield "// A product, by cuBLAS."
+        elif isinstance(part, RowStep):
+            code, _ = choose([part], True, architecture)
+            yield loader.compiled(code, architecture).ptx
+        else:
+            yield loader.compiled(Code((Scatter(part.views[1].dtype),)), architecture).ptx
 
 
 @dataclass

@@ -23,9 +23,9 @@ def compiled(code: Code, architecture: tuple[int, int]) -> Compiled:
     """Return a kernel for a compute capability. In the cache it is a line of JSON, and then the cubin."""
 
     def build() -> bytes:
-        from nkern.backends.cuda.compiler import build
+        from nkern.backends.cuda import compiler
 
-        ptx, cubin, spills = build(code, architecture)
+        ptx, cubin, spills = compiler.build(code, architecture)
         return json.dumps([ptx, spills]).encode() + b"\n" + cubin
 
     key = f"{code!r} {architecture} {cache.toolchain('cuda', _TOOLS)}"

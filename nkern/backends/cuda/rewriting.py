@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nkern.backends.cuda.driver import Matrices
 from nkern.backends.cuda.fitting import schedule_of
@@ -21,28 +21,27 @@ _LEAST = 2**14
 _MOST_EXTENT = 2**31 - 1
 
 
-@dataclass(frozen=True)
-class Product:
+class Gemm(NamedTuple):
     """A call of cuBLAS, on three views."""
 
     views: tuple[View, ...]
     layouts: tuple[Matrices, ...]
 
 
-def rewritten(kernel: Kernel) -> Sequence[Kernel | Product]:
+def rewritten(kernel: Kernel) -> Sequence[Kernel | Gemm]:
     """Return what carries out a kernel, in order."""
     if isinstance(kernel, MatmulStep):
         return _matmul(kernel)
     return _reduction(kernel) if isinstance(kernel, RowStep) else [kernel]
 
 
-def _matmul(kernel: MatmulStep) -> list[Kernel | Product]:
+def _matmul(kernel: MatmulStep) -> list[Kernel | Gemm]:
     """An operand that cuBLAS cannot read is packed first. An epilogue that is more than a rounding comes after."""
     a, b, *epilogue = kernel.views
     result = epilogue[-1]
     if max(math.prod(result.shape[:-2]), *result.shape[-2:], a.shape[-1]) > _MOST_EXTENT:
-        raise UnsupportedError(f"cuBLAS takes extents of up to {_MOST_EXTENT}.", "Split the product over more ranks.")
-    steps: list[Kernel | Product] = []
+        raise UnsupportedError(f"cuBLAS takes extents of up to {_MOST_EXTENT}.", "Split the matmul over more ranks.")
+    steps: list[Kernel | Gemm] = []
     operands = [a, b]
     for index, view in enumerate(operands):
         if _layout(view) is None:
@@ -54,7 +53,7 @@ def _matmul(kernel: MatmulStep) -> list[Kernel | Product]:
     is_direct = only_rounds and result.dtype in (wide, a.dtype) and layout is not None and not layout.by_columns
     sums = result if is_direct else scratch(result.shape, wide, "cuda")
     views = (*operands, sums)
-    steps.append(Product(views, tuple(filter(None, map(_layout, views)))))
+    steps.append(Gemm(views, tuple(filter(None, map(_layout, views)))))
     if not is_direct:
         loaded = Instruction(LOAD, wide, (), len(kernel.views))
         program = [loaded if line.op is MATMUL else line for line in kernel.program]

@@ -59,7 +59,6 @@ class Writer:
                 self.strides[-1][self.along] = sizes[index] if access == UNIT else 0
 
     def write(self) -> None:
-        """Write it."""
         {"flat": self._flat, "row": self._rows, "column": self._columns}[self.body.schedule]()
 
     def _count(self) -> Vec:
@@ -253,8 +252,8 @@ class _Running:
 
     def take(self, pieces: Sequence[tuple[list[Vec], Vec]], is_long: bool) -> None:
         """Take in some lanes of values, each with whether it lies inside the row."""
+        count = len(self._totals)
         for lane, (total, lost) in enumerate(zip(self._totals, self._lost, strict=True)):
-            count = len(self._totals)
             own = [select(inside, _tree(self.combine, x[lane::count]), self._empty) for x, inside in pieces]
             before = total.value
             part = _tree(self.combine, own)
@@ -265,7 +264,6 @@ class _Running:
                 lost.value += (before - (after - taken)) + (part - taken)
 
     def results(self) -> list[Vec]:
-        """Return each lane's result."""
         pairs = [(total.value, lost.value) for total, lost in zip(self._totals, self._lost, strict=True)]
         return [select(abs(x) < math.inf, x + lost, x) if self._is_float_sum else x for x, lost in pairs]
 

@@ -33,9 +33,8 @@ def write(e: Emitter, body: Scatter, parameters: Iterator[Vec]) -> None:
         with e.range(0, count, WARP) as start:
             is_there = start + lane < count
             (position,) = e.load(address(0, select(is_there, start + lane, 0), 0), dtypes.int64)
-            left = Variable(
-                e.ballot(is_there & (position >= 0) & (position < extent) & (position & (groups - 1)).equals(group))
-            )
+            is_own = is_there & (position >= 0) & (position < extent) & (position & (groups - 1)).equals(group)
+            left = Variable(e.ballot(is_own))
             with e.repeat(lambda: left.value.differs(0)):
                 owner = e.lowest_bit(left.value)
                 left.value &= left.value - 1

@@ -38,7 +38,6 @@ class Flow:
         self.builder = builder
 
     def constant(self, value: Scalar, dtype: DType, lanes: int = 1) -> Vec:
-        """Return `value` in every lane."""
         return constant(self.builder, value, dtype, lanes)
 
     @contextlib.contextmanager

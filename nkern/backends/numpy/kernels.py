@@ -22,7 +22,6 @@ REDUCERS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximu
 QUIET = contextvars.Context()
 QUIET.run(np.seterr, all="ignore")
 
-
 # A line's function, what picks its arguments from the values so far, and its dtype.
 _Line = tuple[Callable[..., Array | None], Callable[[list[Any]], Sequence[Array]], DType]
 
@@ -30,8 +29,7 @@ _Line = tuple[Callable[..., Array | None], Callable[[list[Any]], Sequence[Array]
 class NumpyKernel:
     """A kernel that NumPy evaluates, on a list of values that begins with the operands and gains each line's result.
 
-    Attributes:
-        views: the arrays to run it on. A counter needs none, and is None.
+    It runs on an array for each of `views`. A counter needs none, and is None.
     """
 
     def __init__(self, kernel: FusedKernel) -> None:
@@ -70,7 +68,7 @@ class NumpyKernel:
         return int(data)
 
     def run(self, arrays: list[Any]) -> None:
-        """Evaluate the kernel, using up a list of an array for each of `views`."""
+        """Evaluate the kernel, using up the list."""
         QUIET.copy().run(self._evaluate, arrays)
 
     def _evaluate(self, values: list[Any]) -> None:

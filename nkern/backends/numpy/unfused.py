@@ -1,8 +1,6 @@
 """NumPy's form of the kernels that are not row programs: attention, its gradient, and scatters."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,36 +10,21 @@ from nkern.infer.ir.steps import AttentionGradientStep, AttentionStep, Kernel, S
 
 # Attention holds the scores of this many (query, key) pairs for each head at a time.
 _SCORES = 2**16
+# Some of the queries, their softmax of the scores, and which keys any of them sees.
+_Strip = tuple[slice, Array, Array]
 
 
 def bound(kernel: Kernel) -> Callable[[Sequence[Array]], None]:
     """Return what runs a kernel, given an array for each of its views."""
-    function: Callable[[Sequence[Array]], None]
-    match kernel:
-        case AttentionStep():
-            function = functools.partial(_attention, kernel.reach, kernel.is_strict)
-        case AttentionGradientStep():
-            function = functools.partial(_attention_gradient, kernel.reach)
-        case ScatterStep():
-            function = _scatter_add
-        case _:
-            raise AssertionError(f"NumPy cannot run a step of the kind {kernel.kind!r}.")
-    return lambda arrays: QUIET.copy().run(function, arrays)
+    function = _FUNCTIONS[type(kernel)]
+    return lambda arrays: QUIET.copy().run(function, kernel, arrays)
 
 
-def _scatter_add(arrays: Sequence[Array]) -> None:
+def _scatter_add(_: Kernel, arrays: Sequence[Array]) -> None:
     index, values, out = arrays
     items, rows = np.nonzero((index[..., 0] >= 0) & (index[..., 0] < out.shape[1]))
     out[...] = 0
     np.add.at(out, (items, index[items, rows, 0]), wide(values[items, rows]))
-
-
-class _Strip(NamedTuple):
-    """Some of the queries, their softmax of the scores, and which keys any of them sees."""
-
-    rows: slice
-    weights: Array
-    seen: Array
 
 
 def _strips(q: Array, k: Array, scale: Array, masks: Sequence[Array], reach: int, is_strict: bool) -> Iterator[_Strip]:
@@ -67,24 +50,31 @@ def _strips(q: Array, k: Array, scale: Array, masks: Sequence[Array], reach: int
             total = np.where(total == 0, 1, total)
         # Whatever a cache holds beyond its end must not matter, even if it is NaN.
         seen = np.expand_dims(allowed.any(-2), -1) | is_strict
-        yield _Strip(rows, weights / total, seen)
+        yield rows, weights / total, seen
 
 
-def _attention(reach: int, is_strict: bool, arrays: Sequence[Array]) -> None:
+def _attention(kernel: AttentionStep, arrays: Sequence[Array]) -> None:
     q, k, v, scale, *masks, out = arrays
-    for rows, weights, seen in _strips(q, k, scale, masks, reach, is_strict):
+    for rows, weights, seen in _strips(q, k, scale, masks, kernel.reach, kernel.is_strict):
         is_blank = ~weights.any(-1, keepdims=True)
         out[..., rows, :] = np.where(is_blank, 0, weights @ np.where(seen, wide(v), 0))
 
 
-def _attention_gradient(reach: int, arrays: Sequence[Array]) -> None:
+def _attention_gradient(kernel: AttentionGradientStep, arrays: Sequence[Array]) -> None:
     q, k, v, scale, g, *masks, for_q, for_k, for_v = arrays
     for_k[...] = 0
     for_v[...] = 0
-    for rows, weights, seen in _strips(q, k, scale, masks, reach, False):
+    for rows, weights, seen in _strips(q, k, scale, masks, kernel.reach, False):
         own_g = wide(g[..., rows, :])
         for_weights = own_g @ np.where(seen, wide(v), 0).swapaxes(-1, -2)
         for_scores = weights * (for_weights - (weights * for_weights).sum(-1, keepdims=True))
         for_q[..., rows, :] = for_scores @ np.where(seen, wide(k), 0)
         for_k += for_scores.swapaxes(-1, -2) @ wide(q[..., rows, :])
         for_v += weights.swapaxes(-1, -2) @ own_g
+
+
+_FUNCTIONS: dict[type[Kernel], Callable[..., None]] = {
+    AttentionStep: _attention,
+    AttentionGradientStep: _attention_gradient,
+    ScatterStep: _scatter_add,
+}

@@ -15,11 +15,6 @@ class Place(NamedTuple):
     out: Sequence[Array]
     origins: Sequence[tuple[int, ...]]
 
-    @property
-    def offsets(self) -> tuple[int, ...]:
-        """The first operand's origin."""
-        return self.origins[0]
-
 
 def known(name: str, names: Collection[str]) -> str:
     """Return a name that may come from a stored job, having refused one that is not listed."""

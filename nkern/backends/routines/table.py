@@ -13,7 +13,6 @@ from nkern.arrays.devices import DeviceArray
 from nkern.backends.routines import ordering
 from nkern.backends.routines.ordering import along, flipped
 from nkern.backends.routines.place import Place, known
-from nkern.backends.routines.recurrences import recurrence
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.primitives.scalar_ops import holomorphic_names
@@ -86,7 +85,7 @@ def _top_k(place: Place, x: Array, axis: int, descending: bool) -> None:
 
 
 def _ranked(place: Place, x: Array, order: Array, axis: int, positions: Array, values: Array | None = None) -> None:
-    place.xp.add(order, place.offsets[axis], out=positions)
+    place.xp.add(order, place.origins[0][axis], out=positions)
     if values is not None and values.size:
         values[...] = place.xp.take_along_axis(x, order, axis)
 
@@ -104,7 +103,8 @@ def _searchsorted(place: Place, line: Array, wanted: Array, side: str) -> Result
 def _put(place: Place, index: Array, values: Array, axis: int) -> None:
     xp = place.xp
     (out,) = place.out
-    index = index - place.offsets[axis] if place.offsets[axis] else index
+    origin = place.origins[0][axis]
+    index = index - origin if origin else index
     if index.size and (xp is not np or index.view(np.uint64).max() >= out.shape[axis]):
         kept = xp.flatnonzero((index >= 0) & (index < out.shape[axis]))
         index, values = index[kept], values[along(axis, kept)]
@@ -164,7 +164,7 @@ def _run_sums(xp: ModuleType, x: Array, lengths: Array, axis: int) -> Array:
 
 
 def _nonzero(place: Place, mask: Array) -> None:
-    place.xp.add(place.xp.flatnonzero(mask), place.offsets[0], out=place.out[0])
+    place.xp.add(place.xp.flatnonzero(mask), place.origins[0][0], out=place.out[0])
 
 
 def _lapack(place: Place, *operands: Array, function: str, **options: object) -> Results:
@@ -196,6 +196,28 @@ def _fft(place: Place, x: Array, function: str, **options: object) -> Results:
     return None
 
 
+def _recurrence(place: Place, a: Array, b: Array, axis: int, backwards: bool) -> None:
+    """Fill the result with the s for which `s[i] = a[i] * s[i - 1] + b[i]` along an axis, from 0."""
+    xp = place.xp
+    a, b, out = (flipped(x, axis, backwards) for x in (a, b, place.out[0]))
+    _solve(xp.multiply, a, b, out, axis)
+    if xp.flatnonzero(out != out).size:
+        # A term that has a factor of 0 is absent, even if its other factors have overflowed.
+        _solve(lambda x, y: xp.where((x == 0) | (y == 0), 0, x * y), a, b, out, axis)
+
+
+def _solve(times: Callable[[Array, Array], Array], a: Array, b: Array, out: Array, axis: int) -> None:
+    """Two steps in a row are one step of the same form. That gives the odd positions, and those give the even ones."""
+    first = along(axis, slice(1))
+    out[first] = b[first]
+    if out.shape[axis] > 1:
+        odd, before = along(axis, slice(1, None, 2)), along(axis, slice(0, -1, 2))
+        _solve(times, times(a[odd], a[before]), times(a[odd], b[before]) + b[odd], out[odd], axis)
+    if out.shape[axis] > 2:
+        even, before = along(axis, slice(2, None, 2)), along(axis, slice(1, -1, 2))
+        out[even] = times(a[even], out[before]) + b[even]
+
+
 ROUTINES: dict[str, Callable[..., Results]] = {
     "map": _map,
     "scan": _scan,
@@ -213,5 +235,5 @@ ROUTINES: dict[str, Callable[..., Results]] = {
     "triangle": _triangle,
     "matmul": _matmul,
     "fft": _fft,
-    "recurrence": recurrence,
+    "recurrence": _recurrence,
 }
