@@ -1,9 +1,7 @@
 """Writes a tape's arithmetic as steps in float64, where that gives what Python does."""
 
-import struct
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -92,6 +90,5 @@ class Arithmetic:
         return len(self.steps) - 1
 
 
-def _bits(number: Any) -> int:
-    bits: int = struct.unpack("q", struct.pack("d", number))[0]
-    return bits
+def _bits(number: float | np.floating) -> int:
+    return int(np.float64(number).view(np.int64))

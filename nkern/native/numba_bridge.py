@@ -8,7 +8,6 @@ import ctypes
 import functools
 import itertools
 import logging
-import struct
 import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -46,11 +45,11 @@ _bridges: dict[str, "_Bridge"] = {}
 _lock = threading.RLock()
 
 
-def _told(method: Callable[..., Any]) -> Callable[..., Any]:
+def _told(method: Callable[..., object]) -> Callable[..., Any]:
     """Numba loses an error that is raised on one of its own threads, so that is logged too."""
 
     @functools.wraps(method)
-    def wrapper(*arguments: Any) -> Any:
+    def wrapper(*arguments: object) -> Any:
         try:
             return method(*arguments)
         except Exception as error:
@@ -120,7 +119,7 @@ class _Bridge:
                 x = _array(frame[place], shape, strides, kind)
             else:
                 word = next(key) if kind.is_static else frame[place]
-                x = number_of(kind, _as_float(word) if kind.is_float else word)
+                x = number_of(kind, np.int64(word).view(np.float64).item() if kind.is_float else word)
             if isinstance(kind, ArrayKind) or not kind.is_static:
                 placed.append((x, place))
             return x
@@ -209,11 +208,6 @@ class _Bridge:
             kwargs["out"] = made[0] if isinstance(self._kind.result, ArrayKind) else tuple(made)
         Fused.__call__(self._kernel, *args, **kwargs)
         return 0
-
-
-def _as_float(word: int) -> float:
-    number: float = struct.unpack("d", struct.pack("q", word))[0]
-    return number
 
 
 def _whereabouts(arrays: Sequence[object]) -> Hashable:

@@ -39,8 +39,6 @@ class ConstantKind(NamedTuple):
 
 
 class TupleKind(NamedTuple):
-    """A tuple."""
-
     items: "tuple[Kind, ...]"
 
 
@@ -59,7 +57,6 @@ class CallKind(NamedTuple):
 
     @property
     def arguments(self) -> list[Kind]:
-        """The positional and then the named."""
         return [*self.positional, *self.named.values()]
 
     @property

@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from llvmlite.ir import IRBuilder
 from numba import types
 from numba.core import cgutils, errors, typing
+from numba.core.base import BaseContext
 from numba.core.imputils import lower_constant
 from numba.extending import NativeValue, lower_builtin, models, register_model, unbox
 from numba.np.arrayobj import _empty_nd_impl
@@ -26,6 +28,8 @@ from nkern.runtime import sites
 from nkern.runtime.jit.fused import Fused
 
 _WORD = ir.IntType(64)
+_Argument = tuple[Kind, types.Type, ir.Value]
+_Array = tuple[types.Array, cgutils.Structure]
 
 
 def type_of(kernel: Fused) -> "KernelType":
@@ -46,7 +50,7 @@ class KernelType(types.Callable, types.Dummy):  # type: ignore[misc]
     def __reduce__(self) -> tuple[object, ...]:
         return sites.kernel_type, (self.reference, self.static, self.is_portable)
 
-    def get_call_type(self, context: Any, args: Sequence[Any], kws: Any) -> Any:
+    def get_call_type(self, context: object, args: Sequence[types.Type], kws: Any) -> typing.Signature:
         """Return the signature of a call. Its Python signature carries the bridge's text to `_lower`."""
         kws = dict(kws)
         try:
@@ -66,10 +70,9 @@ class KernelType(types.Callable, types.Dummy):  # type: ignore[misc]
         return typing.signature(returned, *args, *kws.values()).replace(pysig=pysig)
 
     def get_call_signatures(self) -> tuple[tuple[()], bool]:
-        """It has no list of signatures."""
         return (), True
 
-    def get_impl_key(self, signature: Any) -> Any:
+    def get_impl_key(self, signature: typing.Signature) -> type:
         """One function lowers the calls of all kernels."""
         return KernelType
 
@@ -79,7 +82,7 @@ lower_constant(KernelType)(lambda context, *_: context.get_dummy_value())
 unbox(KernelType)(lambda _, __, c: NativeValue(c.context.get_dummy_value()))
 
 
-def _kind(given: Any, is_static: bool) -> Kind:
+def _kind(given: types.Type, is_static: bool) -> Kind:
     if isinstance(given, types.Array):
         return ArrayKind(as_dtype(given.dtype).name, given.ndim, given.mutable)
     if isinstance(given, types.BaseTuple):
@@ -102,7 +105,7 @@ def _kind(given: Any, is_static: bool) -> Kind:
     raise ArgumentTypeError(f"a kernel cannot take {given} in compiled code.", fix)
 
 
-def _type(result: Kind) -> Any:
+def _type(result: Kind) -> types.Type:
     """Numba gives a number for a 0-d result, as NumPy does."""
     if isinstance(result, TupleKind):
         return types.Tuple(list(map(_type, result.items)))
@@ -111,11 +114,13 @@ def _type(result: Kind) -> Any:
     return _array_type(result) if result.ndim else _array_type(result).dtype
 
 
-def _array_type(kind: ArrayKind) -> Any:
+def _array_type(kind: ArrayKind) -> types.Array:
     return types.Array(from_dtype(np.dtype(kind.dtype)), kind.ndim, "C")
 
 
-def _leaves(builder: Any, kind: Kind, given: Any, value: Any) -> Iterator[tuple[LeafKind, Any, Any]]:
+def _leaves(
+    builder: IRBuilder, kind: Kind, given: types.Type, value: ir.Value
+) -> Iterator[tuple[LeafKind, types.Type, ir.Value]]:
     if isinstance(kind, TupleKind):
         for at, (item, each) in enumerate(zip(kind.items, given, strict=True)):
             yield from _leaves(builder, item, each, builder.extract_value(value, at))
@@ -124,7 +129,9 @@ def _leaves(builder: Any, kind: Kind, given: Any, value: Any) -> Iterator[tuple[
 
 
 @lower_builtin(KernelType, types.VarArg(types.Any))  # type: ignore[untyped-decorator]
-def _lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
+def _lower(
+    context: BaseContext, builder: IRBuilder, signature: typing.Signature, values: Sequence[ir.Value]
+) -> ir.Value:
     text, is_portable = signature.pysig.return_annotation
     call = CallKind.from_text(text)
     if not is_portable:
@@ -138,7 +145,7 @@ def _lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) ->
         builder.store(word, cgutils.gep(builder, frame, at))
     bridge = _bridge(context, builder, text)
     _call(context, builder, bridge, frame, "measure", [])
-    made: list[tuple[Any, Any]] = []
+    made: list[_Array] = []
     for at, kind in enumerate(call.new_arrays, addresses_at):
         shape = [builder.load(cgutils.gep(builder, frame, extents_at + axis)) for axis in range(kind.ndim)]
         extents_at += kind.ndim
@@ -156,7 +163,7 @@ def _lower(context: Any, builder: Any, signature: Any, values: Sequence[Any]) ->
     return returned[0] if returned else context.get_dummy_value()
 
 
-def _argument_words(context: Any, builder: Any, arguments: Iterable[tuple[Kind, Any, Any]]) -> list[Any]:
+def _argument_words(context: BaseContext, builder: IRBuilder, arguments: Iterable[_Argument]) -> list[ir.Value]:
     """Return the key, and then the arrays' addresses and the other numbers."""
     key, others = [], []
     for argument in arguments:
@@ -172,7 +179,9 @@ def _argument_words(context: Any, builder: Any, arguments: Iterable[tuple[Kind, 
     return key + others
 
 
-def _number_word(context: Any, builder: Any, kind: NumberKind, given: Any, value: Any) -> Any:
+def _number_word(
+    context: BaseContext, builder: IRBuilder, kind: NumberKind, given: types.Type, value: ir.Value
+) -> ir.Value:
     if given == types.uint64:
         with builder.if_then(cgutils.is_neg_int(builder, value), likely=False):
             context.call_conv.return_user_exc(builder, OverflowError, ("a kernel's integer must fit int64",))
@@ -180,13 +189,13 @@ def _number_word(context: Any, builder: Any, kind: NumberKind, given: Any, value
     return builder.bitcast(context.cast(builder, value, given, wide), _WORD)
 
 
-def _number(context: Any, builder: Any, given: Any, array: Any) -> Any:
+def _number(context: BaseContext, builder: IRBuilder, given: types.Type, array: cgutils.Structure) -> ir.Value:
     number = context.unpack_value(builder, given.dtype, array.data)
     context.nrt.decref(builder, given, array._getvalue())
     return number
 
 
-def _bridge(context: Any, builder: Any, text: str) -> Any:
+def _bridge(context: BaseContext, builder: IRBuilder, text: str) -> ir.Value:
     """Return the address of this call's bridge, which Python makes the first time."""
     kept = ir.GlobalVariable(builder.module, _WORD, builder.module.get_unique_name("nkern.bridge"))
     kept.linkage = "internal"
@@ -208,7 +217,9 @@ def _bridge(context: Any, builder: Any, text: str) -> Any:
     return builder.inttoptr(builder.load_atomic(kept, "acquire", 8), _WORD.as_pointer())
 
 
-def _call(context: Any, builder: Any, bridge: Any, frame: Any, name: str, made: Sequence[tuple[Any, Any]]) -> None:
+def _call(
+    context: BaseContext, builder: IRBuilder, bridge: ir.Value, frame: ir.Value, name: str, made: Sequence[_Array]
+) -> None:
     kind = ir.FunctionType(_WORD, [bridge.type, frame.type]).as_pointer()
     function = builder.inttoptr(builder.load(cgutils.gep(builder, bridge, BRIDGE.index(name))), kind)
     with builder.if_then(cgutils.is_not_null(builder, builder.call(function, [bridge, frame])), likely=False):

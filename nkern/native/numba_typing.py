@@ -42,7 +42,8 @@ def reference_to(kernel: Fused) -> tuple[str, bool]:
 
     That looks for a module's name for the kernel, and otherwise for one with the same contents.
     """
-    home, digest = _home(kernel), _digest(kernel)
+    home = _home(kernel)
+    digest = _digest(kernel)
     reference = json.dumps([kernel._birth, home, digest])
     _kernels[reference] = kernel
     return reference, bool(home or digest)

@@ -219,7 +219,7 @@ def _evaluator(executable: Executable) -> Callable[..., Any]:
     return lambda *shards: executable.run([*shards], (), [])[0]
 
 
-def _places(operands: Sequence[Any], leaves: Sequence[Any]) -> list[int] | None:
+def _places(operands: Sequence[object], leaves: Sequence[object]) -> list[int] | None:
     """Return each leaf's position among the operands, if native code can read every leaf there."""
     places: list[int] = []
     for at, x in enumerate(operands):
@@ -230,11 +230,11 @@ def _places(operands: Sequence[Any], leaves: Sequence[Any]) -> list[int] | None:
     return places if len(places) == len(leaves) else None
 
 
-def _is_unchanging(x: Any) -> bool:
+def _is_unchanging(x: object) -> bool:
     return all(map(_is_unchanging, x)) if type(x) is tuple else isinstance(x, _UNCHANGING)
 
 
-def _is_told(x: Any) -> bool:
+def _is_told(x: object) -> bool:
     """Return whether the key says all that the program assumes of an operand."""
     if type(x) is Tensor:
         return READS_TENSORS and type(x._shard) is np.ndarray and x._shard.flags.c_contiguous and not x.spec.pending

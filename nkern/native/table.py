@@ -188,7 +188,7 @@ class _Writer:
         for reader in recipes.readers if recipes else ():
             if isinstance(reader, NumberReader):
                 offsets.append(self._reserve(8))
-                arithmetic.store(reader.index, dtypes.float64, offsets[-1])
+                arithmetic.store(reader.number, dtypes.float64, offsets[-1])
         return offsets
 
     def _add_outputs(self, can_fault: bool) -> list[tuple[int, ...]]:

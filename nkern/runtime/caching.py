@@ -34,13 +34,11 @@ class ProgramCache(Generic[_Kept]):
         self.shortcut: Shortcut = native_hook.no_shortcut
 
     def clear(self) -> None:
-        """Forget every program."""
         self.programs.clear()
         self.views.clear()
         self.shortcut = native_hook.no_shortcut
 
     def add(self, key: Hashable, program: _Kept) -> None:
-        """Keep a program."""
         self.programs[key] = program
         if len(self.programs) > self.capacity:
             for old in list(self.programs)[: -self.capacity]:

@@ -18,11 +18,11 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry, backward
 from nkern.runtime import dispatch, tape, views
-from nkern.runtime.tape import Origin
+from nkern.runtime.tape import Origin, Pull
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
 
-Pull = Callable[[Tensor], Sequence[Tensor | None]]
+_parents = operator.attrgetter("parents")
 
 
 def _refuse_captured(name: str, *_: object) -> NoReturn:
@@ -135,9 +135,7 @@ class Eager:
         guards = [Origin(x.sessions, parents=[x], pull=functools.partial(_refuse_captured, name)) for x in captured]
         result = self.stopped(result)
         if given or guards:
-            origin = tape.record(result, name, None, list(inputs))
-            origin.operands = []
-            origin.pull = lambda g: [*pull(g), *[g] * len(guards)]
+            origin = tape.record_pull(result, name, inputs, lambda g: [*pull(g), *[g] * len(guards)])
             origin.parents += guards
             origin.sessions = origin.sessions.union(*(guard.sessions for guard in guards))
         return result
@@ -182,10 +180,6 @@ def differentiator() -> Traced | Eager:
     """Return a new one of whichever suits this thread's calls."""
     trace = active.get()
     return Eager() if trace is None else Traced(trace)
-
-
-def _parents(origin: Origin) -> list[Origin | None]:
-    return origin.parents
 
 
 def _same(x: Value) -> Value:

@@ -36,7 +36,7 @@ eager_cache: ProgramCache["Program"] = ProgramCache(1024)
 kernel_cache: ProgramCache["Program"] = ProgramCache(1024)
 
 
-def call(name: str, function: Function, operands: Sequence[object], *static: Any) -> Tensor:
+def call(name: str, function: Function, operands: Sequence[object], *static: object) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
     result: Tensor = eager_cache.shortcut(function, operands, static, None)
     if result is not MISSED:
@@ -62,8 +62,9 @@ def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], 
         return trace.call_many(name, function, operands, _frozen(static))
     saved = tape.save(operands) if tape.sessions else None
     results = tuple(_run(name, function, operands, static, _MANY))
-    for index, result in enumerate(results if saved else ()):
-        tape.record(result, name, _picker(function, index), list(saved or ()), _frozen(static))
+    if saved:
+        for index, result in enumerate(results):
+            tape.record(result, name, _picker(function, index), list(saved), _frozen(static))
     return results
 
 
@@ -88,7 +89,7 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
     trace.assign(operands[0], trace.value(trace.call(name, function, operands, static)))
 
 
-def call_on_arrays(name: str, function: Function, operands: Sequence[object], out: object, *static: Any) -> Array:
+def call_on_arrays(name: str, function: Function, operands: Sequence[object], out: object, *static: object) -> Array:
     """Return `call` of plain arrays as a plain array. Inside a traced function it is `call` itself."""
     result: Array = kernel_cache.shortcut(function, operands, static, out)
     if result is not MISSED:
@@ -100,7 +101,7 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[object], ou
     return cast(Array, call(name, function, operands, *static))
 
 
-def program_of(name: str, function: Function, operands: Sequence[object], *static: Any) -> "Program":
+def program_of(name: str, function: Function, operands: Sequence[object], *static: object) -> "Program":
     """Return the program that an eager `call` would run."""
     try:
         return _program(name, function, list(map(_as_leaf, operands)), static, _ONE)
@@ -136,7 +137,7 @@ def is_tracing() -> bool:
 
 
 def _run(
-    name: str, function: Function, operands: Sequence[object], static: tuple[Any, ...], kind: str, out: object = None
+    name: str, function: Function, operands: Sequence[object], static: tuple[object, ...], kind: str, out: object = None
 ) -> list[Any]:
     cache = kernel_cache if kind is _LOCAL else eager_cache
     try:
@@ -167,10 +168,12 @@ def _as_leaf(x: object) -> object:
         return x
     if type(x) is Number:
         raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
-    return stacked(x) if isinstance(x, list | tuple) and holds_tensors(x) else plain_array(x)
+    return stacked(x) if holds_tensors(x) else plain_array(x)
 
 
-def _program(name: str, function: Function, leaves: Sequence[object], static: tuple[Any, ...], kind: str) -> "Program":
+def _program(
+    name: str, function: Function, leaves: Sequence[object], static: tuple[object, ...], kind: str
+) -> "Program":
     """Return the program for some leaves, having traced and kept it if it is new."""
     cache = kernel_cache if kind is _LOCAL else eager_cache
     key = call_key((function, name, kind), _options_key(static), leaves)
@@ -196,7 +199,7 @@ def _program(name: str, function: Function, leaves: Sequence[object], static: tu
     return program
 
 
-def _options_key(static: tuple[Any, ...]) -> Hashable:
+def _options_key(static: tuple[object, ...]) -> Hashable:
     try:
         return exact_key(static)
     except TypeError:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nkern.comm.errors import DivergenceError, ranks_text
 from nkern.runtime import world
-from nkern.runtime.fingerprints import Entry, Record, line_at, origins, remembered
+from nkern.runtime.fingerprints import PlacedRecord, Record, line_at, origins, remembered
 
 if TYPE_CHECKING:
     from nkern.comm.keyspace import KeySpace
@@ -53,40 +53,40 @@ class _Parting(NamedTuple):
     origins: list[str]
 
 
-def explained(keyspace: "KeySpace", name: str, entry: Entry | None, terms: str = "") -> DivergenceError:
+def explained(keyspace: "KeySpace", name: str, placed: PlacedRecord | None, terms: str = "") -> DivergenceError:
     """Return the error for a collective whose members' records differ. All call it, with None for no record.
 
     `terms` says what else the members disagree on.
     """
-    entries = [*remembered(), *filter(None, [entry])]
-    gathered = keyspace.all_gather_object(name, {}, hash(entry[0]) if entry else 0)
+    records = [*remembered(), *filter(None, [placed])]
+    gathered = keyspace.all_gather_object(name, {}, hash(placed[0]) if placed else 0)
     held = [(rank, found) for rank, found in zip(gathered.ranks, gathered.details, strict=True) if found]
     pair = held[0][0], next(rank for rank, found in held if found != held[0][1])
-    met = keyspace.all_gather_object(name, {}, sorted(_met(entries)) if world.rank() in pair else [])
+    met = keyspace.all_gather_object(name, {}, sorted(_met(records)) if world.rank() in pair else [])
     first, second = (met.details[gathered.ranks.index(rank)] for rank in pair)
-    own = _parting(entry, entries, set(first) & set(second)) if entry else 0
+    own = _parting(placed, records, set(first) & set(second)) if placed else 0
     told = keyspace.all_gather_object(name, {}, own).details
     partings = {rank: _Parting(*found) for rank, found in zip(gathered.ranks, told, strict=True) if found}
     return _error(f"{name} at {' and '.join(dict.fromkeys(gathered.lines))}", partings, terms)
 
 
-def _met(entries: Sequence[Entry]) -> set[int]:
-    return {word for record, _, _ in entries for word in (hash(record), *_tensors(record))}
+def _met(records: Sequence[PlacedRecord]) -> set[int]:
+    return {word for record, _, _ in records for word in (hash(record), *_tensors(record))}
 
 
 def _tensors(record: Record) -> list[int]:
     return [word for word in record[1:] if type(word) is int]
 
 
-def _parting(entry: Entry, entries: Sequence[Entry], shared: set[int]) -> _Parting:
-    known = {hash(each[0]): each for each in entries}
+def _parting(placed: PlacedRecord, records: Sequence[PlacedRecord], shared: set[int]) -> _Parting:
+    known = {hash(each[0]): each for each in records}
     while True:
-        differing = [word for word in _tensors(entry[0]) if word not in shared]
+        differing = [word for word in _tensors(placed[0]) if word not in shared]
         earlier = next((known[word] for word in differing if word in known), None)
         if earlier is None:
             break
-        entry = earlier
-    record, code, offset = entry
+        placed = earlier
+    record, code, offset = placed
     operands = [(word, line_at(*known[word][1:]) if word in known else "?") for word in _tensors(record)]
     own = dict.fromkeys(line_at(*each[1:]) for each in reversed(origins.copy()) if hash(each[0]) not in shared)
     data = hash(tuple(word for word in record[1:] if type(word) is not int))

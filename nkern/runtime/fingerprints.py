@@ -14,7 +14,7 @@ import struct
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,19 +32,21 @@ from nkern.infer.passes.plan import Plan
 Record = tuple[Any, ...]
 # Some code and the offset of an instruction in it, or else a `file:line` and nothing.
 Place = tuple[CodeType | str, int]
-Entry = tuple[Record, CodeType | str, int]
-# The position of a tensor among a call's leaves, or what finds a word from those and the call's numbers.
-Reader = int | Callable[[Sequence[Any], Sequence[Any]], Any]
+# A record, followed by the place at which it was made.
+PlacedRecord = tuple[Record, CodeType | str, int]
+# The word of a number or an array.
+Word = tuple[int, ...]
 
 # The latest records, by which a mismatch is traced to its cause. New tensors' are also kept apart, and so for longer.
-history: collections.deque[Entry] = collections.deque(maxlen=8192)
+history: collections.deque[PlacedRecord] = collections.deque(maxlen=8192)
 # Those of native calls, once there are any: lists of records and of code objects, and an array of offsets.
 native_history: list[Any] = []
-origins: collections.deque[Entry] = collections.deque(maxlen=4096)
+origins: collections.deque[PlacedRecord] = collections.deque(maxlen=4096)
 
 _SAMPLED_FROM, _SAMPLES = 2**22, 64
 _serials = itertools.count(1)
-_as_float, _as_bits = struct.Struct("d").pack, struct.Struct("q").unpack
+_as_float = struct.Struct("d").pack
+_as_bits = struct.Struct("q").unpack
 
 
 def user_place(depth: int = 1) -> Place:
@@ -64,7 +66,7 @@ def user_place(depth: int = 1) -> Place:
     return frame.f_code, frame.f_lasti
 
 
-def remembered() -> list[Entry]:
+def remembered() -> list[PlacedRecord]:
     """Return all the records that are kept, with their places."""
     native = [(record, code, int(offset)) for record, code, offset in zip(*native_history, strict=False) if record]
     return [*origins.copy(), *native, *history.copy()]
@@ -84,7 +86,7 @@ def line_at(code: CodeType | str, offset: int) -> str:
     return f"{os.path.basename(code.co_filename)}:{line}"
 
 
-def number_word(number: object) -> tuple[int, ...]:
+def number_word(number: object) -> Word:
     """Return the word of a Python or NumPy number. Those that are equal have the same."""
     if type(number) is float:
         return _as_bits(_as_float(number))
@@ -95,14 +97,14 @@ def number_word(number: object) -> tuple[int, ...]:
     return _as_bits(_as_float(number))
 
 
-def array_word(array: Any) -> tuple[int, ...]:
+def array_word(array: Any) -> Word:
     """Return the word of an array that every rank is taken to hold. NumPy's scalar has that of Python's number."""
     if type(array) is np.ndarray and not array.ndim:
         return number_word(array.item())
     return (checksum(array),)
 
 
-def sampled_word(array: Any) -> tuple[int, ...] | None:
+def sampled_word(array: Any) -> Word | None:
     """Return a word for a large memory map, of which a rank should read little more than its own part, or else None."""
     whole = array
     while isinstance(getattr(whole, "base", None), np.ndarray):
@@ -114,7 +116,7 @@ def sampled_word(array: Any) -> tuple[int, ...] | None:
     return (checksum(samples), memory.address(array) - memory.address(whole), *array.strides)
 
 
-def of_new(spec: TensorSpec, *words: Any) -> int:
+def of_new(spec: TensorSpec, *words: object) -> int:
     """Return the fingerprint of a tensor that is made from outside data, and perhaps from tensors."""
     record = (spec.id, *words)
     origins.append((record, *user_place(4)))
@@ -132,6 +134,34 @@ def of_call(name: str, operands: Sequence[object], numbers: Sequence[object]) ->
 def of_own() -> int:
     """Return a fingerprint for a new tensor that no other rank holds. It need only differ from the others."""
     return next(_serials)
+
+
+class NumberReader(NamedTuple):
+    """Finds the word of the run-time number with an index."""
+
+    number: int
+
+    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Word:
+        return number_word(numbers[self.number])
+
+
+class ArrayReader(NamedTuple):
+    """Finds the word of the array at a position among the leaves."""
+
+    position: int
+
+    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Word:
+        return array_word(leaves[self.position])
+
+
+class ConstantReader(NamedTuple):
+    """Stands for a word that is the same in every call."""
+
+    word: object
+
+
+# The position of a tensor among a call's leaves, or what finds a word from those and the call's numbers.
+Reader = int | NumberReader | ArrayReader | ConstantReader | Callable[[Sequence[Any], Sequence[Any]], object]
 
 
 class Recipes:
@@ -177,36 +207,6 @@ class Recipes:
             return lambda words: (recipe.digest,)
         self.words.append(recipe.digest)
         return operator.itemgetter(len(self.words) - 1, *recipe.sources)
-
-
-class NumberReader:
-    """Finds the word of the run-time number with an index."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-
-    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
-        return number_word(numbers[self.index])
-
-
-class ArrayReader:
-    """Finds the word of the array at a position among the leaves."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
-        return array_word(leaves[self.position])
-
-
-class ConstantReader:
-    """Gives a word that is the same in every call."""
-
-    def __init__(self, word: object) -> None:
-        self.word = word
-
-    def __call__(self, leaves: Sequence[object], numbers: Sequence[object]) -> Any:
-        return self.word
 
 
 def reader_of(source: object, spec: TensorSpec, is_array: bool) -> Reader:

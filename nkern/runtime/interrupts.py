@@ -75,7 +75,7 @@ _SIGINT = int(signal.SIGINT)
 repairs: list[Callable[[], None]] = []
 
 
-def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
+def uninterrupted(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Return `function(*arguments)`, and defer a Ctrl-C until the caller has stored that. Calls may nest."""
     state = _state
     if state.is_in_call or get_ident() != state.thread:
@@ -94,7 +94,7 @@ def uninterrupted(function: Callable[..., _Result], *arguments: Any) -> _Result:
         state.is_in_call = False
 
 
-def note_spent(tensors: Iterable[Any]) -> None:
+def note_spent(tensors: Iterable[object]) -> None:
     """Defer interrupts for a while, if the caller still holds any of these tensors."""
     if get_ident() == _state.thread:
         _state.spent = [*map(weakref.ref, tensors)]

@@ -4,6 +4,8 @@ Each tensor is an input of its own, so that a view at another position needs no 
 after an overlapping one was written to does the plan carry that write across, and assume how the two lie.
 """
 
+import bisect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -37,18 +39,11 @@ class Writes:
             return value
         since = self._last_use.get(at, 0)
         self._last_use[at] = self.count
-        for _, other, new in reversed(self._since(x, since)):
+        writes = self._by_base.get(id(x._base), [])
+        for _, other, new in writes[bisect.bisect_left(writes, since, key=operator.itemgetter(0)) :]:
             if other != at and x._overlaps(leaves[other]):
                 value = _carried(new, leaves[other], value, x)
         return value
-
-    def _since(self, x: Tensor, since: int) -> list[tuple[int, int, Value]]:
-        found = []
-        for write in reversed(self._by_base.get(id(x._base), ())):
-            if write[0] < since:
-                break
-            found.append(write)
-        return found
 
     def close(self, leaves: Sequence[object]) -> Callable[[Sequence[Any]], bool] | None:
         """End the trace. Return what tells whether other leaves overlap as these do, or None if that cannot matter."""
@@ -81,5 +76,4 @@ def _carried(new: Value, written: Tensor, old: Value, used: Tensor) -> Value:
             "Pass their base and the index, and take the view inside the function.",
         )
     new.graph.begin("view")
-    chains = written._chain, used._chain
-    return view_chains.carried(used._base.spec, new, chains[0].steps, old, chains[1].steps)
+    return view_chains.carried(used._base.spec, new, written._chain.steps, old, used._chain.steps)

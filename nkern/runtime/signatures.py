@@ -65,7 +65,7 @@ class Signature:
 
     __slots__ = ("_fixed", "_outline", "_tree", "foreign", "items", "key", "leaves")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> None:
+    def __init__(self, args: tuple[object, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> None:
         items, tree = flattener()((args, kwargs))
         self._outline = outline = _outline_of(tree, static)
         self._tree = tree
@@ -226,7 +226,7 @@ def _static_key(x: object, name: Name) -> Hashable:
     return key
 
 
-def named(args: Sequence[object], kwargs: Mapping[str, Any]) -> dict[Name, Any]:
+def named(args: Sequence[object], kwargs: Mapping[str, object]) -> dict[Name, Any]:
     """Return a call's arguments by their positions and names."""
     return dict([*enumerate(args), *kwargs.items()])
 

@@ -6,14 +6,13 @@ call sees the gradient only as an operand. So the missing term is a step of its 
 """
 
 import functools
-from collections.abc import Sequence
 
 from nkern.infer.functions.spectra import Spectrum
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import astype, widen
 from nkern.infer.primitives.movement import zeros
 from nkern.runtime import dispatch, tape
-from nkern.runtime.differentiation import Eager, Pull
+from nkern.runtime.differentiation import Eager
 from nkern.runtime.tensor import Tensor
 
 _NAME = "grad of tied values"
@@ -34,15 +33,11 @@ def with_curvature(values: Tensor, matrix: object, spectrum: Spectrum) -> Tensor
         if tape.origin_of(g) is None:
             return [g, None]
         zero = dispatch.call(_NAME, _zeros_like, [Eager().stopped(a)])
-        return [g, _with_pull(zero, [a], functools.partial(_missing_term, spectrum, a, kept, g))]
+        tape.record_pull(zero, _NAME, [a], functools.partial(_missing_term, spectrum, a, kept, g))
+        return [g, zero]
 
-    return _with_pull(tape.snapshot(values), [kept, a], pull)
-
-
-def _with_pull(result: Tensor, inputs: Sequence[Tensor], pull: Pull) -> Tensor:
-    origin = tape.record(result, _NAME, None, list(inputs))
-    origin.operands = []
-    origin.pull = pull
+    result = tape.snapshot(values)
+    tape.record_pull(result, _NAME, [kept, a], pull)
     return result
 
 

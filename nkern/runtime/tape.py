@@ -14,6 +14,9 @@ from nkern.arrays.devices import DeviceArray, is_cupy_array
 from nkern.infer import dtypes
 from nkern.runtime.tensor_data import Tensor
 
+# Gives the gradients of a call's operands from that of its result.
+Pull = Callable[[Tensor], Sequence[Tensor | None]]
+
 # One token for each eager gradient that is being taken, on any thread.
 sessions: set[object] = set()
 numbers = itertools.count()
@@ -23,7 +26,7 @@ is_taking = contextvars.ContextVar("is_taking", default=False)
 customised_from = contextvars.ContextVar("customised_from", default=math.inf)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Origin:
     """The call that made a tensor.
 
@@ -31,7 +34,7 @@ class Origin:
         sessions: the gradients whose arguments it depends on.
         operands: as they were then. One that is to be computed again is replaced by its own origin.
         parents: each operand's origin, or None if it has no gradient.
-        pull: for a custom gradient, gives the operands' gradients from the result's.
+        pull: a custom gradient.
     """
 
     sessions: frozenset[object]
@@ -81,10 +84,18 @@ def _as_it_is_now(x: object) -> object:
     return x.copy() if isinstance(x, DeviceArray) or is_cupy_array(x) else np.array(x)
 
 
-def record(result: Tensor, name: str, function: object, operands: list[Any], static: tuple[Any, ...] = ()) -> Origin:
+def record(result: Tensor, name: str, function: object, operands: list[Any], static: tuple[object, ...] = ()) -> Origin:
     """Note how a tensor was made. Only a float or a complex number keeps the note."""
     parents = list(map(origin_of, operands))
     depends = frozenset[object]().union(*(parent.sessions for parent in parents if parent))
     origin = Origin(depends, name, function, operands, static, parents)
     result._origin = origin if dtypes.is_inexact(result.dtype) else None
+    return origin
+
+
+def record_pull(result: Tensor, name: str, inputs: Sequence[Tensor], pull: Pull) -> Origin:
+    """Note that a tensor has a custom gradient, which needs none of its inputs' values."""
+    origin = record(result, name, None, list(inputs))
+    origin.operands = []
+    origin.pull = pull
     return origin

@@ -199,7 +199,7 @@ class _Computing(Tensor):
     def __copy__(self) -> Tensor:
         return views.of_kind(dispatch.call("copy", arithmetic.positive, (self,)), self)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()
 
     def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: Any, **options: Any) -> Any:  # type: ignore[override]

@@ -12,12 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from nkern.arrays import memory
 from nkern.arrays.devices import HOST, AnyArray
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import (
-    ArgumentTypeError,
-    SpentError,
-    TracingError,
-    user_line,
-)
+from nkern.infer.errors import ArgumentTypeError, SpentError, TracingError, user_line
 from nkern.infer.functions import view_chains
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.operators import Operators

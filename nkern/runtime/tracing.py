@@ -22,6 +22,7 @@ from nkern.infer.errors import (
     TracingError,
 )
 from nkern.infer.functions import arithmetic, memory_order, relayout, view_chains
+from nkern.infer.functions.registry import Composite
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
@@ -105,7 +106,7 @@ class Trace:
     Attributes:
         leaves: the arguments, then the tensors that the function took from elsewhere.
         stand_ins: for each leaf, what the function handles in its place.
-        initial: each leaf's value on entry, if it is a tensor or an array.
+        initial: each leaf's value at the start, if it is a tensor or an array.
         is_local: whether the function takes and gives plain arrays, and knows nothing of other ranks.
         strides: the inputs that are not row-major.
         fingerprints: those of the inputs that are constant tensors.
@@ -155,14 +156,12 @@ class Trace:
         finally:
             self._body = outer
 
-    def call(
-        self, name: str, function: Callable[..., Value], operands: Sequence[object], static: Sequence[object]
-    ) -> Tensor:
+    def call(self, name: str, function: Composite, operands: Sequence[object], static: Sequence[object]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
         return self.call_many(name, function, operands, static)[0]
 
     def call_many(
-        self, name: str, function: Callable[..., Any], operands: Sequence[Any], static: Sequence[Any]
+        self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
     ) -> tuple[Tensor, ...]:
         """Apply one that may give a tuple."""
         try:
@@ -173,9 +172,9 @@ class Trace:
             placed = [x for x in values if x not in self._remakes]
             run = self.graph.phase.run
             has_batch = run is not None and not run.varying.isdisjoint(values)
-            if run and len({x.placement.device for x in placed}) == 1:
-                given, placed = self._brought_together(given, placed, run.meeting_place(placed, has_batch))
-            elif place := _common_mesh(placed):
+            is_on_one_device = len({x.placement.device for x in placed}) == 1
+            place = run.meeting_place(placed, has_batch) if run and is_on_one_device else _common_mesh(placed)
+            if place is not None:
                 given, placed = self._brought_together(given, placed, place)
             values.sort(key=lambda x: x.placement.device == HOST)
             results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
@@ -209,11 +208,7 @@ class Trace:
         return [moved.get(x, x) if isinstance(x, Value) else x for x in operands], list(moved.values())
 
     def _apply(
-        self,
-        function: Callable[..., Value],
-        operands: Sequence[object],
-        static: Sequence[object],
-        placement: Placement | None,
+        self, function: Composite, operands: Sequence[object], static: Sequence[object], placement: Placement | None
     ) -> tuple[Value, ...]:
         weak = getattr(function, "scalar_positions", ())
         optional = getattr(function, "none_positions", ())
@@ -227,9 +222,8 @@ class Trace:
     def _operand(self, x: object, placement: Placement | None) -> Value:
         """Return anything that can be an operand as a value. What has no placement takes the one given."""
         if isinstance(x, Value):
-            return (
-                self._remakes[x](placement) if placement and x in self._remakes and x.placement is not placement else x
-            )
+            remake = self._remakes.get(x)
+            return remake(placement) if remake and placement and x.placement is not placement else x
         if isinstance(x, Number):
             return self.graph.scalar(x, arithmetic.own_dtype(x), placement or self._default_placement())
         array = memory.read_only(memory.copy(plain_array(x)))
@@ -276,9 +270,7 @@ class Trace:
             raise self._body.refusal
         if value.placement is not x.placement:
             value = self.graph.box(value, x.spec.resolved())
-        x._expire_views()
-        x._value = value
-        x.spec = value.spec
+        _change(x, value)
         at = self._leaf_of.get(id(x))
         if at is not None:
             self.writes.note(self.leaves, at, value)
@@ -293,9 +285,7 @@ class Trace:
         if value is not x._value:
             if x._value is self.initial[at]:
                 self.initial[at] = value
-            x._expire_views()
-            x._value = value
-            x.spec = value.spec
+            _change(x, value)
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the traced tensor that stands for `x`, capturing `x` if it is a real one."""
@@ -365,6 +355,12 @@ def current_trace() -> Trace:
     if trace is None:
         raise TracingError("no job is being traced.")
     return trace
+
+
+def _change(x: Tensor, value: Value) -> None:
+    x._expire_views()
+    x._value = value
+    x.spec = value.spec
 
 
 def _chain_of(x: Any) -> view_chains.Chain:

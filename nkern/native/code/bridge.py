@@ -45,7 +45,6 @@ class Measure(NativeCode):
     """Determines `measure(bridge, frame)`, which finds the call and fills in the results' extents."""
 
     def emit(self, target: Target) -> Module:
-        """Return the module."""
         e = Emitter(target, "pp>i")
         bridge = Record(e.arguments[0], BRIDGE)
         frame = Record(e.arguments[1], FRAME)
@@ -70,7 +69,6 @@ class Run(NativeCode):
     data_offset: int
 
     def emit(self, target: Target) -> Module:
-        """Return the module."""
         e = Emitter(target, "pp>i")
         bridge = Record(e.arguments[0], BRIDGE)
         frame = Record(e.arguments[1], FRAME)

@@ -4,6 +4,7 @@ A table is `BUCKETS` addresses, each the first of a chain of calls, and only gro
 `FRAME`, and then its arrays' addresses and its numbers. Each list of a call is an address and a count.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 
 from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, Record
@@ -160,24 +161,9 @@ def _computed(e: Emitter, call: Record, frame: Record) -> Vec:
     with e.range(0, call["step_count"]) as at:
         step = item(call, "steps", STEP, at)
         value = Variable(e.constant(0, dtypes.float64))
-
-        def operand(name: str, step: Record = step) -> Vec:
-            return values[step[name]].viewed(dtypes.float64)
-
-        makers: dict[str, Callable[[Record], Vec]] = {
-            "constant": lambda step: step["a"].viewed(dtypes.float64),
-            "float": lambda step: frame.at[step["a"]].viewed(dtypes.float64),
-            "int": lambda step: frame.at[step["a"]].to(dtypes.float64),
-            "add": lambda _: operand("a") + operand("b"),
-            "sub": lambda _: operand("a") - operand("b"),
-            "mul": lambda _: operand("a") * operand("b"),
-            "truediv": lambda _: operand("a") / operand("b"),
-            "pow": lambda _: e.builder.mathematics("pow", operand("a"), operand("b")),
-            "neg": lambda _: -operand("a"),
-        }
         for code, name in enumerate(STEPS):
             with e.when(step["op"].equals(code)):
-                value.value = makers[name](step)
+                value.value = _value(e, name, step, frame, values)
         (values + at * 8).store(value.value)
         is_exact.value &= ~(abs(value.value) > step["limit"].viewed(dtypes.float64)) & value.value.equals(value.value)
         for code, dtype in enumerate(STORES):
@@ -185,3 +171,14 @@ def _computed(e: Emitter, call: Record, frame: Record) -> Vec:
                 with e.when(step["store"].equals(code)):
                     (frame.follow("workspace") + step["at"]).store(value.value.to(dtype))
     return is_exact.value
+
+
+def _value(e: Emitter, op: str, step: Record, frame: Record, values: Pointer) -> Vec:
+    if op == "constant":
+        return step["a"].viewed(dtypes.float64)
+    if op in ("float", "int"):
+        word = frame.at[step["a"]]
+        return word.viewed(dtypes.float64) if op == "float" else word.to(dtypes.float64)
+    operands = [values[step[name]].viewed(dtypes.float64) for name in ("a" if op == "neg" else "ab")]
+    result: Vec = e.builder.mathematics(op, *operands) if op == "pow" else getattr(operator, op)(*operands)
+    return result

@@ -61,7 +61,6 @@ class Shortcut(NativeCode):
     reads_tensors: bool
 
     def emit(self, target: Target) -> Module:
-        """Return the module."""
         e = Emitter(target, "ppi>p")
         return e.finish(_Writer(e, self).write())
 

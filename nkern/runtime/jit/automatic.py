@@ -1,7 +1,7 @@
 """`jit(auto=True)`: which arguments are left open, and how they come to be laid out as their plan wants."""
 
 from collections.abc import Callable, Collection, Hashable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nkern.comm.environment import environment
 from nkern.infer.ir.graph import Leaf
@@ -14,7 +14,7 @@ from nkern.runtime import world
 from nkern.runtime.caching import ProgramCache
 from nkern.runtime.guards.versions import Call, Versions
 from nkern.runtime.jit.jitted import Args, Jitted, Kwargs
-from nkern.runtime.signatures import Name, Parameters, Signature, named
+from nkern.runtime.signatures import Name, Signature, named
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
 
@@ -32,16 +32,8 @@ class Automatic(Jitted):
     alone may ask for an explanation, so that leaves nothing behind that could change a later plan.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., object],
-        donate: Parameters = (),
-        static: Parameters = (),
-        fuse: str = "parallel",
-        cluster: Cluster | None = None,
-        memory_limit: int | None = None,
-    ) -> None:
-        super().__init__(function, donate, static, fuse, cluster)
+    def __init__(self, function: Callable[..., object], memory_limit: int | None = None, **options: Any) -> None:
+        super().__init__(function, **options)
         self._memory_limit = memory_limit
         self._plans: ProgramCache[Versions] = ProgramCache(_PLANS)
         # The arguments that a run has laid out. A batch of another size keeps them so.
@@ -50,7 +42,7 @@ class Automatic(Jitted):
         self._agreed: set[int] = set()
 
     def _like(self, function: Callable[..., object]) -> Jitted:
-        return Automatic(function, (), tuple(self._static), self._fuse, self._cluster, self._memory_limit)
+        return Automatic(function, self._memory_limit, **self._options)
 
     def _find(self, args: Args, kwargs: Kwargs) -> Call:
         signature = self._signature(args, kwargs)

@@ -57,7 +57,7 @@ class Fused(Jitted):
         return self._function(*args, **kwargs)
 
     def _like(self, function: Callable[..., object]) -> "Fused":
-        return Fused(function, static=tuple(self._static), fuse=self._fuse)
+        return Fused(function, **self._options)
 
     @functools.cached_property
     def _numba_type_(self) -> object:

@@ -77,6 +77,7 @@ class Jitted:
             raise ArgumentError("an argument cannot be both donated and static.")
         self._fuse = check_fusion(fuse)
         self._cluster = cluster
+        self._options: Kwargs = {"static": tuple(self._static), "fuse": self._fuse, "cluster": cluster}
         self._cache: ProgramCache[Versions] = ProgramCache(_PROGRAMS)
         self._watch = RetraceWatch(function)
         # The guards of the versions that have shortcuts, and the one that last passed.
@@ -143,13 +144,13 @@ class Jitted:
 
     def _like(self, function: Callable[..., object]) -> "Jitted":
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
-        return type(self)(function, static=tuple(self._static), fuse=self._fuse, cluster=self._cluster)
+        return Jitted(function, **self._options)
 
-    def explain(self, *args: Any, **kwargs: Any) -> "Plan":
+    def explain(self, *args: object, **kwargs: object) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
         return self._find(args, kwargs).version.program.plan
 
-    def source(self, *args: Any, form: str = "llvm", **kwargs: Any) -> str:
+    def source(self, *args: object, form: str = "llvm", **kwargs: object) -> str:
         """Return the text of the kernels for these arguments, without running them.
 
         Args:
@@ -172,7 +173,7 @@ class Jitted:
             plan = self.explain(*args, **kwargs)
         return listing([x for step in plan.kernels for x in step.members], form)
 
-    def layouts(self, *args: Any) -> tuple[Any, ...]:
+    def layouts(self, *args: object) -> tuple[Any, ...]:
         """Return the arguments, with each tensor or `TensorSpec` as the spec in which the plan takes it.
 
         With `auto`, that says how to create or load weights that are too large to be broadcast first.
@@ -182,7 +183,7 @@ class Jitted:
         specs = [chosen.get(at, x.spec if isinstance(x, Tensor) else x) for at, x in enumerate(call.leaves)]
         return tuple(self._signature(args, {}).arguments(specs)[0])
 
-    def job(self, *args: Any, **kwargs: Any) -> "Job":
+    def job(self, *args: object, **kwargs: object) -> "Job":
         """Return the job that these arguments fill, to inspect, store, launch, or plan for any rank.
 
         Its inputs have the names of their parameters, and its outputs are "result" and each argument that changes.

@@ -16,11 +16,7 @@ _used_once: "weakref.WeakKeyDictionary[CodeType, tuple[int, int]]" = weakref.Wea
 
 
 class RetraceWatch:
-    """Follows one `jit` function.
-
-    Attributes:
-        calls: how many times it has been run.
-    """
+    """Follows one `jit` function, which counts its `calls` here."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.calls = 0
@@ -32,7 +28,7 @@ class RetraceWatch:
         """Note a trace, given what each argument added to its signature. `why` tells of what the function captures."""
         changed = [repr(key) for key, found in arguments.items() if self._last.get(key, found) != found]
         self._last = dict(arguments)
-        self._traces = self._traces + 1
+        self._traces += 1
         if self._traces >= TRACES and 2 * self._traces > self.calls >= self._traces - 1:
             self.silence()
             cause = why()
@@ -44,10 +40,12 @@ class RetraceWatch:
                     "Pass a changing number as a run-time value rather than in static=, pad tensors to a few fixed "
                     "shapes, and define a function that is passed in only once."
                 )
-            _warn(f"{name} has been traced for most of its {self.calls + 1} calls, because {cause}. {fix}")
+            text = f"{name} has been traced for most of its {self.calls + 1} calls, because {cause}. {fix}"
+            warn(text, RetraceWarning)
         if self._code is not None and _used_once.get(self._code, (0, 0))[0] >= TRACES:
             _used_once[self._code] = (-1, 0)
-            _warn(f"{name} is given to jit again for each call, and so traced again. Call jit once, outside the loop.")
+            fix = "Call jit once, outside the loop."
+            warn(f"{name} is given to jit again for each call, and so traced again. {fix}", RetraceWarning)
 
     def silence(self) -> None:
         """Never warn of its traces."""
@@ -61,7 +59,3 @@ class RetraceWatch:
             signature = hash(tuple(self._last.values()))
             is_another = self.calls == 1 and signature == last_signature
             _used_once[self._code] = (count + 1 if is_another else 0, signature)
-
-
-def _warn(message: str) -> None:
-    warn(message, RetraceWarning)

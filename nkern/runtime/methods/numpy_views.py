@@ -1,6 +1,7 @@
 """NumPy's functions that give views or write in place, and that nkern has no function for.
 
-Left to NumPy, they would work on a gathered copy. Each gives `NotImplemented` for a call that NumPy can make.
+Left to NumPy, they would work on a gathered copy. Each does what NumPy documents, or gives `NotImplemented` for a call
+that NumPy can make.
 """
 
 import functools
@@ -19,26 +20,23 @@ from nkern.runtime.tensor_data import Tensor
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
-def _for_numpy(function: Callable[..., Any]) -> Callable[..., Any]:
+def _for_numpy(function: Callable[..., object]) -> Callable[..., Any]:
     FUNCTIONS[getattr(np, function.__name__)] = located(function)
     return function
 
 
 @_for_numpy
 def flipud(m: Tensor) -> Tensor:
-    """Reverse the rows."""
     return view_functions.flipped("flip", m, 0)
 
 
 @_for_numpy
 def fliplr(m: Tensor) -> Tensor:
-    """Reverse the columns."""
     return view_functions.flipped("flip", m, 1)
 
 
 @_for_numpy
 def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
-    """Turn by quarters, from the first of two axes towards the second."""
     axes = as_axes(axes, m.ndim)
     if len(axes) != 2:
         raise ArgumentError(f"axes is {axes}.", "Pass two.")
@@ -49,7 +47,6 @@ def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
 
 @_for_numpy
 def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
-    """Move an axis to lie before another."""
     axis = as_axis(axis, a.ndim)
     start = start if start == a.ndim else as_axis(start, a.ndim)
     return view_functions.permuted("rollaxis", shapes.moved_order, a, axis, start - 1 if axis < start else start)
@@ -57,20 +54,15 @@ def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
 
 @_for_numpy
 def atleast_3d(*arys: Any) -> Any:
-    """Give each operand three axes or more."""
-    return _each(
-        np.atleast_3d,
-        arys,
-        lambda x: x.reshape({0: (1, 1, 1), 1: (1, x.size, 1), 2: (*x.shape, 1)}.get(x.ndim, x.shape)),
-    )
-
-
-def _each(theirs: Callable[..., Any], operands: tuple[Any, ...], change: Callable[[Tensor], Tensor]) -> Any:
-    results = tuple(change(x) if isinstance(x, Tensor) else theirs(x) for x in operands)
+    results = tuple(_as_3d(x) if isinstance(x, Tensor) else np.atleast_3d(x) for x in arys)
     return results[0] if len(results) == 1 else results
 
 
-def _several(theirs: Callable[..., Any], *operands: Any) -> Any:
+def _as_3d(x: Tensor) -> Tensor:
+    return x.reshape({0: (1, 1, 1), 1: (1, x.size, 1), 2: (*x.shape, 1)}.get(x.ndim, x.shape))
+
+
+def _several(theirs: Callable[..., object], *operands: object) -> Any:
     """Our own functions of these names take one operand."""
     return NotImplemented if len(operands) == 1 else tuple(map(theirs, operands))
 
@@ -80,25 +72,21 @@ FUNCTIONS |= {theirs: functools.partial(_several, theirs) for theirs in (np.atle
 
 @_for_numpy
 def hsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
-    """Split into columns."""
     return np.split(ary, indices_or_sections, 1 if np.ndim(ary) > 1 else 0)
 
 
 @_for_numpy
 def vsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
-    """Split into rows."""
     return np.split(ary, indices_or_sections, as_axis(1, np.ndim(ary)) - 1)
 
 
 @_for_numpy
 def dsplit(ary: Any, indices_or_sections: int | Sequence[int]) -> object:
-    """Split along the third axis."""
     return np.split(ary, indices_or_sections, 2)
 
 
 @_for_numpy
 def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """Assign to the whole of a tensor, or where a mask is true."""
     if not isinstance(dst, Tensor):
         return NotImplemented
     src = np.asarray(src) if isinstance(src, list | tuple) else src
@@ -115,7 +103,6 @@ def copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) ->
 
 @_for_numpy
 def fill_diagonal(a: Tensor, val: object, wrap: bool = False) -> object:
-    """Assign a number, or one for each element, to the main diagonal."""
     if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
         raise ShapeError(f"shape {a.shape} has no main diagonal.")
     if wrap:

@@ -3,8 +3,7 @@
 import functools
 import importlib
 import inspect
-import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -151,15 +150,11 @@ def function(theirs: _Function, args: Sequence[object], kwargs: Mapping[str, obj
         return _gathered(name, theirs, args, kwargs)
     # NumPy writes to a copy, and may keep some of what is there.
     copy = _whole(name, out)
-    args = [copy if x is out and parameter == "out" else x for x, parameter in _with_names(theirs, args)]
+    signature = _signature(theirs)
+    names = dict(enumerate(signature.parameters if signature else ()))
+    args = [copy if x is out and names.get(at) == "out" else x for at, x in enumerate(args)]
     _gathered(name, theirs, args, {**kwargs, "out": copy} if "out" in kwargs else kwargs)
     return _assigned(name, out, copy)
-
-
-def _with_names(theirs: _Function, args: Sequence[object]) -> Iterable[tuple[Any, str | None]]:
-    signature = _signature(theirs)
-    names = signature.parameters if signature else ()
-    return zip(args, itertools.chain(names, itertools.repeat(None)), strict=False)
 
 
 def _with_dtype_of(out: Tensor, operands: Sequence[object], options: dict[str, Any]) -> dict[str, Any]:
@@ -236,7 +231,7 @@ def _check_cast(name: str, result: Tensor | Array, out: Tensor, casting: Any) ->
         raise ArgumentTypeError(f"the {result.dtype} result of {name} does not fit out, which is {out.dtype}.")
 
 
-def _replaced(tree: Any, change: Callable[[Tensor], Any]) -> Any:
+def _replaced(tree: object, change: Callable[[Tensor], Any]) -> Any:
     leaves, structure = flattener()(tree)
     return structure.unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves])
 

@@ -5,8 +5,10 @@ import operator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from nkern.arrays import memory
-from nkern.arrays.devices import gpu, public
+import numpy as np
+
+from nkern.arrays import foreign, memory
+from nkern.arrays.devices import CupyArray, DeviceArray, gpu, public
 from nkern.arrays.foreign import DLPACK_GPU, DLPACK_HOST
 from nkern.arrays.transfers import to_host
 from nkern.comm.errors import Failure
@@ -22,10 +24,11 @@ from nkern.infer.errors import (
     TracingError,
 )
 from nkern.infer.functions import relayout
-from nkern.infer.layout.sbp import B
+from nkern.infer.layout.sbp import B, sbp_text
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
 from nkern.runtime import dispatch, faults, tape, world
-from nkern.runtime.methods import exports, showing, writes
+from nkern.runtime.methods import writes
 from nkern.runtime.tensor_data import Tensor
 
 if TYPE_CHECKING:
@@ -34,6 +37,10 @@ if TYPE_CHECKING:
 
 class _NotScalarError(ShapeError, TypeError):
     """NumPy raises a ValueError for `bool` of many elements, and a TypeError for `float`."""
+
+
+class _ExportError(ArgumentError, BufferError):
+    """DLPack asks for a BufferError."""
 
 
 class Reading(Tensor):
@@ -51,7 +58,13 @@ class Reading(Tensor):
         On "cuda" it is a CuPy array. CuPy has no read-only ones, so take care not to write to it.
         """
         if self._is_out_of_date and not dispatch.is_tracing():
-            writes.refresh_alone(self)
+            # This rank may be making the call alone.
+            if writes.refresh_sends(self):
+                raise PlacementError(
+                    "this view's base has changed, and other ranks hold its new values.",
+                    "Take the view again, or call x.copy(), on every rank first.",
+                )
+            writes.refresh(self)
         self._check_readable()
         self._check_constant()
         self._check_sound()
@@ -66,7 +79,7 @@ class Reading(Tensor):
     def _whole(self) -> Array:
         self._check_readable()
         whole: Tensor = self
-        if any(entry is not B for entry in self.sbp):
+        if any(sbp is not B for sbp in self.sbp):
             whole = dispatch.call("numpy", relayout.moved, (self,), None, B)
         whole._check_sound()
         holder: list[Any] = [whole._shard]
@@ -151,10 +164,43 @@ class Reading(Tensor):
         return operator.index(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return exports.as_array(self, dtype, copy)
+        if copy is not False:
+            array = np.asarray(self.numpy(), dtype)
+            # NumPy's would be the tensor itself, so a write to it must not be lost.
+            array.flags.writeable = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
+            return array
+        if not _is_whole(self.spec) or self._is_on_gpu:
+            raise ArgumentError(
+                "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
+            )
+        return np.asarray(self.local(), dtype, copy=False)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return exports.as_capsule(self, **options)
+        if not _is_whole(self.spec):
+            raise _ExportError(
+                f"a tensor that is {sbp_text(self.sbp)} cannot be exported, since its shard would pass for the whole.",
+                "Export x.local() for the shard, or x.to(sbp=nk.B) for the whole.",
+            )
+        must_share = options.get("copy") is False
+        shard = self.local()
+        # PyTorch aborts the process on a negative stride.
+        runs_forwards = min(shard.strides, default=0) >= 0
+        if must_share and not runs_forwards:
+            raise _ExportError("this tensor runs backwards through its memory, so exporting it needs a copy.")
+
+        if isinstance(self._shard, DeviceArray):
+            # CuPy cannot say that memory is read-only.
+            exported: CupyArray = shard if must_share else memory.copy(self._shard).exported()
+            # It makes a copy of its own only for the host, and refuses to be asked for any other.
+            wanted = options.get("dl_device")
+            if options.get("copy") and not (wanted and wanted[0] == DLPACK_HOST):
+                options["copy"] = None
+            return exported.__dlpack__(**options)
+
+        # Nor can a consumer of the old protocol be told so, and it gets a copy too.
+        is_versioned = (options.get("max_version") or (0, 0)) >= (1, 0)
+        shares = runs_forwards and (is_versioned or must_share)
+        return foreign.exported(shard if shares else self.numpy(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (DLPACK_GPU, gpu().activate()) if self._is_on_gpu else (DLPACK_HOST, 0)
@@ -166,7 +212,7 @@ class Reading(Tensor):
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        shown = None if self.spec.shape else showing.values_at_hand(self)
+        shown = None if self.spec.shape else _values_at_hand(self)
         return repr(self) if shown is None else str(shown[()])
 
     @property
@@ -179,4 +225,35 @@ class Reading(Tensor):
         return self.layout._html_below(repr(self))
 
     def __repr__(self) -> str:
-        return showing.described(self)
+        about = f"shape={self.shape}, dtype={self.dtype}, sbp={sbp_text(self.sbp)}, placement={self.placement}"
+        shown = _values_at_hand(self)
+        if shown is None:
+            return f"Tensor(<{_state(self)}>, {about})"
+        return f"Tensor({np.array2string(shown, separator=', ', prefix='Tensor(')}, {about})"
+
+
+def _is_whole(spec: TensorSpec) -> bool:
+    return spec.is_broadcast and spec.storage_dtype == spec.dtype
+
+
+def _values_at_hand(x: Tensor) -> Array | None:
+    """Return the whole, if this rank has it without communicating. One rank may print a tensor alone."""
+    has_values = x._view is not None and x._base._key is not None
+    if x._is_out_of_date and has_values and not writes.refresh_sends(x):
+        writes.refresh(x)
+    if x._shard is None or not x.spec.is_broadcast or type(x._fingerprint) is Failure:
+        return None
+    shown = x._shard if isinstance(x._shard, np.ndarray) else to_host(x._shard)
+    return shown.astype(np.float32) if dtypes.is_bfloat16(x.dtype) else shown
+
+
+def _state(x: Tensor) -> str:
+    if x._spent or (x._is_out_of_date and x._base._spent):
+        return "spent"
+    if x._base._value is not None:
+        return "traced"
+    if x._is_out_of_date:
+        return "out of date"
+    if type(x._fingerprint) is Failure:
+        return x._fingerprint.kind
+    return "elsewhere" if x._shard is None else f"shard {x._shard.shape}"

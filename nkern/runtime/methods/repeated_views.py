@@ -34,7 +34,7 @@ class _Known(NamedTuple):
     spelling: str | None
 
 
-def find(function: Callable[..., Any], x: Any, options: tuple[Any, ...]) -> Tensor | None:
+def find(function: Callable[..., object], x: object, options: tuple[object, ...]) -> Tensor | None:
     """Return `function(x, *options)`, if `keep` has been given such a call."""
     if type(x) is not Tensor or active.get() is not None or tape.sessions or timelines:
         return None

@@ -76,7 +76,7 @@ class Flat:
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
         writes.update_flat(subscripts.assign, x, (value, *arrays), template, found)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         return view_functions.flattened(self._tensor).__array__(dtype, copy)
 
 

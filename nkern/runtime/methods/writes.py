@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkern.arrays import memory
-from nkern.infer.errors import ArgumentError, PlacementError
+from nkern.infer.errors import ArgumentError
 from nkern.infer.functions import view_chains
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.functions.view_steps import Reshape, Slice, Step, whole_window
@@ -46,17 +46,7 @@ def refresh_sends(x: Tensor) -> bool:
     return bool(dispatch.program_of("view", view_chains.read, operands, x._view.chain.steps, x.spec).plan.collectives)
 
 
-def refresh_alone(x: Tensor) -> None:
-    """Bring a view up to date for a call that this rank may be making alone."""
-    if refresh_sends(x):
-        raise PlacementError(
-            "this view's base has changed, and other ranks hold its new values.",
-            "Take the view again, or call x.copy(), on every rank first.",
-        )
-    refresh(x)
-
-
-def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: Any) -> None:
+def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: object) -> None:
     """Make a tensor `change(x, *operands, *options)`. If it is a view, that changes its base."""
     if x._view is None and x._views is None:
         dispatch.update(name, change, (x, *operands), *options)
@@ -66,8 +56,7 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
     chain = _writable_chain(name, x)
     operands = _apart(operands, base)
     if chain.steps:
-        indices = x._indices
-        dispatch.update(name, view_chains.through(change), (base, *operands, *indices), chain.steps, options)
+        dispatch.update(name, view_chains.through(change), (base, *operands, *x._indices), chain.steps, options)
     else:
         dispatch.update(name, change, (base, *operands), *options)
 
@@ -86,13 +75,12 @@ def assign(x: Tensor, steps: tuple[Step, ...], value: object) -> None:
     dispatch.update("assign", view_chains.assign, (base, *_apart([value], base), *indices), steps, shape)
 
 
-def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: Any) -> None:
+def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: object) -> None:
     """`update` the elements of `x` as one axis, whether or not that would be a view."""
     x = own(x)
-    base, indices = x._base, x._indices
     steps, _ = view_chains.followed(_writable_chain("assign", x), (Reshape((x.size,)),))
-    operands = _apart(operands, base)
-    dispatch.update("assign", view_chains.through(change), (base, *operands, *indices), steps, options)
+    operands = _apart(operands, x._base)
+    dispatch.update("assign", view_chains.through(change), (x._base, *operands, *x._indices), steps, options)
 
 
 def _writable_chain(name: str, x: Tensor) -> Chain:

@@ -17,7 +17,7 @@ from nkern.comm.operations import EMPTY, MERGES, Gathered, Operation
 from nkern.comm.transports.patterns import Block, Exchange, Pattern, Reduce, span
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
-from nkern.infer.dtypes import Array, DType, Scalar
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.ir.routes import PeerBlock, RouteKind
 from nkern.infer.ir.steps import Collective, ExchangeStep, ReduceScatterStep
 from nkern.infer.ir.views import View
@@ -162,9 +162,8 @@ class Boxing:
         # Each side of an exchange, if it is packed.
         self._packed_source: _Side | None = None
         self._packed_target: _Side | None = None
-        self._fill: Scalar | None = None
+        self._fill = step.fill if isinstance(step, ExchangeStep) else None
         if isinstance(step, ExchangeStep):
-            self._fill = step.fill
             sent, received = _sides(step)
             pattern = Exchange(sent.blocks, received.blocks, _exchanged_bytes(step))
             self._operation = _Boxed(step, received.shape, pattern)

@@ -10,6 +10,7 @@ from nkern.arrays.devices import ARRAY_TYPES, HOST, AnyArray, DeviceArray, is_cu
 from nkern.arrays.transfers import to_host
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError
+from nkern.infer.ir.views import View
 from nkern.infer.layout.spec import TensorSpec
 
 
@@ -49,12 +50,13 @@ def _checked_out(out: object, spec: TensorSpec) -> AnyArray:
             f"out is {out.shape} {out.dtype}, but the result is {spec.shape} {spec.dtype}.",
             "Pass an array of the result's shape and dtype.",
         )
-    if 0 in out.strides and out.size and _repeats_elements(out):
+    if 0 in out.strides and out.size and repeats_elements(out):
         raise _OutError("out is a broadcast view, whose elements share memory.", "Pass an array of its own.")
     return out
 
 
-def _repeats_elements(array: AnyArray) -> bool:
+def repeats_elements(array: AnyArray | View) -> bool:
+    """Return whether it is broadcast along some axis."""
     return any(extent > 1 and not stride for extent, stride in zip(array.shape, array.strides, strict=True))
 
 

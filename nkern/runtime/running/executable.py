@@ -236,25 +236,18 @@ class Executable:
             return fresh
         return [ref and find_arrays([ref], frame.arrays, numbers)[0] for ref in buffers.outputs]
 
-    def _run_timed(
-        self,
-        inputs: Sequence[Shard],
-        numbers: Numbers,
-        written: list[int],
-        out: Sequence[AnyArray | None] | None,
-        ledger: Ledger | None,
-    ) -> list[Shard]:
+    def _run_timed(self, *arguments: Any) -> list[Shard]:
         timed, label = self._timed
         if self._plan.arena_inputs:
             # The body of a loop is part of the call that runs it.
-            return timed.run(inputs, numbers, written, out, ledger)
+            return timed.run(*arguments)
         line = errors.user_line()
         # What the caller has queued is no part of the first kernel.
         for backend in self._backends:
             backend.synchronise()
         start = timeline.now()
         try:
-            return timed.run(inputs, numbers, written, out, ledger)
+            return timed.run(*arguments)
         finally:
             for events in timelines:
                 events.add(label, start, line)

@@ -75,7 +75,7 @@ class Ledger:
                 fingerprints.append(hash(record))
         return fingerprints
 
-    def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[Any]) -> Any:
+    def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[object]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
         if self.fault:
             _keyspace(step).fail(step.kind, self.fault)
@@ -93,7 +93,6 @@ class Ledger:
         return handle
 
     def wait(self, step: Collective, handle: Any) -> None:
-        """Wait for a collective that was left running."""
         try:
             handle.wait()
         except (FingerprintError, *_FAULTS) as error:
@@ -101,8 +100,8 @@ class Ledger:
 
     def _fail(self, step: Collective, error: Error) -> None:
         if isinstance(error, FingerprintError):
-            entry = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
-            error = divergence.explained(_keyspace(step), step.kind, entry, error.cause)
+            placed = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
+            error = divergence.explained(_keyspace(step), step.kind, placed, error.cause)
         fault = faults.kept(error)
         self.fault = self.fault or fault
         self._stop_if_all_know(step, fault)

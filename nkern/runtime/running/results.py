@@ -11,6 +11,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.views import Buffer, BufferKind, extent_in_bytes
 from nkern.infer.ir.views import View as BufferView
 from nkern.runtime import views
+from nkern.runtime.running.destinations import repeats_elements
 from nkern.runtime.tensor_data import View
 
 
@@ -92,8 +93,7 @@ def arrays_to_copy(outputs: Sequence[BufferView | None]) -> list[int]:
     for at, view in enumerate(outputs):
         if view is None:
             continue
-        is_broadcast = any(extent > 1 and not stride for extent, stride in zip(view.shape, view.strides, strict=True))
-        if is_broadcast or view.buffer.kind in (BufferKind.CONSTANT, BufferKind.INPUT) or view.buffer in seen:
+        if repeats_elements(view) or view.buffer.kind in (BufferKind.CONSTANT, BufferKind.INPUT) or view.buffer in seen:
             copied.append(at)
         seen.add(view.buffer)
     return copied

@@ -1,6 +1,7 @@
 """A plan's steps as events of a profile: what each is called, and the wrappers that time it."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 from nkern.backends import cache
@@ -69,10 +70,8 @@ def _array_text(view: View) -> str:
 
 def _nbytes(view: View) -> int:
     """An element that is broadcast counts once."""
-    nbytes = view.dtype.itemsize
-    for extent, stride in zip(view.shape, view.strides, strict=True):
-        nbytes *= extent if stride else min(extent, 1)
-    return nbytes
+    axes = zip(view.shape, view.strides, strict=True)
+    return view.dtype.itemsize * math.prod(extent if stride else min(extent, 1) for extent, stride in axes)
 
 
 def timed(actions: Sequence[Action], labels: Sequence[str], backend: Backend | None) -> Action:
