@@ -71,8 +71,8 @@ def _condensed(a: Value, has_bases: bool) -> tuple[Value, Callable[[Value], Valu
     Many ranks' triangles meet in a tree, so that no rank holds more than `_FAN_IN` of them.
     """
     rows = a.ndim - 2
-    heights = [min(extent, a.shape[-1]) for extent in shards.pieces(a.spec, rows)]
-    spec = shards.with_pieces(a.spec, rows, heights)
+    spec = shards.at_most(a.spec, rows, a.shape[-1])
+    heights = shards.pieces(spec, rows)
     busy = [at for at, height in enumerate(heights) if height]
     *bases, found = shards.call_each("triangle", [a], [a.spec], [a.spec, spec] if has_bases else [spec])
     inner: Callable[[Value], Value] | None = None

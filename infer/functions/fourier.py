@@ -37,7 +37,8 @@ def transform(x: Value, name: str, n: int | None, axis: int, norm: str | None) -
     x = widen(inexact(x))
     dtype = dtypes.promote(x.dtype, complex)
     x = x if name == "rfft" else astype(x, dtype)
-    n = (2 * x.shape[axis] - 2 if name == "irfft" else x.shape[axis]) if n is None else as_int(n, "n")
+    default = 2 * x.shape[axis] - 2 if name == "irfft" else x.shape[axis]
+    n = default if n is None else as_int(n, "n")
     if n < 1:
         raise ArgumentError(f"a transform cannot have {n} points.")
     x = _resized(x, axis, n // 2 + 1 if name == "irfft" else n)
@@ -62,7 +63,7 @@ def _resized(x: Value, axis: int, extent: int) -> Value:
     return concat([x, filled(x, axis, extent - x.shape[axis], 0)], axis)
 
 
-def transform_axes(x: Value, name: str, lengths: Sequence[int] | None, axes: Axes, norm: str | None) -> Value:
+def _transform_axes(x: Value, name: str, lengths: Sequence[int] | None, axes: Axes, norm: str | None) -> Value:
     """Return a transform over several axes. The real one is along the last that is listed."""
     sizes = None if lengths is None else as_ints(lengths, "each of s")
     chosen = range(-len(sizes), 0) if axes is None and sizes is not None else axes
@@ -96,7 +97,7 @@ def _declare_over_axes(name: str, suffix: str, default: Axes) -> None:
     def body(
         x: Value, /, s: Sequence[int] | None = None, axes: Axes = default, norm: Norm | None = "backward"
     ) -> Value:
-        return transform_axes(x, name, s, axes, norm)
+        return _transform_axes(x, name, s, axes, norm)
 
     body.__doc__ = f"Return `{name}` over several axes, with the lengths `s`."
     function("fft", name=name + suffix)(body)

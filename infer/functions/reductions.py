@@ -202,7 +202,7 @@ def position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
         # Two passes would read it from memory twice. NumPy makes one, and leaves a candidate from each piece.
         last = axes[0]
         lines = reshape(x, (*x.shape[:last], -1))
-        few = shards.with_pieces(lines.spec, last, [min(extent, 1) for extent in shards.pieces(lines.spec, last)])
+        few = shards.at_most(lines.spec, last, 1)
         specs = [replace(few, dtype=dtypes.int64), few]
         places, candidates = shards.call_each("best", [lines], [lines.spec], specs, kind=kind, axis=last)
         flat: Operand = expand_dims(places, axes[1:])

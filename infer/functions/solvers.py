@@ -53,14 +53,10 @@ def keeps_halves(composite: _Composite) -> _Composite:
         if not dtypes.is_half(dtype):
             return results
         if isinstance(results, Value):
-            return _rounded(results, dtype)
-        return results._make(_rounded(x, dtype) for x in results)
+            return astype(results, dtype)
+        return results._make(astype(x, dtype) for x in results)
 
     return cast(_Composite, wrapper)
-
-
-def _rounded(x: Value, dtype: dtypes.DType) -> Value:
-    return astype(x, dtype) if dtypes.is_float(x.dtype) else x
 
 
 @function("linalg")

@@ -67,14 +67,14 @@ def _sorted(x: Value, axis: int, descending: bool, gives_positions: bool) -> Val
     spec = shards.settled(x)
     options = dict[str, Any](axis=axis, descending=descending)
     lines = max((extent for a, extent in enumerate(x.shape) if a != axis), default=0)
-    routine, result = ("argsort", replace(spec, dtype=dtypes.int64)) if gives_positions else ("sort", spec)
+    routine = "argsort" if gives_positions else "sort"
+    result = replace(spec, dtype=dtypes.int64) if gives_positions else spec
     if not shards.is_split(spec, axis) or lines >= _LINES * x.placement.size or not x.size:
         return calls.call_along(routine, [x], [(x.shape, result.dtype)], **options)[0]
     specs = [result, spec] if gives_positions else [result]
     runs = shards.call_each(routine, [x], [spec], specs, **options)[::-1]
-    return shards.call_each(
-        "merge", runs, specs[::-1], [result], spec.splitters(axis), **options, cuts=spec.cuts[axis]
-    )[0]
+    mesh_axes = spec.splitters(axis)
+    return shards.call_each("merge", runs, specs[::-1], [result], mesh_axes, **options, cuts=spec.cuts[axis])[0]
 
 
 @function
@@ -105,7 +105,7 @@ def top_k(
             # The candidates would be most of the tensor.
             order = along(argsort(x, axis, descending=mode == "largest"), axis, 0, k)
             return TopKResult(elements_at(x, order, axis), order)
-        few = shards.with_pieces(spec, axis, [min(extent, k) for extent in shards.pieces(spec, axis)])
+        few = shards.at_most(spec, axis, k)
         candidates = shards.call_each("top_k", [wide], [spec], [few, replace(few, dtype=dtypes.int64)], **options)
         wide, found = (shards.boxed(y, shards.whole_along(y.spec, axis)) for y in candidates)
     shape = with_extent(x.shape, axis, k)

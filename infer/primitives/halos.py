@@ -2,6 +2,7 @@
 
 import itertools
 
+from nkern.infer.arguments import with_extent
 from nkern.infer.ir.local import LocalGraph, Node, Part
 from nkern.infer.ir.routes import PeerBlock, Route, RouteKind
 from nkern.infer.layout.spec import TensorSpec
@@ -32,7 +33,7 @@ def with_halo(graph: LocalGraph, x: Node, spec: TensorSpec, rank: int, axis: int
         length = min(own[1], other[1]) - first
         if length <= 0 or not x.size:
             return []
-        return [PeerBlock(peer, _replaced(origin, axis, first - own[0]), _replaced(x.shape, axis, length))]
+        return [PeerBlock(peer, with_extent(origin, axis, first - own[0]), with_extent(x.shape, axis, length))]
 
     leaving: list[PeerBlock] = []
     arriving: list[PeerBlock] = []
@@ -40,16 +41,12 @@ def with_halo(graph: LocalGraph, x: Node, spec: TensorSpec, rank: int, axis: int
         leaving += overlap(peer, held[rank], wanted[peer])
         arriving += overlap(peer, wanted[rank], held[peer])
     edges = graph.exchange_edges(x, _route(spec, tuple(sorted(ranks)), axis, halo), leaving, arriving)
-    own = Part.at(x, _replaced(origin, axis, start - low))
-    return graph.piecewise([own, *edges], _replaced(x.shape, axis, high - low), x.dtype)
+    own = Part.at(x, with_extent(origin, axis, start - low))
+    return graph.piecewise([own, *edges], with_extent(x.shape, axis, high - low), x.dtype)
 
 
 def _route(spec: TensorSpec, ranks: tuple[int, ...], axis: int, halo: Halo) -> Route:
-    """The members compare routes, and size the transfer by one. A shift of the cuts moves as much as the halos do."""
+    """The ranks compare routes, and size the transfer by one. A shift of the cuts moves as much as the halos do."""
     cuts = list(spec.cuts)
     cuts[axis] = (0, *(min(cut + sum(halo), spec.shape[axis]) for cut in cuts[axis][1:]))
     return Route(RouteKind.EDGES, ranks, spec, spec.cut_at(cuts))
-
-
-def _replaced(items: tuple[int, ...], axis: int, item: int) -> tuple[int, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])

@@ -102,10 +102,8 @@ class Matmul(Factored):
         if a.dtype != b.dtype or dtypes.is_complex(a.dtype):
             raise DTypeError("the operands must share one real dtype.", "Cast them with astype.")
         if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
-            raise ShapeError(
-                f"shapes {a.shape} and {b.shape} cannot be multiplied.",
-                "The first operand's columns must be as many as the second's rows: transpose or reshape one.",
-            )
+            fix = "The first operand's columns must be as many as the second's rows: transpose or reshape one."
+            raise ShapeError(f"shapes {a.shape} and {b.shape} cannot be multiplied.", fix)
         shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         return Form(shape, a.dtype, parse("... m k, ... k n -> ... m n", [a.shape, b.shape], shape))
 

@@ -63,20 +63,16 @@ def running_type(dtype: dtypes.DType) -> dtypes.DType:
     return dtypes.promote(dtype, dtypes.float64) if dtypes.is_inexact(dtype) else dtype
 
 
-def _one_for_each_piece(spec: TensorSpec, axis: int) -> TensorSpec:
-    return shards.with_pieces(spec, axis, [min(extent, 1) for extent in shards.pieces(spec, axis)])
-
-
 def _ends(x: Value, axis: int, backwards: bool) -> Value:
     """Return, on every rank, the slice at which a scan leaves each piece that is not empty."""
-    few = _one_for_each_piece(x.spec, axis)
+    few = shards.at_most(x.spec, axis, 1)
     ends = shards.each("first" if backwards else "last", [x], [x.spec], few, axis)
     return shards.boxed(ends, shards.whole_along(few, axis))
 
 
 def _spread(slices: Value, spec: TensorSpec, axis: int) -> Value:
     """Return a value that is laid out as `spec`, in which each piece that is not empty repeats one of `slices`."""
-    return shards.each("repeat", [slices], [_one_for_each_piece(spec, axis)], spec, axis)
+    return shards.each("repeat", [slices], [shards.at_most(spec, axis, 1)], spec, axis)
 
 
 def _shifted(x: Value, axis: int, backwards: bool, start: Scalar) -> Value:

@@ -40,9 +40,8 @@ class OnEachShard(Stated):
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         needs = self.needs
         if [(x.shape, x.dtype) for x in upstream] != [(x.shape, x.dtype) for x in needs]:
-            raise PlacementError(
-                f"{list(upstream)} cannot be boxed to {list(needs)}.", "Boxing changes only the layout."
-            )
+            fix = "Boxing changes only the layout."
+            raise PlacementError(f"{list(upstream)} cannot be boxed to {list(needs)}.", fix)
         if len({x.placement for x in (*upstream, *needs)}) > 1:
             raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
         for have, need in zip(upstream, needs, strict=True):
@@ -175,6 +174,11 @@ def with_pieces(spec: TensorSpec, axis: int, extents: Iterable[int]) -> TensorSp
     """Describe the tensor that is `spec` but for the extents of one axis's pieces."""
     cuts = (0, *itertools.accumulate(extents))
     return spec.cut_at([cuts if a == axis else None for a in range(spec.ndim)])
+
+
+def at_most(spec: TensorSpec, axis: int, extent: int) -> TensorSpec:
+    """Describe the tensor with each piece of an axis shortened to an extent."""
+    return with_pieces(spec, axis, [min(piece, extent) for piece in pieces(spec, axis)])
 
 
 def whole_along(spec: TensorSpec, axis: int) -> TensorSpec:

@@ -59,3 +59,12 @@ def test_gradients(name, small_limits):
             np.testing.assert_allclose(
                 np.vdot(g.numpy(), step).real * 1e6, (ends[0] - ends[1]) / 2e-6, 2e-5, 1e-5, err_msg=note
             )
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "cumulative_sum", "cumulative_prod"])
+def test_plans_and_errors_use_the_name_that_was_called(name):
+    function = getattr(nk, name)
+    x = nk.ones((3, 2))
+    assert f" {name} " in str(nk.jit(lambda x: function(x, axis=0)).explain(x))
+    with pytest.raises(nk.AxisError, match=f"^{name}: "):
+        function(x, axis=2)
