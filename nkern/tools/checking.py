@@ -14,7 +14,7 @@ from nkern.arrays import memory
 from nkern.arrays.devices import HOST, AnyArray, DeviceArray, device_of, gpu, public
 from nkern.arrays.transfers import copied, to_host
 from nkern.backends.numpy.kernels import REDUCERS
-from nkern.backends.routines.place import Place
+from nkern.backends.routines.table import Place
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array

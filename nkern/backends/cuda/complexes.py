@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
-from nkern.backends.routines.place import Place, known
+from nkern.backends.routines.table import Place, known
 from nkern.infer.dtypes import Array
 from nkern.infer.primitives.scalar_ops import holomorphic_names
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray, public
-from nkern.backends.routines.place import Place, known
-from nkern.backends.routines.table import ROUTINES
+from nkern.backends.routines.table import ROUTINES, Place, known
 from nkern.infer.errors import OutOfMemoryError
 from nkern.infer.ir.steps import RoutineStep
 

@@ -3,24 +3,39 @@
 It fills the results, or returns what to copy to them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import ModuleType
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from nkern.arrays.devices import DeviceArray
 from nkern.backends.routines import ordering
 from nkern.backends.routines.ordering import along, flipped
-from nkern.backends.routines.place import Place, known
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
+from nkern.infer.errors import ArgumentError
 from nkern.infer.primitives.scalar_ops import holomorphic_names
 
 Results = Sequence[Array | float] | None
 
 _LAPACK = ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd")
 _TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
+
+
+class Place(NamedTuple):
+    """The array library, the results, and where each operand's block begins in its tensor."""
+
+    xp: ModuleType
+    out: Sequence[Array]
+    origins: Sequence[tuple[int, ...]]
+
+
+def known(name: str, names: Collection[str]) -> str:
+    """Return a name that may come from a stored job, having refused one that is not listed."""
+    if name not in names:
+        raise ArgumentError(f"there is no routine {name!r:.60}.")
+    return name
 
 
 def _widened(xp: ModuleType, x: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nkern.arrays import foreign, memory
 from nkern.arrays.devices import is_cupy_array
-from nkern.backends.routines.place import Place
+from nkern.backends.routines.table import Place
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import ArgumentTypeError, DTypeError, ShapeError

@@ -10,7 +10,7 @@ import numpy as np
 from nkern.arrays import memory
 from nkern.backends.routines import ordering
 from nkern.backends.routines.ordering import flipped
-from nkern.backends.routines.place import known
+from nkern.backends.routines.table import known
 from nkern.comm.operations import AllReduce, Gathered, Operation
 from nkern.comm.transports.patterns import Block, Exchange, Pattern, span
 from nkern.infer import dtypes
