@@ -1,14 +1,13 @@
 """Adds one op to a job: reads its inputs and attributes, has its primitives made, and names the results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nkern.infer.builder import applying, attributes, op_types, sources
 from nkern.infer.builder.attributes import ArrayLiteral
-from nkern.infer.builder.naming import NamedGraph, Variable
+from nkern.infer.builder.naming import NamedGraph, Variable, registry
 from nkern.infer.builder.op_types import SOURCES, Called, OpType
 from nkern.infer.builder.ops import Input, JobOp, Reference
 from nkern.infer.builder.tensors import JobTensor
@@ -18,63 +17,59 @@ from nkern.infer.ir import builtin
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.scopes import entered, scope
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.overrides import Overriding
 from nkern.infer.primitives.loops import Parameter
 
 
-@dataclass
-class Request:
-    """An op that is to be added.
+def add(
+    names: NamedGraph,
+    kind: OpType,
+    inputs: Sequence[object],
+    given: Mapping[str, Any],
+    name: str | None = None,
+    line: str = "",
+    *,
+    origin: str = "added",
+    is_checked: bool = False,
+    is_scoped: bool = False,
+) -> tuple[JobOp, Called | None]:
+    """Add an op, and return it with what its function returned. If that raises, the job is as it was.
 
-    Attributes:
+    Args:
         name: None for its type and a number, after the scope's prefix.
-        is_checked: whether to hold the attributes to their annotations.
+        is_checked: whether to hold the `given` attributes to their annotations.
         is_scoped: whether the scope's placement applies, as it does not to an op that is loaded or derived.
     """
-
-    kind: OpType
-    inputs: Sequence[object]
-    attributes: Mapping[str, Any]
-    name: str | None = None
-    origin: str = "added"
-    line: str = ""
-    is_checked: bool = False
-    is_scoped: bool = False
-
-
-def add(names: NamedGraph, request: Request) -> tuple[JobOp, Called | None]:
-    """Add an op, and return it with what its function returned. If that raises, the job is as it was."""
-    name, operands = request.name, list[JobTensor | Input]()
+    operands: list[JobTensor | Input] = []
+    line = line or user_line()
     try:
         with names.transaction():
             if name is None:
                 current = entered.get()
-                name = names.free_name(f"{current.prefix if current else ''}{request.kind.name}")
+                name = names.free_name(f"{current.prefix if current else ''}{kind.name}")
             names.check_name(name)
-            line = request.line or user_line()
-            config, operands = _read(names, request, name, line)
-            with names.transaction([x for y in operands if isinstance(y, JobTensor) for x in y._value.values]):
-                return _add(names, request, name, line, config, operands)
+            if kind.name == "variable" and callable(given.get("initial")):
+                plain = op_types.completed(kind, {**given, "initial": 0}, [], is_checked)
+                given = {**given, "initial": _initial(names, given["initial"], sources.spec_of(plain), name, line)}
+            config, operands = _read(names, kind, inputs, given, is_checked)
+            names.graph.begin(name, line)
+            return _add(names, kind, config, operands, origin, is_scoped)
     except Error as error:
         error.op = None
         error.locate(str(name)[:80], [repr(x) for x in operands if x is not None])
         raise
 
 
-def _read(names: NamedGraph, request: Request, name: str, line: str) -> tuple[OpConfig, list[JobTensor | Input]]:
+def _read(
+    names: NamedGraph, kind: OpType, inputs: Sequence[object], given: Mapping[str, Any], is_checked: bool
+) -> tuple[OpConfig, list[JobTensor | Input]]:
     """Return an op's configuration, and its inputs followed by the tensors in its attributes."""
-    kind, given, inputs = request.kind, dict(request.attributes), list(request.inputs)
-    for key, x in given.items():
-        if isinstance(x, str) and "/" in x and op_types.takes_tensor(kind, key):
-            given[key] = names.find(x)
-    initial = given.get("initial") if kind.name == "variable" else None
-    if callable(initial):
-        plain = op_types.completed(kind, {**given, "initial": 0}, [], request.is_checked)
-        given["initial"] = _initial(names, initial, plain, names.free_name(f"{name}.initial", False), line)
+    given = {key: names.find(x) if op_types.names_tensor(kind, key, x) else x for key, x in given.items()}
     # A configuration that was completed before already refers to the last of the inputs.
     count = max(len(inputs) - attributes.tensor_count(tuple(given.values())), 0)
     tensors: list[Overriding] = list(map(names.find, inputs[count:]))
-    config = op_types.completed(kind, given, tensors, request.is_checked)
+    config = op_types.completed(kind, given, tensors, is_checked)
     operands = [*(_operand(names, x) for x in inputs[:count]), *map(names.find, tensors)]
     return config, applying.padded(kind, config, operands)
 
@@ -93,43 +88,35 @@ def _operand(names: NamedGraph, x: object) -> JobTensor | Input:
 
 
 def _add(
-    names: NamedGraph, request: Request, name: str, line: str, config: OpConfig, inputs: Sequence[JobTensor | Input]
+    names: NamedGraph, kind: OpType, config: OpConfig, inputs: Sequence[JobTensor | Input], origin: str, is_scoped: bool
 ) -> tuple[JobOp, Called | None]:
-    kind, graph = request.kind, names.graph
+    graph, call = names.graph, names.graph.call
+    name = call.label
     operands = [x._value if isinstance(x, JobTensor) else x for x in inputs]
     input_names = tuple(x.name if isinstance(x, JobTensor) else x for x in inputs)
     if kind.cpu_only and any((op.type, op.inputs) == (kind.name, input_names) for op in names.ops.values()):
         fix = "Call both functions from one."
         raise JobError(f"{input_names[0]} already has a {kind.name} op.", fix, "watcher_exists")
-    graph.begin(name, line)
-    call = graph.call
-    position = names.add_argument(name) if kind.name in ("input", "variable") else 0
-    initial = None
-    with names.tracing():
-        if kind.name in SOURCES:
-            applied, initial = applying.source(graph, kind, config, operands, position, names.part_shapes.get(name))
-        else:
-            config = applying.in_scope(kind, config, operands) if request.is_scoped else config
+    names.unreduced += [x for y in applying.tensors_in(operands) for x in y.values if x.spec.pending and not x.resolved]
+    if kind.name in SOURCES:
+        position = 0 if kind.name == "constant" else names.add_argument(name)
+        applied = applying.source(graph, kind, config, operands, position, names.part_shapes.get(name))
+    else:
+        with names.tracing():
+            config = applying.in_scope(kind, config, operands) if is_scoped else config
             applied = applying.apply(graph, kind, config, operands)
-    if initial is not None:
-        _add_variable(names, name, config, initial)
+    if applied.initial is not None:
+        if inputs:
+            _check_initial(names, applied.initial)
+        variable = Variable(names, applied.initial, has_initialiser=config["initial"] != 0)
+        key = name if config["shared"] is True else config["shared"]
+        names.variables[name] = _shared(names, key, variable) if key else variable
     values = names.unnamed
     # A plan names the op, rather than the calls that its function made.
     for x in values:
-        x.label, x.line, x.call = name, line, call
-    outputs = names.outputs(name, applied.outputs)
-    for tensor in outputs:
-        tensor._is_view = applied.called is not None and applied.called.is_view
-    described = name, applied.config, input_names, applied.placement, line, request.origin, applied.memory_types
-    return names.enter(JobOp(*described, outputs, values, kind)), applied.called
-
-
-def _add_variable(names: NamedGraph, name: str, config: OpConfig, initial: JobValue) -> None:
-    if op_types.tensor_count(config):
-        _check_initial(names, initial)
-    variable = Variable(names, initial, has_initialiser=config["initial"] != 0)
-    key = name if config["shared"] is True else config["shared"]
-    names.variables[name] = _shared(names, key, variable) if key else variable
+        x.label, x.line, x.call = name, call.line, call
+    described = name, applied.config, input_names, applied.placement, call.line, origin, applied.memory_types
+    return names.enter(JobOp(*described, names.outputs(name, applied.outputs), values, kind)), applied.called
 
 
 def _check_initial(names: NamedGraph, initial: JobValue) -> None:
@@ -152,7 +139,8 @@ def _shared(names: NamedGraph, key: str, variable: Variable) -> Variable:
     """Return the variable that is shared under a name. It starts as the first job that has an initialiser says."""
     if key in names.shared:
         raise JobError(f"the job already has the shared variable {key!r}.", "Use that op.", "op_name_exists")
-    found = names.job._shared_variable(key)
+    others = registry.values() if names in registry.values() else ()
+    found = next((x.shared[key] for x in others if key in x.shared), None)
     if found is not None:
         theirs, ours = found.initial, variable.initial
         is_alike = (theirs.spec.shape, theirs.spec.dtype) == (ours.spec.shape, ours.spec.dtype)
@@ -167,31 +155,24 @@ def _shared(names: NamedGraph, key: str, variable: Variable) -> Variable:
     return names.shared[key]
 
 
-def _initial(names: NamedGraph, initialiser: Callable[..., object], variable: OpConfig, name: str, line: str) -> object:
-    """Return the tensor, array or number that a function gives, having added the op that it traces to."""
-    spec = sources.spec_of(variable)
-    try:
-        with names.transaction(), scope(spec.placement, spec.sbp):
-            with names.tracing():
-                called = op_types.functions().call(sources.call_initialiser, (initialiser, spec), {})
-            return _traced_initial(names, called, name, line)
-    except _ReadsData:
-        with scope(spec.placement, spec.sbp):
-            return sources.call_initialiser(initialiser, spec)
-
-
 class _ReadsData(Exception):
     """An initialiser read arrays or tensors. A stored trace would lack those, so its result is kept instead."""
 
 
-def _traced_initial(names: NamedGraph, called: Called, name: str, line: str) -> object:
-    values: list[Value] = names.unnamed
-    if any(isinstance(x.op, builtin.Input) for x in values) or (values and not called.values):
-        raise _ReadsData
+def _initial(names: NamedGraph, initialiser: Callable[..., object], spec: TensorSpec, name: str, line: str) -> object:
+    """Return the tensor, array or number that a function gives, having added the op that it traces to."""
+    with scope(spec.placement, spec.sbp):
+        try:
+            with names.transaction(), names.tracing():
+                called = op_types.functions().call(sources.call_initialiser, (initialiser, spec), {})
+                if any(isinstance(x.op, builtin.Input) or not called.values for x in names.unnamed):
+                    raise _ReadsData
+        except _ReadsData:
+            return sources.call_initialiser(initialiser, spec)
     if not called.values:
         return called.pack([])
     names.graph.begin("initialiser", line)
     result = JobValue.of(names.graph.alias(called.values[0]))
     for x in names.unnamed:
         x.label, x.line = "initialiser", line
-    return names.derive(name, result, origin="traced")
+    return names.derive(f"{name}.initial", result, origin="traced")

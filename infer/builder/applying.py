@@ -6,17 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
-from nkern.infer.builder import memory, sources
+from nkern.infer.builder import memory, op_types, sources
 from nkern.infer.builder.attributes import ArrayLiteral, TensorAttribute
-from nkern.infer.builder.op_types import (
-    STRUCTURAL,
-    Called,
-    OpType,
-    completed,
-    find_type,
-    tensor_count,
-    with_attributes,
-)
+from nkern.infer.builder.op_types import STRUCTURAL, Called, OpType, tensor_count, with_attributes
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, JobError, PlacementError, ShapeError
 from nkern.infer.ir.graph import Graph, Value
@@ -40,8 +32,8 @@ class Applied(NamedTuple):
 
     Attributes:
         config: with the layout that a source took from the scope.
-        placement: where it runs.
         called: what its function returned for the first part and item.
+        initial: what it starts as, if it is a variable.
     """
 
     config: OpConfig
@@ -49,6 +41,7 @@ class Applied(NamedTuple):
     placement: Placement
     memory_types: MemoryTypes
     called: Called | None = None
+    initial: JobValue | None = None
 
 
 def padded(kind: OpType, config: OpConfig, inputs: Sequence[_Input | None]) -> list[_Input | None]:
@@ -72,7 +65,7 @@ def in_scope(kind: OpType, config: OpConfig, operands: Sequence[object]) -> OpCo
 
     As in OneFlow, an op stays with an operand whose boxing is disabled. So it does with parts that cannot be moved.
     """
-    placement, tensors = stated_placement.get(), _tensors(operands)
+    placement, tensors = stated_placement.get(), tensors_in(operands)
     if placement is None or config.get("placement") is not None or kind.cpu_only:
         return config
     if tensors and all(x.placement is placement for x in tensors):
@@ -86,7 +79,7 @@ def in_scope(kind: OpType, config: OpConfig, operands: Sequence[object]) -> OpCo
 
 def apply(graph: Graph, kind: OpType, config: OpConfig, operands: Sequence[object]) -> Applied:
     """Add an op that is no input, variable or constant. Its operands are tensors, arrays, numbers and None."""
-    tensors = _tensors(operands)
+    tensors = tensors_in(operands)
     count = len(operands) - tensor_count(config)
     placement = config.get("placement")
     if placement is not None:
@@ -106,11 +99,11 @@ def apply(graph: Graph, kind: OpType, config: OpConfig, operands: Sequence[objec
     if not tensors:
         ready = [_constant(graph, x, placement) for x in ready]
     outputs, called = _results(kind, config, ready)
-    if "sbp" in kind.defaults and not _tensors(operands[:count]) and not outputs[0].mirrored_on:
+    if "sbp" in kind.defaults and not tensors_in(operands[:count]) and not outputs[0].mirrored_on:
         config = with_attributes(config, placement=placement, sbp=outputs[0].first.sbp)
     if config.get("output") is not None and "output" not in kind._parameters:
         outputs = [outputs[_checked_index(config["output"], len(outputs), "an op with {} outputs has no output {}.")]]
-    return _settled(kind, config, operands, outputs, placement)._replace(called=called)
+    return _settled(kind, config, operands, outputs, placement, called)
 
 
 def source(
@@ -120,49 +113,61 @@ def source(
     tensors: Sequence[object],
     position: int,
     shapes: Mapping[int, Shape] | None = None,
-) -> tuple[Applied, JobValue | None]:
-    """Add a constant, or an input or a variable that is the argument at `position`. Return it, and a variable's start.
+) -> Applied:
+    """Add a constant, or an input or a variable that is the argument at `position`.
 
     `shapes` are those of a mirrored input's parts, by rank, where they are not its bound.
     """
+    spec = sources.spec_of(config)
     initial = None
     if config.op == "constant":
-        output = sources.filled(graph, config, "value", config["value"])
+        output = sources.filled(graph, config, spec, "value", config["value"])
     else:
-        output = sources.fed(graph, config, position, shapes)
+        output = sources.fed(graph, config, spec, position, shapes)
     if config.op == "variable":
         content = config["initial"]
         if isinstance(content, OpConfig):
-            content = _initialised(graph, content, sources.spec_of(config))
+            content = _initialised(graph, content, spec)
         elif isinstance(content, TensorAttribute):
             content = tensors[content.index]
-        initial = sources.filled(graph, config, "initial", content)
-    return _settled(kind, config, tensors, [output], config["placement"]), initial
+        initial = sources.filled(graph, config, spec, "initial", content)
+    return _settled(kind, config, tensors, [output], config["placement"])._replace(initial=initial)
 
 
 def _initialised(graph: Graph, initialiser: OpConfig, spec: TensorSpec) -> JobValue:
     """Add a source that has a variable's shape and layout, and its dtype unless the source is of integers."""
-    kind = find_type(initialiser)
+    kind = op_types.find_type(initialiser)
     if kind.name in STRUCTURAL:
         raise ArgumentError(f"a {kind.name} op cannot be an initialiser.", "Pass a number, an array or a tensor.")
     fitted: dict[str, object] = {"shape": spec.shape, "placement": spec.placement, "sbp": spec.sbp}
     if not dtypes.is_inexact(spec.dtype) or dtypes.is_inexact(initialiser.get("dtype") or spec.dtype):
         fitted["dtype"] = spec.dtype
     changed = {key: x for key, x in fitted.items() if key in kind._parameters and "shape" in kind._parameters}
-    config = completed(kind, {**dict(initialiser.attributes), **changed}, [])
-    return apply(graph, kind, config, padded(kind, config, [])).outputs[0]
+    config = op_types.completed(kind, initialiser._by_name | changed, [])
+    with op_types.functions().tracing(graph):
+        return apply(graph, kind, config, padded(kind, config, [])).outputs[0]
 
 
 def _settled(
-    kind: OpType, config: OpConfig, operands: Sequence[object], outputs: Sequence[JobValue], placement: Placement
+    kind: OpType,
+    config: OpConfig,
+    operands: Sequence[object],
+    outputs: list[JobValue],
+    placement: Placement,
+    called: Called | None = None,
 ) -> Applied:
     """Return an op that belongs to a placement, with its outputs moved to their own memory."""
     types = memory.memory_types(kind, config, operands, outputs)
-    kept = memory.settled(outputs, types.outputs) if placement.device == "cuda" else list(outputs)
-    return Applied(config, kept, outputs[0].placement if outputs else placement, types)
+    runs_on = outputs[0].placement if outputs else placement
+    if placement.device == "cuda":
+        outputs = memory.settled(outputs, types.outputs)
+    if called and called.is_view:
+        outputs = [replace(x, is_view=True) for x in outputs]
+    return Applied(config, outputs, runs_on, types, called)
 
 
-def _tensors(operands: Sequence[object]) -> list[JobValue]:
+def tensors_in(operands: Sequence[object]) -> list[JobValue]:
+    """Return the operands that are no arrays, numbers or None."""
     return [x for x in operands if isinstance(x, JobValue)]
 
 
@@ -198,7 +203,7 @@ def _boxed(values: Sequence[Value], placement: Placement) -> tuple[Value, ...]:
 
 
 def _results(kind: OpType, config: OpConfig, operands: Sequence[object]) -> tuple[list[JobValue], Called | None]:
-    tensors = _tensors(operands)
+    tensors = tensors_in(operands)
     mirrored_on = tensors[0].mirrored_on if tensors else None
     if len({x.mirrored_on is None for x in tensors}) > 1:
         fix = "Convert some with a to_mirrored or to_global op."
@@ -239,7 +244,7 @@ def _calls(kind: OpType, config: OpConfig, operands: Sequence[object]) -> list[C
     if kind.inputs == ("*",):
         items = [item for x in operands for item in (x.rows[0] if isinstance(x, JobValue) else [x])]
         return [_call(kind, config, items)]
-    lengths = {len(x.rows[0]) for x in _tensors(operands) if x.is_list}
+    lengths = {len(x.rows[0]) for x in tensors_in(operands) if x.is_list}
     if len(lengths) > 1:
         raise ShapeError(f"the lists have different lengths: {sorted(lengths)}.")
     return [

@@ -7,18 +7,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from nkern.infer.arguments import Shape
-from nkern.infer.builder import applying
-from nkern.infer.builder.op_types import (
-    SOURCES,
-    STRUCTURAL,
-    Function,
-    OpType,
-    completed,
-    find_type,
-    functions,
-    op_types,
-    tensor_count,
-)
+from nkern.infer.builder import applying, op_types
+from nkern.infer.builder.op_types import SOURCES, STRUCTURAL, Function, OpType, find_type, tensor_count
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import (
     ArgumentError,
@@ -29,6 +19,7 @@ from nkern.infer.errors import (
     UnsupportedError,
     located,
 )
+from nkern.infer.functions.einsum import parsed
 from nkern.infer.ir.builtin import Box, Input
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.inference import infer
@@ -70,8 +61,7 @@ def complete_config(op: str | OpConfig | Function, /, **attributes: Any) -> OpCo
     host's memory; and `output`, the position of the one result to keep. An input that is a number or an array may be
     given by its name.
     """
-    kind = find_type(op)
-    config = _completed(kind, {**dict(op.attributes), **attributes} if isinstance(op, OpConfig) else attributes)
+    kind, config = _completed(op, attributes)
     if not kind._slots(config) and not tensor_count(config):
         return _applied(kind, config, [])[1].config
     _check_by_trial(kind, config)
@@ -84,10 +74,15 @@ def _check_by_trial(kind: OpType, config: OpConfig) -> None:
     The op is tried on inputs of several shapes. An error is the attributes' if every shape gives it, or if it is about
     an argument's value and several shapes give it. Any other may be the fault of the trial, and waits for real inputs.
     """
+    if kind.name == "einsum":
+        terms = config["subscripts"].replace(" ", "").partition("->")[0].split(",")
+        parsed(config["subscripts"], [len(term.replace("...", "")) for term in terms])
     if kind.inputs == ("*",) or kind.name in STRUCTURAL or tensor_count(config):
         return
     own = {name: x for name, x in config.attributes if name in kind._parameters}
-    if own.get("placement") or own.get("sbp") or all(x == kind.defaults.get(name, ...) for name, x in own.items()):
+    # The defaults are right, but `split` needs one of two attributes.
+    has_defaults = kind.name != "split" and all(x == kind.defaults.get(name, ...) for name, x in own.items())
+    if own.get("placement") or own.get("sbp") or has_defaults:
         return
     config = OpConfig.of(kind.name, **own)
     count = sum(not slot.endswith("?") for slot in kind._slots(config))
@@ -112,12 +107,13 @@ def _check_by_trial(kind: OpType, config: OpConfig) -> None:
             raise found
 
 
-def _completed(kind: OpType, attributes: dict[str, Any]) -> OpConfig:
+def _completed(op: object, attributes: dict[str, Any]) -> tuple[OpType, OpConfig]:
+    kind = find_type(op)
     tensors: list[Overriding] = []
-    config = completed(kind, attributes, tensors)
+    config = op_types.completed(kind, op._by_name | attributes if isinstance(op, OpConfig) else attributes, tensors)
     if tensors:
         raise ArgumentTypeError("a configuration cannot hold a job's tensor.", "Pass it to add_op.")
-    return config
+    return kind, config
 
 
 @located
@@ -130,8 +126,7 @@ def infer_op(config: OpConfig, upstream: Sequence[TensorSpec | None] = ()) -> Op
     if _is_primitive(config):
         op, output = primitive(config)
         return infer(op, tuple(specs), output)
-    kind = find_type(config)
-    inputs, applied = _applied(kind, _completed(kind, dict(config.attributes)), upstream)
+    inputs, applied = _applied(*_completed(config, {}), upstream)
     needs = tuple(spec if spec.mirrored else _needed(x.first) for spec, x in zip(specs, inputs, strict=True))
     tensors = [x.item(at) for x in applied.outputs for at in range(len(x.rows[0]))]
     results = tuple(x.spec for x in tensors)
@@ -152,14 +147,9 @@ def _is_primitive(config: OpConfig) -> bool:
     """A few names, such as "matmul" and "slice", are both. The attributes then tell which is meant."""
     if config.op not in OPS:
         return False
-    kind = op_types().get(config.op)
-    return kind is None or any(
-        name not in kind._parameters and _is_field(config.op, name) for name, _ in config.attributes
-    )
-
-
-def _is_field(op: str, name: str) -> bool:
-    return name == OPS[op].output_attribute or any(stored_name(field) == name for field in fields(OPS[op]))
+    kind = op_types.op_types().get(config.op)
+    own = {OPS[config.op].output_attribute, *map(stored_name, fields(OPS[config.op]))}
+    return kind is None or any(name in own and name not in kind._parameters for name, _ in config.attributes)
 
 
 def _applied(
@@ -171,9 +161,9 @@ def _applied(
     given = [None if spec is None else _input(graph, spec) for spec in upstream]
     operands = applying.padded(kind, config, given)
     inputs = [x for x in given if x is not None]
-    with functions().tracing(graph, lambda _: 0):
-        if kind.name in SOURCES:
-            return inputs, applying.source(graph, kind, config, operands, 0)[0]
+    if kind.name in SOURCES:
+        return inputs, applying.source(graph, kind, config, operands, 0)
+    with op_types.functions().tracing(graph):
         return inputs, applying.apply(graph, kind, config, operands)
 
 
@@ -206,8 +196,7 @@ def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec | None]) -> lis
         if not isinstance(op, Factored):
             raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
         return rules(op.form(specs, output))
-    kind = find_type(config)
-    config = _completed(kind, dict(config.attributes))
+    kind, config = _completed(config, {})
     if not specs or kind.name in ("to", "to_mirrored", "to_global") or kind.cpu_only:
         raise ArgumentError(f"the op {config.op!r} has no rules: its configuration states its layout.")
     pair = Placement("cpu", range(2))

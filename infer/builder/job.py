@@ -1,18 +1,19 @@
 """The job: named ops, inferred as they are added, that can be checked, planned, stored and launched."""
 
+import copy
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import Shape, as_int
 from nkern.infer.builder import adding, memory, structure, training
-from nkern.infer.builder.naming import Argument, NamedGraph, Variable
+from nkern.infer.builder.naming import Argument, NamedGraph, registry
 from nkern.infer.builder.op_types import SOURCES, WATCHERS, Function, find_type
 from nkern.infer.builder.ops import JobOp, Reference
 from nkern.infer.builder.tensors import JobTensor
@@ -32,8 +33,6 @@ from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.planner import make_plan
 from nkern.infer.primitives.loops import Parameter
 from nkern.infer.stored import read_json
-
-registry: dict[str, "Job"] = {}
 
 
 class Wanted(NamedTuple):
@@ -67,7 +66,7 @@ class Job:
         if name in registry:
             raise JobError(f"a job named {name!r} exists.", "Choose another name, or discard() it.", "job_name_exists")
         self._start(name, Graph())
-        registry[name] = self
+        registry[name] = self._names
         overrides.active.add(self)
 
     def _start(self, name: str, graph: Graph) -> None:
@@ -139,7 +138,7 @@ class Job:
     def discard(self) -> None:
         """Take it out of `jobs()`, which frees its name. Later jobs no longer share its variables."""
         overrides.active.discard(self)
-        if registry.get(self.name) is self:
+        if registry.get(self.name) is self._names:
             del registry[self.name]
 
     @property
@@ -190,8 +189,7 @@ class Job:
         if kind.inputs == ("*",) and len(listed) == 1 and isinstance(listed[0], list | tuple):
             listed = listed[0]
         plain = [x.item() if isinstance(x, np.generic) else x for x in listed]
-        request = adding.Request(kind, plain, attributes, name, is_checked=True, is_scoped=True)
-        return adding.add(self._names, request)[0]
+        return adding.add(self._names, kind, plain, attributes, name, is_checked=True, is_scoped=True)[0]
 
     def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         try:
@@ -201,21 +199,13 @@ class Job:
         except Error as error:
             error.locate(str(getattr(function, "__name__", function)))
             raise
-        op, called = adding.add(self._names, adding.Request(kind, inputs, attributes, is_scoped=True))
+        op, called = adding.add(self._names, kind, inputs, attributes, is_scoped=True)
         assert called is not None
         return called.pack(op.output.items if kind.name == "split" else op.outputs)
 
-    def _add_unmoved(self, op: str, inputs: Sequence[object], **attributes: object) -> JobOp:
-        """Add an op that takes its inputs where they are, whatever the scope's placement."""
-        return adding.add(self._names, adding.Request(find_type(op), inputs, attributes))[0]
-
     def _release(self, tensor: JobTensor) -> None:
-        self._names.release(tensor)
-
-    def _shared_variable(self, name: str) -> Variable | None:
-        """Return the variable that another of `jobs()` shares under a name."""
-        others = registry.values() if registry.get(self.name) is self else ()
-        return next((job._names.shared[name] for job in others if name in job._names.shared), None)
+        outputs = self.ops[tensor.name.partition("/")[0]]._outputs
+        outputs[:] = [copy.copy(x) if x is tensor else x for x in outputs]
 
     def _check_open(self) -> None:
         if self.is_complete:
@@ -239,9 +229,8 @@ class Job:
         if tensor.is_list or tensor.is_mirrored or tensor.shape or not dtypes.is_float(tensor.dtype):
             raise JobError(f"the loss is {tensor}.", "It must be one global float, such as a mean.", "bad_loss")
         if not isinstance(optimizer, Optimizer):
-            raise JobError(
-                f"{optimizer!r:.60} is not an optimizer.", "Pass nk.optim.SGD() or AdamW().", "bad_optimizer"
-            )
+            fix = "Pass nk.optim.SGD() or AdamW()."
+            raise JobError(f"{optimizer!r:.60} is not an optimizer.", fix, "bad_optimizer")
         if callable(optimizer.lr):
             fix = "Give the optimizer a number, and pass each launch its learning_rate."
             raise JobError("a job cannot store a schedule.", fix, "bad_optimizer")
@@ -282,11 +271,11 @@ class Job:
         self.check()
         self._in_loops = _in_loops(self._graph)
         names = tuple(x.name for x in self._fetched(self._unread() if outputs is None else outputs))
-        self._fetched([op.inputs[0] for op in self.ops.values() if op._type and op.type in WATCHERS])
+        watchers = [op for op in self.ops.values() if op._type and op.type in WATCHERS]
+        self._fetched([op.inputs[0] for op in watchers])
         self._fetched([self.train_config.loss] if self.train_config else [])
         with self._names.transaction():
             added = Training() if self.train_config is None else training.add_training(self._names, self.train_config)
-            watchers = [op for op in self.ops.values() if op._type and op.type in WATCHERS]
             self._watched = [(op, self._seen_by(op, added)) for op in watchers]
         self._training = added
         self._outputs = names
@@ -379,16 +368,13 @@ class Job:
             learning_rate: overrides the train configuration's for this run.
             train: if False, compute only what is fetched, and neither update the variables nor call the watchers.
         """
-        future: Future[dict[str, Any]] = environment.providers["launching"]().launch(
-            self, feeds, fetch, learning_rate, train
-        )
-        return future
+        launching = environment.providers["launching"]()
+        return cast(Future[dict[str, Any]], launching.launch(self, feeds, fetch, learning_rate, train))
 
     @located
     def variables(self) -> dict[str, Any]:
         """Wait for the launches so far, and return each variable's tensor by op name, and "train.step" if it trains."""
-        found: dict[str, Any] = environment.providers["launching"]().variables(self)
-        return found
+        return cast(dict[str, Any], environment.providers["launching"]().variables(self))
 
     def to_json(self) -> str:
         """Return its structure as versioned JSON. That holds no values of variables, and no callbacks."""
@@ -423,7 +409,7 @@ def _in_loops(graph: Graph) -> set[Value]:
 
 def jobs() -> dict[str, Job]:
     """Return every job that has been opened and not discarded, by name."""
-    return dict(registry)
+    return {name: cast(Job, names.job) for name, names in registry.items()}
 
 
 @located
@@ -431,4 +417,4 @@ def find_job(name: str) -> Job:
     """Return the job with this name."""
     if not isinstance(name, str) or name not in registry:
         raise JobError(f"there is no job {name!r:.80}.", "infer.jobs() lists them.", "job_not_found")
-    return registry[name]
+    return jobs()[name]

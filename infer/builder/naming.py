@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from nkern.infer.layout.symbols import Symbol
 
 _NAME = re.compile(r"([^/]+/[^/@#]+)(?:@([0-9]{1,9}))?(?:#([0-9]{1,9}))?")
 _PLAIN = (type(None), bool, int, float, str)
+
+# The graphs of the jobs that have been opened and not discarded, by their names.
+registry: dict[str, "NamedGraph"] = {}
 
 
 class Argument(NamedTuple):
@@ -50,12 +53,6 @@ class Variable:
     tensors: list[Any] | None = None
 
 
-class Sharer(Owner, Protocol):
-    """What a named graph asks of its job."""
-
-    def _shared_variable(self, name: str) -> Variable | None: ...
-
-
 class NamedGraph:
     """One job's graph and names.
 
@@ -65,9 +62,10 @@ class NamedGraph:
         variables, shared: the variables by the names of their ops, and by those under which they are shared.
         part_shapes: for a mirrored input whose parts are smaller than its bound, their shapes by rank.
         fingerprints: those of the inputs that are constant tensors, by their index.
+        unreduced: the pending values that ops read before any had them reduced, which is undone with those ops.
     """
 
-    def __init__(self, job: Sharer, graph: Graph) -> None:
+    def __init__(self, job: Owner, graph: Graph) -> None:
         self.job = job
         self.graph = graph
         self.ops: dict[str, JobOp] = {}
@@ -77,28 +75,27 @@ class NamedGraph:
         self.shared: dict[str, Variable] = {}
         self.part_shapes: Mapping[str, Mapping[int, Shape]] = {}
         self.fingerprints: Mapping[int, object] = {}
-        self._tensors: dict[str, JobTensor] = {}
+        self.unreduced: list[Value] = []
+        # For each stem, a number below which all its names are taken.
         self._counts = collections.Counter[str]()
 
     @contextlib.contextmanager
-    def transaction(self, read: Iterable[Value] = ()) -> Iterator[None]:
-        """Undo what a block adds if it raises. It may have had the pending values that it `read` reduced."""
-        lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments]
-        tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared, self._tensors]
+    def transaction(self) -> Iterator[None]:
+        """Undo what a block adds if it raises."""
+        lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments, self.unreduced]
+        tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared]
         list_sizes, table_sizes = list(map(len, lists)), list(map(len, tables))
-        counts = self._counts.copy()
-        resolved = {x: x.resolved for x in read}
         try:
             yield
         except BaseException:
+            for x in self.unreduced[list_sizes[-1] :]:
+                x.resolved = None
             for items, size in zip(lists, list_sizes, strict=True):
                 del items[size:]
             for table, size in zip(tables, table_sizes, strict=True):
                 while len(table) > size:
                     table.popitem()
-            for x, spec in resolved.items():
-                x.resolved = spec
-            self._counts = counts
+            self._counts.clear()
             raise
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
@@ -139,7 +136,6 @@ class NamedGraph:
         self.ops[op.name] = op
         self.value_names.update(dict.fromkeys(op._values, f"{op.name}/out"))
         for tensor in op.outputs:
-            self._tensors[tensor.name] = tensor
             self.value_names.update(dict.fromkeys(tensor._value.values, tensor.name))
         return op
 
@@ -150,13 +146,6 @@ class NamedGraph:
             if op.name in found:
                 found.update(x.partition("/")[0] for x in op.inputs if isinstance(x, str))
         return found
-
-    def release(self, tensor: JobTensor) -> None:
-        """Give a tensor's name to a copy of it."""
-        if self._tensors.get(tensor.name) is tensor:
-            copy = self._tensors[tensor.name] = JobTensor(self.job, tensor.name, tensor._value)
-            outputs = self.ops[tensor.name.partition("/")[0]]._outputs
-            outputs[:] = [copy if x is tensor else x for x in outputs]
 
     def adopt(self, origin: str, wanted: Iterable[Value]) -> None:
         """Make an op of each call that has added values since the last op."""
@@ -189,10 +178,8 @@ class NamedGraph:
         inputs = {self.value_names[x]: x for value in values for x in value.inputs if x in self.value_names}
         types = memory.traced_memory_types(values, list(inputs.values()), [x.first for x in outputs])
         tensors = self.outputs(name, outputs)
-        line = values[-1].line
-        return self.enter(
-            JobOp(name, config, tuple(inputs), outputs[0].placement, line, origin, types, tensors, values)
-        )
+        op = JobOp(name, config, tuple(inputs), outputs[0].placement, values[-1].line, origin, types, tensors, values)
+        return self.enter(op)
 
     def find(self, name: object) -> JobTensor:
         """Return a tensor, a part of one or an item of one. An op stands for its first output."""
@@ -206,7 +193,8 @@ class NamedGraph:
         match = _NAME.fullmatch(name) if isinstance(name, str) else None
         if match is None:
             raise JobError(f"{name!r:.80} does not name a tensor.", 'Write "op/output", as in "x/out".', "bad_name")
-        found = self._tensors.get(match[1])
+        op = self.ops.get(match.string.partition("/")[0])
+        found = next((x for x in op._outputs if x.name == match[1]), None) if op else None
         for group, among in ((2, "parts"), (3, "items")):
             if found is not None and match[group]:
                 found = next((x for x in getattr(found, among) if x.name == match.string[: match.end(group)]), None)

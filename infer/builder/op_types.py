@@ -3,11 +3,11 @@
 Most types are public functions, which the runtime supplies. Those that concern a job's own structure are stated here.
 """
 
-import contextlib
 import difflib
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from inspect import Parameter
 from types import MappingProxyType
@@ -164,7 +164,7 @@ class Functions(Protocol):
     def type_named(self, name: str) -> OpType | None: ...
     def type_of(self, function: Function) -> OpType | None: ...
     def why_no_type(self, name: str) -> str | None: ...
-    def tracing(self, graph: Graph, capture: Callable[[object], int]) -> contextlib.AbstractContextManager[None]: ...
+    def tracing(self, graph: Graph, capture: Callable[[object], int] = ...) -> AbstractContextManager[None]: ...
     def call(self, function: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Called: ...
 
 
@@ -263,9 +263,10 @@ def with_attributes(config: OpConfig, **changed: object) -> OpConfig:
     return OpConfig.of(config.op, **config._by_name | changed)
 
 
-def takes_tensor(kind: OpType, name: str) -> bool:
-    """Return whether text in an attribute is the name of a tensor."""
-    return name in kind._data or getattr(kind._parameter(name), "annotation", None) is Key
+def names_tensor(kind: OpType, name: str, x: object) -> bool:
+    """Return whether an attribute's value is the name of a tensor."""
+    is_name = isinstance(x, str) and "/" in x
+    return is_name and (name in kind._data or getattr(kind._parameter(name), "annotation", None) is Key)
 
 
 def completed(kind: OpType, given: Mapping[str, Any], tensors: list[Overriding], is_checked: bool = True) -> OpConfig:

@@ -26,45 +26,47 @@ def spec_of(config: OpConfig) -> TensorSpec:
     return replace(spec, batch_axis=config.get("batch_axis"))
 
 
-def _made(config: OpConfig, make: Callable[[TensorSpec], Value], shapes: Mapping[int, Shape] | None = None) -> JobValue:
-    """Return a source. If it is mirrored, `shapes` are those of its parts by rank, where they are not the bound."""
-    spec = spec_of(config)
+def _made(
+    config: OpConfig, spec: TensorSpec, make: Callable[[TensorSpec], Value], shapes: Mapping[int, Shape] | None = None
+) -> JobValue:
     if not config["mirrored"]:
         return JobValue.of(make(spec))
-    rows = []
-    for rank in spec.placement.ranks:
-        shape = (shapes or {}).get(rank, spec.shape)
-        whole = replace(spec, shape=shape, cuts=tuple((0, extent) for extent in shape))
-        rows.append((make(part_spec(whole, rank)),))
-    return JobValue(tuple(rows), mirrored_on=spec.placement)
+    wholes = {rank: resized(spec, shapes[rank]) if shapes else spec for rank in spec.placement.ranks}
+    return JobValue(tuple((make(part_spec(x, rank)),) for rank, x in wholes.items()), mirrored_on=spec.placement)
 
 
-def fed(graph: Graph, config: OpConfig, position: int, shapes: Mapping[int, Shape] | None = None) -> JobValue:
+def resized(spec: TensorSpec, shape: Shape) -> TensorSpec:
+    """Return a spec that is not split, with another shape."""
+    return spec.cut_at([(0, extent) for extent in shape])
+
+
+def fed(
+    graph: Graph, config: OpConfig, spec: TensorSpec, position: int, shapes: Mapping[int, Shape] | None
+) -> JobValue:
     """Add an input or a variable, which is the argument at `position`."""
     if config.op == "variable":
-        spec = spec_of(config)
         if spec.pending:
             raise PlacementError("a variable cannot be pending.")
         if config["trainable"] and not dtypes.is_float(spec.dtype):
             raise DTypeError(f"a variable of {spec.dtype} has no gradient.", "Pass trainable=False.")
-    return _made(config, lambda spec: graph.input(spec, Leaf(position)), shapes)
+    return _made(config, spec, lambda spec: graph.input(spec, Leaf(position)), shapes)
 
 
-def filled(graph: Graph, config: OpConfig, name: str, content: object) -> JobValue:
+def filled(graph: Graph, config: OpConfig, spec: TensorSpec, name: str, content: object) -> JobValue:
     """Add a source's values, from what its attribute `name` holds: a number, an array or a tensor."""
     if isinstance(content, int | float | complex):
-        return _made(config, lambda spec: graph.full(spec, content))
+        return _made(config, spec, lambda spec: graph.full(spec, content))
     if isinstance(content, ArrayLiteral):
-        return _made(config, lambda spec: _fitted(name, literal(graph, content, spec.placement), spec))
+        return _made(config, spec, lambda spec: _fitted(name, literal(graph, content, spec.placement), spec))
     if not isinstance(content, JobValue) or content.is_list:
         wanted = "a number or an array" if config.op == "constant" else "a number, an array, a tensor or a function"
         raise ArgumentTypeError(f"{name} is {content!r:.60}.", f"It must be {wanted}.")
     if content.mirrored_on is None:
-        return _made(config, lambda spec: _fitted(name, content.first, spec))
+        return _made(config, spec, lambda spec: _fitted(name, content.first, spec))
     if not config["mirrored"] or content.mirrored_on.ranks != config["placement"].ranks:
         raise JobError(f"{name} is mirrored otherwise than the variable.", kind="mirrored_and_global")
     parts = iter(content.values)
-    return _made(config, lambda spec: _fitted(name, next(parts), spec))
+    return _made(config, spec, lambda spec: _fitted(name, next(parts), spec))
 
 
 def literal(graph: Graph, array: ArrayLiteral, placement: Placement) -> Value:

@@ -7,23 +7,27 @@ The derived ops and each output's description are there for viewers.
 import dataclasses
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.builder import adding, traces
+from nkern.infer.builder import adding
 from nkern.infer.builder.naming import NamedGraph
-from nkern.infer.builder.op_types import OpType, find_type
+from nkern.infer.builder.op_types import find_type
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig
+from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import Error, FormatError, JobError
 from nkern.infer.functions import optimizers
+from nkern.infer.ir.graph import Leaf, Region, Value
 from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.symbols import Symbol
+from nkern.infer.primitives import configs
+from nkern.infer.primitives.loops import Loop, Parameter, Result
 
 FORMAT = "nkern-job/1"
 
@@ -52,9 +56,11 @@ def copy_ops(source: NamedGraph, target: NamedGraph, chosen: Collection[str]) ->
     """Add some of a job's ops to another job, which infers them again. Derived ops are left out."""
     for op in source.ops.values():
         if op.name in chosen and op.origin == "traced":
-            traces.add_traced(target, op.name, op.config, op.line, traces.trace_of(source, op))
+            writer = _Writer(source)
+            entry = writer.op(op)
+            _Reader(target, list(writer.symbols)).op(entry)
         elif op.name in chosen and op.origin == "added" and op._type:
-            adding.add(target, adding.Request(op._type, op.inputs, op.attributes, op.name, line=op.line))
+            adding.add(target, op._type, op.inputs, op.attributes, op.name, op.line)
 
 
 class _Writer:
@@ -90,14 +96,20 @@ class _Writer:
             "outputs": list(map(_tensor, op.outputs)),
         }
         if op.origin == "traced":
-            trace = traces.trace_of(self._names, op)
-            entry["results"] = trace.results
-            entry["primitives"] = list(map(self.primitive, trace.primitives))
+            own = {x: index for index, x in enumerate(op._values)}
+            entry["results"] = [own[x._value.first] for x in op.outputs]
+            entry["primitives"] = [self.primitive(x, own) for x in op._values]
         return entry
 
-    def primitive(self, x: traces.Primitive) -> Json:
-        entry = {"op": x.config.op, "attributes": self.attributes(x.config), "inputs": x.inputs}
-        return {**entry, "regions": x.regions} if x.regions else entry
+    def primitive(self, x: Value, own: Mapping[Value, int]) -> Json:
+        """Its inputs are tensors by name, and the op's `own` primitives by position."""
+        inputs = [own.get(operand, self._names.value_names[operand]) for operand in x.inputs]
+        entry: Json = {"op": x.config.op, "attributes": self.attributes(x.config), "inputs": inputs}
+        if x.regions:
+            # A region's parameters, values and results are each an op's name and a position among its primitives.
+            members = {y: (op.name, at) for op in self._names.ops.values() for at, y in enumerate(op._values)}
+            entry["regions"] = [[[members[y] for y in part] for part in region] for region in x.regions]
+        return entry
 
 
 def _tensor(x: JobTensor) -> Json:
@@ -131,12 +143,12 @@ def _check_types(ops: Collection[JobOp]) -> None:
             raise JobError(cause, "Give their functions names of their own.", "op_name_exists")
 
 
+@dataclasses.dataclass
 class _Reader:
-    """Adds the ops that a `_Writer` described."""
+    """Adds the ops that a `_Writer` described, which may have been stored and damaged."""
 
-    def __init__(self, names: NamedGraph, symbols: Sequence[str]) -> None:
-        self._names = names
-        self._symbols = [Symbol.from_bytes(x.encode()) for x in symbols]
+    _names: NamedGraph
+    _symbols: Sequence[Symbol]
 
     def plain(self, x: Any) -> Any:
         if isinstance(x, dict) and "symbol" in x:
@@ -153,33 +165,83 @@ class _Reader:
     def op(self, entry: Json) -> None:
         origin = _among(entry["origin"], ("added", "traced", "derived"), "origin")
         attributes, line = self.attributes(entry), str(entry["line"])
-        if origin == "added":
+        if origin != "derived":
             self._names.check_name(entry["name"])
-            inputs = self.plain(list.copy(entry["inputs"]))
-            request = adding.Request(_type_named(entry["type"]), inputs, attributes, entry["name"], line=line)
-            adding.add(self._names, request)
+        if origin == "added":
+            kind = find_type(entry["type"])
+            # Only the very name will do, or a user's op that is not defined could load as SciPy's of that name.
+            if kind.name != entry["type"]:
+                raise JobError(f"there is no op type {entry['type']!r:.60}.", kind="op_type_not_found")
+            adding.add(self._names, kind, self.inputs(entry), attributes, entry["name"], line)
         elif origin == "traced":
-            trace = traces.Trace(list(map(self.primitive, entry["primitives"])), entry["results"])
-            traces.add_traced(self._names, entry["name"], OpConfig.of(str(entry["type"]), **attributes), line, trace)
+            config = OpConfig.of(str(entry["type"]), **attributes)
+            self._names.graph.begin(config.op, line)
+            values: list[Value] = []
+            for primitive in entry["primitives"]:
+                values.append(self.primitive(primitive, entry["name"], values))
+            results = [JobValue.of(values[at]) for at in entry["results"]]
+            self._names.wrap(entry["name"], config, values, results, "traced")
 
-    def primitive(self, entry: Json) -> traces.Primitive:
+    def inputs(self, entry: Json) -> Sequence[object]:
+        inputs: Sequence[object] = self.plain(list.copy(entry["inputs"]))
+        if entry["type"] == "diff" and isinstance(inputs[0], str):
+            # In version 0.1.0 a number to prepend or append took the tensor's dtype.
+            dtype = self._names.find(inputs[0]).dtype
+            if dtype.name == entry["outputs"][0]["dtype"] and dtypes.promote(dtype, dtypes.int64) != dtype:
+                return [dtype.type(x) if isinstance(x, int | float) else x for x in inputs]
+        return inputs
+
+    def primitive(self, entry: Json, name: str, earlier: Sequence[Value]) -> Value:
+        names = self._names
+
+        def member(op_name: str, at: int) -> Value:
+            return (earlier if op_name == name else names.ops[op_name]._values)[at]
+
         config = OpConfig.of(entry["op"], **self.attributes(entry))
-        return traces.Primitive(config, entry["inputs"], entry.get("regions", ()))
+        inputs = [names.find(x)._value.first if isinstance(x, str) else earlier[x] for x in entry["inputs"]]
+        if config.op == "input":
+            value = names.graph.input(config["spec"], Leaf(names.add_argument(name)))
+        else:
+            op, output = configs.primitive(config)
+            value = names.graph.add(op, inputs, output)
+        regions = [[tuple(member(*x) for x in part) for part in region] for region in entry.get("regions", ())]
+        value.regions = tuple(Region(*parts) for parts in regions)
+        if not _is_whole(value):
+            raise FormatError(f"a {value.op.name} of {name!r} does not fit its regions or its operands.")
+        return value
 
 
-def _type_named(name: str) -> OpType:
-    """Only the very name will do, or a user's op that is not defined could load as SciPy's function of that name."""
-    kind = find_type(name)
-    if kind.name != name:
-        raise JobError(f"there is no op type {name!r:.60}.", kind="op_type_not_found")
-    return kind
+def _is_whole(value: Value) -> bool:
+    op = value.op
+    if isinstance(op, Result):
+        loop = value.inputs[0].op
+        return isinstance(loop, Loop) and loop.results[op.index] is op.spec
+    if not isinstance(op, Loop):
+        return not value.regions
+    return len(value.regions) == 1 and op.ranges == ((0, op.count),) and _is_body(op, value.regions[0])
+
+
+def _is_body(loop: Loop, body: Region) -> bool:
+    """Return whether a region takes and gives what a scan says, and reads nothing else."""
+    known = set(body.parameters)
+    for value in body.values:
+        if value in known or isinstance(value.op, Parameter) or not known.issuperset(value.inputs):
+            return False
+        known.add(value)
+    taken = [(x.shape, x.dtype) for x in body.parameters]
+    given = [(x.shape, x.dtype) for x in body.results]
+    for at in range(loop.carries, loop.carries + loop.sequences):
+        taken[at] = ((loop.count, *taken[at][0]), taken[at][1])
+    given[loop.carries :] = [((loop.count, *shape), dtype) for shape, dtype in given[loop.carries :]]
+    stated = [[(x.shape, x.dtype) for x in specs] for specs in (loop.needs, loop.results)]
+    return known.issuperset(body.results) and [taken, given] == stated
 
 
 def load(job: Stored, stored: Json) -> None:
     """Fill a new job from what `to_json` wrote."""
     where = "symbols"
     try:
-        reader = _Reader(job._names, stored["symbols"])
+        reader = _Reader(job._names, [Symbol.from_bytes(x.encode()) for x in stored["symbols"]])
         where = "ops"
         for index, entry in enumerate(list.copy(stored["ops"])):
             where = f"ops[{index}]"

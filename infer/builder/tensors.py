@@ -2,11 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+import numpy as np
+
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError
+from nkern.infer.functions.methods import no_out
 from nkern.infer.ir.operators import Described
 from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
@@ -32,11 +36,9 @@ class Owner(Protocol):
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[["JobTensor", object], "JobTensor"]:
-    def operator(self: "JobTensor", other: object) -> "JobTensor":
-        if other is None:
-            return NotImplemented  # type: ignore[no-any-return]
-        result: JobTensor = self._job._call(name, (other, self) if is_reflected else (self, other), {})
-        return result
+    def operator(self: "JobTensor", other: object) -> Any:
+        operands = (other, self) if is_reflected else (self, other)
+        return NotImplemented if other is None else self._job._call(name, operands, {})
 
     return operator
 
@@ -45,15 +47,14 @@ def _pair(name: str) -> tuple[Callable[["JobTensor", object], "JobTensor"], ...]
     return _operator(name), _operator(name, is_reflected=True)
 
 
-def _method(name: str) -> Callable[..., "JobTensor"]:
-    def method(self: "JobTensor", *args: object, out: None = None, **kwargs: object) -> "JobTensor":
+def _method(name: str, own_name: str = "") -> Callable[..., "JobTensor"]:
+    def method(self: "JobTensor", *args: object, out: None = None, **kwargs: object) -> Any:
         if out is not None:
-            raise ArgumentTypeError(f"{name} cannot take out=.", "Use its result.")
-        result: JobTensor = self._job._call(name, (self, *args), kwargs)
-        return result
+            raise no_out(name)
+        return self._job._call(name, (self, *args), kwargs)
 
-    method.__name__ = name
-    method.__doc__ = f"As `Tensor.{name}`."
+    method.__name__ = own_name or name
+    method.__doc__ = f"As `Tensor.{method.__name__}`."
     return method
 
 
@@ -68,8 +69,6 @@ class JobTensor(Described, Overriding):
         self.name = name
         self._job = job
         self._value = value
-        # Whether a `Tensor` made in the same way would be a view.
-        self._is_view = False
 
     @property
     def is_mirrored(self) -> bool:
@@ -85,11 +84,6 @@ class JobTensor(Described, Overriding):
     def spec(self) -> TensorSpec:  # type: ignore[override]
         """Its description. The static shape of a list or a mirrored tensor is the bound of its items or parts."""
         return self._value.spec
-
-    @property
-    def placement(self) -> Placement:
-        """The ranks that hold it."""
-        return self._value.placement
 
     @property
     def layout(self) -> "Layout":
@@ -166,34 +160,21 @@ class JobTensor(Described, Overriding):
     cumsum, cumprod, argsort, searchsorted = map(_method, ("cumsum", "cumprod", "argsort", "searchsorted"))
     astype, clip, round, conj, conjugate, copy = map(_method, ("astype", "clip", "round", "conj", "conj", "copy"))
     ravel, flatten, squeeze, swapaxes = map(_method, ("ravel", "flatten", "squeeze", "swapaxes"))
-    take, repeat, dot, trace, nonzero = map(_method, ("take", "repeat", "dot", "trace", "nonzero"))
-    diagonal = _method("diagonal")
-
-    @property
-    def T(self) -> "JobTensor":
-        """The tensor with its axes reversed."""
-        return self._apply("transpose")
-
-    @property
-    def mT(self) -> "JobTensor":
-        """The tensor with its last two axes swapped."""
-        return self._apply("matrix_transpose")
-
-    @property
-    def real(self) -> "JobTensor":
-        """The real parts."""
-        return self._apply("real")
-
-    @property
-    def imag(self) -> "JobTensor":
-        """The imaginary parts."""
-        return self._apply("imag")
+    take, repeat, dot, trace, diagonal, nonzero = map(
+        _method, ("take", "repeat", "dot", "trace", "diagonal", "nonzero")
+    )
+    T = property(_method("transpose", "T"))
+    mT = property(_method("matrix_transpose", "mT"))
+    real = property(_method("real"))
+    imag = property(_method("imag"))
+    __getitem__ = _method("index")
+    __round__ = round
 
     @property
     def flat(self) -> "JobTensor":
         """The elements in row-major order, to index and iterate over."""
         flat = self._apply("ravel")
-        flat._is_view = True
+        flat._value = replace(flat._value, is_view=True)
         return flat
 
     def reshape(self, *shape: object) -> "JobTensor":
@@ -212,11 +193,8 @@ class JobTensor(Described, Overriding):
         """The array API standard's name for `to(placement=device)`."""
         return self.to(device)
 
-    def __getitem__(self, key: object) -> "JobTensor":
-        return self._apply("index", key)
-
     def __setitem__(self, key: object, value: object) -> None:
-        if self._is_view:
+        if self._value.is_view:
             fix = "Assign with one index, as in x[i, j] = value, or assign to a copy()."
             raise UnsupportedError(f"a job has no views, so a write to {self.name} would not reach its base.", fix)
         assigned = self._apply("assign", value, key)
@@ -237,13 +215,13 @@ class JobTensor(Described, Overriding):
     def __rdivmod__(self, other: object) -> tuple["JobTensor", "JobTensor"]:
         return self.__rfloordiv__(other), self.__rmod__(other)
 
-    def __round__(self, ndigits: int = 0) -> "JobTensor":
-        return self._apply("round", ndigits)
-
     def __len__(self) -> int:
         if self.is_list or not self.ndim:
             fix = "Use its items." if self.is_list else ""
             raise ArgumentTypeError(f"{self.name} is {'a list' if self.is_list else '0-d'}, and has no length.", fix)
+        if self.is_mirrored:
+            fix = "Use shape[0] for their bound, or count the rows with ops, as in nk.ones_like(x).sum(0)."
+            raise ArgumentTypeError(f"{self.name} is mirrored, so its parts' lengths may differ.", fix)
         return self.shape[0]
 
     def __iter__(self) -> Iterator["JobTensor"]:
@@ -256,10 +234,10 @@ class JobTensor(Described, Overriding):
         return self._job._call(ufunc.__name__, operands, {}) if method == "__call__" and not options else NotImplemented
 
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object], /) -> Any:
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
-            return getattr(self, name)
-        return self._job._call(name, args, kwargs)
+        if function in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
+            blanks = [np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, JobTensor) else x for x in args]
+            return function._implementation(*blanks, **kwargs)
+        return self._job._call(f"{function.__module__}.{function.__name__}".removeprefix("numpy."), args, kwargs)
 
     def numpy(self, *_: object, **__: object) -> NoReturn:
         """Raise, as whatever else needs its values does. Fetch it from a launch."""

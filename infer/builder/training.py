@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from nkern.infer import dtypes
 from nkern.infer.builder import adding
 from nkern.infer.builder.naming import Argument, NamedGraph
-from nkern.infer.builder.op_types import find_type
+from nkern.infer.builder.op_types import STRUCTURAL
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.values import JobValue
@@ -110,7 +110,7 @@ def _add_update(
     olds = [op.output._value]
     for moment in optimizer._moments:
         name = names.free_name(f"{op.name}.{moment}", False)
-        added, _ = adding.add(names, adding.Request(find_type("variable"), (), like, name, "derived", op.line))
+        added, _ = adding.add(names, STRUCTURAL["variable"], (), like, name, op.line, origin="derived")
         olds.append(added.output._value)
     names.graph.begin(type(optimizer).__name__, op.line)
     updates: dict[Value, Value] = {}

@@ -17,12 +17,14 @@ class JobValue:
         rows: for each part of a mirrored tensor, its items. A global tensor has one row, and a plain one has one item.
         mirrored_on: the placement whose ranks each hold a part, if it is mirrored.
         is_pinned: whether it belongs to a GPU's op but is kept on the host. Its values are then on the ranks' "cpu".
+        is_view: whether a `Tensor` made in the same way would be a view.
     """
 
     rows: tuple[tuple[Value, ...], ...]
     is_list: bool = False
     mirrored_on: Placement | None = None
     is_pinned: bool = False
+    is_view: bool = False
 
     @classmethod
     def of(cls, value: Value) -> "JobValue":

@@ -1,5 +1,6 @@
 """Whether each input and output of an op is in the host's memory or the device's. The rules are TensorFlow's."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -67,6 +68,7 @@ def _types(
     return tuple(found)
 
 
+@functools.lru_cache(maxsize=64)
 def _name(dtype: DTypeLike) -> str:
     if isinstance(dtype, str):
         return dtype

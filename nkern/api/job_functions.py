@@ -142,7 +142,7 @@ def why_no_type(name: str) -> str | None:
 
 
 @contextlib.contextmanager
-def tracing(graph: Graph, capture: Callable[[object], int]) -> Iterator[None]:
+def tracing(graph: Graph, capture: Callable[[object], int] = lambda _: 0) -> Iterator[None]:
     """Send a block's calls to a job's graph. `capture` makes an argument of a tensor that they read from elsewhere."""
     trace = Trace([], False)
     trace.graph = graph

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from nkern.infer.builder import adding
 from nkern.infer.builder.job import Job
+from nkern.infer.builder.op_types import find_type
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.sources import is_wider_kind
 from nkern.infer.builder.tensors import JobTensor
@@ -53,8 +55,9 @@ class JobScan:
             step = self._step([x.output for x in carries], rows)
             parameters = [*carries, *rows]
             inputs = [*(x.outputs[1] for x in parameters), *parameters, *step.following, *step.outputs]
-            counts = {"carries": len(carries), "sequences": len(rows)}
-            results = self._job._add_unmoved("scan", inputs, **counts, length=length, reverse=reverse).outputs
+            attributes = {"carries": len(carries), "sequences": len(rows), "length": length, "reverse": reverse}
+            # It takes its inputs where they are, whatever the scope's placement.
+            results = adding.add(self._job._names, find_type("scan"), inputs, attributes)[0].outputs
         return self._carry_tree.unflatten(results[: len(carries)]), step.tree.unflatten(results[len(carries) :])
 
     def _carries(self, attributes: Sequence[dict[str, Any]]) -> list[JobOp]:

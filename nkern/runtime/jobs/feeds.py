@@ -1,7 +1,6 @@
 """Checks what a launch is fed, and holds it as tensors that nothing else can change."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from nkern.arrays import memory
 from nkern.arrays.transfers import copied
 from nkern.infer import dtypes
 from nkern.infer.builder.naming import NamedGraph
-from nkern.infer.builder.sources import is_wider_kind
+from nkern.infer.builder.sources import is_wider_kind, resized
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, ShapeError
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
@@ -59,7 +58,7 @@ def held_part(name: str, feed: object, spec: TensorSpec, may_be_smaller: bool) -
     if may_be_smaller and array.shape != spec.shape:
         if array.ndim != spec.ndim or any(n > bound for n, bound in zip(array.shape, spec.shape, strict=True)):
             raise ShapeError(f"{name!r} was fed shape {array.shape}, which is not within its bound {spec.shape}.")
-        spec = replace(spec, shape=array.shape, cuts=tuple((0, extent) for extent in array.shape))
+        spec = resized(spec, array.shape)
     return held(name, array, spec)
 
 

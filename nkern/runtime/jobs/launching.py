@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from nkern.arrays.devices import gpu
 from nkern.comm.service import service
-from nkern.infer.builder.job import Job, registry
+from nkern.infer.builder.job import Job, jobs
 from nkern.infer.errors import Error, JobError, launched_at, user_line
 from nkern.runtime import dispatch
 from nkern.runtime.jobs.job_runs import Results, runner_of
@@ -101,7 +101,7 @@ def close() -> None:
     global _is_closed
     stop()
     _is_closed = True
-    for job in list(registry.values()):
+    for job in jobs().values():
         job.discard()
     service().leave()
 
