@@ -4,6 +4,7 @@ A tensor of a "cuda" op that is kept on the host lies on the same ranks' "cpu". 
 makes once however many ops need it.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -40,19 +41,16 @@ def brought(kind: OpType, config: OpConfig, operands: Sequence[object]) -> list[
     An op whose inputs are all pinned runs on the host. Any other runs on the GPU, and takes its pinned inputs from
     the host's memory.
     """
-    tensors = [x for x in operands if isinstance(x, JobValue)]
     pinned = config.get("host_inputs", ())
-    count = sum(len(x.rows[0]) for x in tensors)
-    is_on_host = kind.cpu_only or "out" in kind.host_arguments or all(at in pinned for at in range(count))
-    found: list[object] = []
-    position = 0
-    for x in operands:
-        if isinstance(x, JobValue):
-            is_pinned = [position + at in pinned for at in range(len(x.rows[0]))]
-            position += len(is_pinned)
-            x = _staged(x, is_pinned, "cpu" if is_on_host else "cuda") if x.placement.device == "cuda" else x
-        found.append(x)
-    return found
+    count = sum(len(x.rows[0]) for x in operands if isinstance(x, JobValue))
+    is_on_host = "out" in kind.host_arguments or all(at in pinned for at in range(count))
+    positions = itertools.count()
+
+    def staged(x: JobValue) -> JobValue:
+        is_pinned = [next(positions) in pinned for _ in x.rows[0]]
+        return _staged(x, is_pinned, "cpu" if is_on_host else "cuda") if x.placement.device == "cuda" else x
+
+    return [staged(x) if isinstance(x, JobValue) else x for x in operands]
 
 
 def on_host(x: JobValue) -> JobValue:
@@ -70,13 +68,11 @@ def _staged(x: JobValue, is_pinned: Sequence[bool], device: str) -> JobValue:
 
 def settled(outputs: Sequence[JobValue], types: Sequence[str]) -> list[JobValue]:
     """Return a "cuda" op's outputs, each in its own memory. A list is on the host if any of its items is."""
+    remaining = iter(types)
     found = []
-    position = 0
     for x in outputs:
-        count = len(x.rows[0])
-        is_pinned = HOST in types[position : position + count]
-        position += count
-        found.append(replace(_staged(x, [False] * count, "cpu" if is_pinned else "cuda"), is_pinned=is_pinned))
+        is_pinned = HOST in [next(remaining) for _ in x.rows[0]]
+        found.append(replace(_staged(x, [False] * len(x.rows[0]), "cpu" if is_pinned else "cuda"), is_pinned=is_pinned))
     return found
 
 

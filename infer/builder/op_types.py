@@ -315,7 +315,7 @@ def _frozen(kind: OpType, name: str, parameter: Parameter, x: object, tensors: l
         return dtypes.as_dtype(x)
     if name == "placement":
         return as_placement(x)
-    if parameter.annotation == Subscript:
+    if parameter.annotation is Subscript:
         return attributes.frozen_subscript(x, tensors)
     if parameter.annotation is Key and isinstance(x, Overriding):
         return KeyLiteral(attributes.frozen(x, tensors))

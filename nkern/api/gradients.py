@@ -133,16 +133,21 @@ def mixed_precision(f: Function, dtype: DTypeLike = "bfloat16") -> Function:
 
     def cast(tree: object, old: dtypes.DType, new: dtypes.DType) -> Any:
         leaves, structure = flattener()(tree)
-        kinds = (Tensor, np.ndarray)
-        return structure.unflatten([x.astype(new) if isinstance(x, kinds) and x.dtype == old else x for x in leaves])
+        return structure.unflatten([_cast(x, old, new) for x in leaves])
 
     @functools.wraps(f)
     def halved(*args: object, **kwargs: object) -> object:
-        overrides.refuse("mixed_precision", args, kwargs)
         args, kwargs = cast((args, kwargs), dtypes.float32, half)
         return cast(f(*args, **kwargs), half, dtypes.float32)
 
     return f._like(halved) if isinstance(f, Jitted) else halved
+
+
+def _cast(x: Any, old: dtypes.DType, new: dtypes.DType) -> object:
+    # A job's op stands for its output.
+    array: Any = getattr(x, "output", x) if isinstance(x, Overriding) else x
+    has_old = isinstance(x, Tensor | np.ndarray | Overriding) and array.dtype == old
+    return array.astype(new) if has_old else x
 
 
 def _name(f: object) -> str:

@@ -4,6 +4,7 @@ import gc
 
 import numpy as np
 import pytest
+from launch import run
 from layouts import assert_matches
 
 import nkern as nk
@@ -93,8 +94,9 @@ def test_assignment_rebinds_the_object_and_leaves_the_name(job):
         y[1:3] += 1
         y[y > 0.5] = 0
         y[[0, 6], 0] = np.array([8, 9])
-    with pytest.raises(nk.UnsupportedError, match="no views"):
-        x[0][1] = 5
+    for view in (x[0], x.T, x.flat, nk.split(x, [2])[0]):
+        with pytest.raises(nk.UnsupportedError, match="no views"):
+            view[1] = 5
     found = job.launch({"x": X}, [x * 1, before, "x/out", job.op("x")]).result()
     for result, wanted in zip(found.values(), (expected, X, X), strict=True):
         assert_matches(result, wanted)
@@ -119,3 +121,42 @@ def test_a_key_that_a_step_is_folded_into_changes_with_each_launch(job):
     for count in range(2):
         expected = nk.nn.dropout(nk.asarray(X), 0.5, nk.random.fold_in(key, count)).numpy()
         assert_matches(job.launch({"x": X, "step": count}).result()[y.name], expected)
+
+
+@pytest.mark.ranks
+def test_a_tensor_that_only_some_ranks_hold_becomes_a_constant(job):
+    with nk.scope(nk.Placement("cpu", [nk.world_size() - 1])):
+        w = job.add_op("variable", shape=4, dtype=float, initial=lambda _: nk.asarray(X[0]) * 2).output
+        y = job.tensor("x/out") * w + nk.arange(4.0)
+    found = infer.Job.from_json(job.to_json(), "loaded").launch({"x": X}).result()[y.name]
+    assert_matches(found.to(nk.Placement("cpu")), X * X[0] * 2 + np.arange(4))
+
+
+def test_a_mirrored_tensor_has_no_length(job):
+    own = job.add_op("to_mirrored", "x/out").output
+    for call in (len, list):
+        with pytest.raises(TypeError, match="lengths may differ"):
+            call(own)
+
+
+@pytest.mark.ranks
+def test_mixed_precision_adds_casts(job):
+    w = job.add_op("variable", name="w", shape=X.shape, sbp=S(0), initial=X)
+    squared = nk.mixed_precision(nk.square, nk.float16)(w)
+    assert (job.op("square_0").output.dtype, squared.dtype) == (nk.float16, nk.float32)
+    job.train(squared.sum(), nk.optim.SGD(0.25))
+    job.launch().result()
+    np.testing.assert_allclose(job.variables()["w"].numpy(), X - X.astype("float16") / 2, rtol=1e-6)
+
+
+def test_a_fresh_process_imports_scipy_only_for_a_job_that_needs_it(job):
+    special = pytest.importorskip("scipy.special")
+    total = nk.special.gammaln(abs(job.tensor("x/out"))).sum()
+    script = f"""
+import sys, numpy, nkern as nk
+nk.nn.relu(nk.infer.Job("first").add_op("input", shape=3).output + 1)
+assert not {{"scipy", "ml_dtypes"}} & sys.modules.keys()
+loaded = nk.infer.Job.from_json({job.to_json()!r})
+print(float(loaded.launch({{"x": numpy.full((7, 4), 5.0)}}).result()[{total.name!r}]))
+"""
+    assert float(run(["-c", script]).stdout) == pytest.approx(28 * special.gammaln(5))

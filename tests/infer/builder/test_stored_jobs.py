@@ -76,3 +76,14 @@ def test_their_op_types_keep_their_inputs_and_attributes():
 def test_a_renamed_attribute_keeps_its_stored_name():
     config = CallEach((), (infer.TensorSpec.create((3,), nk.float32),), "merge", mesh_axes=(0,)).config()
     assert config["team"] == primitive(config)[0].mesh_axes == (0,)
+
+
+def test_a_number_that_diff_prepends_keeps_the_stored_dtype():
+    with infer.Job("diff") as job:
+        job.add_op("diff", [job.add_op("input", name="x", shape=3), 0.5], name="y")
+    job.discard()
+    stored = json.loads(job.to_json())
+    for dtype in ("float64", "float32"):
+        stored["ops"][1]["outputs"][0]["dtype"] = dtype
+        found = loaded(json.dumps(stored)).launch({"x": [1.0, 3.0, 6.0]}).result()["y/out"]
+        assert (found.dtype, found.tolist()) == (dtype, [0.5, 2, 3])

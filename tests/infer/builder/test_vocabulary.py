@@ -46,6 +46,8 @@ MORE = [
         "concat(s)",
         "x.__round__(1)",
         "x * np.ndim(x)",
+        "x.astype(np.result_type(z, 1.0)) + np.iscomplexobj(z)",
+        "round(x * 9)",
         "special.betainc(0.5, w * w, 0.25)",
     ),
     *("x[np.array([[1], [0]])]", "x[[]]", "assign(x, (slice(1, 3), 0), v[:2])", "jit(lambda q: q * 2 + 1)(x)"),
@@ -92,7 +94,7 @@ def test_every_public_function_is_an_op_type_or_says_why_not(job):
     for call in (nk.nonzero, nk.unique, lambda x: x.nonzero()):
         with pytest.raises(nk.JobError, match="depends on the data"):
             call(x)
-    for transform in (nk.grad, nk.custom_gradient, nk.recompute, nk.mixed_precision, lambda f: nk.micro_batched(f, 2)):
+    for transform in (nk.grad, nk.custom_gradient, nk.recompute, lambda f: nk.micro_batched(f, 2)):
         with pytest.raises(nk.UnsupportedError, match="cannot be applied to a job's tensors"):
             transform(nk.sum)(x)
     for call in (nk.from_local, float, bool, np.asarray, lambda x: x[x > 0], lambda x: x.item()):
