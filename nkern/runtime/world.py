@@ -25,6 +25,7 @@ def rank() -> int:
 
 
 def world_size() -> int:
+    """Return the number of ranks in the job."""
     return sum(map(len, machines()))
 
 
