@@ -131,8 +131,8 @@ def test_numbas_cache_works(tmp_path):
     outputs = [run(["-W", "error", path, order]).stdout for order in (1, -1)]
     assert outputs == ["24.0 [4.0, 8.0] [0, 0, 0, 0]\n", "24.0 [4.0, 8.0] [1, 1, 1, 1]\n"]
     cached = b"".join(file.read_bytes() for file in tmp_path.rglob("*.nb[ic]"))
-    # The names of kernels are in quotes, and those of modules to import are not.
-    imported = set(re.findall(rb'(?<!")nkern\.(?:api|backends|native|runtime)\.[a-z_]+', cached))
+    # A name in quotes is a kernel's, and one in angle brackets is in a comment. Any other is a module to import.
+    imported = set(re.findall(rb'(?<!["<])nkern\.(?:api|backends|native|runtime)\.[a-z_]+', cached))
     assert imported and all(name.startswith(b"nkern.runtime.sites") for name in imported)
 
 

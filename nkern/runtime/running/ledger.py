@@ -7,7 +7,7 @@ from nkern.comm.errors import DivergenceError, Failure, FingerprintError
 from nkern.infer.errors import ArgumentError, Error, IndexingError, LinAlgError
 from nkern.infer.ir.recipes import Recipe
 from nkern.infer.ir.steps import Collective
-from nkern.runtime import divergence, faults, world
+from nkern.runtime import faults, world
 from nkern.runtime.fingerprints import Recipes, Record, history, user_place
 
 if TYPE_CHECKING:
@@ -100,6 +100,8 @@ class Ledger:
 
     def _fail(self, step: Collective, error: Error) -> None:
         if isinstance(error, FingerprintError):
+            from nkern.runtime import divergence
+
             placed = (self._record(step.subject.recipe), *self._place) if step.subject.recipe else None
             error = divergence.explained(_keyspace(step), step.kind, placed, error.cause)
         fault = faults.kept(error)

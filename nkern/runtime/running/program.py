@@ -22,7 +22,7 @@ from nkern.runtime.running import destinations
 from nkern.runtime.running.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
 from nkern.runtime.running.executable import Caller, Executable
 from nkern.runtime.running.ledger import Ledger
-from nkern.runtime.running.results import Results, arrays_to_copy, shards_to_copy
+from nkern.runtime.running.results import Place, Results, arrays_to_copy, shards_to_copy
 from nkern.runtime.tensor_data import Tensor
 
 # For each output, the caller's array that the kernels write it to, or None.
@@ -59,7 +59,8 @@ class Program:
         self.plan = plan
         self.inputs = inputs
         self.effects = effects
-        self.results = results or Results.of_outputs(len(plan.outputs) - len(effects.assigned) - len(effects.reduced))
+        count = len(plan.outputs) - len(effects.assigned) - len(effects.reduced)
+        self.results = results or Results([Place(False, at) for at in range(count)], count, are_outputs=True)
         self.is_local = is_local
         self._caller = caller
         self.calls = 0

@@ -52,11 +52,6 @@ class Results:
     forms: Mapping[int, View] = field(default_factory=dict)
     borrowing: Collection[int] = ()
 
-    @classmethod
-    def of_outputs(cls, count: int) -> "Results":
-        """Return the results that are just the first outputs."""
-        return cls([Place(False, at) for at in range(count)], count, are_outputs=True)
-
     def gathered(self, leaves: Sequence[Any], outputs: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         """Return the results of one call."""
 
