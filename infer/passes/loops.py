@@ -3,6 +3,7 @@
 The segments run one at a time, so they share an arena, which is one more of the step's results.
 """
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -139,10 +140,11 @@ def plan_loop(value: Value, rank: int, lineage: Lineage, planner: Planner) -> Pl
     """Plan the bodies of a loop. Every rank does, since which ranks take part in a plan decides how a fault is told."""
     op = value.op
     assert isinstance(op, Loop)
+    spare_slots = itertools.count(len(op.needs) + op.stacks)
     bodies = []
     for body in value.regions:
         planned = []
-        for turn, region, specs, reads, writes, frees in segments(op, body):
+        for turn, region, specs, reads, writes, frees in segments(op, body, spare_slots):
             donated = [index for index, slot in enumerate(reads) if slot < op.carries and slot in writes]
             plan = planner(*regions.as_graph(region, specs), donated)
             planned.append(PlannedSegment(plan, turn, reads, writes, frees))

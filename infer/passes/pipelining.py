@@ -12,6 +12,7 @@ from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.phases import MicroBatches
 from nkern.infer.layout.placement import Placement
+from nkern.infer.primitives.loops import Result
 
 
 class Turn(NamedTuple):
@@ -66,7 +67,8 @@ def turns(values: Sequence[Value], runs: Mapping[MicroBatches[Value], Sequence[P
         run_number, time, computes = found[value]
         for x in found.keys() & value.inputs:
             found[x] = min(found[x], Turn(run_number, time, computes and not _is_transfer(x)))
-    return found
+    # A loop is no tensor, so it cannot be kept for a later turn to pick a result from.
+    return {x: found[x.inputs[0] if isinstance(x.op, Result) else x] for x in found}
 
 
 def _time(value: Value, stages: Sequence[Placement], is_ready: bool) -> float:

@@ -6,7 +6,7 @@ a later one.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nkern.infer.ir import regions
@@ -35,8 +35,8 @@ class Segment(NamedTuple):
     frees: Sequence[int] = ()
 
 
-def segments(loop: Loop, body: Region) -> list[Segment]:
-    """Return a body's segments, in order."""
+def segments(loop: Loop, body: Region, spare_slots: Iterator[int]) -> list[Segment]:
+    """Return a body's segments, in order. A pipeline runs several bodies at once, so they share no spare slot."""
     specs = loop.parameter_specs(body)
     count = len(body.parameters)
     result_slots = [at if at < loop.carries else count + at - loop.carries for at in range(len(body.results))]
@@ -47,7 +47,6 @@ def segments(loop: Loop, body: Region) -> list[Segment]:
     turn_of = turns(body.values, runs)
     positions = {x: at for at, x in enumerate(body.values)}
     slots = {x: at for at, x in enumerate(body.parameters)}
-    next_slot = count + len(body.results) - loop.carries
     # What each turn has to give, by slot. Later turns add to it, so they are cut first.
     wanted: dict[Turn, dict[int, Value]] = {turn: {} for turn in turn_of.values()}
     for slot, x in zip(result_slots, body.results, strict=True):
@@ -66,10 +65,9 @@ def segments(loop: Loop, body: Region) -> list[Segment]:
         frees = []
         for x in read:
             if x not in slots:
-                slots[x] = next_slot
-                wanted[turn_of[x]][next_slot] = x
-                frees.append(next_slot)
-                next_slot += 1
+                slots[x] = next(spare_slots)
+                wanted[turn_of[x]][slots[x]] = x
+                frees.append(slots[x])
         region = Region(tuple(read), tuple(sorted(inside, key=positions.__getitem__)), tuple(results))
         given = [specs[slots[x]] if slots[x] < count else x.spec for x in read]
         found.append(Segment(turn, region, given, [slots[x] for x in read], list(wanted[turn]), frees))

@@ -15,7 +15,7 @@ from nkern.infer.ir.scalar import cast
 from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import LARGE
-from nkern.infer.primitives import loops
+from nkern.infer.primitives import batches, loops
 from nkern.infer.primitives.elementwise import Map
 from nkern.infer.primitives.loops import Loop, Parameter
 from nkern.infer.primitives.movement import accumulated
@@ -83,6 +83,10 @@ def _body(parameters: Sequence[Value], results: Sequence[Value]) -> Region:
     traced, _ = ancestry(results, first, regions.operands_and_saved)
     sources = [*parameters, *(x for x in traced if x.derivative)]
     varying = regions.dependents(traced, sources, regions.operands_and_saved)
+    # One micro-batch's values cannot leave their loop, so they stay with any of its exits that varies.
+    micro_batches = {parts for x in varying for parts in batches.parts_left(x)}
+    for parts in micro_batches:
+        varying |= batches.varying(traced, parts)
     inside, captured = regions.enclosed(
         set(parameters), results, lambda x: x in varying or regions.is_free(x), regions.operands_and_saved
     )

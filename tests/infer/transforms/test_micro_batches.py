@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from layouts import EAGER_TO_SPLIT, as_run, assert_matches, passes_of
+from layouts import DEVICE, EAGER_TO_SPLIT, as_run, assert_matches, passes_of
 
 import nkern as nk
 from nkern import B, S
@@ -169,6 +169,72 @@ def test_every_layout_of_the_batch_gives_every_gradient(sbp, rows, count, rng, s
     expected = by_hand(ws, x, counted)
     for found, wanted in zip([value, *grads, for_x], [expected[0], *expected[1], expected[2]], strict=True):
         assert_matches(found, wanted)
+
+
+def layered(ws, x, counted):
+    """Its scans go over stacked weights, and over none."""
+    h = x
+    for w in ws[:2]:
+        h = nk.scan(lambda h, w: (nk.tanh(h @ w), None), h, w)[0] + x
+    h = nk.scan(lambda h, _: (nk.sin(h @ ws[2][0]), None), h, length=2)[0]
+    return nk.sum(nk.sum(h * h, axis=1) * counted) / nk.maximum(nk.sum(counted), 1)
+
+
+def descent(mean, ws, x, counted):
+    def step(ws, _):
+        value, grads = nk.value_and_grad(mean)(ws, x, counted)
+        return [w - g / 100 for w, g in zip(ws, grads, strict=True)], value
+
+    ws, values = nk.scan(step, ws, length=2)
+    return [*ws, values]
+
+
+def over_batches(mean, ws, x, counted):
+    return nk.grad(lambda ws: nk.sum(nk.scan(lambda _, x: (None, mean(ws, x, counted)), None, nk.stack([x, -x]))[1]))(
+        ws
+    )
+
+
+@pytest.mark.ranks(3, 1)
+@pytest.mark.parametrize("step", [lambda mean, *arguments: nk.grad(mean)(*arguments), descent, over_batches])
+def test_scans_may_be_inside_a_pipeline_and_around_it(step, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+    ws, x, counted = list(rng.normal(size=(3, 2, 4, 4)) / 2), rng.normal(size=(7, 4)), (rng.random(7) < 0.7) * 1.0
+    stages = [nk.Placement(DEVICE, [at % nk.world_size()]) for at in range(3)]
+    staged = [nk.asarray(w, placement=stage) for w, stage in zip(ws, stages, strict=True)]
+    batch = nk.asarray(x, sbp=S(0)), nk.asarray(counted)
+    found = nk.jit(lambda *arguments: step(nk.micro_batched(layered, 3), *arguments))(staged, *batch)
+    expected = nk.jit(lambda *arguments: step(layered, *arguments))(list(map(nk.asarray, ws)), *batch)
+    for a, b in zip(found, expected, strict=True):
+        assert_matches(a.to(nk.Placement(DEVICE), B), b.numpy(), 1e-10)
+
+
+def test_a_weight_that_only_a_scan_reads_is_a_stage():
+    ws = [TensorSpec.create((2, 4, 4), nk.float32, nk.Placement("cpu", [stage])) for stage in range(3)]
+    x, counted = (TensorSpec.create(shape, nk.float32, nk.Placement("cpu", range(3))) for shape in [(8, 4), 8])
+    plan = nk.grad(nk.micro_batched(layered, 4)).job(ws, x, counted).plan(rank=2)
+    assert [step.loop.op.stages for step in plan.steps if step.kind == "loop"][-1] == tuple(w.placement for w in ws)
+
+
+@pytest.mark.ranks(3)
+def test_parts_of_two_sizes_in_one_pipeline_raise_no_false_alarm(several, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+
+    def f(ws, x, counted):
+        h = nk.tanh(x @ ws[2][0])
+        h = h * nk.sum(ws[0] * ws[0]) + x
+        h = h * nk.sum(ws[0] * ws[0]) + x
+        return nk.sum(nk.sum((h @ ws[1][1].T) ** 2, axis=1) * counted) / nk.maximum(nk.sum(counted), 1)
+
+    ws, x = list(rng.normal(size=(3, 2, 3, 3)) / 4), rng.normal(size=(7, 3))
+    layouts = [([1, 2], S(2)), ([0, 2], S(0)), ([0, 1], B)]
+    staged = [
+        nk.asarray(w, placement=nk.Placement(DEVICE, sorted({rank % nk.world_size() for rank in ranks})), sbp=sbp)
+        for w, (ranks, sbp) in zip(ws, layouts, strict=True)
+    ]
+    batch = nk.asarray(x, sbp=S(1)), nk.ones(7, sbp=S(0))
+    found = nk.grad(nk.micro_batched(f, 4), 1)(staged, *batch)
+    assert_matches(found, nk.jit(nk.grad(f, 1))(list(map(nk.asarray, ws)), *batch).numpy(), 1e-10)
 
 
 def leaking(x):
