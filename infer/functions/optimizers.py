@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from nkern.infer import dtypes
@@ -24,9 +25,9 @@ from nkern.infer.primitives.elementwise import astype, widen
 
 # A learning rate, or a schedule: a function from the count of steps so far to one.
 Rate = float | Callable[[int], float]
-# Under `jit`, the rate and the count of steps are run-time numbers. The rate may be a 0-d tensor too.
+# Under `jit`, the rate and the count of steps are run-time numbers. Each may be a 0-d tensor too.
 _RateNow = float | Number | Value
-_Count = int | Number
+_Count = int | Number | Value
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ def updated(
 ) -> list[Value]:
     """Return a parameter and its moments after a step, counted from 1, laid out as they were."""
     wide = widen(p)
+    lr = _beside(wide, lr) if isinstance(step, Value) else lr
     news = optimizer._step(lr, step, wide, laid_out_as(astype(g, wide.dtype), wide), *moments)
     return [laid_out_as(astype(new, old.dtype), old) for new, old in zip(news, (p, *moments), strict=True)]
 
@@ -80,7 +82,7 @@ class SGD(Optimizer):
         if not moments:
             return (p - g * lr,)
         # The first step is not dampened.
-        velocity = moments[0] * float(self.momentum) + g * (1 - float(self.dampening) * (step > 1))
+        velocity = moments[0] * float(self.momentum) + g * _beside(p, 1 - float(self.dampening) * (step > 1))
         direction = g + velocity * float(self.momentum) if self.nesterov else velocity
         return p - direction * lr, velocity
 
@@ -110,8 +112,14 @@ class AdamW(Optimizer):
         first, second = map(float, self.betas)
         mean = moments[0] * first + g * (1 - first)
         square = moments[1] * second + g * g * (1 - second)
-        spread = root_of_squares(square) * (1 - second**step) ** -0.5 + float(self.eps)
-        return p * (1 - lr * float(self.weight_decay)) - mean / spread * (lr / (1 - first**step)), mean, square
+        spread = root_of_squares(square) * _beside(p, (1 - second**step) ** -0.5) + float(self.eps)
+        corrected = lr / _beside(p, 1 - first**step)
+        return p * (1 - lr * float(self.weight_decay)) - mean / spread * corrected, mean, square
+
+
+def _beside(p: Value, factor: _RateNow) -> _RateNow:
+    """Round what is made from a tensor of steps as a number would be, so that it does not widen the whole update."""
+    return astype(factor, p.dtype) if isinstance(factor, Value) else factor
 
 
 def clipped(grads: Sequence[Value], max_norm: object) -> list[Value]:
@@ -187,9 +195,9 @@ class _Schedule:
         if step < self.warmup:
             return self.peak * (step + 1) / self.warmup
         done = (step - self.warmup) / (self.steps - self.warmup) if step < self.steps else 1.0
-        return self.final + (self.peak - self.final) * self._left(done)
+        return self.final + (self.peak - self.final) * float(self._left(done, math))
 
-    def _left(self, done: float) -> float:
+    def _left(self, done: Any, xp: ModuleType) -> Any:
         raise NotImplementedError
 
 
@@ -197,7 +205,7 @@ class _Schedule:
 class LinearSchedule(_Schedule):
     """Rises to `peak` over `warmup` steps, falls in a straight line to `final` after `steps` in all, and stays."""
 
-    def _left(self, done: float) -> float:
+    def _left(self, done: Any, xp: ModuleType) -> Any:
         return 1 - done
 
 
@@ -205,8 +213,8 @@ class LinearSchedule(_Schedule):
 class CosineSchedule(_Schedule):
     """Rises to `peak` over `warmup` steps, falls along half a cosine to `final` after `steps` in all, and stays."""
 
-    def _left(self, done: float) -> float:
-        return (1 + math.cos(math.pi * done)) / 2
+    def _left(self, done: Any, xp: ModuleType) -> Any:
+        return (1 + xp.cos(math.pi * done)) / 2
 
 
 def rate_at(schedule: Callable[[int], float], step: int) -> float:
@@ -214,3 +222,13 @@ def rate_at(schedule: Callable[[int], float], step: int) -> float:
     rate = schedule(step)
     check_rate(f"the learning rate after {step} steps", rate)
     return float(rate)
+
+
+def traced_rate(schedule: Callable[[Any], Any], step: Any) -> Any:
+    """Return a schedule's rate in a scan, where the count of steps is a tensor."""
+    if not isinstance(schedule, _Schedule):
+        return schedule(step)
+    xp, warmup, steps = step.__array_namespace__(), schedule.warmup, schedule.steps
+    done = xp.where(step < steps, (step - warmup) / max(steps - warmup, 1), 1.0)
+    falling = schedule.final + (schedule.peak - schedule.final) * schedule._left(done, xp)
+    return xp.where(step < warmup, schedule.peak * (step + 1) / max(warmup, 1), falling)

@@ -1,6 +1,10 @@
 """`scan`: a loop whose body is traced once."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import operator
+import types
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nkern.infer import dtypes, overrides
@@ -10,12 +14,12 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
-from nkern.infer.primitives.elementwise import astype
 from nkern.infer.primitives.loops import Parameter
 from nkern.infer.transforms.loops import Carry, add_scan, scanned
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.jit.retracing import RetraceWatch
 from nkern.runtime.signatures import flattener
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
@@ -25,6 +29,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 # How many times a body is traced in search of layouts that its carries keep. After that, each step boxes them back.
 _TRACES = 3
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
 @located
@@ -54,13 +59,27 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
         carry_tree = flattener()(init)[1]
         return JobScan(lambda *step: _returned(f(*step), carry_tree), init, xs).results(length, bool(reverse))
 
-    def scan(init: Any, xs: Any) -> tuple[Any, Any]:
-        return _Scan(f, init, xs, length).results(bool(reverse))
-
     if is_tracing():
-        return scan(init, xs)
-    result: tuple[Any, Any] = run_traced(lambda: scan(init, xs)) if tape.sessions else Jitted(scan)(init, xs)
-    return result
+        return _Scan(f, init, xs, length).results(bool(reverse))
+    if tape.sessions:
+        carry, ys = run_traced(lambda: _Scan(f, init, xs, length).results(bool(reverse)))
+    else:
+        # Keeping the plan of any other function would keep the tensors that it holds.
+        is_global = isinstance(f, types.FunctionType) and f.__qualname__.isidentifier() and not f.__closure__
+        carry, ys = (_kept if is_global else _jitted)(f, length, bool(reverse))(init, xs)
+    return carry, ys
+
+
+def _jitted(f: Step, length: int | None, reverse: bool) -> Jitted:
+    def scan(init: Any, xs: Any) -> tuple[Any, Any]:
+        return _Scan(f, init, xs, length).results(reverse)
+
+    jitted = Jitted(scan)
+    jitted._watch = RetraceWatch(f)
+    return jitted
+
+
+_kept = functools.lru_cache(maxsize=64)(_jitted)
 
 
 class _Scan:
@@ -68,19 +87,26 @@ class _Scan:
 
     def __init__(self, f: Step, init: Any, xs: Any, length: int | None) -> None:
         self._f = f
-        self._trace = current_trace()
-        self._given, self._carry_tree = flattener()(init)
+        self._trace = trace = current_trace()
+        given, self._carry_tree = flattener()(init)
         rows, self._row_tree = flattener()(xs)
-        values = self._values([*self._given, *rows])
-        self._initial = values[: len(self._given)]
-        self._length = scan_length(values[len(self._given) :], length)
-        self._sequences = [scanned(x) for x in values[len(self._given) :]]
+        values = self._values([*given, *rows])
+        self._length = scan_length(values[len(given) :], length)
+        is_placed = any(map(trace.is_placed, values))
+        carry = given
+        if not is_placed or any(map(_is_weak, given)):
+            carry, placed = self._first_steps(given, values[len(given) :])
+            if not is_placed:
+                values = self._values([*given, *rows], placed)
+        self._initial = list(map(self._typed, given, values, self._values(carry)))
+        self._sequences = [scanned(x) for x in values[len(given) :]]
+        for x in self._sequences:
+            self._vary_as(x.parameter, x.whole)
 
     def results(self, reverse: bool) -> tuple[Any, Any]:
         """Add the loop, and return the last carry and the stacked outputs."""
         graph = self._trace.graph
-        initial = self._typed(self._initial)
-        specs = [x.resolved or x.spec for x in initial]
+        specs = [x.resolved or x.spec for x in self._initial]
         for _ in range(_TRACES):
             parameters, following, outputs, output_tree = self._traced(specs)
             pairs = list(zip(parameters, following, strict=True))
@@ -88,50 +114,61 @@ class _Scan:
                 break
             specs = [new.spec for _, new in pairs]
         graph.begin("scan")
-        carries = [Carry(_moved(first, x.spec), x, new) for first, (x, new) in zip(initial, pairs, strict=True)]
+        carries = [Carry(_moved(first, x.spec), x, new) for first, (x, new) in zip(self._initial, pairs, strict=True)]
         last, stacked = add_scan(graph, self._length, reverse, carries, self._sequences, outputs)
         carry = self._carry_tree.unflatten(map(Tensor._tracing, last))
         return carry, output_tree.unflatten(map(Tensor._tracing, stacked))
 
-    def _typed(self, initial: Sequence[Value]) -> Sequence[Value]:
-        """Give each Python number the dtype that it would have after one step of a plain loop."""
-        is_weak = [_is_weak(x) for x in self._given]
-        if not any(is_weak):
-            return initial
-        given = zip(self._given, initial, is_weak, strict=True)
-        try:
-            with self._trace.repeating(_no_writes()):
-                carry = [x if weak else self._parameter(value.spec) for x, value, weak in given]
-                following, _ = self._step(carry)
-        except (AttributeError, TypeError):
-            # The function treats the number as a tensor, and so gets one of the default dtype.
-            return initial
-        self._trace.graph.begin("scan")
-        return [
-            astype(x, new.dtype) if weak and _can_hold(new.dtype, x.dtype) else x
-            for x, new, weak in zip(initial, following, is_weak, strict=True)
-        ]
+    def _first_steps(self, carry: list[Any], sequences: Sequence[Value]) -> tuple[list[Any], list[Value]]:
+        """Start a plain loop, to learn the dtypes that it gives numbers, and the placement that it gives arrays.
+
+        Return the carry once its types have settled, and the results that have a placement.
+        """
+        trace = self._trace
+        rows = [trace.value(trace.call("scan", _row_of, [Tensor._tracing(x)], ())) for x in sequences]
+        results = []
+        # A function that treats a number as a tensor gets one of the default dtype.
+        with contextlib.suppress(ArithmeticError, AttributeError, TypeError):
+            while True:
+                with trace.repeating(_no_writes()):
+                    given = [x if _is_weak(x) else trace.call("scan", _parameter_like, [x], ()) for x in carry]
+                    following, y = self._step(given, rows)
+                results = [trace.value(x) for x in flattener()((following, y))[0] if isinstance(x, Tensor)]
+                before, carry = carry, list(map(_promoted, carry, following))
+                if all(map(operator.is_, before, carry)) or not any(map(_is_weak, carry)):
+                    break
+        return carry, list(filter(trace.is_placed, results))
 
     def _traced(self, specs: Sequence[TensorSpec]) -> tuple[list[Value], list[Value], list[Value], Any]:
         """Trace one step on carries of these specs. Return those, the next ones, the outputs and their tree."""
-        with self._trace.repeating(_no_writes()):
-            carry = [self._parameter(spec) for spec in specs]
-            parameters = [self._trace.value(x) for x in carry]
-            following, y = self._step(carry)
+        trace = self._trace
+        with trace.repeating(_no_writes()):
+            trace.graph.begin("scan")
+            parameters = [trace.graph.add(Parameter(spec)) for spec in specs]
+            for x, first in zip(parameters, self._initial, strict=True):
+                self._vary_as(x, first)
+            carry, y = self._step(map(Tensor._tracing, parameters), [x.parameter for x in self._sequences])
+            following = list(map(self._typed, carry, self._values(carry, self._initial), parameters))
             outputs, output_tree = flattener()(y)
-            outputs = self._values(outputs, following)
+            outputs = self._values(outputs, following or [x.whole for x in self._sequences])
         check_carries(parameters, following)
         return parameters, following, outputs, output_tree
 
-    def _step(self, carry: Sequence[Any]) -> tuple[list[Value], Any]:
-        rows = [Tensor._tracing(x.parameter) for x in self._sequences]
-        returned = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(rows))
-        following, y = _returned(returned, self._carry_tree)
-        return self._values(following, self._initial), y
+    def _step(self, carry: Iterable[Any], rows: Sequence[Value]) -> tuple[list[Any], Any]:
+        returned = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(map(Tensor._tracing, rows)))
+        return _returned(returned, self._carry_tree)
 
-    def _parameter(self, spec: TensorSpec) -> Tensor:
-        self._trace.graph.begin("scan")
-        return Tensor._tracing(self._trace.graph.add(Parameter(spec)))
+    def _typed(self, leaf: Any, value: Value, other: Value) -> Value:
+        """Return a leaf's value, in the dtype of another if the leaf is a Python number of no wider a kind."""
+        if not _is_weak(leaf) or _KINDS[dtypes.kind(other.dtype)] < _KINDS[dtypes.kind(value.dtype)]:
+            return value
+        return self._trace.graph.scalar(leaf, other.dtype, value.placement)
+
+    def _vary_as(self, parameter: Value, operand: Value) -> None:
+        """A pipeline finds its stages by following the batch, which it has to do through the body too."""
+        run = self._trace.graph.phase.run
+        if run and operand in run.varying:
+            run.varying.add(parameter)
 
     def _values(self, leaves: Sequence[Any], beside: Sequence[Value] = ()) -> list[Value]:
         """Return tensors, arrays and numbers as values. Those that have no placement take that of the others."""
@@ -171,14 +208,32 @@ def _same(*values: Value) -> tuple[Value, ...]:
     return values
 
 
+def _parameter_like(x: Value) -> Value:
+    """A trial step is given parameters too, so that what leaks out of it is refused."""
+    return x.graph.add(Parameter(x.spec))
+
+
+def _row_of(x: Value) -> Value:
+    return scanned(x).parameter
+
+
+def _number_type(x: object) -> type:
+    return type(x.example if isinstance(x, Number) else x)
+
+
 def _is_weak(x: object) -> bool:
-    return type(x.example if isinstance(x, Number) else x) in (bool, int, float, complex)
+    """A bool is not, since Python's `~` would make an integer of it."""
+    return _number_type(x) in (int, float, complex)
 
 
-def _can_hold(dtype: dtypes.DType, number: dtypes.DType) -> bool:
-    """Return whether a dtype is of a number's kind or a wider one, so that a float is not cut to an integer."""
-    order = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
-    return order[dtypes.kind(dtype)] >= order[dtypes.kind(number)]
+def _promoted(x: Any, following: Any) -> Any:
+    """Return what stands for a carry in the next trial step: itself, unless it is a number whose type has changed."""
+    if not _is_weak(x):
+        return x
+    if not _is_weak(following):
+        return following
+    promoted = x + _number_type(following)()
+    return x if _number_type(promoted) is _number_type(x) else promoted
 
 
 def _no_writes() -> UnsupportedError:

@@ -11,7 +11,7 @@ from nkern.api.functions import zeros_like
 from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
 from nkern.infer.functions import optimizers
-from nkern.infer.functions.optimizers import rate_at
+from nkern.infer.functions.optimizers import rate_at, traced_rate
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
@@ -59,10 +59,16 @@ class _OnTrees(optimizers.Optimizer):
         step = state["step"]
         lr = self.lr if lr is None else lr
         if isinstance(step, Tensor) and is_tracing():
-            raise TracingError("the count of steps is a tensor.", 'Pass int(state["step"]) to the jit function.')
-        state = state if isinstance(step, Number) else {**state, "step": optimizers.as_step(step)}
-        if callable(lr):
-            lr = step.tape.apply(rate_at, lr, step) if isinstance(step, Number) else rate_at(lr, state["step"])
+            if not current_trace().is_repeating:
+                raise TracingError("the count of steps is a tensor.", 'Pass int(state["step"]) to the jit function.')
+            if step.ndim or step.dtype.kind not in "iu":
+                raise ArgumentTypeError(f"the count of steps is {step.spec}.", "Pass one integer.")
+            lr = traced_rate(lr, step) if callable(lr) else lr
+        elif isinstance(step, Number):
+            lr = step.tape.apply(rate_at, lr, step) if callable(lr) else lr
+        else:
+            state = {**state, "step": optimizers.as_step(step)}
+            lr = rate_at(lr, state["step"]) if callable(lr) else lr
         if not isinstance(lr, Tensor | Number):
             optimizers.check_rate("lr", lr)
         return _applied(_update, replace(self, lr=0.0), grads, state, params, lr, max_norm)  # type: ignore[no-any-return]
@@ -158,10 +164,10 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
         if any(getattr(x, "shape", None) != p.shape for x in (g, *moments)):
             raise ShapeError(f"a parameter of shape {p.shape} has a gradient or a state of another shape.")
         value, gradient, *kept = map(trace.value, (p, g, *moments))
-        rate = trace.value(lr.to(placement=p.placement)) if isinstance(lr, Tensor) else lr
+        rate, count = (trace.value(x.to(placement=p.placement)) if isinstance(x, Tensor) else x for x in (lr, step))
         trace.graph.begin(type(optimizer).__name__)
         settings = optimizer if decays else without_decay
-        values = unreported(optimizers.updated, settings, rate, step, value, gradient, kept)
+        values = unreported(optimizers.updated, settings, rate, count, value, gradient, kept)
         rows.append(list(map(Tensor._tracing, values)))
     trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
     return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}

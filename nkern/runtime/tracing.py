@@ -156,6 +156,11 @@ class Trace:
         finally:
             self._body = outer
 
+    @property
+    def is_repeating(self) -> bool:
+        """Whether the body of a loop is being traced."""
+        return self._body is not None
+
     def call(self, name: str, function: Composite, operands: Sequence[object], static: Sequence[object]) -> Tensor:
         """Apply a function of values to tensors, arrays and numbers."""
         return self.call_many(name, function, operands, static)[0]
@@ -228,6 +233,10 @@ class Trace:
             return self.graph.scalar(x, arithmetic.own_dtype(x), placement or self._default_placement())
         array = memory.read_only(memory.copy(plain_array(x)))
         return self._host(array, array, placement)
+
+    def is_placed(self, x: Value) -> bool:
+        """Return whether a value has a placement of its own, which one made of arrays and numbers alone has not."""
+        return x not in self._remakes
 
     def _default_placement(self) -> Placement:
         return self._local_placement if self.is_local else current_scope().placement

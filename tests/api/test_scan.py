@@ -1,8 +1,12 @@
 """`scan` beside a plain loop in NumPy, and its gradients beside finite differences and the unrolled loop's."""
 
+import warnings
+import weakref
+
 import numpy as np
 import pytest
-from layouts import assert_matches
+import scan_programs
+from layouts import DEVICE, EAGER_TO_SPLIT, assert_matches, each_seed, every_sbp, placements, scattered
 
 import nkern as nk
 from nkern import B, S
@@ -74,6 +78,35 @@ def test_gradients_are_those_of_finite_differences(seed, setting):
             slope = (loss(np, looped, *ends[0]) - loss(np, looped, *ends[1])) / 2
             np.testing.assert_allclose(np.sum(g.numpy() * step), slope, rtol=1e-6, atol=1e-13)
             assert g.spec.sbp == tensors[at].spec.resolved().sbp
+
+
+@pytest.mark.ranks(3, 1, 4)
+def test_random_bodies_on_random_layouts(setting):
+    setting("NKERN_TARGET", "numpy")
+    for rng in each_seed(16):
+        check_a_random_scan(rng)
+
+
+def check_a_random_scan(rng):
+    program, arrays = scan_programs.draw(rng), scan_programs.arguments(rng)
+    meshes = [*placements(), nk.Placement(DEVICE, range(nk.world_size())[::-2])]
+    mesh, everywhere = meshes[rng.integers(len(meshes))], nk.Placement(DEVICE)
+    layouts = [every_sbp(mesh, x.ndim) for x in arrays]
+    tensors = [scattered(x, mesh, own[rng.integers(len(own))], rng) for x, own in zip(arrays, layouts, strict=True)]
+    wrap = [nk.jit, lambda f: f, lambda f: nk.jit(f, auto=True, cluster=EAGER_TO_SPLIT)][rng.integers(3)]
+
+    def loss(xp, scan, *arguments):
+        results = program(xp, scan, *arguments)
+        return scan_programs.loss(xp, results), results
+
+    grads, results = wrap(nk.grad(lambda *xs: loss(nk, nk.scan, *xs), (0, 1, 2), has_aux=True))(*tensors)
+    for x, expected in zip(results, program(np, scan_programs.looped, *arrays), strict=True):
+        assert_matches(x.to(everywhere, B), expected, 1e-9)
+    for at, g in enumerate(grads):
+        step = rng.normal(size=g.shape) * 1e-6
+        ends = [[*arrays[:at], arrays[at] + side * step, *arrays[at + 1 :]] for side in (1, -1)]
+        above, below = (loss(np, scan_programs.looped, *end)[0] for end in ends)
+        np.testing.assert_allclose(np.sum(g.to(everywhere, B).numpy() * step), (above - below) / 2, 1e-5, 1e-12)
 
 
 def unrolled(f, init, xs, reverse=False):
@@ -177,6 +210,91 @@ def test_trees_numbers_and_a_length(compiled):
     assert nk.scan(lambda c, x: (c, x * 2), None, a)[0] is None
     assert nk.scan(lambda c, _: (c, 3), None, length=2)[1].numpy().tolist() == [3, 3]
     assert nk.scan(lambda c, x: (c.astype(nk.float64) + x, None), 0.0, a)[0].dtype == nk.float64
+
+
+def test_numbers_take_the_dtypes_that_a_plain_loop_settles_on():
+    x = np.arange(4, dtype="f4")
+    for first in (0, 0.0):
+        carry, _ = nk.scan(lambda c, x: ((c[1], c[2], c[0] + c[2] + x), None), (first,) * 3, x)
+        assert_matches(nk.stack(carry), np.array([1, 3, 6], "f4"))
+    carry, _ = nk.scan(lambda c, _: ((c[1], c[2], c[2] + 0.5), None), (0, 0, 0), length=3)
+    assert list(map(float, carry)) == [0.5, 1, 1.5]
+    assert_matches(nk.scan(lambda c, x: (2, c), x[1], x)[1], np.array([1, 2, 2, 2], "f4"))
+    assert_matches(nk.scan(lambda c, _: (~c, c), True, length=3)[1], [True, False, True])
+    assert_matches(nk.scan(lambda c, _: (c + 1, 1 / c), 0, length=3)[1], [np.inf, 1, 0.5])
+
+
+@pytest.mark.ranks(3)
+def test_arrays_and_numbers_go_where_the_captured_tensors_are(rng):
+    w, b, h, xs = arguments(rng)
+    last = nk.Placement(DEVICE, [nk.world_size() - 1])
+    weights = nk.asarray(w, placement=last)
+    found = [
+        nk.scan(cell(nk, weights, b), h, xs)[1],
+        nk.scan(lambda _, x: (None, x @ weights), None, xs)[1],
+        nk.scan(lambda c, _: (c + nk.sum(weights), None), 0, length=2)[0],
+    ]
+    for x, expected in zip(found, [looped(cell(np, w, b), h, xs)[1], xs @ w, 2 * w.sum()], strict=True):
+        assert x.placement == last
+        assert_matches(x.to(nk.Placement(DEVICE)), expected)
+
+
+@pytest.mark.ranks(3, 1)
+def test_keys_in_the_carry_give_the_plain_loops_draws():
+    def step(carry, x):
+        key, own = nk.random.split(carry[1])
+        return (nk.nn.dropout(carry[0] + x, 0.5, own), key), carry[0]
+
+    x = nk.ones((4, 7), sbp=S(1))
+    found, expected = (scan(step, (x[0], nk.random.key(1)), x)[1] for scan in (nk.scan, unrolled))
+    assert_matches(found, expected.numpy(), 0)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        nk.optim.AdamW(nk.optim.CosineSchedule(0.1, steps=4, warmup=2, final=0.01)),
+        nk.optim.SGD(nk.optim.LinearSchedule(0.1, steps=3), momentum=0.9, dampening=0.5),
+        nk.optim.SGD(lambda step: 0.1 / (step + 1)),
+    ],
+)
+def test_an_optimizers_steps_can_be_scanned(optimizer, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+
+    def step(carry, x):
+        value, g = nk.value_and_grad(lambda w: nk.mean((x @ w - 1) ** 2))(carry[0])
+        return optimizer.update(g, carry[1], carry[0], max_norm=1.0), value
+
+    w, _, _, x = (nk.asarray(x.astype("f4"), sbp=S(-1)) for x in arguments(rng))
+    (found, state), _ = nk.scan(step, (w, optimizer.init(w)), x)
+    (expected, _), _ = unrolled(step, (w, optimizer.init(w)), x)
+    assert_matches(found, expected.numpy())
+    assert int(state["step"]) == len(x)
+
+
+SCALE = [1.0]
+
+
+def scaled(total, x):
+    return total * SCALE[0] + x, None
+
+
+def test_eager_calls_of_a_global_function_share_a_plan_that_sees_what_it_captures():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", nk.RetraceWarning)
+        for scale in range(20):
+            SCALE[0] = float(scale)
+            assert float(nk.scan(scaled, 1.0, np.ones(2))[0]) == scale * scale + scale + 1
+
+
+def test_an_eager_call_does_not_keep_a_closures_tensors():
+    def scanned():
+        w = nk.ones(3)
+        nk.scan(lambda c, x: (c + x * w, None), w, np.ones(2))
+        return weakref.ref(w)
+
+    assert scanned()() is None
 
 
 def test_no_steps_leave_the_carry_and_have_a_gradient():
@@ -308,6 +426,7 @@ def counting(x):
         (lambda: nk.scan(lambda c, x: c + x, X[0], X), "not a pair"),
         (lambda: nk.scan(lambda c, x: (c + x, x), 0.0, X), r"shape \(\) comes back with shape \(2,\)"),
         (lambda: nk.scan(lambda c, x: (c + x, x), np.zeros(2, "f4"), X), "float32 comes back as float64"),
+        (lambda: nk.scan(lambda c, x: (x, c), -1, X[0].astype("u1")), "-1 does not fit uint8"),
         (lambda: nk.scan(lambda c, x: ((c, c), x), X[0], X), "tree of init"),
         (lambda: nk.scan(lambda c, x: (c[0], x), (X[0], X[0]), X), "tree of init"),
         (lambda: nk.scan(lambda c, x: (c, x.__imul__(2)), None, X), "assigns into a row of xs"),
