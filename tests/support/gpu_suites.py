@@ -4,10 +4,10 @@
 VOCABULARY = "infer/functions/test_vocabulary"
 OPS = [
     *("backends/test_kernels", "backends/test_scalar_ops", "infer/transforms/test_kernels", "infer/functions/test_nn"),
-    *("runtime/test_random_programs", "infer/transforms/test_interface"),
+    *("runtime/test_random_programs", "api/test_random_scans", "infer/transforms/test_interface"),
     *("runtime/test_bad_input", "runtime/test_jit", "infer/builder/test_launching", "runtime/test_tensors"),
 ]
-ON_RANKS = ["runtime/test_random_programs", "runtime/test_tensors"]
+ON_RANKS = ["runtime/test_random_programs", "api/test_random_scans", "runtime/test_tensors"]
 SEEDS = {"NKERN_TEST_SEEDS": "0:16"}
 SEEDS_ON_RANKS = {"NKERN_TEST_SEEDS": "100:104"}
 
