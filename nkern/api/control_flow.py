@@ -248,7 +248,8 @@ def _moved(x: Value, spec: TensorSpec) -> Value:
 def scan_length(sequences: Sequence[Value], length: int | None) -> int:
     """Return the number of steps, on which the sequences and any `length` must agree."""
     if any(not x.ndim for x in sequences):
-        raise ShapeError("xs has a 0-d tensor or a number, which has no rows.", "Capture it in the function instead.")
+        fix = "Capture it in the function. Make rows of a list with nk.asarray, and put a key in the carry."
+        raise ShapeError("xs has a 0-d tensor or a number, which has no rows.", fix)
     lengths = {x.shape[0] for x in sequences} | ({length} if length is not None else set())
     if not lengths:
         raise ArgumentError("there is neither xs nor a length.", "Pass the rows to scan, or length=.")

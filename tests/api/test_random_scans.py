@@ -51,3 +51,14 @@ def test_compiled_micro_batches_of_a_scan_over_layers(compiled, rng):
     step = rng.normal(size=ws.shape) * 1e-6
     above, below = (loss(np, scan_programs.looped, ws + side * step, x) for side in (1, -1))
     np.testing.assert_allclose(np.sum(g.numpy() * step), (above - below) / 2, 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 4, 5), (3, 4, 2)])
+def test_views_are_stacked(shape, rng):
+    def views(_, x):
+        return None, [x.T, x[::2, 1:], x[::-1, 0], x[1, 1]]
+
+    xs = rng.normal(size=shape)
+    _, expected = scan_programs.looped(views, None, xs, reverse=False)
+    for found, wanted in zip(nk.scan(views, None, nk.asarray(xs))[1], expected, strict=True):
+        assert_matches(found, wanted)

@@ -143,7 +143,9 @@ class BoundLoop:
         for slot, output in zip(segment.writes, outputs, strict=True):
             if slot in self._stacks:
                 rows = _rows(arrays.lasting[slot], iteration - self._stacks[slot], self._loop.op.count)
-                rows[...] = output
+                # A scan's row has lost its first axis, and a GPU's arrays do not broadcast.
+                target = rows if rows.ndim == output.ndim else rows.reshape(output.shape)
+                target[...] = output
             elif slot in arrays.lasting:
                 arrays.lasting[slot] = output
             elif output is not None:
