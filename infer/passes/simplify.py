@@ -21,7 +21,7 @@ from nkern.infer.passes.patterns import find_attention
 from nkern.infer.passes.pruning import pruned_loops
 from nkern.infer.passes.recutting import recut_signatures
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.scalar_ops import divide, multiply
+from nkern.infer.primitives.scalar_ops import divide, erf, multiply, ndtr
 
 
 def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> tuple[list[Value], list[Value]]:
@@ -80,7 +80,10 @@ def _folded(value: Value) -> Value:
         return value
     if value.op.is_view:
         return _constant(value, value.spec, numbers[0])
-    function = value.op.function.reference if isinstance(value.op, Map) else None
+    # NumPy lacks these two. Our stand-ins differ from the kernels, for `ndtr` by far more than rounding in its tail.
+    if not isinstance(value.op, Map) or value.op.function in (erf, ndtr):
+        return value
+    function = value.op.function.reference
     if function is None:
         return value
     with np.errstate(all="ignore"):

@@ -123,7 +123,7 @@ def measured(monkeypatch, setting):
     call, found = KeySpace.call, {}
 
     def counted(self, make, x, arguments, options, *fingerprint):
-        ranks = self._members.ranks
+        ranks = self.members.ranks
         group_rank = ranks.index(nk.rank())
         pattern = make(x.shape, x.dtype, len(ranks), *arguments).plan(group_rank, None)[1]
         if isinstance(pattern, Exchange):
