@@ -107,21 +107,17 @@ class RowSums:
         given = [self._known.get(x, _FIXED) for x in loop.inputs]
         for at in range(op.carries, op.carries + op.sequences):
             given[at] = _along(given[at], -1)
-        for _ in range(op.carries + 2):
+        while True:
             inner = RowSums((), (), self._rows)
             inner._known.update(zip(body.parameters, given, strict=True))
             inner._analyse(body.values)
             results = [inner._known.get(x, _FIXED) for x in body.results]
-            if results[: op.carries] == given[: op.carries]:
+            carries = [_either(given[at], results[at], loop.inputs[at]) for at in range(op.carries)]
+            if carries == given[: op.carries]:
                 break
-            for at in range(op.carries):
-                # Zero is a sum over no rows, so that sums which are added to it are one.
-                is_sum = given[at] == _FIXED and loop.inputs[at].constant == 0 and results[at].kind is Kind.COUNT
-                given[at] = Dependence(Kind.SUM) if is_sum else results[at]
-        else:
-            return [Dependence(Kind.LOST)] * len(results)
+            given[: op.carries] = carries
         stacks = [_along(x, 1) for x in results[op.carries :]]
-        return [_after_loop(x) for x in (*results[: op.carries], *stacks)]
+        return [_after_loop(x) for x in (*carries, *stacks)]
 
     def kind(self, value: Value) -> Kind:
         """Return the kind of any value. Those that are older than the micro-batch are fixed."""
@@ -235,6 +231,26 @@ def _along(dependence: Dependence, shift: int) -> Dependence:
     if any(x.axis < 0 for x in axes):
         return Dependence(Kind.OTHER)
     return dependence._replace(axes=axes)
+
+
+def _either(old: Dependence, new: Dependence, first: Value) -> Dependence:
+    """Return what holds of a carry at every step. It only ever gets vaguer, so it settles."""
+    if new in (old, _FIXED):
+        return old
+    if old == _FIXED and new.kind not in DIVISORS:
+        return new
+    if old == _FIXED and first.constant == 0:
+        # Zero is a sum over no rows, so that sums which are added to it are one.
+        return new._replace(kind=Kind.SUM)
+    kinds = {old.kind, new.kind}
+    if not kinds.isdisjoint(_DIVIDED):
+        return Dependence(Kind.LOST)
+    is_mixed = old.is_mixed or new.is_mixed
+    if Kind.ROWS in kinds:
+        return Dependence(Kind.ROWS, old.axes | new.axes, is_mixed or len(kinds) > 1)
+    if kinds <= {Kind.SUM, Kind.SCALED}:
+        return Dependence(Kind.SCALED if Kind.SCALED in kinds else Kind.SUM, is_mixed=is_mixed)
+    return Dependence(Kind.OTHER if Kind.OTHER in kinds else Kind.UNSURE, is_mixed=is_mixed)
 
 
 def _after_loop(dependence: Dependence) -> Dependence:

@@ -369,6 +369,22 @@ def test_a_scan_in_micro_batches_is_divided_by_the_whole_batchs_count(is_summed_
         assert_matches(a, b.numpy())
 
 
+def test_rows_that_only_the_first_carry_holds_are_counted_over_the_whole_batch(rng):
+    def f(w, x):
+        _, ys = nk.scan(lambda h, _: (nk.broadcast_to(w, h.shape), h), x, length=2)
+        return nk.sum(ys**3) / nk.sum(ys**2)
+
+    w, x = nk.asarray(rng.normal(size=3)), nk.asarray(rng.normal(size=(7, 3)))
+    assert_matches(nk.micro_batched(f, 3)(w, x), f(w, x).numpy())
+
+    def nonlinear(w, x):
+        _, ys = nk.scan(lambda c, _: (nk.sum(x), nk.exp(c)), nk.sum(x) / nk.sum(x * x), length=2)
+        return nk.sum(ys)
+
+    with pytest.raises(nk.UnsupportedError, match="no mean over micro-batches"):
+        nk.micro_batched(nonlinear, 3)(w, x)
+
+
 X = np.ones((4, 2))
 
 
