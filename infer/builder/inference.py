@@ -79,7 +79,7 @@ def _check_by_trial(kind: OpType, config: OpConfig) -> None:
         parsed(config["subscripts"], [len(term.replace("...", "")) for term in terms])
     if kind.inputs == ("*",) or kind.name in STRUCTURAL or tensor_count(config):
         return
-    own = {name: x for name, x in config.attributes if name in kind._parameters}
+    own = {name: x for name, x in config.attributes if name in kind._parameters or name == "output"}
     # The defaults are right, but `split` needs one of two attributes.
     has_defaults = kind.name != "split" and all(x == kind.defaults.get(name, ...) for name, x in own.items())
     if own.get("placement") or own.get("sbp") or has_defaults:
@@ -103,7 +103,11 @@ def _check_by_trial(kind: OpType, config: OpConfig) -> None:
             return
     for by_shape in errors.values():
         found = next(iter(by_shape.values()))
-        if len(by_shape) == len(shapes) or (len(by_shape) > 1 and type(found) is ArgumentError):
+        # The number of results may follow the shape, as that of `unstack` does.
+        is_about_value = type(found) is ArgumentError and "output" not in own
+        if len(by_shape) == len(shapes) or (len(by_shape) > 1 and is_about_value):
+            # The trial's inputs would mean nothing to the caller.
+            found._operands = ()
             raise found
 
 
@@ -132,6 +136,8 @@ def infer_op(config: OpConfig, upstream: Sequence[TensorSpec | None] = ()) -> Op
     results = tuple(x.spec for x in tensors)
     if len(results) == 1:
         return OpSignature(needs, results[0])
+    if not results and not needs:
+        raise ArgumentError(f"this {config.op} op has neither inputs nor results.")
     return ResultsSignature(needs, (*results, *needs)[0], results)
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes, check_choice
+from nkern.infer.errors import ArgumentError
 from nkern.infer.functions import arithmetic
 from nkern.infer.functions.indexing import elements_at
 from nkern.infer.functions.nan_reductions import count_present
@@ -21,6 +22,7 @@ Method = Literal["linear", "lower", "higher", "nearest", "midpoint"]
 
 # These methods give an element itself, at the place that is rounded so.
 _ROUNDINGS = {"lower": scalar_ops.floor, "higher": scalar_ops.ceil, "nearest": scalar_ops.round}
+_OUT_OF_RANGE = "a quantile is not between 0 and 1."
 
 
 @function
@@ -78,6 +80,8 @@ def nanmedian(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Valu
 def _quantile(x: Value, given: Operand, axis: Axes, method: str, keepdims: bool, skips_nan: bool) -> Value:
     """Return the quantiles, whose axes come first. The order of a line does not matter, so its split axes lead."""
     check_choice("method", method, Method)
+    if isinstance(given, int | float) and not 0 <= given <= 1:
+        raise ArgumentError(_OUT_OF_RANGE)
     dtypes.check_ordered(x.dtype)
     axes = sorted(as_axes(axis, x.ndim), key=lambda a: (not shards.is_split(x.spec, a), a))
     kept = tuple(extent for a, extent in enumerate(x.shape) if a not in axes)
@@ -102,7 +106,7 @@ def _quantile(x: Value, given: Operand, axis: Axes, method: str, keepdims: bool,
         # Even a place that is exactly at an element lies on a line between two, whose slope is the gradient of q.
         high = scalar_ops.maximum(scalar_ops.minimum(low + 1, count - 1), 0)
         low = scalar_ops.maximum(high - 1, 0)
-    low = checked(low, (q >= 0) & (q <= 1), "quantile", "a quantile is not between 0 and 1.")
+    low = checked(low, (q >= 0) & (q <= 1), "quantile", _OUT_OF_RANGE)
     result, above = (widen(astype(elements_at(lines, index, last), dtype)) for index in (low, high))
     if method in ("linear", "midpoint"):
         share = place - low if method == "linear" else (high - low) * 0.5

@@ -56,9 +56,8 @@ def bincount(
     x: TensorLike, /, weights: TensorLike | None = None, minlength: int = 0, *, length: int | None = None
 ) -> Tensor:
     """Return how often each integer from 0 up occurs, or the sum of its weights. `jit` needs the result's `length`."""
-    if as_int(minlength, "minlength") < 0:
-        raise ArgumentError(f"minlength is {minlength}.", "Pass a count that is not negative.")
-    length, is_in_range = _needed(x, "length") if length is None else (as_int(length, "length"), False)
+    minlength = _count(minlength, "minlength")
+    length, is_in_range = _needed(x, "length") if length is None else (_count(length, "length"), False)
     return call("bincount", histograms.bincount, (x, weights), max(length, minlength), is_in_range)
 
 
@@ -67,6 +66,13 @@ def segment_sum(data: TensorLike, /, segment_ids: TensorLike, num_segments: int 
     """Return the sum of the slices of `data` that have each id, in any order. `jit` needs `num_segments`."""
     count, is_in_range = _needed(segment_ids, "num_segments") if num_segments is None else (num_segments, False)
     return call("segment_sum", histograms.segment_sum, (data, segment_ids), count, is_in_range)
+
+
+def _count(given: int, name: str) -> int:
+    count = as_int(given, name)
+    if count < 0:
+        raise ArgumentError(f"{name} is {count}.", "Pass a count that is not negative.")
+    return count
 
 
 def _needed(ids: Any, name: str) -> tuple[int, bool]:

@@ -88,6 +88,9 @@ def test_layout_rules():
         ("dropout", {"p": 1.5, "key": KEY}, "p is 1.5"),
         ("dropout", {"p": 0.5, "key": 0}, "must be a key"),
         ("top_k", {"k": -1}, "negative"),
+        ("top_k", {"k": 1, "output": 2}, "no output 2"),
+        ("percentile", {"q": 101}, "between 0 and 1"),
+        ("bincount", {"length": -1}, "length is -1"),
         ("reshape", {"shape": (-1, -1)}, "Only one"),
         ("pad", {"pad_width": -1}, "negative"),
         ("slice", {"step": 0}, "zero"),
@@ -102,14 +105,16 @@ def test_layout_rules():
     ],
 )
 def test_values_are_checked(name, attributes, message):
-    with pytest.raises(nk.Error, match=message):
+    with pytest.raises(nk.Error, match=message) as caught:
         complete_config(name, **attributes)
+    assert "B on Placement" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
     ("name", "attributes", "shapes"),
     [
         ("top_k", {"k": 1000}, [(2000,)]),
+        ("unstack", {"output": 7}, [(8, 2)]),
         ("transpose", {"axes": (5, 4, 3, 2, 1, 0)}, [(1,) * 6]),
         ("pad", {"pad_width": ((1, 1),) * 5}, [(1,) * 5]),
         ("pad", {"pad_width": 20, "mode": "reflect"}, [(30,)]),
