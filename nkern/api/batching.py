@@ -24,6 +24,7 @@ from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.transforms.batch_means import share_counts
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.repeating import check_repeatable
 from nkern.runtime.signatures import Parameters, flattener, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
@@ -127,7 +128,7 @@ def _mean(f: Function, weight: Function | None, batch: _Batch, count: int) -> An
     structures = []
     for parts in kinds:
         with _phase(Phase(run, parts)):
-            results[parts], structure = flattener()(batch.call(f, batch.cut(parts)))
+            results[parts], structure = _traced_parts(f, batch, parts)
         structures.append(structure)
     if any(other != structure for other in structures):
         raise ArgumentError("the function returned different trees for different micro-batches.")
@@ -150,6 +151,22 @@ def _mean(f: Function, weight: Function | None, batch: _Batch, count: int) -> An
     return structure.unflatten(means)
 
 
+def _traced_parts(f: Function, batch: _Batch, parts: Parts) -> tuple[list[Any], Any]:
+    """Return the leaves and the tree of what a function gives for each of some parts."""
+
+    def traced() -> tuple[list[Any], Any]:
+        leaves, structure = flattener()(batch.call(f, batch.cut(parts)))
+        return leaves, structure
+
+    trace = current_trace()
+    first = len(trace.graph.values)
+    leaves, structure = traced()
+    if parts.stop - parts.start > 1:
+        fix = "Make the values outside, with a row for each of the batch's. nk.random's differ by part with one key."
+        check_repeatable(first, _values(leaves), lambda: _values(traced()[0]), fix, trace.fingerprints)
+    return leaves, structure
+
+
 @contextlib.contextmanager
 def _phase(phase: Phase) -> Iterator[None]:
     graph = current_trace().graph
@@ -161,8 +178,8 @@ def _phase(phase: Phase) -> Iterator[None]:
         graph.phase = outer
 
 
-def _values(tensors: Iterable[Tensor]) -> list[Value]:
-    return list(map(current_trace().value, tensors))
+def _values(leaves: Iterable[object]) -> list[Value]:
+    return [current_trace().value(x) for x in leaves if isinstance(x, Tensor)]
 
 
 def _check_alike(column: Sequence[Any]) -> None:

@@ -5,7 +5,7 @@ import functools
 import operator
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
@@ -20,6 +20,7 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.jit.retracing import RetraceWatch
+from nkern.runtime.repeating import SCAN_FIX, check_repeatable
 from nkern.runtime.signatures import flattener
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
@@ -29,6 +30,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 
 # How many times a body is traced in search of layouts that its carries keep. After that, each step boxes them back.
 _TRACES = 3
+_RETRACED = "is called outside jit, where it traces its function at each call. Put the call in a jit function."
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 
 
@@ -75,11 +77,24 @@ def _jitted(f: Step, length: int | None, reverse: bool) -> Jitted:
         return _Scan(f, init, xs, length).results(reverse)
 
     jitted = Jitted(scan)
-    jitted._watch = RetraceWatch(f)
+    jitted._watch = RetraceWatch(f, _RETRACED)
     return jitted
 
 
 _kept = functools.lru_cache(maxsize=64)(_jitted)
+
+
+class _TracedStep(NamedTuple):
+    """The carries that a step is given and that it returns, and the leaves and the tree of its `y`."""
+
+    parameters: list[Value]
+    following: list[Value]
+    outputs: list[Value]
+    output_tree: Any
+
+    @property
+    def results(self) -> list[Value]:
+        return [*self.following, *self.outputs]
 
 
 class _Scan:
@@ -107,17 +122,19 @@ class _Scan:
         """Add the loop, and return the last carry and the stacked outputs."""
         graph = self._trace.graph
         specs = [x.resolved or x.spec for x in self._initial]
-        for _ in range(_TRACES):
-            parameters, following, outputs, output_tree = self._traced(specs)
-            pairs = list(zip(parameters, following, strict=True))
-            if all(same_layout(x.spec, new.spec) for x, new in pairs):
+        first = len(graph.values)
+        step = self._traced(specs)
+        check_repeatable(first, step.results, lambda: self._traced(specs).results, SCAN_FIX, self._trace.fingerprints)
+        for _ in range(_TRACES - 1):
+            if all(same_layout(x.spec, new.spec) for x, new in zip(step.parameters, step.following, strict=True)):
                 break
-            specs = [new.spec for _, new in pairs]
+            step = self._traced([new.spec for new in step.following])
         graph.begin("scan")
-        carries = [Carry(_moved(first, x.spec), x, new) for first, (x, new) in zip(self._initial, pairs, strict=True)]
-        last, stacked = add_scan(graph, self._length, reverse, carries, self._sequences, outputs)
+        initial = [_moved(x, parameter.spec) for x, parameter in zip(self._initial, step.parameters, strict=True)]
+        carries = list(map(Carry, initial, step.parameters, step.following))
+        last, stacked = add_scan(graph, self._length, reverse, carries, self._sequences, step.outputs)
         carry = self._carry_tree.unflatten(map(Tensor._tracing, last))
-        return carry, output_tree.unflatten(map(Tensor._tracing, stacked))
+        return carry, step.output_tree.unflatten(map(Tensor._tracing, stacked))
 
     def _first_steps(self, carry: list[Any], sequences: Sequence[Value]) -> tuple[list[Any], list[Value]]:
         """Start a plain loop, to learn the dtypes that it gives numbers, and the placement that it gives arrays.
@@ -139,8 +156,8 @@ class _Scan:
                     break
         return carry, list(filter(trace.is_placed, results))
 
-    def _traced(self, specs: Sequence[TensorSpec]) -> tuple[list[Value], list[Value], list[Value], Any]:
-        """Trace one step on carries of these specs. Return those, the next ones, the outputs and their tree."""
+    def _traced(self, specs: Sequence[TensorSpec]) -> _TracedStep:
+        """Trace one step on carries of these specs."""
         trace = self._trace
         with trace.repeating(_no_writes()):
             trace.graph.begin("scan")
@@ -152,7 +169,7 @@ class _Scan:
             outputs, output_tree = flattener()(y)
             outputs = self._values(outputs, following or [x.whole for x in self._sequences])
         check_carries(parameters, following)
-        return parameters, following, outputs, output_tree
+        return _TracedStep(parameters, following, outputs, output_tree)
 
     def _step(self, carry: Iterable[Any], rows: Sequence[Value]) -> tuple[list[Any], Any]:
         returned = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(map(Tensor._tracing, rows)))

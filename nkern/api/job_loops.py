@@ -16,6 +16,8 @@ from nkern.infer.builder.op_types import find_type
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.sources import is_wider_kind
 from nkern.infer.builder.tensors import JobTensor
+from nkern.infer.ir.graph import Value
+from nkern.runtime.repeating import SCAN_FIX, check_repeatable
 from nkern.runtime.signatures import flattener
 
 
@@ -25,6 +27,12 @@ class _Step(NamedTuple):
     following: list[Any]
     outputs: list[Any]
     tree: Any
+
+    @property
+    def values(self) -> list[Value]:
+        """Those of the leaves that are the job's tensors."""
+        tensors = [x.output if isinstance(x, JobOp) else x for x in (*self.following, *self.outputs)]
+        return [value for x in tensors if isinstance(x, JobTensor) for value in x._value.values]
 
 
 class _Undo(Exception):
@@ -78,7 +86,10 @@ class JobScan:
                         found[at]["dtype"] = new.dtype
         with self._trial():
             carries = [x.output for x in self._carries(found)]
-            for own, old, new in zip(found, carries, self._step(carries, rows).following, strict=True):
+            first = len(self._job._names.graph.values)
+            step = self._step(carries, rows)
+            check_repeatable(first, step.values, lambda: self._step(carries, rows).values, SCAN_FIX)
+            for own, old, new in zip(found, carries, step.following, strict=True):
                 if isinstance(new, JobTensor) and (new.shape, new.placement) == (old.shape, old.placement):
                     own["layout"] = None if new.is_mirrored else new.sbp
         return found

@@ -424,3 +424,11 @@ def counting(x):
 def test_mistakes_are_named(call, message):
     with pytest.raises(nk.Error, match=message):
         call()
+
+
+def test_eager_calls_that_are_each_planned_anew_are_told_to_use_jit():
+    with pytest.warns(nk.RetraceWarning, match="scan is called outside jit"):
+        for scale in range(20):
+            assert (
+                float(nk.scan(lambda total, x, scale=scale: (total + scale * x, None), 0.0, np.ones(2))[0]) == 2 * scale
+            )

@@ -9,6 +9,7 @@ from nkern.infer.errors import RetraceWarning, warn
 
 # It takes this many traces to warn, and only if they are most of the calls.
 TRACES = 12
+_WRAPPED_AGAIN = "is given to jit again for each call, and so traced again. Call jit once, outside the loop."
 
 # For each function's code, how many of its latest wrappers were called only once, all with the signature of this hash.
 # The count is negative once the warning has been given.
@@ -16,10 +17,11 @@ _used_once: "weakref.WeakKeyDictionary[CodeType, tuple[int, int]]" = weakref.Wea
 
 
 class RetraceWatch:
-    """Follows one `jit` function, which counts its `calls` here."""
+    """Follows one `jit` function, which counts its `calls` here. `advice` is for one that is made anew each time."""
 
-    def __init__(self, function: Callable[..., object]) -> None:
+    def __init__(self, function: Callable[..., object], advice: str = _WRAPPED_AGAIN) -> None:
         self.calls = 0
+        self._advice = advice
         self._traces = 0
         self._code: CodeType | None = getattr(getattr(function, "__wrapped__", function), "__code__", None)
         self._last: dict[int | str, object] = {}
@@ -44,8 +46,7 @@ class RetraceWatch:
             warn(text, RetraceWarning)
         if self._code is not None and _used_once.get(self._code, (0, 0))[0] >= TRACES:
             _used_once[self._code] = (-1, 0)
-            fix = "Call jit once, outside the loop."
-            warn(f"{name} is given to jit again for each call, and so traced again. {fix}", RetraceWarning)
+            warn(f"{name} {self._advice}", RetraceWarning)
 
     def silence(self) -> None:
         """Never warn of its traces."""

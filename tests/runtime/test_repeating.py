@@ -1,0 +1,142 @@
+"""A loop's function is traced and not called at each step, so one that would differ from step to step is refused."""
+
+import functools
+
+import numpy as np
+import pytest
+from layouts import assert_matches
+
+import nkern as nk
+from nkern import S, infer
+
+pytestmark = pytest.mark.ranks(3)
+
+
+def generator():
+    rng = np.random.default_rng(0)
+    return lambda x: x + rng.normal(size=4)
+
+
+def split_draw():
+    rng = np.random.default_rng(0)
+    # Only the first rank's element changes.
+    return lambda x: x + nk.asarray(np.array([rng.normal(), 0, 0, 0]), sbp=S(0))
+
+
+def rebound_key():
+    key = nk.random.key(0)
+
+    def noisy(x):
+        nonlocal key
+        key, own = nk.random.split(key)
+        return x + nk.random.normal(own, (4,))
+
+    return noisy
+
+
+def clock():
+    time = 0.0
+
+    def forced(x):
+        nonlocal time
+        time += 0.5
+        return x + time
+
+    return forced
+
+
+def position():
+    table, rows = nk.asarray(np.arange(400.0).reshape(100, 4)), iter(range(100))
+    return lambda x: x + table[next(rows)]
+
+
+def layers():
+    weights = iter([nk.full(4, float(at), nk.float64) for at in range(20)])
+    return lambda x: x * next(weights)
+
+
+def toggle():
+    signs = [nk.sin, nk.cos]
+
+    def alternating(x):
+        signs.reverse()
+        return signs[0](x)
+
+    return alternating
+
+
+def scanned(f, xs):
+    return nk.scan(lambda total, x: (total + f(x), None), nk.zeros_like(xs[0]), xs)[0].sum()
+
+
+def nested(f, xs):
+    return nk.scan(lambda total, rows: (total + scanned(f, rows), None), 0.0, xs.reshape(2, 3, 4))[0]
+
+
+def batched(f, xs):
+    return nk.micro_batched(lambda x: nk.mean(f(x)), 3, batch=0)(xs) * xs.size
+
+
+def in_a_job(f, xs):
+    with infer.Job("repeating") as job:
+        total = scanned(f, job.add_op("input", name="xs", shape=xs.shape, dtype=xs.dtype).output)
+    try:
+        return job.launch({"xs": xs}, fetch=[total.name]).result()[total.name]
+    finally:
+        job.discard()
+
+
+WAYS = {
+    "eager": lambda make, xs: scanned(make(), xs),
+    "jit": lambda make, xs: nk.jit(lambda xs: scanned(make(), xs))(xs),
+    "eager gradient": lambda make, xs: nk.value_and_grad(functools.partial(scanned, make()))(xs)[0],
+    "nested": lambda make, xs: nk.jit(lambda xs: nested(make(), xs))(xs),
+    "micro-batches": lambda make, xs: nk.jit(lambda xs: batched(make(), xs))(xs),
+    "job": lambda make, xs: in_a_job(make(), xs),
+}
+ROWS = np.arange(24.0).reshape(6, 4) / 10
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_that_changes_from_call_to_call_is_refused(way):
+    for make in (generator, split_draw, rebound_key, clock, position, layers, toggle):
+        with pytest.raises(nk.TracingError, match=r"something else each time|generator|iterator"):
+            WAYS[way](make, nk.asarray(ROWS))
+
+
+def cached_table():
+    table = functools.cache(lambda: nk.cos(nk.arange(4.0, dtype=nk.float64)))
+    return lambda x: x * table()
+
+
+def counted_calls():
+    calls = []
+
+    def logged(x):
+        calls.append(len(calls))
+        return x * np.cos(np.arange(4.0))
+
+    return logged
+
+
+def pending_weight():
+    half = nk.asarray(np.cos(np.arange(4.0)) / 2).to(sbp=nk.P)
+    return lambda x: x * (half + half) + 0 * nk.tanh(half)
+
+
+def new_op():
+    def apply(x):
+        @nk.op("... -> ...")
+        def same(y):
+            return y
+
+        return x * same(nk.cos(nk.arange(4.0, dtype=nk.float64)))
+
+    return apply
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_caches_logs_and_settling_layouts_are_no_fault(way):
+    expected = np.sum(ROWS * np.cos(np.arange(4.0)))
+    for make in (cached_table, counted_calls, pending_weight, new_op):
+        assert_matches(WAYS[way](make, nk.asarray(ROWS)), expected)
