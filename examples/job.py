@@ -5,6 +5,7 @@ mpiexec -n 2 python examples/job.py
 
 import argparse
 import io
+import math
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -30,7 +31,7 @@ def layer(job: infer.Job, name: str, x: infer.JobTensor, width: int, seed: int) 
     """Add a dense layer. Every job that has a layer of this name shares its variables."""
 
     def initial(shape: tuple[int, int]) -> nk.Tensor:
-        return nk.random.normal(nk.random.key(seed), shape) / shape[0] ** 0.5
+        return nk.random.normal(nk.random.key(seed), shape) / math.sqrt(shape[0])
 
     with nk.scope(prefix=f"{name}."):
         weight = job.add_op("variable", name="weight", shape=(x.shape[1], width), initial=initial, shared=True)
@@ -41,7 +42,8 @@ def layer(job: infer.Job, name: str, x: infer.JobTensor, width: int, seed: int) 
 
 
 def logits(job: infer.Job, points: infer.JobTensor) -> infer.JobTensor:
-    return layer(job, "top", nk.nn.gelu(layer(job, "hidden", points, HIDDEN, seed=0)), RINGS, seed=1)
+    hidden = job.add_op(nk.nn.gelu, layer(job, "hidden", points, HIDDEN, seed=0))
+    return layer(job, "top", hidden.output, RINGS, seed=1)
 
 
 def training_job() -> infer.Job:

@@ -71,7 +71,7 @@ class _Numbering:
             case Input(spec, index):
                 return spec, self._fingerprints.get(index), _data(value.graph.sources[index])
             case TakePart() | JoinParts() | SumParts():
-                return type(value.op)
+                return value.op.name
             case Call() as call:
                 return replace(call, routine=call.routine.partition(" #")[0])
         return value.op
