@@ -50,6 +50,11 @@ class OpSignature(Symbol):
     inputs: tuple[TensorSpec, ...]
     output: TensorSpec
 
+    @functools.cached_property
+    def largest(self) -> int:
+        """The most elements that an input or the output has."""
+        return max(spec.size for spec in (*self.inputs, self.output))
+
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """Every result. `output` is the first."""

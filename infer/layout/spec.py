@@ -122,6 +122,8 @@ class TensorSpec(Symbol):
 
     def resolved(self, axes: Sequence[int] | None = None) -> "TensorSpec":
         """Describe this tensor once its pending reduction has been made, on the mesh `axes` or on all."""
+        if not self.pending:
+            return self
         sbp = [B if entry.pending and (axes is None or m in axes) else entry for m, entry in enumerate(self.sbp)]
         return replace(self, sbp=tuple(sbp))
 
@@ -130,7 +132,7 @@ class TensorSpec(Symbol):
         """The number of tensor axes."""
         return len(self.shape)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of elements in the whole tensor."""
         return math.prod(self.shape)

@@ -60,24 +60,33 @@ class Lineage:
             return Recipe(0, ())
         if isinstance(op, Result):
             return Recipe(0, (self._results[value.inputs[0]][op.index],))
-        needs = zip(value.inputs, value.signature.inputs, strict=True)
-        operands = [self._operand(x, spec.placement, value) for x, spec in needs]
+        operands = self._operands(value)
         if isinstance(op, Update) and value.inputs[1].size == value.size:
             # Nothing is left of what was there.
             del operands[0]
-        for *_, number in op.window if isinstance(op, Slice | Update) else ():
-            if number is not None:
-                if number not in self._numbers:
-                    self._numbers[number] = self._added(Source(SourceKind.NUMBER, number))
-                operands.append(Recipe(0, (self._numbers[number],)))
+        if isinstance(op, (Slice, Update)):
+            operands += [self._number(number) for *_, number in op.window if number is not None]
         recipe = _joined(_digest(op, value.output), operands)
         if len(recipe.sources) <= MOST_SOURCES:
             return recipe
         return Recipe(0, (self._added(Source(SourceKind.DERIVED, recipe=recipe)),))
 
-    def _operand(self, x: Value, needed: Placement, reader: Value) -> Recipe:
-        if reader.placement is x.placement or all(rank in x.placement for rank in reader.placement.ranks):
-            return self._recipes[x]
+    def _operands(self, reader: Value) -> list[Recipe]:
+        placement = reader.spec.placement
+        found = []
+        for at, x in enumerate(reader.inputs):
+            if x.spec.placement is placement or all(rank in x.placement for rank in placement.ranks):
+                found.append(self._recipes[x])
+            else:
+                found.append(self._sent(x, reader.signature.inputs[at].placement))
+        return found
+
+    def _number(self, index: int) -> Recipe:
+        if index not in self._numbers:
+            self._numbers[index] = self._added(Source(SourceKind.NUMBER, index))
+        return Recipe(0, (self._numbers[index],))
+
+    def _sent(self, x: Value, needed: Placement) -> Recipe:
         if (x, needed) not in self._received:
             self._received[x, needed] = self._added(Source(SourceKind.RECEIVED))
         return Recipe(x.spec.id, (self._received[x, needed],))
@@ -88,14 +97,17 @@ class Lineage:
 
 
 def _joined(digest: int, operands: Sequence[Recipe]) -> Recipe:
-    if len(operands) == 1:
-        return Recipe(hash((digest, operands[0].digest)), operands[0].sources)
-    places: dict[int, int] = {}
     words = [digest]
+    read: tuple[int, ...] = ()
     for operand in operands:
         words.append(operand.digest)
-        words += [places.setdefault(source, len(places)) for source in operand.sources]
-    return Recipe(hash(tuple(words)), tuple(places))
+        read += operand.sources
+    sources = tuple(dict.fromkeys(read))
+    if len(sources) < len(read):
+        # The digest has to say which of the operands' sources are the same.
+        places = {source: at for at, source in enumerate(sources)}
+        words += [places[source] for source in read]
+    return Recipe(hash(tuple(words)), sources)
 
 
 @functools.lru_cache(maxsize=4096)

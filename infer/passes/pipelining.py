@@ -41,7 +41,7 @@ FIRST = Turn(-1, 0, True)
 def interleave(values: Sequence[Value]) -> list[Value]:
     """Order by their stages the ops of functions that run on one micro-batch, and so are in no loop."""
     runs = [run for run in dict.fromkeys(x.phase.run for x in values) if run and run.count == 1]
-    if not runs:
+    if not runs or len({x.placement for x in values}) == 1:
         return list(values)
     return sorted(values, key=turns(values, {run: run.stages for run in runs}).__getitem__)
 
@@ -64,9 +64,10 @@ def turns(values: Sequence[Value], runs: Mapping[MicroBatches[Value], Sequence[P
             is_ready = all(found.get(x, FIRST)[:2] <= (numbers[run], -1) for x in value.inputs)
             found[value] = Turn(numbers[run], _time(value, runs[run], is_ready), not _is_transfer(value))
     for value in reversed(values):
-        run_number, time, computes = found[value]
-        for x in found.keys() & value.inputs:
-            found[x] = min(found[x], Turn(run_number, time, computes and not _is_transfer(x)))
+        turn = found[value]
+        for x in value.inputs:
+            if x in found:
+                found[x] = min(found[x], turn._replace(computes=False) if _is_transfer(x) else turn)
     # A loop is no tensor, so it cannot be kept for a later turn to pick a result from.
     return {x: found[x.inputs[0] if isinstance(x.op, Result) else x] for x in found}
 

@@ -28,6 +28,8 @@ _FEW = 4
 
 def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, OpSignature]:
     """Return the signatures that change."""
+    if not any(map(_reads_other_cuts, values)):
+        return {}
     wanted: dict[Value, dict[object, TensorSpec]] = defaultdict(dict)
     for value in outputs:
         wanted[value][None] = value.spec
@@ -43,6 +45,14 @@ def recut_signatures(values: Sequence[Value], outputs: Sequence[Value]) -> dict[
         if isinstance(value.op, Matmul) and not others and _is_sliced(value, needed):
             changed[value] = _split_as(value, needed)
     return changed
+
+
+def _reads_other_cuts(value: Value) -> bool:
+    """Return whether an op needs an operand in a layout that the operand's own op might give instead."""
+    for x, needed in zip(value.inputs, value.signature.inputs, strict=True):
+        if needed is not x.spec and (is_recut(x.spec, needed) or (isinstance(x.op, Matmul) and _is_sliced(x, needed))):
+            return True
+    return False
 
 
 def _is_sliced(value: Value, needed: TensorSpec) -> bool:

@@ -26,7 +26,7 @@ from nkern.infer.primitives.calls import USERS_ROUTINES
 from nkern.infer.primitives.elementwise import is_scalar, type_of
 from nkern.infer.primitives.movement import zeros
 from nkern.runtime import tape
-from nkern.runtime.dispatch import call_many, eager_cache
+from nkern.runtime.dispatch import call_many, eager_cache, is_tracing
 from nkern.runtime.running.block_functions import SUPPLIED, BlockFunction, signature_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
@@ -134,6 +134,8 @@ class Op:
         except Error as error:
             error.locate(self.__name__)
             raise
+        if is_tracing():
+            current_trace().has_users_gradients = True
         results = call_many(self.__name__, self._composite, [*operands, *numbers.values()], tuple(numbers), static)
         for origin in filter(None, map(tape.origin_of, results)):
             _awaiting_gradient[origin] = self

@@ -9,7 +9,15 @@ from optree import PyTreeSpec
 from nkern.api.creation import asarray
 from nkern.api.functions import zeros_like
 from nkern.infer import dtypes
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, TracingError, UnsupportedError, located
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ShapeError,
+    TracingError,
+    UnsupportedError,
+    located,
+    user_line,
+)
 from nkern.infer.functions import optimizers
 from nkern.infer.functions.optimizers import rate_at, traced_rate
 from nkern.infer.ir.numbers import Number
@@ -136,7 +144,7 @@ def _clipped(grads: object, max_norm: Any) -> tuple[Any, Tensor]:
     if not leaves:
         raise ArgumentError("there are no gradients to clip.")
     values = list(map(trace.value, leaves))
-    trace.graph.begin("clip_by_global_norm")
+    trace.graph.begin("clip_by_global_norm", user_line())
     norm, *scaled = map(Tensor._tracing, unreported(optimizers.clipped, values, max_norm))
     return structure.unflatten(scaled), norm
 
@@ -156,6 +164,7 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
         grads, _ = _clipped(grads, max_norm)
     rows = []
     trace = current_trace()
+    line = user_line()
     without_decay = replace(optimizer, weight_decay=0.0)  # type: ignore[call-arg]
     for p, g, decays, *moments in zip(leaves, grads, decay, *others, strict=True):
         if g is None:
@@ -165,7 +174,7 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
             raise ShapeError(f"a parameter of shape {p.shape} has a gradient or a state of another shape.")
         value, gradient, *kept = map(trace.value, (p, g, *moments))
         rate, count = (trace.value(x.to(placement=p.placement)) if isinstance(x, Tensor) else x for x in (lr, step))
-        trace.graph.begin(type(optimizer).__name__)
+        trace.graph.begin(type(optimizer).__name__, line)
         settings = optimizer if decays else without_decay
         values = unreported(optimizers.updated, settings, rate, count, value, gradient, kept)
         rows.append(list(map(Tensor._tracing, values)))

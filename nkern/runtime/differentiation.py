@@ -18,6 +18,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry, backward
 from nkern.runtime import dispatch, tape, views
+from nkern.runtime.guards.events import unreported
 from nkern.runtime.tape import Origin, Pull
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
@@ -52,7 +53,11 @@ class Traced:
 
     def gradients(self, result: Tensor, seed: Tensor) -> list[Tensor | None]:
         """Return the gradient of each tensor that was watched."""
-        found = gradients.gradients(self._trace.value(result), self._trace.value(seed), self._targets)
+        arguments = (self._trace.value(result), self._trace.value(seed), self._targets)
+        if self._trace.has_users_gradients:
+            found = gradients.gradients(*arguments)
+        else:
+            found = unreported(gradients.gradients, *arguments)
         return [None if value is None else Tensor._tracing(value) for value in found]
 
     def alias(self, x: Tensor) -> Tensor:
@@ -65,6 +70,7 @@ class Traced:
 
     def customised(self, name: str, result: Tensor, inputs: Sequence[Tensor], pull: Pull, first: int) -> Tensor:
         """Return `result` with the gradient `pull`. What was made from number `first` on is its function's own."""
+        self._trace.has_users_gradients = True
         value, *given = map(self._trace.value, (result, *inputs))
         _, captured = ancestry([value], first, gradients.parents, given)
         # These stand between the result and what it captured, so that a gradient which goes there is noticed.

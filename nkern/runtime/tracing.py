@@ -20,6 +20,7 @@ from nkern.infer.errors import (
     RangeError,
     ShapeError,
     TracingError,
+    user_line,
 )
 from nkern.infer.functions import arithmetic, memory_order, relayout, view_chains
 from nkern.infer.functions.registry import Composite
@@ -111,6 +112,7 @@ class Trace:
         strides: the inputs that are not row-major.
         fingerprints: those of the inputs that are constant tensors.
         writes: those to its leaves.
+        has_users_gradients: whether a backward pass may call the user's code.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
     """
 
@@ -122,6 +124,7 @@ class Trace:
         self._local_placement = LOCAL.on(gpu().name) if DeviceArray in map(type, leaves) else LOCAL
         self.strides: dict[int, tuple[int, ...]] = {}
         self.fingerprints: dict[int, Any] = {}
+        self.has_users_gradients = False
         self.kinds: set[int] = set()
         self._kind_sources: dict[int, int] = {}
         self.writes = Writes()
@@ -172,7 +175,8 @@ class Trace:
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
-            self.graph.begin(name, "", (function, *(x if _is_weak(x) else ... for x in operands), *static))
+            applied = (function, *(x if _is_weak(x) else ... for x in operands), *static)
+            self.graph.begin(name, user_line(), applied)
             values = [x for x in given if isinstance(x, Value)]
             placed = [x for x in values if x not in self._remakes]
             run = self.graph.phase.run

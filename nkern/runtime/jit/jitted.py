@@ -1,10 +1,11 @@
 """What `jit` returns: a function of tensors, traced once for each key and then run as one plan."""
 
+import contextlib
 import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -265,22 +266,16 @@ class Jitted:
     def _compile(self, signature: Signature, versions: Versions, arguments: dict[Name, Any]) -> Call:
         from nkern.runtime.compiling import jit_program
 
-        observer, _, structure = self._observed(signature, versions.history, arguments)
-        planner = self._planner(signature, observer.trace)
-        donated = signature.positions(self._donate)
-        was_collecting = gc.isenabled()
-        # Planning makes many objects and few cycles, and the collector would take a third of its time.
-        gc.disable()
-        try:
-            program = jit_program(
-                observer.trace, observer.journal.outputs, donated, planner, self._wants_code, self._name
-            )
-        except Error as error:
-            error.locate(self._name)
-            raise
-        finally:
-            if was_collecting:
-                gc.enable()
+        with _collector_paused():
+            observer, _, structure = self._observed(signature, versions.history, arguments)
+            trace = observer.trace
+            planner = self._planner(signature, trace)
+            donated = signature.positions(self._donate)
+            try:
+                program = jit_program(trace, observer.journal.outputs, donated, planner, self._wants_code, self._name)
+            except Error as error:
+                error.locate(self._name)
+                raise
         self._watch.traced(self._name, signature.argument_keys(), versions.why_missed)
         call = first_call(program, structure, observer, signature)
         versions.add(call.version)
@@ -317,6 +312,18 @@ class Jitted:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
         return observer, results, structure
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing and planning make many objects and little garbage, and the collector would take a third of their time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_flat(result: object) -> bool:

@@ -147,3 +147,20 @@ def test_compiled_code_follows_a_captured_array(change):
         script.check()
         script.run(change)
     script.check()
+
+
+@pytest.mark.parametrize("kind", ["custom_gradient", "op"])
+def test_what_a_users_gradient_reads_is_followed(kind):
+    settings = {"flips": False}
+
+    def pull(g, *_):
+        return (-g if settings["flips"] else g,)
+
+    if kind == "op":
+        same = nk.op("... -> ...", gradient=pull)(lambda x: x)
+    else:
+        same = nk.custom_gradient(lambda x: (x * 1, pull))
+    gradient = nk.jit(nk.grad(lambda x: same(x).sum()))
+    for flips in (False, True, False):
+        settings["flips"] = flips
+        assert gradient(nk.ones(2)).tolist() == [-1 if flips else 1] * 2
