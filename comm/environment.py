@@ -86,15 +86,15 @@ def _start() -> Environment:
         launcher.guard_exceptions()
         # A communicator of our own keeps users' messages and ours apart.
         communicator = mpi.COMM_WORLD.Dup()
-        homes = _gather_homes(communicator)
+        affinities = _gather_affinities(communicator)
         endpoint = Endpoint(mpi, communicator)
     ranks_by_host: dict[str, list[int]] = {}
-    for rank, (host, _) in enumerate(homes):
+    for rank, (host, _) in enumerate(affinities):
         ranks_by_host.setdefault(host, []).append(rank)
     machines = tuple(tuple(ranks) for ranks in ranks_by_host.values())
     # Each core is shared equally among the ranks that may run on it.
-    users = collections.Counter((host, core) for host, cores in homes for core in cores)
-    shares = [sum(1 / users[host, core] for core in cores) for host, cores in homes]
+    users = collections.Counter((host, core) for host, cores in affinities for core in cores)
+    shares = [sum(1 / users[host, core] for core in cores) for host, cores in affinities]
     return Environment(endpoint.rank, endpoint.size, machines, shares[endpoint.rank], min(shares), endpoint)
 
 
@@ -190,7 +190,7 @@ def _watched() -> Iterator[None]:
         started.set()
 
 
-def _gather_homes(communicator: Communicator) -> list[tuple[str, list[int]]]:
+def _gather_affinities(communicator: Communicator) -> list[tuple[str, list[int]]]:
     """Return each rank's host, and the cores that it may run on."""
     # A world of one never gets here, and so does not wait for this import.
     import socket

@@ -22,7 +22,7 @@ def work_in_place(
         overwrites = reuse.visit(step, index)
         if overwrites and isinstance(step, RowStep) and step.is_copy:
             continue
-        is_renamed = not reuse.homes.keys().isdisjoint([view.buffer for view in step.views])
+        is_renamed = not reuse.owners.keys().isdisjoint([view.buffer for view in step.views])
         kept.append(replace(step, views=tuple(map(reuse.renamed, step.views))) if is_renamed else step)
     results = [reuse.renamed(view) if view else None for view in outputs]
     for view in results:
@@ -36,7 +36,7 @@ class _Reuse:
 
     def __init__(self, steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]) -> None:
         # For a buffer that needs no memory of its own, the one whose memory it takes.
-        self.homes: dict[Buffer, Buffer] = {}
+        self.owners: dict[Buffer, Buffer] = {}
         self._donated = donated
         self._lasting = {view.buffer for view in outputs if view}
         self._last_uses = _last_uses(steps)
@@ -65,24 +65,24 @@ class _Reuse:
                 # A result that outlives the plan would rather have an input's memory than keep a temporary's.
                 source = next(filter(self._is_donated, free), free[0])
                 dying.remove(source)
-                self.homes[buffer] = self.homes.get(source, source)
+                self.owners[buffer] = self.owners.get(source, source)
                 overwrites = True
             elif buffer in self._lasting and self._spare[buffer.nbytes, buffer.device] and result.is_whole:
-                self.homes[buffer] = self._spare[buffer.nbytes, buffer.device].pop()
+                self.owners[buffer] = self._spare[buffer.nbytes, buffer.device].pop()
         self._written.update([view.buffer for view in results])
         for buffer in dying:
             if self._donated and self._is_donated(buffer):
-                self._spare[buffer.nbytes, buffer.device].append(self.homes.get(buffer, buffer))
+                self._spare[buffer.nbytes, buffer.device].append(self.owners.get(buffer, buffer))
         return overwrites
 
     def renamed(self, view: View) -> View:
-        if view.buffer not in self.homes:
+        if view.buffer not in self.owners:
             return view
-        return View(self.homes[view.buffer], view.dtype, view.shape, view.strides, view.offset, view.shifts)
+        return View(self.owners[view.buffer], view.dtype, view.shape, view.strides, view.offset, view.shifts)
 
     def _is_donated(self, buffer: Buffer) -> bool:
-        home = self.homes.get(buffer, buffer)
-        return home.kind is BufferKind.INPUT and home.index in self._donated
+        owner = self.owners.get(buffer, buffer)
+        return owner.kind is BufferKind.INPUT and owner.index in self._donated
 
 
 def _last_uses(steps: Sequence[Step]) -> dict[Buffer, int]:

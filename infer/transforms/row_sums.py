@@ -10,17 +10,18 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
-from nkern.infer.ir.builtin import Broadcast
+from nkern.infer.ir.builtin import Box, Broadcast
 from nkern.infer.ir.graph import Value
-from nkern.infer.primitives.elementwise import Map, scalar_op
+from nkern.infer.ir.scalar import cast
+from nkern.infer.primitives.elementwise import Map, scalar_op, where
 from nkern.infer.primitives.indexed import ScatterAdd
 from nkern.infer.primitives.loops import Loop, Result
-from nkern.infer.primitives.movement import Reshape, Transpose
+from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, Update
 from nkern.infer.primitives.reduction import Matmul, Reduce
-from nkern.infer.primitives.scalar_ops import threefry
+from nkern.infer.primitives.scalar_ops import add, divide, multiply, negative, subtract, threefry
 
 # These are linear in all their operands, as are `add` and `subtract`.
-_MOVES = ("box", "reshape", "transpose", "broadcast", "slice", "concat", "update", "cast")
+_MOVES = (Box, Reshape, Transpose, Broadcast, Slice, Concat, Update, cast)
 
 
 class Kind(enum.Enum):
@@ -142,28 +143,29 @@ class RowSums:
         is_mixed = any(x.is_mixed for x in operands) or (has_rows and has_statistic)
         if not set(kinds).isdisjoint(_DIVIDED):
             kind = self._after_division(value, kinds, bool(axes), has_rows)
-        elif _name(value) == "divide" and kinds[1] is not Kind.FIXED and not operands[1].axes:
+        elif _operation(value) is divide and kinds[1] is not Kind.FIXED and not operands[1].axes:
             kind = self._division(value, *operands)
         elif axes:
             kind = Kind.ROWS
         elif has_rows:
-            kind = Kind.SUM if _name(value) in ("sum", "matmul", "scatter_add", "reshape") else Kind.OTHER
+            kind = Kind.SUM if _operation(value) in (Reduce, Matmul, ScatterAdd, Reshape) else Kind.OTHER
             self.sums.add(value)
         else:
             kind = self._of_statistics(value, kinds)
         return Dependence(self._with_own_gradient(value, kind), axes, is_mixed)
 
     def _of_statistics(self, value: Value, kinds: Sequence[Kind]) -> Kind:
-        name, varying = _name(value), [kind for kind in kinds if kind is not Kind.FIXED]
+        op = _operation(value)
+        varying = [kind for kind in kinds if kind is not Kind.FIXED]
         if Kind.OTHER in kinds:
             return Kind.OTHER
-        if Kind.UNSURE in kinds or (name in ("add", "subtract") and any(map(self._may_count_rows, value.inputs))):
+        if Kind.UNSURE in kinds or (op in (add, subtract) and any(map(self._may_count_rows, value.inputs))):
             return Kind.UNSURE
         if Kind.COUNT not in kinds:
-            has_plain_factor = name == "multiply" and any(map(self._is_plain_factor, value.inputs))
-            if has_plain_factor or (name in (*_MOVES, "add", "subtract", "sum") and Kind.FIXED not in kinds):
+            has_plain_factor = op is multiply and any(map(self._is_plain_factor, value.inputs))
+            if has_plain_factor or (op in (*_MOVES, add, subtract, Reduce) and Kind.FIXED not in kinds):
                 return Kind.SCALED if Kind.SCALED in kinds else Kind.SUM
-            if name in ("multiply", "divide", "negative") and len(varying) == 1:
+            if op in (multiply, divide, negative) and len(varying) == 1:
                 return Kind.SCALED
         # A factor may be this micro-batch's own number of rows, which cancels only in a linear function.
         return Kind.UNSURE if Kind.SCALED in kinds else Kind.COUNT
@@ -193,24 +195,27 @@ class RowSums:
 
     def _after_division(self, value: Value, kinds: list[Kind], keeps_rows: bool, has_rows: bool) -> Kind:
         """Only what is linear in the quotient keeps its mean over the micro-batches right."""
-        name, operands = _name(value), value.inputs
-        if name == "where":
+        op = _operation(value)
+        operands = value.inputs
+        if op is where:
             if kinds[0] in DIVISORS and not self._known[operands[0]].is_mixed:
                 self.uses.append((value, 0))
             elif kinds[0] not in (Kind.FIXED, Kind.ROWS):
                 return Kind.LOST
-            name, kinds, operands = "add", kinds[1:], operands[1:]
+            # Its two branches then count as terms.
+            op = add
+            kinds, operands = kinds[1:], operands[1:]
         divided = [kind for kind in kinds if kind in _DIVIDED]
         others = {kind for kind, x in zip(kinds, operands, strict=True) if kind not in _DIVIDED and x.constant != 0}
         if len(set(divided)) != 1 or divided[0] is Kind.LOST:
             return Kind.LOST
-        is_term = name in (*_MOVES, "add", "subtract", "negative", "sum")
-        is_factor = len(divided) == 1 and (name in ("multiply", "matmul") or (name == "divide" and kinds[0] in divided))
+        is_term = op in (*_MOVES, add, subtract, negative, Reduce)
+        is_factor = len(divided) == 1 and (op in (multiply, Matmul) or (op is divide and kinds[0] in divided))
         if divided[0] is Kind.MEAN:
             return Kind.MEAN if not has_rows and (is_term or (is_factor and others <= {Kind.FIXED})) else Kind.LOST
         if (is_term and not others) or (is_factor and others <= {Kind.FIXED, Kind.ROWS}):
             return Kind.MEAN if has_rows and not keeps_rows else Kind.SHARE
-        is_summed = is_factor and name != "divide" and not has_rows and others <= {Kind.SUM, Kind.SCALED}
+        is_summed = is_factor and op is not divide and not has_rows and others <= {Kind.SUM, Kind.SCALED}
         return Kind.MEAN if is_summed else Kind.LOST
 
     def _with_own_gradient(self, value: Value, kind: Kind) -> Kind:
@@ -260,10 +265,12 @@ def _after_loop(dependence: Dependence) -> Dependence:
     return dependence._replace(kind=Kind.UNSURE) if dependence.kind is Kind.COUNT else dependence
 
 
-def _name(value: Value) -> str:
-    """Return the name of a scalar op, of a reduction, or of any other primitive."""
+def _operation(value: Value) -> object:
+    """Return a value's scalar op, or else its primitive's class. `Reduce` stands only for a sum."""
     op = value.op
-    return op.kind if isinstance(op, Reduce) else (scalar_op(op) or op).name
+    if isinstance(op, Reduce) and op.kind != "sum":
+        return None
+    return scalar_op(op) or type(op)
 
 
 def _followed(value: Value, index: int, old: RowAxis, rows: int) -> list[RowAxis]:

@@ -98,12 +98,12 @@ class BoundLoop:
     def run(self, frame: RunFrame) -> None:
         """Run every iteration."""
         views = find_arrays(self._refs, frame.arrays, frame.numbers)
-        homes = dict(zip(self._slots, views, strict=False))
-        arenas = views[len(homes) :]
+        destinations = dict(zip(self._slots, views, strict=False))
+        arenas = views[len(destinations) :]
         for slot in self._stacks if self._has_gaps else ():
-            homes[slot][...] = 0
+            destinations[slot][...] = 0
         fingerprints = None if frame.ledger is None else _Fingerprints(self._loop, frame.ledger)
-        arrays = _Arrays(dict(homes), {})
+        arrays = _Arrays(dict(destinations), {})
         for iteration, body, at in self._loop.order():
             segment = self._bodies[body][at]
             inputs = self._inputs(segment, iteration, arrays) + arenas
@@ -117,8 +117,8 @@ class BoundLoop:
             # What the next run would overwrite or allocate again must not be kept alive.
             del inputs, outputs
         for slot in range(self._loop.op.carries):
-            if arrays.lasting.get(slot) is not homes.get(slot):
-                homes[slot][...] = arrays.lasting[slot]
+            if arrays.lasting.get(slot) is not destinations.get(slot):
+                destinations[slot][...] = arrays.lasting[slot]
         if fingerprints is not None:
             fingerprints.finish(self._result_slots)
 
