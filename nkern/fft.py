@@ -1,6 +1,6 @@
 """The array API standard's Fourier transforms. One along a split axis splits another first, or else gathers."""
 
 from nkern.api.creation import fftfreq, rfftfreq
-from nkern.api.namespaces import fill
+from nkern.api.namespaces import attach
 
-__all__ = fill(globals(), fftfreq, rfftfreq)
+attach(globals(), "fft", fftfreq, rfftfreq)

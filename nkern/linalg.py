@@ -4,7 +4,8 @@ A stack of matrices stays split along its stack. `qr`, `svd` and all that builds
 rows lie. The other decompositions need each matrix whole.
 """
 
-from nkern.api.namespaces import fill
+from nkern.api import linalg_handlers as linalg_handlers
+from nkern.api.namespaces import attach
 from nkern.infer.errors import LinAlgError
 
-__all__ = fill(globals(), LinAlgError)
+attach(globals(), "linalg", LinAlgError)

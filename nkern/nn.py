@@ -1,5 +1,5 @@
 """Neural-network functions on tensors, with PyTorch's meanings."""
 
-from nkern.api.namespaces import fill
+from nkern.api.namespaces import attach
 
-__all__ = fill(globals())
+attach(globals(), "nn")

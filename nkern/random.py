@@ -3,8 +3,8 @@
 Using a key twice gives related numbers, so make a new one for each draw with `split` or `fold_in`.
 """
 
-from nkern.api.namespaces import fill
+from nkern.api.namespaces import attach
 from nkern.api.random import bernoulli, fold_in, integers, key, normal, permutation, split, uniform
 from nkern.infer.functions.random_keys import Key
 
-__all__ = fill(globals(), Key, bernoulli, fold_in, integers, key, normal, permutation, split, uniform)
+attach(globals(), "random", Key, bernoulli, fold_in, integers, key, normal, permutation, split, uniform)

@@ -20,7 +20,7 @@ import inspect
 import pkgutil
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
@@ -227,14 +227,17 @@ def declaration_of(body: Composite) -> Declaration:
 
 
 def find(qualified_name: str) -> Declaration | None:
-    """Return the declaration that has this name or alias. It imports no more modules than it must."""
-    unread = _modules()
-    while qualified_name not in _declared:
-        module = next(unread, None)
-        if module is None:
-            return None
+    """Return the declaration that has this name or alias. It imports modules until one has declared it."""
+    likeliest = f"{__package__}.{qualified_name.partition('.')[0]}"
+    for module in sorted(_modules(), key=lambda module: module != likeliest):
+        if qualified_name in _declared:
+            break
         importlib.import_module(module)
-    return _declared[qualified_name]
+    declaration = _declared.get(qualified_name)
+    if declaration is not None:
+        # Another thread may still be importing its module.
+        importlib.import_module(declaration.body.__module__)
+    return declaration
 
 
 def declarations() -> Mapping[str, Declaration]:
@@ -244,6 +247,7 @@ def declarations() -> Mapping[str, Declaration]:
     return types.MappingProxyType(_declared)
 
 
-def _modules() -> Iterator[str]:
+@functools.cache
+def _modules() -> tuple[str, ...]:
     package = importlib.import_module(__package__)
-    return (module.name for module in pkgutil.iter_modules(package.__path__, f"{__package__}."))
+    return tuple(module.name for module in pkgutil.iter_modules(package.__path__, f"{__package__}."))

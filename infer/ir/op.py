@@ -123,7 +123,7 @@ class Op:
 
     def work(self, signature: OpSignature) -> int:
         """Return the elements that it touches on all ranks together."""
-        return signature.largest
+        return signature._largest
 
     def cost(self, signature: OpSignature, profile: DeviceProfile) -> Cost | None:
         """Return what it asks of its busiest rank before fusion, or None if it runs no kernel."""

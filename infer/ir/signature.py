@@ -51,7 +51,7 @@ class OpSignature(Symbol):
     output: TensorSpec
 
     @functools.cached_property
-    def largest(self) -> int:
+    def _largest(self) -> int:
         """The most elements that an input or the output has."""
         return max(spec.size for spec in (*self.inputs, self.output))
 

@@ -1,4 +1,4 @@
-"""Fills the public namespaces from the declarations."""
+"""Gives the public namespaces their declared functions, each made on first use."""
 
 import importlib
 from collections.abc import Callable
@@ -11,21 +11,32 @@ from nkern.infer.functions import registry
 NAMESPACES = ("", "nn", "linalg", "fft", "random")
 
 
-def declared_in(namespace: str) -> dict[str, Callable[..., object]]:
-    """Return the public function of each declaration and alias in a namespace."""
-    found: dict[str, Callable[..., object]] = {}
-    for qualified_name, declaration in registry.declarations().items():
-        home, _, name = qualified_name.rpartition(".")
-        if home == namespace:
-            found[name] = from_declaration(declaration)
-    return found
+def declared_names(namespace: str) -> list[str]:
+    """Return the name of each declaration and alias in a namespace."""
+    parts = (qualified_name.rpartition(".") for qualified_name in registry.declarations())
+    return [name for own, _, name in parts if own == namespace]
 
 
-def fill(module: dict[str, object], *written: Callable[..., object]) -> list[str]:
-    """Add its declared functions to a module's globals, and return its `__all__`: those, and the `written` ones."""
-    functions = declared_in(str(module["__name__"]).removeprefix("nkern."))
-    module.update(functions)
-    return sorted([*functions, *(x.__name__ for x in written)])
+def attach(module: dict[str, object], namespace: str, *written: Callable[..., object]) -> None:
+    """Let a module, given its globals, offer a namespace's declared functions beside the `written` ones.
+
+    Only listing them imports all the declarations.
+    """
+
+    def names() -> list[str]:
+        return sorted([*declared_names(namespace), *(x.__name__ for x in written)])
+
+    def find(name: str) -> object:
+        if name == "__all__":
+            module[name] = names()
+            return module[name]
+        declaration = None if name.startswith("_") else registry.find(f"{namespace}.{name}".removeprefix("."))
+        if declaration is None:
+            raise AttributeError(f"module {module['__name__']!r} has no attribute {name!r}")
+        module[name] = from_declaration(declaration)
+        return module[name]
+
+    module.update(__getattr__=find, __dir__=names)
 
 
 def is_op(x: object) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from launch import ROOT
 
 import nkern as nk
-from nkern.api import namespaces
+from nkern.api import functions
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, ShapeLike
 from nkern.infer.functions.random_keys import Key
@@ -99,7 +99,7 @@ def package_stub():
     text = (ROOT / "nkern/__init__.pyi").read_text()
     imports = [x for x in ast.parse(text).body if isinstance(x, ast.ImportFrom)]
     names = [(x.module or "", alias.name) for x in imports if x.module != "api.functions" for alias in x.names]
-    names += [("api.functions", name) for name in namespaces.declared_in("")]
+    names += [("api.functions", name) for name in functions.__all__]
     lines = text.splitlines(keepends=True)
     lines[imports[0].lineno - 1 : imports[-1].end_lineno] = [f"from .{home} import {x} as {x}\n" for home, x in names]
     return "".join(lines)
@@ -117,7 +117,7 @@ def stubs():
     """Return each stub's text, by its path."""
     found = {
         "nkern/__init__.pyi": package_stub(),
-        "nkern/api/functions.pyi": stub(namespaces.declared_in(""), "nkern"),
+        "nkern/api/functions.pyi": stub({name: getattr(functions, name) for name in functions.__all__}, "nkern"),
     }
     for module in (nk.nn, nk.linalg, nk.fft, nk.random, nk.kernels):
         members = {name: getattr(module, name) for name in module.__all__}
