@@ -11,7 +11,8 @@ from typing import Any
 
 from nkern.infer.errors import UnsupportedError
 
-Override = Callable[[Callable[..., Any], Sequence[object], Mapping[str, object]], Any]
+# It takes the function, or the name of an op type.
+Override = Callable[[Any, Sequence[object], Mapping[str, object]], Any]
 
 # The open jobs. While there is none, a call pays only for the test of this set.
 active: set[object] = set()

@@ -1,13 +1,14 @@
 """Adds one op to a job: reads its inputs and attributes, has its primitives made, and names the results."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nkern.infer.builder import applying, attributes, op_types, sources
+from nkern.infer.builder import applying, attributes, memory, op_types, sources
 from nkern.infer.builder.attributes import ArrayLiteral
-from nkern.infer.builder.naming import NamedGraph, Variable, registry
+from nkern.infer.builder.naming import Initial, NamedGraph, Variable, registry
 from nkern.infer.builder.op_types import SOURCES, Called, OpType
 from nkern.infer.builder.ops import Input, JobOp, Reference
 from nkern.infer.builder.tensors import JobTensor
@@ -54,7 +55,10 @@ def add(
                 given = {**given, "initial": _initial(names, given["initial"], sources.spec_of(plain), name, line)}
             config, operands = _read(names, kind, inputs, given, is_checked)
             names.graph.begin(name, line)
-            return _add(names, kind, config, operands, origin, is_scoped)
+            op, called = _add(names, kind, config, operands, origin, is_scoped)
+            if is_checked:
+                memory.check_pins(op.config, op.memory_types)
+            return op, called
     except Error as error:
         error.op = None
         error.locate(str(name)[:80], [repr(x) for x in operands if x is not None])
@@ -105,10 +109,13 @@ def _add(
         with names.tracing():
             config = applying.in_scope(kind, config, operands) if is_scoped else config
             applied = applying.apply(graph, kind, config, operands)
+    is_fed_parts = kind.name == "input" and config["mirrored"]
+    if is_fed_parts or any(x.is_bounded for x in applying.tensors_in(operands)):
+        applied = applied._replace(outputs=[replace(x, is_bounded=x.first.ndim > 0) for x in applied.outputs])
     if applied.initial is not None:
         if inputs:
             _check_initial(names, applied.initial)
-        variable = Variable(names, applied.initial, has_initialiser=config["initial"] != 0)
+        variable = Variable([Initial(names, applied.initial, is_stated=config["initial"] != 0)])
         key = name if config["shared"] is True else config["shared"]
         names.variables[name] = _shared(names, key, variable) if key else variable
     values = names.unnamed
@@ -136,21 +143,19 @@ def _check_initial(names: NamedGraph, initial: JobValue) -> None:
 
 
 def _shared(names: NamedGraph, key: str, variable: Variable) -> Variable:
-    """Return the variable that is shared under a name. It starts as the first job that has an initialiser says."""
+    """Return the variable that is shared under a name."""
     if key in names.shared:
         raise JobError(f"the job already has the shared variable {key!r}.", "Use that op.", "op_name_exists")
     others = registry.values() if names in registry.values() else ()
     found = next((x.shared[key] for x in others if key in x.shared), None)
     if found is not None:
-        theirs, ours = found.initial, variable.initial
+        theirs, ours = found.initial.value, variable.initial.value
         is_alike = (theirs.spec.shape, theirs.spec.dtype) == (ours.spec.shape, ours.spec.dtype)
         if not is_alike or theirs.mirrored_on is not ours.mirrored_on:
-            cause = f"the variable {key!r} is {theirs.spec} in the job {found.graph.job.name!r}, not {ours.spec}."
+            owner = found.initial.graph.job.name
+            cause = f"the variable {key!r} is {theirs.spec} in the job {owner!r}, not {ours.spec}."
             raise JobError(cause, "Only the layouts of global variables may differ.", "variable_mismatch")
-        if variable.has_initialiser and not found.has_initialiser:
-            found.graph = names
-            found.initial = ours
-            found.has_initialiser = True
+        found.initials += variable.initials
     names.shared[key] = found or variable
     return names.shared[key]
 

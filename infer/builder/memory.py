@@ -11,6 +11,7 @@ from dataclasses import replace
 from nkern.infer.builder.op_types import OpType, functions
 from nkern.infer.builder.values import JobValue
 from nkern.infer.dtypes import DType
+from nkern.infer.errors import ArgumentError
 from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.signature import OpConfig
@@ -29,6 +30,15 @@ def memory_types(
     hosted = {name for name, _ in (*inputs, *results)}.intersection(kind.host_arguments)
     host_inputs, host_outputs = config.get("host_inputs", ()), config.get("host_outputs", ())
     return infer_memory_types(inputs, results, hosted, host_inputs=host_inputs, host_outputs=host_outputs)
+
+
+def check_pins(config: OpConfig, types: MemoryTypes) -> None:
+    """Refuse a position in `host_inputs` or `host_outputs` at which an op has no tensor."""
+    for name, count in (("host_inputs", len(types.inputs)), ("host_outputs", len(types.outputs))):
+        for at in config.get(name, ()):
+            if not 0 <= at < count:
+                fix = "Count from 0, and leave out the inputs that are arrays or numbers."
+                raise ArgumentError(f"{name} has the position {at}, but there are {count} such tensors.", fix)
 
 
 def _dtypes(x: JobValue) -> list[DType]:

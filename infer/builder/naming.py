@@ -37,20 +37,35 @@ class Argument(NamedTuple):
     default: object = None
 
 
+class Initial(NamedTuple):
+    """What one job has a variable start as. It `is_stated` unless that is the default."""
+
+    graph: "NamedGraph"
+    value: JobValue
+    is_stated: bool
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether its job was discarded before it was complete."""
+        return not self.graph.job.is_complete and self.graph not in registry.values()
+
+
 @dataclass(eq=False)
 class Variable:
     """The storage of a variable, which jobs may share.
 
     Attributes:
-        initial: the values that it starts with, in the `graph` of a job that has it.
-        has_initialiser: whether that job stated them.
+        initials: one for each job that has it.
         tensors: what it holds now, for each part. The runtime sets it.
     """
 
-    graph: "NamedGraph"
-    initial: JobValue
-    has_initialiser: bool
+    initials: list[Initial]
     tensors: list[Any] | None = None
+
+    @property
+    def initial(self) -> Initial:
+        """The first that is stated, or else the first."""
+        return min(self.initials, key=lambda x: (x.is_abandoned, not x.is_stated))
 
 
 class NamedGraph:

@@ -20,7 +20,7 @@ from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import Error, FormatError, JobError
+from nkern.infer.errors import Error, FormatError, JobError, ShapeError
 from nkern.infer.functions import optimizers
 from nkern.infer.ir.graph import Leaf, Region, Value
 from nkern.infer.ir.signature import OpConfig
@@ -60,7 +60,10 @@ def copy_ops(source: NamedGraph, target: NamedGraph, chosen: Collection[str]) ->
             entry = writer.op(op)
             _Reader(target, list(writer.symbols)).op(entry)
         elif op.name in chosen and op.origin == "added" and op._type:
-            adding.add(target, op._type, op.inputs, op.attributes, op.name, op.line)
+            copy, _ = adding.add(target, op._type, op.inputs, op.attributes, op.name, op.line)
+            if len(copy.outputs) != len(op.outputs):
+                cause = f"{op.name} has {len(op.outputs)} results, but would have {len(copy.outputs)} for these shapes."
+                raise ShapeError(cause, "Feed the whole bound along the axis that it takes apart.")
 
 
 class _Writer:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
+from nkern.infer.builder.op_types import functions
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError
 from nkern.infer.functions.methods import no_out
@@ -20,6 +21,8 @@ from nkern.infer.overrides import Overriding
 
 if TYPE_CHECKING:
     from nkern.infer.layout.diagram import Layout
+
+_COUNT_WITH_OPS = "Use mean, or count with ops, as in nk.ones_like(x).sum(0). x.shape is only the bound."
 
 
 class Owner(Protocol):
@@ -84,6 +87,18 @@ class JobTensor(Described, Overriding):
     def spec(self) -> TensorSpec:  # type: ignore[override]
         """Its description. The static shape of a list or a mirrored tensor is the bound of its items or parts."""
         return self._value.spec
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole tensor. It raises while ops can be added, if that depends on a feed."""
+        self._check_fixed("size")
+        return self.spec.size
+
+    def _check_fixed(self, what: str) -> None:
+        """An op that was given the bound in place of a size would be wrong for a smaller feed."""
+        if self._value.is_bounded and not self._job.is_complete:
+            cause = f"{self.name} comes from a mirrored input, so its {what} may differ from one launch to the next."
+            self._raise(ArgumentTypeError(cause, _COUNT_WITH_OPS))
 
     @property
     def layout(self) -> "Layout":
@@ -220,8 +235,8 @@ class JobTensor(Described, Overriding):
             fix = "Use its items." if self.is_list else ""
             raise ArgumentTypeError(f"{self.name} is {'a list' if self.is_list else '0-d'}, and has no length.", fix)
         if self.is_mirrored:
-            fix = "Use shape[0] for their bound, or count the rows with ops, as in nk.ones_like(x).sum(0)."
-            raise ArgumentTypeError(f"{self.name} is mirrored, so its parts' lengths may differ.", fix)
+            raise ArgumentTypeError(f"{self.name} is mirrored, so its parts' lengths may differ.", _COUNT_WITH_OPS)
+        self._check_fixed("length")
         return self.shape[0]
 
     def __iter__(self) -> Iterator["JobTensor"]:
@@ -231,13 +246,18 @@ class JobTensor(Described, Overriding):
         return sys.modules["nkern"]
 
     def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: object, **options: object) -> Any:
-        return self._job._call(ufunc.__name__, operands, {}) if method == "__call__" and not options else NotImplemented
+        is_scipys = getattr(np, ufunc.__name__, None) is not ufunc
+        if is_scipys and method == "__call__" and not options:
+            return self._job._call(ufunc.__name__, operands, {})
+        return functions().numpy_ufunc(ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object], /) -> Any:
+        if function is np.size:
+            self._check_fixed("size")
         if function in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
             blanks = [np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, JobTensor) else x for x in args]
             return function._implementation(*blanks, **kwargs)
-        return self._job._call(f"{function.__module__}.{function.__name__}".removeprefix("numpy."), args, kwargs)
+        return functions().numpy_function(function, args, kwargs)
 
     def numpy(self, *_: object, **__: object) -> NoReturn:
         """Raise, as whatever else needs its values does. Fetch it from a launch."""

@@ -18,6 +18,7 @@ class JobValue:
         mirrored_on: the placement whose ranks each hold a part, if it is mirrored.
         is_pinned: whether it belongs to a GPU's op but is kept on the host. Its values are then on the ranks' "cpu".
         is_view: whether a `Tensor` made in the same way would be a view.
+        is_bounded: whether it is made from a mirrored input, so that a launch may give it another shape.
     """
 
     rows: tuple[tuple[Value, ...], ...]
@@ -25,6 +26,7 @@ class JobValue:
     mirrored_on: Placement | None = None
     is_pinned: bool = False
     is_view: bool = False
+    is_bounded: bool = False
 
     @classmethod
     def of(cls, value: Value) -> "JobValue":

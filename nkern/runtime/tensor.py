@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError
 from nkern.infer.functions import arithmetic, relayout, shapes
@@ -25,6 +25,8 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     binary = operator_function(name)
 
     def method(self: Tensor, other: Any) -> Tensor:
+        if overrides.active and isinstance(other, overrides.Overriding):
+            return NotImplemented  # type: ignore[no-any-return]
         if not self.spec.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         writes.update(name, arithmetic.in_place, self, (other,), binary)
@@ -159,6 +161,8 @@ class _Computing(Tensor):
         self.flat[:] = value
 
     def __getitem__(self, key: Any) -> Self:
+        if overrides.active and (override := overrides.find((key,), {})):
+            return override("index", (self, key), {})  # type: ignore[no-any-return]
         return subscripts.get(self, key)  # type: ignore[return-value]
 
     __add__ = _operator("add", Operators.__add__)

@@ -10,6 +10,7 @@ from nkern.infer import dtypes
 from nkern.infer.builder.naming import NamedGraph
 from nkern.infer.builder.sources import is_wider_kind, resized
 from nkern.infer.errors import ArgumentTypeError, DTypeError, JobError, ShapeError
+from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
@@ -30,6 +31,13 @@ def checked_feeds(names: NamedGraph, feeds: object) -> Mapping[str, object]:
         fix = f"They are {sorted(known)[:20]}."
         raise JobError(f"{name!r:.80} is not an input or a variable.", fix, "op_not_found")
     return feeds
+
+
+def as_traced(feed: object, traced: object) -> object:
+    """Return the feed of a number that a `jit` function was given, in that number's type if it has one for it."""
+    if isinstance(feed, Key):
+        return feed.bits
+    return float(feed) if type(traced) is float and isinstance(feed, int) else feed
 
 
 def held(name: str, feed: object, spec: TensorSpec) -> Tensor:

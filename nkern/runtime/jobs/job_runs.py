@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from nkern import comm
 from nkern.arrays import memory
+from nkern.comm.keyspace import KeySpace
+from nkern.comm.operations import AllGather
 from nkern.infer.arguments import Shape
 from nkern.infer.builder.job import Job, Wanted
 from nkern.infer.builder.naming import Argument, NamedGraph, Variable
 from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.training import RATE, STEP
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import JobError, SpentError
+from nkern.infer.errors import Error, JobError, SpentError
 from nkern.infer.functions.optimizers import as_step, check_rate
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Leaf, Value
@@ -28,6 +29,7 @@ from nkern.runtime import tape, views, world
 from nkern.runtime.compiling import plain_planner
 from nkern.runtime.jobs import feeds
 from nkern.runtime.running.bindings import Effects, Inputs, Source
+from nkern.runtime.running.collectives import keyspace_of
 from nkern.runtime.running.program import Program
 from nkern.runtime.tensor import Tensor
 
@@ -104,7 +106,7 @@ class _JobProgram:
 
     def _variable(self, x: Value, name: str, variable: Variable) -> Tensor:
         """A job that updates a shared variable leaves it in its own layout. One that only reads it takes a copy."""
-        mirrored_on = variable.initial.mirrored_on
+        mirrored_on = variable.initial.value.mirrored_on
         part = 0 if mirrored_on is None else mirrored_on.ranks.index(x.placement.ranks[0])
         parts = _current(name, variable)
         tensor = feeds.fitted(parts[part], x.spec)
@@ -125,6 +127,10 @@ def _joins_parts(op: JobOp) -> bool:
     """Return whether an op makes a global tensor of a mirrored one, or of one of its parts."""
     inputs = [name for name in op.inputs if isinstance(name, str)]
     return op.type == "to_global" or any("@" in name.partition("/")[2] for name in inputs)
+
+
+def _all_ranks() -> KeySpace:
+    return keyspace_of(tuple(range(world.world_size())))
 
 
 def _is_mirrored(names: NamedGraph, name: str) -> bool:
@@ -148,14 +154,14 @@ def _current(name: str, variable: Variable) -> list[Tensor]:
 
 def _initialise(variables: Iterable[Variable]) -> None:
     """Give their initial values to the variables that have none yet, with one program for those of each job."""
-    missing = [x for x in dict.fromkeys(variables) if x.tensors is None]
-    for names in dict.fromkeys(x.graph for x in missing):
-        own = [x for x in missing if x.graph is names]
-        program = _JobProgram(names, [value for x in own for value in x.initial.values], {})
+    missing = {x: x.initial for x in variables if x.tensors is None}
+    for names in dict.fromkeys(x.graph for x in missing.values()):
+        own = {x: initial.value.values for x, initial in missing.items() if initial.graph is names}
+        program = _JobProgram(names, [value for values in own.values() for value in values], {})
         # The step and the learning rate are any that the job's tape can take.
         found = program.run([1, 1.0, *[None] * (len(names.arguments) - 2)], {}, names.variables)
-        for x in own:
-            x.tensors = x.tensors or [feeds.fitted(found[value], value.spec) for value in x.initial.values]
+        for x, values in own.items():
+            x.tensors = x.tensors or [feeds.fitted(found[value], value.spec) for value in values]
 
 
 @dataclass
@@ -182,7 +188,9 @@ class Runner:
         self._steps = 0
         self._mirrored_inputs = [op for op in job.ops.values() if op.type == "input" and op.output.is_mirrored]
         self._computed_variables = [x for name, x in self._names.variables.items() if job.ops[name].inputs]
-        self._joins_parts = any(map(_joins_parts, job.ops.values()))
+        is_fed_parts = any(op.type in ("input", "variable") and op.output.is_mirrored for op in job.ops.values())
+        # Whether each launch starts with the ranks telling each other what they were fed.
+        self.shares_feeds = is_fed_parts and any(map(_joins_parts, job.ops.values())) and world.world_size() > 1
         self._reads = functools.lru_cache(_PROGRAMS)(self._find_reads)
         self._program = functools.lru_cache(_PROGRAMS)(self._make_program)
 
@@ -218,7 +226,7 @@ class Runner:
                 fed[name, x.placement] = feeds.held_part(name, feed, x.spec, may_be_smaller=not is_variable)
             else:
                 fed[name, x.placement] = feeds.held(name, feed, x.spec)
-        arguments = [given.get(name, default) for name, default in names.arguments]
+        arguments = [feeds.as_traced(given.get(name, default), default) for name, default in names.arguments]
         return Launch(fetched, train, self._with_numbers(arguments, rate), fed)
 
     def _with_numbers(self, arguments: list[Any], rate: float | None) -> list[Any]:
@@ -262,8 +270,8 @@ class Runner:
         extents = [extent for shape in own for extent in shape]
         # Where no op joins the parts, those of the other ranks may as well be like this rank's.
         rows = [extents] * world.world_size()
-        if extents and self._joins_parts and len(rows) > 1:
-            rows = comm.world().all_gather(np.array([extents], np.int64)).tolist()
+        if self.shares_feeds:
+            rows = _all_ranks().call(AllGather, np.array([extents], np.int64), (), {}).tolist()
         found = []
         bounds = itertools.pairwise(itertools.accumulate(map(len, own), initial=0))
         for op, (start, stop) in zip(self._mirrored_inputs, bounds, strict=True):
@@ -271,6 +279,10 @@ class Runner:
             if set(shapes.values()) != {op.output.shape}:
                 found.append((op.name, tuple(shapes.items())))
         return tuple(found)
+
+    def refuse(self, error: Exception) -> None:
+        """Fail the other ranks' launch, which would otherwise meet this rank's next one."""
+        _all_ranks().refuse("launch", Error(error.cause) if isinstance(error, Error) else error)
 
     def variables(self) -> Results:
         """Return each variable's tensor, and the count of steps if the job trains."""

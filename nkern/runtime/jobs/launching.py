@@ -111,7 +111,13 @@ def launch(job: Job, feeds: object, fetch: object, rate: float | None, train: bo
     if dispatch.is_tracing():
         raise JobError("a job cannot be launched while a function is traced.", kind="tracing")
     runner = runner_of(job)
-    return _submit(job.name, functools.partial(runner.run, runner.prepare(feeds, fetch, rate, bool(train))))
+    try:
+        prepared = runner.prepare(feeds, fetch, rate, bool(train))
+    except Exception as error:
+        if runner.shares_feeds:
+            _submit(job.name, functools.partial(runner.refuse, error))
+        raise
+    return _submit(job.name, functools.partial(runner.run, prepared))
 
 
 def variables(job: Job) -> Results:

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from nkern.infer.arguments import Axes, as_axes, as_axis
+from nkern.infer.arguments import as_axes, as_axis
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, ShapeError, located
-from nkern.infer.functions import shapes
+from nkern.infer.ir.operators import Described
 from nkern.runtime import views
-from nkern.runtime.methods import view_functions
 from nkern.runtime.tensor_data import Tensor
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -26,40 +25,40 @@ def _for_numpy(function: Callable[..., object]) -> Callable[..., Any]:
 
 
 @_for_numpy
-def flipud(m: Tensor) -> Tensor:
-    return view_functions.flipped("flip", m, 0)
+def flipud(m: Any) -> object:
+    return np.flip(m, 0)
 
 
 @_for_numpy
-def fliplr(m: Tensor) -> Tensor:
-    return view_functions.flipped("flip", m, 1)
+def fliplr(m: Any) -> object:
+    return np.flip(m, 1)
 
 
 @_for_numpy
-def rot90(m: Tensor, k: int = 1, axes: Sequence[int] = (0, 1)) -> Tensor:
+def rot90(m: Any, k: int = 1, axes: Sequence[int] = (0, 1)) -> object:
     axes = as_axes(axes, m.ndim)
     if len(axes) != 2:
         raise ArgumentError(f"axes is {axes}.", "Pass two.")
-    reversed_by_turns: list[Axes] = [(), axes[1], axes, axes[0]]
-    turned = view_functions.flipped("flip", m, reversed_by_turns[k % 4])
-    return view_functions.permuted("rot90", shapes.swapped_order, turned, *axes) if k % 2 else turned
+    reversed_by_turns = [(), axes[1:], axes, axes[:1]]
+    turned = np.flip(m, reversed_by_turns[k % 4])
+    return np.swapaxes(turned, *axes) if k % 2 else turned
 
 
 @_for_numpy
-def rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+def rollaxis(a: Any, axis: int, start: int = 0) -> object:
     axis = as_axis(axis, a.ndim)
     start = start if start == a.ndim else as_axis(start, a.ndim)
-    return view_functions.permuted("rollaxis", shapes.moved_order, a, axis, start - 1 if axis < start else start)
+    return np.moveaxis(a, axis, start - 1 if axis < start else start)
 
 
 @_for_numpy
 def atleast_3d(*arys: Any) -> Any:
-    results = tuple(_as_3d(x) if isinstance(x, Tensor) else np.atleast_3d(x) for x in arys)
+    results = tuple(_as_3d(x) if isinstance(x, Described) else np.atleast_3d(x) for x in arys)
     return results[0] if len(results) == 1 else results
 
 
-def _as_3d(x: Tensor) -> Tensor:
-    return x.reshape({0: (1, 1, 1), 1: (1, x.size, 1), 2: (*x.shape, 1)}.get(x.ndim, x.shape))
+def _as_3d(x: Any) -> object:
+    return np.expand_dims(x, {0: (0, 1, 2), 1: (0, 2), 2: (2,)}.get(x.ndim, ()))
 
 
 def _several(theirs: Callable[..., object], *operands: object) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nkern.infer import dtypes
+from nkern.infer import dtypes, overrides
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import (
     ArgumentError,
@@ -238,6 +238,8 @@ def _replaced(tree: object, change: Callable[[Tensor], Any]) -> Any:
 
 def _gathered(name: str, theirs: _Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Leave a call to NumPy. Its arrays are read-only, since a write to one would never reach the tensor."""
+    if overrides.find(args, kwargs):
+        raise _untraceable(name)
     found = []
 
     def read_only(x: Tensor) -> Array:
@@ -257,12 +259,14 @@ def _gathered(name: str, theirs: _Function, args: Sequence[object], kwargs: Mapp
         raise ArgumentError(cause, "Assign by an index or a mask, as in x[indices] = values.") from None
 
 
+def _untraceable(name: str) -> UnsupportedError:
+    cause = f"{name} at {user_line()} cannot be traced, since nkern lacks it or one of these options."
+    return UnsupportedError(cause, "Write it with nk's functions, or make it an op with nk.op.")
+
+
 def _whole(name: str, x: Tensor) -> Array:
     if x._value is not None:
-        raise UnsupportedError(
-            f"{name} at {user_line()} cannot be traced, since nkern lacks it or one of these options.",
-            "Write it with nk's functions, or make it an op with nk.op.",
-        )
+        raise _untraceable(name)
     if not x.spec.is_broadcast:
         warn(
             f"nkern lacks {name} or one of these options, so each rank gathers the whole tensor for NumPy. "

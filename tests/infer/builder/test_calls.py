@@ -160,3 +160,49 @@ loaded = nk.infer.Job.from_json({job.to_json()!r})
 print(float(loaded.launch({{"x": numpy.full((7, 4), 5.0)}}).result()[{total.name!r}]))
 """
     assert float(run(["-c", script]).stdout) == pytest.approx(28 * special.gammaln(5))
+
+
+def accumulated(x, table):
+    total = table[:1] * 1
+    total += x[:1]
+    return total
+
+
+NUMPY_CALLS = [
+    lambda x, _: np.add.reduce(x),
+    lambda x, _: np.add.accumulate(x, axis=1),
+    lambda x, _: np.multiply.outer(x[0], x[1]),
+    lambda x, _: np.fabs(x) + np.rint(x),
+    lambda x, _: np.sum(a=x, axis=0, out=None),
+    lambda x, _: np.clip(x, a_min=0, a_max=1),
+    lambda x, _: np.flipud(x) + np.fliplr(x),
+    lambda x, _: np.rot90(x),
+    lambda x, _: np.rollaxis(x, 1),
+    lambda x, _: np.atleast_3d(x),
+    lambda x, _: np.hsplit(x, 2)[1],
+    lambda x, table: table[x.argmax(0)],
+    accumulated,
+]
+
+
+@pytest.mark.ranks(3)
+def test_numpy_and_ordinary_tensors_take_a_jobs_tensors(job):
+    x = job.add_op("input", name="given", shape=X.shape, dtype=float, sbp=nk.S(0)).output
+    results = [call(x, nk.asarray(2 * X)) for call in NUMPY_CALLS]
+    for refused in (
+        np.modf,
+        np.packbits,
+        lambda x: np.add(x, x, dtype="float32"),
+        lambda x: np.add(X, x, out=X.copy()),
+    ):
+        with pytest.raises(nk.Error, match=r"cannot be traced|cannot work in place"):
+            refused(x)
+    found = job.launch({"given": X}, results).result()
+    for call, result in zip(NUMPY_CALLS, results, strict=True):
+        assert_matches(found[result.name], call(X, 2 * X))
+
+
+def test_a_traced_job_is_fed_a_key_and_an_integer_for_a_float():
+    draw = nk.jit(lambda key, scale: scale * nk.random.normal(key, (3,)))
+    found = draw.job(nk.random.key(0), 2.0).launch({"key.0": nk.random.key(9), "scale": 5}).result()
+    assert_matches(found["result/out"], draw(nk.random.key(9), 5.0).numpy())

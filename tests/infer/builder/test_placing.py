@@ -88,9 +88,50 @@ def test_parts_that_are_never_joined_need_no_word_between_the_ranks(monkeypatch)
     with infer.Job("apart") as job:
         x = job.add_op("input", name="x", shape=(9, 9), dtype=float, mirrored=True).output
         job.add_op("mean", x[1:], name="y", axis=0)
-    monkeypatch.delattr(nk.comm.Group, "all_gather")
+    monkeypatch.delattr("nkern.comm.keyspace.KeySpace.call")
     own = X[: 2 + nk.rank(), : 1 + nk.rank() % 4]
     assert_matches(job.launch({"x": own}).result()["y/out"], own[1:].mean(0))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("source", ["input", "variable"])
+def test_a_feed_that_one_rank_refuses_fails_that_launch_on_all(source):
+    size = nk.world_size()
+    with infer.Job("refused") as job:
+        x = job.add_op(source, name="x", shape=(7, 4), dtype=float, mirrored=True)
+        job.add_op("sum", job.add_op("to_global", x, sbp=S(0)), name="total")
+    for step, bad in enumerate([np.ones((8, 4)), np.ones((7, 4), complex), "text"]):
+        with pytest.raises(nk.Error, match=r"'x' was fed|not an array of numbers|dtype <U4"):
+            job.launch({"x": bad if nk.rank() == size - 1 else X}).result(timeout=60)
+        future = job.launch({"x": X + step})
+        # The user's own collectives are apart from the launches'.
+        assert nk.comm.world().all_reduce(np.ones(1)) == size
+        assert_matches(future.result(timeout=60)["total/out"], size * (X + step).sum())
+
+
+def test_no_op_is_given_a_bound_in_place_of_a_size():
+    job = infer.Job("bounded")
+    x = job.add_op("input", name="x", shape=(7, 4), dtype=float, mirrored=True).output
+    joined = job.add_op("to_global", x, sbp=S(0)).output * 2
+    for count in (len, np.size, list, lambda x: x.size, lambda x: x.nbytes):
+        for tensor in (x, joined):
+            with pytest.raises(nk.Error, match="count with ops"):
+                count(tensor)
+    assert joined.sum().size == 1
+    stacked = nk.stack(nk.unstack(x))
+    job.complete()
+    assert x.size == 28
+    with pytest.raises(nk.ShapeError, match="7 results, but would have 3"):
+        job.launch({"x": X[:3]}, stacked).result()
+
+
+def test_a_pin_must_name_a_tensor():
+    job = infer.Job("pins")
+    x = job.add_op("input", name="x", shape=4, placement=nk.Placement("cuda", [0]))
+    for pins in ({"host_inputs": 1}, {"host_inputs": -1}, {"host_outputs": 1}):
+        with pytest.raises(nk.ArgumentError, match="position"):
+            job.add_op("subtract", [np.ones(4), x], **pins)
+    assert list(job.ops) == ["x"]
 
 
 def copies(job, fetch):

@@ -114,3 +114,15 @@ def test_a_shared_variable_must_agree():
     job.add_op("variable", name="w", shape=3, shared=True)
     with pytest.raises(nk.JobError, match="already has"):
         job.add_op("variable", shape=3, shared="w")
+
+
+def test_a_job_that_failed_does_not_decide_a_shared_variables_start():
+    with infer.Job("reader") as reader:
+        reader.add_op("variable", name="w", shape=2, shared=True)
+    with pytest.raises(KeyError), infer.Job("writer") as failed:
+        failed.add_op("variable", name="w", shape=2, shared=True, initial=9.0)
+        raise KeyError
+    with infer.Job("writer") as writer:
+        writer.add_op("variable", name="w", shape=2, shared=True, initial=2.0)
+    writer.discard()
+    assert reader.variables()["w"].tolist() == [2, 2]
