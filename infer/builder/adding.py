@@ -155,7 +155,11 @@ def _shared(names: NamedGraph, key: str, variable: Variable) -> Variable:
             owner = found.initial.graph.job.name
             cause = f"the variable {key!r} is {theirs.spec} in the job {owner!r}, not {ours.spec}."
             raise JobError(cause, "Only the layouts of global variables may differ.", "variable_mismatch")
-        found.initials += variable.initials
+        if not found.is_used:
+            found.initials += variable.initials
+        elif variable.initial.is_stated and not found.initial.is_stated and not found.is_fed:
+            cause = f"the variable {key!r} has already started as zeros, in the job {found.initial.graph.job.name!r}."
+            raise JobError(cause, "Build the job that gives its initial value first.", "variable_mismatch")
     names.shared[key] = found or variable
     return names.shared[key]
 

@@ -19,7 +19,7 @@ from nkern.infer.builder.ops import JobOp, Reference
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig, Training
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
 from nkern.infer.functions.optimizers import Optimizer, check_rate
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.regions import dependents
@@ -112,6 +112,7 @@ class Job:
         It has only the ops that a launch needs, since the others may read inputs that were not fed.
         """
         roots = [*fetch, *self._names.variables, *(op.name for op, _ in self._watched if train)]
+        roots += [name for name, _ in self._names.fixed_extents]
         config = self.train_config
         if config and (train or any(self.ops[x].origin == "derived" for x in self._names.ancestors(fetch))):
             roots += [config.loss, *(op.name for op, _ in self._watched if op.type == "watch_gradient")]
@@ -120,6 +121,7 @@ class Job:
         job = self._unlisted(self.name, Graph())
         job._names.part_shapes = shapes
         structure.copy_ops(self._names, job._names, self._names.ancestors(roots))
+        structure.check_extents(self._names, job._names)
         job.train_config = config
         job.complete([])
         return job
@@ -206,6 +208,10 @@ class Job:
     def _release(self, tensor: JobTensor) -> None:
         outputs = self.ops[tensor.name.partition("/")[0]]._outputs
         outputs[:] = [copy.copy(x) if x is tensor else x for x in outputs]
+
+    def _fix_extent(self, name: str, axis: int) -> None:
+        if not self.is_complete:
+            self._names.fixed_extents.setdefault((self.tensor(name).name, axis), user_line())
 
     def _check_open(self) -> None:
         if self.is_complete:

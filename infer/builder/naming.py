@@ -57,10 +57,13 @@ class Variable:
     Attributes:
         initials: one for each job that has it.
         tensors: what it holds now, for each part. The runtime sets it.
+        is_used, is_fed: whether a job that has it has been launched or read, and whether a launch has fed it.
     """
 
     initials: list[Initial]
     tensors: list[Any] | None = None
+    is_used: bool = False
+    is_fed: bool = False
 
     @property
     def initial(self) -> Initial:
@@ -76,6 +79,7 @@ class NamedGraph:
         arguments: what a launch can feed, by position. The first two are the step and the learning rate.
         variables, shared: the variables by the names of their ops, and by those under which they are shared.
         part_shapes: for a mirrored input whose parts are smaller than its bound, their shapes by rank.
+        fixed_extents: the tensors' names and axes whose extents a feed may not change, with the line that took each.
         fingerprints: those of the inputs that are constant tensors, by their index.
         unreduced: the pending values that ops read before any had them reduced, which is undone with those ops.
     """
@@ -89,6 +93,7 @@ class NamedGraph:
         self.variables: dict[str, Variable] = {}
         self.shared: dict[str, Variable] = {}
         self.part_shapes: Mapping[str, Mapping[int, Shape]] = {}
+        self.fixed_extents: dict[tuple[str, int], str] = {}
         self.fingerprints: Mapping[int, object] = {}
         self.unreduced: list[Value] = []
         # For each stem, a number below which all its names are taken.
@@ -98,7 +103,7 @@ class NamedGraph:
     def transaction(self) -> Iterator[None]:
         """Undo what a block adds if it raises."""
         lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments, self.unreduced]
-        tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared]
+        tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared, self.fixed_extents]
         list_sizes, table_sizes = list(map(len, lists)), list(map(len, tables))
         try:
             yield

@@ -66,6 +66,19 @@ def copy_ops(source: NamedGraph, target: NamedGraph, chosen: Collection[str]) ->
                 raise ShapeError(cause, "Feed the whole bound along the axis that it takes apart.")
 
 
+def check_extents(source: NamedGraph, target: NamedGraph) -> None:
+    """Refuse a copy of a job in which an extent differs that the job's ops may hold as a number."""
+    for (name, axis), line in source.fixed_extents.items():
+        for built, fed in zip(source.find(name)._value.values, target.find(name)._value.values, strict=True):
+            if built.shape[axis] != fed.shape[axis]:
+                cause = (
+                    f"{line} took the extent of axis {axis} from the shape of {name}. It was {built.shape[axis]}, "
+                    f"and this feed makes it {fed.shape[axis]}."
+                )
+                fix = "Take only the extents that no feed changes, as in x.shape[1]. Use mean, ones_like or -1 instead."
+                raise ShapeError(cause, fix)
+
+
 class _Writer:
     """Turns ops into JSON. Each symbol is written once, in a table."""
 
@@ -116,8 +129,9 @@ class _Writer:
 
 
 def _tensor(x: JobTensor) -> Json:
-    fields = ("name", "shape", "batch_axis", "split_axis", "is_list", "is_mirrored", "boxing_disabled")
-    return {**{name: getattr(x, name) for name in fields}, "dtype": x.dtype.name, "sbp": list(map(repr, x.sbp))}
+    fields = ("batch_axis", "split_axis", "is_list", "is_mirrored", "boxing_disabled")
+    described = {"name": x.name, "shape": x.spec.shape, **{name: getattr(x, name) for name in fields}}
+    return {**described, "dtype": x.dtype.name, "sbp": list(map(repr, x.sbp))}
 
 
 def to_json(job: Stored) -> str:
@@ -133,6 +147,7 @@ def to_json(job: Stored) -> str:
     writer = _Writer(job._names)
     stored["outputs"] = job.outputs
     stored["ops"] = list(map(writer.op, ops))
+    stored["fixed_extents"] = [[*extent, line] for extent, line in job._names.fixed_extents.items()]
     stored["symbols"] = [x.to_bytes().decode() for x in writer.symbols]
     return json.dumps(stored, indent=1)
 
@@ -249,6 +264,10 @@ def load(job: Stored, stored: Json) -> None:
         for index, entry in enumerate(list.copy(stored["ops"])):
             where = f"ops[{index}]"
             reader.op(entry)
+        where = "fixed_extents"
+        for name, axis, line in stored.get("fixed_extents", ()):
+            tensor = job._names.find(name)
+            job._names.fixed_extents[tensor.name, _among(axis, range(tensor.ndim), "an axis")] = str(line)
         where = "train"
         train = stored["train"]
         if train is not None:

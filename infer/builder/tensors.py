@@ -1,5 +1,6 @@
 """A job's tensors. Whatever is done with one adds an op."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 
+from nkern.infer.arguments import Shape
+from nkern.infer.builder.extents import BoundedShape
 from nkern.infer.builder.op_types import functions
 from nkern.infer.builder.values import JobValue
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError
@@ -37,6 +40,9 @@ class Owner(Protocol):
     def _release(self, tensor: "JobTensor") -> None:
         """Keep the tensor's name for what it is now, since this object is about to stand for another."""
 
+    def _fix_extent(self, name: str, axis: int) -> None:
+        """Refuse the launches that would change an extent of the tensor with this name."""
+
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[["JobTensor", object], "JobTensor"]:
     def operator(self: "JobTensor", other: object) -> Any:
@@ -59,6 +65,10 @@ def _method(name: str, own_name: str = "") -> Callable[..., "JobTensor"]:
     method.__name__ = own_name or name
     method.__doc__ = f"As `Tensor.{method.__name__}`."
     return method
+
+
+def _blank(spec: TensorSpec) -> object:
+    return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
 
 class JobTensor(Described, Overriding):
@@ -87,6 +97,13 @@ class JobTensor(Described, Overriding):
     def spec(self) -> TensorSpec:  # type: ignore[override]
         """Its description. The static shape of a list or a mirrored tensor is the bound of its items or parts."""
         return self._value.spec
+
+    @property
+    def shape(self) -> Shape:
+        """Its static shape. A launch may not change an extent that was taken from it while ops could be added."""
+        if self._value.is_bounded and not self._job.is_complete:
+            return BoundedShape.of(self.spec.shape, functools.partial(self._job._fix_extent, self.name))
+        return self.spec.shape
 
     @property
     def size(self) -> int:
@@ -254,8 +271,10 @@ class JobTensor(Described, Overriding):
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object], /) -> Any:
         if function is np.size:
             self._check_fixed("size")
-        if function in (np.shape, np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
-            blanks = [np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, JobTensor) else x for x in args]
+        if function is np.shape:
+            return self.shape
+        if function in (np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
+            blanks = [_blank(x.spec) if isinstance(x, JobTensor) else x for x in args]
             return function._implementation(*blanks, **kwargs)
         return functions().numpy_function(function, args, kwargs)
 

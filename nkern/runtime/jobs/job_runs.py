@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -227,7 +227,15 @@ class Runner:
             else:
                 fed[name, x.placement] = feeds.held(name, feed, x.spec)
         arguments = [feeds.as_traced(given.get(name, default), default) for name, default in names.arguments]
-        return Launch(fetched, train, self._with_numbers(arguments, rate), fed)
+        arguments = self._with_numbers(arguments, rate)
+        self.use_variables(given)
+        return Launch(fetched, train, arguments, fed)
+
+    def use_variables(self, fed: Collection[str] = ()) -> None:
+        """Settle what the variables start as. It is done on the caller's thread, so that every rank agrees."""
+        for name, variable in self._names.variables.items():
+            variable.is_used = True
+            variable.is_fed |= name in fed
 
     def _with_numbers(self, arguments: list[Any], rate: float | None) -> list[Any]:
         config = self._job.train_config

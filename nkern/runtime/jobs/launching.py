@@ -122,6 +122,7 @@ def launch(job: Job, feeds: object, fetch: object, rate: float | None, train: bo
 
 def variables(job: Job) -> Results:
     """Return the variables as they are after the launches so far."""
-    read = runner_of(job).variables
+    runner = runner_of(job)
+    runner.use_variables()
     is_inside = threading.current_thread().name.startswith(_THREAD)
-    return read() if is_inside or _is_closed else _submit(job.name, read).result()
+    return runner.variables() if is_inside or _is_closed else _submit(job.name, runner.variables).result()

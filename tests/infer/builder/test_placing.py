@@ -1,5 +1,8 @@
 """Where a job's ops run: the scope's placement, mirrored parts of any shape, and memory types."""
 
+import copy
+import math
+
 import numpy as np
 import pytest
 from layouts import assert_matches
@@ -123,6 +126,50 @@ def test_no_op_is_given_a_bound_in_place_of_a_size():
     assert x.size == 28
     with pytest.raises(nk.ShapeError, match="7 results, but would have 3"):
         job.launch({"x": X[:3]}, stacked).result()
+
+
+TAKING_THE_ROWS = {
+    "index": lambda x: x.sum() / x.shape[0],
+    "negative index": lambda x: x.sum() / x.shape[-2],
+    "slice": lambda x: x.sum() / math.prod(x.shape[:1]),
+    "product": lambda x: x.sum() / math.prod(x.shape),
+    "unpacked": lambda x: x.sum() / max(*x.shape),
+    "NumPy's": lambda x: x.sum() / np.shape(x)[0],
+    "array": lambda x: x.sum() + np.ones(x.shape).sum(),
+    "creation": lambda x: x.sum() + nk.ones(x.shape).sum(),
+    "attribute": lambda x: nk.broadcast_to(x.sum(), x.shape).sum(),
+    "joined": lambda x: x.sum() / ((1,) + x.shape)[1] / (x.shape + (1,))[2],  # noqa: RUF005
+    "repeated": lambda x: x.sum() / (x.shape * 2)[0],
+    "copied": lambda x: x.sum() / copy.copy(x.shape)[0],
+    "of an unused tensor": lambda x: x.sum() / x.T.shape[1],
+}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("form", TAKING_THE_ROWS)
+def test_a_feed_may_not_change_an_extent_that_was_taken_from_a_shape(form):
+    f, size = TAKING_THE_ROWS[form], nk.world_size()
+    job = infer.Job("counted")
+    x = job.add_op("input", name="x", shape=(7, 4), dtype=float, mirrored=True)
+    y = f(job.add_op("to_global", x, sbp=S(0)).output).name
+    for each in (job, infer.Job.from_json(job.to_json(), "loaded")):
+        with pytest.raises(nk.ShapeError, match=r"\.py:\d+ took the extent"):
+            each.launch({"x": X[:3] if nk.rank() == size - 1 else X}, y).result(timeout=60)
+        assert_matches(each.launch({"x": X}, y).result()[y], f(np.concatenate([X] * size)))
+
+
+@pytest.mark.ranks
+def test_only_the_extents_that_were_taken_are_fixed():
+    with infer.Job("columns") as job:
+        x = job.add_op("input", name="x", shape=(7, 4), dtype=float, mirrored=True).output
+        assert x.shape == (7, 4) and str(x.shape) == "(7, 4)" and np.ndim(x) == 2
+        assert job.to_json() and job.to_dot()
+        _, y = nk.scan(lambda carry, row: (carry, row.sum() / row.shape[0] + x.spec.shape[0]), 0.0, x)
+    assert x.shape[0] == 7
+    own = X[: 1 + nk.rank()]
+    assert_matches(job.launch({"x": own}, y).result()[y.name], own.mean(1) + 7)
+    with pytest.raises(nk.ShapeError, match="It was 4, and this feed makes it 2"):
+        job.launch({"x": own[:, :2]}, y).result()
 
 
 def test_a_pin_must_name_a_tensor():

@@ -126,3 +126,17 @@ def test_a_job_that_failed_does_not_decide_a_shared_variables_start():
         writer.add_op("variable", name="w", shape=2, shared=True, initial=2.0)
     writer.discard()
     assert reader.variables()["w"].tolist() == [2, 2]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("use", [infer.Job.launch, infer.Job.variables])
+def test_an_initial_value_that_comes_after_a_shared_variable_has_started_is_refused(use):
+    with infer.Job("reader") as reader:
+        reader.add_op("sum", reader.add_op("variable", name="w", shape=2, shared=True))
+    use(reader)
+    late = infer.Job("late")
+    with pytest.raises(nk.JobError, match="already started as zeros, in the job 'reader'"):
+        late.add_op("variable", name="w", shape=2, shared=True, initial=2.0)
+    reader.launch({"w": np.float32([3, 4])})
+    late.add_op("variable", name="w", shape=2, shared=True, initial=2.0)
+    assert late.variables()["w"].tolist() == [3, 4]
