@@ -101,7 +101,6 @@ def _add(
     if kind.cpu_only and any((op.type, op.inputs) == (kind.name, input_names) for op in names.ops.values()):
         fix = "Call both functions from one."
         raise JobError(f"{input_names[0]} already has a {kind.name} op.", fix, "watcher_exists")
-    names.unreduced += [x for y in applying.tensors_in(operands) for x in y.values if x.spec.pending and not x.resolved]
     if kind.name in SOURCES:
         position = 0 if kind.name == "constant" else names.add_argument(name)
         applied = applying.source(graph, kind, config, operands, position, names.part_shapes.get(name))

@@ -81,7 +81,6 @@ class NamedGraph:
         part_shapes: for a mirrored input whose parts are smaller than its bound, their shapes by rank.
         fixed_extents: the tensors' names and axes whose extents a feed may not change, with the line that took each.
         fingerprints: those of the inputs that are constant tensors, by their index.
-        unreduced: the pending values that ops read before any had them reduced, which is undone with those ops.
     """
 
     def __init__(self, job: Owner, graph: Graph) -> None:
@@ -95,21 +94,20 @@ class NamedGraph:
         self.part_shapes: Mapping[str, Mapping[int, Shape]] = {}
         self.fixed_extents: dict[tuple[str, int], str] = {}
         self.fingerprints: Mapping[int, object] = {}
-        self.unreduced: list[Value] = []
         # For each stem, a number below which all its names are taken.
         self._counts = collections.Counter[str]()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Undo what a block adds if it raises."""
-        lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments, self.unreduced]
+        lists: list[list[Any]] = [self.graph.values, self.graph.sources, self.arguments]
         tables: list[dict[Any, Any]] = [self.ops, self.value_names, self.variables, self.shared, self.fixed_extents]
         list_sizes, table_sizes = list(map(len, lists)), list(map(len, tables))
+        settled = len(self.graph.settled)
         try:
             yield
         except BaseException:
-            for x in self.unreduced[list_sizes[-1] :]:
-                x.resolved = None
+            self.graph.unsettle(settled)
             for items, size in zip(lists, list_sizes, strict=True):
                 del items[size:]
             for table, size in zip(tables, table_sizes, strict=True):

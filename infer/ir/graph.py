@@ -136,6 +136,7 @@ class Graph:
     Attributes:
         values: every op's result, in the order of the program.
         sources: for each input, what its maker needs to find the data at run time.
+        settled: the pending values whose `resolved` has been set, in that order.
         tape: the arithmetic on run-time numbers.
         call, phase: those that the next values belong to.
     """
@@ -143,6 +144,7 @@ class Graph:
     def __init__(self) -> None:
         self.values: list[Value] = []
         self.sources: list[Any] = []
+        self.settled: list[Value] = []
         self.tape = Tape()
         self.call = Call()
         self.phase = _WHOLE
@@ -175,6 +177,7 @@ class Graph:
         for x, needed in zip(inputs, signature.inputs, strict=True):
             if x.spec.pending and not x.resolved and not needed.pending and needed.placement is x.spec.placement:
                 x.resolved = needed
+                self.settled.append(x)
         label = self.call.label or op.name
         value = Value(self, op, tuple(inputs), signature, signature.output, label, self.call.line or user_line())
         value.output = output
@@ -183,6 +186,11 @@ class Graph:
         value.phase = phase
         self.values.append(value)
         return value
+
+    def unsettle(self, count: int) -> None:
+        """Forget how pending values were reduced, but for the first `count` that were."""
+        while len(self.settled) > count:
+            self.settled.pop().resolved = None
 
     def input(self, spec: TensorSpec, source: Any) -> Value:
         self.sources.append(source)

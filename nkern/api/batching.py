@@ -24,7 +24,7 @@ from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.transforms.batch_means import share_counts
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.repeating import check_repeatable
+from nkern.runtime.repeating import RepeatCheck
 from nkern.runtime.signatures import Parameters, flattener, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
@@ -159,11 +159,11 @@ def _traced_parts(f: Function, batch: _Batch, parts: Parts) -> tuple[list[Any], 
         return leaves, structure
 
     trace = current_trace()
-    first = len(trace.graph.values)
+    fix = "Make the values outside, with a row for each of the batch's. nk.random's differ by part with one key."
+    check = RepeatCheck(trace.graph, fix, trace.fingerprints)
     leaves, structure = traced()
     if parts.stop - parts.start > 1:
-        fix = "Make the values outside, with a row for each of the batch's. nk.random's differ by part with one key."
-        check_repeatable(first, _values(leaves), lambda: _values(traced()[0]), fix, trace.fingerprints)
+        check.compare(_values(leaves), lambda: _values(traced()[0]))
     return leaves, structure
 
 

@@ -1,6 +1,5 @@
 """`scan`: a loop whose body is traced once."""
 
-import contextlib
 import functools
 import operator
 import types
@@ -20,7 +19,7 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.jit.retracing import RetraceWatch
-from nkern.runtime.repeating import SCAN_FIX, check_repeatable
+from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
 from nkern.runtime.signatures import flattener
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
@@ -93,8 +92,20 @@ class _TracedStep(NamedTuple):
     output_tree: Any
 
     @property
-    def results(self) -> list[Value]:
-        return [*self.following, *self.outputs]
+    def values(self) -> list[Value]:
+        return [*self.parameters, *self.following, *self.outputs]
+
+
+class _Trial(NamedTuple):
+    """The next carry as a plain loop's step gives it, and the values that the step is given and that it returns."""
+
+    following: list[Any]
+    parameters: list[Value]
+    results: list[Value]
+
+    @property
+    def values(self) -> list[Value]:
+        return [*self.parameters, *self.results]
 
 
 class _Scan:
@@ -122,9 +133,9 @@ class _Scan:
         """Add the loop, and return the last carry and the stacked outputs."""
         graph = self._trace.graph
         specs = [x.resolved or x.spec for x in self._initial]
-        first = len(graph.values)
+        check = RepeatCheck(graph, SCAN_FIX, self._trace.fingerprints)
         step = self._traced(specs)
-        check_repeatable(first, step.results, lambda: self._traced(specs).results, SCAN_FIX, self._trace.fingerprints)
+        check.compare(step.values, lambda: self._traced(specs).values)
         for _ in range(_TRACES - 1):
             if all(same_layout(x.spec, new.spec) for x, new in zip(step.parameters, step.following, strict=True)):
                 break
@@ -143,18 +154,34 @@ class _Scan:
         """
         trace = self._trace
         rows = [trace.value(trace.call("scan", _row_of, [Tensor._tracing(x)], ())) for x in sequences]
-        results = []
-        # A function that treats a number as a tensor gets one of the default dtype.
-        with contextlib.suppress(ArithmeticError, AttributeError, TypeError):
-            while True:
-                with trace.repeating(_no_writes()):
-                    given = [x if _is_weak(x) else trace.call("scan", _parameter_like, [x], ()) for x in carry]
-                    following, y = self._step(given, rows)
-                results = [trace.value(x) for x in flattener()((following, y))[0] if isinstance(x, Tensor)]
-                before, carry = carry, list(map(_promoted, carry, following))
-                if all(map(operator.is_, before, carry)) or not any(map(_is_weak, carry)):
-                    break
+        results: list[Value] = []
+        initial = carry
+        check = RepeatCheck(trace.graph, SCAN_FIX, trace.fingerprints)
+        while True:
+            try:
+                trial = self._trial(carry, rows)
+            except RepeatError:
+                raise
+            except (ArithmeticError, AttributeError, TypeError):
+                # A function that treats a number as a tensor gets one of the default dtype.
+                break
+            if carry is initial:
+                check.compare(trial.values, lambda: self._trial(initial, rows).values)
+            results = trial.results
+            before, carry = carry, list(map(_promoted, carry, trial.following))
+            if all(map(operator.is_, before, carry)) or not any(map(_is_weak, carry)):
+                break
         return carry, list(filter(trace.is_placed, results))
+
+    def _trial(self, carry: Sequence[Any], rows: Sequence[Value]) -> _Trial:
+        """Trace one step on a carry whose Python numbers stay numbers."""
+        trace = self._trace
+        with trace.repeating(_no_writes()):
+            given = [x if _is_weak(x) else trace.call("scan", _parameter_like, [x], ()) for x in carry]
+            parameters = [trace.value(x) for x in given if isinstance(x, Tensor)]
+            following, y = self._step(given, rows)
+        leaves = flattener()((following, y))[0]
+        return _Trial(following, parameters, [self._values([x])[0] for x in leaves])
 
     def _traced(self, specs: Sequence[TensorSpec]) -> _TracedStep:
         """Trace one step on carries of these specs."""

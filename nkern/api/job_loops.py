@@ -17,7 +17,7 @@ from nkern.infer.builder.ops import JobOp
 from nkern.infer.builder.sources import is_wider_kind
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.ir.graph import Value
-from nkern.runtime.repeating import SCAN_FIX, check_repeatable
+from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
 from nkern.runtime.signatures import flattener
 
 
@@ -27,12 +27,6 @@ class _Step(NamedTuple):
     following: list[Any]
     outputs: list[Any]
     tree: Any
-
-    @property
-    def values(self) -> list[Value]:
-        """Those of the leaves that are the job's tensors."""
-        tensors = [x.output if isinstance(x, JobOp) else x for x in (*self.following, *self.outputs)]
-        return [value for x in tensors if isinstance(x, JobTensor) for value in x._value.values]
 
 
 class _Undo(Exception):
@@ -77,18 +71,17 @@ class JobScan:
         found: list[dict[str, Any]] = [{} for _ in self._initial]
         is_weak = [type(x) in (bool, int, float, complex) for x in self._initial]
         if any(is_weak):
-            # A function that treats a number as a tensor gets one of the default dtype.
-            with contextlib.suppress(AttributeError, TypeError), self._trial():
+            with self._trial():
                 carries = [x.output for x in self._carries(found)]
                 given = [x if weak else carry for x, carry, weak in zip(self._initial, carries, is_weak, strict=True)]
-                for at, new in enumerate(self._step(given, rows).following):
+                # A function that treats a number as a tensor gets one of the default dtype.
+                step = self._checked_step(given, rows, ignored=(AttributeError, TypeError))
+                for at, new in enumerate(step.following):
                     if is_weak[at] and isinstance(new, JobTensor) and not is_wider_kind(carries[at].dtype, new.dtype):
                         found[at]["dtype"] = new.dtype
         with self._trial():
             carries = [x.output for x in self._carries(found)]
-            first = len(self._job._names.graph.values)
-            step = self._step(carries, rows)
-            check_repeatable(first, step.values, lambda: self._step(carries, rows).values, SCAN_FIX)
+            step = self._checked_step(carries, rows)
             for own, old, new in zip(found, carries, step.following, strict=True):
                 if isinstance(new, JobTensor) and (new.shape, new.placement) == (old.shape, old.placement):
                     own["layout"] = None if new.is_mirrored else new.sbp
@@ -99,6 +92,31 @@ class JobScan:
         with contextlib.suppress(_Undo), self._job._names.transaction():
             yield
             raise _Undo
+
+    def _checked_step(
+        self, carry: Sequence[object], rows: Sequence[JobOp], ignored: tuple[type[Exception], ...] = ()
+    ) -> _Step:
+        """Trace a step of a trial, and refuse one that would not repeat. An `ignored` error ends just the trial."""
+        check = RepeatCheck(self._job._names.graph, SCAN_FIX)
+        try:
+            step = self._step(carry, rows)
+            values = self._values(step)
+        except RepeatError:
+            raise
+        except ignored:
+            raise _Undo from None
+        check.compare(values, lambda: self._values(self._step(carry, rows)))
+        return step
+
+    def _values(self, step: _Step) -> list[Value]:
+        """Return what a step gave as values. A `scan_carry` op makes one of an array or a number too."""
+        values: list[Value] = []
+        for leaf in (*step.following, *step.outputs):
+            x = leaf.output if isinstance(leaf, JobOp) else leaf
+            if not isinstance(x, JobTensor):
+                x = self._job.add_op("scan_carry", [x, self._beside]).outputs[1]
+            values += x._value.values
+        return values
 
     def _step(self, carry: Sequence[object], rows: Sequence[JobOp]) -> _Step:
         following, y = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(x.output for x in rows))

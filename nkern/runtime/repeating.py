@@ -11,42 +11,53 @@ from nkern.arrays.checksums import checksum
 from nkern.arrays.devices import ARRAY_TYPES
 from nkern.infer.errors import TracingError
 from nkern.infer.ir.builtin import Input
-from nkern.infer.ir.graph import Value
+from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives.batches import JoinParts, SumParts, TakePart
 from nkern.infer.primitives.calls import Call
+from nkern.infer.primitives.loops import Parameter
 from nkern.infer.transforms.backward import ancestry
 
-SCAN_FIX = "Put the counter or the random key in the carry, or make the values first and pass them in xs."
+SCAN_FIX = "Put the counter, the flag or the random key in the carry, or make the values first and pass them in xs."
 
 
-def check_repeatable(
-    first: int,
-    results: Sequence[Value],
-    trace_again: Callable[[], Sequence[Value]],
-    fix: str,
-    fingerprints: Mapping[int, Hashable] = MappingProxyType({}),
-) -> None:
-    """Refuse the function that gave `results`, from value number `first` on, unless it gives the same when run again.
+class RepeatError(TracingError):
+    """The refusal of such a function. An outer scan's trial step, which ignores type errors, lets this one through."""
 
-    The second trace may differ for no fault of the function's, since the first has settled the layouts of what it
-    captures. So it is refused only if a third differs again.
+
+class RepeatCheck:
+    """Made just before a function's first trace, to compare that with later ones.
 
     Args:
         fingerprints: those of the constant inputs, of which a rank may hold only a part.
     """
-    numbering = _Numbering(first, fingerprints)
-    latest = numbering.of(results)
-    for _ in range(2):
-        before = latest
-        latest = numbering.of(trace_again())
-        if latest == before:
+
+    def __init__(self, graph: Graph, fix: str, fingerprints: Mapping[int, Hashable] = MappingProxyType({})) -> None:
+        self._graph = graph
+        self._fix = fix
+        self._settled = len(graph.settled)
+        self._numbering = _Numbering(len(graph.values), fingerprints)
+
+    def compare(self, values: Sequence[Value], trace_again: Callable[[], Sequence[Value]]) -> None:
+        """Refuse the function unless it gives the same when run again. A trace's values are its carries and results.
+
+        The second trace may differ for no fault of the function's, if the first has settled the layouts of what it
+        captures. Then a third has to be like the second, and one with those layouts unsettled like the first.
+        """
+        number = self._numbering.of
+        first, second = number(values), number(trace_again())
+        if second == first:
             return
-    cause = (
-        "the function computes something else each time that it is called, as it does if it draws from a generator or "
-        "advances a counter. It is traced and not called at each step, so every step would repeat the same values."
-    )
-    raise TracingError(cause, fix)
+        if len(self._graph.settled) > self._settled and number(trace_again()) == second:
+            self._graph.unsettle(self._settled)
+            if number(trace_again()) == first:
+                return
+        cause = (
+            "the function computes something else each time that it is called, or at its first call, as it does if it "
+            "draws from a generator, advances a counter or clears a flag. It is traced and not called at each step, so "
+            "every step would repeat the same values."
+        )
+        raise RepeatError(cause, self._fix)
 
 
 class _Numbering:
@@ -60,8 +71,11 @@ class _Numbering:
     def of(self, results: Sequence[Value]) -> list[Hashable]:
         """Return the numbers of some values. One that is older than the function stands for itself."""
         found: dict[Value, Hashable] = {}
+        positions = {x: at for at, x in enumerate(dict.fromkeys(results))}
         for value in ancestry(results, self._first, _reads)[0]:
-            key = (self._op(value), value.output, *(found.get(x, x) for x in _reads(value)))
+            # Only their order tells apart two carries of one spec.
+            position = positions.get(value) if isinstance(value.op, Parameter) else value.output
+            key = (self._op(value), position, *(found.get(x, x) for x in _reads(value)))
             found[value] = self._numbers.setdefault(key, len(self._numbers))
         return [found.get(x, x) for x in results]
 

@@ -65,8 +65,40 @@ def toggle():
     return alternating
 
 
+def first_flag():
+    is_first = True
+
+    def started(x):
+        nonlocal is_first
+        y = 2 * x if is_first else x
+        is_first = False
+        return y
+
+    return started
+
+
+def first_flag_beside_a_pending_weight():
+    started, weighted = first_flag(), pending_weight()
+    return lambda x: weighted(started(x))
+
+
+def overwritten_array():
+    offset = np.ones(4)
+
+    def kicked(x):
+        y = x + offset
+        offset[:] = 0
+        return y
+
+    return kicked
+
+
 def scanned(f, xs):
     return nk.scan(lambda total, x: (total + f(x), None), nk.zeros_like(xs[0]), xs)[0].sum()
+
+
+def from_a_number(f, xs):
+    return nk.scan(lambda total, x: (total + f(x).sum(), None), 0.0, xs)[0]
 
 
 def nested(f, xs):
@@ -77,9 +109,9 @@ def batched(f, xs):
     return nk.micro_batched(lambda x: nk.mean(f(x)), 3, batch=0)(xs) * xs.size
 
 
-def in_a_job(f, xs):
+def in_a_job(f, xs, loop=scanned):
     with infer.Job("repeating") as job:
-        total = scanned(f, job.add_op("input", name="xs", shape=xs.shape, dtype=xs.dtype).output)
+        total = loop(f, job.add_op("input", name="xs", shape=xs.shape, dtype=xs.dtype).output)
     try:
         return job.launch({"xs": xs}, fetch=[total.name]).result()[total.name]
     finally:
@@ -93,6 +125,9 @@ WAYS = {
     "nested": lambda make, xs: nk.jit(lambda xs: nested(make(), xs))(xs),
     "micro-batches": lambda make, xs: nk.jit(lambda xs: batched(make(), xs))(xs),
     "job": lambda make, xs: in_a_job(make(), xs),
+    "nested in a job": lambda make, xs: in_a_job(make(), xs, nested),
+    "from a number": lambda make, xs: from_a_number(make(), xs),
+    "from a number in a job": lambda make, xs: in_a_job(make(), xs, from_a_number),
 }
 ROWS = np.arange(24.0).reshape(6, 4) / 10
 
@@ -102,6 +137,38 @@ def test_a_function_that_changes_from_call_to_call_is_refused(way):
     for make in (generator, split_draw, rebound_key, clock, position, layers, toggle):
         with pytest.raises(nk.TracingError, match=r"something else each time|generator|iterator"):
             WAYS[way](make, nk.asarray(ROWS))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_whose_first_call_differs_is_refused(way):
+    for make in (first_flag, first_flag_beside_a_pending_weight, overwritten_array):
+        with pytest.raises(nk.TracingError, match=r"something else each time|captured array"):
+            WAYS[way](make, nk.asarray(ROWS))
+
+
+@pytest.mark.parametrize("start", [float, nk.asarray])
+def test_a_function_that_alternates_between_its_carries_is_refused(start):
+    order = [0, 1]
+
+    def step(carry, x):
+        order.reverse()
+        return (carry[order[0]] + x.sum(), carry[order[1]] * 2), None
+
+    with pytest.raises(nk.TracingError, match="something else each time"):
+        nk.scan(step, (start(1.0), start(2.0)), nk.asarray(ROWS, dtype=nk.asarray(1.0).dtype))
+
+
+def test_a_number_that_a_jobs_step_returns_is_checked_too():
+    rng = np.random.default_rng(0)
+    xs = infer.Job("drawn").add_op("input", name="xs", shape=3).output
+    with pytest.raises(nk.TracingError, match="something else each time"):
+        nk.scan(lambda total, x: (total + x, rng.normal()), 0.0, xs)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_constant_nan_is_the_same_each_time(way):
+    found = WAYS[way](lambda: lambda x: nk.where(x < 0, float("nan"), x), nk.asarray(ROWS))
+    assert_matches(found, ROWS.sum())
 
 
 def cached_table():
@@ -124,6 +191,12 @@ def pending_weight():
     return lambda x: x * (half + half) + 0 * nk.tanh(half)
 
 
+def cache_of_a_pending_weight():
+    half = nk.asarray(np.cos(np.arange(4.0)) / 2).to(sbp=nk.P)
+    zeros = functools.cache(lambda: 0 * nk.tanh(half))
+    return lambda x: (x + zeros()) * (half + half)
+
+
 def new_op():
     def apply(x):
         @nk.op("... -> ...")
@@ -138,5 +211,5 @@ def new_op():
 @pytest.mark.parametrize("way", WAYS)
 def test_caches_logs_and_settling_layouts_are_no_fault(way):
     expected = np.sum(ROWS * np.cos(np.arange(4.0)))
-    for make in (cached_table, counted_calls, pending_weight, new_op):
+    for make in (cached_table, counted_calls, pending_weight, cache_of_a_pending_weight, new_op):
         assert_matches(WAYS[way](make, nk.asarray(ROWS)), expected)
