@@ -35,21 +35,31 @@ class RepeatCheck:
     def __init__(self, graph: Graph, fix: str, fingerprints: Mapping[int, Hashable] = MappingProxyType({})) -> None:
         self._graph = graph
         self._fix = fix
-        self._settled = len(graph.settled)
+        self._stages = graph.phase.run.visited if graph.phase.run else []
+        self._at_start = self._settled()
         self._numbering = _Numbering(len(graph.values), fingerprints)
+
+    def _settled(self) -> tuple[int, int]:
+        """Return how many pending layouts, and how many stages of a pipeline, tracing has settled."""
+        return len(self._graph.settled), len(self._stages)
+
+    def _unsettle(self) -> None:
+        layouts, stages = self._at_start
+        self._graph.unsettle(layouts)
+        del self._stages[stages:]
 
     def compare(self, values: Sequence[Value], trace_again: Callable[[], Sequence[Value]]) -> None:
         """Refuse the function unless it gives the same when run again. A trace's values are its carries and results.
 
         The second trace may differ for no fault of the function's, if the first has settled the layouts of what it
-        captures. Then a third has to be like the second, and one with those layouts unsettled like the first.
+        captures, or a pipeline's stages. Then a third has to be like the second, and one without those like the first.
         """
         number = self._numbering.of
         first, second = number(values), number(trace_again())
         if second == first:
             return
-        if len(self._graph.settled) > self._settled and number(trace_again()) == second:
-            self._graph.unsettle(self._settled)
+        if self._settled() != self._at_start and number(trace_again()) == second:
+            self._unsettle()
             if number(trace_again()) == first:
                 return
         cause = (

@@ -213,3 +213,56 @@ def test_caches_logs_and_settling_layouts_are_no_fault(way):
     expected = np.sum(ROWS * np.cos(np.arange(4.0)))
     for make in (cached_table, counted_calls, pending_weight, cache_of_a_pending_weight, new_op):
         assert_matches(WAYS[way](make, nk.asarray(ROWS)), expected)
+
+
+class Lazy:
+    """Each method makes its table at the first call."""
+
+    def __init__(self, make):
+        self.make, self.table, self.tables, self.rows = make, None, {}, []
+        self.cached = functools.cache(make)
+
+    @functools.cached_property
+    def kept(self):
+        return self.make()
+
+    def by_attribute(self, x):
+        if self.table is None:
+            self.table = self.make()
+        return x * self.table
+
+    def by_key(self, x):
+        return x * self.tables.setdefault("cos", self.make())
+
+    def by_list(self, x):
+        if not self.rows:
+            self.rows.append(self.make())
+        return x * self.rows[0]
+
+    def by_function(self, x):
+        return x * self.cached()
+
+    def by_property(self, x):
+        return x * self.kept
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("method", ["by_attribute", "by_key", "by_list", "by_function", "by_property"])
+@pytest.mark.filterwarnings("ignore::nkern.RetraceWarning")
+def test_setting_up_at_the_first_call_is_no_fault(way, method):
+    for make in (lambda: 0.5, lambda: np.full(4, 0.5), lambda: nk.full(4, 0.5, nk.float64)):
+        f = getattr(Lazy(make), method)
+        assert_matches(WAYS[way](lambda f=f: f, nk.asarray(ROWS)), ROWS.sum() / 2)
+
+
+def test_finding_a_pipelines_stages_is_no_fault():
+    early, late = (nk.Placement("cpu", [rank]) for rank in (0, nk.world_size() - 1))
+    a, b = nk.asarray(ROWS[1], placement=early), nk.asarray(ROWS[2], placement=late)
+
+    def loss(x):
+        # The first trace meets this before it knows which stage is the later.
+        penalty = nk.sum(a * b)
+        return nk.mean(x * a * b) + penalty
+
+    found = nk.micro_batched(loss, 3, batch=0)(nk.asarray(ROWS, placement=early))
+    assert_matches(found.to(nk.Placement("cpu")), np.mean(ROWS * ROWS[1] * ROWS[2]) + ROWS[1] @ ROWS[2])
