@@ -57,11 +57,13 @@ class Variable:
     Attributes:
         initials: one for each job that has it.
         tensors: what it holds now, for each part. The runtime sets it.
+        start: the program of its initial value, if the runtime has planned that ahead.
         is_used, is_fed: whether a job that has it has been launched or read, and whether a launch has fed it.
     """
 
     initials: list[Initial]
     tensors: list[Any] | None = None
+    start: Any = None
     is_used: bool = False
     is_fed: bool = False
 

@@ -71,10 +71,11 @@ class _JobProgram:
     def __init__(self, names: NamedGraph, results: Sequence[Value], updates: Mapping[Value, Value]) -> None:
         graph, outputs = names.graph, [*results, *updates.values()]
         self.names = names
+        self.argument_count = len(names.arguments)
         self.results = results
         self.updated = set(updates)
         self.reads = _arguments_read(names, outputs)
-        positions = {x: len(names.arguments) + at for at, x in enumerate(self.reads)}
+        positions = {x: self.argument_count + at for at, x in enumerate(self.reads)}
         sources: dict[int, tuple[Source, np.dtype[Any]]] = {}
         for x in graph.values:
             if isinstance(x.op, Input):
@@ -152,16 +153,44 @@ def _current(name: str, variable: Variable) -> list[Tensor]:
     return variable.tensors
 
 
+def _use(variable: Variable, user: NamedGraph, is_fed: bool = False) -> None:
+    """Settle what a variable starts as. If that is in a job that is still open, plan it here, on the caller's thread.
+
+    The caller may be adding to that job's graph by the time that the jobs' thread would plan it.
+    """
+    variable.is_fed |= is_fed
+    if variable.is_used:
+        return
+    names, value, _ = initial = variable.initial
+    if names is not user and not variable.is_fed:
+        if not names.job.is_complete:
+            variable.start = _JobProgram(names, value.values, {})
+        for name, _ in _arguments_read(names, value.values).values():
+            if name in names.variables:
+                _use(names.variables[name], user)
+    variable.initials = [initial]
+    variable.is_used = True
+
+
 def _initialise(variables: Iterable[Variable]) -> None:
     """Give their initial values to the variables that have none yet, with one program for those of each job."""
-    missing = {x: x.initial for x in variables if x.tensors is None}
-    for names in dict.fromkeys(x.graph for x in missing.values()):
-        own = {x: initial.value.values for x, initial in missing.items() if initial.graph is names}
-        program = _JobProgram(names, [value for values in own.values() for value in values], {})
-        # The step and the learning rate are any that the job's tape can take.
-        found = program.run([1, 1.0, *[None] * (len(names.arguments) - 2)], {}, names.variables)
-        for x, values in own.items():
-            x.tensors = x.tensors or [feeds.fitted(found[value], value.spec) for value in values]
+    missing = [x for x in dict.fromkeys(variables) if x.tensors is None]
+    unplanned = [x for x in missing if x.start is None]
+    for x in missing:
+        if x.start is not None:
+            _start(x.start, [x])
+    for names in dict.fromkeys(x.initial.graph for x in unplanned):
+        own = [x for x in unplanned if x.initial.graph is names]
+        _start(_JobProgram(names, [value for x in own for value in x.initial.value.values], {}), own)
+
+
+def _start(program: _JobProgram, variables: Sequence[Variable]) -> None:
+    """Run the program of some variables' initial values."""
+    # The step and the learning rate are any that the job's tape can take.
+    found = program.run([1, 1.0, *[None] * (program.argument_count - 2)], {}, program.names.variables)
+    for x in variables:
+        x.tensors = x.tensors or [feeds.fitted(found[value], value.spec) for value in x.initial.value.values]
+        x.start = None
 
 
 @dataclass
@@ -234,8 +263,7 @@ class Runner:
     def use_variables(self, fed: Collection[str] = ()) -> None:
         """Settle what the variables start as. It is done on the caller's thread, so that every rank agrees."""
         for name, variable in self._names.variables.items():
-            variable.is_used = True
-            variable.is_fed |= name in fed
+            _use(variable, self._names, name in fed)
 
     def _with_numbers(self, arguments: list[Any], rate: float | None) -> list[Any]:
         config = self._job.train_config
@@ -253,7 +281,7 @@ class Runner:
         wanted, program = self._program(launch.fetch, launch.train, self._part_shapes(launch.fed))
         self._set_variables(launch.fed)
         # A copy of a job for other shapes has only some of its arguments, but the step and the rate come first in both.
-        arguments = launch.arguments[: len(program.names.arguments)]
+        arguments = launch.arguments[: program.argument_count]
         if self._job.train_config:
             self._steps = self._steps if arguments[STEP] is None else arguments[STEP]
             arguments[STEP] = self._steps + 1

@@ -1,6 +1,7 @@
 """Variables' initialisers, and their sharing among jobs."""
 
 import functools
+import threading
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from layouts import assert_matches
 
 import nkern as nk
 from nkern import B, S, infer
+from nkern.runtime.jobs import job_runs
 
 pytestmark = pytest.mark.usefixtures("no_jobs_left")
 
@@ -140,3 +142,27 @@ def test_an_initial_value_that_comes_after_a_shared_variable_has_started_is_refu
     reader.launch({"w": np.float32([3, 4])})
     late.add_op("variable", name="w", shape=2, shared=True, initial=2.0)
     assert late.variables()["w"].tolist() == [3, 4]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("is_computed", [False, True])
+def test_a_job_may_grow_while_a_launch_starts_the_variable_that_it_shares(is_computed, monkeypatch):
+    reader, writer = infer.Job("reader"), infer.Job("writer")
+    total = reader.add_op("sum", reader.add_op("variable", name="w", shape=SHAPE, dtype=float, shared=True))
+    initial = (
+        writer.add_op("variable", name="u", shape=SHAPE, dtype=float, initial=X / 2).output * 2 if is_computed else X
+    )
+    writer.add_op("variable", name="w", shape=SHAPE, dtype=float, shared=True, sbp=S(0), initial=initial)
+
+    def growing(function):
+        def call(*arguments):
+            # The main thread could add this op at any moment of the jobs' thread's work.
+            if threading.current_thread() is not threading.main_thread():
+                writer.add_op("input", shape=3)
+            return function(*arguments)
+
+        return call
+
+    for name in ("plain_planner", "_initialise"):
+        monkeypatch.setattr(job_runs, name, growing(getattr(job_runs, name)))
+    assert_matches(reader.launch(fetch=total).result()[total.output.name], X.sum())
