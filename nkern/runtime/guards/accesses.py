@@ -69,6 +69,9 @@ class Accesses:
         holder = self.holder(x)
         if isinstance(x, np.ndarray):
             return None if holder is None else self._load_array_attribute(holder, name)
+        if isinstance(x, type) and name == "__dict__" and is_users(x):
+            self._read_class(x)
+            return None
         found = inspect.getattr_static(x, name, MISSING)
         if isinstance(x, types.ModuleType | type) and not is_users(x) and _is_code(found):
             return None
@@ -122,6 +125,13 @@ class Accesses:
         if owner is not None and is_users(owner):
             self.sources.child(self.sources.root(owner, owner.__name__), Access.OWN, name).use()
 
+    def _read_class(self, kind: type) -> None:
+        """`vars` makes a new view of a class each time, which has no source, so all that it shows counts as read."""
+        holder = self.sources.root(kind, kind.__name__)
+        self.sources.child(holder, Access.CALL, _own_names).use()
+        for name in vars(kind):
+            self.sources.child(holder, Access.OWN, name).use()
+
     def _load_array_attribute(self, holder: Source, name: str) -> Source | None:
         if name in _ARRAY_VIEWS and type(holder.value) is np.ndarray:
             return self.sources.child(holder, Access.ATTRIBUTE, name)
@@ -140,7 +150,7 @@ class Accesses:
             return self.load(holder, Access.ITEM, key)
         is_position = isinstance(key, int | np.integer)
         if isinstance(x, SEQUENCES) and is_position and not self.journal.is_rearranged(holder):
-            if key >= 0 or holder.before is None:
+            if (key >= 0 or holder.before is None) and not self._is_written_from_end(holder, key):
                 return self.load(holder, Access.ITEM, key)
         elif type(x) is np.ndarray and _is_basic_index(key):
             return self.sources.child(holder, Access.ITEM, key)
@@ -151,6 +161,10 @@ class Accesses:
         elif not isinstance(x, type):
             self.sources.read_values(holder)
         return None
+
+    def _is_written_from_end(self, holder: Source, index: int | np.integer) -> bool:
+        """Return whether an item of a list has been stored into by its negative index."""
+        return self.journal.written(holder, Access.ITEM, index - len(holder.value)) is not None
 
     def holder_of_attributes(self, x: object) -> Source | None:
         """Return the source whose children an object's attributes are."""
@@ -177,7 +191,8 @@ class Accesses:
             if _is_hashable(key):
                 self.journal.write(holder, Access.ITEM, key, counts)
         elif isinstance(x, list) and isinstance(key, int | np.integer) and value is not MISSING:
-            if self.journal.is_rearranged(holder) or (key < 0 and holder.before is not None and not counts):
+            is_ambiguous = self._is_written_from_end(holder, key) if key >= 0 else holder.before is not None
+            if self.journal.is_rearranged(holder) or is_ambiguous:
                 self.journal.rearrange(holder)
             elif -len(x) <= key < len(x):
                 self.journal.write(holder, Access.ITEM, key, counts)
@@ -264,6 +279,10 @@ def has_users_method(x: object, name: str) -> bool:
 
 def _owner(bases: Sequence[type], name: str) -> type | None:
     return next((base for base in bases if name in vars(base)), None)
+
+
+def _own_names(kind: type) -> str:
+    return " ".join(vars(kind))
 
 
 def _later_bases(proxy: Any) -> Sequence[type]:

@@ -252,11 +252,12 @@ class Journal:
 
     @functools.cached_property
     def _readers(self) -> dict[int, list[Source]]:
-        """The sources whose values were used, by the ids of those."""
+        """The sources whose values were used, by the ids of what the function has left in their places."""
         found = collections.defaultdict(list)
         for source in self._sources.all:
-            if source.uses:
-                found[id(source.value)].append(source)
+            is_used = source.uses or source.number is not None
+            if is_used and source.parent is not None and source.access is not Access.CALL:
+                found[id(fetch(source.parent.value, source.access, source.key))].append(source)
         return found
 
     def _is_read_otherwise(self, write: Write, new: object) -> bool:

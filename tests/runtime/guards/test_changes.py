@@ -6,6 +6,13 @@ from captured import Script
 # A program, and then statements that each change its result.
 CHANGES = {
     "global": ("def f(x): return x * lr", "lr = 2.0", "lr = 3", "lr = -0.0", "lr = w"),
+    "vars of a class": (
+        "Box.a = 1\ndef f(x): return x * sum(v for k, v in vars(Box).items() if len(k) == 1)",
+        "Box.a = 2",
+        "Box.b = 3",
+        "Box.b = w",
+        "del Box.a",
+    ),
     "cleared cache": ("g = functools.cache(lambda: lr); g()\ndef f(x): return x * g()", "lr = 2.0; g.cache_clear()"),
     "cached tensor": ("g = functools.cache(lambda k: nk.ones(k))\ndef f(x): return x * g(3)", "g(3)[0] = 5"),
     "cached method": (

@@ -1,5 +1,7 @@
 """What a traced function stores is stored at each call, and what cannot be repeated is refused."""
 
+import itertools
+
 import pytest
 from captured import Script
 
@@ -88,6 +90,25 @@ def test_stores_happen_at_each_call(case):
     script.wrapped.explain(script.x)
     script.check(6)
     assert len(script.traces) <= most + 1
+
+
+# One number, the names by which it is stored, and the other ways in which it is read.
+ALIASES = {
+    "class": ("Box.t = 1", ["Box.t"], ["box.t", "type(box).t", "vars(Box)['t']"]),
+    "instance": ("box.t = 1; d = vars(box)", ["box.t", "d['t']"], ["sum(d.values())"]),
+    "list": ("xs = [0, 1]", ["xs[1]", "xs[-1]"], ["sum(xs)"]),
+    "global": ("names = globals()", ["n", "names['n']"], []),
+}
+
+
+@pytest.mark.parametrize("order", ["rw", "wr", "wrw", "rwr"])
+@pytest.mark.parametrize("case", ALIASES)
+def test_a_number_that_is_read_by_another_name_still_advances(case, order):
+    setup, stored, others = ALIASES[case]
+    for target, read, update in itertools.product(stored, stored + others, ("+= 1", "*= 2")):
+        lines = {"w": f" {target} {update}\n", "r": f" x = x + {read}\n"}
+        body = "".join(lines[step] for step in order)
+        Script(f"{setup}\ndef f(x):\n global n\n{body} return x").check(5)
 
 
 def test_each_call_stores_new_objects():
