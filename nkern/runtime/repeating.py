@@ -17,6 +17,7 @@ from nkern.infer.primitives.batches import JoinParts, SumParts, TakePart
 from nkern.infer.primitives.calls import Call
 from nkern.infer.primitives.loops import Parameter
 from nkern.infer.transforms.backward import ancestry
+from nkern.runtime.guards.inputs import watching_counters
 
 SCAN_FIX = "Put the counter, the flag or the random key in the carry, or make the values first and pass them in xs."
 
@@ -55,7 +56,9 @@ class RepeatCheck:
         captures, or a pipeline's stages. Then a third has to be like the second, and one without those like the first.
         """
         number = self._numbering.of
-        first, second = number(values), number(trace_again())
+        first = number(values)
+        with watching_counters():
+            second = number(trace_again())
         if second == first:
             return
         if self._settled() != self._at_start and number(trace_again()) == second:

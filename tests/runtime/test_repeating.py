@@ -180,7 +180,7 @@ def counted_calls():
     calls = []
 
     def logged(x):
-        calls.append(len(calls))
+        calls.append(x.shape)
         return x * np.cos(np.arange(4.0))
 
     return logged
@@ -266,3 +266,93 @@ def test_finding_a_pipelines_stages_is_no_fault():
 
     found = nk.micro_batched(loss, 3, batch=0)(nk.asarray(ROWS, placement=early))
     assert_matches(found.to(nk.Placement("cpu")), np.mean(ROWS * ROWS[1] * ROWS[2]) + ROWS[1] @ ROWS[2])
+
+
+class WarmUp:
+    """Each method is the identity for its first five calls, and doubles from then on."""
+
+    shared_calls = 0
+
+    def __init__(self):
+        self.calls, self.stats, self.log, self.left = 0, {}, [], [0] * 5
+
+    def attribute(self, x):
+        self.calls += 1
+        return 2 * x if self.calls > 5 else x
+
+    def cycle(self, x):
+        self.calls = (self.calls + 1) % 1000
+        return 2 * x if self.calls > 5 else x
+
+    def item(self, x):
+        self.stats["calls"] = self.stats.get("calls", 0) + 1
+        return x * (1, 2)[self.stats["calls"] // 6]
+
+    def class_attribute(self, x):
+        WarmUp.shared_calls += 1
+        return 2 * x if self.shared_calls > 5 else x
+
+    def length(self, x):
+        self.log.append("called")
+        return 2 * x if len(self.log) > 5 else x
+
+    def stack(self, x):
+        if not self.left:
+            return 2 * x
+        self.left.pop()
+        return x
+
+
+def six_parts(f, xs):
+    return nk.micro_batched(lambda x: nk.mean(f(x)), 6, batch=0)(xs)
+
+
+@pytest.mark.parametrize("loop", [scanned, six_parts, nk.jit(scanned, static=(0,))])
+@pytest.mark.parametrize("method", ["attribute", "cycle", "item", "class_attribute", "length", "stack"])
+def test_a_counter_that_only_a_late_step_would_notice_is_refused(loop, method):
+    model = WarmUp()
+    with pytest.raises(nk.TracingError, match="which a loop's function changes"):
+        loop(getattr(model, method), nk.asarray(ROWS))
+    assert vars(model) == vars(WarmUp()) and WarmUp.shared_calls == 0
+
+
+def test_a_loops_counter_may_not_be_read_after_the_loop_either():
+    model = WarmUp()
+
+    def counted(x):
+        model.calls += 1
+        return x
+
+    with pytest.raises(nk.TracingError, match=r"reads model\.calls"):
+        nk.jit(lambda xs: scanned(counted, xs) / model.calls)(nk.asarray(ROWS))
+
+
+def test_a_counter_that_has_become_a_run_time_number_is_refused_too():
+    model = WarmUp()
+    model.loops = False
+    run = nk.jit(lambda xs: scanned(model.attribute, xs) if model.loops else model.attribute(xs))
+    for _ in range(2):
+        assert_matches(run(nk.asarray(ROWS)), ROWS)
+    model.loops = True
+    with pytest.raises(nk.TracingError, match="which a loop's function changes"):
+        run(nk.asarray(ROWS))
+
+
+@pytest.mark.parametrize("loop", [scanned, batched])
+def test_a_loop_may_read_a_counter_that_advances_outside_it_and_count_its_own_calls(loop):
+    model = WarmUp()
+
+    def scaled(x):
+        model.stats["calls"] = model.stats.get("calls", 0) + 1
+        model.log.append("called")
+        model.left.append(0)
+        model.left.pop()
+        return x * model.calls if model.calls > 2 else x
+
+    @nk.jit
+    def step(xs):
+        model.calls += 1
+        return loop(scaled, xs)
+
+    for factor in (1, 1, 3, 4, 5):
+        assert_matches(step(nk.asarray(ROWS)), factor * ROWS.sum())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nkern.infer.functions.random_keys import Key
+from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.objects import (
     CONTAINERS,
     MISSING,
@@ -20,6 +21,7 @@ from nkern.runtime.guards.objects import (
     attributes_of,
     cell_value,
     is_generator,
+    is_number,
     is_record,
     is_traced,
 )
@@ -106,6 +108,11 @@ def parts_of(x: object) -> dict[tuple[Access, Any], Any]:
     return {}
 
 
+def is_container_read(holder: Source) -> bool:
+    """Return whether the function has looked into a container, and not only added to it."""
+    return holder.keys is not None or holder.contents is not None or bool(holder.children)
+
+
 class Effects(NamedTuple):
     """The stores that one version of a function makes at each call, and the parts of its arguments that they move."""
 
@@ -168,6 +175,17 @@ class Journal:
     def is_rearranged(self, holder: Source) -> bool:
         """Return whether a container has been changed other than by storing into its items."""
         return holder in self._changed
+
+    def counts(self) -> dict[Source, Hashable]:
+        """Return what stands for each number that was loaded and replaced, and each changed container's length."""
+        found: dict[Source, Hashable] = {holder: len(holder.value) for holder in self._changed}
+        for (holder, where), write in self._writes.items():
+            x = _held(holder.value, write.access, write.key)
+            if where in holder.children and type(x) is Number:
+                found[holder.children[where]] = x.index
+            elif where in holder.children and is_number(x):
+                found[holder.children[where]] = repr(x)
+        return found
 
     def write(self, holder: Source, access: Access, key: object, counts: bool = False) -> None:
         """Note a store that is about to be made."""
@@ -240,8 +258,7 @@ class Journal:
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
         container = holder.value
-        is_read = holder.keys is not None or holder.contents is not None or bool(holder.children)
-        if added is not None and not is_read and not self.holds_traced(added):
+        if added is not None and not is_container_read(holder) and not self.holds_traced(added):
             return False
         self._undo.append(functools.partial(_refill, container, holder.before))
         if added is not None:

@@ -11,6 +11,7 @@ from nkern.infer.errors import Error, user_line
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards import idioms
 from nkern.runtime.guards.accesses import Accesses
+from nkern.runtime.guards.counters import LoopCounters
 from nkern.runtime.guards.frames import Bytecode, Instruction, Slots, Stack
 from nkern.runtime.guards.inputs import CapturingTrace, History
 from nkern.runtime.guards.objects import MISSING, SCALARS, is_record
@@ -34,7 +35,7 @@ class Findings:
         self.sources = self.accesses.sources
         self.journal = self.accesses.journal
         self.refusals = self.accesses.refusals
-        self.trace = CapturingTrace(leaves, is_local, self.sources, history)
+        self.trace = CapturingTrace(leaves, is_local, self.sources, history, LoopCounters(self.journal))
         self.texts = idioms.Texts()
         self.followers: dict[types.FrameType, Follower] = {}
         self.made: dict[int, object] = {}

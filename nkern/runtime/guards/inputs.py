@@ -1,5 +1,6 @@
 """Makes run-time inputs of the arrays that a function captures, and of the numbers that have been seen to change."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.runtime.guards import events
+from nkern.runtime.guards.counters import LoopCounters
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.guards.sources import Access, Source, Sources
 from nkern.runtime.tensor import Tensor
@@ -63,7 +65,10 @@ class CapturingTrace(Trace):
         conditions: run-time numbers whose values the function needed after all, with True; or only their types.
     """
 
-    def __init__(self, leaves: Sequence[object], is_local: bool, sources: Sources, history: History) -> None:
+    def __init__(
+        self, leaves: Sequence[object], is_local: bool, sources: Sources, history: History, counters: LoopCounters
+    ) -> None:
+        self.counters = counters
         self._sources = sources
         self._history = history
         self._positions: dict[Source, int] = {}
@@ -169,6 +174,12 @@ class CapturingTrace(Trace):
         source.operand_uses += 1
         array = plain_array(x)
         return self._host(Leaf(self._add_leaf(source, array)), array, placement)
+
+
+def watching_counters() -> contextlib.AbstractContextManager[None]:
+    """Return the context in which to trace a loop's function again. Only `jit` follows what that reads."""
+    trace = active.get()
+    return trace.counters.watching() if isinstance(trace, CapturingTrace) else contextlib.nullcontext()
 
 
 def note_values_read(x: object) -> None:
