@@ -7,8 +7,9 @@ traces cannot show that, if only a later step would take a branch such as `if co
 import contextlib
 from collections.abc import Iterator
 
-from nkern.infer.errors import TracingError, user_line
-from nkern.runtime.guards.effects import Journal, is_container_read
+from nkern.infer.errors import user_line
+from nkern.runtime.guards.effects import Journal
+from nkern.runtime.guards.refusals import Refusals
 from nkern.runtime.guards.sources import Source
 
 _FIX = "Count outside the loop's function. In a scan, put the count in the carry and choose with nk.where."
@@ -30,17 +31,14 @@ class LoopCounters:
             if before.get(source, count) != count:
                 self._loop_lines.setdefault(source, user_line())
 
-    def check(self, name: str) -> None:
+    def check(self, refusals: Refusals) -> None:
         """Refuse the function if it read any of those, inside its loop or outside. Only counting is no fault."""
         for source, line in self._loop_lines.items():
             is_container = source.before is not None
-            is_read = is_container_read(source) if is_container else source.uses or source.number is not None
+            is_read = source.is_looked_into if is_container else source.is_used
             if is_read:
                 cause = (
                     f"it reads {source.name}, which a loop's function changes at each of its calls. That function is "
                     "traced and not called at each step, so the later steps' values would never be seen."
                 )
-                error = TracingError(cause, _FIX)
-                error.op = name
-                error.line = line
-                raise error
+                raise refusals.refuse_because(cause, _FIX, line)

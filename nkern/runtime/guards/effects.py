@@ -108,11 +108,6 @@ def parts_of(x: object) -> dict[tuple[Access, Any], Any]:
     return {}
 
 
-def is_container_read(holder: Source) -> bool:
-    """Return whether the function has looked into a container, and not only added to it."""
-    return holder.keys is not None or holder.contents is not None or bool(holder.children)
-
-
 class Effects(NamedTuple):
     """The stores that one version of a function makes at each call, and the parts of its arguments that they move."""
 
@@ -258,7 +253,7 @@ class Journal:
 
     def _close_container(self, holder: Source, added: list[Any] | None) -> bool:
         container = holder.value
-        if added is not None and not is_container_read(holder) and not self.holds_traced(added):
+        if added is not None and not holder.is_looked_into and not self.holds_traced(added):
             return False
         self._undo.append(functools.partial(_refill, container, holder.before))
         if added is not None:
@@ -272,8 +267,7 @@ class Journal:
         """The sources whose values were used, by the ids of what the function has left in their places."""
         found = collections.defaultdict(list)
         for source in self._sources.all:
-            is_used = source.uses or source.number is not None
-            if is_used and source.parent is not None and source.access is not Access.CALL:
+            if source.is_used and source.parent is not None and source.access is not Access.CALL:
                 found[id(fetch(source.parent.value, source.access, source.key))].append(source)
         return found
 

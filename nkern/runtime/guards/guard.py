@@ -161,7 +161,7 @@ class _Writer:
     def check(self, source: Source, is_wanted: bool) -> None:
         x = source.value
         is_scalar = x is MISSING or isinstance(x, SCALARS)
-        if is_scalar and not source.uses and source.number is None:
+        if is_scalar and not source.is_used:
             return
         if x is MISSING and source.access is Access.ITEM and source.parent and type(source.parent.value) is dict:
             self.require(f"{self.constant(source.key)} not in {self.variable(source.parent)}", source.name)

@@ -31,7 +31,6 @@ class Observer(Findings):
         super().__init__(name, signature.leaves, is_local, history)
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
         self.statics: dict[int, Source] = {}
-        self._name = name
         self._signature = signature
         self._bytecodes: dict[int, Bytecode] = {}
         self._entered: set[types.FunctionType] = set()
@@ -63,7 +62,7 @@ class Observer(Findings):
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
-        self.trace.counters.check(self._name)
+        self.trace.counters.check(self.refusals)
         self.unseen = self.unseen or self.journal.unrepeatable
         return results, structure
 

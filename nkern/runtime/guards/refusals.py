@@ -38,7 +38,11 @@ class Refusals:
         self.error: TracingError | None = None
 
     def refuse(self, deed: str, fix: str, line: str = "") -> TracingError:
-        self.error = TracingError(f"it {deed}, which would happen only when it is traced, not at each call.", fix)
+        cause = f"it {deed}, which would happen only when it is traced, not at each call."
+        return self.refuse_because(cause, fix, line)
+
+    def refuse_because(self, cause: str, fix: str, line: str = "") -> TracingError:
+        self.error = TracingError(cause, fix)
         self.error.op = self._name
         self.error.line = line or user_line()
         return self.error

@@ -102,6 +102,16 @@ class Source:
     is_static: bool = False
     children: dict[Hashable, "Source"] = field(default_factory=dict)
 
+    @property
+    def is_used(self) -> bool:
+        """Whether the function used this value, as a constant or as a run-time number, other than to count."""
+        return bool(self.uses) or self.number is not None
+
+    @property
+    def is_looked_into(self) -> bool:
+        """Whether the function has read from this container, and not only added to it."""
+        return self.keys is not None or self.contents is not None or bool(self.children)
+
     def use(self) -> None:
         """Note that the trace depends on this value, if it is a scalar or a key."""
         self.uses += 1

@@ -53,7 +53,7 @@ class Version:
         self.is_rejected = False
         self.takes_specs = TensorSpec in map(type, signature.leaves)
         self.nbytes = self.guard.nbytes + sum(x.nbytes for x in journal.made.values() if isinstance(x, np.ndarray))
-        self.numbers = {x.path: x.value for x in sources if is_number(x.value) and (x.uses or x.number is not None)}
+        self.numbers = {x.path: x.value for x in sources if is_number(x.value) and x.is_used}
         self.varying = {x.path for x in sources if x.number is not None}
         values = [x.value for x in inputs]
         self._count = len(values)
