@@ -10,6 +10,7 @@ from nkern.infer.ir.recipes import Recipe, Source
 from nkern.infer.ir.steps import Collective, CopyStep, Kernel, Step
 from nkern.infer.ir.views import BufferKind, View
 from nkern.infer.layout.cluster import Cluster, Speeds
+from nkern.infer.layout.columns import wrapped
 from nkern.infer.layout.drawing import bytes_text, for_terminal, time_text
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.profile import H100
@@ -138,7 +139,8 @@ class Plan:
         return StepTable([step for step, _ in self.listed], self._seconds(self.listed))
 
     def _text(self, steps: Sequence[str]) -> str:
-        return for_terminal("\n".join([self._heading(), *steps, *self._totals()]))
+        totals = wrapped("\n".join(self._totals()), indent="  ")
+        return for_terminal("\n".join([self._heading(), *steps, *totals]))
 
     def _heading(self) -> str:
         counts = f"{counted(len(self.kernels), 'kernel')}, {counted(len(self.collectives), 'collective')}"
@@ -150,7 +152,7 @@ class Plan:
         if "cuda" in self.arenas:
             memory += f"; {bytes_text(sum(self.memory_on('cuda').values()))} on the GPU"
             cores += " and an H100, by its data sheet" if self.profile.on("cuda") == H100 else " and the described GPU"
-        lines = [f"Peak memory on this rank: {bytes_text(self.peak_memory)} ({memory})"]
+        lines = [f"Peak memory on this rank: {bytes_text(self.peak_memory)}\n  ({memory})"]
         if self.collectives:
             sending = time_text(self._table.sending)
             lines.append(f"Sent by this rank: {bytes_text(self.traffic)}, in a predicted {sending}")

@@ -9,10 +9,12 @@ import numpy as np
 
 from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, Step, WaitStep
 from nkern.infer.ir.views import Buffer
+from nkern.infer.layout.columns import table_rows, unbroken, wrapped
 from nkern.infer.layout.drawing import bytes_text, time_text
 
-# The most characters of a cell.
+# The most characters of a cell, and of a file's name with its line.
 _WIDTH = 72
+_LINE_WIDTH = 300
 # The most kinds of kernel that are listed under a shared launch.
 _MEMBERS = 8
 # A long plan shows only so many steps from its start, from its end, and by their time.
@@ -22,8 +24,8 @@ _LAST = 5
 _SLOWEST = 12
 # The marks for computing and for communicating, and how many make the longest bar and the strip.
 _MARKS = "█░"
-_BAR = 10
-_STRIP = 40
+_BAR = 6
+_STRIP = 30
 
 
 class Cells(NamedTuple):
@@ -65,13 +67,24 @@ class StepTable:
         for title, rows in self.sections(is_whole):
             if title:
                 lines.append(title)
-            most = max(row.seconds for row in rows) or 1
-            cells = [(*row.cells[:-1], self._share_cell(row, most), row.cells.line) for row in rows]
-            lines += columns(cells, "<" * len(cells[0]))
+            lines += self._section_lines(rows)
         if self.total and any(isinstance(step, Collective) for step in self._steps):
             marks = "".join(_MARKS[sends] * length for sends, length in self.strip(_STRIP))
             key = ", ".join(f"{mark} {share}" for mark, share in zip(_MARKS, self.shares(), strict=True))
             lines.append(f"In order: {marks}  {key}")
+        return lines
+
+    def _section_lines(self, rows: Sequence[Row]) -> list[str]:
+        """A terminal has no room for a column of the user's lines, so each stands above the steps that it made."""
+        most = max(row.seconds for row in rows) or 1
+        cells = [(*row.cells[:2], _what_cell(row.cells), row.cells.time, self._share_cell(row, most)) for row in rows]
+        lines, *body = table_rows(cells, "><~><")
+        heading = ""
+        for row, own in zip(rows[1:], body, strict=True):
+            if row.cells.line not in ("", heading):
+                lines += wrapped(row.cells.line)
+            heading = row.cells.line
+            lines += own
         return lines
 
     def sections(self, is_whole: bool) -> list[tuple[str, list[Row]]]:
@@ -152,6 +165,17 @@ class StepTable:
         return f"{share_text(row.seconds, self.total):>4} {_MARKS[row.sends] * length}"
 
 
+def _what_cell(cells: Cells) -> str:
+    if cells == _HEAD.cells:
+        return f"{cells.what} -> {cells.result}"
+    if cells.sends:
+        return f"{cells.what}; {unbroken(f'sends {cells.sends}')}"
+    if not cells.result:
+        return cells.what
+    result, joint, others = cells.result.partition(" and ")
+    return f"{cells.what} {unbroken(f'-> {result}')} {unbroken(joint.lstrip() + others)}".rstrip()
+
+
 def _member_rows(step: ParallelStep) -> list[Row]:
     alike: dict[Cells, list[str]] = collections.defaultdict(list)
     for kernel in step.kernels:
@@ -167,7 +191,7 @@ def _member_rows(step: ParallelStep) -> list[Row]:
 
 
 def _printable_row(row: Row) -> Row:
-    return row._replace(cells=Cells(*map(printable, row.cells)))
+    return row._replace(cells=Cells._make([*map(printable, row.cells[:-1]), printable(row.cells.line, _LINE_WIDTH)]))
 
 
 def share_text(part: float, whole: float) -> str:
@@ -178,12 +202,6 @@ def share_text(part: float, whole: float) -> str:
 def counted(count: int, noun: str) -> str:
     """Return a phrase such as "2 kernels"."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def columns(rows: Sequence[Sequence[str]], sides: str) -> list[str]:
-    """Return the lines of a table. Each column keeps to the left, "<", or to the right, ">"."""
-    formats = [f"{side}{max(map(len, cells))}" for side, cells in zip(sides, zip(*rows, strict=True), strict=True)]
-    return ["  ".join(map(format, row, formats)).rstrip() for row in rows]
 
 
 def printable(cell: str, width: int = _WIDTH) -> str:

@@ -103,6 +103,7 @@ def test_waiting_is_told_from_moving_and_blamed_on_the_slowest_rank(folder, grou
         assert [(x["args"]["rank"], x["end"]) for x in waits] == [(last, arrival)] * (rank != last)
         assert facts["seconds"][str(rank)]["python" if rank == last else "waiting"] > 0.2
     printed = capsys.readouterr().out
+    assert all(len(line) <= 80 or " " not in line for line in printed.splitlines())
     assert bool(printed) == (nk.rank() == 0) and (f"Slowest: rank {last}," in printed) == (nk.rank() == 0 < last)
 
 

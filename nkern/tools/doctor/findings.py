@@ -5,6 +5,8 @@ import json
 import textwrap
 from typing import Final, Literal, NamedTuple
 
+from nkern.infer.layout.columns import WIDTH
+
 Level = Literal["ok", "note", "warning", "problem", "step", "done"]
 
 OK: Final = "ok"
@@ -18,7 +20,6 @@ DONE: Final = "done"
 CACHE_FIX = "Set NKERN_CACHE_DIR to a folder that you, and only you, can write to."
 
 _MARK = "nkern-finding/1 "
-_WIDTH = 120
 _MARGIN = " " * 24
 _LONGEST = 1200
 
@@ -55,7 +56,7 @@ def _wrapped(head: str, text: str) -> str:
     if len(plain) > _LONGEST:
         plain = f"{plain[:_LONGEST]}..."
     return textwrap.fill(
-        plain, _WIDTH, initial_indent=head, subsequent_indent=_MARGIN, break_long_words=False, break_on_hyphens=False
+        plain, WIDTH, initial_indent=head, subsequent_indent=_MARGIN, break_long_words=False, break_on_hyphens=False
     )
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nkern.comm.errors import ranks_text
+from nkern.infer.layout.columns import WIDTH, columns, unbroken, wrapped
 from nkern.infer.layout.drawing import time_text
-from nkern.infer.passes.table import columns, counted, printable, share_text
+from nkern.infer.passes.table import counted, printable, share_text
 from nkern.tools.profiler.merging import Interval, Rank, Slice
 
 # The most costs and the most ranks that are listed, and the most characters of a name.
@@ -91,8 +92,12 @@ def text(path: str, ranks: Sequence[Rank], times: dict[int, Spent], absent: Sequ
     for rank in sorted(listed):
         x = times[rank]
         rows.append((str(rank), *map(_time, (x.kernels, x.compiling, x.python, x.moving, x.waiting))))
-    title = f"Profile of {counted(size, 'rank')} over {_time(until)}, written to {printable(path, 4096)}"
-    lines = [title, *_cost_lines(ranks, until), "", *columns(rows, ">>>>>>")]
+    # The path is never cut, so that it can be copied.
+    heading = [f"Profile of {counted(size, 'rank')} over {_time(until)}, written to", printable(path, 4096)]
+    if len(title := " ".join(heading)) <= WIDTH:
+        heading = [title]
+    tables = [*_cost_lines(ranks, until), "", *columns(rows, ">>>>>>")]
+    lines = []
     if size > _RANKS:
         lines.append(f"These are the {_RANKS - 1} slowest ranks and the quickest.")
     if size > 1:
@@ -112,7 +117,8 @@ def text(path: str, ranks: Sequence[Rank], times: dict[int, Spent], absent: Sequ
         lines.append(f"{error} ended the block on {ranks_text([x.rank for x in ranks if x.error == error])}.")
     if absent:
         lines.append(f"Nothing is shown of {ranks_text(absent)}, which had not left the block.")
-    return "\n".join(lines)
+    notes = [part for line in lines for part in wrapped(line, indent="  ")]
+    return "\n".join([*heading, *tables, *notes])
 
 
 def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
@@ -128,7 +134,7 @@ def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
             cost.waiting += min(x.waited_until - x.start, own_time)
     if not costs:
         return []
-    rows = [("mean", "share", "most", "on rank", "calls", "waiting", "kind", "what", "line")]
+    rows = [("mean", "share", "most", "rank", "calls", "waiting", "what")]
     whole = sum(max(min(rank.end, until) - rank.start, 0) for rank in ranks) or 1
     largest_first = sorted(costs.items(), key=lambda item: -item[1].times.total())
     for (category, name, line), cost in largest_first[:_COSTS]:
@@ -138,8 +144,9 @@ def _cost_lines(ranks: Sequence[Rank], until: int) -> list[str]:
         calls = f"{round(cost.calls / len(cost.times)):,}"
         waiting = _time(cost.waiting / len(ranks)) if category in _BLOCKED else ""
         share = share_text(total, whole)
-        rows.append((mean, share, _time(most), str(worst_rank), calls, waiting, category, name, line))
-    return ["", *columns(rows, ">>>>>><<<")]
+        what = f"{category}: {name} {unbroken(f'at {line}')}" if line else f"{category}: {name}"
+        rows.append((mean, share, _time(most), str(worst_rank), calls, waiting, what))
+    return ["", *columns(rows, ">>>>>>~")]
 
 
 def _name(x: Slice) -> str:

@@ -78,7 +78,8 @@ def test_a_plan_shows_where_its_time_goes_however_long_it_is():
     plan = nk.jit(lambda a, b: nk.exp(a @ b)).explain(
         spec((64, 4096), range(4), S(1)), spec((4096, 64), range(4), S(0))
     )
-    _, _, product, reduction, _, strip, *_ = str(plan).splitlines()
+    starts = {line.split()[0]: line for line in str(plan).splitlines()}
+    product, reduction, strip = starts["0"], starts["1"], starts["In"]
     assert "█" in product and "░" not in product and "░" in reduction and "█" not in reduction
     marks = strip.split()[2]
     assert re.fullmatch("█+░+█*", marks)
@@ -88,3 +89,16 @@ def test_a_plan_shows_where_its_time_goes_however_long_it_is():
     assert len(str(long).splitlines()) < 40 < 5100 < len(long.table().splitlines()) and "\x1b" not in str(long)
     cells = [cell.replace("|", "") for cell in texts(long)]
     assert len(cells) < 300 and cells.count("1,700 x") == 3 and repr(odd)[1:-1] in cells
+
+
+@pytest.mark.parametrize("repeats", [1, 50])
+def test_a_plan_fits_a_terminal_and_loses_nothing(repeats):
+    mesh = [[0, 1], [2, 3]]
+    a, b = spec((4096, 1024, 8192), mesh, (S(0), S(2))), spec((8192, 16384), mesh, (S(1), S(0)))
+    plan = nk.jit(lambda a, b: nk.nn.softmax(nk.nn.gelu(a @ b))).explain(a, b)
+    line = f"{'a_long_name_' * 8}.py:1234"
+    plan = replace(plan, steps=tuple(replace(step, line=line) for step in plan.steps) * repeats)
+    for text in (str(plan), plan.table()):
+        assert max(map(len, text.splitlines())) <= 80
+        assert line in text.replace("\n", "") and "(S(1), S(0))" in text
+        assert all(step.describe().result.partition(" and")[0] in text for step in plan.steps)

@@ -133,4 +133,5 @@ def test_a_laptop_plans_for_4096_ranks():
 def test_a_plan_prints_its_steps_and_lines():
     text = str(planned(lambda a, b: nk.exp(a @ b), spec((8, 512), S(1)), spec((512, 64), S(0)))[0])
     assert "2 kernels, 1 collective" in text
-    assert all(part in text.splitlines()[3] for part in ("all_reduce", "P -> B", "3.0 KiB", "test_plans.py:"))
+    assert text.splitlines()[2].startswith("test_plans.py:")
+    assert all(part in text.partition("all_reduce")[2] for part in ("P -> B", "sends 3.0 KiB"))
