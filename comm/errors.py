@@ -27,7 +27,7 @@ class MismatchError(CollectiveError, ValueError):
 class FingerprintError(MismatchError):
     """The members' fingerprints differ. Its cause says what else differs, if anything does.
 
-    Whoever catches it finds out why, and raises a `DivergenceError`.
+    nkern catches it, finds out why, and raises a `DivergenceError`.
     """
 
 

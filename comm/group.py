@@ -43,6 +43,11 @@ class Group:
     each other on first use. Either way they are in order of world rank. A key stays bound to its members.
 
     Each collective has an `_async` form, which returns a `Handle` at once.
+
+    >>> parity = nk.rank() % 2  # one group of the even ranks, and one of the odd
+    >>> group = nk.comm.Group(f"parity {parity}", ranks=range(parity, nk.world_size(), 2))
+    >>> bool(group.all_reduce(np.array(nk.rank()), "min") == parity)
+    True
     """
 
     def __init__(self, key: Key, size: int | None = None, *, ranks: Sequence[int] | None = None) -> None:
@@ -100,7 +105,7 @@ class Group:
 
     @property
     def key(self) -> Key:
-        """What it was made with."""
+        """The key that it was made with."""
         return self._key
 
     @property
@@ -119,7 +124,11 @@ class Group:
         return self.ranks.index(engine().rank)
 
     def all_reduce(self, x: object, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]) -> Array:
-        """Return every member's `x` merged by "add", "mul", "min" or "max". "div" then divides by the group's size."""
+        """Return the members' arrays reduced by "add", "mul", "min" or "max". `final="div"` divides by their number.
+
+        >>> nk.comm.world().all_reduce(np.array([1.0, 2.0]), "add", "div")  # the mean over the ranks
+        array([1., 2.])
+        """
         return self._call(AllReduce, x, (merge, final), options)
 
     def reduce_scatter(self, x: object, merge: str = "add", final: str = "id", **options: Unpack[Options]) -> Array:
@@ -127,7 +136,11 @@ class Group:
         return self._call(ReduceScatter, x, (merge, final), options)
 
     def all_gather(self, x: object, **options: Unpack[Options]) -> Array:
-        """Return the members' arrays joined on axis 0, along which they may differ."""
+        """Return the members' arrays joined on axis 0, along which they may differ.
+
+        >>> nk.comm.world().all_gather(np.array([nk.rank()])).tolist() == list(range(nk.world_size()))
+        True
+        """
         return self._call(AllGather, x, (), options)
 
     def all_to_all(self, x: object, **options: Unpack[Options]) -> Array:
@@ -135,7 +148,12 @@ class Group:
         return self._call(AllToAll, x, (), options)
 
     def broadcast_send(self, x: object, **options: Unpack[Options]) -> Array:
-        """Send `x` to the other members, which call `broadcast_recv`, and return a copy. `out=x` saves the copy."""
+        """Send `x` to the other members, which call `broadcast_recv`, and return a copy. `out=x` saves the copy.
+
+        >>> world = nk.comm.world()
+        >>> world.broadcast_send(np.arange(3.0)) if world.rank == 0 else world.broadcast_recv((3,), "float64")
+        array([0., 1., 2.])
+        """
         return self._call(BroadcastSend, x, (), options)
 
     def broadcast_recv(self, shape: object, dtype: object, **options: Unpack[Options]) -> Array:
@@ -157,7 +175,12 @@ class Group:
     def all_reduce_async(
         self, x: object, merge: str = "add", final: str = "id", **options: Unpack[RingOptions]
     ) -> Handle[Array]:
-        """Start `all_reduce`."""
+        """Start `all_reduce`.
+
+        >>> handle = nk.comm.world().all_reduce_async(np.array([nk.rank()]), "min")
+        >>> handle.wait()  # other work can go before this line
+        array([0])
+        """
         return self._start(AllReduce, x, (merge, final), options)
 
     def reduce_scatter_async(
@@ -233,6 +256,11 @@ class Group:
 
 @functools.cache
 def world() -> Group:
-    """Return the group of every rank. Its keys are apart from those of any group that a user makes."""
+    """Return the group of every rank. Its keys are apart from those of any group that a user makes.
+
+    >>> world = nk.comm.world()
+    >>> (world.rank, world.size) == (nk.rank(), nk.world_size())
+    True
+    """
     size = engine().endpoint.size
     return Group.__new__(Group)._bind("world", "the world", size, tuple(range(size)))

@@ -67,7 +67,13 @@ active: list[Record | Timeline] = []
 
 @contextlib.contextmanager
 def record() -> Iterator[Record]:
-    """List the collectives that any thread of this rank starts inside the block, those of tensors too."""
+    """List the collectives that any thread of this rank starts inside the block, those of tensors too.
+
+    >>> with nk.comm.record() as calls:
+    ...     total = nk.comm.world().all_reduce(np.ones(4))
+    >>> [(call.op, call.nbytes) for call in calls]
+    [('all_reduce', 32)]
+    """
     calls = Record()
     active.append(calls)
     try:

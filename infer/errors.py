@@ -12,6 +12,8 @@ from typing import ParamSpec, TypeVar
 
 import numpy as np
 
+from nkern.infer.tracebacks import is_own, trim
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -38,7 +40,8 @@ class Error(Exception):
         self._operands: Sequence[str] = ()
 
     def locate(self, op: str, operands: Sequence[str] = ()) -> None:
-        """Name the call, its operands and the user's line, unless an inner call already has."""
+        """Name the call, its operands and the user's line, unless an inner call already has. Trim the traceback."""
+        trim(self)
         if self.op is None:
             self.op, self._operands, self.line = op, operands, user_line()
 
@@ -71,13 +74,13 @@ class AxisError(ArgumentError, np.exceptions.AxisError):
 
 
 class PlacementError(ArgumentError):
-    """A placement or SBP is malformed, or does not fit the tensor or the job."""
+    """A placement or an SBP (split, broadcast, partial sum) is malformed, or does not fit the tensor or the job."""
 
     kind = "bad_placement"
 
 
 class BoxingError(PlacementError):
-    """An op would have to move a tensor whose boxing is disabled."""
+    """An op needs boxing, which moves data between ranks to change a layout, and `disable_boxing` forbids it."""
 
     kind = "boxing_disabled"
 
@@ -180,6 +183,20 @@ def located(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Re
     return wrapper
 
 
+def trimmed(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Take nkern's frames out of the errors of a public function. One that has to be quick calls `trim` itself."""
+
+    @functools.wraps(function)
+    def wrapper(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*args, **kwargs)
+        except Error as error:
+            trim(error)
+            raise
+
+    return wrapper
+
+
 # On the thread that runs launched jobs, the line of the launch in progress.
 launched_at = contextvars.ContextVar("launched_at", default="")
 
@@ -188,7 +205,7 @@ def warn(message: str, category: type[Warning]) -> None:
     """Warn at the innermost caller outside nkern."""
     level = 1
     caller: FrameType | None = sys._getframe()
-    while caller is not None and caller.f_globals.get("__name__", "").partition(".")[0] == "nkern":
+    while caller is not None and is_own(caller):
         level, caller = level + 1, caller.f_back
     warnings.warn(message, category, level)
 

@@ -19,7 +19,7 @@ def attention(
     *,
     out: TensorLike | None = None,
 ) -> Array:
-    """See `nk.nn.attention`."""
+    """Return `nk.nn.attention` of plain arrays."""
 
 @kernel()
 def attention_backward(
@@ -42,7 +42,7 @@ def cross_entropy(
     *,
     out: TensorLike | None = None,
 ) -> Array:
-    """See `nk.nn.cross_entropy`."""
+    """Return `nk.nn.cross_entropy` of plain arrays."""
 
 @kernel()
 def cross_entropy_backward(
@@ -58,7 +58,7 @@ def cross_entropy_backward(
 def embedding(
     ids: TensorLike, table: TensorLike, padding_idx: int | None = None, *, out: TensorLike | None = None
 ) -> Array:
-    """See `nk.nn.embedding`."""
+    """Return `nk.nn.embedding` of plain arrays."""
 
 @kernel()
 def embedding_backward(g: TensorLike, ids: TensorLike, table: TensorLike, padding_idx: int | None = None) -> Array:
@@ -66,7 +66,7 @@ def embedding_backward(g: TensorLike, ids: TensorLike, table: TensorLike, paddin
 
 @kernel()
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none", *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.gelu`."""
+    """Return `nk.nn.gelu` of plain arrays."""
 
 @kernel()
 def gelu_backward(g: TensorLike, x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Array:
@@ -81,7 +81,7 @@ def layer_norm(
     *,
     out: TensorLike | None = None,
 ) -> Array:
-    """See `nk.nn.layer_norm`."""
+    """Return `nk.nn.layer_norm` of plain arrays."""
 
 @kernel()
 def layer_norm_backward(
@@ -91,7 +91,7 @@ def layer_norm_backward(
 
 @kernel()
 def log_softmax(x: TensorLike, axis: Axes = -1, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.log_softmax`."""
+    """Return `nk.nn.log_softmax` of plain arrays."""
 
 @kernel()
 def log_softmax_backward(g: TensorLike, y: TensorLike, axis: Axes = -1) -> Array:
@@ -99,7 +99,7 @@ def log_softmax_backward(g: TensorLike, y: TensorLike, axis: Axes = -1) -> Array
 
 @kernel()
 def logsumexp(x: TensorLike, axis: Axes = -1, keepdims: bool = False, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.logsumexp`."""
+    """Return `nk.nn.logsumexp` of plain arrays."""
 
 @kernel()
 def logsumexp_backward(g: TensorLike, x: TensorLike, axis: Axes = -1, keepdims: bool = False) -> Array:
@@ -107,7 +107,7 @@ def logsumexp_backward(g: TensorLike, x: TensorLike, axis: Axes = -1, keepdims: 
 
 @kernel()
 def matmul(x1: TensorLike, x2: TensorLike, *, out: TensorLike | None = None) -> Array:
-    """See `nk.matmul`."""
+    """Return `nk.matmul` of plain arrays."""
 
 @kernel()
 def matmul_backward(g: TensorLike, x1: TensorLike, x2: TensorLike) -> tuple[Array, ...]:
@@ -115,7 +115,7 @@ def matmul_backward(g: TensorLike, x1: TensorLike, x2: TensorLike) -> tuple[Arra
 
 @kernel()
 def relu(x: TensorLike, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.relu`."""
+    """Return `nk.nn.relu` of plain arrays."""
 
 @kernel()
 def relu_backward(g: TensorLike, x: TensorLike) -> Array:
@@ -125,7 +125,7 @@ def relu_backward(g: TensorLike, x: TensorLike) -> Array:
 def rms_norm(
     x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-06, *, out: TensorLike | None = None
 ) -> Array:
-    """See `nk.nn.rms_norm`."""
+    """Return `nk.nn.rms_norm` of plain arrays."""
 
 @kernel()
 def rms_norm_backward(g: TensorLike, x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-06) -> Any:
@@ -140,7 +140,7 @@ def rotary(
     *,
     out: TensorLike | None = None,
 ) -> Array:
-    """See `nk.nn.rotary`."""
+    """Return `nk.nn.rotary` of plain arrays."""
 
 @kernel()
 def rotary_backward(
@@ -154,7 +154,7 @@ def rotary_backward(
 
 @kernel()
 def sigmoid(x: TensorLike, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.sigmoid`."""
+    """Return `nk.nn.sigmoid` of plain arrays."""
 
 @kernel()
 def sigmoid_backward(g: TensorLike, x: TensorLike) -> Array:
@@ -162,7 +162,7 @@ def sigmoid_backward(g: TensorLike, x: TensorLike) -> Array:
 
 @kernel()
 def silu(x: TensorLike, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.silu`."""
+    """Return `nk.nn.silu` of plain arrays."""
 
 @kernel()
 def silu_backward(g: TensorLike, x: TensorLike) -> Array:
@@ -170,7 +170,7 @@ def silu_backward(g: TensorLike, x: TensorLike) -> Array:
 
 @kernel()
 def softmax(x: TensorLike, axis: Axes = -1, *, out: TensorLike | None = None) -> Array:
-    """See `nk.nn.softmax`."""
+    """Return `nk.nn.softmax` of plain arrays."""
 
 @kernel()
 def softmax_backward(g: TensorLike, y: TensorLike, axis: Axes = -1) -> Array:

@@ -1,6 +1,12 @@
-"""Optimizers, with PyTorch's arithmetic. An update is a composite: it fuses, and works in place if donated."""
+"""Optimizers, with PyTorch's arithmetic. Under `jit` an update is fused, and in place on donated arguments."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from nkern.infer import homes as _homes
 from nkern.api.optimizers import SGD, AdamW, clip_by_global_norm
 from nkern.infer.functions.optimizers import CosineSchedule, LinearSchedule
 
 __all__ = ["SGD", "AdamW", "CosineSchedule", "LinearSchedule", "clip_by_global_norm"]
+
+if not _TYPE_CHECKING:
+    __getattr__ = _homes.nothing_lazy(__name__)

@@ -1,11 +1,13 @@
-"""The docs' code runs, their links lead somewhere, and the public names are those that are listed."""
+"""The docs' code runs and prints what they show, and their links lead somewhere.
+
+A page's `python` blocks run as one script. A `py` block stands alone: in troubleshooting.md, it is a mistake.
+"""
 
 import importlib.util
 import os
 import re
 
 import pytest
-import reference_page
 from launch import ROOT, run
 from layouts import LONG
 
@@ -17,7 +19,6 @@ BLOCKS = {page: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for page, te
 # In the quick run, the other pages run in one process.
 RANKS = {
     "README": 2,
-    "tutorial": 2,
     "layouts": 3,
     "jit": 2,
     "collectives": 3,
@@ -26,14 +27,62 @@ RANKS = {
     "profiling": 2,
 }
 
+TUTORIAL = "docs/tutorial.md"
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page]])
+
+def mistakes():
+    """Return each mistake on the troubleshooting page, with its ranks and the error that the page shows."""
+    found = []
+    for section in PAGES["docs/troubleshooting.md"].split("\n## "):
+        ranks = 2 if section.startswith("Mistakes on several ranks") else None
+        for title, code, error in re.findall(r"### (.*?)\n\n```py\n(.*?)```\n\n```text\n(.*?)```", section, re.DOTALL):
+            found.append(pytest.param(code, ranks, error, id=title))
+    assert len(found) == PAGES["docs/troubleshooting.md"].count("```py\n")
+    return found
+
+
+def unwrapped(text):
+    """Return text on one line, without the times that a run measures."""
+    return re.sub(r"waited [\d.]+ s", "waited", " ".join(text.split()))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCKS[page] and (LONG or page != TUTORIAL)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     blocks = [x for x in BLOCKS[page] if "import torch" not in x or importlib.util.find_spec("torch")]
     (path := tmp_path / "page.py").write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)
     for ranks in [None, 2, 3, 4] if LONG else [RANKS.get(os.path.basename(page)[:-3])]:
         run([path], ranks)
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path):
+    (path := tmp_path / "tour.py").write_text("\n".join(BLOCKS[TUTORIAL]))
+    shown = "".join(re.findall(r"```text\n(.*?)```", PAGES[TUTORIAL], re.DOTALL))
+    assert run([path], 2, {"PYTHONIOENCODING": "utf-8"}).stdout == shown
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_the_tutorials_mistakes_give_the_errors_that_it_promises(row, tmp_path):
+    so_far = PAGES[TUTORIAL].partition("## 5.")[0]
+    old, new, error, text = re.findall(r"^\| `(.*)` \| `(.*)` \| `(\w+)`: (.*) \|$", so_far, re.MULTILINE)[row]
+    code = "\n".join(re.findall(r"```python\n(.*?)```", so_far, re.DOTALL))
+    assert code.count(old) == 1
+    (path := tmp_path / "tour.py").write_text(code.replace(old, new))
+    result = run([path], 2, check=False, timeout=60)
+    assert result.returncode and re.search(rf"{error}: .* tour\.py:\d+.*{text}", result.stderr), result.stderr
+
+
+@pytest.mark.parametrize(("code", "ranks", "error"), mistakes())
+def test_each_mistake_gives_the_error_that_is_shown(code, ranks, error, tmp_path):
+    (path := tmp_path / "job.py").write_text(code)
+    start = "import runpy, sys, numpy as np, nkern as nk; runpy.run_path(sys.argv[1], {'np': np, 'nk': nk})"
+    result = run(["-c", start, path], ranks, check=False, timeout=60)
+    assert result.returncode and unwrapped(error) in unwrapped(result.stderr), result.stderr
+
+
+def test_the_table_of_op_types_is_current():
+    # In a new process, since ops that other tests define are op types too.
+    run([ROOT / "tests/support/op_types_table.py", "--check"])
 
 
 def test_links_lead_somewhere():
@@ -45,13 +94,3 @@ def test_links_lead_somewhere():
             anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
             assert not anchor or anchor in anchors, f"{page} links to {target}#{anchor}"
     assert all(f"({page})" in PAGES["README.md"] for page in PAGES if page != "README.md")
-
-
-def test_the_public_names_and_signatures_are_pinned():
-    """A released name or parameter is kept for good, so a line of that file may only be added to."""
-    assert reference_page.names().splitlines() == reference_page.NAMES.read_text().splitlines()
-
-
-def test_the_reference_is_current_and_whole():
-    assert reference_page.page() == reference_page.PAGE.read_text(), "Run python tests/support/reference_page.py."
-    assert not [name for _, _, found in reference_page.entries() for name, text, doc, _ in found if text and not doc]

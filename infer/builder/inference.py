@@ -192,7 +192,7 @@ def _needed(x: Value) -> TensorSpec:
 
 @located
 def layout_rules(config: OpConfig, upstream: Sequence[TensorSpec | None]) -> list[Rule]:
-    """Return the ways in which an op can run along one mesh axis. A mesh's rules are their product.
+    """Return the ways in which an op can run along one mesh axis. A mesh takes one for each of its axes.
 
     Those of an op type that is not a primitive are the SBPs of its inputs with which it sends nothing.
     """

@@ -57,6 +57,13 @@ class Job:
     Attributes:
         train_config: what `train` was given, or None.
         is_complete: whether it can no longer change.
+
+    >>> with nk.infer.Job("row sums") as job:
+    ...     x = job.add_op("input", name="x", shape=(4, 2), sbp=nk.S(0))
+    ...     sums = job.add_op("sum", [x], name="sums", axis=1)
+    >>> job.launch({"x": np.ones((4, 2))}).result()["sums/out"].tolist()
+    [2.0, 2.0, 2.0, 2.0]
+    >>> job.discard()
     """
 
     @located
@@ -175,6 +182,13 @@ class Job:
             inputs: tensors or their names, arrays, numbers, or None for one that is left out.
             name: by default, its type and a number. The scope's prefix goes before it.
             attributes: as `complete_config` takes them. A tensor may be given wherever the function takes one.
+
+        >>> job = nk.infer.Job("shapes")
+        >>> x = job.add_op("input", name="x", shape=(8, 4), sbp=nk.S(0))
+        >>> y = job.add_op("transpose", ["x/out"], name="y").output
+        >>> y.name, y.shape, y.split_axis
+        ('y/out', (4, 8), 1)
+        >>> job.discard()
         """
         scope = entered.get()
         if scope and name and isinstance(name, str):

@@ -235,7 +235,12 @@ class _OpTypes(Mapping[str, OpType]):
 
 
 def op_types() -> Mapping[str, OpType]:
-    """Return every type of op, by name. A name with its namespace, such as "nn.softmax", also finds one."""
+    """Return every type of op, by name. A name with its namespace, such as "nn.softmax", also finds one.
+
+    >>> softmax = nk.infer.op_types()["softmax"]
+    >>> softmax.inputs, dict(softmax.defaults)
+    (('x',), {'axis': -1})
+    """
     return _OpTypes()
 
 

@@ -46,7 +46,7 @@ def fed(
     """Add an input or a variable, which is the argument at `position`."""
     if config.op == "variable":
         if spec.pending:
-            raise PlacementError("a variable cannot be pending.")
+            raise PlacementError("a variable cannot be a partial sum (P).")
         if config["trainable"] and not dtypes.is_float(spec.dtype):
             raise DTypeError(f"a variable of {spec.dtype} has no gradient.", "Pass trainable=False.")
     return _made(config, spec, lambda spec: graph.input(spec, Leaf(position)), shapes)

@@ -20,6 +20,9 @@ from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.dtypes import DTypeLike
+from nkern.infer.homes import PointsToFunctions
+from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.overrides import Overriding
 
 if TYPE_CHECKING:
@@ -71,7 +74,7 @@ def _blank(spec: TensorSpec) -> object:
     return np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
 
 
-class JobTensor(Described, Overriding):
+class JobTensor(Described, Overriding, PointsToFunctions):
     """A tensor in a job, as its op produced it. Public functions, and a `Tensor`'s operators and methods, add ops.
 
     Attributes:
@@ -119,7 +122,7 @@ class JobTensor(Described, Overriding):
 
     @property
     def layout(self) -> "Layout":
-        """What prints as a drawing of which ranks hold which block."""
+        """A drawing of which ranks hold which block. Print it."""
         return self.spec.layout
 
     @property
@@ -217,13 +220,23 @@ class JobTensor(Described, Overriding):
         """Return the tensor with its axes permuted, or reversed if none are given."""
         return self._apply("transpose", axes[0] if len(axes) == 1 else axes or None)
 
-    def to(self, placement: Placement | str | None = None, sbp: SBPLike | None = None) -> "JobTensor":
-        """Return the same values on another placement or SBP. "cpu" or "cuda" stands for its own ranks there."""
+    def to(
+        self,
+        *targets: Target,
+        placement: Placement | str | None = None,
+        sbp: SBPLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> "JobTensor":
+        """Return it on another placement, SBP or dtype, as `Tensor.to` does."""
+        placement, sbp, dtype = sorted_targets(targets, placement, sbp, dtype)
+        if dtype is not None:
+            converted = self._apply("astype", dtype)
+            return converted if placement is None and sbp is None else converted.to(placement=placement, sbp=sbp)
         return self._apply("to", self.placement.on(placement) if isinstance(placement, str) else placement, sbp)
 
     def to_device(self, device: Placement, /) -> "JobTensor":
         """The array API standard's name for `to(placement=device)`."""
-        return self.to(device)
+        return self.to(placement=device)
 
     def __setitem__(self, key: object, value: object) -> None:
         if self._value.is_view:

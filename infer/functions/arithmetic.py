@@ -156,7 +156,11 @@ def clip(
     a_min: Operand | None = None,
     a_max: Operand | None = None,
 ) -> Value:
-    """Return `x` held between two bounds, either of which may be None. NumPy also calls them `a_min` and `a_max`."""
+    """Return `x` held between two bounds, either of which may be None. NumPy also calls them `a_min` and `a_max`.
+
+    >>> nk.clip(nk.arange(5), 1, 3).tolist()
+    [1, 1, 2, 3, 3]
+    """
     if (min is not None and a_min is not None) or (max is not None and a_max is not None):
         raise ArgumentError("it was given one bound twice.", "Pass min= and max=, or a_min= and a_max=.")
     return _between(x, a_min if min is None else min, a_max if max is None else max)

@@ -143,7 +143,13 @@ def _eig(a: Value, is_for_gradient: bool = False) -> tuple[Value, Value]:
 @function("linalg")
 @keeps_halves
 def qr(x: Value, /, mode: Literal["reduced", "complete", "r"] = "reduced") -> QRResult[Value] | Value:
-    """Return the "reduced" or "complete" Q and R, or for "r" only R. The signs are LAPACK's under any layout."""
+    """Return the "reduced" or "complete" Q and R, or for "r" only R. The signs are LAPACK's under any layout.
+
+    >>> tall = nk.random.normal(nk.random.key(0), (60, 2), nk.float64, sbp=nk.S(0))
+    >>> q, r = nk.linalg.qr(tall)
+    >>> q.sbp, r.shape, nk.allclose(q @ r, tall)
+    ((S(0),), (2, 2), True)
+    """
     if mode not in ("reduced", "complete", "r"):
         raise ArgumentError(f"mode is {mode!r}.", 'Pass "reduced", "complete" or "r".')
     factors = _qr(matrices(x), mode)
@@ -175,7 +181,12 @@ def _qr(a: Value, mode: str) -> tuple[Value, ...]:
 @function("linalg")
 @keeps_halves
 def svd(x: Value, /, full_matrices: bool = True, compute_uv: bool = True) -> SVDResult[Value] | Value:
-    """Return U, the descending singular values, and Vh. A tall matrix stays split only with `full_matrices=False`."""
+    """Return U, the descending singular values, and Vh. A tall matrix stays split only with `full_matrices=False`.
+
+    >>> u, s, vh = nk.linalg.svd(nk.asarray([[3.0, 0.0], [0.0, 4.0], [0.0, 0.0]]), full_matrices=False)
+    >>> u.shape, s.tolist()
+    ((3, 2), [4.0, 3.0])
+    """
     return _svd(matrices(x), full_matrices) if compute_uv else svdvals(x)
 
 

@@ -1,4 +1,4 @@
-"""Einstein summation, as products of two operands at a time, in the order that NumPy's search picks."""
+"""Einstein summation, as matmuls of two operands at a time, in the order that NumPy's search picks."""
 
 import math
 import string

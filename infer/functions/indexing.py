@@ -81,7 +81,11 @@ def slices_at(x: Value, index: Value, axis: int, may_route: bool = True) -> Valu
 
 @function
 def take_along_axis(x: Value, /, indices: Value, axis: int | None = -1) -> Value:
-    """Return the element that `indices` names in each line along an axis."""
+    """Return the element that `indices` names in each line along an axis.
+
+    >>> nk.take_along_axis(nk.asarray([[1, 2], [3, 4]]), [[1], [0]], axis=1).tolist()
+    [[2], [3]]
+    """
     x, axis = flattened_if_none(x, axis)
     return elements_at(x, positions(indices, x.shape[axis]), axis)
 

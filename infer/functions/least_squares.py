@@ -48,7 +48,7 @@ def _pinv(a: Value, rtol: Operand | None) -> Value:
     u, s, vh = factorising.svd(a, False)
 
     def pull(g: Value, p: Value, a: Value) -> list[Value]:
-        # Each product of two long sides is small, so a tall matrix forms nothing larger than itself.
+        # Each matmul of two long sides is small, so a tall matrix forms nothing larger than itself.
         turned = a.shape[-2] < a.shape[-1]
         g, p, a = (adjoint(x) if turned else x for x in (g, p, a))
         gram, seen = p @ adjoint(p), g @ adjoint(p)
@@ -64,6 +64,10 @@ def lstsq(a: Value, b: Value, /, rcond: Operand | None = None) -> tuple[Value, V
     """Return the least x that brings `a @ x` closest to `b`, its squared residuals, a's rank and singular values.
 
     Unlike NumPy's, the residuals are there whatever the rank, so that no shape depends on the data.
+
+    >>> line, *_ = nk.linalg.lstsq(nk.asarray([[0.0, 1.0], [1.0, 1.0], [2.0, 1.0]]), [1.0, 3.0, 5.0])
+    >>> line.numpy().round(6).tolist()
+    [2.0, 1.0]
     """
     if a.ndim != 2 or b.ndim not in (1, 2) or b.shape[0] != a.shape[0]:
         fix = "Pass one matrix, and a vector or a matrix with as many rows."

@@ -110,7 +110,11 @@ def layer_norm(x: Value, weight: Value | None = None, bias: Value | None = None,
 @function("nn", kernel=True)
 @_in_float
 def rms_norm(x: Value, weight: Value | None = None, eps: RunTimeFloat = 1e-6) -> Value:
-    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last axis or those that `weight` has."""
+    """Return `x / sqrt(mean(x * x) + eps) * weight`, over the last axis or those that `weight` has.
+
+    >>> nk.nn.rms_norm(nk.asarray([2.0, -2.0]), weight=[1.0, 10.0], eps=0.0).tolist()
+    [1.0, -10.0]
+    """
     return _scaled(x, _normalised_axes(x, weight), weight, eps, False)
 
 
@@ -142,7 +146,11 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
 @function("nn", kernel=True)
 @_in_float
 def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
-    """Return `x` times the normal distribution function of `x`, or with "tanh" its usual approximation."""
+    """Return `x` times the normal distribution function of `x`, or with "tanh" its usual approximation.
+
+    >>> nk.nn.gelu(nk.asarray([0.0, 1.0])).numpy().round(3).tolist()
+    [0.0, 0.841]
+    """
     # The tanh form uses 1 + tanh(u) = 2 / (1 + exp(-2u)), which is cheaper and does not cancel.
     if approximate == "none":
         return x * scalar_ops.ndtr(x)
@@ -205,6 +213,11 @@ def attention(
         causal: hide later keys, aligning the last query with the last key.
         mask: broadcasts to (batch, heads, queries, keys). True attends; a float mask is added to the scores.
         scale: by default, one over the square root of the width.
+
+    >>> q = k = nk.zeros((1, 1, 2, 1))  # equal scores, so each query averages the values that it may see
+    >>> v = nk.asarray([2.0, 4.0]).reshape(1, 1, 2, 1)
+    >>> nk.nn.attention(q, k, v, causal=True).ravel().tolist()
+    [2.0, 3.0]
     """
     # It is a primitive, so that its kernel need not hold the scores.
     if any(not dtypes.is_float(x.dtype) for x in (q, k, v)):

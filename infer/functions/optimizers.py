@@ -211,7 +211,12 @@ class LinearSchedule(_Schedule):
 
 @dataclass(frozen=True)
 class CosineSchedule(_Schedule):
-    """Rises to `peak` over `warmup` steps, falls along half a cosine to `final` after `steps` in all, and stays."""
+    """Rises to `peak` over `warmup` steps, falls along half a cosine to `final` after `steps` in all, and stays.
+
+    >>> schedule = nk.optim.CosineSchedule(peak=1.0, steps=6, warmup=2)  # pass it as an optimizer's lr
+    >>> [round(schedule(step), 2) for step in range(7)]
+    [0.5, 1.0, 1.0, 0.85, 0.5, 0.15, 0.0]
+    """
 
     def _left(self, done: Any, xp: ModuleType) -> Any:
         return (1 + xp.cos(math.pi * done)) / 2

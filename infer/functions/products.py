@@ -16,13 +16,13 @@ from nkern.infer.primitives.reduction import Matmul
 
 @function(aliases=["linalg.matmul"], kernel=True)
 def matmul(x1: Value, x2: Value, /) -> Value:
-    """Return `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices.
+    """Return the matrix multiplication `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices.
 
     >>> nk.matmul(nk.eye(2), nk.asarray([3.0, 4.0])).tolist()
     [3.0, 4.0]
     """
     if 0 in (x1.ndim, x2.ndim):
-        raise ShapeError("a matrix product needs at least one axis in each operand.", "Use * to scale.")
+        raise ShapeError("a matrix multiplication needs at least one axis in each operand.", "Use * to scale.")
     dtype = dtypes.promote(x1.dtype, x2.dtype)
     if dtypes.is_complex(dtype):
         return _complex_product(x1, x2, dtype)
@@ -32,7 +32,7 @@ def matmul(x1: Value, x2: Value, /) -> Value:
 
 
 def _complex_product(a: Value, b: Value, dtype: dtypes.DType) -> Value:
-    """It takes two real products, or four if both operands are complex."""
+    """It takes two real matmuls, or four if both operands are complex."""
     a_real, a_imag = _parts(a, dtypes.part(dtype))
     b_real, b_imag = _parts(b, dtypes.part(dtype))
     if a_imag is None:
@@ -58,7 +58,7 @@ def vecdot(x1: Value, x2: Value, /, *, axis: int = -1) -> Value:
 
 @function(aliases=["linalg.tensordot"])
 def tensordot(x1: Value, x2: Value, /, axes: int | Sequence[int | Sequence[int]] = 2) -> Value:
-    """Return the product summed over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
+    """Multiply, and sum over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
     if not isinstance(axes, tuple):
         (count,) = as_ints(axes, "axes")
         if not 0 <= count <= min(x1.ndim, x2.ndim):
@@ -80,7 +80,7 @@ def tensordot(x1: Value, x2: Value, /, axes: int | Sequence[int | Sequence[int]]
 
 @function
 def dot(a: Value, b: Value, /) -> Value:
-    """Return the product summed over the last axis of `a` and the last but one of `b`, or its only one."""
+    """Multiply, and sum over the last axis of `a` and the last but one of `b`. For matrices it is `matmul`."""
     if 0 in (a.ndim, b.ndim):
         return a * b
     return a @ b if b.ndim <= 2 else tensordot(a, b, (-1, -2))
@@ -88,7 +88,7 @@ def dot(a: Value, b: Value, /) -> Value:
 
 @function
 def inner(a: Value, b: Value, /) -> Value:
-    """Return the product summed over the last axis of each."""
+    """Multiply, and sum over the last axis of each."""
     return a * b if 0 in (a.ndim, b.ndim) else tensordot(a, b, (-1, -1))
 
 

@@ -225,7 +225,11 @@ def _kept_scale(p: float) -> float:
 
 @function("nn")
 def dropout(x: Value, p: RunTimeFloat, key: KeyBits) -> Value:
-    """Return `x` with each element zeroed with probability `p`, and the rest divided by `1 - p`."""
+    """Return `x` with each element zeroed with probability `p`, and the rest divided by `1 - p`.
+
+    >>> nk.unique(nk.nn.dropout(nk.ones(100), 0.5, nk.random.key(0))).tolist()
+    [0.0, 2.0]
+    """
     # As in PyTorch it is a product, so NaN is not dropped. A backward pass keeps only the bools.
     if not dtypes.is_float(x.dtype):
         raise DTypeError(f"it needs a floating-point operand, not {x.dtype}.", "Cast it with astype(nk.float32).")

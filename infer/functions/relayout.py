@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from nkern.infer.dtypes import DTypeLike
 from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.functions.registry import function
 from nkern.infer.ir.builtin import Box
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
-from nkern.infer.primitives import shards
+from nkern.infer.primitives import elementwise, shards
 
 
 def laid_out_as(result: Value, x: Value) -> Value:
@@ -16,6 +17,11 @@ def laid_out_as(result: Value, x: Value) -> Value:
     resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
     spec = replace(x.spec.resolved(resolve), dtype=result.dtype, boxing_disabled=result.spec.boxing_disabled)
     return shards.boxed(result, spec)
+
+
+def cast(x: Value, dtype: DTypeLike) -> Value:
+    """Return `x` in another dtype, with the same splits."""
+    return laid_out_as(elementwise.astype(x, dtype), x)
 
 
 @may_share
@@ -40,6 +46,11 @@ def left_pending(x: Value, placement: Placement | None, sbp: SBPLike | None) -> 
 def disable_boxing(x: Value, /, disabled: bool = True) -> Value:
     """Return `x`, marked so that an op on it, or on what is computed from it, raises rather than move data.
 
-    `.to` and reading a value still move it.
+    Boxing is the communication that nkern inserts when an op needs an operand in another layout. An op that needs it
+    raises `BoxingError`. `.to` and reading a value still move data.
+
+    >>> x = nk.disable_boxing(nk.ones((6, 6), sbp=nk.S(0)))
+    >>> (x + 1).sbp  # on several ranks, x + x.T would raise BoxingError
+    (S(0),)
     """
     return x.graph.box(x, replace(x.spec, boxing_disabled=bool(disabled)))

@@ -32,7 +32,7 @@ class SlogdetResult(NamedTuple, Generic[_Array]):
 
 
 class MatrixShapeError(ShapeError, LinAlgError):
-    """NumPy raises its LinAlgError for a shape too."""
+    """A matrix has the wrong shape. As in NumPy, that is also a `LinAlgError`."""
 
 
 def matrices(a: Value, is_square: bool = False) -> Value:

@@ -40,7 +40,7 @@ class TopKResult(NamedTuple, Generic[_Array]):
 def sort(
     x: Value, /, axis: int | None = -1, kind: Algorithm | None = None, *, descending: bool = False, stable: bool = True
 ) -> Value:
-    """Return the elements in order along an axis. Along a split one it is a sample sort, and keeps the cuts.
+    """Return the elements in order along an axis. Along a split axis it is a sample sort, and shards keep their sizes.
 
     `stable=False` and NumPy's `kind` may permit any order of equal elements, and get the stable one.
 
@@ -57,7 +57,11 @@ def sort(
 def argsort(
     x: Value, /, axis: int | None = -1, kind: Algorithm | None = None, *, descending: bool = False, stable: bool = True
 ) -> Value:
-    """Return the positions that `sort` takes its elements from."""
+    """Return the positions that `sort` takes its elements from.
+
+    >>> nk.argsort(nk.asarray([30, 10, 20])).tolist()
+    [1, 2, 0]
+    """
     check_choice("kind", kind, Literal[None, Algorithm])
     x, axis = flattened_if_none(x, axis)
     return _sorted(widen(x), axis, bool(descending), True)

@@ -70,7 +70,12 @@ class Described:
 
     @property
     def sbp(self) -> tuple[SBP, ...]:
-        """How the tensor lies along each mesh axis."""
+        """How the tensor is laid out along each mesh axis: split `S(axis)`, broadcast `B` or partial sum `P`.
+
+        >>> x = nk.ones((6, 3), sbp=nk.S(0))
+        >>> x.T.sbp, x.sum(axis=1).sbp, x.sum(axis=0).sbp
+        ((S(1),), (S(0),), (P,))
+        """
         return self.spec.sbp
 
 

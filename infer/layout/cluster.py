@@ -9,7 +9,7 @@ from nkern.infer.layout.profile import H100, DeviceProfile
 
 @dataclass(frozen=True)
 class Cluster:
-    """Alike machines, which hold the ranks in order. Times are seconds, and speeds are a rank's bytes per second.
+    """Identical machines, which hold the ranks in order. Times are seconds, and speeds are a rank's bytes per second.
 
     Attributes:
         link, latency: sending within a machine, and the time of an empty collective there.

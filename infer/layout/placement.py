@@ -13,6 +13,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout import environment
 from nkern.infer.layout.symbols import Symbol
+from nkern.infer.slips import fix_for
 
 DEVICES = ("cpu", "cuda")
 MAX_RANKS = 2**20
@@ -35,7 +36,13 @@ class Placement(Symbol):
         ranks: the mesh's ranks, flattened in row-major order.
         described_width: None, unless the placement names machines that this job does not have. Then it is the
             number of devices assumed on each, and the placement can be planned for but holds no data.
+
+    >>> mesh = nk.Placement("cpu", [[0, 1], [2, 3]])
+    >>> mesh.shape, mesh.coordinates(2)
+    ((2, 2), (1, 0))
     """
+
+    _keyword = "placement"
 
     device: str
     shape: tuple[int, ...]
@@ -161,7 +168,8 @@ def as_placement(value: object) -> Placement:
     if isinstance(value, str):
         return Placement(value)
     if not isinstance(value, Placement):
-        raise PlacementError(f"{value!r} is not a placement.", 'Pass one such as nk.Placement("cpu", [0, 1]).')
+        fix = fix_for(value, 'Pass one such as nk.Placement("cpu", [0, 1]).')
+        raise PlacementError(f"{value!r} is not a placement.", fix)
     return value
 
 

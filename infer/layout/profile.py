@@ -18,7 +18,7 @@ class DeviceProfile:
 
     Attributes:
         cores: the threads that a rank may use.
-        call, argument: the Python that a call takes, and what each tensor that goes in or out adds.
+        call, argument: a call's time in Python, and what each tensor that goes in or out adds.
         launch: starting a kernel.
         sync: handing a launch to the other threads, and waiting for them.
         row: finishing one reduction of one row.
@@ -60,7 +60,7 @@ class DeviceProfile:
         return self if device == "cpu" else H100
 
     def sending(self, nbytes: float, ranks: tuple[int, ...], device: str) -> float:
-        """Return the time of a collective in which a rank sends so much. Only a `Cluster` minds where the ranks are."""
+        """Return the time of a collective in which a rank sends so much. Only a `Cluster` considers the machines."""
         return self.on(device).latency + nbytes / self.on(device).link
 
     def speed(self, nbytes: float, threads: int) -> float:

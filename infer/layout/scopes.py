@@ -54,7 +54,18 @@ def scope_options() -> dict[str, str]:
 
 @contextlib.contextmanager
 def scope(placement: Placement | None = None, sbp: SBPLike | None = None, prefix: str = "") -> Iterator[Scope]:
-    """Set defaults for a block. What is left out is inherited. `scope_options` describes each."""
+    """Set the default placement and layout of the tensors that a `with` block makes. What is left out is inherited.
+
+    Args:
+        placement: their device and ranks. Outside any scope it is every rank, on "cpu".
+        sbp: whether they are split, broadcast or partial, where that fits their shape. Outside any scope it is `B`.
+        prefix: text to put before the names of a job's new ops.
+
+    >>> with nk.scope(sbp=nk.S(0)):
+    ...     x = nk.ones((6, 2))
+    >>> x.sbp
+    (S(0),)
+    """
     if not isinstance(prefix, str) or "/" in prefix:
         raise ArgumentError(f"the prefix {prefix!r} cannot begin an op's name.", 'Pass text without "/".', "bad_name")
     parent = entered.get()

@@ -41,15 +41,15 @@ class Shard(Symbol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorSpec(Symbol):
-    """One argument's part of an op's signature.
+    """A tensor's shape, dtype and layout, without its values. `create` makes one, and `x.spec` is a tensor's.
 
     Attributes:
         shape: the logical shape, that of the whole tensor.
-        sbp: one entry per mesh axis.
+        sbp: split, broadcast or partial sum, for each mesh axis.
         cuts: for each tensor axis, the bounds of its pieces, from 0 to its extent. An axis that several mesh
             axes split has a piece for each of their positions, in row-major order.
         batch_axis: the axis that counts samples. The choice of layouts leaves it split if it is.
-        mirrored: whether each rank holds an independent value, which is never boxed.
+        mirrored: whether each rank holds an independent value, which is never moved to another rank.
         boxing_disabled: whether an op that reads it may not move data between ranks. Its result inherits that.
     """
 
@@ -66,9 +66,9 @@ class TensorSpec(Symbol):
 
     def __post_init__(self) -> None:
         if len({entry.pending for entry in self.sbp} - {None}) > 1:
-            raise PlacementError(f"sbp {self.sbp} mixes pending reductions, whose order would change the answer.")
+            raise PlacementError(f"sbp {self.sbp} mixes partial reductions, whose order would change the answer.")
         if dtypes.is_complex(self.dtype) and any(entry.pending not in (None, "sum") for entry in self.sbp):
-            raise PlacementError(f"only a sum of complex numbers can be pending, not {sbp_text(self.sbp)}.")
+            raise PlacementError(f"complex numbers can be a partial sum (P), but not {sbp_text(self.sbp)}.")
         if self.mirrored and any(entry is not B for entry in self.sbp):
             raise PlacementError(f"a mirrored tensor has no layout, so it cannot be {sbp_text(self.sbp)}.")
         for axis, (extent, cuts) in enumerate(zip(self.shape, self.cuts, strict=True)):
@@ -85,7 +85,12 @@ class TensorSpec(Symbol):
         sbp: SBPLike | None = None,
         mirrored: bool = False,
     ) -> "TensorSpec":
-        """Describe a new tensor, cut as `np.array_split` cuts. The scope gives the defaults."""
+        """Describe a new tensor, cut as `np.array_split` cuts. The scope gives the defaults.
+
+        >>> spec = nk.infer.TensorSpec.create((10, 3), "float32", nk.Placement("cpu", range(4)), nk.S(0))
+        >>> [spec.shard(rank).shape for rank in range(4)]
+        [(3, 3), (3, 3), (2, 3), (2, 3)]
+        """
         shape = as_shape(shape)
         placement = current_scope().placement if placement is None else as_placement(placement)
         if sbp is None:
@@ -154,7 +159,7 @@ class TensorSpec(Symbol):
 
     @functools.cached_property
     def pending(self) -> str | None:
-        """The reduction that is pending on some mesh axis, or None."""
+        """For a partial tensor, the reduction that is still to be made, such as "sum". Otherwise None."""
         return next((entry.pending for entry in self.sbp if entry.pending), None)
 
     @property
@@ -164,7 +169,7 @@ class TensorSpec(Symbol):
 
     @property
     def storage_dtype(self) -> DType:
-        """The dtype of a shard. The addends of a half type are float32, so that they neither overflow nor round."""
+        """The dtype of a shard. A partial sum of a half type is held as float32, to neither overflow nor round."""
         return dtypes.widened(self.dtype) if self.pending in ("sum", "prod") else self.dtype
 
     def splitters(self, axis: int) -> tuple[int, ...]:
@@ -185,7 +190,17 @@ class TensorSpec(Symbol):
 
     @property
     def layout(self) -> "Layout":
-        """What prints as a drawing of which ranks hold which block."""
+        """A drawing of which ranks hold which block. Print it.
+
+        >>> pair = nk.Placement("cpu", [0, 1])
+        >>> print(nk.infer.TensorSpec.create((4, 6), "float32", pair, nk.S(1)).layout)
+        (4, 6) float32 S(1) on Placement("cpu", [0, 1])
+        ┌────────────┬────────────┐
+        │ rank 0     │ rank 1     │
+        │ [0:4, 0:3] │ [0:4, 3:6] │
+        └────────────┴────────────┘
+        2 blocks. A shard is (4, 3), 48 B.
+        """
         # Few programs draw, so `import nkern` does not pay for it.
         from nkern.infer.layout.diagram import Layout
 

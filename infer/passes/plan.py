@@ -36,6 +36,11 @@ class Plan:
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
         arena_inputs: for the body of a loop, the input that it is lent as its arena on each device.
         choice: for a plan whose layouts were chosen automatically, a hash of them.
+
+    >>> x = nk.infer.TensorSpec.create((64, 8), "float32", nk.Placement("cpu", range(4)), nk.S(0))
+    >>> plan = nk.jit(lambda x: x - x.mean(axis=0)).job(x).plan(rank=3)  # needs no job of four ranks
+    >>> [step.kind for step in plan.collectives]
+    ['all_reduce']
     """
 
     rank: int

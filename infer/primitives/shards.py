@@ -131,7 +131,10 @@ def call_each(
     graph = inputs[0].graph
     placement = specs[0].placement
     if mesh_axes and any(x.spec.boxing_disabled for x in inputs):
-        raise BoxingError("boxing is disabled, but this has to move elements between ranks.", "Enable it again.")
+        raise BoxingError(
+            "boxing is disabled, but this has to move elements between ranks.",
+            "Allow that with nk.disable_boxing(x, False).",
+        )
     if mesh_axes and placement.device != "cpu":
         host = placement.on("cpu")
         host_inputs = [graph.box(x, x.spec.moved(x.placement.on("cpu"))) for x in inputs]

@@ -26,7 +26,7 @@ from nkern.io.errors import as_ours, packed, unpacked
 from nkern.runtime import world
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.running.collectives import keyspace_of
-from nkern.runtime.signatures import flattener
+from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
 
 _Item = TypeVar("_Item")
@@ -41,6 +41,10 @@ def from_rank(value: object, rank: int = 0, *, placement: Placement | None = Non
 
     Args:
         placement: the ranks that call it, by default all the job's.
+
+    >>> settings = {"steps": 100} if nk.rank() == 0 else None
+    >>> nk.from_rank(settings)
+    {'steps': 100}
     """
     ranks = _callers(placement)
     keyspace = keyspace_of(ranks)
@@ -89,7 +93,7 @@ def _containers(value: object) -> str | None:
     """Return a digest of a tree's containers and keys, or None if it cannot take another rank's leaves."""
     with contextlib.suppress(RecursionError):
         if next(trees.specs_in(value), None) is None:
-            return hashlib.sha256(ascii(flattener()(value)[1]).encode()).hexdigest()
+            return hashlib.sha256(ascii(flatten(value)[1]).encode()).hexdigest()
     return None
 
 
@@ -152,6 +156,9 @@ def in_step(
     Args:
         longest: go on until no rank has more. One that has run out gets `fill`, such as a batch of no rows.
         placement: the ranks that call it, by default all the job's.
+
+    >>> list(nk.in_step(range(2 + nk.rank())))  # rank 0 has the fewest items
+    [0, 1]
     """
     if fill is not None and not longest:
         raise ArgumentError("fill is for the ranks that run out while others go on.", "Pass longest=True too.")

@@ -25,7 +25,8 @@ from nkern.infer.transforms.batch_means import share_counts
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.repeating import RepeatCheck
-from nkern.runtime.signatures import Parameters, flattener, parameters_of
+from nkern.runtime.signatures import Parameters, parameters_of
+from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 
@@ -47,6 +48,10 @@ def micro_batched(
             default they are all but the first.
         weight: takes the arguments of `f` and returns how much that part counts. By default each counts by its rows,
             and a sum that is divided by a count, as in `nn.cross_entropy`, is divided by the whole batch's count.
+
+    >>> loss = nk.micro_batched(lambda w, x: nk.mean(w * x), 2)  # two rows of x at a time
+    >>> float(nk.grad(loss)(nk.asarray(1.0), nk.arange(4.0)))
+    1.5
     """
     if not callable(f) or not (weight is None or callable(weight)):
         raise ArgumentTypeError("f and weight must be functions.", "Pass the functions, not their results.")
@@ -75,7 +80,7 @@ class _Batch:
 
     def __init__(self, arguments: dict[int | str, Any], names: Sequence[int | str]) -> None:
         trace, self._arguments = current_trace(), arguments
-        leaves, self._structure = flattener()({name: arguments[name] for name in names})
+        leaves, self._structure = flatten({name: arguments[name] for name in names})
         self._leaves = [trace.call("asarray", _same, [x], ()) if _is_array(x) else x for x in leaves]
         self.tensors = [x for x in self._leaves if _has_rows(x)]
         extents = sorted({x.shape[0] for x in self.tensors})
@@ -155,7 +160,7 @@ def _traced_parts(f: Function, batch: _Batch, parts: Parts) -> tuple[list[Any], 
     """Return the leaves and the tree of what a function gives for each of some parts."""
 
     def traced() -> tuple[list[Any], Any]:
-        leaves, structure = flattener()(batch.call(f, batch.cut(parts)))
+        leaves, structure = flatten(batch.call(f, batch.cut(parts)))
         return leaves, structure
 
     trace = current_trace()

@@ -20,7 +20,7 @@ from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.jit.retracing import RetraceWatch
 from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
-from nkern.runtime.signatures import flattener
+from nkern.runtime.trees import flatten
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
@@ -40,13 +40,13 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
     `f` is traced, not called for each row, so the plan does not grow with the length. `init`, `xs` and `y` may be trees
     or None. The carry must keep its tree, shapes and dtypes. A Python number in `init` takes its dtype from `f`.
 
-    >>> total, running = nk.scan(lambda total, x: (total + x, total + x), 0, nk.arange(4))
-    >>> int(total), running.numpy().tolist()
-    (6, [0, 1, 3, 6])
-
     Args:
         length: the number of steps, which is needed only if there is no `xs`.
         reverse: go from the last row to the first. `ys` is still in the order of `xs`.
+
+    >>> total, running = nk.scan(lambda total, x: (total + x, total + x), 0, nk.arange(4))
+    >>> int(total), running.tolist()
+    (6, [0, 1, 3, 6])
     """
     if not callable(f):
         raise ArgumentTypeError(f"{f!r:.60} is not a function.", "Pass f(carry, x), which returns (carry, y).")
@@ -57,7 +57,7 @@ def scan(f: Step, init: Any, xs: Any = None, length: int | None = None, reverse:
         # Few programs build jobs, so the rest do not import the builder.
         from nkern.api.job_loops import JobScan
 
-        carry_tree = flattener()(init)[1]
+        carry_tree = flatten(init)[1]
         return JobScan(lambda *step: _returned(f(*step), carry_tree), init, xs).results(length, bool(reverse))
 
     if is_tracing():
@@ -114,8 +114,8 @@ class _Scan:
     def __init__(self, f: Step, init: Any, xs: Any, length: int | None) -> None:
         self._f = f
         self._trace = trace = current_trace()
-        given, self._carry_tree = flattener()(init)
-        rows, self._row_tree = flattener()(xs)
+        given, self._carry_tree = flatten(init)
+        rows, self._row_tree = flatten(xs)
         values = self._values([*given, *rows])
         self._length = scan_length(values[len(given) :], length)
         is_placed = any(map(trace.is_placed, values))
@@ -180,7 +180,7 @@ class _Scan:
             given = [x if _is_weak(x) else trace.call("scan", _parameter_like, [x], ()) for x in carry]
             parameters = [trace.value(x) for x in given if isinstance(x, Tensor)]
             following, y = self._step(given, rows)
-        leaves = flattener()((following, y))[0]
+        leaves = flatten((following, y))[0]
         return _Trial(following, parameters, [self._values([x])[0] for x in leaves])
 
     def _traced(self, specs: Sequence[TensorSpec]) -> _TracedStep:
@@ -193,7 +193,7 @@ class _Scan:
                 self._vary_as(x, first)
             carry, y = self._step(map(Tensor._tracing, parameters), [x.parameter for x in self._sequences])
             following = list(map(self._typed, carry, self._values(carry, self._initial), parameters))
-            outputs, output_tree = flattener()(y)
+            outputs, output_tree = flatten(y)
             outputs = self._values(outputs, following or [x.whole for x in self._sequences])
         check_carries(parameters, following)
         return _TracedStep(parameters, following, outputs, output_tree)
@@ -232,7 +232,7 @@ def _returned(returned: object, carry_tree: Any) -> tuple[list[Any], Any]:
         following = carry_tree.flatten_up_to(returned[0])
     except ValueError as error:
         raise ArgumentError(f"the carry does not come back with the tree of init: {error}") from None
-    if any(x is None or flattener()(x)[1].num_nodes > 1 for x in following):
+    if any(x is None or flatten(x)[1].num_nodes > 1 for x in following):
         raise ArgumentError("the carry does not come back with the tree of init: a tensor has become a tree.")
     return following, returned[1]
 

@@ -41,7 +41,7 @@ How = SBPLike | None
 
 @gives_arrays
 def _converted(x: Value, dtype: DTypeLike | None, placement: Where, sbp: How) -> Value:
-    x = x if dtype is None else relayout.laid_out_as(elementwise.astype(x, dtype), x)
+    x = x if dtype is None else relayout.cast(x, dtype)
     return x.graph.box(x, x.spec.moved(placement, sbp))
 
 
@@ -60,6 +60,14 @@ def asarray(
 
     The data is copied unless `copy=False`; a borrowed array is never written to. A tensor is returned itself, unless
     it is given another dtype, a `placement`, an `sbp` or `copy=True`.
+
+    Args:
+        placement: the device and the ranks that hold it. By default it is the scope's, or else every rank, on "cpu".
+        sbp: split `S(axis)`, broadcast `B` or partial sum `P`. By default it is the scope's, or else `B`.
+
+    >>> x = nk.asarray([[1, 2], [3, 4], [5, 6]], sbp=nk.S(0))  # the rows are divided among the ranks
+    >>> x.shape, x.sbp
+    ((3, 2), (S(0),))
     """
     has_layout = placement is not None or sbp is not None
     placement = placement_or_device(placement, device)
@@ -143,7 +151,11 @@ def full(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return a tensor filled with one value."""
+    """Return a tensor filled with one value.
+
+    >>> nk.full((2, 2), 7).tolist()
+    [[7, 7], [7, 7]]
+    """
     if isinstance(fill_value, np.generic):
         dtype = fill_value.dtype if dtype is None else dtype
         fill_value = fill_value.item()
@@ -154,7 +166,12 @@ def full(
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
-    """Return a tensor of zeros, float64 by default."""
+    """Return a tensor of zeros, float64 by default.
+
+    >>> x = nk.zeros((1000, 3), nk.float32, sbp=nk.S(0))  # each rank allocates only its own rows
+    >>> x.shape, x.dtype
+    ((1000, 3), dtype('float32'))
+    """
     return call("zeros", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
 
 
@@ -206,7 +223,11 @@ def arange(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return `start`, `start + step` and so on, short of `stop`. Under `jit`, `arange(i, i + n)` may move with `i`."""
+    """Return `start`, `start + step` and so on, short of `stop`. Under `jit`, `arange(i, i + n)` may move with `i`.
+
+    >>> nk.arange(0, 10, 3, sbp=nk.S(0)).tolist()
+    [0, 3, 6, 9]
+    """
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = (_plain(x, "each of start, stop and step") for x in bounds)
     span = constant_difference(stop, start)
@@ -241,7 +262,11 @@ def linspace(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return `num` evenly spaced values from `start` to `stop`."""
+    """Return `num` evenly spaced values from `start` to `stop`.
+
+    >>> nk.linspace(0, 1, 5).tolist()
+    [0.0, 0.25, 0.5, 0.75, 1.0]
+    """
     start = _plain(start, "start") * 1.0
     stop = _plain(stop, "stop") * 1.0
     (num,) = as_shape(as_int(num, "num"))
@@ -270,7 +295,11 @@ def eye(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return a matrix with ones on the diagonal `k`, and zeros elsewhere."""
+    """Return a matrix with ones on the diagonal `k`, and zeros elsewhere.
+
+    >>> nk.eye(2, 3, k=1).tolist()
+    [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
     shape = (n_rows, n_rows if n_cols is None else n_cols)
     return call("eye", _eye, (), shape, k, dtype, placement_or_device(placement, device), sbp)
 
@@ -328,7 +357,11 @@ def rfftfreq(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return the frequency of each of `rfft`'s results."""
+    """Return the frequency of each of `rfft`'s results.
+
+    >>> nk.fft.rfftfreq(4, d=0.5).tolist()
+    [0.0, 0.5, 1.0]
+    """
     return _frequencies(arange(as_int(n, "n") // 2 + 1, device=device, placement=placement, sbp=sbp), n, d, dtype)
 
 

@@ -71,6 +71,12 @@ def op(
         gradient: takes the result's gradient and then the op's arguments, as tensors, and returns each operand's
             gradient, or None for one. A parameter `result` gets the op's.
         host: the operands that the function takes as NumPy's arrays even on a GPU. True is all, and the results.
+
+    >>> @nk.op("... n -> ... n", whole="n")  # any axis but the last may be split
+    ... def running_max(x):
+    ...     return np.maximum.accumulate(x, axis=-1)
+    >>> running_max(nk.asarray([[1, 3, 2], [5, 4, 6]], sbp=nk.S(0))).tolist()
+    [[1, 3, 3], [5, 5, 6]]
     """
     if reduction not in (None, *REDUCTIONS):
         raise ArgumentError(f"reduction is {reduction!r:.60}.", f"Pass one of {', '.join(REDUCTIONS)}.")

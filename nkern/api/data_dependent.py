@@ -39,7 +39,12 @@ class UniqueInverseResult(NamedTuple):
 
 @public
 def nonzero(x: TensorLike, /) -> tuple[Tensor, ...]:
-    """Return the positions of the true elements along each axis, each on the rank that holds its element."""
+    """Return the positions of the true elements along each axis, each on the rank that holds its element.
+
+    >>> rows, columns = nk.nonzero(nk.asarray([[0, 5], [7, 0]]))
+    >>> rows.tolist(), columns.tolist()
+    ([0, 1], [1, 0])
+    """
     return selecting.nonzero(x)
 
 
@@ -109,14 +114,23 @@ def unique_all(x: TensorLike, /) -> UniqueAllResult:
 def unique(
     x: TensorLike, /, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
-    """Return what `np.unique` does for a flattened array. Here all NaNs are one."""
+    """Return what `np.unique` does for a flattened array. Here all NaNs are one.
+
+    >>> values, counts = nk.unique(nk.asarray([3, 1, 3], sbp=nk.S(0)), return_counts=True)
+    >>> values.tolist(), counts.tolist()
+    ([1, 3], [1, 2])
+    """
     found = _unique(x, index=return_index, inverse=return_inverse, counts=return_counts, equal_nan=True)
     return tuple(found) if found[1:] else found[0]
 
 
 @public
 def allclose(a: TensorLike, b: TensorLike, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
-    """Return whether `isclose` holds everywhere. It reads a value, so every rank must call it."""
+    """Return whether `isclose` holds everywhere. It reads a value, so every rank must call it.
+
+    >>> nk.allclose(nk.asarray([0.1]) * 3, [0.3])
+    True
+    """
     return bool(functions.all(functions.isclose(a, b, rtol, atol, equal_nan)))
 
 

@@ -21,7 +21,12 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor: .
 def where(
     condition: TensorLike, x1: TensorLike | None = None, x2: TensorLike | None = None, /
 ) -> Tensor | tuple[Tensor, ...]:
-    """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`."""
+    """Return `x1` where `condition` is true, and `x2` elsewhere. With neither, it is `nonzero`.
+
+    >>> x = nk.asarray([-2, 3, -1])
+    >>> nk.where(x > 0, x, 0).tolist()
+    [0, 3, 0]
+    """
     # A wrapper would add a quarter to a small call.
     if overrides.active:
         arguments = (condition, x1, x2)
@@ -35,7 +40,11 @@ def where(
 
 @public
 def astype(x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: Where = None) -> Tensor:
-    """Return `x` converted to `dtype`. With `copy=False`, a tensor that already has it is returned itself."""
+    """Return `x` converted to `dtype`. With `copy=False`, a tensor that already has it is returned itself.
+
+    >>> nk.astype(nk.asarray([1.9, -1.9]), nk.int32).tolist()
+    [1, -1]
+    """
     if device is not None and device is not getattr(x, "placement", None):
         return asarray(x, dtype, device=device)
     if not copy and isinstance(x, Tensor) and x.dtype == dtype:

@@ -185,7 +185,7 @@ def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Return `x1 / x2`, for each element."""
 
 def dot(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """Return the product summed over the last axis of `a` and the last but one of `b`, or its only one."""
+    """Multiply, and sum over the last axis of `a` and the last but one of `b`. For matrices it is `matmul`."""
 
 def einsum(subscripts: str, /, *operands: TensorLike, optimize: bool | str = True) -> Tensor:
     """Return the sum of products that subscripts such as "ij,jk->ik" describe."""
@@ -253,7 +253,7 @@ def imag(x: TensorLike, /) -> Tensor:
     """Return the imaginary parts, as a view if `x` is complex."""
 
 def inner(a: TensorLike, b: TensorLike, /) -> Tensor:
-    """Return the product summed over the last axis of each."""
+    """Multiply, and sum over the last axis of each."""
 
 def interp(
     x: TensorLike, /, xp: TensorLike, fp: TensorLike, left: TensorLike | None = None, right: TensorLike | None = None
@@ -314,7 +314,7 @@ def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Return where exactly one is true, for each element."""
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """Return `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices."""
+    """Return the matrix multiplication `x1 @ x2`, with NumPy's rules for vectors and stacks of matrices."""
 
 def matrix_transpose(x: TensorLike, /) -> Tensor:
     """Return `x` with its last two axes swapped."""
@@ -527,7 +527,7 @@ def sort(
     descending: bool = False,
     stable: bool = True,
 ) -> Tensor:
-    """Return the elements in order along an axis. Along a split one it is a sample sort, and keeps the cuts."""
+    """Return the elements in order along an axis. Along a split axis it is a sample sort, and shards keep their sizes."""
 
 def split(x: TensorLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     """Return so many equal slices along an axis, or the slices between some indices. Each stays where it lies."""
@@ -578,7 +578,7 @@ def tanh(x: TensorLike, /) -> Tensor:
     """Return the hyperbolic tangent, for each element."""
 
 def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[ShapeLike] = 2) -> Tensor:
-    """Return the product summed over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
+    """Multiply, and sum over the last `axes` axes of `x1` and the first of `x2`, or over two lists of axes."""
 
 def tile(x: TensorLike, /, reps: ShapeLike) -> Tensor:
     """Return the whole of `x` so many times along each axis."""

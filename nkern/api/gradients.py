@@ -29,7 +29,7 @@ from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.guards.libraries import passes_on
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.signatures import flattener
+from nkern.runtime.trees import flatten, flatten_holders, unassigned
 from nkern.runtime.tensor import Tensor
 
 Function = Callable[..., Any]
@@ -39,6 +39,9 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
     """Return the function that gives the gradient of `f`. See `value_and_grad`.
 
     With `has_aux`, it gives `(gradient, aux)`.
+
+    >>> nk.grad(lambda x: nk.sum(x**2))(nk.asarray([1.0, 3.0])).tolist()
+    [2.0, 6.0]
     """
     return _differentiated(f, argnums, has_aux, lambda value, gradient: (gradient, value[1]) if has_aux else gradient)
 
@@ -46,19 +49,33 @@ def grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
 def value_and_grad(f: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Function:
     """Return the function that gives `f`'s result, which must be one float, and its gradient.
 
-    A gradient has the tree, shapes, dtypes and layouts of its argument, except that nothing in it is pending.
+    A gradient has the tree, shapes, dtypes and layouts of its argument, except that none of it is a partial sum.
 
     Args:
         argnums: the position of the argument to differentiate, or several, which give a tuple of gradients.
         has_aux: whether `f` returns `(result, aux)`. That pair is passed on, and only `result` is differentiated.
+
+    >>> def loss(params, x):
+    ...     return nk.mean((x * params["w"]) ** 2)
+    >>> value, grads = nk.value_and_grad(loss)({"w": nk.asarray(2.0)}, nk.asarray([1.0, 3.0], sbp=nk.S(0)))
+    >>> float(value), float(grads["w"])
+    (20.0, 20.0)
     """
     return _differentiated(f, argnums, has_aux, lambda value, gradient: (value, gradient))
 
 
 def stop_gradient(tree: object) -> Any:
-    """Return the same tensors, through which no gradient passes."""
-    leaves, structure = flattener()(tree)
+    """Return the same tensors, through which no gradient passes.
+
+    >>> float(nk.grad(lambda x: x * nk.stop_gradient(x))(nk.asarray(3.0)))
+    3.0
+    """
+    leaves, structure = flatten_holders(tree, _is_tensor)
     return structure.unflatten(list(map(_stopped, leaves)))
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, Tensor | Overriding)
 
 
 def _stopped(x: object) -> object:
@@ -72,6 +89,12 @@ def custom_gradient(f: Function) -> Function:
 
     `f(*args)` returns `(result, pull)`, where the result is one tensor. `pull(g)` takes the result's gradient, and
     returns a tuple with each argument's, in that argument's tree, or None. Keyword arguments get no gradient.
+
+    >>> @nk.custom_gradient
+    ... def rounded(x):
+    ...     return nk.round(x), lambda g: (g,)  # the gradient passes straight through
+    >>> float(nk.grad(rounded)(nk.asarray(0.3)))
+    1.0
     """
     name = _name(f)
 
@@ -80,7 +103,7 @@ def custom_gradient(f: Function) -> Function:
     def customised(*args: object, **kwargs: object) -> Tensor:
         overrides.refuse("custom_gradient", args, kwargs)
         way = differentiator()
-        leaves, structure = flattener()(args)
+        leaves, structure = flatten_holders(args, _is_tensor)
         first = way.now()
         leaves = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
         inputs = [x for x in leaves if isinstance(x, Tensor)]
@@ -88,7 +111,9 @@ def custom_gradient(f: Function) -> Function:
         try:
             # The function may assign into its arguments.
             own = [way.alias(x) if isinstance(x, Tensor) else x for x in leaves]
-            returned = f(*structure.unflatten(own), **kwargs)
+            copies = structure.unflatten(own)
+            with unassigned(name, copies, args):
+                returned = f(*copies, **kwargs)
         finally:
             tape.customised_from.reset(token)
         is_pair = isinstance(returned, tuple) and len(returned) == 2
@@ -126,28 +151,32 @@ def mixed_precision(f: Function, dtype: DTypeLike = "bfloat16") -> Function:
 
     The arguments' float32 tensors are cast to `dtype`, and the results that have it are cast back. So are gradients.
     """
-    _name(f)
+    name = _name(f)
     half = dtypes.as_dtype(dtype)
     if not dtypes.is_half(half):
         raise DTypeError(f"mixed_precision: {half} is not a half type.", "Pass nk.bfloat16 or nk.float16.")
 
     def cast(tree: object, old: dtypes.DType, new: dtypes.DType) -> Any:
-        leaves, structure = flattener()(tree)
-        return structure.unflatten([_cast(x, old, new) for x in leaves])
+        leaves, structure = flatten_holders(tree, lambda x: _has_dtype(x, old))
+        return structure.unflatten([_array_of(x).astype(new) if _has_dtype(x, old) else x for x in leaves])
 
     @functools.wraps(f)
     def halved(*args: object, **kwargs: object) -> object:
-        args, kwargs = cast((args, kwargs), dtypes.float32, half)
-        return cast(f(*args, **kwargs), half, dtypes.float32)
+        copies = cast((args, kwargs), dtypes.float32, half)
+        with unassigned(name, copies, (args, kwargs)):
+            returned = f(*copies[0], **copies[1])
+        return cast(returned, half, dtypes.float32)
 
     return f._like(halved) if isinstance(f, Jitted) else halved
 
 
-def _cast(x: Any, old: dtypes.DType, new: dtypes.DType) -> object:
-    # A job's op stands for its output.
-    array: Any = getattr(x, "output", x) if isinstance(x, Overriding) else x
-    has_old = isinstance(x, Tensor | np.ndarray | Overriding) and array.dtype == old
-    return array.astype(new) if has_old else x
+def _has_dtype(x: object, dtype: dtypes.DType) -> bool:
+    return isinstance(x, Tensor | np.ndarray | Overriding) and _array_of(x).dtype == dtype
+
+
+def _array_of(x: object) -> Any:
+    """A job's op stands for its output."""
+    return getattr(x, "output", x) if isinstance(x, Overriding) else x
 
 
 def _name(f: object) -> str:
@@ -168,15 +197,17 @@ def _differentiated(f: Function, argnums: object, has_aux: bool, choose: Functio
             fix = "Pass each argument to differentiate by position, and name it once."
             raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
         way = differentiator()
-        leaves, structure = flattener()(tuple(args[at] for at in positions))
+        leaves, structure = flatten(tuple(args[at] for at in positions))
         given = [_differentiable(x) for x in leaves]
         arguments = list(args)
         specs = [x.spec.resolved() for x in given]
         with way.watching(given) as watched:
-            for at, tree in zip(positions, structure.unflatten(watched), strict=True):
+            copies = structure.unflatten(watched)
+            for at, tree in zip(positions, copies, strict=True):
                 arguments[at] = tree
             before = list(map(_contents, watched))
-            value = inner(*arguments, **kwargs)
+            with unassigned(name, copies, ()):
+                value = inner(*arguments, **kwargs)
             # A view that is read only now still has to be on the way back.
             for x in _tensors_in(value):
                 x._bring_up_to_date()
@@ -248,7 +279,7 @@ def _release(tree: object) -> None:
 
 
 def _tensors_in(tree: object) -> list[Tensor]:
-    return [x for x in flattener()(tree)[0] if isinstance(x, Tensor)]
+    return [x for x in flatten_holders(tree, _is_tensor)[0] if isinstance(x, Tensor)]
 
 
 def _laid_out(g: Value, spec: TensorSpec) -> Value:
@@ -261,7 +292,7 @@ def _for_each_leaf(name: str, parts: object, args: Sequence[object]) -> list[obj
         raise ArgumentError(f"the gradient of {name} must return a tuple of {len(args)}, one for each argument.")
     found: list[object] = []
     for part, argument in zip(parts, args, strict=True):
-        leaves, structure = flattener()(argument)
+        leaves, structure = flatten_holders(argument, _is_tensor)
         try:
             found += [None] * len(leaves) if part is None else structure.flatten_up_to(part)
         except ValueError as error:

@@ -27,7 +27,12 @@ def histogram(
     density: bool = False,
     weights: TensorLike | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the count or the weight in each bin, and the bins' edges. `jit` needs the edges or their `range`."""
+    """Return the count or the weight in each bin, and the bins' edges. `jit` needs the edges or their `range`.
+
+    >>> counts, edges = nk.histogram(nk.asarray([0.5, 1.5, 1.7]), bins=2, range=(0, 2))
+    >>> counts.tolist(), edges.tolist()
+    ([1, 2], [0.0, 1.0, 2.0])
+    """
     data = as_operand(x)
     if isinstance(bins, str):
         raise ArgumentTypeError(f"bins is {bins!r}.", "Pass their number, or their edges.")
@@ -63,7 +68,11 @@ def bincount(
 
 @public
 def segment_sum(data: TensorLike, /, segment_ids: TensorLike, num_segments: int | None = None) -> Tensor:
-    """Return the sum of the slices of `data` that have each id, in any order. `jit` needs `num_segments`."""
+    """Return the sum of the slices of `data` that have each id, in any order. `jit` needs `num_segments`.
+
+    >>> nk.segment_sum(nk.asarray([1.0, 2.0, 4.0]), [1, 0, 1], num_segments=2).tolist()
+    [2.0, 5.0]
+    """
     count, is_in_range = _needed(segment_ids, "num_segments") if num_segments is None else (num_segments, False)
     return call("segment_sum", histograms.segment_sum, (data, segment_ids), count, is_in_range)
 

@@ -40,13 +40,19 @@ def jit(
     Arguments and results may be nested dicts, lists and tuples. Integers and floats are run-time values.
 
     Args:
-        donate: the positions or names of arguments whose memory the results may reuse. They are then spent.
+        donate: the positions or names of arguments whose memory the results may reuse. They cannot be used afterwards.
         static: the positions or names of arguments whose values shape the plan.
         fuse: "none" gives each op a kernel, "producers" fuses ops with those that read them, and "parallel" also
             lets independent kernels share a launch.
         auto: choose the layouts of all the ops together, and of the broadcast arguments that the results replace.
         memory_limit: with `auto`, the most bytes that a rank's tensors may take.
         cluster: the machines to plan for and predict the times of, in place of this job's.
+
+    >>> @nk.jit
+    ... def squared_distance(x, y):
+    ...     return nk.sum((x - y) ** 2)
+    >>> float(squared_distance(nk.arange(4.0, sbp=nk.S(0)), 1.0))
+    6.0
     """
     if not isinstance(cluster, Cluster | None):
         raise ArgumentTypeError(f"jit: cluster is {cluster!r:.60}.", "Pass an nk.infer.Cluster.")

@@ -28,6 +28,10 @@ def fuse(f: Callable[..., object], *, static: Parameters = ()) -> Fused:
     """Return `f`, written with operators and `nk` functions, as fused kernels on plain arrays. It takes `out=` too.
 
     As under `nk.jit`, integers and floats are run-time values unless `static` lists their positions or names.
+
+    >>> scaled_relu = nk.kernels.fuse(lambda x, scale: nk.maximum(x, 0) * scale)
+    >>> scaled_relu(np.array([-1.0, 2.0]), 10.0)
+    array([ 0., 20.])
     """
     return Fused(f, static=static)
 
@@ -68,7 +72,7 @@ def _forward(declaration: Declaration) -> types.FunctionType:
     scope = {"_call": call_on_arrays, "_apply": declaration.apply}
     function = wrappers.wrapper(declaration.name, signature, [statement], scope)
     function.__module__ = _MODULE
-    function.__doc__ = f"See `nk.{declaration.qualified_name}`."
+    function.__doc__ = f"Return `nk.{declaration.qualified_name}` of plain arrays."
     return function
 
 
@@ -158,7 +162,13 @@ def adamw(
     eps: float = 1e-8,
     weight_decay: float = 0.01,
 ) -> None:
-    """Update a parameter and its two moments in place, as `nk.optim.AdamW` does. `step` counts from 1."""
+    """Update a parameter and its two moments in place, as `nk.optim.AdamW` does. `step` counts from 1.
+
+    >>> p, mean, square = np.ones(2), np.zeros(2), np.zeros(2)
+    >>> nk.kernels.adamw(p, np.array([5.0, -5.0]), mean, square, step=1, lr=0.1)
+    >>> p.round(3)
+    array([0.899, 1.099])
+    """
     if not all(isinstance(x, Tensor) for x in (p, g, mean, square)):
         raise ArgumentTypeError("adamw needs four arrays: a parameter, its gradient and its two moments.")
     if len({x.shape for x in (p, g, mean, square)}) > 1:

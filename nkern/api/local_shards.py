@@ -45,11 +45,15 @@ def from_local(
 ) -> Tensor:
     """Return the tensor of which each rank passes its own piece, of any length along a split axis.
 
-    Along a broadcast mesh axis the ranks must pass equal values, and along a pending one, addends. The ranks of the
-    placement exchange their pieces' shapes, and checksums of those that must be equal. The piece is copied unless
-    `copy=False`.
+    Along a broadcast mesh axis the ranks must pass equal values, and along a partial one, the terms of the sum. The
+    ranks of the placement exchange their pieces' shapes, and checksums of those that must be equal. The piece is
+    copied unless `copy=False`.
 
     A rank outside the placement may run the same line, with anything as its piece. It then waits for the shape.
+
+    >>> x = nk.from_local(np.ones((2, 5)), sbp=nk.S(0))  # two rows from each rank
+    >>> x.shape == (2 * nk.world_size(), 5)
+    True
     """
     if is_tracing():
         raise TracingError("it cannot be traced, since the shape depends on other ranks.", "Call it outside jit.")
@@ -72,11 +76,14 @@ def map_shards(f: Callable[..., Any], /, *args: object, sbp: SBPLike | list[SBPL
     `f` may do anything, such as use `comm` or give a piece of any length. It returns an array or a tuple of them. The
     result is the same under every layout only if `f` makes it so. It is not traced, and has no gradient.
 
-    Pending tensors are reduced first, and those that are split as the first is are cut as it is. A parameter `offset`
-    of `f` gets where the first tensor's shard begins.
+    Partial sums are added up first. Tensors that are split like the first one get the same shard boundaries. If `f` has
+    a parameter `offset`, it gets the position at which the first tensor's shard begins.
 
     Args:
-        sbp: how the results lie, or a list with an entry for each. By default they lie as the first tensor does.
+        sbp: the results' layout, or a list with an entry for each. By default it is the first tensor's.
+
+    >>> nk.map_shards(lambda shard: shard[shard % 2 == 0], nk.arange(6, sbp=nk.S(0))).tolist()
+    [0, 2, 4]
     """
     if is_tracing():
         raise TracingError("it cannot be traced, since the shapes depend on other ranks.", "Make f an op with nk.op.")

@@ -26,7 +26,7 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.signatures import flattener
+from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 
@@ -36,7 +36,7 @@ _MASKS = ("decay", "frozen")
 class _OnTrees(optimizers.Optimizer):
     @located
     def init(self, params: object, *, decay: object = None, frozen: object = None) -> dict[str, Any]:
-        """Return the state for a tree of tensors: the count of steps, and moments that are laid out as they are.
+        """Return the state for a tree of tensors: a dict of the "step" count and the moments, in the same layouts.
 
         Each mask is a function from a parameter to a bool, or a tree of bools in which one may stand for a subtree.
         For a tree of `TensorSpec`s the moments are such specs too.
@@ -56,7 +56,7 @@ class _OnTrees(optimizers.Optimizer):
     def update(
         self, grads: object, state: dict[str, Any], params: object, lr: Any = None, *, max_norm: Any = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Return the new parameters and state. A gradient of None leaves its parameter be.
+        """Return the new parameters and state. A gradient of None leaves its parameter unchanged.
 
         Args:
             lr: overrides the rate: a number, a 0-d tensor or a schedule.
@@ -84,12 +84,29 @@ class _OnTrees(optimizers.Optimizer):
 
 @dataclass(frozen=True)
 class SGD(optimizers.SGD, _OnTrees):
-    """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient."""
+    """Gradient descent, with momentum if it is not zero. Weight decay is added to the gradient.
+
+    Its state has the "step" count and, with momentum, each parameter's "velocity".
+
+    >>> optimizer, w = nk.optim.SGD(lr=0.25), nk.asarray([1.0, 2.0])
+    >>> w, state = optimizer.update(nk.grad(lambda w: nk.sum(w**2))(w), optimizer.init(w), w)
+    >>> w.tolist()
+    [0.5, 1.0]
+    """
 
 
 @dataclass(frozen=True)
 class AdamW(optimizers.AdamW, _OnTrees):
-    """Adam, with weight decay that is apart from the gradient."""
+    """Adam, with decoupled weight decay.
+
+    Its state has the "step" count, and the running "mean" and "square" of each parameter's gradient.
+
+    >>> optimizer, params = nk.optim.AdamW(lr=0.1), {"w": nk.ones(2)}
+    >>> state = optimizer.init(params)
+    >>> params, state = optimizer.update({"w": nk.asarray([5.0, -5.0])}, state, params)
+    >>> params["w"].numpy().round(3).tolist(), sorted(state)
+    ([0.899, 1.099], ['mean', 'square', 'step'])
+    """
 
 
 @located
@@ -97,18 +114,22 @@ def clip_by_global_norm(grads: object, max_norm: float) -> tuple[Any, Tensor]:
     """Return a tree of gradients scaled down so that their joint norm is at most `max_norm`, and the norm that it was.
 
     They may have any layouts and placements, and each element counts once. The norm is on all of their ranks.
+
+    >>> grads, norm = nk.optim.clip_by_global_norm([nk.asarray(3.0), nk.asarray(4.0)], max_norm=1.0)
+    >>> [round(float(g), 3) for g in grads], float(norm)
+    ([0.6, 0.8], 5.0)
     """
     return _applied(_clip, grads, max_norm)  # type: ignore[no-any-return]
 
 
 def _applied(function: Jitted, *arguments: object) -> Any:
-    if tape.sessions and any(map(tape.origin_of, flattener()(arguments)[0])):
+    if tape.sessions and any(map(tape.origin_of, flatten(arguments)[0])):
         raise UnsupportedError("an eager gradient cannot pass through an update.", "Take it under nk.jit.")
     return function._function(*arguments) if is_tracing() else function._run(arguments, {}, None)
 
 
 def _parameters(params: object, kinds: tuple[type, ...] = (Tensor,)) -> tuple[list[Any], PyTreeSpec]:
-    leaves, structure = flattener()(params)
+    leaves, structure = flatten(params)
     for p in leaves:
         if not isinstance(p, kinds) or not dtypes.is_float(p.dtype):  # type: ignore[attr-defined]
             raise ArgumentTypeError(f"a leaf is {p!r:.60}.", "Pass a tree of floating-point tensors.")
@@ -125,12 +146,12 @@ def _mask(name: str, mask: object, leaves: Sequence[object], structure: PyTreeSp
     if callable(mask):
         entries = list(map(mask, leaves))
     else:
-        marks, prefix = flattener()(mask)
+        marks, prefix = flatten(mask)
         try:
             subtrees = prefix.flatten_up_to(structure.unflatten(range(len(leaves))))
         except ValueError as error:
             raise ArgumentError(f"{name} must have the parameters' tree, or the top of it: {error}") from None
-        found = {at: mark for mark, subtree in zip(marks, subtrees, strict=True) for at in flattener()(subtree)[0]}
+        found = {at: mark for mark, subtree in zip(marks, subtrees, strict=True) for at in flatten(subtree)[0]}
         entries = [found.get(at) for at in range(len(leaves))]
     for entry in entries:
         if not isinstance(entry, bool | dtypes.bool_.type):

@@ -26,9 +26,10 @@ from nkern.infer.primitives.sampling import threefry_words
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
+from nkern.runtime.trees import NAMESPACE
 
 _register: Any = optree.register_pytree_node
-_register(Key, lambda x: ([x.bits], None), lambda _, leaves: Key(*leaves), namespace="nkern")
+_register(Key, lambda x: ([x.bits], None), lambda _, leaves: Key(*leaves), namespace=NAMESPACE)
 
 
 def _signed(given: object) -> int:
@@ -62,7 +63,12 @@ def key(seed: TensorLike) -> Key:
 
 @public
 def split(key: Key, num: int = 2) -> tuple[Key, ...]:
-    """Return `num` keys that are independent of each other and of `key`."""
+    """Return `num` keys that are independent of each other and of `key`.
+
+    >>> first, second = nk.random.split(nk.random.key(0))
+    >>> float(nk.random.uniform(first)) == float(nk.random.uniform(second))
+    False
+    """
     bits = bits_of(key)
     if as_int(num, "num") < 0:
         raise ArgumentError(f"a key cannot be split into {num}.")
@@ -114,7 +120,12 @@ def uniform(
 def normal(
     key: Key, shape: ShapeLike = (), dtype: DTypeLike = dtypes.float32, placement: Where = None, sbp: How = None
 ) -> Tensor:
-    """Return floats from the normal distribution of mean 0 and variance 1."""
+    """Return floats from the normal distribution of mean 0 and variance 1.
+
+    >>> key = nk.random.key(0)
+    >>> nk.array_equal(nk.random.normal(key, (6,), sbp=nk.S(0)), nk.random.normal(key, (6,)))
+    True
+    """
     return _create(composites.normal, key, (), (shape, dtype, placement, sbp))
 
 
@@ -128,7 +139,11 @@ def integers(
     placement: Where = None,
     sbp: How = None,
 ) -> Tensor:
-    """Return integers from `low` up to but not including `high`, each as likely as any other."""
+    """Return integers from `low` up to but not including `high`, each as likely as any other.
+
+    >>> nk.random.integers(nk.random.key(0), (5,), 1, 7).tolist()
+    [2, 1, 2, 2, 4]
+    """
     is_narrow = isinstance(low, int) and isinstance(high, int) and high - low <= 2**32
     return _create(composites.integers, key, (low, high), (shape, dtype, placement, sbp), is_narrow)
 
@@ -164,6 +179,9 @@ def permutation(key: Key, x: TensorLike, axis: int = 0, placement: Where = None,
     """Return a tensor in a random order along an axis, or for an integer `x`, the int64 from 0 to `x - 1` in one.
 
     A tensor keeps its layout unless it is given another. The order depends only on the key and the length.
+
+    >>> nk.random.permutation(nk.random.key(0), 5).tolist()
+    [4, 1, 0, 2, 3]
     """
     if isinstance(x, int | np.integer | Number):
         as_axis(axis, 1)

@@ -36,6 +36,10 @@ def save(path: PathLike, tree: object) -> None:
 
     A checkpoint that is already there stays whole until the new one is, whatever goes wrong. Plain values and arrays
     must be the same on every rank, unless `per_rank` marks them.
+
+    >>> nk.save("checkpoint", {"step": 7, "w": nk.arange(4, sbp=nk.S(0))})
+    >>> nk.load("checkpoint")["step"]
+    7
     """
     placements = [spec.placement for spec in trees.specs_in(tree)]
     # A rank that holds none of the tensors has state of its own too.
@@ -124,6 +128,10 @@ def load(
         strict: whether it is an error that `like` leaves out something that was saved.
         per_rank: what a value that `per_rank` marked becomes: this rank's "own", which needs as many ranks as saved
             it, or with "all", a dict from each of those ranks to its value.
+
+    >>> nk.save("weights", {"w": nk.ones((4, 6), sbp=nk.S(0))})
+    >>> nk.load("weights", sbp={"w": nk.S(1)})["w"].sbp  # any layout, on any number of ranks
+    (S(1),)
     """
     specs = list(trees.specs_in(like))
     where = placement_or_default(placement) if placement is not None or not specs else None

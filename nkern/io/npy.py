@@ -29,7 +29,12 @@ _READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0
 
 @located
 def load_npy(path: PathLike, *, placement: Placement | None = None, sbp: SBPLike | None = None) -> Tensor:
-    """Return the array in a .npy file as a tensor. Each rank of the placement reads its own part."""
+    """Return the array in a .npy file as a tensor. Each rank of the placement reads its own part.
+
+    >>> nk.save_npy("x.npy", nk.arange(4))
+    >>> nk.load_npy("x.npy", sbp=nk.S(0)).tolist()
+    [0, 1, 2, 3]
+    """
     where = placement_or_default(placement)
 
     def choose(path: str) -> dict[str, PlannedLoad]:

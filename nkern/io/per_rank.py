@@ -17,7 +17,7 @@ class PerRankEntry(TypedDict):
 
 
 class PerRank:
-    """What `per_rank` returns."""
+    """What `per_rank` returns. `value` is what it was given."""
 
     __slots__ = ("value",)
 

@@ -45,6 +45,10 @@ def load_safetensors(
         names: those to read, in which `*` stands for any text. By default, all.
         dtype: a float type to which the floats are converted as they are read.
         sbp: one for all tensors, or a dict from names or such patterns. The scope's serves for the rest.
+
+    >>> nk.save_safetensors("model.safetensors", {"layer.w": nk.ones((2, 2)), "head.w": nk.ones(2)})
+    >>> list(nk.load_safetensors("model.safetensors", ["layer.*"]))
+    ['layer.w']
     """
     where = placement_or_default(placement)
 

@@ -23,7 +23,9 @@ SCAN_FIX = "Put the counter, the flag or the random key in the carry, or make th
 
 
 class RepeatError(TracingError):
-    """The refusal of such a function. An outer scan's trial step, which ignores type errors, lets this one through."""
+    """A loop's function does something that cannot be repeated from one trace of it, such as advancing a counter."""
+
+    # An outer scan's trial step, which ignores type errors, lets this one through.
 
 
 class RepeatCheck:

@@ -11,6 +11,7 @@ from nkern.infer.functions.methods import operator_function
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
+from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
 from nkern.runtime import dispatch, views
 from nkern.runtime.methods import subscripts, view_functions, writes
@@ -65,11 +66,26 @@ class _Computing(Tensor):
     def _write_to_base(self, value: Tensor) -> None:
         writes.assign(self, (), value)
 
-    def to(self, placement: Placement | str | None = None, sbp: SBPLike | None = None) -> Tensor:
-        """Return the same values on another placement or SBP. The ranks of both placements must all call it.
+    def to(
+        self,
+        *targets: Target,
+        placement: Placement | str | None = None,
+        sbp: SBPLike | None = None,
+        dtype: dtypes.DTypeLike | None = None,
+    ) -> Tensor:
+        """Return a new tensor on another placement, SBP or dtype. The ranks of both placements must all call it.
 
-        "cpu" or "cuda" stands for the tensor's own ranks on that device.
+        Pass any of the three, by keyword or in any order. "cpu" or "cuda" stands for the tensor's own ranks on that device.
+
+        >>> x = nk.arange(4, sbp=nk.S(0))
+        >>> x.to(sbp=nk.B).local()  # an all-gather, after which every rank holds it all
+        array([0, 1, 2, 3])
         """
+        if targets:
+            placement, sbp, dtype = sorted_targets(targets, placement, sbp, dtype)
+        if dtype is not None:
+            converted = views.of_kind(dispatch.call("to", relayout.cast, (self,), dtype), self)
+            return converted if placement is None and sbp is None else converted.to(placement=placement, sbp=sbp)
         placement = self.placement.on(placement) if isinstance(placement, str) else placement
         if not self.spec.shape and sbp is not None and self.spec.moved(placement, sbp).pending:
             return dispatch.call("to", relayout.left_pending, (self,), placement, sbp)
@@ -79,7 +95,7 @@ class _Computing(Tensor):
         """The array API standard's name for `to(placement=device)`."""
         if stream is not None:
             raise ArgumentError("it takes no stream.", "Make CuPy's stream current instead.")
-        return self if device is self.placement else self.to(device)
+        return self if device is self.placement else self.to(placement=device)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         subscripts.assign(self, key, value)

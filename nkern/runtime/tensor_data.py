@@ -19,6 +19,9 @@ from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.dtypes import DTypeLike
+from nkern.infer.homes import PointsToFunctions
+from nkern.infer.layout.targets import Target
 from nkern.runtime import interrupts
 from nkern.runtime.namespace_methods import Methods
 
@@ -51,10 +54,21 @@ def key_with(key: Hashable, form: Hashable) -> Hashable:
     return (key, form) if form else key
 
 
-class Tensor(Methods, Operators):
+class Tensor(Methods, Operators, PointsToFunctions):
     """An array whose elements lie across the ranks of a placement. Make one with `nk.asarray` or `nk.from_local`.
 
     Slices, transposes and reshapes are views where NumPy's are, and a 0-d result is a scalar where NumPy's is.
+    Operators, in-place ones too, indexing and assignment are NumPy's, and NumPy's functions return tensors.
+
+    Attributes:
+        spec: its shape, dtype and layout, as an `infer.TensorSpec`.
+
+    >>> x = nk.arange(6, sbp=nk.S(0))
+    >>> x[:2] = 9
+    >>> (2 * x[x > 3] + 1).tolist()
+    [19, 19, 9, 11]
+    >>> type(np.sqrt(x)) is nk.Tensor
+    True
     """
 
     __slots__ = (
@@ -229,7 +243,13 @@ class Tensor(Methods, Operators):
         def _whole(self) -> Array: ...
         @property
         def layout(self) -> "Layout": ...
-        def to(self, placement: Placement | str | None = None, sbp: SBPLike | None = None) -> "Tensor": ...
+        def to(
+            self,
+            *targets: Target,
+            placement: Placement | str | None = None,
+            sbp: SBPLike | None = None,
+            dtype: DTypeLike | None = None,
+        ) -> "Tensor": ...
         def to_device(self, device: Placement, /, stream: None = None) -> "Tensor": ...
         def local(self) -> Array: ...
         def numpy(self) -> Array: ...

@@ -12,7 +12,11 @@ from nkern.runtime.cores import limit_blas
 
 @functools.cache
 def rank() -> int:
-    """Return this process's rank. Plain `python` is rank 0 in a world of one."""
+    """Return this process's rank. Plain `python` is rank 0 in a world of one.
+
+    >>> 0 <= nk.rank() < nk.world_size()
+    True
+    """
     here = environment()
     if here.size > 1:
         from nkern.comm.service import service

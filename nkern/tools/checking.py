@@ -87,6 +87,9 @@ def check_op(op: Op, /, *args: object, tolerance: float | None = None, seed: int
     Args:
         tolerance: the error that is allowed, as a share of the largest element. By default it suits the dtype.
         seed: chooses the cuts, and the directions of the differences.
+
+    >>> double = nk.op("... -> ...", gradient=lambda g, x: 2 * g)(lambda x: 2 * x)
+    >>> nk.testing.check_op(double, np.arange(12.0).reshape(3, 4))
     """
     if not isinstance(op, Op):
         raise ArgumentTypeError(f"{op!r:.60} is not an op.", "Pass what nk.op returns.")

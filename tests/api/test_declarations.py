@@ -1,6 +1,5 @@
 """A function is declared once, and its public forms all come from that declaration."""
 
-import doctest
 import inspect
 import os
 import pickle
@@ -21,7 +20,6 @@ from nkern.infer.functions.registry import Operand, RunTimeFloat, function
 from nkern.infer.ir.graph import Value
 
 FUNCTIONS = public_functions()
-WITH_EXAMPLES = [name for name, f in FUNCTIONS.items() if ">>>" in f.__doc__ and name.endswith(f.__name__)]
 
 
 @pytest.fixture
@@ -29,16 +27,6 @@ def declare(monkeypatch):
     """Gives `function`, for declarations that are forgotten after the test."""
     monkeypatch.setattr(registry, "_declared", dict(registry.declarations()))
     return function
-
-
-@pytest.mark.parametrize("name", WITH_EXAMPLES)
-def test_the_example_in_a_docstring_runs(name):
-    example = doctest.DocTestParser().get_doctest(FUNCTIONS[name].__doc__, {"nk": nk}, name, None, None)
-    assert doctest.DocTestRunner().run(example) == (0, len(example.examples))
-
-
-def test_the_common_functions_have_examples():
-    assert {"sum", "matmul", "reshape", "concat", "sort", "nn.softmax", "linalg.solve"} <= set(WITH_EXAMPLES)
 
 
 def test_one_declaration_gives_the_function_and_both_kernels(declare):

@@ -143,7 +143,7 @@ def listing(kernel: Kernel, architecture: tuple[int, int]) -> Iterator[str]:
     """Yield the PTX of each of a kernel's launches."""
     for part in rewritten(kernel):
         if isinstance(part, Gemm):
-            yield "// A product, by cuBLAS."
+            yield "// A matrix multiplication, by cuBLAS."
         elif isinstance(part, RowStep):
             code, _ = choose([part], True, architecture)
             yield loader.compiled(code, architecture).ptx

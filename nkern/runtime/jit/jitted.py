@@ -148,7 +148,13 @@ class Jitted:
         return Jitted(function, **self._options)
 
     def explain(self, *args: object, **kwargs: object) -> "Plan":
-        """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor."""
+        """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor.
+
+        >>> normalize = nk.jit(lambda x: nk.exp(x) / nk.exp(x).sum(axis=1, keepdims=True))
+        >>> plan = normalize.explain(nk.ones((64, 8), sbp=nk.S(0)))  # print(plan) shows a table of the steps
+        >>> len(plan.kernels), plan.collectives
+        (1, [])
+        """
         return self._find(args, kwargs).version.program.plan
 
     def source(self, *args: object, form: str = "llvm", **kwargs: object) -> str:

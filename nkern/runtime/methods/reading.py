@@ -53,9 +53,13 @@ class Reading(Tensor):
         return self.numpy().tolist()
 
     def local(self) -> Array:
-        """Return this rank's shard, or for a pending tensor its addend, read-only and not copied.
+        """Return this rank's shard, or its term of a partial sum, read-only and not copied.
 
         On "cuda" it is a CuPy array. CuPy has no read-only ones, so take care not to write to it.
+
+        >>> x = nk.arange(6, sbp=nk.S(0))
+        >>> np.array_equal(x.local(), np.array_split(np.arange(6), nk.world_size())[nk.rank()])
+        True
         """
         if self._is_out_of_date and not dispatch.is_tracing():
             # This rank may be making the call alone.
@@ -72,7 +76,11 @@ class Reading(Tensor):
         return cast(Array, public(memory.read_only(self._shard)))
 
     def numpy(self) -> Array:
-        """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it."""
+        """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it.
+
+        >>> nk.arange(4, sbp=nk.S(0)).numpy()
+        array([0, 1, 2, 3])
+        """
         self._check_constant()
         return self._whole()
 
@@ -92,6 +100,9 @@ class Reading(Tensor):
         """Return the one element as a Python number, the same on every rank of the placement.
 
         It is a constant to any gradient that is being taken.
+
+        >>> nk.arange(5, sbp=nk.S(0)).sum().item()
+        10
         """
         if self.size != 1:
             raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
@@ -217,7 +228,11 @@ class Reading(Tensor):
 
     @property
     def layout(self) -> "Layout":
-        """What prints as a drawing of which ranks hold which block. It never communicates."""
+        """A drawing of which ranks hold which block. Print it, on any rank: it never communicates.
+
+        >>> print(nk.ones((4, 6), sbp=nk.S(1)).layout)
+        (4, 6) float64 S(1) on Placement("cpu", ...
+        """
         # A traced tensor may be one of `kernels`, which starts no MPI.
         return replace(self.spec.layout, world_size=None if self._value is not None else world.world_size())
 

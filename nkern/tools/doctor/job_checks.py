@@ -149,7 +149,7 @@ def computation(device: str = HOST) -> Iterator[Finding]:
     product = nk.asarray(a, placement=placement, sbp=nk.S(1)) @ nk.asarray(b, placement=placement, sbp=nk.S(0))
     found = nk.max(product.to(sbp=nk.S(0)), axis=0).numpy()
     what = f'a split computation on {counted(nk.world_size(), "rank")} of "{device}"'
-    yield compared(what, {"a product's maxima": np.allclose(found, (a @ b).max(axis=0), 1e-10, 1e-10)})
+    yield compared(what, {"a matmul's maxima": np.allclose(found, (a @ b).max(axis=0), 1e-10, 1e-10)})
 
 
 def gpus() -> Iterator[Finding]:

@@ -38,6 +38,11 @@ def profile(path: PathLike, *, max_events: int = 500_000) -> Iterator[None]:
 
     Every rank must enter it. Rank 0 writes the file, and prints the top costs and the slowest rank. Each rank keeps
     its first events, up to an equal share of `max_events`.
+
+    >>> with nk.profile("timeline.json"):
+    ...     total = float(nk.ones(1000, sbp=nk.S(0)).sum())
+    Profile of ..., written to timeline.json
+    ...
     """
     if is_tracing():
         raise TracingError("a traced function runs nothing that could be profiled.", "Put nk.profile around the call.")
