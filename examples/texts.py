@@ -1,4 +1,4 @@
-"""Reads a text file, and deals its tokens into batches."""
+"""Reads a text file, and divides its tokens into batches."""
 
 from pathlib import Path
 from typing import Any

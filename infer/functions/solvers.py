@@ -70,7 +70,7 @@ def solve(x1: Value, x2: Value, /) -> Value:
     a = matrices(x1, True)
     b = x2
     if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != a.shape[-1]:
-        raise ShapeError(f"shape {b.shape} is no right-hand side for {a.shape}.", "Give it a row for each equation.")
+        raise ShapeError(f"shape {b.shape} is not a right-hand side for {a.shape}.", "Give it a row for each equation.")
     if b.ndim == 1:
         return squeeze(solve(a, expand_dims(b, 1)), -1)
     dtype = dtypes.promote(a.dtype, inexact(b).dtype)

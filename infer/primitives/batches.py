@@ -58,7 +58,7 @@ class JoinParts(Factored):
     def form(self, inputs: Specs, output: int) -> Form:
         (x,) = inputs
         if x.shape[:1] != (self.parts.rows(self.rows),):
-            raise ShapeError(f"a tensor of shape {x.shape} is no part of a batch of {self.rows} rows.")
+            raise ShapeError(f"a tensor of shape {x.shape} is not part of a batch of {self.rows} rows.")
         shape = (self.rows, *x.shape[1:])
         whole, part, extents = _row_factors(shape, self.parts.count)
         return Form(shape, x.dtype, Factors((part,), whole, extents), linear=(0,))
