@@ -55,6 +55,8 @@ def test_every_member_and_field_is_under_its_class():
         if isinstance(cls, type) and not entry.alias_of and not reference_page.is_error(cls):
             text = re.search(rf"^- \*\*`{re.escape(entry.name)}[(`].*?(?=^\S)", PAGE, re.DOTALL | re.MULTILINE)[0]
             ours = [base for base in cls.__mro__ if base.__module__.startswith("nkern")]
+            # That base holds no members, only hints for the errors of those that do not exist.
+            ours = [base for base in ours if base.__name__ != "PointsToFunctions"]
             names = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
             # The first two are for nkern's own use, and `id` is described under `Symbol`.
             names -= {"living", "rank_local", "id"}
