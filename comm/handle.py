@@ -14,7 +14,8 @@ from nkern.comm.matching import progress
 from nkern.comm.matching.engine import in_callback
 from nkern.comm.matching.instance import Instance, Stage
 from nkern.comm.service import service
-from nkern.infer.errors import user_line
+from nkern.infer.errors import Error, user_line
+from nkern.infer.tracebacks import trim
 
 _Result = TypeVar("_Result", covariant=True)
 
@@ -46,7 +47,11 @@ class Handle(Generic[_Result]):
             raise CollectiveArgumentError(f"the timeout must be a number of seconds, not {timeout!r}.")
         if not self._wait(timeout):
             raise CollectiveTimeoutError(f"{instance.located} is still running after a wait of {timeout} s.")
-        result = instance.outcome()
+        try:
+            result = instance.outcome()
+        except Error as error:
+            trim(error)
+            raise
         return result if instance.operation.gives_result else None  # type: ignore[return-value]
 
     def test(self) -> bool:

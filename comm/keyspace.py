@@ -26,6 +26,7 @@ from nkern.comm.transports.selection import DEFAULT_ALGORITHM, Algorithm
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import Error, user_line
+from nkern.infer.tracebacks import trim
 
 if TYPE_CHECKING:
     from nkern.comm.fast_path import FastPath
@@ -127,9 +128,17 @@ class KeySpace:
             if fast is not None and instance.stream is None:
                 fast.complete(self._engine, instance, statuses, target)
         except BaseException as error:
-            self._abandon(make, error, text, key_id, fast, statuses)
+            try:
+                self._abandon(make, error, text, key_id, fast, statuses)
+            except Error as refusal:
+                trim(refusal)
+                raise
             raise
-        return instance.outcome() if instance.is_done else progress.run(self._engine, instance)
+        try:
+            return instance.outcome() if instance.is_done else progress.run(self._engine, instance)
+        except Error as error:
+            trim(error)
+            raise
 
     def start(
         self, make: Maker, x: object, arguments: Arguments, options: Keywords, fingerprint: list[int] = NO_FINGERPRINT
@@ -140,7 +149,11 @@ class KeySpace:
         try:
             instance, _ = self._instance(make, x, arguments, options, out, text, key_id, fingerprint)
         except BaseException as error:
-            self._abandon(make, error, text, key_id, None, [])
+            try:
+                self._abandon(make, error, text, key_id, None, [])
+            except Error as refusal:
+                trim(refusal)
+                raise
             raise
         handle = recording.handle_of(instance)
         self._engine.submit(instance)

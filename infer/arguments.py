@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, AxisError, Error, ShapeError
+from nkern.infer.slips import fix_for
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]
@@ -23,7 +24,7 @@ def as_int(value: Any, what: str) -> int:
     except Error:
         raise
     except TypeError:
-        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}.") from None
+        raise ArgumentTypeError(f"{what} must be an integer, not {value!r}.", fix_for(value)) from None
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:

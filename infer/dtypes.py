@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import DTypeError, RangeError
+from nkern.infer.slips import fix_for
 
 DType = np.dtype[Any]
 DTypeLike = DType | type | str
@@ -54,7 +55,7 @@ def as_dtype(like: Any) -> DType:
     try:
         dtype = bfloat16() if isinstance(like, str) and like == "bfloat16" else np.dtype(like)
     except (TypeError, ValueError):
-        raise DTypeError(f"{like!r} is not a dtype.", "Pass one such as nk.float32.") from None
+        raise DTypeError(f"{like!r} is not a dtype.", fix_for(like, "Pass one such as nk.float32.")) from None
     found = bfloat16() if is_bfloat16(dtype) else SUPPORTED.get(dtype if dtype.isnative else dtype.newbyteorder("="))
     if found is None:
         fix = "Convert to bool, an integer type, float16, bfloat16, float32, float64, complex64 or complex128."

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from nkern.infer.errors import UnsupportedError
+from nkern.infer.layout.symbols import Symbol
 
 # It takes the function, or the name of an op type.
 Override = Callable[[Any, Sequence[object], Mapping[str, object]], Any]
@@ -30,7 +31,7 @@ class Overriding:
 
 
 def find(args: Sequence[object], kwargs: Mapping[str, object]) -> Override | None:
-    """Return what makes the call, if an argument takes it over. That may be inside a container or a random key."""
+    """Return what makes the call, if an argument takes it over. That may be inside a container or a dataclass."""
     return _among(args) or _among(kwargs.values())
 
 
@@ -43,17 +44,19 @@ def refuse(name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> N
         raise error
 
 
-def _among(items: Iterable[object]) -> Override | None:
+def _among(items: Iterable[object], inside: tuple[int, ...] = ()) -> Override | None:
+    """`inside` has the ids of the dataclasses that hold the items, which may in turn hold those."""
     for x in items:
         found: Override | None = None
         if isinstance(x, Overriding):
             found = x._override
         elif isinstance(x, list | tuple) and not _NUMBERS.issuperset(map(type, x)):
-            found = _among(x)
+            found = _among(x, inside)
         elif isinstance(x, dict):
-            found = _among(x.values())
-        elif hasattr(type(x), "__dataclass_fields__"):
-            found = _among([getattr(x, "bits", None)])
+            found = _among(x.values(), inside)
+        elif not isinstance(x, Symbol) and id(x) not in inside and hasattr(type(x), "__dataclass_fields__"):
+            fields = getattr(x, "__dataclass_fields__", ())
+            found = _among([getattr(x, name, None) for name in fields], (*inside, id(x)))
         if found is not None:
             return found
     return None

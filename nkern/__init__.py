@@ -5,12 +5,14 @@ Importing it starts neither MPI nor Numba; first use does. The public names are 
 
 import lazy_loader as _lazy_loader
 
+from nkern.infer.homes import pointing as _pointing
 from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"
 __array_api_version__ = "2024.12"
 
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+_find, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = _pointing(__name__, _find)
 
 _startup.connect(
     gpu="nkern.backends.cuda.device",

@@ -12,10 +12,10 @@ Each takes `out=`, an array of the result's shape and dtype, which may overlap a
 array([-1.,  1.])
 """
 
-from nkern.infer import homes as _homes
 from nkern.api.kernels import adamw as adamw
 from nkern.api.kernels import declared_kernels
 from nkern.api.kernels import fuse as fuse
+from nkern.infer import homes as _homes
 
 _kernels = declared_kernels()
 globals().update(_kernels)

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from nkern.infer import homes as _homes
 from nkern.api.optimizers import SGD, AdamW, clip_by_global_norm
+from nkern.infer import homes as _homes
 from nkern.infer.functions.optimizers import CosineSchedule, LinearSchedule
 
 __all__ = ["SGD", "AdamW", "CosineSchedule", "LinearSchedule", "clip_by_global_norm"]

@@ -19,7 +19,16 @@ from nkern.infer.builder.ops import JobOp, Reference
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.builder.training import TrainConfig, Training
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, JobError, OutOfMemoryError, located, user_line
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Error,
+    JobError,
+    OutOfMemoryError,
+    located,
+    trimmed,
+    user_line,
+)
 from nkern.infer.functions.optimizers import Optimizer, check_rate
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.regions import dependents
@@ -172,6 +181,7 @@ class Job:
         """Return the tensor "op/output". "op/output@2" is rank 2's part, and "op/output#0" a list's first item."""
         return self._names.find(name)
 
+    @trimmed
     def add_op(
         self, op: str | OpConfig | Function, inputs: object = (), /, name: str | None = None, **attributes: Any
     ) -> JobOp:
@@ -207,6 +217,7 @@ class Job:
         plain = [x.item() if isinstance(x, np.generic) else x for x in listed]
         return adding.add(self._names, kind, plain, attributes, name, is_checked=True, is_scoped=True)[0]
 
+    @trimmed
     def _call(self, function: object, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         try:
             self._check_open()

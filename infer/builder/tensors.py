@@ -13,15 +13,15 @@ from nkern.infer.arguments import Shape
 from nkern.infer.builder.extents import BoundedShape
 from nkern.infer.builder.op_types import functions
 from nkern.infer.builder.values import JobValue
-from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError
+from nkern.infer.dtypes import DTypeLike
+from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError, trimmed
 from nkern.infer.functions.methods import no_out
+from nkern.infer.homes import PointsToFunctions
 from nkern.infer.ir.operators import Described
 from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
-from nkern.infer.dtypes import DTypeLike
-from nkern.infer.homes import PointsToFunctions
 from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.overrides import Overriding
 
@@ -220,6 +220,7 @@ class JobTensor(Described, Overriding, PointsToFunctions):
         """Return the tensor with its axes permuted, or reversed if none are given."""
         return self._apply("transpose", axes[0] if len(axes) == 1 else axes or None)
 
+    @trimmed
     def to(
         self,
         *targets: Target,

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.dtypes import DTypeLike, as_dtype
-from nkern.infer.errors import ArgumentTypeError
+from nkern.infer.errors import ArgumentTypeError, Error
 from nkern.infer.functions import arithmetic, products, reductions, shapes, subscripts, wrappers
 from nkern.infer.functions.registry import Composite, declaration_of
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.operators import Operators
 from nkern.infer.primitives import elementwise, scalar_ops
+from nkern.infer.tracebacks import trim
 
 _Method = Callable[..., object]
 
@@ -69,7 +70,11 @@ def _binary(name: str, is_reflected: bool = False) -> _Method:
     def method(self: Operators, other: object) -> object:
         if not (isinstance(other, _MIXES) or any(hasattr(type(other), export) for export in _EXPORTS)):
             return NotImplemented
-        return self._call(name, function, (other, self) if is_reflected else (self, other))
+        try:
+            return self._call(name, function, (other, self) if is_reflected else (self, other))
+        except Error as error:
+            trim(error)
+            raise
 
     return method
 

@@ -87,10 +87,9 @@ def per_mesh_axis(sbp: SBPLike, mesh_ndim: int) -> tuple[SBP, ...]:
     elif isinstance(sbp, tuple | list) and all(isinstance(entry, SBP) for entry in sbp):
         entries = tuple(sbp)
     else:
-        raise PlacementError(
-            f"{sbp!r} is not an SBP (split, broadcast, partial sum).",
-            "Pass nk.S(axis), nk.B or nk.P, or a tuple of them.",
-        )
+        meant = sbp_meant(sbp)
+        fix = f"Pass sbp={meant}." if meant else fix_for(sbp, "Pass nk.S(axis), nk.B or nk.P, or a tuple of them.")
+        raise PlacementError(f"{sbp!r} is not an SBP (split, broadcast, partial sum).", fix)
     if len(entries) != mesh_ndim:
         raise PlacementError(
             f"sbp {sbp} has {len(entries)} entries, but the placement has {mesh_ndim} mesh axes.",

@@ -17,7 +17,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from nkern.infer.dtypes import as_dtype
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, UnknownSymbolError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, UnknownSymbolError
+from nkern.infer.tracebacks import trim
 
 _FORMAT = b"nkern-symbol/1 "
 _RECENT = 1024
@@ -40,7 +41,11 @@ class _Interning(type):
             except TypeError:
                 # A field that cannot be hashed gets its error below.
                 pass
-        return _intern(super().__call__(*args, **kwargs))
+        try:
+            return _intern(super().__call__(*args, **kwargs))
+        except Error as error:
+            trim(error)
+            raise
 
 
 @functools.lru_cache(maxsize=_RECENT)

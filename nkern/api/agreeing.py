@@ -26,8 +26,8 @@ from nkern.io.errors import as_ours, packed, unpacked
 from nkern.runtime import world
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.running.collectives import keyspace_of
-from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.trees import flatten
 
 _Item = TypeVar("_Item")
 

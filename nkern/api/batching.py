@@ -26,9 +26,9 @@ from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.repeating import RepeatCheck
 from nkern.runtime.signatures import Parameters, parameters_of
-from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
+from nkern.runtime.trees import flatten, unassigned
 
 Function = Callable[..., Any]
 
@@ -97,12 +97,13 @@ class _Batch:
 
     def call(self, function: Function, leaves: Sequence[Any]) -> Any:
         """Return a function's result on what `cut` gave."""
-        arguments = {**self._arguments, **self._structure.unflatten(leaves)}
+        copies = self._structure.unflatten(leaves)
+        arguments = {**self._arguments, **copies}
         positional = [x for name, x in arguments.items() if isinstance(name, int)]
         keywords = {name: x for name, x in arguments.items() if isinstance(name, str)}
         cause = "micro-batches have no order, so they cannot assign into their arguments or into captured tensors."
         fix = "Write x = x + y for x += y, and return what is to be kept: it is averaged."
-        with current_trace().repeating(UnsupportedError(cause, fix)):
+        with current_trace().repeating(UnsupportedError(cause, fix)), unassigned("a micro-batch", copies, ()):
             return function(*positional, **keywords)
 
 

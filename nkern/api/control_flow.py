@@ -20,10 +20,10 @@ from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.jit.retracing import RetraceWatch
 from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
-from nkern.runtime.trees import flatten
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
+from nkern.runtime.trees import flatten
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 

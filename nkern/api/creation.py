@@ -26,6 +26,7 @@ from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.infer.primitives.elementwise import Operand, is_scalar
+from nkern.infer.slips import fix_for
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
@@ -208,7 +209,7 @@ def _steps(
 def _plain(x: object, what: str) -> Any:
     x = np.asarray(x).item() if isinstance(x, np.generic | np.ndarray | Tensor) and x.size == 1 else x
     if not isinstance(x, int | float | complex | Number):
-        raise ArgumentTypeError(f"{what} must be a number, not {x!r}.")
+        raise ArgumentTypeError(f"{what} must be a number, not {x!r}.", fix_for(x))
     return x
 
 

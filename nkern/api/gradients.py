@@ -14,7 +14,7 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_ints
 from nkern.infer.dtypes import DTypeLike
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, located, trimmed
 from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.functions.relayout import moved
 from nkern.infer.ir.graph import Value
@@ -29,8 +29,8 @@ from nkern.runtime.differentiation import differentiator
 from nkern.runtime.dispatch import call
 from nkern.runtime.guards.libraries import passes_on
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.trees import flatten, flatten_holders, unassigned
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.trees import flatten, flatten_holders, unassigned
 
 Function = Callable[..., Any]
 
@@ -160,6 +160,7 @@ def mixed_precision(f: Function, dtype: DTypeLike = "bfloat16") -> Function:
         leaves, structure = flatten_holders(tree, lambda x: _has_dtype(x, old))
         return structure.unflatten([_array_of(x).astype(new) if _has_dtype(x, old) else x for x in leaves])
 
+    @trimmed
     @functools.wraps(f)
     def halved(*args: object, **kwargs: object) -> object:
         copies = cast((args, kwargs), dtypes.float32, half)

@@ -18,7 +18,7 @@ from nkern.infer.builder.sources import is_wider_kind
 from nkern.infer.builder.tensors import JobTensor
 from nkern.infer.ir.graph import Value
 from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
-from nkern.runtime.signatures import flattener
+from nkern.runtime.trees import flatten
 
 
 class _Step(NamedTuple):
@@ -41,9 +41,9 @@ class JobScan:
 
     def __init__(self, f: Callable[[Any, Any], tuple[list[Any], Any]], init: object, xs: object) -> None:
         self._f = f
-        initial, self._carry_tree = flattener()(init)
+        initial, self._carry_tree = flatten(init)
         self._initial = [np.asarray(x) if isinstance(x, np.generic) else x for x in initial]
-        self._sequences, self._row_tree = flattener()(xs)
+        self._sequences, self._row_tree = flatten(xs)
         found = next(x for x in (*self._sequences, *self._initial) if isinstance(x, JobTensor | JobOp))
         # Arrays and numbers take its placement.
         self._beside = found.output if isinstance(found, JobOp) else found
@@ -120,4 +120,4 @@ class JobScan:
 
     def _step(self, carry: Sequence[object], rows: Sequence[JobOp]) -> _Step:
         following, y = self._f(self._carry_tree.unflatten(carry), self._row_tree.unflatten(x.output for x in rows))
-        return _Step(following, *flattener()(y))
+        return _Step(following, *flatten(y))

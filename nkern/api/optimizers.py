@@ -26,9 +26,9 @@ from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit.jitted import Jitted
-from nkern.runtime.trees import flatten
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
+from nkern.runtime.trees import flatten
 
 _MASKS = ("decay", "frozen")
 

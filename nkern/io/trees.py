@@ -18,8 +18,8 @@ from nkern.io.errors import MissingNameError
 from nkern.io.per_rank import PerRank, PerRankEntry
 from nkern.io.safetensors_header import METADATA
 from nkern.runtime import world
-from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.trees import one_level
 
 # The keys that lead from the top of a tree to a part of it.
 Keys = tuple[object, ...]
@@ -47,10 +47,7 @@ def _branch(x: object) -> _Branch | None:
     """Take apart whatever `jit` takes for a container."""
     if x is None or isinstance(x, Tensor | TensorSpec | str | int | float):
         return None
-    # To take apart one level only, call everything a leaf except the first thing asked about, which is `x`.
-    answers = iter([False])
-    flatten: Any = flattener()
-    children, structure = flatten(x, is_leaf=lambda _: next(answers, True))
+    children, structure = one_level(x)
     return None if structure.is_leaf() else _Branch(structure.entries(), children, structure.unflatten)
 
 
@@ -159,7 +156,7 @@ def _plain(x: object, keys: Keys, verb: str) -> Node:
         return {"complex": [repr(x.real), repr(x.imag)]}
     if isinstance(x, bytes):
         return {"bytes": x.hex()}
-    fix = "Use NumPy arrays, numbers, text, bytes and None, in dicts, lists and tuples."
+    fix = "Use NumPy arrays, numbers, text, bytes and None, in dicts, lists, tuples and dataclasses."
     raise ArgumentTypeError(f"{_text(keys)!r} is a {type(x).__name__}, which cannot be {verb}.", fix)
 
 

@@ -1,7 +1,5 @@
 """Takes the arguments of a `jit` call apart, into what its program assumes and the leaves that vary between calls."""
 
-import atexit
-import contextlib
 import enum
 import functools
 import inspect
@@ -22,6 +20,7 @@ from nkern.runtime.equality import exact_key
 from nkern.runtime.keys import FIRST_PART, Key, call_key
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import plain_array
+from nkern.runtime.trees import flatten, is_plain_dataclass
 
 if TYPE_CHECKING:
     from optree import PyTreeSpec
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 Name = int | str
 Parameters = Name | Sequence[Name]
 
-TREES = "Use tensors, arrays and numbers, in dicts, lists and tuples."
+TREES = "Use tensors, arrays and numbers, in dicts, lists, tuples and dataclasses."
 # What cannot change behind the cache's back, and so is static without being listed.
 CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
 MUTABLE = (Tensor, np.ndarray)
@@ -66,7 +65,7 @@ class Signature:
     __slots__ = ("_fixed", "_outline", "_tree", "foreign", "items", "key", "leaves")
 
     def __init__(self, args: tuple[object, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> None:
-        items, tree = flattener()((args, kwargs))
+        items, tree = _flattened(args, kwargs, static) if static else flatten((args, kwargs))
         self._outline = outline = _outline_of(tree, static)
         self._tree = tree
         self.items = self.leaves = items
@@ -83,6 +82,9 @@ class Signature:
 
     def _find_leaves(self) -> None:
         items, (names, listed, _) = self.items, self._outline
+        for at in listed:
+            if type(items[at]) is _Whole:
+                items[at] = items[at].value
         leaves = list(items)
         fixed: dict[int, Hashable] = {}
         viewed: list[int] = []
@@ -175,15 +177,26 @@ def _unready(items: Sequence[object]) -> Iterator[int]:
     return itertools.compress(itertools.count(), map(operator.not_, are_ready))
 
 
-@functools.cache
-def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
-    """Return what takes a tree apart. Dicts in different orders are different trees, since a function can tell."""
-    import optree
+class _Whole:
+    """Keeps a dataclass in a static argument from being taken apart, so that the function gets the object itself."""
 
-    mode = contextlib.ExitStack()
-    atexit.register(mode.close)
-    mode.enter_context(optree.dict_insertion_ordered(True, namespace="nkern"))
-    return functools.partial(optree.tree_flatten, namespace="nkern")
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+def _kept_whole(argument: object) -> object:
+    leaves, tree = flatten(argument, is_plain_dataclass)
+    if not any(map(is_plain_dataclass, leaves)):
+        return argument
+    return tree.unflatten(map(_Whole, leaves))
+
+
+def _flattened(args: tuple[object, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> tuple[list[Any], Any]:
+    """Return the items and the tree of a call that has static arguments. `_find_leaves` unwraps those."""
+    args = tuple([_kept_whole(x) if at in static else x for at, x in enumerate(args)])
+    return flatten((args, {name: _kept_whole(x) if name in static else x for name, x in kwargs.items()}))
 
 
 def _subtrees(tree: "PyTreeSpec") -> dict[Name, "PyTreeSpec"]:
@@ -201,7 +214,8 @@ def _outline_of(tree: "PyTreeSpec", static: frozenset[Name]) -> _Outline:
 
 
 def _is_text_node(kind: type, data: object, children: tuple[bool, ...]) -> bool:
-    is_text = data is None or isinstance(data, type) or (type(data) is list and all(type(x) is str for x in data))
+    are_names = isinstance(data, list | tuple) and all(type(x) is str for x in data)
+    is_text = data is None or isinstance(data, type) or are_names
     return is_text and all(children)
 
 

@@ -11,10 +11,10 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.transforms.gradients import joint_gradients
 from nkern.runtime import tape
 from nkern.runtime.compiling import jit_program, plain_planner
-from nkern.runtime.signatures import flattener
 from nkern.runtime.tape import Origin
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace
+from nkern.runtime.trees import flatten
 
 
 class _Seeds(dict[Value, Tensor]):
@@ -28,7 +28,7 @@ def run_traced(function: Callable[[], Any]) -> Any:
     """Return the tree of tensors that a function gives. Every tensor that it reads gets its gradient."""
     trace = Trace([], is_local=False)
     with trace.running():
-        results, tree = flattener()(function())
+        results, tree = flatten(function())
         values = list(map(trace.value, results))
     return tree.unflatten(_TapedTrace(trace).run(values))
 

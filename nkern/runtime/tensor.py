@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_int
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
 from nkern.infer.ir.operators import Operators
@@ -13,6 +13,7 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
+from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, views
 from nkern.runtime.methods import subscripts, view_functions, writes
 from nkern.runtime.methods.reading import Reading
@@ -30,7 +31,11 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
             return NotImplemented  # type: ignore[no-any-return]
         if not self.spec.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
-        writes.update(name, arithmetic.in_place, self, (other,), binary)
+        try:
+            writes.update(name, arithmetic.in_place, self, (other,), binary)
+        except Error as error:
+            trim(error)
+            raise
         return self
 
     return method
@@ -47,7 +52,11 @@ def _operator(name: str, method: Any, is_reflected: bool = False) -> Any:
         # A list times an integer scalar is that list repeated.
         if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
             return NotImplemented
-        return method(self, other)
+        try:
+            return method(self, other)
+        except Error as error:
+            trim(error)
+            raise
 
     return operator
 
@@ -75,21 +84,28 @@ class _Computing(Tensor):
     ) -> Tensor:
         """Return a new tensor on another placement, SBP or dtype. The ranks of both placements must all call it.
 
-        Pass any of the three, by keyword or in any order. "cpu" or "cuda" stands for the tensor's own ranks on that device.
+        Pass any of the three, by keyword or in any order.
+        "cpu" or "cuda" stands for the tensor's own ranks on that device.
 
         >>> x = nk.arange(4, sbp=nk.S(0))
-        >>> x.to(sbp=nk.B).local()  # an all-gather, after which every rank holds it all
+        >>> x.to(nk.B).local()  # an all-gather, after which every rank holds it all
         array([0, 1, 2, 3])
+        >>> x.to(nk.float32).dtype
+        dtype('float32')
         """
-        if targets:
-            placement, sbp, dtype = sorted_targets(targets, placement, sbp, dtype)
-        if dtype is not None:
-            converted = views.of_kind(dispatch.call("to", relayout.cast, (self,), dtype), self)
-            return converted if placement is None and sbp is None else converted.to(placement=placement, sbp=sbp)
-        placement = self.placement.on(placement) if isinstance(placement, str) else placement
-        if not self.spec.shape and sbp is not None and self.spec.moved(placement, sbp).pending:
-            return dispatch.call("to", relayout.left_pending, (self,), placement, sbp)
-        return views.of_kind(dispatch.call("to", relayout.moved_by_user, (self,), placement, sbp), self)
+        try:
+            if targets:
+                placement, sbp, dtype = sorted_targets(targets, placement, sbp, dtype)
+            if dtype is not None:
+                converted = views.of_kind(dispatch.call("to", relayout.cast, (self,), dtype), self)
+                return converted if placement is None and sbp is None else converted.to(placement=placement, sbp=sbp)
+            placement = self.placement.on(placement) if isinstance(placement, str) else placement
+            if not self.spec.shape and sbp is not None and self.spec.moved(placement, sbp).pending:
+                return dispatch.call("to", relayout.left_pending, (self,), placement, sbp)
+            return views.of_kind(dispatch.call("to", relayout.moved_by_user, (self,), placement, sbp), self)
+        except Error as error:
+            trim(error)
+            raise
 
     def to_device(self, device: Placement, /, stream: None = None) -> Tensor:
         """The array API standard's name for `to(placement=device)`."""
@@ -98,7 +114,11 @@ class _Computing(Tensor):
         return self if device is self.placement else self.to(placement=device)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        subscripts.assign(self, key, value)
+        try:
+            subscripts.assign(self, key, value)
+        except Error as error:
+            trim(error)
+            raise
 
     def fill(self, value: Any) -> None:
         """Set every element to one value. As in NumPy, a scalar stays as it is."""
@@ -119,7 +139,11 @@ class _Computing(Tensor):
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Self:
         """See `nk.astype`."""
-        result = Operators.astype(self, dtype, copy=copy)
+        try:
+            result = Operators.astype(self, dtype, copy=copy)
+        except Error as error:
+            trim(error)
+            raise
         return self if result is self else views.of_kind(result, self)  # type: ignore[return-value]
 
     def conj(self) -> Tensor:
@@ -130,12 +154,20 @@ class _Computing(Tensor):
 
     def reshape(self, *shape: Any) -> Self:
         """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
-        return view_functions.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
+        try:
+            return view_functions.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
+        except Error as error:
+            trim(error)
+            raise
 
     def transpose(self, *axes: Any) -> Self:
         """Return a view with its axes permuted, or reversed if none are given."""
         order = axes[0] if len(axes) == 1 else axes or None
-        return view_functions.permuted("transpose", shapes.permuted_order, self, order)  # type: ignore[return-value]
+        try:
+            return view_functions.permuted("transpose", shapes.permuted_order, self, order)  # type: ignore[return-value]
+        except Error as error:
+            trim(error)
+            raise
 
     @property
     def T(self) -> Self:
@@ -145,7 +177,11 @@ class _Computing(Tensor):
     @property
     def mT(self) -> Self:
         """The view with its last two axes swapped."""
-        return view_functions.permuted("mT", shapes.swapped_order, self, -1, -2)  # type: ignore[return-value]
+        try:
+            return view_functions.permuted("mT", shapes.swapped_order, self, -1, -2)  # type: ignore[return-value]
+        except Error as error:
+            trim(error)
+            raise
 
     @property
     def real(self) -> Tensor:
@@ -179,7 +215,11 @@ class _Computing(Tensor):
     def __getitem__(self, key: Any) -> Self:
         if overrides.active and (override := overrides.find((key,), {})):
             return override("index", (self, key), {})  # type: ignore[no-any-return]
-        return subscripts.get(self, key)  # type: ignore[return-value]
+        try:
+            return subscripts.get(self, key)  # type: ignore[return-value]
+        except Error as error:
+            trim(error)
+            raise
 
     __add__ = _operator("add", Operators.__add__)
     __radd__ = _operator("add", Operators.__radd__, is_reflected=True)
@@ -225,12 +265,20 @@ class _Computing(Tensor):
     def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
         from nkern.runtime.methods import protocols
 
-        return protocols.ufunc(ufunc, method, operands, options)
+        try:
+            return protocols.ufunc(ufunc, method, operands, options)
+        except Error as error:
+            trim(error)
+            raise
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any, /) -> Any:
         from nkern.runtime.methods import protocols
 
-        return protocols.function(function, args, kwargs)
+        try:
+            return protocols.function(function, args, kwargs)
+        except Error as error:
+            trim(error)
+            raise
 
 
 supply(_Computing)

@@ -84,7 +84,7 @@ def _launched(count: int, arguments: list[str], timeout: float) -> str:
     beside = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     mpiexec = shutil.which("mpiexec", path=beside)
     if mpiexec is None:
-        raise SetupError("there is no mpiexec.", "Install nkern[mpich], or load your cluster's MPI module.")
+        raise SetupError("there is no mpiexec.", "Run `pip install mpich`, or load your cluster's MPI module.")
     # A collective gives up first, since it can say who was missing.
     environment = {**PERMISSIVE, "NKERN_TIMEOUT": str(timeout / 2), **os.environ}
     has_timed_out = False

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from nkern.infer.errors import SetupError
 
-INSTALL = 'pip install "nkern[cuda13]", or "nkern[cuda12]" for a driver older than 580'
+INSTALL = 'in the clone of nkern, pip install ".[cuda13]", or ".[cuda12]" for a driver older than 580'
 
 # Each package's module, and each library's file, with the name by which users know it.
 _PACKAGES = {"cupy": "CuPy", "numba_cuda": "numba-cuda"}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nkern.infer.errors import TracingError
 from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.objects import (
@@ -18,7 +19,6 @@ from nkern.runtime.guards.objects import (
     MISSING,
     SCALARS,
     SEQUENCES,
-    attributes_of,
     cell_value,
     is_generator,
     is_number,
@@ -27,6 +27,7 @@ from nkern.runtime.guards.objects import (
 )
 from nkern.runtime.guards.sources import Access, Source, Sources, fetch, place
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.trees import attributes_of, is_plain_dataclass
 
 
 class Values(NamedTuple):
@@ -103,7 +104,7 @@ def parts_of(x: object) -> dict[tuple[Access, Any], Any]:
         return {(Access.ITEM, key): value for key, value in dict.items(x)}
     if isinstance(x, SEQUENCES):
         return {(Access.ITEM, at): value for at, value in enumerate(x)}
-    if is_record(x) or type(x) is Key:
+    if is_record(x) or is_plain_dataclass(x) or type(x) is Key:
         return {(Access.ATTRIBUTE, name): value for name, value in attributes_of(x).items()}
     return {}
 
@@ -152,6 +153,9 @@ class Journal:
         self._changed: dict[Source, list[Any] | None] = {}
         self._paths: dict[int, Path] = {}
         self._given: list[tuple[Any, dict[tuple[Access, Any], Any]]] = []
+        # The dataclass that each copy stands for, by the copy's id, and those that were assigned to.
+        self._originals: dict[int, object] = {}
+        self._assigned: list[object] = []
         self._undo: list[Callable[[], None]] = []
 
     def give(self, x: object, original: object, path: Path) -> None:
@@ -159,6 +163,8 @@ class Journal:
         if x is original:
             return
         self._paths[id(x)] = path
+        if is_plain_dataclass(x):
+            self._originals[id(x)] = original
         parts = parts_of(x)
         self._given.append((x, parts))
         for step, part in parts.items():
@@ -300,6 +306,16 @@ class Journal:
         for step in {**before, **after}:
             if after.get(step, MISSING) is not before.get(step, MISSING):
                 self._add(store, x, *step, after.get(step, MISSING))
+                if id(x) in self._originals:
+                    self._assigned.append(self._originals[id(x)])
+
+    def check_aliases(self, name: str) -> None:
+        """Refuse an assignment to the copy of a dataclass that the function can also reach in another way."""
+        copies = collections.Counter(map(id, self._originals.values()))
+        for x in self._assigned:
+            if copies[id(x)] > 1 or self._sources.of(x) is not None:
+                cause = f"{name} assigns to a {type(x).__name__} that it is given twice, or is given and also captures."
+                raise TracingError(cause, "Reach it in one way only, or list it in static=.")
 
     def _add(self, function: Callable[..., None], *arguments: object) -> None:
         self.effects.stores.append((function, list(map(self._builder, arguments))))

@@ -84,16 +84,6 @@ def cell_value(cell: types.CellType) -> Any:
         return MISSING
 
 
-def attributes_of(x: object) -> dict[str, Any]:
-    """Return what an instance holds in its dict and its slots."""
-    try:
-        state: Any = object.__getstate__(x)
-    except TypeError:
-        state = getattr(x, "__dict__", None)
-    parts = state if isinstance(state, tuple) else (state,)
-    return {name: value for part in parts if part for name, value in part.items()}
-
-
 def flat(container: object) -> Any:
     """Return a copy of a container's contents that can be compared with a later one."""
     if isinstance(container, set | frozenset):

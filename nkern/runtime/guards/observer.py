@@ -17,7 +17,8 @@ from nkern.runtime.guards.instructions import HANDLERS
 from nkern.runtime.guards.libraries import is_apart, is_standard, library_of
 from nkern.runtime.guards.objects import SCALARS, is_record
 from nkern.runtime.guards.sources import Access, Source
-from nkern.runtime.signatures import Name, Signature, flattener, named
+from nkern.runtime.signatures import Name, Signature, named
+from nkern.runtime.trees import flatten, telling
 
 
 class Observer(Findings):
@@ -47,11 +48,10 @@ class Observer(Findings):
                 self.statics[at] = source = self.sources.root(x, f"argument {name!r}")
                 source.is_static = is_record(x) and source.parent is None
         try:
-            with self.trace.running(), events.reporting(self):
+            with self.trace.running(), events.reporting(self), telling(self.sources.read_tree):
                 returned = function(*args, **kwargs)
-            for source in self.sources.within(returned):
-                self.sources.read_values(source)
-            results, structure = flattener()(returned)
+            self.sources.read_tree(returned)
+            results, structure = flatten(returned)
             self.journal.outputs += results
         finally:
             self.followers.clear()
@@ -62,6 +62,7 @@ class Observer(Findings):
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
+        self.journal.check_aliases(getattr(function, "__name__", "the function"))
         self.trace.counters.check(self.refusals)
         self.unseen = self.unseen or self.journal.unrepeatable
         return results, structure

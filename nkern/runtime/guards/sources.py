@@ -19,7 +19,6 @@ from nkern.runtime.guards.objects import (
     CONTAINERS,
     MISSING,
     SCALARS,
-    attributes_of,
     cell_value,
     flat,
     host_array,
@@ -30,6 +29,7 @@ from nkern.runtime.guards.objects import (
     values_of,
 )
 from nkern.runtime.tensor import Tensor
+from nkern.runtime.trees import attributes_of, children_of, is_plain_dataclass
 
 # A container of more scalars than this is compared as a whole.
 _FEW = 32
@@ -209,13 +209,16 @@ class Sources:
         """Note that a library was given `x`, and return the source of each object in it that is no container."""
         return list(self._within(x, set()))
 
-    def _within(self, x: object, seen: set[int]) -> Iterator[Source]:
+    def _within(self, x: object, seen: set[int], opens_dataclasses: bool = False) -> Iterator[Source]:
         if isinstance(x, SCALARS) or type(x) in (Tensor, Number) or id(x) in seen:
             return
         seen.add(id(x))
         if isinstance(x, CONTAINERS):
             for y in self.read_items(x):
-                yield from self._within(y, seen)
+                yield from self._within(y, seen, opens_dataclasses)
+        elif opens_dataclasses and is_plain_dataclass(x):
+            for y in self._read_children(x):
+                yield from self._within(y, seen, opens_dataclasses)
         elif isinstance(x, _BOUND) and isinstance(x.__self__, (*CONTAINERS, np.ndarray)):
             yield from self._within(x.__self__, seen)
         elif (source := self.of(x)) is not None:
@@ -224,6 +227,18 @@ class Sources:
             # What `zip`, `map` or `dict.values` will give is in the objects that they refer to.
             for y in gc.get_referents(x):
                 yield from self._within(y, seen)
+
+    def read_tree(self, x: object) -> None:
+        """Note that nkern took `x` apart as a tree, and so read its dataclasses as it does containers."""
+        for source in self._within(x, set(), opens_dataclasses=True):
+            self.read_values(source)
+
+    def _read_children(self, x: object) -> list[Any]:
+        children = children_of(x)
+        if (source := self.of(x)) is not None:
+            for name in children:
+                self.child(source, Access.ATTRIBUTE, name).use()
+        return list(children.values())
 
     def read_values(self, source: Source) -> None:
         """Note that the trace depends on an object's identity, or on all the values of an array."""

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, ParamSpec, TypeVar, cast
 
 from nkern.infer import overrides
-from nkern.infer.errors import TracingError
+from nkern.infer.errors import Error, TracingError
 from nkern.infer.layout.environment import providers
+from nkern.infer.tracebacks import trim
 from nkern.runtime.jit.jitted import Args, Jitted
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tracing import active
@@ -51,7 +52,11 @@ class Fused(Jitted):
             if result is not MISSED:
                 return result
         if active.get() is None and not (overrides.active and overrides.find(args, kwargs)):
-            return self._run(args, kwargs, out)
+            try:
+                return self._run(args, kwargs, out)
+            except Error as error:
+                trim(error)
+                raise
         if out is not None:
             raise TracingError(f"{self._name} cannot take out= inside a traced function.", "Use its result.")
         return self._function(*args, **kwargs)

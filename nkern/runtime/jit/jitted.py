@@ -13,10 +13,11 @@ import numpy as np
 from nkern.arrays import foreign
 from nkern.arrays.devices import stand_in
 from nkern.infer import overrides
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError, trimmed
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.cluster import Cluster
 from nkern.infer.passes import check_fusion
+from nkern.infer.tracebacks import trim
 from nkern.runtime import interrupts, tape, world
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.guards.guard import Check
@@ -59,6 +60,7 @@ class Jitted:
     # Whether even its small plans are compiled.
     _wants_code = True
 
+    @trimmed
     def __init__(
         self,
         function: Callable[..., object],
@@ -105,9 +107,13 @@ class Jitted:
                 return result
         # A job's tensors take the function's calls one by one, as another trace does.
         is_inlined = active.get() is not None or (overrides.active and overrides.find(args, kwargs))
-        if is_inlined or (tape.sessions and self._is_differentiated(args, kwargs)):
-            return self._function(*args, **kwargs)
-        return self._run(args, kwargs, None)
+        try:
+            if is_inlined or (tape.sessions and self._is_differentiated(args, kwargs)):
+                return self._function(*args, **kwargs)
+            return self._run(args, kwargs, None)
+        except Error as error:
+            trim(error)
+            raise
 
     def _other_shortcut(self, operands: Args, options: Args, out: object) -> Any:
         """Try the shortcuts of the other versions. A shortcut is found by its guard, and takes that guard's inputs."""
@@ -147,6 +153,7 @@ class Jitted:
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
         return Jitted(function, **self._options)
 
+    @trimmed
     def explain(self, *args: object, **kwargs: object) -> "Plan":
         """Return this rank's plan for these arguments, without running it. A `TensorSpec` can stand for a tensor.
 
@@ -157,6 +164,7 @@ class Jitted:
         """
         return self._find(args, kwargs).version.program.plan
 
+    @trimmed
     def source(self, *args: object, form: str = "llvm", **kwargs: object) -> str:
         """Return the text of the kernels for these arguments, without running them.
 
@@ -180,6 +188,7 @@ class Jitted:
             plan = self.explain(*args, **kwargs)
         return listing([x for step in plan.kernels for x in step.members], form)
 
+    @trimmed
     def layouts(self, *args: object) -> tuple[Any, ...]:
         """Return the arguments, with each tensor or `TensorSpec` as the spec in which the plan takes it.
 
@@ -190,6 +199,7 @@ class Jitted:
         specs = [chosen.get(at, x.spec if isinstance(x, Tensor) else x) for at, x in enumerate(call.leaves)]
         return tuple(self._signature(args, {}).arguments(specs)[0])
 
+    @trimmed
     def job(self, *args: object, **kwargs: object) -> "Job":
         """Return the job that these arguments fill, to inspect, store, launch, or plan for any rank.
 

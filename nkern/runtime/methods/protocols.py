@@ -23,8 +23,8 @@ from nkern.infer.primitives import elementwise
 from nkern.runtime.dispatch import call
 from nkern.runtime.equality import exact_key
 from nkern.runtime.methods import numpy_views
-from nkern.runtime.signatures import flattener
 from nkern.runtime.tensor_data import Tensor
+from nkern.runtime.trees import flatten
 
 _Function = Callable[..., Any]
 
@@ -232,7 +232,7 @@ def _check_cast(name: str, result: Tensor | Array, out: Tensor, casting: Any) ->
 
 
 def _replaced(tree: object, change: Callable[[Tensor], Any]) -> Any:
-    leaves, structure = flattener()(tree)
+    leaves, structure = flatten(tree)
     return structure.unflatten([change(x) if isinstance(x, Tensor) else x for x in leaves])
 
 

@@ -18,6 +18,7 @@ from nkern.infer.errors import (
     ArgumentError,
     ArgumentTypeError,
     DTypeError,
+    Error,
     PlacementError,
     RangeError,
     ShapeError,
@@ -27,6 +28,7 @@ from nkern.infer.functions import relayout
 from nkern.infer.layout.sbp import B, sbp_text
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
+from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, faults, tape, world
 from nkern.runtime.methods import writes
 from nkern.runtime.tensor_data import Tensor
@@ -61,19 +63,23 @@ class Reading(Tensor):
         >>> np.array_equal(x.local(), np.array_split(np.arange(6), nk.world_size())[nk.rank()])
         True
         """
-        if self._is_out_of_date and not dispatch.is_tracing():
-            # This rank may be making the call alone.
-            if writes.refresh_sends(self):
-                raise PlacementError(
-                    "this view's base has changed, and other ranks hold its new values.",
-                    "Take the view again, or call x.copy(), on every rank first.",
-                )
-            writes.refresh(self)
-        self._check_readable()
-        self._check_constant()
-        self._check_sound()
-        assert self._shard is not None
-        return cast(Array, public(memory.read_only(self._shard)))
+        try:
+            if self._is_out_of_date and not dispatch.is_tracing():
+                # This rank may be making the call alone.
+                if writes.refresh_sends(self):
+                    raise PlacementError(
+                        "this view's base has changed, and other ranks hold its new values.",
+                        "Take the view again, or call x.copy(), on every rank first.",
+                    )
+                writes.refresh(self)
+            self._check_readable()
+            self._check_constant()
+            self._check_sound()
+            assert self._shard is not None
+            return cast(Array, public(memory.read_only(self._shard)))
+        except Error as error:
+            trim(error)
+            raise
 
     def numpy(self) -> Array:
         """Return the whole array as a new NumPy array. Unless the tensor is broadcast, all its ranks must call it.
@@ -81,8 +87,12 @@ class Reading(Tensor):
         >>> nk.arange(4, sbp=nk.S(0)).numpy()
         array([0, 1, 2, 3])
         """
-        self._check_constant()
-        return self._whole()
+        try:
+            self._check_constant()
+            return self._whole()
+        except Error as error:
+            trim(error)
+            raise
 
     def _whole(self) -> Array:
         self._check_readable()
@@ -106,7 +116,11 @@ class Reading(Tensor):
         """
         if self.size != 1:
             raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
-        return self._whole().item()
+        try:
+            return self._whole().item()
+        except Error as error:
+            trim(error)
+            raise
 
     def _check_constant(self, result: str = "an array") -> None:
         self._bring_up_to_date()
@@ -135,18 +149,30 @@ class Reading(Tensor):
             )
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        try:
+            return bool(self.item())
+        except Error as error:
+            trim(error)
+            raise
 
     def __int__(self) -> int:
-        number = self._real("int")
-        if not math.isfinite(number):
-            error = ArgumentError if math.isnan(number) else RangeError
-            raise error(f"{number} cannot be made an integer.")
-        return int(number)
+        try:
+            number = self._real("int")
+            if not math.isfinite(number):
+                error = ArgumentError if math.isnan(number) else RangeError
+                raise error(f"{number} cannot be made an integer.")
+            return int(number)
+        except Error as error:
+            trim(error)
+            raise
 
     def __float__(self) -> float:
-        self._check_constant("a Python float")
-        return float(self._real("float"))
+        try:
+            self._check_constant("a Python float")
+            return float(self._real("float"))
+        except Error as error:
+            trim(error)
+            raise
 
     def __floor__(self) -> int:
         return int(self._call("floor", scalar_ops.floor, (self,)))
@@ -160,8 +186,12 @@ class Reading(Tensor):
         return self.item()
 
     def __complex__(self) -> complex:
-        self._check_constant("a Python complex")
-        return complex(self.item())
+        try:
+            self._check_constant("a Python complex")
+            return complex(self.item())
+        except Error as error:
+            trim(error)
+            raise
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return int(self.round()) if ndigits is None else self.round(ndigits)
@@ -170,21 +200,29 @@ class Reading(Tensor):
         return bool((self == value).any())
 
     def __index__(self) -> int:
-        if self.dtype not in dtypes.INTEGERS or self.ndim:
-            raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer.")
-        return operator.index(self.item())
+        try:
+            if self.dtype not in dtypes.INTEGERS or self.ndim:
+                raise DTypeError(f"a {self.dtype} tensor of shape {self.shape} is not an integer.")
+            return operator.index(self.item())
+        except Error as error:
+            trim(error)
+            raise
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is not False:
-            array = np.asarray(self.numpy(), dtype)
-            # NumPy's would be the tensor itself, so a write to it must not be lost.
-            array.flags.writeable = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
-            return array
-        if not _is_whole(self.spec) or self._is_on_gpu:
-            raise ArgumentError(
-                "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
-            )
-        return np.asarray(self.local(), dtype, copy=False)
+        try:
+            if copy is not False:
+                array = np.asarray(self.numpy(), dtype)
+                # NumPy's would be the tensor itself, so a write to it must not be lost.
+                array.flags.writeable = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
+                return array
+            if not _is_whole(self.spec) or self._is_on_gpu:
+                raise ArgumentError(
+                    "only a broadcast tensor on the CPU can be viewed without a copy.", "Use x.numpy() or x.local()."
+                )
+            return np.asarray(self.local(), dtype, copy=False)
+        except Error as error:
+            trim(error)
+            raise
 
     def __dlpack__(self, **options: Any) -> Any:
         if not _is_whole(self.spec):

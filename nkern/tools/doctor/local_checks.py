@@ -17,6 +17,7 @@ import nkern as nk
 from nkern.backends import cache, eviction
 from nkern.comm import environment, launcher
 from nkern.comm.transports.device import is_aware
+from nkern.infer import tracebacks
 from nkern.infer.errors import SetupError
 from nkern.runtime import native_hook
 from nkern.runtime.cores import thread_count
@@ -33,6 +34,12 @@ def _read_vector() -> None:
     host_target()
 
 
+def _read_traceback() -> None:
+    # Where it is used, an error is already on its way, so any other value is taken for 1.
+    if (setting := os.environ.get(tracebacks.SETTING, "")) not in ("", "0", "1"):
+        raise SetupError(f"{tracebacks.SETTING} is {setting!r}.", "Unset it, or set it to 0 or 1.")
+
+
 def readers() -> dict[str, Callable[[], object]]:
     """Return each setting, and the function that refuses a bad value of it."""
     # Running a kernel reads other settings too, so it comes last.
@@ -45,6 +52,7 @@ def readers() -> dict[str, Callable[[], object]]:
         "NKERN_CUDA_AWARE_MPI": lambda: is_aware(None),
         "NKERN_NUM_THREADS": thread_count,
         "NKERN_NATIVE_CALLS": native_hook.is_on,
+        tracebacks.SETTING: _read_traceback,
         "NKERN_VECTOR": _read_vector,
         "NKERN_TARGET": lambda: nk.kernels.relu(np.ones(1)),
     }

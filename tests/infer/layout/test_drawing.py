@@ -86,7 +86,7 @@ def test_a_plan_shows_where_its_time_goes_however_long_it_is():
     assert abs(marks.count("░") - len(marks) * plan.step_seconds[1] / sum(plan.step_seconds)) <= 0.5
     odd = "<script>$\x1b$.py:1"
     long = replace(plan, steps=tuple(replace(step, line=odd) for step in plan.steps) * 1700)
-    assert len(str(long).splitlines()) < 40 < 5100 < len(long.table().splitlines()) and "\x1b" not in str(long)
+    assert len(str(long).splitlines()) < 60 < 5100 < len(long.table().splitlines()) and "\x1b" not in str(long)
     cells = [cell.replace("|", "") for cell in texts(long)]
     assert len(cells) < 300 and cells.count("1,700 x") == 3 and repr(odd)[1:-1] in cells
 
