@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import extras
 import hub
 import numpy as np
 from hub import Tree
@@ -202,6 +203,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=40, help="the most tokens to add")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
+    extras.require("tokenizers")
     try:
         hub.check_device(options.device)
         with nk.scope(nk.Placement(options.device)):

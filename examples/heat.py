@@ -4,7 +4,6 @@ mpiexec -n 4 python examples/heat.py
 """
 
 import argparse
-import importlib.util
 import io
 import math
 import sys
@@ -12,6 +11,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import extras
 import numpy as np
 import paths
 
@@ -91,8 +91,7 @@ def read_options() -> argparse.Namespace:
         parser.error("--steps must be at least 1")
     if options.output.suffix.lower() != ".png":
         parser.error("--output must end in .png")
-    if importlib.util.find_spec("matplotlib") is None:
-        parser.error("the picture needs matplotlib: pip install matplotlib")
+    extras.require("matplotlib")
     return options
 
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import extras
+
 import nkern as nk
 from nkern.infer.paths import local_path
 
@@ -18,6 +20,7 @@ def find_model(name: str) -> Path:
     """Return a local folder, or the downloaded copy of a model on the Hub."""
     folder = Path(local_path(name))
     if not folder.is_dir():
+        extras.require("huggingface_hub")
         try:
             folder = _fetch(name, "config.json").parent
             for file in ("tokenizer.json", *_weight_files(name)):

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import webencodings
 from plans import IGNORED
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
     """Return the text, with plain newlines. With no `encoding` it is UTF-8, or UTF-16 if a byte order mark says so."""
+    import webencodings
+
     data = path.read_bytes()
     fix = "Name its encoding with --encoding"
     try:

@@ -6,12 +6,17 @@ The lines that end in "nkern" are all that differs from the program for one proc
 """
 
 import argparse
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
-import torch
+import extras
 
 from nkern import comm  # nkern
+
+# `main` says what to install, once it has answered --help.
+with contextlib.suppress(ModuleNotFoundError):
+    import torch
 
 
 def make_model(width: int) -> Any:
@@ -54,6 +59,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=128, help="in a batch, over all the ranks")
     parser.add_argument("--width", type=int, default=1024)
     options = parser.parse_args()
+    extras.require("torch", fix="Run: pip install torch")
     step = trainer(model := make_model(options.width))
     for number in range(options.steps):
         step(*make_batch(number, options.rows, options.width))

@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import extras
 import gpt2
 import hub
 import llama
@@ -27,7 +28,6 @@ import paths
 import plans
 import texts
 from hub import Tree
-from tqdm import tqdm
 
 import nkern as nk
 
@@ -157,6 +157,8 @@ class Run:
 
     def train(self) -> bool:
         """Return False if a signal has stopped it early."""
+        from tqdm import tqdm
+
         options, saved, done = self.options, self.saved, len(self.saved["losses"])
         last = min(options.stop_after or options.steps, options.steps)
         # The first call installs the handlers.
@@ -225,6 +227,7 @@ def plot(losses: list[float], folder: Path) -> None:
 
 def main() -> None:
     options = parser().parse_args()
+    extras.require("matplotlib", "tokenizers", "tqdm", "webencodings")
     try:
         hub.check_device(options.device)
         run = Run(options)

@@ -67,7 +67,7 @@ def test_without_an_mpi_library_one_rank_works_and_more_are_refused():
         script(f"print(nk.rank(), nk.world_size(), {WAIT}, nk.comm.world().all_reduce(2))", env=missing).stdout
         == "0 1 9.0 2\n"
     )
-    assert "nkern[mpich]" in script("nk.rank()", 2, env=missing, timeout=60, check=False).stderr
+    assert "pip install mpich" in script("nk.rank()", 2, env=missing, timeout=60, check=False).stderr
 
 
 def test_users_own_mpi_works_before_and_after():

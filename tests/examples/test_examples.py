@@ -115,3 +115,27 @@ def test_torch_hooks_equal_one_process():
         print("equal", end="")
     """
     assert script(trial.format(str(GPT2.parent)), 3).stdout == "equal" * 3
+
+
+@pytest.mark.parametrize(
+    "name, arguments, command",
+    [
+        ("train", ["book.txt"], 'pip install ".[examples]"'),
+        ("gpt2", ["Hello"], 'pip install ".[examples]"'),
+        ("heat", [], 'pip install ".[examples]"'),
+        ("torch_hooks", [], "pip install torch"),
+        ("demo", ["--help"], ""),
+    ],
+)
+def test_a_missing_package_is_named_once(name, arguments, command):
+    source = """
+        import runpy, sys
+        sys.modules.update(dict.fromkeys("huggingface_hub matplotlib tokenizers torch tqdm webencodings".split()))
+        sys.path.insert(0, {!r})
+        sys.argv = {!r}
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    """
+    assert "usage:" in script(source.format(str(ROOT / "examples"), [name, "--help"])).stdout
+    if command:
+        stopped = script(source.format(str(ROOT / "examples"), [name, *arguments]), 2, check=False)
+        assert stopped.returncode and stopped.stderr.count(command) == 1 and "Traceback" not in stopped.stderr

@@ -130,11 +130,9 @@ def test_a_centre_with_no_points_stays(example):
         ("conjugate_gradients", "--tolerance nan", "between 0 and 1"),
         ("heat", "--size -1", "--size must be at least 3"),
         ("heat", "--output heat.txt", "must end in .png"),
-        ("heat", "", "pip install matplotlib"),
     ],
 )
 def test_bad_options(name, arguments, message, example, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
     with pytest.raises(SystemExit, match="2"):
         example(name).main()

@@ -23,7 +23,7 @@ def test_only_the_driver_touches_cupy():
 @pytest.mark.parametrize(
     "setup, fix",
     [
-        ("sys.modules['cupy'] = None", 'pip install "nkern[cuda13]"'),
+        ("sys.modules['cupy'] = None", 'pip install ".[cuda13]"'),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "NVIDIA driver"),
     ],
     ids=["no extra", "no GPU"],

@@ -90,7 +90,7 @@ def test_what_is_missing_is_named_with_the_fix(names, tmp_path):
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr
     for name, line in zip(names, result.stdout.splitlines(), strict=True):
-        assert line.startswith(f'"cuda" needs {name}') and 'pip install "nkern[cuda13]"' in line
+        assert line.startswith(f'"cuda" needs {name}') and 'pip install ".[cuda13]"' in line
         assert ". " not in line
 
 
