@@ -68,7 +68,11 @@ def scoring_job() -> infer.Job:
 
 def describe(job: infer.Job) -> str:
     """Return the forward pass's ops, and this rank's plan for a whole step."""
-    lines = [f"{op.name:24}{op.type:16}{op.output.spec}" for op in job.ops.values() if op.origin == "added"]
+    added = [op for op in job.ops.values() if op.origin == "added"]
+    lines = [f"The ops, on {added[0].output.placement}:"]
+    for op in added:
+        x = op.output.spec
+        lines.append(f"{op.name:24}{op.type:16}{x.shape} {x.dtype} {x.sbp[0]}")
     return "\n".join([*lines, "", job.plan().summary(), ""])
 
 
