@@ -212,3 +212,22 @@ def test_a_jobs_tensors_are_found_in_one():
         x = job.add_op("input", name="x", shape=3).output
         assert nk.jit(lambda pair: Base(pair.w * 2))(Base(x)).w.shape == (3,)
     job.discard()
+
+
+def test_a_callable_one_is_still_a_function():
+    @dataclass
+    class Step:
+        scale: Any
+        log: Any
+
+        def __call__(self, carry, x):
+            return carry * self.scale + x, None
+
+    step = Step(2.0, object())
+
+    def total(x):
+        return nk.scan(nk.recompute(step), x, nk.ones((2, 5)))[0].mean()
+
+    for function in (total, nk.jit(total), lambda x: nk.scan(step, x, nk.ones((2, 5)))[0].mean()):
+        for step.scale, expected in ((2.0, 7), (3.0, 13)):
+            assert float(function(vector())) == expected
