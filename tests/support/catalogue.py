@@ -102,7 +102,7 @@ CALLS = {
         *("bincount(i, length=n)", "segment_sum(x, i, 8)", "segment_sum(x, i, m)"),
         *("random.permutation(key, x)", "random.categorical(key, x)"),
     ],
-    "Products and linear algebra": [
+    "Matrix multiplication and linear algebra": [
         *("matmul(x, w)", "dot(x, w)", "x.T @ y", "x @ a", "tensordot(x, y, (0, 0))", 'einsum("ij,ik->jk", x, y)'),
         *(
             "vecdot(x, y)",

@@ -17,10 +17,10 @@ LINE = nk.Placement("cpu", range(4))
 LAYOUTS = [nk.S(0), nk.S(1), nk.P]
 M, N = 2**18, 2**6
 
-HEAD = """# Layouts and traffic of each op
+HEAD = """# Layout rules
 
-`python tests/support/ops_page.py` writes this page, by planning each call for a line of four ranks. You can plan any
-call for any mesh in one process:
+This page shows what each function sends, and its result's [SBP](layouts.md) (split, broadcast, partial sum), for each
+SBP of its operands on four ranks. `tests/support/ops_page.py` generates it from real plans. To check any other call:
 
 ```python
 import nkern as nk
@@ -38,18 +38,20 @@ assert [(step.kind, step.nbytes) for step in plan.collectives] == [("all_gather"
 | `a` | n x n, with n = 2,048 when there is no other operand but `w` | float32 |
 | `s` | m x n x n | float32 |
 
-A column gives the operands' SBP; under `S(1)`, vectors are `B`. Operands that are all `B` give `B` and send nothing,
-and a mesh applies the rules along each of its axes. A cell has each result's SBP, then the collectives, then how the
-bytes that a rank sends grow: `∝ 1` is a few numbers, `∝ n` a few rows, and `∝ mn` a share of the whole. A cell with
-only an SBP sends nothing.
+Each column is the operands' SBP; under `S(1)`, vectors are `B`. Operands that are all `B` give `B` and send nothing.
+On a mesh, the rules apply along each axis.
 
-- **gathers** marks a call after which each rank holds a whole operand. From 4 MiB it gives a `GatherWarning`, once for
-  each line. Smaller operands are gathered in silence.
-- *reduced first* means that the pending operands are all-reduced, and the call then runs on `B`.
-- `edges` moves only the elements that change owner when cuts shift. `merge` is the exchange of a sample sort.
-- `fetch` and `deliver` send each slice straight between the two ranks that it concerns. Under 256 KiB, every rank
-  sees all the positions instead.
-- `assign(x, key, y)` is `x[key] = y`, and `stencil` assigns the mean of four shifted slices to the interior.
+| In a cell | Meaning |
+|---|---|
+| An SBP alone | The result's SBP. Nothing is sent |
+| `∝ 1`, `∝ n`, `∝ mn` | The bytes that a rank sends: a few numbers, a few rows, or a share of the whole |
+| **gathers** | Each rank ends up with [a whole operand](arrays.md#communication) |
+| *reduced first* | Partial operands are all-reduced, and the call runs on `B` |
+| `edges` | Only the elements that change rank are sent |
+| `merge` | The exchange of a sample sort |
+| `fetch`, `deliver` | Each indexed slice goes directly between two ranks |
+
+`assign(x, key, y)` is `x[key] = y`, and `stencil` assigns the mean of four shifted slices to the interior.
 """
 
 TAIL = """
@@ -58,8 +60,8 @@ TAIL = """
 These run only outside `jit`. The ranks first all-gather one count each.
 
 - `x[mask]`, `nonzero`, `flatnonzero`, `argwhere`, and `repeat` with an array of counts, leave each result on the rank
-  of its source, so the cuts are uneven. A mask of several axes first moves a split to the leading one.
-- `x[mask] = y` cuts `y` as the mask's true elements lie.
+  of its source, so the shards are uneven. A mask of several axes first moves a split to the leading one.
+- `x[mask] = y` splits `y` to match the mask's true elements.
 - `unique`, `unique_all`, `unique_counts`, `unique_inverse` and `unique_values` sort, exchange edges, then apply a mask.
 """
 
@@ -136,7 +138,7 @@ def page():
         lines = [f"| {short(group)} | {' | '.join(cells)} |\n" for cells, group in rows.items()]
         parts.append(f"\n## {section}\n\n| Call | `S(0)` | `S(1)` | `P` |\n|---|---|---|---|\n{''.join(lines)}")
     names = ", ".join(f"`{name}`" for name in unplanned())
-    others = f"These create a tensor, of which each rank makes its own shard, or are not planned here: {names}."
+    others = f"These functions create a tensor, each rank making its own shard, or are not covered above: {names}."
     return "".join([*parts, TAIL, "\n## Other functions\n\n", textwrap.fill(others, 120), "\n"])
 
 
