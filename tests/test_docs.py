@@ -36,7 +36,8 @@ def mistakes():
     for section in PAGES["docs/troubleshooting.md"].split("\n## "):
         ranks = 2 if section.startswith("Mistakes on several ranks") else None
         for title, code, error in re.findall(r"### (.*?)\n\n```py\n(.*?)```\n\n```text\n(.*?)```", section, re.DOTALL):
-            found.append(pytest.param(code, ranks, error, id=title))
+            marks = [pytest.mark.timed] if "timeout=" in code else []
+            found.append(pytest.param(code, ranks, error, id=title, marks=marks))
     assert len(found) == PAGES["docs/troubleshooting.md"].count("```py\n")
     return found
 
