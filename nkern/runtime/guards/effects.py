@@ -6,12 +6,11 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nkern.infer.errors import TracingError
 from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.numbers import Number
 from nkern.runtime.guards.objects import (
@@ -117,12 +116,13 @@ class Effects(NamedTuple):
 
     def apply(self, outputs: Sequence[object], captured: Sequence[object], arguments: Arguments, made: Made) -> None:
         """Make the stores of a call that has run. It builds those new objects that have not been `made`."""
-        values = Values(outputs, captured, [_follow(arguments, path) for path in self.arguments], dict(made))
+        values = Values(outputs, captured, [follow(arguments, path) for path in self.arguments], dict(made))
         for function, builders in self.stores:
             function(*[build(values) for build in builders])
 
 
-def _follow(arguments: Arguments, path: Path) -> Any:
+def follow(arguments: Arguments, path: Path) -> Any:
+    """Return the part of a call's arguments that a path leads to."""
     x = arguments[path[0]]
     for access, key in path[1:]:
         x = fetch(x, access, key)
@@ -137,6 +137,9 @@ class Journal:
         captured: the sources of the objects that are stored into, or stored.
         made: the new objects that the traced call itself can store as they are, by their ids. Later calls build copies.
         unrepeatable: why no later call can make the same stores, or "".
+        kinds: the type of each mutable container among the arguments that was copied, by its path.
+        assigned, holders: the paths of the copies that are stored into, and the captured objects that are.
+        shared: the containers among the arguments that were not copied, each with its path.
     """
 
     def __init__(self, sources: Sources) -> None:
@@ -146,6 +149,10 @@ class Journal:
         self.captured: list[Source] = []
         self.made: dict[int, Any] = {}
         self.unrepeatable = ""
+        self.kinds: dict[Path, type] = {}
+        self.assigned: set[Path] = set()
+        self.holders: list[Source] = []
+        self.shared: list[tuple[Path, object]] = []
         # What builds each stored object, by its id. The object is kept, so that no other takes that.
         self._builders: dict[int, tuple[Any, Builder | None]] = {}
         self._writes: dict[tuple[Source, Hashable], Write] = {}
@@ -153,22 +160,22 @@ class Journal:
         self._changed: dict[Source, list[Any] | None] = {}
         self._paths: dict[int, Path] = {}
         self._given: list[tuple[Any, dict[tuple[Access, Any], Any]]] = []
-        # The dataclass that each copy stands for, by the copy's id, and those that were assigned to.
-        self._originals: dict[int, object] = {}
-        self._assigned: list[object] = []
         self._undo: list[Callable[[], None]] = []
 
-    def give(self, x: object, original: object, path: Path) -> None:
-        """Note what the function is given in place of an argument, or of a part of one."""
+    def give(self, x: object, original: object, path: Path, shared: Collection[int]) -> None:
+        """Note what the function is given for an argument, or a part of one. Those `shared` count as captured."""
+        if id(x) in shared:
+            self.shared.append((path, x))
+            self._sources.root(x, f"argument {path[0]!r}")
         if x is original:
             return
         self._paths[id(x)] = path
-        if is_plain_dataclass(x):
-            self._originals[id(x)] = original
+        if (isinstance(x, CONTAINERS) and not isinstance(x, tuple)) or is_plain_dataclass(x):
+            self.kinds[path] = type(x)
         parts = parts_of(x)
         self._given.append((x, parts))
         for step, part in parts.items():
-            self.give(part, fetch(original, *step), (*path, step))
+            self.give(part, fetch(original, *step), (*path, step), shared)
 
     def written(self, holder: Source, access: Access, key: object) -> Write | None:
         return self._writes.get((holder, place(access, key)))
@@ -306,19 +313,13 @@ class Journal:
         for step in {**before, **after}:
             if after.get(step, MISSING) is not before.get(step, MISSING):
                 self._add(store, x, *step, after.get(step, MISSING))
-                if id(x) in self._originals:
-                    self._assigned.append(self._originals[id(x)])
 
-    def check_aliases(self, name: str) -> None:
-        """Refuse an assignment to the copy of a dataclass that the function can also reach in another way."""
-        copies = collections.Counter(map(id, self._originals.values()))
-        for x in self._assigned:
-            if copies[id(x)] > 1 or self._sources.of(x) is not None:
-                cause = f"{name} assigns to a {type(x).__name__} that it is given twice, or is given and also captures."
-                raise TracingError(cause, "Reach it in one way only, or list it in static=.")
-
-    def _add(self, function: Callable[..., None], *arguments: object) -> None:
-        self.effects.stores.append((function, list(map(self._builder, arguments))))
+    def _add(self, function: Callable[..., None], holder: object, *arguments: object) -> None:
+        self.effects.stores.append((function, list(map(self._builder, (holder, *arguments)))))
+        if self._paths.get(id(holder)) in self.kinds:
+            self.assigned.add(self._paths[id(holder)])
+        elif (source := self._sources.of(holder)) is not None:
+            self.holders.append(source)
 
     def _builder(self, x: object) -> Builder:
         """Return what gives the counterpart of `x` in a later call."""

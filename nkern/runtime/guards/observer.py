@@ -1,12 +1,14 @@
 """Runs a function that is being traced, and finds all the state that it reads and changes on the way."""
 
+import functools
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from nkern.runtime.guards import events
+from nkern.runtime.guards.aliases import Aliases, with_originals
 from nkern.runtime.guards.effects import parts_of
 from nkern.runtime.guards.follower import Findings, Follower
 from nkern.runtime.guards.frames import Bytecode
@@ -36,12 +38,20 @@ class Observer(Findings):
         self._bytecodes: dict[int, Bytecode] = {}
         self._entered: set[types.FunctionType] = set()
 
-    def run(self, function: Callable[..., object], arguments: Mapping[Name, Any]) -> tuple[list[Any], Any]:
-        """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may."""
+    def run(
+        self, function: Callable[..., object], arguments: Mapping[Name, Any], shared: Collection[int]
+    ) -> tuple[list[Any], Any]:
+        """Trace the function, and return its result's leaves and tree. Its stores are taken back, come what may.
+
+        It is given copies of the arguments' containers, except those whose ids are `shared`.
+        """
         args, kwargs = self._signature.arguments(self.trace.stand_ins)
+        if shared:
+            args = tuple(with_originals(x, arguments[at], shared) for at, x in enumerate(args))
+            kwargs = {name: with_originals(x, arguments[name], shared) for name, x in kwargs.items()}
         self.sources.root(function, getattr(function, "__name__", "self"))
         for name, given in named(args, kwargs).items():
-            self.journal.give(given, arguments[name], (name,))
+            self.journal.give(given, arguments[name], (name,), shared)
         for at, name in self._signature.statics().items():
             x = self._signature.items[at]
             if not isinstance(x, SCALARS):
@@ -62,10 +72,14 @@ class Observer(Findings):
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
-        self.journal.check_aliases(getattr(function, "__name__", "the function"))
         self.trace.counters.check(self.refusals)
         self.unseen = self.unseen or self.journal.unrepeatable
         return results, structure
+
+    @functools.cached_property
+    def aliases(self) -> Aliases:
+        """What the finished trace assumes of its arguments' containers."""
+        return Aliases(self.journal, self.sources.all)
 
     def _restore_arrays(self) -> None:
         """Find the writes that a library made, as through `out=`, by their results."""

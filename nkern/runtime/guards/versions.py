@@ -47,7 +47,10 @@ class Version:
         self.program = program
         self.structure = tree
         self.effects = journal.effects
-        self.guard = Guard(sources, [*inputs, *journal.captured], observer.statics, observer.trace.conditions)
+        self.aliases = observer.aliases
+        wanted = [*inputs, *journal.captured]
+        self._first_alias = len(wanted)
+        self.guard = Guard(sources, wanted + self.aliases.sources, observer.statics, observer.trace.conditions)
         self.unseen = observer.unseen
         self.has_run = False
         self.is_rejected = False
@@ -69,11 +72,11 @@ class Version:
             inputs[at] = plain_array(inputs[at])
         return inputs
 
-    def match(self, signature: Signature) -> "Call | None":
+    def match(self, signature: Signature, arguments: Arguments) -> "Call | None":
         """Return the call, if this version can make it."""
         guard = self.guard
         values = guard.check(*map(signature.items.__getitem__, guard.statics)) if guard.statics else guard.check()
-        if values is None or self.is_rejected:
+        if values is None or self.is_rejected or not self.aliases.hold(arguments, values[self._first_alias :]):
             return None
         leaves = signature.leaves
         if self._count:
@@ -121,10 +124,10 @@ class Versions:
         self._kept: list[Version] = []
         self._latest: Version | None = None
 
-    def match(self, signature: Signature) -> Call | None:
+    def match(self, signature: Signature, arguments: Arguments) -> Call | None:
         """Return the call, if a version can make it."""
         for version in self._kept:
-            call = version.match(signature)
+            call = version.match(signature, arguments)
             if call is not None:
                 return call
         return None

@@ -46,10 +46,10 @@ class Automatic(Jitted):
 
     def _find(self, args: Args, kwargs: Kwargs) -> Call:
         signature = self._signature(args, kwargs)
-        return (self._known(signature) or self._planned(signature, args, kwargs))[0]
+        return (self._known(signature, args, kwargs) or self._planned(signature, args, kwargs))[0]
 
     def _prepare(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
-        found = self._known(signature)
+        found = self._known(signature, args, kwargs)
         if found:
             return found
         call, versions = self._planned(signature, args, kwargs)
@@ -73,9 +73,9 @@ class Automatic(Jitted):
         self._settled.update(_layouts(signature).values())
         return call._replace(leaves=leaves), versions
 
-    def _known(self, signature: Signature) -> tuple[Call, Versions] | None:
+    def _known(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions] | None:
         versions = self._cache.programs.get(signature.key)
-        call = versions and versions.match(signature)
+        call = versions and versions.match(signature, named(args, kwargs))
         return (call, versions) if versions and call else None
 
     def _agree(self, plan: "Plan") -> None:
@@ -98,7 +98,7 @@ class Automatic(Jitted):
         key = (signature.key, tuple(x in self._settled for x in _layouts(signature).values()))
         settled = self._cache.programs.get(signature.key)
         versions = self._plans.programs.get(key) or Versions(settled.history if settled else self._new_history())
-        call = versions.match(signature)
+        call = versions.match(signature, named(args, kwargs))
         if call is None:
             call = self._compile(signature, versions, named(args, kwargs))
             self._plans.add(key, versions)

@@ -250,7 +250,7 @@ class Jitted:
         self._watch.silence()
         guard = call.version.guard
         has_room = len(self._checks) < _CHECKS or guard.key in self._checks
-        if type(out) is tuple or not has_room or not _is_flat(result):
+        if type(out) is tuple or not has_room or not _is_flat(result) or call.version.aliases.shared:
             return
         check = self._checks.get(guard.key, guard.check)
         operands, options = self._flat(args, kwargs)
@@ -267,9 +267,10 @@ class Jitted:
     def _matched(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Call, Versions]:
         """Return the call and the versions that it is from, having traced the function if none of them fitted."""
         versions = self._cache.programs.get(signature.key) or Versions(self._new_history())
-        call = versions.match(signature)
+        arguments = named(args, kwargs)
+        call = versions.match(signature, arguments)
         if call is None:
-            call = self._compile(signature, versions, named(args, kwargs))
+            call = self._compile(signature, versions, arguments)
             self._cache.add(signature.key, versions)
         return call, versions
 
@@ -313,17 +314,22 @@ class Jitted:
     def _observed(
         self, signature: Signature, history: History, arguments: dict[Name, Any]
     ) -> tuple[Observer, list[Any], Any]:
+        shared: set[int] = set()
         while True:
             observer = Observer(self._name, signature, self._is_local, history)
             try:
-                results, structure = observer.run(self._function, arguments)
-                break
+                results, structure = observer.run(self._function, arguments, shared)
             except Exception:
                 # The function may need the value of a captured number, where it was given a run-time one.
                 suspects = observer.suspects() if observer.refusals.error is None else None
                 if not suspects:
                     raise
                 history.fixed |= suspects
+                continue
+            conflicts = observer.aliases.conflicts(arguments, [source.value for source in observer.aliases.sources])
+            if not conflicts:
+                break
+            shared |= conflicts
         for x in results:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
