@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, AxisError, Error, ShapeError
-from nkern.infer.slips import fix_for
+from nkern.infer.misplaced import fix_for
 
 Shape = tuple[int, ...]
 ShapeLike = int | Sequence[int]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import DTypeError, RangeError
-from nkern.infer.slips import fix_for
+from nkern.infer.misplaced import fix_for
 
 DType = np.dtype[Any]
 DTypeLike = DType | type | str

@@ -5,7 +5,7 @@ Importing it starts neither MPI nor Numba; first use does. The public names are 
 
 import lazy_loader as _lazy_loader
 
-from nkern.infer.homes import pointing as _pointing
+from nkern.infer.missing_names import pointing as _pointing
 from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"

@@ -15,10 +15,10 @@ array([-1.,  1.])
 from nkern.api.kernels import adamw as adamw
 from nkern.api.kernels import declared_kernels
 from nkern.api.kernels import fuse as fuse
-from nkern.infer import homes as _homes
+from nkern.infer import missing_names as _missing_names
 
 _kernels = declared_kernels()
 globals().update(_kernels)
 __all__ = sorted([*_kernels, "adamw", "fuse"])
 
-__getattr__ = _homes.nothing_lazy(__name__)
+__getattr__ = _missing_names.nothing_lazy(__name__)

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from nkern.api.optimizers import SGD, AdamW, clip_by_global_norm
-from nkern.infer import homes as _homes
+from nkern.infer import missing_names as _missing_names
 from nkern.infer.functions.optimizers import CosineSchedule, LinearSchedule
 
 __all__ = ["SGD", "AdamW", "CosineSchedule", "LinearSchedule", "clip_by_global_norm"]
 
 if not _TYPE_CHECKING:
-    __getattr__ = _homes.nothing_lazy(__name__)
+    __getattr__ = _missing_names.nothing_lazy(__name__)

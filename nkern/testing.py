@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from nkern.infer import homes as _homes
+from nkern.infer import missing_names as _missing_names
 from nkern.tools.checking import check_op
 from nkern.tools.on_ranks import on_ranks
 
 __all__ = ["check_op", "on_ranks"]
 
 if not _TYPE_CHECKING:
-    __getattr__ = _homes.nothing_lazy(__name__)
+    __getattr__ = _missing_names.nothing_lazy(__name__)

@@ -16,13 +16,13 @@ from nkern.infer.builder.values import JobValue
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError, trimmed
 from nkern.infer.functions.methods import no_out
-from nkern.infer.homes import PointsToFunctions
 from nkern.infer.ir.operators import Described
 from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.targets import Target, sorted_targets
+from nkern.infer.missing_names import PointsToFunctions
 from nkern.infer.overrides import Overriding
 
 if TYPE_CHECKING:

@@ -40,7 +40,7 @@ class TopKResult(NamedTuple, Generic[_Array]):
 def sort(
     x: Value, /, axis: int | None = -1, kind: Algorithm | None = None, *, descending: bool = False, stable: bool = True
 ) -> Value:
-    """Return the elements in order along an axis. Along a split axis it is a sample sort, and shards keep their sizes.
+    """Return the elements in order along an axis. On a split axis it is a sample sort, and shards keep their sizes.
 
     `stable=False` and NumPy's `kind` may permit any order of equal elements, and get the stable one.
 

@@ -13,7 +13,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout import environment
 from nkern.infer.layout.symbols import Symbol
-from nkern.infer.slips import fix_for
+from nkern.infer.misplaced import fix_for
 
 DEVICES = ("cpu", "cuda")
 MAX_RANKS = 2**20

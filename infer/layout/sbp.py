@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout.symbols import Symbol
-from nkern.infer.slips import fix_for
+from nkern.infer.misplaced import fix_for
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 

@@ -7,7 +7,7 @@ from nkern.infer import dtypes
 from nkern.infer.errors import PlacementError
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike, sbp_meant
-from nkern.infer.slips import keyword_for
+from nkern.infer.misplaced import keyword_for
 
 Target = Placement | SBPLike | dtypes.DTypeLike | None
 

@@ -24,9 +24,9 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.misplaced import fix_for
 from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.infer.primitives.elementwise import Operand, is_scalar
-from nkern.infer.slips import fix_for
 from nkern.runtime import views, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part

@@ -527,7 +527,7 @@ def sort(
     descending: bool = False,
     stable: bool = True,
 ) -> Tensor:
-    """Return the elements in order along an axis. Along a split axis it is a sample sort, and shards keep their sizes."""
+    """Return the elements in order along an axis. On a split axis it is a sample sort, and shards keep their sizes."""
 
 def split(x: TensorLike, /, indices_or_sections: ShapeLike, axis: int = 0) -> list[Tensor]:
     """Return so many equal slices along an axis, or the slices between some indices. Each stays where it lies."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from nkern.api import handlers as handlers
 from nkern.api.public import from_declaration
-from nkern.infer import homes
+from nkern.infer import missing_names
 from nkern.infer.functions import registry
 
 # The namespaces that hold functions of tensors. "" is `nk` itself.
@@ -33,7 +33,7 @@ def attach(module: dict[str, object], namespace: str, *written: Callable[..., ob
             return module[name]
         declaration = None if name.startswith("_") else registry.find(f"{namespace}.{name}".removeprefix("."))
         if declaration is None:
-            raise homes.missing(str(module["__name__"]), name)
+            raise missing_names.missing(str(module["__name__"]), name)
         module[name] = from_declaration(declaration)
         return module[name]
 

@@ -14,13 +14,13 @@ from nkern.arrays.devices import HOST, AnyArray
 from nkern.infer.dtypes import Array, DTypeLike
 from nkern.infer.errors import ArgumentTypeError, SpentError, TracingError, user_line
 from nkern.infer.functions import view_chains
-from nkern.infer.homes import PointsToFunctions
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.targets import Target
+from nkern.infer.missing_names import PointsToFunctions
 from nkern.runtime import interrupts
 from nkern.runtime.namespace_methods import Methods
 

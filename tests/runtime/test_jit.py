@@ -129,7 +129,7 @@ def test_arrays_join_tensors_on_any_placement():
         (lambda x, n: x.reshape(n, -1), "static"),
         (lambda x, n: nk.sum(x, axis=n), "static"),
         (lambda x, n: nk.from_local(np.ones(2)), "outside jit"),
-        (lambda x, n: object(), "dicts, lists and tuples"),
+        (lambda x, n: object(), "dicts, lists, tuples and dataclasses"),
     ],
 )
 def test_what_cannot_be_traced_names_the_fix(function, fix):

@@ -9,7 +9,7 @@ from launch import script
 
 import nkern as nk
 from nkern import infer
-from nkern.infer import homes
+from nkern.infer import missing_names
 
 A = np.arange(12.0).reshape(3, 4)
 
@@ -89,10 +89,10 @@ def test_a_layout_of_one_axis_equals_its_entry():
     assert nk.B != (nk.B, nk.B) and nk.B != () and nk.B != "B"
 
 
-@pytest.mark.parametrize("namespace", homes.NAMESPACES)
+@pytest.mark.parametrize("namespace", missing_names.NAMESPACES)
 def test_the_stubs_give_each_namespaces_names(namespace):
     module = importlib.import_module(f"nkern.{namespace}".removesuffix("."))
-    assert set(homes.names_in(namespace)) == set(module.__all__)
+    assert set(missing_names.names_in(namespace)) == set(module.__all__)
 
 
 @pytest.mark.parametrize(
