@@ -59,13 +59,12 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	MYPYPATH=examples $(VENV)/bin/mypy scripts
 
 # The collectives are measured beside both MPIs, which cannot share an environment.
-# QUICK=1 runs a few cases of each kind, TENFOLD=1 those of ten times the size, and AVX2=1 holds every contender to
-# AVX2. RELEASED=1 puts the released commit in place of the peers. COMPARE=file.json compares the ratios with a saved run's.
+# docs/performance.md explains QUICK, LONG, TENFOLD, AVX2, RELEASED and COMPARE.
 bench: $(VENV)/has-bench
 	$(if $(QUICK),,$(MAKE) MPI=openmpi VENV=$(VENV)-openmpi $(VENV)-openmpi/has-demo)
 	$(VENV)/bin/pytest $(or $(TESTS),benchmarks) --benchmark-quiet \
-	$(if $(QUICK),--quick) $(if $(AVX2),--avx2) $(if $(TENFOLD),--tenfold) $(if $(RELEASED),--released) \
-	$(COMPARE:%=--compare=%)
+	$(if $(QUICK),--quick) $(if $(LONG),--long) $(if $(TENFOLD),--tenfold) \
+	$(if $(AVX2),--avx2) $(if $(RELEASED),--released) $(COMPARE:%=--compare=%)
 
 clean:
 	rm -rf $(VENV) $(VENV)-openmpi build dist *.egg-info

@@ -1,14 +1,13 @@
-"""Draws the ratios: one headline chart of every case, and bars for each group."""
+"""Draws ratios as bars: the README's chart, and one for each group of the report."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from formatting import times
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import NullLocator
-from results import GROUPS, Results, Row, mean
+from results import Row
 
 AHEAD, BEHIND, INK, FAINT = "#1f6fb5", "#d1491f", "#222222", "#e4e4e4"
 
@@ -37,23 +36,24 @@ def _colours(ratios: Sequence[float]) -> list[str]:
     return [AHEAD if ratio >= 1 else BEHIND for ratio in ratios]
 
 
-def headline(groups: dict[str, list[float]], title: str) -> Figure:
-    figure, axes = _axes([GROUPS[name].title for name in groups], [x for xs in groups.values() for x in xs], 0.33)
-    notes = []
-    for at, ratios in enumerate(groups.values()):
-        spread = np.linspace(-1, 1, len(ratios)) * min(0.02 * (len(ratios) - 1), 0.28)
-        axes.scatter(ratios, at + spread, 22, _colours(ratios), alpha=0.75, linewidths=0, zorder=3)
-        axes.plot([mean(ratios)] * 2, [at - 0.36, at + 0.36], color=INK, linewidth=2.2)
-        notes.append(f"{mean(ratios):.2f}x, behind in {sum(ratio < 1 for ratio in ratios)} of {len(ratios)}")
-    right = axes.secondary_yaxis("right")
-    right.set_yticks(range(len(notes)), notes)
-    right.tick_params(length=0)
-    right.spines[:].set_visible(False)
-    marks = [Line2D([], [], color=colour, marker="o", linestyle="") for colour in (BEHIND, AHEAD)]
-    marks.append(Line2D([], [], color=INK, marker="|", linestyle="", markersize=12, markeredgewidth=2.2))
-    labels = ["A case where a peer is faster", "A case where nkern is fastest", "Geometric mean"]
-    figure.legend(marks, labels, loc="outside lower center", ncols=3, frameon=False)
-    figure.suptitle(title, parse_math=False)
+def headline(figures: Mapping[str, Mapping[str, float]], host: str) -> Figure:
+    """Draw a bar for each peer in each kind of work, with an empty line between two kinds."""
+    labels: list[str] = []
+    places, ratios, middles = [], [], []
+    for found in figures.values():
+        middles.append(len(labels) + (len(found) - 1) / 2)
+        places += range(len(labels), len(labels) + len(found))
+        ratios += found.values()
+        labels += [*found, ""]
+    figure, axes = _axes(labels[:-1], [*ratios, 1.3 * max(ratios)], 0.2)
+    drawn = axes.barh(places, np.subtract(ratios, 1), 0.75, 1, color=_colours(ratios))
+    axes.bar_label(drawn, [times(ratio) for ratio in ratios], padding=3, fontsize=9)
+    kinds = axes.secondary_yaxis(-0.24)
+    kinds.set_yticks(middles, list(figures), fontweight="bold")
+    kinds.tick_params(length=0)
+    kinds.spines[:].set_visible(False)
+    axes.set_xlabel("nkern's speed over the peer's. Left of 1x, the peer is faster")
+    figure.suptitle(f"nkern beside each peer, on {host}", parse_math=False)
     return figure
 
 
@@ -66,24 +66,3 @@ def bars(rows: Sequence[Row], title: str) -> Figure:
     axes.tick_params(axis="y", labelsize=7)
     figure.suptitle(f"{title}. A stroke marks each target")
     return figure
-
-
-def draw(results: Results, folder: Path) -> dict[Any, str]:
-    """Save the charts. Return their files' names, by vector unit for a headline and by that and group for the rest."""
-    names: dict[Any, str] = {}
-    headlines: dict[str, dict[str, list[float]]] = {}
-
-    def save(key: Any, figure: Figure, *words: str) -> None:
-        names[key] = "-".join(filter(None, words)) + ".png"
-        figure.savefig(folder / names[key], dpi=130)
-
-    for (vector, group), rows in results.groups().items():
-        if raced := [row for row in rows if row.ratio]:
-            save((vector, group), bars(raced, GROUPS[group].title), group, vector)
-            if GROUPS[group].headline:
-                headlines.setdefault(vector, {})[group] = [row.ratio or 0 for row in raced]
-    hosts = " and ".join(dict.fromkeys(run["host"] for run in results.runs.values()))
-    for vector, groups in headlines.items():
-        title = f"nkern beside the fastest peer in each case\n{hosts}" + f", {vector.upper()} forced" * bool(vector)
-        save(vector, headline(groups, title), "headline", vector)
-    return names

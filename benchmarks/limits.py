@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from results import ACCESSES
 
 from nkern.backends.cpu import amx
 from nkern.backends.cpu.emitter import LINE, Emitter
@@ -167,12 +168,22 @@ def _bandwidths(held: int, in_memory: bool) -> dict[str, float]:
     each = max(held // len(CORES) // (2 * PAGE), 1) * 2 * PAGE
     arrays, rates = [np.ones(each + 2 * PAGE, np.uint8) for _ in CORES], {}
     passes = 1 if in_memory else math.ceil(2**29 / each)
-    for access in ("read", "copy", "update", *["stream"] * in_memory):
+    for access in (*ACCESSES, *["stream"] * in_memory):
         nbytes, moved = each // (1 + (access in ("copy", "stream"))), each * (1 + (access == "update"))
         seconds = min(_seconds(Passes(access, runs), arrays, passes, nbytes) for runs in (1, *[4] * in_memory))
         rates[access] = len(CORES) * passes * moved / seconds
     rates["copy"] = max(rates["copy"], rates.pop("stream", 0))
     return rates
+
+
+def highest(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Return the higher of each limit in two measurements."""
+    operations = {dtype: max(rate, second["operations"][dtype]) for dtype, rate in first["operations"].items()}
+    levels = [
+        level | {access: max(level[access], other[access]) for access in ACCESSES}
+        for level, other in zip(first["levels"], second["levels"], strict=True)
+    ]
+    return {"operations": operations, "levels": levels}
 
 
 def measure() -> dict[str, Any]:

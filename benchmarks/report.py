@@ -1,7 +1,6 @@
 """Writes the table and charts of saved runs: `python benchmarks/report.py A.json B.json --compare OLD.json`."""
 
 import argparse
-import importlib.util
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parent))
-from results import AT_THE_LIMIT, GROUPS, MET, MISSED, Results, Row, changes, load, mean, merged, verdict
+import charts
+from formatting import duration, table
+from results import ACCESSES, AT_THE_LIMIT, GROUPS, MET, MISSED, Results, Row, changes, load, mean, merged, verdict
 
 FOLDER = Path(__file__).parent / "results"
 KEY = (
@@ -18,20 +19,8 @@ KEY = (
 )
 
 
-def _table(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    """Columns that are empty are left out."""
-    kept = [at for at in range(len(header)) if any(line[at] for line in lines)]
-    cells = [[line[at].replace("|", "\\|") for at in kept] for line in (header, ["---"] * len(header), *lines)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
-
-
 def _shown(value: float | None, form: str = ".2f") -> str:
     return "" if value is None else format(value, form)
-
-
-def _time(seconds: float) -> str:
-    unit, name = (1, "s") if seconds >= 0.9995 else (1e-3, "ms") if seconds >= 0.9995e-3 else (1e-6, "µs")
-    return f"{seconds / unit:.3g} {name}"
 
 
 def _judged(text: str) -> str:
@@ -72,7 +61,7 @@ def summary(results: Results, before: Results | None) -> str:
             ]
         )
     header = ["Work", "Cases", "Geometric mean", "Least", "Met", "Met at the limit", "Missed", "Other targets"]
-    return _table([*header, "Now over before", "Not run"], lines)
+    return table([*header, "Now over before", "Not run"], lines)
 
 
 def _cases(rows: Sequence[Row], change: dict[Any, float]) -> Iterator[str]:
@@ -86,7 +75,7 @@ def _cases(rows: Sequence[Row], change: dict[Any, float]) -> Iterator[str]:
             rest += [f"{peer} {why}" for peer, why in row.absent.items()]
             races.append(
                 [
-                    *(row.name, _time(row.ours), fastest, _shown(row.ratio), _shown(row.target, ".3g")),
+                    *(row.name, duration(row.ours), fastest, _shown(row.ratio), _shown(row.target, ".3g")),
                     _judged(row.verdict),
                     f"{row.share:.0%} of {row.bound}" if row.share else "",
                     f"{row.least_share:.0%}: {_judged(row.share_verdict)}" if row.share_verdict else "",
@@ -96,42 +85,45 @@ def _cases(rows: Sequence[Row], change: dict[Any, float]) -> Iterator[str]:
             )
     if races:
         header = ["Case", "nkern", "Fastest peer", "Ratio", "Target", "Verdict", "Share of the limit", "Its target"]
-        yield _table([*header, "Now over before", "Other peers"], races)
+        yield table([*header, "Now over before", "Other peers"], races)
     if figures:
-        yield _table(["Case", "Figure", "At most", "Verdict"], figures)
+        yield table(["Case", "Figure", "At most", "Verdict"], figures)
     for problem in dict.fromkeys(row.problem for row in rows if row.problem):
         yield f"Not run ({problem}): {', '.join(f'`{row.name}`' for row in rows if row.problem == problem)}."
 
 
+def limits_table(run: dict[str, Any]) -> str:
+    """Return the limits that a run measured, at its start and if it finished at its end."""
+    lines = []
+    for when, key in [("At the start", "limits"), ("At the end", "limits at the end")]:
+        if limits := run.get(key):
+            peaks = [f"{rate / 1e9:.0f}" for rate in limits["operations"].values()]
+            levels = [" / ".join(f"{level[kind] / 1e9:.0f}" for kind in ACCESSES) for level in limits["levels"]]
+            lines.append([when, *peaks, *levels])
+    peaks = [f"{dtype}, GFLOP/s" for dtype in run["limits"]["operations"]]
+    return table(["Limits", *peaks, *(f"{level['name']}, GB/s" for level in run["limits"]["levels"])], lines)
+
+
 def _runs(results: Results) -> Iterator[str]:
     for key, run in results.runs.items():
-        facts = "; ".join(f"{name}: {value}" for name, value in run.items() if name != "limits" and value)
+        facts = "; ".join(f"{name}: {value}" for name, value in run.items() if value and not name.startswith("limits"))
         yield f"**{key}.** {facts}."
-        if limits := run.get("limits"):
-            yield "GFLOP/s: " + ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in limits["operations"].items())
-            kinds = ["read", "copy", "update"]
-            levels = [[level["name"], *(f"{level[kind] / 1e9:.0f}" for kind in kinds)] for level in limits["levels"]]
-            yield _table(["GB/s, read and written", "Read", "Copy", "Update in place"], levels)
+        if "limits" in run:
+            yield limits_table(run)
+            yield "The three bandwidths are of reading, copying and updating in place, in bytes read and written."
 
 
 def write(results: Results, before: Results | None, folder: Path) -> Path:
     """Write `report.md` and its charts, and return its path."""
     folder.mkdir(parents=True, exist_ok=True)
-    pictures: dict[Any, str] = {}
-    # `make gpu-check` installs nothing, and so may lack it.
-    if importlib.util.find_spec("matplotlib"):
-        import charts
-
-        pictures = charts.draw(results, folder)
-
-    def picture(key: Any, title: str) -> list[str]:
-        return [f"![{title}]({pictures[key]})"] if key in pictures else []
-
     parts, change = ["# nkern beside its peers", KEY, summary(results, before)], changes(results, before or Results())
-    for vector in sorted({row.vector for row in results.rows}):
-        parts += picture(vector, "Each case's ratio to its fastest peer")
-    for key, rows in results.groups().items():
-        parts += [f"## {_title(*key)}", *_cases(rows, change), *picture(key, _title(*key))]
+    for (vector, group), rows in results.groups().items():
+        title = _title(vector, group)
+        parts += [f"## {title}", *_cases(rows, change)]
+        if raced := [row for row in rows if row.ratio]:
+            picture = f"{group}-{vector}.png" if vector else f"{group}.png"
+            charts.bars(raced, title).savefig(folder / picture, dpi=130)
+            parts.append(f"![{title}]({picture})")
     (path := folder / "report.md").write_text("\n\n".join([*parts, "## Runs", *_runs(results)]) + "\n", "utf-8")
     return path
 

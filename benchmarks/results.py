@@ -9,24 +9,25 @@ from typing import Any
 
 FORMAT = "nkern-bench/1"
 NEAR_THE_LIMIT = 0.85
+# The kinds of pass over memory whose bandwidth is measured.
+ACCESSES = ("read", "copy", "update")
 MET, AT_THE_LIMIT, MISSED = "met", "met at the limit", "missed"
 
 
 @dataclass(frozen=True)
 class Group:
-    """A kind of work. `mean` is the target for its geometric mean, and the headline chart shows it if `headline`."""
+    """A kind of work. `mean` is the target for its geometric mean."""
 
     title: str
     mean: float | None = None
-    headline: bool = True
 
 
 GROUPS = {
     "rows": Group("Row and column kernels", mean=2),
-    "products": Group("float32 and float64 products"),
-    "thin": Group("Products of 1 to 16 rows"),
-    "epilogues": Group("Products with bias and GELU"),
-    "bfloat16": Group("bfloat16 products"),
+    "products": Group("Matmul in float32 and float64"),
+    "thin": Group("Matmul of 1 to 16 rows"),
+    "epilogues": Group("Matmul with bias and GELU"),
+    "bfloat16": Group("Matmul in bfloat16"),
     "attention": Group("Causal attention"),
     "step": Group("GPT-2 124M training step"),
     "forward": Group("GPT-2 and Llama, forward"),
@@ -41,17 +42,17 @@ GROUPS = {
     "collectives": Group("Collectives on one host"),
     "hosts": Group("Collectives between hosts"),
     "gpu": Group("On a GPU"),
-    "all_reduce": Group("all_reduce beside MPICH, at all sizes", mean=2, headline=False),
-    "named": Group("Targets beside one named peer", headline=False),
-    "scaling": Group("Two threads or ranks beside one", headline=False),
-    "plans": Group("nkern's choices beside its other plans", headline=False),
-    "checks": Group("The cost of the checks, beside the released commit", headline=False),
-    "loops": Group("Starting, planning and loops", headline=False),
-    "import": Group("Importing, beside NumPy", headline=False),
-    "tenfold": Group("At ten times the size", headline=False),
-    "memory": Group("Memory", headline=False),
-    "planning": Group("Planning and compiling", headline=False),
-    "model": Group("The cost model", headline=False),
+    "all_reduce": Group("all_reduce beside MPICH, at all sizes", mean=2),
+    "named": Group("Targets beside one named peer"),
+    "scaling": Group("Two threads or ranks beside one"),
+    "plans": Group("nkern's choices beside its other plans"),
+    "checks": Group("The cost of the checks, beside the released commit"),
+    "loops": Group("Starting, planning and loops"),
+    "import": Group("Importing, beside NumPy"),
+    "tenfold": Group("At ten times the size"),
+    "memory": Group("Memory"),
+    "planning": Group("Planning and compiling"),
+    "model": Group("The cost model"),
 }
 
 
@@ -89,6 +90,10 @@ class Row:
     value: float | None = None
     unit: str = ""
     problem: str = ""
+
+    def stored(self) -> dict[str, Any]:
+        """Return the fields that are set."""
+        return {name: value for name, value in asdict(self).items() if value not in (None, "", {})}
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -140,7 +145,8 @@ class Results:
         """An interruption leaves the file as it was."""
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
-        partial.write_text(json.dumps({"format": FORMAT, "runs": self.runs, "rows": list(map(asdict, self.rows))}))
+        rows = ",\n".join(json.dumps(row.stored()) for row in self.rows)
+        partial.write_text(f'{{"format": "{FORMAT}", "runs": {json.dumps(self.runs)}, "rows": [\n{rows}\n]}}\n')
         partial.replace(path)
 
     def groups(self) -> dict[tuple[str, str], list[Row]]:

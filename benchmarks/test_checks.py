@@ -7,7 +7,7 @@ import step_cases
 from contest import quick
 from workers import RELEASED
 
-pytestmark = pytest.mark.group("checks")
+pytestmark = [pytest.mark.group("checks"), pytest.mark.released]
 RANKS = pytest.mark.parametrize("ranks", [1, 2], ids=["1 rank", "2 ranks"])
 
 
@@ -58,6 +58,7 @@ def test_gpt2_decoding(contest, ranks):
     contest.judge(1 / 1.02)
 
 
+@pytest.mark.memory(10)
 @RANKS
 def test_gpt2_step(contest, workers, ranks):
     contest.run([step_cases.training_step, 4, 3], both(ranks, "data"), 1e-5, 15)

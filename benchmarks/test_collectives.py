@@ -22,7 +22,7 @@ def size_text(value):
     ids=size_text,
 )
 def test_one_host(contest, op, nbytes):
-    contest.run([collective_cases.collective, op, nbytes], ["nkern", *MPIS, "gloo"], 0, 15, ranks=2)
+    contest.run([collective_cases.collective, op, nbytes], ["nkern", *MPIS, "gloo"], 0, 9, ranks=2)
     contest.judge(1 if nbytes in LARGE else None)
     if op == "all_reduce":
         contest.judge(1, beside=["MPICH"], group="all_reduce")
@@ -51,5 +51,5 @@ def network():
 @pytest.mark.parametrize("op", OPS)
 def test_two_hosts(network, contest, op, nbytes, mpi):
     contenders = [f"nkern with {mpi}", f"{mpi} on 2 hosts"]
-    contest.run([collective_cases.collective, op, nbytes], contenders, 0, 9, ranks=2, network=network)
+    contest.run([collective_cases.collective, op, nbytes], contenders, 0, 7, ranks=2, network=network)
     contest.judge(1 / 1.1)

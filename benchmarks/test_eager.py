@@ -7,5 +7,5 @@ import pytest
 @pytest.mark.group("eager")
 @pytest.mark.parametrize("name", eager_cases.EXPRESSIONS)
 def test_eager(contest, name):
-    contest.run([eager_cases.eager, name], ["nkern", "NumPy"], eager_cases.tolerance(name), 5)
+    contest.run([eager_cases.eager, name], ["nkern", "NumPy"], eager_cases.tolerance(name))
     contest.judge(1 / 1.1)

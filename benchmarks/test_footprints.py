@@ -49,6 +49,7 @@ def test_memory(contest, measure, name):
 
 
 @pytest.mark.tenfold
+@pytest.mark.memory(8)
 @pytest.mark.parametrize("name", SIZES)
 def test_ten_times(contest, measure, name):
     small, large = contest.once(lambda: [footprint(measure, name, 2, size) for size in SIZES[name][1:]])

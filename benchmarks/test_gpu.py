@@ -37,7 +37,7 @@ def gpu():
 def test_gpu_rows(contest, name, shape, dtype):
     size = 4 if dtype == "float32" else 2
     contenders = [*EAGER[: 3 if size == 4 else 2], COMPILED]
-    contest.run([row_cases.row_kernel, name, *shape, dtype], contenders, 2e-4 if size == 4 else 2e-2, 5)
+    contest.run([row_cases.row_kernel, name, *shape, dtype], contenders, 2e-4 if size == 4 else 2e-2)
     seconds, moved = contest.judge(1).ours, math.prod(shape) * size * sum(row_cases.PASSES[name])
     if name in HELD_TO_IT:
         contest.figure("beside an H100's 2.8 TB/s", seconds * 1e3, "ms", moved / BANDWIDTH * 1e3)
@@ -50,19 +50,19 @@ def test_gpu_rows(contest, name, shape, dtype):
 )
 @pytest.mark.parametrize("dtype, tolerance", [("float32", 2e-5), ("float64", 1e-13), ("bfloat16", 2e-2)])
 def test_gpu_product(contest, dtype, tolerance, shape, transposes):
-    contest.run([product_cases.product, *shape, transposes, dtype], EAGER[: 3 - (dtype == "bfloat16")], tolerance, 5)
+    contest.run([product_cases.product, *shape, transposes, dtype], EAGER[: 3 - (dtype == "bfloat16")], tolerance)
     contest.judge(1)
 
 
 def test_gpu_product_with_gelu(contest):
-    contest.run([product_cases.product_with_gelu, 8192, 768, 3072, "NN"], [*EAGER, COMPILED], 2e-5, 5)
+    contest.run([product_cases.product_with_gelu, 8192, 768, 3072, "NN"], [*EAGER, COMPILED], 2e-5)
     contest.judge(1)
 
 
 @pytest.mark.parametrize("shape", [(32, 12, 128, 64), (2, 12, 4096, 64)], ids=shown)
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 def test_gpu_attention(contest, direction, shape):
-    contest.run([product_cases.attention, direction, *shape], [*EAGER[:2], COMPILED], 1e-4, 5)
+    contest.run([product_cases.attention, direction, *shape], [*EAGER[:2], COMPILED], 1e-4)
     contest.judge(1)
 
 

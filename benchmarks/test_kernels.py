@@ -11,6 +11,7 @@ from limits import Work
 ITEM = {"bfloat16": 2, "float32": 4, "float64": 8}
 TOLERANCE = {"bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-13}
 
+ROW_PEERS = ["torch", "torch.compile", "JAX", "NumPy", "numexpr"]
 LARGE = (8192, 4096)
 ROW_SHAPES = [(7, 33), (64, 768), (256, 1024), (1000, 1001), (30000, 24), (24, 50257), LARGE]
 QUICK_ROWS = {
@@ -24,7 +25,6 @@ ROWS = [
         for shape in ROW_SHAPES
         for name in row_cases.PASSES
     ),
-    *(tenfold(name, (81920, 4096)) for name in ["softmax", "layer_norm", "column_sum"]),
     *(tenfold(name, (240, 502570)) for name in ["softmax", "cross_entropy", "column_softmax"]),
     *(tenfold(name, (300000, 240)) for name in ["layer_norm_backward", "column_norm", "adamw"]),
 ]
@@ -103,15 +103,28 @@ def product_work(shape, dtype):
     return Work(2 * m * k * n, dtype, moved, "copy" if 3 * ITEM[dtype] * m * n > moved else "read")
 
 
-@pytest.mark.group("rows")
-@pytest.mark.parametrize("name, shape", ROWS, ids=shown)
-def test_rows(contest, name, shape):
+def rows(contest, name, shape, peers):
     (read, written), nbytes = row_cases.PASSES[name], 4 * math.prod(shape)
-    contenders = ["nkern", "torch", "torch.compile", "JAX", "NumPy", "numexpr", *unthreaded(shape)]
-    contest.run([row_cases.row_kernel, name, *shape], contenders, 2e-5 if max(shape) < 10**4 else 2e-4)
+    contest.run([row_cases.row_kernel, name, *shape], ["nkern", *peers], 2e-5 if max(shape) < 10**4 else 2e-4)
     access = "update" if name == "adamw" else "copy" if written else "read"
     work = Work(moved=nbytes * (read + written), access=access, held=nbytes * read if access == "update" else None)
     contest.judge(1, work, least_share=0.8 if nbytes >= 4 * math.prod(LARGE) else None)
+
+
+@pytest.mark.memory(7)
+@pytest.mark.group("rows")
+@pytest.mark.parametrize("name, shape", ROWS, ids=shown)
+def test_rows(contest, name, shape):
+    rows(contest, name, shape, [*ROW_PEERS, *unthreaded(shape)])
+
+
+@pytest.mark.tenfold
+@pytest.mark.memory(16)
+@pytest.mark.parametrize("peer", ROW_PEERS[:-1])
+@pytest.mark.parametrize("name", ["softmax", "layer_norm", "column_sum"])
+def test_largest_rows(contest, name, peer):
+    """Each array takes 1.25 GiB, so one peer runs at a time. numexpr has none of these kernels."""
+    rows(contest, name, (81920, 4096), [peer])
 
 
 def product(contest, shape, transposes, dtype, peers, target):

@@ -14,6 +14,7 @@ KINDS = pytest.mark.parametrize("kind", ["data", "sharded", "pipeline"])
 BOTH = ["nkern on 2 ranks", f"nkern on 2 ranks at {RELEASED}"]
 
 
+@pytest.mark.released
 @pytest.mark.parametrize("source", ["import nkern", "import nkern as nk; nk.zeros(3) + 1"], ids=["alone", "first call"])
 def test_import(contest, source, tmp_path):
     def seconds(contender):
@@ -26,18 +27,20 @@ def test_import(contest, source, tmp_path):
     contest.judge(WITHIN_NOISE)
 
 
+@pytest.mark.released
 @KINDS
 def test_planning_one_batch(contest, kind):
-    contest.run([loop_cases.planning, kind, 1], BOTH, 0, 5)
+    contest.run([loop_cases.planning, kind, 1], BOTH, 0)
     contest.judge(1)
 
 
 @KINDS
 def test_planning_64_parts_beside_2(contest, kind):
-    contest.run([loop_cases.planning, kind, 0], [f"nkern with {count} parts on 2 ranks" for count in (64, 2)], 0, 5)
+    contest.run([loop_cases.planning, kind, 0], [f"nkern with {count} parts on 2 ranks" for count in (64, 2)], 0, 3)
     contest.judge(WITHIN_NOISE)
 
 
+@pytest.mark.released
 @KINDS
 def test_step_of_8_parts(contest, kind):
     contest.run([loop_cases.micro_batches, kind, 8], BOTH, 1e-5)

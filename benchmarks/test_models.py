@@ -1,6 +1,7 @@
 """GPT-2 124M and a Llama beside transformers and JAX, which have all the cores that nkern's ranks have between them."""
 
 import compileall
+import functools
 import math
 import os
 import subprocess
@@ -15,7 +16,7 @@ from limits import Work
 from workers import environment
 
 OURS = ["nkern", "nkern on 2 ranks"]
-CASES = [quick(name, ours) if ours == "nkern" else (name, ours) for name in model_cases.MODELS for ours in OURS]
+MODELS = pytest.mark.parametrize("name", [quick(name) for name in model_cases.MODELS])
 
 FIRST_TOKEN = """
 import torch
@@ -41,19 +42,26 @@ if nk.rank() == 0:
 """
 
 
+@pytest.mark.memory(8)
 @pytest.mark.group("forward")
-@pytest.mark.parametrize("name, ours", CASES)
-def test_forward(contest, name, ours):
-    contest.run([model_cases.forward, name], [ours, "transformers"], 1e-4, slow=["torch.compile", "JAX"])
-    contest.judge(2, Work(2 * math.prod(model_cases.BATCH) * model_cases.multiplied_weights(name)))
+@MODELS
+def test_forward(contest, name):
+    case = [model_cases.forward, name]
+    contest.run(case, ["nkern", "transformers"], 1e-4, also=OURS[1:], slow=["torch.compile", "JAX"])
+    work = Work(2 * math.prod(model_cases.BATCH) * model_cases.multiplied_weights(name))
+    for ours in contest.ours:
+        contest.judge(2, work, ours=ours, name=f"forward[{name}-{ours}]")
 
 
+@pytest.mark.memory(8)
 @pytest.mark.group("decoding")
-@pytest.mark.parametrize("name, ours", CASES)
-def test_decoding(contest, name, ours):
-    contest.run([model_cases.decoding, name], [ours, "transformers"], 0, 5, slow=["torch.compile"])
+@MODELS
+def test_decoding(contest, name):
+    contest.run([model_cases.decoding, name], ["nkern", "transformers"], 0, also=OURS[1:], slow=["torch.compile"])
     weights = 4 * model_cases.multiplied_weights(name)
-    contest.judge(2, Work(moved=model_cases.NEW_TOKENS * weights, access="read", held=weights), least_share=0.85)
+    work = Work(moved=model_cases.NEW_TOKENS * weights, access="read", held=weights)
+    for ours in contest.ours:
+        contest.judge(2, work, ours=ours, name=f"decoding[{name}-{ours}]", least_share=0.85)
 
 
 def seconds_until(text, contender, *command):
@@ -68,18 +76,23 @@ def seconds_until(text, contender, *command):
 
 
 @pytest.mark.group("start")
-@pytest.mark.parametrize("launcher", [[], ["mpiexec", "-n", "2"]], ids=OURS)
-def test_first_token(contest, launcher):
-    text, example = "The meaning of life is not", [*launcher, sys.executable, EXAMPLES / "gpt2.py"]
-    timers = {
-        "nkern": lambda: seconds_until(text, "nkern", *example, "The meaning of life is", "--tokens", "1"),
-        "transformers": lambda: seconds_until(text, "transformers", sys.executable, "-c", FIRST_TOKEN),
+def test_first_token(contest):
+    example = [sys.executable, EXAMPLES / "gpt2.py", "The meaning of life is", "--tokens", "1"]
+    commands = {
+        "nkern": example,
+        "nkern on 2 ranks": ["mpiexec", "-n", "2", *example],
+        "transformers": [sys.executable, "-c", FIRST_TOKEN],
     }
-    timers = {contender: timers[contender] for contender in contest.present(*timers)}
+    timers = {
+        contender: functools.partial(seconds_until, "The meaning of life is not", contender, *commands[contender])
+        for contender in contest.present(*commands)
+    }
     for warm_up in timers.values():
         warm_up()
+    contest.ours = OURS
     contest.race(timers, 3)
-    contest.judge(1)
+    for ours in OURS:
+        contest.judge(1, ours=ours, name=f"first_token[{ours}]")
 
 
 @pytest.mark.group("import")

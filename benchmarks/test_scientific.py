@@ -10,15 +10,16 @@ JAX = {"kmeans": ["JAX", "JAX product"], "conjugate_gradients": ["JAX", "JAX pad
 BY_HAND = "Numba on 2 ranks"
 
 
+@pytest.mark.memory(9)
 @pytest.mark.group("scientific")
-@pytest.mark.parametrize("ours", ["nkern", "nkern on 2 ranks"], ids=["1 rank", "2 ranks"])
 @pytest.mark.parametrize("name", SIZES)
-def test_scientific_step(contest, name, ours):
-    by_hand = [BY_HAND] * ours.endswith("ranks")
-    contest.run([getattr(scientific_cases, name), SIZES[name]], [ours, "NumPy", *JAX[name], *by_hand], 1e-9)
+def test_scientific_step(contest, name):
+    case, peers = [getattr(scientific_cases, name), SIZES[name]], ["NumPy", *JAX[name]]
+    contest.run(case, ["nkern", *peers, BY_HAND], 1e-9, also=["nkern on 2 ranks"])
     access = {"kmeans": "read", "conjugate_gradients": "update", "heat": "copy"}[name]
     work = Work(moved=scientific_cases.least_bytes(name, SIZES[name]), access=access)
-    contest.judge(1, work, beside=["NumPy", *JAX[name]], name=contest.name)
-    contest.judge(3, work, beside=["NumPy"], group="named")
-    if by_hand:
-        contest.judge(1 / 1.2, work, beside=by_hand, group="named")
+    for ours, ranks in zip(contest.ours, ["1 rank", "2 ranks"], strict=True):
+        label = f"scientific_step[{name}-{ranks}]"
+        contest.judge(1, work, ours=ours, beside=peers, name=label)
+        contest.judge(3, work, ours=ours, beside=["NumPy"], name=f"{label} NumPy", group="named")
+    contest.judge(1 / 1.2, work, ours=ours, beside=[BY_HAND], name=f"{label} {BY_HAND}", group="named")

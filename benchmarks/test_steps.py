@@ -8,7 +8,7 @@ import time
 
 import pytest
 import step_cases
-from contest import quick
+from contest import long, quick
 from limits import Work
 from workers import environment
 
@@ -20,8 +20,8 @@ DDP, FSDP2 = "DDP on 2 ranks", "FSDP2 on 2 ranks"
 def race(contest, workers):
     """Each contender takes gigabytes, so none outlives its test."""
 
-    def run(contenders, slow=(), rows=4, rounds=7):
-        checked, rounds = (2, 1) if contest.is_quick else (3, rounds)
+    def run(contenders, slow=(), rows=4):
+        checked, rounds = (2, 1) if contest.is_quick else (3, 5)
         contest.run([step_cases.training_step, rows, checked], contenders, 1e-4, rounds, slow=slow)
         return Work(step_cases.operations(rows))
 
@@ -31,27 +31,30 @@ def race(contest, workers):
 
 
 @pytest.mark.quick
+@pytest.mark.memory(14)
 @pytest.mark.group("step")
 def test_step_on_one_rank(contest, race):
     contest.judge(2, race(["nkern", "torch"], ["torch.compile", "JAX"]))
 
 
+@pytest.mark.memory(18)
 @pytest.mark.group("step")
 @pytest.mark.parametrize(
     "kind, peers",
-    [quick("auto", [DDP, FSDP2]), ("data", [DDP]), ("sharded", [FSDP2])],
+    [quick("auto", [DDP, FSDP2]), long("data", [DDP]), long("sharded", [FSDP2])],
     ids=["auto", "data", "sharded"],
 )
 def test_step_on_two_ranks(contest, race, kind, peers):
     contest.judge(2, race([f"nkern {kind} on 2 ranks", peers[0]], peers[1:]))
 
 
+@pytest.mark.memory(18)
 @pytest.mark.group("plans")
-@pytest.mark.parametrize("rows", [4, 16])
+@pytest.mark.parametrize("rows", [4, long(16)])
 def test_automatic_plan(contest, race, rows):
     # Five jobs at once would not fit this much memory with the larger batch.
     plans = PLANS[: 4 if rows == 4 else 3]
-    contest.judge(1 / 1.05, race(["nkern auto on 2 ranks", *plans], rows=rows, rounds=9 if rows == 4 else 5))
+    contest.judge(1 / 1.05, race(["nkern auto on 2 ranks", *plans], rows=rows))
 
 
 def alone(contender, steps, env, ranks=1):
@@ -62,6 +65,7 @@ def alone(contender, steps, env, ranks=1):
     return figures | {"first": figures["first"] - start}
 
 
+@pytest.mark.memory(8)
 @pytest.mark.group("memory")
 def test_step_memory(contest):
     contest.require("torch")
@@ -69,6 +73,7 @@ def test_step_memory(contest):
     runs = [("nkern", 1, 1), ("nkern", 4, 1), ("torch", 4, 1), ("nkern sharded", 4, 4)]
     _, ours, theirs, sharded = contest.once(lambda: [alone(name, steps, os.environ, n) for name, steps, n in runs])
     contest.figure("resident, beside torch's", ours["resident"] >> 20, "MiB", theirs["resident"] >> 20)
+    contest.figure("resident in torch", theirs["resident"] >> 20, "MiB")
     contest.figure("in tensors", ours["planned"] >> 20, "MiB")
     contest.figure("in tensors, sharded on 4 ranks", 100 * sharded["planned"] / ours["planned"], "% of that", 35)
     contest.figure("resident, sharded on 4 ranks", sharded["resident"] >> 20, "MiB")

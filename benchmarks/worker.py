@@ -78,12 +78,15 @@ def main(folder: str) -> None:
             if command[0] == "time":
                 heap = _libc.sbrk(0)
                 answer: Any = timed(forms[command[1]], command[2], barrier), _libc.sbrk(0) - heap
-            else:
-                # The last case's memory goes back to the system first.
-                forms = []
+            elif command[0] == "drop":
+                forms, answer = [], None
                 cases.modes.close()
                 gc.collect()
+                if not gc.get_freeze_count():
+                    # The first case leaves the libraries' own objects, which each later collection would search again.
+                    gc.freeze()
                 getattr(_libc, "malloc_trim", int)(0)
+            else:
                 forms = getattr(importlib.import_module(command[1]), command[2])(*command[3:])
                 forms = forms if isinstance(forms, list) else [forms]
                 answer = list(map(tried, forms))

@@ -112,8 +112,8 @@ class Worker:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             text=True,
-            # torch.compile's pool of processes would still be starting while others are timed.
-            env=environment(contender) | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+            # torch.compile's pool of processes is only for Triton, and would still be starting while others are timed.
+            env=environment(contender) | {"TORCH_WARM_POOL": "0"},
         )
 
     def tell(self, command: Sequence[Any] | None) -> None:
@@ -121,8 +121,11 @@ class Worker:
             os.write(pipe, f"{json.dumps(command)}\n".encode())
 
     def ask(self, *command: Any) -> Any:
-        assert self.process.stdout
         self.tell(command)
+        return self.answer()
+
+    def answer(self) -> Any:
+        assert self.process.stdout
         for line in self.process.stdout:
             if line.startswith("answer "):
                 return json.loads(line.removeprefix("answer "))
