@@ -3,6 +3,7 @@ from .errors import (
     CollectiveError,
     CollectiveTimeoutError,
     DeadlockError,
+    DivergenceError,
     MismatchError,
     RankLeftError,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "CollectiveError",
     "CollectiveTimeoutError",
     "DeadlockError",
+    "DivergenceError",
     "Group",
     "Handle",
     "MismatchError",

@@ -88,7 +88,7 @@ class Leader:
         failure = current.failure
         if not failure and terms.count(terms[0]) < len(terms):
             failure = _mismatch(key, ranks, arrivals)
-            # Only members that all have fingerprints can trace where they parted.
+            # Only members that all have fingerprints can trace where they diverged.
             if len(known) > 1 and all(fingerprints):
                 failure = Failure.of(FingerprintError, failure.cause)
         elif not failure and len(known) > 1:

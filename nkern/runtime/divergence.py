@@ -1,4 +1,4 @@
-"""Finds the line at which ranks parted, once a collective has shown that their fingerprints differ.
+"""Finds the line at which ranks diverged, once a collective has shown that their fingerprints differ.
 
 Two ranks that differ tell all the others which fingerprints they have met. Each rank then walks back from its own
 record, through the operands that those two do not share, to the first call that made a difference.
@@ -112,7 +112,7 @@ def _error(collective: str, partings: dict[int, _Parting], terms: str) -> Diverg
         cause, fix = _TENSORS
         cause += f", made at {_by_rank({rank: line for rank, (_, line) in zip(partings, differing, strict=False)})}"
     stopped = f"{collective} was stopped before it could mix or store their tensors"
-    return DivergenceError(f"the ranks parted {place}, where {cause}.\n  {stopped}.\n{terms}".rstrip(), fix)
+    return DivergenceError(f"the ranks diverged {place}, where {cause}.\n  {stopped}.\n{terms}".rstrip(), fix)
 
 
 def _by_rank(lines: dict[int, str]) -> str:

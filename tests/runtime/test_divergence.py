@@ -26,11 +26,11 @@ def last():
     return int(nk.rank() == nk.world_size() - 1)
 
 
-def parted(slip, cause):
+def diverged(slip, cause):
     """Expect the error that names the line of `slip` which is marked."""
     lines, first = inspect.getsourcelines(slip)
     line = first + next(at for at, text in enumerate(lines) if text.endswith("# here\n"))
-    return pytest.raises(comm.MismatchError, match=rf"parted [^\n]*at [^\n]*test_divergence.py:{line}\b[^\n]*{cause}")
+    return pytest.raises(comm.MismatchError, match=rf"diverged [^\n]*at [^\n]*test_divergence.py:{line}\b[^\n]*{cause}")
 
 
 def unseeded_data():
@@ -145,7 +145,7 @@ def smaller_batch():
     ],
 )
 def test_a_slip_is_named_on_every_rank(slip, cause):
-    with parted(slip, cause):
+    with diverged(slip, cause):
         slip()
     assert float(split().sum()) == 210
 
@@ -157,14 +157,14 @@ def test_a_slip_is_named_long_after():
             w = -w
         return (split() * w).sum()
 
-    with parted(slip, "numbers or arrays"):
+    with diverged(slip, "numbers or arrays"):
         slip()
 
 
 def test_weights_outlast_the_step_that_is_refused():
     step = nk.jit(lambda w, x: w - nk.grad(lambda w: nk.sum((x @ w) ** 2))(w), donate=0)
     w = nk.ones(3)
-    with pytest.raises(comm.MismatchError, match="parted"):
+    with pytest.raises(comm.MismatchError, match="diverged"):
         step(w, split(A + last()))
     assert_matches(w, np.ones(3))
 
@@ -181,7 +181,7 @@ def test_senders_are_compared_and_receivers_follow_them():
     if size < 3:
         pytest.skip("it takes three ranks")
     senders, receivers = nk.Placement("cpu", range(size - 1)), nk.Placement("cpu", range(1, size))
-    with pytest.raises(comm.MismatchError, match="parted"):
+    with pytest.raises(comm.MismatchError, match="diverged"):
         nk.asarray(A + nk.rank(), placement=senders).to(receivers).to(nk.Placement("cpu"))
     moved = [nk.asarray(A * k + last(), placement=senders).to(nk.Placement("cpu"), S(0)) for k in (1, 2)]
     assert_matches(moved[0] + moved[1], 3 * A)
@@ -218,12 +218,12 @@ def test_memory_maps(columns, tmp_path):
     np.save(path := tmp_path / f"{nk.rank()}.npy", array := np.arange(8.0 * columns).reshape(8, -1) + 0.5)
     mapped = np.load(path, mmap_mode="c")
     assert float(split(mapped[1:]).sum()) == array[1:].sum()
-    with pytest.raises(comm.MismatchError, match="parted"):
+    with pytest.raises(comm.MismatchError, match="diverged"):
         split(mapped[last() :][:7]).sum()
-    with pytest.raises(comm.MismatchError, match="parted"):
+    with pytest.raises(comm.MismatchError, match="diverged"):
         (split(array[:7]) * mapped[last()]).sum()
     mapped[::-1] = array if last() else array[::-1]
-    with pytest.raises(comm.MismatchError, match="parted"):
+    with pytest.raises(comm.MismatchError, match="diverged"):
         split(mapped).sum()
 
 
@@ -286,7 +286,7 @@ def test_a_random_slip_gives_an_error_or_the_right_answer():
                 try:
                     mixed = nk.stack([x] * 2).to(sbp=[S(0)] * placement.ndim).numpy()
                 except comm.MismatchError as error:
-                    assert "parted" in str(error) and "test_divergence.py" in str(error)
+                    assert "diverged" in str(error) and "test_divergence.py" in str(error)
                 else:
                     assert_matches(mixed[0], right, 0)
 
@@ -330,7 +330,7 @@ def test_nothing_is_stored_of_weights_that_differ_or_have_a_fault(save, tmp_path
         save(path, {"x": split(), "first": first, "w": w})
 
     path, first = nk.from_rank(str(tmp_path / "saved")), nk.ones(2, placement=nk.Placement("cpu", [0])) * nk.rank()
-    with parted(slip, "numbers or arrays"):
+    with diverged(slip, "numbers or arrays"):
         slip()
     rows = faulty_rows()
     with pytest.raises(IndexError, match="99"):
