@@ -48,7 +48,7 @@ def headline(figures: Mapping[str, Mapping[str, float]], host: str) -> Figure:
     figure, axes = _axes(labels[:-1], [*ratios, 1.3 * max(ratios)], 0.2)
     drawn = axes.barh(places, np.subtract(ratios, 1), 0.75, 1, color=_colours(ratios))
     axes.bar_label(drawn, [times(ratio) for ratio in ratios], padding=3, fontsize=9)
-    kinds = axes.secondary_yaxis(-0.24)
+    kinds = axes.secondary_yaxis(-0.3)
     kinds.set_yticks(middles, list(figures), fontweight="bold")
     kinds.tick_params(length=0)
     kinds.spines[:].set_visible(False)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from formatting import duration, listed, table, times
-from published import Published, mean_ratios, ratios
+from published import MPIS, Published, mean_ratios, ratios
 from report import limits_table
 from results import Row, mean
 
@@ -11,7 +11,6 @@ EXAMPLES = {"kmeans": "k-means", "conjugate_gradients": "Conjugate gradients", "
 MODELS = {"gpt2": "GPT-2", "llama": "SmolLM2"}
 PLANS = {"data": "Data parallel", "tensor": "Tensor parallel", "sharded": "Fully sharded", "pipeline": "Pipeline"}
 RANKS = {"nkern": "1 rank", "nkern on 2 ranks": "2 ranks"}
-MPIS = ["MPICH", "Open MPI"]
 
 BLOCKS: dict[str, Callable[[Published], str]] = {}
 
@@ -217,7 +216,7 @@ def starting(run: Published) -> str:
         rows[f"From launch to GPT-2's first token, {RANKS[ours]}"] = row
     for (kind,), row in run.cases("planning_64_parts_beside_2").items():
         rows[f"Planning 64 micro-batches, {PLANS[kind].lower()}"] = row
-    return _races(rows).replace("nkern with 2 parts on 2 ranks", "Planning 2:")
+    return _races(rows).replace("nkern with 2 parts on 2 ranks", "2 micro-batches:")
 
 
 @block

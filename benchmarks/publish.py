@@ -46,7 +46,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         parser.error(str(error))
     results.save(published.PATH)
-    charts.headline(headlines.figures(run), run.run["host"]).savefig(CHART, dpi=130)
+    charts.headline(headlines.figures(run), run.run["host"]).savefig(CHART, dpi=110, bbox_inches="tight")
     for page, text in pages.items():
         page.write_text(text, "utf-8")
 

@@ -22,6 +22,7 @@ LIBRARIES = {
     "MPICH": "MPICH",
     "Open MPI": "Open MPI",
 }
+MPIS = ["MPICH", "Open MPI"]
 # The one reason for which a peer may be absent, and the one group whose cases may be.
 TOO_LARGE, OPTIONAL_GROUP = "needs too much memory", "gpu"
 

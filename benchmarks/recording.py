@@ -67,12 +67,12 @@ class Run:
         self._described = _description(mode) | {"limits": _measured_limits()}
         self.results = Results({self.key: self._described})
         self._work: list[Work | None] = []
+        self._finished = threading.Event()
         threading.Thread(target=self._watch_memory, daemon=True).start()
 
     def _watch_memory(self) -> None:
-        while True:
+        while not self._finished.wait(SAMPLING):
             self._least_free = min(self._least_free, host_memory("MemAvailable"))
-            time.sleep(SAMPLING)
 
     def record(self, work: Work | None = None, **fields: Any) -> Row:
         """Add a row with these fields. Its `work` gives the least time that the host's limits allow."""
@@ -85,6 +85,7 @@ class Run:
     def finish(self) -> None:
         """Measure the limits again. The higher of each pair counts, since a low one would overstate every share."""
         self._described["limits at the end"] = _measured_limits()
+        self._finished.set()
         limits = highest(self._described["limits"], self._described["limits at the end"])
         rows = self.results.rows
         rows[:] = [_bounded(row, work, limits) for row, work in zip(rows, self._work, strict=True)]

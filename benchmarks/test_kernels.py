@@ -111,7 +111,7 @@ def rows(contest, name, shape, peers):
     contest.judge(1, work, least_share=0.8 if nbytes >= 4 * math.prod(LARGE) else None)
 
 
-@pytest.mark.memory(7)
+@pytest.mark.memory(9)
 @pytest.mark.group("rows")
 @pytest.mark.parametrize("name, shape", ROWS, ids=shown)
 def test_rows(contest, name, shape):

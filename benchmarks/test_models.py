@@ -42,7 +42,7 @@ if nk.rank() == 0:
 """
 
 
-@pytest.mark.memory(8)
+@pytest.mark.memory(9)
 @pytest.mark.group("forward")
 @MODELS
 def test_forward(contest, name):
@@ -53,7 +53,7 @@ def test_forward(contest, name):
         contest.judge(2, work, ours=ours, name=f"forward[{name}-{ours}]")
 
 
-@pytest.mark.memory(8)
+@pytest.mark.memory(9)
 @pytest.mark.group("decoding")
 @MODELS
 def test_decoding(contest, name):

@@ -56,6 +56,14 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         run([path], ranks)
 
 
+def test_the_readme_prints_what_it_shows(tmp_path):
+    (path := tmp_path / "first.py").write_text(BLOCKS["README.md"][0])
+    shown = re.findall(r"^\$ (?:mpiexec -n (\d) )?python first.py\n(.*\n)", PAGES["README.md"], re.MULTILINE)
+    assert len(shown) == 2
+    for ranks, output in shown:
+        assert run([path], int(ranks) if ranks else None).stdout == output
+
+
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     (path := tmp_path / "tour.py").write_text("\n".join(BLOCKS[TUTORIAL]))
     shown = "".join(re.findall(r"```text\n(.*?)```", PAGES[TUTORIAL], re.DOTALL))
