@@ -103,6 +103,8 @@ def draw_timeline(events: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    if nk.world_size() != 2:
+        raise SystemExit("The pictures show two ranks, so run this under mpiexec -n 2.")
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / "profiling.md").read_text(), re.DOTALL)
     with tempfile.TemporaryDirectory() as own, contextlib.chdir(own):
         Path("mlp.py").write_text("\n".join(blocks))
