@@ -73,6 +73,8 @@ class Published:
         self._rows = {row.name: row for row in results.rows if not row.problem}
 
     def __getitem__(self, name: str) -> Row:
+        if name not in self._rows:
+            raise ValueError(f"the run has no case {name}")
         return self._rows[name]
 
     def figure(self, name: str) -> float:

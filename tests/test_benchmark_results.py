@@ -94,6 +94,7 @@ def test_a_published_ratio_is_that_of_the_saved_rounds(whole_run):
         (lambda run, rows: run.update(commit="1234567-dirty"), "not that of a commit"),
         (lambda run, rows: rows[0].absent.update(JAX="failed"), "lacks JAX"),
         (lambda run, rows: rows.append(dataclasses.replace(rows[0], problem="failed")), "did not run"),
+        (lambda run, rows: rows.remove(next(x for x in rows if x.name == "cold_compile")), "no case cold_compile"),
     ],
 )
 def test_only_a_whole_run_is_published(whole_run, spoil, fault, tmp_path, monkeypatch, capsys):
