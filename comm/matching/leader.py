@@ -108,7 +108,7 @@ def _mismatch(key: str, ranks: Sequence[int], arrivals: Sequence[Arrival]) -> Fa
     differing = [label for label in labels if any(x.terms.get(label) != first.get(label) for x in arrivals)]
     views = [(rank, _terms_text(x.terms), x.line) for rank, x in zip(ranks, arrivals, strict=True)]
     if "operation" in differing:
-        return disagreement(key, "operation", views, _SAME_CALL)
+        return disagreement(f"the collective {key}", "operation", views, _SAME_CALL)
     return disagreement(f"{first['operation']} {key}", " and ".join(differing), views, _SAME_CALL)
 
 

@@ -33,6 +33,8 @@ _CALLS = (
     "Make the same calls on the same data on every rank, and put only the printing under `if nk.rank() == 0`. "
     "To loop over loaders that end at different times, use nk.in_step(loader).",
 )
+# The members may have been in collectives of different names, so the search has its own.
+_SEARCH = "the search for a divergence"
 _TOLD_ORIGINS, _SHOWN_ORIGINS = 32, 3
 
 
@@ -59,13 +61,13 @@ def explained(keyspace: "KeySpace", name: str, placed: PlacedRecord | None, term
     `terms` says what else the members disagree on.
     """
     records = [*remembered(), *filter(None, [placed])]
-    gathered = keyspace.all_gather_object(name, {}, hash(placed[0]) if placed else 0)
+    gathered = keyspace.all_gather_object(_SEARCH, {}, hash(placed[0]) if placed else 0)
     held = [(rank, found) for rank, found in zip(gathered.ranks, gathered.details, strict=True) if found]
     pair = held[0][0], next(rank for rank, found in held if found != held[0][1])
-    met = keyspace.all_gather_object(name, {}, sorted(_met(records)) if world.rank() in pair else [])
+    met = keyspace.all_gather_object(_SEARCH, {}, sorted(_met(records)) if world.rank() in pair else [])
     first, second = (met.details[gathered.ranks.index(rank)] for rank in pair)
     own = _parting(placed, records, set(first) & set(second)) if placed else 0
-    told = keyspace.all_gather_object(name, {}, own).details
+    told = keyspace.all_gather_object(_SEARCH, {}, own).details
     partings = {rank: _Parting(*found) for rank, found in zip(gathered.ranks, told, strict=True) if found}
     return _error(f"{name} at {' and '.join(dict.fromkeys(gathered.lines))}", partings, terms)
 

@@ -161,6 +161,15 @@ def test_a_slip_is_named_long_after():
         slip()
 
 
+@pytest.mark.parametrize("other", [lambda x: x.numpy(), lambda x: x[1:] + x[:-1], lambda x: x.to(S(1))])
+def test_ranks_in_different_kinds_of_collective(other):
+    x = split()
+    with pytest.raises(comm.DivergenceError, match=r"(?s)made different calls.*the collective of tensors.*printing"):
+        if nk.rank() == 0:
+            x.sum()
+        other(x * 2)
+
+
 def test_weights_outlast_the_step_that_is_refused():
     step = nk.jit(lambda w, x: w - nk.grad(lambda w: nk.sum((x @ w) ** 2))(w), donate=0)
     w = nk.ones(3)
