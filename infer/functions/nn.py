@@ -138,7 +138,7 @@ def _normalised_axes(x: Value, *parameters: Value | None) -> Axes:
     shapes = {p.shape for p in parameters if p is not None} or {x.shape[-1:]}
     shape = min(shapes)
     if len(shapes) > 1 or not shape or x.shape[-len(shape) :] != shape:
-        fix = "Give them the shape of the trailing axes to normalise, usually (x.shape[-1],)."
+        fix = "Pass arrays that have the shape of the trailing axes to normalise, such as ones(x.shape[-1])."
         raise ShapeError(f"shape {x.shape} does not end in the shape of the weight and bias.", fix)
     return range(-len(shape), 0)
 

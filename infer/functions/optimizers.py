@@ -169,7 +169,10 @@ def check_step(lr: object, step: object) -> None:
 def check_rate(name: str, value: object, below: float = math.inf) -> None:
     """Refuse a setting that is not a number from 0 up to `below`."""
     if not (isinstance(value, numbers.Real) and 0 <= float(value) < below):
-        raise ArgumentError(f"{name} is {value!r}.", f"Pass a number that is at least 0 and below {below}.")
+        fix = f"Pass a number that is at least 0 and below {below}."
+        if isinstance(value, list | dict):
+            fix += " Parameters go to init(params), and not to the optimizer."
+        raise ArgumentError(f"{name} is {value!r:.60}.", fix)
 
 
 @dataclass(frozen=True)

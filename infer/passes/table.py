@@ -182,7 +182,7 @@ def _member_rows(step: ParallelStep) -> list[Row]:
         what, result = kernel.describe()
         alike[Cells(kind=f"  {kernel.kind}", what=what, line=kernel.line)].append(result)
     rows = [
-        Row(cells._replace(result=results[0] if len(results) == 1 else f"{len(results)} such"))
+        Row(cells._replace(result=results[0] if len(results) == 1 else f"{len(results)} results"))
         for cells, results in alike.items()
     ]
     if len(rows) > _MEMBERS:

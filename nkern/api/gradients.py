@@ -30,7 +30,7 @@ from nkern.runtime.dispatch import call
 from nkern.runtime.guards.libraries import passes_on
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.trees import flatten, flatten_holders, unassigned
+from nkern.runtime.trees import flatten, flatten_holders, leaf_name, unassigned
 
 Function = Callable[..., Any]
 
@@ -199,7 +199,7 @@ def _differentiated(f: Function, argnums: object, has_aux: bool, choose: Functio
             raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
         way = differentiator()
         leaves, structure = flatten(tuple(args[at] for at in positions))
-        given = [_differentiable(x) for x in leaves]
+        given = [_differentiable(x, structure, at) for at, x in enumerate(leaves)]
         arguments = list(args)
         specs = [x.spec.resolved() for x in given]
         with way.watching(given) as watched:
@@ -245,15 +245,21 @@ def _refuse_overlap(name: str, changed: Sequence[Tensor], arguments: Sequence[Te
             raise ArgumentError(f"{name} writes to an argument that is differentiated and overlaps another.", fix)
 
 
-def _differentiable(x: object) -> Tensor:
+def _differentiable(x: object, structure: Any, at: int) -> Tensor:
+    """Return a leaf of the tuple of arguments that are differentiated, as a tensor."""
+
+    def place() -> str:
+        _, _, inside = leaf_name(structure, at).partition(".")
+        return f" That is {inside!r}." if inside else ""
+
     x = foreign.viewed(x)
     if not isinstance(x, Tensor | np.ndarray | np.generic | Number | int | float | complex) and not is_cupy_array(x):
         fix = "Pass it in an argument that is not in argnums."
-        raise ArgumentTypeError(f"a {type(x).__name__} has no gradient.", fix)
+        raise ArgumentTypeError(f"a {type(x).__name__} has no gradient.{place()}", fix)
     tensor = x if isinstance(x, Tensor) else asarray(x)
     if not dtypes.is_inexact(tensor.dtype):
         fix = "Cast it to a float, or pass it in an argument that is not in argnums."
-        raise DTypeError(f"an argument of {tensor.dtype} has no gradient.", fix)
+        raise DTypeError(f"an argument of {tensor.dtype} has no gradient.{place()}", fix)
     return tensor
 
 

@@ -1,5 +1,6 @@
 """Applies the optimizers to trees of tensors."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,7 +29,7 @@ from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit.jitted import Jitted
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
-from nkern.runtime.trees import flatten
+from nkern.runtime.trees import flatten, leaf_name
 
 _MASKS = ("decay", "frozen")
 
@@ -130,9 +131,11 @@ def _applied(function: Jitted, *arguments: object) -> Any:
 
 def _parameters(params: object, kinds: tuple[type, ...] = (Tensor,)) -> tuple[list[Any], PyTreeSpec]:
     leaves, structure = flatten(params)
-    for p in leaves:
+    for at, p in enumerate(leaves):
         if not isinstance(p, kinds) or not dtypes.is_float(p.dtype):  # type: ignore[attr-defined]
-            raise ArgumentTypeError(f"a leaf is {p!r:.60}.", "Pass a tree of floating-point tensors.")
+            name = leaf_name(structure, at)
+            leaf = f"the leaf {name!r}" if name else "a leaf"
+            raise ArgumentTypeError(f"{leaf} is {p!r:.60}.", "Pass a tree of floating-point tensors.")
     return leaves, structure
 
 
@@ -174,10 +177,9 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
     leaves, structure = _parameters(params)
     step = state["step"] + 1
     names = optimizer._moments
-    try:
-        grads, *others = (structure.flatten_up_to(tree) for tree in (grads, *(state[name] for name in names)))
-    except ValueError as error:
-        raise ArgumentError(f"the gradients and the state must have the parameters' tree: {error}") from None
+    grads = _matching(structure, grads, "the gradients", "value_and_grad gives the value first, and them second.")
+    fix = "Use the state from init(params). To load it with its classes, pass like= to nk.load."
+    others = [_matching(structure, state[name], "the state", fix) for name in names]
     decay = _mask("decay", state.get("decay", True), leaves, structure)
     frozen = _mask("frozen", state.get("frozen", False), leaves, structure)
     grads = [None if is_frozen else _as_gradient(g, p) for p, g, is_frozen in zip(leaves, grads, frozen, strict=True)]
@@ -201,6 +203,16 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
         rows.append(list(map(Tensor._tracing, values)))
     trees = [structure.unflatten([row[at] for row in rows]) for at in range(1 + len(names))]
     return trees[0], {**state, "step": step, **dict(zip(names, trees[1:], strict=True))}
+
+
+def _matching(structure: PyTreeSpec, tree: Any, name: str, fix: str) -> list[Any]:
+    """Return what a tree has in the place of each parameter."""
+    try:
+        return structure.flatten_up_to(tree)
+    except ValueError as error:
+        # optree ends by printing the whole tree.
+        difference = re.sub(r"[;,] (value|tuple|list|dict): .*", "", str(error), flags=re.DOTALL)
+        raise ArgumentError(f"{name} must have the parameters' tree. {difference}.", fix) from None
 
 
 def _as_gradient(g: object, p: Tensor) -> Tensor | None:

@@ -236,7 +236,8 @@ def _static_key(x: object, name: Name) -> Hashable:
         hash(key)
     except TypeError:
         cause = f"static argument {name!r} holds a {type(x).__name__}, which cannot be hashed."
-        raise ArgumentTypeError(cause) from None
+        fix = "Declare a dataclass with frozen=True, and pass tensors and arrays in an argument that is not static."
+        raise ArgumentTypeError(cause, fix) from None
     return key
 
 

@@ -69,6 +69,11 @@ def flatten_holders(tree: object, is_wanted: Callable[[Any], bool]) -> tuple[lis
     return flatten(tree, is_leaf)
 
 
+def leaf_name(structure: Any, at: int) -> str:
+    """Return the keys, fields and positions that lead to a leaf, as in "blocks.0.weight"."""
+    return ".".join(map(str, structure.paths()[at]))
+
+
 def is_plain_dataclass(x: object) -> bool:
     """Return whether `x` is an instance of a dataclass that is not nkern's, and that is all in its attributes."""
     kind: Any = type(x)

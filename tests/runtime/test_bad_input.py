@@ -58,7 +58,7 @@ MISTAKES = [
     (lambda x: x.to(sbp=S(2)), ValueError, "does not have"),
     (lambda x: x.to(sbp=(S(0), S(1))), ValueError, "one entry for each"),
     (lambda x: x.to(sbp="S0"), ValueError, "not an SBP"),
-    (lambda x: x.to(S(0)), ValueError, "not a placement"),
+    (lambda x: x.to(placement=S(0)), ValueError, "not a placement"),
     (lambda x: x.to(nk.Placement("cpu", [99])), ValueError, "mpiexec -n 100"),
     (lambda x: x + nk.ones(3, placement=nk.Placement("cpu", [[0]]), sbp=(S(0), S(0))), ValueError, ".to("),
     (lambda x: nk.zeros((2**40, 2**40)), ValueError, "too large"),

@@ -1,5 +1,6 @@
 """What newcomers write either does what they mean, or names the fix."""
 
+import dataclasses
 import importlib
 import re
 
@@ -125,3 +126,29 @@ def test_a_probe_imports_nothing():
         x = nk.ones(2)
         assert not hasattr(x, "exp") and "exp" not in dir(x) and "sum" in dir(x)
     """)
+
+
+@dataclasses.dataclass
+class Layer:
+    w: object
+    heads: object = None
+
+
+def resumed_as_dicts():
+    optimizer, params = nk.optim.AdamW(), Layer(nk.ones(3))
+    return optimizer.update(params, optimizer.init(vars(params)), params)
+
+
+@pytest.mark.parametrize(
+    "mistake, words",
+    [
+        (lambda: nk.grad(lambda p: p["a"].w.sum())({"a": Layer(nk.ones(3), 4)}), r"no gradient\. That is 'a\.heads'"),
+        (lambda: nk.optim.SGD().init([Layer(nk.ones(3), 4)]), r"the leaf '0\.heads' is 4"),
+        (lambda: nk.optim.SGD([nk.ones(3)]), r"init\(params\)"),
+        (lambda: nk.jit(lambda c: c.w, static=0)(Layer(2)), "frozen=True"),
+        (resumed_as_dicts, r"the state must have the parameters' tree[^{]*$"),
+    ],
+)
+def test_a_mistake_in_a_tree_names_the_part_and_the_fix(mistake, words):
+    with pytest.raises(nk.Error, match=words):
+        mistake()
