@@ -36,8 +36,9 @@ def claims(run: Published) -> str:
         f"and {heat['JAX']} times as fast as in JAX.\n"
         f"- GPT-2's training step is {one_rank['JAX']} times as fast as JAX's on one rank, "
         f"and {two_ranks['PyTorch DDP']} times as fast as PyTorch DDP's on two.\n"
-        f"- Softmax, norms, activations and their gradients average {kernels} times the speed of the fastest of "
-        "PyTorch,\n  torch.compile, JAX, NumPy and numexpr.\n"
-        f"- An all-reduce on one host averages {one_host['Open MPI']} times the speed of Open MPI's. "
-        f"Between hosts, collectives average\n  {hosts['Open MPI']} times its speed."
+        f"- Row and column kernels, such as softmax, norms and their gradients, average {kernels} times the speed of\n"
+        "  the fastest of PyTorch, torch.compile, JAX, NumPy and numexpr.\n"
+        f"- An all-reduce on one host averages {one_host['MPICH']} times the speed of MPICH's, "
+        f"and {one_host['Open MPI']} times Open MPI's.\n"
+        f"  Between hosts, collectives average {hosts['MPICH']} and {hosts['Open MPI']} times theirs."
     )

@@ -85,7 +85,8 @@ def scientific(run: Published) -> str:
         by_hand = _ratio(run[f"{row.name} Numba on 2 ranks"]) if ranks == "2 ranks" else ""
         label = f"{EXAMPLES[name]}, {ranks}"
         lines.append([label, duration(row.ours), times(found["NumPy"]), times(found["JAX"]), by_hand, _share(row)])
-    return table(["One step", "nkern", "NumPy", "JAX", "mpi4py with Numba", "Share of the limit"], lines)
+    peers = [f"Ratio to {peer}" for peer in ("NumPy", "JAX", "mpi4py with Numba")]
+    return table(["One step", "nkern", *peers, "Share of the limit"], lines)
 
 
 @block

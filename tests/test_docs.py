@@ -23,6 +23,7 @@ RANKS = {
     "jit": 2,
     "collectives": 3,
     "gradients": 2,
+    "training": 3,
     "files": 2,
     "profiling": 2,
 }
