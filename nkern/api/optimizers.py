@@ -177,7 +177,7 @@ def _updated(optimizer: _OnTrees, grads: Any, state: dict[str, Any], params: obj
     leaves, structure = _parameters(params)
     step = state["step"] + 1
     names = optimizer._moments
-    grads = _matching(structure, grads, "the gradients", "value_and_grad gives the value first, and them second.")
+    grads = _matching(structure, grads, "the gradients", "Note that value_and_grad returns (value, gradients).")
     fix = "Use the state from init(params). To load it with its classes, pass like= to nk.load."
     others = [_matching(structure, state[name], "the state", fix) for name in names]
     decay = _mask("decay", state.get("decay", True), leaves, structure)
