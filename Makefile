@@ -26,7 +26,7 @@ test test-long test-cuda: export NKERN_CACHE_DIR ?= $(abspath $(VENV))/kernels
 # These start many ranks, which would each compile the same kernels, so they wait until the others have filled the cache.
 # Ranks often wait, so three run at a time. What depends on timing comes last, alone.
 LATER := tests/test_on_ranks.py tests/backends/cuda/test_ops.py tests/comm
-TIMED := tests/comm -m timed
+TIMED := tests -m timed
 
 # The quick run makes each test on one number of ranks. The long run makes it on each, and adds the whole sweeps.
 test: DEALT := --dealt
@@ -37,7 +37,7 @@ test test-long: $(VENV)/has-test $(CUDA:%=$(VENV)/has-%)
 ifdef TESTS
 	$(VENV)/bin/pytest $(TESTS)
 else
-	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark $(DEALT) $(LATER:%=--ignore %)
+	$(VENV)/bin/pytest -n 2 --dist worksteal -p no:benchmark -m 'not timed' $(DEALT) $(LATER:%=--ignore %)
 	$(VENV)/bin/pytest -n 3 --maxschedchunk 1 -p no:benchmark -m 'not timed' $(LATER)
 	$(if $(TIMED),$(VENV)/bin/pytest $(TIMED))
 	$(if $(OTHER_MPI),$(MAKE) test MPI=openmpi CUDA= VENV=$(VENV)-openmpi TESTS=tests/comm NKERN_TEST_LONG=)

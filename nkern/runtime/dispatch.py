@@ -82,7 +82,8 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
         operands = list(map(_up_to_date, operands))
     if trace is None:
         saved = tape.save(operands) if tape.sessions else None
-        _run(name, function, operands, static, _UPDATE)
+        # Planning, compiling or going native takes longer than an interrupt waits between the calls of one step.
+        interrupts.uninterrupted(_run, name, function, operands, static, _UPDATE)
         if saved:
             tape.record(operands[0], name, function, saved, _frozen(static))
         return

@@ -34,6 +34,8 @@ def job(source, ranks=None):
     return script(START + textwrap.dedent(source), ranks, timeout=300)
 
 
+# A busy machine can pause a step for longer than the 50 ms that an interrupt waits.
+@pytest.mark.timed
 def test_every_kind_of_loop_leaves_whole_steps():
     result = job("""
         w, b = nk.zeros(2**16), nk.zeros(3)
