@@ -1,6 +1,6 @@
 """The work that `gpu_timings.py` gives to nkern and to torch.
 
-A case returns a call for each, which does the work once and gives an array that the two must agree on.
+A case returns a call for nkern and for each peer, which does the work once and gives an array that all must agree on.
 """
 
 import functools
@@ -13,6 +13,7 @@ import optree
 import torch
 from gpu_wheels import ROOT
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nkern as nk
 
@@ -27,10 +28,10 @@ _TINY_GPT2 = {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 8, "vocab_
 
 
 class Work(NamedTuple):
-    """Two calls, how far apart their results may be, and the bytes or operations that one needs at the least."""
+    """The calls, how far apart their results may be, and the bytes or operations that one needs at the least."""
 
     ours: Callable[[], Any]
-    theirs: Callable[[], Any]
+    peers: dict[str, Callable[[], Any]]
     tolerance: float
     moved: int = 0
     operations: int = 0
@@ -59,6 +60,27 @@ class Maker:
     def integers(self, limit: int, shape: Sequence[int]) -> tuple[nk.Tensor, Any]:
         return self.pair(self._rng.integers(0, limit, shape), "int64")
 
+    def compiled(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+        """A rehearsal leaves torch's compiler out, since it would need a C++ compiler and a minute."""
+        return function if self.is_tiny else torch.compile(function, dynamic=False, **options)
+
+    def peers(self, function: Callable[..., Any], *arguments: Any) -> dict[str, Callable[[], Any]]:
+        """Return a call of a function in eager torch, and one under torch.compile."""
+        compiled = self.compiled(lambda *arguments: function(*arguments))
+        return {"torch": lambda: function(*arguments), "torch.compile": lambda: compiled(*arguments)}
+
+    def attending(self, call: Callable[[], Any], dtype: str) -> dict[str, Callable[[], Any]]:
+        """Return a call with each of torch's fused kernels for attention that takes a dtype."""
+        if self.is_tiny or dtype == "float32":
+            return {"torch": call}
+        kinds = {"torch's flash": SDPBackend.FLASH_ATTENTION, "torch's cuDNN": SDPBackend.CUDNN_ATTENTION}
+        return {name: functools.partial(_with_attention, kind, call) for name, kind in kinds.items()}
+
+
+def _with_attention(kind: Any, call: Callable[[], Any]) -> Any:
+    with sdpa_kernel(kind):
+        return call()
+
 
 def _tolerance(dtype: str) -> float:
     return 1e-4 if dtype == "float32" else 2e-2
@@ -70,21 +92,44 @@ def _bytes(*tensors: Any) -> int:
 
 def softmax(make: Maker, dtype: str, rows: int, columns: int) -> Work:
     (x,), (y,) = make.normal(dtype, make.sized(rows, columns))
-    return Work(lambda: nk.nn.softmax(x), lambda: y.softmax(-1), _tolerance(dtype), 2 * _bytes(y))
+    return Work(lambda: nk.nn.softmax(x), make.peers(lambda y: y.softmax(-1), y), _tolerance(dtype), 2 * _bytes(y))
 
 
 def layer_norm(make: Maker, dtype: str, rows: int, columns: int) -> Work:
     shape = make.sized(rows, columns)
     ours, (x, weight, bias) = make.normal(dtype, shape, shape[1:], shape[1:])
-    theirs = functools.partial(functional.layer_norm, x, shape[1:], weight, bias)
-    return Work(lambda: nk.nn.layer_norm(*ours), theirs, _tolerance(dtype), 2 * _bytes(x))
+    peers = make.peers(functional.layer_norm, x, shape[1:], weight, bias)
+    return Work(lambda: nk.nn.layer_norm(*ours), peers, _tolerance(dtype), 2 * _bytes(x))
+
+
+def layer_norm_gradient(make: Maker, dtype: str, rows: int, columns: int) -> Work:
+    """Its forward and backward pass. The operand's gradient is compared."""
+    shape = make.sized(rows, columns)
+    ours, (*leaves, g) = make.normal(dtype, shape, shape[1:], shape[1:], shape)
+    leaves = [x.requires_grad_() for x in leaves]
+
+    @nk.jit
+    def both_passes(x: Any, weight: Any, bias: Any, g: Any) -> Any:
+        def weighted(*leaves: Any) -> Any:
+            result = nk.nn.layer_norm(*leaves)
+            return nk.sum(result * g), result
+
+        return nk.grad(weighted, (0, 1, 2), has_aux=True)(x, weight, bias)
+
+    forward = make.peers(functional.layer_norm, leaves[0], shape[1:], *leaves[1:])
+    peers = {name: functools.partial(_gradient, call, leaves, g, 0) for name, call in forward.items()}
+    return Work(lambda: both_passes(*ours)[0][0], peers, _tolerance(dtype), 4 * _bytes(g))
+
+
+def _gradient(forward: Callable[[], Any], leaves: list[Any], g: Any, position: int) -> Any:
+    return torch.autograd.grad(forward(), leaves, g)[position]
 
 
 def rms_norm(make: Maker, dtype: str, rows: int, columns: int) -> Work:
     shape = make.sized(rows, columns)
     ours, (x, weight) = make.normal(dtype, shape, shape[1:])
-    theirs = functools.partial(functional.rms_norm, x, shape[1:], weight, 1e-6)
-    return Work(lambda: nk.nn.rms_norm(ours[0], ours[1], 1e-6), theirs, _tolerance(dtype), 2 * _bytes(x))
+    peers = make.peers(functional.rms_norm, x, shape[1:], weight, 1e-6)
+    return Work(lambda: nk.nn.rms_norm(ours[0], ours[1], 1e-6), peers, _tolerance(dtype), 2 * _bytes(x))
 
 
 def cross_entropy(make: Maker, dtype: str, rows: int, columns: int) -> Work:
@@ -92,32 +137,57 @@ def cross_entropy(make: Maker, dtype: str, rows: int, columns: int) -> Work:
     (x,), (y,) = make.normal(dtype, shape)
     our_targets, their_targets = make.integers(shape[1], shape[:1])
     ours = functools.partial(nk.nn.cross_entropy, x, our_targets, reduction="none")
-    theirs = functools.partial(functional.cross_entropy, y, their_targets, reduction="none")
-    return Work(ours, theirs, _tolerance(dtype), _bytes(y))
+    peers = make.peers(lambda *given: functional.cross_entropy(*given, reduction="none"), y, their_targets)
+    return Work(ours, peers, _tolerance(dtype), _bytes(y))
 
 
 def bias_gelu(make: Maker, dtype: str, rows: int, columns: int) -> Work:
     shape = make.sized(rows, columns)
-    ours, (x, bias) = make.normal(dtype, shape, shape[1:])
+    ours, theirs = make.normal(dtype, shape, shape[1:])
     fused = nk.jit(lambda x, bias: nk.nn.gelu(x + bias, "tanh"))
-    return Work(
-        lambda: fused(*ours), lambda: functional.gelu(x + bias, approximate="tanh"), _tolerance(dtype), 2 * _bytes(x)
-    )
+    peers = make.peers(lambda x, bias: functional.gelu(x + bias, approximate="tanh"), *theirs)
+    return Work(lambda: fused(*ours), peers, _tolerance(dtype), 2 * _bytes(theirs[0]))
+
+
+def add(make: Maker, dtype: str, size: int) -> Work:
+    shape = make.sized(size)
+    (a, b), theirs = make.normal(dtype, shape, shape)
+    return Work(lambda: a + b, make.peers(torch.add, *theirs), _tolerance(dtype), 3 * _bytes(theirs[0]))
+
+
+def transpose(make: Maker, dtype: str, rows: int, columns: int) -> Work:
+    (x,), (y,) = make.normal(dtype, make.sized(rows, columns))
+    flattened = nk.jit(lambda x: x.T.reshape(-1))
+    return Work(lambda: flattened(x), make.peers(lambda y: y.T.reshape(-1), y), 0, 2 * _bytes(y))
+
+
+def _sums(make: Maker, dtype: str, shape: Sequence[int], axis: int) -> Work:
+    (x,), (y,) = make.normal(dtype, make.sized(*shape))
+    moved = _bytes(y) + _bytes(y) // y.shape[axis]
+    return Work(lambda: nk.sum(x, axis=axis), make.peers(torch.sum, y, axis), _tolerance(dtype), moved)
+
+
+def row_sums(make: Maker, dtype: str, rows: int, columns: int) -> Work:
+    return _sums(make, dtype, (rows, columns), 1)
+
+
+def column_sums(make: Maker, dtype: str, rows: int, columns: int) -> Work:
+    return _sums(make, dtype, (rows, columns), 0)
 
 
 def matmul(make: Maker, dtype: str, m: int, k: int, n: int) -> Work:
     m, k, n = make.sized(m, k, n)
     (a, b), (c, d) = make.normal(dtype, (m, k), (k, n))
-    return Work(lambda: a @ b, lambda: c @ d, _tolerance(dtype), operations=2 * m * k * n)
+    return Work(lambda: a @ b, {"torch": lambda: c @ d}, _tolerance(dtype), operations=2 * m * k * n)
 
 
 def attention(make: Maker, dtype: str, *shape: int) -> Work:
     """Causal attention over (batch, heads, length, width), which needs half of each matrix of scores."""
     shape = make.sized(*shape)
     (q, k, v), theirs = make.normal(dtype, shape, shape, shape)
-    attend = functools.partial(functional.scaled_dot_product_attention, *theirs, is_causal=True)
+    peers = make.attending(lambda: functional.scaled_dot_product_attention(*theirs, is_causal=True), dtype)
     operations = 2 * theirs[0].numel() * shape[2]
-    return Work(lambda: nk.nn.attention(q, k, v, causal=True), attend, _tolerance(dtype), operations=operations)
+    return Work(lambda: nk.nn.attention(q, k, v, causal=True), peers, _tolerance(dtype), operations=operations)
 
 
 def attention_gradient(make: Maker, dtype: str, *shape: int) -> Work:
@@ -126,17 +196,23 @@ def attention_gradient(make: Maker, dtype: str, *shape: int) -> Work:
     ours, (*leaves, g) = make.normal(dtype, shape, shape, shape, shape)
     leaves = [x.requires_grad_() for x in leaves]
     gradients = nk.jit(nk.grad(lambda q, k, v, g: nk.sum(nk.nn.attention(q, k, v, causal=True) * g), (0, 1, 2)))
+    forward = functools.partial(functional.scaled_dot_product_attention, *leaves, is_causal=True)
+    peers = make.attending(functools.partial(_gradient, forward, leaves, g, 1), dtype)
+    return Work(lambda: gradients(*ours)[1], peers, _tolerance(dtype), operations=7 * g.numel() * shape[2])
 
-    def theirs() -> Any:
-        return torch.autograd.grad(functional.scaled_dot_product_attention(*leaves, is_causal=True), leaves, g)[1]
 
-    return Work(lambda: gradients(*ours)[1], theirs, _tolerance(dtype), operations=7 * g.numel() * shape[2])
+def attention_of_one_query(make: Maker, dtype: str, *shape: int) -> Work:
+    """A step of decoding, over caches of (batch, heads, length, width). Four query heads share each of those."""
+    batch, heads, _, width = shape = make.sized(*shape)
+    (q, k, v), theirs = make.normal(dtype, (batch, 4 * heads, 1, width), shape, shape)
+    peers = make.attending(lambda: functional.scaled_dot_product_attention(*theirs, enable_gqa=True), dtype)
+    return Work(lambda: nk.nn.attention(q, k, v), peers, _tolerance(dtype), _bytes(*theirs))
 
 
 def launch(make: Maker, dtype: str, size: int) -> Work:
     """An eager addition so small that its time is Python's and the driver's."""
     (x,), (y,) = make.normal(dtype, [size])
-    return Work(lambda: x + x, lambda: y + y, 0)
+    return Work(lambda: x + x, {"torch": lambda: y + y}, 0)
 
 
 def _gpt2(make: Maker) -> tuple[dict[str, Any], Any, Any]:
@@ -179,8 +255,13 @@ def gpt2_decoding(make: Maker, dtype: str, length: int) -> Work:
     caches, their_caches = zip(*(make.normal(dtype, shape, shape) for _ in weights["blocks"]), strict=True)
     ids, their_ids = make.integers(config["vocab_size"], (1, 1))
     step = nk.jit(lambda ids, position: gpt2.forward(config, weights, ids, caches, position))
-    theirs = functools.partial(_torch_gpt2, config, their_weights, their_ids, their_caches, length - 1)
-    return Work(lambda: step(ids, length - 1), theirs, 1e-3, _bytes(*optree.tree_leaves(their_weights)))
+    # torch's graphs would otherwise copy these at each call.
+    for x in optree.tree_leaves([their_weights, their_caches]):
+        torch._dynamo.mark_static_address(x)
+    arguments = config, their_weights, their_ids, their_caches, length - 1
+    compiled = make.compiled(_torch_gpt2, mode="reduce-overhead")
+    peers = {"torch": lambda: _torch_gpt2(*arguments), "torch.compile": lambda: compiled(*arguments)}
+    return Work(lambda: step(ids, length - 1), peers, 1e-3, _bytes(*optree.tree_leaves(their_weights)))
 
 
 def gpt2_training(make: Maker, dtype: str, batch: int, length: int) -> Work:
@@ -192,35 +273,64 @@ def gpt2_training(make: Maker, dtype: str, batch: int, length: int) -> Work:
     optimizer = nk.optim.AdamW(1e-4, weight_decay=0.1)
     state: Any = optimizer.init(weights)
     step = plans.training_step(functools.partial(gpt2.forward, config), optimizer, dtype=getattr(nk, dtype))
-    leaves = [w.requires_grad_() for w in optree.tree_leaves(their_weights)]
-    their_optimizer = torch.optim.AdamW(leaves, 1e-4, weight_decay=0.1, fused=True)
 
     def ours() -> Any:
         nonlocal weights, state
         weights, state, _ = step(weights, state, ids, targets)
         return state["mean"]["norm"][0]
 
-    def theirs() -> Any:
-        their_optimizer.zero_grad()
+    def their_loss(weights: Any) -> Any:
         with torch.autocast(make.device, getattr(torch, dtype)):
-            logits = _torch_gpt2(config, their_weights, their_ids)
-        functional.cross_entropy(logits.float().flatten(0, 1), their_targets.flatten()).backward()
-        their_optimizer.step()
-        return their_optimizer.state[their_weights["norm"][0]]["exp_avg"]
+            logits = _torch_gpt2(config, weights, their_ids)
+        return functional.cross_entropy(logits.float().flatten(0, 1), their_targets.flatten())
 
-    return Work(ours, theirs, 1e-1, operations=6 * ids.size * sum(w.numel() for w in leaves))
+    losses = {"torch": their_loss, "torch.compile": make.compiled(their_loss, mode="reduce-overhead")}
+    peers = {name: _torch_training(loss, their_weights) for name, loss in losses.items()}
+    return Work(ours, peers, 1e-1, operations=6 * ids.size * sum(w.size for w in optree.tree_leaves(weights)))
+
+
+def _torch_training(loss: Callable[[Any], Any], initial: Any) -> Callable[[], Any]:
+    """Return a step that trains its own copy of some weights."""
+    weights: Any = optree.tree_map(lambda w: torch.nn.Parameter(w.clone()), initial)
+    optimizer = torch.optim.AdamW(optree.tree_leaves(weights), 1e-4, weight_decay=0.1, fused=True)
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        loss(weights).backward()
+        optimizer.step()
+        return optimizer.state[weights["norm"][0]]["exp_avg"]
+
+    return step
 
 
 # Each case is a function, a dtype and some sizes.
 GROUPS: dict[str, list[tuple[Callable[..., Work], str, tuple[int, ...]]]] = {
-    "rows": [
+    "softmax": [
+        (softmax, "float32", (262144, 256)),
         (softmax, "float32", (16384, 4096)),
         (softmax, "float32", (2048, 32768)),
+        (softmax, "float32", (512, 262144)),
         (softmax, "bfloat16", (16384, 8192)),
+        (softmax, "bfloat16", (4096, 50257)),
+        (cross_entropy, "float32", (8192, 32768)),
+        (cross_entropy, "bfloat16", (8192, 50257)),
+    ],
+    "norms": [
         (layer_norm, "float32", (16384, 4096)),
+        (layer_norm, "bfloat16", (131072, 768)),
+        (layer_norm, "bfloat16", (16384, 8192)),
+        (rms_norm, "float32", (16384, 4096)),
         (rms_norm, "bfloat16", (16384, 8192)),
-        (cross_entropy, "bfloat16", (4096, 50257)),
+        (layer_norm_gradient, "bfloat16", (32768, 4096)),
+    ],
+    "arrays": [
+        (add, "float32", (2**26,)),
         (bias_gelu, "bfloat16", (32768, 3072)),
+        (transpose, "float32", (8192, 8192)),
+        (row_sums, "float32", (2**25, 3)),
+        (row_sums, "float32", (1, 2**27)),
+        (column_sums, "float32", (32768, 4096)),
+        (launch, "float32", (64,)),
     ],
     "matmul": [
         (matmul, "float32", (4096, 4096, 4096)),
@@ -228,9 +338,13 @@ GROUPS: dict[str, list[tuple[Callable[..., Work], str, tuple[int, ...]]]] = {
         (matmul, "bfloat16", (4096, 768, 50257)),
     ],
     "attention": [
+        (attention, "bfloat16", (8, 12, 1024, 64)),
         (attention, "bfloat16", (4, 16, 4096, 128)),
         (attention_gradient, "bfloat16", (8, 12, 1024, 64)),
+        (attention_gradient, "bfloat16", (4, 16, 4096, 128)),
+        (attention_of_one_query, "bfloat16", (8, 8, 8192, 128)),
+        (attention, "float32", (8, 12, 1024, 64)),
     ],
-    "launch": [(launch, "float32", (64,))],
-    "gpt2": [(gpt2_training, "bfloat16", (8, 1024)), (gpt2_decoding, "float32", (256,))],
+    "training": [(gpt2_training, "bfloat16", (8, 1024))],
+    "decoding": [(gpt2_decoding, "float32", (256,))],
 }

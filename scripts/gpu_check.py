@@ -2,7 +2,7 @@
 
     python scripts/gpu_check.py results
 
-The folder gets summary.txt, log.txt and timings.jsonl, each of which grows as the results come. A failure stops
+The folder gets summary.txt, log.txt, timings.jsonl and kernels.jsonl, which grow as the results come. A failure stops
 nothing else. The exit status is 0 only if everything ran and passed. Packages that this Python lacks are installed in
 a temporary folder, from the wheels that gpu_wheels.py gathered.
 """
@@ -10,24 +10,26 @@ a temporary folder, from the wheels that gpu_wheels.py gathered.
 import argparse
 import json
 import os
+import re
 import runpy
 import shutil
 import signal
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gpu_install
 from gpu_wheels import FOLDER, ROOT
-from runner import NOT_RUN, PASSED, Job, Runner
+from runner import NOT_RUN, PASSED, Job, Runner, machine
 
 # gpu_smoke.py's exit status when there is nothing to test.
 NO_GPU = 3
 # The shares of the whole time after which installing, the smoke test, the tests and the timings have ended.
-INSTALLED, SMOKED, TESTED, TIMED = 0.12, 0.25, 0.65, 0.97
+INSTALLED, SMOKED, TESTED, TIMED = 0.12, 0.25, 0.75, 0.97
 # Each has a process of its own, so that one fault cannot spoil all the timings.
-GROUPS = ["rows", "matmul", "attention", "launch", "gpt2"]
+GROUPS = ["training", "decoding", "softmax", "norms", "arrays", "matmul", "attention"]
 
 _TESTS = ROOT / "tests"
 _PYTHON = [sys.executable, "-P"]
@@ -79,10 +81,6 @@ def test_jobs(is_rehearsal: bool) -> list[Job]:
             [*pair, *_pytest("backends/cuda/test_device", "-m", "gpu_ranks")],
             _ON_RANKS,
         ),
-        *(
-            Job(f"{group} equal torch's", _script("gpu_timings.py", group, is_rehearsal=is_rehearsal))
-            for group in GROUPS
-        ),
     ]
     if shutil.which("compute-sanitizer") or not is_rehearsal:
         jobs += sanitizer_jobs()
@@ -112,6 +110,7 @@ def prepare(scratch: Path, is_rehearsal: bool) -> None:
         PYTHONUNBUFFERED="1",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         HF_HUB_OFFLINE="1",
+        TORCHINDUCTOR_COMPILE_THREADS="2",
         # The jobs have a core each, on which OpenBLAS's waiting threads would spin.
         OPENBLAS_NUM_THREADS="1",
         # Open MPI otherwise refuses root.
@@ -135,15 +134,10 @@ def install(runner: Runner, wheels: Path, prefix: Path, deadline: float) -> bool
     return runner.outcomes["install"] == PASSED
 
 
-def time_groups(runner: Runner, timings: Path, deadline: float, is_rehearsal: bool) -> None:
-    """Time each group alone. It may overrun its share of what is left by half, so one that hangs starves no other."""
-    for done, group in enumerate(GROUPS):
-        share = (deadline - time.monotonic()) / (len(GROUPS) - done)
-        command = _script("gpu_timings.py", group, "--out", str(timings), is_rehearsal=is_rehearsal)
-        earlier = timings.stat().st_size
-        runner.run([Job(f"timing {group}", command)], min(time.monotonic() + 1.5 * share, deadline))
-        for line in timings.read_bytes()[earlier:].splitlines():
-            runner.say(f"    {json.loads(line)['summary']}")
+def timing_jobs(folder: Path, ready_by: float, is_rehearsal: bool) -> list[Job]:
+    arguments = ["--within", str(max(ready_by - time.monotonic(), 1)), str(folder)]
+    commands = {group: _script("gpu_timings.py", group, *arguments, is_rehearsal=is_rehearsal) for group in GROUPS}
+    return [Job(f"timing {group}", command) for group, command in commands.items()]
 
 
 def check(runner: Runner, options: argparse.Namespace, scratch: Path) -> None:
@@ -158,10 +152,17 @@ def check(runner: Runner, options: argparse.Namespace, scratch: Path) -> None:
     runner.run([Job("smoke test", _script("gpu_smoke.py", is_rehearsal=is_rehearsal))], after(SMOKED))
     if runner.statuses.get("smoke test") == NO_GPU:
         return
-    jobs = [job for job in test_jobs(is_rehearsal) if options.only in job.name]
-    runner.run(jobs, after(TESTED), options.jobs)
+    tests = [job for job in test_jobs(is_rehearsal) if re.search(options.only, job.name)]
+    groups = [job for job in timing_jobs(options.folder, after(TESTED), is_rehearsal) if re.search(options.only, job.name)]
     (timings := options.folder / "timings.jsonl").touch()
-    time_groups(runner, timings, after(TIMED), is_rehearsal)
+    earlier = timings.stat().st_size
+    # The groups compile while the tests run. Then each in turn has the machine to itself.
+    with ThreadPoolExecutor() as pool, machine(options.folder, is_alone=False):
+        timing = pool.submit(runner.run, groups, after(TIMED), len(GROUPS))
+        runner.run(tests, after(TESTED), options.jobs)
+    timing.result()
+    for line in timings.read_bytes()[earlier:].splitlines():
+        runner.say(f"    {json.loads(line)['summary']}")
 
 
 def main() -> int:
@@ -170,9 +171,7 @@ def main() -> int:
     add("folder", type=Path, help="where the results are appended")
     add("--minutes", type=float, default=8, help="the time by which it has ended (%(default)s)")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="the tests that run at once (%(default)s)")
-    add(
-        "--only", default="", metavar="TEXT", help="of the tests, run only those with this in their line of the summary"
-    )
+    add("--only", default="", type=re.compile, metavar="PATTERN", help="run only the tests and timings so named")
     add("--wheels", type=Path, default=FOLDER, help="the folder that gpu_wheels.py filled")
     add("--rehearse", action="store_true", help="use the PTX interpreter and tiny sizes, with torch on the CPU")
     options = parser.parse_args()

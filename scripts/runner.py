@@ -1,6 +1,7 @@
 """Runs commands side by side until a deadline, and writes down how each ended as soon as it does. It needs Linux."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +28,17 @@ class Job:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def machine(folder: Path, is_alone: bool) -> Iterator[None]:
+    """Use the machine beside the other processes that name a folder, or wait to have it alone."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class Runner:
