@@ -59,11 +59,11 @@ lint: $(VENV)/has-test $(VENV)/has-lint
 	MYPYPATH=examples $(VENV)/bin/mypy scripts
 
 # The collectives are measured beside both MPIs, which cannot share an environment.
-# docs/performance.md explains QUICK, LONG, TENFOLD, AVX2, RELEASED and COMPARE.
+# docs/performance.md explains QUICK, LONG, TENFOLD, PROGRAMS, AVX2, RELEASED and COMPARE.
 bench: $(VENV)/has-bench
-	$(if $(QUICK),,$(MAKE) MPI=openmpi VENV=$(VENV)-openmpi $(VENV)-openmpi/has-demo)
+	$(if $(QUICK)$(PROGRAMS),,$(MAKE) MPI=openmpi VENV=$(VENV)-openmpi $(VENV)-openmpi/has-demo)
 	$(VENV)/bin/pytest $(or $(TESTS),benchmarks) --benchmark-quiet \
-	$(if $(QUICK),--quick) $(if $(LONG),--long) $(if $(TENFOLD),--tenfold) \
+	$(if $(QUICK),--quick) $(if $(LONG),--long) $(if $(TENFOLD),--tenfold) $(if $(PROGRAMS),--programs) \
 	$(if $(AVX2),--avx2) $(if $(RELEASED),--released) $(COMPARE:%=--compare=%)
 
 clean:

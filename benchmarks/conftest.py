@@ -24,6 +24,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--quick", action="store_true", help="run a few cases of each kind, for a few rounds")
     add("--long", action="store_true", help="add the cases that are too slow for the usual run")
     add("--tenfold", action="store_true", help="run the cases of ten times the usual size, in place of the others")
+    add("--programs", action="store_true", help="run the NumPy programs, in place of the other cases")
+    add("--tiny", action="store_true", help="give those programs the sizes that tests use, to try the suite")
     add("--avx2", action="store_true", help="hold nkern and its peers to AVX2")
     add("--released", action="store_true", help="time nkern beside its released commit, in place of the peers")
     add("--check", action="store_true", help="check results and fill the compilers' caches, but time nothing")
@@ -35,6 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "group(name): its place in the report")
     config.addinivalue_line("markers", "quick: is part of the quick run")
     config.addinivalue_line("markers", "tenfold: runs only with --tenfold")
+    config.addinivalue_line("markers", "programs: runs only with --programs")
     config.addinivalue_line("markers", "released: runs only with --released")
     config.addinivalue_line("markers", "memory(gibibytes): is skipped if the host has less than that free")
     arrange(config.option.avx2)
@@ -46,8 +49,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _is_wanted(item: pytest.Item, options: Any) -> bool:
     marks = {mark.name for mark in item.iter_markers()}
-    if options.tenfold or "tenfold" in marks:
-        return options.tenfold and "tenfold" in marks
+    for suite in ("tenfold", "programs"):
+        if getattr(options, suite) or suite in marks:
+            return getattr(options, suite) and suite in marks
     if any(name in marks and not getattr(options, name) for name in ("long", "released")):
         return False
     return "quick" in marks or not options.quick
@@ -60,7 +64,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _mode(config: pytest.Config) -> str:
     """Return how this run differs from the whole, usual one."""
-    modes = [name for name in ("quick", "long", "tenfold", "released") if config.getoption(name)]
+    modes = [name for name in ("quick", "long", "tenfold", "programs", "tiny", "released") if config.getoption(name)]
     is_whole_folder = [Path(path).resolve() for path in config.args] == [Path(__file__).parent.resolve()]
     if config.option.keyword or config.option.markexpr or config.option.deselect or not is_whole_folder:
         modes.append("some cases")

@@ -1,4 +1,4 @@
-"""Finds cases in the one saved run that the docs show, and names their peers as a reader knows them."""
+"""Finds cases in the saved runs that the docs show, and names their peers as a reader knows them."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,12 @@ from typing import Any
 
 from results import Results, Row, mean
 
-PATH = Path(__file__).with_name("published.json")
+# The modes of the runs that the docs show, and where each is saved.
+USUAL, PROGRAMS = "", "programs"
+PATHS = {
+    USUAL: Path(__file__).with_name("published.json"),
+    PROGRAMS: Path(__file__).with_name("published_programs.json"),
+}
 # A contender's library, by the start of its name. One that ran in several forms counts by its fastest.
 LIBRARIES = {
     "torch.compile": "torch.compile",
@@ -54,8 +59,8 @@ def faults(results: Results) -> list[str]:
     (run,), found = results.runs.values(), []
     if "limits at the end" not in run:
         found.append("it did not finish")
-    if run["mode"] or run["forced"]:
-        found.append(f"it is not the usual run, but: {run['mode'] or run['forced']}")
+    if run["mode"] not in PATHS or run["forced"]:
+        found.append(f"it is not the usual run, but: {run['forced'] or run['mode']}")
     if not run["commit"] or run["commit"].endswith("-dirty"):
         found.append("its code was not that of a commit")
     for row in results.rows:
@@ -70,12 +75,22 @@ class Published:
 
     def __init__(self, results: Results) -> None:
         self.run: dict[str, Any] = next(iter(results.runs.values()))
+        self.mode: str = self.run["mode"]
         self._rows = {row.name: row for row in results.rows if not row.problem}
 
     def __getitem__(self, name: str) -> Row:
         if name not in self._rows:
             raise ValueError(f"the run has no case {name}")
         return self._rows[name]
+
+    def get(self, name: str) -> Row | None:
+        return self._rows.get(name)
+
+    def group(self, name: str) -> list[Row]:
+        rows = [row for row in self._rows.values() if row.group == name]
+        if not rows:
+            raise ValueError(f"the run has no case in the group {name}")
+        return rows
 
     def figure(self, name: str) -> float:
         value = self[name].value

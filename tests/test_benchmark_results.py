@@ -65,11 +65,13 @@ def test_merging_and_comparing(results, tmp_path):
 
 @pytest.fixture
 def whole_run(results):
-    return results.load(importlib.import_module("published").PATH)
+    return results.load(ROOT / "benchmarks/published.json")
 
 
-def test_the_docs_show_the_published_run(whole_run):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/published*.json")), ids=lambda path: path.name)
+def test_the_docs_show_the_published_run(results, path):
     publish, published = map(importlib.import_module, ["publish", "published"])
+    whole_run = results.load(path)
     assert published.faults(whole_run) == []
     for page in publish.BLOCKS:
         text = page.read_text("utf-8")
@@ -90,6 +92,8 @@ def test_a_published_ratio_is_that_of_the_saved_rounds(whole_run):
     [
         (lambda run, rows: run.pop("limits at the end"), "did not finish"),
         (lambda run, rows: run.update(mode="quick"), "not the usual run"),
+        (lambda run, rows: run.update(mode="programs, tiny"), "not the usual run"),
+        (lambda run, rows: run.update(mode="programs"), "no case in the group eager programs"),
         (lambda run, rows: run.update(forced="avx2"), "not the usual run"),
         (lambda run, rows: run.update(commit="1234567-dirty"), "not that of a commit"),
         (lambda run, rows: rows[0].absent.update(JAX="failed"), "lacks JAX"),
