@@ -6,7 +6,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentError
 from nkern.infer.functions.marks import gives_arrays
-from nkern.infer.functions.registry import function
+from nkern.infer.functions.registry import Composite, function
 from nkern.infer.functions.shapes import broadcast_to
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.layout.placement import Placement
@@ -48,7 +48,7 @@ def full_like(
     return filled_with(x.graph, spec, fill_value)
 
 
-def _declare_like(name: str, fill_value: int) -> None:
+def _declare_like(name: str, fill_value: int) -> Composite:
     def body(
         x: Value,
         /,
@@ -61,9 +61,7 @@ def _declare_like(name: str, fill_value: int) -> None:
         return full_like(x, fill_value, dtype, device=device, placement=placement, sbp=sbp)
 
     body.__doc__ = f"Return `{name}` with the shape, dtype and layout of `x`, unless it is given others."
-    function(name=f"{name}_like")(gives_arrays(body))
+    return function(name=f"{name}_like")(gives_arrays(body))
 
 
-_declare_like("zeros", 0)
-_declare_like("ones", 1)
-_declare_like("empty", 0)
+FILLED_LIKE = (_declare_like("zeros", 0), _declare_like("ones", 1), _declare_like("empty", 0))

@@ -1,5 +1,6 @@
 """Functions that give the same values another placement or SBP."""
 
+import contextvars
 from dataclasses import replace
 
 from nkern.infer.dtypes import DTypeLike
@@ -11,9 +12,14 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.primitives import elementwise, shards
 
+# It is off while `adopting` finds out what layout an assignment would leave.
+restores_layouts = contextvars.ContextVar("restores_layouts", default=True)
+
 
 def laid_out_as(result: Value, x: Value) -> Value:
     """Return `result` with the splits of `x`. It stays pending only where both are."""
+    if not restores_layouts.get():
+        return result
     resolve = [m for m, entry in enumerate(x.sbp) if entry is not result.sbp[m]]
     spec = replace(x.spec.resolved(resolve), dtype=result.dtype, boxing_disabled=result.spec.boxing_disabled)
     return shards.boxed(result, spec)

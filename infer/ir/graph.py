@@ -71,6 +71,7 @@ class Value(Operators):
         generation: which such second computation it belongs to, so that it is not taken for the first.
         softmax_of: the value of which it is the softmax along the last axis, if it is one.
         phase: the pass and the micro-batch that it belongs to.
+        is_assigned: whether it is what an assignment made of a tensor.
     """
 
     graph: "Graph"
@@ -91,6 +92,7 @@ class Value(Operators):
     phase: Phase = _WHOLE
     output: int = 0
     regions: tuple[Region, ...] = ()
+    is_assigned: bool = False
 
     __hash__ = object.__hash__
 

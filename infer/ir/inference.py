@@ -95,8 +95,14 @@ def signature_under(form: Form, upstream: Sequence[TensorSpec], choice: Sequence
         _batch_axis(form, upstream),
         upstream[0].mirrored,
         any(spec.boxing_disabled for spec in upstream),
+        any(rule.output is not B for rule in choice) and _are_automatic(upstream),
     )
     return OpSignature(_needed(form, upstream, choice, cuts), output)
+
+
+def _are_automatic(upstream: Sequence[TensorSpec]) -> bool:
+    """Return whether the user stated none of the operands' splits."""
+    return {spec.is_automatic for spec in upstream if spec.is_split or spec.pending} == {True}
 
 
 def _factor_cuts(form: Form, upstream: Sequence[TensorSpec], choice: Sequence[Rule]) -> dict[str, Cuts]:

@@ -31,6 +31,8 @@ class Scope(Symbol):
 entered: contextvars.ContextVar[Scope | None] = contextvars.ContextVar("scope", default=None)
 # The innermost placement that a scope was given. One that only sets a prefix or an SBP moves no op of a job.
 stated_placement: contextvars.ContextVar[Placement | None] = contextvars.ContextVar("placement", default=None)
+# Whether some scope was given an SBP. Its tensors are then no work arrays, and none is split without being asked.
+states_sbp: contextvars.ContextVar[bool] = contextvars.ContextVar("states_sbp", default=False)
 
 
 @functools.lru_cache(maxsize=4)
@@ -71,13 +73,16 @@ def scope(placement: Placement | None = None, sbp: SBPLike | None = None, prefix
     parent = entered.get()
     stated = stated_placement.get() if placement is None else as_placement(placement)
     placement = stated or current_scope().placement
+    has_sbp = sbp is not None or states_sbp.get()
     if sbp is None:
         sbp = parent.sbp_for(placement) if parent else B
     inner = Scope(placement, per_mesh_axis(sbp, placement.ndim), parent, (parent.prefix if parent else "") + prefix)
     token = entered.set(inner)
     placement_token = stated_placement.set(stated)
+    sbp_token = states_sbp.set(has_sbp)
     try:
         yield inner
     finally:
+        states_sbp.reset(sbp_token)
         stated_placement.reset(placement_token)
         entered.reset(token)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape, as_shape
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 
 Cuts = tuple[int, ...]
 Region = tuple[tuple[int, int], ...]
+
+# In place of an SBP, this asks that a new tensor be split if it has `SPLIT_FROM` elements and several ranks.
+AUTOMATIC: Any = "automatic"
+SPLIT_FROM = 1_000_000
+# What comes of such a tensor is made whole again if it has no more elements than this.
+WHOLE_UP_TO = 2**15
+# A shorter axis is likely to count components, as in a field of shape (9, nx, ny), which a program takes one by one.
+_LONG_AXIS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +59,11 @@ class TensorSpec(Symbol):
         batch_axis: the axis that counts samples. The choice of layouts leaves it split if it is.
         mirrored: whether each rank holds an independent value, which is never moved to another rank.
         boxing_disabled: whether an op that reads it may not move data between ranks. Its result inherits that.
+        is_automatic: whether it comes of a split that nobody asked for, which nkern may therefore undo.
     """
 
     _is_plain = True
+    _optional_field = "is_automatic"
 
     shape: Shape
     dtype: DType
@@ -63,6 +73,7 @@ class TensorSpec(Symbol):
     batch_axis: int | None = None
     mirrored: bool = False
     boxing_disabled: bool = False
+    is_automatic: bool = False
 
     def __post_init__(self) -> None:
         if len({entry.pending for entry in self.sbp} - {None}) > 1:
@@ -93,6 +104,8 @@ class TensorSpec(Symbol):
         """
         shape = as_shape(shape)
         placement = current_scope().placement if placement is None else as_placement(placement)
+        if isinstance(sbp, str) and sbp == AUTOMATIC:
+            return _automatic(shape, dtypes.as_dtype(dtype), placement)
         if sbp is None:
             scope = entered.get()
             default = scope.sbp_for(placement) if scope else (B,) * placement.ndim
@@ -108,7 +121,8 @@ class TensorSpec(Symbol):
             kept = self.sbp if placement.ndim == len(self.sbp) else [entry for entry in self.sbp if entry is not B]
             sbp = [*kept, *[B] * placement.ndim][: placement.ndim]
         created = self.create(self.shape, self.dtype, placement, sbp)
-        return replace(created, batch_axis=self.batch_axis, boxing_disabled=self.boxing_disabled)
+        batch_axis = created.batch_axis if created.is_automatic else self.batch_axis
+        return replace(created, batch_axis=batch_axis, boxing_disabled=self.boxing_disabled)
 
     def cut_at(self, cuts: Sequence[Cuts | None]) -> "TensorSpec":
         """Describe the tensor of this SBP that has these cuts, and so their shape. None keeps an axis as it is."""
@@ -130,7 +144,7 @@ class TensorSpec(Symbol):
         if not self.pending:
             return self
         sbp = [B if entry.pending and (axes is None or m in axes) else entry for m, entry in enumerate(self.sbp)]
-        return replace(self, sbp=tuple(sbp))
+        return replace(self, sbp=tuple(sbp), is_automatic=self.is_automatic and set(sbp) != {B})
 
     @property
     def ndim(self) -> int:
@@ -161,6 +175,11 @@ class TensorSpec(Symbol):
     def pending(self) -> str | None:
         """For a partial tensor, the reduction that is still to be made, such as "sum". Otherwise None."""
         return next((entry.pending for entry in self.sbp if entry.pending), None)
+
+    @functools.cached_property
+    def is_split(self) -> bool:
+        """Whether some mesh axis splits it, even if that has only one rank."""
+        return any(entry.axis is not None for entry in self.sbp)
 
     @property
     def is_broadcast(self) -> bool:
@@ -250,6 +269,17 @@ def _created(shape: Shape, dtype: DType, placement: Placement, sbp: tuple[SBP, .
         for axis, extent in enumerate(shape)
     )
     return TensorSpec(shape, dtype, placement, sbp, cuts, 0 if shape else None, mirrored)
+
+
+@functools.lru_cache(maxsize=1024)
+def _automatic(shape: Shape, dtype: DType, placement: Placement) -> TensorSpec:
+    """Split the first long axis, or else the longest."""
+    if placement.size == 1 or math.prod(shape) < SPLIT_FROM:
+        return _created(shape, dtype, placement, (B,) * placement.ndim, False)
+    least = max(_LONG_AXIS, placement.size)
+    axis = next((axis for axis, extent in enumerate(shape) if extent >= least), shape.index(max(shape)))
+    split = _created(shape, dtype, placement, (S(axis),) * placement.ndim, False)
+    return replace(split, batch_axis=axis, is_automatic=True)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -62,6 +62,8 @@ class Symbol(metaclass=_Interning):
     """
 
     rank_local: ClassVar[bool] = False
+    # A last field that is left out of the bytes while it is False, so that they and the id stay as they are stored.
+    _optional_field: ClassVar[str] = ""
     id: int
     _text: str
 
@@ -103,6 +105,8 @@ class Symbol(metaclass=_Interning):
     def _from_fields(cls, *values: Any) -> Self:
         """Make a symbol from its stored fields, whatever arguments its constructor takes."""
         symbol = object.__new__(cls)
+        if cls._optional_field and len(values) < len(_field_names(cls)):
+            values = (*values, False)
         symbol.__dict__.update(zip(_field_names(cls), values, strict=True))
         symbol.__post_init__()
         return _intern(symbol)  # type: ignore[return-value]
@@ -122,7 +126,10 @@ def _field_names(cls: Any) -> tuple[str, ...]:
 
 
 def _intern(symbol: Symbol) -> Symbol:
-    fields = ",".join([spelled(getattr(symbol, name)) for name in _field_names(type(symbol))])
+    names = _field_names(type(symbol))
+    if symbol._optional_field and not getattr(symbol, symbol._optional_field):
+        names = names[:-1]
+    fields = ",".join([spelled(getattr(symbol, name)) for name in names])
     text = f'{{"{type(symbol).__name__}":[{fields}]}}'
     number = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
     number = ~number if symbol.rank_local else number

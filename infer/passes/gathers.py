@@ -15,22 +15,26 @@ from nkern.infer.primitives.reduction import Matmul
 
 
 class Gather(NamedTuple):
-    """The call and line that need an operand, its layout before, and the most bytes of it that a rank then holds."""
+    """The call and line that need an operand, its layout before, and the most bytes of it that a rank then holds.
+
+    One that `is_assigned` goes into a tensor that keeps its own layout.
+    """
 
     op: str
     line: str
     operand: TensorSpec
     nbytes: int
+    is_assigned: bool = False
 
 
 def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
-    """Return them in order. A boxing that ends a call was asked for, but not one that the call goes on to use."""
+    """Return them in order. A boxing that ends a call was asked for, unless that assigns, or refreshes a view."""
     used = {x for value in values if not isinstance(value.op, Box) for x in value.inputs if x.call is value.call}
     trains = any(value.phase.is_backward for value in values)
     return tuple(
-        Gather(value.label, value.line, x.spec, needed.shard_bytes)
+        Gather(value.label, value.line, x.spec, needed.shard_bytes, value.is_assigned)
         for value in values
-        if not isinstance(value.op, Box) or value in used
+        if not isinstance(value.op, Box) or value in used or value.is_assigned or value.label == "view"
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
         if x.spec is not needed and is_gather(x.spec, needed) and needed.shard_bytes >= LARGE
         if not (trains and _is_sharded_weight(value, x.spec, needed))

@@ -27,7 +27,7 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.misplaced import fix_for
 from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.infer.primitives.elementwise import Operand, is_scalar
-from nkern.runtime import views, world
+from nkern.runtime import views, work_arrays, world
 from nkern.runtime.dispatch import call
 from nkern.runtime.intake import own_part
 from nkern.runtime.tensor import Tensor
@@ -160,7 +160,8 @@ def full(
     if isinstance(fill_value, np.generic):
         dtype = fill_value.dtype if dtype is None else dtype
         fill_value = fill_value.item()
-    return call("full", _full, (fill_value,), shape, dtype, placement_or_device(placement, device), sbp)
+    x = call("full", _full, (fill_value,), shape, dtype, placement_or_device(placement, device), sbp)
+    return work_arrays.marked(x, sbp)
 
 
 @unwrapped_public
@@ -173,7 +174,8 @@ def zeros(
     >>> x.shape, x.dtype
     ((1000, 3), dtype('float32'))
     """
-    return call("zeros", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    x = call("zeros", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    return work_arrays.marked(x, sbp)
 
 
 @unwrapped_public
@@ -181,7 +183,8 @@ def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
     """Return a tensor of ones, float64 by default."""
-    return call("ones", _full, (1.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    x = call("ones", _full, (1.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    return work_arrays.marked(x, sbp)
 
 
 @unwrapped_public
@@ -189,7 +192,8 @@ def empty(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: Where = None, placement: Where = None, sbp: How = None
 ) -> Tensor:
     """Return a tensor whose values are unspecified, but the same on every rank that holds a copy."""
-    return call("empty", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    x = call("empty", _full, (0.0,), shape, dtype, placement_or_device(placement, device), sbp)
+    return work_arrays.marked(x, sbp)
 
 
 @takes(scalars=(0, 1, 2), none=(2,))

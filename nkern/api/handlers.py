@@ -26,7 +26,7 @@ from nkern.infer.functions import (
 from nkern.infer.functions.registry import Declaration
 from nkern.infer.functions.view_steps import Broadcast, Diagonal, Reshape, Slice, Step, Transpose
 from nkern.infer.primitives.elementwise import SCALARS
-from nkern.runtime import views
+from nkern.runtime import views, work_arrays
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.methods import view_functions
 from nkern.runtime.tensor import Tensor
@@ -191,7 +191,19 @@ def _nan_variance(
 @handles(filling.full_like)
 def _full_like(declared: Declaration, x: object, value: object, *options: object) -> Tensor:
     """NumPy's scalar counts as a number, so that one which does not fit the dtype is refused."""
-    return call(declared.name, declared.apply, (x, value.item() if isinstance(value, np.generic) else value), *options)
+    value = value.item() if isinstance(value, np.generic) else value
+    return _made_like(call(declared.name, declared.apply, (x, value), *options), x, options[-1])
+
+
+@handles(*filling.FILLED_LIKE)
+def _filled_like(declared: Declaration, x: object, *options: object) -> Tensor:
+    return _made_like(call(declared.name, declared.apply, (x,), *options), x, options[-1])
+
+
+def _made_like(result: Tensor, x: object, sbp: object) -> Tensor:
+    """What is like a work array, or like an array that has no layout, is a work array."""
+    has_layout = isinstance(x, Tensor) and not views.own(x)._is_work_array
+    return result if has_layout else work_arrays.marked(result, sbp)
 
 
 @handles(random.dropout)

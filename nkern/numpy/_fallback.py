@@ -11,9 +11,9 @@ import numpy as np
 from nkern.api.creation import asarray
 from nkern.infer import dtypes, overrides
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import ArgumentError, Error, GatherWarning, UnsupportedError, warn
+from nkern.infer.errors import ArgumentError, Error, UnsupportedError
 from nkern.infer.layout.placement import Placement
-from nkern.runtime import views
+from nkern.runtime import gather_warnings, views
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tensor_data import View
@@ -151,10 +151,6 @@ def whole(name: str, x: Tensor) -> Array:
     """Return all of a tensor as a new array, for the function of this name."""
     if is_tracing():
         raise untraceable(name)
-    if not x.spec.is_broadcast:
-        warn(
-            f"nkern lacks {name} or one of these options, so each rank gathers the whole tensor for NumPy. "
-            "Write it with nk's functions or nk.op, or gather it yourself with x.numpy().",
-            GatherWarning,
-        )
+    fix = "nkern leaves it to NumPy. Write it with other functions or nk.op, or gather it yourself with x.numpy()."
+    gather_warnings.warn_of_whole(name, x.spec, fix)
     return x.numpy()

@@ -10,7 +10,8 @@ from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.cluster import Cluster
-from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.sbp import B
+from nkern.infer.layout.spec import WHOLE_UP_TO, TensorSpec
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.planner import make_plan
 from nkern.infer.passes.schedule import Strides
@@ -72,6 +73,7 @@ def _planned(
         strides=trace.strides,
         fingerprints=trace.fingerprints,
         scalars={at: leaves[at]._is_scalar for at in trace.kinds if isinstance(leaves[at], Tensor)},
+        work_arrays=trace.work_arrays,
         overlap_as_traced=trace.writes.close(leaves),
     )
     rank = 0 if trace.is_local else world.rank()
@@ -94,9 +96,15 @@ class _Outputs:
         return len(self.values) - 1
 
     def _add_tensor(self, x: Tensor) -> int:
-        """A scalar reaches Python reduced, so that one rank alone may read it."""
+        """A scalar reaches Python reduced, so that one rank alone may read it.
+
+        So does a small part of an array that was split without being asked, for the program expects no layouts.
+        """
         value = self._trace.value(x)
-        if x._is_scalar and value.spec.pending:
+        if value.spec.is_automatic and value.size <= WHOLE_UP_TO:
+            value.graph.begin(value.label, value.line)
+            value = value.graph.box(value, value.spec.moved(sbp=B))
+        elif x._is_scalar and value.spec.pending:
             value.graph.begin(value.label, value.line)
             value = value.graph.box(value, value.spec.resolved())
         return self._add(value)

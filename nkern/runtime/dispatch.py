@@ -11,9 +11,10 @@ from nkern.infer.arguments import MAX_AXES
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.functions import shapes
+from nkern.infer.functions.adopting import adopting
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
-from nkern.runtime import interrupts, tape
+from nkern.runtime import interrupts, tape, work_arrays
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.equality import exact_key
 from nkern.runtime.keys import call_key
@@ -77,6 +78,13 @@ def update(name: str, function: Function, operands: Sequence[Any], *static: Any)
     """Make the first operand what `call` would return, in place if it can be. It must be no view."""
     if interrupts.uninterrupted(eager_cache.shortcut, function, operands, static, IN_PLACE) is not MISSED:
         return
+    leader = work_arrays.leader(operands)
+    _update(name, function if leader is None else adopting(function), operands, static)
+    if leader is not None:
+        work_arrays.note_adopted(operands[0], leader)
+
+
+def _update(name: str, function: Function, operands: Sequence[Any], static: tuple[Any, ...]) -> None:
     trace = active.get()
     if trace is not None or tape.sessions:
         operands = list(map(_up_to_date, operands))
@@ -190,7 +198,7 @@ def _program(
     with trace.running():
         results: Sequence[Tensor] = ()
         if kind is _UPDATE:
-            update(name, function, trace.stand_ins, *options)
+            _update(name, function, trace.stand_ins, options)
         elif kind is _MANY:
             results = call_many(name, function, trace.stand_ins, *options)
         else:

@@ -75,6 +75,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
         "_fingerprint",
         "_key",
         "_origin",
+        "_provisional",
         "_reduced_copy",
         "_shard",
         "_spent",
@@ -98,6 +99,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
     _fingerprint: Any
     # The call that made it, while an eager gradient is being taken: a `tape.Origin`, or None.
     _origin: Any
+    # The spec in which it is a work array. It is left unset for any other tensor.
+    _provisional: TensorSpec
     # What it is a view of, and those of its own views that are up to date.
     _view: View | None
     _views: "list[weakref.ref[Tensor]] | None"
@@ -202,6 +205,10 @@ class Tensor(Methods, Operators, PointsToFunctions):
     @property
     def _is_scalar(self) -> bool:
         return self._view is None and not self.spec.shape
+
+    @property
+    def _is_work_array(self) -> bool:
+        return getattr(self, "_provisional", None) is self.spec
 
     def _check_usable(self) -> None:
         """Raise unless it can be an operand. A view is brought up to date, which may be a collective."""

@@ -114,6 +114,7 @@ class Trace:
         writes: those to its leaves.
         has_users_gradients: whether a backward pass may call the user's code.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
+        work_arrays: for each leaf of which it matters, whether it is a work array.
     """
 
     def __init__(self, leaves: Sequence[Any], is_local: bool) -> None:
@@ -126,6 +127,7 @@ class Trace:
         self.fingerprints: dict[int, Any] = {}
         self.has_users_gradients = False
         self.kinds: set[int] = set()
+        self.work_arrays: dict[int, bool] = {}
         self._kind_sources: dict[int, int] = {}
         self.writes = Writes()
         self._captured: dict[int, Tensor] = {}
@@ -276,6 +278,15 @@ class Trace:
         x = self.stand_in(x)
         return self._kind_sources.get(id(x), None if x.ndim else self._leaf_of.get(id(x)))
 
+    def is_work_array(self, x: Tensor) -> bool:
+        """Return whether a tensor is one at this point of the function."""
+        x = self.stand_in(x)
+        at = self._leaf_of.get(id(x))
+        leaf = None if at is None else self.leaves[at]
+        if at is None or not isinstance(leaf, Tensor) or leaf.spec is not x.spec:
+            return x._is_work_array
+        return self.work_arrays.setdefault(at, leaf._is_work_array)
+
     def assign(self, x: Tensor, value: Value) -> None:
         """Give a tensor that is no view a new value."""
         x = self.stand_in(x)
@@ -283,6 +294,7 @@ class Trace:
             raise self._body.refusal
         if value.placement is not x.placement:
             value = self.graph.box(value, x.spec.resolved())
+        value.is_assigned = value.call is self.graph.call
         _change(x, value)
         at = self._leaf_of.get(id(x))
         if at is not None:

@@ -29,12 +29,14 @@ from nkern.infer.layout.sbp import B, sbp_text
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.tracebacks import trim
-from nkern.runtime import dispatch, faults, tape, world
+from nkern.runtime import dispatch, faults, gather_warnings, tape, world
 from nkern.runtime.methods import writes
 from nkern.runtime.tensor_data import Tensor
 
 if TYPE_CHECKING:
     from nkern.infer.layout.diagram import Layout
+
+_CONVERSION_FIX = "Compute with the tensor itself, or gather it yourself with x.numpy()."
 
 
 class _NotScalarError(ShapeError, TypeError):
@@ -213,6 +215,8 @@ class Reading(Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
             if copy is not False:
+                self._check_readable()
+                gather_warnings.warn_of_whole("the conversion to a NumPy array", self.spec, _CONVERSION_FIX)
                 array = np.asarray(self.numpy(), dtype)
                 # NumPy's would be the tensor itself, so a write to it must not be lost.
                 array.flags.writeable = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar

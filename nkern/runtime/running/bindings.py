@@ -38,6 +38,7 @@ class Inputs:
         fingerprints: those of the inputs that are constant tensors.
         captured: tensors that follow the leaves in every call, as those that a user's op reads in its gradient.
         scalars: for each 0-d tensor of which it matters, by position, whether it is a scalar or an array.
+        work_arrays: for each tensor of which it matters, by position, whether it is a work array.
         overlap_as_traced: tells whether leaves share memory as those that were traced did, if that matters.
     """
 
@@ -49,12 +50,16 @@ class Inputs:
     fingerprints: Mapping[int, object] = field(default_factory=dict)
     captured: Sequence[Tensor] = ()
     scalars: Mapping[int, bool] = field(default_factory=dict)
+    work_arrays: Mapping[int, bool] = field(default_factory=dict)
     overlap_as_traced: Callable[[Leaves], bool] | None = None
 
     def fit(self, leaves: Leaves) -> bool:
         """Return whether leaves that have the right key also meet the assumptions that no key states."""
         for at in self.scalars:
             if leaves[at]._is_scalar is not self.scalars[at]:
+                return False
+        for at in self.work_arrays:
+            if leaves[at]._is_work_array is not self.work_arrays[at]:
                 return False
         return self.overlap_as_traced is None or self.overlap_as_traced(leaves)
 

@@ -8,16 +8,13 @@ from nkern.arrays import foreign, loans, memory
 from nkern.arrays.devices import AnyArray, DeviceArray, gpu, public
 from nkern.arrays.picking import picker
 from nkern.infer.dtypes import DType, uint8
-from nkern.infer.errors import ArgumentError, GatherWarning, user_line, warn
+from nkern.infer.errors import ArgumentError, user_line
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.steps import RoutineStep
-from nkern.infer.layout.drawing import bytes_text
-from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.buffers import shareable_inputs
-from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.plan import Plan
-from nkern.runtime import interrupts, views, world
+from nkern.runtime import gather_warnings, interrupts, views, world
 from nkern.runtime.running import destinations
 from nkern.runtime.running.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
 from nkern.runtime.running.executable import Caller, Executable
@@ -29,7 +26,6 @@ from nkern.runtime.tensor_data import Tensor
 _Targets = list[AnyArray | None]
 
 _JOB = Caller()
-_warned: set[tuple[str, str]] = set()
 
 
 class Program:
@@ -150,7 +146,7 @@ class Program:
     def _run_steps(self, executable: Executable, leaves: Leaves, targets: _Targets | None) -> list[Any]:
         inputs, results = self.inputs, self.results
         if self.plan.gathers:
-            _warn_of(self.plan.gathers, user_line() if self._caller.is_eager else "")
+            gather_warnings.warn_of_plan(self.plan.gathers, user_line() if self._caller.is_eager else "")
         if inputs.captured:
             leaves = [*leaves, *inputs.captured]
             for x in inputs.captured:
@@ -282,17 +278,3 @@ class Program:
 def _as_cupy(outputs: Sequence[AnyArray], targets: Sequence[object]) -> list[object]:
     """Return the outputs as the caller is to have them. Those that were written to its own arrays stay as they are."""
     return [x if any(x is target for target in targets) else public(x) for x in outputs]
-
-
-def _warn_of(gathers: Sequence[Gather], line: str) -> None:
-    """Warn once for each op and line. An eager call's program serves every line that makes it."""
-    for op, traced_at, operand, nbytes in gathers:
-        place = line or traced_at
-        if (op, place) not in _warned:
-            _warned.add((op, place))
-            warn(
-                f"{op} at {place} has to gather a {operand.shape} {operand.dtype} tensor that is "
-                f"{sbp_text(operand.sbp)}, so each rank holds {bytes_text(nbytes)} ({nbytes} bytes) of it. "
-                "Split it along an axis that the op can keep, or gather it yourself with .to(sbp=nk.B).",
-                GatherWarning,
-            )

@@ -17,8 +17,7 @@ from nkern.arrays import memory
 from nkern.comm.keyspace import KeySpace
 from nkern.comm.transports.patterns import Exchange
 from nkern.infer import TensorSpec
-from nkern.runtime import dispatch
-from nkern.runtime.running import program
+from nkern.runtime import dispatch, gather_warnings
 
 pytestmark = [pytest.mark.cpu, pytest.mark.filterwarnings("error::nkern.GatherWarning")]
 
@@ -210,7 +209,7 @@ def test_tall_matrices_reduce_small_factors_and_keep_numpys_signs(measured, rng)
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("wrap", [lambda f: f, nk.jit], ids=["eager", "jit"])
 def test_a_large_gather_warns_once_with_its_line_and_bytes(wrap, measured, monkeypatch):
-    monkeypatch.setattr(program, "_warned", set())
+    monkeypatch.setattr(gather_warnings, "_warned", set())
     z = nk.ones(2**18, nk.complex128, sbp=S(0))
     first, second = wrap(lambda z: nk.fft.fft(z)), wrap(lambda z: nk.fft.fft(z))
     third = wrap(
