@@ -25,8 +25,8 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
 from nkern.runtime.dispatch import is_tracing
-from nkern.runtime.guards.events import unreported
 from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.listening import unreported
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import current_trace
 from nkern.runtime.trees import flatten, leaf_name

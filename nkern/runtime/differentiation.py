@@ -18,7 +18,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.transforms import gradients
 from nkern.infer.transforms.backward import ancestry, backward
 from nkern.runtime import dispatch, tape, views
-from nkern.runtime.guards.events import unreported
+from nkern.runtime.listening import unreported
 from nkern.runtime.tape import Origin, Pull
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active

@@ -18,6 +18,7 @@ from nkern.runtime import interrupts, tape, work_arrays
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.equality import exact_key
 from nkern.runtime.keys import call_key
+from nkern.runtime.listening import unreported
 from nkern.runtime.native_hook import IN_PLACE, MISSED, HotCall
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors, plain_array
@@ -43,10 +44,10 @@ def call(name: str, function: Function, operands: Sequence[object], *static: obj
     if result is not MISSED:
         return result
     trace = active.get()
-    if trace is not None or tape.sessions:
-        operands = list(map(_up_to_date, operands))
     if trace is not None:
-        return trace.call(name, function, operands, _frozen(static))
+        return unreported(_traced, trace, name, function, operands, static)[0]
+    if tape.sessions:
+        operands = list(map(_up_to_date, operands))
     saved = tape.save(operands) if tape.sessions else None
     result = _run(name, function, operands, static, _ONE)[0]
     if saved:
@@ -57,16 +58,24 @@ def call(name: str, function: Function, operands: Sequence[object], *static: obj
 def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:
     """Return `call` of a function that gives a tuple."""
     trace = active.get()
-    if trace is not None or tape.sessions:
-        operands = list(map(_up_to_date, operands))
     if trace is not None:
-        return trace.call_many(name, function, operands, _frozen(static))
+        return unreported(_traced, trace, name, function, operands, static)
+    if tape.sessions:
+        operands = list(map(_up_to_date, operands))
     saved = tape.save(operands) if tape.sessions else None
     results = tuple(_run(name, function, operands, static, _MANY))
     if saved:
         for index, result in enumerate(results):
             tape.record(result, name, _picker(function, index), list(saved), _frozen(static))
     return results
+
+
+def _traced(
+    trace: Trace, name: str, function: Callable[..., Any], operands: Sequence[Any], static: tuple[Any, ...]
+) -> tuple[Tensor, ...]:
+    """Add a call to a trace. Any code of the user's that it runs, as `map_shards` does, is run again at each call."""
+    operands = [x if type(x) is Tensor and x._value is not None else _up_to_date(x) for x in operands]
+    return trace.call_many(name, function, operands, _frozen(static) if static else ())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -95,7 +104,7 @@ def _update(name: str, function: Function, operands: Sequence[Any], static: tupl
         if saved:
             tape.record(operands[0], name, function, saved, _frozen(static))
         return
-    trace.assign(operands[0], trace.value(trace.call(name, function, operands, static)))
+    trace.assign(operands[0], trace.value(unreported(trace.call, name, function, operands, static)))
 
 
 def call_on_arrays(name: str, function: Function, operands: Sequence[object], out: object, *static: object) -> Array:
@@ -218,7 +227,7 @@ def _options_key(static: tuple[object, ...]) -> Hashable:
 def _frozen(value: object) -> Any:
     """Return an option in a form that can be a key."""
     if isinstance(value, list | tuple):
-        return tuple(map(_frozen, value))
+        return tuple([x if x is None or type(x) is int else _frozen(x) for x in value])
     if isinstance(value, np.ndarray | Tensor) and value.size <= MAX_AXES:
         return _frozen(np.asarray(value).tolist())
     if not isinstance(value, Hashable):

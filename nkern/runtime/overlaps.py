@@ -23,7 +23,7 @@ class Writes:
     def __init__(self) -> None:
         self.count = 0
         self.first_write: dict[int, int] = {}
-        self._last_use: dict[int, int] = {}
+        self.last_use: dict[int, int] = {}
         # For each base: the time of each write, the leaf, and its new value.
         self._by_base: dict[int, list[tuple[int, int, Value]]] = {}
 
@@ -39,8 +39,8 @@ class Writes:
         x = leaves[at]
         if not isinstance(x, Tensor):
             return value
-        since = self._last_use.get(at, 0)
-        self._last_use[at] = self.count
+        since = self.last_use.get(at, 0)
+        self.last_use[at] = self.count
         writes = self._by_base.get(id(x._base), [])
         for _, other, new in writes[bisect.bisect_left(writes, since, key=operator.itemgetter(0)) :]:
             if other != at and x._overlaps(leaves[other]):
@@ -78,7 +78,7 @@ class Writes:
         found: list[Hashable] = []
         for written, time in self.first_write.items():
             for used, x in enumerate(leaves):
-                is_later = used != written and self._last_use.get(used, 0) > time
+                is_later = used != written and self.last_use.get(used, 0) > time
                 if is_later and type(x) is Tensor and x._overlaps(leaves[written]):
                     steps = (leaves[at]._chain.steps for at in (written, used))
                     found.append((written, used, x._base.spec, *steps))

@@ -8,6 +8,7 @@ from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
+from nkern.infer.functions.subscripts import plain_template
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
@@ -15,6 +16,7 @@ from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
 from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, views
+from nkern.runtime.listening import unreported
 from nkern.runtime.methods import subscripts, view_functions, writes
 from nkern.runtime.methods.reading import Reading
 from nkern.runtime.native_hook import MISSED
@@ -115,7 +117,10 @@ class _Computing(Tensor):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         try:
-            subscripts.assign(self, key, value)
+            if self._shard is None and type(value) in (Tensor, int, float) and plain_template(key) is not None:
+                unreported(subscripts.assign, self, key, value)
+            else:
+                subscripts.assign(self, key, value)
         except Error as error:
             trim(error)
             raise
@@ -216,6 +221,8 @@ class _Computing(Tensor):
         if overrides.active and (override := overrides.find((key,), {})):
             return override("index", (self, key), {})  # type: ignore[no-any-return]
         try:
+            if self._shard is None and plain_template(key) is not None:
+                return unreported(subscripts.get, self, key)  # type: ignore[return-value]
             return subscripts.get(self, key)  # type: ignore[return-value]
         except Error as error:
             trim(error)

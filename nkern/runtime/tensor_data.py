@@ -140,11 +140,14 @@ class Tensor(Methods, Operators, PointsToFunctions):
         return tensors
 
     @classmethod
-    def _tracing(cls, value: Value) -> "Tensor":
-        tensor = cls._holding(value.spec, None)
-        tensor._value = value
-        tensor._key = None
-        return tensor
+    def _tracing(cls, value: Value, view: View | None = None) -> "Tensor":
+        x = object.__new__(cls)
+        x.spec = value.spec
+        x._value = value
+        x._view = view
+        x._fingerprint = 0
+        x._key = x._shard = x._reduced_copy = x._spent = x._origin = x._views = None
+        return x
 
     def _hold(self, spec: TensorSpec, shard: AnyArray | None, reduced: "Tensor | None" = None) -> None:
         """Set the contents."""

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -28,13 +28,18 @@ from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
-from nkern.infer.layout.scopes import current_scope, scope
+from nkern.infer.layout.scopes import current_scope, entered, scope
 from nkern.infer.layout.spec import TensorSpec
+from nkern.runtime import replays
+from nkern.runtime.equality import exact_key
 from nkern.runtime.overlaps import Writes
 from nkern.runtime.tensor_data import ARRAY_0D, Tensor, View
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 LOCAL = Placement("cpu", [0])
+
+# Calls are remembered once a graph has so many values. An eager call's graph would gain nothing.
+_REPLAYED_FROM = 32
 
 active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 
@@ -134,6 +139,7 @@ class Trace:
         self._body: _Body | None = None
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
+        self._replays: dict[Hashable, replays.Replay] = {}
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
         self._leaf_of = {id(x): at for at, x in enumerate(self.stand_ins)}
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
@@ -150,6 +156,7 @@ class Trace:
             self.graph.tape.open = False
             self.graph.tape.lift = None
             self._remakes.clear()
+            self._replays.clear()
 
     @contextlib.contextmanager
     def repeating(self, refusal: Error) -> Iterator[None]:
@@ -174,6 +181,67 @@ class Trace:
         self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
     ) -> tuple[Tensor, ...]:
         """Apply one that may give a tuple."""
+        graph = self.graph
+        key, values = self._call_key(name, function, operands, static)
+        replay = self._replays.get(key)
+        if replay is None:
+            first = len(graph.values)
+            tensors = self._inferred(name, function, operands, static)
+            if key is not None and replays.is_replayable(function):
+                replay = replays.recorded(graph, first, values, [(self.value(x), x._view) for x in tensors])
+            if replay is not None:
+                self._replays[key] = replay
+            return tensors
+        graph.begin(name, user_line(), replay.applied)
+        numbered = replay.add_to(graph, values)
+        tensors = tuple([Tensor._tracing(numbered[at], view) for at, view in replay.results])
+        if self._remakes and all(x in self._remakes for x in values):
+            given = [x._value if type(x) is Tensor else x for x in operands]
+            self._note_remakes(function, given, static, [numbered[at] for at, _ in replay.results])
+        if self._body:
+            self._body.made.update({id(x): x for x in tensors})
+        return tensors
+
+    def _call_key(
+        self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
+    ) -> tuple[Hashable, list[Value]]:
+        """Return all that the ops of a call depend on, or None if that is not known; and its tensors' values."""
+        graph = self.graph
+        values: list[Value] = []
+        if len(graph.values) < _REPLAYED_FROM or graph.phase.run is not None:
+            return None, values
+        parts: list[Hashable] = [name, function, entered.get(), graph.phase]
+        places: dict[Value, int] = {}
+        for x in operands:
+            if type(x) is not Tensor:
+                part = replays.scalar_key(x)
+                if part is None:
+                    return None, values
+                parts.append(part)
+                continue
+            view = x._view
+            if self.writes.count:
+                self._catch_up(x if view is None or view.base is None else view.base)
+            value = x._value
+            if value is None or value.graph is not graph or value.spec.pending:
+                return None, values
+            form = view and view.chain.form
+            first_place = places.setdefault(value, len(values))
+            parts.append((value.spec, type(value.op), form, first_place, value in self._remakes))
+            values.append(value)
+        try:
+            parts.append(exact_key(tuple(static)) if static else None)
+            key = tuple(parts)
+            hash(key)
+        except (TypeError, TracingError):
+            # An option holds a run-time number.
+            return None, values
+        return key, values
+
+    def _inferred(
+        self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
+    ) -> tuple[Tensor, ...]:
+        """Apply a function by running it."""
         try:
             # A traced tensor may be assigned to later, so note what it is now.
             given = [self.value(x) if isinstance(x, Tensor) else x for x in operands]
@@ -195,10 +263,8 @@ class Trace:
         if run and has_batch:
             run.varying.update(results)
         has_operands = values or not hasattr(function, "scalar_positions")
-        if operands and has_operands and not placed and not any(isinstance(x, Placement) for x in static):
-            remade = functools.cache(functools.partial(self._apply, function, given, static))
-            for index, result in enumerate(results):
-                self._remakes.setdefault(result, functools.partial(_item, remade, index))
+        if operands and has_operands and not placed:
+            self._note_remakes(function, given, static, results)
         tensors = tuple(map(Tensor._tracing, results))
         if self._body:
             self._body.made.update({id(x): x for x in tensors})
@@ -210,6 +276,22 @@ class Trace:
             elif not x.ndim and hasattr(function, "gives_arrays"):
                 x._view = ARRAY_0D
         return tensors
+
+    def _note_remakes(
+        self, function: Composite, operands: Sequence[object], static: Sequence[object], results: Sequence[Value]
+    ) -> None:
+        """Note how to make again, on another placement, the results of a call whose operands have none."""
+        if any(isinstance(x, Placement) for x in static):
+            return
+        made: dict[Placement, tuple[Value, ...]] = {}
+
+        def remade(index: int, placement: Placement) -> Value:
+            if placement not in made:
+                made[placement] = self._apply(function, operands, static, placement)
+            return made[placement][index]
+
+        for index, result in enumerate(results):
+            self._remakes.setdefault(result, functools.partial(remade, index))
 
     def _brought_together(
         self, operands: Sequence[object], placed: Sequence[Value], place: Placement
@@ -304,7 +386,7 @@ class Trace:
     def _catch_up(self, x: Tensor) -> None:
         """Let a leaf see what has been written to those that overlap it."""
         at = self._leaf_of.get(id(x))
-        if at is None or x._value is None:
+        if at is None or x._value is None or self.writes.last_use.get(at) == self.writes.count:
             return
         value = self.writes.applied(self.leaves, at, x._value)
         if value is not x._value:
@@ -399,10 +481,6 @@ def _common_mesh(values: Sequence[Value]) -> Placement | None:
         return None
     fixed = {x.placement for x in values if set(x.sbp) != {B}}
     return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
-
-
-def _item(remade: Callable[[Placement], tuple[Value, ...]], index: int, placement: Placement) -> Value:
-    return remade(placement)[index]
 
 
 def _is_weak(x: object) -> bool:

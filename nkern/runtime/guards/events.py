@@ -5,12 +5,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from nkern.runtime.guards import frames
 from nkern.runtime.guards.libraries import is_followed
-
-_Result = TypeVar("_Result")
+from nkern.runtime.listening import thread
 
 
 class Listener(Protocol):
@@ -28,17 +27,10 @@ class Listener(Protocol):
         """Add a frame of the user's code that is starting to `steps`, if it is to be followed."""
 
 
-class _Thread(threading.local):
-    listener: Listener | None = None
-
-
-_thread = _Thread()
-
-
 @contextlib.contextmanager
 def reporting(listener: Listener) -> Iterator[None]:
-    outer = _thread.listener
-    _thread.listener = listener
+    outer = thread.listener
+    thread.listener = listener
     try:
         if not frames.IS_SUPPORTED:
             listener.unseen = "nkern cannot follow this version of Python"
@@ -48,24 +40,7 @@ def reporting(listener: Listener) -> Iterator[None]:
             with _TraceHook(listener) if frames.VERSION == (3, 11) else _monitor.running(listener):
                 yield
     finally:
-        _thread.listener = outer
-
-
-def unreported(function: Callable[..., _Result], *arguments: object) -> _Result:
-    """Make a call whose code is no part of the traced function. Python 3.11 then runs it at its full speed."""
-    listener = _thread.listener
-    hook = sys.gettrace()
-    ours = getattr(hook, "__self__", None)
-    is_paused = isinstance(ours, _TraceHook) and ours.other is None
-    _thread.listener = None
-    if is_paused:
-        sys.settrace(None)
-    try:
-        return function(*arguments)
-    finally:
-        _thread.listener = listener
-        if is_paused and sys.gettrace() is None:
-            sys.settrace(hook)
+        thread.listener = outer
 
 
 class _TraceHook:
@@ -75,11 +50,16 @@ class _TraceHook:
         self._listener = listener
         self.open_frames = 0
         self.other: Any = sys.gettrace()
+        # The modules whose frames have been seen not to be followed. Most calls are nkern's own.
+        self._libraries: set[object] = set()
 
     def __enter__(self) -> None:
+        self._outer_hook = thread.hook
+        thread.hook = self.on_call if self.other is None else None
         sys.settrace(self.on_call)
 
     def __exit__(self, *_: object) -> None:
+        thread.hook = self._outer_hook
         current = sys.gettrace()
         if current is None or current == self.on_call:
             sys.settrace(self.other)
@@ -96,7 +76,13 @@ class _TraceHook:
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         other = None if self.other is None else self.pass_on(self.other, frame, event, argument)
-        listener = _thread.listener if is_followed(frame.f_globals) else None
+        module = frame.f_globals.get("__name__")
+        if module in self._libraries:
+            return other
+        if not is_followed(frame.f_globals):
+            self._libraries.add(module)
+            return other
+        listener = thread.listener
         if listener is None:
             return other
         listener.enter(frame)
@@ -180,7 +166,7 @@ class _Monitor:
         frame = sys._getframe(1)
         if not is_followed(frame.f_globals):
             return self._api.DISABLE
-        listener = _thread.listener
+        listener = thread.listener
         if listener is not None:
             listener.enter(frame)
             if frame in listener.steps and id(code) not in self._codes:
@@ -189,7 +175,7 @@ class _Monitor:
         return None
 
     def _on_instruction(self, _: CodeType, offset: int) -> None:
-        listener = _thread.listener
+        listener = thread.listener
         step = None if listener is None else listener.steps.get(sys._getframe(1))
         if step is not None:
             step(offset)

@@ -16,9 +16,15 @@ from nkern.runtime.guards.frames import Bytecode, Instruction, Slots, Stack
 from nkern.runtime.guards.inputs import CapturingTrace, History
 from nkern.runtime.guards.objects import MISSING, SCALARS, is_record
 from nkern.runtime.guards.sources import Source
+from nkern.runtime.tensor import Tensor
 
 # It is given the stack before the instruction runs.
 Handler = Callable[["Follower", Instruction, Stack], None]
+
+_ARITHMETIC = ("BINARY_OP", "COMPARE_OP")
+_OPERAND_COUNTS = {"BINARY_OP": 2, "COMPARE_OP": 2, "BINARY_SUBSCR": 2, "STORE_SUBSCR": 3}
+_PLAIN_OPERANDS = frozenset([Tensor, int, float])
+_PLAIN_KEYS = frozenset([int, slice, type(None), type(...)])
 
 
 class Findings:
@@ -79,20 +85,46 @@ class Follower:
 
     def step(self, offset: int) -> None:
         """Finish with the last instruction, and note the one at an offset."""
+        instruction = self.bytecode.at.get(offset)
+        if instruction is None:
+            return
+        self.callee = None
+        handler = self._handlers.get(instruction.name)
+        is_settled = not self.afterwards and not self.texts.uses
+        if is_settled and handler is None:
+            return
         try:
-            if offset in self.bytecode.at:
-                self._step(self.bytecode.at[offset])
+            if not (is_settled and self._passes_plain_operands(instruction)):
+                self._step(instruction, handler)
         except Error:
             raise
         except Exception as error:
             # The user's code is not at fault, and tracing it at each call still gives the right result.
             self.findings.unseen = f"nkern could not follow {user_line()} ({error!r})"
 
-    def _step(self, instruction: Instruction) -> None:
-        self.callee = None
-        handler = self._handlers.get(instruction.name)
-        if handler is None and not self.afterwards and not self.texts:
-            return
+    def _passes_plain_operands(self, instruction: Instruction) -> bool:
+        """Note an operator or a subscript that reads no state, as most of a numerical loop's do, if this is one."""
+        count = _OPERAND_COUNTS.get(instruction.name)
+        if count is None:
+            return False
+        operands = self.slots.operands(instruction.depth, count)
+        if instruction.name in _ARITHMETIC and instruction.text != "[]":
+            is_plain = _PLAIN_OPERANDS.issuperset(map(type, operands))
+        else:
+            is_tensor = type(operands[-2]) is Tensor
+            is_plain = is_tensor and type(operands[0]) in _PLAIN_OPERANDS and self._is_plain_key(operands[-1])
+        if not is_plain:
+            return False
+        if Tensor in map(type, operands):
+            self.callee = "nkern"
+            self.findings.last_operands = operands
+        return True
+
+    def _is_plain_key(self, key: object) -> bool:
+        parts = key if type(key) is tuple else (key,)
+        return _PLAIN_KEYS.issuperset(map(type, parts)) and not self.sources.has_any([key, *parts])
+
+    def _step(self, instruction: Instruction, handler: Handler | None) -> None:
         stack = Stack(self.slots, instruction.depth)
         afterwards = self.afterwards
         self.afterwards = []

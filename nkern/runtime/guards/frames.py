@@ -117,6 +117,10 @@ class Slots:
         """Return a variable's value, or its cell if it has one."""
         return _object(self._variables[index])
 
+    def operands(self, depth: int, count: int) -> list[Any]:
+        """Return the top of a stack of this depth."""
+        return list(map(_object, self.stack[depth - count : depth]))
+
 
 class Stack(list[Any]):
     """A frame's operands, from the bottom of its stack."""

@@ -57,23 +57,23 @@ class Texts:
     """Each string that was made of captured values, with the uses that would follow from any other use of it."""
 
     def __init__(self) -> None:
-        self._uses: dict[int, tuple[str, list[Use]]] = {}
+        self.uses: dict[int, tuple[str, list[Use]]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._uses)
+        return bool(self.uses)
 
     def made(self, text: str, parts: Sequence[object], uses: Iterable[Use]) -> None:
         """Note a string that was made of some parts, and of values that would have these uses."""
-        found = [*uses, *(use for x in (text, *parts) if id(x) in self._uses for use in self._uses[id(x)][1])]
+        found = [*uses, *(use for x in (text, *parts) if id(x) in self.uses for use in self.uses[id(x)][1])]
         if found:
-            self._uses[id(text)] = (text, found)
+            self.uses[id(text)] = (text, found)
 
     def use(self, values: Iterable[Any]) -> None:
         """Note that some values are used. A call may have packed its arguments into a tuple or a dict."""
-        for x in values if self._uses else ():
+        for x in values if self.uses else ():
             is_packed = type(x) in (dict, tuple) and len(x) <= _MOST_ARGUMENTS
             for part in (x.values() if type(x) is dict else x) if is_packed else (x,):
-                for use in self._uses.pop(id(part), ("", []))[1]:
+                for use in self.uses.pop(id(part), ("", []))[1]:
                     use()
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,9 @@ from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
-from nkern.runtime.guards import events
 from nkern.runtime.guards.counters import LoopCounters
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.guards.sources import Access, Source, Sources
-from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, plain_array
 
 
@@ -76,12 +74,6 @@ class CapturingTrace(Trace):
         self._origins: list[frozenset[Source | None]] = []
         self.conditions: list[tuple[Number, bool]] = []
         super().__init__(leaves, is_local)
-
-    def call_many(
-        self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
-    ) -> tuple[Tensor, ...]:
-        """Any code of the user's that an op runs, as `map_shards` does, is run again at each call."""
-        return events.unreported(super().call_many, name, function, operands, static)
 
     def input_sources(self, count: int) -> list[Source]:
         """Return the source of each leaf after the first `count`."""

@@ -5,7 +5,7 @@ import functools
 import gc
 import inspect
 import types
-from collections.abc import Hashable, Iterator, MappingView
+from collections.abc import Hashable, Iterable, Iterator, MappingView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -136,6 +136,10 @@ class Sources:
     def of(self, x: object) -> Source | None:
         """Return the source of an object, unless the function made it. Scalars are shared, so they have none."""
         return self._known.get(id(x))
+
+    def has_any(self, objects: Iterable[object]) -> bool:
+        """Return whether any of some objects has a source."""
+        return not self._known.keys().isdisjoint(map(id, objects))
 
     def release(self) -> None:
         """Break the cycles among the sources, so that nothing that they hold waits for the collector."""

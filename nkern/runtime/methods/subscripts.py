@@ -11,7 +11,7 @@ import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
-from nkern.infer.errors import ArgumentTypeError, Error
+from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
@@ -94,7 +94,10 @@ def _with_counts(
 
 def _basic_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
     """A run-time number cannot be hashed."""
-    return (_steps_to.__wrapped__ if dispatch.is_tracing() else _steps_to)(x.spec.shape, template)
+    try:
+        return _steps_to(x.spec.shape, template)
+    except TracingError:
+        return _steps_to.__wrapped__(x.spec.shape, template)
 
 
 def _located_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
@@ -119,6 +122,9 @@ def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None
     """
     base = x._base
     caller = sys._getframe(3)
+    if caller.f_code.co_name == "__setitem__" and caller.f_globals["__name__"] == "nkern.runtime.tensor":
+        # The call has come through `unreported`.
+        caller = sys._getframe(4)
     if value._base is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
         return
     row, _ = view_chains.followed(x._chain, steps)

@@ -8,7 +8,7 @@ from launch import ROOT
 
 import nkern as nk
 from nkern.infer import TensorSpec
-from nkern.runtime.guards import events
+from nkern.runtime import listening
 
 RECORDS = json.loads((ROOT / "tests/data/oneflow_sbp.json").read_text())
 FUNCTIONS = {
@@ -60,7 +60,7 @@ def result_if_nothing_is_boxed(case, specs):
 
     def noted(*operands):
         result = FUNCTIONS[case["op"]](*operands, **case["attrs"])
-        found.append(None if events.unreported(is_boxed, result) else result.spec)
+        found.append(None if listening.unreported(is_boxed, result) else result.spec)
 
     nk.jit(noted).explain(*specs)
     return found[0]
