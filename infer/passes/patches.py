@@ -7,11 +7,11 @@ An elementwise op of such nodes is piecewise too. So a stencil reads its operand
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from nkern.infer.arguments import Shape
 from nkern.infer.ir.local import LocalGraph, Node, Part
-from nkern.infer.ir.local_ops import Assemble, Check, Constant, Map, Reindex
+from nkern.infer.ir.local_ops import Assemble, Check, Constant, Input, Map, Reindex
 from nkern.infer.ir.views import FIRST, IndexMap, identity_map
 from nkern.infer.layout.spec import Region
 from nkern.infer.layout.traffic import intersection
@@ -24,14 +24,16 @@ _PATCHES = 27
 _DEPTH = 48
 # A node is computed patch by patch only if its readers then compute each element at most so many times on average.
 _REPEATS = 1.25
+# An array is kept for the next step of a stencil to overwrite, if that comes within so many nodes.
+_SOON = 128
 
 
-def by_patches(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
+def by_patches(nodes: list[Node], outputs: Sequence[Node | None], donated: Collection[int]) -> list[Node]:
     """Return the nodes, rewritten in place, and those that they then need. Fusion drops those that are dead."""
     assemblies = [node for node in nodes if node.size >= LEAST and isinstance(node.op, Assemble)]
     if not assemblies:
         return nodes
-    patches = _Patches(nodes, outputs, assemblies)
+    patches = _Patches(nodes, outputs, assemblies, donated)
     for node in nodes:
         patches.visit(node)
         patches.graph.nodes.append(node)
@@ -51,7 +53,7 @@ def _parts(node: Node) -> list[Part]:
     return [Part(x, *place) for x, place in zip(node.inputs, node.op.places, strict=True)]
 
 
-def _is_framed(node: Node, stored: set[Node]) -> bool:
+def _is_framed(node: Node, is_stored: Callable[[Node], bool]) -> bool:
     """Return whether a node replaces most of a base with what it computes from that base, or the base is constant.
 
     In place, the new part would need memory of its own and a second copy. Copying the frame around it is cheaper.
@@ -65,10 +67,10 @@ def _is_framed(node: Node, stored: set[Node]) -> bool:
     source = base.value
     while isinstance(source.op, Reindex):
         source = source.inputs[0]
-    return isinstance(source.op, Constant) or source in _read_elsewhere(part, base.value, stored)
+    return isinstance(source.op, Constant) or source in _read_elsewhere(part, base.value, is_stored)
 
 
-def _read_elsewhere(part: Part, base: Node, stored: set[Node]) -> set[Node]:
+def _read_elsewhere(part: Part, base: Node, is_stored: Callable[[Node], bool]) -> set[Node]:
     """Return what a part is computed from, leaving out a base that is read just where the part is then written."""
     place = tuple(FIRST if extent == 1 else (axis, part.starts[axis], 1) for axis, extent in enumerate(base.shape))
     waiting = [(part.value, True)]
@@ -79,7 +81,7 @@ def _read_elsewhere(part: Part, base: Node, stored: set[Node]) -> set[Node]:
         if x in seen or is_in_place:
             continue
         seen.add(x)
-        if isinstance(x.op, Map | Reindex | Assemble) and x not in stored:
+        if isinstance(x.op, Map | Reindex | Assemble) and not is_stored(x):
             stays_aligned = is_aligned and isinstance(x.op, Map)
             waiting += [(operand, stays_aligned) for operand in x.inputs]
     return seen
@@ -127,14 +129,24 @@ def _readers(index: IndexMap, box: Region, source: Region) -> Region | None:
 class _Patches:
     """An open node is never stored: each reader makes the patches of it that it needs."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node | None], assemblies: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Node | None],
+        assemblies: Sequence[Node],
+        donated: Collection[int],
+    ) -> None:
         self.graph = LocalGraph()
+        self._donated = donated
         # Each open node's depth, and those of them that compute nothing.
         self._open: dict[Node, int] = {}
         self._views: set[Node] = set()
         # The depth of each op that has no patches and one reader, which can compute it by its own patches.
         self._plain: dict[Node, int] = {}
-        self._stored = {node for node in outputs if node}
+        self._outputs = {node for node in outputs if node}
+        self._stored = set(self._outputs)
+        self._positions = {node: at for at, node in enumerate(nodes)}
+        self._last_readers = {x: at for at, node in enumerate(nodes) for x in node.inputs}
         # How many of each node's elements are read, counting repeats.
         self._reads: Counter[Node] = Counter()
         for node in reversed(nodes):
@@ -142,9 +154,48 @@ class _Patches:
                 self._stored.add(node)
             if node in self._stored or self._reads[node]:
                 self._note_reads(node)
-        self._framed = {node for node in assemblies if _is_framed(node, self._stored)}
+        self._framed: set[Node] = set()
+        for node in assemblies:
+            if _is_framed(node, self._will_be_stored) and not self._use_older_base(node):
+                self._framed.add(node)
         self._cells = functools.cache(self._find_cells)
         self._at = functools.cache(self._make)
+
+    def _will_be_stored(self, node: Node) -> bool:
+        """Return whether a node is in memory when its readers run, so that they do not read its operands."""
+        if isinstance(node.op, Assemble) and not node.op.is_piecewise:
+            return node not in self._framed or self._reads[node] > _REPEATS * node.size
+        return node in self._stored
+
+    def _use_older_base(self, node: Node) -> bool:
+        """Let an update that replaces the last one's part start from that one's base, and return whether it can.
+
+        The steps of a stencil then alternate between two arrays, which already have the same frame.
+        """
+        last, part = node.inputs
+        is_update = isinstance(last.op, Assemble) and not last.op.is_piecewise and len(last.inputs) == 2
+        if not is_update or not self._will_be_stored(last):
+            return False
+        base, replaced = _parts(last)
+        own = _parts(node)[1]
+        is_replaced = (
+            base.value.shape == node.shape and replaced.place == own.place and replaced.value.shape == part.shape
+        )
+        # Anything else that reads the older array would stop the update from being in place.
+        is_free = self._last_readers[base.value] <= self._positions[last] and base.value not in self._outputs
+        is_soon = self._positions[node] - self._positions[last] <= _SOON
+        if not (is_replaced and is_free and is_soon and self._can_be_overwritten(base.value)):
+            return False
+        if base.value in _read_elsewhere(own, last, self._will_be_stored):
+            return False
+        node.inputs = (base.value, part)
+        self._reads[base.value] += node.size
+        return True
+
+    def _can_be_overwritten(self, node: Node) -> bool:
+        if isinstance(node.op, Input):
+            return node.op.index in self._donated
+        return isinstance(node.op, Assemble) and self._will_be_stored(node)
 
     def _note_reads(self, node: Node) -> None:
         if type(node.op) is Reindex:
@@ -183,6 +234,9 @@ class _Patches:
         if node in self._stored or depth >= _DEPTH:
             return False
         is_view = not isinstance(node.op, Map) and all(x in self._views or x not in self._open for x in node.inputs)
+        if isinstance(node.op, Assemble) and max(node.inputs, key=lambda x: x.size) in self._plain:
+            # Its large patch has to be stored somewhere, and in its place its readers need no patches at all.
+            is_view = False
         if not is_view and self._reads[node] > _REPEATS * node.size:
             return False
         if len(self._find_cells(node, _whole(node), True)) > _PATCHES:

@@ -62,7 +62,7 @@ def make_plan(
     nodes, results = lower(values, outputs, rank, lineage, loops)
     verify_nodes(nodes, results, "lowering")
     if fuses:
-        nodes = by_patches(nodes, results)
+        nodes = by_patches(nodes, results, set(donated) - set(strides))
         verify_nodes(nodes, results, "cutting into patches")
         nodes = with_epilogues(nodes, results)
         verify_nodes(nodes, results, "finding epilogues")
