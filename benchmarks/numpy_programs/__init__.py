@@ -5,7 +5,6 @@ arguments of its `run`, which does the work. `run` may change its arguments, and
 """
 
 import functools
-import inspect
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -73,6 +72,4 @@ def prepared(name: str, mode: str, size: str) -> tuple[Callable[..., Any], tuple
         return program.run, arguments
     import nkern as nk
 
-    parameters = inspect.signature(program.run).parameters
-    counts = [parameter for parameter, value in zip(parameters, arguments, strict=True) if isinstance(value, int)]
-    return nk.jit(program.run, static=tuple(counts)), arguments
+    return nk.jit(program.run), arguments

@@ -15,7 +15,7 @@ from nkern.infer.functions.marks import may_share, takes
 from nkern.infer.functions.relayout import laid_out_as
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along, moveaxis, reshape
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.numbers import Number, constant_difference
+from nkern.infer.ir.numbers import Number, constant_difference, note_refused
 from nkern.infer.primitives import shards
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, checked, where
 from nkern.infer.primitives.movement import Slice, Update, Window
@@ -328,6 +328,7 @@ def _sliced(extent: int, start: Any, stop: Any, step: _Bound) -> tuple[int, int,
         return (chosen.start if chosen else 0, step if len(chosen) > 1 else 1, len(chosen), None)
     span = constant_difference(stop, start)
     if span is None:
+        note_refused(start, stop)
         raise TracingError(
             "the length of this slice depends on a run-time number, and so would the result's shape.",
             "Write it as i:i + n with n fixed, use a mask, or list the number in jit(..., static=...).",

@@ -31,11 +31,13 @@ class Tape:
     Attributes:
         entries: for each number, a function and its operands, or None and its position among a call's arguments.
         open: whether its trace is still running.
+        refused: the numbers whose values were last asked for, in vain.
     """
 
     def __init__(self) -> None:
         self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         self.open = True
+        self.refused: list[Number] = []
         self._known: dict[tuple[object, ...], Number] = {}
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
         self.lift: Callable[[Array], object] | None = None
@@ -162,6 +164,7 @@ class Number:
         return self.tape.apply(abs, self)
 
     def _refuse(self, *_: object) -> NoReturn:
+        note_refused(self)
         raise TracingError(
             "this needs the value of a number that is passed to a jit function, and so is not known until run time.",
             "List that argument in jit(..., static=...), or compute with operators and nk functions such as nk.where.",
@@ -171,6 +174,13 @@ class Number:
 
     def __repr__(self) -> str:
         return f"<run-time {type(self.example).__name__}>"
+
+
+def note_refused(*values: object) -> None:
+    """Note that a call needs the values of any run-time numbers among these, so that `jit` can trace with those."""
+    numbers = [x for x in values if isinstance(x, Number)]
+    for number in numbers:
+        number.tape.refused = numbers
 
 
 def _terms(x: object) -> _Terms | None:

@@ -19,7 +19,7 @@ from nkern.infer.functions import memory_order, relayout
 from nkern.infer.functions.filling import filled_with, placement_or_device
 from nkern.infer.functions.marks import gives_arrays, takes
 from nkern.infer.ir.graph import Value
-from nkern.infer.ir.numbers import Number, constant_difference
+from nkern.infer.ir.numbers import Number, constant_difference, note_refused
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.scopes import entered
@@ -238,6 +238,7 @@ def arange(
     span = constant_difference(stop, start)
     span = stop - start if span is None else span
     if isinstance(span, Number) or isinstance(step, Number):
+        note_refused(span, step)
         raise TracingError("the length depends on a run-time number.", "List that number in jit(..., static=...).")
     if step == 0 or isinstance(span / step, complex) or not math.isfinite(span / step):
         raise ArgumentError(f"there is no finite range from {start} to {stop} in steps of {step}.")

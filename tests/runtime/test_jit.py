@@ -121,13 +121,6 @@ def test_arrays_join_tensors_on_any_placement():
     [
         (lambda x, n: x if x[0] > 0 else -x, "nk.where"),
         (lambda x, n: x.numpy(), "read it outside"),
-        (lambda x, n: x if n else -x, "static"),
-        (lambda x, n: x if n in {1, 2} else -x, "static"),
-        (lambda x, n: x[:n], "static"),
-        (lambda x, n: nk.zeros(n), "static"),
-        (lambda x, n: nk.arange(n), "static"),
-        (lambda x, n: x.reshape(n, -1), "static"),
-        (lambda x, n: nk.sum(x, axis=n), "static"),
         (lambda x, n: nk.from_local(np.ones(2)), "outside jit"),
         (lambda x, n: object(), "dicts, lists, tuples and dataclasses"),
     ],

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.numbers import Number, note_refused
 from nkern.runtime.guards import calls
 from nkern.runtime.guards.accesses import has_users_method
 from nkern.runtime.guards.follower import Follower, Handler
@@ -293,7 +293,10 @@ def _call(follower: Follower, instruction: Instruction, stack: Stack) -> None:
         _format_text(follower, instruction, stack)
         return
     if call.library not in (None, "nkern") and Number in map(type, arguments):
-        if follower.is_logging or calls.reads_only_types(call):
+        if calls.reads_only_types(call):
+            stack.change(count, lambda x: x.example if type(x) is Number else x)
+            return
+        if follower.is_logging:
             stack.change(count, follower.trace.example)
             return
         if not call.keywords and _compute_later(follower, call, stack):
@@ -301,6 +304,9 @@ def _call(follower: Follower, instruction: Instruction, stack: Stack) -> None:
         if not calls.only_stores(call):
             stack.change(count, follower.trace.known)
             call = calls.taken_apart(function, stack[end - len(arguments) : end], keywords)
+            if call.library == "numpy" and not calls.goes_to_nkern(call):
+                # NumPy raises without asking for the value.
+                note_refused(*call.arguments)
     elif call.library == "nkern" and not follower.is_logging:
         # The numbers in a container that is only read, such as an optimizer's count of steps, can be run-time ones.
         read = set(map(id, arguments_read(call.function, call.arguments)))

@@ -28,10 +28,16 @@ class Observer(Findings):
 
     Attributes:
         statics: the source of each static object that may have attributes, by its index among the signature's items.
+        needed: the number arguments that the function is given as they are, by their positions among the leaves.
     """
 
-    def __init__(self, name: str, signature: Signature, is_local: bool, history: History) -> None:
+    def __init__(
+        self, name: str, signature: Signature, is_local: bool, history: History, needed: Collection[int]
+    ) -> None:
         super().__init__(name, signature.leaves, is_local, history)
+        self.needed = {at: signature.leaves[at] for at in sorted(needed)}
+        for at, number in self.needed.items():
+            self.trace.stand_ins[at] = number
         self.steps: dict[types.FrameType, Callable[[int], None]] = {}
         self.statics: dict[int, Source] = {}
         self._signature = signature

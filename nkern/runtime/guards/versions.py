@@ -9,7 +9,7 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.arrays.picking import picker
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.guards.effects import Arguments
-from nkern.runtime.guards.guard import Guard
+from nkern.runtime.guards.guard import Guard, is_equal
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.guards.observer import Observer
@@ -38,6 +38,7 @@ class Version:
         takes_specs: whether a `TensorSpec` stands for one of its tensors, so that it can only be explained.
         nbytes: the size of the copies of arrays that it keeps, to compare or to store.
         numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
+        needed: the number arguments whose values shaped it, by their positions among the leaves.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Version:
         wanted = [*inputs, *journal.captured]
         self._first_alias = len(wanted)
         self.guard = Guard(sources, wanted + self.aliases.sources, observer.statics, observer.trace.conditions)
+        self.needed = observer.needed
         self.unseen = observer.unseen
         self.has_run = False
         self.is_rejected = False
@@ -76,6 +78,8 @@ class Version:
 
     def match(self, signature: Signature, arguments: Arguments) -> "Call | None":
         """Return the call, if this version can make it."""
+        if self.needed and not all(is_equal(signature.leaves[at], x) for at, x in self.needed.items()):
+            return None
         guard = self.guard
         values = guard.check(*map(signature.items.__getitem__, guard.statics)) if guard.statics else guard.check()
         if values is None or self.is_rejected or not self.aliases.hold(arguments, values[self._first_alias :]):
@@ -153,8 +157,11 @@ class Versions:
         self.history.fixed |= version.varying
 
     def why_missed(self) -> str:
-        """Return why the latest version cannot make the next call, or "" if there is none."""
+        """Return why the latest version cannot make the next call, or "" if nothing that it captures is to blame."""
         if self._latest is None:
             return ""
-        name = self._latest.guard.changed() or "the layout of a tensor or array that it captures"
+        name = self._latest.guard.changed()
+        if not name and self._latest.needed:
+            return self._latest.unseen
+        name = name or "the layout of a tensor or array that it captures"
         return self._latest.unseen or f"{name} keeps changing"

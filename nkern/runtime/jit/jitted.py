@@ -22,6 +22,7 @@ from nkern.runtime import interrupts, tape, world
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
+from nkern.runtime.guards.needed import needed_positions
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
 from nkern.runtime.jit.retracing import RetraceWatch
@@ -86,7 +87,9 @@ class Jitted:
         # The guards of the versions that have shortcuts, and the one that last passed.
         self._checks: dict[Hashable, Check] = {}
         self._check: Check = _never
-        # So many arguments come before the first that is static.
+        # The number arguments whose values the shortcuts depend on.
+        self._needed: set[Name] = set()
+        # So many arguments come before the first that is static or needed.
         self._varying = min((x for x in self._static if isinstance(x, int)), default=sys.maxsize)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +140,8 @@ class Jitted:
             if name in self._static:
                 options.append(operands[at])
                 operands[at] = None
+            elif name in self._needed and type(operands[at]) in (int, float):
+                options.append(operands[at])
         return tuple(operands), tuple(options)
 
     def _is_differentiated(self, args: Args, kwargs: Kwargs) -> bool:
@@ -243,20 +248,28 @@ class Jitted:
                 foreign.mark_written(signature.foreign.get(at))
         program.calls += 1
         if program.calls >= program.next_review and is_hot(program) and not version.effects.stores:
-            self._add_shortcut(call, len(signature.leaves), args, kwargs, out, result)
+            self._add_shortcut(call, signature, args, kwargs, out, result)
         return result
 
-    def _add_shortcut(self, call: Call, passed: int, args: Args, kwargs: Kwargs, out: object, result: object) -> None:
-        """Have the call go native, if it can. So many of its leaves were `passed`, and the others are captured."""
+    def _add_shortcut(
+        self, call: Call, signature: Signature, args: Args, kwargs: Kwargs, out: object, result: object
+    ) -> None:
+        """Have the call go native, if it can. Its leaves past the signature's are captured."""
         # The calls that take the shortcut are not counted.
         self._watch.silence()
         guard = call.version.guard
         has_room = len(self._checks) < _CHECKS or guard.key in self._checks
         if type(out) is tuple or not has_room or not _is_flat(result) or call.version.aliases.shared:
             return
+        needed = set(_needed_by_name(call, signature))
+        arguments = named(args, kwargs)
+        if any(type(arguments[name]) not in (int, float) for name in needed):
+            return
+        self._needed |= needed
+        self._varying = min([self._varying, *(name for name in needed if isinstance(name, int))])
         check = self._checks.get(guard.key, guard.check)
         operands, options = self._flat(args, kwargs)
-        operands += tuple(call.leaves[passed:])
+        operands += tuple(call.leaves[len(signature.leaves) :])
         hot = HotCall(check, operands, options, out, call.version.program, call.leaves, type(result) is tuple)
         # A guard with no shortcut would only slow the calls down.
         if self._cache.add_shortcut(hot):
@@ -286,7 +299,7 @@ class Jitted:
         from nkern.runtime.compiling import jit_program
 
         with _collector_paused():
-            observer, _, structure = self._observed(signature, versions.history, arguments)
+            observer, _, structure = self._observed(signature, versions.history, arguments, not self._is_local)
             trace = observer.trace
             planner = self._planner(signature, trace)
             donated = signature.positions(self._donate)
@@ -295,8 +308,10 @@ class Jitted:
             except Error as error:
                 error.locate(self._name)
                 raise
-        self._watch.traced(self._name, signature.argument_keys(), versions.why_missed)
         call = first_call(program, structure, observer, signature)
+        needed = _needed_by_name(call, signature)
+        keys = {name: (key, needed.get(name)) for name, key in signature.argument_keys().items()}
+        self._watch.traced(self._name, keys, versions.why_missed)
         versions.add(call.version)
         return call
 
@@ -310,23 +325,35 @@ class Jitted:
 
     def _trace(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Trace, list[Any], Any]:
         """Return a trace of its own, and the leaves and the tree of what the function returned."""
-        observer, results, structure = self._observed(signature, History(), named(args, kwargs))
+        observer, results, structure = self._observed(signature, History(), named(args, kwargs), False)
         return observer.trace, results, structure
 
     def _observed(
-        self, signature: Signature, history: History, arguments: dict[Name, Any]
+        self, signature: Signature, history: History, arguments: dict[Name, Any], specialises: bool
     ) -> tuple[Observer, list[Any], Any]:
+        """Trace the function. If it `specialises`, it is given the values of the number arguments that it needs.
+
+        A job's inputs can be fed other values, and Numba passes a kernel any, so neither of those may.
+        """
         shared: set[int] = set()
+        needed: set[int] = set()
         while True:
-            observer = Observer(self._name, signature, self._is_local, history)
+            observer = Observer(self._name, signature, self._is_local, history, needed)
             try:
                 results, structure = observer.run(self._function, arguments, shared)
-            except Exception:
-                # The function may need the value of a captured number, where it was given a run-time one.
-                suspects = observer.suspects() if observer.refusals.error is None else None
-                if not suspects:
+            except Exception as error:
+                if observer.refusals.error is not None:
                     raise
-                history.fixed |= suspects
+                # The function may need the value of a number, where it was given a run-time one.
+                trace = observer.trace
+                positions = needed_positions(error, trace.graph.tape, trace.stand_ins) if specialises else set()
+                suspects = set() if positions and trace.graph.tape.refused else observer.suspects()
+                if suspects:
+                    history.fixed |= suspects
+                elif positions:
+                    needed |= positions
+                else:
+                    raise
                 continue
             conflicts = observer.aliases.conflicts(arguments, [source.value for source in observer.aliases.sources])
             if not conflicts:
@@ -348,6 +375,16 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def _needed_by_name(call: Call, signature: Signature) -> dict[Name, tuple[object, ...]]:
+    """Return the numbers whose values shaped a call's plan, by the arguments that hold them."""
+    found: dict[Name, tuple[object, ...]] = {}
+    paths = signature.paths() if call.version.needed else {}
+    for at, number in call.version.needed.items():
+        name = paths[at][0]
+        found[name] = (*found.get(name, ()), number)
+    return found
 
 
 def _is_flat(result: object) -> bool:

@@ -39,7 +39,7 @@ class RetraceWatch:
             else:
                 cause = f"argument {' and '.join(changed)} keeps changing" if changed else "the scope keeps changing"
                 fix = (
-                    "Pass a changing number as a run-time value rather than in static=, pad tensors to a few fixed "
+                    "Keep a changing number out of static=, shapes, branches and ranges, pad tensors to a few fixed "
                     "shapes, and define a function that is passed in only once."
                 )
             text = f"{name} has been traced for most of its {self.calls + 1} calls, because {cause}. {fix}"
