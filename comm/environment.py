@@ -34,6 +34,7 @@ class Environment:
     Attributes:
         cores: this rank's share of the cores that it may run on.
         fewest_cores: the least such share of any rank.
+        entropy: 128 random bits that all the ranks of a job share. A world of one has none.
     """
 
     rank: int
@@ -42,6 +43,7 @@ class Environment:
     cores: float
     fewest_cores: float
     endpoint: Endpoint
+    entropy: int = 0
 
 
 _current: Environment | None = None
@@ -87,6 +89,7 @@ def _start() -> Environment:
         # A communicator of our own keeps users' messages and ours apart.
         communicator = mpi.COMM_WORLD.Dup()
         affinities = _gather_affinities(communicator)
+        entropy = _shared_entropy(communicator)
         endpoint = Endpoint(mpi, communicator)
     ranks_by_host: dict[str, list[int]] = {}
     for rank, (host, _) in enumerate(affinities):
@@ -95,7 +98,7 @@ def _start() -> Environment:
     # Each core is shared equally among the ranks that may run on it.
     users = collections.Counter((host, core) for host, cores in affinities for core in cores)
     shares = [sum(1 / users[host, core] for core in cores) for host, cores in affinities]
-    return Environment(endpoint.rank, endpoint.size, machines, shares[endpoint.rank], min(shares), endpoint)
+    return Environment(endpoint.rank, endpoint.size, machines, shares[endpoint.rank], min(shares), endpoint, entropy)
 
 
 def library() -> ModuleType:
@@ -189,6 +192,13 @@ def _watched() -> Iterator[None]:
         yield
     finally:
         started.set()
+
+
+def _shared_entropy(communicator: Communicator) -> int:
+    """It is agreed at the start, so that a rank which makes a generator alone need not wait for the others."""
+    bits = np.frombuffer(bytearray(os.urandom(16)), np.uint8)
+    communicator.Bcast(bits)
+    return int.from_bytes(bits.tobytes())
 
 
 def _gather_affinities(communicator: Communicator) -> list[tuple[str, list[int]]]:

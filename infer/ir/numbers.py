@@ -32,12 +32,14 @@ class Tape:
         entries: for each number, a function and its operands, or None and its position among a call's arguments.
         open: whether its trace is still running.
         refused: the numbers whose values were last asked for, in vain.
+        effects: the indices of the entries that draw from a generator or seed one, so that no two replays are alike.
     """
 
     def __init__(self) -> None:
         self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         self.open = True
         self.refused: list[Number] = []
+        self.effects: set[int] = set()
         self._known: dict[tuple[object, ...], Number] = {}
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
         self.lift: Callable[[Array], object] | None = None
@@ -57,6 +59,27 @@ class Tape:
             self.entries.append((function, operands))
             self._known[key] = Number(self, len(self.entries) - 1, example)
         return self._known[key]
+
+    def effect(self, function: Callable[..., object], operands: tuple[object, ...], example: object) -> "Number":
+        """Return the result of a function that has an effect. Only a replay calls it, and each entry is its own."""
+        if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
+            raise TracingError("a traced value has leaked out of its jit call.", "Make it outside the function.")
+        self.effects.add(len(self.entries))
+        self.entries.append((function, operands))
+        return Number(self, len(self.entries) - 1, example)
+
+    def is_drawn(self, number: "Number") -> bool:
+        """Return whether a number is computed from one of the `effects`."""
+        waiting = [number.index] if self.effects else []
+        seen = set(waiting)
+        while waiting:
+            index = waiting.pop()
+            if index in self.effects:
+                return True
+            operands = {x.index for x in self.entries[index][1] if type(x) is Number}
+            waiting += operands - seen
+            seen |= operands
+        return False
 
     def replay(self, arguments: Sequence[object]) -> list[Any]:
         """Return every number's value for one call."""
@@ -164,6 +187,13 @@ class Number:
         return self.tape.apply(abs, self)
 
     def _refuse(self, *_: object) -> NoReturn:
+        if self.tape.is_drawn(self):
+            error = TracingError(
+                "this needs the value of a random number, which is drawn anew at each call of the jit function.",
+                "Compute with operators and array functions, such as np.where or nk.cond for a branch.",
+            )
+            error.locate("jit")
+            raise error
         note_refused(self)
         raise TracingError(
             "this needs the value of a number that is passed to a jit function, and so is not known until run time.",

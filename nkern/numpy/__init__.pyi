@@ -210,3 +210,8 @@ from ._existing import vstack as vstack
 from ._existing import where as where
 from ._existing import zeros as zeros
 from ._existing import zeros_like as zeros_like
+from ._files import load as load
+from ._files import save as save
+from ._files import savetxt as savetxt
+from ._files import savez as savez
+from ._files import savez_compressed as savez_compressed

@@ -13,6 +13,7 @@ from nkern.infer import dtypes, overrides
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, Error, UnsupportedError
 from nkern.infer.layout.placement import Placement
+from nkern.numpy._layouts import default_sbp
 from nkern.runtime import gather_warnings, views
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
@@ -131,7 +132,7 @@ class _Call:
         for x, array in self._pairs.values():
             if result is array:
                 return x
-        tensor = asarray(result, placement=self._placement)
+        tensor = asarray(result, placement=self._placement, sbp=None if self._pairs else default_sbp())
         is_view = any(np.may_share_memory(result, array) for _, array in self._pairs.values())
         return read_only(tensor) if is_view else tensor
 

@@ -16,6 +16,7 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.infer.errors import ArgumentError, ArgumentTypeError
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.symbols import Symbol
+from nkern.runtime.draws import Stream
 from nkern.runtime.equality import exact_key
 from nkern.runtime.keys import FIRST_PART, Key, call_key
 from nkern.runtime.tensor_data import Tensor
@@ -32,6 +33,8 @@ Parameters = Name | Sequence[Name]
 TREES = "Use tensors, arrays and numbers, in dicts, lists, tuples and dataclasses."
 # What cannot change behind the cache's back, and so is static without being listed.
 CONSTANTS = (bool, str, bytes, slice, range, np.dtype, type, enum.Enum, Symbol, types.FunctionType, types.EllipsisType)
+# A generator does change, but a program draws from the object itself.
+STATIC = (*CONSTANTS, np.bool_, Stream)
 MUTABLE = (Tensor, np.ndarray)
 # These are leaves just as they are.
 _READY = frozenset([Tensor, int, float])
@@ -226,7 +229,7 @@ def _array_leaf(x: Any) -> Any:
 
 
 def _check_constant(x: object, name: Name) -> None:
-    if not isinstance(x, (*CONSTANTS, np.bool_)):
+    if not isinstance(x, STATIC):
         raise ArgumentTypeError(f"argument {name!r} holds a {type(x).__name__}.", f"{TREES} Or list it in static=.")
 
 

@@ -118,6 +118,7 @@ class Trace:
         fingerprints: those of the inputs that are constant tensors.
         writes: those to its leaves.
         has_users_gradients: whether a backward pass may call the user's code.
+        can_draw: whether a generator that has state may be drawn from, since this code runs once in each call.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
         work_arrays: for each leaf of which it matters, whether it is a work array.
     """
@@ -131,6 +132,7 @@ class Trace:
         self.strides: dict[int, tuple[int, ...]] = {}
         self.fingerprints: dict[int, Any] = {}
         self.has_users_gradients = False
+        self.can_draw = False
         self.kinds: set[int] = set()
         self.work_arrays: dict[int, bool] = {}
         self._kind_sources: dict[int, int] = {}

@@ -74,6 +74,7 @@ class CapturingTrace(Trace):
         self._origins: list[frozenset[Source | None]] = []
         self.conditions: list[tuple[Number, bool]] = []
         super().__init__(leaves, is_local)
+        self.can_draw = not is_local
 
     def input_sources(self, count: int) -> list[Source]:
         """Return the source of each leaf after the first `count`."""
@@ -117,6 +118,8 @@ class CapturingTrace(Trace):
         """Return what a run-time number is made of: the sources of captured numbers, and None for any argument."""
         if type(x) is not Number or x.tape is not self.graph.tape or not self._positions:
             return frozenset()
+        if x.tape.is_drawn(x):
+            return frozenset([None])
         added = {at: source for source, at in self._positions.items()}
         for function, operands in x.tape.entries[len(self._origins) : x.index + 1]:
             parts = [self._origins[y.index] for y in operands if type(y) is Number]

@@ -13,7 +13,7 @@ from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.objects import is_generator
 from nkern.runtime.guards.sources import Source, Sources
 
-_DRAW_FIX = "Draw outside and pass the numbers in, or draw with nk.random from a key that is passed in."
+_DRAW_FIX = "Draw with nkern.numpy.random, or with nk.random from a key that is passed in, or pass the numbers in."
 _COLLECTIVE_FIX = "Call it outside and pass the result in, or compute with tensors, whose collectives are planned."
 _SEEDERS = {"seed", "manual_seed", "set_state", "setstate", "set_rng_state"}
 _STATE_READERS = {"get_state", "getstate", "initial_seed"}

@@ -8,10 +8,12 @@ from nkern.arrays.devices import ARRAY_TYPES, device_of
 from nkern.arrays.transfers import copied
 from nkern.infer.builder.job import Job
 from nkern.infer.builder.naming import Argument
+from nkern.infer.errors import TracingError
 from nkern.infer.ir.graph import Leaf
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import tape
+from nkern.runtime.draws import KEY_FIX, DrawnSource
 from nkern.runtime.running.bindings import Inputs
 from nkern.runtime.signatures import Signature
 from nkern.runtime.tensor import Tensor
@@ -30,6 +32,8 @@ def traced_job(
     tree: "PyTreeSpec",
 ) -> Job:
     """Return the job. What was passed is fed by default, and a leaf of a tree is named as "weights.up.0"."""
+    if trace.graph.tape.effects:
+        raise TracingError("a job cannot hold one of NumPy's generators.", KEY_FIX)
     names = _leaf_names(function, signature, len(trace.leaves))
     pairs = zip(tree.paths(), results, strict=True)
     outputs = [(_joined("result", path), trace.value(x)) for path, x in pairs if isinstance(x, Tensor)]
@@ -59,6 +63,8 @@ def input_names(function: Callable[..., object], signature: Signature, inputs: I
     for index, (source, _) in enumerate(inputs.sources):
         if isinstance(source, Leaf):
             found[index] = f"the argument {names[source.position]}"
+        elif isinstance(source, DrawnSource):
+            found[index] = "random numbers"
         elif isinstance(source, Number) and origins[source.index]:
             listed = " and ".join(names[position] for position in sorted(origins[source.index]))
             is_passed = inputs.tape.entries[source.index][0] is None

@@ -237,7 +237,7 @@ class Jitted:
         except _ARITHMETIC as error:
             # A run-time number is held to more than a constant is: a slice that it bounds must lie inside the axis,
             # and the function cannot catch a division by zero.
-            if version.varying and _fails_on_numbers(program, call.leaves):
+            if version.varying and not program.inputs.tape.effects and _fails_on_numbers(program, call.leaves):
                 versions.reject(version)
                 return self._run(args, kwargs, out)
             if isinstance(error, Error):
@@ -257,6 +257,9 @@ class Jitted:
         """Have the call go native, if it can. Its leaves past the signature's are captured."""
         # The calls that take the shortcut are not counted.
         self._watch.silence()
+        inputs = call.version.program.inputs
+        if inputs.tape.effects or inputs.work_arrays:
+            return
         guard = call.version.guard
         has_room = len(self._checks) < _CHECKS or guard.key in self._checks
         if type(out) is tuple or not has_room or not _is_flat(result) or call.version.aliases.shared:

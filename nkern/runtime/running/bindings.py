@@ -14,13 +14,14 @@ from nkern.infer.ir.graph import Graph, Leaf
 from nkern.infer.ir.numbers import Number, Tape
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.schedule import Strides
+from nkern.runtime.draws import DrawnSource
 from nkern.runtime.fingerprints import ConstantReader, Reader, Recipes, reader_of
 from nkern.runtime.tensor_data import Tensor
 
 # The position of a leaf says which kind it is, so a list of them has no one type.
 Leaves = Sequence[Any]
-# What an input reads: a leaf, a run-time number, a constant, or nothing.
-Source = Leaf | Number | AnyArray | None
+# What an input reads: a leaf, a run-time number, a draw, a constant, or nothing.
+Source = Leaf | Number | DrawnSource | AnyArray | None
 # Takes a call's leaves and numbers.
 ArrayFinder = Callable[[Leaves, Sequence[Any]], AnyArray | None]
 
@@ -89,6 +90,8 @@ class Inputs:
     def _reader(self, source: Source, dtype: DType) -> ArrayFinder:
         if isinstance(source, Number):
             return source.reader(dtype)
+        if isinstance(source, DrawnSource):
+            return source.shard
         if not isinstance(source, Leaf):
             return lambda leaves, numbers: source
         position = source.position
@@ -104,6 +107,8 @@ class Inputs:
             if index in self.fingerprints:
                 return ConstantReader(self.fingerprints[index])
             source, _ = self.sources[index]
+            if isinstance(source, DrawnSource):
+                return source.word
             return reader_of(source, plan.input_specs[index], index in arrays)
 
         return Recipes(plan, reader)
