@@ -19,7 +19,10 @@ from .api.constants import inf as inf
 from .api.constants import nan as nan
 from .api.constants import newaxis as newaxis
 from .api.constants import pi as pi
+from .api.control_flow import cond as cond
+from .api.control_flow import fori_loop as fori_loop
 from .api.control_flow import scan as scan
+from .api.control_flow import while_loop as while_loop
 from .api.creation import arange as arange
 from .api.creation import array as array
 from .api.creation import asarray as asarray

@@ -27,7 +27,7 @@ from nkern.infer.ir.signature import OpConfig
 from nkern.infer.layout.sbp import sbp_text
 from nkern.infer.layout.symbols import Symbol
 from nkern.infer.primitives import configs
-from nkern.infer.primitives.loops import Loop, Parameter, Result
+from nkern.infer.primitives.loops import Cond, Loop, Parameter, Result
 
 FORMAT = "nkern-job/1"
 
@@ -236,7 +236,19 @@ def _is_whole(value: Value) -> bool:
         return isinstance(loop, Loop) and loop.results[op.index] is op.spec
     if not isinstance(op, Loop):
         return not value.regions
-    return len(value.regions) == 1 and op.ranges == ((0, op.count),) and _is_body(op, value.regions[0])
+    bodies = 2 if isinstance(op, Cond) else 1
+    has_ranges = len(value.regions) == bodies and op.ranges == ((0, op.count),) * bodies
+    return has_ranges and _has_controls(op) and all(_is_body(op, body) for body in value.regions)
+
+
+def _has_controls(loop: Loop) -> bool:
+    """Return whether what steers a loop has the types that running it takes for granted."""
+    if loop.is_counted:
+        return True
+    controls = loop.needs[-loop.controls :] if loop.controls else loop.needs[: min(loop.carries, 1)]
+    types = [(x.shape, x.dtype.name, x.placement.device) for x in controls]
+    expected = [((), "int64", "cpu")] * 2 if loop.controls == 2 else [((), "bool", "cpu")]
+    return types == expected and not loop.sequences and not loop.stacks
 
 
 def _is_body(loop: Loop, body: Region) -> bool:

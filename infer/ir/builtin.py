@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from nkern.infer.arguments import Shape, as_shape, broadcast_shapes
 from nkern.infer.dtypes import Scalar
-from nkern.infer.errors import PlacementError, ShapeError
+from nkern.infer.errors import PlacementError, ShapeError, TracingError
 from nkern.infer.ir.factors import parse
 from nkern.infer.ir.local import LoweringContext, Node
 from nkern.infer.ir.op import Backward, Factored, Form, Specs, Stated
@@ -79,6 +79,22 @@ class Iota(Source):
     def lower(self, context: LoweringContext) -> Node:
         counter = context.graph.iota(context.shard.offsets[self.axis], self.axis, context.shard.shape)
         return context.graph.cast(counter, context.dtype)
+
+
+@dataclass(frozen=True)
+class FromNumber(Source):
+    """The 0-d tensor on the host that holds a local run-time number. Planning makes it an input of its region."""
+
+    name = "from_number"
+
+    number: int
+
+    @property
+    def numbers(self) -> list[int]:
+        return [self.number]
+
+    def lower(self, context: LoweringContext) -> Node:
+        raise TracingError("a number that belongs to a loop or a branch is used outside it.", "Return it from there.")
 
 
 @dataclass(frozen=True)

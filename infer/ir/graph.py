@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.errors import TracingError, user_line
-from nkern.infer.ir.builtin import Box, Broadcast, Constant, Input, Iota
+from nkern.infer.ir.builtin import Box, Broadcast, Constant, FromNumber, Input, Iota
 from nkern.infer.ir.inference import infer
 from nkern.infer.ir.numbers import Number, Tape
 from nkern.infer.ir.op import Op
@@ -205,11 +205,14 @@ class Graph:
             return self.box(self.add(Constant(spec.resolved() if spec.pending else spec, plain)), spec)
         self.check_number(value)
         scalar_spec = _scalar_spec(spec.dtype, spec.placement)
-        if (value.index, scalar_spec) not in self._numbers:
-            # A number stays on the host, and a GPU's kernel gets it by value.
-            on_host = self.input(replace(scalar_spec, placement=spec.placement.on("cpu")), value)
-            self._numbers[value.index, scalar_spec] = self.box(on_host, scalar_spec)
-        scalar = self._numbers[value.index, scalar_spec]
+        # A number stays on the host, and a GPU's kernel gets it by value.
+        host_spec = replace(scalar_spec, placement=spec.placement.on("cpu"))
+        if value.index in self.tape.local:
+            scalar = self.box(self.add(FromNumber(host_spec, value.index)), scalar_spec)
+        else:
+            if (value.index, scalar_spec) not in self._numbers:
+                self._numbers[value.index, scalar_spec] = self.box(self.input(host_spec, value), scalar_spec)
+            scalar = self._numbers[value.index, scalar_spec]
         if not spec.shape:
             return self.box(scalar, spec)
         return self.add(Box(spec), [self.add(Broadcast(spec.shape), [scalar])])

@@ -2,10 +2,14 @@
 
 Arithmetic on them is recorded on a tape and replayed by Python before each run. So it has Python's own meaning,
 is the same on every rank, and can refuse a position before any memory is touched.
+
+A loop's counter is such a number too. What is made of it, or is made in a region that may not run, is *local*: the
+region that reads it works it out, each time that it runs.
 """
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,6 +18,8 @@ from nkern.infer.dtypes import Array, DType, as_dtype, scalar_array
 from nkern.infer.errors import TracingError
 
 _PLAIN = (bool, int, float, complex, np.bool_, np.number)
+# What arithmetic raises on some values and not on others.
+_BAD_VALUES = (ArithmeticError, IndexError, ValueError)
 
 # A sum of multiples of run-time numbers, by their indices. The constant is under None.
 _Terms = dict[int | None, int]
@@ -25,6 +31,17 @@ def is_wide(x: object) -> bool:
     return type(number) is int and not -(2**63) <= number < 2**63
 
 
+def counted() -> NoReturn:
+    """Stands on a tape for a loop's counter, which has a value only while its loop runs."""
+    cause = "a loop's counter, or a number that is made of it, is used outside the loop."
+    raise TracingError(cause, "Return it in the carry.")
+
+
+def looked_up(table: Sequence[int | float], position: int) -> int | float:
+    """Return a counter's item of a table. As an entry of a tape, a loop runs it natively."""
+    return table[position]
+
+
 class Tape:
     """The arithmetic on a job's numbers. Item i of a replay is the value of the number with index i.
 
@@ -33,6 +50,10 @@ class Tape:
         open: whether its trace is still running.
         refused: the numbers whose values were last asked for, in vain.
         effects: the indices of the entries that draw from a generator or seed one, so that no two replays are alike.
+        local: the indices of the numbers that regions work out for themselves.
+        varying: those of them that are made of a counter.
+        examples: each number's value in the call that was traced, or for a local one a value of its type.
+        counters_taken: how many counters are in use. Setting it back makes a repeated trace get the same ones.
     """
 
     def __init__(self) -> None:
@@ -40,33 +61,83 @@ class Tape:
         self.open = True
         self.refused: list[Number] = []
         self.effects: set[int] = set()
+        self.local: set[int] = set()
+        self.varying: set[int] = set()
+        self.examples: list[Any] = []
+        self.counters_taken = 0
+        self._counters: list[Number] = []
+        self._is_conditional = False
         self._known: dict[tuple[object, ...], Number] = {}
         # Turns a NumPy array that meets a number into the kind of tensor that the traced function handles.
         self.lift: Callable[[Array], object] | None = None
 
     def argument(self, position: int, example: object) -> "Number":
         """Return the number that is passed at `position` among a call's arguments."""
-        self.entries.append((None, (position,)))
+        return self._added(None, (position,), example)
+
+    def _added(self, function: Callable[..., object] | None, operands: tuple[Any, ...], example: object) -> "Number":
+        self.entries.append((function, operands))
+        self.examples.append(example)
         return Number(self, len(self.entries) - 1, example)
+
+    def counter(self) -> "Number":
+        """Return the counter of a new loop."""
+        if self.counters_taken == len(self._counters):
+            counter = self._added(counted, (), 0)
+            self.local.add(counter.index)
+            self.varying.add(counter.index)
+            self._counters.append(counter)
+        self.counters_taken += 1
+        return self._counters[self.counters_taken - 1]
+
+    @contextlib.contextmanager
+    def conditional(self) -> Iterator[None]:
+        """Trace a region that may not run, so that its arithmetic must not fail a call in which it does not."""
+        outer, self._is_conditional = self._is_conditional, True
+        try:
+            yield
+        finally:
+            self._is_conditional = outer
+
+    @contextlib.contextmanager
+    def reopened(self) -> Iterator[None]:
+        """Let a pass add arithmetic after the trace has ended."""
+        was_open, self.open = self.open, True
+        try:
+            yield
+        finally:
+            self.open = was_open
 
     def apply(self, function: Callable[..., object], *operands: object) -> "Number":
         """Return the number that `function` makes of numbers and plain values."""
         if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
         key = (function, *(x.index if isinstance(x, Number) else (type(x), repr(x)) for x in operands))
-        if key not in self._known:
-            example = function(*(x.example if isinstance(x, Number) else x for x in operands))
-            self.entries.append((function, operands))
-            self._known[key] = Number(self, len(self.entries) - 1, example)
-        return self._known[key]
+        if key in self._known:
+            return self._known[key]
+        read = [x.index for x in operands if isinstance(x, Number)]
+        examples = [x.example if isinstance(x, Number) else x for x in operands]
+        is_varying = not self.varying.isdisjoint(read)
+        is_local = self._is_conditional or not self.local.isdisjoint(read)
+        if is_local:
+            # The same arithmetic outside the region is another entry, which does fail the call.
+            key = (*key, "local")
+            if key in self._known:
+                return self._known[key]
+        example = _local_example(function, examples) if is_local else function(*examples)
+        number = self._known[key] = self._added(function, operands, example)
+        if is_local:
+            self.local.add(number.index)
+        if is_varying:
+            self.varying.add(number.index)
+        return number
 
     def effect(self, function: Callable[..., object], operands: tuple[object, ...], example: object) -> "Number":
         """Return the result of a function that has an effect. Only a replay calls it, and each entry is its own."""
         if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
             raise TracingError("a traced value has leaked out of its jit call.", "Make it outside the function.")
         self.effects.add(len(self.entries))
-        self.entries.append((function, operands))
-        return Number(self, len(self.entries) - 1, example)
+        return self._added(function, operands, example)
 
     def is_drawn(self, number: "Number") -> bool:
         """Return whether a number is computed from one of the `effects`."""
@@ -82,14 +153,59 @@ class Tape:
         return False
 
     def replay(self, arguments: Sequence[object]) -> list[Any]:
-        """Return every number's value for one call."""
+        """Return every number's value for one call. A local one that varies, or that fails, is None."""
         values: list[Any] = []
         for function, operands in self.entries:
             if function is None:
                 values.append(arguments[operands[0]])
+            elif self.local and len(values) in self.local:
+                values.append(self._attempted(len(values), values))
             else:
                 values.append(function(*[values[x.index] if type(x) is Number else x for x in operands]))
         return values
+
+    def _attempted(self, index: int, values: Sequence[Any]) -> Any:
+        if index in self.varying:
+            return None
+        try:
+            return self._evaluated(index, values)
+        except (*_BAD_VALUES, TypeError):
+            return None
+
+    def _evaluated(self, index: int, values: Sequence[Any]) -> Any:
+        function, operands = self.entries[index]
+        assert function is not None
+        return function(*[values[x.index] if type(x) is Number else x for x in operands])
+
+    def is_counter(self, index: int) -> bool:
+        return self.entries[index][0] is counted
+
+    def local_steps(self, wanted: Iterable[int]) -> list[int]:
+        """Return, in order, the local numbers that lead to some numbers."""
+        found: set[int] = set()
+        waiting = list(wanted)
+        while waiting:
+            index = waiting.pop()
+            if index in self.local and index not in found:
+                found.add(index)
+                waiting += [x.index for x in self.entries[index][1] if type(x) is Number]
+        return sorted(found)
+
+    def work_out(self, steps: Sequence[int], values: list[Any]) -> None:
+        """Fill in the values of `local_steps`, given those of the counters."""
+        for index in steps:
+            if values[index] is None or (index in self.varying and not self.is_counter(index)):
+                values[index] = self._evaluated(index, values)
+
+
+def _local_example(function: Callable[..., object], examples: Sequence[Any]) -> object:
+    """Return a number of the type that a function gives. It may fail on the examples, which its region never meets."""
+    ones = [type(x)(1) if isinstance(x, _PLAIN) else x for x in examples]
+    for operands in (examples, ones):
+        with contextlib.suppress(*_BAD_VALUES), np.errstate(all="ignore"):
+            return function(*operands)
+    # Only a position fails on ones too.
+    return 0
 
 
 def _method(name: str, reflected: bool = False) -> Callable[["Number", object], Any]:
@@ -194,6 +310,11 @@ class Number:
             )
             error.locate("jit")
             raise error
+        if self.index in self.tape.varying:
+            raise TracingError(
+                "this needs the value of a loop's counter, but the loop's body is traced once for all its values.",
+                "Branch with nk.cond, loop with nk.fori_loop, and compute with operators and nk functions.",
+            )
         note_refused(self)
         raise TracingError(
             "this needs the value of a number that is passed to a jit function, and so is not known until run time.",

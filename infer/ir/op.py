@@ -113,6 +113,11 @@ class Op:
         """Whether it is elementwise, and better computed again than kept."""
         return False
 
+    @property
+    def numbers(self) -> Sequence[int]:
+        """The indices of the run-time numbers that it reads."""
+        return ()
+
     def gradient(self, back: Backward[Any], index: int) -> Any:
         """Return the gradient of the operand at `index`, or None if the op is constant in it."""
         raise no_gradient(f"the primitive {self.name!r}")

@@ -26,6 +26,12 @@ def operands_and_saved(value: Value) -> Sequence[Value]:
     return (*value.inputs, *value.derivative.inputs, *value.derivative.saved)
 
 
+def numbers_read(value: Value) -> set[int]:
+    """Return the indices of the run-time numbers that a value's op reads, and the ops in its regions."""
+    inner = (numbers_read(x) for region in value.regions for x in region.values)
+    return set(value.op.numbers).union(*inner)
+
+
 def live_values(values: Sequence[Value], outputs: Sequence[Value]) -> list[Value]:
     """Return, in order, the values on which `outputs` depend."""
     live = set(outputs)
@@ -90,6 +96,7 @@ def enclosed(
 def as_graph(region: Region, specs: Sequence[TensorSpec]) -> tuple[Graph, list[Value]]:
     """Return a copy of a region, with an input of each spec for its parameters, and the copies of its results."""
     graph = Graph()
+    graph.tape = next((x.graph.tape for x in region.results), graph.tape)
     graph.begin("input", "?")
     copies = {x: graph.input(spec, None) for x, spec in zip(region.parameters, specs, strict=True)}
     for value in region.values:

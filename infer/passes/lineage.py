@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.infer.ir.builtin import Input
+from nkern.infer.ir.builtin import FromNumber, Input
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.op import Op
 from nkern.infer.ir.recipes import Recipe, Source, SourceKind, Subject
@@ -64,8 +64,7 @@ class Lineage:
         if isinstance(op, Update) and value.inputs[1].size == value.size:
             # Nothing is left of what was there.
             del operands[0]
-        if isinstance(op, (Slice, Update)):
-            operands += [self._number(number) for *_, number in op.window if number is not None]
+        operands += map(self._number, op.numbers)
         recipe = _joined(_digest(op, value.output), operands)
         if len(recipe.sources) <= MOST_SOURCES:
             return recipe
@@ -116,6 +115,8 @@ def _digest(op: Op, output: int) -> int:
     if isinstance(op, Slice | Update):
         window = tuple((start, step, extent, None if at is None else 0) for start, step, extent, at in op.window)
         op = replace(op, window=window)
+    elif isinstance(op, FromNumber):
+        op = replace(op, number=0)
     elif isinstance(op, Call):
         op = replace(op, routine=re.sub(r" #\d+", "", op.routine))
     return op.config(output).id

@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 from nkern.infer import dtypes
 from nkern.infer.ir import regions
-from nkern.infer.ir.graph import Graph, Value
+from nkern.infer.ir.builtin import FromNumber
+from nkern.infer.ir.graph import Graph, Region, Value
 from nkern.infer.ir.local import LocalGraph, Node
 from nkern.infer.ir.local_ops import LocalOp
+from nkern.infer.ir.numbers import Tape
 from nkern.infer.ir.recipes import Recipe
 from nkern.infer.ir.steps import Description, Step
 from nkern.infer.layout.cluster import Speeds
@@ -20,20 +22,27 @@ from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.pipelining import Turn
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.segments import segments
-from nkern.infer.primitives.loops import Loop
+from nkern.infer.primitives.loops import Cond, Loop
 
 # Plans a graph's outputs, given the indices of the inputs that may be overwritten.
 Planner = Callable[[Graph, Sequence[Value], Collection[int]], Plan]
 
 
 class PlannedSegment(NamedTuple):
-    """A segment's plan, whose inputs and outputs are in the slots that it `reads` and `writes`."""
+    """A segment's plan, whose inputs and outputs are in the slots that it `reads` and `writes`.
+
+    Attributes:
+        numbers: the local numbers that are the rest of its inputs.
+        local_steps: the local numbers that have to be worked out before each run.
+    """
 
     plan: Plan
     turn: Turn
     reads: Sequence[int]
     writes: Sequence[int]
     frees: Sequence[int]
+    numbers: Sequence[FromNumber]
+    local_steps: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class PlannedLoop:
         bodies: the segments of each.
         recipes: how the fingerprint of each operand is made, or None where the rank holds none of it.
         sources: where the fingerprint of each result goes.
+        tape: the arithmetic on the run-time numbers, the counter among them.
     """
 
     op: Loop
@@ -51,11 +61,18 @@ class PlannedLoop:
     bodies: Sequence[Sequence[PlannedSegment]]
     recipes: Sequence[Recipe | None]
     sources: Sequence[int]
+    tape: Tape
 
     @property
     def plans(self) -> list[tuple[Plan, int]]:
         """Each segment's plan, and how many times it runs."""
         return [(x.plan, len(self.op.iterations(at))) for at, body in enumerate(self.bodies) for x in body]
+
+    @property
+    def result_slots(self) -> list[int]:
+        """The slot of each result: the carries', and then those after the operands'."""
+        operands = len(self.op.needs)
+        return [*range(self.op.carries), *range(operands, operands + self.op.stacks)]
 
     @property
     def arenas(self) -> dict[str, int]:
@@ -117,6 +134,12 @@ class LoopStep(Step):
         return speeds.on("cpu").call * sum(times for plan, times in self.loop.plans if plan.steps)
 
     def describe(self) -> Description:
+        op = self.loop.op
+        if not op.is_counted:
+            counts = [sum(len(x.plan.listed) for x in body) for body in self.loop.bodies]
+            if isinstance(op, Cond):
+                return Description(f"{self.ops[0]}: the next {counts[0]} steps, or if true the {counts[1]} after")
+            return Description(f"{self.ops[0]}: the next {counts[0]} steps, repeated but counted once")
         runs = []
         for at, body in enumerate(self.loop.bodies):
             steps = sum(len(x.plan.listed) for x in body)
@@ -140,17 +163,22 @@ def plan_loop(value: Value, rank: int, lineage: Lineage, planner: Planner) -> Pl
     """Plan the bodies of a loop. Every rank does, since which ranks take part in a plan decides how a fault is told."""
     op = value.op
     assert isinstance(op, Loop)
+    tape = value.graph.tape
     spare_slots = itertools.count(len(op.needs) + op.stacks)
     bodies = []
     for body in value.regions:
         planned = []
         for turn, region, specs, reads, writes, frees in segments(op, body, spare_slots):
             donated = [index for index, slot in enumerate(reads) if slot < op.carries and slot in writes]
-            plan = planner(*regions.as_graph(region, specs), donated)
-            planned.append(PlannedSegment(plan, turn, reads, writes, frees))
+            numbers = {x: x.op for x in region.values if isinstance(x.op, FromNumber)}
+            others = tuple(x for x in region.values if x not in numbers)
+            fed = Region((*region.parameters, *numbers), others, region.results)
+            plan = planner(*regions.as_graph(fed, [*specs, *(x.spec for x in numbers)]), donated)
+            local_steps = tape.local_steps(number for x in region.values for number in x.op.numbers)
+            planned.append(PlannedSegment(plan, turn, reads, writes, frees, [*numbers.values()], local_steps))
         bodies.append(planned)
     recipes = [lineage.recipe(x) for x in value.inputs]
-    return PlannedLoop(op, rank, bodies, recipes, lineage.result_sources(value))
+    return PlannedLoop(op, rank, bodies, recipes, lineage.result_sources(value), tape)
 
 
 def lower_loop(graph: LocalGraph, loop: PlannedLoop, operands: Sequence[Node | None]) -> list[Node | None]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from nkern.infer.ir.graph import Region, Value
 from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpSignature
-from nkern.infer.primitives.loops import Loop, Result
+from nkern.infer.primitives.loops import Loop, Result, While
 
 
 def pruned_loops(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, list[Value]]:
@@ -35,6 +35,8 @@ def pruned_loops(values: Sequence[Value], outputs: Sequence[Value]) -> dict[Valu
 
 def _needed_results(loop: Value, op: Loop, read: set[int]) -> list[int]:
     """Return the results that are read, and the carries that they come to depend on."""
+    if isinstance(op, While):
+        read = read | {0}
     while True:
         carries = {at for at in _needed_parameters(loop, read) if at < op.carries}
         if carries <= read:
@@ -52,7 +54,8 @@ def _needed_parameters(loop: Value, results: Collection[int]) -> set[int]:
 
 def _with_results(loop: Value, op: Loop, results: Sequence[int]) -> Value:
     carries = [at for at in results if at < op.carries]
-    operands = sorted({*carries, *_needed_parameters(loop, results)})
+    controls = range(len(op.needs) - op.controls, len(op.needs))
+    operands = sorted({*carries, *_needed_parameters(loop, results), *controls})
     pruned = replace(
         op,
         carries=len(carries),

@@ -1,4 +1,4 @@
-"""The `Loop` primitive, whose bodies are regions.
+"""The primitives whose bodies are regions: `Loop`, and its kinds that the data steers, `Range`, `While` and `Cond`.
 
 As in XLA, a loop is one value that stands for all of its results, and `Result` picks one. `transforms.loops` has its
 gradient and `passes.loops` its lowering, since each has to treat the bodies as whole graphs.
@@ -7,6 +7,7 @@ gradient and `passes.loops` its lowering, since each has to treat the bodies as 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from nkern.infer import dtypes
 from nkern.infer.errors import PlacementError
@@ -41,12 +42,15 @@ class Loop(Stated):
         needs, results: the layouts of the operands and of the results.
         placement: all the ranks that take part.
         stages: if the iterations overlap as a pipeline's do, the placements that each passes through.
+        counter: the index of the run-time number that is i.
+        controls: how many of the last operands say which bodies run. Every rank has those on its host.
     """
 
     name = "loop"
     arity = None
     needs_operands = False
     is_heavy = True
+    controls: ClassVar[int] = 0
 
     count: int
     carries: int
@@ -57,6 +61,7 @@ class Loop(Stated):
     ranges: tuple[tuple[int, int], ...]
     reverse: bool = False
     stages: tuple[Placement, ...] = ()
+    counter: int | None = None
 
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         if [(x.shape, x.dtype, x.placement) for x in upstream] != [(x.shape, x.dtype, x.placement) for x in self.needs]:
@@ -71,6 +76,11 @@ class Loop(Stated):
         """The number of its results that are no carries."""
         return len(self.results) - self.carries
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether `ranges` say what runs. If not, they give each body one iteration, for estimates."""
+        return type(self) is Loop
+
     def iterations(self, body: int) -> range:
         """Return those that one of the regions runs, in order."""
         iterations = range(*self.ranges[body])
@@ -82,6 +92,33 @@ class Loop(Stated):
         specs = list(self.needs)
         specs[sequences] = [x.spec for x in body.parameters[sequences]]
         return specs
+
+
+@dataclass(frozen=True)
+class Range(Loop):
+    """A loop whose i goes from one int64 control up to the other. It has only carries for results."""
+
+    name = "range"
+    controls = 2
+
+
+@dataclass(frozen=True)
+class While(Loop):
+    """A loop that goes on while its first carry, a bool on the host, is true. It has only carries for results."""
+
+    name = "while"
+
+
+@dataclass(frozen=True)
+class Cond(Loop):
+    """Runs its second body once if its control is true, and else its first.
+
+    Its results are carries, so that a branch can update an operand in place or leave it alone. The parameter of such
+    a carry is the operand itself. Any other carry starts as zeros, which neither body reads.
+    """
+
+    name = "cond"
+    controls = 1
 
 
 @dataclass(frozen=True)
@@ -108,19 +145,26 @@ def add_loop(
     ranges: Sequence[tuple[int, int]],
     reverse: bool = False,
     stages: Sequence[Placement] = (),
+    counter: int | None = None,
+    kind: type[Loop] = Loop,
 ) -> Value:
     """Add a loop. Each sequence comes with the layout in which it is cut, and `stacks` are the other results'."""
     carries = [x.spec for x in bodies[0].parameters[: len(initial)]]
     captured = bodies[0].parameters[len(initial) + len(sequences) :]
     inputs = [*initial, *(x for x, _ in sequences), *captured]
     needs = (*carries, *(spec for _, spec in sequences), *_captured_layouts(captured, bodies))
-    values = [x for body in bodies for x in (*body.parameters, *body.values)]
-    placement = united(list(dict.fromkeys(x.placement for x in values)))
     results = (*carries, *stacks)
-    op = Loop(count, len(initial), len(sequences), needs, results, placement, tuple(ranges), reverse, tuple(stages))
+    counts = (count, len(initial), len(sequences))
+    op = kind(*counts, needs, results, placement_of(bodies), tuple(ranges), reverse, tuple(stages), counter)
     loop = graph.add(op, inputs)
     loop.regions = tuple(bodies)
     return loop
+
+
+def placement_of(bodies: Sequence[Region]) -> Placement:
+    """Return all the ranks that take part in some bodies."""
+    values = [x for body in bodies for x in (*body.parameters, *body.values)]
+    return united(list(dict.fromkeys(x.placement for x in values)))
 
 
 def result(loop: Value, index: int) -> Value:

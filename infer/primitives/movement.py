@@ -123,6 +123,10 @@ class Slice(Factored):
 
     window: Window
 
+    @property
+    def numbers(self) -> list[int]:
+        return [number for *_, number in self.window if number is not None]
+
     def form(self, inputs: Specs, output: int) -> Form:
         shape = tuple(extent for _, _, extent, _ in self.window)
         return _moved(inputs, shape, _window_factors(inputs[0].shape, self.window))
@@ -145,6 +149,10 @@ class Update(Factored):
     arity = 2
 
     window: Window
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for *_, number in self.window if number is not None]
 
     def form(self, inputs: Specs, output: int) -> Form:
         x, value = inputs

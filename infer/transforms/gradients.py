@@ -18,7 +18,7 @@ from nkern.infer.primitives.batches import TakePart, parts_left, summed, varying
 from nkern.infer.primitives.loops import Result
 from nkern.infer.primitives.movement import accumulated
 from nkern.infer.transforms.backward import Parents, ancestry, backward
-from nkern.infer.transforms.loops import scan_gradients
+from nkern.infer.transforms.loops import loop_gradients
 
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
@@ -126,7 +126,7 @@ class _Pass:
         self._call = value.call
         found: Sequence[Value | None]
         if isinstance(g, _OfResults):
-            found = scan_gradients(y, g, wanted, parents, self.run)
+            found = loop_gradients(y, g, wanted, parents, self.run)
         elif value.derivative:
             found = value.derivative.pull(_whole(g), y, *operands)
         else:

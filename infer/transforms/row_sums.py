@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.ir.builtin import Box, Broadcast
-from nkern.infer.ir.graph import Value
+from nkern.infer.ir.graph import Region, Value
 from nkern.infer.ir.scalar import cast
 from nkern.infer.primitives.elementwise import Map, scalar_op, where
 from nkern.infer.primitives.indexed import ScatterAdd
-from nkern.infer.primitives.loops import Loop, Result
+from nkern.infer.primitives.loops import Cond, Loop, Result, While
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, Update
 from nkern.infer.primitives.reduction import Matmul, Reduce
 from nkern.infer.primitives.scalar_ops import add, divide, multiply, negative, subtract, threefry
@@ -104,21 +104,28 @@ class RowSums:
 
     def _loop_results(self, loop: Value, op: Loop) -> list[Dependence]:
         """Follow the rows through a scan's body, until what is known of its carries settles."""
-        (body,) = loop.regions
         given = [self._known.get(x, _FIXED) for x in loop.inputs]
+        if isinstance(op, Cond):
+            pairs = zip(*(self._through(body, given) for body in loop.regions), strict=True)
+            return _steered([_of_either_branch(*pair) for pair in pairs], given[-1:])
+        (body,) = loop.regions
         for at in range(op.carries, op.carries + op.sequences):
             given[at] = _along(given[at], -1)
         while True:
-            inner = RowSums((), (), self._rows)
-            inner._known.update(zip(body.parameters, given, strict=True))
-            inner._analyse(body.values)
-            results = [inner._known.get(x, _FIXED) for x in body.results]
+            results = self._through(body, given)
             carries = [_either(given[at], results[at], loop.inputs[at]) for at in range(op.carries)]
             if carries == given[: op.carries]:
                 break
             given[: op.carries] = carries
         stacks = [_along(x, 1) for x in results[op.carries :]]
-        return [_after_loop(x) for x in (*carries, *stacks)]
+        controls = carries[:1] if isinstance(op, While) else given[len(given) - op.controls :]
+        return _steered([*carries, *stacks], controls)
+
+    def _through(self, body: Region, given: Sequence[Dependence]) -> list[Dependence]:
+        inner = RowSums((), (), self._rows)
+        inner._known.update(zip(body.parameters, given, strict=True))
+        inner._analyse(body.values)
+        return [inner._known.get(x, _FIXED) for x in body.results]
 
     def kind(self, value: Value) -> Kind:
         """Return the kind of any value. Those that are older than the micro-batch are fixed."""
@@ -256,6 +263,28 @@ def _either(old: Dependence, new: Dependence, first: Value) -> Dependence:
     if kinds <= {Kind.SUM, Kind.SCALED}:
         return Dependence(Kind.SCALED if Kind.SCALED in kinds else Kind.SUM, is_mixed=is_mixed)
     return Dependence(Kind.OTHER if Kind.OTHER in kinds else Kind.UNSURE, is_mixed=is_mixed)
+
+
+def _of_either_branch(a: Dependence, b: Dependence) -> Dependence:
+    """Return what holds of a result whichever of two branches gives it."""
+    if a == b:
+        return a
+    kinds = {a.kind, b.kind}
+    if not kinds.isdisjoint(_DIVIDED):
+        return Dependence(Kind.LOST)
+    is_mixed = a.is_mixed or b.is_mixed
+    if Kind.ROWS in kinds:
+        return Dependence(Kind.ROWS, a.axes | b.axes, is_mixed or not kinds <= {Kind.ROWS, Kind.FIXED})
+    return Dependence(Kind.OTHER if Kind.OTHER in kinds else Kind.UNSURE, is_mixed=is_mixed)
+
+
+def _steered(results: Sequence[Dependence], controls: Sequence[Dependence]) -> list[Dependence]:
+    """Return what holds of a loop's results. If the rows steer it, each result depends on them all."""
+    results = [_after_loop(x) for x in results]
+    if all(x == _FIXED for x in controls):
+        return results
+    kept = (Kind.ROWS, Kind.LOST)
+    return [Dependence(x.kind if x.kind in kept else Kind.OTHER, x.axes, is_mixed=True) for x in results]
 
 
 def _after_loop(dependence: Dependence) -> Dependence:

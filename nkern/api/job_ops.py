@@ -16,7 +16,7 @@ import numpy as np
 
 import nkern as nk
 from nkern.api import custom
-from nkern.api.control_flow import check_carries, scan_length
+from nkern.api.bodies import check_carries, scan_length
 from nkern.api.public import TensorLike
 from nkern.infer.arguments import Axes, as_axis, as_ints
 from nkern.infer.builder.attributes import Subscript

@@ -28,6 +28,8 @@ class Arithmetic:
 
     def __init__(self, tape: Tape, leaves: Sequence[object], places: Sequence[int]) -> None:
         self.steps: list[list[int]] = []
+        if tape.local:
+            raise NeedsPython
         self._examples = tape.replay(leaves)
         # The step that gives each number which is not the same in every call.
         self._varying: dict[int, int] = {}

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 
 from nkern.arrays.devices import ARRAY_TYPES
+from nkern.infer.errors import TracingError
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
-from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.numbers import Number, counted
 from nkern.infer.ir.regions import live_values
 from nkern.infer.layout.cluster import Cluster
 from nkern.infer.layout.sbp import B
@@ -64,6 +65,7 @@ def _planned(
     outputs = _Outputs(trace)
     results = outputs.add_results(returned, donated)
     effects = outputs.add_effects(donated)
+    _refuse_local_numbers(trace.graph, outputs.values)
     leaves = trace.leaves
     inputs = Inputs(
         sources_of(trace.graph),
@@ -79,6 +81,14 @@ def _planned(
     rank = 0 if trace.is_local else world.rank()
     plan = planner(trace.graph, outputs.values, rank, trace.strides, effects.overwritable(inputs))
     return plan, inputs, effects, results
+
+
+def _refuse_local_numbers(graph: Graph, outputs: Sequence[Value]) -> None:
+    local = graph.tape.local
+    for value in live_values(graph.values, outputs) if local else ():
+        if not local.isdisjoint(value.op.numbers):
+            cause = f"{value.label} at {value.line} belongs to a loop or a branch, and its result is used outside."
+            raise TracingError(cause, "Return it from the function that makes it.")
 
 
 class _Outputs:
@@ -116,6 +126,8 @@ class _Outputs:
         for x in returned:
             if isinstance(x, Number):
                 trace.graph.check_number(x)
+                if x.index in x.tape.varying:
+                    counted()
         places = [Place(False, self._add_tensor(x)) for x in tensors]
         if not trace.is_local:
             places = self._shared_places(tensors, donated)

@@ -29,8 +29,10 @@ _Result = TypeVar("_Result")
 _RETRY = 0.005
 # The seconds after a call in which its caller is taken to be still within the same step.
 _GRACE = 0.05
-# The most seconds for which an interrupt waits for a collective, or for the caller to let go of spent tensors.
+# The most seconds for which an interrupt waits for a collective, a loop, or the caller to let go of spent tensors.
 _PATIENCE = 2.0
+# The modules in which a call may stay for good: those of collectives, and of loops.
+_UNBOUNDED = ("nkern.comm.", "nkern.runtime.running.loops")
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +41,7 @@ class _Deferred:
 
     Attributes:
         position: that of the latest call since it arrived.
-        collective: the frame of the collective that a call was last found in, and since when.
+        collective: the frame of the collective or loop that a call was last found in, and since when.
     """
 
     arrived: float = field(default_factory=monotonic)
@@ -151,7 +153,7 @@ def _may_raise(deferred: _Deferred, frame: FrameType | None) -> bool:
         return False
     if not _state.is_in_call:
         return now - _state.ended > _GRACE and not _holds_spent()
-    collective = next((x for x in _stack(frame) if str(x.f_globals.get("__name__")).startswith("nkern.comm.")), None)
+    collective = next((x for x in _stack(frame) if str(x.f_globals.get("__name__")).startswith(_UNBOUNDED)), None)
     if collective is None or collective is not deferred.collective[0]:
         deferred.collective = (collective, now)
     return now - deferred.collective[1] > _PATIENCE

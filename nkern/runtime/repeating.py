@@ -3,6 +3,7 @@
 One that draws from a generator or advances a counter would not, and its loop would repeat the first values in silence.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -40,6 +41,7 @@ class RepeatCheck:
         self._fix = fix
         self._stages = graph.phase.run.visited if graph.phase.run else []
         self._at_start = self._settled()
+        self._counters = graph.tape.counters_taken
         self._numbering = _Numbering(len(graph.values), fingerprints)
 
     def _settled(self) -> tuple[int, int]:
@@ -51,6 +53,14 @@ class RepeatCheck:
         self._graph.unsettle(layouts)
         del self._stages[stages:]
 
+    def _with_same_counters(self, trace_again: Callable[[], Sequence[Value]]) -> Sequence[Value]:
+        """The loops inside the function have to get the counters that they had, or their ops would differ."""
+        tape = self._graph.tape
+        taken, tape.counters_taken = tape.counters_taken, self._counters
+        values = trace_again()
+        tape.counters_taken = max(taken, tape.counters_taken)
+        return values
+
     def compare(self, values: Sequence[Value], trace_again: Callable[[], Sequence[Value]]) -> None:
         """Refuse the function unless it gives the same when run again. A trace's values are its carries and results.
 
@@ -59,6 +69,7 @@ class RepeatCheck:
         """
         number = self._numbering.of
         first = number(values)
+        trace_again = functools.partial(self._with_same_counters, trace_again)
         with watching_counters():
             second = number(trace_again())
         if second == first:

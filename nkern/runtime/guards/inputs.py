@@ -118,7 +118,8 @@ class CapturingTrace(Trace):
         """Return what a run-time number is made of: the sources of captured numbers, and None for any argument."""
         if type(x) is not Number or x.tape is not self.graph.tape or not self._positions:
             return frozenset()
-        if x.tape.is_drawn(x):
+        if x.index in x.tape.varying or x.tape.is_drawn(x):
+            # A loop's counter and a random number are as unknown as an argument.
             return frozenset([None])
         added = {at: source for source, at in self._positions.items()}
         for function, operands in x.tape.entries[len(self._origins) : x.index + 1]:

@@ -22,9 +22,8 @@ from nkern.infer.functions.optimizers import as_step, check_rate
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
-from nkern.infer.ir.regions import live_values
+from nkern.infer.ir.regions import live_values, numbers_read
 from nkern.infer.layout.placement import Placement
-from nkern.infer.primitives.movement import Slice, Update
 from nkern.runtime import tape, views, world
 from nkern.runtime.compiling import plain_planner
 from nkern.runtime.jobs import feeds
@@ -48,16 +47,11 @@ def _arguments_read(names: NamedGraph, outputs: Sequence[Value]) -> dict[Value, 
     live = live_values(graph.values, outputs)
     for placement in {x.placement for x in live}:
         world.check_placement(placement)
-    if not graph.tape.entries and any(map(_has_moving_slice, live)):
-        raise JobError("a stored job cannot run a slice that moves with a run-time number.", kind="unsupported")
+    if not graph.tape.entries and any(map(numbers_read, live)):
+        cause = "a stored job cannot run a slice that moves with a run-time number, or read a loop's counter."
+        raise JobError(cause, kind="unsupported")
     sources = {x: graph.sources[x.input_index] for x in live if isinstance(x.op, Input)}
     return {x: names.arguments[source.position] for x, source in sources.items() if isinstance(source, Leaf)}
-
-
-def _has_moving_slice(x: Value) -> bool:
-    if isinstance(x.op, Slice | Update):
-        return any(number is not None for *_, number in x.op.window)
-    return any(_has_moving_slice(value) for region in x.regions for value in region.values)
 
 
 class _JobProgram:

@@ -143,7 +143,7 @@ class Reading(Tensor):
         if dispatch.is_tracing():
             raise TracingError(
                 "a tensor has no values while a jit function is being traced.",
-                "Compute with the tensor itself, as by nk.where, or read it outside.",
+                "Compute with the tensor itself, as by nk.where, nk.cond or nk.fori_loop, or read it outside.",
             )
         self._check_usable()
         if self._shard is None:
@@ -154,6 +154,13 @@ class Reading(Tensor):
 
     def __bool__(self) -> bool:
         try:
+            if dispatch.is_tracing():
+                refusal = TracingError(
+                    "a tensor has no values while a jit function is being traced, so Python cannot branch on it.",
+                    "Write an if as nk.cond or nk.where, a while as nk.while_loop, and join conditions with & and |.",
+                )
+                refusal.locate("bool")
+                raise refusal
             return bool(self.item())
         except Error as error:
             trim(error)

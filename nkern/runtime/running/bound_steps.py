@@ -1,11 +1,12 @@
-"""A run's frame, and the collectives, which the runtime runs itself because they need the ledger."""
+"""A run's frame and tasks, and the collectives, which the runtime runs itself because they need the ledger."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from nkern.backends.buffer_map import BufferMap, find_arrays
-from nkern.backends.interface import Frame
+from nkern.backends.interface import Backend, BoundStep, Frame
 from nkern.infer.dtypes import Array
-from nkern.infer.ir.steps import Collective, DistributedRoutineStep
+from nkern.infer.ir.steps import Collective, DistributedRoutineStep, Step
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
 
@@ -29,6 +30,24 @@ class RunFrame(Frame):
     written: list[int]
     log: FaultLog | None
     handles: "dict[BoundCollective, Handle[Array]]"
+
+
+class Task(NamedTuple):
+    """One thing that a run does.
+
+    Attributes:
+        steps: those of the plan's that it carries out. A profile times it only if it has any.
+        is_unconditional: whether it runs even once the ledger holds a fault.
+        backend, bound: the back end that it is from, if any, and what that gave.
+        owner: the loop, the collective or the report that it belongs to, if any.
+    """
+
+    run: Callable[[RunFrame], None]
+    steps: Sequence[Step] = ()
+    is_unconditional: bool = False
+    backend: Backend | None = None
+    bound: BoundStep | None = None
+    owner: object = None
 
 
 class BoundCollective:

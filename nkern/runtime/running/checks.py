@@ -184,7 +184,8 @@ def _fetched(address: int, nbytes: int) -> bytes:
 def can_log(step: Step) -> bool:
     """Return whether a loop, or a step in one, can go on after a check has failed, and has checks only on a GPU."""
     if isinstance(step, LoopStep):
-        return all(can_log(inner) for inner, _ in step.nested())
+        # A bad value could keep a loop that the data steers from ending.
+        return step.loop.op.is_counted and all(can_log(inner) for inner, _ in step.nested())
     is_plain = isinstance(step, Kernel | CopyStep) and not isinstance(step, RoutineStep)
     return is_plain and all(fault.device != HOST for fault in _faults_of([step]))
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from nkern.arrays import memory, workspaces
 from nkern.arrays.devices import HOST, AnyArray
 from nkern.backends.buffer_map import BufferMap, Numbers, find_arrays
-from nkern.backends.interface import ArrayStep, Backend, BoundStep, Settings
+from nkern.backends.interface import ArrayStep, Backend, Settings
 from nkern.backends.registry import backends_for
 from nkern.comm import timeline
 from nkern.comm.timeline import timelines
@@ -21,7 +21,7 @@ from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.runtime.cores import thread_count
 from nkern.runtime.running import timing
-from nkern.runtime.running.bound_steps import BoundCollective, RunFrame
+from nkern.runtime.running.bound_steps import BoundCollective, RunFrame, Task
 from nkern.runtime.running.checks import Checks, Report, overwritten_by
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
@@ -62,22 +62,6 @@ class Caller(NamedTuple):
     threads: int | None = None
 
 
-class _Task(NamedTuple):
-    """One thing that a run does.
-
-    Attributes:
-        steps: those of the plan's that it carries out. A profile times it only if it has any.
-        is_unconditional: whether it runs even once the ledger holds a fault.
-        backend, bound: the back end that it is from, if any, and what that gave.
-    """
-
-    run: Callable[[RunFrame], None]
-    steps: Sequence[Step] = ()
-    is_unconditional: bool = False
-    backend: Backend | None = None
-    bound: BoundStep | None = None
-
-
 class Executable:
     """Runs one plan, from any number of threads at once.
 
@@ -86,6 +70,7 @@ class Executable:
         is_compiled: whether its kernels are machine code, where they have that form.
         can_fault: whether it checks indices as it runs.
         is_small: whether it is one kernel that NumPy evaluates into new arrays, which needs no workspace.
+        buffers, tasks, workspace_bytes: what a native loop makes its code from, if this is a body.
     """
 
     def __init__(self, plan: Plan, caller: Caller) -> None:
@@ -93,7 +78,7 @@ class Executable:
         self._caller = caller
         self.is_compiled = caller.threads is not None or compiles(plan, caller.wants_code)
         self.overwritten = overwritten_by(plan.steps)
-        self._buffers = buffers = BufferMap(plan)
+        self.buffers = buffers = BufferMap(plan)
         # The collectives that a later step waits for, by the buffer of their result.
         self._started: dict[Buffer, BoundCollective] = {}
 
@@ -107,39 +92,40 @@ class Executable:
         host = buffers.devices[HOST]
         scratch = max(backend.scratch for backend in self._backends if backend.device == HOST)
         self._constants = host.constants
-        self._workspace_bytes = host.scratch_start + scratch
-        self._give_back = workspaces.returner(self._workspace_bytes)
+        self.workspace_bytes = host.scratch_start + scratch
+        self._give_back = workspaces.returner(self.workspace_bytes)
         # Where each output is, if this rank holds some of them all.
         self._held_outputs = [ref for ref in buffers.outputs if ref] if all(buffers.outputs) else None
         self._small = self._lone_kernel()
         self.is_small = self._small is not None
         self._is_timed_copy = False
 
-    def _bind(self, steps: Sequence[Step]) -> Iterator[_Task]:
+    def _bind(self, steps: Sequence[Step]) -> Iterator[Task]:
         for backend, batch in self._batches(steps):
             if isinstance(batch, Report):
-                yield _Task(batch.run)
+                yield Task(batch.run, owner=batch)
             elif backend is None:
                 yield self._bind_own(batch[0])
             else:
                 bound = backend.bind(batch)
-                yield _Task(bound.run, batch, backend=backend, bound=bound)
+                yield Task(bound.run, batch, backend=backend, bound=bound)
 
-    def _bind_own(self, step: Step) -> _Task:
+    def _bind_own(self, step: Step) -> Task:
         """Bind a step that no back end takes."""
         if isinstance(step, LoopStep):
-            loop = BoundLoop(step, self._buffers, self._plan, self._bind_body)
+            loop = BoundLoop(step, self.buffers, self._plan, self._bind_body)
             self.can_fault |= loop.can_fault
-            return _Task(loop.run, [step], is_unconditional=True)
+            return Task(loop.run, [step], is_unconditional=True, owner=loop)
         result = step.views[-1].buffer
         if isinstance(step, Collective):
-            collective = BoundCollective(step, self._buffers)
+            collective = BoundCollective(step, self.buffers)
             if step.overlaps:
                 self._started[result] = collective
-            return _Task(collective.run, [step], is_unconditional=True)
+            return Task(collective.run, [step], is_unconditional=True, owner=collective)
         assert isinstance(step, WaitStep)
         # A handle times its own wait.
-        return _Task(self._started.pop(result).wait, is_unconditional=True)
+        started = self._started.pop(result)
+        return Task(started.wait, is_unconditional=True, owner=started)
 
     def _bind_body(self, plan: Plan) -> "Executable":
         return Executable(plan, self._caller._replace(threads=self._threads if self.is_compiled else None))
@@ -171,38 +157,38 @@ class Executable:
             else:
                 yield backend, step
 
-    def _prologues(self) -> Iterator[_Task]:
+    def _prologues(self) -> Iterator[Task]:
         for backend in self._backends:
             prologue = backend.prologue()
             if prologue is not None:
-                yield _Task(prologue, is_unconditional=True)
+                yield Task(prologue, is_unconditional=True)
         if self._checks.faults:
-            yield _Task(self._checks.clear)
+            yield Task(self._checks.clear)
 
-    def _epilogues(self) -> Iterator[_Task]:
+    def _epilogues(self) -> Iterator[Task]:
         for backend in self._backends:
             epilogue = backend.epilogue()
             if epilogue is not None:
-                yield _Task(epilogue, is_unconditional=True)
+                yield Task(epilogue, is_unconditional=True)
 
-    def _use(self, tasks: list[_Task]) -> None:
-        self._tasks = tasks
+    def _use(self, tasks: list[Task]) -> None:
+        self.tasks = tasks
         # Plain tuples are the quickest to unpack.
         self._loop = [(task.run, overwritten_by(task.steps), task.is_unconditional) for task in tasks]
 
     def _lone_kernel(self) -> ArrayStep | None:
         """Return the plan's only task, if it is a kernel that can run with no frame."""
-        if len(self._tasks) != 1 or not self._buffers.gives_fresh or self._workspace_bytes or self.overwritten:
+        if len(self.tasks) != 1 or not self.buffers.gives_fresh or self.workspace_bytes or self.overwritten:
             return None
-        (task,) = self._tasks
+        (task,) = self.tasks
         is_kernel = all(isinstance(step, Kernel) and not isinstance(step, RoutineStep) for step in task.steps)
         return task.bound if is_kernel and isinstance(task.bound, ArrayStep) else None
 
     def without_frame(self) -> Callable[..., AnyArray] | None:
         """Return a function of the inputs that gives the one output, if one batch on a GPU is all that a run does."""
-        working = [task for task in self._tasks if task.steps]
-        has_one_output = self._buffers.gives_fresh and len(self._plan.outputs) == 1
-        if len(working) != 1 or not has_one_output or self._workspace_bytes or self.overwritten or self.can_fault:
+        working = [task for task in self.tasks if task.steps]
+        has_one_output = self.buffers.gives_fresh and len(self._plan.outputs) == 1
+        if len(working) != 1 or not has_one_output or self.workspace_bytes or self.overwritten or self.can_fault:
             return None
         (task,) = working
         return task.backend.without_frame(task.bound) if task.backend and task.bound else None
@@ -228,7 +214,7 @@ class Executable:
         """
         if timelines and not self._is_timed_copy:
             return self._run_timed(inputs, numbers, written, out, ledger, log)
-        buffers = self._buffers
+        buffers = self.buffers
         if out is not None and buffers.gives_fresh:
             pairs = zip(out, buffers.allocators, strict=True)
             fresh = [allocate() if given is None else given for given, allocate in pairs]
@@ -239,7 +225,7 @@ class Executable:
             small.function(find_arrays(small.refs, [*inputs, *fresh, self._constants], numbers))
             return fresh
 
-        workspace = workspaces.borrow(self._workspace_bytes)
+        workspace = workspaces.borrow(self.workspace_bytes)
         # It is filled in here, since a constructor would cost more than all of these lines.
         frame = RunFrame()
         frame.arrays = [*inputs, *fresh, self._constants, workspace[0]]
@@ -287,11 +273,11 @@ class Executable:
         timed = copy.copy(self)
         timed._is_timed_copy = True
         timed._small = None
-        timed._use([_timed_task(task, self._caller.is_eager) for task in self._tasks])
+        timed._use([_timed_task(task, self._caller.is_eager) for task in self.tasks])
         return timed, timeline.label("call", self._caller.name)
 
 
-def _timed_task(task: _Task, is_eager: bool) -> _Task:
+def _timed_task(task: Task, is_eager: bool) -> Task:
     if not task.steps or isinstance(task.steps[0], LoopStep):
         return task
     backend = task.backend

@@ -78,8 +78,7 @@ class Ledger:
     def communicate(self, step: Collective, action: Callable[[Any, list[int]], Any], arrays: Sequence[object]) -> Any:
         """Make or start a collective, unless its members' fingerprints differ. Return any handle."""
         if self.fault:
-            _keyspace(step).fail(step.kind, self.fault)
-            self._stop_if_all_know(step, self.fault)
+            self.pass_on(step)
             return None
         recipe, received = step.subject
         fingerprint = [hash(self._record(recipe)) if recipe else 0]
@@ -91,6 +90,12 @@ class Ledger:
         if received is not None:
             self._words[received] = fingerprint[0]
         return handle
+
+    def pass_on(self, step: Collective) -> None:
+        """Fail a collective on its other members, with the fault that this run has met."""
+        assert self.fault is not None
+        _keyspace(step).fail(step.kind, self.fault)
+        self._stop_if_all_know(step, self.fault)
 
     def wait(self, step: Collective, handle: Any) -> None:
         try:
