@@ -277,7 +277,8 @@ class _Patches:
         match node.op:
             case Reindex(index):
                 for source in self._cells(node.inputs[0], _source(index, box)):
-                    if cell := _readers(index, box, source):
+                    # The one cell of a 0-d reader is the empty tuple.
+                    if (cell := _readers(index, box, source)) is not None:
                         cells.append(cell)
             case Assemble():
                 for part in _parts(node):
