@@ -65,6 +65,13 @@ def _beyond(x: Value, axis: int, first: int, width: int, mode: str) -> Value:
     if mode == "edge" or extent == 1:
         edge = along(x, axis, 0, 1) if first < 0 else along(x, axis, extent - 1, None)
         return broadcast_to(edge, with_extent(x.shape, axis, width))
+    # A slice fuses with what reads it, and lets a loop of stencils be blocked.
+    if mode == "wrap" and width <= extent:
+        return along(x, axis, first % extent, first % extent + width)
+    if width == 1:
+        inward = int(mode == "reflect")
+        position = inward if first < 0 else extent - 1 - inward
+        return along(x, axis, position, position + 1)
     period = {"wrap": extent, "symmetric": 2 * extent, "reflect": 2 * extent - 2}[mode]
     index = index % period
     mirror = period - 1 if mode == "symmetric" else period
