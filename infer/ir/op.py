@@ -89,6 +89,7 @@ class Op:
         is_view: whether it only rearranges one operand.
         is_heavy: whether it takes as long as a matrix multiplication does.
         is_fusible: whether it is normally part of another op's kernel, so that its result need not be stored.
+        is_stored: whether a job may hold it. One that only planning adds is not among the `OPS`.
         output_attribute: if it has several results, the attribute by which a configuration picks one.
     """
 
@@ -98,10 +99,11 @@ class Op:
     is_view: ClassVar[bool] = False
     is_heavy: ClassVar[bool] = False
     is_fusible: ClassVar[bool] = True
+    is_stored: ClassVar[bool] = True
     output_attribute: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
+        if "name" in vars(cls) and cls.is_stored:
             OPS[cls.name] = cls
 
     @property

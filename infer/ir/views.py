@@ -57,6 +57,7 @@ class Buffer:
         index: an input's position; a temporary's offset in the plan's arena.
         data: a constant's contents.
         device: "cpu" or "cuda". A GPU's kernel may also read one element of the host's, which it gets by value.
+        shape: that of the array that a temporary was made for.
     """
 
     kind: BufferKind
@@ -65,6 +66,7 @@ class Buffer:
     data: Array | None = None
     fault: Fault | None = None
     device: str = "cpu"
+    shape: Shape | None = None
 
     @classmethod
     def for_fault(cls, fault: Fault, device: str) -> "Buffer":
@@ -85,7 +87,7 @@ class View:
     @classmethod
     def fresh(cls, shape: Shape, dtype: DType, device: str) -> "View":
         """Return the whole of a new, row-major temporary."""
-        buffer = Buffer(BufferKind.TEMPORARY, math.prod(shape) * dtype.itemsize, device=device)
+        buffer = Buffer(BufferKind.TEMPORARY, math.prod(shape) * dtype.itemsize, device=device, shape=shape)
         return cls(buffer, dtype, shape, row_major(shape, dtype))
 
     @classmethod

@@ -52,6 +52,12 @@ def make_plan(
     verify(values, outputs, "simplifying")
     values, outputs = outline(values, outputs)
     verify(values, outputs, "outlining")
+    if fuses and any(value.regions for value in values):
+        # A program with no loop does not wait for this import.
+        from nkern.infer.passes.stencils.recognition import block_stencil_loops
+
+        values, outputs = block_stencil_loops(values, outputs)
+        verify(values, outputs, "blocking stencils")
 
     def plan_body(body: Graph, results: Sequence[Value], carries: Collection[int]) -> Plan:
         return make_plan(body, results, rank, None, carries, speeds, fuse)

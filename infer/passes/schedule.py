@@ -12,6 +12,7 @@ from nkern.infer.ir.local import Node
 from nkern.infer.ir.routes import Route, RouteKind
 from nkern.infer.ir.row_programs import LOAD
 from nkern.infer.ir.steps import Collective, FusedKernel, RowStep, Step
+from nkern.infer.ir.sweeps import LocalStencilLoop, StencilLoopStep
 from nkern.infer.ir.views import Buffer, BufferKind, View, is_row_major, row_major
 from nkern.infer.passes.destinations import destinations
 from nkern.infer.passes.fusion import Fusion, Group
@@ -87,6 +88,8 @@ class _Scheduler:
             self.views.update(zip(node.results, results, strict=True))
             if isinstance(node.op, LocalLoop):
                 self.loop(node, node.op, results)
+            elif isinstance(node.op, LocalStencilLoop):
+                self.stencil_loop(node, node.op, results)
             elif isinstance(node.op, ops.FlashAttention | ops.FlashGradient):
                 self.flash(node, node.op, results)
             else:
@@ -102,6 +105,12 @@ class _Scheduler:
             if carry.size:
                 self.steps.append(_copy(self.views[x], carry, node))
         self.steps.append(LoopStep((*operands, *results), (node.label,), node.line, op.loop, len(results)))
+
+    def stencil_loop(self, node: Node, op: LocalStencilLoop, results: Sequence[View]) -> None:
+        operands = [self.dense(x, x) for x in node.inputs[op.carries :]]
+        for x, carry in zip(node.inputs[: op.carries], results, strict=False):
+            self.steps.append(_copy(self.views[x], carry, node))
+        self.steps.append(StencilLoopStep((*operands, *results), (node.label,), node.line, op.schedule, len(results)))
 
     def flash(self, node: Node, op: ops.FlashAttention | ops.FlashGradient, results: Sequence[View]) -> None:
         common = ((*(self.views[x] for x in node.inputs), *results), (node.label,), node.line, op.reach)

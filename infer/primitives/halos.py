@@ -40,12 +40,12 @@ def with_halo(graph: LocalGraph, x: Node, spec: TensorSpec, rank: int, axis: int
     for peer in sorted(set(ranks) - {rank}):
         leaving += overlap(peer, held[rank], wanted[peer])
         arriving += overlap(peer, wanted[rank], held[peer])
-    edges = graph.exchange_edges(x, _route(spec, tuple(sorted(ranks)), axis, halo), leaving, arriving)
+    edges = graph.exchange_edges(x, halo_route(spec, tuple(sorted(ranks)), axis, halo), leaving, arriving)
     own = Part.at(x, with_extent(origin, axis, start - low))
     return graph.piecewise([own, *edges], with_extent(x.shape, axis, high - low), x.dtype)
 
 
-def _route(spec: TensorSpec, ranks: tuple[int, ...], axis: int, halo: Halo) -> Route:
+def halo_route(spec: TensorSpec, ranks: tuple[int, ...], axis: int, halo: Halo) -> Route:
     """The ranks compare routes, and size the transfer by one. A shift of the cuts moves as much as the halos do."""
     cuts = list(spec.cuts)
     cuts[axis] = (0, *(min(cut + sum(halo), spec.shape[axis]) for cut in cuts[axis][1:]))

@@ -8,7 +8,7 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.buffer_map import Location
-from nkern.backends.cpu import attention, attention_gradient, matmul, row_fitting, runner, scan, scatter
+from nkern.backends.cpu import attention, attention_gradient, matmul, row_fitting, runner, scan, scatter, sweep
 from nkern.backends.cpu.argument_table import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT, ArgumentTable
 from nkern.backends.cpu.launch import Launch
 from nkern.backends.cpu.loader import Code, load
@@ -19,6 +19,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.ir import steps
 from nkern.infer.ir.launch_cost import BLOCKS, Estimate
 from nkern.infer.ir.steps import Kernel, ParallelStep
+from nkern.infer.ir.sweeps import SweepStep
 from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 
 Record = list[int]
@@ -36,6 +37,7 @@ _FITTERS: dict[type[Kernel], Callable[..., list[Launch]]] = {
     steps.AttentionGradientStep: attention_gradient.launches,
     steps.ScatterStep: scatter.launches,
     steps.RoutineStep: scan.launches,
+    SweepStep: sweep.launches,
 }
 
 

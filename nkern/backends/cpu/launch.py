@@ -62,7 +62,12 @@ class Launch:
             body += codes[1], *self.extra, *strides
         else:
             body += *strides, *self.extra
-        header = [codes[0], len(self.views), len(batch), *self.block, *self.tile, self.tiles, self.grain]
+        return self.headed(codes[0], body)
+
+    def headed(self, code: int, body: Sequence[int]) -> list[int]:
+        """Return a record, given the address of its code and what follows its header."""
+        batch_axes = len(self.views[-1].shape[:-2])
+        header = [code, len(self.views), batch_axes, *self.block, *self.tile, self.tiles, self.grain]
         return [len(HEADER) + len(body), *header, *body]
 
 

@@ -16,6 +16,7 @@ from nkern.comm import timeline
 from nkern.comm.timeline import timelines
 from nkern.infer import errors
 from nkern.infer.ir.steps import Collective, Kernel, ParallelStep, RoutineStep, Step, WaitStep
+from nkern.infer.ir.sweeps import StencilLoopStep
 from nkern.infer.ir.views import Buffer
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
@@ -26,6 +27,7 @@ from nkern.runtime.running.checks import Checks, Report, overwritten_by
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
 from nkern.runtime.running.loops import BoundLoop
+from nkern.runtime.running.stencils import BoundStencilLoop
 
 # An eager call that touches fewer elements than this is over before a compiler could have been imported.
 COMPILED_FROM = 2**14
@@ -116,6 +118,9 @@ class Executable:
             loop = BoundLoop(step, self.buffers, self._plan, self._bind_body)
             self.can_fault |= loop.can_fault
             return Task(loop.run, [step], is_unconditional=True, owner=loop)
+        if isinstance(step, StencilLoopStep):
+            stencils = BoundStencilLoop(step, self.buffers, self._plan, self._bind_body)
+            return Task(stencils.run, [step], is_unconditional=True)
         result = step.views[-1].buffer
         if isinstance(step, Collective):
             collective = BoundCollective(step, self.buffers)
@@ -278,7 +283,7 @@ class Executable:
 
 
 def _timed_task(task: Task, is_eager: bool) -> Task:
-    if not task.steps or isinstance(task.steps[0], LoopStep):
+    if not task.steps or isinstance(task.steps[0], LoopStep | StencilLoopStep):
         return task
     backend = task.backend
     actions = task.bound.parts() if task.bound else [task.run]
