@@ -9,7 +9,7 @@ from nkern.infer.missing_names import pointing as _pointing
 from nkern.runtime import startup as _startup
 
 __version__ = "0.1.0"
-__array_api_version__ = "2024.12"
+__array_api_version__ = "2025.12"
 
 _find, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 __getattr__ = _pointing(__name__, _find)

@@ -5,6 +5,7 @@ import math
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes
 from nkern.infer.dtypes import DTypeLike
+from nkern.infer.errors import DTypeError
 from nkern.infer.functions.arithmetic import root_of_squares, squared_size
 from nkern.infer.functions.reductions import count_nonzero, extreme, inexact, position, prod, reduce, sum_
 from nkern.infer.functions.registry import RunTimeFloat, function
@@ -70,12 +71,20 @@ def _position(x: Value, kind: str, axis: int | None, keepdims: bool) -> Value:
 
 
 @function
-def nanmean(x: Value, /, axis: Axes = None, *, keepdims: bool = False) -> Value:
+def nanmean(x: Value, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Value:
     """Return the mean of what is not NaN."""
-    x = inexact(x)
+    x = _as_inexact(x, dtype)
     wide = widen(x)
     count = astype(count_present(x, axis, keepdims), dtypes.part(wide.dtype))
     return astype(_per(nansum(wide, axis, keepdims=keepdims), count), x.dtype)
+
+
+def _as_inexact(x: Value, dtype: DTypeLike | None) -> Value:
+    if dtype is None:
+        return inexact(x)
+    if dtypes.kind(dtypes.as_dtype(dtype)) not in "fc":
+        raise DTypeError(f"{dtypes.as_dtype(dtype)} has no NaN to pass over.", "Pass a floating-point dtype.")
+    return astype(x, dtype)
 
 
 def _per(total: Value, count: Value) -> Value:
@@ -85,19 +94,33 @@ def _per(total: Value, count: Value) -> Value:
 
 @function
 def nanvar(
-    x: Value, /, axis: Axes = None, *, correction: RunTimeFloat = 0.0, ddof: RunTimeFloat = 0, keepdims: bool = False
+    x: Value,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    correction: RunTimeFloat = 0.0,
+    ddof: RunTimeFloat = 0,
+    keepdims: bool = False,
 ) -> Value:
     """Return `var` of what is not NaN."""
-    x = inexact(x)
+    x = _as_inexact(x, dtype)
     return astype(_variance(x, axis, correction + ddof, keepdims), dtypes.part(x.dtype))
 
 
 @function
 def nanstd(
-    x: Value, /, axis: Axes = None, *, correction: RunTimeFloat = 0.0, ddof: RunTimeFloat = 0, keepdims: bool = False
+    x: Value,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    correction: RunTimeFloat = 0.0,
+    ddof: RunTimeFloat = 0,
+    keepdims: bool = False,
 ) -> Value:
     """Return `std` of what is not NaN."""
-    x = inexact(x)
+    x = _as_inexact(x, dtype)
     variance = _variance(x, axis, correction + ddof, keepdims)
     return astype(root_of_squares(variance), dtypes.part(x.dtype))
 

@@ -61,21 +61,21 @@ def _one_for_each(repeats: Value, extent: int) -> Value:
 
 
 @function
-def broadcast_arrays(*arrays: Value) -> list[Value]:
+def broadcast_arrays(*arrays: Value) -> tuple[Value, ...]:
     """Return the tensors broadcast against each other. Those that grow are read-only views."""
     shape = broadcast_shapes((), *(x.shape for x in arrays))
-    return [broadcast_to(x, shape) for x in arrays]
+    return tuple(broadcast_to(x, shape) for x in arrays)
 
 
 @function
-def meshgrid(*arrays: Value, indexing: Literal["xy", "ij"] = "xy") -> list[Value]:
+def meshgrid(*arrays: Value, indexing: Literal["xy", "ij"] = "xy") -> tuple[Value, ...]:
     """Return a grid of coordinates for each vector. With "xy" rather than "ij", the first two axes are swapped."""
     if indexing not in ("xy", "ij"):
         raise ArgumentError(f"indexing is {indexing!r}.", 'Pass "xy" or "ij".')
     axes = list(range(len(arrays)))
     if indexing == "xy":
         axes[:2] = axes[1::-1]
-    return list(aligned(*(lying_along(reshape(x, -1), axis, len(axes)) for x, axis in zip(arrays, axes, strict=True))))
+    return aligned(*(lying_along(reshape(x, -1), axis, len(axes)) for x, axis in zip(arrays, axes, strict=True)))
 
 
 def aligned(*values: Value) -> tuple[Value, ...]:

@@ -34,11 +34,15 @@ def large_gathers(values: Sequence[Value]) -> tuple[Gather, ...]:
     return tuple(
         Gather(value.label, value.line, x.spec, needed.shard_bytes, value.is_assigned)
         for value in values
-        if not isinstance(value.op, Box) or value in used or value.is_assigned or value.label == "view"
+        if not isinstance(value.op, Box) or value in used or _is_imposed(value, value.op)
         for x, needed in zip(value.inputs, value.signature.inputs, strict=True)
         if x.spec is not needed and is_gather(x.spec, needed) and needed.shard_bytes >= LARGE
         if not (trains and _is_sharded_weight(value, x.spec, needed))
     )
+
+
+def _is_imposed(value: Value, box: Box) -> bool:
+    return not box.is_stated and (value.is_assigned or value.label == "view")
 
 
 def _is_sharded_weight(value: Value, have: TensorSpec, need: TensorSpec) -> bool:

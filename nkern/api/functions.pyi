@@ -99,7 +99,7 @@ def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """Return `x1 ^ x2`, for each element."""
 
-def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
+def broadcast_arrays(*arrays: TensorLike) -> tuple[Tensor, ...]:
     """Return the tensors broadcast against each other. Those that grow are read-only views."""
 
 def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
@@ -331,7 +331,7 @@ def mean(x: TensorLike, /, axis: Axes = None, dtype: DTypeLike | None = None, *,
 def median(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the median, or NaN if any element is."""
 
-def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor, ...]:
     """Return a grid of coordinates for each vector. With "xy" rather than "ij", the first two axes are swapped."""
 
 def min(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -360,7 +360,7 @@ def nanargmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = Fal
 def nanmax(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Return the maximum of what is not NaN, or NaN if all is."""
 
-def nanmean(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+def nanmean(x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
     """Return the mean of what is not NaN."""
 
 def nanmedian(x: TensorLike, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
@@ -395,7 +395,14 @@ def nanquantile(
     """Return `quantile` of what is not NaN."""
 
 def nanstd(
-    x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
 ) -> Tensor:
     """Return `std` of what is not NaN."""
 
@@ -403,7 +410,14 @@ def nansum(x: TensorLike, /, axis: Axes = None, *, dtype: DTypeLike | None = Non
     """Return the sum of what is not NaN."""
 
 def nanvar(
-    x: TensorLike, /, axis: Axes = None, *, correction: float = 0.0, ddof: float = 0, keepdims: bool = False
+    x: TensorLike,
+    /,
+    axis: Axes = None,
+    *,
+    dtype: DTypeLike | None = None,
+    correction: float = 0.0,
+    ddof: float = 0,
+    keepdims: bool = False,
 ) -> Tensor:
     """Return `var` of what is not NaN."""
 

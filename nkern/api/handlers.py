@@ -78,14 +78,14 @@ def _broadcast_to(declared: Declaration, x: object, shape: ShapeLike) -> Tensor:
 
 
 @handles(tiling.broadcast_arrays)
-def _broadcast_arrays(declared: Declaration, arrays: Sequence[object]) -> list[Tensor]:
+def _broadcast_arrays(declared: Declaration, arrays: Sequence[object]) -> tuple[Tensor, ...]:
     if not arrays:
-        return []
+        return ()
     results = call_many(declared.name, view_functions.sharing(declared.apply), arrays)
-    return [
+    return tuple(
         x if isinstance(x, Tensor) and x.spec is result.spec else _as_broadcast(result, x)
         for x, result in zip(arrays, results, strict=True)
-    ]
+    )
 
 
 def _as_broadcast(result: Tensor, x: object) -> Tensor:
@@ -93,8 +93,8 @@ def _as_broadcast(result: Tensor, x: object) -> Tensor:
 
 
 @handles(tiling.meshgrid)
-def _meshgrid(declared: Declaration, arrays: Sequence[object], indexing: str) -> list[Tensor]:
-    return list(call_many(declared.name, declared.apply, arrays, indexing)) if arrays else []
+def _meshgrid(declared: Declaration, arrays: Sequence[object], indexing: str) -> tuple[Tensor, ...]:
+    return call_many(declared.name, declared.apply, arrays, indexing) if arrays else ()
 
 
 @handles(stacking.unstack)
@@ -182,10 +182,11 @@ def _diff(declared: Declaration, x: object, n: int, axis: int, prepend: object, 
 
 @handles(nan_reductions.nanvar, nan_reductions.nanstd)
 def _nan_variance(
-    declared: Declaration, x: object, axis: Axes, correction: float, ddof: float, keepdims: bool
+    declared: Declaration, x: object, axis: Axes, dtype: object, correction: float, ddof: float, keepdims: bool
 ) -> Tensor:
     """Once they are run-time numbers, the composite cannot tell whether both were given."""
-    return call(declared.name, declared.apply, (x, reductions.correction_or_ddof(correction, ddof), 0), axis, keepdims)
+    operands = (x, reductions.correction_or_ddof(correction, ddof), 0)
+    return call(declared.name, declared.apply, operands, axis, dtype, keepdims)
 
 
 @handles(filling.full_like)

@@ -114,10 +114,10 @@ class __array_namespace_info__:
         """Return the scope's placement."""
         return current_scope().placement
 
-    def devices(self) -> list[Placement]:
+    def devices(self) -> tuple[Placement, ...]:
         """Return the scope's placement, and every rank on each kind of device that this one has."""
         kinds = ["cpu", "cuda"] if world.has_gpu() else ["cpu"]
-        return list(dict.fromkeys([self.default_device(), *map(Placement, kinds)]))
+        return tuple(dict.fromkeys([self.default_device(), *map(Placement, kinds)]))
 
     def default_dtypes(self, *, device: Placement | None = None) -> dict[str, DType]:
         """Return the dtypes that Python's numbers get, which are the same on every device."""

@@ -1,7 +1,12 @@
-"""`RandomState` and `Generator`: NumPy's own generators underneath, whose arrays are given as tensors."""
+"""`RandomState` and `Generator`: NumPy's own generators underneath, whose arrays are given as tensors.
 
+They are subclasses of NumPy's, so that SciPy and scikit-learn take them. Such a library gets NumPy's arrays.
+"""
+
+import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +21,7 @@ from nkern.numpy import _fallback
 from nkern.numpy._draws import Request, Source, as_size, draw
 from nkern.numpy._seeds import agreed_seed, global_generator
 from nkern.runtime import draws
+from nkern.runtime.guards.refusals import DRAWING_LIBRARIES
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
 
@@ -26,6 +32,28 @@ _SHIFTED_AND_SCALED: dict[str, tuple[str, dict[str, float], Callable[..., Any]]]
     "exponential": ("standard_exponential", {"scale": 1.0}, lambda x, scale: scale * x),
 }
 _NUMBERS = frozenset([int, float])
+_Method = Callable[..., Any]
+
+
+def _is_called_by_library() -> bool:
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("nkern."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "").partition(".")[0] in DRAWING_LIBRARIES
+
+
+def _public(method: _Method) -> _Method:
+    """Decorate a method that gives tensors, so that a library gets NumPy's method instead."""
+    name = method.__name__
+    ours = located(method)
+
+    @functools.wraps(method)
+    def wrapper(self: "_Generator", *args: object, **kwargs: object) -> Any:
+        if _is_called_by_library():
+            return getattr(self._eager_source("a library's draw"), name)(*args, **kwargs)
+        return ours(self, *args, **kwargs)
+
+    return wrapper
 
 
 class _Generator(draws.Stream):
@@ -33,14 +61,19 @@ class _Generator(draws.Stream):
 
     _source: Source
 
+    def _wrap(self, source: Source) -> None:
+        """Compiled code takes its bits from the base class, so that shares the source's."""
+        self._source = source
+        example = source.example if isinstance(source, Number) else source
+        super().__init__(example._bit_generator)  # type: ignore[call-arg]
+
+    def __reduce__(self) -> Any:
+        return _wrapping, (self._eager_source("copying a generator"),)
+
     def _eager_source(self, name: str) -> Any:
         """Return NumPy's generator, for what a `jit` function could not do again at each call."""
         if active.get() is not None or isinstance(self._source, Number):
-            error = TracingError(
-                f"{name} cannot be traced.", "Use it, and make the generator, outside the jit function."
-            )
-            error.locate("numpy.random")
-            raise error
+            raise _refusal(f"{name} cannot be traced.", "Use it, and make the generator, outside the jit function.")
         return self._source
 
     def _draw(self, method: str, arguments: dict[str, Any]) -> Any:
@@ -108,6 +141,20 @@ class _Generator(draws.Stream):
         return self._eager_source("bytes").bytes(length)
 
 
+def _wrapping(source: Source) -> Any:
+    example = source.example if isinstance(source, Number) else source
+    kind: Any = RandomState if isinstance(example, np.random.RandomState) else Generator
+    generator = kind.__new__(kind)
+    generator._wrap(source)
+    return generator
+
+
+def _refusal(cause: str, fix: str) -> TracingError:
+    error = TracingError(cause, fix)
+    error.locate("numpy.random")
+    return error
+
+
 def _as_float64(x: Any) -> Any:
     return x if isinstance(x, Number | int | float) else asarray(x, dtypes.float64)
 
@@ -123,11 +170,7 @@ def _made(maker: Callable[[Any], object], seed: Any) -> Source:
     if trace is None:
         return _seeded(maker, line, seed)
     if not isinstance(seed, Number | np.random.SeedSequence | None) and np.asarray(seed).dtype.kind not in "iu":
-        error = TracingError(
-            "under jit a generator is made from a seed.", "Call default_rng(seed), or make it outside."
-        )
-        error.locate("numpy.random")
-        raise error
+        raise _refusal("under jit a generator is made from a seed.", "Call default_rng(seed), or make it outside.")
     return draws.at_each_call(trace, _seeded, (maker, line, seed), maker(0))
 
 
@@ -137,7 +180,7 @@ def _seeded(maker: Callable[[Any], object], line: str, seed: Any) -> object:
     return maker(agreed_seed(line) if seed is None else seed)
 
 
-class RandomState(_Generator):
+class RandomState(_Generator, np.random.RandomState):
     """NumPy's legacy generator. With no seed, every rank's is the same.
 
     >>> import nkern.numpy as np
@@ -146,7 +189,7 @@ class RandomState(_Generator):
     """
 
     def __init__(self, seed: Any = None) -> None:
-        self._source = _made(np.random.RandomState, seed)
+        self._wrap(_made(np.random.RandomState, seed))
 
     @located
     def seed(self, seed: Any = None) -> None:
@@ -174,44 +217,41 @@ class RandomState(_Generator):
         """Return standard normal numbers."""
         return self.standard_normal(shape) if shape else self.standard_normal()
 
-    @located
+    @_public
     def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
         """Return a sample of a vector, or of `range(a)`."""
         if isinstance(a, Tensor) and a.ndim > 1:
             raise ArgumentError(f"a has {a.ndim} axes, and must have one.", "Use a Generator's choice.")
         return self._choice(a, 0, size=size, replace=replace, p=p)
 
-    @located
+    @_public
     def permutation(self, x: Any) -> Any:
         """Return a copy with the first axis in a random order, or `range(x)` so."""
         return self._permutation(x, 0)
 
-    @located
+    @_public
     def shuffle(self, x: Any) -> None:
         """Put the first axis in a random order, in place."""
         self._shuffle(x, 0)
-
-    random_sample: Callable[..., Any]
-    standard_normal: Callable[..., Any]
 
 
 class GlobalState(RandomState):
     """The generator behind the module's functions. It is looked up at the first draw, since that starts MPI."""
 
     def __init__(self) -> None:
-        pass
+        np.random.RandomState.__init__(self, np.random.get_bit_generator())
 
     @property
     def _source(self) -> Source:  # type: ignore[override]
         return global_generator()
 
 
-class Generator(_Generator):
+class Generator(_Generator, np.random.Generator):
     """NumPy's `Generator`. `default_rng` makes one."""
 
     def __init__(self, bit_generator: np.random.BitGenerator) -> None:
         is_traced = active.get() is not None
-        self._source = _made(np.random.Generator, bit_generator) if is_traced else np.random.Generator(bit_generator)
+        self._wrap(_made(np.random.Generator, bit_generator) if is_traced else np.random.Generator(bit_generator))
 
     @property
     def bit_generator(self) -> Any:
@@ -222,23 +262,24 @@ class Generator(_Generator):
         """Return independent generators."""
         return [Generator(child.bit_generator) for child in self._eager_source("spawn").spawn(n_children)]
 
-    @located
+    @_public
     def choice(
         self, a: Any, size: Any = None, replace: bool = True, p: Any = None, axis: int = 0, shuffle: bool = True
     ) -> Any:
         """Return a sample of the slices along an axis, or of `range(a)`."""
         return self._choice(a, axis, size=size, replace=replace, p=p, shuffle=shuffle)
 
-    @located
+    @_public
     def permutation(self, x: Any, axis: int = 0) -> Any:
         """Return a copy with an axis in a random order, or `range(x)` so."""
         return self._permutation(x, axis)
 
-    @located
+    @_public
     def shuffle(self, x: Any, axis: int = 0) -> None:
         """Put an axis in a random order, in place."""
         self._shuffle(x, axis)
 
+    @_public
     def permuted(self, x: Any, *, axis: int | None = None, out: Any = None) -> Any:
         """Return `x` with each slice along an axis in a random order of its own."""
         theirs = self._eager_source("permuted").permuted
@@ -255,8 +296,8 @@ def default_rng(seed: Any = None) -> Generator:
     """
     if isinstance(seed, Generator):
         return seed
-    generator = object.__new__(Generator)
-    generator._source = _made(np.random.default_rng, seed._source if isinstance(seed, RandomState) else seed)
+    source = seed._source if isinstance(seed, RandomState) else seed
+    generator: Generator = _wrapping(_made(np.random.default_rng, source))
     return generator
 
 
@@ -272,9 +313,9 @@ def _distribution(theirs: Any, signature: inspect.Signature) -> Callable[..., An
             source = self._source
             if type(source) is not Number and _NUMBERS.issuperset(map(type, args)):
                 return theirs(source, *args)
-        return drawn(self, args, kwargs)
+        return public(self, *args, **kwargs)
 
-    def drawn(self: _Generator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def drawn(self: _Generator, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False), **kwargs)
         if len(arguments) < len(args) + len(kwargs) or not signature.parameters.keys() >= kwargs.keys():
             # This says what is wrong with them.
@@ -282,7 +323,7 @@ def _distribution(theirs: Any, signature: inspect.Signature) -> Callable[..., An
         return self._draw(name, arguments)
 
     drawn.__name__ = method.__name__ = method.__qualname__ = name
-    drawn = located(drawn)
+    public = _public(drawn)
     method.__doc__ = f"Return NumPy's `{name}`: a tensor, or with no size and only numbers, a number."
     vars(method)["__signature__"] = signature
     return method
@@ -291,7 +332,7 @@ def _distribution(theirs: Any, signature: inspect.Signature) -> Callable[..., An
 def _add_distributions(ours: type[_Generator], theirs: type) -> None:
     """Give a class each of NumPy's methods that takes a `size`."""
     for name, method in vars(theirs).items():
-        if name.startswith("_") or hasattr(ours, name) or not callable(method):
+        if name.startswith("_") or getattr(ours, name) is not getattr(theirs, name) or not callable(method):
             continue
         signature = inspect.signature(method)
         if "size" in signature.parameters:

@@ -8,7 +8,7 @@ from typing import Any
 from nkern.infer.errors import ArgumentError
 from nkern.infer.functions.methods import no_out
 
-_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12")
+_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 def _method(name: str) -> Callable[..., Any]:

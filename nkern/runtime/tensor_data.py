@@ -75,6 +75,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
         "_fingerprint",
         "_key",
         "_origin",
+        "_positions",
         "_provisional",
         "_reduced_copy",
         "_shard",
@@ -99,6 +100,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
     _fingerprint: Any
     # The call that made it, while an eager gradient is being taken: a `tape.Origin`, or None.
     _origin: Any
+    # The keys that have indexed it, if it was split without being asked. It is left unset until one does.
+    _positions: set[Hashable]
     # The spec in which it is a work array. It is left unset for any other tensor.
     _provisional: TensorSpec
     # What it is a view of, and those of its own views that are up to date.
@@ -286,7 +289,15 @@ class Tensor(Methods, Operators, PointsToFunctions):
         def __divmod__(self, other: Any) -> tuple[Self, Self]: ...
         def __rdivmod__(self, other: Any) -> tuple[Self, Self]: ...
         def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array: ...
-        def __dlpack__(self, **options: Any) -> Any: ...
+        def __dlpack__(
+            self,
+            /,
+            *,
+            stream: Any = None,
+            max_version: tuple[int, int] | None = None,
+            dl_device: tuple[int, int] | None = None,
+            copy: bool | None = None,
+        ) -> Any: ...
         def __dlpack_device__(self) -> tuple[int, int]: ...
 
 

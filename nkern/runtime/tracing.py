@@ -385,6 +385,13 @@ class Trace:
             self.writes.note(self.leaves, at, value)
         self.note_kind(x)
 
+    def relay(self, x: Tensor, value: Value) -> None:
+        """Give a traced tensor that is no view its own elements in another layout, which is no write to it."""
+        at = self._leaf_of.get(id(x))
+        if at is not None and x._value is self.initial[at]:
+            self.initial[at] = value
+        _change(x, value)
+
     def _catch_up(self, x: Tensor) -> None:
         """Let a leaf see what has been written to those that overlap it."""
         at = self._leaf_of.get(id(x))

@@ -1,5 +1,6 @@
 """`nkern.numpy.random` against NumPy's own numbers."""
 
+import copy
 import inspect
 import tracemalloc
 
@@ -90,6 +91,8 @@ def test_what_would_be_frozen_raises_and_leaves_the_stream_alone():
     refused = [
         (lambda x: x if rng.random() < 0.5 else -x, "value of a random number"),
         (lambda x: nk.scan(lambda c, _: (c + rng.random(3), None), x, length=2)[0], "same random numbers"),
+        (lambda x: nk.fori_loop(0, 2, lambda i, c: c + rng.random(), x), "same random numbers"),
+        (lambda x: nk.cond(x[0] > 0, lambda: x + rng.random(), lambda: x), "same random numbers"),
         (lambda x: rng.poisson(x), "tensor cannot be its parameter"),
         (lambda x: rng.shuffle([1, 2]), "cannot be traced"),
         (lambda x: np.random.Generator(numpy.random.PCG64(1)).random(3), "made from a seed"),
@@ -100,6 +103,21 @@ def test_what_would_be_frozen_raises_and_leaves_the_stream_alone():
         assert "test_random_draws.py:" in str(caught.value)
     nk.jit(lambda x: x + rng.random(3)).explain(x)
     assert rng.random() == numpy.random.default_rng(0).random()
+
+
+@pytest.mark.parametrize("maker", ["RandomState", "default_rng"])
+def test_scipy_takes_a_generator(maker):
+    sparse, stats = pytest.importorskip("scipy.sparse"), pytest.importorskip("scipy.stats")
+
+    def program(rng):
+        matrix = sparse.random(5, 4, 0.5, random_state=rng).toarray()
+        return matrix, stats.t.rvs(3, size=3, random_state=rng), stats.norm.rvs(random_state=rng)
+
+    ours, theirs = getattr(np.random, maker)(5), getattr(numpy.random, maker)(5)
+    assert all(map(numpy.array_equal, program(ours), program(theirs)))
+    assert same(copy.deepcopy(ours).normal(size=3), theirs.normal(size=3))
+    with pytest.raises(nk.TracingError, match="draw"):
+        nk.jit(lambda x: x + stats.norm.rvs(random_state=ours))(np.ones(2))
 
 
 def test_with_no_seed_the_ranks_agree(group):

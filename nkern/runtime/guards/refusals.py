@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import TracingError, user_line
+from nkern.runtime.draws import Stream
 from nkern.runtime.guards.libraries import library_of
 from nkern.runtime.guards.objects import is_generator
 from nkern.runtime.guards.sources import Source, Sources
@@ -68,6 +69,8 @@ class Refusals:
         for x in arguments:
             if is_generator(x) and name not in _STATE_READERS:
                 self._check_draw(x)
+            elif isinstance(x, Stream) and library in DRAWING_LIBRARIES:
+                raise self.refuse(f"has {library} draw random numbers", _DRAW_FIX)
         if _communicates(first, name):
             raise self.refuse(f"calls {name} on plain values", _COLLECTIVE_FIX)
         source = self._sources.of(first) if isinstance(first, io.IOBase) and name in _FILE_READERS else None

@@ -30,7 +30,7 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, faults, gather_warnings, tape, world
-from nkern.runtime.methods import writes
+from nkern.runtime.methods import printing, writes
 from nkern.runtime.tensor_data import Tensor
 
 if TYPE_CHECKING:
@@ -237,7 +237,17 @@ class Reading(Tensor):
             trim(error)
             raise
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        given = {"stream": stream, "max_version": max_version, "dl_device": dl_device, "copy": copy}
+        options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
         if not _is_whole(self.spec):
             raise _ExportError(
                 f"a tensor that is {sbp_text(self.sbp)} cannot be exported, since its shard would pass for the whole.",
@@ -276,6 +286,9 @@ class Reading(Tensor):
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
+        if self.spec.is_automatic:
+            _values_at_hand(self)
+            return printing.summary(self) or repr(self)
         shown = None if self.spec.shape else _values_at_hand(self)
         return repr(self) if shown is None else str(shown[()])
 

@@ -15,13 +15,15 @@ from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
-from nkern.runtime.methods import repeated_views, selecting, view_functions, writes
+from nkern.runtime.methods import repeated_views, selecting, unsplitting, view_functions, writes
 from nkern.runtime.tensor_data import Tensor
 
 
 def get(x: Tensor, key: object) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
     template, arrays, mask = _taken_apart(x, key)
+    if x.spec.is_automatic or x._base.spec.is_automatic:
+        unsplitting.note_index(x, template, arrays)
     if not arrays:
         known = repeated_views.find(subscripts.get, x, (template, None))
         if known is not None:
@@ -42,6 +44,8 @@ def get(x: Tensor, key: object) -> Tensor:
 def assign(x: Tensor, key: object, value: object) -> None:
     """Carry out `x[key] = value`."""
     template, arrays, mask = _taken_apart(x, key)
+    if x.spec.is_automatic or x._base.spec.is_automatic:
+        unsplitting.note_index(x, template, arrays)
     is_view = isinstance(value, Tensor) and value._view is not None
     if not arrays and (is_view or x._view is not None):
         steps = _located_steps(x, template)

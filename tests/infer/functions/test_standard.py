@@ -37,6 +37,18 @@ def test_every_name_and_parameter_of_the_standard():
                 )
 
 
+def test_what_is_new_in_2025_12():
+    x = nk.arange(6, sbp=S(0))
+    assert x.__array_namespace__(api_version="2025.12").__array_api_version__ == "2025.12"
+    sequences = [nk.meshgrid(x, x), nk.meshgrid(), nk.broadcast_arrays(x, x), nk.__array_namespace_info__().devices()]
+    assert {type(each) for each in sequences} == {tuple}
+    assert nk.expand_dims(x, (0, -1)).shape == (1, 6, 1) and nk.permute_dims(x[None], (-1, -2)).shape == (6, 1)
+    assert int(nk.searchsorted(x, 2.5)) == 3 and nk.broadcast_shapes((2, 1), (3,)) == (2, 3)
+    assert bool(nk.isin(4, x)) and nk.isin(x, 1, invert=True).tolist() == [True, False, *[True] * 4]
+    assert nk.linalg.eig(nk.eye(2))._fields == ("eigenvalues", "eigenvectors")
+    assert {"stream", "max_version", "dl_device", "copy"} < set(inspect.signature(nk.Tensor.__dlpack__).parameters)
+
+
 def differs_by_design(name, arguments, keywords):
     """Return whether a call is one of those on which nkern follows the standard, or no quirk of NumPy's."""
     arrays = [np.asarray(x) for x in arguments if isinstance(x, np.ndarray | int | float | complex | np.generic)]
