@@ -346,6 +346,10 @@ class Trace:
         assert stand_in._value is not None
         return stand_in._value
 
+    def known_value(self, x: Tensor) -> Array | None:
+        """Return a tensor's values, if the plan may depend on them."""
+        return None
+
     def note_kind(self, x: Tensor) -> None:
         """Note that the function asked whether a 0-d tensor is a scalar."""
         at = self._kind_source(x)

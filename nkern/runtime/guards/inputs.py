@@ -9,6 +9,7 @@ import numpy as np
 
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes
+from nkern.infer.dtypes import Array
 from nkern.infer.functions.random_keys import Key
 from nkern.infer.ir.graph import Leaf, Value
 from nkern.infer.ir.numbers import Number
@@ -16,6 +17,9 @@ from nkern.infer.layout.placement import Placement
 from nkern.runtime.guards.counters import LoopCounters
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.guards.sources import Access, Source, Sources
+from nkern.runtime.known_values import KnownValues
+from nkern.runtime.listening import unreported
+from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, plain_array
 
 
@@ -73,8 +77,12 @@ class CapturingTrace(Trace):
         # For each entry of the tape, the captured numbers that it is made of, with None for an argument.
         self._origins: list[frozenset[Source | None]] = []
         self.conditions: list[tuple[Number, bool]] = []
+        self.known_values = KnownValues(None)
         super().__init__(leaves, is_local)
         self.can_draw = not is_local
+
+    def known_value(self, x: Tensor) -> Array | None:
+        return unreported(self.known_values.of, self, x)
 
     def input_sources(self, count: int) -> list[Source]:
         """Return the source of each leaf after the first `count`."""

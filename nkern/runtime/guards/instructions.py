@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nkern.infer.ir.numbers import Number, note_refused
-from nkern.runtime.guards import calls
+from nkern.runtime.guards import calls, extremes
 from nkern.runtime.guards.accesses import has_users_method
 from nkern.runtime.guards.follower import Follower, Handler
 from nkern.runtime.guards.frames import NULL, VERSION, Instruction, Stack
@@ -285,6 +285,10 @@ def _call(follower: Follower, instruction: Instruction, stack: Stack) -> None:
     start = end - instruction.arg - 2
     count = len(stack) - start
     function, *arguments = (x for x in stack[start:end] if x is not NULL)
+    traceable = None if keywords else extremes.replacement(function, arguments)
+    if traceable is not None:
+        stack.replace(start + (stack[start] is NULL), traceable)
+        function = traceable
     call = calls.taken_apart(function, arguments, keywords)
     is_discarded = follower.bytecode.after(instruction).name == "POP_TOP"
     if function is next and is_discarded and isinstance(arguments[0], itertools.count):

@@ -9,13 +9,14 @@ from nkern.arrays.devices import is_cupy_array
 from nkern.arrays.picking import picker
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.guards.effects import Arguments
-from nkern.runtime.guards.guard import Guard, is_equal
+from nkern.runtime.guards.guard import Guard, has_values, is_equal
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.sources import Source
 from nkern.runtime.identities import distinct_counter
 from nkern.runtime.keys import call_key
+from nkern.runtime.known_values import table_of
 from nkern.runtime.signatures import Signature
 from nkern.runtime.tracing import plain_array
 
@@ -39,6 +40,7 @@ class Version:
         nbytes: the size of the copies of arrays that it keeps, to compare or to store.
         numbers: the captured numbers that it read, by their paths, and `varying` those that are its inputs.
         needed: the number arguments whose values shaped it, by their positions among the leaves.
+        tables: copies of the captured tensors and arrays whose values shaped it, likewise.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Version:
         self._first_alias = len(wanted)
         self.guard = Guard(sources, wanted + self.aliases.sources, observer.statics, observer.trace.conditions)
         self.needed = observer.needed
+        self.tables = observer.trace.known_values.tables
         self.unseen = observer.unseen
         self.has_run = False
         self.is_rejected = False
@@ -92,6 +95,8 @@ class Version:
             if call_key(None, (), inputs) != self._key or distinct != self._distinct:
                 return None
             leaves = leaves + inputs
+        if self.tables and not all(has_values(table_of(leaves[at]), x) for at, x in self.tables.items()):
+            return None
         return Call(self, leaves, values[self._count :]) if self.program.inputs.fit(leaves) else None
 
 
@@ -161,6 +166,8 @@ class Versions:
         if self._latest is None:
             return ""
         name = self._latest.guard.changed()
+        if not name and self._latest.tables:
+            name = "an integer array that it captures"
         if not name and self._latest.needed:
             return self._latest.unseen
         name = name or "the layout of a tensor or array that it captures"

@@ -23,14 +23,17 @@ from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.needed import needed_positions
+from nkern.runtime.guards.objects import is_record
 from nkern.runtime.guards.observer import Observer
 from nkern.runtime.guards.versions import Call, Versions, first_call
 from nkern.runtime.jit.retracing import RetraceWatch
+from nkern.runtime.known_values import KnownValues
 from nkern.runtime.native_hook import MISSED, HotCall
 from nkern.runtime.running import destinations
 from nkern.runtime.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
+from nkern.runtime.trees import is_plain_dataclass
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
@@ -152,7 +155,14 @@ class Jitted:
         return tape.is_taking.get() or any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        if 0 not in self._static and is_record(instance) and not is_plain_dataclass(instance):
+            # An object that is no tree can only be static. Its attributes are then captured state.
+            self._static |= {0}
+            self._options["static"] = tuple(self._static)
+            self._varying = 0
+        return types.MethodType(self, instance)
 
     def _like(self, function: Callable[..., object]) -> "Jitted":
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
@@ -266,7 +276,7 @@ class Jitted:
             return
         needed = set(_needed_by_name(call, signature))
         arguments = named(args, kwargs)
-        if any(type(arguments[name]) not in (int, float) for name in needed):
+        if call.version.tables or any(type(arguments[name]) not in (int, float) for name in needed):
             return
         self._needed |= needed
         self._varying = min([self._varying, *(name for name in needed if isinstance(name, int))])
@@ -334,7 +344,7 @@ class Jitted:
     def _observed(
         self, signature: Signature, history: History, arguments: dict[Name, Any], specialises: bool
     ) -> tuple[Observer, list[Any], Any]:
-        """Trace the function. If it `specialises`, it is given the values of the number arguments that it needs.
+        """Trace the function. If it `specialises`, it may depend on the values of number arguments and tables.
 
         A job's inputs can be fed other values, and Numba passes a kernel any, so neither of those may.
         """
@@ -342,6 +352,8 @@ class Jitted:
         needed: set[int] = set()
         while True:
             observer = Observer(self._name, signature, self._is_local, history, needed)
+            if specialises:
+                observer.trace.known_values = KnownValues(len(signature.leaves))
             try:
                 results, structure = observer.run(self._function, arguments, shared)
             except Exception as error:

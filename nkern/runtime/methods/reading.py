@@ -32,6 +32,7 @@ from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, faults, gather_warnings, tape, world
 from nkern.runtime.methods import printing, writes
 from nkern.runtime.tensor_data import Tensor
+from nkern.runtime.tracing import active
 
 if TYPE_CHECKING:
     from nkern.infer.layout.diagram import Layout
@@ -98,7 +99,15 @@ class Reading(Tensor):
             trim(error)
             raise
 
+    def _known(self) -> Array | None:
+        """Return the values of a tensor that is being traced, if they depend on no argument."""
+        trace = active.get()
+        return None if trace is None else trace.known_value(self)
+
     def _whole(self) -> Array:
+        known = self._known()
+        if known is not None:
+            return known
         self._check_readable()
         whole: Tensor = self
         if any(sbp is not B for sbp in self.sbp):
@@ -154,7 +163,7 @@ class Reading(Tensor):
 
     def __bool__(self) -> bool:
         try:
-            if dispatch.is_tracing():
+            if dispatch.is_tracing() and self._known() is None:
                 refusal = TracingError(
                     "a tensor has no values while a jit function is being traced, so Python cannot branch on it.",
                     "Write an if as nk.cond or nk.where, a while as nk.while_loop, and join conditions with & and |.",
@@ -222,7 +231,8 @@ class Reading(Tensor):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
             if copy is not False:
-                self._check_readable()
+                if self._known() is None:
+                    self._check_readable()
                 gather_warnings.warn_of_whole("the conversion to a NumPy array", self.spec, _CONVERSION_FIX)
                 array = np.asarray(self.numpy(), dtype)
                 # NumPy's would be the tensor itself, so a write to it must not be lost.
