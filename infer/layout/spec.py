@@ -186,6 +186,12 @@ class TensorSpec(Symbol):
         """Whether every rank of the placement holds the whole tensor."""
         return all(entry is B or extent == 1 for entry, extent in zip(self.sbp, self.placement.shape, strict=True))
 
+    @functools.cached_property
+    def is_replicated_on_host(self) -> bool:
+        """Whether it is `B` on the CPU, with no mark that its results would inherit."""
+        is_marked = self.mirrored or self.boxing_disabled
+        return self.placement.device == "cpu" and set(self.sbp) == {B} and not is_marked
+
     @property
     def storage_dtype(self) -> DType:
         """The dtype of a shard. A partial sum of a half type is held as float32, to neither overflow nor round."""

@@ -16,6 +16,9 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.runtime import interrupts, tape, work_arrays
 from nkern.runtime.caching import ProgramCache, is_hot
+from nkern.runtime.direct import calls as direct_calls
+from nkern.runtime.direct.kernels import Kernels
+from nkern.runtime.direct.rules import RULES
 from nkern.runtime.equality import exact_key
 from nkern.runtime.keys import call_key
 from nkern.runtime.listening import unreported
@@ -40,19 +43,24 @@ kernel_cache: ProgramCache["Program"] = ProgramCache(1024)
 
 def call(name: str, function: Function, operands: Sequence[object], *static: object) -> Tensor:
     """Return `function(*operands, *static)`. Operands are tensors, arrays, numbers or None."""
-    result: Tensor = eager_cache.shortcut(function, operands, static, None)
-    if result is not MISSED:
-        return result
     trace = active.get()
     if trace is not None:
         return unreported(_traced, trace, name, function, operands, static)[0]
+    saved = None
     if tape.sessions:
         operands = list(map(_up_to_date, operands))
-    saved = tape.save(operands) if tape.sessions else None
-    result = _run(name, function, operands, static, _ONE)[0]
+        saved = tape.save(operands)
+    result = direct_calls.call(name, function, operands, static, compiled) if name in RULES else None
+    if result is None:
+        result = eager_cache.shortcut(function, operands, static, None)
+    if result is MISSED and direct_calls.made_ready(operands):
+        result = eager_cache.shortcut(function, operands, static, None)
+    if result is MISSED:
+        result = _run(name, function, operands, static, _ONE)[0]
+    assert result is not None
     if saved:
         tape.record(result, name, function, saved, _frozen(static))
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def call_many(name: str, function: Callable[..., Any], operands: Sequence[Any], *static: Any) -> tuple[Tensor, ...]:
@@ -85,6 +93,7 @@ def _picker(function: Callable[..., Any], index: int) -> Function:
 
 def update(name: str, function: Function, operands: Sequence[Any], *static: Any) -> None:
     """Make the first operand what `call` would return, in place if it can be. It must be no view."""
+    direct_calls.made_ready(operands)
     if interrupts.uninterrupted(eager_cache.shortcut, function, operands, static, IN_PLACE) is not MISSED:
         return
     leader = work_arrays.leader(operands)
@@ -117,6 +126,9 @@ def call_on_arrays(name: str, function: Function, operands: Sequence[object], ou
     if out is not None:
         raise TracingError(f"{name} cannot take out= inside a traced function.", "Use the result that it returns.")
     return cast(Array, call(name, function, operands, *static))
+
+
+compiled = Kernels(kernel_cache, call_on_arrays)
 
 
 def program_of(name: str, function: Function, operands: Sequence[object], *static: object) -> "Program":

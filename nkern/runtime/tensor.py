@@ -1,10 +1,14 @@
 """The tensor that users hold. This supplies the class in `tensor_data` with its methods."""
 
+import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+import numpy as np
+
 from nkern.infer import dtypes, overrides
-from nkern.infer.arguments import as_int
+from nkern.infer.arguments import Shape, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
@@ -15,24 +19,38 @@ from nkern.infer.layout.sbp import SBPLike
 from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
 from nkern.infer.tracebacks import trim
-from nkern.runtime import dispatch, views
+from nkern.runtime import dispatch, interrupts, views
+from nkern.runtime.direct import calls as direct_calls
+from nkern.runtime.direct import indexing, operators, tensors
+from nkern.runtime.direct.tensors import REFUSED
 from nkern.runtime.listening import unreported
 from nkern.runtime.methods import subscripts, view_functions, writes
 from nkern.runtime.methods.reading import Reading
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tensor_data import Tensor, supply
+from nkern.runtime.tracing import active
 
 __all__ = ["Tensor"]
 
 
-def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
+# A scalar's own operators take these as its in-place ones do.
+_PLAIN = (Tensor, float, int)
+
+
+def _in_place(symbol: str, name: str) -> Callable[[Tensor, Any], Tensor]:
     binary = operator_function(name)
+    rebound = getattr(operator, f"__{symbol}__")
 
     def method(self: Tensor, other: Any) -> Tensor:
         if overrides.active and isinstance(other, overrides.Overriding):
             return NotImplemented  # type: ignore[no-any-return]
-        if not self.spec.shape and views.is_rebound(self):
+        if isinstance(self._shard, np.generic) and type(other) in _PLAIN and active.get() is None:
+            return rebound(self, other)  # type: ignore[no-any-return]
+        if self._root is None and not self.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
+        may_be_direct = self._direct != REFUSED and active.get() is None
+        if may_be_direct and interrupts.uninterrupted(direct_calls.update, name, binary, self, other):
+            return self
         try:
             writes.update(name, arithmetic.in_place, self, (other,), binary)
         except Error as error:
@@ -43,14 +61,16 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     return method
 
 
-def _operator(name: str, method: Any, is_reflected: bool = False) -> Any:
-    """Return an operator that tries the native call first. Going through `dispatch.call` would add a third."""
+def _operator(symbol: str, name: str, is_reflected: bool = False) -> Any:
+    """Return an operator that tries a direct call, and then a native one. `dispatch.call` would add a third."""
     function = operator_function(name)
+    method = getattr(Operators, f"__r{symbol}__" if is_reflected else f"__{symbol}__")
 
-    def operator(self: Tensor, other: object) -> object:
+    def planned(self: Tensor, other: object) -> object:
         result = dispatch.eager_cache.shortcut(function, (other, self) if is_reflected else (self, other), (), None)
-        if result is not MISSED:
-            return result
+        return general(self, other) if result is MISSED else result
+
+    def general(self: Tensor, other: object) -> object:
         # A list times an integer scalar is that list repeated.
         if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
             return NotImplemented
@@ -60,7 +80,7 @@ def _operator(name: str, method: Any, is_reflected: bool = False) -> Any:
             trim(error)
             raise
 
-    return operator
+    return operators.binary(symbol, function, general, planned, dispatch.compiled, is_reflected)
 
 
 class _Computing(Tensor):
@@ -70,6 +90,32 @@ class _Computing(Tensor):
 
     # A method that only passed its arguments on would add a sixth to the time of a small call.
     _call = staticmethod(dispatch.call)
+
+    _describe = tensors.describe
+    _find_view = tensors.find_view
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the whole tensor."""
+        spec = self._spec
+        return tensors.outline(self).shape if spec is None else spec.shape  # type: ignore[no-any-return]
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        """The type of the elements."""
+        spec = self._spec
+        return tensors.outline(self).dtype if spec is None else spec.dtype  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements in the whole tensor."""
+        spec = self._spec
+        return tensors.outline(self).size if spec is None else spec.size  # type: ignore[no-any-return]
 
     def _refresh(self) -> None:
         writes.refresh(self)
@@ -117,6 +163,10 @@ class _Computing(Tensor):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         try:
+            if type(key) is int and type(value) is Tensor and (value._root is not None or value._known_view):
+                subscripts.refuse_shuffling(self, key, value, sys._getframe(1))
+            if self._direct != REFUSED and indexing.assign(self, key, value):
+                return
             if self._shard is None and type(value) in (Tensor, int, float) and plain_template(key) is not None:
                 unreported(subscripts.assign, self, key, value)
             else:
@@ -218,6 +268,9 @@ class _Computing(Tensor):
         self.flat[:] = value
 
     def __getitem__(self, key: Any) -> Self:
+        result = None if self._direct == REFUSED else indexing.get(self, key)
+        if result is not None:
+            return result  # type: ignore[return-value]
         if overrides.active and (override := overrides.find((key,), {})):
             return override("index", (self, key), {})  # type: ignore[no-any-return]
         try:
@@ -228,26 +281,19 @@ class _Computing(Tensor):
             trim(error)
             raise
 
-    __add__ = _operator("add", Operators.__add__)
-    __radd__ = _operator("add", Operators.__radd__, is_reflected=True)
-    __sub__ = _operator("subtract", Operators.__sub__)
-    __rsub__ = _operator("subtract", Operators.__rsub__, is_reflected=True)
-    __mul__ = _operator("multiply", Operators.__mul__)
-    __rmul__ = _operator("multiply", Operators.__rmul__, is_reflected=True)
-    __truediv__ = _operator("divide", Operators.__truediv__)
-    __iadd__ = _in_place("add")
-    __isub__ = _in_place("subtract")
-    __imul__ = _in_place("multiply")
-    __itruediv__ = _in_place("divide")
-    __ifloordiv__ = _in_place("floor_divide")
-    __imod__ = _in_place("remainder")
-    __ipow__ = _in_place("pow")
-    __imatmul__ = _in_place("matmul")
-    __iand__ = _in_place("bitwise_and")
-    __ior__ = _in_place("bitwise_or")
-    __ixor__ = _in_place("bitwise_xor")
-    __ilshift__ = _in_place("bitwise_left_shift")
-    __irshift__ = _in_place("bitwise_right_shift")
+    __iadd__ = _in_place("add", "add")
+    __isub__ = _in_place("sub", "subtract")
+    __imul__ = _in_place("mul", "multiply")
+    __itruediv__ = _in_place("truediv", "divide")
+    __ifloordiv__ = _in_place("floordiv", "floor_divide")
+    __imod__ = _in_place("mod", "remainder")
+    __ipow__ = _in_place("pow", "pow")
+    __imatmul__ = _in_place("matmul", "matmul")
+    __iand__ = _in_place("and", "bitwise_and")
+    __ior__ = _in_place("or", "bitwise_or")
+    __ixor__ = _in_place("xor", "bitwise_xor")
+    __ilshift__ = _in_place("lshift", "bitwise_left_shift")
+    __irshift__ = _in_place("rshift", "bitwise_right_shift")
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
@@ -290,3 +336,12 @@ class _Computing(Tensor):
 
 supply(_Computing)
 supply(Reading)
+
+for _symbol, _name in (operators.BINARY | operators.COMPARISONS).items():
+    setattr(Tensor, f"__{_symbol}__", _operator(_symbol, _name))
+for _symbol, _name in operators.BINARY.items():
+    setattr(Tensor, f"__r{_symbol}__", _operator(_symbol, _name, is_reflected=True))
+for _symbol in operators.UNARY:
+    setattr(Tensor, f"__{_symbol}__", operators.unary(_symbol, getattr(Operators, f"__{_symbol}__")))
+for _name, (_convert, _kinds) in operators.CONVERSIONS.items():
+    setattr(Tensor, _name, operators.conversion(_convert, _kinds, getattr(Tensor, _name)))

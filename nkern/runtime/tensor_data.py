@@ -59,9 +59,6 @@ class Tensor(Methods, Operators, PointsToFunctions):
     Slices, transposes and reshapes are views where NumPy's are, and a 0-d result is a scalar where NumPy's is.
     Operators, in-place ones too, indexing and assignment are NumPy's, and NumPy's functions return tensors.
 
-    Attributes:
-        spec: its shape, dtype and layout, as an `infer.TensorSpec`.
-
     >>> x = nk.arange(6, sbp=nk.S(0))
     >>> x[:2] = 9
     >>> (2 * x[x > 3] + 1).tolist()
@@ -72,18 +69,22 @@ class Tensor(Methods, Operators, PointsToFunctions):
 
     __slots__ = (
         "__weakref__",
+        "_direct",
         "_fingerprint",
         "_key",
+        "_known_view",
         "_origin",
+        "_path",
         "_positions",
         "_provisional",
         "_reduced_copy",
+        "_root",
+        "_shape_varies",
         "_shard",
+        "_spec",
         "_spent",
         "_value",
-        "_view",
         "_views",
-        "spec",
     )
 
     # This rank's elements, unless it holds none, or the tensor is traced, spent or out of date.
@@ -104,9 +105,18 @@ class Tensor(Methods, Operators, PointsToFunctions):
     _positions: set[Hashable]
     # The spec in which it is a work array. It is left unset for any other tensor.
     _provisional: TensorSpec
-    # What it is a view of, and those of its own views that are up to date.
-    _view: View | None
+    # Those of its own views that are up to date.
     _views: "list[weakref.ref[Tensor]] | None"
+    # Its `spec` and its `_view`. A direct call leaves both None, until they are asked for.
+    _spec: TensorSpec | None
+    _known_view: View | None
+    # Whether direct calls take it, as `direct.tensors` says, or None if that has yet to be found out.
+    _direct: int | None
+    # For a view that direct calls take: its base, and the keys and steps that lead from there.
+    _root: "Tensor | None"
+    _path: Any
+    # Whether a slice's bounds or a mask gave it its shape, or gave it to what it was made from.
+    _shape_varies: bool | None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise ArgumentTypeError("a Tensor is not made directly.", "Use nk.asarray, nk.from_local or nk.zeros.")
@@ -114,7 +124,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
     @classmethod
     def _holding(cls, spec: TensorSpec, shard: AnyArray | None, fingerprint: Any = 0) -> "Tensor":
         tensor = object.__new__(cls)
-        tensor._view = tensor._views = None
+        tensor._known_view = tensor._views = tensor._root = tensor._path = tensor._shape_varies = None
         tensor._fingerprint = fingerprint
         tensor._hold(spec, shard)
         return tensor
@@ -135,20 +145,22 @@ class Tensor(Methods, Operators, PointsToFunctions):
         tensors: list[Tensor] = []
         for at, spec in enumerate(specs):
             x = object.__new__(cls)
-            x.spec = x._key = spec
+            x._spec = x._key = spec
             x._shard = shards[at]
             x._fingerprint = fingerprints[at]
-            x._reduced_copy = x._value = x._spent = x._origin = x._view = x._views = None
+            x._reduced_copy = x._value = x._spent = x._origin = x._known_view = x._views = None
+            x._direct = x._root = x._path = x._shape_varies = None
             tensors.append(x)
         return tensors
 
     @classmethod
     def _tracing(cls, value: Value, view: View | None = None) -> "Tensor":
         x = object.__new__(cls)
-        x.spec = value.spec
+        x._spec = value.spec
         x._value = value
-        x._view = view
-        x._fingerprint = 0
+        x._known_view = view
+        x._fingerprint = x._direct = 0
+        x._root = x._path = x._shape_varies = None
         x._key = x._shard = x._reduced_copy = x._spent = x._origin = x._views = None
         return x
 
@@ -158,12 +170,13 @@ class Tensor(Methods, Operators, PointsToFunctions):
         if reduced is not None or not (shard is None or shard.flags.c_contiguous):
             strides = None if shard is None else shard.strides
             key = (spec, strides, None if reduced is None else reduced._key)
-        if self._view is not None:
-            key = key_with(key, self._view.chain.form)
+        view = self._known_view if self._root is None else self._view
+        if view is not None:
+            key = key_with(key, view.chain.form)
         # Freeing anything may let another thread run, so the key and the shard that it describes change first.
         self._key = key
-        self._shard, self.spec, self._reduced_copy = shard, spec, reduced
-        self._value = self._spent = self._origin = None
+        self._shard, self._spec, self._reduced_copy = shard, spec, reduced
+        self._value = self._spent = self._origin = self._direct = None
 
     @staticmethod
     def _spend(tensors: Iterable["Tensor"], how: str) -> None:
@@ -171,13 +184,39 @@ class Tensor(Methods, Operators, PointsToFunctions):
         tensors = list(tensors)
         interrupts.note_spent(tensors)
         for x in tensors:
+            x._spec = x.spec
             x._spent = reason
-            x._key = x._shard = x._reduced_copy = x._origin = None
+            x._key = x._shard = x._reduced_copy = x._origin = x._direct = None
+
+    @property
+    def spec(self) -> TensorSpec:
+        """Its shape, dtype and layout, as an `infer.TensorSpec`."""
+        return self._spec or self._describe()
+
+    @spec.setter
+    def spec(self, spec: TensorSpec) -> None:
+        self._spec = spec
+
+    @property
+    def _view(self) -> View | None:
+        """What it is a view of."""
+        view = self._known_view
+        if view is None and (self._spec is None or self._root is not None):
+            return self._find_view()
+        return view
+
+    @_view.setter
+    def _view(self, view: View | None) -> None:
+        self._spec = self.spec
+        self._known_view = view
+        self._direct = self._root = self._path = None
 
     @property
     def _base(self) -> "Tensor":
         """The tensor that holds its elements, which may be itself."""
-        view = self._view
+        if self._root is not None:
+            return self._root
+        view = self._known_view
         return self if view is None or view.base is None else view.base
 
     @property
@@ -186,7 +225,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
 
     @property
     def _indices(self) -> "tuple[Tensor, ...]":
-        return () if self._view is None else self._view.indices
+        return () if self._known_view is None else self._known_view.indices
 
     def _overlaps(self, other: "Tensor") -> bool:
         """Return whether a write to one could change the other."""
@@ -210,11 +249,11 @@ class Tensor(Methods, Operators, PointsToFunctions):
 
     @property
     def _is_scalar(self) -> bool:
-        return self._view is None and not self.spec.shape
+        return self._known_view is None and self._root is None and not self.shape
 
     @property
     def _is_work_array(self) -> bool:
-        return getattr(self, "_provisional", None) is self.spec
+        return self._spec is not None and getattr(self, "_provisional", None) is self._spec
 
     def _check_usable(self) -> None:
         """Raise unless it can be an operand. A view is brought up to date, which may be a collective."""
@@ -248,6 +287,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
         @imag.setter
         def imag(self, value: Any) -> None: ...
         def _refresh(self) -> None: ...
+        def _describe(self) -> TensorSpec: ...
+        def _find_view(self) -> View | None: ...
         def _write_to_base(self, value: "Tensor") -> None: ...
         def _check_constant(self, result: str = ...) -> None: ...
         def _check_sound(self) -> None: ...

@@ -13,7 +13,7 @@ _SWEPT_FROM = 64
 
 def as_array(x: Tensor) -> Tensor:
     """Return a new tensor, having made it an array if it is 0-d."""
-    if not x.spec.shape and x._view is None:
+    if x._is_scalar:
         x._view = ARRAY_0D
     return x
 
@@ -22,7 +22,7 @@ def of_kind(result: Tensor, x: object) -> Tensor:
     """Return a conversion of `x`, which is a scalar only if `x` is one."""
     if not isinstance(x, Tensor):
         return as_array(result)
-    trace = None if x.spec.shape else active.get()
+    trace = None if x.shape else active.get()
     if trace is not None:
         trace.pass_kind(result, x)
     return result if x._is_scalar else as_array(result)

@@ -12,6 +12,7 @@ from nkern.backends.routines import ordering
 from nkern.infer.functions import indexing
 from nkern.infer.passes import patches
 from nkern.runtime import dispatch
+from nkern.runtime.direct import tensors as direct_tensors
 
 # With "cuda", the tests' tensors and kernels are on a GPU.
 DEVICE = os.environ.get("NKERN_TEST_DEVICE", "cpu")
@@ -53,6 +54,7 @@ def every_sbp(placement, ndim, pending=True):
 def forget_programs():
     dispatch.eager_cache.clear()
     dispatch.kernel_cache.clear()
+    direct_tensors.settings.cache_clear()
 
 
 @contextlib.contextmanager

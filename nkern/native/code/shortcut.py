@@ -276,8 +276,8 @@ class _Writer:
         tensor = self.python("PyType_GenericAlloc", self.bound.follow("tensor"), 0)
         with self.e.when(tensor.as_int().differs(0)):
             none = self.bound.follow("none")
-            contents = {"_key": result.follow("key"), "spec": result.follow("spec"), "_view": result.follow("view")}
-            contents["_shard"] = shard
+            contents = {"_key": result.follow("key"), "_spec": result.follow("spec"), "_shard": shard}
+            contents["_known_view"] = result.follow("view")
             for name, offset in self.slots.items():
                 (tensor + offset).store(self.owned(contents.get(name, none)))
         self.e.external("Py_DecRef", shard)

@@ -20,6 +20,7 @@ from nkern.infer.passes import check_fusion
 from nkern.infer.tracebacks import trim
 from nkern.runtime import interrupts, tape, world
 from nkern.runtime.caching import ProgramCache, is_hot
+from nkern.runtime.direct.calls import made_ready
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
 from nkern.runtime.guards.needed import needed_positions
@@ -104,7 +105,10 @@ class Jitted:
             operands, options = self._flat(args, kwargs)
         captured = check()
         if captured is not None:
-            result = self._cache.shortcut(check, operands + captured if captured else operands, options, None)
+            inputs = operands + captured if captured else operands
+            result = self._cache.shortcut(check, inputs, options, None)
+            if result is MISSED and made_ready(inputs):
+                result = self._cache.shortcut(check, inputs, options, None)
             if result is not MISSED:
                 return result
         if len(self._checks) > 1:

@@ -48,19 +48,20 @@ def find(function: Callable[..., object], x: object, options: tuple[object, ...]
     if known is None or x._key is not key:
         return None
     result = object.__new__(Tensor)
-    result.spec, result._key, chain, refs, digest, spelling = known
+    result._spec, result._key, chain, refs, digest, spelling = known
     if (spelling and spelling != repr(options)) or (digest is not None and type(x._fingerprint) is not int):
         return None
     (result._shard,) = find_arrays(refs, (shard,), ())  # type: ignore[arg-type]
     result._reduced_copy = result._value = result._spent = result._origin = result._views = None
+    result._direct = result._root = result._path = result._shape_varies = None
     result._fingerprint = 0 if digest is None else fingerprints.noted((digest, x._fingerprint), 5)
     if chain is None:
-        result._view = None
+        result._known_view = None
         result._shard = memory.copy(result._shard)
         return result
     base = x if view is None or view.base is None else view.base
     # A named tuple's own constructor is a Python function, which would add a tenth to the call.
-    result._view = tuple.__new__(View, (base, chain, view.indices if view else ()))
+    result._known_view = tuple.__new__(View, (base, chain, view.indices if view else ()))
     views.watch(result, base)
     return result
 

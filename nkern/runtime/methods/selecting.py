@@ -9,6 +9,7 @@ from nkern.infer.errors import PlacementError, user_line
 from nkern.infer.functions import indexing, subscripts
 from nkern.infer.functions.registry import Composite
 from nkern.runtime import dispatch, world
+from nkern.runtime.direct import indexing as direct_indexing
 from nkern.runtime.tensor_data import Tensor
 
 _Plain = TypeVar("_Plain")
@@ -49,4 +50,7 @@ def told_to_all(name: str, x: Tensor, read: Callable[[], _Plain]) -> _Plain:
 
 def nonzero(x: object) -> tuple[Tensor, ...]:
     """Return the positions of the true elements, along each axis."""
+    found = direct_indexing.nonzero(x)
+    if found is not None:
+        return found
     return dispatch.call_many("nonzero", indexing.nonzero, (x,), read_counts("nonzero", indexing.count_true, (x,)))

@@ -2,9 +2,10 @@
 
 import dis
 import functools
+import gc
 import math
-import sys
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
 from nkern.runtime.methods import repeated_views, selecting, unsplitting, view_functions, writes
 from nkern.runtime.tensor_data import Tensor
+
+_STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 
 
 def get(x: Tensor, key: object) -> Tensor:
@@ -49,9 +52,6 @@ def assign(x: Tensor, key: object, value: object) -> None:
     is_view = isinstance(value, Tensor) and value._view is not None
     if not arrays and (is_view or x._view is not None):
         steps = _located_steps(x, template)
-        if is_view and type(key) is int:
-            assert isinstance(value, Tensor)
-            _refuse_shuffling(x, steps, value)
         writes.assign(x, steps, value)
     else:
         value, found = _with_counts(x, mask, template, value)
@@ -118,21 +118,19 @@ def _steps_to(shape: Shape, template: subscripts.Template) -> tuple[Step, ...]:
     return Slice(selection.window), Reshape(selection.shape)
 
 
-def _refuse_shuffling(x: Tensor, steps: tuple[Step, ...], value: Tensor) -> None:
+def refuse_shuffling(x: Tensor, position: int, value: Tensor, caller: FrameType) -> None:
     """NumPy's `shuffle` runs `x[i], x[j] = x[j], x[i]` on what is not its own array, which would lose a row.
 
     In Python that line means the same as it does on an array. So it is refused only where compiled code runs it: the
     caller is then not at an assignment, and holds a view of the row that is about to be overwritten.
     """
-    base = x._base
-    caller = sys._getframe(3)
-    if caller.f_code.co_name == "__setitem__" and caller.f_globals["__name__"] == "nkern.runtime.tensor":
-        # The call has come through `unreported`.
-        caller = sys._getframe(4)
-    if value._base is not base or dis.opname[caller.f_code.co_code[caller.f_lasti]] == "STORE_SUBSCR":
+    if caller.f_code.co_code[caller.f_lasti] == _STORE_SUBSCR or value._base is not x._base:
         return
-    row, _ = view_chains.followed(x._chain, steps)
-    others = (each() for each in base._views or ())
+    base = x._base
+    row, _ = view_chains.followed(x._chain, _located_steps(x, (position,)))
+    # A direct view is not among those that its base watches.
+    others = [each() for each in base._views or ()]
+    others += [each for each in gc.get_referrers(base) if type(each) is Tensor and each._root is base]
     if any(other is not None and other is not value and other._chain.steps == row for other in others):
         error = ArgumentTypeError(
             "it swaps rows through views, which would lose some.", "Write x[...] = x[rng.permutation(len(x))]."

@@ -10,6 +10,7 @@ from nkern.infer.functions.registry import Composite
 from nkern.infer.functions.view_steps import Part, Reshape, Slice, Transpose, whole_window
 from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch, views
+from nkern.runtime.direct import indexing
 from nkern.runtime.methods import repeated_views
 from nkern.runtime.tensor_data import Tensor
 
@@ -25,6 +26,9 @@ def sharing(function: Composite) -> Composite:
 
 def reshaped(name: str, function: Callable[..., Value], x: object, *options: object) -> Tensor:
     """Return `function(x, *options)`, which keeps the elements in row-major order."""
+    result = indexing.reshaped(x, options[0]) if function is shapes.reshape else None
+    if result is not None:
+        return result
     function = sharing(function)
     result = repeated_views.find(function, x, options)
     if result is not None:
@@ -41,6 +45,9 @@ def flattened(x: object) -> Tensor:
 
 def permuted(name: str, order: Order, x: object, *options: object) -> Tensor:
     """Return `x` with its axes in the order `order(x.ndim, *options)`."""
+    result = indexing.permuted(x, order, options)
+    if result is not None:
+        return result
     function = _permuting(order)
     result = repeated_views.find(function, x, options)
     if result is not None:

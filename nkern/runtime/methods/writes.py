@@ -15,6 +15,8 @@ from nkern.infer.functions.view_chains import Chain
 from nkern.infer.functions.view_steps import Reshape, Slice, Step, whole_window
 from nkern.infer.ir.graph import Value
 from nkern.runtime import dispatch
+from nkern.runtime.direct import calls as direct_calls
+from nkern.runtime.direct.tensors import elements
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 from nkern.runtime.views import own, watch
@@ -22,6 +24,8 @@ from nkern.runtime.views import own, watch
 
 def refresh(x: Tensor) -> None:
     """Read a view that is out of date from its base again."""
+    if direct_calls.bring_up_to_date(x):
+        return
     base = x._base
     if base._value is None and active.get() is not None:
         # A view that the function captures is an input, and has to hold its values when the plan runs.
@@ -41,6 +45,8 @@ def refresh(x: Tensor) -> None:
 
 def refresh_sends(x: Tensor) -> bool:
     """Return whether bringing a view up to date would take a collective."""
+    if elements(x) is not None:
+        return False
     assert x._view is not None
     operands = (x._base, *x._view.indices)
     return bool(dispatch.program_of("view", view_chains.read, operands, x._view.chain.steps, x.spec).plan.collectives)

@@ -1,0 +1,154 @@
+"""The commonest operators, on real tensors and numbers. They do what `calls` would, in a fraction of the steps."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nkern.backends.numpy.kernels import QUIET
+from nkern.comm.timeline import timelines
+from nkern.runtime.direct import kernels, stamps, tensors
+from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, rule_for
+from nkern.runtime.direct.kernels import Kernels
+from nkern.runtime.direct.tensors import REAL, REFUSED, elements, new
+from nkern.runtime.tape import sessions
+from nkern.runtime.tensor_data import Tensor
+from nkern.runtime.tracing import active
+
+Method = Callable[..., Any]
+
+# Python's operators reach NumPy's scalars without a ufunc, which would take ten times as long.
+BINARY = {
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+}
+COMPARISONS = {
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "eq": "equal",
+    "ne": "not_equal",
+}
+UNARY = {"neg": "negative", "abs": "abs", "invert": "bitwise_invert"}
+# What each method makes of a scalar, and of which kinds of dtype.
+CONVERSIONS: dict[str, tuple[Callable[[Any], object], str]] = {
+    "__bool__": (bool, "biuf"),
+    "__float__": (float, "biuf"),
+    "__int__": (int, "biu"),
+    "__index__": (int, "iu"),
+    "item": (np.generic.item, "biufc"),
+}
+
+_NUMBERS = frozenset([float, int, np.float64, np.int64])
+_COMPILED_FROM = kernels.WORTHWHILE_FROM
+_copy_quiet = QUIET.copy
+
+
+def binary(
+    symbol: str, function: Method, general: Method, planned: Method, compiled: Kernels, is_reflected: bool = False
+) -> Method:
+    """Return the method of one of `BINARY` or `COMPARISONS`.
+
+    It leaves a call that is sure to need a plan to `planned`, and any other that it does not make to `general`.
+    """
+    name = (BINARY | COMPARISONS)[symbol]
+    evaluate = getattr(operator, f"__{symbol}__")
+    digest = stamps.digest(name)
+    rule = rule_for(name, function)
+    is_exact = rule is not None and rule.is_exact
+
+    def method(self: Tensor, other: Any) -> Any:
+        a = None if self._direct == REFUSED else elements(self)
+        if a is None:
+            return planned(self, other)
+        if self._direct != REAL or sessions or timelines or active.get() is not None:
+            return general(self, other)
+        shape_varies = self._shape_varies
+        size = a.size
+        if type(other) is Tensor:
+            b = elements(other)
+            if b is None:
+                return planned(self, other)
+            if other._direct != REAL:
+                return general(self, other)
+            if b.ndim:
+                shape_varies = shape_varies or other._shape_varies
+                if size == 1:
+                    size = b.size
+                elif a.shape != b.shape and size * b.size >= _COMPILED_FROM:
+                    return general(self, other)
+        elif type(other) in _NUMBERS:
+            b = other
+        else:
+            return general(self, other)
+        if is_reflected:
+            a, b = b, a
+        try:
+            if size < _COMPILED_FROM:
+                data = _copy_quiet().run(evaluate, a, b)
+            elif size >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
+                data = None
+            elif is_exact:
+                data = compiled.evaluate(name, function, evaluate, (a, b), ())
+            else:
+                data = _copy_quiet().run(evaluate, a, b)
+        except REFUSALS:
+            data = None
+        if data is None:
+            del a, b
+            return planned(self, other)
+        result = new(data, REAL, shape_varies if data.ndim else None)
+        if tensors.has_peers:
+            result._fingerprint = stamps.stamp(digest, (other, self) if is_reflected else (self, other))
+        return result
+
+    return method
+
+
+def unary(symbol: str, general: Method) -> Method:
+    """Return the method of one of `UNARY`."""
+    evaluate = getattr(operator, symbol)
+    digest = stamps.digest(UNARY[symbol])
+
+    def method(self: Tensor) -> Any:
+        a = elements(self)
+        if a is None or a.size >= _COMPILED_FROM or self._direct != REAL or sessions or timelines:
+            return general(self)
+        if active.get() is not None:
+            return general(self)
+        try:
+            data = _copy_quiet().run(evaluate, a)
+        except REFUSALS:
+            data = None
+        if data is None:
+            return general(self)
+        result = new(data, REAL, self._shape_varies if data.ndim else None)
+        if tensors.has_peers:
+            result._fingerprint = stamps.stamp(digest, (self,))
+        return result
+
+    return method
+
+
+def conversion(convert: Callable[[Any], Any], kinds: str, general: Method) -> Method:
+    """Return a method such as `__float__`, which reads a scalar of one of some `kinds` of dtype itself."""
+    types = frozenset(dtype.type for dtype in tensors.KINDS if dtype.kind in kinds)
+
+    def method(self: Tensor) -> Any:
+        number = self._shard
+        if type(number) in types and type(self._fingerprint) is int and not sessions and active.get() is None:
+            return convert(number)
+        return general(self)
+
+    method.__name__ = general.__name__
+    method.__doc__ = general.__doc__
+    return method

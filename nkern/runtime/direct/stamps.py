@@ -1,0 +1,74 @@
+"""The fingerprints of what is made with no plan. A world of one needs none."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.comm.errors import Failure
+from nkern.comm.matching import keys
+from nkern.infer.functions.view_steps import Step
+from nkern.runtime.fingerprints import array_word, history, number_word, user_place
+from nkern.runtime.tensor_data import Tensor
+
+digest = functools.lru_cache(maxsize=1024)(keys.digest)
+
+_VIEW = digest("view")
+# Python's hashes of these differ between processes.
+_NONE, _ELLIPSIS = digest("None"), digest("...")
+# At least so many of our frames lie between the user's and the search for it.
+_OWN_FRAMES = 3
+
+
+def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
+    """Return the fingerprint of a result, from the digest of a call and its tensors, arrays and numbers.
+
+    A view counts as its base and its path. So it does not matter whether some rank has read it alone.
+    """
+    record: list[Any] = [call]
+    for x in operands:
+        if type(x) is Tensor:
+            base = x._root
+            if base is None:
+                word = x._fingerprint
+            else:
+                word = base._fingerprint
+                record[0] = hash((record[0], len(record), position(x._path)))
+            if type(word) is Failure:
+                return word
+        elif type(x) is np.ndarray:
+            word = array_word(x)
+        else:
+            word = (_NONE,) if x is None else number_word(x.item() if isinstance(x, np.generic) else x)
+        record.append(word)
+    made = tuple(record)
+    code, offset = user_place(_OWN_FRAMES)
+    history.append((made, code, offset))
+    return hash(made)
+
+
+def of_view(x: Tensor) -> int | Failure:
+    """Return the fingerprint that a plan is to take a view to have."""
+    return stamp(_VIEW, (x,))
+
+
+def position(key: Any) -> Any:
+    """Return a key, a path or a call's options as integers and tuples of them, which hash alike on every rank."""
+    kind = type(key)
+    if kind is int:
+        return key
+    if kind is tuple or kind is list:
+        return tuple([item if type(item) is int else position(item) for item in key])
+    if kind is slice:
+        start, stop, step = key.start, key.stop, key.step
+        return (start or 0, _NONE if stop is None else stop, step or 1, start is None and step is not None)
+    if key is None:
+        return _NONE
+    if key is Ellipsis:
+        return _ELLIPSIS
+    if isinstance(key, int | float | np.number | np.bool_):
+        return number_word(key) if key != key else hash(key)
+    if isinstance(key, Step | str):
+        return digest(repr(key))
+    return digest(np.dtype(key).str)
