@@ -16,6 +16,7 @@ from nkern.infer.functions.subscripts import plain_template
 from nkern.infer.ir.operators import Operators
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
 from nkern.infer.tracebacks import trim
@@ -27,7 +28,7 @@ from nkern.runtime.listening import unreported
 from nkern.runtime.methods import subscripts, view_functions, writes
 from nkern.runtime.methods.reading import Reading
 from nkern.runtime.native_hook import MISSED
-from nkern.runtime.tensor_data import Tensor, supply
+from nkern.runtime.tensor_data import Tensor, View, supply
 from nkern.runtime.tracing import active
 
 __all__ = ["Tensor"]
@@ -74,11 +75,7 @@ def _operator(symbol: str, name: str, is_reflected: bool = False) -> Any:
         # A list times an integer scalar is that list repeated.
         if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
             return NotImplemented
-        try:
-            return method(self, other)
-        except Error as error:
-            trim(error)
-            raise
+        return method(self, other)
 
     return operators.binary(symbol, function, general, planned, dispatch.compiled, is_reflected)
 
@@ -91,8 +88,11 @@ class _Computing(Tensor):
     # A method that only passed its arguments on would add a sixth to the time of a small call.
     _call = staticmethod(dispatch.call)
 
-    _describe = tensors.describe
-    _find_view = tensors.find_view
+    def _describe(self) -> TensorSpec:
+        return tensors.describe(self)
+
+    def _find_view(self) -> View | None:
+        return tensors.find_view(self)
 
     @property
     def shape(self) -> Shape:

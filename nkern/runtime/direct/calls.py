@@ -182,7 +182,9 @@ def note_write(digest: int, x: Tensor, operands: Sequence[object]) -> None:
 
 
 def note_call(name: str, start: int) -> None:
-    """Add a call that has just ended to the profiles."""
-    label = timeline.label("call", name)
+    """Add a call that has just ended to the profiles, as one that ran one kernel."""
+    line = user_line()
+    kernel = timeline.label("kernel", name, ops=name, line="", target="numpy")
     for events in timelines:
-        events.add(label, start, user_line())
+        events.add(kernel, start)
+        events.add(timeline.label("call", name), start, line)

@@ -8,6 +8,8 @@ import numpy as np
 
 from nkern.backends.numpy.kernels import QUIET
 from nkern.comm.timeline import timelines
+from nkern.infer.errors import Error
+from nkern.infer.tracebacks import trim
 from nkern.runtime.direct import kernels, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, rule_for
 from nkern.runtime.direct.kernels import Kernels
@@ -67,45 +69,46 @@ def binary(
     is_exact = rule is not None and rule.is_exact
 
     def method(self: Tensor, other: Any) -> Any:
-        a = None if self._direct == REFUSED else elements(self)
-        if a is None:
-            return planned(self, other)
-        if self._direct != REAL or sessions or timelines or active.get() is not None:
-            return general(self, other)
-        shape_varies = self._shape_varies
-        size = a.size
-        if type(other) is Tensor:
-            b = elements(other)
-            if b is None:
-                return planned(self, other)
-            if other._direct != REAL:
-                return general(self, other)
-            if b.ndim:
-                shape_varies = shape_varies or other._shape_varies
-                if size == 1:
-                    size = b.size
-                elif a.shape != b.shape and size * b.size >= _COMPILED_FROM:
-                    return general(self, other)
-        elif type(other) in _NUMBERS:
-            b = other
-        else:
-            return general(self, other)
-        if is_reflected:
-            a, b = b, a
         try:
-            if size < _COMPILED_FROM:
-                data = _copy_quiet().run(evaluate, a, b)
-            elif size >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
-                data = None
-            elif is_exact:
-                data = compiled.evaluate(name, function, evaluate, (a, b), ())
+            a = None if self._direct == REFUSED else elements(self)
+            if a is None:
+                return planned(self, other)
+            if self._direct != REAL or sessions or timelines or active.get() is not None:
+                return general(self, other)
+            shape_varies = self._shape_varies
+            size = a.size
+            if type(other) is Tensor:
+                b = elements(other)
+                if b is None:
+                    return planned(self, other)
+                if other._direct != REAL:
+                    return general(self, other)
+                if b.ndim:
+                    shape_varies = shape_varies or other._shape_varies
+                    if size == 1:
+                        size = b.size
+                    elif a.shape != b.shape and size * b.size >= _COMPILED_FROM:
+                        return general(self, other)
+            elif type(other) in _NUMBERS:
+                b = other
             else:
-                data = _copy_quiet().run(evaluate, a, b)
-        except REFUSALS:
-            data = None
-        if data is None:
-            del a, b
-            return planned(self, other)
+                return general(self, other)
+            if is_reflected:
+                a, b = b, a
+            try:
+                if size >= PLANNED_FROM and (not shape_varies or size >= VARYING_PLANNED_FROM):
+                    data = None
+                elif size >= _COMPILED_FROM and is_exact:
+                    data = compiled.evaluate(name, function, evaluate, (a, b), ())
+                else:
+                    data = _copy_quiet().run(evaluate, a, b)
+            except REFUSALS:
+                data = None
+            if data is None:
+                return planned(self, other)
+        except Error as error:
+            trim(error)
+            raise
         result = new(data, REAL, shape_varies if data.ndim else None)
         if tensors.has_peers:
             result._fingerprint = stamps.stamp(digest, (other, self) if is_reflected else (self, other))
@@ -120,17 +123,20 @@ def unary(symbol: str, general: Method) -> Method:
     digest = stamps.digest(UNARY[symbol])
 
     def method(self: Tensor) -> Any:
-        a = elements(self)
-        if a is None or a.size >= _COMPILED_FROM or self._direct != REAL or sessions or timelines:
-            return general(self)
-        if active.get() is not None:
-            return general(self)
-        try:
-            data = _copy_quiet().run(evaluate, a)
-        except REFUSALS:
-            data = None
+        a = None if self._direct == REFUSED else elements(self)
+        data = None
+        is_watched = sessions or timelines or active.get() is not None
+        if a is not None and a.size < _COMPILED_FROM and self._direct == REAL and not is_watched:
+            try:
+                data = _copy_quiet().run(evaluate, a)
+            except REFUSALS:
+                data = None
         if data is None:
-            return general(self)
+            try:
+                return general(self)
+            except Error as error:
+                trim(error)
+                raise
         result = new(data, REAL, self._shape_varies if data.ndim else None)
         if tensors.has_peers:
             result._fingerprint = stamps.stamp(digest, (self,))
@@ -147,7 +153,11 @@ def conversion(convert: Callable[[Any], Any], kinds: str, general: Method) -> Me
         number = self._shard
         if type(number) in types and type(self._fingerprint) is int and not sessions and active.get() is None:
             return convert(number)
-        return general(self)
+        try:
+            return general(self)
+        except Error as error:
+            trim(error)
+            raise
 
     method.__name__ = general.__name__
     method.__doc__ = general.__doc__
