@@ -75,6 +75,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
         "_known_view",
         "_origin",
         "_path",
+        "_path_digest",
         "_positions",
         "_provisional",
         "_reduced_copy",
@@ -115,6 +116,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
     # For a view that direct calls take: its base, and the keys and steps that lead from there.
     _root: "Tensor | None"
     _path: Any
+    # The same path as a number for fingerprints. It is left unset where none are needed.
+    _path_digest: int
     # Whether a slice's bounds or a mask gave it its shape, or gave it to what it was made from.
     _shape_varies: bool | None
 

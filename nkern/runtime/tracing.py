@@ -270,7 +270,7 @@ class Trace:
         tensors = tuple(map(Tensor._tracing, results))
         if self._body:
             self._body.made.update({id(x): x for x in tensors})
-        chains = [_chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAY_TYPES))]
+        chains = [chain_of(x) for x in operands if isinstance(x, (Tensor, *ARRAY_TYPES))]
         for x in tensors:
             order = memory_order.of_result(name, chains, static, x.shape)
             if order:
@@ -447,7 +447,7 @@ class Trace:
             return Tensor._tracing(self._input(x, Leaf(position), None))
         if isinstance(x, ARRAY_TYPES):
             stand_in = Tensor._tracing(self._host(Leaf(position), x, None))
-            stand_in._view = View(None, _chain_of(x))
+            stand_in._view = View(None, chain_of(x))
             return stand_in
         if x is None:
             return None
@@ -483,7 +483,8 @@ def _change(x: Tensor, value: Value) -> None:
     x.spec = value.spec
 
 
-def _chain_of(x: Any) -> view_chains.Chain:
+def chain_of(x: Any) -> view_chains.Chain:
+    """Return the chain of a tensor, or one that has an array's strides."""
     return x._chain if isinstance(x, Tensor) else view_chains.strided(x.shape, x.strides, x.dtype.itemsize)
 
 

@@ -48,7 +48,7 @@ def test_a_repeat_is_told_by_where_it_is():
 @pytest.mark.parametrize("other", [np.arange(3.0).astype(">f8"), np.arange(3.0).view(np.recarray), [0.0, 1.0, 2.0]])
 def test_an_operand_that_is_converted_shares_the_plain_arrays_program(other):
     x = nk.ones(3, sbp=nk.S(0))
-    x - np.arange(3.0)
+    (x - np.arange(3.0)).tolist()
     programs = len(dispatch.eager_cache.programs)
     for _ in range(2):
         assert (x - other).tolist() == [1, 0, -1]

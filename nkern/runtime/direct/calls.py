@@ -8,14 +8,17 @@ import numpy as np
 from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
 from nkern.comm.timeline import timelines
+from nkern.infer.dtypes import Array
 from nkern.infer.errors import user_line
+from nkern.infer.functions import memory_order
 from nkern.infer.layout.scopes import entered
 from nkern.runtime import tape, views
 from nkern.runtime.direct import kernels, stamps, tensors
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.rules import RULES, Rule
-from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, elements
-from nkern.runtime.tensor_data import Tensor
+from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, REORDERED, elements
+from nkern.runtime.tensor_data import Tensor, View
+from nkern.runtime.tracing import chain_of
 
 # A call is planned from so many elements. If a slice or a mask gave an operand its shape, the next call may well have
 # another, and so it takes many more to pay for a plan.
@@ -92,9 +95,12 @@ def call(
             data = QUIET.copy().run(rule.form, *arrays, *options)
     except (*REFUSALS, AttributeError):
         return None
-    if data is None or data.dtype not in KINDS:
+    if not isinstance(data, np.ndarray | np.generic) or data.dtype not in KINDS:
         return None
-    if data.ndim:
+    if kinds & REORDERED and data.ndim > 1:
+        result = _in_numpys_order(name, operands, options, data)
+        result._shape_varies = shape_varies
+    elif data.ndim:
         result = tensors.new(data, KINDS[data.dtype], shape_varies)
     else:
         result = tensors.new(data[()], KINDS[data.dtype], None)
@@ -105,6 +111,17 @@ def call(
         result._fingerprint = stamps.stamp(hash((digest, stamps.position(options))) if options else digest, operands)
     if start:
         note_call(name, start)
+    return result
+
+
+def _in_numpys_order(name: str, operands: Sequence[Any], options: tuple[Any, ...], data: Array) -> Tensor:
+    """Return a result with the order that NumPy would give it, where the operands' memory has another."""
+    result = tensors.new(np.ascontiguousarray(data), KINDS[data.dtype], None)
+    chains = [chain_of(x) for x in operands if type(x) in (Tensor, np.ndarray)]
+    order = memory_order.of_result(name, chains, options, data.shape)
+    if order:
+        tensors.describe(result)
+        views.attach(result, View(None, order))
     return result
 
 

@@ -13,7 +13,7 @@ from nkern.infer.functions.view_steps import Reshape, Transpose
 from nkern.runtime import tape
 from nkern.runtime.direct import calls, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, has_gradient, plain
-from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, elements, new, new_view, writable_elements
+from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, REORDERED, elements, new, new_view, writable_elements
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
@@ -58,9 +58,12 @@ def get(x: Tensor, key: Any) -> Tensor | None:
         found = array[key]
     except REFUSALS:
         return None
+    kind: Any = x._direct
+    if kind > REORDERED and found.ndim < 2:
+        kind -= REORDERED
     if type(found) is _ndarray:
-        return new_view(x, key, True if sort else x._shape_varies)
-    result = new(found, x._direct, None)  # type: ignore[arg-type]
+        return new_view(x, key, kind, True if sort else x._shape_varies)
+    result = new(found, kind, None)
     if tensors.has_peers:
         result._fingerprint = stamps.stamp(hash((_INDEX, key)), (x,))
     return result
@@ -75,14 +78,14 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
     target = writable_elements(x)
     if type(value) is Tensor:
         source = elements(value)
-        kind = value._direct
+        is_complex = (value._direct or 0) & COMPLEX
     elif type(value) is float or type(value) is int:
         source = value
-        kind = REAL
+        is_complex = False
     else:
         source = plain(value)
-        kind = COMPLEX if isinstance(source, complex) or np.iscomplexobj(source) else REAL
-    if target is None or source is None or not target.ndim or (kind == COMPLEX and x._direct == REAL):
+        is_complex = np.iscomplexobj(source)
+    if target is None or source is None or not target.ndim or (is_complex and target.dtype.kind != "c"):
         return False
     try:
         QUIET.copy().run(_set_item, target, key, source)
@@ -201,7 +204,7 @@ def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
     source = plain(value)
     # A kernel is much quicker than NumPy at giving one number to all that a mask selects.
     is_fill = key.has_mask and np.ndim(source) == 0 and x._root is None and not x._shape_varies
-    if (is_fill and key.largest >= PLANNED_FROM) or (np.iscomplexobj(source) and x._direct == REAL):
+    if (is_fill and key.largest >= PLANNED_FROM) or (np.iscomplexobj(source) and x.dtype.kind != "c"):
         return False
     start = timeline.now() if timelines else 0
     base = x if x._root is None else x._root
@@ -249,11 +252,13 @@ def reshaped(x: Any, shape: Any) -> Tensor | None:
     extents = shape if type(shape) in (tuple, list) else (shape,)
     if array is None or not all(type(extent) is int and extent >= -1 for extent in extents):
         return None
+    if x._base._direct & REORDERED:
+        return None
     try:
         found = array.reshape(extents, copy=False)
     except REFUSALS:
         return None
-    return new_view(x, Reshape(found.shape), x._shape_varies)
+    return new_view(x, Reshape(found.shape), KINDS[found.dtype], x._shape_varies)
 
 
 def permuted(x: Any, order: Callable[..., tuple[int, ...]], options: tuple[object, ...]) -> Tensor | None:
@@ -266,4 +271,4 @@ def permuted(x: Any, order: Callable[..., tuple[int, ...]], options: tuple[objec
         array.transpose(axes)
     except REFUSALS:
         return None
-    return new_view(x, Transpose(tuple(axes)), x._shape_varies)
+    return new_view(x, Transpose(tuple(axes)), x._direct, x._shape_varies)

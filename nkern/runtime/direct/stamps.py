@@ -24,19 +24,17 @@ _OWN_FRAMES = 3
 def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
     """Return the fingerprint of a result, from the digest of a call and its tensors, arrays and numbers.
 
-    A view counts as its base and its path. So it does not matter whether some rank has read it alone.
+    A view's is found from its base's at each use. So it does not matter whether some rank has read it alone.
     """
     record: list[Any] = [call]
     for x in operands:
         if type(x) is Tensor:
             base = x._root
-            if base is None:
-                word = x._fingerprint
-            else:
-                word = base._fingerprint
-                record[0] = hash((record[0], len(record), position(x._path)))
+            word = x._fingerprint if base is None else base._fingerprint
             if type(word) is Failure:
                 return word
+            if base is not None:
+                word = hash((x._path_digest, word))
         elif type(x) is np.ndarray:
             word = array_word(x)
         else:
@@ -49,8 +47,13 @@ def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
 
 
 def of_view(x: Tensor) -> int | Failure:
-    """Return the fingerprint that a plan is to take a view to have."""
-    return stamp(_VIEW, (x,))
+    """Return the fingerprint of a view, and note the line that asks for it."""
+    return stamp(x._path_digest, (x._root,))
+
+
+def of_path(path: tuple[Any, ...]) -> int:
+    """Return the digest of the way from a base to a view."""
+    return hash((_VIEW, position(path)))
 
 
 def position(key: Any) -> Any:

@@ -23,10 +23,13 @@ from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime import views, world
+from nkern.runtime.direct import stamps
 from nkern.runtime.tensor_data import Tensor, View
 
 # What a tensor's `_direct` says, once it is not None. They are bits, so that those of two operands can be joined.
 REFUSED, REAL, COMPLEX = 0, 1, 2
+# A plan stores its results row by row. This bit says that NumPy would have put the axes in another order.
+REORDERED = 4
 # NumPy computes half types in another way than a plan does.
 KINDS: dict[DType, int] = {
     **dict.fromkeys((dtypes.bool_, *dtypes.INTEGERS, dtypes.float32, dtypes.float64), REAL),
@@ -81,6 +84,8 @@ def elements(x: Tensor) -> Any:
     array: Any = base._shard
     for step in x._path:
         array = array[step] if type(step) in KEYS else stepped(array, step)
+        if array is None:
+            break
     return array
 
 
@@ -98,12 +103,9 @@ def writable_elements(x: Tensor) -> Any:
     # As in `memory.seen_elsewhere`, each count includes the reference that is passed.
     held: Any = base
     is_seen = getrefcount(held._shard) != 2 or (held._shard.base is not None and getrefcount(held._shard.base) != 2)
-    if is_seen or not held._shard.flags.writeable:
+    if is_seen or not held._shard.flags.writeable or (held._direct & REORDERED and not held._shard.flags.c_contiguous):
         _detach(base)
-    array = held._shard
-    for step in x._path or ():
-        array = array[step] if type(step) in KEYS else stepped(array, step)
-    return array
+    return held._shard if base is x else elements(x)
 
 
 def _detach(base: Tensor) -> None:
@@ -115,16 +117,20 @@ def _detach(base: Tensor) -> None:
         base._shard = memory.copy(shard)
     else:
         origin = base._origin
-        base._hold(base.spec, shard.copy(order="K"))
+        order: Any = "C" if base._direct and base._direct & REORDERED else "K"
+        base._hold(base.spec, shard.copy(order))
         base._origin = origin
         _admit(base)
 
 
-def stepped(array: Array, step: Step) -> Array:
-    """Return NumPy's view after a step."""
+def stepped(array: Array, step: Step) -> Array | None:
+    """Return NumPy's view after a step, or None if memory that is `REORDERED` does not allow one."""
     match step:
         case Reshape(shape):
-            return array.reshape(shape)
+            try:
+                return array.reshape(shape, copy=False)
+            except ValueError:
+                return None
         case Transpose(axes):
             return array.transpose(axes)
         case Part(is_real):
@@ -147,7 +153,7 @@ def new(data: Any, kind: int, shape_varies: bool | None) -> Tensor:
     return x
 
 
-def new_view(x: Tensor, step: object, shape_varies: bool | None) -> Tensor:
+def new_view(x: Tensor, step: object, kind: int, shape_varies: bool | None) -> Tensor:
     """Return the view that one more key or step leads to, from a tensor that `elements` takes."""
     view = _allocate(Tensor)
     if x._root is None:
@@ -157,11 +163,14 @@ def new_view(x: Tensor, step: object, shape_varies: bool | None) -> Tensor:
         view._root = x._root
         path = x._path if len(x._path) < LONGEST_PATH else _path_of(x._chain.steps)
         view._path = (*path, step)
-    view._direct = x._direct
+    view._direct = kind
     view._shape_varies = shape_varies
     view._fingerprint = 0
     view._shard = view._spec = view._key = view._known_view = view._views = None
     view._reduced_copy = view._value = view._spent = view._origin = None
+    if has_peers:
+        view._path_digest = stamps.of_path(view._path)
+        stamps.of_view(view)
     return view
 
 
@@ -183,16 +192,19 @@ def _kind_of(x: Tensor) -> int | None:
         if not _has_path(view.chain):
             return REFUSED
         x._path = _path_of(view.chain.steps)
+        x._path_digest = stamps.of_path(x._path)
         x._root = view.base
-    if x._root is None and not _lies_as_in_numpy(x._shard, view and view.chain):
+    kind = KINDS.get(spec.dtype, REFUSED)
+    if x._root is not None:
+        is_reordered = spec.ndim > 1 and _admit(x._root) and (x._root._direct or 0) & REORDERED
+    elif type(x._shard) is not np.ndarray or (view is not None and not view.chain.is_writable):
         return REFUSED
-    return KINDS.get(spec.dtype, REFUSED)
+    else:
+        is_reordered = not _lies_as_in_numpy(x._shard, view and view.chain)
+    return kind | REORDERED if kind and is_reordered else kind
 
 
-def _lies_as_in_numpy(shard: object, chain: Chain | None) -> bool:
-    """A plan stores results row by row. If NumPy would not, it would now take the wrong reshapes for views."""
-    if type(shard) is not np.ndarray:
-        return False
+def _lies_as_in_numpy(shard: Array, chain: Chain | None) -> bool:
     if chain is None or chain.form is None:
         return shard.flags.c_contiguous
     strides = tuple(stride // shard.itemsize for stride, n in zip(shard.strides, shard.shape, strict=True) if n > 1)
@@ -222,7 +234,10 @@ def outline(x: Tensor) -> Any:
     base = x._root
     if base is None:
         return x._shard
-    array: Any = base._shard if base._direct else np.broadcast_to(np.zeros((), base.dtype), base.shape)
+    array = elements(x) if x._direct else None
+    if array is not None:
+        return array
+    array = np.broadcast_to(np.zeros((), base.dtype), base.shape)
     for step in x._path:
         array = array[step] if type(step) in KEYS else stepped(array, step)
     return array
@@ -251,7 +266,8 @@ def describe(x: Tensor) -> TensorSpec:
 def _hold(x: Tensor, spec: TensorSpec, array: Array) -> None:
     """Set what a plan reads of a tensor whose values stay the same."""
     kind, origin = x._direct, x._origin
-    if array.flags.c_contiguous and (x._root is None or array.flags.writeable):
+    is_as_in_numpy = x._root is None or (array.flags.writeable and not (x._root._direct or 0) & REORDERED)
+    if array.flags.c_contiguous and is_as_in_numpy:
         # Its key does not depend on its chain.
         x._shard = array
         x._spec = x._key = spec
