@@ -25,12 +25,17 @@ def assert_all_match(tensors, arrays):
         assert_matches(x, expected, 0, f"item {at}")
 
 
-def test_eager_and_jit_calls_in_turn():
+def replicated(arrays, placement, rng):
+    return [nk.asarray(x) for x in arrays]
+
+
+@pytest.mark.parametrize("laid_out", [laid_out, replicated])
+def test_eager_and_jit_calls_in_turn(laid_out):
     """The middle steps are one `jit` call, so views go in, overlap, are written to, and come out."""
     for rng in each_seed(36):
         first, steps = random_program(rng, 14)
         start, stop = sorted(number(rng, 0, len(steps)) for _ in "ab")
-        with nk.scope(placement := pick(rng, placements())):
+        with nk.scope(placement := placements()[0] if laid_out is replicated else pick(rng, placements())):
             pool = run(nk, steps[:start], *laid_out(first, placement, rng))
             expected = run(np, steps[:start], *first)
             assert_all_match(pool[::2], expected[::2])
@@ -42,9 +47,13 @@ def test_eager_and_jit_calls_in_turn():
                 pool = run(nk, steps[start:stop], *pool)
             pool, expected = run(nk, steps[stop:], *pool), run(np, steps[start:], *expected)
             assert_all_match(pool, expected)
+            for x in pool if laid_out is replicated else ():
+                # This compares the ranks' fingerprints.
+                nk.stack([x] * nk.world_size()).to(sbp=nk.S(0)).numpy()
 
 
-def test_gradients():
+@pytest.mark.parametrize("laid_out", [laid_out, replicated])
+def test_gradients(laid_out):
     """The programs are affine in their arrays, so one small difference gives NumPy's derivative."""
     for rng in each_seed(16):
         first, steps = random_program(rng, 10)
@@ -57,7 +66,7 @@ def test_gradients():
         directions = [quarters(rng, x.shape, x.dtype) / 2**20 for x in first]
         change = loss(np, *(np.asarray(x + d) for x, d in zip(first, directions, strict=True)))
         change -= loss(np, *(np.array(x) for x in first))
-        with nk.scope(placement := pick(rng, placements())):
+        with nk.scope(placement := placements()[0] if laid_out is replicated else pick(rng, placements())):
             gradient = pick(rng, [lambda f: f, nk.jit])(nk.grad(functools.partial(loss, nk), (0, 1)))
             found = gradient(*laid_out(list(map(np.asarray, first)), placement, rng))
         predicted = sum(np.vdot(g.numpy(), d).real for g, d in zip(found, directions, strict=True))

@@ -187,7 +187,7 @@ def made_ready(operands: Sequence[object]) -> bool:
 def has_gradient(*operands: object) -> bool:
     """Return whether the tape has to see a write to, or a view of, any of these."""
     return bool(tape.sessions) and any(
-        tape.origin_of(x) or tape.origin_of(x._root) for x in operands if type(x) is Tensor
+        tape.origin_of(x) or tape.origin_of(x._base) for x in operands if type(x) is Tensor
     )
 
 

@@ -46,9 +46,15 @@ def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
     return hash(made)
 
 
+def note_view(x: Tensor) -> None:
+    """Add a new view to the history, so that a divergence can be traced to its line."""
+    stamp(x._path_digest, (x._root,))
+
+
 def of_view(x: Tensor) -> int | Failure:
-    """Return the fingerprint of a view, and note the line that asks for it."""
-    return stamp(x._path_digest, (x._root,))
+    """Return the fingerprint that a view has now."""
+    word = x._base._fingerprint
+    return word if type(word) is Failure else hash((x._path_digest, word))
 
 
 def of_path(path: tuple[Any, ...]) -> int:

@@ -170,7 +170,7 @@ def new_view(x: Tensor, step: object, kind: int, shape_varies: bool | None) -> T
     view._reduced_copy = view._value = view._spent = view._origin = None
     if has_peers:
         view._path_digest = stamps.of_path(view._path)
-        stamps.of_view(view)
+        stamps.note_view(view)
     return view
 
 
