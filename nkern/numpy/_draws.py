@@ -15,11 +15,12 @@ from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import TracingError
 from nkern.infer.ir.numbers import Number
-from nkern.infer.layout.scopes import current_scope
+from nkern.infer.layout.scopes import current_scope, entered
 from nkern.infer.layout.spec import SPLIT_FROM, TensorSpec
 from nkern.numpy import _fallback
 from nkern.numpy._layouts import default_sbp
 from nkern.runtime import draws, fingerprints, world
+from nkern.runtime.direct import stamps, tensors
 from nkern.runtime.draws import Drawn
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active, holds_tensors
@@ -32,6 +33,7 @@ Source = Any
 _WHOLE = {"choice", "dirichlet", "multinomial", "multivariate_hypergeometric", "multivariate_normal", "permutation"}
 # How many elements a rank draws at a time.
 _CHUNK = 2**16
+_DRAW = stamps.digest("draw")
 
 
 class Request(NamedTuple):
@@ -70,7 +72,19 @@ def draw(source: Source, request: Request) -> Any:
     spec = _piecewise_spec(source, request)
     if spec is not None:
         return _as_tensor(spec, _in_chunks(source, request, spec))
-    result = request.of(source, request.size)
+    return as_ours(request.of(source, request.size))
+
+
+def as_ours(result: Any) -> Any:
+    """Return what NumPy has just drawn, as a tensor if it is an array of numbers."""
+    if type(result) is np.ndarray and result.ndim and result.size < SPLIT_FROM and entered.get() is None:
+        kind = tensors.KINDS.get(result.dtype)
+        if kind and result.flags.c_contiguous and tensors.is_on():
+            # Its spec would cost more than a small draw does.
+            x = tensors.new(result, kind, False)
+            if tensors.has_peers:
+                x._fingerprint = stamps.stamp(_DRAW, (result,))
+            return x
     if not isinstance(result, np.ndarray) or result.dtype not in dtypes.SUPPORTED:
         return result
     spec = _spec_of(result.shape, result.dtype)

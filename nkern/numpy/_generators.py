@@ -5,6 +5,7 @@ They are subclasses of NumPy's, so that SciPy and scikit-learn take them. Such a
 
 import functools
 import inspect
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -17,8 +18,9 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, broadcast_shapes
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, TracingError, located, user_line
 from nkern.infer.ir.numbers import Number
+from nkern.infer.layout.spec import SPLIT_FROM
 from nkern.numpy import _fallback
-from nkern.numpy._draws import Request, Source, as_size, draw
+from nkern.numpy._draws import Request, Source, as_ours, as_size, draw
 from nkern.numpy._seeds import agreed_seed, global_generator
 from nkern.runtime import draws
 from nkern.runtime.guards.refusals import DRAWING_LIBRARIES
@@ -31,7 +33,7 @@ _SHIFTED_AND_SCALED: dict[str, tuple[str, dict[str, float], Callable[..., Any]]]
     "uniform": ("random", {"low": 0.0, "high": 1.0}, lambda x, low, high: low + (high - low) * x),
     "exponential": ("standard_exponential", {"scale": 1.0}, lambda x, scale: scale * x),
 }
-_NUMBERS = frozenset([int, float])
+_NUMBERS = frozenset([int, float, np.int64, np.float64])
 _Method = Callable[..., Any]
 
 
@@ -301,18 +303,28 @@ def default_rng(seed: Any = None) -> Generator:
     return generator
 
 
+def _is_small(size: object) -> bool:
+    if type(size) is tuple and all(type(extent) is int for extent in size):
+        return math.prod(size) < SPLIT_FROM
+    return size is None or (type(size) is int and size < SPLIT_FROM)
+
+
 def _distribution(theirs: Any, signature: inspect.Signature) -> Callable[..., Any]:
     name = theirs.__name__
     names = list(signature.parameters)[1:]
     size_at = names.index("size")
-    # With only numbers before `size`, the draw is one number.
-    most_for_number = size_at if name not in ("dirichlet", "multinomial", "multivariate_normal") else -1
 
     def method(self: _Generator, *args: Any, **kwargs: Any) -> Any:
-        if len(args) <= most_for_number and not kwargs and active.get() is None:
-            source = self._source
-            if type(source) is not Number and _NUMBERS.issuperset(map(type, args)):
-                return theirs(source, *args)
+        """A small draw whose parameters are numbers goes straight to NumPy, since a loop may make millions."""
+        source = self._source
+        if active.get() is not None or type(source) is Number or not _NUMBERS.issuperset(map(type, args[:size_at])):
+            return public(self, *args, **kwargs)
+        if len(args) <= size_at and not kwargs:
+            return theirs(source, *args)
+        size = args[size_at] if len(args) > size_at else kwargs.get("size")
+        are_numbers = all(key == "size" or type(x) in _NUMBERS for key, x in kwargs.items())
+        if are_numbers and len(args) <= size_at + 1 and _is_small(size) and not _is_called_by_library():
+            return as_ours(theirs(source, *args, **kwargs))
         return public(self, *args, **kwargs)
 
     def drawn(self: _Generator, *args: Any, **kwargs: Any) -> Any:
