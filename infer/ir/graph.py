@@ -99,7 +99,10 @@ class Value(Operators):
     def rewired(self, inputs: tuple["Value", ...], signature: OpSignature) -> "Value":
         """Return the same op on other operands. It is several times quicker than `dataclasses.replace`."""
         value = object.__new__(Value)
-        value.__dict__.update(self.__dict__, inputs=inputs, signature=signature, spec=signature.output)
+        value.__dict__ = self.__dict__.copy()
+        value.inputs = inputs
+        value.signature = signature
+        value.spec = signature.output
         return value
 
     @property
@@ -188,6 +191,13 @@ class Graph:
         value.phase = phase
         self.values.append(value)
         return value
+
+    def release(self) -> None:
+        """Break the cycles of a graph that has been planned, so that the collector need not walk all its values."""
+        for value in self.values:
+            value.inputs = ()
+            value.derivative = value.recomputed = value.softmax_of = None
+        self.values = []
 
     def unsettle(self, count: int) -> None:
         """Forget how pending values were reduced, but for the first `count` that were."""

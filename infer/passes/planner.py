@@ -29,6 +29,9 @@ from nkern.infer.passes.schedule import Strides, schedule
 from nkern.infer.passes.simplify import simplify
 from nkern.infer.primitives.loops import Loop
 
+# A graph with fewer values has no loop that is worth rolling.
+_ROLLED_FROM = 48
+
 
 def make_plan(
     graph: Graph,
@@ -52,6 +55,12 @@ def make_plan(
     verify(values, outputs, "simplifying")
     values, outputs = outline(values, outputs)
     verify(values, outputs, "outlining")
+    if fuses and len(values) >= _ROLLED_FROM:
+        # An eager call does not wait for this import.
+        from nkern.infer.passes.rerolling.rolling import reroll
+
+        values, outputs = reroll(values, outputs, graph.tape, strides)
+        verify(values, outputs, "rolling loops")
     if fuses and any(value.regions for value in values):
         # A program with no loop does not wait for this import.
         from nkern.infer.passes.stencils.recognition import block_stencil_loops

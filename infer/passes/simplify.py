@@ -12,6 +12,7 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Scalar
 from nkern.infer.ir.builtin import Box, Constant
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.op import Op
 from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.ir.verifier import verify
@@ -34,8 +35,15 @@ def simplify(values: Sequence[Value], outputs: Sequence[Value], fuses: bool) -> 
     stand_ins: dict[Value, Value] = {}
     known: dict[Hashable, Value] = {}
 
+    # Replayed calls share their ops, which are slow to hash. Keeping each one stops another from taking its id.
+    numbers: dict[Op, int] = {}
+    numbers_by_id: dict[int, tuple[int, Op]] = {}
+
     def kept(value: Value) -> Value:
-        key = (value.op, value.output, value.signature, value.inputs, value.generation, value.regions)
+        op = value.op
+        if id(op) not in numbers_by_id:
+            numbers_by_id[id(op)] = numbers.setdefault(op, len(numbers)), op
+        key = (numbers_by_id[id(op)][0], value.output, value.signature, value.inputs, value.generation, value.regions)
         return known.setdefault(key, value)
 
     def operand(x: Value, needed: TensorSpec) -> Value:

@@ -84,7 +84,7 @@ class Transpose(Factored):
         return context.graph.transpose(context.inputs[0], self.axes)
 
 
-def _window_factors(shape: Shape, window: Window) -> Factors:
+def _window_factors(shape: Shape, window: Window, keeps_cuts: bool) -> Factors:
     """A window keeps the cuts that it gets, unless it runs backwards or its position is not yet known."""
     whole: list[Axis | None] = []
     part: list[Axis | None] = []
@@ -93,7 +93,7 @@ def _window_factors(shape: Shape, window: Window) -> Factors:
         last = start + step * (extent - 1)
         if number is None and extent and not (0 <= start < bound and 0 <= last < bound):
             raise IndexingError(f"the window {window} leaves the shape {shape}.")
-        if number is None and step > 0:
+        if (number is None or keeps_cuts) and step > 0:
             whole.append(Axis(str(axis)))
             part.append(Axis(str(axis), start=start, step=step))
             extents[str(axis)] = bound
@@ -116,12 +116,13 @@ def _place(value: Node, window: Window, whole: Shard, part: Shard) -> Part:
 
 @dataclass(frozen=True)
 class Slice(Factored):
-    """The elements in a window."""
+    """The elements in a window. It `keeps_cuts` if no run-time number ever moves an element to another shard."""
 
     name = "slice"
     is_view = True
 
     window: Window
+    keeps_cuts: bool = False
 
     @property
     def numbers(self) -> list[int]:
@@ -129,7 +130,7 @@ class Slice(Factored):
 
     def form(self, inputs: Specs, output: int) -> Form:
         shape = tuple(extent for _, _, extent, _ in self.window)
-        return _moved(inputs, shape, _window_factors(inputs[0].shape, self.window))
+        return _moved(inputs, shape, _window_factors(inputs[0].shape, self.window, self.keeps_cuts))
 
     def gradient(self, back: Backward[Value], index: int) -> Value:
         return back.g.graph.add(Update(self.window), [zeros(back.signature.inputs[0], back.g), back.g])
@@ -149,6 +150,7 @@ class Update(Factored):
     arity = 2
 
     window: Window
+    keeps_cuts: bool = False
 
     @property
     def numbers(self) -> list[int]:
@@ -156,7 +158,7 @@ class Update(Factored):
 
     def form(self, inputs: Specs, output: int) -> Form:
         x, value = inputs
-        read = Slice(self.window).form([x], 0)
+        read = Slice(self.window, self.keeps_cuts).form([x], 0)
         if value.shape != read.shape:
             raise ShapeError(f"a value of shape {value.shape} does not fill a window of shape {read.shape}.")
         (whole,) = read.factors.inputs

@@ -1,12 +1,12 @@
 """Adds a backward pass to a job."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 from nkern.infer import dtypes
-from nkern.infer.ir import regions
+from nkern.infer.ir import regions, replays
 from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Call, Graph, Region, Value
 from nkern.infer.ir.op import Backward
@@ -38,7 +38,7 @@ _Gradient = Value | _OfResults | _OfParts
 def parents(value: Value) -> list[Value | None]:
     """Return the values to which a gradient passes from this one, with None for operands that have none."""
     inputs = value.derivative.inputs if value.derivative else value.inputs
-    return [x if dtypes.is_inexact(x.dtype) else None for x in inputs]
+    return [x if dtypes.is_inexact(x.spec.dtype) else None for x in inputs]
 
 
 def gradients(result: Value, seed: Value, targets: Sequence[Value]) -> list[Value | None]:
@@ -79,6 +79,7 @@ class _Pass:
         self._graph = graph
         self._copies: dict[Value, Value] = {}
         self._call: Call | None = None
+        self._replays: dict[Hashable, replays.Replay] = {}
 
     def run(
         self, seeds: Mapping[Value, Value], targets: Sequence[Value], parents: Parents[Value]
@@ -124,23 +125,35 @@ class _Pass:
         if not self._graph.call.label.startswith("grad of") or value.call is not self._call:
             self._graph.begin(f"grad of {value.label.removeprefix('grad of ')}", value.line)
         self._call = value.call
-        found: Sequence[Value | None]
         if isinstance(g, _OfResults):
-            found = loop_gradients(y, g, wanted, parents, self.run)
-        elif value.derivative:
-            found = value.derivative.pull(_whole(g), y, *operands)
+            split = _split_as_each(loop_gradients(y, g, wanted, parents, self.run), inputs, wanted)
         else:
-            g = _whole(g)
-            differentiate = functools.partial(_differentiate, g, operands)
-            found = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
-        split = [
-            split_as(part, x) if part is not None and is_wanted else None
-            for part, x, is_wanted in zip(found, inputs, wanted, strict=True)
-        ]
+            split = self._replayed(value, [_whole(g), y, *operands], inputs, wanted)
         left = parts_left(value)
         if not left:
             return split
         return [None if part is None else _OfParts({parts: part}) for part, parts in zip(split, left, strict=True)]
+
+    def _replayed(
+        self, value: Value, arguments: Sequence[Value], inputs: Sequence[Value], wanted: list[bool]
+    ) -> list[Value | None]:
+        """Return what `_by_rule` gives, without running a rule that has been given such values before."""
+        graph = self._graph
+        pull = value.derivative and value.derivative.pull
+        can_replay = len(graph.values) >= replays.REPLAYED_FROM and graph.phase.run is None
+        layouts = replays.operands_key(arguments) if can_replay else None
+        if layouts is None or isinstance(value.op, calls.Call):
+            return _by_rule(value, arguments, inputs, wanted)
+        key = (pull, value.op, value.output, value.signature, graph.phase, layouts, *wanted)
+        if key in self._replays:
+            return self._replays[key].add_to(graph, arguments)
+        first = len(graph.values)
+        found = _by_rule(value, arguments, inputs, wanted)
+        if pull is None or replays.is_self_contained(pull):
+            replay = replays.recorded(graph, first, arguments, found)
+            if replay is not None:
+                self._replays[key] = replay
+        return found
 
     def _at_hand(self, value: Value) -> Value:
         """Return a value, or its second computation. Of that, only what the gradients read is ever run."""
@@ -153,6 +166,25 @@ class _Pass:
                 self._call = old.call
                 graph.again(old, copies).generation = generation
         return copies.get(value, value)
+
+
+def _by_rule(
+    value: Value, arguments: Sequence[Value], inputs: Sequence[Value], wanted: list[bool]
+) -> list[Value | None]:
+    """Return the gradients of a value's inputs. The arguments are its gradient, itself, and what its rule reads."""
+    g, y, *operands = arguments
+    if value.derivative:
+        return _split_as_each(value.derivative.pull(g, y, *operands), inputs, wanted)
+    differentiate = functools.partial(_differentiate, g, operands)
+    found = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
+    return _split_as_each(found, inputs, wanted)
+
+
+def _split_as_each(found: Sequence[Value | None], inputs: Sequence[Value], wanted: list[bool]) -> list[Value | None]:
+    return [
+        split_as(part, x) if part is not None and is_wanted else None
+        for part, x, is_wanted in zip(found, inputs, wanted, strict=True)
+    ]
 
 
 def _added(total: _Gradient, part: _Gradient) -> _Gradient:

@@ -24,22 +24,20 @@ from nkern.infer.errors import (
 )
 from nkern.infer.functions import arithmetic, memory_order, relayout, view_chains
 from nkern.infer.functions.registry import Composite
+from nkern.infer.ir import replays
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.scopes import current_scope, entered, scope
 from nkern.infer.layout.spec import TensorSpec
-from nkern.runtime import replays
+from nkern.infer.primitives.elementwise import ScalarFunction
 from nkern.runtime.equality import exact_key
 from nkern.runtime.overlaps import Writes
 from nkern.runtime.tensor_data import ARRAY_0D, Tensor, View
 
 # Where plain arrays are taken to be. It is not rank 0 of the job, but whichever process is calling.
 LOCAL = Placement("cpu", [0])
-
-# Calls are remembered once a graph has so many values. An eager call's graph would gain nothing.
-_REPLAYED_FROM = 32
 
 active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 
@@ -106,6 +104,14 @@ class _Body(NamedTuple):
         return x._value is not None and x._value.number < self.first and id(x) not in self.made
 
 
+class _KnownCall(NamedTuple):
+    """What a call did: its `Call.applied`, its ops, and the strides that NumPy would give each result."""
+
+    applied: tuple[Any, ...]
+    replay: replays.Replay
+    views: list[View | None]
+
+
 class Trace:
     """A graph being filled.
 
@@ -141,7 +147,7 @@ class Trace:
         self._body: _Body | None = None
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
-        self._replays: dict[Hashable, replays.Replay] = {}
+        self._replays: dict[Hashable, _KnownCall] = {}
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
         self._leaf_of = {id(x): at for at, x in enumerate(self.stand_ins)}
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
@@ -185,21 +191,20 @@ class Trace:
         """Apply one that may give a tuple."""
         graph = self.graph
         key, values = self._call_key(name, function, operands, static)
-        replay = self._replays.get(key)
-        if replay is None:
+        known = self._replays.get(key)
+        if known is None:
             first = len(graph.values)
             tensors = self._inferred(name, function, operands, static)
-            if key is not None and replays.is_replayable(function):
-                replay = replays.recorded(graph, first, values, [(self.value(x), x._view) for x in tensors])
-            if replay is not None:
-                self._replays[key] = replay
+            if key is not None and _is_composite(function):
+                replay = replays.recorded(graph, first, values, [x._value for x in tensors])
+                if replay is not None:
+                    self._replays[key] = _KnownCall(graph.call.applied, replay, [x._view for x in tensors])
             return tensors
-        graph.begin(name, user_line(), replay.applied)
-        numbered = replay.add_to(graph, values)
-        tensors = tuple([Tensor._tracing(numbered[at], view) for at, view in replay.results])
+        graph.begin(name, user_line(), known.applied)
+        results = known.replay.add_to(graph, values)
+        tensors = tuple(map(Tensor._tracing, results, known.views))
         if self._remakes and all(x in self._remakes for x in values):
-            given = [x._value if type(x) is Tensor else x for x in operands]
-            self._note_remakes(function, given, static, [numbered[at] for at, _ in replay.results])
+            self._note_remakes(function, [x._value if type(x) is Tensor else x for x in operands], static, results)
         if self._body:
             self._body.made.update({id(x): x for x in tensors})
         return tensors
@@ -210,30 +215,27 @@ class Trace:
         """Return all that the ops of a call depend on, or None if that is not known; and its tensors' values."""
         graph = self.graph
         values: list[Value] = []
-        if len(graph.values) < _REPLAYED_FROM or graph.phase.run is not None:
+        if len(graph.values) < replays.REPLAYED_FROM or graph.phase.run is not None:
             return None, values
         parts: list[Hashable] = [name, function, entered.get(), graph.phase]
-        places: dict[Value, int] = {}
         for x in operands:
             if type(x) is not Tensor:
-                part = replays.scalar_key(x)
-                if part is None:
+                parts.append(_scalar_key(x))
+                if parts[-1] is None:
                     return None, values
-                parts.append(part)
                 continue
             view = x._view
             if self.writes.count:
                 self._catch_up(x if view is None or view.base is None else view.base)
-            value = x._value
-            if value is None or value.graph is not graph or value.spec.pending:
+            if x._value is None or x._value.graph is not graph:
                 return None, values
-            form = view and view.chain.form
-            first_place = places.setdefault(value, len(values))
-            parts.append((value.spec, type(value.op), form, first_place, value in self._remakes))
-            values.append(value)
+            parts += (view and view.chain.form, x._value in self._remakes)
+            values.append(x._value)
+        layouts = replays.operands_key(values)
+        if layouts is None or not values:
+            return None, values
         try:
-            parts.append(exact_key(tuple(static)) if static else None)
-            key = tuple(parts)
+            key = (*parts, layouts, exact_key(tuple(static)) if static else None)
             hash(key)
         except (TypeError, TracingError):
             # An option holds a run-time number.
@@ -495,6 +497,22 @@ def _common_mesh(values: Sequence[Value]) -> Placement | None:
         return None
     fixed = {x.placement for x in values if set(x.sbp) != {B}}
     return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
+
+
+def _is_composite(function: Callable[..., object]) -> bool:
+    """Return whether a function is one of ours, whose ops depend on nothing but its arguments."""
+    is_declared = isinstance(function, ScalarFunction) or hasattr(function, "declaration")
+    return is_declared or str(getattr(function, "__module__", "")).startswith("nkern.infer.")
+
+
+def _scalar_key(x: object) -> Hashable:
+    """Return what tells an operand that is no tensor from others, or None if it holds data."""
+    if type(x) is Number:
+        return Number, x.index, id(x.tape)
+    if type(x) in (float, complex):
+        # Python calls 0.0 and -0.0 equal.
+        return type(x), x if x and type(x) is float else repr(x)
+    return (type(x), x) if x is None or type(x) in (int, bool) else None
 
 
 def _is_weak(x: object) -> bool:

@@ -325,6 +325,7 @@ class Jitted:
             except Error as error:
                 error.locate(self._name)
                 raise
+            trace.graph.release()
         call = first_call(program, structure, observer, signature)
         needed = _needed_by_name(call, signature)
         keys = {name: (key, needed.get(name)) for name, key in signature.argument_keys().items()}
