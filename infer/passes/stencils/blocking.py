@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.stencils.axes import GridAxis, conflicts_in, grid_axis
-from nkern.infer.passes.stencils.body import Body, UnsuitableError
+from nkern.infer.passes.stencils.body import Body, BodyKernel, UnsuitableError
 
 # The fewest and the most iterations in a sweep.
 SHALLOWEST = 2
@@ -21,6 +21,8 @@ LAG_SHARE = 1 / 8
 SLAB_BYTES = 2**14
 # Beyond this, a few positions would not stay in any cache.
 _LARGEST_SLAB = 2**20
+# A kernel whose rows are shorter than this is quick only if several are taken as one, which tiles do not allow.
+_SHORTEST_ROW = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,13 +67,21 @@ def choose_blocking(body: Body, specs: Sequence[TensorSpec], count: int | None) 
         axes.append(found)
         splitters.append(mesh_axes)
         slab //= extent
-    if not axes or slab > _LARGEST_SLAB:
+    if not axes or slab > _LARGEST_SLAB or any(_is_narrow(kernel, spec.size) for kernel in body.kernels):
         raise UnsuitableError
     _check_splits(body, specs, sum(map(len, splitters)))
     if count is not None:
         # Sweeps of equal depth, since a short one passes through as much memory as a long one.
         depth = math.ceil(count / math.ceil(count / depth))
     return Blocking(body, axes, splitters, depth, max(slab, 1))
+
+
+def _is_narrow(kernel: BodyKernel, grid_size: int) -> bool:
+    """Return whether a kernel does much of the work, in short rows that do not lie end to end."""
+    shape = kernel.shape
+    if len(shape) < 2 or shape[-1] >= _SHORTEST_ROW or 4 * math.prod(shape) < grid_size:
+        return False
+    return any(view.strides[-2] != view.strides[-1] * shape[-1] for view in kernel.step.views)
 
 
 def _splitters(spec: TensorSpec, axis: int) -> tuple[int, ...]:

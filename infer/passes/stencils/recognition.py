@@ -22,7 +22,7 @@ from nkern.infer.passes.stencils.body import UnsuitableError, plan_body
 from nkern.infer.passes.stencils.primitive import StencilLoop
 from nkern.infer.passes.stencils.scheduling import Iterations
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.loops import Loop, Result, stack_spec
+from nkern.infer.primitives.loops import Loop, Range, Result, stack_spec
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, Update
 
 # Carries whose shards take less than this stay in the caches anyway.
@@ -60,9 +60,10 @@ def block_stencil_loops(values: Sequence[Value], outputs: Sequence[Value]) -> tu
 
 def _is_candidate(value: Value) -> bool:
     op = value.op
-    if type(op) is not Loop or len(value.regions) != 1 or op.stages or op.placement.device != "cpu":
+    if not isinstance(op, Loop) or op.stages or op.placement.device != "cpu":
         return False
-    if op.ranges != ((0, op.count),) or op.count < LEAST_ITERATIONS:
+    is_long = op.is_counted and op.ranges == ((0, op.count),) and op.count >= LEAST_ITERATIONS
+    if not is_long and not isinstance(op, Range):
         return False
     return sum(spec.shard_bytes for spec in op.needs[: op.carries]) >= max(LEAST_BYTES, 1)
 
@@ -73,7 +74,7 @@ def _is_local(value: Value) -> bool:
     if isinstance(op, Map):
         return op.function is not check
     if isinstance(op, Slice | Update):
-        return all(number is None for *_, number in op.window)
+        return not op.numbers
     return isinstance(op, Box | Broadcast | Concat | Constant | Iota | Reshape | Transpose)
 
 
@@ -100,26 +101,32 @@ class _Splitter:
         positions = {x: at for at, x in enumerate(body.parameters)}
         lasting = {*self._unchanged, *range(op.carries + op.sequences, len(op.needs))}
         captured = [x for x in read if positions.get(x) in lasting]
+        bounds = body.parameters[len(op.needs) - op.controls :]
         rows = [x for x in read if positions.get(x) not in lasting]
         stacked = [x for x in rows if positions.get(x, 0) < op.carries]
         if any(map(self._is_large, rows)) or op.count * sum(x.size for x in stacked) > self._grid.size:
+            raise UnsuitableError
+        if stacked and not op.is_counted:
+            # A stack needs a length.
             raise UnsuitableError
 
         others = self._ordinary_loop(stacked)
         sources = dict(zip(body.parameters, loop.inputs, strict=True))
         sources |= zip(stacked, others[len(op.results) :], strict=True)
-        parameters = [*(body.parameters[at] for at in self._fields), *rows, *captured]
+        parameters = [*(body.parameters[at] for at in self._fields), *rows, *captured, *bounds]
         needs = [op.needs[at] for at in self._fields]
         needs += [_whole(sources[x].spec) for x in rows]
         needs += [op.needs[positions[x]] if self._is_large(x) else _whole(sources[x].spec) for x in captured]
+        needs += [op.needs[positions[x]] for x in bounds]
         if any(spec.pending or spec.placement is not op.placement for spec in needs):
             raise UnsuitableError
 
         following = tuple(body.results[at] for at in self._fields)
         region = Region(tuple(parameters), tuple(x for x in body.values if x in inside), following)
         split = [at for at in range(len(self._fields), len(needs)) if not needs[at].is_broadcast]
-        blocking = choose_blocking(plan_body(region, split), needs, op.count)
-        iterations = Iterations(op.count, range(len(self._fields), len(self._fields) + len(rows)), op.reverse)
+        count = op.count if op.is_counted else None
+        blocking = choose_blocking(plan_body(region, split), needs, count)
+        iterations = Iterations(count, range(len(self._fields), len(self._fields) + len(rows)), op.reverse)
         stencils = StencilLoop(blocking, iterations, tuple(needs))
         operands = [sources[x] for x in parameters]
         results = others[: len(op.results)]

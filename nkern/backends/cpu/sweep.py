@@ -23,7 +23,7 @@ from nkern.infer.ir.sweeps import Span, SweepStep, SweptKernel
 from nkern.infer.ir.views import View
 
 # The memory of a tile, which stays in L2 from one kernel to the next, and the cache lines in one of its rows.
-TILE_BYTES = 2**18
+TILE_BYTES = 3 * 2**17
 ROW_LINES = 64
 # The ranges for each thread: enough to even out a slow one.
 _RANGES = 2
@@ -77,14 +77,14 @@ class _Writer:
         self._note_bounds(code.axes, e.int(0), e.int(1))
 
     def tiles(self, ranges: Sequence[Sequence[Vec]], corner: list[Vec]) -> None:
-        """Go through a range's tiles. The first axis is the innermost, since tiles share most along it."""
-        axis = self._code.axes - 1 - len(corner)
-        if axis < 0:
+        """Go through a range's tiles. In row-major order, the ends of a tile's rows are still in cache."""
+        axis = len(corner)
+        if axis == self._code.axes:
             self._visits(ranges, corner)
             return
         start, stop, *_ = ranges[axis]
         with self._e.range(start, stop, self._extents[axis]) as position:
-            self.tiles(ranges, [position, *corner])
+            self.tiles(ranges, [*corner, position])
 
     def _visits(self, ranges: Sequence[Sequence[Vec]], corner: Sequence[Vec]) -> None:
         e = self._e
