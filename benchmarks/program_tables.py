@@ -61,3 +61,12 @@ def first_calls(run: Published) -> str:
         cells = [f"{duration(row.ours)}, JAX {_beside(row, 'JAX')}" for row in rows]
         lines.append([f"An LSTM's gradient over 512 steps, in {loop}", *cells])
     return table(["First call", "Empty kernel cache", "Warm kernel cache"], lines)
+
+
+@block
+def stencil_loops(run: Published) -> str:
+    lines = []
+    for (ranks,), row in run.cases("heat_steps").items():
+        (ratio,) = row.ratios.values()
+        lines.append([f"On {ranks}", duration(row.ours), duration(row.ours * ratio), times(ratio)])
+    return table(["96 steps of heat", "In one loop", "A sweep for each step", "Gain"], lines)

@@ -44,6 +44,7 @@ GROUPS = {
     "jit programs": Group("Programs under jit, beside NumPy", mean=4),
     "jit beside compilers": Group("Whole-array programs under jit, beside the better of Numba and JAX", mean=1.5),
     "first calls": Group("The first call of a long loop"),
+    "stencil loops": Group("Several steps in each sweep, beside one"),
     "training": Group("Gradients and updates"),
     "collectives": Group("Collectives on one host"),
     "hosts": Group("Collectives between hosts"),

@@ -153,3 +153,31 @@ def heat(contender: str, size: int) -> Call:
     # The grids are swapped outside, where that copies nothing.
     theirs = jax().jit(in_jax, donate_argnums=1, keep_unused=True)
     return _stepping(lambda u, new: (theirs(u, new).block_until_ready(), u), (jnp.array(u), jnp.array(u)))
+
+
+def heat_steps(contender: str, size: int, steps: int) -> Call:
+    """The contender "nkern step by step" calls the example's step for each, and the other runs them as one loop."""
+    import nkern as nk
+
+    ours = example("heat")
+    grid = nk.asarray(_grid(size), placement=ours.mesh(), sbp=(nk.S(0), nk.S(1)))
+    grids = grid, nk.zeros_like(grid)
+
+    def step(_: Any, grids: Any) -> Any:
+        u, new = grids
+        ours.step(u, new)
+        return new, u
+
+    loop = nk.jit(lambda grids: nk.fori_loop(0, steps, step, grids), donate=0)
+
+    def call() -> None:
+        nonlocal grids
+        if "step by step" in contender:
+            for at in range(steps):
+                grids = step(at, grids)
+        else:
+            grids = loop(grids)
+
+    call()
+    call.result = _gathered(grids[0])  # type: ignore[attr-defined]
+    return call

@@ -21,6 +21,7 @@ def blocking_small_grids(deepest=4, tile_bytes=1024, share=1):
         (blocking, "HALO_SHARE", share),
         (blocking, "LAG_SHARE", share),
         (blocking, "SLAB_BYTES", 64),
+        (blocking, "LONG_ROW", 22),
         (sweep, "TILE_BYTES", tile_bytes),
         (sweep, "ROW_LINES", 2),
         (patches, "LEAST", 16),

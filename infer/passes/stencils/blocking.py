@@ -19,6 +19,8 @@ HALO_SHARE = 1 / 16
 LAG_SHARE = 1 / 8
 # Another axis is blocked if what lies at one position of those before it takes more than this.
 SLAB_BYTES = 2**14
+# Cutting shorter rows than this would leave a kernel too little to do in each.
+LONG_ROW = 1024
 # Beyond this, a few positions would not stay in any cache.
 _LARGEST_SLAB = 2**20
 # A kernel whose rows are shorter than this is quick only if several are taken as one, which tiles do not allow.
@@ -47,12 +49,13 @@ def choose_blocking(body: Body, specs: Sequence[TensorSpec], count: int | None) 
     spec = specs[grid]
     conflicts = conflicts_in(body)
     depth = min(DEEPEST, count or DEEPEST)
-    slab = sum(math.prod(array.shape) * array.dtype.itemsize for array in body.arrays)
+    slab = body.nbytes
     axes: list[GridAxis] = []
     splitters = []
     for axis, extent in enumerate(spec.shape):
         mesh_axes = _splitters(spec, axis)
-        if not mesh_axes and slab <= SLAB_BYTES:
+        is_short_row = bool(axes) and axis == spec.ndim - 1 and extent < LONG_ROW
+        if not mesh_axes and (slab <= SLAB_BYTES or is_short_row):
             continue
         try:
             found = grid_axis(body, conflicts, grid, axis, depth)

@@ -74,6 +74,12 @@ class Body:
     digest: int
 
     @property
+    def nbytes(self) -> int:
+        """The memory that its kernels touch, with what they only read."""
+        buffers = {view.buffer for kernel in self.kernels for view in kernel.step.views}
+        return sum(buffer.nbytes for buffer in buffers)
+
+    @property
     def rotation(self) -> list[list[int]]:
         """For each iteration until they repeat, whose memory each array has."""
         owners = [list(range(len(self.arrays)))]

@@ -25,6 +25,8 @@ from nkern.infer.ir.views import View
 # The memory of a tile, which stays in L2 from one kernel to the next, and the cache lines in one of its rows.
 TILE_BYTES = 3 * 2**17
 ROW_LINES = 64
+# Each iteration moves a tile back, so a thinner one would find little of its data in cache.
+_LEAST_SIDE = 4
 # The ranges for each thread: enough to even out a slow one.
 _RANGES = 2
 # An end of a range that is an end of the grid.
@@ -208,7 +210,7 @@ def _tile(sweep: SweepStep) -> list[int]:
         (granule,) = sweep.granules
         return [max(positions // granule, 1) * granule]
     rows = [granule * ROW_LINES for granule in sweep.granules if granule > 1]
-    side = max(round((positions / math.prod(rows)) ** (1 / (len(sweep.granules) - len(rows)))), 2)
+    side = max(round((positions / math.prod(rows)) ** (1 / (len(sweep.granules) - len(rows)))), _LEAST_SIDE)
     return [granule * ROW_LINES if granule > 1 else side for granule in sweep.granules]
 
 
