@@ -24,7 +24,8 @@ from nkern.comm.timeline import CollectiveEvent, timelines
 from nkern.comm.transports.device import DeviceMemory, is_aware
 from nkern.comm.transports.selection import DEFAULT_ALGORITHM, Algorithm
 from nkern.infer import dtypes
-from nkern.infer.dtypes import Array
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import Error, user_line
 from nkern.infer.tracebacks import trim
 
@@ -139,6 +140,39 @@ class KeySpace:
         except Error as error:
             trim(error)
             raise
+
+    def fast_path_of(self, make: Maker, shape: Shape, dtype: DType) -> "tuple[FastPath, int] | None":
+        """Return the fast path that a repeat of a call with no arguments would try, if any, and its key's id.
+
+        Native code may then make that call any number of times, since the calls are not numbered.
+        """
+        assert not self._is_numbered
+        prepared = self._prepared.get((make, shape, dtype, ()))
+        if prepared is None or prepared.fast_path is None or active:
+            return None
+        return prepared.fast_path, next(self._ids)
+
+    def resume(self, make: Maker, x: Array, out: Array, fingerprint: list[int], fast: "FastPath", status: int) -> None:
+        """Finish a call that native code began on the fast path, and in which a member then stood still."""
+        try:
+            instance, _ = self._instance(make, x, (), {}, out, "", next(self._ids), fingerprint)
+            fast.complete(self._engine, instance, [status], out)
+        except BaseException as error:
+            self.give_up(make, error, fast, status)
+            raise
+        try:
+            if instance.is_done:
+                instance.outcome()
+            else:
+                progress.run(self._engine, instance)
+        except Error as error:
+            trim(error)
+            raise
+
+    def give_up(self, make: Maker, error: BaseException, fast: "FastPath", status: int) -> None:
+        """Tell the other members that such a call will not be finished."""
+        name = getattr(make, "name", "collective")
+        fast.abandon(self._engine, [status], self._failure(CancelledError, name, repr(error), "", next(self._ids)))
 
     def start(
         self, make: Maker, x: object, arguments: Arguments, options: Keywords, fingerprint: list[int] = NO_FINGERPRINT

@@ -300,9 +300,9 @@ def select(extents: Shape, template: Template) -> Selection:
             window.append(_sliced(extents[axis], *(_ALL if isinstance(item, str) else item)))
             shape.append(window[-1][2])
         elif isinstance(item, Number):
-            window.append((0, 1, 1, item.tape.apply(_position, item, axis, extents[axis]).index))
+            window.append((0, 1, 1, item.tape.apply(checked_position, item, axis, extents[axis]).index))
         else:
-            window.append((_position(item, axis, extents[axis]), 1, 1, None))
+            window.append((checked_position(item, axis, extents[axis]), 1, 1, None))
     # NumPy puts the arrays' axes first when a slice, None or the ellipsis parts two arrays, or one and an integer.
     advanced = [index for index, item in enumerate(template) if isinstance(item, str | int | Number)]
     is_adjacent = bool(axes) and advanced[-1] - advanced[0] < len(advanced)
@@ -313,7 +313,8 @@ def _is_new(item: object) -> bool:
     return isinstance(item, str) and item == _NEW
 
 
-def _position(index: int, axis: int, extent: int) -> int:
+def checked_position(index: int, axis: int, extent: int) -> int:
+    """Return an index as a position from the start of its axis."""
     if not -extent <= as_int(index, "an index") < extent:
         raise IndexingError(f"index {index} is out of range for axis {axis}, of extent {extent}.")
     return int(index) % extent
@@ -335,10 +336,11 @@ def _sliced(extent: int, start: Any, stop: Any, step: _Bound) -> tuple[int, int,
         )
     count = len(range(0, span, step))
     tape = (start if isinstance(start, Number) else stop).tape
-    return (0, step, count, tape.apply(_first, start, stop, step, count, extent).index)
+    return (0, step, count, tape.apply(checked_start, start, stop, step, count, extent).index)
 
 
-def _first(start: int, stop: int, step: int, count: int, extent: int) -> int:
+def checked_start(start: int, stop: int, step: int, count: int, extent: int) -> int:
+    """Return the first position of a slice that has to have `count` of them."""
     chosen = range(extent)[start:stop:step]
     if len(chosen) != count:
         raise IndexingError(

@@ -98,6 +98,10 @@ class BufferMap:
         array, offset = self._places[view.buffer]
         return array, offset + view.offset
 
+    def array_type(self, index: int) -> tuple[Shape, DType] | None:
+        """Return the shape and dtype of one of a run's arrays, if it is a row-major input or a new output."""
+        return self._row_major.get(index)
+
     def ref(self, view: View | None) -> ArrayRef:
         """Return what `find_arrays` needs. None stands for an operand that is not read, so any array will do."""
         if view is None:

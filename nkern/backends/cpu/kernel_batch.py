@@ -51,12 +51,13 @@ class KernelBatch(BoundStep):
 
     Attributes:
         scratch: the bytes that it needs: each thread's own, and then those that the threads share.
+        table: the slots of its plan's arguments.
         pool: the threads that it uses.
         address: where its records are.
     """
 
     def __init__(self, kernels: Sequence[Kernel], table: ArgumentTable, settings: Settings) -> None:
-        self._table = table
+        self.table = table
         self._threads = settings.threads
         self._target = host_target()
         self._code: set[Code] = set()
@@ -133,7 +134,7 @@ class KernelBatch(BoundStep):
             return NULL_SLOT, SCRATCH_SLOT, scratch[view.buffer] + view.offset
         if view.buffer.kind is BufferKind.COUNTER:
             return NULL_SLOT, ZERO_SLOT, view.offset
-        return self._table.locate(view)
+        return self.table.locate(view)
 
     def _record(self, launch: Launch, locate: Callable[[View], Location]) -> Record:
         codes = [load(description, self._target) for description in launch.descriptions]

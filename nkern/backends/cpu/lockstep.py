@@ -21,9 +21,10 @@ from typing import Any, NamedTuple
 
 from nkern.arrays import memory
 from nkern.backends.cpu import merge
-from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, Record
+from nkern.backends.cpu.emitter import LINE, Emitter, FunctionCode, Pointer, Record
+from nkern.backends.cpu.loader import Code, load
 from nkern.backends.cpu.objects import AXES, CONTIGUOUS, DATA, DTYPE, EXTENTS, FLAGS, TYPE, WRITABLE, as_built_in, c_int
-from nkern.backends.cpu.target import Target
+from nkern.backends.cpu.target import Target, host_target
 from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, select
 from nkern.infer import dtypes
@@ -193,6 +194,35 @@ class Lockstep:
         boxed = e.external("PyLong_FromLongLong", status.value, result="p")
         e.external("PyList_Append", statuses, boxed)
         return e.finish(boxed)
+
+
+# What `Attempt` is given, as int64. The program, the source and the target are addresses.
+ATTEMPT = ("program", "source", "target", "key", "fingerprint", "status")
+
+
+@dataclass(frozen=True)
+class Attempt(FunctionCode):
+    """Determines `attempt(record, _, _)`, by which native code tries the fast path on arrays that it knows to fit.
+
+    The record is an `ATTEMPT`, whose status is left as it is if there is no program or the channel is not free.
+    """
+
+    signature = "ppp"
+
+    def write(self, e: Emitter) -> None:
+        record = Record(e.arguments[0], ATTEMPT)
+        with e.when(record["program"].differs(0)):
+            program = Record(record.follow("program"), Program._fields)
+            state = Record(program.follow("state"), State._fields)
+            busy = state.at + 8 * State._fields.index("busy")
+            with e.when(state["closed"].equals(0)), e.when(busy.atomic("xchg", 1).equals(0)):
+                state["step"] = 0
+                arrays = record.at + 8 * ATTEMPT.index("source")
+                status = Variable(e.int(_RUNNING))
+                fingerprint = Variable(record["fingerprint"])
+                _TransferEmitter(e, program, state, arrays, record["key"], e.int(FAST_PATH), fingerprint).run(status)
+                record["status"] = status.value
+                busy.atomic("xchg", status.value.equals(PAUSED).to(dtypes.int64))
 
 
 def _arrays_fit(e: Emitter, program: Record, state: Record, source: Pointer, target: Pointer) -> Vec:
@@ -419,6 +449,12 @@ def _copy(e: Emitter, target: Pointer, source: Pointer, nbytes: Vec, streams: Ve
                 (source + at + 1024).prefetch()
                 (target + at).stream((source + at).load(dtypes.int64, LINE // 8))
         e.external("memcpy", target + done.value, source + done.value, nbytes - done.value, result="p")
+
+
+@functools.cache
+def attempt() -> Code:
+    """Return the function that `Attempt` determines."""
+    return load(Attempt(), host_target())
 
 
 @functools.cache

@@ -58,15 +58,15 @@ class BoundCollective:
         from nkern.runtime.running.collectives import Boxing
         from nkern.runtime.running.distributed_routines import BoundRoutine
 
-        self._step = step
-        self._communicate = BoundRoutine(step) if isinstance(step, DistributedRoutineStep) else Boxing(step)
-        self._refs = buffers.refs(step.views)
+        self.step = step
+        self.communicate = BoundRoutine(step) if isinstance(step, DistributedRoutineStep) else Boxing(step)
+        self.refs = buffers.refs(step.views)
 
     def run(self, frame: RunFrame) -> None:
         """Make the collective, or start it if it overlaps later steps."""
         assert frame.ledger is not None
-        arrays = find_arrays(self._refs, frame.arrays, frame.numbers)
-        handle = frame.ledger.communicate(self._step, self._communicate, arrays)
+        arrays = find_arrays(self.refs, frame.arrays, frame.numbers)
+        handle = frame.ledger.communicate(self.step, self.communicate, arrays)
         if handle is not None:
             frame.handles[self] = handle
 
@@ -75,4 +75,4 @@ class BoundCollective:
         assert frame.ledger is not None
         handle = frame.handles.pop(self, None)
         if handle is not None:
-            frame.ledger.wait(self._step, handle)
+            frame.ledger.wait(self.step, handle)

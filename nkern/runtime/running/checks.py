@@ -105,6 +105,9 @@ class Report:
     """Reads the faults of some steps. If the host has all the `indices` that a GPU checks, it can spare the wait.
 
     `has_one_placement` says whether all of the plan's tensors are on the same ranks.
+
+    Attributes:
+        on_host: the index of the array of each of the host's faults, and its offset in that.
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class Report:
         self._steps = steps
         self._indices = indices
         self._has_one_placement = has_one_placement
-        self._on_host = [(index, offset) for x in steps for fault, index, offset in x.faults if fault.device == HOST]
+        self.on_host = [(index, offset) for x in steps for fault, index, offset in x.faults if fault.device == HOST]
         self._on_gpu = [(index, offset) for x in steps for fault, index, offset in x.faults if fault.device != HOST]
 
     def run(self, frame: RunFrame) -> None:
@@ -131,7 +134,7 @@ class Report:
                 self._fail_first(frame, fetched)
                 return
         # Making an array of two words would cost more than a small kernel, so the host's are read in place.
-        for index, offset in self._on_host:
+        for index, offset in self.on_host:
             if _WORDS.unpack_from(arrays[index], offset)[0]:
                 self._fail_first(frame, bytes(_WORDS.size * len(self._on_gpu)))
                 return

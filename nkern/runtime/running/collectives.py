@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from nkern.arrays import memory
 from nkern.arrays.devices import HOST, AnyArray
@@ -23,6 +24,9 @@ from nkern.infer.ir.steps import Collective, ExchangeStep, ReduceScatterStep
 from nkern.infer.ir.views import View
 from nkern.infer.layout.traffic import traffic
 from nkern.runtime import world
+
+if TYPE_CHECKING:
+    from nkern.comm.fast_path import FastPath
 
 _MERGES = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 # NumPy packs shorter runs than this more quickly than a transport would copy them.
@@ -174,17 +178,35 @@ class Boxing:
         # Between one machine's CPUs the cores do the moving, so nothing can overlap, and a blocking call is quicker.
         members = set(step.route.ranks)
         is_local = step.device == HOST and any(members <= set(ranks) for ranks in world.machines())
-        self._is_async = step.overlaps and not is_local
+        self.is_async = step.overlaps and not is_local
+        is_packed = self._packed_source is not None or self._packed_target is not None
+        # Whether all that it does is one blocking call on its own arrays.
+        self.is_one_call = is_local and not is_packed and self._fill is None
 
     def _make(self, *_: object) -> Operation:
         return self._operation
+
+    def fast_path(self) -> "tuple[FastPath, int] | None":
+        """Return the fast path that its next call on this thread would try, if any, and the id of that call's key."""
+        views = self._step.views
+        source = views[0] if len(views) > 1 else EMPTY
+        return keyspace_of(self._step.route.ranks).fast_path_of(self._make, source.shape, source.dtype)
+
+    def resume(self, fast: "FastPath", status: int, arrays: Sequence[Array], fingerprint: list[int]) -> None:
+        """Finish a call that native code has begun."""
+        source = arrays[0] if len(arrays) > 1 else EMPTY
+        keyspace_of(self._step.route.ranks).resume(self._make, source, arrays[-1], fingerprint, fast, status)
+
+    def give_up(self, fast: "FastPath", status: int, error: BaseException) -> None:
+        """Tell the other members that such a call will not be finished."""
+        keyspace_of(self._step.route.ranks).give_up(self._make, error, fast, status)
 
     def __call__(self, arrays: Sequence[AnyArray], fingerprint: list[int]) -> Handle[Array] | None:
         step = self._step
         source = arrays[0] if len(arrays) > 1 else EMPTY
         target = arrays[-1]
         keyspace = keyspace_of(step.route.ranks)
-        if self._is_async:
+        if self.is_async:
             return keyspace.start(self._make, source, (), {"out": target}, fingerprint)
         if self._fill is not None:
             target[...] = self._fill

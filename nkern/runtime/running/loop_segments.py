@@ -14,6 +14,8 @@ from nkern.infer.ir.views import BufferKind, View, is_row_major
 from nkern.infer.passes.complexes import in_parts
 from nkern.infer.passes.loops import LoopStep, PlannedSegment
 from nkern.infer.passes.plan import Plan
+from nkern.infer.primitives.loops import Cond
+from nkern.runtime import world
 from nkern.runtime.running.bound_steps import Task
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
@@ -49,6 +51,7 @@ class Segment:
     Attributes:
         outputs: the view of what it writes to each of its slots.
         copies: the outputs that cannot go into their slots as they are.
+        readers: for each number that is an input, what gives its 0-d array.
         sources: for each carry that is left in the memory of one, itself or another, the slot of that.
     """
 
@@ -72,10 +75,10 @@ class Segment:
             for at, (slot, view) in enumerate(zip(planned.writes, self.outputs, strict=True))
             if view and slot < loop.op.carries and view.buffer.kind is BufferKind.INPUT and at not in self.copies
         }
-        self._readers = []
+        self.readers = []
         for op in planned.numbers:
             number = Number(loop.tape, op.number, loop.tape.examples[op.number])
-            self._readers.append(number.reader(op.spec.dtype))
+            self.readers.append(number.reader(op.spec.dtype))
 
     def _must_copy(self, at: int, view: View) -> bool:
         """A carry needs row-major memory of its own, which may be what another carry has given up."""
@@ -108,7 +111,7 @@ class Segment:
         """Fill in its local numbers, given the counters. Return the 0-d arrays of those that are inputs."""
         try:
             self._loop.tape.work_out(self.planned.local_steps, numbers)
-            return [read(None, numbers) for read in self._readers]
+            return [read(None, numbers) for read in self.readers]
         except Error as error:
             error.locate(f"the {self._step.ops[0]} at {self._step.line}")
             raise
@@ -135,6 +138,7 @@ class Segments:
     Attributes:
         slots: that of each view but the arenas, in order.
         sequences, stacks: by slot, the row of the tensor at which this rank's shard begins.
+        shapes: by slot, that of this rank's shard.
         exchanged: the carries that may end in each other's memory.
     """
 
@@ -151,6 +155,7 @@ class Segments:
         sequences = range(op.carries, op.carries + op.sequences)
         self.sequences = {slot: shards[slot].offsets[0] for slot in sequences if slot in shards}
         self.stacks = {slot: shards[slot].offsets[0] for slot in loop.result_slots[op.carries :] if slot in shards}
+        self.shapes = {slot: shard.shape for slot, shard in shards.items()}
         self.has_gaps = sum(stop - start for start, stop in op.ranges) < op.count
         moves = [move for x in self.segments for move in x.sources.items() if move[0] != move[1]]
         self.exchanged = {slot for move in moves for slot in move}
@@ -160,6 +165,22 @@ class Segments:
     @functools.cached_property
     def recipes(self) -> LoopRecipes:
         return LoopRecipes(self.loop, [x.recipes for x in self.segments])
+
+    @property
+    def can_be_native(self) -> bool:
+        """Whether it is compiled for the host, and each iteration is one plan on one row of each sequence."""
+        op = self.loop.op
+        has_one_body = len(self.bodies) == 1 or isinstance(op, Cond)
+        if op.stages or self.has_gaps or not has_one_body or list(self.loop.arenas) != [HOST]:
+            return False
+        if any(self.shapes[slot][:1] != (op.count,) or first for slot, first in (self.sequences | self.stacks).items()):
+            return False
+        is_on_host = all(view.buffer.device == HOST for view in self.step.views)
+        is_compiled = all(x.executable.is_compiled for x in self.segments)
+        # Any other step may need more of its frame than the interpreter keeps.
+        if not all(task.backend or task.owner for x in self.segments for task in x.executable.tasks if task.steps):
+            return False
+        return is_on_host and is_compiled and (world.world_size() == 1 or self.recipes.is_foreseen)
 
     def pass_on_fault(self, ledger: Ledger) -> None:
         """End a loop that the data steers, after a fault. The other ranks may be at any of its collectives."""

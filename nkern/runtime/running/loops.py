@@ -1,23 +1,29 @@
 """Runs a loop's step: the plans of its segments, again and again, on the arrays of the run that it is part of.
 
-Python does that here for a GPU, a pipeline, micro-batches and a profile. `native_loops` does it for the rest.
+Python does that here for a GPU, a pipeline, micro-batches and a profile. `native` does it for the rest.
 """
 
+import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray
 from nkern.backends.buffer_map import BufferMap, find_arrays
+from nkern.comm.timeline import timelines
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.infer.primitives.loops import Cond, Range
+from nkern.runtime.running import timing
 from nkern.runtime.running.bound_steps import RunFrame
 from nkern.runtime.running.checks import can_log
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
 from nkern.runtime.running.loop_fingerprints import Fingerprints
 from nkern.runtime.running.loop_segments import Binder, Segment, Segments
+
+if TYPE_CHECKING:
+    from nkern.runtime.running.native.driver import NativeLoop
 
 
 class _Arrays(NamedTuple):
@@ -40,11 +46,25 @@ class BoundLoop(Segments):
         self._refs = buffers.refs(step.views)
         self._can_log = self.can_fault and can_log(step)
 
+    @functools.cached_property
+    def _native(self) -> "NativeLoop | None":
+        """It is made when first run, which a loop inside a native one never is."""
+        if not self.can_be_native:
+            return None
+        # This import loads the compiler.
+        from nkern.runtime.running.native.driver import NativeLoop
+
+        with timing.compiling(self.step, "the interpreter"):
+            return NativeLoop(self)
+
     def run(self, frame: RunFrame) -> None:
         """Run every iteration."""
         views = find_arrays(self._refs, frame.arrays, frame.numbers)
         fingerprints = None if frame.ledger is None else Fingerprints(self.recipes, frame.ledger, frame.numbers)
-        self._run_in_python(frame, views, fingerprints)
+        # A profile times each step, and a fault leaves only the collectives to be failed.
+        native = None if timelines or (frame.ledger and frame.ledger.fault) else self._native
+        if native is None or not native.run(views, frame.numbers, frame.ledger, fingerprints):
+            self._run_in_python(frame, views, fingerprints)
         if fingerprints is not None:
             fingerprints.finish()
 

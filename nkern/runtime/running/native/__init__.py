@@ -1,0 +1,1 @@
+"""Runs a loop in the native interpreter, with no Python for each iteration."""
