@@ -14,7 +14,6 @@ from nkern.comm.timeline import timelines
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.infer.primitives.loops import Cond, Range
-from nkern.runtime.running import timing
 from nkern.runtime.running.bound_steps import RunFrame
 from nkern.runtime.running.checks import can_log
 from nkern.runtime.running.fault_log import FaultLog
@@ -54,8 +53,7 @@ class BoundLoop(Segments):
         # This import loads the compiler.
         from nkern.runtime.running.native.driver import NativeLoop
 
-        with timing.compiling(self.step, "the interpreter"):
-            return NativeLoop(self)
+        return NativeLoop(self)
 
     def run(self, frame: RunFrame) -> None:
         """Run every iteration."""
