@@ -23,4 +23,5 @@ _startup.connect(
     numba_bridge="nkern.native.numba_bridge",
     numba_lowering="nkern.native.numba_lowering",
     functions="nkern.api.job_functions",
+    numpy="nkern.numpy._protocols",
 )

@@ -11,12 +11,11 @@ import numpy as np
 
 from nkern.infer.arguments import Shape
 from nkern.infer.builder.extents import BoundedShape
-from nkern.infer.builder.op_types import functions
 from nkern.infer.builder.values import JobValue
 from nkern.infer.dtypes import DTypeLike
 from nkern.infer.errors import ArgumentTypeError, Error, JobError, TracingError, UnsupportedError, trimmed
-from nkern.infer.functions.methods import no_out
 from nkern.infer.ir.operators import Described
+from nkern.infer.layout import environment
 from nkern.infer.layout.memory_types import DEVICE, HOST
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBPLike
@@ -59,10 +58,17 @@ def _pair(name: str) -> tuple[Callable[["JobTensor", object], "JobTensor"], ...]
     return _operator(name), _operator(name, is_reflected=True)
 
 
+def _no_out(name: str) -> ArgumentTypeError:
+    """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
+    error = ArgumentTypeError("it cannot take out=.", "Assign its result, as in out[...] = result.")
+    error.locate(name)
+    return error
+
+
 def _method(name: str, own_name: str = "") -> Callable[..., "JobTensor"]:
     def method(self: "JobTensor", *args: object, out: None = None, **kwargs: object) -> Any:
         if out is not None:
-            raise no_out(name)
+            raise _no_out(name)
         return self._job._call(name, (self, *args), kwargs)
 
     method.__name__ = own_name or name
@@ -280,7 +286,7 @@ class JobTensor(Described, Overriding, PointsToFunctions):
         is_scipys = getattr(np, ufunc.__name__, None) is not ufunc
         if is_scipys and method == "__call__" and not options:
             return self._job._call(ufunc.__name__, operands, {})
-        return functions().numpy_ufunc(ufunc, method, operands, options)
+        return environment.providers["numpy"]().ufunc(ufunc, method, operands, options)
 
     def __array_function__(self, function: Any, _: object, args: Sequence[object], kwargs: dict[str, object], /) -> Any:
         if function is np.size:
@@ -290,7 +296,7 @@ class JobTensor(Described, Overriding, PointsToFunctions):
         if function in (np.ndim, np.size, np.result_type, np.iscomplexobj, np.isrealobj):
             blanks = [_blank(x.spec) if isinstance(x, JobTensor) else x for x in args]
             return function._implementation(*blanks, **kwargs)
-        return functions().numpy_function(function, args, kwargs)
+        return environment.providers["numpy"]().function(function, args, kwargs)
 
     def numpy(self, *_: object, **__: object) -> NoReturn:
         """Raise, as whatever else needs its values does. Fetch it from a launch."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.dtypes import DTypeLike, as_dtype
-from nkern.infer.errors import ArgumentTypeError, Error
+from nkern.infer.errors import Error
 from nkern.infer.functions import arithmetic, products, reductions, shapes, subscripts, wrappers
 from nkern.infer.functions.registry import Composite, declaration_of
 from nkern.infer.ir.numbers import Number
@@ -79,13 +79,6 @@ def _binary(name: str, is_reflected: bool = False) -> _Method:
     return method
 
 
-def no_out(name: str) -> ArgumentTypeError:
-    """Return the error for a method's `out`, which is there because NumPy's functions pass None for it."""
-    error = ArgumentTypeError("it cannot take out=.", "Assign its result, as in out[...] = result.")
-    error.locate(name)
-    return error
-
-
 def _reduction(body: Composite) -> _Method:
     """Return a declared function of one operand as a method."""
     declaration = declaration_of(body)
@@ -93,17 +86,19 @@ def _reduction(body: Composite) -> _Method:
     _, *options = declaration.signature.parameters.values()
     parameters = [
         inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD),
-        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=None),
+        inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Any),
+        inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD, annotation=Any),
         *options,
     ]
     signature = inspect.Signature(sorted(parameters, key=lambda x: x.kind))
+    by_name = ", ".join(f"{x.name}={x.name}" for x in options)
     statements = [
-        "if out is not None:",
-        f"    raise _no_out({name!r})",
+        "if out is not None or options:",
+        f"    return self._with_options({name!r}, {by_name}, out=out, **options)",
         f"return self._call({name!r}, _apply, (self,), {wrappers.names_source(declaration.options)})",
     ]
-    method = wrappers.wrapper(name, signature, statements, {"_apply": declaration.apply, "_no_out": no_out})
-    method.__doc__ = f"See `nk.{name}`."
+    method = wrappers.wrapper(name, signature, statements, {"_apply": declaration.apply})
+    method.__doc__ = f"See `nk.{name}`. It also takes the options of `np.{name}`."
     return method
 
 

@@ -17,7 +17,19 @@ from nkern.infer.dtypes import Array
 from nkern.infer.functions import subscripts
 from nkern.infer.functions.marks import gives_arrays, may_share, takes
 from nkern.infer.functions.relayout import laid_out_as
-from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose, appended
+from nkern.infer.functions.view_steps import (
+    Broadcast,
+    Diagonal,
+    Part,
+    Pick,
+    Reshape,
+    Slice,
+    Step,
+    Strided,
+    Transpose,
+    Windows,
+    appended,
+)
 from nkern.infer.ir.graph import Value
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise
@@ -111,6 +123,12 @@ class Chain:
                 return np.broadcast_to(self.stand_in(), shape).strides, offset
             case Pick(axes):
                 return tuple(stride for axis, stride in enumerate(strides) if axis not in axes), None
+            case Windows(axis):
+                return (*strides, strides[axis]), offset
+            case Strided():
+                (unit,) = strides
+                shift = step.start * unit
+                return tuple(stride * unit for stride in step.strides), None if offset is None else offset + shift
             case Diagonal():
                 shift = step.corner[0] * strides[-2] + step.corner[1] * strides[-1]
                 return (*strides[:-2], strides[-2] + strides[-1]), None if offset is None else offset + shift
@@ -230,7 +248,7 @@ def through(change: Callable[..., Value]) -> Callable[..., Value]:
     It takes the base, the other operands of `change`, the view's indices, its steps, and the options of `change`.
     """
 
-    @takes(scalars=getattr(change, "scalar_positions", ()))
+    @takes(scalars=getattr(change, "scalar_positions", ()), none=getattr(change, "none_positions", ()))
     def changed(base: Value, *arguments: Any) -> Value:
         *operands, steps, options = arguments
         count = len(operands) - sum(len(step.axes) for step in steps if isinstance(step, Pick))

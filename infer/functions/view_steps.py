@@ -4,12 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nkern.infer.arguments import Shape
+from nkern.infer import dtypes
+from nkern.infer.arguments import Shape, with_extent
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions import diagonals, shapes, subscripts
+from nkern.infer.functions import diagonals, indexing, shapes, subscripts
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import elementwise
-from nkern.infer.primitives.movement import Window
+from nkern.infer.primitives.movement import Window, along
+
+# Windows of up to this size are read as slices, for which ranks exchange only edges.
+_SHORT_WINDOW = 16
 
 
 @dataclass(frozen=True)
@@ -155,6 +159,61 @@ class Broadcast(Step):
 
     def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
         raise ArgumentError("the elements of a broadcast view share their memory.")
+
+
+@dataclass(frozen=True)
+class Windows(Step):
+    """Every run of `size` positions along an axis. A new last axis goes through each run. It is read-only."""
+
+    axis: int
+    size: int
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return (*with_extent(shape, self.axis, shape[self.axis] - self.size + 1), self.size)
+
+    def read(self, x: Value, indices: Sequence[Value]) -> Value:
+        count = x.shape[self.axis] - self.size + 1
+        if 0 < self.size <= _SHORT_WINDOW:
+            return shapes.stack([along(x, self.axis, at, at + count) for at in range(self.size)], -1)
+        starts, offsets = (x.graph.iota((count, self.size), axis, x.placement) for axis in (0, 1))
+        return shapes.moveaxis(indexing.slices_at(x, starts + offsets, self.axis), self.axis + 1, -1)
+
+    def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
+        raise ArgumentError("sliding windows share their elements.")
+
+
+@dataclass(frozen=True)
+class Strided(Step):
+    """The elements of a vector that some strides reach from a `start`."""
+
+    shape: Shape
+    strides: tuple[int, ...]
+    start: int
+
+    def shape_after(self, shape: Shape) -> Shape:
+        return self.shape
+
+    @property
+    def may_repeat(self) -> bool:
+        """Whether it may reach an element twice. It cannot if each stride steps over all that the shorter ones reach."""
+        reach = 0
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride <= reach:
+                return True
+            reach += stride * max(extent - 1, 0)
+        return False
+
+    def read(self, x: Value, indices: Sequence[Value]) -> Value:
+        return indexing.slices_at(x, self._positions(x), 0)
+
+    def write(self, x: Value, new: Value, indices: Sequence[Value]) -> Value:
+        return indexing.put(x, shapes.reshape(self._positions(x), -1), shapes.reshape(new, -1), 0)
+
+    def _positions(self, x: Value) -> Value:
+        positions = elementwise.as_value(self.start, dtypes.int64, x)
+        for axis, stride in enumerate(self.strides):
+            positions = positions + stride * x.graph.iota(self.shape, axis, x.placement)
+        return positions
 
 
 def appended(shape: Shape, steps: tuple[Step, ...], step: Step) -> tuple[Step, ...]:

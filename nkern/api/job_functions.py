@@ -20,13 +20,8 @@ from nkern.infer.functions.random_keys import Key
 from nkern.infer.functions.registry import alternatives
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.runtime import tape
-from nkern.runtime.methods import protocols
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, current_trace
-
-# NumPy's calls reach the public functions as they do on ordinary tensors.
-numpy_ufunc = protocols.ufunc
-numpy_function = protocols.function
 
 _DATA_DEPENDENT = (
     *("nonzero", "flatnonzero", "argwhere"),

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from nkern.api.creation import asarray
-from nkern.infer import dtypes, overrides
+from nkern.infer import overrides
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, Error, UnsupportedError
 from nkern.infer.layout.placement import Placement
 from nkern.numpy._layouts import default_sbp
+from nkern.numpy._operands import is_supported
 from nkern.runtime import gather_warnings, views
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
@@ -25,7 +26,7 @@ Function = Callable[..., Any]
 # These write to their first argument.
 _IN_PLACE = {"at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask", "shuffle"}
 _INSTEAD = {
-    "apply_along_axis": "Write the function for whole arrays, or use nk.vmap.",
+    "vectorize": "Pass the arrays by position, with no signature= or excluded=, or use nk.vmap.",
     "frompyfunc": "Write the function for whole arrays, with np.where for its branches.",
 }
 
@@ -40,7 +41,7 @@ def adapted(theirs: Any, name: str) -> Any:
         return call(name, theirs, args, kwargs)
 
     function.__module__ = f"nkern.{name.rpartition('.')[0]}"
-    vars(function)["is_fallback"] = True
+    vars(function).update(theirs=theirs, is_fallback=True)
     return function
 
 
@@ -135,11 +136,6 @@ class _Call:
         tensor = asarray(result, placement=self._placement, sbp=None if self._pairs else default_sbp())
         is_view = any(np.may_share_memory(result, array) for _, array in self._pairs.values())
         return read_only(tensor) if is_view else tensor
-
-
-def is_supported(dtype: dtypes.DType) -> bool:
-    """Return whether a tensor can have this dtype."""
-    return dtype in dtypes.SUPPORTED or dtypes.is_bfloat16(dtype)
 
 
 def read_only(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from nkern.infer.layout.symbols import Symbol
 # These are their own keys.
 _PLAIN = {type(None), int, str, type(...)}
 # Two of these that are equal, and of one type, are the same.
-_EXACT = (int, str, bytes, np.integer, np.bool_, np.dtype, Symbol)
+_EXACT = (int, str, bytes, np.integer, np.bool_, np.dtype, Symbol, type)
 # The text of these tells all that they hold.
 _SPELLED = (numbers.Number, np.generic, range, slice)
 # How far to look into an object that has an equality of its own, at each call.

@@ -1,21 +1,30 @@
 """The methods of NumPy's arrays that only call a function of the namespace."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions.methods import no_out
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+_NUMPYS_OPTIONS = frozenset(("out", "where", "initial", "order", "mode", "mean"))
 
 
-def _method(name: str) -> Callable[..., Any]:
-    def method(self: "Methods", *args: object, out: None = None, **kwargs: object) -> object:
-        if out is not None:
-            raise no_out(name)
-        return getattr(self.__array_namespace__(), name)(self, *args, **kwargs)
+@functools.cache
+def numpy_namespace() -> Any:
+    """Return `nkern.numpy`, which is built on tensors and so cannot be imported with them."""
+    return importlib.import_module("nkern.numpy")
+
+
+def _method(name: str, most: int = 2) -> Callable[..., Any]:
+    """`nk`'s function takes at `most` so many arguments by position after the tensor. Any more are NumPy's."""
+
+    def method(self: "Methods", *args: object, **kwargs: object) -> object:
+        is_numpys = len(args) > most or not _NUMPYS_OPTIONS.isdisjoint(kwargs)
+        return getattr(numpy_namespace() if is_numpys else sys.modules["nkern"], name)(self, *args, **kwargs)
 
     method.__name__ = name
     method.__doc__ = f"See `nk.{name}`."
@@ -34,23 +43,26 @@ class Methods:
             )
         return sys.modules["nkern"]
 
-    all = _method("all")
-    any = _method("any")
+    def _with_options(self, name: str, **options: object) -> Any:
+        return getattr(numpy_namespace(), name)(self, **options)
+
+    all = _method("all", 1)
+    any = _method("any", 1)
     argsort = _method("argsort")
     clip = _method("clip")
     cumprod = _method("cumprod")
     cumsum = _method("cumsum")
-    diagonal = _method("diagonal")
-    dot = _method("dot")
+    diagonal = _method("diagonal", 3)
+    dot = _method("dot", 1)
     nonzero = _method("nonzero")
     prod = _method("prod")
-    ravel = _method("ravel")
+    ravel = _method("ravel", 0)
     repeat = _method("repeat")
-    round = _method("round")
+    round = _method("round", 1)
     searchsorted = _method("searchsorted")
     squeeze = _method("squeeze")
     std = _method("std")
     swapaxes = _method("swapaxes")
     take = _method("take")
-    trace = _method("trace")
+    trace = _method("trace", 4)
     var = _method("var")

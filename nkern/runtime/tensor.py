@@ -26,7 +26,9 @@ from nkern.runtime.direct import indexing, operators, tensors
 from nkern.runtime.direct.tensors import REFUSED
 from nkern.runtime.listening import unreported
 from nkern.runtime.methods import subscripts, view_functions, writes
+from nkern.runtime.methods.attributes import Attributes
 from nkern.runtime.methods.reading import Reading
+from nkern.runtime.namespace_methods import numpy_namespace
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tensor_data import Tensor, View, supply
 from nkern.runtime.tracing import active
@@ -184,16 +186,20 @@ class _Computing(Tensor):
         """Make this tensor what `nk.sort` returns."""
         self[...] = self.__array_namespace__().sort(self, as_int(axis, "an axis"), kind)
 
-    def copy(self) -> Tensor:
-        """Return a new tensor with the same values and layout, which is row-major."""
+    def copy(self, order: str = "C") -> Tensor:
+        """Return a new tensor with the same values and layout, which by default is row-major."""
+        if order != "C":
+            return numpy_namespace().copy(self, order)  # type: ignore[no-any-return]
         return views.of_kind(dispatch.call("Tensor.copy", arithmetic.positive, (self,)), self)
 
-    def flatten(self) -> Tensor:
+    def flatten(self, order: str = "C") -> Tensor:
         """Return a copy of the elements along one axis."""
-        return view_functions.flattened(self)
+        return view_functions.flattened(self if order == "C" else self.ravel(order))
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Self:
-        """See `nk.astype`."""
+    def astype(self, dtype: Any, *, copy: bool = True, **options: Any) -> Self:
+        """See `nk.astype`. It also takes NumPy's `order` and `casting`."""
+        if options:
+            return self._converted(dtype, copy, **options)  # type: ignore[no-any-return, attr-defined]
         try:
             result = Operators.astype(self, dtype, copy=copy)
         except Error as error:
@@ -207,8 +213,13 @@ class _Computing(Tensor):
 
     conjugate = conj
 
-    def reshape(self, *shape: Any) -> Self:
-        """Return the same elements in another shape, given as one tuple or as its extents. One may be -1."""
+    def reshape(self, *shape: Any, **options: Any) -> Self:
+        """Return the same elements in another shape, given as one tuple or as its extents. One may be -1.
+
+        It also takes NumPy's `order` and `copy`.
+        """
+        if options:
+            return numpy_namespace().reshape(self, shape[0] if len(shape) == 1 else shape, **options)  # type: ignore[no-any-return]
         try:
             return view_functions.reshaped("reshape", shapes.reshape, self, shape[0] if len(shape) == 1 else shape)  # type: ignore[return-value]
         except Error as error:
@@ -315,27 +326,10 @@ class _Computing(Tensor):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.__copy__()
 
-    def __array_ufunc__(self, ufunc: Any, method: str, /, *operands: Any, **options: Any) -> Any:  # type: ignore[override]
-        from nkern.runtime.methods import protocols
-
-        try:
-            return protocols.ufunc(ufunc, method, operands, options)
-        except Error as error:
-            trim(error)
-            raise
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any, /) -> Any:
-        from nkern.runtime.methods import protocols
-
-        try:
-            return protocols.function(function, args, kwargs)
-        except Error as error:
-            trim(error)
-            raise
-
 
 supply(_Computing)
 supply(Reading)
+supply(Attributes)
 
 for _symbol, _name in (operators.BINARY | operators.COMPARISONS).items():
     setattr(Tensor, f"__{_symbol}__", _operator(_symbol, _name))

@@ -1,7 +1,6 @@
 """Other libraries' arrays go in without a copy, and NumPy's functions stay on the shards."""
 
 import array
-import warnings
 
 import numpy as np
 import pytest
@@ -97,21 +96,6 @@ def test_numpy_dispatches(rng):
     assert not calls
     gradient = nk.jit(nk.grad(lambda x: np.sum(np.sin(x))))(x)
     np.testing.assert_allclose(gradient.numpy(), np.cos(2 * a))
-
-
-def test_what_numpy_alone_has_is_gathered_aloud(rng):
-    a = rng.normal(size=(5, 3))
-    x = nk.asarray(a, sbp=nk.S(0))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert (np.cbrt(x) == np.cbrt(a)).all() and (np.unique(x, axis=0) == np.unique(a, axis=0)).all()
-        with pytest.raises(ValueError, match="read-only"):
-            np.put(x, 0, 1)
-    assert [w.category for w in caught] == [nk.GatherWarning] * 3 * (nk.world_size() > 1)
-    with pytest.raises(nk.UnsupportedError, match=r"numpy\.cbrt .* cannot be traced"):
-        nk.jit(lambda x: np.cbrt(x))(x)
-    with pytest.raises(nk.ArgumentTypeError, match="in place"):
-        a += x
 
 
 def test_torch_learns_of_a_kernels_writes():

@@ -20,6 +20,7 @@ from nkern.infer.primitives.scalar_ops import holomorphic_names
 Results = Sequence[Array | float] | None
 
 _LAPACK = ("cholesky", "det", "eig", "eigh", "eigvalsh", "inv", "qr", "slogdet", "solve", "svd")
+_OF_INTEGERS = {"gcd", "lcm"}
 _TRANSFORMS = ("fft", "ifft", "rfft", "irfft")
 
 
@@ -59,7 +60,7 @@ def _store(xp: ModuleType, target: Array, values: Array) -> None:
 
 
 def _map(place: Place, *operands: Array, function: str) -> None:
-    getattr(np, known(function, holomorphic_names()))(*operands, out=place.out[0])
+    getattr(np, known(function, holomorphic_names() | _OF_INTEGERS))(*operands, out=place.out[0])
 
 
 def _scan(place: Place, x: Array, before: Array, kind: str, axis: int, backwards: bool) -> None:
@@ -211,6 +212,16 @@ def _fft(place: Place, x: Array, function: str, **options: object) -> Results:
     return None
 
 
+def _sliding_sums(place: Place, x: Array, kernel: Array) -> None:
+    """Give the sum of the products with the kernel at each position, or 0 where it overhangs the end."""
+    xp = place.xp
+    (out,) = place.out
+    count = max(x.size - kernel.size + 1, 0)
+    out[count:] = 0
+    if count:
+        out[:count] = xp.convolve(x, kernel[::-1], "valid")
+
+
 def _recurrence(place: Place, a: Array, b: Array, axis: int, backwards: bool) -> None:
     """Fill the result with the s for which `s[i] = a[i] * s[i - 1] + b[i]` along an axis, from 0."""
     xp = place.xp
@@ -250,5 +261,6 @@ ROUTINES: dict[str, Callable[..., Results]] = {
     "triangle": _triangle,
     "matmul": _matmul,
     "fft": _fft,
+    "sliding_sums": _sliding_sums,
     "recurrence": _recurrence,
 }

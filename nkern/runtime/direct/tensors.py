@@ -18,7 +18,18 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_chains import Chain
-from nkern.infer.functions.view_steps import Broadcast, Diagonal, Part, Pick, Reshape, Slice, Step, Transpose
+from nkern.infer.functions.view_steps import (
+    Broadcast,
+    Diagonal,
+    Part,
+    Pick,
+    Reshape,
+    Slice,
+    Step,
+    Strided,
+    Transpose,
+    Windows,
+)
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
@@ -216,7 +227,11 @@ def _has_path(chain: Chain) -> bool:
     """Return whether NumPy's own steps give the view, read-only just if it is."""
     kinds = set(map(type, chain.steps))
     moves = any(isinstance(step, Slice) and step.moves for step in chain.steps)
-    return Pick not in kinds and not moves and chain.is_writable == kinds.isdisjoint((Broadcast, Diagonal))
+    return (
+        kinds.isdisjoint((Pick, Strided, Windows))
+        and not moves
+        and chain.is_writable == kinds.isdisjoint((Broadcast, Diagonal))
+    )
 
 
 def _path_of(steps: Sequence[Step]) -> Path:

@@ -119,14 +119,17 @@ class Reading(Tensor):
             return to_host(holder[0])
         return cast(Array, holder.pop())
 
-    def item(self) -> Any:
-        """Return the one element as a Python number, the same on every rank of the placement.
+    def item(self, *position: Any) -> Any:
+        """Return the one element, or that at a position, as a Python number, the same on every rank of the placement.
 
         It is a constant to any gradient that is being taken.
 
         >>> nk.arange(5, sbp=nk.S(0)).sum().item()
         10
         """
+        if position:
+            key = position[0] if len(position) == 1 else position
+            return (self if isinstance(key, tuple) else self.flat)[key].item()
         if self.size != 1:
             raise _NotScalarError(f"a tensor of shape {self.shape} is not one number.", "Reduce it, or index it.")
         try:

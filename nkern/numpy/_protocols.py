@@ -1,0 +1,39 @@
+"""Sends NumPy's own ufuncs and functions, when they are called on tensors, to this package's."""
+
+import functools
+import importlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from nkern.numpy import _fallback, _ufuncs
+from nkern.numpy._fallback import Function
+
+
+def ufunc(theirs: np.ufunc, method: str, operands: Sequence[object], options: dict[str, Any]) -> Any:
+    """Answer `__array_ufunc__`."""
+    ours = _ufuncs.of(theirs)
+    if ours is None:
+        is_call = method == "__call__"
+        name = theirs.__name__ if is_call else f"{theirs.__name__}.{method}"
+        return _fallback.call(name, theirs if is_call else getattr(theirs, method), operands, options)
+    return ours(*operands, **options) if method == "__call__" else getattr(ours, method)(*operands, **_given(options))
+
+
+def function(theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """Answer `__array_function__`."""
+    return _counterpart(theirs)(*args, **_given(kwargs))
+
+
+def _given(options: Mapping[str, object]) -> dict[str, object]:
+    """Libraries pass on NumPy's marker for an argument that was left out."""
+    return {name: x for name, x in options.items() if x is not np._NoValue}  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _counterpart(theirs: Function) -> Function:
+    module, name = theirs.__module__, theirs.__name__
+    is_public = module.partition(".")[0] == "numpy" and "._" not in module
+    ours = getattr(importlib.import_module(f"nkern.{module}"), name, None) if is_public else None
+    return ours or _fallback.adapted(theirs, f"{module}.{name}")  # type: ignore[no-any-return]

@@ -1,0 +1,68 @@
+"""Sorting and searching. Every order is the stable one, which any `kind` permits, and a partition is a full sort."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import nkern as nk
+from nkern.infer import dtypes
+from nkern.infer.errors import ArgumentError, ShapeError
+from nkern.infer.functions import indexing, sorting
+from nkern.infer.ir.graph import Value
+from nkern.numpy._declaring import composite, native
+from nkern.numpy._operands import ArrayLike, is_traced, operand
+
+
+@native
+def sort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+    return nk.sort(a, axis=axis, kind=kind) if order is None else NotImplemented
+
+
+@native
+def argsort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+    return nk.argsort(a, axis=axis, kind=kind) if order is None else NotImplemented
+
+
+@native
+def sort_complex(a: ArrayLike) -> Any:
+    x = nk.sort(a)
+    if dtypes.is_complex(x.dtype):
+        return x
+    return x.astype(nk.complex64 if x.dtype in dtypes.INTEGERS and x.itemsize <= 2 else nk.complex128)
+
+
+def _checked(a: ArrayLike, kth: Any, axis: int | None) -> Any:
+    a = operand(a)
+    extent = a.size if axis is None else a.shape[axis]
+    for place in [] if is_traced(kth) else np.asarray(kth).ravel().tolist():
+        if not -extent <= place < extent:
+            raise ArgumentError(f"kth is {place}, but the axis has {extent} elements.")
+    return a
+
+
+@native
+def partition(a: ArrayLike, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Any:
+    return sort(_checked(a, kth, axis), axis, order=order)
+
+
+@native
+def argpartition(a: ArrayLike, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Any:
+    return argsort(_checked(a, kth, axis), axis, order=order)
+
+
+@composite
+def lexsort(keys: Sequence[Value], axis: int = -1) -> Value:
+    """Each stable sort keeps the order of the earlier keys among its ties."""
+    if len({key.shape for key in keys}) != 1:
+        raise ShapeError("it takes at least one key, and all of one shape.")
+    order = sorting.argsort(keys[0], axis)
+    axis %= order.ndim
+    for key in keys[1:]:
+        order = indexing.elements_at(order, sorting.argsort(indexing.elements_at(key, order, axis), axis), axis)
+    return order
+
+
+@native
+def searchsorted(a: ArrayLike, v: ArrayLike, side: Any = "left", sorter: ArrayLike = None) -> Any:
+    return nk.searchsorted(a, v, side=side, sorter=sorter)

@@ -1,0 +1,5 @@
+"""NumPy's `lib`."""
+
+from nkern.numpy import _modules
+
+_modules.complete(globals())

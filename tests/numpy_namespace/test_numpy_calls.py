@@ -1,0 +1,104 @@
+"""Each call in `numpy_calls` gives what NumPy's does, and leaves nothing to NumPy."""
+
+import ast
+import contextlib
+import warnings
+
+import numpy
+import numpy_calls
+import pytest
+from layouts import LONG, assert_matches, placements, scattered
+
+import nkern as nk
+import nkern.numpy
+from nkern.numpy import _fallback
+
+CALLS = [call for table in numpy_calls.TABLES for call in numpy_calls.calls(table)]
+
+
+def as_function(call, namespace):
+    """Return a function of the arrays that a call names, which gives its value; and those names."""
+    tree = ast.parse(call.lstrip("!"))
+    names = sorted({x.id for x in ast.walk(tree) if isinstance(x, ast.Name)} & numpy_calls.ARRAYS.keys())
+    if isinstance(tree.body[-1], ast.Expr):
+        tree.body[-1] = ast.Return(tree.body[-1].value)
+    scope = {"np": namespace, "__name__": __name__}
+    exec(f"def function({', '.join(names)}): {'; '.join(map(ast.unparse, tree.body))}", scope)
+    return scope["function"], names
+
+
+def assert_same(found, expected, note):
+    if isinstance(expected, tuple | list):
+        assert type(found) is type(expected) and len(found) == len(expected), note
+        for each, wanted in zip(found, expected, strict=True):
+            assert_same(each, wanted, note)
+    elif isinstance(expected, numpy.ndarray | numpy.generic):
+        assert isinstance(found, nk.Tensor) or numpy.isscalar(found), note
+        tolerance = 1e-10 if expected.dtype in (float, complex) else None
+        assert_matches(found if isinstance(found, nk.Tensor) else numpy.asarray(found), expected, tolerance, note)
+    else:
+        assert found == expected, note
+
+
+def check(call, convert, transform=lambda function: function, namespace=nkern.numpy):
+    theirs, names = as_function(call, numpy)
+    arrays = [numpy_calls.ARRAYS[name].copy() for name in names]
+    tensors = list(map(convert, arrays))
+    with warnings.catch_warnings(action="ignore"):
+        expected = theirs(*arrays)
+    found = transform(as_function(call, namespace)[0])(*tensors)
+    assert_same(found, expected, call)
+    assert_same(tensors, arrays, f"what {call} leaves")
+
+
+@contextlib.contextmanager
+def no_fallback(call):
+    """Small whole tensors are the only ones that a user's function is called on one element or line at a time."""
+
+    def refuse(name, x):
+        assert x.spec.is_broadcast and ("vectorize" in call or "apply_along_axis" in call), f"{call} falls back"
+        return x.numpy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_fallback, "whole", refuse)
+        yield
+
+
+def share(calls, count, turn):
+    """The quick run takes one call in so many."""
+    return calls if LONG else calls[turn::count]
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_eagerly(call):
+    with no_fallback(call):
+        check(call, nk.asarray)
+
+
+@pytest.mark.parametrize("call", share([x for x in CALLS if x[0] != "!"], 3, 0))
+def test_under_jit(call, setting):
+    if not LONG:
+        setting("NKERN_TARGET", "numpy")
+    check(call, nk.asarray, nk.jit)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("table", numpy_calls.TABLES)
+def test_on_uneven_shards(table, rng, setting):
+    setting("NKERN_TARGET", "numpy")
+
+    def split(array):
+        return scattered(array, placements()[0], (nk.S(int(rng.integers(array.ndim))),), rng)
+
+    for at, call in enumerate(share(numpy_calls.calls(table), 3, 1)):
+        with no_fallback(call):
+            check(call, split, nk.jit if at % 3 == 0 and call[0] != "!" else lambda function: function)
+
+
+@pytest.mark.parametrize("table", ["ufuncs", "folds", "reductions", "indexing", "mathematics", "linalg"])
+def test_numpys_own_functions_reach_these(table):
+    for call in share(numpy_calls.calls(table), 4, 2):
+        # NumPy does not look for tensors inside the lists that these are given.
+        if "[v[0]" not in call and "reduce([" not in call:
+            with no_fallback(call):
+                check(call, nk.asarray, namespace=numpy)
