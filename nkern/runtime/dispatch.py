@@ -83,6 +83,10 @@ def _traced(
 ) -> tuple[Tensor, ...]:
     """Add a call to a trace. Any code of the user's that it runs, as `map_shards` does, is run again at each call."""
     operands = [x if type(x) is Tensor and x._value is not None else _up_to_date(x) for x in operands]
+    for x in operands:
+        # The one subclass is what a mask selects, which has no value of its own.
+        if type(x) is not Tensor and isinstance(x, Tensor):
+            return x._take_call(name, function, operands, _frozen(static))  # type: ignore[attr-defined, no-any-return]
     return trace.call_many(name, function, operands, _frozen(static) if static else ())
 
 

@@ -199,6 +199,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
     @spec.setter
     def spec(self, spec: TensorSpec) -> None:
         self._spec = spec
+        self._direct = self._direct if self._value is not None else None
 
     @property
     def _view(self) -> View | None:

@@ -16,7 +16,7 @@ from nkern.infer.errors import ArgumentTypeError, Error, TracingError
 from nkern.infer.functions import subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
-from nkern.runtime.methods import repeated_views, selecting, unsplitting, view_functions, writes
+from nkern.runtime.methods import masked, repeated_views, selecting, unsplitting, view_functions, writes
 from nkern.runtime.tensor_data import Tensor
 
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
@@ -24,7 +24,11 @@ _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 
 def get(x: Tensor, key: object) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
+    if type(key) is masked.Masked:
+        return key._positions_in(x)
     template, arrays, mask = _taken_apart(x, key)
+    if mask is not None and dispatch.is_tracing():
+        return masked.select(x, mask, template)
     if x.spec.is_automatic or x._base.spec.is_automatic:
         unsplitting.note_index(x, template, arrays)
     if not arrays:
@@ -47,6 +51,9 @@ def get(x: Tensor, key: object) -> Tensor:
 def assign(x: Tensor, key: object, value: object) -> None:
     """Carry out `x[key] = value`."""
     template, arrays, mask = _taken_apart(x, key)
+    if type(value) is masked.Masked:
+        masked.assign(x, mask, template, value)
+        return
     if x.spec.is_automatic or x._base.spec.is_automatic:
         unsplitting.note_index(x, template, arrays)
     is_view = isinstance(value, Tensor) and value._view is not None
@@ -162,5 +169,5 @@ def _all_can_count(x: Tensor) -> bool:
     return not dispatch.is_tracing() and x.placement.size == world.world_size()
 
 
-def _counted(x: Tensor, mask: object, template: subscripts.Template) -> tuple[int, ...] | None:
-    return None if dispatch.is_tracing() else selecting.read_counts("index", subscripts.counted, (x, mask), template)
+def _counted(x: Tensor, mask: object, template: subscripts.Template) -> tuple[int, ...]:
+    return selecting.read_counts("index", subscripts.counted, (x, mask), template)
