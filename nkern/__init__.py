@@ -20,6 +20,7 @@ _startup.connect(
     profiles="nkern.runtime.profiles",
     launching="nkern.runtime.jobs.launching",
     shortcuts="nkern.native.shortcuts",
+    direct_methods="nkern.native.direct_methods",
     numba_bridge="nkern.native.numba_bridge",
     numba_lowering="nkern.native.numba_lowering",
     functions="nkern.api.job_functions",

@@ -250,9 +250,14 @@ def _is_told(x: object) -> bool:
     return type(x) is not tuple and _is_unchanging(x)
 
 
+def stamping_objects() -> dict[str, Any]:
+    """Return the objects that `stamping.BOUND` names. Native code is given the data of the last, an array."""
+    records, codes, offsets = native_history
+    return {**_FOR_STAMPS, "records": records, "codes": codes, "offsets": offsets}
+
+
 @functools.cache
 def _built_in() -> Callable[..., Any]:
-    records, codes, offsets = native_history
     objects = {
         "missed": MISSED,
         "none": None,
@@ -266,17 +271,16 @@ def _built_in() -> Callable[..., Any]:
         "tapes": tape.sessions,
         "profiles": timelines,
         "in_place": IN_PLACE,
-        "records": records,
-        "codes": codes,
-        **_FOR_STAMPS,
+        **stamping_objects(),
     }
     addresses = {name: id(x) for name, x in objects.items()}
-    addresses |= {"new_array": new_array_address(), "offsets": memory.address(offsets)}
-    description = shortcut.Shortcut(memory.DATA_OFFSET, _tensor_offsets(), READS_TENSORS)
+    addresses |= {"new_array": new_array_address(), "offsets": memory.address(native_history[2])}
+    description = shortcut.Shortcut(memory.DATA_OFFSET, tensor_offsets(), READS_TENSORS)
     return as_built_in("shortcut", description, np.array([addresses[name] for name in shortcut.BOUND], np.int64))
 
 
-def _tensor_offsets() -> tuple[tuple[str, int], ...]:
+@functools.cache
+def tensor_offsets() -> tuple[tuple[str, int], ...]:
     """Return where a tensor keeps each of its slots, which is found by what has been put in it."""
     probe = object.__new__(Tensor)
     marks = {name: object() for name in Tensor.__slots__ if name != "__weakref__"}

@@ -306,6 +306,16 @@ class _Computing(Tensor):
     __ilshift__ = _in_place("lshift", "bitwise_left_shift")
     __irshift__ = _in_place("rshift", "bitwise_right_shift")
 
+    def __pow__(self, exponent: Any) -> Any:
+        array = tensors.elements(self) if self._direct != REFUSED and type(exponent) is int and exponent == 2 else None
+        if array is not None and array.dtype.kind == "f":
+            return self * self
+        try:
+            return Operators.__pow__(self, exponent)
+        except Error as error:
+            trim(error)
+            raise
+
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 

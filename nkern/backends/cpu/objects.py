@@ -30,10 +30,10 @@ class _Definition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
-def as_built_in(name: str, description: Description, bound: object = None) -> Callable[..., Any]:
+def as_built_in(name: str, description: Description, bound: object = None, doc: str = "") -> Callable[..., Any]:
     """Return the function `(bound, arguments, count)` as a built-in, which is far quicker to call than ctypes."""
     code = load(description, host_target())
-    definition = _Definition(name.encode(), code.address, _FASTCALL, None)
+    definition = _Definition(name.encode(), code.address, _FASTCALL, doc.encode())
     # Another thread may be inside it while the interpreter shuts down, so it is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((code, definition)))
     kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)

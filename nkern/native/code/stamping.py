@@ -49,7 +49,7 @@ class Stamper:
                 with e.when(is_done.value):
                     e.external("Py_DecRef", (tensor + self._offset).follow(0))
                     (tensor + self._offset).store(fingerprint.as_int())
-                    self._remember(record, call)
+                    self.remember(record, call)
             e.external("Py_DecRef", record)
         return is_done.value
 
@@ -85,8 +85,8 @@ class Stamper:
                 self._set(record, at, self._cell.follow(0))
         return is_done.value
 
-    def _remember(self, record: Pointer, call: Record) -> None:
-        """A call that no Python code made has no place, and is left out."""
+    def remember(self, record: Pointer, call: Record) -> None:
+        """Add a record to the history. A call that no Python code made has no place, and is left out."""
         e = self._e
         frame = self._users_frame(call)
         with e.when(~_exists(frame)):

@@ -11,13 +11,13 @@ from nkern.comm.errors import Failure
 from nkern.comm.timeline import timelines
 from nkern.infer.functions.view_steps import Reshape, Transpose
 from nkern.runtime import tape
-from nkern.runtime.direct import calls, stamps, tensors
+from nkern.runtime.direct import calls, repeats, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, has_gradient, plain
 from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, REORDERED, elements, new, new_view, writable_elements
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
-_INDEX, _ASSIGN, _NONZERO = stamps.digest("index"), stamps.digest("assign"), stamps.digest("nonzero")
+INDEX, ASSIGN, _NONZERO = stamps.digest("index"), stamps.digest("assign"), stamps.digest("nonzero")
 _BOUNDS = frozenset([int, type(None)])
 _ndarray = np.ndarray
 _set_item = np.ndarray.__setitem__
@@ -58,6 +58,8 @@ def get(x: Tensor, key: Any) -> Tensor | None:
         found = array[key]
     except REFUSALS:
         return None
+    if next(repeats.calls) == repeats.NATIVE_FROM:
+        repeats.go_native()
     kind: Any = x._direct
     if kind > REORDERED and found.ndim < 2:
         kind -= REORDERED
@@ -65,7 +67,7 @@ def get(x: Tensor, key: Any) -> Tensor | None:
         return new_view(x, key, kind, True if sort else x._shape_varies)
     result = new(found, kind, None)
     if tensors.has_peers:
-        result._fingerprint = stamps.stamp(hash((_INDEX, key)), (x,))
+        result._fingerprint = stamps.stamp(hash((INDEX, key)), (x,))
     return result
 
 
@@ -93,7 +95,7 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
         if not _assign_as_array(target, key, value, source):
             return False
     if tensors.has_peers:
-        calls.note_write(hash((_ASSIGN, stamps.position(key))), x, (x, value))
+        calls.note_write(hash((ASSIGN, stamps.position(key))), x, (x, value))
     return True
 
 
@@ -187,7 +189,7 @@ def _get_by_other(x: Tensor, array: Any, given: Any) -> Tensor | None:
         return None
     result = new(found, KINDS[found.dtype], shape_varies)
     if tensors.has_peers:
-        result._fingerprint = stamps.stamp(hash((_INDEX, stamps.position(key.outline))), (x, *key.operands))
+        result._fingerprint = stamps.stamp(hash((INDEX, stamps.position(key.outline))), (x, *key.operands))
     if start:
         calls.note_call("index", start)
     return result
@@ -217,7 +219,7 @@ def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
         QUIET.copy().run(_set_item, target, items, np.asarray(source) if type(value) is Tensor else source)
     except REFUSALS:
         return False
-    calls.note_write(hash((_ASSIGN, stamps.position(key.outline))), x, (x, value, *key.operands))
+    calls.note_write(hash((ASSIGN, stamps.position(key.outline))), x, (x, value, *key.operands))
     if start:
         calls.note_call("assign", start)
     return True

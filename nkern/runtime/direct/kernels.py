@@ -63,6 +63,11 @@ class Kernels:
         return result
 
 
+def has_gaps(*operands: Any) -> bool:
+    """Return whether NumPy would have to start its inner loop again for each row."""
+    return any(type(x) is np.ndarray and x.ndim > 1 and not x.flags.c_contiguous for x in operands)
+
+
 def _may_take_over(result: Any) -> bool:
     """A kernel's result is row-major."""
     is_alike = result.flags.c_contiguous and tensors.KINDS.get(result.dtype) == tensors.REAL

@@ -10,7 +10,7 @@ from nkern.backends.numpy.kernels import QUIET
 from nkern.comm.timeline import timelines
 from nkern.infer.errors import Error
 from nkern.infer.tracebacks import trim
-from nkern.runtime.direct import kernels, stamps, tensors
+from nkern.runtime.direct import kernels, repeats, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, rule_for
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.tensors import REAL, REFUSED, elements, new
@@ -50,7 +50,7 @@ CONVERSIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "item": (np.generic.item, "biufc"),
 }
 
-_NUMBERS = frozenset([float, int, np.float64, np.int64])
+NUMBERS = frozenset([float, int, np.float64, np.int64])
 _COMPILED_FROM = kernels.WORTHWHILE_FROM
 _copy_quiet = QUIET.copy
 
@@ -89,7 +89,7 @@ def binary(
                         size = b.size
                     elif a.shape != b.shape and size * b.size >= _COMPILED_FROM:
                         return general(self, other)
-            elif type(other) in _NUMBERS:
+            elif type(other) in NUMBERS:
                 b = other
             else:
                 return general(self, other)
@@ -98,7 +98,7 @@ def binary(
             try:
                 if size >= PLANNED_FROM and (not shape_varies or size >= VARYING_PLANNED_FROM):
                     data = None
-                elif size >= _COMPILED_FROM and is_exact:
+                elif size >= _COMPILED_FROM and is_exact and (size >= PLANNED_FROM or kernels.has_gaps(a, b)):
                     data = compiled.evaluate(name, function, evaluate, (a, b), ())
                 else:
                     data = _copy_quiet().run(evaluate, a, b)
@@ -109,6 +109,8 @@ def binary(
         except Error as error:
             trim(error)
             raise
+        if next(repeats.calls) == repeats.NATIVE_FROM:
+            repeats.go_native()
         result = new(data, REAL, shape_varies if data.ndim else None)
         if tensors.has_peers:
             result._fingerprint = stamps.stamp(digest, (other, self) if is_reflected else (self, other))
@@ -145,9 +147,14 @@ def unary(symbol: str, general: Method) -> Method:
     return method
 
 
+def scalar_types(kinds: str) -> frozenset[type]:
+    """Return the types of NumPy's scalars that have some kinds of dtype."""
+    return frozenset(dtype.type for dtype in tensors.KINDS if dtype.kind in kinds)
+
+
 def conversion(convert: Callable[[Any], Any], kinds: str, general: Method) -> Method:
     """Return a method such as `__float__`, which reads a scalar of one of some `kinds` of dtype itself."""
-    types = frozenset(dtype.type for dtype in tensors.KINDS if dtype.kind in kinds)
+    types = scalar_types(kinds)
 
     def method(self: Tensor) -> Any:
         number = self._shard

@@ -9,7 +9,7 @@ import numpy as np
 from nkern.comm.errors import Failure
 from nkern.comm.matching import keys
 from nkern.infer.functions.view_steps import Step
-from nkern.runtime.fingerprints import array_word, history, number_word, user_place
+from nkern.runtime.fingerprints import Word, array_word, history, number_word, user_place
 from nkern.runtime.tensor_data import Tensor
 
 digest = functools.lru_cache(maxsize=1024)(keys.digest)
@@ -30,20 +30,25 @@ def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
     for x in operands:
         if type(x) is Tensor:
             base = x._root
-            word = x._fingerprint if base is None else base._fingerprint
-            if type(word) is Failure:
-                return word
+            found = x._fingerprint if base is None else base._fingerprint
+            if type(found) is Failure:
+                return found
             if base is not None:
-                word = hash((x._path_digest, word))
-        elif type(x) is np.ndarray:
-            word = array_word(x)
+                found = hash((x._path_digest, found))
+            record.append(found)
         else:
-            word = (_NONE,) if x is None else number_word(x.item() if isinstance(x, np.generic) else x)
-        record.append(word)
+            record.append(word(x))
     made = tuple(record)
     code, offset = user_place(_OWN_FRAMES)
     history.append((made, code, offset))
     return hash(made)
+
+
+def word(x: Any) -> Word:
+    """Return what a record holds for an operand that is no tensor."""
+    if type(x) is np.ndarray:
+        return array_word(x)
+    return (_NONE,) if x is None else number_word(x.item() if isinstance(x, np.generic) else x)
 
 
 def note_view(x: Tensor) -> None:
@@ -53,8 +58,8 @@ def note_view(x: Tensor) -> None:
 
 def of_view(x: Tensor) -> int | Failure:
     """Return the fingerprint that a view has now."""
-    word = x._base._fingerprint
-    return word if type(word) is Failure else hash((x._path_digest, word))
+    found = x._base._fingerprint
+    return found if type(found) is Failure else hash((x._path_digest, found))
 
 
 def of_path(path: tuple[Any, ...]) -> int:
