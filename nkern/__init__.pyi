@@ -23,6 +23,11 @@ from .api.control_flow import cond as cond
 from .api.control_flow import fori_loop as fori_loop
 from .api.control_flow import scan as scan
 from .api.control_flow import while_loop as while_loop
+from .api.derivatives import hessian as hessian
+from .api.derivatives import jacobian as jacobian
+from .api.derivatives import jvp as jvp
+from .api.derivatives import vjp as vjp
+from .api.mapping import vmap as vmap
 from .api.creation import arange as arange
 from .api.creation import array as array
 from .api.creation import asarray as asarray

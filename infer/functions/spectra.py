@@ -20,7 +20,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.calls import derived
 from nkern.infer.primitives.elementwise import astype, divide_or_zero, multiply_or_zero, real, where
-from nkern.infer.transforms.gradients import gradients
+from nkern.infer.transforms.gradients import gradients, takes_stacks
 
 # Takes a sign, and gives each value's divided difference with each other value times that sign.
 _Weights = Callable[[int], Value]
@@ -40,6 +40,7 @@ class Spectrum:
     vectors: Callable[[Value], tuple[Value, Value]]
     is_hermitian: bool
 
+    @takes_stacks
     def pull(self, g: Value, values: Value, a: Value) -> list[Value]:
         """Return the gradient of `a`, given that of its values."""
         u, vh = self.vectors(a)
@@ -66,6 +67,7 @@ class Spectrum:
 
         return self._weighted(a, direction, weights)
 
+    @takes_stacks
     def _pull_again(self, direction: Value, _: Value, a: Value, g: Value, values: Value) -> list[Value]:
         (response,) = gradients(g, a.graph.stopped(self.probe(values)), [a])
         curvature = None if response is None else self._curvature(a, values, response)

@@ -56,7 +56,7 @@ def parse(notation: str, inputs: Sequence[Shape], output: Shape, reduction: str 
     """
     left, right = notation.split("->")
     shapes = [*inputs, output]
-    names = [_names(term, len(shape)) for term, shape in zip([*left.split(","), right], shapes, strict=True)]
+    names = [axis_names(term, len(shape)) for term, shape in zip([*left.split(","), right], shapes, strict=True)]
     extents: dict[str, int] = {}
     for term, shape in zip(names, shapes, strict=True):
         for name, extent in zip(term, shape, strict=True):
@@ -75,7 +75,8 @@ def numbered(ndim: int, **replaced: Sequence[int]) -> str:
     return " ".join(names.get(axis, str(axis)) for axis in range(ndim))
 
 
-def _names(term: str, ndim: int) -> list[str]:
+def axis_names(term: str, ndim: int) -> list[str]:
+    """Return the factor of each axis, with `...` spelled out."""
     names = term.split()
     if names[:1] == ["..."]:
         return [f"...{back}" for back in range(ndim - len(names) + 1, 0, -1)] + names[1:]

@@ -224,6 +224,7 @@ class RoutineCall(NamedTuple):
         failure: what to report if LAPACK refuses the operands.
         updates: whether its result starts as a copy of the first operand, which it is then not given.
         function: the routine itself, if it is a user's.
+        mapped: for each leading axis along which it is called a row at a time, whether each operand has that axis.
     """
 
     routine: str
@@ -233,6 +234,7 @@ class RoutineCall(NamedTuple):
     failure: str = ""
     updates: bool = False
     function: Callable[..., Any] | None = None
+    mapped: tuple[tuple[bool, ...], ...] = ()
 
 
 @dataclass(eq=False, repr=False)

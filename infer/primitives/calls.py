@@ -56,6 +56,8 @@ class Call(ComparedByConfig, Factored):
         updates: whether the result starts as a copy of the first operand.
         reduction, halos, hosted: what a user's op states: how pieces are combined, how far it reads along some
             factors, and which operands it reads on the host.
+        mapped: for each leading axis that the routine does not know of, whether each operand has it. The routine is
+            called for each position along those.
     """
 
     name = "call"
@@ -72,6 +74,7 @@ class Call(ComparedByConfig, Factored):
     reduction: str = "sum"
     halos: tuple[tuple[str, Halo], ...] = ()
     hosted: tuple[int, ...] = ()
+    mapped: tuple[tuple[bool, ...], ...] = ()
 
     @property
     def result_count(self) -> int:
@@ -116,7 +119,7 @@ class Call(ComparedByConfig, Factored):
             for each, (shape, dtype) in zip(factors, self.results, strict=True)
         ]
         function = USERS_ROUTINES.get(self.routine)
-        call = RoutineCall(self.routine, self.options, origins, (), self.failure, self.updates, function)
+        call = RoutineCall(self.routine, self.options, origins, (), self.failure, self.updates, function, self.mapped)
         result = graph.call(call, blocks, context.input_specs, results)[context.output]
         starts = self._starts_in_block(factors[context.output].output, context.shard)
         return graph.cast(graph.window(result, starts, context.shard.shape), context.dtype)

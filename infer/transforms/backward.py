@@ -1,5 +1,6 @@
-"""The walk that carries a gradient from a result back to its targets, over any graph of numbered nodes."""
+"""The walks that carry gradients back and tangents forward, over any graph of numbered nodes."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
@@ -55,3 +56,31 @@ def backward(
                 if parent is not None and parent in active and part is not None:
                     gradients[parent] = add(gradients[parent], part) if parent in gradients else part
     return [gradients.get(target) for target in targets]
+
+
+def forward(
+    seeds: Mapping[_Node, _Gradient],
+    results: Sequence[_Node | None],
+    parents: Parents[_Node],
+    push: Callable[[_Node, list[_Gradient | None]], _Gradient | None],
+) -> list[_Gradient | None]:
+    """Return each result's tangent, given those of some nodes, or None where it depends on none of those.
+
+    `push(node, tangents)` takes a tangent or None for each parent, and returns the node's.
+    """
+    first = min((node.number for node in seeds), default=sys.maxsize)
+    nodes, _ = ancestry([node for node in results if node is not None], first, parents, seeds)
+    last_reader = {parent: node for node in nodes for parent in parents(node)}
+    kept = set(results)
+    tangents: dict[_Node | None, _Gradient | None] = {node: seed for node, seed in seeds.items()}  # noqa: C416
+    for node in nodes:
+        if node in seeds:
+            continue
+        given = [tangents.get(parent) for parent in parents(node)]
+        if any(tangent is not None for tangent in given):
+            tangents[node] = push(node, given)
+        # An eager tangent holds memory.
+        for parent in parents(node):
+            if last_reader[parent] is node and parent not in kept:
+                tangents.pop(parent, None)
+    return [tangents.get(node) for node in results]

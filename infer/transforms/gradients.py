@@ -1,9 +1,9 @@
 """Adds a backward pass to a job."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from nkern.infer import dtypes
 from nkern.infer.ir import regions, replays
@@ -22,6 +22,7 @@ from nkern.infer.transforms.loops import loop_gradients
 
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
+_Pull = TypeVar("_Pull", bound=Callable[..., Sequence[Value | None]])
 
 
 class _OfResults(dict[int, Value]):
@@ -51,12 +52,28 @@ def joint_gradients(graph: Graph, seeds: Mapping[Value, Value], targets: Sequenc
     return _Pass(graph).run(seeds, targets, parents)
 
 
+def by_node(nodes: Iterable[_Key | None], seeds: Iterable[Any]) -> dict[_Key, Any]:
+    """Return the seeds by their results. One that is listed twice gets their sum, and None stands for a constant."""
+    summed: dict[_Key, Any] = {}
+    for node, seed in zip(nodes, seeds, strict=True):
+        if node is not None:
+            summed[node] = summed[node] + seed if node in summed else seed
+    return summed
+
+
+def takes_stacks(pull: _Pull) -> _Pull:
+    """Mark a gradient that serves unchanged when all its operands have more leading axes, as under `vmap`."""
+    pull.__dict__["takes_stacks"] = True
+    return pull
+
+
 def as_if(result: Value, function: Callable[..., Value], *inputs: Value) -> Value:
     """Return `result` with the gradient of `function(*inputs)`, which equals it but for rounding and special values."""
-    return calls.derived(result, lambda g, _, *inputs: _differentiate(g, inputs, function), inputs)
+    return calls.derived(result, lambda g, _, *inputs: differentiated(g, inputs, function), inputs)
 
 
-def _differentiate(g: Value, inputs: Sequence[Value], function: Callable[..., Value]) -> list[Value | None]:
+def differentiated(g: Value, inputs: Sequence[Value], function: Callable[..., Value]) -> list[Value | None]:
+    """Return the gradients of some inputs, given that of a function of them."""
     aliases = [g.graph.alias(x) for x in inputs]
     return gradients(function(*aliases), g, aliases)
 
@@ -175,7 +192,7 @@ def _by_rule(
     g, y, *operands = arguments
     if value.derivative:
         return _split_as_each(value.derivative.pull(g, y, *operands), inputs, wanted)
-    differentiate = functools.partial(_differentiate, g, operands)
+    differentiate = functools.partial(differentiated, g, operands)
     found = value.op.gradients(Backward(g, y, operands, wanted, value.output, value.signature, differentiate))
     return _split_as_each(found, inputs, wanted)
 

@@ -2,7 +2,7 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ def custom_gradient(f: Function) -> Function:
     >>> float(nk.grad(rounded)(nk.asarray(0.3)))
     1.0
     """
-    name = _name(f)
+    name = name_of(f)
 
     @located
     @functools.wraps(f)
@@ -131,7 +131,7 @@ def custom_gradient(f: Function) -> Function:
 
 def recompute(f: Function) -> Function:
     """Return `f`, made to keep none of its intermediate tensors for a gradient, which computes them again instead."""
-    _name(f)
+    name_of(f)
 
     @functools.wraps(f)
     def forgetful(*args: object, **kwargs: object) -> object:
@@ -151,7 +151,7 @@ def mixed_precision(f: Function, dtype: DTypeLike = "bfloat16") -> Function:
 
     The arguments' float32 tensors are cast to `dtype`, and the results that have it are cast back. So are gradients.
     """
-    name = _name(f)
+    name = name_of(f)
     half = dtypes.as_dtype(dtype)
     if not dtypes.is_half(half):
         raise DTypeError(f"mixed_precision: {half} is not a half type.", "Pass nk.bfloat16 or nk.float16.")
@@ -180,56 +180,77 @@ def _array_of(x: object) -> Any:
     return getattr(x, "output", x) if isinstance(x, Overriding) else x
 
 
-def _name(f: object) -> str:
+def name_of(f: object) -> str:
+    """Return what errors call a function, having refused what is none."""
     if not callable(f):
         raise ArgumentTypeError(f"{f!r:.60} is not a function.", "Pass the function, not its result.")
     return str(getattr(f, "__name__", "the function"))
 
 
 def _differentiated(f: Function, argnums: object, has_aux: bool, choose: Function) -> Function:
-    name = _name(f)
+    name = name_of(f)
     positions = as_ints(argnums, "each of argnums")
     inner = f._function if isinstance(f, Jitted) else f
 
     @located
     def grad(*args: object, **kwargs: object) -> object:
         overrides.refuse("grad", args, kwargs)
-        if len({at % len(args) for at in positions if -len(args) <= at < len(args)}) < len(positions):
-            fix = "Pass each argument to differentiate by position, and name it once."
-            raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
-        way = differentiator()
-        leaves, structure = flatten(tuple(args[at] for at in positions))
-        given = [_differentiable(x, structure, at) for at, x in enumerate(leaves)]
-        arguments = list(args)
-        specs = [x.spec.resolved() for x in given]
-        with way.watching(given) as watched:
-            copies = structure.unflatten(watched)
-            for at, tree in zip(positions, copies, strict=True):
-                arguments[at] = tree
-            before = list(map(_contents, watched))
-            with unassigned(name, copies, ()):
-                value = inner(*arguments, **kwargs)
-            # A view that is read only now still has to be on the way back.
-            for x in _tensors_in(value):
-                x._bring_up_to_date()
-        changed = [x for x, copy, old in zip(given, watched, before, strict=True) if _contents(copy) is not old]
-        if changed:
-            _refuse_overlap(name, changed, _tensors_in((args, kwargs)))
-        result = _scalar(name, value, has_aux)
-        found = way.gradients(result, ones(result.shape, result.dtype, placement=result.placement, sbp=B))
-        parts = []
-        for part, x, spec in zip(found, given, specs, strict=True):
-            if part is None:
-                part = zeros_like(way.stopped(x), sbp=B if x.spec.pending else None)
-            parts.append(call("grad", _laid_out, (part,), spec))
-        gradients = structure.unflatten(parts)
-        _release(value)
-        return choose(value, gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
+        watched = WatchedCall(inner, argnums, args, kwargs)
+        result = _scalar(name, watched.value, has_aux)
+        seed = ones(result.shape, result.dtype, placement=result.placement, sbp=B)
+        gradients = watched.gradients([watched.way.node(result)], [seed])
+        release(watched.value)
+        return choose(watched.value, gradients[0] if isinstance(argnums, numbers.Integral) else gradients)
 
     wrapped = functools.wraps(inner)(grad)
     passes_on(wrapped, reads=positions)
     # The gradient of a compiled function is compiled with it.
     return f._like(wrapped) if isinstance(f, Jitted) else wrapped
+
+
+class WatchedCall:
+    """A call of a function, made so that it can be differentiated for the arguments at some positions.
+
+    Attributes:
+        structure, given, specs: the tree of the tuple of those arguments, its leaves, and their gradients' layouts.
+        value: what the function returned.
+    """
+
+    def __init__(self, f: Function, argnums: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        name = name_of(f)
+        positions = as_ints(argnums, "each of argnums")
+        if len({at % len(args) for at in positions if -len(args) <= at < len(args)}) < len(positions):
+            fix = "Pass each argument to differentiate by position, and name it once."
+            raise ArgumentError(f"argnums is {argnums}, but {name} was given {len(args)} positional arguments.", fix)
+        self.way = differentiator()
+        leaves, self.structure = flatten(tuple(args[at] for at in positions))
+        self.given = [_differentiable(x, self.structure, at) for at, x in enumerate(leaves)]
+        self.specs = [x.spec.resolved() for x in self.given]
+        arguments = list(args)
+        with self.way.watching(self.given) as watched:
+            copies = self.structure.unflatten(watched)
+            for at, tree in zip(positions, copies, strict=True):
+                arguments[at] = tree
+            before = list(map(_contents, watched))
+            with unassigned(name, copies, ()):
+                self.value = f(*arguments, **kwargs)
+            # A view that is read only now still has to be on the way back.
+            for x in _tensors_in(self.value):
+                x._bring_up_to_date()
+        changed = [x for x, copy, old in zip(self.given, watched, before, strict=True) if _contents(copy) is not old]
+        if changed:
+            _refuse_overlap(name, changed, _tensors_in((args, kwargs)))
+
+    def gradients(self, nodes: Sequence[object], seeds: Sequence[Tensor]) -> Any:
+        """Return the tuple of the arguments' gradients, given those of some results."""
+        found = self.way.gradients(nodes, seeds)
+        return self.structure.unflatten(map(self.laid_out, found, self.given, self.specs))
+
+    def laid_out(self, part: Tensor | None, x: Tensor, spec: TensorSpec) -> Tensor:
+        """Return the gradient or the tangent of `x` as a new tensor of some spec. None stands for zeros."""
+        if part is None:
+            part = zeros_like(self.way.stopped(x), sbp=B if x.spec.pending else None)
+        return call("grad", _laid_out, (part,), spec)
 
 
 def _contents(x: Tensor) -> object:
@@ -277,7 +298,7 @@ def _scalar(name: str, value: Any, has_aux: bool) -> Tensor:
     return result
 
 
-def _release(tree: object) -> None:
+def release(tree: object) -> None:
     """Cut a result loose from the eager calls that made it, unless an outer gradient needs them."""
     for x in _tensors_in(tree):
         for each in (x, x._base):

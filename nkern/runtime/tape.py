@@ -12,6 +12,7 @@ import numpy as np
 from nkern.arrays import foreign
 from nkern.arrays.devices import DeviceArray, is_cupy_array
 from nkern.infer import dtypes
+from nkern.infer.layout.spec import TensorSpec
 from nkern.runtime.tensor_data import Tensor
 
 # Gives the gradients of a call's operands from that of its result.
@@ -35,6 +36,8 @@ class Origin:
         operands: as they were then. One that is to be computed again is replaced by its own origin.
         parents: each operand's origin, or None if it has no gradient.
         pull: a custom gradient.
+        push: for forward mode, what gives its tangent from its parents'. By default that is worked out from `pull`.
+        spec: with a custom gradient, that of the tensor.
     """
 
     sessions: frozenset[object]
@@ -44,6 +47,8 @@ class Origin:
     static: tuple[Any, ...] = ()
     parents: list["Origin | None"] = field(default_factory=list)
     pull: Callable[[Any], Sequence[Any]] | None = None
+    push: Callable[[Sequence[Any]], Any] | None = None
+    spec: TensorSpec | None = None
     number: int = field(default_factory=numbers.__next__)
 
     @property
@@ -100,4 +105,5 @@ def record_pull(result: Tensor, name: str, inputs: Sequence[Tensor], pull: Pull)
     origin = record(result, name, None, list(inputs))
     origin.operands = []
     origin.pull = pull
+    origin.spec = result.spec
     return origin

@@ -3,18 +3,25 @@
 The trace is kept. Going back through the call adds a backward pass to it, which is run and taped in the same way.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nkern.infer import dtypes
+from nkern.infer.errors import TracingError
 from nkern.infer.ir.graph import Value
 from nkern.infer.transforms.gradients import joint_gradients
+from nkern.infer.transforms.tangents import tangents
 from nkern.runtime import tape
 from nkern.runtime.compiling import jit_program, plain_planner
 from nkern.runtime.tape import Origin
 from nkern.runtime.tensor import Tensor
-from nkern.runtime.tracing import Trace
+from nkern.runtime.tracing import Trace, active
 from nkern.runtime.trees import flatten
+
+
+class EagerOnlyError(TracingError):
+    """What an eager call has recorded can only be gone through eagerly."""
 
 
 class _Seeds(dict[Value, Tensor]):
@@ -53,12 +60,16 @@ class _TapedTrace:
             return results
         sessions = frozenset[object]().union(*(origin.sessions for origin in watched.values()))
         call = Origin(sessions, parents=[*watched.values()], pull=lambda seeds: self._gradients(seeds, [*watched]))
+        call.push = functools.partial(self._tangents, values, [*watched])
         for x, value in zip(results, values, strict=True):
             if dtypes.is_inexact(x.dtype):
-                x._origin = Origin(sessions, parents=[call], pull=_seeding(value))
+                x._origin = Origin(sessions, parents=[call], pull=_seeding(value), push=_picking(value))
         return results
 
     def _gradients(self, seeds: _Seeds, positions: Sequence[int]) -> list[Tensor | None]:
+        if active.get() is not None:
+            cause = "this goes back through a loop or a vmap that an eager vjp ran, which cannot be traced afterwards."
+            raise EagerOnlyError(cause, "Call nk.vjp inside the function that is traced.")
         trace = self._trace
         targets = [value for at in positions if (value := trace.initial[at]) is not None]
         with trace.running():
@@ -66,6 +77,20 @@ class _TapedTrace:
             found = joint_gradients(trace.graph, traced, targets)
         results = iter(self.run([g for g in found if g is not None]))
         return [None if g is None else next(results) for g in found]
+
+    def _tangents(
+        self, values: Sequence[Value], positions: Sequence[int], given: Sequence[Tensor | None]
+    ) -> dict[Value, Tensor]:
+        trace = self._trace
+        with trace.running():
+            pairs = zip([trace.initial[at] for at in positions], given, strict=True)
+            seeds = {x: trace.value(tape.snapshot(t)) for x, t in pairs if x is not None and t is not None}
+            found = {x: t for x, t in zip(values, tangents(seeds, values), strict=True) if t is not None}
+        return dict(zip(found, self.run(list(found.values())), strict=True))
+
+
+def _picking(value: Value) -> Callable[[Sequence[dict[Value, Tensor]]], Tensor | None]:
+    return lambda found: found[0].get(value)
 
 
 def _seeding(value: Value) -> Callable[[Tensor], Sequence[_Seeds]]:

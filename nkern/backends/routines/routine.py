@@ -1,14 +1,16 @@
 """Runs a step that calls a routine, and turns the library's failures into ours."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray, public
-from nkern.backends.routines.table import ROUTINES, Place, known
+from nkern.backends.routines.table import ROUTINES, Place, Results, known
+from nkern.infer.dtypes import Array
 from nkern.infer.errors import OutOfMemoryError
 from nkern.infer.ir.steps import RoutineStep
 
@@ -27,6 +29,8 @@ class Routine:
         self._call = kernel.call
         self._writes = kernel.writes
         self._function = kernel.call.function or self.routines[known(kernel.call.routine, self.routines)]
+        for is_mapped in reversed(kernel.call.mapped):
+            self._function = functools.partial(_for_each_row, self._function, is_mapped)
         self._options = dict(kernel.call.options)
 
     def library(self) -> contextlib.AbstractContextManager[ModuleType]:
@@ -68,3 +72,18 @@ class Routine:
                 raise OutOfMemoryError(f"this rank has no room to run {self._call.routine}: {error}", fix) from None
             for target, result in zip(out, results or (), strict=False):
                 target[...] = result
+
+
+def _for_each_row(
+    function: Callable[..., Results], is_mapped: Sequence[bool], place: Place, *operands: Array, **options: object
+) -> None:
+    """Call a routine for each row of its results, on that row of each operand that `is_mapped`."""
+    origins = [origin[1:] if has_rows else origin for origin, has_rows in zip(place.origins, is_mapped, strict=True)]
+    # A routine that updates its first operand is not given that one.
+    given = list(zip(operands, is_mapped[len(is_mapped) - len(operands) :], strict=True))
+    for row in range(place.out[0].shape[0]):
+        out = [x[row, ...] for x in place.out]
+        rows = [x[row, ...] if has_rows else x for x, has_rows in given]
+        results = function(Place(place.xp, out, origins), *rows, **options)
+        for target, result in zip(out, results or (), strict=False):
+            target[...] = result
