@@ -23,11 +23,6 @@ from .api.control_flow import cond as cond
 from .api.control_flow import fori_loop as fori_loop
 from .api.control_flow import scan as scan
 from .api.control_flow import while_loop as while_loop
-from .api.derivatives import hessian as hessian
-from .api.derivatives import jacobian as jacobian
-from .api.derivatives import jvp as jvp
-from .api.derivatives import vjp as vjp
-from .api.mapping import vmap as vmap
 from .api.creation import arange as arange
 from .api.creation import array as array
 from .api.creation import asarray as asarray
@@ -53,6 +48,10 @@ from .api.data_dependent import unique_all as unique_all
 from .api.data_dependent import unique_counts as unique_counts
 from .api.data_dependent import unique_inverse as unique_inverse
 from .api.data_dependent import unique_values as unique_values
+from .api.derivatives import hessian as hessian
+from .api.derivatives import jacobian as jacobian
+from .api.derivatives import jvp as jvp
+from .api.derivatives import vjp as vjp
 from .api.elementwise import astype as astype
 from .api.elementwise import where as where
 from .api.functions import abs as abs
@@ -257,6 +256,7 @@ from .api.inspection import result_type as result_type
 from .api.jit import jit as jit
 from .api.local_shards import from_local as from_local
 from .api.local_shards import map_shards as map_shards
+from .api.mapping import vmap as vmap
 from .api.stopping import should_stop as should_stop
 from .infer.dtypes import bool_ as bool_
 from .infer.dtypes import complex64 as complex64

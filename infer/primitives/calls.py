@@ -56,6 +56,7 @@ class Call(ComparedByConfig, Factored):
         updates: whether the result starts as a copy of the first operand.
         reduction, halos, hosted: what a user's op states: how pieces are combined, how far it reads along some
             factors, and which operands it reads on the host.
+        stacked: the operands of a user's op that may have more leading axes than the notation spells out.
         mapped: for each leading axis that the routine does not know of, whether each operand has it. The routine is
             called for each position along those.
     """
@@ -74,6 +75,7 @@ class Call(ComparedByConfig, Factored):
     reduction: str = "sum"
     halos: tuple[tuple[str, Halo], ...] = ()
     hosted: tuple[int, ...] = ()
+    stacked: tuple[int, ...] = ()
     mapped: tuple[tuple[bool, ...], ...] = ()
 
     @property
@@ -172,6 +174,7 @@ class UserAttributes(TypedDict, total=False):
     reduction: str
     halos: tuple[tuple[str, Halo], ...]
     hosted: tuple[int, ...]
+    stacked: tuple[int, ...]
 
 
 def call(

@@ -6,7 +6,7 @@ only needs its operands lined up, and one that names axes has them shifted. Any 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from nkern.infer import dtypes
 from nkern.infer.ir.builtin import Box, Broadcast, summed_to
@@ -175,18 +175,26 @@ def _call(axis: MappedAxis, old: Value, op: Call, operands: Sequence[Mapped]) ->
     """A routine that cannot take another axis is called for each of a rank's examples, so those stay split."""
     graph = old.graph
     terms, result_terms = ([term.strip() for term in side.split(",")] for side in op.notation.split("->"))
-    stacked = replace(op, results=tuple(((axis.size, *shape), dtype) for shape, dtype in op.results))
+    if op.stacked:
+        terms = [_with_ellipsis(term) if at in op.stacked else term for at, term in enumerate(terms)]
+        result_terms = list(map(_with_ellipsis, result_terms))
+    results = tuple(((axis.size, *shape), dtype) for shape, dtype in op.results)
+    stacked = replace(op, results=results, stacked=(), notation=f"{','.join(terms)} -> {','.join(result_terms)}")
     if _is_solve_of_shared_matrix(old, op, operands):
         return _solved_as_columns(axis, old, op, *operands)
 
     varying = [term for term, x in zip(terms, operands, strict=True) if x.is_batched]
     if all(term.startswith("... ") or term == "..." for term in [*varying, *result_terms]):
-        ndim = max(x.ndim for x, term in zip(old.inputs, terms, strict=True) if term.startswith("..."))
-        return graph.add(stacked, _aligned(operands, ndim), old.output)
+        leading = old.ndim - _named_axes(result_terms[old.output])
+        ndims = [1 + leading + _named_axes(term) for term in terms]
+        inputs = [padded(x.value, n) if x.is_batched else x.value for x, n in zip(operands, ndims, strict=True)]
+        return graph.add(stacked, inputs, old.output)
 
-    is_put = op.routine == "put" and not operands[1].is_batched
-    takes_axis = not op.mapped and (is_put or op.routine in _ALONG_AXES)
-    if takes_axis:
+    is_put = op.routine == "put" and not op.mapped
+    if is_put and operands[1].is_batched and old.inputs[1].size == 1:
+        return _put_at_one_position(axis, op, *operands)
+    is_put = is_put and not operands[1].is_batched
+    if is_put or (op.routine in _ALONG_AXES and not op.mapped):
         is_batched = [not (is_put and at == 1) for at in range(len(operands))]
         stacked = replace(stacked, options=_along_next_axis(op.options))
     else:
@@ -203,6 +211,24 @@ def _call(axis: MappedAxis, old: Value, op: Call, operands: Sequence[Mapped]) ->
     right = [spelled(term, len(shape), True) for term, (shape, _) in zip(result_terms, op.results, strict=True)]
     inputs = [axis.batched(x) if has_factor else x.value for x, has_factor in zip(operands, is_batched, strict=True)]
     return graph.add(replace(stacked, notation=f"{','.join(left)} -> {','.join(right)}"), inputs, old.output)
+
+
+def _with_ellipsis(term: str) -> str:
+    """Undo the spelling out of a user's `...`, whose factors' names begin with a dot."""
+    return " ".join(["...", *(name for name in term.split() if not name.startswith("."))])
+
+
+def _named_axes(term: str) -> int:
+    return sum(name != "..." for name in term.split())
+
+
+def _put_at_one_position(axis: MappedAxis, op: Call, x: Mapped, position: Mapped, values: Mapped) -> Value:
+    """A comparison fuses, where the routine would be called for each example."""
+    whole = axis.batched(x)
+    along = cast(int, dict(op.options)["axis"]) + 1
+    shape = tuple(extent if at == along else 1 for at, extent in enumerate(whole.shape))
+    places = whole.graph.iota(shape, along, whole.placement)
+    return where(places == padded(position.value, whole.ndim), _with_first_axis(values), whole)
 
 
 def _is_solve_of_shared_matrix(old: Value, op: Call, operands: Sequence[Mapped]) -> bool:

@@ -143,6 +143,16 @@ class Op:
         self._composite.__dict__["scalar_positions"] = range(len(self._operands), 2**16)
         weakref.finalize(self, _forget_programs, self._name).atexit = False
 
+    @functools.cached_property
+    def _stacked_operands(self) -> tuple[int, ...]:
+        """Those for which `vmap` may hand the function all its examples at once, as more of what `...` stands for."""
+        signature = signature_of(self.function)
+        counts_axes = signature is not None and not {"offset", "global_shape"}.isdisjoint(signature.parameters)
+        keeps_axes = all("..." in term for term in self._notation.results)
+        if not keeps_axes or counts_axes or self._is_kernel or self._reduction:
+            return ()
+        return tuple(at for at, term in enumerate(self._notation.operands) if "..." in term)
+
     def _kernel_function(self, host: bool | Names, launch: Launch | None) -> Function:
         from nkern.backends.cuda.users.ops import KernelFunction
 
@@ -212,6 +222,7 @@ class Op:
                 "reduction": self._reduction or "sum",
                 "halos": tuple(self._reaches(fit, options).items()),
                 "hosted": (*self._hosted, *range(len(operands), len(inputs))),
+                "stacked": self._stacked_operands,
             },
             numbers=names,
             static=tuple(options.items()),

@@ -58,6 +58,7 @@ MADE_BY_NKERN |= {"Record", "SBP", "Symbol", "Tensor", "TrainConfig", "__array_n
 MADE_BY_NKERN |= {cls.__name__ for cls in RETURNED.values()}
 # These define errors that tracebacks name, and that users catch by a base class.
 ERROR_MODULES = "comm.errors infer.errors infer.functions.solvers infer.mindspore.errors io.errors runtime.repeating"
+ERROR_MODULES += " runtime.taped_traces"
 
 # The headings of the large modules. A name goes under the one that lists the file, or else the folder, that defines it.
 TOPICS = {
@@ -72,7 +73,7 @@ TOPICS = {
         "Indexing, sorting and searching": "indexing sorting data_dependent interpolation",
         "Matrix multiplication and diagonals": "products einsum diagonals",
         "Compiling, loops and custom ops": "jit control_flow custom",
-        "Gradients": "gradients batching",
+        "Gradients and transforms": "gradients derivatives mapping batching",
         "Files": "io",
         "Profiling": "profiler calibration",
         "Errors and warnings": "errors",

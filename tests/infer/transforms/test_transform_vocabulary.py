@@ -2,9 +2,9 @@
 
 import zlib
 
+import differentiable
 import numpy as np
 import pytest
-import differentiable
 import vocabulary
 from layouts import assert_matches, every_sbp, placements, scattered
 

@@ -115,6 +115,19 @@ def test_users_ops_and_their_gradients(wrap):
     assert_matches(table, (X[:, None] * W)[..., ::-1])
 
 
+def test_an_op_with_leading_axes_gets_all_the_examples_at_once():
+    shapes = []
+
+    @nk.op("... n, ... -> ... n", whole="n")
+    def scaled_sums(x, scale):
+        shapes.append((x.shape, scale.shape))
+        return np.cumsum(x, -1) * scale[..., None]
+
+    found = nk.vmap(scaled_sums, (None, 0))(W, nk.asarray(X[:, 0]))
+    assert_matches(found, np.cumsum(W, 1) * X[:, :1, None])
+    assert shapes == [((3, 3), (7, 1))]
+
+
 def test_a_halo_is_exchanged_for_every_example():
     @nk.op("n -> n", halo={"n": 1})
     def smoothed(x):
