@@ -141,19 +141,30 @@ class _Positions:
         """Place what can be placed along the axis, or else one thing across it. Return whether any was."""
         before = len(self._arrays) + len(self._kernels)
         for number, kernel in enumerate(self._body.kernels):
-            # The results come first, so that a kernel lies where it writes.
-            for access in reversed(kernel.accesses):
-                if number not in self._kernels and access.array in self._arrays:
-                    axis, start, step = _composed(self._arrays[access.array], access.index)
-                    if step > 0 or not is_along:
-                        self._kernels[number] = (axis, start, step) if step > 0 else (-1, start, 0)
-                elif number in self._kernels and access.array not in self._arrays:
+            if number not in self._kernels:
+                self._place_kernel(number, is_along)
+            for access in kernel.accesses:
+                if not is_along and len(self._arrays) + len(self._kernels) > before:
+                    return True
+                if number in self._kernels and access.array not in self._arrays:
                     position = _inverted(self._kernels[number], access.index)
                     if position[0] >= 0 or not is_along:
                         self._place_array(access.array, position)
-                if not is_along and len(self._arrays) + len(self._kernels) > before:
-                    return True
         return len(self._arrays) + len(self._kernels) > before
+
+    def _place_kernel(self, number: int, is_along: bool) -> None:
+        """A kernel lies where it writes, or else in the middle of what it reads."""
+        written: list[Index] = []
+        read: list[Index] = []
+        for access in self._body.kernels[number].accesses:
+            if access.array in self._arrays:
+                axis, start, step = _composed(self._arrays[access.array], access.index)
+                if step > 0 or not is_along:
+                    position = (axis, start, step) if step > 0 else (-1, start, 0)
+                    (written if access.writes else read).append(position)
+        choices = sorted(written or read)
+        if choices:
+            self._kernels[number] = choices[len(choices) // 2]
 
     def _place_array(self, number: int, position: Index) -> None:
         """Arrays that take each other's memory lie alike."""

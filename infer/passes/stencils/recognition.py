@@ -28,7 +28,7 @@ from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, U
 # Carries whose shards take less than this stay in the caches anyway.
 LEAST_BYTES = 2**22
 # A shorter loop would not repay copying its arrays in and out.
-LEAST_ITERATIONS = 8
+LEAST_ITERATIONS = 4
 # A tensor of up to this share of the grid's elements is not on the grid: it is a number, a boundary or a profile.
 _SMALL_SHARE = 1 / 8
 

@@ -181,6 +181,21 @@ def test_schemes(step, rng, setting):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("step", [heat, jacobi, wave, staggered, life], ids=lambda step: step.__name__)
+def test_python_loops(step, rng):
+    def run(state):
+        for t in range(11 if step is staggered else 25):
+            state = step(nk, t, *state)
+        return state
+
+    arrays, tensors = states(step, rng)
+    with blocking_small_grids():
+        jitted = nk.jit(run)
+        assert sweeps_of(jitted.explain(tensors))
+        assert_as_numpy(jitted(tensors), step, arrays, 11 if step is staggered else 25)
+
+
+@pytest.mark.ranks
 @pytest.mark.parametrize("step", [wave, life], ids=["wave", "life"])
 def test_run_time_bounds(step, rng):
     arrays, tensors = states(step, rng)
