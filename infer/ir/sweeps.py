@@ -119,7 +119,7 @@ class SweepStep(Kernel):
 
     def describe(self) -> Description:
         last = self.views[-1]
-        return Description(f"{self.iterations} steps of {', '.join(self.ops)}", f"{last.shape} {last.dtype}")
+        return Description(f"{self.iterations} x {', '.join(self.ops)}", f"{last.shape} {last.dtype}")
 
 
 @dataclass(frozen=True)
@@ -202,4 +202,4 @@ class StencilLoopStep(Step):
         schedule = self.schedule
         count = "its" if schedule.count is None else f"{schedule.count:,}"
         depth = schedule.sweep.iterations
-        return Description(f"{self.ops[0]}: {count} steps, {depth} in each sweep, by the next {len(self.nested())}")
+        return Description(f"{self.ops[0]}: {count} iterations, {depth} in each sweep")

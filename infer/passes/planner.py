@@ -27,6 +27,7 @@ from nkern.infer.passes.patches import by_patches
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.schedule import Strides, schedule
 from nkern.infer.passes.simplify import simplify
+from nkern.infer.passes.stencils.candidates import is_candidate
 from nkern.infer.primitives.loops import Loop
 
 # A graph with fewer values has no loop that is worth rolling.
@@ -61,8 +62,8 @@ def make_plan(
 
         values, outputs = reroll(values, outputs, graph.tape, strides)
         verify(values, outputs, "rolling loops")
-    if fuses and any(value.regions for value in values):
-        # A program with no loop does not wait for this import.
+    if fuses and any(map(is_candidate, values)):
+        # A program with no large loop does not wait for this import.
         from nkern.infer.passes.stencils.recognition import block_stencil_loops
 
         values, outputs = block_stencil_loops(values, outputs)

@@ -7,7 +7,8 @@ import pytest
 
 from nkern.backends.cpu import sweep
 from nkern.infer.passes import patches
-from nkern.infer.passes.stencils import blocking, recognition
+from nkern.infer.passes.rerolling import stretches
+from nkern.infer.passes.stencils import blocking, candidates
 
 EXTENTS = {1: (150, 260), 2: (30, 60), 3: (18, 26)}
 
@@ -15,8 +16,9 @@ EXTENTS = {1: (150, 260), 2: (30, 60), 3: (18, 26)}
 @contextlib.contextmanager
 def blocking_small_grids(deepest=4, tile_bytes=1024, share=1):
     lowered = [
-        (recognition, "LEAST_BYTES", 0),
-        (recognition, "LEAST_ITERATIONS", 2),
+        (stretches, "_MUCH_WORK", 0),
+        (candidates, "LEAST_BYTES", 1),
+        (candidates, "LEAST_ITERATIONS", 2),
         (blocking, "DEEPEST", deepest),
         (blocking, "HALO_SHARE", share),
         (blocking, "LAG_SHARE", share),
@@ -35,7 +37,7 @@ def blocking_small_grids(deepest=4, tile_bytes=1024, share=1):
 @contextlib.contextmanager
 def never_blocking():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recognition, "LEAST_BYTES", 2**62)
+        patch.setattr(candidates, "LEAST_BYTES", 2**62)
         yield
 
 

@@ -13,6 +13,7 @@ from nkern.infer.passes.fusion import MAX_MEMBERS
 from nkern.infer.passes.patches import LEAST
 from nkern.infer.passes.rerolling.listing import Listing
 from nkern.infer.passes.rerolling.repeats import FEWEST_ITERATIONS, Repeat, find_repeats, true_runs
+from nkern.infer.passes.stencils.candidates import exceeds_caches
 from nkern.infer.primitives.elementwise import Map
 from nkern.infer.primitives.movement import Update
 
@@ -191,6 +192,9 @@ class _Finder:
             # The steps of a stencil on one array alternate between two buffers.
             alternates = fewest == 1 and len(carries) == 1 and carries[0].size >= LEAST
             return 2 if alternates and self._listing.slices[carries[0]] > 1 else fewest
+        if exceeds_caches(x.spec for x in carries) and any(self._listing.slices[x] > 1 for x in ops):
+            # A stencil on large arrays gains more by being blocked, which takes many iterations.
+            return fewest
         wanted = _ELEMENTWISE_BODY_OPS if all(isinstance(x.op, Map) for x in ops) else _BODY_OPS
         return fewest * -(-wanted // (fewest * len(ops)))
 

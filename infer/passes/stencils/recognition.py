@@ -19,24 +19,19 @@ from nkern.infer.layout.traffic import LARGE
 from nkern.infer.passes.simplify import simplify
 from nkern.infer.passes.stencils.blocking import choose_blocking
 from nkern.infer.passes.stencils.body import UnsuitableError, plan_body
+from nkern.infer.passes.stencils.candidates import is_candidate
 from nkern.infer.passes.stencils.primitive import StencilLoop
 from nkern.infer.passes.stencils.scheduling import Iterations
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.loops import Loop, Range, Result, stack_spec
+from nkern.infer.primitives.loops import Loop, Result, stack_spec
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Transpose, Update
 
-# Carries whose shards take less than this stay in the caches anyway.
-LEAST_BYTES = 2**22
-# A shorter loop would not repay copying its arrays in and out.
-LEAST_ITERATIONS = 4
 # A tensor of up to this share of the grid's elements is not on the grid: it is a number, a boundary or a profile.
 _SMALL_SHARE = 1 / 8
 
 
 def block_stencil_loops(values: Sequence[Value], outputs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
     """Return the values and the outputs, with the loops blocked that gain by it."""
-    if not any(map(_is_candidate, values)):
-        return list(values), list(outputs)
     kept: list[Value] = []
     stand_ins: dict[Value, Value] = {}
     results: dict[Value, list[Value]] = {}
@@ -48,7 +43,7 @@ def block_stencil_loops(values: Sequence[Value], outputs: Sequence[Value]) -> tu
         if not stand_ins.keys().isdisjoint(old.inputs):
             value = stand_ins[old] = old.rewired(tuple(stand_ins.get(x, x) for x in old.inputs), old.signature)
         added = [value]
-        if _is_candidate(value):
+        if is_candidate(value):
             with contextlib.suppress(UnsuitableError):
                 added, results[old] = _Splitter(value).values()
         kept += added
@@ -56,16 +51,6 @@ def block_stencil_loops(values: Sequence[Value], outputs: Sequence[Value]) -> tu
         return list(values), list(outputs)
     # This takes the grid out of the ordinary loops, and drops those that are left with nothing to do.
     return simplify(kept, [stand_ins.get(x, x) for x in outputs], False)
-
-
-def _is_candidate(value: Value) -> bool:
-    op = value.op
-    if not isinstance(op, Loop) or op.stages or op.placement.device != "cpu":
-        return False
-    is_long = op.is_counted and op.ranges == ((0, op.count),) and op.count >= LEAST_ITERATIONS
-    if not is_long and not isinstance(op, Range):
-        return False
-    return sum(spec.shard_bytes for spec in op.needs[: op.carries]) >= max(LEAST_BYTES, 1)
 
 
 def _is_local(value: Value) -> bool:

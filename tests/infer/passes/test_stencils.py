@@ -15,7 +15,7 @@ def check_random_program(rng, with_unblocked):
     program = StencilProgram(rng)
     dtype = [np.float64, np.float32][rng.integers(2)]
     coefficient, *fields = (rng.random(program.shape).astype(dtype) / 2 for _ in range(program.fields + 1))
-    xs = rng.random(rng.integers(2, 14)).astype(dtype)
+    xs = rng.random(rng.integers(2, 24)).astype(dtype)
     reverse = bool(rng.integers(2))
     expected = in_numpy(program, fields, coefficient, xs[::-1] if reverse else xs)
 
@@ -29,7 +29,13 @@ def check_random_program(rng, with_unblocked):
             return scattered(array, placement, sbp, np.random.default_rng(cuts))
         return nk.asarray(array.copy(), placement=placement, sbp=sbp)
 
+    is_unrolled = rng.integers(4) == 0
+
     def run(fields, coefficient, xs):
+        if is_unrolled:
+            for x in xs[::-1] if reverse else xs:
+                program.step(nk, fields, coefficient, x)
+            return fields, None
         return nk.scan(
             lambda carry, x: (program.step(nk, list(carry), coefficient, x), None), fields, xs, None, reverse
         )
@@ -56,14 +62,14 @@ def check_random_program(rng, with_unblocked):
 @pytest.mark.ranks
 def test_random_programs_without_tiles(setting):
     setting("NKERN_TARGET", "numpy")
-    assert np.mean([check_random_program(rng, True) for rng in each_seed(40)]) > 0.5
+    assert np.mean([check_random_program(rng, True) for rng in each_seed(30)]) > 0.5
 
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("threads", [1, 2])
 def test_random_programs(setting, threads):
     setting("NKERN_NUM_THREADS", threads)
-    assert np.mean([check_random_program(rng, False) for rng in each_seed(16)]) > 0.5
+    assert np.mean([check_random_program(rng, False) for rng in each_seed(12)]) > 0.5
 
 
 def neighbours(u):
@@ -252,7 +258,7 @@ def planned(step, shape=(4000, 4000), count=96, placement=None, sbp=nk.B):
 def test_ranks_exchange_once_for_each_sweep():
     plan = planned(heat, placement=nk.Placement("cpu", range(2)), sbp=nk.S(0))
     assert [(step.nbytes, times) for step, times in plan.listed if step.kind == "edges"] == [(32 * 4000 * 8, 3)]
-    assert "32 steps of" in repr(plan)
+    assert "96 iterations, 32 in each sweep" in repr(plan)
 
 
 def test_a_donated_grid_needs_one_more():
@@ -313,3 +319,21 @@ def test_ranks_that_differ_are_found_out(several, rng, static):
     _, (u,) = states(heat, rng)
     with blocking_small_grids(), pytest.raises(nk.comm.DivergenceError):
         nk.jit(looped(heat), static=static)(8 + 4 * bool(nk.rank()), [u])
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("static", [(), 0])
+def test_a_fault_before_the_loop_is_raised_on_every_rank(rng, static):
+    def run(count, u, columns):
+        return looped(heat)(count, [nk.take_along_axis(u, columns, axis=1)])[0]
+
+    (array,), (u,) = states(heat, rng)
+    columns = np.tile(np.arange(GRID[1]), (GRID[0], 1))
+    with blocking_small_grids():
+        jitted = nk.jit(run, static=static)
+        good = nk.asarray(columns.copy(), sbp=nk.S(0))
+        assert sweeps_of(jitted.explain(9, u, good))
+        columns[-1, -1] = 1000
+        with pytest.raises(IndexError):
+            jitted(9, u, nk.asarray(columns, sbp=nk.S(0))).numpy()
+        assert_as_numpy([jitted(9, u, good)], heat, [array], 9)
