@@ -11,8 +11,9 @@ from typing import NamedTuple
 from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
 from nkern.infer.ir import regions
-from nkern.infer.ir.builtin import Box, Input
+from nkern.infer.ir.builtin import Box, FromNumber, Input
 from nkern.infer.ir.graph import Graph, Region, Value
+from nkern.infer.ir.numbers import Number, note_refused
 from nkern.infer.ir.phases import united
 from nkern.infer.ir.scalar import cast
 from nkern.infer.layout.placement import Placement
@@ -319,12 +320,24 @@ def loop_gradients(
         return scan_gradients(loop, seeds, wanted, parents, pull)
     if type(loop.op) is loops.Cond:
         return _cond_gradients(loop, seeds, wanted, parents, pull)
+    if type(loop.op) is loops.Range:
+        # If the bounds are made of arguments, `jit` can trace again with their values.
+        note_refused(*map(_number_in, loop.inputs[-2:]))
     raise UnsupportedError(
         f"the {loop.label} at {loop.line} has no gradient in a plan, which would have to keep a carry for each of an "
         "unknown number of iterations.",
-        "Use nk.fori_loop with bounds that are known, as by jit(..., static=...), and skip the spare iterations with "
-        "nk.cond. Or take the gradient outside jit.",
+        "Use nk.fori_loop with bounds that are Python integers, and skip the spare iterations with nk.cond.",
     )
+
+
+def _number_in(x: Value) -> object:
+    """Return the run-time number that a control holds, if it holds one."""
+    while isinstance(x.op, Box):
+        (x,) = x.inputs
+    if isinstance(x.op, FromNumber):
+        tape = x.graph.tape
+        return None if x.op.number in tape.varying else Number(tape, x.op.number, tape.examples[x.op.number])
+    return x.graph.sources[x.op.index] if isinstance(x.op, Input) else None
 
 
 def _cond_gradients(

@@ -46,6 +46,10 @@ def _plain_block(key: int, counter: object) -> int:
 
 def _block(name: str, key: object, counter: object) -> object:
     """Python works out the keys of numbers, so they cost no launch and every rank has them."""
+    if isinstance(counter, Number) and counter.index in counter.tape.varying:
+        # In a loop that would take Python at each iteration.
+        _signed(counter.example)
+        counter = call(name, lambda x: x, (counter,))
     if isinstance(counter, Tensor):
         return call(name, composites.block, (key, counter))
     if isinstance(key, Tensor):

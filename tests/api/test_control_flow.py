@@ -222,6 +222,11 @@ def test_a_run_time_start_with_a_fixed_length_has_a_gradient():
     assert gradient(nk.ones(5), 3).tolist() == [0, 0, 0, 3, 4]
 
 
+def test_a_gradient_is_traced_for_each_value_of_a_bound():
+    gradient = nk.jit(nk.grad(lambda x, n: nk.fori_loop(0, n, lambda i, y: y * x, x)))
+    assert [float(gradient(nk.asarray(2.0), n)) for n in (1, 3, 0)] == [4, 32, 1]
+
+
 def test_a_captured_bound_may_change():
     steps = 2
 

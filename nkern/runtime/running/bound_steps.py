@@ -60,12 +60,12 @@ class BoundCollective:
 
         self.step = step
         self.communicate = BoundRoutine(step) if isinstance(step, DistributedRoutineStep) else Boxing(step)
-        self.refs = buffers.refs(step.views)
+        self._refs = buffers.refs(step.views)
 
     def run(self, frame: RunFrame) -> None:
         """Make the collective, or start it if it overlaps later steps."""
         assert frame.ledger is not None
-        arrays = find_arrays(self.refs, frame.arrays, frame.numbers)
+        arrays = find_arrays(self._refs, frame.arrays, frame.numbers)
         handle = frame.ledger.communicate(self.step, self.communicate, arrays)
         if handle is not None:
             frame.handles[self] = handle

@@ -67,31 +67,32 @@ class _Boxed(Operation):
         return self.source_shape, self._pattern
 
 
-class _Side:
+class Side:
     """The blocks that an exchange reads or writes: where they lie in a row-major array, or else packed end to end.
 
     Attributes:
         shape: that of the array that is handed to the transport.
+        regions, bounds: the start and the shape of each block, and its elements' range in the packed array.
         blocks: each peer's group rank, and its block of that array.
     """
 
     def __init__(self, transfers: Sequence[PeerBlock], view: View, ranks: Sequence[int], must_pack: bool) -> None:
         # A region that goes to several peers is packed once.
-        self._regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
-        sizes = (math.prod(shape) for _, shape in self._regions)
-        self._bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
+        self.regions = list(dict.fromkeys((starts, shape) for _, starts, shape in transfers))
+        sizes = (math.prod(shape) for _, shape in self.regions)
+        self.bounds = list(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
-        in_place = [_block(view.shape, view.dtype, starts, shape) for starts, shape in self._regions]
+        in_place = [_block(view.shape, view.dtype, starts, shape) for starts, shape in self.regions]
         # A GPU's transports take only single runs.
         blocks = [block for block in in_place if block is not None and (block.is_flat or view.buffer.device == HOST)]
         self.is_packed = must_pack or len(blocks) < len(in_place)
         self.shape = view.shape
         if self.is_packed:
             itemsize = view.dtype.itemsize
-            blocks = [span(start * itemsize, stop * itemsize) for start, stop in self._bounds]
-            self.shape = (self._bounds[-1][1] if self._bounds else 0,)
+            blocks = [span(start * itemsize, stop * itemsize) for start, stop in self.bounds]
+            self.shape = (self.bounds[-1][1] if self.bounds else 0,)
 
-        by_region = dict(zip(self._regions, blocks, strict=True))
+        by_region = dict(zip(self.regions, blocks, strict=True))
         group_ranks = {rank: group_rank for group_rank, rank in enumerate(ranks)}
         self.blocks = [(group_ranks[peer], by_region[starts, shape]) for peer, starts, shape in transfers]
 
@@ -103,7 +104,7 @@ class _Side:
         """Return each region of an array, and its place in the packed one, which is on the same device."""
         return [
             (memory.block(array, starts, shape), packed[start:stop].reshape(shape))
-            for (starts, shape), (start, stop) in zip(self._regions, self._bounds, strict=True)
+            for (starts, shape), (start, stop) in zip(self.regions, self.bounds, strict=True)
         ]
 
 
@@ -138,15 +139,15 @@ def _reduction(step: Collective) -> Reduce:
     return Reduce(op, dtypes.part(target.dtype), 1, source.size * itemsize, cuts)
 
 
-def _sides(step: ExchangeStep) -> tuple[_Side, _Side]:
+def _sides(step: ExchangeStep) -> tuple[Side, Side]:
     """Return what an exchange sends and what it receives."""
     source, target, ranks = step.views[0], step.views[-1], step.route.ranks
-    received = _Side(step.receives, target, ranks, not target.is_whole and step.fill is not None)
-    sent = _Side(step.sends, source, ranks, False)
+    received = Side(step.receives, target, ranks, not target.is_whole and step.fill is not None)
+    sent = Side(step.sends, source, ranks, False)
     # What a rank copies to itself has to be a single run at one end.
     own = ranks.index(world.rank())
     if not sent.is_flat(own) and not received.is_flat(own):
-        sent = _Side(step.sends, source, ranks, True)
+        sent = Side(step.sends, source, ranks, True)
     return sent, received
 
 
@@ -159,43 +160,47 @@ def _exchanged_bytes(step: ExchangeStep) -> int:
 
 
 class Boxing:
-    """A collective step, called with an array for each of its views. If it is left running, it gives its handle."""
+    """A collective step, called with an array for each of its views. If it is left running, it gives its handle.
+
+    Attributes:
+        packed_source, packed_target: each side of an exchange, if it is packed.
+        is_local: whether it is between the CPUs of one machine.
+    """
 
     def __init__(self, step: Collective) -> None:
         self._step = step
-        # Each side of an exchange, if it is packed.
-        self._packed_source: _Side | None = None
-        self._packed_target: _Side | None = None
-        self._fill = step.fill if isinstance(step, ExchangeStep) else None
+        self.packed_source: Side | None = None
+        self.packed_target: Side | None = None
+        self.fill = step.fill if isinstance(step, ExchangeStep) else None
         if isinstance(step, ExchangeStep):
             sent, received = _sides(step)
             pattern = Exchange(sent.blocks, received.blocks, _exchanged_bytes(step))
             self._operation = _Boxed(step, received.shape, pattern)
-            self._packed_source = sent if sent.is_packed else None
-            self._packed_target = received if received.is_packed else None
+            self.packed_source = sent if sent.is_packed else None
+            self.packed_target = received if received.is_packed else None
         else:
             self._operation = _Boxed(step, step.views[-1].shape, _reduction(step))
         # Between one machine's CPUs the cores do the moving, so nothing can overlap, and a blocking call is quicker.
         members = set(step.route.ranks)
-        is_local = step.device == HOST and any(members <= set(ranks) for ranks in world.machines())
-        self.is_async = step.overlaps and not is_local
-        is_packed = self._packed_source is not None or self._packed_target is not None
-        # Whether all that it does is one blocking call on its own arrays.
-        self.is_one_call = is_local and not is_packed and self._fill is None
+        self.is_local = step.device == HOST and any(members <= set(ranks) for ranks in world.machines())
+        self._is_async = step.overlaps and not self.is_local
 
     def _make(self, *_: object) -> Operation:
         return self._operation
 
-    def fast_path(self) -> "tuple[FastPath, int] | None":
-        """Return the fast path that its next call on this thread would try, if any, and the id of that call's key."""
-        views = self._step.views
-        source = views[0] if len(views) > 1 else EMPTY
-        return keyspace_of(self._step.route.ranks).fast_path_of(self._make, source.shape, source.dtype)
+    def fast_path(self, shape: Shape, dtype: DType) -> "tuple[FastPath, int] | None":
+        """Return the fast path that this thread's next call on such a source would try, if any, and its key's id."""
+        return keyspace_of(self._step.route.ranks).fast_path_of(self._make, shape, dtype)
+
+    def transfer(self, arrays: Sequence[Array], fingerprint: list[int]) -> None:
+        """Make the call itself, on a source and a target that native code packs and unpacks."""
+        source, out = arrays
+        keyspace_of(self._step.route.ranks).call(self._make, source, (), {"out": out}, fingerprint)
 
     def resume(self, fast: "FastPath", status: int, arrays: Sequence[Array], fingerprint: list[int]) -> None:
-        """Finish a call that native code has begun."""
-        source = arrays[0] if len(arrays) > 1 else EMPTY
-        keyspace_of(self._step.route.ranks).resume(self._make, source, arrays[-1], fingerprint, fast, status)
+        """Finish such a call that native code has begun."""
+        source, out = arrays
+        keyspace_of(self._step.route.ranks).resume(self._make, source, out, fingerprint, fast, status)
 
     def give_up(self, fast: "FastPath", status: int, error: BaseException) -> None:
         """Tell the other members that such a call will not be finished."""
@@ -206,17 +211,17 @@ class Boxing:
         source = arrays[0] if len(arrays) > 1 else EMPTY
         target = arrays[-1]
         keyspace = keyspace_of(step.route.ranks)
-        if self.is_async:
+        if self._is_async:
             return keyspace.start(self._make, source, (), {"out": target}, fingerprint)
-        if self._fill is not None:
-            target[...] = self._fill
-        if self._packed_source:
-            source = memory.empty_like(target, self._packed_source.shape)
-            for block, packed in self._packed_source.pairs(arrays[0], source):
+        if self.fill is not None:
+            target[...] = self.fill
+        if self.packed_source:
+            source = memory.empty_like(target, self.packed_source.shape)
+            for block, packed in self.packed_source.pairs(arrays[0], source):
                 packed[...] = block
-        out = memory.empty_like(target, self._packed_target.shape) if self._packed_target else target
+        out = memory.empty_like(target, self.packed_target.shape) if self.packed_target else target
         keyspace.call(self._make, source, (), {"out": out}, fingerprint)
-        if self._packed_target:
-            for block, packed in self._packed_target.pairs(target, out):
+        if self.packed_target:
+            for block, packed in self.packed_target.pairs(target, out):
                 block[...] = packed
         return None

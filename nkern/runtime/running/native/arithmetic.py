@@ -163,10 +163,7 @@ class Arithmetic:
         return self._binary("xor", x, self._operand(1))
 
     def _require_within(self, x: Register, low: int, high: int) -> None:
-        """Leave it to Python unless `low <= x < high`."""
-        assembler = self._assembler
-        assembler.jump_if(self._computed(Opcode.LESS, x, assembler.constant(low)), self._failure)
-        assembler.jump_unless(self._computed(Opcode.LESS, x, assembler.constant(high)), self._failure)
+        self._assembler.require_within(x, low, high, self._failure)
 
     def _operator(self, function: Callable[..., object] | None, operands: Sequence[_Operand], example: Any) -> _Operand:
         if function is abs:

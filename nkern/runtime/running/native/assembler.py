@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from nkern.arrays import memory
+from nkern.backends.cpu.argument_table import NULL_ARRAY
 from nkern.backends.cpu.interpreter import SKIPPING, Opcode
+from nkern.backends.cpu.kernel_batch import KernelBatch
 from nkern.infer.dtypes import Array
 from nkern.infer.ir.views import aligned
 from nkern.runtime.running.ledger import Ledger
@@ -56,7 +59,7 @@ class Assembler:
         handlers: that of each exit that has one, by its position.
         starters: each sets registers before a run, and returns whether the program can make that run.
         cleaners: each is told of an error that ends a run.
-        kept: the arrays whose addresses the program holds.
+        kept: the objects whose addresses the program holds.
     """
 
     def __init__(self) -> None:
@@ -68,7 +71,7 @@ class Assembler:
         self.handlers: dict[int, Handler] = {}
         self.starters: list[Callable[[Run], bool]] = []
         self.cleaners: list[Callable[[Run, BaseException], None]] = []
-        self.kept: list[Array] = []
+        self.kept: list[object] = []
         self._constants: dict[int, Register] = {}
 
     def register(self, value: int = 0) -> Register:
@@ -116,6 +119,10 @@ class Assembler:
         self.write(opcode, result, a, b, failure)
         return result
 
+    def offset(self, address: Register, nbytes: int) -> Register:
+        """Return a register with an address plus some bytes. It must not be written to."""
+        return self.computed(Opcode.ADD, address, self.constant(nbytes)) if nbytes else address
+
     def move_all(self, moves: Sequence[tuple[Register, Register]]) -> None:
         """Give each first register the value that the second has before any of the moves."""
         moves = [(target, source) for target, source in moves if target != source]
@@ -128,6 +135,29 @@ class Assembler:
         """Copy bytes between the addresses in two registers."""
         if nbytes:
             self.write(Opcode.COPY, target, source, self.constant(nbytes))
+
+    def table(self, scratch: int, arrays: Sequence[Register]) -> Register:
+        """Return the first register of an argument table, given an offset in memory. Any shifts have to come next."""
+        first = self.memory_address(scratch)
+        self.register(0)
+        self.register(NULL_ARRAY)
+        # A slot has the address of an array's object, in which only the address of the data is read.
+        for array in arrays:
+            self.address_of(array, -memory.DATA_OFFSET)
+        return first
+
+    def launch(self, batch: KernelBatch, pool_state: int, table: Register) -> None:
+        """Have the runner run some kernels."""
+        call = self.register(batch.pool.address)
+        self.register(pool_state)
+        self.register(batch.address)
+        self.address_of(table)
+        self.write(Opcode.CALL, a=call)
+
+    def require_within(self, x: Register, low: int, high: int, otherwise: Label) -> None:
+        """Go to a label unless `low <= x < high`."""
+        self.jump_if(self.computed(Opcode.LESS, x, self.constant(low)), otherwise)
+        self.jump_unless(self.computed(Opcode.LESS, x, self.constant(high)), otherwise)
 
     def jump(self, label: Label) -> None:
         self.jump_if(self.constant(1), label)

@@ -14,7 +14,6 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.devices import HOST, AnyArray
-from nkern.backends.cpu.argument_table import NULL_ARRAY
 from nkern.backends.cpu.interpreter import SKIPPING, Opcode
 from nkern.backends.cpu.kernel_batch import KernelBatch
 from nkern.infer import dtypes
@@ -92,7 +91,7 @@ class Body:
         reports = [task.owner for task in self.segment.executable.tasks if isinstance(task.owner, Report)]
         for index, offset in (place for report in reports for place in report.on_host):
             zeros = assembler.address_of(assembler.zeros(2))
-            assembler.copy(self._offset(self.arrays[index], offset), zeros, _CELL)
+            assembler.copy(self.assembler.offset(self.arrays[index], offset), zeros, _CELL)
 
     def write_numbers(self) -> None:
         """Write what works out the local numbers, and puts those that are inputs in their cells."""
@@ -158,13 +157,10 @@ class Body:
             if at:
                 assembler.write(Opcode.ADD, result, result, term)
 
-    def _offset(self, address: Register, offset: int) -> Register:
-        return self.assembler.computed(Opcode.ADD, address, self.assembler.constant(offset)) if offset else address
-
     def address(self, view: View) -> Register:
         """Return a register with the address of a view. It must not be written to."""
         index, offset = self._buffers.place(view)
-        address = self._offset(self.arrays[index], offset)
+        address = self.assembler.offset(self.arrays[index], offset)
         if not view.shifts:
             return address
         shift = self.assembler.register()
@@ -180,27 +176,21 @@ class Body:
         """Write the call of the runner. The first also fills in the argument table."""
         assembler = self.assembler
         if self._table is None:
-            self._table = assembler.memory_address(self._workspace + self._buffers.devices[HOST].scratch_start)
-            assembler.register(0)
-            assembler.register(NULL_ARRAY)
-            # A slot has the address of an array's object, in which only the address of the data is read.
-            for array in self.arrays:
-                assembler.address_of(array, -memory.DATA_OFFSET)
+            scratch = self._workspace + self._buffers.devices[HOST].scratch_start
+            self._table = assembler.table(scratch, self.arrays)
             slots = {shifts: assembler.register() for shifts in batch.table.shifts}
             for shifts, slot in slots.items():
                 self._shift(shifts, slot)
-        call = assembler.register(batch.pool.address)
-        assembler.register(pool_state)
-        assembler.register(batch.address)
-        assembler.address_of(self._table)
-        assembler.write(Opcode.CALL, a=call)
+        assembler.launch(batch, pool_state, self._table)
 
     def write_report(self, task: Task, report: Report) -> None:
         """Write what leaves the report to Python if a check has failed."""
         assembler = self.assembler
         failed, done = Label(), Label()
         for index, offset in report.on_host:
-            assembler.jump_if(assembler.computed(Opcode.LOAD, self._offset(self.arrays[index], offset)), failed)
+            assembler.jump_if(
+                assembler.computed(Opcode.LOAD, self.assembler.offset(self.arrays[index], offset)), failed
+            )
         assembler.jump(done)
         assembler.place(failed)
         self.write_exit(task)
@@ -254,11 +244,15 @@ class _Arrays:
         self._types = types
 
     def __getitem__(self, index: int) -> Array:
-        shape, dtype = self._types[index]
-        nbytes = math.prod(shape) * dtype.itemsize
-        if not nbytes:
-            return np.empty(shape, dtype)
-        window: Any = (ctypes.c_char * nbytes).from_address(self._run.registers.item(self._registers[index]))
-        # A transfer that was given up may hold the array, and write to it, after the run has ended.
-        window.owner = self._run.memory
-        return np.ndarray(shape, dtype, window)
+        return array_at(self._run, self._registers[index], *self._types[index])
+
+
+def array_at(run: Run, address: Register, shape: Shape, dtype: DType) -> Array:
+    """Return the row-major array whose address is in a register."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if not nbytes:
+        return np.empty(shape, dtype)
+    window: Any = (ctypes.c_char * nbytes).from_address(run.registers.item(address))
+    # A transfer that was given up may hold the array, and write to it, after the run has ended.
+    window.owner = run.memory
+    return np.ndarray(shape, dtype, window)

@@ -6,10 +6,12 @@ when the loop ends is a carry copied, if it is then not where the outer plan exp
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 from nkern.backends.cpu.interpreter import SKIPPING, Opcode
 from nkern.backends.cpu.kernel_batch import KernelBatch
 from nkern.backends.cpu.thread_pool import ThreadPool
+from nkern.infer.ir.steps import RoutineStep
 from nkern.infer.primitives.loops import Cond, Range, While
 from nkern.runtime.running.bound_steps import BoundCollective, Task
 from nkern.runtime.running.checks import Report
@@ -17,6 +19,7 @@ from nkern.runtime.running.loop_segments import Segment, Segments
 from nkern.runtime.running.native.arithmetic import GivenNumbers
 from nkern.runtime.running.native.assembler import Assembler, Label, Register, Run
 from nkern.runtime.running.native.bodies import Body
+from nkern.runtime.running.native.copies import is_small_put, write_put
 
 
 def widest_pool(loop: Segments) -> ThreadPool | None:
@@ -189,6 +192,8 @@ class LoopWriter:
             from nkern.runtime.running.native.transfers import write_collective
 
             write_collective(body, task, owner)
+        elif task.steps and is_small_put(task.steps[0]):
+            write_put(body, cast(RoutineStep, task.steps[0]))
         elif task.steps:
             body.write_exit(task)
 
