@@ -15,7 +15,7 @@ from workers import environment
 
 pytestmark = pytest.mark.programs
 TOLERANCE, ROUNDS, FIRST_CALLS = 1e-9, 7, 3
-# jit would draw their seeded numbers once, while tracing, and so do less work than its peers.
+# Most of their time goes to drawing NumPy's numbers, which JAX does not give.
 DRAWING = ["option_pricing", "ising"]
 # Numba has no FFT.
 SPECTRAL = ["vorticity", "schrodinger"]
@@ -49,10 +49,10 @@ def test_eager_loop(contest, case):
 
 
 @pytest.mark.group("jit programs")
-@pytest.mark.parametrize("name", [name for name in TRACEABLE if name not in DRAWING])
+@pytest.mark.parametrize("name", TRACEABLE)
 def test_jit_program(contest, case, name):
     compilers = []
-    if name in WHOLE_ARRAYS:
+    if name in WHOLE_ARRAYS and name not in DRAWING:
         compilers = ["JAX"] if name in SPECTRAL else ["Numba", "JAX"]
     contest.run(case, ["nkern jit", "NumPy", *compilers], TOLERANCE, ROUNDS)
     contest.judge(4, beside=["NumPy"], name=contest.name)

@@ -46,7 +46,7 @@ NAMES = WHOLE_ARRAYS + LOOPS
 UNTRACEABLE = {
     "kmeans": "it stops on a value",
     "sparse_rows": "its slices' lengths are values",
-    "alignment": "it branches on values",
+    "alignment": "it branches on its arguments' values",
 }
 TRACEABLE = [name for name in NAMES if name not in UNTRACEABLE]
 

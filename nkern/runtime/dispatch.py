@@ -152,11 +152,12 @@ def _up_to_date(x: object) -> Any:
 
 def stacked(x: Any) -> Any:
     """Return nested lists that hold tensors as one tensor, and anything else as it is."""
-    return call("stack", _stack, list(map(stacked, x))) if holds_tensors(x) else x
+    return call("stack", _stack, list(map(stacked, x)), 0) if holds_tensors(x) else x
 
 
-def _stack(*items: Value) -> Value:
-    return shapes.stack(items, 0)
+def _stack(*arguments: Any) -> Value:
+    *items, axis = arguments
+    return shapes.stack(items, axis)
 
 
 def as_operand(x: object) -> Any:
