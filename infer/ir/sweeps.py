@@ -42,11 +42,13 @@ class SweptKernel(NamedTuple):
     """A kernel of a loop's body, over the whole grid. Only the part that a `Visit` names lies in this rank's memory.
 
     Attributes:
+        number: its position in the body. Several may share one, for arrays that swap or for a periodic axis.
         spans: one for each axis of its views.
         advances: the bytes by which each view moves from one iteration to the next.
     """
 
     kernel: RowStep
+    number: int
     spans: tuple[Span, ...]
     advances: tuple[int, ...]
 
@@ -70,7 +72,6 @@ class Visit(NamedTuple):
     kernel: int
     iteration: int
     bounds: Region
-    lags: tuple[Lag, ...]
 
 
 @dataclass(eq=False, repr=False)
@@ -78,28 +79,33 @@ class SweepStep(Kernel):
     """Makes its `visits`, which are those of several iterations, tile by tile. It has a view of each buffer.
 
     Attributes:
+        lags: by iteration, kernel of the body and axis. They serve a sweep that starts at any iteration.
         position_bytes: the memory that its arrays take for each position.
         granules: the positions in a cache line along each axis. Only the contiguous axis has more than one.
     """
 
     kernels: tuple[SweptKernel, ...]
     visits: tuple[Visit, ...]
-    iterations: int
+    lags: Sequence[Sequence[tuple[Lag, ...]]]
     position_bytes: int
     granules: tuple[int, ...]
     writes: int = 1
     kind = "sweep"
 
+    @property
+    def iterations(self) -> int:
+        return len(self.lags)
+
     def shortened(self, iterations: int) -> "SweepStep":
         """Return the sweep that makes only its first iterations."""
         visits = tuple(visit for visit in self.visits if visit.iteration < iterations)
-        return replace(self, visits=visits, iterations=iterations)
+        return replace(self, visits=visits, lags=self.lags[:iterations])
 
     def untiled(self) -> list[RowStep]:
         """Return kernels that do the same work, each in a pass of its own."""
         steps = []
         for visit in self.visits:
-            kernel, spans, advances = self.kernels[visit.kernel]
+            kernel, _, spans, advances = self.kernels[visit.kernel]
             elements = [span.elements(visit.bounds) for span in spans]
             starts = [start for start, _ in elements]
             shape = tuple(stop - start for start, stop in elements)

@@ -77,7 +77,7 @@ def conflicts_in(body: Body) -> list[Conflict]:
     for phase, owners in enumerate(body.rotation):
         for number, kernel in enumerate(body.kernels, phase * len(body.kernels)):
             for access in kernel.accesses:
-                box = tuple(bounds_of(index, kernel.shape) for index in access.index)
+                box = tuple(bounds_of(index, kernel.shape) for index in access.index_map)
                 uses[owners[access.array]].append(((number, access), box))
     found: list[Conflict] = []
     for of_array in uses.values():
@@ -147,7 +147,7 @@ class _Positions:
                 if not is_along and len(self._arrays) + len(self._kernels) > before:
                     return True
                 if number in self._kernels and access.array not in self._arrays:
-                    position = _inverted(self._kernels[number], access.index)
+                    position = _inverted(self._kernels[number], access.index_map)
                     if position[0] >= 0 or not is_along:
                         self._place_array(access.array, position)
         return len(self._arrays) + len(self._kernels) > before
@@ -158,7 +158,7 @@ class _Positions:
         read: list[Index] = []
         for access in self._body.kernels[number].accesses:
             if access.array in self._arrays:
-                axis, start, step = _composed(self._arrays[access.array], access.index)
+                axis, start, step = _composed(self._arrays[access.array], access.index_map)
                 if step > 0 or not is_along:
                     position = (axis, start, step) if step > 0 else (-1, start, 0)
                     (written if access.writes else read).append(position)
@@ -192,7 +192,7 @@ def _inverted(position: Index, index: IndexMap) -> Index:
 
 def _reach(kernel: BodyKernel, position: Index, access: Access, array: Index, period: int) -> Reach:
     own, start, step = position
-    axis, first, stride = _composed(array, access.index)
+    axis, first, stride = _composed(array, access.index_map)
     if axis == own:
         least, stop = bounds_of((axis, first - start, stride - step), kernel.shape)
         most = stop - 1

@@ -42,7 +42,7 @@ class Access(NamedTuple):
 
     view: int
     array: int
-    index: IndexMap
+    index_map: IndexMap
     writes: bool
 
 

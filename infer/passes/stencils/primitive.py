@@ -44,5 +44,5 @@ class StencilLoop(Stated):
 
     def config(self, output: int = 0) -> OpConfig:
         """Return what its results' fingerprints are made from."""
-        count, _, reverse = self.iterations
+        count, reverse = self.iterations.count, self.iterations.reverse
         return OpConfig.of(self.name, body=self.blocking.body.digest, count=count, reverse=reverse, output=output)

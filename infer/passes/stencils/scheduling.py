@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
@@ -21,7 +20,8 @@ from nkern.infer.passes.stencils.halos import Halos
 from nkern.infer.passes.stencils.storage import IMAGES, has_halos, held_by, storage_of, window_of
 
 
-class Iterations(NamedTuple):
+@dataclass(frozen=True)
+class Iterations:
     """What a loop runs over.
 
     Attributes:
@@ -149,10 +149,10 @@ class _Scheduler:
         # The position among those of each kernel of the body, for each iteration of a rotation and each image.
         known: dict[tuple[int, int, Shape], int] = {}
         images = [list(self._images(number)) for number in range(len(body.kernels))]
+        lags = [list(zip(*(axis.lags[at] for axis in blocking.axes), strict=True)) for at in range(blocking.depth)]
         visits = []
         for iteration, number in itertools.product(range(blocking.depth), range(len(body.kernels))):
-            lags = tuple(axis.lags[iteration][number] for axis in blocking.axes)
-            pairs = zip(self._window, lags, strict=True)
+            pairs = zip(self._window, lags[iteration][number], strict=True)
             valid = tuple((low + lag.lower, high - lag.upper) for (low, high), lag in pairs)
             phase = iteration % len(rotation)
             for image, box in images[number]:
@@ -162,7 +162,7 @@ class _Scheduler:
                 if (number, phase, image) not in known:
                     known[number, phase, image] = len(kernels)
                     kernels.append(self._swept(number, rotation[phase], image))
-                visits.append(Visit(known[number, phase, image], iteration, bounds, lags))
+                visits.append(Visit(known[number, phase, image], iteration, bounds))
 
         arrays = [
             storage.view(buffer, array.dtype, storage.box)
@@ -178,7 +178,7 @@ class _Scheduler:
             line,
             tuple(kernels),
             tuple(visits),
-            blocking.depth,
+            lags,
             blocking.position_bytes,
             tuple(axis.granule for axis in blocking.axes),
             len(arrays),
@@ -209,7 +209,7 @@ class _Scheduler:
                 offset += (shift - axis.reaches[number][access.view].wraps) * stride
             dtype = views[access.view].dtype
             whole = View(self._buffers[owner], dtype, self._body.arrays[owner].shape, storage.strides, offset)
-            views[access.view] = whole.reindexed(access.index, kernel.shape)
+            views[access.view] = whole.reindexed(access.index_map, kernel.shape)
 
         spans = [Span(None, 0, 1, extent) for extent in kernel.shape]
         for at, (axis, shift) in enumerate(zip(axes, image, strict=True)):
@@ -220,7 +220,7 @@ class _Scheduler:
         step_in_parts = in_parts(replace(kernel.step, views=tuple(views)))
         direction = -1 if self._iterations.reverse else 1
         advances = tuple(direction * sum(stride for _, stride in view.shifts) for view in step_in_parts.views)
-        return SweptKernel(step_in_parts, tuple(spans), advances)
+        return SweptKernel(step_in_parts, number, tuple(spans), advances)
 
     def _read_in_place(self, view: View) -> View:
         """Return a view of an operand of which this rank has the whole. That of a sequence moves with the row."""

@@ -133,8 +133,9 @@ class _Writer:
             for position, stride in zip(index, strides, strict=True):
                 address += position * stride
             (self._addresses + number * 8).store(address)
-        arguments = [self._addresses, operands + count * length * 8, *elements[-2], *elements[-1], self._scratch]
-        e.call_at(kernel.follow(0), SIGNATURE, arguments)
+        parameters = operands + count * length * 8
+        bounds = [*elements[-2], *elements[-1]]
+        e.call_at(kernel.follow(0), SIGNATURE, [self._addresses, parameters, *bounds, self._scratch])
 
 
 @dataclass(frozen=True)
@@ -156,11 +157,22 @@ class _SweepLaunch(Launch):
 
 
 def launches(sweep: SweepStep, target: Target, threads: int) -> list[Launch]:
-    """Return a launch for the ranges, and one for each kind of gap between them."""
+    """Return the launches of a sweep, which goes in shallower parts if its ranges would be too few for the threads."""
+    axes = range(len(sweep.granules))
+    depth = sweep.iterations
+    while depth > 1 and math.prod(_Outline.of(sweep, axis, depth).most_ranges for axis in axes) < threads:
+        depth = math.ceil(depth / 2)
+    parts = [range(first, min(first + depth, sweep.iterations)) for first in range(0, sweep.iterations, depth)]
+    return [launch for iterations in parts for launch in _launches(sweep, iterations, threads)]
+
+
+def _launches(sweep: SweepStep, iterations: range, threads: int) -> Iterator[Launch]:
+    """Yield a launch for the ranges of some iterations, and one for each kind of gap between them."""
     axes = range(len(sweep.granules))
     ndim = max([2, *(len(kernel.spans) for kernel in sweep.kernels)])
+    chosen = [visit for visit in sweep.visits if visit.iteration in iterations]
     first_visit = len(_HEADER) + len(axes)
-    first_kernel = first_visit + len(sweep.visits) * (2 + len(axes) * len(_VISIT))
+    first_kernel = first_visit + len(chosen) * (2 + len(axes) * len(_VISIT))
     buffers = {view.buffer: at for at, view in enumerate(sweep.views)}
     callees: dict[int, Description] = {}
     kernels: list[int] = []
@@ -169,29 +181,28 @@ def launches(sweep: SweepStep, target: Target, threads: int) -> list[Launch]:
         callees[first_kernel + len(kernels)] = code
         kernels += words
     places = list(callees)
-    visits = []
-    for visit in sweep.visits:
+    visits: list[int] = []
+    for visit in chosen:
         visits += places[visit.kernel], visit.iteration
-        for bounds, lag in zip(visit.bounds, visit.lags, strict=True):
+        lags = sweep.lags[visit.iteration - iterations.start][sweep.kernels[visit.kernel].number]
+        for bounds, lag in zip(visit.bounds, lags, strict=True):
             visits += *bounds, *lag
     most_operands = max([1, *(len(swept.kernel.views) for swept in sweep.kernels)])
     header = [first_kernel + len(kernels), first_visit, first_kernel, most_operands]
     parameters = [*header, *_tile(sweep), *visits, *kernels]
 
-    outlines = [_Outline.of(sweep, axis) for axis in axes]
+    outlines = [_Outline.of(sweep, axis, len(iterations)) for axis in axes]
     # The kernels' offsets count from the start of each buffer.
     views = [replace(view, shape=(1, 1), strides=(0, 0), offset=0) for view in sweep.views]
-    found: list[Launch] = []
     for ranges in _phases(outlines, threads):
         words = [word for each in ranges for axis in axes for word in outlines[axis].words(each[axis])]
         extra = (*parameters, *words)
-        found.append(_SweepLaunch(SweepCode(len(axes), ndim), views, (len(ranges), 1), (1, 1), extra, callees=callees))
-    return found
+        yield _SweepLaunch(SweepCode(len(axes), ndim), views, (len(ranges), 1), (1, 1), extra, callees=callees)
 
 
 def _kernel(swept: SweptKernel, buffers: Sequence[int], axes: int, ndim: int) -> tuple[RowKernel, list[int]]:
     """Return a kernel's code, and its parameters with room for the address of that."""
-    kernel, spans, advances = swept
+    kernel, _, spans, advances = swept
     padding = ndim - len(spans)
     views = [view.strided((1,) * padding + view.shape, (0,) * padding + view.strides) for view in kernel.views]
     words = [0, len(views)]
@@ -215,7 +226,7 @@ def _tile(sweep: SweepStep) -> list[int]:
 
 
 class _Outline(NamedTuple):
-    """Along one axis, the positions that a sweep visits, and its greatest lags."""
+    """Along one axis, the positions that a sweep visits, and the greatest lags in so many iterations."""
 
     start: int
     stop: int
@@ -225,16 +236,22 @@ class _Outline(NamedTuple):
     granule: int
 
     @classmethod
-    def of(cls, sweep: SweepStep, axis: int) -> "_Outline":
+    def of(cls, sweep: SweepStep, axis: int, depth: int) -> "_Outline":
         start = min((visit.bounds[axis][0] for visit in sweep.visits), default=0)
         stop = max((visit.bounds[axis][1] for visit in sweep.visits), default=0)
-        lower, upper, skew = (max((x.lags[axis][at] for x in sweep.visits), default=0) for at in range(3))
+        lags = [of_kernel[axis] for of_iteration in sweep.lags[:depth] for of_kernel in of_iteration]
+        lower, upper, skew = map(max, zip(*lags, strict=True))
         return cls(start, stop, lower, upper, skew, sweep.granules[axis])
 
+    @property
+    def most_ranges(self) -> int:
+        """The gaps around two cuts must not meet."""
+        return max((self.stop - self.start) // max(self.lower + self.upper, 1), 1)
+
     def cuts(self, wanted: int) -> list[int]:
-        """Return up to so many ranges' inner bounds, far enough apart that the gaps around them do not meet."""
+        """Return the inner bounds of up to so many ranges."""
         length = self.stop - self.start
-        count = min(wanted, length // max(self.lower + self.upper, 1))
+        count = min(wanted, self.most_ranges)
         return [self.start + length * at // count for at in range(1, count)]
 
     def words(self, positions: _Range) -> list[int]:

@@ -56,7 +56,7 @@ class BoundStencilLoop:
             count = 1
         elif count is None:
             lower, upper = views[self._operands - 2 : self._operands]
-            count = int(upper) - int(lower)
+            count = upper.item() - lower.item()
         for done in range(0, count, schedule.sweep.iterations):
             iterations = min(schedule.sweep.iterations, count - done)
             row = count - 1 - done if schedule.reverse else done

@@ -66,7 +66,7 @@ def test_random_programs_without_tiles(setting):
 
 
 @pytest.mark.ranks
-@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("threads", [1, 2, 9])
 def test_random_programs(setting, threads):
     setting("NKERN_NUM_THREADS", threads)
     assert np.mean([check_random_program(rng, False) for rng in each_seed(12)]) > 0.5
