@@ -15,7 +15,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import promotion
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, where
 from nkern.infer.primitives.movement import along
-from nkern.numpy._declaring import composite, native, planned
+from nkern.numpy._declaring import composite, native, planned, pure
 from nkern.numpy._operands import ArrayLike, operand
 from nkern.numpy._writing import check_cast
 
@@ -78,7 +78,7 @@ def _gradient(f: Value, spacing: Operand, axis: int, edge_order: int) -> Value:
     return laid_out_as(concat([astype(x, f.dtype) for x in (first, inner, last)], axis), f)
 
 
-@native
+@pure
 def gradient(f: ArrayLike, *varargs: ArrayLike, axis: Axes = None, edge_order: int = 1) -> Any:
     f = operand(f)
     axes = as_axes(axis, f.ndim)
@@ -129,7 +129,7 @@ def _periodic_interp(x: Value, xp: Value, fp: Value, period: Operand) -> Value:
     return interpolation.interp(x % cycle, knots, concat([values[-1:], values, values[:1]]))
 
 
-@native
+@pure
 def interp(x: ArrayLike, xp: ArrayLike, fp: ArrayLike, left: Any = None, right: Any = None, period: Any = None) -> Any:
     if period is None:
         return nk.interp(x, xp, fp, left, right)

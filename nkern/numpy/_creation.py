@@ -7,10 +7,12 @@ import numpy as np
 import nkern as nk
 from nkern.infer.arguments import ShapeLike
 from nkern.infer.ir.numbers import Number
-from nkern.numpy._declaring import direct, native
+from nkern.numpy import _small
+from nkern.numpy._declaring import native, unconditional
 from nkern.numpy._layouts import default_sbp
 from nkern.numpy._operands import ArrayLike, converted, has_data, is_long_list, operand
 from nkern.numpy._writing import in_order, is_fortran
+from nkern.runtime import work_arrays
 from nkern.runtime.tensor import Tensor
 
 
@@ -30,7 +32,7 @@ def as_device(device: Any) -> Any:
     return None if isinstance(device, str) and device == "cpu" else device
 
 
-@direct
+@unconditional
 def array(
     object: ArrayLike,
     dtype: Any = None,
@@ -50,7 +52,7 @@ def array(
     return result.reshape((1,) * (ndmin - result.ndim) + result.shape)
 
 
-@direct
+@unconditional
 def asarray(
     a: ArrayLike,
     dtype: Any = None,
@@ -69,7 +71,7 @@ def _is_subclass(a: object) -> bool:
     return isinstance(a, np.ndarray) and type(a) is not np.ndarray
 
 
-@direct
+@unconditional
 def asanyarray(
     a: ArrayLike,
     dtype: Any = None,
@@ -82,12 +84,12 @@ def asanyarray(
     return NotImplemented if _is_subclass(a) else _converted(a, dtype, copy, order, device)
 
 
-@direct
+@unconditional
 def ascontiguousarray(a: ArrayLike, dtype: Any = None, *, like: Any = None) -> Any:
     return array(a, dtype, copy=None, order="C", ndmin=1)
 
 
-@direct
+@unconditional
 def asfortranarray(a: ArrayLike, dtype: Any = None, *, like: Any = None) -> Any:
     return array(a, dtype, copy=None, order="F", ndmin=1)
 
@@ -118,21 +120,24 @@ def astype(x: ArrayLike, dtype: Any, /, *, copy: bool = True, device: Any = None
     return nk.astype(x, dtype, copy=copy, device=as_device(device))
 
 
-@direct
+@unconditional
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Any:
     return nk.from_dlpack(x, device=as_device(device), copy=copy)
 
 
 def _filled(name: str) -> Any:
     plain = getattr(nk, name)
+    # Every rank's copy of an empty array must be the same.
+    theirs = np.ones if name == "ones" else np.zeros
 
     def function(shape: ShapeLike, dtype: Any = None, order: str = "C", *, device: Any = None, like: Any = None) -> Any:
         if order == "C" and device is None:
-            return plain(shape, dtype, sbp=default_sbp())
+            x = _small.created(theirs, _small.size_of(shape), shape, dtype)
+            return plain(shape, dtype, sbp=default_sbp()) if x is None else work_arrays.marked(x, None)
         return in_order(plain(shape, dtype, device=as_device(device), sbp=default_sbp()), order)
 
     function.__name__ = function.__qualname__ = name
-    return direct(function)
+    return unconditional(function)
 
 
 zeros = _filled("zeros")
@@ -144,7 +149,7 @@ def _fill(value: ArrayLike) -> Any:
     return value if isinstance(value, int | float | complex | Number | np.number) else operand(value)
 
 
-@direct
+@unconditional
 def full(
     shape: ShapeLike,
     fill_value: ArrayLike,
@@ -154,6 +159,10 @@ def full(
     device: Any = None,
     like: Any = None,
 ) -> Any:
+    if order == "C" and device is None and type(fill_value) in (float, bool):
+        x = _small.created(np.full, _small.size_of(shape), shape, fill_value, dtype)
+        if x is not None:
+            return work_arrays.marked(x, None)
     return in_order(nk.full(shape, _fill(fill_value), dtype, device=as_device(device), sbp=default_sbp()), order)
 
 
@@ -201,7 +210,7 @@ ones_like = _filled_like("ones_like", 1)
 empty_like = _filled_like("empty_like", 0)
 
 
-@direct
+@unconditional
 def eye(
     N: int,
     M: int | None = None,
@@ -212,14 +221,18 @@ def eye(
     device: Any = None,
     like: Any = None,
 ) -> Any:
+    if order == "C" and device is None and type(k) is int:
+        x = _small.created(np.eye, _small.size_of((N, N if M is None else M)), N, M, k, dtype)
+        if x is not None:
+            return x
     return in_order(nk.eye(N, M, k=k, dtype=dtype, device=as_device(device), sbp=default_sbp()), order)
 
 
-@direct
+@unconditional
 def identity(n: int, dtype: Any = None, *, like: Any = None) -> Any:
-    return nk.eye(n, dtype=dtype, sbp=default_sbp())
+    return eye(n, dtype=dtype)
 
 
-@direct
+@unconditional
 def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float, *, like: Any = None) -> Any:
     return nk.tril(nk.ones((N, N if M is None else M), dtype, sbp=default_sbp()), k=k)

@@ -9,14 +9,14 @@ from nkern.api.public import from_declaration
 from nkern.infer import overrides
 from nkern.infer.errors import DTypeError, Error, UnsupportedError
 from nkern.infer.functions.registry import Declaration
-from nkern.numpy import _fallback
+from nkern.numpy import _fallback, _small
 from nkern.numpy._fallback import Function
 from nkern.numpy._operands import has_data, is_long_list, with_tensors
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
 
 
-def native(function: Function) -> Function:
+def native(function: Function, is_pure: bool = False) -> Function:
     """Declare a function of tensors. NumPy makes the calls that have no data, and those that it declines.
 
     It declines by returning `NotImplemented`, or by raising for a dtype.
@@ -28,6 +28,8 @@ def native(function: Function) -> Function:
             if not has_data([*args, *kwargs.values()]) or (args and is_long_list(args[0])):
                 return _fallback.call(name, theirs, args, kwargs)
             args = tuple(map(with_tensors, args))
+        if is_pure and (result := _small.evaluate(name, theirs, args, kwargs)) is not NotImplemented:
+            return result
         try:
             result = function(*args, **kwargs)
         except Error as error:
@@ -37,8 +39,13 @@ def native(function: Function) -> Function:
     return _described(wrapper, function, theirs)
 
 
-def direct(function: Function) -> Function:
-    """Declare one, as `native` does, that also makes the calls which have no data."""
+def pure(function: Function) -> Function:
+    """Declare one, as `native` does, whose small eager calls NumPy makes. `runtime.direct` has no rule for it."""
+    return native(function, is_pure=True)
+
+
+def unconditional(function: Function) -> Function:
+    """Declare one, as `native` does, that also makes the calls which have no data, as `zeros` must."""
     name, theirs = _counterpart(function)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -52,10 +59,10 @@ def direct(function: Function) -> Function:
 
 
 def composite(body: Function) -> Function:
-    """Declare a function of values, as `native` does one of tensors."""
+    """Declare a function of values, as `pure` does one of tensors."""
     function = planned(body)
     function.__module__ = body.__module__
-    return native(function)
+    return pure(function)
 
 
 def planned(body: Function) -> Function:

@@ -12,7 +12,7 @@ from nkern.infer.functions import reductions
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.elementwise import astype, where
-from nkern.numpy._declaring import composite, native
+from nkern.numpy._declaring import composite, native, pure
 from nkern.numpy._operands import ArrayLike, operand, shape_of, tensor
 from nkern.numpy._writing import into
 from nkern.runtime.dispatch import is_tracing
@@ -31,22 +31,22 @@ def imag(val: ArrayLike) -> Any:
     return nk.imag(val)
 
 
-@native
+@pure
 def angle(z: ArrayLike, deg: bool = False) -> Any:
     return nk.rad2deg(nk.angle(z)) if deg else nk.angle(z)
 
 
-@native
+@pure
 def round(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     return into(out, nk.round(a, decimals))
 
 
-@native
+@pure
 def around(a: ArrayLike, decimals: int = 0, out: Any = None) -> Any:
     return into(out, nk.round(a, decimals))
 
 
-@native
+@pure
 def fix(x: ArrayLike, out: Any = None) -> Any:
     return into(out, nk.trunc(x))
 
@@ -70,7 +70,7 @@ def clip(
     return into(out, result, kwargs.get("casting", "same_kind"))
 
 
-@native
+@pure
 def nan_to_num(x: ArrayLike, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     result = nk.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
     return result if copy or not shape_of(x) or isinstance(x, list | tuple) else into(x, result)
@@ -82,22 +82,22 @@ def _real(x: ArrayLike) -> Any:
     return x
 
 
-@native
+@pure
 def isposinf(x: ArrayLike, out: Any = None) -> Any:
     return into(out, _real(x) == math.inf)
 
 
-@native
+@pure
 def isneginf(x: ArrayLike, out: Any = None) -> Any:
     return into(out, _real(x) == -math.inf)
 
 
-@native
+@pure
 def isreal(x: ArrayLike) -> Any:
     return nk.imag(x) == 0
 
 
-@native
+@pure
 def iscomplex(x: ArrayLike) -> Any:
     return nk.imag(x) != 0
 
@@ -137,7 +137,7 @@ def i0(x: Value) -> Value:
     return astype(where(size <= _FAR, near, far), reductions.inexact(x).dtype)
 
 
-@native
+@pure
 def isclose(a: ArrayLike, b: ArrayLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     return nk.isclose(a, b, rtol, atol, equal_nan)
 
@@ -147,12 +147,12 @@ def _all(holds: Any) -> Any:
     return nk.all(holds) if is_tracing() else bool(nk.all(holds))
 
 
-@native
+@pure
 def allclose(a: ArrayLike, b: ArrayLike, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
     return _all(nk.isclose(a, b, rtol, atol, equal_nan))
 
 
-@native
+@pure
 def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Any:
     a, b = operand(a1), operand(a2)
     if a.shape != b.shape:
@@ -160,7 +160,7 @@ def array_equal(a1: ArrayLike, a2: ArrayLike, equal_nan: bool = False) -> Any:
     return _all(nk.equal(a, b) | (nk.isnan(a) & nk.isnan(b)) if equal_nan else nk.equal(a, b))
 
 
-@native
+@pure
 def array_equiv(a1: ArrayLike, a2: ArrayLike) -> Any:
     try:
         np.broadcast_shapes(shape_of(a1), shape_of(a2))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import warn
-from nkern.numpy._declaring import direct
+from nkern.numpy._declaring import unconditional
 
 
 def _check(modes: dict[str, Any]) -> None:
@@ -21,7 +21,7 @@ class errstate(np.errstate):  # type: ignore[misc]
         super().__init__(**modes)
 
 
-@direct
+@unconditional
 def seterr(all: Any = None, divide: Any = None, over: Any = None, under: Any = None, invalid: Any = None) -> Any:
     modes = {"all": all, "divide": divide, "over": over, "under": under, "invalid": invalid}
     _check(modes)

@@ -12,7 +12,7 @@ from nkern.infer.functions import arithmetic, histograms, reductions, sorting
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, checked, where
-from nkern.numpy._declaring import composite, native, planned
+from nkern.numpy._declaring import composite, planned, pure
 from nkern.numpy._operands import ArrayLike, operand, shape_of
 from nkern.runtime.dispatch import call_many, is_tracing
 
@@ -56,12 +56,12 @@ def _edges(x: Any, bins: Any, range: Any) -> Any:
     return _even_edges(x, low, high, as_int(bins, "bins"))
 
 
-@native
+@pure
 def histogram_bin_edges(a: ArrayLike, bins: Any = 10, range: Any = None, weights: ArrayLike = None) -> Any:
     return NotImplemented if isinstance(bins, str) else _edges(a, bins, range)
 
 
-@native
+@pure
 def histogram(
     a: ArrayLike, bins: Any = 10, range: Any = None, density: bool | None = None, weights: ArrayLike = None
 ) -> Any:
@@ -91,7 +91,7 @@ def _counted(weights: Value | None, columns_and_edges: Sequence[Value], density:
     return sums / total
 
 
-@native
+@pure
 def histogramdd(
     sample: ArrayLike, bins: Any = 10, range: Any = None, density: bool | None = None, weights: ArrayLike = None
 ) -> Any:
@@ -108,7 +108,7 @@ def histogramdd(
     return _counted(weights, [*columns, *edges], bool(density)), edges
 
 
-@native
+@pure
 def histogram2d(
     x: ArrayLike, y: ArrayLike, bins: Any = 10, range: Any = None, density: Any = None, weights: ArrayLike = None
 ) -> Any:
@@ -119,7 +119,7 @@ def histogram2d(
     return counts, *edges
 
 
-@native
+@pure
 def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> Any:
     """A plan's shapes are fixed, so under `jit` the least length is the length, and a larger integer raises."""
     if is_tracing() and as_int(minlength, "minlength"):

@@ -12,34 +12,34 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, Shape, as_axes
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.operators import Described
-from nkern.numpy._declaring import direct
+from nkern.numpy._declaring import unconditional
 from nkern.numpy._operands import ArrayLike, has_data, operand, shape_of
 from nkern.runtime import views
 from nkern.runtime.tensor import Tensor
 
 
-@direct
+@unconditional
 def shape(a: ArrayLike) -> Shape:
     return shape_of(a)
 
 
-@direct
+@unconditional
 def ndim(a: ArrayLike) -> int:
     return len(shape_of(a))
 
 
-@direct
+@unconditional
 def size(a: ArrayLike, axis: Axes = None) -> int:
     extents = shape_of(a)
     return math.prod(extents[at] for at in as_axes(axis, len(extents)))
 
 
-@direct
+@unconditional
 def isscalar(element: object) -> bool:
     return element._is_scalar if isinstance(element, Tensor) else isinstance(element, Number) or np.isscalar(element)
 
 
-@direct
+@unconditional
 def iterable(y: object) -> bool:
     return bool(y.ndim) if isinstance(y, Tensor) else np.iterable(y)
 
@@ -58,7 +58,7 @@ def _of_blanks(theirs: Callable[..., Any]) -> Callable[..., Any]:
         return theirs(*map(_blank, args), **{name: _blank(x) for name, x in kwargs.items()})
 
     function.__module__ = __name__
-    return direct(function)
+    return unconditional(function)
 
 
 can_cast = _of_blanks(np.can_cast)
@@ -68,7 +68,7 @@ iscomplexobj = _of_blanks(np.iscomplexobj)
 isrealobj = _of_blanks(np.isrealobj)
 
 
-@direct
+@unconditional
 def result_type(*arrays_and_dtypes: Any) -> Any:
     blanks = list(map(_blank, arrays_and_dtypes))
     kinds = [x.dtype if isinstance(x, np.ndarray) else x for x in blanks]
@@ -81,29 +81,29 @@ def _theirs(kind: Any) -> Any:
     return kind.theirs if isinstance(kind, type) and hasattr(type(kind), "theirs") else kind
 
 
-@direct
+@unconditional
 def issubdtype(arg1: Any, arg2: Any) -> bool:
     return np.issubdtype(_theirs(arg1), _theirs(arg2))
 
 
-@direct
+@unconditional
 def isdtype(dtype: Any, kind: Any) -> bool:
     return np.isdtype(_theirs(dtype), tuple(map(_theirs, kind)) if isinstance(kind, tuple) else _theirs(kind))
 
 
-@direct
+@unconditional
 def isfortran(a: Any) -> bool:
     return bool(a.flags.f_contiguous and not a.flags.c_contiguous)
 
 
-@direct
+@unconditional
 def shares_memory(a: Any, b: Any, /, max_work: int = -1) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return views.own(a)._overlaps(views.own(b))
     return not isinstance(a, Tensor) and not isinstance(b, Tensor) and np.shares_memory(a, b, max_work)  # type: ignore[arg-type]
 
 
-@direct
+@unconditional
 def may_share_memory(a: Any, b: Any, /, max_work: int = 0) -> bool:
     """A read-only array may be what NumPy's `asarray` gave, so a caller that means to write should copy it."""
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):

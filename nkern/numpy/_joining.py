@@ -11,7 +11,7 @@ from nkern.infer.errors import ArgumentError, ArgumentTypeError, IndexingError
 from nkern.infer.functions import padding
 from nkern.infer.functions.subscripts import shape_from_data
 from nkern.infer.ir.numbers import Number
-from nkern.numpy._declaring import native
+from nkern.numpy._declaring import native, pure
 from nkern.numpy._operands import ArrayLike, is_traced, operand, shape_of, tensor
 from nkern.numpy._ranges import of_slice
 from nkern.numpy._shapes import atleast_3d
@@ -55,12 +55,12 @@ def vstack(tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Any:
     return nk.vstack(_parts(tup, dtype, casting))
 
 
-@native
+@pure
 def dstack(tup: Any) -> Any:
     return nk.concat([atleast_3d(x) for x in tup], axis=2)
 
 
-@native
+@pure
 def column_stack(tup: Any) -> Any:
     return nk.column_stack(tup)
 
@@ -89,13 +89,13 @@ def _assembled(blocks: Any, depth: int, ndim: int) -> Any:
     return x.reshape((1,) * (ndim - x.ndim) + x.shape)
 
 
-@native
+@pure
 def block(arrays: Any) -> Any:
     depth, ndim = _depth(arrays)
     return _assembled(arrays, depth, max(depth, ndim)) if depth else nk.copy(arrays)
 
 
-@native
+@pure
 def pad(array: ArrayLike, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Any:
     if isinstance(pad_width, dict):
         widths = {as_axis(axis, len(shape_of(array))): width for axis, width in pad_width.items()}
@@ -138,7 +138,7 @@ def _position(index: Any, extent: int, count: int) -> int:
     return position + extent if position < 0 else position
 
 
-@native
+@pure
 def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Any:
     x, axis = _flat_if_none(arr, axis)
     extent = x.shape[axis]
@@ -158,7 +158,7 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Any:
     return x[(*[slice(None)] * axis, is_kept)]
 
 
-@native
+@pure
 def insert(arr: ArrayLike, obj: Any, values: ArrayLike, axis: int | None = None) -> Any:
     x, axis = _flat_if_none(arr, axis)
     extent = x.shape[axis]

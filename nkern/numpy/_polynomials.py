@@ -14,7 +14,7 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import as_value, astype, where
 from nkern.numpy import linalg
 from nkern.numpy._convolution import convolve, convolved
-from nkern.numpy._declaring import composite, native, planned
+from nkern.numpy._declaring import composite, planned, pure
 from nkern.numpy._joining import trim_zeros
 from nkern.numpy._operands import ArrayLike, operand, tensor
 from nkern.runtime.dispatch import is_tracing
@@ -32,7 +32,7 @@ def _polyval(p: Value, x: Value) -> Value:
     return result
 
 
-@native
+@pure
 def polyval(p: ArrayLike, x: ArrayLike) -> Any:
     if _has_object(x):
         return NotImplemented
@@ -49,12 +49,12 @@ def _aligned(a: Value, b: Value) -> tuple[Value, Value]:
     return padding.pad(a, [(length - a.size, 0)]), padding.pad(b, [(length - b.size, 0)])
 
 
-@native
+@pure
 def polyadd(a1: ArrayLike, a2: ArrayLike) -> Any:
     return NotImplemented if _has_object(a1, a2) else nk.add(*_aligned(a1, a2))
 
 
-@native
+@pure
 def polysub(a1: ArrayLike, a2: ArrayLike) -> Any:
     return NotImplemented if _has_object(a1, a2) else nk.subtract(*_aligned(a1, a2))
 
@@ -68,7 +68,7 @@ def _trimmed(p: ArrayLike) -> Any:
     return trimmed if trimmed.size else p[-1:]
 
 
-@native
+@pure
 def polymul(a1: ArrayLike, a2: ArrayLike) -> Any:
     return NotImplemented if _has_object(a1, a2) else convolve(_trimmed(a1), _trimmed(a2))
 
@@ -84,7 +84,7 @@ def _divided(u: Value, v: Value) -> tuple[Value, Value]:
     return concat(terms) if terms else as_value(0, dtype, v).reshape(1), rest
 
 
-@native
+@pure
 def polydiv(u: ArrayLike, v: ArrayLike) -> Any:
     if _has_object(u, v):
         return NotImplemented
@@ -100,7 +100,7 @@ def _order(m: int) -> int:
     return int(m)
 
 
-@native
+@pure
 def polyder(p: ArrayLike, m: int = 1) -> Any:
     result = tensor(p)
     for _ in range(_order(m)):
@@ -108,7 +108,7 @@ def polyder(p: ArrayLike, m: int = 1) -> Any:
     return result
 
 
-@native
+@pure
 def polyint(p: ArrayLike, m: int = 1, k: ArrayLike = None) -> Any:
     if _has_object(p):
         return NotImplemented
@@ -132,7 +132,7 @@ def _with_roots(roots: Value) -> Value:
     return result
 
 
-@native
+@pure
 def poly(seq_of_zeros: ArrayLike) -> Any:
     zeros = nk.atleast_1d(seq_of_zeros)
     if zeros.ndim == 2 and zeros.shape[0] == zeros.shape[1] != 0:
@@ -147,7 +147,7 @@ def poly(seq_of_zeros: ArrayLike) -> Any:
     return result
 
 
-@native
+@pure
 def roots(p: ArrayLike) -> Any:
     """They are the eigenvalues of the companion matrix, and a zero for each trailing zero."""
     p = _trimmed(p)
@@ -172,7 +172,7 @@ def vander(x: Value, N: int | None = None, increasing: bool = False) -> Value:
     return powers if increasing else flip(powers, 1)
 
 
-@native
+@pure
 def polyfit(
     x: ArrayLike, y: ArrayLike, deg: int, rcond: Any = None, full: bool = False, w: ArrayLike = None, cov: Any = False
 ) -> Any:

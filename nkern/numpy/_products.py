@@ -1,15 +1,19 @@
 """The products of vectors, matrices and tensors."""
 
+import math
 import string
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import nkern as nk
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import products
 from nkern.infer.functions.shapes import moveaxis, stack
 from nkern.infer.ir.graph import Value
-from nkern.numpy._declaring import composite, native, planned
+from nkern.numpy import _small
+from nkern.numpy._declaring import composite, native, planned, pure
 from nkern.numpy._layouts import split_if_large
 from nkern.numpy._operands import ArrayLike, operand, shape_of
 from nkern.numpy._writing import accumulating, check_cast, into
@@ -38,17 +42,17 @@ def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
     return into(out, split_if_large(nk.outer(a, b)))
 
 
-@native
+@pure
 def tensordot(a: ArrayLike, b: ArrayLike, axes: Any = 2) -> Any:
     return nk.tensordot(a, b, axes=axes)
 
 
-@native
+@pure
 def kron(a: ArrayLike, b: ArrayLike) -> Any:
     return split_if_large(nk.kron(a, b))
 
 
-@native
+@pure
 def trace(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None, out: Any = None) -> Any:
     return into(out, nk.trace(a, offset, axis1, axis2, accumulating(a, dtype, out)), "unsafe")
 
@@ -66,13 +70,18 @@ def _cross(a: Value, b: Value, axisa: int, axisb: int, axisc: int) -> Value:
     return stack(parts, axisc)
 
 
-@native
+@pure
 def cross(a: ArrayLike, b: ArrayLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None) -> Any:
     if axis is not None:
         axisa = axisb = axisc = axis
     if axisa == axisb == axisc and shape_of(a)[axisa:][:1] == shape_of(b)[axisb:][:1] == (3,):
         return nk.cross(a, b, axis=axisc)
     return _cross(a, b, axisa, axisb, axisc)
+
+
+def _is_cheap(arrays: Sequence[ArrayLike]) -> bool:
+    """NumPy's loops are slow, and may meet every pair of elements."""
+    return math.prod(extent for x in arrays for extent in shape_of(x)) < 2**20
 
 
 def _term(labels: Sequence[Any]) -> str:
@@ -86,6 +95,10 @@ def einsum(
     *operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe"
 ) -> Any:
     """The order of the contractions changes only the rounding, so a good one is always chosen."""
+    if isinstance(operands[0], str) and len(operands) <= 3 and out is dtype is None and _is_cheap(operands[1:]):
+        result = _small.evaluate("numpy.einsum", np.einsum, operands, {})
+        if result is not NotImplemented:
+            return result
     if isinstance(operands[0], str):
         subscripts, *arrays = operands
     else:

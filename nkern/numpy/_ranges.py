@@ -16,13 +16,16 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives import promotion, scalar_ops
 from nkern.infer.primitives.elementwise import Operand, as_values, astype, where
+from nkern.numpy import _small
 from nkern.numpy._creation import as_device
-from nkern.numpy._declaring import direct, native, planned
+from nkern.numpy._declaring import native, planned, unconditional
 from nkern.numpy._layouts import default_sbp, split_if_large
 from nkern.numpy._operands import ArrayLike, operand, tensor
 
+_PLAIN = {int, float, np.int64, np.float64, type(None)}
 
-@direct
+
+@unconditional
 def arange(
     start: Any = None, stop: Any = None, step: Any = 1, dtype: Any = None, *, device: Any = None, like: Any = None
 ) -> Any:
@@ -33,6 +36,11 @@ def arange(
     if dtype is not None and np.dtype(dtype).kind in "iu" and isinstance(step, float):
         # NumPy truncates the step first.
         return NotImplemented
+    if device is None and {type(start), type(stop), type(step)} <= _PLAIN and step:
+        size = abs((start if stop is None else stop - start) / step)
+        x = _small.created(np.arange, size, start, stop, step, dtype)
+        if x is not None:
+            return x
     return nk.arange(start, stop, step, dtype=dtype, device=as_device(device), sbp=default_sbp())
 
 
@@ -59,7 +67,7 @@ def _as(x: Any, dtype: Any) -> Any:
     return x if dtype is None else x.astype(dtype, copy=False)
 
 
-@direct
+@unconditional
 def linspace(
     start: ArrayLike,
     stop: ArrayLike,
@@ -72,6 +80,10 @@ def linspace(
     device: Any = None,
 ) -> Any:
     (num,) = as_shape(as_int(num, "num"))
+    if device is None and not retstep and {type(start), type(stop)} <= _PLAIN:
+        x = _small.created(np.linspace, num, start, stop, num, bool(endpoint), False, dtype)
+        if x is not None:
+            return x
     if _is_number(start) and _is_number(stop):
         values = nk.linspace(
             start, stop, num, endpoint=endpoint, dtype=dtype, device=as_device(device), sbp=default_sbp()
@@ -87,7 +99,7 @@ def linspace(
     return values, tensor(step) if isinstance(step, np.ndarray) else np.float64(step) if type(step) is float else step
 
 
-@direct
+@unconditional
 def logspace(
     start: ArrayLike,
     stop: ArrayLike,
@@ -115,7 +127,7 @@ def _geometric(start: Value, stop: Value, num: int, endpoint: bool, axis: int) -
     return moveaxis(where(position == 0, first, values), 0, axis)
 
 
-@direct
+@unconditional
 def geomspace(
     start: ArrayLike, stop: ArrayLike, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
 ) -> Any:
@@ -141,7 +153,7 @@ def _dense(vectors: Sequence[Any]) -> Any:
     return nk.stack(_grids(vectors))
 
 
-@direct
+@unconditional
 def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: Any = "xy") -> Any:
     if copy and not sparse:
         return _grids(xi, indexing)
@@ -154,7 +166,7 @@ def meshgrid(*xi: ArrayLike, copy: bool = True, sparse: bool = False, indexing: 
     return grids if sparse else tuple(nk.broadcast_arrays(*grids))
 
 
-@direct
+@unconditional
 def indices(dimensions: Sequence[int], dtype: Any = int, sparse: bool = False) -> Any:
     vectors = [nk.arange(extent, dtype=dtype) for extent in as_shape(tuple(dimensions))]
     if sparse:
@@ -162,7 +174,7 @@ def indices(dimensions: Sequence[int], dtype: Any = int, sparse: bool = False) -
     return _dense(vectors) if vectors else nk.empty(0, dtype)
 
 
-@direct
+@unconditional
 def fromfunction(
     function: Callable[..., Any], shape: Sequence[int], *, dtype: Any = float, like: Any = None, **kwargs: Any
 ) -> Any:

@@ -8,7 +8,7 @@ import nkern as nk
 from nkern.infer import dtypes
 from nkern.infer.arguments import Axes, as_axes
 from nkern.infer.errors import ArgumentError
-from nkern.numpy._declaring import native
+from nkern.numpy._declaring import native, pure
 from nkern.numpy._operands import ArrayLike, operand, tensor
 from nkern.numpy._writing import accumulating, into
 
@@ -91,7 +91,7 @@ def _position(name: str) -> Any:
 
 def _named(name: str, function: Any) -> Any:
     function.__name__ = function.__qualname__ = name
-    return native(function)
+    return native(function, is_pure=name.startswith("nan"))
 
 
 max = _extreme("max", "max")
@@ -106,7 +106,7 @@ nanargmax = _position("nanargmax")
 nanargmin = _position("nanargmin")
 
 
-@native
+@pure
 def ptp(a: ArrayLike, axis: Axes = None, out: Any = None, keepdims: bool = False) -> Any:
     return into(out, nk.ptp(a, axis, keepdims=keepdims))
 
@@ -163,7 +163,7 @@ def _present(x: Any, where: Any) -> Any:
     return x == x if where is True else (x == x) & where
 
 
-@native
+@pure
 def nanmean(
     a: ArrayLike, axis: Axes = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
 ) -> Any:
@@ -214,7 +214,7 @@ def _without_nan(a: ArrayLike, other: bool) -> Any:
     return nk.where(a != a, other, a)
 
 
-@native
+@pure
 def nansum(
     a: ArrayLike,
     axis: Axes = None,
@@ -229,7 +229,7 @@ def nansum(
     return sum(_without_nan(a, False), axis, dtype, out, keepdims, initial, where)
 
 
-@native
+@pure
 def nanprod(
     a: ArrayLike,
     axis: Axes = None,
@@ -247,22 +247,22 @@ def cumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = 
     return into(out, nk.cumsum(a, axis, accumulating(a, dtype, out)), "unsafe")
 
 
-@native
+@pure
 def cumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
     return into(out, nk.cumprod(a, axis, accumulating(a, dtype, out)), "unsafe")
 
 
-@native
+@pure
 def nancumsum(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
     return cumsum(_without_nan(a, False), axis, dtype, out)
 
 
-@native
+@pure
 def nancumprod(a: ArrayLike, axis: int | None = None, dtype: Any = None, out: Any = None) -> Any:
     return cumprod(_without_nan(a, True), axis, dtype, out)
 
 
-@native
+@pure
 def cumulative_sum(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, out: Any = None, include_initial: bool = False
 ) -> Any:
@@ -270,7 +270,7 @@ def cumulative_sum(
     return into(out, nk.cumulative_sum(x, axis=axis, dtype=dtype, include_initial=include_initial), "unsafe")
 
 
-@native
+@pure
 def cumulative_prod(
     x: ArrayLike, /, *, axis: int | None = None, dtype: Any = None, out: Any = None, include_initial: bool = False
 ) -> Any:

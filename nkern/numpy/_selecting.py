@@ -14,7 +14,7 @@ from nkern.infer.functions.shapes import broadcast_to, flattened_if_none
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives import elementwise
-from nkern.numpy._declaring import direct, native, planned
+from nkern.numpy._declaring import native, planned, pure, unconditional
 from nkern.numpy._layouts import split_if_large
 from nkern.numpy._operands import ArrayLike, operand, shape_of, tensor
 from nkern.numpy._writing import into, is_fortran
@@ -22,22 +22,22 @@ from nkern.numpy._writing import into, is_fortran
 
 @native
 def where(condition: ArrayLike, x: ArrayLike = None, y: ArrayLike = None, /) -> Any:
-    if (x is None) != (y is None):
-        return NotImplemented
+    if x is None or y is None:
+        return nonzero(condition) if x is y else NotImplemented
     return nk.where(condition, x, y)
 
 
-@native
+@pure
 def nonzero(a: ArrayLike) -> Any:
     return nk.nonzero(a)
 
 
-@native
+@pure
 def flatnonzero(a: ArrayLike) -> Any:
     return nk.flatnonzero(a)
 
 
-@native
+@pure
 def argwhere(a: ArrayLike) -> Any:
     return nk.argwhere(a)
 
@@ -60,14 +60,14 @@ def _take(x: Value, indices: Value, axis: int | None, mode: str) -> Value:
     return indexing.slices_at(x, within(indices, x.shape[axis], mode), axis)
 
 
-@native
+@pure
 def take(a: ArrayLike, indices: ArrayLike, axis: int | None = None, out: Any = None, mode: str = "raise") -> Any:
     if mode == "raise":
         return into(out, nk.take(a, indices, axis=axis))
     return into(out, _take(a, indices, axis, mode))
 
 
-@native
+@pure
 def take_along_axis(arr: ArrayLike, indices: ArrayLike, axis: int | None = -1) -> Any:
     return nk.take_along_axis(arr, indices, axis=axis)
 
@@ -81,7 +81,7 @@ def _choose(index: Value, choices: Sequence[Value], mode: str) -> Value:
     return result
 
 
-@native
+@pure
 def choose(a: ArrayLike, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     dtype = _common_dtype(choices)
     return into(out, _choose(a, [operand(x).astype(dtype, copy=False) for x in choices], mode))
@@ -91,7 +91,7 @@ def _common_dtype(choices: Any) -> Any:
     return nk.result_type(*(x if isinstance(x, int | float | complex | Number) else operand(x) for x in choices))
 
 
-@native
+@pure
 def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], default: ArrayLike = 0) -> Any:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise ArgumentError("it needs at least one condition, and a choice for each.")
@@ -103,7 +103,7 @@ def select(condlist: Sequence[ArrayLike], choicelist: Sequence[ArrayLike], defau
     return result
 
 
-@native
+@pure
 def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: Any = None) -> Any:
     x = tensor(a).reshape(-1) if axis is None else tensor(a)
     axis = as_axis(axis or 0, x.ndim)
@@ -115,12 +115,12 @@ def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = None, out: A
     return into(out, nk.take(x, mask.nonzero()[0], axis=axis))
 
 
-@native
+@pure
 def extract(condition: ArrayLike, arr: ArrayLike) -> Any:
     return compress(operand(condition).reshape(-1), arr)
 
 
-@native
+@pure
 def unravel_index(indices: ArrayLike, shape: ShapeLike, order: str = "C") -> Any:
     if is_fortran(order):
         return nk.unravel_index(indices, as_shape(shape)[::-1])[::-1]
@@ -135,7 +135,7 @@ def _ravel_multi_index(indices: Sequence[Value], dims: Sequence[int], modes: Seq
     return flat
 
 
-@native
+@pure
 def ravel_multi_index(multi_index: Any, dims: ShapeLike, mode: Any = "raise", order: str = "C") -> Any:
     extents = as_shape(dims)
     modes = [mode] * len(extents) if isinstance(mode, str) else list(mode)
@@ -154,12 +154,12 @@ def cycled(values: Value, count: int) -> Value:
     return indexing.slices_at(flat, flat.graph.iota((count,), 0, flat.placement) % flat.size, 0)
 
 
-@native
+@pure
 def diag(v: ArrayLike, k: int = 0) -> Any:
     return split_if_large(nk.diag(v, k))
 
 
-@native
+@pure
 def diagflat(v: ArrayLike, k: int = 0) -> Any:
     return diag(nk.reshape(v, -1), k)
 
@@ -169,12 +169,12 @@ def diagonal(a: ArrayLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> A
     return nk.diagonal(a, offset, axis1, axis2)
 
 
-@native
+@pure
 def tril(m: ArrayLike, k: int = 0) -> Any:
     return nk.tril(m, k=k)
 
 
-@native
+@pure
 def triu(m: ArrayLike, k: int = 0) -> Any:
     return nk.triu(m, k=k)
 
@@ -199,6 +199,6 @@ def triu_indices_from(arr: ArrayLike, k: int = 0) -> Any:
     return _of_shape(np.triu_indices_from, arr, k)
 
 
-@direct
+@unconditional
 def mask_indices(n: int, mask_func: Any, k: int = 0) -> Any:
     return tuple(map(nk.asarray, np.mask_indices(n, getattr(mask_func, "theirs", mask_func), k)))

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 import nkern as nk
-from nkern.numpy._declaring import native
+from nkern.numpy._declaring import native, pure
 from nkern.numpy._operands import ArrayLike, operand, tensor
 from nkern.numpy._sorting import lexsort
 
 
-@native
+@pure
 def unique(
     ar: ArrayLike,
     return_index: bool = False,
@@ -49,17 +49,17 @@ def _unique_slices(x: Any, axis: int) -> tuple[Any, ...]:
     return nk.take(x, first, axis=axis), first, inverse, nk.diff(nk.flatnonzero(begins), append=len(rows))
 
 
-@native
+@pure
 def unique_all(x: ArrayLike) -> Any:
     return nk.unique_all(x)
 
 
-@native
+@pure
 def unique_counts(x: ArrayLike) -> Any:
     return nk.unique_counts(x)
 
 
-@native
+@pure
 def unique_inverse(x: ArrayLike) -> Any:
     return nk.unique_inverse(x)
 
@@ -69,19 +69,19 @@ def unique_values(x: ArrayLike) -> Any:
     return nk.unique_values(x)
 
 
-@native
+@pure
 def isin(
     element: ArrayLike, test_elements: ArrayLike, assume_unique: bool = False, invert: bool = False, *, kind: Any = None
 ) -> Any:
     return nk.isin(element, test_elements, invert=invert)
 
 
-@native
+@pure
 def union1d(ar1: ArrayLike, ar2: ArrayLike) -> Any:
     return nk.unique(nk.concat([ar1, ar2], axis=None))
 
 
-@native
+@pure
 def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, return_indices: bool = False) -> Any:
     dtype = nk.result_type(operand(ar1), operand(ar2))
     if not return_indices:
@@ -93,12 +93,12 @@ def intersect1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False, ret
     return values[is_common].astype(dtype), places[is_common], other_places[nk.isin(others, values)]
 
 
-@native
+@pure
 def setdiff1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Any:
     values = nk.reshape(ar1, -1) if assume_unique else nk.unique(ar1)
     return values[nk.isin(values, ar2, invert=True)]
 
 
-@native
+@pure
 def setxor1d(ar1: ArrayLike, ar2: ArrayLike, assume_unique: bool = False) -> Any:
     return nk.sort(nk.concat([setdiff1d(ar1, ar2), setdiff1d(ar2, ar1)]))

@@ -13,7 +13,7 @@ from nkern.infer.functions import indexing
 from nkern.infer.functions.shapes import flattened_if_none
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives.elementwise import Operand, as_value
-from nkern.numpy._declaring import native, planned
+from nkern.numpy._declaring import native, planned, pure
 from nkern.numpy._layouts import split_if_large
 from nkern.numpy._operands import ArrayLike, is_traced, shape_of, tensor
 from nkern.numpy._writing import is_fortran
@@ -159,12 +159,12 @@ def roll(a: ArrayLike, shift: Any, axis: Axes = None) -> Any:
     return a
 
 
-@native
+@pure
 def tile(A: ArrayLike, reps: Any) -> Any:
     return split_if_large(nk.tile(A, reps))
 
 
-@native
+@pure
 def repeat(a: ArrayLike, repeats: Any, axis: int | None = None) -> Any:
     if is_tracing() and not is_traced(repeats) and shape_of(repeats):
         extent = tensor(a).size if axis is None else shape_of(a)[axis]
@@ -172,7 +172,7 @@ def repeat(a: ArrayLike, repeats: Any, axis: int | None = None) -> Any:
     return split_if_large(nk.repeat(a, repeats, axis=axis))
 
 
-@native
+@pure
 def resize(a: ArrayLike, new_shape: ShapeLike) -> Any:
     flat = tensor(a).reshape(-1)
     shape = as_shape(new_shape)

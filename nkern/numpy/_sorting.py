@@ -10,7 +10,7 @@ from nkern.infer import dtypes
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import indexing, sorting
 from nkern.infer.ir.graph import Value
-from nkern.numpy._declaring import composite, native
+from nkern.numpy._declaring import composite, native, pure
 from nkern.numpy._operands import ArrayLike, is_traced, operand
 
 
@@ -63,6 +63,6 @@ def lexsort(keys: Sequence[Value], axis: int = -1) -> Value:
     return order
 
 
-@native
+@pure
 def searchsorted(a: ArrayLike, v: ArrayLike, side: Any = "left", sorter: ArrayLike = None) -> Any:
     return nk.searchsorted(a, v, side=side, sorter=sorter)

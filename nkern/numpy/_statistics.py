@@ -11,12 +11,12 @@ from nkern.infer.functions.shapes import at_least, concat, squeeze
 from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.primitives.elementwise import astype, conj
-from nkern.numpy._declaring import native, planned
+from nkern.numpy._declaring import planned, pure
 from nkern.numpy._operands import ArrayLike, operand
 from nkern.numpy._writing import into
 
 
-@native
+@pure
 def average(
     a: ArrayLike, axis: Axes = None, weights: ArrayLike = None, returned: bool = False, *, keepdims: bool = False
 ) -> Any:
@@ -32,14 +32,14 @@ def average(
     return result, nk.zeros_like(result) + total
 
 
-@native
+@pure
 def median(
     a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Any:
     return into(out, nk.median(a, axis, keepdims=keepdims))
 
 
-@native
+@pure
 def nanmedian(
     a: ArrayLike, axis: Axes = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False
 ) -> Any:
@@ -63,7 +63,7 @@ def _quantile(name: str) -> Any:
         return into(out, getattr(nk, name)(a, q, axis, method=method, keepdims=keepdims))
 
     function.__name__ = function.__qualname__ = name
-    return native(function)
+    return pure(function)
 
 
 quantile = _quantile("quantile")
@@ -88,7 +88,7 @@ def _weighted_cov(
     return squeeze(rows @ conj(rows * weights).T / scalar_ops.maximum(total - lost, 0))
 
 
-@native
+@pure
 def cov(
     m: ArrayLike,
     y: ArrayLike = None,
@@ -107,7 +107,7 @@ def cov(
     return result if dtype is None else result.astype(dtype)
 
 
-@native
+@pure
 def corrcoef(x: ArrayLike, y: ArrayLike = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
     result = nk.corrcoef(x, y, rowvar)
     return result if dtype is None else result.astype(dtype)

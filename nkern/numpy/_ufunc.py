@@ -19,10 +19,11 @@ from nkern.infer.functions.shapes import broadcast_to
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.primitives.elementwise import SCALARS, as_value, astype, type_of, where
-from nkern.numpy import _fallback, _folds
+from nkern.numpy import _fallback, _folds, _small
 from nkern.numpy._declaring import recovered
 from nkern.numpy._operands import ArrayLike, has_data, operand, shape_of, tensor, with_tensors
 from nkern.numpy._writing import accumulating, check_cast, into
+from nkern.runtime.direct.calls import rule_for
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.methods import writes
 from nkern.runtime.tensor import Tensor
@@ -52,8 +53,11 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(kwargs.get("out"), tuple):
             (kwargs["out"],) = kwargs["out"]
         try:
+            # NumPy's `at` writes even to a read-only array.
+            result = NotImplemented if function.__name__ == "at" else _small.evaluate(name, theirs, args, kwargs)
             is_ours = self.nout == 1 and self.theirs.signature is None and has_data([*args, *kwargs.values()])
-            result = function(self, *args, **kwargs) if is_ours else NotImplemented
+            if result is NotImplemented and is_ours:
+                result = function(self, *args, **kwargs)
         except Error as error:
             return recovered(error, name, theirs, args, kwargs)
         return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
@@ -79,6 +83,7 @@ class ufunc(metaclass=_AlsoNumPys):
         self.resolve_dtypes = theirs.resolve_dtypes
         self._name = name or theirs.__name__
         self._function = function
+        self._has_rule = rule_for(self._name, function) is not None
         # So many operands and nothing else make a plain call.
         self._plain_count = theirs.nin if theirs.nout == 1 else 0
 
@@ -91,6 +96,10 @@ class ufunc(metaclass=_AlsoNumPys):
     def __call__(self, *args: Any, **options: Any) -> Any:
         has_tensor = args and (type(args[0]) is Tensor or type(args[-1]) is Tensor)
         is_plain = has_tensor and len(args) == self._plain_count and not options and not overrides.active
+        if has_tensor and not self._has_rule and not options:
+            result = _small.evaluate(self.__name__, self.theirs, args, options)
+            if result is not NotImplemented:
+                return result
         try:
             result = call(self._name, self._function, args) if is_plain else self._general(args, dict(options))
         except Error as error:
@@ -124,6 +133,12 @@ class ufunc(metaclass=_AlsoNumPys):
             operands = self._converted(operands, options.get("dtype"), casting)
         mask = options.get("where", True)
         mask = None if mask is True else _as_mask(mask)
+        if self.nout == 1 and outs[0] is not None and mask is None and _small.is_small(outs[0]):
+            result = self(*operands)
+            check_cast(result.dtype, outs[0].dtype, casting)
+            if result.ndim <= outs[0].ndim:
+                outs[0][...] = result
+                return outs[0]
         if self.nout == 1 and outs[0] is not None:
             writes.update(self._name, _writing(self._function, self.nin), outs[0], (*operands, mask), casting)
             return outs[0]

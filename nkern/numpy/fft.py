@@ -6,7 +6,7 @@ from typing import Any
 import nkern as nk
 from nkern.numpy import _modules
 from nkern.numpy._creation import as_device
-from nkern.numpy._declaring import direct, native
+from nkern.numpy._declaring import pure, unconditional
 from nkern.numpy._operands import ArrayLike
 from nkern.numpy._writing import into
 
@@ -18,7 +18,7 @@ def _along_one_axis(name: str) -> Any:
         return into(out, ours(a, n=n, axis=axis, norm=norm))
 
     function.__name__ = function.__qualname__ = name
-    return native(function)
+    return pure(function)
 
 
 def _over_axes(name: str, default: Sequence[int] | None = None) -> Any:
@@ -28,7 +28,7 @@ def _over_axes(name: str, default: Sequence[int] | None = None) -> Any:
         return into(out, ours(a, s=s, axes=axes, norm=norm))
 
     function.__name__ = function.__qualname__ = name
-    return native(function)
+    return pure(function)
 
 
 fft = _along_one_axis("fft")
@@ -47,22 +47,22 @@ rfftn = _over_axes("rfftn")
 irfftn = _over_axes("irfftn")
 
 
-@direct
+@unconditional
 def fftfreq(n: int, d: Any = 1.0, device: Any = None) -> Any:
     return nk.fft.fftfreq(n, d=d, device=as_device(device))
 
 
-@direct
+@unconditional
 def rfftfreq(n: int, d: Any = 1.0, device: Any = None) -> Any:
     return nk.fft.rfftfreq(n, d=d, device=as_device(device))
 
 
-@native
+@pure
 def fftshift(x: ArrayLike, axes: Any = None) -> Any:
     return nk.fft.fftshift(x, axes=axes)
 
 
-@native
+@pure
 def ifftshift(x: ArrayLike, axes: Any = None) -> Any:
     return nk.fft.ifftshift(x, axes=axes)
 

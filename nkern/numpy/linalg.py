@@ -12,7 +12,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_axes
 from nkern.infer.errors import ArgumentError
 from nkern.numpy import _modules
-from nkern.numpy._declaring import native
+from nkern.numpy._declaring import native, pure
 from nkern.numpy._operands import ArrayLike, operand, tensor
 from nkern.numpy._writing import into
 from nkern.runtime.dispatch import is_tracing
@@ -31,7 +31,7 @@ def _same(name: str) -> Any:
         return ours(*args, *named, **kwargs)
 
     function.__module__ = __name__
-    return native(function)
+    return pure(function)
 
 
 cholesky = _same("cholesky")
@@ -60,12 +60,12 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
     return nk.linalg.norm(x, ord, axis, keepdims)
 
 
-@native
+@pure
 def qr(a: ArrayLike, mode: Any = "reduced") -> Any:
     return NotImplemented if mode == "raw" else nk.linalg.qr(a, mode=mode)
 
 
-@native
+@pure
 def svd(a: ArrayLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
     return nk.linalg.svd(_mirrored(a) if hermitian else a, full_matrices=full_matrices, compute_uv=compute_uv)
 
@@ -79,19 +79,19 @@ def _are_real(a: ArrayLike, eigenvalues: Any) -> bool:
     return not is_tracing() and not dtypes.is_complex(operand(a).dtype) and not nk.any(eigenvalues.imag)
 
 
-@native
+@pure
 def eig(a: ArrayLike) -> Any:
     result = nk.linalg.eig(a)
     return result._make(x.real.copy() for x in result) if _are_real(a, result[0]) else result
 
 
-@native
+@pure
 def eigvals(a: ArrayLike) -> Any:
     values = nk.linalg.eigvals(a)
     return values.real.copy() if _are_real(a, values) else values
 
 
-@native
+@pure
 def lstsq(a: ArrayLike, b: ArrayLike, rcond: Any = None) -> Any:
     a = operand(a)
     x, residuals, rank, values = nk.linalg.lstsq(a, b, rcond)
@@ -100,7 +100,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, rcond: Any = None) -> Any:
     return x, residuals if has_residuals else residuals[:0], rank.astype(nk.int32), values
 
 
-@native
+@pure
 def matrix_rank(A: ArrayLike, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:
     if tol is not None and rtol is not None:
         raise ArgumentError("it was given both tol and rtol.", "Pass only one.")
@@ -112,14 +112,14 @@ def matrix_rank(A: ArrayLike, tol: Any = None, hermitian: bool = False, *, rtol:
     return nk.count_nonzero(nk.linalg.svdvals(a) > operand(tol)[..., None], axis=-1)
 
 
-@native
+@pure
 def pinv(a: ArrayLike, rcond: Any = None, hermitian: bool = False, *, rtol: Any = ...) -> Any:
     if rtol is ...:
         rcond, rtol = _PINV_CUTOFF if rcond is None else rcond, None
     return nk.linalg.pinv(_mirrored(a) if hermitian else a, rcond, rtol=rtol)
 
 
-@native
+@pure
 def cond(x: ArrayLike, p: Any = None) -> Any:
     if p in (None, 2, -2):
         values = nk.linalg.svdvals(x)
@@ -133,7 +133,7 @@ def cond(x: ArrayLike, p: Any = None) -> Any:
     return nk.where(is_singular, math.inf, ratio)[()]
 
 
-@native
+@pure
 def multi_dot(arrays: Sequence[ArrayLike], *, out: Any = None) -> Any:
     factors = [operand(x) for x in arrays]
     if len(factors) < 2:
@@ -145,7 +145,7 @@ def multi_dot(arrays: Sequence[ArrayLike], *, out: Any = None) -> Any:
 
     @functools.cache
     def cheapest(start: int, stop: int) -> tuple[int, int]:
-        """Return the least number of multiplications for some of the factors, and where their last product parts them."""
+        """Return the fewest multiplications for some of the factors, and where their last product parts them."""
         choices = [
             (cheapest(start, cut)[0] + cheapest(cut, stop)[0] + extents[start] * extents[cut] * extents[stop], cut)
             for cut in range(start + 1, stop)
@@ -159,7 +159,7 @@ def multi_dot(arrays: Sequence[ArrayLike], *, out: Any = None) -> Any:
     return into(out, product(0, len(factors)))
 
 
-@native
+@pure
 def tensorinv(a: ArrayLike, ind: int = 2) -> Any:
     a = tensor(a)
     if ind <= 0:
@@ -167,7 +167,7 @@ def tensorinv(a: ArrayLike, ind: int = 2) -> Any:
     return nk.linalg.inv(a.reshape(math.prod(a.shape[:ind]), -1)).reshape(a.shape[ind:] + a.shape[:ind])
 
 
-@native
+@pure
 def tensorsolve(a: ArrayLike, b: ArrayLike, axes: Sequence[int] | None = None) -> Any:
     a, b = tensor(a), operand(b)
     if axes is not None:

@@ -247,7 +247,7 @@ def _frozen(value: object) -> Any:
         return tuple([x if x is None or type(x) is int else _frozen(x) for x in value])
     if isinstance(value, np.ndarray | Tensor) and value.size <= MAX_AXES:
         return _frozen(np.asarray(value).tolist())
-    if not isinstance(value, Hashable):
+    if isinstance(value, Tensor) or not isinstance(value, Hashable):
         raise ArgumentTypeError(
             f"a {type(value).__name__} cannot be used as an option here.", "Pass numbers, or tuples of them."
         )

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from nkern.infer.ir.operators import Described
 from nkern.infer.layout.symbols import Symbol
 
 # These are their own keys.
@@ -31,6 +32,8 @@ def exact_key(x: Any) -> Hashable:
         return tuple([item if type(item) in _PLAIN else exact_key(item) for item in x])
     if isinstance(x, _EXACT) or kind.__eq__ is object.__eq__:
         return kind, x
+    if isinstance(x, Described):
+        raise TypeError("a tensor may change, and so is no key")
     if isinstance(x, _SPELLED):
         return kind, repr(x)
     if isinstance(x, tuple):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nkern.infer import dtypes, overrides
-from nkern.infer.arguments import Shape, as_int
+from nkern.infer.arguments import Shape, ShapeLike, as_int
 from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
@@ -25,7 +25,7 @@ from nkern.runtime.direct import calls as direct_calls
 from nkern.runtime.direct import indexing, operators, tensors
 from nkern.runtime.direct.tensors import REFUSED
 from nkern.runtime.listening import unreported
-from nkern.runtime.methods import subscripts, view_functions, writes
+from nkern.runtime.methods import resizing, subscripts, view_functions, writes
 from nkern.runtime.methods.attributes import Attributes
 from nkern.runtime.methods.reading import Reading
 from nkern.runtime.namespace_methods import numpy_namespace
@@ -98,9 +98,13 @@ class _Computing(Tensor):
 
     @property
     def shape(self) -> Shape:
-        """The shape of the whole tensor."""
+        """The shape of the whole tensor. As in NumPy, it can be set."""
         spec = self._spec
         return tensors.outline(self).shape if spec is None else spec.shape  # type: ignore[no-any-return]
+
+    @shape.setter
+    def shape(self, shape: ShapeLike) -> None:
+        resizing.set_shape(self, shape)
 
     @property
     def dtype(self) -> dtypes.DType:

@@ -86,6 +86,7 @@ class Tensor(Methods, Operators, PointsToFunctions):
         "_spent",
         "_value",
         "_views",
+        "_was_viewed",
     )
 
     # This rank's elements, unless it holds none, or the tensor is traced, spent or out of date.
@@ -108,6 +109,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
     _provisional: TensorSpec
     # Those of its own views that are up to date.
     _views: "list[weakref.ref[Tensor]] | None"
+    # Whether a view of it has ever been made. It is left unset until one is.
+    _was_viewed: bool
     # Its `spec` and its `_view`. A direct call leaves both None, until they are asked for.
     _spec: TensorSpec | None
     _known_view: View | None

@@ -391,6 +391,11 @@ class Trace:
             self.writes.note(self.leaves, at, value)
         self.note_kind(x)
 
+    def may_reshape(self, x: Tensor) -> bool:
+        """Return whether the function, or the body that is being traced, made a tensor, and so may change its shape."""
+        is_own = self.stand_in(x) is x and id(x) not in self._leaf_of
+        return is_own and not (self._body and self._body.is_older(x))
+
     def relay(self, x: Tensor, value: Value) -> None:
         """Give a traced tensor that is no view its own elements in another layout, which is no write to it."""
         at = self._leaf_of.get(id(x))

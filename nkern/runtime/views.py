@@ -72,6 +72,7 @@ def watch(x: Tensor, base: Tensor) -> None:
     watched = base._views
     if watched is None:
         watched = base._views = []
+        base._was_viewed = True
     watched.append(weakref.ref(x))
     count = len(watched)
     # Dead ones are looked for at each doubling, and dropped if they are most.

@@ -69,17 +69,20 @@ def share(calls, count, turn):
     return calls if LONG else calls[turn::count]
 
 
-@pytest.mark.parametrize("call", CALLS)
-def test_eagerly(call):
-    with no_fallback(call):
-        check(call, nk.asarray)
+@pytest.mark.parametrize("table", numpy_calls.TABLES)
+@pytest.mark.parametrize("sbp", [nk.B, nk.S(0)], ids=["with no plan", "planned"])
+def test_eagerly(table, sbp):
+    for call in numpy_calls.calls(table):
+        with no_fallback(call):
+            check(call, lambda array: nk.asarray(array, sbp=sbp))
 
 
-@pytest.mark.parametrize("call", share([x for x in CALLS if x[0] != "!"], 3, 0))
-def test_under_jit(call, setting):
-    if not LONG:
-        setting("NKERN_TARGET", "numpy")
-    check(call, nk.asarray, nk.jit)
+@pytest.mark.parametrize("table", numpy_calls.TABLES)
+def test_under_jit(table, setting):
+    setting("NKERN_TARGET", "compiled" if LONG else "numpy")
+    for call in numpy_calls.calls(table):
+        if call[0] != "!":
+            check(call, nk.asarray, nk.jit)
 
 
 @pytest.mark.ranks(3)

@@ -129,6 +129,9 @@ TABLES = {
         x = np.lib.stride_tricks.as_strided(a, (3, 2, 2), a.strides[:1] + a.strides); a[1] = 0; x
         np.lib.stride_tricks.as_strided(v, (3,), (16,))[1:] = 0 | !np.lib.stride_tricks.as_strided(v[2:], (2, 3), (-8, 8))
         a[1:].base is a | a.base is None | a[::2].strides | z.real.strides | (a.T.flags.f_contiguous, a.T.flags["C"], a.flags.owndata)
+        x = a + 1; y = x[1:, ::2]; x.shape = (2, -1); x[1] = 0; y[0] = 5; x, y | x = a[1:]; x.shape = 16; x[3] = 0; x
+        x = a.T + 1; y = x.T; x[0] = 1; x.shape = (2, 2, 5); y[1] += 1; x, y | !a.shape = 20 | !y = a[1]; a[0] = 0; a.shape = (4, 5); a += 1; y
+        x = v + 0; x.resize((2, 5), refcheck=False); x | x = a * 2; x.resize(3, refcheck=False); x | x = a.flat; next(x), list(x)[0], x.copy()
         np.shares_memory(a, a[1:]) | np.may_share_memory(a, b) | np.isfortran(a.T) | z.view(float)
     """,
     "indexing": """

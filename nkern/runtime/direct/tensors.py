@@ -169,6 +169,7 @@ def new_view(x: Tensor, step: object, kind: int, shape_varies: bool | None) -> T
     view = _allocate(Tensor)
     if x._root is None:
         view._root = x
+        x._was_viewed = True
         view._path = (step,)
     else:
         view._root = x._root

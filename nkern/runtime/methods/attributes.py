@@ -7,9 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from nkern.infer import dtypes
-from nkern.infer.errors import ArgumentTypeError, Error, UnsupportedError
+from nkern.infer.errors import ArgumentTypeError, Error, UnsupportedError, located
 from nkern.infer.tracebacks import trim
 from nkern.runtime import views
+from nkern.runtime.methods import resizing
 from nkern.runtime.methods.flags import Flags
 from nkern.runtime.namespace_methods import numpy_namespace
 from nkern.runtime.tensor_data import Tensor
@@ -145,6 +146,16 @@ class Attributes(Tensor):
     def partition(self, kth: Any, /, axis: int = -1, kind: str = "introselect", order: Any = None) -> None:
         """Make this tensor what `np.partition` returns."""
         self[...] = numpy_namespace().partition(self, kth, axis, kind, order)
+
+    @located
+    def resize(self, *new_shape: Any, refcheck: bool = True) -> None:
+        """Change the shape and the size in place. New elements are zero, and a tensor that has views is refused."""
+        resizing.resize(self, new_shape[0] if len(new_shape) == 1 else new_shape)
+
+    def __hash__(self) -> int:
+        if not self._is_scalar:
+            raise ArgumentTypeError("a tensor is unhashable, unless it is a scalar.", "Use tuple(x.tolist()).")
+        return hash(self.item())
 
     def is_integer(self) -> bool:
         """Return whether a scalar is a whole number."""

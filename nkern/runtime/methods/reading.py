@@ -302,7 +302,7 @@ class Reading(Tensor):
         if self.spec.is_automatic:
             _values_at_hand(self)
             return printing.summary(self) or repr(self)
-        shown = None if self.spec.shape else _values_at_hand(self)
+        shown = _values_at_hand(self)
         return repr(self) if shown is None else str(shown[()])
 
     @property

@@ -70,12 +70,26 @@ class Flat:
 
     def __init__(self, x: Tensor) -> None:
         self._tensor = x
+        self.index = 0
+
+    @property
+    def base(self) -> Tensor:
+        return self._tensor
+
+    def copy(self) -> Tensor:
+        return view_functions.flattened(self._tensor)
+
+    def __next__(self) -> Tensor:
+        if self.index == len(self):
+            raise StopIteration
+        self.index += 1
+        return self[self.index - 1]
 
     def __len__(self) -> int:
         return self._tensor.size
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
+        return self
 
     def __getitem__(self, key: object) -> Tensor:
         found = get(self._tensor.reshape(-1), key)
