@@ -21,6 +21,10 @@ def _converted(a: ArrayLike, dtype: Any, copy: bool | None, order: str | None, d
         is_in_order = order not in ("C", "F") or a.flags[order]
         result = nk.asarray(a, dtype, copy=copy if is_in_order else copy is not False, device=as_device(device))
         return a if result is a else in_order(result, order)
+    if type(a) in (list, tuple) and order != "F" and device is None:
+        result = _small.of_list(a, dtype)
+        if result is not None:
+            return result
     if is_long_list(a):
         return NotImplemented
     # NumPy's `copy=False` asks only that no copy be seen, and a tensor never writes to an array that it borrows.
@@ -44,6 +48,8 @@ def array(
     ndmax: int = 0,
     like: Any = None,
 ) -> Any:
+    if type(object) is Tensor and object.ndim and dtype is None and copy and order == "K" and not ndmin + ndmax:
+        return object.__copy__()
     if ndmax or (subok and _is_subclass(object)):
         return NotImplemented
     result = _converted(object, dtype, copy, order)
@@ -112,7 +118,7 @@ def require(a: ArrayLike, dtype: Any = None, requirements: Any = None, *, like: 
 
 @native
 def copy(a: ArrayLike, order: str = "K", subok: bool = False) -> Any:
-    return _converted(a, None, True, order)
+    return a.__copy__() if type(a) is Tensor and a.ndim and order == "K" else _converted(a, None, True, order)
 
 
 @native

@@ -48,7 +48,7 @@ def adapted(theirs: Any, name: str) -> Any:
 def call(name: str, theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Return what one of NumPy's functions gives for the whole of each tensor."""
     try:
-        if overrides.find(args, kwargs):
+        if overrides.active and overrides.find(args, kwargs):
             raise untraceable(name)
         return _Call(name, _written(name, theirs, args, kwargs)).result(theirs, args, kwargs)
     except Error as error:
@@ -74,6 +74,7 @@ def _written(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
     return written
 
 
+@functools.lru_cache(maxsize=1024)
 def _positional_names(theirs: Function) -> list[str]:
     try:
         parameters = inspect.signature(theirs).parameters.values()

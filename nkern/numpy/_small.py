@@ -21,6 +21,8 @@ from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
 
 _INTEGERS = frozenset((int, np.int64))
+_FLOATS = frozenset((float, np.float64))
+_NUMBERS = _INTEGERS | _FLOATS
 _OPTIONS = frozenset((int, float, bool, str, type(None)))
 
 
@@ -67,6 +69,26 @@ def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
     except calls.REFUSALS:
         return None
     return x if array.ndim else views.as_array(x)
+
+
+def of_list(items: Sequence[object], dtype: Any) -> Any:
+    """Return `np.array` of a short list of numbers or of tensors, or None if that is to be planned."""
+    kinds = set(map(type, items))
+    if _NUMBERS.issuperset(kinds):
+        return created(np.array, len(items), items, dtype)
+    result = evaluate("numpy.array", np.array, (items, dtype), {}) if Tensor in kinds else NotImplemented
+    return None if result is NotImplemented else result
+
+
+def of_scalars(theirs: np.ufunc, args: Sequence[Any]) -> Tensor | None:
+    """Return a ufunc of the float64 scalars that a loop over elements has, if they need no fingerprints."""
+    if tensors.has_peers or tape.sessions or timeline.timelines or active.get() is not None:
+        return None
+    numbers = [x._shard if type(x) is Tensor else x for x in args]
+    if not _FLOATS.issuperset(map(type, numbers)):
+        return None
+    result = QUIET.copy().run(theirs, *numbers)
+    return tensors.new(result, tensors.REAL, None)
 
 
 def size_of(shape: Any) -> float:

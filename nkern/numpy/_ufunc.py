@@ -34,6 +34,7 @@ _REDUCTIONS |= {"logical_and": "all", "logical_or": "any"}
 _SCANS = {"add": "cumsum", "multiply": "cumprod"}
 _ASSOCIATIVE = {*_REDUCTIONS, "fmax", "fmin", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
+_NUMBERS = frozenset((int, float, complex, np.int64, np.float64))
 _WHOLE = (Ellipsis,)
 _OPTIONS = {"out", "where", "dtype", "casting", "order", "subok"}
 
@@ -84,8 +85,8 @@ class ufunc(metaclass=_AlsoNumPys):
         self._name = name or theirs.__name__
         self._function = function
         self._has_rule = rule_for(self._name, function) is not None
-        # So many operands and nothing else make a plain call.
-        self._plain_count = theirs.nin if theirs.nout == 1 else 0
+        loops = {"d" * self.nin + "->d", "d" * self.nin + "->?"}
+        self._takes_floats = theirs.signature is None and not loops.isdisjoint(theirs.types)
 
     def __repr__(self) -> str:
         return repr(self.theirs)
@@ -94,14 +95,16 @@ class ufunc(metaclass=_AlsoNumPys):
         return self.__name__
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        has_tensor = args and (type(args[0]) is Tensor or type(args[-1]) is Tensor)
-        is_plain = has_tensor and len(args) == self._plain_count and not options and not overrides.active
-        if has_tensor and not self._has_rule and not options:
-            result = _small.evaluate(self.__name__, self.theirs, args, options)
-            if result is not NotImplemented:
-                return result
+        has_tensor = len(args) == self.nin and (type(args[0]) is Tensor or type(args[-1]) is Tensor)
         try:
-            result = call(self._name, self._function, args) if is_plain else self._general(args, dict(options))
+            if not has_tensor or options or overrides.active:
+                result = self._general(args, dict(options))
+            elif self._takes_floats and (result := _small.of_scalars(self.theirs, args)) is not None:
+                return result
+            elif self._has_rule:
+                return call(self._name, self._function, args)
+            elif (result := _small.evaluate(self.__name__, self.theirs, args, options)) is NotImplemented:
+                return (call if self.nout == 1 else call_many)(self._name, self._function, args)
         except Error as error:
             return recovered(error, f"numpy.{self.__name__}", self.theirs, args, options)
         if result is NotImplemented:
@@ -109,10 +112,16 @@ class ufunc(metaclass=_AlsoNumPys):
         return result
 
     def _general(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if not options and _NUMBERS.issuperset(map(type, args)):
+            return self.theirs(*args)
+        if len(args) + len(options) == self.nargs == self.nin + 1:
+            out = options.get("out") if options else args[-1]
+            if type(out) is Tensor and _small.is_small(out):
+                return _assigned(out, self(*args[: self.nin]))
+        number = next((x for x in args if isinstance(x, Number)), None)
         are_numbers = all(isinstance(x, (*SCALARS, np.generic)) for x in args)
-        if are_numbers and not options and self.nout == 1:
-            number = next((x for x in args if isinstance(x, Number)), None)
-            return self.theirs(*args) if number is None else number.tape.apply(self.theirs, *args)
+        if number is not None and are_numbers and not options and self.nout == 1:
+            return number.tape.apply(self.theirs, *args)
         if not self.nin <= len(args) <= self.nargs or not has_data([*args, *options.values()]):
             return NotImplemented
         if overrides.find(args, options):
@@ -133,12 +142,6 @@ class ufunc(metaclass=_AlsoNumPys):
             operands = self._converted(operands, options.get("dtype"), casting)
         mask = options.get("where", True)
         mask = None if mask is True else _as_mask(mask)
-        if self.nout == 1 and outs[0] is not None and mask is None and _small.is_small(outs[0]):
-            result = self(*operands)
-            check_cast(result.dtype, outs[0].dtype, casting)
-            if result.ndim <= outs[0].ndim:
-                outs[0][...] = result
-                return outs[0]
         if self.nout == 1 and outs[0] is not None:
             writes.update(self._name, _writing(self._function, self.nin), outs[0], (*operands, mask), casting)
             return outs[0]
@@ -260,6 +263,20 @@ class Power(ufunc):
         return super().__call__(*args, **options)
 
 
+def _assigned(out: Tensor, result: Any) -> Tensor:
+    if result.dtype != out.dtype:
+        check_cast(result.dtype, out.dtype, "same_kind")
+    _check_fit(result, out)
+    out[...] = result
+    return out
+
+
+def _check_fit(result: Any, out: Tensor | Value) -> None:
+    """An assignment would drop leading axes of extent 1, which a ufunc does not."""
+    if result.ndim > out.ndim:
+        raise ShapeError(f"the result has shape {result.shape}, but out has {out.shape}.")
+
+
 def _function(name: str) -> Any:
     return getattr(importlib.import_module("nkern.numpy"), name)
 
@@ -287,8 +304,7 @@ def _writing(function: Composite, count: int) -> Composite:
             operands = [where(mask, x, True) if isinstance(x, Value) else x for x in operands]
         result = function(*operands)
         check_cast(result.dtype, out.dtype, casting)
-        if result.ndim > out.ndim:
-            raise ShapeError(f"the result has shape {result.shape}, but out has {out.shape}.")
+        _check_fit(result, out)
         result = astype(result, out.dtype)
         return subscripts.assign(out, result if mask is None else where(mask, result, out), _WHOLE, None)
 
