@@ -33,7 +33,7 @@ _INSTEAD = {
 
 def adapted(theirs: Any, name: str) -> Any:
     """Return one of NumPy's public objects: a function as one of tensors, and anything else as it is."""
-    if isinstance(theirs, type) or not callable(theirs):
+    if not (inspect.isroutine(theirs) or isinstance(theirs, np.ufunc) or hasattr(theirs, "_implementation")):
         return theirs
 
     @functools.wraps(theirs, updated=())

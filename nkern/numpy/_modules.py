@@ -21,7 +21,7 @@ def complete(scope: dict[str, Any], lazy: Collection[str] = (), find: Callable[[
     theirs = importlib.import_module(own_name.removeprefix(_PREFIX))
 
     def __getattr__(name: str) -> object:
-        if name.startswith("_"):
+        if name.startswith("_") and name not in scope["__all__"]:
             raise AttributeError(f"module {own_name!r} has no attribute {name!r}")
         scope[name] = find(name) if find and name in lazy else _borrowed(theirs, name)
         return scope[name]

@@ -56,7 +56,7 @@ def evaluate(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
 
 
 def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
-    """Return the array of about `size` elements that NumPy makes of numbers and dtypes, unless that is to be planned."""
+    """Return what NumPy makes of numbers and dtypes, which has about `size` elements, unless it is to be planned."""
     if active.get() is not None or entered.get() is not None or not tensors.is_on() or timeline.timelines:
         return None
     try:

@@ -73,6 +73,7 @@ class ufunc(metaclass=_AlsoNumPys):
         """`name` is that of `nk`'s function, if it has this one."""
         self.theirs = theirs
         self.__name__ = theirs.__name__
+        self.__module__ = "nkern.numpy"
         self.__doc__ = theirs.__doc__
         self.nin = theirs.nin
         self.nout = theirs.nout

@@ -22,15 +22,31 @@ from nkern.runtime import dispatch
 FUNCTIONS = [x for x in numpy.__all__ if callable(getattr(numpy, x)) and not isinstance(getattr(numpy, x), type)]
 OF_JAX = (ROOT / "tests/data/jax_numpy_functions.txt").read_text().split()
 # NumPy's own serve, since these take no array: they gather nothing, and give constants under `jit`.
-TAKE_NO_ARRAY = """
-    bartlett blackman hamming hanning kaiser broadcast_shapes diag_indices tril_indices triu_indices promote_types
-    frombuffer fromfile fromiter fromstring frompyfunc get_printoptions set_printoptions printoptions
-""".split()
+TAKE_NO_ARRAY = [
+    "bartlett",
+    "blackman",
+    "hamming",
+    "hanning",
+    "kaiser",
+    "broadcast_shapes",
+    "diag_indices",
+    "tril_indices",
+    "triu_indices",
+    "promote_types",
+    "frombuffer",
+    "fromfile",
+    "fromiter",
+    "fromstring",
+    "frompyfunc",
+    "get_printoptions",
+    "set_printoptions",
+    "printoptions",
+]
 GIVE_TEXT = ["array_repr", "array_str"]
 
 
 def is_native(function):
-    return not getattr(function, "is_fallback", False)
+    return function.__module__.startswith("nkern") and not getattr(function, "is_fallback", False)
 
 
 def test_it_computes_what_jax_does():
@@ -109,10 +125,14 @@ def test_scalar_types_make_and_know_tensors():
 def test_scalars_serve_as_pythons_numbers():
     counts = np.array([2, 0, 2])
     n = counts.sum()
-    assert list(range(n))[counts[0]] == 2 and math.factorial(n) == 24 and math.trunc(n / 3) == 1 and "ab"[counts[1]] == "a"
+    assert (
+        list(range(n))[counts[0]] == 2 and math.factorial(n) == 24 and math.trunc(n / 3) == 1 and "ab"[counts[1]] == "a"
+    )
     assert f"{n:03d} {n / 8:.2f} {n}" == "004 0.50 4" and (n / 2).is_integer() and np.zeros(n).shape == (4,)
     assert collections.Counter(counts) == {2: 2, 0: 1} and {4: "four"}[n] == "four" and counts.item(2) == 2
-    assert str(counts) == "[2 0 2]" and np.array([x / 2 for x in np.arange(100)]).tolist() == [x / 2 for x in range(100)]
+    assert str(counts) == "[2 0 2]" and np.array([x / 2 for x in np.arange(100)]).tolist() == [
+        x / 2 for x in range(100)
+    ]
     with pytest.raises(TypeError, match="unhashable"):
         hash(counts)
 
@@ -171,7 +191,8 @@ def test_a_large_gather_for_numpy_warns(several):
     "call",
     """
     np.gradient(x) | np.convolve(x, np.ones(40), "same") | np.unwrap(x) | np.trapezoid(x) | np.delete(x, 5) | np.cbrt(x)
-    np.histogram(x, 8) | np.polyval([1, 2, 3], x) | np.putmask(x, x > 0, 1) | np.sum(x, where=x > 0) | np.digitize(x, [0, 1])
+    np.histogram(x, 8) | np.polyval([1, 2, 3], x) | np.putmask(x, x > 0, 1) | np.sum(x, where=x > 0)
+    np.digitize(x, [0, 1]) | np.place(x, x > 0, [1, 2])
     np.lib.stride_tricks.sliding_window_view(x, 5).max(1) | np.vectorize(np.sin)(x) | np.add(x, 1, out=x) | np.r_[0, x]
     """.strip().replace("\n", " |").split(" | "),
 )  # fmt: skip
@@ -201,7 +222,9 @@ def test_small_calls_plan_nothing_and_ranks_agree_on_them(setting):
         lambda x: np.convolve(x, x[:20], "same"),
         lambda x: np.correlate(x[:3], x, "full"),
         lambda x: np.gradient(x, np.cumsum(abs(x) + 1), edge_order=2),
-        lambda x: np.cbrt(x) + np.sinc(x) + np.i0(x) + np.exp2(x) + np.logaddexp2(x, 1) + np.ldexp(x, 2) + np.modf(x)[0],
+        lambda x: (
+            np.cbrt(x) + np.sinc(x) + np.i0(x) + np.exp2(x) + np.logaddexp2(x, 1) + np.ldexp(x, 2) + np.modf(x)[0]
+        ),
         lambda x: np.maximum.accumulate(x) + np.polyval(x[:3], x) + np.unwrap(3 * x),
         lambda x: np.lib.stride_tricks.sliding_window_view(x, 3).prod(1),
     ],
@@ -243,6 +266,16 @@ def test_bytes_and_files(tmp_path):
     x.tofile(tmp_path / "x")
     assert x.tobytes() == bytes(x.data) == (tmp_path / "x").read_bytes() == x.byteswap().numpy().byteswap().tobytes()
     assert np.array_equal(np.fromfile(tmp_path / "x"), x.ravel()) and np.array_equal(pickle.loads(x.dumps()), x)
+
+
+@pytest.mark.ranks(2)
+def test_only_a_whole_tensor_is_pickled():
+    x = np.arange(3.0)
+    array, scalar = pickle.loads(pickle.dumps([x, x[1]]))
+    assert isinstance(array, nk.Tensor) and array.tolist() == [0, 1, 2] and scalar == 1
+    if nk.world_size() > 1:
+        with pytest.raises(TypeError, match="only part"):
+            pickle.dumps(x.to(nk.S(0)))
 
 
 def test_asking_for_floating_point_errors_warns():

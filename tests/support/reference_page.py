@@ -27,6 +27,7 @@ from nkern.infer.mindspore.estimate import OpsEstimate
 from nkern.io.per_rank import PerRank
 from nkern.runtime.jit.fused import Fused
 from nkern.runtime.jit.jitted import Jitted
+from nkern.runtime.methods.flags import Flags
 from nkern.runtime.methods.subscripts import Flat
 from nkern.tools import command
 
@@ -37,6 +38,7 @@ RETURNED = {
     "jit(f)": Jitted,
     "kernels.fuse(f)": Fused,
     "op(...)(f)": Op,
+    "asarray(...).flags": Flags,
     "asarray(...).flat": Flat,
     "asarray(...).layout": Layout,
     "finfo(...)": FloatInfo,

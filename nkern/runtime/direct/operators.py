@@ -166,6 +166,10 @@ def conversion(convert: Callable[[Any], Any], kinds: str, general: Method) -> Me
             trim(error)
             raise
 
-    method.__name__ = general.__name__
-    method.__doc__ = general.__doc__
-    return method
+    def item(self: Tensor, *position: Any) -> Any:
+        return general(self, *position) if position else method(self)
+
+    made: Method = item if general.__name__ == "item" else method
+    made.__name__ = general.__name__
+    made.__doc__ = general.__doc__
+    return made

@@ -23,10 +23,12 @@ class Flags:
 
     @property
     def c_contiguous(self) -> bool:
+        """Whether it is row-major, with no gaps."""
         return self._tensor._chain.is_contiguous
 
     @property
     def f_contiguous(self) -> bool:
+        """Whether it is column-major, with no gaps."""
         chain = self._tensor._chain
         return chain.stand_in().flags.f_contiguous and not chain.is_part
 
@@ -35,18 +37,22 @@ class Flags:
 
     @property
     def forc(self) -> bool:
+        """Whether it is either."""
         return self.f_contiguous or self.c_contiguous
 
     @property
     def fnc(self) -> bool:
+        """Whether it is only column-major."""
         return self.f_contiguous and not self.c_contiguous
 
     @property
     def owndata(self) -> bool:
+        """Whether it is no view."""
         return self._tensor._base is self._tensor
 
     @property
     def writeable(self) -> bool:
+        """Whether it can be written to. This can be set."""
         return self._tensor._chain.is_writable
 
     @writeable.setter

@@ -22,7 +22,7 @@ from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import current_trace
 
 _ELEMENTWISE = {*arithmetic.ELEMENTWISE, "where", "isclose", "nan_to_num", "astype", "copy", "Tensor.copy"}
-_ELEMENTWISE |= {"zeros_like", "ones_like", "empty_like", "full_like"}
+_ELEMENTWISE |= {"zeros_like", "ones_like", "empty_like", "full_like", "sinc", "i0"}
 _WHOLE = slice(None)
 _FIX = (
     "Under jit it can be computed on element by element, reduced, and assigned through the same mask. "

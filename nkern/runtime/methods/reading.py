@@ -3,7 +3,7 @@
 import math
 import operator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -31,6 +31,7 @@ from nkern.infer.primitives import scalar_ops
 from nkern.infer.tracebacks import trim
 from nkern.runtime import dispatch, faults, gather_warnings, tape, world
 from nkern.runtime.methods import printing, writes
+from nkern.runtime.namespace_methods import numpy_namespace
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
@@ -292,8 +293,12 @@ class Reading(Tensor):
     def __dlpack_device__(self) -> tuple[int, int]:
         return (DLPACK_GPU, gpu().activate()) if self._is_on_gpu else (DLPACK_HOST, 0)
 
-    def __reduce__(self) -> NoReturn:
-        raise ArgumentTypeError("a tensor cannot be pickled: a rank holds only part of it.", "Pickle x.numpy().")
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.spec.is_broadcast:
+            raise ArgumentTypeError("a tensor cannot be pickled if a rank holds only part of it.", "Pickle x.numpy().")
+        if self._is_scalar:
+            return operator.getitem, (self.numpy(), ())
+        return numpy_namespace().array, (self.numpy(),)
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else str(self)

@@ -74,9 +74,11 @@ class Flat:
 
     @property
     def base(self) -> Tensor:
+        """The tensor."""
         return self._tensor
 
     def copy(self) -> Tensor:
+        """Return the elements as a new vector."""
         return view_functions.flattened(self._tensor)
 
     def __next__(self) -> Tensor:
