@@ -329,6 +329,11 @@ def _sliced(extent: int, start: Any, stop: Any, step: _Bound) -> tuple[int, int,
         return (chosen.start if chosen else 0, step if len(chosen) > 1 else 1, len(chosen), None)
     span = constant_difference(stop, start)
     if span is None:
+        if any(isinstance(x, Number) and x.index in x.tape.varying for x in (start, stop)):
+            raise TracingError(
+                "the length of this slice depends on a loop's counter, and so would the result's shape.",
+                "Write it as i:i + n with n fixed, use a mask, or use an inner nk.fori_loop.",
+            )
         note_refused(start, stop)
         raise TracingError(
             "the length of this slice depends on a run-time number, and so would the result's shape.",

@@ -313,7 +313,8 @@ class Number:
         if self.index in self.tape.varying:
             raise TracingError(
                 "this needs the value of a loop's counter, but the loop's body is traced once for all its values.",
-                "Branch with nk.cond, loop with nk.fori_loop, and compute with operators and nk functions.",
+                "Branch with nk.cond, loop with nk.fori_loop, and compute with operators and nk functions. To index a "
+                "list or a NumPy array, make it a tensor with nk.asarray.",
             )
         note_refused(self)
         raise TracingError(

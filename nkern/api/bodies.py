@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nkern.infer import dtypes
@@ -14,6 +14,7 @@ from nkern.infer.layout.traffic import same_layout
 from nkern.infer.primitives.elementwise import astype
 from nkern.infer.primitives.loops import Parameter
 from nkern.infer.transforms.loops import Carry, add_cond, add_range, add_scan, add_while, scanned
+from nkern.runtime.guards.inputs import watching_stores
 from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, current_trace
@@ -47,7 +48,7 @@ def traced_fori_loop(lower: Any, upper: Any, f: Callable[[Any, Any], Any], init:
         start = tape.apply(operator.index, lower) if isinstance(lower, Number) and lower.type is not int else lower
         i = counter if type(start) is int and not start else counter + start
     may_skip = count is None or count <= 0
-    with tape.conditional() if may_skip else contextlib.nullcontext():
+    with _may_not_run(trace) if may_skip else contextlib.nullcontext():
         body = _Body("fori_loop", lambda carry, _: (f(i, carry), None), init, None, max(count or 0, 0))
         carries, _ = body.settled()
     if not carries:
@@ -62,7 +63,7 @@ def traced_while_loop(condition: Callable[[Any], Any], f: Callable[[Any], Any], 
     """Add a loop that tests a condition before each iteration, and return its last carry."""
     trace = current_trace()
     graph = trace.graph
-    with graph.tape.conditional():
+    with _may_not_run(trace):
         body = _Body("while_loop", lambda carry, _: (f(carry), None), init, None, 0)
         carries, _ = body.settled()
     if not carries:
@@ -101,11 +102,14 @@ def traced_cond(
     first = len(graph.values)
 
     def branch(function: Callable[..., Any]) -> tuple[list[Any], Any]:
-        with trace.repeating(_no_writes("cond")), graph.tape.conditional():
+        with trace.repeating(_no_writes("cond")):
             given = [trace.call("cond", _same, [x], ()) if is_array(x) else x for x in leaves]
-            results, tree = flatten(function(*operand_tree.unflatten(given)))
-            # The other branch may assign into a tensor that this one returns.
-            return [trace.call("cond", _same, [x], ()) if isinstance(x, Tensor) else x for x in results], tree
+            with _may_not_run(trace):
+                results, tree = flatten(function(*operand_tree.unflatten(given)))
+            results = [Tensor._tracing(trace.value(x)) if isinstance(x, Tensor) else x for x in results]
+            # One that was used outside would be computed whichever branch is taken.
+            trace.spend_made("made in a branch of cond, and not returned from it,")
+        return results, tree
 
     true_leaves, tree = branch(if_true)
     false_leaves, false_tree = branch(if_false)
@@ -121,6 +125,13 @@ def traced_cond(
     graph.begin("cond")
     results = add_cond(graph, control, first, false_values, true_values)
     return tree.unflatten(map(Tensor._tracing, results))
+
+
+@contextlib.contextmanager
+def _may_not_run(trace: Trace) -> Iterator[None]:
+    """Trace a function that a call may skip. Its arithmetic must not fail that call, nor its stores be made in it."""
+    with trace.graph.tape.conditional(), watching_stores():
+        yield
 
 
 def _joined(trace: Trace, if_true: Any, if_false: Any, beside: Sequence[Value]) -> tuple[Value, Value]:

@@ -176,6 +176,17 @@ class Trace:
         finally:
             self._body = outer
 
+    def spend_made(self, how: str) -> None:
+        """Spend the tensors that the body which is being traced has made, so that none can leak out of it."""
+        assert self._body is not None
+        # A user's gradient may yet read any of them.
+        if self.has_users_gradients:
+            return
+        for x in self._body.made.values():
+            if x._base is x:
+                x._value = None
+                x._spent = f"{how} at {user_line()}"
+
     @property
     def is_repeating(self) -> bool:
         """Whether the body of a loop is being traced."""

@@ -199,6 +199,55 @@ def test_a_branchs_second_derivative():
     assert float(second(nk.asarray(-2.0))) == pytest.approx(-12)
 
 
+def test_a_branch_may_have_a_gradient_of_its_own():
+    def scaled(x):
+        factor = 3 * nk.stop_gradient(x)
+
+        @nk.custom_gradient
+        def f(x):
+            return x, lambda g: g * factor
+
+        return f(x)
+
+    gradient = nk.jit(nk.grad(lambda x: nk.cond(x > 0, scaled, lambda x: x, x)))
+    assert [float(gradient(nk.asarray(x))) for x in (2.0, -2.0)] == [6, 1]
+
+
+@pytest.mark.ranks(2, 1)
+def test_a_loop_trains_with_micro_batches():
+    a, b = arrays(0)
+    x, w = nk.asarray(a[:6], sbp=S(0)), nk.asarray(b[:5])
+    optimizer = nk.optim.AdamW(0.01)
+
+    def loss(w, x):
+        return (nk.fori_loop(0, 3, lambda i, h: nk.cond(i == 1, lambda: h * h, lambda: nk.tanh(h @ w)), x) ** 2).mean()
+
+    def step(loss, w, state):
+        return optimizer.update(nk.grad(loss)(w, x), state, w)
+
+    @nk.jit
+    def train(w):
+        return nk.fori_loop(0, 3, lambda i, pair: step(nk.micro_batched(loss, 2), *pair), (w, optimizer.init(w)))[0]
+
+    expected = (w.copy(), optimizer.init(w))
+    for _ in range(3):
+        expected = step(loss, *expected)
+    assert_matches(train(w), expected[0].numpy())
+
+
+def test_a_stored_job_keeps_its_branches_and_loops():
+    def f(x, n):
+        def grown():
+            return nk.while_loop(lambda y: y.sum() < 50, lambda y: 2 * y, x)
+
+        return nk.cond(x.sum() > 0, grown, lambda: nk.fori_loop(0, n, lambda i, y: y - 1, x))
+
+    job = nk.infer.Job.from_json(nk.jit(f).job(nk.ones(4), nk.asarray(2)).to_json())
+    for x, expected in ((1, 16), (-1, -4)):
+        (found,) = job.launch({"x": x * nk.ones(4), "n": nk.asarray(3)}).result().values()
+        assert found.tolist() == [expected] * 4
+
+
 def test_run_time_bounds_share_one_plan():
     traces = []
 
@@ -328,6 +377,46 @@ def assigning(x):
     return nk.fori_loop(0, 2, body, 0.0)
 
 
+def leaking_from_a_branch(x):
+    def double():
+        nonlocal x
+        x = 2 * x
+
+    nk.cond(x[0] > 5, double, lambda: None)
+    return x
+
+
+STATE = types.SimpleNamespace(is_reset=False, best=None, count=0, history=[])
+
+
+def flagging(x):
+    def reset():
+        STATE.is_reset = True
+        return 0 * x
+
+    return nk.cond(x[0] > 5, reset, lambda: x)
+
+
+def keeping(x):
+    def keep(x):
+        STATE.best = x
+        return x
+
+    return nk.cond(x[0] > 5, keep, lambda x: x, x)
+
+
+def tallying(x):
+    def count():
+        STATE.count += 1
+        return x
+
+    return nk.cond(x[0] > 5, count, lambda: x) * STATE.count
+
+
+def appending(x):
+    return nk.while_loop(lambda y: y[0] > 5, lambda y: STATE.history.append(x) or y, x)
+
+
 def drawing(x):
     rng = np.random.default_rng(0)
     return nk.while_loop(lambda x: x.sum() < rng.normal(), lambda x: x + 1, x)
@@ -340,6 +429,10 @@ def drawing(x):
         (spinning, errors.TracingError, r"(?s)at test_control_flow.py:\d+.*nk.while_loop"),
         (lambda x: nk.fori_loop(0, 2, lambda i, x: x if i else -x, x), errors.TracingError, "(?s)counter.*nk.cond"),
         (leaking, errors.TracingError, "used outside"),
+        (leaking_from_a_branch, errors.SpentError, "made in a branch of cond"),
+        *[(f, errors.TracingError, "whether or not it runs") for f in (flagging, keeping, tallying, appending)],
+        (lambda x: nk.fori_loop(0, 2, lambda i, y: y + x[:i].sum(), x), errors.TracingError, "use a mask"),
+        (lambda x: nk.fori_loop(0, 2, lambda i, x: x + [1, 2][i], x), errors.TracingError, "nk.asarray"),
         (assigning, errors.UnsupportedError, "Put that tensor in the carry"),
         (drawing, errors.TracingError, "something else each time"),
         (lambda x: nk.fori_loop(0, 2.5, lambda i, x: x, x), TypeError, "upper"),

@@ -140,6 +140,7 @@ class Journal:
         kinds: the type of each mutable container among the arguments that was copied, by its path.
         assigned, holders: the paths of the copies that are stored into, and the captured objects that are.
         shared: the containers among the arguments that were not copied, each with its path.
+        log: each store into a captured object in order: its `Write`, or the items that it appends.
     """
 
     def __init__(self, sources: Sources) -> None:
@@ -153,6 +154,7 @@ class Journal:
         self.assigned: set[Path] = set()
         self.holders: list[Source] = []
         self.shared: list[tuple[Path, object]] = []
+        self.log: list[tuple[Source, Write | Sequence[object]]] = []
         # What builds each stored object, by its id. The object is kept, so that no other takes that.
         self._builders: dict[int, tuple[Any, Builder | None]] = {}
         self._writes: dict[tuple[Source, Hashable], Write] = {}
@@ -195,6 +197,10 @@ class Journal:
                 found[holder.children[where]] = repr(x)
         return found
 
+    def stored(self, write: Write) -> object:
+        """Return what a write has left in its place so far."""
+        return _held(write.holder.value, write.access, write.key)
+
     def write(self, holder: Source, access: Access, key: object, counts: bool = False) -> None:
         """Note a store that is about to be made."""
         if access is Access.ITEM:
@@ -203,12 +209,14 @@ class Journal:
         if where not in self._writes:
             self._writes[where] = Write(holder, access, key, _held(holder.value, access, key))
         self._writes[where].only_counts &= counts
+        self.log.append((holder, self._writes[where]))
 
     def append(self, holder: Source, items: Sequence[object]) -> None:
         """Note that items are about to be added to a set, or to the end of a list or deque."""
         if holder.before is not None and holder not in self._changed:
             self.rearrange(holder)
         self._keep_contents(holder)
+        self.log.append((holder, items))
         added = self._changed.setdefault(holder, [])
         if added is not None:
             added += items

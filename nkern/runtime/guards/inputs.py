@@ -186,6 +186,12 @@ def watching_counters() -> contextlib.AbstractContextManager[None]:
     return trace.counters.watching() if isinstance(trace, CapturingTrace) else contextlib.nullcontext()
 
 
+def watching_stores() -> contextlib.AbstractContextManager[None]:
+    """Return the context in which to trace a function that may not run, such as a branch."""
+    trace = active.get()
+    return trace.counters.watching_stores() if isinstance(trace, CapturingTrace) else contextlib.nullcontext()
+
+
 def note_values_read(x: object) -> None:
     """Note that an array's values shape the plan. One that is also an operand would be taken for no more than that."""
     trace = active.get()
