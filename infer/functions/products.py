@@ -53,7 +53,12 @@ def vecdot(x1: Value, x2: Value, /, *, axis: int = -1) -> Value:
     a, b = moveaxis(x1, axis, -1), moveaxis(x2, axis, -1)
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "They must be equal.")
-    return astype(reduce(conj(widen(a)) * widen(b), "sum", -1, False), dtypes.promote(a.dtype, b.dtype))
+    return summed_products(a, b, -1)
+
+
+def summed_products(a: Value, b: Value, axis: int | None) -> Value:
+    """Return the sum of `conj(a) * b` along one axis, or all."""
+    return astype(reduce(conj(widen(a)) * widen(b), "sum", axis, False), dtypes.promote(a.dtype, b.dtype))
 
 
 @function(aliases=["linalg.tensordot"])

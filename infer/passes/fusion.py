@@ -150,8 +150,8 @@ class _Facts:
     def __init__(self, nodes: Sequence[Node]) -> None:
         # The nodes that cost nothing to repeat.
         self.free = {node for node in nodes if node.op.is_fusible and _is_free(node)}
-        # Those that are a few simple operations from one large operand, with how many. Repeating them costs less than
-        # storing them beside that operand.
+        # Those that are a few simple operations from one large operand or none, with how many. Repeating them costs
+        # less than storing them.
         self.cheap: dict[Node, int] = {}
         # The reductions, and what is computed from them before they are broadcast again.
         self._statistics: set[Node] = set()
@@ -201,6 +201,9 @@ class _Facts:
             depth = self.cheap.get(large.pop(), 0) + 1
             if depth <= _REPEATED:
                 self.cheap[node] = depth
+        elif not large and node.device == "cpu":
+            # Such as the differences of all pairs of particles.
+            self.cheap[node] = 1
 
     def fits(self, node: Node, position: int, group: Group, index: IndexMap, is_stored: bool) -> bool:
         """Return whether a kernel should compute a node that it reads at `index`, and perhaps store it too."""

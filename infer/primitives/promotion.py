@@ -107,10 +107,15 @@ def comparison(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) 
         return op.apply(dtype, a, b)
     if is_wide(a) or is_wide(b):
         return _compare_wide(compare, op, a, b)
-    is_weak = any(each is int for each in types)
+    is_weak = any(each is int for each in types) and not _holds(dtype, a) and not _holds(dtype, b)
     if dtype == dtypes.float64 or (is_weak and dtype == dtypes.uint64):
         return _compare_unsigned(compare, op, a, b)
     return op.apply(dtypes.int64 if is_weak else dtype, a, b)
+
+
+def _holds(dtype: DType, x: Operand) -> bool:
+    """Return whether `x` is a Python integer that is known to fit an integer dtype."""
+    return type(x) is int and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 
 def _compare_unsigned(compare: Comparison, op: ScalarFunction, a: Operand, b: Operand) -> Value:

@@ -18,7 +18,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.scalar import SCALAR_OPS
 from nkern.infer.primitives import elementwise, promotion, sampling
-from nkern.infer.primitives.calls import holomorphic
+from nkern.infer.primitives.calls import derived, holomorphic
 from nkern.infer.primitives.elementwise import GradientRule, Operand, ScalarFunction, astype, imag, joined, real, where
 from nkern.infer.primitives.promotion import common, floating, numeric
 
@@ -214,6 +214,23 @@ def _elementary(name: str, summary: str, gradient: GradientRule, cost: float, **
     return ScalarFunction(name, 1, "f", ufunc, summary, floating, [gradient], aliases=aliases, cost=cost, **traits)
 
 
+def _complex_exp(op: ScalarFunction, z: Value) -> Value:
+    """On a CPU, Euler's formula fuses and is vectorised, as NumPy's routine is not."""
+    if z.placement.device != "cpu":
+        return holomorphic(op, z)
+    x, y = real(z), imag(z)
+    # Where exp(x) overflows a part may not, so it is applied in two halves.
+    is_large = x > math.log(np.finfo(x.dtype).max) - 1
+    first = exp(where(is_large, x / 2, x))
+    second = where(is_large, first, 1)
+    # With an infinite x, the standard ignores an angle that is not finite, but for the imaginary part at +inf.
+    has_angle = abs(y) < math.inf
+    cosine = where(has_angle | (abs(x) < math.inf), cos(y), 1)
+    sine = where(has_angle | (x > -math.inf), sin(y), 0)
+    result = joined(first * cosine * second, where(y == 0, y, first * sine * second))
+    return derived(result, lambda g, power, _: [g * elementwise.conj(power)], [z])
+
+
 def _complex_expm1(op: ScalarFunction, z: Value) -> Value:
     """NumPy's complex `expm1` misses the standard's special cases, which follow from those of `exp`."""
     result = holomorphic(op, z)
@@ -233,7 +250,7 @@ def _root_of_square_less_one(x: Value) -> Value:
 
 
 sqrt = _elementary("sqrt", "the square root", lambda g, y, x: g / (y + y), 12, is_exact=True)
-exp = _elementary("exp", "e to the power `x`", lambda g, y, x: g * y, 16)
+exp = _elementary("exp", "e to the power `x`", lambda g, y, x: g * y, 16, complex_form=_complex_exp)
 expm1 = _elementary(
     "expm1", "`exp(x) - 1`, accurately near 0", lambda g, y, x: g * exp(x), 22, complex_form=_complex_expm1
 )
@@ -332,6 +349,6 @@ normal_tail = ScalarFunction("normal_tail", 1, "f", sampling.normal_tail, cost=8
 
 @functools.cache
 def holomorphic_names() -> frozenset[str]:
-    """Return the names of the ops whose complex forms call the array library's."""
+    """Return the names of the ops whose complex forms may call the array library's."""
     functions = [op for op in SCALAR_OPS.values() if isinstance(op, ScalarFunction)]
-    return frozenset(op.name for op in functions if op.complex_form in (holomorphic, _complex_expm1))
+    return frozenset(op.name for op in functions if op.complex_form in (holomorphic, _complex_exp, _complex_expm1))

@@ -29,6 +29,9 @@ def dot(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
 
 @composite
 def vdot(a: Value, b: Value, /) -> Value:
+    if a.shape == b.shape:
+        # Flattening would stand in the way of fusion, and move the shards of a split.
+        return products.summed_products(a, b, None)
     return products.vecdot(a.reshape(-1), b.reshape(-1))
 
 
