@@ -9,7 +9,7 @@ from nkern.infer.arguments import ShapeLike
 from nkern.infer.ir.numbers import Number
 from nkern.numpy import _small
 from nkern.numpy._declaring import native, unconditional
-from nkern.numpy._layouts import default_sbp
+from nkern.numpy._layouts import default_sbp, split_if_large
 from nkern.numpy._operands import ArrayLike, converted, has_data, is_long_list, operand
 from nkern.numpy._writing import in_order, is_fortran
 from nkern.runtime import work_arrays
@@ -204,7 +204,7 @@ def _filled_like(name: str, value: int) -> Any:
         a: ArrayLike, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None, *, device: Any = None
     ) -> Any:
         if order == "K" and shape is None and device is None:
-            return plain(a, dtype)
+            return plain(a, dtype) if isinstance(a, Tensor) else split_if_large(plain(a, dtype))
         return _like(a, value, dtype, order, shape, device)
 
     function.__name__ = function.__qualname__ = name

@@ -120,7 +120,7 @@ def _own_part(whole: Array, spec: TensorSpec) -> Drawn:
         return Drawn(None, (0,))
     word = fingerprints.array_word(whole) if spec.placement.size > 1 else (0,)
     is_ready = shard.shape == whole.shape and whole.flags.c_contiguous and whole.flags.writeable
-    return Drawn(whole if is_ready else memory.copy(whole[(*shard.slices, ...)]), word)
+    return Drawn(whole if is_ready else memory.copy(memory.block(whole, shard.offsets, shard.shape)), word)
 
 
 def _piecewise_spec(generator: Any, request: Request) -> TensorSpec | None:
@@ -174,10 +174,11 @@ def _traced(trace: Trace, source: Source, request: Request) -> Any:
     leaves = [x.copy() if isinstance(x, np.ndarray) else x for x in leaves]
 
     def requested(values: Sequence[object]) -> Request:
-        return request._replace(arguments=tree.unflatten(values))  # type: ignore[arg-type]
+        return request._replace(arguments=tree.unflatten(values))
 
     # Tracing must leave the stream where it is, so another generator shows what the draw gives.
-    scratch = _scratch(type(source.example if isinstance(source, Number) else source))
+    generator = source.example if isinstance(source, Number) else source
+    scratch = _scratch(isinstance(generator, np.random.RandomState))
     example = requested([x.example if isinstance(x, Number) else x for x in leaves])
     operands = (source, *leaves)
     spec = _piecewise_spec(scratch, example)
@@ -208,5 +209,5 @@ def _at_once(generator: Any, request: Request, spec: TensorSpec) -> Drawn:
 
 
 @functools.cache
-def _scratch(kind: type) -> Any:
-    return np.random.RandomState(0) if issubclass(kind, np.random.RandomState) else np.random.default_rng(0)
+def _scratch(is_legacy: bool) -> Any:
+    return np.random.RandomState(0) if is_legacy else np.random.default_rng(0)

@@ -19,6 +19,7 @@ from nkern.io.file_group import FileGroup
 from nkern.io.npy import save_npy
 from nkern.numpy import _fallback
 from nkern.numpy._layouts import default_sbp
+from nkern.numpy._operands import is_supported
 from nkern.runtime import fingerprints
 from nkern.runtime.dispatch import is_tracing, stacked
 from nkern.runtime.tensor import Tensor
@@ -193,7 +194,7 @@ def _without_pickle() -> Iterator[None]:
 
 
 def _is_of_numbers(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and _fallback.is_supported(array.dtype.newbyteorder("="))
+    return isinstance(array, np.ndarray) and is_supported(array.dtype.newbyteorder("="))
 
 
 def _as_ours(array: Any) -> Any:

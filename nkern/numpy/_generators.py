@@ -21,6 +21,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import SPLIT_FROM
 from nkern.numpy import _fallback
 from nkern.numpy._draws import Request, Source, as_ours, as_size, draw
+from nkern.numpy._operands import is_supported
 from nkern.numpy._seeds import agreed_seed, global_generator
 from nkern.runtime import draws
 from nkern.runtime.guards.refusals import DRAWING_LIBRARIES
@@ -117,7 +118,7 @@ class _Generator(draws.Stream):
     def _permutation(self, x: Any, axis: int) -> Any:
         if isinstance(x, Number) or (isinstance(x, Tensor | np.integer | int) and not getattr(x, "ndim", 0)):
             return self._order(x)
-        if not isinstance(x, Tensor) and not _fallback.is_supported(np.asarray(x).dtype):
+        if not isinstance(x, Tensor) and not is_supported(np.asarray(x).dtype):
             return np.take(x, self._eager_source("a permutation of objects").permutation(np.shape(x)[axis]), axis)
         x = asarray(x)
         return _taken(x, self._order(x.shape[as_axis(axis, x.ndim)]), axis)
@@ -241,10 +242,10 @@ class GlobalState(RandomState):
     """The generator behind the module's functions. It is looked up at the first draw, since that starts MPI."""
 
     def __init__(self) -> None:
-        np.random.RandomState.__init__(self, np.random.get_bit_generator())
+        np.random.RandomState.__init__(self, np.random.get_bit_generator())  # type: ignore[attr-defined]
 
     @property
-    def _source(self) -> Source:  # type: ignore[override]
+    def _source(self) -> Source:
         return global_generator()
 
 
@@ -260,7 +261,7 @@ class Generator(_Generator, np.random.Generator):
         """NumPy's source of bits, which has the state."""
         return self._eager_source("bit_generator").bit_generator
 
-    def spawn(self, n_children: int) -> "list[Generator]":
+    def spawn(self, n_children: int) -> list[Any]:
         """Return independent generators."""
         return [Generator(child.bit_generator) for child in self._eager_source("spawn").spawn(n_children)]
 

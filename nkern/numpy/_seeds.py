@@ -28,14 +28,14 @@ def agreed_seed(line: str = "") -> list[int] | None:
 @functools.cache
 def global_generator() -> np.random.RandomState:
     """Return NumPy's own global generator, which SciPy shares. If nothing has seeded it, the ranks' are made alike."""
-    bits = np.random.get_bit_generator()
+    generator: np.random.RandomState = np.random.random.__self__  # type: ignore[attr-defined]
+    bits = generator._bit_generator
     sequence = bits.seed_seq
     if isinstance(sequence, np.random.SeedSequence) and isinstance(bits, np.random.MT19937):
         is_untouched = np.array_equal(bits.state["state"]["key"], np.random.MT19937(sequence).state["state"]["key"])
         # A seed that the system gave has 128 bits.
         if is_untouched and isinstance(sequence.entropy, int) and sequence.entropy >= 2**64 and world.world_size() > 1:
             np.random.seed(agreed_seed("the global generator"))
-    generator: np.random.RandomState = np.random.random.__self__  # type: ignore[attr-defined]
     return generator
 
 

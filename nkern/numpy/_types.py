@@ -11,6 +11,7 @@ from nkern.api.creation import asarray, empty
 from nkern.infer.errors import UnsupportedError
 from nkern.infer.ir.numbers import Number
 from nkern.numpy import _fallback
+from nkern.numpy._layouts import default_sbp
 from nkern.numpy._operands import has_data, is_supported, tensor
 from nkern.numpy._writing import in_order
 from nkern.runtime.tensor import Tensor
@@ -70,7 +71,7 @@ class _ArrayType(type):
         cls, shape: Any, dtype: Any = float, buffer: Any = None, offset: int = 0, strides: Any = None, order: Any = None
     ) -> Any:
         if buffer is None and strides is None and is_supported(np.dtype(dtype)):
-            return in_order(empty(shape, dtype), order)
+            return in_order(empty(shape, dtype, sbp=default_sbp()), order)
         return _fallback.call("numpy.ndarray", np.ndarray, (shape, dtype, buffer, offset, strides, order), {})
 
     def __instancecheck__(cls, instance: object) -> builtins.bool:

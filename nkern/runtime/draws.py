@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from nkern.infer.dtypes import Array
+from nkern.arrays.devices import AnyArray
 from nkern.infer.errors import TracingError
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.spec import TensorSpec
@@ -20,7 +20,7 @@ class Stream:
 class Drawn(NamedTuple):
     """This rank's shard of a draw, and the word for its fingerprint."""
 
-    shard: Array | None
+    shard: AnyArray | None
     word: tuple[int, ...]
 
 
@@ -29,7 +29,7 @@ class DrawnSource(NamedTuple):
 
     entry: int
 
-    def shard(self, leaves: Sequence[object], numbers: Sequence[Any]) -> Array | None:
+    def shard(self, leaves: Sequence[object], numbers: Sequence[Any]) -> AnyArray | None:
         found: Drawn = numbers[self.entry]
         return found.shard
 

@@ -103,8 +103,8 @@ class Tensor(Methods, Operators, PointsToFunctions):
     _fingerprint: Any
     # The call that made it, while an eager gradient is being taken: a `tape.Origin`, or None.
     _origin: Any
-    # The keys that have indexed it, if it was split without being asked. It is left unset until one does.
-    _positions: set[Hashable]
+    # If it was split without being asked, the keys with which each place in the code has indexed it. It may be unset.
+    _positions: dict[Hashable, set[Hashable]]
     # The spec in which it is a work array. It is left unset for any other tensor.
     _provisional: TensorSpec
     # Those of its own views that are up to date.

@@ -25,6 +25,28 @@ def test_the_bytes_of_other_specs_are_as_stored(several):
     assert all(nk.infer.Symbol.from_bytes(spec.to_bytes()) is spec for spec in (plain, automatic))
 
 
+CREATIONS = {
+    "zeros": (lambda np: np.zeros(SHAPE), 0),
+    "components": (lambda np: np.full((9, 401, 300), 2, "int8"), 1),
+    "arange": (lambda np: np.arange(1_000_000), 0),
+    "array": (lambda np: np.array(numpy.eye(1001)), 0),
+    "like": (lambda np: np.ones_like(numpy.zeros(SHAPE)), 0),
+    "mgrid": (lambda np: np.mgrid[:1003, :1001], 1),
+    "fromfunction": (lambda np: np.fromfunction(lambda i, j: i - j, SHAPE), 0),
+}
+
+
+@pytest.mark.parametrize("name", CREATIONS)
+def test_a_large_new_array_is_split_unless_a_scope_says_otherwise(name, several):
+    make, axis = CREATIONS[name]
+    with nk.scope(nk.Placement("cpu")):
+        x = make(np)
+    assert x.sbp == nk.S(axis) and numpy.array_equal(x.numpy(), make(numpy))
+    with nk.scope(sbp=nk.B):
+        assert make(np).sbp == nk.B
+    assert np.zeros(999_999).sbp == nk.B and nk.zeros(SHAPE).sbp == nk.B
+
+
 def relaxed(u):
     for _ in range(2):
         u[1:-1, 1:-1] = (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]) / 4

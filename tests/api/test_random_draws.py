@@ -93,6 +93,7 @@ def test_what_would_be_frozen_raises_and_leaves_the_stream_alone():
         (lambda x: nk.scan(lambda c, _: (c + rng.random(3), None), x, length=2)[0], "same random numbers"),
         (lambda x: nk.fori_loop(0, 2, lambda i, c: c + rng.random(), x), "same random numbers"),
         (lambda x: nk.cond(x[0] > 0, lambda: x + rng.random(), lambda: x), "same random numbers"),
+        (lambda x: nk.vmap(lambda a: a + rng.random())(x), "same random numbers"),
         (lambda x: rng.poisson(x), "tensor cannot be its parameter"),
         (lambda x: rng.shuffle([1, 2]), "cannot be traced"),
         (lambda x: np.random.Generator(numpy.random.PCG64(1)).random(3), "made from a seed"),

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nkern as nk
+import nkern.numpy
 from nkern import B, S
 from nkern.numpy.polynomial.polynomial import polyval
 from nkern.runtime import gather_warnings
@@ -56,6 +57,37 @@ def test_a_work_array_takes_the_layout_of_what_is_assigned(fill, axis, wrap, rng
     a = rng.normal(size=(11, 7))
     b = wrap(lambda u: fill(nk, u))(nk.asarray(a, sbp=S(axis)))
     assert b.sbp == S(axis) and np.array_equal(b.numpy(), fill(np, a))
+
+
+@pytest.mark.parametrize("fill", [interior, masked, accumulated])
+def test_nkern_numpy_makes_work_arrays(fill, rng):
+    a = rng.normal(size=(11, 7))
+    b = fill(nkern.numpy, nk.asarray(a, sbp=S(0)))
+    assert b.sbp == S(0) and np.array_equal(b.numpy(), fill(np, a))
+
+
+def scrambled(xp, sources, seed):
+    """Write windows of the sources through views of a work array, which are taken before and between the writes."""
+    rng = np.random.default_rng(seed)
+    views = [xp.zeros((8, 8))]
+    for _ in range(6):
+        old = views[rng.integers(len(views))]
+        view = old[rng.integers(2) :: rng.integers(1, 3)][:, :: rng.choice([1, -1])] if min(old.shape) > 2 else old
+        views.append(view.T if rng.integers(2) else view)
+        target = views[rng.integers(len(views))]
+        value = sources[rng.integers(len(sources))][: target.shape[0], : target.shape[1]]
+        key = [..., 0, (slice(None), -1)][rng.integers(3)]
+        target[key] += value[key]
+    return [2 * view for view in views]
+
+
+@WRAPS
+@pytest.mark.parametrize("seed", range(4))
+def test_views_see_every_write_as_the_layout_changes(seed, wrap, rng):
+    arrays = rng.integers(9, size=(3, 8, 8)).astype(float)
+    sources = [nk.asarray(a, sbp=sbp) for a, sbp in zip(arrays, (B, S(0), S(1)), strict=True)]
+    found = wrap(lambda sources: scrambled(nk, sources, seed))(sources)
+    assert all(map(np.array_equal, (x.numpy() for x in found), scrambled(np, arrays, seed)))
 
 
 @WRAPS

@@ -99,6 +99,10 @@ class Flat:
 
     def __setitem__(self, key: object, value: object) -> None:
         x = self._tensor
+        if type(key) is int and x.ndim and views.own(x)._chain.is_contiguous:
+            # Through a view, a new position need not be planned.
+            x.reshape(-1)[key] = value
+            return
         template, arrays, mask = _taken_apart(x, key)
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
         writes.update_flat(subscripts.assign, x, (value, *arrays), template, found)

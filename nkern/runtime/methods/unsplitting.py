@@ -14,14 +14,14 @@ from nkern.infer.functions import relayout, subscripts
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import WHOLE_UP_TO
-from nkern.runtime import dispatch, gather_warnings, tape, views
+from nkern.runtime import dispatch, fingerprints, gather_warnings, tape, views
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
-# A stencil's boundaries are at fewer positions than this, however many steps it takes.
-_POSITIONS = 256
+# One expression of a stencil has fewer positions than this, even in a loop over a lattice's directions.
+_POSITIONS = 48
 # Gathering so many bytes takes about as long as one position does.
-_BYTES_PER_POSITION = 2**18
+_BYTES_PER_POSITION = 2**20
 # A larger array might not fit on every rank.
 _MOST_BYTES = 2**30
 _FIX = "It was split for its size, but a loop indexes it. Use whole-array ops, or make it in nk.scope(sbp=nk.B)."
@@ -38,10 +38,11 @@ def note_index(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) 
     base = x._base
     nbytes = base.size * base.dtype.itemsize
     if base.spec.is_automatic and nbytes <= _MOST_BYTES and _is_small(x, template, arrays):
-        seen = base._positions = getattr(base, "_positions", None) or set()
+        by_place = base._positions = getattr(base, "_positions", None) or {}
+        seen = by_place.setdefault(fingerprints.user_place(), set())
         seen.add((x._chain.steps, _position(template, arrays)))
         if len(seen) > _POSITIONS + nbytes // _BYTES_PER_POSITION:
-            seen.clear()
+            by_place.clear()
             _gather(base)
     if x.spec.is_automatic and x is not base and not base.spec.is_split and not base.spec.pending:
         # A view keeps its layout when it is read again, unless it is given another.
