@@ -55,6 +55,7 @@ class StencilProgram:
         self.fields = int(rng.integers(1, 4))
         kinds = [self._interior, self._interior, self._rolled, self._alternate, self._padded]
         others = [self._boundary, self._boundary, self._swap, self._source, self._interior, self._scaled]
+        others += [self._distant, self._fluxes, self._masked, self._profile, self._mirrored]
         makers = [self._pick(kinds), *(self._pick(others + kinds) for _ in range(rng.integers(0, 4)))]
         self.names = [maker.__name__ for maker in makers]
         self._statements = [maker() for maker in makers]
@@ -140,6 +141,54 @@ class StencilProgram:
 
         def statement(xp, fields, coefficient, x):
             fields[target] = fields[source] * coefficient + x
+
+        return statement
+
+    def _distant(self):
+        """Along one axis an element depends on far ones, so only the others can be blocked."""
+        target, source, axis = self._field(), self._field(), int(self._rng.integers(len(self.shape)))
+        distant = (*[slice(None)] * axis, self._pick([slice(None, None, -1), slice(3, 4)]))
+
+        def statement(xp, fields, coefficient, x):
+            fields[target] = 0.5 * (fields[target] + fields[source][distant])
+
+        return statement
+
+    def _fluxes(self):
+        """The fluxes are read twice, so they are stored, and in a shape of their own."""
+        target, axis = self._field(), int(self._rng.integers(len(self.shape)))
+        before = (slice(None),) * axis
+
+        def statement(xp, fields, coefficient, x):
+            fluxes = xp.diff(fields[target], axis=axis) * coefficient[(*before, slice(1, None))]
+            fields[target][(*before, slice(1, -1))] += xp.diff(fluxes, axis=axis)
+
+        return statement
+
+    def _masked(self):
+        target, source = self._field(), self._field()
+
+        def statement(xp, fields, coefficient, x):
+            is_high = (fields[source].reshape(-1) > 0.2).reshape(self.shape)
+            fields[target] = xp.where(is_high | xp.roll(is_high, 1, 0), fields[target].T.T, coefficient)
+
+        return statement
+
+    def _profile(self):
+        target = self._field()
+        line = tuple(self._pick([slice(None), slice(2, 3)]) for _ in self.shape)
+
+        def statement(xp, fields, coefficient, x):
+            fields[target] += x * coefficient[line]
+
+        return statement
+
+    def _mirrored(self):
+        target = self._field()
+        before = (slice(None),) * int(self._rng.integers(len(self.shape)))
+
+        def statement(xp, fields, coefficient, x):
+            fields[target][(*before, slice(2))] = -fields[target][(*before, slice(3, 1, -1))]
 
         return statement
 

@@ -110,7 +110,9 @@ def plan_body(region: Region, fields: Collection[int]) -> Body:
         buffer = view.buffer
         if buffer.kind is BufferKind.INPUT and buffer.index in parameters:
             numbers[buffer] = parameters.index(buffer.index)
-        elif buffer.shape is not None and buffer not in numbers:
+        elif buffer.kind in (BufferKind.TEMPORARY, BufferKind.OUTPUT) and buffer not in numbers:
+            if buffer.shape is None:
+                raise UnsuitableError
             numbers[buffer] = len(arrays)
             arrays.append(Array(buffer.shape, view.dtype, None))
 

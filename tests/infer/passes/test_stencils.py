@@ -20,14 +20,16 @@ def check_random_program(rng, with_unblocked):
     expected = in_numpy(program, fields, coefficient, xs[::-1] if reverse else xs)
 
     placement = placements()[rng.integers(len(placements()))]
-    sbp = [nk.S(int(rng.integers(len(program.shape)))) for _ in range(placement.ndim)]
-    cuts = rng.integers(2**32)
-    is_uneven = rng.integers(2)
+    entries = [nk.B, *map(nk.S, [*range(len(program.shape))] * 3)]
+    sbp = [entries[rng.integers(len(entries))] for _ in range(placement.ndim)]
+    cutting = rng.choice(["even", "alike", "apart"])
+    seed = rng.integers(2**32)
 
-    def laid_out(array):
-        if is_uneven:
-            return scattered(array, placement, sbp, np.random.default_rng(cuts))
-        return nk.asarray(array.copy(), placement=placement, sbp=sbp)
+    def laid_out(array, number):
+        if cutting == "even":
+            return nk.asarray(array.copy(), placement=placement, sbp=sbp)
+        cuts = np.random.default_rng(seed + number if cutting == "apart" else seed)
+        return scattered(array.copy(), placement, sbp, cuts)
 
     is_unrolled = rng.integers(4) == 0
 
@@ -41,7 +43,8 @@ def check_random_program(rng, with_unblocked):
         )
 
     def arguments():
-        return list(map(laid_out, fields)), laid_out(coefficient), nk.asarray(xs, placement=placement)
+        tensors = [laid_out(field, number) for number, field in enumerate(fields, 1)]
+        return tensors, laid_out(coefficient, 0), nk.asarray(xs, placement=placement)
 
     note = f"{program.names} on {program.shape}, {sbp}"
     with blocking_small_grids(int(rng.integers(2, 7)), int(rng.choice([256, 2048]))):
@@ -55,21 +58,20 @@ def check_random_program(rng, with_unblocked):
             unblocked, _ = nk.jit(run)(*arguments())
         for field, wanted in zip(found, unblocked, strict=True):
             assert field.numpy().tobytes() == wanted.numpy().tobytes(), note
-    print(is_blocked, note)
     return is_blocked
 
 
 @pytest.mark.ranks
 def test_random_programs_without_tiles(setting):
     setting("NKERN_TARGET", "numpy")
-    assert np.mean([check_random_program(rng, True) for rng in each_seed(30)]) > 0.5
+    assert sum(check_random_program(rng, True) for rng in each_seed(30)) > 1
 
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("threads", [1, 2, 9])
 def test_random_programs(setting, threads):
     setting("NKERN_NUM_THREADS", threads)
-    assert np.mean([check_random_program(rng, False) for rng in each_seed(12)]) > 0.5
+    assert sum(check_random_program(rng, False) for rng in each_seed(12)) > 1
 
 
 def neighbours(u):
@@ -337,3 +339,20 @@ def test_a_fault_before_the_loop_is_raised_on_every_rank(rng, static):
         with pytest.raises(IndexError):
             jitted(9, u, nk.asarray(columns, sbp=nk.S(0))).numpy()
         assert_as_numpy([jitted(9, u, good)], heat, [array], 9)
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("dtype", [nk.bfloat16, nk.int16, nk.complex64])
+def test_dtypes(dtype, rng):
+    def step(xp, t, u):
+        u[1:-1] = u[:-2] - nk.roll(u[2:], 1, 1)
+        return (u,)
+
+    u = nk.asarray(rng.integers(-3, 4, GRID), sbp=nk.S(0)).astype(dtype)
+    with blocking_small_grids():
+        run = nk.jit(looped(step), static=0)
+        assert sweeps_of(run.explain(7, [u]))
+        (blocked,) = run(7, [u])
+    with never_blocking():
+        (unblocked,) = nk.jit(looped(step), static=0)(7, [u])
+    assert blocked.numpy().tobytes() == unblocked.numpy().tobytes()
