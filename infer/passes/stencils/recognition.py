@@ -88,6 +88,7 @@ class _Splitter:
         captured = [x for x in read if positions.get(x) in lasting]
         bounds = body.parameters[len(op.needs) - op.controls :]
         rows = [x for x in read if positions.get(x) not in lasting]
+        # All but the rows of sequences have to be worked out first, and stacked.
         stacked = [x for x in rows if positions.get(x, 0) < op.carries]
         if any(map(self._is_large, rows)) or op.count * sum(x.size for x in stacked) > self._grid.size:
             raise UnsuitableError

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from nkern.arrays import memory
 from nkern.backends.buffer_map import BufferMap, find_arrays
+from nkern.infer.dtypes import Array
 from nkern.infer.ir.steps import Step
 from nkern.infer.ir.sweeps import StencilLoopStep
 from nkern.infer.passes.plan import Plan
@@ -55,7 +57,7 @@ class BoundStencilLoop:
             # The bounds may not have been computed. One sweep's exchanges pass the fault on.
             count = 1
         elif count is None:
-            lower, upper = views[self._operands - 2 : self._operands]
+            lower, upper = cast(list[Array], views[self._operands - 2 : self._operands])
             count = upper.item() - lower.item()
         for done in range(0, count, schedule.sweep.iterations):
             iterations = min(schedule.sweep.iterations, count - done)
