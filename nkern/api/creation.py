@@ -28,7 +28,8 @@ from nkern.infer.misplaced import fix_for
 from nkern.infer.primitives import elementwise, scalar_ops
 from nkern.infer.primitives.elementwise import Operand, is_scalar
 from nkern.runtime import views, work_arrays, world
-from nkern.runtime.dispatch import call
+from nkern.runtime.direct import creating, rules
+from nkern.runtime.dispatch import call, stacked
 from nkern.runtime.intake import own_part
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tensor_data import View
@@ -82,7 +83,7 @@ def asarray(
             return obj
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     if copy is not False and holds_tensors(obj):
-        return call("asarray", _converted, (obj,), dtype, placement, sbp)
+        return call("asarray", _converted, (stacked(obj),), dtype, placement, sbp)
     obj = foreign.viewed(obj)
     array = _data(obj, dtype)
     if placement is None and entered.get() is None and device_of(array) != HOST:
@@ -208,6 +209,12 @@ def _steps(
     if spec.dtype in dtypes.INTEGERS and last is not None:
         values = scalar_ops.floor(values)
     return graph.box(elementwise.astype(values, spec.dtype), spec)
+
+
+rules.add("asarray", _converted, rules.Rule(creating.converted))
+rules.add("arange", _steps, rules.Rule(creating.steps))
+for _name in ("full", "zeros", "ones", "empty"):
+    rules.add(_name, _full, rules.Rule(creating.full))
 
 
 def _plain(x: object, what: str) -> Any:

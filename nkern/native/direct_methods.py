@@ -35,15 +35,13 @@ def install() -> None:
         _replace(f"__{symbol}__", direct.UNARY, getattr(operator, symbol), stamps.digest(name))
     for symbol, name in (operators.BINARY | operators.COMPARISONS).items():
         function = operator_function(name)
-        rule = calls.rule_for(name, function)
-        own = (getattr(operator, f"__{symbol}__"), stamps.digest(name), function if rule and rule.is_exact else None)
+        own = (getattr(operator, f"__{symbol}__"), stamps.digest(name), function)
         _replace(f"__{symbol}__", direct.BINARY, *own)
         if symbol in operators.BINARY:
             _replace(f"__r{symbol}__", direct.REFLECTED, *own)
             _replace(f"__i{symbol}__", direct.IN_PLACE, *own)
     for name, (convert, kinds) in operators.CONVERSIONS.items():
-        if name.startswith("__"):
-            _replace(name, direct.CONVERT, convert, scalars=operators.scalar_types(kinds))
+        _replace(name, direct.CONVERT, convert, scalars=operators.scalar_types(kinds))
 
 
 def uninstall() -> None:
@@ -67,6 +65,7 @@ def _replace(
     words |= {
         "offsets": memory.address(objects["offsets"]),
         "action": action,
+        "is_exact": getattr(function, "is_exact", False),
         "has_peers": tensors.has_peers,
         "compiled_from": kernels.WORTHWHILE_FROM,
         "planned_from": calls.PLANNED_FROM,
@@ -101,10 +100,12 @@ def _shared() -> dict[str, Any]:
         "tuple": tuple,
         "keys": tensors.KEYS,
         "numbers": operators.NUMBERS,
+        "integers": operators.scalar_types("iu"),
         "trace": active,
         "tapes": tape.sessions,
         "profiles": timelines,
         "quiet": QUIET.copy(),
+        "programs": dispatch.eager_cache,
         "kernels": dispatch.kernel_cache,
         "shortcut_name": "shortcut",
         "depth": 0,

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 import sysconfig
 import types
@@ -184,8 +185,10 @@ def _result(table: Table, hot: HotCall, at: int, places: Sequence[int]) -> list[
     if is_new:
         fields |= {"make": id(make.func), "arguments": id(make.args), "is_in_tuple": hot.gives_tuple}
         fields["spec"] = 0 if program.is_local else id(spec)
-    if is_new and make.func is np.empty:
+    nbytes = math.prod(shape) * dtype.itemsize
+    if is_new and nbytes < memory.POOLED_FROM:
         fields |= {"dtype": id(dtype), "axes": len(shape), "extents": table.words(shape)}
+        fields["padded"] = 0 if nbytes < memory.ALIGNED_FROM else nbytes + memory.ALIGNMENT
     return [fields.get(name, 0) for name in shortcut.RESULT]
 
 
@@ -262,6 +265,7 @@ def _built_in() -> Callable[..., Any]:
         "missed": MISSED,
         "none": None,
         "array": np.ndarray,
+        "byte": dtypes.uint8,
         "device_array": DeviceArray,
         "tensor": Tensor,
         "float": float,

@@ -23,8 +23,9 @@ from nkern.numpy import _fallback, _folds, _small
 from nkern.numpy._declaring import recovered
 from nkern.numpy._operands import ArrayLike, has_data, operand, shape_of, tensor, with_tensors
 from nkern.numpy._writing import accumulating, check_cast, into
-from nkern.runtime.direct.calls import rule_for
-from nkern.runtime.dispatch import call, call_many
+from nkern.runtime.direct.calls import PLANNED_FROM, rule_for
+from nkern.runtime.direct.tensors import elements
+from nkern.runtime.dispatch import call, call_many, is_tracing
 from nkern.runtime.methods import writes
 from nkern.runtime.tensor import Tensor
 
@@ -42,6 +43,11 @@ _OPTIONS = {"out", "where", "dtype", "casting", "order", "subok"}
 class _AlsoNumPys(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, np.ufunc) or super().__instancecheck__(instance)
+
+
+def _is_written_directly(out: Tensor) -> bool:
+    """Return whether `out` is small, or is a view, which one plan for the whole call would serve at one position."""
+    return not is_tracing() and elements(out) is not None and (out._base is not out or 0 < out.size < PLANNED_FROM)
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -143,6 +149,10 @@ class ufunc(metaclass=_AlsoNumPys):
             operands = self._converted(operands, options.get("dtype"), casting)
         mask = options.get("where", True)
         mask = None if mask is True else _as_mask(mask)
+        if self.nout == 1 and outs[0] is not None and mask is None and _is_written_directly(outs[0]):
+            result = call(self._name, self._function, operands)
+            if result.shape == outs[0].shape:
+                return into(outs[0], result, casting)
         if self.nout == 1 and outs[0] is not None:
             writes.update(self._name, _writing(self._function, self.nin), outs[0], (*operands, mask), casting)
             return outs[0]

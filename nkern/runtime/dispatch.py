@@ -17,6 +17,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.runtime import interrupts, tape, work_arrays
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.direct import calls as direct_calls
+from nkern.runtime.direct import rules
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.rules import RULES
 from nkern.runtime.equality import exact_key
@@ -158,6 +159,9 @@ def stacked(x: Any) -> Any:
 def _stack(*arguments: Any) -> Value:
     *items, axis = arguments
     return shapes.stack(items, axis)
+
+
+rules.add("stack", _stack, rules.Rule(rules.stacked, rules.joined_size))
 
 
 def as_operand(x: object) -> Any:

@@ -22,20 +22,20 @@ from nkern.native.code.description import NativeCode
 GET, SET, UNARY, BINARY, REFLECTED, IN_PLACE, CONVERT = range(7)
 # The objects that every method is bound to, by their addresses.
 _CONSTANTS = ("none", "true", "zero", "ellipsis", "missed", "no_options", "exception", "real", "complex")
-_TYPES = ("tensor", "array", "int", "slice", "tuple", "keys", "numbers")
-_STATE = ("trace", "tapes", "profiles", "quiet", "kernels", "shortcut_name", "depth")
+_TYPES = ("tensor", "array", "int", "slice", "tuple", "keys", "numbers", "integers")
+_STATE = ("trace", "tapes", "profiles", "quiet", "programs", "kernels", "shortcut_name", "depth")
 _FUNCTIONS = ("stepped", "of_path", "position", "word")
 SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *stamping.BOUND)
-# A method's own objects: the one that it replaces, NumPy's form, its digest, the function that a kernel may have been
-# made of or None, and the types of scalar that it converts.
+# A method's own objects: the one that it replaces, NumPy's form, its digest, its function of values, and the types
+# of scalar that it converts.
 OWN = ("python", "evaluate", "digest", "function", "scalars")
 # Then come integers. `caller` is as in a native call.
-NUMBERS = ("action", "has_peers", "compiled_from", "planned_from", "varying_planned_from", "longest_path", "caller")
-BOUND = (*SHARED, *OWN, *NUMBERS)
+_LIMITS = ("compiled_from", "planned_from", "varying_planned_from", "longest_path")
+BOUND = (*SHARED, *OWN, "action", "is_exact", "has_peers", *_LIMITS, "caller")
 
-# More references than one call holds at a time, given that a path's length is limited.
+# More references than one call holds at a time, given that a path or a key has at most so many items.
 _MOST_HELD = 128
-_LONGEST_FOLLOWED = 32
+_LONGEST_FOLLOWED = 12
 _UNSET = ("_positions", "_provisional", "_path_digest")
 
 
@@ -109,6 +109,10 @@ class _Writer:
         rest = builder.append_basic_block()
         builder.cbranch(condition.ir, rest, self.declined)
         builder.position_at_end(rest)
+
+    def leave(self) -> None:
+        """End the call."""
+        self.require(self.e.constant(False, dtypes.bool_))
 
     def kept(self, x: Pointer) -> Pointer:
         """Take over a new reference, which is null if an exception has been set."""
@@ -235,6 +239,49 @@ class _Writer:
                 (x + offset).store(value.as_int())
         return x
 
+    def integer(self, x: Pointer) -> Pointer:
+        """Return NumPy's integer, or a scalar that holds one, as Python's. Anything else stays as it is."""
+        number = self.cell(x)
+        with self.e.when(self.is_a(x, "tensor")):
+            self.require(self.is_a(self.slot(x, "_fingerprint"), "int"))
+            number.store(self.slot(x, "_shard").as_int())
+        result = self.cell(x)
+        with self.e.when(self.is_among(number.follow(0), "integers")):
+            result.store(self.new("PyNumber_Long", number.follow(0)).as_int())
+        return result.follow(0)
+
+    def plain_item(self, item: Pointer) -> Pointer:
+        """Return an item of a key with Python's integers. It is the same object if it has no others."""
+        e = self.e
+        result = self.cell(item)
+        with e.when(~self.is_a(item, "int") & ~self.is_a(item, "slice")):
+            result.store(self.integer(item).as_int())
+        with e.when(self.is_a(item, "slice")):
+            start, stop, step = map((item + self.offset).follow, range(3))
+            are_plain = [self.is_(x, "none") | self.is_a(x, "int") for x in (start, stop)]
+            with e.when(~(are_plain[0] & are_plain[1])):
+                result.store(self.new("PySlice_New", self.integer(start), self.integer(stop), step).as_int())
+        return result.follow(0)
+
+    def plain_key(self, key: Pointer) -> Pointer:
+        e = self.e
+        result = self.cell(key)
+        with e.when(~self.is_a(key, "tuple")):
+            result.store(self.plain_item(key).as_int())
+        with e.when(self.is_a(key, "tuple")):
+            count = self.length(key)
+            self.require(count <= _LONGEST_FOLLOWED)
+            with e.range(0, count) as at:
+                item = self.item(key, at)
+                plain = self.plain_item(item)
+                with e.when(plain.as_int().differs(item.as_int())):
+                    with e.when(result[0].equals(key.as_int())):
+                        result.store(self.new("PyTuple_New", count).as_int())
+                        with e.range(0, count) as each:
+                            self.put(result.follow(0), each, self.item(key, each))
+                    self.put(result.follow(0), at, plain)
+        return result.follow(0)
+
     def basic(self, key: Pointer) -> tuple[Vec, Vec]:
         """Require a key of basic indexing. Return whether it has only integers, and whether a slice has a bound."""
         e = self.e
@@ -321,6 +368,7 @@ class _Writer:
 
     def get(self, x: Pointer, key: Pointer) -> None:
         e = self.e
+        key = self.plain_key(key)
         _, is_bounded = self.basic(key)
         array = self.elements(x)
         self.require(self.axes(array) > 0)
@@ -347,6 +395,7 @@ class _Writer:
             with e.when(is_bounded):
                 varies.store(self.bound["true"])
             view = self.tensor(_root=base, _path=path, _direct=kind, _shape_varies=varies.follow(0))
+            self.set_slot(base, "_was_viewed", self.object("true"))
             with e.when(self.has_peers()):
                 digest = self.call("of_path", path)
                 self.set_slot(view, "_path_digest", digest)
@@ -355,6 +404,7 @@ class _Writer:
 
     def set(self, x: Pointer, key: Pointer, value: Pointer) -> None:
         e = self.e
+        key = self.plain_key(key)
         has_only_integers, _ = self.basic(key)
         base = self.base_of(x)
         shard = self.slot(base, "_shard")
@@ -403,6 +453,9 @@ class _Writer:
         with e.when(bound["action"].equals(REFLECTED)):
             first.store(other.as_int())
             second.store(x.as_int())
+        with e.when(bound["action"].differs(IN_PLACE) & (self.is_planned(x, other) | self.is_planned(other, x))):
+            self.give(self.by_shortcut("programs", first.follow(0), second.follow(0)))
+            self.leave()
         with e.when(bound["action"].equals(IN_PLACE)):
             # Only a scalar's operator makes a new tensor. One that a direct call has made holds no array.
             self.require(self.is_(self.slot(x, "_root"), "none") & ~self.is_a(self.slot(x, "_shard"), "array"))
@@ -418,16 +471,33 @@ class _Writer:
         is_varying = self.is_(varies.follow(0), "true")
         self.require((size < bound["planned_from"]) | (is_varying & (size < bound["varying_planned_from"])))
         is_large = (size >= bound["planned_from"]) | ((size >= bound["compiled_from"]) & self.has_gaps(a, b))
-        is_compiled = is_large & ~self.is_(self.object("function"), "none")
+        is_compiled = is_large & bound["is_exact"].differs(0)
         data = self.cell(a)
         with e.when(~is_compiled):
             data.store(self.quietly(a, b).as_int())
         with e.when(is_compiled):
-            shortcut = self.new("PyObject_GetAttr", self.object("kernels"), self.object("shortcut_name"))
-            call = (self.object("function"), self.tuple_of(a, b), self.object("no_options"), self.object("none"))
-            data.store(self.kept(self.vectorcall(shortcut, call)).as_int())
-            self.require(~self.is_(data.follow(0), "missed"))
+            data.store(self.by_shortcut("kernels", a, b).as_int())
         self.give_real(data.follow(0), varies.follow(0), *operands)
+
+    def is_planned(self, x: Pointer, other: Pointer) -> Vec:
+        """Return whether an operand is sure to keep a call from being direct."""
+        e = self.e
+        is_planned = Variable(e.constant(False, dtypes.bool_))
+        with e.when(self.is_a(x, "tensor")):
+            is_large = self.size(self.slot(x, "_shard")) >= self.bound["planned_from"]
+            is_planned.value = is_large & ~self.is_(self.slot(x, "_shape_varies"), "true")
+            with e.when(self.is_a(other, "tensor")):
+                is_planned.value &= ~self.is_(self.slot(other, "_shape_varies"), "true")
+            is_planned.value |= self.is_(self.slot(x, "_direct"), "zero")
+        return is_planned.value
+
+    def by_shortcut(self, cache: str, a: Pointer, b: Pointer) -> Pointer:
+        """Require that one of the caches of `dispatch` can make the call natively."""
+        shortcut = self.new("PyObject_GetAttr", self.object(cache), self.object("shortcut_name"))
+        call = (self.object("function"), self.tuple_of(a, b), self.object("no_options"), self.object("none"))
+        result = self.kept(self.vectorcall(shortcut, call))
+        self.require(~self.is_(result, "missed"))
+        return result
 
     def result_size(self, a: Pointer, b: Pointer) -> Vec:
         """Return how many elements two operands have once they are broadcast, if they can be."""

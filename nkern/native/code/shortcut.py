@@ -19,7 +19,7 @@ from dataclasses import dataclass
 
 from llvmlite.ir import Module
 
-from nkern.backends.cpu.emitter import Emitter, Pointer, Record
+from nkern.backends.cpu.emitter import LINE, Emitter, Pointer, Record
 from nkern.backends.cpu.objects import AXES, BASE, DATA, DTYPE, EXTENTS, FLAGS, STRIDES, TYPE, WRITABLE, c_int
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Int, Variable
@@ -31,11 +31,12 @@ from nkern.native.code.description import NativeCode
 
 # The objects that it is bound to, as an array of their addresses. Nothing may be traced, taped or profiled.
 BOUND: tuple[str, ...] = ("missed", "none", "array", "tensor", "float", "int", "trace", "scope", "tapes", "profiles")
-BOUND += ("in_place", "new_array", "device_array", *stamping.BOUND)
+BOUND += ("in_place", "new_array", "byte", "device_array", *stamping.BOUND)
 # A result's array is `make(*arguments)`, and with a `spec` it is a tensor's shard. With no `make`, it is `out`.
 # That has the `key` and the `view`. If it has `terms`, they are the record whose hash is its fingerprint.
-# With a `dtype`, NumPy's C API makes the array from that and the rest.
-RESULT = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count", "dtype", "axes", "extents")
+# With a `dtype`, NumPy's C API makes the array from that and the rest. It is aligned within so many `padded` bytes.
+RESULT: tuple[str, ...] = ("make", "arguments", "spec", "is_in_tuple", "key", "view", "terms", "term_count")
+RESULT += ("dtype", "axes", "extents", "padded")
 # The frame has a place for each operand, and for `out`, and then for each result.
 MOST_OPERANDS = MOST_RESULTS = 16
 RESULTS_AT = len(FRAME) + MOST_OPERANDS + 1
@@ -266,11 +267,27 @@ class _Writer:
                     e.external("PyTuple_SetItem", results, at, self.owned(self.made.follow(at)), result="i")
 
     def new_array(self, result: Record) -> Pointer:
+        """Do what `memory.empty` does for an array that is not from the pool."""
+        e = self.e
+        dtype, axes, extents = result.follow("dtype"), result["axes"], result["extents"]
+        with e.when(result["padded"].equals(0)):
+            self.cell.store(self.from_numpy(dtype, axes, extents).as_int())
+        with e.when(result["padded"].differs(0)):
+            padded = result.at + 8 * RESULT.index("padded")
+            root = self.from_numpy(self.bound.follow("byte"), 1, padded.as_int())
+            self.cell.store(e.int(0))
+            with e.when(root.as_int().differs(0)):
+                start = self.data(root).as_int() + (LINE - 1) & -LINE
+                self.cell.store(self.from_numpy(dtype, axes, extents, start, WRITABLE).as_int())
+                with e.when(self.cell[0].differs(0)):
+                    (self.cell.follow(0) + (self.offset + 8 * BASE)).store(self.owned(root))
+                e.external("Py_DecRef", root)
+        return self.cell.follow(0)
+
+    def from_numpy(self, dtype: Pointer, axes: Int, extents: Vec, data: Int = 0, flags: int = 0) -> Pointer:
         # It takes over a reference to the dtype.
-        dtype = self.owned(result.follow("dtype"))
-        bound = self.bound
-        arguments: list[Int] = [bound["array"], dtype, result["axes"], result["extents"], 0, 0, 0, 0]
-        return self.e.call_at(bound.follow("new_array"), "iiiiiiii>p", arguments)  # type: ignore[no-any-return]
+        arguments: list[Int] = [self.bound["array"], self.owned(dtype), axes, extents, 0, data, flags, 0]
+        return self.e.call_at(self.bound.follow("new_array"), "iiiiiiii>p", arguments)  # type: ignore[no-any-return]
 
     def tensor(self, shard: Pointer, result: Record) -> Vec:
         tensor = self.python("PyType_GenericAlloc", self.bound.follow("tensor"), 0)

@@ -1,6 +1,6 @@
 """Makes the calls that have rules, and in-place updates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,96 +16,102 @@ from nkern.runtime import tape, views
 from nkern.runtime.direct import kernels, stamps, tensors
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.rules import RULES, Rule
-from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, REORDERED, elements
+from nkern.runtime.direct.tensors import KINDS, NUMPYS, REORDERED, elements
 from nkern.runtime.tensor_data import Tensor, View
-from nkern.runtime.tracing import chain_of
+from nkern.runtime.tracing import active, chain_of
 
 # A call is planned from so many elements. If a slice or a mask gave an operand its shape, the next call may well have
 # another, and so it takes many more to pay for a plan.
 PLANNED_FROM, VARYING_PLANNED_FROM = 2**14, 2**22
 
-NUMBERS = {bool: REAL, int: REAL, float: REAL, complex: COMPLEX}
+NUMBERS = frozenset([bool, int, float, complex])
 # What NumPy raises for a call that it refuses. nkern's own errors are among these too.
 REFUSALS = (ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
 
 _KIND_ORDER = "buifc"
+_copy_quiet = QUIET.copy
 
 
-def rule_for(name: str, function: object) -> Rule | None:
+def rule_for(name: str, function: Any) -> Rule | None:
     """Return the rule of a call, if it has one."""
     rules = RULES.get(name)
     if rules is None:
         return None
-    declaration = getattr(function, "declaration", None)
-    return rules.get(function) or (declaration and rules.get(declaration.body))
+    rule = rules.get(function)
+    if rule is None and hasattr(function, "declaration") and function.declaration.body in rules:
+        rule = rules[function] = rules[function.declaration.body]
+    return rule
 
 
-def plain(x: object) -> Any:
+def plain(x: Any) -> Any:
     """Return an operand as NumPy is to have it, or None if it cannot."""
     if type(x) is Tensor:
         return elements(x)
     if type(x) in NUMBERS:
         return x
-    is_numpys = type(x) is np.ndarray or isinstance(x, np.generic)
-    return x if is_numpys and x.dtype in KINDS else None  # type: ignore[attr-defined]
+    return x if type(x) in NUMPYS and x.dtype in KINDS else None
 
 
 def call(
     name: str, function: Callable[..., Any], operands: Sequence[Any], options: tuple[Any, ...], compiled: Kernels
 ) -> Tensor | None:
     """Return `function(*operands, *options)`."""
-    rule = rule_for(name, function)
+    rule = RULES[name].get(function) or rule_for(name, function)
     if rule is None:
         return None
     arrays = []
-    kinds = size = 0
+    kinds = largest = 0
     has_tensors = False
     shape_varies = None
     for x in operands:
-        array = plain(x)
-        if array is None and x is not None:
-            return None
-        arrays.append(array)
         if type(x) is Tensor:
+            array = elements(x)
+            if array is None:
+                return None
             has_tensors = True
             shape_varies = shape_varies or x._shape_varies
             kinds |= x._direct  # type: ignore[operator]
         elif type(x) in NUMBERS or x is None:
-            kinds |= NUMBERS.get(type(x), REAL)
+            arrays.append(x)
             continue
+        elif type(x) in NUMPYS and x.dtype in KINDS:
+            array = x
         else:
-            kinds |= KINDS[array.dtype]
-        if array.size > size:
-            size = array.size
+            return None
+        arrays.append(array)
+        if array.size > largest:
+            largest = array.size
     # The others would take their layout from the scope.
     if not has_tensors and (entered.get() is not None or not tensors.is_on()):
         return None
     limit = VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM
-    if size >= limit:
+    if largest >= limit:
         return None
     start = timeline.now() if timelines else 0
     try:
-        if rule.result_size is not None and size > 1:
-            size = max(size, rule.result_size(*arrays))
+        size = largest
+        if rule.result_size is not None and largest ** len(arrays) >= kernels.WORTHWHILE_FROM:
+            size = max(largest, rule.result_size(*arrays))
             if size >= limit:
                 return None
-        if size >= kernels.WORTHWHILE_FROM and rule.is_exact and kinds == REAL and not timelines:
+        if size >= kernels.WORTHWHILE_FROM and not timelines and rule.is_exact(*arrays):
             data = compiled.evaluate(name, function, rule.form, arrays, options)
         else:
-            data = QUIET.copy().run(rule.form, *arrays, *options)
+            data = _copy_quiet().run(rule.form, *arrays, *options)
     except (*REFUSALS, AttributeError):
         return None
-    if not isinstance(data, np.ndarray | np.generic) or data.dtype not in KINDS:
+    kind = KINDS.get(data.dtype) if type(data) in NUMPYS else None
+    if kind is None:
         return None
-    if kinds & REORDERED and data.ndim > 1:
-        result = _in_numpys_order(name, operands, options, data)
-        result._shape_varies = shape_varies
-    elif data.ndim:
-        result = tensors.new(data, KINDS[data.dtype], shape_varies)
-    else:
-        result = tensors.new(data[()], KINDS[data.dtype], None)
+    if not data.ndim:
+        result = tensors.new(data[()] if type(data) is np.ndarray else data, kind, None)
         if hasattr(function, "gives_arrays"):
             views.as_array(result)
+    elif kinds & REORDERED and data.ndim > 1:
+        result = _in_numpys_order(name, operands, options, data)
+        result._shape_varies = shape_varies
+    else:
+        result = tensors.new(data, kind, shape_varies)
     if tensors.has_peers:
         digest = stamps.digest(name)
         result._fingerprint = stamps.stamp(hash((digest, stamps.position(options))) if options else digest, operands)
@@ -125,37 +131,36 @@ def _in_numpys_order(name: str, operands: Sequence[Any], options: tuple[Any, ...
     return result
 
 
-def update(name: str, function: Callable[..., Any], x: Tensor, other: object) -> bool:
+def update(name: str, function: Callable[..., Any], x: Tensor, other: Any) -> bool:
     """Carry out an operator such as `x += other`, on a tensor that is no scalar. Return whether that was done."""
-    rule = rule_for(name, function)
-    target = elements(x)
-    if rule is None or target is None or plain(other) is None or has_gradient(x, other):
-        return False
     # The plan for a view would be one for its position.
-    is_large = x._root is None and target.size >= PLANNED_FROM
-    if is_large and not (x._shape_varies or (type(other) is Tensor and other._shape_varies)):
+    may_be_planned = x._root is None and not x._shape_varies and not (type(other) is Tensor and other._shape_varies)
+    if may_be_planned and x._base is x and x.size >= PLANNED_FROM:
         return False
-    del target
+    if name == "matmul" or (tape.sessions and has_gradient(x, other)):
+        return False
     start = timeline.now() if timelines else 0
     target = tensors.writable_elements(x)
+    operand = None if target is None else plain(other)
+    if operand is None:
+        return False
     try:
-        is_done = QUIET.copy().run(_updated, name, rule, target, plain(other))
+        # A negative power of integers would raise with half of them written.
+        if name != "pow" and (target.dtype.kind != "c" or name in ("add", "subtract")):
+            _copy_quiet().run(getattr(np, name), target, operand, target)
+        elif not _copy_quiet().run(_assign_result, RULES[name][function], target, operand):
+            return False
     except REFUSALS:
         return False
-    if is_done:
+    if tensors.has_peers:
         note_write(stamps.digest(name), x, (x, other))
-    if is_done and start:
+    if start:
         note_call(name, start)
-    return is_done
+    return True
 
 
-def _updated(name: str, rule: Rule, target: Any, other: Any) -> bool:
-    is_real = target.dtype.kind != "c"
-    # A negative power of integers would raise with half of them written.
-    if name not in ("pow", "matmul") and (is_real or name in ("add", "subtract")):
-        getattr(np, name)(target, other, out=target)
-        return True
-    result = rule.form(target, other)
+def _assign_result(rule: Rule, target: Any, operand: Any) -> bool:
+    result = rule.form(target, operand)
     if result.shape != target.shape or _KIND_ORDER.index(result.dtype.kind) > _KIND_ORDER.index(target.dtype.kind):
         return False
     target[...] = result
@@ -182,6 +187,43 @@ def made_ready(operands: Sequence[object]) -> bool:
         if type(x) is Tensor and x._key is None and x._direct:
             is_any |= bring_up_to_date(x)
     return is_any
+
+
+def by_numpy(name: str, theirs: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
+    """Return what one of NumPy's own functions gives, if that is one array. It must change no argument."""
+    arguments = [*args, *kwargs.values()]
+    data = [x for x in arguments if type(x) is Tensor or type(x) in NUMPYS]
+    options = [None if type(x) is Tensor or type(x) in NUMPYS else x for x in arguments]
+    given = [x for x in data if type(x) is Tensor]
+    if not given or active.get() is not None or has_gradient(*given) or not all(map(_is_option, options)):
+        return None
+    shape_varies = any(x._shape_varies for x in given) or None
+    limit = VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM
+    arrays = {id(x): plain(x) for x in data}
+    if any(array is None or array.size >= limit for array in arrays.values()):
+        return None
+    start = timeline.now() if timelines else 0
+    by_name = {key: arrays.get(id(x), x) for key, x in kwargs.items()}
+    try:
+        found = _copy_quiet().run(theirs, *[arrays.get(id(x), x) for x in args], **by_name)
+    except REFUSALS:
+        return None
+    if type(found) not in NUMPYS or found.dtype not in KINDS:
+        return None
+    if found.ndim:
+        is_own = found.base is None and found.flags.writeable and not any(found is x for x in arrays.values())
+        result = tensors.new(found if is_own else found.copy("K"), KINDS[found.dtype], shape_varies)
+    else:
+        result = tensors.new(found[()], KINDS[found.dtype], None)
+    if tensors.has_peers:
+        result._fingerprint = stamps.stamp(hash((stamps.digest(name), stamps.position([options, [*kwargs]]))), data)
+    if start:
+        note_call(name, start)
+    return result
+
+
+def _is_option(x: object) -> bool:
+    return all(map(_is_option, x)) if type(x) is tuple else x is None or type(x) in (bool, int, float, str)
 
 
 def has_gradient(*operands: object) -> bool:

@@ -9,7 +9,7 @@ from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
 from nkern.comm.errors import Failure
 from nkern.comm.timeline import timelines
-from nkern.infer.functions.view_steps import Reshape, Transpose
+from nkern.infer.functions.view_steps import Part, Reshape, Transpose
 from nkern.runtime import tape
 from nkern.runtime.direct import calls, repeats, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, has_gradient, plain
@@ -132,6 +132,9 @@ class _Key:
             self.items = None
 
     def _item(self, item: Any) -> Any:
+        if type(item) is Tensor and item.shape:
+            self.outline.append(())
+            return self._array(item)
         if type(item) is slice:
             item = slice(*[None if x is None else _integer(x) for x in (item.start, item.stop, item.step)])
             self.shape_varies = self.shape_varies or item.start is not None or item.stop is not None or None
@@ -168,7 +171,7 @@ def _integer(x: Any) -> int:
     number = _sound_elements(x) if type(x) is Tensor else x
     if type(number) is int:
         return number
-    if not isinstance(number, np.ndarray | np.generic) or number.ndim or number.dtype.kind not in "iu":
+    if type(number) not in tensors.NUMPYS or number.ndim or number.dtype.kind not in "iu":
         raise TypeError
     return int(number)
 
@@ -178,7 +181,7 @@ def _get_by_other(x: Tensor, array: Any, given: Any) -> Tensor | None:
     if key.items is None:
         return None
     if not key.operands:
-        return get(x, key.items)
+        return get(x, key.items if type(given) is tuple else key.items[0])
     shape_varies = key.shape_varies or x._shape_varies
     if not key.has_mask and key.largest >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
         return None
@@ -202,7 +205,7 @@ def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
     if key.items is None:
         return False
     if not key.operands:
-        return assign(x, key.items, value)
+        return assign(x, key.items if type(given) is tuple else key.items[0], value)
     source = plain(value)
     # A kernel is much quicker than NumPy at giving one number to all that a mask selects.
     is_fill = key.has_mask and np.ndim(source) == 0 and x._root is None and not x._shape_varies
@@ -261,6 +264,20 @@ def reshaped(x: Any, shape: Any) -> Tensor | None:
     except REFUSALS:
         return None
     return new_view(x, Reshape(found.shape), KINDS[found.dtype], x._shape_varies)
+
+
+def flipped(x: Any, axis: Any) -> Tensor | None:
+    """Return `x` reversed along one axis, or along all."""
+    array = _viewed(x)
+    if array is None or not (axis is None or (type(axis) is int and -array.ndim <= axis < array.ndim)):
+        return None
+    reversed_axes = range(array.ndim) if axis is None else [axis % array.ndim]
+    return get(x, tuple(slice(None, None, -1 if at in reversed_axes else None) for at in range(array.ndim)))
+
+
+def part(x: Any, is_real: bool) -> Tensor | None:
+    """Return the real or the imaginary part of a complex tensor that is no scalar."""
+    return None if _viewed(x) is None else new_view(x, Part(is_real), x._direct ^ COMPLEX | REAL, x._shape_varies)
 
 
 def permuted(x: Any, order: Callable[..., tuple[int, ...]], options: tuple[object, ...]) -> Tensor | None:

@@ -70,5 +70,4 @@ def has_gaps(*operands: Any) -> bool:
 
 def _may_take_over(result: Any) -> bool:
     """A kernel's result is row-major."""
-    is_alike = result.flags.c_contiguous and tensors.KINDS.get(result.dtype) == tensors.REAL
-    return is_alike and not tensors.settings().target and native_hook.is_on()
+    return result.flags.c_contiguous and not tensors.settings().target and native_hook.is_on()

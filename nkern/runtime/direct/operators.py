@@ -11,7 +11,7 @@ from nkern.comm.timeline import timelines
 from nkern.infer.errors import Error
 from nkern.infer.tracebacks import trim
 from nkern.runtime.direct import kernels, repeats, stamps, tensors
-from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, rule_for
+from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.tensors import REAL, REFUSED, elements, new
 from nkern.runtime.tape import sessions
@@ -47,7 +47,6 @@ CONVERSIONS: dict[str, tuple[Callable[[Any], object], str]] = {
     "__float__": (float, "biuf"),
     "__int__": (int, "biu"),
     "__index__": (int, "iu"),
-    "item": (np.generic.item, "biufc"),
 }
 
 NUMBERS = frozenset([float, int, np.float64, np.int64])
@@ -65,11 +64,12 @@ def binary(
     name = (BINARY | COMPARISONS)[symbol]
     evaluate = getattr(operator, f"__{symbol}__")
     digest = stamps.digest(name)
-    rule = rule_for(name, function)
-    is_exact = rule is not None and rule.is_exact
+    is_exact = getattr(function, "is_exact", False)
 
     def method(self: Tensor, other: Any) -> Any:
         try:
+            if next(repeats.calls) == repeats.NATIVE_FROM:
+                repeats.go_native()
             a = None if self._direct == REFUSED else elements(self)
             if a is None:
                 return planned(self, other)
@@ -109,8 +109,6 @@ def binary(
         except Error as error:
             trim(error)
             raise
-        if next(repeats.calls) == repeats.NATIVE_FROM:
-            repeats.go_native()
         result = new(data, REAL, shape_varies if data.ndim else None)
         if tensors.has_peers:
             result._fingerprint = stamps.stamp(digest, (other, self) if is_reflected else (self, other))

@@ -4,6 +4,7 @@ import itertools
 
 from nkern.infer.layout.environment import providers
 from nkern.runtime import native_hook
+from nkern.runtime.tracing import active
 
 # So many calls take about a tenth as long as loading the machine code does.
 NATIVE_FROM = 2**14
@@ -12,5 +13,9 @@ calls = itertools.count()
 
 
 def go_native() -> None:
-    if native_hook.is_on():
+    """A trace's guards would follow the loading, so that waits for the count to come round again."""
+    global calls
+    if active.get() is not None:
+        calls = itertools.count()
+    elif native_hook.is_on():
         providers["direct_methods"]().install()

@@ -18,10 +18,29 @@ from nkern.infer.primitives import elementwise, scalar_ops
 
 Form = Callable[..., Any]
 
+_COMPLEX_NUMBERS = frozenset([complex, np.complex64, np.complex128])
+
 
 def broadcast_size(*operands: Any) -> int:
-    """Return how many elements an elementwise result has."""
-    return np.broadcast(*operands).size
+    """Return how many elements an elementwise result has, or 0 if that is no more than an operand has."""
+    shapes = {x.shape for x in operands if type(x) is np.ndarray}
+    return 0 if len(shapes) < 2 else np.broadcast(*operands).size
+
+
+def _is_complex(x: Any) -> bool:
+    return type(x) in _COMPLEX_NUMBERS or (type(x) is np.ndarray and x.dtype.kind == "c")
+
+
+def _never(*operands: Any) -> bool:
+    return False
+
+
+def _always(*operands: Any) -> bool:
+    return True
+
+
+def _are_real(*operands: Any) -> bool:
+    return not any(map(_is_complex, operands))
 
 
 class Rule(NamedTuple):
@@ -29,32 +48,29 @@ class Rule(NamedTuple):
 
     Attributes:
         result_size: gives that from the operands, if it can be more than the largest of them has.
-        is_exact: whether a kernel gives the same bits for real operands, and so may take over.
+        is_exact: tells from the operands whether a kernel gives the same bits, and so may take over.
     """
 
     form: Form
     result_size: Callable[..., int] | None = None
-    is_exact: bool = False
+    is_exact: Callable[..., bool] = _never
 
 
 # By a call's name, and then by its function or that function's declared body.
 RULES: dict[str, dict[object, Rule]] = {}
 
 
-def _add(name: str, function: object, rule: Rule) -> None:
+def add(name: str, function: object, rule: Rule) -> None:
+    """Give a rule to the calls of a function that have this name."""
     RULES.setdefault(name, {})[function] = rule
 
 
 def _rule(body: Callable[..., object], result_size: Callable[..., int] | None = None) -> Callable[[Form], Form]:
     def register(form: Form) -> Form:
-        _add(body.__name__.removesuffix("_"), body, Rule(form, result_size))
+        add(body.__name__.removesuffix("_"), body, Rule(form, result_size))
         return form
 
     return register
-
-
-def _is_complex(x: Any) -> bool:
-    return type(x) is complex or (isinstance(x, np.ndarray | np.generic) and x.dtype.kind == "c")
 
 
 # Functions of each element
@@ -70,7 +86,10 @@ def scaled(op: np.ufunc, z: Any, factor: Any) -> Any:
     z = np.asarray(z, dtype)
     if z.ndim and z.flags.c_contiguous and np.ndim(factor) == 0:
         return op(z.view(dtypes.part(dtype)), factor).view(dtype)
-    result = np.nditer([z, factor, None], ["zerosize_ok"], op_dtypes=[None, None, dtype]).operands[2]
+    if np.shape(factor) == z.shape or not z.ndim:
+        result = np.empty_like(z if z.ndim else factor, dtype)
+    else:
+        result = np.nditer([z, factor, None], ["zerosize_ok"], op_dtypes=[None, None, dtype]).operands[2]
     op(z.real, factor, out=result.real)
     op(z.imag, factor, out=result.imag)
     return result
@@ -96,25 +115,33 @@ _FORMS: dict[str, Form] = {
         for name in ("less", "less_equal", "greater", "greater_equal", "maximum", "minimum", "expm1")
     },
 }
+# NumPy fuses the multiplications and additions of a product of complex numbers.
+_EXACT: dict[str, Callable[..., bool]] = {
+    "add": _always,
+    "subtract": _always,
+    "multiply": lambda a, b: not (_is_complex(a) and _is_complex(b)),
+    "divide": lambda a, b: not _is_complex(b),
+}
 
 for _name, _declaration in arithmetic.ELEMENTWISE.items():
     _op = getattr(scalar_ops, _name, None)
     if isinstance(_op, elementwise.ScalarFunction) and _op.summary and hasattr(np, _name):
-        _each = Rule(_FORMS.get(_name, getattr(np, _name)), broadcast_size if _op.arity > 1 else None, _op.is_exact)
-        _add(_name, _op, _each)
-        _add(_name, _declaration.body, _each)
+        _exact = _EXACT.get(_name, _are_real) if _op.is_exact else _never
+        _each = Rule(_FORMS.get(_name, getattr(np, _name)), broadcast_size if _op.arity > 1 else None, _exact)
+        add(_name, _op, _each)
+        add(_name, _declaration.body, _each)
 
 for _name in ("isnan", "isinf", "isfinite", "logical_not"):
-    _add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name)))
+    add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name)))
 for _name in ("logical_and", "logical_or", "logical_xor"):
-    _add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name), broadcast_size))
-_add("sign", arithmetic.sign, Rule(_of_reals(np.sign)))
-_add("Tensor.copy", arithmetic.positive, Rule(lambda x: np.array(x, order="C")))
-_add("copy", arithmetic.positive, Rule(np.array))
-_add("positive", arithmetic.positive, Rule(np.array))
-_add("flatten", shapes.reshape, Rule(lambda x, _: np.asarray(x).flatten()))
-_add("conj", elementwise.conj, Rule(lambda z: np.conj(z) if _is_complex(z) else None))
-_add("conj", arithmetic.conj_, RULES["conj"][elementwise.conj])
+    add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name), broadcast_size))
+add("sign", arithmetic.sign, Rule(_of_reals(np.sign)))
+add("Tensor.copy", arithmetic.positive, Rule(lambda x: np.array(x, order="C")))
+add("copy", arithmetic.positive, Rule(np.array))
+add("positive", arithmetic.positive, Rule(np.array))
+add("flatten", shapes.reshape, Rule(lambda x, _: np.asarray(x).flatten()))
+add("conj", elementwise.conj, Rule(lambda z: np.conj(z) if _is_complex(z) else None))
+add("conj", arithmetic.conj_, RULES["conj"][elementwise.conj])
 
 
 @_rule(arithmetic.round_)
@@ -147,8 +174,8 @@ def _simple_power(x: Any, exponent: float, exponent_type: type) -> Any:
     return result
 
 
-_add("pow", arithmetic.simple_power, Rule(_simple_power, is_exact=True))
-_add("square", arithmetic.square, Rule(lambda x: _simple_power(x, 2, int), is_exact=True))
+add("pow", arithmetic.simple_power, Rule(_simple_power, is_exact=_are_real))
+add("square", arithmetic.square, Rule(lambda x: _simple_power(x, 2, int), is_exact=_are_real))
 
 
 def _where(condition: Any, a: Any, b: Any) -> Any:
@@ -166,8 +193,8 @@ def _astype(x: Any, dtype: object) -> Any:
     return np.asarray(x).astype(target)
 
 
-_add("where", elementwise.where, Rule(_where, broadcast_size, is_exact=True))
-_add("astype", elementwise.astype, Rule(_astype))
+add("where", elementwise.where, Rule(_where, broadcast_size, is_exact=_always))
+add("astype", elementwise.astype, Rule(_astype))
 
 
 def _filled_like(fill_value: int, x: Any, dtype: object, *layout: object) -> Any:
@@ -178,7 +205,7 @@ def _filled_like(fill_value: int, x: Any, dtype: object, *layout: object) -> Any
 
 for _body in filling.FILLED_LIKE:
     _name = declaration_of(_body).name
-    _add(_name, _body, Rule(functools.partial(_filled_like, int(_name == "ones_like"))))
+    add(_name, _body, Rule(functools.partial(_filled_like, int(_name == "ones_like"))))
 
 # Reductions
 
@@ -285,7 +312,7 @@ def _outer_size(a: Any, b: Any) -> int:
     return int(np.size(a) * np.size(b))
 
 
-_add("matmul", products.matmul, Rule(np.matmul, _product_size))
+add("matmul", products.matmul, Rule(np.matmul, _product_size))
 
 
 @_rule(products.dot, _product_size)
@@ -339,7 +366,13 @@ def _argsort(x: Any, axis: Any, kind: object, descending: bool, stable: bool) ->
     return np.argsort(x, axis, "stable") if kind is None and not descending and x.ndim and not _is_complex(x) else None
 
 
-def _joined_size(*arrays: Any) -> int:
+def stacked(*items: Any) -> Any:
+    """Return the array that a list of arrays and numbers of one shape stands for."""
+    return np.array(items)
+
+
+def joined_size(*arrays: Any) -> int:
+    """Return how many elements some operands have in all."""
     return sum(map(np.size, arrays))
 
 
@@ -348,8 +381,8 @@ def _joined(join: Form, *arguments: Any) -> Any:
     return join(arrays, axis)
 
 
-_rule(shapes.concat, _joined_size)(functools.partial(_joined, np.concatenate))
-_rule(shapes.stack, _joined_size)(functools.partial(_joined, np.stack))
-_rule(stacking.hstack, _joined_size)(lambda *arrays: np.hstack(arrays))
-_rule(stacking.vstack, _joined_size)(lambda *arrays: np.vstack(arrays))
-_rule(stacking.append, _joined_size)(np.append)
+_rule(shapes.concat, joined_size)(functools.partial(_joined, np.concatenate))
+_rule(shapes.stack, joined_size)(functools.partial(_joined, np.stack))
+_rule(stacking.hstack, joined_size)(lambda *arrays: np.hstack(arrays))
+_rule(stacking.vstack, joined_size)(lambda *arrays: np.vstack(arrays))
+_rule(stacking.append, joined_size)(np.append)

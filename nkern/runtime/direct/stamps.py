@@ -85,4 +85,4 @@ def position(key: Any) -> Any:
         return number_word(key) if key != key else hash(key)
     if isinstance(key, Step | str):
         return digest(repr(key))
-    return digest(np.dtype(key).str)
+    return digest(np.dtype(key).str) if isinstance(key, np.dtype | type) else digest(repr(key))

@@ -46,6 +46,8 @@ KINDS: dict[DType, int] = {
     **dict.fromkeys((dtypes.bool_, *dtypes.INTEGERS, dtypes.float32, dtypes.float64), REAL),
     **dict.fromkeys((dtypes.complex64, dtypes.complex128), COMPLEX),
 }
+# The types of NumPy's arrays, and of its scalars that have those dtypes.
+NUMPYS = frozenset([np.ndarray, *(dtype.type for dtype in KINDS)])
 # Each item of a path is a key of basic indexing, which has one of these types, or else a step that is no slice.
 KEYS = frozenset([int, slice, tuple, type(None), type(...)])
 Path = tuple[Any, ...]
@@ -282,7 +284,7 @@ def describe(x: Tensor) -> TensorSpec:
 def _hold(x: Tensor, spec: TensorSpec, array: Array) -> None:
     """Set what a plan reads of a tensor whose values stay the same."""
     kind, origin = x._direct, x._origin
-    is_as_in_numpy = x._root is None or (array.flags.writeable and not (x._root._direct or 0) & REORDERED)
+    is_as_in_numpy = x._root is None or (array.flags.writeable and x._root._direct == kind)
     if array.flags.c_contiguous and is_as_in_numpy:
         # Its key does not depend on its chain.
         x._shard = array

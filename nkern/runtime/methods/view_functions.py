@@ -64,6 +64,9 @@ def _permuting(order: Order) -> Composite:
 
 def flipped(name: str, x: object, axis: Axes) -> Tensor:
     """Return `x` reversed along some axes."""
+    result = indexing.flipped(x, axis)
+    if result is not None:
+        return result
     result = dispatch.call(name, sharing(shapes.flip), (x,), axis)
     if not result.ndim:
         return result
@@ -80,6 +83,9 @@ def part(name: str, x: object) -> Tensor:
     function = arithmetic.ELEMENTWISE[name].apply
     if isinstance(x, Tensor) and not x._is_scalar:
         if dtypes.is_complex(x.dtype):
+            result = indexing.part(x, name == "real")
+            if result is not None:
+                return result
             return views.make_view(dispatch.call(name, function, (x,)), x, (Part(name == "real"),))
         if name == "real":
             return x
