@@ -83,7 +83,9 @@ def asarray(
             return obj
         return call("asarray", _converted, (obj,), dtype, placement, sbp)
     if copy is not False and holds_tensors(obj):
-        return call("asarray", _converted, (stacked(obj),), dtype, placement, sbp)
+        joined: Tensor = stacked(obj)
+        is_as_wanted = dtype is None and placement is None and sbp is None
+        return joined if is_as_wanted else call("asarray", _converted, (joined,), dtype, placement, sbp)
     obj = foreign.viewed(obj)
     array = _data(obj, dtype)
     if placement is None and entered.get() is None and device_of(array) != HOST:

@@ -15,7 +15,7 @@ from nkern.comm.timeline import timelines
 from nkern.infer.functions.methods import operator_function
 from nkern.native import shortcuts
 from nkern.native.code import direct
-from nkern.runtime import dispatch, tape
+from nkern.runtime import dispatch, interrupts, tape
 from nkern.runtime.direct import calls, indexing, kernels, operators, stamps, tensors
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tensor_data import Tensor
@@ -39,7 +39,7 @@ def install() -> None:
         _replace(f"__{symbol}__", direct.BINARY, *own)
         if symbol in operators.BINARY:
             _replace(f"__r{symbol}__", direct.REFLECTED, *own)
-            _replace(f"__i{symbol}__", direct.IN_PLACE, *own)
+            _replace(f"__i{symbol}__", direct.IN_PLACE, getattr(operator, f"__i{symbol}__"), *own[1:])
     for name, (convert, kinds) in operators.CONVERSIONS.items():
         _replace(name, direct.CONVERT, convert, scalars=operators.scalar_types(kinds))
 
@@ -112,6 +112,7 @@ def _shared() -> dict[str, Any]:
         "stepped": tensors.stepped,
         "of_path": stamps.of_path,
         "position": stamps.position,
+        "admit_atomic": interrupts.admit_atomic,
         "word": stamps.word,
         **shortcuts.stamping_objects(),
     }

@@ -18,9 +18,8 @@ from nkern.runtime.tensor import Tensor
 
 # NumPy's own function makes the small calls of these, as it does those of `fft`. Each gives one new array, of about the
 # size of its operands.
-_PURE = frozenset(
-    ["vdot", "cross", "convolve", "correlate", "interp", "searchsorted", "digitize", "tril", "triu", "trapezoid", "diff", "ediff1d", "delete", "isin", "linalg.solve", "linalg.inv", "linalg.det", "linalg.cholesky"]
-)
+_PURE = {"vdot", "cross", "convolve", "correlate", "interp", "searchsorted", "digitize", "tril", "triu", "trapezoid"}
+_PURE |= {"diff", "ediff1d", "delete", "isin", "linalg.solve", "linalg.inv", "linalg.det", "linalg.cholesky"}
 # A call that has so many positional arguments has given an FFT its `out`.
 _OUT_OF_FFT = 5
 

@@ -96,6 +96,16 @@ def uninterrupted(function: Callable[..., _Result], *arguments: object) -> _Resu
         state.is_in_call = False
 
 
+def admit_atomic() -> bool:
+    """Return whether a brief call that runs no Python may go ahead without `uninterrupted`. It then counts as one."""
+    state = _state
+    if state.deferred is not None or handler_of(_SIGINT) is default_int_handler:
+        return False
+    if get_ident() == state.thread:
+        state.ended = monotonic()
+    return True
+
+
 def note_spent(tensors: Iterable[object]) -> None:
     """Defer interrupts for a while, if the caller still holds any of these tensors."""
     if get_ident() == _state.thread:

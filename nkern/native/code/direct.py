@@ -24,7 +24,7 @@ GET, SET, UNARY, BINARY, REFLECTED, IN_PLACE, CONVERT = range(7)
 _CONSTANTS = ("none", "true", "zero", "ellipsis", "missed", "no_options", "exception", "real", "complex")
 _TYPES = ("tensor", "array", "int", "slice", "tuple", "keys", "numbers", "integers")
 _STATE = ("trace", "tapes", "profiles", "quiet", "programs", "kernels", "shortcut_name", "depth")
-_FUNCTIONS = ("stepped", "of_path", "position", "word")
+_FUNCTIONS = ("stepped", "of_path", "position", "word", "admit_atomic")
 SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *stamping.BOUND)
 # A method's own objects: the one that it replaces, NumPy's form, its digest, its function of values, and the types
 # of scalar that it converts.
@@ -395,24 +395,51 @@ class _Writer:
             with e.when(is_bounded):
                 varies.store(self.bound["true"])
             view = self.tensor(_root=base, _path=path, _direct=kind, _shape_varies=varies.follow(0))
-            self.set_slot(base, "_was_viewed", self.object("true"))
+            if "_was_viewed" in self.slots:
+                self.set_slot(base, "_was_viewed", self.object("true"))
             with e.when(self.has_peers()):
                 digest = self.call("of_path", path)
                 self.set_slot(view, "_path_digest", digest)
                 self.stamp(digest, base)
             self.give(view)
 
+    def require_own_memory(self, base: Pointer) -> None:
+        """As in `tensors.writable_elements`, nothing else may see the memory that is to be written to."""
+        shard = self.slot(base, "_shard")
+        self.require(self.is_a(shard, "array") & self.is_(self.slot(base, "_views"), "none"))
+        self.require(self.has_flag(shard, WRITABLE) & c_int(shard, 0).equals(1))
+        with self.e.when((shard + self.offset)[BASE].differs(0)):
+            self.require(c_int((shard + self.offset).follow(BASE), 0).equals(1))
+
+    def update(self, x: Pointer, other: Pointer) -> None:
+        """Do what `calls.update` does."""
+        e = self.e
+        self.require(self.is_(self.call("admit_atomic"), "true"))
+        base = self.base_of(x)
+        self.require_own_memory(base)
+        self.require(self.is_(self.slot(x, "_direct"), "real"))
+        is_varying = Variable(base.as_int().differs(x.as_int()) | self.is_(self.slot(x, "_shape_varies"), "true"))
+        with e.when(self.is_a(other, "tensor")):
+            is_varying.value |= self.is_(self.slot(other, "_shape_varies"), "true")
+        target, operand = self.elements(x), self.operand(other)
+        self.require((self.axes(target) > 0) & self.is_small(self.size(target), is_varying.value))
+        fingerprint = self.cell(self.object("zero"))
+        with e.when(self.has_peers()):
+            fingerprint.store(self.stamp(self.object("digest"), x, other).as_int())
+        self.quietly(target, operand)
+        with e.when(self.has_peers()):
+            self.set_slot(base, "_fingerprint", fingerprint.follow(0))
+        self.give(x)
+
+    def is_small(self, size: Vec, is_varying: Vec) -> Vec:
+        return (size < self.bound["planned_from"]) | (is_varying & (size < self.bound["varying_planned_from"]))
+
     def set(self, x: Pointer, key: Pointer, value: Pointer) -> None:
         e = self.e
         key = self.plain_key(key)
         has_only_integers, _ = self.basic(key)
         base = self.base_of(x)
-        shard = self.slot(base, "_shard")
-        # As in `tensors.writable_elements`, nothing else may see the memory.
-        self.require(self.is_a(shard, "array") & self.is_(self.slot(base, "_views"), "none"))
-        self.require(self.has_flag(shard, WRITABLE) & c_int(shard, 0).equals(1))
-        with e.when((shard + self.offset)[BASE].differs(0)):
-            self.require(c_int((shard + self.offset).follow(BASE), 0).equals(1))
+        self.require_own_memory(base)
         with e.when(self.is_a(value, "tensor")):
             self.require(self.is_(self.slot(value, "_direct"), "real") | self.is_(self.slot(x, "_direct"), "complex"))
             # Python has to see whether this is part of a shuffle.
@@ -456,9 +483,11 @@ class _Writer:
         with e.when(bound["action"].differs(IN_PLACE) & (self.is_planned(x, other) | self.is_planned(other, x))):
             self.give(self.by_shortcut("programs", first.follow(0), second.follow(0)))
             self.leave()
-        with e.when(bound["action"].equals(IN_PLACE)):
-            # Only a scalar's operator makes a new tensor. One that a direct call has made holds no array.
-            self.require(self.is_(self.slot(x, "_root"), "none") & ~self.is_a(self.slot(x, "_shard"), "array"))
+        # A scalar's in-place operator makes a new tensor. One that a direct call has made holds no array.
+        may_be_array = ~self.is_(self.slot(x, "_root"), "none") | self.is_a(self.slot(x, "_shard"), "array")
+        with e.when(bound["action"].equals(IN_PLACE) & may_be_array):
+            self.update(x, other)
+            self.leave()
         operands = first.follow(0), second.follow(0)
         varies = self.cell(self.object("none"))
         for each in operands:
@@ -468,8 +497,7 @@ class _Writer:
                     varies.store(bound["true"])
         a, b = map(self.operand, operands)
         size = self.result_size(a, b)
-        is_varying = self.is_(varies.follow(0), "true")
-        self.require((size < bound["planned_from"]) | (is_varying & (size < bound["varying_planned_from"])))
+        self.require(self.is_small(size, self.is_(varies.follow(0), "true")))
         is_large = (size >= bound["planned_from"]) | ((size >= bound["compiled_from"]) & self.has_gaps(a, b))
         is_compiled = is_large & bound["is_exact"].differs(0)
         data = self.cell(a)

@@ -147,8 +147,8 @@ class _Key:
         return item
 
     def _array(self, item: Any) -> Any:
-        if type(item) is list and set(map(type, item)) == {int}:
-            item = np.array(item)
+        if type(item) is list and item:
+            item = np.array([_integer(x) for x in item])
         array = _sound_elements(item) if type(item) is Tensor else item
         if type(array) is not _ndarray or not array.ndim or array.dtype.kind not in "biu":
             raise TypeError

@@ -135,6 +135,8 @@ for _name in ("isnan", "isinf", "isfinite", "logical_not"):
     add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name)))
 for _name in ("logical_and", "logical_or", "logical_xor"):
     add(_name, arithmetic.ELEMENTWISE[_name].body, Rule(getattr(np, _name), broadcast_size))
+add("real", arithmetic.real_, Rule(lambda z: None if z.ndim else z.real.copy()))
+add("imag", arithmetic.imag_, Rule(lambda z: None if z.ndim else z.imag.copy()))
 add("sign", arithmetic.sign, Rule(_of_reals(np.sign)))
 add("Tensor.copy", arithmetic.positive, Rule(lambda x: np.array(x, order="C")))
 add("copy", arithmetic.positive, Rule(np.array))
@@ -366,9 +368,10 @@ def _argsort(x: Any, axis: Any, kind: object, descending: bool, stable: bool) ->
     return np.argsort(x, axis, "stable") if kind is None and not descending and x.ndim and not _is_complex(x) else None
 
 
-def stacked(*items: Any) -> Any:
-    """Return the array that a list of arrays and numbers of one shape stands for."""
-    return np.array(items)
+def stacked(*arguments: Any) -> Any:
+    """Return arrays and numbers of one shape joined along a new axis, which is the last argument."""
+    *items, axis = arguments
+    return np.array(items) if axis == 0 else np.stack(items, axis)
 
 
 def joined_size(*arrays: Any) -> int:

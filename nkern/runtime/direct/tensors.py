@@ -284,7 +284,7 @@ def describe(x: Tensor) -> TensorSpec:
 def _hold(x: Tensor, spec: TensorSpec, array: Array) -> None:
     """Set what a plan reads of a tensor whose values stay the same."""
     kind, origin = x._direct, x._origin
-    is_as_in_numpy = x._root is None or (array.flags.writeable and x._root._direct == kind)
+    is_as_in_numpy = x._root is None or (array.flags.writeable and not (x._root._direct or 0) & REORDERED)
     if array.flags.c_contiguous and is_as_in_numpy:
         # Its key does not depend on its chain.
         x._shard = array

@@ -128,6 +128,9 @@ class Reading(Tensor):
         >>> nk.arange(5, sbp=nk.S(0)).sum().item()
         10
         """
+        if isinstance(self._shard, np.generic) and not position and not dispatch.is_tracing():
+            self._check_sound()
+            return self._shard.item()
         if position:
             key = position[0] if len(position) == 1 else position
             return (self if isinstance(key, tuple) else self.flat)[key].item()
