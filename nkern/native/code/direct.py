@@ -395,8 +395,7 @@ class _Writer:
             with e.when(is_bounded):
                 varies.store(self.bound["true"])
             view = self.tensor(_root=base, _path=path, _direct=kind, _shape_varies=varies.follow(0))
-            if "_was_viewed" in self.slots:
-                self.set_slot(base, "_was_viewed", self.object("true"))
+            self.set_slot(base, "_was_viewed", self.object("true"))
             with e.when(self.has_peers()):
                 digest = self.call("of_path", path)
                 self.set_slot(view, "_path_digest", digest)
