@@ -133,6 +133,20 @@ class View:
         start, stop = other.bounds
         return low < stop and start < high
 
+    def is_apart_from(self, other: "View") -> bool:
+        """Return whether two views of one buffer are known to share no byte. They may interleave, as columns do."""
+        if self.shifts != other.shifts:
+            return False
+        low, high = extent_in_bytes(self.offset, self.shape, self.strides, self.dtype)
+        start, stop = extent_in_bytes(other.offset, other.shape, other.strides, other.dtype)
+        if high <= start or stop <= low:
+            return True
+        # Every element of either lies a whole number of these from its first.
+        pitch = math.gcd(
+            *(stride for x in (self, other) for stride, n in zip(x.strides, x.shape, strict=True) if n > 1)
+        )
+        return pitch > 0 and self.dtype.itemsize <= (other.offset - self.offset) % pitch <= pitch - other.dtype.itemsize
+
     def reindexed(self, index: IndexMap, shape: Shape) -> "View":
         """Return the view as a reader of this shape sees it through `index`."""
         strides = [0] * len(shape)

@@ -6,7 +6,7 @@ An elementwise op of such nodes is piecewise too. So a stencil reads its operand
 
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from nkern.infer.arguments import Shape
@@ -53,13 +53,16 @@ def _parts(node: Node) -> list[Part]:
     return [Part(x, *place) for x, place in zip(node.inputs, node.op.places, strict=True)]
 
 
+def _is_update(node: Node) -> bool:
+    return isinstance(node.op, Assemble) and not node.op.is_piecewise and len(node.inputs) == 2
+
+
 def _is_framed(node: Node, is_stored: Callable[[Node], bool]) -> bool:
     """Return whether a node replaces most of a base with what it computes from that base, or the base is constant.
 
     In place, the new part would need memory of its own and a second copy. Copying the frame around it is cheaper.
     """
-    assert isinstance(node.op, Assemble)
-    if node.op.is_piecewise or len(node.inputs) != 2:
+    if not _is_update(node):
         return False
     base, part = _parts(node)
     if part.shifts or set(part.steps) != {1} or base.value.size != node.size or part.value.size < _SHARE * node.size:
@@ -149,12 +152,16 @@ class _Patches:
         self._last_readers = {x: at for at, node in enumerate(nodes) for x in node.inputs}
         # How many of each node's elements are read, counting repeats.
         self._reads: Counter[Node] = Counter()
+        # For each node, the last op of each chain of elementwise ops that reads it.
+        self._ends: dict[Node, set[Node]] = defaultdict(set)
         for node in reversed(nodes):
             if node.op.is_required:
                 self._stored.add(node)
             if node in self._stored or self._reads[node]:
                 self._note_reads(node)
         self._framed: set[Node] = set()
+        # The base and the new part of each update, as it was written.
+        self._updates = {node: _parts(node) for node in assemblies if _is_update(node)}
         for node in assemblies:
             if _is_framed(node, self._will_be_stored) and not self._use_older_base(node):
                 self._framed.add(node)
@@ -173,23 +180,22 @@ class _Patches:
         The steps of a stencil then alternate between two arrays, which already have the same frame.
         """
         last, part = node.inputs
-        is_update = isinstance(last.op, Assemble) and not last.op.is_piecewise and len(last.inputs) == 2
-        if not is_update or not self._will_be_stored(last):
+        if last not in self._updates or not self._will_be_stored(last):
             return False
-        base, replaced = _parts(last)
+        base, replaced = self._updates[last]
+        older = base.value
         own = _parts(node)[1]
-        is_replaced = (
-            base.value.shape == node.shape and replaced.place == own.place and replaced.value.shape == part.shape
-        )
+        if older.shape != node.shape or replaced.place != own.place or replaced.value.shape != part.shape:
+            return False
         # Anything else that reads the older array would stop the update from being in place.
-        is_free = self._last_readers[base.value] <= self._positions[last] and base.value not in self._outputs
+        is_free = self._last_readers[older] <= self._positions[last] and older not in self._outputs
         is_soon = self._positions[node] - self._positions[last] <= _SOON
-        if not (is_replaced and is_free and is_soon and self._can_be_overwritten(base.value)):
+        if not (is_free and is_soon and self._can_be_overwritten(older)):
             return False
-        if base.value in _read_elsewhere(own, last, self._will_be_stored):
+        if older in _read_elsewhere(own, last, self._will_be_stored):
             return False
-        node.inputs = (base.value, part)
-        self._reads[base.value] += node.size
+        node.inputs = (older, part)
+        self._reads[older] += node.size
         return True
 
     def _can_be_overwritten(self, node: Node) -> bool:
@@ -199,12 +205,21 @@ class _Patches:
 
     def _note_reads(self, node: Node) -> None:
         if type(node.op) is Reindex:
+            self._ends[node.inputs[0]].add(node)
             self._reads[node.inputs[0]] += self._reads[node] + (node.size if node in self._stored else 0)
             return
         if type(node.op) not in (Map, Assemble):
             self._stored.update(node.inputs)
-        for x in set(node.inputs):
-            self._reads[x] += x.size
+        # Ops that lead only to one other, element by element, share a kernel and so read an operand once between them.
+        ends = self._ends.get(node, ())
+        is_fused = type(node.op) is Map and node not in self._stored and len(ends) == 1
+        end = next(iter(ends)) if is_fused else None
+        if end is None or type(end.op) is not Map:
+            end = node
+        for x in node.inputs:
+            if end not in self._ends[x]:
+                self._ends[x].add(end)
+                self._reads[x] += x.size
 
     def visit(self, node: Node) -> None:
         """Leave a node open, or make it of its patches."""

@@ -245,11 +245,18 @@ def _copy(source: View, result: View, node: Node) -> RowStep:
 
 
 def _reading_copy(kernel: FusedKernel, base: View, copy: View) -> FusedKernel:
-    """Where a kernel loads from an array just what it then stores over in that array's copy, let it load the copy."""
+    """Let a kernel that stores into an array's copy load from the copy too, wherever that has the same values.
+
+    It does if the kernel loads just what it then stores over, or nothing that it stores, as the rows of a sweep do.
+    """
     place = kernel.views[-1]
     if not isinstance(kernel, RowStep) or base.shape != copy.shape or not all(place.strides):
         return kernel
     loaded = {line.operand for line in kernel.program if line.op is LOAD}
-    in_base = replace(place, buffer=base.buffer)
-    views = (place if view == in_base and at in loaded else view for at, view in enumerate(kernel.views))
+    views = list(kernel.views)
+    for at, view in enumerate(views):
+        if view.buffer is base.buffer and at in loaded:
+            in_copy = replace(view, buffer=place.buffer)
+            if in_copy == place or in_copy.is_apart_from(place):
+                views[at] = in_copy
     return replace(kernel, views=tuple(views))
