@@ -10,13 +10,14 @@ from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
 
 
 def work_in_place(
-    steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]
+    steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int], loops: bool = False
 ) -> tuple[list[Step], list[View | None]]:
     """Let a step write over an operand that it reads last, at the same positions. Drop copies so made idle.
 
-    A result that cannot do that takes the memory of a donated input of its size that is no longer needed.
+    A result that cannot do that takes the memory of a donated input of its size that is no longer needed. If
+    the plan `loops`, or is a loop's body, so may a temporary: a carry then costs no more than it would unrolled.
     """
-    reuse = _Reuse(steps, outputs, donated)
+    reuse = _Reuse(steps, outputs, donated, loops)
     kept: list[Step] = []
     for index, step in enumerate(steps):
         overwrites = reuse.visit(step, index)
@@ -34,11 +35,18 @@ def work_in_place(
 class _Reuse:
     """Finds memory for each step's results, in order."""
 
-    def __init__(self, steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int]) -> None:
+    def __init__(
+        self, steps: Sequence[Step], outputs: Sequence[View | None], donated: Collection[int], loops: bool
+    ) -> None:
         # For a buffer that needs no memory of its own, the one whose memory it takes.
         self.owners: dict[Buffer, Buffer] = {}
         self._donated = donated
         self._lasting = {view.buffer for view in outputs if view}
+        self._loops = loops
+        # The outputs that are all of their buffers, each with the step that first writes it.
+        whole = {view.buffer for view in outputs if view and view.is_whole}
+        written = ((view.buffer, index) for index, step in enumerate(steps) for view in step.results)
+        self._first_writes = dict(reversed([pair for pair in written if pair[0] in whole])) if loops else {}
         self._last_uses = _last_uses(steps)
         self._last_reads = {
             view.buffer: index for index, step in enumerate(steps) if type(step) is not WaitStep for view in step.views
@@ -67,13 +75,24 @@ class _Reuse:
                 dying.remove(source)
                 self.owners[buffer] = self.owners.get(source, source)
                 overwrites = True
-            elif buffer in self._lasting and self._spare[buffer.nbytes, buffer.device] and result.is_whole:
+            elif self._spare[buffer.nbytes, buffer.device] and self._may_take_spare(result, index):
                 self.owners[buffer] = self._spare[buffer.nbytes, buffer.device].pop()
         self._written.update([view.buffer for view in results])
         for buffer in dying:
             if self._donated and self._is_donated(buffer):
                 self._spare[buffer.nbytes, buffer.device].append(self.owners.get(buffer, buffer))
         return overwrites
+
+    def _may_take_spare(self, result: View, index: int) -> bool:
+        """A temporary may only if it leaves enough for the outputs that are written while it lives."""
+        buffer = result.buffer
+        if buffer in self._lasting:
+            return result.is_whole or buffer in self._first_writes
+        if not self._loops or buffer.kind is not BufferKind.TEMPORARY or not buffer.nbytes:
+            return False
+        end = self._last_uses[buffer]
+        rivals = sum(x.nbytes == buffer.nbytes and index <= at <= end for x, at in self._first_writes.items())
+        return rivals < len(self._spare[buffer.nbytes, buffer.device])
 
     def renamed(self, view: View) -> View:
         if view.buffer not in self.owners:

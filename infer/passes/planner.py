@@ -42,6 +42,7 @@ def make_plan(
     donated: Collection[int] = (),
     profile: Speeds | None = None,
     fuse: str = "parallel",
+    is_body: bool = False,
 ) -> Plan:
     """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
 
@@ -60,8 +61,9 @@ def make_plan(
         # An eager call does not wait for this import.
         from nkern.infer.passes.rerolling.rolling import reroll
 
-        values, outputs = reroll(values, outputs, graph.tape, strides)
+        values, outputs = reroll(values, outputs, graph.tape, strides, is_body)
         verify(values, outputs, "rolling loops")
+    has_loops = any(value.regions for value in values)
     if fuses and any(map(is_candidate, values)):
         # A program with no large loop does not wait for this import.
         from nkern.infer.passes.stencils.recognition import block_stencil_loops
@@ -70,7 +72,7 @@ def make_plan(
         verify(values, outputs, "blocking stencils")
 
     def plan_body(body: Graph, results: Sequence[Value], carries: Collection[int]) -> Plan:
-        return make_plan(body, results, rank, None, carries, speeds, fuse)
+        return make_plan(body, results, rank, None, carries, speeds, fuse, is_body=True)
 
     lineage = Lineage(values, rank)
     loops = {x: plan_loop(x, rank, lineage, plan_body) for x in values if isinstance(x.op, Loop)}
@@ -87,7 +89,7 @@ def make_plan(
 
     steps, views = schedule(nodes, results, strides, rank, fuses)
     verify_steps(steps, views, "scheduling", strides)
-    steps, views = work_in_place(steps, views, set(donated) - set(strides))
+    steps, views = work_in_place(steps, views, set(donated) - set(strides), is_body or has_loops)
     verify_steps(steps, views, "sharing buffers", strides, donated)
     steps = list(map(in_parts, merge_passes(steps) if fuses else steps))
     if fuse == "parallel":

@@ -15,7 +15,7 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_recut, traffic
 from nkern.infer.passes.rerolling.joins import joins_as_updates
 from nkern.infer.passes.rerolling.listing import Listing
-from nkern.infer.passes.rerolling.stretches import Stretch, find_stretches
+from nkern.infer.passes.rerolling.stretches import Stretch, find_stretches, takes_long
 from nkern.infer.primitives import loops
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Update, Window
 
@@ -24,14 +24,14 @@ _Column = Sequence[Value]
 
 
 def reroll(
-    values: list[Value], outputs: list[Value], tape: Tape, strided: Collection[int]
+    values: list[Value], outputs: list[Value], tape: Tape, strided: Collection[int], is_body: bool
 ) -> tuple[list[Value], list[Value]]:
     """Return the values and the outputs with their repeats rolled. `strided` are the inputs that are not row-major."""
     if not _can_roll(values):
         return values, outputs
     joined, results = joins_as_updates(values, outputs)
     listing = Listing(joined, results)
-    stretches = find_stretches(listing, strided)
+    stretches = find_stretches(listing, strided) if is_body or takes_long(listing) else []
     if not stretches:
         return values, outputs
     outer = _Outer(listing, tape)

@@ -2,6 +2,7 @@
 
 import enum
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -15,18 +16,22 @@ from nkern.infer.passes.rerolling.listing import Listing
 from nkern.infer.passes.rerolling.repeats import FEWEST_ITERATIONS, Repeat, find_repeats, true_runs
 from nkern.infer.passes.stencils.candidates import exceeds_caches
 from nkern.infer.primitives.elementwise import Map
-from nkern.infer.primitives.movement import Update
+from nkern.infer.primitives.movement import Concat, Update
 
 # How many iterations back an op may read, as when buffers rotate.
 _FARTHEST = 4
-# A loop must spare the planner so many ops. Fewer will do if they touch so many elements that starting it is nothing.
-_MANY_OPS = 256
+# A loop must spare the planner so many ops. Fewer will do for a stencil that can be blocked.
+_MANY_OPS = 384
 _FEW_OPS = 24
-_MUCH_WORK = 2**22
+# A call that holds a loop goes through Python. That would show unless it had so many ops, or gave so many elements.
+_SLOW_OPS = 2048
+_SLOW_WORK = 2**20
 # No kernel spans two iterations of a loop. So where one would have, a body takes iterations until it has so many ops,
 # or else several kernels' worth if all of them could fuse.
 _BODY_OPS = 128
 _ELEMENTWISE_BODY_OPS = 3 * MAX_MEMBERS
+# So does a body with fewer elements than this, beside whose kernels the start of an iteration would show.
+_LIGHT = 2**14
 
 
 class Stretch(NamedTuple):
@@ -57,6 +62,11 @@ class _Link(enum.IntEnum):
     ROW = 3
     # Both are 0-d inputs, such as the run-time numbers `t * dt`.
     SCALAR = 4
+
+
+def takes_long(listing: Listing) -> bool:
+    """Return whether a graph takes so long to run or to plan that it may as well have loops."""
+    return len(listing.ops) >= _SLOW_OPS or _work(listing.ops) >= _SLOW_WORK
 
 
 def find_stretches(listing: Listing, strided: Collection[int]) -> list[Stretch]:
@@ -161,13 +171,13 @@ class _Finder:
         escapes[:, stacked] = False
         is_closed = ~(escapes | listing.is_output[positions]).any(axis=1)
         carries = list(itertools.compress(ops, iterations_back))
-        together = 1 if stacked else self._iterations_in_body(ops, carries, max(int(iterations_back.max()), 1))
+        fewest = max(int(iterations_back.max()), 1)
+        together = 1 if stacked else self._iterations_in_body(ops, carries, fewest, count)
         for first, last in true_runs(is_closed, 3 * together):
             stretch = Stretch(start + first * period, period * together, (last - first) // together, tuple(stacked))
             spared = (stretch.trips - 1) * stretch.period
-            work = (last - first) * sum(x.size for x in ops if not isinstance(x.op, Update))
-            is_long = last - first >= FEWEST_ITERATIONS and spared >= _FEW_OPS and work >= _MUCH_WORK
-            if is_long or spared >= _MANY_OPS:
+            is_long = last - first >= FEWEST_ITERATIONS and spared >= _FEW_OPS
+            if spared >= _MANY_OPS or (is_long and self._is_large_stencil(ops, carries)):
                 yield stretch
 
     def _cheapest_cut(self, start: int, reaches: Array) -> int:
@@ -184,19 +194,35 @@ class _Finder:
 
     def _ends_kernel(self, x: Value) -> bool:
         """Return whether a value would not have fused with its readers."""
-        return isinstance(x.op, Update) or not x.op.is_fusible or self._listing.slices[x] > 1
+        return isinstance(x.op, Update) or not x.op.is_fusible or self._is_read_shifted(x)
 
-    def _iterations_in_body(self, ops: list[Value], carries: list[Value], fewest: int) -> int:
-        """Return how many iterations the body takes together, which is a multiple of the `fewest` that it needs."""
-        if all(map(self._ends_kernel, carries)):
-            # The steps of a stencil on one array alternate between two buffers.
-            alternates = fewest == 1 and len(carries) == 1 and carries[0].size >= LEAST
-            return 2 if alternates and self._listing.slices[carries[0]] > 1 else fewest
-        if exceeds_caches(x.spec for x in carries) and any(self._listing.slices[x] > 1 for x in ops):
-            # A stencil on large arrays gains more by being blocked, which takes many iterations.
-            return fewest
-        wanted = _ELEMENTWISE_BODY_OPS if all(isinstance(x.op, Map) for x in ops) else _BODY_OPS
-        return fewest * -(-wanted // (fewest * len(ops)))
+    def _iterations_in_body(self, ops: list[Value], carries: list[Value], fewest: int, count: int) -> int:
+        """Return how many of `count` iterations the body takes together: a multiple of the `fewest` that it needs."""
+        # With an even number, a carry that cannot be computed in place ends in the buffer in which it began.
+        even = math.lcm(fewest, 2)
+        if not all(map(self._ends_kernel, carries)):
+            if self._is_large_stencil(ops, carries):
+                return fewest
+            wanted = _ELEMENTWISE_BODY_OPS if all(isinstance(x.op, Map) for x in ops) else _BODY_OPS
+            return even * math.ceil(wanted / (even * len(ops))) if len(ops) < wanted else fewest
+        if _work(ops) < _LIGHT and len(ops) < _BODY_OPS:
+            together = min(math.ceil(_BODY_OPS / len(ops)), count // 4)
+            return max(together - together % even, fewest)
+        alternates = fewest == 1 and len(carries) == 1 and self._is_read_shifted(carries[0])
+        return 2 if alternates and len(ops) < _BODY_OPS else fewest
+
+    def _is_large_stencil(self, ops: list[Value], carries: list[Value]) -> bool:
+        """Return whether a loop would gain by being blocked, which takes many iterations."""
+        is_local = all(isinstance(x.op, Map | Update | Concat) or x.size < LEAST for x in ops)
+        return is_local and exceeds_caches(x.spec for x in carries) and any(map(self._is_read_shifted, ops))
+
+    def _is_read_shifted(self, x: Value) -> bool:
+        return self._listing.slices[x] > 1
+
+
+def _work(ops: list[Value]) -> int:
+    """Return how many elements some ops give. An update's are those of its new part."""
+    return sum(x.inputs[1].size if isinstance(x.op, Update) else x.size for x in ops)
 
 
 def _is_stored_anyway(x: Value, is_read_in_loop: bool) -> bool:

@@ -19,7 +19,7 @@ def unrolled():
 
 def eagerly_rolled():
     """Roll loops that are too short to be worth it."""
-    return mock.patch.multiple(stretches, _MANY_OPS=2, _FEW_OPS=2, _BODY_OPS=4, _ELEMENTWISE_BODY_OPS=6)
+    return mock.patch.multiple(stretches, _MANY_OPS=2, _FEW_OPS=2, _SLOW_OPS=0, _BODY_OPS=4, _ELEMENTWISE_BODY_OPS=6)
 
 
 def loops_of(plan):
