@@ -32,6 +32,8 @@ _BODY_OPS = 128
 _ELEMENTWISE_BODY_OPS = 3 * MAX_MEMBERS
 # So does a body with fewer elements than this, beside whose kernels the start of an iteration would show.
 _LIGHT = 2**14
+# Such a body may take up to so many ops to hold a whole run of the innermost of nested loops.
+_LONGEST_ROW = 1024
 
 
 class Stretch(NamedTuple):
@@ -172,7 +174,7 @@ class _Finder:
         is_closed = ~(escapes | listing.is_output[positions]).any(axis=1)
         carries = list(itertools.compress(ops, iterations_back))
         fewest = max(int(iterations_back.max()), 1)
-        together = 1 if stacked else self._iterations_in_body(ops, carries, fewest, count)
+        together = 1 if stacked else self._iterations_in_body(start, ops, carries, fewest, count)
         for first, last in true_runs(is_closed, 3 * together):
             stretch = Stretch(start + first * period, period * together, (last - first) // together, tuple(stacked))
             spared = (stretch.trips - 1) * stretch.period
@@ -196,7 +198,7 @@ class _Finder:
         """Return whether a value would not have fused with its readers."""
         return isinstance(x.op, Update) or not x.op.is_fusible or self._is_read_shifted(x)
 
-    def _iterations_in_body(self, ops: list[Value], carries: list[Value], fewest: int, count: int) -> int:
+    def _iterations_in_body(self, start: int, ops: list[Value], carries: list[Value], fewest: int, count: int) -> int:
         """Return how many of `count` iterations the body takes together: a multiple of the `fewest` that it needs."""
         # With an even number, a carry that cannot be computed in place ends in the buffer in which it began.
         even = math.lcm(fewest, 2)
@@ -206,10 +208,27 @@ class _Finder:
             wanted = _ELEMENTWISE_BODY_OPS if all(isinstance(x.op, Map) for x in ops) else _BODY_OPS
             return even * math.ceil(wanted / (even * len(ops))) if len(ops) < wanted else fewest
         if _work(ops) < _LIGHT and len(ops) < _BODY_OPS:
+            row = self._row_length(start, ops, count)
+            if row % fewest == 0 and 0 < row <= min(_LONGEST_ROW // len(ops), count // 4):
+                return row
             together = min(math.ceil(_BODY_OPS / len(ops)), count // 4)
             return max(together - together % even, fewest)
         alternates = fewest == 1 and len(carries) == 1 and self._is_read_shifted(carries[0])
         return 2 if alternates and len(ops) < _BODY_OPS else fewest
+
+    def _row_length(self, start: int, ops: list[Value], count: int) -> int:
+        """Return after how many iterations an update's position jumps, as it does in nested loops, or else 0.
+
+        In a body of one whole row, all the positions move together, so only one has to be worked out.
+        """
+        slot = next((slot for slot, x in enumerate(ops) if isinstance(x.op, Update)), None)
+        if slot is None:
+            return 0
+        column = self._listing.ops[start + slot : start + count * len(ops) : len(ops)]
+        corners = np.array([[entry[0] for entry in x.op.window] for x in column if isinstance(x.op, Update)])
+        moves = np.diff(corners, axis=0)
+        rows = np.diff(np.flatnonzero((moves != np.median(moves, axis=0)).any(axis=1)))
+        return int(rows[0]) if len(rows) and (rows == rows[0]).all() else 0
 
     def _is_large_stencil(self, ops: list[Value], carries: list[Value]) -> bool:
         """Return whether a loop would gain by being blocked, which takes many iterations."""
