@@ -13,7 +13,7 @@ import numpy as np
 from nkern.infer import dtypes
 from nkern.infer.arguments import Shape
 from nkern.infer.errors import ArgumentTypeError, Error, TracingError
-from nkern.infer.functions import subscripts, view_chains
+from nkern.infer.functions import positions, subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
 from nkern.runtime.methods import masked, repeated_views, selecting, unsplitting, view_functions, writes
@@ -35,6 +35,8 @@ def get(x: Tensor, key: object) -> Tensor:
         known = repeated_views.find(subscripts.get, x, (template, None))
         if known is not None:
             return known
+        if _is_moving(x, template, "index"):
+            return _get_at_any_position(x, template)
     found = None if mask is None else _counted(x, mask, template)
     result = dispatch.call("index", subscripts.get, (x, *arrays), template, found)
     is_scalar = not result.spec.shape and ... not in template
@@ -57,12 +59,33 @@ def assign(x: Tensor, key: object, value: object) -> None:
     if x.spec.is_automatic or x._base.spec.is_automatic:
         unsplitting.note_index(x, template, arrays)
     is_view = isinstance(value, Tensor) and value._view is not None
-    if not arrays and (is_view or x._view is not None):
+    if not arrays and (is_view or x._view is not None or _is_moving(x, template, "assign")):
         steps = _located_steps(x, template)
         writes.assign(x, steps, value)
     else:
         value, found = _with_counts(x, mask, template, value)
         writes.update("assign", subscripts.assign, x, (value, *arrays), template, found)
+
+
+def _is_moving(x: Tensor, template: subscripts.Template, name: str) -> bool:
+    """Return whether an eager call has a position that is to be a run-time number."""
+    if dispatch.is_tracing():
+        return False
+    window, reshape = _located_steps(x, template, name)
+    assert isinstance(window, Slice)
+    # A slice that keeps a split axis has cuts of its own, even if it has one element.
+    rest = [item for item in template if item is not None]
+    gap = rest.index(...) if ... in rest else len(rest)
+    kept = [at if at < gap else at + x.ndim - len(rest) for at, item in enumerate(rest) if type(item) is tuple]
+    has_own_cuts = name == "index" and any(x.spec.splitters(axis) and window.window[axis][2] == 1 for axis in kept)
+    return bool(positions.lifted(x.spec, (window, reshape))[1]) and not has_own_cuts
+
+
+def _get_at_any_position(x: Tensor, template: subscripts.Template) -> Tensor:
+    steps = _basic_steps(x, template)
+    result = dispatch.call("index", *writes.at_any_position(positions.read, (x,), steps, -1))
+    is_scalar = not result.shape and ... not in template
+    return result if is_scalar else views.make_view(result, x, steps)
 
 
 class Flat:
@@ -131,11 +154,11 @@ def _basic_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
         return _steps_to.__wrapped__(x.spec.shape, template)
 
 
-def _located_steps(x: Tensor, template: subscripts.Template) -> tuple[Step, ...]:
+def _located_steps(x: Tensor, template: subscripts.Template, name: str = "assign") -> tuple[Step, ...]:
     try:
         return _basic_steps(x, template)
     except Error as error:
-        error.locate("assign", [repr(x.spec)])
+        error.locate(name, [repr(x.spec)])
         raise
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from nkern.arrays import memory
 from nkern.infer.errors import ArgumentError
-from nkern.infer.functions import view_chains
+from nkern.infer.functions import positions, view_chains
 from nkern.infer.functions.view_chains import Chain
 from nkern.infer.functions.view_steps import Reshape, Slice, Step, whole_window
 from nkern.infer.ir.graph import Value
@@ -34,7 +34,8 @@ def refresh(x: Tensor) -> None:
         context.run(refresh, x)
         return
     assert x._view is not None
-    fresh = dispatch.call("view", view_chains.read, (base, *x._view.indices), x._view.chain.steps, x.spec)
+    function, operands, steps = at_any_position(view_chains.read, (base, *x._view.indices), x._view.chain.steps)
+    fresh = dispatch.call("view", function, operands, steps, x.spec)
     if fresh._value is None:
         x._hold(fresh.spec, fresh._shard)
     x._value = fresh._value
@@ -48,8 +49,19 @@ def refresh_sends(x: Tensor) -> bool:
     if elements(x) is not None:
         return False
     assert x._view is not None
-    operands = (x._base, *x._view.indices)
-    return bool(dispatch.program_of("view", view_chains.read, operands, x._view.chain.steps, x.spec).plan.collectives)
+    function, operands, steps = at_any_position(view_chains.read, (x._base, *x._view.indices), x._view.chain.steps)
+    return bool(dispatch.program_of("view", function, operands, steps, x.spec).plan.collectives)
+
+
+def at_any_position(
+    function: Callable[..., Value], operands: Sequence[Any], steps: tuple[Step, ...], steps_at: int = -2
+) -> tuple[Callable[..., Value], Sequence[Any], tuple[Step, ...]]:
+    """Return an eager call on a base and steps as one whose plan also serves the other positions of a loop."""
+    base, *others = operands
+    lifted, numbers = (steps, []) if active.get() is not None else positions.lifted(base.spec, steps)
+    if not numbers:
+        return function, operands, steps
+    return positions.positioned(function, len(numbers), steps_at), (base, *numbers, *others), lifted
 
 
 def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: object) -> None:
@@ -62,7 +74,9 @@ def update(name: str, change: Callable[..., Value], x: Tensor, operands: Sequenc
     chain = _writable_chain(name, x)
     operands = _apart(operands, base)
     if chain.steps:
-        dispatch.update(name, view_chains.through(change), (base, *operands, *x._indices), chain.steps, options)
+        dispatch.update(
+            name, *at_any_position(view_chains.through(change), (base, *operands, *x._indices), chain.steps), options
+        )
     else:
         dispatch.update(name, change, (base, *operands), *options)
 
@@ -78,7 +92,8 @@ def assign(x: Tensor, steps: tuple[Step, ...], value: object) -> None:
     if isinstance(value, Tensor) and value._base is base and value._chain.steps == steps and not indices:
         return
     steps = steps or (Slice(whole_window(shape)),)
-    dispatch.update("assign", view_chains.assign, (base, *_apart([value], base), *indices), steps, shape)
+    operands = (base, *_apart([value], base), *indices)
+    dispatch.update("assign", *at_any_position(view_chains.assign, operands, steps), shape)
 
 
 def update_flat(change: Callable[..., Value], x: Tensor, operands: Sequence[object], *options: object) -> None:
