@@ -39,8 +39,8 @@ def _refuse_escapes(read: Sequence[Value], inside: set[Value]) -> None:
     for value in read:
         if value in inside:
             raise TracingError(
-                f"{value.label} at {value.line} gives a tensor that belongs to one step of nk.scan or to one "
-                "micro-batch, and that is used outside it.",
+                f"{value.label} at {value.line} gives a tensor that belongs to one step of a loop, one example of "
+                "nk.vmap or one micro-batch, and that is used outside it.",
                 "Return it from the function that makes it.",
             )
 

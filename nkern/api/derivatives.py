@@ -18,7 +18,15 @@ from nkern.arrays import foreign
 from nkern.arrays.devices import is_cupy_array
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import as_ints
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, TracingError, located
+from nkern.infer.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DTypeError,
+    ShapeError,
+    TracingError,
+    UnsupportedError,
+    located,
+)
 from nkern.infer.functions.marks import gives_arrays, may_share
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
@@ -123,8 +131,8 @@ def jacobian(
     def jacobian(*args: object, **kwargs: object) -> object:
         overrides.refuse("jacobian", args, kwargs)
         if not is_tracing():
-            # A function that needs its tensors' values is run eagerly instead, and gone through once for each row.
-            with contextlib.suppress(TracingError):
+            # A function that needs values, or has a while_loop, is run eagerly instead, and gone through row by row.
+            with contextlib.suppress(TracingError, UnsupportedError):
                 return staged(*args, **kwargs)
         return matrices(*args, **kwargs)
 
@@ -156,10 +164,11 @@ class _Linearized:
     ) -> None:
         name = name_of(f)
         self.watched = WatchedCall(f, argnums, args, kwargs)
-        value = self.watched.value
+        value: Any = self.watched.value
         if has_aux and not (isinstance(value, tuple | list) and len(value) == 2):
             raise ArgumentTypeError(f"with has_aux, {name} must return a pair: its result and anything else.")
-        result, self.aux = value if has_aux else (value, None)
+        result = value[0] if has_aux else value
+        self.aux: Any = value[1] if has_aux else None
         leaves, self.structure = flatten(result)
         for x in leaves:
             if not _is_tensor_like(x):

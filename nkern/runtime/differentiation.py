@@ -166,8 +166,12 @@ class Eager:
         guards = [Origin(x.sessions, parents=[x], pull=refuse, push=refuse) for x in captured]
         result = self.stopped(result)
         if given or guards:
-            origin = tape.record_pull(result, name, inputs, lambda g: [*pull(g), *[g] * len(guards)])
-            origin.push = functools.partial(_through_custom_gradient, name, origin.pull, result.spec)
+
+            def guarded(g: Tensor) -> list[Tensor | None]:
+                return [*pull(g), *[g] * len(guards)]
+
+            origin = tape.record_pull(result, name, inputs, guarded)
+            origin.push = functools.partial(_through_custom_gradient, name, guarded, result.spec)
             origin.parents += guards
             origin.sessions = origin.sessions.union(*(guard.sessions for guard in guards))
         return result

@@ -59,7 +59,7 @@ def generator(name, salt):
 
 def anywhere(arrays, rng):
     placement = placements()[rng.integers(len(placements()))]
-    options = [every_sbp(placement, x.ndim, pending=False) for x in arrays]
+    options = [every_sbp(placement, x.ndim) for x in arrays]
     return [scattered(x, placement, own[rng.integers(len(own))], rng) for x, own in zip(arrays, options, strict=True)]
 
 

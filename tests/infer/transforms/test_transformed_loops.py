@@ -173,3 +173,10 @@ def test_repeated_when_compiled(f):
     for _ in range(40):
         found = mapped(*given)
     assert_matches(found, [f(Python, *own) for own in examples])
+
+
+@pytest.mark.parametrize("forward", [False, True])
+def test_an_eager_jacobian_passes_through_a_while_loop(forward):
+    found = nk.jacobian(lambda x: newton(nk, x, W, 0), forward=forward)(nk.asarray(X[0]))
+    above, below = ([newton(Python, X[0] + side * unit, W, 0) for unit in np.eye(4)] for side in (1e-6, -1e-6))
+    assert_matches(found, np.subtract(above, below).T / 2e-6, 1e-6)

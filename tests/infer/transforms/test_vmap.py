@@ -128,6 +128,7 @@ def test_an_op_with_leading_axes_gets_all_the_examples_at_once():
     assert shapes == [((3, 3), (7, 1))]
 
 
+@pytest.mark.cpu
 def test_a_halo_is_exchanged_for_every_example():
     @nk.op("n -> n", halo={"n": 1})
     def smoothed(x):
@@ -204,6 +205,18 @@ def test_repeated_calls_trace_once_and_follow_what_is_captured_when_compiled(cap
         found = mapped(x)
     assert_matches(found, X * (W[0] + 320))
     assert capsys.readouterr().out.count("traced") <= 2
+
+
+def test_it_plans_as_many_kernels_as_a_batch_written_by_hand():
+    def loss(w, x):
+        return nk.sum(nk.nn.softmax(nk.tanh(x @ w) @ w) ** 2, axis=-1)
+
+    plans = [
+        nk.jit(nk.grad(lambda w, x, f=f: f(w, x).sum())).explain(nk.asarray(W), split(X))
+        for f in (loss, nk.vmap(loss, (None, 0)))
+    ]
+    by_hand, mapped = ((len(plan.kernels), len(plan.collectives)) for plan in plans)
+    assert mapped == by_hand
 
 
 def shared_write(x, total):
