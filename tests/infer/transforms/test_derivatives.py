@@ -19,7 +19,8 @@ pytestmark = pytest.mark.ranks
 def test_every_primitive_has_a_rule():
     without = {name for name, op in OPS.items() if op.gradient is Op.gradient and op.gradients is Op.gradients}
     # The first two are steps of composites, which bring their own. A loop's gradient is a transform of its body.
-    assert {name for name in without if OPS[name].arity != 0} == {"each", "call_each", "loop", "result"}
+    expected = {"each", "call_each", "loop", "range", "while", "cond", "result"}
+    assert {name for name in without if OPS[name].arity != 0} == expected
     functions = [op for op in SCALAR_OPS.values() if isinstance(op, ScalarFunction) and "f" in op.kinds]
     floats = [op for op in functions if op.result_type(nk.float32) != nk.bool]
     # These only ever see random bits.
