@@ -105,8 +105,8 @@ def unwrap(p: Value, discont: Operand | None = None, axis: int = -1, *, period: 
     axis = as_axis(axis, p.ndim)
     dtype = promotion.common_type(p, period)
     cycle = as_value(period, dtype, p)
+    steps = astype(padding.diff(p, axis=axis), dtype)
     p = astype(p, dtype)
-    steps = padding.diff(p, axis=axis)
     half = cycle / 2 if dtypes.is_inexact(dtype) else cycle // 2
     wrapped = (steps + half) % cycle - half
     # A step of exactly half a period keeps its sign.

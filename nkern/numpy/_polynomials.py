@@ -157,7 +157,7 @@ def roots(p: ArrayLike) -> Any:
     degree = leading.size - 1
     if degree < 1:
         return nk.zeros(p.size - 1 if leading.size else 0)
-    first_row = -leading[None, 1:] / leading[0]
+    first_row = -(leading[None, 1:] / leading[0])
     found = linalg.eigvals(nk.concat([first_row, np.eye(degree - 1, degree, dtype=first_row.dtype)]))
     return nk.pad(found, [(0, p.size - leading.size)])
 
@@ -186,7 +186,7 @@ def polyfit(
         powers = powers * operand(w)[:, None]
         y = (y.T * operand(w)).T
     # Columns of equal length keep the system well conditioned.
-    lengths = nk.linalg.norm(powers, axis=0)
+    lengths = nk.sqrt(nk.sum(powers * powers, axis=0))
     powers = powers / lengths
     scaled, residuals, rank, singular_values = linalg.lstsq(powers, y, rcond)
     coefficients = (scaled.T / lengths).T

@@ -68,9 +68,11 @@ def _cross(a: Value, b: Value, axisa: int, axisb: int, axisc: int) -> Value:
         raise ShapeError(f"the vectors have lengths {a.shape[-1]} and {b.shape[-1]}.", "Each must be 2 or 3.")
     if a.shape[-1] == b.shape[-1] == 2:
         return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
-    u, v = ([x[..., at] if at < x.shape[-1] else 0 for at in range(3)] for x in (a, b))
-    parts: list[Any] = [u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))]
-    return stack(parts, axisc)
+
+    def term(i: int, j: int) -> Any:
+        return a[..., i] * b[..., j] if i < a.shape[-1] and j < b.shape[-1] else 0
+
+    return stack([term(i, j) - term(j, i) for i, j in ((1, 2), (2, 0), (0, 1))], axisc)
 
 
 @pure

@@ -84,7 +84,7 @@ def _position(name: str) -> Any:
     plain = getattr(nk, name)
 
     def function(a: ArrayLike, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Any:
-        return into(out, plain(a, axis, keepdims=keepdims))
+        return into(out, plain(a, axis, keepdims=keepdims), "unsafe")
 
     return _named(name, function)
 

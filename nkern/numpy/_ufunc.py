@@ -269,7 +269,9 @@ class Power(ufunc):
     """`np.power(x, 2)` is as quick as `x ** 2`."""
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        if len(args) == 2 and not options and type(args[0]) is Tensor and type(args[1]) in (int, float):
+        is_plain = len(args) == 2 and not options and type(args[0]) is Tensor and type(args[1]) in (int, float)
+        # The square of bools is int8 by the operator, and int64 by the ufunc.
+        if is_plain and args[0].dtype != dtypes.bool_:
             return args[0] ** args[1]
         return super().__call__(*args, **options)
 

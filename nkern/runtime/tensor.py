@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
+from numpy.exceptions import ComplexWarning
 
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import Shape, ShapeLike, as_int
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, warn
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
 from nkern.infer.functions.subscripts import plain_template
@@ -173,6 +174,9 @@ class _Computing(Tensor):
                 subscripts.refuse_shuffling(self, key, value, sys._getframe(1))
             if self._direct != REFUSED and indexing.assign(self, key, value):
                 return
+            if isinstance(value, Tensor) and value.dtype.kind == "c" and self.dtype.kind not in "bc":
+                warn("assigning complex numbers to real ones drops the imaginary parts.", ComplexWarning)
+                value = value.real
             if self._shard is None and type(value) in (Tensor, int, float) and plain_template(key) is not None:
                 unreported(subscripts.assign, self, key, value)
             else:

@@ -46,13 +46,14 @@ GIVE_TEXT = ["array_repr", "array_str"]
 
 
 def is_native(function):
-    return function.__module__.startswith("nkern") and not getattr(function, "is_fallback", False)
+    return getattr(function, "__module__", "").startswith("nkern") and not getattr(function, "is_fallback", False)
 
 
 def test_it_computes_what_jax_does():
     assert len(OF_JAX) == 343
     assert {name for name in OF_JAX if not is_native(getattr(np, name))} == {*TAKE_NO_ARRAY, *GIVE_TEXT}
-    assert all(is_native(getattr(space, name)) for space in (np.linalg, np.fft) for name in space.__all__)
+    others = [getattr(space, name) for space in (np.linalg, np.fft) for name in space.__all__]
+    assert [x for x in others if not is_native(x)] == [numpy.linalg.LinAlgError]
     count = sum(is_native(getattr(np, name)) for name in FUNCTIONS)
     assert f"{count} of NumPy's" in (ROOT / "docs/numpy.md").read_text() or numpy.__version__ >= "2.5"
 
@@ -246,6 +247,14 @@ def test_vectorize_calls_what_it_cannot_trace_on_each_element():
     draws = numpy.random.default_rng(0)
     assert len(set(np.vectorize(lambda v: v * 0 + draws.random())(x).tolist())) == 3
     assert np.vectorize(otypes=[int])(len)(["ab", "c"]).tolist() == [2, 1]
+
+
+def test_assigning_complex_numbers_to_real_ones_warns():
+    for sbp in (nk.B, nk.S(0)):
+        x = nk.zeros(3, sbp=sbp)
+        with pytest.warns(numpy.exceptions.ComplexWarning):
+            x[1:] = np.fft.ifft(np.array([2.0, 4.0]))
+        assert x.tolist() == [0, 3, -1]
 
 
 def test_writes_can_be_forbidden():

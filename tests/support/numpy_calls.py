@@ -160,6 +160,7 @@ TABLES = {
         np.einsum(a, [0, 1], s, [1, 2], [2, 0]) | np.einsum("ij->j", f, dtype=float) | np.einsum("ij,jk->ik", a, s, out=b, optimize=True)
         np.convolve(v, w[:3]) | np.convolve(w[:4], v, "same") | np.convolve(long, long[:20], "valid") | np.convolve(i, [1, 2], "same")
         np.correlate(z, z[:4], "same") | np.correlate(z[:4], z, "same") | np.correlate(z[:3], z, "full") | np.correlate(long, long, "full")
+        np.convolve(v, e[3:6]) | np.convolve(long, np.r_[np.inf, long[:20]]) | np.correlate(long[:18], long, "same")
         np.diff(a, 2, 0) | np.diff(v, prepend=0) | np.ediff1d(a, 1.0, [2.0, 3.0]) | np.gradient(a) | np.gradient(j, 0.5) | np.gradient(v, t)
         np.gradient(a, t[:5], 2, edge_order=2) | np.gradient(f, 0.1, axis=1, edge_order=2) | np.trapezoid(a) | np.trapezoid(a, t[:5], axis=0)
         np.trapezoid(a, b) | np.trapezoid(j, dx=2) | np.unwrap(long * 4) | np.unwrap(j, period=4) | np.unwrap(a * 9, 4, 0)

@@ -212,14 +212,19 @@ def _fft(place: Place, x: Array, function: str, **options: object) -> Results:
     return None
 
 
-def _sliding_sums(place: Place, x: Array, kernel: Array) -> None:
-    """Give the sum of the products with the kernel at each position, or 0 where it overhangs the end."""
-    xp = place.xp
+def _sliding_sums(place: Place, x: Array, kernel: Array, start: int, stop: int) -> None:
+    """Give the sum of the products with the kernel at each position. Only `start` to `stop` is not padding."""
     (out,) = place.out
-    count = max(x.size - kernel.size + 1, 0)
-    out[count:] = 0
-    if count:
-        out[:count] = xp.convolve(x, kernel[::-1], "valid")
+    (origin,) = place.origins[0]
+    low = min(max(start - origin, 0), x.size)
+    signal = x[low : max(stop - origin, 0)]
+    out[...] = 0
+    if signal.size == x.size >= kernel.size:
+        out[: x.size - kernel.size + 1] = place.xp.convolve(x, kernel[::-1], "valid")
+    elif signal.size:
+        first = low - (kernel.size - 1)
+        sums = place.xp.convolve(signal, kernel[::-1], "full")
+        out[max(first, 0) : low + signal.size] = sums[max(-first, 0) :]
 
 
 def _recurrence(place: Place, a: Array, b: Array, axis: int, backwards: bool) -> None:

@@ -15,9 +15,6 @@ class Flags:
 
     __slots__ = ("_tensor",)
 
-    aligned = True
-    writebackifcopy = False
-
     def __init__(self, x: Tensor) -> None:
         self._tensor = views.own(x)
 
@@ -33,7 +30,16 @@ class Flags:
         return chain.stand_in().flags.f_contiguous and not chain.is_part
 
     contiguous = c_contiguous
-    fortran = f_contiguous
+
+    @property
+    def aligned(self) -> bool:
+        """True."""
+        return True
+
+    @property
+    def writebackifcopy(self) -> bool:
+        """False."""
+        return False
 
     @property
     def forc(self) -> bool:
