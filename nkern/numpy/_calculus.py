@@ -15,12 +15,12 @@ from nkern.infer.ir.graph import Value
 from nkern.infer.primitives import promotion
 from nkern.infer.primitives.elementwise import Operand, as_value, astype, where
 from nkern.infer.primitives.movement import along
-from nkern.numpy._declaring import composite, native, planned, pure
+from nkern.numpy._declaring import composite, planned, pure
 from nkern.numpy._operands import ArrayLike, operand
 from nkern.numpy._writing import check_cast
 
 
-@native
+@pure
 def diff(a: ArrayLike, n: int = 1, axis: int = -1, prepend: ArrayLike = None, append: ArrayLike = None) -> Any:
     return nk.diff(a, n=n, axis=axis, prepend=prepend, append=append)
 

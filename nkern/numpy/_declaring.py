@@ -12,16 +12,8 @@ from nkern.infer.functions.registry import Declaration
 from nkern.numpy import _fallback, _small
 from nkern.numpy._fallback import Function
 from nkern.numpy._operands import has_data, is_long_list, with_tensors
-from nkern.runtime.direct.calls import by_numpy
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
-
-# NumPy's own function makes the small calls of these, as it does those of `fft`. Each gives one new array, of about the
-# size of its operands.
-_PURE = {"vdot", "cross", "convolve", "correlate", "interp", "searchsorted", "digitize", "tril", "triu", "trapezoid"}
-_PURE |= {"diff", "ediff1d", "delete", "isin", "linalg.solve", "linalg.inv", "linalg.det", "linalg.cholesky"}
-# A call that has so many positional arguments has given an FFT its `out`.
-_OUT_OF_FFT = 5
 
 
 def native(function: Function, is_pure: bool = False) -> Function:
@@ -30,13 +22,8 @@ def native(function: Function, is_pure: bool = False) -> Function:
     It declines by returning `NotImplemented`, or by raising for a dtype.
     """
     name, theirs = _counterpart(function)
-    is_pure = name.removeprefix("numpy.") in _PURE or name.startswith("numpy.fft.")
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        has_no_out = is_pure and "out" not in kwargs and len(args) < _OUT_OF_FFT
-        result: Any = by_numpy(name, theirs, args, kwargs) if has_no_out else None
-        if result is not None:
-            return result
         if not args or type(args[0]) is not Tensor:
             if not has_data([*args, *kwargs.values()]) or (args and is_long_list(args[0])):
                 return _fallback.call(name, theirs, args, kwargs)

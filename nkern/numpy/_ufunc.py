@@ -36,6 +36,7 @@ _SCANS = {"add": "cumsum", "multiply": "cumprod"}
 _ASSOCIATIVE = {*_REDUCTIONS, "fmax", "fmin", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _NUMBERS = frozenset((int, float, complex, np.int64, np.float64))
+_NEAREST = {"fabs": "abs", "rint": "round"}
 _WHOLE = (Ellipsis,)
 _OPTIONS = {"out", "where", "dtype", "casting", "order", "subok"}
 
@@ -132,7 +133,7 @@ class ufunc(metaclass=_AlsoNumPys):
         if not self.nin <= len(args) <= self.nargs or not has_data([*args, *options.values()]):
             return NotImplemented
         if overrides.find(args, options):
-            return getattr(nk, self._name)(*args) if self._name in nk.__all__ and not options else NotImplemented
+            return NotImplemented if options or len(args) > self.nin else self._in_job(*args)
         operands = list(map(with_tensors, args[: self.nin]))
         if all(isinstance(x, SCALARS) for x in operands):
             operands[0] = tensor(operands[0])
@@ -163,6 +164,18 @@ class ufunc(metaclass=_AlsoNumPys):
             )
         results = tuple(into(out, x, casting) for x, out in zip(results, outs, strict=True))
         return results if self.nout > 1 else results[0]
+
+    def _in_job(self, *operands: Any) -> Any:
+        """A job's ops are `nk`'s functions, a few of which treat integers as the standard does."""
+        name = _NEAREST.get(self._name, self._name)
+        if name == "divmod":
+            return nk.floor_divide(*operands), nk.remainder(*operands)
+        if name not in nk.__all__:
+            return NotImplemented
+        if self.nin > 1 or dtypes.is_inexact(operands[0].dtype):
+            return getattr(nk, name)(*operands)
+        taken, given = self.resolve_dtypes((operands[0].dtype, None))
+        return getattr(nk, name)(operands[0].astype(taken, copy=False)).astype(given, copy=False)
 
     def _converted(self, operands: Sequence[Any], dtype: Any, casting: Any) -> list[Any]:
         """Return the operands in the dtypes of the loop that NumPy would choose."""

@@ -1,6 +1,6 @@
 """Makes the calls that have rules, and in-place updates."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.rules import RULES, Rule
 from nkern.runtime.direct.tensors import KINDS, NUMPYS, REORDERED, elements
 from nkern.runtime.tensor_data import Tensor, View
-from nkern.runtime.tracing import active, chain_of
+from nkern.runtime.tracing import chain_of
 
 # A call is planned from so many elements. If a slice or a mask gave an operand its shape, the next call may well have
 # another, and so it takes many more to pay for a plan.
@@ -187,43 +187,6 @@ def made_ready(operands: Sequence[object]) -> bool:
         if type(x) is Tensor and x._key is None and x._direct:
             is_any |= bring_up_to_date(x)
     return is_any
-
-
-def by_numpy(name: str, theirs: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor | None:
-    """Return what one of NumPy's own functions gives, if that is one array. It must change no argument."""
-    arguments = [*args, *kwargs.values()]
-    data = [x for x in arguments if type(x) is Tensor or type(x) in NUMPYS]
-    options = [None if type(x) is Tensor or type(x) in NUMPYS else x for x in arguments]
-    given = [x for x in data if type(x) is Tensor]
-    if not given or active.get() is not None or has_gradient(*given) or not all(map(_is_option, options)):
-        return None
-    shape_varies = any(x._shape_varies for x in given) or None
-    limit = VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM
-    arrays = {id(x): plain(x) for x in data}
-    if any(array is None or array.size >= limit for array in arrays.values()):
-        return None
-    start = timeline.now() if timelines else 0
-    by_name = {key: arrays.get(id(x), x) for key, x in kwargs.items()}
-    try:
-        found = _copy_quiet().run(theirs, *[arrays.get(id(x), x) for x in args], **by_name)
-    except REFUSALS:
-        return None
-    if type(found) not in NUMPYS or found.dtype not in KINDS:
-        return None
-    if found.ndim:
-        is_own = found.base is None and found.flags.writeable and not any(found is x for x in arrays.values())
-        result = tensors.new(found if is_own else found.copy("K"), KINDS[found.dtype], shape_varies)
-    else:
-        result = tensors.new(found[()], KINDS[found.dtype], None)
-    if tensors.has_peers:
-        result._fingerprint = stamps.stamp(hash((stamps.digest(name), stamps.position([options, [*kwargs]]))), data)
-    if start:
-        note_call(name, start)
-    return result
-
-
-def _is_option(x: object) -> bool:
-    return all(map(_is_option, x)) if type(x) is tuple else x is None or type(x) in (bool, int, float, str)
 
 
 def has_gradient(*operands: object) -> bool:

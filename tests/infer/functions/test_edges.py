@@ -161,8 +161,9 @@ def test_numpys_functions_take_out_as_numpy_does():
         assert_matches(out, call(a, old), note=str(index))
     with pytest.raises(nk.ShapeError, match="out has"):
         np.sum(split(a), out=nk.zeros(3))
-    with pytest.raises(nk.ArgumentTypeError, match="cannot work in place"):
-        np.divmod(split(a), 2, out=(None, split(a)))
+    out = split(a)
+    assert np.divmod(split(a), 2, out=(None, out))[1] is out
+    assert_matches(out, a % 2)
 
 
 def test_numpys_functions_have_numpys_meanings(rng):
