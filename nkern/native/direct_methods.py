@@ -29,6 +29,8 @@ def install() -> None:
     """Replace the methods, unless that has been done."""
     if _replaced or not shortcuts.READS_TENSORS:
         return
+    # This finds out whether there are other ranks.
+    tensors.settings()
     _replace("__getitem__", direct.GET, digest=indexing.INDEX)
     _replace("__setitem__", direct.SET, np.ndarray.__setitem__, indexing.ASSIGN)
     for symbol, name in operators.UNARY.items():
@@ -96,6 +98,7 @@ def _shared() -> dict[str, Any]:
         "tensor": Tensor,
         "array": np.ndarray,
         "int": int,
+        "float": float,
         "slice": slice,
         "tuple": tuple,
         "keys": tensors.KEYS,
@@ -110,9 +113,9 @@ def _shared() -> dict[str, Any]:
         "shortcut_name": "shortcut",
         "depth": 0,
         "stepped": tensors.stepped,
-        "of_path": stamps.of_path,
-        "position": stamps.position,
+        "view_digest": stamps.VIEW,
+        "none_digest": stamps.NONE,
+        "ellipsis_digest": stamps.ELLIPSIS,
         "admit_atomic": interrupts.admit_atomic,
-        "word": stamps.word,
         **shortcuts.stamping_objects(),
     }

@@ -13,7 +13,7 @@ from nkern.backends.cpu.emitter import Emitter, Pointer, Record
 from nkern.backends.cpu.objects import AXES, BASE, CONTIGUOUS, EXTENTS, FLAGS, TYPE, WRITABLE, c_int
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Int, Variable
-from nkern.backends.llvm.vectors import Vec
+from nkern.backends.llvm.vectors import Vec, declared, ir_type
 from nkern.infer import dtypes
 from nkern.native.code import stamping
 from nkern.native.code.description import NativeCode
@@ -22,10 +22,11 @@ from nkern.native.code.description import NativeCode
 GET, SET, UNARY, BINARY, REFLECTED, IN_PLACE, CONVERT = range(7)
 # The objects that every method is bound to, by their addresses.
 _CONSTANTS = ("none", "true", "zero", "ellipsis", "missed", "no_options", "exception", "real", "complex")
-_TYPES = ("tensor", "array", "int", "slice", "tuple", "keys", "numbers", "integers")
+_TYPES = ("tensor", "array", "int", "float", "slice", "tuple", "keys", "numbers", "integers")
 _STATE = ("trace", "tapes", "profiles", "quiet", "programs", "kernels", "shortcut_name", "depth")
-_FUNCTIONS = ("stepped", "of_path", "position", "word", "admit_atomic")
-SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *stamping.BOUND)
+_FUNCTIONS = ("stepped", "admit_atomic")
+_DIGESTS = ("view_digest", "none_digest", "ellipsis_digest")
+SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *_DIGESTS, *stamping.BOUND)
 # A method's own objects: the one that it replaces, NumPy's form, its digest, its function of values, and the types
 # of scalar that it converts.
 OWN = ("python", "evaluate", "digest", "function", "scalars")
@@ -282,10 +283,9 @@ class _Writer:
                     self.put(result.follow(0), at, plain)
         return result.follow(0)
 
-    def basic(self, key: Pointer) -> tuple[Vec, Vec]:
-        """Require a key of basic indexing. Return whether it has only integers, and whether a slice has a bound."""
+    def basic(self, key: Pointer) -> Vec:
+        """Require a key of basic indexing. Return whether a slice of it has a bound."""
         e = self.e
-        has_only_integers = Variable(e.constant(True, dtypes.bool_))
         is_bounded = Variable(e.constant(False, dtypes.bool_))
         is_tuple = self.is_a(key, "tuple")
         count = Variable(e.int(1))
@@ -297,14 +297,13 @@ class _Writer:
                 found.store(self.item(key, at).as_int())
             item = found.follow(0)
             with e.when(~self.is_a(item, "int")):
-                has_only_integers.value = e.constant(False, dtypes.bool_)
                 self.require(self.is_a(item, "slice") | self.is_(item, "none") | self.is_(item, "ellipsis"))
             with e.when(self.is_a(item, "slice")):
                 start, stop, step = map((item + self.offset).follow, range(3))
                 for bound in (start, stop, step):
                     self.require(self.is_(bound, "none") | self.is_a(bound, "int"))
                 is_bounded.value |= ~(self.is_(start, "none") & self.is_(stop, "none"))
-        return has_only_integers.value, is_bounded.value
+        return is_bounded.value
 
     # Fingerprints
 
@@ -317,7 +316,12 @@ class _Writer:
         word = self.cell(x)
         is_tensor = self.is_a(x, "tensor")
         with e.when(~is_tensor):
-            word.store(self.call("word", x).as_int())
+            number = declared(e.builder, "PyFloat_AsDouble", ir_type(dtypes.float64), [x.ir])
+            value = Vec(e.builder, number, dtypes.float64)
+            # A larger integer has another kind of word, and one that is far larger has set an exception.
+            self.require(self.is_a(x, "float") | (abs(value) < 2.0**53))
+            self.require(e.external("PyErr_Occurred", result="p").as_int().equals(0))
+            word.store(self.tuple_of(self.new("PyLong_FromLongLong", value.bits)).as_int())
         with e.when(is_tensor):
             base = self.base_of(x)
             fingerprint = self.slot(base, "_fingerprint")
@@ -326,6 +330,33 @@ class _Writer:
             with e.when(base.as_int().differs(x.as_int())):
                 word.store(self.hash_of(self.tuple_of(self.slot(x, "_path_digest"), fingerprint)).as_int())
         return word.follow(0)
+
+    def item_position(self, item: Pointer) -> Pointer:
+        """Return what `stamps.position` gives for an item of a basic key."""
+
+        def word(x: Pointer) -> Pointer:
+            found = self.cell(x)
+            for name in ("none", "ellipsis"):
+                with self.e.when(self.is_(x, name)):
+                    found.store(self.bound[f"{name}_digest"])
+            return found.follow(0)
+
+        result = self.cell(word(item))
+        with self.e.when(self.is_a(item, "slice")):
+            result.store(self.tuple_of(*(word((item + self.offset).follow(at)) for at in range(3))).as_int())
+        return result.follow(0)
+
+    def digest_with(self, digest: Pointer, key: Pointer) -> Pointer:
+        """Return the hash of a digest and the position of a basic key."""
+        e = self.e
+        position = self.cell(key)
+        with e.when(~self.is_a(key, "tuple")):
+            position.store(self.item_position(key).as_int())
+        with e.when(self.is_a(key, "tuple")):
+            position.store(self.new("PyTuple_New", self.length(key)).as_int())
+            with e.range(0, self.length(key)) as at:
+                self.put(position.follow(0), at, self.item_position(self.item(key, at)))
+        return self.hash_of(self.tuple_of(digest, position.follow(0)))
 
     def stamp(self, digest: Pointer, *operands: Pointer) -> Pointer:
         record = self.tuple_of(digest, *map(self.word, operands))
@@ -369,7 +400,7 @@ class _Writer:
     def get(self, x: Pointer, key: Pointer) -> None:
         e = self.e
         key = self.plain_key(key)
-        _, is_bounded = self.basic(key)
+        is_bounded = self.basic(key)
         array = self.elements(x)
         self.require(self.axes(array) > 0)
         found = self.new("PyObject_GetItem", array, key)
@@ -397,7 +428,10 @@ class _Writer:
             view = self.tensor(_root=base, _path=path, _direct=kind, _shape_varies=varies.follow(0))
             self.set_slot(base, "_was_viewed", self.object("true"))
             with e.when(self.has_peers()):
-                digest = self.call("of_path", path)
+                before = self.cell(self.object("view_digest"))
+                with e.when(count > 0):
+                    before.store(self.slot(x, "_path_digest").as_int())
+                digest = self.digest_with(before.follow(0), key)
                 self.set_slot(view, "_path_digest", digest)
                 self.stamp(digest, base)
             self.give(view)
@@ -436,7 +470,7 @@ class _Writer:
     def set(self, x: Pointer, key: Pointer, value: Pointer) -> None:
         e = self.e
         key = self.plain_key(key)
-        has_only_integers, _ = self.basic(key)
+        self.basic(key)
         base = self.base_of(x)
         self.require_own_memory(base)
         with e.when(self.is_a(value, "tensor")):
@@ -448,10 +482,7 @@ class _Writer:
         source = self.operand(value)
         fingerprint = self.cell(self.object("zero"))
         with e.when(self.has_peers()):
-            position = self.cell(key)
-            with e.when(~has_only_integers):
-                position.store(self.call("position", key).as_int())
-            digest = self.hash_of(self.tuple_of(self.object("digest"), position.follow(0)))
+            digest = self.digest_with(self.object("digest"), key)
             fingerprint.store(self.stamp(digest, x, value).as_int())
         self.quietly(target, key, source)
         with e.when(self.has_peers()):

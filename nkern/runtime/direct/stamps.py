@@ -14,9 +14,9 @@ from nkern.runtime.tensor_data import Tensor
 
 digest = functools.lru_cache(maxsize=1024)(keys.digest)
 
-_VIEW = digest("view")
+VIEW = digest("view")
 # Python's hashes of these differ between processes.
-_NONE, _ELLIPSIS = digest("None"), digest("...")
+NONE, ELLIPSIS = digest("None"), digest("...")
 # At least so many of our frames lie between the user's and the search for it.
 _OWN_FRAMES = 3
 
@@ -37,18 +37,18 @@ def stamp(call: int, operands: Sequence[Any]) -> int | Failure:
                 found = hash((x._path_digest, found))
             record.append(found)
         else:
-            record.append(word(x))
+            record.append(_word(x))
     made = tuple(record)
     code, offset = user_place(_OWN_FRAMES)
     history.append((made, code, offset))
     return hash(made)
 
 
-def word(x: Any) -> Word:
+def _word(x: Any) -> Word:
     """Return what a record holds for an operand that is no tensor."""
     if type(x) is np.ndarray:
         return array_word(x)
-    return (_NONE,) if x is None else number_word(x.item() if isinstance(x, np.generic) else x)
+    return (NONE,) if x is None else number_word(x.item() if isinstance(x, np.generic) else x)
 
 
 def note_view(x: Tensor) -> None:
@@ -64,23 +64,25 @@ def of_view(x: Tensor) -> int | Failure:
 
 def of_path(path: tuple[Any, ...]) -> int:
     """Return the digest of the way from a base to a view."""
-    return hash((_VIEW, position(path)))
+    found = VIEW
+    for step in path:
+        found = hash((found, position(step)))
+    return found
 
 
 def position(key: Any) -> Any:
-    """Return a key, a path or a call's options as integers and tuples of them, which hash alike on every rank."""
+    """Return a key, a step or a call's options as integers and tuples of them, which hash alike on every rank."""
     kind = type(key)
     if kind is int:
         return key
     if kind is tuple or kind is list:
         return tuple([item if type(item) is int else position(item) for item in key])
     if kind is slice:
-        start, stop, step = key.start, key.stop, key.step
-        return (start or 0, _NONE if stop is None else stop, step or 1, start is None and step is not None)
+        return tuple([NONE if x is None else x for x in (key.start, key.stop, key.step)])
     if key is None:
-        return _NONE
+        return NONE
     if key is Ellipsis:
-        return _ELLIPSIS
+        return ELLIPSIS
     if isinstance(key, int | float | np.number | np.bool_):
         return number_word(key) if key != key else hash(key)
     if isinstance(key, Step | str):

@@ -32,13 +32,7 @@ def in_python(monkeypatch):
 @pytest.fixture(params=["python", "native"][: 1 + shortcuts.READS_TENSORS])
 def either_way(request):
     if request.param == "native":
-        go_native()
-
-
-def go_native():
-    # Native code is told whether there are other ranks, which the first direct call finds out.
-    nk.zeros(1)[0]
-    direct_methods.install()
+        direct_methods.install()
 
 
 def eliminated(np, a):
@@ -63,6 +57,7 @@ def pivoted(np, a):
         a[[k, p]] = a[[p, k]]
         row = a[p]
         row[k : p + 1] = -row[k]
+        a[None, ..., ::-2][0, 1:][k - 1] -= np.float64(0.25) + a[k, k] / 2**60
         a[p, p] = max(a[p, 0], row[p - 1], 0.5) if a[p][k] < -0.2 else 1 - int(p)
     return a
 
@@ -105,7 +100,7 @@ def test_a_loop_gives_numpys_answer_and_plans_nothing(loop, either_way):
 def test_going_native_on_one_rank_changes_no_bit_and_no_fingerprint(loop):
     first = loop(xp, nk.asarray(A))
     if nk.rank() == 0:
-        go_native()
+        direct_methods.install()
     second = loop(xp, nk.asarray(A))
     assert nk.world_size() == 1 or first._fingerprint == second._fingerprint
     assert np.array_equal(gathered(first), gathered(second))
