@@ -61,7 +61,7 @@ def _replace(
     scalars: frozenset[type] = frozenset(),
 ) -> None:
     python = _replaced.setdefault(name, getattr(Tensor, name))
-    objects = _shared() | {"python": python, "evaluate": evaluate, "digest": digest}
+    objects: dict[str, Any] = _shared() | {"python": python, "evaluate": evaluate, "digest": digest}
     objects |= {"function": function, "scalars": scalars}
     words = {key: id(x) for key, x in objects.items()}
     words |= {

@@ -39,17 +39,18 @@ __all__ = ["Tensor"]
 
 # A scalar's own operators take these as its in-place ones do.
 _PLAIN = (Tensor, float, int)
+_power = vars(Operators)["__pow__"]
 
 
 def _in_place(symbol: str, name: str) -> Callable[[Tensor, Any], Tensor]:
     binary = operator_function(name)
-    rebound = getattr(operator, f"__{symbol}__")
+    rebound: Callable[[Tensor, Any], Tensor] = getattr(operator, f"__{symbol}__")
 
     def method(self: Tensor, other: Any) -> Tensor:
         if overrides.active and isinstance(other, overrides.Overriding):
             return NotImplemented  # type: ignore[no-any-return]
         if isinstance(self._shard, np.generic) and type(other) in _PLAIN and active.get() is None:
-            return rebound(self, other)  # type: ignore[no-any-return]
+            return rebound(self, other)
         if self._root is None and not self.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         may_be_direct = self._direct != REFUSED and active.get() is None
@@ -101,7 +102,7 @@ class _Computing(Tensor):
     def shape(self) -> Shape:
         """The shape of the whole tensor. As in NumPy, it can be set."""
         spec = self._spec
-        return tensors.outline(self).shape if spec is None else spec.shape  # type: ignore[no-any-return]
+        return tensors.outline(self).shape if spec is None else spec.shape
 
     @shape.setter
     def shape(self, shape: ShapeLike) -> None:
@@ -111,7 +112,7 @@ class _Computing(Tensor):
     def dtype(self) -> dtypes.DType:
         """The type of the elements."""
         spec = self._spec
-        return tensors.outline(self).dtype if spec is None else spec.dtype  # type: ignore[no-any-return]
+        return tensors.outline(self).dtype if spec is None else spec.dtype
 
     @property
     def ndim(self) -> int:
@@ -122,7 +123,7 @@ class _Computing(Tensor):
     def size(self) -> int:
         """The number of elements in the whole tensor."""
         spec = self._spec
-        return tensors.outline(self).size if spec is None else spec.size  # type: ignore[no-any-return]
+        return tensors.outline(self).size if spec is None else spec.size
 
     def _refresh(self) -> None:
         writes.refresh(self)
@@ -319,7 +320,7 @@ class _Computing(Tensor):
         if array is not None and array.dtype.kind == "f":
             return self * self
         try:
-            return Operators.__pow__(self, exponent)
+            return _power(self, exponent)
         except Error as error:
             trim(error)
             raise

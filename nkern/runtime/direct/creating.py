@@ -20,7 +20,7 @@ def full(value: Any, shape: Any, dtype: Any, placement: object, sbp: object) -> 
     shape = as_shape(shape)
     if type(value) not in (bool, int, float) or math.prod(shape) >= PLANNED_FROM or not _is_default(placement, sbp):
         return None
-    dtype = dtypes.promote(type(value)) if dtype is None else dtypes.as_dtype(dtype)
+    dtype = dtypes.as_dtype(type(value) if dtype is None else dtype)
     result = np.empty(shape, dtype)
     result[...] = dtypes.scalar_array(value, dtype)
     return result

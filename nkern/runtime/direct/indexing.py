@@ -20,7 +20,7 @@ from nkern.runtime.tracing import active
 INDEX, ASSIGN, _NONZERO = stamps.digest("index"), stamps.digest("assign"), stamps.digest("nonzero")
 _BOUNDS = frozenset([int, type(None)])
 _ndarray = np.ndarray
-_set_item = np.ndarray.__setitem__
+_set_item: Callable[..., None] = np.ndarray.__setitem__
 
 # What a key is made of. They are ordered, so that a tuple's is the greatest of its items'.
 _FIXED, _BOUNDED, _OTHER = 0, 1, 2
@@ -229,7 +229,7 @@ def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
 
 
 def _shares(item: object, base: Tensor) -> bool:
-    return type(item) is _ndarray and np.may_share_memory(item, base._shard)  # type: ignore[arg-type]
+    return type(item) is _ndarray and np.may_share_memory(item, base._shard)
 
 
 def nonzero(x: object) -> tuple[Tensor, ...] | None:

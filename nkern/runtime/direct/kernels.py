@@ -3,7 +3,7 @@
 Only exact functions are handed over, so no bit changes. Each rank may therefore decide for itself.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class Kernels:
     def __init__(self, cache: ProgramCache[Any], run: Callable[..., Any]) -> None:
         self._cache = cache
         self._run = run
-        self._counts: dict[Hashable, int] = {}
+        self._counts: dict[tuple[Any, ...], int] = {}
 
     def evaluate(
         self,

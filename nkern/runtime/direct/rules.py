@@ -119,8 +119,8 @@ _FORMS: dict[str, Form] = {
 _EXACT: dict[str, Callable[..., bool]] = {
     "add": _always,
     "subtract": _always,
-    "multiply": lambda a, b: not (_is_complex(a) and _is_complex(b)),
-    "divide": lambda a, b: not _is_complex(b),
+    "multiply": lambda *factors: not all(map(_is_complex, factors)),
+    "divide": lambda *operands: not _is_complex(operands[1]),
 }
 
 for _name, _declaration in arithmetic.ELEMENTWISE.items():
@@ -222,7 +222,7 @@ def _is_plain_axis(x: Any, axis: object) -> bool:
 
 def _total(x: Any, axis: Any, keepdims: bool) -> Any:
     wide = _SUMMED_IN.get(x.dtype)
-    total = np.add.reduce(x, axis, wide, None, keepdims)
+    total = np.add.reduce(x, axis, wide, keepdims=keepdims)
     return total if wide is None else total.astype(x.dtype)
 
 
@@ -256,7 +256,7 @@ def _std(x: Any, *options: Any) -> Any:
 
 
 def _reduced(op: np.ufunc, x: Any, axis: Any, keepdims: bool) -> Any:
-    return op.reduce(x, axis, None, None, keepdims) if not _is_complex(x) and _is_plain_axis(x, axis) else None
+    return op.reduce(x, axis, keepdims=keepdims) if not _is_complex(x) and _is_plain_axis(x, axis) else None
 
 
 def _position(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
@@ -296,7 +296,7 @@ def _norm(x: Any, order: object, axis: Any, keepdims: bool) -> Any:
     """Only the Euclidean one. A float32's squares are summed in float64, where they neither overflow nor vanish."""
     if order is not None or x.dtype.kind != "f" or not x.ndim:
         return None
-    squares = np.add.reduce(np.multiply(x, x, dtype=np.float64), axis, None, None, keepdims)
+    squares = np.add.reduce(np.multiply(x, x, dtype=np.float64), axis, keepdims=keepdims)
     return np.sqrt(squares).astype(x.dtype)
 
 

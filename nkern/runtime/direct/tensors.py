@@ -252,7 +252,7 @@ def outline(x: Tensor) -> Any:
     base = x._root
     if base is None:
         return x._shard
-    array = elements(x) if x._direct else None
+    array: Any = elements(x) if x._direct else None
     if array is not None:
         return array
     array = np.broadcast_to(np.zeros((), base.dtype), base.shape)
@@ -303,7 +303,7 @@ def find_view(x: Tensor) -> View | None:
     chain: Chain | None = base._chain
     for step in x._path:
         assert chain is not None
-        steps = (step,)
+        steps: tuple[Step, ...] = (step,)
         if type(step) in KEYS:
             selection = subscripts.select(chain.shape, subscripts.separate(step)[0])
             steps = (Slice(selection.window), Reshape(selection.shape))

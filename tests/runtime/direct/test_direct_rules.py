@@ -94,6 +94,33 @@ def test_a_real_factor_scales_each_part():
     assert (z / nk.asarray([1.0, 2.0]))[0].tolist() == [complex(np.inf, 1), complex(np.inf, 0.5)]
 
 
+EXACT = [name for name in OF_EACH if any(x.is_exact(1.0, 1.0) for x in RULES[name].values()) and name != "pow"]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in ("subtract", "divide") else pytest.mark.long) for x in EXACT]
+)
+def test_a_kernel_that_may_take_over_gives_the_same_bits(name):
+    declared = ELEMENTWISE[name]
+    rule = RULES[name][declared.body]
+    x = np.array([0.0, -0.0, 1 / 3, -7.0, 1e-310, 1e30, np.inf])
+    z = np.stack(np.broadcast_arrays(x[:, None], x), -1).reshape(-1).view(complex).reshape(-1, 1)
+    columns = [x[:, None], x[:5, None].astype("float32"), x[:4, None].astype("int16"), z]
+    cases = [(a,) for a in columns] if len(declared.operands) == 1 else itertools.product(columns, [x, 0.1, -3])
+    for operands in [*cases, (x, z)[: len(declared.operands)]]:
+        try:
+            with np.errstate(all="ignore"):
+                expected = rule.form(*operands)
+        except TypeError:
+            continue
+        if expected is not None and rule.is_exact(*operands):
+            found = dispatch.call_on_arrays(name, declared.apply, operands, None)
+            assert found.dtype == expected.dtype
+            for part in (np.real, np.imag):
+                np.testing.assert_array_equal(part(found), part(expected))
+                assert (np.signbit(part(found)) == np.signbit(part(expected)))[~np.isnan(part(found))].all(), operands
+
+
 def test_a_kernel_takes_over_a_repeated_call_and_changes_no_bit(setting):
     setting("NKERN_TARGET", "")
     a = np.random.default_rng(0).standard_normal((300, 300))
