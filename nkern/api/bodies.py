@@ -19,6 +19,7 @@ from nkern.runtime.repeating import SCAN_FIX, RepeatCheck, RepeatError
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, current_trace
 from nkern.runtime.trees import flatten
+from nkern.runtime.work_arrays import is_work_array, marked_if
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -103,10 +104,10 @@ def traced_cond(
 
     def branch(function: Callable[..., Any]) -> tuple[list[Any], Any]:
         with trace.repeating(_no_writes("cond")):
-            given = [trace.call("cond", _same, [x], ()) if is_array(x) else x for x in leaves]
+            given = [_operand(trace, x) for x in leaves]
             with _may_not_run(trace):
                 results, tree = flatten(function(*operand_tree.unflatten(given)))
-            results = [Tensor._tracing(trace.value(x)) if isinstance(x, Tensor) else x for x in results]
+            results = [_result(trace, x) for x in results]
             # One that was used outside would be computed whichever branch is taken.
             trace.spend_made("made in a branch of cond, and not returned from it,")
         return results, tree
@@ -124,7 +125,23 @@ def traced_cond(
     control = _control("cond", predicate, dtypes.bool_, true_values[0])
     graph.begin("cond")
     results = add_cond(graph, control, first, false_values, true_values)
-    return tree.unflatten(map(Tensor._tracing, results))
+    are_work_arrays = [_is_work_array(a) and _is_work_array(b) for a, b in zip(true_leaves, false_leaves, strict=True)]
+    return tree.unflatten(map(marked_if, map(Tensor._tracing, results), are_work_arrays))
+
+
+def _is_work_array(x: object) -> bool:
+    """Asking makes the plan depend on the answer, which on one rank makes no difference."""
+    return isinstance(x, Tensor) and x.placement.size > 1 and is_work_array(x)
+
+
+def _operand(trace: Trace, x: Any) -> Any:
+    """Return what a branch is given for a leaf. It may assign into that."""
+    return marked_if(trace.call("cond", _same, [x], ()), _is_work_array(x)) if is_array(x) else x
+
+
+def _result(trace: Trace, x: Any) -> Any:
+    """Return a leaf that a branch has given, as a tensor that outlasts the branch's own."""
+    return marked_if(Tensor._tracing(trace.value(x)), _is_work_array(x)) if isinstance(x, Tensor) else x
 
 
 @contextlib.contextmanager
@@ -179,12 +196,17 @@ def _control(name: str, x: Any, dtype: dtypes.DType, beside: Value) -> Value:
 
 
 class _TracedStep(NamedTuple):
-    """The carries that a step is given and that it returns, and the leaves and the tree of its `y`."""
+    """The carries that a step is given and that it returns, and the leaves and the tree of its `y`.
+
+    Attributes:
+        are_work_arrays: whether each carry that it returns would still take the layout of what is assigned to it.
+    """
 
     parameters: list[Value]
     following: list[Value]
     outputs: list[Value]
     output_tree: Any
+    are_work_arrays: list[bool]
 
     @property
     def values(self) -> list[Value]:
@@ -212,6 +234,7 @@ class _Body:
         self._trace = trace = current_trace()
         self.graph = trace.graph
         given, self.carry_tree = flatten(init)
+        self._are_work_arrays = list(map(_is_work_array, given))
         rows, self._row_tree = flatten(xs)
         values = self._values([*given, *rows])
         self.length = scan_length(values[len(given) :], length)
@@ -228,7 +251,10 @@ class _Body:
 
     def carry_of(self, values: Sequence[Value]) -> Any:
         """Return the tree of the carry, with a tensor for each of some values."""
-        return self.carry_tree.unflatten(map(Tensor._tracing, values))
+        return self.carry_tree.unflatten(self._tensors(values))
+
+    def _tensors(self, carry: Sequence[Value]) -> list[Tensor]:
+        return list(map(marked_if, map(Tensor._tracing, carry), self._are_work_arrays))
 
     def settled(self) -> tuple[list[Carry], _TracedStep]:
         """Trace the function until its carries keep their layouts. Return those, and the last trace."""
@@ -240,7 +266,9 @@ class _Body:
         for _ in range(_TRACES - 1):
             if all(same_layout(x.spec, new.spec) for x, new in zip(step.parameters, step.following, strict=True)):
                 break
+            self._are_work_arrays = step.are_work_arrays
             step = self._traced([new.spec for new in step.following])
+        self._are_work_arrays = step.are_work_arrays
         graph.begin(self._name)
         initial = [_moved(x, parameter.spec) for x, parameter in zip(self._initial, step.parameters, strict=True)]
         return list(map(Carry, initial, step.parameters, step.following)), step
@@ -289,12 +317,12 @@ class _Body:
             parameters = [trace.graph.add(Parameter(spec)) for spec in specs]
             for x, first in zip(parameters, self._initial, strict=True):
                 self._vary_as(x, first)
-            carry, y = self._step(map(Tensor._tracing, parameters), [x.parameter for x in self.sequences])
+            carry, y = self._step(self._tensors(parameters), [x.parameter for x in self.sequences])
             following = list(map(_typed, carry, self._values(carry, self._initial), parameters))
             outputs, output_tree = flatten(y)
             outputs = self._values(outputs, following or [x.whole for x in self.sequences])
         check_carries(parameters, following)
-        return _TracedStep(parameters, following, outputs, output_tree)
+        return _TracedStep(parameters, following, outputs, output_tree, list(map(_is_work_array, carry)))
 
     def _step(self, carry: Iterable[Any], rows: Sequence[Value]) -> tuple[list[Any], Any]:
         returned = self._f(self.carry_tree.unflatten(carry), self._row_tree.unflatten(map(Tensor._tracing, rows)))

@@ -19,6 +19,7 @@ from nkern.runtime.jit.retracing import RetraceWatch
 from nkern.runtime.taped_traces import run_traced
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.trees import flatten
+from nkern.runtime.work_arrays import is_work_array, marked_if
 
 Function = Callable[..., Any]
 
@@ -188,7 +189,7 @@ def _as_tensors(tree: Any) -> Any:
 
 
 def _new_tensor(x: object) -> Tensor:
-    return dispatch.call("copy", _itself, (x,))
+    return marked_if(dispatch.call("copy", _itself, (x,)), is_work_array(x))
 
 
 def _itself(x: Value) -> Value:

@@ -27,6 +27,13 @@ def is_work_array(x: object) -> bool:
     return x._is_work_array if trace is None else trace.is_work_array(x)
 
 
+def marked_if(x: Tensor, is_work: bool) -> Tensor:
+    """Return a tensor that stands for another, as a loop's carry does, having made it a work array if that is one."""
+    if is_work:
+        x._provisional = x.spec
+    return x
+
+
 def leader(operands: Sequence[object]) -> Tensor | None:
     """Return the operand of an update whose layout the first operand may take, if that is a work array."""
     x = operands[0]

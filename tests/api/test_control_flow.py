@@ -1,37 +1,16 @@
 """`fori_loop`, `while_loop` and `cond` beside Python's own statements on NumPy's arrays."""
 
-import copy
 import types
 
 import numpy as np
 import pytest
 from layouts import DEVICE, assert_matches
+from plain_loops import PLAIN
 
 import nkern as nk
 from nkern import B, S
 from nkern.comm.errors import DivergenceError
 from nkern.infer import errors
-
-
-def plain_fori_loop(lower, upper, body, carry):
-    carry = copy.deepcopy(carry)
-    for i in range(lower, upper):
-        carry = body(i, carry)
-    return carry
-
-
-def plain_while_loop(condition, body, carry):
-    carry = copy.deepcopy(carry)
-    while condition(carry):
-        carry = body(carry)
-    return carry
-
-
-def plain_cond(predicate, if_true, if_false, *operands):
-    return (if_true if predicate else if_false)(*copy.deepcopy(operands))
-
-
-PLAIN = types.SimpleNamespace(fori_loop=plain_fori_loop, while_loop=plain_while_loop, cond=plain_cond, tanh=np.tanh)
 
 
 def sweep(xp, a, b):
@@ -235,6 +214,28 @@ def test_a_loop_trains_with_micro_batches():
     assert_matches(train(w), expected[0].numpy())
 
 
+@pytest.mark.ranks(3)
+def test_a_work_array_takes_the_layout_of_what_a_body_assigns(several):
+    a, _ = arrays(0)
+
+    def doubled(i, u, out):
+        out[:, i] = 2 * u[:, i]
+        return out
+
+    def looped(u, out):
+        return nk.fori_loop(0, 5, lambda i, out: doubled(i, u, out), out)
+
+    def chosen(u, out):
+        return nk.fori_loop(0, 5, lambda i, out: nk.cond(i < 9, doubled, lambda i, u, out: out, i, u, out), out)
+
+    u = nk.asarray(a, sbp=S(0))
+    for f in (looped, nk.jit(looped), nk.jit(chosen)):
+        found = f(u, nk.zeros(a.shape, "float64"))
+        assert found.sbp == (S(0),)
+        assert_matches(found, 2 * a)
+        assert f(u, nk.zeros(a.shape, "float64", sbp=B)).sbp == (B,)
+
+
 def test_a_stored_job_keeps_its_branches_and_loops():
     def f(x, n):
         def grown():
@@ -284,7 +285,7 @@ def test_a_captured_bound_may_change():
         return nk.grad(lambda x: nk.fori_loop(0, steps, lambda i, y: y * x + (i + steps), x))(x)
 
     for steps in (2, 3, 4):
-        plain = [plain_fori_loop(0, steps, lambda i, y: y * x + (i + steps), x) for x in (1.5 + 1e-6, 1.5 - 1e-6)]  # noqa: B023
+        plain = [PLAIN.fori_loop(0, steps, lambda i, y: y * x + (i + steps), x) for x in (1.5 + 1e-6, 1.5 - 1e-6)]  # noqa: B023
         assert float(f(nk.asarray(1.5))) == pytest.approx((plain[0] - plain[1]) / 2e-6, rel=1e-5)
 
 
