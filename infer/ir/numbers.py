@@ -112,6 +112,7 @@ class Tape:
         """Return the number that `function` makes of numbers and plain values."""
         if not self.open or any(isinstance(x, Number) and x.tape is not self for x in operands):
             raise TracingError("a traced number has leaked out of its jit call.", "Return it from the function.")
+        key: tuple[object, ...]
         key = (function, *(x.index if isinstance(x, Number) else (type(x), repr(x)) for x in operands))
         if key in self._known:
             return self._known[key]

@@ -88,7 +88,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
 
 def _fori_loop_of(body: Function, *known_bounds: int) -> Function:
     def fori_loop(*arguments: Any) -> Any:
-        lower, upper, init = *known_bounds, *arguments
+        lower, upper, init = [*known_bounds, *arguments]
         return bodies.traced_fori_loop(lower, upper, body, init)
 
     return fori_loop

@@ -70,7 +70,7 @@ class LoopRecipes:
         ranks = {frozenset(placement.ranks) for plan, _ in loop.plans for placement in plan.placements}
         has_one_body = len(segments) == 1 or isinstance(op, Cond)
         are_inner_foreseen = all(inner.is_foreseen for segment in segments for inner in segment.loops)
-        self.is_foreseen = has_one_body and len(ranks) <= 1 and not op.stages and are_inner_foreseen
+        self.is_foreseen: bool = has_one_body and len(ranks) <= 1 and not op.stages and are_inner_foreseen
         self.rounds = op.carries + 1
         if isinstance(op, Cond):
             self.rounds = 1

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from nkern.arrays.devices import HOST, AnyArray
 from nkern.backends.buffer_map import BufferMap, Numbers
+from nkern.infer.dtypes import Array
 from nkern.infer.errors import Error
 from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.steps import RowStep
@@ -107,7 +108,7 @@ class Segment:
     def recipes(self) -> SegmentRecipes:
         return SegmentRecipes(self.planned, self.plan, self._loop.tape, [x.recipes for x in self.loops])
 
-    def work_out(self, numbers: list[Any]) -> list[AnyArray]:
+    def work_out(self, numbers: list[Any]) -> list[Array]:
         """Fill in its local numbers, given the counters. Return the 0-d arrays of those that are inputs."""
         try:
             self._loop.tape.work_out(self.planned.local_steps, numbers)

@@ -5,12 +5,13 @@ Python does that here for a GPU, a pipeline, micro-batches and a profile. `nativ
 
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from nkern.arrays import memory
 from nkern.arrays.devices import AnyArray
 from nkern.backends.buffer_map import BufferMap, find_arrays
 from nkern.comm.timeline import timelines
+from nkern.infer.dtypes import Array
 from nkern.infer.passes.loops import LoopStep
 from nkern.infer.passes.plan import Plan
 from nkern.infer.primitives.loops import Cond, Range
@@ -80,7 +81,7 @@ class BoundLoop(Segments):
             segment = self.bodies[body][at]
             if self.counter is not None:
                 numbers[self.counter] = iteration
-            inputs = self._inputs(segment, iteration, arrays) + segment.work_out(numbers) + arenas
+            inputs = [*self._inputs(segment, iteration, arrays), *segment.work_out(numbers), *arenas]
             if fingerprints is None:
                 outputs = segment.executable.run(inputs, numbers, [], None, None, log)
             else:
@@ -110,13 +111,15 @@ class BoundLoop(Segments):
 
     def _steered(self, arrays: _Arrays) -> Iterator[tuple[int, int, int]]:
         op = self.loop.op
-        controls = [arrays.lasting[slot].item() for slot in range(len(op.needs) - op.controls, len(op.needs))]
+        # What steers a loop is on the host.
+        on_host = cast(dict[int, Array], arrays.lasting)
+        controls = [on_host[slot].item() for slot in range(len(op.needs) - op.controls, len(op.needs))]
         if isinstance(op, Cond):
             yield 0, int(controls[0]), 0
         elif isinstance(op, Range):
             yield from ((iteration, 0, 0) for iteration in range(*controls))
         else:
-            while arrays.lasting[0].item():
+            while on_host[0].item():
                 yield 0, 0, 0
 
     def _inputs(self, segment: Segment, iteration: int, arrays: _Arrays) -> list[Any]:

@@ -174,22 +174,21 @@ class Arithmetic:
         if type(example) is np.bool_ and name in ("add", "mul", "invert"):
             # NumPy's bools have an arithmetic of their own.
             raise NeedsPython
-        match name, *operands:
-            case "neg", x:
+        x, y = operands[0], operands[-1]
+        match name:
+            case "neg":
                 return self._binary("mul", x, self._operand(-1))
-            case "invert", x:
+            case "invert":
                 return self._binary("xor", x, self._operand(-1))
-            case "truediv", x, y:
+            case "truediv":
                 return self._of_floats(Opcode.FLOAT_DIVIDE, x, y)
-            case "pow", x, y:
+            case "pow":
                 return self._power(x, y)
-            case "lshift", x, y:
+            case "lshift":
                 return self._binary("mul", x, self._power(self._operand(2), y))
-            case "rshift", x, y:
+            case "rshift":
                 return self._binary("floordiv", x, self._power(self._operand(2), y))
-            case _, x, y:
-                return self._binary(name, x, y)
-        raise NeedsPython
+        return self._binary(name, x, y)
 
     def _binary(self, name: str, x: _Operand, y: _Operand) -> _Operand:
         if name in _COMPARISONS:
