@@ -83,12 +83,12 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, Any], Any], init: Any
     lower, upper = _bound(lower, "lower"), _bound(upper, "upper")
     if type(lower) is int and type(upper) is int:
         return _run(_fori_loop_of, (body,), (lower, upper), init)
-    return _run(_fori_loop_of, (body,), (), lower, upper, init)
+    return _run(_fori_loop_of, (body,), (), init, lower, upper)
 
 
 def _fori_loop_of(body: Function, *known_bounds: int) -> Function:
-    def fori_loop(*arguments: Any) -> Any:
-        lower, upper, init = [*known_bounds, *arguments]
+    def fori_loop(init: Any, *given_bounds: Any) -> Any:
+        lower, upper = known_bounds or given_bounds
         return bodies.traced_fori_loop(lower, upper, body, init)
 
     return fori_loop
