@@ -27,11 +27,14 @@ _DATA_DEPENDENT = (
     *("nonzero", "flatnonzero", "argwhere"),
     *("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )
+_TRANSFORMS = ("vmap", "vjp", "jvp", "jacobian", "hessian")
 # Why a public function is not an op type. Any other that is not takes or gives something other than tensors.
 _REASONS = {
     **dict.fromkeys(_DATA_DEPENDENT, "its result's shape depends on the data. Compute with a mask instead."),
     **dict.fromkeys(("from_local", "map_shards"), "it works on shards. A job's are its mirrored tensors."),
     **dict.fromkeys(("grad", "value_and_grad"), "it transforms a function. Use the job's train() and watch()."),
+    **dict.fromkeys(_TRANSFORMS, "it transforms a function. Build the job with nk.jit(f).job(*args)."),
+    **dict.fromkeys(("cond", "fori_loop", "while_loop"), "it traces functions. Use nk.scan, or nk.jit(f).job(*args)."),
     **dict.fromkeys(("from_dlpack", "load", "load_npy", "load_safetensors"), "data comes in through an input op."),
     **dict.fromkeys(("save", "save_npy", "save_safetensors"), "data goes out through a launch's results."),
 }

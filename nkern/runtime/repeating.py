@@ -109,7 +109,9 @@ class _Numbering:
         """Return a value's op, less whatever counts the calls that have been traced."""
         match value.op:
             case Input(spec, index):
-                return spec, self._fingerprints.get(index), _data(value.graph.sources[index])
+                # On one rank a fingerprint is only a serial number, and the data is all there.
+                fingerprint = self._fingerprints.get(index) if spec.placement.size > 1 else None
+                return spec, fingerprint, _data(value.graph.sources[index])
             case TakePart() | JoinParts() | SumParts():
                 return value.op.name
             case Call() as call:

@@ -249,6 +249,11 @@ def test_a_stored_job_keeps_its_branches_and_loops():
         assert found.tolist() == [expected] * 4
 
 
+def test_a_body_may_index_a_captured_array():
+    a, _ = arrays(0)
+    assert_matches(nk.fori_loop(0, 7, lambda i, total: total + nk.asarray(a)[i], np.zeros(5)), a.sum(axis=0))
+
+
 def test_run_time_bounds_share_one_plan():
     traces = []
 

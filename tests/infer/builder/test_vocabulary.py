@@ -17,7 +17,8 @@ NOT_OPS = {
     "shape depends on the data": "nonzero flatnonzero argwhere unique unique_all unique_counts unique_inverse "
     "unique_values",
     "works on shards": "from_local map_shards",
-    "transforms a function": "grad value_and_grad",
+    "transforms a function": "grad value_and_grad vmap vjp jvp jacobian hessian",
+    "traces functions": "cond fori_loop while_loop",
     "through an input op": "from_dlpack load load_npy load_safetensors",
     "through a launch's results": "save save_npy save_safetensors",
     "does not compute tensors": "S broadcast_shapes calibrate can_cast custom_gradient finfo from_rank iinfo in_step "
