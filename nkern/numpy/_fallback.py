@@ -147,7 +147,7 @@ def read_only(x: Tensor) -> Tensor:
 
 def whole(name: str, x: Tensor) -> Array:
     """Return all of a tensor as a new array, for the function of this name."""
-    if is_tracing():
+    if is_tracing() and x._known() is None:
         raise untraceable(name)
     fix = "nkern leaves it to NumPy. Write it with other functions or nk.op, or gather it yourself with x.numpy()."
     gather_warnings.warn_of_whole(name, x.spec, fix)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 # An argument's position, or its keyword.
 Name = int | str
 Parameters = Name | Sequence[Name]
+_Test = Callable[[object], bool]
 
 TREES = "Use tensors, arrays and numbers, in dicts, lists, tuples and dataclasses."
 # What cannot change behind the cache's back, and so is static without being listed.
@@ -67,7 +68,10 @@ class Signature:
 
     __slots__ = ("_fixed", "_outline", "_tree", "foreign", "items", "key", "leaves")
 
-    def __init__(self, args: tuple[object, ...], kwargs: dict[str, Any], static: frozenset[Name]) -> None:
+    def __init__(
+        self, args: tuple[object, ...], kwargs: dict[str, Any], static: frozenset[Name], is_followed: _Test
+    ) -> None:
+        """An object that `is_followed` is static without being listed, since the guards see what is read of it."""
         items, tree = _flattened(args, kwargs, static) if static else flatten((args, kwargs))
         self._outline = outline = _outline_of(tree, static)
         self._tree = tree
@@ -78,12 +82,12 @@ class Signature:
         # A tree's own equality takes the dict keys 1 and 1.0 for one.
         options: Hashable = tree if outline.is_text else (tree, repr(tree))
         if outline.listed or not _READY.issuperset(map(type, items)) or len(set(map(id, items))) < len(items):
-            self._find_leaves()
+            self._find_leaves(is_followed)
             if self._fixed:
                 options = (options, *self._fixed.items())
         self.key: Key = call_key(None, options, self.leaves)
 
-    def _find_leaves(self) -> None:
+    def _find_leaves(self, is_followed: _Test) -> None:
         items, (names, listed, _) = self.items, self._outline
         for at in listed:
             if type(items[at]) is _Whole:
@@ -104,7 +108,8 @@ class Signature:
                 if x is not items[at]:
                     viewed.append(at)
             elif not (type(x) is complex or isinstance(x, np.number | TensorSpec)):
-                _check_constant(x, names[at])
+                if not is_followed(x):
+                    _check_constant(x, names[at])
                 fixed[at] = _static_key(x, names[at])
         if len(set(map(id, items))) < len(items):
             fixed |= _repeats(items, fixed)

@@ -1,10 +1,13 @@
 """Under `jit`, Python may use the values of constants and of captured tables, and its own `max` and `min`."""
 
+import math
+
 import numpy as np
 import pytest
 from layouts import assert_matches
 
 import nkern as nk
+import nkern.numpy as knp
 
 pytestmark = pytest.mark.ranks
 
@@ -102,6 +105,31 @@ def test_max_and_min_are_pythons(values):
     x = np.array(values, float)
     found = nk.jit(extremes)(nk.asarray(x, sbp=nk.S(0)), 0.75)
     assert [repr(float(each)) for each in found] == [repr(float(each)) for each in extremes(x, 0.75)]
+
+
+def test_a_refusal_names_the_line():
+    with pytest.raises(nk.TracingError, match=r"(?s)at test_known_values.py:\d+.*nk.sqrt"):
+        nk.jit(lambda x: math.sqrt(x[0]))(nk.ones(3))
+
+
+def test_what_is_left_to_numpy_takes_constants():
+    def function(xp, x):
+        return x * len(xp.array2string(xp.arange(3) * 50))
+
+    assert_matches(nk.jit(lambda x: function(knp, x))(knp.ones(3)), function(np, np.ones(3)))
+
+
+def test_an_instance_as_an_argument_is_followed(compiled, soon_native):
+    class Grid:
+        def __init__(self, spacing):
+            self.spacing = spacing
+
+    slope = nk.jit(lambda u, grid: u / grid.spacing)
+    grid = Grid(0.5)
+    for spacing in [0.5] * 5 + [0.25] * 5:
+        grid.spacing = spacing
+        assert slope(nk.ones(2), grid).tolist() == [1 / spacing] * 2
+    assert slope(nk.ones(2), Grid(2)).tolist() == [0.5] * 2
 
 
 def test_a_method_of_a_plain_class():

@@ -34,7 +34,6 @@ from nkern.runtime.running import destinations
 from nkern.runtime.signatures import CONSTANTS, MUTABLE, TREES, Name, Parameters, Signature, named, parameters_of
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import Trace, active
-from nkern.runtime.trees import is_plain_dataclass
 
 if TYPE_CHECKING:
     from nkern.infer.builder.job import Job
@@ -159,14 +158,7 @@ class Jitted:
         return tape.is_taking.get() or any(map(tape.origin_of, self._find(args, kwargs).leaves))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
-        if instance is None:
-            return self
-        if 0 not in self._static and is_record(instance) and not is_plain_dataclass(instance):
-            # An object that is no tree can only be static. Its attributes are then captured state.
-            self._static |= {0}
-            self._options["static"] = tuple(self._static)
-            self._varying = 0
-        return types.MethodType(self, instance)
+        return self if instance is None else types.MethodType(self, instance)
 
     def _like(self, function: Callable[..., object]) -> "Jitted":
         """Return another function of the same parameters, with these options. It may need them all, so spends none."""
@@ -232,7 +224,7 @@ class Jitted:
         return traced_job(self._name, self._function, signature, *self._trace(signature, args, kwargs))
 
     def _run(self, args: Args, kwargs: Kwargs, out: object) -> Any:
-        signature = Signature(args, kwargs, self._static)
+        signature = Signature(args, kwargs, self._static, is_record)
         call, versions = self._prepare(signature, args, kwargs)
         version = call.version
         program = version.program
@@ -339,7 +331,7 @@ class Jitted:
         return plain_planner(self._fuse, self._cluster)
 
     def _signature(self, args: Args, kwargs: Kwargs) -> Signature:
-        return Signature(args, kwargs, self._static)
+        return Signature(args, kwargs, self._static, is_record)
 
     def _trace(self, signature: Signature, args: Args, kwargs: Kwargs) -> tuple[Trace, list[Any], Any]:
         """Return a trace of its own, and the leaves and the tree of what the function returned."""

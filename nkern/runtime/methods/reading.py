@@ -23,6 +23,7 @@ from nkern.infer.errors import (
     RangeError,
     ShapeError,
     TracingError,
+    user_line,
 )
 from nkern.infer.functions import relayout
 from nkern.infer.layout.sbp import B, sbp_text
@@ -157,10 +158,13 @@ class Reading(Tensor):
 
     def _check_readable(self) -> None:
         if dispatch.is_tracing():
-            raise TracingError(
+            refusal = TracingError(
                 "a tensor has no values while a jit function is being traced.",
-                "Compute with the tensor itself, as by nk.where, nk.cond or nk.fori_loop, or read it outside.",
+                "Compute with the tensor itself, as by nk.where, nk.cond or nk.fori_loop, or read it outside. "
+                "Leave out float() and item(), and write nk.sqrt for math.sqrt.",
             )
+            refusal.line = user_line()
+            raise refusal
         self._check_usable()
         if self._shard is None:
             raise PlacementError(
