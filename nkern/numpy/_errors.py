@@ -13,7 +13,7 @@ def _check(modes: dict[str, Any]) -> None:
         warn("operations on tensors report no floating-point errors. Test np.isfinite(x) instead.", UserWarning)
 
 
-class errstate(np.errstate):  # type: ignore[misc]
+class errstate(np.errstate):
     """NumPy's `errstate`, which warns if it is asked to raise, since operations on tensors never do."""
 
     def __init__(self, **modes: Any) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import nkern as nk
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_axis, as_ints
-from nkern.infer.errors import ArgumentError, Error, ShapeError
+from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.numpy import _fallback
 from nkern.numpy._declaring import native
 from nkern.numpy._operands import ArrayLike, has_data, is_supported, operand, tensor
@@ -31,7 +31,8 @@ def _at_once(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
         return NotImplemented
     try:
         return _mapped(function, *operands)
-    except (Error, TypeError, AttributeError):
+    except Exception:
+        # If the function itself is at fault, it will raise again.
         return NotImplemented
 
 

@@ -78,7 +78,7 @@ def result_type(*arrays_and_dtypes: Any) -> Any:
 
 
 def _theirs(kind: Any) -> Any:
-    return kind.theirs if isinstance(kind, type) and hasattr(type(kind), "theirs") else kind
+    return kind.theirs if hasattr(type(kind), "theirs") else kind
 
 
 @unconditional

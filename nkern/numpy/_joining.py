@@ -146,8 +146,8 @@ def delete(arr: ArrayLike, obj: Any, axis: int | None = None) -> Any:
     if is_one and is_traced(obj):
         kept = nk.arange(extent - 1, placement=x.placement)
         # Taking it checks its range.
-        position = nk.take(nk.arange(extent, placement=x.placement), obj)
-        return nk.take(x, kept + (kept >= position), axis=axis)
+        deleted = nk.take(nk.arange(extent, placement=x.placement), obj)
+        return nk.take(x, kept + (kept >= deleted), axis=axis)
     if is_one:
         position = _position(obj, extent, extent)
         return nk.concat(_around(x, axis, position, position + 1), axis=axis)

@@ -36,4 +36,4 @@ def _counterpart(theirs: Function) -> Function:
     module, name = theirs.__module__, theirs.__name__
     is_public = module.partition(".")[0] == "numpy" and "._" not in module
     ours = getattr(importlib.import_module(f"nkern.{module}"), name, None) if is_public else None
-    return ours or _fallback.adapted(theirs, f"{module}.{name}")  # type: ignore[no-any-return]
+    return ours or _fallback.adapted(theirs, f"{module}.{name}")

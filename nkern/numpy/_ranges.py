@@ -194,7 +194,7 @@ def of_slice(key: slice) -> Any:
     """Return the values that a slice stands for. An imaginary step is their count, and includes the stop."""
     start = 0 if key.start is None else key.start
     if isinstance(key.step, complex | np.complexfloating):
-        return linspace(start, key.stop, int(abs(key.step)))
+        return linspace(start, key.stop, int(abs(complex(key.step))))
     return arange(start, key.stop, key.step)
 
 

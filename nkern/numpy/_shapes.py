@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nkern as nk
-from nkern.infer.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_shape
+from nkern.infer.arguments import Axes, ShapeLike, as_axes, as_axis, as_int, as_ints, as_shape
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import indexing
 from nkern.infer.functions.shapes import flattened_if_none
@@ -24,7 +24,7 @@ from nkern.runtime.dispatch import is_tracing
 def reshape(a: ArrayLike, /, shape: ShapeLike, order: str = "C", *, copy: bool | None = None) -> Any:
     if order == "C" or not is_fortran(order, a):
         return nk.reshape(a, shape, copy=copy)
-    extents = tuple(shape) if shape_of(shape) else (shape,)  # type: ignore[arg-type]
+    extents = as_ints(shape, "each extent of a shape")
     return nk.reshape(tensor(a).T, extents[::-1], copy=copy).T
 
 

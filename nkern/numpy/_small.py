@@ -20,6 +20,8 @@ from nkern.runtime.direct.tensors import KINDS, REORDERED
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
 
+# A plan's way is meant for split tensors, and NumPy's is the quicker at any size. So it is for a ufunc's running folds.
+_AT_ANY_SIZE = {"numpy.histogram", "numpy.partition", "numpy.argpartition", "numpy.bincount", "numpy.frexp"}
 _INTEGERS = frozenset((int, np.int64))
 _FLOATS = frozenset((float, np.float64))
 _NUMBERS = _INTEGERS | _FLOATS
@@ -38,7 +40,7 @@ def evaluate(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
     if active.get() is not None or tape.sessions:
         return NotImplemented
     start = timeline.now() if timeline.timelines else 0
-    call = _Call()
+    call = _Call(name in _AT_ANY_SIZE or name.endswith((".accumulate", ".reduceat")))
     try:
         arrays = [x if type(x) in _OPTIONS else call.as_numpy(x) for x in args]
         named = {key: call.as_numpy(x) for key, x in kwargs.items()}
@@ -53,6 +55,26 @@ def evaluate(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
     if start:
         calls.note_call(name.rpartition(".")[2], start)
     return result
+
+
+def apply_at(theirs: np.ufunc, x: Tensor, indices: object, values: object) -> bool:
+    """Carry out a ufunc's `at`, at any size. Return whether that was done."""
+    if active.get() is not None or tape.sessions or timeline.timelines or tensors.elements(x) is None:
+        return False
+    call = _Call(takes_any_size=True)
+    try:
+        # An operand that shares the base's memory now has it to itself, since the base then takes a copy.
+        operands = [call.as_numpy(each) for each in (indices, values) if each is not None]
+        options = stamps.position(_without_operands([indices, values])) if tensors.has_peers else 0
+        target = tensors.writable_elements(x)
+        if not target.ndim or not target.flags.writeable:
+            return False
+        # NumPy checks every index before it writes.
+        QUIET.copy().run(theirs.at, target, *operands)
+    except calls.REFUSALS:
+        return False
+    calls.note_write(hash((stamps.digest(theirs.__name__), options)), x, (x, *call.operands))
+    return True
 
 
 def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
@@ -113,9 +135,10 @@ def _without_operands(x: Any) -> Any:
 class _Call:
     """The operands of one call, and what its results take from them."""
 
-    __slots__ = ("digest", "has_tensors", "operands", "shape_varies")
+    __slots__ = ("digest", "has_tensors", "operands", "shape_varies", "takes_any_size")
 
-    def __init__(self) -> None:
+    def __init__(self, takes_any_size: bool) -> None:
+        self.takes_any_size = takes_any_size
         self.operands: list[object] = []
         self.has_tensors = False
         self.shape_varies: bool | None = None
@@ -140,7 +163,8 @@ class _Call:
             return x
         else:
             raise _DeclinedError
-        if array.size >= (calls.VARYING_PLANNED_FROM if is_varying else calls.PLANNED_FROM):
+        limit = calls.VARYING_PLANNED_FROM if is_varying else calls.PLANNED_FROM
+        if array.size >= limit and not self.takes_any_size:
             raise _DeclinedError
         self.operands.append(x)
         if type(array) is np.ndarray:
@@ -150,7 +174,8 @@ class _Call:
 
     def as_ours(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
-            parts = list(map(self.as_ours, result))
+            # A histogram gives back the edges that it was given, of which a plan too makes a copy.
+            parts = [self.as_ours(x.copy() if type(x) is np.ndarray and not x.flags.writeable else x) for x in result]
             return result._make(parts) if hasattr(result, "_make") else type(result)(parts)
         if type(result) in _OPTIONS:
             return result

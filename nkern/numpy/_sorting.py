@@ -1,4 +1,4 @@
-"""Sorting and searching. Every order is the stable one, which any `kind` permits, and a partition is a full sort."""
+"""Sorting and searching. Every sort is stable, which any `kind` permits, and a plan's partition is a full sort."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -41,12 +41,12 @@ def _checked(a: ArrayLike, kth: Any, axis: int | None) -> Any:
     return a
 
 
-@native
+@pure
 def partition(a: ArrayLike, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Any:
     return sort(_checked(a, kth, axis), axis, order=order)
 
 
-@native
+@pure
 def argpartition(a: ArrayLike, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Any:
     return argsort(_checked(a, kth, axis), axis, order=order)
 

@@ -60,8 +60,9 @@ def _scalar_type(theirs: type) -> Any:
 
 def __getattr__(name: str) -> Any:
     """Return a scalar type, such as `float32` or `integer`."""
-    theirs = getattr(np, name, None)
-    if not isinstance(theirs, type) or not issubclass(theirs, np.generic):
+    theirs: Any = getattr(np, name, None)
+    is_scalar_type = isinstance(theirs, type) and issubclass(theirs, np.generic)
+    if not is_scalar_type:
         raise AttributeError(name)
     return _scalar_type(theirs)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,9 +24,8 @@ from nkern.numpy import _fallback, _folds, _small
 from nkern.numpy._declaring import recovered
 from nkern.numpy._operands import ArrayLike, has_data, operand, shape_of, tensor, with_tensors
 from nkern.numpy._writing import accumulating, check_cast, into
-from nkern.runtime.direct.calls import PLANNED_FROM, rule_for
-from nkern.runtime.direct.tensors import elements
-from nkern.runtime.dispatch import call, call_many, is_tracing
+from nkern.runtime.direct.calls import rule_for
+from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.methods import writes
 from nkern.runtime.tensor import Tensor
 
@@ -36,6 +36,9 @@ _SCANS = {"add": "cumsum", "multiply": "cumprod"}
 _ASSOCIATIVE = {*_REDUCTIONS, "fmax", "fmin", "gcd", "lcm", "hypot", "logaddexp", "logaddexp2", "logical_xor"}
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _NUMBERS = frozenset((int, float, complex, np.int64, np.float64))
+# The operator that a call is if `out` is its first operand, and whether the second will do too.
+_IN_PLACE = {"add": (operator.iadd, True), "multiply": (operator.imul, True)}
+_IN_PLACE |= {"subtract": (operator.isub, False), "divide": (operator.itruediv, False)}
 _NEAREST = {"fabs": "abs", "rint": "round"}
 _WHOLE = (Ellipsis,)
 _OPTIONS = {"out", "where", "dtype", "casting", "order", "subok"}
@@ -44,11 +47,6 @@ _OPTIONS = {"out", "where", "dtype", "casting", "order", "subok"}
 class _AlsoNumPys(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, np.ufunc) or super().__instancecheck__(instance)
-
-
-def _is_written_directly(out: Tensor) -> bool:
-    """Return whether `out` is small, or is a view, which one plan for the whole call would serve at one position."""
-    return not is_tracing() and elements(out) is not None and (out._base is not out or 0 < out.size < PLANNED_FROM)
 
 
 def _method(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +89,7 @@ class ufunc(metaclass=_AlsoNumPys):
         self.signature = theirs.signature
         self.resolve_dtypes = theirs.resolve_dtypes
         self._name = name or theirs.__name__
+        self._full_name = f"numpy.{theirs.__name__}"
         self._function = function
         self._has_rule = rule_for(self._name, function) is not None
         loops = {"d" * self.nin + "->d", "d" * self.nin + "->?"}
@@ -111,12 +110,12 @@ class ufunc(metaclass=_AlsoNumPys):
                 return result
             elif self._has_rule:
                 return call(self._name, self._function, args)
-            elif (result := _small.evaluate(self.__name__, self.theirs, args, options)) is NotImplemented:
+            elif (result := _small.evaluate(self._full_name, self.theirs, args, options)) is NotImplemented:
                 return (call if self.nout == 1 else call_many)(self._name, self._function, args)
         except Error as error:
-            return recovered(error, f"numpy.{self.__name__}", self.theirs, args, options)
+            return recovered(error, self._full_name, self.theirs, args, options)
         if result is NotImplemented:
-            return _fallback.call(f"numpy.{self.__name__}", self.theirs, args, options)
+            return _fallback.call(self._full_name, self.theirs, args, options)
         return result
 
     def _general(self, args: Sequence[Any], options: dict[str, Any]) -> Any:
@@ -124,8 +123,9 @@ class ufunc(metaclass=_AlsoNumPys):
             return self.theirs(*args)
         if len(args) + len(options) == self.nargs == self.nin + 1:
             out = options.get("out") if options else args[-1]
-            if type(out) is Tensor and _small.is_small(out):
-                return _assigned(out, self(*args[: self.nin]))
+            result = self._into(out, args[: self.nin]) if type(out) is Tensor else None
+            if result is not None:
+                return result
         number = next((x for x in args if isinstance(x, Number)), None)
         are_numbers = all(isinstance(x, (*SCALARS, np.generic)) for x in args)
         if number is not None and are_numbers and not options and self.nout == 1:
@@ -150,10 +150,6 @@ class ufunc(metaclass=_AlsoNumPys):
             operands = self._converted(operands, options.get("dtype"), casting)
         mask = options.get("where", True)
         mask = None if mask is True else _as_mask(mask)
-        if self.nout == 1 and outs[0] is not None and mask is None and _is_written_directly(outs[0]):
-            result = call(self._name, self._function, operands)
-            if result.shape == outs[0].shape:
-                return into(outs[0], result, casting)
         if self.nout == 1 and outs[0] is not None:
             writes.update(self._name, _writing(self._function, self.nin), outs[0], (*operands, mask), casting)
             return outs[0]
@@ -165,12 +161,21 @@ class ufunc(metaclass=_AlsoNumPys):
         results = tuple(into(out, x, casting) for x, out in zip(results, outs, strict=True))
         return results if self.nout > 1 else results[0]
 
+    def _into(self, out: Tensor, operands: Sequence[Any]) -> Any:
+        """Return `out` after a call that has no other option, if an operator or an assignment is the quickest way."""
+        if self._name in _IN_PLACE and out.shape and all(type(x) is Tensor or type(x) in _NUMBERS for x in operands):
+            update, commutes = _IN_PLACE[self._name]
+            first, second = operands
+            if first is out or (commutes and second is out):
+                return update(out, second if first is out else first)
+        return _assigned(out, self(*operands)) if _small.is_small(out) else None
+
     def _in_job(self, *operands: Any) -> Any:
         """A job's ops are `nk`'s functions, a few of which treat integers as the standard does."""
         name = _NEAREST.get(self._name, self._name)
         if name == "divmod":
             return nk.floor_divide(*operands), nk.remainder(*operands)
-        if name not in nk.__all__:
+        if not hasattr(nk, name):
             return NotImplemented
         if self.nin > 1 or dtypes.is_inexact(operands[0].dtype):
             return getattr(nk, name)(*operands)
@@ -261,6 +266,9 @@ class ufunc(metaclass=_AlsoNumPys):
     @_method
     def at(self, a: Any, indices: Any, b: ArrayLike = None, /) -> Any:
         """Apply the ufunc in place at some positions, as often as each is named."""
+        # A negative power of integers would raise with some of them written.
+        if type(a) is Tensor and self.__name__ != "power" and _small.apply_at(self.theirs, a, indices, b):
+            return None
         is_sum = self.__name__ in ("add", "subtract")
         if not isinstance(a, Tensor) or not a.ndim or b is None or not (is_sum or self.__name__ in _ASSOCIATIVE):
             return NotImplemented

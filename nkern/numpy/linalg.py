@@ -81,7 +81,7 @@ def _are_real(a: ArrayLike, eigenvalues: Any) -> bool:
 
 @pure
 def eig(a: ArrayLike) -> Any:
-    result = nk.linalg.eig(a)
+    result: Any = nk.linalg.eig(a)
     return result._make(x.real.copy() for x in result) if _are_real(a, result[0]) else result
 
 

@@ -31,6 +31,17 @@ def _method(name: str, most: int = 2) -> Callable[..., Any]:
     return method
 
 
+def _numpys_method(name: str) -> Callable[..., Any]:
+    """For these, `nkern.numpy` takes all that `nk` does, and makes small calls with no plan."""
+
+    def method(self: "Methods", *args: object, **kwargs: object) -> object:
+        return getattr(numpy_namespace(), name)(self, *args, **kwargs)
+
+    method.__name__ = name
+    method.__doc__ = f"See `np.{name}`."
+    return method
+
+
 class Methods:
     """Part of `Tensor`."""
 
@@ -50,19 +61,19 @@ class Methods:
     any = _method("any", 1)
     argsort = _method("argsort")
     clip = _method("clip")
-    cumprod = _method("cumprod")
+    cumprod = _numpys_method("cumprod")
     cumsum = _method("cumsum")
     diagonal = _method("diagonal", 3)
     dot = _method("dot", 1)
-    nonzero = _method("nonzero")
+    nonzero = _numpys_method("nonzero")
     prod = _method("prod")
     ravel = _method("ravel", 0)
-    repeat = _method("repeat")
-    round = _method("round", 1)
-    searchsorted = _method("searchsorted")
+    repeat = _numpys_method("repeat")
+    round = _numpys_method("round")
+    searchsorted = _numpys_method("searchsorted")
     squeeze = _method("squeeze")
     std = _method("std")
     swapaxes = _method("swapaxes")
-    take = _method("take")
-    trace = _method("trace", 4)
+    take = _numpys_method("take")
+    trace = _numpys_method("trace")
     var = _method("var")

@@ -98,6 +98,25 @@ def test_on_uneven_shards(table, rng, setting):
             check(call, split, nk.jit if at % 3 == 0 and call[0] != "!" else lambda function: function)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("table", ["ufuncs", "folds", "creation", "statistics", "views"])
+def test_ranks_agree_on_calls_that_take_no_plan(table):
+    """Summing each result into a split tensor compares its fingerprint."""
+
+    def compared(function):
+        def call(*tensors):
+            result = function(*tensors)
+            for x in (*tensors, *(result if isinstance(result, tuple) else [result])):
+                if isinstance(x, nk.Tensor):
+                    assert (nk.ones(3, sbp=nk.S(0)) * nk.any(x)).sum() in (0, 3)
+            return result
+
+        return call
+
+    for call in share(numpy_calls.calls(table), 2, 0):
+        check(call, nk.asarray, compared)
+
+
 @pytest.mark.parametrize("table", ["ufuncs", "folds", "reductions", "indexing", "mathematics", "linalg"])
 def test_numpys_own_functions_reach_these(table):
     for call in share(numpy_calls.calls(table), 4, 2):

@@ -257,6 +257,19 @@ def test_assigning_complex_numbers_to_real_ones_warns():
         assert x.tolist() == [0, 3, -1]
 
 
+def test_long_windows_on_a_whole_tensor_follow_it_and_are_read_only(rng):
+    a = rng.normal(size=2000)
+    x = np.array(a)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 50)
+    for _ in range(2):
+        assert_matches(windows.mean(1), numpy.convolve(a, numpy.ones(50) / 50, "valid"))
+        assert_matches(windows[::2, ::-1] * 2, numpy.lib.stride_tricks.sliding_window_view(a, 50)[::2, ::-1] * 2)
+        x[5:] += 1
+        a[5:] += 1
+    with pytest.raises(ValueError, match="read-only"):
+        windows += 1
+
+
 def test_writes_can_be_forbidden():
     for x in (np.zeros(3), np.zeros(3) + 1, nk.zeros(3, sbp=nk.S(0))):
         x.flags.writeable = False

@@ -1,4 +1,4 @@
-"""NumPy's `lib.stride_tricks`. Its results are views, which follow their bases, but each takes memory for its size.
+"""NumPy's `lib.stride_tricks`. Its results are views, which follow their bases.
 
 One in which an element may appear twice is read-only.
 """
@@ -15,6 +15,7 @@ from nkern.numpy import _modules
 from nkern.numpy._declaring import native
 from nkern.numpy._operands import ArrayLike, tensor
 from nkern.runtime import views
+from nkern.runtime.direct import indexing
 from nkern.runtime.dispatch import call
 from nkern.runtime.tensor import Tensor
 
@@ -46,7 +47,8 @@ def sliding_window_view(
         if step.size > shape[step.axis]:
             raise ShapeError(f"a window of shape {sizes} does not fit inside shape {x.shape}.")
         shape = step.shape_after(shape)
-    return _view("sliding_window_view", x, steps, is_writable=False)
+    view = indexing.windows(x, steps) if steps else None
+    return _view("sliding_window_view", x, steps, is_writable=False) if view is None else view
 
 
 @native

@@ -1,6 +1,6 @@
 """Indexing, assignment and the other views, at any position and of any size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
 from nkern.comm.errors import Failure
 from nkern.comm.timeline import timelines
-from nkern.infer.functions.view_steps import Part, Reshape, Transpose
+from nkern.infer.functions.view_steps import Part, Reshape, Transpose, Windows
 from nkern.runtime import tape
 from nkern.runtime.direct import calls, repeats, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, has_gradient, plain
@@ -278,6 +278,16 @@ def flipped(x: Any, axis: Any) -> Tensor | None:
 def part(x: Any, is_real: bool) -> Tensor | None:
     """Return the real or the imaginary part of a complex tensor that is no scalar."""
     return None if _viewed(x) is None else new_view(x, Part(is_real), x._direct ^ COMPLEX | REAL, x._shape_varies)
+
+
+def windows(x: Any, steps: Sequence[Windows]) -> Tensor | None:
+    """Return sliding windows, which then take no memory. They must fit inside `x`."""
+    if _viewed(x) is None:
+        return None
+    view = x
+    for step in steps:
+        view = new_view(view, step, x._direct, x._shape_varies)
+    return view  # type: ignore[no-any-return]
 
 
 def permuted(x: Any, order: Callable[..., tuple[int, ...]], options: tuple[object, ...]) -> Tensor | None:

@@ -150,6 +150,8 @@ def stepped(array: Array, step: Step) -> Array | None:
             return array.real if is_real else array.imag
         case Broadcast(shape):
             return np.broadcast_to(array, shape)
+        case Windows(axis, size):
+            return np.lib.stride_tricks.sliding_window_view(array, size, axis)
     assert isinstance(step, Diagonal)
     return array.diagonal(step.offset, -2, -1)
 
@@ -231,9 +233,9 @@ def _has_path(chain: Chain) -> bool:
     kinds = set(map(type, chain.steps))
     moves = any(isinstance(step, Slice) and step.moves for step in chain.steps)
     return (
-        kinds.isdisjoint((Pick, Strided, Windows))
+        kinds.isdisjoint((Pick, Strided))
         and not moves
-        and chain.is_writable == kinds.isdisjoint((Broadcast, Diagonal))
+        and chain.is_writable == kinds.isdisjoint((Broadcast, Diagonal, Windows))
     )
 
 
@@ -307,7 +309,7 @@ def find_view(x: Tensor) -> View | None:
         if type(step) in KEYS:
             selection = subscripts.select(chain.shape, subscripts.separate(step)[0])
             steps = (Slice(selection.window), Reshape(selection.shape))
-        chain = view_chains.extended(chain, steps, not isinstance(step, Diagonal))
+        chain = view_chains.extended(chain, steps, not isinstance(step, Diagonal | Windows))
     assert chain is not None
     x._known_view = View(base, chain)
     return x._known_view

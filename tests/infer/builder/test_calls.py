@@ -195,7 +195,7 @@ def test_numpy_and_ordinary_tensors_take_a_jobs_tensors(job):
         lambda x: np.add(x, x, dtype="float32"),
         lambda x: np.add(X, x, out=X.copy()),
     ):
-        with pytest.raises(nk.Error, match=r"cannot be traced|cannot work in place"):
+        with pytest.raises(nk.Error, match=r"cannot be traced|no op type"):
             refused(x)
     found = job.launch({"given": X}, results).result()
     for call, result in zip(NUMPY_CALLS, results, strict=True):
