@@ -59,6 +59,17 @@ def test_the_results_are_numpys(name, mode):
     check_calls(name, mode, 2)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("name", programs.TRACEABLE)
+def test_the_results_stay_so_when_loops_are_long_enough_to_roll(name, monkeypatch):
+    for library in ("numpy", "nkern.numpy"):
+        sizes = programs.load(name, library).TINY
+        counts = sizes.keys() & {"steps", "sweeps", "iterations"}
+        for key in counts or sizes:
+            monkeypatch.setitem(sizes, key, 3 * sizes[key] + 2)
+    check_calls(name, "jit", 1)
+
+
 @pytest.mark.cpu
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ["eager", "jit"])

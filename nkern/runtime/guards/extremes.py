@@ -4,8 +4,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nkern.infer.functions import arithmetic
 from nkern.infer.ir.numbers import Number
+from nkern.infer.primitives.elementwise import where
 from nkern.runtime import dispatch
 from nkern.runtime.guards.objects import is_number
 from nkern.runtime.tensor import Tensor
@@ -21,7 +21,7 @@ def _chosen(name: str, is_better: Callable[[Any, Any], Any], arguments: Sequence
     for x in others:
         better = is_better(x, best)
         if isinstance(better, Tensor | Number):
-            best = dispatch.call(name, arithmetic.where, (better, x, best))
+            best = dispatch.call(name, where, (better, x, best))
         elif better:
             best = x
     return best
