@@ -88,7 +88,7 @@ class _Reuse:
         buffer = result.buffer
         if buffer in self._lasting:
             return result.is_whole or buffer in self._first_writes
-        if not self._loops or buffer.kind is not BufferKind.TEMPORARY or not buffer.nbytes:
+        if not self._loops or buffer.kind is not BufferKind.TEMPORARY or not buffer.nbytes or buffer.device != "cpu":
             return False
         end = self._last_uses[buffer]
         rivals = sum(x.nbytes == buffer.nbytes and index <= at <= end for x, at in self._first_writes.items())

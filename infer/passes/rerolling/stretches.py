@@ -102,8 +102,9 @@ class _Finder:
         self._listing = listing
         # For each op that is a row of a loop's result, a number above zero that tells which result.
         self._stacks = np.zeros(len(listing.is_scalar), np.int64)
-        # A loop would copy these.
-        self._strided = [listing.positions[x] for x in listing.inputs if x.input_index in strided]
+        # A loop would copy these. But the shards' strides can differ, and several ranks have to roll the same loops.
+        alone = [x for x in listing.inputs if x.placement.size == 1]
+        self._strided = [listing.positions[x] for x in alone if x.input_index in strided]
 
     def stretches(self, repeat: Repeat) -> Iterator[Stretch]:
         """Give the loops in a repeat, in order."""
@@ -116,7 +117,7 @@ class _Finder:
         for first, last in true_runs(is_alike, FEWEST_ITERATIONS - 3):
             start = max(repeat.start + first * period, end)
             stop = repeat.start + (last + 2) * period
-            for stretch in self._alike(start, stop, period):
+            for stretch in self._alike(start, stop, repeat):
                 for slot in stretch.stacked:
                     self._stacks[stretch.start + slot : stretch.stop : period] = 1 + stretch.start + slot
                 end = stretch.stop
@@ -142,9 +143,9 @@ class _Finder:
         }
         return np.select(list(conditions.values()), list(conditions), _Link.NONE)
 
-    def _alike(self, start: int, stop: int, period: int) -> Iterator[Stretch]:
-        """Give the loops among some iterations whose operands all have the same links."""
-        listing = self._listing
+    def _alike(self, start: int, stop: int, repeat: Repeat) -> Iterator[Stretch]:
+        """Give the loops among some of a repeat's iterations, whose operands all have the same links."""
+        listing, period = self._listing, repeat.period
         reads, readers = self._reads(start, period, 2)
         distances = start + readers - reads[0]
         is_moving = (reads[1] - reads[0] == period) & (reads[0] >= 0) & (distances <= _FARTHEST * period)
@@ -175,7 +176,10 @@ class _Finder:
         carries = list(itertools.compress(ops, iterations_back))
         fewest = max(int(iterations_back.max()), 1)
         together = 1 if stacked else self._iterations_in_body(start, ops, carries, fewest, count)
-        for first, last in true_runs(is_closed, 3 * together):
+        earlier = round((start - repeat.start) / period)
+        for begin, last in true_runs(is_closed, 3 * together):
+            # After an even number of steps, an array that alternates between two buffers is back in its own.
+            first = begin + (earlier + begin) % 2 if together % 2 == 0 else begin
             stretch = Stretch(start + first * period, period * together, (last - first) // together, tuple(stacked))
             spared = (stretch.trips - 1) * stretch.period
             is_long = last - first >= FEWEST_ITERATIONS and spared >= _FEW_OPS

@@ -1,11 +1,9 @@
 """What `jit` returns: a function of tensors, traced once for each key and then run as one plan."""
 
-import contextlib
 import functools
-import gc
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +18,7 @@ from nkern.infer.passes import check_fusion
 from nkern.infer.tracebacks import trim
 from nkern.runtime import interrupts, tape, world
 from nkern.runtime.caching import ProgramCache, is_hot
+from nkern.runtime.collector import collector_paused
 from nkern.runtime.direct.calls import made_ready
 from nkern.runtime.guards.guard import Check
 from nkern.runtime.guards.inputs import History
@@ -307,7 +306,7 @@ class Jitted:
     def _compile(self, signature: Signature, versions: Versions, arguments: dict[Name, Any]) -> Call:
         from nkern.runtime.compiling import jit_program
 
-        with _collector_paused():
+        with collector_paused():
             observer, _, structure = self._observed(signature, versions.history, arguments, not self._is_local)
             trace = observer.trace
             planner = self._planner(signature, trace)
@@ -375,18 +374,6 @@ class Jitted:
             if not isinstance(x, (Tensor, Number, np.ndarray, np.generic, int, float, complex, *CONSTANTS)):
                 raise TracingError(f"{self._name} returned a {type(x).__name__}.", TREES)
         return observer, results, structure
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing and planning make many objects and little garbage, and the collector would take a third of their time."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _needed_by_name(call: Call, signature: Signature) -> dict[Name, tuple[object, ...]]:

@@ -15,6 +15,7 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.buffers import shareable_inputs
 from nkern.infer.passes.plan import Plan
 from nkern.runtime import gather_warnings, interrupts, views, world
+from nkern.runtime.collector import collector_paused
 from nkern.runtime.running import destinations
 from nkern.runtime.running.bindings import NO_EFFECTS, Effects, Inputs, Leaves, Source
 from nkern.runtime.running.executable import Caller, Executable
@@ -105,7 +106,8 @@ class Program:
         if not self.is_local:
             for placement in self.plan.placements:
                 world.check_placement(placement)
-        return Executable(self.plan, self._caller)
+        with collector_paused():
+            return Executable(self.plan, self._caller)
 
     @functools.cached_property
     def shareable(self) -> list[set[int]]:

@@ -1,5 +1,6 @@
 """Python loops under `jit`: which are rolled, and that they give NumPy's answer and the unrolled plan's bits."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -93,3 +94,163 @@ def test_gradients_of_random_programs(setting):
         return nk.grad(functools.partial(loss_of, program), argnums=(0, 1, 2, 3, 4))
 
     assert compare_random_programs(4, gradient, assert_as_differences)
+
+
+def assert_rolled_alike(function, *arrays, most_steps, sbp=nk.B):
+    """Check a function of a namespace and arrays, with the limits that users have. Return both plans."""
+    plans, results = [], []
+    for way in (unrolled, contextlib.nullcontext):
+        jitted = nk.jit(functools.partial(function, nk))
+        tensors = [nk.asarray(x, sbp=sbp) for x in arrays]
+        with way():
+            plans.append(jitted.explain(*tensors))
+            results.append([jitted(*tensors), *tensors])
+    assert bits(results[1]) == bits(results[0])
+    expected = [x.copy() for x in arrays]
+    for x, y in zip(results[1], [function(np, *expected), *expected], strict=True):
+        assert_matches(x, y)
+    assert loops_of(plans[1]) and len(plans[1].listed) <= most_steps < len(plans[0].listed)
+    return plans
+
+
+def smoothed(u):
+    return (u[2:, 1:-1, 1:-1] + u[:-2, 1:-1, 1:-1] + u[1:-1, 2:, 1:-1] + u[1:-1, 1:-1, :-2]) / 4
+
+
+def heat(xp, u, steps):
+    for _ in range(steps):
+        u[1:-1, 1:-1, 1:-1] = smoothed(u)
+    return u[0] * 1
+
+
+@pytest.mark.cpu
+def test_each_further_step_of_a_stencil_is_one_kernel():
+    def plan(steps):
+        return nk.jit(functools.partial(heat, nk, steps=steps)).explain(nk.ones((70, 70, 70), placement=alone))
+
+    alone = nk.Placement("cpu", [0])
+    first, many = plan(1), plan(24)
+    assert len(many.kernels) <= len(first.kernels) + 23
+    assert many.memory["temporaries"] + many.memory["results"] <= 1.1 * 8 * 70**3
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks
+def test_time_steps_hold_no_more_memory(rng):
+    function = functools.partial(heat, steps=120)
+    before, after = assert_rolled_alike(function, rng.random((47, 30, 31)), most_steps=100, sbp=nk.S(0))
+    assert after.peak_memory <= 1.02 * before.peak_memory
+    assert after.traffic == before.traffic
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks
+def test_sweeps_inside_time_steps(rng, setting):
+    setting("NKERN_TARGET", "numpy")
+
+    def sweeps(xp, u, f):
+        for _ in range(7):
+            for i in range(1, len(u)):
+                u[i] = 0.5 * u[i - 1] + f[i] / (i + 1)
+            for i in range(len(u) - 2, -1, -1):
+                u[i, 1:] = 0.25 * u[i + 1, 1:] + 0.5 * u[i, 1:]
+        return u[0] * 1
+
+    with mock.patch.object(stretches, "_MANY_OPS", 64):
+        _, plan = assert_rolled_alike(sweeps, *rng.random((2, 40, 9)), most_steps=450, sbp=nk.S(1))
+    assert any(loops_of(body) for loop in loops_of(plan) for body, _ in loop.loop.plans)
+
+
+@pytest.mark.cpu
+def test_nested_loops_over_elements(rng):
+    def relax(xp, u):
+        for _ in range(2):
+            for i in range(1, 19):
+                for j in range(1, 14):
+                    u[i, j] = (u[i - 1, j] + u[i, j - 1] + u[i + 1, j] + u[i, j + 1]) / 4
+        return u[1] * 1
+
+    assert_rolled_alike(relax, rng.random((20, 15)), most_steps=50)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex64", "int8", "uint64"])
+def test_numbers_that_vary(dtype, rng):
+    def count(xp, x):
+        for t in range(60):
+            x[t % 5] = x[(t + 2) % 5] * (t % 2 + 2) % 7 if x.dtype.kind in "iu" else x[(t + 2) % 5] * -0.5 + t / 3
+            x[5] = t * (1 + 1j) if x.dtype.kind == "c" else t
+        return x * 1
+
+    with eagerly_rolled():
+        assert_rolled_alike(count, rng.integers(0, 5, (6, 3)).astype(dtype), most_steps=20)
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks
+def test_the_gradient_of_a_recurrence_keeps_what_it_would_unrolled(rng):
+    def loss(w, xs):
+        h, outputs = xs[0] * 0, []
+        for x in xs:
+            h = nk.tanh(h @ w + x) * nk.nn.sigmoid(x)
+            outputs.append(h)
+        return nk.sum(nk.stack(outputs) ** 2)
+
+    w, xs = nk.asarray(rng.normal(size=(8, 8)) / 4), nk.asarray(rng.normal(size=(150, 7, 8)), sbp=nk.S(1))
+    plans, results = [], []
+    for way in (unrolled, contextlib.nullcontext):
+        function = nk.jit(nk.grad(loss, argnums=(0, 1)))
+        with way():
+            plans.append(function.explain(w, xs))
+            results.append(function(w, xs))
+    assert bits(results[1]) == bits(results[0])
+    assert len(loops_of(plans[1])) == 2 and len(plans[1].listed) < 120
+    assert plans[1].peak_memory <= 1.05 * plans[0].peak_memory
+    assert plans[1].traffic == plans[0].traffic
+
+
+@pytest.mark.cpu
+def test_a_fault_names_its_line_in_the_loop():
+    def gather(x, positions):
+        total = x[:3] * 1
+        for t in range(40):
+            total = total * 0.5
+            total = total + x[positions + t]
+        return total
+
+    line = f"test_rerolling.py:{gather.__code__.co_firstlineno + 4}"
+    with eagerly_rolled():
+        function = nk.jit(gather)
+        x = nk.arange(45.0)
+        plan = function.explain(x, nk.arange(3))
+        assert loops_of(plan) and line in str(plan)
+        assert_matches(function(x, nk.arange(3)), gather(np.arange(45.0), np.arange(3)))
+        with pytest.raises(IndexError, match="45"):
+            function(x, nk.arange(3) + 20).numpy()
+
+
+@pytest.mark.cpu
+@pytest.mark.ranks(2)
+def test_ranks_whose_loops_differ_in_a_number_are_found_out(several):
+    def decay(x):
+        for t in range(40):
+            x = x * (0.5 + t / 100 + (t == 20) * nk.rank())
+        return x.sum()
+
+    with eagerly_rolled(), pytest.raises(nk.comm.MismatchError):
+        nk.jit(decay)(nk.ones(9, sbp=nk.S(0)))
+
+
+@pytest.mark.cpu
+def test_a_python_loop_inside_fori_loop(rng):
+    def body(k, x):
+        for i in range(1, 30):
+            x[k, i] = 0.5 * x[k, i - 1] + k * i
+        return x
+
+    x = rng.random((4, 30))
+    with eagerly_rolled():
+        function = nk.jit(lambda x: nk.fori_loop(0, 4, body, x))
+        assert len(loops_of(function.explain(nk.asarray(x)))) == 2
+        found = function(nk.asarray(x))
+    assert_matches(found, functools.reduce(lambda x, k: body(k, x), range(4), x))
