@@ -157,7 +157,7 @@ def test_sweeps_inside_time_steps(rng, setting):
         return u[0] * 1
 
     with mock.patch.object(stretches, "_MANY_OPS", 64):
-        _, plan = assert_rolled_alike(sweeps, *rng.random((2, 40, 9)), most_steps=450, sbp=nk.S(1))
+        _, plan = assert_rolled_alike(sweeps, *rng.random((2, 60, 9)), most_steps=450, sbp=nk.S(1))
     assert any(loops_of(body) for loop in loops_of(plan) for body, _ in loop.loop.plans)
 
 
