@@ -57,7 +57,7 @@ def operands_key(operands: Sequence[Value]) -> Hashable:
 
     The first op that reduces a pending value settles its layout for the later ones, which a replay would not.
     """
-    parts: list[Hashable] = []
+    parts: list[object] = []
     places: dict[Value, int] = {}
     for at, x in enumerate(operands):
         if x.spec.pending:

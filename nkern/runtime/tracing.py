@@ -525,10 +525,8 @@ def _scalar_key(x: object) -> Hashable:
     """Return what tells an operand that is no tensor from others, or None if it holds data."""
     if type(x) is Number:
         return Number, x.index, id(x.tape)
-    if type(x) in (float, complex):
-        # Python calls 0.0 and -0.0 equal.
-        return type(x), x if x and type(x) is float else repr(x)
-    return (type(x), x) if x is None or type(x) in (int, bool) else None
+    # The text tells 0.0 from -0.0, and 1 from True.
+    return repr(x) if x is None or type(x) in (int, bool, float, complex) else None
 
 
 def _is_weak(x: object) -> bool:

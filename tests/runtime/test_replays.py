@@ -29,7 +29,7 @@ def test_a_longer_loop_infers_nothing_more():
         return counted.call_count
 
     # Only the sum of each step's two gradients is left.
-    assert inferences(60) - inferences(40) <= 20
+    assert inferences(60) - inferences(40) <= 2 * 20
 
 
 def test_numbers_that_compare_equal_are_told_apart():

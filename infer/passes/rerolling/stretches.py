@@ -172,7 +172,7 @@ class _Finder:
             if iterations_back.max() <= 1 and _is_stored_anyway(ops[slot], bool(reaches[slot]))
         ]
         escapes[:, stacked] = False
-        is_closed = ~(escapes | listing.is_output[positions]).any(axis=1)
+        is_closed = np.count_nonzero(escapes | listing.is_output[positions], axis=1) == 0
         carries = list(itertools.compress(ops, iterations_back))
         fewest = max(int(iterations_back.max()), 1)
         together = 1 if stacked else self._iterations_in_body(start, ops, carries, fewest, count)

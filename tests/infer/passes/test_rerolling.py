@@ -13,6 +13,9 @@ from programs import pick
 import nkern as nk
 from nkern.infer.passes.rerolling import rolling, stretches
 
+# A GPU's plans stay unrolled.
+pytestmark = pytest.mark.cpu
+
 
 def unrolled():
     return mock.patch.object(rolling, "reroll", lambda values, outputs, *_: (values, outputs))
@@ -123,7 +126,6 @@ def heat(xp, u, steps):
     return u[0] * 1
 
 
-@pytest.mark.cpu
 def test_each_further_step_of_a_stencil_is_one_kernel():
     def plan(steps):
         return nk.jit(functools.partial(heat, nk, steps=steps)).explain(nk.ones((70, 70, 70), placement=alone))
@@ -134,7 +136,6 @@ def test_each_further_step_of_a_stencil_is_one_kernel():
     assert many.memory["temporaries"] + many.memory["results"] <= 1.1 * 8 * 70**3
 
 
-@pytest.mark.cpu
 @pytest.mark.ranks
 def test_time_steps_hold_no_more_memory(rng):
     function = functools.partial(heat, steps=120)
@@ -143,7 +144,6 @@ def test_time_steps_hold_no_more_memory(rng):
     assert after.traffic == before.traffic
 
 
-@pytest.mark.cpu
 @pytest.mark.ranks
 def test_sweeps_inside_time_steps(rng, setting):
     setting("NKERN_TARGET", "numpy")
@@ -161,7 +161,6 @@ def test_sweeps_inside_time_steps(rng, setting):
     assert any(loops_of(body) for loop in loops_of(plan) for body, _ in loop.loop.plans)
 
 
-@pytest.mark.cpu
 def test_nested_loops_over_elements(rng):
     def relax(xp, u):
         for _ in range(2):
@@ -173,7 +172,6 @@ def test_nested_loops_over_elements(rng):
     assert_rolled_alike(relax, rng.random((20, 15)), most_steps=50)
 
 
-@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", ["float32", "float16", "complex64", "int8", "uint64"])
 def test_numbers_that_vary(dtype, rng):
     def count(xp, x):
@@ -186,7 +184,6 @@ def test_numbers_that_vary(dtype, rng):
         assert_rolled_alike(count, rng.integers(0, 5, (6, 3)).astype(dtype), most_steps=20)
 
 
-@pytest.mark.cpu
 @pytest.mark.ranks
 def test_the_gradient_of_a_recurrence_keeps_what_it_would_unrolled(rng):
     def loss(w, xs):
@@ -209,7 +206,6 @@ def test_the_gradient_of_a_recurrence_keeps_what_it_would_unrolled(rng):
     assert plans[1].traffic == plans[0].traffic
 
 
-@pytest.mark.cpu
 def test_a_fault_names_its_line_in_the_loop():
     def gather(x, positions):
         total = x[:3] * 1
@@ -229,7 +225,6 @@ def test_a_fault_names_its_line_in_the_loop():
             function(x, nk.arange(3) + 20).numpy()
 
 
-@pytest.mark.cpu
 @pytest.mark.ranks(2)
 def test_ranks_whose_loops_differ_in_a_number_are_found_out(several):
     def decay(x):
@@ -241,7 +236,6 @@ def test_ranks_whose_loops_differ_in_a_number_are_found_out(several):
         nk.jit(decay)(nk.ones(9, sbp=nk.S(0)))
 
 
-@pytest.mark.cpu
 def test_a_python_loop_inside_fori_loop(rng):
     def body(k, x):
         for i in range(1, 30):
