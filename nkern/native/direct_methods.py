@@ -21,6 +21,9 @@ from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
+# NumPy's operator is nkern's if so many of its operands are complex. A real factor scales each part instead.
+_LEAST_COMPLEX = {"add": 1, "subtract": 1, "multiply": 2, "divide": 2}
+
 # The Python methods that have been replaced, by name.
 _replaced: dict[str, Callable[..., Any]] = {}
 
@@ -62,18 +65,22 @@ def _replace(
 ) -> None:
     python = _replaced.setdefault(name, getattr(Tensor, name))
     objects: dict[str, Any] = _shared() | {"python": python, "evaluate": evaluate, "digest": digest}
-    objects |= {"function": function, "scalars": scalars}
+    objects |= {"function": function, "scalars": scalars, "array_digest": indexing.digest_of(digest, [()])}
     words = {key: id(x) for key, x in objects.items()}
     words |= {
         "offsets": memory.address(objects["offsets"]),
         "action": action,
         "is_exact": getattr(function, "is_exact", False),
+        "least_complex": _LEAST_COMPLEX.get(getattr(function, "name", ""), 3),
+        "sampled": kernels.SAMPLED,
+        "sampled_below": kernels.SAMPLED_BELOW,
         "has_peers": tensors.has_peers,
         "compiled_from": kernels.WORTHWHILE_FROM,
         "planned_from": calls.PLANNED_FROM,
         "varying_planned_from": calls.VARYING_PLANNED_FROM,
         "longest_path": tensors.LONGEST_PATH,
         "caller": 0,
+        "draw": 0,
     }
     bound = np.array([words[key] for key in direct.BOUND], np.int64)
     # As with the built-in's code, a thread may be using them at any time.
@@ -104,6 +111,8 @@ def _shared() -> dict[str, Any]:
         "keys": tensors.KEYS,
         "numbers": operators.NUMBERS,
         "integers": operators.scalar_types("iu"),
+        "bool": np.dtype(bool),
+        "int64": np.dtype(np.int64),
         "trace": active,
         "tapes": tape.sessions,
         "profiles": timelines,

@@ -37,8 +37,8 @@ from nkern.runtime.tracing import active
 __all__ = ["Tensor"]
 
 
-# A scalar's own operators take these as its in-place ones do.
-_PLAIN = (Tensor, float, int)
+# An operator never leaves one of these to that operand's own method.
+_PLAIN = (Tensor, float, int, complex)
 _power = vars(Operators)["__pow__"]
 
 
@@ -76,6 +76,8 @@ def _operator(symbol: str, name: str, is_reflected: bool = False) -> Any:
         return general(self, other) if result is MISSED else result
 
     def general(self: Tensor, other: object) -> object:
+        if type(other) in _PLAIN:
+            return dispatch.call(name, function, (other, self) if is_reflected else (self, other))
         # A list times an integer scalar is that list repeated.
         if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
             return NotImplemented
@@ -317,7 +319,7 @@ class _Computing(Tensor):
 
     def __pow__(self, exponent: Any) -> Any:
         array = tensors.elements(self) if self._direct != REFUSED and type(exponent) is int and exponent == 2 else None
-        if array is not None and array.dtype.kind == "f":
+        if array is not None and array.dtype.kind in "fc":
             return self * self
         try:
             return _power(self, exponent)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from llvmlite.ir import Module
 
 from nkern.backends.cpu.emitter import Emitter, Pointer, Record
-from nkern.backends.cpu.objects import AXES, BASE, CONTIGUOUS, EXTENTS, FLAGS, TYPE, WRITABLE, c_int
+from nkern.backends.cpu.objects import AXES, BASE, CONTIGUOUS, DTYPE, EXTENTS, FLAGS, TYPE, WRITABLE, c_int
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Int, Variable
 from nkern.backends.llvm.vectors import Vec, declared, ir_type
@@ -22,21 +22,23 @@ from nkern.native.code.description import NativeCode
 GET, SET, UNARY, BINARY, REFLECTED, IN_PLACE, CONVERT = range(7)
 # The objects that every method is bound to, by their addresses.
 _CONSTANTS = ("none", "true", "zero", "ellipsis", "missed", "no_options", "exception", "real", "complex")
-_TYPES = ("tensor", "array", "int", "float", "slice", "tuple", "keys", "numbers", "integers")
+_TYPES = ("tensor", "array", "int", "float", "slice", "tuple", "keys", "numbers", "integers", "bool", "int64")
 _STATE = ("trace", "tapes", "profiles", "quiet", "programs", "kernels", "shortcut_name", "depth")
 _FUNCTIONS = ("stepped", "admit_atomic")
 _DIGESTS = ("view_digest", "none_digest", "ellipsis_digest")
 SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *_DIGESTS, *stamping.BOUND)
-# A method's own objects: the one that it replaces, NumPy's form, its digest, its function of values, and the types
-# of scalar that it converts.
-OWN = ("python", "evaluate", "digest", "function", "scalars")
-# Then come integers. `caller` is as in a native call.
-_LIMITS = ("compiled_from", "planned_from", "varying_planned_from", "longest_path")
-BOUND = (*SHARED, *OWN, "action", "is_exact", "has_peers", *_LIMITS, "caller")
+# A method's own objects: the one that it replaces, NumPy's form, its digest, that of a key which is one array, its
+# function of values, and the types of scalar that it converts.
+OWN = ("python", "evaluate", "digest", "array_digest", "function", "scalars")
+# Then come integers. An operator takes complex operands if it has at least `least_complex` of them.
+# `caller` is as in a native call, and `draw` is the state of a congruential generator.
+_LIMITS = ("compiled_from", "planned_from", "varying_planned_from", "longest_path", "sampled", "sampled_below")
+BOUND = (*SHARED, *OWN, "action", "is_exact", "least_complex", "has_peers", *_LIMITS, "caller", "draw")
 
 # More references than one call holds at a time, given that a path or a key has at most so many items.
 _MOST_HELD = 128
 _LONGEST_FOLLOWED = 12
+_MULTIPLIER = 0x2545F4914F6CDD1D
 _UNSET = ("_positions", "_provisional", "_path_digest")
 
 
@@ -397,8 +399,42 @@ class _Writer:
                 self.result.store(result.as_int())
         return self.result.follow(0)
 
+    def is_array_tensor(self, key: Pointer) -> Vec:
+        """Return whether a key is a tensor, and not one of the scalars that direct calls make."""
+        found = Variable(self.e.constant(False, dtypes.bool_))
+        with self.e.when(self.is_a(key, "tensor")):
+            found.value = ~self.is_(self.slot(key, "_root"), "none") | self.is_a(self.slot(key, "_shard"), "array")
+        return found.value
+
+    def index_array(self, key: Pointer) -> Pointer:
+        """Return the elements of a tensor that is a whole key. It must be small, and have no fault."""
+        array = self.elements(key)
+        fingerprint = self.slot(self.base_of(key), "_fingerprint")
+        self.require(self.is_a(fingerprint, "int") | self.is_(fingerprint, "none"))
+        self.require((self.axes(array) > 0) & (self.size(array) < self.bound["planned_from"]))
+        return array
+
+    def get_by_array(self, x: Pointer, key: Pointer) -> None:
+        e = self.e
+        index, array = self.index_array(key), self.elements(x)
+        self.require(self.axes(array) > 0)
+        found = self.new("PyObject_GetItem", array, index)
+        varies = self.cell(self.slot(x, "_shape_varies"))
+        is_mask = (index + self.offset)[DTYPE].equals(self.bound["bool"])
+        # Only the usual object for the dtype can be told by its address.
+        self.require(is_mask | (index + self.offset)[DTYPE].equals(self.bound["int64"]))
+        with e.when(is_mask | self.is_(self.slot(key, "_shape_varies"), "true")):
+            varies.store(self.bound["true"])
+        result = self.tensor(_shard=found, _direct=self.slot(x, "_direct"), _shape_varies=varies.follow(0))
+        with e.when(self.has_peers()):
+            self.set_slot(result, "_fingerprint", self.stamp(self.object("array_digest"), x, key))
+        self.give(result)
+
     def get(self, x: Pointer, key: Pointer) -> None:
         e = self.e
+        with e.when(self.is_array_tensor(key)):
+            self.get_by_array(x, key)
+            self.leave()
         key = self.plain_key(key)
         is_bounded = self.basic(key)
         array = self.elements(x)
@@ -469,31 +505,40 @@ class _Writer:
 
     def set(self, x: Pointer, key: Pointer, value: Pointer) -> None:
         e = self.e
-        key = self.plain_key(key)
-        self.basic(key)
         base = self.base_of(x)
         self.require_own_memory(base)
+        is_by_array = self.is_array_tensor(key)
         with e.when(self.is_a(value, "tensor")):
             self.require(self.is_(self.slot(value, "_direct"), "real") | self.is_(self.slot(x, "_direct"), "complex"))
-            # Python has to see whether this is part of a shuffle.
-            self.require(~self.is_a(key, "int") | self.slot(value, "_root").as_int().differs(base.as_int()))
+            # Python has to see whether this is part of a shuffle, or has to copy what NumPy would overwrite.
+            is_apart = self.base_of(value).as_int().differs(base.as_int())
+            self.require(is_apart | ~(self.is_a(key, "int") | is_by_array))
         target = self.elements(x)
         self.require(self.axes(target) > 0)
         source = self.operand(value)
+        index = self.cell(key)
         fingerprint = self.cell(self.object("zero"))
-        with e.when(self.has_peers()):
-            digest = self.digest_with(self.object("digest"), key)
-            fingerprint.store(self.stamp(digest, x, value).as_int())
-        self.quietly(target, key, source)
+        with e.when(is_by_array):
+            self.require(self.base_of(key).as_int().differs(base.as_int()))
+            index.store(self.index_array(key).as_int())
+            with e.when(self.has_peers()):
+                fingerprint.store(self.stamp(self.object("array_digest"), x, value, key).as_int())
+        with e.when(~is_by_array):
+            index.store(self.plain_key(key).as_int())
+            self.basic(index.follow(0))
+            with e.when(self.has_peers()):
+                digest = self.digest_with(self.object("digest"), index.follow(0))
+                fingerprint.store(self.stamp(digest, x, value).as_int())
+        self.quietly(target, index.follow(0), source)
         with e.when(self.has_peers()):
             self.set_slot(base, "_fingerprint", fingerprint.follow(0))
         self.give(self.object("none"))
 
-    def give_real(self, data: Pointer, shape_varies: Pointer, *operands: Pointer) -> None:
+    def give_new(self, data: Pointer, kind: Pointer, shape_varies: Pointer, *operands: Pointer) -> None:
         varies = self.cell(self.object("none"))
         with self.e.when(self.axes(data) > 0):
             varies.store(shape_varies.as_int())
-        result = self.tensor(_shard=data, _direct=self.object("real"), _shape_varies=varies.follow(0))
+        result = self.tensor(_shard=data, _direct=kind, _shape_varies=varies.follow(0))
         with self.e.when(self.has_peers()):
             self.set_slot(result, "_fingerprint", self.stamp(self.object("digest"), *operands))
         self.give(result)
@@ -502,7 +547,7 @@ class _Writer:
         self.require(self.is_(self.slot(x, "_direct"), "real"))
         a = self.elements(x)
         self.require(self.size(a) < self.bound["planned_from"])
-        self.give_real(self.quietly(a), self.slot(x, "_shape_varies"), x)
+        self.give_new(self.quietly(a), self.object("real"), self.slot(x, "_shape_varies"), x)
 
     def binary(self, x: Pointer, other: Pointer) -> None:
         e, bound = self.e, self.bound
@@ -511,7 +556,9 @@ class _Writer:
             first.store(other.as_int())
             second.store(x.as_int())
         with e.when(bound["action"].differs(IN_PLACE) & (self.is_planned(x, other) | self.is_planned(other, x))):
-            self.give(self.by_shortcut("programs", first.follow(0), second.follow(0)))
+            result = self.by_shortcut("programs", first.follow(0), second.follow(0))
+            self.require(~self.is_(result, "missed"))
+            self.give(result)
             self.leave()
         # A scalar's in-place operator makes a new tensor. One that a direct call has made holds no array.
         may_be_array = ~self.is_(self.slot(x, "_root"), "none") | self.is_a(self.slot(x, "_shard"), "array")
@@ -520,22 +567,34 @@ class _Writer:
             self.leave()
         operands = first.follow(0), second.follow(0)
         varies = self.cell(self.object("none"))
+        complex_count = Variable(e.int(0))
         for each in operands:
             with e.when(self.is_a(each, "tensor")):
-                self.require(self.is_(self.slot(each, "_direct"), "real"))
+                complex_count.value += self.is_(self.slot(each, "_direct"), "complex").to(dtypes.int64)
                 with e.when(self.is_(self.slot(each, "_shape_varies"), "true")):
                     varies.store(bound["true"])
         a, b = map(self.operand, operands)
+        # NumPy's scalars multiply complex numbers in another way than its arrays do.
+        is_real = complex_count.value.equals(0)
+        self.require(is_real | ((complex_count.value >= bound["least_complex"]) & (self.axes(a) + self.axes(b) > 0)))
         size = self.result_size(a, b)
         self.require(self.is_small(size, self.is_(varies.follow(0), "true")))
         is_large = (size >= bound["planned_from"]) | ((size >= bound["compiled_from"]) & self.has_gaps(a, b))
-        is_compiled = is_large & bound["is_exact"].differs(0)
-        data = self.cell(a)
-        with e.when(~is_compiled):
-            data.store(self.quietly(a, b).as_int())
+        is_compiled = is_large & bound["is_exact"].differs(0) & (is_real | bound["least_complex"].equals(1))
+        data = self.cell(self.object("missed"))
         with e.when(is_compiled):
             data.store(self.by_shortcut("kernels", a, b).as_int())
-        self.give_real(data.follow(0), varies.follow(0), *operands)
+            with e.when(self.is_(data.follow(0), "missed")):
+                # Python has to count the calls, but takes as long as a small one. So it sees a sample of those.
+                bound["draw"] = bound["draw"] * _MULTIPLIER + 1
+                is_sampled = ((bound["draw"] >> 40 & 0xFFFF) % bound["sampled"]).equals(0)
+                self.require((size < bound["sampled_below"]) & ~is_sampled)
+        with e.when(self.is_(data.follow(0), "missed")):
+            data.store(self.quietly(a, b).as_int())
+        kind = self.cell(self.object("complex"))
+        with e.when(is_real):
+            kind.store(bound["real"])
+        self.give_new(data.follow(0), kind.follow(0), varies.follow(0), *operands)
 
     def is_planned(self, x: Pointer, other: Pointer) -> Vec:
         """Return whether an operand is sure to keep a call from being direct."""
@@ -550,12 +609,10 @@ class _Writer:
         return is_planned.value
 
     def by_shortcut(self, cache: str, a: Pointer, b: Pointer) -> Pointer:
-        """Require that one of the caches of `dispatch` can make the call natively."""
+        """Return the result of a native call of one of the caches of `dispatch`, or `missed`."""
         shortcut = self.new("PyObject_GetAttr", self.object(cache), self.object("shortcut_name"))
         call = (self.object("function"), self.tuple_of(a, b), self.object("no_options"), self.object("none"))
-        result = self.kept(self.vectorcall(shortcut, call))
-        self.require(~self.is_(result, "missed"))
-        return result
+        return self.kept(self.vectorcall(shortcut, call))
 
     def result_size(self, a: Pointer, b: Pointer) -> Vec:
         """Return how many elements two operands have once they are broadcast, if they can be."""

@@ -13,6 +13,7 @@ from nkern.infer.functions.view_steps import Part, Reshape, Transpose, Windows
 from nkern.runtime import tape
 from nkern.runtime.direct import calls, repeats, stamps, tensors
 from nkern.runtime.direct.calls import PLANNED_FROM, REFUSALS, VARYING_PLANNED_FROM, has_gradient, plain
+from nkern.runtime.direct.rules import is_complex
 from nkern.runtime.direct.tensors import COMPLEX, KINDS, REAL, REORDERED, elements, new, new_view, writable_elements
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
@@ -78,16 +79,8 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
     if type(key) is not int and _sort_of(key) == _OTHER:
         return _assign_by_other(x, key, value)
     target = writable_elements(x)
-    if type(value) is Tensor:
-        source = elements(value)
-        is_complex = (value._direct or 0) & COMPLEX
-    elif type(value) is float or type(value) is int:
-        source = value
-        is_complex = False
-    else:
-        source = plain(value)
-        is_complex = np.iscomplexobj(source)
-    if target is None or source is None or not target.ndim or (is_complex and target.dtype.kind != "c"):
+    source = plain(value)
+    if target is None or source is None or not target.ndim or (is_complex(source) and target.dtype.kind != "c"):
         return False
     try:
         QUIET.copy().run(_set_item, target, key, source)
@@ -111,53 +104,64 @@ def _assign_as_array(target: Any, key: object, value: object, source: object) ->
 
 
 class _Key:
-    """A key whose integers are Python's, and whose arrays are NumPy's.
+    """A key whose integers are Python's, and whose arrays are NumPy's. It raises for one that is to be planned.
 
     Attributes:
-        items: those of the key, unless NumPy cannot take it.
         operands: the tensors and arrays that it had, other than scalars.
         largest: the most elements that one of those has.
-        outline: its items, with None in place of each array.
     """
 
-    def __init__(self, key: Any) -> None:
+    __slots__ = ("has_mask", "items", "largest", "operands", "shape_varies")
+
+    def __init__(self, key: Any, written: Tensor | None = None) -> None:
+        """An array that shares memory with a base which is about to be `written` to is copied."""
         self.operands: list[Any] = []
-        self.outline: list[Any] = []
         self.has_mask = False
         self.shape_varies: bool | None = None
         self.largest = 0
-        try:
-            self.items: tuple[Any, ...] | None = tuple(map(self._item, key if type(key) is tuple else (key,)))
-        except REFUSALS:
-            self.items = None
+        if type(key) is tuple:
+            self.items = tuple([self._item(item, written) for item in key])
+        else:
+            self.items = self._item(key, written)
 
-    def _item(self, item: Any) -> Any:
-        if type(item) is Tensor and item.shape:
-            self.outline.append(())
-            return self._array(item)
-        if type(item) is slice:
-            item = slice(*[None if x is None else _integer(x) for x in (item.start, item.stop, item.step)])
-            self.shape_varies = self.shape_varies or item.start is not None or item.stop is not None or None
-        elif (type(item) is Tensor and item._is_scalar) or isinstance(item, np.integer):
-            item = _integer(item)
-        elif not (type(item) is int or item is None or item is Ellipsis):
-            self.outline.append(())
-            return self._array(item)
-        self.outline.append(item)
-        return item
-
-    def _array(self, item: Any) -> Any:
-        if type(item) is list and item:
+    def _item(self, item: Any, written: Tensor | None) -> Any:
+        kind = type(item)
+        if kind is int or item is None or item is Ellipsis:
+            return item
+        if kind is slice:
+            start, stop, step = [None if x is None else _integer(x) for x in (item.start, item.stop, item.step)]
+            if start is not None or stop is not None:
+                self.shape_varies = True
+            return slice(start, stop, step)
+        if kind is list and item:
             item = np.array([_integer(x) for x in item])
-        array = _sound_elements(item) if type(item) is Tensor else item
-        if type(array) is not _ndarray or not array.ndim or array.dtype.kind not in "biu":
-            raise TypeError
-        self.has_mask |= array.dtype.kind == "b"
-        if array.dtype.kind == "b" or (type(item) is Tensor and item._shape_varies):
+        array = _sound_elements(item) if kind is Tensor else item
+        if type(array) is not _ndarray or not array.ndim:
+            # NumPy takes a 0-d array for an index array, which gives no view.
+            if kind is _ndarray or (kind is Tensor and not item._is_scalar):
+                raise TypeError
+            return _integer(array)
+        is_mask = array.dtype.kind == "b"
+        self.has_mask |= is_mask
+        if is_mask or (kind is Tensor and item._shape_varies):
             self.shape_varies = True
-        self.largest = max(self.largest, array.size)
+        if array.size > self.largest:
+            self.largest = array.size
         self.operands.append(item)
-        return array
+        return array.copy() if written is not None and _is_of(item, written) else array
+
+    def digest(self, call: int) -> int:
+        items = self.items if type(self.items) is tuple else (self.items,)
+        return digest_of(call, [() if type(item) is _ndarray else item for item in items])
+
+
+def digest_of(call: int, items: list[Any]) -> int:
+    """Return the digest of a call whose key has arrays. Among its items, each of those is an empty tuple."""
+    return hash((call, stamps.position(items)))
+
+
+def _is_of(x: Any, base: Tensor) -> bool:
+    return type(x) is Tensor and (x is base or x._root is base)
 
 
 def _sound_elements(x: Tensor) -> Any:
@@ -177,11 +181,12 @@ def _integer(x: Any) -> int:
 
 
 def _get_by_other(x: Tensor, array: Any, given: Any) -> Tensor | None:
-    key = _Key(given)
-    if key.items is None:
+    try:
+        key = _Key(given)
+    except REFUSALS:
         return None
     if not key.operands:
-        return get(x, key.items if type(given) is tuple else key.items[0])
+        return get(x, key.items)
     shape_varies = key.shape_varies or x._shape_varies
     if not key.has_mask and key.largest >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
         return None
@@ -192,44 +197,45 @@ def _get_by_other(x: Tensor, array: Any, given: Any) -> Tensor | None:
         return None
     result = new(found, KINDS[found.dtype], shape_varies)
     if tensors.has_peers:
-        result._fingerprint = stamps.stamp(hash((INDEX, stamps.position(key.outline))), (x, *key.operands))
+        result._fingerprint = stamps.stamp(key.digest(INDEX), (x, *key.operands))
     if start:
         calls.note_call("index", start)
     return result
 
 
 def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
-    if elements(x) is None or plain(value) is None:
+    if elements(x) is None:
         return False
-    key = _Key(given)
-    if key.items is None:
-        return False
-    if not key.operands:
-        return assign(x, key.items if type(given) is tuple else key.items[0], value)
-    source = plain(value)
-    # A kernel is much quicker than NumPy at giving one number to all that a mask selects.
-    is_fill = key.has_mask and np.ndim(source) == 0 and x._root is None and not x._shape_varies
-    if (is_fill and key.largest >= PLANNED_FROM) or (np.iscomplexobj(source) and x.dtype.kind != "c"):
-        return False
-    start = timeline.now() if timelines else 0
     base = x if x._root is None else x._root
-    # What shares the base's memory has to be read before any of that is written.
-    items = tuple(item.copy() if _shares(item, base) else item for item in key.items)
-    source = source.copy() if _shares(source, base) else source
-    key.items = None
-    target = writable_elements(x)
+    source = plain(value)
     try:
-        QUIET.copy().run(_set_item, target, items, np.asarray(source) if type(value) is Tensor else source)
+        key = _Key(given, base)
     except REFUSALS:
         return False
-    calls.note_write(hash((ASSIGN, stamps.position(key.outline))), x, (x, value, *key.operands))
+    if not key.operands:
+        del source
+        return assign(x, key.items, value)
+    if source is None or (is_complex(source) and x.dtype.kind != "c"):
+        return False
+    # A kernel is much quicker than NumPy at giving one number to all that a mask selects.
+    may_fill = key.largest >= PLANNED_FROM and key.has_mask and x is base and not x._shape_varies
+    if may_fill and np.ndim(source) == 0:
+        return False
+    if type(value) is Tensor:
+        source = np.array(source) if _is_of(value, base) else np.asarray(source)
+    start = timeline.now() if timelines else 0
+    target = writable_elements(x)
+    if not target.ndim:
+        return False
+    try:
+        QUIET.copy().run(_set_item, target, key.items, source)
+    except REFUSALS:
+        return False
+    if tensors.has_peers:
+        calls.note_write(key.digest(ASSIGN), x, (x, value, *key.operands))
     if start:
         calls.note_call("assign", start)
     return True
-
-
-def _shares(item: object, base: Tensor) -> bool:
-    return type(item) is _ndarray and np.may_share_memory(item, base._shard)
 
 
 def nonzero(x: object) -> tuple[Tensor, ...] | None:

@@ -18,6 +18,10 @@ from nkern.runtime.native_hook import MISSED
 WORTHWHILE_FROM = 2**11
 # A call is planned once it has been made so often, and on so many elements in all.
 _CALLS, _ELEMENTS = 8, 2**21
+# Native code shows Python only one in so many of the calls that have fewer elements than `SAMPLED_BELOW`.
+SAMPLED, SAMPLED_BELOW = 4, 2**14
+# A planned call that has not gone native in so many more never will. NumPy then takes it back, unless it is large.
+_PATIENCE, _LARGE = 80, 2**17
 # Counting starts afresh at so many different calls, so that a loop whose shapes keep changing plans nothing.
 _MOST_COUNTED = 256
 
@@ -32,6 +36,7 @@ class Kernels:
     def __init__(self, cache: ProgramCache[Any], run: Callable[..., Any]) -> None:
         self._cache = cache
         self._run = run
+        # How often NumPy has made each call. Once it has a plan, that counts down from -1.
         self._counts: dict[tuple[Any, ...], int] = {}
 
     def evaluate(
@@ -54,11 +59,15 @@ class Kernels:
         )
         count = self._counts.get(key, 0)
         if count < 0:
-            return self._run(name, function, operands, None, *options)
+            self._counts[key] = count - 1
+            if count > -_PATIENCE or max(map(np.size, operands)) >= _LARGE:
+                return self._run(name, function, operands, None, *options)
+            return QUIET.copy().run(form, *operands, *options)
         result = QUIET.copy().run(form, *operands, *options)
         if len(self._counts) >= _MOST_COUNTED:
             self._counts.clear()
-        is_hot = result is not None and count >= _CALLS and count * result.size >= _ELEMENTS
+        size = 0 if result is None else result.size
+        is_hot = count >= _CALLS and count * size * (SAMPLED if size < SAMPLED_BELOW else 1) >= _ELEMENTS
         self._counts[key] = -1 if is_hot and _may_take_over(result) else count + 1
         return result
 

@@ -27,7 +27,8 @@ def broadcast_size(*operands: Any) -> int:
     return 0 if len(shapes) < 2 else np.broadcast(*operands).size
 
 
-def _is_complex(x: Any) -> bool:
+def is_complex(x: Any) -> bool:
+    """Return whether an array or a number is complex."""
     return type(x) in _COMPLEX_NUMBERS or (type(x) is np.ndarray and x.dtype.kind == "c")
 
 
@@ -40,7 +41,7 @@ def _always(*operands: Any) -> bool:
 
 
 def _are_real(*operands: Any) -> bool:
-    return not any(map(_is_complex, operands))
+    return not any(map(is_complex, operands))
 
 
 class Rule(NamedTuple):
@@ -77,7 +78,7 @@ def _rule(body: Callable[..., object], result_size: Callable[..., int] | None = 
 
 
 def _of_reals(form: Form) -> Form:
-    return lambda *operands: None if any(map(_is_complex, operands)) else form(*operands)
+    return lambda *operands: None if any(map(is_complex, operands)) else form(*operands)
 
 
 def scaled(op: np.ufunc, z: Any, factor: Any) -> Any:
@@ -96,13 +97,13 @@ def scaled(op: np.ufunc, z: Any, factor: Any) -> Any:
 
 
 def _multiply(a: Any, b: Any) -> Any:
-    if _is_complex(a):
-        return np.multiply(a, b) if _is_complex(b) else scaled(np.multiply, a, b)
-    return scaled(np.multiply, b, a) if _is_complex(b) else np.multiply(a, b)
+    if is_complex(a):
+        return np.multiply(a, b) if is_complex(b) else scaled(np.multiply, a, b)
+    return scaled(np.multiply, b, a) if is_complex(b) else np.multiply(a, b)
 
 
 def _divide(a: Any, b: Any) -> Any:
-    return scaled(np.divide, a, b) if _is_complex(a) and not _is_complex(b) else np.divide(a, b)
+    return scaled(np.divide, a, b) if is_complex(a) and not is_complex(b) else np.divide(a, b)
 
 
 _FORMS: dict[str, Form] = {
@@ -119,8 +120,8 @@ _FORMS: dict[str, Form] = {
 _EXACT: dict[str, Callable[..., bool]] = {
     "add": _always,
     "subtract": _always,
-    "multiply": lambda *factors: not all(map(_is_complex, factors)),
-    "divide": lambda *operands: not _is_complex(operands[1]),
+    "multiply": lambda *factors: not all(map(is_complex, factors)),
+    "divide": lambda *operands: not is_complex(operands[1]),
 }
 
 for _name, _declaration in arithmetic.ELEMENTWISE.items():
@@ -142,7 +143,7 @@ add("Tensor.copy", arithmetic.positive, Rule(lambda x: np.array(x, order="C")))
 add("copy", arithmetic.positive, Rule(np.array))
 add("positive", arithmetic.positive, Rule(np.array))
 add("flatten", shapes.reshape, Rule(lambda x, _: np.asarray(x).flatten()))
-add("conj", elementwise.conj, Rule(lambda z: np.conj(z) if _is_complex(z) else None))
+add("conj", elementwise.conj, Rule(lambda z: np.conj(z) if is_complex(z) else None))
 add("conj", arithmetic.conj_, RULES["conj"][elementwise.conj])
 
 
@@ -190,7 +191,7 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 
 def _astype(x: Any, dtype: object) -> Any:
     target = dtypes.as_dtype(dtype)
-    if _is_complex(x) and target.kind != "c":
+    if is_complex(x) and target.kind != "c":
         return None
     return np.asarray(x).astype(target)
 
@@ -233,7 +234,7 @@ def _sum(x: Any, axis: Any, dtype: object, keepdims: bool) -> Any:
 
 @_rule(reductions.mean)
 def _mean(x: Any, axis: Any, dtype: object, keepdims: bool) -> Any:
-    if dtype is not None or not x.size or _is_complex(x) or not _is_plain_axis(x, axis):
+    if dtype is not None or not x.size or is_complex(x) or not _is_plain_axis(x, axis):
         return None
     total = _total(x if x.dtype.kind == "f" else x.astype(np.float64), axis, keepdims)
     return total / (x.size // total.size)
@@ -256,11 +257,11 @@ def _std(x: Any, *options: Any) -> Any:
 
 
 def _reduced(op: np.ufunc, x: Any, axis: Any, keepdims: bool) -> Any:
-    return op.reduce(x, axis, keepdims=keepdims) if not _is_complex(x) and _is_plain_axis(x, axis) else None
+    return op.reduce(x, axis, keepdims=keepdims) if not is_complex(x) and _is_plain_axis(x, axis) else None
 
 
 def _position(name: str, x: Any, axis: Any, keepdims: bool) -> Any:
-    return getattr(x, name)(axis, keepdims=keepdims) if not _is_complex(x) and x.ndim else None
+    return getattr(x, name)(axis, keepdims=keepdims) if not is_complex(x) and x.ndim else None
 
 
 _rule(reductions.max_)(functools.partial(_reduced, np.maximum))
@@ -360,12 +361,12 @@ def _diff(x: Any, prepend: Any, append: Any, n: object, axis: int) -> Any:
 
 @_rule(sorting.sort)
 def _sort(x: Any, axis: Any, kind: object, descending: bool, stable: bool) -> Any:
-    return np.sort(x, axis, "stable") if kind is None and not descending and not _is_complex(x) else None
+    return np.sort(x, axis, "stable") if kind is None and not descending and not is_complex(x) else None
 
 
 @_rule(sorting.argsort)
 def _argsort(x: Any, axis: Any, kind: object, descending: bool, stable: bool) -> Any:
-    return np.argsort(x, axis, "stable") if kind is None and not descending and x.ndim and not _is_complex(x) else None
+    return np.argsort(x, axis, "stable") if kind is None and not descending and x.ndim and not is_complex(x) else None
 
 
 def stacked(*arguments: Any) -> Any:

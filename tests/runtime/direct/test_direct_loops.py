@@ -77,6 +77,10 @@ def of_complex(np, a):
     for i in range(1, len(a)):
         z[i, i:] *= a[i, i:]
         z[i, 0] = z[i - 1, 1] * z[i, i].real
+        inside = abs(z[i]) < 1
+        order = np.argsort(a[i])
+        z[i][inside] = z[i][inside] ** 2 / z[0][order][inside] - a[i][inside]
+        z[0][order] = z[0]
         z.imag[:i, i] += np.vdot(z[i, :i], z[:i, 0]).real
     return z
 
