@@ -4,7 +4,7 @@ import math
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import broadcast_shapes
-from nkern.infer.errors import DTypeError
+from nkern.infer.errors import DTypeError, UnsupportedError
 from nkern.infer.functions import arithmetic, products
 from nkern.infer.functions.marks import takes
 from nkern.infer.functions.shapes import expand_dims, squeeze
@@ -165,11 +165,13 @@ def bitwise_count(x: Value) -> Value:
 
 
 def _by_routine(name: str, a: Operand, b: Operand) -> Value:
-    """Euclid's loop has no fixed length, so the array library runs it on each shard."""
+    """Euclid's loop has no fixed length, so NumPy runs it on each shard."""
     dtype = promotion.common_type(a, b)
     if dtype not in dtypes.INTEGERS:
         raise DTypeError(f"{name} is not defined for {dtype}.", "Pass integers.")
     x, y = as_values(dtype, a, b)
+    if x.placement.device != "cpu":
+        raise UnsupportedError(f"{name} has no kernel for a GPU.", 'Move its operands with .to("cpu").')
     result = (broadcast_shapes(x.shape, y.shape), dtype)
     return calls.call(SpecialRoutine.MAP, "..., ... -> ...", [x, y], [result], function=name)[0]
 

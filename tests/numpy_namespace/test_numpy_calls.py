@@ -7,7 +7,7 @@ import warnings
 import numpy
 import numpy_calls
 import pytest
-from layouts import LONG, assert_matches, placements, scattered
+from layouts import DEVICE, LONG, assert_matches, placements, scattered
 
 import nkern as nk
 import nkern.numpy
@@ -51,12 +51,21 @@ def check(call, convert, transform=lambda function: function, namespace=nkern.nu
     assert_same(tensors, arrays, f"what {call} leaves")
 
 
+def has_no_kernel(call):
+    return DEVICE == "cuda" and ("gcd" in call or "lcm" in call)
+
+
+def is_traceable(call):
+    return call[0] != "!" and not has_no_kernel(call)
+
+
 @contextlib.contextmanager
 def no_fallback(call):
     """Small whole tensors are the only ones that a user's function is called on one element or line at a time."""
 
     def refuse(name, x):
-        assert x.spec.is_broadcast and ("vectorize" in call or "apply_along_axis" in call), f"{call} falls back"
+        is_looped = x.spec.is_broadcast and ("vectorize" in call or "apply_along_axis" in call)
+        assert is_looped or has_no_kernel(call), f"{call} falls back"
         return x.numpy()
 
     with pytest.MonkeyPatch.context() as patch:
@@ -81,7 +90,7 @@ def test_eagerly(table, sbp):
 def test_under_jit(table, setting):
     setting("NKERN_TARGET", "compiled" if LONG else "numpy")
     for call in numpy_calls.calls(table):
-        if call[0] != "!":
+        if is_traceable(call):
             check(call, nk.asarray, nk.jit)
 
 
@@ -95,7 +104,7 @@ def test_on_uneven_shards(table, rng, setting):
 
     for at, call in enumerate(share(numpy_calls.calls(table), 3, 1)):
         with no_fallback(call):
-            check(call, split, nk.jit if at % 3 == 0 and call[0] != "!" else lambda function: function)
+            check(call, split, nk.jit if at % 3 == 0 and is_traceable(call) else lambda function: function)
 
 
 @pytest.mark.ranks(3)
