@@ -25,7 +25,7 @@ def _converted(a: ArrayLike, dtype: Any, copy: bool | None, order: str | None, d
         result = _small.of_list(a, dtype)
         if result is not None:
             return result
-    if is_long_list(a):
+    if is_long_list(a) or (dtype is not None and dtype in (object, "O", "object")):
         return NotImplemented
     # NumPy's `copy=False` asks only that no copy be seen, and a tensor never writes to an array that it borrows.
     return in_order(converted(a, dtype, as_device(device)), order)

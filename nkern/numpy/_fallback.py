@@ -113,6 +113,8 @@ class _Call:
     def _as_numpy(self, x: Any) -> Any:
         if type(x) in (list, tuple) and holds_tensors(x):
             return type(x)(map(self._as_numpy, x))
+        if type(x) is dict:
+            return {key: self._as_numpy(item) for key, item in x.items()}
         if not isinstance(x, Tensor):
             return x
         if id(x) not in self._pairs:

@@ -28,7 +28,7 @@ def function(theirs: Function, args: Sequence[object], kwargs: Mapping[str, obje
 
 def _given(options: Mapping[str, object]) -> dict[str, object]:
     """Libraries pass on NumPy's marker for an argument that was left out."""
-    return {name: x for name, x in options.items() if x is not np._NoValue}  # type: ignore[attr-defined]
+    return {name: x for name, x in options.items() if x is not np._NoValue}
 
 
 @functools.cache
@@ -36,4 +36,5 @@ def _counterpart(theirs: Function) -> Function:
     module, name = theirs.__module__, theirs.__name__
     is_public = module.partition(".")[0] == "numpy" and "._" not in module
     ours = getattr(importlib.import_module(f"nkern.{module}"), name, None) if is_public else None
-    return ours or _fallback.adapted(theirs, f"{module}.{name}")
+    found: Function = ours or _fallback.adapted(theirs, f"{module}.{name}")
+    return found

@@ -1,7 +1,7 @@
 """Sorting and searching. Every sort is stable, which any `kind` permits, and a plan's partition is a full sort."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -14,14 +14,20 @@ from nkern.numpy._declaring import composite, native, pure
 from nkern.numpy._operands import ArrayLike, is_traced, operand
 
 
+def _spelled(kind: Any) -> Any:
+    """NumPy reads only the first letter."""
+    names = [name for name in get_args(sorting.Algorithm) if isinstance(kind, str) and name[0] == kind[:1].lower()]
+    return names[0] if names else kind
+
+
 @native
 def sort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
-    return nk.sort(a, axis=axis, kind=kind) if order is None else NotImplemented
+    return nk.sort(a, axis=axis, kind=_spelled(kind)) if order is None else NotImplemented
 
 
 @native
 def argsort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
-    return nk.argsort(a, axis=axis, kind=kind) if order is None else NotImplemented
+    return nk.argsort(a, axis=axis, kind=_spelled(kind)) if order is None else NotImplemented
 
 
 @native

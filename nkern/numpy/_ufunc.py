@@ -37,7 +37,10 @@ _ASSOCIATIVE = {*_REDUCTIONS, "fmax", "fmin", "gcd", "lcm", "hypot", "logaddexp"
 _ASSOCIATIVE |= {"bitwise_and", "bitwise_or", "bitwise_xor"}
 _NUMBERS = frozenset((int, float, complex, np.int64, np.float64))
 # The operator that a call is if `out` is its first operand, and whether the second will do too.
-_IN_PLACE = {"add": (operator.iadd, True), "multiply": (operator.imul, True)}
+_IN_PLACE: dict[str, tuple[Callable[[Any, Any], Any], bool]] = {
+    "add": (operator.iadd, True),
+    "multiply": (operator.imul, True),
+}
 _IN_PLACE |= {"subtract": (operator.isub, False), "divide": (operator.itruediv, False)}
 _NEAREST = {"fabs": "abs", "rint": "round"}
 _WHOLE = (Ellipsis,)

@@ -208,12 +208,14 @@ class _Computing(Tensor):
         return view_functions.flattened(self if order == "C" else self.ravel(order))
 
     def astype(self, dtype: Any, *, copy: bool = True, **options: Any) -> Self:
-        """See `nk.astype`. It also takes NumPy's `order` and `casting`."""
+        """See `nk.astype`. It also takes NumPy's `order` and `casting`. For `str` or `object` it gives an array."""
         if options:
             return self._converted(dtype, copy, **options)  # type: ignore[no-any-return, attr-defined]
         try:
             result = Operators.astype(self, dtype, copy=copy)
         except Error as error:
+            if dtype in (str, object) and active.get() is None:
+                return numpy_namespace().astype(self, dtype)  # type: ignore[no-any-return]
             trim(error)
             raise
         return self if result is self else views.of_kind(result, self)  # type: ignore[return-value]

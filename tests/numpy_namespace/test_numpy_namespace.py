@@ -153,6 +153,9 @@ def test_what_tensors_cannot_hold_stays_numpys():
     assert type(names) is numpy.ndarray and np.sort(names).tolist() == ["a", "b"] and names[np.argsort(names)][0] == "a"
     assert np.where(np.arange(2) > 0, "yes", "no").tolist() == ["no", "yes"] and np.zeros(2, object).dtype == object
     assert np.zeros(2, [("x", np.float32)])["x"].dtype == "f4" and np.max(np.array([1j, 2 + 0j])) == 2
+    x = np.arange(3)
+    assert x.astype(str).tolist() == ["0", "1", "2"] and np.array([x, x[1:]], dtype=object).shape == (2,)
+    np.testing.assert_equal({"x": np.sort(x, kind="quick")}, {"x": [0, 1, 2]})
     assert np.arange("2020-01", "2020-03", dtype="datetime64[M]").size == 2
 
 

@@ -62,8 +62,7 @@ LOSSY = {
     "dlpack": np.from_dlpack,
     "from_local": nk.from_local,
     "map_shards": lambda y: nk.map_shards(np.exp, y),
-    "NumPy's own function": np.cbrt,
-    "initial": lambda y: np.max(nk.ones(2), initial=y),
+    "NumPy's own function": np.emath.sqrt,
     "arange": lambda y: nk.arange(y, 30),
     "correction": lambda y: nk.var(nk.arange(40.0), correction=y),
     "ord": lambda y: nk.linalg.norm(nk.ones(2), y),
@@ -84,6 +83,8 @@ def test_what_would_drop_a_gradient_is_refused(name):
 
 
 CARRIED = {
+    "cbrt": np.cbrt,
+    "initial": lambda y: np.max(nk.ones(2), initial=y),
     "array": lambda y: nk.array([y, 2 * y]),
     "from_dlpack": nk.from_dlpack,
     "fftfreq": lambda y: nk.fft.fftfreq(4, y),
