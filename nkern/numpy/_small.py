@@ -12,6 +12,7 @@ import numpy as np
 from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
 from nkern.infer.layout.scopes import entered
+from nkern.infer.layout.spec import SPLIT_FROM
 from nkern.numpy._fallback import Function
 from nkern.numpy._layouts import split_if_large
 from nkern.runtime import tape, views
@@ -82,7 +83,7 @@ def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
     if active.get() is not None or entered.get() is not None or not tensors.is_on() or timeline.timelines:
         return None
     try:
-        if not size < calls.PLANNED_FROM:
+        if not (size < calls.PLANNED_FROM and size < SPLIT_FROM):
             return None
         array = QUIET.copy().run(theirs, *args)
         x = tensors.new(array, KINDS[array.dtype], None)

@@ -7,18 +7,18 @@ import numpy as np
 
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_shape
-from nkern.infer.layout.spec import AUTOMATIC
+from nkern.infer.layout.spec import AUTOMATIC, SPLIT_FROM
 from nkern.runtime.direct.calls import PLANNED_FROM
 
 
-def _is_default(placement: object, sbp: object) -> bool:
-    """A small tensor is not split without being asked."""
-    return placement is None and (sbp is None or sbp is AUTOMATIC)
+def _is_small_and_whole(size: int, placement: object, sbp: object) -> bool:
+    is_whole = sbp is None or (sbp is AUTOMATIC and size < SPLIT_FROM)
+    return size < PLANNED_FROM and placement is None and is_whole
 
 
 def full(value: Any, shape: Any, dtype: Any, placement: object, sbp: object) -> Any:
     shape = as_shape(shape)
-    if type(value) not in (bool, int, float) or math.prod(shape) >= PLANNED_FROM or not _is_default(placement, sbp):
+    if type(value) not in (bool, int, float) or not _is_small_and_whole(math.prod(shape), placement, sbp):
         return None
     dtype = dtypes.as_dtype(type(value) if dtype is None else dtype)
     result = np.empty(shape, dtype)
@@ -29,7 +29,7 @@ def full(value: Any, shape: Any, dtype: Any, placement: object, sbp: object) -> 
 def steps(start: Any, step: Any, last: Any, count: int, dtype: Any, placement: object, sbp: object) -> Any:
     """Only a range of integers."""
     is_plain = type(start) is int and type(step) is int and last is None and dtype is not None
-    if not is_plain or count >= PLANNED_FROM or not _is_default(placement, sbp):
+    if not is_plain or not _is_small_and_whole(count, placement, sbp):
         return None
     return (np.arange(count) * step + start).astype(dtypes.as_dtype(dtype), copy=False)
 

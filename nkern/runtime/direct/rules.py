@@ -214,6 +214,7 @@ for _body in filling.FILLED_LIKE:
 
 # As a kernel does, single precision is summed in double.
 _SUMMED_IN: dict[DType, DType] = {dtypes.float32: dtypes.float64, dtypes.complex64: dtypes.complex128}
+_add_up: Form = np.add.reduce
 
 
 def _is_plain_axis(x: Any, axis: object) -> bool:
@@ -223,7 +224,7 @@ def _is_plain_axis(x: Any, axis: object) -> bool:
 
 def _total(x: Any, axis: Any, keepdims: bool) -> Any:
     wide = _SUMMED_IN.get(x.dtype)
-    total = np.add.reduce(x, axis, wide, keepdims=keepdims)
+    total = _add_up(x, axis, wide, keepdims=keepdims)
     return total if wide is None else total.astype(x.dtype)
 
 
@@ -297,7 +298,7 @@ def _norm(x: Any, order: object, axis: Any, keepdims: bool) -> Any:
     """Only the Euclidean one. A float32's squares are summed in float64, where they neither overflow nor vanish."""
     if order is not None or x.dtype.kind != "f" or not x.ndim:
         return None
-    squares = np.add.reduce(np.multiply(x, x, dtype=np.float64), axis, keepdims=keepdims)
+    squares = _add_up(np.multiply(x, x, dtype=np.float64), axis, keepdims=keepdims)
     return np.sqrt(squares).astype(x.dtype)
 
 
