@@ -47,6 +47,11 @@ def opened(x: Value, mask: Value, template: subscripts.Template) -> Value:
     return hidden(moved, mask, len(selection.around[1]))
 
 
+def positions(mask: Value) -> tuple[Value, ...]:
+    """Return each element's position along each axis."""
+    return tuple(laid_out_as(mask.graph.iota(mask.shape, axis, mask.placement), mask) for axis in range(mask.ndim))
+
+
 def assigned(x: Value, value: Value, mask: Value, template: subscripts.Template, after: int) -> Value:
     """Return what `x` becomes when a key is assigned what its own mask has selected."""
     selection = subscripts.select(x.shape, template)

@@ -162,5 +162,5 @@ def test_leaks_are_refused():
 def test_the_plan_cache_stays_bounded(monkeypatch):
     monkeypatch.setattr(dispatch.eager_cache, "capacity", 8)
     for size in range(30):
-        assert nk.ones(size).shape == (size,)
+        assert nk.ones(size, sbp=nk.S(0)).shape == (size,)
     assert len(dispatch.eager_cache.programs) == 8

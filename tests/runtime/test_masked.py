@@ -68,7 +68,22 @@ def as_positions(xp, x, y):
     return x
 
 
-PROGRAMS = [mandelbrot, negated, reduced, rows, bounced, through_a_view, as_positions]
+def by_nonzero(xp, x, y):
+    found = xp.where(y > 0)
+    x[found] = x[found] * found[0] + y[found[0] - 1, -found[1]]
+    (columns,) = xp.nonzero(y[0] < 0)
+    x[2:, columns] += y[1][columns]
+    x[xp.where(x[:, 0] > 0)[0]] = 0.5
+    return x
+
+
+def moved_positions(x):
+    (found,) = nk.nonzero(x[0] > 0)
+    found -= 1
+    x[0][found] = 0
+
+
+PROGRAMS = [by_nonzero, mandelbrot, negated, reduced, rows, bounced, through_a_view, as_positions]
 
 
 @pytest.mark.parametrize("sbp", [B, S(0), S(1)])
@@ -123,6 +138,8 @@ def changed_mask(x):
         lambda x: nk.concat([x[x > 0], x[0]]).sum(),
         lambda x: (x[x > 0] + x[x < 0]).sum(),
         lambda x: (x[x > 0] + x[0]).sum(),
+        lambda x: nk.nonzero(x),
+        moved_positions,
         other_mask,
         changed_mask,
     ],

@@ -38,6 +38,50 @@ def select(x: Tensor, mask: Tensor, template: subscripts.Template) -> "Masked":
     return Masked._of(whole, mask, len(subscripts.select(x.shape, template).around[1]), user_line())
 
 
+def nonzero(x: Tensor) -> tuple["Masked", ...]:
+    """Return the positions of the true elements, along each axis."""
+    mask = x.astype(dtypes.bool_)
+    found = []
+    for axis, whole in enumerate(dispatch.call_many("nonzero", masking.positions, (mask,))):
+        found.append(Masked._of(whole, mask, 0, user_line()))
+        found[-1]._as_found = (axis, id(current_trace().value(whole)))
+    return tuple(found)
+
+
+def is_in(key: object) -> bool:
+    """Return whether a key has a selection."""
+    return Masked in map(type, key) if type(key) is tuple else type(key) is Masked
+
+
+def with_mask(x: Tensor, key: object) -> object:
+    """Return a key with a mask in place of the positions that `nonzero` gave for it."""
+    items = key if type(key) is tuple else (key,)
+    at = list(map(type, items)).index(Masked)
+    if any(item is None or item is Ellipsis for item in items[:at]):
+        return key
+    mask = items[at]._mask
+    run = items[at : at + mask.ndim]
+    are_positions = [type(item) is Masked and item._is_position(mask, axis) for axis, item in enumerate(run)]
+    if sum(are_positions) < mask.ndim or x.shape[at : at + mask.ndim] != mask.shape:
+        return key
+    return (*items[:at], mask, *items[at + mask.ndim :])
+
+
+def at_positions(x: Tensor, key: object) -> "Masked | None":
+    """Return `x[key]`, if the key is made of selections."""
+    items = key if type(key) is tuple else (key,)
+    if set(map(type, items)) != {Masked}:
+        return None
+    first = items[0]
+    if any(item.dtype not in dtypes.INTEGERS for item in items):
+        first._refuse("using it as a mask")
+    wholes = [first._aligned(item, "indexing") for item in items]
+    positions = [dispatch.call("select", masking.hidden, (each, first._mask), first._after, False) for each in wholes]
+    after = first._after + x.ndim - len(items)
+    chosen = dispatch.call("select", masking.hidden, (x[tuple(positions)], first._mask), after)
+    return Masked._of(chosen, first._mask, after, first._line)
+
+
 def assign(x: Tensor, mask: object, template: subscripts.Template, value: "Masked") -> None:
     """Carry out `x[key] = value`, from the key's template and its mask, if it has just one."""
     if not isinstance(mask, Tensor) or not value._has_mask(mask):
@@ -58,13 +102,15 @@ def _in_place(name: str) -> Callable[["Masked", object], "Masked"]:
 class Masked(Tensor):
     """A selection that is being traced. It has no spec, so whatever needs its shape raises."""
 
-    __slots__ = ("_after", "_line", "_mask", "_whole_of")
+    __slots__ = ("_after", "_as_found", "_line", "_mask", "_whole_of")
 
     # All the elements, with the mask's axes in place of the selection's one, and how many axes follow those.
     _whole_of: Tensor
     _after: int
     _mask: Tensor
     _line: str
+    # If `nonzero` gave it: for which axis, and the id of its value then.
+    _as_found: tuple[int, int] | None
 
     @classmethod
     def _of(cls, whole: Tensor, mask: Tensor, after: int, line: str) -> "Masked":
@@ -72,7 +118,7 @@ class Masked(Tensor):
         x._whole_of, x._mask, x._after, x._line = whole, mask, after, line
         x._fingerprint = x._direct = 0
         x._spec = x._key = x._shard = x._known_view = x._views = x._root = x._path = x._shape_varies = None
-        x._reduced_copy = x._value = x._spent = x._origin = None
+        x._as_found = x._reduced_copy = x._value = x._spent = x._origin = None
         return x
 
     def _like(self, whole: Tensor, after: int | None = None) -> "Masked":
@@ -246,13 +292,9 @@ class Masked(Tensor):
         wide, after = self._widened(key)
         self._whole_of[wide] = self._like(self._whole_of, after)._aligned(value, "assigning")
 
-    def _positions_in(self, x: Tensor) -> "Masked":
-        """Return `x[self]`."""
-        if self.dtype not in dtypes.INTEGERS:
-            self._refuse("using it as a mask")
-        positions = dispatch.call("select", masking.hidden, (self._whole_of, self._mask), self._after, False)
-        after = self._after + x.ndim - 1
-        return self._like(dispatch.call("select", masking.hidden, (x[positions], self._mask), after), after)
+    def _is_position(self, mask: Tensor, axis: int) -> bool:
+        """Return whether it is still what `nonzero` of a mask gave for an axis."""
+        return self._mask is mask and self._as_found == (axis, id(current_trace().value(self._whole_of)))
 
     __iadd__ = _in_place("iadd")
     __isub__ = _in_place("isub")

@@ -10,6 +10,7 @@ from nkern.infer.functions import indexing, subscripts
 from nkern.infer.functions.registry import Composite
 from nkern.runtime import dispatch, world
 from nkern.runtime.direct import indexing as direct_indexing
+from nkern.runtime.methods import masked
 from nkern.runtime.tensor_data import Tensor
 
 _Plain = TypeVar("_Plain")
@@ -50,6 +51,8 @@ def told_to_all(name: str, x: Tensor, read: Callable[[], _Plain]) -> _Plain:
 
 def nonzero(x: object) -> tuple[Tensor, ...]:
     """Return the positions of the true elements, along each axis."""
+    if type(x) is Tensor and dispatch.is_tracing() and x.ndim:
+        return masked.nonzero(x)
     found = direct_indexing.nonzero(x)
     if found is not None:
         return found

@@ -24,8 +24,11 @@ _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 
 def get(x: Tensor, key: object) -> Tensor:
     """Return `x[key]`, as a view if the key has no arrays, and as a scalar if it names one element."""
-    if type(key) is masked.Masked:
-        return key._positions_in(x)
+    if masked.is_in(key):
+        key = masked.with_mask(x, key)
+        gathered = masked.at_positions(x, key)
+        if gathered is not None:
+            return gathered
     template, arrays, mask = _taken_apart(x, key)
     if mask is not None and dispatch.is_tracing():
         return masked.select(x, mask, template)
@@ -52,6 +55,7 @@ def get(x: Tensor, key: object) -> Tensor:
 
 def assign(x: Tensor, key: object, value: object) -> None:
     """Carry out `x[key] = value`."""
+    key = masked.with_mask(x, key) if masked.is_in(key) else key
     template, arrays, mask = _taken_apart(x, key)
     if type(value) is masked.Masked:
         masked.assign(x, mask, template, value)
