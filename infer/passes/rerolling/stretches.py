@@ -23,6 +23,9 @@ _FARTHEST = 4
 # A loop must spare the planner so many ops. Fewer will do for a stencil that can be blocked.
 _MANY_OPS = 384
 _FEW_OPS = 24
+# One that may hold so many more bytes must spare a good part of a second.
+_MUCH_MEMORY = 2**18
+_VERY_MANY_OPS = 4096
 # A call that holds a loop goes through Python. That would show unless it had so many ops, or gave so many elements.
 _SLOW_OPS = 2048
 _SLOW_WORK = 2**20
@@ -176,6 +179,9 @@ class _Finder:
         carries = list(itertools.compress(ops, iterations_back))
         fewest = max(int(iterations_back.max()), 1)
         together = 1 if stacked else self._iterations_in_body(start, ops, carries, fewest, count)
+        # A carry that is not updated in place may need a second buffer.
+        doubled = sum(x.spec.shard_bytes for x in carries if not isinstance(x.op, Update))
+        worthwhile = _VERY_MANY_OPS if doubled >= _MUCH_MEMORY else _MANY_OPS
         earlier = round((start - repeat.start) / period)
         for begin, last in true_runs(is_closed, 3 * together):
             # After an even number of steps, an array that alternates between two buffers is back in its own.
@@ -183,7 +189,7 @@ class _Finder:
             stretch = Stretch(start + first * period, period * together, (last - first) // together, tuple(stacked))
             spared = (stretch.trips - 1) * stretch.period
             is_long = last - first >= FEWEST_ITERATIONS and spared >= _FEW_OPS
-            if spared >= _MANY_OPS or (is_long and self._is_large_stencil(ops, carries)):
+            if spared >= worthwhile or (is_long and self._is_large_stencil(ops, carries)):
                 yield stretch
 
     def _cheapest_cut(self, start: int, reaches: Array) -> int:

@@ -34,7 +34,7 @@ def bits(results):
     return [x.numpy().tobytes() for x in results]
 
 
-def compare_random_programs(count, transform, reference):
+def compare_random_programs(count, transform, reference, is_compiled=False):
     """Return how many of the programs were rolled."""
     rolled = 0
     for rng in each_seed(count):
@@ -53,7 +53,9 @@ def compare_random_programs(count, transform, reference):
                 with way():
                     rolled += bool(loops_of(function.explain(*tensors, 0.25)))
                     results.append([*function(*tensors, 0.25), *tensors])
-        assert bits(results[1]) == bits(results[0])
+        # How a compiled sum groups its terms depends on what else is in its kernel.
+        if not (is_compiled and "mean" in source):
+            assert bits(results[1]) == bits(results[0])
         reference(functools.partial(program, np), arrays, results[1], rng)
     return rolled
 
@@ -72,7 +74,7 @@ def test_random_programs(setting):
 @pytest.mark.ranks
 def test_random_programs_compiled(setting):
     setting("NKERN_TARGET", "compiled")
-    assert compare_random_programs(4, lambda program: program, assert_as_numpy)
+    assert compare_random_programs(4, lambda program: program, assert_as_numpy, is_compiled=True)
 
 
 def loss_of(program, *arguments):
