@@ -67,21 +67,6 @@ def ready_within(mailboxes: Sequence[Mailbox], seconds: float) -> list[Mailbox]:
         pause(waited)
 
 
-def exchange_within(key: str, ranks: Sequence[int], text: str, seconds: float) -> list[str] | None:
-    """Return the texts that some ranks offer under a new key, or None unless all have done so in time."""
-    own = engine().rank
-    boxes = {rank: Mailbox(f"{key} from rank {rank}", rank) for rank in ranks}
-    others = [box for rank, box in boxes.items() if rank != own]
-    boxes[own].post([box.author for box in others], text)
-    texts = None
-    if len(ready_within(others, seconds)) == len(others):
-        texts = [text if rank == own else box.read() or "" for rank, box in boxes.items()]
-    discard(f"{key} from rank ")
-    for box in boxes.values():
-        _counts.pop(box.key, None)
-    return texts
-
-
 def discard(prefix: str) -> None:
     """Drop the unread texts of the mailboxes whose keys start with `prefix`."""
     here = engine()

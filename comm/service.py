@@ -35,7 +35,7 @@ class Service:
     def __init__(self) -> None:
         self.engine = Engine(environment())
         self.failed = collections.deque[Instance](maxlen=16)
-        self._watchdog = Watchdog(self.engine)
+        self.watchdog = Watchdog(self.engine)
         self._process = os.getpid()
         self._is_stopping = False
         self._next_look = 0.0
@@ -65,7 +65,7 @@ class Service:
                 if engine.endpoint.mpi:
                     with contextlib.suppress(Exception):
                         sys.stdout.flush()
-                    engine.messenger.close(ExitWatch(engine, self._watchdog).look)
+                    engine.messenger.close(ExitWatch(engine, self.watchdog).look)
         except KeyboardInterrupt:
             launcher.end_job()
 
@@ -94,7 +94,7 @@ class Service:
         self.engine.poll()
         progress.start_workers(self.engine)
         if time.monotonic() > self._next_look:
-            self._watchdog.look()
+            self.watchdog.look()
             self.engine.endpoint.release_abandoned()
             self._next_look = time.monotonic() + _IDLE
 

@@ -4,11 +4,12 @@ The names are read from the stubs, so a probe with `hasattr` imports nothing.
 """
 
 import functools
+import importlib
 import opcode
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 # "" is `nk` itself. A name that several have is sought in this order.
@@ -41,12 +42,19 @@ def missing(module: str, name: str) -> Exception:
     return _hinting(f"module {module!r} has no attribute {name!r}. Use {options}.", name)
 
 
-def pointing(module: str, find: Callable[[str], object]) -> Callable[[str], object]:
-    """Return the `__getattr__` of a module that has an `__all__`, given what finds the names in that."""
+def pointing(
+    module: str, find: Callable[[str], object], borrowed: Mapping[str, str] | None = None
+) -> Callable[[str], object]:
+    """Return the `__getattr__` of a module that has an `__all__`, given what finds the names in that.
+
+    It also answers to the `borrowed` names, each from the module given for it.
+    """
 
     def __getattr__(name: str) -> object:
         if name in sys.modules[module].__all__:
             return find(name)
+        if borrowed and name in borrowed:
+            return getattr(importlib.import_module(borrowed[name]), name)
         raise missing(module, name)
 
     return __getattr__

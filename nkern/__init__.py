@@ -12,7 +12,8 @@ __version__ = "0.1.0"
 __array_api_version__ = "2025.12"
 
 _find, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = _pointing(__name__, _find)
+# xarray seeks these two in a tensor's namespace, though the standard has neither.
+__getattr__ = _pointing(__name__, _find, {"gradient": "nkern.numpy", "lib": "nkern.numpy"})
 
 _startup.connect(
     gpu="nkern.backends.cuda.device",

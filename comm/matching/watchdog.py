@@ -69,7 +69,7 @@ class Watchdog:
         reports: Reports = {}
         # Most ranks need ask only rank 0.
         for ranks in (range(min(rank, 1)), range(1, rank), range(rank + 1, self._engine.endpoint.size)):
-            reports |= self._ask(ranks)
+            reports |= self.ask(ranks)
             if any(other < rank for other in self._ended):
                 return {}
         return {other: report for other, report in reports.items() if other not in self._ended}
@@ -78,12 +78,12 @@ class Watchdog:
         stages = [instance.stage for instance in due]
         had_ended = set(self._ended)
         leaders = {x.channel.leader for x in due if x.channel and x.stage is Stage.ANNOUNCED}
-        reports = self._ask(leaders, due)
+        reports = self.ask(leaders, due)
         for instance in due:
             instance.missing = self._missing(instance, reports)
             instance.looked_at = now
         missing = {rank for x in due for rank in (x.missing if x.stage is Stage.AGREED else x.missing[:_MOST_ASKED])}
-        reports |= self._ask(missing - reports.keys(), due)
+        reports |= self.ask(missing - reports.keys(), due)
         silent = {rank for rank, report in reports.items() if report is None}
 
         warnings = 0
@@ -170,7 +170,7 @@ class Watchdog:
             if rank in missing:
                 return self._break_cycle({other: waits[other] for other in path}, reports)
             onward = missing[:_MOST_ASKED]
-            reports |= self._ask(set(onward) - reports.keys())
+            reports |= self.ask(set(onward) - reports.keys())
             for other in onward:
                 report = reports[other]
                 if other not in waits and report and report["stuck"]:
@@ -235,7 +235,7 @@ class Watchdog:
         with self._engine.lock:
             return report_on(self._engine, self._engine.rank)
 
-    def _ask(self, ranks: Iterable[int], about: Sequence[Instance] = ()) -> Reports:
+    def ask(self, ranks: Iterable[int], about: Sequence[Instance] = ()) -> Reports:
         """Return each rank's report. This rank's collectives go on meanwhile."""
         engine = self._engine
         ranks = list(ranks)

@@ -208,9 +208,14 @@ def _written_back(values: Sequence[Value], steps: Sequence[Step], indices: Seque
 @may_share
 @gives_arrays
 def read(base: Value, *arguments: Any) -> Value:
-    """Return a view, from its indices, its steps, and the layout that it has always had."""
+    """Return a view, from its indices, its steps, and the layout that it has had.
+
+    It keeps that, unless it was whole and its base has since been split, as a work array is.
+    """
     *indices, steps, spec = arguments
-    return base.graph.box(_each_read(base, steps, indices)[-1], spec)
+    view = _each_read(base, steps, indices)[-1]
+    follows_base = view.spec.is_split and not view.spec.pending and not spec.is_split and not spec.pending
+    return view if follows_base else base.graph.box(view, spec)
 
 
 @takes(scalars=(1,))

@@ -312,14 +312,20 @@ def _comparison(
     )
 
 
+def _lexicographic(op: ScalarFunction, a: Value, b: Value) -> Value:
+    """NumPy orders complex numbers by their real parts, and then their imaginary ones. A NaN in either is unordered."""
+    is_ordered = (imag(a) == imag(a)) & (imag(b) == imag(b))
+    return where(real(a) == real(b), op(imag(a), imag(b)), op(real(a), real(b)) & is_ordered)
+
+
 equal = _comparison("equal", "`x1 == x2`", operator.eq, lambda op, a, b: op(real(a), real(b)) & op(imag(a), imag(b)))
 not_equal = _comparison(
     "not_equal", "`x1 != x2`", operator.ne, lambda op, a, b: op(real(a), real(b)) | op(imag(a), imag(b))
 )
-less = _comparison("less", "`x1 < x2`", operator.lt)
-less_equal = _comparison("less_equal", "`x1 <= x2`", operator.le)
-greater = _comparison("greater", "`x1 > x2`", operator.gt)
-greater_equal = _comparison("greater_equal", "`x1 >= x2`", operator.ge)
+less = _comparison("less", "`x1 < x2`", operator.lt, _lexicographic)
+less_equal = _comparison("less_equal", "`x1 <= x2`", operator.le, _lexicographic)
+greater = _comparison("greater", "`x1 > x2`", operator.gt, _lexicographic)
+greater_equal = _comparison("greater_equal", "`x1 >= x2`", operator.ge, _lexicographic)
 
 # Bits
 

@@ -65,6 +65,9 @@ def _gradient(f: Value, spacing: Operand, axis: int, edge_order: int) -> Value:
         gaps = lying_along(padding.diff(reductions.inexact(spacing)), axis, f.ndim)
         triples = [along(f, axis, start, extent - 2 + start) for start in range(3)]
         inner = _parabola_slope(triples, along(gaps, axis, 0, -1), along(gaps, axis, 1, None), 1)
+        # Evenly spaced points leave out the middle one, which may be NaN.
+        central = (triples[2] - triples[0]) / (2.0 * at(gaps, 0))
+        inner = where(reductions.all_(gaps == at(gaps, 0)), central, inner)
         end_gaps = {position: at(gaps, position) for position in (0, 1, -2, -1)}
     else:
         inner = (along(f, axis, 2, None) - along(f, axis, 0, -2)) / (2.0 * spacing)

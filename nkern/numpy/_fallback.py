@@ -13,9 +13,10 @@ from nkern.infer import overrides
 from nkern.infer.dtypes import Array
 from nkern.infer.errors import ArgumentError, Error, UnsupportedError
 from nkern.infer.layout.placement import Placement
+from nkern.infer.layout.spec import SPLIT_FROM
 from nkern.numpy._layouts import default_sbp
 from nkern.numpy._operands import is_supported
-from nkern.runtime import gather_warnings, views
+from nkern.runtime import callers, gather_warnings, views
 from nkern.runtime.dispatch import is_tracing
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tensor_data import View
@@ -136,9 +137,15 @@ class _Call:
         for x, array in self._pairs.values():
             if result is array:
                 return x
-        tensor = asarray(result, placement=self._placement, sbp=None if self._pairs else default_sbp())
+        sbp = default_sbp() if result.size >= SPLIT_FROM and self._states_no_layout() else None
+        tensor = asarray(result, placement=self._placement, sbp=sbp)
         is_view = any(np.may_share_memory(result, array) for _, array in self._pairs.values())
         return read_only(tensor) if is_view else tensor
+
+    def _states_no_layout(self) -> bool:
+        tensors = [x for x, _ in self._pairs.values()]
+        origins = {x.spec.is_automatic for x in tensors if x.spec.is_split or x.spec.pending}
+        return origins == {True} if origins else not tensors or callers.leaves_layouts_open(tensors)
 
 
 def read_only(x: Tensor) -> Tensor:

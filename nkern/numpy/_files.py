@@ -1,4 +1,4 @@
-"""NumPy's files. Each rank reads for itself. Writing is a collective, after which every rank has the file or the error.
+"""NumPy's files. Each rank reads for itself. After a write, every rank that made the call has the file or the error.
 
 The readers of text are NumPy's own, through the fallback.
 """
@@ -12,15 +12,17 @@ from typing import Any, Self
 import numpy as np
 
 from nkern.api.creation import asarray
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError, located
+from nkern.comm.attendance import all_attend
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, Error, TracingError, located, warn
 from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import B
+from nkern.infer.paths import local_path
 from nkern.io.file_group import FileGroup
 from nkern.io.npy import save_npy
 from nkern.numpy import _fallback
 from nkern.numpy._layouts import default_sbp
 from nkern.numpy._operands import is_supported
-from nkern.runtime import fingerprints
+from nkern.runtime import fingerprints, world
 from nkern.runtime.dispatch import is_tracing, stacked
 from nkern.runtime.tensor import Tensor
 
@@ -30,7 +32,7 @@ _NO_PICKLE = "nkern never pickles. Store arrays of numbers or text, or call NumP
 
 @located
 def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
-    """Write an array as a .npy file. Every rank calls it. An array of objects is refused, whatever `allow_pickle` is.
+    """Write an array as a .npy file. An array of objects is refused, whatever `allow_pickle` is.
 
     >>> import nkern.numpy as np
     >>> np.save("counts", np.arange(3))
@@ -38,22 +40,24 @@ def save(file: Any, arr: Any, allow_pickle: bool = True) -> None:
     [0, 1, 2]
     """
     arr = _savable(arr)
-    if isinstance(arr, Tensor) and arr.spec.is_split and isinstance(file, _PATHS):
+
+    def in_parts() -> None:
         path = os.fsdecode(file)
         save_npy(path if path.endswith(".npy") else f"{path}.npy", arr)
-    else:
-        written_once("save", file, functools.partial(np.save, allow_pickle=False), [arr])
+
+    is_split = isinstance(arr, Tensor) and arr.spec.is_split and isinstance(file, _PATHS)
+    written_once("save", file, functools.partial(np.save, allow_pickle=False), [arr], in_parts if is_split else None)
 
 
 @located
 def savez(file: Any, *args: Any, allow_pickle: bool = True, **kwds: Any) -> None:
-    """Write several arrays as a .npz file. Every rank calls it, and one writes."""
+    """Write several arrays as a .npz file."""
     _save_archive(np.savez, file, args, kwds)
 
 
 @located
 def savez_compressed(file: Any, *args: Any, allow_pickle: bool = True, **kwds: Any) -> None:
-    """Write several arrays as a compressed .npz file. Every rank calls it, and one writes."""
+    """Write several arrays as a compressed .npz file."""
     _save_archive(np.savez_compressed, file, args, kwds)
 
 
@@ -76,7 +80,7 @@ def savetxt(
     comments: str = "# ",
     encoding: str | None = None,
 ) -> None:
-    """Write a vector or a matrix as text. Every rank calls it, and one writes."""
+    """Write a vector or a matrix as text."""
 
     def write(file: Any, array: Any) -> None:
         np.savetxt(file, array, fmt, delimiter, newline, header, footer, comments, encoding)
@@ -91,10 +95,17 @@ def _savable(x: object) -> Any:
     return x
 
 
-def written_once(name: str, file: Any, write: Callable[..., object], arrays: Sequence[object]) -> None:
+def written_once(
+    name: str,
+    file: Any,
+    write: Callable[..., object],
+    arrays: Sequence[object],
+    in_parts: Callable[[], None] | None = None,
+) -> None:
     """Have one rank call `write(file, *arrays)`, with NumPy's arrays for tensors, while the others wait.
 
-    A file object that has a position of its own, as a `BytesIO` has, is written by every rank.
+    Ranks that name different paths, such as temporary ones, each get their file. If they name one, they call
+    `in_parts` instead, where there is one. A rank that holds all the arrays may also make the call alone.
     """
     tensors = [x for x in arrays if isinstance(x, Tensor)]
     group = FileGroup(name, [x.placement for x in tensors])
@@ -102,18 +113,72 @@ def written_once(name: str, file: Any, write: Callable[..., object], arrays: Seq
         group.outcome()
         return
     is_path = isinstance(file, _PATHS)
-    is_shared = is_path or not _has_own_position(file)
-    writers = Placement("cpu", [group.leader] if is_shared else group.ranks)
-    with group.working_on(file if is_path else "the open file"):
-        with group.step("Pass the same arrays on every rank. To write a rank's own, call NumPy itself.") as step:
-            step.facts = [_described(x) for x in arrays] if len(group.ranks) > 1 else []
-        group.compare(tensors)
-        moved = [x.to(writers, B) if isinstance(x, Tensor) else x for x in arrays]
-        with group.step(), _as_our_errors():
-            if group.is_leader or not is_shared:
-                write(file, *(x.local() if isinstance(x, Tensor) else x for x in moved))
-                if hasattr(file, "flush"):
-                    file.flush()
+    file = local_path(file) if is_path else file
+    may_be_alone = len(group.ranks) == world.world_size() and all(map(_is_at_hand, tensors))
+    if may_be_alone and not all_attend(group.ranks):
+        _write(write, file, arrays)
+        return
+    for x in tensors:
+        x._check_usable()
+    split = [x for x in tensors if not _is_held_by(x, group.ranks)]
+    whole = [x for x in arrays if not any(x is each for each in split)]
+    with group.working_on("the file"):
+        group.path = file if is_path else "the open file"
+        with group.step("Pass the same arrays on every rank.") as step:
+            step.facts = [repr(x.spec) for x in split]
+            step.own = [_destination(file), _digests(whole) if len(group.ranks) > 1 else []]
+        writers = _writers(name, step.by_rank)
+        if in_parts is not None and len(writers) == 1:
+            in_parts()
+            return
+        group.compare(split)
+        moved = {id(x): x.to(Placement("cpu", writers), B) for x in split}
+        with group.step():
+            if world.rank() in writers:
+                _write(write, file, [moved.get(id(x), x) for x in arrays])
+
+
+def _is_at_hand(x: Tensor) -> bool:
+    """Return whether every rank can read all of a tensor alone."""
+    is_stale = x._is_out_of_date and not x._base.spec.is_broadcast
+    return not is_stale and _is_held_by(x, range(world.world_size()))
+
+
+def _is_held_by(x: Tensor, ranks: Sequence[int]) -> bool:
+    return x.spec.is_broadcast and x.placement.size == len(ranks)
+
+
+def _write(write: Callable[..., object], file: Any, arrays: Sequence[object]) -> None:
+    with _as_our_errors():
+        write(file, *(_elements(x) if isinstance(x, Tensor) else x for x in arrays))
+        if hasattr(file, "flush"):
+            file.flush()
+
+
+def _elements(x: Tensor) -> Any:
+    return x.numpy() if x._is_on_gpu or x.spec.storage_dtype != x.dtype else x.local()
+
+
+def _destination(file: Any) -> str:
+    """Return a text that is the same on the ranks for which one write will do."""
+    if isinstance(file, str):
+        return os.path.abspath(file)
+    if _has_own_position(file):
+        return f"the file object of rank {world.rank()}"
+    return f"the open file {getattr(file, 'name', '')}"
+
+
+def _writers(name: str, by_rank: Mapping[int, Any]) -> list[int]:
+    """Return the first rank that has each destination. Warn if another there has other values, as of a timing."""
+    firsts: dict[str, int] = {}
+    for rank, (destination, _) in sorted(by_rank.items()):
+        firsts.setdefault(destination, rank)
+    destination, digests = by_rank[world.rank()]
+    first = firsts[destination]
+    if digests != by_rank[first][1]:
+        cause = f"{name}: the arrays differ between ranks {first} and {world.rank()}, and rank {first}'s are written."
+        warn(f"{cause} To keep each rank's, give each a path of its own.", RuntimeWarning)
+    return list(firsts.values())
 
 
 def _has_own_position(file: Any) -> bool:
@@ -123,13 +188,14 @@ def _has_own_position(file: Any) -> bool:
     return is_seekable and not is_standard and "a" not in str(getattr(file, "mode", ""))
 
 
-def _described(x: Any) -> str:
-    if isinstance(x, Tensor):
-        x._check_usable()
-        return repr(x.spec)
-    array = np.asarray(x)
+def _digests(arrays: Sequence[Any]) -> list[str]:
+    """A tensor that has a fault raises here, and so on every rank."""
+    return [_digest(np.asarray(_elements(x) if isinstance(x, Tensor) else x)) for x in arrays]
+
+
+def _digest(array: Any) -> str:
     word = fingerprints.array_word(np.frombuffer(array.tobytes(), np.uint8)) if not array.dtype.hasobject else ()
-    return f"an array of {array.shape} {array.dtype} with the checksum {word}"
+    return f"{array.shape} {array.dtype} {word}"
 
 
 @contextlib.contextmanager

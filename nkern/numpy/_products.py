@@ -42,7 +42,7 @@ def inner(a: ArrayLike, b: ArrayLike, /) -> Any:
 
 @native
 def outer(a: ArrayLike, b: ArrayLike, out: Any = None) -> Any:
-    return into(out, split_if_large(nk.outer(a, b)))
+    return into(out, split_if_large(nk.outer(a, b), (a, b)))
 
 
 @pure

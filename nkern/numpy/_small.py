@@ -193,4 +193,4 @@ class _Call:
         # Each of several results gets a fingerprint of its own.
         self.digest = hash((self.digest, 1))
         x._fingerprint = stamps.stamp(self.digest, self.operands)
-        return split_if_large(x)
+        return split_if_large(x, self.operands)

@@ -1,6 +1,7 @@
 """The one way in for every public call. Under `jit` it adds to the graph; otherwise it runs a cached program."""
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,7 +15,7 @@ from nkern.infer.functions import shapes
 from nkern.infer.functions.adopting import adopting
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.numbers import Number
-from nkern.runtime import interrupts, tape, work_arrays
+from nkern.runtime import callers, interrupts, tape, work_arrays
 from nkern.runtime.caching import ProgramCache, is_hot
 from nkern.runtime.direct import calls as direct_calls
 from nkern.runtime.direct import rules
@@ -219,6 +220,11 @@ def _program(
     program = cache.programs.get(key)
     if program is not None:
         return program
+    # A program whose layouts depend on its caller is kept under this key alone.
+    callers_key = (key, callers.leaves_layouts_open(leaves))
+    program = cache.programs.get(callers_key)
+    if program is not None:
+        return program
     # The planner is imported on first use, so that making a tensor does not wait for it.
     from nkern.runtime.compiling import eager_program
 
@@ -234,7 +240,10 @@ def _program(
         else:
             results = [call(name, function, trace.stand_ins, *options)]
     program = eager_program(name, trace, len(leaves), results, hasattr(function, "may_share"))
-    cache.add(key, program)
+    if trace.depends_on_caller:
+        # A shortcut would serve every caller.
+        program.next_review = sys.maxsize
+    cache.add(callers_key if trace.depends_on_caller else key, program)
     return program
 
 

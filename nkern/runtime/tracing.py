@@ -22,16 +22,17 @@ from nkern.infer.errors import (
     TracingError,
     user_line,
 )
-from nkern.infer.functions import arithmetic, memory_order, relayout, view_chains
+from nkern.infer.functions import arithmetic, automatic_splits, memory_order, relayout, view_chains
 from nkern.infer.functions.registry import Composite
 from nkern.infer.ir import replays
 from nkern.infer.ir.graph import Graph, Leaf, Value
 from nkern.infer.ir.numbers import Number
 from nkern.infer.layout.placement import Placement
-from nkern.infer.layout.sbp import B
+from nkern.infer.layout.sbp import SBP, B
 from nkern.infer.layout.scopes import current_scope, entered, scope
-from nkern.infer.layout.spec import TensorSpec
+from nkern.infer.layout.spec import SPLIT_FROM, TensorSpec
 from nkern.infer.primitives.elementwise import ScalarFunction
+from nkern.runtime import callers
 from nkern.runtime.equality import exact_key
 from nkern.runtime.overlaps import Writes
 from nkern.runtime.tensor_data import ARRAY_0D, Tensor, View
@@ -127,6 +128,7 @@ class Trace:
         can_draw: whether a generator that has state may be drawn from, since this code runs once in each call.
         kinds: the 0-d leaves of which it matters whether they are scalars or arrays.
         work_arrays: for each leaf of which it matters, whether it is a work array.
+        depends_on_caller: whether a result's layout depends on `callers.leaves_layouts_open`.
     """
 
     def __init__(self, leaves: Sequence[Any], is_local: bool) -> None:
@@ -141,6 +143,7 @@ class Trace:
         self.can_draw = False
         self.kinds: set[int] = set()
         self.work_arrays: dict[int, bool] = {}
+        self.depends_on_caller = False
         self._kind_sources: dict[int, int] = {}
         self.writes = Writes()
         self._captured: dict[int, Tensor] = {}
@@ -272,6 +275,7 @@ class Trace:
                 given, placed = self._brought_together(given, placed, place)
             values.sort(key=lambda x: x.placement.device == HOST)
             results = self._apply(function, given, static, next((x.placement for x in placed or values), None))
+            results = self._laid_out(function, operands, given, static, results)
         except Error as error:
             error.locate(name, [_described(x) for x in operands if x is not None])
             raise
@@ -291,6 +295,33 @@ class Trace:
             elif not x.ndim and hasattr(function, "gives_arrays"):
                 x._view = ARRAY_0D
         return tensors
+
+    def _laid_out(
+        self,
+        function: Composite,
+        operands: Sequence[object],
+        given: Sequence[object],
+        static: Sequence[object],
+        results: tuple[Value, ...],
+    ) -> tuple[Value, ...]:
+        """Split the large results of a call, unless the program has had a say in its layouts."""
+        specs = [x.spec for x in given if isinstance(x, Value)]
+        origins = {spec.is_automatic for spec in specs if spec.is_split or spec.pending}
+        is_automatic = origins == {True}
+        large = {x for x in results if automatic_splits.is_large_and_unsplit(x.spec)}
+        if not (is_automatic or large) or False in origins or any(map(_holds_layout, static)):
+            return results
+        arrays = [x for x in given if isinstance(x, (Value, *ARRAY_TYPES)) and x.ndim]
+        is_view = hasattr(function, "may_share") and len(arrays) == 1
+        if is_view or not arrays or any(not spec.is_automatic for spec in specs if spec.size >= SPLIT_FROM):
+            large.clear()
+        if large and not is_automatic:
+            self.depends_on_caller = True
+            sources = [self.leaves[self._leaf_of[id(x)]] if id(x) in self._leaf_of else x for x in operands]
+            if not callers.leaves_layouts_open(sources):
+                return results
+        laid_out = [automatic_splits.split(x) if x in large else x for x in results]
+        return tuple(map(automatic_splits.marked, laid_out) if is_automatic else laid_out)
 
     def _note_remakes(
         self, function: Composite, operands: Sequence[object], static: Sequence[object], results: Sequence[Value]
@@ -513,6 +544,10 @@ def _common_mesh(values: Sequence[Value]) -> Placement | None:
         return None
     fixed = {x.placement for x in values if set(x.sbp) != {B}}
     return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
+
+
+def _holds_layout(option: object) -> bool:
+    return any(map(_holds_layout, option)) if type(option) is tuple else isinstance(option, SBP | TensorSpec)
 
 
 def _is_composite(function: Callable[..., object]) -> bool:

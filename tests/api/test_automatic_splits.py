@@ -1,5 +1,7 @@
 """`nkern.numpy`'s large arrays are split without being asked, and programs need not know."""
 
+import types
+
 import numpy
 import pytest
 
@@ -7,7 +9,7 @@ import nkern as nk
 import nkern.numpy as np
 from nkern.infer.layout.spec import AUTOMATIC
 from nkern.runtime import gather_warnings
-from nkern.runtime.methods import printing, unsplitting
+from nkern.runtime.methods import unsplitting
 
 pytestmark = [pytest.mark.ranks(3, 2), pytest.mark.cpu, pytest.mark.filterwarnings("error::nkern.GatherWarning")]
 WRAPS = pytest.mark.parametrize("wrap", [lambda f: f, nk.jit], ids=["eager", "jit"])
@@ -31,6 +33,12 @@ CREATIONS = {
     "arange": (lambda np: np.arange(1_000_000), 0),
     "array": (lambda np: np.array(numpy.eye(1001)), 0),
     "like": (lambda np: np.ones_like(numpy.zeros(SHAPE)), 0),
+    "outer": (lambda np: np.arange(1003)[:, None] * np.arange(1001), 0),
+    "of slices": (lambda np: np.arange(1004)[1:, None] - np.arange(1002)[:-1], 0),
+    "complex": (lambda np: (1j + np.arange(1003))[:, None] * (2j - np.arange(1001)), 0),
+    "product": (lambda np: np.ones((1003, 2)) @ np.ones((2, 1001)), 0),
+    "looked up": (lambda np: np.eye(40)[np.arange(25_001) % 40], 0),
+    "long list": (lambda np: np.array([np.arange(25_001) + i for i in range(40)]), 0),
     "mgrid": (lambda np: np.mgrid[:1003, :1001], 1),
     "fromfunction": (lambda np: np.fromfunction(lambda i, j: i - j, SHAPE), 0),
 }
@@ -45,6 +53,45 @@ def test_a_large_new_array_is_split_unless_a_scope_says_otherwise(name, several)
     with nk.scope(sbp=nk.B):
         assert make(np).sbp == nk.B
     assert np.zeros(999_999).sbp == nk.B and nk.zeros(SHAPE).sbp == nk.B
+
+
+def table(x):
+    return x[:, None] * x
+
+
+@WRAPS
+def test_broadcasting_splits_only_in_a_module_that_imports_the_namespace(wrap, several):
+    foreign = types.FunctionType(table.__code__, {})
+    x = np.arange(1001.0)
+    ours, theirs = wrap(table), wrap(foreign)
+    for _ in range(40):
+        assert theirs(x).sbp == nk.B and ours(x).sbp == nk.S(0)
+    gradient = wrap(nk.grad(lambda x: table(x).sum()))(x)
+    assert numpy.array_equal(gradient.local(), numpy.full(1001, 1000 * 1001))
+
+
+def test_a_whole_array_is_updated_with_no_gather(several):
+    with nk.scope(sbp=nk.B):
+        a = np.ones(SHAPE)
+    a[1:, 1:] -= np.outer(a[1:, 0], a[0, 1:]) + a[1:, :1] * a[0, 1:]
+    assert a.sbp == nk.B and a.local()[-1, -1] == -1
+
+
+@WRAPS
+def test_what_comes_of_an_automatic_split_is_one_too(wrap, several):
+    def derived(u):
+        order = np.arange(1003)[::-1] * 7 % 1003
+        return u[order], np.sort(u, axis=0), np.cumsum(u, axis=0), np.flip(u) + 1
+
+    ours, theirs = pair()
+    expected = (
+        theirs[numpy.arange(1003)[::-1] * 7 % 1003],
+        numpy.sort(theirs, 0),
+        theirs.cumsum(0),
+        numpy.flip(theirs) + 1,
+    )
+    for found, wanted in zip(wrap(derived)(ours), expected, strict=True):
+        assert found.spec.is_split and numpy.allclose(found[500].local(), wanted[500])
 
 
 def relaxed(u):
@@ -65,15 +112,18 @@ def test_large_results_stay_split_and_small_ones_are_whole(wrap, several):
         assert found.sbp == nk.B and numpy.allclose(found.local(), wanted)
 
 
-def test_printing_on_every_rank_and_on_one(several, monkeypatch):
+def test_printing_on_every_rank_and_on_one(several):
     ours, theirs = pair()
     for change in (lambda x: x, lambda x: x.T[1:], lambda x: (x > 0.5).reshape(-1), lambda x: -0.0 * x[..., None]):
         x = change(ours)
         several.all_reduce(0)
         assert str(x) == str(change(theirs))
-    monkeypatch.setattr(printing, "_WAIT_SECONDS", 0.01)
+    row, inner = ours[-1], ours[1:-1]
+    ours *= 2
+    theirs *= 2
     if nk.rank() == 0:
-        assert "shard" in str(ours)
+        assert "shard" in str(ours) and "out of date" in str(row)
+    assert str(row) == str(theirs[-1]) and str(inner) == str(theirs[1:-1])
     assert float(ours.sum()) == pytest.approx(theirs.sum())
 
 

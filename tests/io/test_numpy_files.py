@@ -1,6 +1,7 @@
 """`nkern.numpy`'s files against NumPy's own."""
 
 import io
+import warnings
 
 import numpy
 import pytest
@@ -58,9 +59,43 @@ def test_every_rank_gets_the_error(folder, once):
     once(numpy.save, folder / "objects", {"a": 1})
     with pytest.raises(ValueError, match="never pickles"):
         np.load(folder / "objects.npy", allow_pickle=True)
-    if nk.world_size() > 1:
-        with pytest.raises(nk.Error, match="same arrays"):
-            np.save(folder / "own", [nk.rank()])
+
+
+def test_the_first_ranks_values_are_written_where_they_differ(folder):
+    x = nk.asarray(A, sbp=nk.S(0))
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        np.savez(folder / "run", x=x, seconds=nk.rank() + 0.5, times=np.array([nk.rank(), 7]))
+    assert ["rank 0's are written" in str(each.message) for each in seen] == [True] * (nk.rank() > 0)
+    with np.load(folder / "run.npz") as found:
+        assert (found["x"].tolist(), found["seconds"], found["times"].tolist()) == (A.tolist(), 0.5, [0, 7])
+
+
+@pytest.mark.parametrize("sbp", [nk.B, nk.S(0)], ids=str)
+def test_each_path_is_written(folder, sbp):
+    path = folder / f"{min(nk.rank(), 1)}.npy"
+    np.save(path, nk.asarray(A, sbp=sbp))
+    assert numpy.array_equal(numpy.load(path), A)
+
+
+def test_one_rank_may_write_what_it_holds(folder):
+    x = nk.asarray(A, sbp=nk.S(0))
+    last = nk.world_size() - 1
+
+    def save(name, array):
+        np.save(folder / name, array)
+
+    for step in range(3):
+        whole = (x + step).to(nk.B)
+        if nk.rank() == 0:
+            save(f"first{step}", whole)
+        save("all", whole)
+        assert numpy.array_equal(numpy.load(folder / "all.npy"), A + step)
+    if nk.rank() == last:
+        save("last", A)
+    nk.comm.world().barrier()
+    for name, expected in {"first0": A, "first2": A + 2, "last": A}.items():
+        assert numpy.array_equal(numpy.load(folder / f"{name}.npy"), expected)
 
 
 @pytest.mark.cpu

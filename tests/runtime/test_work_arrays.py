@@ -66,6 +66,18 @@ def test_nkern_numpy_makes_work_arrays(fill, rng):
     assert b.sbp == S(0) and np.array_equal(b.numpy(), fill(np, a))
 
 
+@WRAPS
+def test_a_view_that_was_taken_earlier_is_split_too(wrap):
+    def doubled(u):
+        b = nk.zeros(u.shape)
+        inner = b[1:-1]
+        inner += u[2:]
+        return 2 * inner
+
+    found = wrap(doubled)(nk.ones((9, 4), sbp=S(0)))
+    assert found.sbp == S(0) and np.array_equal(found.numpy(), np.full((7, 4), 2))
+
+
 def scrambled(xp, sources, seed):
     """Write windows of the sources through views of a work array, which are taken before and between the writes."""
     rng = np.random.default_rng(seed)

@@ -22,6 +22,9 @@ CALLS = {
     "groups": lambda d, w: d.groupby(d.t % 2).mean(),
     "masks": lambda d, w: d.where(d > 0).fillna(w),
     "correlation": lambda d, w: xr.corr(d, d * d, "t"),
+    "rolling": lambda d, w: d.rolling(t=3, center=True, min_periods=1).mean(),
+    "derivative": lambda d, w: d.differentiate("t"),
+    "label": lambda d, w: d.isel(x=1).idxmax("t"),
     "dataset": lambda d, w: (xr.Dataset({"a": d, "b": w}) * 2).var("y").a,
 }
 

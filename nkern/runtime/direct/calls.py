@@ -12,6 +12,7 @@ from nkern.infer.dtypes import Array
 from nkern.infer.errors import user_line
 from nkern.infer.functions import memory_order
 from nkern.infer.layout.scopes import entered
+from nkern.infer.layout.spec import SPLIT_FROM
 from nkern.runtime import tape, views
 from nkern.runtime.direct import kernels, stamps, tensors
 from nkern.runtime.direct.kernels import Kernels
@@ -92,7 +93,8 @@ def call(
         size = largest
         if rule.result_size is not None and largest ** len(arrays) >= kernels.WORTHWHILE_FROM:
             size = max(largest, rule.result_size(*arrays))
-            if size >= limit:
+            may_be_split = tensors.has_peers and largest < SPLIT_FROM <= size
+            if size >= limit or may_be_split:
                 return None
         if size >= kernels.WORTHWHILE_FROM and not timelines and rule.is_exact(*arrays):
             data = compiled.evaluate(name, function, rule.form, arrays, options)

@@ -110,11 +110,8 @@ _FORMS: dict[str, Form] = {
     "multiply": _multiply,
     "divide": _divide,
     "pow": np.power,
-    # NumPy orders complex numbers, and its `expm1` of them misses some special cases.
-    **{
-        name: _of_reals(getattr(np, name))
-        for name in ("less", "less_equal", "greater", "greater_equal", "maximum", "minimum", "expm1")
-    },
+    # NumPy takes the larger of complex numbers, and its `expm1` of them misses some special cases.
+    **{name: _of_reals(getattr(np, name)) for name in ("maximum", "minimum", "expm1")},
 }
 # NumPy fuses the multiplications and additions of a product of complex numbers.
 _EXACT: dict[str, Callable[..., bool]] = {

@@ -1,44 +1,42 @@
 """Prints an array that was split without being asked as NumPy would, which shows only its corners.
 
-One rank may print alone, so this is no collective. The ranks offer each other their parts, and wait only briefly.
+One rank may print alone, so the ranks first find out whether they all are.
 """
 
-import collections
 import functools
 
 import numpy as np
 
 from nkern.arrays.transfers import to_host
-from nkern.comm.mailbox import exchange_within
+from nkern.comm.attendance import all_attend
 from nkern.infer.dtypes import Array
-from nkern.infer.errors import user_line
 from nkern.infer.layout.sbp import B
 from nkern.infer.layout.spec import TensorSpec
-from nkern.runtime import world
+from nkern.runtime import dispatch, world
+from nkern.runtime.methods import writes
+from nkern.runtime.running.collectives import keyspace_of
 from nkern.runtime.tensor_data import Tensor
-
-_WAIT_SECONDS = 3.0
-
-_printed_at = collections.Counter[str]()
-# The lines at which this rank has waited in vain, and so waits no more.
-_printed_alone: set[str] = set()
 
 
 def summary(x: Tensor) -> str | None:
-    """Return NumPy's text for a tensor, or None unless all its ranks are printing it."""
-    spec, line = x.spec, user_line()
+    """Return NumPy's text for a tensor that needs other ranks' values, or None unless they are all printing it."""
+    base = x._base
+    if dispatch.is_tracing() or base._shard is None or x._spent or type(base._fingerprint) is not int:
+        return None
+    if not x.spec.is_automatic and not (x._is_out_of_date and base.spec.is_automatic and writes.refresh_sends(x)):
+        return None
+    if not all_attend(x.placement.ranks):
+        return None
+    x._bring_up_to_date()
+    spec = x.spec
     options = np.get_printoptions()
     has_parts = B not in spec.sbp and spec.pending in (None, "sum") and spec.storage_dtype.kind in "biufc"
-    is_sound = x._shard is not None and type(x._fingerprint) is int
-    if not (has_parts and is_sound) or spec.size <= options["threshold"] or line in _printed_alone:
-        return None
+    if not has_parts or spec.size <= options["threshold"]:
+        return str(x.numpy())
     shown = [_shown_positions(extent, options["edgeitems"]) for extent in spec.shape]
-    _printed_at[line] += 1
-    key = f"print {_printed_at[line]} at {line} of {x._fingerprint}"
-    texts = exchange_within(key, spec.placement.ranks, _own_corners(x, shown).tobytes().hex(), _WAIT_SECONDS)
-    if texts is None:
-        _printed_alone.add(line)
-        return None
+    own = _own_corners(x, shown).tobytes().hex()
+    alike = {"tensor": str(x._fingerprint)}
+    texts = keyspace_of(spec.placement.ranks).all_gather_object("print", alike, own).details
     shape = tuple(map(len, shown))
     parts = [np.frombuffer(bytes.fromhex(text), spec.storage_dtype).reshape(shape) for text in texts]
     with np.printoptions(threshold=0):

@@ -311,11 +311,10 @@ class Reading(Tensor):
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        if self.spec.is_automatic:
-            _values_at_hand(self)
-            return printing.summary(self) or repr(self)
         shown = _values_at_hand(self)
-        return repr(self) if shown is None else str(shown[()])
+        if shown is not None:
+            return str(shown[()])
+        return printing.summary(self) or repr(self)
 
     @property
     def layout(self) -> "Layout":

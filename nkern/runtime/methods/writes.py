@@ -38,6 +38,8 @@ def refresh(x: Tensor) -> None:
     fresh = dispatch.call("view", function, operands, steps, x.spec)
     if fresh._value is None:
         x._hold(fresh.spec, fresh._shard)
+    else:
+        x.spec = fresh.spec
     x._value = fresh._value
     x._origin = fresh._origin
     x._fingerprint = fresh._fingerprint

@@ -187,3 +187,12 @@ def test_the_job_builder_has_them(op, attributes, expected, rng):
         assert_matches(job.launch({"x": a}).result()[y.name], expected(a))
     finally:
         job.discard()
+
+
+@pytest.mark.parametrize("name", ["less", "less_equal", "greater", "greater_equal"])
+def test_complex_numbers_compare_as_numpys_do(name):
+    parts = [-1, 0, 1, np.inf, np.nan]
+    z = np.array([complex(x, y) for x in parts for y in parts])
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, name)(z[:, None], z)
+    assert np.array_equal(getattr(nk, name)(nk.asarray(z[:, None], sbp=S(0)), z).numpy(), expected)
