@@ -19,6 +19,8 @@ from nkern.comm.service import engine, service
 # The seconds between questions to the ranks that are absent, and the most that is waited for those that are busy.
 _ASKING_PERIOD = 0.1
 _MOST_SECONDS = 30.0
+# A rank that has other threads, such as a progress bar's, is never surely stuck. It is given up after waiting so long.
+_BLOCKED_SECONDS = 3.0
 _YES, _NO = "yes", "no"
 
 # The places at which the first of the ranks has been alone. It waits there no more, since each wait takes a while.
@@ -83,6 +85,7 @@ def _await_arrivals(boxes: dict[int, str], place: str) -> bool:
     own = engine().rank
     start = asked_at = time.monotonic()
     gone: list[int] = []
+    ran_at = dict.fromkeys(boxes, start)
     while True:
         engine().poll()
         places = {rank: posts[0].text for rank, key in boxes.items() if (posts := _texts(key))}
@@ -102,7 +105,10 @@ def _await_arrivals(boxes: dict[int, str], place: str) -> bool:
             return False
         if now - asked_at > _ASKING_PERIOD:
             reports = service().watchdog.ask(absent)
-            gone = [rank for rank, report in reports.items() if report and _cannot_come(report, now - start)]
+            answers = {rank: report for rank, report in reports.items() if report}
+            ran_at |= {rank: now for rank in boxes if rank not in answers or not answers[rank]["is_blocked"]}
+            gone = [rank for rank, report in answers.items() if _cannot_come(report, now - start)]
+            gone += [rank for rank in answers if now - ran_at[rank] > _BLOCKED_SECONDS]
             asked_at = time.monotonic()
         pause(now - start)
 

@@ -16,7 +16,7 @@ _found = importlib.util.spec_from_file_location("numpy_programs", ROOT / "benchm
 programs = importlib.util.module_from_spec(_found)
 _found.loader.exec_module(programs)
 
-LOWERED = {"SPLIT_FROM": 10, "WHOLE_UP_TO": 3}
+LOWERED = {"SPLIT_FROM": 10, "WHOLE_UP_TO": 3, "PLANNED_FROM": 10}
 QUICK = {
     "eager": programs.NAMES[::2],
     "jit": ["wave_2d", "maxwell_2d", "mandelbrot", "option_pricing", "triangular_solve", "lu"],
@@ -31,7 +31,7 @@ CASES = [
 @pytest.fixture(autouse=True)
 def tiny_arrays_are_split(monkeypatch):
     """Each module that has imported a limit holds its own copy."""
-    for name in ("nkern.numpy._draws", "nkern.numpy._layouts", "nkern.runtime.compiling"):
+    for name in ("nkern.numpy._draws", "nkern.numpy._fallback", "nkern.runtime.compiling"):
         importlib.import_module(name)
     for module in [module for name, module in sys.modules.items() if name.startswith("nkern.")]:
         for limit in LOWERED.keys() & vars(module).keys():

@@ -151,6 +151,7 @@ class Report(TypedDict):
     """A rank's state.
 
     Attributes:
+        is_blocked: whether some thread is waiting in a collective.
         since_compiling: the seconds since it last compiled.
         line: where its main thread is.
         waits: some of its unsettled collectives, in words.
@@ -160,6 +161,7 @@ class Report(TypedDict):
     """
 
     has_ended: bool
+    is_blocked: bool
     since_compiling: float
     line: str
     waits: list[str]

@@ -42,6 +42,7 @@ def _report(
     known = [engine.registry.bound[name] for name in groups if name in engine.registry.bound]
     return Report(
         has_ended=engine.has_ended,
+        is_blocked=bool(blocked),
         since_compiling=_seconds_since_compiling([frame for stack in stacks.values() for frame in stack]),
         line=_own_line(_working_stack(stacks)),
         waits=waits[:_LISTED],

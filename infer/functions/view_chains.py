@@ -210,12 +210,13 @@ def _written_back(values: Sequence[Value], steps: Sequence[Step], indices: Seque
 def read(base: Value, *arguments: Any) -> Value:
     """Return a view, from its indices, its steps, and the layout that it has had.
 
-    It keeps that, unless it was whole and its base has since been split, as a work array is.
+    It keeps that, unless its base has since been split, as a work array is, or its automatic split undone.
     """
     *indices, steps, spec = arguments
     view = _each_read(base, steps, indices)[-1]
-    follows_base = view.spec.is_split and not view.spec.pending and not spec.is_split and not spec.pending
-    return view if follows_base else base.graph.box(view, spec)
+    is_newly_split = view.spec.is_split and not (view.spec.pending or spec.is_split or spec.pending)
+    is_newly_whole = spec.is_automatic and base.spec.is_broadcast
+    return view if is_newly_split or is_newly_whole else base.graph.box(view, spec)
 
 
 @takes(scalars=(1,))

@@ -7,7 +7,7 @@ for it, since an assignment that would change the layout takes a collective if i
 from collections.abc import Sequence
 
 from nkern.infer.layout.scopes import states_sbp
-from nkern.infer.layout.spec import AUTOMATIC
+from nkern.infer.layout.spec import AUTOMATIC, WHOLE_UP_TO
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
 
@@ -41,6 +41,9 @@ def leader(operands: Sequence[object]) -> Tensor | None:
     if not split or type(x) is not Tensor:
         return None
     largest = max(split, key=lambda each: each.spec.size)
+    # The program takes what is this small to be on every rank.
+    if largest.spec.is_automatic and x.size <= WHOLE_UP_TO:
+        return None
     # A split is given up only for a stated one, and not for that of a single row.
     is_better = largest.ndim >= x.ndim and not largest.spec.is_automatic
     if (x.spec.is_split and not is_better) or largest.placement is not x.placement:

@@ -1,5 +1,6 @@
 """`nkern.numpy`'s large arrays are split without being asked, and programs need not know."""
 
+import pickle
 import types
 
 import numpy
@@ -125,6 +126,29 @@ def test_printing_on_every_rank_and_on_one(several):
         assert "shard" in str(ours) and "out of date" in str(row)
     assert str(row) == str(theirs[-1]) and str(inner) == str(theirs[1:-1])
     assert float(ours.sum()) == pytest.approx(theirs.sum())
+
+
+@WRAPS
+def test_one_rank_may_read_the_small_parts_that_a_step_leaves(wrap, several, monkeypatch):
+    monkeypatch.setattr(unsplitting, "_POSITIONS", 2)
+    ours, theirs = pair()
+    probe = np.zeros(1003)
+
+    def step(u, probe):
+        probe[:] = u[:, 3]
+        return u[5]
+
+    row = wrap(step)(ours, probe)
+    if nk.rank() == 0:
+        assert [row[i] for i in range(20)] == theirs[5, :20].tolist() and probe.max() == theirs[:, 3].max()
+    assert ours.sbp == nk.S(0) and float(ours.sum()) == pytest.approx(theirs.sum())
+
+
+def test_pickling_gathers(several):
+    ours, theirs = pair()
+    with pytest.warns(nk.GatherWarning, match="pickling"):
+        again = pickle.loads(pickle.dumps(ours))
+    assert again.sbp == nk.S(0) and numpy.array_equal(again.numpy(), theirs)
 
 
 def swept(a):

@@ -301,7 +301,9 @@ class Reading(Tensor):
         return (DLPACK_GPU, gpu().activate()) if self._is_on_gpu else (DLPACK_HOST, 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self.spec.is_broadcast:
+        if self.spec.is_automatic:
+            gather_warnings.warn_of_whole("pickling", self.spec, "Use np.save, or pickle x.numpy().")
+        elif not self.spec.is_broadcast:
             raise ArgumentTypeError("a tensor cannot be pickled if a rank holds only part of it.", "Pickle x.numpy().")
         if self._is_scalar:
             return operator.getitem, (self.numpy(), ())

@@ -32,8 +32,8 @@ def get(x: Tensor, key: object) -> Tensor:
     template, arrays, mask = _taken_apart(x, key)
     if mask is not None and dispatch.is_tracing():
         return masked.select(x, mask, template)
-    if x.spec.is_automatic or x._base.spec.is_automatic:
-        unsplitting.note_index(x, template, arrays)
+    if x._base.spec.is_automatic:
+        unsplitting.note_read(x, template, arrays)
     if not arrays:
         known = repeated_views.find(subscripts.get, x, (template, None))
         if known is not None:
@@ -60,7 +60,7 @@ def assign(x: Tensor, key: object, value: object) -> None:
     if type(value) is masked.Masked:
         masked.assign(x, mask, template, value)
         return
-    if x.spec.is_automatic or x._base.spec.is_automatic:
+    if x._base.spec.is_automatic:
         unsplitting.note_index(x, template, arrays)
     is_view = isinstance(value, Tensor) and value._view is not None
     if not arrays and (is_view or x._view is not None or _is_moving(x, template, "assign")):

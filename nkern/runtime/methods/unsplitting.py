@@ -29,6 +29,12 @@ _FIX = "It was split for its size, but a loop indexes it. Use whole-array ops, o
 _serials = itertools.count()
 
 
+def note_read(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) -> None:
+    """Count a read, unless it is of a view that every rank has at hand, which one may be reading alone."""
+    if x._is_out_of_date or not x.spec.is_broadcast:
+        note_index(x, template, arrays)
+
+
 def note_index(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) -> None:
     """Count the key with which a tensor is about to be read or assigned."""
     trace = active.get()
@@ -44,10 +50,6 @@ def note_index(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) 
         if len(seen) > _POSITIONS + nbytes // _BYTES_PER_POSITION:
             by_place.clear()
             _gather(base)
-    if x.spec.is_automatic and x is not base and not base.spec.is_split and not base.spec.pending:
-        # A view keeps its layout when it is read again, unless it is given another.
-        base._expire_views()
-        x.spec = x.spec.moved(sbp=B)
 
 
 def _is_small(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) -> bool:
@@ -76,6 +78,8 @@ def _gather(base: Tensor) -> None:
     gather_warnings.warn_of_whole("indexing", base.spec, _FIX)
     trace = active.get()
     if trace is None:
+        # They become whole too when they are read again.
+        base._expire_views()
         dispatch.update("to", relayout.moved_by_user, (base,), None, B)
     else:
         trace.relay(base, trace.value(dispatch.call("to", relayout.moved_by_user, (base,), None, B)))
