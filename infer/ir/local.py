@@ -32,6 +32,7 @@ class Node:
         label: the public call that it belongs to.
         line: the user's `file:line`.
         subject: what a collective's members compare the fingerprints of.
+        passes: how many passes over large tensors come before it. It is 0 for a node that lowering did not make.
     """
 
     op: LocalOp
@@ -43,6 +44,7 @@ class Node:
     device: str
     subject: Subject | None
     size: int
+    passes: int = 0
     results: tuple["Node", ...] = field(default=(), repr=False)
 
 
@@ -95,9 +97,11 @@ class LocalGraph:
         self.label = self.line = ""
         self.device = "cpu"
         self.subject: Subject | None = None
+        self.passes = 0
 
     def add(self, op: LocalOp, inputs: Sequence[Node], shape: Shape, dtype: DType) -> Node:
         node = Node(op, tuple(inputs), shape, dtype, self.label, self.line, self.device, self.subject, math.prod(shape))
+        node.passes = self.passes
         self.nodes.append(node)
         return node
 

@@ -5,6 +5,7 @@ at the same positions. Otherwise it is stored: by the first kernel that reads it
 Movement, constants and widening casts cost nothing, so they are repeated in every kernel that reads them.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,6 +25,9 @@ MAX_MEMBERS = 160
 LARGE = 2**18
 # A chain of up to so many of these ops is repeated rather than stored.
 _REPEATED = 2
+# Where there are no matmuls, as in a time loop, so many passes over memory are near. A running total over the steps
+# would otherwise wait for the last, and keep every step's array.
+_NEAR_PASSES = 12
 _SIMPLE = frozenset([add, subtract, multiply, negative])
 
 # A node, and the positions at which a kernel reads it.
@@ -163,6 +167,7 @@ class _Facts:
         # The elements of memory that a node keeps alive while it is wanted.
         self._sizes: dict[Node, int] = {}
         self._spacing = Spacing(node.op.is_heavy for node in nodes)
+        self._passes = list(itertools.accumulate((node.passes for node in nodes), max))
         for node in nodes:
             self._note(node)
 
@@ -210,7 +215,9 @@ class _Facts:
         if not node.op.is_fusible or len(group.members) >= MAX_MEMBERS:
             return False
         # Joining a kernel puts a node off until that kernel runs, and it must not hold more memory for long.
-        if self._spacing.is_far(position, group.position) and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
+        passes = self._passes[group.position] - self._passes[position]
+        is_far = passes > _NEAR_PASSES or self._spacing.is_far(position, group.position)
+        if is_far and sum(self._sizes[x] for x in set(node.inputs)) > node.size:
             return False
         if is_stored and not _can_store(node, group, index):
             return False

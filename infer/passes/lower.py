@@ -14,9 +14,12 @@ from nkern.infer.passes.buckets import Bucket, arrange
 from nkern.infer.passes.gathers import Visits
 from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.loops import PlannedLoop, lower_loop
+from nkern.infer.passes.patches import LEAST
 from nkern.infer.passes.pipelining import interleave
+from nkern.infer.primitives.calls import Call
 from nkern.infer.primitives.loops import Result
-from nkern.infer.primitives.movement import Transpose
+from nkern.infer.primitives.movement import Concat, Transpose, Update
+from nkern.infer.primitives.reduction import Reduce
 
 
 def lower(
@@ -81,6 +84,7 @@ def lower(
 
     for position, value in enumerate(values):
         graph.label, graph.line = value.label, value.line
+        graph.passes += _is_own_pass(value)
         operands = []
         for x, spec in zip(value.inputs, value.signature.inputs, strict=True):
             graph.subject = None if spec is x.spec else lineage.moved(x, spec.placement)
@@ -95,6 +99,15 @@ def lower(
             for bucket in buckets[value]:
                 start(bucket)
     return graph.nodes, [_output(graph, value, versions[value][value.spec]) for value in outputs]
+
+
+def _is_own_pass(value: Value) -> bool:
+    """Return whether an op is most likely a kernel over a large tensor, whatever else is fused.
+
+    It is told from whole tensors, so that replicas fuse alike.
+    """
+    ends_kernel = isinstance(value.op, Reduce | Update | Concat | Call)
+    return ends_kernel and value.op.work(value.signature) >= LEAST
 
 
 def _output(graph: LocalGraph, value: Value, node: Node | None) -> Node | None:

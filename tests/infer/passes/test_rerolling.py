@@ -250,3 +250,16 @@ def test_a_python_loop_inside_fori_loop(rng):
         assert len(loops_of(function.explain(nk.asarray(x)))) == 2
         found = function(nk.asarray(x))
     assert_matches(found, functools.reduce(lambda x, k: body(k, x), range(4), x))
+
+
+def test_a_running_total_does_not_keep_every_step():
+    def averaged(u):
+        total = u * 1
+        for _ in range(60):
+            u = (nk.roll(u, 1, 0) + nk.roll(u, -1, 0)) / 2
+            total = total + u
+        return total
+
+    u = nk.ones((200, 200), placement=nk.Placement("cpu", [0]))
+    with unrolled():
+        assert nk.jit(averaged).explain(u).memory["temporaries"] <= 16 * u.nbytes
