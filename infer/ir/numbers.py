@@ -10,7 +10,7 @@ region that reads it works it out, each time that it runs.
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -42,6 +42,13 @@ def looked_up(table: Sequence[int | float], position: int) -> int | float:
     return table[position]
 
 
+class Failure(NamedTuple):
+    """An error during tracing, and the numbers whose values decide whether the plain function would meet it."""
+
+    error: Exception
+    numbers: list["Number"]
+
+
 class Tape:
     """The arithmetic on a job's numbers. Item i of a replay is the value of the number with index i.
 
@@ -49,6 +56,7 @@ class Tape:
         entries: for each number, a function and its operands, or None and its position among a call's arguments.
         open: whether its trace is still running.
         refused: the numbers whose values were last asked for, in vain.
+        failure: the last error that only a number's being a run-time one, or its example, has caused.
         effects: the indices of the entries that draw from a generator or seed one, so that no two replays are alike.
         local: the indices of the numbers that regions work out for themselves.
         varying: those of them that are made of a counter.
@@ -60,6 +68,7 @@ class Tape:
         self.entries: list[tuple[Callable[..., Any] | None, tuple[Any, ...]]] = []
         self.open = True
         self.refused: list[Number] = []
+        self.failure: Failure | None = None
         self.effects: set[int] = set()
         self.local: set[int] = set()
         self.varying: set[int] = set()
@@ -125,7 +134,11 @@ class Tape:
             key = (*key, "local")
             if key in self._known:
                 return self._known[key]
-        example = _local_example(function, examples) if is_local else function(*examples)
+        try:
+            example = _local_example(function, examples) if is_local else function(*examples)
+        except _BAD_VALUES as error:
+            self.failure = Failure(error, [x for x in operands if isinstance(x, Number)])
+            raise
         number = self._known[key] = self._added(function, operands, example)
         if is_local:
             self.local.add(number.index)
@@ -304,21 +317,27 @@ class Number:
         return self.tape.apply(abs, self)
 
     def _refuse(self, *_: object) -> NoReturn:
+        error = self._refusal()
+        if self.tape.open:
+            self.tape.failure = Failure(error, [self])
+        raise error
+
+    def _refusal(self) -> TracingError:
         if self.tape.is_drawn(self):
             error = TracingError(
                 "this needs the value of a random number, which is drawn anew at each call of the jit function.",
                 "Compute with operators and array functions, such as np.where or nk.cond for a branch.",
             )
             error.locate("jit")
-            raise error
+            return error
         if self.index in self.tape.varying:
-            raise TracingError(
+            return TracingError(
                 "this needs the value of a loop's counter, but the loop's body is traced once for all its values.",
                 "Branch with nk.cond, loop with nk.fori_loop, and compute with operators and nk functions. To index a "
                 "list or a NumPy array, make it a tensor with nk.asarray.",
             )
         note_refused(self)
-        raise TracingError(
+        return TracingError(
             "this needs the value of a number that is passed to a jit function, and so is not known until run time.",
             "List that argument in jit(..., static=...), or compute with operators and nk functions such as nk.where.",
         )

@@ -166,6 +166,7 @@ class Trace:
             active.reset(token)
             self.graph.tape.open = False
             self.graph.tape.lift = None
+            self.graph.tape.failure = None
             self._remakes.clear()
             self._replays.clear()
 

@@ -1,5 +1,6 @@
 """A number argument whose value a `jit` function needs gets a plan for each value, and the others stay inputs."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -106,3 +107,57 @@ def test_jobs_and_kernels_ask_for_static(name):
         nk.jit(function).job(nk.ones(4), 2)
     with pytest.raises(nk.TracingError, match="static"):
         kernels.fuse(function)(np.ones(4), 2)
+
+
+def or_else(function, kind):
+    try:
+        return function()
+    except kind:
+        return -1
+
+
+def suppressed(n):
+    with contextlib.suppress(TypeError):
+        return len(range(n))
+    return -1
+
+
+@pytest.mark.parametrize(
+    "number_of",
+    [
+        lambda n: or_else(lambda: int(n), TypeError),
+        lambda n: or_else(lambda: [3, 5, 7][n], Exception),
+        lambda n: or_else(lambda: 6 // n, ZeroDivisionError),
+        suppressed,
+    ],
+)
+def test_a_function_that_catches_the_error_gets_the_value_too(number_of):
+    function = nk.jit(lambda x, n: x + number_of(n))
+    for n in range(3):
+        assert function(nk.zeros(2), n).tolist() == [number_of(n)] * 2
+
+
+def test_a_captured_number_whose_error_is_caught_is_not_taken_for_the_next():
+    state = {"n": 3}
+    function = nk.jit(lambda x: x + or_else(lambda: 6 // state["n"], ZeroDivisionError))
+    for n, expected in [(3, 2), (0, -1), (2, 3), (0, -1), (6, 1)]:
+        state["n"] = n
+        assert function(nk.zeros(2)).tolist() == [expected] * 2
+
+
+def test_catching_does_not_hide_that_a_counter_has_no_value():
+    function = nk.jit(lambda x: nk.fori_loop(0, 3, lambda i, x: x + or_else(lambda: int(i), TypeError), x))
+    with pytest.raises(nk.TracingError, match="counter"):
+        function(nk.zeros(2))
+
+
+def test_catching_another_error_leaves_a_number_to_run_time():
+    traces = []
+
+    @nk.jit
+    def function(x, n):
+        traces.append(None)
+        return x[n] + or_else(lambda: {}["missing"], KeyError)
+
+    assert [float(function(nk.arange(3.0), n)) for n in range(3)] == [-1, 0, 1]
+    assert len(traces) == 1

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nkern.infer.errors import Error, user_line
-from nkern.infer.ir.numbers import Number
+from nkern.infer.ir.numbers import Failure, Number
 from nkern.runtime.guards import idioms
 from nkern.runtime.guards.accesses import Accesses
 from nkern.runtime.guards.counters import LoopCounters
@@ -34,6 +34,7 @@ class Findings:
         made: the cells and functions that do not outlast the call, by their ids, which no other object can then take.
         unseen: why the trace can serve only the call that made it, or "" if it can be kept.
         last_operands: what the function last gave to nkern.
+        caught: an error about a run-time number that the function has caught, and so taken a way that it might not.
     """
 
     def __init__(self, name: str, leaves: Sequence[object], is_local: bool, history: History) -> None:
@@ -47,6 +48,7 @@ class Findings:
         self.made: dict[int, object] = {}
         self.unseen = ""
         self.last_operands: Sequence[object] = ()
+        self.caught: Failure | None = None
 
     def note_made(self, x: object) -> None:
         self.made[id(x)] = x

@@ -65,6 +65,14 @@ def _access_cell(follower: Follower, instruction: Instruction, stack: Stack) -> 
         follower.findings.journal.write(holder, Access.CELL, None, follower.counts_up(instruction, holder, None))
 
 
+@_handles("PUSH_EXC_INFO")
+def _enter_handler(follower: Follower, instruction: Instruction, stack: Stack) -> None:
+    findings = follower.findings
+    failure = findings.trace.graph.tape.failure
+    if failure is not None and failure.error is stack[-1]:
+        findings.caught = findings.caught or failure
+
+
 @_handles("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 def _load_attribute(follower: Follower, instruction: Instruction, stack: Stack) -> None:
     if instruction.name != "IMPORT_FROM":

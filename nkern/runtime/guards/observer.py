@@ -78,6 +78,10 @@ class Observer(Findings):
             self._restore_arrays()
         if self.refusals.error is not None:
             raise self.refusals.error
+        if self.caught is not None:
+            # As if it had not been caught: the function is traced again with those numbers' values, if it can be.
+            self.trace.graph.tape.refused = self.caught.numbers
+            raise self.caught.error
         self.trace.counters.check(self.refusals)
         self.unseen = self.unseen or self.journal.unrepeatable
         return results, structure

@@ -263,3 +263,17 @@ def test_a_running_total_does_not_keep_every_step():
     u = nk.ones((200, 200), placement=nk.Placement("cpu", [0]))
     with unrolled():
         assert nk.jit(averaged).explain(u).memory["temporaries"] <= 16 * u.nbytes
+
+
+@pytest.mark.ranks
+def test_an_argument_that_is_strided_on_only_some_ranks(rng):
+    def relax(x, w):
+        for _ in range(40):
+            x = x * 0.5 + (x * w).sum() / 100
+        return x
+
+    # Only the first rank has two rows, and one row is row-major in either order.
+    x, w = rng.random((2, nk.world_size() + 1, 3))
+    with eagerly_rolled():
+        found = nk.jit(relax)(nk.asarray(x, sbp=nk.S(0)), nk.asarray(w.T.copy(), sbp=nk.S(1)).T)
+    assert_matches(found, relax(x, w))
