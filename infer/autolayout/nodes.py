@@ -140,7 +140,7 @@ class Nodes:
             new.reduced = copy_of(old.reduced)
             new.softmax_of = copy_of(old.softmax_of)
             made[node] = new
-        graph = Graph()
+        graph = Graph(self._graph.tape)
         graph.sources = self._graph.sources
         graph.values = list(dict.fromkeys(made.values()))
         return graph, [made[node] for node in self.results]

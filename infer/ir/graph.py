@@ -142,15 +142,15 @@ class Graph:
         values: every op's result, in the order of the program.
         sources: for each input, what its maker needs to find the data at run time.
         settled: the pending values whose `resolved` has been set, in that order.
-        tape: the arithmetic on run-time numbers.
+        tape: the arithmetic on run-time numbers. Ops know those by their indices, so a copy of a graph has to share it.
         call, phase: those that the next values belong to.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tape: Tape | None = None) -> None:
         self.values: list[Value] = []
         self.sources: list[Any] = []
         self.settled: list[Value] = []
-        self.tape = Tape()
+        self.tape = Tape() if tape is None else tape
         self.call = Call()
         self.phase = _WHOLE
         self._numbers: dict[tuple[int, TensorSpec], Value] = {}

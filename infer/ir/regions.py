@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Graph, Region, Value
+from nkern.infer.ir.numbers import Tape
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout
 
@@ -93,10 +94,9 @@ def enclosed(
     return inside, list(captured)
 
 
-def as_graph(region: Region, specs: Sequence[TensorSpec]) -> tuple[Graph, list[Value]]:
+def as_graph(region: Region, specs: Sequence[TensorSpec], tape: Tape) -> tuple[Graph, list[Value]]:
     """Return a copy of a region, with an input of each spec for its parameters, and the copies of its results."""
-    graph = Graph()
-    graph.tape = next((x.graph.tape for x in region.results), graph.tape)
+    graph = Graph(tape)
     graph.begin("input", "?")
     copies = {x: graph.input(spec, None) for x, spec in zip(region.parameters, specs, strict=True)}
     for value in region.values:

@@ -159,11 +159,10 @@ class LocalLoop(LocalOp):
     is_required = True
 
 
-def plan_loop(value: Value, rank: int, lineage: Lineage, planner: Planner) -> PlannedLoop:
+def plan_loop(value: Value, tape: Tape, rank: int, lineage: Lineage, planner: Planner) -> PlannedLoop:
     """Plan the bodies of a loop. Every rank does, since which ranks take part in a plan decides how a fault is told."""
     op = value.op
     assert isinstance(op, Loop)
-    tape = value.graph.tape
     spare_slots = itertools.count(len(op.needs) + op.stacks)
     bodies = []
     for body in value.regions:
@@ -173,7 +172,7 @@ def plan_loop(value: Value, rank: int, lineage: Lineage, planner: Planner) -> Pl
             numbers = {x: x.op for x in region.values if isinstance(x.op, FromNumber)}
             others = tuple(x for x in region.values if x not in numbers)
             fed = Region((*region.parameters, *numbers), others, region.results)
-            plan = planner(*regions.as_graph(fed, [*specs, *(x.spec for x in numbers)]), donated)
+            plan = planner(*regions.as_graph(fed, [*specs, *(x.spec for x in numbers)], tape), donated)
             local_steps = tape.local_steps(number for x in region.values for number in x.op.numbers)
             planned.append(PlannedSegment(plan, turn, reads, writes, frees, [*numbers.values()], local_steps))
         bodies.append(planned)

@@ -75,7 +75,7 @@ def make_plan(
         return make_plan(body, results, rank, None, carries, speeds, fuse, is_body=True)
 
     lineage = Lineage(values, rank)
-    loops = {x: plan_loop(x, rank, lineage, plan_body) for x in values if isinstance(x.op, Loop)}
+    loops = {x: plan_loop(x, graph.tape, rank, lineage, plan_body) for x in values if isinstance(x.op, Loop)}
     bodies = [pair for loop in loops.values() for pair in loop.plans]
     nodes, results = lower(values, outputs, rank, lineage, loops)
     verify_nodes(nodes, results, "lowering")

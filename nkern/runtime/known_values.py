@@ -116,7 +116,7 @@ class KnownValues:
             else:
                 copies[value] = graph.add(value.op, [copies[x] for x in value.inputs], value.output)
         plan = make_plan(graph, [copies[values[-1]]], 0)
-        return np.array(Program.on_arrays(plan).run(arrays)[0])
+        return np.array(Program.on_arrays(plan, tape=graph.tape).run(arrays)[0])
 
 
 def _is_same_anywhere(value: Value) -> bool:

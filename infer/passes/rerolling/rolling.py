@@ -52,12 +52,6 @@ def _can_roll(values: Sequence[Value]) -> bool:
     return not others and placement.device == "cpu"
 
 
-def _graph_on(tape: Tape) -> Graph:
-    graph = Graph()
-    graph.tape = tape
-    return graph
-
-
 def _add(graph: Graph, like: Value, op: Op, inputs: Sequence[Value], signature: OpSignature) -> Value:
     """Add an op whose layouts are already chosen, with another value's label and line."""
     value = like.rewired(tuple(inputs), signature)
@@ -86,7 +80,7 @@ class _Outer:
 
     def __init__(self, listing: Listing, tape: Tape) -> None:
         self.listing = listing
-        self.graph = _graph_on(tape)
+        self.graph = Graph(tape)
         self.graph.values += listing.inputs
         self.copies = {x: x for x in listing.inputs}
         self.rows: dict[Value, tuple[Value, int]] = {}
@@ -126,8 +120,8 @@ class _Body:
         self._outer = outer
         self._listing = outer.listing
         self._stretch = stretch
-        self._graph = _graph_on(outer.graph.tape)
-        self._parameters = _graph_on(outer.graph.tape)
+        self._graph = Graph(outer.graph.tape)
+        self._parameters = Graph(outer.graph.tape)
         self._counter = outer.graph.tape.counter()
         self._copies: dict[Value, Value] = {}
         self._views: dict[tuple[int, ...], Value] = {}

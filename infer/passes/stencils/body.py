@@ -11,6 +11,7 @@ from nkern.infer.dtypes import DType
 from nkern.infer.ir import local_ops, regions
 from nkern.infer.ir.graph import Region, Value
 from nkern.infer.ir.local import LocalGraph, LoweringContext, Node
+from nkern.infer.ir.numbers import Tape
 from nkern.infer.ir.steps import RowStep
 from nkern.infer.ir.views import Buffer, BufferKind, IndexMap, View, row_major
 from nkern.infer.layout.spec import Shard
@@ -94,7 +95,8 @@ def plan_body(region: Region, fields: Collection[int]) -> Body:
     Other parameters that are among the `fields` become arrays too.
     """
     carries = len(region.results)
-    graph, results = regions.as_graph(region, [x.spec for x in region.parameters])
+    # A stencil reads no run-time number.
+    graph, results = regions.as_graph(region, [x.spec for x in region.parameters], Tape())
     values, results = simplify(graph.values, results, True)
     nodes, outputs = _lowered(values, results)
     steps, views = schedule(by_patches(nodes, outputs, range(carries)), outputs, {}, 0, True)

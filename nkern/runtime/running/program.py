@@ -10,6 +10,7 @@ from nkern.arrays.picking import picker
 from nkern.infer.dtypes import DType, uint8
 from nkern.infer.errors import ArgumentError, user_line
 from nkern.infer.ir.graph import Leaf
+from nkern.infer.ir.numbers import Tape
 from nkern.infer.ir.steps import RoutineStep
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.buffers import shareable_inputs
@@ -87,12 +88,15 @@ class Program:
         self._needs_only_kernels = is_local and self.is_plain and not self._gives_cupy
 
     @classmethod
-    def on_arrays(cls, plan: Plan, threads: int | None = None) -> "Program":
-        """Return the program that takes a row-major array for each input of a plan, and gives its outputs."""
+    def on_arrays(cls, plan: Plan, threads: int | None = None, tape: Tape | None = None) -> "Program":
+        """Return the program that takes a row-major array for each input of a plan, and gives its outputs.
+
+        A plan that may have loops needs its graph's `tape`, which has their counters.
+        """
         sources: list[tuple[Source, DType]] = [(None, uint8)] * len(plan.inputs)
         for index, spec in plan.input_specs.items():
             sources[index] = (Leaf(index), spec.dtype)
-        inputs = Inputs(sources, count=len(sources), arrays=range(len(sources)))
+        inputs = Inputs(sources, tape or Tape(), count=len(sources), arrays=range(len(sources)))
         return cls(plan, inputs, caller=Caller(threads=threads), is_local=True)
 
     @property

@@ -277,3 +277,41 @@ def test_an_argument_that_is_strided_on_only_some_ranks(rng):
     with eagerly_rolled():
         found = nk.jit(relax)(nk.asarray(x, sbp=nk.S(0)), nk.asarray(w.T.copy(), sbp=nk.S(1)).T)
     assert_matches(found, relax(x, w))
+
+
+def sweep_from(x, first):
+    x = x * 1
+    for t in range(30):
+        x[:, t % 7] = x[:, (t + 3) % 7] * 0.5 + x[:, first] / 4 + t
+    return x
+
+
+@pytest.mark.ranks
+def test_with_automatic_layout(rng, target):
+    x = rng.random((5, 7))
+    with eagerly_rolled():
+        function = nk.jit(sweep_from, auto=True)
+        assert loops_of(function.explain(nk.asarray(x, sbp=nk.S(0)), 2))
+        for first in (2, 6):
+            assert_matches(function(nk.asarray(x, sbp=nk.S(0)), first), sweep_from(x, first))
+
+
+@pytest.mark.ranks
+def test_inside_micro_batches(rng, target):
+    def loss(first, x):
+        return sweep_from(x, first).mean()
+
+    x = rng.random((12, 7))
+    with eagerly_rolled():
+        function = nk.micro_batched(loss, 3)
+        assert len(loops_of(function.explain(2, nk.asarray(x)))) == 2
+        for first in (2, 6):
+            assert_matches(function(first, nk.asarray(x)), loss(first, x))
+
+
+def test_in_a_tensor_whose_value_tracing_needs(target):
+    def scaled(xp, x):
+        return x * float(sweep_from(xp.ones((2, 7)), 2)[0, 0])
+
+    with eagerly_rolled():
+        assert_matches(nk.jit(functools.partial(scaled, nk))(nk.ones(2)), scaled(np, np.ones(2)))
