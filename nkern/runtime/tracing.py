@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -314,7 +315,7 @@ class Trace:
             return results
         arrays = [x for x in given if isinstance(x, (Value, *ARRAY_TYPES)) and x.ndim]
         is_view = hasattr(function, "may_share") and len(arrays) == 1
-        if is_view or not arrays or any(not spec.is_automatic for spec in specs if spec.size >= SPLIT_FROM):
+        if is_view or not arrays or any(map(_is_kept_whole, operands)):
             large.clear()
         if large and not is_automatic:
             self.depends_on_caller = True
@@ -545,6 +546,13 @@ def _common_mesh(values: Sequence[Value]) -> Placement | None:
         return None
     fixed = {x.placement for x in values if set(x.sbp) != {B}}
     return None if len(fixed) > 1 else next(iter(fixed), max(placements, key=lambda x: x.ndim))
+
+
+def _is_kept_whole(x: object) -> bool:
+    """Return whether `x` is a large broadcast tensor, and no mere repetition of a small one, as from `broadcast_to`."""
+    if not isinstance(x, Tensor) or x.spec.is_automatic or x.size < SPLIT_FROM:
+        return False
+    return math.prod(extent for extent, stride in zip(x.shape, x._chain.strides, strict=True) if stride) >= SPLIT_FROM
 
 
 def _holds_layout(option: object) -> bool:

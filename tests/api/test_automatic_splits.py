@@ -36,6 +36,7 @@ CREATIONS = {
     "like": (lambda np: np.ones_like(numpy.zeros(SHAPE)), 0),
     "outer": (lambda np: np.arange(1003)[:, None] * np.arange(1001), 0),
     "of slices": (lambda np: np.arange(1004)[1:, None] - np.arange(1002)[:-1], 0),
+    "of a repetition": (lambda np: 2 * np.broadcast_to(np.arange(1001), SHAPE), 0),
     "complex": (lambda np: (1j + np.arange(1003))[:, None] * (2j - np.arange(1001)), 0),
     "product": (lambda np: np.ones((1003, 2)) @ np.ones((2, 1001)), 0),
     "looked up": (lambda np: np.eye(40)[np.arange(25_001) % 40], 0),
@@ -142,6 +143,23 @@ def test_one_rank_may_read_the_small_parts_that_a_step_leaves(wrap, several, mon
     if nk.rank() == 0:
         assert [row[i] for i in range(20)] == theirs[5, :20].tolist() and probe.max() == theirs[:, 3].max()
     assert ours.sbp == nk.S(0) and float(ours.sum()) == pytest.approx(theirs.sum())
+
+
+def test_the_ranks_count_positions_alike_though_one_has_run_more_python(several, monkeypatch):
+    monkeypatch.setattr(unsplitting, "_POSITIONS", 12)
+    monkeypatch.setattr(gather_warnings, "_warned", set())
+    ours, theirs = pair()
+
+    def diagonal(x, count):
+        total = 0
+        for i in range(count):
+            total = total + x[i, i]
+        return total
+
+    if nk.rank() == 0:
+        diagonal(nk.eye(200), 200)
+    with pytest.warns(nk.GatherWarning, match="a loop indexes it"):
+        assert float(diagonal(ours, 40)) == pytest.approx(diagonal(theirs, 40))
 
 
 def test_pickling_gathers(several):

@@ -4,9 +4,11 @@ Each new position in a split array takes a plan and a collective, which soon cos
 make those calls, and so count alike.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
+from types import CodeType
 from typing import Any
 
 from nkern.infer.errors import Error
@@ -45,11 +47,19 @@ def note_index(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) 
     nbytes = base.size * base.dtype.itemsize
     if base.spec.is_automatic and nbytes <= _MOST_BYTES and _is_small(x, template, arrays):
         by_place = base._positions = getattr(base, "_positions", None) or {}
-        seen = by_place.setdefault(fingerprints.user_place(), set())
+        seen = by_place.setdefault(_expression(*fingerprints.user_place()), set())
         seen.add((x._chain.steps, _position(template, arrays)))
         if len(seen) > _POSITIONS + nbytes // _BYTES_PER_POSITION:
             by_place.clear()
             _gather(base)
+
+
+@functools.lru_cache(maxsize=1024)
+def _expression(code: CodeType | str, offset: int) -> Hashable:
+    """Return an instruction's span in the source. Its offset moves whenever a rank's Python specialises it."""
+    if isinstance(code, str):
+        return code
+    return code.co_filename, next(itertools.islice(code.co_positions(), offset // 2, None))
 
 
 def _is_small(x: Tensor, template: subscripts.Template, arrays: Sequence[Any]) -> bool:
