@@ -18,6 +18,7 @@ from nkern.infer.ir.numbers import Number
 from nkern.infer.ir.views import BufferKind, aligned, extent_in_bytes
 from nkern.native.arithmetic import Arithmetic, NeedsPython
 from nkern.native.code.calls import BUCKETS, CALL, FRAME, bucket_of
+from nkern.runtime.draws import DrawnSource
 from nkern.runtime.fingerprints import NumberReader
 from nkern.runtime.running.program import Program
 from nkern.runtime.running.timing import compiling
@@ -166,6 +167,8 @@ class _Writer:
             elif isinstance(source, Leaf):
                 self._add_leaf(index, source.position)
             else:
+                # A program that draws never gets a shortcut.
+                assert not isinstance(source, DrawnSource)
                 self._cells.append((_ZERO, 0 if source is None else memory.any_address(source)))
 
     def _add_leaf(self, index: int, position: int) -> None:

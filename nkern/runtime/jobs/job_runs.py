@@ -26,6 +26,7 @@ from nkern.infer.ir.regions import live_values, numbers_read
 from nkern.infer.layout.placement import Placement
 from nkern.runtime import tape, views, world
 from nkern.runtime.compiling import plain_planner
+from nkern.runtime.draws import DrawnSource
 from nkern.runtime.jobs import feeds
 from nkern.runtime.running.bindings import Effects, Inputs, Source
 from nkern.runtime.running.collectives import keyspace_of
@@ -134,7 +135,7 @@ def _is_mirrored(names: NamedGraph, name: str) -> bool:
 
 def _constant(source: Source) -> Source:
     """Return a source that is no tensor as a program reads it. A tensor that comes here is not read."""
-    if source is None or isinstance(source, Leaf | Number):
+    if source is None or isinstance(source, Leaf | Number | DrawnSource):
         return source if isinstance(source, Number) else None
     return source if source.flags.c_contiguous else memory.copy(source)
 
