@@ -10,6 +10,8 @@ class SpecialRoutine(enum.StrEnum):
     MAP = "map"
     # A running sum or product, which the CPU compiles.
     SCAN = "scan"
+    # A Fourier transform, which the CPU compiles for most lengths.
+    FFT = "fft"
     # These are distributed, and each has its own estimate of the traffic.
     CARRY = "carry"
     FETCH = "fetch"

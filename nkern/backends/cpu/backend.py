@@ -27,9 +27,13 @@ class CpuBackend(Backend):
 
     @staticmethod
     def takes(step: Step) -> bool:
-        """Multiplications of integer matrices, and every routine but a scan of real numbers, are left to NumPy."""
+        """Multiplications of integer matrices, and the routines but real scans and most FFTs, are left to NumPy."""
         if not isinstance(step, Kernel) or step.device != HOST:
             return False
+        if isinstance(step, RoutineStep) and step.call.routine == SpecialRoutine.FFT and not step.call.function:
+            from nkern.backends.cpu import fourier_fitting
+
+            return fourier_fitting.takes(step)
         if isinstance(step, RoutineStep):
             return step.call.routine == SpecialRoutine.SCAN and not dtypes.is_complex(step.views[0].dtype)
         return all(

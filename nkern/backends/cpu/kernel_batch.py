@@ -8,7 +8,17 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.backends.buffer_map import Location
-from nkern.backends.cpu import attention, attention_gradient, matmul, row_fitting, runner, scan, scatter, sweep
+from nkern.backends.cpu import (
+    attention,
+    attention_gradient,
+    fourier_fitting,
+    matmul,
+    row_fitting,
+    runner,
+    scan,
+    scatter,
+    sweep,
+)
 from nkern.backends.cpu.argument_table import NULL_SLOT, SCRATCH_SLOT, ZERO_SLOT, ArgumentTable
 from nkern.backends.cpu.launch import Launch
 from nkern.backends.cpu.loader import Code, load
@@ -18,6 +28,7 @@ from nkern.backends.interface import Action, BoundStep, Frame, Settings
 from nkern.infer.dtypes import Array
 from nkern.infer.ir import steps
 from nkern.infer.ir.launch_cost import BLOCKS, Estimate
+from nkern.infer.ir.routines import SpecialRoutine
 from nkern.infer.ir.steps import Kernel, ParallelStep
 from nkern.infer.ir.sweeps import SweepStep
 from nkern.infer.ir.views import Buffer, BufferKind, View, aligned
@@ -29,6 +40,13 @@ Members = Sequence[Sequence[Launch]]
 _TILES = runner.HEADER.index("tiles")
 _GRAIN = runner.HEADER.index("grain")
 
+
+def _routine_launches(kernel: steps.RoutineStep, target: Target, threads: int) -> list[Launch]:
+    fitter = scan if kernel.call.routine == SpecialRoutine.SCAN else fourier_fitting
+    launches: list[Launch] = fitter.launches(kernel, target, threads)
+    return launches
+
+
 # Each chooses the code for a kind of kernel, cuts it into tiles, and lays out its scratch memory.
 _FITTERS: dict[type[Kernel], Callable[..., list[Launch]]] = {
     steps.RowStep: row_fitting.launches,
@@ -36,7 +54,7 @@ _FITTERS: dict[type[Kernel], Callable[..., list[Launch]]] = {
     steps.AttentionStep: attention.launches,
     steps.AttentionGradientStep: attention_gradient.launches,
     steps.ScatterStep: scatter.launches,
-    steps.RoutineStep: scan.launches,
+    steps.RoutineStep: _routine_launches,
     SweepStep: sweep.launches,
 }
 
@@ -65,6 +83,7 @@ class KernelBatch(BoundStep):
 
         prepared = [self._prepared(kernel) for kernel in kernels]
         launches = [launch for members in prepared for member in members for launch in member]
+        self._tables = [launch.tables for launch in launches if launch.tables]
         self._pitch = aligned(max(launch.scratch for launch in launches))
         self.scratch = self._pitch * self._threads
 

@@ -12,6 +12,7 @@ from nkern.backends.buffer_map import Location
 from nkern.backends.cpu.loader import Description
 from nkern.backends.cpu.runner import HEADER
 from nkern.backends.cutting import pieces_of
+from nkern.infer.dtypes import Array
 from nkern.infer.ir.launch_cost import BLOCKS, LEAST_WORK
 from nkern.infer.ir.views import View, aligned
 
@@ -27,6 +28,7 @@ class Launch:
         extra: its parameters after the strides.
         scratch: the bytes that each thread needs.
         callee: other code that it calls. Its parameters then begin with that address and `extra`.
+        tables: the arrays whose addresses are among its parameters.
     """
 
     description: Description
@@ -37,6 +39,7 @@ class Launch:
     scratch: int = 0
     grain: int = 1
     callee: Description | None = None
+    tables: tuple[Array, ...] = ()
 
     @property
     def descriptions(self) -> list[Description]:
