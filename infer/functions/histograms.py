@@ -6,7 +6,7 @@ from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
 from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions.arithmetic import accumulator
-from nkern.infer.functions.indexing import added_at, positions
+from nkern.infer.functions.indexing import added_at, positions, slices_at
 from nkern.infer.functions.marks import takes
 from nkern.infer.functions.reductions import min_, ptp
 from nkern.infer.functions.shapes import broadcast_to, reshape
@@ -45,7 +45,7 @@ def bincount(x: Value, weights: Value | None, length: int, is_in_range: bool = F
 
 @takes(none=(2,))
 def histogram(
-    x: Value, edges: Value, weights: Value | None, density: bool, spans_x: bool = False
+    x: Value, edges: Value, weights: Value | None, density: bool, is_even: bool = False, spans_x: bool = False
 ) -> tuple[Value, Value]:
     """Return each bin's count or weight, and the edges. What lies outside goes to two more bins, which are dropped.
 
@@ -56,7 +56,7 @@ def histogram(
     if weights is not None and weights.shape != x.shape:
         raise ShapeError(f"weights of shape {weights.shape} do not match shape {x.shape}.")
     weights = broadcast_to(x.graph.scalar(1, dtypes.int64, x.placement), x.shape) if weights is None else weights
-    index = where(x == edges[-1], edges.size - 1, searchsorted(edges, x, "right"))
+    index = _bins(x, edges, is_even)
     wide = weights
     if dtypes.is_inexact(weights.dtype):
         wide = astype(weights, dtypes.promote(weights.dtype, dtypes.float64))
@@ -64,6 +64,20 @@ def histogram(
     if density:
         sums = sums / astype(edges[1:] - edges[:-1], dtypes.float64) / sums.sum()
     return sums, edges
+
+
+def _bins(x: Value, edges: Value, is_even: bool) -> Value:
+    """Return how many edges each element has reached. The last edge belongs to the bin before it."""
+    count = edges.size - 1
+    if not is_even or edges.dtype not in (dtypes.float32, dtypes.float64):
+        return where(x == edges[-1], count, searchsorted(edges, x, "right"))
+    # Between evenly spaced edges, rounding misses by one bin at most. The two edges of the estimate settle that.
+    wide, marks = astype(x, dtypes.float64), astype(edges, dtypes.float64)
+    position = (wide - marks[0]) / (marks[-1] - marks[0]) * count
+    estimate = astype(where(position > 0, where(position < count, position, count - 1), 0), dtypes.int64)
+    lower, upper = (slices_at(ends, estimate, 0, may_route=False) for ends in (marks[:-1], marks[1:]))
+    reached = estimate + astype(wide >= lower, dtypes.int64) + astype(wide >= upper, dtypes.int64)
+    return where(wide == marks[-1], count, reached)
 
 
 def _even_edges(count: int, dtype: dtypes.DType, x: Value) -> Value:

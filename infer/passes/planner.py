@@ -24,6 +24,7 @@ from nkern.infer.passes.merging import merge_passes
 from nkern.infer.passes.outlining import outline
 from nkern.infer.passes.parallel import share_launches
 from nkern.infer.passes.patches import by_patches
+from nkern.infer.passes.peephole import cheapened
 from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.schedule import Strides, schedule
 from nkern.infer.passes.simplify import simplify
@@ -80,6 +81,8 @@ def make_plan(
     nodes, results = lower(values, outputs, rank, lineage, loops)
     verify_nodes(nodes, results, "lowering")
     if fuses:
+        nodes = cheapened(nodes, results)
+        verify_nodes(nodes, results, "cheapening ops")
         nodes = by_patches(nodes, results, set(donated) - set(strides))
         verify_nodes(nodes, results, "cutting into patches")
         nodes = with_epilogues(nodes, results)

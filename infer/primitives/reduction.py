@@ -21,6 +21,7 @@ from nkern.infer.layout.sbp import REDUCTIONS
 from nkern.infer.primitives import scalar_ops, scans
 from nkern.infer.primitives.elementwise import astype, where, widen
 from nkern.infer.primitives.movement import Transpose, broadcast_to
+from nkern.infer.primitives.pairwise import is_pairwise, written_out
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ class Reduce(Factored):
 
     def lower(self, context: LoweringContext) -> Node:
         (x,) = context.inputs
-        return context.graph.reduce(self.kind, x, as_axes(self.axes, len(x.shape)), context.dtype)
+        axes = as_axes(self.axes, len(x.shape))
+        if self.kind == "sum" and len(axes) == 1 and is_pairwise(x, axes[0]):
+            return context.graph.cast(written_out(context.graph, x, axes[0]), context.dtype)
+        return context.graph.reduce(self.kind, x, axes, context.dtype)
 
 
 def _product_of_others(x: Value, axes: Sequence[int]) -> Value:

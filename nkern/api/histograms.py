@@ -52,7 +52,8 @@ def histogram(
         raise OutOfMemoryError(f"there is no room for {bins} bins.") from None
     except (TypeError, ValueError, IndexError) as error:
         raise (ArgumentTypeError if isinstance(error, TypeError) else ArgumentError)(f"{error}.") from None
-    counts, edges_there = call_many("histogram", histograms.histogram, (data, edges, weights), density, bool(ends))
+    options = (density, not given.ndim, bool(ends))
+    counts, edges_there = call_many("histogram", histograms.histogram, (data, edges, weights), *options)
     return counts, edges_there
 
 

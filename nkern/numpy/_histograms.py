@@ -68,7 +68,8 @@ def histogram(
     if isinstance(bins, str):
         return NotImplemented
     a = operand(a)
-    return call_many("histogram", histograms.histogram, (a, _edges(a, bins, range), weights), bool(density))
+    operands = (a, _edges(a, bins, range), weights)
+    return call_many("histogram", histograms.histogram, operands, bool(density), not shape_of(bins))
 
 
 @planned

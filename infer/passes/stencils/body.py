@@ -18,6 +18,7 @@ from nkern.infer.layout.spec import Shard
 from nkern.infer.passes.buffers import work_in_place
 from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.patches import by_patches
+from nkern.infer.passes.peephole import cheapened
 from nkern.infer.passes.schedule import schedule
 from nkern.infer.passes.simplify import simplify
 
@@ -99,7 +100,8 @@ def plan_body(region: Region, fields: Collection[int]) -> Body:
     graph, results = regions.as_graph(region, [x.spec for x in region.parameters], Tape())
     values, results = simplify(graph.values, results, True)
     nodes, outputs = _lowered(values, results)
-    steps, views = schedule(by_patches(nodes, outputs, range(carries)), outputs, {}, 0, True)
+    nodes = by_patches(cheapened(nodes, outputs), outputs, range(carries))
+    steps, views = schedule(nodes, outputs, {}, 0, True)
     steps, views = work_in_place(steps, views, range(carries))
     kernels = [step for step in steps if isinstance(step, RowStep)]
     if len(kernels) != len(steps) or not 0 < len(kernels) <= _MOST_KERNELS:

@@ -65,8 +65,7 @@ def unless(rare: Vec, usual: Vec, otherwise: Callable[[], Vec]) -> Vec:
     """Return `usual`, but `otherwise()` in the `rare` lanes. That is computed only if there are any."""
     builder = rare.builder
     result = Variable(usual)
-    mask = ir.IntType(rare.lanes)
-    with builder.if_then(builder.icmp_unsigned("!=", builder.bitcast(rare.ir, mask), mask(0)), likely=False):
+    with builder.if_then(rare.any().ir, likely=False):
         result.value = select(rare, otherwise(), usual)
     return result.value
 

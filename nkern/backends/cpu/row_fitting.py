@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from nkern.backends.cpu import columns, short_rows, widening
+from nkern.backends.cpu import columns, packing, short_rows, widening
 from nkern.backends.cpu.access import access_of, accesses
 from nkern.backends.cpu.evaluator import Operands
 from nkern.backends.cpu.launch import Launch, batch_of, claims_of
@@ -31,7 +31,14 @@ _WIDE = 128
 
 
 def launches(kernel: RowStep, target: Target, threads: int) -> list[Launch]:
-    return [_row_launch(part, target, threads) for wide in widening.widened(kernel) for part in _shareable(wide)]
+    parts = [part for wide in widening.widened(kernel) for part in _shareable(wide)]
+    return [_row_launch(each, target, threads) for part in parts for each in _packed(part)]
+
+
+def _packed(kernel: RowStep) -> list[RowStep]:
+    ndim = len(kernel.views[-1].shape)
+    is_by_columns = kernel.reduces and densest_axis(kernel.views, kernel.program) != ndim - 1
+    return [kernel] if is_by_columns else packing.packed(kernel)
 
 
 def _shareable(kernel: RowStep) -> list[RowStep]:

@@ -10,13 +10,18 @@ from nkern.backends.cpu.emitter import LINE, Emitter, FunctionCode, Mask, Pointe
 from nkern.backends.cpu.evaluator import Evaluator, Operands
 from nkern.backends.cpu.target import Target
 from nkern.backends.llvm.flow import Variable
-from nkern.backends.llvm.vectors import Vec
-from nkern.backends.passes import SAME, early_stores, inputs, pass_needs, passes, steady, varying
+from nkern.backends.llvm.vectors import Vec, select
+from nkern.backends.passes import SAME, STRIDED, early_stores, inputs, pass_needs, passes, steady, varying
 from nkern.infer import dtypes
-from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Program, Reduction
+from nkern.infer.ir.row_programs import LOAD, MATMUL, STORE, Instruction, Program, Reduction
+from nkern.infer.ir.scalar import cast
 
 # The processor's own prefetching stops at each page, so a row's only pass asks for what lies so many bytes on.
 AHEAD = 1024
+# A row of this many bytes repays the masked vector after which its stores are aligned.
+_ALIGNED_FROM = 1024
+# A scatter or a gather costs as much as this many scalar lines for each of its lanes.
+_LINES_PER_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,26 @@ class RowKernel(FunctionCode):
     def lanes(self, target: Target) -> int:
         """Return the lanes in which each of those, and each reduction, fits one register."""
         lines = self.varying().union(*passes(self.program)[:-1])
+        if lines and target.masks_bytes and self._is_exact_map():
+            return target.blocks.vector // max(self.program[index].dtype.itemsize for index in lines)
         return min((target.lanes(self.program[index].dtype) for index in lines), default=4)
+
+    def is_scalar(self) -> bool:
+        """Return whether single elements beat vectors, as they do down the boundary column of a grid."""
+        access = self.operands.access
+        stores = [access[line.operand] for line in self.program if line.op is STORE and line.operand is not None]
+        is_short = len(self.varying()) <= _LINES_PER_STRIDE * access.count(STRIDED)
+        return STRIDED in stores and is_short and self._is_exact_map()
+
+    def _is_exact_map(self) -> bool:
+        """Such a program gives the same bits at any width."""
+        return all(self._is_exact(line) and not dtypes.is_half(line.dtype) for line in self.program)
+
+    def _is_exact(self, line: Instruction) -> bool:
+        if line.op is not cast:
+            return line.op.is_exact
+        # A float that is out of an integer's range gives whatever the instruction does.
+        return line.dtype.kind in "fb" or self.program[line.arguments[0]].dtype.kind != "f"
 
     def passes(self) -> list[list[int]]:
         """Return the lines that each pass along a row is for."""
@@ -119,6 +143,10 @@ class Writer:
                 for variable, new in zip(states[index], folded, strict=True):
                     variable.value = new
 
+        if self.kernel.is_scalar():
+            with self.emitter.range(self.start, self.stop) as column:
+                body(column, 1, None)
+            return
         head = None if reducers else self._head(lines)
         self.emitter.sweep(self.start, self.stop, self.lanes, self._unroll(lines), body, head)
         self.uniform |= {i: reducer.finish([x.value for x in states[i]], 1) for i, reducer in reducers.items()}
@@ -136,11 +164,20 @@ class Writer:
         return list(dict.fromkeys(touched)) if fetches_next else [], touched if is_only else []
 
     def _head(self, lines: Sequence[int]) -> Vec | None:
-        """Return the elements before the result's first whole cache line, since only those can be streamed."""
-        for index in filter(self.lines.is_streamed, self.lines.dense(lines, STORE)):
-            gap = -self.lines.address(index, self.row, self.start).as_int() & (LINE - 1)
-            return (gap // self.program[index].dtype.itemsize).at_most(self.stop - self.start)
-        return None
+        """Return the elements before the result's first whole cache line.
+
+        Only whole lines can be streamed, and any store that straddles two lines costs as much as two.
+        """
+        stores = self.lines.dense(lines, STORE)
+        streamed = list(filter(self.lines.is_streamed, stores))
+        if not streamed and (self.is_epilogue or len(self.passes) > 1 or not stores):
+            return None
+        index = (streamed or stores)[0]
+        size = self.program[index].dtype.itemsize
+        length = self.stop - self.start
+        gap = -self.lines.address(index, self.row, self.start).as_int() & (LINE - 1)
+        head = (gap // size).at_most(length)
+        return head if streamed else select(length >= _ALIGNED_FROM // size, head, 0)
 
     def _unroll(self, lines: Sequence[int]) -> int:
         """A short reduction spreads the cost of its state over more vectors. A long pass would run out of registers."""

@@ -19,10 +19,12 @@ class ScatterKernel(FunctionCode):
     """Determines the code. Its operands are positions, values and the result, whose rows are its last parameter.
 
     One that `is_narrow` takes an element at a time, since a masked store cannot be forwarded to the next load.
+    One that `is_single` has one column, as a histogram does.
     """
 
     values: Operand
     is_narrow: bool
+    is_single: bool
 
     def write(self, e: Emitter) -> None:
         _, parameters, _, count, start, stop, _ = e.arguments
@@ -50,7 +52,9 @@ class ScatterKernel(FunctionCode):
                 place.store(place.load(dtype, lanes, mask) + x, mask=mask)
 
             with e.when(position.viewed(dtypes.uint64) < extent.viewed(dtypes.uint64)):
-                if self.is_narrow:
+                if self.is_single:
+                    add(e.int(0), 1, None)
+                elif self.is_narrow:
                     with e.range(start, stop) as column:
                         add(column, 1, None)
                 else:
@@ -66,6 +70,6 @@ def launches(kernel: ScatterStep, target: Target, threads: int) -> list[Launch]:
     batch, count, width = values.shape
     claims = claims_of(values.size + result.size, threads)
     columns_in_tile = step_of(width, pieces_of(min(claims, threads), batch), 64)
-    code = ScatterKernel(Operand.of(values), width < 4)
+    code = ScatterKernel(Operand.of(values), width < 4, width == 1)
     launch = Launch(code, kernel.views, (count, width), (count, columns_in_tile), result.shape[1:2])
     return [launch.grained(claims)]

@@ -59,6 +59,11 @@ class Target:
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def masks_bytes(self) -> bool:
+        """Whether a load or a store of elements narrower than 32 bits can have a mask."""
+        return "+avx512bw" in self.features and self.blocks.vector == 64
+
+    @property
     def multiplies_pairs(self) -> bool:
         """Whether bfloat16 matmuls gain from the instruction for pairs. Only AMD's is known to beat an FMA."""
         return "+avx512bf16" in self.features and self.cpu.startswith("znver") and self.blocks.vector == 64

@@ -1,5 +1,6 @@
 """Division that rounds down, with a remainder of the divisor's sign. An integer over zero gives zeros."""
 
+from nkern.backends.llvm.flow import Flow, Variable
 from nkern.backends.llvm.vectors import Vec, matched, select
 from nkern.infer import dtypes
 from nkern.infer.primitives.sampling import multiply_high
@@ -17,6 +18,18 @@ def floored(a: Vec, b: Vec) -> tuple[Vec, Vec]:
     else:
         quotient = _by_the_machine(*matched(a, b))
     return quotient, select(b.equals(0), 0, a - quotient * b)
+
+
+def remainder(emitter: Flow, a: Vec, b: Vec) -> Vec:
+    """Return the remainder. A position on a periodic grid is within one period of it, and then needs no division."""
+    if max(a.lanes, b.lanes) == 1 or (a.dtype.kind != "f" and a.dtype.itemsize < 8):
+        return floored(a, b)[1]
+    wrapped = a + select(a < 0, b, select(a >= b, -b, 0))
+    is_far = ~((wrapped >= 0) & (wrapped < b))
+    result = Variable(wrapped)
+    with emitter.when(is_far.any()):
+        result.value = floored(a, b)[1]
+    return result.value
 
 
 def _of_floats(a: Vec, b: Vec) -> tuple[Vec, Vec]:

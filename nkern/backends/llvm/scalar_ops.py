@@ -20,9 +20,10 @@ def apply(emitter: Flow, op: ScalarOp, arguments: list[Vec]) -> Vec:
     """Return a scalar op's result, before any rounding to a half type."""
     if op is where:
         return select(*arguments)
-    if op in (ops.floor_divide, ops.remainder):
-        quotient, remainder = division.floored(*arguments)
-        return quotient if op is ops.floor_divide else remainder
+    if op is ops.floor_divide:
+        return division.floored(*arguments)[0]
+    if op is ops.remainder:
+        return division.remainder(emitter, *arguments)
     arguments = matched(*arguments)
     kind = arguments[0].dtype.kind
     if op is ops.pow and kind != "f":

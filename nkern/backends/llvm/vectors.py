@@ -120,6 +120,12 @@ class Vec:
             x = combine(x.shuffle(range(x.lanes // 2)), x.shuffle(range(x.lanes // 2, x.lanes)))
         return x
 
+    def any(self) -> "Vec":
+        """Return whether some lane of a mask is true."""
+        bits = ir.IntType(self.lanes)
+        is_set = self.builder.icmp_unsigned("!=", self.builder.bitcast(self.ir, bits), bits(0))
+        return Vec(self.builder, is_set, dtypes.bool_)
+
     def intrinsic(self, name: str, *others: "Vec | Scalar") -> "Vec":
         """Apply a function whose operands and result share a type, such as "sin". The builder may branch."""
         result: Vec = self.builder.mathematics(name, *matched(self, *others))

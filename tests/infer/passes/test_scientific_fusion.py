@@ -6,6 +6,8 @@ from layouts import assert_matches
 
 import nkern as nk
 import nkern.numpy as knp
+from nkern.backends.cpu.kernel_batch import prepare
+from nkern.backends.cpu.target import host_target
 
 pytestmark = pytest.mark.cpu
 
@@ -55,3 +57,112 @@ def test_vdot_of_grids_fuses_with_what_makes_them(rng):
     jitted = nk.jit(lambda a, b: knp.vdot(a + 1, b))
     assert_matches(jitted(nk.asarray(a), nk.asarray(b)), np.vdot(a + 1, b))
     assert len(jitted.explain(nk.asarray(a), nk.asarray(b)).kernels) == 1
+
+
+def launches_of(jitted, *arrays):
+    kernels = jitted.explain(*map(nk.asarray, arrays)).kernels
+    return [launch for step in kernels for kernel in step.members for launch in prepare(kernel, host_target(), 1)]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("coordinates", [2, 3, 4])
+def test_distances_of_pairs_need_no_reduction_and_no_gather(rng, dtype, coordinates):
+    def distances(xp, p, q):
+        return xp.sqrt(xp.sum((p[:, None] - q) ** 2, axis=-1))
+
+    p, q = (rng.normal(size=(count, coordinates)).astype(dtype) for count in (41, 67))
+    jitted = nk.jit(lambda p, q: distances(nk, p, q))
+    assert_matches(jitted(nk.asarray(p), nk.asarray(q)), distances(np, p, q))
+    (kernel,) = jitted.explain(nk.asarray(p), nk.asarray(q)).kernels
+    assert not kernel.reduces
+    assert "strided" not in launches_of(jitted, p, q)[-1].description.operands.access
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_only_a_power_of_two_becomes_a_product(dtype):
+    info = np.finfo(dtype)
+    x = np.array([0, -0.0, 0.1, 7, info.max, 3 * info.smallest_subnormal, info.tiny, np.inf, np.nan], dtype)
+    for divisor, divides in [(4, False), (-0.125, False), (3, True), (0, True), (2.0**-140, True)]:
+        jitted = nk.jit(lambda x, divisor: x / divisor, static="divisor")
+        with np.errstate(all="ignore"):
+            np.testing.assert_array_equal(jitted(nk.asarray(x), divisor).numpy(), x / divisor)
+        (kernel,) = jitted.explain(nk.asarray(x), divisor).kernels
+        assert any(line.op.name == "divide" for line in kernel.program) == divides
+
+
+def test_coordinates_of_a_grid_are_not_stored(rng):
+    def moment(xp, image):
+        y, x = xp.indices(image.shape)
+        return (x + 2 * y)[1:, ::-2] * image[1:, ::-2] + y[1:, ::-2]
+
+    image = rng.normal(size=(20, 31))
+    jitted = nk.jit(lambda image: moment(knp, image))
+    assert_matches(jitted(nk.asarray(image)), moment(np, image))
+    assert jitted.explain(nk.asarray(image)).arena < image.nbytes / 4
+
+
+def test_a_returned_coordinate_can_be_written():
+    y = nk.jit(lambda: knp.indices((3, 4))[0])()
+    y[1, 2] = 9
+    assert y.tolist() == [[0, 0, 0, 0], [1, 1, 9, 1], [2, 2, 2, 2]]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize(("bins", "ends"), [(1, (0, 1)), (7, (-0.3, 0.9)), (100, (1000, 1001)), (49, (-49, 98))])
+def test_even_bins_need_no_search_and_keep_their_edges(rng, dtype, bins, ends):
+    edges = np.histogram_bin_edges(np.zeros(0, dtype), bins, ends)
+    x = np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf), [-1e9, 1e9]]).astype(dtype)
+    if dtype != np.int64:
+        x = np.append(x, np.array([np.nan, np.inf, -np.inf], dtype))
+    for xp in (nk, knp):
+        jitted = nk.jit(lambda x, xp=xp: xp.histogram(x, bins, ends))
+        counts, found = jitted(nk.asarray(x))
+        assert_matches(counts, np.histogram(x, found.numpy())[0])
+        assert all(step.kind != "call" for step in jitted.explain(nk.asarray(x)).kernels)
+
+
+def test_a_boundary_column_is_set_one_element_at_a_time(rng):
+    def reflect(u):
+        u[:, 0] = 2 * u[:, 1] - u[:, 2]
+
+    u = rng.normal(size=(37, 11))
+    ours, jitted = nk.asarray(u.copy()), nk.jit(reflect)
+    jitted(ours)
+    reflect(u)
+    np.testing.assert_array_equal(ours.numpy(), u)
+    assert [launch.description.is_scalar() for launch in launches_of(jitted, u)] == [True]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float64])
+def test_long_rows_are_stored_whole_at_any_alignment(rng, dtype):
+    def smooth(u, v):
+        v[1:, 3:-1] = u[:-1, 2:-2] + u[1:, 4:] * 3
+
+    u, v = rng.integers(0, 99, (2, 70, 1101)).astype(dtype)
+    ours, jitted = nk.asarray(v.copy()), nk.jit(smooth)
+    jitted(nk.asarray(u), ours)
+    smooth(u, v)
+    np.testing.assert_array_equal(ours.numpy(), v)
+    (launch,) = launches_of(jitted, u, v)
+    if host_target().masks_bytes:
+        assert launch.description.lanes(host_target()) * u.itemsize == 64
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.float32, np.float64])
+def test_remainders_near_one_period_are_numpys(dtype):
+    wrap = nk.jit(nk.remainder)
+    if np.dtype(dtype).kind == "f":
+        periods = [8, 0.3, -8, 0, np.inf, np.nan]
+        numbers = [0, -0.0, -1e-30, 0.3, -0.3, 0.6, 7.5, 8, -8, -8.5, 15.5, 16, np.inf, -np.inf, np.nan]
+    else:
+        periods = np.array([8, 1, -8, 0, 2**63 - 1, -(2**63)]).astype(dtype)
+        numbers = np.array([0, 1, -1, 7, 8, -8, -9, 15, 16, 2**63 - 1, -(2**63)]).astype(dtype)
+    for period in np.array(periods, dtype):
+        for number in np.array(numbers, dtype):
+            # Every lane is alike, since one that is far sends them all the long way.
+            x = np.full(64, number)
+            found = wrap(nk.asarray(x), nk.asarray(period)).numpy()
+            with np.errstate(all="ignore"):
+                expected = x % period
+            np.testing.assert_array_equal(found, expected)
+            assert np.isnan(expected[0]) or np.signbit(found[0]) == np.signbit(expected[0])
