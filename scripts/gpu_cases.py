@@ -5,7 +5,7 @@ A case returns a call for nkern and for each peer, which does the work once and 
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,7 +31,7 @@ class Work(NamedTuple):
     """The calls, how far apart their results may be, and the bytes or operations that one needs at the least."""
 
     ours: Callable[[], Any]
-    peers: dict[str, Callable[[], Any]]
+    peers: Mapping[str, Callable[[], Any]]
     tolerance: float
     moved: int = 0
     operations: int = 0
@@ -256,7 +256,8 @@ def gpt2_decoding(make: Maker, dtype: str, length: int) -> Work:
     ids, their_ids = make.integers(config["vocab_size"], (1, 1))
     step = nk.jit(lambda ids, position: gpt2.forward(config, weights, ids, caches, position))
     # torch's graphs would otherwise copy these at each call.
-    for x in optree.tree_leaves([their_weights, their_caches]):
+    resident: Any = [their_weights, their_caches]
+    for x in optree.tree_leaves(resident):
         torch._dynamo.mark_static_address(x)
     arguments = config, their_weights, their_ids, their_caches, length - 1
     compiled = make.compiled(_torch_gpt2, mode="reduce-overhead")

@@ -153,7 +153,9 @@ def check(runner: Runner, options: argparse.Namespace, scratch: Path) -> None:
     if runner.statuses.get("smoke test") == NO_GPU:
         return
     tests = [job for job in test_jobs(is_rehearsal) if re.search(options.only, job.name)]
-    groups = [job for job in timing_jobs(options.folder, after(TESTED), is_rehearsal) if re.search(options.only, job.name)]
+    groups = [
+        job for job in timing_jobs(options.folder, after(TESTED), is_rehearsal) if re.search(options.only, job.name)
+    ]
     (timings := options.folder / "timings.jsonl").touch()
     earlier = timings.stat().st_size
     # The groups compile while the tests run. Then each in turn has the machine to itself.

@@ -16,6 +16,7 @@ import nkern as nk
 from nkern import comm
 from nkern.infer.ir import verifier
 from nkern.runtime import caching
+from nkern.runtime.direct import tensors as direct_tensors
 
 if "NKERN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="nkern-tests-")
@@ -98,9 +99,26 @@ def setting(monkeypatch):
     forget_programs()
 
 
+@pytest.fixture
+def planned(monkeypatch):
+    """Plan the eager calls that would be direct."""
+    monkeypatch.setattr(direct_tensors, "is_on", lambda: False)
+
+
+@pytest.fixture(params=["planned", "direct"][: 2 - ON_GPU])
+def planned_or_direct(request):
+    if request.param == "planned":
+        request.getfixturevalue("planned")
+
+
 @pytest.fixture(params=["numpy", "compiled"][ON_GPU:])
 def target(request, setting):
-    setting("NKERN_TARGET", request.param)
+    """Every call is planned for the target. `layouts.also_direct` adds a case in which small ones are not."""
+    if request.param == "direct":
+        setting("NKERN_TARGET", "numpy")
+    else:
+        request.getfixturevalue("planned")
+        setting("NKERN_TARGET", request.param)
     return request.param
 
 

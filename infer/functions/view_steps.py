@@ -195,7 +195,7 @@ class Strided(Step):
 
     @property
     def may_repeat(self) -> bool:
-        """Whether it may reach an element twice. It cannot if each stride steps over all that the shorter ones reach."""
+        """Whether it may reach an element twice. It cannot if each stride passes all that the shorter ones reach."""
         reach = 0
         for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if extent > 1 and stride <= reach:

@@ -7,7 +7,7 @@ import math
 import mpmath
 import numpy as np
 import pytest
-from layouts import DEVICE, at_each_width, long
+from layouts import DEVICE, also_direct, at_each_width, long
 from scipy import special
 
 import nkern as nk
@@ -65,6 +65,7 @@ ROUNDED |= {form.format(name) for name in ("sin", "cos", "tan") for form in ("{}
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float32", *long("uint16", "int64", "float16", "float64")])
+@also_direct
 def test_ops_match_numpy(dtype, target):
     values = edge_values(np.dtype(dtype))
     a, b = (grid.ravel() for grid in np.meshgrid(values, values))
@@ -89,6 +90,7 @@ def test_ops_match_numpy(dtype, target):
         assert_same(found, expected[name], name, 32 if name == "logaddexp" else 4 * (name in ROUNDED))
 
 
+@also_direct
 def test_every_cast_matches_numpy(target):
     dtypes = [nk.bool, nk.int8, nk.uint8, nk.int32, nk.uint64, nk.float16, nk.bfloat16, nk.float32, nk.float64]
     for old in dtypes:

@@ -19,7 +19,9 @@ import nkern.numpy as np
 from nkern import comm
 from nkern.runtime import dispatch
 
-FUNCTIONS = [x for x in numpy.__all__ if callable(getattr(numpy, x)) and not isinstance(getattr(numpy, x), type)]
+# NumPy's order differs between processes, which must all collect the same tests.
+NAMES = sorted(numpy.__all__)
+FUNCTIONS = [x for x in NAMES if callable(getattr(numpy, x)) and not isinstance(getattr(numpy, x), type)]
 OF_JAX = (ROOT / "tests/data/jax_numpy_functions.txt").read_text().split()
 # NumPy's own serve, since these take no array: they gather nothing, and give constants under `jit`.
 TAKE_NO_ARRAY = [

@@ -198,7 +198,7 @@ def test_senders_are_compared_and_receivers_follow_them():
         moved[last()].sum()
 
 
-def test_ranks_may_differ_on_purpose(soon_native):
+def test_ranks_may_differ_on_purpose(soon_native, planned_or_direct):
     everyone, own = nk.Placement("cpu"), nk.Placement("cpu", [nk.rank()])
     w, log = nk.asarray(np.asfortranarray(A) if last() else A), nk.zeros(9)
 

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pytest
-from layouts import DEVICE, EAGER_TO_SPLIT, LONG, assert_matches, every_sbp, limits, placements, quarters, scattered
+from layouts import (
+    DEVICE,
+    EAGER_TO_SPLIT,
+    LONG,
+    also_direct,
+    assert_matches,
+    every_sbp,
+    limits,
+    placements,
+    quarters,
+    scattered,
+)
 from programs import EXTENTS, FAMILIES, endings, masks, pick, selections
 
 import nkern as nk
@@ -188,8 +199,9 @@ def check_each(count, first, repeats):
             raise
 
 
+@also_direct
 def test_random_programs(target, soon_native):
-    check_each(100 if target == "numpy" else 8, 0, repeats=target == "compiled" and DEVICE == "cpu")
+    check_each(8 if target == "compiled" else 100, 0, repeats=target == "compiled" and DEVICE == "cpu")
 
 
 @pytest.mark.cpu

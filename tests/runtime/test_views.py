@@ -221,7 +221,7 @@ def test_one_rank_alone_may_read_a_scalar(wrap):
 
 
 @pytest.mark.cpu
-def test_a_result_keeps_its_operands_order_once_its_call_is_native(wrap, soon_native):
+def test_a_result_keeps_its_operands_order_once_its_call_is_native(wrap, soon_native, planned_or_direct):
     double = wrap(lambda x: x + x)
     x, expected = nk.asarray(A).T + 1, A.T + 1
     for _ in range(5):

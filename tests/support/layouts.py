@@ -21,6 +21,10 @@ LONG = bool(os.environ.get("NKERN_TEST_LONG"))
 WIDTHS = ["avx2"] if DEVICE == "cuda" else ["avx512", "avx2", "portable"]
 # Its cores are so slow, and its links so quick, that an automatic plan splits even tiny tensors.
 EAGER_TO_SPLIT = nk.infer.Cluster(64, latency=1e-9, cpu=nk.infer.DeviceProfile(arithmetic=1e6, product=1e6))
+# For a test with the `target` fixture whose operands are whole on every rank.
+also_direct = pytest.mark.parametrize(
+    "target", ["compiled"] if DEVICE == "cuda" else ["numpy", "compiled", "direct"], indirect=True
+)
 
 
 def long(*values):

@@ -170,7 +170,7 @@ def run_by_pieces(config, signature, arrays, rng):
 
 @pytest.mark.parametrize("mesh", MESHES, ids=["line", "mesh"])
 @pytest.mark.parametrize("name, attributes, operands, whole", CASES, ids=[case[0] for case in CASES])
-def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setting):
+def test_every_rule_is_right(name, attributes, operands, whole, mesh, rng, setting, planned):
     setting("NKERN_TARGET", "numpy")
     placement, config = nk.Placement("cpu", mesh), OpConfig.of(name, **attributes)
     arrays = [quarters(rng, shape, dtype) for shape, dtype in operands]
