@@ -46,12 +46,16 @@ def adapted(theirs: Any, name: str) -> Any:
     return function
 
 
-def call(name: str, theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+def call(
+    name: str, theirs: Function, args: Sequence[object], kwargs: Mapping[str, object], gives_tensors: bool = True
+) -> Any:
     """Return what one of NumPy's functions gives for the whole of each tensor."""
     try:
         if overrides.active and overrides.find(args, kwargs):
             raise untraceable(name)
-        return _Call(name, _written(name, theirs, args, kwargs)).result(theirs, args, kwargs)
+        made = _Call(name, _written(name, theirs, args, kwargs))
+        result = made.result(theirs, args, kwargs)
+        return made.as_ours(result) if gives_tensors else result
     except Error as error:
         error.locate(name)
         raise
@@ -109,7 +113,7 @@ class _Call:
         for x, array in self._pairs.values():
             if id(x) in self._written:
                 x[...] = array
-        return self._as_ours(result)
+        return result
 
     def _as_numpy(self, x: Any) -> Any:
         if type(x) in (list, tuple) and holds_tensors(x):
@@ -127,11 +131,11 @@ class _Call:
         array = self._pairs[id(x)][1]
         return array[()] if x._is_scalar and id(x) not in self._written else array
 
-    def _as_ours(self, result: Any) -> Any:
+    def as_ours(self, result: Any) -> Any:
         if type(result) in (list, tuple):
-            return type(result)(map(self._as_ours, result))
+            return type(result)(map(self.as_ours, result))
         if isinstance(result, tuple) and hasattr(result, "_make"):
-            return result._make(map(self._as_ours, result))
+            return result._make(map(self.as_ours, result))
         if type(result) is not np.ndarray or not is_supported(result.dtype) or id(result) in self._written:
             return result
         for x, array in self._pairs.values():

@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ from nkern.numpy import _fallback
 from nkern.numpy._draws import Request, Source, as_ours, as_size, draw
 from nkern.numpy._operands import is_supported
 from nkern.numpy._seeds import agreed_seed, global_generator
-from nkern.runtime import draws
+from nkern.runtime import callers, draws
 from nkern.runtime.guards.refusals import DRAWING_LIBRARIES
 from nkern.runtime.tensor import Tensor
 from nkern.runtime.tracing import active
@@ -39,10 +38,7 @@ _Method = Callable[..., Any]
 
 
 def _is_called_by_library() -> bool:
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("nkern."):
-        frame = frame.f_back
-    return frame.f_globals.get("__name__", "").partition(".")[0] in DRAWING_LIBRARIES
+    return callers.calling_module().partition(".")[0] in DRAWING_LIBRARIES
 
 
 def _public(method: _Method) -> _Method:

@@ -7,8 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from nkern.infer import overrides
 from nkern.numpy import _fallback, _ufuncs
 from nkern.numpy._fallback import Function
+from nkern.runtime import callers, dispatch, tape
+
+# These take what `np.atleast_1d` and the like return for arrays, whose memory they read directly.
+_LIBRARIES = ("matplotlib", "mpl_toolkits", "pandas", "scipy", "skimage", "sklearn")
+# These read no elements.
+_INSPECTING = {np.can_cast, np.iscomplexobj, np.isrealobj, np.ndim, np.result_type, np.shape, np.size}
+_INSPECTING |= {np.may_share_memory, np.shares_memory}
 
 
 def ufunc(theirs: np.ufunc, method: str, operands: Sequence[object], options: dict[str, Any]) -> Any:
@@ -23,7 +31,15 @@ def ufunc(theirs: np.ufunc, method: str, operands: Sequence[object], options: di
 
 def function(theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Answer `__array_function__`."""
+    if theirs not in _INSPECTING and _caller_needs_arrays():
+        return _fallback.call(f"{theirs.__module__}.{theirs.__name__}", theirs, args, kwargs, gives_tensors=False)
     return _counterpart(theirs)(*args, **_given(kwargs))
+
+
+def _caller_needs_arrays() -> bool:
+    """What is traced, or has a gradient, cannot be made an array."""
+    has_values = not (dispatch.is_tracing() or tape.sessions or overrides.active)
+    return has_values and callers.calling_module().partition(".")[0] in _LIBRARIES
 
 
 def _given(options: Mapping[str, object]) -> dict[str, object]:

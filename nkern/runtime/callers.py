@@ -1,7 +1,8 @@
-"""Tells a program that was written for NumPy from one that was written for `nk`, since their operators are the same."""
+"""Tells who is calling: a program that was written for NumPy, one that was written for `nk`, or a library."""
 
 import sys
 from collections.abc import Sequence
+from types import FrameType
 
 from nkern.infer.functions.automatic_splits import is_large_and_unsplit
 from nkern.infer.layout.scopes import states_sbp
@@ -18,9 +19,23 @@ def leaves_layouts_open(operands: Sequence[object]) -> bool:
     namespace = sys.modules.get("nkern.numpy")
     if namespace is None or states_sbp.get() or are_parts_of_a_whole(operands):
         return False
-    frame = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith("nkern.") and frame.f_back is not None:
-        frame = frame.f_back
     # `from nkern.numpy import *` leaves only the functions.
     marks = {id(namespace), id(namespace.zeros), id(namespace.array)}
-    return not marks.isdisjoint(map(id, list(frame.f_globals.values())))
+    return not marks.isdisjoint(map(id, list(_caller().f_globals.values())))
+
+
+def calling_module() -> str:
+    """Return the name of the innermost caller's module outside nkern."""
+    return str(_caller().f_globals.get("__name__", ""))
+
+
+def calling_function() -> str:
+    """Return the name of the innermost caller outside nkern, after that of its module."""
+    return f"{calling_module()}.{_caller().f_code.co_name}"
+
+
+def _caller() -> FrameType:
+    frame = sys._getframe(2)
+    while frame.f_globals.get("__name__", "").startswith("nkern.") and frame.f_back is not None:
+        frame = frame.f_back
+    return frame

@@ -81,6 +81,10 @@ def _operator(symbol: str, name: str, is_reflected: bool = False) -> Any:
         # A list times an integer scalar is that list repeated.
         if name == "multiply" and type(other) in (list, tuple) and self._is_scalar and self.dtype in dtypes.INTEGERS:
             return NotImplemented
+        if type(other).__module__.startswith("scipy.sparse."):
+            # It would take a tensor neither for a number nor for an array.
+            array = np.asarray(self)[()]
+            return getattr(operator, f"__{symbol}__")(*((other, array) if is_reflected else (array, other)))
         return method(self, other)
 
     return operators.binary(symbol, function, general, planned, dispatch.compiled, is_reflected)

@@ -30,7 +30,7 @@ from nkern.infer.layout.sbp import B, sbp_text
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import scalar_ops
 from nkern.infer.tracebacks import trim
-from nkern.runtime import dispatch, faults, gather_warnings, tape, world
+from nkern.runtime import callers, dispatch, faults, gather_warnings, tape, world
 from nkern.runtime.methods import printing, writes
 from nkern.runtime.namespace_methods import numpy_namespace
 from nkern.runtime.tensor_data import Tensor
@@ -40,6 +40,9 @@ if TYPE_CHECKING:
     from nkern.infer.layout.diagram import Layout
 
 _CONVERSION_FIX = "Compute with the tensor itself, or gather it yourself with x.numpy()."
+# SciPy's solvers work in place in what a `matvec` returns, which its caller never reads again.
+_LINEAR_OPERATORS = "scipy.sparse.linalg._interface"
+_AS_STRIDED = "numpy.lib._stride_tricks_impl.as_strided"
 
 
 class _NotScalarError(ShapeError, TypeError):
@@ -241,13 +244,19 @@ class Reading(Tensor):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
+            if callers.calling_function() == _AS_STRIDED and self._view is not None:
+                raise ArgumentError(
+                    "NumPy's own as_strided would get a copy of this view, and read beyond it.",
+                    "Import it from nkern.numpy.lib.stride_tricks.",
+                )
             if copy is not False:
                 if self._known() is None:
                     self._check_readable()
                 gather_warnings.warn_of_whole("the conversion to a NumPy array", self.spec, _CONVERSION_FIX)
                 array = np.asarray(self.numpy(), dtype)
                 # NumPy's would be the tensor itself, so a write to it must not be lost.
-                array.flags.writeable = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
+                is_new = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
+                array.flags.writeable = is_new or callers.calling_module() == _LINEAR_OPERATORS
                 return array
             if not _is_whole(self.spec) or self._is_on_gpu:
                 raise ArgumentError(
