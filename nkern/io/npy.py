@@ -69,7 +69,10 @@ def save_npy(path: PathLike, x: object) -> None:
         header = io.BytesIO()
         fields = {"descr": tensor.dtype.str, "fortran_order": is_fortran, "shape": tensor.shape}
         npy.write_array_header_1_0(header, fields)
-        write_file(group, header.getvalue(), [tensor.transpose() if is_fortran else tensor])
+        stored = tensor.transpose() if is_fortran else tensor
+        # A new view may have no shard or fingerprint yet.
+        stored._check_usable()
+        write_file(group, header.getvalue(), [stored])
 
 
 def _read_header(file: InputFile) -> tuple[int, Shape, bool, DType]:

@@ -37,7 +37,10 @@ NOT_DIFFERENTIABLE = """
     broadcast_shapes can_cast finfo iinfo isdtype result_type calibrate profile rank world_size scope S stop_gradient
 """
 # These take a function, and have test files of their own.
-TRANSFORMS = "grad value_and_grad custom_gradient micro_batched mixed_precision op scan"
+TRANSFORMS = """
+    grad value_and_grad custom_gradient micro_batched mixed_precision op
+    scan fori_loop while_loop cond vmap vjp jvp jacobian hessian
+"""
 
 
 @pytest.fixture(autouse=True)
