@@ -29,10 +29,10 @@ _alone_at: set[str] = set()
 
 def all_attend(ranks: Sequence[int]) -> bool:
     """Return whether all the ranks are at this place in the program. If so they all return True."""
+    if len(ranks) == 1:
+        return True
     here = engine()
     others = [rank for rank in ranks if rank != here.rank]
-    if not others:
-        return True
     place = _place()
     if place in _alone_at:
         return False

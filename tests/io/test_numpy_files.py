@@ -1,6 +1,8 @@
 """`nkern.numpy`'s files against NumPy's own."""
 
 import io
+import math
+import threading
 import warnings
 
 import numpy
@@ -8,6 +10,7 @@ import pytest
 
 import nkern as nk
 import nkern.numpy as np
+from nkern.comm import attendance
 
 pytestmark = pytest.mark.ranks
 A = numpy.arange(21.0).reshape(7, 3) / 7
@@ -96,6 +99,20 @@ def test_one_rank_may_write_what_it_holds(folder):
     nk.comm.world().barrier()
     for name, expected in {"first0": A, "first2": A + 2, "last": A}.items():
         assert numpy.array_equal(numpy.load(folder / f"{name}.npy"), expected)
+
+
+def test_one_rank_may_write_while_the_others_have_threads(folder, monkeypatch):
+    monkeypatch.setattr(attendance, "_BLOCKED_SECONDS", 0.2)
+    monkeypatch.setattr(attendance, "_MOST_SECONDS", math.inf)
+    is_done = threading.Event()
+    threading.Thread(target=is_done.wait).start()
+    try:
+        if nk.rank() == 0:
+            np.save(folder / "alone", A)
+        nk.comm.world().barrier()
+    finally:
+        is_done.set()
+    assert numpy.array_equal(numpy.load(folder / "alone.npy"), A)
 
 
 @pytest.mark.cpu
