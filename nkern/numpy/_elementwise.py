@@ -33,6 +33,8 @@ def imag(val: ArrayLike) -> Any:
 
 @pure
 def angle(z: ArrayLike, deg: bool = False) -> Any:
+    # NumPy's imaginary part of bools is Python's 0, which widens them.
+    z = z.astype(nk.float64) if getattr(z, "dtype", None) == nk.bool else z
     return nk.rad2deg(nk.angle(z)) if deg else nk.angle(z)
 
 

@@ -66,7 +66,10 @@ def reduced_between(x: Value, starts: Value, combine: Combine, axis: int) -> Val
 def added_at(x: Value, index: Value, values: Value) -> Value:
     """Return `x` with each of `values` added to the row that `index` names."""
     wide = dtypes.promote(x.dtype, values.dtype)
-    sums = indexing.added_at(astype(values, dtypes.int64 if wide == dtypes.bool_ else wide), index, x.shape[0])
+    # Narrower integers cannot be scattered. Their sums wrap around in the same way when they are cast back.
+    if not dtypes.is_inexact(wide) and wide != dtypes.uint64:
+        wide = dtypes.int64
+    sums = indexing.added_at(astype(values, wide), index, x.shape[0])
     return laid_out_as(astype(x + sums, x.dtype), x)
 
 

@@ -17,7 +17,7 @@ from nkern.infer.primitives import elementwise
 from nkern.numpy._declaring import native, planned, pure, unconditional
 from nkern.numpy._layouts import split_if_large
 from nkern.numpy._operands import ArrayLike, operand, shape_of, tensor
-from nkern.numpy._writing import into, is_fortran
+from nkern.numpy._writing import in_order, into, is_fortran
 
 
 @native
@@ -39,7 +39,7 @@ def flatnonzero(a: ArrayLike) -> Any:
 
 @pure
 def argwhere(a: ArrayLike) -> Any:
-    return nk.argwhere(a)
+    return in_order(nk.argwhere(a).copy(), "F")
 
 
 def within(index: Value, extent: int, mode: str, wrap: bool = True) -> Value:

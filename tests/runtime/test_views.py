@@ -242,3 +242,18 @@ def test_a_repeated_view_still_refuses_options_that_are_only_equal():
         assert view(*good).shape == view(*good).shape == (3, 2)
         with pytest.raises(TypeError):
             view(*bad)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, nk.jit], ids=["eager", "jit"])
+def test_flat_repeats_its_values_and_compares_each_element(wrap):
+    def change(x):
+        x.flat = [1, 2]
+        x.T.flat[::3] = np.array([[7], [8]])
+        x.flat[[1, 2]] = (5, 6, 9)
+        return x.flat == 2, x.flat > 5
+
+    array = np.zeros((3, 3))
+    x = nk.zeros((3, 3), sbp=nk.S(0))
+    for found, expected in zip(wrap(change)(x), change(array), strict=True):
+        assert np.array_equal(found.numpy(), expected)
+    assert np.array_equal(x.numpy(), array)

@@ -78,7 +78,7 @@ class Attributes(Tensor):
         if type is not None and type != numpy_namespace().ndarray:
             raise ArgumentTypeError(f"a tensor cannot be viewed as {type}.", "Use x.numpy().view(...).")
         if dtype is None or dtype == self.dtype:
-            return self[...]
+            return self if self._is_scalar else self[...]
         if self.ndim and dtypes.is_complex(self.dtype) and dtype == dtypes.part(self.dtype):
             parts = numpy_namespace().stack([self.real, self.imag], -1).reshape(*self.shape[:-1], 2 * self.shape[-1])
             parts = parts.copy()

@@ -17,6 +17,7 @@ from nkern.infer.functions import positions, subscripts, view_chains
 from nkern.infer.functions.view_steps import Pick, Reshape, Slice, Step
 from nkern.runtime import dispatch, views, world
 from nkern.runtime.methods import masked, repeated_views, selecting, unsplitting, view_functions, writes
+from nkern.runtime.namespace_methods import numpy_namespace
 from nkern.runtime.tensor_data import Tensor
 
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
@@ -44,6 +45,8 @@ def get(x: Tensor, key: object) -> Tensor:
     result = dispatch.call("index", subscripts.get, (x, *arrays), template, found)
     is_scalar = not result.spec.shape and ... not in template
     if not arrays:
+        if ... in template and x._is_scalar:
+            return views.as_array(result)
         result = result if is_scalar else views.make_view(result, x, _basic_steps(x, template))
         return repeated_views.keep("index", subscripts.get, x, (template, None), result)
     if is_scalar or not all(isinstance(index, Tensor) and index._is_scalar for index in arrays):
@@ -121,8 +124,8 @@ class Flat:
         return self
 
     def __getitem__(self, key: object) -> Tensor:
-        found = get(self._tensor.reshape(-1), key)
-        return found if found._view is None else found.copy()
+        found = self._tensor.reshape(-1)[key]
+        return found if found._is_scalar else found.copy()
 
     def __setitem__(self, key: object, value: object) -> None:
         x = self._tensor
@@ -130,9 +133,38 @@ class Flat:
             # Through a view, a new position need not be planned.
             x.reshape(-1)[key] = value
             return
+        value = self._cycled(key, value)
         template, arrays, mask = _taken_apart(x, key)
         value, found = _with_counts(x if mask is None else x.reshape(-1), mask, template, value)
         writes.update_flat(subscripts.assign, x, (value, *arrays), template, found)
+
+    def _cycled(self, key: object, value: object) -> object:
+        """NumPy does not broadcast here. It takes the values in order, and starts again when they run out."""
+        if type(value) is not Tensor and not isinstance(value, np.ndarray | list | tuple | range):
+            return value
+        values = dispatch.as_operand(value)
+        if values.size <= 1:
+            return value
+        shape = self._tensor.reshape(-1)[key].shape
+        return value if shape in ((), values.shape) else numpy_namespace().resize(values, shape)
+
+    def __eq__(self, other: object) -> Any:
+        return self.copy() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.copy() != other
+
+    def __lt__(self, other: object) -> Any:
+        return self.copy() < other
+
+    def __le__(self, other: object) -> Any:
+        return self.copy() <= other
+
+    def __gt__(self, other: object) -> Any:
+        return self.copy() > other
+
+    def __ge__(self, other: object) -> Any:
+        return self.copy() >= other
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
         return view_functions.flattened(self._tensor).__array__(dtype, copy)
