@@ -16,7 +16,7 @@ from nkern.infer.functions.methods import operator_function
 from nkern.native import shortcuts
 from nkern.native.code import direct
 from nkern.runtime import dispatch, interrupts, tape
-from nkern.runtime.direct import calls, indexing, kernels, operators, stamps, tensors
+from nkern.runtime.direct import calls, indexing, kernels, operators, stamps, tensors, writing
 from nkern.runtime.native_hook import MISSED
 from nkern.runtime.tensor_data import Tensor
 from nkern.runtime.tracing import active
@@ -96,6 +96,7 @@ def _shared() -> dict[str, Any]:
         "none": None,
         "true": True,
         "zero": 0,
+        "minus_one": -1,
         "ellipsis": ...,
         "missed": MISSED,
         "no_options": (),
@@ -125,6 +126,9 @@ def _shared() -> dict[str, Any]:
         "view_digest": stamps.VIEW,
         "none_digest": stamps.NONE,
         "ellipsis_digest": stamps.ELLIPSIS,
+        "minus_one_digest": stamps.MINUS_ONE,
         "admit_atomic": interrupts.admit_atomic,
+        "acquire": writing.lock.acquire,
+        "release": writing.lock.release,
         **shortcuts.stamping_objects(),
     }

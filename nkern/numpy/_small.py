@@ -50,7 +50,8 @@ def evaluate(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
         if tensors.has_peers:
             options = stamps.position(_without_operands([*args, *kwargs.items()]))
             call.digest = hash((stamps.digest(name), options))
-        result = call.as_ours(QUIET.copy().run(theirs, *arrays, **named))
+        found = calls.alike_on_all_ranks(call.largest, theirs, *arrays, **named)
+        result = call.as_ours(found)
     except calls.REFUSALS:
         return NotImplemented
     if start:
@@ -136,19 +137,20 @@ def _without_operands(x: Any) -> Any:
 class _Call:
     """The operands of one call, and what its results take from them."""
 
-    __slots__ = ("digest", "has_tensors", "operands", "shape_varies", "takes_any_size")
+    __slots__ = ("digest", "has_tensors", "largest", "operands", "shape_varies", "takes_any_size")
 
     def __init__(self, takes_any_size: bool) -> None:
         self.takes_any_size = takes_any_size
         self.operands: list[object] = []
         self.has_tensors = False
+        self.largest = 0
         self.shape_varies: bool | None = None
         self.digest = 0
 
     def as_numpy(self, x: Any) -> Any:
         kind = type(x)
         if kind is Tensor:
-            array = tensors.elements(x)
+            array = tensors.sound_elements(x)
             if array is None or x._direct & REORDERED:
                 raise _DeclinedError
             self.has_tensors = True
@@ -168,6 +170,7 @@ class _Call:
         if array.size >= limit and not self.takes_any_size:
             raise _DeclinedError
         self.operands.append(x)
+        self.largest = max(self.largest, array.size)
         if type(array) is np.ndarray:
             array = array.view()
             array.setflags(write=False)
@@ -185,7 +188,7 @@ class _Call:
             raise _DeclinedError
         if is_array and result.base is not None:
             result = np.array(result)
-        x = tensors.new(result, KINDS[result.dtype], self.shape_varies)
+        x = tensors.new(result, KINDS[result.dtype], self.shape_varies if result.ndim else None)
         if is_array and not result.ndim:
             views.as_array(x)
         if not tensors.has_peers:

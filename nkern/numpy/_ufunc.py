@@ -24,6 +24,7 @@ from nkern.numpy import _fallback, _folds, _small
 from nkern.numpy._declaring import recovered
 from nkern.numpy._operands import ArrayLike, has_data, operand, shape_of, tensor, with_tensors
 from nkern.numpy._writing import accumulating, check_cast, into
+from nkern.runtime.direct import writing
 from nkern.runtime.direct.calls import rule_for
 from nkern.runtime.dispatch import call, call_many
 from nkern.runtime.methods import writes
@@ -270,7 +271,8 @@ class ufunc(metaclass=_AlsoNumPys):
     def at(self, a: Any, indices: Any, b: ArrayLike = None, /) -> Any:
         """Apply the ufunc in place at some positions, as often as each is named."""
         # A negative power of integers would raise with some of them written.
-        if type(a) is Tensor and self.__name__ != "power" and _small.apply_at(self.theirs, a, indices, b):
+        may_be_direct = type(a) is Tensor and self.__name__ != "power"
+        if may_be_direct and writing.write(_small.apply_at, self.theirs, a, indices, b):
             return None
         is_sum = self.__name__ in ("add", "subtract")
         if not isinstance(a, Tensor) or not a.ndim or b is None or not (is_sum or self.__name__ in _ASSOCIATIVE):

@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from nkern.comm import launcher
 from nkern.comm.environment import core_share
@@ -35,8 +38,32 @@ def _quota() -> float:
 
 def limit_blas() -> None:
     """Hold NumPy's BLAS to this rank's share, so that ranks on one machine do not fight over its cores."""
-    import threadpoolctl
-
-    for library in threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers:
+    for library in _blas_libraries():
         if library.num_threads > thread_count():
             library.set_num_threads(thread_count())
+
+
+def _blas_libraries() -> list[Any]:
+    import threadpoolctl
+
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+# Finding them takes milliseconds, and NumPy's own is loaded with NumPy.
+_first_blas_libraries = functools.cache(_blas_libraries)
+_blas_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keep NumPy's BLAS on the calling thread. The setting is the whole process's, so callers take turns."""
+    with _blas_lock:
+        counts = {library: library.num_threads for library in _first_blas_libraries()}
+        threaded = [library for library, count in counts.items() if count > 1]
+        try:
+            for library in threaded:
+                library.set_num_threads(1)
+            yield
+        finally:
+            for library in threaded:
+                library.set_num_threads(counts[library])

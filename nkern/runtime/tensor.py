@@ -21,9 +21,9 @@ from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.targets import Target, sorted_targets
 from nkern.infer.primitives import elementwise
 from nkern.infer.tracebacks import trim
-from nkern.runtime import dispatch, interrupts, views
+from nkern.runtime import dispatch, views
 from nkern.runtime.direct import calls as direct_calls
-from nkern.runtime.direct import indexing, operators, tensors
+from nkern.runtime.direct import indexing, operators, tensors, writing
 from nkern.runtime.direct.tensors import REFUSED
 from nkern.runtime.listening import unreported
 from nkern.runtime.methods import resizing, subscripts, view_functions, writes
@@ -54,7 +54,7 @@ def _in_place(symbol: str, name: str) -> Callable[[Tensor, Any], Tensor]:
         if self._root is None and not self.shape and views.is_rebound(self):
             return self**other if name == "pow" else dispatch.call(name, binary, (self, other))
         may_be_direct = self._direct != REFUSED and active.get() is None
-        if may_be_direct and interrupts.uninterrupted(direct_calls.update, name, binary, self, other):
+        if may_be_direct and writing.write(direct_calls.update, name, binary, self, other):
             return self
         try:
             writes.update(name, arithmetic.in_place, self, (other,), binary)
@@ -179,7 +179,8 @@ class _Computing(Tensor):
         try:
             if type(key) is int and type(value) is Tensor and (value._root is not None or value._known_view):
                 subscripts.refuse_shuffling(self, key, value, sys._getframe(1))
-            if self._direct != REFUSED and indexing.assign(self, key, value):
+            may_be_direct = self._direct != REFUSED and active.get() is None
+            if may_be_direct and writing.write(indexing.assign, self, key, value):
                 return
             if isinstance(value, Tensor) and value.dtype.kind == "c" and self.dtype.kind not in "bc":
                 warn("assigning complex numbers to real ones drops the imaginary parts.", ComplexWarning)

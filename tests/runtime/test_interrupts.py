@@ -47,6 +47,10 @@ def test_every_kind_of_loop_leaves_whole_steps():
             w += 1
             b += 1
 
+        def assigned():
+            w[:] = w + 1
+            b[:] = b + 1
+
         def donated():
             global w, b
             w, b = step(w, b)
@@ -60,7 +64,7 @@ def test_every_kind_of_loop_leaves_whole_steps():
             global w, b
             w, b = slow_wrapper(w, b)
 
-        for loop, rounds in [(in_place, ROUNDS), (donated, ROUNDS), (wrapped, ROUNDS // 10)]:
+        for loop, rounds in [(in_place, ROUNDS), (assigned, ROUNDS), (donated, ROUNDS), (wrapped, ROUNDS // 10)]:
             loop(), loop()
             for _ in range(rounds):
                 # As a notebook does before each cell.

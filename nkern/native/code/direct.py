@@ -21,11 +21,11 @@ from nkern.native.code.description import NativeCode
 # What a method does.
 GET, SET, UNARY, BINARY, REFLECTED, IN_PLACE, CONVERT = range(7)
 # The objects that every method is bound to, by their addresses.
-_CONSTANTS = ("none", "true", "zero", "ellipsis", "missed", "no_options", "exception", "real", "complex")
+_CONSTANTS = ("none", "true", "zero", "minus_one", "ellipsis", "missed", "no_options", "exception", "real", "complex")
 _TYPES = ("tensor", "array", "int", "float", "slice", "tuple", "keys", "numbers", "integers", "bool", "int64")
 _STATE = ("trace", "tapes", "profiles", "quiet", "programs", "kernels", "shortcut_name", "depth")
-_FUNCTIONS = ("stepped", "admit_atomic")
-_DIGESTS = ("view_digest", "none_digest", "ellipsis_digest")
+_FUNCTIONS = ("stepped", "admit_atomic", "acquire", "release")
+_DIGESTS = ("view_digest", "none_digest", "ellipsis_digest", "minus_one_digest")
 SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *_DIGESTS, *stamping.BOUND)
 # A method's own objects: the one that it replaces, NumPy's form, its digest, that of a key which is one array, its
 # function of values, and the types of scalar that it converts.
@@ -65,6 +65,7 @@ class _Writer:
         # The references that are given up when the call ends.
         self.held = e.stack(8 * _MOST_HELD)
         self.held_count = Variable(e.int(0))
+        self.is_locked = Variable(e.constant(False, dtypes.bool_))
         self.result = e.stack(8)
         self.passed = e.stack(8 * 4)
         self.stamper = stamping.Stamper(e, self.bound, self.slots["_fingerprint"], 1)
@@ -338,7 +339,7 @@ class _Writer:
 
         def word(x: Pointer) -> Pointer:
             found = self.cell(x)
-            for name in ("none", "ellipsis"):
+            for name in ("none", "ellipsis", "minus_one"):
                 with self.e.when(self.is_(x, name)):
                     found.store(self.bound[f"{name}_digest"])
             return found.follow(0)
@@ -389,6 +390,8 @@ class _Writer:
         builder.position_at_end(self.declined)
         with e.range(0, self.held_count.value) as at:
             e.external("Py_DecRef", self.held.follow(at))
+        with e.when(self.is_locked.value):
+            self.unlock()
         with e.when(self.result[0].equals(0)):
             # An interrupt is no refusal, and goes on its way.
             with e.when(self.status("PyErr_ExceptionMatches", self.object("exception")).differs(0)):
@@ -444,7 +447,7 @@ class _Writer:
         with e.when(~self.is_a(found, "array")):
             scalar = self.tensor(_shard=found, _direct=kind)
             with e.when(self.has_peers()):
-                digest = self.hash_of(self.tuple_of(self.object("digest"), key))
+                digest = self.digest_with(self.object("digest"), key)
                 self.set_slot(scalar, "_fingerprint", self.stamp(digest, x))
             self.give(scalar)
         with e.when(self.is_a(found, "array")):
@@ -472,8 +475,18 @@ class _Writer:
                 self.stamp(digest, base)
             self.give(view)
 
-    def require_own_memory(self, base: Pointer) -> None:
-        """As in `tensors.writable_elements`, nothing else may see the memory that is to be written to."""
+    def unlock(self) -> None:
+        """Any exception is put aside meanwhile, since nothing may be called while one is set."""
+        exception = [self.cell(self.object("none")) for _ in range(3)]
+        self.e.external("PyErr_Fetch", *exception)
+        self.e.external("Py_DecRef", self.vectorcall(self.object("release"), ()))
+        self.e.external("PyErr_Restore", *(part.follow(0) for part in exception))
+
+    def begin_write(self, base: Pointer) -> None:
+        """Do what `writing.write` does. As in `tensors.writable_elements`, nothing else may see the base's memory."""
+        self.require(self.is_(self.call("admit_atomic"), "true"))
+        self.require(self.is_(self.call("acquire", self.object("zero")), "true"))
+        self.is_locked.value = self.e.constant(True, dtypes.bool_)
         shard = self.slot(base, "_shard")
         self.require(self.is_a(shard, "array") & self.is_(self.slot(base, "_views"), "none"))
         self.require(self.has_flag(shard, WRITABLE) & c_int(shard, 0).equals(1))
@@ -483,9 +496,8 @@ class _Writer:
     def update(self, x: Pointer, other: Pointer) -> None:
         """Do what `calls.update` does."""
         e = self.e
-        self.require(self.is_(self.call("admit_atomic"), "true"))
         base = self.base_of(x)
-        self.require_own_memory(base)
+        self.begin_write(base)
         self.require(self.is_(self.slot(x, "_direct"), "real"))
         is_varying = Variable(base.as_int().differs(x.as_int()) | self.is_(self.slot(x, "_shape_varies"), "true"))
         with e.when(self.is_a(other, "tensor")):
@@ -506,7 +518,7 @@ class _Writer:
     def set(self, x: Pointer, key: Pointer, value: Pointer) -> None:
         e = self.e
         base = self.base_of(x)
-        self.require_own_memory(base)
+        self.begin_write(base)
         is_by_array = self.is_array_tensor(key)
         with e.when(self.is_a(value, "tensor")):
             self.require(self.is_(self.slot(value, "_direct"), "real") | self.is_(self.slot(x, "_direct"), "complex"))

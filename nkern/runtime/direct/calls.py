@@ -13,7 +13,7 @@ from nkern.infer.errors import user_line
 from nkern.infer.functions import memory_order
 from nkern.infer.layout.scopes import entered
 from nkern.infer.layout.spec import SPLIT_FROM
-from nkern.runtime import tape, views
+from nkern.runtime import cores, tape, views
 from nkern.runtime.direct import kernels, stamps, tensors
 from nkern.runtime.direct.kernels import Kernels
 from nkern.runtime.direct.rules import RULES, Rule
@@ -29,6 +29,8 @@ NUMBERS = frozenset([bool, int, float, complex])
 # What NumPy raises for a call that it refuses. nkern's own errors are among these too.
 REFUSALS = (ArithmeticError, LookupError, TypeError, ValueError, MemoryError)
 
+# BLAS shares out no call whose operands are all smaller than this.
+_THREADED_FROM = 2**9
 _KIND_ORDER = "buifc"
 _copy_quiet = QUIET.copy
 
@@ -98,6 +100,8 @@ def call(
                 return None
         if size >= kernels.WORTHWHILE_FROM and not timelines and rule.is_exact(*arrays):
             data = compiled.evaluate(name, function, rule.form, arrays, options)
+        elif rule.uses_blas:
+            data = alike_on_all_ranks(largest, rule.form, *arrays, *options)
         else:
             data = _copy_quiet().run(rule.form, *arrays, *options)
     except (*REFUSALS, AttributeError):
@@ -120,6 +124,17 @@ def call(
     if start:
         note_call(name, start)
     return result
+
+
+def alike_on_all_ranks(largest: int, function: Callable[..., Any], /, *arguments: object, **named: object) -> Any:
+    """Return what a function that may use BLAS gives for arrays of up to so many elements.
+
+    Its threads would change the last bits. Ranks need not have as many as each other, and their copies must not drift.
+    """
+    if not tensors.has_peers or largest < _THREADED_FROM:
+        return _copy_quiet().run(function, *arguments, **named)
+    with cores.one_blas_thread():
+        return _copy_quiet().run(function, *arguments, **named)
 
 
 def _in_numpys_order(name: str, operands: Sequence[Any], options: tuple[Any, ...], data: Array) -> Tensor:

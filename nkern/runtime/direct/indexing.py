@@ -7,7 +7,6 @@ import numpy as np
 
 from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
-from nkern.comm.errors import Failure
 from nkern.comm.timeline import timelines
 from nkern.infer.functions.view_steps import Part, Reshape, Transpose, Windows
 from nkern.runtime import tape
@@ -68,13 +67,13 @@ def get(x: Tensor, key: Any) -> Tensor | None:
         return new_view(x, key, kind, True if sort else x._shape_varies)
     result = new(found, kind, None)
     if tensors.has_peers:
-        result._fingerprint = stamps.stamp(hash((INDEX, key)), (x,))
+        result._fingerprint = stamps.stamp(hash((INDEX, stamps.position(key))), (x,))
     return result
 
 
 def assign(x: Tensor, key: Any, value: Any) -> bool:
     """Carry out `x[key] = value`. Return whether that was done."""
-    if active.get() is not None or (tape.sessions and has_gradient(x, value)):
+    if tape.sessions and has_gradient(x, value):
         return False
     if type(key) is not int and _sort_of(key) == _OTHER:
         return _assign_by_other(x, key, value)
@@ -135,7 +134,7 @@ class _Key:
             return slice(start, stop, step)
         if kind is list and item:
             item = np.array([_integer(x) for x in item])
-        array = _sound_elements(item) if kind is Tensor else item
+        array = tensors.sound_elements(item) if kind is Tensor else item
         if type(array) is not _ndarray or not array.ndim:
             # NumPy takes a 0-d array for an index array, which gives no view.
             if kind is _ndarray or (kind is Tensor and not item._is_scalar):
@@ -164,15 +163,8 @@ def _is_of(x: Any, base: Tensor) -> bool:
     return type(x) is Tensor and (x is base or x._root is base)
 
 
-def _sound_elements(x: Tensor) -> Any:
-    """Return `elements`, unless a fault stands in their place. A shape that depended on those could differ by rank."""
-    array = elements(x)
-    base = x if x._root is None else x._root
-    return None if type(base._fingerprint) is Failure else array
-
-
 def _integer(x: Any) -> int:
-    number = _sound_elements(x) if type(x) is Tensor else x
+    number = tensors.sound_elements(x) if type(x) is Tensor else x
     if type(number) is int:
         return number
     if type(number) not in tensors.NUMPYS or number.ndim or number.dtype.kind not in "iu":
@@ -240,7 +232,7 @@ def _assign_by_other(x: Tensor, given: Any, value: Any) -> bool:
 
 def nonzero(x: object) -> tuple[Tensor, ...] | None:
     """Return the positions of the true elements, along each axis."""
-    array = _sound_elements(x) if type(x) is Tensor and active.get() is None else None
+    array = tensors.sound_elements(x) if type(x) is Tensor and active.get() is None else None
     if array is None or not array.ndim:
         return None
     results = tuple(new(np.array(found), REAL, True) for found in array.nonzero())

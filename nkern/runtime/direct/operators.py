@@ -83,12 +83,12 @@ def binary(
                     return planned(self, other)
                 if other._direct != REAL:
                     return general(self, other)
+                shape_varies = shape_varies or other._shape_varies
                 if b.ndim:
-                    shape_varies = shape_varies or other._shape_varies
-                    if size == 1:
-                        size = b.size
-                    elif a.shape != b.shape and size * b.size >= _COMPILED_FROM:
+                    # Broadcasting may give a result that is larger than either.
+                    if size > 1 and a.shape != b.shape and size * b.size >= _COMPILED_FROM:
                         return general(self, other)
+                    size = max(size, b.size)
             elif type(other) in NUMBERS:
                 b = other
             else:

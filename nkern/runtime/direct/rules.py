@@ -50,11 +50,13 @@ class Rule(NamedTuple):
     Attributes:
         result_size: gives that from the operands, if it can be more than the largest of them has.
         is_exact: tells from the operands whether a kernel gives the same bits, and so may take over.
+        uses_blas: whether its bits could depend on how many threads NumPy's BLAS has.
     """
 
     form: Form
     result_size: Callable[..., int] | None = None
     is_exact: Callable[..., bool] = _never
+    uses_blas: bool = False
 
 
 # By a call's name, and then by its function or that function's declared body.
@@ -313,17 +315,17 @@ def _outer_size(a: Any, b: Any) -> int:
     return int(np.size(a) * np.size(b))
 
 
-add("matmul", products.matmul, Rule(np.matmul, _product_size))
-
-
-@_rule(products.dot, _product_size)
 def _dot(a: Any, b: Any) -> Any:
     return np.matmul(a, b) if b.ndim <= 2 else None
 
 
-@_rule(products.inner)
 def _inner(a: Any, b: Any) -> Any:
     return np.matmul(a, b) if b.ndim == 1 else None
+
+
+add("matmul", products.matmul, Rule(np.matmul, _product_size, uses_blas=True))
+add("dot", products.dot, Rule(_dot, _product_size, uses_blas=True))
+add("inner", products.inner, Rule(_inner, uses_blas=True))
 
 
 @_rule(products.outer, _outer_size)

@@ -17,6 +17,8 @@ digest = functools.lru_cache(maxsize=1024)(keys.digest)
 VIEW = digest("view")
 # Python's hashes of these differ between processes.
 NONE, ELLIPSIS = digest("None"), digest("...")
+# Python's hash of -1 is that of -2.
+MINUS_ONE = digest("-1")
 # At least so many of our frames lie between the user's and the search for it.
 _OWN_FRAMES = 3
 
@@ -74,17 +76,19 @@ def position(key: Any) -> Any:
     """Return a key, a step or a call's options as integers and tuples of them, which hash alike on every rank."""
     kind = type(key)
     if kind is int:
-        return key
+        return MINUS_ONE if key == -1 else key
     if kind is tuple or kind is list:
-        return tuple([item if type(item) is int else position(item) for item in key])
+        return tuple(map(position, key))
     if kind is slice:
-        return tuple([NONE if x is None else x for x in (key.start, key.stop, key.step)])
+        return (position(key.start), position(key.stop), position(key.step))
     if key is None:
         return NONE
     if key is Ellipsis:
         return ELLIPSIS
-    if isinstance(key, int | float | np.number | np.bool_):
-        return number_word(key) if key != key else hash(key)
+    if isinstance(key, int | np.integer | np.bool_):
+        return position(int(key))
+    if isinstance(key, float | np.inexact):
+        return number_word(key)
     if isinstance(key, Step | str):
         return digest(repr(key))
     return digest(np.dtype(key).str) if isinstance(key, np.dtype | type) else digest(repr(key))

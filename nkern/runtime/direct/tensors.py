@@ -14,6 +14,7 @@ import numpy as np
 
 from nkern.arrays import memory
 from nkern.arrays.devices import HOST
+from nkern.comm.errors import Failure
 from nkern.infer import dtypes
 from nkern.infer.dtypes import Array, DType
 from nkern.infer.functions import subscripts, view_chains
@@ -100,6 +101,13 @@ def elements(x: Tensor) -> Any:
         if array is None:
             break
     return array
+
+
+def sound_elements(x: Tensor) -> Any:
+    """Return `elements`, unless a fault stands in their place. A shape that depended on those could differ by rank."""
+    array = elements(x)
+    base = x if x._root is None else x._root
+    return None if type(base._fingerprint) is Failure else array
 
 
 def writable_elements(x: Tensor) -> Any:

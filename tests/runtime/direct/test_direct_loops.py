@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+import threadpoolctl
 from layouts import forget_programs
 
 import nkern as nk
@@ -220,3 +221,57 @@ def test_threads_each_get_their_own_answer(either_way):
     for thread in threads:
         thread.join()
     assert results == {k: k + 300.0 for k in range(3)}
+
+
+def test_threads_that_write_to_different_rows_lose_nothing(either_way):
+    x = nk.zeros((8, 10_000))
+    row = nk.ones(10_000)
+
+    def work(i):
+        for _ in range(100):
+            x[i] += row
+            x[i, ::2] = x[i, 1::2]
+            xp.add.at(x, (i, 0), 0.0)
+
+    threads = [threading.Thread(target=work, args=(i,)) for i in range(len(x))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert (x.numpy() == 100).all()
+
+
+def test_a_refused_write_lets_other_threads_write(either_way):
+    x = nk.zeros(3)
+    x[0] = 1
+    with pytest.raises(IndexError):
+        x[3] = 1
+    thread = threading.Thread(target=x.fill, args=(2,), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert x.tolist() == [2, 2, 2]
+
+
+def test_the_last_position_is_told_from_the_one_before(either_way):
+    """Python gives -1 and -2 the same hash."""
+    if nk.world_size() == 1:
+        pytest.skip("it needs several ranks")
+    x = nk.asarray(A) + 0
+    i = -1 - nk.rank() % 2
+    for made in [x[i], x[i:, 0][:1], x + x[0, i], xp.roll(x, i), xp.full(3, float(i)), xp.array([float(i)])]:
+        with pytest.raises(comm.DivergenceError):
+            gathered(made)
+
+
+def test_ranks_with_different_blas_threads_get_the_same_bits():
+    if nk.world_size() == 1:
+        pytest.skip("it needs several ranks")
+    array = np.random.default_rng(2).random(16_000)
+    x = nk.asarray(array)
+    with threadpoolctl.threadpool_limits(1):
+        expected = array @ array
+    with threadpoolctl.threadpool_limits(2 + nk.rank()):
+        before = threadpoolctl.threadpool_info()
+        found = [x @ x, xp.dot(x, x), xp.inner(x, x), xp.vdot(x, x), xp.convolve(x, x[::-1], "valid")[0]]
+        assert threadpoolctl.threadpool_info() == before
+    assert list(map(float, found)) == [expected] * len(found)
