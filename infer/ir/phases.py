@@ -82,7 +82,8 @@ class MicroBatches(Generic[_Value]):
                 return self.visited.index(x.placement)
             return -1 if x in self.varying else len(self.visited)
 
-        smallest = [x for x in operands if not any(_is_within(other.placement, x.placement) for other in operands)]
+        placements = {x.placement for x in operands}
+        smallest = [x for x in operands if not any(_is_within(other, x.placement) for other in placements)]
         place = max(smallest, key=order).placement
         if has_batch and place not in self.visited and not self.varying.issuperset(operands):
             self.visited.append(place)
