@@ -4,7 +4,7 @@ While a function is traced, a region's values are in its graph like any others, 
 directly. So a gradient can be added to a region without copying it. Planning makes each region a graph of its own.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 
 from nkern.infer.ir.builtin import Box, Constant, Iota
 from nkern.infer.ir.graph import Graph, Region, Value
@@ -76,7 +76,7 @@ def _is_generated(value: Value, depth: int = 4) -> bool:
 
 
 def enclosed(
-    parameters: Collection[Value], results: Sequence[Value], is_inside: Callable[[Value], bool], reads: Reads = operands
+    parameters: Set[Value], results: Sequence[Value], is_inside: Callable[[Value], bool], reads: Reads = operands
 ) -> tuple[set[Value], list[Value]]:
     """Return the values inside that lead to `results`, and what those read from outside besides `parameters`."""
     inside: set[Value] = set()

@@ -150,7 +150,7 @@ class _Outliner:
         """Return the values of a body, with the parts that it takes, and what else it reads."""
         own = self._varying[parts]
         return regions.enclosed(
-            (),
+            set(),
             list(self._terms[parts].values()),
             lambda x: x in own or regions.is_free(x),
             lambda x: () if isinstance(x.op, TakePart) else x.inputs,

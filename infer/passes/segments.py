@@ -61,7 +61,7 @@ def segments(loop: Loop, body: Region, spare_slots: Iterator[int]) -> list[Segme
         results = list(wanted[turn].values())
         if not results:
             continue
-        inside, read = regions.enclosed((), results, functools.partial(is_inside, turn))
+        inside, read = regions.enclosed(set(), results, functools.partial(is_inside, turn))
         frees = []
         for x in read:
             if x not in slots:

@@ -5,7 +5,7 @@ gradient is a scan in the other direction, whose body computes one step again fr
 """
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from nkern.infer import dtypes
@@ -260,7 +260,7 @@ def add_cond(
     first: int,
     if_false: Sequence[Value],
     if_true: Sequence[Value],
-    older: Collection[Value] = (),
+    older: Set[Value] = frozenset(),
 ) -> list[Value]:
     """Return the results of the branch that a 0-d bool picks.
 
@@ -276,7 +276,9 @@ def add_cond(
     for pair in zip(if_false, if_true, strict=True):
         spec = _joint_spec(*pair)
         bases = [_updated(x, is_inside) for x in pair]
-        fitting = [x for x in bases if x is not None and x not in parameters and same_layout(x.spec, spec)]
+        # A list would compare values element by element.
+        taken = set(parameters)
+        fitting = [x for x in bases if x is not None and x not in taken and same_layout(x.spec, spec)]
         initial.append(fitting[0] if fitting else graph.full(spec.resolved(), 0))
         parameters.append(fitting[0] if fitting else graph.add(Parameter(spec)))
 

@@ -6,7 +6,7 @@ A mean of such quotients is not the whole batch's quotient. `batch_means` mends 
 import enum
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
@@ -79,7 +79,7 @@ class RowSums:
         uses: each op that needs the whole batch's value of an operand, and that operand's position.
     """
 
-    def __init__(self, values: Sequence[Value], cuts: Collection[Value], rows: int) -> None:
+    def __init__(self, values: Sequence[Value], cuts: Set[Value], rows: int) -> None:
         self.sums: set[Value] = set()
         self.uses: list[tuple[Value, int]] = []
         self._rows = rows
@@ -122,7 +122,7 @@ class RowSums:
         return _steered([*carries, *stacks], controls)
 
     def _through(self, body: Region, given: Sequence[Dependence]) -> list[Dependence]:
-        inner = RowSums((), (), self._rows)
+        inner = RowSums((), set(), self._rows)
         inner._known.update(zip(body.parameters, given, strict=True))
         inner._analyse(body.values)
         return [inner._known.get(x, _FIXED) for x in body.results]

@@ -495,3 +495,20 @@ def test_a_loop_on_some_of_the_ranks(several):
     far = nk.jit(lambda x, flag: nk.cond(flag > 0, lambda: x * 2, lambda: x))
     found = far(x, nk.asarray(1, placement=nk.Placement(DEVICE, [0])))
     assert_matches(found.to(placement=nk.Placement(DEVICE)), 2 * a)
+
+
+def test_a_branch_updates_each_operand_in_place_whatever_their_shapes():
+    def mark(a, b):
+        a[0] = 1
+        b[0] = 2
+        return a, b
+
+    function = nk.jit(lambda p, a, b: nk.cond(p > 0, mark, lambda a, b: (a, b), a, b))
+    for p in (0, 1):
+        a, b = function(p, nk.zeros(300), nk.zeros(400))
+        assert_matches(a, p * (np.arange(300) == 0) * 1.0)
+        assert_matches(b, p * (np.arange(400) == 0) * 2.0)
+    alone = nk.Placement(DEVICE, [0])
+    plan = function.explain(1, nk.zeros(300, placement=alone), nk.zeros(400, placement=alone))
+    (choice,) = [step for step in plan.steps if step.kind == "loop"]
+    assert all(view.size == 1 for body, _ in choice.loop.plans for step in body.kernels for view in step.results)
