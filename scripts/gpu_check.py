@@ -87,7 +87,7 @@ def test_jobs(is_rehearsal: bool) -> list[Job]:
     jobs += [Job(name, _pytest(name, "-k", selection)) for name, selection in suites["OWN"].items()]
     for part in ("test_gradients", "not test_gradients"):
         jobs.append(Job(f"{suites['VOCABULARY']}, {part}", _pytest(suites["VOCABULARY"], "-k", part), _ON_GPU))
-    jobs += [Job(name, _pytest(name), _ON_GPU | suites["SEEDS"]) for name in suites["OPS"]]
+    jobs += [Job(name, _pytest(name), _ON_GPU | suites["SEEDS"]) for name in suites["OPS"] + suites["FEATURES"]]
     for name in suites["ON_RANKS"]:
         settings = _ON_GPU | _ON_RANKS | suites["SEEDS_ON_RANKS"]
         jobs.append(Job(f"{name} on 2 ranks", [*pair, *_pytest(name, "-m", "ranks")], settings))

@@ -83,6 +83,8 @@ def test_every_error_is_on_the_page():
     errors.remove("VerificationError")
     # The back end catches it, and warns.
     errors.remove("CaptureError")
+    # The stencil pass catches it, and leaves the loop as it is.
+    errors.remove("UnsuitableError")
     assert not [name for name in errors if not re.search(rf"`[\w.]*\b{name}\(", PAGE)]
 
 

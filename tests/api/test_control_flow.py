@@ -247,6 +247,7 @@ def test_a_stored_job_keeps_its_branches_and_loops():
     for x, expected in ((1, 16), (-1, -4)):
         (found,) = job.launch({"x": x * nk.ones(4), "n": nk.asarray(3)}).result().values()
         assert found.tolist() == [expected] * 4
+    job.discard()
 
 
 def test_a_body_may_index_a_captured_array():

@@ -7,6 +7,12 @@ OPS = [
     *("runtime/test_random_programs", "api/test_random_scans", "infer/transforms/test_interface"),
     *("runtime/test_bad_input", "runtime/test_jit", "infer/builder/test_launching", "runtime/test_tensors"),
 ]
+# These run again too, but the quick run leaves them out.
+FEATURES = [
+    *("api/test_control_flow", "runtime/test_masked", "api/test_random_loops", "infer/transforms/test_vmap"),
+    *("infer/transforms/test_jacobians", "infer/transforms/test_transformed_loops", "runtime/test_work_arrays"),
+    *("api/test_random_draws", "runtime/test_known_values", "runtime/test_positions", "runtime/test_needed_numbers"),
+]
 ON_RANKS = ["runtime/test_random_programs", "api/test_random_scans", "runtime/test_tensors"]
 SEEDS = {"NKERN_TEST_SEEDS": "0:16"}
 SEEDS_ON_RANKS = {"NKERN_TEST_SEEDS": "100:104"}

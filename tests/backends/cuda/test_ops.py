@@ -1,7 +1,7 @@
 """Runs the CPU's own tests of the ops again, with every tensor and kernel on the GPU, and the GPU's tests on ranks."""
 
 import pytest
-from gpu_suites import ON_RANKS, OPS, SEEDS, SEEDS_ON_RANKS, VOCABULARY
+from gpu_suites import FEATURES, ON_RANKS, OPS, SEEDS, SEEDS_ON_RANKS, VOCABULARY
 from launch import ROOT, find, passes
 from layouts import LONG
 
@@ -44,7 +44,7 @@ def test_a_share_of_the_op_tests_pass():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", [VOCABULARY, *OPS])
+@pytest.mark.parametrize("name", [VOCABULARY, *OPS, *FEATURES])
 def test_all_the_op_tests_pass(name):
     assert passes([path(name)], env=ON_GPU | SEEDS, timeout=3000)
 
