@@ -81,6 +81,7 @@ def _replace(
         "longest_path": tensors.LONGEST_PATH,
         "caller": 0,
         "draw": 0,
+        "admitted_at": 0,
     }
     bound = np.array([words[key] for key in direct.BOUND], np.int64)
     # As with the built-in's code, a thread may be using them at any time.

@@ -61,8 +61,9 @@ def evaluate(name: str, theirs: Function, args: Sequence[object], kwargs: Mappin
 
 def apply_at(theirs: np.ufunc, x: Tensor, indices: object, values: object) -> bool:
     """Carry out a ufunc's `at`, at any size. Return whether that was done."""
-    if active.get() is not None or tape.sessions or timeline.timelines or tensors.elements(x) is None:
+    if active.get() is not None or tape.sessions or tensors.elements(x) is None:
         return False
+    start = timeline.now() if timeline.timelines else 0
     call = _Call(takes_any_size=True)
     try:
         # An operand that shares the base's memory now has it to itself, since the base then takes a copy.
@@ -76,13 +77,16 @@ def apply_at(theirs: np.ufunc, x: Tensor, indices: object, values: object) -> bo
     except calls.REFUSALS:
         return False
     calls.note_write(hash((stamps.digest(theirs.__name__), options)), x, (x, *call.operands))
+    if start:
+        calls.note_call("at", start)
     return True
 
 
 def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
     """Return what NumPy makes of numbers and dtypes, which has about `size` elements, unless it is to be planned."""
-    if active.get() is not None or entered.get() is not None or not tensors.is_on() or timeline.timelines:
+    if active.get() is not None or entered.get() is not None or not tensors.is_on():
         return None
+    start = timeline.now() if timeline.timelines else 0
     try:
         if not (size < calls.PLANNED_FROM and size < SPLIT_FROM):
             return None
@@ -92,6 +96,8 @@ def created(theirs: Function, size: Any, *args: object) -> Tensor | None:
             x._fingerprint = stamps.stamp(hash((stamps.digest(theirs.__name__), stamps.position(args))), ())
     except calls.REFUSALS:
         return None
+    if start:
+        calls.note_call(theirs.__name__, start)
     return x if array.ndim else views.as_array(x)
 
 

@@ -38,6 +38,8 @@ def job(source, ranks=None):
 @pytest.mark.timed
 def test_every_kind_of_loop_leaves_whole_steps():
     result = job("""
+        from nkern.native import direct_methods
+
         w, b = nk.zeros(2**16), nk.zeros(3)
         step = nk.jit(lambda w, b: (w + 1, b + 1), donate=(0, 1))
         bump = nk.jit(lambda x: x + 1, donate=0)
@@ -64,7 +66,13 @@ def test_every_kind_of_loop_leaves_whole_steps():
             global w, b
             w, b = slow_wrapper(w, b)
 
-        for loop, rounds in [(in_place, ROUNDS), (assigned, ROUNDS), (donated, ROUNDS), (wrapped, ROUNDS // 10)]:
+        def natively():
+            direct_methods.install()
+            w[0] = w[-1] = w[0] + 1
+            b[:] = w[0]
+
+        loops = [(in_place, ROUNDS), (assigned, ROUNDS), (donated, ROUNDS), (wrapped, ROUNDS // 10), (natively, ROUNDS)]
+        for loop, rounds in loops:
             loop(), loop()
             for _ in range(rounds):
                 # As a notebook does before each cell.

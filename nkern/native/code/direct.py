@@ -4,6 +4,7 @@ It makes the commonest of the calls that `runtime.direct` would, in the same ste
 other call, and any that NumPy refuses, goes to the Python method that it has replaced.
 """
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,13 +32,16 @@ SHARED = (*_CONSTANTS, *_TYPES, *_STATE, *_FUNCTIONS, *_DIGESTS, *stamping.BOUND
 # function of values, and the types of scalar that it converts.
 OWN = ("python", "evaluate", "digest", "array_digest", "function", "scalars")
 # Then come integers. An operator takes complex operands if it has at least `least_complex` of them.
-# `caller` is as in a native call, and `draw` is the state of a congruential generator.
 _LIMITS = ("compiled_from", "planned_from", "varying_planned_from", "longest_path", "sampled", "sampled_below")
-BOUND = (*SHARED, *OWN, "action", "is_exact", "least_complex", "has_peers", *_LIMITS, "caller", "draw")
+# `caller` is as in a native call, `draw` is the state of a congruential generator, and `admitted_at` is a time.
+_CHANGING = ("caller", "draw", "admitted_at")
+BOUND = (*SHARED, *OWN, "action", "is_exact", "least_complex", "has_peers", *_LIMITS, *_CHANGING)
 
 # More references than one call holds at a time, given that a path or a key has at most so many items.
 _MOST_HELD = 128
 _LONGEST_FOLLOWED = 12
+# Asking `admit_atomic` takes longer than an element's write, so its answer stands for so many nanoseconds.
+_ADMITTED_FOR = 100_000
 _MULTIPLIER = 0x2545F4914F6CDD1D
 _UNSET = ("_positions", "_provisional", "_path_digest")
 
@@ -67,6 +71,7 @@ class _Writer:
         self.held_count = Variable(e.int(0))
         self.is_locked = Variable(e.constant(False, dtypes.bool_))
         self.result = e.stack(8)
+        self.clock = e.stack(16)
         self.passed = e.stack(8 * 4)
         self.stamper = stamping.Stamper(e, self.bound, self.slots["_fingerprint"], 1)
         self.declined = e.builder.append_basic_block()
@@ -484,9 +489,14 @@ class _Writer:
 
     def begin_write(self, base: Pointer) -> None:
         """Do what `writing.write` does. As in `tensors.writable_elements`, nothing else may see the base's memory."""
-        self.require(self.is_(self.call("admit_atomic"), "true"))
-        self.require(self.is_(self.call("acquire", self.object("zero")), "true"))
-        self.is_locked.value = self.e.constant(True, dtypes.bool_)
+        e = self.e
+        e.external("clock_gettime", time.CLOCK_MONOTONIC, self.clock)
+        now = self.clock[0] * 10**9 + self.clock[1]
+        with e.when(now - self.bound["admitted_at"] > _ADMITTED_FOR):
+            self.require(self.is_(self.call("admit_atomic"), "true"))
+            self.bound["admitted_at"] = now
+        self.call("acquire")
+        self.is_locked.value = e.constant(True, dtypes.bool_)
         shard = self.slot(base, "_shard")
         self.require(self.is_a(shard, "array") & self.is_(self.slot(base, "_views"), "none"))
         self.require(self.has_flag(shard, WRITABLE) & c_int(shard, 0).equals(1))

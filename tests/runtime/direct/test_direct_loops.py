@@ -13,6 +13,7 @@ from layouts import forget_programs
 import nkern as nk
 import nkern.numpy as xp
 from nkern import comm
+from nkern.comm.errors import Failure
 from nkern.native import direct_methods, shortcuts
 from nkern.runtime import dispatch
 from nkern.runtime.direct import repeats
@@ -275,3 +276,25 @@ def test_ranks_with_different_blas_threads_get_the_same_bits():
         found = [x @ x, xp.dot(x, x), xp.inner(x, x), xp.vdot(x, x), xp.convolve(x, x[::-1], "valid")[0]]
         assert threadpoolctl.threadpool_info() == before
     assert list(map(float, found)) == [expected] * len(found)
+
+
+def test_a_fault_is_raised_by_a_function_that_gives_pythons_number():
+    if nk.world_size() == 1:
+        pytest.skip("a rank that is alone raises at once")
+    x = nk.asarray(A)
+    x._fingerprint = Failure.of(nk.IndexingError, "a stand-in for one rank's fault")
+    for function in (xp.allclose, xp.array_equal):
+        with pytest.raises(nk.IndexingError):
+            bool(function(x[0], A[0]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32])
+def test_add_at_of_narrow_integers_is_the_same_direct_and_traced(dtype):
+    def counted(np, x):
+        np.add.at(x, [0, 0, 2, 0], dtype(100))
+        np.subtract.at(x, [1, 1], dtype(3))
+        return x
+
+    expected = counted(np, np.ones(3, dtype))
+    for function in (lambda x: counted(xp, x), nk.jit(lambda x: counted(xp, x))):
+        assert np.array_equal(function(nk.ones(3, dtype)).numpy(), expected)
