@@ -509,7 +509,6 @@ def test_a_branch_updates_each_operand_in_place_whatever_their_shapes():
         a, b = function(p, nk.zeros(300), nk.zeros(400))
         assert_matches(a, p * (np.arange(300) == 0) * 1.0)
         assert_matches(b, p * (np.arange(400) == 0) * 2.0)
-    alone = nk.Placement(DEVICE, [0])
-    plan = function.explain(1, nk.zeros(300, placement=alone), nk.zeros(400, placement=alone))
+    plan = function.explain(1, nk.zeros(300), nk.zeros(400))
     (choice,) = [step for step in plan.steps if step.kind == "loop"]
     assert all(view.size == 1 for body, _ in choice.loop.plans for step in body.kernels for view in step.results)
