@@ -13,10 +13,13 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from nkern.infer.arguments import Shape
+from nkern.infer.dtypes import DType
 from nkern.infer.errors import ArgumentError, PlacementError
 from nkern.infer.ir.factors import Axes
 from nkern.infer.ir.op import Factored, Form, Op, Rule, Stated, rules
 from nkern.infer.ir.signature import OpSignature
+from nkern.infer.layout.placement import Placement
 from nkern.infer.layout.sbp import SBP, B
 from nkern.infer.layout.spec import Cuts, TensorSpec, even_cuts
 from nkern.infer.layout.traffic import LARGE, refuse_transfer, traffic
@@ -39,11 +42,21 @@ def infer(op: Op, upstream: tuple[TensorSpec, ...], output: int) -> OpSignature:
     if len({spec.placement for spec in upstream}) > 1:
         raise PlacementError("the operands are on different placements.", "Move one with .to(placement=...).")
     form = op.form(upstream, output)
+    if all(spec.is_replicated_on_host for spec in upstream):
+        result = _replicated(form.shape, form.dtype, upstream[0].placement, _batch_axis(form, upstream))
+        return OpSignature(upstream, result)
     signature = signature_under(form, upstream, _cheapest(form, upstream))
     if signature.output.boxing_disabled:
         for have, need in zip(upstream, signature.inputs, strict=True):
             refuse_transfer(have.resolved() if form.scales else have, need)
     return signature
+
+
+@functools.lru_cache(maxsize=1024)
+def _replicated(shape: Shape, dtype: DType, placement: Placement, batch_axis: int | None) -> TensorSpec:
+    """A loop over rows infers an op for each new position and extent, and has no layouts to choose among."""
+    cuts = tuple([(0, extent) for extent in shape])
+    return TensorSpec(shape, dtype, placement, (B,) * placement.ndim, cuts, batch_axis)
 
 
 def _cheapest(form: Form, upstream: Sequence[TensorSpec]) -> Sequence[Rule]:

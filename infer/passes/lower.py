@@ -98,6 +98,8 @@ def lower(
         if node and value in buckets:
             for bucket in buckets[value]:
                 start(bucket)
+    # It refers to itself, and so would leave every node and value for the garbage collector to find.
+    del fetch
     return graph.nodes, [_output(graph, value, versions[value][value.spec]) for value in outputs]
 
 

@@ -152,6 +152,7 @@ class Trace:
         # Arrays and numbers are on every rank, so what is made of them alone can be made again on any placement.
         self._remakes: dict[Value, Callable[[Placement], Value]] = {}
         self._replays: dict[Hashable, _KnownCall] = {}
+        self._met: set[int] = set()
         self.stand_ins = [self._stand_in(x, position) for position, x in enumerate(leaves)]
         self._leaf_of = {id(x): at for at, x in enumerate(self.stand_ins)}
         self.initial = [x._value if isinstance(x, Tensor) else None for x in self.stand_ins]
@@ -170,6 +171,7 @@ class Trace:
             self.graph.tape.failure = None
             self._remakes.clear()
             self._replays.clear()
+            self._met.clear()
 
     @contextlib.contextmanager
     def repeating(self, refusal: Error) -> Iterator[None]:
@@ -211,7 +213,7 @@ class Trace:
         if known is None:
             first = len(graph.values)
             tensors = self._inferred(name, function, operands, static)
-            if key is not None and _is_composite(function):
+            if key is not None and self._has_come_before(key) and _is_composite(function):
                 replay = replays.recorded(graph, first, values, [x._value for x in tensors])
                 if replay is not None:
                     self._replays[key] = _KnownCall(graph.call.applied, replay, [x._view for x in tensors])
@@ -224,6 +226,12 @@ class Trace:
         if self._body:
             self._body.made.update({id(x): x for x in tensors})
         return tensors
+
+    def _has_come_before(self, key: Hashable) -> bool:
+        """Most calls at a new position or extent never come again, and are not worth recording."""
+        count = len(self._met)
+        self._met.add(hash(key))
+        return len(self._met) == count
 
     def _call_key(
         self, name: str, function: Callable[..., object], operands: Sequence[object], static: Sequence[object]
