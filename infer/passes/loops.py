@@ -24,8 +24,8 @@ from nkern.infer.passes.plan import Plan
 from nkern.infer.passes.segments import segments
 from nkern.infer.primitives.loops import Cond, Loop
 
-# Plans a graph's outputs, given the indices of the inputs that may be overwritten.
-Planner = Callable[[Graph, Sequence[Value], Collection[int]], Plan]
+# Plans the outputs of a loop's body, given the indices of the inputs that may be overwritten.
+Planner = Callable[[Graph, Sequence[Value], Collection[int], Loop], Plan]
 
 
 class PlannedSegment(NamedTuple):
@@ -144,7 +144,8 @@ class LoopStep(Step):
         for at, body in enumerate(self.loop.bodies):
             steps = sum(len(x.plan.listed) for x in body)
             runs.append(f"{len(self.loop.op.iterations(at)):,} x the next {steps}")
-        return Description(f"{self.ops[0]}: {', then '.join(runs)} steps")
+        note = ", whose extents vary" if op.extents else ""
+        return Description(f"{self.ops[0]}: {', then '.join(runs)} steps{note}")
 
 
 @dataclass(eq=False, repr=False)
@@ -172,7 +173,7 @@ def plan_loop(value: Value, tape: Tape, rank: int, lineage: Lineage, planner: Pl
             numbers = {x: x.op for x in region.values if isinstance(x.op, FromNumber)}
             others = tuple(x for x in region.values if x not in numbers)
             fed = Region((*region.parameters, *numbers), others, region.results)
-            plan = planner(*regions.as_graph(fed, [*specs, *(x.spec for x in numbers)], tape), donated)
+            plan = planner(*regions.as_graph(fed, [*specs, *(x.spec for x in numbers)], tape), donated, op)
             local_steps = tape.local_steps(number for x in region.values for number in x.op.numbers)
             planned.append(PlannedSegment(plan, turn, reads, writes, frees, [*numbers.values()], local_steps))
         bodies.append(planned)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nkern.infer.arguments import Shape
 from nkern.infer.dtypes import DType
@@ -17,6 +18,20 @@ from nkern.infer.layout.profile import H100
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.passes.gathers import Gather
 from nkern.infer.passes.table import StepTable, counted
+
+
+class Resized(NamedTuple):
+    """The forms that the steps of a loop's body take, where its extents vary.
+
+    Attributes:
+        counter: the index of the run-time number that counts the iterations.
+        choices: for each iteration, the position of its form.
+        forms: those of each step.
+    """
+
+    counter: int
+    choices: Sequence[int]
+    forms: Mapping[Step, Sequence[Step]]
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +50,7 @@ class Plan:
         sources, output_recipes: what the fingerprints of its values and its results are made from.
         gathers: the large operands that its ops have to gather, each with an `op`, a `line` and `nbytes`.
         arena_inputs: for the body of a loop, the input that it is lent as its arena on each device.
+        resized: for a body whose extents vary, its steps in every iteration. `steps` are those of the middle one.
         choice: for a plan whose layouts were chosen automatically, a hash of them.
 
     >>> x = nk.infer.TensorSpec.create((64, 8), "float32", nk.Placement("cpu", range(4)), nk.S(0))
@@ -58,6 +74,7 @@ class Plan:
     gathers: tuple[Gather, ...] = ()
     choice: int = 0
     arena_inputs: Mapping[str, int] = field(default_factory=dict)
+    resized: Resized | None = None
 
     @functools.cached_property
     def listed(self) -> list[tuple[Step, int]]:

@@ -9,7 +9,9 @@ from nkern.infer.ir.builtin import Input
 from nkern.infer.ir.graph import Graph, Value
 from nkern.infer.ir.local_verifier import verify_nodes
 from nkern.infer.ir.step_verifier import verify_arenas, verify_steps
+from nkern.infer.ir.steps import Step
 from nkern.infer.ir.verifier import verify
+from nkern.infer.ir.views import View
 from nkern.infer.layout.cluster import Speeds
 from nkern.infer.layout.profile import DeviceProfile
 from nkern.infer.passes.buffers import allocate, work_in_place
@@ -25,7 +27,8 @@ from nkern.infer.passes.outlining import outline
 from nkern.infer.passes.parallel import share_launches
 from nkern.infer.passes.patches import by_patches
 from nkern.infer.passes.peephole import cheapened
-from nkern.infer.passes.plan import Plan
+from nkern.infer.passes.plan import Plan, Resized
+from nkern.infer.passes.resizing import resize
 from nkern.infer.passes.schedule import Strides, schedule
 from nkern.infer.passes.simplify import simplify
 from nkern.infer.passes.stencils.candidates import is_candidate
@@ -43,22 +46,26 @@ def make_plan(
     donated: Collection[int] = (),
     profile: Speeds | None = None,
     fuse: str = "parallel",
-    is_body: bool = False,
+    loop: Loop | None = None,
 ) -> Plan:
     """Plan `outputs` for `rank`. `strides` lists the inputs that are not row-major; `donated` may be overwritten.
 
-    The ranks' profiles may differ, so no choice that another rank can see depends on it.
+    The ranks' profiles may differ, so no choice that another rank can see depends on it. If the graph is the body
+    of a `loop` whose extents vary, the passes that cut arrays or weigh their sizes are left out.
     """
     strides = strides or {}
     speeds = profile or DeviceProfile()
     fuses = fuse != "none"
+    is_body = loop is not None
+    extents = loop.extents if loop else ()
+    rewrites = fuses and not extents
     specs = tuple(x.spec for x in outputs)
 
-    values, outputs = simplify(graph.values, outputs, fuses)
+    values, outputs = simplify(graph.values, outputs, rewrites)
     verify(values, outputs, "simplifying")
     values, outputs = outline(values, outputs)
     verify(values, outputs, "outlining")
-    if fuses and len(values) >= _ROLLED_FROM:
+    if rewrites and len(values) >= _ROLLED_FROM:
         # An eager call does not wait for this import.
         from nkern.infer.passes.rerolling.rolling import reroll
 
@@ -72,8 +79,8 @@ def make_plan(
         values, outputs = block_stencil_loops(values, outputs)
         verify(values, outputs, "blocking stencils")
 
-    def plan_body(body: Graph, results: Sequence[Value], carries: Collection[int]) -> Plan:
-        return make_plan(body, results, rank, None, carries, speeds, fuse, is_body=True)
+    def plan_body(body: Graph, results: Sequence[Value], carries: Collection[int], op: Loop) -> Plan:
+        return make_plan(body, results, rank, None, carries, speeds, fuse, op)
 
     lineage = Lineage(values, rank)
     loops = {x: plan_loop(x, graph.tape, rank, lineage, plan_body) for x in values if isinstance(x.op, Loop)}
@@ -83,6 +90,7 @@ def make_plan(
     if fuses:
         nodes = cheapened(nodes, results)
         verify_nodes(nodes, results, "cheapening ops")
+    if rewrites:
         nodes = by_patches(nodes, results, set(donated) - set(strides))
         verify_nodes(nodes, results, "cutting into patches")
         nodes = with_epilogues(nodes, results)
@@ -91,13 +99,17 @@ def make_plan(
         verify_nodes(nodes, results, "joining gradients")
 
     steps, views = schedule(nodes, results, strides, rank, fuses)
-    verify_steps(steps, views, "scheduling", strides)
-    steps, views = work_in_place(steps, views, set(donated) - set(strides), is_body or has_loops)
-    verify_steps(steps, views, "sharing buffers", strides, donated)
-    steps = list(map(in_parts, merge_passes(steps) if fuses else steps))
-    if fuse == "parallel":
-        steps = share_launches(steps, speeds)
-    verify_steps(steps, views, "merging kernels", strides, donated)
+    resized = None
+    if loop and extents:
+        steps, views, resized = _resized(steps, views, donated, loop)
+    else:
+        verify_steps(steps, views, "scheduling", strides)
+        steps, views = work_in_place(steps, views, set(donated) - set(strides), is_body or has_loops)
+        verify_steps(steps, views, "sharing buffers", strides, donated)
+        steps = list(map(in_parts, merge_passes(steps) if fuses else steps))
+        if fuse == "parallel":
+            steps = share_launches(steps, speeds)
+        verify_steps(steps, views, "merging kernels", strides, donated)
 
     placements = frozenset(x.placement for x in values).union(*(body.placements for body, _ in bodies))
     arenas = {device: allocate(steps, device) for device in sorted({"cpu", *(x.device for x in placements)})}
@@ -120,4 +132,17 @@ def make_plan(
         tuple(lineage.sources),
         tuple(map(lineage.recipe, outputs)),
         large_gathers(values) + tuple(gather for body, _ in bodies for gather in body.gathers),
+        resized=resized,
     )
+
+
+def _resized(
+    steps: list[Step], outputs: list[View | None], donated: Collection[int], loop: Loop
+) -> tuple[list[Step], list[View | None], Resized]:
+    """Finish the steps of a body whose extents vary. Only at their real extents need they lie inside their buffers."""
+    assert loop.counter is not None
+    steps, outputs = work_in_place(steps, outputs, donated, True)
+    steps, resized = resize(list(map(in_parts, steps)), loop.extents, loop.counter)
+    for form in zip(*resized.forms.values(), strict=True):
+        verify_steps(form, outputs, "resizing", (), donated)
+    return steps, outputs, resized

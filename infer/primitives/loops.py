@@ -21,6 +21,9 @@ from nkern.infer.layout.sbp import B, S
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import SMALL, layout_of, refuse_transfer
 
+# Each prime that stands for an extent in a loop's body, with that extent in each iteration.
+VaryingExtents = tuple[tuple[int, tuple[int, ...]], ...]
+
 
 @dataclass(frozen=True)
 class Parameter(Source):
@@ -43,6 +46,7 @@ class Loop(Stated):
         placement: all the ranks that take part.
         stages: if the iterations overlap as a pipeline's do, the placements that each passes through.
         counter: the index of the run-time number that is i.
+        extents: those that vary with i, in a Python loop that has been rolled. No operand or result has one.
         controls: how many of the last operands say which bodies run. Every rank has those on its host.
     """
 
@@ -62,6 +66,7 @@ class Loop(Stated):
     reverse: bool = False
     stages: tuple[Placement, ...] = ()
     counter: int | None = None
+    extents: VaryingExtents = ()
 
     def signature(self, upstream: Specs, output: int) -> OpSignature:
         if [(x.shape, x.dtype, x.placement) for x in upstream] != [(x.shape, x.dtype, x.placement) for x in self.needs]:

@@ -4,15 +4,17 @@ Views and constants are not listed. Simplification shares them between iteration
 each counts as part of the op that reads it.
 """
 
+import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from nkern.infer.ir.builtin import Constant, Input, Iota
+from nkern.infer.ir.builtin import Box, Broadcast, Constant, Input, Iota
 from nkern.infer.ir.graph import Value
 from nkern.infer.ir.op import Op
 from nkern.infer.ir.scalar import cast
+from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import same_layout, traffic
 from nkern.infer.primitives.elementwise import scalar_op
 from nkern.infer.primitives.movement import Reshape, Slice, Update
@@ -26,6 +28,7 @@ class Listing:
 
     Attributes:
         kinds: for each op, a number that is equal for ops that differ only in positions, constants and operands.
+        ignores_extents: whether they may also differ in the extents of unsplit tensors, where those are above 1.
         reads: the positions of the ops' operands, seen through their views, and laid end to end.
         first_reads: where each op's operands begin in `reads`, and then where the last end.
         last_readers: for each op, the position of the last one that reads it.
@@ -34,7 +37,8 @@ class Listing:
         slices: how many slices of each value are taken.
     """
 
-    def __init__(self, values: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def __init__(self, values: Sequence[Value], outputs: Sequence[Value], ignores_extents: bool = False) -> None:
+        self.ignores_extents = ignores_extents
         self.ops: list[Value] = []
         self.inputs: list[Value] = []
         self.positions: dict[Value, int] = {}
@@ -68,16 +72,20 @@ class Listing:
         op_numbers: dict[int, int] = {}
         # What a reader can tell of each value: its spec, or the kind of view that it is.
         seen_as: dict[Value, Hashable] = {}
+        outline: Callable[[TensorSpec], Hashable] = functools.cache(_without_extents)
         for value in values:
             op = value.op
-            seen_as[value] = value.spec
+            seen_as[value] = layouts = outline(value.spec) if self.ignores_extents else value.spec
             if type(op) is Input:
                 self.inputs.append(value)
                 self.positions[value] = -len(self.inputs)
                 continue
             if id(op) not in op_numbers:
-                op_numbers[id(op)] = numbers.setdefault(_without_positions(op), len(numbers))
-            kind = (op_numbers[id(op)], value.signature, *map(seen_as.__getitem__, value.inputs))
+                attributes = _without_shapes(op) if self.ignores_extents else _without_positions(op)
+                op_numbers[id(op)] = numbers.setdefault(attributes, len(numbers))
+            if not self.ignores_extents:
+                layouts = value.signature
+            kind = (op_numbers[id(op)], layouts, *map(seen_as.__getitem__, value.inputs))
             if self._note_if_view(value):
                 seen_as[value] = numbers.setdefault(kind, len(numbers))
                 continue
@@ -113,6 +121,19 @@ def _without_positions(op: Op) -> Hashable:
     if isinstance(op, Slice | Update):
         return op.name, tuple([entry[1:] for entry in op.window])
     return Constant if isinstance(op, Constant) else op
+
+
+def _without_shapes(op: Op) -> Hashable:
+    if isinstance(op, Slice | Update):
+        return op.name, tuple([(step, number) for _, step, _, number in op.window])
+    if isinstance(op, Iota):
+        return op.name, op.axis
+    return op.name if isinstance(op, Reshape | Broadcast | Box | Constant) else op
+
+
+def _without_extents(spec: TensorSpec) -> Hashable:
+    """An empty axis has no kernel, and one of extent 1 is broadcast."""
+    return (spec.dtype, *[min(extent, 2) for extent in spec.shape]) if spec.is_replicated_on_host else spec
 
 
 def _is_free(value: Value, x: Value) -> bool:

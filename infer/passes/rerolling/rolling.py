@@ -1,8 +1,11 @@
 """Writes a graph again, with a loop in place of each stretch that repeats."""
 
+import functools
 import operator
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import cast
 
 from nkern.infer.ir import numbers
 from nkern.infer.ir.builtin import Constant
@@ -13,8 +16,10 @@ from nkern.infer.ir.regions import live_values
 from nkern.infer.ir.signature import OpSignature
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.layout.traffic import is_recut, traffic
+from nkern.infer.passes.rerolling.extents import Extents
 from nkern.infer.passes.rerolling.joins import joins_as_updates
 from nkern.infer.passes.rerolling.listing import Listing
+from nkern.infer.passes.rerolling.repeats import FEWEST_ITERATIONS
 from nkern.infer.passes.rerolling.stretches import Stretch, find_stretches, takes_long
 from nkern.infer.primitives import loops
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Update, Window
@@ -29,17 +34,43 @@ def reroll(
     """Return the values and the outputs with their repeats rolled. `strided` are the inputs that are not row-major."""
     if not _can_roll(values):
         return values, outputs
+    values, outputs = _rolled(values, outputs, tape, strided, is_body, ignores_extents=False)
+    if _may_have_varying_extents(values):
+        values, outputs = _rolled(values, outputs, tape, strided, is_body, ignores_extents=True)
+    return values, outputs
+
+
+def _may_have_varying_extents(values: Sequence[Value]) -> bool:
+    """Return whether some line reads or writes unsplit windows of many shapes."""
+    windows = {(x.line, x.spec) for x in values if type(x.op) is Slice}
+    windows |= {(x.line, x.inputs[1].spec) for x in values if type(x.op) is Update}
+    counts = Counter(line for line, spec in windows if spec.is_replicated_on_host)
+    return max(counts.values(), default=0) >= FEWEST_ITERATIONS
+
+
+def _rolled(
+    values: list[Value],
+    outputs: list[Value],
+    tape: Tape,
+    strided: Collection[int],
+    is_body: bool,
+    ignores_extents: bool,
+) -> tuple[list[Value], list[Value]]:
     joined, results = joins_as_updates(values, outputs)
-    listing = Listing(joined, results)
+    listing = Listing(joined, results, ignores_extents)
     stretches = find_stretches(listing, strided) if is_body or takes_long(listing) else []
     if not stretches:
         return values, outputs
     outer = _Outer(listing, tape)
+    body = _VaryingBody if ignores_extents else _Body
     done = 0
     with tape.reopened():
         for stretch in stretches:
             outer.keep(listing.ops[done : stretch.start])
-            _Body(outer, stretch).add_loop()
+            try:
+                body(outer, stretch).add_loop()
+            except _IrregularError:
+                outer.keep(listing.ops[stretch.start : stretch.stop])
             done = stretch.stop
     outer.keep(listing.ops[done:])
     outputs = list(map(outer.value, results))
@@ -143,11 +174,13 @@ class _Body:
         carried = [ops[at + period] for at in self._carries]
         rows = [ops[start + slot] for slot in stacked]
         results = tuple(self._copies[x] for x in (*carried, *rows))
+        extents = self._varying_extents(results)
         body = Region((*self._carries.values(), *self._captured), tuple(self._graph.values), results)
         initial = [outer.value(ops[at]) for at in self._carries]
         stacks = [loops.stack_spec(x.spec, trips) for x in rows]
         counter = self._counter.index
         loop = loops.add_loop(outer.graph, [body], trips, initial, [], stacks, ranges=[(0, trips)], counter=counter)
+        loop.op = replace(cast(loops.Loop, loop.op), extents=extents)
         loop.phase = ops[start].phase
 
         for index, at in enumerate(self._carries):
@@ -164,7 +197,15 @@ class _Body:
             operands = [x.inputs[index] for x in column]
             hoisted = self._hoisted(first, operands, needed)
             inputs.append(self._operand(operands) if hoisted is None else hoisted)
-        self._copies[first] = _add(self._graph, first, self._op(column), inputs, first.signature)
+        self._copies[first] = self._written(column, self._op(column), inputs)
+
+    def _written(self, column: _Column, op: Op, inputs: Sequence[Value]) -> Value:
+        """Add the op that stands for a column."""
+        return _add(self._graph, column[0], op, inputs, column[0].signature)
+
+    def _varying_extents(self, results: Sequence[Value]) -> loops.VaryingExtents:
+        """Return those of the finished body."""
+        return ()
 
     def _hoisted(self, reader: Value, column: _Column, needed: TensorSpec) -> Value | None:
         """Return an operand that is the same at each iteration, laid out before the loop, if it has to be moved."""
@@ -194,7 +235,7 @@ class _Body:
         op = self._op(column)
         is_shifted = is_shifted or op is not first.op
         inputs = [self._operand([x.inputs[0] for x in column], is_shifted)] if first.inputs else []
-        return _add(self._graph, first, op, inputs, first.signature)
+        return self._written(column, op, inputs)
 
     def _listed(self, column: _Column) -> Value:
         """Return an op of this iteration, a carry, something captured, or a row of that."""
@@ -264,6 +305,70 @@ class _Body:
 
     def _looked_up(self, table: tuple[object, ...]) -> Number:
         return self._counter.tape.apply(numbers.looked_up, table, self._counter)
+
+
+class _IrregularError(Exception):
+    """One plan could not serve all the iterations of a stretch, which stays unrolled."""
+
+
+class _VaryingBody(_Body):
+    """A body whose extents may vary too, except in what it is handed and what it hands on."""
+
+    def __init__(self, outer: _Outer, stretch: Stretch) -> None:
+        super().__init__(outer, stretch)
+        self._extents = Extents(outer.listing, outer.listing.ops[stretch.start : stretch.start + stretch.period])
+
+    def _written(self, column: _Column, op: Op, inputs: Sequence[Value]) -> Value:
+        written = self._extents.written(column, op, inputs)
+        if written is None:
+            raise _IrregularError
+        op, signature = written
+        return _add(self._graph, column[0], op, inputs, signature)
+
+    def _varying_extents(self, results: Sequence[Value]) -> loops.VaryingExtents:
+        if any(map(self._extents.varies, results)):
+            raise _IrregularError
+        return self._extents.varying
+
+    def _view(self, column: _Column, is_shifted: bool) -> Value:
+        first = column[0]
+        if not isinstance(first.op, Constant):
+            return super()._view(column, is_shifted)
+        table = tuple(x.constant for x in column)
+        # The text tells 0.0 from -0.0.
+        if len(set(map(repr, table))) == 1:
+            return self._written(column, first.op, [])
+        return self._graph.full(self._extents.spec(column), self._looked_up(table))
+
+    def _listed(self, column: _Column) -> Value:
+        x = super()._listed(column)
+        if x.shape != self._extents.spec(column).shape:
+            raise _IrregularError
+        return x
+
+    def _picked(self, column: _Column) -> Value:
+        # The loop that was to stack these may have stayed unrolled.
+        if column[0].shape and not all(x in self._outer.rows for x in column):
+            raise _IrregularError
+        return super()._picked(column)
+
+    def _op(self, column: _Column) -> Op:
+        op = super()._op(column)
+        if not isinstance(op, Slice | Update):
+            return op
+        windows: list[Window] = [x.op.window for x in column]  # type: ignore[attr-defined]
+        window = []
+        for axis, (start, step, extent, number) in enumerate(op.window):
+            stand_in = self._extents.stand_in(tuple([each[axis][2] for each in windows]))
+            if stand_in != extent and number is None:
+                # The prime may reach past the axis, which only a window at a run-time position is allowed to.
+                number = self._zero.index
+            window.append((start, step, stand_in, number))
+        return op if tuple(window) == op.window else replace(op, window=tuple(window), keeps_cuts=True)
+
+    @functools.cached_property
+    def _zero(self) -> Number:
+        return self._counter.tape.apply(operator.mul, self._counter, 0)
 
 
 def _is_invariant(column: _Column) -> bool:

@@ -18,7 +18,7 @@ def exceeds_caches(carries: Iterable[TensorSpec]) -> bool:
 
 def is_candidate(value: Value) -> bool:
     op = value.op
-    if not isinstance(op, Loop) or op.stages or op.placement.device != "cpu":
+    if not isinstance(op, Loop) or op.stages or op.extents or op.placement.device != "cpu":
         return False
     is_long = op.is_counted and op.ranges == ((0, op.count),) and op.count >= LEAST_ITERATIONS
     return (is_long or isinstance(op, Range)) and exceeds_caches(op.needs[: op.carries])

@@ -27,6 +27,7 @@ from nkern.runtime.running.checks import Checks, Report, overwritten_by
 from nkern.runtime.running.fault_log import FaultLog
 from nkern.runtime.running.ledger import Ledger
 from nkern.runtime.running.loops import BoundLoop
+from nkern.runtime.running.resized_steps import BoundResized
 from nkern.runtime.running.stencils import BoundStencilLoop
 
 # An eager call that touches fewer elements than this is over before a compiler could have been imported.
@@ -109,7 +110,8 @@ class Executable:
             elif backend is None:
                 yield self._bind_own(batch[0])
             else:
-                bound = backend.bind(batch)
+                resized = self._plan.resized
+                bound = backend.bind(batch) if resized is None else BoundResized(batch, resized, backend)
                 yield Task(bound.run, batch, backend=backend, bound=bound)
 
     def _bind_own(self, step: Step) -> Task:

@@ -61,6 +61,7 @@ class LoopRecipes:
 
     Attributes:
         is_foreseen: whether they are found before it runs. It depends on whole tensors, so the ranks agree.
+        course: a digest of its iterations: their number, their order, and any extents that vary.
     """
 
     def __init__(self, loop: PlannedLoop, segments: Sequence[SegmentRecipes]) -> None:
@@ -71,6 +72,7 @@ class LoopRecipes:
         has_one_body = len(segments) == 1 or isinstance(op, Cond)
         are_inner_foreseen = all(inner.is_foreseen for segment in segments for inner in segment.loops)
         self.is_foreseen: bool = has_one_body and len(ranks) <= 1 and not op.stages and are_inner_foreseen
+        self.course = hash((op.count, op.reverse, op.extents))
         self.rounds = op.carries + 1
         if isinstance(op, Cond):
             self.rounds = 1
@@ -96,7 +98,7 @@ class Fingerprints:
         # What steers the loop is part of every word, so that ranks which part ways are found out at once.
         controls = given[:1] if isinstance(op, While) else given[len(given) - op.controls :]
         self._words: dict[int, int | Failure] = {
-            slot: 0 if word is None else hash((word, op.count, op.reverse, *filter(None, controls)))
+            slot: 0 if word is None else hash((word, recipes.course, *filter(None, controls)))
             for slot, word in enumerate(given)
         }
         self._steering = tuple(filter(None, controls))

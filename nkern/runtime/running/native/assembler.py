@@ -146,13 +146,25 @@ class Assembler:
             self.address_of(array, -memory.DATA_OFFSET)
         return first
 
-    def launch(self, batch: KernelBatch, pool_state: int, table: Register) -> None:
-        """Have the runner run some kernels."""
-        call = self.register(batch.pool.address)
+    def launch(self, batches: Sequence[KernelBatch], pool_state: int, table: Register, counter: Register = 0) -> None:
+        """Have the runner run some kernels. Of several batches, it runs the one that a counter has come to."""
+        call = self.register()
         self.register(pool_state)
-        self.register(batch.address)
+        records = self.register()
         self.address_of(table)
+        self._pick(call, [batch.pool.address for batch in batches], counter)
+        self._pick(records, [batch.address for batch in batches], counter)
         self.write(Opcode.CALL, a=call)
+
+    def _pick(self, result: Register, words: Sequence[int], position: Register) -> None:
+        """Have a register hold one of some words."""
+        if len(set(words)) == 1:
+            self.values[result] = words[0]
+            return
+        array = np.array(words, np.int64)
+        self.kept.append(array)
+        offset = self.computed(Opcode.MULTIPLY, position, self.constant(array.itemsize))
+        self.write(Opcode.LOAD, result, self.offset(offset, memory.address(array)))
 
     def require_within(self, x: Register, low: int, high: int, otherwise: Label) -> None:
         """Go to a label unless `low <= x < high`."""

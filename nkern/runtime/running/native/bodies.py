@@ -172,16 +172,16 @@ class Body:
         is_new = view.is_whole and view.buffer.kind is BufferKind.OUTPUT
         return self.arrays[self._buffers.place(view)[0]] if is_new else None
 
-    def write_kernels(self, batch: KernelBatch, pool_state: int) -> None:
-        """Write the call of the runner. The first also fills in the argument table."""
+    def write_kernels(self, batches: Sequence[KernelBatch], counter: Register, pool_state: int) -> None:
+        """Write the call of the runner, on one batch or on each iteration's own. The first also fills in the table."""
         assembler = self.assembler
         if self._table is None:
             scratch = self._workspace + self._buffers.devices[HOST].scratch_start
             self._table = assembler.table(scratch, self.arrays)
-            slots = {shifts: assembler.register() for shifts in batch.table.shifts}
+            slots = {shifts: assembler.register() for shifts in batches[0].table.shifts}
             for shifts, slot in slots.items():
                 self._shift(shifts, slot)
-        assembler.launch(batch, pool_state, self._table)
+        assembler.launch(batches, pool_state, self._table, counter)
 
     def write_report(self, task: Task, report: Report) -> None:
         """Write what leaves the report to Python if a check has failed."""

@@ -20,12 +20,20 @@ from nkern.runtime.running.native.arithmetic import GivenNumbers
 from nkern.runtime.running.native.assembler import Assembler, Label, Register, Run
 from nkern.runtime.running.native.bodies import Body
 from nkern.runtime.running.native.copies import is_small_put, write_put
+from nkern.runtime.running.resized_steps import BoundResized
 
 
 def widest_pool(loop: Segments) -> ThreadPool | None:
     """Return the threads among which any of a loop's kernels is shared, or None if the caller runs them all."""
-    pools = [task.bound.pool for task in _tasks(loop) if isinstance(task.bound, KernelBatch)]
+    pools = [batch.pool for task in _tasks(loop) for batch in _batches(task)]
     return next((pool for pool in pools if pool.size > 1), None)
+
+
+def _batches(task: Task) -> list[KernelBatch]:
+    """Return a task's compiled kernels: one batch, one for each iteration if their extents vary, or none."""
+    bound = task.bound
+    found = [bound.forms[at] for at in bound.choices] if isinstance(bound, BoundResized) else [bound]
+    return [batch for batch in found if isinstance(batch, KernelBatch)]
 
 
 def _tasks(loop: Segments) -> Iterator[Task]:
@@ -180,8 +188,9 @@ class LoopWriter:
 
     def _write_task(self, body: Body, task: Task) -> None:
         owner = task.owner
-        if isinstance(task.bound, KernelBatch):
-            body.write_kernels(task.bound, self._pool_state)
+        batches = _batches(task)
+        if batches:
+            body.write_kernels(batches, self._counter, self._pool_state)
         elif isinstance(owner, Report):
             body.write_report(task, owner)
         elif isinstance(owner, Segments) and owner.can_be_native:

@@ -39,7 +39,7 @@ def write_copy(assembler: Assembler, target: tuple[Register, View], source: tupl
     batch = KernelBatch([kernel], _CopyTable(views[0]), Settings(1, timing.compiling))
     assembler.kept.append(batch)
     table = assembler.table(assembler.reserve(batch.scratch), addresses)
-    assembler.launch(batch, 0, table)
+    assembler.launch([batch], 0, table)
 
 
 def is_small_put(step: Step) -> bool:
