@@ -34,10 +34,13 @@ def reroll(
     """Return the values and the outputs with their repeats rolled. `strided` are the inputs that are not row-major."""
     if not _can_roll(values):
         return values, outputs
-    values, outputs = _rolled(values, outputs, tape, strided, is_body, ignores_extents=False)
+    # A call that has one loop may as well have others, however short it is.
+    has_loop = is_body
     if _may_have_varying_extents(values):
-        values, outputs = _rolled(values, outputs, tape, strided, is_body, ignores_extents=True)
-    return values, outputs
+        rolled, outputs = _rolled(values, outputs, tape, strided, has_loop, ignores_extents=True)
+        has_loop |= rolled is not values
+        values = rolled
+    return _rolled(values, outputs, tape, strided, has_loop, ignores_extents=False)
 
 
 def _may_have_varying_extents(values: Sequence[Value]) -> bool:
@@ -53,25 +56,28 @@ def _rolled(
     outputs: list[Value],
     tape: Tape,
     strided: Collection[int],
-    is_body: bool,
+    has_loop: bool,
     ignores_extents: bool,
 ) -> tuple[list[Value], list[Value]]:
+    """Return the very lists that were given if nothing is rolled."""
     joined, results = joins_as_updates(values, outputs)
     listing = Listing(joined, results, ignores_extents)
-    stretches = find_stretches(listing, strided) if is_body or takes_long(listing) else []
-    if not stretches:
-        return values, outputs
+    stretches = find_stretches(listing, strided) if has_loop or takes_long(listing) else []
     outer = _Outer(listing, tape)
     body = _VaryingBody if ignores_extents else _Body
     done = 0
+    has_rolled = False
     with tape.reopened():
         for stretch in stretches:
             outer.keep(listing.ops[done : stretch.start])
             try:
                 body(outer, stretch).add_loop()
+                done = stretch.stop
+                has_rolled = True
             except _IrregularError:
-                outer.keep(listing.ops[stretch.start : stretch.stop])
-            done = stretch.stop
+                done = stretch.start
+    if not has_rolled:
+        return values, outputs
     outer.keep(listing.ops[done:])
     outputs = list(map(outer.value, results))
     return live_values(outer.graph.values, outputs), outputs
@@ -326,7 +332,8 @@ class _VaryingBody(_Body):
         return _add(self._graph, column[0], op, inputs, signature)
 
     def _varying_extents(self, results: Sequence[Value]) -> loops.VaryingExtents:
-        if any(map(self._extents.varies, results)):
+        # A loop with none is left to the search for exact repeats, which takes any op and any layout.
+        if not self._extents.varying or any(map(self._extents.varies, results)):
             raise _IrregularError
         return self._extents.varying
 
