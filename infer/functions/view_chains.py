@@ -31,6 +31,7 @@ from nkern.infer.functions.view_steps import (
     appended,
 )
 from nkern.infer.ir.graph import Value
+from nkern.infer.ir.views import is_row_major
 from nkern.infer.layout.spec import TensorSpec
 from nkern.infer.primitives import elementwise
 from nkern.infer.primitives.elementwise import Operand, as_value, where
@@ -61,7 +62,7 @@ class Chain:
     @functools.cached_property
     def is_contiguous(self) -> bool:
         """Whether it is row-major, with no gaps."""
-        return self.stand_in().flags.c_contiguous and not self.is_part
+        return is_row_major(self.shape, self.strides, dtypes.uint8) and not self.is_part
 
     @functools.cached_property
     def form(self) -> Hashable:
@@ -114,6 +115,9 @@ class Chain:
                 return strides, None if offset is None or step.moves else offset + shift
             case Transpose(axes):
                 return tuple(strides[axis] for axis in axes), offset
+            case Reshape(shape) if shape == tuple([extent for extent in self.shape if extent != 1]):
+                # An integer index ends so.
+                return tuple([stride for stride, n in zip(strides, self.shape, strict=True) if n != 1]), offset
             case Reshape(shape):
                 try:
                     return np.reshape(self.stand_in(), shape, copy=False).strides, offset

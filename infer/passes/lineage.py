@@ -5,6 +5,7 @@ no other value's fingerprint.
 """
 
 import functools
+import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -113,9 +114,11 @@ def _joined(digest: int, operands: Sequence[Recipe]) -> Recipe:
 def _digest(op: Op, output: int) -> int:
     """Leave out what counts this rank's own doings: the numbers of its tape, and of the ops that its user has made."""
     if isinstance(op, Slice | Update):
-        window = tuple((start, step, extent, None if at is None else 0) for start, step, extent, at in op.window)
-        op = replace(op, window=window)
-    elif isinstance(op, FromNumber):
+        # A loop has a new window at each call, and a symbol is slow to make.
+        window = [(start, step, extent, at is None) for start, step, extent, at in op.window]
+        text = f"{op.name} {window} {op.keeps_cuts}"
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+    if isinstance(op, FromNumber):
         op = replace(op, number=0)
     elif isinstance(op, Call):
         op = replace(op, routine=re.sub(r" #\d+", "", op.routine))
