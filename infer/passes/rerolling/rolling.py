@@ -20,7 +20,7 @@ from nkern.infer.passes.rerolling.extents import Extents
 from nkern.infer.passes.rerolling.joins import joins_as_updates
 from nkern.infer.passes.rerolling.listing import Listing
 from nkern.infer.passes.rerolling.repeats import FEWEST_ITERATIONS
-from nkern.infer.passes.rerolling.stretches import Stretch, find_stretches, takes_long
+from nkern.infer.passes.rerolling.stretches import Stretch, find_stretches, hides_its_start, takes_long
 from nkern.infer.primitives import loops
 from nkern.infer.primitives.movement import Concat, Reshape, Slice, Update, Window
 
@@ -34,13 +34,19 @@ def reroll(
     """Return the values and the outputs with their repeats rolled. `strided` are the inputs that are not row-major."""
     if not _can_roll(values):
         return values, outputs
-    # A call that has one loop may as well have others, however short it is.
     has_loop = is_body
     if _may_have_varying_extents(values):
-        rolled, outputs = _rolled(values, outputs, tape, strided, has_loop, ignores_extents=True)
-        has_loop |= rolled is not values
-        values = rolled
-    return _rolled(values, outputs, tape, strided, has_loop, ignores_extents=False)
+        joined, results = joins_as_updates(values, outputs)
+        listing = Listing(joined, results, ignores_extents=True)
+        # Each row of a triangular nest would be a loop of its own, so short ones would add up.
+        stretches = [x for x in find_stretches(listing, strided) if is_body or hides_its_start(listing, x)]
+        if rolled := _rolled(listing, stretches, results, tape):
+            values, outputs = rolled
+            has_loop = True
+    joined, results = joins_as_updates(values, outputs)
+    listing = Listing(joined, results)
+    stretches = find_stretches(listing, strided) if has_loop or takes_long(listing) else []
+    return _rolled(listing, stretches, results, tape) or (values, outputs)
 
 
 def _may_have_varying_extents(values: Sequence[Value]) -> bool:
@@ -52,19 +58,11 @@ def _may_have_varying_extents(values: Sequence[Value]) -> bool:
 
 
 def _rolled(
-    values: list[Value],
-    outputs: list[Value],
-    tape: Tape,
-    strided: Collection[int],
-    has_loop: bool,
-    ignores_extents: bool,
-) -> tuple[list[Value], list[Value]]:
-    """Return the very lists that were given if nothing is rolled."""
-    joined, results = joins_as_updates(values, outputs)
-    listing = Listing(joined, results, ignores_extents)
-    stretches = find_stretches(listing, strided) if has_loop or takes_long(listing) else []
+    listing: Listing, stretches: Sequence[Stretch], results: Sequence[Value], tape: Tape
+) -> tuple[list[Value], list[Value]] | None:
+    """Return the new values and outputs, unless none of the stretches can be rolled."""
     outer = _Outer(listing, tape)
-    body = _VaryingBody if ignores_extents else _Body
+    body = _VaryingBody if listing.ignores_extents else _Body
     done = 0
     has_rolled = False
     with tape.reopened():
@@ -77,7 +75,7 @@ def _rolled(
             except _IrregularError:
                 done = stretch.start
     if not has_rolled:
-        return values, outputs
+        return None
     outer.keep(listing.ops[done:])
     outputs = list(map(outer.value, results))
     return live_values(outer.graph.values, outputs), outputs

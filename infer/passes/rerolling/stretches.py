@@ -17,6 +17,7 @@ from nkern.infer.passes.rerolling.repeats import FEWEST_ITERATIONS, Repeat, find
 from nkern.infer.passes.stencils.candidates import exceeds_caches
 from nkern.infer.primitives.elementwise import Map
 from nkern.infer.primitives.movement import Concat, Update
+from nkern.infer.primitives.reduction import Matmul, Reduce
 
 # How many iterations back an op may read, as when buffers rotate.
 _FARTHEST = 4
@@ -72,6 +73,13 @@ class _Link(enum.IntEnum):
 def takes_long(listing: Listing) -> bool:
     """Return whether a graph takes so long to run or to plan that it may as well have loops."""
     return len(listing.ops) >= _SLOW_OPS or _work(listing.ops) >= _SLOW_WORK
+
+
+def hides_its_start(listing: Listing, stretch: Stretch) -> bool:
+    """Return whether a loop runs for so long that starting it would not show. A sum's operand tells its time."""
+    ops = listing.ops[stretch.start : stretch.stop]
+    summed = sum(x.op.work(x.signature) for x in ops if isinstance(x.op, Matmul | Reduce))
+    return len(ops) >= _SLOW_OPS or _work(ops) + summed >= _SLOW_WORK
 
 
 def find_stretches(listing: Listing, strided: Collection[int]) -> list[Stretch]:
