@@ -29,33 +29,9 @@ def lower(
     graph = LocalGraph()
     values, buckets = arrange(interleave(values))
     verify(values, outputs, "ordering")
-    # Each layout in which a value has been made, so that no boxing is done twice.
-    versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+    layouts = _Layouts(graph, values, rank)
+    versions = layouts.versions
     loop_results: dict[Value, list[Node | None]] = {}
-    visits = Visits(values)
-
-    def fetch(value: Value, needed: TensorSpec, position: int) -> Node | None:
-        if visits.is_new(value, position):
-            versions[value] = {spec: x for spec, x in versions[value].items() if not is_gather(value.spec, spec)}
-        known = versions[value]
-        if needed is value.spec:
-            return known[needed]
-        # Ranks outside a placement cannot know of a reduced copy, so a transfer must start from the value as produced.
-        source = value.spec
-        if needed.placement is source.placement:
-            nearby = [spec for spec in known if spec.placement is source.placement]
-            source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
-        if isinstance(value.op, Transpose) and source is value.spec and traffic(source, needed):
-            # The rows travel as they lie in memory.
-            axes = value.op.axes
-            node = fetch(value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]), position)
-            graph.device = needed.placement.device
-            return node and graph.transpose(node, axes)
-        for stage in stages(source, needed):
-            if stage not in known:
-                known[stage] = box_stage(graph, known[source], source, stage, rank)
-            source = stage
-        return known[source]
 
     def start(bucket: Bucket) -> None:
         # One that came with its reduced copy is already reduced.
@@ -88,7 +64,7 @@ def lower(
         operands = []
         for x, spec in zip(value.inputs, value.signature.inputs, strict=True):
             graph.subject = None if spec is x.spec else lineage.moved(x, spec.placement)
-            operands.append(fetch(x, spec, position))
+            operands.append(layouts.fetch(x, spec, position))
         graph.subject = Subject(lineage.recipe(value))
         graph.device = value.placement.device
         node = computed(value, operands)
@@ -98,9 +74,44 @@ def lower(
         if node and value in buckets:
             for bucket in buckets[value]:
                 start(bucket)
-    # It refers to itself, and so would leave every node and value for the garbage collector to find.
-    del fetch
     return graph.nodes, [_output(graph, value, versions[value][value.spec]) for value in outputs]
+
+
+class _Layouts:
+    """Boxes values. `versions` has each layout in which a value has been made, so that no boxing is done twice."""
+
+    def __init__(self, graph: LocalGraph, values: Sequence[Value], rank: int) -> None:
+        self.versions: dict[Value, dict[TensorSpec, Node | None]] = {}
+        self._graph = graph
+        self._rank = rank
+        self._visits = Visits(values)
+
+    def fetch(self, value: Value, needed: TensorSpec, position: int) -> Node | None:
+        """Return a value as the op at a position needs it, or None if the rank holds none of that."""
+        graph, versions = self._graph, self.versions
+        if self._visits.is_new(value, position):
+            versions[value] = {spec: x for spec, x in versions[value].items() if not is_gather(value.spec, spec)}
+        known = versions[value]
+        if needed is value.spec:
+            return known[needed]
+        # Ranks outside a placement cannot know of a reduced copy, so a transfer must start from the value as produced.
+        source = value.spec
+        if needed.placement is source.placement:
+            nearby = [spec for spec in known if spec.placement is source.placement]
+            source = min(nearby, key=lambda spec: (not same_layout(spec, needed), traffic(spec, needed)))
+        if isinstance(value.op, Transpose) and source is value.spec and traffic(source, needed):
+            # The rows travel as they lie in memory.
+            axes = value.op.axes
+            node = self.fetch(
+                value.inputs[0], needed.transposed([axes.index(axis) for axis in range(len(axes))]), position
+            )
+            graph.device = needed.placement.device
+            return node and graph.transpose(node, axes)
+        for stage in stages(source, needed):
+            if stage not in known:
+                known[stage] = box_stage(graph, known[source], source, stage, self._rank)
+            source = stage
+        return known[source]
 
 
 def _is_own_pass(value: Value) -> bool:
