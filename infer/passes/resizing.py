@@ -57,7 +57,9 @@ class _Sizes:
     def kernels(self, kernel: Step) -> list[Step]:
         assert isinstance(kernel, FusedKernel), f"{kernel} cannot be resized."
         views = list(zip(*map(self._views, kernel.views), strict=True))
-        shapes = [None] * self._count if kernel.shape is None else self._tuples(kernel.shape)
         if all(own == kernel.views for own in views):
             return [kernel] * self._count
+        if kernel.shape is None:
+            return [replace(kernel, views=own) for own in views]
+        shapes = self._tuples(kernel.shape)
         return [replace(kernel, views=own, shape=shape) for own, shape in zip(views, shapes, strict=True)]

@@ -75,7 +75,7 @@ class Listing:
         outline: Callable[[TensorSpec], Hashable] = functools.cache(_without_extents)
         for value in values:
             op = value.op
-            seen_as[value] = layouts = outline(value.spec) if self.ignores_extents else value.spec
+            seen_as[value] = outline(value.spec) if self.ignores_extents else value.spec
             if type(op) is Input:
                 self.inputs.append(value)
                 self.positions[value] = -len(self.inputs)
@@ -83,8 +83,7 @@ class Listing:
             if id(op) not in op_numbers:
                 attributes = _without_shapes(op) if self.ignores_extents else _without_positions(op)
                 op_numbers[id(op)] = numbers.setdefault(attributes, len(numbers))
-            if not self.ignores_extents:
-                layouts = value.signature
+            layouts = seen_as[value] if self.ignores_extents else value.signature
             kind = (op_numbers[id(op)], layouts, *map(seen_as.__getitem__, value.inputs))
             if self._note_if_view(value):
                 seen_as[value] = numbers.setdefault(kind, len(numbers))

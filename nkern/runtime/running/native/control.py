@@ -32,8 +32,10 @@ def widest_pool(loop: Segments) -> ThreadPool | None:
 def _batches(task: Task) -> list[KernelBatch]:
     """Return a task's compiled kernels: one batch, one for each iteration if their extents vary, or none."""
     bound = task.bound
-    found = [bound.forms[at] for at in bound.choices] if isinstance(bound, BoundResized) else [bound]
-    return [batch for batch in found if isinstance(batch, KernelBatch)]
+    if not isinstance(bound, BoundResized):
+        return [bound] if isinstance(bound, KernelBatch) else []
+    forms = [bound.forms[at] for at in bound.choices]
+    return [form for form in forms if isinstance(form, KernelBatch)]
 
 
 def _tasks(loop: Segments) -> Iterator[Task]:
