@@ -117,6 +117,8 @@ def unplanned():
         "nkern.api.inspection",
         "nkern.api.gradients",
         "nkern.api.batching",
+        "nkern.api.mapping",
+        "nkern.api.derivatives",
         "nkern.api.control_flow",
         "nkern.api.custom",
         "nkern.tools.calibration",
