@@ -8,7 +8,7 @@ import numpy as np
 from nkern.backends.numpy.kernels import QUIET
 from nkern.comm import timeline
 from nkern.comm.timeline import timelines
-from nkern.infer.dtypes import Array
+from nkern.infer.dtypes import Array, DType
 from nkern.infer.errors import user_line
 from nkern.infer.functions import memory_order
 from nkern.infer.layout.scopes import entered
@@ -53,6 +53,26 @@ def plain(x: Any) -> Any:
     if type(x) in NUMBERS:
         return x
     return x if type(x) in NUMPYS and x.dtype in KINDS else None
+
+
+def listed(items: Sequence[object], dtype: DType | None = None) -> Array | None:
+    """Return a list of numbers and real scalars as an array, or None if it holds anything else or does not fit."""
+    if has_gradient(*items):
+        return None
+    numbers = []
+    for x in items:
+        if type(x) is Tensor and x._is_scalar:
+            # A scalar holds NumPy's scalar on one rank, and a 0-d array on another that has printed it.
+            held = tensors.sound_elements(x)
+            x = None if held is None else held[()]
+        if not isinstance(x, int | float | np.integer | np.floating):
+            return None
+        numbers.append(x)
+    try:
+        array: Array = _copy_quiet().run(np.array, numbers, dtype)
+    except REFUSALS:
+        return None
+    return array
 
 
 def call(
@@ -158,6 +178,8 @@ def update(name: str, function: Callable[..., Any], x: Tensor, other: Any) -> bo
         return False
     start = timeline.now() if timelines else 0
     target = tensors.writable_elements(x)
+    if target is not None and type(other) in (list, tuple):
+        other = listed(other)
     operand = None if target is None else plain(other)
     if operand is None:
         return False

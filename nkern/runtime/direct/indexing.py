@@ -75,6 +75,8 @@ def assign(x: Tensor, key: Any, value: Any) -> bool:
     """Carry out `x[key] = value`. Return whether that was done."""
     if tape.sessions and has_gradient(x, value):
         return False
+    if type(value) in (list, tuple) and elements(x) is not None:
+        value = calls.listed(value, x.dtype)
     if type(key) is not int and _sort_of(key) == _OTHER:
         return _assign_by_other(x, key, value)
     target = writable_elements(x)

@@ -166,6 +166,7 @@ def test_mistakes_raise_and_change_nothing(either_way):
         (lambda: x.__setitem__(0, x[0, :3]), nk.ShapeError),
         (lambda: x.__setitem__((0, 0), 1j), TypeError),
         (lambda: x[0].__iadd__(x), nk.ShapeError),
+        (lambda: x.__setitem__(0, [1.0, 2.0]), nk.ShapeError),
     ]:
         with pytest.raises(error) as raised:
             mistake()
@@ -233,6 +234,8 @@ def test_threads_that_write_to_different_rows_lose_nothing(either_way):
             x[i] += row
             x[i, ::2] = x[i, 1::2]
             xp.add.at(x, (i, 0), 0.0)
+            x[i, :2] = x[i, 1], float(x[i, 0]) - 1
+            x[i, :2] += [0, 1]
 
     threads = [threading.Thread(target=work, args=(i,)) for i in range(len(x))]
     for thread in threads:
