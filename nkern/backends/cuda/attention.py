@@ -1,10 +1,10 @@
 """Launches the attention kernels in `kernels/`, with tiles that fit the registers and the GPU's shared memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from nkern.backends.cuda.code import WARP, WIDEST, Launch, Target, handwritten, launch_of, number
+from nkern.backends.cuda.code import WARP, WIDEST, WITH_WARPGROUPS, Launch, Target, handwritten, launch_of, number
 from nkern.backends.cutting import moved, pieces_of, rounded, scratch, step_of
 from nkern.infer import dtypes
 from nkern.infer.errors import UnsupportedError
@@ -32,36 +32,50 @@ class _Tiling(NamedTuple):
     """Each of a block's `warps` keeps the sums of `own` rows or keys, and meets `step` of the others at a time.
 
     Attributes:
-        own_bytes, step_bytes: the shared memory that one of each takes.
+        by_warpgroups: whether four warps multiply together.
+        least_blocks: how many blocks must fit on a multiprocessor, which limits their registers.
     """
 
     warps: int
     own: int
     step: int
-    own_bytes: int
-    step_bytes: int
+    by_warpgroups: bool = False
+    least_blocks: int = 1
 
     @property
     def tile(self) -> int:
         return self.warps * self.own
 
-    @property
-    def shared_bytes(self) -> int:
-        return self.tile * self.own_bytes + self.step * self.step_bytes
+    def row_bytes(self, *widths: int) -> int:
+        """Return what a row of each of some tiles takes in shared memory, as `tiles.Tile` lays it out."""
+        return sum(2 * rounded(width, 32) + (0 if self.by_warpgroups else 16) for width in widths)
 
-    def fitted(self, target: Target) -> "_Tiling":
-        """Return it made small enough for shared memory. Where there is much, eight warps share a multiprocessor."""
-        most = _LEAST_SHARED_BYTES
-        if target.architecture in _SHARED_BYTES:
-            most = _SHARED_BYTES[target.architecture] // (2 if self.warps <= 4 else 1)
-        tiling = self
-        while tiling.shared_bytes > most:
-            least_step = 32 if tiling.warps > 4 else 16
-            if tiling.step > least_step:
-                tiling = tiling._replace(step=tiling.step // 2)
-            else:
-                tiling = tiling._replace(warps=tiling.warps // 2)
-        return tiling
+
+class _Kernel(NamedTuple):
+    """A file in `kernels/`, its names for a tiling's `own` and `step`, and its shared memory for some widths."""
+
+    name: str
+    own: str
+    step: str
+    shared_bytes: Callable[[_Tiling, int, int], int]
+
+
+def _forward_bytes(tiling: _Tiling, width: int, value_width: int) -> int:
+    return tiling.tile * tiling.row_bytes(width) + tiling.step * tiling.row_bytes(width, value_width)
+
+
+def _queries_bytes(tiling: _Tiling, width: int, value_width: int) -> int:
+    return (tiling.tile + tiling.step) * tiling.row_bytes(width, value_width)
+
+
+def _keys_bytes(tiling: _Tiling, width: int, value_width: int) -> int:
+    summaries = max(tiling.step * _SUMMARY_BYTES, 1024 if tiling.by_warpgroups else 0)
+    return (tiling.tile + 2 * tiling.step) * tiling.row_bytes(width, value_width) + 2 * summaries
+
+
+_FORWARD = _Kernel("attention_forward", "WARP_ROWS", "TILE_KEYS", _forward_bytes)
+_QUERIES = _Kernel("attention_backward_queries", "WARP_ROWS", "TILE_KEYS", _queries_bytes)
+_KEYS = _Kernel("attention_backward_keys", "WARP_KEYS", "TILE_ROWS", _keys_bytes)
 
 
 class _Problem:
@@ -101,6 +115,12 @@ class _Problem:
     def widest(self) -> int:
         return rounded(max(self.width, self.value_width), 32)
 
+    @property
+    def suits_warpgroups(self) -> bool:
+        """Their tiles are in panels of 64 columns, and they take 64 rows at a time."""
+        fills_panels = all(rounded(width, 32) % 64 == 0 for width in (self.width, self.value_width))
+        return self._target.architecture == WITH_WARPGROUPS and fills_panels and self.rows > 64
+
     def grouped(self, view: View) -> View:
         """Return an array of (batch, heads, length, width) with the kernels' axes."""
         batch, heads, length, width = view.shape
@@ -128,30 +148,51 @@ class _Problem:
         strides = (stride if extent > 1 else 0 for extent, stride in zip(extents, whole.strides, strict=False))
         return copy.strided(view.shape, (*strides, view.dtype.itemsize))
 
-    def launch(self, name: str, tiling: _Tiling, tiles: int, arguments: Sequence[View], **constants: bool) -> Launch:
+    def fitted(self, kernel: _Kernel, tiling: _Tiling) -> _Tiling:
+        """Return a tiling that fits in shared memory. Where there is much, eight warps share a multiprocessor."""
+        most = _LEAST_SHARED_BYTES
+        if self._target.architecture in _SHARED_BYTES:
+            most = _SHARED_BYTES[self._target.architecture] // (2 if tiling.warps <= 4 else 1)
+        while kernel.shared_bytes(tiling, self.width, self.value_width) > most:
+            least_step = 32 if tiling.warps > 4 else 16
+            if tiling.step > least_step:
+                tiling = tiling._replace(step=tiling.step // 2)
+            else:
+                tiling = tiling._replace(warps=tiling.warps // 2)
+        return tiling
+
+    def launch(self, kernel: _Kernel, tiling: _Tiling, tiles: int, arguments: Sequence[View], **flags: bool) -> Launch:
         """Return the launch of a kernel with so many blocks for each key head, given its own arguments."""
         heads = self.batch * self.heads
         head_bytes = 2 * max(self.rows, self.keys) * (self.width + self.value_width)
         together = pieces_of(heads, pieces_of(heads * head_bytes, _CACHED_BYTES))
         common = (*self._operands, self.scale, number(self._reach), number(together), *self._masks)
-        own, step = ("WARP_KEYS", "TILE_ROWS") if name == "attention_backward_keys" else ("WARP_ROWS", "TILE_KEYS")
-        threads = tiling.warps * WARP
         while True:
-            sizes = {"WARPS": tiling.warps, own: tiling.own, step: tiling.step}
-            text = handwritten(name, **self._constants, **sizes, **constants)
+            sizes = {"WARPS": tiling.warps, kernel.own: tiling.own, kernel.step: tiling.step}
+            text = handwritten(kernel.name, BY_WARPGROUPS=tiling.by_warpgroups, **self._constants, **sizes, **flags)
             launch = launch_of(
-                text, name, heads * tiles, threads, *common, *arguments, shared_bytes=tiling.shared_bytes
+                text,
+                kernel.name,
+                heads * tiles,
+                tiling.warps * WARP,
+                *common,
+                *arguments,
+                least_blocks=tiling.least_blocks,
+                shared_bytes=kernel.shared_bytes(tiling, self.width, self.value_width),
             )
-            if tiling.step == 16 or not self._target.spills(launch.code):
+            if (tiling.step, tiling.least_blocks) == (16, 1) or not self._target.spills(launch.code):
                 return launch
-            tiling = tiling._replace(step=tiling.step // 2)
+            if tiling.least_blocks > 1:
+                tiling = tiling._replace(least_blocks=tiling.least_blocks - 1)
+            else:
+                tiling = tiling._replace(step=tiling.step // 2)
 
 
 def forward(step: FlashStep, target: Target) -> list[RowStep | Launch]:
     problem = _Problem(step, step.reach, step.operands[4:], target)
     result, statistics = step.results
     out = problem.grouped(result)
-    tiling = _forward_tiling(problem).fitted(target)
+    tiling = problem.fitted(_FORWARD, _forward_tiling(problem))
     tiles = pieces_of(problem.rows, tiling.tile)
     split_keys = step_of(problem.keys, _splits(problem, tiles), _SPLIT_KEYS)
     splits = pieces_of(problem.keys, split_keys)
@@ -161,7 +202,7 @@ def forward(step: FlashStep, target: Target) -> list[RowStep | Launch]:
         parts = [x.strided((1, *x.shape), (0, *x.strides)) for x in results]
     else:
         parts = [scratch((splits, *x.shape), dtypes.float32, "cuda") for x in results]
-    launches = [problem.launch("attention_forward", tiling, tiles * splits, [number(split_keys), *parts])]
+    launches = [problem.launch(_FORWARD, tiling, tiles * splits, [number(split_keys), *parts])]
     if splits > 1:
         text = handwritten("attention_combine", IS_ADDITIVE=problem.is_additive)
         blocks = math.prod(out.shape[:-1]) * pieces_of(problem.value_width, WARP)
@@ -185,16 +226,16 @@ def backward(step: FlashGradientStep, target: Target) -> list[RowStep | Launch]:
     multiplier = problem.scale if step.is_scaled else number(1, dtypes.float32)
     summaries = scratch((*statistics.shape[:3], _SUMMARY_BYTES // 4), dtypes.float32, "cuda")
 
-    tiling = _queries_tiling(problem).fitted(target)
+    tiling = problem.fitted(_QUERIES, _queries_tiling(problem))
     arguments = [g, problem.grouped(result), statistics, multiplier, for_q, summaries]
-    launches = [problem.launch("attention_backward_queries", tiling, pieces_of(problem.rows, tiling.tile), arguments)]
+    launches = [problem.launch(_QUERIES, tiling, pieces_of(problem.rows, tiling.tile), arguments)]
 
-    tiling = _keys_tiling(problem).fitted(target)
+    tiling = problem.fitted(_KEYS, _keys_tiling(problem))
     tiles = pieces_of(problem.keys, tiling.tile)
     arguments = [g, summaries, multiplier, for_k, for_v]
     fits_both = rounded(problem.width, 32) + rounded(problem.value_width, 32) <= _MOST_COLUMNS
     for gives_k, gives_v in [(True, True)] if fits_both else [(True, False), (False, True)]:
-        launch = problem.launch("attention_backward_keys", tiling, tiles, arguments, GIVES_K=gives_k, GIVES_V=gives_v)
+        launch = problem.launch(_KEYS, tiling, tiles, arguments, GIVES_K=gives_k, GIVES_V=gives_v)
         launches.append(launch)
     return [*problem.packing, *launches]
 
@@ -203,38 +244,35 @@ def backward(step: FlashGradientStep, target: Target) -> list[RowStep | Launch]:
 
 
 def _forward_tiling(problem: _Problem) -> _Tiling:
-    sizes = _row_bytes(problem.width), _row_bytes(problem.width) + _row_bytes(problem.value_width)
+    if problem.suits_warpgroups:
+        return _Tiling(8, 16, 128 if problem.widest <= 64 else 64, True, 2 if problem.widest <= 128 else 1)
     if problem.rows <= 64:
-        return _Tiling(_warps_for(problem.rows), 16, 64, *sizes)
+        return _Tiling(_warps_for(problem.rows), 16, 64)
     if problem.widest > 128:
-        return _Tiling(8, 16, 64, *sizes)
+        return _Tiling(8, 16, 64)
     if problem.has_mask:
-        return _Tiling(4, 32, 64 if problem.widest <= 96 else 32, *sizes)
-    return _Tiling(4, 32, 128 if problem.widest <= 64 else 64, *sizes)
+        return _Tiling(4, 32, 64 if problem.widest <= 96 else 32)
+    return _Tiling(4, 32, 128 if problem.widest <= 64 else 64)
 
 
 def _queries_tiling(problem: _Problem) -> _Tiling:
-    pair = _row_bytes(problem.width) + _row_bytes(problem.value_width)
+    if problem.suits_warpgroups:
+        return _Tiling(4, 16, 64, True)
     if problem.rows <= 64:
-        return _Tiling(_warps_for(problem.rows), 16, 32, pair, pair)
+        return _Tiling(_warps_for(problem.rows), 16, 32)
     if problem.widest > 128:
-        return _Tiling(8, 16, 32, pair, pair)
-    return _Tiling(4, 32, 64 if problem.widest <= 64 else 32, pair, pair)
+        return _Tiling(8, 16, 32)
+    return _Tiling(4, 32, 64 if problem.widest <= 64 else 32)
 
 
 def _keys_tiling(problem: _Problem) -> _Tiling:
-    pair = _row_bytes(problem.width) + _row_bytes(problem.value_width)
-    both_buffers = 2 * (pair + _SUMMARY_BYTES)
+    if problem.suits_warpgroups:
+        return _Tiling(4, 16, 64, True)
     if problem.widest > 128:
-        return _Tiling(8, 16, 32, pair, both_buffers)
+        return _Tiling(8, 16, 32)
     if problem.widest > 64:
-        return _Tiling(4, 16, 64, pair, both_buffers)
-    return _Tiling(4, 32, 32, pair, both_buffers)
-
-
-def _row_bytes(width: int) -> int:
-    """Return what a row takes in shared memory, as `tiles.Tile` lays it out."""
-    return 2 * rounded(width, 32) + 16
+        return _Tiling(4, 16, 64)
+    return _Tiling(4, 32, 32)
 
 
 def _warps_for(rows: int) -> int:

@@ -23,6 +23,8 @@ MOST_WORDS = 500
 MOST_BLOCKS = 2**20
 
 Architecture = tuple[int, int]
+# Only this one has `wgmma`. Later ones do not.
+WITH_WARPGROUPS = (9, 0)
 
 
 class Parameter(NamedTuple):

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from nkern.backends.cuda import installation
-from nkern.backends.cuda.code import ENTRY, Architecture, Code
+from nkern.backends.cuda.code import ENTRY, WITH_WARPGROUPS, Architecture, Code
 
 _MODULE = "nkern_kernel"
 
@@ -104,17 +104,23 @@ def whole_program(
     It takes link-time optimisation. Given PTX, nvJitLink makes relocatable code. There a division or a shuffle may call
     a function that can overwrite 50 registers, which is more than a kernel that keeps a row or a tile has to spare.
     """
+    from numba.cuda.cudadrv import nvvm
+
+    # Without `fma`, no product is fused with a sum. If it were in only one of a row's passes, they could disagree.
     options = {"fastmath": True} if fastmath else {"fma": False}
     flags = ["-lto", "-fma=1", "-ftz=1", "-prec-div=0", "-prec-sqrt=0"] if fastmath else ["-lto", "-fma=0"]
-    program = _by_nvvm(code, kernel, entry, architecture, gen_lto=None, **options)
-    ptx, _ = _by_nvjitlink(program, architecture, *flags, "-ptx")
-    return ptx.decode().rstrip("\0"), *_by_nvjitlink(program, architecture, *flags)
+    texts = _module_texts(code, kernel, entry)
+    # Instructions that later GPUs lack need a target that says so.
+    suffix = "a" if architecture == WITH_WARPGROUPS and any("wgmma." in text for text in texts) else ""
+    version = "{}{}".format(*architecture) + suffix
+    program = bytes(nvvm.compile_ir(texts, arch=f"compute_{version}", opt=3, gen_lto=None, **options))
+    ptx, _ = _by_nvjitlink(program, version, *flags, "-ptx")
+    return ptx.decode().rstrip("\0"), *_by_nvjitlink(program, version, *flags)
 
 
-def _by_nvvm(code: Code, kernel: Any, entry: Any, architecture: Architecture, **options: object) -> bytes:
-    """Without `fma`, no product is fused with a sum. If it were in only one of a row's passes, they could disagree."""
+def _module_texts(code: Code, kernel: Any, entry: Any) -> list[str]:
+    """Return the IR that NVVM is given."""
     from llvmlite import ir
-    from numba.cuda.cudadrv import nvvm
 
     from nkern.backends.cuda.intrinsics.loops import attach_hints
 
@@ -129,15 +135,14 @@ def _by_nvvm(code: Code, kernel: Any, entry: Any, architecture: Architecture, **
         for axis, extent in zip("xyz", (code.cluster, 1, 1), strict=True):
             annotation = entry.add_metadata([entry.get_global(ENTRY), f"cluster_dim_{axis}", ir.IntType(32)(extent)])
             entry.get_named_metadata("nvvm.annotations").add(annotation)
-    texts = [str(module) for module in (entry, *modules)]
-    return bytes(nvvm.compile_ir(texts, arch="compute_{}{}".format(*architecture), opt=3, **options))
+    return [str(module) for module in (entry, *modules)]
 
 
-def _by_nvjitlink(program: bytes, architecture: Architecture, *flags: str) -> tuple[bytes, str]:
+def _by_nvjitlink(program: bytes, version: str, *flags: str) -> tuple[bytes, str]:
     """Return a program's cubin, or with "-ptx" its PTX, and the log. The program is what NVVM gives."""
     from cuda.bindings import nvjitlink
 
-    options = ["-arch=sm_{}{}".format(*architecture), "-Xptxas=-v", "-verbose", "-no-cache", *flags]
+    options = [f"-arch=sm_{version}", "-Xptxas=-v", "-verbose", "-no-cache", *flags]
     size_of, read = nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin
     if "-ptx" in flags:
         size_of, read = nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from . import atomics, copies, floats, integers, matrices, memory, operations, warps  # noqa: F401 (for their opcodes)
+from . import atomics, copies, floats, integers, matrices, memory, operations, warpgroups, warps  # noqa: F401 (opcodes)
 from .errors import MisalignedError, OverrunError, PtxError, UnknownInstructionError
 from .operations import TYPES
 from .parsing import Address, Label, Not, Register, Variable, constant
@@ -33,6 +33,8 @@ _REDUCING_BARRIER = re.compile(r"bar(?:rier)?(?:\.cta)?\.red\.(popc|and|or)(?:\.
 _CLUSTER_BARRIER = re.compile(r"barrier\.cluster\.(arrive(?:\.release|\.relaxed)?|wait(?:\.acquire)?)(\.aligned)?")
 _MAPA = re.compile(r"mapa(\.shared::cluster)?\.(u32|u64)")
 _MMA = re.compile(r"mma\.sync\.aligned\.m16n8k(8|16)\.row\.col\.f32\.(f16|bf16)\.\2\.f32")
+_WGMMA = re.compile(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k16\.f32\.(f16|bf16)\.\2")
+_WGMMA_ORDER = re.compile(r"wgmma\.(?:fence|commit_group|wait_group)\.sync\.aligned")
 # The assembler takes the shape before or after the number of matrices.
 _LDMATRIX = re.compile(
     r"ldmatrix\.sync\.aligned(?=.*\.m8n8)(?:\.m8n8)?\.x([124])(\.trans)?(?:\.m8n8)?\.shared(?:::cta)?\.b16"
@@ -75,6 +77,8 @@ class Step:
             members = self._reader(operands[0], TYPES["b32"])
             self.ready = lambda group: warps.have_met(group, members(group))
             return lambda group: group.batch.clocks.sync_warp(group.ids, members(group))
+        if re.fullmatch(r"fence\.proxy\.async(\.shared::cta)?", opcode):
+            return lambda group: group.batch.clocks.fence(group.ids)
         if opcode == "nanosleep.u32":
             self._reader(*_listed(operands, 1), TYPES["u32"])
             return lambda group: None
@@ -261,6 +265,33 @@ class Step:
 
         return _assign(writes, compute)
 
+    def multiply_in_warpgroup(self, operands, columns, kind):
+        targets, a, b, *flags = operands
+        is_in_registers = type(a) is list
+        # Whether it adds, the signs, and whether A, unless it is in registers, and B have their terms down the rows.
+        if flags[0] not in (0, 1) or flags[1:-1] != ([1, 1] if is_in_registers else [1, 1, 0]):
+            raise UnknownInstructionError("unknown options")
+        targets = _listed(targets, int(columns) // 2)
+        read_a = [
+            self._reader(each, TYPES["b32" if is_in_registers else "u64"])
+            for each in _listed(a, 4 if is_in_registers else 1)
+        ]
+        read_b = self._reader(b, TYPES["u64"])
+        read_sums = [self._reader(target, TYPES["f32"]) for target in targets if flags[0]]
+        writes = [self._writer(target, TYPES["f32"]) for target in targets]
+        self.ready = warps.are_whole
+
+        def compute(group):
+            left, sums = [read(group) for read in read_a], [read(group) for read in read_sums]
+            left = left if is_in_registers else left[0]
+            return warpgroups.multiply(group, kind, left, read_b(group), sums, int(columns), flags[-1])
+
+        return _assign(writes, compute)
+
+    def order_products(self, operands):
+        self.ready = warps.are_whole
+        return lambda group: None
+
     def load_matrices(self, operands, count, transposes):
         targets, address = _listed(operands, 2)
         addresses = self._addresses(address)
@@ -300,6 +331,8 @@ _FAMILIES = [
     (_ACCESS, Step.access),
     (_CVTA, Step.convert_address),
     (_MMA, Step.multiply_matrices),
+    (_WGMMA, Step.multiply_in_warpgroup),
+    (_WGMMA_ORDER, Step.order_products),
     (_LDMATRIX, Step.load_matrices),
     (_COPY, Step.copy),
     (_ATOMIC, Step.atomic),

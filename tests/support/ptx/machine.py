@@ -200,6 +200,12 @@ class Batch:
             return window, array and RemoteArray(array, rank)
         return window, self._array(space, address - window)
 
+    def dynamic_address(self):
+        """Where the dynamic shared memory is. A swizzle goes by the address, so that must be aligned."""
+        if self._module.dynamic is None or self._module.dynamic.align < 1024:
+            raise PtxError("a swizzled tile needs dynamic shared memory that is aligned to 1,024 bytes")
+        return self._module.dynamic.address
+
     def _array(self, space, address):
         variable = self._module.arrays.get(address // SPACING * SPACING)
         if variable is None or variable.space != space:

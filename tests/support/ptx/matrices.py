@@ -12,7 +12,7 @@ from .memory import Access
 from .operations import TYPES
 
 
-def _stacked(registers, count, dtype):
+def stacked(registers, count, dtype):
     result = np.empty((len(registers), count), dtype)
     for row, values in zip(result, registers, strict=True):
         row[:] = values
@@ -21,20 +21,28 @@ def _stacked(registers, count, dtype):
 
 def _tiles(registers, count, kind):
     """The tile that each register holds in each warp."""
-    halves = _stacked(registers, count, np.uint32).view(TYPES[kind])
+    halves = stacked(registers, count, np.uint32).view(TYPES[kind])
     return halves.astype(np.float32).reshape(len(registers), -1, 8, 8)
+
+
+def left_operand(registers, count, kind):
+    """Each warp's A, whose registers go down and then across."""
+    across = len(registers) // 2
+    return (
+        _tiles(registers, count, kind).reshape(across, 2, -1, 8, 8).transpose(2, 1, 3, 0, 4).reshape(-1, 16, 8 * across)
+    )
 
 
 def multiply(group, kind, a, b, c):
     """`mma.m16n8k16` and `m16n8k8`: return the four registers of A B + C."""
     count, depth = group.ids.size, 8 * len(b)
-    # A's registers go down and then across. B's go along k, and each holds its tile transposed.
-    left = _tiles(a, count, kind).reshape(len(b), 2, -1, 8, 8).transpose(2, 1, 3, 0, 4).reshape(-1, 16, depth)
+    left = left_operand(a, count, kind)
+    # B's registers go along k, and each holds its tile transposed.
     right = _tiles(b, count, kind).transpose(1, 0, 3, 2).reshape(-1, depth, 8)
     product = left.astype(np.float64) @ right.astype(np.float64)
     # The accumulators are a pair in the upper tile, and then a pair in the lower one.
     fragments = product.reshape(-1, 2, 32, 2).transpose(1, 3, 0, 2).reshape(4, count)
-    return canonical((fragments + _stacked(c, count, np.float32)).astype(np.float32))
+    return canonical((fragments + stacked(c, count, np.float32)).astype(np.float32))
 
 
 def load(group, addresses, tiles, transposes):

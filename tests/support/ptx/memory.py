@@ -28,6 +28,8 @@ class Access(enum.Enum):
     UPDATE = enum.auto()
     # A read whose bytes go to other lanes of the warp.
     WARP_READ = enum.auto()
+    # One by `wgmma`, which sees only the writes that their threads have fenced for it.
+    ASYNC_READ = enum.auto()
     # A write that is complete only once its thread has waited for it.
     COPY = enum.auto()
 

@@ -23,6 +23,8 @@ class Clocks:
         self.is_clustered = batch.cluster_size > 1
         self.now = 0
         self._block_synced = np.zeros(batch.size, np.int32)
+        # When each thread last fenced its writes for `wgmma`.
+        self.fenced = np.zeros(batch.size, np.int32)
         # For each thread and each lane of its warp, when the two last met. Few kernels need it.
         self._warp_synced = None
 
@@ -37,6 +39,10 @@ class Clocks:
     def sync_block(self, ids):
         self.now += 1
         self._block_synced[ids] = self.now
+
+    def fence(self, ids):
+        self.now += 1
+        self.fenced[ids] = self.now
 
     def sync_warp(self, ids, members):
         if self._warp_synced is None:

@@ -86,7 +86,7 @@ class SharedArray(LocalArray):
 
     def _read(self, cells, threads, kind):
         """Reads do not race with one another, and neither do atomic updates."""
-        as_warp = kind is Access.WARP_READ
+        is_async, as_warp = kind is Access.ASYNC_READ, kind in (Access.WARP_READ, Access.ASYNC_READ)
         kind = Access.READ if as_warp else kind
         for other, record in self._records.items():
             if other is not kind:
@@ -94,6 +94,12 @@ class SharedArray(LocalArray):
         if (is_unwritten := self._writes.time[cells] == NEVER).any():
             culprit = is_unwritten.argmax()
             raise UninitialisedError(f"{self._describe(cells[culprit])} was never written", culprit)
+        if (
+            is_async
+            and (is_unfenced := self._writes.time[cells] >= self._clocks.fenced[self._writes.first[cells]]).any()
+        ):
+            culprit = is_unfenced.argmax()
+            raise RaceError(f"{self._describe(cells[culprit])} was written with no fence.proxy.async since", culprit)
 
         if kind not in self._records:
             self._records[kind] = Record(self._writes.time.size, "read" if kind is Access.READ else "updated")

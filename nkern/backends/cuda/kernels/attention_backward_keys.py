@@ -22,6 +22,8 @@ from nkern.backends.cuda.intrinsics import (
     steps,
     unrolled,
     wait_for_copies,
+    warp_products,
+    warpgroup_products,
 )
 from nkern.backends.cuda.intrinsics.scores import (
     Head,
@@ -34,13 +36,11 @@ from nkern.backends.cuda.intrinsics.scores import (
     value_of,
 )
 from nkern.backends.cuda.intrinsics.tiles import (
-    add_product,
     column_of,
     copy_rows,
     fill,
     first_tile,
     load_shared_four,
-    multiply_transposed,
     row_of,
     store_rows,
     tile_after,
@@ -53,6 +53,8 @@ VALUE_WIDTH = 64
 # The query heads that share a key head.
 GROUP = 1
 WARPS = 4
+# Whether four warps multiply together, which only sm_90 can. Each then has 16 keys.
+BY_WARPGROUPS = False
 # The keys of one warp: 16 or 32.
 WARP_KEYS = 32
 TILE_ROWS = 32
@@ -71,13 +73,16 @@ ROWS = TILE_ROWS // 4
 K_COLUMNS = (WIDTH + 31) // 32 * 8
 V_COLUMNS = (VALUE_WIDTH + 31) // 32 * 8
 SUMMARY_BYTES = 16
+# A swizzled tile comes after them, and must be aligned.
+SUMMARIES_BYTES = max(SUMMARY_BYTES * TILE_ROWS, 1024 if BY_WARPGROUPS else 0)
 SCALE_UNIT, EXPONENT_UNIT = units(IS_ADDITIVE)
+products = warpgroup_products if BY_WARPGROUPS else warp_products
 
 
 @cuda.jit(device=True, forceinline=True)
 def buffer_at(address: int) -> Any:
     """Return the tiles of q and g in one buffer, and the address of their rows' summaries, which end it."""
-    q_tile = tile_at(address, TILE_ROWS, WIDTH, THREADS)
+    q_tile = tile_at(address, TILE_ROWS, WIDTH, THREADS, BY_WARPGROUPS)
     g_tile = tile_after(q_tile, TILE_ROWS, VALUE_WIDTH)
     return q_tile, g_tile, tile_end(g_tile)
 
@@ -125,10 +130,10 @@ def attention_backward_keys(
     first_key = int32(tile * TILE_KEYS)
     warp_key = int32((cuda.threadIdx.x >> 5) * WARP_KEYS)
 
-    k_tile = first_tile(TILE_KEYS, WIDTH, THREADS)
+    k_tile = first_tile(TILE_KEYS, WIDTH, THREADS, BY_WARPGROUPS)
     v_tile = tile_after(k_tile, TILE_KEYS, VALUE_WIDTH)
     this_buffer = tile_end(v_tile)
-    other_buffer = uint32(buffer_at(this_buffer)[2] + SUMMARY_BYTES * TILE_ROWS)
+    other_buffer = uint32(buffer_at(this_buffer)[2] + SUMMARIES_BYTES)
 
     # A key or value that no row sees may be NaN, which a weight of zero would not hide. So it is not read.
     seen = seen_keys[b, h] if HAS_MASK else None
@@ -151,15 +156,14 @@ def attention_backward_keys(
         clear, end = span_of(head, mask, first_row, TILE_ROWS)
         q_tile, g_tile, own_summaries = buffer_at(this_buffer)
         this_buffer, other_buffer = other_buffer, this_buffer
-        wait_for_copies()
-        cuda.syncthreads()
+        products.wait_for_tiles()
         next_row = int32(first_row + TILE_ROWS)
         if next_row < head.rows:
             fill_buffer(this_buffer, q[b, h], g[b, h], summaries[b, h], next_row, head.rows)
         if HAS_MASK and end <= first_key:
             continue
 
-        multiply_transposed(scores, k_tile, warp_key, q_tile, q.dtype)
+        products.multiply_transposed(scores, k_tile, warp_key, q_tile, q.dtype)
         for i in unrolled(KEYS):
             for j in unrolled(ROWS):
                 scores[i, j] *= factor
@@ -170,7 +174,7 @@ def attention_backward_keys(
                     scores[i, j] = masked(scores[i, j], head, mask, first_row + column_of(j), own_key, 8 * i)
 
         if GIVES_K:
-            multiply_transposed(slopes, v_tile, warp_key, g_tile, q.dtype)
+            products.multiply_transposed(slopes, v_tile, warp_key, g_tile, q.dtype)
         for j in unrolled(ROWS):
             highest, normaliser, mean, _ = load_shared_four(own_summaries + SUMMARY_BYTES * column_of(j))
             for i in unrolled(KEYS):
@@ -178,9 +182,9 @@ def attention_backward_keys(
                 if GIVES_K:
                     slopes[i, j] = scores[i, j] * (slopes[i, j] - mean)
         if GIVES_V:
-            add_product(v_sums, scores, g_tile, q.dtype)
+            products.add_product(v_sums, scores, g_tile, q.dtype)
         if GIVES_K:
-            add_product(k_sums, slopes, q_tile, q.dtype)
+            products.add_product(k_sums, slopes, q_tile, q.dtype)
 
     wait_for_copies()
     cuda.syncthreads()

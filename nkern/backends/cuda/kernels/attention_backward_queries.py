@@ -23,6 +23,8 @@ from nkern.backends.cuda.intrinsics import (
     unravel,
     unrolled,
     wait_for_copies,
+    warp_products,
+    warpgroup_products,
 )
 from nkern.backends.cuda.intrinsics.scores import (
     Head,
@@ -36,12 +38,10 @@ from nkern.backends.cuda.intrinsics.scores import (
     value_of,
 )
 from nkern.backends.cuda.intrinsics.tiles import (
-    add_product,
     column_of,
     copy_rows,
     fill,
     first_tile,
-    multiply_transposed,
     row_of,
     store_rows,
     tile_after,
@@ -52,6 +52,8 @@ VALUE_WIDTH = 64
 # The query heads that share a key head.
 GROUP = 1
 WARPS = 4
+# Whether four warps multiply together, which only sm_90 can. Each then has 16 rows.
+BY_WARPGROUPS = False
 # The rows of one warp: 16 or 32.
 WARP_ROWS = 32
 TILE_KEYS = 64
@@ -68,6 +70,7 @@ KEYS = TILE_KEYS // 4
 COLUMNS = (WIDTH + 31) // 32 * 8
 VALUE_BLOCKS = (VALUE_WIDTH + 31) // 32
 SCALE_UNIT, EXPONENT_UNIT = units(IS_ADDITIVE)
+products = warpgroup_products if BY_WARPGROUPS else warp_products
 
 
 @cuda.jit(device=True, forceinline=True)
@@ -118,7 +121,7 @@ def attention_backward_queries(
     first_row = int32((tiles - 1 - tile) * TILE_ROWS)
     warp_row = int32((cuda.threadIdx.x >> 5) * WARP_ROWS)
 
-    q_tile = first_tile(TILE_ROWS, WIDTH, THREADS)
+    q_tile = first_tile(TILE_ROWS, WIDTH, THREADS, BY_WARPGROUPS)
     g_tile = tile_after(q_tile, TILE_ROWS, VALUE_WIDTH)
     k_tile = tile_after(g_tile, TILE_KEYS, WIDTH)
     v_tile = tile_after(k_tile, TILE_KEYS, VALUE_WIDTH)
@@ -154,19 +157,17 @@ def attention_backward_queries(
     sums = cuda.local.array((ROWS, COLUMNS), float32)
     fill(sums, 0)
     for first_key in steps(int32(0), end, TILE_KEYS):
-        wait_for_copies()
-        cuda.syncthreads()
+        products.wait_for_tiles()
         copy_rows(k_tile, k[b, h], 1, first_key, clear, end, seen)
         commit_copies()
-        multiply_transposed(slopes, g_tile, warp_row, v_tile, q.dtype)
+        products.multiply_transposed(slopes, g_tile, warp_row, v_tile, q.dtype)
 
-        wait_for_copies()
-        cuda.syncthreads()
+        products.wait_for_tiles()
         next_key = int32(first_key + TILE_KEYS)
         if next_key < end:
             copy_rows(v_tile, v[b, h], 1, next_key, clear, end, seen)
             commit_copies()
-        multiply_transposed(scores, q_tile, warp_row, k_tile, q.dtype)
+        products.multiply_transposed(scores, q_tile, warp_row, k_tile, q.dtype)
 
         for i in unrolled(ROWS):
             for j in unrolled(KEYS):
@@ -182,7 +183,7 @@ def attention_backward_queries(
             for j in unrolled(KEYS):
                 weight = fast_exp2((scores[i, j] - highest[i]) * EXPONENT_UNIT) * normalisers[i]
                 slopes[i, j] = weight * (slopes[i, j] - means[i])
-        add_product(sums, slopes, k_tile, q.dtype)
+        products.add_product(sums, slopes, k_tile, q.dtype)
 
     for i in unrolled(ROWS):
         for j in unrolled(COLUMNS):

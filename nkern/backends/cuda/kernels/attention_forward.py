@@ -23,6 +23,8 @@ from nkern.backends.cuda.intrinsics import (
     unravel,
     unrolled,
     wait_for_copies,
+    warp_products,
+    warpgroup_products,
 )
 from nkern.backends.cuda.intrinsics.scores import (
     LOWEST,
@@ -37,12 +39,10 @@ from nkern.backends.cuda.intrinsics.scores import (
     value_of,
 )
 from nkern.backends.cuda.intrinsics.tiles import (
-    add_product,
     column_of,
     copy_rows,
     fill,
     first_tile,
-    multiply_transposed,
     row_of,
     store_rows,
     tile_after,
@@ -53,6 +53,8 @@ VALUE_WIDTH = 64
 # The query heads that share a key head.
 GROUP = 1
 WARPS = 4
+# Whether four warps multiply together, which only sm_90 can. Each then has 16 rows.
+BY_WARPGROUPS = False
 # The rows of one warp: 16 or 32. With 32, each piece of k and v that is read from shared memory is used twice.
 WARP_ROWS = 32
 TILE_KEYS = 64
@@ -68,6 +70,7 @@ ROWS = WARP_ROWS // 8
 KEYS = TILE_KEYS // 4
 COLUMNS = (VALUE_WIDTH + 31) // 32 * 8
 SCALE_UNIT, EXPONENT_UNIT = units(IS_ADDITIVE)
+products = warpgroup_products if BY_WARPGROUPS else warp_products
 
 
 @cuda.jit(launch_bounds=THREADS)
@@ -100,7 +103,7 @@ def attention_forward(
     first_row = int32((tiles - 1 - tile) * TILE_ROWS)
     warp_row = int32((cuda.threadIdx.x >> 5) * WARP_ROWS)
 
-    q_tile = first_tile(TILE_ROWS, WIDTH, THREADS)
+    q_tile = first_tile(TILE_ROWS, WIDTH, THREADS, BY_WARPGROUPS)
     k_tile = tile_after(q_tile, TILE_KEYS, WIDTH)
     v_tile = tile_after(k_tile, TILE_KEYS, VALUE_WIDTH)
     copy_rows(q_tile, q[b, h], GROUP, first_row, head.rows, head.rows, None)
@@ -124,15 +127,13 @@ def attention_forward(
         totals[i] = 0
 
     for first_key in steps(start, stop, TILE_KEYS):
-        wait_for_copies()
-        cuda.syncthreads()
+        products.wait_for_tiles()
         # A value that no row sees may be NaN, which a weight of zero would not hide. So it is not read.
         copy_rows(v_tile, v[b, h], 1, first_key, clear, stop, seen)
         commit_copies()
-        multiply_transposed(scores, q_tile, warp_row, k_tile, q.dtype)
+        products.multiply_transposed(scores, q_tile, warp_row, k_tile, q.dtype)
 
-        wait_for_copies()
-        cuda.syncthreads()
+        products.wait_for_tiles()
         next_key = int32(first_key + TILE_KEYS)
         if next_key < stop:
             copy_rows(k_tile, k[b, h], 1, next_key, clear, stop, None)
@@ -161,7 +162,7 @@ def attention_forward(
             for j in unrolled(KEYS):
                 scores[i, j] = fast_exp2((scores[i, j] - top) * EXPONENT_UNIT)
                 totals[i] += scores[i, j]
-        add_product(sums, scores, v_tile, q.dtype)
+        products.add_product(sums, scores, v_tile, q.dtype)
 
     for i in unrolled(ROWS):
         total = across_row(totals[i], add)
