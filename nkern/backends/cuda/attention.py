@@ -257,7 +257,7 @@ def _forward_tiling(problem: _Problem) -> _Tiling:
 
 def _queries_tiling(problem: _Problem) -> _Tiling:
     if problem.suits_warpgroups:
-        return _Tiling(4, 16, 64, True)
+        return _Tiling(4, 16, 64, True, {64: 4, 128: 3}.get(problem.widest, 1))
     if problem.rows <= 64:
         return _Tiling(_warps_for(problem.rows), 16, 32)
     if problem.widest > 128:
@@ -267,7 +267,7 @@ def _queries_tiling(problem: _Problem) -> _Tiling:
 
 def _keys_tiling(problem: _Problem) -> _Tiling:
     if problem.suits_warpgroups:
-        return _Tiling(4, 16, 64, True)
+        return _Tiling(4, 16, 64, True, 3 if problem.widest == 64 else 1)
     if problem.widest > 128:
         return _Tiling(8, 16, 32)
     if problem.widest > 64:
