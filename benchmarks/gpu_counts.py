@@ -89,7 +89,9 @@ def _readings(body: Body, operand: int) -> int:
         return 1
     fixed = steady(body.program, varying(body.program, body.along(reduced)))
     needed = [pass_needs(body.program, lines, fixed) for lines in passes(body.program)]
-    return sum(any(body.program[line].operand == operand for line in lines) for lines in needed)
+    return sum(
+        any(body.program[line].operand == operand for line in lines) for lines in needed[body.has_running_maximum :]
+    )
 
 
 def instructions(launch: Launch) -> float:

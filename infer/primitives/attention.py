@@ -75,7 +75,8 @@ class Attention(Factored):
         if k.shape[2] == 0 or 0 in shape:
             return graph.constant(0, context.dtype, shape)
         reach = _reach(self.causal, context)
-        if _suits_flash(graph.device, q.dtype, q.shape[3], v.shape[3]) and not self.strict:
+        is_fused = _suits_flash(graph.device, q.dtype, q.shape[3], v.shape[3]) or _has_few_queries(q, v, graph.device)
+        if is_fused and not self.strict:
             return attention_flash.forward(graph, context.inputs, reach)[0]
         operands = _split_heads(graph, context.inputs)
         if ABILITIES[graph.device].has_attention_kernel:
@@ -166,6 +167,12 @@ class AttentionGradient(Factored):
         )
         for_keys = dtypes.float32 if is_partial or k.shape[0] != q.shape[0] else q.dtype
         return [q.dtype, for_keys, for_keys]
+
+
+def _has_few_queries(q: Node, v: Node, device: str) -> bool:
+    """Return whether it suits the kernel for decoding in float32, which gives each query a block of its own."""
+    fits = all(0 < width <= ABILITIES[device].flash_width and width % 4 == 0 for width in (q.shape[3], v.shape[3]))
+    return fits and q.dtype == dtypes.float32 and q.shape[2] <= 4
 
 
 def _suits_flash(device: str, dtype: DType, *widths: int) -> bool:

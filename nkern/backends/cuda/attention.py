@@ -20,6 +20,9 @@ _CACHED_BYTES = 2**24
 _BLOCKS = 512
 _SPLIT_KEYS = 128
 _MOST_SPLITS = 128
+# Those blocks are larger, and take this many keys in less time than joining the splits would.
+_SPLIT_KEYS_IN_FLOAT32 = 512
+_FEW_QUERIES_THREADS = 512
 # A warp can keep the gradients of its keys and its values at once if they have up to this many columns together.
 _MOST_COLUMNS = 320
 # What the kernel for the queries' gradient tells that for the keys' about each row.
@@ -109,7 +112,7 @@ class _Problem:
             spans = [x.along(range(4), x.shape[:4]) for x in map(self.grouped, (clears, ends))]
             self._masks = [self.grouped(values), seen, *spans]
             mask_step = values.strides[-1] // values.dtype.itemsize
-            self._constants |= {"HAS_MASK": True, "IS_ADDITIVE": self.is_additive, "MASK_STEP": mask_step}
+            self._constants |= {"HAS_MASK": True, "MASK_STEP": mask_step}
 
     @property
     def widest(self) -> int:
@@ -169,7 +172,8 @@ class _Problem:
         common = (*self._operands, self.scale, number(self._reach), number(together), *self._masks)
         while True:
             sizes = {"WARPS": tiling.warps, kernel.own: tiling.own, kernel.step: tiling.step}
-            text = handwritten(kernel.name, BY_WARPGROUPS=tiling.by_warpgroups, **self._constants, **sizes, **flags)
+            options = {"BY_WARPGROUPS": tiling.by_warpgroups, "IS_ADDITIVE": self.is_additive}
+            text = handwritten(kernel.name, **self._constants, **sizes, **options, **flags)
             launch = launch_of(
                 text,
                 kernel.name,
@@ -187,14 +191,22 @@ class _Problem:
             else:
                 tiling = tiling._replace(step=tiling.step // 2)
 
+    def launch_by_rows(self, splits: int, arguments: Sequence[View]) -> Launch:
+        """Return the launch for a few queries in float32, which has a block for each row and split."""
+        name = "attention_few_queries"
+        blocks = self.batch * self.heads * self.rows * splits
+        common = (*self._operands, self.scale, number(self._reach), *self._masks)
+        return launch_of(handwritten(name, **self._constants), name, blocks, _FEW_QUERIES_THREADS, *common, *arguments)
+
 
 def forward(step: FlashStep, target: Target) -> list[RowStep | Launch]:
     problem = _Problem(step, step.reach, step.operands[4:], target)
     result, statistics = step.results
     out = problem.grouped(result)
+    is_single = result.dtype == dtypes.float32
     tiling = problem.fitted(_FORWARD, _forward_tiling(problem))
-    tiles = pieces_of(problem.rows, tiling.tile)
-    split_keys = step_of(problem.keys, _splits(problem, tiles), _SPLIT_KEYS)
+    tiles = problem.rows if is_single else pieces_of(problem.rows, tiling.tile)
+    split_keys = step_of(problem.keys, _splits(problem, tiles, is_single), _SPLIT_KEYS)
     splits = pieces_of(problem.keys, split_keys)
 
     results = [out, statistics]
@@ -202,19 +214,23 @@ def forward(step: FlashStep, target: Target) -> list[RowStep | Launch]:
         parts = [x.strided((1, *x.shape), (0, *x.strides)) for x in results]
     else:
         parts = [scratch((splits, *x.shape), dtypes.float32, "cuda") for x in results]
-    launches = [problem.launch(_FORWARD, tiling, tiles * splits, [number(split_keys), *parts])]
+    arguments = [number(split_keys), *parts]
+    if is_single:
+        launches = [problem.launch_by_rows(splits, arguments)]
+    else:
+        launches = [problem.launch(_FORWARD, tiling, tiles * splits, arguments)]
     if splits > 1:
-        text = handwritten("attention_combine", IS_ADDITIVE=problem.is_additive)
+        text = handwritten("attention_combine", IS_NATURAL=problem.is_additive or is_single)
         blocks = math.prod(out.shape[:-1]) * pieces_of(problem.value_width, WARP)
         launches.append(launch_of(text, "attention_combine", blocks, WARP, *parts, *results))
     return [*problem.packing, *launches]
 
 
-def _splits(problem: _Problem, tiles: int) -> int:
+def _splits(problem: _Problem, tiles: int, is_single: bool) -> int:
     """Return among how many blocks to split the keys. It sets the order of the sums, so it is fixed by the shapes."""
     blocks = problem.batch * problem.heads * tiles
     # Each split writes all its rows in float32, which should be much less than the keys and values that it reads.
-    least_keys = max(_SPLIT_KEYS, 4 * problem.rows)
+    least_keys = max(_SPLIT_KEYS_IN_FLOAT32 if is_single else _SPLIT_KEYS, 4 * problem.rows)
     return max(min(_BLOCKS // blocks, problem.keys // least_keys, _MOST_SPLITS), 1)
 
 

@@ -195,6 +195,25 @@ def test_decoding_splits_the_keys_and_ignores_the_rest_of_the_cache(kind, rng):
     assert (forward.blocks, forward.code.threads, combine.code.name) == (2 * 6, 32, "attention_combine")
 
 
+@pytest.mark.parametrize(
+    "kind, length, keys, width, value_width",
+    [("bool", 1, 1300, 64, 64), (None, 3, 70, 36, 132), long("additive", 4, 1100, 256, 4), long(None, 4, 2, 8, 8)],
+)
+def test_a_few_queries_in_float32(kind, length, keys, width, value_width, rng):
+    q, k, v, g = operands(rng, np.float32, 2, 4, 2, length, keys, width, value_width)
+    attend = nk.jit(lambda q, k, v, mask: nk.nn.attention(q, k, v, True, mask))
+    for end in (keys, keys // 3, 0) if kind else [keys]:
+        mask = allowed = (np.arange(keys) < end) & (rng.random((2, 1, 1, keys)) < 0.8) if kind else None
+        if kind == "additive":
+            mask = np.where(allowed, rng.normal(size=(length, keys)), -np.inf).astype(np.float32)
+        is_hidden = ~np.broadcast_to(allowed[:, :, 0] if kind else True, k.shape[:3])[..., None]
+        tensors = on_gpu(q, *(np.where(is_hidden, np.nan, x) for x in (k, v)))
+        wanted, *_ = expected(q, k, v, g, True, mask)
+        np.testing.assert_allclose(attend(*tensors, mask).to("cpu").numpy(), wanted, rtol=0, atol=3e-6)
+    names = [launch.code.name for launch in launches(attend.explain(*tensors, mask), (9, 0))]
+    assert names == ["attention_few_queries", *["attention_combine"] * (keys > 1024)]
+
+
 @pytest.mark.long
 def test_gradients_of_split_keys(rng):
     check(operands(rng, F16, 1, 2, 1, 11, 400, 32), causal=True)

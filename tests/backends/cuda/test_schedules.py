@@ -48,6 +48,28 @@ def test_rows_of_any_length_and_alignment(length, dtype, cupy, rng):
         assert_matches(largest.get(), wide.argmax(-1))
 
 
+@pytest.mark.parametrize("length, dtype", [(17001, nk.bfloat16), (9000, nk.float32)])
+def test_a_long_rows_maximum_and_sum_of_exponentials_take_one_pass(length, dtype, cupy, rng):
+    def spread(x, bias):
+        scores = x.astype(nk.float32) + bias
+        largest = nk.max(scores, axis=-1, keepdims=True)
+        return nk.log(nk.sum(nk.exp(scores - largest), axis=-1, keepdims=True)) + largest
+
+    x, bias = rng.normal(size=(8, length)) * 3 - 200, rng.normal(size=length).astype(np.float32)
+    x[1] += np.linspace(0, 400, length)
+    x[2, :-1] = x[3] = -np.inf
+    x[4, -1], x[5, 0], x[6, 0] = np.inf, np.nan, 50
+    x, fused = x.astype(dtype), kernels.fuse(spread)
+    scores = (x.astype(np.float32) + bias).astype(float)
+    with np.errstate(invalid="ignore"):
+        largest = scores.max(-1, keepdims=True)
+        expected = np.log(np.exp(scores - largest).sum(-1, keepdims=True)) + largest
+    for before in (0, 3):
+        there = within_nans(cupy, x, before, before)
+        assert fused.source(there, bias, form="numba").count("for first in steps") == 1
+        np.testing.assert_allclose(fused(there, cupy.asarray(bias)).get(), expected, rtol=2e-7)
+
+
 @pytest.mark.parametrize("shape", [(), (7, 3), (40, 40), (64,)], ids=str)
 def test_an_operand_is_read_before_any_result_overwrites_it(shape, rng):
     def divided(a, b):

@@ -67,6 +67,7 @@ class Body:
         depth: the vectors that a thread has in flight for each operand.
         is_resident: whether those cover its whole part of a row, which is then read only once.
         is_full: whether the row is just as long as they are, so that no vector needs a check.
+        has_running_maximum: whether its first pass finds both a softmax's maximum and its sum.
         least_blocks: how many blocks must fit on a multiprocessor, which limits their registers.
     """
 
@@ -82,6 +83,7 @@ class Body:
     depth: int = 1
     is_resident: bool = False
     is_full: bool = False
+    has_running_maximum: bool = False
     least_blocks: int = 1
 
     @property

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nkern.backends.cuda.code import WARP, WIDEST, Target, number
 from nkern.backends.cuda.generator.bodies import THREADS, TILE, Body, Operand, Role, Schedule
+from nkern.backends.cuda.generator.shortcuts import begins_with_softmax_sum
 from nkern.backends.cutting import moved, pieces_of
 from nkern.backends.passes import densest_axis, pass_needs, passes, steady, varying
 from nkern.infer import dtypes
@@ -200,20 +201,23 @@ def _row_bodies(wide: Body, plain: Body, length: int, target: Target) -> list[Bo
         groups = [_Group(1, 1, 8, 96)]
     elif vectors <= 16:
         groups = [_Group(8, 1, 16, 96)]
-    elif not _reads_twice(wide):
+    elif _passes_over_row(wide) - begins_with_softmax_sum(wide.program) <= 1:
         groups = _IN_ONE_BLOCK
     else:
         groups = _IN_ONE_BLOCK + (_CLUSTERS if target.architecture >= (9, 0) else _LARGE_BLOCKS)
     resident = itertools.islice(_resident(wide, groups, vectors), 3)
     group = THREADS if vectors > 4 * WARP else groups[0].threads
-    return [*resident, replace(wide, group=group, depth=_streamed_depth(wide)), replace(plain, group=group)]
+    streamed = replace(wide, group=group, depth=_streamed_depth(wide))
+    if begins_with_softmax_sum(wide.program):
+        streamed = replace(streamed, has_running_maximum=True)
+    return [*resident, streamed, replace(plain, group=group)]
 
 
-def _reads_twice(body: Body) -> bool:
-    """Return whether more than one pass needs the row."""
+def _passes_over_row(body: Body) -> int:
+    """Return how many of a program's passes need the row."""
     moving = _moving(body)
     fixed = steady(body.program, moving)
-    return sum(not moving.isdisjoint(pass_needs(body.program, lines, fixed)) for lines in passes(body.program)) > 1
+    return sum(not moving.isdisjoint(pass_needs(body.program, lines, fixed)) for lines in passes(body.program))
 
 
 def _resident(body: Body, groups: Sequence[_Group], vectors: int) -> Iterator[Body]:

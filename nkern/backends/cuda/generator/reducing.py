@@ -57,8 +57,13 @@ class _Reducer(Writer):
     def vectors(self) -> contextlib.AbstractContextManager[None]:
         return self.text.block(f"for i in unrolled({self.body.depth})")
 
+    def spans(self) -> contextlib.AbstractContextManager[None]:
+        """Loop along the reduced axis, unless the registers hold all of it."""
+        stop = self.extents[self.reduced] + (f" + {self.body.lanes - 1}" if self.body.is_ragged else "")
+        return self.text.block(None if self.body.is_resident else f"for first in steps(0, {stop}, {self.span()})")
+
     @contextlib.contextmanager
-    def sweep(self, lines: Sequence[int], is_guarded: bool = True) -> Iterator[Known]:
+    def vectors_of(self, lines: Sequence[int], is_guarded: bool = True) -> Iterator[Known]:
         """Loop over the thread's vectors, or those that are inside, and give the values that are known at a lane."""
         body, text = self.body, self.text
         known = self.scalars | self.held
@@ -69,18 +74,16 @@ class _Reducer(Writer):
         for index in early:
             stem = self.formulas.operand_of(index)[0]
             arrays[index] = self.declare(f"{stem}_part", (body.depth, body.lanes), index)
-        stop = self.extents[self.reduced] + (f" + {body.lanes - 1}" if body.is_ragged else "")
-        with text.block(None if body.is_resident else f"for first in steps(0, {stop}, {self.span()})"):
-            if early:
-                with self.vectors():
-                    self.locate()
-                    for index in early:
-                        self.move(index, f"{arrays[index]}[i]", self.guard())
-            known |= {index: self.element(index, f"{name}[i, {self.lane}]") for index, name in arrays.items()}
+        if early:
             with self.vectors():
                 self.locate()
-                with text.block(f"if {self.guard()}" if is_guarded and self.guard() else None):
-                    yield known
+                for index in early:
+                    self.move(index, f"{arrays[index]}[i]", self.guard())
+        known |= {index: self.element(index, f"{name}[i, {self.lane}]") for index, name in arrays.items()}
+        with self.vectors():
+            self.locate()
+            with text.block(f"if {self.guard()}" if is_guarded and self.guard() else None):
+                yield known
 
     def _is_loaded_early(self, index: int) -> bool:
         if self.program[index].op is STORE or not self.is_vector(index):
@@ -103,7 +106,7 @@ class _Reducer(Writer):
         if fresh:
             # Under a condition, a value that is kept could not take the register of the one that it replaces.
             position = position._replace(inside=position.inside or self.guard())
-        with self.sweep(arguments, is_guarded=not fresh) as known:
+        with self.spans(), self.vectors_of(arguments, is_guarded=not fresh) as known:
             self.load_vectors(arguments, known, self.guard() if fresh else None)
             for index, part in parts.items():
                 text.add(f"{part} = {self.identity(index)}")
@@ -147,7 +150,7 @@ class _Reducer(Writer):
     def write_moving_stores(self) -> None:
         stores = [index for index in self.stores if index in self.moving]
         if stores:
-            with self.sweep(stores) as known:
+            with self.spans(), self.vectors_of(stores) as known:
                 self.write_stores(stores, known)
 
 
@@ -167,7 +170,11 @@ class RowsWriter(_Reducer):
             # Every thread reads the row's scalars before a reduction lets one of them overwrite any.
             loads = [at for at, line in enumerate(self.program) if line.op is LOAD and body.operands[line.operand or 0]]
             self.evaluate_scalars([index for index in loads if index not in self.moving], self.moving)
-            for reductions in passes(self.program)[:-1]:
+            levels = passes(self.program)[:-1]
+            if body.has_running_maximum:
+                self._reduce_softmax_sum(*levels.pop(0), *levels.pop(0))
+                text.add("")
+            for reductions in levels:
                 self._reduce(reductions)
                 text.add("")
             self.evaluate_scalars(self.stores, {*self.moving, *self.stores})
@@ -201,6 +208,32 @@ class RowsWriter(_Reducer):
             if pooled != total:
                 self.text.add(f"{total} = {pooled}")
             self.scalars[index] = Expression(total)
+
+    def _reduce_softmax_sum(self, maximum: int, total: int) -> None:
+        """Write one pass for `max(x)` and `sum(exp(x - max(x)))`. A thread scales its sum down as its maximum rises."""
+        body, text, formulas = self.body, self.text, self.formulas
+        (x,) = self.program[maximum].arguments
+        self.evaluate_scalars([x], self.moving)
+        largest, summed, lowest = formulas.name(maximum), formulas.name(total), self.identity(maximum)
+        values = self.declare(formulas.fresh("values"), (body.depth, body.lanes), maximum)
+        state = f"{largest}, {summed}, {summed}_lost"
+        text.add(f"{state} = {lowest}, {self.identity(total)}, {self.identity(total)}")
+        with self.spans():
+            with self.vectors_of([x], is_guarded=False) as known:
+                self.load_vectors([x], known, self.guard())
+                with self.lanes():
+                    position = self.position()
+                    formulas.evaluate([x], known, position._replace(inside=position.inside or self.guard()))
+                    text.add(f"{values}[i, {self.lane}] = {known[x]}")
+            with text.block(f"if {'first == 0 or ' * body.is_ragged}first + {self.span()} > columns"), self.vectors():
+                self.locate()
+                with self.lanes(), text.block(f"if not is_within(column + {self.lane}, columns)"):
+                    text.add(f"{values}[i, {self.lane}] = {lowest}")
+            text.add(f"{state} = add_exponentials({state}, {values})")
+        text.add(f"own_largest, {largest} = {largest}, {self._pooled(largest, self.combination(maximum))}")
+        own = f"corrected({summed}, {summed}_lost) * math.exp(own_largest - {largest})"
+        text.add(f"{summed} = {self._pooled(own, self.combination(total))}")
+        self.scalars |= {maximum: Expression(largest), total: Expression(summed)}
 
     def _pooled(self, own: str, combination: str) -> str:
         body = self.body

@@ -4,7 +4,7 @@ A kernel on half types moves so few bytes for each element that libdevice's `exp
 """
 
 from nkern.backends.cuda.generator.bodies import Body, Role
-from nkern.backends.passes import needs
+from nkern.backends.passes import needs, passes
 from nkern.infer import dtypes
 from nkern.infer.ir.row_programs import REDUCTIONS, SUM, Program
 from nkern.infer.primitives.scalar_ops import divide, exp, subtract
@@ -35,9 +35,23 @@ def _moves_only_halves(body: Body) -> bool:
 
 def _is_term_of_softmax_sum(program: Program, index: int) -> bool:
     """Return whether a line is `exp(x - max(x))`, and is only summed. Small terms vanish in a sum of 1 or more."""
-    difference = program[program[index].arguments[0]]
-    if difference.op is not subtract:
+    is_only_summed = all(line.op is SUM for line in program if index in line.arguments)
+    return is_only_summed and _maximum_in(program, index) is not None
+
+
+def _maximum_in(program: Program, index: int) -> int | None:
+    """If a line is `exp(x - max(x))`, return that of the maximum."""
+    if program[index].op is not exp or program[program[index].arguments[0]].op is not subtract:
+        return None
+    x, largest = program[program[index].arguments[0]].arguments
+    return largest if program[largest].op is REDUCTIONS["max"] and program[largest].arguments == (x,) else None
+
+
+def begins_with_softmax_sum(program: Program) -> bool:
+    """Return whether the first two passes find only `max(x)` and `sum(exp(x - max(x)))`, in float32."""
+    levels = passes(program)[:-1]
+    if len(levels) < 2 or len(levels[0]) != 1 or len(levels[1]) != 1:
         return False
-    x, largest = difference.arguments
-    is_below_max = program[largest].op is REDUCTIONS["max"] and program[largest].arguments == (x,)
-    return is_below_max and all(line.op is SUM for line in program if index in line.arguments)
+    summed = program[levels[1][0]]
+    is_single = summed.dtype == program[levels[0][0]].dtype == dtypes.float32
+    return summed.op is SUM and is_single and _maximum_in(program, summed.arguments[0]) == levels[0][0]

@@ -20,6 +20,7 @@ from nkern.backends.cuda.intrinsics.instructions import (
 from nkern.backends.cuda.intrinsics.loops import is_within, steps, unravel, unrolled
 from nkern.backends.cuda.intrinsics.reductions import (
     add_exactly,
+    add_exponentials,
     corrected,
     in_clusters_of,
     reduce_block,
@@ -76,6 +77,7 @@ from nkern.backends.cuda.intrinsics.vectors import (
 __all__ = [
     "add",
     "add_exactly",
+    "add_exponentials",
     "address_of",
     "approximate_divide",
     "approximate_exp",

@@ -1,9 +1,10 @@
 """Reductions across the threads of a warp, a block or a cluster, in a fixed order. Every thread gets the result."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
-from numba import cuda, int32, int64, uint32
+from numba import cuda, float32, int32, int64, uint32
 
 from nkern.backends.cuda.intrinsics.instructions import (
     bits_of,
@@ -15,7 +16,7 @@ from nkern.backends.cuda.intrinsics.instructions import (
     sync_cluster,
 )
 from nkern.backends.cuda.intrinsics.loops import unrolled
-from nkern.backends.cuda.intrinsics.scalar_ops import device
+from nkern.backends.cuda.intrinsics.scalar_ops import device, exp_for_sum, max_float32
 
 _ALL_LANES = -1
 
@@ -101,3 +102,23 @@ def add_exactly(total: Any, lost: Any, x: Any) -> Any:
 def corrected(total: Any, lost: Any) -> Any:
     """Return a sum with what it lost, which is NaN if the sum is not finite."""
     return total + lost if total - total == 0 else total
+
+
+@device
+def add_exponentials(largest: Any, total: Any, lost: Any, values: Any) -> Any:
+    """Bring a matrix of float32 into a running `max(x)`, and into `sum(exp(x - max(x)))` with what that has lost."""
+    top = largest
+    for i in unrolled(values.shape[0]):
+        for j in unrolled(values.shape[1]):
+            top = max_float32(top, values[i, j])
+    # Values of minus infinity add nothing, even if they come first.
+    base = float32(0) if top == float32(-math.inf) else top
+    added = float32(0)
+    for i in unrolled(values.shape[0]):
+        part = exp_for_sum(values[i, 0] - base)
+        for j in unrolled(values.shape[1] - 1):
+            part += exp_for_sum(values[i, j + 1] - base)
+        added += part
+    shrink = exp_for_sum(largest - base)
+    total, lost = add_exactly(total * shrink, lost * shrink, added)
+    return top, total, lost

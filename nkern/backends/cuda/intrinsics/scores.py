@@ -21,7 +21,7 @@ from nkern.backends.cuda.intrinsics.vectors import address_of
 ALL_LANES = -1
 # The highest score of a row that has seen no key. Unlike minus infinity, it can be subtracted from itself.
 LOWEST = np.finfo(np.float32).min
-_HIDDEN = np.float32(-math.inf)
+HIDDEN = np.float32(-math.inf)
 _LOG2_E = np.float32(math.log2(math.e))
 _ONE = np.float32(1)
 
@@ -147,10 +147,10 @@ def masked(score: float, head: Head, mask: Any, row: int, first_key: int, later:
         if mask.values.itemsize == 1:
             is_seen = _load_bool_if(address, is_seen, 0) != 0
         else:
-            bias = _load_float_if(address, is_seen, _HIDDEN)
-            is_seen = bias != _HIDDEN
+            bias = _load_float_if(address, is_seen, HIDDEN)
+            is_seen = bias != HIDDEN
             score += bias
-    return score if is_seen else _HIDDEN
+    return score if is_seen else HIDDEN
 
 
 @device

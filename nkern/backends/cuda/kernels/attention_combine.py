@@ -11,9 +11,10 @@ from numba import cuda, float32, uint32
 from nkern.backends.cuda.intrinsics import fast_exp2, max_float32, reduce_lanes, steps, unravel, unrolled
 from nkern.backends.cuda.intrinsics.scores import LOWEST, inverse, units
 
-IS_ADDITIVE = False
+# Whether the highest scores are exponents of e, rather than of 2.
+IS_NATURAL = False
 
-_, EXPONENT_UNIT = units(IS_ADDITIVE)
+_, EXPONENT_UNIT = units(IS_NATURAL)
 # The splits whose loads are in flight together.
 AT_ONCE = 8
 
