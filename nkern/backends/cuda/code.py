@@ -12,8 +12,6 @@ from nkern.infer import dtypes
 from nkern.infer.dtypes import DType, Scalar
 from nkern.infer.ir.views import View
 
-# The name of every kernel in its cubin.
-ENTRY = "nkern"
 WARP = 32
 # The bytes of the widest load or store.
 WIDEST = 16
@@ -67,6 +65,11 @@ class Code:
     least_blocks: int = 1
     from_table: tuple[int, ...] = ()
     is_gated: bool = False
+
+    @property
+    def entry(self) -> str:
+        """Its name in the cubin, which NVIDIA's profilers show. PTX allows only these characters."""
+        return "nkern_" + re.sub("[^A-Za-z0-9_]", "_", self.name)
 
 
 class Launch(NamedTuple):

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from nkern.backends.cuda import installation
-from nkern.backends.cuda.code import ENTRY, WITH_WARPGROUPS, Architecture, Code
+from nkern.backends.cuda.code import WITH_WARPGROUPS, Architecture, Code
 
 _MODULE = "nkern_kernel"
 
@@ -133,7 +133,9 @@ def _module_texts(code: Code, kernel: Any, entry: Any) -> list[str]:
     if code.cluster > 1:
         # With its clusters' shape in its code, an ordinary launch forms them.
         for axis, extent in zip("xyz", (code.cluster, 1, 1), strict=True):
-            annotation = entry.add_metadata([entry.get_global(ENTRY), f"cluster_dim_{axis}", ir.IntType(32)(extent)])
+            annotation = entry.add_metadata(
+                [entry.get_global(code.entry), f"cluster_dim_{axis}", ir.IntType(32)(extent)]
+            )
             entry.get_named_metadata("nvvm.annotations").add(annotation)
     return [str(module) for module in (entry, *modules)]
 
@@ -148,7 +150,7 @@ def _by_nvjitlink(program: bytes, version: str, *flags: str) -> tuple[bytes, str
         size_of, read = nvjitlink.get_linked_ptx_size, nvjitlink.get_linked_ptx
     linker = nvjitlink.create(len(options), options)
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, program, len(program), ENTRY)
+        nvjitlink.add_data(linker, nvjitlink.InputType.LTOIR, program, len(program), _MODULE)
         nvjitlink.complete(linker)
         output, log = bytearray(size_of(linker)), bytearray(nvjitlink.get_info_log_size(linker))
         read(linker, output)

@@ -10,7 +10,7 @@ from llvmlite.ir import IRBuilder, Module, Value
 from numba.cuda import types
 from numba.cuda.cudadrv import nvvm
 
-from nkern.backends.cuda.code import ENTRY, Code
+from nkern.backends.cuda.code import Code
 from nkern.backends.cuda.intrinsics import tables
 from nkern.backends.cuda.intrinsics.vectors import GLOBAL
 
@@ -26,12 +26,12 @@ def argument_types(code: Code) -> tuple[types.Type, ...]:
 def entry_module(code: Code, kernel: Any) -> Module:
     """Return the module of a kernel's entry, given what numba-cuda compiled."""
     context = kernel.target_context
-    module = context.create_module(ENTRY)
+    module = context.create_module(code.entry)
     count = 0 if code.is_tabled else sum(parameter.words for parameter in code.parameters or ())
     if code.is_tabled or code.from_table:
         count += 1
     gate_words = 2 if code.is_gated else 0
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * (count + gate_words)), ENTRY)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * (count + gate_words)), code.entry)
     builder = IRBuilder(entry.append_basic_block())
     if code.is_gated:
         _return_after_fault(builder, *entry.args[count:])

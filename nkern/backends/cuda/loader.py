@@ -5,7 +5,7 @@ import json
 
 from nkern.backends import cache
 from nkern.backends.cuda import compiler, driver
-from nkern.backends.cuda.code import ENTRY, Architecture, Code, Target
+from nkern.backends.cuda.code import Architecture, Code, Target
 from nkern.backends.cuda.compiler import Compiled, Writer
 
 _TOOLS = ("numba", "numba-cuda", "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12")
@@ -55,4 +55,4 @@ def local_bytes(code: Code, architecture: Architecture) -> int:
 @functools.cache
 def load(code: Code, shared_bytes: int = 0) -> int:
     """Return a kernel's function on this process's GPU, which never changes."""
-    return driver.load(compiled(code, driver.own_architecture()).image, ENTRY, shared_bytes)
+    return driver.load(compiled(code, driver.own_architecture()).image, code.entry, shared_bytes)

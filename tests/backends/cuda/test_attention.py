@@ -7,7 +7,7 @@ import pytest
 
 import nkern as nk
 from nkern import B, S, infer
-from nkern.backends.cuda import commands, loader
+from nkern.backends.cuda import attention, commands, loader
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("cupy")]
 BF16, F16 = nk.bfloat16, nk.float16
@@ -107,6 +107,15 @@ def test_widths_and_uneven_lengths(dtype, width, value_width, rng):
     check(operands(rng, dtype, 2, 1, 1, 70, 65, width, value_width))
 
 
+@pytest.mark.parametrize("width", [64, long(128), long(256)])
+def test_the_kernels_for_gpus_that_lack_wgmma(width, rng, monkeypatch):
+    monkeypatch.setattr(attention, "WITH_WARPGROUPS", None)
+    arrays = operands(rng, BF16, 1, 2, 1, 75, 203, width)
+    compiled = nk.jit(lambda *arrays: with_gradients(*arrays, causal=True))
+    assert_close(compiled(*on_gpu(*arrays)), expected(*arrays, causal=True), BF16)
+    assert all("BY_WARPGROUPS = False" in x.code.text for x in launches(compiled.explain(*on_gpu(*arrays)), (9, 0)))
+
+
 def test_queries_before_the_first_key_give_zeros(rng):
     result, for_q, _, _ = check(operands(rng, BF16, 1, 1, 1, 200, 40, 64), causal=True)
     assert not result.to("cpu").numpy()[:, :, :160].any()
@@ -135,8 +144,8 @@ def test_a_scale_on_the_gpu_has_a_gradient(rng):
     assert float(for_scale) == pytest.approx((wanted[0] * arrays[0]).sum() / 0.25, abs=0.1)
 
 
-@pytest.mark.parametrize("kind", ["bool", long("additive")])
-def test_masks_with_grouped_heads(kind, rng):
+@pytest.mark.parametrize("kind, width", [("bool", 64), long("bool", 32), long("additive", 32), long("additive", 128)])
+def test_masks_with_grouped_heads(kind, width, rng):
     """Every kind of tile is here: whole, partly hidden and skipped. Keys that no query sees hold NaN."""
     length, keys = 45, 200
     padding = np.arange(keys) < np.array([150, 70]).reshape(2, 1, 1, 1)
@@ -144,7 +153,7 @@ def test_masks_with_grouped_heads(kind, rng):
     holes[..., 20:30] = holes[:, :, 7] = False
     window = abs(np.arange(keys) - 4 * np.arange(length)[:, None]) < 70
     for causal, allowed in [(False, padding), (True, holes), (False, window)]:
-        q, k, v, g = operands(rng, F16, 2, 6, 2, length, keys, 32)
+        q, k, v, g = operands(rng, F16, 2, 6, 2, length, keys, width)
         is_hidden = ~np.broadcast_to(allowed, (2, 6, length, keys)).reshape(2, 2, -1, keys).any(2)
         k[is_hidden] = v[is_hidden] = np.nan
         bias = rng.normal(size=allowed.shape) * (allowed is not padding)
@@ -374,5 +383,6 @@ def test_the_tiles_stay_in_registers(architecture, width, group, mask):
         compiled = loader.compiled(launch.code, architecture)
         assert compiled.local_bytes == 0, launch.code.name
         assert compiled.registers * launch.code.threads <= 2**16
-        assert all(name in compiled.ptx for name in ("mma.sync", "ldmatrix", "cp.async", "st.global.v4"))
+        products = ["wgmma.mma_async"] if architecture == (9, 0) and width % 64 == 0 else ["mma.sync", "ldmatrix"]
+        assert all(name in compiled.ptx for name in (*products, "cp.async", "st.global.v4"))
         assert not re.search(r"\.f64|\batom\.|\bred\.", compiled.ptx)

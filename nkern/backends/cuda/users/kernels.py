@@ -9,7 +9,7 @@ from nkern.arrays.devices import DeviceArray
 from nkern.arrays.transfers import to_host
 from nkern.backends import cache
 from nkern.backends.cuda import driver, loader
-from nkern.backends.cuda.code import ENTRY, MOST_WORDS, Architecture, Code
+from nkern.backends.cuda.code import MOST_WORDS, Architecture, Code
 from nkern.backends.cuda.users import arguments, grids, notes
 from nkern.backends.cuda.users.arguments import Argument, ArgumentType
 from nkern.backends.cuda.users.grids import Grid
@@ -38,11 +38,11 @@ def kernel_of(dispatcher: Dispatcher) -> "Kernel":
 class _Binary:
     """A kernel that is compiled for some types."""
 
-    def __init__(self, text: str, image: bytes) -> None:
+    def __init__(self, text: str, image: bytes, entry: str) -> None:
         ptx, self.notes = notes.split(text)
         self.habits = grids.Habits.of(ptx, self.notes.indexings)
         # It gives the loaded function that may use so much dynamic shared memory.
-        self.function = functools.cache(functools.partial(driver.load, image, ENTRY))
+        self.function = functools.cache(functools.partial(driver.load, image, entry))
 
 
 class Kernel:
@@ -113,7 +113,7 @@ class Kernel:
         if snapshot.is_complete and code in _binaries:
             return _binaries[code]
         compiled = loader.compiled(code, driver.own_architecture(), write, snapshot.is_complete)
-        binary = _Binary(compiled.ptx, compiled.image)
+        binary = _Binary(compiled.ptx, compiled.image, code.entry)
         if snapshot.is_complete:
             _binaries[code] = binary
         return binary

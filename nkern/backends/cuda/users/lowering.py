@@ -17,7 +17,7 @@ from numba.cuda.cudadrv import nvvm
 from numba.cuda.target import CUDATargetContext
 
 from nkern.backends.cuda import compiler
-from nkern.backends.cuda.code import ENTRY, Architecture, Code
+from nkern.backends.cuda.code import Architecture, Code
 from nkern.backends.cuda.intrinsics import tables
 from nkern.backends.cuda.users import arguments, notes
 from nkern.backends.cuda.users.arguments import ArgumentType, ArrayType, Constant
@@ -61,7 +61,7 @@ def compiled(
     except Exception as error:
         # Numba refuses some code with errors that are not its own classes.
         raise _uncompilable(code.name, signature, error) from None
-    entry = _entry(kernel, kinds, signature)
+    entry = _entry(code.entry, kernel, kinds, signature)
     _bound(entry, code, options)
     _define_reshape(entry.module)
     _declare_counts_positive(kernel.library.modules)
@@ -154,11 +154,11 @@ def _numba_type(kind: ArgumentType) -> types.Type:
     return element
 
 
-def _entry(kernel: Any, kinds: tuple[ArgumentType, ...], signature: tuple[types.Type, ...]) -> ir.Function:
+def _entry(name: str, kernel: Any, kinds: tuple[ArgumentType, ...], signature: tuple[types.Type, ...]) -> ir.Function:
     """Its first word is the address at which a thread that raises leaves its status."""
     context = kernel.target_context
-    module = context.create_module(ENTRY)
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arguments.word_count(kinds))), ENTRY)
+    module = context.create_module(name)
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [_WORD] * (1 + arguments.word_count(kinds))), name)
     builder = IRBuilder(entry.append_basic_block())
     words = iter(entry.args)
     address = next(words)
