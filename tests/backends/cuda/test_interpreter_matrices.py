@@ -169,3 +169,46 @@ def test_planted_bug(name, rng):
 def test_a_short_warp_cannot_use_the_tensor_cores(rng):
     with pytest.raises(DivergenceError, match="ldmatrix"):
         product_error(rng, threads=24)
+
+
+def swizzled(tile):
+    """The manual's layout for 128 bytes, of a tile with rows of 64: bits 3 to 5 of an offset take in bits 6 to 8."""
+    offsets = np.arange(tile.size)
+    return tile.ravel()[offsets ^ (offsets >> 3 & 0b111000)]
+
+
+def multiply_tiles(a, b, is_b_by_rows, fence="fence.proxy.async;", alignment=1024):
+    """Return the product of the last 16 columns of `a`, of 64 x 64, and 16 x 16 of `b`."""
+    sums = vector("f", 0, 8)
+    body = f"""
+        mov.u32 %r0, tiles; mad.lo.u32 %r1, %t, 16, %r0; mad.wide.u32 %d0, %t, 16, %a0;
+        {"".join(f"cp.async.cg.shared.global [%r1+{at}], [%d0+{at}], 16;" for at in range(0, 10240, 2048))}
+        cp.async.wait_all; {fence} bar.sync 0;
+        bfe.u32 %r0, %r0, 4, 14; cvt.u64.u32 %d1, %r0; or.b64 %d1, %d1, 0x4000004000010000;
+        add.u64 %d2, %d1, 512; add.u64 %d1, %d1, 6;
+        wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {sums}, %d1, %d2, 0, 1, 1, 0, {int(is_b_by_rows)};
+        wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
+        mad.wide.u32 %d0, %t, 32, %a1;
+        st.global.v4.f32 [%d0], {vector("f", 0, 4)}; st.global.v4.f32 [%d0+16], {vector("f", 4, 4)};"""
+    kernel = kernel_of(body, 2, f".extern .shared .align {alignment} .b8 tiles[];", architectures=["90a"])
+    tiles = np.concatenate([swizzled(a), swizzled(b)])
+    _, found = run(kernel, 1, 128, tiles, np.zeros((4, 32, 2, 4), np.float32), shared=10240)
+    return found
+
+
+@pytest.mark.parametrize("is_b_by_rows", [False, True])
+def test_wgmma(is_b_by_rows, rng):
+    a, b = (rng.normal(size=(rows, 64)).astype(np.float16) for rows in (64, 16))
+    product = a[:, 48:].astype(float) @ (b[:, :16] if is_b_by_rows else b[:, :16].T)
+    # Each warp has 16 rows, and holds each eight columns of them as `mma` does.
+    expected = np.stack([fragments(half.reshape(4, 16, 8), C_LAYOUT) for half in np.hsplit(product, 2)], axis=2)
+    np.testing.assert_allclose(multiply_tiles(a, b, is_b_by_rows), expected, rtol=1e-7)
+
+
+def test_wgmma_needs_a_fence_and_an_aligned_tile():
+    a, b = np.ones((64, 64), np.float16), np.ones((16, 64), np.float16)
+    with pytest.raises(RaceError, match=r"no fence\.proxy\.async"):
+        multiply_tiles(a, b, False, fence="")
+    with pytest.raises(PtxError, match="aligned to 1,024"):
+        multiply_tiles(a, b, False, alignment=16)
