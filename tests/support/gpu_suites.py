@@ -27,7 +27,7 @@ OWN = {
     "backends/cuda/test_eager_calls": "",
     "backends/cuda/test_graphs": "",
     "backends/cuda/test_late_checks": "",
-    "backends/cuda/test_users_kernels": "",
+    **{f"backends/cuda/users/test_{name}": "" for name in ("ops", "grids", "errors", "cache", "pasted", "brackets")},
     "backends/cuda/test_other_streams": "",
     "backends/cuda/test_calibration": "",
     "backends/cuda/test_matmul": "",

@@ -87,7 +87,8 @@ def test_the_timings_get_their_time_and_the_status_is_honest(
     def script(name, *arguments, is_rehearsal):
         if name == "gpu_smoke.py":
             return ["bash", "-c", smoke]
-        return ["bash", "-c", f"""echo '{{"summary": "{arguments[0]} took a while"}}' >> {arguments[-1]}"""]
+        line = f'{{"summary": "{arguments[0]} took a while"}}'
+        return ["flock", arguments[-1], "bash", "-c", f"echo '{line}' >> {arguments[-1]}/timings.jsonl"]
 
     monkeypatch.setattr(check, "_script", script)
     monkeypatch.setattr(check, "test_jobs", lambda is_rehearsal: [shell(scripts, "a test", test)])

@@ -52,7 +52,8 @@ def test_all_the_op_tests_pass(name):
 @pytest.mark.skipif(not find(), reason="there is no mpiexec")
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_the_gpus_own_tests_pass_on_ranks(ranks):
-    files = map(path, ["backends/cuda/test_device", "backends/cuda/test_examples", "backends/cuda/test_users_kernels"])
+    names = ["test_device", "test_examples", "users/test_ops", "users/test_grids"]
+    files = [path(f"backends/cuda/{name}") for name in names]
     assert (
         passes(
             ["-m", "gpu_ranks", "-k", "" if LONG else "not memory_types", *files],
