@@ -30,6 +30,15 @@ def _attention(xp: Any, x: Any) -> Any:
     return nk.nn.attention(keys, keys, values.astype(nk.float16)[None, None])[0, 0]
 
 
+def _long_attention(xp: Any, x: Any) -> Any:
+    """Likewise, with enough queries for `wgmma`, and with values of two panels."""
+    values = xp.tile(xp.round(x), (16, 16)) + xp.astype(xp.arange(128), x.dtype)[:, None]
+    if xp is np:
+        return values
+    keys = nk.asarray(64 * np.eye(128, dtype=np.float16)[None, None], placement=x.placement)
+    return nk.nn.attention(keys, keys, values.astype(nk.float16)[None, None])[0, 0]
+
+
 def _replayed(xp: Any, x: Any) -> Any:
     def step(y: Any, rate: float) -> Any:
         return xp.tanh(xp.tanh(y @ y.T * rate) @ y) @ y.T / 8
@@ -48,6 +57,7 @@ TRIALS: dict[str, Callable[[Any, Any], Any]] = {
     ),
     "cuBLASLt": lambda xp, x: x @ x,
     "the tensor cores": _attention,
+    "the tensor cores, by warpgroups on sm_90": _long_attention,
     "a graph": _replayed,
     "CuPy's kernels": lambda xp, x: xp.cumsum(x, axis=1),
     "Thrust": lambda xp, x: xp.sort(x),

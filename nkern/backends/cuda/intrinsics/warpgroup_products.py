@@ -1,4 +1,4 @@
-"""Products of `tiles` that four warps make together, with sm_90's `wgmma`. It is half as fast again as `mma`.
+"""Products of `tiles` that four warps make together, with sm_90's `wgmma`. There, `mma` cannot reach the peak.
 
 These functions are like those of `warp_products`. But the tiles must be swizzled, each warp holds 16 rows, and the four
 warps of a warpgroup must make the same calls. `wgmma` works in the background, on the registers that it was given.
