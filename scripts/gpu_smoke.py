@@ -32,7 +32,7 @@ def _attention(xp: Any, x: Any) -> Any:
 
 def _long_attention(xp: Any, x: Any) -> Any:
     """Likewise, with enough queries for `wgmma`, and with values of two panels."""
-    values = xp.tile(xp.round(x), (16, 16)) + xp.astype(xp.arange(128), x.dtype)[:, None]
+    values = xp.tile(xp.round(x), (16, 16)) + np.arange(128, dtype=np.float32)[:, None]
     if xp is np:
         return values
     keys = nk.asarray(64 * np.eye(128, dtype=np.float16)[None, None], placement=x.placement)
