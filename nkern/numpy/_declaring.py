@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ def native(function: Function, is_pure: bool = False) -> Function:
             result = function(*args, **kwargs)
         except Error as error:
             return recovered(error, name, theirs, args, kwargs)
+        except TypeError:
+            if not _has_unknown_option(function, theirs, kwargs):
+                raise
+            result = NotImplemented
         return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
 
     return _described(wrapper, function, theirs)
@@ -53,6 +58,10 @@ def unconditional(function: Function) -> Function:
             result = function(*args, **kwargs)
         except Error as error:
             return recovered(error, name, theirs, args, kwargs)
+        except TypeError:
+            if not _has_unknown_option(function, theirs, kwargs):
+                raise
+            result = NotImplemented
         return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
 
     return _described(wrapper, function, theirs)
@@ -80,6 +89,15 @@ def recovered(error: Error, name: str, theirs: Function, args: Sequence[Any], kw
             pass
     error.locate(name.rpartition(".")[2])
     raise error from None
+
+
+def _has_unknown_option(function: Function, theirs: Function, kwargs: Mapping[str, Any]) -> bool:
+    """Return whether a call has an option of the installed NumPy that ours lacks, as an older or newer one may."""
+    unknown = kwargs.keys() - inspect.signature(function).parameters.keys()
+    try:
+        return bool(unknown) and unknown <= inspect.signature(theirs).parameters.keys()
+    except ValueError:
+        return False
 
 
 def _counterpart(function: Function) -> tuple[str, Function]:

@@ -136,7 +136,7 @@ def _with_roots(roots: Value) -> Value:
 def poly(seq_of_zeros: ArrayLike) -> Any:
     zeros = nk.atleast_1d(seq_of_zeros)
     if zeros.ndim == 2 and zeros.shape[0] == zeros.shape[1] != 0:
-        zeros = linalg.eigvals(zeros)
+        zeros = linalg._narrowest_eigenvalues(zeros)
     if zeros.ndim != 1:
         raise ShapeError(f"it takes a vector or a square matrix, not shape {zeros.shape}.")
     if not zeros.size:
@@ -158,8 +158,8 @@ def roots(p: ArrayLike) -> Any:
     if degree < 1:
         return nk.zeros(p.size - 1 if leading.size else 0)
     first_row = -(leading[None, 1:] / leading[0])
-    found = linalg.eigvals(nk.concat([first_row, np.eye(degree - 1, degree, dtype=first_row.dtype)]))
-    return nk.pad(found, [(0, p.size - leading.size)])
+    companion = nk.concat([first_row, np.eye(degree - 1, degree, dtype=first_row.dtype)])
+    return nk.pad(linalg._narrowest_eigenvalues(companion), [(0, p.size - leading.size)])
 
 
 @composite

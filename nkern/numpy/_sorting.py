@@ -11,7 +11,7 @@ from nkern.infer.errors import ArgumentError, ShapeError
 from nkern.infer.functions import indexing, sorting
 from nkern.infer.ir.graph import Value
 from nkern.numpy._declaring import composite, native, pure
-from nkern.numpy._operands import ArrayLike, is_traced, operand
+from nkern.numpy._operands import ArrayLike, is_traced, operand, tensor
 
 
 def _spelled(kind: Any) -> Any:
@@ -20,14 +20,42 @@ def _spelled(kind: Any) -> Any:
     return names[0] if names else kind
 
 
-@native
-def sort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
-    return nk.sort(a, axis=axis, kind=_spelled(kind)) if order is None else NotImplemented
+def _reversed_order(a: ArrayLike) -> Any:
+    """Return keys that sort the other way. NaNs stay last, where NumPy's descending sort too puts them."""
+    x = tensor(a)
+    return -x if dtypes.is_inexact(x.dtype) else ~x
 
 
 @native
-def argsort(a: ArrayLike, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
-    return nk.argsort(a, axis=axis, kind=_spelled(kind)) if order is None else NotImplemented
+def sort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: Any = None,
+    descending: bool | None = None,
+) -> Any:
+    if order is not None:
+        return NotImplemented
+    if descending:
+        return _reversed_order(sort(_reversed_order(a), axis, kind))
+    return nk.sort(a, axis=axis, kind=_spelled(kind))
+
+
+@native
+def argsort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    kind: Any = None,
+    order: Any = None,
+    *,
+    stable: Any = None,
+    descending: bool | None = None,
+) -> Any:
+    if order is not None:
+        return NotImplemented
+    return nk.argsort(_reversed_order(a) if descending else a, axis=axis, kind=_spelled(kind))
 
 
 @native

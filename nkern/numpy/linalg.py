@@ -19,6 +19,8 @@ from nkern.runtime.dispatch import is_tracing
 
 # NumPy's default. `nk`'s is the standard's, which grows with the matrix.
 _PINV_CUTOFF = 1e-15
+# From NumPy 2.5 they are always complex. A planned call must agree with a small one, which NumPy makes.
+_EIGENVALUES_MAY_BE_REAL = np.lib.NumpyVersion(np.__version__) < "2.5.0.dev0"
 
 
 def _same(name: str) -> Any:
@@ -79,16 +81,22 @@ def _are_real(a: ArrayLike, eigenvalues: Any) -> bool:
     return not is_tracing() and not dtypes.is_complex(operand(a).dtype) and not nk.any(eigenvalues.imag)
 
 
+def _narrowest_eigenvalues(a: ArrayLike) -> Any:
+    """Return the eigenvalues, in a real dtype if they and the matrix are known to be real."""
+    values = nk.linalg.eigvals(a)
+    return values.real.copy() if _are_real(a, values) else values
+
+
 @pure
 def eig(a: ArrayLike) -> Any:
     result: Any = nk.linalg.eig(a)
-    return result._make(x.real.copy() for x in result) if _are_real(a, result[0]) else result
+    is_real = _EIGENVALUES_MAY_BE_REAL and _are_real(a, result[0])
+    return result._make(x.real.copy() for x in result) if is_real else result
 
 
 @pure
 def eigvals(a: ArrayLike) -> Any:
-    values = nk.linalg.eigvals(a)
-    return values.real.copy() if _are_real(a, values) else values
+    return _narrowest_eigenvalues(a) if _EIGENVALUES_MAY_BE_REAL else nk.linalg.eigvals(a)
 
 
 @pure

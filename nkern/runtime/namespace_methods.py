@@ -10,7 +10,7 @@ from typing import Any
 from nkern.infer.errors import ArgumentError
 
 _VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
-_NUMPYS_OPTIONS = frozenset(("out", "where", "initial", "order", "mode", "mean"))
+_NUMPYS_OPTIONS = frozenset(("out", "where", "initial", "order", "mode", "mean", "descending"))
 
 
 @functools.cache

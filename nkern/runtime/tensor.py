@@ -198,9 +198,9 @@ class _Computing(Tensor):
         if self.ndim or not views.is_rebound(self):
             self[...] = value
 
-    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True) -> None:
-        """Make this tensor what `nk.sort` returns."""
-        self[...] = self.__array_namespace__().sort(self, as_int(axis, "an axis"), kind)
+    def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True, descending: bool = False) -> None:
+        """Make this tensor what `np.sort` returns."""
+        self[...] = numpy_namespace().sort(self, as_int(axis, "an axis"), kind, descending=descending)
 
     def copy(self, order: str = "C") -> Tensor:
         """Return a new tensor with the same values and layout, which by default is row-major."""

@@ -17,6 +17,7 @@ from layouts import assert_matches
 import nkern as nk
 import nkern.numpy as np
 from nkern import comm
+from nkern.numpy import _declaring
 from nkern.runtime import dispatch
 
 # NumPy's order differs between processes, which must all collect the same tests.
@@ -53,11 +54,12 @@ def is_native(function):
 
 def test_it_computes_what_jax_does():
     assert len(OF_JAX) == 343
-    assert {name for name in OF_JAX if not is_native(getattr(np, name))} == {*TAKE_NO_ARRAY, *GIVE_TEXT}
+    shared = [name for name in OF_JAX if hasattr(numpy, name)]
+    assert {name for name in shared if not is_native(getattr(np, name))} == {*TAKE_NO_ARRAY, *GIVE_TEXT}
     others = [getattr(space, name) for space in (np.linalg, np.fft) for name in space.__all__]
     assert [x for x in others if not is_native(x)] == [numpy.linalg.LinAlgError]
     count = sum(is_native(getattr(np, name)) for name in FUNCTIONS)
-    assert f"{count} of NumPy's" in (ROOT / "docs/numpy.md").read_text() or numpy.__version__ >= "2.5"
+    assert f"{count} of NumPy's" in (ROOT / "docs/numpy.md").read_text() or numpy_calls.VERSION != (2, 4)
 
 
 def test_every_function_is_among_the_calls_that_are_tested():
@@ -73,7 +75,9 @@ def test_every_function_is_among_the_calls_that_are_tested():
 def test_it_has_every_public_name_of_numpy_and_its_arrays():
     with warnings.catch_warnings(action="ignore"):
         assert not [name for name in numpy.__all__ if name not in ("f2py", "core") and not hasattr(np, name)]
-    assert not [name for name in dir(numpy.ndarray) if name[0] != "_" and not hasattr(nk.Tensor, name)]
+    lacking = {name for name in dir(numpy.ndarray) if name[0] != "_" and not hasattr(nk.Tensor, name)}
+    # Older releases of NumPy list these, which raise or are deprecated.
+    assert lacking <= {"itemset", "newbyteorder", "ptp", "tostring"}
     with pytest.raises(AttributeError, match="float64"):
         np.float_  # noqa: B018
 
@@ -82,9 +86,34 @@ def test_parameters_have_numpys_names_and_order():
     # These take more, or leave some to `nk`'s function.
     for name in sorted(set(FUNCTIONS) - {"arange", "einsum", "empty_like", "load"}):
         ours, theirs = getattr(np, name), getattr(numpy, name)
-        if inspect.isfunction(ours) and is_native(ours) and numpy.__version__.startswith("2.4"):
-            names = [[x.name for x in inspect.signature(f).parameters.values()] for f in (ours, theirs)]
+        if inspect.isfunction(ours) and is_native(ours) and numpy_calls.VERSION >= (2, 4):
+            names = [list(inspect.signature(f).parameters) for f in (ours, theirs)]
+            if numpy_calls.VERSION < (2, 5) and name in ("sort", "argsort"):
+                names[1].append("descending")
             assert names[0] == names[1], name
+
+
+def test_an_option_of_another_release_of_numpy_is_left_to_it(monkeypatch):
+    def theirs(a, *, start=0):
+        return a + start
+
+    def ours(a):
+        return a
+
+    monkeypatch.setattr(_declaring, "_counterpart", lambda function: ("numpy.shifted", theirs))
+    shifted = _declaring.native(ours)
+    assert_matches(shifted(nk.arange(3, sbp=nk.S(0)), start=2), numpy.arange(2, 5))
+    with pytest.raises(TypeError, match="strat"):
+        nk.jit(lambda x: shifted(x, strat=2))(nk.arange(3))
+
+
+@pytest.mark.parametrize("sbp", [nk.B, nk.S(0)])
+def test_a_descending_sort_is_stable_and_keeps_nans_last(sbp):
+    x = nk.asarray([1, np.nan, 3, 1, 2], sbp=sbp)
+    assert np.argsort(x, descending=True).tolist() == x.argsort(descending=True).tolist() == [2, 4, 0, 3, 1]
+    x.sort(descending=True)
+    assert_matches(x, numpy.array([3, 2, 1, 1, numpy.nan]))
+    assert np.sort(nk.asarray([0, -128, 127], nk.int8, sbp=sbp), descending=True).tolist() == [127, 0, -128]
 
 
 def test_importing_it_loads_no_runtime():

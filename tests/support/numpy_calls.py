@@ -165,6 +165,7 @@ TABLES = {
         np.put_along_axis(a, i, 0, None) | np.putmask(a, m, b) | np.putmask(a, m, v) | np.place(a, m, [1, 2, 3])
         np.fill_diagonal(a, 0) | np.fill_diagonal(s, [1, 2, 3]) | np.fill_diagonal(c.reshape(20, 3), 1, True)
         np.sort(a, 0) | np.argsort(v) | np.sort(a, None, "stable") | np.sort_complex(j) | np.partition(v, 3)[3]
+        np.sort(a, 0, descending=True) | np.argsort(i, stable=True, descending=True) | np.sort(z, descending=True)
         v[np.argpartition(v, 2)[2]] | x = v.copy(); x.partition(2); x[2] | np.lexsort((v, i))
         np.lexsort(np.stack([a, k]), 0) | np.searchsorted(t, v + 3, "right") | !np.unique(i, True, True, True)
         !np.unique(k[:, :2] // 2, True, True, True, 0) | !np.unique(k, axis=1) | !np.unique(n, equal_nan=False)
@@ -231,6 +232,13 @@ TABLES = {
 }
 
 
+VERSION = tuple(map(int, np.__version__.split(".")[:2]))
+# A part of each call that only some releases of NumPy can make, and whether this one can.
+_DEPENDENT = {"matvec": VERSION >= (2, 2), "vecmat": VERSION >= (2, 2), "trim_zeros(np.pad": VERSION >= (2, 2)}
+_DEPENDENT |= {"cross(a[:, :2]": VERSION < (2, 5), "descending=": VERSION >= (2, 5)}
+
+
 def calls(table):
-    """Return the calls of one table."""
-    return [call for line in TABLES[table].strip().splitlines() for call in line.strip().split(" | ")]
+    """Return the calls of one table that the installed NumPy can make."""
+    written = [call for line in TABLES[table].strip().splitlines() for call in line.strip().split(" | ")]
+    return [call for call in written if all(can for part, can in _DEPENDENT.items() if part in call)]
