@@ -7,7 +7,7 @@ Movement, constants and widening casts cost nothing, so they are repeated in eve
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -82,7 +82,8 @@ class Fusion:
             self._need([node], position)
         if op.communicates:
             self._need(node.inputs, position)
-        is_cheap = len(readers) > 1 and self._merges and node in self._facts.cheap and node not in self.needed
+        is_shared = len(readers) > 1 and self._merges and node not in self.needed
+        is_cheap = is_shared and (node in self._facts.cheap or self._is_term_of_stencils(node, readers))
         if node.size and (is_cheap or node in self._facts.free):
             for group, index in readers:
                 self._join(node, group, index)
@@ -90,6 +91,17 @@ class Fusion:
             return
         if node.size and node in self.needed:
             self._store(node, position)
+
+    def _is_term_of_stencils(self, node: Node, readers: Sequence[_Reader]) -> bool:
+        """Return whether a node is a few simple ops of two arrays, and each reader is a stencil of one of those.
+
+        Such a kernel can load the other array in place of the node, and could not have overwritten either.
+        """
+        sources = self._facts.sources(node) if node.device == "cpu" else ()
+        if len(sources) != 2 or any(math.prod(group.domain) > node.size for group, _ in readers):
+            return False
+        reads = [Counter(group for group, _ in self._readers.get(x, ())) for x in sources]
+        return all(any(counts[group] > 1 for counts in reads) for group, _ in readers)
 
     def _readers_on_its_device(self, node: Node) -> list[_Reader]:
         """Return those in the order in which they run. A kernel on another device needs the node stored."""
@@ -209,6 +221,20 @@ class _Facts:
         elif not large and node.device == "cpu":
             # Such as the differences of all pairs of particles.
             self.cheap[node] = 1
+
+    def sources(self, node: Node) -> set[Node]:
+        """Return the large arrays that a node is made of by a few simple ops. With no such op, it is itself."""
+        found = set()
+        waiting = [node]
+        count = 0
+        while waiting:
+            x = waiting.pop()
+            if type(x.op) is Map and x.op.function in _SIMPLE and count < _REPEATED:
+                count += 1
+                waiting += x.inputs
+            elif self._bases[x].size >= node.size:
+                found.add(self._bases[x])
+        return found
 
     def fits(self, node: Node, position: int, group: Group, index: IndexMap, is_stored: bool) -> bool:
         """Return whether a kernel should compute a node that it reads at `index`, and perhaps store it too."""

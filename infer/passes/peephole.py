@@ -1,16 +1,20 @@
 """Replaces single nodes of a CPU's graph by cheaper ones that give the same bits."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nkern.infer import dtypes
+from nkern.infer.arguments import Shape
 from nkern.infer.ir.local import LocalGraph, Node
-from nkern.infer.ir.local_ops import Assemble, Constant, Map, Reindex
+from nkern.infer.ir.local_ops import Assemble, Constant, Map, Place, Reindex
 from nkern.infer.ir.views import FIRST, IndexMap
 from nkern.infer.primitives.scalar_ops import divide, multiply
 
 # Within this, a power of two and its inverse are both normal in float32.
 _FARTHEST_EXPONENT = 126
+# The most updates that are made one join.
+_MOST_PARTS = 32
 _PRODUCT = Map(multiply)
 
 
@@ -19,6 +23,7 @@ def cheapened(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
     graph = LocalGraph()
     # A result has to hold each of its elements once.
     returned = {view for node in outputs if node for view in _views_behind(node)}
+    readers = Counter([x for node in nodes for x in node.inputs] + [x for x in outputs if x])
     for node in nodes:
         op = node.op
         if node.device == "cpu" and node.size:
@@ -26,6 +31,8 @@ def cheapened(nodes: list[Node], outputs: Sequence[Node | None]) -> list[Node]:
                 _multiply_instead(graph, node)
             elif type(op) is Reindex and node not in returned:
                 _read_part_instead(node, op.index)
+            elif type(op) is Assemble:
+                _join_instead(node, readers)
         graph.nodes.append(node)
     return graph.nodes
 
@@ -72,3 +79,33 @@ def _read_part_instead(node: Node, index: IndexMap) -> None:
                 node.op = Reindex(tuple(moved))
                 node.inputs = (part,)
             return
+
+
+def _join_instead(node: Node, readers: Counter[Node]) -> None:
+    """A new array whose slabs are all assigned before it is read need not be filled first."""
+    parts: list[tuple[Node, Place]] = []
+    base = node
+    while _is_plain_update(base, node.shape) and len(parts) < _MOST_PARTS and (base is node or readers[base] == 1):
+        assert isinstance(base.op, Assemble)
+        parts.insert(0, (base.inputs[1], base.op.places[1]))
+        base = base.inputs[0]
+    if len(parts) > 1 and type(_base(base).op) is Constant and _are_slabs(parts, node.shape):
+        node.op = Assemble(tuple(place for _, place in parts), True)
+        node.inputs = tuple(part for part, _ in parts)
+
+
+def _is_plain_update(node: Node, shape: Shape) -> bool:
+    op = node.op
+    if not isinstance(op, Assemble) or op.is_piecewise or len(node.inputs) != 2 or node.inputs[0].shape != shape:
+        return False
+    return node.shape == shape and not op.places[1].shifts and set(op.places[1].steps) == {1}
+
+
+def _are_slabs(parts: Sequence[tuple[Node, Place]], shape: Shape) -> bool:
+    """Return whether some parts cut an array along one axis, with no gap or overlap."""
+    axes = {axis for part, _ in parts for axis, extent in enumerate(part.shape) if extent != shape[axis]}
+    if len(axes) != 1:
+        return False
+    (axis,) = axes
+    spans = sorted((place.starts[axis], place.starts[axis] + part.shape[axis]) for part, place in parts)
+    return [*(start for start, _ in spans), shape[axis]] == [0, *(stop for _, stop in spans)]

@@ -30,6 +30,7 @@ from nkern.infer.passes.peephole import cheapened
 from nkern.infer.passes.plan import Plan, Resized
 from nkern.infer.passes.resizing import resize
 from nkern.infer.passes.schedule import Strides, schedule
+from nkern.infer.passes.selections import drop_covered_selections
 from nkern.infer.passes.simplify import simplify
 from nkern.infer.passes.stencils.candidates import is_candidate
 from nkern.infer.primitives.loops import Loop
@@ -88,6 +89,7 @@ def make_plan(
     nodes, results = lower(values, outputs, rank, lineage, loops)
     verify_nodes(nodes, results, "lowering")
     if fuses:
+        drop_covered_selections(nodes, results)
         nodes = cheapened(nodes, results)
         verify_nodes(nodes, results, "cheapening ops")
     if rewrites:

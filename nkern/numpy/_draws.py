@@ -205,7 +205,10 @@ def _at_once(generator: Any, request: Request, spec: TensorSpec) -> Drawn:
     if (whole.shape, whole.dtype) != (spec.shape, spec.dtype):
         cause = f"{request.method} gave {spec.shape} {spec.dtype} when it was traced, and now {whole.shape}."
         raise TracingError(cause, "List the number that it depends on in jit(..., static=...).")
-    return _own_part(whole, spec)
+    part = _own_part(whole, spec)
+    # A call holds all its draws at once. Outside the pool, so much memory would be mapped afresh at every call.
+    is_unpooled = part.shard is whole and whole.nbytes >= memory.POOLED_FROM
+    return part._replace(shard=memory.copy(whole)) if is_unpooled else part
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from nkern.infer.passes.lineage import Lineage
 from nkern.infer.passes.patches import by_patches
 from nkern.infer.passes.peephole import cheapened
 from nkern.infer.passes.schedule import schedule
+from nkern.infer.passes.selections import drop_covered_selections
 from nkern.infer.passes.simplify import simplify
 
 # Finding the dependences takes time that grows with the square of the kernels, and of the iterations in a rotation.
@@ -100,6 +101,7 @@ def plan_body(region: Region, fields: Collection[int]) -> Body:
     graph, results = regions.as_graph(region, [x.spec for x in region.parameters], Tape())
     values, results = simplify(graph.values, results, True)
     nodes, outputs = _lowered(values, results)
+    drop_covered_selections(nodes, outputs)
     nodes = by_patches(cheapened(nodes, outputs), outputs, range(carries))
     steps, views = schedule(nodes, outputs, {}, 0, True)
     steps, views = work_in_place(steps, views, range(carries))

@@ -29,11 +29,13 @@ class Operands:
         access: how each runs along the columns.
         is_far: whether they are worth prefetching.
         streamed: those that are stored past the caches.
+        unfetched: those whose cache lines are prefetched as another's.
     """
 
     access: tuple[str, ...]
     is_far: bool = False
     streamed: tuple[int, ...] = ()
+    unfetched: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ class Evaluator:
     def prefetch(self, lines: Iterable[int], row: Vec, column: Vec, lanes: int, ahead: int = 0) -> None:
         """Fetch what some dense lines will touch into L2, or what lies some bytes `ahead` of that into L1."""
         for index in lines:
-            if self.operands.is_far and not self.is_streamed(index):
+            is_fetched = self.program[index].operand not in self.operands.unfetched
+            if self.operands.is_far and is_fetched and not self.is_streamed(index):
                 for offset in range(ahead, ahead + lanes * self.program[index].dtype.itemsize, LINE):
                     (self.address(index, row, column) + offset).prefetch(1 if ahead else 2)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from nkern.backends.cpu import columns, packing, short_rows, widening
 from nkern.backends.cpu.access import access_of, accesses
+from nkern.backends.cpu.emitter import LINE
 from nkern.backends.cpu.evaluator import Operands
 from nkern.backends.cpu.launch import Launch, batch_of, claims_of
 from nkern.backends.cpu.rows import RowKernel
@@ -71,6 +72,18 @@ def _streamed(kernel: RowStep) -> tuple[int, ...]:
     )
 
 
+def _unfetched(kernel: RowStep, views: Sequence[View]) -> tuple[int, ...]:
+    """Return the operands that lie within a cache line of an earlier one, as a stencil's neighbours in a row do."""
+    if kernel.reduces:
+        return ()
+
+    def is_beside(a: View, b: View) -> bool:
+        is_alike = a.buffer is b.buffer and a.strides == b.strides and a.shifts == b.shifts
+        return is_alike and abs(a.offset - b.offset) < LINE
+
+    return tuple(index for index, view in enumerate(views) if any(is_beside(view, x) for x in views[:index]))
+
+
 def _short_rows(code: RowKernel, views: Sequence[View], target: Target) -> short_rows.ShortRows | None:
     """Return the code for many short rows, if these are such. A small kernel is not worth other code."""
     height, width = views[-1].shape[-2:]
@@ -92,7 +105,7 @@ def _row_launch(kernel: RowStep, target: Target, threads: int) -> Launch:
 
     nbytes = sum(buffer.nbytes for buffer in {view.buffer for view in views})
     is_far = nbytes > _FETCHED_FROM * threads and (width >= _WIDE or not by_columns)
-    operands = Operands(accesses(kernel, views), is_far, _streamed(kernel))
+    operands = Operands(accesses(kernel, views), is_far, _streamed(kernel), _unfetched(kernel, views) if is_far else ())
     if by_columns:
         launch = _column_launch(kernel, operands, views, min(pieces, threads))
         return replace(launch, grain=pieces_of(launch.tiles, claims))

@@ -26,6 +26,8 @@ def apply(emitter: Flow, op: ScalarOp, arguments: list[Vec]) -> Vec:
         return division.remainder(emitter, *arguments)
     arguments = matched(*arguments)
     kind = arguments[0].dtype.kind
+    if op is ops.hypot:
+        return _hypot(emitter, *arguments)
     if op is ops.pow and kind != "f":
         return _integer_power(emitter, *arguments)
     if kind == "b":
@@ -43,7 +45,18 @@ def minimum(a: Vec, b: Vec) -> Vec:
     return select(a.differs(a), a, select(a < b, a, b))
 
 
-def _hypot(x: Vec, y: Vec) -> Vec:
+def _hypot(emitter: Flow, x: Vec, y: Vec) -> Vec:
+    """Operands of ordinary size need no scaling."""
+    squares = x.fma(x, y * y)
+    limit = 2.0 ** (np.finfo(x.dtype).maxexp * 3 // 4)
+    is_ordinary = (squares < limit) & (squares > 1 / limit)
+    result = Variable(squares.intrinsic("sqrt"))
+    with emitter.when((~is_ordinary).any()):
+        result.value = _scaled_hypot(x, y)
+    return result.value
+
+
+def _scaled_hypot(x: Vec, y: Vec) -> Vec:
     """Scaling by a power of two keeps the squares in range."""
     larger = abs(x).at_least(abs(y))
     top = np.finfo(x.dtype).maxexp
@@ -110,6 +123,5 @@ _OPS: dict[ScalarOp, Callable[..., Vec]] = {
     ops.normal_tail: sampling.normal_tail,
     cast: lambda x: x,
     ops.round: lambda x: x.intrinsic("rint"),
-    ops.hypot: _hypot,
     ops.nextafter: _nextafter,
 }

@@ -166,3 +166,82 @@ def test_remainders_near_one_period_are_numpys(dtype):
                 expected = x % period
             np.testing.assert_array_equal(found, expected)
             assert np.isnan(expected[0]) or np.signbit(found[0]) == np.signbit(expected[0])
+
+
+def traced(function, *arrays):
+    """Return the kernels of a function of a namespace, having compared its results with NumPy's."""
+    jitted = nk.jit(lambda *tensors: function(knp, *tensors))
+    found = jitted(*(nk.asarray(x.copy()) for x in arrays))
+    for ours, theirs in zip(found, function(np, *(x.copy() for x in arrays)), strict=True):
+        assert_matches(ours, theirs)
+    return [kernel for step in jitted.explain(*map(nk.asarray, arrays)).kernels for kernel in step.members]
+
+
+def count_of(name, kernels):
+    return sum(line.op.name == name for kernel in kernels for line in kernel.program)
+
+
+def test_a_masked_update_selects_once(rng):
+    def update(xp, z, c):
+        inside = abs(z) < 1
+        z[inside] = z[inside] * z[inside] + c[inside]
+        return [z]
+
+    z, c = rng.normal(size=(2, 50))
+    c[abs(z) >= 1] = np.nan
+    assert count_of("where", traced(update, z, c)) == 1
+
+
+def test_a_selection_stays_if_it_counts_elsewhere_or_guards_an_op(rng):
+    def select(xp, x, n):
+        shared = xp.where(x > 0, x, 5)
+        under_another = xp.where(x < 1, xp.where(x > 0, x, 7) * 2, 0)
+        otherwise = xp.where(x > 0, 3, xp.where(x > 0, x, 9) + 1)
+        power = xp.where(n > 0, 2 ** xp.where(n > 0, n, 0), 0)
+        return xp.where(x > 0, shared * 2, 0) + shared, under_another, otherwise, power
+
+    assert count_of("where", traced(select, rng.normal(size=50), rng.integers(-3, 4, 50))) == 8
+
+
+@pytest.mark.parametrize(("rows", "fills"), [([2, 0, 1], 0), ([0, 2], 1), ([0, 2, 2], 1)])
+def test_an_array_is_filled_only_if_some_row_is_not_assigned(rng, rows, fills):
+    def by_rows(xp, x):
+        result = xp.full((3, *x.shape), 7.0)
+        for count, row in enumerate(rows):
+            result[row] = x + count
+        return [result]
+
+    assert len(traced(by_rows, rng.normal(size=(5, 6)))) == len(rows) + fills
+
+
+def test_a_term_that_two_stencils_share_is_not_stored(rng):
+    def react(xp, u, v):
+        reaction = u * v * v
+        return [(x[2:] + x[:-2]) / 3 + sign * reaction[1:-1] for x, sign in [(u, -1), (v, 1)]]
+
+    assert len(traced(react, *rng.normal(size=(2, 40, 9)))) == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_short_dot_product_shares_its_readers_kernel(rng, dtype):
+    def residual(xp, a, x):
+        return [(x[0] - a[:, 3] @ x) / a[0, 0]]
+
+    a = rng.normal(size=(70, 5)).astype(dtype)
+    assert [kernel.kind for kernel in traced(residual, a, a[:, 1].copy())] == ["rows"]
+
+
+def test_a_large_stencil_prefetches_each_row_once():
+    u = np.zeros((600, 600))
+    (launch,) = launches_of(nk.jit(lambda u: u[1:-1, 2:] + u[1:-1, :-2] + u[2:, 1:-1] - u[1:-1, 1:-1]), u)
+    assert len(launch.description.operands.unfetched) == 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_hypot_does_not_depend_on_the_other_lanes(rng, dtype):
+    top = np.finfo(dtype).maxexp
+    x, y = np.ldexp(rng.normal(size=(2, 4096)), np.linspace(-top, top - 4, 4096).astype(int)).astype(dtype)
+    order, hypot = rng.permutation(4096), nk.jit(nk.hypot)
+    found = hypot(nk.asarray(x), nk.asarray(y)).numpy()
+    np.testing.assert_array_max_ulp(found, np.hypot(x, y), 2)
+    np.testing.assert_array_equal(hypot(nk.asarray(x[order]), nk.asarray(y[order])).numpy(), found[order])
