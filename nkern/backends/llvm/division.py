@@ -21,15 +21,30 @@ def floored(a: Vec, b: Vec) -> tuple[Vec, Vec]:
 
 
 def remainder(emitter: Flow, a: Vec, b: Vec) -> Vec:
-    """Return the remainder. A position on a periodic grid is within one period of it, and then needs no division."""
+    """Return the remainder, by a shorter way if every lane allows one."""
     if max(a.lanes, b.lanes) == 1 or (a.dtype.kind != "f" and a.dtype.itemsize < 8):
         return floored(a, b)[1]
-    wrapped = a + select(a < 0, b, select(a >= b, -b, 0))
-    is_far = ~((wrapped >= 0) & (wrapped < b))
-    result = Variable(wrapped)
-    with emitter.when(is_far.any()):
+    if a.dtype.kind == "f":
+        # A position on a periodic grid is within one period of it.
+        is_easy = (a >= select(b > 0, -b, 0)) & (a < select(b > 0, b + b, 0))
+    else:
+        is_easy = _fits_half(a) & _fits_half(b)
+    is_hard = (~is_easy).any()
+    result = Variable(matched(a, b)[0])
+    with emitter.when(is_hard):
         result.value = floored(a, b)[1]
+    with emitter.when(~is_hard):
+        if a.dtype.kind == "f":
+            result.value = a + select(a < 0, b, select(a >= b, -b, 0))
+        else:
+            result.value = floored(a.to(dtypes.int32), b.to(dtypes.int32))[1].to(a.dtype)
     return result.value
+
+
+def _fits_half(x: Vec) -> Vec:
+    """Return where a 64-bit integer is also an int32."""
+    least = 0 if x.dtype.kind == "u" else -(2**31)
+    return (x - least).viewed(dtypes.uint64) < 2**31 - least
 
 
 def _of_floats(a: Vec, b: Vec) -> tuple[Vec, Vec]:

@@ -149,14 +149,16 @@ def test_long_rows_are_stored_whole_at_any_alignment(rng, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64, np.float32, np.float64])
-def test_remainders_near_one_period_are_numpys(dtype):
+def test_remainders_by_the_short_ways_are_numpys(dtype):
     wrap = nk.jit(nk.remainder)
     if np.dtype(dtype).kind == "f":
         periods = [8, 0.3, -8, 0, np.inf, np.nan]
         numbers = [0, -0.0, -1e-30, 0.3, -0.3, 0.6, 7.5, 8, -8, -8.5, 15.5, 16, np.inf, -np.inf, np.nan]
     else:
-        periods = np.array([8, 1, -8, 0, 2**63 - 1, -(2**63)]).astype(dtype)
-        numbers = np.array([0, 1, -1, 7, 8, -8, -9, 15, 16, 2**63 - 1, -(2**63)]).astype(dtype)
+        periods = np.array([8, 1, -1, -8, 0, 2**31 - 1, 2**31, -(2**31), 2**63 - 1, -(2**63)]).astype(dtype)
+        numbers = np.array(
+            [0, 1, -1, 7, 8, -8, -9, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63 - 1, -(2**63)]
+        ).astype(dtype)
     for period in np.array(periods, dtype):
         for number in np.array(numbers, dtype):
             # Every lane is alike, since one that is far sends them all the long way.
