@@ -13,14 +13,18 @@ from nkern.infer.ir.routes import Route, RouteKind
 from nkern.infer.ir.row_programs import LOAD
 from nkern.infer.ir.steps import Collective, FusedKernel, RowStep, Step
 from nkern.infer.ir.sweeps import LocalStencilLoop, StencilLoopStep
-from nkern.infer.ir.views import Buffer, BufferKind, View, is_row_major, row_major
+from nkern.infer.ir.views import Buffer, BufferKind, View, identity_map, is_row_major, row_major
 from nkern.infer.passes.destinations import destinations
 from nkern.infer.passes.fusion import Fusion, Group
 from nkern.infer.passes.loops import LocalLoop, LoopStep
+from nkern.infer.passes.patches import LEAST
 from nkern.infer.passes.pitches import padded_nodes
 from nkern.infer.passes.programs import write_kernel
 
 Strides = Mapping[int, tuple[int, ...]]
+
+# The most that an update copies of its operands so as to be in place, as a share of its result.
+_SET_ASIDE = 1 / 8
 
 
 def schedule(
@@ -229,6 +233,7 @@ class _Scheduler:
             kernels = self.kernel(group, place)
             if len(steps) == 1 and base and base.is_whole:
                 kernels = [_reading_copy(kernel, base, result) for kernel in kernels]
+                kernels = [self.with_repeats_set_aside(kernel, base, node) for kernel in kernels]
             if steps and base and any(view.buffer is base.buffer for kernel in kernels for view in kernel.views):
                 # Work out the new part first, or reading the old whole would keep it alive.
                 part = View.fresh(place.shape, place.dtype, node.device)
@@ -238,6 +243,30 @@ class _Scheduler:
                 labels = (*kernel.ops, node.label) if group.members else (node.label,)
                 steps.append(replace(kernel, ops=tuple(dict.fromkeys(labels))))
         self.steps += steps
+
+    def with_repeats_set_aside(self, kernel: FusedKernel, base: View, node: Node) -> FusedKernel:
+        """Copy first what a large update still reads of its base, if that is little, as an elimination's pivots are.
+
+        The update can then be in place, where its whole result would have needed a copy.
+        """
+        size = kernel.views[-1].size
+        if not isinstance(kernel, RowStep) or kernel.reduces or kernel.device != "cpu" or size < LEAST:
+            return kernel
+        loaded = {line.operand for line in kernel.program if line.op is LOAD}
+        sources = {at: _without_repeats(x) for at, x in enumerate(kernel.views) if x.buffer is base.buffer}
+        if not loaded.issuperset(sources) or sum(x.size for x in sources.values()) > _SET_ASIDE * size:
+            return kernel
+        views = list(kernel.views)
+        for at, source in sources.items():
+            aside = View.fresh(source.shape, source.dtype, kernel.device)
+            self.steps.append(_copy(source, aside, node))
+            views[at] = aside.reindexed(identity_map(source.shape), views[at].shape)
+        return replace(kernel, views=tuple(views))
+
+
+def _without_repeats(view: View) -> View:
+    shape = tuple(extent if stride else 1 for extent, stride in zip(view.shape, view.strides, strict=True))
+    return view.strided(shape, view.strides)
 
 
 def _copy(source: View, result: View, node: Node) -> RowStep:

@@ -9,6 +9,7 @@ from layouts import each_seed
 from programs import pick
 
 import nkern as nk
+from nkern.infer.passes import schedule
 from nkern.infer.passes.rerolling import rolling, stretches
 
 # A GPU's plans stay unrolled.
@@ -76,7 +77,9 @@ def is_rolled_rightly(program, rng, n, dtype="float64"):
     arrays = [rng.uniform(-1, 1, shape).astype(dtype) for shape in [(n, n), (n, n), (n, 3, n), (n,), (n,)]]
     tensors = [nk.asarray(x.copy(), sbp=nk.B) for x in arrays]
     function = nk.jit(lambda *arguments: program(nk, *arguments))
-    with eagerly_rolled(pick(rng, [1, 4, 12])):
+    # Small updates then take the way that is meant for large ones.
+    setting_aside = mock.patch.multiple(schedule, LEAST=2, _SET_ASIDE=pick(rng, [0, 1, 4]))
+    with eagerly_rolled(pick(rng, [1, 4, 12])), setting_aside:
         is_rolled = bool(varying_loops(function.explain(*tensors)))
         found = [function(*tensors), *tensors]
     tolerance = 1e-10 if dtype == "float64" else 1e-3
@@ -166,6 +169,20 @@ def test_large_blocks_are_shared_among_threads():
         assert varying_loops(function.explain(a))
         function(a)
     eliminate(expected)
+    np.testing.assert_allclose(a.numpy(), expected, rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize("column", [49, 70])
+def test_a_block_is_updated_in_place_from_its_own_rows_and_columns(column):
+    def update(a):
+        a[50:, 50:] -= a[50:, column, None] * a[60, 50:] * a[55, 55]
+
+    expected = np.random.default_rng(0).random((200, 200))
+    a = nk.asarray(expected.copy(), sbp=nk.B)
+    function = nk.jit(update)
+    assert function.explain(a).arena < 150 * 150
+    function(a)
+    update(expected)
     np.testing.assert_allclose(a.numpy(), expected, rtol=1e-12, atol=1e-14)
 
 
