@@ -5,13 +5,14 @@ An elementwise op of such nodes is piecewise too. So a stencil reads its operand
 """
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from nkern.infer.arguments import Shape
 from nkern.infer.ir.local import LocalGraph, Node, Part
-from nkern.infer.ir.local_ops import Assemble, Check, Constant, Input, Map, Reindex
+from nkern.infer.ir.local_ops import Assemble, Check, Constant, Input, Map, Reindex, Routine
 from nkern.infer.ir.views import FIRST, IndexMap, identity_map
 from nkern.infer.layout.spec import Region
 from nkern.infer.layout.traffic import intersection
@@ -150,6 +151,8 @@ class _Patches:
         self._stored = set(self._outputs)
         self._positions = {node: at for at, node in enumerate(nodes)}
         self._last_readers = {x: at for at, node in enumerate(nodes) for x in node.inputs}
+        counts = itertools.accumulate(int(isinstance(node.op, Routine)) for node in nodes)
+        self._routines_before = dict(zip(nodes, counts, strict=True))
         # How many of each node's elements are read, counting repeats.
         self._reads: Counter[Node] = Counter()
         # For each node, the last op of each chain of elementwise ops that reads it.
@@ -216,8 +219,10 @@ class _Patches:
         end = next(iter(ends)) if is_fused else None
         if end is None or type(end.op) is not Map:
             end = node
-        for x in node.inputs:
-            if end not in self._ends[x]:
+        for x in set(node.inputs):
+            # Putting `x` off past a routine would keep all its operands in memory beside the routine's arrays.
+            is_far = self._routines_before[x] != self._routines_before[end]
+            if is_far or end not in self._ends[x]:
                 self._ends[x].add(end)
                 self._reads[x] += x.size
 
