@@ -17,6 +17,7 @@ EXTENTS = {1: (150, 260), 2: (30, 60), 3: (18, 26)}
 def blocking_small_grids(deepest=4, tile_bytes=1024, share=1):
     lowered = [
         (stretches, "_SLOW_OPS", 0),
+        (stretches, "_LIGHT", 0),
         (candidates, "LEAST_BYTES", 1),
         (candidates, "LEAST_ITERATIONS", 2),
         (blocking, "DEEPEST", deepest),
