@@ -207,7 +207,7 @@ def _at_once(generator: Any, request: Request, spec: TensorSpec) -> Drawn:
         raise TracingError(cause, "List the number that it depends on in jit(..., static=...).")
     part = _own_part(whole, spec)
     # A call holds all its draws at once. Outside the pool, so much memory would be mapped afresh at every call.
-    is_unpooled = part.shard is whole and whole.nbytes >= memory.POOLED_FROM
+    is_unpooled = whole.nbytes >= memory.POOLED_FROM and part.shard is whole
     return part._replace(shard=memory.copy(whole)) if is_unpooled else part
 
 
