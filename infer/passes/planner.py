@@ -90,9 +90,10 @@ def make_plan(
     verify_nodes(nodes, results, "lowering")
     if fuses:
         drop_covered_selections(nodes, results)
+        verify_nodes(nodes, results, "dropping selections")
+    if rewrites:
         nodes = cheapened(nodes, results)
         verify_nodes(nodes, results, "cheapening ops")
-    if rewrites:
         nodes = by_patches(nodes, results, set(donated) - set(strides))
         verify_nodes(nodes, results, "cutting into patches")
         nodes = with_epilogues(nodes, results)

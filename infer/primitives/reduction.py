@@ -24,9 +24,6 @@ from nkern.infer.primitives.movement import Transpose, broadcast_to
 from nkern.infer.primitives.pairwise import is_pairwise, written_out
 from nkern.infer.primitives.scalar_ops import multiply
 
-# A matmul's kernel takes longer to start than a row kernel takes over so many products.
-_SHORT_DOT = 2**11
-
 
 @dataclass(frozen=True)
 class Reduce(Factored):
@@ -145,7 +142,7 @@ class Matmul(Factored):
         a, b = (graph.broadcast(x, shape[:-2] + x.shape[-2:]) for x in context.inputs)
         if not (dtypes.is_float(a.dtype) or ABILITIES[graph.device].has_integer_matmul):
             return _sum_of_products(graph, a, b, shape)
-        if _is_short_dot(a, b):
+        if _is_dot(a, b):
             terms = graph.map(multiply, [a, graph.transpose(b, (1, 0))], a.dtype, a.shape)
             return graph.reduce("sum", terms, [1], context.dtype)
         return graph.cast(graph.matmul(a, b, dtypes.widened(a.dtype)), context.dtype)
@@ -160,7 +157,7 @@ def _sum_of_products(graph: LocalGraph, a: Node, b: Node, shape: Shape) -> Node:
     return graph.reshape(graph.reduce("sum", products, [len(shape)], a.dtype), shape)
 
 
-def _is_short_dot(a: Node, b: Node) -> bool:
-    """Return whether a matmul is one short sum of products. As a reduction, that also fuses with its neighbours."""
-    is_dot = len(a.shape) == 2 and a.shape[0] == b.shape[-1] == 1 and 1 < a.size <= _SHORT_DOT
+def _is_dot(a: Node, b: Node) -> bool:
+    """Return whether a matmul is one sum of products. As a reduction, that starts sooner, and fuses."""
+    is_dot = len(a.shape) == 2 and a.shape[0] == b.shape[-1] == 1
     return is_dot and a.device == "cpu" and a.dtype == b.dtype and a.dtype in (dtypes.float32, dtypes.float64)

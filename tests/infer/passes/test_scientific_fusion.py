@@ -225,7 +225,7 @@ def test_a_term_that_two_stencils_share_is_not_stored(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_a_short_dot_product_shares_its_readers_kernel(rng, dtype):
+def test_a_dot_product_shares_its_readers_kernel(rng, dtype):
     def residual(xp, a, x):
         return [(x[0] - a[:, 3] @ x) / a[0, 0]]
 
