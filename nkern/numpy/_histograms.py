@@ -7,7 +7,7 @@ from typing import Any
 import nkern as nk
 from nkern.infer import dtypes
 from nkern.infer.arguments import as_int
-from nkern.infer.errors import ArgumentError, ShapeError
+from nkern.infer.errors import ArgumentError, ShapeError, TracingError
 from nkern.infer.functions import arithmetic, histograms, reductions, sorting
 from nkern.infer.functions.shapes import broadcast_to, flip, lying_along
 from nkern.infer.ir.graph import Value
@@ -125,7 +125,11 @@ def bincount(x: ArrayLike, /, weights: ArrayLike = None, minlength: int = 0) -> 
     """A plan's shapes are fixed, so under `jit` the least length is the length, and a larger integer raises."""
     if is_tracing() and as_int(minlength, "minlength"):
         return nk.bincount(x, weights, length=minlength)
-    return nk.bincount(x, weights, minlength)
+    try:
+        return nk.bincount(x, weights, minlength)
+    except TracingError:
+        fix = "Pass minlength=n, where n is more than the largest integer."
+        raise TracingError("its length depends on the data, which a plan's cannot.", fix) from None
 
 
 @composite

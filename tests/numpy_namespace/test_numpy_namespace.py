@@ -362,6 +362,7 @@ def test_asking_for_floating_point_errors_warns():
         ("setattr(x.reshape(2, 2).T, 'shape', 4)", AttributeError, "strides"),
         ("nk.jit(lambda x: setattr(x, 'shape', (2, 2)))(x)", nk.TracingError, "x.reshape"),
         ("x[1:].resize(9)", ValueError, "view"),
+        ("nk.jit(np.bincount)(i)", nk.TracingError, "Pass minlength="),
         ("nk.jit(np.unique)(x)", nk.TracingError, "depends on the data"),
     ],
 )
