@@ -14,7 +14,7 @@ from nkern.backends.numpy.kernels import QUIET
 from nkern.comm.timeline import timelines
 from nkern.infer.functions.methods import operator_function
 from nkern.native import shortcuts
-from nkern.native.code import direct
+from nkern.native.code import direct, direct_objects
 from nkern.runtime import dispatch, interrupts, tape
 from nkern.runtime.direct import calls, indexing, kernels, operators, stamps, tensors, writing
 from nkern.runtime.native_hook import MISSED
@@ -83,7 +83,7 @@ def _replace(
         "draw": 0,
         "admitted_at": 0,
     }
-    bound = np.array([words[key] for key in direct.BOUND], np.int64)
+    bound = np.array([words[key] for key in direct_objects.BOUND], np.int64)
     # As with the built-in's code, a thread may be using them at any time.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(objects))
     signature = f"{name}({', '.join(inspect.signature(python).parameters)})\n--\n\n{python.__doc__ or ''}"

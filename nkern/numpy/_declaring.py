@@ -31,15 +31,7 @@ def native(function: Function, is_pure: bool = False) -> Function:
             args = tuple(map(with_tensors, args))
         if is_pure and (result := _small.evaluate(name, theirs, args, kwargs)) is not NotImplemented:
             return result
-        try:
-            result = function(*args, **kwargs)
-        except Error as error:
-            return recovered(error, name, theirs, args, kwargs)
-        except TypeError:
-            if not _has_unknown_option(function, theirs, kwargs):
-                raise
-            result = NotImplemented
-        return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
+        return _called(function, name, theirs, args, kwargs)
 
     return _described(wrapper, function, theirs)
 
@@ -54,17 +46,22 @@ def unconditional(function: Function) -> Function:
     name, theirs = _counterpart(function)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = function(*args, **kwargs)
-        except Error as error:
-            return recovered(error, name, theirs, args, kwargs)
-        except TypeError:
-            if not _has_unknown_option(function, theirs, kwargs):
-                raise
-            result = NotImplemented
-        return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
+        return _called(function, name, theirs, args, kwargs)
 
     return _described(wrapper, function, theirs)
+
+
+def _called(function: Function, name: str, theirs: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Return our function's result, or NumPy's if ours declines."""
+    try:
+        result = function(*args, **kwargs)
+    except Error as error:
+        return recovered(error, name, theirs, args, kwargs)
+    except TypeError:
+        if not _has_unknown_option(function, theirs, kwargs):
+            raise
+        result = NotImplemented
+    return _fallback.call(name, theirs, args, kwargs) if result is NotImplemented else result
 
 
 def composite(body: Function) -> Function:
