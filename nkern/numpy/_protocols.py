@@ -32,7 +32,8 @@ def ufunc(theirs: np.ufunc, method: str, operands: Sequence[object], options: di
 def function(theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Answer `__array_function__`."""
     if theirs not in _INSPECTING and _caller_needs_arrays():
-        return _fallback.call(f"{theirs.__module__}.{theirs.__name__}", theirs, args, kwargs, gives_tensors=False)
+        result = _fallback.call(f"{theirs.__module__}.{theirs.__name__}", theirs, args, kwargs, gives_tensors=False)
+        return result.copy() if type(result) is np.ndarray and callers.is_linear_operator() else result
     return _counterpart(theirs)(*args, **_given(kwargs))
 
 

@@ -8,6 +8,10 @@ from nkern.infer.functions.automatic_splits import is_large_and_unsplit
 from nkern.infer.layout.scopes import states_sbp
 from nkern.runtime.tensor_data import Tensor
 
+_LINEAR_OPERATORS = "scipy.sparse.linalg._interface"
+# From 1.18, SciPy's linear operators reach NumPy through these.
+_SCIPYS_WRAPPERS = ("scipy._lib.", "scipy._external.")
+
 
 def are_parts_of_a_whole(operands: Sequence[object]) -> bool:
     """Return whether some are views of a large array that is kept whole, to which their result is likely to go."""
@@ -34,8 +38,13 @@ def calling_function() -> str:
     return f"{calling_module()}.{_caller().f_code.co_name}"
 
 
-def _caller() -> FrameType:
+def is_linear_operator() -> bool:
+    """Return whether SciPy is taking what a `matvec` returned. Its solvers work in place in that, so need a copy."""
+    return _caller(("nkern.", *_SCIPYS_WRAPPERS)).f_globals.get("__name__") == _LINEAR_OPERATORS
+
+
+def _caller(skipped: tuple[str, ...] = ("nkern.",)) -> FrameType:
     frame = sys._getframe(2)
-    while frame.f_globals.get("__name__", "").startswith("nkern.") and frame.f_back is not None:
+    while frame.f_globals.get("__name__", "").startswith(skipped) and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -40,8 +40,6 @@ if TYPE_CHECKING:
     from nkern.infer.layout.diagram import Layout
 
 _CONVERSION_FIX = "Compute with the tensor itself, or gather it yourself with x.numpy()."
-# SciPy's solvers work in place in what a `matvec` returns, which its caller never reads again.
-_LINEAR_OPERATORS = "scipy.sparse.linalg._interface"
 _AS_STRIDED = "numpy.lib._stride_tricks_impl.as_strided"
 
 
@@ -256,7 +254,7 @@ class Reading(Tensor):
                 array = np.asarray(self.numpy(), dtype)
                 # NumPy's would be the tensor itself, so a write to it must not be lost.
                 is_new = bool(copy) or array.dtype != self.spec.dtype or self._is_scalar
-                array.flags.writeable = is_new or callers.calling_module() == _LINEAR_OPERATORS
+                array.flags.writeable = is_new or callers.is_linear_operator()
                 return array
             if not _is_whole(self.spec) or self._is_on_gpu:
                 raise ArgumentError(
