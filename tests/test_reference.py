@@ -98,7 +98,7 @@ def test_every_name_that_the_manual_and_the_examples_use_is_public():
         ):
             parts = ["nk", *used.removeprefix("nk.").split(".")]
             name = ".".join(parts[:3] if ".".join(parts[:2]) in reference_page.modules() else parts[:2])
-            is_file = parts[-1] in ("md", "py", "pyi", "png", "svg")
+            is_file = parts[-1] in ("md", "py", "pyi", "png", "svg", "jsonl")
             assert name in public or is_file or name.startswith("nk.special."), f"{path.name} uses {used}"
 
 

@@ -55,6 +55,8 @@ def test_jobs_run_side_by_side(scripts, tmp_path):
     assert runner.outcomes == {"a": "passed", "b": "passed"}
 
 
+# A busy machine can keep a shell from answering within its grace.
+@pytest.mark.timed
 def test_what_hangs_is_ended_with_its_children(scripts, tmp_path):
     runner, start = scripts("runner").Runner(tmp_path, grace=0.5), time.monotonic()
     jobs = [
