@@ -124,7 +124,7 @@ np.isin({a}.real, [0, 1])
 np.{dtype}({a}[{element}].real)
 {a}[{mask}].sum()
 ({a}[{mask}] {operator} {number}).sum(0)
-np.round({a}.real)
+np.round({a}.real).copy()
 np.ptp({a}.real, {axes})
 divmod({a}, 2)[1]
 """
