@@ -10,7 +10,7 @@ from numpy.exceptions import ComplexWarning
 
 from nkern.infer import dtypes, overrides
 from nkern.infer.arguments import Shape, ShapeLike, as_int
-from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, warn
+from nkern.infer.errors import ArgumentError, ArgumentTypeError, DTypeError, Error, trimmed, warn
 from nkern.infer.functions import arithmetic, relayout, shapes
 from nkern.infer.functions.methods import operator_function
 from nkern.infer.functions.subscripts import plain_template
@@ -198,6 +198,7 @@ class _Computing(Tensor):
         if self.ndim or not views.is_rebound(self):
             self[...] = value
 
+    @trimmed
     def sort(self, axis: int = -1, kind: str | None = None, *, stable: bool = True, descending: bool = False) -> None:
         """Make this tensor what `np.sort` returns."""
         self[...] = numpy_namespace().sort(self, as_int(axis, "an axis"), kind, descending=descending)
