@@ -57,7 +57,10 @@ def test_jobs_run_side_by_side(scripts, tmp_path):
 
 # A busy machine can keep a shell from answering within its grace.
 @pytest.mark.timed
-def test_what_hangs_is_ended_with_its_children(scripts, tmp_path):
+def test_what_hangs_is_ended_with_its_children(scripts, tmp_path, request):
+    # Started in a shell's background, this process and its children would ignore interrupts. The check has a handler.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     runner, start = scripts("runner").Runner(tmp_path, grace=0.5), time.monotonic()
     jobs = [
         shell(scripts, "stubborn", STUBBORN.format(tmp_path / "pids")),
