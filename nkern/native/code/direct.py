@@ -90,9 +90,11 @@ class _Writer(ObjectWriter):
         e = self.e
         index, array = self.index_array(key), self.elements(x)
         self.require(self.axes(array) > 0)
+        is_mask = (index + self.offset)[DTYPE].equals(self.bound["bool"])
+        most = self.bound["varying_planned_from"] * self.extent(array, e.int(0))
+        self.require(is_mask | (self.size(index) * self.size(array) < most))
         found = self.new("PyObject_GetItem", array, index)
         varies = self.cell(self.slot(x, "_shape_varies"))
-        is_mask = (index + self.offset)[DTYPE].equals(self.bound["bool"])
         # Only the usual object for the dtype can be told by its address.
         self.require(is_mask | (index + self.offset)[DTYPE].equals(self.bound["int64"]))
         with e.when(is_mask | self.is_(self.slot(key, "_shape_varies"), "true")):

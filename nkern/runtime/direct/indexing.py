@@ -182,7 +182,10 @@ def _get_by_other(x: Tensor, array: Any, given: Any) -> Tensor | None:
     if not key.operands:
         return get(x, key.items)
     shape_varies = key.shape_varies or x._shape_varies
-    if not key.has_mask and key.largest >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
+    if key.largest >= (VARYING_PLANNED_FROM if shape_varies else PLANNED_FROM):
+        return None
+    takes_rows = type(key.items) is _ndarray and not key.has_mask
+    if takes_rows and key.largest * array.size >= VARYING_PLANNED_FROM * len(array):
         return None
     start = timeline.now() if timelines else 0
     try:

@@ -301,3 +301,20 @@ def test_add_at_of_narrow_integers_is_the_same_direct_and_traced(dtype):
     expected = counted(np, np.ones(3, dtype))
     for function in (lambda x: counted(xp, x), nk.jit(lambda x: counted(xp, x))):
         assert np.array_equal(function(nk.ones(3, dtype)).numpy(), expected)
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_large_selection_is_planned_since_its_kernels_are_quicker():
+    table = np.random.default_rng(0).integers(0, 100, (2048, 2048), np.int8)
+    x = nk.asarray(table)
+    for key, is_planned in [
+        (np.arange(2047), False),
+        (table[0] > 50, False),
+        (np.arange(2048), True),
+        (table > 98, True),
+    ]:
+        index = nk.asarray(key)
+        forget_programs()
+        found = x[index]
+        assert bool(dispatch.eager_cache.programs) == is_planned
+        np.testing.assert_array_equal(found.numpy(), table[key])
