@@ -283,7 +283,7 @@ def _queries_tiling(problem: _Problem) -> _Tiling:
 
 def _keys_tiling(problem: _Problem) -> _Tiling:
     if problem.suits_warpgroups:
-        return _Tiling(4, 16, 64, True, 3 if problem.widest == 64 else 1)
+        return _Tiling(4, 16, 64, True, 3) if problem.widest == 64 else _Tiling(4, 16, 32, True)
     if problem.widest > 128:
         return _Tiling(8, 16, 32)
     if problem.widest > 64:
