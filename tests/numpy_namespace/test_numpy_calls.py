@@ -129,7 +129,8 @@ def test_ranks_agree_on_calls_that_take_no_plan(table):
 @pytest.mark.parametrize("table", ["ufuncs", "folds", "reductions", "indexing", "mathematics", "linalg"])
 def test_numpys_own_functions_reach_these(table):
     for call in share(numpy_calls.calls(table), 4, 2):
+        _, arrays = as_function(call, numpy)
         # NumPy does not look for tensors inside the lists that these are given.
-        if "[v[0]" not in call and "reduce([" not in call:
+        if arrays and "[v[0]" not in call and "reduce([" not in call:
             with no_fallback(call):
                 check(call, nk.asarray, namespace=numpy)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from unittest import mock
 
 import numpy as np
@@ -53,8 +54,9 @@ def compare_random_programs(count, transform, reference, is_compiled=False):
                 with way():
                     rolled += bool(loops_of(function.explain(*tensors, 0.25)))
                     results.append([*function(*tensors, 0.25), *tensors])
-        # How a compiled sum groups its terms depends on what else is in its kernel.
-        if not (is_compiled and "mean" in source):
+        # How a sum groups its terms depends on what else is in its kernel: any if it is compiled, and on the NumPy
+        # target one over two axes, which a broadcast operand keeps from being merged.
+        if not re.search("mean" if is_compiled else r"\([abc] \* [abc]\)\.mean", source):
             assert bits(results[1]) == bits(results[0])
         reference(functools.partial(program, np), arrays, results[1], rng)
     return rolled
