@@ -31,15 +31,16 @@ def ufunc(theirs: np.ufunc, method: str, operands: Sequence[object], options: di
 
 def function(theirs: Function, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
     """Answer `__array_function__`."""
-    if theirs not in _INSPECTING and _caller_needs_arrays():
+    if theirs not in _INSPECTING and _caller_needs_arrays(args, kwargs):
         result = _fallback.call(f"{theirs.__module__}.{theirs.__name__}", theirs, args, kwargs, gives_tensors=False)
         return result.copy() if type(result) is np.ndarray and callers.is_linear_operator() else result
     return _counterpart(theirs)(*args, **_given(kwargs))
 
 
-def _caller_needs_arrays() -> bool:
+def _caller_needs_arrays(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
     """What is traced, or has a gradient, cannot be made an array."""
-    has_values = not (dispatch.is_tracing() or tape.sessions or overrides.active)
+    is_in_job = overrides.active and overrides.find(args, kwargs)
+    has_values = not (dispatch.is_tracing() or tape.sessions or is_in_job)
     return has_values and callers.calling_module().partition(".")[0] in _LIBRARIES
 
 

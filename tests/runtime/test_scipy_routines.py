@@ -38,6 +38,15 @@ def test_scipy_gives_what_it_does_for_numpy(name):
     numpy.testing.assert_allclose(found, CALLS[name](*operands(numpy)), atol=1e-6)
 
 
+def test_a_job_that_is_not_involved_changes_nothing():
+    column = nkern.numpy.arange(3.0)
+    with nk.infer.Job("beside") as job:
+        job.add_op("input", name="x", shape=1, dtype=float)
+        found = linalg.circulant(column)
+    job.discard()
+    numpy.testing.assert_array_equal(found, linalg.circulant(numpy.arange(3.0)))
+
+
 def test_a_surface_is_drawn_alike():
     figures = pytest.importorskip("matplotlib.figure")
 
