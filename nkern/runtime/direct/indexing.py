@@ -121,7 +121,7 @@ class _Key:
         self.shape_varies: bool | None = None
         self.largest = 0
         if type(key) is tuple:
-            self.items = tuple([self._item(item, written) for item in key])
+            self.items: Any = tuple([self._item(item, written) for item in key])
         else:
             self.items = self._item(key, written)
 
